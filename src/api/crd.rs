@@ -1,0 +1,94 @@
+//! The CustomResourceDefinition, generated from the types.
+
+use kube::CustomResourceExt;
+use serde_json::{Value, json};
+
+use super::GpuJob;
+
+const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
+
+pub fn crd() -> Value {
+    let mut crd = json!(GpuJob::crd());
+    if let Some(schema) = crd.pointer_mut(SCHEMA) {
+        tidy(schema);
+        // Until the controller has seen a job, kstatus must not take it for healthy.
+        schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
+    }
+    crd
+}
+
+fn tidy(schema: &mut Value) {
+    let Some(node) = schema.as_object_mut() else { return };
+    // Defaults are the controller's to apply, and a null should be pruned rather than stored.
+    node.remove("default");
+    node.remove("nullable");
+    // Rust's integer formats draw a warning at install.
+    if node.get("type") == Some(&json!("integer")) {
+        node.remove("format");
+    }
+    if let Some(Value::Array(choices)) = node.get_mut("enum") {
+        choices.retain(|choice| !choice.is_null());
+    }
+    if let Some(Value::String(description)) = node.get_mut("description") {
+        *description = description.replace('\n', " ");
+    }
+    if let Some(Value::Object(fields)) = node.get_mut("properties") {
+        fields.values_mut().for_each(tidy);
+    }
+    node.get_mut("items").map(tidy);
+}
+
+/// The fields that this controller uses and the `installed` CRD would drop.
+pub fn missing_fields(installed: &Value) -> Vec<String> {
+    let served = installed["spec"]["versions"].as_array().into_iter().flatten().find(|version| version["name"] == "v1");
+    let mut missing = Vec::new();
+    if let Some(wanted) = crd().pointer(SCHEMA) {
+        compare("", wanted, served.map_or(&Value::Null, |version| &version["schema"]["openAPIV3Schema"]), &mut missing);
+    }
+    missing
+}
+
+fn compare(path: &str, wanted: &Value, installed: &Value, missing: &mut Vec<String>) {
+    if let (Some(wanted), Some(installed)) = (wanted.get("items"), installed.get("items")) {
+        return compare(path, wanted, installed, missing);
+    }
+    for (name, wanted) in wanted["properties"].as_object().into_iter().flatten() {
+        let path = if path.is_empty() { name.clone() } else { format!("{path}.{name}") };
+        match installed["properties"].get(name) {
+            Some(installed) => compare(&path, wanted, installed, missing),
+            None if installed["x-kubernetes-preserve-unknown-fields"] == true => {}
+            None => missing.push(path),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn undescribed(path: &str, schema: &Value) -> Vec<String> {
+        let fields = schema.get("items").unwrap_or(schema)["properties"].as_object().into_iter().flatten();
+        fields
+            .flat_map(|(name, field)| {
+                let path = format!("{path}.{name}");
+                let mut found = undescribed(&path, field);
+                found.extend(field["description"].as_str().is_none_or(str::is_empty).then_some(path));
+                found
+            })
+            .collect()
+    }
+
+    #[test]
+    fn every_field_has_a_description() {
+        assert_eq!(undescribed("", crd().pointer(SCHEMA).unwrap()), Vec::<String>::new());
+    }
+
+    #[test]
+    fn a_field_that_the_installed_crd_lacks_is_named() {
+        let mut installed = crd();
+        assert!(missing_fields(&installed).is_empty());
+        let step = format!("{SCHEMA}/properties/status/properties/steps/items/properties");
+        installed.pointer_mut(&step).unwrap().as_object_mut().unwrap().remove("tasks");
+        assert_eq!(missing_fields(&installed), ["status.steps.tasks"]);
+    }
+}

@@ -1,0 +1,86 @@
+//! The job-level fields of the spec.
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use super::{JobStatus, Step, StepSettings, quantity::Size};
+
+/// Ten years. Keeps every sum of times far from overflow.
+pub const MAX_SECONDS: u32 = 315_360_000;
+
+/// What to run: steps in order, each as a Mesos task with its own resources.
+#[skip_serializing_none]
+#[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[kube(
+    group = "gpujob.dev",
+    version = "v1",
+    kind = "GpuJob",
+    namespaced,
+    shortname = "gj",
+    status = "JobStatus",
+    doc = "Ordered steps that run as tasks on an Apache Mesos cluster.",
+    printcolumn = r#"{"name":"Phase","type":"string","jsonPath":".status.phase"}"#,
+    printcolumn = r#"{"name":"Progress","type":"string","jsonPath":".status.progress"}"#,
+    printcolumn = r#"{"name":"Step","type":"string","jsonPath":".status.currentStep"}"#,
+    printcolumn = r#"{"name":"GPUs","type":"integer","jsonPath":".status.gpus"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name":"Message","type":"string","jsonPath":".status.message","priority":1}"#
+)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "!has(oldSelf.workspace) || has(self.workspace)",
+    "message": "workspace cannot be removed once set; create another GpuJob",
+    "fieldPath": ".workspace",
+}]))]
+pub struct GpuJobSpec {
+    /// The steps, run one after another in the order written. 1 to 100, with unique names.
+    #[schemars(length(min = 1, max = 100), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub steps: Vec<Step>,
+    /// Values for every step. A step's own value wins; env and resources merge by key, and files, fetch, volumes and
+    /// envFrom add up.
+    pub defaults: Option<StepSettings>,
+    /// A folder that all steps share as their working directory. Without it each attempt starts in an empty sandbox.
+    pub workspace: Option<Workspace>,
+    /// When true, the running task is stopped, with its grace period, and nothing is launched. Setting it back starts
+    /// the interrupted step again at no cost to its retries.
+    pub suspend: Option<bool>,
+    /// Fails the job this many seconds after status.startTime, waiting included. Resuming or running again restarts
+    /// the count.
+    #[schemars(range(min = 1, max = MAX_SECONDS))]
+    pub active_deadline_seconds: Option<u32>,
+    /// Any string. A new value starts the job over from its first step, in a fresh folder of the workspace.
+    #[schemars(length(max = 253))]
+    pub run_id: Option<String>,
+    /// Any string. A new value resumes the job at its first failed step, and gives up on an unreachable attempt.
+    #[schemars(length(max = 253))]
+    pub retry_id: Option<String>,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [
+    {"rule": "has(self.size) != has(self.sharedPath)", "message": "set exactly one of size and sharedPath"},
+    {
+        "rule": "has(self.size) || !has(self.releaseAfterSeconds)",
+        "message": "releaseAfterSeconds needs size: a sharedPath folder is never deleted",
+    },
+    {
+        "rule": "has(self.size) ? has(oldSelf.size) && self.size == oldSelf.size : has(self.sharedPath) && has(oldSelf.sharedPath) && self.sharedPath == oldSelf.sharedPath",
+        "message": "size and sharedPath cannot be changed once set; create another GpuJob",
+    },
+]))]
+pub struct Workspace {
+    /// The size of a Mesos persistent volume, such as 50Gi, on one agent that then runs every step. The volume and its
+    /// data are deleted with the GpuJob.
+    pub size: Option<Size>,
+    /// A folder that every agent mounts, such as NFS. The job gets a subfolder of its own, which is never deleted. The
+    /// controller must allow the path with --allow-host-path.
+    #[schemars(length(max = 1024), pattern("^/"))]
+    pub shared_path: Option<String>,
+    /// Deletes the volume this many seconds after the job ends. From then on only a new runId runs anything.
+    #[schemars(range(min = 0, max = MAX_SECONDS))]
+    pub release_after_seconds: Option<u32>,
+}

@@ -1,0 +1,257 @@
+//! The status: what people read, and all that a restarted controller knows. It holds no floats and no secrets.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+/// What has happened so far. Written by the controller.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct JobStatus {
+    /// The generation of the spec that this status describes, or -1 until the controller has seen the job.
+    pub observed_generation: i64,
+    /// Pending until a step starts, then Running or Suspended, and finally Succeeded or Failed.
+    pub phase: Option<JobPhase>,
+    /// One line on what the job is doing, what it waits for, or why it failed.
+    pub message: Option<String>,
+    /// Complete, Failed and Suspended as on a Job; Ready, Reconciling and Stalled as kstatus reads them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// Steps that succeeded, out of all steps.
+    pub progress: Option<String>,
+    /// The step that is waiting or running, or the first that failed.
+    pub current_step: Option<String>,
+    /// The GPUs that the job holds now.
+    pub gpus: u32,
+    /// GPUs multiplied by the seconds they were held, over all attempts that have ended.
+    pub gpu_seconds: u64,
+    /// When the job was last started, resumed or run again.
+    pub start_time: Option<Time>,
+    /// When the job succeeded or failed.
+    pub completion_time: Option<Time>,
+    /// The steps, in the order of the spec.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<StepStatus>,
+    /// Tasks whose step was edited or removed. Nothing is launched until they have ended.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub detached_tasks: Vec<TaskRecord>,
+    /// The last 20 attempts that did not succeed, oldest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub past_attempts: Vec<TaskRecord>,
+    /// Where the workspace is.
+    pub workspace: Option<WorkspaceStatus>,
+    /// The number of this run. It starts at 1, and each new runId adds one.
+    pub run: u32,
+    /// The last spec.runId acted on.
+    pub run_id: Option<String>,
+    /// The last spec.retryId acted on.
+    pub retry_id: Option<String>,
+    /// The number of task ids handed out. It never goes back, so that no id is used twice.
+    pub launches: u64,
+    /// The number of times the controller has written this status.
+    pub revision: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+pub enum JobPhase {
+    Pending,
+    Running,
+    Suspended,
+    Succeeded,
+    Failed,
+}
+
+/// One step.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct StepStatus {
+    /// The step's name.
+    pub name: String,
+    /// Waiting for its turn, Pending until its command starts, Running, then Succeeded, Failed or Skipped.
+    pub phase: StepPhase,
+    /// One word on why the step is in this phase.
+    pub reason: Option<String>,
+    /// The same, as a sentence.
+    pub message: Option<String>,
+    /// The exit code of the last attempt. Death by signal N shows as 128+N.
+    pub exit_code: Option<i32>,
+    /// How many attempts were launched.
+    pub attempts: u32,
+    /// How much of retries.limit is spent.
+    pub retries_used: Option<u32>,
+    /// How many attempts were lost through no fault of the job.
+    pub infrastructure_failures: Option<u32>,
+    /// The memory of the next attempt, once retries.memoryGrowthPercent has raised it.
+    #[serde(rename = "grownMemoryMiB")]
+    pub grown_memory_mib: Option<u64>,
+    /// When the latest attempt joined the queue, or will join it after a pause.
+    pub queued_time: Option<Time>,
+    /// When the first attempt's command started.
+    pub start_time: Option<Time>,
+    /// When the step succeeded or failed.
+    pub completion_time: Option<Time>,
+    /// The tasks of the current or last attempt.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tasks: Vec<TaskRecord>,
+    /// The last lines that a failed attempt wrote to stderr, with the step's secret values masked.
+    pub log_tail: Option<String>,
+    /// A digest of what the step does. When it changes, the job runs again from here.
+    pub work_hash: String,
+    /// A digest of how the step is run. When it changes, a failed step is revived.
+    pub settings_hash: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+pub enum StepPhase {
+    #[default]
+    Waiting,
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+    Skipped,
+}
+
+/// One Mesos task. It is recorded here before Mesos is asked to launch it.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct TaskRecord {
+    /// The Mesos task id.
+    pub id: String,
+    /// The step it belongs to.
+    pub step: String,
+    /// The attempt's number, from 1. The task that creates a sharedPath folder ahead of an image has 0.
+    pub attempt: u32,
+    /// Launching, Running, Unreachable or Ended.
+    pub state: TaskState,
+    /// The agent's host name.
+    pub host: String,
+    /// The agent's Mesos id.
+    pub agent_id: String,
+    /// The host and port at which the agent serves the task's sandbox, with its stdout and stderr.
+    pub agent_address: String,
+    /// The Mesos framework that launched it.
+    pub framework_id: String,
+    /// The CPUs it was given, in thousandths.
+    pub cpu_millis: u64,
+    /// The memory it was given.
+    #[serde(rename = "memoryMiB")]
+    pub memory_mib: u64,
+    /// The GPUs it was given.
+    pub gpus: u32,
+    /// When it was given its resources.
+    pub launch_time: Option<Time>,
+    /// When its command started.
+    pub start_time: Option<Time>,
+    /// Since when its agent cannot be reached.
+    pub unreachable_time: Option<Time>,
+    /// When it ended.
+    pub end_time: Option<Time>,
+    /// Why the controller is stopping it.
+    pub stop_reason: Option<String>,
+    /// Why it ended.
+    pub reason: Option<String>,
+    /// Its exit code, if its command ran to an end.
+    pub exit_code: Option<i32>,
+    /// A digest of the resource versions, not the values, of the Secrets it was given.
+    pub secret_versions: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+pub enum TaskState {
+    #[default]
+    Launching,
+    Running,
+    Unreachable,
+    Ended,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct WorkspaceStatus {
+    /// Creating, Ready, Releasing, Released or Lost.
+    pub state: WorkspaceState,
+    /// This run's folder: an absolute path under sharedPath, or a path within the volume.
+    pub path: String,
+    /// The Mesos persistence id of the volume, which is also its folder's name on the agent.
+    pub volume_id: Option<String>,
+    /// The host name of the agent that has the volume.
+    pub host: Option<String>,
+    /// The Mesos id under which that agent was last seen.
+    pub agent_id: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+pub enum WorkspaceState {
+    #[default]
+    Creating,
+    Ready,
+    Releasing,
+    Released,
+    Lost,
+}
+
+impl JobStatus {
+    pub fn is_finished(&self) -> bool {
+        matches!(self.phase, Some(JobPhase::Succeeded | JobPhase::Failed))
+    }
+
+    /// The tasks that may hold resources on Mesos.
+    pub fn live_tasks(&self) -> impl Iterator<Item = &TaskRecord> {
+        self.steps.iter().flat_map(|step| &step.tasks).chain(&self.detached_tasks).filter(|task| task.is_live())
+    }
+
+    pub fn live_tasks_mut(&mut self) -> impl Iterator<Item = &mut TaskRecord> {
+        let attached = self.steps.iter_mut().flat_map(|step| &mut step.tasks);
+        attached.chain(&mut self.detached_tasks).filter(|task| task.is_live())
+    }
+
+    pub fn live_task(&self, id: &str) -> Option<&TaskRecord> {
+        self.live_tasks().find(|task| task.id == id)
+    }
+
+    pub fn workspace_state(&self) -> Option<WorkspaceState> {
+        self.workspace.as_ref().map(|workspace| workspace.state)
+    }
+
+    /// The persistent volume, for as long as it may exist.
+    pub fn volume(&self) -> Option<&WorkspaceStatus> {
+        self.workspace.as_ref().filter(|workspace| {
+            workspace.volume_id.is_some() && !matches!(workspace.state, WorkspaceState::Released | WorkspaceState::Lost)
+        })
+    }
+
+    pub fn holds_something(&self) -> bool {
+        self.live_tasks().next().is_some() || self.volume().is_some()
+    }
+}
+
+impl StepStatus {
+    pub fn is_finished(&self) -> bool {
+        matches!(self.phase, StepPhase::Succeeded | StepPhase::Failed | StepPhase::Skipped)
+    }
+
+    pub fn live_task(&self) -> Option<&TaskRecord> {
+        self.tasks.iter().find(|task| task.is_live())
+    }
+
+    pub fn has_reason(&self, reasons: &[&str]) -> bool {
+        self.reason.as_deref().is_some_and(|reason| reasons.contains(&reason))
+    }
+}
+
+impl TaskRecord {
+    pub fn is_live(&self) -> bool {
+        self.state != TaskState::Ended
+    }
+
+    pub fn prepares_workspace(&self) -> bool {
+        self.attempt == 0
+    }
+}

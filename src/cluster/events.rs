@@ -1,0 +1,42 @@
+//! Publishes Kubernetes Events. They are a courtesy: status is the record, and nothing waits for them.
+
+use k8s_openapi::api::core::v1::ObjectReference;
+use k8s_openapi::api::events::v1::Event;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
+use kube::api::PostParams;
+use kube::{Api, Client, Resource};
+use tokio::sync::mpsc::Receiver;
+
+use super::bounded;
+use crate::api::GpuJob;
+use crate::engine::io::{JobRef, Notice};
+
+/// One at a time, which keeps their order and bounds their share of the API server.
+pub async fn publish(client: Client, instance: &str, mut notices: Receiver<(JobRef, Notice)>) {
+    while let Some((job, notice)) = notices.recv().await {
+        let api = Api::<Event>::namespaced(client.clone(), &job.namespace);
+        let prefix = format!("{:.50}", job.name).trim_end_matches(['.', '-']).to_owned();
+        let event = Event {
+            metadata: ObjectMeta { generate_name: Some(format!("{prefix}-")), ..ObjectMeta::default() },
+            event_time: Some(MicroTime(jiff::Timestamp::now())),
+            type_: Some(if notice.warning { "Warning" } else { "Normal" }.into()),
+            action: Some("Run".into()),
+            reason: Some(notice.reason),
+            note: Some(notice.message),
+            reporting_controller: Some("gpujob.dev/controller".into()),
+            reporting_instance: Some(instance.into()),
+            regarding: Some(ObjectReference {
+                api_version: Some(GpuJob::api_version(&()).into()),
+                kind: Some(GpuJob::kind(&()).into()),
+                namespace: Some(job.namespace),
+                name: Some(job.name),
+                uid: Some(job.uid),
+                ..ObjectReference::default()
+            }),
+            ..Event::default()
+        };
+        if let Err(error) = bounded(api.create(&PostParams::default(), &event)).await {
+            tracing::warn!(%error, "an Event was not published");
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! The Kubernetes side: moves objects to the engine, and its writes back.
+
+pub mod events;
+pub mod identity;
+pub mod lease;
+mod object;
+pub mod reads;
+pub mod watch;
+pub mod writer;
+
+use std::time::Duration;
+
+/// kube sets no deadline of its own.
+const DEADLINE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClusterError {
+    #[error("{message}")]
+    Refused { code: u16, message: String },
+    #[error("the API server cannot be reached")]
+    Transport(#[source] Box<kube::Error>),
+    #[error("the API server did not answer in time")]
+    TimedOut,
+}
+
+impl ClusterError {
+    fn code(&self) -> Option<u16> {
+        match self {
+            Self::Refused { code, .. } => Some(*code),
+            _ => None,
+        }
+    }
+}
+
+async fn bounded<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, ClusterError> {
+    match tokio::time::timeout(DEADLINE, request).await {
+        Ok(Ok(value)) => Ok(value),
+        Ok(Err(kube::Error::Api(status))) => Err(ClusterError::Refused { code: status.code, message: status.message }),
+        Ok(Err(error)) => Err(ClusterError::Transport(Box::new(error))),
+        Err(_) => Err(ClusterError::TimedOut),
+    }
+}

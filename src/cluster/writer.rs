@@ -1,0 +1,61 @@
+//! Writes to a job, each fenced by its UID and resource version.
+
+use kube::api::{Patch, PatchParams};
+use kube::{Api, Client};
+use serde_json::{Value, json};
+
+use super::object::RawJob;
+use super::{ClusterError, bounded};
+use crate::engine::io::{Change, JobObject, JobRef, WriteError};
+
+const FIELD_MANAGER: &str = "gpujob";
+
+/// Strict, so that an outdated CRD refuses a status rather than storing it without the record of a launch.
+fn parameters() -> PatchParams {
+    PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..PatchParams::default() }.validation_strict()
+}
+
+pub async fn write(client: Client, job: &JobRef, version: u64, change: Change) -> Result<Box<JobObject>, WriteError> {
+    let api = Api::<RawJob>::namespaced(client, &job.namespace);
+    let patch = |path: &str, value: Value| {
+        let operations = json!([
+            {"op": "test", "path": "/metadata/uid", "value": job.uid},
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": version.to_string()},
+            {"op": "add", "path": path, "value": value},
+        ]);
+        serde_json::from_value(operations)
+            .map(Patch::<()>::Json)
+            .map_err(|error| WriteError::Refused(error.to_string()))
+    };
+    let written = match change {
+        Change::Status(status) => {
+            bounded(api.patch_status(&job.name, &parameters(), &patch("/status", json!(*status))?)).await
+        }
+        Change::Finalizers(all) => {
+            bounded(api.patch(&job.name, &parameters(), &patch("/metadata/finalizers", json!(all))?)).await
+        }
+    };
+    let current = match written {
+        Err(ClusterError::Refused { code: 409, .. }) => bounded(api.get(&job.name)).await,
+        Err(ClusterError::Refused { code: 400 | 403 | 413 | 422, message }) => {
+            tracing::warn!(job.namespace, job.name, "a write was refused: {message:.500}");
+            return Err(WriteError::Refused(message));
+        }
+        other => other,
+    };
+    // Only the watch says that a job is gone. An unchanged version means that nothing was stored, and asking again at
+    // once would spin.
+    let current = current.inspect_err(|error| tracing::debug!(job.namespace, job.name, %error, "a write failed"));
+    current
+        .ok()
+        .map(RawJob::decode)
+        .filter(|now| now.job.uid == job.uid && now.version > version)
+        .ok_or(WriteError::Unknown)
+}
+
+pub async fn explain(client: Client, job: &JobRef, message: &str) -> Result<(), ClusterError> {
+    let patch = Patch::Merge(json!({"metadata": {"uid": job.uid}, "status": {"message": message}}));
+    bounded(Api::<RawJob>::namespaced(client, &job.namespace).patch_status(&job.name, &parameters(), &patch))
+        .await
+        .map(drop)
+}

@@ -1,0 +1,60 @@
+//! The names that tie things on Mesos to their job. They are stored, so their formats never change.
+
+use std::fmt;
+
+/// `UID.STEP.NUMBER`, where the number is the job's launch counter.
+pub fn task_id(uid: &str, step: &str, number: u64) -> String {
+    format!("{uid}.{step}.{number}")
+}
+
+/// The job's UID and the launch number.
+pub fn parse_task_id(id: &str) -> Option<(&str, u64)> {
+    Some((id.split_once('.')?.0, id.rsplit_once('.')?.1.parse().ok()?))
+}
+
+/// No task has launch number 0. Asking Mesos about it reveals the state of the agent named with it.
+pub fn agent_probe_id(uid: &str) -> String {
+    task_id(uid, "workspace", 0)
+}
+
+/// A persistence id. It names its owner, and the launch that created it so that no two volumes share one.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct VolumeId {
+    pub installation: String,
+    pub namespace: String,
+    pub uid: String,
+    pub launch: u64,
+}
+
+impl VolumeId {
+    pub fn parse(text: &str) -> Option<Self> {
+        let ["gpujob", installation, namespace, uid, launch] = text.split('_').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        Some(Self {
+            installation: installation.into(),
+            namespace: namespace.into(),
+            uid: uid.into(),
+            launch: launch.parse().ok()?,
+        })
+    }
+}
+
+impl fmt::Display for VolumeId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "gpujob_{}_{}_{}_{}", self.installation, self.namespace, self.uid, self.launch)
+    }
+}
+
+/// A job's own folder under `workspace.sharedPath`.
+pub fn shared_folder(namespace: &str, name: &str, uid: &str) -> String {
+    format!("gpujob_{namespace}_{name:.63}_{uid}")
+}
+
+/// The namespace that owns a shared folder or a volume's folder of this name.
+pub fn folder_namespace(folder: &str) -> Option<&str> {
+    match folder.split('_').collect::<Vec<_>>()[..] {
+        ["gpujob", namespace, _, _] | ["gpujob", _, namespace, _, _] => Some(namespace),
+        _ => None,
+    }
+}

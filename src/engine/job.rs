@@ -1,0 +1,195 @@
+//! One job as the engine holds it: its plan, the status it should have, and what is under way for it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::config::Config;
+use super::io::{Call, Effect, JobObject, JobRef, TaskAddress, WriteError};
+use super::lookup::Lookup;
+use super::outcome::Outcome;
+use super::record::{Record, Seen};
+use super::spec::{Plan, StepPlan};
+use super::summary::{Circumstances, summarise};
+use super::supervision::Contact;
+use super::time::{Alarm, Moment, seconds};
+use super::{attempt, notices, text};
+use crate::api::{JobStatus, StepStatus};
+
+/// Spares two writes between steps that follow each other closely.
+const FINALIZER_LINGER: std::time::Duration = seconds(3);
+
+/// What a job may read of the engine, and where it puts what it wants done.
+pub struct Context<'a> {
+    pub now: Moment,
+    pub config: &'a Config,
+    pub link: &'a super::link::Link,
+    pub effects: &'a mut Vec<Effect>,
+}
+
+pub struct Job {
+    pub id: JobRef,
+    pub created: Moment,
+    pub deleted: Option<Moment>,
+    pub generation: i64,
+    pub plan: Result<Arc<Plan>, String>,
+    pub plan_applied: bool,
+    /// Ahead of `record.stored` until it has been written.
+    pub status: JobStatus,
+    /// With a status that cannot be decoded there is no knowing what ran, so nothing is launched, killed or acknowledged.
+    pub unreadable: bool,
+    pub record: Record,
+    /// Tasks that are in status but that Mesos has not been asked to launch.
+    pub unsent: BTreeSet<String>,
+    pub contacts: BTreeMap<String, Contact>,
+    /// Terminal updates that wait for their result to be stored.
+    pub unacknowledged: Vec<(TaskAddress, Vec<u8>)>,
+    pub lookup: Lookup,
+    /// Writes wait for this task's log, so that whoever sees the failure sees its cause too.
+    pub awaited_log: Option<(String, Arc<StepPlan>)>,
+    pub next_probe: Moment,
+    pub wakeup: Option<Moment>,
+    held_until: Moment,
+}
+
+impl Job {
+    pub fn new(object: JobObject, context: &mut Context) -> Self {
+        let mut job = Self {
+            id: object.job.clone(),
+            created: object.created,
+            deleted: None,
+            generation: i64::MIN,
+            plan: Err(String::new()),
+            plan_applied: false,
+            status: object.status.clone().unwrap_or_default(),
+            unreadable: false,
+            record: Record::default(),
+            unsent: BTreeSet::new(),
+            contacts: BTreeMap::new(),
+            unacknowledged: Vec::new(),
+            lookup: Lookup::default(),
+            awaited_log: None,
+            next_probe: Moment::default(),
+            wakeup: None,
+            held_until: Moment::default(),
+        };
+        job.observe(object, context);
+        job
+    }
+
+    pub fn observe(&mut self, object: JobObject, context: &mut Context) {
+        if object.version <= self.record.version {
+            return;
+        }
+        self.deleted = object.deleted;
+        if object.generation != self.generation {
+            self.generation = object.generation;
+            self.plan = object.spec.and_then(|spec| Plan::new(&spec, &self.id, context.config)).map(Arc::new);
+            self.plan_applied = false;
+            self.lookup.forget();
+        }
+        let was_unreadable = std::mem::replace(&mut self.unreadable, object.status.is_err());
+        if let (Err(problem), false) = (&object.status, was_unreadable) {
+            self.complain(format!("{problem}; nothing is done for this job until its status is mended"), context);
+        }
+        let status = object.status.unwrap_or_else(|_| self.record.stored.clone());
+        match self.record.observe(object.version, object.finalizers, status) {
+            Seen::OwnWrite(before) => {
+                let notices = notices::between(&before, &self.record.stored).into_iter();
+                context.effects.extend(notices.map(|notice| Effect::Notify { job: self.id.clone(), notice }));
+            }
+            Seen::NothingNew if !was_unreadable || self.status.revision > 0 => {}
+            Seen::NothingNew | Seen::ForeignWrite => {
+                self.status = self.record.stored.clone();
+                self.plan_applied = false;
+                self.unsent.clear();
+                self.contacts.clear();
+                self.unacknowledged.clear();
+            }
+        }
+    }
+
+    pub fn written(&mut self, result: Result<Box<JobObject>, WriteError>, context: &mut Context) {
+        match result {
+            Ok(object) => {
+                self.record.answered();
+                self.observe(*object, context);
+            }
+            Err(WriteError::Unknown) => self.record.failed(true, context.now),
+            Err(WriteError::Refused(why)) => {
+                if !self.record.is_failing() {
+                    let cause = context.link.crd_problem().unwrap_or(&why);
+                    self.complain(format!("nothing is launched, because status cannot be stored: {cause}"), context);
+                }
+                self.record.failed(false, context.now);
+            }
+        }
+    }
+
+    fn complain(&self, message: String, context: &mut Context) {
+        context.effects.push(Effect::Explain { job: self.id.clone(), message: text::line(&message) });
+    }
+
+    /// The first step that has not ended.
+    pub fn current(&mut self) -> Option<(&mut StepStatus, Arc<StepPlan>)> {
+        let steps = self.status.steps.iter_mut().zip(&self.plan.as_ref().ok()?.steps);
+        steps.map(|(step, plan)| (step, plan.clone())).find(|(step, _)| !step.is_finished())
+    }
+
+    pub fn end_task(&mut self, task_id: &str, outcome: Outcome, at: Moment, context: &Context) {
+        self.unsent.remove(task_id);
+        self.contacts.remove(task_id);
+        self.lookup.forget();
+        let plan = self.plan.as_deref().ok();
+        let ending = attempt::Ending { outcome, at, now: context.now, plan, config: context.config };
+        attempt::end(&mut self.status, task_id, &ending);
+    }
+
+    /// A finished job stays as it is until its spec changes, whatever a newer controller or other flags make of it.
+    pub fn is_final(&self) -> bool {
+        self.status.is_finished() && self.status.observed_generation == self.generation
+    }
+
+    /// Acknowledges what is stored and writes what is not.
+    pub fn flush(&mut self, context: &mut Context, alarm: &mut Alarm) {
+        let settled = self.unacknowledged.extract_if(.., |(task, _)| self.record.has_settled(&task.task_id));
+        context.effects.extend(settled.map(|(task, uuid)| Effect::Call(Call::Acknowledge { task, uuid })));
+
+        // The reason for a final failure by an invalid spec is kept only in the conditions.
+        let final_problem = self.is_final().then(|| self.status.conditions.first()).flatten();
+        let keep = final_problem.is_some_and(|ready| ready.reason == crate::api::reason::INVALID_SPEC)
+            && self.deleted.is_none();
+        if !self.unreadable && !keep {
+            let circumstances = Circumstances {
+                generation: self.generation,
+                invalid: self.plan.as_ref().err().map(String::as_str).filter(|_| !self.is_final()),
+                suspended: self.plan.as_ref().is_ok_and(|plan| plan.suspend),
+                deleting: self.deleted.is_some(),
+                outage: context.link.outage(context.now),
+            };
+            summarise(&mut self.status, &circumstances, context.now);
+        }
+        if self.awaited_log.is_some() {
+            return;
+        }
+        let finalizer = self.wants_finalizer(alarm);
+        let about_to_vanish = self.deleted.is_some() && !finalizer && self.record.has_finalizer();
+        let status =
+            Some(&mut self.status).filter(|_| !self.unreadable && !(about_to_vanish && self.record.is_failing()));
+        if let Some(change) = self.record.next_write(status, finalizer, alarm) {
+            context.effects.push(Effect::Write { job: self.id.clone(), version: self.record.version, change });
+        }
+    }
+
+    fn wants_finalizer(&mut self, alarm: &mut Alarm) -> bool {
+        let has = self.record.has_finalizer();
+        if self.unreadable {
+            return has && self.deleted.is_none();
+        }
+        if self.status.holds_something() {
+            self.held_until = alarm.now + FINALIZER_LINGER;
+            // The API server allows no new finalizer once deletion has begun.
+            return has || self.deleted.is_none();
+        }
+        has && self.deleted.is_none() && !self.status.is_finished() && !alarm.due(self.held_until)
+    }
+}

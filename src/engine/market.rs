@@ -1,0 +1,80 @@
+//! Manners towards Mesos's allocator: when to ask for offers, and when to stop them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::io::Call;
+use super::resources::{Offer, Pool};
+use super::time::{Alarm, Moment, doubled, seconds};
+
+pub const REFUSE: Duration = seconds(5);
+const REVIVE_GAP: Duration = seconds(1);
+/// A trickle of jobs would otherwise cost a suppress and a revive each.
+const LINGER: Duration = seconds(2);
+const FIRST_REPEAT: Duration = seconds(2);
+const MAX_REPEAT: Duration = seconds(60);
+
+/// Lives as long as one connection.
+pub struct Market {
+    suppressed: bool,
+    /// What was turned down on each agent, which Mesos withholds until then.
+    refused: BTreeMap<Pool, (Offer, Moment)>,
+    revive_wanted: bool,
+    last_revive: Option<Moment>,
+    /// Revives since the last offer. One may have been lost.
+    unanswered: u32,
+    idle_since: Option<Moment>,
+}
+
+impl Market {
+    /// Filters outlive a connection, so the first demand revives.
+    pub fn new() -> Self {
+        Self {
+            suppressed: false,
+            refused: BTreeMap::new(),
+            revive_wanted: true,
+            last_revive: None,
+            unanswered: 0,
+            idle_since: None,
+        }
+    }
+
+    pub fn offered(&mut self, pool: &Pool) {
+        self.refused.remove(pool);
+        self.unanswered = 0;
+    }
+
+    pub fn refuse(&mut self, left: Offer, now: Moment) {
+        self.refused.insert(left.pool(), (left, now + REFUSE));
+    }
+
+    /// Revives only if a filter is hiding something that a new demand could use.
+    pub fn want(&mut self, usable: impl Fn(&Offer) -> bool, now: Moment) {
+        self.revive_wanted =
+            self.revive_wanted || self.refused.values().any(|(offer, until)| *until > now && usable(offer));
+    }
+
+    pub fn next_call(&mut self, needs_offers: bool, alarm: &mut Alarm) -> Option<Call> {
+        if !needs_offers {
+            let since = *self.idle_since.get_or_insert(alarm.now);
+            if self.suppressed || !alarm.due(since + LINGER) {
+                return None;
+            }
+            self.suppressed = true;
+            return Some(Call::Suppress);
+        }
+        self.idle_since = None;
+        let gap = match self.unanswered {
+            _ if self.suppressed || self.revive_wanted => REVIVE_GAP,
+            0 => return None,
+            count => doubled(FIRST_REPEAT, count - 1, MAX_REPEAT),
+        };
+        if self.last_revive.is_some_and(|last| !alarm.due(last + gap)) {
+            return None;
+        }
+        let unanswered = if self.suppressed { 1 } else { self.unanswered.saturating_add(1) };
+        alarm.set(alarm.now + FIRST_REPEAT);
+        *self = Self { revive_wanted: false, last_revive: Some(alarm.now), unanswered, ..Self::new() };
+        Some(Call::Revive)
+    }
+}

@@ -1,0 +1,32 @@
+//! The Kubernetes Events that a stored change of status deserves.
+
+use super::io::Notice;
+use crate::api::{JobPhase, JobStatus, StepPhase, reason};
+
+/// Reasons that pass too quickly, or too often, to be news.
+const UNREMARKABLE: [&str; 3] = [reason::QUEUED, reason::RUNNING, reason::CONDITION_NOT_MET];
+const HARMLESS: [&str; 5] =
+    [reason::STARTING, reason::COMPLETED, reason::CLUSTER_BUSY, reason::STOPPING, reason::SUSPENDED];
+
+pub fn between(before: &JobStatus, after: &JobStatus) -> Vec<Notice> {
+    let mut notices = Vec::new();
+    for (index, step) in after.steps.iter().enumerate() {
+        let unchanged =
+            before.steps.get(index).is_some_and(|old| old.reason == step.reason && old.attempts == step.attempts);
+        let (Some(reason), Some(message)) = (&step.reason, &step.message) else { continue };
+        if !unchanged && step.phase != StepPhase::Skipped && !step.has_reason(&UNREMARKABLE) {
+            notices.push(Notice {
+                warning: !step.has_reason(&HARMLESS),
+                reason: reason.clone(),
+                message: message.clone(),
+            });
+        }
+    }
+    let notable =
+        |phase: &JobPhase| !matches!(phase, JobPhase::Pending | JobPhase::Running) && before.phase != Some(*phase);
+    if let Some(phase) = after.phase.filter(notable) {
+        let message = after.message.clone().unwrap_or_default();
+        notices.push(Notice { warning: phase == JobPhase::Failed, reason: format!("{phase:?}"), message });
+    }
+    notices
+}

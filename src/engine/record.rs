@@ -1,0 +1,103 @@
+//! What the API server is known to hold of one job, and the one write that may be on its way.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::ids::parse_task_id;
+use super::io::Change;
+use super::time::{Alarm, Moment, doubled, seconds};
+use crate::api::{FINALIZER, JobStatus};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const MAX_PAUSE: Duration = seconds(8);
+
+#[derive(Default)]
+pub struct Record {
+    pub version: u64,
+    pub stored: JobStatus,
+    finalizers: Vec<String>,
+    /// Repeated unchanged until its fate is known, so that at most one status can turn out to have been stored.
+    unconfirmed: Option<Arc<JobStatus>>,
+    in_flight: bool,
+    failures: u32,
+    retry_at: Moment,
+}
+
+pub enum Seen {
+    NothingNew,
+    /// Holds the status that it replaced.
+    OwnWrite(Box<JobStatus>),
+    /// Another leader wrote it, so whatever was decided here since is void.
+    ForeignWrite,
+}
+
+impl Record {
+    pub fn observe(&mut self, version: u64, finalizers: Vec<String>, status: JobStatus) -> Seen {
+        self.version = version;
+        self.finalizers = finalizers;
+        // The version has moved on, so a write that is not in this status can no longer land.
+        let own = self.unconfirmed.take().is_some_and(|sent| *sent == status);
+        let before = std::mem::replace(&mut self.stored, status);
+        if own {
+            Seen::OwnWrite(Box::new(before))
+        } else if self.stored.revision > before.revision {
+            Seen::ForeignWrite
+        } else {
+            // A status that was wiped or rolled back is written again rather than believed.
+            self.stored.revision = before.revision;
+            Seen::NothingNew
+        }
+    }
+
+    pub fn answered(&mut self) {
+        self.in_flight = false;
+        self.failures = 0;
+    }
+
+    pub fn failed(&mut self, may_have_landed: bool, now: Moment) {
+        self.in_flight = false;
+        self.retry_at = now + doubled(FIRST_PAUSE, self.failures, MAX_PAUSE);
+        self.failures = self.failures.saturating_add(1);
+        if !may_have_landed {
+            self.unconfirmed = None;
+        }
+    }
+
+    pub fn is_failing(&self) -> bool {
+        self.failures > 0
+    }
+
+    /// Whether the stored status accounts for this task and is done with it.
+    pub fn has_settled(&self, task_id: &str) -> bool {
+        let counted = parse_task_id(task_id).is_none_or(|(_, number)| number <= self.stored.launches);
+        counted && self.stored.live_task(task_id).is_none()
+    }
+
+    pub fn has_finalizer(&self) -> bool {
+        self.finalizers.iter().any(|finalizer| finalizer == FINALIZER)
+    }
+
+    /// Status goes first, so the finalizer is never in a launch's way and outlasts what it guards.
+    pub fn next_write(&mut self, status: Option<&mut JobStatus>, finalizer: bool, alarm: &mut Alarm) -> Option<Change> {
+        if self.in_flight || self.is_failing() && !alarm.due(self.retry_at) {
+            return None;
+        }
+        if let Some(status) = status.filter(|_| self.unconfirmed.is_none()) {
+            status.revision = self.stored.revision;
+            if *status != self.stored {
+                status.revision = status.revision.saturating_add(1);
+                self.unconfirmed = Some(Arc::new(status.clone()));
+            }
+        }
+        let change = self.unconfirmed.clone().map(Change::Status).or_else(|| {
+            let others = self.finalizers.iter().filter(|name| *name != FINALIZER).cloned();
+            let wanted = others.chain(finalizer.then(|| FINALIZER.into()));
+            (finalizer != self.has_finalizer()).then(|| Change::Finalizers(wanted.collect()))
+        });
+        self.in_flight = change.is_some();
+        if change.is_none() {
+            self.failures = 0;
+        }
+        change
+    }
+}

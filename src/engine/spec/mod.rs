@@ -1,0 +1,111 @@
+//! Turns a spec into a plan, once: defaults merged, amounts parsed, and everything checked that the schema cannot.
+
+pub mod paths;
+mod step;
+#[cfg(test)]
+mod tests;
+pub mod variables;
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+pub use step::{Action, StepPlan};
+
+use super::config::Config;
+use super::ids::shared_folder;
+use super::io::JobRef;
+use super::resources::Amounts;
+use super::time::seconds;
+use crate::api::{GpuJobSpec, Workspace};
+
+const MAX_STEPS: usize = 100;
+
+#[derive(Debug)]
+pub struct Plan {
+    pub steps: Vec<Arc<StepPlan>>,
+    pub workspace: Option<WorkspacePlan>,
+    pub suspend: bool,
+    pub deadline: Option<Duration>,
+    pub run_id: Option<String>,
+    pub retry_id: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub enum WorkspacePlan {
+    /// `size` is in thousandths of a MiB.
+    Volume { size: u64, release_after: Option<Duration> },
+    /// The job's own folder, as an absolute path.
+    Shared(String),
+}
+
+impl Plan {
+    /// The error names the field and the fix.
+    pub fn new(spec: &GpuJobSpec, job: &JobRef, config: &Config) -> Result<Self, String> {
+        if !(1..=MAX_STEPS).contains(&spec.steps.len()) {
+            return Err(format!("spec.steps must list 1 to {MAX_STEPS} steps"));
+        }
+        let workspace = spec.workspace.as_ref().map(|workspace| plan_workspace(workspace, job, config)).transpose()?;
+        let reader = step::Reader { job, policy: &config.policy, workspace: workspace.as_ref() };
+        let defaults = reader.settings("spec.defaults", spec.defaults.clone().unwrap_or_default())?;
+        let mut names = BTreeSet::new();
+        let mut steps = Vec::new();
+        for (index, step) in spec.steps.iter().enumerate() {
+            let path = format!("spec.steps[{index}]");
+            if !names.insert(&step.name) {
+                return Err(format!("{path}.name repeats {:?}; give each step its own", step.name));
+            }
+            steps.push(Arc::new(reader.step(&path, step, &defaults)?));
+        }
+        Ok(Self {
+            steps,
+            workspace,
+            suspend: spec.suspend.unwrap_or(false),
+            deadline: spec.active_deadline_seconds.map(seconds),
+            run_id: spec.run_id.clone(),
+            retry_id: spec.retry_id.clone(),
+        })
+    }
+
+    /// What an agent must have in order to run any of the steps.
+    pub fn envelope(&self) -> Amounts {
+        self.steps.iter().fold(Amounts::default(), |most, step| most.most_of(step.need))
+    }
+}
+
+fn plan_workspace(workspace: &Workspace, job: &JobRef, config: &Config) -> Result<WorkspacePlan, String> {
+    match (&workspace.size, &workspace.shared_path) {
+        (Some(_), None) if config.roles.iter().all(|role| role == "*") => {
+            Err("spec.workspace.size needs a reservation, which the role * cannot make; change --mesos-role".into())
+        }
+        (Some(size), None) => Ok(WorkspacePlan::Volume {
+            size: at("spec.workspace.size", size.mebibytes())? * 1000,
+            release_after: workspace.release_after_seconds.map(seconds),
+        }),
+        (None, Some(path)) => {
+            let parent = at("spec.workspace.sharedPath", paths::allowed(path, &job.namespace, &config.policy))?;
+            let folder = shared_folder(&job.namespace, &job.name, &job.uid);
+            Ok(WorkspacePlan::Shared(format!("{}/{folder}", parent.trim_end_matches('/'))))
+        }
+        _ => Err("spec.workspace must have exactly one of size and sharedPath".into()),
+    }
+}
+
+fn at<T>(field: &str, result: Result<T, impl Display>) -> Result<T, String> {
+    result.map_err(|problem| format!("{field} {problem}"))
+}
+
+/// Stored in status, so it must give the same answer in every release. Absent and empty fields are left out, which
+/// lets a release add fields, and keys are sorted.
+pub fn digest(mut value: serde_json::Value) -> String {
+    if let Some(fields) = value.as_object_mut() {
+        let is_empty = |field: &serde_json::Value| {
+            field.as_array().is_some_and(Vec::is_empty) || field.as_object().is_some_and(serde_json::Map::is_empty)
+        };
+        fields.retain(|_, field| !field.is_null() && !is_empty(field));
+    }
+    value.sort_all_objects();
+    Sha256::digest(value.to_string())[..12].iter().map(|byte| format!("{byte:02x}")).collect()
+}

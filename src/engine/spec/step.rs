@@ -1,0 +1,239 @@
+//! The plan of one step.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::{WorkspacePlan, at, digest, paths, variables};
+use crate::api::quantity::Size;
+use crate::api::{EnvFrom, EnvVar, Fetch, File, MAX_GPUS, Resources, Retries, Step, StepSettings, Volume, When};
+use crate::engine::config::{Policy, is_dns_label};
+use crate::engine::io::{Found, JobRef};
+use crate::engine::resources::{Amounts, Kind};
+use crate::engine::time::seconds;
+use crate::engine::{program, references};
+
+const DEFAULT_CPU_MILLIS: u64 = 1000;
+const DEFAULT_MEMORY_MIB: u64 = 1024;
+const DEFAULT_GRACE_SECONDS: u32 = 30;
+
+#[derive(Debug)]
+pub struct StepPlan {
+    pub name: String,
+    pub when: When,
+    pub action: Action,
+    pub need: Amounts,
+    pub shared_memory_mib: Option<u64>,
+    pub image: Option<String>,
+    pub image_pull_secret: Option<String>,
+    pub env: BTreeMap<String, EnvVar>,
+    pub env_from: Vec<EnvFrom>,
+    pub files: Vec<File>,
+    pub fetch: Vec<Fetch>,
+    pub volumes: Vec<Volume>,
+    pub workspace: Option<WorkspacePlan>,
+    pub user: String,
+    pub timeout: Option<Duration>,
+    pub queue_timeout: Option<Duration>,
+    pub grace: Duration,
+    pub retries: Retries,
+    pub max_memory_mib: Option<u64>,
+    pub work_hash: String,
+    pub settings_hash: String,
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Script(String),
+    Command(Vec<String>),
+    /// The arguments for the image's own program.
+    Entrypoint(Vec<String>),
+}
+
+impl StepPlan {
+    pub fn is_entrypoint(&self) -> bool {
+        matches!(self.action, Action::Entrypoint(_))
+    }
+}
+
+pub struct Reader<'a> {
+    pub job: &'a JobRef,
+    pub policy: &'a Policy,
+    pub workspace: Option<&'a WorkspacePlan>,
+}
+
+impl Reader<'_> {
+    pub fn step(&self, path: &str, step: &Step, defaults: &StepSettings) -> Result<StepPlan, String> {
+        if !is_dns_label(&step.name) {
+            return Err(format!("{path}.name must be 1 to 63 lower-case letters, digits and dashes"));
+        }
+        let merged = merge(defaults.clone(), self.settings(path, step.settings.clone())?);
+        let action = action(path, step, merged.image.is_some())?;
+        let (need, shared_memory_mib) = amounts(path, &merged.resources.unwrap_or_default())?;
+        let retries = merged.retries.unwrap_or_default();
+        let mut plan = StepPlan {
+            name: step.name.clone(),
+            when: step.when.unwrap_or_default(),
+            action,
+            need,
+            shared_memory_mib,
+            image: merged.image,
+            image_pull_secret: merged.image_pull_secret,
+            env: merged.env.into_iter().flatten().map(|variable| (variable.name.clone(), variable)).collect(),
+            env_from: merged.env_from.unwrap_or_default(),
+            files: merged.files.unwrap_or_default(),
+            fetch: merged.fetch.unwrap_or_default(),
+            volumes: merged.volumes.unwrap_or_default(),
+            workspace: self.workspace.cloned(),
+            user: merged.run_as_user.as_deref().unwrap_or(self.policy.task_user(&self.job.namespace)).into(),
+            timeout: merged.timeout_seconds.map(seconds),
+            queue_timeout: merged.queue_timeout_seconds.map(seconds),
+            grace: seconds(merged.termination_grace_period_seconds.unwrap_or(DEFAULT_GRACE_SECONDS)),
+            max_memory_mib: mebibytes(&format!("{path}.retries.maxMemory"), &retries.max_memory)?,
+            retries,
+            work_hash: String::new(),
+            settings_hash: String::new(),
+        };
+        plan.work_hash = digest(json!({
+            "script": step.script, "command": step.command, "args": step.args, "image": plan.image, "env": plan.env,
+            "envFrom": plan.env_from, "files": plan.files, "fetch": plan.fetch, "volumes": plan.volumes,
+            "runAsUser": merged.run_as_user,
+        }));
+        plan.settings_hash = digest(json!({
+            "gpu": need[Kind::Gpu], "memory": need[Kind::Memory], "cpu": need[Kind::Cpu], "disk": need[Kind::Disk],
+            "sharedMemory": shared_memory_mib, "imagePullSecret": plan.image_pull_secret, "when": plan.when,
+            "timeout": merged.timeout_seconds, "queueTimeout": merged.queue_timeout_seconds,
+            "grace": plan.grace.as_secs(), "retries": plan.retries,
+        }));
+        self.check_whole(path, &plan)?;
+        Ok(plan)
+    }
+
+    /// Checks and normalises one block of settings before any merging, so that an error names where it was written.
+    pub fn settings(&self, path: &str, mut settings: StepSettings) -> Result<StepSettings, String> {
+        let namespace = &self.job.namespace;
+        amounts(path, settings.resources.as_ref().unwrap_or(&Resources::default()))?;
+        if let Some(user) = settings.run_as_user.as_ref().filter(|user| !self.policy.allows_user(namespace, user)) {
+            return Err(format!(
+                "{path}.runAsUser is not allowed; the controller needs --allow-user {namespace}={user}"
+            ));
+        }
+        // An agent's registry may be a folder, in which the name is a path.
+        if settings.image.as_ref().is_some_and(|image| image.contains("..") || image.starts_with('/')) {
+            return Err(format!("{path}.image must be an image's name, such as pytorch/pytorch:2.5.1"));
+        }
+        for (index, variable) in settings.env.iter_mut().flatten().enumerate() {
+            at(&format!("{path}.env[{index}].name:"), variables::check(&variable.name, false))?;
+            no_nul(&format!("{path}.env[{index}].value"), &variable.value)?;
+        }
+        for (index, file) in settings.files.iter_mut().flatten().enumerate() {
+            if let Some(name) = &mut file.name {
+                *name = at(&format!("{path}.files[{index}].name"), paths::relative(name))?;
+            }
+        }
+        for (index, fetch) in settings.fetch.iter_mut().flatten().enumerate() {
+            let path = format!("{path}.fetch[{index}]");
+            fetch.uri = at(&format!("{path}.uri"), paths::fetch_uri(&fetch.uri, namespace, self.policy))?;
+            if let Some(name) = &mut fetch.output_file {
+                *name = at(&format!("{path}.outputFile"), paths::relative(name))?;
+            } else if paths::relative(fetch.uri.rsplit('/').next().unwrap_or_default()).is_err() {
+                return Err(format!("{path}.uri does not end in a usable file name; set outputFile"));
+            }
+        }
+        for (index, volume) in settings.volumes.iter_mut().flatten().enumerate() {
+            let path = format!("{path}.volumes[{index}]");
+            let host_path = paths::allowed(&volume.host_path, namespace, self.policy);
+            volume.host_path = at(&format!("{path}.hostPath"), host_path)?;
+            volume.mount_path = at(&format!("{path}.mountPath"), paths::mount_point(&volume.mount_path))?;
+        }
+        Ok(settings)
+    }
+
+    fn check_whole(&self, path: &str, plan: &StepPlan) -> Result<(), String> {
+        if plan.is_entrypoint() {
+            if self.workspace.is_some() || !plan.files.is_empty() {
+                return Err(format!(
+                    "{path} runs its image's entrypoint, which cannot be given a workspace or files; set command"
+                ));
+            }
+            plan.env.keys().try_for_each(|name| at(&format!("{path}.env:"), variables::check(name, true)))?;
+        }
+        let literal = at(path, references::resolve(plan, &Found::new()).map(|resolved| resolved.inputs))?;
+        at(path, program::check_size(plan, &literal))
+    }
+}
+
+fn action(path: &str, step: &Step, has_image: bool) -> Result<Action, String> {
+    no_nul(&format!("{path}.script"), &step.script)?;
+    no_nul(&format!("{path}.command"), step.command.iter().flatten())?;
+    no_nul(&format!("{path}.args"), step.args.iter().flatten())?;
+    let args = step.args.clone().unwrap_or_default();
+    match (&step.script, &step.command) {
+        (Some(script), None) if args.is_empty() => Ok(Action::Script(script.clone())),
+        (Some(_), _) => Err(format!("{path} must have either script, or command and args, not both")),
+        (None, Some(command)) if command.first().is_none_or(|first| first.is_empty() || first.starts_with('-')) => {
+            Err(format!("{path}.command must start with a program's name"))
+        }
+        (None, Some(command)) => Ok(Action::Command([command.clone(), args].concat())),
+        (None, None) if has_image => Ok(Action::Entrypoint(args)),
+        (None, None) => Err(format!("{path} has nothing to run; set script, command or image")),
+    }
+}
+
+fn no_nul<'a>(field: &str, texts: impl IntoIterator<Item = &'a String>) -> Result<(), String> {
+    if texts.into_iter().any(|text| text.contains('\0')) {
+        return Err(format!("{field} contains a NUL character, which no program can be given; remove it"));
+    }
+    Ok(())
+}
+
+fn mebibytes(field: &str, size: &Option<Size>) -> Result<Option<u64>, String> {
+    at(field, size.as_ref().map(Size::mebibytes).transpose())
+}
+
+/// What the step needs from an offer, and its shared memory.
+fn amounts(path: &str, resources: &Resources) -> Result<(Amounts, Option<u64>), String> {
+    let size = |name: &str, size| mebibytes(&format!("{path}.resources.{name}"), size);
+    let cpu = at(&format!("{path}.resources.cpu"), resources.cpu.as_ref().map(|cpu| cpu.millis()).transpose())?;
+    let gpus = resources.gpu.unwrap_or(0);
+    if gpus > MAX_GPUS {
+        return Err(format!("{path}.resources.gpu must be a whole number from 0 to {MAX_GPUS}"));
+    }
+    let need = Amounts::default()
+        .with(Kind::Cpu, cpu.unwrap_or(DEFAULT_CPU_MILLIS))
+        .with(Kind::Gpu, u64::from(gpus) * 1000)
+        .with(Kind::Memory, size("memory", &resources.memory)?.unwrap_or(DEFAULT_MEMORY_MIB) * 1000)
+        .with(Kind::Disk, size("disk", &resources.disk)?.unwrap_or(0) * 1000);
+    Ok((need, size("sharedMemory", &resources.shared_memory)?))
+}
+
+fn merge(defaults: StepSettings, own: StepSettings) -> StepSettings {
+    fn both<T>(first: Option<Vec<T>>, second: Option<Vec<T>>) -> Option<Vec<T>> {
+        Some(first.into_iter().chain(second).flatten().collect())
+    }
+    let (general, particular) = (defaults.resources.unwrap_or_default(), own.resources.unwrap_or_default());
+    StepSettings {
+        resources: Some(Resources {
+            cpu: particular.cpu.or(general.cpu),
+            memory: particular.memory.or(general.memory),
+            gpu: particular.gpu.or(general.gpu),
+            disk: particular.disk.or(general.disk),
+            shared_memory: particular.shared_memory.or(general.shared_memory),
+        }),
+        image: own.image.or(defaults.image),
+        image_pull_secret: own.image_pull_secret.or(defaults.image_pull_secret),
+        env: both(defaults.env, own.env),
+        env_from: both(defaults.env_from, own.env_from),
+        files: both(defaults.files, own.files),
+        fetch: both(defaults.fetch, own.fetch),
+        volumes: both(defaults.volumes, own.volumes),
+        run_as_user: own.run_as_user.or(defaults.run_as_user),
+        timeout_seconds: own.timeout_seconds.or(defaults.timeout_seconds),
+        queue_timeout_seconds: own.queue_timeout_seconds.or(defaults.queue_timeout_seconds),
+        termination_grace_period_seconds: own
+            .termination_grace_period_seconds
+            .or(defaults.termination_grace_period_seconds),
+        retries: own.retries.or(defaults.retries),
+    }
+}

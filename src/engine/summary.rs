@@ -1,0 +1,128 @@
+//! Derives the job's phase, message and conditions from its steps.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+
+use super::time::Moment;
+use super::{text, workspace};
+use crate::api::{JobPhase, JobStatus, StepPhase, StepStatus, TaskRecord, TaskState, WorkspaceState, reason};
+
+/// Keeps status bounded when a hundred steps fail.
+const LOG_TAILS_KEPT: usize = 3;
+
+/// What the steps themselves do not show.
+pub struct Circumstances<'a> {
+    pub generation: i64,
+    pub invalid: Option<&'a str>,
+    pub suspended: bool,
+    pub deleting: bool,
+    /// Why Mesos cannot be reached.
+    pub outage: Option<&'a str>,
+}
+
+pub fn summarise(status: &mut JobStatus, circumstances: &Circumstances, now: Moment) {
+    let failed = status.steps.iter().find(|step| step.phase == StepPhase::Failed);
+    let current = status.steps.iter().find(|step| !step.is_finished());
+    let succeeded = status.steps.iter().filter(|step| step.phase == StepPhase::Succeeded).count();
+    status.current_step = current.or(failed).map(|step| step.name.clone());
+    status.progress = (!status.steps.is_empty()).then(|| format!("{succeeded}/{}", status.steps.len()));
+    status.gpus = status.live_tasks().fold(0, |sum, task| sum.saturating_add(task.gpus));
+    status.observed_generation = circumstances.generation;
+
+    let (phase, reason, mut message) = describe(status, circumstances);
+    if circumstances.deleting && status.holds_something() {
+        message = format!("deletion waits for {}", held(status));
+    } else if matches!(phase, JobPhase::Succeeded | JobPhase::Failed) && workspace::is_gone(status) {
+        message = format!("the workspace is gone, so only a new spec.runId runs anything; {message}");
+    }
+    let needs_mesos =
+        status.live_tasks().next().is_some() || status.workspace_state() == Some(WorkspaceState::Releasing);
+    if let Some(outage) = circumstances.outage.filter(|_| needs_mesos) {
+        message = format!("{message}; no Mesos master can be reached: {outage}");
+    }
+    status.phase = Some(phase);
+    status.message = Some(text::line(&message));
+    status.completion_time = status.is_finished().then(|| status.completion_time.take().unwrap_or(now.stamp()));
+    set_conditions(status, phase, &reason, now);
+
+    // The first failure is the job's own; after it, the latest matter most.
+    let tails = status.steps.iter_mut().filter(|step| step.log_tail.is_some()).skip(1).collect::<Vec<_>>();
+    tails.into_iter().rev().skip(LOG_TAILS_KEPT - 1).for_each(|step| step.log_tail = None);
+}
+
+fn describe(status: &JobStatus, circumstances: &Circumstances) -> (JobPhase, String, String) {
+    let quote = |phase, step: &StepStatus| {
+        (phase, step.reason.clone().unwrap_or(reason::QUEUED.into()), step.message.clone().unwrap_or_default())
+    };
+    let busy = status.live_tasks().next().is_some();
+    let begun = status.steps.iter().any(|step| step.start_time.is_some() || step.is_finished());
+    let active = if begun || !status.detached_tasks.is_empty() { JobPhase::Running } else { JobPhase::Pending };
+    if let Some(problem) = circumstances.invalid {
+        return if busy {
+            (
+                active,
+                reason::INVALID_SPEC.into(),
+                format!("{problem} (the running task goes on, but nothing follows it)"),
+            )
+        } else {
+            (JobPhase::Failed, reason::INVALID_SPEC.into(), problem.into())
+        };
+    }
+    if !status.detached_tasks.is_empty() {
+        return (active, reason::EDITED.into(), format!("after the edit, the job waits for {}", held(status)));
+    }
+    match status.steps.iter().find(|step| !step.is_finished()) {
+        Some(step) if circumstances.suspended && !busy => {
+            let message = format!("suspended; {} starts when spec.suspend is false", step.name);
+            (JobPhase::Suspended, reason::SUSPENDED.into(), message)
+        }
+        Some(step) => quote(active, step),
+        None => match status.steps.iter().find(|step| step.phase == StepPhase::Failed) {
+            Some(step) => quote(JobPhase::Failed, step),
+            None => (JobPhase::Succeeded, reason::COMPLETED.into(), success(status)),
+        },
+    }
+}
+
+fn success(status: &JobStatus) -> String {
+    match status.steps.iter().filter(|step| step.phase == StepPhase::Skipped).count() {
+        0 => "every step succeeded".into(),
+        skipped => format!("every step that ran succeeded; {skipped} skipped"),
+    }
+}
+
+fn held(status: &JobStatus) -> String {
+    let task = |task: &TaskRecord| match task.state {
+        TaskState::Unreachable => {
+            format!("{} on {}, whose agent is unreachable; a new spec.retryId gives up on it", task.step, task.host)
+        }
+        _ => format!("{} on {} to end", task.step, task.host),
+    };
+    status.live_tasks().next().map(task).unwrap_or_else(|| {
+        let host = status.volume().and_then(|volume| volume.host.as_deref()).unwrap_or("its agent");
+        format!("the workspace on {host} to be offered and destroyed")
+    })
+}
+
+/// `Ready` always exists, and the others only while they are true. A transition time moves only when the truth does.
+fn set_conditions(status: &mut JobStatus, phase: JobPhase, reason: &str, now: Moment) {
+    let holding: &[&str] = match phase {
+        JobPhase::Pending | JobPhase::Running => &["Reconciling"],
+        JobPhase::Suspended => &["Reconciling", "Suspended"],
+        JobPhase::Succeeded => &["Complete"],
+        JobPhase::Failed => &["Stalled", "Failed"],
+    };
+    let wanted = [("Ready", phase == JobPhase::Succeeded)].into_iter().chain(holding.iter().map(|kind| (*kind, true)));
+    let conditions = wanted.map(|(kind, holds)| {
+        let truth = if holds { "True" } else { "False" };
+        let before = status.conditions.iter().find(|old| old.type_ == kind && old.status == truth);
+        Condition {
+            type_: kind.into(),
+            status: truth.into(),
+            reason: reason.into(),
+            message: status.message.clone().unwrap_or_default(),
+            observed_generation: Some(status.observed_generation),
+            last_transition_time: before.map_or(now.stamp(), |old| old.last_transition_time.clone()),
+        }
+    });
+    status.conditions = conditions.collect();
+}

@@ -1,0 +1,132 @@
+//! Follows launched tasks: takes in their updates, asks about the silent ones, and repeats kills until they take.
+
+use std::time::Duration;
+
+use super::io::{Call, Cause, Effect, Found, Log, MesosState, TaskAddress, Update};
+use super::job::{Context, Job};
+use super::outcome::{self, Verdict};
+use super::time::{Alarm, Moment, doubled, seconds};
+use super::{references, text};
+use crate::api::{TaskState, WorkspaceState, reason};
+
+const FIRST_QUERY: Duration = seconds(5);
+pub const QUERY_PERIOD: Duration = seconds(60);
+pub const KILL_PERIOD: Duration = seconds(5);
+
+/// What passed between the engine and Mesos about one task, on the present connection.
+#[derive(Default)]
+pub struct Contact {
+    pub heard: bool,
+    next_query: Moment,
+    queries: u32,
+    next_kill: Moment,
+    /// If the launch was lost on its way, the master still counts these as ours.
+    offer_ids: Vec<String>,
+}
+
+impl Contact {
+    pub fn launched(offer_ids: Vec<String>, now: Moment) -> Self {
+        Self { next_query: now + FIRST_QUERY, offer_ids, ..Self::default() }
+    }
+}
+
+impl Job {
+    pub fn supervise(&mut self, context: &mut Context, alarm: &mut Alarm, queries: &mut Vec<TaskAddress>) {
+        if context.link.session.is_none() || self.unreadable {
+            return;
+        }
+        // A question that overtook the launch would be answered with "gone".
+        for task in self.status.live_tasks().filter(|task| !self.unsent.contains(&task.id)) {
+            let contact = self.contacts.entry(task.id.clone()).or_default();
+            let address = || TaskAddress { task_id: task.id.clone(), agent_id: task.agent_id.clone() };
+            if alarm.due(contact.next_query) {
+                let calm = contact.heard && task.state == TaskState::Running;
+                let pause = if calm { QUERY_PERIOD } else { doubled(FIRST_QUERY, contact.queries, QUERY_PERIOD) };
+                contact.queries = if calm { 0 } else { contact.queries.saturating_add(1) };
+                contact.next_query = context.now + pause;
+                alarm.set(contact.next_query);
+                queries.push(address());
+            }
+            let recorded = self.record.stored.live_task(&task.id).is_some_and(|stored| stored.stop_reason.is_some());
+            let wanted = (recorded || self.deleted.is_some()) && task.state != TaskState::Unreachable;
+            if wanted && alarm.due(contact.next_kill) {
+                contact.next_kill = context.now + KILL_PERIOD;
+                alarm.set(contact.next_kill);
+                context.effects.push(Effect::Call(Call::Kill { task: address() }));
+            }
+        }
+    }
+
+    /// Takes in an update for one of the job's live tasks.
+    pub fn task_updated(&mut self, update: &Update, context: &mut Context) {
+        let Some(session) = &context.link.session else { return };
+        let Some(task) = self.status.live_tasks_mut().find(|task| task.id == update.task.task_id) else { return };
+        // The agent's clock is believed only within what is possible.
+        let launched = task.launch_time.as_ref().map_or(context.now, Moment::from);
+        let at = update.at.unwrap_or(context.now).max(launched).min(context.now);
+        let contact = self.contacts.entry(task.id.clone()).or_default();
+        contact.heard = true;
+
+        let Some(outcome) = outcome::judge(update, task, &session.framework_id) else {
+            if update.state == MesosState::Unreachable {
+                task.state = TaskState::Unreachable;
+                task.unreachable_time.get_or_insert(context.now.stamp());
+                return;
+            }
+            task.unreachable_time = None;
+            if !matches!(update.state, MesosState::Starting | MesosState::Dropped) {
+                task.start_time.get_or_insert(at.stamp());
+            }
+            task.state = if task.start_time.is_some() { TaskState::Running } else { TaskState::Launching };
+            let volume = self.status.workspace.as_mut().filter(|workspace| workspace.volume_id.is_some());
+            if let Some(volume) =
+                volume.filter(|v| v.state == WorkspaceState::Creating && update.state != MesosState::Dropped)
+            {
+                volume.state = WorkspaceState::Ready;
+            }
+            return;
+        };
+        let task = task.clone();
+        if outcome.verdict == Verdict::NeverLaunched && update.cause == Cause::NotKnown && !contact.offer_ids.is_empty()
+        {
+            context.effects.push(Effect::Call(Call::decline(contact.offer_ids.clone(), Duration::ZERO)));
+        }
+        let step = self.current().filter(|(step, _)| step.tasks.contains(&task)).map(|(_, plan)| plan);
+        let has_log = outcome.verdict == Verdict::Own || outcome.reason == reason::DEADLINE_EXCEEDED;
+        if let Some(step) = step.filter(|_| has_log && context.config.log_tail && self.deleted.is_none()) {
+            context.effects.push(Effect::ReadLog {
+                job: self.id.clone(),
+                task_id: task.id.clone(),
+                framework_id: task.framework_id.clone(),
+                address: task.agent_address.clone(),
+                secrets: references::exposed_secrets(&step),
+            });
+            self.awaited_log = Some((task.id.clone(), step));
+        }
+        self.end_task(&task.id, outcome, at, context);
+    }
+
+    pub fn log_read(&mut self, task_id: &str, log: Result<Log, String>, secrets: Result<Found, String>) {
+        let Some((_, plan)) = self.awaited_log.take_if(|(awaited, _)| awaited == task_id) else { return };
+        let ended_last = |step: &&mut crate::api::StepStatus| step.tasks.iter().any(|task| task.id == task_id);
+        let Some(step) = self.status.steps.iter_mut().find(ended_last) else { return };
+        let Some(task) = step.tasks.iter().find(|task| task.id == task_id) else { return };
+        // Values are never kept, so masking is safe only while the Secrets are as the task got them.
+        let unchanged = |found: &Found| {
+            task.prepares_workspace() || references::secret_versions(&plan, found) == task.secret_versions
+        };
+        let secrets = secrets.ok().filter(unchanged).and_then(|found| references::resolve(&plan, &found).ok());
+        let tail = match (log, secrets) {
+            (Err(why), _) => text::line(&format!("(stderr could not be read from {}: {why})", task.agent_address)),
+            (_, None) => {
+                "(stderr is withheld: a Secret has changed or cannot be read, so it could not be masked)".into()
+            }
+            (Ok(log), Some(mut resolved)) => {
+                let logins = plan.fetch.iter().filter_map(|fetch| fetch.uri.split('/').nth(2)?.rsplit_once('@'));
+                resolved.secrets.extend(logins.map(|(login, _)| login.to_owned()));
+                text::log_tail(&log.bytes.0, log.from_start, &resolved.secrets)
+            }
+        };
+        step.log_tail = Some(tail).filter(|tail| !tail.is_empty());
+    }
+}

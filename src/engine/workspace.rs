@@ -1,0 +1,108 @@
+//! The life of a job's workspace, and what it means for where the job's steps may run.
+
+use std::time::Duration;
+
+use super::ids::{VolumeId, agent_probe_id};
+use super::io::{Call, Effect, TaskAddress};
+use super::job::{Context, Job};
+use super::placement::{Demand, Site};
+use super::program::run_folder;
+use super::resources::{Amounts, Kind};
+use super::spec::{Plan, StepPlan, WorkspacePlan};
+use super::time::{Alarm, Moment, seconds};
+use crate::api::{JobStatus, WorkspaceState};
+
+const PROBE_PERIOD: Duration = seconds(10);
+const PREPARATION_CPU: u64 = 100;
+const PREPARATION_MEMORY: u64 = 32_000;
+
+pub fn is_gone(status: &JobStatus) -> bool {
+    matches!(
+        status.workspace_state(),
+        Some(WorkspaceState::Releasing | WorkspaceState::Released | WorkspaceState::Lost)
+    )
+}
+
+pub fn path(workspace: &WorkspacePlan, run: u32) -> String {
+    match workspace {
+        WorkspacePlan::Shared(folder) => format!("{folder}/{}", run_folder(run)),
+        WorkspacePlan::Volume { .. } => run_folder(run),
+    }
+}
+
+/// The shared folder that has to be created before this step can be launched.
+pub fn folder_to_prepare<'a>(step: &'a StepPlan, status: &JobStatus) -> Option<&'a str> {
+    match &step.workspace {
+        Some(WorkspacePlan::Shared(folder)) if step.image.is_some() => {
+            (status.workspace_state() != Some(WorkspaceState::Ready)).then_some(folder)
+        }
+        _ => None,
+    }
+}
+
+/// What the current step needs and where. `None` while an earlier run's volume is still being destroyed.
+pub fn demand(job: &mut Job, plan: &Plan) -> Option<Demand> {
+    let (step, step_plan) = job.current()?;
+    let grown = step.grown_memory_mib.unwrap_or(0).saturating_mul(1000);
+    let mut need = step_plan.need.most_of(Amounts::default().with(Kind::Memory, grown));
+    if folder_to_prepare(&step_plan, &job.status).is_some() {
+        need = Amounts::default().with(Kind::Cpu, PREPARATION_CPU).with(Kind::Memory, PREPARATION_MEMORY);
+    }
+    let site = match (&plan.workspace, job.status.volume()) {
+        (_, Some(volume)) if volume.state == WorkspaceState::Releasing => return None,
+        (_, Some(volume)) if volume.state == WorkspaceState::Ready => {
+            Site::Volume(VolumeId::parse(volume.volume_id.as_ref()?)?)
+        }
+        (Some(WorkspacePlan::Volume { size, .. }), _) => {
+            Site::NewVolume { uid: job.id.uid.clone(), size: *size, envelope: plan.envelope() }
+        }
+        _ => Site::Anywhere,
+    };
+    let failed_on = job.status.past_attempts.iter().rfind(|task| task.step == step_plan.name);
+    Some(Demand { need, site, avoid: failed_on.map(|task| task.agent_id.clone()) })
+}
+
+/// Starts the release of a volume when its time has come, and watches its agent while the job needs that.
+pub fn tend(job: &mut Job, context: &mut Context, alarm: &mut Alarm) {
+    let (idle, is_final) = (job.status.live_tasks().next().is_none(), job.is_final());
+    let Some(volume) = job.status.volume().filter(|_| idle) else { return };
+    let (mut state, agent_id) = (volume.state, volume.agent_id.clone().unwrap_or_default());
+    let release_after = match job.plan.as_ref().ok().and_then(|plan| plan.workspace.as_ref()) {
+        Some(WorkspacePlan::Volume { release_after, .. }) if is_final => *release_after,
+        _ => None,
+    };
+    let ended = job.status.completion_time.as_ref().zip(release_after);
+    if job.deleted.is_some() || ended.is_some_and(|(end, delay)| alarm.due(Moment::after(end) + delay)) {
+        state = WorkspaceState::Releasing;
+    }
+    // An agent that never returns must not block a namespace's deletion. If it does return, the sweep finds the volume.
+    let patience = context.config.unreachable_grace.max(seconds(30));
+    if job.deleted.is_some_and(|deleted| alarm.due(deleted.max(context.link.started) + patience))
+        && context.link.session.is_some()
+    {
+        state = WorkspaceState::Released;
+    }
+    set_state(&mut job.status, state);
+
+    let needed = state == WorkspaceState::Releasing || state == WorkspaceState::Ready && !is_final;
+    if needed && context.link.session.is_some() && alarm.due(job.next_probe) {
+        job.next_probe = context.now + PROBE_PERIOD;
+        alarm.set(job.next_probe);
+        let probe = TaskAddress { task_id: agent_probe_id(&job.id.uid), agent_id };
+        context.effects.push(Effect::Call(Call::Reconcile(vec![probe])));
+    }
+}
+
+pub fn agent_gone(status: &mut JobStatus, agent_id: &str) {
+    match status.volume().filter(|volume| volume.agent_id.as_deref() == Some(agent_id)).map(|volume| volume.state) {
+        Some(WorkspaceState::Ready) => set_state(status, WorkspaceState::Lost),
+        Some(WorkspaceState::Releasing) => set_state(status, WorkspaceState::Released),
+        _ => {}
+    }
+}
+
+pub fn set_state(status: &mut JobStatus, state: WorkspaceState) {
+    if let Some(workspace) = &mut status.workspace {
+        workspace.state = state;
+    }
+}

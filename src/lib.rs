@@ -1,0 +1,13 @@
+//! A Kubernetes controller that runs the ordered steps of a `GpuJob` as Apache Mesos tasks.
+//!
+//! The interface is the resource and the command line. This library exists to be the `gpujob` program.
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+mod api;
+mod cli;
+mod cluster;
+mod controller;
+mod engine;
+mod mesos;
+
+pub use cli::run;

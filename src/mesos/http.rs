@@ -1,0 +1,131 @@
+//! Protobuf over HTTP, with credentials and TLS.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use prost::Message;
+use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderValue};
+use reqwest::{Certificate, Client, RequestBuilder, Response, StatusCode, Url, redirect};
+
+const PROTOBUF: &str = "application/x-protobuf";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// None of these ever holds a credential, or text from a reply that might echo one.
+#[derive(Debug, thiserror::Error)]
+pub enum HttpError {
+    #[error("cannot read {0}: {1}")]
+    File(PathBuf, String),
+    #[error("{0}")]
+    Transport(String),
+    #[error("the credentials are missing or were refused (401)")]
+    Unauthorized,
+    #[error("it answered {0}")]
+    Status(StatusCode),
+    #[error("its answer is not what Mesos would send")]
+    Malformed,
+}
+
+impl From<reqwest::Error> for HttpError {
+    fn from(error: reqwest::Error) -> Self {
+        let error = error.without_url();
+        let root = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source()).last();
+        Self::Transport(root.map(ToString::to_string).unwrap_or_default())
+    }
+}
+
+/// The files are read for every request, so a rotated Secret needs no restart.
+#[derive(Clone, Debug, Default)]
+pub enum Credentials {
+    #[default]
+    None,
+    Basic {
+        username: PathBuf,
+        password: PathBuf,
+    },
+    Authorization(PathBuf),
+}
+
+fn read(path: &Path) -> Result<String, HttpError> {
+    let text = std::fs::read_to_string(path).map_err(|error| HttpError::File(path.into(), error.to_string()))?;
+    Ok(text.trim_end_matches(['\r', '\n']).into())
+}
+
+impl Credentials {
+    pub fn username(&self) -> Result<Option<String>, HttpError> {
+        match self {
+            Self::Basic { username, .. } => read(username).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    pub fn header(&self) -> Result<Option<HeaderValue>, HttpError> {
+        let (path, text) = match self {
+            Self::None => return Ok(None),
+            Self::Authorization(path) => (path, read(path)?),
+            Self::Basic { username, password } => (
+                password,
+                format!("Basic {}", BASE64_STANDARD.encode(format!("{}:{}", read(username)?, read(password)?))),
+            ),
+        };
+        let mut value = HeaderValue::try_from(text)
+            .map_err(|_| HttpError::File(path.clone(), "it must be one line of text".into()))?;
+        value.set_sensitive(true);
+        Ok(Some(value))
+    }
+}
+
+#[derive(Clone)]
+pub struct Http {
+    client: Client,
+    pub credentials: Credentials,
+}
+
+impl Http {
+    /// With `ca_file`, only those authorities are trusted.
+    pub fn new(ca_file: Option<&Path>, credentials: Credentials) -> Result<Self, HttpError> {
+        // Redirects are followed by the session, which checks where the credentials would go.
+        let mut builder =
+            Client::builder().redirect(redirect::Policy::none()).no_proxy().connect_timeout(CONNECT_TIMEOUT);
+        if let Some(path) = ca_file {
+            let found = Certificate::from_pem_bundle(read(path)?.as_bytes()).ok().filter(|found| !found.is_empty());
+            builder = builder
+                .tls_certs_only(found.ok_or(HttpError::File(path.into(), "it holds no PEM certificate".into()))?);
+        }
+        credentials.header()?;
+        Ok(Self { client: builder.build()?, credentials })
+    }
+
+    pub(super) fn post(&self, url: Url, message: &impl Message) -> Result<RequestBuilder, HttpError> {
+        let request = self.client.post(url).header(CONTENT_TYPE, PROTOBUF).header(ACCEPT, PROTOBUF);
+        let authorization = self.credentials.header()?.map(|value| (AUTHORIZATION, value));
+        Ok(request.headers(authorization.into_iter().collect()).body(message.encode_to_vec()))
+    }
+
+    /// One call of the operator API, whose reply may be at most `limit` bytes.
+    pub(super) async fn ask<R: Message + Default>(
+        &self,
+        url: Url,
+        call: &impl Message,
+        timeout: Duration,
+        limit: usize,
+    ) -> Result<R, HttpError> {
+        let mut response = successful(self.post(url, call)?.timeout(timeout).send().await?)?;
+        let mut body = Vec::new();
+        while let Some(chunk) = response.chunk().await? {
+            body.extend_from_slice(&chunk);
+            if body.len() > limit {
+                return Err(HttpError::Malformed);
+            }
+        }
+        R::decode(&body[..]).map_err(|_| HttpError::Malformed)
+    }
+}
+
+pub(super) fn successful(response: Response) -> Result<Response, HttpError> {
+    match response.status() {
+        status if status.is_success() => Ok(response),
+        StatusCode::UNAUTHORIZED => Err(HttpError::Unauthorized),
+        status => Err(HttpError::Status(status)),
+    }
+}

@@ -1,0 +1,154 @@
+//! One subscription to the leading master.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use prost::Message;
+use reqwest::header::{HeaderValue, LOCATION};
+use reqwest::{Response, StatusCode, Url};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::timeout;
+
+use super::http::{Http, HttpError, successful};
+use super::recordio::{Decoder, FramingError};
+use super::{calls, discovery, events, wire};
+use crate::engine::io::{AgentReport, Call, Input};
+
+const STREAM_ID: &str = "Mesos-Stream-Id";
+const REMOVED: &str = "Framework has been removed";
+const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_REDIRECTS: usize = 4;
+/// Far above one event's offers from 50,000 agents.
+const MAX_MESSAGE_BYTES: usize = 256 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum SessionError {
+    #[error(transparent)]
+    Http(#[from] HttpError),
+    #[error(transparent)]
+    Framing(#[from] FramingError),
+    /// The only error after which the framework id is of no use.
+    #[error("Mesos has removed the framework")]
+    Removed,
+    #[error("Mesos says: {0}")]
+    Refused(String),
+    #[error("it redirects to another scheme, or in a circle")]
+    Redirect,
+    #[error("it has gone silent")]
+    Silent,
+    #[error("it closed the connection")]
+    Closed,
+}
+
+pub struct Identity {
+    pub name: String,
+    pub user: String,
+    pub roles: Vec<String>,
+    /// Defaults to the user name of the credentials.
+    pub principal: Option<String>,
+}
+
+/// The means to call the master that a session is subscribed to.
+#[derive(Clone)]
+pub struct Master {
+    http: Http,
+    pub endpoint: Url,
+    pub framework_id: String,
+    stream_id: HeaderValue,
+    principal: Option<String>,
+}
+
+pub struct Session {
+    pub master: Master,
+    stream: Stream,
+}
+
+struct Stream {
+    response: Response,
+    decoder: Decoder,
+}
+
+impl Session {
+    pub async fn open(
+        http: &Http,
+        mut endpoint: Url,
+        identity: &Identity,
+        framework_id: Option<&str>,
+    ) -> Result<Self, SessionError> {
+        let principal = identity.principal.clone().or(http.credentials.username()?);
+        let call = calls::subscribe(identity, framework_id, principal.as_deref());
+        for _ in 0..MAX_REDIRECTS {
+            let sent = timeout(CALL_TIMEOUT, http.post(endpoint.clone(), &call)?.send()).await;
+            let response = sent.map_err(|_| SessionError::Silent)?.map_err(HttpError::from)?;
+            if response.status() == StatusCode::TEMPORARY_REDIRECT {
+                let location = response.headers().get(LOCATION).and_then(|location| location.to_str().ok());
+                endpoint = location.and_then(|to| discovery::redirect(&endpoint, to)).ok_or(SessionError::Redirect)?;
+                continue;
+            }
+            let response = successful(response)?;
+            let stream_id = response.headers().get(STREAM_ID).cloned().ok_or(HttpError::Malformed)?;
+            let mut stream = Stream { response, decoder: Decoder::new(MAX_MESSAGE_BYTES) };
+            let framework_id =
+                stream.next(CALL_TIMEOUT).await?.subscribed.ok_or(HttpError::Malformed)?.framework_id.value;
+            return Ok(Self {
+                master: Master { http: http.clone(), endpoint, framework_id, stream_id, principal },
+                stream,
+            });
+        }
+        Err(SessionError::Redirect)
+    }
+
+    /// Sends calls one at a time, so that none overtakes a launch, and ends at the first that fails: only a new
+    /// subscription makes sure that a call of unknown fate can no longer arrive.
+    pub async fn run(
+        mut self,
+        mut calls: UnboundedReceiver<Call>,
+        silence: Duration,
+        deliver: impl Fn(Input),
+    ) -> SessionError {
+        let reading = async {
+            loop {
+                events::decode(self.stream.next(silence).await?).map(&deliver);
+            }
+        };
+        let sending = async {
+            while let Some(call) = calls.recv().await {
+                self.master.send(&call).await?;
+            }
+            Err(SessionError::Closed)
+        };
+        let Err(error): Result<Infallible, _> = tokio::select! { ended = reading => ended, ended = sending => ended };
+        error
+    }
+}
+
+impl Stream {
+    async fn next(&mut self, silence: Duration) -> Result<wire::Event, SessionError> {
+        loop {
+            if let Some(record) = self.decoder.pop()? {
+                let event = wire::Event::decode(record).map_err(|_| HttpError::Malformed)?;
+                return match event.error.as_ref().map(|error| String::from_utf8_lossy(&error.message)) {
+                    Some(message) if message == REMOVED => Err(SessionError::Removed),
+                    Some(message) => Err(SessionError::Refused(message.into())),
+                    None => Ok(event),
+                };
+            }
+            let chunk = timeout(silence, self.response.chunk()).await.map_err(|_| SessionError::Silent)?;
+            self.decoder.push(&chunk.map_err(HttpError::from)?.ok_or(SessionError::Closed)?);
+        }
+    }
+}
+
+impl Master {
+    async fn send(&self, call: &Call) -> Result<(), HttpError> {
+        let message = calls::encode(call, &self.framework_id, self.principal.as_deref());
+        let request = self.http.post(self.endpoint.clone(), &message)?.header(STREAM_ID, &self.stream_id);
+        successful(request.timeout(CALL_TIMEOUT).send().await?).map(drop)
+    }
+
+    pub async fn agents(&self, roles: &[String]) -> Result<Vec<AgentReport>, HttpError> {
+        let operator = self.endpoint.join("../v1").map_err(|_| HttpError::Malformed)?;
+        let call = wire::MasterCall { kind: wire::master_call::Kind::GetAgents.into() };
+        Ok(events::agents(self.http.ask(operator, &call, CALL_TIMEOUT, MAX_MESSAGE_BYTES).await?, roles))
+    }
+}
