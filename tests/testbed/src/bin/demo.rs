@@ -1,0 +1,60 @@
+//! `cargo demo`: runs the README's example on a cluster of its own.
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use testbed::{Testbed, build_workspace, tool, within};
+
+const EXAMPLE: &str = include_str!("../../../../examples/train.yaml");
+const CPU_AGENT: &str = "cpus:16;mem:65536;disk:20000";
+const GPU_AGENT: &str = "cpus:16;mem:65536;disk:20000;gpus:4";
+
+/// Starts Kubernetes, Mesos and the controller on loopback, and runs examples/train.yaml
+#[derive(Parser)]
+struct Flags {
+    /// Leave the cluster up until Ctrl-C, and print how to reach it
+    #[arg(long)]
+    keep: bool,
+}
+
+fn main() -> ExitCode {
+    let flags = Flags::parse();
+    build_workspace();
+    println!("Starting kube-apiserver, a Mesos master, a CPU agent and two agents with 4 pretend GPUs each");
+    let bed = Testbed::start(&[CPU_AGENT, GPU_AGENT, GPU_AGENT]);
+    let _controller = bed.controller(&[]);
+    println!("$ kubectl apply -f examples/train.yaml");
+    bed.kube.apply(EXAMPLE);
+
+    let (start, mut shown) = (Instant::now(), String::new());
+    let succeeded = within(Duration::from_secs(300), "the job to end", || {
+        let status = bed.kube.job("train")?["status"].clone();
+        let [phase, progress, message] =
+            ["phase", "progress", "message"].map(|field| status[field].as_str().unwrap_or_default());
+        let line = format!("{phase:9} {progress}  {} GPUs  {message}", status["gpus"]);
+        if !phase.is_empty() && line != shown {
+            println!("{:5.1}s  {line}", start.elapsed().as_secs_f64());
+            shown = line;
+        }
+        if matches!(phase, "Succeeded" | "Failed") { Ok(phase == "Succeeded") } else { Err(status.to_string()) }
+    });
+    println!("\n$ kubectl get gj -o wide\n{}", bed.kube.kubectl("get gj -o wide"));
+    let steps = r#"jsonpath={range .status.steps[*]}{.name}{"\t"}{.phase}{"\t"}attempts: {.attempts}{"\t"}{.message}{"\n"}{end}"#;
+    print!("{}", bed.kube.try_kubectl(&["get", "gj", "train", "-o", steps], "").unwrap());
+
+    if flags.keep {
+        println!("\nThe cluster stays up until Ctrl-C. In another terminal:\n");
+        println!("  export KUBECONFIG={}", bed.kube.kubeconfig);
+        println!("  alias kubectl={}", tool("kubectl").display());
+        println!(
+            "\nThe Mesos master is at http://{}, and all logs are in {}",
+            bed.master.address(),
+            bed.dir.path.display()
+        );
+        loop {
+            std::thread::park();
+        }
+    }
+    if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

@@ -1,0 +1,209 @@
+//! Stands in for Mesos's command executor, which the Mesos package lacks. `tests/stock.rs` holds it to the real one.
+
+mod command;
+
+use std::env;
+use std::process::exit;
+use std::sync::mpsc::{Sender, channel};
+use std::thread::{sleep, spawn};
+use std::time::{Duration, Instant, SystemTime};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+use testbed::recordio::{events, post};
+
+const DEFAULT_GRACE: Duration = Duration::from_secs(3);
+const ACKNOWLEDGEMENT_PATIENCE: Duration = Duration::from_secs(60);
+const TICK: Duration = Duration::from_millis(200);
+
+enum Happening {
+    Event(Value),
+    Disconnected,
+    Exited { success: bool, message: String },
+}
+
+struct Executor {
+    happenings: Sender<Happening>,
+    task: Value,
+    pid: Option<u32>,
+    kills_are_reported: bool,
+    unacknowledged: Vec<Value>,
+    task_acknowledged: bool,
+    disconnected_since: Option<Instant>,
+    deadline: Option<Instant>,
+    escalation: Option<Instant>,
+    /// The state and reason to end with, once a stop has begun.
+    stopped_as: Option<(&'static str, Option<&'static str>)>,
+    ended: Option<Instant>,
+}
+
+fn setting(name: &str) -> String {
+    env::var(name).unwrap_or_else(|_| panic!("{name} is not set"))
+}
+
+fn duration_setting(name: &str) -> Option<Duration> {
+    let text = env::var(name).ok()?;
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic)?);
+    let units = [
+        ("ns", 1e-9),
+        ("us", 1e-6),
+        ("ms", 1e-3),
+        ("secs", 1.0),
+        ("mins", 60.0),
+        ("hrs", 3600.0),
+        ("days", 86400.0),
+        ("weeks", 604800.0),
+    ];
+    Some(Duration::from_secs_f64(number.parse::<f64>().ok()? * units.iter().find(|(name, _)| *name == unit)?.1))
+}
+
+fn nanoseconds(duration: &Value) -> Option<Duration> {
+    duration["nanoseconds"].as_u64().map(Duration::from_nanos)
+}
+
+fn call(kind: &str, body: Value) -> Result<ureq::Body, ureq::Error> {
+    let call = json!({
+        "type": kind, kind.to_lowercase(): body,
+        "framework_id": {"value": setting("MESOS_FRAMEWORK_ID")}, "executor_id": {"value": setting("MESOS_EXECUTOR_ID")},
+    });
+    Ok(post(&format!("http://{}/api/v1/executor", setting("MESOS_AGENT_ENDPOINT")), None, &call)?.into_body())
+}
+
+fn main() {
+    if let Some(launch) = env::args().nth(1).as_deref().and_then(|flag| flag.strip_prefix(command::LAUNCH_FLAG)) {
+        command::become_task(launch);
+    }
+    let (happenings, inbox) = channel();
+    let mut executor = Executor {
+        happenings,
+        task: Value::Null,
+        pid: None,
+        kills_are_reported: false,
+        unacknowledged: Vec::new(),
+        task_acknowledged: false,
+        disconnected_since: Some(Instant::now()),
+        deadline: None,
+        escalation: None,
+        stopped_as: None,
+        ended: None,
+    };
+    loop {
+        executor.tick();
+        match inbox.recv_timeout(TICK) {
+            Ok(Happening::Event(event)) => executor.handle(&event),
+            Ok(Happening::Disconnected) => executor.disconnected_since = Some(Instant::now()),
+            Ok(Happening::Exited { success, message }) => {
+                let (state, reason) =
+                    executor.stopped_as.unwrap_or((if success { "TASK_FINISHED" } else { "TASK_FAILED" }, None));
+                (executor.ended, executor.deadline, executor.escalation) = (Some(Instant::now()), None, None);
+                executor.report(state, reason, Some(message));
+            }
+            Err(_) => {}
+        }
+    }
+}
+
+impl Executor {
+    fn tick(&mut self) {
+        if let Some(since) = self.disconnected_since {
+            self.subscribe();
+            if since.elapsed() > duration_setting("MESOS_RECOVERY_TIMEOUT").unwrap_or(TICK * 5) {
+                self.shut_down();
+            }
+        }
+        let due = |at: &mut Instant| *at <= Instant::now();
+        if self.deadline.take_if(due).is_some() {
+            self.stop(Duration::ZERO, ("TASK_FAILED", Some("REASON_MAX_COMPLETION_TIME_REACHED")));
+        } else if let (Some(_), Some(pid)) = (self.escalation.take_if(due), self.pid) {
+            command::signal_tree(pid, Signal::SIGKILL);
+        }
+        match self.ended {
+            Some(_) if self.unacknowledged.is_empty() => exit(0),
+            Some(ended) if ended.elapsed() > ACKNOWLEDGEMENT_PATIENCE => exit(1),
+            _ => {}
+        }
+    }
+
+    fn subscribe(&mut self) {
+        let tasks: Vec<&Value> =
+            Some(&self.task).filter(|task| !task.is_null() && !self.task_acknowledged).into_iter().collect();
+        let Ok(stream) =
+            call("SUBSCRIBE", json!({"unacknowledged_tasks": tasks, "unacknowledged_updates": self.unacknowledged}))
+        else {
+            return;
+        };
+        self.disconnected_since = None;
+        let happenings = self.happenings.clone();
+        spawn(move || {
+            events(stream).for_each(|event| drop(happenings.send(Happening::Event(event))));
+            sleep(TICK);
+            happenings.send(Happening::Disconnected).ok();
+        });
+    }
+
+    fn handle(&mut self, event: &Value) {
+        match event["type"].as_str().unwrap_or_default() {
+            "SUBSCRIBED" => {
+                self.kills_are_reported =
+                    event["subscribed"]["framework_info"]["capabilities"].to_string().contains("TASK_KILLING_STATE")
+            }
+            "LAUNCH" if self.task.is_null() => self.launch(event["launch"]["task"].clone()),
+            "KILL" => self.kill(nanoseconds(&event["kill"]["kill_policy"]["grace_period"])),
+            "SHUTDOWN" => self.shut_down(),
+            "ACKNOWLEDGED" => {
+                self.task_acknowledged = true;
+                self.unacknowledged.retain(|update| update["status"]["uuid"] != event["acknowledged"]["uuid"]);
+            }
+            _ => {}
+        }
+    }
+
+    fn launch(&mut self, task: Value) {
+        self.task = task;
+        self.report("TASK_STARTING", None, None);
+        self.deadline = nanoseconds(&self.task["max_completion_time"]).map(|limit| Instant::now() + limit);
+        let happenings = self.happenings.clone();
+        self.pid = command::start(&self.task, move |success, message| {
+            drop(happenings.send(Happening::Exited { success, message }))
+        });
+        self.report("TASK_RUNNING", None, None);
+    }
+
+    fn shut_down(&mut self) {
+        if self.task.is_null() {
+            exit(0);
+        }
+        self.kill(
+            duration_setting("MESOS_EXECUTOR_SHUTDOWN_GRACE_PERIOD")
+                .map(|grace| grace.saturating_sub(Duration::from_secs(2))),
+        );
+    }
+
+    fn kill(&mut self, grace: Option<Duration>) {
+        if self.ended.is_none() && self.stopped_as.is_none() {
+            if self.kills_are_reported {
+                self.report("TASK_KILLING", None, None);
+            }
+            let grace = grace.or(nanoseconds(&self.task["kill_policy"]["grace_period"]));
+            self.stop(grace.unwrap_or(DEFAULT_GRACE), ("TASK_KILLED", None));
+        }
+    }
+
+    fn stop(&mut self, grace: Duration, ending: (&'static str, Option<&'static str>)) {
+        (self.stopped_as, self.deadline, self.escalation) = (Some(ending), None, Some(Instant::now() + grace));
+        self.pid.inspect(|pid| command::signal_tree(*pid, Signal::SIGTERM));
+    }
+
+    fn report(&mut self, state: &str, reason: Option<&str>, message: Option<String>) {
+        let mut status = json!({
+            "task_id": self.task["task_id"], "executor_id": {"value": setting("MESOS_EXECUTOR_ID")}, "source": "SOURCE_EXECUTOR",
+            "state": state, "reason": reason, "message": message, "uuid": BASE64_STANDARD.encode(testbed::hollow::uuid()),
+            "timestamp": SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64(),
+        });
+        status.as_object_mut().unwrap().retain(|_, value| !value.is_null());
+        self.unacknowledged.push(json!({"status": status}));
+        // Like the real executor, it repeats a lost update only when it next subscribes.
+        call("UPDATE", json!({"status": status})).ok();
+    }
+}

@@ -1,0 +1,212 @@
+//! Runs many jobs while killing and cutting off every part of the cluster, then checks what ran.
+
+use std::collections::BTreeMap;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use crate::proxy::Proxy;
+use crate::{Agent, Controller, Kube, Master, Testbed, Workdir, ZooKeeper, eventually, within};
+
+const STEPS: [&str; 3] = ["first", "second", "third"];
+const LOST_WITH_AGENT: [&str; 2] = ["AgentLost", "OutcomeUnknown"];
+
+/// Runs three-step jobs under random faults, and fails if any step's work is lost or repeated
+#[derive(clap::Parser)]
+pub struct Settings {
+    #[arg(long, default_value_t = 200)]
+    pub jobs: usize,
+    #[arg(long, default_value_t = 56)]
+    pub faults: usize,
+    /// Decides the order of the faults and their victims
+    #[arg(long, default_value_t = fastrand::u64(..1_000_000), hide_default_value = true)]
+    pub seed: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    KillLeader,
+    KillMaster,
+    KillAgent,
+    PowerOffAgent,
+    KillApiServer,
+    CutApiServer,
+    CutMesos,
+}
+
+struct Cluster {
+    controllers: Vec<Controller>,
+    kube_proxy: Proxy,
+    mesos_proxies: Vec<Proxy>,
+    agents: Vec<Agent>,
+    masters: Vec<Master>,
+    kube: Kube,
+    _zookeeper: ZooKeeper,
+    dir: Workdir,
+}
+
+impl Cluster {
+    fn start() -> Self {
+        let dir = Workdir::default();
+        let (kube, zookeeper) = (Kube::start(&dir), ZooKeeper::start(&dir));
+        let masters: Vec<_> = (0..2).map(|_| Master::start(&dir, &[("MESOS_ZK", &zookeeper.url)])).collect();
+        let agents =
+            (0..3).map(|_| Agent::start(&dir, &zookeeper.url, "cpus:8;mem:16384;disk:1000;gpus:4", &[])).collect();
+        kube.await_ready();
+        kube.install_crd(&Testbed::crd());
+        let kube_proxy = Proxy::tcp(kube.port);
+        // A redirect would lead past the proxies, so each refuses to subscribe while its master does not lead.
+        let proxy = |master: &Master| {
+            let port = master.port;
+            Proxy::http(port, move |request| {
+                (request.is(crate::proxy::SUBSCRIBE) && !Master::leads_at(port)).then(|| "503 Not Leading".into())
+            })
+        };
+        let mesos_proxies: Vec<_> = masters.iter().map(proxy).collect();
+        let addresses = mesos_proxies.iter().map(Proxy::address).collect::<Vec<_>>().join(",");
+        let kubeconfig = kube.kubeconfig_for(kube_proxy.port, None);
+        let controllers = (0..2).map(|_| Controller::start(&dir, &kubeconfig, &addresses, &[])).collect();
+        Self { controllers, kube_proxy, mesos_proxies, agents, masters, kube, _zookeeper: zookeeper, dir }
+    }
+
+    fn leading_master(&mut self) -> usize {
+        eventually("a leading master", || {
+            self.restart_the_dead();
+            self.masters.iter().position(Master::leads).ok_or("none")
+        })
+    }
+
+    /// As a service manager would. A master exits by itself when it loses its ZooKeeper session.
+    fn restart_the_dead(&mut self) {
+        self.masters.iter_mut().for_each(|master| master.daemon.start());
+        self.agents.iter_mut().for_each(|agent| agent.daemon.start());
+        self.kube.apiserver.start();
+    }
+
+    fn suffer(&mut self, fault: Fault, random: &mut fastrand::Rng) {
+        let (agent, outage) = (random.usize(..self.agents.len()), Duration::from_millis(random.u64(100..4000)));
+        let mut killed = None;
+        match fault {
+            Fault::KillLeader => {
+                let leader =
+                    eventually("a leader", || self.controllers.iter_mut().position(Controller::leads).ok_or("none"));
+                self.controllers[leader].daemon.kill();
+                killed = Some(leader);
+            }
+            Fault::KillMaster => {
+                let leader = self.leading_master();
+                self.masters[leader].daemon.kill();
+            }
+            Fault::KillAgent => self.agents[agent].daemon.kill(),
+            Fault::PowerOffAgent => self.agents[agent].power_off(),
+            Fault::KillApiServer => self.kube.apiserver.kill(),
+            Fault::CutApiServer => self.kube_proxy.cut(),
+            Fault::CutMesos => self.mesos_proxies.iter().for_each(Proxy::cut),
+        }
+        sleep(outage);
+        self.mesos_proxies.iter().chain([&self.kube_proxy]).for_each(Proxy::mend);
+        self.restart_the_dead();
+        killed.inspect(|leader| self.controllers[*leader].daemon.start());
+        assert!(
+            self.controllers.iter_mut().all(|controller| controller.daemon.is_running()),
+            "a controller died by itself"
+        );
+    }
+}
+
+pub fn run(settings: &Settings) {
+    use Fault::*;
+    println!("chaos: {} jobs, {} faults, seed {}", settings.jobs, settings.faults, settings.seed);
+    let (mut random, mut cluster, start) = (fastrand::Rng::with_seed(settings.seed), Cluster::start(), Instant::now());
+    let ledger = cluster.dir.write("ledger", "");
+    let (mut deck, mut submitted) = (Vec::new(), 0);
+    for number in 1..=settings.faults.max(1) {
+        // Jobs arrive throughout, and each fault waits for work to be under way, so that all of them hit some.
+        let due = settings.jobs * number / settings.faults.max(1);
+        let batch: Vec<String> =
+            (submitted..due).map(|index| manifest(index, &ledger, &mut random).to_string()).collect();
+        if !batch.is_empty() {
+            eventually("jobs to be accepted", || {
+                cluster.kube.try_kubectl(&["apply", "--server-side", "-f", "-"], &batch.join("\n"))
+            });
+            let size = || std::fs::metadata(&ledger).unwrap().len();
+            let before = size();
+            crate::until("a step to start", || {
+                cluster.restart_the_dead();
+                size() > before
+            });
+        }
+        submitted = due;
+        sleep(Duration::from_millis(random.u64(0..2000)));
+        if deck.is_empty() {
+            deck = vec![KillLeader, KillMaster, KillAgent, PowerOffAgent, KillApiServer, CutApiServer, CutMesos];
+            random.shuffle(&mut deck);
+        }
+        if let Some(fault) = deck.pop().filter(|_| settings.faults > 0) {
+            println!("{:4}s  fault {number}: {fault:?}", start.elapsed().as_secs());
+            cluster.suffer(fault, &mut random);
+        }
+    }
+    let jobs = within(Duration::from_secs(600), "every job to end", || {
+        cluster.restart_the_dead();
+        let jobs = cluster.kube.jobs()?;
+        let open = jobs.iter().find(|job| !job["status"]["completionTime"].is_string());
+        open.map(|job| job.to_string()).map_or(Ok(jobs), Err)
+    });
+    assert_eq!(jobs.len(), settings.jobs);
+    let repeats = audit(&jobs, &std::fs::read_to_string(&ledger).unwrap());
+    let leader = cluster.leading_master();
+    let master = &cluster.masters[leader];
+    master.await_agents(cluster.agents.len());
+    eventually("the master to hold nothing", || {
+        Some(master.tasks()).filter(|left| !left.is_empty() || master.gpus_held() > 0.0).map_or(Ok(()), Err)
+    });
+    println!(
+        "chaos: all {} jobs succeeded in {}s; {repeats} attempts ran again, each shown in status as lost with its agent; no task or GPU is left",
+        jobs.len(),
+        start.elapsed().as_secs()
+    );
+}
+
+fn manifest(index: usize, ledger: &str, random: &mut fastrand::Rng) -> Value {
+    let script =
+        |seconds: f64| format!("echo $GPUJOB_NAME $GPUJOB_STEP $GPUJOB_ATTEMPT >>{ledger}; sleep {seconds:.1}");
+    let steps = STEPS.map(
+        |name| json!({"name": name, "script": script(random.f64() * 2.0), "resources": {"gpu": random.u8(0..=2)}}),
+    );
+    json!({"apiVersion": "gpujob.dev/v1", "kind": "GpuJob", "metadata": {"name": format!("job-{index}")}, "spec": {"steps": steps}})
+}
+
+/// Checks the steps' own record against status, and returns how many attempts were repeats.
+fn audit(jobs: &[Value], ledger: &str) -> usize {
+    let mut runs = BTreeMap::<&str, Vec<(usize, u64)>>::new();
+    for line in ledger.lines() {
+        let [job, step, attempt] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("a garbled line: {line}") };
+        runs.entry(job)
+            .or_default()
+            .push((STEPS.iter().position(|name| *name == step).unwrap(), attempt.parse().unwrap()));
+    }
+    let mut repeats = 0;
+    for job in jobs {
+        let (status, runs) = (&job["status"], &runs[job["metadata"]["name"].as_str().unwrap()]);
+        assert_eq!(status["phase"], "Succeeded", "{job:#}");
+        assert!(runs.is_sorted_by(|earlier, later| earlier < later), "out of order or twice: {runs:?} in {job:#}");
+        let last_attempt = |step: usize| (step, status["steps"][step]["attempts"].as_u64().unwrap());
+        assert!(
+            (0..STEPS.len()).all(|step| runs.contains(&last_attempt(step))),
+            "a step never ran: {runs:?} in {job:#}"
+        );
+        for (step, attempt) in runs.iter().filter(|run| **run != last_attempt(run.0)) {
+            let mut past = status["pastAttempts"].as_array().into_iter().flatten();
+            let lost = past.any(|task| {
+                task["step"] == STEPS[*step]
+                    && task["attempt"] == *attempt
+                    && LOST_WITH_AGENT.iter().any(|r| task["reason"] == *r)
+            });
+            assert!(lost, "{} ran again without having been lost: {job:#}", STEPS[*step]);
+            repeats += 1;
+        }
+    }
+    repeats
+}

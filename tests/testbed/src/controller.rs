@@ -1,0 +1,34 @@
+//! The product itself.
+
+use std::process::Command;
+
+use crate::{Daemon, Workdir, built, free_port};
+
+pub struct Controller {
+    pub daemon: Daemon,
+    pub probe_port: u16,
+}
+
+impl Controller {
+    /// The lease is short, so that a killed controller is soon replaced. `flags` can override that.
+    pub fn start(dir: &Workdir, kubeconfig: &str, master: &str, flags: &[&str]) -> Self {
+        let probe_port = free_port();
+        let mut command = Command::new(built("gpujob"));
+        command.args(["controller", "--mesos-master", master]).args(flags).envs([
+            ("KUBECONFIG", kubeconfig),
+            ("GPUJOB_METRICS_ADDRESS", &format!("127.0.0.1:{probe_port}")),
+            ("GPUJOB_LEASE_DURATION_SECONDS", "6"),
+            ("GPUJOB_LOG_LEVEL", "debug"),
+        ]);
+        Self { daemon: dir.daemon(&format!("controller-{probe_port}"), command), probe_port }
+    }
+
+    pub fn leads(&mut self) -> bool {
+        let log = self.daemon.log();
+        self.daemon.is_running() && log.rfind(": leading") > log.rfind(": standing by")
+    }
+
+    pub fn subscriptions(&self) -> usize {
+        self.daemon.log().matches("subscribed to Mesos").count()
+    }
+}

@@ -1,0 +1,133 @@
+//! etcd and kube-apiserver, driven through kubectl.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::{Daemon, Workdir, eventually, free_port, run, tool};
+
+pub struct Kube {
+    pub port: u16,
+    pub kubeconfig: String,
+    pub apiserver: Daemon,
+    folder: PathBuf,
+    token: String,
+    _etcd: Daemon,
+}
+
+impl Kube {
+    /// Returns before it is ready, so that Mesos can start meanwhile.
+    pub fn start(dir: &Workdir) -> Self {
+        let folder = dir.path.join("kube");
+        fs::create_dir(&folder).unwrap();
+        fs::set_permissions(&folder, Permissions::from_mode(0o700)).unwrap();
+        let openssl = |arguments: &str| {
+            run(Command::new(tool("openssl")).args(arguments.split(' ')).current_dir(&folder), "").unwrap()
+        };
+        openssl("ecparam -name prime256v1 -genkey -noout -out accounts.key");
+        let token = openssl("rand -hex 16").trim().to_owned();
+        dir.write("kube/tokens.csv", format!("{token},admin,1,system:masters\n"));
+
+        let (port, store) = (free_port(), format!("http://127.0.0.1:{}", free_port()));
+        let mut etcd = Command::new(tool("etcd"));
+        etcd.current_dir(&folder).args([
+            "--data-dir=etcd",
+            "--listen-client-urls",
+            &store,
+            "--advertise-client-urls",
+            &store,
+        ]);
+        etcd.arg(format!("--listen-peer-urls=http://127.0.0.1:{}", free_port()));
+        let mut apiserver = Command::new(tool("kube-apiserver"));
+        apiserver.current_dir(&folder).args([format!("--etcd-servers={store}"), format!("--secure-port={port}")]).args(
+            [
+                "--bind-address=127.0.0.1",
+                "--advertise-address=127.0.0.1",
+                "--endpoint-reconciler-type=none",
+                "--cert-dir=certs",
+                "--token-auth-file=tokens.csv",
+                "--authorization-mode=RBAC",
+                "--service-cluster-ip-range=10.96.0.0/24",
+                "--service-account-key-file=accounts.key",
+                "--service-account-signing-key-file=accounts.key",
+                "--service-account-issuer=testbed",
+            ],
+        );
+        let (_etcd, apiserver) = (dir.daemon("etcd", etcd), dir.daemon("apiserver", apiserver));
+        let mut kube = Self { port, kubeconfig: String::new(), apiserver, folder, token, _etcd };
+        kube.kubeconfig = kube.kubeconfig_for(port, None);
+        kube
+    }
+
+    /// A kubeconfig that goes through another port, such as a proxy's, or uses another token than the administrator's.
+    pub fn kubeconfig_for(&self, port: u16, token: Option<&str>) -> String {
+        let cluster = json!({"server": format!("https://127.0.0.1:{port}"), "certificate-authority": self.folder.join("certs/apiserver.crt")});
+        let config = json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "testbed",
+            "clusters": [{"name": "testbed", "cluster": cluster}],
+            "users": [{"name": "user", "user": {"token": token.unwrap_or(&self.token)}}],
+            "contexts": [{"name": "testbed", "context": {"cluster": "testbed", "user": "user", "namespace": "default"}}],
+        });
+        let path = self.folder.join(format!("{}-{port}.kubeconfig", token.map_or("admin", |_| "account")));
+        fs::write(&path, config.to_string()).unwrap();
+        path.display().to_string()
+    }
+
+    pub fn await_ready(&self) {
+        eventually("the API server", || std::net::TcpStream::connect(("127.0.0.1", self.port)));
+        eventually("the API server", || self.try_kubectl(&["get", "--raw", "/api/v1/namespaces/default"], ""));
+    }
+
+    pub fn install_crd(&self, crd: &str) {
+        self.try_kubectl(&["apply", "--server-side", "--force-conflicts", "--warnings-as-errors", "-f", "-"], crd)
+            .unwrap();
+        eventually("the CRD to be served", || self.try_kubectl(&["get", "gj"], ""));
+    }
+
+    pub fn try_kubectl(&self, arguments: &[&str], input: &str) -> Result<String, String> {
+        let mut kubectl = Command::new(tool("kubectl"));
+        kubectl.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", self.folder.join("cache"));
+        run(kubectl.args(arguments), input)
+    }
+
+    /// Arguments are split at spaces.
+    #[track_caller]
+    pub fn kubectl(&self, arguments: &str) -> String {
+        self.try_kubectl(&arguments.split(' ').collect::<Vec<_>>(), "").unwrap()
+    }
+
+    #[track_caller]
+    pub fn apply(&self, manifest: &str) {
+        self.try_kubectl(&["apply", "--server-side", "--force-conflicts", "-f", "-"], manifest).unwrap();
+    }
+
+    /// Runs the controllers that finish deleting a namespace.
+    pub fn start_namespace_controller(&self, dir: &Workdir) -> Daemon {
+        let mut command = Command::new(tool("kube-controller-manager"));
+        command.args([
+            "--kubeconfig",
+            &self.kubeconfig,
+            "--controllers=namespace",
+            "--leader-elect=false",
+            "--secure-port=0",
+        ]);
+        dir.daemon("controller-manager", command)
+    }
+
+    /// A job named `NAME` in the default namespace, or `NAMESPACE/NAME`.
+    pub fn job(&self, name: &str) -> Result<Value, String> {
+        let (namespace, name) = name.split_once('/').unwrap_or(("default", name));
+        self.read(&format!("/apis/gpujob.dev/v1/namespaces/{namespace}/gpujobs/{name}"))
+    }
+
+    pub fn jobs(&self) -> Result<Vec<Value>, String> {
+        Ok(self.read("/apis/gpujob.dev/v1/gpujobs")?["items"].as_array().cloned().unwrap_or_default())
+    }
+
+    pub fn read(&self, path: &str) -> Result<Value, String> {
+        serde_json::from_str(&self.try_kubectl(&["get", "--raw", path], "")?).map_err(|error| error.to_string())
+    }
+}

@@ -1,0 +1,39 @@
+//! A real etcd, kube-apiserver and Mesos on free loopback ports. It is test equipment, so its failures are panics.
+
+mod bed;
+pub mod chaos;
+mod controller;
+pub mod hollow;
+pub mod image;
+mod install;
+mod kube;
+mod mesos;
+mod process;
+pub mod proxy;
+pub mod recordio;
+mod wait;
+
+pub use bed::Testbed;
+pub use controller::Controller;
+pub use install::{build_workspace, built, tool};
+pub use kube::Kube;
+pub use mesos::{Agent, Master, ZooKeeper};
+pub use process::{Daemon, Workdir, free_port, run};
+pub use wait::{eventually, until, within};
+
+/// Whether this machine has what a test needs. If not, says that the test is skipped, which in CI is a failure.
+pub fn has(available: bool, what: &str) -> bool {
+    if !available {
+        assert!(std::env::var_os("CI").is_none(), "this test needs {what}, and may not be skipped in CI");
+        // Straight to the stream, because the test runner hides what a passing test prints.
+        let notice = format!("SKIPPED {}: it needs {what}\n", std::thread::current().name().unwrap_or("a test"));
+        std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes()).unwrap();
+    }
+    available
+}
+
+/// For switching users, mounts and the `linux` launcher.
+pub fn has_root() -> bool {
+    let cgroups = std::path::Path::new("/sys/fs/cgroup/freezer").exists();
+    has(nix::unistd::geteuid().is_root() && cgroups, "root and cgroups v1")
+}

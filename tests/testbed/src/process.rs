@@ -1,0 +1,152 @@
+//! Folders, ports and processes that end with the test.
+
+use std::fs::{self, File, Permissions};
+use std::io::Write;
+use std::net::TcpListener;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::install::support;
+
+/// A port below the kernel's ephemeral range that no other testbed on this machine will pick while this process lives.
+pub fn free_port() -> u16 {
+    loop {
+        let port = fastrand::u16(10_000..30_000);
+        let name = SocketAddr::from_abstract_name(format!("gpujob-testbed-{port}")).unwrap();
+        if let (Ok(claim), Ok(_)) = (UnixListener::bind_addr(&name), TcpListener::bind(("127.0.0.1", port))) {
+            std::mem::forget(claim);
+            return port;
+        }
+    }
+}
+
+/// Runs a command to its end, and returns its output or what it said on stderr.
+pub fn run(command: &mut Command, input: &str) -> Result<String, String> {
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    // A command that fails early does not read its input.
+    child.stdin.take().unwrap().write_all(input.as_bytes()).ok();
+    let output = child.wait_with_output().unwrap();
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+}
+
+fn reaper(folder: &Path, mode: &str) -> Child {
+    let mut command = Command::new("bash");
+    command.arg(support("reap.sh")).arg(folder).arg(mode).stdin(Stdio::piped()).process_group(0).spawn().unwrap()
+}
+
+/// Kills whatever runs under `folder`, as a power cut would.
+pub(crate) fn kill_all_under(folder: &Path) {
+    reaper(folder, "leave").wait().unwrap();
+}
+
+/// A temporary folder. When it is dropped, or this process dies, everything started under it is killed.
+pub struct Workdir {
+    pub path: PathBuf,
+    reaper: Child,
+}
+
+impl Default for Workdir {
+    fn default() -> Self {
+        let path = std::env::temp_dir().join(format!("gpujob-{:012x}", fastrand::u64(..) >> 16));
+        fs::create_dir(&path).unwrap();
+        // Tasks that run as other users must be able to pass through it.
+        fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
+        Self { reaper: reaper(&path, "remove"), path }
+    }
+}
+
+impl Workdir {
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> String {
+        let path = self.path.join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, content).unwrap();
+        path.display().to_string()
+    }
+
+    /// A folder that every user may write to.
+    pub fn open_folder(&self, name: &str) -> String {
+        let path = self.path.join(name);
+        fs::create_dir_all(&path).unwrap();
+        fs::set_permissions(&path, Permissions::from_mode(0o777)).unwrap();
+        path.display().to_string()
+    }
+
+    pub fn daemon(&self, name: &str, mut command: Command) -> Daemon {
+        command.env("TESTBED_FOLDER", &self.path).stdin(Stdio::null()).process_group(0);
+        let mut daemon = Daemon { command, log: self.path.join(format!("{name}.log")), child: None };
+        daemon.start();
+        daemon
+    }
+}
+
+impl Drop for Workdir {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("The logs are kept in {}", self.path.display());
+            fs::write(self.path.join("keep"), "").ok();
+        }
+        self.reaper.wait().ok();
+    }
+}
+
+pub struct Daemon {
+    command: Command,
+    log: PathBuf,
+    child: Option<Child>,
+}
+
+impl Daemon {
+    /// Does nothing if it is running.
+    pub fn start(&mut self) {
+        if !self.is_running() {
+            let log = File::options().create(true).append(true).open(&self.log).unwrap();
+            self.child = Some(self.command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap());
+        }
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.child.as_mut().is_some_and(|child| child.try_wait().unwrap().is_none())
+    }
+
+    fn signal(&mut self, signal: Signal) {
+        if let (true, Some(child)) = (self.is_running(), &self.child) {
+            kill(Pid::from_raw(child.id().try_into().unwrap()), signal).unwrap();
+        }
+    }
+
+    pub fn kill(&mut self) {
+        self.signal(Signal::SIGKILL);
+        self.child.take().map(|mut child| child.wait());
+    }
+
+    pub fn terminate(&mut self) -> ExitStatus {
+        self.signal(Signal::SIGTERM);
+        self.child.take().unwrap().wait().unwrap()
+    }
+
+    pub fn pause(&mut self) {
+        self.signal(Signal::SIGSTOP);
+    }
+
+    pub fn resume(&mut self) {
+        self.signal(Signal::SIGCONT);
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap()).into_owned()
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
