@@ -11,3 +11,7 @@ mod engine;
 mod mesos;
 
 pub use cli::run;
+
+#[cfg(test)]
+#[path = "../tests/sim/mod.rs"]
+mod sim;

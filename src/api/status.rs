@@ -5,6 +5,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
+use super::reason;
+
 /// What has happened so far. Written by the controller.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -200,6 +202,19 @@ pub enum WorkspaceState {
 impl JobStatus {
     pub fn is_finished(&self) -> bool {
         matches!(self.phase, Some(JobPhase::Succeeded | JobPhase::Failed))
+    }
+
+    /// False when a record is missing whose absence would make a step look as if it had to run.
+    pub fn is_whole(&self) -> bool {
+        let is_whole = |step: &StepStatus| {
+            let launched = step.phase == StepPhase::Running
+                || step.exit_code.is_some()
+                || step.has_reason(&[reason::STARTING, reason::STOPPING, reason::UNREACHABLE]);
+            !step.work_hash.is_empty() && !(launched && step.tasks.is_empty())
+        };
+        (self.progress.is_none() || !self.steps.is_empty())
+            && self.steps.iter().all(is_whole)
+            && self.live_tasks().all(|task| !task.id.is_empty() && !task.agent_id.is_empty())
     }
 
     /// The tasks that may hold resources on Mesos.

@@ -153,7 +153,6 @@ async fn build(mut flags: Flags) -> anyhow::Result<Controller> {
         lease_duration: seconds(flags.lease_duration_seconds),
         identity: Identity {
             name: flags.framework_name,
-            user: policy.task_user("").into(),
             roles: flags.mesos_role.clone(),
             principal: flags.mesos_principal,
         },

@@ -12,7 +12,7 @@ use kube::{Api, Client, CustomResourceExt};
 use super::object::RawJob;
 use super::{ClusterError, bounded};
 use crate::api::{GpuJob, missing_fields};
-use crate::engine::io::{Contents, Found, Hidden, Store, Wanted};
+use crate::engine::io::{Contents, Found, Hidden, JobObject, JobRef, Store, Wanted};
 
 pub async fn references(client: &Client, namespace: &str, wanted: Wanted) -> Result<Found, ClusterError> {
     let reads = wanted.into_iter().map(async |(store, name)| {
@@ -42,6 +42,10 @@ fn contents(
 pub async fn missing_crd_fields(client: &Client) -> Result<Vec<String>, ClusterError> {
     let installed = bounded(Api::<CustomResourceDefinition>::all(client.clone()).get(GpuJob::crd_name())).await?;
     Ok(missing_fields(&serde_json::json!(installed)))
+}
+
+pub async fn job(client: Client, job: &JobRef) -> Result<Box<JobObject>, ClusterError> {
+    bounded(Api::<RawJob>::namespaced(client, &job.namespace).get(&job.name)).await.map(RawJob::decode)
 }
 
 pub async fn job_exists(client: Client, namespace: &str, uid: &str) -> Result<bool, ClusterError> {

@@ -38,8 +38,9 @@ pub async fn write(client: Client, job: &JobRef, version: u64, change: Change) -
     let current = match written {
         Err(ClusterError::Refused { code: 409, .. }) => bounded(api.get(&job.name)).await,
         Err(ClusterError::Refused { code: 400 | 403 | 413 | 422, message }) => {
-            tracing::warn!(job.namespace, job.name, "a write was refused: {message:.500}");
-            return Err(WriteError::Refused(message));
+            // A strict refusal quotes the whole object before it comes to the point.
+            let point = message.rfind("strict decoding error").and_then(|at| message.get(at..));
+            return Err(WriteError::Refused(point.unwrap_or(&message).into()));
         }
         other => other,
     };

@@ -98,7 +98,6 @@ impl<'a> Edges<'a> {
     /// Returns the work that is still to be done, which may yield an input.
     fn start(&self, effect: Effect) -> Option<LocalBoxFuture<'a, Option<Input>>> {
         let (controller, requests) = (self.controller, self.requests);
-        let client = || controller.client.clone();
         let master = || self.mesos.as_ref().map(|(master, _)| master.clone());
         let limited = |request: LocalBoxFuture<'a, Option<Input>>| {
             Some(requests.acquire().then(|permit| request.inspect(|_| drop(permit))).boxed_local())
@@ -114,14 +113,12 @@ impl<'a> Edges<'a> {
                 let result = writer::write(controller.client.clone(), &job, version, change).await;
                 Some(Input::Written { uid: job.uid, result })
             })),
-            Effect::Explain { job, message } => {
-                self.notify(
-                    job.clone(),
-                    Notice { warning: true, reason: "StatusUnusable".into(), message: message.clone() },
-                );
-                let client = client();
-                limited(Box::pin(async move { writer::explain(client, &job, &message).await.ok().and(None) }))
-            }
+            Effect::Explain { job, message } => limited(Box::pin(async move {
+                writer::explain(controller.client.clone(), &job, &message).await.ok().and(None)
+            })),
+            Effect::Reread { job } => limited(Box::pin(async move {
+                reads::job(controller.client.clone(), &job).await.ok().map(Input::JobReread)
+            })),
             Effect::ReadReferences { job, request, wanted } => limited(Box::pin(async move {
                 let result = reads::references(&controller.client, &job.namespace, wanted).await;
                 Some(Input::ReferencesRead { uid: job.uid, request, result: result.map_err(|error| error.to_string()) })

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::config::Config;
 use super::outcome::{Outcome, Verdict};
 use super::spec::{Plan, StepPlan};
-use super::text;
 use super::time::{Moment, doubled, seconds};
+use super::{text, workspace};
 use crate::api::{JobStatus, StepPhase, StepStatus, TaskRecord, TaskState, WorkspaceState, reason};
 
 const DEFAULT_BACKOFF_SECONDS: u32 = 10;
@@ -58,19 +58,13 @@ pub fn end(status: &mut JobStatus, task_id: &str, ending: &Ending) {
         status.past_attempts.push(task.clone());
         status.past_attempts.drain(..status.past_attempts.len().saturating_sub(PAST_ATTEMPTS));
     }
-    settle_workspace(status, outcome);
+    if outcome.verdict == Verdict::Succeeded && status.workspace_state() == Some(WorkspaceState::Creating) {
+        workspace::set_state(status, WorkspaceState::Ready);
+    }
     status.detached_tasks.retain(TaskRecord::is_live);
     if let Some(step) = status.steps.iter_mut().find(|step| step.tasks.contains(&task)) {
         let plan = ending.plan.and_then(|plan| plan.steps.iter().find(|plan| plan.name == step.name));
         settle_step(step, &task, plan.map(AsRef::as_ref), ending);
-    }
-}
-
-/// A volume counts as made once anything may have written to it. A shared folder only once it is known to exist.
-fn settle_workspace(status: &mut JobStatus, outcome: &Outcome) {
-    let Some(workspace) = status.workspace.as_mut().filter(|w| w.state == WorkspaceState::Creating) else { return };
-    if outcome.verdict == Verdict::Succeeded || workspace.volume_id.is_some() && outcome.may_have_run {
-        workspace.state = WorkspaceState::Ready;
     }
 }
 

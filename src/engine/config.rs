@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use super::spec::paths::HostPath;
 
-const DEFAULT_USER: &str = "nobody";
+/// Also the framework's own user, whatever the flags say, since Mesos silently ignores a change to that.
+pub const DEFAULT_USER: &str = "nobody";
 
 #[derive(Clone, Debug)]
 pub struct Config {

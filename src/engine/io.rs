@@ -13,6 +13,7 @@ use crate::api::{Fetch, GpuJobSpec, JobStatus, Volume};
 #[derive(Clone, Debug)]
 pub enum Input {
     JobSeen(Box<JobObject>),
+    JobReread(Box<JobObject>),
     JobRemoved {
         uid: String,
     },
@@ -71,6 +72,9 @@ pub enum Effect {
     Explain {
         job: JobRef,
         message: String,
+    },
+    Reread {
+        job: JobRef,
     },
     Notify {
         job: JobRef,

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::config::Config;
-use super::io::{Call, Effect, JobObject, JobRef, TaskAddress, WriteError};
+use super::io::{Call, Effect, JobObject, JobRef, Notice, TaskAddress, WriteError};
 use super::lookup::Lookup;
 use super::outcome::Outcome;
-use super::record::{Record, Seen};
+use super::record::{Record, Seen, Source};
 use super::spec::{Plan, StepPlan};
 use super::summary::{Circumstances, summarise};
 use super::supervision::Contact;
@@ -16,7 +17,10 @@ use super::{attempt, notices, text};
 use crate::api::{JobStatus, StepStatus};
 
 /// Spares two writes between steps that follow each other closely.
-const FINALIZER_LINGER: std::time::Duration = seconds(3);
+const FINALIZER_LINGER: Duration = seconds(3);
+/// Updating the CRD brings hidden fields back without a watch event.
+const REREAD_PERIOD: Duration = seconds(10);
+const INCOMPLETE: &str = "status lacks the record of a step or its task, which an outdated CRD may be hiding";
 
 /// What a job may read of the engine, and where it puts what it wants done.
 pub struct Context<'a> {
@@ -46,6 +50,7 @@ pub struct Job {
     pub lookup: Lookup,
     /// Writes wait for this task's log, so that whoever sees the failure sees its cause too.
     pub awaited_log: Option<(String, Arc<StepPlan>)>,
+    /// When next to ask after the workspace's agent, or to read an unreadable status again.
     pub next_probe: Moment,
     pub wakeup: Option<Moment>,
     held_until: Moment,
@@ -60,8 +65,8 @@ impl Job {
             generation: i64::MIN,
             plan: Err(String::new()),
             plan_applied: false,
-            status: object.status.clone().unwrap_or_default(),
-            unreadable: false,
+            status: JobStatus::default(),
+            unreadable: true,
             record: Record::default(),
             unsent: BTreeSet::new(),
             contacts: BTreeMap::new(),
@@ -72,61 +77,77 @@ impl Job {
             wakeup: None,
             held_until: Moment::default(),
         };
-        job.observe(object, context);
+        job.observe(object, Source::Reply, context);
         job
     }
 
-    pub fn observe(&mut self, object: JobObject, context: &mut Context) {
-        if object.version <= self.record.version {
+    pub fn observe(&mut self, object: JobObject, source: Source, context: &mut Context) {
+        if object.version < self.record.version || object.version == self.record.version && !self.unreadable {
             return;
         }
-        self.deleted = object.deleted;
-        if object.generation != self.generation {
+        self.deleted = self.deleted.or(object.deleted);
+        if object.generation > self.generation {
             self.generation = object.generation;
             self.plan = object.spec.and_then(|spec| Plan::new(&spec, &self.id, context.config)).map(Arc::new);
             self.plan_applied = false;
             self.lookup.forget();
         }
-        let was_unreadable = std::mem::replace(&mut self.unreadable, object.status.is_err());
-        if let (Err(problem), false) = (&object.status, was_unreadable) {
-            self.complain(format!("{problem}; nothing is done for this job until its status is mended"), context);
+        let decodes = object.status.is_ok();
+        let status = object.status.and_then(|status| status.is_whole().then_some(status).ok_or(INCOMPLETE.into()));
+        if self.unreadable || status.is_err() && source == Source::Reply {
+            if let Some(problem) = status.as_ref().err().filter(|_| !self.unreadable || self.record.version == 0) {
+                self.complain(
+                    &format!("{problem}; nothing is done for this job until that is mended"),
+                    !decodes,
+                    context,
+                );
+            }
+            self.unreadable = status.is_err();
+            self.record.adopt(object.version, object.finalizers, status.unwrap_or_default());
+            return self.start_from_stored();
         }
-        let status = object.status.unwrap_or_else(|_| self.record.stored.clone());
-        match self.record.observe(object.version, object.finalizers, status) {
+        match self.record.observe(object.version, object.finalizers, status.unwrap_or_default(), source) {
+            Seen::NothingNew => {}
             Seen::OwnWrite(before) => {
                 let notices = notices::between(&before, &self.record.stored).into_iter();
                 context.effects.extend(notices.map(|notice| Effect::Notify { job: self.id.clone(), notice }));
             }
-            Seen::NothingNew if !was_unreadable || self.status.revision > 0 => {}
-            Seen::NothingNew | Seen::ForeignWrite => {
-                self.status = self.record.stored.clone();
-                self.plan_applied = false;
-                self.unsent.clear();
-                self.contacts.clear();
-                self.unacknowledged.clear();
-            }
+            Seen::ForeignWrite => self.start_from_stored(),
         }
+    }
+
+    fn start_from_stored(&mut self) {
+        self.status = self.record.stored.clone();
+        self.plan_applied = false;
+        self.unsent.clear();
+        self.contacts.clear();
+        self.unacknowledged.clear();
     }
 
     pub fn written(&mut self, result: Result<Box<JobObject>, WriteError>, context: &mut Context) {
         match result {
             Ok(object) => {
                 self.record.answered();
-                self.observe(*object, context);
+                self.observe(*object, Source::Reply, context);
             }
             Err(WriteError::Unknown) => self.record.failed(true, context.now),
             Err(WriteError::Refused(why)) => {
                 if !self.record.is_failing() {
                     let cause = context.link.crd_problem().unwrap_or(&why);
-                    self.complain(format!("nothing is launched, because status cannot be stored: {cause}"), context);
+                    let message = format!("nothing is launched, because status cannot be stored: {cause}");
+                    self.complain(&message, !self.record.stored.holds_something(), context);
                 }
                 self.record.failed(false, context.now);
             }
         }
     }
 
-    fn complain(&self, message: String, context: &mut Context) {
-        context.effects.push(Effect::Explain { job: self.id.clone(), message: text::line(&message) });
+    /// Any write under an outdated CRD erases the fields that it lacks, so status is not always a safe place to say it.
+    fn complain(&self, message: &str, in_status: bool, context: &mut Context) {
+        let (job, message) = (self.id.clone(), text::line(message));
+        context.effects.extend(in_status.then(|| Effect::Explain { job: job.clone(), message: message.clone() }));
+        let notice = Notice { warning: true, reason: "StatusUnusable".into(), message };
+        context.effects.push(Effect::Notify { job, notice });
     }
 
     /// The first step that has not ended.
@@ -167,6 +188,11 @@ impl Job {
                 outage: context.link.outage(context.now),
             };
             summarise(&mut self.status, &circumstances, context.now);
+        }
+        if self.unreadable && alarm.due(self.next_probe) {
+            self.next_probe = context.now + REREAD_PERIOD;
+            alarm.set(self.next_probe);
+            context.effects.push(Effect::Reread { job: self.id.clone() });
         }
         if self.awaited_log.is_some() {
             return;

@@ -97,6 +97,10 @@ impl Engine {
     pub fn handle(&mut self, now: Moment, input: Input) {
         match input {
             Input::JobSeen(object) => self.see(*object, now),
+            Input::JobReread(object) => {
+                let uid = object.job.uid.clone();
+                self.with_job(&uid, now, |job, context| job.observe(*object, record::Source::Reply, context));
+            }
             Input::JobRemoved { uid } => self.remove(&uid, now),
             Input::JobsListed { uids } => {
                 let missing: Vec<String> = self.jobs.keys().filter(|uid| !uids.contains(*uid)).cloned().collect();
@@ -218,7 +222,7 @@ impl Engine {
     fn see(&mut self, object: JobObject, now: Moment) {
         let uid = object.job.uid.clone();
         if self.jobs.contains_key(&uid) {
-            return self.with_job(&uid, now, |job, context| job.observe(object, context));
+            return self.with_job(&uid, now, |job, context| job.observe(object, record::Source::Watch, context));
         }
         let mut context = Context { now, config: &self.config, link: &self.link, effects: &mut self.effects };
         self.jobs.insert(uid.clone(), Job::new(object, &mut context));

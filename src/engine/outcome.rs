@@ -119,12 +119,12 @@ pub fn judge(update: &Update, task: &TaskRecord, framework_id: &str) -> Option<O
             ),
         ),
         (_, Cause::Disk) => Outcome::new(Own, reason::OUT_OF_DISK, said("ran out of disk; raise resources.disk")),
-        (State::Failed, Cause::LaunchFailed) => launch_failure(message, said),
-        (State::Failed, Cause::RegistrationTimeout) => Outcome::new(
-            Own,
-            reason::START_TIMEOUT,
-            "did not finish its image pull and downloads in time; raise the agent's --executor_registration_timeout",
-        ),
+        // A pull that the agent's timeout cuts short is reported as a discarded launch.
+        (State::Failed, Cause::LaunchFailed) if !message.ends_with(": discarded") => launch_failure(message, said),
+        (State::Failed, Cause::LaunchFailed | Cause::RegistrationTimeout) => {
+            let detail = "did not finish its image pull and downloads in time; raise the agent's --executor_registration_timeout";
+            as_stopped(task, Outcome::new(Own, reason::START_TIMEOUT, detail))
+        }
         (State::Failed, Cause::Command) => command_failure(message, said),
         (State::Killed, _) if task.stop_reason.is_none() => {
             Outcome::new(Infrastructure, reason::AGENT_LOST, said("was killed by Mesos"))

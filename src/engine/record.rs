@@ -18,6 +18,7 @@ pub struct Record {
     finalizers: Vec<String>,
     /// Repeated unchanged until its fate is known, so that at most one status can turn out to have been stored.
     unconfirmed: Option<Arc<JobStatus>>,
+    overwritten: bool,
     in_flight: bool,
     failures: u32,
     retry_at: Moment,
@@ -31,22 +32,41 @@ pub enum Seen {
     ForeignWrite,
 }
 
+/// The API server drops fields from what it serves, too, if the CRD lacks them. For a moment after the CRD is updated,
+/// an open watch still does. So only a reply is believed when it contradicts what was written.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Source {
+    Watch,
+    Reply,
+}
+
 impl Record {
-    pub fn observe(&mut self, version: u64, finalizers: Vec<String>, status: JobStatus) -> Seen {
-        self.version = version;
-        self.finalizers = finalizers;
-        // The version has moved on, so a write that is not in this status can no longer land.
-        let own = self.unconfirmed.take().is_some_and(|sent| *sent == status);
-        let before = std::mem::replace(&mut self.stored, status);
-        if own {
-            Seen::OwnWrite(Box::new(before))
-        } else if self.stored.revision > before.revision {
-            Seen::ForeignWrite
-        } else {
-            // A status that was wiped or rolled back is written again rather than believed.
-            self.stored.revision = before.revision;
-            Seen::NothingNew
+    pub fn observe(&mut self, version: u64, finalizers: Vec<String>, status: JobStatus, source: Source) -> Seen {
+        let own = self.unconfirmed.as_deref() == Some(&status);
+        let newer = status.revision > self.stored.revision;
+        if source == Source::Watch && !own && status != self.stored {
+            // The write that this causes meets a conflict, whose reply shows the truth.
+            self.overwritten = true;
+            return Seen::NothingNew;
         }
+        // The version has moved on, so a write that is not in this status can no longer land.
+        (self.version, self.finalizers, self.unconfirmed) = (version, finalizers, None);
+        // A status that was wiped or rolled back is written again rather than believed.
+        self.overwritten = !own && !newer && status != self.stored;
+        match (own, newer) {
+            (true, _) => Seen::OwnWrite(Box::new(std::mem::replace(&mut self.stored, status))),
+            (false, true) => {
+                self.stored = status;
+                Seen::ForeignWrite
+            }
+            (false, false) => Seen::NothingNew,
+        }
+    }
+
+    /// Starts from a status of which nothing was known before.
+    pub fn adopt(&mut self, version: u64, finalizers: Vec<String>, status: JobStatus) {
+        (self.version, self.finalizers, self.stored) = (version, finalizers, status);
+        (self.unconfirmed, self.overwritten) = (None, false);
     }
 
     pub fn answered(&mut self) {
@@ -84,7 +104,7 @@ impl Record {
         }
         if let Some(status) = status.filter(|_| self.unconfirmed.is_none()) {
             status.revision = self.stored.revision;
-            if *status != self.stored {
+            if *status != self.stored || self.overwritten {
                 status.revision = status.revision.saturating_add(1);
                 self.unconfirmed = Some(Arc::new(status.clone()));
             }

@@ -6,8 +6,8 @@ use super::io::{Call, Cause, Effect, Found, Log, MesosState, TaskAddress, Update
 use super::job::{Context, Job};
 use super::outcome::{self, Verdict};
 use super::time::{Alarm, Moment, doubled, seconds};
-use super::{references, text};
-use crate::api::{TaskState, WorkspaceState, reason};
+use super::{references, text, workspace};
+use crate::api::{TaskState, reason};
 
 const FIRST_QUERY: Duration = seconds(5);
 pub const QUERY_PERIOD: Duration = seconds(60);
@@ -60,6 +60,7 @@ impl Job {
     /// Takes in an update for one of the job's live tasks.
     pub fn task_updated(&mut self, update: &Update, context: &mut Context) {
         let Some(session) = &context.link.session else { return };
+        workspace::confirm_volume(&mut self.status, update);
         let Some(task) = self.status.live_tasks_mut().find(|task| task.id == update.task.task_id) else { return };
         // The agent's clock is believed only within what is possible.
         let launched = task.launch_time.as_ref().map_or(context.now, Moment::from);
@@ -78,12 +79,6 @@ impl Job {
                 task.start_time.get_or_insert(at.stamp());
             }
             task.state = if task.start_time.is_some() { TaskState::Running } else { TaskState::Launching };
-            let volume = self.status.workspace.as_mut().filter(|workspace| workspace.volume_id.is_some());
-            if let Some(volume) =
-                volume.filter(|v| v.state == WorkspaceState::Creating && update.state != MesosState::Dropped)
-            {
-                volume.state = WorkspaceState::Ready;
-            }
             return;
         };
         let task = task.clone();

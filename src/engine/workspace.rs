@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::ids::{VolumeId, agent_probe_id};
-use super::io::{Call, Effect, TaskAddress};
+use super::io::{Call, Cause, Effect, MesosState, TaskAddress, Update};
 use super::job::{Context, Job};
 use super::placement::{Demand, Site};
 use super::program::run_folder;
@@ -90,6 +90,18 @@ pub fn tend(job: &mut Job, context: &mut Context, alarm: &mut Alarm) {
         alarm.set(job.next_probe);
         let probe = TaskAddress { task_id: agent_probe_id(&job.id.uid), agent_id };
         context.effects.push(Effect::Call(Call::Reconcile(vec![probe])));
+    }
+}
+
+/// Only word from the agent itself shows that the launch, and so the volume, arrived. Until then the job is not tied
+/// to that agent, or it could wait for ever for a volume that was never made.
+pub fn confirm_volume(status: &mut JobStatus, update: &Update) {
+    let from_agent = update.uuid.is_some() || update.cause == Cause::Echo && update.state != MesosState::Starting;
+    let arrived =
+        from_agent && !matches!(update.state, MesosState::Dropped | MesosState::Error | MesosState::Unreachable);
+    let creating = status.volume().is_some_and(|volume| volume.state == WorkspaceState::Creating);
+    if arrived && creating && status.live_task(&update.task.task_id).is_some() {
+        set_state(status, WorkspaceState::Ready);
     }
 }
 

@@ -4,6 +4,7 @@ use super::resources;
 use super::session::Identity;
 use super::wire::{self, call, operation};
 use crate::api::Volume;
+use crate::engine::config::DEFAULT_USER;
 use crate::engine::io::{Call, Program, TaskAddress, TaskLaunch, VolumeUse};
 use crate::engine::resources::Holding;
 
@@ -15,7 +16,7 @@ pub fn subscribe(identity: &Identity, framework_id: Option<&str>, principal: Opt
     let capabilities =
         [GpuResources, MultiRole, ReservationRefinement, SharedResources, PartitionAware, TaskKillingState];
     let framework = wire::Framework {
-        user: identity.user.clone(),
+        user: DEFAULT_USER.into(),
         name: identity.name.clone(),
         id: framework_id.map(Into::into),
         failover_seconds: FAILOVER_SECONDS,
@@ -124,7 +125,8 @@ fn command(program: &Program) -> wire::Command {
         downloads: downloads.collect(),
         environment: wire::Environment { variables: variables.collect() },
         program: program.argv.first().filter(|_| !program.entrypoint).cloned(),
-        user: program.user.clone(),
+        // The fetcher switches to a user named here even on an agent that does not, and then cannot write to the sandbox.
+        user: (program.user != DEFAULT_USER).then(|| program.user.clone()),
         shell: false,
         argv: program.argv.clone(),
     }

@@ -42,7 +42,6 @@ pub enum SessionError {
 
 pub struct Identity {
     pub name: String,
-    pub user: String,
     pub roles: Vec<String>,
     /// Defaults to the user name of the credentials.
     pub principal: Option<String>,

@@ -1,1 +1,133 @@
+use super::*;
+use crate::engine::config::Policy;
+use crate::engine::resources::Kind;
 
+fn plan(yaml: &str) -> Result<Plan, String> {
+    let allowed_host_paths = vec!["/data/sets/".parse().unwrap(), "other=/other".parse().unwrap()];
+    let policy = Policy { allowed_host_paths, ..Policy::default() };
+    let config = Config {
+        unreachable_grace: Duration::ZERO,
+        infrastructure_retries: 0,
+        log_tail: true,
+        roles: vec!["r".into()],
+        policy,
+    };
+    let job = JobRef { uid: "uid".into(), namespace: "team".into(), name: "job".into() };
+    Plan::new(&serde_yaml::from_str(yaml).unwrap(), &job, &config)
+}
+
+fn step(fields: &str) -> Result<Arc<StepPlan>, String> {
+    plan(&format!("steps: [{{name: a, {fields}}}]")).map(|plan| plan.steps[0].clone())
+}
+
+#[test]
+fn defaults_merge_by_key_or_add_up() {
+    let plan = plan(
+        "{defaults: {resources: {cpu: 2, gpu: 1}, env: [{name: A, value: x}, {name: B, value: x}], files: [{configMap: one}], timeoutSeconds: 5},
+          steps: [{name: a, script: x, resources: {gpu: 0}, env: [{name: B, value: y}], files: [{configMap: two}]}]}",
+    );
+    let step = &plan.unwrap().steps[0];
+    assert_eq!(Kind::ALL.map(|kind| step.need[kind]), [0, 1_024_000, 2000, 0]);
+    assert_eq!(step.env.values().map(|variable| variable.value.as_deref().unwrap()).collect::<Vec<_>>(), ["x", "y"]);
+    assert_eq!((step.files.len(), step.timeout, step.user.as_str()), (2, Some(seconds(5)), "nobody"));
+}
+
+/// A different answer here would make the next edit of every stored job run it from the start.
+#[test]
+fn digests_are_the_same_in_every_release() {
+    let step = step(
+        "command: [a], args: [b], image: i, env: [{name: A, value: x}, {name: B, valueFrom: {secretKeyRef: {name: s, key: k}}}],
+         envFrom: [{configMapRef: {name: c}}], files: [{name: f, content: x}], fetch: [{uri: 'http://h/f', cache: true}],
+         volumes: [{hostPath: /data/sets, mountPath: d}], runAsUser: nobody, retries: {limit: 1}, resources: {gpu: 1}",
+    );
+    let step = step.unwrap();
+    assert_eq!(
+        (step.work_hash.as_str(), step.settings_hash.as_str()),
+        ("552130d7c1790f8a85855450", "525d5170c5cb8b2446c56c58")
+    );
+}
+
+#[test]
+fn only_what_a_step_does_is_its_work() {
+    let hashes = |fields: &str| {
+        step(&format!("script: x, {fields}")).map(|step| (step.work_hash.clone(), step.settings_hash.clone())).unwrap()
+    };
+    let base = hashes("");
+    for same in ["env: []", "resources: {cpu: 1000m, memory: 1024Mi}", "when: Succeeded", "retries: {}"] {
+        assert_eq!(hashes(same), base, "{same}");
+    }
+    for how in [
+        "resources: {gpu: 1}",
+        "timeoutSeconds: 1",
+        "queueTimeoutSeconds: 1",
+        "retries: {limit: 1}",
+        "imagePullSecret: s",
+        "when: Always",
+    ] {
+        assert!(hashes(how).0 == base.0 && hashes(how).1 != base.1, "{how}");
+    }
+    for what in
+        ["image: i", "env: [{name: A}]", "files: [{configMap: c}]", "fetch: [{uri: 'http://h/f'}]", "runAsUser: nobody"]
+    {
+        assert_ne!(hashes(what).0, base.0, "{what}");
+    }
+}
+
+#[test]
+fn host_paths_are_compared_by_whole_normalised_components() {
+    let mount = |path: &str| {
+        step(&format!("script: x, volumes: [{{hostPath: '{path}', mountPath: d}}]"))
+            .map(|step| step.volumes[0].host_path.clone())
+    };
+    assert_eq!(mount("/data//./sets/a/"), Ok("/data/sets/a".into()));
+    assert_eq!(mount("/data/sets/gpujob_team_job_uid"), Ok("/data/sets/gpujob_team_job_uid".into()));
+    for path in [
+        "/data",
+        "/data/sets2",
+        "/data/sets/../../etc",
+        "/other",
+        "/",
+        "data/sets",
+        "/data/sets/gpujob_other_job_uid",
+        "/data/sets/gpujob_i_other_uid_1",
+    ] {
+        assert!(mount(path).is_err_and(|error| error.starts_with("spec.steps[0].volumes[0].hostPath")), "{path}");
+    }
+}
+
+#[test]
+fn no_name_or_url_leads_out_of_the_working_directory_or_onto_the_host() {
+    for (fields, field) in [
+        ("files: [{name: ../x, content: x}]", "files[0].name"),
+        ("files: [{name: /etc/x, content: x}]", "files[0].name"),
+        ("files: [{name: stderr, content: x}]", "files[0].name"),
+        ("fetch: [{uri: 'http://h/f', outputFile: a/../../x}]", "fetch[0].outputFile"),
+        ("fetch: [{uri: 'http://h/gpujob-workspace'}]", "fetch[0].uri"),
+        ("fetch: [{uri: 'http://h/'}]", "fetch[0].uri"),
+        ("fetch: [{uri: etc/shadow}]", "fetch[0].uri"),
+        ("fetch: [{uri: 'file:/etc/shadow'}]", "fetch[0].uri"),
+        ("fetch: [{uri: 'FILE:///etc/shadow'}]", "fetch[0].uri"),
+        ("fetch: [{uri: 'file://localhost/etc/shadow'}]", "fetch[0].uri"),
+        ("fetch: [{uri: 'viewfs:///etc/shadow'}]", "fetch[0].uri"),
+        ("volumes: [{hostPath: /data/sets, mountPath: ../x}]", "volumes[0].mountPath"),
+        ("volumes: [{hostPath: /data/sets, mountPath: /}]", "volumes[0].mountPath"),
+        ("image: a/../../x", "image"),
+    ] {
+        let error = step(&format!("script: x, {fields}")).expect_err(fields);
+        assert!(error.starts_with(&format!("spec.steps[0].{field} ")), "{error}");
+    }
+}
+
+#[test]
+fn an_entrypoint_is_refused_what_needs_a_wrapper() {
+    assert!(step("image: i, args: [a], env: [{name: EPOCHS, value: '3'}]").is_ok());
+    for name in ["LD_PRELOAD", "PATH", "GLOG_log_dir", "GLIBC_TUNABLES", "OPENSSL_CONF"] {
+        assert!(step(&format!("image: i, env: [{{name: {name}}}]")).is_err_and(|error| error.contains(name)));
+        assert!(step(&format!("image: i, command: [a], env: [{{name: {name}}}]")).is_ok());
+    }
+    assert!(step("image: i, files: [{configMap: c}]").is_err_and(|error| error.contains("set command")));
+    assert!(
+        plan("{workspace: {size: 1Gi}, steps: [{name: a, image: i}]}")
+            .is_err_and(|error| error.contains("set command"))
+    );
+}

@@ -1,0 +1,82 @@
+//! The API server: versioned objects, fenced writes, finalizers and a watch.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::api::{GpuJobSpec, JobStatus};
+use crate::engine::io::{Change, Input, JobObject, JobRef, WriteError};
+use crate::engine::time::Moment;
+
+#[derive(Default)]
+pub struct Kube {
+    pub jobs: BTreeMap<String, JobObject>,
+    pub watch: VecDeque<Input>,
+    version: u64,
+}
+
+impl Kube {
+    pub fn create(&mut self, uid: &str, spec: GpuJobSpec, now: Moment) {
+        let job = JobRef { uid: uid.into(), namespace: "default".into(), name: uid.into() };
+        let status = Ok(JobStatus { observed_generation: -1, ..JobStatus::default() });
+        let object = JobObject {
+            job,
+            version: 0,
+            generation: 1,
+            created: now,
+            deleted: None,
+            finalizers: Vec::new(),
+            spec: Ok(spec),
+            status,
+        };
+        self.jobs.insert(uid.into(), object);
+        self.change(uid, |_| {});
+    }
+
+    pub fn change(&mut self, uid: &str, change: impl FnOnce(&mut JobObject)) -> Option<Box<JobObject>> {
+        let job = self.jobs.get_mut(uid)?;
+        change(job);
+        self.version += 1;
+        job.version = self.version;
+        let job = Box::new(job.clone());
+        if job.deleted.is_some() && job.finalizers.is_empty() {
+            self.jobs.remove(uid);
+            self.watch.push_back(Input::JobRemoved { uid: uid.into() });
+        } else {
+            self.watch.push_back(Input::JobSeen(job.clone()));
+        }
+        Some(job)
+    }
+
+    pub fn write(&mut self, uid: &str, version: u64, change: &Change) -> Result<Box<JobObject>, WriteError> {
+        let job = self.jobs.get(uid).ok_or(WriteError::Unknown)?;
+        if job.version != version {
+            return Ok(Box::new(job.clone()));
+        }
+        let changed = self.change(uid, |job| match change {
+            Change::Finalizers(all) => {
+                assert!(
+                    job.deleted.is_none() || all.len() <= job.finalizers.len(),
+                    "a finalizer was added during deletion"
+                );
+                job.finalizers.clone_from(all);
+            }
+            Change::Status(new) => {
+                let old = job.status.as_ref().unwrap();
+                assert!(new.launches >= old.launches, "the launch counter went back");
+                if old.is_finished() && old.observed_generation == job.generation {
+                    assert_eq!(
+                        (old.phase, &old.steps, &old.completion_time),
+                        (new.phase, &new.steps, &new.completion_time),
+                        "a final state changed by itself"
+                    );
+                }
+                job.status = Ok(JobStatus::clone(new));
+            }
+        });
+        changed.ok_or(WriteError::Unknown)
+    }
+
+    pub fn list(&mut self) {
+        let objects = self.jobs.values().map(|job| Input::JobSeen(Box::new(job.clone())));
+        self.watch = objects.chain([Input::JobsListed { uids: self.jobs.keys().cloned().collect() }]).collect();
+    }
+}

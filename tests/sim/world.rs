@@ -1,0 +1,307 @@
+//! Carries messages between the engine and the models, badly.
+
+use std::time::Duration;
+
+use super::audit::Audit;
+use super::kube::Kube;
+use super::mesos::Mesos;
+use crate::engine::Engine;
+use crate::engine::config::{Config, Policy};
+use crate::engine::ids::VolumeId;
+use crate::engine::io::{Effect, Found, Input, WriteError};
+use crate::engine::time::{Moment, seconds};
+
+const FAULTY_STEPS: usize = 350;
+const CALM_TIME: Duration = seconds(1800);
+
+pub struct World {
+    pub random: fastrand::Rng,
+    pub now: Moment,
+    pub kube: Kube,
+    pub audit: Audit,
+    mesos: Mesos,
+    engine: Engine,
+    /// Served in any order.
+    requests: Vec<Effect>,
+    /// Writes that their sender has given up on, or has died after. They may still land.
+    stragglers: Vec<Effect>,
+    /// Messages that will be delivered a second time, late.
+    echoes: Vec<Input>,
+    /// Out of a thousand messages, how many go wrong.
+    fault_rate: u32,
+    inputs: u64,
+    crash_after: u64,
+    trace: bool,
+}
+
+fn engine(now: Moment) -> Engine {
+    let roles = vec!["gpujob".into()];
+    Engine::new(
+        Config {
+            unreachable_grace: seconds(4),
+            infrastructure_retries: 1000,
+            log_tail: true,
+            roles,
+            policy: Policy::default(),
+        },
+        now,
+    )
+}
+
+impl World {
+    pub fn new(seed: u64, trace: bool) -> Self {
+        let (mut random, now) = (fastrand::Rng::with_seed(seed), Moment(1_800_000_000_000));
+        let mut mesos = Mesos::new(random.usize(1..=3));
+        let foreign =
+            VolumeId { installation: "other".into(), namespace: "default".into(), uid: "theirs".into(), launch: 1 };
+        mesos.agents.get_mut("agent-0").unwrap().volumes.push(foreign);
+        let mut world = Self {
+            random,
+            now,
+            kube: Kube::default(),
+            audit: Audit::default(),
+            mesos,
+            engine: engine(now),
+            requests: Vec::new(),
+            stragglers: Vec::new(),
+            echoes: Vec::new(),
+            fault_rate: 0,
+            inputs: 0,
+            crash_after: u64::MAX,
+            trace,
+        };
+        (0..world.random.u8(1..=3)).for_each(|_| world.create_job());
+        world.kube.list();
+        world
+    }
+
+    pub fn run_with_faults(mut self) {
+        self.fault_rate = self.random.u32(10..120);
+        for _ in 0..FAULTY_STEPS {
+            self.step();
+            if self.goes_wrong() {
+                self.strike();
+            }
+        }
+        self.fault_rate = 0;
+        self.finish();
+    }
+
+    /// Returns how many inputs the run took.
+    pub fn run_with_crash(mut self, after: u64) -> u64 {
+        self.crash_after = after;
+        self.finish();
+        self.inputs
+    }
+
+    fn finish(&mut self) {
+        for agent in self.mesos.agents.keys().cloned().collect::<Vec<_>>() {
+            self.mesos.partition(&agent, false, &mut self.audit);
+        }
+        let uids = |world: &Self| world.kube.jobs.keys().cloned().collect::<Vec<_>>();
+        uids(self).iter().for_each(|uid| self.edit_spec(uid, |spec| spec.suspend = None));
+        self.settle("every job to end", |world| {
+            let ended = |job: &crate::engine::io::JobObject| {
+                job.status.as_ref().is_ok_and(|s| s.is_finished() && s.observed_generation == job.generation)
+            };
+            world.mesos.tasks.is_empty() && world.kube.jobs.values().all(|job| job.deleted.is_none() && ended(job))
+        });
+        self.kube.jobs.iter().for_each(|(uid, job)| self.audit.check_result(uid, job.status.as_ref().unwrap()));
+        uids(self).iter().for_each(|uid| self.delete_job(uid, false));
+        self.settle("nothing to be left", |world| {
+            let volumes = world.mesos.agents.values().flat_map(|agent| &agent.volumes);
+            world.kube.jobs.is_empty() && world.mesos.tasks.is_empty() && volumes.count() == 1 && world.mesos.suppressed
+        });
+    }
+
+    fn settle(&mut self, what: &str, done: impl Fn(&Self) -> bool) {
+        let limit = self.now + CALM_TIME;
+        while !done(self) {
+            assert!(
+                self.now < limit,
+                "waited in vain for {what}: {:#?}",
+                self.kube.jobs.values().map(|job| &job.status).collect::<Vec<_>>()
+            );
+            self.step();
+        }
+    }
+
+    fn goes_wrong(&mut self) -> bool {
+        self.random.u32(..1000) < self.fault_rate
+    }
+
+    fn note(&self, what: impl FnOnce() -> String) {
+        if self.trace {
+            println!("{:7} {:.2000}", self.now.0 % 10_000_000, what());
+        }
+    }
+
+    fn strike(&mut self) {
+        let agent = self.random.choice(self.mesos.agents.keys()).unwrap().clone();
+        let fault = self.random.u8(..14);
+        self.note(|| format!("fault {fault} ({agent})"));
+        match fault {
+            0..=2 => self.crash(),
+            3 => {
+                self.mesos.disconnect();
+                self.deliver(Input::Disconnected { why: "cut".into() });
+            }
+            4 => self.mesos.rescind(&agent),
+            5..=7 => self.mesos.partition(&agent, fault == 5, &mut self.audit),
+            8 => self.mesos.reboot(&agent, self.now, &mut self.audit),
+            9 => self.kube.list(),
+            10 if self.audit.jobs.len() < 6 => self.create_job(),
+            _ => self.act_as_a_user(),
+        }
+    }
+
+    fn crash(&mut self) {
+        self.note(|| "crash".into());
+        // Calls that had already left still arrive, before the next subscription.
+        for _ in 0..self.random.usize(..=self.mesos.calls.len()) {
+            self.serve_call();
+        }
+        self.mesos.disconnect();
+        self.stragglers.append(&mut self.requests);
+        self.echoes.clear();
+        self.now = self.now + Duration::from_millis(self.random.u64(..5000));
+        self.engine = engine(self.now);
+        self.kube.list();
+    }
+
+    fn step(&mut self) {
+        let idle = self.kube.watch.is_empty()
+            && self.requests.is_empty()
+            && self.mesos.calls.is_empty()
+            && self.mesos.events.is_empty();
+        self.now =
+            self.now + Duration::from_millis(if idle { self.random.u64(500..3000) } else { self.random.u64(1..40) });
+        if idle || self.random.u8(..4) == 0 {
+            self.mesos.tick(self.now, &mut self.audit);
+        }
+        if self.engine.next_deadline().is_some_and(|at| at <= self.now) {
+            self.advance();
+        }
+        if !self.mesos.connected && self.random.bool() && self.engine.lineage().is_some() {
+            self.mesos.connect();
+        }
+        let lanes = [
+            self.kube.watch.len(),
+            self.mesos.events.len(),
+            self.mesos.calls.len(),
+            self.requests.len(),
+            self.stragglers.len() + self.echoes.len(),
+        ];
+        let input = match self.random.choice((0..lanes.len()).filter(|lane| lanes[*lane] > 0).collect::<Vec<_>>()) {
+            Some(0) => self.kube.watch.pop_front().map(|event| self.prune(event)),
+            Some(1) => self.mesos.events.pop_front(),
+            Some(2) => return self.serve_call(),
+            Some(3) => {
+                let request = self.requests.swap_remove(self.random.usize(..self.requests.len()));
+                self.serve(request)
+            }
+            Some(_) if self.random.u8(..4) == 0 => {
+                self.stragglers.pop().map(|late| self.answer(&late)).map_or_else(|| self.echo(), |_| None)
+            }
+            _ => None,
+        };
+        if let Some(input) = input {
+            let repeatable =
+                matches!(&input, Input::Update(update) if update.uuid.is_some()) || matches!(input, Input::JobSeen(_));
+            if repeatable && self.goes_wrong() {
+                self.echoes.push(input.clone());
+            }
+            self.deliver(input);
+        }
+    }
+
+    /// As an outdated CRD does, and an open watch for a moment after the CRD is updated.
+    fn prune(&mut self, mut event: Input) -> Input {
+        if let (true, Input::JobSeen(job)) = (self.goes_wrong(), &mut event) {
+            job.status.iter_mut().flat_map(|status| &mut status.steps).for_each(|step| step.tasks.clear());
+        }
+        event
+    }
+
+    /// A watch never brings back an object whose removal it has told.
+    fn echo(&mut self) -> Option<Input> {
+        self.echoes
+            .pop()
+            .filter(|echo| !matches!(echo, Input::JobSeen(object) if !self.kube.jobs.contains_key(&object.job.uid)))
+    }
+
+    fn serve_call(&mut self) {
+        if let Some(call) = self.mesos.calls.pop_front() {
+            // Nothing shows the engine that a SUPPRESS was lost, and it costs only declined offers.
+            if self.goes_wrong() && !matches!(call, crate::engine::io::Call::Suppress) {
+                return self.note(|| format!("discarded {call:?}"));
+            }
+            self.mesos.receive(call, self.now, &mut self.audit, &mut self.random);
+        }
+    }
+
+    fn serve(&mut self, request: Effect) -> Option<Input> {
+        let failed = match &request {
+            _ if !self.goes_wrong() => return self.answer(&request),
+            Effect::Write { job, .. } => Input::Written { uid: job.uid.clone(), result: Err(WriteError::Unknown) },
+            Effect::ReadReferences { job, request, .. } => {
+                Input::ReferencesRead { uid: job.uid.clone(), request: *request, result: Ok(Found::new()) }
+            }
+            Effect::ListAgents => Input::AgentsListed(None),
+            _ => return self.answer(&request),
+        };
+        self.stragglers.extend(self.random.bool().then_some(request));
+        Some(failed)
+    }
+
+    fn answer(&mut self, request: &Effect) -> Option<Input> {
+        Some(match request.clone() {
+            Effect::Write { job, version, change } => {
+                Input::Written { result: self.kube.write(&job.uid, version, &change), uid: job.uid }
+            }
+            Effect::ReadReferences { job, request, wanted } => Input::ReferencesRead {
+                uid: job.uid,
+                request,
+                result: Ok(wanted.into_iter().map(|name| (name, Default::default())).collect()),
+            },
+            Effect::ReadLog { job, task_id, .. } => {
+                Input::LogRead { uid: job.uid, task_id, log: Err("no".into()), secrets: Ok(Found::new()) }
+            }
+            Effect::Reread { job } => Input::JobReread(Box::new(self.kube.jobs.get(&job.uid)?.clone())),
+            Effect::CheckOwner { uid, .. } if !self.kube.jobs.contains_key(&uid) => Input::OwnerGone { uid },
+            Effect::ListAgents => Input::AgentsListed(Some(self.mesos.report())),
+            _ => return None,
+        })
+    }
+
+    fn deliver(&mut self, input: Input) {
+        self.note(|| match &input {
+            Input::JobSeen(job) | Input::Written { result: Ok(job), .. } => {
+                format!("<- {} at version {}, generation {}", job.job.uid, job.version, job.generation)
+            }
+            other => format!("<- {other:?}"),
+        });
+        self.engine.handle(self.now, input);
+        self.advance();
+        self.inputs += 1;
+        if self.inputs == self.crash_after {
+            self.crash();
+        }
+    }
+
+    fn advance(&mut self) {
+        for effect in self.engine.advance(self.now) {
+            self.note(|| match &effect {
+                Effect::Write { job, change: crate::engine::io::Change::Status(status), .. } => {
+                    format!("-> {}: {}", job.uid, serde_json::json!([status.message, status.workspace, status.steps]))
+                }
+                other => format!("-> {other:?}"),
+            });
+            match effect {
+                Effect::Call(call) => self.mesos.calls.extend(self.mesos.connected.then_some(call)),
+                Effect::Notify { .. } => {}
+                request => self.requests.push(request),
+            }
+        }
+    }
+}
