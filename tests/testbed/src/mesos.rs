@@ -121,7 +121,12 @@ impl Master {
     }
 
     pub fn metric(&self, name: &str) -> f64 {
-        let reply = self.call(&json!({"type": "GET_METRICS", "get_metrics": {}}));
+        Self::metric_at(self.port, name)
+    }
+
+    /// The sum of the metrics whose names end so.
+    pub fn metric_at(port: u16, name: &str) -> f64 {
+        let reply = eventually("metrics", || Self::call_at(port, &json!({"type": "GET_METRICS", "get_metrics": {}})));
         let all = reply["get_metrics"]["metrics"].as_array().unwrap();
         all.iter()
             .filter(|metric| metric["name"].as_str().unwrap().ends_with(name))

@@ -1,0 +1,144 @@
+//! Short ways to say what most tests say.
+
+use serde_json::Value;
+pub use serde_json::json;
+pub use testbed::proxy::{self, Proxy};
+pub use testbed::{Agent, Controller, Master, Testbed, Workdir, eventually, until};
+
+pub const CPU_AGENT: &str = "cpus:16;mem:65536;disk:10000";
+pub const GPU_AGENT: &str = "cpus:16;mem:65536;disk:10000;gpus:4";
+
+pub trait Jobs {
+    /// `spec` is YAML, in which `MARK` is a command that notes the job, step and attempt in the ledger, `HOLD` is one
+    /// that waits for `release`, and `@DIR` is a folder that any user can write to.
+    fn manifest(&self, name: &str, spec: &str) -> String;
+    fn submit(&self, name: &str, spec: &str);
+    fn patch(&self, name: &str, spec: Value);
+    fn status(&self, name: &str) -> Value;
+    fn await_status(&self, name: &str, holds: impl Fn(&Value) -> bool) -> Value;
+    /// Waits for the job to end under its present spec, and insists on the phase.
+    fn ends(&self, name: &str, phase: &str) -> Value;
+    /// Waits for any step to show this reason, and returns that step.
+    fn shows(&self, name: &str, reason: &str) -> Value;
+    fn vanishes(&self, name: &str);
+    /// `STEP:ATTEMPT` for each `MARK` of the job, in order.
+    fn marks(&self, name: &str) -> Vec<String>;
+    fn await_marks(&self, name: &str, count: usize);
+    fn release(&self, name: &str);
+    fn file(&self, name: &str) -> String;
+}
+
+fn split(name: &str) -> (&str, &str) {
+    name.split_once('/').unwrap_or(("default", name))
+}
+
+impl Jobs for Testbed {
+    fn manifest(&self, name: &str, spec: &str) -> String {
+        let (namespace, name) = split(name);
+        let spec = spec
+            .replace("MARK", "echo $GPUJOB_STEP:$GPUJOB_ATTEMPT >>@DIR/$GPUJOB_NAME.marks")
+            .replace("HOLD", "until test -e @DIR/$GPUJOB_NAME.released; do sleep 0.1; done")
+            .replace("@DIR", &self.dir.open_folder("files"));
+        let head =
+            format!("apiVersion: gpujob.dev/v1\nkind: GpuJob\nmetadata: {{name: {name}, namespace: {namespace}}}");
+        format!("---\n{head}\nspec: {{{spec}}}\n")
+    }
+
+    #[track_caller]
+    fn submit(&self, name: &str, spec: &str) {
+        self.kube.apply(&self.manifest(name, spec));
+    }
+
+    fn patch(&self, name: &str, spec: Value) {
+        self.kube
+            .try_kubectl(&["patch", "gj", name, "--type=merge", "-p", &json!({"spec": spec}).to_string()], "")
+            .unwrap();
+    }
+
+    fn status(&self, name: &str) -> Value {
+        self.kube.job(name).unwrap()["status"].clone()
+    }
+
+    #[track_caller]
+    fn await_status(&self, name: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        eventually(name, || {
+            let job = self.kube.job(name)?;
+            let status = &job["status"];
+            let current = status["observedGeneration"] == job["metadata"]["generation"];
+            if current && holds(status) { Ok(status.clone()) } else { Err(status.to_string()) }
+        })
+    }
+
+    #[track_caller]
+    fn ends(&self, name: &str, phase: &str) -> Value {
+        let status = self.await_status(name, |status| status["completionTime"].is_string());
+        assert_eq!(status["phase"], phase, "{name}: {status:#}");
+        status
+    }
+
+    #[track_caller]
+    fn shows(&self, name: &str, reason: &str) -> Value {
+        let find = |status: &Value| status["steps"].as_array()?.iter().find(|step| step["reason"] == reason).cloned();
+        let status = self.await_status(name, |status| find(status).is_some() || status["completionTime"].is_string());
+        find(&status).unwrap_or_else(|| panic!("{name} ended without showing {reason}: {status:#}"))
+    }
+
+    #[track_caller]
+    fn vanishes(&self, name: &str) {
+        eventually(name, || match self.kube.job(name) {
+            Err(error) if error.contains("NotFound") => Ok(()),
+            other => Err(other.map(|job| job.to_string())),
+        });
+    }
+
+    fn marks(&self, name: &str) -> Vec<String> {
+        self.file(&format!("{}.marks", split(name).1)).lines().map(Into::into).collect()
+    }
+
+    #[track_caller]
+    fn await_marks(&self, name: &str, count: usize) {
+        eventually(name, || {
+            (self.marks(name).len() >= count)
+                .then_some(())
+                .ok_or_else(|| self.kube.job(name).map(|job| job.to_string()))
+        });
+    }
+
+    fn release(&self, name: &str) {
+        self.dir.write(&format!("files/{name}.released"), "");
+    }
+
+    fn file(&self, name: &str) -> String {
+        std::fs::read_to_string(self.dir.path.join("files").join(name)).unwrap_or_default()
+    }
+}
+
+#[track_caller]
+pub fn assert_says(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    parts.iter().for_each(|part| assert!(text.contains(part), "{part:?} is not in: {text}"));
+}
+
+pub fn column(status: &Value, field: &str) -> Value {
+    status["steps"].as_array().unwrap().iter().map(|step| step[field].clone()).collect()
+}
+
+pub fn assert_nothing_left(master: &Master) {
+    eventually("the master to hold nothing", || {
+        let left = [master.tasks(), master.holdings(), master.resources("allocated_resources")].concat();
+        if left.is_empty() { Ok(()) } else { Err(json!(left).to_string()) }
+    });
+}
+
+/// A controller that must read each of its jobs and answer offers meanwhile has had its chance to do wrong.
+pub fn run_another_job(bed: &Testbed, name: &str) {
+    bed.submit(name, "steps: [{name: a, script: 'true'}]");
+    bed.ends(name, "Succeeded");
+}
+
+pub fn restart(controller: &mut Controller) {
+    let before = controller.subscriptions();
+    controller.daemon.kill();
+    controller.daemon.start();
+    until("the controller to subscribe again", || controller.subscriptions() > before);
+}

@@ -1,0 +1,174 @@
+//! Finding, trusting and losing the master.
+
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+
+use testbed::{ZooKeeper, run, tool};
+
+use crate::harness::*;
+
+const HELD: &str = "steps: [{name: a, script: 'MARK; HOLD', terminationGracePeriodSeconds: 1}]";
+const BASIC: [(&str, &str); 2] =
+    [("MESOS_AUTHENTICATE_HTTP_FRAMEWORKS", "true"), ("MESOS_HTTP_FRAMEWORK_AUTHENTICATORS", "basic")];
+
+fn framework_id(bed: &Testbed) -> String {
+    bed.kube.kubectl("get configmap gpujob-framework -o jsonpath={.data.frameworkId}")
+}
+
+#[test]
+fn a_step_runs_on_through_a_controller_restart_a_master_failover_and_an_agent_restart() {
+    if !ZooKeeper::is_installed() {
+        return;
+    }
+    let dir = Workdir::default();
+    let zookeeper = ZooKeeper::start(&dir);
+    let flags = [("MESOS_ZK", zookeeper.url.as_str())];
+    let mut bed = Testbed::start_in(dir, &flags, &[]);
+    until("the first master to lead", || bed.master.leads());
+    let second = Master::start(&bed.dir, &flags);
+    let mut agent = Agent::start(&bed.dir, &zookeeper.url, GPU_AGENT, &[]);
+
+    // Told only of the master that does not lead, it follows the redirect.
+    let mut controller = bed.controller_for(&second.address(), &[]);
+    bed.submit("job", "steps: [{name: a, script: 'MARK; HOLD; exit 7', resources: {gpu: 1}}]");
+    let task = bed.shows("job", "Running")["tasks"][0]["id"].clone();
+    controller.daemon.kill();
+    let controller = bed.controller_for(&zookeeper.url, &[]);
+    until("the new controller", || controller.subscriptions() > 0);
+    bed.master.daemon.kill();
+    until("the failover", || controller.daemon.log().contains(&format!("master=\"{}\"", second.address())));
+    second.await_agents(1);
+    agent.daemon.kill();
+    until("the master to notice", || second.agents()[0]["active"] == false);
+    agent.daemon.start();
+    second.await_agents(1);
+
+    bed.release("job");
+    let step = bed.ends("job", "Failed")["steps"][0].clone();
+    assert_eq!((&step["exitCode"], &step["tasks"][0]["id"], bed.marks("job").len()), (&json!(7), &task, 1));
+}
+
+#[test]
+fn a_silent_stream_is_noticed_and_the_list_of_masters_is_tried() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let second = Proxy::http(bed.master.port, |_| None);
+    let (subscriptions, elsewhere) = (AtomicUsize::new(0), second.address());
+    let first = Proxy::http(bed.master.port, move |request| {
+        let again = request.is(proxy::SUBSCRIBE) && subscriptions.fetch_add(1, SeqCst) > 0;
+        again.then(|| format!("307 Temporary Redirect\r\nLocation: //{elsewhere}/master/api/v1/scheduler"))
+    });
+    let list = format!("127.0.0.1:{},http://{}", testbed::free_port(), first.address());
+    let controller = bed.controller_for(&list, &["--mesos-silence-seconds=20"]);
+    bed.submit("job", HELD);
+    bed.shows("job", "Running");
+    until("the controller to go idle", || bed.master.metric("master/messages_reconcile_tasks") >= 2.0);
+    first.silence();
+    bed.release("job");
+    bed.ends("job", "Succeeded");
+    assert_says(controller.daemon.log(), &["gone silent", &format!("master=\"{}\"", second.address())]);
+    run_another_job(&bed, "other");
+}
+
+#[test]
+fn only_the_removal_of_the_framework_discards_its_id() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let refusals = Arc::new(Mutex::new(Vec::<&str>::new()));
+    let pending = refusals.clone();
+    let link = Proxy::http(bed.master.port, move |request| {
+        request.is(proxy::SUBSCRIBE).then(|| pending.lock().unwrap().pop())?.map(Into::into)
+    });
+    let controller = bed.controller_for(&link.address(), &[]);
+    bed.submit("job", HELD);
+    bed.await_marks("job", 1);
+    bed.shows("job", "Running");
+    let first = framework_id(&bed);
+    refusals.lock().unwrap().extend([
+        "503 Service Unavailable",
+        "401 Unauthorized",
+        "403 Forbidden",
+        "400 Bad Request",
+    ]);
+    link.cut();
+    link.mend();
+    until("a new subscription", || controller.subscriptions() > 1);
+    assert_eq!(framework_id(&bed), first);
+
+    bed.master.call(&json!({"type": "TEARDOWN", "teardown": {"framework_id": {"value": first}}}));
+    bed.await_marks("job", 2);
+    bed.release("job");
+    assert_eq!(bed.ends("job", "Succeeded")["pastAttempts"][0]["reason"], "FrameworkRemoved");
+    assert_ne!(framework_id(&bed), first);
+}
+
+#[test]
+fn credentials_are_read_afresh_and_never_shown() {
+    let dir = Workdir::default();
+    let accounts =
+        dir.write("accounts", json!({"credentials": [{"principal": "robot", "secret": "right-hunter2"}]}).to_string());
+    let bed = Testbed::start_in(
+        dir,
+        &[BASIC[0], BASIC[1], ("MESOS_CREDENTIALS", &format!("file://{accounts}"))],
+        &[CPU_AGENT],
+    );
+    let (username, password) = (bed.dir.write("username", "robot\n"), bed.dir.write("password", "wrong-hunter2\n"));
+    let mut basic = bed.controller(&["--mesos-username-file", &username, "--mesos-password-file", &password]);
+    bed.submit("job", "workspace: {size: 10Mi}, steps: [{name: a, script: 'true'}]");
+    let refused = bed.shows("job", "NoMaster");
+    assert_says(&refused["message"], &["credentials", "401"]);
+    bed.dir.write("password", "right-hunter2\n");
+    bed.ends("job", "Succeeded");
+    basic.daemon.terminate();
+
+    let encoded = "cm9ib3Q6cmlnaHQtaHVudGVyMg==";
+    let header = bed.dir.write("header", format!("Basic {encoded}\n"));
+    let ready_made = bed.controller(&["--mesos-authorization-file", &header, "--mesos-principal=robot"]);
+    bed.kube.kubectl("delete gj job --timeout=120s");
+    assert_nothing_left(&bed.master);
+    let shown =
+        [refused.to_string(), basic.daemon.log(), ready_made.daemon.log(), bed.kube.kubectl("get events -o json")]
+            .concat();
+    assert!(!shown.contains("hunter2") && !shown.contains(&encoded[..8]), "{shown}");
+}
+
+#[test]
+fn tls_works_with_the_stock_ciphers_and_trusts_only_the_given_authority() {
+    let dir = Workdir::default();
+    let certificate = |name: &str| {
+        let request = format!(
+            "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN={name} -addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.crt"
+        );
+        run(Command::new(tool("openssl")).args(request.split(' ')).current_dir(&dir.path), "").unwrap();
+        ["crt", "key"].map(|kind| dir.path.join(format!("{name}.{kind}")).display().to_string())
+    };
+    let ([trusted, key], [other, _]) = (certificate("mesos"), certificate("other"));
+    // The stand-in executor speaks plain HTTP, so only the agent also accepts that.
+    let tls =
+        [("LIBPROCESS_SSL_ENABLED", "true"), ("LIBPROCESS_SSL_CERT_FILE", &trusted), ("LIBPROCESS_SSL_KEY_FILE", &key)];
+    let bed = Testbed::start_in(dir, &tls, &[]);
+    let _agent = Agent::start(
+        &bed.dir,
+        &bed.master.address(),
+        CPU_AGENT,
+        &[&tls[..], &[("LIBPROCESS_SSL_SUPPORT_DOWNGRADE", "true")]].concat(),
+    );
+    bed.submit("job", "steps: [{name: a, script: 'echo over tls >&2; exit 4'}]");
+
+    let mut suspicious = bed.controller(&["--mesos-ca-file", &other]);
+    assert_says(&bed.shows("job", "NoMaster")["message"], &["certificate verify failed"]);
+    suspicious.daemon.terminate();
+    let (port, asked) = (bed.master.port, Arc::new(AtomicUsize::new(0)));
+    let counter = asked.clone();
+    let other_scheme = Proxy::http(port, move |_| {
+        counter.fetch_add(1, SeqCst);
+        Some(format!("307 Temporary Redirect\r\nLocation: https://127.0.0.1:{port}/api/v1/scheduler"))
+    });
+    let mut redirected =
+        bed.controller_for(&format!("http://{}", other_scheme.address()), &["--mesos-ca-file", &trusted]);
+    until("the redirect to be refused twice", || asked.load(SeqCst) >= 2);
+    assert_says(redirected.daemon.log(), &["redirects to another scheme"]);
+    redirected.daemon.terminate();
+
+    let _controller = bed.controller(&["--mesos-ca-file", &trusted]);
+    assert_eq!(bed.ends("job", "Failed")["steps"][0]["logTail"], "over tls");
+}

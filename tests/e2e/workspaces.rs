@@ -1,0 +1,131 @@
+//! Workspaces carry files from step to step, and are destroyed only when they should be.
+
+use crate::harness::*;
+
+#[test]
+fn the_readme_example_does_each_piece_of_work_once_through_reapplying_and_a_restart() {
+    let bed = Testbed::start(&[CPU_AGENT, GPU_AGENT]);
+    let mut controller = bed.controller(&[]);
+    // Each step creates its files exclusively, so work done twice would fail the job.
+    let example = include_str!("../../examples/train.yaml");
+    let apply_until = |holds: &dyn Fn(&serde_json::Value) -> bool| {
+        until("the example", || {
+            bed.kube.apply(example);
+            holds(&bed.status("train"))
+        })
+    };
+    apply_until(&|status| status["steps"][1]["startTime"].is_string());
+    restart(&mut controller);
+    apply_until(&|status| status["completionTime"].is_string());
+    let status = bed.ends("train", "Succeeded");
+    assert_eq!(column(&status, "attempts"), json!([1, 2, 1]));
+    assert!(status["gpuSeconds"].as_u64().unwrap() >= 12);
+    let workspace = |field: &str| status["workspace"][field].as_str().unwrap();
+    let folder =
+        bed.agents[1].folder.join("work/volumes/roles/gpujob").join(workspace("volumeId")).join(workspace("path"));
+    assert_eq!(std::fs::read_to_string(folder.join("report.txt")).unwrap(), "the sum is 5050\n");
+    let uid = bed.kube.job("train").unwrap()["metadata"]["uid"].to_string();
+    assert_says(&bed.master.holdings()[0]["reservations"][0]["labels"], &["gpujob.dev/installation", "default", &uid]);
+}
+
+#[test]
+fn deleting_twenty_jobs_with_the_controller_killed_midway_leaves_no_reservation() {
+    let bed = Testbed::start(&["cpus:3;mem:16384;disk(gpujob):30", "cpus:20;mem:32768;disk:170"]);
+    let mut controller = bed.controller(&[]);
+    let spec = |index| {
+        format!(
+            "workspace: {{size: 10Mi}}, steps: [{{name: a, script: 'sleep {}'}}]",
+            if index % 2 == 0 { 0 } else { 999 }
+        )
+    };
+    bed.kube.apply(&(0..20).map(|index| bed.manifest(&format!("job-{index}"), &spec(index))).collect::<String>());
+    until("twenty workspaces", || {
+        bed.kube
+            .jobs()
+            .unwrap()
+            .iter()
+            .all(|job| job["status"]["workspace"]["state"] == "Ready" && job["metadata"]["finalizers"].is_array())
+    });
+    assert_eq!(bed.master.holdings().len(), 20);
+    bed.kube.kubectl(&format!(
+        "delete gj --wait=false {}",
+        (0..12).map(|index| format!("job-{index}")).collect::<Vec<_>>().join(" ")
+    ));
+    until("the first volume to go", || bed.master.holdings().len() < 20);
+    controller.daemon.kill();
+    bed.kube.kubectl("delete gj --all --wait=false");
+    bed.kube.kubectl(r#"patch gj job-19 --type=merge -p {"metadata":{"finalizers":null}}"#);
+    controller.daemon.start();
+    until("every job to go", || bed.kube.jobs().unwrap().is_empty());
+    assert_nothing_left(&bed.master);
+}
+
+#[test]
+fn another_installations_volume_is_never_swept() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let volume_job = "workspace: {size: 10Mi}, steps: [{name: a, script: 'true'}]";
+    let mut theirs = bed.controller(&["--framework-name=theirs"]);
+    bed.submit("theirs", volume_job);
+    let kept = bed.ends("theirs", "Succeeded")["workspace"]["volumeId"].clone();
+    theirs.daemon.terminate();
+    bed.kube.kubectl(r#"patch gj theirs --type=merge -p {"metadata":{"finalizers":null}}"#);
+    bed.kube.kubectl("delete gj theirs");
+
+    let _ours = bed.controller(&[]);
+    bed.submit("ours", volume_job);
+    bed.ends("ours", "Succeeded");
+    bed.kube.kubectl("delete gj ours --timeout=120s");
+    run_another_job(&bed, "other");
+    let left: Vec<_> = bed.master.holdings().iter().map(|held| held["disk"]["persistence"]["id"].clone()).collect();
+    assert_eq!(left, [kept]);
+}
+
+#[test]
+fn a_released_workspace_allows_only_a_new_run() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let _controller = bed.controller(&[]);
+    let spec = |fields: &str, script: &str| {
+        format!("{fields} workspace: {{size: 10Mi, releaseAfterSeconds: 1}}, steps: [{{name: a, script: '{script}'}}]")
+    };
+    bed.submit("job", &spec("", "MARK; mkdir once"));
+    bed.await_status("job", |status| status["workspace"]["state"] == "Released");
+    assert_nothing_left(&bed.master);
+    bed.submit("job", &spec("retryId: x,", "mkdir once; MARK"));
+    assert_says(&bed.ends("job", "Succeeded")["message"], &["only a new spec.runId"]);
+    assert_eq!(bed.marks("job").len(), 1);
+    bed.submit("job", &spec("runId: x,", "mkdir once; MARK"));
+    assert_eq!((&bed.ends("job", "Succeeded")["workspace"]["path"], bed.marks("job").len()), (&json!("run-2"), 2));
+}
+
+#[test]
+fn a_volume_is_found_again_under_a_new_agent_id() {
+    let mut bed = Testbed::start(&[CPU_AGENT]);
+    let _controller = bed.controller(&[]);
+    bed.submit("job", "workspace: {size: 10Mi}, steps: [{name: a, script: 'touch kept'}]");
+    let before = bed.ends("job", "Succeeded")["workspace"].clone();
+    bed.agents[0].power_off();
+    std::fs::remove_file(bed.agents[0].folder.join("work/meta/slaves/latest")).unwrap();
+    bed.agents[0].daemon.start();
+    bed.submit(
+        "job",
+        "workspace: {size: 10Mi}, steps: [{name: a, script: 'touch kept'}, {name: b, script: 'test -e kept'}]",
+    );
+    let after = bed.ends("job", "Succeeded")["workspace"].clone();
+    assert!(after["volumeId"] == before["volumeId"] && after["agentId"] != before["agentId"], "{before} {after}");
+}
+
+#[test]
+fn a_shared_path_spans_agents_and_outlives_the_job() {
+    let bed = Testbed::start(&["cpus:16;mem:4096", "cpus:2;mem:4096;gpus:1"]);
+    let shared = bed.dir.open_folder("nfs");
+    let _controller = bed.controller(&["--allow-host-path", &format!("default={shared}")]);
+    let steps = "[{name: a, script: 'mkdir once', resources: {cpu: 8}}, {name: b, script: 'pwd >once/where', resources: {gpu: 1}}]";
+    let folders = ["first", "second"].map(|run| {
+        bed.submit("job", &format!("runId: {run}, workspace: {{sharedPath: {shared}}}, steps: {steps}"));
+        bed.ends("job", "Succeeded")["workspace"]["path"].as_str().unwrap().to_owned()
+    });
+    bed.kube.kubectl("delete gj job");
+    for folder in folders {
+        assert_eq!(std::fs::read_to_string(format!("{folder}/once/where")).unwrap().trim(), folder);
+    }
+}
