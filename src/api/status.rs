@@ -210,7 +210,7 @@ impl JobStatus {
             let launched = step.phase == StepPhase::Running
                 || step.exit_code.is_some()
                 || step.has_reason(&[reason::STARTING, reason::STOPPING, reason::UNREACHABLE]);
-            !step.work_hash.is_empty() && !(launched && step.tasks.is_empty())
+            !(step.work_hash.is_empty() || launched && step.tasks.is_empty())
         };
         (self.progress.is_none() || !self.steps.is_empty())
             && self.steps.iter().all(is_whole)

@@ -40,10 +40,9 @@ impl Election {
             let sent = Instant::now();
             match self.claim().await {
                 Ok(true) if sent.elapsed() < self.duration / 2 => return sent,
-                Err(error) if error.code() != Some(409) => {
-                    if std::mem::replace(&mut last_error, error.to_string()) != last_error {
-                        tracing::warn!(%error, lease = self.name, "cannot stand for election");
-                    }
+                Err(error) if error.code() != Some(409) && error.to_string() != last_error => {
+                    tracing::warn!(%error, lease = self.name, "cannot stand for election");
+                    last_error = error.to_string();
                 }
                 _ => {}
             }

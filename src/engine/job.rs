@@ -198,9 +198,10 @@ impl Job {
             return;
         }
         let finalizer = self.wants_finalizer(alarm);
-        let about_to_vanish = self.deleted.is_some() && !finalizer && self.record.has_finalizer();
-        let status =
-            Some(&mut self.status).filter(|_| !self.unreadable && !(about_to_vanish && self.record.is_failing()));
+        // A status that cannot be stored must not keep a deleted job from going.
+        let only_in_the_way =
+            self.deleted.is_some() && !finalizer && self.record.has_finalizer() && self.record.is_failing();
+        let status = (!self.unreadable && !only_in_the_way).then_some(&mut self.status);
         if let Some(change) = self.record.next_write(status, finalizer, alarm) {
             context.effects.push(Effect::Write { job: self.id.clone(), version: self.record.version, change });
         }

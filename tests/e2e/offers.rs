@@ -71,7 +71,7 @@ fn five_jobs_on_four_gpus_run_four_at_once_and_use_no_offer_twice() {
     let waiting = eventually("four to run and one to wait", || {
         let reasons = names.map(|name| bed.status(name)["steps"][0]["reason"].clone());
         let four_run = reasons.iter().filter(|reason| *reason == "Running").count() == 4;
-        reasons.iter().position(|reason| four_run && reason == "ClusterBusy").ok_or(reasons)
+        reasons.iter().position(|reason| four_run && reason == "ClusterBusy").ok_or(json!(reasons))
     });
     assert_eq!(bed.master.gpus_held(), 4.0);
     assert_eq!(
