@@ -3,7 +3,7 @@
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use super::GpuJob;
+use super::{GpuJob, GpuQuota};
 
 const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
 
@@ -17,13 +17,19 @@ pub fn crd() -> Value {
     crd
 }
 
+pub fn quota_crd() -> Value {
+    let mut crd = json!(GpuQuota::crd());
+    crd.pointer_mut(SCHEMA).map(tidy);
+    crd
+}
+
 fn tidy(schema: &mut Value) {
     let Some(node) = schema.as_object_mut() else { return };
     // Defaults are the controller's to apply, and a null should be pruned rather than stored.
     node.remove("default");
     node.remove("nullable");
     // Rust's integer formats draw a warning at install.
-    if node.get("type") == Some(&json!("integer")) {
+    if node.get("type").is_some_and(|kind| kind == "integer" || kind == "number") {
         node.remove("format");
     }
     if let Some(Value::Array(choices)) = node.get_mut("enum") {
@@ -36,6 +42,7 @@ fn tidy(schema: &mut Value) {
         fields.values_mut().for_each(tidy);
     }
     node.get_mut("items").map(tidy);
+    node.get_mut("additionalProperties").map(tidy);
 }
 
 /// The fields that this controller uses and the `installed` CRD would drop.
@@ -80,7 +87,9 @@ mod tests {
 
     #[test]
     fn every_field_has_a_description() {
-        assert_eq!(undescribed("", crd().pointer(SCHEMA).unwrap()), Vec::<String>::new());
+        for crd in [crd(), quota_crd()] {
+            assert_eq!(undescribed("", crd.pointer(SCHEMA).unwrap()), Vec::<String>::new());
+        }
     }
 
     #[test]

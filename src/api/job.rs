@@ -38,14 +38,17 @@ pub struct GpuJobSpec {
     /// The steps, run one after another in the order written. 1 to 100, with unique names.
     #[schemars(length(min = 1, max = 100), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub steps: Vec<Step>,
-    /// Values for every step. A step's own value wins; env and resources merge by key, and files, fetch, volumes and
-    /// envFrom add up.
+    /// Values for every step. A step's own value wins; env, resources and agentSelector merge by key, and files,
+    /// fetch, volumes, envFrom and constraints add up.
     pub defaults: Option<StepSettings>,
     /// A folder that all steps share as their working directory. Without it each attempt starts in an empty sandbox.
     pub workspace: Option<Workspace>,
     /// When true, the running task is stopped, with its grace period, and nothing is launched. Setting it back starts
     /// the interrupted step again at no cost to its retries.
     pub suspend: Option<bool>,
+    /// Higher goes first among the namespace's waiting jobs. It stops no running task. Defaults to 0.
+    #[schemars(range(min = -1_000_000_000, max = 1_000_000_000))]
+    pub priority: Option<i32>,
     /// Fails the job this many seconds after status.startTime, waiting included. Resuming or running again restarts
     /// the count.
     #[schemars(range(min = 1, max = MAX_SECONDS))]

@@ -1,16 +1,22 @@
-//! The `GpuJob` resource as it is stored. Doc comments on fields become the text of `kubectl explain`.
+//! The resources as they are stored. Doc comments on fields become the text of `kubectl explain`.
 
 mod crd;
 mod decode;
+mod indexes;
 mod job;
+mod packing;
 pub mod quantity;
+mod quota;
 pub mod reason;
 mod status;
 mod step;
 
-pub use crd::{crd, missing_fields};
-pub use decode::{decode_spec, decode_status};
+pub use crd::{crd, missing_fields, quota_crd};
+pub use decode::{decode_quota, decode_spec, decode_status};
+pub use indexes::Indexes;
 pub use job::*;
+pub use packing::pack;
+pub use quota::*;
 pub use status::*;
 pub use step::*;
 

@@ -20,6 +20,8 @@ pub enum QuantityError {
     Milli(String),
     #[error("must be a size above zero and below 1000Ti, such as 512Mi or 4Gi")]
     Size,
+    #[error("must be 0 or a number from 0.001 up")]
+    Amount,
 }
 
 /// A number of CPUs. It has no type in the schema, because int-or-string would refuse a bare `0.5`.
@@ -34,6 +36,16 @@ impl Cpu {
             None => scale(&text, 1000, 1),
         };
         within(millis, MAX_CPU_MILLIS).ok_or(QuantityError::Cpu)
+    }
+}
+
+/// An amount of a custom resource.
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+pub struct Amount(#[schemars(with = "f64", range(min = 0, max = 1_000_000_000_000u64))] serde_json::Number);
+
+impl Amount {
+    pub fn millis(&self) -> Result<u64, QuantityError> {
+        scale(&self.0.to_string(), 1000, 1).and_then(|millis| millis.try_into().ok()).ok_or(QuantityError::Amount)
     }
 }
 

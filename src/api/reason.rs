@@ -4,11 +4,15 @@
 pub const QUEUED: &str = "Queued";
 pub const CLUSTER_BUSY: &str = "ClusterBusy";
 pub const NO_AGENT_FITS: &str = "NoAgentFits";
+pub const NO_AGENT_MATCHES: &str = "NoAgentMatches";
 pub const NO_OFFERS: &str = "NoOffers";
 pub const NO_MASTER: &str = "NoMaster";
 pub const CRD_OUTDATED: &str = "CrdOutdated";
 pub const MISSING_REFERENCE: &str = "MissingReference";
 pub const WORKSPACE_UNAVAILABLE: &str = "WorkspaceUnavailable";
+pub const QUOTA_EXCEEDED: &str = "QuotaExceeded";
+pub const HELD_BACK: &str = "HeldBack";
+pub const QUOTAS_UNKNOWN: &str = "QuotasUnknown";
 pub const STARTING: &str = "Starting";
 pub const CONDITION_NOT_MET: &str = "ConditionNotMet";
 
@@ -21,6 +25,7 @@ pub const COMPLETED: &str = "Completed";
 // Why the controller stopped a task or a step.
 pub const SUSPENDED: &str = "Suspended";
 pub const EDITED: &str = "Edited";
+pub const PEER_ENDED: &str = "PeerEnded";
 pub const DELETED: &str = "Deleted";
 pub const TIMEOUT: &str = "Timeout";
 pub const QUEUE_TIMEOUT: &str = "QueueTimeout";
@@ -35,6 +40,7 @@ pub const FETCH_FAILED: &str = "FetchFailed";
 pub const IMAGE_PULL_FAILED: &str = "ImagePullFailed";
 pub const START_TIMEOUT: &str = "StartTimeout";
 pub const MISSING_ISOLATOR: &str = "MissingIsolator";
+pub const INDEXES_FAILED: &str = "IndexesFailed";
 pub const LAUNCH_FAILED: &str = "LaunchFailed";
 
 // What no retry can mend.

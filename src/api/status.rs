@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::reason;
+use super::{Indexes, reason};
 
 /// What has happened so far. Written by the controller.
 #[skip_serializing_none]
@@ -37,9 +37,11 @@ pub struct JobStatus {
     /// The steps, in the order of the spec.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<StepStatus>,
-    /// Tasks whose step was edited or removed. Nothing is launched until they have ended.
+    /// Tasks whose step was edited or removed, or whose fellow node failed. Nothing is launched until they have ended.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub detached_tasks: Vec<TaskRecord>,
+    /// The tasks past the first hundred of detachedTasks and of each step, as a JSON list of lists, in zlib and base64.
+    pub packed_tasks: Option<String>,
     /// The last 20 attempts that did not succeed, oldest first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub past_attempts: Vec<TaskRecord>,
@@ -96,7 +98,19 @@ pub struct StepStatus {
     pub start_time: Option<Time>,
     /// When the step succeeded or failed.
     pub completion_time: Option<Time>,
-    /// The tasks of the current or last attempt.
+    /// The indexes of an array that have succeeded, as ranges such as 0-41,43.
+    #[serde(skip_serializing_if = "Indexes::is_empty")]
+    #[schemars(with = "String")]
+    pub completed_indexes: Indexes,
+    /// The indexes that have failed and have no retry left.
+    #[serde(skip_serializing_if = "Indexes::is_empty")]
+    #[schemars(with = "String")]
+    pub failed_indexes: Indexes,
+    /// The number of indexes.
+    pub array_size: Option<u32>,
+    /// A digest of the array's values, which tells an array that has grown from one that has changed.
+    pub values_hash: Option<String>,
+    /// The tasks of the current or last attempt. For an array, those of the indexes under way.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tasks: Vec<TaskRecord>,
     /// The last lines that a failed attempt wrote to stderr, with the step's secret values masked.
@@ -129,6 +143,14 @@ pub struct TaskRecord {
     pub step: String,
     /// The attempt's number, from 1. The task that creates a sharedPath folder ahead of an image has 0.
     pub attempt: u32,
+    /// Its index in an array, or its rank among nodes.
+    pub index: Option<u32>,
+    /// How much of retries.limit its index has spent.
+    pub retries_used: Option<u32>,
+    /// How many attempts its index has lost through no fault of the job.
+    pub infrastructure_failures: Option<u32>,
+    /// When its index may run again.
+    pub retry_time: Option<Time>,
     /// Launching, Running, Unreachable or Ended.
     pub state: TaskState,
     /// The agent's host name.
@@ -146,6 +168,11 @@ pub struct TaskRecord {
     pub memory_mib: u64,
     /// The GPUs it was given.
     pub gpus: u32,
+    /// The indexes of those GPUs, on an agent that does not fence them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub devices: Vec<u32>,
+    /// The limit on its run time, as it was at the launch.
+    pub timeout_seconds: Option<u32>,
     /// When it was given its resources.
     pub launch_time: Option<Time>,
     /// When its command started.
@@ -207,10 +234,9 @@ impl JobStatus {
     /// False when a record is missing whose absence would make a step look as if it had to run.
     pub fn is_whole(&self) -> bool {
         let is_whole = |step: &StepStatus| {
-            let launched = step.phase == StepPhase::Running
-                || step.exit_code.is_some()
-                || step.has_reason(&[reason::STARTING, reason::STOPPING, reason::UNREACHABLE]);
-            !(step.work_hash.is_empty() || launched && step.tasks.is_empty())
+            let launched = step.has_reason(&[reason::STARTING, reason::RUNNING, reason::STOPPING, reason::UNREACHABLE]);
+            let recorded = launched && !step.is_finished() || step.exit_code.is_some() && step.array_size.is_none();
+            !(step.work_hash.is_empty() || recorded && step.tasks.is_empty())
         };
         (self.progress.is_none() || !self.steps.is_empty())
             && self.steps.iter().all(is_whole)
@@ -267,6 +293,6 @@ impl TaskRecord {
     }
 
     pub fn prepares_workspace(&self) -> bool {
-        self.attempt == 0
+        self.attempt == 0 && self.index.is_none()
     }
 }

@@ -1,13 +1,20 @@
 //! The fields of a step. None has a default in the schema, since that would override `spec.defaults`.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::MAX_SECONDS;
-use super::quantity::{Cpu, Size};
+use super::quantity::{Amount, Cpu, Size};
 
 pub const MAX_GPUS: u32 = 1024;
+pub const MAX_NODES: u32 = 256;
+pub const MAX_INDEXES: u32 = 100_000;
+pub const MAX_PARALLELISM: u32 = 1000;
+/// Over all of a job's arrays, since every failed index takes room in status.
+pub const MAX_FAILED: u32 = 1000;
 const OBJECT_NAME: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
 const VARIABLE_NAME: &str = "^[A-Za-z_][A-Za-z0-9_]*$";
 
@@ -18,6 +25,7 @@ const VARIABLE_NAME: &str = "^[A-Za-z_][A-Za-z0-9_]*$";
 #[schemars(extend("x-kubernetes-validations" = [
     {"rule": "!(has(self.script) && has(self.command))", "message": "set either script or command, not both"},
     {"rule": "!(has(self.script) && has(self.args))", "message": "args go with command; write them into the script"},
+    {"rule": "!(has(self.array) && has(self.nodes))", "message": "set either array or nodes, not both"},
 ]))]
 pub struct Step {
     /// The step's name: lower-case letters, digits and dashes, unique within the job.
@@ -35,8 +43,61 @@ pub struct Step {
     pub args: Option<Vec<String>>,
     /// Runs the step if no step before it failed (Succeeded, the default), if one did (Failed), or either way (Always).
     pub when: Option<When>,
+    /// Runs the step once for each index, with GPUJOB_INDEX and GPUJOB_VALUE set.
+    pub array: Option<Array>,
+    /// Runs this many copies on different agents, with NODE_RANK, NNODES, MASTER_ADDR and MASTER_PORT set. All start or
+    /// none does, and one failing stops the rest. Not together with workspace.size.
+    #[schemars(range(min = 1, max = MAX_NODES))]
+    pub nodes: Option<u32>,
     #[serde(flatten)]
     pub settings: StepSettings,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [
+    {"rule": "has(self.count) != has(self.values)", "message": "set exactly one of count and values"},
+]))]
+pub struct Array {
+    /// The number of indexes, which count from 0.
+    #[schemars(range(min = 1, max = MAX_INDEXES))]
+    pub count: Option<u32>,
+    /// Instead: one string for each index. Quote numbers.
+    #[schemars(length(min = 1, max = 10_000))]
+    pub values: Option<Vec<String>>,
+    /// The most indexes under way at once. Defaults to 100.
+    #[schemars(range(min = 1, max = MAX_PARALLELISM))]
+    pub parallelism: Option<u32>,
+    /// The step succeeds with up to this many failed indexes. Past that it launches no more. Defaults to 0.
+    #[schemars(range(min = 0, max = MAX_FAILED))]
+    pub max_failed: Option<u32>,
+}
+
+/// One condition on the agent.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+pub struct Constraint {
+    /// A Mesos agent attribute, or hostname.
+    #[schemars(length(min = 1, max = 253))]
+    pub attribute: String,
+    /// In, NotIn, Exists, DoesNotExist, Gt or Lt (numbers and dotted versions), or Matches (a regular expression for
+    /// the whole value).
+    pub operator: Operator,
+    /// What to compare with: none for Exists and DoesNotExist, one for Gt and Lt, and otherwise one or more.
+    #[schemars(length(max = 256), inner(length(max = 512)))]
+    pub values: Option<Vec<String>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, JsonSchema)]
+pub enum Operator {
+    In,
+    NotIn,
+    Exists,
+    DoesNotExist,
+    Gt,
+    Lt,
+    Matches,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -53,6 +114,12 @@ pub enum When {
 pub struct StepSettings {
     /// What the task is given. Defaults to 1 cpu, 1Gi of memory and no GPU.
     pub resources: Option<Resources>,
+    /// Attributes that the agent must have, such as {gpu_model: a100}. hostname counts as one.
+    #[schemars(extend("maxProperties" = 32))]
+    pub agent_selector: Option<BTreeMap<String, String>>,
+    /// Further conditions on the agent, all of which must hold.
+    #[schemars(length(max = 32))]
+    pub constraints: Option<Vec<Constraint>>,
     /// A Docker image to run in, under the Mesos containerizer. Without it the step uses the agent's own programs.
     #[schemars(length(max = 512), pattern("^[A-Za-z0-9][A-Za-z0-9._:/@-]*$"))]
     pub image: Option<String>,
@@ -106,6 +173,13 @@ pub struct Resources {
     pub disk: Option<Size>,
     /// The size of a private /dev/shm, such as 8Gi. What is used of it counts towards memory.
     pub shared_memory: Option<Size>,
+    /// Other Mesos resources by name, such as {fpga: 1}. From a set resource the task gets that many items, listed in
+    /// GPUJOB_RESOURCE_<NAME>.
+    #[schemars(extend("maxProperties" = 16, "x-kubernetes-validations" = [{
+        "rule": "!['cpus', 'mem', 'disk', 'gpus', 'ports'].exists(name, name in self)",
+        "message": "cpus, mem, disk, gpus and ports are not custom; use cpu, memory, disk and gpu",
+    }]))]
+    pub custom: Option<BTreeMap<String, Amount>>,
 }
 
 /// One variable.

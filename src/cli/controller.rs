@@ -63,6 +63,9 @@ pub struct Flags {
     /// How long an unreachable task is waited for under onUnreachable: Relaunch, and by a deletion
     #[arg(long, env = "GPUJOB_UNREACHABLE_GRACE_SECONDS", default_value_t = 300, value_name = "N")]
     unreachable_grace_seconds: u32,
+    /// How long a step lets smaller ones pass before an agent is drained for it
+    #[arg(long, env = "GPUJOB_DRAIN_AFTER_SECONDS", default_value_t = 20, value_name = "N")]
+    drain_after_seconds: u32,
     /// How often a step runs again after failures that are not its own
     #[arg(long, env = "GPUJOB_INFRASTRUCTURE_RETRIES", default_value_t = 10, value_name = "N")]
     infrastructure_retries: u32,
@@ -158,6 +161,7 @@ async fn build(mut flags: Flags) -> anyhow::Result<Controller> {
         },
         config: Config {
             unreachable_grace: seconds(flags.unreachable_grace_seconds),
+            drain_after: seconds(flags.drain_after_seconds),
             infrastructure_retries: flags.infrastructure_retries,
             log_tail: flags.log_tail,
             roles: flags.mesos_role,

@@ -13,7 +13,7 @@ use clap::Parser;
 enum Command {
     /// Watch GpuJobs and run their steps as Mesos tasks
     Controller(Box<controller::Flags>),
-    /// Print the CustomResourceDefinition, for `kubectl apply -f -`
+    /// Print the CustomResourceDefinitions, for `kubectl apply -f -`
     Crd,
 }
 

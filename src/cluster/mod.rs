@@ -4,6 +4,7 @@ pub mod events;
 pub mod identity;
 pub mod lease;
 mod object;
+pub mod quotas;
 pub mod reads;
 pub mod watch;
 pub mod writer;

@@ -19,7 +19,7 @@ pub struct RawJob {
 }
 
 /// Leaves out `managedFields`, which nests as deeply as the spec does and so could exceed the parser's limit.
-fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
+pub fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Slim {

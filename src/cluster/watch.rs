@@ -12,11 +12,11 @@ use super::object::RawJob;
 use crate::engine::io::Input;
 
 /// The server ends each watch after this long, and kube reopens one that stays silent 5 seconds longer.
-const WATCH_SECONDS: u32 = 15;
+pub(super) const WATCH_SECONDS: u32 = 15;
 /// kube puts no limit on a list.
-const PAGE_DEADLINE: Duration = Duration::from_secs(60);
+pub(super) const PAGE_DEADLINE: Duration = Duration::from_secs(60);
 /// A later pause would delay every job after an outage, and one watch is no load.
-const PAUSE: Duration = Duration::from_secs(1);
+pub(super) const PAUSE: Duration = Duration::from_secs(1);
 
 pub async fn run(client: Client, deliver: impl Fn(Input)) -> ! {
     let mut last_error = String::new();

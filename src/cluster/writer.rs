@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::object::RawJob;
 use super::{ClusterError, bounded};
+use crate::api::{JobStatus, pack};
 use crate::engine::io::{Change, JobObject, JobRef, WriteError};
 
 const FIELD_MANAGER: &str = "gpujob";
@@ -29,7 +30,12 @@ pub async fn write(client: Client, job: &JobRef, version: u64, change: Change) -
     };
     let written = match change {
         Change::Status(status) => {
-            bounded(api.patch_status(&job.name, &parameters(), &patch("/status", json!(*status))?)).await
+            bounded(api.patch_status(
+                &job.name,
+                &parameters(),
+                &patch("/status", json!(pack(JobStatus::clone(&status))))?,
+            ))
+            .await
         }
         Change::Finalizers(all) => {
             bounded(api.patch(&job.name, &parameters(), &patch("/metadata/finalizers", json!(all))?)).await

@@ -10,7 +10,7 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio::time::sleep;
 
 use super::{Controller, connection};
-use crate::cluster::{events, reads, watch, writer};
+use crate::cluster::{events, quotas, reads, watch, writer};
 use crate::engine::io::{Call, Effect, Input, JobRef, Notice};
 use crate::engine::time::Moment;
 use crate::engine::{Engine, Lineage};
@@ -55,6 +55,7 @@ pub async fn run(controller: &Controller) {
     tokio::select! {
         () = drive(edges, messages, listed) => {}
         _ = watch::run(controller.client.clone(), deliver) => {}
+        _ = quotas::watch(controller.client.clone(), deliver) => {}
         () = events::publish(controller.client.clone(), &controller.instance, queued_notices) => {}
         () = async { loop { sleep(CRD_PERIOD).await; check_crd().await } } => {}
         // Mesos is contacted only after the first full list, when it is known which tasks have a job.
@@ -138,6 +139,10 @@ impl<'a> Edges<'a> {
                     Some(Input::LogRead { uid: job.uid, task_id, log, secrets })
                 }))
             }
+            Effect::ReportQuota { namespace, name, status } => limited(Box::pin(async move {
+                let written = quotas::report(controller.client.clone(), &namespace, &name, &status).await;
+                written.inspect_err(|error| tracing::debug!(%error, "cannot write a GpuQuota's status")).ok().and(None)
+            })),
             Effect::ListAgents => {
                 let master = master()?;
                 Some(Box::pin(async move {

@@ -1,19 +1,14 @@
 //! Ends an attempt and decides what becomes of its step.
 
-use std::time::Duration;
-
 use super::config::Config;
 use super::outcome::{Outcome, Verdict};
+use super::retry::{self, Budgets};
 use super::spec::{Plan, StepPlan};
-use super::time::{Moment, doubled, seconds};
-use super::{text, workspace};
+use super::time::Moment;
+use super::{array, text, workspace};
 use crate::api::{JobStatus, StepPhase, StepStatus, TaskRecord, TaskState, WorkspaceState, reason};
 
-const DEFAULT_BACKOFF_SECONDS: u32 = 10;
-const MAX_BACKOFF: Duration = seconds(360);
 const PAST_ATTEMPTS: usize = 20;
-/// What an agent allows an executor beyond its task's grace period.
-const SHUTDOWN_MARGIN: Duration = seconds(3);
 
 pub fn set(step: &mut StepStatus, phase: StepPhase, reason: &str, message: &str) {
     step.phase = phase;
@@ -62,82 +57,72 @@ pub fn end(status: &mut JobStatus, task_id: &str, ending: &Ending) {
         workspace::set_state(status, WorkspaceState::Ready);
     }
     status.detached_tasks.retain(TaskRecord::is_live);
-    if let Some(step) = status.steps.iter_mut().find(|step| step.tasks.contains(&task)) {
-        let plan = ending.plan.and_then(|plan| plan.steps.iter().find(|plan| plan.name == step.name));
-        settle_step(step, &task, plan.map(AsRef::as_ref), ending);
+    let Some(step) = status.steps.iter_mut().find(|step| step.tasks.iter().any(|own| own.id == task.id)) else {
+        return;
+    };
+    let plan = ending.plan.and_then(|plan| plan.steps.iter().find(|plan| plan.name == step.name)).map(AsRef::as_ref);
+    if outcome.reason == reason::OUT_OF_MEMORY {
+        step.grown_memory_mib =
+            plan.and_then(|plan| retry::grown_memory(plan, task.memory_mib)).max(step.grown_memory_mib);
+    }
+    let story = format!("{} on {} {}", title(&task), task.host, outcome.detail);
+    let is_index = step.array_size.is_some() && !task.prepares_workspace();
+    if is_index {
+        array::settle_index(step, task.clone(), &story, plan, ending);
+    } else if outcome.verdict == Verdict::Succeeded && step.live_task().is_some() {
+        return;
+    } else {
+        settle_step(step, &task, &story, plan, ending);
+    }
+    // The attempt is over for all of its tasks. Only the one that ended it stays with the step.
+    if !is_index || step.is_finished() {
+        for mut peer in step
+            .tasks
+            .extract_if(.., |peer| peer.id != task.id && peer.retry_time.is_none())
+            .filter(TaskRecord::is_live)
+        {
+            peer.stop_reason.get_or_insert(reason::PEER_ENDED.into());
+            status.detached_tasks.push(peer);
+        }
     }
 }
 
-fn settle_step(step: &mut StepStatus, task: &TaskRecord, plan: Option<&StepPlan>, ending: &Ending) {
-    let Ending { outcome, at, now, config, .. } = ending;
-    let role = if task.prepares_workspace() { "the task that creates the sharedPath folder for " } else { "" };
-    let story = format!("{role}{} on {} {}", step.name, task.host, outcome.detail);
-    let again = |step: &mut StepStatus, pause: Duration, message: String| {
-        set(step, StepPhase::Pending, &outcome.reason, &message);
-        // Rounded up, because the stamp drops the fraction and a pause must not end early.
-        let rounding = if pause.is_zero() { Duration::ZERO } else { Duration::from_millis(999) };
-        step.queued_time = Some((*now + pause + rounding).stamp());
-    };
-    if outcome.verdict == Verdict::NeverLaunched || outcome.verdict == Verdict::Succeeded && task.prepares_workspace() {
-        step.attempts = step.attempts.saturating_sub(u32::from(!task.prepares_workspace()));
-        step.tasks.clear();
+pub fn title(task: &TaskRecord) -> String {
+    match task.index {
+        Some(index) => format!("{}/{index}", task.step),
+        None if task.prepares_workspace() => format!("the task that creates the sharedPath folder for {}", task.step),
+        None => task.step.clone(),
+    }
+}
+
+fn settle_step(step: &mut StepStatus, task: &TaskRecord, story: &str, plan: Option<&StepPlan>, ending: &Ending) {
+    let Ending { outcome, at, .. } = ending;
+    let prepares = task.prepares_workspace();
+    if outcome.verdict == Verdict::NeverLaunched || outcome.verdict == Verdict::Succeeded && prepares {
+        step.attempts = step.attempts.saturating_sub(u32::from(!prepares));
+        step.tasks.retain(|other| other.id != task.id);
         return queue(step);
     }
     step.exit_code = outcome.exit_code;
     match outcome.verdict {
         Verdict::Succeeded => {
-            set(step, StepPhase::Succeeded, reason::COMPLETED, &story);
+            set(step, StepPhase::Succeeded, reason::COMPLETED, story);
             step.start_time = step.start_time.take().or(task.launch_time.clone());
             step.completion_time = task.end_time.clone();
         }
-        Verdict::NeverLaunched | Verdict::Interrupted => again(step, Duration::ZERO, story),
-        Verdict::Infrastructure => {
-            let lost = step.infrastructure_failures.unwrap_or(0).saturating_add(1);
-            step.infrastructure_failures = Some(lost);
-            if lost > config.infrastructure_retries {
-                let message = format!("{story}; {lost} attempts were lost, more than --infrastructure-retries allows");
-                return fail(step, &outcome.reason, &message, *at);
-            }
-            // Mesos reports a removed framework's tasks gone while they are still using their grace period.
-            let shutdown =
-                plan.filter(|_| outcome.reason == reason::FRAMEWORK_REMOVED).map(|p| p.grace + SHUTDOWN_MARGIN);
-            again(step, shutdown.unwrap_or(seconds(1)), format!("{story}; it runs again at no cost to its retries"));
-        }
-        _ if task.prepares_workspace() => fail(step, reason::WORKSPACE_FAILED, &story, *at),
-        Verdict::Own => match plan.filter(|plan| may_retry(plan, step, outcome)) {
-            Some(plan) => {
-                let used = step.retries_used.unwrap_or(0);
-                let first = seconds(plan.retries.backoff_seconds.unwrap_or(DEFAULT_BACKOFF_SECONDS));
-                let pause = doubled(first, used, MAX_BACKOFF.max(first));
-                step.retries_used = Some(used + 1);
-                if outcome.reason == reason::OUT_OF_MEMORY {
-                    step.grown_memory_mib = grown_memory(plan, task.memory_mib);
+        Verdict::Own | Verdict::Hopeless if prepares => fail(step, reason::WORKSPACE_FAILED, story, *at),
+        _ => {
+            let budgets =
+                Budgets { retries: &mut step.retries_used, infrastructure: &mut step.infrastructure_failures };
+            match retry::decide(budgets, plan, ending) {
+                (None, sequel) => fail(step, &outcome.reason, &format!("{story}{sequel}"), *at),
+                (next, sequel) => {
+                    set(step, StepPhase::Pending, &outcome.reason, &format!("{story}{sequel}"));
+                    step.queued_time = next;
+                    // Among an array's tasks, an ended one would be taken for an index.
+                    step.tasks.retain(|other| step.array_size.is_none() || other.id != task.id);
                 }
-                let limit = plan.retries.limit.unwrap_or(0);
-                again(
-                    step,
-                    pause,
-                    format!("{story}; retry {} of {limit} follows after {}s", used + 1, pause.as_secs()),
-                );
             }
-            None => fail(step, &outcome.reason, &story, *at),
-        },
-        Verdict::Hopeless => fail(step, &outcome.reason, &story, *at),
+        }
     }
-}
-
-fn may_retry(plan: &StepPlan, step: &StepStatus, outcome: &Outcome) -> bool {
-    let retries = &plan.retries;
-    // The exit code of a task that was stopped says nothing about why.
-    let code = outcome.exit_code.filter(|_| [reason::EXIT_CODE, reason::SIGNAL].contains(&outcome.reason.as_str()));
-    let among = |codes: &Vec<i32>| code.is_some_and(|code| codes.contains(&code));
-    let grows = outcome.reason == reason::OUT_OF_MEMORY && retries.memory_growth_percent.is_some();
-    let wanted =
-        retries.on_exit_codes.as_ref().is_none_or(among) && !retries.except_exit_codes.as_ref().is_some_and(among);
-    (grows || wanted) && step.retries_used.unwrap_or(0) < retries.limit.unwrap_or(0)
-}
-
-fn grown_memory(plan: &StepPlan, had: u64) -> Option<u64> {
-    let grown = had.saturating_mul(100 + u64::from(plan.retries.memory_growth_percent?)).div_ceil(100);
-    Some(grown.min(plan.max_memory_mib?).max(had))
 }

@@ -11,6 +11,7 @@ pub const DEFAULT_USER: &str = "nobody";
 #[derive(Clone, Debug)]
 pub struct Config {
     pub unreachable_grace: Duration,
+    pub drain_after: Duration,
     pub infrastructure_retries: u32,
     pub log_tail: bool,
     pub roles: Vec<String>,

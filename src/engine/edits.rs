@@ -1,9 +1,11 @@
 //! Brings status in line with an edited spec. Applying the same plan twice changes nothing.
 
+use std::sync::Arc;
+
 use super::spec::{Plan, StepPlan};
 use super::time::Moment;
 use super::workspace;
-use crate::api::{JobStatus, StepPhase, StepStatus, TaskState, WorkspaceState, reason};
+use crate::api::{Indexes, JobStatus, StepPhase, StepStatus, TaskState, WorkspaceState, reason};
 
 /// Returns the unreachable tasks that a new `retryId` or `runId` gives up on.
 pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<String> {
@@ -15,10 +17,16 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<String> {
     let unreachable = status.live_tasks().filter(|task| task.state == TaskState::Unreachable);
     let given_up = unreachable.filter(|_| new_retry).map(|task| task.id.clone()).collect();
 
-    let same = |(step, plan): &(&StepStatus, &std::sync::Arc<StepPlan>)| {
-        step.name == plan.name && step.work_hash == plan.work_hash
+    let same = |(step, plan): &(&StepStatus, &Arc<StepPlan>)| {
+        let size = step.array_size.unwrap_or(0);
+        let values_kept =
+            plan.array.as_ref().is_none_or(|array| size <= array.size && step.values_hash == array.values_hash(size));
+        step.name == plan.name && step.work_hash == plan.work_hash && values_kept
     };
-    let kept = if new_run { 0 } else { status.steps.iter().zip(&plan.steps).take_while(same).count() };
+    let mut kept = if new_run { 0 } else { status.steps.iter().zip(&plan.steps).take_while(same).count() };
+    let size = |plan: &StepPlan| plan.array.as_ref().map(|array| array.size);
+    let grown = status.steps[..kept].iter().zip(&plan.steps).position(|(step, plan)| step.array_size != size(plan));
+    kept = grown.map_or(kept, |index| index + 1);
     if new_run && !status.steps.is_empty() || status.run == 0 {
         status.run = status.run.saturating_add(1);
         if status.workspace_state() == Some(WorkspaceState::Lost) {
@@ -36,32 +44,39 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<String> {
         status.detached_tasks.iter_mut().for_each(|task| task.stop_reason = Some(reason::EDITED.into()));
     }
 
-    let revived = status.steps.iter().zip(&plan.steps).position(|(step, plan)| {
-        step.phase == StepPhase::Failed && (new_retry || step.settings_hash != plan.settings_hash)
+    let revived = status.steps.iter().zip(&plan.steps).enumerate().position(|(index, (step, plan))| {
+        let retried = new_retry && (step.phase == StepPhase::Failed || !step.failed_indexes.is_empty());
+        retried
+            || step.phase == StepPhase::Failed && step.settings_hash != plan.settings_hash
+            || grown == Some(index) && step.is_finished()
     });
     if let Some(first) = revived {
         runs_again = true;
-        // Later steps were judged on a failure that no longer stands. One that is running is left to end.
-        for step in &mut status.steps[first..] {
-            status.detached_tasks.extend(step.tasks.drain(..).filter(|task| task.is_live()));
-            *step = StepStatus {
-                name: step.name.clone(),
-                attempts: step.attempts,
-                work_hash: step.work_hash.clone(),
-                ..StepStatus::default()
-            };
+        let keeps_failures = !new_retry && status.steps[first].settings_hash == plan.steps[first].settings_hash;
+        for (offset, step) in status.steps[first..].iter_mut().enumerate() {
+            let old = std::mem::replace(
+                step,
+                StepStatus { name: step.name.clone(), attempts: step.attempts, ..StepStatus::default() },
+            );
+            if offset > 0 {
+                // It was judged on a result that no longer stands. If it is running, it is left to end.
+                status.detached_tasks.extend(old.tasks.into_iter().filter(|task| task.is_live()));
+            } else if !old.is_finished() {
+                *step = StepStatus { failed_indexes: Indexes::default(), ..old };
+            } else {
+                step.completed_indexes = old.completed_indexes;
+                step.failed_indexes = if keeps_failures { old.failed_indexes } else { Indexes::default() };
+            }
         }
     }
-    for (step, plan) in status.steps.iter_mut().zip(&plan.steps).filter(|(s, p)| s.settings_hash != p.settings_hash) {
-        step.settings_hash = plan.settings_hash.clone();
-        step.grown_memory_mib = None;
+    status.steps.resize_with(plan.steps.len(), StepStatus::default);
+    for (step, plan) in status.steps.iter_mut().zip(&plan.steps) {
+        step.grown_memory_mib = step.grown_memory_mib.filter(|_| step.settings_hash == plan.settings_hash);
+        (step.name, step.work_hash, step.settings_hash) =
+            (plan.name.clone(), plan.work_hash.clone(), plan.settings_hash.clone());
+        (step.array_size, step.values_hash) =
+            (size(plan), plan.array.as_ref().and_then(|array| array.values_hash(array.size)));
     }
-    status.steps.extend(plan.steps[kept..].iter().map(|plan| StepStatus {
-        name: plan.name.clone(),
-        work_hash: plan.work_hash.clone(),
-        settings_hash: plan.settings_hash.clone(),
-        ..StepStatus::default()
-    }));
 
     let has_work = !status.steps.iter().all(StepStatus::is_finished);
     if has_work && (runs_again || status.is_finished()) {

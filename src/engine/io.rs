@@ -5,10 +5,12 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::fleet::Stock;
 use super::ids::VolumeId;
-use super::resources::{Amounts, Holding, Offer, Piece, Pool};
+use super::matching::Attributes;
+use super::resources::{Extra, Holding, Offer, Piece, Pool};
 use super::time::Moment;
-use crate::api::{Fetch, GpuJobSpec, JobStatus, Volume};
+use crate::api::{Fetch, GpuJobSpec, GpuQuotaSpec, JobStatus, QuotaStatus, Volume};
 
 #[derive(Clone, Debug)]
 pub enum Input {
@@ -26,6 +28,8 @@ pub enum Input {
         uid: String,
         result: Result<Box<JobObject>, WriteError>,
     },
+    /// All of them, whenever any changes.
+    Quotas(Result<Vec<QuotaObject>, String>),
     CrdChecked {
         missing_fields: Vec<String>,
     },
@@ -97,6 +101,11 @@ pub enum Effect {
         uid: String,
     },
     ListAgents,
+    ReportQuota {
+        namespace: String,
+        name: String,
+        status: QuotaStatus,
+    },
     /// Calls must reach Mesos in order, and a call of unknown fate must end the connection.
     Call(Call),
 }
@@ -118,6 +127,14 @@ pub struct JobObject {
     pub finalizers: Vec<String>,
     pub spec: Result<GpuJobSpec, String>,
     pub status: Result<JobStatus, String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct QuotaObject {
+    pub namespace: String,
+    pub name: String,
+    pub spec: Result<GpuQuotaSpec, String>,
+    pub status: Option<QuotaStatus>,
 }
 
 #[derive(Clone, Debug)]
@@ -179,8 +196,10 @@ pub struct Log {
 #[derive(Clone, Debug)]
 pub struct AgentReport {
     pub pool: Pool,
-    pub total: Amounts,
-    pub free: Amounts,
+    pub total: Stock,
+    pub free: Stock,
+    pub installed_gpus: u64,
+    pub attributes: Arc<Attributes>,
     pub volumes: Vec<VolumeId>,
 }
 
@@ -275,6 +294,7 @@ pub struct TaskLaunch {
     pub task: TaskAddress,
     pub name: String,
     pub pieces: Vec<Piece>,
+    pub extras: Vec<Extra>,
     pub volume: Option<VolumeUse>,
     pub program: Hidden<Program>,
 }
@@ -283,6 +303,13 @@ pub struct TaskLaunch {
 pub enum VolumeUse {
     Existing(Holding),
     New(VolumeId, Piece),
+}
+
+impl VolumeUse {
+    pub fn id(&self) -> &VolumeId {
+        let (Self::Existing(Holding { id, .. }) | Self::New(id, _)) = self;
+        id
+    }
 }
 
 /// What runs in a task, and around it.

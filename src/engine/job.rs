@@ -9,12 +9,14 @@ use super::io::{Call, Effect, JobObject, JobRef, Notice, TaskAddress, WriteError
 use super::lookup::Lookup;
 use super::outcome::Outcome;
 use super::record::{Record, Seen, Source};
+use super::resources::Amounts;
 use super::spec::{Plan, StepPlan};
 use super::summary::{Circumstances, summarise};
 use super::supervision::Contact;
 use super::time::{Alarm, Moment, seconds};
+use super::waiting::Place;
 use super::{attempt, notices, text};
-use crate::api::{JobStatus, StepStatus};
+use crate::api::{JobStatus, StepStatus, TaskRecord};
 
 /// Spares two writes between steps that follow each other closely.
 const FINALIZER_LINGER: Duration = seconds(3);
@@ -32,7 +34,9 @@ pub struct Context<'a> {
 
 pub struct Job {
     pub id: JobRef,
-    pub created: Moment,
+    pub place: Place,
+    /// The tasks and resources that its namespace's share has been charged with.
+    pub counted: (u64, Amounts),
     pub deleted: Option<Moment>,
     pub generation: i64,
     pub plan: Result<Arc<Plan>, String>,
@@ -49,7 +53,7 @@ pub struct Job {
     pub unacknowledged: Vec<(TaskAddress, Vec<u8>)>,
     pub lookup: Lookup,
     /// Writes wait for this task's log, so that whoever sees the failure sees its cause too.
-    pub awaited_log: Option<(String, Arc<StepPlan>)>,
+    pub awaited_log: Option<(TaskRecord, Arc<StepPlan>)>,
     /// When next to ask after the workspace's agent, or to read an unreadable status again.
     pub next_probe: Moment,
     pub wakeup: Option<Moment>,
@@ -60,7 +64,13 @@ impl Job {
     pub fn new(object: JobObject, context: &mut Context) -> Self {
         let mut job = Self {
             id: object.job.clone(),
-            created: object.created,
+            place: Place {
+                created: object.created,
+                name: object.job.name.clone(),
+                uid: object.job.uid.clone(),
+                ..Place::default()
+            },
+            counted: Default::default(),
             deleted: None,
             generation: i64::MIN,
             plan: Err(String::new()),
@@ -117,7 +127,9 @@ impl Job {
     }
 
     fn start_from_stored(&mut self) {
-        self.status = self.record.stored.clone();
+        // A number that was handed out here may still be waiting with its offer, and must not come to life again.
+        let launches = self.status.launches.max(self.record.stored.launches);
+        self.status = JobStatus { launches, ..self.record.stored.clone() };
         self.plan_applied = false;
         self.unsent.clear();
         self.contacts.clear();
@@ -131,6 +143,11 @@ impl Job {
                 self.observe(*object, Source::Reply, context);
             }
             Err(WriteError::Unknown) => self.record.failed(true, context.now),
+            Err(WriteError::Refused(why)) if !self.record.is_writing_status() => {
+                if self.record.finalizer_refused(context.now) {
+                    self.complain(&format!("the finalizer cannot be changed: {why}"), false, context);
+                }
+            }
             Err(WriteError::Refused(why)) => {
                 if !self.record.is_failing() {
                     let cause = context.link.crd_problem().unwrap_or(&why);
@@ -146,7 +163,7 @@ impl Job {
     fn complain(&self, message: &str, in_status: bool, context: &mut Context) {
         let (job, message) = (self.id.clone(), text::line(message));
         context.effects.extend(in_status.then(|| Effect::Explain { job: job.clone(), message: message.clone() }));
-        let notice = Notice { warning: true, reason: "StatusUnusable".into(), message };
+        let notice = Notice { warning: true, reason: "Obstructed".into(), message };
         context.effects.push(Effect::Notify { job, notice });
     }
 
@@ -159,10 +176,12 @@ impl Job {
     pub fn end_task(&mut self, task_id: &str, outcome: Outcome, at: Moment, context: &Context) {
         self.unsent.remove(task_id);
         self.contacts.remove(task_id);
-        self.lookup.forget();
         let plan = self.plan.as_deref().ok();
         let ending = attempt::Ending { outcome, at, now: context.now, plan, config: context.config };
         attempt::end(&mut self.status, task_id, &ending);
+        if self.status.steps.iter().all(|step| step.live_task().is_none()) {
+            self.lookup.forget();
+        }
     }
 
     /// A finished job stays as it is until its spec changes, whatever a newer controller or other flags make of it.
@@ -177,8 +196,13 @@ impl Job {
 
         // The reason for a final failure by an invalid spec is kept only in the conditions.
         let final_problem = self.is_final().then(|| self.status.conditions.first()).flatten();
-        let keep = final_problem.is_some_and(|ready| ready.reason == crate::api::reason::INVALID_SPEC)
-            && self.deleted.is_none();
+        let invalid = final_problem.is_some_and(|ready| ready.reason == crate::api::reason::INVALID_SPEC);
+        // Deleting a job is no result, so it is described afresh only to say what the deletion waits for.
+        let keep = if self.deleted.is_some() {
+            !self.status.holds_something() && self.record.stored.gpus == 0
+        } else {
+            invalid
+        };
         if !self.unreadable && !keep {
             let circumstances = Circumstances {
                 generation: self.generation,

@@ -1,102 +1,158 @@
 //! Turns offers into launches: each is recorded in status first, and its offer is answered once that is stored.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::ids::{VolumeId, task_id};
-use super::io::{Call, Effect, Hidden, TaskAddress, TaskLaunch, VolumeUse};
+use super::Engine;
+use super::assignment::Planned;
+use super::fleet::Agent;
+use super::io::{Call, Effect};
 use super::job::{Context, Job};
-use super::link::Session;
 use super::market::REFUSE;
+use super::matching::is_unfenced;
 use super::outcome::Outcome;
-use super::placement::{Demand, Site, choose};
-use super::program::{self, Attempt};
-use super::resources::{Amounts, Holding, Kind, Offer, Piece};
+use super::placement::Demand;
+use super::resources::{Amounts, Holding, Offer};
+use super::round::{BETTER_AGENT, Round};
 use super::supervision::Contact;
-use super::time::{Alarm, Moment};
-use super::{Engine, references, workspace};
-use crate::api::{TaskRecord, WorkspaceState, WorkspaceStatus};
+use super::time::{Alarm, Moment, seconds};
+use super::waiting::Waiting;
+
+/// Longer than a revive can take to bring the other offers.
+const GATHERING: Duration = seconds(3);
 
 /// One agent's offers, and everything that they will be answered with. An offer can be answered only once.
 pub struct Batch {
     left: Offer,
     launches: Vec<Planned>,
     releases: Vec<Holding>,
+    made: Moment,
     /// A launch was withdrawn, so more is left over than `left` shows.
     thinned: bool,
 }
 
-struct Planned {
-    uid: String,
-    task: TaskAddress,
-    pieces: Vec<Piece>,
-    volume: Option<VolumeUse>,
-}
-
 impl Engine {
-    /// Spends the offers at hand on the queue, oldest job first. A step that does not fit holds up no other.
-    pub(super) fn place(&mut self, now: Moment) {
+    pub(super) fn place(&mut self, alarm: &mut Alarm) {
+        let now = alarm.now;
+        // Choices depend on the agents' totals, so a connection's first offers wait for the first look at them.
+        let Some(session) = self.link.session.as_ref().filter(|_| !self.offers.is_empty() && self.link.surveyed) else {
+            return;
+        };
         let mut offers: Vec<Offer> = std::mem::take(&mut self.offers).into_values().collect();
-        let Some(session) = self.link.session.as_ref().filter(|_| !offers.is_empty()) else { return };
+        let mut devices = BTreeMap::<_, BTreeSet<u32>>::new();
+        if offers.iter().any(|offer| is_unfenced(&offer.attributes)) {
+            let running = self.jobs.values().filter(|job| job.counted.0 > 0).flat_map(|job| job.status.live_tasks());
+            running.for_each(|task| devices.entry(task.agent_id.clone()).or_default().extend(&task.devices));
+        }
+        let (fleet, shares, queue, drains) = (&self.fleet, &self.shares, &self.queue, &mut self.drains);
+        let round = Round {
+            now,
+            drain_after: self.config.drain_after,
+            fleet,
+            shares,
+            queue,
+            offers: &mut offers,
+            drains,
+            devices,
+        };
+        let decisions = round.run();
+
         let mut planned: Vec<Vec<Planned>> = offers.iter().map(|_| Vec::new()).collect();
-        let mut too_large = BTreeSet::<Amounts>::new();
-        self.queue.retain(|(_, uid), waiting| {
-            let demand = &waiting.demand;
-            if too_large.contains(&demand.need) {
-                return true;
-            }
-            let Some(index) = choose(demand, &offers, &self.fleet) else {
-                too_large.extend((demand.site == Site::Anywhere).then_some(demand.need));
-                return true;
-            };
-            self.fleet.taken(&offers[index].pool(), demand.need);
-            let job = self.jobs.get_mut(uid);
-            planned[index].extend(job.and_then(|job| job.record_launch(demand, &mut offers[index], session, now)));
-            self.changed.insert(uid.clone());
-            false
-        });
+        for (place, waiting) in self.queue.values_mut().flatten() {
+            waiting.hold = decisions.holds.get(&place.uid).map(|hold| (*hold, now)).or(waiting.hold);
+        }
+        if decisions.holds.values().any(|hold| *hold == BETTER_AGENT) {
+            self.market.revive_soon();
+        }
+        for (uid, grants) in decisions.grants {
+            let launches = self.jobs.get_mut(&uid).and_then(|job| job.record_launches(grants, &offers, session, now));
+            launches.into_iter().flatten().for_each(|(offer, launch)| planned[offer].push(launch));
+            self.changed.insert(uid);
+        }
+        offers.iter().for_each(|left| self.fleet.spent(left));
+        let gathering = self.gathering();
+        self.market.want(|hidden| gathering.iter().any(|demand| demand.fits(hidden, &self.fleet)), now);
         for (mut left, launches) in offers.into_iter().zip(planned) {
             let releases = self.take_releases(&mut left, now);
-            self.batches.push(Batch { left, launches, releases, thinned: false });
+            let is_awaited = launches.is_empty()
+                && releases.is_empty()
+                && gathering.iter().any(|demand| demand.fits(&left, &self.fleet));
+            if is_awaited && !alarm.due(left.received + GATHERING) {
+                self.offers.insert(left.pool(), left);
+            } else {
+                self.batches.push(Batch { left, launches, releases, made: now, thinned: false });
+            }
         }
+    }
+
+    /// The steps of several nodes for which enough agents have room, so that only their offers are missing. Offers kept
+    /// for them belong to no step and any other may take them, which is why two such steps cannot deadlock.
+    fn gathering(&self) -> Vec<Demand> {
+        let queued = self.queue.iter().flat_map(|(namespace, line)| line.iter().map(move |entry| (namespace, entry)));
+        let gathering = queued.filter(|(namespace, (place, Waiting { demand, .. }))| {
+            let has_room = |agent: &&Agent| agent.could_run(demand) && agent.free.covers(&demand.shape);
+            let need = demand.shape.need.times(demand.width() as u64);
+            demand.width() > 1
+                && self.jobs.get(&place.uid).is_some_and(|job| job.unsent.is_empty())
+                && self.shares.refusal(namespace, Amounts::default(), need).is_none()
+                && self.fleet.agents.values().filter(has_room).count() >= demand.width()
+        });
+        gathering.map(|(_, (_, waiting))| waiting.demand.clone()).collect()
     }
 
     /// Answers every offer whose launches are all stored or withdrawn.
     pub(super) fn answer_offers(&mut self, now: Moment) {
-        for mut batch in std::mem::take(&mut self.batches) {
+        let jobs = &self.jobs;
+        for batch in &mut self.batches {
             let is_wanted = |planned: &Planned| {
-                self.jobs.get(&planned.uid).is_some_and(|job| job.unsent.contains(&planned.task.task_id))
+                jobs.get(&planned.uid).is_some_and(|job| job.unsent.contains(&planned.task.task_id))
             };
             batch.thinned |= batch.launches.extract_if(.., |planned| !is_wanted(planned)).count() > 0;
-            let ready = batch
-                .launches
-                .iter()
-                .map(|planned| self.jobs.get_mut(&planned.uid)?.launch(planned, &mut self.effects, now));
-            // Every job is asked, not only those up to the first that is not ready, so that their reads run side by side.
-            let Some(launches) = ready.collect::<Vec<_>>().into_iter().collect::<Option<Vec<_>>>() else {
-                self.batches.push(batch);
-                continue;
+        }
+        // A rank that has to wait for another job's write keeps its peers waiting too, and they their offers.
+        let (mut ready, mut held, mut stalled) = (std::mem::take(&mut self.batches), Vec::new(), BTreeSet::new());
+        loop {
+            let waits = |planned: &Planned| {
+                stalled.contains(&planned.uid) || !jobs.get(&planned.uid).is_some_and(|job| job.can_launch(planned))
             };
-            for Planned { uid, task, .. } in batch.launches {
-                if let Some(job) = self.jobs.get_mut(&uid) {
-                    job.unsent.remove(&task.task_id);
-                    job.contacts.insert(task.task_id, Contact::launched(batch.left.ids.clone(), now));
-                    job.lookup.forget();
-                }
-                self.changed.insert(uid);
+            let waiting: Vec<Batch> = ready.extract_if(.., |batch| batch.launches.iter().any(waits)).collect();
+            if waiting.is_empty() {
+                break;
             }
-            // After a release, the next offer is the proof that it worked.
-            let refuse = if batch.thinned || !batch.releases.is_empty() { Duration::ZERO } else { REFUSE };
-            let offer_ids = batch.left.ids.clone();
-            self.effects.push(Effect::Call(Call::Answer { offer_ids, launches, releases: batch.releases, refuse }));
-            if !refuse.is_zero() {
-                // Steps that joined the queue while this offer was held have not seen it.
-                let usable = |offer: &Offer| self.queue.values().any(|waiting| waiting.demand.fits(offer, &self.fleet));
-                let missed = batch.left.pieces.iter().any(|piece| piece.amount > 0) && usable(&batch.left);
-                self.market.refuse(batch.left, now);
-                if missed {
-                    self.market.want(|_| true, now);
-                }
+            stalled.extend(
+                waiting
+                    .iter()
+                    .flat_map(|batch| &batch.launches)
+                    .filter(|planned| planned.has_peers)
+                    .map(|planned| planned.uid.clone()),
+            );
+            held.extend(waiting);
+        }
+        self.batches = held;
+        ready.into_iter().for_each(|batch| self.answer(batch, now));
+    }
+
+    fn answer(&mut self, batch: Batch, now: Moment) {
+        let Batch { left, launches, releases, made, thinned } = batch;
+        let launches = launches.into_iter().filter_map(|planned| {
+            let job = self.jobs.get_mut(&planned.uid)?;
+            job.unsent.remove(&planned.task.task_id);
+            job.contacts.insert(planned.task.task_id.clone(), Contact::launched(left.ids.clone(), now));
+            self.changed.insert(planned.uid.clone());
+            job.launch(planned)
+        });
+        let launches = launches.collect();
+        // After a release, the next offer is the proof that it worked.
+        let refuse = if thinned || !releases.is_empty() { Duration::ZERO } else { REFUSE };
+        self.effects.push(Effect::Call(Call::Answer { offer_ids: left.ids.clone(), launches, releases, refuse }));
+        if !refuse.is_zero() {
+            // Steps that joined the queue while this offer was held have not seen it.
+            let mut queued =
+                self.queue.values().flat_map(BTreeMap::values).take(if made < now { usize::MAX } else { 0 });
+            let missed = queued.any(|waiting| waiting.since > made && waiting.demand.fits(&left, &self.fleet));
+            self.market.refuse(left, now);
+            if missed {
+                self.market.revive_soon();
             }
         }
     }
@@ -134,89 +190,5 @@ impl Job {
         if self.unsent.contains(task_id) {
             self.end_task(task_id, Outcome::never_launched(), context.now, context);
         }
-    }
-
-    fn record_launch(&mut self, demand: &Demand, offer: &mut Offer, session: &Session, now: Moment) -> Option<Planned> {
-        let (_, plan) = self.current()?;
-        let prepares = workspace::folder_to_prepare(&plan, &self.status).is_some();
-        self.status.launches = self.status.launches.checked_add(1)?;
-        let volume = match (&demand.site, demand.volume_in(offer)) {
-            (_, Some(holding)) => Some(VolumeUse::Existing(holding.clone())),
-            (Site::NewVolume { size, .. }, None) => {
-                let disk = offer.disk_for_volume(*size).and_then(|index| offer.pieces.get_mut(index))?;
-                disk.amount -= size;
-                let id = VolumeId {
-                    installation: session.installation.clone(),
-                    namespace: self.id.namespace.clone(),
-                    uid: self.id.uid.clone(),
-                    launch: self.status.launches,
-                };
-                Some(VolumeUse::New(id, Piece { amount: *size, ..disk.clone() }))
-            }
-            _ => None,
-        };
-        if let Some(workspace) = &plan.workspace {
-            let id = volume.as_ref().map(|(VolumeUse::Existing(Holding { id, .. }) | VolumeUse::New(id, _))| id);
-            let state = self.status.workspace_state().filter(|state| *state == WorkspaceState::Ready);
-            self.status.workspace = Some(WorkspaceStatus {
-                state: state.unwrap_or(WorkspaceState::Creating),
-                path: workspace::path(workspace, self.status.run),
-                volume_id: id.map(VolumeId::to_string),
-                host: id.map(|_| offer.host.clone()),
-                agent_id: id.map(|_| offer.agent_id.clone()),
-            });
-        }
-        let id = task_id(&self.id.uid, &plan.name, self.status.launches);
-        let (step, _) = self.current()?;
-        step.attempts = step.attempts.saturating_add(u32::from(!prepares));
-        (step.exit_code, step.log_tail) = (None, None);
-        step.tasks = vec![TaskRecord {
-            id: id.clone(),
-            step: plan.name.clone(),
-            attempt: if prepares { 0 } else { step.attempts },
-            host: offer.host.clone(),
-            agent_id: offer.agent_id.clone(),
-            agent_address: offer.address.clone(),
-            framework_id: session.framework_id.clone(),
-            cpu_millis: demand.need[Kind::Cpu],
-            memory_mib: demand.need[Kind::Memory] / 1000,
-            gpus: (demand.need[Kind::Gpu] / 1000).try_into().unwrap_or(u32::MAX),
-            launch_time: Some(now.stamp()),
-            ..TaskRecord::default()
-        }];
-        self.unsent.insert(id.clone());
-        // The step may have waited for days since its Secrets were last read.
-        if !references::wanted(&plan).is_empty() {
-            self.lookup.forget();
-        }
-        let task = TaskAddress { task_id: id, agent_id: offer.agent_id.clone() };
-        Some(Planned { uid: self.id.uid.clone(), task, pieces: offer.take(demand.need), volume })
-    }
-
-    /// `None` until the launch is stored and its inputs are read.
-    fn launch(&mut self, planned: &Planned, effects: &mut Vec<Effect>, now: Moment) -> Option<TaskLaunch> {
-        let (_, plan) = self.current()?;
-        let inputs = self.lookup.inputs(&self.id, &plan, effects, &mut Alarm::new(now))?;
-        let task = self.record.stored.live_task(&planned.task.task_id)?;
-        let program = match &plan.workspace {
-            Some(super::spec::WorkspacePlan::Shared(folder)) if task.prepares_workspace() => {
-                program::prepare_workspace(&plan, folder)
-            }
-            _ => {
-                let given = Amounts::of(&planned.pieces);
-                program::build(
-                    &plan,
-                    inputs,
-                    &Attempt { job: self.id.clone(), number: task.attempt, run: self.status.run, given },
-                )
-            }
-        };
-        Some(TaskLaunch {
-            task: planned.task.clone(),
-            name: format!("{}/{}/{}", self.id.namespace, self.id.name, plan.name),
-            pieces: planned.pieces.clone(),
-            volume: planned.volume.clone(),
-            program: Hidden(program),
-        })
     }
 }

@@ -1,15 +1,16 @@
 //! Moves a job through its steps. Running it again without a new input or a passed deadline changes nothing.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::attempt::{self, fail};
 use super::job::{Context, Job};
 use super::outcome::{Outcome, Verdict, as_stopped};
-use super::placement::Demand;
 use super::spec::{Plan, StepPlan};
 use super::time::{Alarm, Moment, seconds};
-use super::{edits, workspace};
-use crate::api::{JobPhase, JobStatus, OnUnreachable, StepPhase, TaskState, When, WorkspaceState, reason};
+use super::waiting::Waiting;
+use super::{array, edits, workspace};
+use crate::api::{JobPhase, JobStatus, OnUnreachable, StepPhase, TaskRecord, TaskState, When, WorkspaceState, reason};
 
 /// A new leader first lets offers arrive, so that its own absence does not time a step out.
 const SETTLING: Duration = seconds(5);
@@ -18,7 +19,7 @@ const FATAL: [&str; 2] = [reason::DEADLINE_EXCEEDED, reason::WORKSPACE_LOST];
 
 impl Job {
     /// Returns what the job is waiting to be offered, if anything.
-    pub fn progress(&mut self, context: &mut Context, alarm: &mut Alarm) -> Option<Demand> {
+    pub fn progress(&mut self, context: &mut Context, alarm: &mut Alarm) -> Option<Waiting> {
         if self.unreadable {
             return None;
         }
@@ -30,7 +31,7 @@ impl Job {
         let expired = active.is_some_and(|plan| self.is_expired(plan, alarm));
         self.stop_tasks(active, expired, alarm);
         self.withdraw_launches(context);
-        self.give_up_on_unreachable(context, alarm);
+        self.give_up_on_unreachable(expired, context, alarm);
         workspace::tend(self, context, alarm);
         let demand = self.advance(active?, expired, context, alarm);
         self.describe_running_step(context);
@@ -65,8 +66,7 @@ impl Job {
         ];
         let for_all = for_all.into_iter().find_map(|(applies, why)| applies.then_some(why));
         for task in self.status.live_tasks_mut().filter(|task| task.stop_reason.is_none()) {
-            let step = plan.and_then(|plan| plan.steps.iter().find(|step| step.name == task.step));
-            let limit = step.and_then(|step| step.timeout).zip(task.start_time.as_ref());
+            let limit = task.timeout_seconds.map(seconds).zip(task.start_time.as_ref());
             let late = limit.is_some_and(|(timeout, start)| alarm.due(Moment::after(start) + timeout));
             task.stop_reason = for_all.or(late.then_some(reason::TIMEOUT)).map(Into::into);
         }
@@ -75,11 +75,11 @@ impl Job {
     /// An offer is not kept waiting for a launch that is no longer wanted, or whose record cannot be stored.
     fn withdraw_launches(&mut self, context: &Context) {
         let blocked = self.record.is_failing() || self.plan.is_err() || !context.link.can_launch();
-        for task_id in self.unsent.clone() {
-            let attached = self.status.steps.iter().filter_map(|step| step.live_task()).find(|task| task.id == task_id);
-            if blocked || attached.is_none_or(|task| task.stop_reason.is_some()) {
-                self.end_task(&task_id, Outcome::never_launched(), context.now, context);
-            }
+        let attached = self.status.steps.iter().flat_map(|step| &step.tasks).filter(|task| task.stop_reason.is_none());
+        let wanted: BTreeSet<&String> =
+            attached.map(|task| &task.id).filter(|id| !blocked && self.unsent.contains(*id)).collect();
+        for task_id in self.unsent.iter().filter(|id| !wanted.contains(id)).cloned().collect::<Vec<_>>() {
+            self.end_task(&task_id, Outcome::never_launched(), context.now, context);
         }
     }
 
@@ -88,12 +88,11 @@ impl Job {
         steps.any(|plan| plan.name == step && plan.retries.on_unreachable == Some(OnUnreachable::Relaunch))
     }
 
-    fn give_up_on_unreachable(&mut self, context: &Context, alarm: &mut Alarm) {
+    fn give_up_on_unreachable(&mut self, expired: bool, context: &Context, alarm: &mut Alarm) {
         let overdue = self.status.live_tasks().filter(|task| {
             // The agent may have come back while no master or no leader was there to hear of it.
             let confirmed = self.contacts.get(&task.id).is_some_and(|contact| contact.heard);
-            let nothing_follows =
-                self.deleted.is_some() || task.stop_reason.as_deref() == Some(reason::DEADLINE_EXCEEDED);
+            let nothing_follows = self.deleted.is_some() || expired;
             let since = task.unreachable_time.as_ref().filter(|_| confirmed);
             (nothing_follows || self.relaunches_unreachable(&task.step))
                 && since.is_some_and(|since| alarm.due(Moment::after(since) + context.config.unreachable_grace))
@@ -105,13 +104,27 @@ impl Job {
         }
     }
 
-    fn advance(&mut self, plan: &Plan, expired: bool, context: &mut Context, alarm: &mut Alarm) -> Option<Demand> {
+    fn advance(&mut self, plan: &Plan, expired: bool, context: &mut Context, alarm: &mut Alarm) -> Option<Waiting> {
         loop {
             skip_unmet(&mut self.status, plan);
             let lost = self.status.workspace_state() == Some(WorkspaceState::Lost);
-            let (step, step_plan) = self.current().filter(|(step, _)| step.live_task().is_none())?;
+            let (_, step_plan) = self.current()?;
             let name = &step_plan.name;
-            if lost {
+            let last_failure = self.status.past_attempts.iter().rfind(|task| task.step == *name).cloned();
+            let (step, _) = self.current()?;
+            let (busy, mut count) = (step.live_task().is_some(), 1);
+            if let Some(array) = &step_plan.array {
+                count = array::advance(step, array, last_failure.as_ref(), alarm);
+            }
+            if step.is_finished() {
+                self.lookup.forget();
+            } else if busy {
+                // Reading the references also serves launches that are recorded and wait for them.
+                let needed = !self.unsent.is_empty() || step_plan.array.is_some() && count > 0;
+                let readable = needed && self.lookup.inputs(&self.id, &step_plan, context.effects, alarm).is_some();
+                let open = step_plan.array.is_some() && readable && !(lost || expired || plan.suspend);
+                return self.join_queue(plan, count, context).filter(|_| open);
+            } else if lost {
                 let message = format!("{name} cannot run: Mesos says that the workspace's agent is gone for good");
                 fail(step, reason::WORKSPACE_LOST, &message, context.now);
             } else if expired {
@@ -127,7 +140,7 @@ impl Job {
                 step.queued_time = step.queued_time.take().filter(|queued| Moment::from(queued) > context.now);
                 return None;
             } else {
-                let demand = self.wait_in_queue(plan, &step_plan, context, alarm);
+                let demand = self.wait_in_queue(plan, &step_plan, count, context, alarm);
                 if self.status.steps.iter().any(|step| step.name == *name && !step.is_finished()) {
                     return demand;
                 }
@@ -139,20 +152,19 @@ impl Job {
         &mut self,
         plan: &Plan,
         step_plan: &StepPlan,
+        count: u32,
         context: &mut Context,
         alarm: &mut Alarm,
-    ) -> Option<Demand> {
+    ) -> Option<Waiting> {
         let (step, _) = self.current()?;
         if step.phase == StepPhase::Waiting || step.has_reason(&[reason::SUSPENDED]) {
             attempt::queue(step);
         }
         let backing_off = step.queued_time.as_ref().is_some_and(|queued| !alarm.due(queued.into()));
-        if backing_off || !self.status.detached_tasks.is_empty() {
+        if backing_off || count == 0 || !self.status.detached_tasks.is_empty() {
             return None;
         }
         let readable = self.lookup.inputs(&self.id, step_plan, context.effects, alarm).is_some();
-        let demand = workspace::demand(self, plan);
-        let writable = !self.record.is_failing();
         let (step, _) = self.current().filter(|_| readable)?;
         let queued = Moment::after(step.queued_time.get_or_insert(context.now.stamp()));
         match context.link.obstacle(context.now) {
@@ -160,7 +172,9 @@ impl Job {
                 attempt::set(step, StepPhase::Pending, why, &format!("{} waits: {detail}", step.name))
             }
             None if step.has_reason(&[reason::MISSING_REFERENCE]) => attempt::queue(step),
-            None if context.link.can_launch() && step.has_reason(&[reason::NO_MASTER, reason::CRD_OUTDATED]) => {
+            None if context.link.can_launch()
+                && step.has_reason(&[reason::NO_MASTER, reason::CRD_OUTDATED, reason::QUOTAS_UNKNOWN]) =>
+            {
                 attempt::queue(step)
             }
             None => {}
@@ -174,13 +188,28 @@ impl Job {
             self.lookup.forget();
             return None;
         }
-        demand.filter(|_| writable && context.link.can_launch())
+        self.join_queue(plan, count, context)
+    }
+
+    fn join_queue(&mut self, plan: &Plan, count: u32, context: &Context) -> Option<Waiting> {
+        let (demand, sets_up) = workspace::demand(self, plan)?;
+        let able = !self.record.is_failing() && context.link.can_launch() && self.status.detached_tasks.is_empty();
+        let (step, _) = self.current()?;
+        let (busy, queued) = (step.live_task().is_some(), step.queued_time.as_ref().map_or(context.now, Moment::from));
+        // One task sets up the workspace, and the others follow when it is there.
+        let count = if sets_up { u32::from(!busy) } else { count };
+        (able && count > 0).then(|| Waiting::new(demand, count, busy, queued, context.now))
     }
 
     fn describe_running_step(&mut self, context: &Context) {
         let Some((step, plan)) = self.current() else { return };
-        let Some(task) = step.live_task() else { return };
-        let place = format!("{} on {}", plan.name, task.host);
+        // The task that most needs telling of speaks for the step.
+        let live = || step.tasks.iter().filter(|task| task.is_live());
+        let rank = |task: &&TaskRecord| {
+            (task.state != TaskState::Unreachable, task.stop_reason.is_none(), task.start_time.is_none())
+        };
+        let Some(task) = live().min_by_key(rank) else { return };
+        let place = format!("{} on {}", attempt::title(task), task.host);
         let phase = if task.start_time.is_some() && !task.prepares_workspace() {
             StepPhase::Running
         } else {
@@ -201,6 +230,12 @@ impl Job {
                 (reason::UNREACHABLE, format!("{place} is unreachable and {doubt}; {next}"))
             }
             (_, Some(why)) => (reason::STOPPING, format!("{place} is being stopped ({why})")),
+            _ if step.array_size.is_some() && task.index.is_some() => {
+                (reason::RUNNING, format!("{}, {} under way", array::tally(step), live().count()))
+            }
+            _ if phase == StepPhase::Running && plan.nodes.is_some() => {
+                (reason::RUNNING, format!("{} is running on {} nodes", plan.name, live().count()))
+            }
             _ if phase == StepPhase::Running => (reason::RUNNING, format!("{place} is running")),
             _ => (reason::STARTING, format!("{place} is starting")),
         };

@@ -11,6 +11,10 @@ const BRIEF_OUTAGE: Duration = seconds(3);
 pub struct Link {
     pub session: Option<Session>,
     pub started: Moment,
+    /// Whether listing the agents has been tried since the engine started.
+    pub surveyed: bool,
+    /// Nothing is launched before the quotas are known.
+    pub quota_problem: Option<String>,
     /// When to start telling of it, and what.
     outage: Option<(Moment, String)>,
     crd_problem: Option<String>,
@@ -24,7 +28,14 @@ pub struct Session {
 impl Link {
     pub fn new(now: Moment) -> Self {
         let outage = Some((now + 3 * BRIEF_OUTAGE, "still connecting".into()));
-        Self { session: None, started: now, outage, crd_problem: None }
+        Self {
+            session: None,
+            started: now,
+            surveyed: false,
+            quota_problem: Some(String::new()),
+            outage,
+            crd_problem: None,
+        }
     }
 
     pub fn connect(&mut self, session: Session) {
@@ -67,10 +78,13 @@ impl Link {
     /// The reason and the explanation that every waiting step shares.
     pub fn obstacle(&self, now: Moment) -> Option<(&'static str, String)> {
         let outdated = self.crd_problem.clone().map(|problem| (reason::CRD_OUTDATED, problem));
-        outdated.or(self.outage(now).map(|why| (reason::NO_MASTER, format!("no Mesos master can be reached: {why}"))))
+        let quotas = self.quota_problem.as_ref().filter(|why| !why.is_empty());
+        outdated
+            .or(quotas.map(|why| (reason::QUOTAS_UNKNOWN, format!("GpuQuotas cannot be listed: {why}"))))
+            .or(self.outage(now).map(|why| (reason::NO_MASTER, format!("no Mesos master can be reached: {why}"))))
     }
 
     pub fn can_launch(&self) -> bool {
-        self.session.is_some() && self.crd_problem.is_none()
+        self.session.is_some() && self.crd_problem.is_none() && self.quota_problem.is_none()
     }
 }

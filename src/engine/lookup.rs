@@ -57,6 +57,10 @@ impl Lookup {
                 effects.push(Effect::ReadReferences { job: job.clone(), request: self.request, wanted });
             }
         }
+        self.ready()
+    }
+
+    pub fn ready(&self) -> Option<&Inputs> {
         match &self.state {
             State::Read(inputs) => Some(inputs),
             _ => None,

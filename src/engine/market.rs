@@ -12,6 +12,7 @@ const REVIVE_GAP: Duration = seconds(1);
 /// A trickle of jobs would otherwise cost a suppress and a revive each.
 const LINGER: Duration = seconds(2);
 const FIRST_REPEAT: Duration = seconds(2);
+const SILENCE: Duration = seconds(20);
 const MAX_REPEAT: Duration = seconds(60);
 
 /// Lives as long as one connection.
@@ -23,6 +24,7 @@ pub struct Market {
     last_revive: Option<Moment>,
     /// Revives since the last offer. One may have been lost.
     unanswered: u32,
+    last_offer: Moment,
     idle_since: Option<Moment>,
 }
 
@@ -35,11 +37,13 @@ impl Market {
             revive_wanted: true,
             last_revive: None,
             unanswered: 0,
+            last_offer: Moment::default(),
             idle_since: None,
         }
     }
 
-    pub fn offered(&mut self, pool: &Pool) {
+    pub fn offered(&mut self, pool: &Pool, now: Moment) {
+        self.last_offer = now;
         self.refused.remove(pool);
         self.unanswered = 0;
     }
@@ -48,10 +52,17 @@ impl Market {
         self.refused.insert(left.pool(), (left, now + REFUSE));
     }
 
+    fn withheld(&self, now: Moment) -> impl Iterator<Item = &Offer> {
+        self.refused.values().filter(move |(_, until)| *until > now).map(|(offer, _)| offer)
+    }
+
+    pub fn revive_soon(&mut self) {
+        self.revive_wanted = true;
+    }
+
     /// Revives only if a filter is hiding something that a new demand could use.
     pub fn want(&mut self, usable: impl Fn(&Offer) -> bool, now: Moment) {
-        self.revive_wanted =
-            self.revive_wanted || self.refused.values().any(|(offer, until)| *until > now && usable(offer));
+        self.revive_wanted = self.revive_wanted || self.withheld(now).any(usable);
     }
 
     pub fn next_call(&mut self, needs_offers: bool, alarm: &mut Alarm) -> Option<Call> {
@@ -66,7 +77,9 @@ impl Market {
         self.idle_since = None;
         let gap = match self.unanswered {
             _ if self.suppressed || self.revive_wanted => REVIVE_GAP,
-            0 => return None,
+            // The offer that seemed to answer a revive may have been on its way from before the suppress.
+            0 if !alarm.due(self.last_offer + SILENCE) => return None,
+            0 => REVIVE_GAP,
             count => doubled(FIRST_REPEAT, count - 1, MAX_REPEAT),
         };
         if self.last_revive.is_some_and(|last| !alarm.due(last + gap)) {

@@ -4,10 +4,13 @@
 //! calls that again by [`Engine::next_deadline`] at the latest. All that must outlive a crash is in the jobs' status.
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
+mod array;
+mod assignment;
 mod attempt;
 pub mod config;
+mod diagnosis;
 mod edits;
-mod fleet;
+pub mod fleet;
 pub mod ids;
 pub mod io;
 mod job;
@@ -16,6 +19,7 @@ mod lifecycle;
 mod link;
 mod lookup;
 mod market;
+pub mod matching;
 mod notices;
 mod outcome;
 mod placement;
@@ -24,6 +28,9 @@ mod record;
 mod recovery;
 mod references;
 pub mod resources;
+mod retry;
+mod round;
+mod shares;
 pub mod spec;
 mod summary;
 mod supervision;
@@ -54,7 +61,9 @@ pub struct Engine {
     wakeups: BTreeSet<(Moment, String)>,
     next_deadline: Option<Moment>,
     outage_shown: bool,
-    queue: BTreeMap<waiting::Place, waiting::Waiting>,
+    queue: waiting::Queue,
+    shares: shares::Shares,
+    drains: round::Drains,
     offers: BTreeMap<Pool, Offer>,
     batches: Vec<launch::Batch>,
     market: Market,
@@ -83,6 +92,8 @@ impl Engine {
             next_deadline: None,
             outage_shown: false,
             queue: BTreeMap::new(),
+            shares: Default::default(),
+            drains: BTreeMap::new(),
             offers: BTreeMap::new(),
             batches: Vec::new(),
             market: Market::new(),
@@ -108,6 +119,14 @@ impl Engine {
                 self.listed = true;
             }
             Input::Written { uid, result } => self.with_job(&uid, now, |job, context| job.written(result, context)),
+            Input::Quotas(quotas) => {
+                if std::mem::replace(&mut self.link.quota_problem, quotas.as_ref().err().cloned())
+                    != self.link.quota_problem
+                {
+                    self.change_all();
+                }
+                self.shares.set_quotas(quotas.unwrap_or_default());
+            }
             Input::CrdChecked { missing_fields } => {
                 if self.link.check_crd(&missing_fields) {
                     self.change_all();
@@ -150,7 +169,7 @@ impl Engine {
         if self.listed {
             // Jobs first say what they want, then get offers, and only then write: one write covers both.
             self.changed.clone().iter().for_each(|uid| self.visit(uid, now, None));
-            self.place(now);
+            self.place(&mut alarm);
             self.answer_offers(now);
             let mut queries = Vec::new();
             std::mem::take(&mut self.changed).iter().for_each(|uid| self.visit(uid, now, Some(&mut queries)));
@@ -158,6 +177,7 @@ impl Engine {
         }
         if self.listed && self.link.session.is_some() {
             self.hunt_strays(&mut alarm);
+            self.report_quotas(&mut alarm);
             self.survey_agents(&mut alarm);
             let needs_offers = self.sweep.needs_offers(&mut alarm) || !self.queue.is_empty();
             self.effects.extend(self.market.next_call(needs_offers, &mut alarm).map(Effect::Call));
@@ -197,7 +217,7 @@ impl Engine {
         let Some(job) = self.jobs.get_mut(uid) else { return };
         let mut context = Context { now, config: &self.config, link: &self.link, effects: &mut self.effects };
         let mut alarm = Alarm::new(now);
-        let demand = job.progress(&mut context, &mut alarm);
+        let waiting = job.progress(&mut context, &mut alarm);
         if let Some(queries) = queries {
             job.supervise(&mut context, &mut alarm, queries);
             job.flush(&mut context, &mut alarm);
@@ -206,7 +226,14 @@ impl Engine {
             }
             self.wakeups.extend(alarm.next.map(|at| (at, uid.into())));
         }
-        let place = (job.created, uid.to_owned());
+        let held = job
+            .status
+            .live_tasks()
+            .fold((0, Default::default()), |(count, sum), task| (count + 1, shares::amounts_of(task).plus(sum)));
+        self.shares.recount(&job.id.namespace, std::mem::replace(&mut job.counted, held), held);
+        let priority = std::cmp::Reverse(job.plan.as_ref().map_or(0, |plan| plan.priority));
+        let (namespace, place) = (job.id.namespace.clone(), waiting::Place { priority, ..job.place.clone() });
+        let last_place = std::mem::replace(&mut job.place, place.clone());
         if [&job.status, &job.record.stored]
             .iter()
             .any(|status| status.workspace_state() != Some(WorkspaceState::Releasing))
@@ -216,7 +243,10 @@ impl Engine {
             self.market.want(|offer| offer.holdings.iter().any(|holding| holding.id.uid == uid), now);
             self.survey.want(now);
         }
-        self.enqueue(place, demand, now);
+        let before = self.dequeue(&namespace, &last_place);
+        if let Some(waiting) = waiting {
+            self.enqueue(namespace, place, waiting, before, now);
+        }
     }
 
     fn see(&mut self, object: JobObject, now: Moment) {
@@ -232,7 +262,8 @@ impl Engine {
     /// A job can vanish while it holds something: before its finalizer is set, or when that is removed by force.
     fn remove(&mut self, uid: &str, now: Moment) {
         let Some(job) = self.jobs.remove(uid) else { return };
-        self.queue.remove(&(job.created, uid.into()));
+        self.dequeue(&job.id.namespace, &job.place);
+        self.shares.recount(&job.id.namespace, job.counted, Default::default());
         self.sweep.releasing.remove(uid);
         for task in job.status.live_tasks().filter(|task| !job.unsent.contains(&task.id)) {
             self.recovery.add_stray(&task.id, &task.agent_id);
@@ -248,8 +279,8 @@ impl Engine {
     }
 
     fn offered(&mut self, offer: Offer, now: Moment) {
-        self.market.offered(&offer.pool());
-        offer.holdings.iter().for_each(|holding| self.check_owner(&holding.id, now));
+        self.market.offered(&offer.pool(), now);
+        offer.holdings.iter().for_each(|holding| self.sight_volume(&holding.id, &offer.agent_id, now));
         self.confirm_by_offer(&offer, now);
         let pool = offer.pool();
         let merged = match self.offers.remove(&pool) {
@@ -257,7 +288,7 @@ impl Engine {
                 earlier.merge(offer);
                 earlier
             }
-            None => offer,
+            None => Offer { received: now, ..offer },
         };
         self.fleet.offered(&merged, now);
         self.offers.insert(pool, merged);

@@ -11,8 +11,9 @@ const HARMLESS: [&str; 5] =
 pub fn between(before: &JobStatus, after: &JobStatus) -> Vec<Notice> {
     let mut notices = Vec::new();
     for (index, step) in after.steps.iter().enumerate() {
-        let unchanged =
-            before.steps.get(index).is_some_and(|old| old.reason == step.reason && old.attempts == step.attempts);
+        let unchanged = before.steps.get(index).is_some_and(|old| {
+            old.reason == step.reason && (old.attempts == step.attempts || step.array_size.is_some())
+        });
         let (Some(reason), Some(message)) = (&step.reason, &step.message) else { continue };
         if !unchanged && step.phase != StepPhase::Skipped && !step.has_reason(&UNREMARKABLE) {
             notices.push(Notice {

@@ -163,6 +163,14 @@ fn lacks_isolator(message: &str) -> bool {
 
 fn launch_failure(message: &str, said: impl Fn(&str) -> String) -> Outcome {
     let lower = message.to_lowercase();
+    // Mesos quotes the part of the Secret that it could not parse.
+    if lower.contains("docker config") {
+        return Outcome::new(
+            Verdict::Own,
+            reason::IMAGE_PULL_FAILED,
+            "has an imagePullSecret that is not a valid Docker config",
+        );
+    }
     let (reason, what) = if lower.contains("failed to fetch all uris") {
         (reason::FETCH_FAILED, "could not download what fetch names")
     } else if ["image", "manifest", "blob", "curl", "unexpected http response", "docker", "auth"]

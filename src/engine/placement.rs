@@ -1,13 +1,29 @@
-//! Chooses an offer for a step. Pure functions over integers.
+//! What a step asks of an agent, and whether an offer has it. Pure functions over integers.
+
+use std::sync::Arc;
+use std::time::Duration;
 
 use super::fleet::Fleet;
 use super::ids::VolumeId;
-use super::resources::{Amounts, Holding, Kind, Offer};
+use super::matching::Rule;
+use super::resources::{Amounts, Custom, Holding, Kind, Offer, PORTS};
+
+/// What one task needs of its agent.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Shape {
+    pub need: Amounts,
+    pub custom: Custom,
+    pub rules: Arc<Vec<Rule>>,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Demand {
-    pub need: Amounts,
+    pub shape: Shape,
     pub site: Site,
+    /// That many tasks at once, on different agents.
+    pub nodes: Option<u32>,
+    /// The longest that a task can hold its agent, if there is a limit.
+    pub lasts: Option<Duration>,
     /// The agent on which the step last failed.
     pub avoid: Option<String>,
 }
@@ -15,16 +31,20 @@ pub struct Demand {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Site {
     Anywhere,
-    /// The agent will run every step of the job, so its totals must cover `envelope`.
+    /// The agent will run every step of the job, so it must suit `envelope`.
     NewVolume {
         uid: String,
         size: u64,
-        envelope: Amounts,
+        envelope: Shape,
     },
     Volume(VolumeId),
 }
 
 impl Demand {
+    pub fn width(&self) -> usize {
+        self.nodes.unwrap_or(1) as usize
+    }
+
     /// The job's volume, if it is in the offer. One left by a launch that never started is used rather than doubled.
     pub fn volume_in<'a>(&self, offer: &'a Offer) -> Option<&'a Holding> {
         offer.holdings.iter().filter(|holding| holding.is_volume).find(|holding| match &self.site {
@@ -35,33 +55,40 @@ impl Demand {
     }
 
     pub fn fits(&self, offer: &Offer, fleet: &Fleet) -> bool {
-        let offered = offer.amounts();
-        offered.covers(self.need)
+        let (Shape { need, custom, rules }, offered) = (&self.shape, offer.amounts());
+        offered.covers(*need)
+            && custom.iter().all(|(name, amount)| offer.usable(name, *amount) >= *amount)
+            && rules.iter().all(|rule| rule.holds(&offer.attributes))
+            && (self.nodes.is_none() || offer.usable(PORTS, 1000) > 0)
             && match &self.site {
                 Site::Anywhere => true,
                 Site::Volume(_) => self.volume_in(offer).is_some(),
-                Site::NewVolume { size, envelope, .. } => {
-                    let total = fleet.total(&offer.pool());
-                    let room = offer.disk_for_volume(*size).is_some()
-                        && offered.covers(with_disk(self.need, *size))
-                        && total.covers(with_disk(*envelope, *size));
-                    room || self.volume_in(offer).is_some() && total.covers(*envelope)
-                }
+                Site::NewVolume { size, envelope, .. } => fleet.agent(offer).is_some_and(|agent| {
+                    let room = offer.disk_for_volume(*size).is_some() && offered.covers(with_disk(*need, *size));
+                    room && agent.could_run(self) || self.volume_in(offer).is_some() && agent.suits(envelope)
+                }),
             }
+    }
+
+    /// What an agent must have in all.
+    pub fn whole(&self) -> Shape {
+        match &self.site {
+            Site::NewVolume { size, envelope, .. } => {
+                Shape { need: with_disk(envelope.need, *size), ..envelope.clone() }
+            }
+            _ => self.shape.clone(),
+        }
+    }
+
+    /// What an agent must have free.
+    pub fn at_once(&self) -> Shape {
+        match &self.site {
+            Site::NewVolume { size, .. } => Shape { need: with_disk(self.shape.need, *size), ..self.shape.clone() },
+            _ => self.shape.clone(),
+        }
     }
 }
 
-pub fn with_disk(amounts: Amounts, more: u64) -> Amounts {
+fn with_disk(amounts: Amounts, more: u64) -> Amounts {
     amounts.with(Kind::Disk, amounts[Kind::Disk].saturating_add(more))
-}
-
-/// Prefers, in this order: the job's own volume, an agent where the step has not just failed, and the fewest free
-/// GPUs, which packs GPU steps and sends the others to agents without any.
-pub fn choose(demand: &Demand, offers: &[Offer], fleet: &Fleet) -> Option<usize> {
-    let fitting = offers.iter().enumerate().filter(|(_, offer)| demand.fits(offer, fleet));
-    let rank = |offer: &Offer| {
-        let avoided = demand.avoid.as_ref() == Some(&offer.agent_id);
-        (demand.volume_in(offer).is_none(), avoided, offer.amounts()[Kind::Gpu], fleet.total(&offer.pool())[Kind::Gpu])
-    };
-    fitting.min_by_key(|(_, offer)| rank(offer)).map(|(index, _)| index)
 }

@@ -5,10 +5,12 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use super::io::{JobRef, Program};
 use super::references::Inputs;
 use super::resources::{Amounts, Kind};
-use super::spec::paths::{SANDBOX_NAMES, WORKSPACE_MOUNT};
+use super::spec::paths::{LINKED_MOUNTS, SANDBOX_NAMES, WORKSPACE_MOUNT};
 use super::spec::{Action, StepPlan, WorkspacePlan};
 use crate::api::Volume;
 
+/// A name in the working directory that no other task uses.
+const SCRATCH: &str = "\".gpujob-$MESOS_EXECUTOR_ID\"";
 const SUPERVISOR: &str = include_str!("supervisor.sh");
 /// Linux's limit on one argument, in which the executor passes on the command and, twice, the environment.
 const ARGUMENT_LIMIT: usize = 128 * 1024;
@@ -18,6 +20,9 @@ const IMAGE_RESERVE: usize = 20 * 1024;
 /// The JSON around one variable.
 const VARIABLE_OVERHEAD: usize = 38;
 
+const DOWNLOAD_OVERHEAD: usize = 80;
+const HOST_NAME: usize = 64;
+
 /// The facts of one launch.
 #[derive(Clone, Debug, Default)]
 pub struct Attempt {
@@ -25,6 +30,7 @@ pub struct Attempt {
     pub number: u32,
     pub run: u32,
     pub given: Amounts,
+    pub variables: Vec<(String, String)>,
 }
 
 pub fn run_folder(run: u32) -> String {
@@ -45,7 +51,9 @@ pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
         ]
         .map(|(name, value)| (format!("GPUJOB_{name}"), value)),
     );
+    environment.extend(attempt.variables.iter().cloned());
     let mut mounts = step.volumes.clone();
+    linked_mounts(step).for_each(|(index, _)| mounts[index].mount_path = format!("{LINKED_MOUNTS}/{index}"));
     if let (Some(WorkspacePlan::Shared(folder)), Some(_)) = (&step.workspace, &step.image) {
         mounts.push(Volume { host_path: folder.clone(), mount_path: WORKSPACE_MOUNT.into(), read_only: None });
     }
@@ -71,13 +79,19 @@ pub fn prepare_workspace(step: &StepPlan, folder: &str) -> Program {
 
 /// Without `-p`, so that an agent that lacks the shared mount fails rather than writing to its own disk.
 fn make_shared_folder(folder: &str) -> String {
-    format!("[ -d {0} ] || mkdir {0} || [ -d {0} ]", quote(folder))
+    format!("[ -d {0} ] || mkdir -m 750 {0} || [ -d {0} ]", quote(folder))
 }
 
 pub fn check_size(step: &StepPlan, inputs: &Inputs) -> Result<(), String> {
     let (argv, environment) = command(step, inputs, u32::MAX);
     let variables = environment.iter().map(|(name, value)| 2 * (name.len() + json_size(value) + VARIABLE_OVERHEAD));
     let size: usize = argv.iter().map(|argument| json_size(argument) + 3).chain(variables).sum();
+    let downloads = step
+        .fetch
+        .iter()
+        .map(|fetch| json_size(&fetch.uri) + fetch.output_file.as_deref().map_or(0, json_size) + DOWNLOAD_OVERHEAD);
+    let value = step.array.iter().flat_map(|array| &array.values).map(|value| json_size(value)).max().unwrap_or(0);
+    let size = size + downloads.sum::<usize>() + 2 * (value + step.nodes.unwrap_or(0) as usize * HOST_NAME);
     let limit = ARGUMENT_LIMIT - if step.image.is_some() { IMAGE_RESERVE } else { HOST_RESERVE };
     if size <= limit {
         return Ok(());
@@ -105,7 +119,7 @@ fn quote(text: &str) -> String {
 
 /// The task's argument list and the user's share of its environment.
 fn command(step: &StepPlan, inputs: &Inputs, run: u32) -> (Vec<String>, Vec<(String, String)>) {
-    let mut lines = vec!["set -e".to_owned()];
+    let mut lines = vec!["set -e".to_owned(), "export GPUJOB_MARK=\"$MESOS_EXECUTOR_ID;\"".into()];
     enter_working_directory(step, run, &mut lines);
     for (name, content) in &inputs.files {
         write_file(name, content, &mut lines);
@@ -136,29 +150,41 @@ fn enter_working_directory(step: &StepPlan, run: u32, lines: &mut Vec<String>) {
             }
             _ => WORKSPACE_MOUNT.into(),
         };
-        lines.push(format!("cd -P {root}; mkdir -p {0}; cd ./{0}", run_folder(run)));
+        lines.push(format!("cd -P {root}; mkdir -p -m 750 {0}; cd ./{0}", run_folder(run)));
         bring_from_sandbox(step, lines);
     }
     lines.push("export GPUJOB_WORKSPACE=\"$PWD\"".into());
 }
 
-/// Mesos puts downloads and relative mounts in the sandbox, but the step expects them in its working directory.
+/// With a workspace, a relative mount lies aside in the sandbox, and the working directory gets a link to it.
+pub fn linked_mounts(step: &StepPlan) -> impl Iterator<Item = (usize, &str)> {
+    let paths = step.volumes.iter().map(|volume| volume.mount_path.as_str()).enumerate();
+    paths.filter(|(_, path)| step.workspace.is_some() && !path.starts_with('/'))
+}
+
+/// Mesos puts downloads and relative mounts in the sandbox, but the step expects them in its working directory. Other
+/// indexes or ranks may be reading there, so each file is renamed into place. Nothing in the sandbox is deleted, since
+/// a volume could be mounted anywhere in it.
 fn bring_from_sandbox(step: &StepPlan, lines: &mut Vec<String>) {
-    let mounts = step.volumes.iter().map(|volume| volume.mount_path.as_str()).filter(|path| !path.starts_with('/'));
     if !step.fetch.is_empty() {
-        let kept = SANDBOX_NAMES.into_iter().chain(mounts.clone().filter_map(|path| path.split('/').next()));
         lines.push(format!(
-            "for gpujob_file in \"$MESOS_SANDBOX\"/* \"$MESOS_SANDBOX\"/.[!.]* \"$MESOS_SANDBOX\"/..?*; do\n\
-             case ${{gpujob_file##*/}} in {}) continue;; esac\n\
-             if [ -e \"$gpujob_file\" ]; then cp -RPf \"$gpujob_file\" .; rm -rf \"$gpujob_file\" || :; fi\ndone",
-            kept.map(quote).collect::<Vec<_>>().join("|")
+            r#"mkdir {SCRATCH}
+for gpujob_file in "$MESOS_SANDBOX"/* "$MESOS_SANDBOX"/.[!.]* "$MESOS_SANDBOX"/..?*; do
+case ${{gpujob_file##*/}} in {}) continue;; esac
+if [ -e "$gpujob_file" ]; then cp -RP "$gpujob_file" {SCRATCH}; fi
+done
+(cd {SCRATCH}; find . -type d -exec chmod u+w {{}} + -exec sh -ec 'for d; do mkdir -p "../$d"; done' sh {{}} +
+find . ! -type d -exec sh -ec 'for f; do mv -f "$f" "../${{f%/*}}/"; done' sh {{}} +)
+rm -rf {SCRATCH}"#,
+            SANDBOX_NAMES.join("|")
         ));
     }
-    for path in mounts {
+    for (index, path) in linked_mounts(step) {
         make_parent(path, lines);
-        let (link, target) = (quote(&format!("./{path}")), quote(path));
-        lines.push(format!("if [ -L {link} ]; then rm {link}; elif [ -e {link} ]; then rmdir {link}; fi"));
-        lines.push(format!("ln -s \"$MESOS_SANDBOX\"/{target} {link}"));
+        let (link, target) = (quote(&format!("./{path}")), format!("\"$MESOS_SANDBOX/{LINKED_MOUNTS}/{index}\""));
+        lines.push(format!("if [ \"$(readlink {link})\" != {target} ]; then"));
+        lines.push(format!("if [ -L {link} ]; then rm -f {link}; elif [ -e {link} ]; then rmdir {link}; fi"));
+        lines.push(format!("ln -sn {target} {link} || [ -L {link} ]; fi"));
     }
 }
 
@@ -175,10 +201,11 @@ fn write_file(name: &str, content: &[u8], lines: &mut Vec<String>) {
     // Plain text needs nothing beyond the shell, so it is preferred unless its escapes make it much larger.
     let plain = str::from_utf8(content).ok().filter(|text| !text.contains('\0')).map(quote);
     let source = plain.filter(|plain| json_size(plain) <= encoded.len() + 1024).unwrap_or(encoded);
-    lines.push(format!("printf %s {source} >{path}"));
+    lines.push(format!("printf %s {source} >{SCRATCH}"));
     if content.starts_with(b"#!") {
-        lines.push(format!("chmod +x {path}"));
+        lines.push(format!("chmod +x {SCRATCH}"));
     }
+    lines.push(format!("mv -f {SCRATCH} {path}"));
 }
 
 /// The file lies in the working directory so that Python can import its neighbours. The `#!` line is read here, since

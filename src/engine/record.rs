@@ -22,6 +22,8 @@ pub struct Record {
     in_flight: bool,
     failures: u32,
     retry_at: Moment,
+    /// Kept apart, since it is no reason to hold back a status or a launch.
+    finalizer_retry_at: Option<Moment>,
 }
 
 pub enum Seen {
@@ -83,6 +85,16 @@ impl Record {
         }
     }
 
+    pub fn is_writing_status(&self) -> bool {
+        self.unconfirmed.is_some()
+    }
+
+    /// Returns whether this is the first time.
+    pub fn finalizer_refused(&mut self, now: Moment) -> bool {
+        self.in_flight = false;
+        self.finalizer_retry_at.replace(now + MAX_PAUSE).is_none()
+    }
+
     pub fn is_failing(&self) -> bool {
         self.failures > 0
     }
@@ -112,11 +124,13 @@ impl Record {
         let change = self.unconfirmed.clone().map(Change::Status).or_else(|| {
             let others = self.finalizers.iter().filter(|name| *name != FINALIZER).cloned();
             let wanted = others.chain(finalizer.then(|| FINALIZER.into()));
-            (finalizer != self.has_finalizer()).then(|| Change::Finalizers(wanted.collect()))
+            (finalizer != self.has_finalizer() && self.finalizer_retry_at.is_none_or(|at| alarm.due(at)))
+                .then(|| Change::Finalizers(wanted.collect()))
         });
         self.in_flight = change.is_some();
-        if change.is_none() {
-            self.failures = 0;
+        // The write had landed after all. The job was kept out of the queue meanwhile, and has to be looked at again.
+        if change.is_none() && std::mem::take(&mut self.failures) > 0 {
+            alarm.set(alarm.now);
         }
         change
     }

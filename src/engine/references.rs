@@ -67,7 +67,7 @@ pub fn resolve(step: &StepPlan, found: &Found) -> Result<Resolved, String> {
         for (key, value) in resolver.object(store, &object.name, object.optional).into_iter().flatten() {
             let name = format!("{}{key}", from.prefix.as_deref().unwrap_or_default());
             if variables::is_name(&name) {
-                variables::check(&name, step.is_entrypoint())
+                step.check_variable(&name)
                     .map_err(|problem| format!("cannot use envFrom {store:?} {}: {problem}", object.name))?;
                 resolver.set(name, store, value)?;
             }

@@ -1,10 +1,16 @@
 //! Amounts of resources, and the pieces that offers hold them in.
 
+use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::fleet::Stock;
 use super::ids::VolumeId;
+use super::matching::Attributes;
+use super::time::Moment;
 use crate::api::quantity::{format_mebibytes, format_millis};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +61,14 @@ impl Amounts {
         Self(Kind::ALL.map(|kind| self[kind].saturating_sub(other[kind])))
     }
 
+    pub fn plus(self, other: Self) -> Self {
+        Self(Kind::ALL.map(|kind| self[kind].saturating_add(other[kind])))
+    }
+
+    pub fn times(self, count: u64) -> Self {
+        Self(self.0.map(|amount| amount.saturating_mul(count)))
+    }
+
     pub fn most_of(self, other: Self) -> Self {
         Self(Kind::ALL.map(|kind| self[kind].max(other[kind])))
     }
@@ -84,6 +98,42 @@ pub struct Piece {
     pub origin: Bytes,
 }
 
+/// Thousandths of custom resources, by name. An item of a set counts as 1000.
+pub type Custom = BTreeMap<String, u64>;
+pub const PORTS: &str = "ports";
+
+/// A piece of any other resource. A set, and ports, have `items`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Extra {
+    pub name: String,
+    pub amount: u64,
+    pub items: Vec<String>,
+    pub origin: Bytes,
+}
+
+pub fn sum_extras<'a>(extras: impl IntoIterator<Item = &'a Extra>) -> Custom {
+    let mut sums = Custom::new();
+    for extra in extras {
+        let sum = sums.entry(extra.name.clone()).or_default();
+        *sum = sum.saturating_add(extra.amount);
+    }
+    sums
+}
+
+/// When an agent is announced to be down.
+#[derive(Clone, Copy, Debug)]
+pub struct Maintenance {
+    pub start: Moment,
+    pub end: Option<Moment>,
+}
+
+impl Maintenance {
+    /// A task without a time limit runs into any window that has not ended.
+    pub fn is_hit(self, now: Moment, lasts: Option<Duration>) -> bool {
+        self.end.is_none_or(|end| now < end) && lasts.is_none_or(|lasts| now + lasts > self.start)
+    }
+}
+
 /// A workspace's volume, or the reservation made for one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Holding {
@@ -101,7 +151,12 @@ pub struct Offer {
     pub host: String,
     pub address: String,
     pub pieces: Vec<Piece>,
+    pub extras: Vec<Extra>,
     pub holdings: Vec<Holding>,
+    pub attributes: Arc<Attributes>,
+    pub maintenance: Option<Maintenance>,
+    /// Set by the engine.
+    pub received: Moment,
 }
 
 /// An agent's id and a role: what offers must share to be merged.
@@ -116,7 +171,37 @@ impl Offer {
         Amounts::of(&self.pieces)
     }
 
+    pub fn stock(&self) -> Stock {
+        Stock { amounts: self.amounts(), custom: sum_extras(&self.extras) }
+    }
+
+    /// How much of `name` could go towards `need`. An item cannot be divided.
+    pub fn usable(&self, name: &str, need: u64) -> u64 {
+        let pieces = self
+            .extras
+            .iter()
+            .filter(|extra| extra.name == name && (extra.items.is_empty() || need.is_multiple_of(1000)));
+        pieces.fold(0, |sum, extra| sum.saturating_add(extra.amount))
+    }
+
+    pub fn take_extra(&mut self, name: &str, mut need: u64) -> Vec<Extra> {
+        let take = |extra: &mut Extra| {
+            let amount = extra.amount.min(need);
+            (extra.amount, need) = (extra.amount - amount, need - amount);
+            let items = extra.items.drain(..extra.items.len().min((amount / 1000) as usize)).collect();
+            (amount > 0).then(|| Extra { name: name.into(), amount, items, origin: extra.origin.clone() })
+        };
+        self.extras.iter_mut().filter(|extra| extra.name == name).filter_map(take).collect()
+    }
+
+    pub fn take_disk(&mut self, size: u64) -> Option<Piece> {
+        let disk = self.disk_for_volume(size).and_then(|index| self.pieces.get_mut(index))?;
+        disk.amount -= size;
+        Some(Piece { amount: size, ..disk.clone() })
+    }
+
     pub fn merge(&mut self, other: Self) {
+        self.extras.extend(other.extras);
         self.ids.extend(other.ids);
         for piece in other.pieces {
             match self.pieces.iter_mut().find(|own| own.origin == piece.origin) {

@@ -2,6 +2,7 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
+use super::attempt::title;
 use super::time::Moment;
 use super::{text, workspace};
 use crate::api::{JobPhase, JobStatus, StepPhase, StepStatus, TaskRecord, TaskState, WorkspaceState, reason};
@@ -28,9 +29,13 @@ pub fn summarise(status: &mut JobStatus, circumstances: &Circumstances, now: Mom
     status.gpus = status.live_tasks().fold(0, |sum, task| sum.saturating_add(task.gpus));
     status.observed_generation = circumstances.generation;
 
-    let (phase, reason, mut message) = describe(status, circumstances);
+    let (mut phase, mut reason, mut message) = describe(status, circumstances);
+    if circumstances.deleting && status.is_finished() {
+        (phase, reason) =
+            (status.phase.unwrap_or(phase), status.conditions.first().map_or(reason, |ready| ready.reason.clone()));
+    }
     if circumstances.deleting && status.holds_something() {
-        message = format!("deletion waits for {}", held(status));
+        message = format!("deletion waits for {}", held(status, "for --unreachable-grace-seconds at most"));
     } else if matches!(phase, JobPhase::Succeeded | JobPhase::Failed) && workspace::is_gone(status) {
         message = format!("the workspace is gone, so only a new spec.runId runs anything; {message}");
     }
@@ -67,8 +72,14 @@ fn describe(status: &JobStatus, circumstances: &Circumstances) -> (JobPhase, Str
             (JobPhase::Failed, reason::INVALID_SPEC.into(), problem.into())
         };
     }
-    if !status.detached_tasks.is_empty() {
-        return (active, reason::EDITED.into(), format!("after the edit, the job waits for {}", held(status)));
+    if let Some(task) = status.detached_tasks.first() {
+        let waits = held(status, "until a new spec.retryId gives up on it");
+        return match task.stop_reason.as_deref() {
+            None | Some(reason::EDITED) => {
+                (active, reason::EDITED.into(), format!("after the edit, the job waits for {waits}"))
+            }
+            _ => (active, reason::STOPPING.into(), format!("the attempt is over, and the job waits for {waits}")),
+        };
     }
     match status.steps.iter().find(|step| !step.is_finished()) {
         Some(step) if circumstances.suspended && !busy => {
@@ -90,12 +101,10 @@ fn success(status: &JobStatus) -> String {
     }
 }
 
-fn held(status: &JobStatus) -> String {
+fn held(status: &JobStatus, how_long: &str) -> String {
     let task = |task: &TaskRecord| match task.state {
-        TaskState::Unreachable => {
-            format!("{} on {}, whose agent is unreachable; a new spec.retryId gives up on it", task.step, task.host)
-        }
-        _ => format!("{} on {} to end", task.step, task.host),
+        TaskState::Unreachable => format!("{} on {}, whose agent is unreachable, {how_long}", title(task), task.host),
+        _ => format!("{} on {} to end", title(task), task.host),
     };
     status.live_tasks().next().map(task).unwrap_or_else(|| {
         let host = status.volume().and_then(|volume| volume.host.as_deref()).unwrap_or("its agent");

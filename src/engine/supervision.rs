@@ -7,10 +7,12 @@ use super::job::{Context, Job};
 use super::outcome::{self, Verdict};
 use super::time::{Alarm, Moment, doubled, seconds};
 use super::{references, text, workspace};
-use crate::api::{TaskState, reason};
+use crate::api::{StepStatus, TaskState, reason};
 
 const FIRST_QUERY: Duration = seconds(5);
 pub const QUERY_PERIOD: Duration = seconds(60);
+/// A new master says nothing of an agent that has not come back, for 10 minutes, and for ever if it is marked gone.
+const SILENCE: Duration = seconds(660);
 pub const KILL_PERIOD: Duration = seconds(5);
 
 /// What passed between the engine and Mesos about one task, on the present connection.
@@ -20,6 +22,7 @@ pub struct Contact {
     next_query: Moment,
     queries: u32,
     next_kill: Moment,
+    unanswered_since: Option<Moment>,
     /// If the launch was lost on its way, the master still counts these as ours.
     offer_ids: Vec<String>,
 }
@@ -36,8 +39,13 @@ impl Job {
             return;
         }
         // A question that overtook the launch would be answered with "gone".
-        for task in self.status.live_tasks().filter(|task| !self.unsent.contains(&task.id)) {
+        for task in self.status.live_tasks_mut().filter(|task| !self.unsent.contains(&task.id)) {
             let contact = self.contacts.entry(task.id.clone()).or_default();
+            if contact.unanswered_since.is_some_and(|since| context.now.since(since) >= SILENCE) {
+                (contact.heard, contact.unanswered_since, task.state) = (true, None, TaskState::Unreachable);
+                task.unreachable_time.get_or_insert(context.now.stamp());
+                alarm.set(context.now);
+            }
             let address = || TaskAddress { task_id: task.id.clone(), agent_id: task.agent_id.clone() };
             if alarm.due(contact.next_query) {
                 let calm = contact.heard && task.state == TaskState::Running;
@@ -45,10 +53,13 @@ impl Job {
                 contact.queries = if calm { 0 } else { contact.queries.saturating_add(1) };
                 contact.next_query = context.now + pause;
                 alarm.set(contact.next_query);
+                contact.unanswered_since.get_or_insert(context.now);
                 queries.push(address());
             }
-            let recorded = self.record.stored.live_task(&task.id).is_some_and(|stored| stored.stop_reason.is_some());
-            let wanted = (recorded || self.deleted.is_some()) && task.state != TaskState::Unreachable;
+            let recorded = || self.record.stored.live_task(&task.id).is_some_and(|stored| stored.stop_reason.is_some());
+            let wanted = task.stop_reason.is_some()
+                && task.state != TaskState::Unreachable
+                && (self.deleted.is_some() || recorded());
             if wanted && alarm.due(contact.next_kill) {
                 contact.next_kill = context.now + KILL_PERIOD;
                 alarm.set(contact.next_kill);
@@ -66,7 +77,7 @@ impl Job {
         let launched = task.launch_time.as_ref().map_or(context.now, Moment::from);
         let at = update.at.unwrap_or(context.now).max(launched).min(context.now);
         let contact = self.contacts.entry(task.id.clone()).or_default();
-        contact.heard = true;
+        (contact.heard, contact.unanswered_since) = (true, None);
 
         let Some(outcome) = outcome::judge(update, task, &session.framework_id) else {
             if update.state == MesosState::Unreachable {
@@ -86,7 +97,11 @@ impl Job {
         {
             context.effects.push(Effect::Call(Call::decline(contact.offer_ids.clone(), Duration::ZERO)));
         }
-        let step = self.current().filter(|(step, _)| step.tasks.contains(&task)).map(|(_, plan)| plan);
+        // Of an array's many failures, the first is told.
+        let is_first = self.awaited_log.is_none();
+        let wants_log =
+            |step: &StepStatus| is_first && step.log_tail.is_none() && step.tasks.iter().any(|own| own.id == task.id);
+        let step = self.current().filter(|(step, _)| wants_log(step)).map(|(_, plan)| plan);
         let has_log = outcome.verdict == Verdict::Own || outcome.reason == reason::DEADLINE_EXCEEDED;
         if let Some(step) = step.filter(|_| has_log && context.config.log_tail && self.deleted.is_none()) {
             context.effects.push(Effect::ReadLog {
@@ -96,16 +111,18 @@ impl Job {
                 address: task.agent_address.clone(),
                 secrets: references::exposed_secrets(&step),
             });
-            self.awaited_log = Some((task.id.clone(), step));
+            self.awaited_log = Some((task.clone(), step));
         }
         self.end_task(&task.id, outcome, at, context);
     }
 
     pub fn log_read(&mut self, task_id: &str, log: Result<Log, String>, secrets: Result<Found, String>) {
-        let Some((_, plan)) = self.awaited_log.take_if(|(awaited, _)| awaited == task_id) else { return };
-        let ended_last = |step: &&mut crate::api::StepStatus| step.tasks.iter().any(|task| task.id == task_id);
-        let Some(step) = self.status.steps.iter_mut().find(ended_last) else { return };
-        let Some(task) = step.tasks.iter().find(|task| task.id == task_id) else { return };
+        let Some((task, plan)) = self.awaited_log.take_if(|(task, _)| task.id == task_id) else { return };
+        let is_same = |step: &&mut StepStatus| {
+            step.work_hash == plan.work_hash && step.name == plan.name && step.attempts > 0
+                || task.prepares_workspace() && step.name == plan.name
+        };
+        let Some(step) = self.status.steps.iter_mut().find(is_same) else { return };
         // Values are never kept, so masking is safe only while the Secrets are as the task got them.
         let unchanged = |found: &Found| {
             task.prepares_workspace() || references::secret_versions(&plan, found) == task.secret_versions

@@ -9,6 +9,8 @@ gpujob_session() {
   [ "$1" != Z ]
 }
 gpujob_others() {
+  # The mark finds processes that have started a session of their own.
+  grep -qsF "GPUJOB_MARK=$MESOS_EXECUTOR_ID;" /proc/[0-9]*/environ 2>/dev/null && return
   gpujob_session /proc/self/stat || return
   gpujob_own=$gpujob_found gpujob_self=${gpujob_stat%% *}
   for gpujob_file in /proc/[0-9]*/stat; do

@@ -44,6 +44,19 @@ impl Engine {
         self.link.session.as_ref().is_some_and(|session| session.installation == id.installation)
     }
 
+    /// An agent can come back under a new id, with its volumes.
+    pub(super) fn sight_volume(&mut self, id: &VolumeId, agent_id: &str, now: Moment) {
+        let volume = self.jobs.get(&id.uid).and_then(|job| job.status.volume());
+        if volume.is_some_and(|volume| {
+            volume.agent_id.as_deref() != Some(agent_id) && volume.volume_id == Some(id.to_string())
+        }) {
+            self.with_job(&id.uid, now, |job, _| {
+                job.status.workspace.iter_mut().for_each(|volume| volume.agent_id = Some(agent_id.into()))
+            });
+        }
+        self.check_owner(id, now);
+    }
+
     /// The cache may lag, so an owner missing from it is looked up before anything is destroyed.
     pub(super) fn check_owner(&mut self, id: &VolumeId, now: Moment) {
         let suspect = self.is_own(id) && !self.jobs.contains_key(&id.uid) && !self.sweep.gone.contains_key(&id.uid);

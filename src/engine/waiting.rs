@@ -1,9 +1,14 @@
 //! The queue, and telling each step in it why it is still there.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::diagnosis::{OFFER_PATIENCE, diagnose};
 use super::io::{AgentReport, Effect};
 use super::placement::Demand;
+use super::resources::Amounts;
+use super::round::Hold;
 use super::time::{Alarm, Moment, seconds};
 use super::{Engine, attempt};
 use crate::api::{StepPhase, reason};
@@ -13,17 +18,44 @@ const FIRST_LOOK: Duration = Duration::from_millis(1500);
 const BUSY_PERIOD: Duration = seconds(5);
 /// Finds leaked volumes while offers are suppressed.
 const IDLE_PERIOD: Duration = seconds(300);
-const DIAGNOSES: [&str; 4] =
-    [reason::CLUSTER_BUSY, reason::NO_AGENT_FITS, reason::NO_OFFERS, reason::WORKSPACE_UNAVAILABLE];
+#[rustfmt::skip]
+const DIAGNOSES: [&str; 6] = [
+    reason::NO_AGENT_FITS, reason::NO_AGENT_MATCHES, reason::NO_OFFERS, reason::WORKSPACE_UNAVAILABLE,
+    reason::QUOTA_EXCEEDED, reason::HELD_BACK,
+];
 
-/// A job's creation time and UID, so that it keeps its place from step to step and across restarts.
-pub type Place = (Moment, String);
+/// Each namespace's line. None is empty.
+pub type Queue = BTreeMap<String, BTreeMap<Place, Waiting>>;
+
+/// All from the job itself, so that it keeps its place from step to step and across restarts.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub priority: Reverse<i32>,
+    pub created: Moment,
+    /// Creation times have whole seconds only, and names are more often in order than UIDs.
+    pub name: String,
+    pub uid: String,
+}
 
 pub struct Waiting {
     pub demand: Demand,
-    since: Moment,
+    /// How many times over: more than once only for an array.
+    pub count: u32,
+    pub has_tasks: bool,
+    /// Since when the step has waited, by its status.
+    pub queued: Moment,
+    /// Since when this engine has known the demand.
+    pub since: Moment,
+    /// The last rule that kept it from an offer, and when.
+    pub hold: Option<(Hold, Moment)>,
     /// Whether the numbers in the step's message are this demand's.
     explained: bool,
+}
+
+impl Waiting {
+    pub fn new(demand: Demand, count: u32, has_tasks: bool, queued: Moment, now: Moment) -> Self {
+        Self { demand, count, has_tasks, queued, since: now, hold: None, explained: false }
+    }
 }
 
 /// Paces the reading of agents from the operator API.
@@ -45,16 +77,34 @@ impl Survey {
 }
 
 impl Engine {
-    pub(super) fn enqueue(&mut self, place: Place, demand: Option<Demand>, now: Moment) {
-        match demand {
-            None => drop(self.queue.remove(&place)),
-            Some(demand) if self.queue.get(&place).is_some_and(|waiting| waiting.demand == demand) => {}
-            Some(demand) => {
-                self.market.want(|offer| demand.fits(offer, &self.fleet), now);
+    pub(super) fn dequeue(&mut self, namespace: &str, place: &Place) -> Option<Waiting> {
+        let line = self.queue.get_mut(namespace)?;
+        let waiting = line.remove(place);
+        if line.is_empty() {
+            self.queue.remove(namespace);
+        }
+        waiting
+    }
+
+    pub(super) fn enqueue(
+        &mut self,
+        namespace: String,
+        place: Place,
+        mut waiting: Waiting,
+        before: Option<Waiting>,
+        now: Moment,
+    ) {
+        match before.filter(|before| before.demand == waiting.demand) {
+            Some(Waiting { since, hold, explained, .. }) => waiting = Waiting { since, hold, explained, ..waiting },
+            None => {
+                let need = waiting.demand.shape.need;
+                if self.shares.refusal(&namespace, Amounts::default(), need).is_none() {
+                    self.market.want(|offer| waiting.demand.fits(offer, &self.fleet), now);
+                }
                 self.survey.want(now);
-                self.queue.insert(place, Waiting { demand, since: now, explained: false });
             }
         }
+        self.queue.entry(namespace).or_default().insert(place, waiting);
     }
 
     pub(super) fn survey_agents(&mut self, alarm: &mut Alarm) {
@@ -69,28 +119,44 @@ impl Engine {
 
     pub(super) fn agents_listed(&mut self, reports: Option<Vec<AgentReport>>, now: Moment) {
         self.survey.in_flight = false;
+        self.link.surveyed = true;
         if let Some(reports) = &reports {
+            reports
+                .iter()
+                .for_each(|agent| agent.volumes.iter().for_each(|id| self.sight_volume(id, &agent.pool.0, now)));
             self.confirm_by_list(reports, now);
-            reports.iter().flat_map(|agent| &agent.volumes).for_each(|id| self.check_owner(id, now));
         }
         self.fleet.list(reports);
-        for ((_, uid), waiting) in &mut self.queue {
+        let queued =
+            self.queue.iter_mut().flat_map(|(namespace, line)| line.iter_mut().map(move |entry| (namespace, entry)));
+        for (namespace, (place, waiting)) in queued.filter(|(_, (_, waiting))| !waiting.has_tasks) {
             if now.since(waiting.since) < FIRST_LOOK {
                 self.survey.want(now);
                 continue;
             }
-            let Some((step, plan)) = self.jobs.get_mut(uid).and_then(|job| job.current()) else { continue };
+            let Some((step, plan)) = self.jobs.get_mut(&place.uid).and_then(|job| job.current()) else { continue };
+            let need = waiting.demand.shape.need.times(waiting.demand.width() as u64);
+            let found = match (
+                diagnose(&self.fleet, &waiting.demand, waiting.since, now),
+                self.shares.refusal(namespace, Amounts::default(), need),
+            ) {
+                (Some((reason::CLUSTER_BUSY, _)) | None, Some(refusal)) => Some((reason::QUOTA_EXCEEDED, refusal)),
+                (found, _) => found.or(waiting
+                    .hold
+                    .filter(|(_, at)| now.since(*at) < OFFER_PATIENCE)
+                    .map(|(hold, _)| (reason::HELD_BACK, hold.into()))),
+            };
             let before = step.message.clone();
-            match self.fleet.diagnose(&waiting.demand, waiting.since, now) {
+            match found {
                 // What is free changes all the time, and is not worth a write to every waiting job.
                 Some((reason::CLUSTER_BUSY, _)) if waiting.explained && step.has_reason(&[reason::CLUSTER_BUSY]) => {}
-                None if step.has_reason(&[reason::CLUSTER_BUSY]) || !step.has_reason(&DIAGNOSES) => continue,
+                None if !step.has_reason(&DIAGNOSES) => continue,
                 None => attempt::queue(step),
                 Some((why, text)) => attempt::set(step, StepPhase::Pending, why, &format!("{} {text}", plan.name)),
             }
             waiting.explained = true;
             if step.message != before {
-                self.changed.insert(uid.clone());
+                self.changed.insert(place.uid.clone());
             }
         }
     }

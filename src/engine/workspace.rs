@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::ids::{VolumeId, agent_probe_id};
 use super::io::{Call, Cause, Effect, MesosState, TaskAddress, Update};
 use super::job::{Context, Job};
-use super::placement::{Demand, Site};
+use super::placement::{Demand, Shape, Site};
 use super::program::run_folder;
 use super::resources::{Amounts, Kind};
 use super::spec::{Plan, StepPlan, WorkspacePlan};
@@ -40,13 +40,17 @@ pub fn folder_to_prepare<'a>(step: &'a StepPlan, status: &JobStatus) -> Option<&
     }
 }
 
-/// What the current step needs and where. `None` while an earlier run's volume is still being destroyed.
-pub fn demand(job: &mut Job, plan: &Plan) -> Option<Demand> {
+/// What the current step needs and where, and whether its next task is to set up the workspace. `None` while an earlier
+/// run's volume is still being destroyed.
+pub fn demand(job: &mut Job, plan: &Plan) -> Option<(Demand, bool)> {
     let (step, step_plan) = job.current()?;
-    let grown = step.grown_memory_mib.unwrap_or(0).saturating_mul(1000);
-    let mut need = step_plan.need.most_of(Amounts::default().with(Kind::Memory, grown));
-    if folder_to_prepare(&step_plan, &job.status).is_some() {
-        need = Amounts::default().with(Kind::Cpu, PREPARATION_CPU).with(Kind::Memory, PREPARATION_MEMORY);
+    let grown = Amounts::default().with(Kind::Memory, step.grown_memory_mib.unwrap_or(0).saturating_mul(1000));
+    let (mut shape, mut nodes) =
+        (Shape { need: step_plan.shape.need.most_of(grown), ..step_plan.shape.clone() }, step_plan.nodes);
+    let prepares = folder_to_prepare(&step_plan, &job.status).is_some();
+    if prepares {
+        let need = Amounts::default().with(Kind::Cpu, PREPARATION_CPU).with(Kind::Memory, PREPARATION_MEMORY);
+        (shape, nodes) = (Shape { need, rules: shape.rules, ..Shape::default() }, None);
     }
     let site = match (&plan.workspace, job.status.volume()) {
         (_, Some(volume)) if volume.state == WorkspaceState::Releasing => return None,
@@ -59,7 +63,11 @@ pub fn demand(job: &mut Job, plan: &Plan) -> Option<Demand> {
         _ => Site::Anywhere,
     };
     let failed_on = job.status.past_attempts.iter().rfind(|task| task.step == step_plan.name);
-    Some(Demand { need, site, avoid: failed_on.map(|task| task.agent_id.clone()) })
+    let (lasts, sets_up) = (
+        step_plan.timeout.map(|timeout| timeout + step_plan.grace),
+        prepares || matches!(site, Site::NewVolume { .. }),
+    );
+    Some((Demand { shape, site, nodes, lasts, avoid: failed_on.map(|task| task.agent_id.clone()) }, sets_up))
 }
 
 /// Starts the release of a volume when its time has come, and watches its agent while the job needs that.
@@ -68,7 +76,11 @@ pub fn tend(job: &mut Job, context: &mut Context, alarm: &mut Alarm) {
     let Some(volume) = job.status.volume().filter(|_| idle) else { return };
     let (mut state, agent_id) = (volume.state, volume.agent_id.clone().unwrap_or_default());
     let release_after = match job.plan.as_ref().ok().and_then(|plan| plan.workspace.as_ref()) {
-        Some(WorkspacePlan::Volume { release_after, .. }) if is_final => *release_after,
+        Some(WorkspacePlan::Volume { release_after, .. })
+            if is_final && job.status.steps.iter().all(|step| step.is_finished()) =>
+        {
+            *release_after
+        }
         _ => None,
     };
     let ended = job.status.completion_time.as_ref().zip(release_after);

@@ -94,7 +94,13 @@ fn operations(launches: &[TaskLaunch], releases: &[Holding], principal: Option<&
             name: launch.name.clone(),
             id: launch.task.task_id.as_str().into(),
             agent_id: launch.task.agent_id.as_str().into(),
-            resources: launch.pieces.iter().map(resources::of_piece).chain(volume).collect(),
+            resources: launch
+                .pieces
+                .iter()
+                .map(resources::of_piece)
+                .chain(launch.extras.iter().map(resources::of_extra))
+                .chain(volume)
+                .collect(),
             command: command(program),
             container: container(program),
             kill_policy: wire::KillPolicy {

@@ -1,10 +1,14 @@
 //! What Mesos says, as the engine's inputs.
 
-use super::resources::{holding, is_open_to, piece};
+use std::sync::Arc;
+
+use super::resources::{extra, holding, is_open_to, piece};
 use super::wire::status::{Reason, State};
 use super::wire::{self, Resource};
+use crate::engine::fleet::Stock;
 use crate::engine::io::{AgentReport, Cause, Hidden, Input, MesosState, TaskAddress, Update};
-use crate::engine::resources::{Amounts, Offer};
+use crate::engine::matching::{Attribute, Attributes};
+use crate::engine::resources::{Amounts, Kind, Maintenance, Offer, sum_extras};
 use crate::engine::time::Moment;
 
 /// The reason is the same whether the master knows a task or not. Only the message differs.
@@ -23,10 +27,42 @@ fn offer(offer: wire::Offer) -> Offer {
         agent_id: offer.agent_id.value,
         role: offer.allocation.and_then(|allocation| allocation.role).unwrap_or_default(),
         address: super::discovery::authority(&address.hostname.or(address.ip).unwrap_or_default(), address.port.into()),
+        attributes: attributes(&offer.attributes, &offer.hostname),
         host: offer.hostname,
+        received: Moment::default(),
+        maintenance: offer.maintenance.map(|window| {
+            let at = |nanoseconds: i64| Moment(nanoseconds / 1_000_000);
+            Maintenance {
+                start: at(window.start.count),
+                end: window.duration.map(|length| at(window.start.count.saturating_add(length.count))),
+            }
+        }),
+        extras: offer.resources.iter().filter_map(extra).collect(),
         pieces: offer.resources.iter().filter_map(piece).collect(),
         holdings: offer.resources.iter().filter_map(holding).collect(),
     }
+}
+
+/// An agent's flags cannot give a set, so a name that is repeated makes one.
+fn attributes(all: &[wire::Attribute], hostname: &str) -> Arc<Attributes> {
+    let mut attributes = Attributes::new();
+    for attribute in all {
+        let text = attribute
+            .text
+            .iter()
+            .map(|text| text.value.clone())
+            .chain(attribute.scalar.map(|scalar| scalar.value.to_string()));
+        let values = text.chain(attribute.set.iter().flat_map(|set| set.items.clone()));
+        match (attributes.entry(attribute.name.clone()).or_insert(Attribute::Values(Vec::new())), &attribute.ranges) {
+            (entry, Some(all)) => {
+                *entry = Attribute::Ranges(all.ranges.iter().map(|range| (range.first, range.last)).collect())
+            }
+            (Attribute::Values(known), None) => known.extend(values),
+            (Attribute::Ranges(_), None) => {}
+        }
+    }
+    attributes.entry("hostname".into()).or_insert(Attribute::Values(vec![hostname.into()]));
+    Arc::new(attributes)
 }
 
 fn update(status: wire::Status) -> Update {
@@ -75,13 +111,23 @@ pub fn agents(reply: wire::MasterReply, roles: &[String]) -> Vec<AgentReport> {
     let working = agents.iter().filter(|agent| agent.active && !agent.deactivated());
     let report = |agent: &wire::master_reply::Agent, role: &String| {
         let usable = |all: &[Resource]| {
-            Amounts::of(&all.iter().filter(|r| is_open_to(r, role)).filter_map(piece).collect::<Vec<_>>())
+            let open = || all.iter().filter(|resource| is_open_to(resource, role));
+            let (pieces, extras): (Vec<_>, Vec<_>) =
+                (open().filter_map(piece).collect(), open().filter_map(extra).collect());
+            Stock { amounts: Amounts::of(&pieces), custom: sum_extras(&extras) }
         };
-        let total = usable(&agent.total);
+        let (total, used) = (usable(&agent.total), usable(&agent.allocated));
+        let custom = total
+            .custom
+            .iter()
+            .map(|(name, amount)| (name.clone(), amount.saturating_sub(used.custom(name))))
+            .collect();
         AgentReport {
             pool: (agent.info.id.clone().unwrap_or_default().value, role.clone()),
+            free: Stock { amounts: total.amounts.minus(used.amounts), custom },
             total,
-            free: total.minus(usable(&agent.allocated)),
+            installed_gpus: Amounts::of(&agent.total.iter().filter_map(piece).collect::<Vec<_>>())[Kind::Gpu],
+            attributes: attributes(&agent.info.attributes, &agent.info.hostname),
             volumes: agent
                 .total
                 .iter()

@@ -5,30 +5,66 @@ use prost::Message;
 
 use super::wire::{self, Resource};
 use crate::engine::ids::VolumeId;
-use crate::engine::resources::{Holding, Kind, Piece};
+use crate::engine::resources::{Extra, Holding, Kind, PORTS, Piece};
 use crate::engine::spec::paths::WORKSPACE_MOUNT;
 
+/// Each step of several nodes takes one, and no agent starts more of them in a round.
+const PORTS_PER_OFFER: usize = 16;
 const VOLUME_LABEL: &str = "gpujob.dev/volume";
 
 fn volume_label(reservation: &wire::Reservation) -> Option<&str> {
     reservation.labels.as_ref()?.labels.iter().find(|label| label.key == VOLUME_LABEL)?.value.as_deref()
 }
 
-/// What any task may be given. Volumes, their reservations, special disks and revocable resources are not.
-pub fn piece(resource: &Resource) -> Option<Piece> {
-    let kind = match resource.name.as_str() {
-        "cpus" => Kind::Cpu,
-        "mem" => Kind::Memory,
-        "gpus" => Kind::Gpu,
-        "disk" => Kind::Disk,
-        _ => return None,
-    };
+fn kind(resource: &Resource) -> Option<Kind> {
+    ["gpus", "mem", "cpus", "disk"]
+        .into_iter()
+        .zip(Kind::ALL)
+        .find(|(name, _)| *name == resource.name)
+        .map(|(_, kind)| kind)
+}
+
+/// Volumes, their reservations, special disks and revocable resources are not for any task to take.
+fn is_plain(resource: &Resource) -> bool {
     let special = resource.disk.is_some() || resource.revocable.is_some() || resource.provider.is_some();
-    if special || resource.reservations.iter().any(|reservation| volume_label(reservation).is_some()) {
-        return None;
+    !special && resource.reservations.iter().all(|reservation| volume_label(reservation).is_none())
+}
+
+/// Mesos rounds to the nearest thousandth. The cast saturates, and makes 0 of NaN.
+fn thousandths(scalar: wire::Scalar) -> u64 {
+    (scalar.value * 1000.0).round() as u64
+}
+
+pub fn extra(resource: &Resource) -> Option<Extra> {
+    let ports = resource.ranges.iter().filter(|_| resource.name == PORTS).flat_map(|all| &all.ranges);
+    let ports = ports.flat_map(|range| range.first..=range.last).take(PORTS_PER_OFFER).map(|port| port.to_string());
+    let items: Vec<String> = resource.set.iter().flat_map(|set| set.items.clone()).chain(ports).collect();
+    let amount = resource.scalar.map_or(items.len() as u64 * 1000, thousandths);
+    let origin = || Resource { scalar: None, set: None, ranges: None, ..resource.clone() }.encode_to_vec().into();
+    (kind(resource).is_none() && is_plain(resource)).then(|| Extra {
+        name: resource.name.clone(),
+        amount,
+        items,
+        origin: origin(),
+    })
+}
+
+pub fn of_extra(extra: &Extra) -> Resource {
+    let mut resource = original(&extra.origin);
+    if extra.name == PORTS {
+        let ports = extra.items.iter().filter_map(|port| port.parse().ok());
+        resource.ranges =
+            Some(wire::Ranges { ranges: ports.map(|port| wire::ranges::Range { first: port, last: port }).collect() });
+    } else if extra.items.is_empty() {
+        resource.scalar = Some(wire::Scalar { value: extra.amount as f64 / 1000.0 });
+    } else {
+        resource.set = Some(wire::Set { items: extra.items.clone() });
     }
-    // Mesos rounds to the nearest thousandth. The cast saturates, and makes 0 of NaN.
-    let amount = (resource.scalar?.value * 1000.0).round() as u64;
+    resource
+}
+
+pub fn piece(resource: &Resource) -> Option<Piece> {
+    let (kind, amount) = (kind(resource).filter(|_| is_plain(resource))?, thousandths(resource.scalar?));
     let origin = Resource { scalar: None, ..resource.clone() }.encode_to_vec().into();
     Some(Piece { kind, amount, reserved: !resource.reservations.is_empty(), origin })
 }

@@ -127,6 +127,7 @@ fn a_stop_leaves_time_for_a_checkpoint_whatever_shell_is_in_between() {
     let forms = [
         ("direct", "command: [./train]".to_owned()),
         ("script", format!("script: './train; {next}'")),
+        ("session", format!("script: 'setsid -w ./train; {next}'")),
         ("nested", format!("command: [sh, -c, 'sh -c \"./train; {next}\"; {next}']")),
         (
             "image",

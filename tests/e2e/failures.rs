@@ -40,13 +40,13 @@ fn each_way_to_fail_has_its_own_reason() {
 #[test]
 fn running_out_of_memory_is_named_and_more_memory_mends_it() {
     let bed = Testbed::start(&[]);
-    hollow::start(bed.master.port, |memory| match memory {
+    hollow::start(bed.master.port, |_, memory| match memory {
         ..2000.0 => Ending(
             hollow::FAILED,
             Some(hollow::REASON_MEMORY),
             "Memory limit exceeded: Requested: 1GB\n\nMEMORY STATISTICS".into(),
         ),
-        _ => Ending(hollow::FINISHED, None, "Command exited with status 0".into()),
+        _ => Ending::exit(0),
     });
     let _controller = bed.controller(&[]);
     let spec = |fields: &str| {
@@ -71,7 +71,7 @@ fn running_out_of_memory_is_named_and_more_memory_mends_it() {
 #[test]
 fn the_largest_job_can_fail_everywhere_with_huge_messages_and_stay_small() {
     let bed = Testbed::start_in(Workdir::default(), &[("MESOS_ALLOCATION_INTERVAL", "20ms")], &[]);
-    hollow::start(bed.master.port, |_| Ending(hollow::FAILED, None, "é<😀".repeat(15_000)));
+    hollow::start(bed.master.port, |_, _| Ending(hollow::FAILED, None, "é<😀".repeat(15_000)));
     let _controller = bed.controller(&[]);
     let steps: Vec<String> = (0..100).map(|index| format!("{{name: s{index:062}, script: x, when: Always}}")).collect();
     bed.submit("job", &format!("defaults: {{retries: {{limit: 1, backoffSeconds: 0}}}}, steps: [{}]", steps.join(",")));

@@ -59,6 +59,11 @@ fn steps_run_as_the_configured_user() {
         bed.submit(name, &format!("workspace: {{size: 10Mi}}, steps: [{{name: a, script: 'touch file; test $(id -un) = {user}', {fields}}}]"));
         bed.ends(name, "Succeeded");
     }
+    let status = bed.status("plain");
+    let volume =
+        bed.agents[0].folder.join("work/volumes/roles/gpujob").join(status["workspace"]["volumeId"].as_str().unwrap());
+    bed.submit("team/nosy", &format!("steps: [{{name: a, command: [cat, {}/run-1/file]}}]", volume.display()));
+    assert_says(&bed.ends("team/nosy", "Failed")["steps"][0]["logTail"], &["Permission denied"]);
     bed.submit("unknown", "steps: [{name: a, script: 'true', runAsUser: no-such-user, retries: {limit: 3}}]");
     let step = bed.ends("unknown", "Failed")["steps"][0].clone();
     assert_eq!((&step["reason"], &step["attempts"]), (&json!("UnknownUser"), &json!(1)));

@@ -1,6 +1,7 @@
 //! The `gpujob` program against a real API server and real Mesos, driven through kubectl. Each test has its own cluster.
 
 mod agents;
+mod arrays;
 mod containers;
 mod edits;
 mod failures;
@@ -9,8 +10,11 @@ mod harness;
 mod inputs;
 mod kubernetes;
 mod masters;
+mod matching;
+mod nodes;
 mod offers;
 mod restarts;
+mod sharing;
 mod steps;
 mod validation;
 mod workspaces;

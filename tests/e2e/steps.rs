@@ -67,7 +67,7 @@ fn a_task_gets_its_arguments_variables_and_amounts_unchanged() {
         r##"defaults: {resources: {cpu: 2, memory: 6Gi}, env: [{name: A, value: general}, {name: B, value: "it's $(A) `x`\n"}]},
         steps: [
           {name: argv, command: [sh, -c, 'printf "[%s]" "$@" "$A" "$B" >@DIR/argv', sh, "a b"], args: ["", "$(A); '*'"], env: [{name: A, value: own}]},
-          {name: vars, resources: {cpu: 0.5, gpu: 1, disk: 1G}, script: 'test "$GPUJOB_WORKSPACE" = "$PWD"; env | grep ^GPUJOB_ | grep -v WORKSPACE | sort >@DIR/vars'},
+          {name: vars, resources: {cpu: 0.5, gpu: 1, disk: 1G}, script: 'test "$GPUJOB_WORKSPACE" = "$PWD"; env | grep ^GPUJOB_ | grep -v -e WORKSPACE -e MAR. | sort >@DIR/vars'},
           {name: python, resources: {cpu: 500m}, script: "#!/usr/bin/env python3\r\nopen('@DIR/python', 'w').write('ran')"},
           {name: pipefail, resources: {cpu: "2"}, script: 'false | true; MARK'}]"##,
     );
@@ -122,7 +122,7 @@ fn every_example_succeeds() {
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/examples");
     bed.kube.try_kubectl(&["apply", "-f", folder], "").unwrap();
     let jobs = bed.kube.jobs().unwrap();
-    assert_eq!(jobs.len(), std::fs::read_dir(folder).unwrap().count());
+    assert_eq!(jobs.len(), std::fs::read_dir(folder).unwrap().flatten().filter(|entry| entry.path().is_file()).count());
     jobs.iter().for_each(|job| drop(bed.ends(job["metadata"]["name"].as_str().unwrap(), "Succeeded")));
     assert!(
         include_str!("../../README.md").contains(include_str!("../../examples/train.yaml")),

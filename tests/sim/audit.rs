@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::api::{JobPhase, JobStatus};
-use crate::engine::ids::VolumeId;
-use crate::engine::io::{TaskLaunch, VolumeUse};
+use crate::engine::ids::{VolumeId, parse_task_id};
+use crate::engine::io::TaskLaunch;
+use crate::engine::resources::{Amounts, Kind};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fate {
@@ -22,10 +23,26 @@ struct Execution {
     /// Its agent was partitioned before its result was acknowledged.
     cut_off: bool,
     volume: Option<VolumeId>,
+    agent_id: String,
+    gpus: u64,
+    devices: Vec<String>,
+    /// Ranks that were launched together share it.
+    group: u64,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Form {
+    #[default]
+    Single,
+    Array,
+    Nodes,
+}
+
+/// A step, or one index or rank of it.
 #[derive(Debug, Default)]
 pub struct Step {
+    pub position: usize,
+    pub form: Form,
     pub always: bool,
     pub relaunches: bool,
     pub retry_limit: u32,
@@ -54,13 +71,18 @@ pub struct Job {
 #[derive(Default)]
 pub struct Audit {
     pub jobs: BTreeMap<String, Job>,
+    pub gpu_quota: Option<u64>,
     task_ids: BTreeSet<String>,
     destroyed: BTreeSet<VolumeId>,
 }
 
 impl Step {
-    pub fn new(always: bool, relaunches: bool, retry_limit: u32, failures: usize) -> Self {
-        Self { always, relaunches, retry_limit, failures, ..Self::default() }
+    pub fn new(position: usize, form: Form, always: bool, relaunches: bool, retry_limit: u32, failures: usize) -> Self {
+        Self { position, form, always, relaunches, retry_limit, failures, ..Self::default() }
+    }
+
+    fn failed(&self) -> usize {
+        self.executions.iter().filter(|execution| execution.fate == Some(Fate::Failed)).count()
     }
 
     fn succeeded(&self) -> Option<&Execution> {
@@ -96,35 +118,83 @@ impl Audit {
     pub fn started(&mut self, launch: &TaskLaunch) -> Fate {
         let task_id = launch.task.task_id.clone();
         assert!(self.task_ids.insert(task_id.clone()), "the task id {task_id} was used twice");
-        let [_, uid, step] = launch.name.split('/').collect::<Vec<_>>()[..] else {
-            panic!("a task named {}", launch.name)
+        let name: Vec<&str> = launch.name.split('/').collect();
+        let (position, index) =
+            (name[2][1..].parse::<usize>().unwrap(), name.get(3).map_or(0, |index| index.parse::<usize>().unwrap()));
+        let program = &launch.program.0;
+        let devices = program.environment.iter().find(|(name, _)| name == "CUDA_VISIBLE_DEVICES");
+        let execution = Execution {
+            group: parse_task_id(&task_id).unwrap().1.wrapping_sub(index as u64),
+            task_id: task_id.clone(),
+            edition: program.argv.last().unwrap().clone(),
+            fate: None,
+            cut_off: false,
+            volume: launch.volume.as_ref().map(|volume| volume.id().clone()),
+            agent_id: launch.task.agent_id.clone(),
+            gpus: Amounts::of(&launch.pieces)[Kind::Gpu] / 1000,
+            devices: devices.iter().flat_map(|(_, list)| list.split_terminator(',')).map(Into::into).collect(),
         };
-        let (job, index) = (self.jobs.get_mut(uid).unwrap(), step[1..].parse::<usize>().unwrap());
-        let volume = launch.volume.as_ref().map(|volume| match volume {
-            VolumeUse::New(id, _) => id.clone(),
-            VolumeUse::Existing(holding) => holding.id.clone(),
-        });
-        for step in &job.steps {
-            let may_overlap = |execution: &Execution| execution.cut_off && (step.relaunches || job.asked_to_resume);
+        assert!(devices.is_none() || execution.devices.len() as u64 == execution.gpus);
+        self.check_sharing(&execution);
+
+        let job = self.jobs.get_mut(name[1]).unwrap();
+        let lane = job.steps.iter().position(|step| step.position == position).unwrap() + index;
+        for (other, step) in job.steps.iter().enumerate() {
+            let is_sibling = |e: &Execution| {
+                step.position == position
+                    && other != lane
+                    && (step.form == Form::Array && e.edition == execution.edition || e.group == execution.group)
+            };
+            let may_overlap = |e: &Execution| is_sibling(e) || e.cut_off && (step.relaunches || job.asked_to_resume);
             assert!(
                 step.executions.iter().all(|e| e.fate.is_some() || may_overlap(e)),
                 "{task_id} started while another ran: {job:#?}"
             );
             let stranded = |e: &Execution| {
-                !e.cut_off && e.volume != volume && e.volume.as_ref().is_some_and(|id| !self.destroyed.contains(id))
+                !e.cut_off
+                    && e.volume != execution.volume
+                    && e.volume.as_ref().is_some_and(|id| !self.destroyed.contains(id))
             };
             assert!(!step.executions.iter().any(stranded), "{task_id} did not get the job's workspace: {job:#?}");
         }
-        let in_order = job.steps[..index].iter().all(|step| step.succeeded().is_some());
-        assert!(
-            in_order || job.steps[index].always && !job.steps[0].executions.is_empty(),
-            "{task_id} ran out of order: {job:#?}"
-        );
-        assert!(job.steps[index].may_run(), "{task_id} ran again, which nothing allowed: {job:#?}");
-        let step = &mut job.steps[index];
-        let edition = launch.program.0.argv.last().unwrap().clone();
-        step.executions.push(Execution { task_id, edition, fate: None, cut_off: false, volume });
+        let in_order = job.steps.iter().filter(|step| step.position < position).all(|step| step.succeeded().is_some());
+        assert!(in_order || job.steps[lane].always, "{task_id} ran out of order: {job:#?}");
+        let last_group = job.steps[lane].executions.last().map(|last| last.group);
+        let did_its_part = |peer: &Step| {
+            peer.executions.iter().any(|e| Some(e.group) == last_group && e.fate == Some(Fate::Succeeded) && !e.cut_off)
+        };
+        let peer_fell_short =
+            job.steps.iter().any(|peer| peer.position == position && peer.form == Form::Nodes && !did_its_part(peer));
+        assert!(peer_fell_short || job.steps[lane].may_run(), "{task_id} ran again, which nothing allowed: {job:#?}");
+        let step = &mut job.steps[lane];
+        step.executions.push(execution);
         if step.executions.len() <= step.failures { Fate::Failed } else { Fate::Succeeded }
+    }
+
+    fn check_sharing(&self, new: &Execution) {
+        let mut held = new.gpus;
+        for job in self.jobs.values() {
+            for other in job.steps.iter().flat_map(|step| &step.executions).filter(|other| other.fate.is_none()) {
+                let shared =
+                    other.agent_id == new.agent_id && other.devices.iter().any(|device| new.devices.contains(device));
+                assert!(!shared, "two tasks share a GPU: {other:?} and {new:?}");
+                // What was given up on or deleted by force is in no status, and so in no quota.
+                held += if job.deleted || other.cut_off { 0 } else { other.gpus };
+            }
+        }
+        assert!(new.gpus == 0 || self.gpu_quota.is_none_or(|quota| held <= quota), "{new:?} exceeds the quota");
+    }
+
+    /// All that the engine asked for at one moment must hold every rank of a step, on different agents, or none.
+    pub fn check_ranks(&self, launches: &[&TaskLaunch]) {
+        for launch in
+            launches.iter().filter(|launch| launch.program.0.environment.iter().any(|(name, _)| name == "NODE_RANK"))
+        {
+            let step = |launch: &TaskLaunch| launch.name.rsplit_once('/').unwrap().0.to_owned();
+            let agents: BTreeSet<_> =
+                launches.iter().filter(|other| step(other) == step(launch)).map(|other| &other.task.agent_id).collect();
+            assert_eq!(agents.len(), 2, "{} was launched without its peer", launch.name);
+        }
     }
 
     pub fn ended(&mut self, task_id: &str, fate: Fate) {
@@ -156,8 +226,10 @@ impl Audit {
             };
             assert!(job.steps.iter().all(current), "{uid} succeeded without its work being done: {job:#?}");
         } else {
+            let peers =
+                |step: &Step| job.steps.iter().filter(|peer| peer.position == step.position).map(Step::failed).sum();
             let spent = |step: &Step| {
-                step.executions.iter().filter(|e| e.fate == Some(Fate::Failed)).count() > step.retry_limit as usize
+                (if step.form == Form::Nodes { peers(step) } else { step.failed() }) > step.retry_limit as usize
             };
             assert!(job.steps.iter().any(spent), "{uid} failed with retries left: {job:#?}\n{status:#?}");
         }

@@ -1,14 +1,17 @@
 //! A master and its agents, as far as the engine's invariants depend on them.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::audit::{Audit, Fate};
+use crate::engine::fleet::Stock;
 use crate::engine::ids::VolumeId;
 use crate::engine::io::{
     AgentReport, Call, Cause, Hidden, Input, MesosState as State, TaskAddress, TaskLaunch, Update, VolumeUse,
 };
-use crate::engine::resources::{Amounts, Holding, Kind, Offer, Piece};
+use crate::engine::matching::Attributes;
+use crate::engine::resources::{Amounts, Extra, Holding, Kind, Offer, PORTS, Piece};
 use crate::engine::time::{Moment, seconds};
 
 const ROLE: &str = "gpujob";
@@ -41,6 +44,7 @@ pub struct Mesos {
     pub calls: VecDeque<Call>,
     pub events: VecDeque<Input>,
     pub suppressed: bool,
+    pub attributes: Arc<Attributes>,
     serial: u64,
 }
 
@@ -102,7 +106,10 @@ impl Mesos {
     pub fn report(&self) -> Vec<AgentReport> {
         let report = |(id, agent): (&String, &Agent)| {
             let (total, free) = self.capacity(id);
-            AgentReport { pool: (id.clone(), ROLE.into()), total, free, volumes: agent.volumes.clone() }
+            let ([total, free], installed_gpus) =
+                ([total, free].map(|amounts| Stock { amounts, ..Stock::default() }), total[Kind::Gpu]);
+            let (attributes, volumes) = (self.attributes.clone(), agent.volumes.clone());
+            AgentReport { pool: (id.clone(), ROLE.into()), total, free, installed_gpus, attributes, volumes }
         };
         self.agents.iter().filter(|(_, agent)| !agent.partitioned).map(report).collect()
     }
@@ -165,6 +172,15 @@ impl Mesos {
             address: String::new(),
             pieces,
             holdings,
+            extras: vec![Extra {
+                name: PORTS.into(),
+                amount: 1000,
+                items: vec!["31000".into()],
+                origin: Default::default(),
+            }],
+            attributes: self.attributes.clone(),
+            maintenance: None,
+            received: now,
         }]));
     }
 

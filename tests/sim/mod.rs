@@ -3,6 +3,7 @@
 //! `GPUJOB_SIM_SEEDS` sets how many seeds run, and `GPUJOB_SIM_SEED` replays one with a trace.
 
 mod audit;
+mod clocks;
 mod kube;
 mod mesos;
 mod users;

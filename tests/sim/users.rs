@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::audit::{Job, Step};
+use super::audit::{Form, Job, Step};
 use super::world::World;
 use crate::api::GpuJobSpec;
 
@@ -10,29 +10,32 @@ impl World {
     pub fn create_job(&mut self) {
         let random = &mut self.random;
         let uid = format!("job{}", self.audit.jobs.len());
-        let count = random.usize(1..=3);
-        let mut step = |index| {
-            Step::new(
-                index == 2 && random.bool(),
-                random.u8(..3) == 0,
-                random.u32(..2),
-                random.usize(..8).saturating_sub(5),
-            )
-        };
-        let steps: Vec<Step> = (0..count).map(&mut step).collect();
-        let written = steps.iter().enumerate().map(|(index, step)| {
-            json!({
-                "name": format!("s{index}"), "command": ["edition", "0"], "resources": {"gpu": random.u8(..=2)},
-                "when": if step.always { "Always" } else { "Succeeded" },
-                "envFrom": (random.u8(..4) == 0).then(|| json!([{"secretRef": {"name": "login"}}])),
-                "retries": {"limit": step.retry_limit, "backoffSeconds": 2, "onUnreachable": if step.relaunches { "Relaunch" } else { "Wait" }},
-            })
-        });
-        let mut spec = json!({"steps": written.collect::<Vec<_>>()});
         let releases_workspace = random.u8(..6) == 0;
-        if releases_workspace || random.u8(..3) == 0 {
-            spec["workspace"] = json!({"size": "10Mi", "releaseAfterSeconds": releases_workspace.then_some(3)});
+        let has_workspace = releases_workspace || random.u8(..3) == 0;
+        let (mut steps, mut written) = (Vec::new(), Vec::new());
+        for position in 0..random.usize(1..=3) {
+            let (form, lanes) = match random.u8(..5) {
+                0 => (Form::Array, 3),
+                1 if !has_workspace && self.mesos.agents.len() > 1 => (Form::Nodes, 2),
+                _ => (Form::Single, 1),
+            };
+            let (always, relaunches, limit) = (position == 2 && random.bool(), random.u8(..3) == 0, random.u32(..2));
+            steps
+                .extend((0..lanes).map(|_| {
+                    Step::new(position, form, always, relaunches, limit, random.usize(..8).saturating_sub(5))
+                }));
+            written.push(json!({
+                "name": format!("s{position}"), "command": ["edition", "0"], "resources": {"gpu": random.u8(..=4 / lanes.max(2))},
+                "when": if always { "Always" } else { "Succeeded" },
+                "array": (form == Form::Array).then(|| json!({"count": lanes, "parallelism": 2})),
+                "nodes": (form == Form::Nodes).then_some(lanes),
+                "envFrom": (random.u8(..4) == 0).then(|| json!([{"secretRef": {"name": "login"}}])),
+                "retries": {"limit": limit, "backoffSeconds": 2, "onUnreachable": if relaunches { "Relaunch" } else { "Wait" }},
+            }));
         }
+        let workspace =
+            has_workspace.then(|| json!({"size": "10Mi", "releaseAfterSeconds": releases_workspace.then_some(3)}));
+        let spec = json!({"steps": written, "workspace": workspace, "priority": random.u8(..2)});
         self.kube.create(&uid, serde_json::from_value(spec).unwrap(), self.now);
         self.audit.jobs.insert(uid, Job { steps, releases_workspace, ..Job::default() });
     }
@@ -56,7 +59,9 @@ impl World {
     pub fn act_as_a_user(&mut self) {
         let Some(uid) = self.random.choice(self.kube.jobs.keys()).cloned() else { return };
         let job = self.audit.jobs.get_mut(&uid).unwrap();
-        let (index, fresh) = (self.random.usize(..job.steps.len()), Some(self.random.u64(..).to_string()));
+        let (index, fresh) =
+            (job.steps[self.random.usize(..job.steps.len())].position, Some(self.random.u64(..).to_string()));
+        let first = job.steps.partition_point(|step| step.position < index);
         let allow = |steps: &mut [Step], credit: fn(&mut Step) -> &mut u32| {
             for step in steps {
                 *credit(step) += 1;
@@ -65,9 +70,9 @@ impl World {
         };
         match self.random.u8(..10) {
             0 | 1 => {
-                allow(&mut job.steps[index..], |step| &mut step.edits);
-                job.steps[index].edition += 1;
-                let command = Some(vec!["edition".into(), job.steps[index].edition.to_string()]);
+                allow(&mut job.steps[first..], |step| &mut step.edits);
+                job.steps.iter_mut().filter(|step| step.position == index).for_each(|step| step.edition += 1);
+                let command = Some(vec!["edition".into(), job.steps[first].edition.to_string()]);
                 self.edit_spec(&uid, |spec| spec.steps[index].command = command);
             }
             2 => {
@@ -80,7 +85,7 @@ impl World {
                 self.edit_spec(&uid, |spec| spec.retry_id = fresh);
             }
             4 => {
-                allow(&mut job.steps[index..], |step| &mut step.resumes);
+                allow(&mut job.steps[first..], |step| &mut step.resumes);
                 let timeout = Some(self.random.u32(100_000..200_000));
                 self.edit_spec(&uid, |spec| spec.steps[index].settings.timeout_seconds = timeout);
             }

@@ -1,14 +1,17 @@
 //! Carries messages between the engine and the models, badly.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::audit::Audit;
 use super::kube::Kube;
 use super::mesos::Mesos;
+use crate::api::GpuQuotaSpec;
 use crate::engine::Engine;
 use crate::engine::config::{Config, Policy};
 use crate::engine::ids::VolumeId;
-use crate::engine::io::{Effect, Found, Input, WriteError};
+use crate::engine::io::{Call, Change, Effect, Found, Input, JobObject, QuotaObject, WriteError};
+use crate::engine::matching::Attribute;
 use crate::engine::time::{Moment, seconds};
 
 const FAULTY_STEPS: usize = 350;
@@ -19,7 +22,7 @@ pub struct World {
     pub now: Moment,
     pub kube: Kube,
     pub audit: Audit,
-    mesos: Mesos,
+    pub mesos: Mesos,
     engine: Engine,
     /// Served in any order.
     requests: Vec<Effect>,
@@ -34,11 +37,12 @@ pub struct World {
     trace: bool,
 }
 
-fn engine(now: Moment) -> Engine {
+pub fn engine(now: Moment) -> Engine {
     let roles = vec!["gpujob".into()];
     Engine::new(
         Config {
             unreachable_grace: seconds(4),
+            drain_after: seconds(5),
             infrastructure_retries: 1000,
             log_tail: true,
             roles,
@@ -70,8 +74,13 @@ impl World {
             crash_after: u64::MAX,
             trace,
         };
+        world.audit.gpu_quota = world.random.bool().then_some(4);
+        if world.random.bool() {
+            world.mesos.attributes =
+                Arc::new([("gpu_isolation".into(), Attribute::Values(vec!["none".into()]))].into());
+        }
         (0..world.random.u8(1..=3)).for_each(|_| world.create_job());
-        world.kube.list();
+        world.list();
         world
     }
 
@@ -99,9 +108,14 @@ impl World {
             self.mesos.partition(&agent, false, &mut self.audit);
         }
         let uids = |world: &Self| world.kube.jobs.keys().cloned().collect::<Vec<_>>();
-        uids(self).iter().for_each(|uid| self.edit_spec(uid, |spec| spec.suspend = None));
+        // Only where it is needed, since an edit would also wake a job that the engine has forgotten.
+        for uid in uids(self) {
+            if self.kube.jobs[&uid].spec.as_ref().unwrap().suspend == Some(true) {
+                self.edit_spec(&uid, |spec| spec.suspend = None);
+            }
+        }
         self.settle("every job to end", |world| {
-            let ended = |job: &crate::engine::io::JobObject| {
+            let ended = |job: &JobObject| {
                 job.status.as_ref().is_ok_and(|s| s.is_finished() && s.observed_generation == job.generation)
             };
             world.mesos.tasks.is_empty() && world.kube.jobs.values().all(|job| job.deleted.is_none() && ended(job))
@@ -149,7 +163,7 @@ impl World {
             4 => self.mesos.rescind(&agent),
             5..=7 => self.mesos.partition(&agent, fault == 5, &mut self.audit),
             8 => self.mesos.reboot(&agent, self.now, &mut self.audit),
-            9 => self.kube.list(),
+            9 => self.list(),
             10 if self.audit.jobs.len() < 6 => self.create_job(),
             _ => self.act_as_a_user(),
         }
@@ -166,7 +180,15 @@ impl World {
         self.echoes.clear();
         self.now = self.now + Duration::from_millis(self.random.u64(..5000));
         self.engine = engine(self.now);
+        self.list();
+    }
+
+    /// Quotas have a watch of their own, which may be the slower one.
+    fn list(&mut self) {
         self.kube.list();
+        let spec = Ok(GpuQuotaSpec { gpu: self.audit.gpu_quota.map(|gpus| gpus as u32), ..GpuQuotaSpec::default() });
+        let quota = QuotaObject { namespace: "default".into(), name: "cap".into(), spec, status: None };
+        self.kube.watch.insert(self.random.usize(..=self.kube.watch.len()), Input::Quotas(Ok(vec![quota])));
     }
 
     fn step(&mut self) {
@@ -233,7 +255,7 @@ impl World {
     fn serve_call(&mut self) {
         if let Some(call) = self.mesos.calls.pop_front() {
             // Nothing shows the engine that a SUPPRESS was lost, and it costs only declined offers.
-            if self.goes_wrong() && !matches!(call, crate::engine::io::Call::Suppress) {
+            if self.goes_wrong() && !matches!(call, Call::Suppress) {
                 return self.note(|| format!("discarded {call:?}"));
             }
             self.mesos.receive(call, self.now, &mut self.audit, &mut self.random);
@@ -243,11 +265,15 @@ impl World {
     fn serve(&mut self, request: Effect) -> Option<Input> {
         let failed = match &request {
             _ if !self.goes_wrong() => return self.answer(&request),
+            Effect::Write { job, .. } if self.random.u8(..4) == 0 => {
+                return Some(Input::Written { uid: job.uid.clone(), result: Err(WriteError::Refused("no".into())) });
+            }
             Effect::Write { job, .. } => Input::Written { uid: job.uid.clone(), result: Err(WriteError::Unknown) },
             Effect::ReadReferences { job, request, .. } => {
                 Input::ReferencesRead { uid: job.uid.clone(), request: *request, result: Ok(Found::new()) }
             }
-            Effect::ListAgents => Input::AgentsListed(None),
+            // Device indexes are safe from tasks that no status names only with the operator API.
+            Effect::ListAgents if self.mesos.attributes.is_empty() => Input::AgentsListed(None),
             _ => return self.answer(&request),
         };
         self.stragglers.extend(self.random.bool().then_some(request));
@@ -290,16 +316,21 @@ impl World {
     }
 
     fn advance(&mut self) {
-        for effect in self.engine.advance(self.now) {
+        let effects = self.engine.advance(self.now);
+        let launches = effects.iter().flat_map(|effect| {
+            if let Effect::Call(Call::Answer { launches, .. }) = effect { &launches[..] } else { &[] }
+        });
+        self.audit.check_ranks(&launches.collect::<Vec<_>>());
+        for effect in effects {
             self.note(|| match &effect {
-                Effect::Write { job, change: crate::engine::io::Change::Status(status), .. } => {
+                Effect::Write { job, change: Change::Status(status), .. } => {
                     format!("-> {}: {}", job.uid, serde_json::json!([status.message, status.workspace, status.steps]))
                 }
                 other => format!("-> {other:?}"),
             });
             match effect {
                 Effect::Call(call) => self.mesos.calls.extend(self.mesos.connected.then_some(call)),
-                Effect::Notify { .. } => {}
+                Effect::Notify { .. } | Effect::ReportQuota { .. } => {}
                 request => self.requests.push(request),
             }
         }

@@ -12,14 +12,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
-pub use step::{Action, StepPlan};
+pub use step::{Action, ArrayPlan, StepPlan};
 
 use super::config::Config;
 use super::ids::shared_folder;
 use super::io::JobRef;
-use super::resources::Amounts;
+use super::placement::Shape;
 use super::time::seconds;
-use crate::api::{GpuJobSpec, Workspace};
+use crate::api::{GpuJobSpec, MAX_FAILED, Workspace};
 
 const MAX_STEPS: usize = 100;
 
@@ -27,6 +27,7 @@ const MAX_STEPS: usize = 100;
 pub struct Plan {
     pub steps: Vec<Arc<StepPlan>>,
     pub workspace: Option<WorkspacePlan>,
+    pub priority: i32,
     pub suspend: bool,
     pub deadline: Option<Duration>,
     pub run_id: Option<String>,
@@ -59,9 +60,13 @@ impl Plan {
             }
             steps.push(Arc::new(reader.step(&path, step, &defaults)?));
         }
+        if steps.iter().filter_map(|step| step.array.as_ref()).map(|array| array.max_failed).sum::<u32>() > MAX_FAILED {
+            return Err(format!("spec.steps: array.maxFailed may add up to {MAX_FAILED} at most"));
+        }
         Ok(Self {
             steps,
             workspace,
+            priority: spec.priority.unwrap_or(0),
             suspend: spec.suspend.unwrap_or(false),
             deadline: spec.active_deadline_seconds.map(seconds),
             run_id: spec.run_id.clone(),
@@ -70,8 +75,16 @@ impl Plan {
     }
 
     /// What an agent must have in order to run any of the steps.
-    pub fn envelope(&self) -> Amounts {
-        self.steps.iter().fold(Amounts::default(), |most, step| most.most_of(step.need))
+    pub fn envelope(&self) -> Shape {
+        let (mut most, mut rules) = (Shape::default(), Vec::new());
+        for Shape { need, custom, rules: own } in self.steps.iter().map(|step| &step.shape) {
+            most.need = most.need.most_of(*need);
+            custom.iter().for_each(|(name, amount)| {
+                _ = most.custom.entry(name.clone()).and_modify(|most| *most = *amount.max(most)).or_insert(*amount)
+            });
+            rules.extend(own.iter().filter(|rule| !rules.contains(*rule)).cloned().collect::<Vec<_>>());
+        }
+        Shape { rules: Arc::new(rules), ..most }
     }
 }
 

@@ -8,8 +8,9 @@ use crate::engine::ids::folder_namespace;
 
 /// Where a workspace is mounted within the sandbox.
 pub const WORKSPACE_MOUNT: &str = "gpujob-workspace";
-/// Mesos's own logs, and the mount.
-pub const SANDBOX_NAMES: [&str; 3] = ["stdout", "stderr", WORKSPACE_MOUNT];
+pub const LINKED_MOUNTS: &str = "gpujob-mounts";
+/// Mesos's own logs, and the mounts.
+pub const SANDBOX_NAMES: [&str; 4] = ["stdout", "stderr", WORKSPACE_MOUNT, LINKED_MOUNTS];
 /// Any other scheme goes to Hadoop, which reads some of them from the agent's own disk.
 const REMOTE_SCHEMES: [&str; 9] = ["http", "https", "ftp", "ftps", "hdfs", "s3", "s3a", "s3n", "gs"];
 
@@ -79,7 +80,9 @@ pub fn allowed(text: &str, namespace: &str, policy: &Policy) -> Result<String, S
         return Err("names the workspace of another namespace".into());
     }
     if !policy.allows_path(namespace, &path) {
-        return Err(format!("is not allowed; the controller needs --allow-host-path {namespace}={path}"));
+        return Err(format!(
+            "is not allowed; the controller needs --allow-host-path {namespace}={path}, and then the job a new spec.retryId"
+        ));
     }
     Ok(path.to_string())
 }

@@ -1,21 +1,26 @@
 //! The plan of one step.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
 
 use super::{WorkspacePlan, at, digest, paths, variables};
 use crate::api::quantity::Size;
+use crate::api::{Array, Constraint, MAX_FAILED, MAX_INDEXES, MAX_NODES, MAX_PARALLELISM, Operator};
 use crate::api::{EnvFrom, EnvVar, Fetch, File, MAX_GPUS, Resources, Retries, Step, StepSettings, Volume, When};
 use crate::engine::config::{Policy, is_dns_label};
 use crate::engine::io::{Found, JobRef};
-use crate::engine::resources::{Amounts, Kind};
+use crate::engine::matching::Rule;
+use crate::engine::placement::Shape;
+use crate::engine::resources::{Amounts, Custom, Kind};
 use crate::engine::time::seconds;
 use crate::engine::{program, references};
 
 const DEFAULT_CPU_MILLIS: u64 = 1000;
 const DEFAULT_MEMORY_MIB: u64 = 1024;
+const DEFAULT_PARALLELISM: u32 = 100;
 const DEFAULT_GRACE_SECONDS: u32 = 30;
 
 #[derive(Debug)]
@@ -23,7 +28,9 @@ pub struct StepPlan {
     pub name: String,
     pub when: When,
     pub action: Action,
-    pub need: Amounts,
+    pub shape: Shape,
+    pub array: Option<ArrayPlan>,
+    pub nodes: Option<u32>,
     pub shared_memory_mib: Option<u64>,
     pub image: Option<String>,
     pub image_pull_secret: Option<String>,
@@ -51,7 +58,45 @@ pub enum Action {
     Entrypoint(Vec<String>),
 }
 
+#[derive(Debug)]
+pub struct ArrayPlan {
+    pub size: u32,
+    /// Empty for an array by count.
+    pub values: Vec<String>,
+    pub parallelism: u32,
+    pub max_failed: u32,
+}
+
+impl ArrayPlan {
+    fn new(path: &str, array: &Array) -> Result<Self, String> {
+        let values = array.values.clone().unwrap_or_default();
+        no_nul(&format!("{path}.array.values"), &values)?;
+        let size = array
+            .count
+            .xor(array.values.as_ref().map(|values| values.len() as u32))
+            .filter(|size| (1..=MAX_INDEXES).contains(size));
+        Ok(Self {
+            size: size.ok_or(format!("{path}.array must have either count, up to {MAX_INDEXES}, or values"))?,
+            values,
+            parallelism: array.parallelism.unwrap_or(DEFAULT_PARALLELISM).clamp(1, MAX_PARALLELISM),
+            max_failed: array.max_failed.unwrap_or(0).min(MAX_FAILED),
+        })
+    }
+
+    /// Of the first `count` values.
+    pub fn values_hash(&self, count: u32) -> Option<String> {
+        self.values.get(..count as usize).filter(|values| !values.is_empty()).map(|values| digest(json!(values)))
+    }
+}
+
 impl StepPlan {
+    pub fn check_variable(&self, name: &str) -> Result<(), String> {
+        if self.nodes.is_some() && variables::RANK_NAMES.contains(&name) {
+            return Err(format!("{name} is set by nodes; choose another name"));
+        }
+        variables::check(name, self.is_entrypoint())
+    }
+
     pub fn is_entrypoint(&self) -> bool {
         matches!(self.action, Action::Entrypoint(_))
     }
@@ -70,13 +115,17 @@ impl Reader<'_> {
         }
         let merged = merge(defaults.clone(), self.settings(path, step.settings.clone())?);
         let action = action(path, step, merged.image.is_some())?;
-        let (need, shared_memory_mib) = amounts(path, &merged.resources.unwrap_or_default())?;
+        let rules = Arc::new(rules(path, &merged)?);
+        let resources = merged.resources.unwrap_or_default();
+        let (need, shared_memory_mib) = amounts(path, &resources)?;
         let retries = merged.retries.unwrap_or_default();
         let mut plan = StepPlan {
             name: step.name.clone(),
             when: step.when.unwrap_or_default(),
             action,
-            need,
+            shape: Shape { need, custom: custom(path, &resources)?, rules },
+            array: step.array.as_ref().map(|array| ArrayPlan::new(path, array)).transpose()?,
+            nodes: step.nodes,
             shared_memory_mib,
             image: merged.image,
             image_pull_secret: merged.image_pull_secret,
@@ -98,13 +147,15 @@ impl Reader<'_> {
         plan.work_hash = digest(json!({
             "script": step.script, "command": step.command, "args": step.args, "image": plan.image, "env": plan.env,
             "envFrom": plan.env_from, "files": plan.files, "fetch": plan.fetch, "volumes": plan.volumes,
-            "runAsUser": merged.run_as_user,
+            "runAsUser": merged.run_as_user, "nodes": step.nodes, "array": step.array.as_ref().map(|_| true),
         }));
         plan.settings_hash = digest(json!({
             "gpu": need[Kind::Gpu], "memory": need[Kind::Memory], "cpu": need[Kind::Cpu], "disk": need[Kind::Disk],
             "sharedMemory": shared_memory_mib, "imagePullSecret": plan.image_pull_secret, "when": plan.when,
             "timeout": merged.timeout_seconds, "queueTimeout": merged.queue_timeout_seconds,
-            "grace": plan.grace.as_secs(), "retries": plan.retries,
+            "grace": plan.grace.as_secs(), "retries": plan.retries, "custom": plan.shape.custom,
+            "rules": plan.shape.rules.iter().map(Rule::describe).collect::<Vec<_>>(),
+            "array": plan.array.as_ref().map(|array| [array.parallelism, array.max_failed]),
         }));
         self.check_whole(path, &plan)?;
         Ok(plan)
@@ -113,10 +164,14 @@ impl Reader<'_> {
     /// Checks and normalises one block of settings before any merging, so that an error names where it was written.
     pub fn settings(&self, path: &str, mut settings: StepSettings) -> Result<StepSettings, String> {
         let namespace = &self.job.namespace;
-        amounts(path, settings.resources.as_ref().unwrap_or(&Resources::default()))?;
+        settings
+            .resources
+            .iter()
+            .try_for_each(|resources| amounts(path, resources).and(custom(path, resources)).map(drop))?;
+        rules(path, &settings)?;
         if let Some(user) = settings.run_as_user.as_ref().filter(|user| !self.policy.allows_user(namespace, user)) {
             return Err(format!(
-                "{path}.runAsUser is not allowed; the controller needs --allow-user {namespace}={user}"
+                "{path}.runAsUser is not allowed; the controller needs --allow-user {namespace}={user}, and then the job a new spec.retryId"
             ));
         }
         // An agent's registry may be a folder, in which the name is a path.
@@ -157,7 +212,24 @@ impl Reader<'_> {
                     "{path} runs its image's entrypoint, which cannot be given a workspace or files; set command"
                 ));
             }
-            plan.env.keys().try_for_each(|name| at(&format!("{path}.env:"), variables::check(name, true)))?;
+        }
+        plan.env.keys().try_for_each(|name| at(&format!("{path}.env:"), plan.check_variable(name)))?;
+        if let Some(nodes) = plan.nodes {
+            let pinned = matches!(self.workspace, Some(WorkspacePlan::Volume { .. }));
+            if pinned || plan.array.is_some() || !(1..=MAX_NODES).contains(&nodes) {
+                return Err(format!(
+                    "{path}.nodes must be 1 to {MAX_NODES}, and goes with neither array nor workspace.size; use sharedPath"
+                ));
+            }
+        }
+        // The link in the working directory could lead into only one task's sandbox.
+        if (plan.nodes.is_some() || plan.array.is_some())
+            && plan.image.is_none()
+            && program::linked_mounts(plan).next().is_some()
+        {
+            return Err(format!(
+                "{path}.volumes: tasks that share a workspace need an absolute mountPath, or an image"
+            ));
         }
         let literal = at(path, references::resolve(plan, &Found::new()).map(|resolved| resolved.inputs))?;
         at(path, program::check_size(plan, &literal))
@@ -208,8 +280,40 @@ fn amounts(path: &str, resources: &Resources) -> Result<(Amounts, Option<u64>), 
     Ok((need, size("sharedMemory", &resources.shared_memory)?))
 }
 
+fn custom(path: &str, resources: &Resources) -> Result<Custom, String> {
+    let mut custom = Custom::new();
+    for (name, amount) in resources.custom.iter().flatten() {
+        let field = format!("{path}.resources.custom.{name}");
+        if ["cpus", "mem", "disk", "gpus", "ports"].contains(&name.as_str()) {
+            return Err(format!("{field} is not custom; use cpu, memory, disk or gpu"));
+        }
+        custom.extend(Some((name.clone(), at(&field, amount.millis())?)).filter(|(_, amount)| *amount > 0));
+    }
+    Ok(custom)
+}
+
+fn rules(path: &str, settings: &StepSettings) -> Result<Vec<Rule>, String> {
+    let selected = settings.agent_selector.iter().flatten().map(|(attribute, value)| {
+        Rule::new(&Constraint {
+            attribute: attribute.clone(),
+            operator: Operator::In,
+            values: Some(vec![value.clone()]),
+        })
+    });
+    let constraints = settings.constraints.iter().flatten().enumerate();
+    selected
+        .chain(constraints.map(|(index, rule)| at(&format!("{path}.constraints[{index}].values"), Rule::new(rule))))
+        .collect()
+}
+
 fn merge(defaults: StepSettings, own: StepSettings) -> StepSettings {
     fn both<T>(first: Option<Vec<T>>, second: Option<Vec<T>>) -> Option<Vec<T>> {
+        Some(first.into_iter().chain(second).flatten().collect())
+    }
+    fn by_key<T>(
+        first: Option<BTreeMap<String, T>>,
+        second: Option<BTreeMap<String, T>>,
+    ) -> Option<BTreeMap<String, T>> {
         Some(first.into_iter().chain(second).flatten().collect())
     }
     let (general, particular) = (defaults.resources.unwrap_or_default(), own.resources.unwrap_or_default());
@@ -220,7 +324,10 @@ fn merge(defaults: StepSettings, own: StepSettings) -> StepSettings {
             gpu: particular.gpu.or(general.gpu),
             disk: particular.disk.or(general.disk),
             shared_memory: particular.shared_memory.or(general.shared_memory),
+            custom: by_key(general.custom, particular.custom),
         }),
+        agent_selector: by_key(defaults.agent_selector, own.agent_selector),
+        constraints: both(defaults.constraints, own.constraints),
         image: own.image.or(defaults.image),
         image_pull_secret: own.image_pull_secret.or(defaults.image_pull_secret),
         env: both(defaults.env, own.env),

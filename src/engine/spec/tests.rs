@@ -7,6 +7,7 @@ fn plan(yaml: &str) -> Result<Plan, String> {
     let policy = Policy { allowed_host_paths, ..Policy::default() };
     let config = Config {
         unreachable_grace: Duration::ZERO,
+        drain_after: Duration::ZERO,
         infrastructure_retries: 0,
         log_tail: true,
         roles: vec!["r".into()],
@@ -27,7 +28,7 @@ fn defaults_merge_by_key_or_add_up() {
           steps: [{name: a, script: x, resources: {gpu: 0}, env: [{name: B, value: y}], files: [{configMap: two}]}]}",
     );
     let step = &plan.unwrap().steps[0];
-    assert_eq!(Kind::ALL.map(|kind| step.need[kind]), [0, 1_024_000, 2000, 0]);
+    assert_eq!(Kind::ALL.map(|kind| step.shape.need[kind]), [0, 1_024_000, 2000, 0]);
     assert_eq!(step.env.values().map(|variable| variable.value.as_deref().unwrap()).collect::<Vec<_>>(), ["x", "y"]);
     assert_eq!((step.files.len(), step.timeout, step.user.as_str()), (2, Some(seconds(5)), "nobody"));
 }

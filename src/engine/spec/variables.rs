@@ -3,6 +3,8 @@
 const RESERVED_PREFIXES: [&str; 3] = ["MESOS_", "LIBPROCESS_", "GPUJOB_"];
 const RESERVED_NAMES: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
 
+pub const RANK_NAMES: [&str; 4] = ["NODE_RANK", "NNODES", "MASTER_ADDR", "MASTER_PORT"];
+
 /// What the loader, the C library, a shell or a library linked into Mesos would act on.
 #[rustfmt::skip]
 const STEERING_PREFIXES: [&str; 22] = [

@@ -35,7 +35,11 @@ impl Testbed {
     }
 
     pub fn add_agent(&mut self, resources: &str) {
-        self.agents.push(Agent::start(&self.dir, &self.master.address(), resources, &[]));
+        self.add_agent_with(resources, &[]);
+    }
+
+    pub fn add_agent_with(&mut self, resources: &str, flags: &[(&str, &str)]) {
+        self.agents.push(Agent::start(&self.dir, &self.master.address(), resources, flags));
         self.master.await_agents(self.agents.len());
     }
 

@@ -1,7 +1,8 @@
 //! An agent that runs nothing. It speaks the master's own agent protocol, and ends each task as the test says.
 //!
-//! It is for endings that a real agent cannot be brought to here, such as the kernel's out-of-memory kill.
+//! It is for more tasks than a real agent could start, and for endings such as the kernel's out-of-memory kill.
 
+use std::collections::BTreeMap;
 use std::io::{BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 
@@ -15,8 +16,14 @@ pub const REASON_MEMORY: u64 = 8;
 /// A Mesos task state, reason and message.
 pub struct Ending(pub u64, pub Option<u64>, pub String);
 
-/// `ending` is given the task's memory in MiB. The agent ends when its master does.
-pub fn start(master_port: u16, ending: impl Fn(f64) -> Ending + Send + 'static) {
+impl Ending {
+    pub fn exit(code: u8) -> Self {
+        Self(if code == 0 { FINISHED } else { FAILED }, None, format!("Command exited with status {code}"))
+    }
+}
+
+/// `ending` is given the task's name, and its memory in MiB. The agent ends when its master does.
+pub fn start(master_port: u16, ending: impl Fn(&str, f64) -> Ending + Send + 'static) {
     let port = free_port();
     let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
     let pid = format!("slave(1)@127.0.0.1:{port}");
@@ -29,8 +36,13 @@ pub fn start(master_port: u16, ending: impl Fn(f64) -> Ending + Send + 'static) 
         master.write_all(&[format!("{head}Content-Length: {}\r\n\r\n", body.len()).as_bytes(), body].concat()).ok();
     };
     let resource = |name: &str, amount| bytes(3, [bytes(1, name), number(2, 0), bytes(3, double(1, amount))].concat());
-    let info =
-        [bytes(1, "127.0.0.1"), number(8, port.into()), number(7, 1), resource("cpus", 64.0), resource("mem", 65536.0)];
+    let info = [
+        bytes(1, "127.0.0.1"),
+        number(8, port.into()),
+        number(7, 1),
+        resource("cpus", 1000.0),
+        resource("mem", 4_096_000.0),
+    ];
     let capabilities: Vec<u8> = (1..=8).flat_map(|kind| bytes(4, number(1, kind))).collect();
     let registration = [bytes(1, info.concat()), bytes(2, "1.11.0"), capabilities, bytes(5, bytes(1, uuid()))];
     send("master", "RegisterSlaveMessage", &registration.concat());
@@ -39,18 +51,25 @@ pub fn start(master_port: u16, ending: impl Fn(f64) -> Ending + Send + 'static) 
         let mut from_master = BufReader::new(listener.accept().unwrap().0);
         // Whoever asks for a sandbox from now on is refused.
         drop(listener);
+        let mut unacknowledged = BTreeMap::<Vec<u8>, Vec<u8>>::new();
         while let Ok(request) = read_request(&mut from_master) {
             if request.head.contains("PingSlaveMessage") {
                 let sender = request.head.split("Libprocess-From: ").nth(1).unwrap().split('@').next().unwrap();
                 send(sender, "PongSlaveMessage", &[]);
+            } else if request.head.contains("StatusUpdateAcknowledgementMessage") {
+                unacknowledged.remove(bytes_field(&request.body, 3)[0]);
+            } else if request.head.contains("UpdateFrameworkMessage") {
+                unacknowledged.values().for_each(|update| send("master", "StatusUpdateMessage", update));
             } else if request.head.contains("RunTaskMessage") {
                 let framework = bytes_field(bytes_field(&request.body, 2)[0], 3)[0];
                 let task = bytes_field(&request.body, 4)[0];
                 let (id, agent) = (bytes_field(task, 2)[0], bytes_field(task, 3)[0]);
                 let memory =
                     bytes_field(task, 4).into_iter().find(|resource| bytes_field(resource, 1)[0] == b"mem").unwrap();
-                let Ending(state, reason, message) =
-                    ending(f64::from_le_bytes(bytes_field(memory, 3)[0][1..].try_into().unwrap()));
+                let Ending(state, reason, message) = ending(
+                    &String::from_utf8_lossy(bytes_field(task, 1)[0]),
+                    f64::from_le_bytes(bytes_field(memory, 3)[0][1..].try_into().unwrap()),
+                );
                 let (uuid, reason) = (uuid(), reason.map(|reason| number(10, reason)).unwrap_or_default());
                 let status = [
                     bytes(1, id),
@@ -63,7 +82,8 @@ pub fn start(master_port: u16, ending: impl Fn(f64) -> Ending + Send + 'static) 
                 ];
                 let update =
                     [bytes(1, framework), bytes(3, agent), bytes(4, status.concat()), double(5, 0.0), bytes(6, uuid)];
-                send("master", "StatusUpdateMessage", &[bytes(1, update.concat()), bytes(2, &pid)].concat());
+                let message = [bytes(1, update.concat()), bytes(2, &pid)].concat();
+                send("master", "StatusUpdateMessage", unacknowledged.entry(id.into()).or_insert(message));
             }
         }
     });

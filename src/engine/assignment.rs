@@ -1,0 +1,196 @@
+//! Writes what a round granted into a job's status, and later turns it into what Mesos is asked to launch.
+
+use super::ids::{VolumeId, task_id};
+use super::io::{Hidden, TaskAddress, TaskLaunch, VolumeUse};
+use super::job::Job;
+use super::link::Session;
+use super::program::{self, Attempt};
+use super::resources::{Amounts, Extra, Kind, Offer, PORTS, Piece};
+use super::round::{Grant, VolumeGrant};
+use super::spec::{StepPlan, WorkspacePlan};
+use super::time::Moment;
+use super::{array, references, workspace};
+use crate::api::{TaskRecord, WorkspaceState, WorkspaceStatus};
+
+/// A launch that is recorded, though perhaps not yet stored.
+pub struct Planned {
+    pub uid: String,
+    pub task: TaskAddress,
+    pub number: u64,
+    /// It is one rank of several, and starts only together with the others.
+    pub has_peers: bool,
+    name: String,
+    attempt: Attempt,
+    pieces: Vec<Piece>,
+    extras: Vec<Extra>,
+    volume: Option<VolumeUse>,
+}
+
+fn joined<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
+}
+
+impl Job {
+    /// Each launch comes with the index of its offer.
+    pub fn record_launches(
+        &mut self,
+        grants: Vec<Grant>,
+        offers: &[Offer],
+        session: &Session,
+        now: Moment,
+    ) -> Option<Vec<(usize, Planned)>> {
+        let (_, plan) = self.current()?;
+        let prepares = workspace::folder_to_prepare(&plan, &self.status).is_some();
+        let (step, _) = self.current()?;
+        let blanks = if prepares {
+            vec![TaskRecord::default()]
+        } else if plan.array.is_some() {
+            step.attempts = step.attempts.saturating_add(grants.len() as u32);
+            array::claim(step, grants.len(), now)
+        } else {
+            step.attempts = step.attempts.saturating_add(1);
+            (0..grants.len() as u32)
+                .map(|rank| TaskRecord {
+                    attempt: step.attempts,
+                    index: plan.nodes.and(Some(rank)),
+                    ..TaskRecord::default()
+                })
+                .collect()
+        };
+        if plan.array.is_none() {
+            (step.exit_code, step.log_tail, step.tasks) = (None, None, Vec::new());
+        }
+        let hosts: Vec<&str> = grants.iter().map(|grant| offers[grant.offer].host.as_str()).collect();
+        let port = grants
+            .iter()
+            .flat_map(|grant| &grant.extras)
+            .find(|extra| extra.name == PORTS)
+            .map(|port| joined(&port.items));
+        let mut launches = Vec::new();
+        for (blank, grant) in blanks.into_iter().zip(grants) {
+            let (offer, given) = (&offers[grant.offer], Amounts::of(&grant.pieces));
+            self.status.launches = self.status.launches.checked_add(1)?;
+            let variables = variables(&plan, blank.index, &grant, &hosts, port.as_deref());
+            let record = TaskRecord {
+                id: task_id(&self.id.uid, &plan.name, self.status.launches),
+                step: plan.name.clone(),
+                host: offer.host.clone(),
+                agent_id: offer.agent_id.clone(),
+                agent_address: offer.address.clone(),
+                framework_id: session.framework_id.clone(),
+                cpu_millis: given[Kind::Cpu],
+                memory_mib: given[Kind::Memory] / 1000,
+                gpus: (given[Kind::Gpu] / 1000).try_into().unwrap_or(u32::MAX),
+                devices: grant.devices.unwrap_or_default(),
+                timeout_seconds: plan.timeout.and_then(|timeout| timeout.as_secs().try_into().ok()),
+                launch_time: Some(now.stamp()),
+                ..blank
+            };
+            let index = record.index.map(|index| format!("/{index}")).unwrap_or_default();
+            let planned = Planned {
+                uid: self.id.uid.clone(),
+                task: TaskAddress { task_id: record.id.clone(), agent_id: offer.agent_id.clone() },
+                number: self.status.launches,
+                has_peers: plan.nodes.is_some(),
+                name: format!("{}/{}/{}{index}", self.id.namespace, self.id.name, plan.name),
+                attempt: Attempt {
+                    job: self.id.clone(),
+                    number: record.attempt,
+                    run: self.status.run,
+                    given,
+                    variables,
+                },
+                volume: self.record_workspace(&plan, grant.volume, offer, session),
+                pieces: grant.pieces,
+                extras: grant.extras,
+            };
+            self.unsent.insert(record.id.clone());
+            self.current()?.0.tasks.push(record);
+            launches.push((grant.offer, planned));
+        }
+        // The step may have waited for days since its Secrets were last read.
+        if !references::wanted(&plan).is_empty() {
+            self.lookup.forget();
+        }
+        Some(launches)
+    }
+
+    fn record_workspace(
+        &mut self,
+        plan: &StepPlan,
+        granted: Option<VolumeGrant>,
+        offer: &Offer,
+        session: &Session,
+    ) -> Option<VolumeUse> {
+        let (installation, namespace, uid) =
+            (session.installation.clone(), self.id.namespace.clone(), self.id.uid.clone());
+        let volume = granted.map(|volume| match volume {
+            VolumeGrant::Existing(holding) => VolumeUse::Existing(holding),
+            VolumeGrant::New(disk) => {
+                VolumeUse::New(VolumeId { installation, namespace, uid, launch: self.status.launches }, disk)
+            }
+        });
+        let id = volume.as_ref().map(VolumeUse::id);
+        let state = self.status.workspace_state().filter(|state| *state == WorkspaceState::Ready);
+        self.status.workspace = Some(WorkspaceStatus {
+            state: state.unwrap_or(WorkspaceState::Creating),
+            path: workspace::path(plan.workspace.as_ref()?, self.status.run),
+            volume_id: id.map(VolumeId::to_string),
+            host: id.map(|_| offer.host.clone()),
+            agent_id: id.map(|_| offer.agent_id.clone()),
+        });
+        volume
+    }
+
+    /// A status that has counted the launch has also recorded it, since it would have been withdrawn otherwise.
+    pub fn can_launch(&self, planned: &Planned) -> bool {
+        self.record.stored.launches >= planned.number && self.lookup.ready().is_some()
+    }
+
+    pub fn launch(&mut self, planned: Planned) -> Option<TaskLaunch> {
+        let (_, plan) = self.current()?;
+        let program = match &plan.workspace {
+            Some(WorkspacePlan::Shared(folder)) if planned.attempt.number == 0 => {
+                program::prepare_workspace(&plan, folder)
+            }
+            _ => program::build(&plan, self.lookup.ready()?, &planned.attempt),
+        };
+        let Planned { task, name, pieces, extras, volume, .. } = planned;
+        Some(TaskLaunch { task, name, pieces, extras, volume, program: Hidden(program) })
+    }
+}
+
+/// What tells this task from the step's others.
+fn variables(
+    plan: &StepPlan,
+    index: Option<u32>,
+    grant: &Grant,
+    hosts: &[&str],
+    port: Option<&str>,
+) -> Vec<(String, String)> {
+    let mut variables = Vec::new();
+    let mut set = |name: &str, value: String| variables.push((name.to_owned(), value));
+    if let (Some(array), Some(index)) = (&plan.array, index) {
+        set("GPUJOB_INDEX", index.to_string());
+        array.values.get(index as usize).inspect(|value| set("GPUJOB_VALUE", value.to_string()));
+    } else if let Some(rank) = index {
+        set("NODE_RANK", rank.to_string());
+        set("NNODES", hosts.len().to_string());
+        set("MASTER_ADDR", joined(hosts.first()));
+        set("MASTER_PORT", joined(port));
+        set("GPUJOB_HOSTS", joined(hosts));
+    }
+    for name in plan.shape.custom.keys() {
+        let items = joined(grant.extras.iter().filter(|extra| extra.name == *name).flat_map(|extra| &extra.items));
+        if !items.is_empty() {
+            set(
+                &format!("GPUJOB_RESOURCE_{}", name.to_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_")),
+                items,
+            );
+        }
+    }
+    for name in ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"] {
+        grant.devices.as_ref().inspect(|devices| set(name, joined(*devices)));
+    }
+    variables
+}

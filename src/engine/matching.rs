@@ -1,0 +1,174 @@
+//! Whether an agent's attributes meet a step's selector and constraints.
+
+use std::collections::BTreeMap;
+
+use regex_lite::{Regex, RegexBuilder};
+
+use crate::api::{Constraint, Operator};
+
+const REGEX_BYTES: usize = 64 * 1024;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Attribute {
+    /// A text or a scalar, or the items of a set.
+    Values(Vec<String>),
+    Ranges(Vec<(u64, u64)>),
+}
+
+pub type Attributes = BTreeMap<String, Attribute>;
+
+#[derive(Clone, Debug)]
+pub struct Rule {
+    attribute: String,
+    operator: Operator,
+    values: Vec<String>,
+    patterns: Vec<Regex>,
+}
+
+impl PartialEq for Rule {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.attribute, self.operator, &self.values) == (&other.attribute, other.operator, &other.values)
+    }
+}
+
+/// A number or a dotted version. Two of them are compared as numbers if both are, and otherwise part by part.
+fn exceeds(left: &str, right: &str) -> Option<bool> {
+    let parts = |text: &str| {
+        let mut parts = text.split('.').map(|part| part.parse::<u64>().ok()).collect::<Option<Vec<_>>>()?;
+        while parts.pop_if(|last| *last == 0).is_some() {}
+        Some(parts)
+    };
+    match (number(left), number(right)) {
+        (Some(left), Some(right)) => Some(left > right),
+        _ => Some(parts(left)? > parts(right)?),
+    }
+}
+
+fn number(text: &str) -> Option<f64> {
+    text.parse().ok().filter(|_| text.bytes().all(|byte| byte.is_ascii_digit() || b".-".contains(&byte)))
+}
+
+impl Rule {
+    /// The error continues the name of the field `values`.
+    pub fn new(constraint: &Constraint) -> Result<Self, String> {
+        let (operator, values) = (constraint.operator, constraint.values.clone().unwrap_or_default());
+        match (operator, &values[..]) {
+            (Operator::Exists | Operator::DoesNotExist, []) => {}
+            (Operator::Exists | Operator::DoesNotExist, _) => return Err(format!("must be left out for {operator:?}")),
+            (Operator::Gt | Operator::Lt, [value]) if exceeds(value, value).is_some() => {}
+            (Operator::Gt | Operator::Lt, _) => return Err("must be one number or dotted version".into()),
+            (_, []) => return Err(format!("must list at least one value for {operator:?}")),
+            _ => {}
+        }
+        let compile = |pattern: &String| {
+            let build = |text: &str| RegexBuilder::new(text).size_limit(REGEX_BYTES).build();
+            build(pattern)
+                .and_then(|_| build(&format!("^(?:{pattern})$")))
+                .map_err(|error| format!("has a bad regular expression: {error}"))
+        };
+        let patterns =
+            values.iter().filter(|_| operator == Operator::Matches).map(compile).collect::<Result<_, _>>()?;
+        Ok(Self { attribute: constraint.attribute.clone(), operator, values, patterns })
+    }
+
+    /// A set or a range counts if any of its members does.
+    pub fn holds(&self, attributes: &Attributes) -> bool {
+        let found = attributes.get(&self.attribute);
+        let any = |test: &dyn Fn(&str) -> bool| match found {
+            Some(Attribute::Values(values)) => values.iter().any(|value| test(value)),
+            Some(Attribute::Ranges(ranges)) => {
+                ranges.iter().any(|(low, high)| test(&low.to_string()) || test(&high.to_string()))
+            }
+            None => false,
+        };
+        // Mesos reads `12.0` as the scalar 12.
+        let has = |wanted: &String| match (found, wanted.parse::<u64>()) {
+            (Some(Attribute::Ranges(ranges)), Ok(wanted)) => {
+                ranges.iter().any(|(low, high)| (*low..=*high).contains(&wanted))
+            }
+            _ => any(&|value| value == wanted || number(value).is_some_and(|value| number(wanted) == Some(value))),
+        };
+        match self.operator {
+            Operator::In => self.values.iter().any(has),
+            Operator::NotIn => !self.values.iter().any(has),
+            Operator::Exists => found.is_some(),
+            Operator::DoesNotExist => found.is_none(),
+            Operator::Gt => any(&|value| self.values.iter().any(|bound| exceeds(value, bound) == Some(true))),
+            Operator::Lt => any(&|value| self.values.iter().any(|bound| exceeds(bound, value) == Some(true))),
+            Operator::Matches => any(&|value| self.patterns.iter().any(|pattern| pattern.is_match(value))),
+        }
+    }
+
+    pub fn describe(&self) -> String {
+        format!("{} {:?} {}", self.attribute, self.operator, self.values.join(", ")).trim_end().into()
+    }
+}
+
+/// Mesos counts this agent's GPUs but lets every task open all of them.
+pub fn is_unfenced(attributes: &Attributes) -> bool {
+    matches!(attributes.get("gpu_isolation"), Some(Attribute::Values(values)) if values == &["none"])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use Operator::*;
+
+    fn rule(attribute: &str, operator: Operator, values: &[&str]) -> Result<Rule, String> {
+        Rule::new(&Constraint {
+            attribute: attribute.into(),
+            operator,
+            values: Some(values.iter().map(|v| v.to_string()).collect()),
+        })
+    }
+
+    #[test]
+    fn every_operator_works_on_every_kind_of_attribute() {
+        let values = |items: &[&str]| Attribute::Values(items.iter().map(|item| item.to_string()).collect());
+        let agent = [
+            ("model", values(&["a100"])),
+            ("cuda", values(&["12"])),
+            ("driver", values(&["535.104.5"])),
+            ("links", values(&["ib", "nvlink"])),
+            ("racks", Attribute::Ranges(vec![(3, 7)])),
+        ];
+        let agent = agent.map(|(name, value)| (name.to_owned(), value)).into();
+        for (attribute, operator, wanted, holds) in [
+            ("model", In, &["v100", "a100"][..], true),
+            ("model", NotIn, &["a100"], false),
+            ("model", Matches, &["[ah]100"], true),
+            ("model", Matches, &["a10"], false),
+            ("model", Gt, &["1"], false),
+            ("cuda", In, &["12.0"], true),
+            ("cuda", Gt, &["11.8"], true),
+            ("cuda", Lt, &["12"], false),
+            ("driver", Gt, &["535.86"], true),
+            ("links", In, &["nvlink"], true),
+            ("racks", In, &["5"], true),
+            ("racks", Gt, &["7"], false),
+            ("absent", NotIn, &["x"], true),
+            ("absent", Exists, &[], false),
+            ("absent", DoesNotExist, &[], true),
+        ] {
+            assert_eq!(
+                rule(attribute, operator, wanted).unwrap().holds(&agent),
+                holds,
+                "{attribute} {operator:?} {wanted:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_rule_that_means_nothing_is_refused() {
+        for (operator, values) in [
+            (In, &[][..]),
+            (Exists, &["x"]),
+            (Gt, &["big"]),
+            (Lt, &["1", "2"]),
+            (Matches, &["a)|(b"]),
+            (Matches, &["(a{999}){999}"]),
+        ] {
+            assert!(rule("a", operator, values).is_err(), "{operator:?} {values:?}");
+        }
+    }
+}

@@ -1,0 +1,295 @@
+//! One round of scheduling: spends the offers at hand on the queue. It decides who gets what, and records nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::fleet::{Agent, Fleet};
+use super::market::REFUSE;
+use super::matching::is_unfenced;
+use super::placement::{Demand, Site};
+use super::resources::{Amounts, Extra, Holding, Kind, Offer, PORTS, Piece};
+use super::shares::Shares;
+use super::time::Moment;
+use super::waiting::{Place, Queue, Waiting};
+
+/// At most one agent in this many is drained at a time, or else those of one step.
+const DRAINED_SHARE: usize = 4;
+
+/// What one task is given.
+pub struct Grant {
+    pub offer: usize,
+    pub pieces: Vec<Piece>,
+    pub extras: Vec<Extra>,
+    pub volume: Option<VolumeGrant>,
+    /// `Some` on an agent that does not fence GPUs.
+    pub devices: Option<Vec<u32>>,
+}
+
+pub enum VolumeGrant {
+    Existing(Holding),
+    New(Piece),
+}
+
+/// Agents that take no other work until a step has started, by that step's namespace and place.
+pub type Drains = BTreeMap<(String, Place), BTreeSet<String>>;
+
+/// Why a step was not given an offer that it fits. Each continues the step's name.
+pub type Hold = &'static str;
+const DRAINING: Hold = "waits: the agents with room are being drained for a larger step that has waited longer";
+const MAINTENANCE: Hold =
+    "waits: the agents with room have maintenance ahead; a timeoutSeconds that ends before it would fit";
+const GPUS_FIRST: Hold = "waits: the CPUs and memory that are free are kept for idle GPUs, for which work is waiting";
+pub const BETTER_AGENT: Hold = "waits for the offer of an agent that suits it better";
+const DEVICES_UNKNOWN: Hold = "waits: on the agents with room, a task with unknown device indexes still holds GPUs";
+
+pub struct Round<'a> {
+    pub now: Moment,
+    pub drain_after: Duration,
+    pub fleet: &'a Fleet,
+    pub shares: &'a Shares,
+    pub queue: &'a Queue,
+    pub offers: &'a mut [Offer],
+    pub drains: &'a mut Drains,
+    /// The GPU indexes that live tasks hold, by agent.
+    pub devices: BTreeMap<String, BTreeSet<u32>>,
+}
+
+#[derive(Default)]
+pub struct Decisions {
+    /// By job, in the order of ranks.
+    pub grants: BTreeMap<String, Vec<Grant>>,
+    pub holds: BTreeMap<String, Hold>,
+    taken: BTreeMap<String, Amounts>,
+}
+
+type Entry<'a> = (&'a String, &'a Place, &'a Waiting);
+
+type Merit = (bool, bool, u64);
+
+/// Lower is better: an agent where the step has not just failed, one without GPUs, and the fewest free GPUs, which
+/// keeps whole agents free.
+fn merit(demand: &Demand, agent_id: &str, agent: &Agent, free: Amounts) -> Merit {
+    (demand.avoid.as_deref() == Some(agent_id), agent.total.amounts[Kind::Gpu] > 0, free[Kind::Gpu])
+}
+
+impl<'a> Round<'a> {
+    pub fn run(mut self) -> Decisions {
+        let (queue, mut decisions) = (self.queue, Decisions::default());
+        for (namespace, place) in self.drains.keys().cloned().collect::<Vec<_>>() {
+            let entry = queue
+                .get_key_value(&namespace)
+                .and_then(|(name, line)| line.get_key_value(&place).map(|(place, waiting)| (name, place, waiting)));
+            let entry = entry.filter(|entry| self.is_allowed(*entry, &decisions) && self.is_still_drained(*entry));
+            let chosen = entry.map(|entry| (entry, self.choose(entry, &decisions)));
+            if let Some((entry, Ok(offers))) = &chosen {
+                self.grant(*entry, offers, &mut decisions);
+            }
+            if !matches!(chosen, Some((_, Err(_)))) {
+                self.drains.remove(&(namespace, place));
+            }
+        }
+
+        let mut lines: BTreeMap<_, _> =
+            queue.iter().map(|(namespace, line)| (namespace, line.iter().peekable())).collect();
+        let mut unfit: Vec<(&Demand, Option<Hold>)> = Vec::new();
+        let mut overdue: Vec<Entry> = Vec::new();
+        loop {
+            let heads = lines
+                .iter_mut()
+                .filter_map(|(namespace, line)| line.peek().map(|(place, waiting)| (*namespace, *place, *waiting)));
+            let share = |namespace: &'a String| {
+                (namespace.as_str(), decisions.taken.get(namespace).copied().unwrap_or_default())
+            };
+            let first =
+                heads.min_by(|a, b| self.shares.compare(share(a.0), share(b.0)).then(a.1.created.cmp(&b.1.created)));
+            let Some(entry @ (namespace, place, waiting)) = first else { return decisions };
+            let wants_more = self.left_to_grant(entry, &decisions) > 0 && self.is_allowed(entry, &decisions);
+            let known = unfit.iter().find(|(demand, _)| **demand == waiting.demand).map(|(_, hold)| *hold);
+            match wants_more.then(|| known.map_or_else(|| self.choose(entry, &decisions), Err)) {
+                Some(Ok(offers)) => {
+                    if !self.start_drain(&mut overdue, &offers) {
+                        self.grant(entry, &offers, &mut decisions);
+                    }
+                    continue;
+                }
+                Some(Err(hold)) => {
+                    decisions.holds.extend(hold.map(|hold| (place.uid.clone(), hold)));
+                    if known.is_none() && waiting.demand.site == Site::Anywhere {
+                        unfit.push((&waiting.demand, hold));
+                    }
+                    let is_running = waiting.has_tasks || decisions.grants.contains_key(&place.uid);
+                    if known.is_none() && !is_running && self.now.since(waiting.queued) >= self.drain_after {
+                        overdue.push(entry);
+                    }
+                }
+                None => {}
+            }
+            lines.get_mut(namespace).map(Iterator::next);
+        }
+    }
+
+    fn left_to_grant(&self, (_, place, waiting): Entry, decisions: &Decisions) -> usize {
+        let granted = decisions.grants.get(&place.uid).map_or(0, Vec::len) / waiting.demand.width();
+        (waiting.count as usize).saturating_sub(granted)
+    }
+
+    fn is_allowed(&self, (namespace, _, waiting): Entry, decisions: &Decisions) -> bool {
+        let more = waiting.demand.shape.need.times(waiting.demand.width() as u64);
+        self.shares.refusal(namespace, decisions.taken.get(namespace).copied().unwrap_or_default(), more).is_none()
+    }
+
+    fn could_host(&self, agent: &Agent, demand: &Demand) -> bool {
+        agent.could_run(demand) && !agent.maintenance.is_some_and(|window| window.is_hit(self.now, demand.lasts))
+    }
+
+    fn is_still_drained(&self, (namespace, place, waiting): Entry) -> bool {
+        let hosts = |id: &String| {
+            self.fleet.agents.iter().any(|((own, _), agent)| own == id && self.could_host(agent, &waiting.demand))
+        };
+        self.drains
+            .get(&(namespace.clone(), place.clone()))
+            .is_some_and(|agents| agents.len() == waiting.demand.width() && agents.iter().all(hosts))
+    }
+
+    /// A step is starving when it has waited long and a later one is about to take part of an agent that it could use.
+    /// Returns whether agents were set aside, after which the later step has to choose again.
+    fn start_drain(&mut self, overdue: &mut Vec<Entry>, chosen: &[usize]) -> bool {
+        let overtaken = |(_, _, waiting): &mut Entry| {
+            chosen
+                .iter()
+                .filter_map(|index| self.fleet.agent(&self.offers[*index]))
+                .any(|agent| self.could_host(agent, &waiting.demand))
+        };
+        let Some((namespace, place, waiting)) = overdue.extract_if(.., overtaken).next() else { return false };
+        let (key, mut drained) =
+            ((namespace.clone(), place.clone()), self.drains.values().flatten().collect::<BTreeSet<_>>());
+        if !self.drains.contains_key(&key) && drained.len() < (self.fleet.agents.len() / DRAINED_SHARE).max(1) {
+            let mut hosts: Vec<_> =
+                self.fleet.agents.iter().filter(|(_, agent)| self.could_host(agent, &waiting.demand)).collect();
+            hosts.sort_by_key(|(_, agent)| {
+                Kind::ALL.map(|kind| waiting.demand.shape.need.minus(agent.free.amounts)[kind])
+            });
+            let nearest =
+                hosts.into_iter().map(|((id, _), _)| id).filter(|id| drained.insert(id)).take(waiting.demand.width());
+            let nearest: BTreeSet<String> = nearest.cloned().collect();
+            self.drains.extend((nearest.len() == waiting.demand.width()).then_some((key, nearest)));
+        }
+        true
+    }
+
+    /// Prefers the job's own volume, then agents that were drained for it, then merit.
+    fn choose(&self, entry: Entry, decisions: &Decisions) -> Result<Vec<usize>, Option<Hold>> {
+        let demand = &entry.2.demand;
+        let own = self.drains.iter().find(|((_, place), _)| place == entry.1).map(|(_, agents)| agents);
+        let mut hold = None;
+        let mut ranked = Vec::new();
+        for (index, offer) in self.offers.iter().enumerate().filter(|(_, offer)| demand.fits(offer, self.fleet)) {
+            let is_own = own.is_some_and(|agents| agents.contains(&offer.agent_id));
+            if let Some(objection) = self.objection(entry, offer, is_own, decisions) {
+                hold = Some(objection);
+                continue;
+            }
+            let merit = self.fleet.agent(offer).map(|agent| merit(demand, &offer.agent_id, agent, offer.amounts()));
+            ranked.push((demand.volume_in(offer).is_none(), !is_own, merit, index));
+        }
+        ranked.sort_unstable();
+        let is_fresh = self.now.since(entry.2.since) < REFUSE && own.is_none() && demand.width() == 1;
+        if let Some((true, _, Some(best), _)) = ranked.first().filter(|_| is_fresh)
+            && self.is_hidden_and_better(demand, *best)
+        {
+            return Err(Some(BETTER_AGENT));
+        }
+        let mut agents = BTreeSet::new();
+        let best = ranked.into_iter().map(|rank| rank.3).filter(|index| agents.insert(&self.offers[*index].agent_id));
+        Some(best.take(demand.width()).collect::<Vec<_>>()).filter(|best| best.len() == demand.width()).ok_or(hold)
+    }
+
+    /// Offers come back from their filters at different times. Taking the first would make placement a matter of luck,
+    /// so a step that has just arrived waits for the revive that brings an agent which was declined a moment ago.
+    fn is_hidden_and_better(&self, demand: &Demand, best: Merit) -> bool {
+        self.fleet.agents.iter().any(|((id, _), agent)| {
+            self.now.since(agent.last_offer) < REFUSE * 2
+                && merit(demand, id, agent, agent.free.amounts) < best
+                && agent.free.covers(&demand.at_once())
+                && self.could_host(agent, demand)
+                && self.offers.iter().all(|offer| offer.agent_id != *id)
+                && self.drains.values().all(|drained| !drained.contains(id))
+        })
+    }
+
+    fn objection(&self, (_, _, waiting): Entry, offer: &Offer, is_own: bool, decisions: &Decisions) -> Option<Hold> {
+        let (demand, offered, agent) = (&waiting.demand, offer.amounts(), self.fleet.agent(offer)?);
+        if offer.maintenance.is_some_and(|window| window.is_hit(self.now, demand.lasts)) {
+            return Some(MAINTENANCE);
+        }
+        if !is_own && self.drains.values().any(|agents| agents.contains(&offer.agent_id)) {
+            return Some(DRAINING);
+        }
+        if demand.shape.need[Kind::Gpu] > 0 {
+            return (is_unfenced(&offer.attributes) && self.free_devices(offer, demand).is_none())
+                .then_some(DEVICES_UNKNOWN);
+        }
+        if is_own || agent.total.amounts[Kind::Gpu] == 0 {
+            return None;
+        }
+        let (mut idle, mut kept) = (offered[Kind::Gpu], Amounts::default());
+        let queued = self
+            .queue
+            .iter()
+            .flat_map(|(namespace, line)| line.iter().map(move |(place, waiting)| (namespace, place, waiting)));
+        for other @ (_, _, Waiting { demand, .. }) in queued.filter(|other| other.2.demand.shape.need[Kind::Gpu] > 0) {
+            if idle == 0 {
+                break;
+            }
+            let hosts =
+                || self.fleet.agents.values().filter(|agent| agent.could_run(demand)).take(demand.width()).count();
+            if self.could_host(agent, demand) && self.is_allowed(other, decisions) && hosts() == demand.width() {
+                let count =
+                    (self.left_to_grant(other, decisions) as u64).min(idle.div_ceil(demand.shape.need[Kind::Gpu]));
+                kept = kept.plus(demand.shape.need.times(count));
+                idle = idle.saturating_sub(demand.shape.need[Kind::Gpu] * count);
+            }
+        }
+        let left = offered.minus(demand.shape.need);
+        [Kind::Cpu, Kind::Memory].iter().any(|&kind| left[kind] < kept[kind]).then_some(GPUS_FIRST)
+    }
+
+    /// Mesos offers a GPU again before its task's end is reported, and a task that was given up on holds indexes that no
+    /// status names. So indexes are handed out only while status accounts for every GPU that is not on offer.
+    fn free_devices(&self, offer: &Offer, demand: &Demand) -> Option<Vec<u32>> {
+        let (none, agent) = (BTreeSet::new(), self.fleet.agent(offer)?);
+        let held = self.devices.get(&offer.agent_id).unwrap_or(&none);
+        let (usable, offered) = (agent.total.amounts[Kind::Gpu] / 1000, offer.amounts()[Kind::Gpu] / 1000);
+        let installed = if self.fleet.can_be_listed {
+            agent.installed_gpus / 1000
+        } else {
+            usable.max(offered + held.len() as u64)
+        };
+        let installed = u32::try_from(installed).ok()?;
+        let wanted = usize::try_from(demand.shape.need[Kind::Gpu] / 1000).ok()?;
+        let free: Vec<u32> = (0..installed).filter(|index| !held.contains(index)).take(wanted).collect();
+        (free.len() == wanted && (wanted == 0 || usable <= offered + held.len() as u64)).then_some(free)
+    }
+
+    fn grant(&mut self, (namespace, place, waiting): Entry, chosen: &[usize], decisions: &mut Decisions) {
+        let demand = &waiting.demand;
+        for (rank, &index) in chosen.iter().enumerate() {
+            let devices = Some(&self.offers[index])
+                .filter(|offer| is_unfenced(&offer.attributes))
+                .and_then(|offer| self.free_devices(offer, demand));
+            let offer = &mut self.offers[index];
+            self.devices.entry(offer.agent_id.clone()).or_default().extend(devices.iter().flatten());
+            let volume = match (demand.volume_in(offer).cloned(), &demand.site) {
+                (None, Site::NewVolume { size, .. }) => offer.take_disk(*size).map(VolumeGrant::New),
+                (holding, _) => holding.map(VolumeGrant::Existing),
+            };
+            let port = (demand.nodes.is_some() && rank == 0).then_some((PORTS, 1000));
+            let wanted = demand.shape.custom.iter().map(|(name, amount)| (name.as_str(), *amount)).chain(port);
+            let extras = wanted.flat_map(|(name, amount)| offer.take_extra(name, amount)).collect();
+            let grant = Grant { offer: index, pieces: offer.take(demand.shape.need), extras, volume, devices };
+            decisions.grants.entry(place.uid.clone()).or_default().push(grant);
+            let taken = decisions.taken.entry(namespace.clone()).or_default();
+            *taken = taken.plus(demand.shape.need);
+        }
+    }
+}
