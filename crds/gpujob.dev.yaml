@@ -1214,6 +1214,10 @@ spec:
               progress:
                 description: Steps that succeeded, out of all steps.
                 type: string
+              records:
+                description: A count of the steps, tasks and indexes recorded here, which shows when an outdated CRD is hiding some.
+                minimum: 0.0
+                type: integer
               retryId:
                 description: The last spec.retryId acted on.
                 type: string

@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{Indexes, reason};
+use super::Indexes;
 
 /// What has happened so far. Written by the controller.
 #[skip_serializing_none]
@@ -55,6 +55,8 @@ pub struct JobStatus {
     pub retry_id: Option<String>,
     /// The number of task ids handed out. It never goes back, so that no id is used twice.
     pub launches: u64,
+    /// A count of the steps, tasks and indexes recorded here, which shows when an outdated CRD is hiding some.
+    pub records: u64,
     /// The number of times the controller has written this status.
     pub revision: u64,
 }
@@ -231,16 +233,15 @@ impl JobStatus {
         matches!(self.phase, Some(JobPhase::Succeeded | JobPhase::Failed))
     }
 
-    /// False when a record is missing whose absence would make a step look as if it had to run.
-    pub fn is_whole(&self) -> bool {
-        let is_whole = |step: &StepStatus| {
-            let launched = step.has_reason(&[reason::STARTING, reason::RUNNING, reason::STOPPING, reason::UNREACHABLE]);
-            let recorded = launched && !step.is_finished() || step.exit_code.is_some() && step.array_size.is_none();
-            !(step.work_hash.is_empty() || recorded && step.tasks.is_empty())
+    /// What `records` should be. It is stored, so a later release may count more only where this one has nothing.
+    pub fn count_records(&self) -> u64 {
+        let of_step = |step: &StepStatus| {
+            let indexes = u64::from(step.completed_indexes.count()) + u64::from(step.failed_indexes.count());
+            u64::from(!step.work_hash.is_empty()) + step.tasks.len() as u64 + indexes
         };
-        (self.progress.is_none() || !self.steps.is_empty())
-            && self.steps.iter().all(is_whole)
-            && self.live_tasks().all(|task| !task.id.is_empty() && !task.agent_id.is_empty())
+        self.steps.iter().map(of_step).sum::<u64>()
+            + self.detached_tasks.len() as u64
+            + u64::from(self.workspace.is_some())
     }
 
     /// The tasks that may hold resources on Mesos.

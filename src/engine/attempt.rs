@@ -19,6 +19,7 @@ pub fn set(step: &mut StepStatus, phase: StepPhase, reason: &str, message: &str)
 pub fn fail(step: &mut StepStatus, reason: &str, message: &str, now: Moment) {
     set(step, StepPhase::Failed, reason, message);
     step.completion_time = Some(now.stamp());
+    step.tasks.retain(|task| task.retry_time.is_none());
 }
 
 pub fn queue(step: &mut StepStatus) {
@@ -49,7 +50,7 @@ pub fn end(status: &mut JobStatus, task_id: &str, ending: &Ending) {
         let held = u64::from(task.gpus).saturating_mul(at.since(launched).as_secs());
         status.gpu_seconds = status.gpu_seconds.saturating_add(held);
     }
-    if !matches!(outcome.verdict, Verdict::Succeeded | Verdict::NeverLaunched) {
+    if !matches!(outcome.verdict, Verdict::Succeeded | Verdict::NeverLaunched) && outcome.reason != reason::PEER_ENDED {
         status.past_attempts.push(task.clone());
         status.past_attempts.drain(..status.past_attempts.len().saturating_sub(PAST_ATTEMPTS));
     }
@@ -76,11 +77,7 @@ pub fn end(status: &mut JobStatus, task_id: &str, ending: &Ending) {
     }
     // The attempt is over for all of its tasks. Only the one that ended it stays with the step.
     if !is_index || step.is_finished() {
-        for mut peer in step
-            .tasks
-            .extract_if(.., |peer| peer.id != task.id && peer.retry_time.is_none())
-            .filter(TaskRecord::is_live)
-        {
+        for mut peer in step.tasks.extract_if(.., |peer| peer.id != task.id).filter(TaskRecord::is_live) {
             peer.stop_reason.get_or_insert(reason::PEER_ENDED.into());
             status.detached_tasks.push(peer);
         }

@@ -52,7 +52,9 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<String> {
     });
     if let Some(first) = revived {
         runs_again = true;
-        let keeps_failures = !new_retry && status.steps[first].settings_hash == plan.steps[first].settings_hash;
+        let keeps_failures = !new_retry
+            && (status.steps[first].phase != StepPhase::Failed
+                || status.steps[first].settings_hash == plan.steps[first].settings_hash);
         for (offset, step) in status.steps[first..].iter_mut().enumerate() {
             let old = std::mem::replace(
                 step,

@@ -1,6 +1,6 @@
 //! What is known of the agents.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::ids::VolumeId;
@@ -65,6 +65,11 @@ impl Agent {
 impl Fleet {
     pub fn agent(&self, offer: &Offer) -> Option<&Agent> {
         self.agents.get(&offer.pool())
+    }
+
+    /// An agent appears once for each role, and is counted once.
+    pub fn count(&self, counts: impl Fn(&Agent) -> bool) -> usize {
+        self.agents.iter().filter(|(_, agent)| counts(agent)).map(|((id, _), _)| id).collect::<BTreeSet<_>>().len()
     }
 
     pub fn offered(&mut self, offer: &Offer, now: Moment) {

@@ -22,7 +22,7 @@ use crate::api::{JobStatus, StepStatus, TaskRecord};
 const FINALIZER_LINGER: Duration = seconds(3);
 /// Updating the CRD brings hidden fields back without a watch event.
 const REREAD_PERIOD: Duration = seconds(10);
-const INCOMPLETE: &str = "status lacks the record of a step or its task, which an outdated CRD may be hiding";
+const INCOMPLETE: &str = "status has fewer records than status.records counts, which an outdated CRD may be hiding";
 
 /// What a job may read of the engine, and where it puts what it wants done.
 pub struct Context<'a> {
@@ -103,7 +103,9 @@ impl Job {
             self.lookup.forget();
         }
         let decodes = object.status.is_ok();
-        let status = object.status.and_then(|status| status.is_whole().then_some(status).ok_or(INCOMPLETE.into()));
+        let status = object
+            .status
+            .and_then(|status| (status.records == status.count_records()).then_some(status).ok_or(INCOMPLETE.into()));
         if self.unreadable || status.is_err() && source == Source::Reply {
             if let Some(problem) = status.as_ref().err().filter(|_| !self.unreadable || self.record.version == 0) {
                 self.complain(

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::Engine;
 use super::assignment::Planned;
+use super::diagnosis::OFFER_PATIENCE;
 use super::fleet::Agent;
 use super::io::{Call, Effect};
 use super::job::{Context, Job};
@@ -70,7 +71,7 @@ impl Engine {
             self.changed.insert(uid);
         }
         offers.iter().for_each(|left| self.fleet.spent(left));
-        let gathering = self.gathering();
+        let gathering = self.gathering(now);
         self.market.want(|hidden| gathering.iter().any(|demand| demand.fits(hidden, &self.fleet)), now);
         for (mut left, launches) in offers.into_iter().zip(planned) {
             let releases = self.take_releases(&mut left, now);
@@ -87,15 +88,16 @@ impl Engine {
 
     /// The steps of several nodes for which enough agents have room, so that only their offers are missing. Offers kept
     /// for them belong to no step and any other may take them, which is why two such steps cannot deadlock.
-    fn gathering(&self) -> Vec<Demand> {
+    fn gathering(&self, now: Moment) -> Vec<Demand> {
         let queued = self.queue.iter().flat_map(|(namespace, line)| line.iter().map(move |entry| (namespace, entry)));
-        let gathering = queued.filter(|(namespace, (place, Waiting { demand, .. }))| {
-            let has_room = |agent: &&Agent| agent.could_run(demand) && agent.free.covers(&demand.shape);
+        let gathering = queued.filter(|(namespace, (place, Waiting { demand, hold, .. }))| {
+            let has_room = |agent: &Agent| agent.could_run(demand) && agent.free.covers(&demand.shape);
             let need = demand.shape.need.times(demand.width() as u64);
             demand.width() > 1
                 && self.jobs.get(&place.uid).is_some_and(|job| job.unsent.is_empty())
                 && self.shares.refusal(namespace, Amounts::default(), need).is_none()
-                && self.fleet.agents.values().filter(has_room).count() >= demand.width()
+                && hold.is_none_or(|(_, at)| now.since(at) >= OFFER_PATIENCE)
+                && self.fleet.count(has_room) >= demand.width()
         });
         gathering.map(|(_, (_, waiting))| waiting.demand.clone()).collect()
     }

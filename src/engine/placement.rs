@@ -57,9 +57,9 @@ impl Demand {
     pub fn fits(&self, offer: &Offer, fleet: &Fleet) -> bool {
         let (Shape { need, custom, rules }, offered) = (&self.shape, offer.amounts());
         offered.covers(*need)
-            && custom.iter().all(|(name, amount)| offer.usable(name, *amount) >= *amount)
+            && custom.iter().all(|(name, amount)| offer.extra(name) >= *amount)
             && rules.iter().all(|rule| rule.holds(&offer.attributes))
-            && (self.nodes.is_none() || offer.usable(PORTS, 1000) > 0)
+            && (self.nodes.is_none() || offer.extra(PORTS) > 0)
             && match &self.site {
                 Site::Anywhere => true,
                 Site::Volume(_) => self.volume_in(offer).is_some(),
@@ -72,12 +72,14 @@ impl Demand {
 
     /// What an agent must have in all.
     pub fn whole(&self) -> Shape {
-        match &self.site {
+        let mut whole = match &self.site {
             Site::NewVolume { size, envelope, .. } => {
                 Shape { need: with_disk(envelope.need, *size), ..envelope.clone() }
             }
             _ => self.shape.clone(),
-        }
+        };
+        whole.custom.extend(self.nodes.map(|_| (PORTS.into(), 1000)));
+        whole
     }
 
     /// What an agent must have free.

@@ -115,7 +115,7 @@ impl Record {
             return None;
         }
         if let Some(status) = status.filter(|_| self.unconfirmed.is_none()) {
-            status.revision = self.stored.revision;
+            (status.revision, status.records) = (self.stored.revision, status.count_records());
             if *status != self.stored || self.overwritten {
                 status.revision = status.revision.saturating_add(1);
                 self.unconfirmed = Some(Arc::new(status.clone()));

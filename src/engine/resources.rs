@@ -175,19 +175,16 @@ impl Offer {
         Stock { amounts: self.amounts(), custom: sum_extras(&self.extras) }
     }
 
-    /// How much of `name` could go towards `need`. An item cannot be divided.
-    pub fn usable(&self, name: &str, need: u64) -> u64 {
-        let pieces = self
-            .extras
-            .iter()
-            .filter(|extra| extra.name == name && (extra.items.is_empty() || need.is_multiple_of(1000)));
-        pieces.fold(0, |sum, extra| sum.saturating_add(extra.amount))
+    pub fn extra(&self, name: &str) -> u64 {
+        self.extras.iter().filter(|extra| extra.name == name).fold(0, |sum, extra| sum.saturating_add(extra.amount))
     }
 
+    /// An item cannot be divided, so part of one takes all of it.
     pub fn take_extra(&mut self, name: &str, mut need: u64) -> Vec<Extra> {
         let take = |extra: &mut Extra| {
-            let amount = extra.amount.min(need);
-            (extra.amount, need) = (extra.amount - amount, need - amount);
+            let amount =
+                extra.amount.min(if extra.items.is_empty() { need } else { need.div_ceil(1000).saturating_mul(1000) });
+            (extra.amount, need) = (extra.amount - amount, need.saturating_sub(amount));
             let items = extra.items.drain(..extra.items.len().min((amount / 1000) as usize)).collect();
             (amount > 0).then(|| Extra { name: name.into(), amount, items, origin: extra.origin.clone() })
         };

@@ -7,7 +7,7 @@ use super::fleet::{Agent, Fleet};
 use super::market::REFUSE;
 use super::matching::is_unfenced;
 use super::placement::{Demand, Site};
-use super::resources::{Amounts, Extra, Holding, Kind, Offer, PORTS, Piece};
+use super::resources::{Amounts, Extra, Holding, Kind, Offer, PORTS, Piece, Pool};
 use super::shares::Shares;
 use super::time::Moment;
 use super::waiting::{Place, Queue, Waiting};
@@ -118,7 +118,8 @@ impl<'a> Round<'a> {
                         unfit.push((&waiting.demand, hold));
                     }
                     let is_running = waiting.has_tasks || decisions.grants.contains_key(&place.uid);
-                    if known.is_none() && !is_running && self.now.since(waiting.queued) >= self.drain_after {
+                    let is_overdue = !is_running && self.now.since(waiting.queued) >= self.drain_after;
+                    if is_overdue && overdue.iter().all(|other| other.2.demand != waiting.demand) {
                         overdue.push(entry);
                     }
                 }
@@ -142,9 +143,16 @@ impl<'a> Round<'a> {
         agent.could_run(demand) && !agent.maintenance.is_some_and(|window| window.is_hit(self.now, demand.lasts))
     }
 
+    /// Draining cannot help where an offer has the amounts and still does not fit, such as disk in several pieces.
+    fn is_worth_draining(&self, (pool, agent): (&Pool, &Agent), demand: &Demand) -> bool {
+        let is_useless = |offer: &Offer| offer.stock().covers(&demand.at_once()) && !demand.fits(offer, self.fleet);
+        self.could_host(agent, demand)
+            && !self.offers.iter().any(|offer| offer.agent_id == pool.0 && offer.role == pool.1 && is_useless(offer))
+    }
+
     fn is_still_drained(&self, (namespace, place, waiting): Entry) -> bool {
         let hosts = |id: &String| {
-            self.fleet.agents.iter().any(|((own, _), agent)| own == id && self.could_host(agent, &waiting.demand))
+            self.fleet.agents.iter().any(|agent| agent.0.0 == *id && self.is_worth_draining(agent, &waiting.demand))
         };
         self.drains
             .get(&(namespace.clone(), place.clone()))
@@ -163,9 +171,9 @@ impl<'a> Round<'a> {
         let Some((namespace, place, waiting)) = overdue.extract_if(.., overtaken).next() else { return false };
         let (key, mut drained) =
             ((namespace.clone(), place.clone()), self.drains.values().flatten().collect::<BTreeSet<_>>());
-        if !self.drains.contains_key(&key) && drained.len() < (self.fleet.agents.len() / DRAINED_SHARE).max(1) {
+        if !self.drains.contains_key(&key) && drained.len() < (self.fleet.count(|_| true) / DRAINED_SHARE).max(1) {
             let mut hosts: Vec<_> =
-                self.fleet.agents.iter().filter(|(_, agent)| self.could_host(agent, &waiting.demand)).collect();
+                self.fleet.agents.iter().filter(|agent| self.is_worth_draining(*agent, &waiting.demand)).collect();
             hosts.sort_by_key(|(_, agent)| {
                 Kind::ALL.map(|kind| waiting.demand.shape.need.minus(agent.free.amounts)[kind])
             });
@@ -241,9 +249,9 @@ impl<'a> Round<'a> {
             if idle == 0 {
                 break;
             }
-            let hosts =
-                || self.fleet.agents.values().filter(|agent| agent.could_run(demand)).take(demand.width()).count();
-            if self.could_host(agent, demand) && self.is_allowed(other, decisions) && hosts() == demand.width() {
+            let fits_somewhere =
+                || demand.width() == 1 || self.fleet.count(|agent| agent.could_run(demand)) >= demand.width();
+            if self.could_host(agent, demand) && self.is_allowed(other, decisions) && fits_somewhere() {
                 let count =
                     (self.left_to_grant(other, decisions) as u64).min(idle.div_ceil(demand.shape.need[Kind::Gpu]));
                 kept = kept.plus(demand.shape.need.times(count));

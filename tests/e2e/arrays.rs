@@ -62,6 +62,14 @@ fn an_array_that_grows_runs_only_its_new_indexes_and_what_follows() {
     apply("a, '$(b)'", "0=a 1=$(b) then");
     apply("a, '$(b)', c", "2=c then");
     apply("a, x", "0=a 1=x then");
+
+    for count in [2, 3] {
+        bed.submit("tolerant", &format!("steps: [{{name: a, script: 'MARK; test $GPUJOB_INDEX != 0', array: {{count: {count}, maxFailed: {count}}}}}]"));
+        assert_eq!(
+            (&bed.ends("tolerant", "Succeeded")["steps"][0]["failedIndexes"], bed.marks("tolerant").len()),
+            (&json!("0"), count)
+        );
+    }
 }
 
 #[test]

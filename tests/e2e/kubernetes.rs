@@ -51,6 +51,27 @@ fn with_the_master_away_only_jobs_that_hold_something_wait_and_orphans_are_kille
     assert_nothing_left(&bed.master);
 }
 
+#[test]
+fn a_refused_finalizer_is_told_once_and_leaves_the_status_alone() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    bed.kube.apply(
+        "---\n{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingAdmissionPolicy, metadata: {name: frozen}, spec: {
+           matchConstraints: {resourceRules: [{apiGroups: [gpujob.dev], apiVersions: [v1], operations: [UPDATE], resources: [gpujobs]}]},
+           validations: [{expression: 'false'}]}}\n---\n\
+         {apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingAdmissionPolicyBinding, metadata: {name: frozen},
+           spec: {policyName: frozen, validationActions: [Deny]}}",
+    );
+    bed.submit("job", HELD);
+    until("the policy to apply", || {
+        bed.kube.try_kubectl(&["label", "gj", "job", "a=b", "--dry-run=server"], "").is_err()
+    });
+    let _controller = bed.controller(&[]);
+    let told = || bed.kube.kubectl("get events").matches("the finalizer cannot be changed").count();
+    until("the Event", || told() > 0);
+    bed.release("job");
+    assert!(bed.ends("job", "Succeeded")["revision"].as_u64().unwrap() < 8 && told() == 1);
+}
+
 fn outdate_crd(bed: &Testbed) {
     let field = "/spec/versions/0/schema/openAPIV3Schema/properties/status/properties/steps/items/properties/tasks";
     bed.kube.kubectl(&format!(r#"patch crd gpujobs.gpujob.dev --type=json -p [{{"op":"remove","path":"{field}"}}]"#));

@@ -46,7 +46,17 @@ fn one_rank_failing_stops_the_rest_and_the_retry_runs_them_all() {
         (&json!("a/1 on 127.0.0.1 exited with code 5"), &json!("oops"))
     );
     assert_eq!(bed.marks("job"), ["a:1", "a:1", "a:1", "a:2", "a:2", "a:2"]);
+    assert!(status["pastAttempts"].as_array().unwrap().iter().all(|task| task["index"] == 1));
     assert_nothing_left(&bed.master);
+}
+
+#[test]
+fn a_step_that_can_never_start_drains_nothing_and_says_why() {
+    let bed = Testbed::start(&["cpus:4;mem:4096;ports(other):[31000-31010]"; 2]);
+    let _controller = bed.controller(&["--drain-after-seconds=0", "--mesos-role=gpujob,second"]);
+    bed.submit("portless", "steps: [{name: a, nodes: 2, script: 'true'}]");
+    assert_says(&bed.shows("portless", "NoAgentFits")["message"], &["1 ports"]);
+    run_another_job(&bed, "other");
 }
 
 #[test]

@@ -106,6 +106,9 @@ fn a_volume_is_found_again_under_a_new_agent_id() {
     bed.agents[0].power_off();
     std::fs::remove_file(bed.agents[0].folder.join("work/meta/slaves/latest")).unwrap();
     bed.agents[0].daemon.start();
+    // Any job's wait brings offers, and with them word of the volume.
+    run_another_job(&bed, "other");
+    bed.await_status("job", |status| status["workspace"]["agentId"] != before["agentId"]);
     bed.submit(
         "job",
         "workspace: {size: 10Mi}, steps: [{name: a, script: 'touch kept'}, {name: b, script: 'test -e kept'}]",

@@ -206,12 +206,10 @@ impl Reader<'_> {
     }
 
     fn check_whole(&self, path: &str, plan: &StepPlan) -> Result<(), String> {
-        if plan.is_entrypoint() {
-            if self.workspace.is_some() || !plan.files.is_empty() {
-                return Err(format!(
-                    "{path} runs its image's entrypoint, which cannot be given a workspace or files; set command"
-                ));
-            }
+        if plan.is_entrypoint() && (self.workspace.is_some() || !plan.files.is_empty()) {
+            return Err(format!(
+                "{path} runs its image's entrypoint, which cannot be given a workspace or files; set command"
+            ));
         }
         plan.env.keys().try_for_each(|name| at(&format!("{path}.env:"), plan.check_variable(name)))?;
         if let Some(nodes) = plan.nodes {
