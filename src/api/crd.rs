@@ -1,25 +1,39 @@
-//! The CustomResourceDefinition, generated from the types.
+//! The CustomResourceDefinitions, generated from the types.
 
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use super::{GpuJob, GpuQuota};
+use super::{GpuCronJob, GpuJob, GpuQuota};
 
 const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
 
-pub fn crd() -> Value {
+pub fn all_crds() -> [Value; 3] {
+    let [quota, mut cron] = [GpuQuota::crd(), GpuCronJob::crd()].map(|crd| {
+        let mut crd = json!(crd);
+        crd.pointer_mut(SCHEMA).map(tidy);
+        crd
+    });
+    cron.pointer_mut(SCHEMA).map(unfreeze);
+    [crd(), quota, cron]
+}
+
+/// What is fixed in a job may change in a template.
+fn unfreeze(schema: &mut Value) {
+    let Some(node) = schema.as_object_mut() else { return };
+    if let Some(Value::Array(rules)) = node.get_mut("x-kubernetes-validations") {
+        rules.retain(|rule| !rule["rule"].as_str().is_some_and(|rule| rule.contains("oldSelf")));
+    }
+    node.retain(|key, value| key != "x-kubernetes-validations" || *value != json!([]));
+    node.values_mut().for_each(unfreeze);
+}
+
+fn crd() -> Value {
     let mut crd = json!(GpuJob::crd());
     if let Some(schema) = crd.pointer_mut(SCHEMA) {
         tidy(schema);
         // Until the controller has seen a job, kstatus must not take it for healthy.
         schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
     }
-    crd
-}
-
-pub fn quota_crd() -> Value {
-    let mut crd = json!(GpuQuota::crd());
-    crd.pointer_mut(SCHEMA).map(tidy);
     crd
 }
 
@@ -87,7 +101,7 @@ mod tests {
 
     #[test]
     fn every_field_has_a_description() {
-        for crd in [crd(), quota_crd()] {
+        for crd in all_crds() {
             assert_eq!(undescribed("", crd.pointer(SCHEMA).unwrap()), Vec::<String>::new());
         }
     }

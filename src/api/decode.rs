@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{GpuJobSpec, GpuQuotaSpec, JobStatus, StepSettings};
+use super::{GpuJobSpec, JobStatus, StepSettings};
 
 pub fn decode_spec(json: &str) -> Result<GpuJobSpec, String> {
     let written: Value = serde_json::from_str(json).map_err(|error| format!("spec cannot be read: {error}"))?;
@@ -19,14 +19,10 @@ pub fn decode_spec(json: &str) -> Result<GpuJobSpec, String> {
 }
 
 pub fn decode_status(json: &str) -> Result<JobStatus, String> {
-    super::packing::unpack(decode_text("status", json)?).ok_or("status.packedTasks cannot be read".into())
+    super::packing::unpack(decode_field("status", json)?).ok_or("status.packedTasks cannot be read".into())
 }
 
-pub fn decode_quota(json: &str) -> Result<GpuQuotaSpec, String> {
-    decode_text("spec", json)
-}
-
-fn decode_text<T: DeserializeOwned>(root: &str, json: &str) -> Result<T, String> {
+pub fn decode_field<T: DeserializeOwned>(root: &str, json: &str) -> Result<T, String> {
     decode(root, &serde_json::from_str(json).map_err(|error| format!("{root} cannot be read: {error}"))?)
 }
 

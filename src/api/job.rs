@@ -53,6 +53,10 @@ pub struct GpuJobSpec {
     /// the count.
     #[schemars(range(min = 1, max = MAX_SECONDS))]
     pub active_deadline_seconds: Option<u32>,
+    /// Deletes the job, with its workspace volume, this many seconds after it ends. Under GitOps the job is then created
+    /// and run again, so leave it unset there.
+    #[schemars(range(min = 0, max = MAX_SECONDS))]
+    pub ttl_seconds_after_finished: Option<u32>,
     /// Any string. A new value starts the job over from its first step, in a fresh folder of the workspace.
     #[schemars(length(max = 253))]
     pub run_id: Option<String>,

@@ -1,6 +1,7 @@
 //! The resources as they are stored. Doc comments on fields become the text of `kubectl explain`.
 
 mod crd;
+mod cron;
 mod decode;
 mod indexes;
 mod job;
@@ -11,8 +12,9 @@ pub mod reason;
 mod status;
 mod step;
 
-pub use crd::{crd, missing_fields, quota_crd};
-pub use decode::{decode_quota, decode_spec, decode_status};
+pub use crd::{all_crds, missing_fields};
+pub use cron::*;
+pub use decode::{decode_field, decode_spec, decode_status};
 pub use indexes::Indexes;
 pub use job::*;
 pub use packing::pack;
@@ -22,3 +24,5 @@ pub use step::*;
 
 /// Keeps a deleted job visible while it still has a task or a volume on Mesos.
 pub const FINALIZER: &str = "gpujob.dev/mesos";
+/// With the value `Running`, the job is `Ready` as soon as it runs, so that a GitOps sync need not wait for its end.
+pub const HEALTHY_WHEN: &str = "gpujob.dev/healthy-when";

@@ -38,7 +38,6 @@ pub struct GpuQuotaSpec {
 }
 
 /// The namespace's present use. Written by the controller.
-#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(default)]
 pub struct QuotaStatus {

@@ -11,7 +11,7 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::controller::{Controller, probes};
+use crate::controller::{Controller, metrics::Metrics, probes};
 use crate::engine::config::{Config, Policy, Scoped, UserName, is_dns_label};
 use crate::engine::spec::paths::HostPath;
 use crate::engine::time::seconds;
@@ -54,7 +54,10 @@ pub struct Flags {
     /// Holds the Lease and the framework id [default: the pod's, else the context's]
     #[arg(long, env = "GPUJOB_NAMESPACE", value_parser = label)]
     namespace: Option<String>,
-    /// Serves /healthz and /readyz
+    /// A namespace whose jobs to run (repeatable) [default: all]
+    #[arg(long, env = "GPUJOB_WATCH_NAMESPACE", value_delimiter = ',', value_parser = label, value_name = "NAMESPACE")]
+    watch_namespace: Vec<String>,
+    /// Serves /metrics, /healthz and /readyz
     #[arg(long, env = "GPUJOB_METRICS_ADDRESS", default_value = "127.0.0.1:8080", value_name = "IP:PORT")]
     metrics_address: SocketAddr,
     /// How long a standby waits for a leader that has died
@@ -84,6 +87,9 @@ pub struct Flags {
     /// error, warn, info or debug
     #[arg(long, env = "GPUJOB_LOG_LEVEL", default_value = "info", value_name = "LEVEL")]
     log_level: Level,
+    /// One line of text, or one JSON object, for each entry
+    #[arg(long, env = "GPUJOB_LOG_FORMAT", default_value = "text", value_parser = ["text", "json"], value_name = "FORMAT")]
+    log_format: String,
 }
 
 fn label(text: &str) -> Result<String, &'static str> {
@@ -100,7 +106,9 @@ fn role(text: &str) -> Result<String, &'static str> {
 pub fn run(flags: Flags) -> anyhow::Result<()> {
     // Libraries' own logs can quote whole responses, Secrets included.
     let own = Targets::new().with_target("gpujob", flags.log_level);
-    tracing_subscriber::registry().with(tracing_subscriber::fmt::layer().with_writer(std::io::stderr)).with(own).init();
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+    let lines = if flags.log_format == "json" { lines.json().flatten_event(true).boxed() } else { lines.boxed() };
+    tracing_subscriber::registry().with(lines).with(own).init();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(serve(flags));
     // A name lookup that hangs must not hold up the exit.
@@ -115,7 +123,7 @@ async fn serve(flags: Flags) -> anyhow::Result<()> {
     let listener =
         TcpListener::bind(address).await.with_context(|| format!("cannot listen on --metrics-address {address}"))?;
     tracing::info!(address = %listener.local_addr()?, "serving probes");
-    tokio::spawn(probes::serve(listener));
+    tokio::spawn(probes::serve(listener, controller.metrics.clone()));
     let shutdown = async {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -141,8 +149,10 @@ async fn build(mut flags: Flags) -> anyhow::Result<Controller> {
     let mut kube = kube::Config::infer().await.context("cannot find Kubernetes; set KUBECONFIG, or run in a pod")?;
     // The engine paces its own retries, and must hear of a failure while the offer is still good.
     kube.default_retry = false;
-    flags.mesos_role.sort();
-    flags.mesos_role.dedup();
+    for list in [&mut flags.mesos_role, &mut flags.watch_namespace] {
+        list.sort();
+        list.dedup();
+    }
     let policy = Policy {
         task_users: flags.task_user,
         allowed_users: flags.allow_user,
@@ -168,6 +178,8 @@ async fn build(mut flags: Flags) -> anyhow::Result<Controller> {
             policy,
         },
         masters,
+        watched: flags.watch_namespace,
+        metrics: Metrics::new().into(),
         master_http,
         agent_http,
         silence: seconds(flags.mesos_silence_seconds),

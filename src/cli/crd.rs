@@ -7,7 +7,7 @@ fn yaml(crd: serde_json::Value) -> Result<String, serde_yaml::Error> {
 }
 
 fn all() -> Result<String, serde_yaml::Error> {
-    [crate::api::crd(), crate::api::quota_crd()].into_iter().map(yaml).collect()
+    crate::api::all_crds().into_iter().map(yaml).collect()
 }
 
 pub fn run() -> anyhow::Result<()> {
@@ -23,5 +23,9 @@ mod tests {
     fn the_committed_crd_is_the_generated_one() {
         let committed = include_str!("../../crds/gpujob.dev.yaml");
         assert!(super::all().unwrap() == committed, "run `cargo run -- crd > crds/gpujob.dev.yaml`");
+        assert!(
+            include_str!("../../charts/gpujob/files/crds.yaml") == committed,
+            "copy it to charts/gpujob/files/crds.yaml"
+        );
     }
 }

@@ -4,7 +4,6 @@ pub mod events;
 pub mod identity;
 pub mod lease;
 mod object;
-pub mod quotas;
 pub mod reads;
 pub mod watch;
 pub mod writer;

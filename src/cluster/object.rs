@@ -1,25 +1,64 @@
-//! A GpuJob as it arrives. Spec and status stay raw here, so that no object can make a whole list undecodable.
+//! Objects as they arrive. Spec and status stay raw at first, so that no object can make a whole list undecodable.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::marker::PhantomData;
+
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
 use kube::Resource;
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::api::{GpuJob, decode_spec, decode_status};
-use crate::engine::io::{JobObject, JobRef};
+use crate::api::{GpuCronJob, GpuJob, GpuQuota, HEALTHY_WHEN, decode_field, decode_spec, decode_status};
+use crate::engine::io::{CronObject, JobObject, JobRef, QuotaObject};
 use crate::engine::time::Moment;
 
-#[derive(Clone, Debug, Deserialize, Resource)]
-#[resource(inherit = GpuJob)]
-pub struct RawJob {
+pub type RawJob = Raw<GpuJob>;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(bound = "")]
+pub struct Raw<K> {
     #[serde(deserialize_with = "slim_metadata")]
-    pub metadata: ObjectMeta,
+    metadata: ObjectMeta,
     spec: Option<Box<RawValue>>,
     status: Option<Box<RawValue>>,
+    #[serde(skip)]
+    of: PhantomData<K>,
+}
+
+impl<K: Resource<DynamicType = ()>> Resource for Raw<K> {
+    type DynamicType = ();
+    type Scope = NamespaceResourceScope;
+
+    fn kind(unit: &()) -> Cow<'_, str> {
+        K::kind(unit)
+    }
+
+    fn group(unit: &()) -> Cow<'_, str> {
+        K::group(unit)
+    }
+
+    fn version(unit: &()) -> Cow<'_, str> {
+        K::version(unit)
+    }
+
+    fn plural(unit: &()) -> Cow<'_, str> {
+        K::plural(unit)
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
 }
 
 /// Leaves out `managedFields`, which nests as deeply as the spec does and so could exceed the parser's limit.
-pub fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
+fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Slim {
@@ -31,46 +70,100 @@ pub fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Objec
         creation_timestamp: Option<Time>,
         deletion_timestamp: Option<Time>,
         finalizers: Option<Vec<String>>,
+        annotations: Option<BTreeMap<String, String>>,
+        owner_references: Option<Vec<OwnerReference>>,
     }
-    let Slim { name, namespace, uid, resource_version, generation, creation_timestamp, deletion_timestamp, finalizers } =
-        Slim::deserialize(deserializer)?;
-    let rest = ObjectMeta::default();
+    let slim = Slim::deserialize(deserializer)?;
     Ok(ObjectMeta {
-        name,
-        namespace,
-        uid,
-        resource_version,
-        generation,
-        creation_timestamp,
-        deletion_timestamp,
-        finalizers,
-        ..rest
+        name: slim.name,
+        namespace: slim.namespace,
+        uid: slim.uid,
+        resource_version: slim.resource_version,
+        generation: slim.generation,
+        creation_timestamp: slim.creation_timestamp,
+        deletion_timestamp: slim.deletion_timestamp,
+        finalizers: slim.finalizers,
+        annotations: slim.annotations,
+        owner_references: slim.owner_references,
+        ..ObjectMeta::default()
     })
 }
 
-impl RawJob {
+fn text(raw: &Option<Box<RawValue>>) -> &str {
+    raw.as_ref().map_or("{}", |raw| raw.get())
+}
+
+impl<K> Raw<K> {
     pub fn uid(&self) -> String {
         self.metadata.uid.clone().unwrap_or_default()
     }
 
+    fn id(&self) -> JobRef {
+        JobRef {
+            uid: self.uid(),
+            namespace: self.metadata.namespace.clone().unwrap_or_default(),
+            name: self.metadata.name.clone().unwrap_or_default(),
+        }
+    }
+
+    fn created(&self) -> Moment {
+        self.metadata.creation_timestamp.as_ref().map(Moment::from).unwrap_or_default()
+    }
+}
+
+impl Raw<GpuJob> {
     pub fn decode(self) -> Box<JobObject> {
-        let uid = self.uid();
-        let text = |raw: Option<Box<RawValue>>| raw.map_or("{}".into(), Box::<str>::from);
-        let metadata = self.metadata;
+        let metadata = &self.metadata;
         Box::new(JobObject {
-            job: JobRef {
-                uid,
-                namespace: metadata.namespace.unwrap_or_default(),
-                name: metadata.name.unwrap_or_default(),
-            },
+            job: self.id(),
             // A custom resource's versions are integers that only grow.
-            version: metadata.resource_version.and_then(|version| version.parse().ok()).unwrap_or(0),
+            version: metadata.resource_version.as_ref().and_then(|version| version.parse().ok()).unwrap_or(0),
             generation: metadata.generation.unwrap_or(0),
-            created: metadata.creation_timestamp.as_ref().map(Moment::from).unwrap_or_default(),
+            created: self.created(),
             deleted: metadata.deletion_timestamp.as_ref().map(Moment::from),
-            finalizers: metadata.finalizers.unwrap_or_default(),
-            spec: decode_spec(&text(self.spec)),
-            status: decode_status(&text(self.status)),
+            finalizers: metadata.finalizers.clone().unwrap_or_default(),
+            owner: metadata
+                .owner_references
+                .iter()
+                .flatten()
+                .find(|owner| owner.kind == GpuCronJob::kind(&()))
+                .map(|owner| owner.uid.clone()),
+            healthy_when_running: metadata
+                .annotations
+                .as_ref()
+                .and_then(|all| all.get(HEALTHY_WHEN))
+                .is_some_and(|phase| phase == "Running"),
+            spec: decode_spec(text(&self.spec)),
+            status: decode_status(text(&self.status)),
         })
+    }
+}
+
+impl Raw<GpuQuota> {
+    pub fn decode(self) -> QuotaObject {
+        let JobRef { namespace, name, .. } = self.id();
+        QuotaObject {
+            namespace,
+            name,
+            spec: decode_field("spec", text(&self.spec)),
+            status: serde_json::from_str(text(&self.status)).ok(),
+        }
+    }
+}
+
+impl Raw<GpuCronJob> {
+    pub fn decode(self) -> CronObject {
+        CronObject {
+            id: self.id(),
+            created: self.created(),
+            deleted: self.metadata.deletion_timestamp.is_some(),
+            spec: decode_field("spec", text(&self.spec)),
+            template: serde_json::from_str::<Value>(text(&self.spec))
+                .unwrap_or_default()
+                .get("jobTemplate")
+                .cloned()
+                .unwrap_or_default(),
+            status: serde_json::from_str(text(&self.status)).unwrap_or_default(),
+        }
     }
 }

@@ -1,48 +1,128 @@
-//! Lists and watches GpuJobs in every namespace.
+//! Lists and watches one kind of object, in some namespaces or in all.
 
-use std::collections::BTreeSet;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Debug;
 use std::pin::pin;
 use std::time::Duration;
 
 use futures::StreamExt;
+use futures::future::join_all;
 use kube::runtime::watcher::{self, Event};
-use kube::{Api, Client};
+use kube::{Api, Client, Resource};
 
-use super::object::RawJob;
+use super::object::Raw;
+use crate::api::{GpuCronJob, GpuJob, GpuQuota};
 use crate::engine::io::Input;
 
 /// The server ends each watch after this long, and kube reopens one that stays silent 5 seconds longer.
-pub(super) const WATCH_SECONDS: u32 = 15;
+const WATCH_SECONDS: u32 = 15;
 /// kube puts no limit on a list.
-pub(super) const PAGE_DEADLINE: Duration = Duration::from_secs(60);
-/// A later pause would delay every job after an outage, and one watch is no load.
-pub(super) const PAUSE: Duration = Duration::from_secs(1);
+const PAGE_DEADLINE: Duration = Duration::from_secs(60);
+/// A longer pause would delay every job after an outage, and a few watches are no load.
+const PAUSE: Duration = Duration::from_secs(1);
 
-pub async fn run(client: Client, deliver: impl Fn(Input)) -> ! {
-    let mut last_error = String::new();
-    loop {
-        let config = watcher::Config::default().timeout(WATCH_SECONDS);
-        let mut events = pin!(watcher::watcher(Api::<RawJob>::all(client.clone()), config));
-        let mut listing = Some(BTreeSet::new());
+enum Sighting<K> {
+    Present(Box<Raw<K>>),
+    Removed(String),
+    /// Every namespace has been listed, and these UIDs are all there is.
+    Listed(BTreeSet<String>),
+    /// The API server's reason for refusing the first list.
+    Refused(String),
+}
+
+/// With no `namespaces`, in all of them. Never returns.
+pub async fn run(client: &Client, namespaces: &[String], deliver: impl Fn(Input)) {
+    let jobs = follow::<GpuJob>(client, namespaces, |sighting| match sighting {
+        Sighting::Present(job) => deliver(Input::JobSeen(job.decode())),
+        Sighting::Removed(uid) => deliver(Input::JobRemoved { uid }),
+        Sighting::Listed(uids) => deliver(Input::JobsListed { uids }),
+        Sighting::Refused(_) => {}
+    });
+    let quotas = mirror::<GpuQuota, _>(client, namespaces, Raw::<GpuQuota>::decode, |all| deliver(Input::Quotas(all)));
+    let crons = mirror::<GpuCronJob, _>(client, namespaces, Raw::<GpuCronJob>::decode, |all| {
+        deliver(Input::CronJobs(all.unwrap_or_default()))
+    });
+    tokio::join!(jobs, quotas, crons);
+}
+
+/// For kinds with few objects: hands over all of them whenever any changes.
+async fn mirror<K: Kind, T: Clone>(
+    client: &Client,
+    namespaces: &[String],
+    decode: fn(Raw<K>) -> T,
+    deliver: impl Fn(Result<Vec<T>, String>),
+) {
+    let state = RefCell::new((BTreeMap::new(), false));
+    let see = |sighting| {
+        let (all, listed) = &mut *state.borrow_mut();
+        match sighting {
+            Sighting::Present(object) => drop(all.insert(object.uid(), decode(*object))),
+            Sighting::Removed(uid) => drop(all.remove(&uid)),
+            Sighting::Listed(uids) => {
+                all.retain(|uid, _| uids.contains(uid));
+                *listed = true;
+            }
+            Sighting::Refused(why) => {
+                deliver(Err(format!("{why}; apply the output of `gpujob crd`, and allow listing them")))
+            }
+        }
+        if *listed {
+            deliver(Ok(all.values().cloned().collect()));
+        }
+    };
+    follow(client, namespaces, see).await;
+}
+
+trait Kind: Resource<DynamicType = ()> + Clone + Debug + Send + 'static {}
+impl<K: Resource<DynamicType = ()> + Clone + Debug + Send + 'static> Kind for K {}
+
+async fn follow<K: Kind>(client: &Client, namespaces: &[String], see: impl Fn(Sighting<K>)) {
+    let mut apis: Vec<_> =
+        namespaces.iter().map(|namespace| Api::<Raw<K>>::namespaced(client.clone(), namespace)).collect();
+    apis.extend(namespaces.is_empty().then(|| Api::all(client.clone())));
+    // The UIDs of each namespace that has been listed.
+    let known = RefCell::new(BTreeMap::<usize, BTreeSet<String>>::new());
+    let watch = async |(scope, api): (usize, &Api<Raw<K>>)| {
+        let mut last_error = String::new();
         loop {
-            let patience = if listing.is_some() { PAGE_DEADLINE } else { Duration::MAX };
-            let Ok(Some(event)) = tokio::time::timeout(patience, events.next()).await else { break };
-            match event {
-                Ok(Event::Init) => listing = Some(BTreeSet::new()),
-                Ok(Event::InitApply(job) | Event::Apply(job)) => {
-                    listing.as_mut().map(|uids| uids.insert(job.uid()));
-                    deliver(Input::JobSeen(job.decode()));
-                    last_error.clear();
-                }
-                Ok(Event::InitDone) => drop(listing.take().map(|uids| deliver(Input::JobsListed { uids }))),
-                Ok(Event::Delete(job)) => deliver(Input::JobRemoved { uid: job.uid() }),
-                Err(error) => {
-                    if std::mem::replace(&mut last_error, error.to_string()) != last_error {
-                        tracing::warn!(%error, "cannot watch GpuJobs; is the CRD installed (`gpujob crd`)?");
+            let mut events = pin!(watcher::watcher(api.clone(), watcher::Config::default().timeout(WATCH_SECONDS)));
+            let mut listing = Some(BTreeSet::new());
+            while let Ok(Some(event)) =
+                tokio::time::timeout(listing.as_ref().map_or(Duration::MAX, |_| PAGE_DEADLINE), events.next()).await
+            {
+                match event {
+                    Ok(Event::Init) => listing = Some(BTreeSet::new()),
+                    Ok(Event::InitApply(object) | Event::Apply(object)) => {
+                        listing.as_mut().map(|uids| uids.insert(object.uid()));
+                        known.borrow_mut().get_mut(&scope).map(|uids| uids.insert(object.uid()));
+                        see(Sighting::Present(Box::new(object)));
+                        last_error.clear();
                     }
-                    tokio::time::sleep(PAUSE).await;
+                    Ok(Event::Delete(object)) => {
+                        known.borrow_mut().get_mut(&scope).map(|uids| uids.remove(&object.uid()));
+                        see(Sighting::Removed(object.uid()));
+                    }
+                    Ok(Event::InitDone) => {
+                        known.borrow_mut().extend(listing.take().map(|uids| (scope, uids)));
+                        if known.borrow().len() == apis.len() {
+                            see(Sighting::Listed(known.borrow().values().flatten().cloned().collect()));
+                        }
+                    }
+                    Err(error) => {
+                        if std::mem::replace(&mut last_error, error.to_string()) != last_error {
+                            tracing::warn!(%error, "cannot watch {}s; are the CRDs installed (`gpujob crd`)?", K::kind(&()));
+                        }
+                        if let (false, watcher::Error::InitialListFailed(kube::Error::Api(status))) =
+                            (known.borrow().contains_key(&scope), error)
+                        {
+                            see(Sighting::Refused(status.reason));
+                        }
+                        tokio::time::sleep(PAUSE).await;
+                    }
                 }
             }
         }
-    }
+    };
+    join_all(apis.iter().enumerate().map(&watch)).await;
 }

@@ -1,12 +1,12 @@
-//! Writes to a job, each fenced by its UID and resource version.
+//! Writes. Those to a job are fenced by its UID and resource version.
 
-use kube::api::{Patch, PatchParams};
-use kube::{Api, Client};
+use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions};
+use kube::{Api, Client, CustomResourceExt, Resource};
 use serde_json::{Value, json};
 
-use super::object::RawJob;
+use super::object::{Raw, RawJob};
 use super::{ClusterError, bounded};
-use crate::api::{JobStatus, pack};
+use crate::api::{GpuCronJob, GpuJob, JobStatus, pack};
 use crate::engine::io::{Change, JobObject, JobRef, WriteError};
 
 const FIELD_MANAGER: &str = "gpujob";
@@ -65,4 +65,37 @@ pub async fn explain(client: Client, job: &JobRef, message: &str) -> Result<(), 
     bounded(Api::<RawJob>::namespaced(client, &job.namespace).patch_status(&job.name, &parameters(), &patch))
         .await
         .map(drop)
+}
+
+/// A job that was edited or run again meanwhile has another version, and stays.
+pub async fn delete(client: Client, job: &JobRef, version: u64) -> Result<(), ClusterError> {
+    let preconditions = Preconditions { uid: Some(job.uid.clone()), resource_version: Some(version.to_string()) };
+    let parameters = DeleteParams::background().preconditions(preconditions);
+    bounded(Api::<RawJob>::namespaced(client, &job.namespace).delete(&job.name, &parameters)).await.map(drop)
+}
+
+pub async fn create_job(client: Client, cron: &JobRef, name: &str, template: &Value) -> Result<(), ClusterError> {
+    let owner = json!({"apiVersion": GpuCronJob::api_version(&()), "kind": GpuCronJob::kind(&()), "name": cron.name, "uid": cron.uid, "controller": true});
+    let given = &template["metadata"];
+    let metadata = json!({"name": name, "labels": given["labels"], "annotations": given["annotations"], "ownerReferences": [owner]});
+    let mut job = DynamicObject::new(name, &GpuJob::api_resource()).data(json!({"spec": template["spec"]}));
+    job.metadata = serde_json::from_value(metadata)
+        .map_err(|error| ClusterError::Refused { code: 422, message: error.to_string() })?;
+    let api = Api::<DynamicObject>::namespaced_with(client, &cron.namespace, &GpuJob::api_resource());
+    bounded(api.create(&PostParams { field_manager: Some(FIELD_MANAGER.into()), dry_run: false }, &job)).await.map(drop)
+}
+
+/// For a status that is derived from other things, and so needs no fence.
+pub async fn report<K: Resource<DynamicType = ()> + Clone + std::fmt::Debug>(
+    client: Client,
+    namespace: &str,
+    name: &str,
+    status: Value,
+) {
+    let api = Api::<Raw<K>>::namespaced(client, namespace);
+    if let Err(error) =
+        bounded(api.patch_status(name, &PatchParams::default(), &Patch::Merge(json!({"status": status})))).await
+    {
+        tracing::debug!(%error, namespace, name, "cannot write the status of a {}", K::kind(&()));
+    }
 }

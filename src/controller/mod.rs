@@ -1,9 +1,11 @@
 //! Joins Kubernetes, Mesos and the engine.
 
 mod connection;
+pub mod metrics;
 pub mod probes;
 mod term;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use kube::Client;
@@ -27,6 +29,9 @@ pub struct Controller {
     pub master_http: Http,
     pub agent_http: Http,
     pub silence: Duration,
+    /// Empty for every namespace.
+    pub watched: Vec<String>,
+    pub metrics: Arc<metrics::Metrics>,
 }
 
 impl Controller {
@@ -42,6 +47,7 @@ impl Controller {
         let serve = async {
             loop {
                 tracing::info!(instance = self.instance, "standing by");
+                self.metrics.show(None);
                 let won = election.win().await;
                 tracing::info!("leading");
                 // A term spawns nothing, so dropping it stops all of it, and the lease is looked at before each of its

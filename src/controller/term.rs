@@ -5,12 +5,14 @@ use std::time::Duration;
 use futures::future::LocalBoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
+use serde_json::json;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::{Semaphore, oneshot};
-use tokio::time::sleep;
+use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::{Controller, connection};
-use crate::cluster::{events, quotas, reads, watch, writer};
+use crate::api::{GpuCronJob, GpuQuota};
+use crate::cluster::{ClusterError, events, reads, watch, writer};
 use crate::engine::io::{Call, Effect, Input, JobRef, Notice};
 use crate::engine::time::Moment;
 use crate::engine::{Engine, Lineage};
@@ -22,8 +24,8 @@ const QUEUED_EVENTS: usize = 10_000;
 const CRD_PERIOD: Duration = Duration::from_secs(10);
 /// Inputs that are taken in before the engine acts, so that a burst is decided together.
 const BURST: usize = 512;
-/// The engine's deadlines are wall-clock times, and that clock can be set.
-const LONGEST_SLEEP: Duration = Duration::from_secs(10);
+/// Also bounds how late a deadline is noticed after the wall clock has been set.
+const CENSUS_PERIOD: Duration = Duration::from_secs(2);
 
 pub enum Message {
     Input(Input),
@@ -54,8 +56,7 @@ pub async fn run(controller: &Controller) {
     let edges = Edges { controller, requests: &requests, notices, mesos: None };
     tokio::select! {
         () = drive(edges, messages, listed) => {}
-        _ = watch::run(controller.client.clone(), deliver) => {}
-        _ = quotas::watch(controller.client.clone(), deliver) => {}
+        () = watch::run(&controller.client, &controller.watched, deliver) => {}
         () = events::publish(controller.client.clone(), &controller.instance, queued_notices) => {}
         () = async { loop { sleep(CRD_PERIOD).await; check_crd().await } } => {}
         // Mesos is contacted only after the first full list, when it is known which tasks have a job.
@@ -68,11 +69,14 @@ async fn drive(mut edges: Edges<'_>, mut messages: UnboundedReceiver<Message>, l
     let mut listed = Some(listed);
     let mut pending = FuturesUnordered::new();
     let mut burst = Vec::new();
+    let mut census = interval(CENSUS_PERIOD);
+    census.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
-        let pause = engine.next_deadline().map_or(LONGEST_SLEEP, |at| at.since(now()).min(LONGEST_SLEEP));
+        let pause = engine.next_deadline().map_or(CENSUS_PERIOD, |at| at.since(now()).min(CENSUS_PERIOD));
         tokio::select! {
             _ = messages.recv_many(&mut burst, BURST) => {}
             Some(answer) = pending.next() => burst.extend(Option::map(answer, Message::Input)),
+            _ = census.tick() => edges.controller.metrics.show(Some(engine.census())),
             () = sleep(pause) => {}
         }
         for message in burst.drain(..) {
@@ -139,9 +143,34 @@ impl<'a> Edges<'a> {
                     Some(Input::LogRead { uid: job.uid, task_id, log, secrets })
                 }))
             }
+            Effect::Measure(measurement) => {
+                controller.metrics.count(measurement);
+                None
+            }
             Effect::ReportQuota { namespace, name, status } => limited(Box::pin(async move {
-                let written = quotas::report(controller.client.clone(), &namespace, &name, &status).await;
-                written.inspect_err(|error| tracing::debug!(%error, "cannot write a GpuQuota's status")).ok().and(None)
+                writer::report::<GpuQuota>(controller.client.clone(), &namespace, &name, json!(status))
+                    .map(|()| None)
+                    .await
+            })),
+            Effect::ReportCron { cron, status } => limited(Box::pin(async move {
+                writer::report::<GpuCronJob>(controller.client.clone(), &cron.namespace, &cron.name, json!(status))
+                    .map(|()| None)
+                    .await
+            })),
+            Effect::CreateJob { cron, name, template } => limited(Box::pin(async move {
+                match writer::create_job(controller.client.clone(), &cron, &name, &template).await {
+                    Err(ClusterError::Refused { code: 400..500, message }) => {
+                        Some(Input::CreationRefused { cron_uid: cron.uid, why: message })
+                    }
+                    _ => None,
+                }
+            })),
+            Effect::Delete { job, version } => limited(Box::pin(async move {
+                let deleted = writer::delete(controller.client.clone(), &job, version).await;
+                deleted
+                    .inspect_err(|error| tracing::debug!(job.namespace, job.name, %error, "cannot delete a job"))
+                    .ok()
+                    .and(None)
             })),
             Effect::ListAgents => {
                 let master = master()?;

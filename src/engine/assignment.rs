@@ -19,6 +19,7 @@ pub struct Planned {
     pub number: u64,
     /// It is one rank of several, and starts only together with the others.
     pub has_peers: bool,
+    pub queued: Moment,
     name: String,
     attempt: Attempt,
     pieces: Vec<Piece>,
@@ -42,6 +43,7 @@ impl Job {
         let (_, plan) = self.current()?;
         let prepares = workspace::folder_to_prepare(&plan, &self.status).is_some();
         let (step, _) = self.current()?;
+        let queued = step.queued_time.as_ref().map_or(now, Moment::from);
         let blanks = if prepares {
             vec![TaskRecord::default()]
         } else if plan.array.is_some() {
@@ -91,6 +93,7 @@ impl Job {
                 uid: self.id.uid.clone(),
                 task: TaskAddress { task_id: record.id.clone(), agent_id: offer.agent_id.clone() },
                 number: self.status.launches,
+                queued,
                 has_peers: plan.nodes.is_some(),
                 name: format!("{}/{}/{}{index}", self.id.namespace, self.id.name, plan.name),
                 attempt: Attempt {

@@ -5,12 +5,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::census::Measurement;
 use super::fleet::Stock;
 use super::ids::VolumeId;
 use super::matching::Attributes;
 use super::resources::{Extra, Holding, Offer, Piece, Pool};
 use super::time::Moment;
-use crate::api::{Fetch, GpuJobSpec, GpuQuotaSpec, JobStatus, QuotaStatus, Volume};
+use crate::api::{CronStatus, Fetch, GpuCronJobSpec, GpuJobSpec, GpuQuotaSpec, JobStatus, QuotaStatus, Volume};
 
 #[derive(Clone, Debug)]
 pub enum Input {
@@ -30,6 +31,12 @@ pub enum Input {
     },
     /// All of them, whenever any changes.
     Quotas(Result<Vec<QuotaObject>, String>),
+    /// Likewise.
+    CronJobs(Vec<CronObject>),
+    CreationRefused {
+        cron_uid: String,
+        why: String,
+    },
     CrdChecked {
         missing_fields: Vec<String>,
     },
@@ -101,6 +108,21 @@ pub enum Effect {
         uid: String,
     },
     ListAgents,
+    /// Must be refused unless the job is still at `version`.
+    Delete {
+        job: JobRef,
+        version: u64,
+    },
+    CreateJob {
+        cron: JobRef,
+        name: String,
+        template: serde_json::Value,
+    },
+    ReportCron {
+        cron: JobRef,
+        status: CronStatus,
+    },
+    Measure(Measurement),
     ReportQuota {
         namespace: String,
         name: String,
@@ -125,6 +147,9 @@ pub struct JobObject {
     pub created: Moment,
     pub deleted: Option<Moment>,
     pub finalizers: Vec<String>,
+    /// The UID of the GpuCronJob that made it.
+    pub owner: Option<String>,
+    pub healthy_when_running: bool,
     pub spec: Result<GpuJobSpec, String>,
     pub status: Result<JobStatus, String>,
 }
@@ -135,6 +160,17 @@ pub struct QuotaObject {
     pub name: String,
     pub spec: Result<GpuQuotaSpec, String>,
     pub status: Option<QuotaStatus>,
+}
+
+#[derive(Clone, Debug)]
+pub struct CronObject {
+    pub id: JobRef,
+    pub created: Moment,
+    pub deleted: bool,
+    pub spec: Result<GpuCronJobSpec, String>,
+    /// As written, so that a field which this controller does not know fails the job instead of being dropped.
+    pub template: serde_json::Value,
+    pub status: CronStatus,
 }
 
 #[derive(Clone, Debug)]

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::census::Measurement;
 use super::config::Config;
 use super::io::{Call, Effect, JobObject, JobRef, Notice, TaskAddress, WriteError};
 use super::lookup::Lookup;
-use super::outcome::Outcome;
+use super::outcome::{Outcome, Verdict};
 use super::record::{Record, Seen, Source};
 use super::resources::Amounts;
 use super::spec::{Plan, StepPlan};
@@ -22,6 +23,7 @@ use crate::api::{JobStatus, StepStatus, TaskRecord};
 const FINALIZER_LINGER: Duration = seconds(3);
 /// Updating the CRD brings hidden fields back without a watch event.
 const REREAD_PERIOD: Duration = seconds(10);
+const DELETION_PERIOD: Duration = seconds(3);
 const INCOMPLETE: &str = "status has fewer records than status.records counts, which an outdated CRD may be hiding";
 
 /// What a job may read of the engine, and where it puts what it wants done.
@@ -38,6 +40,13 @@ pub struct Job {
     /// The tasks and resources that its namespace's share has been charged with.
     pub counted: (u64, Amounts),
     pub deleted: Option<Moment>,
+    pub owner: Option<String>,
+    healthy_when_running: bool,
+    /// Kept beside the plan, since it applies to a job that is invalid too.
+    ttl: Option<Duration>,
+    next_deletion: Moment,
+    /// The reasons of attempts that have failed since the last flush.
+    failures: Vec<String>,
     pub generation: i64,
     pub plan: Result<Arc<Plan>, String>,
     pub plan_applied: bool,
@@ -72,6 +81,11 @@ impl Job {
             },
             counted: Default::default(),
             deleted: None,
+            owner: None,
+            healthy_when_running: false,
+            ttl: None,
+            next_deletion: Moment::default(),
+            failures: Vec::new(),
             generation: i64::MIN,
             plan: Err(String::new()),
             plan_applied: false,
@@ -96,7 +110,9 @@ impl Job {
             return;
         }
         self.deleted = self.deleted.or(object.deleted);
+        (self.owner, self.healthy_when_running) = (object.owner, object.healthy_when_running);
         if object.generation > self.generation {
+            self.ttl = object.spec.as_ref().ok().and_then(|spec| spec.ttl_seconds_after_finished).map(seconds);
             self.generation = object.generation;
             self.plan = object.spec.and_then(|spec| Plan::new(&spec, &self.id, context.config)).map(Arc::new);
             self.plan_applied = false;
@@ -178,6 +194,10 @@ impl Job {
     pub fn end_task(&mut self, task_id: &str, outcome: Outcome, at: Moment, context: &Context) {
         self.unsent.remove(task_id);
         self.contacts.remove(task_id);
+        self.failures.extend(
+            matches!(outcome.verdict, Verdict::Own | Verdict::Hopeless | Verdict::Infrastructure)
+                .then(|| outcome.reason.clone()),
+        );
         let plan = self.plan.as_deref().ok();
         let ending = attempt::Ending { outcome, at, now: context.now, plan, config: context.config };
         attempt::end(&mut self.status, task_id, &ending);
@@ -191,8 +211,23 @@ impl Job {
         self.status.is_finished() && self.status.observed_generation == self.generation
     }
 
+    pub fn deletion(&self) -> Effect {
+        Effect::Delete { job: self.id.clone(), version: self.record.version }
+    }
+
+    /// Counts from the stored result, so that a job never goes before its result could be seen.
+    pub fn expire(&mut self, effects: &mut Vec<Effect>, allowed: bool, alarm: &mut Alarm) {
+        let ended = self.record.stored.completion_time.as_ref().filter(|_| self.is_final() && self.deleted.is_none());
+        if ended.zip(self.ttl).is_some_and(|(end, ttl)| alarm.due((Moment::after(end) + ttl).max(self.next_deletion))) {
+            self.next_deletion = alarm.now + DELETION_PERIOD;
+            alarm.set(self.next_deletion);
+            effects.extend(allowed.then(|| self.deletion()));
+        }
+    }
+
     /// Acknowledges what is stored and writes what is not.
     pub fn flush(&mut self, context: &mut Context, alarm: &mut Alarm) {
+        context.effects.extend(self.failures.drain(..).map(|reason| Effect::Measure(Measurement::Failed { reason })));
         let settled = self.unacknowledged.extract_if(.., |(task, _)| self.record.has_settled(&task.task_id));
         context.effects.extend(settled.map(|(task, uuid)| Effect::Call(Call::Acknowledge { task, uuid })));
 
@@ -210,6 +245,7 @@ impl Job {
                 generation: self.generation,
                 invalid: self.plan.as_ref().err().map(String::as_str).filter(|_| !self.is_final()),
                 suspended: self.plan.as_ref().is_ok_and(|plan| plan.suspend),
+                healthy_when_running: self.healthy_when_running,
                 deleting: self.deleted.is_some(),
                 outage: context.link.outage(context.now),
             };

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::Engine;
 use super::assignment::Planned;
+use super::census::Measurement;
 use super::diagnosis::OFFER_PATIENCE;
 use super::fleet::Agent;
 use super::io::{Call, Effect};
@@ -141,9 +142,12 @@ impl Engine {
             job.unsent.remove(&planned.task.task_id);
             job.contacts.insert(planned.task.task_id.clone(), Contact::launched(left.ids.clone(), now));
             self.changed.insert(planned.uid.clone());
+            let (queued, latency) = (now.since(planned.queued), now.since(left.received));
+            self.effects.push(Effect::Measure(Measurement::Launched { queued, latency }));
             job.launch(planned)
         });
-        let launches = launches.collect();
+        let launches: Vec<_> = launches.collect();
+        self.effects.push(Effect::Measure(Measurement::OfferAnswered { used: !launches.is_empty() }));
         // After a release, the next offer is the proof that it worked.
         let refuse = if thinned || !releases.is_empty() { Duration::ZERO } else { REFUSE };
         self.effects.push(Effect::Call(Call::Answer { offer_ids: left.ids.clone(), launches, releases, refuse }));

@@ -7,7 +7,9 @@
 mod array;
 mod assignment;
 mod attempt;
+pub mod census;
 pub mod config;
+mod cron;
 mod diagnosis;
 mod edits;
 pub mod fleet;
@@ -30,6 +32,7 @@ mod references;
 pub mod resources;
 mod retry;
 mod round;
+mod schedule;
 mod shares;
 pub mod spec;
 mod summary;
@@ -64,6 +67,7 @@ pub struct Engine {
     queue: waiting::Queue,
     shares: shares::Shares,
     drains: round::Drains,
+    crons: cron::Crons,
     offers: BTreeMap<Pool, Offer>,
     batches: Vec<launch::Batch>,
     market: Market,
@@ -94,6 +98,7 @@ impl Engine {
             queue: BTreeMap::new(),
             shares: Default::default(),
             drains: BTreeMap::new(),
+            crons: Default::default(),
             offers: BTreeMap::new(),
             batches: Vec::new(),
             market: Market::new(),
@@ -127,6 +132,8 @@ impl Engine {
                 }
                 self.shares.set_quotas(quotas.unwrap_or_default());
             }
+            Input::CronJobs(all) => self.crons.set(all),
+            Input::CreationRefused { cron_uid, why } => self.crons.refused(&cron_uid, why),
             Input::CrdChecked { missing_fields } => {
                 if self.link.check_crd(&missing_fields) {
                     self.change_all();
@@ -174,10 +181,11 @@ impl Engine {
             let mut queries = Vec::new();
             std::mem::take(&mut self.changed).iter().for_each(|uid| self.visit(uid, now, Some(&mut queries)));
             self.effects.extend((!queries.is_empty()).then_some(Effect::Call(Call::Reconcile(queries))));
+            self.report_quotas(&mut alarm);
+            self.run_crons(&mut alarm);
         }
         if self.listed && self.link.session.is_some() {
             self.hunt_strays(&mut alarm);
-            self.report_quotas(&mut alarm);
             self.survey_agents(&mut alarm);
             let needs_offers = self.sweep.needs_offers(&mut alarm) || !self.queue.is_empty();
             self.effects.extend(self.market.next_call(needs_offers, &mut alarm).map(Effect::Call));
@@ -221,6 +229,8 @@ impl Engine {
         if let Some(queries) = queries {
             job.supervise(&mut context, &mut alarm, queries);
             job.flush(&mut context, &mut alarm);
+            job.expire(context.effects, self.crons.can_forget(job), &mut alarm);
+            self.crons.job_changed(job);
             if let Some(old) = std::mem::replace(&mut job.wakeup, alarm.next) {
                 self.wakeups.remove(&(old, uid.into()));
             }
@@ -263,6 +273,7 @@ impl Engine {
     fn remove(&mut self, uid: &str, now: Moment) {
         let Some(job) = self.jobs.remove(uid) else { return };
         self.dequeue(&job.id.namespace, &job.place);
+        self.crons.job_changed(&job);
         self.shares.recount(&job.id.namespace, job.counted, Default::default());
         self.sweep.releasing.remove(uid);
         for task in job.status.live_tasks().filter(|task| !job.unsent.contains(&task.id)) {

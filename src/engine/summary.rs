@@ -15,6 +15,7 @@ pub struct Circumstances<'a> {
     pub generation: i64,
     pub invalid: Option<&'a str>,
     pub suspended: bool,
+    pub healthy_when_running: bool,
     pub deleting: bool,
     /// Why Mesos cannot be reached.
     pub outage: Option<&'a str>,
@@ -47,7 +48,10 @@ pub fn summarise(status: &mut JobStatus, circumstances: &Circumstances, now: Mom
     status.phase = Some(phase);
     status.message = Some(text::line(&message));
     status.completion_time = status.is_finished().then(|| status.completion_time.take().unwrap_or(now.stamp()));
-    set_conditions(status, phase, &reason, now);
+    let is_well = circumstances.invalid.is_none() && status.steps.iter().all(|step| step.phase != StepPhase::Failed);
+    let ready =
+        phase == JobPhase::Succeeded || phase == JobPhase::Running && circumstances.healthy_when_running && is_well;
+    set_conditions(status, phase, ready, &reason, now);
 
     // The first failure is the job's own; after it, the latest matter most.
     let tails = status.steps.iter_mut().filter(|step| step.log_tail.is_some()).skip(1).collect::<Vec<_>>();
@@ -113,14 +117,15 @@ fn held(status: &JobStatus, how_long: &str) -> String {
 }
 
 /// `Ready` always exists, and the others only while they are true. A transition time moves only when the truth does.
-fn set_conditions(status: &mut JobStatus, phase: JobPhase, reason: &str, now: Moment) {
+fn set_conditions(status: &mut JobStatus, phase: JobPhase, ready: bool, reason: &str, now: Moment) {
     let holding: &[&str] = match phase {
+        JobPhase::Running if ready => &[],
         JobPhase::Pending | JobPhase::Running => &["Reconciling"],
         JobPhase::Suspended => &["Reconciling", "Suspended"],
         JobPhase::Succeeded => &["Complete"],
         JobPhase::Failed => &["Stalled", "Failed"],
     };
-    let wanted = [("Ready", phase == JobPhase::Succeeded)].into_iter().chain(holding.iter().map(|kind| (*kind, true)));
+    let wanted = [("Ready", ready)].into_iter().chain(holding.iter().map(|kind| (*kind, true)));
     let conditions = wanted.map(|(kind, holds)| {
         let truth = if holds { "True" } else { "False" };
         let before = status.conditions.iter().find(|old| old.type_ == kind && old.status == truth);

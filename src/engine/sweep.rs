@@ -12,6 +12,8 @@ use crate::api::WorkspaceState;
 
 /// How long offers are asked for on behalf of one sighting, and how often a missing owner is looked for.
 const SEARCH: Duration = seconds(60);
+/// Several filters long.
+const RECHECK: Duration = seconds(20);
 /// A master that may not destroy a volume ignores the request without a word.
 const DESTROY_GAP: Duration = seconds(3);
 
@@ -80,7 +82,8 @@ impl Engine {
         let releases: Vec<Holding> = offer.holdings.extract_if(.., |holding| doomed(&holding.id)).collect();
         for Holding { id, .. } in &releases {
             self.sweep.destroyed.insert(id.clone(), now + DESTROY_GAP);
-            self.sweep.gone.entry(id.uid.clone()).and_modify(|until| *until = (*until).min(now + DESTROY_GAP));
+            // Mesos ignores the request while an orphaned task still uses the volume, so look on while it is being seen.
+            self.sweep.gone.entry(id.uid.clone()).and_modify(|until| *until = now + RECHECK);
         }
         releases
     }

@@ -111,14 +111,11 @@ fn a_task_that_an_outdated_crd_hides_is_neither_killed_nor_repeated() {
 }
 
 #[test]
-fn the_documented_permissions_suffice_even_without_leave_to_read_the_crd() {
+fn an_outdated_crd_drops_nothing_even_without_leave_to_read_it() {
     let bed = Testbed::start(&[CPU_AGENT]);
-    let manual = include_str!("../../docs/controller.md");
-    let rules = manual.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap();
     bed.kube.kubectl("create namespace gpujob");
-    bed.kube.apply(
-        &rules.lines().filter(|line| !line.contains("customresourcedefinitions")).collect::<Vec<_>>().join("\n"),
-    );
+    crate::chart::helm(&bed, "install gpujob CHART -n gpujob --set mesos.master=x,installCrds=false").unwrap();
+    bed.kube.kubectl("delete clusterrolebinding gpujob:gpujob:crd");
     let token = bed.kube.kubectl("-n gpujob create token gpujob");
     outdate_crd(&bed);
     let kubeconfig = bed.kube.kubeconfig_for(bed.kube.port, Some(token.trim()));

@@ -2,9 +2,11 @@
 
 mod agents;
 mod arrays;
+mod chart;
 mod containers;
 mod edits;
 mod failures;
+mod gitops;
 mod guards;
 mod harness;
 mod inputs;

@@ -111,9 +111,8 @@ fn sigterm_hands_over_at_once_and_leaves_tasks_running() {
     bed.shows("job", "Running");
     let mut new = bed.controller(&endless_lease);
     until("the standby", || new.daemon.log().contains("standing by"));
-    let mut probe = std::net::TcpStream::connect(("127.0.0.1", new.probe_port)).unwrap();
-    std::io::Write::write_all(&mut probe, b"GET /readyz HTTP/1.0\r\n\r\n").unwrap();
-    assert_says(std::io::read_to_string(probe).unwrap(), &["200 OK"]);
+    assert_eq!(new.get("/readyz"), "ok\n");
+    assert_says(new.get("/metrics"), &["gpujob_leader 0"]);
     assert!(!new.leads());
     assert!(old.daemon.terminate().success());
     until("the standby to take over", || new.subscriptions() == 1);

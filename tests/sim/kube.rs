@@ -24,6 +24,8 @@ impl Kube {
             created: now,
             deleted: None,
             finalizers: Vec::new(),
+            owner: None,
+            healthy_when_running: false,
             spec: Ok(spec),
             status,
         };

@@ -222,7 +222,10 @@ impl Mesos {
                         .for_each(|launch| self.emit(from_master(&launch.task, State::Dropped, Cause::InvalidOffers)));
                 };
                 let (_, mut left, _) = agent.offer.take().unwrap();
-                for holding in releases {
+                let in_use = |id: &VolumeId| {
+                    self.tasks.iter().any(|(task_id, task)| task.ends.is_some() && task_id.starts_with(&id.uid))
+                };
+                for holding in releases.into_iter().filter(|holding| !in_use(&holding.id)).collect::<Vec<_>>() {
                     audit.destroyed(&holding.id);
                     agent.volumes.retain(|id| *id != holding.id);
                 }

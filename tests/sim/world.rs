@@ -330,7 +330,7 @@ impl World {
             });
             match effect {
                 Effect::Call(call) => self.mesos.calls.extend(self.mesos.connected.then_some(call)),
-                Effect::Notify { .. } | Effect::ReportQuota { .. } => {}
+                Effect::Notify { .. } | Effect::Measure(_) | Effect::ReportQuota { .. } => {}
                 request => self.requests.push(request),
             }
         }

@@ -28,6 +28,12 @@ impl Controller {
         self.daemon.is_running() && log.rfind(": leading") > log.rfind(": standing by")
     }
 
+    pub fn get(&self, path: &str) -> String {
+        let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
+        let url = format!("http://127.0.0.1:{}{path}", self.probe_port);
+        crate::eventually(path, || agent.get(&url).call()?.into_body().read_to_string())
+    }
+
     pub fn subscriptions(&self) -> usize {
         self.daemon.log().matches("subscribed to Mesos").count()
     }

@@ -84,7 +84,7 @@ impl Kube {
     pub fn install_crd(&self, crd: &str) {
         self.try_kubectl(&["apply", "--server-side", "--force-conflicts", "--warnings-as-errors", "-f", "-"], crd)
             .unwrap();
-        eventually("the CRD to be served", || self.try_kubectl(&["get", "gj,gpuquota"], ""));
+        eventually("the CRD to be served", || self.try_kubectl(&["get", "gj,gpuquota,gcj"], ""));
     }
 
     pub fn try_kubectl(&self, arguments: &[&str], input: &str) -> Result<String, String> {

@@ -20,7 +20,8 @@ create() { # PREFIX PACKAGE...
 }
 
 # Two environments: the Mesos library wants OpenSSL 1.0, which nothing current can share.
-create "$home/tools" kubernetes-server=1.34 kubernetes-client=1.34 etcd openssl subversion cyrus-sasl
+create "$home/tools" kubernetes-server=1.34 kubernetes-client=1.34 etcd openssl subversion cyrus-sasl \
+  "kubernetes-helm>=4" kustomize lua
 create "$home/legacy" python=2.7 openssl=1.0.2 libcurl pip=20.1.1
 
 # Apache's own package holds the whole master and agent. It has no setup.py, so pip fails after it has checked the
@@ -37,7 +38,7 @@ rm -rf "$home/unpacked"
 ln -s "$home/tools/lib/libsvn_delta-1.so.0" "$home/lib/libsvn_delta-1.so.1"
 ln -s "$home/tools/lib/libsvn_subr-1.so.0" "$home/lib/libsvn_subr-1.so.1"
 ln -s "$home/tools/lib/libsasl2.so.3" "$home/lib/libsasl2.so.2"
-ln -s "$home"/tools/bin/{etcd,kube-apiserver,kube-controller-manager,kubectl,openssl} "$home/bin/"
+ln -s "$home"/tools/bin/{etcd,kube-apiserver,kube-controller-manager,kubectl,openssl,helm,kustomize,lua} "$home/bin/"
 "${CXX:-c++}" -O1 -std=c++17 -fPIC "$here/mesos-node.cpp" -o "$home/bin/mesos-node" \
   -L"$home/lib" -L"$home/legacy/lib" -Wl,--no-as-needed -lmesos -lpython2.7 \
   -Wl,--allow-shlib-undefined,--disable-new-dtags,-rpath,"$home/lib:$home/legacy/lib:$home/tools/lib"

@@ -1,0 +1,8 @@
+apiVersion: v2
+name: gpujob
+description: A Kubernetes controller that runs ordered GPU steps on Apache Mesos
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+annotations:
+  licenses: Apache-2.0

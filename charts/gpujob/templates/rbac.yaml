@@ -1,0 +1,43 @@
+{{- define "gpujob.jobRules" -}}
+- {apiGroups: [gpujob.dev], resources: [gpujobs], verbs: [get, list, watch, create, patch, delete]}
+- {apiGroups: [gpujob.dev], resources: [gpuquotas, gpucronjobs], verbs: [list, watch]}
+- {apiGroups: [gpujob.dev], resources: [gpujobs/status, gpuquotas/status, gpucronjobs/status], verbs: [patch]}
+- {apiGroups: [""], resources: [secrets, configmaps], verbs: [get]}
+- {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+{{- end }}
+{{- define "gpujob.ownRules" -}}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ quote . }}], verbs: [get, update]}
+- {apiGroups: [""], resources: [configmaps], verbs: [create]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [{{ printf "%s-framework" . | quote }}], verbs: [get, update]}
+{{- end }}
+{{- $unique := include "gpujob.uniqueName" . }}
+{{- $crdRule := "- {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], resourceNames: [gpujobs.gpujob.dev], verbs: [get]}" }}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "gpujob.metadata" . | nindent 2 }}
+{{ include "gpujob.grant" (dict "root" . "name" (include "gpujob.name" .) "namespace" .Release.Namespace "rules" (include "gpujob.ownRules" .Values.mesos.frameworkName)) }}
+{{ include "gpujob.grant" (dict "root" . "name" (printf "%s:crd" $unique) "rules" $crdRule) }}
+{{- range .Values.watchNamespaces | uniq | default (list "") }}
+{{ include "gpujob.grant" (dict "root" $ "name" (printf "%s:jobs" $unique) "namespace" . "rules" (include "gpujob.jobRules" $)) }}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $unique }}:view
+  labels:
+    {{- include "gpujob.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - {apiGroups: [gpujob.dev], resources: [gpujobs, gpucronjobs, gpuquotas], verbs: [get, list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $unique }}:edit
+  labels:
+    {{- include "gpujob.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+rules:
+  - {apiGroups: [gpujob.dev], resources: [gpujobs, gpucronjobs], verbs: [create, update, patch, delete, deletecollection]}

@@ -1,0 +1,2 @@
+#!/bin/sh
+seq 100 >data.txt

@@ -1,0 +1,54 @@
+//! What the engine tells the metrics.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::Engine;
+use super::resources::Kind;
+
+/// Something that has happened.
+#[derive(Clone, Debug)]
+pub enum Measurement {
+    /// An attempt was sent to Mesos. `latency` runs from its offer's arrival.
+    Launched {
+        queued: Duration,
+        latency: Duration,
+    },
+    Failed {
+        reason: String,
+    },
+    OfferAnswered {
+        used: bool,
+    },
+}
+
+/// How things stand.
+#[derive(Default)]
+pub struct Census {
+    pub jobs_by_phase: BTreeMap<String, i64>,
+    pub waiting_by_reason: BTreeMap<String, i64>,
+    pub gpus_by_namespace: BTreeMap<String, u64>,
+    pub connected: bool,
+}
+
+impl Engine {
+    pub fn census(&self) -> Census {
+        let mut census = Census { connected: self.link.session.is_some(), ..Census::default() };
+        for job in self.jobs.values() {
+            if let Some(phase) = job.status.phase {
+                *census.jobs_by_phase.entry(format!("{phase:?}")).or_default() += 1;
+            }
+            let waiting = job
+                .status
+                .steps
+                .iter()
+                .find(|step| !step.is_finished())
+                .filter(|_| job.counted.0 == 0 && !job.status.is_finished());
+            if let Some(reason) = waiting.and_then(|step| step.reason.clone()) {
+                *census.waiting_by_reason.entry(reason).or_default() += 1;
+            }
+            *census.gpus_by_namespace.entry(job.id.namespace.clone()).or_default() += job.counted.1[Kind::Gpu] / 1000;
+        }
+        census
+    }
+}

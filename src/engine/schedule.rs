@@ -1,0 +1,100 @@
+//! The moments that a cron schedule names in a time zone.
+
+use croner::Cron;
+use croner::parser::{CronParser, Seconds, Year};
+use jiff::civil::DateTime;
+use jiff::tz::{AmbiguousOffset, TimeZone};
+use jiff::{SignedDuration, Timestamp};
+
+use super::time::Moment;
+
+/// No clock change moves the clock further.
+const LARGEST_SHIFT: SignedDuration = SignedDuration::from_hours(3);
+
+pub struct Schedule {
+    cron: Cron,
+    zone: TimeZone,
+    /// It names no particular hour, and so follows real time through a clock change.
+    every_hour: bool,
+}
+
+impl Schedule {
+    pub fn new(text: &str, zone: Option<&str>) -> Result<Self, String> {
+        let parser =
+            CronParser::builder().seconds(Seconds::Disallowed).year(Year::Disallowed).sloppy_ranges(true).build();
+        let cron = parser
+            .parse(text)
+            .map_err(|error| format!("spec.schedule must be five cron fields, as in \"30 2 * * *\": {error}"))?;
+        let zone = TimeZone::get(zone.unwrap_or("UTC"))
+            .map_err(|_| "spec.timeZone must be an IANA name, such as Europe/Berlin")?;
+        Ok(Self {
+            cron,
+            zone,
+            every_hour: text.trim() == "@hourly" || matches!(text.split_whitespace().nth(1), Some("*" | "*/1")),
+        })
+    }
+
+    /// A fixed time that is skipped happens that much later, and one that is repeated happens the first time.
+    fn moments(&self, time: DateTime) -> impl Iterator<Item = Moment> + use<> {
+        let candidates = self.zone.to_ambiguous_timestamp(time);
+        let moments = match candidates.offset() {
+            AmbiguousOffset::Gap { .. } if self.every_hour => [None, None],
+            AmbiguousOffset::Fold { .. } if self.every_hour => [candidates.earlier().ok(), candidates.later().ok()],
+            _ => [candidates.compatible().ok(), None],
+        };
+        moments.into_iter().flatten().map(|moment| Moment(moment.as_millisecond()))
+    }
+
+    /// The latest moment up to `now`, and the first after it. The cost does not depend on how many were missed.
+    pub fn around(&self, now: Moment) -> Option<(Option<Moment>, Moment)> {
+        let clock =
+            self.zone.to_datetime(Timestamp::from_millisecond(now.0).ok()?).with().subsec_nanosecond(0).build().ok()?;
+        let (from, to) = (clock.checked_sub(LARGEST_SHIFT).ok()?, clock.checked_add(LARGEST_SHIFT).ok()?);
+        let next = |time: &DateTime| self.cron.find_next_occurrence(time, false).ok();
+        let mut times = Vec::from_iter(self.cron.find_previous_occurrence(&from, true).ok());
+        times.extend(std::iter::successors(next(&from), next).take_while(|time| *time <= to).chain(next(&to)));
+        let (past, future): (Vec<_>, Vec<_>) =
+            times.into_iter().flat_map(|time| self.moments(time)).partition(|moment| *moment <= now);
+        Some((past.into_iter().max(), future.into_iter().min()?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn runs(text: &str, from: &str, count: usize) -> Vec<String> {
+        let schedule = Schedule::new(text, Some("Europe/Berlin")).unwrap();
+        let next = |now: &Moment| {
+            let (_, next) = schedule.around(*now)?;
+            assert_eq!(schedule.around(next)?.0, Some(next));
+            Some(next)
+        };
+        let start = Moment(from.parse::<Timestamp>().unwrap().as_millisecond());
+        std::iter::successors(Some(start), next)
+            .skip(1)
+            .take(count)
+            .map(|run| run.stamp().0.strftime("%d %H:%M").to_string())
+            .collect()
+    }
+
+    #[test]
+    fn a_daily_time_runs_once_on_the_days_that_skip_and_repeat_it() {
+        assert_eq!(runs("30 2 * * *", "2027-03-27T00:00Z", 3), ["27 01:30", "28 01:30", "29 00:30"]);
+        assert_eq!(runs("30 2 * * *", "2027-10-30T00:00Z", 3), ["30 00:30", "31 00:30", "01 01:30"]);
+    }
+
+    #[test]
+    fn an_hourly_schedule_follows_real_time_through_both_changes() {
+        assert_eq!(runs("30 * * * *", "2027-03-28T00:00Z", 3), ["28 00:30", "28 01:30", "28 02:30"]);
+        assert_eq!(runs("@hourly", "2027-10-30T23:30Z", 3), ["31 00:00", "31 01:00", "31 02:00"]);
+    }
+
+    #[test]
+    fn fields_mean_what_they_do_in_a_cronjob() {
+        assert_eq!(runs("0 12 1 * 0", "2027-01-29T00:00Z", 3), ["31 11:00", "01 11:00", "07 11:00"]);
+        assert!(["* * * * * *", "61 * * * *", "soon"].iter().all(|text| Schedule::new(text, None).is_err()));
+        assert!(Schedule::new("* * * * *", Some("Mars/Olympus")).is_err());
+        assert_eq!(Schedule::new("0 0 30 2 *", None).unwrap().around(Moment(0)), None);
+    }
+}

@@ -1,0 +1,201 @@
+//! The Helm chart, installed for real. There is no kubelet, so the test starts what the Deployment describes.
+
+use std::process::Command;
+
+use serde_json::Value;
+use testbed::{Daemon, built, free_port, run, tool};
+
+use crate::harness::*;
+
+const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/charts/gpujob");
+
+/// Arguments are split at spaces.
+pub fn helm(bed: &Testbed, arguments: &str) -> Result<String, String> {
+    let mut helm = Command::new(tool("helm"));
+    helm.args(arguments.split(' ').map(|word| word.replace("CHART", CHART))).env("KUBECONFIG", &bed.kube.kubeconfig);
+    run(helm.env("HOME", bed.dir.open_folder("home")), "")
+}
+
+fn start_pod(bed: &Testbed) -> Daemon {
+    let pod =
+        bed.kube.read("/apis/apps/v1/namespaces/ops/deployments/gpujob").unwrap()["spec"]["template"]["spec"].clone();
+    let admitted =
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod", "namespace": "ops"}, "spec": pod});
+    bed.kube.try_kubectl(&["create", "--dry-run=server", "-f", "-"], &admitted.to_string()).unwrap();
+    let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
+    let (container, root) = (&pod["containers"][0], bed.dir.open_folder("pod"));
+    assert_eq!(container["env"], json!(null), "the test would have to pass these on");
+    for mount in list(&container["volumeMounts"]) {
+        let volume = list(&pod["volumes"]).into_iter().find(|volume| volume["name"] == mount["name"]).unwrap();
+        let template = r#"go-template={{range $key, $value := .data}}{{$key}}={{base64decode $value}}{{"\n"}}{{end}}"#;
+        let secret = bed
+            .kube
+            .try_kubectl(
+                &["-n", "ops", "get", "secret", volume["secret"]["secretName"].as_str().unwrap(), "-o", template],
+                "",
+            )
+            .unwrap();
+        for (key, value) in secret.lines().filter_map(|line| line.split_once('=')) {
+            bed.dir.write(&format!("pod{}/{key}", mount["mountPath"].as_str().unwrap()), value);
+        }
+    }
+    let token = bed.kube.kubectl(&format!("-n ops create token {}", pod["serviceAccountName"].as_str().unwrap()));
+    let mut command = Command::new(built("gpujob"));
+    command.args(
+        list(&container["args"])
+            .iter()
+            .map(|argument| argument.as_str().unwrap().replace("=/etc/gpujob", &format!("={root}/etc/gpujob"))),
+    );
+    command.env("KUBECONFIG", bed.kube.kubeconfig_for(bed.kube.port, Some(token.trim())));
+    bed.dir.daemon("pod", command)
+}
+
+/// Touches everything that needs a permission.
+fn use_every_feature(bed: &Testbed, namespace: &str) {
+    let head = |kind: &str| {
+        format!("---\n{{apiVersion: gpujob.dev/v1, kind: {kind}, metadata: {{name: all, namespace: {namespace}}}")
+    };
+    bed.kube.apply(&format!("{}, spec: {{gpu: 8}}}}", head("GpuQuota")));
+    bed.kube.kubectl(&format!("-n {namespace} create secret generic all --from-literal=A=secret"));
+    bed.kube.kubectl(&format!("-n {namespace} create configmap all --from-literal=file=x"));
+    let name = format!("{namespace}/{namespace}-all");
+    bed.submit(
+        &name,
+        "ttlSecondsAfterFinished: 0, priority: 1, workspace: {size: 10Mi}, defaults: {envFrom: [{secretRef: {name: all}}], files: [{configMap: all}]},
+         steps: [{name: a, script: 'test $GPUJOB_ATTEMPT = 2', retries: {limit: 1, backoffSeconds: 0}, resources: {gpu: 1}}, {name: b, script: MARK, array: {count: 2}}]",
+    );
+    bed.submit(&format!("{namespace}/ranks"), "steps: [{name: a, nodes: 1, script: 'true'}]");
+    bed.kube.apply(&format!("{}, spec: {{schedule: '@yearly', successfulJobsHistoryLimit: 0, jobTemplate: {{spec: {{steps: [{{name: a, script: 'true'}}]}}}}}}}}", head("GpuCronJob")));
+    bed.kube.kubectl(&format!(r#"-n {namespace} patch gcj all --subresource=status --type=merge -p {{"status":{{"lastScheduleTime":"2020-01-01T00:00:00Z"}}}}"#));
+    bed.vanishes(&name);
+    assert_eq!(bed.marks(&name).len(), 2);
+    bed.ends(&format!("{namespace}/ranks"), "Succeeded");
+    until("the quota's status", || {
+        bed.kube.kubectl(&format!("-n {namespace} get gpuquota all -o jsonpath={{.status.used.gpu}}")) == "0"
+    });
+    until("the cron job's run", || {
+        !bed.kube.kubectl(&format!("-n {namespace} get gcj all -o jsonpath={{.status.lastSuccessfulTime}}")).is_empty()
+    });
+    until("the Events", || bed.kube.kubectl(&format!("-n {namespace} get events")).contains("every step succeeded"));
+}
+
+#[test]
+fn the_chart_installs_upgrades_and_uninstalls_and_its_permissions_suffice() {
+    let dir = Workdir::default();
+    let accounts = format!(
+        "file://{}",
+        dir.write("accounts", json!({"credentials": [{"principal": "robot", "secret": "pass"}]}).to_string())
+    );
+    let basic = [
+        ("MESOS_AUTHENTICATE_HTTP_FRAMEWORKS", "true"),
+        ("MESOS_HTTP_FRAMEWORK_AUTHENTICATORS", "basic"),
+        ("MESOS_CREDENTIALS", &accounts),
+    ];
+    let bed = Testbed::start_in(dir, &basic, &[GPU_AGENT]);
+    bed.kube.kubectl("delete crd --all");
+    ["ops", "team", "other"].iter().for_each(|name| drop(bed.kube.kubectl(&format!("create namespace {name}"))));
+    bed.kube.kubectl("label namespace ops pod-security.kubernetes.io/enforce=restricted");
+    bed.kube.kubectl("-n ops create secret generic mesos --from-literal=username=robot --from-literal=password=pass");
+    assert_says(helm(&bed, "install gpujob CHART -n ops").unwrap_err(), &["mesos.master is required"]);
+    assert_says(helm(&bed, "template CHART --set mesos.mastr=x").unwrap_err(), &["mastr"]);
+    let values = format!(
+        "--set mesos.master={},mesos.basicAuthSecret=mesos,metrics.host=127.0.0.1,metrics.port={},metrics.dashboard=true,log.level=debug,log.format=json",
+        bed.master.address(),
+        free_port()
+    );
+    helm(&bed, &format!("lint --strict CHART {values}")).unwrap();
+    run(Command::new("cp").args(["-r", CHART]).arg(&bed.dir.path), "").unwrap();
+    let older = bed.dir.write("gpujob/files/crds.yaml", Testbed::crd().replace("name: Progress", "name: Older"));
+    helm(&bed, &format!("install gpujob {} -n ops {values}", older.trim_end_matches("/files/crds.yaml"))).unwrap();
+    eventually("the CRDs", || bed.kube.try_kubectl(&["get", "gj,gcj,gpuquota"], ""));
+    let mut pod = start_pod(&bed);
+    use_every_feature(&bed, "default");
+    bed.submit("team/long", "steps: [{name: a, script: 'MARK; HOLD'}]");
+    bed.shows("team/long", "Running");
+    assert!(pod.terminate().success());
+
+    assert_says(bed.kube.kubectl("get gj -A"), &["OLDER"]);
+    helm(&bed, &format!("upgrade gpujob CHART -n ops {values} --set watchNamespaces={{team,other}}")).unwrap();
+    until("the newer CRD", || bed.kube.kubectl("get gj -A").contains("PROGRESS"));
+    let may = |what: &str| {
+        bed.kube
+            .try_kubectl(
+                &format!("auth can-i --as=system:serviceaccount:ops:gpujob {what}").split(' ').collect::<Vec<_>>(),
+                "",
+            )
+            .is_ok()
+    };
+    until("the permissions to narrow", || !may("get secrets -n default") && may("get secrets -n team"));
+    let pod = start_pod(&bed);
+    use_every_feature(&bed, "team");
+    bed.release("long");
+    assert_eq!(bed.ends("team/long", "Succeeded")["steps"][0]["attempts"], 1);
+    let log = pod.log();
+    assert!(!log.contains("orbidden") && log.lines().all(|line| serde_json::from_str::<Value>(line).is_ok()), "{log}");
+    drop(pod);
+
+    let edit = bed.kube.kubectl(
+        "get clusterrole -l rbac.authorization.k8s.io/aggregate-to-edit=true,app.kubernetes.io/name=gpujob -o json",
+    );
+    assert!(edit.contains("gpucronjobs") && !edit.contains("gpuquotas"));
+    helm(&bed, "uninstall gpujob -n ops").unwrap();
+    assert_eq!(bed.status("team/long")["phase"], "Succeeded");
+}
+
+#[test]
+fn every_flag_has_a_value_and_promtool_accepts_the_rules_and_the_metrics() {
+    if !testbed::has(Command::new("promtool").output().is_ok(), "promtool") {
+        return;
+    }
+    let bed = Testbed::start(&[GPU_AGENT]);
+    let template = std::fs::read_to_string(format!("{CHART}/templates/deployment.yaml")).unwrap();
+    let help = run(Command::new(built("gpujob")).args(["controller", "--help"]), "").unwrap();
+    let flags: Vec<&str> = help.lines().filter_map(|line| line.trim().strip_prefix("--")?.split(' ').next()).collect();
+    assert!(flags.len() > 20 && flags.iter().all(|flag| template.contains(&format!("\"{flag}\""))), "{flags:?}");
+
+    let controller = bed.controller(&[]);
+    bed.submit("failed", "steps: [{name: a, script: 'exit 1'}]");
+    bed.submit("holding", "steps: [{name: a, script: HOLD, resources: {gpu: 3}}]");
+    bed.submit("large", "steps: [{name: a, script: HOLD, resources: {gpu: 9}}]");
+    let expected = [
+        "gpujob_leader 1",
+        "gpujob_mesos_connected 1",
+        r#"gpujob_jobs{phase="Failed"} 1"#,
+        r#"gpujob_waiting_jobs{reason="NoAgentFits"} 1"#,
+        r#"gpujob_gpus_held{job_namespace="default"} 3"#,
+        r#"gpujob_attempt_failures_total{reason="ExitCode"} 1"#,
+        r#"gpujob_offers_total{answer="used"}"#,
+        "gpujob_queue_wait_seconds_count 2",
+        "gpujob_launch_latency_seconds_count 2",
+    ];
+    let metrics = eventually("the metrics", || {
+        let text = controller.get("/metrics");
+        let used = text.lines().find_map(|line| {
+            line.strip_prefix(r#"gpujob_gpu_seconds_total{job_namespace="default"} "#)?.parse::<f64>().ok()
+        });
+        if expected.iter().all(|line| text.contains(line)) && used > Some(3.0) { Ok(text) } else { Err(text) }
+    });
+    run(Command::new("promtool").args(["check", "metrics"]), &metrics).unwrap();
+
+    let rendered = helm(&bed, "template CHART -s templates/monitoring.yaml --set mesos.master=x,metrics.prometheusRule=true,metrics.serviceMonitor=true").unwrap();
+    let mut rules: Value = rendered
+        .split("\n---")
+        .map(|text| serde_yaml::from_str::<Value>(text).unwrap())
+        .find(|object| object["kind"] == "PrometheusRule")
+        .unwrap()["spec"]
+        .clone();
+    let dashboard: Value =
+        serde_json::from_str(&std::fs::read_to_string(format!("{CHART}/files/dashboard.json")).unwrap()).unwrap();
+    let queries = dashboard["panels"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|panel| json!({"record": format!("panel{}", panel["id"]), "expr": panel["targets"][0]["expr"]}));
+    rules["groups"][0]["rules"].as_array_mut().unwrap().extend(queries);
+    run(Command::new("promtool").args(["check", "rules", &bed.dir.write("rules.json", rules.to_string())]), "")
+        .unwrap();
+    let text = rules.to_string();
+    text.split(|c: char| !c.is_ascii_lowercase() && c != '_')
+        .filter(|word| word.starts_with("gpujob_"))
+        .for_each(|name| assert_says(&metrics, &[name]));
+}
