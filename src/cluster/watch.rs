@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::future::join_all;
+use k8s_openapi::api::core::v1::Namespace;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, Resource};
 
@@ -41,7 +42,7 @@ pub async fn run(client: &Client, namespaces: &[String], deliver: impl Fn(Input)
     });
     let quotas = mirror::<GpuQuota, _>(client, namespaces, Raw::<GpuQuota>::decode, |all| deliver(Input::Quotas(all)));
     let crons = mirror::<GpuCronJob, _>(client, namespaces, Raw::<GpuCronJob>::decode, |all| {
-        deliver(Input::CronJobs(all.unwrap_or_default()))
+        all.into_iter().for_each(|all| deliver(Input::CronJobs(all)))
     });
     tokio::join!(jobs, quotas, crons);
 }
@@ -74,6 +75,11 @@ async fn mirror<K: Kind, T: Clone>(
     follow(client, namespaces, see).await;
 }
 
+async fn is_deleted(client: &Client, namespace: Option<&String>) -> bool {
+    let Some(name) = namespace else { return false };
+    matches!(super::bounded(Api::<Namespace>::all(client.clone()).get_opt(name)).await, Ok(None))
+}
+
 trait Kind: Resource<DynamicType = ()> + Clone + Debug + Send + 'static {}
 impl<K: Resource<DynamicType = ()> + Clone + Debug + Send + 'static> Kind for K {}
 
@@ -83,6 +89,12 @@ async fn follow<K: Kind>(client: &Client, namespaces: &[String], see: impl Fn(Si
     apis.extend(namespaces.is_empty().then(|| Api::all(client.clone())));
     // The UIDs of each namespace that has been listed.
     let known = RefCell::new(BTreeMap::<usize, BTreeSet<String>>::new());
+    let listed = |scope, uids| {
+        known.borrow_mut().insert(scope, uids);
+        if known.borrow().len() == apis.len() {
+            see(Sighting::Listed(known.borrow().values().flatten().cloned().collect()));
+        }
+    };
     let watch = async |(scope, api): (usize, &Api<Raw<K>>)| {
         let mut last_error = String::new();
         loop {
@@ -103,20 +115,21 @@ async fn follow<K: Kind>(client: &Client, namespaces: &[String], see: impl Fn(Si
                         known.borrow_mut().get_mut(&scope).map(|uids| uids.remove(&object.uid()));
                         see(Sighting::Removed(object.uid()));
                     }
-                    Ok(Event::InitDone) => {
-                        known.borrow_mut().extend(listing.take().map(|uids| (scope, uids)));
-                        if known.borrow().len() == apis.len() {
-                            see(Sighting::Listed(known.borrow().values().flatten().cloned().collect()));
-                        }
-                    }
+                    Ok(Event::InitDone) => drop(listing.take().map(|uids| listed(scope, uids))),
                     Err(error) => {
                         if std::mem::replace(&mut last_error, error.to_string()) != last_error {
-                            tracing::warn!(%error, "cannot watch {}s; are the CRDs installed (`gpujob crd`)?", K::kind(&()));
+                            tracing::warn!(%error, "cannot watch {}s; check the CRDs (`gpujob crd`) and the permissions", K::kind(&()));
                         }
-                        if let (false, watcher::Error::InitialListFailed(kube::Error::Api(status))) =
-                            (known.borrow().contains_key(&scope), error)
-                        {
-                            see(Sighting::Refused(status.reason));
+                        let is_first = !known.borrow().contains_key(&scope);
+                        match error {
+                            // A deleted namespace takes its Role with it, and must not hold up the others for ever.
+                            _ if is_first && is_deleted(client, namespaces.get(scope)).await => {
+                                listed(scope, BTreeSet::new())
+                            }
+                            watcher::Error::InitialListFailed(kube::Error::Api(status)) if is_first => {
+                                see(Sighting::Refused(status.reason))
+                            }
+                            _ => {}
                         }
                         tokio::time::sleep(PAUSE).await;
                     }

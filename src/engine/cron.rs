@@ -17,15 +17,20 @@ const ACTIVE_SHOWN: usize = 100;
 #[derive(Default)]
 pub struct Crons {
     all: BTreeMap<String, Cron>,
+    listed: bool,
 }
 
 struct Cron {
     object: CronObject,
     /// The latest time for which a job was seen, which may have been deleted since.
     last_seen: Option<Moment>,
+    /// The run that was due in time, and for which the earlier job is being deleted.
+    replacing_for: Option<Moment>,
     refusal: Option<String>,
-    next_look: Moment,
+    /// Something has changed, or an effect has not shown yet.
+    stale: bool,
     last_effect: Moment,
+    next_run: Option<Moment>,
 }
 
 fn scheduled_time(job: &Job) -> Option<Moment> {
@@ -35,21 +40,29 @@ fn scheduled_time(job: &Job) -> Option<Moment> {
 impl Crons {
     pub fn set(&mut self, objects: Vec<CronObject>) {
         let mut before = std::mem::take(&mut self.all);
+        self.listed = true;
         for object in objects {
-            let (last_seen, refusal, last_effect) = before
-                .remove(&object.id.uid)
-                .map(|old| (old.last_seen, old.refusal, old.last_effect))
-                .unwrap_or_default();
-            self.all.insert(
-                object.id.uid.clone(),
-                Cron { object, last_seen, refusal, last_effect, next_look: Moment::default() },
-            );
+            let cron = match before.remove(&object.id.uid) {
+                Some(known) => Cron { object, stale: true, ..known },
+                None => Cron {
+                    object,
+                    last_seen: None,
+                    replacing_for: None,
+                    refusal: None,
+                    stale: true,
+                    last_effect: Moment::default(),
+                    next_run: None,
+                },
+            };
+            self.all.insert(cron.object.id.uid.clone(), cron);
         }
     }
 
-    pub fn job_changed(&mut self, job: &Job) {
-        if let Some(cron) = job.owner.as_ref().and_then(|owner| self.all.get_mut(owner)) {
-            cron.next_look = Moment::default();
+    pub fn job_changed(&mut self, job: &Job, now: Moment) {
+        let cron = job.owner.as_ref().and_then(|owner| self.all.get_mut(owner));
+        if let Some(cron) = cron.filter(|cron| cron.object.id.namespace == job.id.namespace) {
+            cron.last_seen = cron.last_seen.max(scheduled_time(job).filter(|time| *time <= now));
+            cron.stale = true;
         }
     }
 
@@ -59,24 +72,28 @@ impl Crons {
 
     /// Until its time is in the stored status, the job itself is the only record that it was created.
     pub fn can_forget(&self, job: &Job) -> bool {
-        let cron = job.owner.as_ref().and_then(|owner| self.all.get(owner));
-        cron.is_none_or(|cron| scheduled_time(job) <= cron.object.status.last_schedule_time.as_ref().map(Moment::from))
+        let Some(owner) = &job.owner else { return true };
+        let recorded =
+            |cron: &Cron| scheduled_time(job) <= cron.object.status.last_schedule_time.as_ref().map(Moment::from);
+        self.listed && self.all.get(owner).is_none_or(recorded)
     }
 }
 
 impl Engine {
     pub(super) fn run_crons(&mut self, alarm: &mut Alarm) {
         for cron in self.crons.all.values_mut().filter(|cron| !cron.object.deleted) {
-            if alarm.due(cron.next_look.max(cron.last_effect + REPEAT)) {
+            if cron.next_run.is_some_and(|at| alarm.due(at)) || cron.stale && alarm.due(cron.last_effect + REPEAT) {
                 let own = |job: &&Job| {
                     job.owner.as_ref() == Some(&cron.object.id.uid) && job.id.namespace == cron.object.id.namespace
                 };
                 let (jobs, before) = (self.jobs.values().filter(own).collect::<Vec<_>>(), self.effects.len());
                 cron.look(jobs, alarm.now, &mut self.effects);
-                if self.effects.len() > before {
-                    (cron.last_effect, cron.next_look) = (alarm.now, alarm.now + REPEAT);
+                cron.stale = self.effects.len() > before;
+                if cron.stale {
+                    cron.last_effect = alarm.now;
+                    alarm.set(alarm.now + REPEAT);
                 }
-                alarm.set(cron.next_look);
+                cron.next_run.inspect(|at| alarm.set(*at));
             }
         }
     }
@@ -88,8 +105,8 @@ impl Cron {
         let recorded = stored.last_schedule_time.as_ref().map(Moment::from);
         let created = jobs.iter().filter_map(|job| scheduled_time(job)).filter(|time| *time <= now).max();
         self.last_seen = self.last_seen.max(recorded).max(created);
-        self.next_look = Moment(i64::MAX);
-        jobs.sort_by_key(|job| std::cmp::Reverse((job.place.created, scheduled_time(job))));
+        self.next_run = None;
+        jobs.sort_by_key(|job| std::cmp::Reverse((job.status.start_time.clone(), scheduled_time(job))));
         let active: Vec<&Job> = jobs.iter().copied().filter(|job| !job.is_final()).collect();
 
         let spec = self.object.spec.clone();
@@ -134,7 +151,7 @@ impl Cron {
         let (latest, next) = Schedule::new(&spec.schedule, spec.time_zone.as_deref())?
             .around(now)
             .ok_or("spec.schedule names a day that never comes")?;
-        self.next_look = next;
+        self.next_run = Some(next);
         let upcoming = format!("the next run is due at {}", next.stamp().0);
         let refusal = self.refusal.take();
         let due = match latest.filter(|latest| *latest > self.last_seen.unwrap_or(self.object.created)) {
@@ -143,12 +160,14 @@ impl Cron {
             Some(due) => due,
         };
         // A deadline of 0 still leaves the second in which the run is due.
-        if spec.starting_deadline_seconds.is_some_and(|deadline| now.since(due) > seconds(deadline.saturating_add(1))) {
+        let deadline = spec.starting_deadline_seconds.filter(|_| self.replacing_for != Some(due));
+        if deadline.is_some_and(|deadline| now.since(due) > seconds(deadline.saturating_add(1))) {
             return Ok(format!("the run due at {} missed its startingDeadlineSeconds; {upcoming}", due.stamp().0));
         }
         if let (Some(policy @ (Concurrency::Forbid | Concurrency::Replace)), Some(job)) =
             (spec.concurrency_policy, active.first())
         {
+            self.replacing_for = (policy == Concurrency::Replace).then_some(due);
             let replaced = active.iter().filter(|job| policy == Concurrency::Replace && job.deleted.is_none());
             effects.extend(replaced.map(|job| job.deletion()));
             return Ok(format!("the run due at {} waits for {} to end", due.stamp().0, job.id.name));

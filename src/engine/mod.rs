@@ -230,7 +230,7 @@ impl Engine {
             job.supervise(&mut context, &mut alarm, queries);
             job.flush(&mut context, &mut alarm);
             job.expire(context.effects, self.crons.can_forget(job), &mut alarm);
-            self.crons.job_changed(job);
+            self.crons.job_changed(job, now);
             if let Some(old) = std::mem::replace(&mut job.wakeup, alarm.next) {
                 self.wakeups.remove(&(old, uid.into()));
             }
@@ -273,7 +273,7 @@ impl Engine {
     fn remove(&mut self, uid: &str, now: Moment) {
         let Some(job) = self.jobs.remove(uid) else { return };
         self.dequeue(&job.id.namespace, &job.place);
-        self.crons.job_changed(&job);
+        self.crons.job_changed(&job, now);
         self.shares.recount(&job.id.namespace, job.counted, Default::default());
         self.sweep.releasing.remove(uid);
         for task in job.status.live_tasks().filter(|task| !job.unsent.contains(&task.id)) {

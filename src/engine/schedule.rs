@@ -20,6 +20,13 @@ pub struct Schedule {
 
 impl Schedule {
     pub fn new(text: &str, zone: Option<&str>) -> Result<Self, String> {
+        // A CronJob reads these as the same, which matters where a star in one day field leaves the other to decide.
+        let plain = |field| match field {
+            "*/1" | "?" => "*",
+            "@midnight" => "@daily",
+            other => other,
+        };
+        let text = &text.split_whitespace().map(plain).collect::<Vec<_>>().join(" ");
         let parser =
             CronParser::builder().seconds(Seconds::Disallowed).year(Year::Disallowed).sloppy_ranges(true).build();
         let cron = parser
@@ -27,11 +34,7 @@ impl Schedule {
             .map_err(|error| format!("spec.schedule must be five cron fields, as in \"30 2 * * *\": {error}"))?;
         let zone = TimeZone::get(zone.unwrap_or("UTC"))
             .map_err(|_| "spec.timeZone must be an IANA name, such as Europe/Berlin")?;
-        Ok(Self {
-            cron,
-            zone,
-            every_hour: text.trim() == "@hourly" || matches!(text.split_whitespace().nth(1), Some("*" | "*/1")),
-        })
+        Ok(Self { cron, zone, every_hour: text == "@hourly" || matches!(text.split_whitespace().nth(1), Some("*")) })
     }
 
     /// A fixed time that is skipped happens that much later, and one that is repeated happens the first time.
@@ -93,6 +96,8 @@ mod tests {
     #[test]
     fn fields_mean_what_they_do_in_a_cronjob() {
         assert_eq!(runs("0 12 1 * 0", "2027-01-29T00:00Z", 3), ["31 11:00", "01 11:00", "07 11:00"]);
+        assert_eq!(runs("0 12 */1 * MON", "2027-01-29T00:00Z", 2), ["01 11:00", "08 11:00"]);
+        assert_eq!(runs("@midnight", "2027-01-29T00:00Z", 1), ["29 23:00"]);
         assert!(["* * * * * *", "61 * * * *", "soon"].iter().all(|text| Schedule::new(text, None).is_err()));
         assert!(Schedule::new("* * * * *", Some("Mars/Olympus")).is_err());
         assert_eq!(Schedule::new("0 0 30 2 *", None).unwrap().around(Moment(0)), None);

@@ -126,18 +126,22 @@ fn the_chart_installs_upgrades_and_uninstalls_and_its_permissions_suffice() {
             .is_ok()
     };
     until("the permissions to narrow", || !may("get secrets -n default") && may("get secrets -n team"));
-    let pod = start_pod(&bed);
+    let mut pod = start_pod(&bed);
     use_every_feature(&bed, "team");
     bed.release("long");
     assert_eq!(bed.ends("team/long", "Succeeded")["steps"][0]["attempts"], 1);
     let log = pod.log();
     assert!(!log.contains("orbidden") && log.lines().all(|line| serde_json::from_str::<Value>(line).is_ok()), "{log}");
-    drop(pod);
+    pod.terminate();
 
     let edit = bed.kube.kubectl(
         "get clusterrole -l rbac.authorization.k8s.io/aggregate-to-edit=true,app.kubernetes.io/name=gpujob -o json",
     );
     assert!(edit.contains("gpucronjobs") && !edit.contains("gpuquotas"));
+    let _namespaces = bed.kube.start_namespace_controller(&bed.dir);
+    bed.kube.kubectl("delete namespace other --timeout=120s");
+    let _pod = start_pod(&bed);
+    run_another_job(&bed, "team/alone");
     helm(&bed, "uninstall gpujob -n ops").unwrap();
     assert_eq!(bed.status("team/long")["phase"], "Succeeded");
 }

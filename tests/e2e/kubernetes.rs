@@ -115,7 +115,7 @@ fn an_outdated_crd_drops_nothing_even_without_leave_to_read_it() {
     let bed = Testbed::start(&[CPU_AGENT]);
     bed.kube.kubectl("create namespace gpujob");
     crate::chart::helm(&bed, "install gpujob CHART -n gpujob --set mesos.master=x,installCrds=false").unwrap();
-    bed.kube.kubectl("delete clusterrolebinding gpujob:gpujob:crd");
+    bed.kube.kubectl("delete clusterrolebinding gpujob:gpujob:cluster");
     let token = bed.kube.kubectl("-n gpujob create token gpujob");
     outdate_crd(&bed);
     let kubeconfig = bed.kube.kubeconfig_for(bed.kube.port, Some(token.trim()));

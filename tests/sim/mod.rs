@@ -4,6 +4,7 @@
 
 mod audit;
 mod clocks;
+mod crons;
 mod kube;
 mod mesos;
 mod users;

@@ -12,12 +12,15 @@
 - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ printf "%s-framework" . | quote }}], verbs: [get, update]}
 {{- end }}
 {{- $unique := include "gpujob.uniqueName" . }}
-{{- $crdRule := "- {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], resourceNames: [gpujobs.gpujob.dev], verbs: [get]}" }}
+{{- $clusterRules := "- {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], resourceNames: [gpujobs.gpujob.dev], verbs: [get]}" }}
+{{- with .Values.watchNamespaces }}
+{{- $clusterRules = printf "%s\n- {apiGroups: [\"\"], resources: [namespaces], resourceNames: %s, verbs: [get]}" $clusterRules (toJson .) }}
+{{- end }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "gpujob.metadata" . | nindent 2 }}
 {{ include "gpujob.grant" (dict "root" . "name" (include "gpujob.name" .) "namespace" .Release.Namespace "rules" (include "gpujob.ownRules" .Values.mesos.frameworkName)) }}
-{{ include "gpujob.grant" (dict "root" . "name" (printf "%s:crd" $unique) "rules" $crdRule) }}
+{{ include "gpujob.grant" (dict "root" . "name" (printf "%s:cluster" $unique) "rules" $clusterRules) }}
 {{- range .Values.watchNamespaces | uniq | default (list "") }}
 {{ include "gpujob.grant" (dict "root" $ "name" (printf "%s:jobs" $unique) "namespace" . "rules" (include "gpujob.jobRules" $)) }}
 {{- end }}

@@ -1,0 +1,125 @@
+//! GpuCronJobs on the engine's own clock. There is no Mesos, so a job either waits for ever or is invalid and fails.
+
+use serde_json::{Value, json};
+
+use super::kube::Kube;
+use super::world::engine;
+use crate::engine::Engine;
+use crate::engine::io::{CronObject, Effect, Input, JobRef};
+use crate::engine::time::{Moment, seconds};
+
+const ON_THE_MINUTE: Moment = Moment(1_800_000_000_000);
+
+struct Schedule {
+    now: Moment,
+    kube: Kube,
+    engine: Engine,
+    cron: CronObject,
+    created: Vec<String>,
+    stores_status: bool,
+}
+
+impl Schedule {
+    fn every_minute(mut spec: Value, job: Value) -> Self {
+        (spec["schedule"], spec["jobTemplate"]) = (json!("* * * * *"), json!({"spec": job}));
+        let cron = CronObject {
+            id: JobRef { uid: "cron".into(), namespace: "default".into(), name: "cron".into() },
+            created: ON_THE_MINUTE,
+            deleted: false,
+            template: spec["jobTemplate"].clone(),
+            spec: Ok(serde_json::from_value(spec).unwrap()),
+            status: Default::default(),
+        };
+        let mut schedule = Self {
+            now: ON_THE_MINUTE,
+            kube: Kube::default(),
+            engine: engine(ON_THE_MINUTE),
+            cron,
+            created: Vec::new(),
+            stores_status: true,
+        };
+        schedule.restart();
+        schedule
+    }
+
+    fn restart(&mut self) {
+        self.engine = engine(self.now);
+        self.kube.list();
+        self.kube.watch.push_back(Input::CronJobs(vec![self.cron.clone()]));
+    }
+
+    fn wait(&mut self, count: u32) {
+        for _ in 0..count {
+            self.now = self.now + seconds(1);
+            self.advance();
+            while let Some(input) = self.kube.watch.pop_front() {
+                self.engine.handle(self.now, input);
+                self.advance();
+            }
+        }
+    }
+
+    fn advance(&mut self) {
+        for effect in self.engine.advance(self.now) {
+            match effect {
+                Effect::Write { job, version, change } => {
+                    let result = self.kube.write(&job.uid, version, &change);
+                    self.kube.watch.push_back(Input::Written { uid: job.uid, result });
+                }
+                Effect::CreateJob { name, template, .. } if !self.kube.jobs.contains_key(&name) => {
+                    self.kube.create(&name, serde_json::from_value(template["spec"].clone()).unwrap(), self.now);
+                    self.kube.watch.pop_back();
+                    self.kube.change(&name, |job| job.owner = Some("cron".into()));
+                    self.created.push(name);
+                }
+                Effect::Delete { job, .. } => drop(self.kube.change(&job.uid, |job| job.deleted = Some(self.now))),
+                Effect::ReportCron { status, .. } if self.stores_status => {
+                    self.cron.status = status;
+                    self.kube.watch.push_back(Input::CronJobs(vec![self.cron.clone()]));
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+#[test]
+fn restarts_on_the_minute_create_no_duplicate_even_of_a_job_with_a_ttl() {
+    let mut schedule =
+        Schedule::every_minute(json!({}), json!({"ttlSecondsAfterFinished": 0, "steps": [{"name": "invalid"}]}));
+    schedule.stores_status = false;
+    schedule.wait(58);
+    for pause in [1, 1, 1, 5, 10] {
+        schedule.restart();
+        schedule.wait(pause);
+    }
+    assert_eq!((schedule.created.len(), schedule.kube.jobs.len()), (1, 1));
+    schedule.stores_status = true;
+    schedule.wait(20);
+    assert_eq!((schedule.created.len(), schedule.kube.jobs.len()), (1, 0));
+}
+
+#[test]
+fn five_hundred_missed_runs_give_one_and_the_history_keeps_the_latest() {
+    let mut schedule =
+        Schedule::every_minute(json!({"failedJobsHistoryLimit": 2}), json!({"steps": [{"name": "invalid"}]}));
+    schedule.now = schedule.now + seconds(500 * 60);
+    schedule.wait(30);
+    assert_eq!(schedule.created.len(), 1);
+    schedule.wait(180);
+    assert_eq!(schedule.kube.jobs.keys().cloned().collect::<Vec<_>>(), schedule.created[2..]);
+}
+
+#[test]
+fn a_replacement_that_was_due_in_time_starts_however_long_the_old_job_takes_to_go() {
+    let spec = json!({"concurrencyPolicy": "Replace", "startingDeadlineSeconds": 0});
+    let mut schedule = Schedule::every_minute(spec, json!({"steps": [{"name": "a", "script": "x"}]}));
+    schedule.wait(70);
+    let old = schedule.created[0].clone();
+    schedule.kube.change(&old, |job| job.finalizers = vec!["slow/task".into()]);
+    schedule.wait(80);
+    assert_eq!(schedule.created.len(), 1);
+    schedule.kube.change(&old, |job| job.finalizers.clear());
+    schedule.wait(5);
+    assert_eq!(schedule.created.len(), 2);
+}
