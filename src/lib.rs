@@ -5,9 +5,12 @@
 
 mod api;
 mod cli;
+mod clock;
 mod cluster;
 mod controller;
 mod engine;
+mod import;
+mod manifest;
 mod mesos;
 
 pub use cli::run;

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{GpuCronJob, GpuJob, GpuQuota};
 
-const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
+pub const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
 
 pub fn all_crds() -> [Value; 3] {
     let [quota, mut cron] = [GpuQuota::crd(), GpuCronJob::crd()].map(|crd| {
@@ -63,7 +63,8 @@ fn tidy(schema: &mut Value) {
 pub fn missing_fields(installed: &Value) -> Vec<String> {
     let served = installed["spec"]["versions"].as_array().into_iter().flatten().find(|version| version["name"] == "v1");
     let mut missing = Vec::new();
-    if let Some(wanted) = crd().pointer(SCHEMA) {
+    let own = all_crds().into_iter().find(|crd| crd["metadata"]["name"] == installed["metadata"]["name"]);
+    if let Some(wanted) = own.as_ref().and_then(|crd| crd.pointer(SCHEMA)) {
         compare("", wanted, served.map_or(&Value::Null, |version| &version["schema"]["openAPIV3Schema"]), &mut missing);
     }
     missing

@@ -12,7 +12,7 @@ pub mod reason;
 mod status;
 mod step;
 
-pub use crd::{all_crds, missing_fields};
+pub use crd::{SCHEMA, all_crds, missing_fields};
 pub use cron::*;
 pub use decode::{decode_field, decode_spec, decode_status};
 pub use indexes::Indexes;

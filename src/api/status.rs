@@ -258,6 +258,21 @@ impl JobStatus {
         self.live_tasks().find(|task| task.id == id)
     }
 
+    /// Every task of a step that is still on record, in the order of their launches.
+    pub fn tasks_of(&self, step: &str) -> Vec<&TaskRecord> {
+        let present = self.steps.iter().flat_map(|step| &step.tasks).chain(&self.detached_tasks);
+        let mut tasks: Vec<&TaskRecord> = present.chain(&self.past_attempts).filter(|task| task.step == step).collect();
+        // Their ids differ only in the number at the end.
+        tasks.sort_by_key(|task| (task.id.len(), &task.id));
+        tasks.dedup_by_key(|task| &task.id);
+        tasks
+    }
+
+    pub fn workspace_is_gone(&self) -> bool {
+        use WorkspaceState::{Lost, Released, Releasing};
+        matches!(self.workspace_state(), Some(Releasing | Released | Lost))
+    }
+
     pub fn workspace_state(&self) -> Option<WorkspaceState> {
         self.workspace.as_ref().map(|workspace| workspace.state)
     }
@@ -281,6 +296,10 @@ impl StepStatus {
 
     pub fn live_task(&self) -> Option<&TaskRecord> {
         self.tasks.iter().find(|task| task.is_live())
+    }
+
+    pub fn has_ended_index(&self, index: u32) -> bool {
+        self.completed_indexes.end_of(index).or(self.failed_indexes.end_of(index)).is_some()
     }
 
     pub fn has_reason(&self, reasons: &[&str]) -> bool {

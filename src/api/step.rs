@@ -15,6 +15,7 @@ pub const MAX_INDEXES: u32 = 100_000;
 pub const MAX_PARALLELISM: u32 = 1000;
 /// Over all of a job's arrays, since every failed index takes room in status.
 pub const MAX_FAILED: u32 = 1000;
+const DEFAULT_PARALLELISM: u32 = 100;
 const OBJECT_NAME: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
 const VARIABLE_NAME: &str = "^[A-Za-z_][A-Za-z0-9_]*$";
 
@@ -72,6 +73,17 @@ pub struct Array {
     /// The step succeeds with up to this many failed indexes. Past that it launches no more. Defaults to 0.
     #[schemars(range(min = 0, max = MAX_FAILED))]
     pub max_failed: Option<u32>,
+}
+
+impl Array {
+    /// `None` unless exactly one of `count` and `values` is set.
+    pub fn size(&self) -> Option<u32> {
+        self.count.xor(self.values.as_ref().map(|values| values.len() as u32))
+    }
+
+    pub fn parallelism(&self) -> u32 {
+        self.parallelism.unwrap_or(DEFAULT_PARALLELISM).clamp(1, MAX_PARALLELISM)
+    }
 }
 
 /// One condition on the agent.

@@ -1,33 +1,133 @@
-//! The command line: one file for each subcommand.
+//! The command line: one module for each subcommand, `shared` for their flags and I/O, and `view` for what they draw.
 
+mod capacity;
 mod controller;
 mod crd;
+mod doctor;
+mod import;
+mod logs;
+mod run;
+mod shared;
+mod status;
+mod steer;
+mod validate;
+mod view;
+mod watch;
 
+use std::path::Path;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use shared::kubernetes::KubeFlags;
+use shared::output::{self, PipeClosed};
+
+const PLUGIN: &str = "kubectl-gpujob";
+const COULD_NOT: u8 = 3;
+/// What a shell reports for a program that SIGPIPE ended.
+const PIPE_CLOSED: u8 = 141;
 
 /// Runs ordered GPU steps on Apache Mesos, from Kubernetes.
 #[derive(Parser)]
-#[command(name = "gpujob", version)]
+#[command(
+    name = "gpujob",
+    version,
+    after_help = "Exit codes: 0 all is well, 1 a job or a check failed, 2 wrong usage, 3 the command could not be carried out"
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    kube: KubeFlags,
+}
+
+#[derive(Subcommand)]
 enum Command {
+    /// Apply manifests, show their jobs' progress, and exit with the result
+    Run(run::Flags),
+    /// Show the progress of a job that exists, and exit with its result
+    Watch(watch::Flags),
+    /// Show a job's steps, attempts and timeline, or list jobs
+    Status(status::Flags),
+    /// Print what a job's steps wrote
+    Logs(logs::Flags),
+    /// Stop a job's running tasks, with their grace period, and launch no more
+    Suspend(steer::Flags),
+    /// Let a suspended job go on
+    Resume(steer::Flags),
+    /// Resume a job at the step that failed, or give up on an unreachable attempt
+    Retry(steer::Flags),
+    /// Show which GPUs are free, who holds the others, and what waits
+    Capacity(capacity::Flags),
+    /// Check the CRDs, the controller, the master and the agents
+    Doctor(doctor::Flags),
+    /// Check manifests without a cluster
+    Validate(validate::Flags),
+    /// Turn a job of Aurora, Metronome or Marathon into a manifest
+    Import(import::Flags),
     /// Watch GpuJobs and run their steps as Mesos tasks
     Controller(Box<controller::Flags>),
     /// Print the CustomResourceDefinitions, for `kubectl apply -f -`
     Crd,
+    /// Print a completion script, as in `source <(gpujob completion bash)`
+    Completion { shell: clap_complete::Shell },
+}
+
+/// The answer of a command that was carried out.
+#[derive(Clone, Copy, PartialEq)]
+enum Verdict {
+    Good,
+    Bad,
+}
+
+impl Verdict {
+    fn of(is_good: bool) -> Self {
+        if is_good { Self::Good } else { Self::Bad }
+    }
 }
 
 /// Runs the `gpujob` command with the arguments of this process.
 pub fn run() -> ExitCode {
-    let result = match Command::parse() {
-        Command::Controller(flags) => controller::run(*flags),
-        Command::Crd => crd::run(),
-    };
+    let is_plugin = std::env::args_os().next().is_some_and(|program| Path::new(&program).ends_with(PLUGIN));
+    let matches = Arguments::command().bin_name(if is_plugin { "kubectl gpujob" } else { "gpujob" }).get_matches();
+    let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let result =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into).and_then(|runtime| {
+            let result = runtime.block_on(dispatch(arguments));
+            // A name lookup that hangs must not hold up the exit.
+            runtime.shutdown_background();
+            result
+        });
     match result {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(Verdict::Good) => ExitCode::SUCCESS,
+        Ok(Verdict::Bad) => ExitCode::FAILURE,
+        Err(error) if error.is::<PipeClosed>() => PIPE_CLOSED.into(),
         Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
+            output::note(format!("error: {error:#}"));
+            COULD_NOT.into()
         }
     }
+}
+
+async fn dispatch(Arguments { command, kube }: Arguments) -> anyhow::Result<Verdict> {
+    match command {
+        Command::Run(flags) => return run::run(flags, &kube).await,
+        Command::Watch(flags) => return watch::run(flags, &kube).await,
+        Command::Doctor(flags) => return doctor::run(flags, &kube).await,
+        Command::Validate(flags) => return validate::run(flags, &kube),
+        Command::Status(flags) => status::run(flags, &kube).await?,
+        Command::Logs(flags) => logs::run(flags, &kube).await?,
+        Command::Suspend(flags) => steer::run(steer::Change::Suspend, flags, &kube).await?,
+        Command::Resume(flags) => steer::run(steer::Change::Resume, flags, &kube).await?,
+        Command::Retry(flags) => steer::run(steer::Change::Retry, flags, &kube).await?,
+        Command::Capacity(flags) => capacity::run(flags, &kube).await?,
+        Command::Controller(flags) => controller::run(*flags, &kube).await?,
+        Command::Import(flags) => import::run(flags)?,
+        Command::Crd => crd::run()?,
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "gpujob", &mut script);
+            output::write(script)?;
+        }
+    }
+    Ok(Verdict::Good)
 }

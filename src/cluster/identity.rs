@@ -9,6 +9,8 @@ use super::{ClusterError, bounded};
 
 const FRAMEWORK_ID: &str = "frameworkId";
 const INSTALLATION: &str = "installation";
+/// Only for the command line, so that its users need not know the address.
+const MASTER: &str = "master";
 
 pub struct StoredIdentity {
     api: Api<ConfigMap>,
@@ -34,13 +36,22 @@ impl StoredIdentity {
         self.get(FRAMEWORK_ID)
     }
 
+    pub fn master(&self) -> Option<String> {
+        self.get(MASTER)
+    }
+
     /// Returns the installation's id, which labels its volumes and outlives any one framework. It is `known` or random
     /// the first time, since names repeat across Kubernetes clusters that share one Mesos.
-    pub async fn store(mut self, framework_id: &str, known: Option<String>) -> Result<String, ClusterError> {
+    pub async fn store(
+        mut self,
+        framework_id: &str,
+        master: &str,
+        known: Option<String>,
+    ) -> Result<String, ClusterError> {
         let installation = self.get(INSTALLATION).or(known).unwrap_or_else(|| format!("{:016x}", fastrand::u64(..)));
         let before = self.map.data.clone();
-        let entries = [(FRAMEWORK_ID.into(), framework_id.into()), (INSTALLATION.into(), installation.clone())];
-        self.map.data.get_or_insert_default().extend(entries);
+        let entries = [(FRAMEWORK_ID, framework_id), (INSTALLATION, &installation), (MASTER, master)];
+        self.map.data.get_or_insert_default().extend(entries.map(|(key, value)| (key.into(), value.into())));
         match (&self.map.metadata.name, &self.map.metadata.resource_version) {
             _ if self.map.data == before => {}
             (Some(name), Some(_)) => drop(bounded(self.api.replace(name, &PostParams::default(), &self.map)).await?),

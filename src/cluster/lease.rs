@@ -119,3 +119,26 @@ impl Election {
         Ok(true)
     }
 }
+
+pub enum Leader {
+    Alive(String),
+    Absent,
+}
+
+/// Waits for a renewal, since this machine's clock may disagree with the leader's. `None` without a Lease.
+pub async fn observe(client: Client, namespace: &str, name: &str) -> Result<Option<Leader>, ClusterError> {
+    let api = Api::<Lease>::namespaced(client, namespace);
+    let read = async || Ok::<_, ClusterError>(bounded(api.get_opt(name)).await?.and_then(|lease| lease.spec));
+    let Some(first) = read().await? else { return Ok(None) };
+    let duration = Duration::from_secs(first.lease_duration_seconds.unwrap_or(0).unsigned_abs().into());
+    let deadline = Instant::now() + duration / 2 + STANDBY_POLL * 2;
+    while Instant::now() < deadline {
+        sleep(STANDBY_POLL / 4).await;
+        if let Some(holder) =
+            read().await?.filter(|now| now.renew_time != first.renew_time).and_then(|now| now.holder_identity)
+        {
+            return Ok(Some(Leader::Alive(holder)));
+        }
+    }
+    Ok(Some(Leader::Absent))
+}

@@ -1,5 +1,6 @@
 //! The Kubernetes side: moves objects to the engine, and its writes back.
 
+pub mod apply;
 pub mod events;
 pub mod identity;
 pub mod lease;
@@ -23,6 +24,15 @@ pub enum ClusterError {
     TimedOut,
 }
 
+impl From<kube::Error> for ClusterError {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => Self::Refused { code: status.code, message: status.message },
+            other => Self::Transport(Box::new(other)),
+        }
+    }
+}
+
 impl ClusterError {
     fn code(&self) -> Option<u16> {
         match self {
@@ -33,10 +43,5 @@ impl ClusterError {
 }
 
 async fn bounded<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, ClusterError> {
-    match tokio::time::timeout(DEADLINE, request).await {
-        Ok(Ok(value)) => Ok(value),
-        Ok(Err(kube::Error::Api(status))) => Err(ClusterError::Refused { code: status.code, message: status.message }),
-        Ok(Err(error)) => Err(ClusterError::Transport(Box::new(error))),
-        Err(_) => Err(ClusterError::TimedOut),
-    }
+    Ok(tokio::time::timeout(DEADLINE, request).await.map_err(|_| ClusterError::TimedOut)??)
 }

@@ -1,4 +1,4 @@
-//! Live reads: of the objects that a step names, of the installed CRD, and of whether a job exists.
+//! Live reads: of the objects that a step names, of the installed CRD, and of jobs.
 
 use std::collections::BTreeMap;
 
@@ -7,12 +7,14 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use k8s_openapi::{ByteString, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use kube::api::ListParams;
-use kube::{Api, Client, CustomResourceExt};
+use kube::{Api, Client};
 
 use super::object::RawJob;
 use super::{ClusterError, bounded};
-use crate::api::{GpuJob, missing_fields};
-use crate::engine::io::{Contents, Found, Hidden, JobObject, JobRef, Store, Wanted};
+use crate::api::missing_fields;
+use crate::engine::io::{Contents, Found, Hidden, JobObject, Store, Wanted};
+
+const PAGE_SIZE: u32 = 500;
 
 pub async fn references(client: &Client, namespace: &str, wanted: Wanted) -> Result<Found, ClusterError> {
     let reads = wanted.into_iter().map(async |(store, name)| {
@@ -24,7 +26,7 @@ pub async fn references(client: &Client, namespace: &str, wanted: Wanted) -> Res
                 .await?
                 .map(|map| contents(map.metadata, map.data, map.binary_data)),
         };
-        Ok(found.map(|contents| ((store, name), contents)))
+        Ok::<_, ClusterError>(found.map(|contents| ((store, name), contents)))
     });
     Ok(try_join_all(reads).await?.into_iter().flatten().collect())
 }
@@ -39,16 +41,29 @@ fn contents(
     Contents { version: metadata.resource_version.unwrap_or_default(), data: Hidden(text.chain(bytes).collect()) }
 }
 
-pub async fn missing_crd_fields(client: &Client) -> Result<Vec<String>, ClusterError> {
-    let installed = bounded(Api::<CustomResourceDefinition>::all(client.clone()).get(GpuJob::crd_name())).await?;
+pub async fn missing_crd_fields(client: &Client, name: &str) -> Result<Vec<String>, ClusterError> {
+    let installed = bounded(Api::<CustomResourceDefinition>::all(client.clone()).get(name)).await?;
     Ok(missing_fields(&serde_json::json!(installed)))
 }
 
-pub async fn job(client: Client, job: &JobRef) -> Result<Box<JobObject>, ClusterError> {
-    bounded(Api::<RawJob>::namespaced(client, &job.namespace).get(&job.name)).await.map(RawJob::decode)
+pub async fn job(client: Client, namespace: &str, name: &str) -> Result<Box<JobObject>, ClusterError> {
+    bounded(Api::<RawJob>::namespaced(client, namespace).get(name)).await.map(RawJob::decode)
+}
+
+/// Of one namespace, or of all.
+pub async fn jobs(client: Client, namespace: Option<&str>) -> Result<Vec<JobObject>, ClusterError> {
+    let api = namespace.map_or(Api::<RawJob>::all(client.clone()), |namespace| Api::namespaced(client, namespace));
+    let (mut jobs, mut parameters) = (Vec::new(), ListParams::default().limit(PAGE_SIZE));
+    loop {
+        let page = bounded(api.list(&parameters)).await?;
+        jobs.extend(page.items.into_iter().map(|job| *job.decode()));
+        parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if parameters.continue_token.is_none() {
+            return Ok(jobs);
+        }
+    }
 }
 
 pub async fn job_exists(client: Client, namespace: &str, uid: &str) -> Result<bool, ClusterError> {
-    let jobs = bounded(Api::<RawJob>::namespaced(client, namespace).list(&ListParams::default())).await?;
-    Ok(jobs.iter().any(|job| job.uid() == uid))
+    Ok(jobs(client, Some(namespace)).await?.iter().any(|object| object.job.uid == uid))
 }

@@ -6,15 +6,16 @@ use std::fmt::Debug;
 use std::pin::pin;
 use std::time::Duration;
 
-use futures::StreamExt;
 use futures::future::join_all;
+use futures::{Stream, StreamExt};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, Resource};
 
-use super::object::Raw;
+use super::ClusterError;
+use super::object::{Raw, RawJob};
 use crate::api::{GpuCronJob, GpuJob, GpuQuota};
-use crate::engine::io::Input;
+use crate::engine::io::{Input, JobObject, JobRef};
 
 /// The server ends each watch after this long, and kube reopens one that stays silent 5 seconds longer.
 const WATCH_SECONDS: u32 = 15;
@@ -45,6 +46,46 @@ pub async fn run(client: &Client, namespaces: &[String], deliver: impl Fn(Input)
         all.into_iter().for_each(|all| deliver(Input::CronJobs(all)))
     });
     tokio::join!(jobs, quotas, crons);
+}
+
+pub enum News {
+    Changed(Box<JobObject>),
+    Gone,
+    Denied(ClusterError),
+    /// The watch tries again by itself.
+    Interrupted(ClusterError),
+}
+
+/// For the command line. The first news is how the job stands.
+pub fn one(client: Client, job: &JobRef) -> impl Stream<Item = News> {
+    let config = watcher::Config::default().timeout(WATCH_SECONDS).fields(&format!("metadata.name={}", job.name));
+    let mut is_listed = false;
+    let events =
+        watcher::watcher(Api::<RawJob>::namespaced(client, &job.namespace), config).map(move |event| match event {
+            Ok(Event::InitApply(object) | Event::Apply(object)) if object.uid() == job.uid => {
+                is_listed = true;
+                Some(News::Changed(object.decode()))
+            }
+            Ok(Event::Init) => {
+                is_listed = false;
+                None
+            }
+            Ok(Event::InitDone) if is_listed => None,
+            Ok(_) => Some(News::Gone),
+            Err(watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error)) => {
+                let error = ClusterError::from(error);
+                // An API server that has just started refuses for a moment what it will allow.
+                let is_denied = error.code() == Some(401) || error.code() == Some(403) && !is_listed;
+                Some(if is_denied { News::Denied(error) } else { News::Interrupted(error) })
+            }
+            Err(_) => None,
+        });
+    events.filter_map(async |news| {
+        if matches!(news, Some(News::Interrupted(_))) {
+            tokio::time::sleep(PAUSE).await;
+        }
+        news
+    })
 }
 
 /// For kinds with few objects: hands over all of them whenever any changes.

@@ -11,6 +11,7 @@ use crate::cluster::identity::StoredIdentity;
 use crate::engine::Lineage;
 use crate::engine::io::Input;
 use crate::engine::time::doubled;
+use crate::mesos::discovery::address_of;
 use crate::mesos::session::{Session, SessionError};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
@@ -65,7 +66,11 @@ async fn connect(
             Ok(session) => {
                 lineage.framework_id = Some(session.master.framework_id.clone());
                 let installation = stored
-                    .store(&session.master.framework_id, lineage.installation.clone())
+                    .store(
+                        &session.master.framework_id,
+                        address_of(&session.master.endpoint),
+                        lineage.installation.clone(),
+                    )
                     .await
                     .map_err(unavailable)?;
                 lineage.installation = Some(installation.clone());

@@ -5,18 +5,19 @@ use std::time::Duration;
 use futures::future::LocalBoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
+use kube::CustomResourceExt;
 use serde_json::json;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::{Controller, connection};
-use crate::api::{GpuCronJob, GpuQuota};
+use crate::api::{GpuCronJob, GpuJob, GpuQuota};
+use crate::clock::now;
 use crate::cluster::{ClusterError, events, reads, watch, writer};
 use crate::engine::io::{Call, Effect, Input, JobRef, Notice};
-use crate::engine::time::Moment;
 use crate::engine::{Engine, Lineage};
-use crate::mesos::sandbox;
+use crate::mesos::sandbox::{OutputFile, agent_api};
 use crate::mesos::session::Master;
 
 const CONCURRENT_REQUESTS: usize = 32;
@@ -32,17 +33,13 @@ pub enum Message {
     Subscribed(Box<Master>, UnboundedSender<Call>),
 }
 
-fn now() -> Moment {
-    Moment(jiff::Timestamp::now().as_millisecond())
-}
-
 pub async fn run(controller: &Controller) {
     let (inbox, messages) = mpsc::unbounded_channel();
     let (notices, queued_notices) = mpsc::channel(QUEUED_EVENTS);
     let (listed, lineage) = oneshot::channel();
     let deliver = |input| drop(inbox.send(Message::Input(input)));
     // Without leave to read the CRD, strict writes still keep an outdated one from dropping anything.
-    let check_crd = async || match reads::missing_crd_fields(&controller.client).await {
+    let check_crd = async || match reads::missing_crd_fields(&controller.client, GpuJob::crd_name()).await {
         Ok(missing_fields) => {
             if !missing_fields.is_empty() {
                 tracing::error!(?missing_fields, "the installed CRD is outdated; apply the output of `gpujob crd`");
@@ -122,7 +119,7 @@ impl<'a> Edges<'a> {
                 writer::explain(controller.client.clone(), &job, &message).await.ok().and(None)
             })),
             Effect::Reread { job } => limited(Box::pin(async move {
-                reads::job(controller.client.clone(), &job).await.ok().map(Input::JobReread)
+                reads::job(controller.client.clone(), &job.namespace, &job.name).await.ok().map(Input::JobReread)
             })),
             Effect::ReadReferences { job, request, wanted } => limited(Box::pin(async move {
                 let result = reads::references(&controller.client, &job.namespace, wanted).await;
@@ -135,7 +132,10 @@ impl<'a> Edges<'a> {
             Effect::ReadLog { job, task_id, framework_id, address, secrets } => {
                 let scheme = master()?.endpoint.scheme().to_owned();
                 Some(Box::pin(async move {
-                    let log = sandbox::stderr_tail(&controller.agent_http, &scheme, &address, &framework_id, &task_id);
+                    let log = async {
+                        let api = agent_api(&scheme, &address)?;
+                        OutputFile::new(&controller.agent_http, api, &framework_id, &task_id, "stderr").tail().await
+                    };
                     let (log, secrets) =
                         tokio::join!(log, reads::references(&controller.client, &job.namespace, secrets));
                     let (log, secrets) =

@@ -1,6 +1,6 @@
 //! Writes what a round granted into a job's status, and later turns it into what Mesos is asked to launch.
 
-use super::ids::{VolumeId, task_id};
+use super::ids::{VolumeId, task_id, task_name};
 use super::io::{Hidden, TaskAddress, TaskLaunch, VolumeUse};
 use super::job::Job;
 use super::link::Session;
@@ -88,14 +88,13 @@ impl Job {
                 launch_time: Some(now.stamp()),
                 ..blank
             };
-            let index = record.index.map(|index| format!("/{index}")).unwrap_or_default();
             let planned = Planned {
                 uid: self.id.uid.clone(),
                 task: TaskAddress { task_id: record.id.clone(), agent_id: offer.agent_id.clone() },
                 number: self.status.launches,
                 queued,
                 has_peers: plan.nodes.is_some(),
-                name: format!("{}/{}/{}{index}", self.id.namespace, self.id.name, plan.name),
+                name: task_name(&self.id, &plan.name, record.index),
                 attempt: Attempt {
                     job: self.id.clone(),
                     number: record.attempt,
@@ -158,8 +157,8 @@ impl Job {
             }
             _ => program::build(&plan, self.lookup.ready()?, &planned.attempt),
         };
-        let Planned { task, name, pieces, extras, volume, .. } = planned;
-        Some(TaskLaunch { task, name, pieces, extras, volume, program: Hidden(program) })
+        let Planned { task, name, attempt, pieces, extras, volume, .. } = planned;
+        Some(TaskLaunch { task, name, attempt: attempt.number, pieces, extras, volume, program: Hidden(program) })
     }
 }
 

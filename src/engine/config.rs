@@ -24,9 +24,17 @@ pub struct Policy {
     pub task_users: Vec<Scoped<UserName>>,
     pub allowed_users: Vec<Scoped<UserName>>,
     pub allowed_host_paths: Vec<Scoped<HostPath>>,
+    /// The only role is `*`.
+    pub cannot_reserve: bool,
+    /// Allows every user and path, for judging a manifest where the controller's flags are not known.
+    pub unlimited: bool,
 }
 
 impl Policy {
+    pub fn unlimited() -> Self {
+        Self { unlimited: true, ..Self::default() }
+    }
+
     /// A namespace's own entry wins over a general one, and a later entry over an earlier one.
     pub fn task_user(&self, namespace: &str) -> &str {
         let applying = self.task_users.iter().filter(|user| user.applies_to(namespace));
@@ -34,12 +42,17 @@ impl Policy {
     }
 
     pub fn allows_user(&self, namespace: &str, name: &str) -> bool {
-        name == self.task_user(namespace)
+        self.unlimited
+            || name == self.task_user(namespace)
             || self.allowed_users.iter().any(|user| user.applies_to(namespace) && user.value.0 == name)
     }
 
     pub fn allows_path(&self, namespace: &str, path: &HostPath) -> bool {
-        self.allowed_host_paths.iter().any(|allowed| allowed.applies_to(namespace) && allowed.value.contains(path))
+        self.unlimited
+            || self
+                .allowed_host_paths
+                .iter()
+                .any(|allowed| allowed.applies_to(namespace) && allowed.value.contains(path))
     }
 }
 

@@ -99,6 +99,12 @@ impl Engine {
     }
 }
 
+/// The latest run up to `now`, and the first after it.
+pub fn runs_around(spec: &GpuCronJobSpec, now: Moment) -> Result<(Option<Moment>, Moment), String> {
+    let runs = Schedule::new(&spec.schedule, spec.time_zone.as_deref())?.around(now);
+    runs.ok_or("spec.schedule names a day that never comes".into())
+}
+
 impl Cron {
     fn look(&mut self, mut jobs: Vec<&Job>, now: Moment, effects: &mut Vec<Effect>) {
         let stored = self.object.status.clone();
@@ -148,9 +154,7 @@ impl Cron {
         now: Moment,
         effects: &mut Vec<Effect>,
     ) -> Result<String, String> {
-        let (latest, next) = Schedule::new(&spec.schedule, spec.time_zone.as_deref())?
-            .around(now)
-            .ok_or("spec.schedule names a day that never comes")?;
+        let (latest, next) = runs_around(spec, now)?;
         self.next_run = Some(next);
         let upcoming = format!("the next run is due at {}", next.stamp().0);
         let refusal = self.refusal.take();

@@ -4,14 +4,13 @@ use std::sync::Arc;
 
 use super::spec::{Plan, StepPlan};
 use super::time::Moment;
-use super::workspace;
 use crate::api::{Indexes, JobStatus, StepPhase, StepStatus, TaskState, WorkspaceState, reason};
 
 /// Returns the unreachable tasks that a new `retryId` or `runId` gives up on.
 pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<String> {
     let new_run = is_new(&plan.run_id, &mut status.run_id);
     let new_retry = is_new(&plan.retry_id, &mut status.retry_id);
-    if status.is_finished() && workspace::is_gone(status) && !new_run {
+    if status.is_finished() && status.workspace_is_gone() && !new_run {
         return Vec::new();
     }
     let unreachable = status.live_tasks().filter(|task| task.state == TaskState::Unreachable);

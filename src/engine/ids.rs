@@ -2,9 +2,17 @@
 
 use std::fmt;
 
+use super::io::JobRef;
+
 /// `UID.STEP.NUMBER`, where the number is the job's launch counter.
 pub fn task_id(uid: &str, step: &str, number: u64) -> String {
     format!("{uid}.{step}.{number}")
+}
+
+/// `NAMESPACE/JOB/STEP`, with `/INDEX` for an array's index or a rank.
+pub fn task_name(job: &JobRef, step: &str, index: Option<u32>) -> String {
+    let index = index.map(|index| format!("/{index}")).unwrap_or_default();
+    format!("{}/{}/{step}{index}", job.namespace, job.name)
 }
 
 /// The job's UID and the launch number.

@@ -154,6 +154,13 @@ pub struct JobObject {
     pub status: Result<JobStatus, String>,
 }
 
+impl JobObject {
+    /// Under its present spec.
+    pub fn has_ended(&self) -> bool {
+        self.status.as_ref().is_ok_and(|status| status.is_finished() && status.observed_generation == self.generation)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct QuotaObject {
     pub namespace: String,
@@ -329,6 +336,7 @@ impl Call {
 pub struct TaskLaunch {
     pub task: TaskAddress,
     pub name: String,
+    pub attempt: u32,
     pub pieces: Vec<Piece>,
     pub extras: Vec<Extra>,
     pub volume: Option<VolumeUse>,

@@ -114,7 +114,7 @@ impl Job {
         if object.generation > self.generation {
             self.ttl = object.spec.as_ref().ok().and_then(|spec| spec.ttl_seconds_after_finished).map(seconds);
             self.generation = object.generation;
-            self.plan = object.spec.and_then(|spec| Plan::new(&spec, &self.id, context.config)).map(Arc::new);
+            self.plan = object.spec.and_then(|spec| Plan::new(&spec, &self.id, &context.config.policy)).map(Arc::new);
             self.plan_applied = false;
             self.lookup.forget();
         }

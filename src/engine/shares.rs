@@ -30,7 +30,7 @@ pub fn amounts_of(task: &TaskRecord) -> Amounts {
         .with(Kind::Memory, memory)
 }
 
-fn caps(spec: &Result<GpuQuotaSpec, String>) -> Result<Amounts, String> {
+pub fn caps(spec: &Result<GpuQuotaSpec, String>) -> Result<Amounts, String> {
     let spec = spec.as_ref()?;
     let cpu = spec.cpu.as_ref().map(|cpu| cpu.millis()).transpose().map_err(|error| format!("spec.cpu {error}"))?;
     let memory = spec

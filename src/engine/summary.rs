@@ -3,8 +3,8 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
 use super::attempt::title;
+use super::text;
 use super::time::Moment;
-use super::{text, workspace};
 use crate::api::{JobPhase, JobStatus, StepPhase, StepStatus, TaskRecord, TaskState, WorkspaceState, reason};
 
 /// Keeps status bounded when a hundred steps fail.
@@ -37,7 +37,7 @@ pub fn summarise(status: &mut JobStatus, circumstances: &Circumstances, now: Mom
     }
     if circumstances.deleting && status.holds_something() {
         message = format!("deletion waits for {}", held(status, "for --unreachable-grace-seconds at most"));
-    } else if matches!(phase, JobPhase::Succeeded | JobPhase::Failed) && workspace::is_gone(status) {
+    } else if matches!(phase, JobPhase::Succeeded | JobPhase::Failed) && status.workspace_is_gone() {
         message = format!("the workspace is gone, so only a new spec.runId runs anything; {message}");
     }
     let needs_mesos =

@@ -16,13 +16,6 @@ const PROBE_PERIOD: Duration = seconds(10);
 const PREPARATION_CPU: u64 = 100;
 const PREPARATION_MEMORY: u64 = 32_000;
 
-pub fn is_gone(status: &JobStatus) -> bool {
-    matches!(
-        status.workspace_state(),
-        Some(WorkspaceState::Releasing | WorkspaceState::Released | WorkspaceState::Lost)
-    )
-}
-
 pub fn path(workspace: &WorkspacePlan, run: u32) -> String {
     match workspace {
         WorkspacePlan::Shared(folder) => format!("{folder}/{}", run_folder(run)),

@@ -10,6 +10,8 @@ use crate::engine::resources::Holding;
 
 /// How long Mesos keeps tasks running with no controller connected.
 const FAILOVER_SECONDS: f64 = 7.0 * 24.0 * 3600.0;
+/// Lets `gpujob logs` find an attempt that status no longer names.
+pub const ATTEMPT_LABEL: &str = "gpujob.dev/attempt";
 
 pub fn subscribe(identity: &Identity, framework_id: Option<&str>, principal: Option<&str>) -> wire::Call {
     use wire::framework::capability::Kind::*;
@@ -101,6 +103,9 @@ fn operations(launches: &[TaskLaunch], releases: &[Holding], principal: Option<&
                 .chain(launch.extras.iter().map(resources::of_extra))
                 .chain(volume)
                 .collect(),
+            labels: wire::Labels {
+                labels: vec![wire::Label { key: ATTEMPT_LABEL.into(), value: Some(launch.attempt.to_string()) }],
+            },
             command: command(program),
             container: container(program),
             kill_policy: wire::KillPolicy {

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use reqwest::Url;
+use reqwest::header::LOCATION;
+use reqwest::{Response, Url};
 use serde_json::Value;
 
 const ZOOKEEPER_TIMEOUT: Duration = Duration::from_secs(10);
 const MASTER_NODE: &str = "json.info_";
 const SCHEDULER_PATH: &str = "api/v1/scheduler";
+pub(super) const MAX_REDIRECTS: usize = 4;
 
 pub enum Masters {
     /// Scheduler endpoints.
@@ -36,6 +38,13 @@ impl Masters {
                 Ok(Self::ZooKeeper { servers: servers.into(), path: format!("/{path}"), login, tls })
             }
             _ => Err("a ZooKeeper address needs servers and a path, as in zk://host:2181/mesos".into()),
+        }
+    }
+
+    pub fn use_tls(&self) -> bool {
+        match self {
+            Self::Listed(endpoints) => endpoints.iter().any(|endpoint| endpoint.scheme() == "https"),
+            Self::ZooKeeper { tls, .. } => *tls,
         }
     }
 
@@ -72,12 +81,25 @@ fn endpoint(address: &str, tls: bool) -> Result<Url, String> {
     }
 }
 
+/// The address that a scheduler endpoint was made from.
+pub fn address_of(endpoint: &Url) -> &str {
+    endpoint.as_str().trim_end_matches(SCHEDULER_PATH)
+}
+
+pub(super) fn operator_api(endpoint: &Url) -> Option<Url> {
+    endpoint.join("../v1").ok()
+}
+
+pub(super) fn redirected(from: &Url, response: &Response) -> Option<Url> {
+    redirect(from, response.headers().get(LOCATION)?.to_str().ok()?)
+}
+
 pub(super) fn authority(host: &str, port: i64) -> String {
     if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
 /// Mesos redirects without a scheme. One that changes it could send credentials in the clear, and is not followed.
-pub(super) fn redirect(from: &Url, location: &str) -> Option<Url> {
+fn redirect(from: &Url, location: &str) -> Option<Url> {
     from.join(location)
         .ok()
         .filter(|to| to.scheme() == from.scheme() && to.username().is_empty() && to.password().is_none())

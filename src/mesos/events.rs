@@ -44,7 +44,7 @@ fn offer(offer: wire::Offer) -> Offer {
 }
 
 /// An agent's flags cannot give a set, so a name that is repeated makes one.
-fn attributes(all: &[wire::Attribute], hostname: &str) -> Arc<Attributes> {
+pub fn attributes(all: &[wire::Attribute], hostname: &str) -> Arc<Attributes> {
     let mut attributes = Attributes::new();
     for attribute in all {
         let text = attribute

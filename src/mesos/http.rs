@@ -10,6 +10,8 @@ use reqwest::{Certificate, Client, RequestBuilder, Response, StatusCode, Url, re
 
 const PROTOBUF: &str = "application/x-protobuf";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Far above one event's offers from 50,000 agents.
+pub(super) const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
 /// None of these ever holds a credential, or text from a reply that might echo one.
 #[derive(Debug, thiserror::Error)]
@@ -100,6 +102,10 @@ impl Http {
         let request = self.client.post(url).header(CONTENT_TYPE, PROTOBUF).header(ACCEPT, PROTOBUF);
         let authorization = self.credentials.header()?.map(|value| (AUTHORIZATION, value));
         Ok(request.headers(authorization.into_iter().collect()).body(message.encode_to_vec()))
+    }
+
+    pub(super) fn anonymous_get(&self, url: Url) -> RequestBuilder {
+        self.client.get(url)
     }
 
     /// One call of the operator API, whose reply may be at most `limit` bytes.

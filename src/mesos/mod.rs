@@ -4,6 +4,7 @@ mod calls;
 pub mod discovery;
 mod events;
 pub mod http;
+pub mod operator;
 mod recordio;
 mod resources;
 pub mod sandbox;

@@ -8,29 +8,45 @@ use super::http::{Http, HttpError};
 use super::wire::{self, agent_call};
 use crate::engine::io::{Hidden, Log};
 
-/// A result waits for this, so an agent that does not answer must not hold it up for long.
-const TIMEOUT: Duration = Duration::from_secs(2);
+/// A result waits for its log, so an agent that does not answer must not hold it up for long.
+const TAIL_TIMEOUT: Duration = Duration::from_secs(2);
 /// The most that an agent returns in one read.
-const TAIL_BYTES: u64 = 64 * 1024;
+pub const CHUNK_BYTES: u64 = 64 * 1024;
 
 /// `scheme` is the master's: offers say `http` even under TLS.
-pub async fn stderr_tail(
-    http: &Http,
-    scheme: &str,
-    address: &str,
-    framework_id: &str,
-    task_id: &str,
-) -> Result<Log, HttpError> {
-    let url = Url::parse(&format!("{scheme}://{address}/api/v1")).map_err(|_| HttpError::Malformed)?;
-    let read = async |offset| {
-        let path = format!("/frameworks/{framework_id}/executors/{task_id}/runs/latest/stderr");
-        let read_file = agent_call::ReadFile { path, offset, length: TAIL_BYTES };
+pub fn agent_api(scheme: &str, address: &str) -> Result<Url, HttpError> {
+    Url::parse(&format!("{scheme}://{address}/api/v1")).map_err(|_| HttpError::Malformed)
+}
+
+/// A task's `stdout` or `stderr`.
+pub struct OutputFile<'a> {
+    http: &'a Http,
+    api: Url,
+    path: String,
+}
+
+pub struct Chunk {
+    pub bytes: Vec<u8>,
+    pub file_size: u64,
+}
+
+impl<'a> OutputFile<'a> {
+    pub fn new(http: &'a Http, api: Url, framework_id: &str, task_id: &str, name: &str) -> Self {
+        Self { http, api, path: format!("/frameworks/{framework_id}/executors/{task_id}/runs/latest/{name}") }
+    }
+
+    /// Through the operator API, since `/files/read` answers in JSON and mangles what is not text.
+    pub async fn read(&self, offset: u64, timeout: Duration) -> Result<Chunk, HttpError> {
+        let read_file = Some(agent_call::ReadFile { path: self.path.clone(), offset, length: CHUNK_BYTES });
         let call = wire::AgentCall { kind: agent_call::Kind::ReadFile.into(), read_file };
-        let reply: wire::AgentReply = http.ask(url.clone(), &call, TIMEOUT, 2 * TAIL_BYTES as usize).await?;
-        reply.file.ok_or(HttpError::Malformed)
-    };
-    let head = read(0).await?;
-    let offset = head.size.saturating_sub(TAIL_BYTES);
-    let tail = if offset == 0 { head } else { read(offset).await? };
-    Ok(Log { bytes: Hidden(tail.data), from_start: offset == 0 })
+        let reply: wire::AgentReply = self.http.ask(self.api.clone(), &call, timeout, 2 * CHUNK_BYTES as usize).await?;
+        reply.file.map(|file| Chunk { bytes: file.data, file_size: file.size }).ok_or(HttpError::Malformed)
+    }
+
+    pub async fn tail(&self) -> Result<Log, HttpError> {
+        let head = self.read(0, TAIL_TIMEOUT).await?;
+        let offset = head.file_size.saturating_sub(CHUNK_BYTES);
+        let tail = if offset == 0 { head } else { self.read(offset, TAIL_TIMEOUT).await? };
+        Ok(Log { bytes: Hidden(tail.bytes), from_start: offset == 0 })
+    }
 }

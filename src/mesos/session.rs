@@ -4,12 +4,12 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use prost::Message;
-use reqwest::header::{HeaderValue, LOCATION};
+use reqwest::header::HeaderValue;
 use reqwest::{Response, StatusCode, Url};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::timeout;
 
-use super::http::{Http, HttpError, successful};
+use super::http::{Http, HttpError, MAX_MESSAGE_BYTES, successful};
 use super::recordio::{Decoder, FramingError};
 use super::{calls, discovery, events, wire};
 use crate::engine::io::{AgentReport, Call, Input};
@@ -17,9 +17,6 @@ use crate::engine::io::{AgentReport, Call, Input};
 const STREAM_ID: &str = "Mesos-Stream-Id";
 const REMOVED: &str = "Framework has been removed";
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
-const MAX_REDIRECTS: usize = 4;
-/// Far above one event's offers from 50,000 agents.
-const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SessionError {
@@ -76,12 +73,11 @@ impl Session {
     ) -> Result<Self, SessionError> {
         let principal = identity.principal.clone().or(http.credentials.username()?);
         let call = calls::subscribe(identity, framework_id, principal.as_deref());
-        for _ in 0..MAX_REDIRECTS {
+        for _ in 0..discovery::MAX_REDIRECTS {
             let sent = timeout(CALL_TIMEOUT, http.post(endpoint.clone(), &call)?.send()).await;
             let response = sent.map_err(|_| SessionError::Silent)?.map_err(HttpError::from)?;
             if response.status() == StatusCode::TEMPORARY_REDIRECT {
-                let location = response.headers().get(LOCATION).and_then(|location| location.to_str().ok());
-                endpoint = location.and_then(|to| discovery::redirect(&endpoint, to)).ok_or(SessionError::Redirect)?;
+                endpoint = discovery::redirected(&endpoint, &response).ok_or(SessionError::Redirect)?;
                 continue;
             }
             let response = successful(response)?;
@@ -146,7 +142,7 @@ impl Master {
     }
 
     pub async fn agents(&self, roles: &[String]) -> Result<Vec<AgentReport>, HttpError> {
-        let operator = self.endpoint.join("../v1").map_err(|_| HttpError::Malformed)?;
+        let operator = discovery::operator_api(&self.endpoint).ok_or(HttpError::Malformed)?;
         let call = wire::MasterCall { kind: wire::master_call::Kind::GetAgents.into() };
         Ok(events::agents(self.http.ask(operator, &call, CALL_TIMEOUT, MAX_MESSAGE_BYTES).await?, roles))
     }

@@ -154,7 +154,10 @@ fn every_flag_has_a_value_and_promtool_accepts_the_rules_and_the_metrics() {
     let bed = Testbed::start(&[GPU_AGENT]);
     let template = std::fs::read_to_string(format!("{CHART}/templates/deployment.yaml")).unwrap();
     let help = run(Command::new(built("gpujob")).args(["controller", "--help"]), "").unwrap();
-    let flags: Vec<&str> = help.lines().filter_map(|line| line.trim().strip_prefix("--")?.split(' ').next()).collect();
+    let flags =
+        help.lines().filter_map(|line| line.trim().trim_start_matches("-n, ").strip_prefix("--")?.split(' ').next());
+    // A pod needs no kubeconfig.
+    let flags: Vec<&str> = flags.filter(|flag| !["context", "kubeconfig"].contains(flag)).collect();
     assert!(flags.len() > 20 && flags.iter().all(|flag| template.contains(&format!("\"{flag}\""))), "{flags:?}");
 
     let controller = bed.controller(&[]);

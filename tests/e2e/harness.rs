@@ -1,5 +1,7 @@
 //! Short ways to say what most tests say.
 
+use std::process::Command;
+
 use serde_json::Value;
 pub use serde_json::json;
 pub use testbed::proxy::{self, Proxy};
@@ -141,4 +143,50 @@ pub fn restart(controller: &mut Controller) {
     controller.daemon.kill();
     controller.daemon.start();
     until("the controller to subscribe again", || controller.subscriptions() > before);
+}
+
+/// A self-signed certificate for 127.0.0.1, and its key.
+pub fn certificate(dir: &Workdir, name: &str) -> [String; 2] {
+    let request = format!(
+        "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN={name} -addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.crt"
+    );
+    testbed::run(Command::new(testbed::tool("openssl")).args(request.split(' ')).current_dir(&dir.path), "").unwrap();
+    ["crt", "key"].map(|kind| dir.path.join(format!("{name}.{kind}")).display().to_string())
+}
+
+/// What a run of the `gpujob` program left.
+pub struct Ran {
+    pub code: Option<i32>,
+    pub stdout: Vec<u8>,
+    pub stderr: String,
+}
+
+impl Ran {
+    #[track_caller]
+    pub fn exits(self, code: i32) -> Self {
+        assert_eq!(self.code, Some(code), "{:.4000}{}", self.text(), self.stderr);
+        self
+    }
+
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.stdout).into()
+    }
+
+    pub fn json(&self) -> Value {
+        serde_json::from_slice(&self.stdout).unwrap()
+    }
+}
+
+pub fn gpujob(bed: &Testbed, arguments: &[&str], input: &str) -> Ran {
+    let mut command = Command::new("timeout");
+    command.arg("240").arg(testbed::built("gpujob")).args(arguments).env("KUBECONFIG", &bed.kube.kubeconfig);
+    let output = testbed::output(&mut command, input);
+    Ran { code: output.status.code(), stdout: output.stdout, stderr: String::from_utf8_lossy(&output.stderr).into() }
+}
+
+/// Its log has both of its streams.
+pub fn gpujob_daemon(bed: &Testbed, name: &str, arguments: &[&str]) -> testbed::Daemon {
+    let mut command = Command::new(testbed::built("gpujob"));
+    command.args(arguments).env("KUBECONFIG", &bed.kube.kubeconfig);
+    bed.dir.daemon(name, command)
 }

@@ -2,15 +2,19 @@
 
 mod agents;
 mod arrays;
+mod bad_input;
 mod chart;
+mod cli;
 mod containers;
 mod edits;
 mod failures;
 mod gitops;
 mod guards;
 mod harness;
+mod imports;
 mod inputs;
 mod kubernetes;
+mod logs;
 mod masters;
 mod matching;
 mod nodes;
@@ -18,5 +22,5 @@ mod offers;
 mod restarts;
 mod sharing;
 mod steps;
-mod validation;
+mod validate;
 mod workspaces;

@@ -1,10 +1,9 @@
 //! Finding, trusting and losing the master.
 
-use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use testbed::{ZooKeeper, run, tool};
+use testbed::ZooKeeper;
 
 use crate::harness::*;
 
@@ -134,14 +133,7 @@ fn credentials_are_read_afresh_and_never_shown() {
 #[test]
 fn tls_works_with_the_stock_ciphers_and_trusts_only_the_given_authority() {
     let dir = Workdir::default();
-    let certificate = |name: &str| {
-        let request = format!(
-            "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN={name} -addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.crt"
-        );
-        run(Command::new(tool("openssl")).args(request.split(' ')).current_dir(&dir.path), "").unwrap();
-        ["crt", "key"].map(|kind| dir.path.join(format!("{name}.{kind}")).display().to_string())
-    };
-    let ([trusted, key], [other, _]) = (certificate("mesos"), certificate("other"));
+    let ([trusted, key], [other, _]) = (certificate(&dir, "mesos"), certificate(&dir, "other"));
     // The stand-in executor speaks plain HTTP, so only the agent also accepts that.
     let tls =
         [("LIBPROCESS_SSL_ENABLED", "true"), ("LIBPROCESS_SSL_CERT_FILE", &trusted), ("LIBPROCESS_SSL_KEY_FILE", &key)];

@@ -302,7 +302,7 @@ spec:
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                          rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                          rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
                       gpu:
                         description: Whole GPUs. The task gets exactly this many. Defaults to 0.
                         maximum: 1024.0
@@ -315,7 +315,7 @@ spec:
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                          rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                          rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
                       sharedMemory:
                         description: The size of a private /dev/shm, such as 8Gi. What is used of it counts towards memory.
                         maxLength: 24
@@ -323,7 +323,7 @@ spec:
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                          rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                          rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
                     type: object
                   retries:
                     description: When and how a failed attempt is repeated. By default it is not.
@@ -354,7 +354,7 @@ spec:
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                          rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                          rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
                       memoryGrowthPercent:
                         description: After running out of memory, the retry gets this many percent more.
                         maximum: 1000.0
@@ -744,7 +744,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           x-kubernetes-validations:
                           - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                            rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                            rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
                         gpu:
                           description: Whole GPUs. The task gets exactly this many. Defaults to 0.
                           maximum: 1024.0
@@ -757,7 +757,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           x-kubernetes-validations:
                           - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                            rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                            rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
                         sharedMemory:
                           description: The size of a private /dev/shm, such as 8Gi. What is used of it counts towards memory.
                           maxLength: 24
@@ -765,7 +765,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           x-kubernetes-validations:
                           - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                            rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                            rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
                       type: object
                     retries:
                       description: When and how a failed attempt is repeated. By default it is not.
@@ -796,7 +796,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           x-kubernetes-validations:
                           - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                            rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                            rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
                         memoryGrowthPercent:
                           description: After running out of memory, the retry gets this many percent more.
                           maximum: 1000.0
@@ -917,7 +917,7 @@ spec:
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                      rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                      rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
                 type: object
                 x-kubernetes-validations:
                 - message: set exactly one of size and sharedPath
@@ -1514,7 +1514,7 @@ spec:
                 x-kubernetes-int-or-string: true
                 x-kubernetes-validations:
                 - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                  rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                  rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
               weight:
                 description: While namespaces compete, each gets GPUs in proportion to its weight. Defaults to 1.
                 maximum: 1000000.0
@@ -1908,7 +1908,7 @@ spec:
                                 x-kubernetes-int-or-string: true
                                 x-kubernetes-validations:
                                 - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                  rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                                  rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
                               gpu:
                                 description: Whole GPUs. The task gets exactly this many. Defaults to 0.
                                 maximum: 1024.0
@@ -1921,7 +1921,7 @@ spec:
                                 x-kubernetes-int-or-string: true
                                 x-kubernetes-validations:
                                 - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                  rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                                  rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
                               sharedMemory:
                                 description: The size of a private /dev/shm, such as 8Gi. What is used of it counts towards memory.
                                 maxLength: 24
@@ -1929,7 +1929,7 @@ spec:
                                 x-kubernetes-int-or-string: true
                                 x-kubernetes-validations:
                                 - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                  rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                                  rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
                             type: object
                           retries:
                             description: When and how a failed attempt is repeated. By default it is not.
@@ -1960,7 +1960,7 @@ spec:
                                 x-kubernetes-int-or-string: true
                                 x-kubernetes-validations:
                                 - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                  rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                                  rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
                               memoryGrowthPercent:
                                 description: After running out of memory, the retry gets this many percent more.
                                 maximum: 1000.0
@@ -2350,7 +2350,7 @@ spec:
                                   x-kubernetes-int-or-string: true
                                   x-kubernetes-validations:
                                   - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                    rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                                    rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
                                 gpu:
                                   description: Whole GPUs. The task gets exactly this many. Defaults to 0.
                                   maximum: 1024.0
@@ -2363,7 +2363,7 @@ spec:
                                   x-kubernetes-int-or-string: true
                                   x-kubernetes-validations:
                                   - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                    rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                                    rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
                                 sharedMemory:
                                   description: The size of a private /dev/shm, such as 8Gi. What is used of it counts towards memory.
                                   maxLength: 24
@@ -2371,7 +2371,7 @@ spec:
                                   x-kubernetes-int-or-string: true
                                   x-kubernetes-validations:
                                   - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                    rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                                    rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
                               type: object
                             retries:
                               description: When and how a failed attempt is repeated. By default it is not.
@@ -2402,7 +2402,7 @@ spec:
                                   x-kubernetes-int-or-string: true
                                   x-kubernetes-validations:
                                   - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                    rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                                    rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
                                 memoryGrowthPercent:
                                   description: After running out of memory, the retry gets this many percent more.
                                   maximum: 1000.0
@@ -2523,7 +2523,7 @@ spec:
                             x-kubernetes-int-or-string: true
                             x-kubernetes-validations:
                             - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                              rule: type(self) == string && (self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T'))
+                              rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
                         type: object
                         x-kubernetes-validations:
                         - message: set exactly one of size and sharedPath

@@ -14,7 +14,7 @@ use std::time::Duration;
 use sha2::{Digest, Sha256};
 pub use step::{Action, ArrayPlan, StepPlan};
 
-use super::config::Config;
+use super::config::Policy;
 use super::ids::shared_folder;
 use super::io::JobRef;
 use super::placement::Shape;
@@ -44,12 +44,12 @@ pub enum WorkspacePlan {
 
 impl Plan {
     /// The error names the field and the fix.
-    pub fn new(spec: &GpuJobSpec, job: &JobRef, config: &Config) -> Result<Self, String> {
+    pub fn new(spec: &GpuJobSpec, job: &JobRef, policy: &Policy) -> Result<Self, String> {
         if !(1..=MAX_STEPS).contains(&spec.steps.len()) {
             return Err(format!("spec.steps must list 1 to {MAX_STEPS} steps"));
         }
-        let workspace = spec.workspace.as_ref().map(|workspace| plan_workspace(workspace, job, config)).transpose()?;
-        let reader = step::Reader { job, policy: &config.policy, workspace: workspace.as_ref() };
+        let workspace = spec.workspace.as_ref().map(|workspace| plan_workspace(workspace, job, policy)).transpose()?;
+        let reader = step::Reader { job, policy, workspace: workspace.as_ref() };
         let defaults = reader.settings("spec.defaults", spec.defaults.clone().unwrap_or_default())?;
         let mut names = BTreeSet::new();
         let mut steps = Vec::new();
@@ -88,9 +88,9 @@ impl Plan {
     }
 }
 
-fn plan_workspace(workspace: &Workspace, job: &JobRef, config: &Config) -> Result<WorkspacePlan, String> {
+fn plan_workspace(workspace: &Workspace, job: &JobRef, policy: &Policy) -> Result<WorkspacePlan, String> {
     match (&workspace.size, &workspace.shared_path) {
-        (Some(_), None) if config.roles.iter().all(|role| role == "*") => {
+        (Some(_), None) if policy.cannot_reserve => {
             Err("spec.workspace.size needs a reservation, which the role * cannot make; change --mesos-role".into())
         }
         (Some(size), None) => Ok(WorkspacePlan::Volume {
@@ -98,7 +98,7 @@ fn plan_workspace(workspace: &Workspace, job: &JobRef, config: &Config) -> Resul
             release_after: workspace.release_after_seconds.map(seconds),
         }),
         (None, Some(path)) => {
-            let parent = at("spec.workspace.sharedPath", paths::allowed(path, &job.namespace, &config.policy))?;
+            let parent = at("spec.workspace.sharedPath", paths::allowed(path, &job.namespace, policy))?;
             let folder = shared_folder(&job.namespace, &job.name, &job.uid);
             Ok(WorkspacePlan::Shared(format!("{}/{folder}", parent.trim_end_matches('/'))))
         }

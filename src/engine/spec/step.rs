@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::{WorkspacePlan, at, digest, paths, variables};
 use crate::api::quantity::Size;
-use crate::api::{Array, Constraint, MAX_FAILED, MAX_INDEXES, MAX_NODES, MAX_PARALLELISM, Operator};
+use crate::api::{Array, Constraint, MAX_FAILED, MAX_INDEXES, MAX_NODES, Operator};
 use crate::api::{EnvFrom, EnvVar, Fetch, File, MAX_GPUS, Resources, Retries, Step, StepSettings, Volume, When};
 use crate::engine::config::{Policy, is_dns_label};
 use crate::engine::io::{Found, JobRef};
@@ -20,7 +20,6 @@ use crate::engine::{program, references};
 
 const DEFAULT_CPU_MILLIS: u64 = 1000;
 const DEFAULT_MEMORY_MIB: u64 = 1024;
-const DEFAULT_PARALLELISM: u32 = 100;
 const DEFAULT_GRACE_SECONDS: u32 = 30;
 
 #[derive(Debug)]
@@ -71,14 +70,11 @@ impl ArrayPlan {
     fn new(path: &str, array: &Array) -> Result<Self, String> {
         let values = array.values.clone().unwrap_or_default();
         no_nul(&format!("{path}.array.values"), &values)?;
-        let size = array
-            .count
-            .xor(array.values.as_ref().map(|values| values.len() as u32))
-            .filter(|size| (1..=MAX_INDEXES).contains(size));
+        let size = array.size().filter(|size| (1..=MAX_INDEXES).contains(size));
         Ok(Self {
             size: size.ok_or(format!("{path}.array must have either count, up to {MAX_INDEXES}, or values"))?,
             values,
-            parallelism: array.parallelism.unwrap_or(DEFAULT_PARALLELISM).clamp(1, MAX_PARALLELISM),
+            parallelism: array.parallelism(),
             max_failed: array.max_failed.unwrap_or(0).min(MAX_FAILED),
         })
     }

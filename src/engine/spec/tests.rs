@@ -1,20 +1,11 @@
 use super::*;
-use crate::engine::config::Policy;
 use crate::engine::resources::Kind;
 
 fn plan(yaml: &str) -> Result<Plan, String> {
     let allowed_host_paths = vec!["/data/sets/".parse().unwrap(), "other=/other".parse().unwrap()];
     let policy = Policy { allowed_host_paths, ..Policy::default() };
-    let config = Config {
-        unreachable_grace: Duration::ZERO,
-        drain_after: Duration::ZERO,
-        infrastructure_retries: 0,
-        log_tail: true,
-        roles: vec!["r".into()],
-        policy,
-    };
     let job = JobRef { uid: "uid".into(), namespace: "team".into(), name: "job".into() };
-    Plan::new(&serde_yaml::from_str(yaml).unwrap(), &job, &config)
+    Plan::new(&serde_yaml::from_str(yaml).unwrap(), &job, &policy)
 }
 
 fn step(fields: &str) -> Result<Arc<StepPlan>, String> {

@@ -18,7 +18,7 @@ pub use controller::Controller;
 pub use install::{build_workspace, built, tool};
 pub use kube::Kube;
 pub use mesos::{Agent, Master, ZooKeeper};
-pub use process::{Daemon, Workdir, free_port, run};
+pub use process::{Daemon, Workdir, free_port, output, run};
 pub use wait::{eventually, until, within};
 
 /// Whether this machine has what a test needs. If not, says that the test is skipped, which in CI is a failure.

@@ -8,7 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus, Output, Stdio};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -27,12 +27,16 @@ pub fn free_port() -> u16 {
     }
 }
 
-/// Runs a command to its end, and returns its output or what it said on stderr.
-pub fn run(command: &mut Command, input: &str) -> Result<String, String> {
+pub fn output(command: &mut Command, input: &str) -> Output {
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     // A command that fails early does not read its input.
     child.stdin.take().unwrap().write_all(input.as_bytes()).ok();
-    let output = child.wait_with_output().unwrap();
+    child.wait_with_output().unwrap()
+}
+
+/// Runs a command to its end, and returns its output or what it said on stderr.
+pub fn run(command: &mut Command, input: &str) -> Result<String, String> {
+    let output = output(command, input);
     let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
     if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
 }
@@ -130,6 +134,18 @@ impl Daemon {
     pub fn terminate(&mut self) -> ExitStatus {
         self.signal(Signal::SIGTERM);
         self.child.take().unwrap().wait().unwrap()
+    }
+
+    /// Waits for it to end by itself.
+    #[track_caller]
+    pub fn wait(&mut self) -> ExitStatus {
+        crate::eventually("a program to end", || {
+            self.child.as_mut().unwrap().try_wait().unwrap().ok_or_else(|| self.log())
+        })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.as_ref().unwrap().id()
     }
 
     pub fn pause(&mut self) {

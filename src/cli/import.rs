@@ -1,0 +1,35 @@
+//! `gpujob import`
+
+use std::path::PathBuf;
+
+use anyhow::{Context, anyhow};
+use clap::Args;
+use serde_json::json;
+
+use super::shared::input::Input;
+use super::shared::output::{Format, note};
+use crate::import::{self, Imported, System};
+use crate::manifest;
+
+#[derive(Args)]
+pub struct Flags {
+    /// The system that the job was written for
+    system: System,
+    /// A JSON file with one job or a list of them, or - for standard input
+    file: PathBuf,
+    /// The format of the manifests
+    #[arg(short, long, default_value = "yaml", value_name = "FORMAT")]
+    output: Format,
+}
+
+pub fn run(Flags { system, file, output }: Flags) -> anyhow::Result<()> {
+    let Input { name, bytes } = Input::read(&file)?;
+    let text = manifest::text(&bytes).map_err(|problem| anyhow!("{name}:{}: {}", problem.line, problem.message))?;
+    let input = serde_json::from_str(&text).with_context(|| format!("{name} is not JSON"))?;
+    let Imported { manifests, notes } = import::convert(system, input).map_err(|error| anyhow!(error))?;
+    notes.iter().for_each(|text| note(format!("warning: {text}")));
+    match (output, &manifests[..]) {
+        (Format::Json, [_, _, ..]) => output.print(&json!({"apiVersion": "v1", "kind": "List", "items": manifests})),
+        _ => manifests.iter().try_for_each(|manifest| output.print(manifest)),
+    }
+}

@@ -1,0 +1,74 @@
+//! Finding the cluster as kubectl does, and reading jobs from it.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, anyhow};
+use clap::Args;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+
+use crate::api::JobStatus;
+use crate::cluster::{ClusterError, reads};
+use crate::engine::config::is_dns_label;
+use crate::engine::io::JobObject;
+
+#[derive(Args)]
+#[command(next_help_heading = "Kubernetes")]
+pub struct KubeFlags {
+    /// The namespace [default: the context's]
+    #[arg(short, long, global = true, value_parser = label)]
+    pub namespace: Option<String>,
+    /// The kubeconfig's context to use
+    #[arg(long, global = true, value_name = "NAME")]
+    context: Option<String>,
+    /// [default: $KUBECONFIG, else ~/.kube/config, else the pod's account]
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+}
+
+pub fn label(text: &str) -> Result<String, &'static str> {
+    is_dns_label(text).then(|| text.into()).ok_or("use 1 to 63 lower-case letters, digits and dashes")
+}
+
+/// Also takes what `kubectl get -o name` prints.
+pub fn job_name(text: &str) -> Result<String, &'static str> {
+    let kinds = ["gpujob.gpujob.dev/", "gpujobs/", "gpujob/", "gj/"];
+    let name = kinds.iter().find_map(|kind| text.strip_prefix(kind)).unwrap_or(text);
+    let is_valid = crate::manifest::is_subdomain(name);
+    is_valid.then(|| name.into()).ok_or("a job's name has lower-case letters, digits, dashes and dots")
+}
+
+impl KubeFlags {
+    pub async fn connect(&self) -> anyhow::Result<Kubernetes> {
+        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        let mut config = match (&self.kubeconfig, &self.context) {
+            (Some(file), _) => Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &options).await?,
+            (None, Some(_)) => Config::from_kubeconfig(&options).await?,
+            (None, None) => Config::infer().await.context("cannot find Kubernetes; set KUBECONFIG, or run in a pod")?,
+        };
+        // Callers pace their own retries. The engine must hear of a failure while the offer is still good.
+        config.default_retry = false;
+        let namespace = self.namespace.clone().unwrap_or(config.default_namespace.clone());
+        Ok(Kubernetes { namespace, client: config.try_into()? })
+    }
+}
+
+pub struct Kubernetes {
+    pub client: Client,
+    pub namespace: String,
+}
+
+impl Kubernetes {
+    pub async fn job(&self, name: &str) -> anyhow::Result<Box<JobObject>> {
+        reads::job(self.client.clone(), &self.namespace, name).await.map_err(|error| match error {
+            ClusterError::Refused { code: 404, .. } => {
+                anyhow!("there is no GpuJob {name} in namespace {}", self.namespace)
+            }
+            other => other.into(),
+        })
+    }
+}
+
+pub fn status_of(job: &JobObject) -> anyhow::Result<&JobStatus> {
+    job.status.as_ref().map_err(|problem| anyhow!("{}: {problem}", job.job.name))
+}

@@ -1,0 +1,97 @@
+//! `gpujob status`
+
+use clap::Args;
+
+use super::shared::kubernetes::{KubeFlags, job_name, status_of};
+use super::shared::output::{OutputFlag, harmless, note};
+use super::view::report::Report;
+use super::view::text::{Canvas, duration, phase, table};
+use super::view::timeline;
+use crate::cluster::reads;
+
+#[derive(Args)]
+pub struct Flags {
+    /// The job's name [default: list the namespace's jobs]
+    #[arg(value_parser = job_name)]
+    job: Option<String>,
+    /// List the jobs of every namespace
+    #[arg(short = 'A', long, conflicts_with = "job")]
+    all_namespaces: bool,
+    #[command(flatten)]
+    output: OutputFlag,
+}
+
+pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
+    let (kubernetes, canvas) = (kube.connect().await?, Canvas::of_stdout());
+    if let Some(name) = &flags.job {
+        let job = kubernetes.job(name).await?;
+        status_of(&job)?;
+        let report = Report::new(&job, crate::clock::now());
+        return flags.output.print(&report, || detail(&report, canvas));
+    }
+    let namespace = (!flags.all_namespaces).then_some(kubernetes.namespace.as_str());
+    let jobs = reads::jobs(kubernetes.client.clone(), namespace).await?;
+    let reports: Vec<Report> = jobs.iter().map(|job| Report::new(job, crate::clock::now())).collect();
+    if reports.is_empty() {
+        note(
+            namespace
+                .map_or("There are no GpuJobs.".into(), |name| format!("There are no GpuJobs in namespace {name}.")),
+        );
+    }
+    flags.output.print(&reports, || list(&reports, flags.all_namespaces, canvas))
+}
+
+fn list(reports: &[Report], with_namespace: bool, canvas: Canvas) -> Vec<String> {
+    let rows = reports.iter().map(|job| {
+        let name = if with_namespace { format!("{}/{}", job.namespace, job.name) } else { job.name.clone() };
+        [harmless(&name), phase(job.phase), job.progress(), format!("{:.2}", job.gpu_hours), job.message.clone()]
+    });
+    table(["NAME", "PHASE", "STEPS", "GPU-HOURS", "MESSAGE"], rows).into_iter().map(|row| canvas.fit(&row)).collect()
+}
+
+fn detail(job: &Report, canvas: Canvas) -> Vec<String> {
+    let (took, hours) = (duration(job.seconds), job.gpu_hours);
+    let mut lines = vec![format!(
+        "{}/{}  {}  {} steps  {took}  {hours:.2} GPU-hours",
+        job.namespace,
+        job.name,
+        phase(job.phase),
+        job.progress()
+    )];
+    lines.extend(canvas.wrap("", &job.message));
+    if job.steps.is_empty() {
+        return lines;
+    }
+    lines.push(String::new());
+    lines.extend(timeline::draw(job, canvas));
+
+    let attempts = job.steps.iter().flat_map(|step| step.attempts.iter().map(move |attempt| (step, attempt)));
+    let rows = attempts.map(|(step, attempt)| {
+        let title = attempt.index.map_or(step.name.clone(), |index| format!("{}/{index}", step.name));
+        let exit = attempt.exit_code.filter(|code| *code != 0).map(|code| format!(" ({code})")).unwrap_or_default();
+        let (gpus, hours) = (attempt.gpus.to_string(), format!("{:.2}", attempt.gpu_hours));
+        [
+            title,
+            attempt.attempt.to_string(),
+            attempt.host.clone(),
+            gpus,
+            duration(attempt.seconds),
+            hours,
+            format!("{}{exit}", attempt.reason),
+        ]
+    });
+    let attempts = table(["STEP", "ATTEMPT", "HOST", "GPUS", "HELD", "GPU-HOURS", "REASON"], rows);
+    lines.extend((!attempts.is_empty()).then(String::new));
+    lines.extend(attempts);
+
+    let arrays = job.steps.iter().filter_map(|step| Some((step, step.array.as_ref()?)));
+    for (step, array) in arrays {
+        let failed = if array.failed > 0 { format!("; failed: {}", array.failed_indexes) } else { String::new() };
+        lines.push(String::new());
+        lines.extend(
+            canvas.wrap("", &format!("{}: {} of {} indexes succeeded{failed}", step.name, array.succeeded, array.size)),
+        );
+    }
+    lines.extend(job.failures(canvas));
+    lines
+}

@@ -1,0 +1,235 @@
+//! What there is to tell of a job, worked out from its status. `-o json` prints this, so its fields never change.
+
+use console::style;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde::Serialize;
+use serde_with::skip_serializing_none;
+
+use super::text::Canvas;
+use crate::api::{JobPhase, JobStatus, StepPhase, StepStatus, TaskRecord, reason};
+use crate::cli::shared::output::harmless;
+use crate::engine::io::JobObject;
+use crate::engine::time::Moment;
+
+const UNSEEN: &str = "no controller has seen this spec yet; if that lasts, ask `gpujob doctor`";
+
+/// All of its text is safe for a terminal.
+#[skip_serializing_none]
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    pub namespace: String,
+    pub name: String,
+    /// `None` until a controller has seen the present spec.
+    pub phase: Option<JobPhase>,
+    pub message: String,
+    /// From the start of the first step's wait to the end, or to now.
+    pub seconds: u64,
+    /// Of all attempts, also those that run and those that are no longer listed.
+    pub gpu_hours: f64,
+    pub steps: Vec<Step>,
+    #[serde(skip)]
+    pub span: Span,
+}
+
+#[skip_serializing_none]
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Step {
+    pub name: String,
+    pub phase: StepPhase,
+    pub reason: Option<String>,
+    pub message: Option<String>,
+    pub waiting_seconds: u64,
+    pub running_seconds: u64,
+    pub array: Option<Array>,
+    pub attempts: Vec<Attempt>,
+    pub log_tail: Option<String>,
+    /// From its turn to its end.
+    #[serde(skip)]
+    pub span: Span,
+    /// When it ran, and whether that came to nothing.
+    #[serde(skip)]
+    pub runs: Vec<(Span, bool)>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Array {
+    pub size: u32,
+    pub succeeded: u32,
+    pub failed: u32,
+    pub failed_indexes: String,
+}
+
+#[skip_serializing_none]
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Attempt {
+    pub task_id: String,
+    pub attempt: u32,
+    pub index: Option<u32>,
+    pub host: String,
+    pub gpus: u32,
+    /// For how long it held its resources.
+    pub seconds: u64,
+    pub gpu_hours: f64,
+    pub reason: String,
+    pub exit_code: Option<i32>,
+}
+
+/// Whole seconds since the epoch, which is all that status keeps.
+#[derive(Clone, Copy, Default)]
+pub struct Span {
+    pub from: i64,
+    pub to: i64,
+}
+
+fn second(time: &Option<Time>) -> Option<i64> {
+    time.as_ref().map(|time| time.0.as_second())
+}
+
+impl Span {
+    /// This machine's clock may be behind the controller's.
+    fn new(from: i64, to: i64) -> Self {
+        Self { from, to: to.max(from) }
+    }
+
+    fn of(from: &Option<Time>, to: &Option<Time>, now: i64) -> Option<Self> {
+        Some(Self::new(second(from)?, second(to).unwrap_or(now)))
+    }
+
+    pub fn seconds(self) -> u64 {
+        self.to.abs_diff(self.from)
+    }
+}
+
+fn hours(gpu_seconds: u64) -> f64 {
+    (gpu_seconds as f64 / 3.6).round() / 1000.0
+}
+
+impl Attempt {
+    fn new(task: &TaskRecord, now: i64) -> Self {
+        let seconds = Span::of(&task.launch_time, &task.end_time, now).map_or(0, Span::seconds);
+        Self {
+            task_id: harmless(&task.id),
+            attempt: task.attempt,
+            index: task.index,
+            host: harmless(&task.host),
+            gpus: task.gpus,
+            seconds,
+            gpu_hours: hours(seconds.saturating_mul(task.gpus.into())),
+            reason: harmless(&task.reason.clone().unwrap_or(format!("{:?}", task.state))),
+            exit_code: task.exit_code,
+        }
+    }
+}
+
+impl Step {
+    /// `turn` is when the step before it ended.
+    fn new(step: &StepStatus, status: &JobStatus, turn: i64, now: i64) -> Self {
+        let tasks = status.tasks_of(&step.name);
+        let is_wasted = |task: &TaskRecord| task.reason.as_deref().is_some_and(|why| why != reason::COMPLETED);
+        let run = |task: &&TaskRecord| {
+            let start = if task.is_live() || is_wasted(task) {
+                &task.start_time
+            } else {
+                &task.start_time.clone().or(task.launch_time.clone())
+            };
+            Some((Span::of(start, &task.end_time, now)?, is_wasted(task)))
+        };
+        let is_of_earlier_run =
+            |task: &TaskRecord| !step.tasks.contains(task) && second(&task.end_time).is_some_and(|end| end < turn);
+        // Status keeps no record of an index that has succeeded.
+        let runs: Vec<(Span, bool)> = match step.array_size {
+            Some(_) => Vec::from_iter(
+                Span::of(&step.start_time, &step.completion_time, now)
+                    .map(|span| (span, step.phase == StepPhase::Failed)),
+            ),
+            None => tasks
+                .iter()
+                .filter(|task| task.index.unwrap_or(0) == 0 && !is_of_earlier_run(task))
+                .filter_map(run)
+                .collect(),
+        };
+        let last_run = runs.iter().map(|(span, _)| span.to).max();
+        let end = match step.phase {
+            StepPhase::Waiting | StepPhase::Skipped => last_run.unwrap_or(turn),
+            _ => second(&step.completion_time).unwrap_or(now),
+        };
+        let span = Span::new(runs.iter().map(|(span, _)| span.from).fold(turn, i64::min), end);
+        let running_seconds = runs.iter().map(|(span, _)| span.seconds()).sum();
+        Self {
+            name: harmless(&step.name),
+            phase: step.phase,
+            reason: step.reason.as_deref().map(harmless),
+            message: step.message.as_deref().map(harmless),
+            waiting_seconds: span.seconds().saturating_sub(running_seconds),
+            running_seconds,
+            array: step.array_size.map(|size| Array {
+                size,
+                succeeded: step.completed_indexes.count(),
+                failed: step.failed_indexes.count(),
+                failed_indexes: step.failed_indexes.clone().into(),
+            }),
+            attempts: tasks.iter().map(|task| Attempt::new(task, now)).collect(),
+            log_tail: step.log_tail.as_ref().map(|tail| tail.lines().map(harmless).collect::<Vec<_>>().join("\n")),
+            span,
+            runs,
+        }
+    }
+}
+
+impl Report {
+    pub fn new(job: &JobObject, now: Moment) -> Self {
+        let (status, now) = (job.status.clone().unwrap_or_default(), now.0 / 1000);
+        let now = second(&status.completion_time).unwrap_or(now);
+        // Only the first run's wait began when the job was created.
+        let start = second(&status.start_time).filter(|_| status.run > 1).unwrap_or(job.created.0 / 1000);
+        let (mut steps, mut turn) = (Vec::new(), start);
+        for step in &status.steps {
+            let step = Step::new(step, &status, turn, now);
+            turn = turn.max(step.span.to);
+            steps.push(step);
+        }
+        let span = Span::new(steps.iter().map(|step| step.span.from).fold(start, i64::min), turn);
+        let held = |task: &TaskRecord| {
+            Span::of(&task.launch_time, &None, now).map_or(0, Span::seconds).saturating_mul(task.gpus.into())
+        };
+        let is_current = status.observed_generation == job.generation;
+        let message = status.message.as_deref().filter(|_| is_current).unwrap_or(UNSEEN);
+        Self {
+            namespace: job.job.namespace.clone(),
+            name: job.job.name.clone(),
+            phase: status.phase.filter(|_| is_current),
+            message: harmless(job.status.as_ref().err().map_or(message, String::as_str)),
+            seconds: span.seconds(),
+            gpu_hours: hours(status.live_tasks().map(held).fold(status.gpu_seconds, u64::saturating_add)),
+            steps,
+            span,
+        }
+    }
+
+    pub fn progress(&self) -> String {
+        format!("{}/{}", self.steps.iter().filter(|step| step.phase == StepPhase::Succeeded).count(), self.steps.len())
+    }
+
+    /// Why steps failed, unless the job's own message says it, and the end of their stderr.
+    pub fn failures(&self, canvas: Canvas) -> Vec<String> {
+        let mut lines = Vec::new();
+        for step in self.steps.iter().filter(|step| step.phase == StepPhase::Failed) {
+            if let Some(message) = step.message.as_ref().filter(|message| !self.message.contains(*message)) {
+                lines.push(String::new());
+                lines.extend(canvas.wrap("", message));
+            }
+            if let Some(tail) = &step.log_tail {
+                lines.extend([
+                    String::new(),
+                    style(format!("The end of the stderr of {}:", step.name)).bold().to_string(),
+                ]);
+                lines.extend(tail.lines().map(|line| format!("  {line}")));
+            }
+        }
+        lines
+    }
+}

@@ -1,0 +1,7 @@
+//! The wall clock, which only the edges read.
+
+use crate::engine::time::Moment;
+
+pub fn now() -> Moment {
+    Moment(jiff::Timestamp::now().as_millisecond())
+}

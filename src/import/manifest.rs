@@ -1,0 +1,100 @@
+//! Puts metadata around a spec.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::NAMESPACE;
+use super::fields::Fields;
+use crate::api::{Concurrency, GpuJobSpec};
+use crate::engine::config::Policy;
+use crate::manifest::{Judge, is_label_key, is_label_value};
+
+// Users and paths are for the operator to allow, so they get notes rather than errors.
+thread_local!(static JUDGE: Judge = Judge::new(Policy::unlimited(), NAMESPACE));
+
+#[derive(Default)]
+pub struct Draft {
+    pub spec: GpuJobSpec,
+    labels: BTreeMap<String, String>,
+    annotations: BTreeMap<String, String>,
+}
+
+/// When a GpuCronJob runs.
+pub struct Timing {
+    pub schedule: String,
+    pub time_zone: Option<String>,
+    pub concurrency: Concurrency,
+    pub starting_deadline_seconds: Option<u32>,
+    pub suspend: bool,
+}
+
+impl Draft {
+    pub fn new(system: &str, id: &str) -> Self {
+        let mut draft = Self::default();
+        draft.annotate("gpujob.dev/imported-from", Some(format!("{system}:{id}")));
+        draft
+    }
+
+    pub fn annotate(&mut self, key: &str, value: Option<String>) {
+        self.annotations.extend(value.map(|value| (key.into(), value)));
+    }
+
+    pub fn read_labels(&mut self, mut labels: Fields) -> Result<(), String> {
+        for key in labels.keys() {
+            let value = labels.take(&key)?.unwrap_or_default();
+            if let Some(note) = self.add_label(&key, value) {
+                labels.note(&key, note);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns a note if it did not become a label.
+    pub fn add_label(&mut self, key: &str, value: String) -> Option<&'static str> {
+        if !is_label_key(key) {
+            Some("not carried over: Kubernetes allows no such label name")
+        } else if self.labels.contains_key(key) || self.annotations.contains_key(key) {
+            Some("not carried over: the name is already used")
+        } else if value.is_empty() || is_label_value(&value) {
+            self.labels.insert(key.into(), value);
+            None
+        } else {
+            self.annotations.insert(key.into(), value);
+            Some("becomes an annotation, since Kubernetes allows no such label value")
+        }
+    }
+
+    /// A GpuJob, or with a timing a GpuCronJob. The error says why a cluster would refuse it.
+    pub fn manifest(&self, name: &str, timing: Option<Timing>) -> Result<Value, String> {
+        let (kind, spec) = match timing {
+            None => ("GpuJob", json!(self.spec)),
+            Some(timing) => ("GpuCronJob", self.cron_spec(timing)),
+        };
+        let metadata = without_blanks(json!({"name": name, "labels": self.labels, "annotations": self.annotations}));
+        let manifest = json!({"apiVersion": "gpujob.dev/v1", "kind": kind, "metadata": metadata, "spec": spec});
+        if let Some(why) = JUDGE.with(|judge| judge.messages(&manifest)).first() {
+            return Err(format!("cannot become a valid {kind}: {why}"));
+        }
+        Ok(manifest)
+    }
+
+    fn cron_spec(&self, timing: Timing) -> Value {
+        let metadata = without_blanks(json!({"labels": self.labels}));
+        without_blanks(json!({
+            "schedule": timing.schedule,
+            "timeZone": timing.time_zone,
+            "concurrencyPolicy": timing.concurrency,
+            "startingDeadlineSeconds": timing.starting_deadline_seconds,
+            "suspend": timing.suspend.then_some(true),
+            "jobTemplate": without_blanks(json!({"metadata": metadata, "spec": self.spec})),
+        }))
+    }
+}
+
+fn without_blanks(mut object: Value) -> Value {
+    if let Some(fields) = object.as_object_mut() {
+        fields.retain(|_, value| !value.is_null() && *value != json!({}));
+    }
+    object
+}

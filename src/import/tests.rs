@@ -1,0 +1,101 @@
+//! What holds for all three systems, and helpers for their own tests.
+
+use serde_json::{Value, json};
+
+use super::System::{Aurora, Marathon, Metronome};
+use super::{Imported, System, convert};
+
+const FULL_SAMPLES: [(System, &str); 3] =
+    [(Aurora, "aurora-full"), (Metronome, "metronome-full"), (Marathon, "marathon-full")];
+
+pub fn sample(name: &str) -> Value {
+    let path = format!("{}/tests/e2e/samples/{name}.json", env!("CARGO_MANIFEST_DIR"));
+    serde_json::from_str(&std::fs::read_to_string(path).unwrap()).unwrap()
+}
+
+#[track_caller]
+pub fn import(system: System, input: Value) -> Imported {
+    convert(system, input).unwrap()
+}
+
+pub fn noted_paths(imported: &Imported) -> Vec<&str> {
+    imported.notes.iter().map(|note| note.split_once(": ").unwrap().0).collect()
+}
+
+#[track_caller]
+pub fn assert_noted(imported: &Imported, path: &str, part: &str) {
+    let says_so = |note: &String| note.starts_with(&format!("{path}: ")) && note.contains(part);
+    assert!(imported.notes.iter().any(says_so), "no note on {path} has {part:?}: {:#?}", imported.notes);
+}
+
+/// The JSON pointer and the path of every value within `value`.
+fn places(value: &Value, pointer: &str, path: &str) -> Vec<(String, String)> {
+    let children: Vec<_> = match value {
+        Value::Object(fields) => fields.iter().map(|(key, field)| (key.clone(), format!(".{key}"), field)).collect(),
+        Value::Array(items) => (0..).zip(items).map(|(at, item)| (format!("{at}"), format!("[{at}]"), item)).collect(),
+        _ => Vec::new(),
+    };
+    let below = |(key, step, child): (String, String, &Value)| {
+        let (pointer, path) = (format!("{pointer}/{key}"), format!("{path}{step}").trim_start_matches('.').to_owned());
+        [places(child, &pointer, &path), vec![(pointer, path)]].concat()
+    };
+    children.into_iter().flat_map(below).collect()
+}
+
+#[test]
+fn an_unknown_field_in_any_object_is_carried_or_named() {
+    for (system, name) in FULL_SAMPLES {
+        let original = sample(name);
+        for (pointer, path) in places(&original, "", "") {
+            let mut input = original.clone();
+            let Some(object) = input.pointer_mut(&pointer).unwrap().as_object_mut() else { continue };
+            object.insert("novelty".into(), json!("novel"));
+            let imported = import(system, input);
+            let path = format!("{path}.novelty");
+            let covers = |noted: &String| noted.split_once(": not carried").is_some_and(|(at, _)| path.starts_with(at));
+            let carried = json!(imported.manifests).to_string().contains("novelty");
+            assert!(carried || imported.notes.iter().any(covers), "{name}: {path}");
+        }
+    }
+}
+
+#[test]
+fn any_value_in_any_place_gives_printable_notes_or_an_error() {
+    let oddities = [json!(null), json!(-1), json!(1e300), json!(u32::MAX), json!("é\0\n{{"), json!([[]]), json!({})];
+    for (system, name) in FULL_SAMPLES {
+        let original = sample(name);
+        for (pointer, path) in places(&original, "", "") {
+            for oddity in &oddities {
+                let mut input = original.clone();
+                *input.pointer_mut(&pointer).unwrap() = oddity.clone();
+                let lines = convert(system, input).map_or_else(|error| vec![error], |imported| imported.notes);
+                assert!(lines.iter().all(|line| !line.contains(char::is_control)), "{name}: {path} = {oddity}");
+            }
+        }
+    }
+}
+
+#[test]
+fn errors_name_the_field() {
+    let app = |key: &str, value: Value| json!({"id": "a", "cmd": "x", key: value});
+    let many: serde_json::Map<_, _> = (0..257).map(|index| (format!("V{index}"), json!(""))).collect();
+    let zone = json!([{"cron": "0 0 * * *", "timezone": "+02:00"}]);
+    for (system, input, parts) in [
+        (Marathon, json!(3), ["the input", "object"]),
+        (Marathon, json!({"apps": []}), ["the input", "no jobs"]),
+        (Marathon, json!([app("mem", json!("lots"))]), ["[0].mem: ", "invalid type"]),
+        (Marathon, app("cpus", json!(-1)), ["cpus: ", "negative"]),
+        (Marathon, app("env", json!({"A": 1})), ["env.A: ", "expected a string"]),
+        (Marathon, app("env", json!({"A": {"secret": "s"}})), ["env.A.secret: ", "not among"]),
+        (Marathon, app("args", json!(["y"])), ["cmd: ", "args"]),
+        (Marathon, app("env", many.into()), ["id: a cannot", "env must have at most 256 entries"]),
+        (Marathon, app("user", json!("a b")), ["id: a cannot", "runAsUser cannot be"]),
+        (Marathon, app("cmd", json!("x".repeat(200_000))), ["id: a cannot", "too large"]),
+        (Metronome, app("labels", json!({})), ["run: ", "missing"]),
+        (Metronome, json!({"id": "a", "run": {"cmd": "x"}, "schedules": zone}), ["schedules[0].timezone: ", "IANA"]),
+        (Aurora, json!({"task": {"processes": [7]}}), ["task.processes[0]: ", "object"]),
+    ] {
+        let error = convert(system, input).unwrap_err();
+        assert!(error.starts_with(parts[0]) && error.contains(parts[1]), "{parts:?}: {error}");
+    }
+}

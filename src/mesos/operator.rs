@@ -1,0 +1,161 @@
+//! What the command line asks masters and agents. It only reads, and needs no subscription.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use reqwest::{StatusCode, Url};
+
+use super::calls::ATTEMPT_LABEL;
+use super::discovery::{self, Masters};
+use super::http::{Http, HttpError, MAX_MESSAGE_BYTES, successful};
+use super::resources::{is_open_to, piece};
+use super::wire::{self, agent_call, master_call};
+use crate::engine::matching::Attributes;
+use crate::engine::resources::{Amounts, Kind};
+
+const TIMEOUT: Duration = Duration::from_secs(15);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub type Flags = BTreeMap<String, String>;
+
+/// The leading master's operator API.
+pub struct Operator {
+    http: Http,
+    pub url: Url,
+}
+
+pub struct AgentFacts {
+    pub id: String,
+    pub host: String,
+    pub address: String,
+    pub takes_work: bool,
+    pub attributes: Arc<Attributes>,
+    pub gpus: u64,
+    pub gpus_held: u64,
+    resources: Vec<wire::Resource>,
+}
+
+pub struct FrameworkFacts {
+    pub id: String,
+    pub roles: Vec<String>,
+    pub connected: bool,
+}
+
+pub struct TaskFacts {
+    pub id: String,
+    pub name: String,
+    pub attempt: Option<u32>,
+    pub framework_id: String,
+    pub agent_id: String,
+}
+
+fn gpus<'a>(resources: impl IntoIterator<Item = &'a wire::Resource>) -> u64 {
+    Amounts::of(&resources.into_iter().filter_map(piece).collect::<Vec<_>>())[Kind::Gpu] / 1000
+}
+
+impl AgentFacts {
+    /// Those that are not reserved to another role.
+    pub fn gpus_open_to(&self, roles: &[String]) -> u64 {
+        gpus(self.resources.iter().filter(|resource| roles.iter().any(|role| is_open_to(resource, role))))
+    }
+}
+
+fn flags(reply: Option<wire::Flags>) -> Flags {
+    reply.unwrap_or_default().flags.into_iter().map(|flag| (flag.key, flag.value.unwrap_or_default())).collect()
+}
+
+impl Operator {
+    pub async fn find(masters: &Masters, http: Http) -> Result<Self, String> {
+        let mut problems = Vec::new();
+        for endpoint in masters.candidates().await? {
+            match Self::follow(&endpoint, &http).await {
+                Ok(url) => return Ok(Self { http, url }),
+                Err(error) => problems.push(format!("{}: {error}", endpoint.authority())),
+            }
+        }
+        Err(problems.join("; "))
+    }
+
+    /// A master that does not lead names the one that does.
+    async fn follow(endpoint: &Url, http: &Http) -> Result<Url, HttpError> {
+        let call = wire::MasterCall { kind: master_call::Kind::GetHealth.into() };
+        let mut url = discovery::operator_api(endpoint).ok_or(HttpError::Malformed)?;
+        for _ in 0..discovery::MAX_REDIRECTS {
+            let response = http.post(url.clone(), &call)?.timeout(TIMEOUT).send().await?;
+            if response.status() != StatusCode::TEMPORARY_REDIRECT {
+                return successful(response).map(|_| url);
+            }
+            url = discovery::redirected(&url, &response).ok_or(HttpError::Status(response.status()))?;
+        }
+        Err(HttpError::Status(StatusCode::TEMPORARY_REDIRECT))
+    }
+
+    async fn ask(&self, kind: master_call::Kind) -> Result<wire::MasterReply, HttpError> {
+        self.http.ask(self.url.clone(), &wire::MasterCall { kind: kind.into() }, TIMEOUT, MAX_MESSAGE_BYTES).await
+    }
+
+    pub async fn flags(&self) -> Result<Flags, HttpError> {
+        Ok(flags(self.ask(master_call::Kind::GetFlags).await?.flags))
+    }
+
+    pub async fn agents(&self) -> Result<Vec<AgentFacts>, HttpError> {
+        let agents = self.ask(master_call::Kind::GetAgents).await?.agents.unwrap_or_default().agents;
+        let facts = |agent: wire::master_reply::Agent| AgentFacts {
+            takes_work: agent.active && !agent.deactivated(),
+            address: discovery::authority(&agent.info.hostname, agent.info.port().into()),
+            attributes: super::events::attributes(&agent.info.attributes, &agent.info.hostname),
+            gpus: gpus(&agent.total),
+            gpus_held: gpus(&agent.allocated),
+            id: agent.info.id.unwrap_or_default().value,
+            host: agent.info.hostname,
+            resources: agent.total,
+        };
+        let mut agents: Vec<AgentFacts> = agents.into_iter().map(facts).collect();
+        agents.sort_by(|a, b| a.address.cmp(&b.address));
+        Ok(agents)
+    }
+
+    pub async fn frameworks(&self) -> Result<Vec<FrameworkFacts>, HttpError> {
+        let frameworks = self.ask(master_call::Kind::GetFrameworks).await?.frameworks.unwrap_or_default().frameworks;
+        let facts = |framework: wire::master_reply::FrameworkState| FrameworkFacts {
+            id: framework.info.id.unwrap_or_default().value,
+            roles: framework.info.roles,
+            connected: framework.connected,
+        };
+        Ok(frameworks.into_iter().map(facts).collect())
+    }
+
+    /// Those that run, and as many that have ended as the master remembers.
+    pub async fn tasks(&self) -> Result<Vec<TaskFacts>, HttpError> {
+        let tasks = self.ask(master_call::Kind::GetTasks).await?.tasks.unwrap_or_default();
+        let facts = |task: wire::master_reply::KnownTask| {
+            let label = task.labels.unwrap_or_default().labels.into_iter().find(|label| label.key == ATTEMPT_LABEL);
+            TaskFacts {
+                id: task.id.value,
+                name: String::from_utf8_lossy(&task.name).into(),
+                attempt: label.and_then(|label| label.value?.parse().ok()),
+                framework_id: task.framework_id.value,
+                agent_id: task.agent_id.value,
+            }
+        };
+        Ok(tasks.live.into_iter().chain(tasks.ended).map(facts).collect())
+    }
+}
+
+pub async fn agent_flags(http: &Http, api: Url) -> Result<Flags, HttpError> {
+    let call = wire::AgentCall { kind: agent_call::Kind::GetFlags.into(), read_file: None };
+    Ok(flags(http.ask::<wire::AgentReply>(api, &call, AGENT_TIMEOUT, MAX_MESSAGE_BYTES).await?.flags))
+}
+
+/// Which of a master's or an agent's endpoints answer without credentials. Mesos guards each of the three by a flag of
+/// its own, and asks for credentials before it looks at a request, so a plain GET shows it and changes nothing.
+pub async fn open_endpoints(http: &Http, api: &Url, paths: &[&'static str]) -> Vec<&'static str> {
+    let mut open = Vec::new();
+    for path in paths {
+        let Ok(url) = api.join(&format!("..{path}")) else { continue };
+        let status = http.anonymous_get(url).timeout(AGENT_TIMEOUT).send().await.map(|response| response.status());
+        open.extend(matches!(status, Ok(StatusCode::OK | StatusCode::METHOD_NOT_ALLOWED)).then_some(*path));
+    }
+    open
+}

@@ -1,0 +1,102 @@
+//! `gpujob logs`
+
+use std::process::{Command, Stdio};
+
+use crate::harness::*;
+
+#[test]
+fn output_arrives_byte_for_byte_from_any_step_attempt_or_index() {
+    let mut bed = Testbed::start(&[CPU_AGENT]);
+    let _controller = bed.controller(&[]);
+    let noise: Vec<u8> = (0..300_000u32).map(|at| (at.wrapping_mul(2_654_435_761) >> 13) as u8).collect();
+    bed.dir.write("files/noise", &noise);
+    let flaky = "echo $GPUJOB_INDEX:$GPUJOB_ATTEMPT; echo oh >&2; test $GPUJOB_ATTEMPT = 2";
+    let steps = format!(
+        "defaults: {{retries: {{limit: 1, backoffSeconds: 0}}}}, steps: [{{name: binary, script: 'cat @DIR/noise'}}, \
+         {{name: lines, script: 'seq 50000'}}, {{name: flaky, script: '{flaky}'}}, \
+         {{name: sweep, array: {{count: 2}}, script: '{flaky}'}}, {{name: never, when: Failed, script: x}}]"
+    );
+    bed.submit("job", &steps);
+    bed.ends("job", "Succeeded");
+    let logs =
+        |bed: &Testbed, line: &str| gpujob(bed, &format!("logs job {line}").split_whitespace().collect::<Vec<_>>(), "");
+    assert!(logs(&bed, "binary").exits(0).stdout == noise);
+    let numbers = |from: u32| (from..=50_000).map(|number| format!("{number}\n")).collect::<String>();
+    for (line, expected) in [
+        ("lines --tail 2", numbers(49_999)),
+        ("lines --tail 30000", numbers(20_001)),
+        ("lines --tail 99999", numbers(1)),
+        ("lines --tail 0", String::new()),
+        ("flaky", ":2\n".into()),
+        ("flaky --attempt 1", ":1\n".into()),
+        ("sweep --index 1", "1:2\n".into()),
+        ("sweep --index 1 --attempt 1", "1:1\n".into()),
+        ("sweep --index 1 --attempt 2 -f", "1:2\n".into()),
+    ] {
+        assert!(logs(&bed, line).exits(0).text() == expected, "{line}");
+    }
+    assert_says(logs(&bed, "flaky --stderr").exits(0).text(), &["oh\n"]);
+    let all = logs(&bed, "--tail 1").exits(0);
+    assert!(all.text().ends_with("50000\n:2\n0:2\n"));
+    assert_says(all.stderr, &["==> lines, attempt 1, on 127.0.0.1 <==", "==> sweep/0, attempt 2"]);
+    for (line, cause) in [
+        ("typo", "it has binary, lines, flaky"),
+        ("never", "never did not run"),
+        ("flaky --attempt 3", "has run"),
+        ("sweep --index 2", "below 2"),
+        ("sweep --attempt 3", "the master does not either"),
+    ] {
+        assert_says(logs(&bed, line).exits(3).stderr, &[cause]);
+    }
+
+    let mut reader = Command::new(testbed::built("gpujob"));
+    reader.args(["logs", "job", "binary"]).env("KUBECONFIG", &bed.kube.kubeconfig);
+    let mut reader = reader.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    drop(reader.stdout.take());
+    let cut_short = reader.wait_with_output().unwrap();
+    assert_eq!((cut_short.status.code(), &cut_short.stderr[..]), (Some(141), &[][..]));
+
+    std::fs::remove_dir_all(bed.agents[0].folder.join("work/slaves")).unwrap();
+    assert_says(logs(&bed, "lines").exits(3).stderr, &["its sandbox is gone"]);
+    bed.agents[0].power_off();
+    assert_says(logs(&bed, "lines").exits(3).stderr, &[&bed.agents[0].address(), "is unreachable"]);
+}
+
+#[test]
+fn following_goes_through_retries_into_the_next_step_with_tls_and_credentials() {
+    let dir = Workdir::default();
+    let [certificate, key] = certificate(&dir, "mesos");
+    let accounts = json!({"credentials": [{"principal": "robot", "secret": "hunter2"}]});
+    let accounts = format!("file://{}", dir.write("accounts", accounts.to_string()));
+    let tls = [
+        ("LIBPROCESS_SSL_ENABLED", "true"),
+        ("LIBPROCESS_SSL_CERT_FILE", &certificate),
+        ("LIBPROCESS_SSL_KEY_FILE", &key),
+    ];
+    let bed = Testbed::start_in(dir, &tls, &[]);
+    let guarded = [
+        ("LIBPROCESS_SSL_SUPPORT_DOWNGRADE", "true"),
+        ("MESOS_AUTHENTICATE_HTTP_READWRITE", "true"),
+        ("MESOS_HTTP_CREDENTIALS", &accounts),
+    ];
+    let _agent = Agent::start(&bed.dir, &bed.master.address(), CPU_AGENT, &[tls, guarded].concat());
+    let first = "echo begin $GPUJOB_ATTEMPT; HOLD; echo end $GPUJOB_ATTEMPT; test $GPUJOB_ATTEMPT = 2";
+    let retries = "retries: {limit: 1, backoffSeconds: 0}";
+    bed.submit("job", &format!("steps: [{{name: a, script: '{first}', {retries}}}, {{name: b, script: 'echo last'}}]"));
+    let header = bed.dir.write("header", "Basic cm9ib3Q6aHVudGVyMg==");
+    let trusting = ["--mesos-ca-file", &certificate];
+    let all = [&["logs", "job", "-f", "--agent-authorization-file", &header][..], &trusting].concat();
+    let mut follower = gpujob_daemon(&bed, "follower", &all);
+    let _controller = bed.controller(&trusting);
+    until("the first line, while the step runs", || follower.log().contains("begin 1"));
+    bed.release("job");
+    assert!(follower.wait().success(), "{}", follower.log());
+    let header = |step, attempt| format!("==> {step}, attempt {attempt}, on 127.0.0.1 <==\n");
+    let expected =
+        [&header("a", 1), "begin 1\nend 1\n", &header("a", 2), "begin 2\nend 2\n", &header("b", 1), "last\n"];
+    assert_eq!(follower.log(), expected.concat());
+
+    assert_says(gpujob(&bed, &["logs", "job", "b"], "").exits(3).stderr, &["--mesos-ca-file"]);
+    let anonymous = gpujob(&bed, &[&["logs", "job", "b"][..], &trusting].concat(), "");
+    assert_says(anonymous.exits(3).stderr, &["--agent-authorization-file"]);
+}
