@@ -302,7 +302,7 @@ spec:
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                          rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                          rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
                       gpu:
                         description: Whole GPUs. The task gets exactly this many. Defaults to 0.
                         maximum: 1024.0
@@ -315,7 +315,7 @@ spec:
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                          rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                          rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
                       sharedMemory:
                         description: The size of a private /dev/shm, such as 8Gi. What is used of it counts towards memory.
                         maxLength: 24
@@ -323,7 +323,7 @@ spec:
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                          rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                          rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
                     type: object
                   retries:
                     description: When and how a failed attempt is repeated. By default it is not.
@@ -354,7 +354,7 @@ spec:
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                          rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                          rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
                       memoryGrowthPercent:
                         description: After running out of memory, the retry gets this many percent more.
                         maximum: 1000.0
@@ -744,7 +744,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           x-kubernetes-validations:
                           - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                            rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                            rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
                         gpu:
                           description: Whole GPUs. The task gets exactly this many. Defaults to 0.
                           maximum: 1024.0
@@ -757,7 +757,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           x-kubernetes-validations:
                           - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                            rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                            rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
                         sharedMemory:
                           description: The size of a private /dev/shm, such as 8Gi. What is used of it counts towards memory.
                           maxLength: 24
@@ -765,7 +765,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           x-kubernetes-validations:
                           - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                            rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                            rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
                       type: object
                     retries:
                       description: When and how a failed attempt is repeated. By default it is not.
@@ -796,7 +796,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           x-kubernetes-validations:
                           - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                            rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                            rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
                         memoryGrowthPercent:
                           description: After running out of memory, the retry gets this many percent more.
                           maximum: 1000.0
@@ -876,6 +876,7 @@ spec:
                   required:
                   - name
                   type: object
+                  x-kubernetes-map-type: atomic
                   x-kubernetes-validations:
                   - message: set either script or command, not both
                     rule: '!(has(self.script) && has(self.command))'
@@ -917,7 +918,7 @@ spec:
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                      rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                      rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
                 type: object
                 x-kubernetes-validations:
                 - message: set exactly one of size and sharedPath
@@ -974,9 +975,6 @@ spec:
                   - type
                   type: object
                 type: array
-                x-kubernetes-list-map-keys:
-                - type
-                x-kubernetes-list-type: map
               currentStep:
                 description: The step that is waiting or running, or the first that failed.
                 type: string
@@ -1102,7 +1100,7 @@ spec:
                 description: The generation of the spec that this status describes, or -1 until the controller has seen the job.
                 type: integer
               packedTasks:
-                description: The tasks past the first hundred of detachedTasks and of each step, as a JSON list of lists, in zlib and base64.
+                description: The tasks past the first twenty of detachedTasks and of each step, as a JSON list of lists, in zlib and base64.
                 type: string
               pastAttempts:
                 description: The last 20 attempts that did not succeed, oldest first.
@@ -1449,6 +1447,7 @@ spec:
                     type: string
                 type: object
             type: object
+            x-kubernetes-map-type: atomic
         required:
         - spec
         title: GpuJob
@@ -1514,7 +1513,7 @@ spec:
                 x-kubernetes-int-or-string: true
                 x-kubernetes-validations:
                 - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                  rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                  rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
               weight:
                 description: While namespaces compete, each gets GPUs in proportion to its weight. Defaults to 1.
                 maximum: 1000000.0
@@ -1908,7 +1907,7 @@ spec:
                                 x-kubernetes-int-or-string: true
                                 x-kubernetes-validations:
                                 - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                  rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                                  rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
                               gpu:
                                 description: Whole GPUs. The task gets exactly this many. Defaults to 0.
                                 maximum: 1024.0
@@ -1921,7 +1920,7 @@ spec:
                                 x-kubernetes-int-or-string: true
                                 x-kubernetes-validations:
                                 - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                  rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                                  rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
                               sharedMemory:
                                 description: The size of a private /dev/shm, such as 8Gi. What is used of it counts towards memory.
                                 maxLength: 24
@@ -1929,7 +1928,7 @@ spec:
                                 x-kubernetes-int-or-string: true
                                 x-kubernetes-validations:
                                 - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                  rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                                  rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
                             type: object
                           retries:
                             description: When and how a failed attempt is repeated. By default it is not.
@@ -1960,7 +1959,7 @@ spec:
                                 x-kubernetes-int-or-string: true
                                 x-kubernetes-validations:
                                 - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                  rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                                  rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
                               memoryGrowthPercent:
                                 description: After running out of memory, the retry gets this many percent more.
                                 maximum: 1000.0
@@ -2350,7 +2349,7 @@ spec:
                                   x-kubernetes-int-or-string: true
                                   x-kubernetes-validations:
                                   - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                    rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                                    rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
                                 gpu:
                                   description: Whole GPUs. The task gets exactly this many. Defaults to 0.
                                   maximum: 1024.0
@@ -2363,7 +2362,7 @@ spec:
                                   x-kubernetes-int-or-string: true
                                   x-kubernetes-validations:
                                   - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                    rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                                    rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
                                 sharedMemory:
                                   description: The size of a private /dev/shm, such as 8Gi. What is used of it counts towards memory.
                                   maxLength: 24
@@ -2371,7 +2370,7 @@ spec:
                                   x-kubernetes-int-or-string: true
                                   x-kubernetes-validations:
                                   - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                    rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                                    rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
                               type: object
                             retries:
                               description: When and how a failed attempt is repeated. By default it is not.
@@ -2402,7 +2401,7 @@ spec:
                                   x-kubernetes-int-or-string: true
                                   x-kubernetes-validations:
                                   - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                    rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                                    rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
                                 memoryGrowthPercent:
                                   description: After running out of memory, the retry gets this many percent more.
                                   maximum: 1000.0
@@ -2482,6 +2481,7 @@ spec:
                           required:
                           - name
                           type: object
+                          x-kubernetes-map-type: atomic
                           x-kubernetes-validations:
                           - message: set either script or command, not both
                             rule: '!(has(self.script) && has(self.command))'
@@ -2523,7 +2523,7 @@ spec:
                             x-kubernetes-int-or-string: true
                             x-kubernetes-validations:
                             - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                              rule: '[''i'', ''k'', ''M'', ''G'', ''T''].exists(unit, string(self).endsWith(unit))'
+                              rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
                         type: object
                         x-kubernetes-validations:
                         - message: set exactly one of size and sharedPath

@@ -8,13 +8,23 @@ use super::{GpuCronJob, GpuJob, GpuQuota};
 pub const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
 
 pub fn all_crds() -> [Value; 3] {
-    let [quota, mut cron] = [GpuQuota::crd(), GpuCronJob::crd()].map(|crd| {
-        let mut crd = json!(crd);
-        crd.pointer_mut(SCHEMA).map(tidy);
-        crd
-    });
-    cron.pointer_mut(SCHEMA).map(unfreeze);
-    [crd(), quota, cron]
+    [crd(), quota_crd(), cron_crd()]
+}
+
+fn tidy_crd<K: CustomResourceExt>() -> Value {
+    let mut crd = json!(K::crd());
+    crd.pointer_mut(SCHEMA).map(tidy);
+    crd
+}
+
+fn quota_crd() -> Value {
+    tidy_crd::<GpuQuota>()
+}
+
+fn cron_crd() -> Value {
+    let mut crd = tidy_crd::<GpuCronJob>();
+    crd.pointer_mut(SCHEMA).map(unfreeze);
+    crd
 }
 
 /// What is fixed in a job may change in a template.
@@ -28,9 +38,8 @@ fn unfreeze(schema: &mut Value) {
 }
 
 fn crd() -> Value {
-    let mut crd = json!(GpuJob::crd());
+    let mut crd = tidy_crd::<GpuJob>();
     if let Some(schema) = crd.pointer_mut(SCHEMA) {
-        tidy(schema);
         // Until the controller has seen a job, kstatus must not take it for healthy.
         schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
     }
@@ -60,10 +69,10 @@ fn tidy(schema: &mut Value) {
 }
 
 /// The fields that this controller uses and the `installed` CRD would drop.
-pub fn missing_fields(installed: &Value) -> Vec<String> {
+pub fn missing_fields(name: &str, installed: &Value) -> Vec<String> {
     let served = installed["spec"]["versions"].as_array().into_iter().flatten().find(|version| version["name"] == "v1");
     let mut missing = Vec::new();
-    let own = all_crds().into_iter().find(|crd| crd["metadata"]["name"] == installed["metadata"]["name"]);
+    let own = [crd, quota_crd, cron_crd].into_iter().map(|make| make()).find(|crd| crd["metadata"]["name"] == name);
     if let Some(wanted) = own.as_ref().and_then(|crd| crd.pointer(SCHEMA)) {
         compare("", wanted, served.map_or(&Value::Null, |version| &version["schema"]["openAPIV3Schema"]), &mut missing);
     }
@@ -110,9 +119,9 @@ mod tests {
     #[test]
     fn a_field_that_the_installed_crd_lacks_is_named() {
         let mut installed = crd();
-        assert!(missing_fields(&installed).is_empty());
+        assert!(missing_fields(GpuJob::crd_name(), &installed).is_empty());
         let step = format!("{SCHEMA}/properties/status/properties/steps/items/properties");
         installed.pointer_mut(&step).unwrap().as_object_mut().unwrap().remove("tasks");
-        assert_eq!(missing_fields(&installed), ["status.steps.tasks"]);
+        assert_eq!(missing_fields(GpuJob::crd_name(), &installed), ["status.steps.tasks"]);
     }
 }

@@ -23,7 +23,10 @@ pub fn decode_status(json: &str) -> Result<JobStatus, String> {
 }
 
 pub fn decode_field<T: DeserializeOwned>(root: &str, json: &str) -> Result<T, String> {
-    decode(root, &serde_json::from_str(json).map_err(|error| format!("{root} cannot be read: {error}"))?)
+    // The second, slower way is only for finding the field at fault.
+    serde_json::from_str(json).or_else(|_| {
+        decode(root, &serde_json::from_str(json).map_err(|error| format!("{root} cannot be read: {error}"))?)
+    })
 }
 
 fn decode<T: DeserializeOwned>(root: &str, value: &Value) -> Result<T, String> {

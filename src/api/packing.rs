@@ -1,10 +1,11 @@
-//! Keeps status small when a job has many tasks: those past the first hundred of a list are stored compressed.
+//! Keeps status small when a job has many tasks: those past the first twenty of a list are stored compressed.
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 
 use super::{JobStatus, TaskRecord};
 
-const PLAIN_TASKS: usize = 100;
+/// The API server's work on a write grows with the number of fields.
+const PLAIN_TASKS: usize = 20;
 const MAX_UNPACKED_BYTES: usize = 16 << 20;
 
 /// The detached tasks, then each step's.

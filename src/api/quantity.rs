@@ -137,7 +137,7 @@ impl JsonSchema for Size {
             "maxLength": 24,
             "pattern": r"^(([1-9][0-9]{0,11}(\.[0-9]+)?)(Ki|k)|([1-9][0-9]{0,8}(\.[0-9]+)?)Mi?|([1-9][0-9]{0,5}(\.[0-9]+)?)Gi?|([1-9][0-9]{0,2}(\.[0-9]+)?)Ti?|0?\.0*[1-9][0-9]*(Ki|k|[MGT]i?))$",
             "x-kubernetes-validations": [{
-                "rule": "['i', 'k', 'M', 'G', 'T'].exists(unit, string(self).endsWith(unit))",
+                "rule": "string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')",
                 "message": "write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte",
             }],
         })

@@ -11,6 +11,8 @@ use super::Indexes;
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
+// The API server then tracks one owner for it and not one for each field, which makes every write cheaper.
+#[schemars(extend("x-kubernetes-map-type" = "atomic"))]
 pub struct JobStatus {
     /// The generation of the spec that this status describes, or -1 until the controller has seen the job.
     pub observed_generation: i64,
@@ -20,7 +22,6 @@ pub struct JobStatus {
     pub message: Option<String>,
     /// Complete, Failed and Suspended as on a Job; Ready, Reconciling and Stalled as kstatus reads them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
     /// Steps that succeeded, out of all steps.
     pub progress: Option<String>,
@@ -40,7 +41,7 @@ pub struct JobStatus {
     /// Tasks whose step was edited or removed, or whose fellow node failed. Nothing is launched until they have ended.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub detached_tasks: Vec<TaskRecord>,
-    /// The tasks past the first hundred of detachedTasks and of each step, as a JSON list of lists, in zlib and base64.
+    /// The tasks past the first twenty of detachedTasks and of each step, as a JSON list of lists, in zlib and base64.
     pub packed_tasks: Option<String>,
     /// The last 20 attempts that did not succeed, oldest first.
     #[serde(skip_serializing_if = "Vec::is_empty")]

@@ -23,7 +23,8 @@ const VARIABLE_NAME: &str = "^[A-Za-z_][A-Za-z0-9_]*$";
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-#[schemars(extend("x-kubernetes-validations" = [
+// An apply replaces a step whole, so no field of its earlier self lingers, and there is less ownership to track.
+#[schemars(extend("x-kubernetes-map-type" = "atomic", "x-kubernetes-validations" = [
     {"rule": "!(has(self.script) && has(self.command))", "message": "set either script or command, not both"},
     {"rule": "!(has(self.script) && has(self.args))", "message": "args go with command; write them into the script"},
     {"rule": "!(has(self.array) && has(self.nodes))", "message": "set either array or nodes, not both"},

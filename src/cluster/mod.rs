@@ -1,6 +1,7 @@
 //! The Kubernetes side: moves objects to the engine, and its writes back.
 
 pub mod apply;
+pub mod client;
 pub mod events;
 pub mod identity;
 pub mod lease;

@@ -6,7 +6,7 @@ use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use k8s_openapi::{ByteString, apimachinery::pkg::apis::meta::v1::ObjectMeta};
-use kube::api::ListParams;
+use kube::api::{ApiResource, DynamicObject, ListParams};
 use kube::{Api, Client};
 
 use super::object::RawJob;
@@ -41,9 +41,17 @@ fn contents(
     Contents { version: metadata.resource_version.unwrap_or_default(), data: Hidden(text.chain(bytes).collect()) }
 }
 
+fn crds(client: &Client) -> Api<DynamicObject> {
+    Api::all_with(client.clone(), &ApiResource::erase::<CustomResourceDefinition>(&()))
+}
+
+/// Much cheaper than reading the CRD, and enough to tell that it has not changed.
+pub async fn crd_version(client: &Client, name: &str) -> Result<Option<String>, ClusterError> {
+    Ok(bounded(crds(client).get_metadata(name)).await?.metadata.resource_version)
+}
+
 pub async fn missing_crd_fields(client: &Client, name: &str) -> Result<Vec<String>, ClusterError> {
-    let installed = bounded(Api::<CustomResourceDefinition>::all(client.clone()).get(name)).await?;
-    Ok(missing_fields(&serde_json::json!(installed)))
+    Ok(missing_fields(name, &bounded(crds(client).get(name)).await?.data))
 }
 
 pub async fn job(client: Client, namespace: &str, name: &str) -> Result<Box<JobObject>, ClusterError> {

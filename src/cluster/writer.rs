@@ -19,11 +19,12 @@ fn parameters() -> PatchParams {
 pub async fn write(client: Client, job: &JobRef, version: u64, change: Change) -> Result<Box<JobObject>, WriteError> {
     let api = Api::<RawJob>::namespaced(client, &job.namespace);
     let patch = |path: &str, value: Value| {
-        let operations = json!([
+        let mut operations = json!([
             {"op": "test", "path": "/metadata/uid", "value": job.uid},
             {"op": "replace", "path": "/metadata/resourceVersion", "value": version.to_string()},
-            {"op": "add", "path": path, "value": value},
+            {"op": "add", "path": path},
         ]);
+        operations[2]["value"] = value;
         serde_json::from_value(operations)
             .map(Patch::<()>::Json)
             .map_err(|error| WriteError::Refused(error.to_string()))

@@ -1,6 +1,7 @@
 //! Joins Kubernetes, Mesos and the engine.
 
 mod connection;
+mod edges;
 pub mod metrics;
 pub mod probes;
 mod term;

@@ -7,6 +7,7 @@ use super::link::Session;
 use super::program::{self, Attempt};
 use super::resources::{Amounts, Extra, Kind, Offer, PORTS, Piece};
 use super::round::{Grant, VolumeGrant};
+use super::shelf::Shelf;
 use super::spec::{StepPlan, WorkspacePlan};
 use super::time::Moment;
 use super::{array, references, workspace};
@@ -36,7 +37,7 @@ impl Job {
     pub fn record_launches(
         &mut self,
         grants: Vec<Grant>,
-        offers: &[Offer],
+        offers: &Shelf,
         session: &Session,
         now: Moment,
     ) -> Option<Vec<(usize, Planned)>> {
@@ -60,7 +61,7 @@ impl Job {
                 .collect()
         };
         if plan.array.is_none() {
-            (step.exit_code, step.log_tail, step.tasks) = (None, None, Vec::new());
+            (step.exit_code, step.log_tail, step.tasks) = (None, None, Vec::with_capacity(grants.len()));
         }
         let hosts: Vec<&str> = grants.iter().map(|grant| offers[grant.offer].host.as_str()).collect();
         let port = grants

@@ -23,7 +23,7 @@ pub enum Measurement {
 }
 
 /// How things stand.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Census {
     pub jobs_by_phase: BTreeMap<String, i64>,
     pub waiting_by_reason: BTreeMap<String, i64>,
@@ -32,8 +32,13 @@ pub struct Census {
 }
 
 impl Engine {
-    pub fn census(&self) -> Census {
-        let mut census = Census { connected: self.link.session.is_some(), ..Census::default() };
+    pub fn census(&mut self) -> Census {
+        let census = self.census.take().unwrap_or_else(|| self.count_jobs());
+        Census { connected: self.link.session.is_some(), ..self.census.insert(census).clone() }
+    }
+
+    fn count_jobs(&self) -> Census {
+        let mut census = Census::default();
         for job in self.jobs.values() {
             if let Some(phase) = job.status.phase {
                 *census.jobs_by_phase.entry(format!("{phase:?}")).or_default() += 1;

@@ -86,7 +86,8 @@ impl Engine {
                 let own = |job: &&Job| {
                     job.owner.as_ref() == Some(&cron.object.id.uid) && job.id.namespace == cron.object.id.namespace
                 };
-                let (jobs, before) = (self.jobs.values().filter(own).collect::<Vec<_>>(), self.effects.len());
+                let (jobs, before) =
+                    (self.jobs.values().map(Box::as_ref).filter(own).collect::<Vec<_>>(), self.effects.len());
                 cron.look(jobs, alarm.now, &mut self.effects);
                 cron.stale = self.effects.len() > before;
                 if cron.stale {

@@ -13,8 +13,9 @@ use crate::api::reason;
 /// Longer than a decline filter and an allocation round together.
 pub const OFFER_PATIENCE: Duration = seconds(10);
 
-/// A reason, and a sentence that continues the step's name. `None` when an offer should be on its way.
-pub fn diagnose(fleet: &Fleet, demand: &Demand, since: Moment, now: Moment) -> Option<(&'static str, String)> {
+/// A reason, and a sentence that continues the step's name. `None` when an offer should be on its way. A step is
+/// `patient` until it has waited for `OFFER_PATIENCE`.
+pub fn diagnose(fleet: &Fleet, demand: &Demand, patient: bool, now: Moment) -> Option<(&'static str, String)> {
     let (whole, at_once, width) = (demand.whole(), demand.at_once(), demand.width());
     let (subject, place) = match &demand.site {
         Site::Anywhere if !whole.rules.is_empty() => ("needs", "any matching agent"),
@@ -24,7 +25,6 @@ pub fn diagnose(fleet: &Fleet, demand: &Demand, since: Moment, now: Moment) -> O
     };
     let mut agents: Vec<(&String, &Agent)> = fleet.agents.iter().map(|((id, _), agent)| (id, agent)).collect();
     agents.retain(|(_, agent)| agent.is_site_of(demand));
-    let patient = now.since(since) < OFFER_PATIENCE;
     if agents.is_empty() {
         let away = "waits for the agent with its workspace, which is away; if it is gone for good, tell Mesos with MARK_AGENT_GONE";
         return match (&demand.site, fleet.listed) {

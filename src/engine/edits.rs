@@ -70,6 +70,7 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<String> {
             }
         }
     }
+    status.steps.reserve_exact(plan.steps.len().saturating_sub(status.steps.len()));
     status.steps.resize_with(plan.steps.len(), StepStatus::default);
     for (step, plan) in status.steps.iter_mut().zip(&plan.steps) {
         step.grown_memory_mib = step.grown_memory_mib.filter(|_| step.settings_hash == plan.settings_hash);

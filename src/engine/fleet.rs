@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::ids::VolumeId;
 use super::io::AgentReport;
-use super::matching::Attributes;
+use super::matching::{Attributes, is_unfenced};
 use super::placement::{Demand, Shape, Site};
-use super::resources::{Amounts, Custom, Maintenance, Offer, Pool};
+use super::resources::{Amounts, Custom, Kind, Maintenance, Offer, Pool};
 use super::time::Moment;
 
 #[derive(Default)]
@@ -16,6 +16,10 @@ pub struct Fleet {
     /// False while totals are only the most that offers have shown.
     pub listed: bool,
     pub can_be_listed: bool,
+    /// Whether any offer has come from an agent that does not fence its GPUs.
+    pub has_unfenced: bool,
+    /// How many rounds there have been.
+    rounds: u64,
 }
 
 /// What one role can use of one agent.
@@ -29,6 +33,8 @@ pub struct Agent {
     pub volumes: Vec<VolumeId>,
     pub maintenance: Option<Maintenance>,
     pub last_offer: Moment,
+    /// `rounds` as it was then.
+    offered_in: u64,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -48,6 +54,10 @@ impl Stock {
 }
 
 impl Agent {
+    pub fn has_gpus(&self) -> bool {
+        self.total.amounts[Kind::Gpu] > 0
+    }
+
     pub fn suits(&self, shape: &Shape) -> bool {
         self.total.covers(shape) && shape.rules.iter().all(|rule| rule.holds(&self.attributes))
     }
@@ -72,7 +82,8 @@ impl Fleet {
         self.agents.iter().filter(|(_, agent)| counts(agent)).map(|((id, _), _)| id).collect::<BTreeSet<_>>().len()
     }
 
-    pub fn offered(&mut self, offer: &Offer, now: Moment) {
+    pub fn offered(&mut self, offer: &Offer, now: Moment) -> &Agent {
+        self.has_unfenced |= is_unfenced(&offer.attributes);
         let agent = self.agents.entry(offer.pool()).or_default();
         agent.free = offer.stock();
         agent.total.amounts = agent.total.amounts.most_of(agent.free.amounts);
@@ -81,12 +92,30 @@ impl Fleet {
         }
         agent.attributes = offer.attributes.clone();
         agent.volumes = offer.holdings.iter().map(|holding| holding.id.clone()).collect();
-        (agent.maintenance, agent.last_offer) = (offer.maintenance, now);
+        (agent.maintenance, agent.last_offer, agent.offered_in) = (offer.maintenance, now, self.rounds);
+        agent
+    }
+
+    /// The agents that have made an offer since `time`, but none since the last round.
+    pub fn offered_earlier(&self, time: Moment) -> Vec<(&String, &Agent)> {
+        let earlier = self.agents.iter().filter(|(_, agent)| agent.offered_in < self.rounds && agent.last_offer > time);
+        earlier.map(|((id, _), agent)| (id, agent)).collect()
+    }
+
+    pub fn end_round(&mut self) {
+        self.rounds += 1;
     }
 
     /// Notes what is left of an offer once a round has spent some of it.
     pub fn spent(&mut self, left: &Offer) {
         self.agents.entry(left.pool()).and_modify(|agent| agent.free = left.stock());
+    }
+
+    /// Notes what a task has given back, ahead of the offer that will show it.
+    pub fn freed(&mut self, agent_id: &str, amounts: Amounts) {
+        let pools = self.agents.range_mut((agent_id.into(), String::new())..).take_while(|((id, _), _)| id == agent_id);
+        pools
+            .for_each(|(_, agent)| agent.free.amounts = agent.free.amounts.plus(amounts).least_of(agent.total.amounts));
     }
 
     pub fn list(&mut self, reports: Option<Vec<AgentReport>>) {

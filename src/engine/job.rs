@@ -9,6 +9,7 @@ use super::config::Config;
 use super::io::{Call, Effect, JobObject, JobRef, Notice, TaskAddress, WriteError};
 use super::lookup::Lookup;
 use super::outcome::{Outcome, Verdict};
+use super::pacing::Turns;
 use super::record::{Record, Seen, Source};
 use super::resources::Amounts;
 use super::spec::{Plan, StepPlan};
@@ -66,6 +67,9 @@ pub struct Job {
     /// When next to ask after the workspace's agent, or to read an unreadable status again.
     pub next_probe: Moment,
     pub wakeup: Option<Moment>,
+    /// Since when there has been something to write that can wait.
+    pub behind_since: Option<Moment>,
+    pub last_launch: Option<Moment>,
     held_until: Moment,
 }
 
@@ -99,6 +103,8 @@ impl Job {
             awaited_log: None,
             next_probe: Moment::default(),
             wakeup: None,
+            behind_since: None,
+            last_launch: None,
             held_until: Moment::default(),
         };
         job.observe(object, Source::Reply, context);
@@ -204,6 +210,10 @@ impl Job {
         if self.status.steps.iter().all(|step| step.live_task().is_none()) {
             self.lookup.forget();
         }
+        // An emptied map keeps its last node, which over thousands of finished jobs is megabytes.
+        if self.contacts.is_empty() && self.unsent.is_empty() {
+            (self.contacts, self.unsent) = Default::default();
+        }
     }
 
     /// A finished job stays as it is until its spec changes, whatever a newer controller or other flags make of it.
@@ -226,10 +236,13 @@ impl Job {
     }
 
     /// Acknowledges what is stored and writes what is not.
-    pub fn flush(&mut self, context: &mut Context, alarm: &mut Alarm) {
+    pub fn flush(&mut self, context: &mut Context, turns: &mut Turns, alarm: &mut Alarm) {
         context.effects.extend(self.failures.drain(..).map(|reason| Effect::Measure(Measurement::Failed { reason })));
-        let settled = self.unacknowledged.extract_if(.., |(task, _)| self.record.has_settled(&task.task_id));
-        context.effects.extend(settled.map(|(task, uuid)| Effect::Call(Call::Acknowledge { task, uuid })));
+        if !self.unacknowledged.is_empty() {
+            let has_settled = self.record.settled();
+            let settled = self.unacknowledged.extract_if(.., |(task, _)| has_settled(&task.task_id));
+            context.effects.extend(settled.map(|(task, uuid)| Effect::Call(Call::Acknowledge { task, uuid })));
+        }
 
         // The reason for a final failure by an invalid spec is kept only in the conditions.
         let final_problem = self.is_final().then(|| self.status.conditions.first()).flatten();
@@ -260,6 +273,9 @@ impl Job {
             return;
         }
         let finalizer = self.wants_finalizer(alarm);
+        if !self.may_write(finalizer, turns, alarm) {
+            return;
+        }
         // A status that cannot be stored must not keep a deleted job from going.
         let only_in_the_way =
             self.deleted.is_some() && !finalizer && self.record.has_finalizer() && self.record.is_failing();

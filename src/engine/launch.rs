@@ -11,17 +11,22 @@ use super::fleet::Agent;
 use super::io::{Call, Effect};
 use super::job::{Context, Job};
 use super::market::REFUSE;
-use super::matching::is_unfenced;
 use super::outcome::Outcome;
-use super::placement::Demand;
+use super::placement::{Demand, Site};
 use super::resources::{Amounts, Holding, Offer};
-use super::round::{BETTER_AGENT, Round};
+use super::round::{BETTER_AGENT, Decisions, Round};
+use super::shelf::Shelf;
 use super::supervision::Contact;
 use super::time::{Alarm, Moment, seconds};
 use super::waiting::Waiting;
 
 /// Longer than a revive can take to bring the other offers.
 const GATHERING: Duration = seconds(3);
+/// Offers are held while their launches are stored, so no more are taken on than the API server stores in a moment.
+const JOBS_BEING_STORED: usize = 256;
+/// A job whose last step took less than this has offers kept for its next steps, for as long again.
+const QUICK_STEP: Duration = seconds(1);
+const SPARE_OFFERS: usize = 8;
 
 /// One agent's offers, and everything that they will be answered with. An offer can be answered only once.
 pub struct Batch {
@@ -29,37 +34,47 @@ pub struct Batch {
     launches: Vec<Planned>,
     releases: Vec<Holding>,
     made: Moment,
-    /// A launch was withdrawn, so more is left over than `left` shows.
-    thinned: bool,
+    /// What is left is wanted again at once, or a launch was withdrawn and more is left than `left` shows.
+    unfiltered: bool,
 }
 
 impl Engine {
-    pub(super) fn place(&mut self, alarm: &mut Alarm) {
-        let now = alarm.now;
-        // Choices depend on the agents' totals, so a connection's first offers wait for the first look at them.
-        let Some(session) = self.link.session.as_ref().filter(|_| !self.offers.is_empty() && self.link.surveyed) else {
-            return;
-        };
-        let mut offers: Vec<Offer> = std::mem::take(&mut self.offers).into_values().collect();
+    /// Takes the offers at hand, and says who gets what of them.
+    pub fn decide(&mut self, now: Moment) -> (Shelf, Decisions) {
+        let mut offers = std::mem::take(&mut self.offers);
         let mut devices = BTreeMap::<_, BTreeSet<u32>>::new();
-        if offers.iter().any(|offer| is_unfenced(&offer.attributes)) {
+        if self.fleet.has_unfenced {
             let running = self.jobs.values().filter(|job| job.counted.0 > 0).flat_map(|job| job.status.live_tasks());
             running.for_each(|task| devices.entry(task.agent_id.clone()).or_default().extend(&task.devices));
         }
-        let (fleet, shares, queue, drains) = (&self.fleet, &self.shares, &self.queue, &mut self.drains);
+        let launches = self.batches.iter().flat_map(|batch| &batch.launches);
+        let being_stored = launches.map(|planned| &planned.uid).collect::<BTreeSet<_>>().len();
         let round = Round {
             now,
             drain_after: self.config.drain_after,
-            fleet,
-            shares,
-            queue,
+            fleet: &self.fleet,
+            shares: &self.shares,
+            queue: &self.queue,
             offers: &mut offers,
-            drains,
+            recent: self.fleet.offered_earlier(now - REFUSE * 2),
+            room: JOBS_BEING_STORED.saturating_sub(being_stored),
+            drains: &mut self.drains,
             devices,
         };
         let decisions = round.run();
+        self.fleet.end_round();
+        (offers, decisions)
+    }
 
-        let mut planned: Vec<Vec<Planned>> = offers.iter().map(|_| Vec::new()).collect();
+    /// Returns the jobs that were given something, those of one offer together, so that it can be answered soonest.
+    pub(super) fn place(&mut self, alarm: &mut Alarm) -> Vec<String> {
+        let now = alarm.now;
+        // Choices depend on the agents' totals, so a connection's first offers wait for the first look at them.
+        if self.link.session.is_none() || self.offers.is_empty() || !self.link.surveyed {
+            return Vec::new();
+        }
+        let (offers, decisions) = self.decide(now);
+        let mut planned = BTreeMap::<usize, Vec<Planned>>::new();
         for (place, waiting) in self.queue.values_mut().flatten() {
             waiting.hold = decisions.holds.get(&place.uid).map(|hold| (*hold, now)).or(waiting.hold);
         }
@@ -67,24 +82,36 @@ impl Engine {
             self.market.revive_soon();
         }
         for (uid, grants) in decisions.grants {
-            let launches = self.jobs.get_mut(&uid).and_then(|job| job.record_launches(grants, &offers, session, now));
-            launches.into_iter().flatten().for_each(|(offer, launch)| planned[offer].push(launch));
+            let Some((job, session)) = self.jobs.get_mut(&uid).zip(self.link.session.as_ref()) else { continue };
+            self.spares_for = job.quick_sequel(now).map(|demand| (demand, now)).or(self.spares_for.take());
+            let launches = job.record_launches(grants, &offers, session, now);
+            launches.into_iter().flatten().for_each(|(offer, launch)| planned.entry(offer).or_default().push(launch));
             self.changed.insert(uid);
         }
-        offers.iter().for_each(|left| self.fleet.spent(left));
+        let launched = planned.values().flatten().map(|planned| planned.uid.clone()).collect();
+        planned.keys().for_each(|index| self.fleet.spent(&offers[*index]));
         let gathering = self.gathering(now);
-        self.market.want(|hidden| gathering.iter().any(|demand| demand.fits(hidden, &self.fleet)), now);
-        for (mut left, launches) in offers.into_iter().zip(planned) {
-            let releases = self.take_releases(&mut left, now);
-            let is_awaited = launches.is_empty()
+        if !gathering.is_empty() {
+            self.market.want(|hidden| gathering.iter().any(|demand| demand.fits(hidden, &self.fleet)), now);
+        }
+        self.spares_for.take_if(|(_, since)| now.since(*since) >= QUICK_STEP);
+        let mut spares = 0..SPARE_OFFERS;
+        for (index, mut left) in offers.into_offers() {
+            let (launches, releases) = (planned.remove(&index).unwrap_or_default(), self.take_releases(&mut left, now));
+            let mut is_kept_for =
+                |demand: &Demand, limit| demand.fits(&left, &self.fleet) && !alarm.due(left.received + limit);
+            let is_kept = launches.is_empty()
                 && releases.is_empty()
-                && gathering.iter().any(|demand| demand.fits(&left, &self.fleet));
-            if is_awaited && !alarm.due(left.received + GATHERING) {
-                self.offers.insert(left.pool(), left);
+                && (gathering.iter().any(|demand| is_kept_for(demand, GATHERING))
+                    || self.spares_for.iter().any(|(demand, _)| is_kept_for(demand, QUICK_STEP))
+                        && spares.next().is_some());
+            if is_kept {
+                self.offers.put_back(left, &self.fleet);
             } else {
-                self.batches.push(Batch { left, launches, releases, made: now, thinned: false });
+                self.batches.push(Batch { left, launches, releases, made: now, unfiltered: decisions.is_cut_short });
             }
         }
+        launched
     }
 
     /// The steps of several nodes for which enough agents have room, so that only their offers are missing. Offers kept
@@ -110,7 +137,7 @@ impl Engine {
             let is_wanted = |planned: &Planned| {
                 jobs.get(&planned.uid).is_some_and(|job| job.unsent.contains(&planned.task.task_id))
             };
-            batch.thinned |= batch.launches.extract_if(.., |planned| !is_wanted(planned)).count() > 0;
+            batch.unfiltered |= batch.launches.extract_if(.., |planned| !is_wanted(planned)).count() > 0;
         }
         // A rank that has to wait for another job's write keeps its peers waiting too, and they their offers.
         let (mut ready, mut held, mut stalled) = (std::mem::take(&mut self.batches), Vec::new(), BTreeSet::new());
@@ -132,11 +159,24 @@ impl Engine {
             held.extend(waiting);
         }
         self.batches = held;
-        ready.into_iter().for_each(|batch| self.answer(batch, now));
+        // Those that go back unused do so in one call for each filter, after the launches.
+        let mut declined = BTreeMap::<Duration, Vec<String>>::new();
+        for batch in ready {
+            match self.answer(batch, now) {
+                Call::Answer { offer_ids, launches, releases, refuse }
+                    if launches.is_empty() && releases.is_empty() =>
+                {
+                    declined.entry(refuse).or_default().extend(offer_ids);
+                }
+                call => self.effects.push(Effect::Call(call)),
+            }
+        }
+        self.effects
+            .extend(declined.into_iter().map(|(refuse, offer_ids)| Effect::Call(Call::decline(offer_ids, refuse))));
     }
 
-    fn answer(&mut self, batch: Batch, now: Moment) {
-        let Batch { left, launches, releases, made, thinned } = batch;
+    fn answer(&mut self, batch: Batch, now: Moment) -> Call {
+        let Batch { mut left, launches, releases, made, unfiltered } = batch;
         let launches = launches.into_iter().filter_map(|planned| {
             let job = self.jobs.get_mut(&planned.uid)?;
             job.unsent.remove(&planned.task.task_id);
@@ -149,8 +189,8 @@ impl Engine {
         let launches: Vec<_> = launches.collect();
         self.effects.push(Effect::Measure(Measurement::OfferAnswered { used: !launches.is_empty() }));
         // After a release, the next offer is the proof that it worked.
-        let refuse = if thinned || !releases.is_empty() { Duration::ZERO } else { REFUSE };
-        self.effects.push(Effect::Call(Call::Answer { offer_ids: left.ids.clone(), launches, releases, refuse }));
+        let refuse = if unfiltered || !releases.is_empty() { Duration::ZERO } else { REFUSE };
+        let call = Call::Answer { offer_ids: std::mem::take(&mut left.ids), launches, releases, refuse };
         if !refuse.is_zero() {
             // Steps that joined the queue while this offer was held have not seen it.
             let mut queued =
@@ -161,17 +201,17 @@ impl Engine {
                 self.market.revive_soon();
             }
         }
+        call
     }
 
     /// One stale offer would fail the whole answer, so the others that it was merged with go back unused.
     pub(super) fn rescind(&mut self, offer_id: &String, now: Moment) {
-        let pooled =
-            self.offers.extract_if(.., |_, offer| offer.ids.contains(offer_id)).map(|(_, offer)| (offer, Vec::new()));
+        let pooled = self.offers.remove(offer_id).map(|offer| (offer, Vec::new()));
         let batched = self
             .batches
             .extract_if(.., |batch| batch.left.ids.contains(offer_id))
             .map(|batch| (batch.left, batch.launches));
-        for (mut offer, launches) in pooled.chain(batched).collect::<Vec<_>>() {
+        for (mut offer, launches) in pooled.into_iter().chain(batched).collect::<Vec<_>>() {
             offer.ids.retain(|id| id != offer_id);
             if !offer.ids.is_empty() {
                 self.effects.push(Effect::Call(Call::decline(offer.ids, Duration::ZERO)));
@@ -184,7 +224,7 @@ impl Engine {
 
     /// Offers die with their connection.
     pub(super) fn drop_offers(&mut self, now: Moment) {
-        self.offers.clear();
+        self.offers = Shelf::default();
         for planned in std::mem::take(&mut self.batches).into_iter().flat_map(|batch| batch.launches) {
             self.with_job(&planned.uid, now, |job, context| job.withdraw(&planned.task.task_id, context));
         }
@@ -192,6 +232,17 @@ impl Engine {
 }
 
 impl Job {
+    /// Notes a launch. If the step before it was quick, returns what the step after it will ask for.
+    fn quick_sequel(&mut self, now: Moment) -> Option<Demand> {
+        let was_quick = self.last_launch.replace(now).is_some_and(|last| now.since(last) < QUICK_STEP);
+        let current = self.status.steps.iter().position(|step| !step.is_finished())?;
+        let [own, next, ..] = self.plan.as_ref().ok()?.steps.get(current..)? else { return None };
+        let demand =
+            || Demand { shape: next.shape.clone(), site: Site::Anywhere, nodes: None, lasts: None, avoid: None };
+        // With a volume, only its own agent would do.
+        (was_quick && own.array.is_none() && self.status.volume().is_none()).then(demand)
+    }
+
     fn withdraw(&mut self, task_id: &str, context: &Context) {
         if self.unsent.contains(task_id) {
             self.end_task(task_id, Outcome::never_launched(), context.now, context);

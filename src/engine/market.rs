@@ -8,7 +8,9 @@ use super::resources::{Offer, Pool};
 use super::time::{Alarm, Moment, doubled, seconds};
 
 pub const REFUSE: Duration = seconds(5);
+/// Revives are this far apart on average, with a few in hand so that the next step need not wait for one.
 const REVIVE_GAP: Duration = seconds(1);
+const REVIVE_BURST: u32 = 3;
 /// A trickle of jobs would otherwise cost a suppress and a revive each.
 const LINGER: Duration = seconds(2);
 const FIRST_REPEAT: Duration = seconds(2);
@@ -22,6 +24,8 @@ pub struct Market {
     refused: BTreeMap<Pool, (Offer, Moment)>,
     revive_wanted: bool,
     last_revive: Option<Moment>,
+    /// When all revives so far will have been paid for.
+    paid_at: Moment,
     /// Revives since the last offer. One may have been lost.
     unanswered: u32,
     last_offer: Moment,
@@ -36,6 +40,7 @@ impl Market {
             refused: BTreeMap::new(),
             revive_wanted: true,
             last_revive: None,
+            paid_at: Moment::default(),
             unanswered: 0,
             last_offer: Moment::default(),
             idle_since: None,
@@ -76,18 +81,23 @@ impl Market {
         }
         self.idle_since = None;
         let gap = match self.unanswered {
+            0 if self.suppressed || self.revive_wanted => Duration::ZERO,
             _ if self.suppressed || self.revive_wanted => REVIVE_GAP,
             // The offer that seemed to answer a revive may have been on its way from before the suppress.
             0 if !alarm.due(self.last_offer + SILENCE) => return None,
             0 => REVIVE_GAP,
             count => doubled(FIRST_REPEAT, count - 1, MAX_REPEAT),
         };
-        if self.last_revive.is_some_and(|last| !alarm.due(last + gap)) {
+        if self
+            .last_revive
+            .is_some_and(|last| !alarm.due((last + gap).max(self.paid_at - REVIVE_GAP * (REVIVE_BURST - 1))))
+        {
             return None;
         }
         let unanswered = if self.suppressed { 1 } else { self.unanswered.saturating_add(1) };
         alarm.set(alarm.now + FIRST_REPEAT);
-        *self = Self { revive_wanted: false, last_revive: Some(alarm.now), unanswered, ..Self::new() };
+        let paid_at = self.paid_at.max(alarm.now) + REVIVE_GAP;
+        *self = Self { revive_wanted: false, last_revive: Some(alarm.now), paid_at, unanswered, ..Self::new() };
         Some(Call::Revive)
     }
 }

@@ -24,6 +24,7 @@ mod market;
 pub mod matching;
 mod notices;
 mod outcome;
+mod pacing;
 mod placement;
 mod program;
 mod record;
@@ -34,6 +35,7 @@ mod retry;
 mod round;
 pub mod schedule;
 pub mod shares;
+mod shelf;
 pub mod spec;
 mod summary;
 mod supervision;
@@ -50,7 +52,7 @@ use self::io::{Call, Effect, Input, JobObject};
 use self::job::{Context, Job};
 use self::link::{Link, Session};
 use self::market::Market;
-use self::resources::{Offer, Pool};
+use self::resources::Offer;
 use self::time::{Alarm, Moment};
 use crate::api::WorkspaceState;
 
@@ -58,7 +60,7 @@ pub struct Engine {
     config: Config,
     link: Link,
     listed: bool,
-    jobs: BTreeMap<String, Job>,
+    jobs: BTreeMap<String, Box<Job>>,
     /// The jobs that the next `advance` has to look at.
     changed: BTreeSet<String>,
     wakeups: BTreeSet<(Moment, String)>,
@@ -68,13 +70,18 @@ pub struct Engine {
     shares: shares::Shares,
     drains: round::Drains,
     crons: cron::Crons,
-    offers: BTreeMap<Pool, Offer>,
+    offers: shelf::Shelf,
     batches: Vec<launch::Batch>,
+    /// The next step of a job whose steps are quick, and when its present one was launched.
+    spares_for: Option<(placement::Demand, Moment)>,
+    turns: pacing::Turns,
     market: Market,
     fleet: fleet::Fleet,
     survey: waiting::Survey,
     recovery: recovery::Recovery,
     sweep: sweep::Sweep,
+    /// Kept until a job changes.
+    census: Option<census::Census>,
     effects: Vec<Effect>,
 }
 
@@ -99,13 +106,16 @@ impl Engine {
             shares: Default::default(),
             drains: BTreeMap::new(),
             crons: Default::default(),
-            offers: BTreeMap::new(),
+            offers: Default::default(),
             batches: Vec::new(),
+            spares_for: None,
+            turns: Default::default(),
             market: Market::new(),
             fleet: Default::default(),
             survey: Default::default(),
             recovery: Default::default(),
             sweep: Default::default(),
+            census: None,
             effects: Vec::new(),
         }
     }
@@ -123,7 +133,10 @@ impl Engine {
                 missing.iter().for_each(|uid| self.remove(uid, now));
                 self.listed = true;
             }
-            Input::Written { uid, result } => self.with_job(&uid, now, |job, context| job.written(result, context)),
+            Input::Written { uid, result } => {
+                self.turns.end(&uid);
+                self.with_job(&uid, now, |job, context| job.written(result, context));
+            }
             Input::Quotas(quotas) => {
                 if std::mem::replace(&mut self.link.quota_problem, quotas.as_ref().err().cloned())
                     != self.link.quota_problem
@@ -168,7 +181,7 @@ impl Engine {
     pub fn advance(&mut self, now: Moment) -> Vec<Effect> {
         let mut alarm = Alarm::new(now);
         let due = self.wakeups.extract_if(..(Moment(now.0.saturating_add(1)), String::new()), |_| true);
-        self.changed.extend(due.map(|(_, uid)| uid));
+        self.changed.extend(due.map(|(_, uid)| uid).chain(self.turns.next()));
         let outage = self.link.outage_shows_at().is_some_and(|at| alarm.due(at));
         if outage != std::mem::replace(&mut self.outage_shown, outage) {
             self.change_all();
@@ -176,10 +189,15 @@ impl Engine {
         if self.listed {
             // Jobs first say what they want, then get offers, and only then write: one write covers both.
             self.changed.clone().iter().for_each(|uid| self.visit(uid, now, None));
-            self.place(&mut alarm);
+            let mut launched = self.place(&mut alarm);
             self.answer_offers(now);
             let mut queries = Vec::new();
-            std::mem::take(&mut self.changed).iter().for_each(|uid| self.visit(uid, now, Some(&mut queries)));
+            launched.retain(|uid| self.changed.remove(uid));
+            let changed = launched.into_iter().chain(std::mem::take(&mut self.changed));
+            changed.for_each(|uid| self.visit(&uid, now, Some(&mut queries)));
+            if self.turns.has_next() {
+                alarm.set(now);
+            }
             self.effects.extend((!queries.is_empty()).then_some(Effect::Call(Call::Reconcile(queries))));
             self.report_quotas(&mut alarm);
             self.run_crons(&mut alarm);
@@ -225,10 +243,11 @@ impl Engine {
         let Some(job) = self.jobs.get_mut(uid) else { return };
         let mut context = Context { now, config: &self.config, link: &self.link, effects: &mut self.effects };
         let mut alarm = Alarm::new(now);
+        self.census = None;
         let waiting = job.progress(&mut context, &mut alarm);
         if let Some(queries) = queries {
             job.supervise(&mut context, &mut alarm, queries);
-            job.flush(&mut context, &mut alarm);
+            job.flush(&mut context, &mut self.turns, &mut alarm);
             job.expire(context.effects, self.crons.can_forget(job), &mut alarm);
             self.crons.job_changed(job, now);
             if let Some(old) = std::mem::replace(&mut job.wakeup, alarm.next) {
@@ -265,13 +284,14 @@ impl Engine {
             return self.with_job(&uid, now, |job, context| job.observe(object, record::Source::Watch, context));
         }
         let mut context = Context { now, config: &self.config, link: &self.link, effects: &mut self.effects };
-        self.jobs.insert(uid.clone(), Job::new(object, &mut context));
+        self.jobs.insert(uid.clone(), Box::new(Job::new(object, &mut context)));
         self.changed.insert(uid);
     }
 
     /// A job can vanish while it holds something: before its finalizer is set, or when that is removed by force.
     fn remove(&mut self, uid: &str, now: Moment) {
         let Some(job) = self.jobs.remove(uid) else { return };
+        self.census = None;
         self.dequeue(&job.id.namespace, &job.place);
         self.crons.job_changed(&job, now);
         self.shares.recount(&job.id.namespace, job.counted, Default::default());
@@ -293,16 +313,7 @@ impl Engine {
         self.market.offered(&offer.pool(), now);
         offer.holdings.iter().for_each(|holding| self.sight_volume(&holding.id, &offer.agent_id, now));
         self.confirm_by_offer(&offer, now);
-        let pool = offer.pool();
-        let merged = match self.offers.remove(&pool) {
-            Some(mut earlier) => {
-                earlier.merge(offer);
-                earlier
-            }
-            None => Offer { received: now, ..offer },
-        };
-        self.fleet.offered(&merged, now);
-        self.offers.insert(pool, merged);
+        self.offers.add(Offer { received: now, ..offer }, |merged| self.fleet.offered(merged, now).has_gpus());
     }
 
     fn forget_connection(&mut self, now: Moment) {

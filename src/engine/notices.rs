@@ -15,7 +15,9 @@ pub fn between(before: &JobStatus, after: &JobStatus) -> Vec<Notice> {
             old.reason == step.reason && (old.attempts == step.attempts || step.array_size.is_some())
         });
         let (Some(reason), Some(message)) = (&step.reason, &step.message) else { continue };
-        if !unchanged && step.phase != StepPhase::Skipped && !step.has_reason(&UNREMARKABLE) {
+        // The job's own Event says as much.
+        let ends_job = step.phase == StepPhase::Succeeded && after.phase == Some(JobPhase::Succeeded);
+        if !unchanged && !ends_job && step.phase != StepPhase::Skipped && !step.has_reason(&UNREMARKABLE) {
             notices.push(Notice {
                 warning: !step.has_reason(&HARMLESS),
                 reason: reason.clone(),

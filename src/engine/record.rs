@@ -1,5 +1,6 @@
 //! What the API server is known to hold of one job, and the one write that may be on its way.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -56,7 +57,8 @@ impl Record {
         // A status that was wiped or rolled back is written again rather than believed.
         self.overwritten = !own && !newer && status != self.stored;
         match (own, newer) {
-            (true, _) => Seen::OwnWrite(Box::new(std::mem::replace(&mut self.stored, status))),
+            // A copy, since it has no spare capacity, and this is kept for as long as the job.
+            (true, _) => Seen::OwnWrite(Box::new(std::mem::replace(&mut self.stored, status.clone()))),
             (false, true) => {
                 self.stored = status;
                 Seen::ForeignWrite
@@ -99,14 +101,27 @@ impl Record {
         self.failures > 0
     }
 
-    /// Whether the stored status accounts for this task and is done with it.
-    pub fn has_settled(&self, task_id: &str) -> bool {
-        let counted = parse_task_id(task_id).is_none_or(|(_, number)| number <= self.stored.launches);
-        counted && self.stored.live_task(task_id).is_none()
+    /// Tells whether the stored status accounts for a task and is done with it.
+    pub fn settled(&self) -> impl Fn(&str) -> bool {
+        let live: BTreeSet<&str> = self.stored.live_tasks().map(|task| task.id.as_str()).collect();
+        move |task_id| {
+            parse_task_id(task_id).is_none_or(|(_, number)| number <= self.stored.launches) && !live.contains(task_id)
+        }
     }
 
     pub fn has_finalizer(&self) -> bool {
         self.finalizers.iter().any(|finalizer| finalizer == FINALIZER)
+    }
+
+    /// No write is on its way, or due to be made again.
+    pub fn is_calm(&self) -> bool {
+        !self.in_flight && !self.is_failing() && !self.overwritten && self.unconfirmed.is_none()
+    }
+
+    /// Brings the counters in `status` up to date, so that it can be compared.
+    pub fn is_behind(&self, status: &mut JobStatus) -> bool {
+        (status.revision, status.records) = (self.stored.revision, status.count_records());
+        *status != self.stored || self.overwritten
     }
 
     /// Status goes first, so the finalizer is never in a launch's way and outlasts what it guards.
@@ -114,12 +129,11 @@ impl Record {
         if self.in_flight || self.is_failing() && !alarm.due(self.retry_at) {
             return None;
         }
-        if let Some(status) = status.filter(|_| self.unconfirmed.is_none()) {
-            (status.revision, status.records) = (self.stored.revision, status.count_records());
-            if *status != self.stored || self.overwritten {
-                status.revision = status.revision.saturating_add(1);
-                self.unconfirmed = Some(Arc::new(status.clone()));
-            }
+        if let Some(status) = status.filter(|_| self.unconfirmed.is_none())
+            && self.is_behind(status)
+        {
+            status.revision = status.revision.saturating_add(1);
+            self.unconfirmed = Some(Arc::new(status.clone()));
         }
         let change = self.unconfirmed.clone().map(Change::Status).or_else(|| {
             let others = self.finalizers.iter().filter(|name| *name != FINALIZER).cloned();

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::ids::parse_task_id;
 use super::io::{Call, Effect, MesosState, TaskAddress, Update};
+use super::shares::amounts_of;
 use super::supervision::{KILL_PERIOD, QUERY_PERIOD};
 use super::time::{Alarm, Moment};
 use super::{Engine, workspace};
@@ -29,12 +30,12 @@ impl Engine {
         if !self.listed || self.jobs.get(uid).is_some_and(|job| job.unreadable) {
             return;
         }
-        let mut wanted = false;
+        let mut held = None;
         let mut uuid = update.uuid.clone();
         self.with_job(uid, now, |job, context| {
             // Only a status restored from a backup can be behind. Its counter must not hand this number out again.
             job.status.launches = job.status.launches.max(number);
-            wanted = job.status.live_task(task_id).is_some();
+            held = job.status.live_task(task_id).map(amounts_of);
             job.task_updated(update, context);
             if update.state == MesosState::GoneByOperator {
                 workspace::agent_gone(&mut job.status, agent_id);
@@ -46,7 +47,10 @@ impl Engine {
         });
         // Mesos can always tell again that a task is running, so that needs no storing first.
         self.effects.extend(uuid.map(|uuid| Effect::Call(Call::Acknowledge { task: update.task.clone(), uuid })));
-        if !wanted && matches!(update.state, MesosState::Starting | MesosState::Running) {
+        if let Some(amounts) = held.filter(|_| update.state.is_terminal()) {
+            self.fleet.freed(agent_id, amounts);
+        }
+        if held.is_none() && matches!(update.state, MesosState::Starting | MesosState::Running) {
             self.recovery.add_stray(task_id, agent_id);
         } else {
             self.recovery.strays.remove(task_id);
@@ -61,7 +65,7 @@ impl Engine {
         }
         self.recovery.strays.retain(|task_id, (agent_id, next_kill)| {
             let job = parse_task_id(task_id).and_then(|(uid, _)| self.jobs.get(uid));
-            if job.is_none_or(|job| job.record.has_settled(task_id) && !job.unreadable) && alarm.due(*next_kill) {
+            if job.is_none_or(|job| job.record.settled()(task_id) && !job.unreadable) && alarm.due(*next_kill) {
                 *next_kill = alarm.now + KILL_PERIOD;
                 alarm.set(*next_kill);
                 let task = TaskAddress { task_id: task_id.clone(), agent_id: agent_id.clone() };

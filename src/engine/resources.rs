@@ -57,6 +57,11 @@ impl Amounts {
         Kind::ALL.iter().all(|&kind| self[kind] >= need[kind])
     }
 
+    /// How many times over it covers `need`.
+    pub fn holds(self, need: Self) -> u64 {
+        Kind::ALL.into_iter().filter_map(|kind| self[kind].checked_div(need[kind])).min().unwrap_or(u64::MAX)
+    }
+
     pub fn minus(self, other: Self) -> Self {
         Self(Kind::ALL.map(|kind| self[kind].saturating_sub(other[kind])))
     }
@@ -67,6 +72,10 @@ impl Amounts {
 
     pub fn times(self, count: u64) -> Self {
         Self(self.0.map(|amount| amount.saturating_mul(count)))
+    }
+
+    pub fn least_of(self, other: Self) -> Self {
+        Self(Kind::ALL.map(|kind| self[kind].min(other[kind])))
     }
 
     pub fn most_of(self, other: Self) -> Self {

@@ -9,6 +9,7 @@ use super::matching::is_unfenced;
 use super::placement::{Demand, Site};
 use super::resources::{Amounts, Extra, Holding, Kind, Offer, PORTS, Piece, Pool};
 use super::shares::Shares;
+use super::shelf::{Merit, Shelf, merit};
 use super::time::Moment;
 use super::waiting::{Place, Queue, Waiting};
 
@@ -48,7 +49,11 @@ pub struct Round<'a> {
     pub fleet: &'a Fleet,
     pub shares: &'a Shares,
     pub queue: &'a Queue,
-    pub offers: &'a mut [Offer],
+    pub offers: &'a mut Shelf,
+    /// Agents whose offers were answered a moment ago, and that a revive would bring back.
+    pub recent: Vec<(&'a String, &'a Agent)>,
+    /// How many more jobs may have launches waiting to be stored.
+    pub room: usize,
     pub drains: &'a mut Drains,
     /// The GPU indexes that live tasks hold, by agent.
     pub devices: BTreeMap<String, BTreeSet<u32>>,
@@ -59,22 +64,17 @@ pub struct Decisions {
     /// By job, in the order of ranks.
     pub grants: BTreeMap<String, Vec<Grant>>,
     pub holds: BTreeMap<String, Hold>,
+    /// The round ended for lack of `room`.
+    pub is_cut_short: bool,
     taken: BTreeMap<String, Amounts>,
 }
 
 type Entry<'a> = (&'a String, &'a Place, &'a Waiting);
 
-type Merit = (bool, bool, u64);
-
-/// Lower is better: an agent where the step has not just failed, one without GPUs, and the fewest free GPUs, which
-/// keeps whole agents free.
-fn merit(demand: &Demand, agent_id: &str, agent: &Agent, free: Amounts) -> Merit {
-    (demand.avoid.as_deref() == Some(agent_id), agent.total.amounts[Kind::Gpu] > 0, free[Kind::Gpu])
-}
-
 impl<'a> Round<'a> {
     pub fn run(mut self) -> Decisions {
         let (queue, mut decisions) = (self.queue, Decisions::default());
+        self.offers.arrange();
         for (namespace, place) in self.drains.keys().cloned().collect::<Vec<_>>() {
             let entry = queue
                 .get_key_value(&namespace)
@@ -103,6 +103,9 @@ impl<'a> Round<'a> {
             let first =
                 heads.min_by(|a, b| self.shares.compare(share(a.0), share(b.0)).then(a.1.created.cmp(&b.1.created)));
             let Some(entry @ (namespace, place, waiting)) = first else { return decisions };
+            if decisions.grants.len() >= self.room && !decisions.grants.contains_key(&place.uid) {
+                return Decisions { is_cut_short: true, ..decisions };
+            }
             let wants_more = self.left_to_grant(entry, &decisions) > 0 && self.is_allowed(entry, &decisions);
             let known = unfit.iter().find(|(demand, _)| **demand == waiting.demand).map(|(_, hold)| *hold);
             match wants_more.then(|| known.map_or_else(|| self.choose(entry, &decisions), Err)) {
@@ -146,8 +149,8 @@ impl<'a> Round<'a> {
     /// Draining cannot help where an offer has the amounts and still does not fit, such as disk in several pieces.
     fn is_worth_draining(&self, (pool, agent): (&Pool, &Agent), demand: &Demand) -> bool {
         let is_useless = |offer: &Offer| offer.stock().covers(&demand.at_once()) && !demand.fits(offer, self.fleet);
-        self.could_host(agent, demand)
-            && !self.offers.iter().any(|offer| offer.agent_id == pool.0 && offer.role == pool.1 && is_useless(offer))
+        let mut offers = self.offers.of_agent(&pool.0).map(|index| &self.offers[index]);
+        self.could_host(agent, demand) && !offers.any(|offer| offer.role == pool.1 && is_useless(offer))
     }
 
     fn is_still_drained(&self, (namespace, place, waiting): Entry) -> bool {
@@ -185,48 +188,46 @@ impl<'a> Round<'a> {
         true
     }
 
-    /// Prefers the job's own volume, then agents that were drained for it, then merit.
     fn choose(&self, entry: Entry, decisions: &Decisions) -> Result<Vec<usize>, Option<Hold>> {
-        let demand = &entry.2.demand;
-        let own = self.drains.iter().find(|((_, place), _)| place == entry.1).map(|(_, agents)| agents);
-        let mut hold = None;
-        let mut ranked = Vec::new();
-        for (index, offer) in self.offers.iter().enumerate().filter(|(_, offer)| demand.fits(offer, self.fleet)) {
-            let is_own = own.is_some_and(|agents| agents.contains(&offer.agent_id));
-            if let Some(objection) = self.objection(entry, offer, is_own, decisions) {
-                hold = Some(objection);
-                continue;
+        let (demand, none) = (&entry.2.demand, BTreeSet::new());
+        let own = self.drains.iter().find(|((_, place), _)| place == entry.1).map_or(&none, |(_, agents)| agents);
+        let (mut hold, mut best, mut agents) = (None, Vec::new(), BTreeSet::new());
+        for index in self.offers.candidates(demand, own).filter(|index| demand.fits(&self.offers[*index], self.fleet)) {
+            let agent_id = &self.offers[index].agent_id;
+            match self.objection(demand, index, own.contains(agent_id), decisions) {
+                None => best.extend(agents.insert(agent_id).then_some(index)),
+                objection => hold = objection,
             }
-            let merit = self.fleet.agent(offer).map(|agent| merit(demand, &offer.agent_id, agent, offer.amounts()));
-            ranked.push((demand.volume_in(offer).is_none(), !is_own, merit, index));
+            if best.len() == demand.width() {
+                let is_fresh = self.now.since(entry.2.since) < REFUSE && own.is_empty() && demand.width() == 1;
+                let may_wait = is_fresh && demand.volume_in(&self.offers[index]).is_none();
+                let waits = may_wait && self.waits_for_better(demand, self.offers.merit(demand, index));
+                return if waits { Err(Some(BETTER_AGENT)) } else { Ok(best) };
+            }
         }
-        ranked.sort_unstable();
-        let is_fresh = self.now.since(entry.2.since) < REFUSE && own.is_none() && demand.width() == 1;
-        if let Some((true, _, Some(best), _)) = ranked.first().filter(|_| is_fresh)
-            && self.is_hidden_and_better(demand, *best)
-        {
-            return Err(Some(BETTER_AGENT));
-        }
-        let mut agents = BTreeSet::new();
-        let best = ranked.into_iter().map(|rank| rank.3).filter(|index| agents.insert(&self.offers[*index].agent_id));
-        Some(best.take(demand.width()).collect::<Vec<_>>()).filter(|best| best.len() == demand.width()).ok_or(hold)
+        Err(hold)
     }
 
     /// Offers come back from their filters at different times. Taking the first would make placement a matter of luck,
-    /// so a step that has just arrived waits for the revive that brings an agent which was declined a moment ago.
-    fn is_hidden_and_better(&self, demand: &Demand, best: Merit) -> bool {
-        self.fleet.agents.iter().any(|((id, _), agent)| {
-            self.now.since(agent.last_offer) < REFUSE * 2
-                && merit(demand, id, agent, agent.free.amounts) < best
+    /// so a step that has just arrived waits for the revive that brings an agent which was declined a moment ago. That
+    /// is of no use if more such steps wait than those agents have room for.
+    fn waits_for_better(&self, demand: &Demand, best: Merit) -> bool {
+        let better = self.recent.iter().filter(|(id, agent)| {
+            merit(demand, id, agent, agent.free.amounts) < best
                 && agent.free.covers(&demand.at_once())
                 && self.could_host(agent, demand)
-                && self.offers.iter().all(|offer| offer.agent_id != *id)
-                && self.drains.values().all(|drained| !drained.contains(id))
-        })
+                && self.offers.of_agent(id).next().is_none()
+                && self.drains.values().all(|drained| !drained.contains(*id))
+        });
+        let room =
+            better.fold(0u64, |room, (_, agent)| room.saturating_add(agent.free.amounts.holds(demand.shape.need)));
+        let mut alike = self.queue.values().flat_map(BTreeMap::values).filter(|waiting| waiting.demand == *demand);
+        room > 0 && alike.try_fold(room, |room, waiting| room.checked_sub(waiting.count.into())).is_some()
     }
 
-    fn objection(&self, (_, _, waiting): Entry, offer: &Offer, is_own: bool, decisions: &Decisions) -> Option<Hold> {
-        let (demand, offered, agent) = (&waiting.demand, offer.amounts(), self.fleet.agent(offer)?);
+    fn objection(&self, demand: &Demand, index: usize, is_own: bool, decisions: &Decisions) -> Option<Hold> {
+        let (offer, agent) = (&self.offers[index], self.fleet.agent(&self.offers[index])?);
+        let offered = offer.amounts();
         if offer.maintenance.is_some_and(|window| window.is_hit(self.now, demand.lasts)) {
             return Some(MAINTENANCE);
         }
@@ -237,7 +238,7 @@ impl<'a> Round<'a> {
             return (is_unfenced(&offer.attributes) && self.free_devices(offer, demand).is_none())
                 .then_some(DEVICES_UNKNOWN);
         }
-        if is_own || agent.total.amounts[Kind::Gpu] == 0 {
+        if is_own || !agent.has_gpus() {
             return None;
         }
         let (mut idle, mut kept) = (offered[Kind::Gpu], Amounts::default());
@@ -285,16 +286,19 @@ impl<'a> Round<'a> {
             let devices = Some(&self.offers[index])
                 .filter(|offer| is_unfenced(&offer.attributes))
                 .and_then(|offer| self.free_devices(offer, demand));
-            let offer = &mut self.offers[index];
-            self.devices.entry(offer.agent_id.clone()).or_default().extend(devices.iter().flatten());
-            let volume = match (demand.volume_in(offer).cloned(), &demand.site) {
-                (None, Site::NewVolume { size, .. }) => offer.take_disk(*size).map(VolumeGrant::New),
-                (holding, _) => holding.map(VolumeGrant::Existing),
-            };
-            let port = (demand.nodes.is_some() && rank == 0).then_some((PORTS, 1000));
-            let wanted = demand.shape.custom.iter().map(|(name, amount)| (name.as_str(), *amount)).chain(port);
-            let extras = wanted.flat_map(|(name, amount)| offer.take_extra(name, amount)).collect();
-            let grant = Grant { offer: index, pieces: offer.take(demand.shape.need), extras, volume, devices };
+            if let Some(devices) = &devices {
+                self.devices.entry(self.offers[index].agent_id.clone()).or_default().extend(devices);
+            }
+            let grant = self.offers.spend(index, |offer| {
+                let volume = match (demand.volume_in(offer).cloned(), &demand.site) {
+                    (None, Site::NewVolume { size, .. }) => offer.take_disk(*size).map(VolumeGrant::New),
+                    (holding, _) => holding.map(VolumeGrant::Existing),
+                };
+                let port = (demand.nodes.is_some() && rank == 0).then_some((PORTS, 1000));
+                let wanted = demand.shape.custom.iter().map(|(name, amount)| (name.as_str(), *amount)).chain(port);
+                let extras = wanted.flat_map(|(name, amount)| offer.take_extra(name, amount)).collect();
+                Grant { offer: index, pieces: offer.take(demand.shape.need), extras, volume, devices }
+            });
             decisions.grants.entry(place.uid.clone()).or_default().push(grant);
             let taken = decisions.taken.entry(namespace.clone()).or_default();
             *taken = taken.plus(demand.shape.need);

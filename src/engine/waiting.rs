@@ -2,11 +2,12 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::diagnosis::{OFFER_PATIENCE, diagnose};
 use super::io::{AgentReport, Effect};
-use super::placement::Demand;
+use super::placement::{Demand, Site};
 use super::resources::Amounts;
 use super::round::Hold;
 use super::time::{Alarm, Moment, seconds};
@@ -37,6 +38,9 @@ pub struct Place {
     pub uid: String,
 }
 
+/// A reason, and a sentence that continues the step's name.
+type Finding = (&'static str, Arc<str>);
+
 pub struct Waiting {
     pub demand: Demand,
     /// How many times over: more than once only for an array.
@@ -50,11 +54,13 @@ pub struct Waiting {
     pub hold: Option<(Hold, Moment)>,
     /// Whether the numbers in the step's message are this demand's.
     explained: bool,
+    /// What the step was last found to say, until the job changes in any way.
+    shown: Option<Finding>,
 }
 
 impl Waiting {
     pub fn new(demand: Demand, count: u32, has_tasks: bool, queued: Moment, now: Moment) -> Self {
-        Self { demand, count, has_tasks, queued, since: now, hold: None, explained: false }
+        Self { demand, count, has_tasks, queued, since: now, hold: None, explained: false, shown: None }
     }
 }
 
@@ -127,6 +133,23 @@ impl Engine {
             self.confirm_by_list(reports, now);
         }
         self.fleet.list(reports);
+        // Their merit depends on what the agents have in all.
+        std::mem::take(&mut self.offers).into_offers().for_each(|(_, offer)| self.offers.put_back(offer, &self.fleet));
+        self.explain_waits(now);
+    }
+
+    fn explain_waits(&mut self, now: Moment) {
+        // Most of a deep queue asks for the same, and each diagnosis looks at every agent.
+        let mut known: Vec<(bool, Demand, Option<Finding>)> = Vec::new();
+        let mut diagnosis_of = |Waiting { demand, since, .. }: &Waiting| {
+            let patient = now.since(*since) < OFFER_PATIENCE;
+            if let Some((.., found)) = known.iter().find(|case| case.0 == patient && case.1 == *demand) {
+                return found.clone();
+            }
+            let found = diagnose(&self.fleet, demand, patient, now).map(|(why, text)| (why, text.into()));
+            known.extend((demand.site == Site::Anywhere).then(|| (patient, demand.clone(), found.clone())));
+            found
+        };
         let queued =
             self.queue.iter_mut().flat_map(|(namespace, line)| line.iter_mut().map(move |entry| (namespace, entry)));
         for (namespace, (place, waiting)) in queued.filter(|(_, (_, waiting))| !waiting.has_tasks) {
@@ -134,21 +157,23 @@ impl Engine {
                 self.survey.want(now);
                 continue;
             }
-            let Some((step, plan)) = self.jobs.get_mut(&place.uid).and_then(|job| job.current()) else { continue };
             let need = waiting.demand.shape.need.times(waiting.demand.width() as u64);
-            let found = match (
-                diagnose(&self.fleet, &waiting.demand, waiting.since, now),
-                self.shares.refusal(namespace, Amounts::default(), need),
-            ) {
-                (Some((reason::CLUSTER_BUSY, _)) | None, Some(refusal)) => Some((reason::QUOTA_EXCEEDED, refusal)),
-                (found, _) => found.or(waiting
-                    .hold
-                    .filter(|(_, at)| now.since(*at) < OFFER_PATIENCE)
-                    .map(|(hold, _)| (reason::HELD_BACK, hold.into()))),
+            let hold = waiting.hold.filter(|(_, at)| now.since(*at) < OFFER_PATIENCE);
+            let found = match (diagnosis_of(waiting), self.shares.refusal(namespace, Amounts::default(), need)) {
+                (Some((reason::CLUSTER_BUSY, _)) | None, Some(refusal)) => {
+                    Some((reason::QUOTA_EXCEEDED, refusal.into()))
+                }
+                (found, _) => found.or(hold.map(|(hold, _)| (reason::HELD_BACK, hold.into()))),
             };
+            // What is free changes all the time, and is not worth a write to every waiting job.
+            let is_busy = |found: &Option<Finding>| matches!(found, Some((reason::CLUSTER_BUSY, _)));
+            if found.is_some() && found == waiting.shown || is_busy(&found) && is_busy(&waiting.shown) {
+                continue;
+            }
+            let Some((step, plan)) = self.jobs.get_mut(&place.uid).and_then(|job| job.current()) else { continue };
             let before = step.message.clone();
+            waiting.shown.clone_from(&found);
             match found {
-                // What is free changes all the time, and is not worth a write to every waiting job.
                 Some((reason::CLUSTER_BUSY, _)) if waiting.explained && step.has_reason(&[reason::CLUSTER_BUSY]) => {}
                 None if !step.has_reason(&DIAGNOSES) => continue,
                 None => attempt::queue(step),

@@ -3,6 +3,8 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use futures::channel::mpsc::unbounded;
+use futures::{StreamExt, TryStreamExt};
 use prost::Message;
 use reqwest::header::HeaderValue;
 use reqwest::{Response, StatusCode, Url};
@@ -17,6 +19,8 @@ use crate::engine::io::{AgentReport, Call, Input};
 const STREAM_ID: &str = "Mesos-Stream-Id";
 const REMOVED: &str = "Framework has been removed";
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+const CALLS_AT_ONCE: usize = 8;
+const CHUNK: usize = 256;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SessionError {
@@ -93,8 +97,8 @@ impl Session {
         Err(SessionError::Redirect)
     }
 
-    /// Sends calls one at a time, so that none overtakes a launch, and ends at the first that fails: only a new
-    /// subscription makes sure that a call of unknown fate can no longer arrive.
+    /// Ends at the first call that fails: only a new subscription makes sure that a call of unknown fate can no longer
+    /// arrive. Acknowledgements are most of the calls and need no order, so they go alongside the rest.
     pub async fn run(
         mut self,
         mut calls: UnboundedReceiver<Call>,
@@ -106,13 +110,22 @@ impl Session {
                 events::decode(self.stream.next(silence).await?).map(&deliver);
             }
         };
-        let sending = async {
+        let ((ordered, in_order), (unordered, in_any_order)) = (unbounded(), unbounded());
+        let sorting = async {
             while let Some(call) = calls.recv().await {
-                self.master.send(&call).await?;
+                if matches!(call, Call::Acknowledge { .. }) { &unordered } else { &ordered }.unbounded_send(call).ok();
             }
             Err(SessionError::Closed)
         };
-        let Err(error): Result<Infallible, _> = tokio::select! { ended = reading => ended, ended = sending => ended };
+        let sending = async {
+            let acknowledging =
+                in_any_order.map(Ok).try_for_each_concurrent(CALLS_AT_ONCE, async |call| self.master.send(&call).await);
+            let calling = in_order.ready_chunks(CHUNK).map(Ok).try_for_each(|calls| self.master.send_in_order(calls));
+            tokio::try_join!(calling, acknowledging)?;
+            Err(SessionError::Closed)
+        };
+        let Err(error): Result<Infallible, _> =
+            tokio::select! { ended = reading => ended, ended = sorting => ended, ended = sending => ended };
         error
     }
 }
@@ -135,6 +148,14 @@ impl Stream {
 }
 
 impl Master {
+    /// No kill or question may overtake a launch, and no filter a revive. Answers to offers may overtake each other.
+    async fn send_in_order(&self, calls: Vec<Call>) -> Result<(), HttpError> {
+        for run in calls.chunk_by(|a, b| matches!((a, b), (Call::Answer { .. }, Call::Answer { .. }))) {
+            futures::stream::iter(run).map(Ok).try_for_each_concurrent(CALLS_AT_ONCE, |call| self.send(call)).await?;
+        }
+        Ok(())
+    }
+
     async fn send(&self, call: &Call) -> Result<(), HttpError> {
         let message = calls::encode(call, &self.framework_id, self.principal.as_deref());
         let request = self.http.post(self.endpoint.clone(), &message)?.header(STREAM_ID, &self.stream_id);

@@ -211,6 +211,10 @@ impl Mesos {
 
     pub fn receive(&mut self, call: Call, now: Moment, audit: &mut Audit, random: &mut fastrand::Rng) {
         match call {
+            Call::Answer { offer_ids, launches, releases, refuse } if offer_ids.len() > 1 => {
+                assert!(launches.is_empty() && releases.is_empty(), "one ACCEPT names the offers of several agents");
+                offer_ids.into_iter().for_each(|id| self.receive(Call::decline(vec![id], refuse), now, audit, random));
+            }
             Call::Answer { offer_ids, launches, releases, refuse } => {
                 let found = self
                     .agents

@@ -7,6 +7,8 @@ mod clocks;
 mod crons;
 mod kube;
 mod mesos;
+mod pace;
+mod script;
 mod users;
 mod world;
 

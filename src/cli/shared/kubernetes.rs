@@ -8,7 +8,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
 use crate::api::JobStatus;
-use crate::cluster::{ClusterError, reads};
+use crate::cluster::{ClusterError, client, reads};
 use crate::engine::config::is_dns_label;
 use crate::engine::io::JobObject;
 
@@ -41,15 +41,13 @@ pub fn job_name(text: &str) -> Result<String, &'static str> {
 impl KubeFlags {
     pub async fn connect(&self) -> anyhow::Result<Kubernetes> {
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-        let mut config = match (&self.kubeconfig, &self.context) {
+        let config = match (&self.kubeconfig, &self.context) {
             (Some(file), _) => Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &options).await?,
             (None, Some(_)) => Config::from_kubeconfig(&options).await?,
             (None, None) => Config::infer().await.context("cannot find Kubernetes; set KUBECONFIG, or run in a pod")?,
         };
-        // Callers pace their own retries. The engine must hear of a failure while the offer is still good.
-        config.default_retry = false;
         let namespace = self.namespace.clone().unwrap_or(config.default_namespace.clone());
-        Ok(Kubernetes { namespace, client: config.try_into()? })
+        Ok(Kubernetes { namespace, client: client::connect(config)? })
     }
 }
 

@@ -1,14 +1,18 @@
-//! An agent that runs nothing. It speaks the master's own agent protocol, and ends each task as the test says.
+//! Agents that run nothing. They speak the master's own agent protocol, and end each task as they are told.
 //!
-//! It is for more tasks than a real agent could start, and for endings such as the kernel's out-of-memory kill.
+//! They are for more tasks than a real agent could start, and for endings such as the kernel's out-of-memory kill.
 
-use std::collections::BTreeMap;
-use std::io::{BufReader, Write};
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{BufReader, BufWriter, Write};
 use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use crate::free_port;
-use crate::proxy::read_request;
+use crate::protobuf::{amount, bytes, bytes_field, double, number, scalar};
+use crate::proxy::{Request, read_request};
 
+const RUNNING: u64 = 1;
 pub const FINISHED: u64 = 2;
 pub const FAILED: u64 = 3;
 pub const REASON_MEMORY: u64 = 8;
@@ -22,117 +26,166 @@ impl Ending {
     }
 }
 
-/// `ending` is given the task's name, and its memory in MiB. The agent ends when its master does.
+/// One large agent without GPUs, on which every task ends at once. `ending` is given its name, and its memory in MiB.
 pub fn start(master_port: u16, ending: impl Fn(&str, f64) -> Ending + Send + 'static) {
-    let port = free_port();
-    let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
-    let pid = format!("slave(1)@127.0.0.1:{port}");
-    let mut master = TcpStream::connect(("127.0.0.1", master_port)).unwrap();
-    let own_pid = pid.clone();
-    let mut send = move |to: &str, name: &str, body: &[u8]| {
-        let head = format!(
-            "POST /{to}/mesos.internal.{name} HTTP/1.1\r\nLibprocess-From: {own_pid}\r\nUser-Agent: libprocess/{own_pid}\r\n"
-        );
-        master.write_all(&[format!("{head}Content-Length: {}\r\n\r\n", body.len()).as_bytes(), body].concat()).ok();
-    };
-    let resource = |name: &str, amount| bytes(3, [bytes(1, name), number(2, 0), bytes(3, double(1, amount))].concat());
-    let info = [
-        bytes(1, "127.0.0.1"),
-        number(8, port.into()),
-        number(7, 1),
-        resource("cpus", 1000.0),
-        resource("mem", 4_096_000.0),
-    ];
-    let capabilities: Vec<u8> = (1..=8).flat_map(|kind| bytes(4, number(1, kind))).collect();
-    let registration = [bytes(1, info.concat()), bytes(2, "1.11.0"), capabilities, bytes(5, bytes(1, uuid()))];
-    send("master", "RegisterSlaveMessage", &registration.concat());
+    let behaviour = move |name: &str, memory| Some(ending(name, memory));
+    Fleet::start(master_port, 1, &[("cpus", 1000.0), ("mem", 4_096_000.0)], behaviour);
+}
 
-    std::thread::spawn(move || {
-        let mut from_master = BufReader::new(listener.accept().unwrap().0);
-        // Whoever asks for a sandbox from now on is refused.
-        drop(listener);
-        let mut unacknowledged = BTreeMap::<Vec<u8>, Vec<u8>>::new();
-        while let Ok(request) = read_request(&mut from_master) {
-            if request.head.contains("PingSlaveMessage") {
-                let sender = request.head.split("Libprocess-From: ").nth(1).unwrap().split('@').next().unwrap();
-                send(sender, "PongSlaveMessage", &[]);
-            } else if request.head.contains("StatusUpdateAcknowledgementMessage") {
-                unacknowledged.remove(bytes_field(&request.body, 3)[0]);
-            } else if request.head.contains("UpdateFrameworkMessage") {
-                unacknowledged.values().for_each(|update| send("master", "StatusUpdateMessage", update));
-            } else if request.head.contains("RunTaskMessage") {
-                let framework = bytes_field(bytes_field(&request.body, 2)[0], 3)[0];
-                let task = bytes_field(&request.body, 4)[0];
-                let (id, agent) = (bytes_field(task, 2)[0], bytes_field(task, 3)[0]);
-                let memory =
-                    bytes_field(task, 4).into_iter().find(|resource| bytes_field(resource, 1)[0] == b"mem").unwrap();
-                let Ending(state, reason, message) = ending(
-                    &String::from_utf8_lossy(bytes_field(task, 1)[0]),
-                    f64::from_le_bytes(bytes_field(memory, 3)[0][1..].try_into().unwrap()),
-                );
-                let (uuid, reason) = (uuid(), reason.map(|reason| number(10, reason)).unwrap_or_default());
-                let status = [
-                    bytes(1, id),
-                    number(2, state),
-                    bytes(4, message),
-                    bytes(5, agent),
-                    number(9, 1),
-                    reason,
-                    bytes(11, uuid),
-                ];
-                let update =
-                    [bytes(1, framework), bytes(3, agent), bytes(4, status.concat()), double(5, 0.0), bytes(6, uuid)];
-                let message = [bytes(1, update.concat()), bytes(2, &pid)].concat();
-                send("master", "StatusUpdateMessage", unacknowledged.entry(id.into()).or_insert(message));
-            }
+/// Any number of agents behind one port. They end when their master does.
+pub struct Fleet(Arc<Mutex<State>>);
+
+struct State {
+    port: u16,
+    master: BufWriter<TcpStream>,
+    registered: usize,
+    /// By task id. As on a real agent, an update waits until the one before it has been acknowledged.
+    unacknowledged: BTreeMap<Vec<u8>, (usize, VecDeque<Vec<u8>>)>,
+    held: Vec<Task>,
+    launches: Vec<Instant>,
+}
+
+struct Task {
+    agent: usize,
+    id: Vec<u8>,
+    agent_id: Vec<u8>,
+    framework_id: Vec<u8>,
+}
+
+impl Fleet {
+    /// A task reports that it runs, and then the ending that `behaviour` gives it. Without one, it runs until `release`.
+    pub fn start(
+        master_port: u16,
+        count: usize,
+        resources: &[(&str, f64)],
+        behaviour: impl Fn(&str, f64) -> Option<Ending> + Send + 'static,
+    ) -> Self {
+        let port = free_port();
+        let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
+        let master = TcpStream::connect(("127.0.0.1", master_port)).unwrap();
+        master.set_nodelay(true).unwrap();
+        let (master, unacknowledged) = (BufWriter::new(master), BTreeMap::new());
+        let mut state = State { port, master, registered: 0, unacknowledged, held: Vec::new(), launches: Vec::new() };
+        let resources = resources.iter().flat_map(|(name, amount)| bytes(3, scalar(name, *amount))).collect();
+        let info = [bytes(1, "127.0.0.1"), number(8, port.into()), number(7, 1), resources].concat();
+        let capabilities: Vec<u8> = (1..=8).flat_map(|kind| bytes(4, number(1, kind))).collect();
+        for agent in 1..=count {
+            let registration = [bytes(1, &info), bytes(2, "1.11.0"), capabilities.clone(), bytes(5, bytes(1, uuid()))];
+            state.send(agent, "master", "RegisterSlaveMessage", &registration.concat());
         }
-    });
+        state.master.flush().unwrap();
+
+        let state = Arc::new(Mutex::new(state));
+        let shared = state.clone();
+        std::thread::spawn(move || {
+            let mut from_master = BufReader::new(listener.accept().unwrap().0);
+            // Whoever asks for a sandbox from now on is refused.
+            drop(listener);
+            while let Ok(request) = read_request(&mut from_master) {
+                let mut state = shared.lock().unwrap();
+                state.receive(&request, &behaviour);
+                state.master.flush().ok();
+            }
+        });
+        Self(state)
+    }
+
+    pub fn registered(&self) -> usize {
+        self.0.lock().unwrap().registered
+    }
+
+    /// When each task arrived, since the last call.
+    pub fn take_launches(&self) -> Vec<Instant> {
+        std::mem::take(&mut self.0.lock().unwrap().launches)
+    }
+
+    pub fn held(&self) -> usize {
+        self.0.lock().unwrap().held.len()
+    }
+
+    /// Lets every task that runs succeed.
+    pub fn release(&self) {
+        let mut state = self.0.lock().unwrap();
+        std::mem::take(&mut state.held).iter().for_each(|task| state.report(task, Ending::exit(0)));
+        state.master.flush().unwrap();
+    }
+}
+
+impl State {
+    fn pid(&self, agent: usize) -> String {
+        format!("slave({agent})@127.0.0.1:{}", self.port)
+    }
+
+    fn send(&mut self, agent: usize, to: &str, name: &str, body: &[u8]) {
+        let from = format!("Libprocess-From: {0}\r\nUser-Agent: libprocess/{0}", self.pid(agent));
+        let head =
+            format!("POST /{to}/mesos.internal.{name} HTTP/1.1\r\n{from}\r\nContent-Length: {}\r\n\r\n", body.len());
+        self.master.write_all(&[head.as_bytes(), body].concat()).ok();
+    }
+
+    fn receive(&mut self, Request { head, body }: &Request, behaviour: &impl Fn(&str, f64) -> Option<Ending>) {
+        let between = |before: &str, after: char| head.split(before).nth(1).unwrap().split(after).next().unwrap();
+        let agent = between("POST /slave(", ')').parse().unwrap();
+        match between("/mesos.internal.", ' ') {
+            "SlaveRegisteredMessage" => self.registered += 1,
+            "PingSlaveMessage" => self.send(agent, between("Libprocess-From: ", '@'), "PongSlaveMessage", &[]),
+            "StatusUpdateAcknowledgementMessage" => {
+                let (id, uuid) = (bytes_field(body, 3)[0], bytes_field(body, 4)[0]);
+                let is_meant = |update: &mut Vec<u8>| bytes_field(bytes_field(update, 1)[0], 6)[0] == uuid;
+                if self.unacknowledged.get_mut(id).and_then(|(_, updates)| updates.pop_front_if(is_meant)).is_some() {
+                    self.send_oldest(id);
+                }
+            }
+            "UpdateFrameworkMessage" => {
+                let own = self.unacknowledged.iter().filter(|(_, (owner, _))| *owner == agent);
+                own.map(|(id, _)| id.clone()).collect::<Vec<_>>().iter().for_each(|id| self.send_oldest(id));
+            }
+            "RunTaskMessage" => {
+                self.launches.push(Instant::now());
+                let (framework_id, info) = (bytes_field(bytes_field(body, 2)[0], 3)[0].into(), bytes_field(body, 4)[0]);
+                let [name, id, agent_id] = [1, 2, 3].map(|field| bytes_field(info, field)[0].to_vec());
+                let task = Task { agent, id, agent_id, framework_id };
+                self.report(&task, Ending(RUNNING, None, String::new()));
+                match behaviour(&String::from_utf8_lossy(&name), amount(info, 4, "mem")) {
+                    Some(ending) => self.report(&task, ending),
+                    None => self.held.push(task),
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn report(&mut self, task: &Task, Ending(state, reason, message): Ending) {
+        let (uuid, reason) = (uuid(), reason.map(|reason| number(10, reason)).unwrap_or_default());
+        let (id, agent_id) = (bytes(1, &task.id), &task.agent_id);
+        let status =
+            [id, number(2, state), bytes(4, message), bytes(5, agent_id), number(9, 1), reason, bytes(11, uuid)];
+        let update = [
+            bytes(1, &task.framework_id),
+            bytes(3, agent_id),
+            bytes(4, status.concat()),
+            double(5, 0.0),
+            bytes(6, uuid),
+        ];
+        let message = [bytes(1, update.concat()), bytes(2, self.pid(task.agent))].concat();
+        let (_, updates) = self.unacknowledged.entry(task.id.clone()).or_insert((task.agent, VecDeque::new()));
+        updates.push_back(message);
+        if updates.len() == 1 {
+            self.send_oldest(&task.id);
+        }
+    }
+
+    fn send_oldest(&mut self, task_id: &[u8]) {
+        let (agent, updates) = &self.unacknowledged[task_id];
+        match updates.front().cloned() {
+            Some(update) => self.send(*agent, "master", "StatusUpdateMessage", &update),
+            None => drop(self.unacknowledged.remove(task_id)),
+        }
+    }
 }
 
 pub fn uuid() -> [u8; 16] {
     let mut uuid = fastrand::u128(..).to_le_bytes();
     (uuid[6], uuid[8]) = (uuid[6] & 0x0f | 0x40, uuid[8] & 0x3f | 0x80);
     uuid
-}
-
-fn varint(value: u64) -> Vec<u8> {
-    if value < 128 { vec![value as u8] } else { [vec![value as u8 | 128], varint(value >> 7)].concat() }
-}
-
-fn number(field: u64, value: u64) -> Vec<u8> {
-    [varint(field << 3), varint(value)].concat()
-}
-
-fn double(field: u64, value: f64) -> Vec<u8> {
-    [varint(field << 3 | 1), value.to_le_bytes().into()].concat()
-}
-
-fn bytes(field: u64, value: impl AsRef<[u8]>) -> Vec<u8> {
-    [&varint(field << 3 | 2), &varint(value.as_ref().len() as u64), value.as_ref()].concat()
-}
-
-/// Each field's number, with its value as a varint or as bytes.
-fn fields(mut message: &[u8]) -> impl Iterator<Item = (u64, u64, &[u8])> {
-    fn take_varint(message: &mut &[u8]) -> Option<u64> {
-        let length = message.iter().position(|byte| *byte < 128)? + 1;
-        Some(message.split_off(..length)?.iter().rev().fold(0, |value, byte| value << 7 | u64::from(byte & 127)))
-    }
-    std::iter::from_fn(move || {
-        let key = take_varint(&mut message)?;
-        let length = match key & 7 {
-            0 => return Some((key >> 3, take_varint(&mut message)?, &[][..])),
-            1 => 8,
-            2 => take_varint(&mut message)? as usize,
-            _ => 4,
-        };
-        Some((key >> 3, 0, message.split_off(..length)?))
-    })
-}
-
-pub(crate) fn bytes_field(message: &[u8], field: u64) -> Vec<&[u8]> {
-    fields(message).filter(|found| found.0 == field).map(|found| found.2).collect()
-}
-
-pub(crate) fn number_field(message: &[u8], field: u64) -> Option<u64> {
-    fields(message).find(|found| found.0 == field).map(|found| found.1)
 }

@@ -39,17 +39,23 @@ pub fn built(name: &str) -> PathBuf {
     found.unwrap_or_else(|| panic!("{name} is not built; run `cargo build` first"))
 }
 
-/// `cargo run` builds only the one program that it runs.
-pub fn build_workspace() {
+/// Cargo, from within a program that Cargo runs.
+pub fn cargo() -> Command {
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--workspace", "--bins"]).current_dir(env!("CARGO_MANIFEST_DIR"));
-    cargo.args((!cfg!(debug_assertions)).then_some("--release"));
+    cargo.current_dir(env!("CARGO_MANIFEST_DIR"));
     // Left in, they would look like changes to build scripts that watch them.
     for (name, _) in
         env::vars().filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
     {
         cargo.env_remove(name);
     }
+    cargo
+}
+
+/// `cargo run` builds only the one program that it runs.
+pub fn build_workspace() {
+    let mut cargo = cargo();
+    cargo.args(["build", "--workspace", "--bins"]).args((!cfg!(debug_assertions)).then_some("--release"));
     if !Command::new("pkg-config").args(["--exists", "openssl"]).status().is_ok_and(|status| status.success()) {
         cargo.args(["--features", "gpujob/vendored-openssl"]);
     }

@@ -9,13 +9,14 @@ mod install;
 mod kube;
 mod mesos;
 mod process;
+pub mod protobuf;
 pub mod proxy;
 pub mod recordio;
 mod wait;
 
 pub use bed::Testbed;
 pub use controller::Controller;
-pub use install::{build_workspace, built, tool};
+pub use install::{build_workspace, built, cargo, tool};
 pub use kube::Kube;
 pub use mesos::{Agent, Master, ZooKeeper};
 pub use process::{Daemon, Workdir, free_port, output, run};

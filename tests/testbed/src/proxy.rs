@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use crate::free_port;
-use crate::hollow::{bytes_field, number_field};
+use crate::protobuf::{bytes_field, number_field};
 
 pub const SUBSCRIBE: u64 = 1;
 pub const ACCEPT: u64 = 3;

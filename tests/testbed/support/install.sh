@@ -38,7 +38,7 @@ rm -rf "$home/unpacked"
 ln -s "$home/tools/lib/libsvn_delta-1.so.0" "$home/lib/libsvn_delta-1.so.1"
 ln -s "$home/tools/lib/libsvn_subr-1.so.0" "$home/lib/libsvn_subr-1.so.1"
 ln -s "$home/tools/lib/libsasl2.so.3" "$home/lib/libsasl2.so.2"
-ln -s "$home"/tools/bin/{etcd,kube-apiserver,kube-controller-manager,kubectl,openssl,helm,kustomize,lua} "$home/bin/"
+ln -s "$home"/tools/bin/{etcd,kube-apiserver,kube-controller-manager,kube-scheduler,kubectl,openssl,helm,kustomize,lua} "$home/bin/"
 "${CXX:-c++}" -O1 -std=c++17 -fPIC "$here/mesos-node.cpp" -o "$home/bin/mesos-node" \
   -L"$home/lib" -L"$home/legacy/lib" -Wl,--no-as-needed -lmesos -lpython2.7 \
   -Wl,--allow-shlib-undefined,--disable-new-dtags,-rpath,"$home/lib:$home/legacy/lib:$home/tools/lib"

@@ -1,0 +1,98 @@
+//! What the engine spends on the API server and on Mesos, counted on its own clock.
+
+use serde_json::{Value, json};
+
+use super::script::{Script, offers};
+use crate::api::StepPhase;
+use crate::engine::io::{Call, Effect, Input, MesosState};
+
+fn steps(count: usize) -> Value {
+    json!({"steps": (0..count).map(|index| json!({"name": format!("s{index}"), "script": "x"})).collect::<Vec<_>>()})
+}
+
+impl Script {
+    fn revives(&self) -> usize {
+        self.calls.iter().filter(|call| matches!(call, Call::Revive)).count()
+    }
+
+    /// The offers that have been answered since the last call.
+    fn answered(&mut self) -> usize {
+        let count = |call| if let Call::Answer { offer_ids, .. } = call { offer_ids.len() } else { 0 };
+        self.calls.drain(..).map(count).sum()
+    }
+
+    fn add_jobs(&mut self, count: usize) {
+        for index in 0..count {
+            self.kube.create(&format!("other-{index}"), serde_json::from_value(steps(1)).unwrap(), self.now);
+        }
+        self.kube.watch.drain(..).for_each(|input| self.engine.handle(self.now, input));
+    }
+
+    /// With no answer from the API server.
+    fn writes_begun(&mut self) -> usize {
+        self.engine.advance(self.now).iter().filter(|effect| matches!(effect, Effect::Write { .. })).count()
+    }
+}
+
+#[test]
+fn a_short_job_costs_two_writes_and_a_longer_one_shows_that_it_runs() {
+    let mut script = Script::start(steps(1));
+    script.pass(500);
+    script.offer();
+    script.report(MesosState::Running);
+    script.pass(500);
+    script.report(MesosState::Finished);
+    script.wait(1, None);
+    assert_eq!((script.writes, script.status().is_finished()), (2, true));
+
+    let mut script = Script::start(steps(1));
+    script.offer();
+    script.report(MesosState::Running);
+    script.pass(1000);
+    assert_eq!(script.step().phase, StepPhase::Running);
+    script.pass(1000);
+    assert_eq!(script.kube.jobs["job"].finalizers.len(), 1);
+}
+
+#[test]
+fn quick_steps_keep_a_few_offers_for_a_second_and_slow_ones_keep_none() {
+    for (first_step, kept) in [(100, 8), (1000, 0)] {
+        let mut script = Script::start(steps(9));
+        script.give(offers(20));
+        assert_eq!(script.answered(), 20);
+        script.pass(first_step);
+        script.report(MesosState::Finished);
+        script.give(offers(20));
+        assert_eq!(script.answered(), 20 - kept);
+        script.pass(1000);
+        assert_eq!(script.answered(), kept);
+    }
+}
+
+#[test]
+fn revives_come_three_at_once_at_most_and_then_one_a_second() {
+    let mut script = Script::start(steps(100));
+    let mut answered = 0;
+    for _ in 0..1000 {
+        if script.revives() > answered {
+            answered += 1;
+            script.offer();
+            script.report(MesosState::Finished);
+        }
+        script.pass(10);
+    }
+    assert!((10..=13).contains(&script.revives()), "{} in ten seconds", script.revives());
+}
+
+#[test]
+fn a_deep_queue_neither_floods_the_api_server_nor_has_its_launches_wait_for_explanations() {
+    let mut script = Script::start(steps(1));
+    script.add_jobs(1000);
+    assert_eq!(script.writes_begun(), 0);
+    script.now.0 += 4000;
+    assert_eq!(script.writes_begun(), 6);
+    script.engine.handle(script.now, offers(3));
+    assert!((250..=256).contains(&script.writes_begun()));
+    script.engine.handle(script.now, Input::Offers(Vec::new()));
+    assert_eq!(script.writes_begun(), 0);
+}

@@ -1,0 +1,118 @@
+//! One engine with an API server that answers at once, and with Mesos and the clock played by hand.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::kube::Kube;
+use super::world::engine;
+use crate::api::{JobStatus, StepStatus};
+use crate::engine::Engine;
+use crate::engine::io::{Call, Cause, Effect, Hidden, Input, MesosState, TaskAddress, Update};
+use crate::engine::resources::{Kind, Offer, Piece};
+use crate::engine::time::{Moment, seconds};
+
+pub struct Script {
+    pub now: Moment,
+    pub kube: Kube,
+    pub engine: Engine,
+    pub killed: bool,
+    pub writes: usize,
+    pub calls: Vec<Call>,
+}
+
+/// Each of an agent that is large enough for anything.
+pub fn offers(count: usize) -> Input {
+    let pieces = Kind::ALL.map(|kind| Piece { kind, amount: 1 << 30, reserved: false, origin: kind.name().into() });
+    let offer = |index| Offer {
+        ids: vec![format!("offer-{index}")],
+        agent_id: format!("agent-{index}"),
+        pieces: pieces.to_vec(),
+        ..Offer::default()
+    };
+    Input::Offers((0..count).map(offer).collect())
+}
+
+impl Script {
+    pub fn start(spec: Value) -> Self {
+        let (now, mut kube) = (Moment(1_800_000_000_000), Kube::default());
+        kube.create("job", serde_json::from_value(spec).unwrap(), now);
+        let mut script = Self { now, kube, engine: engine(now), killed: false, writes: 0, calls: Vec::new() };
+        script.restart();
+        script
+    }
+
+    pub fn restart(&mut self) {
+        self.engine = engine(self.now);
+        self.kube.list();
+        self.give(Input::Quotas(Ok(Vec::new())));
+        self.give(Input::Connected { framework_id: "framework".into(), installation: "own".into() });
+    }
+
+    pub fn give(&mut self, input: Input) {
+        self.kube.watch.push_back(input);
+        while let Some(input) = self.kube.watch.pop_front() {
+            self.engine.handle(self.now, input);
+            for effect in self.engine.advance(self.now) {
+                let answer = match effect {
+                    Effect::Write { job, version, change } => {
+                        self.writes += 1;
+                        Input::Written { result: self.kube.write(&job.uid, version, &change), uid: job.uid }
+                    }
+                    Effect::ListAgents => Input::AgentsListed(None),
+                    Effect::ReadLog { job, task_id, .. } => {
+                        Input::LogRead { uid: job.uid, task_id, log: Err("no".into()), secrets: Err("no".into()) }
+                    }
+                    Effect::Call(call) => {
+                        self.killed |= matches!(call, Call::Kill { .. });
+                        self.calls.push(call);
+                        continue;
+                    }
+                    _ => continue,
+                };
+                self.kube.watch.push_back(answer);
+            }
+        }
+    }
+
+    /// Each minute, Mesos repeats `state` if there is one.
+    pub fn wait(&mut self, minutes: u32, state: Option<MesosState>) {
+        for _ in 0..minutes {
+            self.now = self.now + seconds(60);
+            match state {
+                Some(state) => self.report(state),
+                None => self.give(Input::Offers(Vec::new())),
+            }
+        }
+    }
+
+    pub fn pass(&mut self, milliseconds: u64) {
+        self.now = self.now + Duration::from_millis(milliseconds);
+        self.give(Input::Offers(Vec::new()));
+    }
+
+    pub fn offer(&mut self) {
+        self.give(offers(1));
+    }
+
+    pub fn report(&mut self, state: MesosState) {
+        let task = self.status().live_tasks().next().unwrap();
+        let task = TaskAddress { task_id: task.id.clone(), agent_id: task.agent_id.clone() };
+        self.give(Input::Update(Update {
+            task,
+            state,
+            cause: Cause::Command,
+            message: Hidden::default(),
+            at: None,
+            uuid: Some(vec![1]),
+        }));
+    }
+
+    pub fn status(&self) -> &JobStatus {
+        self.kube.jobs["job"].status.as_ref().unwrap()
+    }
+
+    pub fn step(&self) -> &StepStatus {
+        &self.status().steps[0]
+    }
+}
