@@ -83,8 +83,8 @@ fn read(paths: &[PathBuf]) -> anyhow::Result<Vec<(String, Document)>> {
 impl Object {
     async fn apply(&self, dry_run: bool) -> Result<DynamicObject, ClusterError> {
         match self.document.own_kind() {
-            Some(_) => self.target.apply_whole_spec(dry_run).await,
-            None => self.target.apply(dry_run).await,
+            Some("GpuJob") => self.target.apply_job(dry_run).await,
+            _ => self.target.apply(dry_run).await,
         }
     }
 }

@@ -38,6 +38,13 @@ pub struct Batch {
     unfiltered: bool,
 }
 
+/// Offers to keep for the next steps of a job whose steps are quick.
+pub struct Spares {
+    demand: Demand,
+    count: usize,
+    since: Moment,
+}
+
 impl Engine {
     /// Takes the offers at hand, and says who gets what of them.
     pub fn decide(&mut self, now: Moment) -> (Shelf, Decisions) {
@@ -83,7 +90,11 @@ impl Engine {
         }
         for (uid, grants) in decisions.grants {
             let Some((job, session)) = self.jobs.get_mut(&uid).zip(self.link.session.as_ref()) else { continue };
-            self.spares_for = job.quick_sequel(now).map(|demand| (demand, now)).or(self.spares_for.take());
+            let is_allowed = |spares: &Spares| {
+                self.shares.refusal(&job.id.namespace, Amounts::default(), spares.demand.shape.need).is_none()
+            };
+            self.spares = job.quick_sequel(now).filter(is_allowed).or(self.spares.take());
+            job.last_launch = Some(now);
             let launches = job.record_launches(grants, &offers, session, now);
             launches.into_iter().flatten().for_each(|(offer, launch)| planned.entry(offer).or_default().push(launch));
             self.changed.insert(uid);
@@ -94,8 +105,8 @@ impl Engine {
         if !gathering.is_empty() {
             self.market.want(|hidden| gathering.iter().any(|demand| demand.fits(hidden, &self.fleet)), now);
         }
-        self.spares_for.take_if(|(_, since)| now.since(*since) >= QUICK_STEP);
-        let mut spares = 0..SPARE_OFFERS;
+        self.spares.take_if(|spares| now.since(spares.since) >= QUICK_STEP);
+        let mut spares = 0..self.spares.as_ref().map_or(0, |spares| spares.count);
         for (index, mut left) in offers.into_offers() {
             let (launches, releases) = (planned.remove(&index).unwrap_or_default(), self.take_releases(&mut left, now));
             let mut is_kept_for =
@@ -103,7 +114,7 @@ impl Engine {
             let is_kept = launches.is_empty()
                 && releases.is_empty()
                 && (gathering.iter().any(|demand| is_kept_for(demand, GATHERING))
-                    || self.spares_for.iter().any(|(demand, _)| is_kept_for(demand, QUICK_STEP))
+                    || self.spares.iter().any(|spares| is_kept_for(&spares.demand, QUICK_STEP))
                         && spares.next().is_some());
             if is_kept {
                 self.offers.put_back(left, &self.fleet);
@@ -232,15 +243,16 @@ impl Engine {
 }
 
 impl Job {
-    /// Notes a launch. If the step before it was quick, returns what the step after it will ask for.
-    fn quick_sequel(&mut self, now: Moment) -> Option<Demand> {
-        let was_quick = self.last_launch.replace(now).is_some_and(|last| now.since(last) < QUICK_STEP);
+    /// What to keep for the steps after the one that is being launched, if the one before it was quick.
+    fn quick_sequel(&self, now: Moment) -> Option<Spares> {
+        self.last_launch.filter(|last| now.since(*last) < QUICK_STEP)?;
         let current = self.status.steps.iter().position(|step| !step.is_finished())?;
-        let [own, next, ..] = self.plan.as_ref().ok()?.steps.get(current..)? else { return None };
+        let (own, rest) = self.plan.as_ref().ok()?.steps.get(current..)?.split_first()?;
         let demand =
-            || Demand { shape: next.shape.clone(), site: Site::Anywhere, nodes: None, lasts: None, avoid: None };
+            Demand { shape: rest.first()?.shape.clone(), site: Site::Anywhere, nodes: None, lasts: None, avoid: None };
+        let spares = Spares { demand, count: rest.len().min(SPARE_OFFERS), since: now };
         // With a volume, only its own agent would do.
-        (was_quick && own.array.is_none() && self.status.volume().is_none()).then(demand)
+        (own.array.is_none() && self.status.volume().is_none()).then_some(spares)
     }
 
     fn withdraw(&mut self, task_id: &str, context: &Context) {

@@ -72,8 +72,7 @@ pub struct Engine {
     crons: cron::Crons,
     offers: shelf::Shelf,
     batches: Vec<launch::Batch>,
-    /// The next step of a job whose steps are quick, and when its present one was launched.
-    spares_for: Option<(placement::Demand, Moment)>,
+    spares: Option<launch::Spares>,
     turns: pacing::Turns,
     market: Market,
     fleet: fleet::Fleet,
@@ -108,7 +107,7 @@ impl Engine {
             crons: Default::default(),
             offers: Default::default(),
             batches: Vec::new(),
-            spares_for: None,
+            spares: None,
             turns: Default::default(),
             market: Market::new(),
             fleet: Default::default(),

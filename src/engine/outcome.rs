@@ -119,8 +119,10 @@ pub fn judge(update: &Update, task: &TaskRecord, framework_id: &str) -> Option<O
             ),
         ),
         (_, Cause::Disk) => Outcome::new(Own, reason::OUT_OF_DISK, said("ran out of disk; raise resources.disk")),
-        // A pull that the agent's timeout cuts short is reported as a discarded launch.
-        (State::Failed, Cause::LaunchFailed) if !message.ends_with(": discarded") => launch_failure(message, said),
+        // A pull that the agent's timeout cuts short is reported as a discarded launch, sometimes with more after it.
+        (State::Failed, Cause::LaunchFailed) if !message.split(';').any(|part| part.ends_with(": discarded")) => {
+            launch_failure(message, said)
+        }
         (State::Failed, Cause::LaunchFailed | Cause::RegistrationTimeout) => {
             let detail = "did not finish its image pull and downloads in time; raise the agent's --executor_registration_timeout";
             as_stopped(task, Outcome::new(Own, reason::START_TIMEOUT, detail))

@@ -62,7 +62,9 @@ impl Job {
             return alarm.due(since + RESULTS);
         }
         let is_queued = self.status.conditions.first().is_some_and(|ready| ready.reason == reason::QUEUED);
-        alarm.due(since + if is_queued { QUEUED } else { NEWS }) && (!has_status || turns.take(since, &self.id.uid))
+        // That a task has started tells a later leader that it may have run, so it does not queue behind explanations.
+        let needs_turn = has_status && self.status.live_tasks().next().is_none();
+        alarm.due(since + if is_queued { QUEUED } else { NEWS }) && (!needs_turn || turns.take(since, &self.id.uid))
     }
 
     fn is_pressing(&self) -> bool {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::fleet::{Agent, Fleet};
 use super::market::REFUSE;
 use super::matching::is_unfenced;
-use super::placement::{Demand, Site};
+use super::placement::{ByDemand, Demand, Site};
 use super::resources::{Amounts, Extra, Holding, Kind, Offer, PORTS, Piece, Pool};
 use super::shares::Shares;
 use super::shelf::{Merit, Shelf, merit};
@@ -71,6 +71,12 @@ pub struct Decisions {
 
 type Entry<'a> = (&'a String, &'a Place, &'a Waiting);
 
+/// Steps that have waited long and did not fit in this round: the first of each demand.
+struct Overdue<'a> {
+    steps: Vec<Entry<'a>>,
+    demands: ByDemand<()>,
+}
+
 impl<'a> Round<'a> {
     pub fn run(mut self) -> Decisions {
         let (queue, mut decisions) = (self.queue, Decisions::default());
@@ -91,8 +97,8 @@ impl<'a> Round<'a> {
 
         let mut lines: BTreeMap<_, _> =
             queue.iter().map(|(namespace, line)| (namespace, line.iter().peekable())).collect();
-        let mut unfit: Vec<(&Demand, Option<Hold>)> = Vec::new();
-        let mut overdue: Vec<Entry> = Vec::new();
+        let mut unfit = ByDemand::new();
+        let mut overdue = Overdue { steps: Vec::new(), demands: ByDemand::new() };
         loop {
             let heads = lines
                 .iter_mut()
@@ -107,7 +113,7 @@ impl<'a> Round<'a> {
                 return Decisions { is_cut_short: true, ..decisions };
             }
             let wants_more = self.left_to_grant(entry, &decisions) > 0 && self.is_allowed(entry, &decisions);
-            let known = unfit.iter().find(|(demand, _)| **demand == waiting.demand).map(|(_, hold)| *hold);
+            let known = unfit.get(&waiting.demand).copied();
             match wants_more.then(|| known.map_or_else(|| self.choose(entry, &decisions), Err)) {
                 Some(Ok(offers)) => {
                     if !self.start_drain(&mut overdue, &offers) {
@@ -117,13 +123,14 @@ impl<'a> Round<'a> {
                 }
                 Some(Err(hold)) => {
                     decisions.holds.extend(hold.map(|hold| (place.uid.clone(), hold)));
-                    if known.is_none() && waiting.demand.site == Site::Anywhere {
-                        unfit.push((&waiting.demand, hold));
+                    if known.is_none() {
+                        unfit.insert(&waiting.demand, hold);
                     }
                     let is_running = waiting.has_tasks || decisions.grants.contains_key(&place.uid);
                     let is_overdue = !is_running && self.now.since(waiting.queued) >= self.drain_after;
-                    if is_overdue && overdue.iter().all(|other| other.2.demand != waiting.demand) {
-                        overdue.push(entry);
+                    if is_overdue && overdue.demands.get(&waiting.demand).is_none() {
+                        overdue.demands.insert(&waiting.demand, ());
+                        overdue.steps.push(entry);
                     }
                 }
                 None => {}
@@ -164,14 +171,15 @@ impl<'a> Round<'a> {
 
     /// A step is starving when it has waited long and a later one is about to take part of an agent that it could use.
     /// Returns whether agents were set aside, after which the later step has to choose again.
-    fn start_drain(&mut self, overdue: &mut Vec<Entry>, chosen: &[usize]) -> bool {
+    fn start_drain(&mut self, overdue: &mut Overdue, chosen: &[usize]) -> bool {
         let overtaken = |(_, _, waiting): &mut Entry| {
             chosen
                 .iter()
                 .filter_map(|index| self.fleet.agent(&self.offers[*index]))
                 .any(|agent| self.could_host(agent, &waiting.demand))
         };
-        let Some((namespace, place, waiting)) = overdue.extract_if(.., overtaken).next() else { return false };
+        let Some((namespace, place, waiting)) = overdue.steps.extract_if(.., overtaken).next() else { return false };
+        overdue.demands.remove(&waiting.demand);
         let (key, mut drained) =
             ((namespace.clone(), place.clone()), self.drains.values().flatten().collect::<BTreeSet<_>>());
         if !self.drains.contains_key(&key) && drained.len() < (self.fleet.count(|_| true) / DRAINED_SHARE).max(1) {
@@ -201,7 +209,7 @@ impl<'a> Round<'a> {
             if best.len() == demand.width() {
                 let is_fresh = self.now.since(entry.2.since) < REFUSE && own.is_empty() && demand.width() == 1;
                 let may_wait = is_fresh && demand.volume_in(&self.offers[index]).is_none();
-                let waits = may_wait && self.waits_for_better(demand, self.offers.merit(demand, index));
+                let waits = may_wait && self.waits_for_better(demand, self.offers.merit(demand, index), decisions);
                 return if waits { Err(Some(BETTER_AGENT)) } else { Ok(best) };
             }
         }
@@ -209,9 +217,9 @@ impl<'a> Round<'a> {
     }
 
     /// Offers come back from their filters at different times. Taking the first would make placement a matter of luck,
-    /// so a step that has just arrived waits for the revive that brings an agent which was declined a moment ago. That
-    /// is of no use if more such steps wait than those agents have room for.
-    fn waits_for_better(&self, demand: &Demand, best: Merit) -> bool {
+    /// so a step that has just arrived waits for the revive that brings an agent which was declined a moment ago. Only
+    /// to pack GPUs tighter, that is of no use if more such steps wait than those agents have room for.
+    fn waits_for_better(&self, demand: &Demand, best: Merit, decisions: &Decisions) -> bool {
         let better = self.recent.iter().filter(|(id, agent)| {
             merit(demand, id, agent, agent.free.amounts) < best
                 && agent.free.covers(&demand.at_once())
@@ -219,10 +227,24 @@ impl<'a> Round<'a> {
                 && self.offers.of_agent(id).next().is_none()
                 && self.drains.values().all(|drained| !drained.contains(*id))
         });
-        let room =
-            better.fold(0u64, |room, (_, agent)| room.saturating_add(agent.free.amounts.holds(demand.shape.need)));
-        let mut alike = self.queue.values().flat_map(BTreeMap::values).filter(|waiting| waiting.demand == *demand);
-        room > 0 && alike.try_fold(room, |room, waiting| room.checked_sub(waiting.count.into())).is_some()
+        let mut room = 0u64;
+        for (id, agent) in better {
+            if merit(demand, id, agent, agent.free.amounts) < (best.0, best.1, 0) {
+                return true;
+            }
+            room = room.saturating_add(agent.free.amounts.holds(demand.shape.need));
+        }
+        let mut alike = self.entries().filter(|entry| entry.2.demand == *demand && self.is_allowed(*entry, decisions));
+        room > 0
+            && alike
+                .try_fold(room, |room, entry| room.checked_sub(self.left_to_grant(entry, decisions) as u64))
+                .is_some()
+    }
+
+    fn entries(&self) -> impl Iterator<Item = Entry<'a>> {
+        self.queue
+            .iter()
+            .flat_map(|(namespace, line)| line.iter().map(move |(place, waiting)| (namespace, place, waiting)))
     }
 
     fn objection(&self, demand: &Demand, index: usize, is_own: bool, decisions: &Decisions) -> Option<Hold> {
@@ -242,11 +264,9 @@ impl<'a> Round<'a> {
             return None;
         }
         let (mut idle, mut kept) = (offered[Kind::Gpu], Amounts::default());
-        let queued = self
-            .queue
-            .iter()
-            .flat_map(|(namespace, line)| line.iter().map(move |(place, waiting)| (namespace, place, waiting)));
-        for other @ (_, _, Waiting { demand, .. }) in queued.filter(|other| other.2.demand.shape.need[Kind::Gpu] > 0) {
+        for other @ (_, _, Waiting { demand, .. }) in
+            self.entries().filter(|other| other.2.demand.shape.need[Kind::Gpu] > 0)
+        {
             if idle == 0 {
                 break;
             }

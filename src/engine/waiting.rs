@@ -2,12 +2,11 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::diagnosis::{OFFER_PATIENCE, diagnose};
 use super::io::{AgentReport, Effect};
-use super::placement::{Demand, Site};
+use super::placement::{ByDemand, Demand};
 use super::resources::Amounts;
 use super::round::Hold;
 use super::time::{Alarm, Moment, seconds};
@@ -19,6 +18,8 @@ const FIRST_LOOK: Duration = Duration::from_millis(1500);
 const BUSY_PERIOD: Duration = seconds(5);
 /// Finds leaked volumes while offers are suppressed.
 const IDLE_PERIOD: Duration = seconds(300);
+/// A diagnosis looks at every agent, so in a longer queue the steps that have had one take turns to get the next.
+const REVIEWS_AT_ONCE: usize = 250;
 #[rustfmt::skip]
 const DIAGNOSES: [&str; 6] = [
     reason::NO_AGENT_FITS, reason::NO_AGENT_MATCHES, reason::NO_OFFERS, reason::WORKSPACE_UNAVAILABLE,
@@ -38,9 +39,6 @@ pub struct Place {
     pub uid: String,
 }
 
-/// A reason, and a sentence that continues the step's name.
-type Finding = (&'static str, Arc<str>);
-
 pub struct Waiting {
     pub demand: Demand,
     /// How many times over: more than once only for an array.
@@ -54,13 +52,11 @@ pub struct Waiting {
     pub hold: Option<(Hold, Moment)>,
     /// Whether the numbers in the step's message are this demand's.
     explained: bool,
-    /// What the step was last found to say, until the job changes in any way.
-    shown: Option<Finding>,
 }
 
 impl Waiting {
     pub fn new(demand: Demand, count: u32, has_tasks: bool, queued: Moment, now: Moment) -> Self {
-        Self { demand, count, has_tasks, queued, since: now, hold: None, explained: false, shown: None }
+        Self { demand, count, has_tasks, queued, since: now, hold: None, explained: false }
     }
 }
 
@@ -70,6 +66,7 @@ pub struct Survey {
     last: Option<Moment>,
     wanted_at: Option<Moment>,
     in_flight: bool,
+    count: usize,
 }
 
 impl Survey {
@@ -118,7 +115,7 @@ impl Engine {
         let periodic = self.survey.last.map_or(alarm.now, |last| last + if busy { BUSY_PERIOD } else { IDLE_PERIOD });
         self.survey.wanted_at = self.survey.wanted_at.filter(|_| busy);
         if !self.survey.in_flight && alarm.due(self.survey.wanted_at.map_or(periodic, |at| at.min(periodic))) {
-            self.survey = Survey { last: Some(alarm.now), wanted_at: None, in_flight: true };
+            self.survey = Survey { last: Some(alarm.now), wanted_at: None, in_flight: true, ..self.survey };
             self.effects.push(Effect::ListAgents);
         }
     }
@@ -139,20 +136,24 @@ impl Engine {
     }
 
     fn explain_waits(&mut self, now: Moment) {
-        // Most of a deep queue asks for the same, and each diagnosis looks at every agent.
-        let mut known: Vec<(bool, Demand, Option<Finding>)> = Vec::new();
+        let mut known = [ByDemand::new(), ByDemand::new()];
         let mut diagnosis_of = |Waiting { demand, since, .. }: &Waiting| {
             let patient = now.since(*since) < OFFER_PATIENCE;
-            if let Some((.., found)) = known.iter().find(|case| case.0 == patient && case.1 == *demand) {
-                return found.clone();
-            }
-            let found = diagnose(&self.fleet, demand, patient, now).map(|(why, text)| (why, text.into()));
-            known.extend((demand.site == Site::Anywhere).then(|| (patient, demand.clone(), found.clone())));
-            found
+            let known = &mut known[usize::from(patient)];
+            known.get(demand).cloned().unwrap_or_else(|| {
+                let found = diagnose(&self.fleet, demand, patient, now);
+                known.insert(demand, found.clone());
+                found
+            })
         };
+        let stride = self.queue.values().map(BTreeMap::len).sum::<usize>().div_ceil(REVIEWS_AT_ONCE).max(1);
+        self.survey.count += 1;
         let queued =
             self.queue.iter_mut().flat_map(|(namespace, line)| line.iter_mut().map(move |entry| (namespace, entry)));
-        for (namespace, (place, waiting)) in queued.filter(|(_, (_, waiting))| !waiting.has_tasks) {
+        for (position, (namespace, (place, waiting))) in queued.enumerate() {
+            if waiting.has_tasks || waiting.explained && position % stride != self.survey.count % stride {
+                continue;
+            }
             if now.since(waiting.since) < FIRST_LOOK {
                 self.survey.want(now);
                 continue;
@@ -160,20 +161,13 @@ impl Engine {
             let need = waiting.demand.shape.need.times(waiting.demand.width() as u64);
             let hold = waiting.hold.filter(|(_, at)| now.since(*at) < OFFER_PATIENCE);
             let found = match (diagnosis_of(waiting), self.shares.refusal(namespace, Amounts::default(), need)) {
-                (Some((reason::CLUSTER_BUSY, _)) | None, Some(refusal)) => {
-                    Some((reason::QUOTA_EXCEEDED, refusal.into()))
-                }
+                (Some((reason::CLUSTER_BUSY, _)) | None, Some(refusal)) => Some((reason::QUOTA_EXCEEDED, refusal)),
                 (found, _) => found.or(hold.map(|(hold, _)| (reason::HELD_BACK, hold.into()))),
             };
-            // What is free changes all the time, and is not worth a write to every waiting job.
-            let is_busy = |found: &Option<Finding>| matches!(found, Some((reason::CLUSTER_BUSY, _)));
-            if found.is_some() && found == waiting.shown || is_busy(&found) && is_busy(&waiting.shown) {
-                continue;
-            }
             let Some((step, plan)) = self.jobs.get_mut(&place.uid).and_then(|job| job.current()) else { continue };
             let before = step.message.clone();
-            waiting.shown.clone_from(&found);
             match found {
+                // What is free changes all the time, and is not worth a write to every waiting job.
                 Some((reason::CLUSTER_BUSY, _)) if waiting.explained && step.has_reason(&[reason::CLUSTER_BUSY]) => {}
                 None if !step.has_reason(&DIAGNOSES) => continue,
                 None => attempt::queue(step),

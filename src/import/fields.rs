@@ -51,7 +51,11 @@ impl Fields {
 
     /// Not for structs, whose unknown fields would be lost: use [`Self::object`].
     pub fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, String> {
-        serde_json::from_value(self.left.remove(key).unwrap_or_default()).map_err(|error| self.about(key, error))
+        let value = self.left.remove(key).unwrap_or_default();
+        // Some tools write every number with a fraction.
+        let whole = value.as_f64().filter(|real| value.is_f64() && real.fract() == 0.0 && real.abs() < 1e15);
+        serde_json::from_value(whole.map_or(value, |whole| (whole as i64).into()))
+            .map_err(|error| self.about(key, error))
     }
 
     pub fn require<T: DeserializeOwned>(&mut self, key: &str) -> Result<T, String> {

@@ -12,7 +12,7 @@ pub fn schema() -> Value {
         (json!({"type": "string"}), json!({"type": "object", "additionalProperties": {"type": "string"}}));
     json!({"type": "object", "properties": {
         "name": text, "generateName": text, "namespace": text, "labels": texts, "annotations": texts,
-        "finalizers": {"type": "array", "items": text}, "ownerReferences": {}, "managedFields": {}, "uid": text,
+        "finalizers": {"type": "array", "items": text}, "ownerReferences": {"type": "array"}, "managedFields": {}, "uid": text,
         "resourceVersion": text, "generation": {}, "selfLink": {}, "creationTimestamp": {}, "deletionTimestamp": {},
         "deletionGracePeriodSeconds": {},
     }})

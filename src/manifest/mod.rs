@@ -65,19 +65,20 @@ impl File {
     pub fn read(bytes: &[u8]) -> Result<Self, Problem> {
         let (mut file, text) = (Self::default(), text(bytes)?);
         for root in yaml::parse(&text, &mut file.warnings)? {
-            let is_list = root
-                .field("kind")
-                .map(Node::to_value)
-                .is_some_and(|kind| kind.as_str().is_some_and(|kind| kind.ends_with("List")));
-            match (&root.content, root.field("items").map(|items| &items.content)) {
-                (Content::Scalar(Value::Null), _) => {}
-                (_, Some(Content::List(items))) if is_list => {
-                    file.documents.extend(items.iter().cloned().map(Document::new));
-                }
-                _ => file.documents.push(Document::new(root)),
-            }
+            file.add(root);
         }
         Ok(file)
+    }
+
+    fn add(&mut self, root: Node) {
+        let kind = root.field("kind").map(Node::to_value).unwrap_or_default();
+        match (&root.content, root.field("items").map(|items| &items.content)) {
+            (Content::Scalar(Value::Null), _) => {}
+            (_, Some(Content::List(items))) if kind.as_str().is_some_and(|kind| kind.ends_with("List")) => {
+                items.iter().for_each(|item| self.add(item.clone()));
+            }
+            _ => self.documents.push(Document::new(root)),
+        }
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use granit_parser::{Event, Parser, ScalarStyle};
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::Problem;
@@ -80,15 +81,21 @@ fn is_typed(tag: Option<&str>) -> bool {
     matches!(tag, Some("int" | "float" | "bool" | "null"))
 }
 
-/// kubectl takes JSON objects one after another, as jq prints them. Each keeps its lines if they start on new ones.
+/// kubectl takes JSON objects one after another, as jq prints them. Each keeps its lines if it starts on a new one.
 fn separate_json_objects(text: &str) -> String {
-    let objects = serde_json::Deserializer::from_str(text).into_iter::<&serde_json::value::RawValue>();
-    match objects.collect::<Result<Vec<_>, _>>() {
-        Ok(objects) if objects.len() > 1 && objects.iter().all(|object| object.get().starts_with('{')) => {
-            objects.iter().map(|object| format!("--- {}\n", object.get())).collect()
+    let mut objects = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
+    let (mut separated, mut from) = (String::new(), 0);
+    while let Some(object) = objects.next() {
+        let piece = &text[from..objects.byte_offset()];
+        let (space, json) = piece.split_at(piece.len() - piece.trim_start().len());
+        if object.is_err() || !json.starts_with('{') {
+            return text.into();
         }
-        _ => text.into(),
+        let lines = space.matches('\n').count().max(usize::from(from > 0));
+        separated += &format!("{}--- {json}", "\n".repeat(lines));
+        from = objects.byte_offset();
     }
+    separated
 }
 
 /// As in kubectl, the later of two values wins, even if it comes from a merge.
@@ -157,6 +164,12 @@ fn number(plain: &str) -> Option<Value> {
     let (digits, radix) = prefixes.iter().find_map(|(prefix, radix)| Some((unsigned.strip_prefix(prefix)?, *radix)))?;
     if let Some(whole) = i64::from_str_radix(digits, radix).ok().filter(|_| !digits.starts_with(['+', '-'])) {
         return Some(if text.starts_with('-') { -whole } else { whole }.into());
+    }
+    if let Some(large) = u64::from_str_radix(digits, radix)
+        .ok()
+        .filter(|_| text.starts_with(|c: char| c.is_ascii_digit()) && !digits.starts_with('+'))
+    {
+        return Some(large.into());
     }
     let real = text.parse::<f64>().ok().filter(|real| real.is_finite())?;
     // On its way through kubectl, 2.0 becomes 2.

@@ -10,6 +10,7 @@ mod resources;
 pub mod sandbox;
 pub mod session;
 
+#[allow(clippy::enum_variant_names)]
 mod wire {
     include!(concat!(env!("OUT_DIR"), "/wire.rs"));
 

@@ -38,6 +38,7 @@ pub struct AgentFacts {
 
 pub struct FrameworkFacts {
     pub id: String,
+    pub name: String,
     pub roles: Vec<String>,
     pub connected: bool,
 }
@@ -120,6 +121,7 @@ impl Operator {
         let frameworks = self.ask(master_call::Kind::GetFrameworks).await?.frameworks.unwrap_or_default().frameworks;
         let facts = |framework: wire::master_reply::FrameworkState| FrameworkFacts {
             id: framework.info.id.unwrap_or_default().value,
+            name: framework.info.name,
             roles: framework.info.roles,
             connected: framework.connected,
         };

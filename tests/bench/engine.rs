@@ -107,7 +107,7 @@ fn place_200_tasks(bencher: Bencher, agents: usize) {
 
 /// Also taking in every offer, recording the launches, and declining the rest.
 #[divan::bench(args = AGENTS, sample_count = 30, sample_size = 1)]
-fn whole_turn(bencher: Bencher, agents: usize) {
+fn with_intake_and_answers(bencher: Bencher, agents: usize) {
     bencher.with_inputs(|| (engine(), offers(agents))).bench_local_values(|(mut engine, offers)| {
         engine.handle(NOW, offers);
         let effects = engine.advance(NOW);

@@ -25,6 +25,12 @@ fn run_applies_a_file_follows_its_job_and_exits_with_the_result() {
     assert_eq!(bed.marks("job"), ["a:1"]);
     assert_eq!(gpujob(&bed, &["watch", "gj/job", "-o", "json"], "").exits(1).json()["steps"][0]["reason"], "ExitCode");
 
+    for fault in ["labels: {a: 'b c'}", "namspace: team"] {
+        let edited = bed.manifest("job", "steps: [{name: new, script: MARK}]").replace("namespace: default", fault);
+        gpujob(&bed, &["run", "-f", "-"], &edited).exits(3);
+        assert_eq!(bed.kube.job("job").unwrap()["spec"]["steps"][0]["name"], "a", "a refused run changed the job");
+    }
+
     let generated = bed.manifest("x", "steps: [{name: a, script: 'true'}]").replace("name: x", "generateName: try-");
     assert_says(gpujob(&bed, &["run", "-f", "-"], &generated).exits(0).stderr, &["gpujob/try-"]);
 

@@ -85,7 +85,9 @@ fn following_goes_through_retries_into_the_next_step_with_tls_and_credentials() 
     bed.submit("job", &format!("steps: [{{name: a, script: '{first}', {retries}}}, {{name: b, script: 'echo last'}}]"));
     let header = bed.dir.write("header", "Basic cm9ib3Q6aHVudGVyMg==");
     let trusting = ["--mesos-ca-file", &certificate];
-    let all = [&["logs", "job", "-f", "--agent-authorization-file", &header][..], &trusting].concat();
+    let master = bed.master.address();
+    let all = [&["logs", "job", "-f", "--mesos-master", &master, "--agent-authorization-file", &header][..], &trusting]
+        .concat();
     let mut follower = gpujob_daemon(&bed, "follower", &all);
     let _controller = bed.controller(&trusting);
     until("the first line, while the step runs", || follower.log().contains("begin 1"));
@@ -99,4 +101,26 @@ fn following_goes_through_retries_into_the_next_step_with_tls_and_credentials() 
     assert_says(gpujob(&bed, &["logs", "job", "b"], "").exits(3).stderr, &["--mesos-ca-file"]);
     let anonymous = gpujob(&bed, &[&["logs", "job", "b"][..], &trusting].concat(), "");
     assert_says(anonymous.exits(3).stderr, &["--agent-authorization-file"]);
+}
+
+#[test]
+fn a_rank_shows_its_last_attempt_and_an_index_is_followed_without_the_master() {
+    let bed = Testbed::start(&[CPU_AGENT; 2]);
+    let _controller = bed.controller(&[]);
+    // Rank 0 fails once, and then ends first, so that status keeps only its failure.
+    let rank = "echo $NODE_RANK:$GPUJOB_ATTEMPT; if test $NODE_RANK = 1; then HOLD; fi; test $GPUJOB_ATTEMPT = 2";
+    bed.submit(
+        "ranks",
+        &format!("steps: [{{name: a, nodes: 2, retries: {{limit: 1, backoffSeconds: 0}}, script: '{rank}'}}]"),
+    );
+    bed.await_status("ranks", |status| status["steps"][0]["tasks"][0]["reason"] == "Completed");
+    bed.release("ranks");
+    bed.ends("ranks", "Succeeded");
+    assert_eq!(gpujob(&bed, &["logs", "ranks", "a"], "").exits(0).text(), "0:2\n");
+
+    bed.submit("array", "steps: [{name: a, array: {count: 1}, script: 'echo begin; HOLD'}]");
+    let mut follower = gpujob_daemon(&bed, "follower", &["logs", "array", "-f", "--controller-namespace=nowhere"]);
+    until("the first line", || follower.log().contains("begin"));
+    bed.release("array");
+    assert!(follower.wait().success(), "{}", follower.log());
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::script::{Script, offers};
 use crate::api::StepPhase;
-use crate::engine::io::{Call, Effect, Input, MesosState};
+use crate::engine::io::{Call, Effect, MesosState};
 
 fn steps(count: usize) -> Value {
     json!({"steps": (0..count).map(|index| json!({"name": format!("s{index}"), "script": "x"})).collect::<Vec<_>>()})
@@ -56,8 +56,8 @@ fn a_short_job_costs_two_writes_and_a_longer_one_shows_that_it_runs() {
 
 #[test]
 fn quick_steps_keep_a_few_offers_for_a_second_and_slow_ones_keep_none() {
-    for (first_step, kept) in [(100, 8), (1000, 0)] {
-        let mut script = Script::start(steps(9));
+    for (count, first_step, kept) in [(20, 100, 8), (3, 100, 1), (20, 1000, 0)] {
+        let mut script = Script::start(steps(count));
         script.give(offers(20));
         assert_eq!(script.answered(), 20);
         script.pass(first_step);
@@ -93,6 +93,16 @@ fn a_deep_queue_neither_floods_the_api_server_nor_has_its_launches_wait_for_expl
     assert_eq!(script.writes_begun(), 6);
     script.engine.handle(script.now, offers(3));
     assert!((250..=256).contains(&script.writes_begun()));
-    script.engine.handle(script.now, Input::Offers(Vec::new()));
     assert_eq!(script.writes_begun(), 0);
+}
+
+#[test]
+fn that_a_task_has_started_is_stored_ahead_of_any_number_of_explanations() {
+    let mut script = Script::start(steps(1));
+    script.offer();
+    script.report(MesosState::Running);
+    script.add_jobs(1000);
+    script.engine.advance(script.now);
+    script.now.0 += 4000;
+    assert_eq!(script.writes_begun(), 6 + 1);
 }

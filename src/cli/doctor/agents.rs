@@ -71,7 +71,7 @@ async fn examine(agent: &AgentFacts, scheme: &str, http: &Http, roles: &[String]
         Ok(flags) => findings.extend(judge(agent.gpus > 0, is_unfenced(&agent.attributes), &flags)),
         Err(error) => {
             let fix = if matches!(error, HttpError::Unauthorized) {
-                "give --agent-authorization-file"
+                "give --agent-authorization-file and --mesos-master"
             } else {
                 "run this where the agents' ports can be reached, as `gpujob logs` needs too"
             };

@@ -2,7 +2,7 @@
 
 use super::Finding;
 use crate::mesos::http::{Credentials, Http, HttpError};
-use crate::mesos::operator::{Operator, open_endpoints};
+use crate::mesos::operator::{FrameworkFacts, Operator, open_endpoints};
 
 /// Each endpoint, and the flag that guards it.
 const GUARDS: [(&str, &str); 3] = [
@@ -25,7 +25,12 @@ pub fn out_of_reach(error: &anyhow::Error) -> Finding {
 }
 
 /// Also returns the controller's roles, if they can be told.
-pub async fn check(operator: &Operator, http: &Http, framework_id: Option<String>) -> (Vec<Finding>, Vec<String>) {
+pub async fn check(
+    operator: &Operator,
+    http: &Http,
+    name: &str,
+    framework_id: Option<String>,
+) -> (Vec<Finding>, Vec<String>) {
     let mut findings = vec![Finding::ok("master", format!("{} leads", operator.url.authority()))];
     let open = open_endpoints(http, &operator.url, &GUARDS.map(|(path, _)| path)).await;
     if !matches!(http.credentials, Credentials::None) && !open.contains(&"/api/v1") {
@@ -41,8 +46,21 @@ pub async fn check(operator: &Operator, http: &Http, framework_id: Option<String
         ));
     }
 
-    let frameworks = operator.frameworks().await.unwrap_or_default();
-    let own = frameworks.into_iter().find(|framework| Some(&framework.id) == framework_id.as_ref());
+    let frameworks = match operator.frameworks().await {
+        Ok(frameworks) => frameworks,
+        Err(error) => {
+            findings.push(Finding::warning(
+                "role",
+                format!("frameworks cannot be listed: {error}"),
+                "allow GET_FRAMEWORKS on the master",
+            ));
+            return (findings, Vec::new());
+        }
+    };
+    // Not everyone may read the ConfigMap with the id.
+    let is_own =
+        |framework: &FrameworkFacts| framework_id.as_ref().map_or(framework.name == name, |id| framework.id == *id);
+    let own = frameworks.into_iter().filter(is_own).max_by_key(|framework| framework.connected);
     let accepted = operator.flags().await.ok().and_then(|mut flags| flags.remove("roles"));
     let mut fix =
         "the controller's log says why; check its own credentials, and the ACL register_frameworks".to_owned();

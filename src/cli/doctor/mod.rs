@@ -85,7 +85,13 @@ pub async fn run(Flags { output, installation }: Flags, kube: &KubeFlags) -> any
         Err(error) => findings.push(master::out_of_reach(&error)),
         Ok(operator) => {
             let framework_id = installation.identity(&cluster).await.and_then(|stored| stored.framework_id());
-            let (own, roles) = master::check(&operator, &installation.flags.master_http()?, framework_id).await;
+            let (own, roles) = master::check(
+                &operator,
+                &installation.flags.master_http()?,
+                &installation.flags.framework_name,
+                framework_id,
+            )
+            .await;
             findings.extend(own);
             findings.extend(agents::check(&operator, &installation.flags.agent_http()?, &roles).await);
         }

@@ -57,6 +57,9 @@ struct Printer {
     /// How many tasks had been launched when the command began. Later ones are printed whole.
     launches_before: u64,
     printed: BTreeSet<String>,
+    /// The steps about which the master need not be asked, since it has been or since their last task was followed.
+    settled: BTreeSet<String>,
+    is_cut_off: bool,
     missed: usize,
 }
 
@@ -66,8 +69,18 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     check_choice(&flags, &job)?;
     let (http, scheme) = (flags.installation.flags.agent_http()?, flags.installation.agent_scheme(&kubernetes).await);
     let launches_before = status_of(&job)?.launches;
-    let mut printer =
-        Printer { flags, kubernetes, http, scheme, job, launches_before, printed: BTreeSet::new(), missed: 0 };
+    let mut printer = Printer {
+        flags,
+        kubernetes,
+        http,
+        scheme,
+        job,
+        launches_before,
+        printed: BTreeSet::new(),
+        settled: BTreeSet::new(),
+        is_cut_off: false,
+        missed: 0,
+    };
     loop {
         match printer.next_source().await? {
             Some(source) => printer.print(source).await?,
@@ -124,10 +137,7 @@ impl Printer {
             if let Some(source) = recorded.iter().find(|source| is_new(source)) {
                 return Ok(Some(source.clone()));
             }
-            // Asked only once for each state of the step, since the answer can be long.
-            if wanted.is_beyond_status(&step, &recorded)
-                && self.printed.insert(format!("{} {}", step.name, step.work_hash))
-            {
+            if wanted.is_beyond_status(&step, &recorded) && self.settled.insert(step.name.clone()) {
                 let operator = self.flags.installation.operator(&self.kubernetes).await;
                 match async { wanted.on_master(&operator?, &self.job.job, &step).await }.await {
                     Ok(source) if self.printed.contains(&source.task_id) => {}
@@ -159,14 +169,15 @@ impl Printer {
         let http = self.http.clone();
         let mut reader =
             Reader::new(&http, self.scheme, &source, if self.flags.stderr { "stderr" } else { "stdout" }, lines)?;
-        let mut complained = false;
+        let (mut complained, mut has_started) = (false, true);
         loop {
             // Looked at before the read, so that the last read comes after the task's last word.
             let task = status_of(&self.job)?.live_task(&source.task_id);
-            let (goes_on, has_started) =
-                (self.flags.follow && task.is_some(), task.is_none_or(|task| task.start_time.is_some()));
+            // A launch that never happened leaves status again, and has no sandbox.
+            has_started = task.map_or(has_started, |task| task.start_time.is_some());
+            let goes_on = self.flags.follow && task.is_some();
             match reader.print_to_end().await? {
-                Ok(()) => complained = false,
+                Ok(()) => (complained, has_started) = (false, true),
                 Err(HttpError::Status(reqwest::StatusCode::NOT_FOUND)) if !has_started => {}
                 Err(error @ HttpError::Transport(_)) if goes_on => {
                     if !std::mem::replace(&mut complained, true) {
@@ -176,6 +187,8 @@ impl Printer {
                 Err(error) => return self.miss(source.explain(&error)),
             }
             if !goes_on {
+                let has_failed = status_of(&self.job)?.past_attempts.iter().any(|task| task.id == source.task_id);
+                self.settled.extend((has_started && !has_failed).then_some(source.step));
                 return Ok(());
             }
             self.refresh().await?;
@@ -186,9 +199,10 @@ impl Printer {
     async fn refresh(&mut self) -> anyhow::Result<()> {
         sleep(POLL).await;
         match reads::job(self.kubernetes.client.clone(), &self.kubernetes.namespace, &self.flags.job).await {
-            Ok(job) if job.job.uid == self.job.job.uid => self.job = job,
+            Ok(job) if job.job.uid == self.job.job.uid => (self.job, self.is_cut_off) = (job, false),
             Ok(_) | Err(ClusterError::Refused { code: 404, .. }) => bail!("{} was deleted", self.flags.job),
             Err(error @ ClusterError::Refused { code: 401, .. }) => return Err(error.into()),
+            Err(error) if !std::mem::replace(&mut self.is_cut_off, true) => note(format!("{error}; still trying")),
             Err(_) => {}
         }
         Ok(())

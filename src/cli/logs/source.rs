@@ -17,7 +17,7 @@ pub struct Source {
     pub framework_id: String,
     pub address: String,
     pub index: Option<u32>,
-    step: String,
+    pub step: String,
     attempt: u32,
     host: String,
 }
@@ -52,7 +52,9 @@ impl Source {
                 "its sandbox is gone; an agent removes one after its --gc_delay, and sooner when its disk fills".into()
             }
             HttpError::Unauthorized => {
-                format!("{agent} wants credentials, or refuses these; set --agent-authorization-file")
+                format!(
+                    "{agent} wants credentials, or refuses these; set --agent-authorization-file and --mesos-master"
+                )
             }
             HttpError::Status(StatusCode::FORBIDDEN) => {
                 format!("{agent} does not let you read it; see its access_sandboxes ACL")
@@ -85,9 +87,12 @@ impl Wanted {
                 && task.index.is_none_or(|index| index == self.index)
                 && self.attempt.is_none_or(|attempt| attempt == task.attempt)
         });
-        // The attempt with which an index succeeded is not kept, so those that are kept are not its latest.
-        let is_superseded = self.attempt.is_none() && step.completed_indexes.end_of(self.index).is_some();
-        let latest = tasks.last().map(|task| &task.id).filter(|_| !is_superseded);
+        // The attempt with which an index succeeded is not kept, nor every rank of the last attempt of several nodes.
+        let is_superseded = |task: &TaskRecord| match step.tasks.first().filter(|_| step.array_size.is_none()) {
+            Some(last) => (last.attempt, &last.launch_time) != (task.attempt, &task.launch_time),
+            None => step.completed_indexes.end_of(self.index).is_some(),
+        };
+        let latest = tasks.last().filter(|task| self.attempt.is_some() || !is_superseded(task)).map(|task| &task.id);
         let is_later = |task: &TaskRecord| {
             self.attempt.is_none() && self.later_than.is_some_and(|number| launch(&task.id) > number)
         };
@@ -101,7 +106,10 @@ impl Wanted {
             (_, Some(_)) => recorded.is_empty() && step.has_ended_index(self.index),
             (Some(attempt), None) => recorded.is_empty() && attempt <= step.attempts,
             // Of several nodes, only the one that ended the attempt is kept.
-            (None, None) => recorded.is_empty() && step.tasks.iter().any(|task| task.index.is_some()),
+            (None, None) => step
+                .tasks
+                .iter()
+                .any(|task| task.index.is_some() && recorded.iter().all(|own| own.attempt != task.attempt)),
         }
     }
 

@@ -41,10 +41,13 @@ pub fn job_name(text: &str) -> Result<String, &'static str> {
 impl KubeFlags {
     pub async fn connect(&self) -> anyhow::Result<Kubernetes> {
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-        let config = match (&self.kubeconfig, &self.context) {
-            (Some(file), _) => Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &options).await?,
-            (None, Some(_)) => Config::from_kubeconfig(&options).await?,
-            (None, None) => Config::infer().await.context("cannot find Kubernetes; set KUBECONFIG, or run in a pod")?,
+        let has_file = std::env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty())
+            || std::env::home_dir().is_some_and(|home| home.join(".kube/config").exists());
+        let config = match &self.kubeconfig {
+            Some(file) => Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &options).await?,
+            // A kubeconfig that is broken must not lead to the cluster that this happens to run in.
+            None if has_file || self.context.is_some() => Config::from_kubeconfig(&options).await?,
+            None => Config::incluster().context("cannot find Kubernetes; set KUBECONFIG, or run in a pod")?,
         };
         let namespace = self.namespace.clone().unwrap_or(config.default_namespace.clone());
         Ok(Kubernetes { namespace, client: client::connect(config)? })

@@ -14,6 +14,7 @@ use crate::mesos::operator::Operator;
 /// Where the README installs it.
 const USUAL_NAMESPACE: &str = "gpujob";
 
+// Credentials need --mesos-master, so that they never go where, or as plainly as, a ConfigMap says.
 #[derive(Args)]
 #[command(next_help_heading = "Mesos")]
 pub struct MesosFlags {
@@ -36,7 +37,7 @@ pub struct MesosFlags {
     )]
     mesos_authorization_file: Option<PathBuf>,
     /// The Authorization header for agents, which never get the masters' credentials
-    #[arg(long, env = "GPUJOB_AGENT_AUTHORIZATION_FILE", value_name = "FILE")]
+    #[arg(long, env = "GPUJOB_AGENT_AUTHORIZATION_FILE", requires = "mesos_master", value_name = "FILE")]
     agent_authorization_file: Option<PathBuf>,
     /// The authorities (PEM) that sign masters' and agents' certificates. Makes host:port and zk:// use TLS
     #[arg(long, env = "GPUJOB_MESOS_CA_FILE", value_name = "FILE")]
@@ -114,7 +115,8 @@ impl Installation {
 
     /// Agents are taken to use TLS if the master does.
     pub async fn agent_scheme(&self, kubernetes: &Kubernetes) -> &'static str {
-        let masters = self.masters(kubernetes).await;
-        if masters.map_or(self.flags.mesos_ca_file.is_some(), |masters| masters.use_tls()) { "https" } else { "http" }
+        let has_only_authority = self.flags.mesos_ca_file.is_some() && self.flags.mesos_master.is_none();
+        let uses_tls = has_only_authority || self.masters(kubernetes).await.is_ok_and(|masters| masters.use_tls());
+        if uses_tls { "https" } else { "http" }
     }
 }

@@ -25,9 +25,17 @@ pub struct OutputFlag {
 impl Format {
     pub fn print(self, data: &impl Serialize) -> anyhow::Result<()> {
         write(match self {
-            Self::Json => serde_json::to_string_pretty(data)? + "\n",
+            Self::Json => serde_json::to_string_pretty(data)?.chars().map(escaped).collect::<String>() + "\n",
             Self::Yaml => format!("---\n{}", crate::manifest::to_yaml(&serde_json::to_value(data)?)?),
         })
+    }
+}
+
+/// JSON need not escape these controls, but a terminal acts on them.
+fn escaped(character: char) -> String {
+    match character {
+        '\u{7f}'..='\u{9f}' => format!("\\u{:04x}", u32::from(character)),
+        other => other.into(),
     }
 }
 

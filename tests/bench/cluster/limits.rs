@@ -5,12 +5,12 @@ use std::time::Instant;
 use futures::StreamExt;
 use futures::stream::{iter, poll_fn};
 use serde_json::json;
-use testbed::Testbed;
 use testbed::protobuf::{amount, bytes, bytes_field, double, number, number_field, scalar};
 use testbed::proxy::{ACCEPT, ACKNOWLEDGE, SUBSCRIBE};
+use testbed::{Testbed, until};
 
 use crate::api::{Api, GPU_JOBS, IN_FLIGHT};
-use crate::{AGENTS, INDEXES, JOBS, ours};
+use crate::{AGENTS, ARRAY_RUNS, INDEXES, JOBS, median, ours};
 
 const GPU_RESOURCES: u64 = 3;
 const LAUNCH: u64 = 1;
@@ -35,8 +35,16 @@ pub async fn measure() -> Limits {
     let steps = json!([{"name": "main", "phase": "Running", "tasks": [{"id": "task", "host": "agent"}]}]);
     let status = json!({"status": {"phase": "Running", "message": "main is running", "steps": steps}});
     let write_status = async |index| api.patch(GPU_JOBS, &format!("job-{index}"), &status).await;
+    api.settle().await;
+    let mut bare_runs = Vec::new();
+    for _ in 0..ARRAY_RUNS {
+        let start = Instant::now();
+        bare_scheduler(&bed.master.address()).await;
+        bare_runs.push(start.elapsed());
+        until("the master to remove the framework", || bed.master.frameworks().is_empty());
+    }
     Limits {
-        bare_tasks_per_second: rate(INDEXES, bare_scheduler(&bed.master.address())).await,
+        bare_tasks_per_second: INDEXES as f64 / median(bare_runs).as_secs_f64(),
         creates_per_second: rate(JOBS, iter(&jobs).for_each_concurrent(IN_FLIGHT, |job| api.create(GPU_JOBS, job)))
             .await,
         status_writes_per_second: rate(JOBS, iter(0..JOBS).for_each_concurrent(IN_FLIGHT, &write_status)).await,

@@ -9,7 +9,7 @@ mod table;
 mod usage;
 
 use std::process::{Command, ExitCode};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clap::{Parser, ValueEnum};
 use table::{Table, Target};
@@ -20,6 +20,8 @@ const INDEXES: usize = 3000;
 const AT_ONCE: usize = 800;
 const STEPS: usize = 50;
 const SINGLE_RUNS: usize = 7;
+/// An array takes only a few of the master's allocation rounds, so one run is a matter of luck.
+const ARRAY_RUNS: usize = 5;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
@@ -49,7 +51,11 @@ struct Figures {
     peak_megabytes: f64,
     tasks_per_second: f64,
     single_job: Duration,
-    step_gap: Duration,
+    step_gaps: Vec<Duration>,
+}
+
+fn gaps(launches: &[Instant]) -> Vec<Duration> {
+    launches.windows(2).map(|pair| pair[1] - pair[0]).collect()
 }
 
 fn median(mut samples: Vec<Duration>) -> Duration {
@@ -78,11 +84,16 @@ async fn main() -> ExitCode {
         };
         row("1,000 one-step jobs, jobs/s", &|all| all.jobs_per_second, Target::AtLeast(2.0));
         row("  writes for each job, besides its creation", &|all| all.writes_per_job, Target::None);
-        row("  Events for each job, meanwhile", &|all| all.events_per_job, Target::None);
+        row("  Events for each job", &|all| all.events_per_job, Target::None);
         row("  peak memory, MB", &|all| all.peak_megabytes, Target::AtMost(0.2));
         row("One job on an idle cluster, ms", &|all| milliseconds(all.single_job), Target::AtMost(0.1));
-        row("Gap between 50 instant steps, ms", &|all| milliseconds(all.step_gap), Target::AtMost(0.05));
-        let peer_gap = peer.as_ref().map(|peer| milliseconds(peer.step_gap));
+        row(
+            "Gap between 50 instant steps, median, ms",
+            &|all| milliseconds(median(all.step_gaps.clone())),
+            Target::AtMost(0.05),
+        );
+        row("  their mean, ms", &|all| milliseconds(all.step_gaps.iter().sum()) / STEPS as f64, Target::None);
+        let peer_gap = peer.as_ref().map(|peer| milliseconds(median(peer.step_gaps.clone())));
         table.compare(
             "Gap after a step of 3 s, ms",
             milliseconds(*gap_after_long_step),

@@ -8,7 +8,7 @@ use testbed::{Controller, Master, Testbed, until};
 use tokio::time::sleep;
 
 use crate::api::{Api, GPU_JOBS, Object};
-use crate::{AGENTS, AT_ONCE, Figures, INDEXES, JOBS, SINGLE_RUNS, STEPS, median, usage};
+use crate::{AGENTS, ARRAY_RUNS, AT_ONCE, Figures, INDEXES, JOBS, SINGLE_RUNS, STEPS, gaps, median, usage};
 
 /// Long enough for the controller to have let go of all offers and suppressed them.
 const LONG_STEP: Duration = Duration::from_secs(3);
@@ -101,24 +101,28 @@ pub async fn measure() -> (Figures, Duration) {
     }
     cluster.run(&[job("chain", (0..=STEPS).map(|index| step(&format!("step-{index}"))))]).await;
     // A step ends as soon as it is launched.
-    let step_gap = median(cluster.fleet.take_launches().windows(2).map(|pair| pair[1] - pair[0]).collect());
+    let step_gaps = gaps(&cluster.fleet.take_launches());
     let gap_after_long_step = cluster.gap_after_long_steps().await;
 
     cluster.await_idle().await;
     let before = cluster.api.writes().await;
     let took = cluster.run(&many(JOBS)).await;
+    cluster.api.settle().await;
     let (after, peak_megabytes) = (cluster.api.writes().await, usage::peak_megabytes(&cluster.controller.daemon));
     assert_eq!(cluster.fleet.take_launches().len(), JOBS);
-    let array_took = cluster.run(&[job("array", [array("main", INDEXES, AT_ONCE)])]).await;
-    assert_eq!(cluster.fleet.take_launches().len(), INDEXES);
+    let mut arrays = Vec::new();
+    for index in 0..ARRAY_RUNS {
+        arrays.push(cluster.run(&[job(&format!("array-{index}"), [array("main", INDEXES, AT_ONCE)])]).await);
+        assert_eq!(cluster.fleet.take_launches().len(), INDEXES);
+    }
     let figures = Figures {
         jobs_per_second: JOBS as f64 / took.as_secs_f64(),
         writes_per_job: (after.objects - before.objects) / JOBS as f64 - 1.0,
         events_per_job: (after.events - before.events) / JOBS as f64,
         peak_megabytes,
-        tasks_per_second: INDEXES as f64 / array_took.as_secs_f64(),
+        tasks_per_second: INDEXES as f64 / median(arrays).as_secs_f64(),
         single_job: median(singles),
-        step_gap,
+        step_gaps,
     };
     (figures, gap_after_long_step)
 }

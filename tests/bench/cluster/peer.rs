@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use testbed::{Daemon, Kube, Workdir, tool};
 
 use crate::api::{Api, IN_FLIGHT, Object, await_all};
-use crate::{AGENTS, AT_ONCE, Figures, INDEXES, JOBS, SINGLE_RUNS, STEPS, median, usage};
+use crate::{AGENTS, AT_ONCE, Figures, INDEXES, JOBS, SINGLE_RUNS, STEPS, gaps, median, usage};
 
 const BATCH_JOBS: &str = "/apis/batch/v1/namespaces/default/jobs";
 const PODS: &str = "/api/v1/namespaces/default/pods";
@@ -81,11 +81,12 @@ async fn work(api: &Api, programs: &[Daemon], bindings: &RefCell<Vec<Instant>>) 
         await_all(&mut changes, [name].into_iter(), Object::is_complete).await;
     }
     drop(changes);
-    let step_gap = median(bindings.take().windows(2).map(|pair| pair[1] - pair[0]).collect());
+    let step_gaps = gaps(&bindings.take());
 
     api.settle().await;
     let before = api.writes().await;
     let took = run(&(0..JOBS).map(|index| job(&format!("job-{index}"))).collect::<Vec<_>>()).await;
+    api.settle().await;
     let (after, peak_megabytes) = (api.writes().await, programs.iter().map(usage::peak_megabytes).sum());
     let kubelet_writes = bindings.take().len() as f64;
     let mut array = job("array");
@@ -98,6 +99,6 @@ async fn work(api: &Api, programs: &[Daemon], bindings: &RefCell<Vec<Instant>>) 
         peak_megabytes,
         tasks_per_second: INDEXES as f64 / run(&[array]).await.as_secs_f64(),
         single_job: median(singles),
-        step_gap,
+        step_gaps,
     }
 }

@@ -35,7 +35,11 @@ pub async fn deep_queue(table: &mut Table) {
 
 /// Every GPU is taken while the jobs arrive, and is freed while the controller restarts. Then all jobs run.
 async fn queue(scale: usize) -> QueueFigures {
-    let (agents, jobs) = (AGENTS * scale, many(JOBS * scale));
+    let (agents, mut jobs) = (AGENTS * scale, many(JOBS * scale));
+    // No two alike, so that nothing worked out for one serves for another.
+    for (index, job) in jobs.iter_mut().enumerate() {
+        job["spec"]["steps"][0]["resources"]["memory"] = format!("{}Mi", 1024 + index).into();
+    }
     let mut cluster = Cluster::start(agents).await;
     let mut hog = array("held-all", agents, agents);
     hog["resources"]["gpu"] = 8.into();
