@@ -50,14 +50,7 @@ fn list(reports: &[Report], with_namespace: bool, canvas: Canvas) -> Vec<String>
 }
 
 fn detail(job: &Report, canvas: Canvas) -> Vec<String> {
-    let (took, hours) = (duration(job.seconds), job.gpu_hours);
-    let mut lines = vec![format!(
-        "{}/{}  {}  {} steps  {took}  {hours:.2} GPU-hours",
-        job.namespace,
-        job.name,
-        phase(job.phase),
-        job.progress()
-    )];
+    let mut lines = vec![format!("{}/{}", job.namespace, job.headline())];
     lines.extend(canvas.wrap("", &job.message));
     if job.steps.is_empty() {
         return lines;

@@ -128,7 +128,8 @@ pub enum Effect {
         name: String,
         status: QuotaStatus,
     },
-    /// Calls must reach Mesos in order, and a call of unknown fate must end the connection.
+    /// Must reach Mesos in order, though acknowledgements need not, and answers may overtake each other. A call of
+    /// unknown fate must end the connection.
     Call(Call),
 }
 

@@ -40,7 +40,7 @@ impl Progress {
         let room = height.saturating_sub(1 + message.len()).max(1);
         let current = job.steps.iter().position(|step| matches!(step.phase, StepPhase::Pending | StepPhase::Running));
         let first = current.unwrap_or(steps.len()).saturating_sub(room / 2).min(steps.len().saturating_sub(room));
-        let lines = [headline(job)].into_iter().chain(steps.into_iter().skip(first).take(room)).chain(message);
+        let lines = [job.headline()].into_iter().chain(steps.into_iter().skip(first).take(room)).chain(message);
         lines.take(height).map(|line| canvas.fit(&line)).collect()
     }
 
@@ -100,9 +100,4 @@ impl Progress {
 
 fn ended(array: &Array) -> u32 {
     array.succeeded.saturating_add(array.failed).min(array.size).min(crate::api::MAX_INDEXES)
-}
-
-pub fn headline(job: &Report) -> String {
-    let (name, time) = (style(&job.name).bold(), duration(job.seconds));
-    format!("{name}  {}  {} steps  {time}  {:.2} GPU-hours", phase(job.phase), job.progress(), job.gpu_hours)
 }

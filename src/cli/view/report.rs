@@ -5,7 +5,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 
-use super::text::Canvas;
+use super::text::{Canvas, duration, phase};
 use crate::api::{JobPhase, JobStatus, StepPhase, StepStatus, TaskRecord, reason};
 use crate::cli::shared::output::harmless;
 use crate::engine::io::JobObject;
@@ -212,6 +212,11 @@ impl Report {
 
     pub fn progress(&self) -> String {
         format!("{}/{}", self.steps.iter().filter(|step| step.phase == StepPhase::Succeeded).count(), self.steps.len())
+    }
+
+    pub fn headline(&self) -> String {
+        let (name, time) = (style(&self.name).bold(), duration(self.seconds));
+        format!("{name}  {}  {} steps  {time}  {:.2} GPU-hours", phase(self.phase), self.progress(), self.gpu_hours)
     }
 
     /// Why steps failed, unless the job's own message says it, and the end of their stderr.

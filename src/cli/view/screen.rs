@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::progress::{Progress, headline};
+use super::progress::Progress;
 use super::report::Report;
 use super::text::Canvas;
 use crate::cli::shared::output;
@@ -26,7 +26,7 @@ impl Screen {
         let told = views.iter_mut().zip(jobs).filter(|(_, job)| is_told(job));
         let failures = jobs.iter().filter(|_| is_over).flat_map(|job| job.failures(canvas));
         if !canvas.is_terminal {
-            let results = jobs.iter().filter(|_| is_over).map(headline);
+            let results = jobs.iter().filter(|_| is_over).map(Report::headline);
             return output::print(told.flat_map(|(view, job)| view.news(job, canvas)).chain(failures).chain(results));
         }
         // What has scrolled off the top could not be drawn over.
