@@ -1,13 +1,14 @@
 //! What the API server and the master can do with no controller in the way.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use futures::stream::{iter, poll_fn};
 use serde_json::json;
+use testbed::Testbed;
 use testbed::protobuf::{amount, bytes, bytes_field, double, number, number_field, scalar};
 use testbed::proxy::{ACCEPT, ACKNOWLEDGE, SUBSCRIBE};
-use testbed::{Testbed, until};
+use tokio::time::sleep;
 
 use crate::api::{Api, GPU_JOBS, IN_FLIGHT};
 use crate::{AGENTS, ARRAY_RUNS, INDEXES, JOBS, median, ours};
@@ -38,10 +39,11 @@ pub async fn measure() -> Limits {
     api.settle().await;
     let mut bare_runs = Vec::new();
     for _ in 0..ARRAY_RUNS {
-        let start = Instant::now();
-        bare_scheduler(&bed.master.address()).await;
-        bare_runs.push(start.elapsed());
-        until("the master to remove the framework", || bed.master.frameworks().is_empty());
+        bare_runs.push(bare_scheduler(&bed.master.address()).await);
+        // The connection closes only while this thread is free, and only then does the master remove the framework.
+        while !bed.master.frameworks().is_empty() {
+            sleep(Duration::from_millis(100)).await;
+        }
     }
     Limits {
         bare_tasks_per_second: INDEXES as f64 / median(bare_runs).as_secs_f64(),
@@ -51,8 +53,10 @@ pub async fn measure() -> Limits {
     }
 }
 
-/// Fills every offer and acknowledges every update, on several connections, and stores nothing.
-async fn bare_scheduler(master: &str) {
+/// Fills every offer and acknowledges every update, on several connections, and stores nothing. Returns the time until the
+/// last result arrived.
+async fn bare_scheduler(master: &str) -> Duration {
+    let start = Instant::now();
     let client = reqwest::Client::builder().no_proxy().build().unwrap();
     let post = |call: Vec<u8>| {
         let request = client.post(format!("http://{master}/api/v1/scheduler")).body(call);
@@ -73,8 +77,11 @@ async fn bare_scheduler(master: &str) {
                 scheduler.answer(&event).into_iter().for_each(|call| calls.send(call).unwrap());
             }
         }
+        drop(calls);
+        start.elapsed()
     };
-    tokio::select! { () = sending => {}, () = deciding => {} }
+    // An update that is left unacknowledged would hold up the next run's task of the same id.
+    tokio::join!(sending, deciding).1
 }
 
 fn take_record(buffer: &mut Vec<u8>) -> Option<Vec<u8>> {
