@@ -1,9 +1,9 @@
 //! Why a step is not getting an agent, with numbers.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::fleet::{Agent, Fleet, Stock};
+use super::matching::Rule;
 use super::placement::{Demand, Shape, Site};
 use super::resources::Kind;
 use super::time::{Moment, seconds};
@@ -13,19 +13,41 @@ use crate::api::reason;
 /// Longer than a decline filter and an allocation round together.
 pub const OFFER_PATIENCE: Duration = seconds(10);
 
-/// A reason, and a sentence that continues the step's name. `None` when an offer should be on its way. A step is
-/// `patient` until it has waited for `OFFER_PATIENCE`.
-pub fn diagnose(fleet: &Fleet, demand: &Demand, patient: bool, now: Moment) -> Option<(&'static str, String)> {
+/// A reason, and a sentence that continues the step's name.
+type Diagnosis = (&'static str, String);
+
+/// `None` when an offer should be on its way. A step is `patient` until it has waited for `OFFER_PATIENCE`.
+pub fn diagnose(fleet: &Fleet, demand: &Demand, patient: bool, now: Moment) -> Option<Diagnosis> {
     let (whole, at_once, width) = (demand.whole(), demand.at_once(), demand.width());
-    let (subject, place) = match &demand.site {
-        Site::Anywhere if !whole.rules.is_empty() => ("needs", "any matching agent"),
-        Site::Anywhere => ("needs", "any agent"),
-        Site::Volume(_) => ("needs", "the workspace's agent"),
-        Site::NewVolume { .. } => ("needs one agent for the workspace and every step, with", "any agent"),
-    };
-    let mut agents: Vec<(&String, &Agent)> = fleet.agents.iter().map(|((id, _), agent)| (id, agent)).collect();
-    agents.retain(|(_, agent)| agent.is_site_of(demand));
-    if agents.is_empty() {
+    let is_host = |agent: &Agent| agent.is_site_of(demand) && agent.suits(&whole);
+    let has_room = |agent: &Agent| agent.free.covers(&at_once) && is_host(agent);
+    let offers = |agent: &Agent| patient || now.since(agent.last_offer) < OFFER_PATIENCE;
+    // Every step of a deep queue asks these, so they stop at the first agents that will do.
+    if !fleet.has_at_least(width, is_host) {
+        return misfit(fleet, demand, patient);
+    }
+    if fleet.has_at_least(width, |agent| has_room(agent) && offers(agent)) {
+        return None;
+    }
+    let free = fleet.agents.values().filter(|agent| is_host(agent)).map(|agent| &agent.free);
+    if let Some(Shortfall { asked, among, best }) = Shortfall::find(&at_once, free) {
+        let place = wording(demand).1;
+        let text = format!("waits for {asked}: the cluster is busy; the most free on {place}{among} was {best}");
+        return Some((reason::CLUSTER_BUSY, text));
+    }
+    let with_room = fleet.ids(has_room).count();
+    if with_room < width {
+        let text =
+            format!("waits for {width} agents at once: the cluster is busy; the number with room was {with_room}");
+        return Some((reason::CLUSTER_BUSY, text));
+    }
+    let text = "gets no offers, though an agent has room: another framework may be holding them, or a Mesos quota limits the role";
+    Some((reason::NO_OFFERS, text.into()))
+}
+
+/// Why too few agents could run the step even if they were idle.
+fn misfit(fleet: &Fleet, demand: &Demand, patient: bool) -> Option<Diagnosis> {
+    if !fleet.has_at_least(1, |agent| agent.is_site_of(demand)) {
         let away = "waits for the agent with its workspace, which is away; if it is gone for good, tell Mesos with MARK_AGENT_GONE";
         return match (&demand.site, fleet.listed) {
             (_, false) | (Site::Volume(_), _) if patient => None,
@@ -37,51 +59,39 @@ pub fn diagnose(fleet: &Fleet, demand: &Demand, patient: bool, now: Moment) -> O
             )),
         };
     }
-    for rule in whole.rules.iter() {
-        let before = distinct(&agents);
-        agents.retain(|(_, agent)| rule.holds(&agent.attributes));
-        if agents.is_empty() {
-            return Some((
-                reason::NO_AGENT_MATCHES,
-                format!("needs an agent with {}; that holds for 0 of {before}", rule.describe()),
-            ));
+    let whole = demand.whole();
+    let matches = |agent: &Agent, rules: &[Rule]| {
+        agent.is_site_of(demand) && rules.iter().all(|rule| rule.holds(&agent.attributes))
+    };
+    for (index, rule) in whole.rules.iter().enumerate() {
+        if !fleet.has_at_least(1, |agent| matches(agent, &whole.rules[..=index])) {
+            let before = fleet.ids(|agent| matches(agent, &whole.rules[..index])).count();
+            let text = format!("needs an agent with {}; that holds for 0 of {before}", rule.describe());
+            return Some((reason::NO_AGENT_MATCHES, text));
         }
     }
-    if let Some(Shortfall { asked, among, best }) =
-        Shortfall::find(&whole, agents.iter().map(|(_, agent)| &agent.total))
-    {
-        let seen = if fleet.listed { "on" } else { "ever offered by" };
-        return Some((reason::NO_AGENT_FITS, format!("{subject} {asked}; the most {seen} {place}{among} is {best}")));
-    }
-    agents.retain(|(_, agent)| agent.total.covers(&whole));
-    if distinct(&agents) < width {
-        return Some((
-            reason::NO_AGENT_FITS,
-            format!("needs {width} agents; the number that fit it is {}", distinct(&agents)),
-        ));
-    }
-    if let Some(Shortfall { asked, among, best }) =
-        Shortfall::find(&at_once, agents.iter().map(|(_, agent)| &agent.free))
-    {
-        let text = format!("waits for {asked}: the cluster is busy; the most free on {place}{among} was {best}");
-        return Some((reason::CLUSTER_BUSY, text));
-    }
-    agents.retain(|(_, agent)| agent.free.covers(&at_once));
-    if distinct(&agents) < width {
-        let text = format!(
-            "waits for {width} agents at once: the cluster is busy; the number with room was {}",
-            distinct(&agents)
-        );
-        return Some((reason::CLUSTER_BUSY, text));
-    }
-    agents.retain(|(_, agent)| now.since(agent.last_offer) < OFFER_PATIENCE);
-    let text = "gets no offers, though an agent has room: another framework may be holding them, or a Mesos quota limits the role";
-    (distinct(&agents) < width && !patient).then(|| (reason::NO_OFFERS, text.into()))
+    let totals = fleet.agents.values().filter(|agent| matches(agent, &whole.rules)).map(|agent| &agent.total);
+    let text = match Shortfall::find(&whole, totals) {
+        Some(Shortfall { asked, among, best }) => {
+            let ((subject, place), seen) = (wording(demand), if fleet.listed { "on" } else { "ever offered by" });
+            format!("{subject} {asked}; the most {seen} {place}{among} is {best}")
+        }
+        None => {
+            let fitting = fleet.ids(|agent| agent.could_run(demand)).count();
+            format!("needs {} agents; the number that fit it is {fitting}", demand.width())
+        }
+    };
+    Some((reason::NO_AGENT_FITS, text))
 }
 
-/// An agent appears once for each role.
-fn distinct(agents: &[(&String, &Agent)]) -> usize {
-    agents.iter().map(|(id, _)| id).collect::<BTreeSet<_>>().len()
+/// How a sentence begins, and what it calls the agents that count.
+fn wording(demand: &Demand) -> (&'static str, &'static str) {
+    match &demand.site {
+        Site::Anywhere if !demand.shape.rules.is_empty() => ("needs", "any matching agent"),
+        Site::Anywhere => ("needs", "any agent"),
+        Site::Volume(_) => ("needs", "the workspace's agent"),
+        Site::NewVolume { .. } => ("needs one agent for the workspace and every step, with", "any agent"),
+    }
 }
 
 struct Shortfall {

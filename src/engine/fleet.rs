@@ -1,6 +1,6 @@
 //! What is known of the agents.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::ids::VolumeId;
@@ -77,9 +77,14 @@ impl Fleet {
         self.agents.get(&offer.pool())
     }
 
-    /// An agent appears once for each role, and is counted once.
-    pub fn count(&self, counts: impl Fn(&Agent) -> bool) -> usize {
-        self.agents.iter().filter(|(_, agent)| counts(agent)).map(|((id, _), _)| id).collect::<BTreeSet<_>>().len()
+    /// Each once, though an agent appears once for each role.
+    pub fn ids(&self, counts: impl Fn(&Agent) -> bool) -> impl Iterator<Item = &String> {
+        let (counted, mut last) = (self.agents.iter().filter(move |(_, agent)| counts(agent)), None);
+        counted.map(|((id, _), _)| id).filter(move |id| last.replace(*id) != Some(*id))
+    }
+
+    pub fn has_at_least(&self, count: usize, counts: impl Fn(&Agent) -> bool) -> bool {
+        self.ids(counts).take(count).count() == count
     }
 
     pub fn offered(&mut self, offer: &Offer, now: Moment) -> &Agent {
@@ -127,5 +132,21 @@ impl Fleet {
             let known = before.remove(&pool).unwrap_or_default();
             self.agents.insert(pool, Agent { total, free, installed_gpus, attributes, volumes, ..known });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_agent_counts_once_however_many_of_its_roles_do() {
+        let mut fleet = Fleet::default();
+        for (id, role, installed_gpus) in [("a", "x", 1), ("a", "y", 0), ("a", "z", 1), ("b", "x", 0), ("c", "y", 1)] {
+            fleet.agents.insert((id.into(), role.into()), Agent { installed_gpus, ..Agent::default() });
+        }
+        let counts = |agent: &Agent| agent.installed_gpus > 0;
+        assert_eq!(Vec::from_iter(fleet.ids(counts)), ["a", "c"]);
+        assert_eq!([2, 3].map(|count| fleet.has_at_least(count, counts)), [true, false]);
     }
 }

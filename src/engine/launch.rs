@@ -67,6 +67,7 @@ impl Engine {
             room: JOBS_BEING_STORED.saturating_sub(being_stored),
             drains: &mut self.drains,
             devices,
+            by_need: Default::default(),
         };
         let decisions = round.run();
         self.fleet.end_round();
@@ -136,7 +137,7 @@ impl Engine {
                 && self.jobs.get(&place.uid).is_some_and(|job| job.unsent.is_empty())
                 && self.shares.refusal(namespace, Amounts::default(), need).is_none()
                 && hold.is_none_or(|(_, at)| now.since(at) >= OFFER_PATIENCE)
-                && self.fleet.count(has_room) >= demand.width()
+                && self.fleet.has_at_least(demand.width(), has_room)
         });
         gathering.map(|(_, (_, waiting))| waiting.demand.clone()).collect()
     }

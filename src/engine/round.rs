@@ -1,5 +1,6 @@
 //! One round of scheduling: spends the offers at hand on the queue. It decides who gets what, and records nothing.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -57,6 +58,8 @@ pub struct Round<'a> {
     pub drains: &'a mut Drains,
     /// The GPU indexes that live tasks hold, by agent.
     pub devices: BTreeMap<String, BTreeSet<u32>>,
+    /// The queue by what each step needs, for the few rounds that ask.
+    pub by_need: OnceCell<BTreeMap<Amounts, Vec<Entry<'a>>>>,
 }
 
 #[derive(Default)]
@@ -95,6 +98,11 @@ impl<'a> Round<'a> {
             }
         }
 
+        // A full cluster keeps offering its leftovers, which are not worth putting a deep queue in order for.
+        let most = self.offers.most();
+        if !self.entries().any(|(_, _, waiting)| most.covers(waiting.demand.shape.need)) {
+            return decisions;
+        }
         let mut lines: BTreeMap<_, _> =
             queue.iter().map(|(namespace, line)| (namespace, line.iter().peekable())).collect();
         let mut unfit = ByDemand::new();
@@ -182,7 +190,8 @@ impl<'a> Round<'a> {
         overdue.demands.remove(&waiting.demand);
         let (key, mut drained) =
             ((namespace.clone(), place.clone()), self.drains.values().flatten().collect::<BTreeSet<_>>());
-        if !self.drains.contains_key(&key) && drained.len() < (self.fleet.count(|_| true) / DRAINED_SHARE).max(1) {
+        if !self.drains.contains_key(&key) && drained.len() < (self.fleet.ids(|_| true).count() / DRAINED_SHARE).max(1)
+        {
             let mut hosts: Vec<_> =
                 self.fleet.agents.iter().filter(|agent| self.is_worth_draining(*agent, &waiting.demand)).collect();
             hosts.sort_by_key(|(_, agent)| {
@@ -234,11 +243,19 @@ impl<'a> Round<'a> {
             }
             room = room.saturating_add(agent.free.amounts.holds(demand.shape.need));
         }
-        let mut alike = self.entries().filter(|entry| entry.2.demand == *demand && self.is_allowed(*entry, decisions));
         room > 0
-            && alike
+            && (self.alike(demand).filter(|entry| self.is_allowed(*entry, decisions)))
                 .try_fold(room, |room, entry| room.checked_sub(self.left_to_grant(entry, decisions) as u64))
                 .is_some()
+    }
+
+    fn alike(&self, demand: &Demand) -> impl Iterator<Item = Entry<'a>> {
+        let by_need = self.by_need.get_or_init(|| {
+            let mut by_need = BTreeMap::<_, Vec<_>>::new();
+            self.entries().for_each(|entry| by_need.entry(entry.2.demand.shape.need).or_default().push(entry));
+            by_need
+        });
+        by_need.get(&demand.shape.need).into_iter().flatten().copied().filter(move |entry| entry.2.demand == *demand)
     }
 
     fn entries(&self) -> impl Iterator<Item = Entry<'a>> {
@@ -271,7 +288,7 @@ impl<'a> Round<'a> {
                 break;
             }
             let fits_somewhere =
-                || demand.width() == 1 || self.fleet.count(|agent| agent.could_run(demand)) >= demand.width();
+                || demand.width() == 1 || self.fleet.has_at_least(demand.width(), |agent| agent.could_run(demand));
             if self.could_host(agent, demand) && self.is_allowed(other, decisions) && fits_somewhere() {
                 let count =
                     (self.left_to_grant(other, decisions) as u64).min(idle.div_ceil(demand.shape.need[Kind::Gpu]));

@@ -24,6 +24,7 @@ pub struct Shelf {
     merits: Vec<(bool, u64)>,
     by_pool: BTreeMap<Pool, usize>,
     with_volumes: BTreeSet<usize>,
+    most: Amounts,
     /// Set by `arrange`.
     order: BTreeSet<((bool, u64), usize)>,
 }
@@ -42,7 +43,14 @@ impl Shelf {
             None => self.offers.push(offer),
         }
         self.merits.resize(self.offers.len(), Default::default());
-        self.merits[index] = (has_gpus(&self.offers[index]), self.offers[index].amounts()[Kind::Gpu]);
+        let amounts = self.offers[index].amounts();
+        self.merits[index] = (has_gpus(&self.offers[index]), amounts[Kind::Gpu]);
+        self.most = self.most.most_of(amounts);
+    }
+
+    /// No offer has more of any kind than this.
+    pub fn most(&self) -> Amounts {
+        self.most
     }
 
     /// For an offer that the fleet knows of already.
