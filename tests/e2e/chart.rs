@@ -12,7 +12,7 @@ const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/charts/gpujob");
 /// Arguments are split at spaces.
 pub fn helm(bed: &Testbed, arguments: &str) -> Result<String, String> {
     let mut helm = Command::new(tool("helm"));
-    helm.args(arguments.split(' ').map(|word| word.replace("CHART", CHART))).env("KUBECONFIG", &bed.kube.kubeconfig);
+    helm.args(arguments.split(' ').map(|word| word.replace("CHART", CHART))).envs(bed.kube.client_variables());
     run(helm.env("HOME", bed.dir.open_folder("home")), "")
 }
 

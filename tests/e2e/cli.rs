@@ -104,7 +104,7 @@ fn a_terminal_gets_a_bar_and_colours_unless_they_are_turned_off() {
         let line =
             format!("stty cols 80 rows 24; {}", line.replace("gpujob", testbed::built("gpujob").to_str().unwrap()));
         script.args(["-qefc", &format!("{line} {}", if name == "run" { &file } else { "job" }), "/dev/null"]);
-        script.env("KUBECONFIG", &bed.kube.kubeconfig).env("TERM", "xterm").env_remove("NO_COLOR");
+        script.envs(bed.kube.client_variables()).env("TERM", "xterm").env_remove("NO_COLOR");
         bed.dir.daemon(name, script)
     };
     let mut run = in_terminal("run", "gpujob run -f");
@@ -205,7 +205,7 @@ fn it_works_as_a_kubectl_plugin_and_completes_in_bash() {
     let shell = |line: &str| {
         let path = format!("{}:{}:/usr/bin:/bin", bed.dir.path.display(), testbed::tool("").display());
         let mut bash = std::process::Command::new("bash");
-        testbed::run(bash.args(["-ec", line]).env("PATH", path).env("KUBECONFIG", &bed.kube.kubeconfig), "").unwrap()
+        testbed::run(bash.args(["-ec", line]).env("PATH", path).envs(bed.kube.client_variables()), "").unwrap()
     };
     assert_says(shell("kubectl gpujob status job -n default"), &["no controller has seen"]);
     assert_says(shell("kubectl gpujob logs --help"), &["Usage: kubectl gpujob logs"]);

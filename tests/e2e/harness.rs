@@ -179,7 +179,7 @@ impl Ran {
 
 pub fn gpujob(bed: &Testbed, arguments: &[&str], input: &str) -> Ran {
     let mut command = Command::new("timeout");
-    command.arg("240").arg(testbed::built("gpujob")).args(arguments).env("KUBECONFIG", &bed.kube.kubeconfig);
+    command.arg("240").arg(testbed::built("gpujob")).args(arguments).envs(bed.kube.client_variables());
     let output = testbed::output(&mut command, input);
     Ran { code: output.status.code(), stdout: output.stdout, stderr: String::from_utf8_lossy(&output.stderr).into() }
 }
@@ -187,6 +187,6 @@ pub fn gpujob(bed: &Testbed, arguments: &[&str], input: &str) -> Ran {
 /// Its log has both of its streams.
 pub fn gpujob_daemon(bed: &Testbed, name: &str, arguments: &[&str]) -> testbed::Daemon {
     let mut command = Command::new(testbed::built("gpujob"));
-    command.args(arguments).env("KUBECONFIG", &bed.kube.kubeconfig);
+    command.args(arguments).envs(bed.kube.client_variables());
     bed.dir.daemon(name, command)
 }

@@ -50,7 +50,7 @@ fn output_arrives_byte_for_byte_from_any_step_attempt_or_index() {
     }
 
     let mut reader = Command::new(testbed::built("gpujob"));
-    reader.args(["logs", "job", "binary"]).env("KUBECONFIG", &bed.kube.kubeconfig);
+    reader.args(["logs", "job", "binary"]).envs(bed.kube.client_variables());
     let mut reader = reader.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     drop(reader.stdout.take());
     let cut_short = reader.wait_with_output().unwrap();

@@ -1,5 +1,6 @@
 //! etcd and kube-apiserver, driven through kubectl.
 
+use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
@@ -7,6 +8,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
+use crate::process::FOLDER_VARIABLE;
 use crate::{Daemon, Workdir, eventually, free_port, run, tool};
 
 pub struct Kube {
@@ -87,9 +89,14 @@ impl Kube {
         eventually("the CRD to be served", || self.try_kubectl(&["get", "gj,gpuquota,gcj"], ""));
     }
 
+    /// For a program that talks to this API server, and is to end with it at the latest.
+    pub fn client_variables(&self) -> [(&str, &OsStr); 2] {
+        [("KUBECONFIG", self.kubeconfig.as_ref()), (FOLDER_VARIABLE, self.folder.as_ref())]
+    }
+
     pub fn try_kubectl(&self, arguments: &[&str], input: &str) -> Result<String, String> {
         let mut kubectl = Command::new(tool("kubectl"));
-        kubectl.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", self.folder.join("cache"));
+        kubectl.envs(self.client_variables()).env("KUBECACHEDIR", self.folder.join("cache"));
         run(kubectl.args(arguments), input)
     }
 

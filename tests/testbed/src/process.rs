@@ -15,6 +15,9 @@ use nix::unistd::Pid;
 
 use crate::install::support;
 
+/// Marks a process for `reap.sh`.
+pub(crate) const FOLDER_VARIABLE: &str = "TESTBED_FOLDER";
+
 /// A port below the kernel's ephemeral range that no other testbed on this machine will pick while this process lives.
 pub fn free_port() -> u16 {
     loop {
@@ -84,7 +87,7 @@ impl Workdir {
     }
 
     pub fn daemon(&self, name: &str, mut command: Command) -> Daemon {
-        command.env("TESTBED_FOLDER", &self.path).stdin(Stdio::null()).process_group(0);
+        command.env(FOLDER_VARIABLE, &self.path).stdin(Stdio::null()).process_group(0);
         let mut daemon = Daemon { command, log: self.path.join(format!("{name}.log")), child: None };
         daemon.start();
         daemon
@@ -164,5 +167,28 @@ impl Daemon {
 impl Drop for Daemon {
     fn drop(&mut self) {
         self.kill();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    use super::*;
+
+    #[test]
+    fn a_folder_ends_its_own_processes_and_spares_those_that_only_mention_it() {
+        let dir = Workdir::default();
+        let children = [FOLDER_VARIABLE, "MESOS_SANDBOX", "KUBECONFIG", "PWD"].map(|name| {
+            let mut command = Command::new("sh");
+            command.args(["-c", "echo; read -r line"]).env(name, dir.path.join("inside"));
+            let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+            // Until it has spoken, the kernel may not show its environment.
+            std::io::Read::read_exact(child.stdout.as_mut().unwrap(), &mut [0]).unwrap();
+            child
+        });
+        drop(dir);
+        let signals = children.map(|mut child| child.wait().unwrap().signal());
+        assert_eq!(signals, [Some(9), Some(9), None, None]);
     }
 }
