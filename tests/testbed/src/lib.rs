@@ -8,6 +8,7 @@ pub mod image;
 mod install;
 mod kube;
 mod mesos;
+mod port;
 mod process;
 pub mod protobuf;
 pub mod proxy;
@@ -19,7 +20,8 @@ pub use controller::Controller;
 pub use install::{build_workspace, built, cargo, tool};
 pub use kube::Kube;
 pub use mesos::{Agent, Master, ZooKeeper};
-pub use process::{Daemon, Workdir, free_port, output, run};
+pub use port::free_port;
+pub use process::{Daemon, Workdir, output, run};
 pub use wait::{eventually, until, within};
 
 /// Whether this machine has what a test needs. If not, says that the test is skipped, which in CI is a failure.

@@ -1,11 +1,8 @@
-//! Folders, ports and processes that end with the test.
+//! Folders and processes that end with the test.
 
 use std::fs::{self, File, Permissions};
 use std::io::Write;
-use std::net::TcpListener;
-use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::{SocketAddr, UnixListener};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
@@ -17,18 +14,6 @@ use crate::install::support;
 
 /// Marks a process for `reap.sh`.
 pub(crate) const FOLDER_VARIABLE: &str = "TESTBED_FOLDER";
-
-/// A port below the kernel's ephemeral range that no other testbed on this machine will pick while this process lives.
-pub fn free_port() -> u16 {
-    loop {
-        let port = fastrand::u16(10_000..30_000);
-        let name = SocketAddr::from_abstract_name(format!("gpujob-testbed-{port}")).unwrap();
-        if let (Ok(claim), Ok(_)) = (UnixListener::bind_addr(&name), TcpListener::bind(("127.0.0.1", port))) {
-            std::mem::forget(claim);
-            return port;
-        }
-    }
-}
 
 pub fn output(command: &mut Command, input: &str) -> Output {
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
