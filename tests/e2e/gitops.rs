@@ -167,11 +167,11 @@ fn a_cron_job_catches_up_once_follows_its_policy_and_survives_a_restart() {
     let first = jobs("paused");
     assert_eq!((first.len(), bed.file("runs")), (1, "paused\n".into()));
 
-    patch("paused", json!({"schedule": "0 * * * *"}));
+    patch("paused", json!({"schedule": "* * * * *"}));
     says("paused", "waits for paused-");
     patch("paused", json!({"concurrencyPolicy": "Replace", "successfulJobsHistoryLimit": 0}));
     until("the replacement", || bed.file("runs").lines().count() >= 2 && !jobs("paused").contains(&first[0]));
     bed.release("paused");
+    until("a success", || !bed.kube.kubectl("get gcj paused -o jsonpath={.status.lastSuccessfulTime}").is_empty());
     until("the history to be cleared", || jobs("paused").is_empty());
-    assert_ne!(bed.kube.kubectl("get gcj paused -o jsonpath={.status.lastSuccessfulTime}"), "");
 }

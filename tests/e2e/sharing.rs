@@ -42,7 +42,8 @@ fn a_large_step_gets_an_agent_drained_while_small_ones_use_the_rest() {
     bed.submit("anchor", "steps: [{name: a, script: HOLD, resources: {gpu: 2}}]");
     bed.shows("anchor", "Running");
     bed.submit("large", "steps: [{name: a, script: HOLD, resources: {gpu: 4}}]");
-    bed.kube.apply(&(0..150).map(small).collect::<String>());
+    // Applying them all at once could take until the drain.
+    bed.kube.apply(&(0..10).map(small).collect::<String>());
     let on_agent = |index: usize| {
         let id = bed
             .master
@@ -54,6 +55,7 @@ fn a_large_step_gets_an_agent_drained_while_small_ones_use_the_rest() {
         bed.master.tasks().iter().filter(|task| task["agent_id"] == id).count()
     };
     until("small jobs to pass the large one", || on_agent(0) == 3);
+    bed.kube.apply(&(10..150).map(small).collect::<String>());
     until("the drain", || on_agent(0) == 1 && bed.status("small-149")["steps"][0]["reason"] == "HeldBack");
     let done = bed.master.completed_tasks().len();
     until("the other agent to go on working", || bed.master.completed_tasks().len() > done);

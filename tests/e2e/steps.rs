@@ -12,7 +12,9 @@ fn steps_run_in_order_and_hold_gpus_only_while_they_need_them() {
     for (index, (step, gpus)) in [("a", 0), ("b", 2), ("c", 0)].into_iter().enumerate() {
         let status = bed.await_status("job", |status| status["steps"][index]["phase"] == "Running");
         assert_eq!((bed.master.gpus_held(), &status["gpus"]), (f64::from(gpus), &json!(gpus)), "during {step}");
-        assert_eq!(bed.master.tasks()[0]["name"], format!("default/job/{step}"));
+        // The step before is listed until its result has been acknowledged.
+        let running = bed.master.tasks().into_iter().filter(|task| task["state"] == "TASK_RUNNING");
+        assert_eq!(running.map(|task| task["name"].clone()).collect::<Vec<_>>(), [format!("default/job/{step}")]);
         let table = bed.kube.kubectl("get gj job -o wide");
         assert_says(
             table.split_whitespace().collect::<Vec<_>>().join(" "),
