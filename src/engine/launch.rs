@@ -18,7 +18,7 @@ use super::round::{BETTER_AGENT, Decisions, Round};
 use super::shelf::Shelf;
 use super::supervision::Contact;
 use super::time::{Alarm, Moment, seconds};
-use super::waiting::Waiting;
+use super::waiting::{Waiting, entries};
 
 /// Longer than a revive can take to bring the other offers.
 const GATHERING: Duration = seconds(3);
@@ -129,8 +129,7 @@ impl Engine {
     /// The steps of several nodes for which enough agents have room, so that only their offers are missing. Offers kept
     /// for them belong to no step and any other may take them, which is why two such steps cannot deadlock.
     fn gathering(&self, now: Moment) -> Vec<Demand> {
-        let queued = self.queue.iter().flat_map(|(namespace, line)| line.iter().map(move |entry| (namespace, entry)));
-        let gathering = queued.filter(|(namespace, (place, Waiting { demand, hold, .. }))| {
+        let gathering = entries(&self.queue).filter(|(namespace, place, Waiting { demand, hold, .. })| {
             let has_room = |agent: &Agent| agent.could_run(demand) && agent.free.covers(&demand.shape);
             let need = demand.shape.need.times(demand.width() as u64);
             demand.width() > 1
@@ -139,7 +138,7 @@ impl Engine {
                 && hold.is_none_or(|(_, at)| now.since(at) >= OFFER_PATIENCE)
                 && self.fleet.has_at_least(demand.width(), has_room)
         });
-        gathering.map(|(_, (_, waiting))| waiting.demand.clone()).collect()
+        gathering.map(|(_, _, waiting)| waiting.demand.clone()).collect()
     }
 
     /// Answers every offer whose launches are all stored or withdrawn.

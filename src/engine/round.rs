@@ -12,7 +12,7 @@ use super::resources::{Amounts, Extra, Holding, Kind, Offer, PORTS, Piece, Pool}
 use super::shares::Shares;
 use super::shelf::{Merit, Shelf, merit};
 use super::time::Moment;
-use super::waiting::{Place, Queue, Waiting};
+use super::waiting::{Entry, Place, Queue, Waiting, entries};
 
 /// At most one agent in this many is drained at a time, or else those of one step.
 const DRAINED_SHARE: usize = 4;
@@ -72,8 +72,6 @@ pub struct Decisions {
     taken: BTreeMap<String, Amounts>,
 }
 
-type Entry<'a> = (&'a String, &'a Place, &'a Waiting);
-
 /// Steps that have waited long and did not fit in this round: the first of each demand.
 struct Overdue<'a> {
     steps: Vec<Entry<'a>>,
@@ -100,7 +98,7 @@ impl<'a> Round<'a> {
 
         // A full cluster keeps offering its leftovers, which are not worth putting a deep queue in order for.
         let most = self.offers.most();
-        if !self.entries().any(|(_, _, waiting)| most.covers(waiting.demand.shape.need)) {
+        if !entries(queue).any(|(_, _, waiting)| most.covers(waiting.demand.shape.need)) {
             return decisions;
         }
         let mut lines: BTreeMap<_, _> =
@@ -252,16 +250,10 @@ impl<'a> Round<'a> {
     fn alike(&self, demand: &Demand) -> impl Iterator<Item = Entry<'a>> {
         let by_need = self.by_need.get_or_init(|| {
             let mut by_need = BTreeMap::<_, Vec<_>>::new();
-            self.entries().for_each(|entry| by_need.entry(entry.2.demand.shape.need).or_default().push(entry));
+            entries(self.queue).for_each(|entry| by_need.entry(entry.2.demand.shape.need).or_default().push(entry));
             by_need
         });
         by_need.get(&demand.shape.need).into_iter().flatten().copied().filter(move |entry| entry.2.demand == *demand)
-    }
-
-    fn entries(&self) -> impl Iterator<Item = Entry<'a>> {
-        self.queue
-            .iter()
-            .flat_map(|(namespace, line)| line.iter().map(move |(place, waiting)| (namespace, place, waiting)))
     }
 
     fn objection(&self, demand: &Demand, index: usize, is_own: bool, decisions: &Decisions) -> Option<Hold> {
@@ -282,7 +274,7 @@ impl<'a> Round<'a> {
         }
         let (mut idle, mut kept) = (offered[Kind::Gpu], Amounts::default());
         for other @ (_, _, Waiting { demand, .. }) in
-            self.entries().filter(|other| other.2.demand.shape.need[Kind::Gpu] > 0)
+            entries(self.queue).filter(|other| other.2.demand.shape.need[Kind::Gpu] > 0)
         {
             if idle == 0 {
                 break;

@@ -29,6 +29,12 @@ const DIAGNOSES: [&str; 6] = [
 /// Each namespace's line. None is empty.
 pub type Queue = BTreeMap<String, BTreeMap<Place, Waiting>>;
 
+pub type Entry<'a> = (&'a String, &'a Place, &'a Waiting);
+
+pub fn entries(queue: &Queue) -> impl Iterator<Item = Entry<'_>> {
+    queue.iter().flat_map(|(namespace, line)| line.iter().map(move |(place, waiting)| (namespace, place, waiting)))
+}
+
 /// All from the job itself, so that it keeps its place from step to step and across restarts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {
