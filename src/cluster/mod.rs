@@ -5,7 +5,7 @@ pub mod client;
 pub mod events;
 pub mod identity;
 pub mod lease;
-mod object;
+pub mod object;
 pub mod reads;
 pub mod watch;
 pub mod writer;

@@ -33,6 +33,13 @@ impl Kube {
         self.change(uid, |_| {});
     }
 
+    /// Takes in a job as another API server had stored it.
+    pub fn restore(&mut self, object: JobObject) {
+        let uid = object.job.uid.clone();
+        self.jobs.insert(uid.clone(), object);
+        self.change(&uid, |_| {});
+    }
+
     pub fn change(&mut self, uid: &str, change: impl FnOnce(&mut JobObject)) -> Option<Box<JobObject>> {
         let job = self.jobs.get_mut(uid)?;
         change(job);

@@ -8,6 +8,7 @@ mod crons;
 mod kube;
 mod mesos;
 mod pace;
+mod released;
 mod script;
 mod users;
 mod world;

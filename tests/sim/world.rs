@@ -38,6 +38,10 @@ pub struct World {
 }
 
 pub fn engine(now: Moment) -> Engine {
+    engine_with(Policy::default(), now)
+}
+
+pub fn engine_with(policy: Policy, now: Moment) -> Engine {
     let roles = vec!["gpujob".into()];
     Engine::new(
         Config {
@@ -46,7 +50,7 @@ pub fn engine(now: Moment) -> Engine {
             infrastructure_retries: 1000,
             log_tail: true,
             roles,
-            policy: Policy::default(),
+            policy,
         },
         now,
     )
