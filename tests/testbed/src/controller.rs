@@ -1,5 +1,6 @@
 //! The product itself.
 
+use std::path::Path;
 use std::process::Command;
 
 use crate::{Daemon, Workdir, built, free_port};
@@ -12,8 +13,13 @@ pub struct Controller {
 impl Controller {
     /// The lease is short, so that a killed controller is soon replaced. `flags` can override that.
     pub fn start(dir: &Workdir, kubeconfig: &str, master: &str, flags: &[&str]) -> Self {
+        Self::start_program(&built("gpujob"), dir, kubeconfig, master, flags)
+    }
+
+    /// The same for another build of the product, such as an earlier release.
+    pub fn start_program(program: &Path, dir: &Workdir, kubeconfig: &str, master: &str, flags: &[&str]) -> Self {
         let probe_port = free_port();
-        let mut command = Command::new(built("gpujob"));
+        let mut command = Command::new(program);
         command.args(["controller", "--mesos-master", master]).args(flags).envs([
             ("KUBECONFIG", kubeconfig),
             ("GPUJOB_METRICS_ADDRESS", &format!("127.0.0.1:{probe_port}")),
