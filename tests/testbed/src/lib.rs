@@ -19,7 +19,7 @@ pub use bed::Testbed;
 pub use controller::Controller;
 pub use install::{build_workspace, built, cargo, tool};
 pub use kube::Kube;
-pub use mesos::{Agent, Master, ZooKeeper};
+pub use mesos::{Agent, Master, ZooKeeper, real_programs};
 pub use port::free_port;
 pub use process::{Daemon, Workdir, output, run};
 pub use wait::{eventually, until, within};

@@ -200,12 +200,18 @@ impl Agent {
     }
 }
 
+/// The folder with Mesos's own `mesos-executor` and `mesos-fetcher`, if they are to replace the stand-ins.
+pub fn real_programs() -> Option<PathBuf> {
+    std::env::var_os("GPUJOB_TESTBED_MESOS").filter(|folder| !folder.is_empty()).map(PathBuf::from)
+}
+
 /// Copies, because a task's user may not be able to reach the build folder.
 fn launcher_folder(dir: &Workdir) -> PathBuf {
     let folder = dir.path.join("launcher");
     if fs::create_dir(&folder).is_ok() {
         // By another process: a file that this one has open for writing would leak into concurrent forks, and be busy.
-        let sources = [built("mesos-executor"), built("mesos-fetcher"), support("mesos-containerizer")];
+        let program = |name| real_programs().map_or_else(|| built(name), |folder| folder.join(name));
+        let sources = [program("mesos-executor"), program("mesos-fetcher"), support("mesos-containerizer")];
         crate::run(Command::new("install").arg("-m755").args(sources).arg(&folder), "").unwrap();
         std::os::unix::fs::symlink(tool("mesos-node"), folder.join("mesos-node")).unwrap();
     }
