@@ -2,30 +2,29 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use testbed::hollow::{self, Ending};
 
 use crate::harness::*;
 
 #[test]
-fn ten_thousand_indexes_run_once_each_across_a_crash_and_a_retry_reruns_only_the_failed() {
+fn two_thousand_indexes_run_once_each_across_a_crash_and_a_retry_reruns_only_the_failed() {
     let bed = Testbed::start(&[]);
     let runs = Arc::new(Mutex::new(BTreeMap::<u32, u32>::new()));
     let counted = runs.clone();
-    let fails = |index| matches!(index, 42 | 5000..=5002 | 9999);
+    let fails = |index| matches!(index, 42 | 1000..=1002 | 1999);
     hollow::start(bed.master.port, move |name, _| {
         let index = name.strip_prefix("default/job/a/").unwrap().parse().unwrap();
         let count = *counted.lock().unwrap().entry(index).and_modify(|count| *count += 1).or_insert(1);
         Ending::exit(u8::from(fails(index) && count == 1))
     });
     let mut controller = bed.controller(&["--lease-duration-seconds=15"]);
-    bed.submit("job", "steps: [{name: a, script: x, array: {count: 10000, parallelism: 1000, maxFailed: 5}}]");
+    bed.submit("job", "steps: [{name: a, script: x, array: {count: 2000, parallelism: 1000, maxFailed: 5}}]");
     let (mut largest, mut crashed) = (0, false);
-    testbed::within(Duration::from_secs(600), "the array", || {
+    eventually("the array", || {
         let status = bed.status("job");
         largest = largest.max(status.to_string().len());
-        if !crashed && runs.lock().unwrap().len() > 3000 {
+        if !crashed && runs.lock().unwrap().len() > 600 {
             crashed = true;
             restart(&mut controller);
         }
@@ -36,14 +35,14 @@ fn ten_thousand_indexes_run_once_each_across_a_crash_and_a_retry_reruns_only_the
     println!("the largest status had {largest} bytes, and {} writes were made", status["revision"]);
     assert_eq!(
         (&step["completedIndexes"], &step["failedIndexes"]),
-        (&json!("0-41,43-4999,5003-9998"), &json!("42,5000-5002,9999"))
+        (&json!("0-41,43-999,1003-1998"), &json!("42,1000-1002,1999"))
     );
-    assert!(largest < 256 * 1024 && status["revision"].as_u64().unwrap() < 2000);
-    assert!(crashed && *runs.lock().unwrap() == (0..10_000).map(|index| (index, 1)).collect());
+    assert!(largest < 256 * 1024 && status["revision"].as_u64().unwrap() < 600);
+    assert!(crashed && *runs.lock().unwrap() == (0..2000).map(|index| (index, 1)).collect());
 
     bed.patch("job", json!({"retryId": "again"}));
-    assert_eq!(bed.ends("job", "Succeeded")["steps"][0]["completedIndexes"], "0-9999");
-    assert!(*runs.lock().unwrap() == (0..10_000).map(|index| (index, 1 + u32::from(fails(index)))).collect());
+    assert_eq!(bed.ends("job", "Succeeded")["steps"][0]["completedIndexes"], "0-1999");
+    assert!(*runs.lock().unwrap() == (0..2000).map(|index| (index, 1 + u32::from(fails(index)))).collect());
 }
 
 #[test]

@@ -75,8 +75,7 @@ fn the_largest_job_can_fail_everywhere_with_huge_messages_and_stay_small() {
     let _controller = bed.controller(&[]);
     let steps: Vec<String> = (0..100).map(|index| format!("{{name: s{index:062}, script: x, when: Always}}")).collect();
     bed.submit("job", &format!("defaults: {{retries: {{limit: 1, backoffSeconds: 0}}}}, steps: [{}]", steps.join(",")));
-    bed.kube.kubectl("wait --for=condition=Failed --timeout=400s gj/job");
-    assert_eq!(column(&bed.status("job"), "attempts"), json!(vec![2; 100]));
+    assert_eq!(column(&bed.ends("job", "Failed"), "attempts"), json!(vec![2; 100]));
     let stored = bed.kube.kubectl("get --raw /apis/gpujob.dev/v1/namespaces/default/gpujobs/job");
     println!("the stored object has {} bytes", stored.len());
     assert!(stored.len() < 256 * 1024 && !stored.contains('\u{fffd}'), "{} bytes", stored.len());
