@@ -131,13 +131,15 @@ impl JsonSchema for Size {
 
     // Integers pass the type check only to be refused by a rule that can explain why. The API server prices a regular
     // expression on an int-or-string above its budget, so the rules use endsWith and the pattern does the rest.
+    // Before Kubernetes 1.34 it also prices string(self) and type(self) as unbounded. So an integer makes the rule fail
+    // to evaluate, and that error quotes the message.
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         json_schema!({
             "x-kubernetes-int-or-string": true,
             "maxLength": 24,
             "pattern": r"^(([1-9][0-9]{0,11}(\.[0-9]+)?)(Ki|k)|([1-9][0-9]{0,8}(\.[0-9]+)?)Mi?|([1-9][0-9]{0,5}(\.[0-9]+)?)Gi?|([1-9][0-9]{0,2}(\.[0-9]+)?)Ti?|0?\.0*[1-9][0-9]*(Ki|k|[MGT]i?))$",
             "x-kubernetes-validations": [{
-                "rule": "string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')",
+                "rule": "self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')",
                 "message": "write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte",
             }],
         })

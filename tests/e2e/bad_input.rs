@@ -3,7 +3,7 @@
 use crate::harness::*;
 
 #[test]
-fn the_api_server_refuses_what_it_can_tell_is_wrong() {
+pub fn the_api_server_refuses_what_it_can_tell_is_wrong() {
     let bed = Testbed::start(&[]);
     let step = |fields: &str| format!("steps: [{{name: a, script: x, {fields}}}]");
     for (spec, expected) in [

@@ -80,7 +80,7 @@ fn use_every_feature(bed: &Testbed, namespace: &str) {
 }
 
 #[test]
-fn the_chart_installs_upgrades_and_uninstalls_and_its_permissions_suffice() {
+pub fn the_chart_installs_upgrades_and_uninstalls_and_its_permissions_suffice() {
     let dir = Workdir::default();
     let accounts = format!(
         "file://{}",

@@ -92,7 +92,7 @@ fn under_an_outdated_crd_nothing_is_launched_and_the_job_says_why() {
 }
 
 #[test]
-fn a_task_that_an_outdated_crd_hides_is_neither_killed_nor_repeated() {
+pub fn a_task_that_an_outdated_crd_hides_is_neither_killed_nor_repeated() {
     let bed = Testbed::start(&[CPU_AGENT]);
     let mut controller = bed.controller(&[]);
     bed.submit("job", HELD);

@@ -19,6 +19,7 @@ mod masters;
 mod matching;
 mod nodes;
 mod offers;
+mod oldest;
 mod released;
 mod restarts;
 mod sharing;

@@ -19,7 +19,7 @@ fn create(bed: &Testbed, fixture: &Value) {
 }
 
 #[test]
-fn todays_crds_keep_every_field_of_a_released_object() {
+pub fn todays_crds_keep_every_field_of_a_released_object() {
     let bed = Testbed::start(&[]);
     for fixture in fixtures().iter().filter(|fixture| fixture["kind"] != "ConfigMap") {
         create(&bed, fixture);

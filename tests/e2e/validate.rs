@@ -93,7 +93,7 @@ fn refused_by_the_controller() -> Vec<String> {
 }
 
 #[test]
-fn validate_gives_the_verdicts_of_the_api_server_and_the_controller() {
+pub fn validate_gives_the_verdicts_of_the_api_server_and_the_controller() {
     let bed = Testbed::start(&[]);
     let mut disagreements = Vec::new();
     for (manifests, is_good) in [(good(), true), (refused_at_apply(), false)] {

@@ -3,7 +3,7 @@
 use crate::harness::*;
 
 #[test]
-fn the_readme_example_does_each_piece_of_work_once_through_reapplying_and_a_restart() {
+pub fn the_readme_example_does_each_piece_of_work_once_through_reapplying_and_a_restart() {
     let bed = Testbed::start(&[CPU_AGENT, GPU_AGENT]);
     let mut controller = bed.controller(&[]);
     // Each step creates its files exclusively, so work done twice would fail the job.

@@ -302,7 +302,7 @@ spec:
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                          rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                          rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                       gpu:
                         description: Whole GPUs. The task gets exactly this many. Defaults to 0.
                         maximum: 1024.0
@@ -315,7 +315,7 @@ spec:
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                          rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                          rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                       sharedMemory:
                         description: The size of a private /dev/shm, such as 8Gi. What is used of it counts towards memory.
                         maxLength: 24
@@ -323,7 +323,7 @@ spec:
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                          rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                          rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                     type: object
                   retries:
                     description: When and how a failed attempt is repeated. By default it is not.
@@ -354,7 +354,7 @@ spec:
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                          rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                          rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                       memoryGrowthPercent:
                         description: After running out of memory, the retry gets this many percent more.
                         maximum: 1000.0
@@ -744,7 +744,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           x-kubernetes-validations:
                           - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                            rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                            rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                         gpu:
                           description: Whole GPUs. The task gets exactly this many. Defaults to 0.
                           maximum: 1024.0
@@ -757,7 +757,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           x-kubernetes-validations:
                           - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                            rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                            rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                         sharedMemory:
                           description: The size of a private /dev/shm, such as 8Gi. What is used of it counts towards memory.
                           maxLength: 24
@@ -765,7 +765,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           x-kubernetes-validations:
                           - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                            rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                            rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                       type: object
                     retries:
                       description: When and how a failed attempt is repeated. By default it is not.
@@ -796,7 +796,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           x-kubernetes-validations:
                           - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                            rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                            rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                         memoryGrowthPercent:
                           description: After running out of memory, the retry gets this many percent more.
                           maximum: 1000.0
@@ -918,7 +918,7 @@ spec:
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                      rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                      rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                 type: object
                 x-kubernetes-validations:
                 - message: set exactly one of size and sharedPath
@@ -1513,7 +1513,7 @@ spec:
                 x-kubernetes-int-or-string: true
                 x-kubernetes-validations:
                 - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                  rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                  rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
               weight:
                 description: While namespaces compete, each gets GPUs in proportion to its weight. Defaults to 1.
                 maximum: 1000000.0
@@ -1907,7 +1907,7 @@ spec:
                                 x-kubernetes-int-or-string: true
                                 x-kubernetes-validations:
                                 - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                  rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                                  rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                               gpu:
                                 description: Whole GPUs. The task gets exactly this many. Defaults to 0.
                                 maximum: 1024.0
@@ -1920,7 +1920,7 @@ spec:
                                 x-kubernetes-int-or-string: true
                                 x-kubernetes-validations:
                                 - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                  rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                                  rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                               sharedMemory:
                                 description: The size of a private /dev/shm, such as 8Gi. What is used of it counts towards memory.
                                 maxLength: 24
@@ -1928,7 +1928,7 @@ spec:
                                 x-kubernetes-int-or-string: true
                                 x-kubernetes-validations:
                                 - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                  rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                                  rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                             type: object
                           retries:
                             description: When and how a failed attempt is repeated. By default it is not.
@@ -1959,7 +1959,7 @@ spec:
                                 x-kubernetes-int-or-string: true
                                 x-kubernetes-validations:
                                 - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                  rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                                  rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                               memoryGrowthPercent:
                                 description: After running out of memory, the retry gets this many percent more.
                                 maximum: 1000.0
@@ -2349,7 +2349,7 @@ spec:
                                   x-kubernetes-int-or-string: true
                                   x-kubernetes-validations:
                                   - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                    rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                                    rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                                 gpu:
                                   description: Whole GPUs. The task gets exactly this many. Defaults to 0.
                                   maximum: 1024.0
@@ -2362,7 +2362,7 @@ spec:
                                   x-kubernetes-int-or-string: true
                                   x-kubernetes-validations:
                                   - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                    rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                                    rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                                 sharedMemory:
                                   description: The size of a private /dev/shm, such as 8Gi. What is used of it counts towards memory.
                                   maxLength: 24
@@ -2370,7 +2370,7 @@ spec:
                                   x-kubernetes-int-or-string: true
                                   x-kubernetes-validations:
                                   - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                    rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                                    rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                               type: object
                             retries:
                               description: When and how a failed attempt is repeated. By default it is not.
@@ -2401,7 +2401,7 @@ spec:
                                   x-kubernetes-int-or-string: true
                                   x-kubernetes-validations:
                                   - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                                    rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                                    rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                                 memoryGrowthPercent:
                                   description: After running out of memory, the retry gets this many percent more.
                                   maximum: 1000.0
@@ -2523,7 +2523,7 @@ spec:
                             x-kubernetes-int-or-string: true
                             x-kubernetes-validations:
                             - message: 'write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte'
-                              rule: string(self).endsWith('i') || string(self).endsWith('k') || string(self).endsWith('M') || string(self).endsWith('G') || string(self).endsWith('T')
+                              rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                         type: object
                         x-kubernetes-validations:
                         - message: set exactly one of size and sharedPath

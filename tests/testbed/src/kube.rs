@@ -1,5 +1,6 @@
 //! etcd and kube-apiserver, driven through kubectl.
 
+use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -10,6 +11,20 @@ use serde_json::{Value, json};
 
 use crate::process::FOLDER_VARIABLE;
 use crate::{Daemon, Workdir, eventually, free_port, run, tool};
+
+const NEWEST: &str = "1.34";
+/// The oldest Kubernetes that the chart and the README promise.
+pub const OLDEST_KUBERNETES: &str = "1.29";
+
+thread_local! {
+    /// Each test has a thread of its own.
+    static VERSION: RefCell<String> = RefCell::new(std::env::var("GPUJOB_TESTBED_KUBERNETES").unwrap_or(NEWEST.into()));
+}
+
+/// Makes the API servers that this test starts from now on those of the oldest Kubernetes.
+pub fn use_oldest_kubernetes() {
+    VERSION.set(OLDEST_KUBERNETES.into());
+}
 
 pub struct Kube {
     pub port: u16,
@@ -43,7 +58,7 @@ impl Kube {
             &store,
         ]);
         etcd.arg(format!("--listen-peer-urls=http://127.0.0.1:{}", free_port()));
-        let mut apiserver = Command::new(tool("kube-apiserver"));
+        let mut apiserver = Command::new(tool(&format!("kube-apiserver-{}", VERSION.with_borrow(String::clone))));
         apiserver.current_dir(&folder).args([format!("--etcd-servers={store}"), format!("--secure-port={port}")]).args(
             [
                 "--bind-address=127.0.0.1",

@@ -4,7 +4,7 @@ set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 home=$1
 mesos_sha256=1d376f20bca6d05ee8b90c1c123a452b28753497ccc2f1c80ea3ac94c12e8f6e
-rm -rf "${home:?}"/{bin,lib,tools,legacy,unpacked,rattler}
+rm -rf "${home:?}"/{bin,lib,tools,oldest,legacy,unpacked,rattler}
 mkdir -p "$home"/{bin,lib}
 
 create() { # PREFIX PACKAGE...
@@ -23,6 +23,8 @@ create() { # PREFIX PACKAGE...
 create "$home/tools" kubernetes-server=1.34 kubernetes-client=1.34 etcd openssl subversion cyrus-sasl \
   "kubernetes-helm>=4" kustomize lua
 create "$home/legacy" python=2.7 openssl=1.0.2 libcurl pip=20.1.1
+# The oldest Kubernetes that the chart supports.
+create "$home/oldest" kubernetes-server=1.29
 
 # Apache's own package holds the whole master and agent. It has no setup.py, so pip fails after it has checked the
 # hash and unpacked it.
@@ -39,6 +41,8 @@ ln -s "$home/tools/lib/libsvn_delta-1.so.0" "$home/lib/libsvn_delta-1.so.1"
 ln -s "$home/tools/lib/libsvn_subr-1.so.0" "$home/lib/libsvn_subr-1.so.1"
 ln -s "$home/tools/lib/libsasl2.so.3" "$home/lib/libsasl2.so.2"
 ln -s "$home"/tools/bin/{etcd,kube-apiserver,kube-controller-manager,kube-scheduler,kubectl,openssl,helm,kustomize,lua} "$home/bin/"
+ln -s "$home/oldest/bin/kube-apiserver" "$home/bin/kube-apiserver-1.29"
+ln -s "$home/tools/bin/kube-apiserver" "$home/bin/kube-apiserver-1.34"
 "${CXX:-c++}" -O1 -std=c++17 -fPIC "$here/mesos-node.cpp" -o "$home/bin/mesos-node" \
   -L"$home/lib" -L"$home/legacy/lib" -Wl,--no-as-needed -lmesos -lpython2.7 \
   -Wl,--allow-shlib-undefined,--disable-new-dtags,-rpath,"$home/lib:$home/legacy/lib:$home/tools/lib"
