@@ -3,6 +3,7 @@
 mod bed;
 pub mod chaos;
 mod controller;
+pub mod glog;
 pub mod hollow;
 pub mod image;
 mod install;

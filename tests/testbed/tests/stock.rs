@@ -1,10 +1,10 @@
 //! Holds the stand-in executor and fetcher to what Mesos's own reported for the same tasks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 use testbed::recordio::{events, post};
-use testbed::{Agent, Master, Workdir, until};
+use testbed::{Agent, Master, Workdir, eventually, until};
 
 struct Probe {
     url: String,
@@ -128,7 +128,7 @@ fn same_message(stock: &str, seen: &str) -> bool {
 fn the_stand_ins_report_what_the_stock_programs_did() {
     let dir = Workdir::default();
     let master = Master::start(&dir, &[("MESOS_ALLOCATION_INTERVAL", "100ms")]);
-    let _agent =
+    let agent =
         Agent::start(&dir, &master.address(), "cpus:16;mem:65536;disk:10000;gpus:4", &[("MESOS_SWITCH_USER", "true")]);
     master.await_agents(1);
     let user = nix::unistd::User::from_uid(nix::unistd::geteuid()).unwrap().unwrap();
@@ -149,4 +149,24 @@ fn the_stand_ins_report_what_the_stock_programs_did() {
             assert!(same_message(&message(stock), &message(seen)), "{name}: {seen:#}");
         }
     }
+
+    let stock: BTreeMap<String, BTreeSet<String>> = serde_json::from_str(include_str!("stock-stderr.json")).unwrap();
+    for (task, stock) in &stock {
+        eventually("the executor's last words", || {
+            let seen = stderr_lines(&agent, task);
+            if seen == *stock { Ok(()) } else { Err(format!("{task}: {:#}", json!(seen))) }
+        });
+    }
+}
+
+/// The lines of a task's stderr, with what differs from run to run replaced.
+fn stderr_lines(agent: &Agent, task: &str) -> BTreeSet<String> {
+    let script = format!(
+        "sed -E -e '/no version information available|Failed to synchronize/d' -e 's/^([IWE])[0-9]{{4}} [0-9:.]{{15}} +[0-9]+ /\\1 /' \
+         -e 's/Fetcher Info: .*/Fetcher Info/' -e 's,/[^ ]*/runs/[-0-9a-f]*,SANDBOX,g' -e 's/[0-9]{{2,}}/N/g' \
+         -e 's/^[ \\\\|]*-[-+]+ [N0-9] /PROCESS /' -e 's/ +$//' \
+         work/slaves/*/frameworks/*/executors/{task}/runs/latest/stderr"
+    );
+    let text = testbed::run(std::process::Command::new("sh").args(["-c", &script]).current_dir(&agent.folder), "");
+    text.unwrap().lines().map(String::from).collect()
 }

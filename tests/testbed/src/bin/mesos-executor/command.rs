@@ -112,7 +112,8 @@ pub fn become_task(launch_info: &str) -> ! {
 }
 
 /// Signals `root`, its descendants and every member of their sessions. All are stopped first, so that none escapes.
-pub fn signal_tree(root: u32, signal: Signal) {
+/// Returns them with their whole command lines, as the real executor prints them.
+pub fn signal_tree(root: u32, signal: Signal) -> String {
     let mut tree = vec![i32::try_from(root).unwrap()];
     let mut stopped = 0;
     while stopped < tree.len() {
@@ -135,7 +136,14 @@ pub fn signal_tree(root: u32, signal: Signal) {
             }
         }
     }
+    let mut drawing = "[ \n".to_owned();
+    for (position, pid) in tree.iter().enumerate() {
+        let command_line = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+        let branch = if position == 0 { "-+-" } else { " \\---" };
+        drawing += &format!("{branch} {pid} {}\n", String::from_utf8_lossy(&command_line).replace('\0', " "));
+    }
     for signal in [signal, Signal::SIGCONT] {
         tree.iter().for_each(|pid| _ = kill(Pid::from_raw(*pid), signal));
     }
+    drawing + "]"
 }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
+use testbed::glog::info;
 use testbed::recordio::{events, post};
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(3);
@@ -33,6 +34,7 @@ struct Executor {
     disconnected_since: Option<Instant>,
     deadline: Option<Instant>,
     escalation: Option<Instant>,
+    grace: Duration,
     /// The state and reason to end with, once a stop has begun.
     stopped_as: Option<(&'static str, Option<&'static str>)>,
     ended: Option<Instant>,
@@ -74,6 +76,9 @@ fn main() {
     if let Some(launch) = env::args().nth(1).as_deref().and_then(|flag| flag.strip_prefix(command::LAUNCH_FLAG)) {
         command::become_task(launch);
     }
+    info("executor.cpp:210", "Version: 1.11.0");
+    let url = format!("http://{}/slave(1)/api/v1/executor", setting("MESOS_AGENT_ENDPOINT"));
+    info("executor.cpp:286", format!("Using URL {url} for the executor API endpoint"));
     let (happenings, inbox) = channel();
     let mut executor = Executor {
         happenings,
@@ -85,6 +90,7 @@ fn main() {
         disconnected_since: Some(Instant::now()),
         deadline: None,
         escalation: None,
+        grace: Duration::ZERO,
         stopped_as: None,
         ended: None,
     };
@@ -94,6 +100,7 @@ fn main() {
             Ok(Happening::Event(event)) => executor.handle(&event),
             Ok(Happening::Disconnected) => executor.disconnected_since = Some(Instant::now()),
             Ok(Happening::Exited { success, message }) => {
+                info("executor.cpp:1041", format!("{message} (pid: {})", executor.pid.unwrap_or_default()));
                 let (state, reason) =
                     executor.stopped_as.unwrap_or((if success { "TASK_FINISHED" } else { "TASK_FAILED" }, None));
                 (executor.ended, executor.deadline, executor.escalation) = (Some(Instant::now()), None, None);
@@ -116,10 +123,19 @@ impl Executor {
         if self.deadline.take_if(due).is_some() {
             self.stop(Duration::ZERO, ("TASK_FAILED", Some("REASON_MAX_COMPLETION_TIME_REACHED")));
         } else if let (Some(_), Some(pid)) = (self.escalation.take_if(due), self.pid) {
-            command::signal_tree(pid, Signal::SIGKILL);
+            let grace = self.grace.as_secs();
+            info(
+                "executor.cpp:1082",
+                format!("Process {pid} did not terminate after {grace}secs, sending SIGKILL to process tree at {pid}"),
+            );
+            let tree = command::signal_tree(pid, Signal::SIGKILL);
+            info("executor.cpp:1102", format!("Killed the following process trees:\n{tree}"));
         }
         match self.ended {
-            Some(_) if self.unacknowledged.is_empty() => exit(0),
+            Some(_) if self.unacknowledged.is_empty() => {
+                info("process.cpp:935", "Stopped the socket accept loop");
+                exit(0)
+            }
             Some(ended) if ended.elapsed() > ACKNOWLEDGEMENT_PATIENCE => exit(1),
             _ => {}
         }
@@ -143,8 +159,12 @@ impl Executor {
     }
 
     fn handle(&mut self, event: &Value) {
-        match event["type"].as_str().unwrap_or_default() {
+        let kind = event["type"].as_str().unwrap_or_default();
+        info("executor.cpp:190", format!("Received {kind} event"));
+        match kind {
             "SUBSCRIBED" => {
+                let host = event["subscribed"]["agent_info"]["hostname"].as_str().unwrap_or_default();
+                info("executor.cpp:194", format!("Subscribed executor on {host}"));
                 self.kills_are_reported =
                     event["subscribed"]["framework_info"]["capabilities"].to_string().contains("TASK_KILLING_STATE")
             }
@@ -164,9 +184,11 @@ impl Executor {
         self.report("TASK_STARTING", None, None);
         self.deadline = nanoseconds(&self.task["max_completion_time"]).map(|limit| Instant::now() + limit);
         let happenings = self.happenings.clone();
+        info("executor.cpp:722", format!("Starting task {}", setting("MESOS_EXECUTOR_ID")));
         self.pid = command::start(&self.task, move |success, message| {
             drop(happenings.send(Happening::Exited { success, message }))
         });
+        info("executor.cpp:740", format!("Forked command at {}", self.pid.unwrap_or_default()));
         self.report("TASK_RUNNING", None, None);
     }
 
@@ -186,13 +208,25 @@ impl Executor {
                 self.report("TASK_KILLING", None, None);
             }
             let grace = grace.or(nanoseconds(&self.task["kill_policy"]["grace_period"]));
-            self.stop(grace.unwrap_or(DEFAULT_GRACE), ("TASK_KILLED", None));
+            let grace = grace.unwrap_or(DEFAULT_GRACE);
+            let task = setting("MESOS_EXECUTOR_ID");
+            info(
+                "executor.cpp:835",
+                format!("Received kill for task {task} with grace period of {}secs", grace.as_secs()),
+            );
+            self.stop(grace, ("TASK_KILLED", None));
         }
     }
 
     fn stop(&mut self, grace: Duration, ending: (&'static str, Option<&'static str>)) {
         (self.stopped_as, self.deadline, self.escalation) = (Some(ending), None, Some(Instant::now() + grace));
-        self.pid.inspect(|pid| command::signal_tree(*pid, Signal::SIGTERM));
+        self.grace = grace;
+        if let Some(pid) = self.pid {
+            info("executor.cpp:956", format!("Sending SIGTERM to process tree at pid {pid}"));
+            let tree = command::signal_tree(pid, Signal::SIGTERM);
+            info("executor.cpp:969", format!("Sent SIGTERM to the following process trees:\n{tree}"));
+            info("executor.cpp:973", format!("Scheduling escalation to SIGKILL in {}secs from now", grace.as_secs()));
+        }
     }
 
     fn report(&mut self, state: &str, reason: Option<&str>, message: Option<String>) {
