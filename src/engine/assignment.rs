@@ -4,7 +4,7 @@ use super::ids::{VolumeId, task_id, task_name};
 use super::io::{Hidden, TaskAddress, TaskLaunch, VolumeUse};
 use super::job::Job;
 use super::link::Session;
-use super::program::{self, Attempt};
+use super::program::{self, Attempt, Task};
 use super::resources::{Amounts, Extra, Kind, Offer, PORTS, Piece};
 use super::round::{Grant, VolumeGrant};
 use super::shelf::Shelf;
@@ -99,7 +99,7 @@ impl Job {
                 attempt: Attempt {
                     job: self.id.clone(),
                     number: record.attempt,
-                    run: self.status.run,
+                    task: Task { run: self.status.run, index: record.index },
                     given,
                     variables,
                 },

@@ -10,6 +10,9 @@ use crate::engine::resources::Holding;
 
 /// How long Mesos keeps tasks running with no controller connected.
 const FAILOVER_SECONDS: f64 = 7.0 * 24.0 * 3600.0;
+/// Mesos prints the size of /dev/shm in bytes as a signed 32-bit number. For more than that it is given no size, and
+/// mounts the agent's default, or else half of its RAM. The wrapper checks that this is enough.
+const MAX_SHARED_MEMORY_MIB: u32 = 2047;
 /// Lets `gpujob logs` find an attempt that status no longer names.
 pub const ATTEMPT_LABEL: &str = "gpujob.dev/attempt";
 
@@ -154,7 +157,7 @@ fn container(program: &Program) -> Option<wire::Container> {
     });
     let linux = program.shared_memory_mib.map(|size| wire::Linux {
         ipc: wire::linux::Ipc::Private.into(),
-        shared_memory_mib: size.try_into().unwrap_or(u32::MAX),
+        shared_memory_mib: u32::try_from(size).ok().filter(|size| *size <= MAX_SHARED_MEMORY_MIB),
     });
     let mounts: Vec<_> = program.mounts.iter().map(mount).collect();
     let needed = root.is_some() || linux.is_some() || !mounts.is_empty();

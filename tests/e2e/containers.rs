@@ -4,7 +4,7 @@ use testbed::image;
 
 use crate::harness::*;
 
-fn isolating(agent_flags: &[(&str, &str)]) -> Option<Testbed> {
+pub fn isolating(agent_flags: &[(&str, &str)]) -> Option<Testbed> {
     (testbed::has_root() && image::can_build()).then(|| {
         let mut bed = Testbed::start(&[]);
         image::build(&bed.dir);

@@ -24,5 +24,6 @@ mod released;
 mod restarts;
 mod sharing;
 mod steps;
+mod surroundings;
 mod validate;
 mod workspaces;

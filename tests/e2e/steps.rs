@@ -69,7 +69,7 @@ fn a_task_gets_its_arguments_variables_and_amounts_unchanged() {
         r##"defaults: {resources: {cpu: 2, memory: 6Gi}, env: [{name: A, value: general}, {name: B, value: "it's $(A) `x`\n"}]},
         steps: [
           {name: argv, command: [sh, -c, 'printf "[%s]" "$@" "$A" "$B" >@DIR/argv', sh, "a b"], args: ["", "$(A); '*'"], env: [{name: A, value: own}]},
-          {name: vars, resources: {cpu: 0.5, gpu: 1, disk: 1G}, script: 'test "$GPUJOB_WORKSPACE" = "$PWD"; env | grep ^GPUJOB_ | grep -v -e WORKSPACE -e MAR. | sort >@DIR/vars'},
+          {name: vars, resources: {cpu: 0.5, gpu: 1, disk: 1G}, script: 'test "$GPUJOB_WORKSPACE" = "$PWD"; env | grep ^GPUJOB_ | grep -v -e WORKSPACE -e SCRATCH -e UID -e MAR. | sort >@DIR/vars'},
           {name: python, resources: {cpu: 500m}, script: "#!/usr/bin/env python3\r\nopen('@DIR/python', 'w').write('ran')"},
           {name: pipefail, resources: {cpu: "2"}, script: 'false | true; MARK'}]"##,
     );

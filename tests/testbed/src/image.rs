@@ -1,8 +1,9 @@
-//! A small Docker image, built from the machine's static BusyBox into the isolating agents' registry.
+//! Small Docker images, built from the machine's static BusyBox into the isolating agents' registry.
 
+use std::path::PathBuf;
 use std::process::Command;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{Workdir, has, run};
 
@@ -16,15 +17,53 @@ pub fn can_build() -> bool {
 
 /// It has no bash. Its entrypoint is `sh -c`, its directory is `/home`, and it sets `FROM_IMAGE=yes`.
 pub fn build(dir: &Workdir) {
-    let layer = "1".repeat(64);
     let config = json!({"Env": ["PATH=/bin", "FROM_IMAGE=yes"], "Entrypoint": ["/bin/sh", "-c"], "Cmd": ["true"], "WorkingDir": "/home"});
-    dir.write(&format!("image/{layer}/json"), json!({"id": layer, "config": config}).to_string());
-    dir.write(&format!("image/{layer}/VERSION"), "1.0");
-    dir.write("image/repositories", json!({NAME: {"latest": layer}}).to_string());
-    let script = format!(
-        "mkdir -p root/bin root/etc root/home root/tmp registry; chmod 1777 root/tmp; cp {BUSYBOX} root/bin/
-         for name in $({BUSYBOX} --list | grep -vx busybox); do ln -s busybox root/bin/$name; done
-         tar -C root -cf image/{layer}/layer.tar .; tar -C image -cf registry/{NAME}.tar ."
+    build_with(dir, NAME, config);
+}
+
+/// BusyBox under another name and configuration.
+pub fn build_with(dir: &Workdir, name: &str, config: Value) {
+    save(dir, name, config, "");
+}
+
+/// `with-SHELL`, whose /bin/sh is this machine's `dash`, `bash` or `busybox`. It has bash in any case.
+pub fn build_with_shell(dir: &Workdir, shell: &str) {
+    let changes = format!(
+        "for program in /bin/bash /bin/dash; do
+           cp -L $program bin/; cp -L --parents $(ldd $program | grep -o '/[^ ]*') .
+         done
+         ln -sf {shell} bin/sh"
     );
-    run(Command::new("sh").args(["-ec", &script]).current_dir(&dir.path), "").unwrap();
+    save(dir, &format!("with-{shell}"), json!({"Env": ["PATH=/bin"]}), &changes);
+}
+
+/// An image whose only program is /bin/sh. It is dash, since BusyBox's shell has the other tools built in.
+pub fn build_bare(dir: &Workdir, name: &str) {
+    let changes = "rm bin/*; cp -L /bin/dash bin/sh; cp -L --parents $(ldd /bin/dash | grep -o '/[^ ]*') .";
+    save(dir, name, json!({"Env": ["PATH=/bin"]}), changes);
+}
+
+/// Makes BusyBox's file system, runs the shell commands `changes` in it, and returns the path of its archive.
+pub(crate) fn layer(dir: &Workdir, changes: &str) -> PathBuf {
+    let folder = PathBuf::from(dir.open_folder(&format!("layer-{:x}", fastrand::u64(..))));
+    let script = format!(
+        "mkdir root; cd root; mkdir bin etc home tmp; chmod 1777 tmp; cp {BUSYBOX} bin/
+         for name in $({BUSYBOX} --list | grep -vx busybox); do ln -s busybox bin/$name; done
+         {changes}
+         tar -cf ../layer.tar ."
+    );
+    run(Command::new("sh").args(["-ec", &script]).current_dir(&folder), "").unwrap();
+    folder.join("layer.tar")
+}
+
+/// In the format of `docker save`.
+fn save(dir: &Workdir, name: &str, config: Value, changes: &str) {
+    let id = format!("{:064x}", fastrand::u128(..));
+    dir.write(&format!("image-{id}/{id}/json"), json!({"id": id, "config": config}).to_string());
+    dir.write(&format!("image-{id}/{id}/VERSION"), "1.0");
+    dir.write(&format!("image-{id}/repositories"), json!({name: {"latest": id}}).to_string());
+    let folder = dir.path.join(format!("image-{id}"));
+    std::fs::rename(layer(dir, changes), folder.join(&id).join("layer.tar")).unwrap();
+    let archive = format!("{}/{name}.tar", dir.open_folder("registry"));
+    run(Command::new("tar").args(["-cf", &archive, "."]).current_dir(&folder), "").unwrap();
 }

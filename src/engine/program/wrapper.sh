@@ -1,0 +1,191 @@
+# shellcheck shell=sh disable=SC3013,SC3045
+# Runs one step: sh -c THIS_FILE gpujob WORKSPACE SCRIPT INSTRUCTION... run PROGRAM ARGUMENT...
+#
+# WORKSPACE is the step's working directory and SCRIPT the name of its script file there. Either may be empty. The job's
+# text arrives only in arguments and variables, and is never run by this shell.
+#
+# dash, bash and BusyBox all have `test -ef` and `ulimit -n`. Variables that are set before the program starts begin
+# with gpujob_, so that they replace none of the image's.
+#
+# This file counts against the size limit of a launch. So the controller leaves out comments, indentation, and the
+# branch of each instruction that the step does not use.
+
+gpujob_own=$MESOS_SANDBOX/.gpujob
+# Files are written under this name and then renamed, since other indexes or ranks may be reading in the same folder.
+gpujob_new=./.gpujob-$MESOS_EXECUTOR_ID
+gpujob_stop=
+
+# Follows the instructions in turn, and becomes the program.
+gpujob_run() {
+  set -e
+  cd "$MESOS_SANDBOX"
+  export GPUJOB_MARK="$MESOS_EXECUTOR_ID;" GPUJOB_SCRATCH="$gpujob_own/scratch" GPUJOB_WORKSPACE="$PWD"
+  while :; do
+    case $1 in
+    # folder PATH. It has no -p, so that an agent without the shared mount fails instead of writing to its own disk.
+    folder)
+      [ -d "$2" ] || mkdir -m 750 "$2" || [ -d "$2" ]
+      shift 2
+      ;;
+    # enter PATH
+    enter)
+      cd -P "$2"
+      GPUJOB_WORKSPACE=$PWD
+      shift 2
+      ;;
+    # Mesos puts downloads in the sandbox. They are copied, not moved, since a volume could be mounted among them.
+    # Some shared file systems cannot keep modes and times, and get a plain copy.
+    downloads)
+      # Moves what is in the folder $1 into the folder $2, and merges folders that both have.
+      gpujob_merge() {
+        for gpujob_f in "$1"/* "$1"/.[!.]* "$1"/..?*; do
+          if [ -L "$gpujob_f" ] || [ -f "$gpujob_f" ]; then
+            mv -f "$gpujob_f" "$2/"
+          elif [ -d "$gpujob_f" ]; then
+            mv -f "$gpujob_f" "$2/" 2>/dev/null || gpujob_merge "$gpujob_f" "$2/${gpujob_f##*/}"
+          fi
+        done
+      }
+      mkdir "$gpujob_new"
+      find "$MESOS_SANDBOX/" -mindepth 1 -maxdepth 1 ! -type s ! -name stdout ! -name stderr ! -name 'std*.logrotate.*' \
+        ! -name .gpujob ! -name gpujob-workspace ! -name gpujob-mounts \
+        -exec sh -c 'cp -a "$@" "$0" 2>/dev/null || cp -RPf "$@" "$0"' "$gpujob_new" {} +
+      find "$gpujob_new" -type d -exec chmod u+w {} +
+      gpujob_merge "$gpujob_new" .
+      rm -rf "$gpujob_new"
+      shift
+      ;;
+    # link PATH MOUNT. MOUNT is within the sandbox.
+    link)
+      mkdir -p "${2%/*}"
+      if [ "$(readlink "$2")" != "$MESOS_SANDBOX/$3" ]; then
+        if [ -L "$2" ]; then rm -f "$2"; elif [ -e "$2" ]; then rmdir "$2"; fi
+        ln -sn "$MESOS_SANDBOX/$3" "$2" || [ -L "$2" ]
+      fi
+      shift 3
+      ;;
+    # file PATH MODE ENCODING CONTENT. MODE is for chmod, and ENCODING is base64. Either may be empty.
+    file)
+      mkdir -p "${2%/*}"
+      if [ "$4" ]; then printf %s "$5" | base64 -d; else printf %s "$5"; fi >"$gpujob_new"
+      [ -z "$3" ] || chmod "$3" "$gpujob_new"
+      mv -f "$gpujob_new" "$2"
+      shift 5
+      ;;
+    # shm MIB COMPLAINT. df gives 0 for a /dev/shm that has no limit.
+    shm)
+      gpujob_f=$(df -Pk /dev/shm 2>/dev/null | { read -r _ && read -r _ size _; echo $((size / 1024)); })
+      if [ "$gpujob_f" -gt 0 ] && [ "$gpujob_f" -lt "$2" ]; then
+        echo "gpujob: cannot start: /dev/shm has ${gpujob_f}Mi, $3" >&2
+        exit 1
+      fi
+      shift 3
+      ;;
+    # defaults USER THREADS. An empty USER means whoever this is.
+    defaults)
+      gpujob_f=${2:-$(id -un 2>/dev/null || :)}
+      export USER="${USER-$gpujob_f}" LOGNAME="${LOGNAME-$gpujob_f}"
+      export PYTHONUNBUFFERED="${PYTHONUNBUFFERED-1}" OMP_NUM_THREADS="${OMP_NUM_THREADS-$3}"
+      gpujob_f=$({ getent passwd "$gpujob_f" || grep "^$gpujob_f:" /etc/passwd; } 2>/dev/null || :)
+      gpujob_f=${gpujob_f%:*}
+      gpujob_f=${gpujob_f##*:}
+      [ -d "$gpujob_f" ] && [ -w "$gpujob_f" ] || gpujob_f=$gpujob_own/home
+      export HOME="${HOME-$gpujob_f}"
+      shift 3
+      ;;
+    # The script has no #! line. bash is looked for now, since the job may change PATH.
+    shell)
+      gpujob_shell=$(command -v bash) || gpujob_shell=/bin/sh
+      shift
+      ;;
+    # export NAME NUMBER. The value is in GPUJOB_<NUMBER>, and the controller chose the number.
+    export)
+      eval "export \"\$2=\$GPUJOB_$3\""
+      unset "GPUJOB_$3"
+      shift 3
+      ;;
+    run)
+      shift
+      case ${gpujob_shell-} in
+      */bash) exec "$gpujob_shell" -eo pipefail "$@" ;;
+      /bin/sh) exec /bin/sh -e "$@" ;;
+      *) exec "$@" ;;
+      esac
+      ;;
+    *) exit ;;
+    esac
+  done
+}
+
+# Lists the step's live processes in $alive, and adds up the CPU time that they have used in $ticks. Mesos gives this
+# shell a session of its own. Processes that have left it are known by the mark, or by writing to the step's stderr.
+#
+# Unless the step is being stopped, it also kills what the program has left behind, as Mesos is about to. That is each
+# process whose parent has gone and whose input is not a pipe. One that has only just been forked may not have its pipe
+# yet, so it must have been seen before, and at first it must not be runnable.
+gpujob_scan() {
+  seen=$alive alive='' ticks=0
+  marked=$(grep -lsF "GPUJOB_MARK=$MESOS_EXECUTOR_ID;" /proc/[0-9]*/environ)
+  for p in /proc/[0-9]*; do
+    pid=${p#/proc/}
+    if [ "$pid" = $$ ] || ! kill -0 "$pid" || ! read -r stat <"$p/stat"; then continue; fi
+    # The fields are now the state, the parent, the group, the session, and from the twelfth on the CPU times.
+    # shellcheck disable=SC2086
+    set -- ${stat##*) }
+    if [ $# -lt 15 ] || [ "$1" = Z ]; then continue; fi
+    case $marked in
+    *"$p/"*) ;;
+    *) [ "$4" = $$ ] || [ "$p/fd/2" -ef "/proc/$!/fd/0" ] || continue ;;
+    esac
+    alive="$alive $pid " ticks=$((ticks + ${12} + ${13} + ${14} + ${15}))
+    case $seen in
+    *" $2 "*) ;;
+    *" $pid "*)
+      if [ -z "$gpujob_stop" ] && [ -e "$p/fd/0" ] && [ ! -p "$p/fd/0" ]; then
+        if [ "$1" != R ] || [ "$polls" -ge 10 ]; then kill -9 "$pid"; fi
+      fi
+      ;;
+    esac
+  done
+}
+
+# Mesos destroys the container when this shell exits. So it stays while a stopped program writes its checkpoint, and
+# while something still reads a pipe, as sort does after `x > >(sort >file)`. A daemon that has only inherited a pipe
+# would never end, so the wait is over when 30 seconds pass with less than 3 of CPU time.
+gpujob_wait() {
+  alive='' polls=0 last=0
+  while gpujob_scan 2>/dev/null; [ "$alive" ]; do
+    polls=$((polls + 1))
+    if [ -z "$gpujob_stop" ] && [ $((polls % 300)) = 0 ]; then
+      used=$((ticks - last)) last=$ticks
+      if [ "${used#-}" -lt 300 ]; then verb='giving up on'; else verb='waiting for'; fi
+      echo "gpujob: $verb a process that the step left reading a pipe" | tee -a "$gpujob_own/both" >&2
+      [ "$verb" = 'waiting for' ] || return
+    fi
+    sleep 0.1 2>/dev/null || sleep 1
+  done
+}
+
+# An agent under systemd passes on a limit of 1,024 open files, which a data loader soon reaches.
+ulimit -Sn 1048576 2>/dev/null || ulimit -Sn "$(ulimit -Hn)"
+ulimit -Sl "$(ulimit -Hl)"
+
+# Mesos's stdout and stderr are plain files, which `>/dev/stdout` would empty, and Mesos writes to stderr too. So the
+# step writes to pipes, and tee copies those to Mesos's files and to the step's own. An image without these tools gets
+# Mesos's files as they are.
+exec 3>&1 4>&2
+if { mkdir -p "$gpujob_own/home" "$gpujob_own/scratch" && command -v tee && mkfifo "$gpujob_own/1" "$gpujob_own/2"; } >/dev/null 2>&1; then
+  (trap '' TERM; exec tee -a "$gpujob_own/both" <"$gpujob_own/1") &
+  (trap '' TERM; exec tee -a "$gpujob_own/both" "$gpujob_own/stderr" <"$gpujob_own/2" >&2) &
+  exec 3>"$gpujob_own/1" 4>"$gpujob_own/2"
+  rm "$gpujob_own/1" "$gpujob_own/2"
+fi
+
+trap gpujob_stop=1 TERM
+(shift 2; exec </dev/null >&3 2>&4 3>&- 4>&-; gpujob_run "$@")
+gpujob_code=$?
+exec 3>&- 4>&-
+gpujob_wait
+# A workspace holds only what the user put there.
+[ "$1" ] && cd "$MESOS_SANDBOX" && cd "$1" 2>/dev/null && rm -rf "$gpujob_new" ${2:+"$2"}
+exit "$gpujob_code"
