@@ -1274,7 +1274,7 @@ spec:
                       minimum: 0.0
                       type: integer
                     logTail:
-                      description: The last lines that a failed attempt wrote to stderr, with the step's secret values masked.
+                      description: The last lines that a failed attempt wrote to stderr, or else to stdout, with the step's secret values masked.
                       type: string
                     message:
                       description: The same, as a sentence.

@@ -116,7 +116,7 @@ pub struct StepStatus {
     /// The tasks of the current or last attempt. For an array, those of the indexes under way.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tasks: Vec<TaskRecord>,
-    /// The last lines that a failed attempt wrote to stderr, with the step's secret values masked.
+    /// The last lines that a failed attempt wrote to stderr, or else to stdout, with the step's secret values masked.
     pub log_tail: Option<String>,
     /// A digest of what the step does. When it changes, the job runs again from here.
     pub work_hash: String,

@@ -53,7 +53,7 @@ pub struct Flags {
     infrastructure_retries: u32,
     #[command(flatten)]
     policy: PolicyFlags,
-    /// Whether a failed step's last lines of stderr are copied into its status
+    /// Whether a failed step's last lines of output are copied into its status
     #[arg(long, env = "GPUJOB_LOG_TAIL", default_value_t = true, action = ArgAction::Set, value_name = "BOOL")]
     log_tail: bool,
     /// error, warn, info or debug

@@ -13,7 +13,7 @@ use super::Controller;
 use crate::api::{GpuCronJob, GpuQuota};
 use crate::cluster::{ClusterError, events, reads, writer};
 use crate::engine::io::{Call, Effect, Input, JobRef, Notice};
-use crate::mesos::sandbox::{OutputFile, agent_api};
+use crate::mesos::sandbox::{agent_api, tails};
 use crate::mesos::session::Master;
 
 const CONCURRENT_REQUESTS: usize = 16;
@@ -81,15 +81,14 @@ impl<'a> Edges<'a> {
             Effect::ReadLog { job, task_id, framework_id, address, secrets } => {
                 let scheme = master()?.endpoint.scheme().to_owned();
                 Some(Box::pin(async move {
-                    let log = async {
-                        let api = agent_api(&scheme, &address)?;
-                        OutputFile::new(&controller.agent_http, api, &framework_id, &task_id, "stderr").tail().await
+                    let logs = async {
+                        tails(&controller.agent_http, &agent_api(&scheme, &address)?, &framework_id, &task_id).await
                     };
-                    let (log, secrets) =
-                        tokio::join!(log, reads::references(&controller.client, &job.namespace, secrets));
-                    let (log, secrets) =
-                        (log.map_err(|error| error.to_string()), secrets.map_err(|error| error.to_string()));
-                    Some(Input::LogRead { uid: job.uid, task_id, log, secrets })
+                    let (logs, secrets) =
+                        tokio::join!(logs, reads::references(&controller.client, &job.namespace, secrets));
+                    let logs = logs.map_err(|error| error.to_string());
+                    let secrets = secrets.map_err(|error| error.to_string());
+                    Some(Input::LogRead { uid: job.uid, task_id, logs, secrets })
                 }))
             }
             Effect::Measure(measurement) => {

@@ -48,7 +48,7 @@ pub enum Input {
     LogRead {
         uid: String,
         task_id: String,
-        log: Result<Log, String>,
+        logs: Result<Logs, String>,
         secrets: Result<Found, String>,
     },
     /// A live read found no job with this UID.
@@ -229,7 +229,18 @@ pub struct Contents {
     pub data: Hidden<BTreeMap<String, Vec<u8>>>,
 }
 
-/// The end of a task's stderr.
+/// The ends of a task's output files. One that does not exist is `None`.
+#[derive(Clone, Debug, Default)]
+pub struct Logs {
+    /// The wrapper's copy of what the step wrote to stderr.
+    pub own_stderr: Option<Log>,
+    /// The wrapper's copy of both streams, in the order written.
+    pub own_both: Option<Log>,
+    pub mesos_stdout: Option<Log>,
+    pub mesos_stderr: Option<Log>,
+}
+
+/// The end of one file.
 #[derive(Clone, Debug)]
 pub struct Log {
     pub bytes: Hidden<Vec<u8>>,

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::census::Measurement;
 use super::config::Config;
 use super::io::{Call, Effect, JobObject, JobRef, Notice, TaskAddress, WriteError};
+use super::log_tail::AwaitedLog;
 use super::lookup::Lookup;
 use super::outcome::{Outcome, Verdict};
 use super::pacing::Turns;
@@ -18,7 +19,7 @@ use super::supervision::Contact;
 use super::time::{Alarm, Moment, seconds};
 use super::waiting::Place;
 use super::{attempt, notices, text};
-use crate::api::{JobStatus, StepStatus, TaskRecord};
+use crate::api::{JobStatus, StepStatus};
 
 /// Spares two writes between steps that follow each other closely.
 const FINALIZER_LINGER: Duration = seconds(3);
@@ -63,7 +64,7 @@ pub struct Job {
     pub unacknowledged: Vec<(TaskAddress, Vec<u8>)>,
     pub lookup: Lookup,
     /// Writes wait for this task's log, so that whoever sees the failure sees its cause too.
-    pub awaited_log: Option<(TaskRecord, Arc<StepPlan>)>,
+    pub awaited_log: Option<AwaitedLog>,
     /// When next to ask after the workspace's agent, or to read an unreadable status again.
     pub next_probe: Moment,
     pub wakeup: Option<Moment>,

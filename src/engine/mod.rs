@@ -12,6 +12,7 @@ pub mod config;
 pub mod cron;
 mod diagnosis;
 mod edits;
+mod fetch_failure;
 pub mod fleet;
 pub mod ids;
 pub mod io;
@@ -19,11 +20,13 @@ mod job;
 mod launch;
 mod lifecycle;
 mod link;
+mod log_tail;
 mod lookup;
 mod market;
 pub mod matching;
 mod notices;
 mod outcome;
+pub mod output;
 mod pacing;
 mod placement;
 mod program;
@@ -40,7 +43,7 @@ pub mod spec;
 mod summary;
 mod supervision;
 mod sweep;
-mod text;
+pub mod text;
 pub mod time;
 mod waiting;
 mod workspace;
@@ -154,8 +157,8 @@ impl Engine {
             Input::ReferencesRead { uid, request, result } => {
                 self.with_job(&uid, now, |job, context| job.references_read(request, result, context));
             }
-            Input::LogRead { uid, task_id, log, secrets } => {
-                self.with_job(&uid, now, |job, _| job.log_read(&task_id, log, secrets))
+            Input::LogRead { uid, task_id, logs, secrets } => {
+                self.with_job(&uid, now, |job, _| job.log_read(&task_id, logs, secrets))
             }
             Input::OwnerGone { uid } => {
                 self.market.want(|offer| offer.holdings.iter().any(|holding| holding.id.uid == uid), now);

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::io::{Call, Cause, Effect, Found, Log, MesosState, TaskAddress, Update};
+use super::io::{Call, Cause, Effect, MesosState, TaskAddress, Update};
 use super::job::{Context, Job};
 use super::outcome::{self, Verdict};
 use super::time::{Alarm, Moment, doubled, seconds};
-use super::{references, text, workspace};
-use crate::api::{StepStatus, TaskState, reason};
+use super::{fetch_failure, workspace};
+use crate::api::{TaskState, reason};
 
 const FIRST_QUERY: Duration = seconds(5);
 pub const QUERY_PERIOD: Duration = seconds(60);
@@ -79,7 +79,7 @@ impl Job {
         let contact = self.contacts.entry(task.id.clone()).or_default();
         (contact.heard, contact.unanswered_since) = (true, None);
 
-        let Some(outcome) = outcome::judge(update, task, &session.framework_id) else {
+        let Some(mut outcome) = outcome::judge(update, task, &session.framework_id) else {
             if update.state == MesosState::Unreachable {
                 task.state = TaskState::Unreachable;
                 task.unreachable_time.get_or_insert(context.now.stamp());
@@ -97,48 +97,12 @@ impl Job {
         {
             context.effects.push(Effect::Call(Call::decline(contact.offer_ids.clone(), Duration::ZERO)));
         }
-        // Of an array's many failures, the first is told.
-        let is_first = self.awaited_log.is_none();
-        let wants_log =
-            |step: &StepStatus| is_first && step.log_tail.is_none() && step.tasks.iter().any(|own| own.id == task.id);
-        let step = self.current().filter(|(step, _)| wants_log(step)).map(|(_, plan)| plan);
-        let has_log = outcome.verdict == Verdict::Own || outcome.reason == reason::DEADLINE_EXCEEDED;
-        if let Some(step) = step.filter(|_| has_log && context.config.log_tail && self.deleted.is_none()) {
-            context.effects.push(Effect::ReadLog {
-                job: self.id.clone(),
-                task_id: task.id.clone(),
-                framework_id: task.framework_id.clone(),
-                address: task.agent_address.clone(),
-                secrets: references::exposed_secrets(&step),
-            });
-            self.awaited_log = Some((task.clone(), step));
+        if outcome.reason == reason::FETCH_FAILED
+            && let Some((_, plan)) = self.current().filter(|(_, plan)| plan.name == task.step)
+        {
+            outcome.detail = fetch_failure::without_cause(&plan.fetch);
         }
+        self.request_log(&task, &outcome, context);
         self.end_task(&task.id, outcome, at, context);
-    }
-
-    pub fn log_read(&mut self, task_id: &str, log: Result<Log, String>, secrets: Result<Found, String>) {
-        let Some((task, plan)) = self.awaited_log.take_if(|(task, _)| task.id == task_id) else { return };
-        let is_same = |step: &&mut StepStatus| {
-            step.work_hash == plan.work_hash && step.name == plan.name && step.attempts > 0
-                || task.prepares_workspace() && step.name == plan.name
-        };
-        let Some(step) = self.status.steps.iter_mut().find(is_same) else { return };
-        // Values are never kept, so masking is safe only while the Secrets are as the task got them.
-        let unchanged = |found: &Found| {
-            task.prepares_workspace() || references::secret_versions(&plan, found) == task.secret_versions
-        };
-        let secrets = secrets.ok().filter(unchanged).and_then(|found| references::resolve(&plan, &found).ok());
-        let tail = match (log, secrets) {
-            (Err(why), _) => text::line(&format!("(stderr could not be read from {}: {why})", task.agent_address)),
-            (_, None) => {
-                "(stderr is withheld: a Secret has changed or cannot be read, so it could not be masked)".into()
-            }
-            (Ok(log), Some(mut resolved)) => {
-                let logins = plan.fetch.iter().filter_map(|fetch| fetch.uri.split('/').nth(2)?.rsplit_once('@'));
-                resolved.secrets.extend(logins.map(|(login, _)| login.to_owned()));
-                text::log_tail(&log.bytes.0, log.from_start, &resolved.secrets)
-            }
-        };
-        step.log_tail = Some(tail).filter(|tail| !tail.is_empty());
     }
 }

@@ -4,6 +4,8 @@ const MESSAGE_BYTES: usize = 600;
 const TAIL_BYTES: usize = 4096;
 const TAIL_LINES: usize = 20;
 const MASK: &str = "***";
+/// A Secret often also holds values such as 0 or true, and hiding those everywhere would garble every number.
+const SHORTEST_MASKED_IN_A_LINE: usize = 5;
 
 /// The bytes that the API server's JSON spends on a character.
 fn stored_size(character: char) -> usize {
@@ -30,38 +32,64 @@ pub fn line(text: &str) -> String {
     take_bytes(plain(), MESSAGE_BYTES - 3).chain("...".chars()).collect()
 }
 
-/// The last lines of a log. When `log` does not begin at the file's start, its first line may hold the rear half of
-/// a secret, which would not be recognised, so that line is dropped.
-pub fn log_tail(log: &[u8], from_start: bool, secrets: &[String]) -> String {
-    let log = String::from_utf8_lossy(log);
-    let whole_lines = if from_start { &log } else { log.split_once(['\n', '\r']).map_or("", |(_, rest)| rest) };
-    let printable = |text: &str| text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\r' | '\t'), "");
-    let masked = mask(&printable(whole_lines), secrets.iter().map(|secret| printable(secret)));
-    // A progress bar redraws its line after each carriage return; a terminal would show the last drawing.
-    let lines: Vec<&str> = masked.lines().filter_map(|line| line.rsplit('\r').find(|part| !part.is_empty())).collect();
-    let last = lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n");
+/// What a terminal would show of one line, without its colours.
+pub fn readable(line: &str) -> String {
+    let plain = console::strip_ansi_codes(line);
+    // A progress bar redraws its line after each carriage return, or after rubbing it out with backspaces.
+    for drawing in plain.rsplit('\r') {
+        let mut shown = String::new();
+        for character in drawing.chars() {
+            if character == '\u{8}' {
+                shown.pop();
+            } else if character == '\t' || !character.is_control() {
+                shown.push(character);
+            }
+        }
+        if !shown.is_empty() {
+            return shown;
+        }
+    }
+    String::new()
+}
+
+/// The last of a step's lines, masked and bounded.
+pub fn log_tail(lines: &[String], secrets: &[String]) -> String {
+    let end = lines.iter().rposition(|line| !line.trim().is_empty()).map_or(0, |last| last + 1);
+    let last = mask(&lines[end.saturating_sub(TAIL_LINES)..end].join("\n"), secrets);
     take_bytes(last.chars().rev(), TAIL_BYTES).collect::<Vec<_>>().into_iter().rev().collect()
 }
 
-/// Marks every occurrence before replacing any, so that secrets which overlap are hidden whole.
-fn mask(text: &str, secrets: impl Iterator<Item = String>) -> String {
+/// Hides each line of each secret. Every occurrence is marked before any is replaced, so that secrets which overlap are
+/// hidden whole.
+pub fn mask(text: &str, secrets: &[String]) -> String {
     let mut hidden = vec![false; text.len()];
-    for secret in secrets {
-        // Lines such as a lone brace say nothing by themselves.
-        let parts = secret.split(['\n', '\r']).map(str::trim).filter(|part| part.len() >= 4);
-        for part in parts.chain([secret.trim()]).filter(|part| !part.is_empty()) {
-            text.match_indices(part).for_each(|(start, _)| hidden[start..start + part.len()].fill(true));
+    for part in secrets.iter().flat_map(|secret| secret.split(['\n', '\r'])).map(readable) {
+        let part = part.trim();
+        if part.is_empty() {
+            continue;
+        }
+        for (start, _) in text.match_indices(part) {
+            let end = start + part.len();
+            if part.chars().count() >= SHORTEST_MASKED_IN_A_LINE || is_whole_line(text, start, end) {
+                hidden[start..end].fill(true);
+            }
         }
     }
     let mut masked = String::new();
     for (at, character) in text.char_indices() {
-        match hidden[at] {
-            false => masked.push(character),
-            true if at == 0 || !hidden[at - 1] => masked.push_str(MASK),
-            true => {}
+        if !hidden[at] {
+            masked.push(character);
+        } else if at == 0 || !hidden[at - 1] {
+            masked.push_str(MASK);
         }
     }
     masked
+}
+
+fn is_whole_line(text: &str, start: usize, end: usize) -> bool {
+    let before = text[..start].trim_end_matches([' ', '\t']);
+    let after = text[end..].trim_start_matches([' ', '\t']);
+    (before.is_empty() || before.ends_with('\n')) && (after.is_empty() || after.starts_with('\n'))
 }
 
 #[cfg(test)]
@@ -73,18 +101,26 @@ mod tests {
     #[test]
     fn secrets_are_masked_whole_by_line_and_when_they_overlap() {
         let secrets = ["abcd12".into(), "12wxyz\n".into(), "{\n  \"key\": \"hunter2\"\n}".into()];
-        let log = b"token=abcd12wxyz\nconfig: \"key\": \"hunter2\" {\n";
-        assert_eq!(log_tail(log, true, &secrets), "token=***\nconfig: *** {");
+        assert_eq!(mask("token=abcd12wxyz\nconfig: \"key\": \"hunter2\" {", &secrets), "token=***\nconfig: *** {");
     }
 
     #[test]
-    fn a_line_cut_by_the_read_is_dropped() {
-        assert_eq!(log_tail(b"ter2\nlast\n", false, &["hunter2".into()]), "last");
+    fn a_short_value_is_masked_only_where_it_is_a_whole_line() {
+        let secrets = ["0".into(), "true".into(), "épée".into(), "12345".into()];
+        let log = "tried 2048 MiB on GPU 0, true, épée\n0\n  true \npin 12345";
+        assert_eq!(mask(log, &secrets), "tried 2048 MiB on GPU 0, true, épée\n***\n  *** \npin ***");
     }
 
     #[test]
-    fn a_tail_shows_what_a_terminal_would_and_cannot_steer_one() {
-        assert_eq!(log_tail(b"10%\r99%\r\n\x1b[2Jbad \xff\n", true, &[]), "99%\n[2Jbad \u{fffd}");
+    fn a_line_reads_as_a_terminal_would_show_it() {
+        for (written, shown) in [
+            ("10%\r99%\r", "99%"),
+            ("\x1b[2J\x1b[1;31mError\x1b[0m:\tbad\x07", "Error:\tbad"),
+            ("1/3\x08\x08\x082/3", "2/3"),
+            ("done\r\x1b[A", "done"),
+        ] {
+            assert_eq!(readable(written), shown);
+        }
     }
 
     proptest! {

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use reqwest::Url;
+use reqwest::{StatusCode, Url};
 
 use super::http::{Http, HttpError};
 use super::wire::{self, agent_call};
-use crate::engine::io::{Hidden, Log};
+use crate::engine::io::{Hidden, Log, Logs};
+use crate::engine::output::{MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_STDERR};
 
 /// A result waits for its log, so an agent that does not answer must not hold it up for long.
 const TAIL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -18,7 +19,7 @@ pub fn agent_api(scheme: &str, address: &str) -> Result<Url, HttpError> {
     Url::parse(&format!("{scheme}://{address}/api/v1")).map_err(|_| HttpError::Malformed)
 }
 
-/// A task's `stdout` or `stderr`.
+/// A file in a task's sandbox.
 pub struct OutputFile<'a> {
     http: &'a Http,
     api: Url,
@@ -43,10 +44,20 @@ impl<'a> OutputFile<'a> {
         reply.file.map(|file| Chunk { bytes: file.data, file_size: file.size }).ok_or(HttpError::Malformed)
     }
 
-    pub async fn tail(&self) -> Result<Log, HttpError> {
-        let head = self.read(0, TAIL_TIMEOUT).await?;
+    async fn tail(&self) -> Result<Option<Log>, HttpError> {
+        let head = match self.read(0, TAIL_TIMEOUT).await {
+            Err(HttpError::Status(StatusCode::NOT_FOUND)) => return Ok(None),
+            other => other?,
+        };
         let offset = head.file_size.saturating_sub(CHUNK_BYTES);
         let tail = if offset == 0 { head } else { self.read(offset, TAIL_TIMEOUT).await? };
-        Ok(Log { bytes: Hidden(tail.bytes), from_start: offset == 0 })
+        Ok(Some(Log { bytes: Hidden(tail.bytes), from_start: offset == 0 }))
     }
+}
+
+pub async fn tails(http: &Http, api: &Url, framework_id: &str, task_id: &str) -> Result<Logs, HttpError> {
+    let tail = async |name| OutputFile::new(http, api.clone(), framework_id, task_id, name).tail().await;
+    let (own_stderr, own_both, mesos_stdout, mesos_stderr) =
+        tokio::try_join!(tail(OWN_STDERR), tail(OWN_BOTH), tail(MESOS_STDOUT), tail(MESOS_STDERR))?;
+    Ok(Logs { own_stderr, own_both, mesos_stdout, mesos_stderr })
 }

@@ -20,6 +20,7 @@ mod matching;
 mod nodes;
 mod offers;
 mod oldest;
+mod output;
 mod released;
 mod restarts;
 mod sharing;

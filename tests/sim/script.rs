@@ -61,7 +61,7 @@ impl Script {
                     }
                     Effect::ListAgents => Input::AgentsListed(None),
                     Effect::ReadLog { job, task_id, .. } => {
-                        Input::LogRead { uid: job.uid, task_id, log: Err("no".into()), secrets: Err("no".into()) }
+                        Input::LogRead { uid: job.uid, task_id, logs: Err("no".into()), secrets: Err("no".into()) }
                     }
                     Effect::Call(call) => {
                         self.killed |= matches!(call, Call::Kill { .. });

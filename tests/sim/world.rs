@@ -295,7 +295,7 @@ impl World {
                 result: Ok(wanted.into_iter().map(|name| (name, Default::default())).collect()),
             },
             Effect::ReadLog { job, task_id, .. } => {
-                Input::LogRead { uid: job.uid, task_id, log: Err("no".into()), secrets: Ok(Found::new()) }
+                Input::LogRead { uid: job.uid, task_id, logs: Err("no".into()), secrets: Ok(Found::new()) }
             }
             Effect::Reread { job } => Input::JobReread(Box::new(self.kube.jobs.get(&job.uid)?.clone())),
             Effect::CheckOwner { uid, .. } if !self.kube.jobs.contains_key(&uid) => Input::OwnerGone { uid },

@@ -1,5 +1,6 @@
 //! `gpujob logs`
 
+mod both;
 mod reader;
 mod source;
 
@@ -7,6 +8,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail, ensure};
+use both::Both;
 use clap::Args;
 use reader::Reader;
 use source::{Source, Wanted};
@@ -14,10 +16,11 @@ use tokio::time::sleep;
 
 use super::shared::kubernetes::{KubeFlags, Kubernetes, job_name, status_of};
 use super::shared::mesos::Installation;
-use super::shared::output::note;
+use super::shared::output::{self, note};
 use crate::api::{JobStatus, StepStatus};
 use crate::cluster::{ClusterError, reads};
 use crate::engine::io::JobObject;
+use crate::engine::output::{MESOS_STDERR, MESOS_STDOUT};
 use crate::mesos::http::{Http, HttpError};
 
 const POLL: Duration = Duration::from_millis(500);
@@ -44,8 +47,16 @@ pub struct Flags {
     /// Print stderr, which Mesos's own notes are in too, in place of stdout
     #[arg(long)]
     stderr: bool,
+    /// Print stdout and stderr together as plain text: no notes of Mesos's, no colours, and progress bars as they ended
+    #[arg(long, conflicts_with = "stderr")]
+    both: bool,
     #[command(flatten)]
     installation: Installation,
+}
+
+enum View<'a> {
+    Bytes(Reader<'a>),
+    Text(Box<Both<'a>>),
 }
 
 struct Printer {
@@ -167,8 +178,12 @@ impl Printer {
         }
         let lines = usize::try_from(self.flags.tail).ok().filter(|_| source.launch() <= self.launches_before);
         let http = self.http.clone();
-        let mut reader =
-            Reader::new(&http, self.scheme, &source, if self.flags.stderr { "stderr" } else { "stdout" }, lines)?;
+        let mut view = if self.flags.both {
+            View::Text(Box::new(Both::new(&http, self.scheme, &source, lines)?))
+        } else {
+            let name = if self.flags.stderr { MESOS_STDERR } else { MESOS_STDOUT };
+            View::Bytes(Reader::new(&http, self.scheme, &source, name, lines)?)
+        };
         let (mut complained, mut has_started) = (false, true);
         loop {
             // Looked at before the read, so that the last read comes after the task's last word.
@@ -176,7 +191,11 @@ impl Printer {
             // A launch that never happened leaves status again, and has no sandbox.
             has_started = task.map_or(has_started, |task| task.start_time.is_some());
             let goes_on = self.flags.follow && task.is_some();
-            match reader.print_to_end().await? {
+            let printed = match &mut view {
+                View::Bytes(reader) => reader.read_to_end(|bytes| output::write(bytes)).await?,
+                View::Text(both) => both.print_to_end(has_started, goes_on).await?,
+            };
+            match printed {
                 Ok(()) => (complained, has_started) = (false, true),
                 Err(HttpError::Status(reqwest::StatusCode::NOT_FOUND)) if !has_started => {}
                 Err(error @ HttpError::Transport(_)) if goes_on => {

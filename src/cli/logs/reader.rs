@@ -1,11 +1,10 @@
-//! Copies one file of a sandbox to standard output, byte for byte, as it grows.
+//! Reads one file of a sandbox, byte for byte, as it grows.
 
 use std::time::Duration;
 
 use super::source::Source;
-use crate::cli::shared::output;
 use crate::mesos::http::{Http, HttpError};
-use crate::mesos::sandbox::{CHUNK_BYTES, OutputFile, agent_api};
+use crate::mesos::sandbox::{CHUNK_BYTES, Chunk, OutputFile, agent_api};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -29,21 +28,29 @@ impl<'a> Reader<'a> {
         Ok(Self { file, offset: 0, tail })
     }
 
-    /// The outer error is in writing, and the inner one in reading.
-    pub async fn print_to_end(&mut self) -> anyhow::Result<Result<(), HttpError>> {
+    /// Hands on what the file has gained. The outer error is in writing, and the inner one in reading.
+    pub async fn read_to_end(
+        &mut self,
+        mut write: impl FnMut(&[u8]) -> anyhow::Result<()>,
+    ) -> anyhow::Result<Result<(), HttpError>> {
         let mut end = None;
         while end.is_none_or(|end| self.offset < end) {
             match self.next_chunk().await {
                 Err(error) => return Ok(Err(error)),
                 Ok((bytes, _)) if bytes.is_empty() => break,
                 Ok((bytes, size)) => {
-                    output::write(bytes)?;
+                    write(&bytes)?;
                     // A task that writes faster than this reads must not keep it here for ever.
                     end.get_or_insert(size);
                 }
             }
         }
         Ok(Ok(()))
+    }
+
+    /// The file's first bytes, without moving on.
+    pub async fn peek(&self) -> Result<Chunk, HttpError> {
+        self.file.read(0, TIMEOUT).await
     }
 
     async fn next_chunk(&mut self) -> Result<(Vec<u8>, u64), HttpError> {

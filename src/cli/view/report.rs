@@ -219,7 +219,7 @@ impl Report {
         format!("{name}  {}  {} steps  {time}  {:.2} GPU-hours", phase(self.phase), self.progress(), self.gpu_hours)
     }
 
-    /// Why steps failed, unless the job's own message says it, and the end of their stderr.
+    /// Why steps failed, unless the job's own message says it, and the end of their output.
     pub fn failures(&self, canvas: Canvas) -> Vec<String> {
         let mut lines = Vec::new();
         for step in self.steps.iter().filter(|step| step.phase == StepPhase::Failed) {
@@ -230,7 +230,7 @@ impl Report {
             if let Some(tail) = &step.log_tail {
                 lines.extend([
                     String::new(),
-                    style(format!("The end of the stderr of {}:", step.name)).bold().to_string(),
+                    style(format!("The end of the output of {}:", step.name)).bold().to_string(),
                 ]);
                 lines.extend(tail.lines().map(|line| format!("  {line}")));
             }
