@@ -2,6 +2,7 @@
 
 mod metadata;
 mod schema;
+mod scripts;
 mod tree;
 mod verdict;
 mod yaml;
@@ -77,7 +78,11 @@ impl File {
             (_, Some(Content::List(items))) if kind.as_str().is_some_and(|kind| kind.ends_with("List")) => {
                 items.iter().for_each(|item| self.add(item.clone()));
             }
-            _ => self.documents.push(Document::new(root)),
+            _ => {
+                let document = Document::new(root);
+                self.warnings.extend(scripts::warnings(&document));
+                self.documents.push(document);
+            }
         }
     }
 }

@@ -14,6 +14,8 @@ pub struct Node {
     pub depth: usize,
     /// Roughly the bytes of memory that expanding it takes.
     pub weight: usize,
+    /// It is text whose line breaks YAML has turned into spaces, as it does after `>`.
+    pub is_folded: bool,
 }
 
 #[derive(Clone)]
@@ -36,7 +38,7 @@ impl Node {
         };
         let depth = children.iter().map(|child| child.depth + 1).max().unwrap_or(0);
         let weight = children.iter().fold(VALUE_WEIGHT + text, |sum, child| sum.saturating_add(child.weight));
-        Self { line, content, depth, weight }
+        Self { line, content, depth, weight, is_folded: false }
     }
 
     pub fn field(&self, name: &str) -> Option<&Self> {

@@ -38,7 +38,7 @@ pub fn parse(text: &str, warnings: &mut Vec<Problem>) -> Result<Vec<Node>, Probl
                 let value = if is_text { Some(text.as_ref().into()) } else { resolve(&text) };
                 let value =
                     value.ok_or(Problem::at(line, format!("{text} is not a number that JSON has; quote it")))?;
-                let node = Node::new(line, Content::Scalar(value));
+                let node = Node { is_folded: style == ScalarStyle::Folded, ..Node::new(line, Content::Scalar(value)) };
                 weight += node.weight;
                 (node, anchor)
             }

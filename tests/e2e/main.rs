@@ -23,6 +23,7 @@ mod oldest;
 mod output;
 mod released;
 mod restarts;
+mod scripts;
 mod sharing;
 mod steps;
 mod surroundings;

@@ -1,5 +1,6 @@
 //! Builds what a task runs. The job's text reaches the wrapper only as arguments and variables.
 
+mod script;
 mod size;
 mod wrapper;
 
@@ -140,7 +141,7 @@ fn user_share(step: &StepPlan, inputs: &Inputs, task: Task) -> UserShare {
         wrapper.add("link", &[&format!("./{path}"), &format!("{LINKED_MOUNTS}/{index}")]);
     }
     for (name, content) in &inputs.files {
-        wrapper.add_file(name, content);
+        wrapper.add_file(name, &script::clean_file(name, content));
     }
     let argv = match &step.action {
         Action::Script(script) => add_script(&mut wrapper, &step.name, task.index, script),
@@ -177,10 +178,9 @@ fn add_script(wrapper: &mut Wrapper, step: &str, index: Option<u32>, script: &st
         Some(index) => format!(".gpujob-{step}_{index}"),
         None => format!(".gpujob-{step}"),
     };
+    let script = script::clean(script);
     wrapper.add_file(&name, script.as_bytes());
-    let line = script.strip_prefix("#!").and_then(|rest| rest.lines().next()).unwrap_or_default().trim();
-    let mut argv: Vec<String> =
-        line.splitn(2, [' ', '\t']).filter(|word| !word.is_empty()).map(|word| word.trim().into()).collect();
+    let mut argv = script::interpreter(&script).unwrap_or_default();
     if argv.is_empty() {
         wrapper.add("shell", &[]);
     }

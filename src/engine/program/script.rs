@@ -1,0 +1,100 @@
+//! Reads scripts as people save them: from Windows, with a blank first line, or with options on the `#!` line.
+
+use std::borrow::Cow;
+
+const BYTE_ORDER_MARK: char = '\u{feff}';
+
+/// The script with Unix line endings, and with any `#!` line at its very start. Bash would otherwise read `set -e\r` as
+/// a bad option, and carry on past failures.
+pub fn clean(script: &str) -> String {
+    let text = script.trim_start_matches(BYTE_ORDER_MARK);
+    let text = if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") };
+    if text.trim_start().starts_with("#!") { text.trim_start().into() } else { text }
+}
+
+/// The interpreter and its options, from the `#!` line of a clean script. Linux would pass all options as one argument,
+/// which few authors mean.
+pub fn interpreter(script: &str) -> Option<Vec<String>> {
+    let line = script.strip_prefix("#!")?.lines().next()?.trim();
+    let program = line.split_whitespace().next()?;
+    let options = line[program.len()..].trim_start();
+    // env splits this itself, and knows about quotes.
+    if options.starts_with("-S") && is_env(program) {
+        return Some(vec![program.into(), options.into()]);
+    }
+    let words: Vec<String> =
+        line.split_whitespace().take_while(|word| !word.starts_with('#')).map(String::from).collect();
+    (!words.is_empty()).then_some(words)
+}
+
+/// A file that is a script is cleaned in the same way. Any other file stays as it is, byte for byte.
+pub fn clean_file<'a>(name: &str, content: &'a [u8]) -> Cow<'a, [u8]> {
+    let Ok(text) = str::from_utf8(content) else { return content.into() };
+    let has_interpreter = text.trim_start_matches(BYTE_ORDER_MARK).trim_start().starts_with("#!");
+    let is_script = has_interpreter || name.ends_with(".sh") || name.ends_with(".bash");
+    if !is_script || text.contains('\0') {
+        return content.into();
+    }
+    let mut script = clean(text);
+    // The kernel reads a file's #! line, so env has to be told to split it.
+    if let Some([program, first, _, ..]) = interpreter(&script).as_deref()
+        && is_env(program)
+        && !first.starts_with('-')
+    {
+        script = script.replacen(program, &format!("{program} -S"), 1);
+    }
+    script.into_bytes().into()
+}
+
+fn is_env(program: &str) -> bool {
+    program.ends_with("/env")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_script_as_people_save_it_is_the_clean_one() {
+        let clean_script = "#!/bin/bash\nset -e\n";
+        for saved in [
+            clean_script,
+            "#!/bin/bash\r\nset -e\r\n",
+            "#!/bin/bash\nset -e\r\n",
+            "#!/bin/bash\rset -e\r",
+            "\u{feff}#!/bin/bash\r\nset -e\r\n",
+            "\r\n  #!/bin/bash\nset -e\n",
+        ] {
+            assert_eq!(clean(saved), clean_script);
+            assert_eq!(clean_file("run", saved.as_bytes()), clean_script.as_bytes());
+        }
+        assert_eq!(clean("\ntr -d '\r'\n"), "\ntr -d '\r'\n");
+    }
+
+    #[test]
+    fn options_on_the_first_line_are_words() {
+        for (script, words) in [
+            ("#!/usr/bin/env python3 -u\n", &["/usr/bin/env", "python3", "-u"][..]),
+            ("#! /bin/bash\t-eo pipefail # strict\n", &["/bin/bash", "-eo", "pipefail"]),
+            ("#!/usr/bin/env -S sh -c 'a b'\n", &["/usr/bin/env", "-S sh -c 'a b'"]),
+        ] {
+            assert_eq!(interpreter(script).unwrap(), words);
+        }
+        for script in ["#!\nls", "#! \n", "#! # nothing\n", "ls"] {
+            assert_eq!(interpreter(script), None);
+        }
+    }
+
+    #[test]
+    fn only_scripts_among_files_are_changed() {
+        for (name, saved, written) in [
+            ("table.csv", "a,b\r\n", "a,b\r\n"),
+            ("settings.sh", "A=b\r\n", "A=b\n"),
+            ("installer.sh", "#!/bin/sh\n\0\r\n", "#!/bin/sh\n\0\r\n"),
+            ("train", "#!/usr/bin/env python3 -u\n", "#!/usr/bin/env -S python3 -u\n"),
+            ("train", "#!/usr/bin/env python3\n", "#!/usr/bin/env python3\n"),
+        ] {
+            assert_eq!(clean_file(name, saved.as_bytes()), written.as_bytes());
+        }
+    }
+}
