@@ -4,6 +4,7 @@ use super::ids::{VolumeId, task_id, task_name};
 use super::io::{Hidden, TaskAddress, TaskLaunch, VolumeUse};
 use super::job::Job;
 use super::link::Session;
+use super::matching::{GpuVendor, gpu_vendor};
 use super::program::{self, Attempt, Task};
 use super::resources::{Amounts, Extra, Kind, Offer, PORTS, Piece};
 use super::round::{Grant, VolumeGrant};
@@ -73,7 +74,7 @@ impl Job {
         for (blank, grant) in blanks.into_iter().zip(grants) {
             let (offer, given) = (&offers[grant.offer], Amounts::of(&grant.pieces));
             self.status.launches = self.status.launches.checked_add(1)?;
-            let variables = variables(&plan, blank.index, &grant, &hosts, port.as_deref());
+            let variables = variables(&plan, blank.index, &grant, offer, &hosts, port.as_deref());
             let record = TaskRecord {
                 id: task_id(&self.id.uid, &plan.name, self.status.launches),
                 step: plan.name.clone(),
@@ -168,6 +169,7 @@ fn variables(
     plan: &StepPlan,
     index: Option<u32>,
     grant: &Grant,
+    offer: &Offer,
     hosts: &[&str],
     port: Option<&str>,
 ) -> Vec<(String, String)> {
@@ -192,8 +194,18 @@ fn variables(
             );
         }
     }
-    for name in ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"] {
-        grant.devices.as_ref().inspect(|devices| set(name, joined(*devices)));
+    if let Some(devices) = &grant.devices {
+        // HIP applies CUDA's list to what ROCm's has left, so with both it finds no GPU but number 0.
+        let vendor = gpu_vendor(&offer.attributes);
+        if vendor != Some(GpuVendor::Amd) {
+            set("CUDA_VISIBLE_DEVICES", joined(devices));
+        }
+        if vendor != Some(GpuVendor::Nvidia) {
+            set("ROCR_VISIBLE_DEVICES", joined(devices));
+        }
+        if vendor == Some(GpuVendor::Nvidia) {
+            set("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into());
+        }
     }
     variables
 }

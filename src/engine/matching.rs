@@ -109,6 +109,21 @@ pub fn is_unfenced(attributes: &Attributes) -> bool {
     matches!(attributes.get("gpu_isolation"), Some(Attribute::Values(values)) if values == &["none"])
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum GpuVendor {
+    Nvidia,
+    Amd,
+}
+
+pub fn gpu_vendor(attributes: &Attributes) -> Option<GpuVendor> {
+    let Some(Attribute::Values(values)) = attributes.get("gpu_vendor") else { return None };
+    match &values[..] {
+        [vendor] if vendor.eq_ignore_ascii_case("nvidia") => Some(GpuVendor::Nvidia),
+        [vendor] if vendor.eq_ignore_ascii_case("amd") => Some(GpuVendor::Amd),
+        _ => None,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -135,3 +135,27 @@ fn an_agent_with_maintenance_ahead_gets_only_work_that_ends_before_it() {
     bed.ends("short", "Succeeded");
     ["endless", "long"].iter().for_each(|name| assert_says(&bed.shows(name, "HeldBack")["message"], &["maintenance"]));
 }
+
+#[test]
+fn an_agent_that_names_its_gpu_vendor_gets_only_that_vendors_variables() {
+    let mut bed = Testbed::start(&[]);
+    let cases =
+        [("amd", "ROCR_VISIBLE_DEVICES=1\n"), ("NVIDIA", "CUDA_DEVICE_ORDER=PCI_BUS_ID\nCUDA_VISIBLE_DEVICES=1\n")];
+    for (vendor, _) in cases {
+        bed.add_agent_with(GPU_AGENT, &[("MESOS_ATTRIBUTES", &format!("gpu_isolation:none;gpu_vendor:{vendor}"))]);
+    }
+    let _controller = bed.controller(&[]);
+    for (vendor, expected) in cases {
+        let step = |script: &str| {
+            format!(
+                "steps: [{{name: a, resources: {{gpu: 1}}, agentSelector: {{gpu_vendor: {vendor}}}, script: '{script}'}}]"
+            )
+        };
+        let job = vendor.to_lowercase();
+        bed.submit(&format!("{job}-first"), &step("HOLD"));
+        bed.shows(&format!("{job}-first"), "Running");
+        bed.submit(&job, &step("env | grep -e ^CUDA_ -e ^ROCR_ | sort >@DIR/$GPUJOB_NAME"));
+        bed.ends(&job, "Succeeded");
+        assert_eq!(bed.file(&job), expected);
+    }
+}
