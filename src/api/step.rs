@@ -40,7 +40,8 @@ pub struct Step {
     /// both this and script to run its entrypoint.
     #[schemars(length(min = 1, max = 1024))]
     pub command: Option<Vec<String>>,
-    /// Further arguments for command, or for the image's entrypoint.
+    /// Further arguments for command, or for the image's entrypoint. An image with only a CMD runs the first word of
+    /// that with these.
     #[schemars(length(max = 4096))]
     pub args: Option<Vec<String>>,
     /// Runs the step if no step before it failed (Succeeded, the default), if one did (Failed), or either way (Always).
@@ -121,6 +122,12 @@ pub enum When {
     Always,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+pub enum PullPolicy {
+    Always,
+    IfNotPresent,
+}
+
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -136,6 +143,9 @@ pub struct StepSettings {
     /// A Docker image to run in, under the Mesos containerizer. Without it the step uses the agent's own programs.
     #[schemars(length(max = 512), pattern("^[A-Za-z0-9][A-Za-z0-9._:/@-]*$"))]
     pub image: Option<String>,
+    /// Always asks the registry at each launch, and IfNotPresent uses the agent's copy if it has one. Defaults to Always
+    /// for an image with the tag latest or with none, and otherwise to IfNotPresent.
+    pub image_pull_policy: Option<PullPolicy>,
     /// The name of a kubernetes.io/dockerconfigjson Secret in the job's namespace, for pulling the image.
     #[schemars(length(max = 253), pattern(OBJECT_NAME))]
     pub image_pull_secret: Option<String>,

@@ -377,9 +377,16 @@ pub struct Program {
     pub environment: Vec<(String, String)>,
     pub user: String,
     pub grace: Duration,
-    pub image: Option<String>,
-    pub docker_config: Option<Vec<u8>>,
+    pub image: Option<Image>,
     pub fetch: Vec<Fetch>,
     pub mounts: Vec<Volume>,
     pub shared_memory_mib: Option<u64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Image {
+    pub name: String,
+    /// The registry is asked even if the agent has an image of this name.
+    pub always_pull: bool,
+    pub docker_config: Option<Vec<u8>>,
 }

@@ -173,6 +173,9 @@ fn launch_failure(message: &str, said: impl Fn(&str) -> String) -> Outcome {
             "has an imagePullSecret that is not a valid Docker config",
         );
     }
+    if let Some(detail) = registry_refusal(&lower) {
+        return Outcome::new(Verdict::Own, reason::IMAGE_PULL_FAILED, detail);
+    }
     let (reason, what) = if lower.contains("failed to fetch all uris") {
         (reason::FETCH_FAILED, "could not download what fetch names")
     } else if ["image", "manifest", "blob", "curl", "unexpected http response", "docker", "auth"]
@@ -184,6 +187,25 @@ fn launch_failure(message: &str, said: impl Fn(&str) -> String) -> Outcome {
         (reason::LAUNCH_FAILED, "could not be started")
     };
     Outcome::new(Verdict::Own, reason, said(what))
+}
+
+/// Mesos asks for Docker's manifest formats only. A registry that has the image as OCI answers 404, or sends it anyway.
+fn registry_refusal(lower_case_message: &str) -> Option<String> {
+    let cure = "copy it to your own registry with `skopeo copy --format v2s2`, or build it with `--provenance=false \
+                --output type=registry,oci-mediatypes=false`";
+    let has = |text| lower_case_message.contains(text);
+    if has("unsupported manifest mime type") {
+        Some(format!("could not pull its image, which is in the OCI format that Mesos cannot read; {cure}"))
+    } else if has("'404 not found' when trying to get the manifest") {
+        Some(format!(
+            "could not pull its image (404): the name or tag is wrong, or the image is in the OCI format, which Mesos \
+             cannot read; if so, {cure}"
+        ))
+    } else if has("'401 unauthorized'") || has("'403 forbidden'") || has("unexpected basic authorization response") {
+        Some("could not pull its image: the registry refused access; check the name, and that imagePullSecret has a login for that registry".into())
+    } else {
+        None
+    }
 }
 
 fn command_failure(message: &str, said: impl Fn(&str) -> String) -> Outcome {

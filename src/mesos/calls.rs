@@ -148,12 +148,12 @@ fn command(program: &Program) -> wire::Command {
 
 /// Always the Mesos containerizer, since the Docker one books GPUs without delivering them.
 fn container(program: &Program) -> Option<wire::Container> {
-    let config = program
-        .docker_config
-        .clone()
-        .map(|data| wire::Secret { kind: wire::secret::Kind::Value.into(), value: wire::secret::Value { data } });
-    let root = program.image.clone().map(|name| wire::container::Root {
-        image: wire::Image { kind: wire::image::Kind::Docker.into(), docker: wire::image::Docker { name, config } },
+    let root = program.image.clone().map(|image| {
+        let secret =
+            |data| wire::Secret { kind: wire::secret::Kind::Value.into(), value: wire::secret::Value { data } };
+        let docker = wire::image::Docker { name: image.name, config: image.docker_config.map(secret) };
+        let image = wire::Image { kind: wire::image::Kind::Docker.into(), docker, cached: !image.always_pull };
+        wire::container::Root { image }
     });
     let linux = program.shared_memory_mib.map(|size| wire::Linux {
         ipc: wire::linux::Ipc::Private.into(),

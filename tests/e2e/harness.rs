@@ -145,10 +145,10 @@ pub fn restart(controller: &mut Controller) {
     until("the controller to subscribe again", || controller.subscriptions() > before);
 }
 
-/// A self-signed certificate for 127.0.0.1, and its key.
+/// A self-signed certificate for 127.0.0.1 and for the host `name`, and its key.
 pub fn certificate(dir: &Workdir, name: &str) -> [String; 2] {
     let request = format!(
-        "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN={name} -addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.crt"
+        "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN={name} -addext subjectAltName=IP:127.0.0.1,DNS:{name} -keyout {name}.key -out {name}.crt"
     );
     testbed::run(Command::new(testbed::tool("openssl")).args(request.split(' ')).current_dir(&dir.path), "").unwrap();
     ["crt", "key"].map(|kind| dir.path.join(format!("{name}.{kind}")).display().to_string())

@@ -11,6 +11,7 @@ mod failures;
 mod gitops;
 mod guards;
 mod harness;
+mod images;
 mod imports;
 mod inputs;
 mod kubernetes;

@@ -263,6 +263,12 @@ spec:
                     maxLength: 512
                     pattern: ^[A-Za-z0-9][A-Za-z0-9._:/@-]*$
                     type: string
+                  imagePullPolicy:
+                    description: Always asks the registry at each launch, and IfNotPresent uses the agent's copy if it has one. Defaults to Always for an image with the tag latest or with none, and otherwise to IfNotPresent.
+                    enum:
+                    - Always
+                    - IfNotPresent
+                    type: string
                   imagePullSecret:
                     description: The name of a kubernetes.io/dockerconfigjson Secret in the job's namespace, for pulling the image.
                     maxLength: 253
@@ -446,7 +452,7 @@ spec:
                       maxProperties: 32
                       type: object
                     args:
-                      description: Further arguments for command, or for the image's entrypoint.
+                      description: Further arguments for command, or for the image's entrypoint. An image with only a CMD runs the first word of that with these.
                       items:
                         type: string
                       maxItems: 4096
@@ -693,6 +699,12 @@ spec:
                       description: A Docker image to run in, under the Mesos containerizer. Without it the step uses the agent's own programs.
                       maxLength: 512
                       pattern: ^[A-Za-z0-9][A-Za-z0-9._:/@-]*$
+                      type: string
+                    imagePullPolicy:
+                      description: Always asks the registry at each launch, and IfNotPresent uses the agent's copy if it has one. Defaults to Always for an image with the tag latest or with none, and otherwise to IfNotPresent.
+                      enum:
+                      - Always
+                      - IfNotPresent
                       type: string
                     imagePullSecret:
                       description: The name of a kubernetes.io/dockerconfigjson Secret in the job's namespace, for pulling the image.
@@ -1868,6 +1880,12 @@ spec:
                             maxLength: 512
                             pattern: ^[A-Za-z0-9][A-Za-z0-9._:/@-]*$
                             type: string
+                          imagePullPolicy:
+                            description: Always asks the registry at each launch, and IfNotPresent uses the agent's copy if it has one. Defaults to Always for an image with the tag latest or with none, and otherwise to IfNotPresent.
+                            enum:
+                            - Always
+                            - IfNotPresent
+                            type: string
                           imagePullSecret:
                             description: The name of a kubernetes.io/dockerconfigjson Secret in the job's namespace, for pulling the image.
                             maxLength: 253
@@ -2051,7 +2069,7 @@ spec:
                               maxProperties: 32
                               type: object
                             args:
-                              description: Further arguments for command, or for the image's entrypoint.
+                              description: Further arguments for command, or for the image's entrypoint. An image with only a CMD runs the first word of that with these.
                               items:
                                 type: string
                               maxItems: 4096
@@ -2298,6 +2316,12 @@ spec:
                               description: A Docker image to run in, under the Mesos containerizer. Without it the step uses the agent's own programs.
                               maxLength: 512
                               pattern: ^[A-Za-z0-9][A-Za-z0-9._:/@-]*$
+                              type: string
+                            imagePullPolicy:
+                              description: Always asks the registry at each launch, and IfNotPresent uses the agent's copy if it has one. Defaults to Always for an image with the tag latest or with none, and otherwise to IfNotPresent.
+                              enum:
+                              - Always
+                              - IfNotPresent
                               type: string
                             imagePullSecret:
                               description: The name of a kubernetes.io/dockerconfigjson Secret in the job's namespace, for pulling the image.

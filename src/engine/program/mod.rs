@@ -1,5 +1,6 @@
 //! Builds what a task runs. The job's text reaches the wrapper only as arguments and variables.
 
+mod image;
 mod script;
 mod size;
 mod wrapper;
@@ -45,7 +46,13 @@ pub fn run_folder(run: u32) -> String {
 }
 
 pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
-    let UserShare { wrapper: own, mut argv, mut environment } = user_share(step, inputs, attempt.task);
+    let mut inputs = inputs.clone();
+    if step.image.is_some() && attempt.given[Kind::Gpu] > 0 {
+        for (name, value) in &mut inputs.environment {
+            *value = image::with_driver(name, value);
+        }
+    }
+    let UserShare { wrapper: own, mut argv, mut environment } = user_share(step, &inputs, attempt.task);
     if !step.is_entrypoint() {
         let mut wrapper = surroundings(step, attempt);
         wrapper.append(own);
@@ -53,15 +60,15 @@ pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
         argv = [wrapper.into_argv(), argv].concat();
     }
     environment.extend(gpujob_variables(step, attempt));
-    environment.extend(attempt.variables.iter().cloned());
+    // Only CUDA_DEVICE_ORDER can be among the job's own, and then the job decides.
+    environment.extend(attempt.variables.iter().filter(|(name, _)| !inputs.environment.contains_key(name)).cloned());
     Program {
         argv,
         entrypoint: step.is_entrypoint(),
         environment,
         user: step.user.clone(),
         grace: step.grace,
-        image: step.image.clone(),
-        docker_config: inputs.docker_config.clone(),
+        image: image::of_step(step, &inputs),
         fetch: step.fetch.clone(),
         mounts: mounts(step),
         shared_memory_mib: step.shared_memory_mib,

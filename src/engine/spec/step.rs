@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::{WorkspacePlan, at, digest, paths, variables};
 use crate::api::quantity::Size;
-use crate::api::{Array, Constraint, MAX_FAILED, MAX_INDEXES, MAX_NODES, Operator};
+use crate::api::{Array, Constraint, MAX_FAILED, MAX_INDEXES, MAX_NODES, Operator, PullPolicy};
 use crate::api::{EnvFrom, EnvVar, Fetch, File, MAX_GPUS, Resources, Retries, Step, StepSettings, Volume, When};
 use crate::engine::config::{Policy, is_dns_label};
 use crate::engine::io::{Found, JobRef};
@@ -32,6 +32,7 @@ pub struct StepPlan {
     pub nodes: Option<u32>,
     pub shared_memory_mib: Option<u64>,
     pub image: Option<String>,
+    pub image_pull_policy: Option<PullPolicy>,
     pub image_pull_secret: Option<String>,
     pub env: BTreeMap<String, EnvVar>,
     pub env_from: Vec<EnvFrom>,
@@ -124,6 +125,7 @@ impl Reader<'_> {
             nodes: step.nodes,
             shared_memory_mib,
             image: merged.image,
+            image_pull_policy: merged.image_pull_policy,
             image_pull_secret: merged.image_pull_secret,
             env: merged.env.into_iter().flatten().map(|variable| (variable.name.clone(), variable)).collect(),
             env_from: merged.env_from.unwrap_or_default(),
@@ -150,6 +152,7 @@ impl Reader<'_> {
             "sharedMemory": shared_memory_mib, "imagePullSecret": plan.image_pull_secret, "when": plan.when,
             "timeout": merged.timeout_seconds, "queueTimeout": merged.queue_timeout_seconds,
             "grace": plan.grace.as_secs(), "retries": plan.retries, "custom": plan.shape.custom,
+            "imagePullPolicy": plan.image_pull_policy,
             "rules": plan.shape.rules.iter().map(Rule::describe).collect::<Vec<_>>(),
             "array": plan.array.as_ref().map(|array| [array.parallelism, array.max_failed]),
         }));
@@ -323,6 +326,7 @@ fn merge(defaults: StepSettings, own: StepSettings) -> StepSettings {
         agent_selector: by_key(defaults.agent_selector, own.agent_selector),
         constraints: both(defaults.constraints, own.constraints),
         image: own.image.or(defaults.image),
+        image_pull_policy: own.image_pull_policy.or(defaults.image_pull_policy),
         image_pull_secret: own.image_pull_secret.or(defaults.image_pull_secret),
         env: both(defaults.env, own.env),
         env_from: both(defaults.env_from, own.env_from),

@@ -14,6 +14,7 @@ mod process;
 pub mod protobuf;
 pub mod proxy;
 pub mod recordio;
+pub mod registry;
 mod wait;
 
 pub use bed::Testbed;
