@@ -198,6 +198,43 @@ fn doctor_names_each_fault_and_its_fix() {
 }
 
 #[test]
+fn doctor_finds_unfenced_gpus_that_are_out_of_reach_and_the_documented_flags_mend_it() {
+    if !(testbed::has_root() && testbed::image::can_build()) {
+        return;
+    }
+    let mut bed = Testbed::start(&[]);
+    testbed::image::build(&bed.dir);
+    // The kernel's log stands in for a GPU: every machine has it, and no image gets it by default.
+    let access = json!({"read": true, "write": true});
+    let allowed = json!({"allowed_devices": [{"device": {"path": "/dev/kmsg"}, "access": access}]}).to_string();
+    let isolation = "filesystem/linux,docker/runtime,cgroups/devices";
+    bed.add_isolating_agent(GPU_AGENT, &[("MESOS_ISOLATION", isolation), ("MESOS_ATTRIBUTES", "gpu_isolation:none")]);
+    bed.add_isolating_agent(
+        GPU_AGENT,
+        &[
+            ("MESOS_ISOLATION", &format!("{isolation},linux/devices")),
+            ("MESOS_ATTRIBUTES", "gpu_isolation:none;gpu_vendor:amd"),
+            ("MESOS_ALLOWED_DEVICES", &allowed),
+        ],
+    );
+    let controller = bed.controller(&[]);
+    until("a subscription", || controller.subscriptions() > 0);
+    let findings = gpujob(&bed, &["doctor", "-o", "json"], "").exits(1).json();
+    let on_gpus: Vec<_> = findings.as_array().unwrap().iter().filter(|finding| finding["check"] == "gpus").collect();
+    assert_says(
+        json!(on_gpus),
+        &["cgroups/devices denies", "has no device files", "linux/devices", "add gpu_vendor:nvidia"],
+    );
+    assert!(on_gpus.iter().all(|finding| finding["agents"] == json!([bed.agents[0].address()])), "{on_gpus:?}");
+
+    for (job, operator, phase) in [("plain", "DoesNotExist", "Failed"), ("mended", "Exists", "Succeeded")] {
+        let agent = format!("constraints: [{{attribute: gpu_vendor, operator: {operator}}}]");
+        bed.submit(job, &format!("steps: [{{name: a, image: busybox, {agent}, script: 'test -c /dev/kmsg'}}]"));
+        bed.ends(job, phase);
+    }
+}
+
+#[test]
 fn it_works_as_a_kubectl_plugin_and_completes_in_bash() {
     let bed = Testbed::start(&[]);
     bed.submit("job", "steps: [{name: a, script: x}]");

@@ -5,7 +5,7 @@ use futures::StreamExt;
 use super::Finding;
 use crate::cli::shared::output::harmless;
 use crate::cli::view::text::counted;
-use crate::engine::matching::is_unfenced;
+use crate::engine::matching::{gpu_vendor, is_unfenced};
 use crate::mesos::http::{Http, HttpError};
 use crate::mesos::operator::{AgentFacts, Flags, Operator, agent_flags, open_endpoints};
 use crate::mesos::sandbox::agent_api;
@@ -52,6 +52,13 @@ async fn examine(agent: &AgentFacts, scheme: &str, http: &Http, roles: &[String]
     if !roles.is_empty() && agent.gpus_open_to(roles) < agent.gpus {
         let fix = "unreserve them, or add their role to the controller's --mesos-role";
         findings.push(Finding::warning("role", "GPUs are reserved to a role that the controller does not have", fix));
+    }
+    if agent.gpus > 0 && is_unfenced(&agent.attributes) && gpu_vendor(&agent.attributes).is_none() {
+        findings.push(Finding::warning(
+            "gpus",
+            "without gpu_vendor a task gets both CUDA_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES, which hides AMD GPUs",
+            "add gpu_vendor:nvidia or gpu_vendor:amd to --attributes",
+        ));
     }
     let read = async {
         let api = agent_api(scheme, &agent.address)?;
@@ -110,7 +117,31 @@ fn judge(has_gpus: bool, is_unfenced: bool, flags: &Flags) -> Vec<Finding> {
             "gpu/nvidia fences the GPUs, so the indexes that gpu_isolation:none hands out name the wrong ones",
             "remove gpu_isolation:none from --attributes",
         )),
+        (true, false, true) => {
+            let allows_devices = !flag("allowed_devices").is_empty();
+            if isolates("cgroups/devices") && !allows_devices {
+                findings.push(Finding::error(
+                    "gpus",
+                    "with gpu_isolation:none, cgroups/devices denies every step the GPUs that it books",
+                    "list the GPUs' device files in --allowed_devices",
+                ));
+            }
+            if isolates("docker/runtime") && !(isolates("linux/devices") && allows_devices) {
+                findings.push(Finding::warning(
+                    "gpus",
+                    "with gpu_isolation:none, a step with an image books GPUs but has no device files for them",
+                    "add linux/devices to --isolation, and list the GPUs' device files in --allowed_devices",
+                ));
+            }
+        }
         _ => {}
+    }
+    if !flag("default_container_shm_size").is_empty() {
+        findings.push(Finding::warning(
+            "isolators",
+            "resources.sharedMemory of 2Gi or more gets only --default_container_shm_size, so such steps fail",
+            "remove --default_container_shm_size",
+        ));
     }
     for (needed, consequence) in [
         (&["cgroups/cpu", "cgroups/mem"][..], "a step can use more CPU and memory than it asked for"),
