@@ -144,7 +144,7 @@ pub struct TaskRecord {
     pub id: String,
     /// The step it belongs to.
     pub step: String,
-    /// The attempt's number, from 1. The task that creates a sharedPath folder ahead of an image has 0.
+    /// The attempt's number, from 1. A task that prepares the workspace ahead of the step has 0.
     pub attempt: u32,
     /// Its index in an array, or its rank among nodes.
     pub index: Option<u32>,
@@ -217,6 +217,9 @@ pub struct WorkspaceStatus {
     pub host: Option<String>,
     /// The Mesos id under which that agent was last seen.
     pub agent_id: Option<String>,
+    /// Digests of the downloads marked once that are in this run's folder.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub fetched: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -242,7 +245,7 @@ impl JobStatus {
         };
         self.steps.iter().map(of_step).sum::<u64>()
             + self.detached_tasks.len() as u64
-            + u64::from(self.workspace.is_some())
+            + self.workspace.as_ref().map_or(0, |workspace| 1 + workspace.fetched.len() as u64)
     }
 
     /// The tasks that may hold resources on Mesos.

@@ -304,7 +304,8 @@ pub struct File {
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Fetch {
-    /// An http, https, ftp, ftps, hdfs, s3, s3a, s3n or gs URL, or a path on the agent that the controller allows.
+    /// An http, https, ftp or ftps URL, or a path on the agent that the controller allows. An hdfs, s3, s3a, s3n or gs
+    /// URL needs a Hadoop client on the agent.
     #[schemars(length(min = 1, max = 4096))]
     pub uri: String,
     /// Unpacks tar, zip and gzip archives. Defaults to true.
@@ -313,7 +314,10 @@ pub struct Fetch {
     pub executable: Option<bool>,
     /// Keeps the download in the agent's cache, which never refreshes it. Defaults to false.
     pub cache: Option<bool>,
-    /// The file's path within the working directory. Defaults to what follows the URL's last slash.
+    /// In a workspace, downloads it only if no earlier attempt or step of this run has, so that it undoes nobody's
+    /// work. Defaults to false.
+    pub once: Option<bool>,
+    /// The file's path within the working directory. Defaults to the last part of the URL's path.
     #[schemars(length(min = 1, max = 255))]
     pub output_file: Option<String>,
 }

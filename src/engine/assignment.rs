@@ -5,11 +5,12 @@ use super::io::{Hidden, TaskAddress, TaskLaunch, VolumeUse};
 use super::job::Job;
 use super::link::Session;
 use super::matching::{GpuVendor, gpu_vendor};
+use super::preparation::Preparation;
 use super::program::{self, Attempt, Task};
 use super::resources::{Amounts, Extra, Kind, Offer, PORTS, Piece};
 use super::round::{Grant, VolumeGrant};
 use super::shelf::Shelf;
-use super::spec::{StepPlan, WorkspacePlan};
+use super::spec::StepPlan;
 use super::time::Moment;
 use super::{array, references, workspace};
 use crate::api::{TaskRecord, WorkspaceState, WorkspaceStatus};
@@ -24,6 +25,7 @@ pub struct Planned {
     pub queued: Moment,
     name: String,
     attempt: Attempt,
+    preparation: Option<Preparation>,
     pieces: Vec<Piece>,
     extras: Vec<Extra>,
     volume: Option<VolumeUse>,
@@ -43,10 +45,10 @@ impl Job {
         now: Moment,
     ) -> Option<Vec<(usize, Planned)>> {
         let (_, plan) = self.current()?;
-        let prepares = workspace::folder_to_prepare(&plan, &self.status).is_some();
+        let preparation = Preparation::needed(&plan, self.plan.as_ref().ok()?, &self.status);
         let (step, _) = self.current()?;
         let queued = step.queued_time.as_ref().map_or(now, Moment::from);
-        let blanks = if prepares {
+        let blanks = if preparation.is_some() {
             vec![TaskRecord::default()]
         } else if plan.array.is_some() {
             step.attempts = step.attempts.saturating_add(grants.len() as u32);
@@ -70,6 +72,8 @@ impl Job {
             .flat_map(|grant| &grant.extras)
             .find(|extra| extra.name == PORTS)
             .map(|port| joined(&port.items));
+        // Downloads do not count towards the step's time.
+        let timeout = plan.timeout.filter(|_| preparation.is_none());
         let mut launches = Vec::new();
         for (blank, grant) in blanks.into_iter().zip(grants) {
             let (offer, given) = (&offers[grant.offer], Amounts::of(&grant.pieces));
@@ -86,7 +90,7 @@ impl Job {
                 memory_mib: given[Kind::Memory] / 1000,
                 gpus: (given[Kind::Gpu] / 1000).try_into().unwrap_or(u32::MAX),
                 devices: grant.devices.unwrap_or_default(),
-                timeout_seconds: plan.timeout.and_then(|timeout| timeout.as_secs().try_into().ok()),
+                timeout_seconds: timeout.and_then(|timeout| timeout.as_secs().try_into().ok()),
                 launch_time: Some(now.stamp()),
                 ..blank
             };
@@ -104,6 +108,7 @@ impl Job {
                     given,
                     variables,
                 },
+                preparation: preparation.clone(),
                 volume: self.record_workspace(&plan, grant.volume, offer, session),
                 pieces: grant.pieces,
                 extras: grant.extras,
@@ -136,12 +141,15 @@ impl Job {
         });
         let id = volume.as_ref().map(VolumeUse::id);
         let state = self.status.workspace_state().filter(|state| *state == WorkspaceState::Ready);
+        let ready = self.status.workspace.as_ref().filter(|_| state.is_some());
+        let fetched = ready.map(|workspace| workspace.fetched.clone()).unwrap_or_default();
         self.status.workspace = Some(WorkspaceStatus {
             state: state.unwrap_or(WorkspaceState::Creating),
             path: workspace::path(plan.workspace.as_ref()?, self.status.run),
             volume_id: id.map(VolumeId::to_string),
             host: id.map(|_| offer.host.clone()),
             agent_id: id.map(|_| offer.agent_id.clone()),
+            fetched,
         });
         volume
     }
@@ -153,11 +161,9 @@ impl Job {
 
     pub fn launch(&mut self, planned: Planned) -> Option<TaskLaunch> {
         let (_, plan) = self.current()?;
-        let program = match &plan.workspace {
-            Some(WorkspacePlan::Shared(folder)) if planned.attempt.number == 0 => {
-                program::prepare_workspace(&plan, folder)
-            }
-            _ => program::build(&plan, self.lookup.ready()?, &planned.attempt),
+        let program = match &planned.preparation {
+            Some(preparation) => program::prepare_workspace(&plan, &preparation.downloads, planned.attempt.task.run),
+            None => program::build(&plan, self.lookup.ready()?, &planned.attempt),
         };
         let Planned { task, name, attempt, pieces, extras, volume, .. } = planned;
         Some(TaskLaunch { task, name, attempt: attempt.number, pieces, extras, volume, program: Hidden(program) })

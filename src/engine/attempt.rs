@@ -5,7 +5,7 @@ use super::outcome::{Outcome, Verdict};
 use super::retry::{self, Budgets};
 use super::spec::{Plan, StepPlan};
 use super::time::Moment;
-use super::{array, text, workspace};
+use super::{array, preparation, text, workspace};
 use crate::api::{JobStatus, StepPhase, StepStatus, TaskRecord, TaskState, WorkspaceState, reason};
 
 const PAST_ATTEMPTS: usize = 20;
@@ -58,6 +58,16 @@ pub fn end(status: &mut JobStatus, task_id: &str, ending: &Ending) {
         workspace::set_state(status, WorkspaceState::Ready);
     }
     status.detached_tasks.retain(TaskRecord::is_live);
+    // After an edit has detached it, the step may name other downloads than the task has fetched.
+    let is_attached = status.steps.iter().flat_map(|step| &step.tasks).any(|own| own.id == task.id);
+    if outcome.verdict == Verdict::Succeeded
+        && task.prepares_workspace()
+        && is_attached
+        && let Some(plan) = ending.plan
+        && let Some(step) = plan.steps.iter().find(|step| step.name == task.step)
+    {
+        preparation::record(status, step, plan);
+    }
     let Some(step) = status.steps.iter_mut().find(|step| step.tasks.iter().any(|own| own.id == task.id)) else {
         return;
     };
@@ -87,7 +97,7 @@ pub fn end(status: &mut JobStatus, task_id: &str, ending: &Ending) {
 pub fn title(task: &TaskRecord) -> String {
     match task.index {
         Some(index) => format!("{}/{index}", task.step),
-        None if task.prepares_workspace() => format!("the task that creates the sharedPath folder for {}", task.step),
+        None if task.prepares_workspace() => format!("the task that prepares the workspace for {}", task.step),
         None => task.step.clone(),
     }
 }
@@ -101,13 +111,17 @@ fn settle_step(step: &mut StepStatus, task: &TaskRecord, story: &str, plan: Opti
         return queue(step);
     }
     step.exit_code = outcome.exit_code;
+    let is_about_a_download =
+        [reason::FETCH_FAILED, reason::START_TIMEOUT, reason::OUT_OF_DISK].contains(&outcome.reason.as_str());
     match outcome.verdict {
         Verdict::Succeeded => {
             set(step, StepPhase::Succeeded, reason::COMPLETED, story);
             step.start_time = step.start_time.take().or(task.launch_time.clone());
             step.completion_time = task.end_time.clone();
         }
-        Verdict::Own | Verdict::Hopeless if prepares => fail(step, reason::WORKSPACE_FAILED, story, *at),
+        Verdict::Own | Verdict::Hopeless if prepares && !is_about_a_download => {
+            fail(step, reason::WORKSPACE_FAILED, story, *at)
+        }
         _ => {
             let budgets =
                 Budgets { retries: &mut step.retries_used, infrastructure: &mut step.infrastructure_failures };

@@ -31,6 +31,9 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<String> {
         if status.workspace_state() == Some(WorkspaceState::Lost) {
             status.workspace = None;
         }
+        if let Some(workspace) = &mut status.workspace {
+            workspace.fetched.clear();
+        }
     }
     let mut runs_again = status.steps.get(kept).is_some_and(|step| step.phase != StepPhase::Waiting);
     for step in status.steps.drain(kept..) {

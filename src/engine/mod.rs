@@ -29,6 +29,7 @@ mod outcome;
 pub mod output;
 mod pacing;
 mod placement;
+mod preparation;
 mod program;
 mod record;
 mod recovery;

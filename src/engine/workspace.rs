@@ -6,30 +6,19 @@ use super::ids::{VolumeId, agent_probe_id};
 use super::io::{Call, Cause, Effect, MesosState, TaskAddress, Update};
 use super::job::{Context, Job};
 use super::placement::{Demand, Shape, Site};
+use super::preparation::Preparation;
 use super::program::run_folder;
 use super::resources::{Amounts, Kind};
-use super::spec::{Plan, StepPlan, WorkspacePlan};
+use super::spec::{Plan, WorkspacePlan};
 use super::time::{Alarm, Moment, seconds};
 use crate::api::{JobStatus, WorkspaceState};
 
 const PROBE_PERIOD: Duration = seconds(10);
-const PREPARATION_CPU: u64 = 100;
-const PREPARATION_MEMORY: u64 = 32_000;
 
 pub fn path(workspace: &WorkspacePlan, run: u32) -> String {
     match workspace {
         WorkspacePlan::Shared(folder) => format!("{folder}/{}", run_folder(run)),
         WorkspacePlan::Volume { .. } => run_folder(run),
-    }
-}
-
-/// The shared folder that has to be created before this step can be launched.
-pub fn folder_to_prepare<'a>(step: &'a StepPlan, status: &JobStatus) -> Option<&'a str> {
-    match &step.workspace {
-        Some(WorkspacePlan::Shared(folder)) if step.image.is_some() => {
-            (status.workspace_state() != Some(WorkspaceState::Ready)).then_some(folder)
-        }
-        _ => None,
     }
 }
 
@@ -40,10 +29,10 @@ pub fn demand(job: &mut Job, plan: &Plan) -> Option<(Demand, bool)> {
     let grown = Amounts::default().with(Kind::Memory, step.grown_memory_mib.unwrap_or(0).saturating_mul(1000));
     let (mut shape, mut nodes) =
         (Shape { need: step_plan.shape.need.most_of(grown), ..step_plan.shape.clone() }, step_plan.nodes);
-    let prepares = folder_to_prepare(&step_plan, &job.status).is_some();
-    if prepares {
-        let need = Amounts::default().with(Kind::Cpu, PREPARATION_CPU).with(Kind::Memory, PREPARATION_MEMORY);
-        (shape, nodes) = (Shape { need, rules: shape.rules, ..Shape::default() }, None);
+    let preparation = Preparation::needed(&step_plan, plan, &job.status);
+    if let Some(preparation) = &preparation {
+        shape = preparation.shape(&shape);
+        nodes = None;
     }
     let site = match (&plan.workspace, job.status.volume()) {
         (_, Some(volume)) if volume.state == WorkspaceState::Releasing => return None,
@@ -58,7 +47,7 @@ pub fn demand(job: &mut Job, plan: &Plan) -> Option<(Demand, bool)> {
     let failed_on = job.status.past_attempts.iter().rfind(|task| task.step == step_plan.name);
     let (lasts, sets_up) = (
         step_plan.timeout.map(|timeout| timeout + step_plan.grace),
-        prepares || matches!(site, Site::NewVolume { .. }),
+        preparation.is_some() || matches!(site, Site::NewVolume { .. }),
     );
     Some((Demand { shape, site, nodes, lasts, avoid: failed_on.map(|task| task.agent_id.clone()) }, sets_up))
 }

@@ -93,7 +93,7 @@ fn downloads(app: &mut Fields) -> Result<Vec<Fetch>, String> {
     let mut downloads = settings::downloads(app, "fetch")?;
     for (index, uri) in app.take::<Vec<String>>("uris")?.into_iter().flatten().enumerate() {
         if downloads.iter().all(|fetch| fetch.uri != uri) {
-            let fetch = Fetch { uri, extract: None, executable: None, cache: None, output_file: None };
+            let fetch = Fetch { uri, extract: None, executable: None, cache: None, once: None, output_file: None };
             downloads.extend(settings::usable_download(fetch, app, &format!("{}[{index}]", app.path_of("uris"))));
         }
     }

@@ -93,6 +93,7 @@ pub fn downloads(parent: &mut Fields, key: &str) -> Result<Vec<Fetch>, String> {
     let mut downloads = Vec::new();
     for mut source in parent.objects(key)? {
         let fetch = Fetch {
+            once: None,
             uri: source.require("uri")?,
             extract: source.take::<bool>("extract")?.filter(|extract| !extract),
             executable: source.flag("executable")?.then_some(true),

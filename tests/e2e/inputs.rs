@@ -108,3 +108,98 @@ fn downloads_end_up_in_the_working_directory() {
         assert_eq!(bed.file(name), "rows tool ran\n".repeat(times));
     }
 }
+
+/// Serves the files of a folder on loopback, and logs each request.
+fn serve(bed: &Testbed, folder: &str) -> (String, testbed::Daemon) {
+    let port = testbed::free_port();
+    let mut server = std::process::Command::new("python3");
+    server.args(["-um", "http.server", "--bind", "127.0.0.1", "--directory", folder, &port.to_string()]);
+    let server = bed.dir.daemon("web", server);
+    eventually("the web server", || std::net::TcpStream::connect(("127.0.0.1", port)));
+    (format!("http://127.0.0.1:{port}"), server)
+}
+
+fn pack(bed: &Testbed, name: &str, content: &str) -> String {
+    let store = bed.dir.open_folder("store");
+    bed.dir.write(&format!("store/{name}/file"), content);
+    let arguments = ["-czf", &format!("{name}.tgz"), name];
+    testbed::run(std::process::Command::new("tar").args(arguments).current_dir(&store), "").unwrap();
+    store
+}
+
+#[test]
+fn a_download_is_named_and_unpacked_without_its_query() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let (url, server) = serve(&bed, &pack(&bed, "data", "rows"));
+    let _controller = bed.controller(&[]);
+    for (job, more, check) in [("plain", "", "test -f data.tgz"), ("cached", "cache: true", "true")] {
+        let fetch = format!("fetch: [{{uri: '{url}/data.tgz?expires=1&signature=long/and/slashed', {more}}}]");
+        bed.submit(job, &format!("steps: [{{name: a, {fetch}, script: 'grep rows data/file; {check}'}}]"));
+        bed.ends(job, "Succeeded");
+    }
+    assert_says(server.log(), &["GET /data.tgz?expires=1&signature=long/and/slashed HTTP"]);
+    assert!(!server.log().contains('#'));
+}
+
+#[test]
+fn a_download_marked_once_undoes_no_work_of_its_run() {
+    let bed = Testbed::start(&[GPU_AGENT]);
+    pack(&bed, "code", "code\n");
+    let (url, server) = serve(&bed, &pack(&bed, "model", "base\n"));
+    let shared = bed.dir.open_folder("nfs");
+    let mut controller = bed.controller(&["--allow-host-path", &shared]);
+    let requests = |job: &str| server.log().matches(&format!("GET /model.tgz?{job} ")).count();
+    for (job, workspace) in [("volume", "size: 10Mi".to_owned()), ("shared", format!("sharedPath: {shared}"))] {
+        let spec = |run: &str, last: &str| {
+            format!(
+                "runId: {run}, workspace: {{{workspace}}},
+                 defaults: {{fetch: [{{uri: '{url}/model.tgz?{job}', once: true}}, {{uri: '{url}/code.tgz'}}]}},
+                 steps: [
+                   {{name: a, resources: {{gpu: 1}}, retries: {{limit: 1, backoffSeconds: 0}},
+                     script: 'echo a | tee -a model/file code/file; test $GPUJOB_ATTEMPT = 2'}},
+                   {{name: b, array: {{count: 2}}, script: 'echo b >>model/file'}},
+                   {{name: c, script: 'echo {last} $(cat model/file code/file) >@DIR/$GPUJOB_NAME'}}]"
+            )
+        };
+        bed.submit(job, &spec("first", "then"));
+        assert_eq!(column(&bed.ends(job, "Succeeded"), "attempts"), json!([2, 2, 1]));
+        assert_eq!((bed.file(job), requests(job)), ("then base a a b b code\n".into(), 1));
+
+        restart(&mut controller);
+        bed.submit(job, &spec("first", "edited"));
+        bed.ends(job, "Succeeded");
+        assert_eq!((bed.file(job), requests(job)), ("edited base a a b b code\n".into(), 1));
+
+        bed.submit(job, &spec("second", "afresh"));
+        bed.ends(job, "Succeeded");
+        assert_eq!((bed.file(job), requests(job)), ("afresh base a a b b code\n".into(), 2));
+    }
+
+    let fetch = |once: bool| format!("fetch: [{{uri: '{url}/model.tgz?earlier', once: {once}}}]");
+    let steps = format!(
+        "[{{name: a, {}, script: 'echo a >model/file'}}, {{name: b, {}, script: 'grep -x a model/file'}}]",
+        fetch(false),
+        fetch(true)
+    );
+    bed.submit("earlier", &format!("workspace: {{size: 10Mi}}, steps: {steps}"));
+    bed.submit(
+        "sandbox",
+        &format!(
+            "defaults: {{{}}}, steps: [{{name: a, script: 'cat model/file'}}, {{name: b, script: 'cat model/file'}}]",
+            fetch(true)
+        ),
+    );
+    let missing = format!("fetch: [{{uri: '{url}/none', once: true}}], retries: {{limit: 1, backoffSeconds: 0}}");
+    bed.submit(
+        "missing",
+        &format!("workspace: {{size: 10Mi}}, steps: [{{name: a, array: {{count: 2}}, {missing}, script: MARK}}]"),
+    );
+    bed.ends("earlier", "Succeeded");
+    bed.ends("sandbox", "Succeeded");
+    let step = bed.ends("missing", "Failed")["steps"][0].clone();
+    assert_eq!(
+        (&step["reason"], &step["retriesUsed"], bed.marks("missing").len()),
+        (&json!("FetchFailed"), &json!(1), 0)
+    );
+    assert_says(&step["message"], &["/none: received HTTP return code 404"]);
+}

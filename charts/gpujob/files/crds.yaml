@@ -219,13 +219,16 @@ spec:
                         extract:
                           description: Unpacks tar, zip and gzip archives. Defaults to true.
                           type: boolean
+                        once:
+                          description: In a workspace, downloads it only if no earlier attempt or step of this run has, so that it undoes nobody's work. Defaults to false.
+                          type: boolean
                         outputFile:
-                          description: The file's path within the working directory. Defaults to what follows the URL's last slash.
+                          description: The file's path within the working directory. Defaults to the last part of the URL's path.
                           maxLength: 255
                           minLength: 1
                           type: string
                         uri:
-                          description: An http, https, ftp, ftps, hdfs, s3, s3a, s3n or gs URL, or a path on the agent that the controller allows.
+                          description: An http, https, ftp or ftps URL, or a path on the agent that the controller allows. An hdfs, s3, s3a, s3n or gs URL needs a Hadoop client on the agent.
                           maxLength: 4096
                           minLength: 1
                           type: string
@@ -656,13 +659,16 @@ spec:
                           extract:
                             description: Unpacks tar, zip and gzip archives. Defaults to true.
                             type: boolean
+                          once:
+                            description: In a workspace, downloads it only if no earlier attempt or step of this run has, so that it undoes nobody's work. Defaults to false.
+                            type: boolean
                           outputFile:
-                            description: The file's path within the working directory. Defaults to what follows the URL's last slash.
+                            description: The file's path within the working directory. Defaults to the last part of the URL's path.
                             maxLength: 255
                             minLength: 1
                             type: string
                           uri:
-                            description: An http, https, ftp, ftps, hdfs, s3, s3a, s3n or gs URL, or a path on the agent that the controller allows.
+                            description: An http, https, ftp or ftps URL, or a path on the agent that the controller allows. An hdfs, s3, s3a, s3n or gs URL needs a Hadoop client on the agent.
                             maxLength: 4096
                             minLength: 1
                             type: string
@@ -1002,7 +1008,7 @@ spec:
                       description: The agent's Mesos id.
                       type: string
                     attempt:
-                      description: The attempt's number, from 1. The task that creates a sharedPath folder ahead of an image has 0.
+                      description: The attempt's number, from 1. A task that prepares the workspace ahead of the step has 0.
                       minimum: 0.0
                       type: integer
                     cpuMillis:
@@ -1126,7 +1132,7 @@ spec:
                       description: The agent's Mesos id.
                       type: string
                     attempt:
-                      description: The attempt's number, from 1. The task that creates a sharedPath folder ahead of an image has 0.
+                      description: The attempt's number, from 1. A task that prepares the workspace ahead of the step has 0.
                       minimum: 0.0
                       type: integer
                     cpuMillis:
@@ -1334,7 +1340,7 @@ spec:
                             description: The agent's Mesos id.
                             type: string
                           attempt:
-                            description: The attempt's number, from 1. The task that creates a sharedPath folder ahead of an image has 0.
+                            description: The attempt's number, from 1. A task that prepares the workspace ahead of the step has 0.
                             minimum: 0.0
                             type: integer
                           cpuMillis:
@@ -1439,6 +1445,11 @@ spec:
                   agentId:
                     description: The Mesos id under which that agent was last seen.
                     type: string
+                  fetched:
+                    description: Digests of the downloads marked once that are in this run's folder.
+                    items:
+                      type: string
+                    type: array
                   host:
                     description: The host name of the agent that has the volume.
                     type: string
@@ -1836,13 +1847,16 @@ spec:
                                 extract:
                                   description: Unpacks tar, zip and gzip archives. Defaults to true.
                                   type: boolean
+                                once:
+                                  description: In a workspace, downloads it only if no earlier attempt or step of this run has, so that it undoes nobody's work. Defaults to false.
+                                  type: boolean
                                 outputFile:
-                                  description: The file's path within the working directory. Defaults to what follows the URL's last slash.
+                                  description: The file's path within the working directory. Defaults to the last part of the URL's path.
                                   maxLength: 255
                                   minLength: 1
                                   type: string
                                 uri:
-                                  description: An http, https, ftp, ftps, hdfs, s3, s3a, s3n or gs URL, or a path on the agent that the controller allows.
+                                  description: An http, https, ftp or ftps URL, or a path on the agent that the controller allows. An hdfs, s3, s3a, s3n or gs URL needs a Hadoop client on the agent.
                                   maxLength: 4096
                                   minLength: 1
                                   type: string
@@ -2273,13 +2287,16 @@ spec:
                                   extract:
                                     description: Unpacks tar, zip and gzip archives. Defaults to true.
                                     type: boolean
+                                  once:
+                                    description: In a workspace, downloads it only if no earlier attempt or step of this run has, so that it undoes nobody's work. Defaults to false.
+                                    type: boolean
                                   outputFile:
-                                    description: The file's path within the working directory. Defaults to what follows the URL's last slash.
+                                    description: The file's path within the working directory. Defaults to the last part of the URL's path.
                                     maxLength: 255
                                     minLength: 1
                                     type: string
                                   uri:
-                                    description: An http, https, ftp, ftps, hdfs, s3, s3a, s3n or gs URL, or a path on the agent that the controller allows.
+                                    description: An http, https, ftp or ftps URL, or a path on the agent that the controller allows. An hdfs, s3, s3a, s3n or gs URL needs a Hadoop client on the agent.
                                     maxLength: 4096
                                     minLength: 1
                                     type: string

@@ -12,9 +12,9 @@ use super::io::{JobRef, Program};
 use super::references::Inputs;
 use super::resources::{Amounts, Kind};
 use super::spec::paths::{LINKED_MOUNTS, WORKSPACE_MOUNT};
-use super::spec::{Action, StepPlan, WorkspacePlan};
-use crate::api::Volume;
+use super::spec::{Action, StepPlan, WorkspacePlan, downloads};
 use crate::api::quantity::format_mebibytes;
+use crate::api::{Fetch, Volume};
 
 /// The facts of one launch.
 #[derive(Clone, Debug, Default)]
@@ -69,17 +69,22 @@ pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
         user: step.user.clone(),
         grace: step.grace,
         image: image::of_step(step, &inputs),
-        fetch: step.fetch.clone(),
+        fetch: downloads::for_mesos(&step.fetch, |fetch| !step.fetches_once(fetch)),
         mounts: mounts(step),
         shared_memory_mib: step.shared_memory_mib,
     }
 }
 
-/// Mesos mounts only a folder that exists, and only a task outside the image can create it.
-pub fn prepare_workspace(step: &StepPlan, folder: &str) -> Program {
+/// It runs outside the step's image, and has no program.
+pub fn prepare_workspace(step: &StepPlan, downloads: &[Fetch], run: u32) -> Program {
     let mut wrapper = Wrapper::default();
-    wrapper.add("folder", &[folder]);
-    Program { argv: wrapper.into_argv(), user: step.user.clone(), ..Program::default() }
+    if let Some(workspace) = &step.workspace {
+        enter_workspace(&mut wrapper, workspace, false, run);
+    }
+    if !downloads.is_empty() {
+        wrapper.add("downloads", &[]);
+    }
+    Program { argv: wrapper.into_argv(), user: step.user.clone(), fetch: downloads.into(), ..Program::default() }
 }
 
 /// With a workspace, a relative mount lies aside in the sandbox, and the working directory gets a link to it.
@@ -140,7 +145,7 @@ fn user_share(step: &StepPlan, inputs: &Inputs, task: Task) -> UserShare {
     }
     if let Some(workspace) = &step.workspace {
         enter_workspace(&mut wrapper, workspace, step.image.is_some(), task.run);
-        if !step.fetch.is_empty() {
+        if step.fetch.iter().any(|fetch| !step.fetches_once(fetch)) {
             wrapper.add("downloads", &[]);
         }
     }

@@ -1,5 +1,6 @@
 //! Turns a spec into a plan, once: defaults merged, amounts parsed, and everything checked that the schema cannot.
 
+pub mod downloads;
 pub mod paths;
 mod step;
 #[cfg(test)]
@@ -22,6 +23,8 @@ use super::time::seconds;
 use crate::api::{GpuJobSpec, MAX_FAILED, Workspace};
 
 const MAX_STEPS: usize = 100;
+/// Each takes room in status.
+const MAX_DOWNLOADS_ONCE: usize = 128;
 
 #[derive(Debug)]
 pub struct Plan {
@@ -63,7 +66,7 @@ impl Plan {
         if steps.iter().filter_map(|step| step.array.as_ref()).map(|array| array.max_failed).sum::<u32>() > MAX_FAILED {
             return Err(format!("spec.steps: array.maxFailed may add up to {MAX_FAILED} at most"));
         }
-        Ok(Self {
+        let plan = Self {
             steps,
             workspace,
             priority: spec.priority.unwrap_or(0),
@@ -71,7 +74,22 @@ impl Plan {
             deadline: spec.active_deadline_seconds.map(seconds),
             run_id: spec.run_id.clone(),
             retry_id: spec.retry_id.clone(),
-        })
+        };
+        if plan.downloads_once().len() > MAX_DOWNLOADS_ONCE {
+            return Err(format!(
+                "spec.steps: at most {MAX_DOWNLOADS_ONCE} downloads may have once; pack them into archives"
+            ));
+        }
+        Ok(plan)
+    }
+
+    /// The identities of the downloads that are fetched once.
+    pub fn downloads_once(&self) -> BTreeSet<String> {
+        let mut identities = BTreeSet::new();
+        for step in &self.steps {
+            identities.extend(step.fetch.iter().filter(|fetch| step.fetches_once(fetch)).map(downloads::identity));
+        }
+        identities
     }
 
     /// What an agent must have in order to run any of the steps.

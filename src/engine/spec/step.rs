@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::{WorkspacePlan, at, digest, paths, variables};
+use super::{WorkspacePlan, at, digest, downloads, paths, variables};
 use crate::api::quantity::Size;
 use crate::api::{Array, Constraint, MAX_FAILED, MAX_INDEXES, MAX_NODES, Operator, PullPolicy};
 use crate::api::{EnvFrom, EnvVar, Fetch, File, MAX_GPUS, Resources, Retries, Step, StepSettings, Volume, When};
@@ -92,6 +92,11 @@ impl StepPlan {
             return Err(format!("{name} is set by nodes; choose another name"));
         }
         variables::check(name, self.is_entrypoint())
+    }
+
+    /// Without a workspace every attempt starts empty, so it fetches everything.
+    pub fn fetches_once(&self, fetch: &Fetch) -> bool {
+        self.workspace.is_some() && fetch.once == Some(true)
     }
 
     pub fn is_entrypoint(&self) -> bool {
@@ -191,7 +196,9 @@ impl Reader<'_> {
             fetch.uri = at(&format!("{path}.uri"), paths::fetch_uri(&fetch.uri, namespace, self.policy))?;
             if let Some(name) = &mut fetch.output_file {
                 *name = at(&format!("{path}.outputFile"), paths::relative(name))?;
-            } else if paths::relative(fetch.uri.rsplit('/').next().unwrap_or_default()).is_err() {
+            } else if downloads::name_before_query(&fetch.uri).is_none()
+                && paths::relative(fetch.uri.rsplit('/').next().unwrap_or_default()).is_err()
+            {
                 return Err(format!("{path}.uri does not end in a usable file name; set outputFile"));
             }
         }

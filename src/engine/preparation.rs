@@ -1,0 +1,72 @@
+//! The small task that some steps need first: it creates a shared folder for an image, or fetches what is marked `once`.
+//!
+//! Such downloads have a task of their own because only its success shows that they are whole in the workspace. Until
+//! then none of the step has run, so repeating it undoes nothing. It also keeps GPUs free meanwhile.
+
+use std::collections::BTreeSet;
+
+use super::placement::Shape;
+use super::resources::{Amounts, Kind};
+use super::spec::{Plan, StepPlan, WorkspacePlan, downloads};
+use crate::api::{Fetch, JobStatus, WorkspaceState};
+
+const FOLDER_CPU: u64 = 100;
+const FOLDER_MEMORY: u64 = 32_000;
+/// Past this many, status forgets the downloads that edits have removed from the job.
+const FETCHED_KEPT: usize = 256;
+
+#[derive(Clone, Debug)]
+pub struct Preparation {
+    pub downloads: Vec<Fetch>,
+}
+
+impl Preparation {
+    /// `None` when the step itself can be launched.
+    pub fn needed(step: &StepPlan, plan: &Plan, status: &JobStatus) -> Option<Self> {
+        // Mesos mounts only a folder that exists, and only a task outside the image can create it.
+        let lacks_folder = matches!(step.workspace, Some(WorkspacePlan::Shared(_)))
+            && step.image.is_some()
+            && status.workspace_state() != Some(WorkspaceState::Ready);
+        let downloads = missing_downloads(step, plan, status);
+        (lacks_folder || !downloads.is_empty()).then_some(Self { downloads })
+    }
+
+    /// What it needs of an agent that also suits the step.
+    pub fn shape(&self, step: &Shape) -> Shape {
+        let need = if self.downloads.is_empty() {
+            Amounts::default().with(Kind::Cpu, FOLDER_CPU).with(Kind::Memory, FOLDER_MEMORY)
+        } else {
+            step.need.with(Kind::Gpu, 0)
+        };
+        Shape { need, rules: step.rules.clone(), ..Shape::default() }
+    }
+}
+
+fn missing_downloads(step: &StepPlan, plan: &Plan, status: &JobStatus) -> Vec<Fetch> {
+    downloads::for_mesos(&step.fetch, |fetch| step.fetches_once(fetch) && !is_there(fetch, step, plan, status))
+}
+
+fn is_there(fetch: &Fetch, step: &StepPlan, plan: &Plan, status: &JobStatus) -> bool {
+    let identity = downloads::identity(fetch);
+    if status.workspace.as_ref().is_some_and(|workspace| workspace.fetched.contains(&identity)) {
+        return true;
+    }
+    // An earlier step may have fetched it without once.
+    let earlier = plan.steps.iter().zip(&status.steps).take_while(|(earlier, _)| earlier.name != step.name);
+    let mut fetched = earlier.filter(|(_, status)| status.start_time.is_some()).flat_map(|(earlier, _)| &earlier.fetch);
+    fetched.any(|other| other.uri == fetch.uri && downloads::identity(other) == identity)
+}
+
+/// Notes that the step's preparation has succeeded.
+pub fn record(status: &mut JobStatus, step: &StepPlan, plan: &Plan) {
+    let Some(workspace) = &mut status.workspace else { return };
+    for identity in step.fetch.iter().filter(|fetch| step.fetches_once(fetch)).map(downloads::identity) {
+        if !workspace.fetched.contains(&identity) {
+            workspace.fetched.push(identity);
+        }
+    }
+    if workspace.fetched.len() > FETCHED_KEPT {
+        let in_use: BTreeSet<String> = plan.downloads_once();
+        workspace.fetched.retain(|identity| in_use.contains(identity));
+    }
+}
