@@ -99,10 +99,24 @@ fn describe(status: &JobStatus, circumstances: &Circumstances) -> (JobPhase, Str
 }
 
 fn success(status: &JobStatus) -> String {
-    match status.steps.iter().filter(|step| step.phase == StepPhase::Skipped).count() {
-        0 => "every step succeeded".into(),
-        skipped => format!("every step that ran succeeded; {skipped} skipped"),
+    let mut parts = Vec::new();
+    for step in status.steps.iter().filter(|step| !step.failed_indexes.is_empty()) {
+        let (failed, size) = (step.failed_indexes.count(), step.array_size.unwrap_or(0));
+        parts.push(format!("{failed} of {size} indexes of {} failed, which maxFailed allows", step.name));
     }
+    let skipped = status.steps.iter().filter(|step| step.phase == StepPhase::Skipped).count();
+    let head = if !parts.is_empty() {
+        "succeeded"
+    } else if skipped > 0 {
+        "every step that ran succeeded"
+    } else {
+        "every step succeeded"
+    };
+    if skipped > 0 {
+        parts.push(format!("{skipped} skipped"));
+    }
+    parts.insert(0, head.into());
+    parts.join("; ")
 }
 
 fn held(status: &JobStatus, how_long: &str) -> String {

@@ -68,6 +68,8 @@ fn an_array_that_grows_runs_only_its_new_indexes_and_what_follows() {
             (&bed.ends("tolerant", "Succeeded")["steps"][0]["failedIndexes"], bed.marks("tolerant").len()),
             (&json!("0"), count)
         );
+        let message = format!("succeeded; 1 of {count} indexes of a failed, which maxFailed allows");
+        assert_eq!(bed.status("tolerant")["message"], message);
     }
 }
 
