@@ -66,6 +66,9 @@ impl Job {
         if plan.array.is_none() {
             (step.exit_code, step.log_tail, step.tasks) = (None, None, Vec::with_capacity(grants.len()));
         }
+        if preparation.is_some() {
+            step.log_tail = None;
+        }
         let hosts: Vec<&str> = grants.iter().map(|grant| offers[grant.offer].host.as_str()).collect();
         let port = grants
             .iter()
