@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::fleet::{Agent, Fleet, Stock};
 use super::matching::Rule;
-use super::placement::{Demand, Shape, Site};
+use super::placement::{Demand, Shape, Site, StepNeeds};
 use super::resources::Kind;
 use super::time::{Moment, seconds};
 use crate::api::quantity::format_millis;
@@ -48,7 +48,16 @@ pub fn diagnose(fleet: &Fleet, demand: &Demand, patient: bool, now: Moment) -> O
 /// Why too few agents could run the step even if they were idle.
 fn misfit(fleet: &Fleet, demand: &Demand, patient: bool) -> Option<Diagnosis> {
     if !fleet.has_at_least(1, |agent| agent.is_site_of(demand)) {
-        let away = "waits for the agent with its workspace, which is away; if it is gone for good, tell Mesos with MARK_AGENT_GONE";
+        if let Site::Volume(volume) = &demand.site
+            && let Some(agent_id) = fleet.drained_volumes.get(volume)
+        {
+            let text = format!(
+                "waits for the agent with its workspace, which is drained; the data is safe, and REACTIVATE_AGENT for {agent_id} brings it back"
+            );
+            return Some((reason::WORKSPACE_UNAVAILABLE, text));
+        }
+        let away = "waits for the agent with its workspace, which is away; start it again, or if it and the data are gone \
+                    for good, tell Mesos with MARK_AGENT_GONE";
         return match (&demand.site, fleet.listed) {
             (_, false) | (Site::Volume(_), _) if patient => None,
             (Site::Volume(_), _) => Some((reason::WORKSPACE_UNAVAILABLE, away.into())),
@@ -58,6 +67,11 @@ fn misfit(fleet: &Fleet, demand: &Demand, patient: bool) -> Option<Diagnosis> {
                 "gets no offers: Mesos has sent none, and does not let its agents be listed".into(),
             )),
         };
+    }
+    if let Site::NewVolume { steps, .. } = &demand.site
+        && let Some(conflict) = conflict_among(fleet, steps)
+    {
+        return Some(conflict);
     }
     let whole = demand.whole();
     let matches = |agent: &Agent, rules: &[Rule]| {
@@ -82,6 +96,31 @@ fn misfit(fleet: &Fleet, demand: &Demand, patient: bool) -> Option<Diagnosis> {
         }
     };
     Some((reason::NO_AGENT_FITS, text))
+}
+
+/// A volume ties all steps to one agent, so the step that waits need not be the one at fault. This names those that are.
+fn conflict_among(fleet: &Fleet, steps: &[StepNeeds]) -> Option<Diagnosis> {
+    let mut candidates: Vec<&Agent> = fleet.agents.values().collect();
+    let position = steps.iter().position(|step| {
+        candidates.retain(|agent| agent.suits(&step.shape));
+        candidates.is_empty()
+    })?;
+    let (earlier, last) = (&steps[..position], &steps[position]);
+    let suiting_last: Vec<&Agent> = fleet.agents.values().filter(|agent| agent.suits(&last.shape)).collect();
+    let is_about_attributes = !fleet.has_at_least(1, |agent| {
+        steps[..=position].iter().all(|step| step.shape.rules.iter().all(|rule| rule.holds(&agent.attributes)))
+    });
+    let why = if is_about_attributes { reason::NO_AGENT_MATCHES } else { reason::NO_AGENT_FITS };
+    let head = "needs one agent for the workspace and every step";
+    if suiting_last.is_empty() {
+        let alone = Demand { shape: last.shape.clone(), site: Site::Anywhere, nodes: None, lasts: None, avoid: None };
+        let (why, text) = misfit(fleet, &alone, false)?;
+        return Some((why, format!("{head}, and {} {text}", last.name)));
+    }
+    let rival = earlier.iter().find(|step| !suiting_last.iter().any(|agent| agent.suits(&step.shape)));
+    let rival = rival.map_or("the steps before it".into(), StepNeeds::describe);
+    let cure = "let them run on the same kind of agent, or create another GpuJob with workspace.sharedPath";
+    Some((why, format!("{head}, and none suits both {} and {rival}; {cure}", last.describe())))
 }
 
 /// How a sentence begins, and what it calls the agents that count.

@@ -13,6 +13,8 @@ use super::time::Moment;
 #[derive(Default)]
 pub struct Fleet {
     pub agents: BTreeMap<Pool, Agent>,
+    /// The id of the agent that has each volume, for agents that an operator has drained.
+    pub drained_volumes: BTreeMap<VolumeId, String>,
     /// False while totals are only the most that offers have shown.
     pub listed: bool,
     pub can_be_listed: bool,
@@ -128,7 +130,13 @@ impl Fleet {
         self.can_be_listed |= self.listed;
         let Some(reports) = reports else { return };
         let mut before = std::mem::take(&mut self.agents);
-        for AgentReport { pool, total, free, installed_gpus, attributes, volumes } in reports {
+        self.drained_volumes.clear();
+        for AgentReport { pool, is_drained, total, free, installed_gpus, attributes, volumes } in reports {
+            if is_drained {
+                let (agent_id, _) = pool;
+                self.drained_volumes.extend(volumes.into_iter().map(|volume| (volume, agent_id.clone())));
+                continue;
+            }
             let known = before.remove(&pool).unwrap_or_default();
             self.agents.insert(pool, Agent { total, free, installed_gpus, attributes, volumes, ..known });
         }

@@ -251,6 +251,8 @@ pub struct Log {
 #[derive(Clone, Debug)]
 pub struct AgentReport {
     pub pool: Pool,
+    /// An operator has drained or deactivated it, so it takes no work.
+    pub is_drained: bool,
     pub total: Stock,
     pub free: Stock,
     pub installed_gpus: u64,
@@ -309,6 +311,7 @@ pub enum Cause {
     InvalidOffers,
     Memory,
     Disk,
+    WorkspaceDisk,
     LaunchFailed,
     RegistrationTimeout,
     Draining,

@@ -119,6 +119,11 @@ pub fn judge(update: &Update, task: &TaskRecord, framework_id: &str) -> Option<O
             ),
         ),
         (_, Cause::Disk) => Outcome::new(Own, reason::OUT_OF_DISK, said("ran out of disk; raise resources.disk")),
+        (_, Cause::WorkspaceDisk) => Outcome::new(
+            Own,
+            reason::OUT_OF_DISK,
+            said("filled its workspace; write less there, or create another GpuJob with a larger workspace.size"),
+        ),
         // A pull that the agent's timeout cuts short is reported as a discarded launch, sometimes with more after it.
         (State::Failed, Cause::LaunchFailed) if !message.split(';').any(|part| part.ends_with(": discarded")) => {
             launch_failure(message, said)

@@ -37,8 +37,29 @@ pub enum Site {
         uid: String,
         size: u64,
         envelope: Shape,
+        /// What the envelope is made of.
+        steps: Vec<StepNeeds>,
     },
     Volume(VolumeId),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct StepNeeds {
+    pub name: String,
+    pub shape: Shape,
+}
+
+impl StepNeeds {
+    /// Its name, with its rules if it has any and else with its amounts.
+    pub fn describe(&self) -> String {
+        let mut needs: Vec<String> = self.shape.rules.iter().map(Rule::describe).collect();
+        if needs.is_empty() {
+            let asked = Kind::ALL.into_iter().filter(|kind| self.shape.need[*kind] > 0);
+            needs.extend(asked.map(|kind| format!("{} {}", kind.format(self.shape.need[kind]), kind.name())));
+            needs.extend(self.shape.custom.keys().cloned());
+        }
+        format!("{} ({:.120})", self.name, needs.join(", "))
+    }
 }
 
 impl Demand {

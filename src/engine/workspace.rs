@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::ids::{VolumeId, agent_probe_id};
 use super::io::{Call, Cause, Effect, MesosState, TaskAddress, Update};
 use super::job::{Context, Job};
-use super::placement::{Demand, Shape, Site};
+use super::placement::{Demand, Shape, Site, StepNeeds};
 use super::preparation::Preparation;
 use super::program::run_folder;
 use super::resources::{Amounts, Kind};
@@ -40,7 +40,8 @@ pub fn demand(job: &mut Job, plan: &Plan) -> Option<(Demand, bool)> {
             Site::Volume(VolumeId::parse(volume.volume_id.as_ref()?)?)
         }
         (Some(WorkspacePlan::Volume { size, .. }), _) => {
-            Site::NewVolume { uid: job.id.uid.clone(), size: *size, envelope: plan.envelope() }
+            let steps = plan.steps.iter().map(|step| StepNeeds { name: step.name.clone(), shape: step.shape.clone() });
+            Site::NewVolume { uid: job.id.uid.clone(), size: *size, envelope: plan.envelope(), steps: steps.collect() }
         }
         _ => Site::Anywhere,
     };

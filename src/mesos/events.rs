@@ -81,6 +81,9 @@ fn update(status: wire::Status) -> Update {
         // A state from a later Mesos is not taken for an ending.
         Ok(State::Unreachable | State::Unknown) | Err(_) => MesosState::Unreachable,
     };
+    let mut exceeded = status.limitation.iter().flat_map(|limitation| &limitation.resources);
+    let exceeds_a_volume =
+        exceeded.any(|resource| resource.disk.as_ref().is_some_and(|disk| disk.persistence.is_some()));
     let cause = match status.reason.map(Reason::try_from) {
         None => Cause::Command,
         Some(Ok(Reason::Reconciliation)) if message.contains(KNOWN_TASK) => Cause::Echo,
@@ -88,6 +91,7 @@ fn update(status: wire::Status) -> Update {
         Some(Ok(Reason::AgentReregistered)) => Cause::Echo,
         Some(Ok(Reason::InvalidOffers)) => Cause::InvalidOffers,
         Some(Ok(Reason::MemoryLimit)) => Cause::Memory,
+        Some(Ok(Reason::DiskLimit)) if exceeds_a_volume => Cause::WorkspaceDisk,
         Some(Ok(Reason::DiskLimit)) => Cause::Disk,
         Some(Ok(Reason::ContainerLaunchFailed)) => Cause::LaunchFailed,
         Some(Ok(Reason::ExecutorRegistrationTimeout)) => Cause::RegistrationTimeout,
@@ -105,10 +109,10 @@ fn update(status: wire::Status) -> Update {
     }
 }
 
-/// One report for each role, on each agent that takes work.
+/// One report for each role, on each agent that is connected or has been drained.
 pub fn agents(reply: wire::MasterReply, roles: &[String]) -> Vec<AgentReport> {
     let agents = reply.agents.unwrap_or_default().agents;
-    let working = agents.iter().filter(|agent| agent.active && !agent.deactivated());
+    let reported = agents.iter().filter(|agent| agent.active || agent.deactivated());
     let report = |agent: &wire::master_reply::Agent, role: &String| {
         let usable = |all: &[Resource]| {
             let open = || all.iter().filter(|resource| is_open_to(resource, role));
@@ -124,6 +128,7 @@ pub fn agents(reply: wire::MasterReply, roles: &[String]) -> Vec<AgentReport> {
             .collect();
         AgentReport {
             pool: (agent.info.id.clone().unwrap_or_default().value, role.clone()),
+            is_drained: agent.deactivated(),
             free: Stock { amounts: total.amounts.minus(used.amounts), custom },
             total,
             installed_gpus: Amounts::of(&agent.total.iter().filter_map(piece).collect::<Vec<_>>())[Kind::Gpu],
@@ -137,7 +142,7 @@ pub fn agents(reply: wire::MasterReply, roles: &[String]) -> Vec<AgentReport> {
                 .collect(),
         }
     };
-    working.flat_map(|agent| roles.iter().map(move |role| report(agent, role))).collect()
+    reported.flat_map(|agent| roles.iter().map(move |role| report(agent, role))).collect()
 }
 
 #[cfg(test)]

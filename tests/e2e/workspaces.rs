@@ -132,3 +132,90 @@ fn a_shared_path_spans_agents_and_outlives_the_job() {
         assert_eq!(std::fs::read_to_string(format!("{folder}/once/where")).unwrap().trim(), folder);
     }
 }
+
+#[test]
+fn the_steps_that_cannot_share_a_volumes_agent_are_named() {
+    let mut bed = Testbed::start(&[]);
+    for model in ["a100", "h100"] {
+        bed.add_agent_with(GPU_AGENT, &[("MESOS_ATTRIBUTES", &format!("gpu_model:{model}"))]);
+    }
+    let _controller = bed.controller(&[]);
+    let spec = |train: &str, serve: &str| {
+        format!(
+            "workspace: {{size: 10Mi}}, steps: [{{name: prepare, script: 'true'}}, {{name: train, script: 'true', {train}}},
+               {{name: report, script: 'true'}}, {{name: serve, script: 'true', {serve}}}]"
+        )
+    };
+    let (a100, h100) = ("agentSelector: {gpu_model: a100}", "agentSelector: {gpu_model: h100}");
+    bed.submit("models", &spec(a100, h100));
+    bed.submit("large", &spec("", "resources: {gpu: 8}"));
+    let message = &bed.shows("models", "NoAgentMatches")["message"];
+    assert_says(message, &["none suits both serve (gpu_model In h100) and train (gpu_model In a100)"]);
+    assert_says(&bed.shows("large", "NoAgentFits")["message"], &["and serve needs 8 gpu; the most on any agent is 4"]);
+    bed.submit("models", &spec(h100, h100));
+    bed.ends("models", "Succeeded");
+}
+
+#[test]
+fn a_workspace_on_a_drained_agent_is_waited_for_with_the_way_to_bring_it_back() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let _controller = bed.controller(&[]);
+    bed.submit(
+        "job",
+        "workspace: {size: 10Mi}, steps: [{name: a, script: 'touch kept'}, {name: b, script: 'MARK; HOLD; ls kept'}]",
+    );
+    bed.await_marks("job", 1);
+    let id = bed.master.agents()[0]["agent_info"]["id"].clone();
+    bed.master.call(&json!({"type": "DRAIN_AGENT", "drain_agent": {"agent_id": id}}));
+    let message = bed.shows("job", "WorkspaceUnavailable")["message"].to_string();
+    assert_says(&message, &["is drained", &format!("REACTIVATE_AGENT for {}", id["value"].as_str().unwrap())]);
+    assert!(!message.contains("GONE"), "{message}");
+    bed.release("job");
+    bed.master.call(&json!({"type": "REACTIVATE_AGENT", "reactivate_agent": {"agent_id": id}}));
+    bed.ends("job", "Succeeded");
+}
+
+#[test]
+fn a_full_disk_names_the_workspace_or_the_sandbox() {
+    let quota = [
+        ("MESOS_ISOLATION", "filesystem/linux,docker/runtime,disk/du"),
+        ("MESOS_ENFORCE_CONTAINER_DISK_QUOTA", "true"),
+        ("MESOS_CONTAINER_DISK_WATCH_INTERVAL", "200ms"),
+    ];
+    let Some(bed) = crate::containers::isolating(&quota) else { return };
+    let _controller = bed.controller(&[]);
+    for (job, folder, advice) in
+        [("workspace", ".", "larger workspace.size"), ("sandbox", "$GPUJOB_SCRATCH", "raise resources.disk")]
+    {
+        let script = format!("head -c 60000000 /dev/zero >{folder}/file; sleep 9999");
+        bed.submit(
+            job,
+            &format!("workspace: {{size: 20Mi}}, steps: [{{name: a, resources: {{disk: 10Mi}}, script: '{script}'}}]"),
+        );
+        let step = bed.ends(job, "Failed")["steps"][0].clone();
+        assert_eq!(step["reason"], "OutOfDisk");
+        assert_says(&step["message"], &[advice, "exceeds quota"]);
+    }
+}
+
+#[test]
+fn each_piece_of_advice_on_nodes_with_a_volume_can_be_followed() {
+    let bed = Testbed::start(&[CPU_AGENT; 2]);
+    let shared = bed.dir.open_folder("nfs");
+    let _controller = bed.controller(&["--allow-host-path", &shared]);
+    let spec = |workspace: &str, nodes: &str| {
+        format!("workspace: {{{workspace}}}, steps: [{{name: a, script: 'true', {nodes}}}]")
+    };
+    for job in ["edited", "replaced"] {
+        bed.submit(job, &spec("size: 10Mi", "nodes: 2"));
+        assert_says(
+            &bed.ends(job, "Failed")["message"],
+            &["remove nodes", "sharedPath", "delete the job and create it again"],
+        );
+    }
+    bed.submit("edited", &spec("size: 10Mi", ""));
+    bed.kube.kubectl("delete gj replaced");
+    bed.submit("replaced", &spec(&format!("sharedPath: {shared}"), "nodes: 2"));
+    bed.ends("edited", "Succeeded");
+    bed.ends("replaced", "Succeeded");
+}

@@ -109,7 +109,15 @@ impl Mesos {
             let ([total, free], installed_gpus) =
                 ([total, free].map(|amounts| Stock { amounts, ..Stock::default() }), total[Kind::Gpu]);
             let (attributes, volumes) = (self.attributes.clone(), agent.volumes.clone());
-            AgentReport { pool: (id.clone(), ROLE.into()), total, free, installed_gpus, attributes, volumes }
+            AgentReport {
+                pool: (id.clone(), ROLE.into()),
+                is_drained: false,
+                total,
+                free,
+                installed_gpus,
+                attributes,
+                volumes,
+            }
         };
         self.agents.iter().filter(|(_, agent)| !agent.partitioned).map(report).collect()
     }

@@ -22,6 +22,8 @@ use super::placement::Shape;
 use super::time::seconds;
 use crate::api::{GpuJobSpec, MAX_FAILED, Workspace};
 
+/// Ends any advice to change a workspace, since the API server refuses that edit.
+const WORKSPACE_IS_FIXED: &str = " (a workspace cannot be edited, so delete the job and create it again)";
 const MAX_STEPS: usize = 100;
 /// Each takes room in status.
 const MAX_DOWNLOADS_ONCE: usize = 128;
@@ -109,13 +111,16 @@ impl Plan {
 fn plan_workspace(workspace: &Workspace, job: &JobRef, policy: &Policy) -> Result<WorkspacePlan, String> {
     match (&workspace.size, &workspace.shared_path) {
         (Some(_), None) if policy.cannot_reserve => {
-            Err("spec.workspace.size needs a reservation, which the role * cannot make; change --mesos-role".into())
+            Err("spec.workspace.size needs a reservation, which the role * cannot make; change --mesos-role, and then give the job a new spec.retryId".into())
         }
         (Some(size), None) => Ok(WorkspacePlan::Volume {
             size: at("spec.workspace.size", size.mebibytes())? * 1000,
             release_after: workspace.release_after_seconds.map(seconds),
         }),
         (None, Some(path)) => {
+            if let Err(problem) = path.parse::<paths::HostPath>() {
+                return Err(format!("spec.workspace.sharedPath {problem}{WORKSPACE_IS_FIXED}"));
+            }
             let parent = at("spec.workspace.sharedPath", paths::allowed(path, &job.namespace, policy))?;
             let folder = shared_folder(&job.namespace, &job.name, &job.uid);
             Ok(WorkspacePlan::Shared(format!("{}/{folder}", parent.trim_end_matches('/'))))

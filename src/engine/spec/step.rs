@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::{WorkspacePlan, at, digest, downloads, paths, variables};
+use super::{WORKSPACE_IS_FIXED, WorkspacePlan, at, digest, downloads, paths, variables};
 use crate::api::quantity::Size;
 use crate::api::{Array, Constraint, MAX_FAILED, MAX_INDEXES, MAX_NODES, Operator, PullPolicy};
 use crate::api::{EnvFrom, EnvVar, Fetch, File, MAX_GPUS, Resources, Retries, Step, StepSettings, Volume, When};
@@ -219,10 +219,13 @@ impl Reader<'_> {
         }
         plan.env.keys().try_for_each(|name| at(&format!("{path}.env:"), plan.check_variable(name)))?;
         if let Some(nodes) = plan.nodes {
-            let pinned = matches!(self.workspace, Some(WorkspacePlan::Volume { .. }));
-            if pinned || plan.array.is_some() || !(1..=MAX_NODES).contains(&nodes) {
+            if plan.array.is_some() || !(1..=MAX_NODES).contains(&nodes) {
+                return Err(format!("{path}.nodes must be 1 to {MAX_NODES}, and does not go with array"));
+            }
+            if matches!(self.workspace, Some(WorkspacePlan::Volume { .. })) {
                 return Err(format!(
-                    "{path}.nodes must be 1 to {MAX_NODES}, and goes with neither array nor workspace.size; use sharedPath"
+                    "{path}.nodes does not go with workspace.size, which is on one agent; remove nodes, or use \
+                     workspace.sharedPath{WORKSPACE_IS_FIXED}"
                 ));
             }
         }
