@@ -14,6 +14,7 @@ mod harness;
 mod images;
 mod imports;
 mod inputs;
+mod kubeconfig;
 mod kubernetes;
 mod logs;
 mod masters;

@@ -1,12 +1,14 @@
 //! Finding the cluster as kubectl does, and reading jobs from it.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::Path;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, bail};
 use clap::Args;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::KubeConfigOptions;
 use kube::{Client, Config};
 
+use super::kubeconfig;
 use crate::api::JobStatus;
 use crate::cluster::{ClusterError, client, reads};
 use crate::engine::config::is_dns_label;
@@ -23,7 +25,7 @@ pub struct KubeFlags {
     context: Option<String>,
     /// [default: $KUBECONFIG, else ~/.kube/config, else the pod's account]
     #[arg(long, global = true, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
+    kubeconfig: Option<OsString>,
 }
 
 pub fn label(text: &str) -> Result<String, &'static str> {
@@ -40,13 +42,11 @@ pub fn job_name(text: &str) -> Result<String, &'static str> {
 
 impl KubeFlags {
     pub async fn connect(&self) -> anyhow::Result<Kubernetes> {
-        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-        let has_file = std::env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty())
-            || std::env::home_dir().is_some_and(|home| home.join(".kube/config").exists());
-        let config = match &self.kubeconfig {
-            Some(file) => Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &options).await?,
-            // A kubeconfig that is broken must not lead to the cluster that this happens to run in.
-            None if has_file || self.context.is_some() => Config::from_kubeconfig(&options).await?,
+        let context = self.context.clone().filter(|name| !name.is_empty());
+        let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
+        let config = match kubeconfig::load(self.kubeconfig.as_deref().map(Path::new))? {
+            Some(kubeconfig) => Config::from_custom_kubeconfig(kubeconfig, &options).await?,
+            None if options.context.is_some() => bail!("--context needs a kubeconfig; set KUBECONFIG"),
             None => Config::incluster().context("cannot find Kubernetes; set KUBECONFIG, or run in a pod")?,
         };
         let namespace = self.namespace.clone().unwrap_or(config.default_namespace.clone());

@@ -1,6 +1,7 @@
 //! What several subcommands need.
 
 pub mod input;
+mod kubeconfig;
 pub mod kubernetes;
 pub mod mesos;
 pub mod output;

@@ -81,7 +81,7 @@ impl Kube {
 
     /// A kubeconfig that goes through another port, such as a proxy's, or uses another token than the administrator's.
     pub fn kubeconfig_for(&self, port: u16, token: Option<&str>) -> String {
-        let cluster = json!({"server": format!("https://127.0.0.1:{port}"), "certificate-authority": self.folder.join("certs/apiserver.crt")});
+        let cluster = json!({"server": format!("https://127.0.0.1:{port}"), "certificate-authority": self.authority()});
         let config = json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "testbed",
             "clusters": [{"name": "testbed", "cluster": cluster}],
@@ -91,6 +91,11 @@ impl Kube {
         let path = self.folder.join(format!("{}-{port}.kubeconfig", token.map_or("admin", |_| "account")));
         fs::write(&path, config.to_string()).unwrap();
         path.display().to_string()
+    }
+
+    /// The authority that signs the API server's certificate.
+    pub fn authority(&self) -> PathBuf {
+        self.folder.join("certs/apiserver.crt")
     }
 
     pub fn await_ready(&self) {
