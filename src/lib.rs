@@ -12,6 +12,7 @@ mod engine;
 mod import;
 mod manifest;
 mod mesos;
+mod throttle;
 
 pub use cli::run;
 

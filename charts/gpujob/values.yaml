@@ -28,6 +28,8 @@ allowUsers: []
 allowHostPaths: []
 # How long a standby waits for a leader that has died.
 leaseDurationSeconds: 15
+# Add a FlowSchema, so that a busy API server serves the Lease ahead of the controller's other requests.
+leaseFlowSchema: true
 # How long an unreachable task is waited for under Relaunch, and by a deletion.
 unreachableGraceSeconds: 300
 # How often a step runs again after failures that are not its own.

@@ -1,18 +1,61 @@
 //! The connection to the API server.
 
+use std::collections::BTreeMap;
+
 use hyper_util::client::legacy::Client as HttpClient;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
-use kube::client::ConfigExt;
+use kube::client::{Body, ConfigExt};
 use kube::{Client, Config};
-use tower::{BoxError, ServiceBuilder};
+use tower::{BoxError, ServiceBuilder, service_fn};
+
+use crate::throttle::Throttle;
 
 /// Each connection keeps the largest buffer it has needed.
 const BUFFER_BYTES: usize = 32 << 10;
+const LEASE_GROUP: &str = "coordination.k8s.io";
 
-/// Unlike kube's own, it turns Nagle's algorithm off, which holds up the end of a large status for 40 ms. It repeats
-/// no request: the engine paces its own retries, and must hear of a failure while the offer is still good.
-pub fn connect(mut config: Config) -> kube::Result<Client> {
+/// It repeats no request: the engine paces its own retries, and must hear of a failure while the offer is still good.
+///
+/// After a 429, requests of the same kind wait out its `Retry-After`. Those for the Lease never wait. They get the room
+/// that the others leave, so a leader is not deposed by its own writes.
+pub fn connect(config: Config) -> kube::Result<Client> {
+    let namespace = config.default_namespace.clone();
+    let direct = connect_directly(config)?;
+    let mut throttles = BTreeMap::<RequestKind, Throttle>::new();
+    let service = service_fn(move |request: http::Request<Body>| {
+        let kind = RequestKind::of(request.uri());
+        let is_for_lease = kind.group == LEASE_GROUP;
+        let throttle = throttles.entry(kind).or_default().clone();
+        let direct = direct.clone();
+        async move {
+            if !is_for_lease {
+                throttle.wait().await;
+            }
+            let response = direct.send(request).await?;
+            throttle.observe(response.status(), response.headers());
+            Ok::<_, kube::Error>(response)
+        }
+    });
+    Ok(Client::new(service, namespace))
+}
+
+/// The API server also limits Events and watches by themselves, and that is no reason to hold back a result.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct RequestKind {
+    group: String,
+    is_watch: bool,
+}
+
+impl RequestKind {
+    fn of(uri: &http::Uri) -> Self {
+        let group = uri.path().strip_prefix("/apis/").and_then(|rest| rest.split('/').next()).unwrap_or_default();
+        Self { group: group.into(), is_watch: uri.query().is_some_and(|query| query.contains("watch=true")) }
+    }
+}
+
+/// Unlike kube's own client, it turns Nagle's algorithm off, which holds up the end of a large status for 40 ms.
+fn connect_directly(mut config: Config) -> kube::Result<Client> {
     if config.proxy_url.is_some() {
         config.default_retry = false;
         return config.try_into();

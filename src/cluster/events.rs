@@ -49,8 +49,12 @@ pub async fn publish(client: Client, instance: &str, mut notices: Receiver<Queue
             }),
             ..Event::default()
         };
-        if let Err(error) = bounded(api.create(&PostParams::default(), &event)).await {
-            tracing::warn!(%error, "an Event was not published");
+        // The client waits out each Retry-After.
+        while let Err(error) = bounded(api.create(&PostParams::default(), &event)).await {
+            if error.code() != Some(429) {
+                tracing::warn!(%error, "an Event was not published");
+                break;
+            }
         }
     }
 }

@@ -42,6 +42,7 @@ pub async fn run(controller: &Controller, mut lineage: Lineage, inbox: &Unbounde
         last_why.clone_from(&why);
         deliver(Input::Disconnected { why });
         sleep(doubled(FIRST_PAUSE, failures, MAX_PAUSE).mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+        controller.master_http.throttle.wait().await;
         failures = failures.saturating_add(1);
     }
 }

@@ -8,12 +8,18 @@ use prost::Message;
 use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderValue};
 use reqwest::{Certificate, Client, RequestBuilder, Response, StatusCode, Url, redirect};
 
+use crate::engine::text;
+use crate::throttle::Throttle;
+
 const PROTOBUF: &str = "application/x-protobuf";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Far above one event's offers from 50,000 agents.
 pub(super) const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
-/// None of these ever holds a credential, or text from a reply that might echo one.
+/// Mesos explains a refusal in one line of text.
+const LONGEST_EXPLANATION: u64 = 4096;
+
+/// None of these ever holds a credential.
 #[derive(Debug, thiserror::Error)]
 pub enum HttpError {
     #[error("cannot read {0}: {1}")]
@@ -24,6 +30,8 @@ pub enum HttpError {
     Unauthorized,
     #[error("it answered {0}")]
     Status(StatusCode),
+    #[error("it answered {0}: {1}")]
+    Explained(StatusCode, String),
     #[error("its answer is not what Mesos would send")]
     Malformed,
 }
@@ -54,6 +62,23 @@ fn read(path: &Path) -> Result<String, HttpError> {
 }
 
 impl Credentials {
+    /// The user name and password, also from an `Authorization` value of the Basic scheme.
+    pub fn login(&self) -> Option<(String, String)> {
+        let header = self.header().ok()??;
+        let (scheme, encoded) = header.to_str().ok()?.split_once(' ')?;
+        let decoded = String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()?;
+        let (username, password) = decoded.split_once(':').filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+        Some((username.into(), password.into()))
+    }
+
+    /// What a gateway might echo in its answer: the header's last word, and the password.
+    fn secrets(&self) -> Vec<String> {
+        let header = self.header().ok().flatten();
+        let token =
+            header.as_ref().and_then(|header| header.to_str().ok()?.trim_end_matches('=').rsplit([' ', '=']).next());
+        token.map(String::from).into_iter().chain(self.login().map(|(_, password)| password)).collect()
+    }
+
     pub fn username(&self) -> Result<Option<String>, HttpError> {
         match self {
             Self::Basic { username, .. } => read(username).map(Some),
@@ -81,6 +106,8 @@ impl Credentials {
 pub struct Http {
     client: Client,
     pub credentials: Credentials,
+    /// Calls are never held back, so whoever repeats one waits for this first.
+    pub throttle: Throttle,
 }
 
 impl Http {
@@ -95,7 +122,7 @@ impl Http {
                 .tls_certs_only(found.ok_or(HttpError::File(path.into(), "it holds no PEM certificate".into()))?);
         }
         credentials.header()?;
-        Ok(Self { client: builder.build()?, credentials })
+        Ok(Self { client: builder.build()?, credentials, throttle: Throttle::default() })
     }
 
     pub(super) fn post(&self, url: Url, message: &impl Message) -> Result<RequestBuilder, HttpError> {
@@ -116,7 +143,7 @@ impl Http {
         timeout: Duration,
         limit: usize,
     ) -> Result<R, HttpError> {
-        let mut response = successful(self.post(url, call)?.timeout(timeout).send().await?)?;
+        let mut response = self.successful(self.post(url, call)?.timeout(timeout).send().await?).await?;
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await? {
             body.extend_from_slice(&chunk);
@@ -126,12 +153,32 @@ impl Http {
         }
         R::decode(&body[..]).map_err(|_| HttpError::Malformed)
     }
+
+    pub(super) async fn successful(&self, response: Response) -> Result<Response, HttpError> {
+        let status = response.status();
+        self.throttle.observe(status, response.headers());
+        match status {
+            _ if status.is_success() => Ok(response),
+            StatusCode::UNAUTHORIZED => Err(HttpError::Unauthorized),
+            StatusCode::BAD_REQUEST | StatusCode::FORBIDDEN | StatusCode::SERVICE_UNAVAILABLE => {
+                let explanation = self.explanation(response).await.filter(|text| !text.is_empty());
+                Err(explanation.map_or(HttpError::Status(status), |text| HttpError::Explained(status, text)))
+            }
+            _ => Err(HttpError::Status(status)),
+        }
+    }
+
+    /// A page, or a body of unknown length, is not Mesos's.
+    async fn explanation(&self, response: Response) -> Option<String> {
+        response.content_length().filter(|length| *length <= LONGEST_EXPLANATION)?;
+        let body = tokio::time::timeout(CONNECT_TIMEOUT, response.text()).await.ok()?.ok()?;
+        let said = text::line(&text::mask(&body, &self.credentials.secrets()));
+        (!said.starts_with('<')).then_some(said)
+    }
 }
 
-pub(super) fn successful(response: Response) -> Result<Response, HttpError> {
-    match response.status() {
-        status if status.is_success() => Ok(response),
-        StatusCode::UNAUTHORIZED => Err(HttpError::Unauthorized),
-        status => Err(HttpError::Status(status)),
+impl HttpError {
+    pub fn is_forbidden(&self) -> bool {
+        matches!(self, Self::Status(StatusCode::FORBIDDEN) | Self::Explained(StatusCode::FORBIDDEN, _))
     }
 }

@@ -8,7 +8,7 @@ use reqwest::{StatusCode, Url};
 
 use super::calls::ATTEMPT_LABEL;
 use super::discovery::{self, Masters};
-use super::http::{Http, HttpError, MAX_MESSAGE_BYTES, successful};
+use super::http::{Http, HttpError, MAX_MESSAGE_BYTES};
 use super::resources::{is_open_to, piece};
 use super::wire::{self, agent_call, master_call};
 use crate::engine::matching::Attributes;
@@ -85,7 +85,7 @@ impl Operator {
         for _ in 0..discovery::MAX_REDIRECTS {
             let response = http.post(url.clone(), &call)?.timeout(TIMEOUT).send().await?;
             if response.status() != StatusCode::TEMPORARY_REDIRECT {
-                return successful(response).map(|_| url);
+                return http.successful(response).await.map(|_| url);
             }
             url = discovery::redirected(&url, &response).ok_or(HttpError::Status(response.status()))?;
         }

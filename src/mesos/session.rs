@@ -11,7 +11,7 @@ use reqwest::{Response, StatusCode, Url};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::timeout;
 
-use super::http::{Http, HttpError, MAX_MESSAGE_BYTES, successful};
+use super::http::{Http, HttpError, MAX_MESSAGE_BYTES};
 use super::recordio::{Decoder, FramingError};
 use super::{calls, discovery, events, wire};
 use crate::engine::io::{AgentReport, Call, Input};
@@ -84,7 +84,7 @@ impl Session {
                 endpoint = discovery::redirected(&endpoint, &response).ok_or(SessionError::Redirect)?;
                 continue;
             }
-            let response = successful(response)?;
+            let response = http.successful(response).await?;
             let stream_id = response.headers().get(STREAM_ID).cloned().ok_or(HttpError::Malformed)?;
             let mut stream = Stream { response, decoder: Decoder::new(MAX_MESSAGE_BYTES) };
             let framework_id =
@@ -159,7 +159,7 @@ impl Master {
     async fn send(&self, call: &Call) -> Result<(), HttpError> {
         let message = calls::encode(call, &self.framework_id, self.principal.as_deref());
         let request = self.http.post(self.endpoint.clone(), &message)?.header(STREAM_ID, &self.stream_id);
-        successful(request.timeout(CALL_TIMEOUT).send().await?).map(drop)
+        self.http.successful(request.timeout(CALL_TIMEOUT).send().await?).await.map(drop)
     }
 
     pub async fn agents(&self, roles: &[String]) -> Result<Vec<AgentReport>, HttpError> {

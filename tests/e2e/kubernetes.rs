@@ -163,3 +163,59 @@ fn a_watch_that_falls_silent_or_expires_is_replaced() {
     assert_nothing_left(&bed.master);
     assert_says(controller.daemon.log(), &["too old resource version"]);
 }
+
+#[test]
+fn throttled_writes_wait_as_they_are_told_and_never_cost_the_lease() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    bed.kube.kubectl("create namespace gpujob");
+    crate::chart::helm(&bed, "install gpujob CHART -n gpujob --set mesos.master=x,installCrds=false").unwrap();
+    let token = bed.kube.kubectl("-n gpujob create token gpujob");
+    let kubeconfig = bed.kube.kubeconfig_for(bed.kube.port, Some(token.trim()));
+    let flags = ["--namespace=gpujob", "--lease-duration-seconds=15"];
+    let mut controller = Controller::start(&bed.dir, &kubeconfig, &bed.master.address(), &flags);
+    run_another_job(&bed, "before");
+
+    // A priority level without a single seat refuses all that the account asks, but for what the chart has put first.
+    bed.kube.apply(
+        "---\n{apiVersion: flowcontrol.apiserver.k8s.io/v1, kind: PriorityLevelConfiguration, metadata: {name: closed},
+           spec: {type: Limited, limited: {nominalConcurrencyShares: 0, borrowingLimitPercent: 0, limitResponse: {type: Reject}}}}\n---\n\
+         {apiVersion: flowcontrol.apiserver.k8s.io/v1, kind: FlowSchema, metadata: {name: closed}, spec: {
+           priorityLevelConfiguration: {name: closed}, matchingPrecedence: 500,
+           rules: [{subjects: [{kind: ServiceAccount, serviceAccount: {namespace: gpujob, name: gpujob}}],
+             resourceRules: [{apiGroups: ['*'], resources: ['*'], verbs: [get, create, update, patch], namespaces: ['*']}]}]}}",
+    );
+    let refusals = || {
+        let metrics = bed.kube.kubectl("get --raw /metrics");
+        let closed = metrics
+            .lines()
+            .filter(|line| line.starts_with("apiserver_flowcontrol_rejected_requests_total{flow_schema=\"closed\""));
+        closed.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum::<u64>()
+    };
+    until("the level to close", || {
+        drop(bed.kube.try_kubectl(&["--kubeconfig", &kubeconfig, "--request-timeout=1s", "get", "gj", "before"], ""));
+        refusals() > 0
+    });
+    let (before, start) = (refusals(), std::time::Instant::now());
+    let jobs: Vec<String> = (0..40).map(|index| format!("job-{index}")).collect();
+    bed.kube.apply(
+        &jobs
+            .iter()
+            .map(|name| bed.manifest(name, "steps: [{name: a, script: MARK, resources: {cpu: 0.1}}]"))
+            .collect::<String>(),
+    );
+    let mut renewals = std::collections::BTreeSet::new();
+    eventually("more renewals than one Lease lasts for", || {
+        renewals.insert(bed.kube.kubectl("-n gpujob get lease gpujob -o jsonpath={.spec.renewTime}"));
+        if renewals.len() > 10 { Ok(()) } else { Err(renewals.len()) }
+    });
+    // Sixteen writes and an Event are under way at once, and each Retry-After is a second at least.
+    let refused = refusals() - before;
+    assert!(refused > 0 && refused <= 18 * (start.elapsed().as_secs() + 1), "{refused} in {:?}", start.elapsed());
+
+    bed.kube.kubectl("delete flowschema closed");
+    for name in &jobs {
+        bed.ends(name, "Succeeded");
+        assert_eq!(bed.marks(name), ["a:1"]);
+    }
+    assert!(controller.leads() && !controller.daemon.log().contains("could not be renewed"));
+}

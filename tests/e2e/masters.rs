@@ -164,3 +164,46 @@ fn tls_works_with_the_stock_ciphers_and_trusts_only_the_given_authority() {
     let _controller = bed.controller(&["--mesos-ca-file", &trusted]);
     assert_eq!(bed.ends("job", "Failed")["steps"][0]["logTail"], "over tls");
 }
+
+#[test]
+fn a_refusal_is_told_in_mesoss_words_and_retry_after_is_waited_out() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let (answer, times) = (Arc::new(Mutex::new(None::<String>)), Arc::new(Mutex::new(Vec::new())));
+    let (next, subscriptions) = (answer.clone(), times.clone());
+    let link = Proxy::http(bed.master.port, move |request| {
+        request.is(proxy::SUBSCRIBE).then(|| {
+            let answer = next.lock().unwrap().clone();
+            subscriptions.lock().unwrap().push((std::time::Instant::now(), answer.clone().unwrap_or_default()));
+            answer
+        })?
+    });
+    let header = bed.dir.write("header", "token=hunter2-token");
+    *answer.lock().unwrap() = Some("403 Forbidden\r\n\r\nThe token hunter2-token has expired\n".into());
+    let _controller = bed.controller_for(&link.address(), &["--mesos-authorization-file", &header]);
+    bed.submit("job", "steps: [{name: a, script: 'true'}]");
+    assert_says(&bed.shows("job", "NoMaster")["message"], &["403 Forbidden: The token *** has expired"]);
+
+    *answer.lock().unwrap() = Some("429 Too Many Requests\r\nRetry-After: 7".into());
+    let throttled = || times.lock().unwrap().iter().position(|(_, answer)| answer.starts_with("429"));
+    until("a throttled subscription", || throttled().is_some());
+    *answer.lock().unwrap() = None;
+    bed.ends("job", "Succeeded");
+    let first = throttled().unwrap();
+    let times = times.lock().unwrap();
+    assert!((times[first + 1].0 - times[first].0).as_secs() >= 7);
+}
+
+#[test]
+fn a_principal_that_is_not_the_credentials_is_refused_with_the_reason() {
+    let dir = Workdir::default();
+    let accounts =
+        dir.write("accounts", json!({"credentials": [{"principal": "robot", "secret": "hunter2"}]}).to_string());
+    let bed = Testbed::start_in(dir, &[BASIC[0], BASIC[1], ("MESOS_CREDENTIALS", &format!("file://{accounts}"))], &[]);
+    let header = bed.dir.write("header", "Basic cm9ib3Q6aHVudGVyMg==");
+    let _controller = bed.controller(&["--mesos-authorization-file", &header, "--mesos-principal=other"]);
+    bed.submit("job", "steps: [{name: a, script: 'true'}]");
+    assert_says(
+        &bed.shows("job", "NoMaster")["message"],
+        &["400 Bad Request", "'robot' does not match principal 'other'"],
+    );
+}

@@ -56,7 +56,7 @@ impl Source {
                     "{agent} wants credentials, or refuses these; set --agent-authorization-file and --mesos-master"
                 )
             }
-            HttpError::Status(StatusCode::FORBIDDEN) => {
+            _ if error.is_forbidden() => {
                 format!("{agent} does not let you read it; see its access_sandboxes ACL")
             }
             HttpError::Transport(cause) if cause.contains("certificate") => {

@@ -32,7 +32,7 @@ impl Request {
     }
 }
 
-/// Returns a status line and headers to answer with, in place of passing the request on.
+/// Returns a status line, headers and perhaps a body to answer with, in place of passing the request on.
 type Tamper = dyn Fn(&Request) -> Option<String> + Send + Sync;
 
 #[derive(Default)]
@@ -138,7 +138,8 @@ fn pump(
             Some(tamper) if upstream => {
                 let request = read_request(&mut reader)?;
                 if let Some(answer) = tamper(&request) {
-                    write!(from, "HTTP/1.1 {answer}\r\nContent-Length: 0\r\n\r\n")?;
+                    let (head, body) = answer.split_once("\r\n\r\n").unwrap_or((&answer, ""));
+                    write!(from, "HTTP/1.1 {head}\r\nContent-Length: {}\r\n\r\n{body}", body.len())?;
                     continue;
                 }
                 [request.head.into_bytes(), request.body].concat()

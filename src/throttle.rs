@@ -1,0 +1,41 @@
+//! Remembers for how long a server has asked to be left alone.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use reqwest::StatusCode;
+use reqwest::header::{HeaderMap, RETRY_AFTER};
+use tokio::time::{Instant, sleep_until};
+
+/// For a 429 that names no time in seconds.
+const DEFAULT_PAUSE: Duration = Duration::from_secs(1);
+/// A wrong header must not stop the controller for hours.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Default)]
+pub struct Throttle {
+    until: Arc<Mutex<Option<Instant>>>,
+}
+
+impl Throttle {
+    pub fn observe(&self, status: StatusCode, headers: &HeaderMap) {
+        let seconds = headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.trim().parse().ok());
+        let pause = match (status, seconds) {
+            (StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE, Some(seconds)) => {
+                Duration::from_secs(seconds).min(LONGEST_PAUSE)
+            }
+            (StatusCode::TOO_MANY_REQUESTS, None) => DEFAULT_PAUSE,
+            _ => return,
+        };
+        let mut until = self.until.lock().unwrap_or_else(PoisonError::into_inner);
+        *until = (*until).max(Some(Instant::now() + pause));
+    }
+
+    /// Returns at once unless a pause is under way.
+    pub async fn wait(&self) {
+        let until = *self.until.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(until) = until.filter(|until| *until > Instant::now()) {
+            sleep_until(until).await;
+        }
+    }
+}
