@@ -5,7 +5,7 @@ mesos:
   roles: ["gpujob"]
   # Names the framework, the Lease and the ConfigMap with the framework id. Changing it registers a new framework.
   frameworkName: "gpujob"
-  # The framework's principal. Defaults to the user name in basicAuthSecret.
+  # The framework's principal. Defaults to the one that the credentials stand for.
   principal: ""
   # An existing Secret with the keys username and password.
   basicAuthSecret: ""

@@ -24,7 +24,7 @@ pub struct Flags {
     /// A role to take offers under (repeatable)
     #[arg(long, env = "GPUJOB_MESOS_ROLE", value_delimiter = ',', default_value = "gpujob", value_parser = role, value_name = "ROLE")]
     mesos_role: Vec<String>,
-    /// The framework's principal [default: the user name in --mesos-username-file]
+    /// The framework's principal [default: the one that the credentials stand for]
     #[arg(long, env = "GPUJOB_MESOS_PRINCIPAL", value_name = "NAME")]
     mesos_principal: Option<String>,
     /// Reconnect after this long without a word from the master, which sends one every 15 seconds

@@ -11,7 +11,7 @@ use reqwest::{Response, StatusCode, Url};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::timeout;
 
-use super::http::{Http, HttpError, MAX_MESSAGE_BYTES};
+use super::http::{Credentials, Http, HttpError, MAX_MESSAGE_BYTES};
 use super::recordio::{Decoder, FramingError};
 use super::{calls, discovery, events, wire};
 use crate::engine::io::{AgentReport, Call, Input};
@@ -89,10 +89,11 @@ impl Session {
             let mut stream = Stream { response, decoder: Decoder::new(MAX_MESSAGE_BYTES) };
             let framework_id =
                 stream.next(CALL_TIMEOUT).await?.subscribed.ok_or(HttpError::Malformed)?.framework_id.value;
-            return Ok(Self {
-                master: Master { http: http.clone(), endpoint, framework_id, stream_id, principal },
-                stream,
-            });
+            let mut master = Master { http: http.clone(), endpoint, framework_id, stream_id, principal };
+            if master.principal.is_none() && matches!(http.credentials, Credentials::Authorization(_)) {
+                master.principal = master.assigned_principal().await?;
+            }
+            return Ok(Self { master, stream });
         }
         Err(SessionError::Redirect)
     }
@@ -160,6 +161,30 @@ impl Master {
         let message = calls::encode(call, &self.framework_id, self.principal.as_deref());
         let request = self.http.post(self.endpoint.clone(), &message)?.header(STREAM_ID, &self.stream_id);
         self.http.successful(request.timeout(CALL_TIMEOUT).send().await?).await.map(drop)
+    }
+
+    /// Given credentials and no principal, the master fills one in, and then silently drops each reservation that does
+    /// not name it. It is the user name, or for a token whatever the master shows.
+    async fn assigned_principal(&self) -> Result<Option<String>, HttpError> {
+        if let Some((username, _)) = self.http.credentials.login() {
+            return Ok(Some(username));
+        }
+        let operator = discovery::operator_api(&self.endpoint).ok_or(HttpError::Malformed)?;
+        let call = wire::MasterCall { kind: wire::master_call::Kind::GetFrameworks.into() };
+        let reply: wire::MasterReply = match self.http.ask(operator, &call, CALL_TIMEOUT, MAX_MESSAGE_BYTES).await {
+            Ok(reply) => reply,
+            Err(error @ HttpError::Transport(_)) => return Err(error),
+            Err(_) => wire::MasterReply::default(),
+        };
+        let mut frameworks =
+            reply.frameworks.unwrap_or_default().frameworks.into_iter().map(|framework| framework.info);
+        let own = frameworks.find(|framework| framework.id.as_ref().is_some_and(|id| id.value == self.framework_id));
+        if own.is_none() {
+            tracing::warn!(
+                "the master does not show this framework's principal; workspace.size needs --mesos-principal"
+            );
+        }
+        Ok(own.and_then(|framework| framework.principal))
     }
 
     pub async fn agents(&self, roles: &[String]) -> Result<Vec<AgentReport>, HttpError> {

@@ -207,3 +207,44 @@ fn a_principal_that_is_not_the_credentials_is_refused_with_the_reason() {
         &["400 Bad Request", "'robot' does not match principal 'other'"],
     );
 }
+
+#[test]
+fn the_documented_acls_suffice_and_credentials_need_no_principal() {
+    let dir = Workdir::default();
+    let accounts =
+        dir.write("accounts", json!({"credentials": [{"principal": "gpujob", "secret": "hunter2"}]}).to_string());
+    let guarded = [
+        BASIC[0],
+        BASIC[1],
+        ("MESOS_AUTHENTICATE_HTTP_READWRITE", "true"),
+        ("MESOS_AUTHENTICATE_HTTP_READONLY", "true"),
+        ("MESOS_CREDENTIALS", &format!("file://{accounts}")),
+        ("MESOS_ACLS", include_str!("../../examples/mesos/acls.json")),
+    ];
+    let bed = Testbed::start_in(dir, &guarded, &[]);
+    let agent = Agent::start(&bed.dir, &bed.master.address(), GPU_AGENT, &[]);
+    let volumes = || std::fs::read_dir(agent.folder.join("work/volumes/roles/gpujob")).map_or(0, Iterator::count);
+    let basic = "Basic Z3B1am9iOmh1bnRlcjI=";
+    // A gateway that takes a token, as DC/OS's does. Only the master can say whom that stands for.
+    let gateway = Proxy::rewriting(bed.master.port, move |head| head.replace("token=abcdef", basic));
+    for (job, master, authorization) in
+        [("basic", bed.master.address(), basic), ("token", gateway.address(), "token=abcdef")]
+    {
+        let header = bed.dir.write(job, authorization);
+        let mut controller =
+            bed.controller_for(&master, &["--mesos-authorization-file", &header, "--allow-user=daemon"]);
+        bed.submit(job, "workspace: {size: 10Mi}, steps: [{name: a, array: {count: 1}, script: 'echo ran'}]");
+        bed.ends(job, "Succeeded");
+        assert_eq!(volumes(), 1);
+        let logs =
+            gpujob(&bed, &["logs", job, "a", "--mesos-master", &master, "--mesos-authorization-file", &header], "");
+        assert_eq!(logs.exits(0).text(), "ran\n");
+        bed.submit("large", "steps: [{name: a, script: x, resources: {gpu: 8}}]");
+        assert_says(&bed.shows("large", "NoAgentFits")["message"], &["the most on any agent is 4"]);
+        bed.submit("forbidden", "steps: [{name: a, script: x, runAsUser: daemon}]");
+        assert_eq!(bed.ends("forbidden", "Failed")["steps"][0]["reason"], "Unauthorized");
+        bed.kube.kubectl("delete gj --all --wait=false");
+        until("the jobs and the volume to go", || bed.kube.jobs().unwrap().is_empty() && volumes() == 0);
+        controller.daemon.terminate();
+    }
+}

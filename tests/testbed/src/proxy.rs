@@ -35,6 +35,9 @@ impl Request {
 /// Returns a status line, headers and perhaps a body to answer with, in place of passing the request on.
 type Tamper = dyn Fn(&Request) -> Option<String> + Send + Sync;
 
+/// Returns the head to pass on in place of a request's own.
+type Rewrite = dyn Fn(&str) -> String + Send + Sync;
+
 #[derive(Default)]
 struct Shared {
     links: Mutex<Vec<(TcpStream, Arc<AtomicBool>)>>,
@@ -42,6 +45,7 @@ struct Shared {
     held: AtomicBool,
     closed: AtomicBool,
     tamper: Option<Box<Tamper>>,
+    rewrite: Option<Box<Rewrite>>,
 }
 
 pub struct Proxy {
@@ -57,6 +61,13 @@ impl Proxy {
     /// Replies are passed on a few bytes at a time, so that records arrive split at odd places.
     pub fn http(target: u16, tamper: impl Fn(&Request) -> Option<String> + Send + Sync + 'static) -> Self {
         Self::start(target, Shared { tamper: Some(Box::new(tamper)), ..Shared::default() })
+    }
+
+    pub fn rewriting(target: u16, rewrite: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
+        Self::start(
+            target,
+            Shared { tamper: Some(Box::new(|_| None)), rewrite: Some(Box::new(rewrite)), ..Shared::default() },
+        )
     }
 
     fn start(target: u16, shared: Shared) -> Self {
@@ -142,7 +153,8 @@ fn pump(
                     write!(from, "HTTP/1.1 {head}\r\nContent-Length: {}\r\n\r\n{body}", body.len())?;
                     continue;
                 }
-                [request.head.into_bytes(), request.body].concat()
+                let head = shared.rewrite.as_ref().map_or(request.head.clone(), |rewrite| rewrite(&request.head));
+                [head.into_bytes(), request.body].concat()
             }
             _ => {
                 let data = reader.buffer().to_vec();
