@@ -1626,6 +1626,9 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
     - jsonPath: .status.message
       name: Message
       priority: 1
@@ -2618,6 +2621,38 @@ spec:
                   - name
                   type: object
                 type: array
+              conditions:
+                description: Ready, which is false while no working job can be created; and then also Stalled, as kstatus reads it.
+                items:
+                  description: Condition contains details for one aspect of the current state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: lastTransitionTime is the last time the condition transitioned from one status to another. This should be when the underlying condition changed.  If that is not known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: message is a human readable message indicating details about the transition. This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: observedGeneration represents the .metadata.generation that the condition was set based upon. For instance, if .metadata.generation is currently 12, but the .status.conditions[x].observedGeneration is 9, the condition is out of date with respect to the current state of the instance.
+                      type: integer
+                    reason:
+                      description: reason contains a programmatic identifier indicating the reason for the condition's last transition. Producers of specific condition types may define expected values and meanings for this field, and whether the values are considered a guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
               lastScheduleTime:
                 description: The time for which the latest job was created.
                 format: date-time
@@ -2628,6 +2663,13 @@ spec:
                 type: string
               message:
                 description: When the next run is due, or why there is none.
+                type: string
+              observedSchedule:
+                description: The schedule and time zone that the controller has last seen.
+                type: string
+              scheduleChangeTime:
+                description: When it saw them change. No run is started for an earlier time.
+                format: date-time
                 type: string
             type: object
         required:

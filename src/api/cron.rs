@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -24,6 +24,7 @@ use super::{GpuJobSpec, MAX_SECONDS};
     printcolumn = r#"{"name":"Suspend","type":"boolean","jsonPath":".spec.suspend"}"#,
     printcolumn = r#"{"name":"Last Schedule","type":"date","jsonPath":".status.lastScheduleTime"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
     printcolumn = r#"{"name":"Message","type":"string","jsonPath":".status.message","priority":1}"#
 )]
 #[serde(rename_all = "camelCase")]
@@ -86,6 +87,12 @@ pub struct CronStatus {
     pub last_successful_time: Option<Time>,
     /// When the next run is due, or why there is none.
     pub message: Option<String>,
+    /// Ready, which is false while no working job can be created; and then also Stalled, as kstatus reads it.
+    pub conditions: Vec<Condition>,
+    /// The schedule and time zone that the controller has last seen.
+    pub observed_schedule: Option<String>,
+    /// When it saw them change. No run is started for an earlier time.
+    pub schedule_change_time: Option<Time>,
 }
 
 /// One job.

@@ -52,6 +52,10 @@ pub const UNAUTHORIZED: &str = "Unauthorized";
 pub const WORKSPACE_FAILED: &str = "WorkspaceFailed";
 pub const WORKSPACE_LOST: &str = "WorkspaceLost";
 
+// Whether a GpuCronJob works. It also uses INVALID_SPEC.
+pub const SCHEDULED: &str = "Scheduled";
+pub const CREATION_REFUSED: &str = "CreationRefused";
+
 // Failures that are not the job's own.
 pub const AGENT_LOST: &str = "AgentLost";
 pub const AGENT_DRAINED: &str = "AgentDrained";

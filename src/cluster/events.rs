@@ -19,17 +19,23 @@ use crate::engine::io::{JobRef, Notice};
 const QUIET: Duration = Duration::from_millis(50);
 const LONGEST_WAIT: Duration = Duration::from_millis(200);
 
-pub type Queued = (JobRef, Notice, Timestamp);
+pub struct Queued {
+    /// GpuJob or GpuCronJob.
+    pub kind: String,
+    pub object: JobRef,
+    pub notice: Notice,
+    pub time: Timestamp,
+}
 
 /// One at a time, which keeps their order and bounds their share of the API server.
 pub async fn publish(client: Client, instance: &str, mut notices: Receiver<Queued>, last_busy: impl Fn() -> Instant) {
-    while let Some((job, notice, time)) = notices.recv().await {
+    while let Some(Queued { kind, object, notice, time }) = notices.recv().await {
         let latest = Instant::now() + LONGEST_WAIT;
         while let Some(until) = Some((last_busy() + QUIET).min(latest)).filter(|until| *until > Instant::now()) {
             sleep_until(until).await;
         }
-        let api = Api::<Event>::namespaced(client.clone(), &job.namespace);
-        let prefix = format!("{:.50}", job.name).trim_end_matches(['.', '-']).to_owned();
+        let api = Api::<Event>::namespaced(client.clone(), &object.namespace);
+        let prefix = format!("{:.50}", object.name).trim_end_matches(['.', '-']).to_owned();
         let event = Event {
             metadata: ObjectMeta { generate_name: Some(format!("{prefix}-")), ..ObjectMeta::default() },
             event_time: Some(MicroTime(time)),
@@ -41,10 +47,10 @@ pub async fn publish(client: Client, instance: &str, mut notices: Receiver<Queue
             reporting_instance: Some(instance.into()),
             regarding: Some(ObjectReference {
                 api_version: Some(GpuJob::api_version(&()).into()),
-                kind: Some(GpuJob::kind(&()).into()),
-                namespace: Some(job.namespace),
-                name: Some(job.name),
-                uid: Some(job.uid),
+                kind: Some(kind),
+                namespace: Some(object.namespace),
+                name: Some(object.name),
+                uid: Some(object.uid),
                 ..ObjectReference::default()
             }),
             ..Event::default()

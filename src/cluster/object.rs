@@ -155,6 +155,7 @@ impl Raw<GpuCronJob> {
     pub fn decode(self) -> CronObject {
         CronObject {
             id: self.id(),
+            generation: self.metadata.generation.unwrap_or(0),
             created: self.created(),
             deleted: self.metadata.deletion_timestamp.is_some(),
             spec: decode_field("spec", text(&self.spec)),

@@ -4,13 +4,14 @@ use std::cell::Cell;
 
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
+use kube::Resource;
 use serde_json::json;
 use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{Sender, UnboundedSender};
 use tokio::time::Instant;
 
 use super::Controller;
-use crate::api::{GpuCronJob, GpuQuota};
+use crate::api::{GpuCronJob, GpuJob, GpuQuota};
 use crate::cluster::{ClusterError, events, reads, writer};
 use crate::engine::io::{Call, Effect, Input, JobRef, Notice};
 use crate::mesos::sandbox::{agent_api, tails};
@@ -56,7 +57,11 @@ impl<'a> Edges<'a> {
             // A call for a connection that has ended is dropped: the engine is about to hear, and starts afresh.
             Effect::Call(call) => self.mesos.as_ref().map(|(_, calls)| calls.send(call)).and(None),
             Effect::Notify { job, notice } => {
-                self.notify(job, notice);
+                self.notify(&GpuJob::kind(&()), job, notice);
+                None
+            }
+            Effect::NotifyCron { cron, notice } => {
+                self.notify(&GpuCronJob::kind(&()), cron, notice);
                 None
             }
             Effect::Write { job, version, change } => limited(Box::pin(async move {
@@ -132,9 +137,10 @@ impl<'a> Edges<'a> {
         }
     }
 
-    fn notify(&self, job: JobRef, notice: Notice) {
+    fn notify(&self, kind: &str, job: JobRef, notice: Notice) {
         tracing::info!(job = format!("{}/{}", job.namespace, job.name), reason = notice.reason, "{}", notice.message);
-        if self.notices.try_send((job, notice, jiff::Timestamp::now())).is_err() {
+        let event = events::Queued { kind: kind.into(), object: job, notice, time: jiff::Timestamp::now() };
+        if self.notices.try_send(event).is_err() {
             tracing::warn!("an Event was dropped, because too many are waiting");
         }
     }

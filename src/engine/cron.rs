@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::config::Policy;
+use super::cron_health::{self, Fault};
 use super::io::{CronObject, Effect};
 use super::job::Job;
 use super::schedule::Schedule;
+use super::spec::Plan;
 use super::time::{Alarm, Moment, seconds};
 use super::{Engine, text};
-use crate::api::{ActiveJob, Concurrency, CronStatus, GpuCronJobSpec, JobPhase};
+use crate::api::{ActiveJob, Concurrency, CronStatus, GpuCronJobSpec, JobPhase, reason};
 
 /// Effects are repeated until the watch shows that they took.
 const REPEAT: Duration = seconds(2);
@@ -27,6 +30,12 @@ struct Cron {
     /// The run that was due in time, and for which the earlier job is being deleted.
     replacing_for: Option<Moment>,
     refusal: Option<String>,
+    /// The schedule with its time zone, and since when it has been so if it was ever otherwise.
+    schedule: Option<String>,
+    schedule_changed: Option<Moment>,
+    template_problem: Option<String>,
+    /// The last fault that an Event has told of.
+    told: Option<Fault>,
     /// Something has changed, or an effect has not shown yet.
     stale: bool,
     last_effect: Moment,
@@ -38,21 +47,14 @@ fn scheduled_time(job: &Job) -> Option<Moment> {
 }
 
 impl Crons {
-    pub fn set(&mut self, objects: Vec<CronObject>) {
+    pub fn set(&mut self, objects: Vec<CronObject>, policy: &Policy, now: Moment) {
         let mut before = std::mem::take(&mut self.all);
         self.listed = true;
         for object in objects {
             let cron = match before.remove(&object.id.uid) {
-                Some(known) => Cron { object, stale: true, ..known },
-                None => Cron {
-                    object,
-                    last_seen: None,
-                    replacing_for: None,
-                    refusal: None,
-                    stale: true,
-                    last_effect: Moment::default(),
-                    next_run: None,
-                },
+                Some(known) if known.object.generation == object.generation => Cron { object, stale: true, ..known },
+                Some(known) => Cron { object, stale: true, ..known }.with_spec_read(policy, now),
+                None => Cron::new(object).with_spec_read(policy, now),
             };
             self.all.insert(cron.object.id.uid.clone(), cron);
         }
@@ -107,6 +109,35 @@ pub fn runs_around(spec: &GpuCronJobSpec, now: Moment) -> Result<(Option<Moment>
 }
 
 impl Cron {
+    fn new(object: CronObject) -> Self {
+        Self {
+            schedule: object.status.observed_schedule.clone(),
+            schedule_changed: object.status.schedule_change_time.as_ref().map(Moment::from),
+            object,
+            last_seen: None,
+            replacing_for: None,
+            refusal: None,
+            template_problem: None,
+            told: None,
+            stale: true,
+            last_effect: Moment::default(),
+            next_run: None,
+        }
+    }
+
+    /// An edit that was made while no controller ran counts from now, since a run too few is better than one too many.
+    fn with_spec_read(mut self, policy: &Policy, now: Moment) -> Self {
+        let Ok(spec) = &self.object.spec else { return self };
+        let fields: Vec<&str> = spec.schedule.split_whitespace().collect();
+        let schedule = format!("{} {}", fields.join(" "), spec.time_zone.as_deref().unwrap_or("UTC"));
+        if self.schedule.as_ref().is_some_and(|before| *before != schedule) {
+            self.schedule_changed = Some(now);
+        }
+        self.schedule = Some(schedule);
+        self.template_problem = Plan::new(&spec.job_template.spec, &self.object.id, policy).err();
+        self
+    }
+
     fn look(&mut self, mut jobs: Vec<&Job>, now: Moment, effects: &mut Vec<Effect>) {
         let stored = self.object.status.clone();
         let recorded = stored.last_schedule_time.as_ref().map(Moment::from);
@@ -117,8 +148,21 @@ impl Cron {
         let active: Vec<&Job> = jobs.iter().copied().filter(|job| !job.is_final()).collect();
 
         let spec = self.object.spec.clone();
-        let message =
+        let news =
             spec.as_ref().map_err(String::clone).and_then(|spec| self.start_due_run(spec, &active, now, effects));
+        let fault = match (&news, &self.template_problem) {
+            (Err(problem), _) => Some(Fault::new(reason::INVALID_SPEC, problem)),
+            (Ok(_), Some(problem)) => Some(Fault::new(reason::INVALID_SPEC, &format!("spec.jobTemplate.{problem}"))),
+            (Ok(refusal), None) if self.refusal.is_some() => Some(Fault::new(reason::CREATION_REFUSED, refusal)),
+            (Ok(_), None) => None,
+        };
+        if let Some(fault) = &fault
+            && self.told.as_ref() != Some(fault)
+            && !fault.is_stored_in(&self.object)
+        {
+            effects.push(Effect::NotifyCron { cron: self.object.id.clone(), notice: fault.notice() });
+        }
+        self.told.clone_from(&fault);
         if let Ok(spec) = spec {
             let limits = [
                 (JobPhase::Succeeded, spec.successful_jobs_history_limit.unwrap_or(3)),
@@ -142,7 +186,10 @@ impl Cron {
                 .max()
                 .flatten()
                 .max(stored.last_successful_time.clone()),
-            message: Some(text::line(&message.unwrap_or_else(|problem| problem))),
+            message: fault.as_ref().map(|fault| fault.message.clone()).or(news.ok().map(|news| text::line(&news))),
+            conditions: cron_health::conditions(&self.object, fault.as_ref(), now),
+            observed_schedule: self.schedule.clone(),
+            schedule_change_time: self.schedule_changed.map(Moment::stamp),
         };
         effects.extend((status != stored).then(|| Effect::ReportCron { cron: self.object.id.clone(), status }));
     }
@@ -159,7 +206,9 @@ impl Cron {
         self.next_run = Some(next);
         let upcoming = format!("the next run is due at {}", next.stamp().0);
         let refusal = self.refusal.take();
-        let due = match latest.filter(|latest| *latest > self.last_seen.unwrap_or(self.object.created)) {
+        let settled =
+            self.last_seen.unwrap_or(self.object.created).max(self.schedule_changed.unwrap_or(Moment(i64::MIN)));
+        let due = match latest.filter(|latest| *latest > settled) {
             _ if spec.suspend == Some(true) => return Ok("suspended".into()),
             None => return Ok(upcoming),
             Some(due) => due,

@@ -122,6 +122,10 @@ pub enum Effect {
         cron: JobRef,
         status: CronStatus,
     },
+    NotifyCron {
+        cron: JobRef,
+        notice: Notice,
+    },
     Measure(Measurement),
     ReportQuota {
         namespace: String,
@@ -173,6 +177,7 @@ pub struct QuotaObject {
 #[derive(Clone, Debug)]
 pub struct CronObject {
     pub id: JobRef,
+    pub generation: i64,
     pub created: Moment,
     pub deleted: bool,
     pub spec: Result<GpuCronJobSpec, String>,

@@ -10,6 +10,7 @@ mod attempt;
 pub mod census;
 pub mod config;
 pub mod cron;
+mod cron_health;
 mod diagnosis;
 mod edits;
 mod fetch_failure;
@@ -148,7 +149,7 @@ impl Engine {
                 }
                 self.shares.set_quotas(quotas.unwrap_or_default());
             }
-            Input::CronJobs(all) => self.crons.set(all),
+            Input::CronJobs(all) => self.crons.set(all, &self.config.policy, now),
             Input::CreationRefused { cron_uid, why } => self.crons.refused(&cron_uid, why),
             Input::CrdChecked { missing_fields } => {
                 if self.link.check_crd(&missing_fields) {

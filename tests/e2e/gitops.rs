@@ -175,3 +175,38 @@ fn a_cron_job_catches_up_once_follows_its_policy_and_survives_a_restart() {
     until("a success", || !bed.kube.kubectl("get gcj paused -o jsonpath={.status.lastSuccessfulTime}").is_empty());
     until("the history to be cleared", || jobs("paused").is_empty());
 }
+
+#[test]
+fn a_cron_job_that_cannot_work_shows_it_in_a_condition_a_column_and_an_event() {
+    let bed = Testbed::start(&[]);
+    let _controller = bed.controller(&[]);
+    let apply = |name: &str, schedule: &str, step: &str| {
+        let spec = format!("schedule: '{schedule}', jobTemplate: {{spec: {{steps: [{{name: a, {step}}}]}}}}");
+        bed.kube.apply(&bed.manifest(name, &spec).replace("kind: GpuJob", "kind: GpuCronJob"));
+    };
+    let shows = |name: &str, ready: &str| {
+        eventually(name, || {
+            let table = bed.kube.kubectl(&format!("get gcj {name}"));
+            let last_column: Vec<_> = table.lines().filter_map(|line| line.split_whitespace().last()).collect();
+            if last_column == ["READY", ready] { Ok(()) } else { Err(table) }
+        });
+        bed.kube.kubectl(&format!("get gcj {name} -o jsonpath={{.status.conditions}}"))
+    };
+    apply("quartz", "0 0 2 * * ?", "script: x");
+    apply("empty", "@yearly", "");
+    for (name, problem) in [
+        ("quartz", "spec.schedule must be five cron fields"),
+        ("empty", "spec.jobTemplate.spec.steps[0] has nothing to run"),
+    ] {
+        assert_says(shows(name, "False"), &["Stalled", "InvalidSpec", problem]);
+        let events = || {
+            bed.kube.kubectl(&format!(
+                "get events --field-selector involvedObject.kind=GpuCronJob,involvedObject.name={name}"
+            ))
+        };
+        until("the Event", || events().contains(problem));
+        assert_eq!(events().matches("Warning").count(), 1);
+    }
+    apply("quartz", "0 2 * * *", "script: x");
+    assert!(!shows("quartz", "True").contains("Stalled"));
+}

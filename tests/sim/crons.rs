@@ -24,6 +24,7 @@ impl Schedule {
         (spec["schedule"], spec["jobTemplate"]) = (json!("* * * * *"), json!({"spec": job}));
         let cron = CronObject {
             id: JobRef { uid: "cron".into(), namespace: "default".into(), name: "cron".into() },
+            generation: 1,
             created: ON_THE_MINUTE,
             deleted: false,
             template: spec["jobTemplate"].clone(),
@@ -40,6 +41,14 @@ impl Schedule {
         };
         schedule.restart();
         schedule
+    }
+
+    fn edit(&mut self, schedule: &str, time_zone: &str) {
+        let spec = self.cron.spec.as_mut().unwrap();
+        spec.schedule = schedule.into();
+        spec.time_zone = Some(time_zone.into());
+        self.cron.generation += 1;
+        self.kube.watch.push_back(Input::CronJobs(vec![self.cron.clone()]));
     }
 
     fn restart(&mut self) {
@@ -122,4 +131,29 @@ fn a_replacement_that_was_due_in_time_starts_however_long_the_old_job_takes_to_g
     schedule.kube.change(&old, |job| job.finalizers.clear());
     schedule.wait(5);
     assert_eq!(schedule.created.len(), 2);
+}
+
+#[test]
+fn a_time_that_only_an_edit_has_put_in_the_past_starts_no_run() {
+    // The clock starts at 08:00 UTC.
+    for (schedule, zone) in [("1 9 * * *", "UTC"), ("1 8 * * *", "Atlantic/Azores")] {
+        for is_down_meanwhile in [false, true] {
+            let mut daily = Schedule::every_minute(json!({}), json!({"steps": [{"name": "invalid"}]}));
+            daily.edit("1 8 * * *", "UTC");
+            daily.wait(70);
+            assert_eq!(daily.created.len(), 1);
+            daily.now = daily.now + seconds(3 * 3600);
+            daily.edit(schedule, zone);
+            if is_down_meanwhile {
+                daily.restart();
+            }
+            daily.wait(10);
+            daily.restart();
+            daily.wait(10);
+            assert_eq!(daily.created.len(), 1, "{schedule} {zone}");
+            daily.now = daily.now + seconds(22 * 3600);
+            daily.wait(10);
+            assert_eq!(daily.created.len(), 2, "{schedule} {zone}");
+        }
+    }
 }

@@ -1,0 +1,48 @@
+//! Whether a GpuCronJob can create jobs that work, as conditions.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+
+use super::io::{CronObject, Notice};
+use super::text;
+use super::time::Moment;
+use crate::api::reason;
+
+#[derive(Clone, PartialEq)]
+pub struct Fault {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Fault {
+    pub fn new(reason: &'static str, message: &str) -> Self {
+        Self { reason, message: text::line(message) }
+    }
+
+    pub fn notice(&self) -> Notice {
+        Notice { warning: true, reason: self.reason.into(), message: self.message.clone() }
+    }
+
+    /// Then an earlier leader has told of it.
+    pub fn is_stored_in(&self, cron: &CronObject) -> bool {
+        cron.status.conditions.iter().any(|stored| stored.reason == self.reason && stored.message == self.message)
+    }
+}
+
+/// `Ready` always exists, and `Stalled` only while it is true. A transition time moves only when the truth does.
+pub fn conditions(cron: &CronObject, fault: Option<&Fault>, now: Moment) -> Vec<Condition> {
+    let condition = |kind: &str, truth: &str| {
+        let before = cron.status.conditions.iter().find(|old| old.type_ == kind && old.status == truth);
+        Condition {
+            type_: kind.into(),
+            status: truth.into(),
+            reason: fault.map_or(reason::SCHEDULED, |fault| fault.reason).into(),
+            message: fault.map(|fault| fault.message.clone()).unwrap_or_default(),
+            observed_generation: Some(cron.generation),
+            last_transition_time: before.map_or(now.stamp(), |old| old.last_transition_time.clone()),
+        }
+    };
+    match fault {
+        None => vec![condition("Ready", "True")],
+        Some(_) => vec![condition("Ready", "False"), condition("Stalled", "True")],
+    }
+}
