@@ -1,4 +1,4 @@
-//! A Marathon app becomes a GpuJob of one step.
+//! Each Marathon app becomes a GpuJob of one step.
 
 use serde_json::{Value, json};
 
@@ -33,8 +33,35 @@ fn defaults() -> Value {
     })
 }
 
-pub fn convert(mut app: Fields, namespace: &mut Namespace) -> Result<Value, String> {
-    let id: String = app.require("id")?;
+/// An app, or a group with all the apps below it. `parent` is the id of the group that it is in.
+pub fn convert(mut definition: Fields, parent: &str, namespace: &mut Namespace) -> Result<Vec<Value>, String> {
+    if !definition.has("apps") && !definition.has("groups") {
+        return Ok(vec![convert_app(definition, parent, namespace)?]);
+    }
+    convert_group(&mut definition, parent, namespace)
+}
+
+fn convert_group(group: &mut Fields, parent: &str, namespace: &mut Namespace) -> Result<Vec<Value>, String> {
+    let id = group.text("id")?.map_or(parent.into(), |own| full_id(parent, &own));
+    let mut manifests = Vec::new();
+    for app in group.objects("apps")? {
+        manifests.push(convert_app(app, &id, namespace)?);
+    }
+    for mut inner in group.objects("groups")? {
+        manifests.extend(convert_group(&mut inner, &id, namespace)?);
+    }
+    group.skip_defaults(&json!({"enforceRole": false}));
+    group.skip_state(&["version", "versionInfo"]);
+    Ok(manifests)
+}
+
+/// An id without a leading slash is relative to its group's.
+fn full_id(parent: &str, id: &str) -> String {
+    if parent.is_empty() || id.starts_with('/') { id.into() } else { format!("{}/{id}", parent.trim_end_matches('/')) }
+}
+
+fn convert_app(mut app: Fields, parent: &str, namespace: &mut Namespace) -> Result<Value, String> {
+    let id = full_id(parent, &app.require::<String>("id")?);
     if app.has("containers") {
         return Err(app.about("containers", "this is a pod; only apps can be imported"));
     }
@@ -170,6 +197,17 @@ mod tests {
             assert_noted(&imported, path, "not carried over");
         }
         assert!(!noted_paths(&imported).contains(&"app.upgradeStrategy"));
+    }
+
+    #[test]
+    fn every_app_of_nested_groups_converts_under_its_full_id() {
+        let inner = json!({"id": "vision", "apps": [{"id": "embed", "cmd": "x"}], "pods": [{"id": "p"}], "groups": [{"id": "empty"}]});
+        let unnamed = json!({"apps": [{"id": "/elsewhere", "cmd": "x"}, {"id": "serve", "cmd": "x"}]});
+        let imported = import(Marathon, json!({"id": "/lab", "groups": [inner, unnamed], "dependencies": ["/db"]}));
+        let names: Vec<_> = imported.manifests.iter().map(|job| job["metadata"]["name"].clone()).collect();
+        assert_eq!(names, ["lab-vision-embed", "elsewhere", "lab-serve"]);
+        assert_noted(&imported, "groups[0].pods", "not carried over");
+        assert_noted(&imported, "dependencies", "not carried over");
     }
 
     #[test]

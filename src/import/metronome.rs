@@ -23,10 +23,15 @@ pub fn convert(mut job: Fields, namespace: &mut Namespace) -> Result<Vec<Value>,
     draft.spec = spec(job.object("run")?, &mut namespace.secrets)?;
     job.skip_state(&["activeRuns", "history", "historySummary"]);
 
-    if !job.has("schedules") {
-        job.note("schedules", "is absent, so the job runs once, when applied; the API needs ?embed=schedules");
-    }
+    let lists_schedules = job.has("schedules");
     let schedules = job.objects("schedules")?;
+    if !lists_schedules {
+        job.note("schedules", "is absent, so the job runs once, when applied; the API needs ?embed=schedules");
+    } else if schedules.is_empty() {
+        let difference = "is empty, so Metronome ran the job on demand, and a GpuJob starts when it is applied; to hold \
+                          it back, add suspend: true to its spec";
+        job.note("schedules", difference);
+    }
     let invalid = |why| job.about("id", format!("{id} {why}"));
     if schedules.is_empty() {
         return Ok(vec![draft.manifest(&namespace.jobs.claim(&id, &job, "id"), None).map_err(invalid)?]);
@@ -35,7 +40,6 @@ pub fn convert(mut job: Fields, namespace: &mut Namespace) -> Result<Vec<Value>,
     if several {
         job.note("schedules", "each becomes a GpuCronJob, whose concurrencyPolicy sees only its own jobs");
     }
-    let launch_limit = draft.spec.steps.first().and_then(|step| step.settings.queue_timeout_seconds);
     let mut manifests = Vec::new();
     for mut schedule in schedules {
         let schedule_id = schedule.text("id")?;
@@ -45,8 +49,7 @@ pub fn convert(mut job: Fields, namespace: &mut Namespace) -> Result<Vec<Value>,
         let timing = timing(schedule)?;
         // Metronome also gives up a run that has found no resources by its starting deadline.
         for step in &mut draft.spec.steps {
-            step.settings.queue_timeout_seconds =
-                launch_limit.into_iter().chain(timing.starting_deadline_seconds).min();
+            step.settings.queue_timeout_seconds = timing.starting_deadline_seconds;
         }
         manifests.push(draft.manifest(&name, Some(timing)).map_err(invalid)?);
     }
@@ -61,7 +64,12 @@ fn spec(mut run: Fields, secret_names: &mut Names) -> Result<GpuJobSpec, String>
     step.settings.fetch = listed(settings::downloads(&mut run, "artifacts")?);
     step.settings.volumes = listed(settings::volumes(&mut run, ["hostPath", "containerPath"])?);
     step.settings.constraints = listed(placement(run.object("placement")?)?);
-    step.settings.queue_timeout_seconds = run.take("maxLaunchDelay")?;
+    if run.take::<u32>("maxLaunchDelay")?.is_some() {
+        run.note(
+            "maxLaunchDelay",
+            "not carried over: it caps the pause between launches, which here is 6 minutes at most",
+        );
+    }
 
     let mut restart = run.object("restart")?;
     let mut active_deadline_seconds = None;
@@ -149,10 +157,18 @@ mod tests {
             })
             .collect();
         let nightly = json!(["search-reindex-nightly", ["15 3 * * *", "Europe/Lisbon", "Forbid", null], 120]);
-        let monthly = json!(["search-reindex-monthly", ["0 6 1-7 * +SUN", null, "Allow", true], 600]);
+        let monthly = json!(["search-reindex-monthly", ["0 6 1-7 * +SUN", null, "Allow", true], 900]);
         assert_eq!(timings[..2], [nightly, monthly]);
         assert_eq!(imported.manifests[2]["kind"], "GpuJob");
         assert_noted(&imported, "[0].schedules[0].concurrencyPolicy", "rather than being skipped");
+    }
+
+    #[test]
+    fn a_job_for_on_demand_gets_a_warning_and_a_back_off_cap_is_no_timeout() {
+        let imported = import(Metronome, json!({"id": "a", "schedules": [], "run": {"cmd": "x", "maxLaunchDelay": 5}}));
+        assert_eq!(imported.manifests[0]["spec"]["steps"][0]["queueTimeoutSeconds"], json!(null));
+        assert_noted(&imported, "run.maxLaunchDelay", "not carried over");
+        assert_noted(&imported, "schedules", "starts when it is applied");
     }
 
     #[test]

@@ -31,7 +31,7 @@ pub enum System {
     Aurora,
     /// Metronome: a v1 job, with its schedules embedded
     Metronome,
-    /// Marathon: an app definition
+    /// Marathon: an app, or a group of them
     Marathon,
 }
 
@@ -63,7 +63,7 @@ fn convert_all(system: System, input: Value, notes: &Notes) -> Result<Vec<Value>
         manifests.extend(match system {
             System::Aurora => vec![aurora::convert(job, &mut namespace)?],
             System::Metronome => metronome::convert(job, &mut namespace)?,
-            System::Marathon => vec![marathon::convert(job, &mut namespace)?],
+            System::Marathon => marathon::convert(job, "", &mut namespace)?,
         });
     }
     if manifests.is_empty() { Err("the input lists no jobs".into()) } else { Ok(manifests) }
@@ -77,7 +77,6 @@ fn jobs(system: System, input: Value, notes: &Notes) -> Result<Vec<Fields>, Stri
     let mut root = Fields::new(String::new(), input, notes)?;
     match system {
         System::Aurora if root.has("jobs") => root.objects("jobs"),
-        System::Marathon if root.has("apps") => root.objects("apps"),
         System::Marathon if root.has("app") => Ok(vec![root.object("app")?]),
         _ => Ok(vec![root]),
     }
