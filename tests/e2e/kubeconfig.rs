@@ -36,7 +36,6 @@ fn whatever_kubeconfig_kubectl_takes_works() {
         bed.dir.write("windows", format!("\u{feff}{}", yaml.replace('\n', "\r\n"))),
         bed.dir.write("powershell", utf16),
         changed("namespace", "/contexts/0/context/namespace", json!("")),
-        changed("scheme", "/clusters/0/cluster/server", json!(format!("127.0.0.1:{}", bed.kube.port))),
         changed("slash", "/clusters/0/cluster/server", json!(format!("https://127.0.0.1:{}/", bed.kube.port))),
         changed("plugin", "/users/0/user", plugin),
     ];

@@ -46,9 +46,6 @@ fn without_blanks(mut config: Kubeconfig) -> Kubeconfig {
         for field in [&mut cluster.certificate_authority_data, &mut cluster.proxy_url, &mut cluster.tls_server_name] {
             field.take_if(|value| value.is_empty());
         }
-        if let Some(server) = cluster.server.as_mut().filter(|server| !server.contains("://")) {
-            server.insert_str(0, "https://");
-        }
     }
     config
 }
