@@ -175,7 +175,7 @@ fn throttled_writes_wait_as_they_are_told_and_never_cost_the_lease() {
     let mut controller = Controller::start(&bed.dir, &kubeconfig, &bed.master.address(), &flags);
     run_another_job(&bed, "before");
 
-    // A priority level without a single seat refuses all that the account asks, but for what the chart has put first.
+    // All that the account asks goes to a priority level without a seat, but for what the chart has put first.
     bed.kube.apply(
         "---\n{apiVersion: flowcontrol.apiserver.k8s.io/v1, kind: PriorityLevelConfiguration, metadata: {name: closed},
            spec: {type: Limited, limited: {nominalConcurrencyShares: 0, borrowingLimitPercent: 0, limitResponse: {type: Reject}}}}\n---\n\
@@ -191,6 +191,16 @@ fn throttled_writes_wait_as_they_are_told_and_never_cost_the_lease() {
             .filter(|line| line.starts_with("apiserver_flowcontrol_rejected_requests_total{flow_schema=\"closed\""));
         closed.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum::<u64>()
     };
+    // Such a level still admits one request at a time, so one whose body never arrives takes that place.
+    let hold =
+        "mkfifo body; while :; do \"$0\" create --raw /apis/gpujob.dev/v1/namespaces/default/gpujobs -f - <>body; done";
+    let mut holder = std::process::Command::new("sh");
+    holder.args(["-c", hold]).arg(testbed::tool("kubectl")).env("KUBECONFIG", &kubeconfig).current_dir(&bed.dir.path);
+    until("the level to be in use", || {
+        drop(bed.kube.try_kubectl(&["--kubeconfig", &kubeconfig, "get", "gj", "before"], ""));
+        bed.kube.kubectl("get --raw /metrics").contains("dispatched_requests_total{flow_schema=\"closed\"")
+    });
+    let _holder = bed.dir.daemon("holder", holder);
     until("the level to close", || {
         drop(bed.kube.try_kubectl(&["--kubeconfig", &kubeconfig, "--request-timeout=1s", "get", "gj", "before"], ""));
         refusals() > 0
