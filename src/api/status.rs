@@ -95,6 +95,8 @@ pub struct StepStatus {
     /// The memory of the next attempt, once retries.memoryGrowthPercent has raised it.
     #[serde(rename = "grownMemoryMiB")]
     pub grown_memory_mib: Option<u64>,
+    /// When an edit, a retryId or a runId made the job go on from this step.
+    pub restart_time: Option<Time>,
     /// When the latest attempt joined the queue, or will join it after a pause.
     pub queued_time: Option<Time>,
     /// When the first attempt's command started.
@@ -262,10 +264,14 @@ impl JobStatus {
         self.live_tasks().find(|task| task.id == id)
     }
 
+    /// Every task that is still on record. One that has just failed appears twice.
+    pub fn recorded_tasks(&self) -> impl Iterator<Item = &TaskRecord> {
+        self.steps.iter().flat_map(|step| &step.tasks).chain(&self.detached_tasks).chain(&self.past_attempts)
+    }
+
     /// Every task of a step that is still on record, in the order of their launches.
     pub fn tasks_of(&self, step: &str) -> Vec<&TaskRecord> {
-        let present = self.steps.iter().flat_map(|step| &step.tasks).chain(&self.detached_tasks);
-        let mut tasks: Vec<&TaskRecord> = present.chain(&self.past_attempts).filter(|task| task.step == step).collect();
+        let mut tasks: Vec<&TaskRecord> = self.recorded_tasks().filter(|task| task.step == step).collect();
         // Their ids differ only in the number at the end.
         tasks.sort_by_key(|task| (task.id.len(), &task.id));
         tasks.dedup_by_key(|task| &task.id);

@@ -4,7 +4,7 @@ use clap::Args;
 
 use super::shared::kubernetes::{KubeFlags, job_name, status_of};
 use super::shared::output::{OutputFlag, harmless, note};
-use super::view::report::Report;
+use super::view::report::{Attempt, Report};
 use super::view::text::{Canvas, duration, phase, table};
 use super::view::timeline;
 use crate::cluster::reads;
@@ -58,24 +58,7 @@ fn detail(job: &Report, canvas: Canvas) -> Vec<String> {
     lines.push(String::new());
     lines.extend(timeline::draw(job, canvas));
 
-    let attempts = job.steps.iter().flat_map(|step| step.attempts.iter().map(move |attempt| (step, attempt)));
-    let rows = attempts.map(|(step, attempt)| {
-        let title = attempt.index.map_or(step.name.clone(), |index| format!("{}/{index}", step.name));
-        let exit = attempt.exit_code.filter(|code| *code != 0).map(|code| format!(" ({code})")).unwrap_or_default();
-        let (gpus, hours) = (attempt.gpus.to_string(), format!("{:.2}", attempt.gpu_hours));
-        [
-            title,
-            attempt.attempt.to_string(),
-            attempt.host.clone(),
-            gpus,
-            duration(attempt.seconds),
-            hours,
-            format!("{}{exit}", attempt.reason),
-        ]
-    });
-    let attempts = table(["STEP", "ATTEMPT", "HOST", "GPUS", "HELD", "GPU-HOURS", "REASON"], rows);
-    lines.extend((!attempts.is_empty()).then(String::new));
-    lines.extend(attempts);
+    lines.extend(attempts(job, canvas));
 
     let arrays = job.steps.iter().filter_map(|step| Some((step, step.array.as_ref()?)));
     for (step, array) in arrays {
@@ -87,4 +70,40 @@ fn detail(job: &Report, canvas: Canvas) -> Vec<String> {
     }
     lines.extend(job.failures(canvas));
     lines
+}
+
+fn attempts(job: &Report, canvas: Canvas) -> Vec<String> {
+    let removed = job.removed_steps.iter().map(|step| (&step.name, &step.attempts));
+    let steps = removed.chain(job.steps.iter().map(|step| (&step.name, &step.attempts)));
+    let attempts: Vec<(&String, &Attempt)> =
+        steps.flat_map(|(name, attempts)| attempts.iter().map(move |attempt| (name, attempt))).collect();
+    if attempts.is_empty() {
+        return Vec::new();
+    }
+    let rows = attempts.iter().map(|(step, attempt)| attempt_row(step, attempt));
+    let mut lines = vec![String::new()];
+    lines.extend(table(["STEP", "ATTEMPT", "HOST", "GPUS", "HELD", "GPU-HOURS", "REASON"], rows));
+    if attempts.iter().any(|(_, attempt)| attempt.needs_launch_number) {
+        let hint = format!(
+            "Attempts count from 1 again after an edit. Read any of them with: gpujob logs {} --launch N",
+            job.name
+        );
+        lines.push(String::new());
+        lines.extend(canvas.wrap("", &hint));
+    }
+    lines
+}
+
+fn attempt_row(step: &str, attempt: &Attempt) -> [String; 7] {
+    let launch = if attempt.needs_launch_number { format!(" (launch {})", attempt.launch) } else { String::new() };
+    let exit = attempt.exit_code.filter(|code| *code != 0).map(|code| format!(" ({code})")).unwrap_or_default();
+    [
+        attempt.index.map_or(step.into(), |index| format!("{step}/{index}")),
+        format!("{}{launch}", attempt.attempt),
+        attempt.host.clone(),
+        attempt.gpus.to_string(),
+        duration(attempt.seconds),
+        format!("{:.2}", attempt.gpu_hours),
+        format!("{}{exit}", attempt.reason),
+    ]
 }

@@ -87,6 +87,10 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<String> {
     if has_work && (runs_again || status.is_finished()) {
         status.start_time = Some(now.stamp());
         status.completion_time = None;
+        let next = status.steps.iter_mut().find(|step| !step.is_finished());
+        if let Some(step) = next.filter(|step| step.phase == StepPhase::Waiting) {
+            step.restart_time = Some(now.stamp());
+        }
     }
     given_up
 }

@@ -20,6 +20,11 @@ pub fn parse_task_id(id: &str) -> Option<(&str, u64)> {
     Some((id.split_once('.')?.0, id.rsplit_once('.')?.1.parse().ok()?))
 }
 
+/// 0 for an id that is not one of ours.
+pub fn launch_number(task_id: &str) -> u64 {
+    parse_task_id(task_id).map_or(0, |(_, number)| number)
+}
+
 /// No task has launch number 0. Asking Mesos about it reveals the state of the agent named with it.
 pub fn agent_probe_id(uid: &str) -> String {
     task_id(uid, "workspace", 0)

@@ -124,3 +124,28 @@ fn a_rank_shows_its_last_attempt_and_an_index_is_followed_without_the_master() {
     bed.release("array");
     assert!(follower.wait().success(), "{}", follower.log());
 }
+
+#[test]
+fn attempts_from_before_an_edit_can_be_told_apart_and_read() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let _controller = bed.controller(&[]);
+    for (step, phase) in [
+        ("name: old, script: 'echo renamed; exit 1'", "Failed"),
+        ("name: a, script: 'echo CRASH; exit 1'", "Failed"),
+        ("name: a, script: 'echo fine'", "Succeeded"),
+    ] {
+        bed.submit("job", &format!("steps: [{{{step}}}]"));
+        bed.ends("job", phase);
+    }
+    let table = gpujob(&bed, &["status", "job"], "").exits(0).text();
+    assert_says(
+        table,
+        &["old   1 (launch 1)", "a     1 (launch 2)", "a     1 (launch 3)", "gpujob logs job --launch N"],
+    );
+    for (launch, output) in [("1", "renamed\n"), ("2", "CRASH\n"), ("3", "fine\n")] {
+        assert_eq!(gpujob(&bed, &["logs", "job", "--launch", launch], "").exits(0).text(), output);
+    }
+    assert_says(gpujob(&bed, &["logs", "job", "--launch", "4"], "").exits(3).stderr, &["no launch 4"]);
+    let status = bed.status("job");
+    assert_eq!(status["steps"][0]["restartTime"], status["startTime"]);
+}

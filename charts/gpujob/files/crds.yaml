@@ -1317,6 +1317,10 @@ spec:
                     reason:
                       description: One word on why the step is in this phase.
                       type: string
+                    restartTime:
+                      description: When an edit, a retryId or a runId made the job go on from this step.
+                      format: date-time
+                      type: string
                     retriesUsed:
                       description: How much of retries.limit is spent.
                       minimum: 0.0

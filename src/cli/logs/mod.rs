@@ -44,6 +44,9 @@ pub struct Flags {
     /// An earlier attempt of STEP [default: the latest]
     #[arg(long, requires = "step", value_name = "N")]
     attempt: Option<u32>,
+    /// One task by its launch number, which `status` shows where an edit has made attempts look alike
+    #[arg(long, conflicts_with_all = ["step", "index", "attempt"], value_name = "N")]
+    launch: Option<u64>,
     /// Print stderr, which Mesos's own notes are in too, in place of stdout
     #[arg(long)]
     stderr: bool,
@@ -92,12 +95,9 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
         is_cut_off: false,
         missed: 0,
     };
-    loop {
-        match printer.next_source().await? {
-            Some(source) => printer.print(source).await?,
-            None if printer.flags.follow && !printer.is_over()? => printer.refresh().await?,
-            None => break,
-        }
+    match printer.flags.launch {
+        Some(number) => printer.print_launch(number).await?,
+        None => printer.print_steps().await?,
     }
     ensure!(printer.missed == 0, "some of the output could not be read");
     if printer.printed.is_empty() {
@@ -122,6 +122,24 @@ fn check_choice(flags: &Flags, job: &JobObject) -> anyhow::Result<()> {
 }
 
 impl Printer {
+    async fn print_steps(&mut self) -> anyhow::Result<()> {
+        loop {
+            match self.next_source().await? {
+                Some(source) => self.print(source).await?,
+                None if self.flags.follow && !self.is_over()? => self.refresh().await?,
+                None => return Ok(()),
+            }
+        }
+    }
+
+    async fn print_launch(&mut self, number: u64) -> anyhow::Result<()> {
+        let job = &self.flags.job;
+        let source = Source::of_launch(status_of(&self.job)?, number).ok_or_else(|| {
+            anyhow!("{job} has no launch {number} on record; `gpujob status {job} -o yaml` lists those that it has")
+        })?;
+        self.print(source).await
+    }
+
     fn steps<'a>(&'a self, status: &'a JobStatus) -> impl Iterator<Item = &'a StepStatus> {
         status.steps.iter().filter(|step| self.flags.step.as_ref().is_none_or(|name| *name == step.name))
     }

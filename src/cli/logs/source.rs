@@ -6,7 +6,7 @@ use anyhow::Context;
 use reqwest::StatusCode;
 
 use crate::api::{JobStatus, StepStatus, TaskRecord};
-use crate::engine::ids::{parse_task_id, task_name};
+use crate::engine::ids::{launch_number, task_name};
 use crate::engine::io::JobRef;
 use crate::mesos::http::HttpError;
 use crate::mesos::operator::Operator;
@@ -36,13 +36,13 @@ impl fmt::Display for Source {
     }
 }
 
-fn launch(task_id: &str) -> u64 {
-    parse_task_id(task_id).map_or(0, |(_, number)| number)
-}
-
 impl Source {
+    pub fn of_launch(status: &JobStatus, number: u64) -> Option<Self> {
+        status.recorded_tasks().find(|task| launch_number(&task.id) == number).map(Self::from)
+    }
+
     pub fn launch(&self) -> u64 {
-        launch(&self.task_id)
+        launch_number(&self.task_id)
     }
 
     pub fn explain(&self, error: &HttpError) -> String {
@@ -94,7 +94,7 @@ impl Wanted {
         };
         let latest = tasks.last().filter(|task| self.attempt.is_some() || !is_superseded(task)).map(|task| &task.id);
         let is_later = |task: &TaskRecord| {
-            self.attempt.is_none() && self.later_than.is_some_and(|number| launch(&task.id) > number)
+            self.attempt.is_none() && self.later_than.is_some_and(|number| launch_number(&task.id) > number)
         };
         tasks.iter().filter(|task| Some(&task.id) == latest || is_later(task)).map(|task| Source::from(*task)).collect()
     }
@@ -124,7 +124,7 @@ impl Wanted {
                 && task.id.starts_with(&job.uid)
                 && self.attempt.is_none_or(|attempt| task.attempt == Some(attempt))
         });
-        let task = own.max_by_key(|task| launch(&task.id)).context(
+        let task = own.max_by_key(|task| launch_number(&task.id)).context(
             "the master does not either; it remembers --max_completed_tasks_per_framework tasks, until it restarts",
         )?;
         let agent =

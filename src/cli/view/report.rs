@@ -1,5 +1,7 @@
 //! What there is to tell of a job, worked out from its status. `-o json` prints this, so its fields never change.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use console::style;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::Serialize;
@@ -8,6 +10,7 @@ use serde_with::skip_serializing_none;
 use super::text::{Canvas, duration, phase};
 use crate::api::{JobPhase, JobStatus, StepPhase, StepStatus, TaskRecord, reason};
 use crate::cli::shared::output::harmless;
+use crate::engine::ids::launch_number;
 use crate::engine::io::JobObject;
 use crate::engine::time::Moment;
 
@@ -28,8 +31,17 @@ pub struct Report {
     /// Of all attempts, also those that run and those that are no longer listed.
     pub gpu_hours: f64,
     pub steps: Vec<Step>,
+    /// Steps that an edit has removed or renamed, and that still have attempts on record.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub removed_steps: Vec<RemovedStep>,
     #[serde(skip)]
     pub span: Span,
+}
+
+#[derive(Serialize)]
+pub struct RemovedStep {
+    pub name: String,
+    pub attempts: Vec<Attempt>,
 }
 
 #[skip_serializing_none]
@@ -45,12 +57,18 @@ pub struct Step {
     pub array: Option<Array>,
     pub attempts: Vec<Attempt>,
     pub log_tail: Option<String>,
-    /// From its turn to its end.
+    /// From its turn to its end. Runs from before an edit lie ahead of it.
     #[serde(skip)]
     pub span: Span,
-    /// When it ran, and whether that came to nothing.
     #[serde(skip)]
-    pub runs: Vec<(Span, bool)>,
+    pub runs: Vec<Run>,
+}
+
+/// The time for which one attempt ran, on all of its nodes.
+pub struct Run {
+    pub span: Span,
+    /// It failed or was stopped.
+    pub is_wasted: bool,
 }
 
 #[derive(Serialize)]
@@ -67,6 +85,8 @@ pub struct Array {
 #[serde(rename_all = "camelCase")]
 pub struct Attempt {
     pub task_id: String,
+    /// Unlike the attempt's number, it never repeats within a job.
+    pub launch: u64,
     pub attempt: u32,
     pub index: Option<u32>,
     pub host: String,
@@ -76,6 +96,9 @@ pub struct Attempt {
     pub gpu_hours: f64,
     pub reason: String,
     pub exit_code: Option<i32>,
+    /// After an edit, its step's name and its own number are not enough to ask for it.
+    #[serde(skip)]
+    pub needs_launch_number: bool,
 }
 
 /// Whole seconds since the epoch, which is all that status keeps.
@@ -99,6 +122,10 @@ impl Span {
         Some(Self::new(second(from)?, second(to).unwrap_or(now)))
     }
 
+    fn overlap(self, other: Self) -> Self {
+        Self::new(self.from.max(other.from), self.to.min(other.to))
+    }
+
     pub fn seconds(self) -> u64 {
         self.to.abs_diff(self.from)
     }
@@ -109,10 +136,11 @@ fn hours(gpu_seconds: u64) -> f64 {
 }
 
 impl Attempt {
-    fn new(task: &TaskRecord, now: i64) -> Self {
+    fn new(task: &TaskRecord, needs_launch_number: bool, now: i64) -> Self {
         let seconds = Span::of(&task.launch_time, &task.end_time, now).map_or(0, Span::seconds);
         Self {
             task_id: harmless(&task.id),
+            launch: launch_number(&task.id),
             attempt: task.attempt,
             index: task.index,
             host: harmless(&task.host),
@@ -121,7 +149,47 @@ impl Attempt {
             gpu_hours: hours(seconds.saturating_mul(task.gpus.into())),
             reason: harmless(&task.reason.clone().unwrap_or(format!("{:?}", task.state))),
             exit_code: task.exit_code,
+            needs_launch_number,
         }
+    }
+
+    /// `has_begun` is false for a step that an edit has removed, or sent back to waiting.
+    fn list(tasks: &[&TaskRecord], has_begun: bool, now: i64) -> Vec<Self> {
+        let mut counts = BTreeMap::<_, usize>::new();
+        for task in tasks {
+            *counts.entry((task.index, task.attempt)).or_default() += 1;
+        }
+        let attempt = |task: &&TaskRecord| {
+            let is_repeated = counts[&(task.index, task.attempt)] > 1;
+            let is_of_earlier_spec = !has_begun && !task.prepares_workspace();
+            Self::new(task, is_repeated || is_of_earlier_spec, now)
+        };
+        tasks.iter().map(attempt).collect()
+    }
+}
+
+impl Run {
+    fn of_task(task: &TaskRecord, now: i64) -> Option<Self> {
+        let is_wasted = task.reason.as_deref().is_some_and(|why| why != reason::COMPLETED);
+        // A task can succeed before its start has been reported.
+        let has_succeeded = !task.is_live() && !is_wasted;
+        let start = if has_succeeded && task.start_time.is_none() { &task.launch_time } else { &task.start_time };
+        Some(Self { span: Span::of(start, &task.end_time, now)?, is_wasted })
+    }
+
+    /// Status keeps some of an attempt's nodes and not always the first, so those that it has are taken together.
+    fn of_tasks<'a>(tasks: impl Iterator<Item = &'a TaskRecord>, now: i64) -> Vec<Self> {
+        let mut runs = BTreeMap::<_, Self>::new();
+        for task in tasks.filter(|task| !task.prepares_workspace()) {
+            let Some(run) = Self::of_task(task, now) else { continue };
+            let Some(whole) = runs.get_mut(&(second(&task.launch_time), task.attempt)) else {
+                runs.insert((second(&task.launch_time), task.attempt), run);
+                continue;
+            };
+            whole.span = Span::new(whole.span.from.min(run.span.from), whole.span.to.max(run.span.to));
+            whole.is_wasted |= run.is_wasted;
+        }
+        runs.into_values().collect()
     }
 }
 
@@ -129,42 +197,30 @@ impl Step {
     /// `turn` is when the step before it ended.
     fn new(step: &StepStatus, status: &JobStatus, turn: i64, now: i64) -> Self {
         let tasks = status.tasks_of(&step.name);
-        let is_wasted = |task: &TaskRecord| task.reason.as_deref().is_some_and(|why| why != reason::COMPLETED);
-        let run = |task: &&TaskRecord| {
-            let start = if task.is_live() || is_wasted(task) {
-                &task.start_time
-            } else {
-                &task.start_time.clone().or(task.launch_time.clone())
-            };
-            Some((Span::of(start, &task.end_time, now)?, is_wasted(task)))
-        };
         let is_of_earlier_run =
             |task: &TaskRecord| !step.tasks.contains(task) && second(&task.end_time).is_some_and(|end| end < turn);
-        // Status keeps no record of an index that has succeeded.
-        let runs: Vec<(Span, bool)> = match step.array_size {
-            Some(_) => Vec::from_iter(
-                Span::of(&step.start_time, &step.completion_time, now)
-                    .map(|span| (span, step.phase == StepPhase::Failed)),
-            ),
-            None => tasks
-                .iter()
-                .filter(|task| task.index.unwrap_or(0) == 0 && !is_of_earlier_run(task))
-                .filter_map(run)
-                .collect(),
+        let runs = if step.array_size.is_some() {
+            // Status keeps no record of an index that has succeeded.
+            let span = Span::of(&step.start_time, &step.completion_time, now);
+            Vec::from_iter(span.map(|span| Run { span, is_wasted: step.phase == StepPhase::Failed }))
+        } else {
+            Run::of_tasks(tasks.iter().copied().filter(|task| !is_of_earlier_run(task)), now)
         };
-        let last_run = runs.iter().map(|(span, _)| span.to).max();
+        // Nothing waits between a job's end and the edit that starts it again.
+        let start = second(&step.restart_time).map_or(turn, |restart| restart.max(turn));
         let end = match step.phase {
-            StepPhase::Waiting | StepPhase::Skipped => last_run.unwrap_or(turn),
+            StepPhase::Waiting | StepPhase::Skipped => runs.iter().map(|run| run.span.to).max().unwrap_or(start),
             _ => second(&step.completion_time).unwrap_or(now),
         };
-        let span = Span::new(runs.iter().map(|(span, _)| span.from).fold(turn, i64::min), end);
-        let running_seconds = runs.iter().map(|(span, _)| span.seconds()).sum();
+        let span = Span::new(start, end);
+        let running_seconds = runs.iter().map(|run| run.span.seconds()).sum();
+        let busy_seconds = runs.iter().map(|run| run.span.overlap(span).seconds()).sum();
         Self {
             name: harmless(&step.name),
             phase: step.phase,
             reason: step.reason.as_deref().map(harmless),
             message: step.message.as_deref().map(harmless),
-            waiting_seconds: span.seconds().saturating_sub(running_seconds),
+            waiting_seconds: span.seconds().saturating_sub(busy_seconds),
             running_seconds,
             array: step.array_size.map(|size| Array {
                 size,
@@ -172,12 +228,22 @@ impl Step {
                 failed: step.failed_indexes.count(),
                 failed_indexes: step.failed_indexes.clone().into(),
             }),
-            attempts: tasks.iter().map(|task| Attempt::new(task, now)).collect(),
+            attempts: Attempt::list(&tasks, step.attempts > 0, now),
             log_tail: step.log_tail.as_ref().map(|tail| tail.lines().map(harmless).collect::<Vec<_>>().join("\n")),
             span,
             runs,
         }
     }
+}
+
+fn removed_steps(status: &JobStatus, now: i64) -> Vec<RemovedStep> {
+    let mut names: BTreeSet<&str> = status.recorded_tasks().map(|task| task.step.as_str()).collect();
+    for step in &status.steps {
+        names.remove(step.name.as_str());
+    }
+    let removed =
+        |name| RemovedStep { name: harmless(name), attempts: Attempt::list(&status.tasks_of(name), false, now) };
+    names.into_iter().map(removed).collect()
 }
 
 impl Report {
@@ -192,7 +258,8 @@ impl Report {
             turn = turn.max(step.span.to);
             steps.push(step);
         }
-        let span = Span::new(steps.iter().map(|step| step.span.from).fold(start, i64::min), turn);
+        let runs = steps.iter().flat_map(|step| &step.runs);
+        let span = Span::new(runs.map(|run| run.span.from).fold(start, i64::min), turn);
         let held = |task: &TaskRecord| {
             Span::of(&task.launch_time, &None, now).map_or(0, Span::seconds).saturating_mul(task.gpus.into())
         };
@@ -206,6 +273,7 @@ impl Report {
             seconds: span.seconds(),
             gpu_hours: hours(status.live_tasks().map(held).fold(status.gpu_seconds, u64::saturating_add)),
             steps,
+            removed_steps: removed_steps(&status, now),
             span,
         }
     }

@@ -59,7 +59,7 @@ fn cells(step: &Step, whole: Span, width: usize) -> Vec<Cell> {
         |second: i64| (second.abs_diff(whole.from) as usize).saturating_mul(width) / whole.seconds().max(1) as usize;
     let mut cells = vec![Cell::Idle; width];
     let waits = (step.waiting_seconds > 0).then_some((step.span, Cell::Waiting));
-    let runs = step.runs.iter().map(|(span, is_wasted)| (*span, if *is_wasted { Cell::Wasted } else { Cell::Running }));
+    let runs = step.runs.iter().map(|run| (run.span, if run.is_wasted { Cell::Wasted } else { Cell::Running }));
     for (span, cell) in waits.into_iter().chain(runs) {
         let first = column(span.from).min(width.saturating_sub(1));
         cells.iter_mut().take(column(span.to).max(first + 1)).skip(first).for_each(|own| *own = cell);
@@ -69,25 +69,24 @@ fn cells(step: &Step, whole: Span, width: usize) -> Vec<Cell> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
     use crate::engine::io::JobObject;
     use crate::engine::time::Moment;
 
-    #[test]
-    fn waiting_running_and_failed_attempts_are_drawn_to_scale() {
-        console::set_colors_enabled(false);
-        let at = |minute: i64| json!(Moment(minute * 60_000).stamp());
-        let task = |step: &str, launch: u32, from, to: Option<i64>, reason: Option<&str>| {
-            json!({"id": format!("uid.{step}.{launch}"), "step": step, "gpus": 2, "launchTime": at(from), "startTime": at(from),
-                "endTime": to.map(at), "reason": reason, "state": if to.is_some() { "Ended" } else { "Running" }})
-        };
-        let status = json!({"run": 1, "gpuSeconds": 1800, "pastAttempts": [task("b", 2, 20, Some(25), Some("ExitCode"))], "steps": [
-            {"name": "a", "phase": "Succeeded", "completionTime": at(15), "tasks": [task("a", 1, 5, Some(15), Some("Completed"))]},
-            {"name": "b", "phase": "Running", "tasks": [task("b", 3, 30, None, None)]},
-            {"name": "c", "phase": "Waiting"},
-        ]});
+    fn at(minute: i64) -> Value {
+        json!(Moment(minute * 60_000).stamp())
+    }
+
+    fn task(step: &str, launch: u32, from: i64, to: Option<i64>, reason: Option<&str>) -> Value {
+        json!({"id": format!("uid.{step}.{launch}"), "step": step, "attempt": 1, "gpus": 2, "launchTime": at(from),
+            "startTime": at(from), "endTime": to.map(at), "reason": reason,
+            "state": if to.is_some() { "Ended" } else { "Running" }})
+    }
+
+    /// The job was created at minute 0, and it is now minute 40.
+    fn report(status: Value) -> Report {
         let job = JobObject {
             job: Default::default(),
             version: 1,
@@ -100,9 +99,25 @@ mod tests {
             spec: Ok(Default::default()),
             status: Ok(serde_json::from_value(status).unwrap()),
         };
-        let report = Report::new(&job, Moment(40 * 60_000));
+        Report::new(&job, Moment(40 * 60_000))
+    }
+
+    fn drawn(report: &Report) -> Vec<String> {
+        console::set_colors_enabled(false);
+        draw(report, Canvas { is_terminal: false, width: 74, height: 24 })
+    }
+
+    #[test]
+    fn waiting_running_and_failed_attempts_are_drawn_to_scale() {
+        let report = report(
+            json!({"run": 1, "gpuSeconds": 1800, "pastAttempts": [task("b", 2, 20, Some(25), Some("ExitCode"))], "steps": [
+                {"name": "a", "phase": "Succeeded", "completionTime": at(15), "tasks": [task("a", 1, 5, Some(15), Some("Completed"))]},
+                {"name": "b", "phase": "Running", "tasks": [task("b", 3, 30, None, None)]},
+                {"name": "c", "phase": "Waiting"},
+            ]}),
+        );
         assert_eq!(
-            draw(&report, Canvas { is_terminal: false, width: 74, height: 24 })[..4],
+            drawn(&report)[..4],
             [
                 "STEP  PHASE      WAITED  RAN     TIMELINE",
                 "a     Succeeded  5m00s   10m00s  .....##########",
@@ -111,5 +126,29 @@ mod tests {
             ]
         );
         assert_eq!(report.gpu_hours, 0.833);
+    }
+
+    #[test]
+    fn the_time_from_a_jobs_end_to_an_edit_is_not_waiting() {
+        let report = report(json!({"run": 1, "pastAttempts": [task("a", 1, 0, Some(5), Some("ExitCode"))], "steps": [
+            {"name": "a", "phase": "Succeeded", "restartTime": at(25), "completionTime": at(40),
+                "tasks": [task("a", 2, 30, Some(40), Some("Completed"))]},
+        ]}));
+        assert_eq!(drawn(&report)[1], "a     Succeeded  5m00s   15m00s  xxxxx                    .....##########");
+    }
+
+    #[test]
+    fn an_attempt_on_several_nodes_runs_once_whichever_ranks_are_on_record() {
+        let rank = |index: u32, attempt: u32, mut task: Value| {
+            task["index"] = json!(index);
+            task["attempt"] = json!(attempt);
+            task
+        };
+        let failed = [rank(1, 1, task("a", 2, 0, Some(10), Some("ExitCode")))];
+        let running = [rank(1, 2, task("a", 4, 15, None, None)), rank(2, 2, task("a", 5, 15, None, None))];
+        let report = report(
+            json!({"run": 1, "pastAttempts": failed, "steps": [{"name": "a", "phase": "Running", "tasks": running}]}),
+        );
+        assert_eq!((report.steps[0].waiting_seconds, report.steps[0].running_seconds), (5 * 60, 35 * 60));
     }
 }
