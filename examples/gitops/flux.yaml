@@ -16,5 +16,4 @@ spec:
   interval: 10m
   # Removing the job from Git deletes it, and its workspace with it.
   prune: true
-  wait: true
-  timeout: 1h
+  # There is no `wait`, since Flux applies no later commit while it waits for a job to end.
