@@ -8,6 +8,7 @@ mod cli;
 mod containers;
 mod edits;
 mod failures;
+mod finetune;
 mod gitops;
 mod guards;
 mod harness;
