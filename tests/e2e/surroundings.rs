@@ -84,10 +84,11 @@ tail -f /dev/null | cat &
 exec 5> >(cat >late.tmp; sleep 2 </dev/null; mv late.tmp late)
 sleep 9999 &
 echo late >&5
+seq 300000 > >(cat >$GPUJOB_SCRATCH/all; sort -n <$GPUJOB_SCRATCH/all >staged)
 seq 300000 > >(sort -n | cat >sorted)";
         let steps = json!([
             {"name": "a", "script": first, "files": [{"name": "it's $(a) file", "content": "\u{0}"}], "env": [{"name": "IFS", "value": "1"}]},
-            {"name": "b", "script": "test $(wc -l <sorted) = 300000; grep -q late late; test $(wc -c <it*) = 1; ls -A"},
+            {"name": "b", "script": "test $(wc -l <sorted) = 300000; cmp sorted staged; grep -q late late; test $(wc -c <it*) = 1; ls -A"},
         ]);
         bed.submit(shell, &format!("workspace: {{size: 50Mi}}, defaults: {{image: with-{shell}}}, steps: {steps}"));
     }
@@ -98,7 +99,7 @@ seq 300000 > >(sort -n | cat >sorted)";
             stderr.contains("Starting task") && stderr.contains("aside\n") && !stderr.contains("giving up"),
             "{stderr}"
         );
-        assert_eq!(gpujob(&bed, &["logs", shell, "b"], "").text(), ".gpujob-b\nit's $(a) file\nlate\nsorted\n");
+        assert_eq!(gpujob(&bed, &["logs", shell, "b"], "").text(), ".gpujob-b\nit's $(a) file\nlate\nsorted\nstaged\n");
     }
 }
 

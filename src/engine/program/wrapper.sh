@@ -121,8 +121,8 @@ gpujob_run() {
 # shell a session of its own. Processes that have left it are known by the mark, or by writing to the step's stderr.
 #
 # Unless the step is being stopped, it also kills what the program has left behind, as Mesos is about to. That is each
-# process whose parent has gone and whose input is not a pipe. One that has only just been forked may not have its pipe
-# yet, so it must have been seen before, and at first it must not be runnable.
+# process whose parent has gone and whose input is a device: what `&` starts reads /dev/null. One that has only just been
+# forked may not have its pipe yet, so it must have been seen before, and at first it must not be runnable.
 gpujob_scan() {
   seen=$alive alive='' ticks=0
   marked=$(grep -lsF "GPUJOB_MARK=$MESOS_EXECUTOR_ID;" /proc/[0-9]*/environ)
@@ -141,7 +141,7 @@ gpujob_scan() {
     case $seen in
     *" $2 "*) ;;
     *" $pid "*)
-      if [ -z "$gpujob_stop" ] && [ -e "$p/fd/0" ] && [ ! -p "$p/fd/0" ]; then
+      if [ -z "$gpujob_stop" ] && [ -c "$p/fd/0" ]; then
         if [ "$1" != R ] || [ "$polls" -ge 10 ]; then kill -9 "$pid"; fi
       fi
       ;;
