@@ -108,9 +108,14 @@ fn a_process_substitution_is_waited_for_and_an_idle_daemon_on_a_pipe_is_not() {
     let bed = Testbed::start(&[CPU_AGENT]);
     let _controller = bed.controller(&[]);
     script_job(&bed, "sort", "", "seq 3000000 > >(sort -n >@DIR/sorted.txt)");
+    // Like an upload, it outlasts the first 30 seconds on next to no CPU time.
+    let slow = "for i in $(seq 40); do head -c 500000 >>@DIR/uploaded; sleep 1; done";
+    script_job(&bed, "upload", "", &format!("head -c 20000000 /dev/zero > >(cat >all; {{ {slow}; }} <all)"));
     script_job(&bed, "daemon", "", "echo settings | sleep 9999 &");
     bed.ends("sort", "Succeeded");
     assert_eq!(bed.file("sorted.txt").lines().count(), 3_000_000);
+    bed.ends("upload", "Succeeded");
+    assert_eq!(bed.file("uploaded").len(), 20_000_000);
     bed.ends("daemon", "Succeeded");
     assert_says(gpujob(&bed, &["logs", "daemon", "--stderr"], "").text(), &["gpujob: giving up on a process"]);
 }

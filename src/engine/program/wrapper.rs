@@ -95,6 +95,6 @@ mod tests {
         let size = |used: BTreeSet<&str>| json_size(&compact_source(&used));
         let least = size(["defaults", "run"].into());
         let most = size(SOURCE.lines().filter_map(branch_name).collect());
-        assert!(least < 3100 && most > least && most < 4900, "{least} to {most} bytes");
+        assert!(least < 3250 && most > least && most < 5100, "{least} to {most} bytes");
     }
 }

@@ -117,8 +117,9 @@ gpujob_run() {
   done
 }
 
-# Lists the step's live processes in $alive, and adds up the CPU time that they have used in $ticks. Mesos gives this
-# shell a session of its own. Processes that have left it are known by the mark, or by writing to the step's stderr.
+# Lists the step's live processes in $alive, and adds up their work in $ticks: one for each hundredth of a second of CPU
+# time, and one for each 10 kB read. Mesos gives this shell a session of its own. Processes that have left it are known
+# by the mark, or by writing to the step's stderr.
 #
 # Unless the step is being stopped, it also kills what the program has left behind, as Mesos is about to. That is each
 # process whose parent has gone and whose input is a device: what `&` starts reads /dev/null. One that has only just been
@@ -137,12 +138,13 @@ gpujob_scan() {
     *"$p/"*) ;;
     *) [ "$4" = $$ ] || [ "$p/fd/2" -ef "/proc/$!/fd/0" ] || continue ;;
     esac
-    alive="$alive $pid " ticks=$((ticks + ${12} + ${13} + ${14} + ${15}))
+    read -r _ bytes <"$p/io" || bytes=0
+    alive="$alive $pid " ticks=$((ticks + ${12} + ${13} + ${14} + ${15} + bytes / 10000))
     case $seen in
     *" $2 "*) ;;
     *" $pid "*)
       if [ -z "$gpujob_stop" ] && [ -c "$p/fd/0" ]; then
-        if [ "$1" != R ] || [ "$polls" -ge 10 ]; then kill -9 "$pid"; fi
+        if [ "$1" != R ] || [ "$tenths" -ge 10 ]; then kill -9 "$pid"; fi
       fi
       ;;
     esac
@@ -151,18 +153,18 @@ gpujob_scan() {
 
 # Mesos destroys the container when this shell exits. So it stays while a stopped program writes its checkpoint, and
 # while something still reads a pipe, as sort does after `x > >(sort >file)`. A daemon that has only inherited a pipe
-# would never end, so the wait is over when 30 seconds pass with less than 3 of CPU time.
+# would never end, so the wait is over when 30 seconds pass with less than 3 of CPU time or 3 MB read.
 gpujob_wait() {
-  alive='' polls=0 last=0
+  alive='' tenths=0 last=0
   while gpujob_scan 2>/dev/null; [ "$alive" ]; do
-    polls=$((polls + 1))
-    if [ -z "$gpujob_stop" ] && [ $((polls % 300)) = 0 ]; then
+    # A scan is costly on a busy agent, so after five seconds there is only one a second.
+    if [ "$tenths" -lt 50 ] && sleep 0.1 2>/dev/null; then tenths=$((tenths + 1)); else sleep 1; tenths=$((tenths + 10)); fi
+    if [ -z "$gpujob_stop" ] && [ $((tenths % 300)) = 0 ]; then
       used=$((ticks - last)) last=$ticks
       if [ "${used#-}" -lt 300 ]; then verb='giving up on'; else verb='waiting for'; fi
       echo "gpujob: $verb a process that the step left reading a pipe" | tee -a "$gpujob_own/both" >&2
       [ "$verb" = 'waiting for' ] || return
     fi
-    sleep 0.1 2>/dev/null || sleep 1
   done
 }
 
