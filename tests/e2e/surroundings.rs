@@ -191,6 +191,26 @@ fn a_workspace_holds_just_what_a_sandbox_would() {
     assert_eq!(run(Command::new("ls").args(["-A", &folder]), "").unwrap(), "code\ncode.tgz\ndangling\n");
 }
 
+#[test]
+fn an_index_that_starts_late_replaces_no_folder_that_another_is_in() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let store = bed.dir.open_folder("store");
+    run(Command::new("sh").args(["-ec", "mkdir out; tar -czf code.tgz out"]).current_dir(&store), "").unwrap();
+    let _controller = bed.controller(&["--allow-host-path", &store]);
+    // Index 1 leaves only once index 0 is inside, and index 2 then takes its place.
+    let script = "case $GPUJOB_INDEX in
+        0) cd out; touch ../inside; until test -e ../late; do sleep 0.1; done; echo kept >result ;;
+        1) until test -e inside; do sleep 0.1; done ;;
+        2) touch late ;;
+        esac";
+    let steps = json!([
+        {"name": "a", "array": {"count": 3, "parallelism": 2}, "fetch": [{"uri": format!("{store}/code.tgz")}], "script": script},
+        {"name": "b", "script": "grep kept out/result"},
+    ]);
+    bed.submit("job", &format!("workspace: {{size: 10Mi}}, steps: {steps}"));
+    bed.ends("job", "Succeeded");
+}
+
 /// The sizes are the most that `gpujob validate` of commit 02203ac lets pass.
 #[test]
 fn the_largest_steps_that_were_released_still_launch_under_the_longest_names() {

@@ -42,7 +42,9 @@ gpujob_run() {
           if [ -L "$gpujob_f" ] || [ -f "$gpujob_f" ]; then
             mv -f "$gpujob_f" "$2/"
           elif [ -d "$gpujob_f" ]; then
-            mv -f "$gpujob_f" "$2/" 2>/dev/null || gpujob_merge "$gpujob_f" "$2/${gpujob_f##*/}"
+            # Without -n, this would replace an empty folder in which another index is at work.
+            mv -n "$gpujob_f" "$2/" 2>/dev/null || :
+            [ ! -d "$gpujob_f" ] || gpujob_merge "$gpujob_f" "$2/${gpujob_f##*/}"
           fi
         done
       }
