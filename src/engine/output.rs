@@ -10,8 +10,8 @@ use super::text;
 /// The files of a sandbox. The wrapper writes the last two, so an entrypoint step has only Mesos's.
 pub const MESOS_STDOUT: &str = "stdout";
 pub const MESOS_STDERR: &str = "stderr";
-pub const OWN_STDERR: &str = ".gpujob/stderr";
-pub const OWN_BOTH: &str = ".gpujob/both";
+pub const OWN_STDERR: &str = ".gpujob.task/stderr";
+pub const OWN_BOTH: &str = ".gpujob.task/both";
 
 /// The head of a glog entry. Programs such as TensorFlow use glog too, so only Mesos's source files count.
 static MESOS_ENTRY: LazyLock<Option<Regex>> = LazyLock::new(|| {

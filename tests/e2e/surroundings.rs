@@ -31,6 +31,7 @@ print(getpass.getuser(), os.environ['LOGNAME'], soft == min(hard, 1 << 20), sort
         .unwrap();
     script_job(&bed, "python", "", python);
     script_job(&bed, "image", "image: busybox", "mkdir -p ~/.cache/x $GPUJOB_SCRATCH/x; echo $USER $LOGNAME $HOME");
+    script_job(&bed, "dotfile", "files: [{name: .gpujob, content: mine}]", "cat .gpujob");
     script_job(&bed, "root", "runAsUser: root", "echo $USER $HOME");
     let own = "env: [{name: HOME, value: /mine}, {name: USER, value: me}, {name: PYTHONUNBUFFERED, value: ''}, {name: OMP_NUM_THREADS, value: '7'}]";
     let show = "echo $HOME $USER [$PYTHONUNBUFFERED] $OMP_NUM_THREADS";
@@ -45,7 +46,8 @@ print(getpass.getuser(), os.environ['LOGNAME'], soft == min(hard, 1 << 20), sort
     let uid = bed.kube.job("python").unwrap()["metadata"]["uid"].as_str().unwrap().to_owned();
     // The fourth descriptor is the one that lists them.
     assert_eq!(stdout_after_success(&bed, "python"), format!("nobody nobody True ['0', '1', '2', '3'] {uid}\n"));
-    assert_eq!(stdout_after_success(&bed, "image"), "nobody nobody /mnt/mesos/sandbox/.gpujob/home\n");
+    assert_eq!(stdout_after_success(&bed, "image"), "nobody nobody /mnt/mesos/sandbox/.gpujob.task/home\n");
+    assert_eq!(stdout_after_success(&bed, "dotfile"), "mine");
     assert_eq!(stdout_after_success(&bed, "root"), "root /root\n");
     assert_eq!(stdout_after_success(&bed, "own"), "/mine me [] 7\n");
     assert_eq!(stdout_after_success(&bed, "settled"), "/its it [] 5\n");

@@ -10,7 +10,7 @@
 # This file counts against the size limit of a launch. So the controller leaves out comments, indentation, and the
 # branch of each instruction that the step does not use.
 
-gpujob_own=$MESOS_SANDBOX/.gpujob
+gpujob_own=$MESOS_SANDBOX/.gpujob.task
 # Files are written under this name and then renamed, since other indexes or ranks may be reading in the same folder.
 gpujob_new=./.gpujob-$MESOS_EXECUTOR_ID
 gpujob_stop=
@@ -50,7 +50,7 @@ gpujob_run() {
       }
       mkdir "$gpujob_new"
       find "$MESOS_SANDBOX/" -mindepth 1 -maxdepth 1 ! -type s ! -name stdout ! -name stderr ! -name 'std*.logrotate.*' \
-        ! -name .gpujob ! -name gpujob-workspace ! -name gpujob-mounts \
+        ! -name .gpujob.task ! -name gpujob-workspace ! -name gpujob-mounts \
         -exec sh -c 'cp -a "$@" "$0" 2>/dev/null || cp -RPf "$@" "$0"' "$gpujob_new" {} +
       find "$gpujob_new" -type d -exec chmod u+w {} +
       gpujob_merge "$gpujob_new" .

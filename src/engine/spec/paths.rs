@@ -9,8 +9,8 @@ use crate::engine::ids::folder_namespace;
 /// Where a workspace is mounted within the sandbox.
 pub const WORKSPACE_MOUNT: &str = "gpujob-workspace";
 pub const LINKED_MOUNTS: &str = "gpujob-mounts";
-/// Mesos's own logs, and the mounts.
-pub const SANDBOX_NAMES: [&str; 4] = ["stdout", "stderr", WORKSPACE_MOUNT, LINKED_MOUNTS];
+/// Mesos's own logs, the wrapper's folder, and the mounts.
+const SANDBOX_NAMES: [&str; 5] = ["stdout", "stderr", ".gpujob.task", WORKSPACE_MOUNT, LINKED_MOUNTS];
 /// Any other scheme goes to Hadoop, which reads some of them from the agent's own disk.
 const REMOTE_SCHEMES: [&str; 9] = ["http", "https", "ftp", "ftps", "hdfs", "s3", "s3a", "s3n", "gs"];
 
