@@ -7,8 +7,8 @@ use reqwest::StatusCode;
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 use tokio::time::{Instant, sleep_until};
 
-/// For a 429 that names no time in seconds.
-const DEFAULT_PAUSE: Duration = Duration::from_secs(1);
+/// Also for a 429 that names no time in seconds. With no pause at all, retries would add to the server's load.
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 /// A wrong header must not stop the controller for hours.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
@@ -22,9 +22,9 @@ impl Throttle {
         let seconds = headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.trim().parse().ok());
         let pause = match (status, seconds) {
             (StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE, Some(seconds)) => {
-                Duration::from_secs(seconds).min(LONGEST_PAUSE)
+                Duration::from_secs(seconds).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
             }
-            (StatusCode::TOO_MANY_REQUESTS, None) => DEFAULT_PAUSE,
+            (StatusCode::TOO_MANY_REQUESTS, None) => SHORTEST_PAUSE,
             _ => return,
         };
         let mut until = self.until.lock().unwrap_or_else(PoisonError::into_inner);
@@ -36,6 +36,25 @@ impl Throttle {
         let until = *self.until.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(until) = until.filter(|until| *until > Instant::now()) {
             sleep_until(until).await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pause_lasts_from_a_second_to_a_minute() {
+        for (header, seconds) in [("0", 1), ("soon", 1), ("7", 7), ("86400", 60)] {
+            let throttle = Throttle::default();
+            let before = Instant::now();
+            throttle.observe(
+                StatusCode::TOO_MANY_REQUESTS,
+                &[(RETRY_AFTER, header.parse().unwrap())].into_iter().collect(),
+            );
+            let began = throttle.until.lock().unwrap().unwrap() - Duration::from_secs(seconds);
+            assert!((before..=Instant::now()).contains(&began), "{header}");
         }
     }
 }
