@@ -59,12 +59,12 @@ fn with_auth(config: &[u8]) -> Vec<u8> {
 }
 
 /// In an image the driver is found only through `PATH` and `LD_LIBRARY_PATH`, so a job's own values must keep it. Its
-/// libraries go first, ahead of the image's `compat` folder, unless the job has placed them itself.
+/// libraries go first, ahead of the image's `compat` folder.
 pub fn with_driver(name: &str, value: &str) -> String {
-    let lists = |folder: &str| value.split(':').any(|listed| listed.trim_end_matches('/') == folder);
+    let mut folders = value.split(':').map(|folder| folder.trim_end_matches('/'));
     let parts = match name {
-        "PATH" if !lists(DRIVER_PROGRAMS) => vec![value, DRIVER_PROGRAMS],
-        "LD_LIBRARY_PATH" if !lists(DRIVER_LIBRARIES[1]) => vec![DRIVER_LIBRARIES[0], DRIVER_LIBRARIES[1], value],
+        "PATH" if !folders.any(|folder| folder == DRIVER_PROGRAMS) => vec![value, DRIVER_PROGRAMS],
+        "LD_LIBRARY_PATH" => vec![DRIVER_LIBRARIES[0], DRIVER_LIBRARIES[1], value],
         _ => vec![value],
     };
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(":")
@@ -97,12 +97,12 @@ mod tests {
     }
 
     #[test]
-    fn a_path_that_has_the_driver_already_is_left_alone() {
-        for (name, value) in
-            [("PATH", "/usr/local/nvidia/bin/:/bin"), ("LD_LIBRARY_PATH", "/a:/usr/local/nvidia/lib64"), ("A", "")]
-        {
+    fn the_drivers_libraries_come_first_and_its_programs_are_added_once() {
+        for (name, value) in [("PATH", "/usr/local/nvidia/bin/:/bin"), ("A", "")] {
             assert_eq!(with_driver(name, value), value);
         }
+        let listed_late = with_driver("LD_LIBRARY_PATH", "/usr/local/cuda/compat:/usr/local/nvidia/lib64");
+        assert!(listed_late.starts_with("/usr/local/nvidia/lib:/usr/local/nvidia/lib64:/usr/local/cuda/compat:"));
         assert_eq!(with_driver("LD_LIBRARY_PATH", ""), "/usr/local/nvidia/lib:/usr/local/nvidia/lib64");
     }
 }
