@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::preparation;
 use super::spec::{Plan, StepPlan};
 use super::time::Moment;
 use crate::api::{Indexes, JobStatus, StepPhase, StepStatus, TaskState, WorkspaceState, reason};
@@ -33,6 +34,12 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<String> {
         }
         if let Some(workspace) = &mut status.workspace {
             workspace.fetched.clear();
+        }
+    }
+    // The edit may have added `once` to what a step has already fetched.
+    for (index, step) in plan.steps[..kept].iter().enumerate() {
+        if status.steps[index].start_time.is_some() && status.steps[index].settings_hash != step.settings_hash {
+            preparation::record(status, step, plan);
         }
     }
     let mut runs_again = status.steps.get(kept).is_some_and(|step| step.phase != StepPhase::Waiting);

@@ -57,7 +57,7 @@ fn is_there(fetch: &Fetch, step: &StepPlan, plan: &Plan, status: &JobStatus) -> 
     fetched.any(|other| other.uri == fetch.uri && downloads::identity(other) == identity)
 }
 
-/// Notes that the step's preparation has succeeded.
+/// Notes that the step's downloads are in the workspace.
 pub fn record(status: &mut JobStatus, step: &StepPlan, plan: &Plan) {
     let Some(workspace) = &mut status.workspace else { return };
     for identity in step.fetch.iter().filter(|fetch| step.fetches_once(fetch)).map(downloads::identity) {

@@ -196,6 +196,19 @@ fn a_download_marked_once_undoes_no_work_of_its_run() {
     );
     bed.ends("earlier", "Succeeded");
     bed.ends("sandbox", "Succeeded");
+    let added_later = |once: bool| {
+        let download = |name: &str| json!([{"uri": format!("{url}/{name}.tgz"), "once": once}]);
+        let steps = json!([
+            {"name": "a", "fetch": download("code"), "script": "MARK"},
+            {"name": "b", "fetch": download("model"), "script": "grep -x b model/file || { echo b >model/file; false; }"},
+        ]);
+        bed.submit("later", &format!("workspace: {{size: 10Mi}}, steps: {steps}"));
+    };
+    added_later(false);
+    bed.ends("later", "Failed");
+    added_later(true);
+    assert_eq!(column(&bed.ends("later", "Succeeded"), "attempts"), json!([1, 2]));
+    assert_eq!(bed.marks("later").len(), 1);
     let step = bed.ends("missing", "Failed")["steps"][0].clone();
     assert_eq!(
         (&step["reason"], &step["retriesUsed"], bed.marks("missing").len()),

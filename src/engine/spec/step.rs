@@ -147,9 +147,13 @@ impl Reader<'_> {
             work_hash: String::new(),
             settings_hash: String::new(),
         };
+        // `once` says how a step is run, so setting it repeats no finished step.
+        let fetched: Vec<Fetch> = plan.fetch.iter().map(|fetch| Fetch { once: None, ..fetch.clone() }).collect();
+        let fetched_once: Vec<String> =
+            plan.fetch.iter().filter(|fetch| plan.fetches_once(fetch)).map(downloads::identity).collect();
         plan.work_hash = digest(json!({
             "script": step.script, "command": step.command, "args": step.args, "image": plan.image, "env": plan.env,
-            "envFrom": plan.env_from, "files": plan.files, "fetch": plan.fetch, "volumes": plan.volumes,
+            "envFrom": plan.env_from, "files": plan.files, "fetch": fetched, "volumes": plan.volumes,
             "runAsUser": merged.run_as_user, "nodes": step.nodes, "array": step.array.as_ref().map(|_| true),
         }));
         plan.settings_hash = digest(json!({
@@ -157,7 +161,7 @@ impl Reader<'_> {
             "sharedMemory": shared_memory_mib, "imagePullSecret": plan.image_pull_secret, "when": plan.when,
             "timeout": merged.timeout_seconds, "queueTimeout": merged.queue_timeout_seconds,
             "grace": plan.grace.as_secs(), "retries": plan.retries, "custom": plan.shape.custom,
-            "imagePullPolicy": plan.image_pull_policy,
+            "imagePullPolicy": plan.image_pull_policy, "once": fetched_once,
             "rules": plan.shape.rules.iter().map(Rule::describe).collect::<Vec<_>>(),
             "array": plan.array.as_ref().map(|array| [array.parallelism, array.max_failed]),
         }));
