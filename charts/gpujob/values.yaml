@@ -36,7 +36,7 @@ unreachableGraceSeconds: 300
 infrastructureRetries: 10
 # How long a step lets smaller ones pass before an agent is drained for it.
 drainAfterSeconds: 20
-# Copy the end of a failed step's stderr into its status.
+# Copy the end of a failed step's output into its status.
 logTail: true
 
 log:

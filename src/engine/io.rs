@@ -239,7 +239,7 @@ pub struct Contents {
 pub struct Logs {
     /// The wrapper's copy of what the step wrote to stderr.
     pub own_stderr: Option<Log>,
-    /// The wrapper's copy of both streams, in the order written.
+    /// The wrapper's copy of both streams. Lines written at nearly the same time can swap places between them.
     pub own_both: Option<Log>,
     pub mesos_stdout: Option<Log>,
     pub mesos_stderr: Option<Log>,

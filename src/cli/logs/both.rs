@@ -21,7 +21,7 @@ struct Stream<'a> {
 }
 
 pub struct Both<'a> {
-    /// The wrapper's file, which has both streams in the order written.
+    /// The wrapper's file, which has both streams interleaved.
     own: Stream<'a>,
     /// For a task without the wrapper: Mesos's stdout, and then its stderr.
     mesos: [Stream<'a>; 2],
