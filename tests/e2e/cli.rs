@@ -21,7 +21,7 @@ fn run_applies_a_file_follows_its_job_and_exits_with_the_result() {
     let both = bed.manifest("job", &format!("suspend: true, steps: [{{name: gone, script: MARK}}, {failing}]"));
     bed.kube.try_kubectl(&["create", "-f", "-"], &both).unwrap();
     let failed = gpujob(&bed, &["run", "-f", "-"], &bed.manifest("job", &format!("steps: [{failing}]"))).exits(1);
-    assert_says(failed.text(), &["exited with code 3", "[2Jno luck", "job  Failed  0/1 steps"]);
+    assert_says(failed.text(), &["exited with code 3", "\n  no luck\n", "job  Failed  0/1 steps"]);
     assert_eq!(bed.marks("job"), ["a:1"]);
     assert_eq!(gpujob(&bed, &["watch", "gj/job", "-o", "json"], "").exits(1).json()["steps"][0]["reason"], "ExitCode");
 
