@@ -1,13 +1,16 @@
-//! etcd and kube-apiserver, driven through kubectl.
+//! etcd and kube-apiserver, written to through kubectl.
 
 use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
+use std::io::BufReader;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
 use serde_json::{Value, json};
+use ureq::tls::{TlsConfig, TlsProvider};
 
 use crate::process::FOLDER_VARIABLE;
 use crate::{Daemon, Workdir, eventually, free_port, run, tool};
@@ -26,12 +29,20 @@ pub fn use_oldest_kubernetes() {
     VERSION.set(OLDEST_KUBERNETES.into());
 }
 
+/// It checks no certificate, since the API server makes its own only after it has started.
+fn loopback_client() -> ureq::Agent {
+    let tls = TlsConfig::builder().provider(TlsProvider::NativeTls).disable_verification(true).build();
+    let config = ureq::Agent::config_builder().tls_config(tls).proxy(None).http_status_as_error(false);
+    config.timeout_global(Some(Duration::from_secs(60))).build().new_agent()
+}
+
 pub struct Kube {
     pub port: u16,
     pub kubeconfig: String,
     pub apiserver: Daemon,
     folder: PathBuf,
     token: String,
+    client: ureq::Agent,
     _etcd: Daemon,
 }
 
@@ -74,7 +85,8 @@ impl Kube {
             ],
         );
         let (_etcd, apiserver) = (dir.daemon("etcd", etcd), dir.daemon("apiserver", apiserver));
-        let mut kube = Self { port, kubeconfig: String::new(), apiserver, folder, token, _etcd };
+        let mut kube =
+            Self { port, kubeconfig: String::new(), apiserver, folder, token, client: loopback_client(), _etcd };
         kube.kubeconfig = kube.kubeconfig_for(port, None);
         kube
     }
@@ -99,8 +111,7 @@ impl Kube {
     }
 
     pub fn await_ready(&self) {
-        eventually("the API server", || std::net::TcpStream::connect(("127.0.0.1", self.port)));
-        eventually("the API server", || self.try_kubectl(&["get", "--raw", "/api/v1/namespaces/default"], ""));
+        eventually("the API server", || self.read("/api/v1/namespaces/default"));
     }
 
     pub fn install_crd(&self, crd: &str) {
@@ -154,7 +165,15 @@ impl Kube {
         Ok(self.read("/apis/gpujob.dev/v1/gpujobs")?["items"].as_array().cloned().unwrap_or_default())
     }
 
+    /// Waits call this in a loop, and each start of kubectl would take a tenth of a second of CPU time.
     pub fn read(&self, path: &str) -> Result<Value, String> {
-        serde_json::from_str(&self.try_kubectl(&["get", "--raw", path], "")?).map_err(|error| error.to_string())
+        let request = self.client.get(format!("https://127.0.0.1:{}{path}", self.port));
+        let mut response = request
+            .header("Authorization", format!("Bearer {}", self.token))
+            .call()
+            .map_err(|error| error.to_string())?;
+        let body: Value = serde_json::from_reader(BufReader::new(response.body_mut().as_reader()))
+            .map_err(|error| error.to_string())?;
+        if response.status().is_success() { Ok(body) } else { Err(body.to_string()) }
     }
 }
