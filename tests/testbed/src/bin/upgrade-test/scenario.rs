@@ -30,9 +30,6 @@ impl Scenario {
         }
         let files = bed.dir.open_folder("files");
         bed.dir.write("files/input", "42");
-        let flags = ["--allow-host-path", &files, "--lease-duration-seconds=15"];
-        let controller =
-            Controller::start_program(released_program, &bed.dir, &bed.kube.kubeconfig, &bed.master.address(), &flags);
         let manifests = JOBS
             .replace("MARK", "echo $GPUJOB_NAME/$GPUJOB_STEP/$GPUJOB_INDEX$NODE_RANK/$GPUJOB_ATTEMPT >>@DIR/marks")
             .replace("HOLD", "until test -e @DIR/upgraded; do sleep 1; done")
@@ -42,6 +39,10 @@ impl Scenario {
         bed.kube.kubectl(
             r#"patch gcj yearly --subresource=status --type=merge -p {"status":{"lastScheduleTime":"2020-01-01T00:00:00Z"}}"#,
         );
+        // Started only now, since its first write of the cron job's status could undo that patch.
+        let flags = ["--allow-host-path", &files, "--lease-duration-seconds=15"];
+        let controller =
+            Controller::start_program(released_program, &bed.dir, &bed.kube.kubeconfig, &bed.master.address(), &flags);
         let scenario = Self { controller, files, bed };
         scenario.await_rest();
         scenario
