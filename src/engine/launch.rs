@@ -172,6 +172,9 @@ impl Engine {
         self.batches = held;
         // Those that go back unused do so in one call for each filter, after the launches.
         let mut declined = BTreeMap::<Duration, Vec<String>>::new();
+        if ready.iter().any(|batch| !batch.releases.is_empty()) {
+            self.effects.extend(self.market.pause_for_destroy(now).map(Effect::Call));
+        }
         for batch in ready {
             match self.answer(batch, now) {
                 Call::Answer { offer_ids, launches, releases, refuse }

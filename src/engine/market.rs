@@ -13,6 +13,8 @@ const REVIVE_GAP: Duration = seconds(1);
 const REVIVE_BURST: u32 = 3;
 /// A trickle of jobs would otherwise cost a suppress and a revive each.
 const LINGER: Duration = seconds(2);
+/// The master answers an ACCEPT before it has applied it, and a revive must not overtake that.
+const PAUSE_AFTER_DESTROY: Duration = Duration::from_millis(250);
 const FIRST_REPEAT: Duration = seconds(2);
 const SILENCE: Duration = seconds(20);
 const MAX_REPEAT: Duration = seconds(60);
@@ -20,6 +22,8 @@ const MAX_REPEAT: Duration = seconds(60);
 /// Lives as long as one connection.
 pub struct Market {
     suppressed: bool,
+    /// No revive is sent before this.
+    paused_until: Moment,
     /// What was turned down on each agent, which Mesos withholds until then.
     refused: BTreeMap<Pool, (Offer, Moment)>,
     revive_wanted: bool,
@@ -37,6 +41,7 @@ impl Market {
     pub fn new() -> Self {
         Self {
             suppressed: false,
+            paused_until: Moment::default(),
             refused: BTreeMap::new(),
             revive_wanted: true,
             last_revive: None,
@@ -70,6 +75,17 @@ impl Market {
         self.revive_wanted = self.revive_wanted || self.withheld(now).any(usable);
     }
 
+    /// The call that must go ahead of a DESTROY. If the allocator offers a shared volume again while the master destroys
+    /// it, its totals go wrong and the master aborts.
+    pub fn pause_for_destroy(&mut self, now: Moment) -> Option<Call> {
+        self.paused_until = now + PAUSE_AFTER_DESTROY;
+        if self.suppressed {
+            return None;
+        }
+        self.suppressed = true;
+        Some(Call::Suppress)
+    }
+
     pub fn next_call(&mut self, needs_offers: bool, alarm: &mut Alarm) -> Option<Call> {
         if !needs_offers {
             let since = *self.idle_since.get_or_insert(alarm.now);
@@ -80,6 +96,9 @@ impl Market {
             return Some(Call::Suppress);
         }
         self.idle_since = None;
+        if !alarm.due(self.paused_until) {
+            return None;
+        }
         let gap = match self.unanswered {
             0 if self.suppressed || self.revive_wanted => Duration::ZERO,
             _ if self.suppressed || self.revive_wanted => REVIVE_GAP,

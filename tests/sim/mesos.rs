@@ -224,6 +224,7 @@ impl Mesos {
                 offer_ids.into_iter().for_each(|id| self.receive(Call::decline(vec![id], refuse), now, audit, random));
             }
             Call::Answer { offer_ids, launches, releases, refuse } => {
+                assert!(releases.is_empty() || self.suppressed, "a volume is destroyed while it can be offered again");
                 let found = self
                     .agents
                     .iter_mut()
