@@ -53,6 +53,8 @@ fn with_the_master_away_only_jobs_that_hold_something_wait_and_orphans_are_kille
 
 #[test]
 fn a_refused_finalizer_is_told_once_and_leaves_the_status_alone() {
+    // ValidatingAdmissionPolicy is not in 1.29.
+    testbed::use_newest_kubernetes();
     let bed = Testbed::start(&[CPU_AGENT]);
     bed.kube.apply(
         "---\n{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingAdmissionPolicy, metadata: {name: frozen}, spec: {
@@ -166,6 +168,8 @@ fn a_watch_that_falls_silent_or_expires_is_replaced() {
 
 #[test]
 fn throttled_writes_wait_as_they_are_told_and_never_cost_the_lease() {
+    // 1.29 refuses a priority level without shares.
+    testbed::use_newest_kubernetes();
     let bed = Testbed::start(&[CPU_AGENT]);
     bed.kube.kubectl("create namespace gpujob");
     crate::chart::helm(&bed, "install gpujob CHART -n gpujob --set mesos.master=x,installCrds=false").unwrap();

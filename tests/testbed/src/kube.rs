@@ -29,6 +29,11 @@ pub fn use_oldest_kubernetes() {
     VERSION.set(OLDEST_KUBERNETES.into());
 }
 
+/// For a test whose own set-up needs what the oldest Kubernetes lacks.
+pub fn use_newest_kubernetes() {
+    VERSION.set(NEWEST.into());
+}
+
 /// It checks no certificate, since the API server makes its own only after it has started.
 fn loopback_client() -> ureq::Agent {
     let tls = TlsConfig::builder().provider(TlsProvider::NativeTls).disable_verification(true).build();

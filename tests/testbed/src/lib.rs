@@ -20,7 +20,7 @@ mod wait;
 pub use bed::Testbed;
 pub use controller::Controller;
 pub use install::{build_workspace, built, cargo, tool};
-pub use kube::{Kube, OLDEST_KUBERNETES, use_oldest_kubernetes};
+pub use kube::{Kube, OLDEST_KUBERNETES, use_newest_kubernetes, use_oldest_kubernetes};
 pub use mesos::{Agent, Master, ZooKeeper, real_programs};
 pub use port::free_port;
 pub use process::{Daemon, Workdir, output, run};
