@@ -73,9 +73,15 @@ fn the_largest_job_can_fail_everywhere_with_huge_messages_and_stay_small() {
     let bed = Testbed::start_in(Workdir::default(), &[("MESOS_ALLOCATION_INTERVAL", "20ms")], &[]);
     hollow::start(bed.master.port, |_, _| Ending(hollow::FAILED, None, "é<😀".repeat(15_000)));
     let _controller = bed.controller(&[]);
-    let steps: Vec<String> = (0..100).map(|index| format!("{{name: s{index:062}, script: x, when: Always}}")).collect();
-    bed.submit("job", &format!("defaults: {{retries: {{limit: 1, backoffSeconds: 0}}}}, steps: [{}]", steps.join(",")));
-    assert_eq!(column(&bed.ends("job", "Failed"), "attempts"), json!(vec![2; 100]));
+    // Each write of so large a status is costly, so only enough steps retry to fill the list of past attempts.
+    let retries: Vec<u32> = (0..100).map(|index| u32::from(index >= 90)).collect();
+    let step = |(index, limit)| {
+        format!("{{name: s{index:062}, script: x, when: Always, retries: {{limit: {limit}, backoffSeconds: 0}}}}")
+    };
+    let steps: Vec<String> = retries.iter().enumerate().map(step).collect();
+    bed.submit("job", &format!("steps: [{}]", steps.join(",")));
+    let attempts: Vec<u32> = retries.iter().map(|limit| limit + 1).collect();
+    assert_eq!(column(&bed.ends("job", "Failed"), "attempts"), json!(attempts));
     let stored = bed.kube.kubectl("get --raw /apis/gpujob.dev/v1/namespaces/default/gpujobs/job");
     println!("the stored object has {} bytes", stored.len());
     assert!(stored.len() < 256 * 1024 && !stored.contains('\u{fffd}'), "{} bytes", stored.len());

@@ -26,7 +26,7 @@ fn bad_input_is_refused() {
 #[test]
 fn validate_agrees_with_the_api_server() {
     use_oldest_kubernetes();
-    validate::validate_gives_the_verdicts_of_the_api_server_and_the_controller();
+    validate::assert_the_api_servers_verdicts(&Testbed::start(&[]));
 }
 
 #[test]

@@ -92,20 +92,30 @@ fn refused_by_the_controller() -> Vec<String> {
     steps.map(step).into_iter().chain([job("steps: [{name: a}]")]).collect()
 }
 
-#[test]
-pub fn validate_gives_the_verdicts_of_the_api_server_and_the_controller() {
-    let bed = Testbed::start(&[]);
+/// `validate` is held to the same lists below, so it agrees with any server that passes this.
+pub fn assert_the_api_servers_verdicts(bed: &Testbed) {
     let mut disagreements = Vec::new();
     for (manifests, is_good) in [(good(), true), (refused_at_apply(), false)] {
         for manifest in manifests {
-            let server = bed.kube.try_kubectl(&["create", "--dry-run=server", "-f", "-"], &manifest);
+            let verdict = bed.kube.try_kubectl(&["create", "--dry-run=server", "-f", "-"], &manifest);
+            if verdict.is_ok() != is_good {
+                disagreements.push(format!("{manifest:.400}\n{:.400}", format!("{verdict:?}")));
+            }
+        }
+    }
+    assert!(disagreements.is_empty(), "{}", disagreements.join("\n\n"));
+}
+
+#[test]
+fn validate_gives_the_verdicts_of_the_api_server_and_the_controller() {
+    let bed = Testbed::start(&[]);
+    assert_the_api_servers_verdicts(&bed);
+    let mut disagreements = Vec::new();
+    for (manifests, is_good) in [(good(), true), (refused_at_apply(), false)] {
+        for manifest in manifests {
             let own = gpujob(&bed, &["validate", "-"], &manifest);
-            if server.is_ok() != is_good || own.code != Some((!is_good).into()) {
-                disagreements.push(format!(
-                    "{manifest:.400}\nserver: {:.400}\nown: {}",
-                    format!("{server:?}"),
-                    own.text()
-                ));
+            if own.code != Some((!is_good).into()) {
+                disagreements.push(format!("{manifest:.400}\n{}", own.text()));
             }
         }
     }
