@@ -7,9 +7,8 @@ use super::fields::Fields;
 use super::names::PLACEHOLDER_NAMESPACE;
 use crate::api::quantity::{Cpu, Size, format_mebibytes, format_millis};
 use crate::api::{Array, Fetch, FieldError, MAX_PARALLELISM, Resources, Volume};
-use crate::plan::downloads::after_last_slash;
-use crate::plan::paths;
 use crate::plan::policy::Policy;
+use crate::plan::{downloads, paths};
 
 /// The highest `retries.limit`, which is the nearest that a step comes to being retried for ever.
 pub const MAX_RETRIES: u32 = 10_000;
@@ -155,8 +154,11 @@ fn unless_default(value: bool, default: bool) -> Option<bool> {
 
 /// Returns the download if a step can have it. Notes go to `path`, which is its place in the input.
 pub fn usable_download(fetch: Fetch, source: &Fields, path: &str) -> Option<Fetch> {
-    let file_name = fetch.output_file.as_deref().unwrap_or(after_last_slash(&fetch.uri));
-    if let Err(why) = paths::relative(file_name) {
+    let file_name = match &fetch.output_file {
+        Some(output_file) => paths::relative(output_file),
+        None => downloads::name_from_url(&fetch.uri),
+    };
+    if let Err(why) = file_name {
         source.note_at(path, format!("the download is not carried over: its file name {why}"));
         return None;
     }

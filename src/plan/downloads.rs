@@ -14,9 +14,12 @@ use crate::api::Fetch;
 /// Only these schemes have queries. In Hadoop's schemes and in local paths, a question mark is part of the name.
 const WEB_SCHEMES: [&str; 4] = ["http", "https", "ftp", "ftps"];
 
-/// Whether the URL gives a file name, so that the download needs no `outputFile`.
-pub fn has_usable_name(uri: &str) -> bool {
-    name_before_query(uri).is_some() || paths::relative(after_last_slash(uri)).is_ok()
+/// The file name that the URL gives. If it gives none, the download needs an `outputFile`.
+pub fn name_from_url(uri: &str) -> Result<String, String> {
+    match name_before_query(uri) {
+        Some(name) => Ok(name),
+        None => paths::relative(after_last_slash(uri)),
+    }
 }
 
 /// The wanted ones among a step's downloads, in the form in which Mesos is asked for them.
@@ -54,7 +57,7 @@ pub fn identity(fetch: &Fetch) -> String {
     json_hash(json!({"uri": uri, "outputFile": output_file, "extract": extract, "executable": executable}))
 }
 
-pub fn after_last_slash(path: &str) -> &str {
+fn after_last_slash(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or_default()
 }
 

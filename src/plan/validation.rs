@@ -84,7 +84,7 @@ fn normalise_fetch(path: &str, fetch: &mut Fetch, namespace: &str, policy: &Poli
         .map_err(|problem| FieldError::new(format!("{path}.uri"), problem))?;
     if let Some(name) = &mut fetch.output_file {
         *name = paths::relative(name).map_err(|problem| FieldError::new(format!("{path}.outputFile"), problem))?;
-    } else if !downloads::has_usable_name(&fetch.uri) {
+    } else if downloads::name_from_url(&fetch.uri).is_err() {
         return Err(FieldError::new(format!("{path}.uri"), "does not end in a usable file name; set outputFile"));
     }
     Ok(())

@@ -86,3 +86,11 @@ fn apps_of_a_list_get_distinct_names_and_one_scaled_to_zero_is_suspended() {
     assert_eq!(found, [json!(["a-b", null]), json!(["a-b-2", true])]);
     assert_noted(&imported, "apps[1].id", "a-b is taken");
 }
+
+#[test]
+fn a_download_is_named_by_its_path_whatever_its_query_ends_in() {
+    let signed = "https://files.example/model.tgz?signature=x/";
+    let imported = import(Marathon, json!({"id": "a", "cmd": "x", "uris": [signed, "https://files.example/"]}));
+    assert_eq!(imported.manifests[0]["spec"]["steps"][0]["fetch"], json!([{"uri": signed}]));
+    assert_noted(&imported, "uris[1]", "its file name");
+}
