@@ -24,7 +24,7 @@ pub enum JobEvent {
 pub fn watch_job(client: Client, job: &JobRef) -> impl Stream<Item = JobEvent> {
     let api = Api::<RawJob>::namespaced(client, &job.namespace);
     let config = watcher::Config::default().fields(&format!("metadata.name={}", job.name));
-    let mut watch = JobWatch { uid: &job.uid, is_listed: false };
+    let mut watch = JobWatch { uid: &job.uid, is_listed: false, was_allowed: false };
     stream::events(api, config).filter_map(move |event| ready(watch.interpret(event)))
 }
 
@@ -32,6 +32,8 @@ struct JobWatch<'a> {
     uid: &'a str,
     /// Whether the job has been seen since the latest list began.
     is_listed: bool,
+    /// Whether any list has shown the job.
+    was_allowed: bool,
 }
 
 impl JobWatch<'_> {
@@ -47,6 +49,7 @@ impl JobWatch<'_> {
                     return Some(JobEvent::Gone);
                 }
                 self.is_listed = true;
+                self.was_allowed = true;
                 Some(JobEvent::Changed(object.decode()))
             }
             Ok(Event::InitDone) if self.is_listed => None,
@@ -63,8 +66,34 @@ impl JobWatch<'_> {
             Some(401) => JobEvent::Denied(error),
             // After a successful list a 403 is retried, because an API server that has just started refuses for a
             // moment what it will allow.
-            Some(403) if !self.is_listed => JobEvent::Denied(error),
+            Some(403) if !self.was_allowed => JobEvent::Denied(error),
             _ => JobEvent::Interrupted(error),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::core::Status;
+    use serde_json::json;
+
+    use super::*;
+
+    fn forbidden() -> watcher::Result<Event<RawJob>> {
+        let status = Status::failure("no", "Forbidden").with_code(403);
+        Err(watcher::Error::InitialListFailed(kube::Error::Api(status.boxed())))
+    }
+
+    #[test]
+    fn a_refusal_is_final_only_until_the_job_has_been_seen() {
+        let mut watch = JobWatch { uid: "own", is_listed: false, was_allowed: false };
+        watch.interpret(Ok(Event::Init));
+        assert!(matches!(watch.interpret(forbidden()), Some(JobEvent::Denied(_))));
+
+        let job = json!({"metadata": {"name": "a", "namespace": "team", "uid": "own"}, "spec": {}});
+        watch.interpret(Ok(Event::InitApply(serde_json::from_str(&job.to_string()).unwrap())));
+        watch.interpret(Ok(Event::InitDone));
+        watch.interpret(Ok(Event::Init));
+        assert!(matches!(watch.interpret(forbidden()), Some(JobEvent::Interrupted(_))));
     }
 }
