@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::script::{Script, large_offer};
-use crate::api::WorkspaceState;
+use crate::api::{JobPhase, WorkspaceState};
 use crate::engine::io::{Effect, Input, MesosState};
 use crate::model::ids::VolumeId;
 use crate::model::offer::{Offer, OfferedVolume};
@@ -70,4 +70,23 @@ fn a_volume_of_unknown_role_is_gone_when_no_offer_has_had_it_for_a_while() {
         assert_eq!(script.status().workspace_state(), Some(state));
         script.pass(15_000);
     }
+}
+
+#[test]
+fn a_mended_spec_counts_even_if_the_workspace_was_lost_while_it_was_invalid() {
+    let steps = ["a", "b", "c"].map(|name| json!({"name": name, "script": "x"}));
+    let mut script = Script::start(json!({"workspace": {"size": "1Gi"}, "steps": steps}));
+    script.offer();
+    script.report(MesosState::Finished);
+    let id = script.launches()[0].volume.as_ref().unwrap().id().clone();
+    script.give(Input::Offers(vec![Offer { volumes: vec![volume(id)], ..large_offer(0) }]));
+    script.report(MesosState::Running);
+    script.edit(|spec| spec.steps.push(spec.steps[0].clone()));
+    script.report(MesosState::GoneByOperator);
+    assert_eq!(script.status().phase, Some(JobPhase::Failed));
+    assert_eq!(script.status().workspace_state(), Some(WorkspaceState::Lost));
+
+    script.edit(|spec| spec.steps.truncate(1));
+    script.wait(1, None);
+    assert_eq!((script.status().phase, script.status().steps.len()), (Some(JobPhase::Succeeded), 1));
 }

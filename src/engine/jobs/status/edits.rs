@@ -10,8 +10,10 @@ use crate::plan::{Plan, StepPlan};
 pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<TaskId> {
     let is_new_run = take_new_id(&plan.run_id, &mut status.run_id);
     let is_new_retry = take_new_id(&plan.retry_id, &mut status.retry_id);
+    // A job that has failed by an invalid edit still has open steps, and those must match the plan.
+    let has_run_to_its_end = status.is_finished() && status.steps.iter().all(StepStatus::is_finished);
     // Without the earlier steps' files, only a whole new run makes sense.
-    if status.is_finished() && status.workspace_is_gone() && !is_new_run {
+    if has_run_to_its_end && status.workspace_is_gone() && !is_new_run {
         return Vec::new();
     }
     let given_up = if is_new_retry { unreachable_tasks(status) } else { Vec::new() };
