@@ -283,7 +283,7 @@ impl Engine {
 
     /// Public so that the benchmark can time the round alone.
     pub fn decide(&mut self, now: Now) -> Decisions {
-        self.scheduler.decide(self.launcher.room(), now)
+        self.scheduler.decide(self.launcher.room(), &self.orphans.agents(), now)
     }
 
     fn record_launches(

@@ -42,6 +42,10 @@ impl Orphans {
         self.agents.contains_key(task_id)
     }
 
+    pub fn agents(&self) -> Vec<&AgentId> {
+        self.agents.values().collect()
+    }
+
     pub fn remove(&mut self, task_id: &TaskId) {
         self.agents.remove(task_id);
         self.next_kills.cancel(task_id);

@@ -7,6 +7,7 @@ mod clocks;
 mod cost;
 mod costly_specs;
 mod crons;
+mod devices;
 mod erratic;
 mod expected;
 mod invalid_edits;

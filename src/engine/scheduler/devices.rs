@@ -11,11 +11,16 @@ use crate::model::offer::Offer;
 #[derive(Default)]
 pub struct GpuIndexes {
     in_use: BTreeMap<AgentId, BTreeSet<u32>>,
+    agents_with_orphans: BTreeSet<AgentId>,
 }
 
 impl GpuIndexes {
     pub fn mark_in_use(&mut self, agent_id: &AgentId, index: u32) {
         self.in_use.entry(agent_id.clone()).or_default().insert(index);
+    }
+
+    pub fn mark_orphan_on(&mut self, agent_id: &AgentId) {
+        self.agents_with_orphans.insert(agent_id.clone());
     }
 
     /// The indexes for one task, if they can be known to be free.
@@ -28,7 +33,9 @@ impl GpuIndexes {
         let in_use = self.in_use.get(&offer.agent_id);
         let accounted_for = offer.amounts()[ResourceKind::Gpu] / 1000 + in_use.map_or(0, BTreeSet::len) as u64;
         let usable = agent.total.amounts[ResourceKind::Gpu] / 1000;
-        if wanted > 0 && accounted_for < usable {
+        // A GPU that is on offer and still in status counts twice, which can hide one that an orphan holds.
+        let is_in_doubt = accounted_for < usable || self.agents_with_orphans.contains(&offer.agent_id);
+        if wanted > 0 && is_in_doubt {
             return None;
         }
         let installed =

@@ -161,7 +161,7 @@ mod tests {
             assert_eq!(round(&mut scheduler, &[offer("x", 4, 8)]), ["small: Drain"]);
             let later = Now { uptime: NOW.uptime + seconds(silent_seconds), ..NOW };
             scheduler.add_offer(offer("y", 2, 8), later.uptime);
-            let grants = scheduler.decide(usize::MAX, later).grants;
+            let grants = scheduler.decide(usize::MAX, &[], later).grants;
             assert_eq!(grants.is_empty(), is_other_agent_drained, "after {silent_seconds} s");
         }
     }

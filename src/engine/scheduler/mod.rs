@@ -167,11 +167,12 @@ impl Scheduler {
     // Rounds.
 
     /// Spends all the offers at hand on at most `max_steps` steps.
-    pub fn decide(&mut self, max_steps: usize, now: Now) -> Decisions {
+    pub fn decide(&mut self, max_steps: usize, agents_with_orphans: &[&AgentId], now: Now) -> Decisions {
         let setting = Setting {
             now,
             drain_after: self.drain_after,
             max_steps,
+            agents_with_orphans,
             fleet: &self.fleet,
             shares: &self.shares,
             queue: &self.queue,

@@ -228,7 +228,7 @@ mod tests {
         ] {
             let mut scheduler = scheduler(&["x", "y"], &jobs);
             scheduler.add_offer(offer("x", 1, 8), NOW.uptime);
-            scheduler.decide(0, NOW);
+            scheduler.decide(0, &[], NOW);
             assert_eq!(round(&mut scheduler, &[offer("y", 8, 8)]), expected, "{case}");
         }
     }

@@ -40,6 +40,7 @@ pub struct Setting<'a> {
     pub drain_after: Duration,
     /// The most steps that may be served.
     pub max_steps: usize,
+    pub agents_with_orphans: &'a [&'a AgentId],
     pub fleet: &'a Fleet,
     pub shares: &'a Shares,
     pub queue: &'a Queue,
@@ -75,6 +76,9 @@ pub fn run(setting: Setting, mut offers: OfferPool) -> Decisions {
     if setting.fleet.has_unfenced() {
         for device in setting.shares.devices_in_use() {
             gpu_indexes.mark_in_use(&device.agent_id, device.index);
+        }
+        for agent_id in setting.agents_with_orphans {
+            gpu_indexes.mark_orphan_on(agent_id);
         }
     }
     let mut round = Round {
@@ -332,7 +336,7 @@ mod tests {
             NOW.uptime,
         );
         scheduler.add_offer(offer("x", 4, 8), NOW.uptime);
-        let grants = scheduler.decide(usize::MAX, NOW).grants;
+        let grants = scheduler.decide(usize::MAX, &[], NOW).grants;
         assert_eq!(Vec::from_iter(grants.keys().map(|key| &key.step)), ["a", "c"]);
     }
 }

@@ -86,7 +86,7 @@ pub fn round(scheduler: &mut Scheduler, offers: &[Offer]) -> Vec<String> {
     for offer in offers {
         scheduler.add_offer(offer.clone(), NOW.uptime);
     }
-    let decisions = scheduler.decide(usize::MAX, NOW);
+    let decisions = scheduler.decide(usize::MAX, &[], NOW);
     let mut lines = Vec::new();
     for (key, grants) in &decisions.grants {
         lines.extend(grants.iter().map(|grant| format!("{} on {}", key.job, grant.agent_id)));
