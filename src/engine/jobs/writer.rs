@@ -20,6 +20,8 @@ pub struct StatusWriter {
     /// The status that was last sent. It is repeated unchanged until its fate is known, so that at most one status can
     /// turn out to have been stored.
     unconfirmed: Option<Arc<JobStatus>>,
+    /// The last status whose write went unanswered. That write can still land after a repeat of it has been refused.
+    unanswered: Option<Arc<JobStatus>>,
     /// The API server seems to hold something other than `stored`, so the status has to be written again.
     is_overwritten: bool,
     is_in_flight: bool,
@@ -73,12 +75,13 @@ impl StatusWriter {
         self.finalizers = snapshot.finalizers;
         self.stored = snapshot.status;
         self.unconfirmed = None;
+        self.unanswered = None;
         self.is_overwritten = false;
     }
 
     /// Takes in a snapshot that is newer than `version`.
     pub fn observe(&mut self, snapshot: Snapshot, source: Source) -> Observation {
-        let is_own = self.unconfirmed.as_deref() == Some(&snapshot.status);
+        let is_own = [&self.unconfirmed, &self.unanswered].iter().any(|sent| sent.as_deref() == Some(&snapshot.status));
         let is_unexpected = !is_own && snapshot.status != self.stored;
         if is_unexpected && source == Source::Watch {
             // The write that this causes meets a conflict, whose reply shows the truth.
@@ -89,6 +92,7 @@ impl StatusWriter {
         self.finalizers = snapshot.finalizers;
         // The version has moved on, so a write that is not in this snapshot can no longer land.
         self.unconfirmed = None;
+        self.unanswered = None;
         self.is_overwritten = false;
         if is_own {
             // A copy has no spare capacity, and this is kept for as long as the job.
@@ -112,6 +116,9 @@ impl StatusWriter {
 
     /// The write may have been stored, or may yet be, so the same one is made again.
     pub fn went_unanswered(&mut self, now: Uptime) {
+        if self.unconfirmed.is_some() {
+            self.unanswered.clone_from(&self.unconfirmed);
+        }
         self.back_off(now);
     }
 
@@ -257,6 +264,18 @@ mod tests {
             assert_eq!(writer.observe(snapshot(2, seen), source), observation, "{case}");
             assert_eq!(writer.stored().launches, stored_launches, "{case}");
         }
+    }
+
+    #[test]
+    fn an_unanswered_write_is_known_as_its_own_after_later_ones_were_refused() {
+        let mut writer = writing();
+        writer.went_unanswered(Uptime(0));
+        assert_eq!(write(&mut writer, 3, 10), "revision 6 with 2 launches");
+        writer.status_refused(Uptime(10_000));
+        assert_eq!(write(&mut writer, 3, 20), "revision 6 with 3 launches");
+        writer.status_refused(Uptime(20_000));
+        let observation = writer.observe(snapshot(2, status(6, 2)), Source::Watch);
+        assert_eq!(observation, Observation::OwnWrite { replaced: Box::new(status(5, 1)) });
     }
 
     #[test]
