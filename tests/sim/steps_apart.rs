@@ -4,7 +4,9 @@ use serde_json::json;
 
 use super::script::Script;
 use crate::api::{JobStatus, StepPhase};
-use crate::engine::io::{Effect, Input};
+use crate::engine::io::{Cause, Effect, Input, MesosState, Update};
+use crate::model::hidden::Hidden;
+use crate::model::ids::TaskAddress;
 use crate::model::objects::JobObject;
 
 fn job(script: &Script) -> Box<JobObject> {
@@ -64,4 +66,22 @@ fn the_reason_why_one_step_waited_is_not_given_to_the_next() {
     script.kube.change("job", |job| job.generation += 1);
     script.pass(1);
     assert_eq!(script.status().steps[1].message.as_deref(), Some("second waits for an offer"));
+}
+
+#[test]
+fn a_log_that_was_asked_for_before_another_leader_wrote_is_dropped() {
+    let mut script = Script::start(json!({"steps": [{"name": "a", "script": "x"}]}));
+    script.offer();
+    script.report(MesosState::Running);
+    let task = TaskAddress::of(script.status().live_tasks().next().unwrap());
+    let task_id = task.task_id.clone();
+    let message = Hidden("Command exited with status 1".into());
+    let update = Update { task, state: MesosState::Failed, cause: Cause::Command, message, at: None, uuid: None };
+    script.engine.handle(script.clocks(), Input::Update(update));
+    write_as_another_leader(&mut script, |_| {});
+
+    let (logs, secrets) = (Err("late".into()), Err("late".into()));
+    script.engine.handle(script.clocks(), Input::LogRead { uid: "job".into(), task_id, logs, secrets });
+    script.pass(10_000);
+    assert_eq!(script.step().log_tail, None);
 }

@@ -215,6 +215,7 @@ impl Job {
 
     /// Forgets all that was decided and not stored, launches included.
     fn load_stored(&mut self) {
+        self.log_request = None;
         self.state = State::Loaded(Box::new(LoadedJob::new(self.writer.stored(), self.state.counters())));
     }
 
