@@ -21,6 +21,7 @@ mod released;
 mod scope;
 mod script;
 mod steps_apart;
+mod stopped_arrays;
 mod transcript;
 mod users;
 mod volumes;

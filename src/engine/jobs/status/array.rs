@@ -9,7 +9,7 @@ use super::outcome::{Ending, Verdict};
 use super::retry;
 use super::retry::Spent;
 use super::step::{set_failed, set_pending, set_phase, set_queued};
-use crate::api::{Reason, StepPhase, StepStatus, TaskRecord};
+use crate::api::{Reason, StepPhase, StepStatus, StopReason, TaskRecord};
 use crate::model::time::{Alarm, Moment};
 use crate::plan::{ArrayPlan, StepPlan};
 
@@ -49,6 +49,19 @@ pub fn end_index(step: &mut StepStatus, mut task: TaskRecord, message: &str, pla
     if step.live_task().is_none() {
         set_queued(step);
         step.queued_time = None;
+    }
+}
+
+/// Counts an index that was being stopped because its step had failed, and succeeded first. A retry must not repeat it.
+pub fn keep_late_success(step: &mut StepStatus, task: &TaskRecord) {
+    let was_detached_by_edit = matches!(task.stop_reason, None | Some(StopReason::Edited));
+    // A step in any other phase has been reset, because an earlier one runs again.
+    let is_failed_or_retried = matches!(step.phase, StepPhase::Failed | StepPhase::Pending);
+    if !was_detached_by_edit
+        && is_failed_or_retried
+        && let Some(index) = task.index
+    {
+        step.completed_indexes.insert(index);
     }
 }
 

@@ -24,9 +24,15 @@ pub fn end_task(status: &mut JobStatus, plan: Option<&Plan>, task_id: &TaskId, e
     if has_succeeded && status.workspace_state() == Some(WorkspaceState::Creating) {
         workspace::set_state(status, WorkspaceState::Ready);
     }
-    // The result of a detached task counts for no step.
     status.detached_tasks.retain(TaskRecord::is_live);
     let Some(position) = status.steps.iter().position(|step| step.tasks.iter().any(|own| own.id == task.id)) else {
+        // The task was detached, so nothing is decided by its end.
+        if has_succeeded
+            && let Some(step) = status.steps.iter_mut().find(|step| step.name == task.step)
+            && is_index(step, &task)
+        {
+            array::keep_late_success(step, &task);
+        }
         return;
     };
     let step_plan = plan.and_then(|plan| plan.step(&status.steps[position].name)).map(Arc::as_ref);

@@ -1,0 +1,71 @@
+//! An index that succeeds just as its array is stopped.
+
+use serde_json::json;
+
+use super::script::Script;
+use crate::api::{GpuJobSpec, StepPhase};
+use crate::engine::io::MesosState;
+
+/// The deadline has stopped one index and failed the step. The other index is still being stopped.
+fn past_deadline() -> Script {
+    let step = json!({"name": "a", "script": "x", "array": {"count": 2, "parallelism": 2}});
+    let mut script = Script::start(json!({"activeDeadlineSeconds": 100, "steps": [step]}));
+    script.offer();
+    script.wait(2, Some(MesosState::Running));
+    script.report(MesosState::Killed);
+    script.pass(2000);
+    assert_eq!((script.step().phase, script.status().detached_tasks.len()), (StepPhase::Failed, 1));
+    script
+}
+
+fn retry(spec: &mut GpuJobSpec) {
+    spec.retry_id = Some("again".into());
+}
+
+fn launches_after_an_offer(mut script: Script) -> usize {
+    script.calls.clear();
+    script.pass(2000);
+    script.offer();
+    script.launches().len()
+}
+
+#[test]
+fn its_result_stands_when_the_job_is_retried_afterwards() {
+    let mut script = past_deadline();
+    script.report(MesosState::Finished);
+    script.edit(retry);
+    assert_eq!(launches_after_an_offer(script), 1);
+}
+
+#[test]
+fn its_result_stands_when_the_job_has_been_retried_already() {
+    let mut script = past_deadline();
+    script.edit(retry);
+    script.report(MesosState::Finished);
+    assert_eq!(launches_after_an_offer(script), 1);
+}
+
+#[test]
+fn its_result_does_not_count_for_an_edited_step() {
+    let mut script = past_deadline();
+    script.edit(|spec| spec.steps[0].script = Some("y".into()));
+    script.report(MesosState::Finished);
+    assert_eq!(launches_after_an_offer(script), 2);
+}
+
+#[test]
+fn its_result_does_not_count_when_an_earlier_step_runs_again() {
+    let array = json!({"name": "b", "script": "x", "when": "Always", "array": {"count": 2, "parallelism": 2}});
+    let mut script =
+        Script::start(json!({"activeDeadlineSeconds": 100, "steps": [{"name": "a", "script": "x"}, array]}));
+    script.offer();
+    script.report(MesosState::Failed);
+    script.offer();
+    script.wait(2, Some(MesosState::Running));
+    script.report(MesosState::Killed);
+    script.edit(retry);
+    assert_eq!(script.status().detached_tasks.len(), 1);
+    script.report(MesosState::Finished);
+    script.pass(2000);
+    assert!(script.status().detached_tasks.is_empty() && script.status().steps[1].completed_indexes.is_empty());
+}
