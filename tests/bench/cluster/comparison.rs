@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::table::{Table, Target};
 use crate::{Part, limits, measuring, median, milliseconds, ours, peer};
 
-const ROUNDS: usize = 5;
+pub const ROUNDS: usize = 5;
 
 /// The same work, on either system.
 pub struct Figures {

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::api::{GPU_JOBS, IN_FLIGHT, Object, await_all};
+use crate::comparison::ROUNDS;
 use crate::ours::{Cluster, array, job, many, step};
 use crate::table::{Table, Target};
 
@@ -27,10 +28,14 @@ pub async fn measure(table: &mut Table) {
     let work = "  CPU ms for another job";
     table.compare(work, all.cpu_for_other_job, "an empty queue", all.cpu_with_empty_queue, Target::AtMost(3.0));
 
-    let few = indexes(100).await;
-    let all = indexes(1000).await;
-    add_row(table, "1,000 indexes under way", all.cpu_to_run, few.cpu_to_run);
-    add_row(table, "1,000 indexes being stopped", all.cpu_to_stop, few.cpu_to_stop);
+    // Each of these takes only a second of CPU time, which varies by half with the machine. So the sizes take turns.
+    let (mut few, mut all) = (IndexFigures::default(), IndexFigures::default());
+    for _ in 0..ROUNDS {
+        indexes(100, &mut few).await;
+        indexes(1000, &mut all).await;
+    }
+    add_rounds(table, "1,000 indexes under way", all.cpu_to_run, few.cpu_to_run);
+    add_rounds(table, "1,000 indexes being stopped", all.cpu_to_stop, few.cpu_to_stop);
 
     add_row(table, "1,000 GpuCronJobs", cron_jobs(1000).await, cron_jobs(100).await);
 
@@ -41,8 +46,12 @@ pub async fn measure(table: &mut Table) {
 }
 
 fn add_row(table: &mut Table, things: &str, cpu_for_each: f64, with_a_tenth: f64) {
+    add_rounds(table, things, vec![cpu_for_each], vec![with_a_tenth]);
+}
+
+fn add_rounds(table: &mut Table, things: &str, cpu_for_each: Vec<f64>, with_a_tenth: Vec<f64>) {
     let work = format!("{things}, CPU ms for each");
-    table.compare(&work, cpu_for_each, "a tenth as many", with_a_tenth, Target::AtMost(1.5));
+    table.compare_rounds(&work, cpu_for_each, "a tenth as many", with_a_tenth, Target::AtMost(1.5));
 }
 
 struct NamespaceFigures {
@@ -83,12 +92,14 @@ async fn namespaces(count: usize) -> NamespaceFigures {
     }
 }
 
+/// One figure for each round.
+#[derive(Default)]
 struct IndexFigures {
-    cpu_to_run: f64,
-    cpu_to_stop: f64,
+    cpu_to_run: Vec<f64>,
+    cpu_to_stop: Vec<f64>,
 }
 
-async fn indexes(width: usize) -> IndexFigures {
+async fn indexes(width: usize, figures: &mut IndexFigures) {
     let cluster = Cluster::start(AGENTS).await;
     let api = &cluster.api;
     let quick = [job("quick", [array("main", INDEXES, width)])];
@@ -103,7 +114,8 @@ async fn indexes(width: usize) -> IndexFigures {
     };
     let cpu_to_stop = cluster.cpu_for(suspend).await / width as f64;
     assert_eq!(cluster.fleet.held(), 0);
-    IndexFigures { cpu_to_run, cpu_to_stop }
+    figures.cpu_to_run.push(cpu_to_run);
+    figures.cpu_to_stop.push(cpu_to_stop);
 }
 
 pub fn cron_job(name: &str, schedule: &str) -> Value {
