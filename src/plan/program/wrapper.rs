@@ -35,12 +35,11 @@ impl Wrapper {
     pub fn add_file(&mut self, name: &str, content: &[u8]) {
         let path = format!("./{name}");
         let mode = if content.starts_with(b"#!") { "+x" } else { "" };
-        let encoded = BASE64_STANDARD.encode(content);
         match str::from_utf8(content) {
-            Ok(text) if !text.contains('\0') && json_size(text) <= json_size(&encoded) => {
+            Ok(text) if !text.contains('\0') && is_no_larger_than_base64(text) => {
                 self.add("file", &[&path, mode, "", text]);
             }
-            _ => self.add("file", &[&path, mode, "base64", &encoded]),
+            _ => self.add("file", &[&path, mode, "base64", &BASE64_STANDARD.encode(content)]),
         }
     }
 
@@ -63,6 +62,12 @@ impl Wrapper {
         argv.extend(self.instructions);
         argv
     }
+}
+
+fn is_no_larger_than_base64(text: &str) -> bool {
+    let size = json_size(text);
+    // Base64 takes at least a third more than the bytes, so usual text need not be encoded to find out.
+    size <= text.len() / 3 * 4 || size <= json_size(&BASE64_STANDARD.encode(text))
 }
 
 /// The source without comments, indentation and the branches of unused instructions.
@@ -92,6 +97,22 @@ fn branch_name(line: &str) -> Option<&str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_file_is_passed_in_the_smaller_of_its_two_forms() {
+        for (content, form) in [
+            (&b"print(1)\n"[..], ""),
+            (b"", ""),
+            (b"\n", ""),
+            (b"\n\n\n", "base64"),
+            (b"a\0b", "base64"),
+            (b"\xff", "base64"),
+        ] {
+            let mut wrapper = Wrapper::default();
+            wrapper.add_file("a", content);
+            assert_eq!(wrapper.instructions()[3], form, "{content:?}");
+        }
+    }
 
     /// A larger wrapper would use up the room that is reserved for the variables that Mesos and the agent add.
     #[test]
