@@ -2,11 +2,9 @@
 
 use std::time::Duration;
 
-use indexmap::IndexMap;
-
 use super::config::DECLINE_FILTER;
 use super::io::Call;
-use crate::model::ids::AgentRole;
+use crate::model::agent::ByAgent;
 use crate::model::offer::Offer;
 use crate::model::time::{Alarm, Uptime, backoff, seconds};
 
@@ -30,7 +28,7 @@ pub struct OfferFlow {
     /// No revive is sent before this.
     paused_until: Uptime,
     /// What was declined on each agent. Mesos's filter withholds it until it expires, or until a revive.
-    filters: IndexMap<AgentRole, Filter>,
+    filters: ByAgent<Filter>,
     is_revive_wanted: bool,
     last_revive: Option<Uptime>,
     /// Token bucket for REVIVE calls: the time at which it is full again.
@@ -53,7 +51,7 @@ impl OfferFlow {
         Self {
             is_suppressed: false,
             paused_until: Uptime::default(),
-            filters: IndexMap::new(),
+            filters: ByAgent::default(),
             is_revive_wanted: true,
             last_revive: None,
             bucket_full_at: Uptime::default(),
@@ -68,12 +66,16 @@ impl OfferFlow {
         self.last_offer = now;
         self.revives_since_offer = 0;
         self.tasks_ended_since_offer = 0;
-        self.filters.swap_remove(&offer.agent_role());
+        if let Some(filters) = self.filters.get_mut(&offer.agent_id) {
+            filters.retain(|filter| filter.declined.role != offer.role);
+        }
     }
 
     /// Notes what was left of an offer that was answered with the usual filter.
     pub fn declined(&mut self, left: Box<Offer>, now: Uptime) {
-        self.filters.insert(left.agent_role(), Filter { declined: left, until: now + DECLINE_FILTER });
+        let filters = self.filters.entry(left.agent_id.clone()).or_default();
+        filters.retain(|filter| filter.declined.role != left.role);
+        filters.push(Filter { declined: left, until: now + DECLINE_FILTER });
     }
 
     /// What a task frees is offered in the master's next allocation round, or at once on a revive. A revive has every
@@ -94,7 +96,7 @@ impl OfferFlow {
     pub fn revive_if_withheld(&mut self, is_wanted: impl Fn(&Offer) -> bool, now: Uptime) {
         if !self.is_revive_wanted {
             self.is_revive_wanted =
-                self.filters.values().any(|filter| filter.until > now && is_wanted(&filter.declined));
+                self.filters.values().flatten().any(|filter| filter.until > now && is_wanted(&filter.declined));
         }
     }
 

@@ -2,11 +2,19 @@
 
 use std::sync::Arc;
 
+use indexmap::IndexMap;
+use smallvec::SmallVec;
+
 use super::amounts::{Capacity, ResourceKind};
-use super::ids::{AgentRole, VolumeId};
+use super::ids::{AgentId, AgentRole, VolumeId};
 use super::matching::Attributes;
 use super::offer::Maintenance;
 use super::time::Uptime;
+
+/// A value for each role of an agent. Most agents have one role, and each offer is looked up in several of these.
+///
+/// Agents are in the order in which they were entered, so the hasher's seed has no effect on any decision.
+pub type ByAgent<Value> = IndexMap<AgentId, SmallVec<[Value; 1]>, foldhash::fast::RandomState>;
 
 /// What one role can use of one agent, by the master's list.
 #[derive(Clone, Debug)]
@@ -24,6 +32,7 @@ pub struct AgentReport {
 /// What one role can use of one agent.
 #[derive(Default)]
 pub struct Agent {
+    pub role: String,
     pub total: Capacity,
     pub free: Capacity,
     /// In thousandths, whatever role they are reserved to.

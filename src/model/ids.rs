@@ -9,18 +9,11 @@ pub type TaskId = String;
 pub type AgentId = String;
 pub type OfferId = String;
 
-/// What offers must have in common to be merged.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// One agent, as one role sees it.
+#[derive(Clone, Debug)]
 pub struct AgentRole {
     pub agent_id: AgentId,
     pub role: String,
-}
-
-impl AgentRole {
-    /// The key that sorts ahead of all roles of the agent.
-    pub fn first_of(agent_id: &AgentId) -> Self {
-        Self { agent_id: agent_id.clone(), role: String::new() }
-    }
 }
 
 /// One step of one job.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::amounts::{Amounts, Capacity, CustomAmounts, ResourceKind};
-use super::ids::{AgentId, AgentRole, JobUid, OfferId, VolumeId};
+use super::ids::{AgentId, JobUid, OfferId, VolumeId};
 use super::matching::Attributes;
 use super::time::{Moment, Uptime};
 
@@ -88,10 +88,6 @@ pub struct Offer {
 }
 
 impl Offer {
-    pub fn agent_role(&self) -> AgentRole {
-        AgentRole { agent_id: self.agent_id.clone(), role: self.role.clone() }
-    }
-
     pub fn amounts(&self) -> Amounts {
         sum_pieces(&self.pieces)
     }

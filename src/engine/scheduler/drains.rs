@@ -11,7 +11,7 @@ use super::queue::QueuedStep;
 use crate::engine::interface::QueuePosition;
 use crate::model::agent::Agent;
 use crate::model::demand::Demand;
-use crate::model::ids::{AgentId, AgentRole};
+use crate::model::ids::AgentId;
 use crate::model::offer::Offer;
 use crate::model::time::{Now, seconds};
 
@@ -42,12 +42,14 @@ impl Cluster<'_> {
     }
 
     /// Draining cannot help where an offer has the amounts and still does not fit, such as with disk in several pieces.
-    fn is_worth_draining(&self, key: &AgentRole, agent: &Agent, demand: &Demand) -> bool {
+    fn is_worth_draining(&self, agent_id: &AgentId, agent: &Agent, demand: &Demand) -> bool {
         let is_useless =
             |offer: &Offer| demand.required_free().fits_in(&offer.capacity()) && !self.fleet.fits(demand, offer);
-        let mut offers = self.offers.of_agent(&key.agent_id).map(|index| &self.offers[index]);
+        let mut offers = self.offers.of_agent(agent_id).map(|index| &self.offers[index]);
         let is_present = self.fleet.is_listed() || self.now.uptime.since(agent.last_offer) < LONGEST_SILENCE;
-        is_present && self.could_host(agent, demand) && !offers.any(|offer| offer.role == key.role && is_useless(offer))
+        is_present
+            && self.could_host(agent, demand)
+            && !offers.any(|offer| offer.role == agent.role && is_useless(offer))
     }
 }
 
@@ -68,7 +70,7 @@ impl Drains {
     pub fn is_still_useful(&self, step: &QueuedStep, cluster: Cluster) -> bool {
         let Some(agents) = self.agents_for(step) else { return false };
         let is_useful = |agent_id: &AgentId| {
-            cluster.fleet.roles_of(agent_id).any(|(key, agent)| cluster.is_worth_draining(key, agent, &step.demand))
+            cluster.fleet.roles_of(agent_id).any(|agent| cluster.is_worth_draining(agent_id, agent, &step.demand))
         };
         agents.len() == step.demand.agent_count() && agents.iter().all(is_useful)
     }
@@ -77,17 +79,18 @@ impl Drains {
     pub fn try_start(&mut self, step: &QueuedStep, cluster: Cluster) {
         let demand = &step.demand;
         let drained: BTreeSet<&AgentId> = self.by_job.values().flatten().collect();
-        let limit = (cluster.fleet.count(|_| true) / DRAINED_SHARE).max(1);
+        let limit = (cluster.fleet.agent_count() / DRAINED_SHARE).max(1);
         if self.by_job.contains_key(&step.position) || drained.len() >= limit {
             return;
         }
-        let mut candidates: Vec<(&AgentRole, &Agent)> = cluster.fleet.entries().collect();
-        candidates
-            .retain(|(key, agent)| !drained.contains(&key.agent_id) && cluster.is_worth_draining(key, agent, demand));
+        let mut candidates: Vec<(&AgentId, &Agent)> = cluster.fleet.entries().collect();
+        candidates.retain(|(agent_id, agent)| {
+            !drained.contains(agent_id) && cluster.is_worth_draining(agent_id, agent, demand)
+        });
         candidates.sort_by_key(|(_, agent)| demand.shape.need.minus(agent.free.amounts));
         let mut chosen = BTreeSet::new();
-        for (key, _) in candidates {
-            chosen.insert(key.agent_id.clone());
+        for (agent_id, _) in candidates {
+            chosen.insert(agent_id.clone());
             if chosen.len() == demand.agent_count() {
                 self.by_job.insert(step.position.clone(), chosen);
                 return;

@@ -2,18 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::agent::{Agent, AgentReport};
+use crate::model::agent::{Agent, AgentReport, ByAgent};
 use crate::model::amounts::Amounts;
 use crate::model::demand::{Demand, Site};
-use crate::model::ids::{AgentId, AgentRole, VolumeId};
+use crate::model::ids::{AgentId, VolumeId};
 use crate::model::matching::is_unfenced;
 use crate::model::offer::Offer;
 use crate::model::time::Uptime;
 
 #[derive(Default)]
 pub struct Fleet {
-    /// Agents are boxed because an insertion moves its neighbours.
-    agents: BTreeMap<AgentRole, Box<Agent>>,
+    agents: ByAgent<Agent>,
     /// The agent of each volume that is on an agent which an operator has drained.
     drained_volumes: BTreeMap<VolumeId, AgentId>,
     /// The last try to list the agents worked. Otherwise a total may be only the most that offers have shown.
@@ -37,22 +36,25 @@ impl Fleet {
         self.has_unfenced
     }
 
-    /// An agent appears once for each role.
-    pub fn entries(&self) -> impl ExactSizeIterator<Item = (&AgentRole, &Agent)> {
-        self.agents.iter().map(|(key, agent)| (key, agent.as_ref()))
+    pub fn agent_count(&self) -> usize {
+        self.agents.len()
     }
 
-    pub fn roles_of(&self, agent_id: &AgentId) -> impl Iterator<Item = (&AgentRole, &Agent)> {
-        let from_first = self.agents.range(AgentRole::first_of(agent_id)..).map(|(key, agent)| (key, agent.as_ref()));
-        from_first.take_while(move |(key, _)| key.agent_id == *agent_id)
+    /// An agent appears once for each role.
+    pub fn entries(&self) -> impl Iterator<Item = (&AgentId, &Agent)> {
+        self.agents.iter().flat_map(|(agent_id, roles)| roles.iter().map(move |agent| (agent_id, agent)))
+    }
+
+    pub fn roles_of(&self, agent_id: &AgentId) -> impl Iterator<Item = &Agent> {
+        self.agents.get(agent_id).into_iter().flatten()
     }
 
     pub fn agents(&self) -> impl Iterator<Item = &Agent> {
-        self.agents.values().map(Box::as_ref)
+        self.agents.values().flatten()
     }
 
     pub fn agent_of(&self, offer: &Offer) -> Option<&Agent> {
-        self.agents.get(&offer.agent_role()).map(Box::as_ref)
+        self.roles_of(&offer.agent_id).find(|agent| agent.role == offer.role)
     }
 
     pub fn drained_agent_with(&self, volume: &VolumeId) -> Option<&AgentId> {
@@ -67,18 +69,7 @@ impl Fleet {
 
     /// Counts each agent once, however many of its roles pass the test. It stops at `limit`.
     fn count_up_to(&self, limit: usize, test: impl Fn(&Agent) -> bool) -> usize {
-        let mut count = 0;
-        let mut last_counted = None;
-        for (key, agent) in &self.agents {
-            if count == limit {
-                break;
-            }
-            if last_counted != Some(&key.agent_id) && test(agent) {
-                last_counted = Some(&key.agent_id);
-                count += 1;
-            }
-        }
-        count
+        self.agents.values().filter(|roles| roles.iter().any(&test)).take(limit).count()
     }
 
     pub fn count(&self, test: impl Fn(&Agent) -> bool) -> usize {
@@ -91,7 +82,7 @@ impl Fleet {
 
     pub fn offered(&mut self, offer: &Offer, now: Uptime) -> &Agent {
         self.has_unfenced |= is_unfenced(&offer.attributes);
-        let agent = self.agents.entry(offer.agent_role()).or_default();
+        let agent = get_or_add(&mut self.agents, &offer.agent_id, &offer.role);
         agent.free = offer.capacity();
         agent.total.amounts = agent.total.amounts.most_of(agent.free.amounts);
         for (name, amount) in &agent.free.custom {
@@ -108,7 +99,7 @@ impl Fleet {
     /// The agents that have made an offer since `time`, but none since the last round.
     pub fn offered_in_earlier_rounds(&self, time: Uptime) -> Vec<(&AgentId, &Agent)> {
         let is_earlier = |agent: &Agent| agent.round_of_last_offer < self.rounds && agent.last_offer > time;
-        self.entries().filter(|(_, agent)| is_earlier(agent)).map(|(key, agent)| (&key.agent_id, agent)).collect()
+        self.entries().filter(|(_, agent)| is_earlier(agent)).collect()
     }
 
     pub fn end_round(&mut self) {
@@ -117,17 +108,15 @@ impl Fleet {
 
     /// Notes what is left of an offer once a round has spent some of it.
     pub fn spent(&mut self, left: &Offer) {
-        if let Some(agent) = self.agents.get_mut(&left.agent_role()) {
+        let mut roles = self.agents.get_mut(&left.agent_id).into_iter().flatten();
+        if let Some(agent) = roles.find(|agent| agent.role == left.role) {
             agent.free = left.capacity();
         }
     }
 
     /// Notes what a task has given back, ahead of the offer that will show it.
     pub fn freed(&mut self, agent_id: &AgentId, amounts: Amounts) {
-        for (key, agent) in self.agents.range_mut(AgentRole::first_of(agent_id)..) {
-            if key.agent_id != *agent_id {
-                break;
-            }
+        for agent in self.agents.get_mut(agent_id).into_iter().flatten() {
             agent.free.amounts = agent.free.amounts.plus(amounts).least_of(agent.total.amounts);
         }
     }
@@ -144,10 +133,22 @@ impl Fleet {
                 self.drained_volumes.extend(volumes.into_iter().map(|volume| (volume, key.agent_id.clone())));
                 continue;
             }
-            let known = before.remove(&key).unwrap_or_default();
-            self.agents.insert(key, Box::new(Agent { total, free, installed_gpus, attributes, volumes, ..*known }));
+            let known = std::mem::take(get_or_add(&mut before, &key.agent_id, &key.role));
+            *get_or_add(&mut self.agents, &key.agent_id, &key.role) =
+                Agent { total, free, installed_gpus, attributes, volumes, ..known };
         }
+        // Ties between agents must not depend on the order in which the master lists them.
+        self.agents.sort_keys();
     }
+}
+
+fn get_or_add<'a>(agents: &'a mut ByAgent<Agent>, agent_id: &AgentId, role: &str) -> &'a mut Agent {
+    let roles = agents.entry(agent_id.clone()).or_default();
+    let position = roles.iter().position(|agent| agent.role == role).unwrap_or(roles.len());
+    if position == roles.len() {
+        roles.push(Agent { role: role.into(), ..Agent::default() });
+    }
+    &mut roles[position]
 }
 
 #[cfg(test)]
@@ -158,8 +159,7 @@ mod tests {
     fn an_agent_counts_once_however_many_of_its_roles_do() {
         let mut fleet = Fleet::default();
         for (id, role, installed_gpus) in [("a", "x", 1), ("a", "y", 0), ("a", "z", 1), ("b", "x", 0), ("c", "y", 1)] {
-            let key = AgentRole { agent_id: id.into(), role: role.into() };
-            fleet.agents.insert(key, Box::new(Agent { installed_gpus, ..Agent::default() }));
+            get_or_add(&mut fleet.agents, &id.into(), role).installed_gpus = installed_gpus;
         }
         let has_gpus = |agent: &Agent| agent.installed_gpus > 0;
         assert_eq!(fleet.count(has_gpus), 2);

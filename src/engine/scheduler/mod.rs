@@ -138,9 +138,8 @@ impl Scheduler {
         !self.offers.is_empty()
     }
 
-    /// An agent counts once for each role.
     pub fn agent_count(&self) -> usize {
-        self.fleet.entries().len()
+        self.fleet.agent_count()
     }
 
     pub fn task_ended(&mut self, agent_id: &AgentId, freed: Amounts) {

@@ -3,12 +3,9 @@
 use std::collections::BTreeSet;
 use std::ops::Index;
 
-use indexmap::IndexMap;
-use smallvec::SmallVec;
-
 use super::fleet::Fleet;
 use crate::engine::interface::OfferIndex;
-use crate::model::agent::Agent;
+use crate::model::agent::{Agent, ByAgent};
 use crate::model::amounts::{Amounts, ResourceKind};
 use crate::model::demand::{Demand, Site};
 use crate::model::ids::{AgentId, OfferId};
@@ -51,7 +48,7 @@ pub struct OfferPool {
     /// One for each of `offers`.
     keys: Vec<SortKey>,
     /// An agent has at most one offer for each role, and they are in the order of their roles.
-    by_agent: IndexMap<AgentId, SmallVec<[OfferIndex; 2]>>,
+    by_agent: ByAgent<OfferIndex>,
     with_volumes: BTreeSet<OfferIndex>,
     largest: Amounts,
     /// This is filled by `sort`.

@@ -55,7 +55,7 @@ pub fn scheduler(agents: &[&str], jobs: &[Waiter]) -> Scheduler {
     let report = |agent: &&str| {
         let total = offer(agent, if *agent == "cpu" { 0 } else { 8 }, 8).capacity();
         AgentReport {
-            key: AgentRole::first_of(&agent.to_string()),
+            key: AgentRole { agent_id: agent.to_string(), role: String::new() },
             is_drained: false,
             installed_gpus: total.amounts[ResourceKind::Gpu],
             total,
