@@ -17,8 +17,8 @@ pub struct StatusWriter {
     version: u64,
     stored: JobStatus,
     finalizers: Vec<String>,
-    /// The status that was last sent. It is repeated unchanged until its fate is known, so that at most one status can
-    /// turn out to have been stored.
+    /// The status that was last sent. It is repeated unchanged until it is stored or refused, so that a write that lands
+    /// late is recognised.
     unconfirmed: Option<Arc<JobStatus>>,
     /// The last status whose write went unanswered. That write can still land after a repeat of it has been refused.
     unanswered: Option<Arc<JobStatus>>,
