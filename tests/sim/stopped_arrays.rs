@@ -3,13 +3,14 @@
 use serde_json::json;
 
 use super::script::Script;
-use crate::api::{GpuJobSpec, StepPhase};
+use crate::api::{GpuJobSpec, StepPhase, When};
 use crate::engine::io::MesosState;
 
 /// The deadline has stopped one index and failed the step. The other index is still being stopped.
 fn past_deadline() -> Script {
     let step = json!({"name": "a", "script": "x", "array": {"count": 2, "parallelism": 2}});
-    let mut script = Script::start(json!({"activeDeadlineSeconds": 100, "steps": [step]}));
+    let mut script =
+        Script::start(json!({"activeDeadlineSeconds": 100, "steps": [step, {"name": "b", "script": "x"}]}));
     script.offer();
     script.wait(2, Some(MesosState::Running));
     script.report(MesosState::Killed);
@@ -54,7 +55,18 @@ fn its_result_does_not_count_for_an_edited_step() {
 }
 
 #[test]
-fn its_result_does_not_count_when_an_earlier_step_runs_again() {
+fn its_result_stands_when_a_later_step_is_edited() {
+    let mut script = past_deadline();
+    script.edit(|spec| {
+        retry(spec);
+        spec.steps[1].script = Some("y".into());
+    });
+    script.report(MesosState::Finished);
+    assert_eq!(launches_after_an_offer(script), 1);
+}
+
+/// The array is the second step, and is still being stopped when the first, which had failed, is retried.
+fn behind_a_retried_step() -> Script {
     let array = json!({"name": "b", "script": "x", "when": "Always", "array": {"count": 2, "parallelism": 2}});
     let mut script =
         Script::start(json!({"activeDeadlineSeconds": 100, "steps": [{"name": "a", "script": "x"}, array]}));
@@ -65,7 +77,28 @@ fn its_result_does_not_count_when_an_earlier_step_runs_again() {
     script.report(MesosState::Killed);
     script.edit(retry);
     assert_eq!(script.status().detached_tasks.len(), 1);
+    script
+}
+
+fn assert_success_does_not_count(mut script: Script) {
     script.report(MesosState::Finished);
     script.pass(2000);
-    assert!(script.status().detached_tasks.is_empty() && script.status().steps[1].completed_indexes.is_empty());
+    assert!(script.status().detached_tasks.is_empty());
+    assert!(script.status().steps[1].completed_indexes.is_empty());
+}
+
+#[test]
+fn its_result_does_not_count_when_an_earlier_step_runs_again() {
+    assert_success_does_not_count(behind_a_retried_step());
+}
+
+#[test]
+fn its_result_does_not_count_for_a_step_that_was_edited_before_its_turn() {
+    let mut script = behind_a_retried_step();
+    script.edit(|spec| {
+        spec.steps[0].when = Some(When::Failed);
+        spec.steps[1].script = Some("y".into());
+    });
+    assert_eq!(script.status().steps[1].phase, StepPhase::Pending);
+    assert_success_does_not_count(script);
 }

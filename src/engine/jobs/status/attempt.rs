@@ -26,7 +26,7 @@ pub fn end_task(status: &mut JobStatus, plan: Option<&Plan>, task_id: &TaskId, e
     }
     status.detached_tasks.retain(TaskRecord::is_live);
     let Some(position) = status.steps.iter().position(|step| step.tasks.iter().any(|own| own.id == task.id)) else {
-        // The task was detached, so nothing is decided by its end.
+        // The task was detached, so its end neither fails a step nor spends a retry.
         if has_succeeded
             && let Some(step) = status.steps.iter_mut().find(|step| step.name == task.step)
             && is_index(step, &task)

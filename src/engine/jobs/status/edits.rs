@@ -101,14 +101,13 @@ fn record_downloads_now_marked_once(status: &mut JobStatus, plan: &Plan, kept: u
 fn drop_steps_from(status: &mut JobStatus, position: usize) -> bool {
     let had_begun = status.steps.get(position).is_some_and(|step| step.phase != StepPhase::Waiting);
     for step in status.steps.drain(position..) {
-        for mut task in step.tasks.into_iter().filter(TaskRecord::is_live) {
-            task.stop_reason = Some(StopReason::Edited);
-            status.detached_tasks.push(task);
-        }
+        status.detached_tasks.extend(step.tasks.into_iter().filter(TaskRecord::is_live));
     }
-    // Tasks that an earlier edit had left to end are not worth waiting for either.
-    if had_begun {
-        for task in &mut status.detached_tasks {
+    for task in &mut status.detached_tasks {
+        // Any other reason would let an index's late success count for the step that has taken its step's name.
+        let is_of_dropped_step = !status.steps.iter().any(|step| step.name == task.step);
+        // Tasks that an earlier edit had left to end are not worth waiting for either.
+        if is_of_dropped_step || had_begun && task.stop_reason.is_none() {
             task.stop_reason = Some(StopReason::Edited);
         }
     }
