@@ -553,11 +553,11 @@ impl Engine {
             let mut owners = BTreeSet::new();
             for agent in reports {
                 for volume in &agent.volumes {
-                    self.volume_seen(volume, &agent.key.agent_id, now);
+                    self.volume_seen(volume, &agent.agent_id, now);
                     owners.insert(&volume.uid);
                 }
             }
-            let listed: BTreeSet<&AgentId> = reports.iter().map(|agent| &agent.key.agent_id).collect();
+            let listed: BTreeSet<&AgentId> = reports.iter().map(|agent| &agent.agent_id).collect();
             for uid in self.releasing_on(|agent_id| listed.contains(agent_id)) {
                 if !owners.contains(&uid) {
                     self.volume_destroyed(&uid);

@@ -7,7 +7,6 @@ use super::wire::master_reply::Agent;
 use super::wire::{MasterReply, Resource};
 use crate::model::agent::AgentReport;
 use crate::model::amounts::{Capacity, ResourceKind};
-use crate::model::ids::AgentRole;
 use crate::model::offer::{sum_custom, sum_pieces};
 
 /// Returns one report for each role, on each agent that is connected or has been drained.
@@ -26,7 +25,8 @@ fn report(agent: &Agent, role: &str) -> AgentReport {
     let allocated = capacity(&agent.allocated, role);
     let volumes = open_to(&agent.total, role).filter_map(decode_volume);
     AgentReport {
-        key: AgentRole { agent_id: agent.info.id.clone().unwrap_or_default().value, role: role.to_owned() },
+        agent_id: agent.info.id.clone().unwrap_or_default().value,
+        role: role.to_owned(),
         is_drained: agent.deactivated(),
         free: remaining(&total, &allocated),
         total,

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use smallvec::SmallVec;
 
 use super::amounts::{Capacity, ResourceKind};
-use super::ids::{AgentId, AgentRole, VolumeId};
+use super::ids::{AgentId, VolumeId};
 use super::matching::Attributes;
 use super::offer::Maintenance;
 use super::time::Uptime;
@@ -19,7 +19,8 @@ pub type ByAgent<Value> = IndexMap<AgentId, SmallVec<[Value; 1]>, foldhash::fast
 /// What one role can use of one agent, by the master's list.
 #[derive(Clone, Debug)]
 pub struct AgentReport {
-    pub key: AgentRole,
+    pub agent_id: AgentId,
+    pub role: String,
     /// An operator has drained or deactivated it, so it takes no work.
     pub is_drained: bool,
     pub total: Capacity,

@@ -9,13 +9,6 @@ pub type TaskId = String;
 pub type AgentId = String;
 pub type OfferId = String;
 
-/// One agent, as one role sees it.
-#[derive(Clone, Debug)]
-pub struct AgentRole {
-    pub agent_id: AgentId,
-    pub role: String,
-}
-
 /// One step of one job.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct StepKey {

@@ -11,7 +11,7 @@ use crate::engine::io::{Call, Cause, Input, MesosState as State, TaskLaunch, Upd
 use crate::model::agent::AgentReport;
 use crate::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
 use crate::model::hidden::Hidden;
-use crate::model::ids::{AgentRole, TaskAddress, VolumeId};
+use crate::model::ids::{TaskAddress, VolumeId};
 use crate::model::matching::Attributes;
 use crate::model::offer::{CustomPiece, Offer, OfferedVolume, Piece, sum_pieces};
 use crate::model::time::{Moment, seconds};
@@ -137,7 +137,8 @@ impl Mesos {
             let ports = BTreeMap::from([(PORTS.to_owned(), 1000)]);
             for role in &self.roles {
                 reports.push(AgentReport {
-                    key: AgentRole { agent_id: id.clone(), role: role.clone() },
+                    agent_id: id.clone(),
+                    role: role.clone(),
                     is_drained: false,
                     total: Capacity { amounts: total, custom: ports.clone() },
                     free: Capacity { amounts: free, custom: ports.clone() },

@@ -128,13 +128,13 @@ impl Fleet {
         self.has_ever_been_listed = true;
         let mut before = std::mem::take(&mut self.agents);
         self.drained_volumes.clear();
-        for AgentReport { key, is_drained, total, free, installed_gpus, attributes, volumes } in reports {
+        for AgentReport { agent_id, role, is_drained, total, free, installed_gpus, attributes, volumes } in reports {
             if is_drained {
-                self.drained_volumes.extend(volumes.into_iter().map(|volume| (volume, key.agent_id.clone())));
+                self.drained_volumes.extend(volumes.into_iter().map(|volume| (volume, agent_id.clone())));
                 continue;
             }
-            let known = std::mem::take(get_or_add(&mut before, &key.agent_id, &key.role));
-            *get_or_add(&mut self.agents, &key.agent_id, &key.role) =
+            let known = std::mem::take(get_or_add(&mut before, &agent_id, &role));
+            *get_or_add(&mut self.agents, &agent_id, &role) =
                 Agent { total, free, installed_gpus, attributes, volumes, ..known };
         }
         // Ties between agents must not depend on the order in which the master lists them.

@@ -9,7 +9,7 @@ use crate::engine::interface::{QueuePosition, StepRequest};
 use crate::model::agent::AgentReport;
 use crate::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
 use crate::model::demand::{Demand, Shape};
-use crate::model::ids::{AgentRole, StepKey};
+use crate::model::ids::StepKey;
 use crate::model::offer::{CustomPiece, Offer, Piece};
 use crate::model::time::{Moment, Now, Uptime, seconds};
 
@@ -55,7 +55,8 @@ pub fn scheduler(agents: &[&str], jobs: &[Waiter]) -> Scheduler {
     let report = |agent: &&str| {
         let total = offer(agent, if *agent == "cpu" { 0 } else { 8 }, 8).capacity();
         AgentReport {
-            key: AgentRole { agent_id: agent.to_string(), role: String::new() },
+            agent_id: agent.to_string(),
+            role: String::new(),
             is_drained: false,
             installed_gpus: total.amounts[ResourceKind::Gpu],
             total,

@@ -11,7 +11,7 @@ use crate::engine::io::{Cause, MesosState, Update};
 use crate::model::agent::AgentReport;
 use crate::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
 use crate::model::hidden::Hidden;
-use crate::model::ids::{AgentRole, TaskAddress, VolumeId};
+use crate::model::ids::{TaskAddress, VolumeId};
 use crate::model::matching::{Attribute, Attributes};
 use crate::model::offer::{CustomPiece, Maintenance, Offer, OfferedVolume, Piece, sum_custom};
 use crate::model::references::{Contents, ReferenceNames, References};
@@ -165,7 +165,8 @@ pub fn offer(random: &mut Rng, agent: usize, role: &str, volumes: Vec<VolumeId>,
 pub fn report(random: &mut Rng, agent: usize, role: &str, volumes: Vec<VolumeId>) -> AgentReport {
     let custom = sum_custom(&custom_pieces(agent));
     AgentReport {
-        key: AgentRole { agent_id: agent_id(agent), role: role.into() },
+        agent_id: agent_id(agent),
+        role: role.into(),
         is_drained: random.u8(..15) == 0,
         total: Capacity { amounts: total(agent), custom: custom.clone() },
         free: Capacity { amounts: free(random, agent), custom },
