@@ -107,7 +107,8 @@ fn drop_steps_from(status: &mut JobStatus, position: usize) -> bool {
         // Any other reason would let an index's late success count for the step that has taken its step's name.
         let is_of_dropped_step = !status.steps.iter().any(|step| step.name == task.step);
         // Tasks that an earlier edit had left to end are not worth waiting for either.
-        if is_of_dropped_step || had_begun && task.stop_reason.is_none() {
+        let was_left_to_end = had_begun && task.stop_reason.is_none();
+        if is_of_dropped_step || was_left_to_end {
             task.stop_reason = Some(StopReason::Edited);
         }
     }
