@@ -12,6 +12,7 @@ mod erratic;
 mod expected;
 mod invalid_edits;
 mod kube;
+mod log_tails;
 mod machine;
 mod mesos;
 mod pace;

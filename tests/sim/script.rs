@@ -50,6 +50,11 @@ pub fn offers(count: usize) -> Input {
     Input::Offers((0..count).map(large_offer).collect())
 }
 
+pub fn update(task: TaskAddress, state: MesosState) -> Input {
+    let message = Hidden(if state == MesosState::Failed { "Command exited with status 1" } else { "" }.into());
+    Input::Update(Update { task, state, cause: Cause::Command, message, at: None, uuid: Some(vec![1]) })
+}
+
 impl Script {
     pub fn start(spec: Value) -> Self {
         let (now, mut kube) = (Moment(1_800_000_000_000), Kube::default());
@@ -153,14 +158,7 @@ impl Script {
     }
 
     pub fn report_about(&mut self, task: TaskAddress, state: MesosState) {
-        self.give(Input::Update(Update {
-            task,
-            state,
-            cause: Cause::Command,
-            message: Hidden(if state == MesosState::Failed { "Command exited with status 1" } else { "" }.into()),
-            at: None,
-            uuid: Some(vec![1]),
-        }));
+        self.give(update(task, state));
     }
 
     pub fn launches(&self) -> Vec<&TaskLaunch> {

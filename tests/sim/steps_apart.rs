@@ -2,10 +2,9 @@
 
 use serde_json::json;
 
-use super::script::Script;
+use super::script::{Script, update};
 use crate::api::{JobStatus, StepPhase};
-use crate::engine::io::{Cause, Effect, Input, MesosState, Update};
-use crate::model::hidden::Hidden;
+use crate::engine::io::{Effect, Input, MesosState};
 use crate::model::ids::TaskAddress;
 use crate::model::objects::JobObject;
 
@@ -75,9 +74,7 @@ fn a_log_that_was_asked_for_before_another_leader_wrote_is_dropped() {
     script.report(MesosState::Running);
     let task = TaskAddress::of(script.status().live_tasks().next().unwrap());
     let task_id = task.task_id.clone();
-    let message = Hidden("Command exited with status 1".into());
-    let update = Update { task, state: MesosState::Failed, cause: Cause::Command, message, at: None, uuid: None };
-    script.engine.handle(script.clocks(), Input::Update(update));
+    script.engine.handle(script.clocks(), update(task, MesosState::Failed));
     write_as_another_leader(&mut script, |_| {});
 
     let (logs, secrets) = (Err("late".into()), Err("late".into()));

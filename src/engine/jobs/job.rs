@@ -510,6 +510,7 @@ impl Job {
         let (Some(job), Some(plan)) = (self.state.loaded_mut(), self.spec.valid_plan()) else { return Vec::new() };
         let Some(position) = plan.position(step) else { return Vec::new() };
         self.last_launch = Some(now.uptime);
+        self.log_request.take_if(|request| request.is_outdated_by_launch_of(step));
         job.record_launches(&self.spec.id, plan, position, grants, session, now.wall)
     }
 

@@ -55,6 +55,11 @@ impl LogRequest {
         self.task.id == *task_id
     }
 
+    /// A launch clears what the step's last attempt left, except the first failure among an array's indexes.
+    pub fn is_outdated_by_launch_of(&self, step: &str) -> bool {
+        self.task.step == step && (self.plan.array().is_none() || self.task.prepares_workspace())
+    }
+
     pub fn record(self, status: &mut JobStatus, logs: Result<Logs, String>, secrets: Result<References, String>) {
         let Some(step) = status.steps.iter_mut().find(|step| self.belongs_to(step)) else { return };
         let Reading { tail, cause } = match logs {
