@@ -107,7 +107,7 @@ impl Jobs for Testbed {
     }
 
     fn release(&self, name: &str) {
-        self.dir.write(&format!("files/{name}.released"), "");
+        self.dir.write(&format!("files/{}.released", split(name).1), "");
     }
 
     fn file(&self, name: &str) -> String {

@@ -95,22 +95,31 @@ fn namespaces_share_by_weight_and_another_framework_still_gets_offers() {
     let bed = Testbed::start(&["cpus:16;mem:65536;gpus:8"]);
     for (namespace, weight) in [("heavy", 3), ("light", 1)] {
         quota(&bed, namespace, &format!("weight: {weight}"));
-        let spec = "steps: [{name: a, resources: {gpu: 1}, script: 'echo $GPUJOB_NAMESPACE >>@DIR/turns; sleep 1'}]";
-        bed.kube
-            .apply(&(0..100).map(|index| bed.manifest(&format!("{namespace}/job-{index}"), spec)).collect::<String>());
+        let script = "echo $GPUJOB_NAMESPACE/$GPUJOB_NAME >>@DIR/turns; HOLD";
+        let spec = format!("steps: [{{name: a, resources: {{gpu: 1}}, script: '{script}'}}]");
+        let manifest = |index| bed.manifest(&format!("{namespace}/{namespace}-{index}"), &spec);
+        bed.kube.apply(&(0..100).map(manifest).collect::<String>());
     }
     let _controller = bed.controller(&[]);
-    until("80 turns", || bed.file("turns").lines().count() >= 80);
-    let heavy = bed.file("turns").lines().take(80).filter(|namespace| *namespace == "heavy").count();
-    let ratio = heavy as f64 / (80 - heavy) as f64;
-    println!("of 80 equal turns, heavy had {heavy}: {ratio:.2} to 1");
-    assert!((2.7..=3.3).contains(&ratio), "{ratio}");
+    // A share is of the GPUs that are held, so turns are counted only while no task can end by itself.
+    for turns_before in (0..80).step_by(8) {
+        until("every GPU to be taken", || bed.file("turns").lines().count() == turns_before + 8);
+        let turns = bed.file("turns");
+        let holders: Vec<&str> = turns.lines().skip(turns_before).collect();
+        assert_eq!(holders.iter().filter(|job| job.starts_with("heavy/")).count(), 6, "{holders:?}");
+        // Mesos can offer a GPU before it reports the end of a task whose start has not been reported yet.
+        for job in &holders {
+            bed.shows(job, "Running");
+        }
+        for job in &holders {
+            bed.release(job);
+        }
+    }
 
     let url = format!("http://{}/api/v1/scheduler", bed.master.address());
     let info = json!({"user": "nobody", "name": "neighbour", "roles": ["other"], "capabilities": [{"type": "MULTI_ROLE"}, {"type": "GPU_RESOURCES"}]});
     let response = post(&url, None, &json!({"type": "SUBSCRIBE", "subscribe": {"framework_info": info}})).unwrap();
     let stream_id = response.headers()["Mesos-Stream-Id"].to_str().unwrap().to_owned();
-    let before = bed.file("turns").lines().count();
     let offers = events(response.into_body()).take(30).filter_map(|event| event.pointer("/offers/offers/0").cloned());
     let declined = offers.take(3).map(|offer| {
         post(
@@ -121,7 +130,6 @@ fn namespaces_share_by_weight_and_another_framework_still_gets_offers() {
         .unwrap()
     });
     assert_eq!(declined.count(), 3);
-    assert!(before < 200, "ours had nothing left to do");
 }
 
 #[test]
