@@ -43,6 +43,9 @@ pub struct GpuJobSpec {
     /// When true, the running task is stopped, with its grace period, and nothing is launched. Setting it back starts
     /// the interrupted step again at no cost to its retries.
     pub suspend: Option<bool>,
+    /// When true, the running task is stopped, with its grace period, and the job fails with the reason Cancelled. Its
+    /// status and its workspace stay.
+    pub cancel: Option<bool>,
     /// Higher goes first among the namespace's waiting jobs. It stops no running task. Defaults to 0.
     #[schemars(range(min = -1_000_000_000, max = 1_000_000_000))]
     pub priority: Option<i32>,
@@ -60,6 +63,9 @@ pub struct GpuJobSpec {
     /// Any string. A new value resumes the job at its first failed step, and gives up on an unreachable attempt.
     #[schemars(length(max = 253))]
     pub retry_id: Option<String>,
+    /// The name of a step, read with each new retryId: that step and all after it run again, and nothing before it.
+    #[schemars(length(min = 1, max = 63))]
+    pub retry_from: Option<String>,
 }
 
 #[skip_serializing_none]

@@ -35,6 +35,7 @@ pub enum Reason {
     Timeout,
     QueueTimeout,
     DeadlineExceeded,
+    Cancelled,
 
     // The job's own failures.
     ExitCode,
@@ -83,6 +84,7 @@ pub enum StopReason {
     Deleted,
     Timeout,
     DeadlineExceeded,
+    Cancelled,
     /// A later release stored it.
     #[strum(default)]
     Other(String),
@@ -98,6 +100,7 @@ impl From<StopReason> for Reason {
             StopReason::Deleted => Self::Deleted,
             StopReason::Timeout => Self::Timeout,
             StopReason::DeadlineExceeded => Self::DeadlineExceeded,
+            StopReason::Cancelled => Self::Cancelled,
             StopReason::Other(name) => Self::Other(name),
         }
     }

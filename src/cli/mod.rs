@@ -8,8 +8,8 @@ mod import;
 mod logs;
 mod run;
 mod shared;
+mod spec_patch;
 mod status;
-mod suspend_resume_retry;
 mod validate;
 mod verdict;
 mod view;
@@ -21,7 +21,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use shared::kubernetes::KubeFlags;
 use shared::output::{self, PipeClosed};
-use suspend_resume_retry::Action;
+use spec_patch::Action;
 use verdict::Verdict;
 
 const KUBECTL_PLUGIN_NAME: &str = "kubectl-gpujob";
@@ -55,11 +55,13 @@ enum Command {
     /// Print what a job's steps wrote
     Logs(logs::Flags),
     /// Stop a job's running tasks, with their grace period, and launch no more
-    Suspend(suspend_resume_retry::Flags),
+    Suspend(spec_patch::Flags),
     /// Let a suspended job go on
-    Resume(suspend_resume_retry::Flags),
+    Resume(spec_patch::Flags),
+    /// Stop a job's running tasks, with their grace period, and fail it. Its record and its workspace stay
+    Cancel(spec_patch::Flags),
     /// Resume a job at the step that failed, or give up on an unreachable attempt
-    Retry(suspend_resume_retry::Flags),
+    Retry(spec_patch::RetryFlags),
     /// Show which GPUs are free, who holds the others, and what waits
     Capacity(capacity::Flags),
     /// Check the CRDs, the controller, the master and the agents
@@ -114,9 +116,10 @@ async fn dispatch(Arguments { command, kube }: Arguments) -> anyhow::Result<Verd
         Command::Validate(flags) => return validate::run(flags, &kube),
         Command::Status(flags) => status::run(flags, &kube).await?,
         Command::Logs(flags) => logs::run(flags, &kube).await?,
-        Command::Suspend(flags) => suspend_resume_retry::run(Action::Suspend, flags, &kube).await?,
-        Command::Resume(flags) => suspend_resume_retry::run(Action::Resume, flags, &kube).await?,
-        Command::Retry(flags) => suspend_resume_retry::run(Action::Retry, flags, &kube).await?,
+        Command::Suspend(flags) => spec_patch::run(Action::Suspend, flags, &kube).await?,
+        Command::Resume(flags) => spec_patch::run(Action::Resume, flags, &kube).await?,
+        Command::Cancel(flags) => spec_patch::run(Action::Cancel, flags, &kube).await?,
+        Command::Retry(flags) => spec_patch::run(Action::Retry { from: flags.from }, flags.jobs, &kube).await?,
         Command::Capacity(flags) => capacity::run(flags, &kube).await?,
         Command::Controller(flags) => controller::run(*flags, &kube).await?,
         Command::Import(flags) => import::run(flags)?,

@@ -33,6 +33,8 @@ pub struct Plan {
     pub deadline: Option<Duration>,
     pub run_id: Option<String>,
     pub retry_id: Option<String>,
+    /// The position of the step from which a new `retry_id` runs the job again.
+    pub retry_from: Option<usize>,
 }
 
 impl Plan {
@@ -57,6 +59,7 @@ impl Plan {
             deadline: spec.active_deadline_seconds.map(seconds),
             run_id: spec.run_id.clone(),
             retry_id: spec.retry_id.clone(),
+            retry_from: retry_from(spec)?,
         };
         plan.check_status_limits()?;
         Ok(plan)
@@ -87,6 +90,16 @@ impl Plan {
             return Err(FieldError::with_colon("spec.steps", message));
         }
         Ok(())
+    }
+}
+
+fn retry_from(spec: &GpuJobSpec) -> Result<Option<usize>, FieldError> {
+    let Some(name) = &spec.retry_from else { return Ok(None) };
+    match spec.steps.iter().position(|step| step.name == *name) {
+        Some(position) => Ok(Some(position)),
+        None => {
+            Err(FieldError::new("spec.retryFrom", format!("is {name:?}, which is no step; name one, or remove it")))
+        }
     }
 }
 

@@ -47,6 +47,9 @@ spec:
                 maximum: 315360000.0
                 minimum: 1.0
                 type: integer
+              cancel:
+                description: When true, the running task is stopped, with its grace period, and the job fails with the reason Cancelled. Its status and its workspace stay.
+                type: boolean
               defaults:
                 description: Values for every step. A step's own value wins; env, resources and agentSelector merge by key, and files, fetch, volumes, envFrom and constraints add up.
                 properties:
@@ -435,6 +438,11 @@ spec:
                 maximum: 1000000000.0
                 minimum: -1000000000.0
                 type: integer
+              retryFrom:
+                description: "The name of a step, read with each new retryId: that step and all after it run again, and nothing before it."
+                maxLength: 63
+                minLength: 1
+                type: string
               retryId:
                 description: Any string. A new value resumes the job at its first failed step, and gives up on an unreachable attempt.
                 maxLength: 253
@@ -1682,6 +1690,9 @@ spec:
                         maximum: 315360000.0
                         minimum: 1.0
                         type: integer
+                      cancel:
+                        description: When true, the running task is stopped, with its grace period, and the job fails with the reason Cancelled. Its status and its workspace stay.
+                        type: boolean
                       defaults:
                         description: Values for every step. A step's own value wins; env, resources and agentSelector merge by key, and files, fetch, volumes, envFrom and constraints add up.
                         properties:
@@ -2070,6 +2081,11 @@ spec:
                         maximum: 1000000000.0
                         minimum: -1000000000.0
                         type: integer
+                      retryFrom:
+                        description: "The name of a step, read with each new retryId: that step and all after it run again, and nothing before it."
+                        maxLength: 63
+                        minLength: 1
+                        type: string
                       retryId:
                         description: Any string. A new value resumes the job at its first failed step, and gives up on an unreachable attempt.
                         maxLength: 253

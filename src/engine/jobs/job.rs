@@ -340,6 +340,8 @@ impl Job {
         let is_past_deadline = plan.is_some_and(|plan| stops::is_past_deadline(job.status(), plan, alarm));
         let stop_all = if is_deleted {
             Some(StopReason::Deleted)
+        } else if spec.is_cancelled {
+            Some(StopReason::Cancelled)
         } else if is_past_deadline {
             Some(StopReason::DeadlineExceeded)
         } else if plan.is_some_and(|plan| plan.suspend) {
@@ -351,7 +353,7 @@ impl Job {
 
         let can_launch = !self.writer.is_failing() && spec.plan.is_ok() && context.readiness.can_launch();
         job.withdraw_unwanted_launches(spec, can_launch, context);
-        job.give_up_on_unreachable(spec, is_deleted || is_past_deadline, context, alarm);
+        job.give_up_on_unreachable(spec, is_deleted || spec.is_cancelled || is_past_deadline, context, alarm);
         job.release_volume(spec, context, alarm);
         if context.readiness.session().is_some()
             && let Some(agent_id) = workspace::awaited_agent(job.status(), has_ended)
@@ -362,7 +364,7 @@ impl Job {
         }
 
         let Some(plan) = plan else { return Vec::new() };
-        let halt = Halt::of(job.status(), plan, is_past_deadline);
+        let halt = Halt::of(job.status(), plan, spec.is_cancelled, is_past_deadline);
         let requests = job.advance_steps(&spec.id, plan, halt, context, alarm);
         if can_launch { requests } else { Vec::new() }
     }

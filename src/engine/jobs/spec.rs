@@ -23,6 +23,8 @@ pub struct JobSpec {
     pub plan: Result<Arc<Plan>, String>,
     /// This is not part of the plan, since it applies to an invalid job too.
     pub ttl: Option<Duration>,
+    /// This also stops the task of an invalid job.
+    pub is_cancelled: bool,
 }
 
 impl JobSpec {
@@ -40,6 +42,7 @@ impl JobSpec {
             generation: object.generation,
             plan,
             ttl: object.spec.as_ref().ok().and_then(|spec| spec.ttl_seconds_after_finished).map(seconds),
+            is_cancelled: object.spec.as_ref().is_ok_and(|spec| spec.cancel == Some(true)),
         }
     }
 

@@ -54,6 +54,8 @@ fn job_fields() -> Value {
         "ttlSecondsAfterFinished": [0, 20],
         "runId": ["a", "b", "c"],
         "retryId": ["a", "b", "c"],
+        "retryFrom": ["s0", "s1"],
+        "cancel": [true, false, false],
     })
 }
 

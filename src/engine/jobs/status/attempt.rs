@@ -164,7 +164,7 @@ fn end_attempt(step: &mut StepStatus, task: &TaskRecord, message: &str, plan: Op
         return;
     }
     let is_own_fault = matches!(outcome.verdict, Verdict::OwnFailure | Verdict::PermanentFailure);
-    if is_preparation && is_own_fault && !DOWNLOAD_FAILURES.contains(&outcome.reason) {
+    if is_preparation && is_own_fault && task.stop_reason.is_none() && !DOWNLOAD_FAILURES.contains(&outcome.reason) {
         return set_failed(step, Reason::WorkspaceFailed, message, ending.at);
     }
 

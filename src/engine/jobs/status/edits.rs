@@ -24,13 +24,16 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<TaskId> {
     }
     record_downloads_now_marked_once(status, plan, kept);
     let repeats_work = drop_steps_from(status, kept);
-    let revived = first_to_revive(status, plan, is_new_retry);
+    let retry_from = if is_new_retry { plan.retry_from } else { None };
+    let repeats_steps = retry_from.is_some_and(|position| repeat_steps_from(status, position));
+    let resumes_failures = is_new_retry && retry_from.is_none();
+    let revived = first_to_revive(status, plan, resumes_failures);
     if let Some(position) = revived {
-        revive(&mut status.steps[position], &plan.steps[position], is_new_retry);
+        revive(&mut status.steps[position], &plan.steps[position], resumes_failures);
         reset_steps_after(status, position);
     }
     list_steps_of_plan(status, plan);
-    if repeats_work || revived.is_some() || status.is_finished() {
+    if repeats_work || repeats_steps || revived.is_some() || status.is_finished() {
         restart_clock(status, now);
     }
     given_up
@@ -115,10 +118,25 @@ fn drop_steps_from(status: &mut JobStatus, position: usize) -> bool {
     had_begun
 }
 
-fn first_to_revive(status: &JobStatus, plan: &Plan, is_new_retry: bool) -> Option<usize> {
+/// Sends the steps from `position` on back to waiting, and stops their tasks. Returns whether any had had its turn.
+fn repeat_steps_from(status: &mut JobStatus, position: usize) -> bool {
+    let mut had_begun = false;
+    for step in status.steps.iter_mut().skip(position) {
+        let before = reset(step);
+        had_begun |= before.phase != StepPhase::Waiting;
+        status.detached_tasks.extend(before.tasks.into_iter().filter(TaskRecord::is_live));
+        // Any other reason would let an index's late success count, and that index would not run again.
+        for task in status.detached_tasks.iter_mut().filter(|task| task.step == step.name) {
+            task.stop_reason = Some(StopReason::Edited);
+        }
+    }
+    had_begun
+}
+
+fn first_to_revive(status: &JobStatus, plan: &Plan, resumes_failures: bool) -> Option<usize> {
     status.steps.iter().zip(&plan.steps).position(|(step, plan)| {
         let has_failures = step.phase == StepPhase::Failed || !step.failed_indexes.is_empty();
-        is_new_retry && has_failures
+        resumes_failures && has_failures
             || has_failed_with_other_settings(step, plan)
             || step.is_finished() && has_grown(step, plan)
     })
@@ -129,13 +147,13 @@ fn has_failed_with_other_settings(step: &StepStatus, plan: &StepPlan) -> bool {
 }
 
 /// Lets the step run again with fresh retries. Indexes that have succeeded stay done.
-fn revive(step: &mut StepStatus, plan: &StepPlan, is_new_retry: bool) {
+fn revive(step: &mut StepStatus, plan: &StepPlan, resumes_failures: bool) {
     // An array that is still under way only gets its failed indexes back.
     if !step.is_finished() {
         step.failed_indexes = Indexes::default();
         return;
     }
-    let retries_failed_indexes = is_new_retry || has_failed_with_other_settings(step, plan);
+    let retries_failed_indexes = resumes_failures || has_failed_with_other_settings(step, plan);
     let before = reset(step);
     step.completed_indexes = before.completed_indexes;
     if !retries_failed_indexes {
@@ -234,6 +252,15 @@ mod tests {
             ("a field of the job", failed, job(&[A, B, C], "priority: 1"), &failed),
             ("retryId after a failure", failed, job(&[A, B, C], "retryId: r"), from_b),
             ("retryId after success", done, job(&[A, B, C], "retryId: r"), &done),
+            ("retryFrom", done, job(&[A, B, C], "retryId: r, retryFrom: b"), from_b),
+            ("retryFrom alone", failed, job(&[A, B, C], "retryFrom: a"), &failed),
+            ("retryFrom before a failure", failed, job(&[A, B, C], "retryId: r, retryFrom: a"), &[Waiting; 3]),
+            (
+                "retryFrom after a failure",
+                failed,
+                job(&[A, B, C], "retryId: r, retryFrom: c"),
+                &[Succeeded, Failed, Waiting],
+            ),
             ("runId", done, job(&[A, B, C], "runId: r"), &[Waiting; 3]),
         ] {
             let mut status = status_in(before);
@@ -246,11 +273,13 @@ mod tests {
     }
 
     #[test]
-    fn only_other_work_stops_a_running_task() {
+    fn only_other_work_or_retry_from_stops_a_running_task() {
         let running = [Succeeded, Running, Waiting];
         for (case, before, edited, detached) in [
             ("other work", running, job(&[A, B_WITH_OTHER_WORK, C], ""), &[Some(StopReason::Edited)][..]),
             ("other settings", running, job(&[A, B_WITH_OTHER_SETTINGS, C], ""), &[]),
+            ("retryFrom", running, job(&[A, B, C], "retryId: r, retryFrom: a"), &[Some(StopReason::Edited)]),
+            ("retryFrom a later step", running, job(&[A, B, C], "retryId: r, retryFrom: c"), &[]),
             ("a later step removed", running, job(&[A, B], ""), &[]),
             ("an earlier step revived", [Succeeded, Failed, Running], job(&[A, B, C], "retryId: r"), &[None]),
         ] {
@@ -268,6 +297,7 @@ mod tests {
         for (case, edited, completed, failed) in [
             ("grown", array("p, q, r", ""), "0", "1"),
             ("retryId", array("p, q", "retryId: r"), "0", ""),
+            ("retryFrom", array("p, q", "retryId: r, retryFrom: a"), "", ""),
             ("a value changed", array("p, z", ""), "", ""),
             ("shrunk", array("p", ""), "", ""),
         ] {

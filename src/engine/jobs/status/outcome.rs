@@ -68,6 +68,7 @@ impl Outcome {
             StopReason::DeadlineExceeded => {
                 (Verdict::PermanentFailure, "was stopped at the job's activeDeadlineSeconds")
             }
+            StopReason::Cancelled => (Verdict::PermanentFailure, "was stopped because the job was cancelled"),
             StopReason::Suspended | StopReason::Edited | StopReason::PeerEnded | StopReason::Deleted => {
                 (Verdict::Interrupted, "was stopped")
             }
@@ -230,6 +231,7 @@ mod tests {
             (StopReason::Edited, Lost, (Interrupted, Reason::Edited)),
             (StopReason::Timeout, Killed, (OwnFailure, Reason::Timeout)),
             (StopReason::DeadlineExceeded, Killed, (PermanentFailure, Reason::DeadlineExceeded)),
+            (StopReason::Cancelled, Killed, (PermanentFailure, Reason::Cancelled)),
             (StopReason::Other("New".into()), Killed, (Interrupted, Reason::Other("New".into()))),
             (StopReason::Timeout, Finished, (Succeeded, Reason::Completed)),
             (StopReason::Suspended, Failed, (OwnFailure, Reason::ExitCode)),

@@ -5,7 +5,7 @@ use crate::api::{JobStatus, Reason, StepPhase, When};
 use crate::plan::Plan;
 
 /// No later step runs after a failure for one of these reasons, whatever its `when`.
-const FATAL: [Reason; 2] = [Reason::DeadlineExceeded, Reason::WorkspaceLost];
+const FATAL: [Reason; 3] = [Reason::Cancelled, Reason::DeadlineExceeded, Reason::WorkspaceLost];
 
 /// The positions of the steps whose turn has come and that have not ended. Steps run in order, so there is at most one.
 pub fn positions(status: &JobStatus, plan: &Plan) -> Vec<usize> {

@@ -26,14 +26,17 @@ const DIAGNOSES: [Reason; 6] = [
 /// Why a job starts no more tasks.
 #[derive(Clone, Copy)]
 pub enum Halt {
+    Cancelled,
     WorkspaceLost,
     DeadlineExceeded,
     Suspended,
 }
 
 impl Halt {
-    pub fn of(status: &JobStatus, plan: &Plan, is_past_deadline: bool) -> Option<Self> {
-        if status.workspace_state() == Some(WorkspaceState::Lost) {
+    pub fn of(status: &JobStatus, plan: &Plan, is_cancelled: bool, is_past_deadline: bool) -> Option<Self> {
+        if is_cancelled {
+            Some(Self::Cancelled)
+        } else if status.workspace_state() == Some(WorkspaceState::Lost) {
             Some(Self::WorkspaceLost)
         } else if is_past_deadline {
             Some(Self::DeadlineExceeded)
@@ -48,6 +51,10 @@ impl Halt {
 pub fn halt(step: &mut StepStatus, halt: Halt, now: Moment) {
     let name = &step.name;
     match halt {
+        Halt::Cancelled => {
+            let message = format!("{name} was still waiting when the job was cancelled");
+            set_failed(step, Reason::Cancelled, &message, now);
+        }
         Halt::WorkspaceLost => {
             let message = format!("{name} cannot run: Mesos says that the workspace's agent is gone for good");
             set_failed(step, Reason::WorkspaceLost, &message, now);
