@@ -40,6 +40,10 @@ pub struct GpuJobSpec {
     pub defaults: Option<StepSettings>,
     /// A folder that all steps share as their working directory. Without it each attempt starts in an empty sandbox.
     pub workspace: Option<Workspace>,
+    /// The digest of an archive in this namespace's store, as gpujob run --upload sets it. It is unpacked into each
+    /// step's working directory. A new one revives a failed step, and repeats none that has succeeded.
+    #[schemars(length(max = 71), pattern("^sha256:[0-9a-f]{64}$"))]
+    pub upload: Option<String>,
     /// When true, the running task is stopped, with its grace period, and nothing is launched. Setting it back starts
     /// the interrupted step again at no cost to its retries.
     pub suspend: Option<bool>,

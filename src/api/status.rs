@@ -197,6 +197,8 @@ pub struct TaskRecord {
     pub exit_code: Option<i32>,
     /// A digest of the resource versions, not the values, of the Secrets it was given.
     pub secret_versions: Option<String>,
+    /// The upload that it unpacks, if it prepares the workspace.
+    pub upload: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -225,6 +227,8 @@ pub struct WorkspaceStatus {
     /// Digests of the downloads marked once that are in this run's folder.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub fetched: Vec<String>,
+    /// The upload that was last unpacked into this run's folder.
+    pub upload: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]

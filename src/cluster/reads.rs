@@ -53,6 +53,8 @@ pub async fn reference(
             let map = with_deadline(api.get_opt(name)).await?;
             Ok(map.map(|map| contents(map.metadata, map.data, map.binary_data)))
         }
+        // The API server has no uploads.
+        ReferenceKind::Upload => Ok(None),
     }
 }
 

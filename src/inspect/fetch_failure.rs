@@ -14,8 +14,11 @@ const NON_ASCII_NAME: &str =
 const MAX_URL_CHARS: usize = 200;
 
 /// Describes the failure when the fetcher's log cannot be read. The text is worded to follow "STEP on HOST".
-pub fn without_cause(fetches: &[Arc<Fetch>]) -> String {
-    let urls: Vec<String> = fetches.iter().map(|fetch| without_secrets(&fetch.uri)).collect();
+pub fn without_cause(fetches: &[Arc<Fetch>], has_upload: bool) -> String {
+    let mut urls: Vec<String> = fetches.iter().map(|fetch| without_secrets(&fetch.uri)).collect();
+    if has_upload {
+        urls.insert(0, "the upload".into());
+    }
     format!("could not download or unpack {:.MAX_URL_CHARS$}", urls.join(" or "))
 }
 
@@ -29,7 +32,8 @@ struct Failure<'a> {
 pub fn explain(stderr: &Log, fetches: &[Arc<Fetch>]) -> Option<String> {
     let log = String::from_utf8_lossy(&stderr.bytes.0);
     let Failure { verb, uri, cause } = find_failure(&log)?;
-    let secrets: Vec<String> = fetches.iter().flat_map(|fetch| secrets_in(&fetch.uri)).collect();
+    let mut secrets: Vec<String> = fetches.iter().flat_map(|fetch| secrets_in(&fetch.uri)).collect();
+    secrets.extend(secrets_in(uri));
     Some(format!("could not {verb} {}: {}", without_secrets(uri), text::mask(&cause, &secrets)))
 }
 
@@ -81,6 +85,12 @@ pub fn secrets_in(uri: &str) -> Vec<String> {
         secrets.push(query.into());
     }
     secrets
+}
+
+/// Returns the query of each signed URL in the lines. A step can print its upload's, which the fetcher has logged.
+pub fn signatures_in(lines: &[String]) -> Vec<String> {
+    let words = lines.iter().flat_map(|line| line.split([' ', '\t', '\'', '"', '?']));
+    words.filter(|word| word.contains("X-Amz-Signature=")).map(Into::into).collect()
 }
 
 fn without_secrets(uri: &str) -> String {

@@ -17,4 +17,5 @@ pub mod references;
 pub mod sandbox;
 pub mod text;
 pub mod time;
+pub mod upload;
 pub mod wakeups;

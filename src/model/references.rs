@@ -1,4 +1,4 @@
-//! The Secrets and ConfigMaps that a step refers to.
+//! The Secrets, the ConfigMaps and the upload that a step refers to.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -14,7 +14,12 @@ const KEY_OVERHEAD: usize = 100;
 pub enum ReferenceKind {
     Secret,
     ConfigMap,
+    /// It is named by its digest, and its contents have the one key `UPLOAD_URI`.
+    Upload,
 }
+
+/// Where an agent can fetch an upload. That may be a signed URL, so it is kept like a Secret's value.
+pub const UPLOAD_URI: &str = "uri";
 
 pub type ReferenceName = (ReferenceKind, String);
 pub type ReferenceNames = BTreeSet<ReferenceName>;

@@ -8,6 +8,9 @@ pub const MESOS_STDERR: &str = "stderr";
 pub const OWN_STDERR: &str = ".gpujob.task/stderr";
 pub const OWN_BOTH: &str = ".gpujob.task/both";
 
+/// Where the fetcher puts an upload, and the wrapper finds it.
+pub const UPLOAD_FILE: &str = ".gpujob.task/upload.tar";
+
 /// Where a workspace is mounted within the sandbox.
 pub const WORKSPACE_MOUNT: &str = "gpujob-workspace";
 

@@ -55,6 +55,7 @@ pub fn settings_hash(plan: &StepPlan) -> String {
         "custom": plan.shape.custom,
         "imagePullPolicy": plan.image_pull_policy,
         "once": plan.downloads_once(),
+        "upload": plan.upload,
         "rules": rules,
         "array": plan.array().map(|array| [array.parallelism, array.max_failed]),
     }))

@@ -10,6 +10,7 @@ use serde_json::json;
 use super::json_hash::json_hash;
 use super::paths;
 use crate::api::Fetch;
+use crate::model::sandbox::UPLOAD_FILE;
 
 /// Only these schemes have queries. In Hadoop's schemes and in local paths, a question mark is part of the name.
 const WEB_SCHEMES: [&str; 4] = ["http", "https", "ftp", "ftps"];
@@ -29,6 +30,18 @@ pub fn for_mesos(fetches: &[Arc<Fetch>], is_wanted: impl Fn(&Fetch) -> bool) -> 
         .filter(|fetch| is_wanted(fetch))
         .map(|fetch| name_without_query(Fetch::clone(fetch), fetches))
         .collect()
+}
+
+/// The download of an upload. The wrapper unpacks it if there is one, since Mesos fails on names that are not ASCII.
+pub fn of_upload(uri: &str, has_wrapper: bool) -> Fetch {
+    Fetch {
+        uri: uri.into(),
+        extract: Some(!has_wrapper),
+        executable: None,
+        cache: None,
+        once: None,
+        output_file: Some(UPLOAD_FILE.into()),
+    }
 }
 
 /// What is the same for downloads that leave the same files.

@@ -15,6 +15,7 @@ use crate::model::demand::Shape;
 use crate::model::ids::JobRef;
 use crate::model::patterns::Patterns;
 use crate::model::time::seconds;
+use crate::model::upload::UploadDigest;
 
 const MAX_STEPS: usize = 100;
 /// The defaults are shared, but they are checked and digested anew with each step.
@@ -44,6 +45,9 @@ impl Plan {
             return Err(FieldError::new("spec.steps", format!("must list 1 to {MAX_STEPS} steps")));
         }
         check_size_of_defaults(spec)?;
+        if let Some(upload) = &spec.upload {
+            upload.parse::<UploadDigest>().map_err(|problem| FieldError::new("spec.upload", problem))?;
+        }
         let workspace = match &spec.workspace {
             Some(workspace) => Some(WorkspacePlan::new(workspace, job, policy)?),
             None => None,
@@ -145,7 +149,7 @@ fn plan_steps(
     let defaults = spec.defaults.clone().unwrap_or_default();
     let mut patterns = Patterns::default();
     let defaults = validation::normalise_settings("spec.defaults", defaults, namespace, policy, &mut patterns)?;
-    let mut planner = StepPlanner { namespace, policy, workspace, defaults, patterns };
+    let mut planner = StepPlanner { namespace, policy, workspace, upload: spec.upload.as_deref(), defaults, patterns };
 
     let mut names = BTreeSet::new();
     let mut steps = Vec::new();

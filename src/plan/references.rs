@@ -8,7 +8,7 @@ use super::json_hash::json_hash;
 use super::step::StepPlan;
 use super::{paths, variables};
 use crate::api::{EnvFrom, EnvVar, KeyRef, ObjectRef};
-use crate::model::references::{ReferenceKind, ReferenceName, ReferenceNames, References};
+use crate::model::references::{ReferenceKind, ReferenceName, ReferenceNames, References, UPLOAD_URI};
 
 const DOCKER_CONFIG_KEY: &str = ".dockerconfigjson";
 /// Many times what a launch can carry. It ends the work early when a large object is used again and again.
@@ -22,6 +22,7 @@ pub struct Inputs {
     pub environment: BTreeMap<String, String>,
     pub files: BTreeMap<String, Vec<u8>>,
     pub docker_config: Option<Vec<u8>>,
+    pub upload_uri: Option<String>,
 }
 
 #[derive(Default)]
@@ -51,6 +52,25 @@ pub fn wanted(step: &StepPlan) -> ReferenceNames {
         names.insert((ReferenceKind::Secret, secret.into()));
     }
     names
+}
+
+/// The step's upload. It is not among what is `wanted`, since a workspace may have it already.
+pub fn upload(step: &StepPlan) -> Option<ReferenceName> {
+    Some((ReferenceKind::Upload, step.upload.clone()?))
+}
+
+impl Resolved {
+    pub fn add_upload(&mut self, name: ReferenceName, found: &References) {
+        if let Some(uri) = found.get(&name).and_then(|contents| contents.data.0.get(UPLOAD_URI)) {
+            self.inputs.upload_uri = Some(String::from_utf8_lossy(uri).into());
+        } else if self.missing.is_none() {
+            let description = format!(
+                "the upload {}, which this namespace's store does not have; send it with gpujob run --upload",
+                name.1
+            );
+            self.missing = Some(Missing { name, description });
+        }
+    }
 }
 
 /// The Secrets whose values the task can print.

@@ -30,6 +30,8 @@ pub struct StepPlan {
     pub fetch: Vec<Arc<Fetch>>,
     pub volumes: Vec<Arc<Volume>>,
     pub workspace: Option<WorkspacePlan>,
+    /// The digest of the job's upload.
+    pub upload: Option<String>,
     pub user: String,
     pub timeout: Option<Duration>,
     pub queue_timeout: Option<Duration>,

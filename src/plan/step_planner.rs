@@ -22,6 +22,7 @@ pub struct StepPlanner<'a> {
     pub namespace: &'a str,
     pub policy: &'a Policy,
     pub workspace: Option<&'a WorkspacePlan>,
+    pub upload: Option<&'a str>,
     /// `spec.defaults`, already checked and normalised.
     pub defaults: Settings,
     pub patterns: Patterns,
@@ -61,6 +62,7 @@ impl StepPlanner<'_> {
             fetch: settings.fetch,
             volumes: settings.volumes,
             workspace: self.workspace.cloned(),
+            upload: self.upload.map(Into::into),
             user: run_as_user.unwrap_or(self.policy.task_user(self.namespace)).into(),
             timeout: settings.timeout_seconds.map(seconds),
             queue_timeout: settings.queue_timeout_seconds.map(seconds),

@@ -924,6 +924,11 @@ spec:
                 maximum: 315360000.0
                 minimum: 0.0
                 type: integer
+              upload:
+                description: The digest of an archive in this namespace's store, as gpujob run --upload sets it. It is unpacked into each step's working directory. A new one revives a failed step, and repeats none that has succeeded.
+                maxLength: 71
+                pattern: ^sha256:[0-9a-f]{64}$
+                type: string
               workspace:
                 description: A folder that all steps share as their working directory. Without it each attempt starts in an empty sandbox.
                 properties:
@@ -1105,6 +1110,9 @@ spec:
                       description: Since when its agent cannot be reached.
                       format: date-time
                       type: string
+                    upload:
+                      description: The upload that it unpacks, if it prepares the workspace.
+                      type: string
                   type: object
                 type: array
               gpuSeconds:
@@ -1228,6 +1236,9 @@ spec:
                     unreachableTime:
                       description: Since when its agent cannot be reached.
                       format: date-time
+                      type: string
+                    upload:
+                      description: The upload that it unpacks, if it prepares the workspace.
                       type: string
                   type: object
                 type: array
@@ -1441,6 +1452,9 @@ spec:
                             description: Since when its agent cannot be reached.
                             format: date-time
                             type: string
+                          upload:
+                            description: The upload that it unpacks, if it prepares the workspace.
+                            type: string
                         type: object
                       type: array
                     valuesHash:
@@ -1476,6 +1490,9 @@ spec:
                     - Releasing
                     - Released
                     - Lost
+                    type: string
+                  upload:
+                    description: The upload that was last unpacked into this run's folder.
                     type: string
                   volumeId:
                     description: The Mesos persistence id of the volume, which is also its folder's name on the agent.
@@ -2567,6 +2584,11 @@ spec:
                         maximum: 315360000.0
                         minimum: 0.0
                         type: integer
+                      upload:
+                        description: The digest of an archive in this namespace's store, as gpujob run --upload sets it. It is unpacked into each step's working directory. A new one revives a failed step, and repeats none that has succeeded.
+                        maxLength: 71
+                        pattern: ^sha256:[0-9a-f]{64}$
+                        type: string
                       workspace:
                         description: A folder that all steps share as their working directory. Without it each attempt starts in an empty sandbox.
                         properties:

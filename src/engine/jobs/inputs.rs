@@ -1,4 +1,4 @@
-//! Has each step's Secrets and ConfigMaps read: once before it joins the queue, and again for its launch.
+//! Has each step's Secrets, ConfigMaps and upload read: once before it joins the queue, and again for its launch.
 //!
 //! The values are kept only from that second read until the launch is sent, so a waiting job holds no copy of them.
 
@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::engine::interface::{ReadAnswer, ReadRequest, ReadTicket, Sighting, Wanted};
 use crate::engine::io::ReadPurpose;
 use crate::model::ids::JobRef;
-use crate::model::references::{MAX_REFERENCED_BYTES, References};
+use crate::model::references::{MAX_REFERENCED_BYTES, ReferenceKind, References};
 use crate::model::time::{Alarm, Uptime, seconds};
 use crate::plan::references::{Inputs, Missing};
 use crate::plan::{StepPlan, program, references};
@@ -28,7 +28,7 @@ struct Read {
 }
 
 enum ReadState {
-    Requested { number: u64, is_for_launch: bool },
+    Requested { number: u64, is_for_launch: bool, has_upload: bool },
     Invalid { retry_at: Uptime },
     Checked,
     Ready(Box<Inputs>),
@@ -71,6 +71,7 @@ impl StepInputs {
         &mut self,
         job: &JobRef,
         step: &StepPlan,
+        needs_upload: bool,
         purpose: ReadPurpose,
         reads: &mut Vec<ReadRequest>,
         alarm: &mut Alarm,
@@ -82,7 +83,10 @@ impl StepInputs {
             Some(ReadState::Invalid { retry_at }) if !alarm.due(*retry_at) => return false,
             Some(ReadState::Checked | ReadState::Invalid { .. }) | None => {}
         }
-        let names = references::wanted(step);
+        let mut names = references::wanted(step);
+        if needs_upload {
+            names.extend(references::upload(step));
+        }
         if !names.is_empty() {
             self.ask(job, step, Wanted::Contents { names, purpose }, reads);
             return false;
@@ -97,7 +101,11 @@ impl StepInputs {
     pub fn ask(&mut self, job: &JobRef, step: &StepPlan, wanted: Wanted, reads: &mut Vec<ReadRequest>) {
         self.last_request += 1;
         let is_for_launch = matches!(wanted, Wanted::Contents { purpose: ReadPurpose::Launch, .. });
-        self.set(&step.name, ReadState::Requested { number: self.last_request, is_for_launch });
+        let has_upload = match &wanted {
+            Wanted::Contents { names, .. } => names.iter().any(|(kind, _)| *kind == ReferenceKind::Upload),
+            Wanted::Change { .. } => false,
+        };
+        self.set(&step.name, ReadState::Requested { number: self.last_request, is_for_launch, has_upload });
         let ticket = ReadTicket { job: job.uid.clone(), number: self.last_request };
         reads.push(ReadRequest { ticket, namespace: job.namespace.clone(), wanted });
     }
@@ -111,6 +119,7 @@ impl StepInputs {
     /// Keeps the inputs if they are complete and a launch asked for them.
     pub fn take_answer(&mut self, step: &StepPlan, answer: ReadAnswer) -> ReadResult {
         let is_for_launch = matches!(self.state(&step.name), Some(ReadState::Requested { is_for_launch: true, .. }));
+        let has_upload = matches!(self.state(&step.name), Some(ReadState::Requested { has_upload: true, .. }));
         self.forget(&step.name);
         let found = match answer {
             ReadAnswer::Contents(found) => found,
@@ -123,14 +132,18 @@ impl StepInputs {
                 ));
             }
             ReadAnswer::Unreadable { name, why } => {
-                let what = format!("its Secrets and ConfigMaps, which cannot be read: {why}");
+                let subject = if name.0 == ReferenceKind::Upload { "upload" } else { "Secrets and ConfigMaps" };
+                let what = format!("its {subject}, which cannot be read: {why}");
                 return ReadResult::Missing { what, change: Wanted::Change { name, from: Sighting::Unreadable(why) } };
             }
         };
-        let resolved = match references::resolve(step, &found) {
+        let mut resolved = match references::resolve(step, &found) {
             Ok(resolved) => resolved,
             Err(problem) => return ReadResult::Invalid(problem),
         };
+        if has_upload && let Some(name) = references::upload(step) {
+            resolved.add_upload(name, &found);
+        }
         if let Some(Missing { name, description }) = resolved.missing {
             let from =
                 found.get(&name).map_or(Sighting::Absent, |contents| Sighting::Version(contents.version.clone()));

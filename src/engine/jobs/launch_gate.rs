@@ -56,7 +56,10 @@ impl LaunchGate {
         let launch = self.remove(task_id)?;
         let attempt = &launch.attempt;
         let program = match &launch.preparation {
-            Some(preparation) => program::prepare_workspace(plan, &preparation.downloads, attempt.task.run),
+            Some(preparation) => {
+                let upload_uri = if preparation.upload.is_some() { inputs.upload_uri.as_deref() } else { None };
+                program::prepare_workspace(plan, &preparation.downloads, upload_uri, attempt.task.run)
+            }
             None => program::build(plan, inputs, attempt),
         };
         Some(TaskLaunch {

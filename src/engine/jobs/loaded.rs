@@ -13,7 +13,9 @@ use super::spec::JobSpec;
 use super::status::outcome::{Ending, Outcome, Verdict};
 use super::status::step::{set_failed, set_pending};
 use super::status::waiting::Halt;
-use super::status::{array, attempt, demand, edits, launch, outcome, ready, running, stops, times, waiting, workspace};
+use super::status::{
+    array, attempt, demand, edits, launch, outcome, preparation, ready, running, stops, times, waiting, workspace,
+};
 use super::tasks::Tasks;
 use crate::api::{JobPhase, JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState, WorkspaceState};
 use crate::engine::interface::{Grant, LaunchState, PendingLaunch, ReadAnswer, StepRequest};
@@ -137,9 +139,13 @@ impl LoadedJob {
     pub fn withdraw_unwanted_launches(&mut self, spec: &JobSpec, can_launch: bool, context: &mut Context) {
         let mut unwanted: BTreeSet<&TaskId> = self.gate.unsent().collect();
         if can_launch && !unwanted.is_empty() {
-            for task in self.status.steps.iter().flat_map(|step| &step.tasks).filter(|task| task.stop_reason.is_none())
-            {
-                unwanted.remove(&task.id);
+            for task in self.status.steps.iter().flat_map(|step| &step.tasks) {
+                // The task would be given the new upload, and its record names the old one.
+                let has_old_upload =
+                    task.upload.is_some() && spec.step(&task.step).is_none_or(|step| step.upload != task.upload);
+                if task.stop_reason.is_none() && !has_old_upload {
+                    unwanted.remove(&task.id);
+                }
             }
         }
         let unwanted: Vec<TaskId> = unwanted.into_iter().cloned().collect();
@@ -247,6 +253,7 @@ impl LoadedJob {
         context: &mut Context,
         alarm: &mut Alarm,
     ) -> u32 {
+        let needs_upload = preparation::needs_upload(plan, &self.status);
         let step = &mut self.status.steps[position];
         let count = match &plan.kind {
             StepKind::Array(array) => array::advance(step, array, &self.status.past_attempts, alarm),
@@ -262,7 +269,8 @@ impl LoadedJob {
         }
         if step.live_task().is_some() {
             let purpose = if has_unsent { ReadPurpose::Launch } else { ReadPurpose::Check };
-            let has_inputs = (count > 0 || has_unsent) && self.inputs.request(job, plan, purpose, context.reads, alarm);
+            let has_inputs = (count > 0 || has_unsent)
+                && self.inputs.request(job, plan, needs_upload, purpose, context.reads, alarm);
             return if has_inputs && halt.is_none() { count } else { 0 };
         }
         if let Some(halt) = halt {
@@ -273,7 +281,7 @@ impl LoadedJob {
         if waiting::is_backing_off(step, alarm) || count == 0 || !self.status.detached_tasks.is_empty() {
             return 0;
         }
-        if !self.inputs.request(job, plan, ReadPurpose::Check, context.reads, alarm) {
+        if !self.inputs.request(job, plan, needs_upload, ReadPurpose::Check, context.reads, alarm) {
             return 0;
         }
         waiting::wait_for_offer(step, plan, context.readiness, alarm);
@@ -363,7 +371,7 @@ impl LoadedJob {
             self.gate.add(launch);
         }
         // The step may have waited for days since its Secrets were last read.
-        if !references::wanted(step_plan).is_empty() {
+        if !references::wanted(step_plan).is_empty() || step_plan.upload.is_some() {
             self.inputs.forget(&step_plan.name);
         }
         pending
@@ -444,7 +452,7 @@ impl LoadedJob {
         if outcome.reason == Reason::FetchFailed
             && let Some(plan) = spec.step(&task.step)
         {
-            outcome.detail = fetch_failure::without_cause(&plan.fetch);
+            outcome.detail = fetch_failure::without_cause(&plan.fetch, plan.upload.is_some());
         }
         Some(EndedTask { task: task.clone(), outcome, at })
     }

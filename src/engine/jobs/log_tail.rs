@@ -90,10 +90,13 @@ impl LogRequest {
         if lines.is_empty() {
             return Reading { tail: String::new(), cause: None };
         }
-        let Some(secrets) = self.secret_values(secrets) else {
+        let Some(mut secrets) = self.secret_values(secrets) else {
             let notice = "(stderr is withheld: a Secret has changed or cannot be read, so it could not be masked)";
             return Reading { tail: notice.into(), cause: None };
         };
+        if self.plan.upload.is_some() {
+            secrets.extend(fetch_failure::signatures_in(&lines));
+        }
         let tail = text::log_tail(&lines, &secrets);
         let cause = tail.strip_prefix(WRAPPER_REFUSAL).map(|why| format!("could not start: {why}"));
         Reading { tail, cause }

@@ -54,6 +54,11 @@ pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
         }
     }
 
+    let mut fetch = downloads::for_mesos(&step.fetch, |fetch| !step.fetches_once(fetch));
+    if let (Some(uri), None) = (&inputs.upload_uri, &step.workspace) {
+        fetch.push(downloads::of_upload(uri, !step.is_entrypoint()));
+    }
+
     Program {
         argv,
         entrypoint: step.is_entrypoint(),
@@ -61,7 +66,7 @@ pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
         user: step.user.clone(),
         grace: step.grace,
         image: image::of_step(step, &inputs),
-        fetch: downloads::for_mesos(&step.fetch, |fetch| !step.fetches_once(fetch)),
+        fetch,
         mounts: mounts::for_mesos(step),
         shared_memory_mib: step.shared_memory_mib,
     }
@@ -69,16 +74,22 @@ pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
 
 /// The program of the task that prepares the workspace for a step. It runs outside the step's image, and consists of
 /// the wrapper alone.
-pub fn prepare_workspace(step: &StepPlan, downloads: &[Fetch], run: u32) -> Program {
+pub fn prepare_workspace(step: &StepPlan, downloads: &[Fetch], upload_uri: Option<&str>, run: u32) -> Program {
     let mut wrapper = Wrapper::default();
     if let Some(workspace) = &step.workspace {
         let has_image = false;
         enter_workspace(&mut wrapper, workspace, has_image, run);
     }
+    let mut fetch = downloads.to_vec();
+    if let Some(uri) = upload_uri {
+        let has_wrapper = true;
+        fetch.push(downloads::of_upload(uri, has_wrapper));
+        wrapper.add("unpack", &[]);
+    }
     if !downloads.is_empty() {
         wrapper.add("downloads", &[]);
     }
-    Program { argv: wrapper.into_argv(), user: step.user.clone(), fetch: downloads.into(), ..Program::default() }
+    Program { argv: wrapper.into_argv(), user: step.user.clone(), fetch, ..Program::default() }
 }
 
 fn gpujob_variables(step: &StepPlan, attempt: &Attempt) -> [(String, String); 8] {

@@ -43,6 +43,8 @@ fn set_up_working_directory(wrapper: &mut Wrapper, step: &StepPlan, inputs: &Inp
         if step.fetch.iter().any(|fetch| !step.fetches_once(fetch)) {
             wrapper.add("downloads", &[]);
         }
+    } else if step.upload.is_some() {
+        wrapper.add("unpack", &[]);
     }
     for mount in linked_mounts(step) {
         wrapper.add("link", &[&format!("./{}", mount.link), &mount.target()]);

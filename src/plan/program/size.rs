@@ -21,6 +21,8 @@ const WRAPPER_SHARE: usize = 940;
 const ARGUMENT_OVERHEAD: usize = 3;
 const VARIABLE_OVERHEAD: usize = 38;
 const DOWNLOAD_OVERHEAD: usize = 80;
+/// An upload takes a signed URL, which can hold a session token, and the wrapper's code for unpacking it.
+const UPLOAD_BYTES: usize = 4096;
 const HOST_NAME_BYTES: usize = 64;
 const ENVIRONMENT_COPIES: usize = 2;
 
@@ -66,7 +68,7 @@ fn environment_size(step: &StepPlan, payload: &Payload) -> usize {
 }
 
 fn fetch_size(step: &StepPlan) -> usize {
-    let mut size = 0;
+    let mut size = if step.upload.is_some() && step.workspace.is_none() { UPLOAD_BYTES } else { 0 };
     for fetch in &step.fetch {
         size += json_size(&fetch.uri) + fetch.output_file.as_deref().map_or(0, json_size) + DOWNLOAD_OVERHEAD;
     }

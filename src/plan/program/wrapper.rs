@@ -119,7 +119,8 @@ mod tests {
     fn the_wrapper_stays_small() {
         let size = |used: BTreeSet<&str>| json_size(&compact_source(&used));
         let least = size(["defaults", "run"].into());
-        let most = size(SOURCE.lines().filter_map(branch_name).collect());
+        // A step with an upload has room set aside for unpacking it.
+        let most = size(SOURCE.lines().filter_map(branch_name).filter(|name| *name != "unpack").collect());
         assert!(least < 3250 && most > least && most < 5100, "{least} to {most} bytes");
     }
 }

@@ -57,6 +57,16 @@ gpujob_run() {
       rm -rf "$gpujob_new"
       shift
       ;;
+    # The upload's files get the present time, or Python would keep the bytecode of an earlier version of the same size.
+    unpack)
+      if ! command -v tar >/dev/null; then
+        echo "gpujob: cannot start: upload needs tar; add it to the image, or give the job a workspace" >&2
+        exit 1
+      fi
+      tar -xmf "$gpujob_own/upload.tar"
+      rm "$gpujob_own/upload.tar"
+      shift
+      ;;
     # link PATH MOUNT. MOUNT is within the sandbox.
     link)
       mkdir -p "${2%/*}"

@@ -54,6 +54,7 @@ fn job_fields() -> Value {
         "ttlSecondsAfterFinished": [0, 20],
         "runId": ["a", "b", "c"],
         "retryId": ["a", "b", "c"],
+        "upload": [format!("sha256:{:064}", 1), format!("sha256:{:064}", 2)],
         "retryFrom": ["s0", "s1"],
         "cancel": [true, false, false],
     })

@@ -36,6 +36,9 @@ pub fn end_task(status: &mut JobStatus, plan: Option<&Plan>, task_id: &TaskId, e
         return;
     };
     let step_plan = plan.and_then(|plan| plan.step(&status.steps[position].name)).map(Arc::as_ref);
+    if has_succeeded {
+        preparation::record_unpacked(status, &task);
+    }
     if has_succeeded
         && task.prepares_workspace()
         && let (Some(plan), Some(step_plan)) = (plan, step_plan)

@@ -87,6 +87,7 @@ fn begin_run(status: &mut JobStatus) {
     // Each run has a folder of its own.
     if let Some(workspace) = &mut status.workspace {
         workspace.fetched.clear();
+        workspace.upload = None;
     }
 }
 

@@ -73,6 +73,7 @@ pub fn record(
             devices: grant.devices.unwrap_or_default(),
             timeout_seconds: timeout.and_then(|timeout| timeout.as_secs().try_into().ok()),
             launch_time: Some(now.stamp()),
+            upload: preparation.as_ref().and_then(|preparation| preparation.upload.clone()),
             ..blank
         };
         let mut volume = None;

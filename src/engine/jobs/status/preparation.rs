@@ -1,11 +1,12 @@
-//! The small task that some steps need first: it creates a shared folder for an image, or fetches what is marked `once`.
+//! The small task that some steps need first: it creates a shared folder for an image, unpacks the upload, or fetches
+//! what is marked `once`.
 //!
 //! Such downloads have a task of their own because only its success shows that they are whole in the workspace. Until
 //! then none of the step has run, so repeating it undoes nothing. It also keeps GPUs free meanwhile.
 
 use std::collections::BTreeSet;
 
-use crate::api::{Fetch, JobStatus, WorkspaceState};
+use crate::api::{Fetch, JobStatus, TaskRecord, WorkspaceState};
 use crate::model::amounts::{Amounts, ResourceKind};
 use crate::model::demand::Shape;
 use crate::plan::downloads::Essentials;
@@ -19,6 +20,8 @@ const FETCHED_KEPT: usize = 256;
 #[derive(Clone, Debug)]
 pub struct Preparation {
     pub downloads: Vec<Fetch>,
+    /// The digest of the upload to unpack.
+    pub upload: Option<String>,
 }
 
 impl Preparation {
@@ -29,17 +32,31 @@ impl Preparation {
             && step.image.is_some()
             && status.workspace_state() != Some(WorkspaceState::Ready);
         let downloads = missing_downloads(step, plan, status);
-        if lacks_folder || !downloads.is_empty() { Some(Self { downloads }) } else { None }
+        let upload = if step.workspace.is_some() && needs_upload(step, status) { step.upload.clone() } else { None };
+        if lacks_folder || !downloads.is_empty() || upload.is_some() { Some(Self { downloads, upload }) } else { None }
     }
 
     /// What it needs of an agent that also suits the step.
     pub fn shape(&self, step: &Shape) -> Shape {
-        let need = if self.downloads.is_empty() {
+        let need = if self.downloads.is_empty() && self.upload.is_none() {
             Amounts::default().with(ResourceKind::Cpu, FOLDER_CPU).with(ResourceKind::Memory, FOLDER_MEMORY)
         } else {
             step.need.with(ResourceKind::Gpu, 0)
         };
         Shape { need, rules: step.rules.clone(), ..Shape::default() }
+    }
+}
+
+/// Whether the step's next task has to fetch the upload. Without a workspace, every task does.
+pub fn needs_upload(step: &StepPlan, status: &JobStatus) -> bool {
+    let unpacked = status.workspace.as_ref().and_then(|workspace| workspace.upload.as_ref());
+    step.upload.is_some() && step.upload.as_ref() != unpacked
+}
+
+/// Notes what the task that prepared the workspace has unpacked. The spec may name another upload by now.
+pub fn record_unpacked(status: &mut JobStatus, task: &TaskRecord) {
+    if let (Some(workspace), Some(upload)) = (&mut status.workspace, &task.upload) {
+        workspace.upload = Some(upload.clone());
     }
 }
 

@@ -27,6 +27,8 @@ pub fn record_launch(status: &mut JobStatus, plan: &WorkspacePlan, volume: Optio
     if let Some(before) = status.workspace.take().filter(|before| before.state == WorkspaceState::Ready) {
         workspace.state = WorkspaceState::Ready;
         workspace.fetched = before.fetched;
+        // Until another upload is whole, the folder holds neither.
+        workspace.upload = if task.upload.is_some() { None } else { before.upload };
     }
     if let Some(volume) = volume {
         workspace.volume_id = Some(volume.id().to_string());
