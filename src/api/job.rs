@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{JobStatus, MAX_SECONDS, Step, StepSettings, quantity::Size};
+use super::{JobStatus, MAX_SECONDS, OBJECT_NAME, Step, StepSettings, quantity::Size};
 
 /// What to run: steps in order, each as a Mesos task with its own resources.
 #[skip_serializing_none]
@@ -76,14 +76,17 @@ pub struct GpuJobSpec {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [
-    {"rule": "has(self.size) != has(self.sharedPath)", "message": "set exactly one of size and sharedPath"},
+    {
+        "rule": "has(self.from) ? !has(self.size) && !has(self.sharedPath) : has(self.size) != has(self.sharedPath)",
+        "message": "set exactly one of size and sharedPath, or else from",
+    },
     {
         "rule": "has(self.size) || !has(self.releaseAfterSeconds)",
         "message": "releaseAfterSeconds needs size: a sharedPath folder is never deleted",
     },
     {
-        "rule": "has(self.size) ? has(oldSelf.size) && self.size == oldSelf.size : has(self.sharedPath) && has(oldSelf.sharedPath) && self.sharedPath == oldSelf.sharedPath",
-        "message": "size and sharedPath cannot be changed once set; create another GpuJob",
+        "rule": "has(self.from) ? has(oldSelf.from) && self.from == oldSelf.from : has(self.size) ? has(oldSelf.size) && self.size == oldSelf.size : has(self.sharedPath) && has(oldSelf.sharedPath) && self.sharedPath == oldSelf.sharedPath",
+        "message": "from, size and sharedPath cannot be changed once set; create another GpuJob",
     },
 ]))]
 pub struct Workspace {
@@ -94,6 +97,10 @@ pub struct Workspace {
     /// controller must allow the path with --allow-host-path.
     #[schemars(length(max = 1024), pattern("^/"))]
     pub shared_path: Option<String>,
+    /// Another GpuJob of this namespace, in whose present folder this job works. That job's volume is not destroyed
+    /// until this one has ended.
+    #[schemars(length(max = 253), pattern(OBJECT_NAME))]
+    pub from: Option<String>,
     /// Deletes the volume this many seconds after the job ends. From then on only a new runId runs anything.
     #[schemars(range(min = 0, max = MAX_SECONDS))]
     pub release_after_seconds: Option<u32>,

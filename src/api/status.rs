@@ -229,6 +229,8 @@ pub struct WorkspaceStatus {
     pub fetched: Vec<String>,
     /// The upload that was last unpacked into this run's folder.
     pub upload: Option<String>,
+    /// With workspace.from, the persistence id of the other job's volume.
+    pub borrowed_volume_id: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]

@@ -17,7 +17,7 @@ pub const MAX_PARALLELISM: u32 = 1000;
 /// Over all of a job's arrays, since every failed index takes room in status.
 pub const MAX_FAILED: u32 = 1000;
 const DEFAULT_PARALLELISM: u32 = 100;
-const OBJECT_NAME: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
+pub(super) const OBJECT_NAME: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
 const VARIABLE_NAME: &str = "^[A-Za-z_][A-Za-z0-9_]*$";
 
 /// One step, run as one Mesos task that holds its resources only while it runs.

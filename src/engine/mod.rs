@@ -588,7 +588,13 @@ impl Engine {
 
     fn take_unwanted_volumes(&mut self, offer: &mut Offer, now: Now) -> Vec<OfferedVolume> {
         let Some(session) = self.readiness.session() else { return Vec::new() };
-        self.volumes.take_unwanted(offer, session, |uid| self.jobs.get(uid).map(Job::has_given_up_volume), now.uptime)
+        let has_given_up = |uid: &JobUid| match self.jobs.get(uid) {
+            Some(job) => Some(job.has_given_up_volume()),
+            // A job whose finalizer was removed by force can leave a borrower behind.
+            None if self.jobs.is_volume_borrowed(uid) => Some(false),
+            None => None,
+        };
+        self.volumes.take_unwanted(offer, session, has_given_up, now.uptime)
     }
 
     /// The jobs that wait for a volume on one of these agents to be destroyed.

@@ -77,6 +77,14 @@ impl Plan {
         self.steps.iter().position(|own| own.name == step)
     }
 
+    /// The job that `workspace.from` names.
+    pub fn lender(&self) -> Option<&str> {
+        match &self.workspace {
+            Some(WorkspacePlan::Borrowed(name)) => Some(name),
+            _ => None,
+        }
+    }
+
     /// The identities of the downloads that are fetched once.
     pub fn downloads_once(&self) -> BTreeSet<String> {
         self.steps.iter().flat_map(|step| step.downloads_once()).collect()

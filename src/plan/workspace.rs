@@ -19,14 +19,30 @@ pub enum WorkspacePlan {
     Volume { size: u64, release_after: Option<Duration> },
     /// The absolute path of the job's own folder on a shared file system.
     Shared(String),
+    /// The name of the job whose workspace this one uses.
+    Borrowed(String),
 }
 
 impl WorkspacePlan {
     pub(super) fn new(workspace: &Workspace, job: &JobRef, policy: &Policy) -> Result<Self, FieldError> {
-        match (&workspace.size, &workspace.shared_path) {
-            (Some(size), None) => Self::volume(size, workspace.release_after_seconds, policy),
-            (None, Some(shared_path)) => Self::shared(shared_path, job, policy),
-            _ => Err(FieldError::new("spec.workspace", "must have exactly one of size and sharedPath")),
+        match (&workspace.size, &workspace.shared_path, &workspace.from) {
+            (Some(size), None, None) => Self::volume(size, workspace.release_after_seconds, policy),
+            (None, Some(shared_path), None) => Self::shared(shared_path, job, policy),
+            (None, None, Some(from)) if *from == job.name => {
+                Err(FieldError::new("spec.workspace.from", format!("must name another job{WORKSPACE_IS_FIXED}")))
+            }
+            (None, None, Some(from)) => Ok(Self::Borrowed(from.clone())),
+            _ => Err(FieldError::new("spec.workspace", "must have exactly one of size and sharedPath, or else from")),
+        }
+    }
+
+    /// The path of a run's folder: absolute on a shared file system, and else within the volume. A borrowed workspace has
+    /// no path until its lender is known.
+    pub fn path_of_run(&self, run: u32) -> Option<String> {
+        match self {
+            Self::Volume { .. } => Some(format!("run-{run}")),
+            Self::Shared(folder) => Some(format!("{folder}/run-{run}")),
+            Self::Borrowed(_) => None,
         }
     }
 

@@ -932,6 +932,11 @@ spec:
               workspace:
                 description: A folder that all steps share as their working directory. Without it each attempt starts in an empty sandbox.
                 properties:
+                  from:
+                    description: Another GpuJob of this namespace, in whose present folder this job works. That job's volume is not destroyed until this one has ended.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
                   releaseAfterSeconds:
                     description: Deletes the volume this many seconds after the job ends. From then on only a new runId runs anything.
                     maximum: 315360000.0
@@ -952,12 +957,12 @@ spec:
                       rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                 type: object
                 x-kubernetes-validations:
-                - message: set exactly one of size and sharedPath
-                  rule: has(self.size) != has(self.sharedPath)
+                - message: set exactly one of size and sharedPath, or else from
+                  rule: "has(self.from) ? !has(self.size) && !has(self.sharedPath) : has(self.size) != has(self.sharedPath)"
                 - message: "releaseAfterSeconds needs size: a sharedPath folder is never deleted"
                   rule: has(self.size) || !has(self.releaseAfterSeconds)
-                - message: size and sharedPath cannot be changed once set; create another GpuJob
-                  rule: "has(self.size) ? has(oldSelf.size) && self.size == oldSelf.size : has(self.sharedPath) && has(oldSelf.sharedPath) && self.sharedPath == oldSelf.sharedPath"
+                - message: from, size and sharedPath cannot be changed once set; create another GpuJob
+                  rule: "has(self.from) ? has(oldSelf.from) && self.from == oldSelf.from : has(self.size) ? has(oldSelf.size) && self.size == oldSelf.size : has(self.sharedPath) && has(oldSelf.sharedPath) && self.sharedPath == oldSelf.sharedPath"
             required:
             - steps
             type: object
@@ -1470,6 +1475,9 @@ spec:
                 properties:
                   agentId:
                     description: The Mesos id under which that agent was last seen.
+                    type: string
+                  borrowedVolumeId:
+                    description: With workspace.from, the persistence id of the other job's volume.
                     type: string
                   fetched:
                     description: Digests of the downloads marked once that are in this run's folder.
@@ -2592,6 +2600,11 @@ spec:
                       workspace:
                         description: A folder that all steps share as their working directory. Without it each attempt starts in an empty sandbox.
                         properties:
+                          from:
+                            description: Another GpuJob of this namespace, in whose present folder this job works. That job's volume is not destroyed until this one has ended.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            type: string
                           releaseAfterSeconds:
                             description: Deletes the volume this many seconds after the job ends. From then on only a new runId runs anything.
                             maximum: 315360000.0
@@ -2612,8 +2625,8 @@ spec:
                               rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
                         type: object
                         x-kubernetes-validations:
-                        - message: set exactly one of size and sharedPath
-                          rule: has(self.size) != has(self.sharedPath)
+                        - message: set exactly one of size and sharedPath, or else from
+                          rule: "has(self.from) ? !has(self.size) && !has(self.sharedPath) : has(self.size) != has(self.sharedPath)"
                         - message: "releaseAfterSeconds needs size: a sharedPath folder is never deleted"
                           rule: has(self.size) || !has(self.releaseAfterSeconds)
                     required:

@@ -6,12 +6,13 @@ use std::time::Duration;
 use super::context::Context;
 use super::finalizer::Finalizer;
 use super::loaded::{Counters, EndedTask, LoadedJob};
+use super::loans::{Loans, Side};
 use super::log_tail::LogRequest;
 use super::pacing::{Backlog, Pace, Pacer, WriteSlots};
 use super::spec::JobSpec;
 use super::status::summary::Circumstances;
 use super::status::waiting::Halt;
-use super::status::{events, ready, stops, summary, waiting, workspace};
+use super::status::{borrowing, events, ready, stops, summary, waiting, workspace};
 use super::writer::{Observation, Snapshot, Source, StatusWriter};
 use crate::api::{JobStatus, Reason, StopReason, WorkspaceState};
 use crate::engine::interface::{
@@ -27,6 +28,7 @@ use crate::model::references::References;
 use crate::model::sandbox::Logs;
 use crate::model::text;
 use crate::model::time::{Alarm, Jump, Moment, Now, Uptime, seconds};
+use crate::plan::Plan;
 
 /// Updating the CRD brings hidden fields back without a watch event, so an unreadable job is read again this often.
 const REREAD_PERIOD: Duration = seconds(10);
@@ -326,7 +328,7 @@ impl Job {
     // The job's turn.
 
     /// Moves the job on, and returns what its steps want. Without a new input or a passed deadline it changes nothing.
-    pub fn progress(&mut self, context: &mut Context, alarm: &mut Alarm) -> Vec<StepRequest> {
+    pub fn progress(&mut self, loans: &Loans, context: &mut Context, alarm: &mut Alarm) -> Vec<StepRequest> {
         let has_ended = self.has_ended();
         let Some(job) = self.state.loaded_mut() else { return Vec::new() };
         let spec = &self.spec;
@@ -335,6 +337,7 @@ impl Job {
         let plan = if is_deleted || has_ended { None } else { spec.valid_plan() };
         if let Some(plan) = plan {
             job.apply_plan(spec, plan, context);
+            job.follow_lender(&spec.id, plan, loans);
         }
 
         let is_past_deadline = plan.is_some_and(|plan| stops::is_past_deadline(job.status(), plan, alarm));
@@ -354,7 +357,7 @@ impl Job {
         let can_launch = !self.writer.is_failing() && spec.plan.is_ok() && context.readiness.can_launch();
         job.withdraw_unwanted_launches(spec, can_launch, context);
         job.give_up_on_unreachable(spec, is_deleted || spec.is_cancelled || is_past_deadline, context, alarm);
-        job.release_volume(spec, context, alarm);
+        job.release_volume(spec, loans, context, alarm);
         if context.readiness.session().is_some()
             && let Some(agent_id) = workspace::awaited_agent(job.status(), has_ended)
             && alarm.tick(&mut self.next_poll, AGENT_PROBE_PERIOD)
@@ -379,7 +382,7 @@ impl Job {
     }
 
     /// Acknowledges the results that are stored, and writes what is not.
-    pub fn store(&mut self, slots: &mut WriteSlots, context: &mut Context, alarm: &mut Alarm) {
+    pub fn store(&mut self, loans: &Loans, slots: &mut WriteSlots, context: &mut Context, alarm: &mut Alarm) {
         if let Some(job) = self.state.loaded_mut() {
             if job.tasks().has_unacknowledged() {
                 job.tasks_mut().acknowledge(self.writer.stored_end_test(), context.effects);
@@ -387,7 +390,7 @@ impl Job {
         } else if alarm.tick(&mut self.next_poll, REREAD_PERIOD) {
             context.effects.push(Effect::Reread { job: self.spec.id.clone() });
         }
-        let reason = self.summarise(context);
+        let reason = self.summarise(loans, context);
         if self.log_request.is_some() {
             return;
         }
@@ -410,7 +413,7 @@ impl Job {
     }
 
     /// Returns the job's reason, unless its summary has to stay as it is.
-    fn summarise(&mut self, context: &Context) -> Option<Reason> {
+    fn summarise(&mut self, loans: &Loans, context: &Context) -> Option<Reason> {
         let has_ended = self.has_ended();
         let status = self.state.loaded_mut()?.status_mut();
         let is_frozen = if self.spec.deleted.is_some() {
@@ -429,6 +432,7 @@ impl Job {
             suspended: self.spec.valid_plan().is_some_and(|plan| plan.suspend),
             healthy_when_running: self.spec.healthy_when_running,
             deleting: self.spec.deleted.is_some(),
+            borrower: loans.user_of(&self.spec.id.uid),
             outage: context.readiness.outage(context.now.uptime),
         };
         Some(summary::update(status, &circumstances, context.now.wall))
@@ -558,6 +562,25 @@ impl Job {
     fn is_workspace_in(&self, states: &[WorkspaceState]) -> bool {
         let is_in = |status: &JobStatus| status.workspace_state().is_some_and(|state| states.contains(&state));
         self.status().is_some_and(is_in) && is_in(self.writer.stored())
+    }
+
+    pub fn side_of_loans(&self) -> Option<Side> {
+        if !self.spec.has_workspace {
+            return None;
+        }
+        let is_deleted = self.spec.deleted.is_some();
+        let may_launch = !is_deleted && !self.has_ended();
+        let mut side =
+            Side { lendable: borrowing::lendable(self.status(), is_deleted), waits_for: None, uses_volume_of: None };
+        if let Some(status) = self.status() {
+            if may_launch && status.workspace.is_none() {
+                side.waits_for = self.spec.valid_plan().and_then(Plan::lender).map(Into::into);
+            }
+            if may_launch || status.live_tasks().next().is_some() {
+                side.uses_volume_of = borrowing::volume_id(status).map(|volume| volume.uid);
+            }
+        }
+        Some(side)
     }
 
     /// Returns whether the volume has turned up under another agent id.

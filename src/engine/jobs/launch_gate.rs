@@ -58,7 +58,7 @@ impl LaunchGate {
         let program = match &launch.preparation {
             Some(preparation) => {
                 let upload_uri = if preparation.upload.is_some() { inputs.upload_uri.as_deref() } else { None };
-                program::prepare_workspace(plan, &preparation.downloads, upload_uri, attempt.task.run)
+                program::prepare_workspace(plan, &preparation.downloads, upload_uri, &attempt.task)
             }
             None => program::build(plan, inputs, attempt),
         };

@@ -9,12 +9,14 @@ use std::time::Duration;
 use super::context::Context;
 use super::inputs::{ReadResult, StepInputs};
 use super::launch_gate::LaunchGate;
+use super::loans::Loans;
 use super::spec::JobSpec;
 use super::status::outcome::{Ending, Outcome, Verdict};
 use super::status::step::{set_failed, set_pending};
 use super::status::waiting::Halt;
 use super::status::{
-    array, attempt, demand, edits, launch, outcome, preparation, ready, running, stops, times, waiting, workspace,
+    array, attempt, borrowing, demand, edits, launch, outcome, preparation, ready, running, stops, times, waiting,
+    workspace,
 };
 use super::tasks::Tasks;
 use crate::api::{JobPhase, JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState, WorkspaceState};
@@ -39,6 +41,9 @@ pub struct LoadedJob {
     inputs: StepInputs,
     /// The status of a job that has ended is not written again, so later jumps of the wall clock are added up here.
     jumps_since_end: Jump,
+    /// Another job was using the volume at the last turn.
+    is_volume_lent: bool,
+    volume_returned: Option<Uptime>,
 }
 
 /// Numbers that have been handed out, and that something may still refer to after all else about a job is forgotten.
@@ -59,6 +64,8 @@ impl LoadedJob {
             tasks: Tasks::default(),
             inputs: StepInputs::new(counters.reads),
             jumps_since_end: Jump::default(),
+            is_volume_lent: false,
+            volume_returned: None,
         }
     }
 
@@ -135,6 +142,16 @@ impl LoadedJob {
         }
     }
 
+    pub fn follow_lender(&mut self, job: &JobRef, plan: &Plan, loans: &Loans) {
+        let Some(lender) = plan.lender() else { return };
+        if self.status.workspace.is_none() {
+            borrowing::borrow(&mut self.status, loans.lendable_by_name(&job.namespace, lender));
+        }
+        if let Some(volume) = borrowing::volume_id(&self.status) {
+            borrowing::check_volume(&mut self.status, loans.lendable_of(&volume.uid));
+        }
+    }
+
     /// Withdraws each launch that is no longer wanted, or all of them, so that their offers are not kept waiting.
     pub fn withdraw_unwanted_launches(&mut self, spec: &JobSpec, can_launch: bool, context: &mut Context) {
         let mut unwanted: BTreeSet<&TaskId> = self.gate.unsent().collect();
@@ -189,11 +206,18 @@ impl LoadedJob {
     }
 
     /// Starts the release of the volume when its time has come. `VolumeCollector` destroys it once that is stored.
-    pub fn release_volume(&mut self, spec: &JobSpec, context: &Context, alarm: &mut Alarm) {
+    pub fn release_volume(&mut self, spec: &JobSpec, loans: &Loans, context: &Context, alarm: &mut Alarm) {
         let ended = self.ended();
         let status = &mut self.status;
         if status.volume().is_none() || status.live_tasks().next().is_some() {
             return;
+        }
+        if status.workspace_state() == Some(WorkspaceState::Ready) && loans.user_of(&spec.id.uid).is_some() {
+            self.is_volume_lent = true;
+            return;
+        }
+        if std::mem::take(&mut self.is_volume_lent) {
+            self.volume_returned = Some(alarm.now.uptime);
         }
         let Some(deleted) = spec.deleted else {
             if spec.has_ended_with(status)
@@ -207,7 +231,7 @@ impl LoadedJob {
         // An agent that never returns must not block a namespace's deletion. If it does return, its volume is found to
         // have no owner, and is destroyed then.
         let patience = context.config.unreachable_grace.max(SHORTEST_WAIT_FOR_VOLUME);
-        let has_waited = alarm.due(deleted + patience);
+        let has_waited = alarm.due(deleted.max(self.volume_returned.unwrap_or(deleted)) + patience);
         let gives_up = has_waited && context.readiness.session().is_some();
         workspace::set_state(status, if gives_up { WorkspaceState::Released } else { WorkspaceState::Releasing });
     }
@@ -274,7 +298,7 @@ impl LoadedJob {
             return if has_inputs && halt.is_none() { count } else { 0 };
         }
         if let Some(halt) = halt {
-            waiting::halt(step, halt, context.now.wall);
+            waiting::halt(step, plan, halt, context.now.wall);
             return 0;
         }
         waiting::begin(step);

@@ -6,6 +6,7 @@ mod inputs;
 mod job;
 mod launch_gate;
 mod loaded;
+mod loans;
 mod log_tail;
 mod pacing;
 mod spec;
@@ -20,6 +21,7 @@ pub use self::context::Context;
 pub use self::job::Job;
 pub use self::writer::Source;
 
+use self::loans::Loans;
 use self::pacing::WriteSlots;
 use super::interface::{Explained, Explanation, StepRequest};
 use super::io::{Lineage, Update, WriteError};
@@ -43,6 +45,7 @@ pub struct Jobs {
     gathering: BTreeSet<JobUid>,
     wakeups: Wakeups<JobUid>,
     write_slots: WriteSlots,
+    loans: Loans,
 }
 
 impl Jobs {
@@ -78,10 +81,23 @@ impl Jobs {
     pub fn seen(&mut self, object: JobObject, context: &mut Context) {
         let uid = object.job.uid.clone();
         if let Some(job) = self.change(&uid) {
-            return job.observe(object, Source::Watch, context);
+            job.observe(object, Source::Watch, context);
+        } else {
+            self.all.insert(uid.clone(), Box::new(Job::new(object, context)));
+            self.changed.insert(uid.clone());
         }
-        self.all.insert(uid.clone(), Box::new(Job::new(object, context)));
-        self.changed.insert(uid);
+        self.publish_loan(&uid);
+    }
+
+    fn publish_loan(&mut self, uid: &JobUid) {
+        if let Some(job) = self.all.get(uid) {
+            self.changed.extend(self.loans.publish(job.id(), job.side_of_loans()));
+        }
+    }
+
+    /// Whether another job may still use the volume of this one, which may be gone.
+    pub fn is_volume_borrowed(&self, owner: &JobUid) -> bool {
+        self.loans.user_of(owner).is_some()
     }
 
     pub fn written(&mut self, uid: &JobUid, result: Result<Box<JobObject>, WriteError>, context: &mut Context) {
@@ -110,7 +126,9 @@ impl Jobs {
     pub fn remove(&mut self, uid: &JobUid) -> Option<Box<Job>> {
         self.gathering.remove(uid);
         self.wakeups.cancel(uid);
-        self.all.remove(uid)
+        let job = self.all.remove(uid)?;
+        self.changed.extend(self.loans.publish(job.id(), None));
+        Some(job)
     }
 
     pub fn connection_changed(&mut self) {
@@ -164,7 +182,9 @@ impl Jobs {
     pub fn progress(&mut self, uid: &JobUid, context: &mut Context) -> Option<Vec<StepRequest>> {
         // The second part runs this again and sets the timers.
         let mut unused = Alarm::new(context.now);
-        Some(self.all.get_mut(uid)?.progress(context, &mut unused))
+        let requests = self.all.get_mut(uid)?.progress(&self.loans, context, &mut unused);
+        self.publish_loan(uid);
+        Some(requests)
     }
 
     /// The second part of a job's turn, which also talks to Mesos and writes. The tasks to ask Mesos about are added to
@@ -177,17 +197,19 @@ impl Jobs {
     ) -> Option<Acted> {
         let job = self.all.get_mut(uid)?;
         let mut alarm = Alarm::new(context.now);
-        let requests = job.progress(context, &mut alarm);
+        let requests = job.progress(&self.loans, context, &mut alarm);
         job.supervise(reconcile, context, &mut alarm);
-        job.store(&mut self.write_slots, context, &mut alarm);
+        job.store(&self.loans, &mut self.write_slots, context, &mut alarm);
         let is_due_for_deletion = job.is_due_for_deletion(&mut alarm);
         self.gathering.remove(uid);
         self.wakeups.set(uid, alarm.next);
+        self.publish_loan(uid);
         Some(Acted { requests, is_due_for_deletion })
     }
 
     pub fn set_alarm(&self, alarm: &mut Alarm) {
-        if self.is_listed && self.write_slots.can_serve_a_waiting_job() {
+        // One job's turn can give another a reason for one.
+        if self.is_listed && (self.write_slots.can_serve_a_waiting_job() || !self.changed.is_empty()) {
             alarm.set_for_now();
         }
         self.wakeups.set_alarm(alarm);

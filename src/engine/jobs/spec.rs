@@ -25,6 +25,7 @@ pub struct JobSpec {
     pub ttl: Option<Duration>,
     /// This also stops the task of an invalid job.
     pub is_cancelled: bool,
+    pub has_workspace: bool,
 }
 
 impl JobSpec {
@@ -43,6 +44,7 @@ impl JobSpec {
             plan,
             ttl: object.spec.as_ref().ok().and_then(|spec| spec.ttl_seconds_after_finished).map(seconds),
             is_cancelled: object.spec.as_ref().is_ok_and(|spec| spec.cancel == Some(true)),
+            has_workspace: object.spec.as_ref().map_or(true, |spec| spec.workspace.is_some()),
         }
     }
 

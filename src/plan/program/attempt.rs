@@ -16,10 +16,10 @@ pub struct Attempt {
 }
 
 /// Which of a step's tasks is launched.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Task {
-    /// The number of the job's run, which names its folder in the workspace.
-    pub run: u32,
+    /// The run's folder in the workspace, as `status.workspace.path` has it.
+    pub run_path: Option<String>,
     /// The task's index in an array, or its rank in a gang.
     pub index: Option<u32>,
 }

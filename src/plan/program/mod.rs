@@ -15,7 +15,6 @@ pub use mounts::linked_mounts;
 use payload::Payload;
 pub use size::check_size;
 use working_directory::enter_workspace;
-pub use working_directory::run_folder;
 use wrapper::Wrapper;
 
 use super::downloads;
@@ -34,7 +33,7 @@ pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
             *value = image::with_driver(name, value);
         }
     }
-    let payload = Payload::new(step, &inputs, attempt.task);
+    let payload = Payload::new(step, &inputs, &attempt.task);
 
     let argv = if step.is_entrypoint() {
         payload.argv
@@ -67,18 +66,18 @@ pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
         grace: step.grace,
         image: image::of_step(step, &inputs),
         fetch,
-        mounts: mounts::for_mesos(step),
+        mounts: mounts::for_mesos(step, &attempt.task),
         shared_memory_mib: step.shared_memory_mib,
     }
 }
 
 /// The program of the task that prepares the workspace for a step. It runs outside the step's image, and consists of
 /// the wrapper alone.
-pub fn prepare_workspace(step: &StepPlan, downloads: &[Fetch], upload_uri: Option<&str>, run: u32) -> Program {
+pub fn prepare_workspace(step: &StepPlan, downloads: &[Fetch], upload_uri: Option<&str>, task: &Task) -> Program {
     let mut wrapper = Wrapper::default();
-    if let Some(workspace) = &step.workspace {
+    if let Some(run_path) = &task.run_path {
         let has_image = false;
-        enter_workspace(&mut wrapper, workspace, has_image, run);
+        enter_workspace(&mut wrapper, run_path, has_image);
     }
     let mut fetch = downloads.to_vec();
     if let Some(uri) = upload_uri {

@@ -1,10 +1,11 @@
 //! Where a step's volumes and its workspace are mounted.
 
+use super::attempt::Task;
+use super::working_directory::shared_folder;
 use crate::api::Volume;
 use crate::model::sandbox::WORKSPACE_MOUNT;
 use crate::plan::paths::LINKED_MOUNTS;
 use crate::plan::step::StepPlan;
-use crate::plan::workspace::WorkspacePlan;
 
 /// A volume with a relative `mountPath`, in a step with a workspace. It is mounted elsewhere in the sandbox, and the
 /// working directory gets a symbolic link to it.
@@ -36,15 +37,15 @@ pub fn linked_mounts(step: &StepPlan) -> Vec<LinkedMount<'_>> {
 }
 
 /// The host paths that Mesos is asked to mount.
-pub fn for_mesos(step: &StepPlan) -> Vec<Volume> {
+pub fn for_mesos(step: &StepPlan, task: &Task) -> Vec<Volume> {
     let mut mounts: Vec<Volume> = step.volumes.iter().map(|volume| Volume::clone(volume)).collect();
     for linked in linked_mounts(step) {
         mounts[linked.index].mount_path = linked.target();
     }
-    if let Some(WorkspacePlan::Shared(folder)) = &step.workspace
+    if let Some(folder) = task.run_path.as_deref().and_then(shared_folder)
         && step.image.is_some()
     {
-        mounts.push(Volume { host_path: folder.clone(), mount_path: WORKSPACE_MOUNT.into(), read_only: None });
+        mounts.push(Volume { host_path: folder.into(), mount_path: WORKSPACE_MOUNT.into(), read_only: None });
     }
     mounts
 }

@@ -16,7 +16,7 @@ pub struct Payload {
 }
 
 impl Payload {
-    pub fn new(step: &StepPlan, inputs: &Inputs, task: Task) -> Self {
+    pub fn new(step: &StepPlan, inputs: &Inputs, task: &Task) -> Self {
         let mut wrapper = Wrapper::default();
         let argv = match &step.action {
             Action::Entrypoint(arguments) => {
@@ -24,11 +24,11 @@ impl Payload {
                 return Self { wrapper, argv: arguments.clone(), environment };
             }
             Action::Command(argv) => {
-                set_up_working_directory(&mut wrapper, step, inputs, task.run);
+                set_up_working_directory(&mut wrapper, step, inputs, task);
                 argv.clone()
             }
             Action::Script(script) => {
-                set_up_working_directory(&mut wrapper, step, inputs, task.run);
+                set_up_working_directory(&mut wrapper, step, inputs, task);
                 add_script(&mut wrapper, &step.name, task.index, script)
             }
         };
@@ -37,9 +37,9 @@ impl Payload {
     }
 }
 
-fn set_up_working_directory(wrapper: &mut Wrapper, step: &StepPlan, inputs: &Inputs, run: u32) {
-    if let Some(workspace) = &step.workspace {
-        enter_workspace(wrapper, workspace, step.image.is_some(), run);
+fn set_up_working_directory(wrapper: &mut Wrapper, step: &StepPlan, inputs: &Inputs, task: &Task) {
+    if let Some(run_path) = &task.run_path {
+        enter_workspace(wrapper, run_path, step.image.is_some());
         if step.fetch.iter().any(|fetch| !step.fetches_once(fetch)) {
             wrapper.add("downloads", &[]);
         }

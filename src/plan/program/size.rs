@@ -23,13 +23,18 @@ const VARIABLE_OVERHEAD: usize = 38;
 const DOWNLOAD_OVERHEAD: usize = 80;
 /// An upload takes a signed URL, which can hold a session token, and the wrapper's code for unpacking it.
 const UPLOAD_BYTES: usize = 4096;
+/// A borrowed workspace can be under the longest `sharedPath`.
+const BORROWED_PATH_BYTES: usize = 1200;
 const HOST_NAME_BYTES: usize = 64;
 const ENVIRONMENT_COPIES: usize = 2;
 
 /// The error continues the name of the step.
 pub fn check_size(step: &StepPlan, inputs: &Inputs) -> Result<(), String> {
     // The highest run number gives the longest paths.
-    let payload = Payload::new(step, inputs, Task { run: u32::MAX, index: None });
+    let longest_borrowed = || format!("/{}/run", "x".repeat(BORROWED_PATH_BYTES));
+    let run_path =
+        step.workspace.as_ref().map(|workspace| workspace.path_of_run(u32::MAX).unwrap_or_else(longest_borrowed));
+    let payload = Payload::new(step, inputs, &Task { run_path, index: None });
     let size = command_size(step, &payload) + ENVIRONMENT_COPIES * environment_size(step, &payload) + fetch_size(step);
     let reserve = if step.image.is_some() { IMAGE_RESERVE } else { HOST_RESERVE };
     let limit = ARGUMENT_LIMIT - reserve;

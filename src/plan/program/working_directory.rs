@@ -2,23 +2,21 @@
 
 use super::wrapper::Wrapper;
 use crate::model::sandbox::WORKSPACE_MOUNT;
-use crate::plan::workspace::WorkspacePlan;
 
-/// Each run of a job works in its own folder of the workspace.
-pub fn run_folder(run: u32) -> String {
-    format!("run-{run}")
+/// The job's own folder on a shared file system, if that is where the run's folder is.
+pub fn shared_folder(run_path: &str) -> Option<&str> {
+    run_path.rsplit_once('/').map(|(folder, _)| folder)
 }
 
 /// Adds the instructions that create the run's folder and change into it.
-pub fn enter_workspace(wrapper: &mut Wrapper, workspace: &WorkspacePlan, has_image: bool, run: u32) {
-    let root = match workspace {
-        WorkspacePlan::Shared(folder) if !has_image => {
+pub fn enter_workspace(wrapper: &mut Wrapper, run_path: &str, has_image: bool) {
+    let directory = match shared_folder(run_path) {
+        Some(folder) if !has_image => {
             wrapper.add("folder", &[folder]);
-            folder.clone()
+            run_path.to_owned()
         }
-        WorkspacePlan::Shared(_) | WorkspacePlan::Volume { .. } => format!("./{WORKSPACE_MOUNT}"),
+        _ => format!("./{WORKSPACE_MOUNT}/{}", run_path.rsplit('/').next().unwrap_or_default()),
     };
-    let directory = format!("{root}/{}", run_folder(run));
     wrapper.add("folder", &[&directory]);
     wrapper.add("enter", &[&directory]);
     wrapper.workspace = directory;

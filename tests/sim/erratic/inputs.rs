@@ -14,7 +14,7 @@ use crate::model::hidden::Hidden;
 use crate::model::ids::{TaskAddress, VolumeId};
 use crate::model::matching::{Attribute, Attributes};
 use crate::model::offer::{CustomPiece, Maintenance, Offer, OfferedVolume, Piece, sum_custom};
-use crate::model::references::{Contents, ReferenceNames, References};
+use crate::model::references::{Contents, ReferenceNames, References, UPLOAD_URI};
 use crate::model::sandbox::{Log, Logs};
 use crate::model::time::{Moment, seconds};
 
@@ -75,8 +75,7 @@ fn step(random: &mut Rng, number: usize) -> Value {
 
 pub fn spec(random: &mut Rng) -> Result<GpuJobSpec, String> {
     let steps: Vec<Value> = (0..random.usize(1..=4)).map(|number| step(random, number)).collect();
-    let workspaces =
-        json!([null, null, null, {"size": "1Gi"}, {"size": "1Gi", "releaseAfterSeconds": 2}, {"sharedPath": "/nfs"}]);
+    let workspaces = json!([null, null, null, {"size": "1Gi"}, {"size": "1Gi", "releaseAfterSeconds": 2}, {"sharedPath": "/nfs"}, {"from": "job0"}, {"from": "job1"}]);
     let mut spec = json!({"steps": steps, "workspace": pick(random, workspaces)});
     if random.bool() {
         set_a_field(random, &mut spec, &job_fields());
@@ -233,7 +232,8 @@ pub fn reference(random: &mut Rng) -> Result<Option<Contents>, String> {
         3 => ("2", "TOKEN"),
         _ => ("1", "TOKEN"),
     };
-    Ok(Some(Contents { version: version.into(), data: Hidden([(key.into(), b"hunter2".into())].into()) }))
+    let data = [(key.into(), b"hunter2".into()), (UPLOAD_URI.into(), b"/store/upload.tar".into())];
+    Ok(Some(Contents { version: version.into(), data: Hidden(data.into()) }))
 }
 
 pub fn references(random: &mut Rng, wanted: ReferenceNames) -> Result<References, String> {

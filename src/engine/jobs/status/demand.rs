@@ -1,7 +1,7 @@
 //! What a step's next task needs, and where the job's workspace lets it run.
 
 use super::preparation::Preparation;
-use super::workspace;
+use super::{borrowing, workspace};
 use crate::api::{JobStatus, StopReason, TaskRecord, WorkspaceState};
 use crate::model::amounts::ResourceKind;
 use crate::model::demand::{Demand, Site, StepNeeds};
@@ -43,6 +43,9 @@ fn has_failed(attempt: &TaskRecord) -> bool {
 }
 
 fn site(job: &JobUid, status: &JobStatus, plan: &Plan) -> Option<Site> {
+    if let Some(volume) = borrowing::volume_id(status) {
+        return Some(Site::Volume(volume));
+    }
     match status.volume().map(|volume| volume.state) {
         Some(WorkspaceState::Releasing) => return None,
         Some(WorkspaceState::Ready) => return workspace::volume_id(status).map(Site::Volume),

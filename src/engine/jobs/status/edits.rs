@@ -20,7 +20,7 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<TaskId> {
 
     let kept = if is_new_run { 0 } else { count_steps_that_stand(status, plan) };
     if status.run == 0 || is_new_run && !status.steps.is_empty() {
-        begin_run(status);
+        begin_run(status, plan);
     }
     record_downloads_now_marked_once(status, plan, kept);
     let repeats_work = drop_steps_from(status, kept);
@@ -79,9 +79,10 @@ fn has_grown(step: &StepStatus, plan: &StepPlan) -> bool {
     step.array_size != plan.array().map(|array| array.size)
 }
 
-fn begin_run(status: &mut JobStatus) {
+fn begin_run(status: &mut JobStatus, plan: &Plan) {
     status.run = status.run.saturating_add(1);
-    if status.workspace_state() == Some(WorkspaceState::Lost) {
+    // A new run borrows the folder that the other job has by then.
+    if status.workspace_state() == Some(WorkspaceState::Lost) || plan.lender().is_some() {
         status.workspace = None;
     }
     // Each run has a folder of its own.

@@ -77,9 +77,11 @@ pub fn record(
             ..blank
         };
         let mut volume = None;
+        let mut run_path = None;
         if let Some(workspace) = &step_plan.workspace {
             volume = grant.volume.map(|granted| name_volume(granted, job, session, number));
             workspace::record_launch(status, workspace, volume.as_ref(), &task);
+            run_path = status.workspace.as_ref().map(|workspace| workspace.path.clone());
         }
         launches.push(RecordedLaunch {
             step: step_plan.name.clone(),
@@ -89,7 +91,7 @@ pub fn record(
             attempt: Attempt {
                 job: job.clone(),
                 number: task.attempt,
-                task: Task { run: status.run, index: task.index },
+                task: Task { run_path, index: task.index },
                 given,
                 variables,
             },

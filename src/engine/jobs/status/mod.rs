@@ -2,6 +2,7 @@
 
 pub mod array;
 pub mod attempt;
+pub mod borrowing;
 pub mod demand;
 pub mod edits;
 pub mod events;

@@ -17,6 +17,8 @@ pub struct Circumstances<'a> {
     pub suspended: bool,
     pub healthy_when_running: bool,
     pub deleting: bool,
+    /// A job that still uses this one's volume.
+    pub borrower: Option<&'a str>,
     /// Why Mesos cannot be reached.
     pub outage: Option<&'a str>,
 }
@@ -122,7 +124,11 @@ fn success_message(status: &JobStatus) -> String {
 }
 
 fn add_remarks(summary: &mut Summary, status: &JobStatus, circumstances: &Circumstances) {
-    if circumstances.deleting && status.holds_something() {
+    if circumstances.deleting
+        && let Some(borrower) = circumstances.borrower
+    {
+        summary.message = format!("deletion waits for the GpuJob {borrower}, which uses the workspace, to end");
+    } else if circumstances.deleting && status.holds_something() {
         summary.message = format!("deletion waits for {}", awaited(status, "for --unreachable-grace-seconds at most"));
     } else if matches!(summary.phase, JobPhase::Succeeded | JobPhase::Failed) && status.workspace_is_gone() {
         summary.message = format!("the workspace is gone, so only a new spec.runId runs anything; {}", summary.message);

@@ -7,7 +7,7 @@ use crate::api::{JobStatus, Reason, StepPhase, StepStatus, WorkspaceState};
 use crate::engine::interface::Explanation;
 use crate::engine::readiness::Readiness;
 use crate::model::time::{Alarm, Moment, seconds};
-use crate::plan::{Plan, StepPlan};
+use crate::plan::{Plan, StepPlan, WorkspacePlan};
 
 /// A new leader first lets offers arrive, so that its own absence does not time a step out.
 const SETTLING_TIME: Duration = seconds(5);
@@ -30,6 +30,8 @@ pub enum Halt {
     WorkspaceLost,
     DeadlineExceeded,
     Suspended,
+    /// The job that `workspace.from` names has nothing to lend yet.
+    NothingBorrowed,
 }
 
 impl Halt {
@@ -42,26 +44,41 @@ impl Halt {
             Some(Self::DeadlineExceeded)
         } else if plan.suspend {
             Some(Self::Suspended)
+        } else if plan.lender().is_some() && status.workspace.is_none() {
+            Some(Self::NothingBorrowed)
         } else {
             None
         }
     }
 }
 
-pub fn halt(step: &mut StepStatus, halt: Halt, now: Moment) {
+pub fn halt(step: &mut StepStatus, plan: &StepPlan, halt: Halt, now: Moment) {
     let name = &step.name;
+    let lender = match &plan.workspace {
+        Some(WorkspacePlan::Borrowed(lender)) => Some(lender.as_str()),
+        _ => None,
+    };
     match halt {
         Halt::Cancelled => {
             let message = format!("{name} was still waiting when the job was cancelled");
             set_failed(step, Reason::Cancelled, &message, now);
         }
         Halt::WorkspaceLost => {
-            let message = format!("{name} cannot run: Mesos says that the workspace's agent is gone for good");
+            let message = match lender {
+                Some(lender) => format!("{name} cannot run: the workspace of {lender} is gone"),
+                None => format!("{name} cannot run: Mesos says that the workspace's agent is gone for good"),
+            };
             set_failed(step, Reason::WorkspaceLost, &message, now);
         }
         Halt::DeadlineExceeded => {
             let message = format!("{name} was still waiting at the job's activeDeadlineSeconds");
             set_failed(step, Reason::DeadlineExceeded, &message, now);
+        }
+        Halt::NothingBorrowed => {
+            let lender = lender.unwrap_or_default();
+            let message = format!("{name} waits for a GpuJob {lender} in this namespace to have a workspace");
+            set_pending(step, Reason::MissingReference, &message);
+            step.queued_time = None;
         }
         Halt::Suspended => {
             let message = format!("{name} waits: the job is suspended");

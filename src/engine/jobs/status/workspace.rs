@@ -4,7 +4,7 @@ use crate::api::{JobStatus, StepStatus, TaskRecord, WorkspaceState, WorkspaceSta
 use crate::engine::io::{Cause, MesosState, Update, VolumeUse};
 use crate::model::ids::{AgentId, VolumeId};
 use crate::model::time::{Alarm, Moment};
-use crate::plan::{Plan, WorkspacePlan, program};
+use crate::plan::{Plan, WorkspacePlan};
 
 pub fn set_state(status: &mut JobStatus, state: WorkspaceState) {
     if let Some(workspace) = &mut status.workspace {
@@ -19,16 +19,16 @@ pub fn volume_id(status: &JobStatus) -> Option<VolumeId> {
 
 /// Records the workspace that a task is about to be launched with.
 pub fn record_launch(status: &mut JobStatus, plan: &WorkspacePlan, volume: Option<&VolumeUse>, task: &TaskRecord) {
-    let path = match plan {
-        WorkspacePlan::Shared(folder) => format!("{folder}/{}", program::run_folder(status.run)),
-        WorkspacePlan::Volume { .. } => program::run_folder(status.run),
-    };
+    // Until another upload is whole, the folder holds neither.
+    if let (Some(workspace), Some(_)) = (&mut status.workspace, &task.upload) {
+        workspace.upload = None;
+    }
+    let Some(path) = plan.path_of_run(status.run) else { return };
     let mut workspace = WorkspaceStatus { state: WorkspaceState::Creating, path, ..WorkspaceStatus::default() };
     if let Some(before) = status.workspace.take().filter(|before| before.state == WorkspaceState::Ready) {
         workspace.state = WorkspaceState::Ready;
         workspace.fetched = before.fetched;
-        // Until another upload is whole, the folder holds neither.
-        workspace.upload = if task.upload.is_some() { None } else { before.upload };
+        workspace.upload = before.upload;
     }
     if let Some(volume) = volume {
         workspace.volume_id = Some(volume.id().to_string());
