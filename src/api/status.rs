@@ -172,6 +172,9 @@ pub struct TaskRecord {
     /// The memory it was given.
     #[serde(rename = "memoryMiB")]
     pub memory_mib: u64,
+    /// The most resident memory that a sample has shown. A short peak can fall between samples.
+    #[serde(rename = "peakMemoryMiB")]
+    pub peak_memory_mib: Option<u64>,
     /// The GPUs it was given.
     pub gpus: u32,
     /// The indexes of those GPUs, on an agent that does not fence them.

@@ -57,6 +57,9 @@ pub struct Flags {
     /// Whether a failed step's last lines of output are copied into its status
     #[arg(long, env = "GPUJOB_LOG_TAIL", default_value_t = true, action = ArgAction::Set, value_name = "BOOL")]
     log_tail: bool,
+    /// How often the memory of running tasks is sampled for peakMemoryMiB; 0 for never
+    #[arg(long, env = "GPUJOB_MEMORY_SAMPLE_SECONDS", default_value_t = 10, value_name = "N")]
+    memory_sample_seconds: u32,
     /// error, warn, info or debug
     #[arg(long, env = "GPUJOB_LOG_LEVEL", default_value = "info", value_name = "LEVEL")]
     log_level: Level,
@@ -127,6 +130,7 @@ async fn build_controller(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Cont
             drain_after: seconds(flags.drain_after_seconds),
             infrastructure_retries: flags.infrastructure_retries,
             log_tail: flags.log_tail,
+            memory_sample_period: Some(seconds(flags.memory_sample_seconds)).filter(|period| !period.is_zero()),
             roles,
             watched: sorted_and_deduplicated(flags.watch_namespace),
             policy,

@@ -1,11 +1,11 @@
 //! Carries out the engine's effects.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use futures::FutureExt;
 use futures::future::LocalBoxFuture;
+use futures::{FutureExt, StreamExt, stream};
 use kube::{Client, Resource};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::Sender;
@@ -17,10 +17,13 @@ use crate::api::{CronStatus, GpuCronJob, GpuJob, GpuQuota, QuotaStatus};
 use crate::cluster::events::QueuedEvent;
 use crate::cluster::{ClusterError, reads, writer};
 use crate::engine::io::{Call, Change, Effect, Input, Notice, ReadPurpose, ReferenceRead};
+use crate::mesos::containers;
 use crate::mesos::master::Master;
 use crate::mesos::sandbox::{agent_api, tails};
 use crate::model::ids::{JobRef, JobUid};
 use crate::model::references::ReferenceNames;
+
+const AGENTS_SAMPLED_AT_ONCE: usize = 16;
 
 /// An effect that is under way. It may end with an input for the engine.
 pub type InFlight<'a> = LocalBoxFuture<'a, Option<Input>>;
@@ -124,6 +127,7 @@ impl<'a> EffectRunner<'a> {
                 Some(Box::pin(read_log(controller, self.limiter, job, sandbox, secrets)))
             }
             Effect::ListAgents => Some(Box::pin(list_agents(self.master()?.clone(), &controller.identity.roles))),
+            Effect::SampleMemory { agent_addresses } => Some(Box::pin(sample_memory(controller, agent_addresses))),
             Effect::ListTasks => Some(Box::pin(list_tasks(self.master()?.clone()))),
         }
     }
@@ -274,4 +278,20 @@ async fn list_agents(master: Master, roles: &[String]) -> Option<Input> {
 async fn list_tasks(master: Master) -> Option<Input> {
     let namespaces = master.namespaces_of_jobs().await.map_err(|error| error.to_string());
     Some(Input::TasksListed { namespaces })
+}
+
+async fn sample_memory(controller: &Controller, agent_addresses: BTreeSet<String>) -> Option<Input> {
+    let scheme = controller.masters.scheme();
+    let sample = async |address: String| containers::sample(&controller.agent_http, agent_api(scheme, &address)?).await;
+    let mut answers = stream::iter(agent_addresses).map(sample).buffer_unordered(AGENTS_SAMPLED_AT_ONCE);
+    let mut mebibytes = BTreeMap::new();
+    while let Some(answer) = answers.next().await {
+        // An agent that cannot be read leaves its tasks without a peak, and that is all.
+        for (task_id, sample) in answer.unwrap_or_default() {
+            if let Some(resident) = sample.resident_mib {
+                mebibytes.insert(task_id, resident);
+            }
+        }
+    }
+    Some(Input::MemorySampled(mebibytes))
 }

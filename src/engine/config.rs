@@ -11,6 +11,8 @@ pub struct Config {
     pub drain_after: Duration,
     pub infrastructure_retries: u32,
     pub log_tail: bool,
+    /// `None` if the memory of tasks is not sampled.
+    pub memory_sample_period: Option<Duration>,
     pub roles: Vec<String>,
     /// The namespaces whose jobs are run. If it is empty, all are.
     pub watched: Vec<String>,

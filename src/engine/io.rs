@@ -87,6 +87,8 @@ pub enum Input {
     Update(Update),
     /// `None` when the operator API cannot be read.
     AgentsListed(Option<Vec<AgentReport>>),
+    /// The answer to `SampleMemory`: the resident memory, in MiB, of each task that an agent has told of.
+    MemorySampled(BTreeMap<TaskId, u64>),
     /// The namespace of each job of which the master knows a task, or why the operator API cannot be read.
     TasksListed {
         namespaces: Result<BTreeMap<JobUid, String>, String>,
@@ -133,6 +135,10 @@ pub enum Effect {
     },
     ListAgents,
     ListTasks,
+    /// It must be answered, if only with no samples.
+    SampleMemory {
+        agent_addresses: BTreeSet<String>,
+    },
     /// It must be refused unless the job is still at `version`.
     Delete {
         job: JobRef,

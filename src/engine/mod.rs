@@ -14,6 +14,7 @@ mod interface;
 pub mod io;
 mod jobs;
 mod launcher;
+mod memory_poll;
 mod offer_flow;
 mod orphans;
 mod reader;
@@ -34,6 +35,7 @@ use self::interface::{Grant, LaunchState, OfferIndex, PendingLaunch, ReadRequest
 use self::io::{Call, Effect, Gauges, Input, Lineage, Measurement, TaskLaunch, Update};
 use self::jobs::{Context, Job, Jobs, Source};
 use self::launcher::{Launcher, PendingOffer};
+use self::memory_poll::MemoryPoll;
 use self::offer_flow::OfferFlow;
 use self::orphans::Orphans;
 use self::reader::Reader;
@@ -58,6 +60,7 @@ pub struct Engine {
     reader: Reader,
     offer_flow: OfferFlow,
     agent_poll: AgentPoll,
+    memory_poll: MemoryPoll,
     orphans: Orphans,
     scope: Scope,
     volumes: VolumeCollector,
@@ -81,6 +84,7 @@ impl Engine {
             reader: Reader::default(),
             offer_flow: OfferFlow::new(),
             agent_poll: AgentPoll::default(),
+            memory_poll: MemoryPoll::new(config.memory_sample_period),
             orphans: Orphans::default(),
             scope: Scope::new(config.watched.clone()),
             volumes: VolumeCollector::default(),
@@ -166,6 +170,10 @@ impl Engine {
             Input::Rescinded { offer_id } => self.offer_rescinded(&offer_id, now),
             Input::Update(update) => self.task_updated(update, now),
             Input::AgentsListed(reports) => self.agents_listed(reports, now),
+            Input::MemorySampled(samples) => {
+                self.memory_poll.answered(now.uptime);
+                self.jobs.memory_sampled(&samples);
+            }
             Input::TasksListed { namespaces } => {
                 if self.scope.tasks_listed(namespaces, &mut self.effects) {
                     self.orphans.reconcile_soon();
@@ -195,6 +203,7 @@ impl Engine {
                 self.scope.list_tasks(&mut self.effects, &mut alarm);
                 self.volumes.check_owners(&mut self.effects, &mut alarm);
                 self.poll_agents(&mut alarm);
+                self.poll_memory(&mut alarm);
                 self.control_offer_flow(&mut alarm);
             }
         }
@@ -389,7 +398,11 @@ impl Engine {
         let Some(job) = self.jobs.get(uid) else { return };
         self.gauges.invalidate();
         self.launcher.job_changed();
-        self.scheduler.set_usage(job.id(), job.usage());
+        let usage = job.usage();
+        if usage.tasks > 0 {
+            self.memory_poll.request(now.uptime);
+        }
+        self.scheduler.set_usage(job.id(), usage);
         for demand in self.scheduler.set_requests(job.queue_position(), requests, now.uptime) {
             if self.scheduler.quota_allows(&job.id().namespace, demand.shape.need) {
                 self.offer_flow.revive_if_withheld(|offer| self.scheduler.fits(&demand, offer), now.uptime);
@@ -426,6 +439,18 @@ impl Engine {
         if self.agent_poll.should_list(is_busy, alarm) {
             self.effects.push(Effect::ListAgents);
         }
+    }
+
+    fn poll_memory(&mut self, alarm: &mut Alarm) {
+        if !self.memory_poll.is_due(alarm) {
+            return;
+        }
+        let agent_addresses = self.jobs.agents_with_running_tasks();
+        if agent_addresses.is_empty() {
+            return self.memory_poll.stop();
+        }
+        self.memory_poll.started();
+        self.effects.push(Effect::SampleMemory { agent_addresses });
     }
 
     fn control_offer_flow(&mut self, alarm: &mut Alarm) {

@@ -10,6 +10,7 @@ use super::urls::{authority, scheduler_endpoint};
 const ZOOKEEPER_TIMEOUT: Duration = Duration::from_secs(10);
 const MASTER_NODE: &str = "json.info_";
 
+#[derive(Clone)]
 pub enum Masters {
     /// Scheduler endpoints.
     Listed(Vec<Url>),
@@ -53,6 +54,11 @@ impl Masters {
             Self::Listed(endpoints) => endpoints.iter().any(|endpoint| endpoint.scheme() == "https"),
             Self::ZooKeeper { tls, .. } => *tls,
         }
+    }
+
+    /// Agents are taken to use TLS if the masters do.
+    pub fn scheme(&self) -> &'static str {
+        if self.use_tls() { "https" } else { "http" }
     }
 
     /// Returns the scheduler endpoints to try, in order.

@@ -3,6 +3,7 @@
 mod agents;
 mod attributes;
 mod calls;
+pub mod containers;
 pub mod discovery;
 mod events;
 pub mod http;

@@ -151,7 +151,7 @@ impl Operator {
 }
 
 pub async fn agent_flags(http: &Http, api: Url) -> Result<Flags, HttpError> {
-    let call = wire::AgentCall { kind: agent_call::Kind::GetFlags.into(), read_file: None };
+    let call = wire::AgentCall { kind: agent_call::Kind::GetFlags.into(), ..wire::AgentCall::default() };
     let reply: wire::AgentReply = http.call_operator(api, &call, AGENT_TIMEOUT, MAX_MESSAGE_BYTES).await?;
     Ok(decode_flags(reply.flags))
 }

@@ -39,7 +39,7 @@ impl<'a> OutputFile<'a> {
     /// Reads through the operator API, since `/files/read` answers in JSON and mangles what is not text.
     pub async fn read(&self, offset: u64, timeout: Duration) -> Result<Chunk, HttpError> {
         let read_file = Some(agent_call::ReadFile { path: self.path.clone(), offset, length: CHUNK_BYTES });
-        let call = wire::AgentCall { kind: agent_call::Kind::ReadFile.into(), read_file };
+        let call = wire::AgentCall { kind: agent_call::Kind::ReadFile.into(), read_file, list_files: None };
         let reply: wire::AgentReply =
             self.http.call_operator(self.api.clone(), &call, timeout, 2 * CHUNK_BYTES as usize).await?;
         let file = reply.file.ok_or(HttpError::Malformed)?;

@@ -73,6 +73,7 @@ fn engine() -> Engine {
         drain_after: seconds(20),
         infrastructure_retries: 10,
         log_tail: true,
+        memory_sample_period: None,
         roles: vec!["gpujob".into()],
         watched: Vec::new(),
         policy: Policy::default(),

@@ -70,6 +70,7 @@ pub fn config() -> Config {
         drain_after: seconds(5),
         infrastructure_retries: 1000,
         log_tail: true,
+        memory_sample_period: None,
         roles: vec!["gpujob".into()],
         watched: Vec::new(),
         policy: Policy::default(),

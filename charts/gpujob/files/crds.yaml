@@ -1075,6 +1075,10 @@ spec:
                       description: The memory it was given.
                       minimum: 0.0
                       type: integer
+                    peakMemoryMiB:
+                      description: The most resident memory that a sample has shown. A short peak can fall between samples.
+                      minimum: 0.0
+                      type: integer
                     reason:
                       description: Why it ended.
                       type: string
@@ -1200,6 +1204,10 @@ spec:
                       type: string
                     memoryMiB:
                       description: The memory it was given.
+                      minimum: 0.0
+                      type: integer
+                    peakMemoryMiB:
+                      description: The most resident memory that a sample has shown. A short peak can fall between samples.
                       minimum: 0.0
                       type: integer
                     reason:
@@ -1415,6 +1423,10 @@ spec:
                             type: string
                           memoryMiB:
                             description: The memory it was given.
+                            minimum: 0.0
+                            type: integer
+                          peakMemoryMiB:
+                            description: The most resident memory that a sample has shown. A short peak can fall between samples.
                             minimum: 0.0
                             type: integer
                           reason:

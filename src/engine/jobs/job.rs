@@ -1,6 +1,7 @@
 //! One job: what its user asks for, the status that it should have, and the storing of that status.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::context::Context;
@@ -311,6 +312,11 @@ impl Job {
         if let Some(job) = self.state.loaded_mut() {
             request.record(job.status_mut(), logs, secrets);
         }
+    }
+
+    /// Returns whether the status has changed.
+    pub fn memory_sampled(&mut self, samples: &BTreeMap<TaskId, u64>) -> bool {
+        self.state.loaded_mut().is_some_and(|job| job.memory_sampled(samples))
     }
 
     pub fn connection_changed(&mut self) {

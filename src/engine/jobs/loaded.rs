@@ -3,13 +3,14 @@
 //! Each method first changes the status, by the rules in `status`. `Job` has it written, and only a stored change leads
 //! to a launch, a kill or an acknowledgement.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::context::Context;
 use super::inputs::{ReadResult, StepInputs};
 use super::launch_gate::LaunchGate;
 use super::loans::Loans;
+use super::peaks::Peaks;
 use super::spec::JobSpec;
 use super::status::outcome::{Ending, Outcome, Verdict};
 use super::status::step::{set_failed, set_pending};
@@ -39,6 +40,7 @@ pub struct LoadedJob {
     gate: LaunchGate,
     tasks: Tasks,
     inputs: StepInputs,
+    peaks: Peaks,
     /// The status of a job that has ended is not written again, so later jumps of the wall clock are added up here.
     jumps_since_end: Jump,
     /// Another job was using the volume at the last turn.
@@ -63,6 +65,7 @@ impl LoadedJob {
             gate: LaunchGate::default(),
             tasks: Tasks::default(),
             inputs: StepInputs::new(counters.reads),
+            peaks: Peaks::default(),
             jumps_since_end: Jump::default(),
             is_volume_lent: false,
             volume_returned: None,
@@ -481,9 +484,15 @@ impl LoadedJob {
         Some(EndedTask { task: task.clone(), outcome, at })
     }
 
+    /// Returns whether the status has changed.
+    pub fn memory_sampled(&mut self, samples: &BTreeMap<TaskId, u64>) -> bool {
+        self.peaks.sampled(&mut self.status, samples)
+    }
+
     pub fn end_task(&mut self, spec: &JobSpec, task_id: &TaskId, outcome: Outcome, at: Moment, context: &mut Context) {
         self.gate.withdraw(task_id);
         self.tasks.ended(task_id);
+        self.peaks.task_ends(&mut self.status, task_id);
         if outcome.is_failure() {
             context.effects.push(Effect::Measure(Measurement::Failed { reason: outcome.reason.clone() }));
         }

@@ -9,6 +9,7 @@ mod loaded;
 mod loans;
 mod log_tail;
 mod pacing;
+mod peaks;
 mod spec;
 mod status;
 mod tasks;
@@ -25,8 +26,8 @@ use self::loans::Loans;
 use self::pacing::WriteSlots;
 use super::interface::{Explained, Explanation, StepRequest};
 use super::io::{Lineage, Update, WriteError};
-use crate::api::JobStatus;
-use crate::model::ids::{AgentId, JobUid, StepKey, TaskAddress, VolumeId};
+use crate::api::{JobStatus, TaskState};
+use crate::model::ids::{AgentId, JobUid, StepKey, TaskAddress, TaskId, VolumeId, job_of_task};
 use crate::model::objects::JobObject;
 use crate::model::time::{Alarm, Jump, Moment, Uptime};
 use crate::model::wakeups::Wakeups;
@@ -158,6 +159,20 @@ impl Jobs {
     pub fn volume_seen(&mut self, id: &VolumeId, agent_id: &AgentId) {
         if self.all.get_mut(&id.uid).is_some_and(|job| job.volume_seen(id, agent_id)) {
             self.changed.insert(id.uid.clone());
+        }
+    }
+
+    pub fn agents_with_running_tasks(&self) -> BTreeSet<String> {
+        let tasks = self.iter().filter_map(Job::status).flat_map(JobStatus::live_tasks);
+        tasks.filter(|task| task.state == TaskState::Running).map(|task| task.agent_address.clone()).collect()
+    }
+
+    pub fn memory_sampled(&mut self, samples: &BTreeMap<TaskId, u64>) {
+        let owners: BTreeSet<&str> = samples.keys().filter_map(|task_id| job_of_task(task_id)).collect();
+        for uid in owners {
+            if self.all.get_mut(uid).is_some_and(|job| job.memory_sampled(samples)) {
+                self.changed.insert(uid.into());
+            }
         }
     }
 

@@ -61,8 +61,15 @@ impl Http {
         timeout: Duration,
         limit: usize,
     ) -> Result<R, HttpError> {
-        let response = self.post(url, call)?.timeout(timeout).send().await?;
-        let mut response = self.check_status(response).await?;
+        self.reply_to(self.post(url, call)?.timeout(timeout), limit).await
+    }
+
+    pub(in crate::mesos) async fn reply_to<R: Message + Default>(
+        &self,
+        request: RequestBuilder,
+        limit: usize,
+    ) -> Result<R, HttpError> {
+        let mut response = self.check_status(request.send().await?).await?;
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await? {
             body.extend_from_slice(&chunk);

@@ -60,6 +60,7 @@ impl Erratic {
         let now = Moment(1_800_000_000_000);
         let mut config = Config { infrastructure_retries: 2, policy: Policy::unlimited(), ..config() };
         config.log_tail = random.u8(..8) > 0;
+        config.memory_sample_period = random.bool().then_some(Duration::from_secs(10));
         if random.u8(..4) == 0 {
             config.roles.push("second".into());
         }
@@ -203,6 +204,13 @@ impl Erratic {
                 Some(Input::LogRead { uid: job.uid, task_id, logs, secrets })
             }
             Effect::CheckOwners { uids, .. } => Some(self.kube.check_owners(uids)),
+            Effect::SampleMemory { .. } => {
+                let samples = self
+                    .launched
+                    .iter()
+                    .map(|task| (task.task_id.clone(), self.random.u64(..) >> self.random.u8(..64)));
+                Some(Input::MemorySampled(samples.collect()))
+            }
             Effect::ListAgents if fails => Some(Input::AgentsListed(None)),
             Effect::ListAgents => {
                 let mut reports = Vec::new();
