@@ -3,6 +3,7 @@
 //! The interface is the resource and the command line. This library exists to be the `gpujob` program.
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
+mod access;
 mod api;
 mod cli;
 mod clock;
@@ -15,6 +16,8 @@ mod manifest;
 mod mesos;
 mod model;
 mod plan;
+mod server;
+mod store;
 mod throttle;
 
 pub use cli::run;

@@ -7,7 +7,7 @@ use syn::visit::{self, Visit};
 use syn::{Item, UseTree};
 
 /// What each top-level module may import besides itself.
-const ARROWS: [(&str, &[&str]); 13] = [
+const ARROWS: [(&str, &[&str]); 16] = [
     ("api", &[]),
     ("model", &["api"]),
     ("plan", &["api", "model"]),
@@ -17,7 +17,10 @@ const ARROWS: [(&str, &[&str]); 13] = [
     ("throttle", &[]),
     ("cluster", &["api", "model", "engine::io", "throttle"]),
     ("mesos", &["api", "model", "engine::io", "throttle"]),
-    ("controller", &["api", "model", "engine", "cluster", "mesos", "clock"]),
+    ("store", &["model"]),
+    ("controller", &["api", "model", "engine", "cluster", "mesos", "store", "clock"]),
+    ("access", &["api", "model", "inspect", "cluster", "mesos", "store", "clock"]),
+    ("server", &["api", "model", "access", "cluster", "store", "clock"]),
     ("manifest", &["api", "model", "plan", "clock"]),
     ("import", &["api", "model", "plan", "manifest", "clock"]),
     (
@@ -29,6 +32,9 @@ const ARROWS: [(&str, &[&str]); 13] = [
             "inspect",
             "engine::config",
             "controller",
+            "server",
+            "access",
+            "store",
             "cluster",
             "mesos",
             "manifest",

@@ -28,6 +28,12 @@ pub enum QuantityError {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Cpu(Value);
 
+impl From<&str> for Cpu {
+    fn from(text: &str) -> Self {
+        Self(text.into())
+    }
+}
+
 impl Cpu {
     pub fn millis(&self) -> Result<u64, QuantityError> {
         let text = text_of(&self.0).ok_or(QuantityError::Cpu)?;
@@ -54,6 +60,12 @@ impl Amount {
 /// An amount of memory or disk.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Size(Value);
+
+impl From<&str> for Size {
+    fn from(text: &str) -> Self {
+        Self(text.into())
+    }
+}
 
 impl Size {
     /// Rounds up, so that a task never gets less than it asked for.

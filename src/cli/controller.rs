@@ -5,16 +5,15 @@ use std::net::SocketAddr;
 use anyhow::Context;
 use clap::{ArgAction, Args, value_parser};
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
+use super::shared::daemon::{LogFlags, stop_signal};
 use super::shared::kubernetes::{KubeFlags, parse_dns_label};
 use super::shared::mesos::MesosFlags;
 use super::shared::policy::PolicyFlags;
+use super::shared::store::StoreFlags;
 use crate::controller::{Controller, metrics::Metrics, probes};
 use crate::engine::config::Config;
+use crate::mesos::directory::Directory;
 use crate::mesos::session::Identity;
 use crate::model::time::seconds;
 use crate::plan::policy::Policy;
@@ -60,14 +59,12 @@ pub struct Flags {
     /// How often the memory of running tasks is sampled for peakMemoryMiB; 0 for never
     #[arg(long, env = "GPUJOB_MEMORY_SAMPLE_SECONDS", default_value_t = 10, value_name = "N")]
     memory_sample_seconds: u32,
-    /// error, warn, info or debug
-    #[arg(long, env = "GPUJOB_LOG_LEVEL", default_value = "info", value_name = "LEVEL")]
-    log_level: Level,
-    /// One line of text, or one JSON object, for each entry
-    #[arg(long, env = "GPUJOB_LOG_FORMAT", default_value = "text", value_parser = ["text", "json"], value_name = "FORMAT")]
-    log_format: String,
+    #[command(flatten)]
+    log: LogFlags,
     #[command(flatten)]
     mesos: MesosFlags,
+    #[command(flatten)]
+    store: StoreFlags,
 }
 
 fn parse_role(text: &str) -> Result<String, &'static str> {
@@ -84,37 +81,23 @@ fn is_role_segment(segment: &str) -> bool {
 }
 
 pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
-    init_logging(flags.log_level, &flags.log_format);
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
+    flags.log.start_logging();
+    let shutdown = stop_signal()?;
     let address = flags.metrics_address;
     let controller = build_controller(flags, kube).await?;
     let listener =
         TcpListener::bind(address).await.with_context(|| format!("cannot listen on --metrics-address {address}"))?;
     tracing::info!(address = %listener.local_addr()?, "serving probes");
     tokio::spawn(probes::serve(listener, controller.metrics.clone()));
-    let shutdown = async {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    };
     controller.run(shutdown).await;
     Ok(())
-}
-
-fn init_logging(level: Level, format: &str) {
-    // Only this program logs, because libraries' logs can quote whole responses, Secrets included.
-    let filter = Targets::new().with_target("gpujob", level);
-    let layer = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
-    let layer = if format == "json" { layer.json().flatten_event(true).boxed() } else { layer.boxed() };
-    tracing_subscriber::registry().with(layer).with(filter).init();
 }
 
 async fn build_controller(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Controller> {
     let masters = flags.mesos.masters()?.context("--mesos-master is required")?;
     let master_http = flags.mesos.master_http()?;
     let agent_http = flags.mesos.agent_http()?;
+    let store = flags.store.store()?;
     let kubernetes = kube.connect().await?;
     let roles = sorted_and_deduplicated(flags.mesos_role);
     let policy = Policy { cannot_reserve: roles == ["*"], ..flags.policy.into() };
@@ -130,11 +113,14 @@ async fn build_controller(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Cont
             drain_after: seconds(flags.drain_after_seconds),
             infrastructure_retries: flags.infrastructure_retries,
             log_tail: flags.log_tail,
+            archives_output: store.is_some(),
             memory_sample_period: Some(seconds(flags.memory_sample_seconds)).filter(|period| !period.is_zero()),
             roles,
             watched: sorted_and_deduplicated(flags.watch_namespace),
             policy,
         },
+        directory: Directory::new(masters.clone(), master_http.clone()),
+        store,
         masters,
         metrics: Metrics::new().into(),
         master_http,

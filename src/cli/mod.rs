@@ -4,12 +4,16 @@ mod capacity;
 mod controller;
 mod crd;
 mod doctor;
+mod files;
 mod import;
 mod logs;
 mod run;
+mod server;
 mod shared;
 mod spec_patch;
 mod status;
+mod top;
+mod upload;
 mod validate;
 mod verdict;
 mod view;
@@ -46,14 +50,20 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Apply manifests, show their jobs' progress, and exit with the result
-    Run(run::Flags),
+    /// Apply manifests or run one command, show the progress, and exit with the result
+    Run(Box<run::Flags>),
     /// Show the progress of a job that exists, and exit with its result
     Watch(watch::Flags),
     /// Show a job's steps, attempts and timeline, or list jobs
     Status(status::Flags),
     /// Print what a job's steps wrote
     Logs(logs::Flags),
+    /// List the files of a job's workspace, or of a step's sandbox
+    Ls(files::ls::Flags),
+    /// Copy a file or a folder out of a job's workspace, or out of a step's sandbox
+    Cp(files::cp::Flags),
+    /// Show the CPU and memory that running tasks use, beside what they asked for
+    Top(top::Flags),
     /// Stop a job's running tasks, with their grace period, and launch no more
     Suspend(spec_patch::Flags),
     /// Let a suspended job go on
@@ -64,7 +74,7 @@ enum Command {
     Retry(spec_patch::RetryFlags),
     /// Show which GPUs are free, who holds the others, and what waits
     Capacity(capacity::Flags),
-    /// Check the CRDs, the controller, the master and the agents
+    /// Check the CRDs, the controller, the server, the master and the agents
     Doctor(doctor::Flags),
     /// Check manifests without a cluster
     Validate(validate::Flags),
@@ -72,6 +82,8 @@ enum Command {
     Import(import::Flags),
     /// Watch GpuJobs and run their steps as Mesos tasks
     Controller(Box<controller::Flags>),
+    /// Serve logs, files and uploads through the Kubernetes API server
+    Server(Box<server::Flags>),
     /// Print the CustomResourceDefinitions, for `kubectl apply -f -`
     Crd,
     /// Print a completion script, as in `source <(gpujob completion bash)`
@@ -110,18 +122,22 @@ fn run_on_new_runtime(arguments: Arguments) -> anyhow::Result<Verdict> {
 
 async fn dispatch(Arguments { command, kube }: Arguments) -> anyhow::Result<Verdict> {
     match command {
-        Command::Run(flags) => return run::run(flags, &kube).await,
+        Command::Run(flags) => return run::run(*flags, &kube).await,
         Command::Watch(flags) => return watch::run(flags, &kube).await,
         Command::Doctor(flags) => return doctor::run(flags, &kube).await,
         Command::Validate(flags) => return validate::run(flags, &kube),
         Command::Status(flags) => status::run(flags, &kube).await?,
         Command::Logs(flags) => logs::run(flags, &kube).await?,
+        Command::Ls(flags) => files::ls::run(flags, &kube).await?,
+        Command::Cp(flags) => files::cp::run(flags, &kube).await?,
+        Command::Top(flags) => top::run(flags, &kube).await?,
         Command::Suspend(flags) => spec_patch::run(Action::Suspend, flags, &kube).await?,
         Command::Resume(flags) => spec_patch::run(Action::Resume, flags, &kube).await?,
         Command::Cancel(flags) => spec_patch::run(Action::Cancel, flags, &kube).await?,
         Command::Retry(flags) => spec_patch::run(Action::Retry { from: flags.from }, flags.jobs, &kube).await?,
         Command::Capacity(flags) => capacity::run(flags, &kube).await?,
         Command::Controller(flags) => controller::run(*flags, &kube).await?,
+        Command::Server(flags) => server::run(*flags, &kube).await?,
         Command::Import(flags) => import::run(flags)?,
         Command::Crd => crd::run()?,
         Command::Completion { shell } => {

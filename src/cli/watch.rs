@@ -1,18 +1,20 @@
 //! `gpujob watch`, which is also the second half of `gpujob run`.
 
+use std::cell::RefCell;
 use std::time::Duration;
 
 use anyhow::bail;
 use clap::Args;
-use futures::StreamExt;
 use futures::stream::SelectAll;
+use futures::{FutureExt, StreamExt};
 use kube::Client;
 
+use super::logs::Follower;
 use super::shared::kubernetes::{KubeFlags, parse_job_name, status_of};
-use super::shared::output::{OutputFlag, note};
+use super::shared::output::{self, OutputFlag, note};
 use super::verdict::Verdict;
 use super::view::screen::Screen;
-use crate::api::JobPhase;
+use crate::api::{JobPhase, Reason, StepStatus};
 use crate::cluster::watch::{self, JobEvent};
 use crate::inspect::report::Report;
 use crate::model::ids::JobRef;
@@ -32,36 +34,79 @@ pub struct Flags {
 pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
     let kubernetes = kube.connect().await?;
     let object = kubernetes.job(&flags.job).await?;
-    follow(&kubernetes.client, &[object.job], &flags.output).await
+    follow(&kubernetes.client, &[object.job], Show::Progress(&flags.output), Vec::new()).await
 }
 
-/// Shows progress until every job has ended under its current spec. With an output format, prints only how each ended.
-pub async fn follow(client: &Client, jobs: &[JobRef], output: &OutputFlag) -> anyhow::Result<Verdict> {
+#[derive(Clone, Copy)]
+pub enum Show<'a> {
+    /// With an output format, only how each job ended is printed.
+    Progress(&'a OutputFlag),
+    /// Why the job waits or has failed, on stderr.
+    Trouble,
+}
+
+/// Goes on until every job has ended under its current spec. If there are `followers`, there is one for each job.
+pub async fn follow(
+    client: &Client,
+    jobs: &[JobRef],
+    show: Show<'_>,
+    mut followers: Vec<Follower<'_>>,
+) -> anyhow::Result<Verdict> {
     let mut watches = SelectAll::new();
     for (index, job) in jobs.iter().enumerate() {
         watches.push(Box::pin(watch::watch_job(client.clone(), job).map(move |news| (index, news))));
     }
     let mut watched = WatchedJobs { jobs, latest: vec![None; jobs.len()], is_disconnected: false };
-    let mut screen = Screen::new(jobs.len());
+    let screen = RefCell::new(Screen::new(jobs.len()));
+    let print_above_progress = |lines: Vec<String>| {
+        screen.borrow_mut().erase()?;
+        output::print(lines)
+    };
+    let mut trouble = Trouble::default();
     loop {
         // The timeout keeps the times on the screen running while nothing changes.
-        if let Ok(Some((index, news))) = tokio::time::timeout(REDRAW_PERIOD, watches.next()).await {
-            watched.update(index, news, &mut screen)?;
+        let mut next = tokio::time::timeout(REDRAW_PERIOD, watches.next()).await.ok().flatten();
+        while let Some((index, news)) = next {
+            watched.update(index, news, &mut screen.borrow_mut())?;
+            // Reading output takes longer than an array takes to change, so it would fall ever further behind.
+            next = if followers.is_empty() { None } else { watches.next().now_or_never().flatten() };
         }
         let Some(reports) = watched.reports() else { continue };
         let all_ended = watched.all_ended();
-        if output.format.is_none() {
-            screen.show(&reports, all_ended)?;
+        for (follower, job) in followers.iter_mut().zip(watched.latest.iter().flatten()) {
+            follower.poll(status_of(job)?, job.has_ended(), &print_above_progress).await?;
         }
-        if !all_ended {
-            continue;
-        }
-        if let Some(format) = output.format {
-            for report in &reports {
-                format.print(report)?;
+        match show {
+            Show::Progress(OutputFlag { format: None }) => screen.borrow_mut().show(&reports, all_ended)?,
+            Show::Progress(OutputFlag { format: Some(format) }) if all_ended => {
+                reports.iter().try_for_each(|report| format.print(report))?;
             }
+            Show::Progress(_) => {}
+            Show::Trouble => watched.latest.iter().flatten().for_each(|job| trouble.show(job)),
         }
-        return Ok(Verdict::passed_if(reports.iter().all(|report| report.phase == Some(JobPhase::Succeeded))));
+        if all_ended {
+            return Ok(Verdict::passed_if(reports.iter().all(|report| report.phase == Some(JobPhase::Succeeded))));
+        }
+    }
+}
+
+/// Tells each message once, unless all is going well.
+#[derive(Default)]
+struct Trouble {
+    told: Option<String>,
+}
+
+impl Trouble {
+    fn show(&mut self, job: &JobObject) {
+        let Ok(status) = &job.status else { return };
+        let is_well = |step: &StepStatus| step.has_reason(&[Reason::Starting, Reason::Running, Reason::Completed]);
+        if let Some(message) = &status.message
+            && (status.steps.is_empty() || !status.steps.iter().all(is_well))
+            && self.told.as_ref() != Some(message)
+        {
+            note(format!("gpujob/{}: {message}", job.job.name));
+            self.told = Some(message.clone());
+        }
     }
 }
 

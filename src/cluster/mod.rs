@@ -2,10 +2,12 @@
 
 pub mod apply;
 pub mod client;
+pub mod delegation;
 pub mod events;
 pub mod identity;
 pub mod lease;
 pub mod object;
+pub mod own_jobs;
 pub mod reads;
 mod request;
 pub mod watch;

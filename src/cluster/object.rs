@@ -61,6 +61,14 @@ impl<K: Resource<DynamicType = ()>> Resource for Raw<K> {
     }
 }
 
+impl<K> Raw<K> {
+    /// The string at a JSON pointer.
+    pub fn text_in_spec(&self, pointer: &str) -> Option<String> {
+        let spec: Value = serde_json::from_str(self.spec.as_ref()?.get()).ok()?;
+        Some(spec.pointer(pointer)?.as_str()?.into())
+    }
+}
+
 /// Leaves out `managedFields`, which nests as deeply as the spec does and so could exceed the parser's limit.
 fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
     #[derive(Deserialize)]

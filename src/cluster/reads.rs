@@ -1,23 +1,25 @@
 //! Live reads: of the objects that a step names, of the installed CRD, and of jobs.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Debug;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use k8s_openapi::{ByteString, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use kube::api::{ApiResource, DynamicObject, ListParams};
-use kube::{Api, Client};
+use kube::{Api, Client, Resource};
 
-use super::object::RawJob;
+use super::object::{Raw, RawJob};
 use super::request::{ClusterError, with_deadline};
-use crate::api::missing_fields;
+use crate::api::{GpuCronJob, GpuJob, missing_fields};
 use crate::model::hidden::Hidden;
 use crate::model::ids::JobUid;
 use crate::model::objects::JobObject;
 use crate::model::references::{
     Contents, MAX_REFERENCED_BYTES, ReferenceKind, ReferenceName, ReferenceNames, References,
 };
+use crate::model::retention::Named;
 
 const PAGE_SIZE: u32 = 500;
 
@@ -120,6 +122,38 @@ pub async fn job_uids(client: Client, namespace: &str) -> Result<BTreeSet<JobUid
         parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if parameters.continue_token.is_none() {
             return Ok(uids);
+        }
+    }
+}
+
+/// The jobs of a namespace, and the uploads that they and its GpuCronJobs name. An invalid spec still names its upload.
+pub async fn named_in(client: Client, namespace: &str) -> Result<Named, ClusterError> {
+    let mut named = Named::default();
+    for_each::<GpuJob>(&client, namespace, |job| {
+        named.uploads.extend(job.text_in_spec("/upload"));
+        named.jobs.extend(job.meta().uid.clone());
+    })
+    .await?;
+    for_each::<GpuCronJob>(&client, namespace, |cron| {
+        named.uploads.extend(cron.text_in_spec("/jobTemplate/spec/upload"))
+    })
+    .await?;
+    Ok(named)
+}
+
+async fn for_each<K: Resource<DynamicType = ()> + Clone + Debug>(
+    client: &Client,
+    namespace: &str,
+    mut visit: impl FnMut(Raw<K>),
+) -> Result<(), ClusterError> {
+    let api = Api::<Raw<K>>::namespaced(client.clone(), namespace);
+    let mut parameters = ListParams::default().limit(PAGE_SIZE);
+    loop {
+        let page = with_deadline(api.list(&parameters)).await?;
+        page.items.into_iter().for_each(&mut visit);
+        parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if parameters.continue_token.is_none() {
+            return Ok(());
         }
     }
 }

@@ -7,9 +7,11 @@ use kube::Client;
 
 use super::metrics::Metrics;
 use crate::engine::config::Config;
+use crate::mesos::directory::Directory;
 use crate::mesos::discovery::Masters;
 use crate::mesos::http::Http;
 use crate::mesos::session::Identity;
+use crate::store::Store;
 
 pub struct Controller {
     pub client: Client,
@@ -23,6 +25,8 @@ pub struct Controller {
     pub identity: Identity,
     pub master_http: Http,
     pub agent_http: Http,
+    pub directory: Directory,
+    pub store: Option<Store>,
     /// A master that says nothing for this long is given up, and the controller subscribes again.
     pub silence: Duration,
     pub metrics: Arc<Metrics>,

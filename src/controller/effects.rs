@@ -13,15 +13,17 @@ use tokio::sync::mpsc::Sender;
 use super::context::Controller;
 use super::inbox::Subscription;
 use super::limiter::{Lane, RequestLimiter};
+use super::store;
 use crate::api::{CronStatus, GpuCronJob, GpuJob, GpuQuota, QuotaStatus};
 use crate::cluster::events::QueuedEvent;
 use crate::cluster::{ClusterError, reads, writer};
 use crate::engine::io::{Call, Change, Effect, Input, Notice, ReadPurpose, ReferenceRead};
 use crate::mesos::containers;
 use crate::mesos::master::Master;
-use crate::mesos::sandbox::{agent_api, tails};
+use crate::mesos::sandbox::{Sandbox, agent_api};
 use crate::model::ids::{JobRef, JobUid};
-use crate::model::references::ReferenceNames;
+use crate::model::references::{ReferenceKind, ReferenceNames};
+use crate::model::task::SandboxAddress;
 
 const AGENTS_SAMPLED_AT_ONCE: usize = 16;
 
@@ -91,6 +93,9 @@ impl<'a> EffectRunner<'a> {
                 let lane = if has_launch { Lane::Launch } else { Lane::Status };
                 self.limited(lane, job.namespace.clone(), write(client, job, version, change))
             }
+            Effect::ReadReference(read) if read.name.0 == ReferenceKind::Upload => {
+                Some(Box::pin(store::read_upload(controller, read)))
+            }
             Effect::ReadReference(read) => {
                 let lane = match read.purpose {
                     ReadPurpose::Launch => Lane::LaunchRead,
@@ -123,9 +128,10 @@ impl<'a> EffectRunner<'a> {
 
             Effect::ReadLog { job, task_id, framework_id, address, secrets } => {
                 let scheme = self.master()?.endpoint.scheme().to_owned();
-                let sandbox = Sandbox { scheme, address, framework_id, task_id };
-                Some(Box::pin(read_log(controller, self.limiter, job, sandbox, secrets)))
+                let sandbox = SandboxAddress { agent_address: address, framework_id, task_id };
+                Some(Box::pin(read_log(controller, self.limiter, job, scheme, sandbox, secrets)))
             }
+            Effect::Archive { task_id, known } => Some(Box::pin(store::archive(controller, task_id, known))),
             Effect::ListAgents => Some(Box::pin(list_agents(self.master()?.clone(), &controller.identity.roles))),
             Effect::SampleMemory { agent_addresses } => Some(Box::pin(sample_memory(controller, agent_addresses))),
             Effect::ListTasks => Some(Box::pin(list_tasks(self.master()?.clone()))),
@@ -236,26 +242,16 @@ async fn delete(client: &Client, job: JobRef, version: u64) -> Option<Input> {
     None
 }
 
-/// Where a task's output is.
-struct Sandbox {
-    scheme: String,
-    address: String,
-    framework_id: String,
-    task_id: String,
-}
-
 /// Also reads the Secrets that the engine must mask in the log.
 async fn read_log(
     controller: &Controller,
     limiter: &RequestLimiter,
     job: JobRef,
-    sandbox: Sandbox,
+    scheme: String,
+    sandbox: SandboxAddress,
     secrets: ReferenceNames,
 ) -> Option<Input> {
-    let read_tails = async {
-        let api = agent_api(&sandbox.scheme, &sandbox.address)?;
-        tails(&controller.agent_http, &api, &sandbox.framework_id, &sandbox.task_id).await
-    };
+    let read_tails = async { Sandbox::new(&controller.agent_http, &scheme, &sandbox)?.tails().await };
     let read_secrets = reads::references(&controller.client, &job.namespace, secrets);
     let read_secrets = limiter.run(Lane::Status, job.namespace.clone(), read_secrets);
     let (logs, secrets) = tokio::join!(read_tails, read_secrets);

@@ -9,6 +9,7 @@ mod inbox;
 mod limiter;
 pub mod metrics;
 pub mod probes;
+mod store;
 mod term;
 
 pub use context::Controller;

@@ -11,6 +11,7 @@ pub struct Config {
     pub drain_after: Duration,
     pub infrastructure_retries: u32,
     pub log_tail: bool,
+    pub archives_output: bool,
     /// `None` if the memory of tasks is not sampled.
     pub memory_sample_period: Option<Duration>,
     pub roles: Vec<String>,

@@ -13,6 +13,7 @@ use crate::model::offer::{CustomPiece, Offer, OfferedVolume, Piece};
 use crate::model::program::Program;
 use crate::model::references::{Contents, ReferenceName, ReferenceNames, References};
 use crate::model::sandbox::Logs;
+use crate::model::task::LaunchedTask;
 use crate::model::time::Moment;
 
 #[derive(Clone, Debug)]
@@ -66,6 +67,11 @@ pub enum Input {
         task_id: TaskId,
         logs: Result<Logs, String>,
         secrets: Result<References, String>,
+    },
+    /// The answer to `Archive`. It also succeeds if there was nothing to archive.
+    Archived {
+        task_id: TaskId,
+        result: Result<(), String>,
     },
     /// A live read found no job with any of these UIDs.
     OwnersGone {
@@ -128,6 +134,12 @@ pub enum Effect {
         address: String,
         secrets: ReferenceNames,
     },
+    /// Copies an ended task's output to the store. A task that is not `known` has to be looked up on the master. It must
+    /// be answered, if only with an error.
+    Archive {
+        task_id: TaskId,
+        known: Option<Box<LaunchedTask>>,
+    },
     /// Looks up the jobs of some volumes. `OwnersGone` answers it, unless the lookup fails.
     CheckOwners {
         namespace: String,
@@ -173,7 +185,7 @@ pub enum Effect {
     Call(Call),
 }
 
-/// A read of one Secret or ConfigMap.
+/// A read of one Secret, ConfigMap or upload.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ReferenceRead {
     pub namespace: String,

@@ -7,6 +7,7 @@
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
 mod agent_poll;
+mod archiver;
 pub mod config;
 mod crons;
 mod gauges;
@@ -28,6 +29,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use self::agent_poll::AgentPoll;
+use self::archiver::Archiver;
 use self::config::Config;
 use self::crons::Crons;
 use self::gauges::GaugeCache;
@@ -48,6 +50,7 @@ use crate::model::agent::AgentReport;
 use crate::model::amounts::Amounts;
 use crate::model::ids::{AgentId, JobUid, OfferId, StepKey, TaskId, VolumeId, job_of_task};
 use crate::model::offer::{Offer, OfferedVolume};
+use crate::model::task::LaunchedTask;
 use crate::model::time::{Alarm, Now, Uptime};
 
 pub struct Engine {
@@ -61,6 +64,7 @@ pub struct Engine {
     offer_flow: OfferFlow,
     agent_poll: AgentPoll,
     memory_poll: MemoryPoll,
+    archiver: Archiver,
     orphans: Orphans,
     scope: Scope,
     volumes: VolumeCollector,
@@ -85,6 +89,7 @@ impl Engine {
             offer_flow: OfferFlow::new(),
             agent_poll: AgentPoll::default(),
             memory_poll: MemoryPoll::new(config.memory_sample_period),
+            archiver: Archiver::default(),
             orphans: Orphans::default(),
             scope: Scope::new(config.watched.clone()),
             volumes: VolumeCollector::default(),
@@ -128,6 +133,9 @@ impl Engine {
             }
             Input::LogRead { uid, task_id, logs, secrets } => {
                 self.change_job(&uid, now, |job, _| job.log_read(&task_id, logs, secrets));
+            }
+            Input::Archived { task_id, result } => {
+                self.archiver.archived(&task_id, result, &mut self.effects, now.uptime)
             }
             Input::Quotas(quotas) => {
                 if self.readiness.quotas_listed(quotas.as_ref().err().cloned()) {
@@ -207,6 +215,7 @@ impl Engine {
                 self.control_offer_flow(&mut alarm);
             }
         }
+        self.archiver.advance(&mut self.effects, &mut alarm);
         self.jobs.set_alarm(&mut alarm);
         self.next_deadline = alarm.next;
         std::mem::take(&mut self.effects)
@@ -491,9 +500,14 @@ impl Engine {
         if !self.jobs.is_listed() || job.is_some_and(|job| job.status().is_none()) {
             return;
         }
-        let Some(job) = job else { return self.task_without_job_updated(update) };
+        let Some(job) = job else { return self.task_without_job_updated(update, now) };
         let uid = job.id().uid.clone();
-        let held = job.status().and_then(|status| status.live_task(&task.task_id)).map(Amounts::held_by);
+        let record = job.status().and_then(|status| status.live_task(&task.task_id));
+        let held = record.map(Amounts::held_by);
+        if let Some(uuid) = end_to_archive(&self.config, &update) {
+            let known = record.map(|record| LaunchedTask::of(job.id(), record));
+            self.archiver.task_ended(&task.task_id, uuid, known, now.uptime);
+        }
         let (jobs, mut context) = self.jobs_with_context(now);
         jobs.task_updated(uid, &update, &mut context);
         let Some(held) = held else { return self.orphans.updated(update.task, update.state) };
@@ -504,7 +518,8 @@ impl Engine {
         self.orphans.remove(&task.task_id);
     }
 
-    fn task_without_job_updated(&mut self, update: Update) {
+    fn task_without_job_updated(&mut self, update: Update, now: Now) {
+        let end_to_archive = end_to_archive(&self.config, &update).cloned();
         let Update { task, state, uuid, .. } = update;
         // An answer that the task is over or out of reach needs neither a kill nor an acknowledgement.
         if uuid.is_none() && !state.is_active() {
@@ -517,6 +532,9 @@ impl Engine {
             && (is_orphan || !state.is_terminal())
         {
             self.effects.push(Effect::Call(Call::Acknowledge { task: task.clone(), uuid }));
+        }
+        if is_orphan && let Some(uuid) = end_to_archive {
+            self.archiver.task_ended(&task.task_id, &uuid, None, now.uptime);
         }
         if is_orphan {
             self.orphans.updated(task, state);
@@ -649,4 +667,9 @@ impl Engine {
             change(job, &mut context);
         }
     }
+}
+
+/// The id of the update, if that is an agent's word of a task's end and there is a store.
+fn end_to_archive<'a>(config: &Config, update: &'a Update) -> Option<&'a Vec<u8>> {
+    if config.archives_output && update.state.is_terminal() { update.uuid.as_ref() } else { None }
 }

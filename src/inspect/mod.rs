@@ -3,6 +3,7 @@
 
 pub mod capacity;
 pub mod fetch_failure;
+pub mod files;
 pub mod output;
 pub mod report;
 pub mod sanitize;

@@ -82,6 +82,8 @@ pub struct Attempt {
     pub index: Option<u32>,
     pub host: String,
     pub gpus: u32,
+    #[serde(rename = "peakMemoryMiB", skip_serializing_if = "Option::is_none")]
+    pub peak_memory_mib: Option<u64>,
     /// The time for which the task held its resources.
     pub seconds: u64,
     pub gpu_hours: f64,
@@ -246,6 +248,7 @@ impl Attempt {
             index: task.index,
             host: sanitize(&task.host),
             gpus: task.gpus,
+            peak_memory_mib: task.peak_memory_mib,
             seconds,
             gpu_hours: rounded_hours(seconds.saturating_mul(task.gpus.into())),
             reason: sanitize(&reason),

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::api::FieldError;
 use crate::model::ids::is_dns_label;
+use crate::model::ids::is_subdomain;
 
 const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 const NAME_RULE: &str =
@@ -32,12 +33,6 @@ pub fn schema() -> Value {
         "deletionTimestamp": anything,
         "deletionGracePeriodSeconds": anything,
     }})
-}
-
-/// Whether the text is a DNS subdomain, as the name of an object has to be.
-pub fn is_subdomain(text: &str) -> bool {
-    let is_part = |part: &str| is_word(part, "-") && !part.contains(char::is_uppercase);
-    text.len() <= 253 && text.split('.').all(is_part)
 }
 
 pub fn is_label_value(text: &str) -> bool {

@@ -22,5 +22,5 @@ pub use emit::to_yaml;
 pub use encoding::{MAX_FILE_BYTES, text};
 pub use file::File;
 pub use judge::Judge;
-pub use metadata::{is_label_key, is_label_value, is_subdomain};
+pub use metadata::{is_label_key, is_label_value};
 pub use problem::Problem;

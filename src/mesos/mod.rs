@@ -4,6 +4,7 @@ mod agents;
 mod attributes;
 mod calls;
 pub mod containers;
+pub mod directory;
 pub mod discovery;
 mod events;
 pub mod http;

@@ -47,6 +47,17 @@ pub fn task_name(job: &JobRef, step: &str, index: Option<u32>) -> String {
     format!("{}/{}/{step}{index}", job.namespace, job.name)
 }
 
+/// The job, the step and the index that `task_name` has put into a name. The job's UID is in the task's id.
+pub fn parse_task_name(name: &str, task_id: &str) -> Option<(JobRef, String, Option<u32>)> {
+    let (namespace, job, step, index) = match name.split('/').collect::<Vec<_>>()[..] {
+        [namespace, job, step] => (namespace, job, step, None),
+        [namespace, job, step, index] => (namespace, job, step, Some(index.parse().ok()?)),
+        _ => return None,
+    };
+    let job = JobRef { uid: job_of_task(task_id)?.into(), namespace: namespace.into(), name: job.into() };
+    Some((job, step.into(), index))
+}
+
 pub fn namespace_of_task(task_name: &str) -> Option<&str> {
     let (namespace, _) = task_name.split_once('/')?;
     is_dns_label(namespace).then_some(namespace)
@@ -117,7 +128,16 @@ pub fn folder_namespace(folder: &str) -> Option<&str> {
 }
 
 pub fn is_dns_label(text: &str) -> bool {
-    (1..=63).contains(&text.len())
+    text.len() <= 63 && is_name_part(text)
+}
+
+/// The form of most objects' names.
+pub fn is_subdomain(text: &str) -> bool {
+    text.len() <= 253 && text.split('.').all(is_name_part)
+}
+
+fn is_name_part(text: &str) -> bool {
+    !text.is_empty()
         && text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-')
         && text.trim_matches('-') == text
 }

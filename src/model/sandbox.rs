@@ -7,6 +7,9 @@ pub const MESOS_STDOUT: &str = "stdout";
 pub const MESOS_STDERR: &str = "stderr";
 pub const OWN_STDERR: &str = ".gpujob.task/stderr";
 pub const OWN_BOTH: &str = ".gpujob.task/both";
+pub const OUTPUT_FILES: [&str; 4] = [MESOS_STDOUT, MESOS_STDERR, OWN_STDERR, OWN_BOTH];
+/// The wrapper's own folder.
+pub const OWN_FOLDER: &str = ".gpujob.task";
 
 /// Where the fetcher puts an upload, and the wrapper finds it.
 pub const UPLOAD_FILE: &str = ".gpujob.task/upload.tar";

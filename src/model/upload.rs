@@ -6,6 +6,8 @@ use std::str::FromStr;
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 const PREFIX: &str = "sha256:";
+/// The API server ends a request after 60 s, so an upload is sent in parts. Only the last one is smaller than this.
+pub const PART_BYTES: u64 = 4 << 20;
 
 /// The SHA-256 of an archive's bytes, written as `sha256:` and 64 hexadecimal digits.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]

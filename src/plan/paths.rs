@@ -6,12 +6,12 @@ pub use super::host_path::HostPath;
 use super::host_path::split_components;
 use super::policy::Policy;
 use crate::model::ids::folder_namespace;
-use crate::model::sandbox::WORKSPACE_MOUNT;
+use crate::model::sandbox::{OWN_FOLDER, WORKSPACE_MOUNT};
 
 /// The folder of the sandbox that holds the mounts to which a workspace has links.
 pub const LINKED_MOUNTS: &str = "gpujob-mounts";
 /// The sandbox already uses these names, for Mesos's own logs, the wrapper's folder and the mounts.
-const SANDBOX_NAMES: [&str; 5] = ["stdout", "stderr", ".gpujob.task", WORKSPACE_MOUNT, LINKED_MOUNTS];
+pub const SANDBOX_NAMES: [&str; 5] = ["stdout", "stderr", OWN_FOLDER, WORKSPACE_MOUNT, LINKED_MOUNTS];
 /// Mesos passes any other scheme to Hadoop, which reads some of them from the agent's own disk.
 const REMOTE_SCHEMES: [&str; 9] = ["http", "https", "ftp", "ftps", "hdfs", "s3", "s3a", "s3n", "gs"];
 

@@ -73,6 +73,7 @@ fn engine() -> Engine {
         drain_after: seconds(20),
         infrastructure_retries: 10,
         log_tail: true,
+        archives_output: false,
         memory_sample_period: None,
         roles: vec!["gpujob".into()],
         watched: Vec::new(),

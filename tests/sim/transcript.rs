@@ -79,6 +79,8 @@ fn describe(effect: &Effect) -> String {
         }
         Effect::CheckOwners { namespace, uids } => json!(["check owners", namespace, uids]),
         Effect::ListAgents => json!("list agents"),
+        Effect::SampleMemory { agent_addresses } => json!(["sample memory", agent_addresses]),
+        Effect::Archive { task_id, known } => json!(["archive", task_id, known.as_ref().map(|task| &task.label)]),
         Effect::ListTasks => json!("list tasks"),
         Effect::Warn(message) => json!(["warn", message]),
         Effect::Delete { job, version } => json!(["delete", object(job), version]),

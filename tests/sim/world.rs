@@ -70,6 +70,7 @@ pub fn config() -> Config {
         drain_after: seconds(5),
         infrastructure_retries: 1000,
         log_tail: true,
+        archives_output: false,
         memory_sample_period: None,
         roles: vec!["gpujob".into()],
         watched: Vec::new(),

@@ -3,9 +3,11 @@
 use kube::CustomResourceExt;
 
 use super::finding::Finding;
+use crate::access::protocol::GROUP;
 use crate::api::{GpuCronJob, GpuJob, GpuQuota};
 use crate::cli::shared::kubernetes::Kubernetes;
 use crate::cli::shared::mesos::Installation;
+use crate::cli::shared::server_client::ServerClient;
 use crate::cluster::lease::{self, Leader};
 use crate::cluster::{ClusterError, reads};
 
@@ -58,4 +60,23 @@ pub async fn check_leader(cluster: &Kubernetes, installation: &Installation) -> 
     let message = format!("there is no Lease {name} in namespace {}", namespaces.join(" or "));
     let fix = "start the controller, or say where it is with --controller-namespace and --framework-name";
     Finding::error("leader", message, fix)
+}
+
+pub async fn check_server(cluster: &Kubernetes) -> Finding {
+    let Some(server) = ServerClient::find(cluster).await else {
+        return Finding::ok(
+            "server",
+            "none is installed, so there are no uploads, and logs and files need a route to the agents",
+        );
+    };
+    match server.probe().await {
+        Ok(()) => Finding::ok("server", format!("the APIService v1.{GROUP} answers")),
+        Err(error) => Finding::error(
+            "server",
+            format!("{error}; meanwhile no namespace in the cluster finishes deleting"),
+            format!(
+                "see why with `kubectl describe apiservice v1.{GROUP}`, and delete that if the server is gone for good"
+            ),
+        ),
+    }
 }

@@ -27,6 +27,7 @@ pub async fn run(Flags { output, installation }: Flags, kube: &KubeFlags) -> any
     let cluster = kube.connect().await?;
     let mut findings = vec![kubernetes::check_crds(&cluster).await?];
     findings.push(kubernetes::check_leader(&cluster, &installation).await);
+    findings.push(kubernetes::check_server(&cluster).await);
     findings.extend(check_mesos(&cluster, &installation).await?);
     output.print(&findings, || lines(&findings, Canvas::of_stdout()))?;
     Ok(Verdict::passed_if(count(&findings, Level::Error) == 0))

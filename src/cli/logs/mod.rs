@@ -1,26 +1,49 @@
 //! `gpujob logs`
 
-mod both;
 mod flags;
+mod follower;
+mod job_poll;
+mod listed;
 mod printer;
 mod reader;
 mod selection;
-mod source;
+mod task_output;
+mod text;
+
+use std::time::Duration;
 
 use anyhow::{bail, ensure};
 pub use flags::Flags;
+pub use follower::Follower;
+use job_poll::PolledJob;
 use printer::Printer;
+pub use reader::JobOutput;
+pub use task_output::Form;
+pub use text::Streams;
 
 use super::shared::kubernetes::KubeFlags;
 use crate::api::{GpuJobSpec, Step};
 
 pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let kubernetes = kube.connect().await?;
-    let job = kubernetes.job(&flags.job).await?;
+    let job = kubernetes.job_if_any(&flags.job).await?;
+    let mut gateway = flags.gateway.connect(&kubernetes).await?;
+    if flags.follow {
+        gateway = gateway.with_patience(Duration::MAX);
+    }
+    let Some(job) = job else {
+        ensure!(gateway.has_server(), kubernetes.no_such_job(&flags.job));
+        return listed::print_archived(&flags, &gateway).await;
+    };
     if let Ok(spec) = &job.spec {
         check_step_and_index(&flags, spec)?;
     }
-    Printer::new(flags, kubernetes, job).await?.print_all().await
+    let output = JobOutput { gateway: &gateway, name: flags.job.clone(), uid: job.job.uid.clone() };
+    let job = PolledJob::new(kubernetes, job);
+    if flags.all {
+        return listed::print_every_index(&flags, job, output).await;
+    }
+    Printer::new(&flags, job, output)?.print_all().await
 }
 
 fn check_step_and_index(flags: &Flags, spec: &GpuJobSpec) -> anyhow::Result<()> {

@@ -1,63 +1,40 @@
 //! Prints the output of the selected tasks one after another, and with `--follow` polls the job for more.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use anyhow::{anyhow, bail, ensure};
-use reqwest::StatusCode;
 
-use super::both::BothStreams;
 use super::flags::Flags;
-use super::reader::{CopyError, Reader};
+use super::job_poll::{POLL_PERIOD, PolledJob};
+use super::reader::JobOutput;
 use super::selection::Selection;
-use super::source::Source;
-use crate::api::{JobStatus, StepStatus};
-use crate::cli::shared::kubernetes::{Kubernetes, status_of};
+use super::task_output::{Form, Outcome, TaskOutput};
+use crate::access::protocol::FoundTask;
+use crate::api::{JobStatus, StepStatus, TaskRecord};
 use crate::cli::shared::output::{self, note};
-use crate::cluster::{ClusterError, reads};
-use crate::mesos::http::{Http, HttpError};
-use crate::model::objects::JobObject;
-use crate::model::sandbox::{MESOS_STDERR, MESOS_STDOUT};
+use crate::model::ids::launch_number;
 
-const POLL_PERIOD: Duration = Duration::from_millis(500);
-
-pub struct Printer {
-    flags: Flags,
-    kubernetes: Kubernetes,
-    agent_http: Http,
-    agent_scheme: &'static str,
-    job: Box<JobObject>,
+pub struct Printer<'a> {
+    flags: &'a Flags,
+    job: PolledJob,
+    output: JobOutput<'a>,
     /// How many tasks had been launched when the command began. `--tail` does not apply to later ones.
     launches_at_start: u64,
-    printed_task_ids: BTreeSet<String>,
-    /// The master need not be asked about these steps: it has been asked, or their last task was followed to its end.
-    steps_needing_no_lookup: BTreeSet<String>,
-    /// This is set so that an outage of the API server is reported only once.
-    is_disconnected: bool,
+    printed_launches: BTreeSet<u64>,
+    /// No search is needed for these steps: there has been one, or their last task was followed to its end.
+    steps_needing_no_search: BTreeSet<String>,
     has_unreadable_output: bool,
 }
 
-enum TaskOutput<'a> {
-    /// Stdout or stderr is copied byte for byte.
-    Raw(Reader<'a>),
-    Both(Box<BothStreams<'a>>),
-}
-
-impl Printer {
-    pub async fn new(flags: Flags, kubernetes: Kubernetes, job: Box<JobObject>) -> anyhow::Result<Self> {
-        let agent_http = flags.installation.mesos.agent_http()?;
-        let agent_scheme = flags.installation.agent_scheme(&kubernetes).await;
-        let launches_at_start = status_of(&job)?.launches;
+impl<'a> Printer<'a> {
+    pub fn new(flags: &'a Flags, job: PolledJob, output: JobOutput<'a>) -> anyhow::Result<Self> {
         Ok(Self {
             flags,
-            kubernetes,
-            agent_http,
-            agent_scheme,
+            launches_at_start: job.status()?.launches,
             job,
-            launches_at_start,
-            printed_task_ids: BTreeSet::new(),
-            steps_needing_no_lookup: BTreeSet::new(),
-            is_disconnected: false,
+            output,
+            printed_launches: BTreeSet::new(),
+            steps_needing_no_search: BTreeSet::new(),
             has_unreadable_output: false,
         })
     }
@@ -68,7 +45,7 @@ impl Printer {
             None => self.print_steps().await?,
         }
         ensure!(!self.has_unreadable_output, "some of the output could not be read");
-        if self.printed_task_ids.is_empty() {
+        if self.printed_launches.is_empty() {
             bail!("nothing of that has run: {}", self.why_nothing_has_run()?);
         }
         Ok(())
@@ -76,18 +53,23 @@ impl Printer {
 
     async fn print_launch(&mut self, number: u64) -> anyhow::Result<()> {
         let job = &self.flags.job;
-        let source = Source::of_launch(status_of(&self.job)?, number).ok_or_else(|| {
+        let is_it = |task: &FoundTask| task.label.launch == number;
+        let mut task = self.job.status()?.recorded_tasks().map(FoundTask::from).find(is_it);
+        if task.is_none() {
+            task = self.output.gateway.tasks(job, &self.output.query()).await?.tasks.into_iter().find(is_it);
+        }
+        let task = task.ok_or_else(|| {
             anyhow!("{job} has no launch {number} on record; `gpujob status {job} -o yaml` lists those that it has")
         })?;
-        self.print_task(source).await
+        self.print_task(task).await
     }
 
     async fn print_steps(&mut self) -> anyhow::Result<()> {
         loop {
-            if let Some(source) = self.next_source().await? {
-                self.print_task(source).await?;
+            if let Some(task) = self.next_task().await? {
+                self.print_task(task).await?;
             } else if self.flags.follow && self.more_tasks_may_come()? {
-                self.poll_job().await?;
+                self.job.poll(POLL_PERIOD).await?;
             } else {
                 return Ok(());
             }
@@ -95,24 +77,22 @@ impl Printer {
     }
 
     /// Returns the step that the user has named, if there is one and status lists it.
-    fn named_step<'a>(&self, status: &'a JobStatus) -> Option<&'a StepStatus> {
+    fn named_step<'s>(&self, status: &'s JobStatus) -> Option<&'s StepStatus> {
         let name = self.flags.step.as_ref()?;
         status.steps.iter().find(|step| step.name == *name)
     }
 
     fn why_nothing_has_run(&self) -> anyhow::Result<&str> {
-        let status = status_of(&self.job)?;
+        let status = self.job.status()?;
         let step_message = self.named_step(status).and_then(|step| step.message.as_deref());
         Ok(step_message.or(status.message.as_deref()).unwrap_or("no controller has seen the job yet"))
     }
 
     fn more_tasks_may_come(&self) -> anyhow::Result<bool> {
-        let status = status_of(&self.job)?;
-        let is_current = status.observed_generation == self.job.generation;
         let has_ended = |step: &StepStatus| step.is_finished() || step.has_ended_index(self.flags.index);
-        let named_step_has_ended = is_current && self.named_step(status).is_some_and(has_ended);
-        let named_attempt_is_printed = self.flags.attempt.is_some() && !self.printed_task_ids.is_empty();
-        Ok(!self.job.has_ended() && !named_step_has_ended && !named_attempt_is_printed)
+        let named_step_has_ended = self.job.is_current()? && self.named_step(self.job.status()?).is_some_and(has_ended);
+        let named_attempt_is_printed = self.flags.attempt.is_some() && !self.printed_launches.is_empty();
+        Ok(!self.job.object.has_ended() && !named_step_has_ended && !named_attempt_is_printed)
     }
 
     fn selection(&self) -> Selection {
@@ -121,24 +101,24 @@ impl Printer {
     }
 
     /// Returns the first selected task that has not been printed, in the order of steps and then of launches.
-    async fn next_source(&mut self) -> anyhow::Result<Option<Source>> {
-        let status = status_of(&self.job)?.clone();
+    async fn next_task(&mut self) -> anyhow::Result<Option<FoundTask>> {
+        let status = self.job.status()?.clone();
         let selection = self.selection();
         for step in &status.steps {
             if !self.flags.selects_step(&step.name) {
                 continue;
             }
             let recorded = selection.find_in_status(&status, step);
-            if let Some(source) = recorded.iter().find(|source| !self.is_printed(source)) {
-                return Ok(Some(source.clone()));
+            if let Some(task) = recorded.iter().find(|task| !self.is_printed(task)) {
+                return Ok(Some(task.clone()));
             }
-            if !selection.is_missing_from_status(step, &recorded) || self.steps_needing_no_lookup.contains(&step.name) {
+            if !selection.is_missing_from_status(step, &recorded) || self.steps_needing_no_search.contains(&step.name) {
                 continue;
             }
-            self.steps_needing_no_lookup.insert(step.name.clone());
-            match self.look_up_on_master(step).await {
-                Ok(source) if self.is_printed(&source) => {}
-                Ok(source) => return Ok(Some(source)),
+            self.steps_needing_no_search.insert(step.name.clone());
+            match selection.search(&self.output, &status, step).await {
+                Ok(task) if self.is_printed(&task) => {}
+                Ok(task) => return Ok(Some(task)),
                 Err(error) => {
                     self.report_unreadable(format!("{}: status does not name that task, and {error}", step.name))?;
                 }
@@ -147,13 +127,8 @@ impl Printer {
         Ok(None)
     }
 
-    fn is_printed(&self, source: &Source) -> bool {
-        self.printed_task_ids.contains(&source.task_id)
-    }
-
-    async fn look_up_on_master(&self, step: &StepStatus) -> anyhow::Result<Source> {
-        let operator = self.flags.installation.operator(&self.kubernetes).await?;
-        self.selection().find_on_master(&operator, &self.job.job, step).await
+    fn is_printed(&self, task: &FoundTask) -> bool {
+        self.printed_launches.contains(&task.label.launch)
     }
 
     /// Fails at once if no other output can follow. Otherwise the rest is still printed, and the command fails last.
@@ -167,80 +142,26 @@ impl Printer {
         Ok(())
     }
 
-    async fn print_task(&mut self, source: Source) -> anyhow::Result<()> {
-        self.printed_task_ids.insert(source.task_id.clone());
-        if self.flags.step.is_none() || self.flags.follow || source.index.is_some() {
-            note(format!("==> {source} <=="));
+    async fn print_task(&mut self, task: FoundTask) -> anyhow::Result<()> {
+        let label = &task.label;
+        self.printed_launches.insert(label.launch);
+        if self.flags.step.is_none() || self.flags.follow || label.index.is_some() {
+            note(format!("==> {label} <=="));
         }
-        let http = self.agent_http.clone();
-        let mut task_output = self.open(&http, &source)?;
-        let mut has_started = true;
-        let mut has_reported_outage = false;
+        let tail = if label.launch <= self.launches_at_start { self.flags.tail() } else { None };
+        let mut output = TaskOutput::new(&self.output, &task, Form::Plain(self.flags.streams()), tail);
+        let is_it = |record: &&TaskRecord| launch_number(&record.id) == label.launch;
         loop {
-            // Status is looked at before the read, so that the last read comes after the task's last write.
-            let live_task = status_of(&self.job)?.live_task(&source.task_id);
-            // A launch that never happened disappears from status and has no sandbox, so the last value is kept.
-            if let Some(task) = live_task {
-                has_started = task.start_time.is_some();
+            let live = self.job.status()?.live_tasks().find(is_it);
+            match output.print_to_end(live, self.flags.follow, &output::print).await? {
+                Outcome::More => self.job.poll(POLL_PERIOD).await?,
+                Outcome::Done => break,
+                Outcome::Unreadable(why) => return self.report_unreadable(why),
             }
-            let will_read_again = self.flags.follow && live_task.is_some();
-            let copied = match &mut task_output {
-                TaskOutput::Raw(reader) => reader.read_to_end(|bytes| output::write(bytes)).await,
-                TaskOutput::Both(both) => both.print_to_end(has_started, will_read_again).await,
-            };
-            match copied {
-                Ok(()) => {
-                    has_started = true;
-                    has_reported_outage = false;
-                }
-                Err(CopyError::Write(error)) => return Err(error),
-                Err(CopyError::Read(HttpError::Status(StatusCode::NOT_FOUND))) if !has_started => {}
-                Err(CopyError::Read(error @ HttpError::Transport(_))) if will_read_again => {
-                    if !has_reported_outage {
-                        note(format!("{}; still trying", source.explain(&error)));
-                    }
-                    has_reported_outage = true;
-                }
-                Err(CopyError::Read(error)) => return self.report_unreadable(source.explain(&error)),
-            }
-            if !will_read_again {
-                break;
-            }
-            self.poll_job().await?;
         }
-        let has_failed = status_of(&self.job)?.past_attempts.iter().any(|task| task.id == source.task_id);
-        if has_started && !has_failed {
-            self.steps_needing_no_lookup.insert(source.step);
-        }
-        Ok(())
-    }
-
-    fn open<'a>(&self, http: &'a Http, source: &Source) -> Result<TaskOutput<'a>, HttpError> {
-        // A negative `--tail` asks for all lines.
-        let tail = if source.launch() <= self.launches_at_start { usize::try_from(self.flags.tail).ok() } else { None };
-        if self.flags.both {
-            return Ok(TaskOutput::Both(Box::new(BothStreams::new(http, self.agent_scheme, source, tail)?)));
-        }
-        let file_name = if self.flags.stderr { MESOS_STDERR } else { MESOS_STDOUT };
-        Ok(TaskOutput::Raw(Reader::new(http, self.agent_scheme, source, file_name, tail)?))
-    }
-
-    /// Waits, and reads the job again. An outage of the API server is not an error, so that `--follow` outlasts it.
-    async fn poll_job(&mut self) -> anyhow::Result<()> {
-        tokio::time::sleep(POLL_PERIOD).await;
-        match reads::job(self.kubernetes.client.clone(), &self.kubernetes.namespace, &self.flags.job).await {
-            Ok(job) if job.job.uid == self.job.job.uid => {
-                self.job = job;
-                self.is_disconnected = false;
-            }
-            Ok(_) | Err(ClusterError::Refused { code: 404, .. }) => bail!("{} was deleted", self.flags.job),
-            Err(error @ ClusterError::Refused { code: 401, .. }) => return Err(error.into()),
-            Err(error) => {
-                if !self.is_disconnected {
-                    note(format!("{error}; still trying"));
-                }
-                self.is_disconnected = true;
-            }
+        let has_failed = self.job.status()?.past_attempts.iter().any(|record| is_it(&record));
+        if output.has_started && !has_failed {
+            self.steps_needing_no_search.insert(task.label.step);
         }
         Ok(())
     }

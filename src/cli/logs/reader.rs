@@ -1,93 +1,108 @@
-//! Reads one file of a sandbox, byte for byte, as it grows.
+//! Reads one file of a task's output, byte for byte, as it grows.
 
-use std::time::Duration;
+use crate::access::AccessError;
+use crate::access::protocol::{FoundTask, LogPiece, LogQuery, MAX_LOG_READ_BYTES};
+use crate::cli::shared::gateway::Gateway;
+use crate::cli::shared::output::note;
 
-use super::source::Source;
-use crate::mesos::http::{Http, HttpError};
-use crate::mesos::sandbox::{CHUNK_BYTES, Chunk, OutputFile, agent_api};
-
-const TIMEOUT: Duration = Duration::from_secs(10);
+/// A look at the beginning or the end of a file reads this much at a time.
+const GLANCE_BYTES: u64 = 64 << 10;
 
 /// Tells the two ends of a copy apart, since a failed read can be retried or skipped and a failed write cannot.
 pub enum CopyError {
-    Read(HttpError),
+    Read(AccessError),
     Write(anyhow::Error),
 }
 
-impl From<HttpError> for CopyError {
-    fn from(error: HttpError) -> Self {
+impl From<AccessError> for CopyError {
+    fn from(error: AccessError) -> Self {
         Self::Read(error)
     }
 }
 
+/// The job whose output is read, and the way to it.
+#[derive(Clone)]
+pub struct JobOutput<'a> {
+    pub gateway: &'a Gateway,
+    pub name: String,
+    pub uid: String,
+}
+
+impl JobOutput<'_> {
+    pub fn query(&self) -> LogQuery {
+        LogQuery { uid: Some(self.uid.clone()), ..LogQuery::default() }
+    }
+}
+
 pub struct Reader<'a> {
-    file: OutputFile<'a>,
+    job: JobOutput<'a>,
+    task: FoundTask,
+    file_name: &'static str,
     offset: u64,
     /// Reading starts this many lines before the end. It becomes `None` once `offset` points there.
     tail: Option<usize>,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(
-        http: &'a Http,
-        scheme: &str,
-        source: &Source,
-        file_name: &str,
-        tail: Option<usize>,
-    ) -> Result<Self, HttpError> {
-        let api = agent_api(scheme, &source.agent_address)?;
-        let file = OutputFile::new(http, api, &source.framework_id, &source.task_id, file_name);
-        Ok(Self { file, offset: 0, tail })
+    pub fn new(job: &JobOutput<'a>, task: &FoundTask, file_name: &'static str, tail: Option<usize>) -> Self {
+        Self { job: job.clone(), task: task.clone(), file_name, offset: 0, tail }
     }
 
     /// Passes to `write` what the file has gained since the last call.
     pub async fn read_to_end(&mut self, mut write: impl FnMut(&[u8]) -> anyhow::Result<()>) -> Result<(), CopyError> {
-        let mut chunk = self.next_chunk().await?;
+        let mut piece = self.next_piece().await?;
         // The end is fixed now, so that a task which writes faster than this reads cannot keep the loop going for ever.
-        let end = chunk.file_size;
-        while !chunk.bytes.is_empty() {
-            write(&chunk.bytes).map_err(CopyError::Write)?;
+        let end = piece.file_size;
+        while !piece.bytes.is_empty() {
+            write(&piece.bytes).map_err(CopyError::Write)?;
             if self.offset >= end {
                 break;
             }
-            chunk = self.next_chunk().await?;
+            piece = self.next_piece().await?;
         }
         Ok(())
     }
 
     /// Reads the file's first bytes, without moving the offset.
-    pub async fn peek(&self) -> Result<Chunk, HttpError> {
-        self.file.read(0, TIMEOUT).await
+    pub async fn peek(&self) -> Result<LogPiece, AccessError> {
+        self.read(0, GLANCE_BYTES).await
     }
 
-    async fn next_chunk(&mut self) -> Result<Chunk, HttpError> {
+    async fn read(&self, offset: u64, length: u64) -> Result<LogPiece, AccessError> {
+        let query = LogQuery { file: Some(self.file_name.into()), offset, length: Some(length), ..self.job.query() };
+        self.job.gateway.read_log(&self.job.name, &self.task, query).await
+    }
+
+    async fn next_piece(&mut self) -> Result<LogPiece, AccessError> {
         if let Some(lines) = self.tail {
             self.offset = self.offset_of_last_lines(lines).await?;
             self.tail = None;
         }
-        let mut chunk = self.file.read(self.offset, TIMEOUT).await?;
+        let mut piece = self.read(self.offset, MAX_LOG_READ_BYTES).await?;
         // A file that has shrunk has been rotated by the agent.
-        if chunk.file_size < self.offset {
-            chunk = self.file.read(0, TIMEOUT).await?;
+        if piece.file_size < self.offset {
+            piece = self.read(0, MAX_LOG_READ_BYTES).await?;
             self.offset = 0;
         }
-        self.offset += chunk.bytes.len() as u64;
-        Ok(chunk)
+        if piece.start > self.offset {
+            note(format!("{}: the first {} bytes were too many to archive", self.task.label, piece.start));
+        }
+        self.offset = piece.start.saturating_add(piece.bytes.len() as u64);
+        Ok(piece)
     }
 
     /// Reads backwards, so the cost does not depend on the file's size.
-    async fn offset_of_last_lines(&self, count: usize) -> Result<u64, HttpError> {
-        let size = self.peek().await?.file_size;
+    async fn offset_of_last_lines(&self, count: usize) -> Result<u64, AccessError> {
+        let LogPiece { start: first, file_size, .. } = self.peek().await?;
         if count == 0 {
-            return Ok(size);
+            return Ok(file_size);
         }
         let mut line_breaks = 0;
         // A line break at the very end starts no line.
-        let mut end = size.saturating_sub(1);
-        while end > 0 {
-            let start = end.saturating_sub(CHUNK_BYTES);
-            let mut bytes = self.file.read(start, TIMEOUT).await?.bytes;
-            bytes.truncate((end - start) as usize);
+        let mut end = file_size.saturating_sub(1);
+        while end > first {
+            let start = end.saturating_sub(GLANCE_BYTES).max(first);
+            let bytes = self.read(start, end - start).await?.bytes;
             for (position, byte) in bytes.iter().enumerate().rev() {
                 if *byte == b'\n' {
                     line_breaks += 1;

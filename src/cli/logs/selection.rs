@@ -1,11 +1,11 @@
-//! Finds the tasks of a step that the user has asked for: in status if it still names them, or else on the master.
+//! Finds the tasks of a step that the user has asked for: in status if it still names them, or else by a search.
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 
-use super::source::Source;
+use super::reader::JobOutput;
+use crate::access::protocol::{FoundTask, LogQuery};
 use crate::api::{JobStatus, StepStatus, TaskRecord};
-use crate::mesos::operator::Operator;
-use crate::model::ids::{JobRef, launch_number, task_name};
+use crate::model::ids::launch_number;
 
 #[derive(Clone, Copy)]
 pub struct Selection {
@@ -18,7 +18,7 @@ pub struct Selection {
 
 impl Selection {
     /// Returns the tasks in the order of their launches.
-    pub fn find_in_status(self, status: &JobStatus, step: &StepStatus) -> Vec<Source> {
+    pub fn find_in_status(self, status: &JobStatus, step: &StepStatus) -> Vec<FoundTask> {
         let mut tasks = status.tasks_of(&step.name);
         tasks.retain(|task| self.matches(task, step));
         let latest_id = match tasks.last() {
@@ -26,7 +26,7 @@ impl Selection {
             _ => None,
         };
         let is_selected = |task: &TaskRecord| Some(&task.id) == latest_id || self.is_later_launch(task);
-        tasks.iter().copied().filter(|task| is_selected(task)).map(Source::from).collect()
+        tasks.iter().copied().filter(|task| is_selected(task)).map(FoundTask::from).collect()
     }
 
     fn matches(self, task: &TaskRecord, step: &StepStatus) -> bool {
@@ -58,7 +58,7 @@ impl Selection {
     }
 
     /// Says whether a selected task has run that status no longer names. `recorded` comes from `find_in_status`.
-    pub fn is_missing_from_status(self, step: &StepStatus, recorded: &[Source]) -> bool {
+    pub fn is_missing_from_status(self, step: &StepStatus, recorded: &[FoundTask]) -> bool {
         if step.array_size.is_some() {
             if self.attempt.is_none() && self.index_has_succeeded(step) {
                 return true;
@@ -69,34 +69,29 @@ impl Selection {
             return recorded.is_empty() && attempt <= step.attempts;
         }
         // Of a multi-node attempt, status keeps only the rank that ended it.
-        let is_recorded = |attempt: u32| recorded.iter().any(|source| source.attempt == attempt);
+        let is_recorded = |attempt: u32| recorded.iter().any(|task| task.label.attempt == attempt);
         step.tasks.iter().any(|task| task.index.is_some() && !is_recorded(task.attempt))
     }
 
     /// The errors are worded to follow "status does not name that task, and".
-    pub async fn find_on_master(self, operator: &Operator, job: &JobRef, step: &StepStatus) -> anyhow::Result<Source> {
+    pub async fn search(self, job: &JobOutput<'_>, status: &JobStatus, step: &StepStatus) -> anyhow::Result<FoundTask> {
         let has_indexes = step.array_size.is_some() || step.tasks.iter().any(|task| task.index.is_some());
         let index = has_indexes.then_some(self.index);
-        let name = task_name(job, &step.name, index);
-        let (tasks, agents) = tokio::try_join!(operator.tasks(), operator.agents())?;
-        let matching = tasks.into_iter().filter(|task| {
-            task.name == name
-                && task.id.starts_with(&job.uid)
-                && self.attempt.is_none_or(|attempt| task.attempt == Some(attempt))
-        });
-        let task = matching.max_by_key(|task| launch_number(&task.id)).context(
+        let query = LogQuery { step: Some(step.name.clone()), index: Some(self.index), ..job.query() };
+        let list = job.gateway.tasks(&job.name, &query).await?;
+        let is_match = |task: &FoundTask| {
+            // Status has an earlier attempt that failed, and that must not pass for the one which is missing.
+            let has_failed = status.past_attempts.iter().any(|past| launch_number(&past.id) == task.label.launch);
+            let is_superseded =
+                has_failed && self.attempt.is_none() && step.failed_indexes.end_of(self.index).is_none();
+            task.label.index == index
+                && self.attempt.is_none_or(|attempt| task.label.attempt == attempt)
+                && !is_superseded
+        };
+        let last = list.tasks.into_iter().rfind(is_match);
+        ensure!(last.is_some() || list.problems.is_empty(), "{}", list.problems.join("; "));
+        last.context(
             "the master does not either; it remembers --max_completed_tasks_per_framework tasks, until it restarts",
-        )?;
-        let agent =
-            agents.into_iter().find(|agent| agent.id == task.agent_id).context("its agent has left the cluster")?;
-        Ok(Source {
-            task_id: task.id,
-            framework_id: task.framework_id,
-            agent_address: agent.address,
-            index,
-            step: step.name.clone(),
-            attempt: task.attempt.unwrap_or(1),
-            host: agent.host,
-        })
+        )
     }
 }

@@ -11,7 +11,7 @@ use kube::{Client, Config};
 use super::kubeconfig;
 use crate::api::JobStatus;
 use crate::cluster::{ClusterError, client, reads};
-use crate::model::ids::is_dns_label;
+use crate::model::ids::{is_dns_label, is_subdomain};
 use crate::model::objects::JobObject;
 
 #[derive(Args)]
@@ -39,7 +39,7 @@ pub fn parse_dns_label(text: &str) -> Result<String, &'static str> {
 pub fn parse_job_name(text: &str) -> Result<String, &'static str> {
     let kinds = ["gpujob.gpujob.dev/", "gpujobs/", "gpujob/", "gj/"];
     let name = kinds.iter().find_map(|kind| text.strip_prefix(kind)).unwrap_or(text);
-    if !crate::manifest::is_subdomain(name) {
+    if !is_subdomain(name) {
         return Err("a job's name has lower-case letters, digits, dashes and dots");
     }
     Ok(name.into())
@@ -65,13 +65,23 @@ pub struct Kubernetes {
 }
 
 impl Kubernetes {
+    pub fn in_namespace(&self, namespace: &str) -> Self {
+        Self { client: self.client.clone(), namespace: namespace.into() }
+    }
+
     pub async fn job(&self, name: &str) -> anyhow::Result<Box<JobObject>> {
-        reads::job(self.client.clone(), &self.namespace, name).await.map_err(|error| match error {
-            ClusterError::Refused { code: 404, .. } => {
-                anyhow!("there is no GpuJob {name} in namespace {}", self.namespace)
-            }
-            other => other.into(),
-        })
+        self.job_if_any(name).await?.ok_or_else(|| self.no_such_job(name))
+    }
+
+    pub async fn job_if_any(&self, name: &str) -> anyhow::Result<Option<Box<JobObject>>> {
+        match reads::job(self.client.clone(), &self.namespace, name).await {
+            Err(ClusterError::Refused { code: 404, .. }) => Ok(None),
+            other => Ok(Some(other?)),
+        }
+    }
+
+    pub fn no_such_job(&self, name: &str) -> anyhow::Error {
+        anyhow!("there is no GpuJob {name} in namespace {}", self.namespace)
     }
 }
 

@@ -7,6 +7,7 @@ use clap::Args;
 
 use super::kubernetes::{Kubernetes, parse_dns_label};
 use crate::cluster::identity::StoredIdentity;
+use crate::mesos::directory::Directory;
 use crate::mesos::discovery::Masters;
 use crate::mesos::http::{Credentials, Http, HttpError};
 use crate::mesos::operator::Operator;
@@ -126,6 +127,10 @@ impl Installation {
     pub async fn operator(&self, kubernetes: &Kubernetes) -> anyhow::Result<Operator> {
         let found = Operator::find(&self.masters(kubernetes).await?, self.mesos.master_http()?).await;
         found.map_err(|problem| anyhow!("no Mesos master can be used: {problem}"))
+    }
+
+    pub async fn directory(&self, kubernetes: &Kubernetes) -> anyhow::Result<Directory> {
+        Ok(Directory::new(self.masters(kubernetes).await?, self.mesos.master_http()?))
     }
 
     /// Agents are taken to use TLS if the master does.

@@ -42,11 +42,19 @@ impl Http {
     }
 
     pub(in crate::mesos) fn post(&self, url: Url, message: &impl Message) -> Result<RequestBuilder, HttpError> {
-        let mut request = self.client.post(url).header(CONTENT_TYPE, PROTOBUF).header(ACCEPT, PROTOBUF);
-        if let Some(authorization) = self.credentials.header()? {
-            request = request.headers(HeaderMap::from_iter([(AUTHORIZATION, authorization)]));
-        }
-        Ok(request.body(message.encode_to_vec()))
+        let request = self.client.post(url).header(CONTENT_TYPE, PROTOBUF).header(ACCEPT, PROTOBUF);
+        self.authorize(request.body(message.encode_to_vec()))
+    }
+
+    pub(in crate::mesos) fn get(&self, url: Url) -> Result<RequestBuilder, HttpError> {
+        self.authorize(self.client.get(url))
+    }
+
+    fn authorize(&self, request: RequestBuilder) -> Result<RequestBuilder, HttpError> {
+        Ok(match self.credentials.header()? {
+            Some(authorization) => request.headers(HeaderMap::from_iter([(AUTHORIZATION, authorization)])),
+            None => request,
+        })
     }
 
     pub(in crate::mesos) fn anonymous_get(&self, url: Url) -> RequestBuilder {

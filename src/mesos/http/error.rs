@@ -20,9 +20,16 @@ pub enum HttpError {
     Explained(StatusCode, String),
     #[error("its answer is not what Mesos would send")]
     Malformed,
+    #[error("the file became shorter while it was read")]
+    Shrunk,
 }
 
 impl HttpError {
+    /// An agent refuses a path that a link leads out of the sandbox, and a read of a folder.
+    pub fn is_bad_request(&self) -> bool {
+        matches!(self, Self::Status(StatusCode::BAD_REQUEST) | Self::Explained(StatusCode::BAD_REQUEST, _))
+    }
+
     pub fn is_forbidden(&self) -> bool {
         matches!(self, Self::Status(StatusCode::FORBIDDEN) | Self::Explained(StatusCode::FORBIDDEN, _))
     }

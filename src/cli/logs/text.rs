@@ -1,17 +1,14 @@
-//! `gpujob logs --both`: the step's own stdout and stderr, readable as text.
+//! A task's output as lines of plain text.
 
 use std::collections::VecDeque;
 
-use reqwest::StatusCode;
-
-use super::reader::{CopyError, Reader};
-use super::source::Source;
+use super::reader::{CopyError, JobOutput, Reader};
+use crate::access::protocol::{FoundTask, LogPiece};
+use crate::access::{AccessError, ErrorKind};
 use crate::cli::shared::output;
 use crate::cli::view::text::Canvas;
 use crate::inspect::output::Lines;
-use crate::mesos::http::{Http, HttpError};
-use crate::mesos::sandbox::Chunk;
-use crate::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_BOTH};
+use crate::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_STDERR};
 
 /// With `--tail`, Mesos's stderr is read from this many lines earlier, since that many may be Mesos's own.
 const EXTRA_STDERR_LINES: usize = 10_000;
@@ -23,14 +20,8 @@ struct Stream<'a> {
 }
 
 impl<'a> Stream<'a> {
-    fn new(
-        http: &'a Http,
-        scheme: &str,
-        source: &Source,
-        file_name: &str,
-        tail: Option<usize>,
-    ) -> Result<Self, HttpError> {
-        Ok(Self { reader: Reader::new(http, scheme, source, file_name, tail)?, lines: Lines::of_file(file_name) })
+    fn new(job: &JobOutput<'a>, task: &FoundTask, file_name: &'static str, tail: Option<usize>) -> Self {
+        Self { reader: Reader::new(job, task, file_name, tail), lines: Lines::of_file(file_name) }
     }
 }
 
@@ -43,35 +34,62 @@ enum Wrapper {
     Absent,
 }
 
-pub struct BothStreams<'a> {
-    /// The wrapper writes both streams to this file, in the order in which they came.
-    interleaved: Stream<'a>,
+#[derive(Clone, Copy, PartialEq)]
+pub enum Streams {
+    Stdout,
+    Stderr,
+    Both,
+}
+
+/// Where finished lines go.
+pub type Print<'a> = &'a dyn Fn(Vec<String>) -> anyhow::Result<()>;
+
+pub struct TextOutput<'a> {
+    streams: Streams,
+    /// The wrapper writes stderr to a file of its own, and both streams to another in the order in which they came.
+    own: Stream<'a>,
     /// For a task without the wrapper, Mesos's stdout is printed, and then its stderr.
     mesos_stdout: Stream<'a>,
     mesos_stderr: Stream<'a>,
     wrapper: Wrapper,
     /// The first read prints at most this many lines.
     tail: Option<usize>,
+    /// With a prefix, other tasks' lines may come in between. So an unfinished line is then not shown.
+    prefix: Option<String>,
     canvas: Canvas,
     shows_unfinished_line: bool,
 }
 
-impl<'a> BothStreams<'a> {
-    pub fn new(http: &'a Http, scheme: &str, source: &Source, tail: Option<usize>) -> Result<Self, HttpError> {
+impl<'a> TextOutput<'a> {
+    pub fn new(
+        job: &JobOutput<'a>,
+        task: &FoundTask,
+        streams: Streams,
+        tail: Option<usize>,
+        prefix: Option<String>,
+    ) -> Self {
         let stderr_tail = tail.map(|lines| lines.saturating_add(EXTRA_STDERR_LINES));
-        Ok(Self {
-            interleaved: Stream::new(http, scheme, source, OWN_BOTH, tail)?,
-            mesos_stdout: Stream::new(http, scheme, source, MESOS_STDOUT, tail)?,
-            mesos_stderr: Stream::new(http, scheme, source, MESOS_STDERR, stderr_tail)?,
-            wrapper: Wrapper::Unknown,
+        Self {
+            streams,
+            own: Stream::new(job, task, if streams == Streams::Stderr { OWN_STDERR } else { OWN_BOTH }, tail),
+            mesos_stdout: Stream::new(job, task, MESOS_STDOUT, tail),
+            mesos_stderr: Stream::new(job, task, MESOS_STDERR, stderr_tail),
+            // Mesos's stdout has nothing but the step's, whether there is a wrapper or not.
+            wrapper: if streams == Streams::Stdout { Wrapper::Absent } else { Wrapper::Unknown },
             tail,
+            prefix,
             canvas: Canvas::of_stdout(),
             shows_unfinished_line: false,
-        })
+        }
     }
 
     /// Prints what the task has written since the last call.
-    pub async fn print_to_end(&mut self, has_started: bool, will_read_again: bool) -> Result<(), CopyError> {
+    pub async fn print_to_end(
+        &mut self,
+        has_started: bool,
+        will_read_again: bool,
+        print: Print<'_>,
+    ) -> Result<(), CopyError> {
         if will_read_again && !has_started {
             // Until the command starts, only the fetcher and the executor write. This read just reports whether the
             // sandbox can be reached.
@@ -81,11 +99,14 @@ impl<'a> BothStreams<'a> {
         if self.wrapper == Wrapper::Unknown {
             self.wrapper = self.detect_wrapper().await?;
         }
-        let mut sink = LineSink { tail: self.tail.take(), last_lines: VecDeque::new() };
-        let streams = match self.wrapper {
-            Wrapper::Unknown => return Ok(()),
-            Wrapper::Present => vec![&mut self.interleaved],
-            Wrapper::Absent => vec![&mut self.mesos_stdout, &mut self.mesos_stderr],
+        let prefix = self.prefix.as_deref().unwrap_or_default();
+        let mut sink = LineSink { print, prefix, tail: self.tail.take(), last_lines: VecDeque::new() };
+        let streams = match (self.wrapper, self.streams) {
+            (Wrapper::Unknown, _) => return Ok(()),
+            (Wrapper::Present, _) => vec![&mut self.own],
+            (Wrapper::Absent, Streams::Stdout) => vec![&mut self.mesos_stdout],
+            (Wrapper::Absent, Streams::Stderr) => vec![&mut self.mesos_stderr],
+            (Wrapper::Absent, Streams::Both) => vec![&mut self.mesos_stdout, &mut self.mesos_stderr],
         };
         if self.shows_unfinished_line {
             self.shows_unfinished_line = false;
@@ -101,9 +122,10 @@ impl<'a> BothStreams<'a> {
                 sink.push(vec![line]).map_err(CopyError::Write)?;
             }
         }
-        sink.finish().map_err(CopyError::Write)?;
+        sink.flush().map_err(CopyError::Write)?;
         // A terminal shows a progress bar as it stands, and a pipe gets it when its line is finished.
         if self.canvas.is_terminal
+            && self.prefix.is_none()
             && let Some(line) = unfinished
         {
             output::write(self.canvas.fit(&line.replace('\t', " "))).map_err(CopyError::Write)?;
@@ -114,21 +136,21 @@ impl<'a> BothStreams<'a> {
 
     /// The wrapper creates its file before it passes on any output. So that file is looked for last, and output without
     /// it means that there is no wrapper.
-    async fn detect_wrapper(&self) -> Result<Wrapper, HttpError> {
+    async fn detect_wrapper(&self) -> Result<Wrapper, AccessError> {
         let stdout = self.mesos_stdout.reader.peek().await?;
         let stderr = self.mesos_stderr.reader.peek().await?;
         let has_output = stdout.file_size > 0 || stderr_has_step_output(&stderr);
-        match self.interleaved.reader.peek().await {
+        match self.own.reader.peek().await {
             Ok(_) => Ok(Wrapper::Present),
-            Err(HttpError::Status(StatusCode::NOT_FOUND)) if has_output => Ok(Wrapper::Absent),
-            Err(HttpError::Status(StatusCode::NOT_FOUND)) => Ok(Wrapper::Unknown),
+            Err(error) if error.kind == ErrorKind::NotFound && has_output => Ok(Wrapper::Absent),
+            Err(error) if error.kind == ErrorKind::NotFound => Ok(Wrapper::Unknown),
             Err(error) => Err(error),
         }
     }
 }
 
 /// Mesos writes to stderr too. A file longer than its first chunk is taken to hold more than Mesos's lines.
-fn stderr_has_step_output(first_chunk: &Chunk) -> bool {
+fn stderr_has_step_output(first_chunk: &LogPiece) -> bool {
     if first_chunk.file_size > first_chunk.bytes.len() as u64 {
         return true;
     }
@@ -138,22 +160,27 @@ fn stderr_has_step_output(first_chunk: &Chunk) -> bool {
 }
 
 /// Prints lines as they come or, with `--tail`, keeps only the last ones and prints them at the end.
-struct LineSink {
+struct LineSink<'a> {
+    print: Print<'a>,
+    prefix: &'a str,
     tail: Option<usize>,
     last_lines: VecDeque<String>,
 }
 
-impl LineSink {
+impl LineSink<'_> {
     fn push(&mut self, lines: Vec<String>) -> anyhow::Result<()> {
-        let Some(count) = self.tail else { return output::print(lines) };
         self.last_lines.extend(lines);
+        let Some(count) = self.tail else { return self.flush() };
         while self.last_lines.len() > count {
             self.last_lines.pop_front();
         }
         Ok(())
     }
 
-    fn finish(self) -> anyhow::Result<()> {
-        output::print(self.last_lines)
+    fn flush(&mut self) -> anyhow::Result<()> {
+        if self.last_lines.is_empty() {
+            return Ok(());
+        }
+        (self.print)(self.last_lines.drain(..).map(|line| format!("{}{line}", self.prefix)).collect())
     }
 }

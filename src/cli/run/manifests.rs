@@ -1,31 +1,22 @@
-//! `gpujob run`
+//! `gpujob run -f`
 
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
 use anyhow::{anyhow, ensure};
-use clap::Args;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 
-use super::shared::input::{self, Input};
-use super::shared::kubernetes::KubeFlags;
-use super::shared::output::{OutputFlag, note};
-use super::verdict::Verdict;
-use super::watch;
+use super::Started;
+use crate::cli::shared::input::{self, Input};
+use crate::cli::shared::kubernetes::{KubeFlags, Kubernetes};
+use crate::cli::shared::output::note;
+use crate::cli::upload::Upload;
 use crate::cluster::ClusterError;
 use crate::cluster::apply::Target;
 use crate::manifest::{Document, File, Judge};
 use crate::model::ids::JobRef;
 use crate::plan::policy::Policy;
-
-#[derive(Args)]
-pub struct Flags {
-    /// A manifest, a folder of them, or - for standard input (repeatable)
-    #[arg(short, long, required = true, value_name = "FILE")]
-    filename: Vec<PathBuf>,
-    #[command(flatten)]
-    output: OutputFlag,
-}
 
 struct Manifest {
     file: String,
@@ -38,13 +29,31 @@ struct Object {
     target: Target,
 }
 
-pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
-    let manifests = read_manifests(&flags.filename)?;
+pub async fn apply(
+    paths: &[PathBuf],
+    folder: Option<&Path>,
+    kube: &KubeFlags,
+) -> anyhow::Result<(Kubernetes, Vec<Started>)> {
+    let mut manifests = read_manifests(paths)?;
     let kubernetes = kube.connect().await?;
+    let mut namespaces = BTreeSet::new();
+    for manifest in &manifests {
+        manifest.check_namespace(kube.namespace.as_deref())?;
+        if manifest.job_spec_pointer().is_some() {
+            namespaces.insert(manifest.namespace().unwrap_or(&kubernetes.namespace).to_owned());
+        }
+    }
+    let mut upload = None;
+    if let Some(folder) = folder
+        && !namespaces.is_empty()
+    {
+        let packed = Upload::pack(folder, &kubernetes, namespaces).await?;
+        manifests.iter_mut().for_each(|manifest| manifest.set_upload(&packed));
+        upload = Some(packed);
+    }
     let judge = Judge::new(Policy::unlimited(), &kubernetes.namespace);
     let mut objects = Vec::new();
     for manifest in manifests {
-        manifest.check_namespace(kube.namespace.as_deref())?;
         let target = Target::find(&kubernetes.client, &kubernetes.namespace, &manifest.document.value).await;
         let target = target.map_err(|error| manifest.explain(error, &judge))?;
         objects.push(Object { manifest, target });
@@ -53,8 +62,10 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
     // Jobs are applied last, so that none starts with the previous version of its scripts and Secrets.
     objects.sort_by_key(Object::is_job);
     dry_run_all(&objects, &judge).await?;
-    let jobs = apply_all(&objects, &judge).await?;
-    watch::follow(&kubernetes.client, &jobs, &flags.output).await
+    if let Some(upload) = upload {
+        upload.send().await?;
+    }
+    Ok((kubernetes, apply_all(&objects, &judge).await?))
 }
 
 fn read_manifests(paths: &[PathBuf]) -> anyhow::Result<Vec<Manifest>> {
@@ -86,7 +97,7 @@ async fn dry_run_all(objects: &[Object], judge: &Judge) -> anyhow::Result<()> {
 }
 
 /// Returns the GpuJobs among the objects.
-async fn apply_all(objects: &[Object], judge: &Judge) -> anyhow::Result<Vec<JobRef>> {
+async fn apply_all(objects: &[Object], judge: &Judge) -> anyhow::Result<Vec<Started>> {
     let mut jobs = Vec::new();
     for object in objects {
         let applied = object.apply(false).await.map_err(|error| object.manifest.explain(error, judge))?;
@@ -96,7 +107,8 @@ async fn apply_all(objects: &[Object], judge: &Judge) -> anyhow::Result<Vec<JobR
         if object.is_job() {
             let uid = applied.uid().unwrap_or_default();
             let namespace = applied.namespace().unwrap_or_default();
-            jobs.push(JobRef { uid, namespace, name });
+            let earlier_launches = applied.data["status"]["launches"].as_u64().unwrap_or(0);
+            jobs.push(Started { job: JobRef { uid, namespace, name }, earlier_launches });
         }
     }
     Ok(jobs)
@@ -113,10 +125,31 @@ impl Object {
 }
 
 impl Manifest {
+    fn namespace(&self) -> Option<&str> {
+        self.document.value["metadata"]["namespace"].as_str()
+    }
+
+    /// Where the object has the spec of a job.
+    fn job_spec_pointer(&self) -> Option<&'static str> {
+        match self.document.own_kind()? {
+            "GpuJob" => Some("/spec"),
+            "GpuCronJob" => Some("/spec/jobTemplate/spec"),
+            _ => None,
+        }
+    }
+
+    fn set_upload(&mut self, upload: &Upload) {
+        let spec =
+            self.job_spec_pointer().and_then(|pointer| self.document.value.pointer_mut(pointer)?.as_object_mut());
+        if let Some(spec) = spec {
+            spec.insert("upload".into(), upload.digest.to_string().into());
+        }
+    }
+
     fn check_namespace(&self, namespace_flag: Option<&str>) -> anyhow::Result<()> {
         let Self { file, document } = self;
         if let Some(given) = namespace_flag
-            && let Some(written) = document.value["metadata"]["namespace"].as_str()
+            && let Some(written) = self.namespace()
         {
             ensure!(given == written, "{file}:{}: the namespace is {written}, but -n says {given}", document.line());
         }

@@ -1,0 +1,114 @@
+//! Why logs, files or an upload cannot be had. It is the same for a command whether or not it goes through the server.
+
+use reqwest::StatusCode;
+
+use crate::cluster::ClusterError;
+use crate::mesos::http::HttpError;
+use crate::store::StoreError;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct AccessError {
+    pub kind: ErrorKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ErrorKind {
+    Invalid,
+    Unauthenticated,
+    Forbidden,
+    NotFound,
+    TooLarge,
+    /// A guard has refused it: a link that leads outside, or bytes that do not match their digest.
+    Refused,
+    /// An agent or the master cannot be reached.
+    Unreachable,
+    /// The API server or gpujob's own server cannot be reached.
+    Outage,
+    Failed,
+}
+
+impl ErrorKind {
+    pub fn error(self, message: impl ToString) -> AccessError {
+        AccessError { kind: self, message: message.to_string() }
+    }
+
+    pub fn status(self) -> StatusCode {
+        match self {
+            Self::Invalid => StatusCode::BAD_REQUEST,
+            Self::Unauthenticated => StatusCode::UNAUTHORIZED,
+            Self::Forbidden => StatusCode::FORBIDDEN,
+            Self::NotFound => StatusCode::NOT_FOUND,
+            Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::Refused => StatusCode::UNPROCESSABLE_ENTITY,
+            Self::Unreachable => StatusCode::BAD_GATEWAY,
+            Self::Outage => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Failed => StatusCode::INTERNAL_SERVER_ERROR,
+        }
+    }
+
+    pub fn of_status(status: StatusCode) -> Self {
+        match status {
+            StatusCode::BAD_REQUEST => Self::Invalid,
+            StatusCode::UNAUTHORIZED => Self::Unauthenticated,
+            StatusCode::FORBIDDEN => Self::Forbidden,
+            StatusCode::NOT_FOUND => Self::NotFound,
+            StatusCode::PAYLOAD_TOO_LARGE => Self::TooLarge,
+            StatusCode::UNPROCESSABLE_ENTITY => Self::Refused,
+            StatusCode::BAD_GATEWAY => Self::Unreachable,
+            StatusCode::SERVICE_UNAVAILABLE | StatusCode::GATEWAY_TIMEOUT | StatusCode::TOO_MANY_REQUESTS => {
+                Self::Outage
+            }
+            _ => Self::Failed,
+        }
+    }
+}
+
+impl AccessError {
+    /// Whether the same request may succeed a little later.
+    pub fn is_passing(&self) -> bool {
+        matches!(self.kind, ErrorKind::Unreachable | ErrorKind::Outage)
+    }
+
+    pub fn of_agent(address: &str, error: &HttpError) -> Self {
+        let agent = format!("the agent at {address}");
+        match error {
+            HttpError::Status(StatusCode::NOT_FOUND) => ErrorKind::NotFound.error(
+                "its sandbox is gone; an agent removes one after its --gc_delay, and sooner when its disk fills",
+            ),
+            HttpError::Unauthorized => ErrorKind::Failed.error(format!(
+                "{agent} wants credentials, or refuses these; set --agent-authorization-file and --mesos-master"
+            )),
+            _ if error.is_forbidden() => {
+                ErrorKind::Failed.error(format!("{agent} does not let you read it; see its access_sandboxes ACL"))
+            }
+            _ if error.is_bad_request() => ErrorKind::Refused.error("it is a link that leaves the sandbox, or no file"),
+            HttpError::Shrunk => ErrorKind::Failed.error(error),
+            HttpError::Transport(cause) if cause.contains("certificate") => {
+                ErrorKind::Unreachable.error(format!("{agent} is not trusted; set --mesos-ca-file ({cause})"))
+            }
+            HttpError::Transport(cause) => {
+                ErrorKind::Unreachable.error(format!("{agent} is unreachable from here: {cause}"))
+            }
+            other => ErrorKind::Failed.error(format!("{agent} cannot be read: {other}")),
+        }
+    }
+}
+
+impl From<ClusterError> for AccessError {
+    fn from(error: ClusterError) -> Self {
+        match error {
+            ClusterError::Refused { code: 429 | 500.., .. } | ClusterError::Transport(_) | ClusterError::TimedOut => {
+                ErrorKind::Outage.error(error)
+            }
+            ClusterError::Refused { .. } => ErrorKind::Failed.error(error),
+        }
+    }
+}
+
+impl From<StoreError> for AccessError {
+    fn from(error: StoreError) -> Self {
+        ErrorKind::Failed.error(error)
+    }
+}

@@ -1,0 +1,98 @@
+//! `gpujob ls` and `gpujob cp`
+
+pub mod cp;
+mod destination;
+pub mod ls;
+
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use clap::Args;
+
+use super::shared::daemon::stop_signal;
+use super::shared::gateway::Gateway;
+use super::shared::kubernetes::{parse_dns_label, parse_job_name};
+use super::shared::output::note;
+use crate::access::new_reader_id;
+use crate::access::protocol::{FilesAction, FilesQuery, Listing};
+use crate::inspect::files::normalise;
+
+/// The reader ends by itself soon, so nobody is kept waiting long to end it.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Args)]
+pub struct SourceFlags {
+    /// The job, and a path within its workspace or else its last step's sandbox
+    #[arg(value_parser = parse_remote, value_name = "JOB[:PATH]")]
+    remote: Remote,
+    /// This step's sandbox, even if the job has a workspace
+    #[arg(long, value_parser = parse_dns_label)]
+    step: Option<String>,
+    /// The sandbox of this index of an array, or this rank among nodes [default: 0]
+    #[arg(long, value_name = "N")]
+    index: Option<u32>,
+}
+
+#[derive(Clone)]
+struct Remote {
+    job: String,
+    path: String,
+}
+
+fn parse_remote(text: &str) -> Result<Remote, String> {
+    let (job, path) = text.split_once(':').unwrap_or((text, ""));
+    Ok(Remote { job: parse_job_name(job)?, path: normalise(path)? })
+}
+
+impl SourceFlags {
+    /// Lists the path, and calls `work` with the listing. Whatever was started for it is ended, even after Ctrl-C.
+    async fn with_listing(
+        &self,
+        gateway: &Gateway,
+        action: FilesAction,
+        work: impl AsyncFnOnce(Listing) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let Remote { job, path } = &self.remote;
+        let query = FilesQuery {
+            action,
+            path: path.clone(),
+            step: self.step.clone(),
+            index: self.index,
+            reader: Some(new_reader_id()),
+            ..FilesQuery::default()
+        };
+        let list_and_work =
+            async { work(await_listing(gateway, job, &query).await.context(format!("{job}:{path}"))?).await };
+        let result = tokio::select! {
+            result = list_and_work => result,
+            () = stop_signal()? => Err(anyhow::anyhow!("interrupted")),
+        };
+        let close = FilesQuery { action: FilesAction::Close, ..query };
+        tokio::time::timeout(CLOSE_TIMEOUT, gateway.close_files(job, &close)).await.ok();
+        result
+    }
+}
+
+async fn await_listing(gateway: &Gateway, job: &str, query: &FilesQuery) -> anyhow::Result<Listing> {
+    let mut told = None;
+    loop {
+        let listing = gateway.list_files(job, query).await?;
+        let Some(why) = listing.waiting else {
+            if listing.entries.first().is_none_or(|top| !top.path.is_empty()) {
+                bail!("it cannot be listed: {}", listing.problems.join("; "));
+            }
+            return Ok(listing);
+        };
+        if told.as_ref() != Some(&why) {
+            note(format!("waiting for a small job that reads the workspace: {why}"));
+        }
+        told = Some(why);
+    }
+}
+
+/// What could be had has been printed or copied by now.
+fn fail_on_problems(problems: &[String]) -> anyhow::Result<()> {
+    problems.iter().for_each(note);
+    anyhow::ensure!(problems.is_empty(), "some files could not be read");
+    Ok(())
+}

@@ -1,0 +1,107 @@
+//! The output of one task, in one of the forms in which it can be shown.
+
+use std::io::Write;
+
+use super::reader::{CopyError, JobOutput, Reader};
+use super::text::{Print, Streams, TextOutput};
+use crate::access::ErrorKind;
+use crate::access::protocol::FoundTask;
+use crate::api::TaskRecord;
+use crate::cli::shared::output::{self, note};
+use crate::inspect::sanitize::sanitize;
+use crate::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_STDERR};
+use crate::model::task::TaskLabel;
+
+#[derive(Clone, Copy)]
+pub enum Form {
+    /// One stream byte for byte, or both as text.
+    Plain(Streams),
+    /// As text, with the task's name before each line.
+    Prefixed { streams: Streams, has_job_name: bool },
+    /// Byte for byte, with stdout on stdout and stderr on stderr, as if the command ran here.
+    Apart,
+}
+
+enum Files<'a> {
+    Raw(Reader<'a>),
+    Text(Box<TextOutput<'a>>),
+    Apart { stdout: Reader<'a>, stderr: Box<Reader<'a>> },
+}
+
+pub struct TaskOutput<'a> {
+    pub label: TaskLabel,
+    files: Files<'a>,
+    /// A launch that never happened disappears from status and has no sandbox, so the last that was known is kept.
+    pub has_started: bool,
+    has_reported_outage: bool,
+}
+
+/// Where things stand after a read.
+pub enum Outcome {
+    More,
+    Done,
+    Unreadable(String),
+}
+
+impl<'a> TaskOutput<'a> {
+    pub fn new(job: &JobOutput<'a>, task: &FoundTask, form: Form, tail: Option<usize>) -> Self {
+        let reader = |file_name| Reader::new(job, task, file_name, tail);
+        let text = |streams, prefix| Files::Text(Box::new(TextOutput::new(job, task, streams, tail, prefix)));
+        let files = match form {
+            Form::Plain(Streams::Stdout) => Files::Raw(reader(MESOS_STDOUT)),
+            Form::Plain(Streams::Stderr) => Files::Raw(reader(MESOS_STDERR)),
+            Form::Plain(Streams::Both) => text(Streams::Both, None),
+            Form::Prefixed { streams, has_job_name } => {
+                let job_name = if has_job_name { format!("{}/", job.name) } else { String::new() };
+                text(streams, Some(format!("[{job_name}{}] ", sanitize(&task.label.title()))))
+            }
+            Form::Apart => Files::Apart { stdout: reader(MESOS_STDOUT), stderr: Box::new(reader(OWN_STDERR)) },
+        };
+        Self { label: task.label.clone(), files, has_started: true, has_reported_outage: false }
+    }
+
+    /// Prints what has come since the last call. `live` has to be from before this call, so that the last read comes after
+    /// the task's last write.
+    pub async fn print_to_end(
+        &mut self,
+        live: Option<&TaskRecord>,
+        follows: bool,
+        print: Print<'_>,
+    ) -> anyhow::Result<Outcome> {
+        if let Some(task) = live {
+            self.has_started = task.start_time.is_some();
+        }
+        let will_read_again = follows && live.is_some();
+        match self.copy(will_read_again, print).await {
+            Ok(()) => {
+                self.has_started = true;
+                self.has_reported_outage = false;
+            }
+            Err(CopyError::Write(error)) => return Err(error),
+            Err(CopyError::Read(error)) if error.kind == ErrorKind::NotFound && !self.has_started => {}
+            Err(CopyError::Read(error)) if error.is_passing() && will_read_again => {
+                if !self.has_reported_outage {
+                    note(format!("{}: {error}; still trying", self.label));
+                }
+                self.has_reported_outage = true;
+            }
+            Err(CopyError::Read(error)) => return Ok(Outcome::Unreadable(format!("{}: {error}", self.label))),
+        }
+        Ok(if will_read_again { Outcome::More } else { Outcome::Done })
+    }
+
+    async fn copy(&mut self, will_read_again: bool, print: Print<'_>) -> Result<(), CopyError> {
+        match &mut self.files {
+            Files::Raw(reader) => reader.read_to_end(|bytes| output::write(bytes)).await,
+            Files::Text(text) => text.print_to_end(self.has_started, will_read_again, print).await,
+            Files::Apart { stdout, stderr } => {
+                stdout.read_to_end(|bytes| output::write(bytes)).await?;
+                match stderr.read_to_end(|bytes| Ok(std::io::stderr().write_all(bytes)?)).await {
+                    // The wrapper has not created it yet, or the command never started.
+                    Err(CopyError::Read(error)) if error.kind == ErrorKind::NotFound => Ok(()),
+                    copied => copied,
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! `gpujob run -- COMMAND`: a job of one step, without a manifest.
+
+use std::path::Path;
+
+use anyhow::{anyhow, bail};
+use clap::{Args, value_parser};
+use kube::CustomResourceExt;
+use kube::api::DynamicObject;
+use serde_json::json;
+
+use super::Started;
+use crate::api::quantity::{Cpu, Size};
+use crate::api::{GpuJob, GpuJobSpec, MAX_GPUS, Resources, Step, StepSettings};
+use crate::cli::shared::kubernetes::{KubeFlags, Kubernetes, parse_job_name};
+use crate::cli::shared::output::note;
+use crate::cli::upload::Upload;
+use crate::cluster::{ClusterError, own_jobs};
+use crate::model::ids::JobRef;
+use crate::plan::Plan;
+use crate::plan::policy::Policy;
+
+const STEP: &str = "main";
+
+#[derive(Args)]
+#[command(next_help_heading = "Without a manifest")]
+#[group(id = "one_step", conflicts_with = "filename")]
+pub struct CommandFlags {
+    /// The job's name [default: run- and a random ending]
+    #[arg(long, value_parser = parse_job_name)]
+    name: Option<String>,
+    /// Whole GPUs [default: 0]
+    #[arg(long, value_parser = value_parser!(u32).range(..=i64::from(MAX_GPUS)), value_name = "N")]
+    gpu: Option<u32>,
+    /// CPUs, such as 2 or 500m [default: 1]
+    #[arg(long, value_parser = parse_cpu)]
+    cpu: Option<Cpu>,
+    /// Memory, such as 16Gi [default: 1Gi]
+    #[arg(long, value_parser = parse_memory)]
+    memory: Option<Size>,
+    /// A Docker image to run in
+    #[arg(long)]
+    image: Option<String>,
+    /// The program and its arguments
+    #[arg(last = true, required_unless_present = "filename")]
+    pub command: Vec<String>,
+}
+
+fn parse_cpu(text: &str) -> Result<Cpu, String> {
+    let cpu = Cpu::from(text);
+    cpu.millis().map(|_| cpu).map_err(|problem| problem.to_string())
+}
+
+fn parse_memory(text: &str) -> Result<Size, String> {
+    let memory = Size::from(text);
+    memory.mebibytes().map(|_| memory).map_err(|problem| problem.to_string())
+}
+
+impl CommandFlags {
+    fn spec(&self) -> GpuJobSpec {
+        let resources =
+            Resources { cpu: self.cpu.clone(), memory: self.memory.clone(), gpu: self.gpu, ..Resources::default() };
+        let settings =
+            StepSettings { resources: Some(resources), image: self.image.clone(), ..StepSettings::default() };
+        let step = Step { name: STEP.into(), command: Some(self.command.clone()), settings, ..Step::default() };
+        GpuJobSpec { steps: vec![step], ..GpuJobSpec::default() }
+    }
+}
+
+/// It never changes a job that exists, since that could stop a week's work.
+pub async fn create(
+    flags: &CommandFlags,
+    folder: Option<&Path>,
+    kube: &KubeFlags,
+) -> anyhow::Result<(Kubernetes, Vec<Started>)> {
+    let mut spec = flags.spec();
+    Plan::new(&spec, &JobRef::default(), &Policy::unlimited()).map_err(|problem| anyhow!("{problem}"))?;
+    let name = flags.name.clone().unwrap_or_else(|| format!("run-{:08x}", fastrand::u32(..)));
+    let kubernetes = kube.connect().await?;
+    if let Some(folder) = folder {
+        create_job(&kubernetes, &name, &spec, true).await?;
+        let upload = Upload::pack(folder, &kubernetes, [kubernetes.namespace.clone()].into()).await?;
+        spec.upload = Some(upload.digest.to_string());
+        upload.send().await?;
+    }
+    let job = create_job(&kubernetes, &name, &spec, false).await?;
+    note(format!("gpujob/{name} created"));
+    Ok((kubernetes, vec![Started { job, earlier_launches: 0 }]))
+}
+
+async fn create_job(kubernetes: &Kubernetes, name: &str, spec: &GpuJobSpec, dry_run: bool) -> anyhow::Result<JobRef> {
+    let object = DynamicObject::new(name, &GpuJob::api_resource()).data(json!({"spec": spec}));
+    match own_jobs::create(kubernetes.client.clone(), &kubernetes.namespace, &object, dry_run).await {
+        Err(ClusterError::Refused { code: 409, .. }) => {
+            bail!("there is a GpuJob {name} already; choose another --name, or first: kubectl delete gpujob {name}")
+        }
+        created => Ok(created?),
+    }
+}

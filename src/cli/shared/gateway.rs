@@ -1,0 +1,131 @@
+//! How a command gets at a job's output, files and usage: through the server if there is one, and else from the agents.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use clap::Args;
+use http::Method;
+
+use super::kubernetes::Kubernetes;
+use super::mesos::Installation;
+use super::server_client::{ServerClient, unexpected_answer};
+use crate::access::protocol::{
+    FilesQuery, FoundTask, Listing, LogPiece, LogQuery, SIZE_HEADER, START_HEADER, TaskList, TaskUsage,
+};
+use crate::access::{Access, AccessError, Content, JobName, Settings};
+
+#[derive(Args)]
+pub struct GatewayFlags {
+    /// Reach the agents from here, even if the cluster has a gpujob server
+    #[arg(long, env = "GPUJOB_DIRECT")]
+    direct: bool,
+    #[command(flatten)]
+    installation: Installation,
+}
+
+pub struct Gateway {
+    namespace: String,
+    route: Route,
+}
+
+enum Route {
+    Server(ServerClient),
+    Direct(Box<Access>),
+}
+
+impl GatewayFlags {
+    pub async fn connect(&self, kubernetes: &Kubernetes) -> anyhow::Result<Gateway> {
+        let server = if self.direct { None } else { ServerClient::find(kubernetes).await };
+        let route = match server {
+            Some(server) => Route::Server(server),
+            None => Route::Direct(Box::new(Access::new(Settings {
+                client: kubernetes.client.clone(),
+                agent_http: self.installation.mesos.agent_http()?,
+                agent_scheme: self.installation.agent_scheme(kubernetes).await,
+                directory: self.installation.directory(kubernetes).await.map_err(|error| error.to_string()),
+                checks_agents: false,
+                store: None,
+            }))),
+        };
+        Ok(Gateway { namespace: kubernetes.namespace.clone(), route })
+    }
+}
+
+impl Gateway {
+    pub fn has_server(&self) -> bool {
+        matches!(self.route, Route::Server(_))
+    }
+
+    /// For how long to wait for a server that is away.
+    pub fn with_patience(mut self, patience: Duration) -> Self {
+        if let Route::Server(server) = &mut self.route {
+            server.patience = patience;
+        }
+        self
+    }
+
+    fn name(&self, job: &str) -> JobName {
+        JobName { namespace: self.namespace.clone(), name: job.into() }
+    }
+
+    pub async fn tasks(&self, job: &str, query: &LogQuery) -> Result<TaskList, AccessError> {
+        match &self.route {
+            Route::Direct(access) => access.tasks(&self.name(job), query).await,
+            Route::Server(server) => {
+                server.json(Method::GET, &server.uri(&format!("gpujobs/{job}/log"), query), Bytes::new()).await
+            }
+        }
+    }
+
+    /// The query says which file and which part of it.
+    pub async fn read_log(&self, job: &str, task: &FoundTask, query: LogQuery) -> Result<LogPiece, AccessError> {
+        let server = match &self.route {
+            Route::Direct(access) => return access.read_log_of(task, &query).await,
+            Route::Server(server) => server,
+        };
+        let label = &task.label;
+        let query =
+            LogQuery { step: Some(label.step.clone()), index: label.index, launch: Some(label.launch), ..query };
+        let response =
+            server.call(Method::GET, &server.uri(&format!("gpujobs/{job}/log"), &query), Bytes::new()).await?;
+        let number = |name| response.headers().get(name)?.to_str().ok()?.parse().ok();
+        let (start, file_size) = number(START_HEADER).zip(number(SIZE_HEADER)).ok_or_else(unexpected_answer)?;
+        Ok(LogPiece { start, file_size, bytes: response.into_body() })
+    }
+
+    pub async fn list_files(&self, job: &str, query: &FilesQuery) -> Result<Listing, AccessError> {
+        match &self.route {
+            Route::Direct(access) => access.list_files(&self.name(job), query).await,
+            Route::Server(server) => server.json(Method::GET, &files_uri(server, job, query), Bytes::new()).await,
+        }
+    }
+
+    pub async fn read_file(&self, job: &str, query: &FilesQuery) -> Result<Content, AccessError> {
+        match &self.route {
+            Route::Direct(access) => access.read_file(&self.name(job), query).await,
+            Route::Server(server) => server.stream(&files_uri(server, job, query)).await,
+        }
+    }
+
+    pub async fn close_files(&self, job: &str, query: &FilesQuery) -> Result<(), AccessError> {
+        match &self.route {
+            Route::Direct(access) => access.close_files(&self.name(job), query).await,
+            Route::Server(server) => {
+                server.call(Method::GET, &files_uri(server, job, query), Bytes::new()).await.map(drop)
+            }
+        }
+    }
+
+    pub async fn usage(&self, job: &str) -> Result<Vec<TaskUsage>, AccessError> {
+        match &self.route {
+            Route::Direct(access) => access.usage(&self.name(job)).await,
+            Route::Server(server) => {
+                server.json(Method::GET, &server.uri(&format!("gpujobs/{job}/usage"), &()), Bytes::new()).await
+            }
+        }
+    }
+}
+
+fn files_uri(server: &ServerClient, job: &str, query: &FilesQuery) -> String {
+    server.uri(&format!("gpujobs/{job}/files"), query)
+}

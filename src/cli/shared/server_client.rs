@@ -1,0 +1,131 @@
+//! Calls `gpujob server` through the API server.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use http::{Method, Request, Response};
+use http_body_util::BodyExt;
+use kube::Client;
+use kube::client::Body;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::time::{sleep, timeout};
+
+use super::kubernetes::Kubernetes;
+use super::output::note;
+use crate::access::protocol::API_PATH;
+use crate::access::{AccessError, Content, ErrorKind};
+use crate::model::text;
+
+/// The API server ends a request sooner than this, so only a dead connection takes as long.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(10);
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+const USUAL_PATIENCE: Duration = Duration::from_secs(20);
+/// A transfer outlasts a laptop that changes networks.
+pub const TRANSFER_PATIENCE: Duration = Duration::from_secs(120);
+
+pub struct ServerClient {
+    client: Client,
+    namespace: String,
+    /// For how long a request is repeated while the server or the API server is away.
+    pub patience: Duration,
+    /// This is set so that an outage is reported only once.
+    is_disconnected: Cell<bool>,
+}
+
+fn outage(cause: impl std::fmt::Display) -> AccessError {
+    ErrorKind::Outage.error(format!("the gpujob server cannot be reached: {cause}"))
+}
+
+impl ServerClient {
+    /// Gives `None` if the server is not installed. One that is installed may still be away.
+    pub async fn find(kubernetes: &Kubernetes) -> Option<Self> {
+        let server = Self {
+            client: kubernetes.client.clone(),
+            namespace: kubernetes.namespace.clone(),
+            patience: USUAL_PATIENCE,
+            is_disconnected: Cell::new(false),
+        };
+        match server.probe().await {
+            Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::Forbidden) => None,
+            Ok(()) | Err(_) => Some(server),
+        }
+    }
+
+    pub async fn probe(&self) -> Result<(), AccessError> {
+        let discovery = timeout(DISCOVERY_TIMEOUT, self.send_once(Method::GET, API_PATH, Bytes::new())).await;
+        discovery.map_err(|_| outage("it does not answer"))?.map(drop)
+    }
+
+    /// `path` is within the namespace.
+    pub fn uri(&self, path: &str, query: &impl Serialize) -> String {
+        let query = serde_urlencoded::to_string(query).unwrap_or_default();
+        format!("{API_PATH}/namespaces/{}/{path}?{query}", self.namespace)
+    }
+
+    pub async fn json<T: DeserializeOwned>(&self, method: Method, uri: &str, body: Bytes) -> Result<T, AccessError> {
+        serde_json::from_slice(self.call(method, uri, body).await?.body()).map_err(|_| unexpected_answer())
+    }
+
+    /// Every request can be repeated without harm.
+    pub async fn call(&self, method: Method, uri: &str, body: Bytes) -> Result<Response<Bytes>, AccessError> {
+        let start = Instant::now();
+        loop {
+            match self.call_once(method.clone(), uri, body.clone()).await {
+                Err(error) if error.kind == ErrorKind::Outage && start.elapsed() < self.patience => {
+                    if !self.is_disconnected.replace(true) {
+                        note(format!("{error}; still trying"));
+                    }
+                    sleep(RETRY_PAUSE).await;
+                }
+                answer => {
+                    self.is_disconnected.set(false);
+                    return answer;
+                }
+            }
+        }
+    }
+
+    async fn call_once(&self, method: Method, uri: &str, body: Bytes) -> Result<Response<Bytes>, AccessError> {
+        let call = async {
+            let (head, body) = self.send_once(method, uri, body).await?.into_parts();
+            Ok(Response::from_parts(head, body.collect_bytes().await.map_err(outage)?))
+        };
+        timeout(REQUEST_TIMEOUT, call).await.map_err(|_| outage("it does not answer"))?
+    }
+
+    /// It is not repeated, since only the caller knows how much has arrived.
+    pub async fn stream(&self, uri: &str) -> Result<Content, AccessError> {
+        let sent = timeout(REQUEST_TIMEOUT, self.send_once(Method::GET, uri, Bytes::new())).await;
+        Ok(sent.map_err(|_| outage("it does not answer"))??.into_body().into_data_stream().map_err(outage).boxed())
+    }
+
+    async fn send_once(&self, method: Method, uri: &str, body: Bytes) -> Result<Response<Body>, AccessError> {
+        let request = Request::builder().method(method).uri(uri).body(Body::from(body));
+        let request = request.map_err(|error| ErrorKind::Invalid.error(error))?;
+        let response = self.client.send(request).await.map_err(outage)?;
+        let code = response.status();
+        if code.is_success() {
+            return Ok(response);
+        }
+        let body = response.into_body().collect_bytes().await.map_err(outage)?;
+        let status: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let message = text::line(status["message"].as_str().unwrap_or(&String::from_utf8_lossy(&body)));
+        Err(match ErrorKind::of_status(code) {
+            ErrorKind::Outage => outage(message),
+            // This is a proxy in front of the API server, since the gpujob server always answers with a Status.
+            ErrorKind::Unreachable if status.is_null() => outage(code),
+            ErrorKind::Forbidden => ErrorKind::Forbidden.error(format!("Forbidden: {message}")),
+            kind if message.is_empty() => kind.error(format!("the gpujob server answered {code}")),
+            kind => kind.error(message),
+        })
+    }
+}
+
+pub fn unexpected_answer() -> AccessError {
+    ErrorKind::Failed.error("the answer is not what a gpujob server would send")
+}

@@ -1,0 +1,35 @@
+//! The flags for the store, which the controller and the server have to agree on.
+
+use anyhow::anyhow;
+use clap::Args;
+
+use crate::store::{BucketSettings, Store};
+
+#[derive(Args)]
+#[command(next_help_heading = "Store")]
+pub struct StoreFlags {
+    /// Holds uploads and archived output: s3://BUCKET/PREFIX, or file:///PATH for a folder that the agents mount too
+    #[arg(long, env = "GPUJOB_STORE", value_name = "URL")]
+    store: Option<String>,
+    /// The address of an S3 server other than Amazon's, which the agents must reach too
+    #[arg(long, env = "GPUJOB_STORE_ENDPOINT", requires = "store", value_name = "URL")]
+    store_endpoint: Option<String>,
+    /// The bucket's region [default: $AWS_REGION, else us-east-1]
+    #[arg(long, env = "GPUJOB_STORE_REGION", requires = "store", value_name = "REGION")]
+    store_region: Option<String>,
+    /// Without AWS_ACCESS_KEY_ID, get credentials from the cloud: a web identity, or its metadata service
+    #[arg(long, env = "GPUJOB_STORE_CLOUD_CREDENTIALS", requires = "store", default_value_t = false, num_args = 0..=1, default_missing_value = "true", action = clap::ArgAction::Set, value_name = "BOOL")]
+    store_cloud_credentials: bool,
+}
+
+impl StoreFlags {
+    pub fn store(&self) -> anyhow::Result<Option<Store>> {
+        let Some(url) = &self.store else { return Ok(None) };
+        let settings = BucketSettings {
+            endpoint: self.store_endpoint.clone(),
+            region: self.store_region.clone(),
+            allows_cloud_credentials: self.store_cloud_credentials,
+        };
+        Store::new(url, settings).map(Some).map_err(|problem| anyhow!("--store {problem}"))
+    }
+}

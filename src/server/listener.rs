@@ -1,0 +1,97 @@
+//! Accepts TLS connections, and tells each request which certificates its client has shown.
+
+use std::path::PathBuf;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use axum::{Extension, Router};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use openssl::ssl::{Ssl, SslAcceptor, SslFiletype, SslMethod, SslOptions, SslSessionCacheMode, SslVerifyMode};
+use openssl::x509::X509;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
+use tokio_openssl::SslStream;
+use tower::Layer;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// It is longer than the API server keeps an idle connection, so that is never closed under a request.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+const RELOAD_PERIOD: Duration = Duration::from_secs(60);
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
+
+/// The client's own certificate and then the rest of its chain. It has proved that it has the key to the first, and
+/// nothing more has been checked.
+#[derive(Clone)]
+pub struct ClientCertificates(pub Arc<[X509]>);
+
+/// The files are read again now and then, so a renewed certificate needs no restart.
+pub struct Certificate {
+    chain_file: PathBuf,
+    key_file: PathBuf,
+    acceptor: SslAcceptor,
+    loaded: Instant,
+}
+
+impl Certificate {
+    pub fn load(chain_file: PathBuf, key_file: PathBuf) -> anyhow::Result<Self> {
+        let mut builder = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls_server())?;
+        let chain = builder.set_certificate_chain_file(&chain_file);
+        chain.with_context(|| format!("cannot use --tls-cert-file {}", chain_file.display()))?;
+        let key = builder.set_private_key_file(&key_file, SslFiletype::PEM).and_then(|()| builder.check_private_key());
+        key.with_context(|| format!("cannot use --tls-key-file {}", key_file.display()))?;
+        // Probes have no certificate, and the trusted authorities can change. So each request is judged by itself.
+        builder.set_verify_callback(SslVerifyMode::PEER, |_, _| true);
+        // A resumed session would not have the client's chain.
+        builder.set_session_cache_mode(SslSessionCacheMode::OFF);
+        builder.set_options(SslOptions::NO_TICKET);
+        builder.set_num_tickets(0)?;
+        Ok(Self { chain_file, key_file, acceptor: builder.build(), loaded: Instant::now() })
+    }
+
+    fn acceptor(&mut self) -> SslAcceptor {
+        if self.loaded.elapsed() > RELOAD_PERIOD {
+            self.loaded = Instant::now();
+            match Self::load(self.chain_file.clone(), self.key_file.clone()) {
+                Ok(renewed) => *self = renewed,
+                Err(error) => tracing::warn!("the earlier certificate stays in use: {error:#}"),
+            }
+        }
+        self.acceptor.clone()
+    }
+}
+
+/// Never returns.
+pub async fn serve(listener: TcpListener, mut certificate: Certificate, router: Router) {
+    loop {
+        match listener.accept().await {
+            Ok((connection, _)) => {
+                let served = serve_connection(connection, certificate.acceptor(), router.clone());
+                tokio::spawn(async {
+                    if let Err(error) = served.await {
+                        tracing::debug!("a connection has failed: {error:#}");
+                    }
+                });
+            }
+            Err(error) => {
+                tracing::warn!("cannot accept a connection: {error}");
+                sleep(PAUSE_AFTER_ERROR).await;
+            }
+        }
+    }
+}
+
+async fn serve_connection(connection: TcpStream, acceptor: SslAcceptor, router: Router) -> anyhow::Result<()> {
+    connection.set_nodelay(true)?;
+    let mut tls = SslStream::new(Ssl::new(acceptor.context())?, connection)?;
+    timeout(HANDSHAKE_TIMEOUT, Pin::new(&mut tls).accept()).await??;
+    let chain = tls.ssl().peer_cert_chain().into_iter().flatten().map(ToOwned::to_owned);
+    let certificates = ClientCertificates(tls.ssl().peer_certificate().into_iter().chain(chain).collect());
+    let service = TowerToHyperService::new(Extension(certificates).layer(router));
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
+    Ok(http.serve_connection(TokioIo::new(tls), service).await?)
+}

@@ -1,0 +1,54 @@
+//! The aggregated API `subresources.gpujob.dev/v1`. The API server passes requests on to it, so Kubernetes' own
+//! permissions and audit log cover logs, files and uploads. It keeps nothing that another replica would need.
+
+mod authentication;
+mod authorization;
+mod listener;
+mod retention;
+mod routes;
+mod uploads;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kube::Client;
+pub use listener::Certificate;
+use tokio::net::TcpListener;
+
+use self::authentication::Authenticator;
+use self::authorization::Authorizer;
+use self::routes::Services;
+use self::uploads::Uploads;
+use crate::access::Access;
+use crate::store::Store;
+
+pub struct Server {
+    pub client: Client,
+    pub certificate: Certificate,
+    pub access: Access,
+    pub store: Option<Store>,
+    pub max_upload_bytes: u64,
+    pub retention: Duration,
+}
+
+impl Server {
+    /// Never returns.
+    pub async fn run(self, listener: TcpListener) {
+        let services = Arc::new(Services {
+            authenticator: Authenticator::default(),
+            authorizer: Authorizer::new(self.client.clone()),
+            access: self.access,
+            uploads: self.store.clone().map(|store| Uploads::new(store, self.max_upload_bytes)),
+        });
+        let expire = async {
+            if let Some(store) = &self.store {
+                retention::run(store, &self.client, self.retention).await;
+            }
+        };
+        tokio::join!(
+            listener::serve(listener, self.certificate, routes::router(services.clone())),
+            services.authenticator.keep_up_to_date(&self.client),
+            expire,
+        );
+    }
+}

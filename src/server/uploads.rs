@@ -1,0 +1,143 @@
+//! Takes the parts of uploads, and joins them in the background, since that can take longer than a request may.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use axum::body::Body;
+use futures::future::{BoxFuture, Shared};
+use futures::{FutureExt, TryStreamExt};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use crate::access::protocol::{UploadRequest, UploadState};
+use crate::access::{AccessError, ErrorKind};
+use crate::api::quantity::format_mebibytes;
+use crate::model::retention::Stored;
+use crate::model::upload::{PART_BYTES, UploadDigest};
+use crate::store::uploads::{Assembly, UploadKey};
+use crate::store::{Store, StoreError};
+
+/// These two bound the server's memory.
+const PARTS_AT_ONCE: usize = 8;
+const ASSEMBLIES_AT_ONCE: usize = 2;
+/// An assembly that has begun before all parts are there gives up when one takes longer than this.
+const WAIT_FOR_PART: Duration = Duration::from_secs(3);
+const WAIT_FOR_ASSEMBLY: Duration = Duration::from_secs(20);
+
+type Assembling = Shared<BoxFuture<'static, Result<Assembly, StoreError>>>;
+
+pub struct Uploads {
+    store: Store,
+    max_bytes: u64,
+    parts: Semaphore,
+    assemblies: Arc<Assemblies>,
+}
+
+struct Assemblies {
+    under_way: Mutex<BTreeMap<UploadKey, Assembling>>,
+    permits: Semaphore,
+}
+
+impl Assemblies {
+    fn under_way(&self) -> MutexGuard<'_, BTreeMap<UploadKey, Assembling>> {
+        self.under_way.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Uploads {
+    pub fn new(store: Store, max_bytes: u64) -> Self {
+        let assemblies = Assemblies { under_way: Mutex::default(), permits: Semaphore::new(ASSEMBLIES_AT_ONCE) };
+        Self { store, max_bytes, parts: Semaphore::new(PARTS_AT_ONCE), assemblies: Arc::new(assemblies) }
+    }
+
+    fn state(&self, stored: bool, missing_parts: Vec<u64>) -> UploadState {
+        UploadState { max_bytes: self.max_bytes, stored, missing_parts }
+    }
+
+    fn too_large(&self) -> AccessError {
+        let limit = format_mebibytes(self.max_bytes >> 20);
+        ErrorKind::TooLarge.error(format!("an upload may have at most {limit}, by the server's --max-upload"))
+    }
+
+    pub async fn get(&self, key: UploadKey) -> Result<UploadState, AccessError> {
+        if !self.store.has_upload(&key).await? {
+            return Err(ErrorKind::NotFound.error(format!("namespace {} has no upload {}", key.namespace, key.digest)));
+        }
+        Ok(self.state(true, Vec::new()))
+    }
+
+    pub async fn create(&self, namespace: String, request: UploadRequest) -> Result<UploadState, AccessError> {
+        if request.size > self.max_bytes {
+            return Err(self.too_large());
+        }
+        let Some(digest) = request.digest else { return Ok(self.state(false, Vec::new())) };
+        let key = UploadKey { namespace, digest };
+        // A job is about to name it, so it must not expire now.
+        self.store.mark_used(&Stored::Upload { namespace: key.namespace.clone(), digest: key.digest.clone() }).await?;
+        // The parts are listed first, since they are deleted right after the whole is stored.
+        let arrived = self.store.parts_of(&key).await?;
+        if self.store.has_upload(&key).await? {
+            return Ok(self.state(true, Vec::new()));
+        }
+        let count = request.size.div_ceil(PART_BYTES);
+        let size_of = |number: u64| (request.size - number * PART_BYTES).min(PART_BYTES);
+        let missing: Vec<u64> = (0..count).filter(|number| arrived.get(number) != Some(&size_of(*number))).collect();
+        if !missing.is_empty() {
+            // An idle server keeps pace with a fast client, which then has hardly any wait at the end.
+            if self.assemblies.under_way().is_empty() {
+                drop(self.assemble(&key, count, WAIT_FOR_PART));
+            }
+            return Ok(self.state(false, missing));
+        }
+        match timeout(WAIT_FOR_ASSEMBLY, self.assemble(&key, count, Duration::ZERO)).await {
+            Ok(Ok(Assembly::Stored)) => Ok(self.state(true, Vec::new())),
+            Ok(Ok(Assembly::PartMissing)) | Err(_) => Ok(self.state(false, Vec::new())),
+            Ok(Ok(Assembly::Mismatch(actual))) => Err(self.refuse(&key, &actual).await),
+            Ok(Err(error)) => Err(error.into()),
+        }
+    }
+
+    async fn refuse(&self, key: &UploadKey, actual: &UploadDigest) -> AccessError {
+        if let Err(error) = self.store.delete_parts(key).await {
+            return error.into();
+        }
+        ErrorKind::Refused.error(format!("the bytes that were sent have the digest {actual}, and not {}", key.digest))
+    }
+
+    /// Starts the assembly unless this replica has begun it. It goes on whether or not anybody waits for it.
+    fn assemble(&self, key: &UploadKey, part_count: u64, patience: Duration) -> Assembling {
+        let start = || {
+            let (store, assemblies, key) = (self.store.clone(), self.assemblies.clone(), key.clone());
+            let task = tokio::spawn(async move {
+                let permit = assemblies.permits.acquire().await;
+                let result = store.assemble(&key, part_count, patience).await;
+                drop(permit);
+                assemblies.under_way().remove(&key);
+                if matches!(result, Ok(Assembly::Stored)) {
+                    // Parts that this fails to delete expire with the abandoned ones.
+                    tokio::spawn(async move { store.delete_parts(&key).await });
+                }
+                result
+            });
+            async { task.await.map_err(std::io::Error::from)? }.boxed().shared()
+        };
+        self.assemblies.under_way().entry(key.clone()).or_insert_with(start).clone()
+    }
+
+    pub async fn put_part(&self, key: &UploadKey, number: u64, body: Body) -> Result<(), AccessError> {
+        if number >= self.max_bytes.div_ceil(PART_BYTES) {
+            return Err(self.too_large());
+        }
+        let _permit = self.parts.acquire().await;
+        let mut part = Vec::with_capacity(PART_BYTES as usize);
+        let mut pieces = body.into_data_stream();
+        while let Some(piece) = pieces.try_next().await.map_err(|error| ErrorKind::Outage.error(error))? {
+            if (part.len() + piece.len()) as u64 > PART_BYTES {
+                return Err(ErrorKind::TooLarge.error(format!("a part has at most {PART_BYTES} bytes")));
+            }
+            part.extend_from_slice(&piece);
+        }
+        Ok(self.store.put_part(key, number, part).await?)
+    }
+}
