@@ -38,6 +38,44 @@ infrastructureRetries: 10
 drainAfterSeconds: 20
 # Copy the end of a failed step's output into its status.
 logTail: true
+# How often the memory of running tasks is sampled; 0 for never.
+memorySampleSeconds: 10
+
+server:
+  # Run the server for logs, files, usage and uploads. Only one release in a cluster can.
+  enabled: false
+  # While none is ready, no namespace in the cluster finishes deleting.
+  replicas: 2
+  # The address to listen on; [::] on an IPv6 cluster.
+  host: "0.0.0.0"
+  # The port to listen on, and that of its Service.
+  port: 8443
+  # An existing Secret with tls.crt and tls.key for SERVICE.NAMESPACE.svc. Without it the chart makes one, and keeps it.
+  tlsSecret: ""
+  # The authority (PEM) that signs it. Defaults to the Secret's ca.crt.
+  caBundle: ""
+  # Instead: annotations that have the authority injected, such as cert-manager.io/inject-ca-from.
+  apiServiceAnnotations: {}
+  # As on a container.
+  resources: {"requests": {"cpu": "100m", "memory": "128Mi"}}
+
+store:
+  # Holds uploads and archived output: s3://BUCKET/PREFIX, or file:///PATH for a folder that the agents mount too.
+  url: ""
+  # The address of an S3 server other than Amazon's.
+  endpoint: ""
+  # The bucket's region.
+  region: ""
+  # An existing Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+  credentialsSecret: ""
+  # Instead: get credentials from the cloud, which may mean asking its metadata service.
+  cloudCredentials: false
+  # For file:///PATH, the source of the volume that is mounted there, such as {persistentVolumeClaim: {claimName: NAME}}.
+  volume: {}
+  # How long it keeps what no job names any more.
+  retentionDays: 30
+  # The largest upload.
+  maxUpload: "5Gi"
 
 log:
   # The least severe level shown.

@@ -138,7 +138,7 @@ pub fn the_chart_installs_upgrades_and_uninstalls_and_its_permissions_suffice() 
         "get clusterrole -l rbac.authorization.k8s.io/aggregate-to-edit=true,app.kubernetes.io/name=gpujob -o json",
     );
     assert!(edit.contains("gpucronjobs") && !edit.contains("gpuquotas"));
-    let _namespaces = bed.kube.start_namespace_controller(&bed.dir);
+    let _namespaces = bed.kube.start_controller_manager(&bed.dir);
     bed.kube.kubectl("delete namespace other --timeout=120s");
     let _pod = start_pod(&bed);
     run_another_job(&bed, "team/alone");

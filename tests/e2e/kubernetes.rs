@@ -12,7 +12,7 @@ fn await_finalizer(bed: &Testbed, name: &str) {
 #[test]
 fn a_namespace_with_jobs_in_every_state_can_be_deleted() {
     let bed = Testbed::start(&[CPU_AGENT]);
-    let (_controller, _namespaces) = (bed.controller(&[]), bed.kube.start_namespace_controller(&bed.dir));
+    let (_controller, _namespaces) = (bed.controller(&[]), bed.kube.start_controller_manager(&bed.dir));
     bed.kube.kubectl("create namespace team");
     bed.submit("team/queued", QUEUED);
     bed.submit("team/running", HELD);

@@ -24,7 +24,8 @@ namespace: {{ .Release.Namespace | quote }}
 labels: {{- include "gpujob.labels" . | nindent 2 }}
 {{- end }}
 
-{{/* A role and its binding. Takes root, name, rules, and a namespace unless it is for the whole cluster. */}}
+{{/* A role and its binding. Takes root, name, rules, a namespace unless it is for the whole cluster, and an account unless
+it is for the controller. */}}
 {{- define "gpujob.grant" }}
 {{- $kind := ternary "ClusterRole" "Role" (empty .namespace) }}
 {{- $metadata := dict "name" .name "labels" (include "gpujob.labels" .root | fromYaml) }}
@@ -39,5 +40,109 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding
 metadata: {{ toJson $metadata }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ quote .name }}}
-subjects: [{kind: ServiceAccount, name: {{ include "gpujob.name" .root }}, namespace: {{ quote .root.Release.Namespace }}}]
+subjects: [{kind: ServiceAccount, name: {{ .account | default (include "gpujob.name" .root) }}, namespace: {{ quote .root.Release.Namespace }}}]
+{{- end }}
+
+{{/* The flags that the controller and the server share. With --reuse-values, values that are newer than the release are unset. */}}
+{{- define "gpujob.sharedFlags" }}
+{{- $mesos := .Values.mesos }}
+{{- $store := .Values.store | default dict }}
+{{- if and $mesos.basicAuthSecret $mesos.authorizationSecret }}
+{{- fail "set either mesos.basicAuthSecret or mesos.authorizationSecret, not both" }}
+{{- end }}
+{{- if and (hasPrefix "s3:" ($store.url | default "")) (not $store.credentialsSecret) (not $store.cloudCredentials) }}
+{{- fail "an s3:// store.url needs store.credentialsSecret, or else store.cloudCredentials" }}
+{{- end }}
+{{- toJson (dict
+  "mesos-master" (required "mesos.master is required: the address of the Mesos masters, as in --set mesos.master=mesos.example.org:5050" $mesos.master)
+  "mesos-username-file" (and $mesos.basicAuthSecret "/etc/gpujob/basic/username")
+  "mesos-password-file" (and $mesos.basicAuthSecret "/etc/gpujob/basic/password")
+  "mesos-authorization-file" (and $mesos.authorizationSecret "/etc/gpujob/master/authorization")
+  "agent-authorization-file" (and $mesos.agentAuthorizationSecret "/etc/gpujob/agent/authorization")
+  "mesos-ca-file" (and $mesos.caSecret "/etc/gpujob/ca/ca.crt")
+  "framework-name" $mesos.frameworkName
+  "store" $store.url
+  "store-endpoint" (and $store.url $store.endpoint)
+  "store-region" (and $store.url $store.region)
+  "store-cloud-credentials" (and $store.url $store.cloudCredentials | default "")
+  "log-level" .Values.log.level
+  "log-format" .Values.log.format) }}
+{{- end }}
+
+{{/* A pod of either program. Takes root, command, account, selector, flags, secrets, resources, port, and the probes' scheme. */}}
+{{- define "gpujob.pod" }}
+{{- $values := .root.Values }}
+{{- $mesos := $values.mesos }}
+{{- $store := $values.store | default dict }}
+{{- $flags := include "gpujob.sharedFlags" .root | fromJson }}
+{{- range $flag, $value := .flags }}{{ $_ := set $flags $flag $value }}{{ end }}
+{{- $secrets := merge (dict "basic" $mesos.basicAuthSecret "master" $mesos.authorizationSecret "agent" $mesos.agentAuthorizationSecret "ca" $mesos.caSecret) .secrets }}
+{{- $folder := "" }}
+{{- if hasPrefix "file:" ($store.url | default "") }}
+{{- $folder = (urlParse $store.url).path }}
+{{- if not $store.volume }}{{ fail "a file:// store.url needs store.volume, as in --set store.volume.persistentVolumeClaim.claimName=NAME" }}{{ end }}
+{{- end -}}
+serviceAccountName: {{ .account }}
+# A Service named gpujob would otherwise set GPUJOB_* variables, which are flags.
+enableServiceLinks: false
+securityContext:
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}
+containers:
+  - name: {{ .command }}
+    image: {{ printf "%s:%s" $values.image.repository ($values.image.tag | default .root.Chart.AppVersion) | quote }}
+    imagePullPolicy: {{ $values.image.pullPolicy }}
+    args:
+      - {{ .command }}
+      {{- range $flag, $value := $flags }}
+      {{- if and (not (kindIs "invalid" $value)) (toString $value) }}
+      - {{ printf "--%s=%v" $flag $value | replace "$" "$$" | quote }}
+      {{- end }}
+      {{- end }}
+    {{- with $store.credentialsSecret }}
+    envFrom:
+      - secretRef: {name: {{ quote . }}}
+    {{- end }}
+    ports:
+      - {{ toJson .port }}
+    livenessProbe:
+      httpGet: {path: /healthz, port: {{ .port.name }}, scheme: {{ .scheme }}}
+      timeoutSeconds: 5
+      failureThreshold: 6
+    readinessProbe:
+      httpGet: {path: /readyz, port: {{ .port.name }}, scheme: {{ .scheme }}}
+      timeoutSeconds: 5
+    resources: {{ toJson .resources }}
+    securityContext:
+      allowPrivilegeEscalation: false
+      readOnlyRootFilesystem: true
+      capabilities: {drop: [ALL]}
+    volumeMounts:
+      {{- range $name, $secret := $secrets }}{{ if $secret }}
+      - {name: {{ $name }}, mountPath: /etc/gpujob/{{ $name }}, readOnly: true}
+      {{- end }}{{ end }}
+      {{- with $folder }}
+      - {name: store, mountPath: {{ quote . }}}
+      {{- end }}
+volumes:
+  {{- range $name, $secret := $secrets }}{{ if $secret }}
+  - {name: {{ $name }}, secret: {secretName: {{ quote $secret }}}}
+  {{- end }}{{ end }}
+  {{- if $folder }}
+  - {{ merge (dict "name" "store") $store.volume | toJson }}
+  {{- end }}
+imagePullSecrets:
+  {{- range $values.image.pullSecrets }}
+  - name: {{ quote . }}
+  {{- end }}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels: {{ toJson .selector }}
+nodeSelector: {{ toJson $values.nodeSelector }}
+tolerations: {{ toJson $values.tolerations }}
+affinity: {{ toJson $values.affinity }}
+priorityClassName: {{ quote $values.priorityClassName }}
 {{- end }}

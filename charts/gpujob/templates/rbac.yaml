@@ -34,6 +34,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - {apiGroups: [gpujob.dev], resources: [gpujobs, gpucronjobs, gpuquotas], verbs: [get, list, watch]}
+  - {apiGroups: [subresources.gpujob.dev], resources: [gpujobs/log, gpujobs/files, gpujobs/usage], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -44,3 +45,4 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
 rules:
   - {apiGroups: [gpujob.dev], resources: [gpujobs, gpucronjobs], verbs: [create, update, patch, delete, deletecollection]}
+  - {apiGroups: [subresources.gpujob.dev], resources: [uploads], verbs: [create, update, get]}

@@ -26,6 +26,7 @@ impl Controller {
             ("GPUJOB_LEASE_DURATION_SECONDS", "6"),
             ("GPUJOB_LOG_LEVEL", "debug"),
         ]);
+        command.envs(crate::s3::KEYS);
         Self { daemon: dir.daemon(&format!("controller-{probe_port}"), command), probe_port }
     }
 

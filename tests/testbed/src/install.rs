@@ -19,7 +19,7 @@ static HOME: LazyLock<PathBuf> = LazyLock::new(|| {
     lock.lock().unwrap();
     let recipe = concat!(include_str!("../support/install.sh"), include_str!("../support/mesos-node.cpp"));
     if fs::read_to_string(home.join("recipe")).ok().as_deref() != Some(recipe) {
-        eprintln!("Installing Kubernetes and Mesos into {} (about 1.8 GB, once)", home.display());
+        eprintln!("Installing Kubernetes and Mesos into {} (about 2 GB, once)", home.display());
         let installed = Command::new("bash").arg(support("install.sh")).arg(&home).stdout(io::stderr()).status();
         assert!(installed.unwrap().success(), "the testbed could not be installed");
         fs::write(home.join("recipe"), recipe).unwrap();

@@ -35,7 +35,7 @@ pub fn use_newest_kubernetes() {
 }
 
 /// It checks no certificate, since the API server makes its own only after it has started.
-fn loopback_client() -> ureq::Agent {
+pub(crate) fn loopback_client() -> ureq::Agent {
     let tls = TlsConfig::builder().provider(TlsProvider::NativeTls).disable_verification(true).build();
     let config = ureq::Agent::config_builder().tls_config(tls).proxy(None).http_status_as_error(false);
     config.timeout_global(Some(Duration::from_secs(60))).build().new_agent()
@@ -45,7 +45,8 @@ pub struct Kube {
     pub port: u16,
     pub kubeconfig: String,
     pub apiserver: Daemon,
-    folder: PathBuf,
+    /// It has the keys with which the API server shows itself to aggregated servers.
+    pub folder: PathBuf,
     token: String,
     client: ureq::Agent,
     _etcd: Daemon,
@@ -61,6 +62,11 @@ impl Kube {
             run(Command::new(tool("openssl")).args(arguments.split(' ')).current_dir(&folder), "").unwrap()
         };
         openssl("ecparam -name prime256v1 -genkey -noout -out accounts.key");
+        let new_certificate = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 30";
+        openssl(&format!("{new_certificate} -subj /CN=proxy-authority -keyout proxy-ca.key -out proxy-ca.crt"));
+        openssl(&format!(
+            "{new_certificate} -subj /CN=aggregator -CA proxy-ca.crt -CAkey proxy-ca.key -keyout proxy.key -out proxy.crt"
+        ));
         let token = openssl("rand -hex 16").trim().to_owned();
         dir.write("kube/tokens.csv", format!("{token},admin,1,system:masters\n"));
 
@@ -87,6 +93,13 @@ impl Kube {
                 "--service-account-key-file=accounts.key",
                 "--service-account-signing-key-file=accounts.key",
                 "--service-account-issuer=testbed",
+                "--requestheader-client-ca-file=proxy-ca.crt",
+                "--requestheader-allowed-names=aggregator",
+                "--requestheader-username-headers=X-Remote-User",
+                "--requestheader-group-headers=X-Remote-Group",
+                "--requestheader-extra-headers-prefix=X-Remote-Extra-",
+                "--proxy-client-cert-file=proxy.crt",
+                "--proxy-client-key-file=proxy.key",
             ],
         );
         let (_etcd, apiserver) = (dir.daemon("etcd", etcd), dir.daemon("apiserver", apiserver));
@@ -105,7 +118,8 @@ impl Kube {
             "users": [{"name": "user", "user": {"token": token.unwrap_or(&self.token)}}],
             "contexts": [{"name": "testbed", "context": {"cluster": "testbed", "user": "user", "namespace": "default"}}],
         });
-        let path = self.folder.join(format!("{}-{port}.kubeconfig", token.map_or("admin", |_| "account")));
+        let account = token.map_or("admin".into(), |_| format!("account-{:08x}", fastrand::u32(..)));
+        let path = self.folder.join(format!("{}-{port}.kubeconfig", account));
         fs::write(&path, config.to_string()).unwrap();
         path.display().to_string()
     }
@@ -147,13 +161,13 @@ impl Kube {
         self.try_kubectl(&["apply", "--server-side", "--force-conflicts", "-f", "-"], manifest).unwrap();
     }
 
-    /// Runs the controllers that finish deleting a namespace.
-    pub fn start_namespace_controller(&self, dir: &Workdir) -> Daemon {
+    /// Runs the controllers that finish deleting a namespace, and that fill the roles `view` and `edit`.
+    pub fn start_controller_manager(&self, dir: &Workdir) -> Daemon {
         let mut command = Command::new(tool("kube-controller-manager"));
         command.args([
             "--kubeconfig",
             &self.kubeconfig,
-            "--controllers=namespace",
+            "--controllers=namespace,clusterrole-aggregation",
             "--leader-elect=false",
             "--secure-port=0",
         ]);

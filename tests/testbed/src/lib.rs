@@ -9,12 +9,15 @@ pub mod image;
 mod install;
 mod kube;
 mod mesos;
+pub mod network;
 mod port;
 mod process;
 pub mod protobuf;
 pub mod proxy;
 pub mod recordio;
 pub mod registry;
+mod s3;
+mod server;
 mod wait;
 
 pub use bed::Testbed;
@@ -24,6 +27,8 @@ pub use kube::{Kube, OLDEST_KUBERNETES, use_newest_kubernetes, use_oldest_kubern
 pub use mesos::{Agent, Master, ZooKeeper, real_programs};
 pub use port::free_port;
 pub use process::{Daemon, Workdir, output, run};
+pub use s3::S3;
+pub use server::{SERVER_API, Server, service_certificate};
 pub use wait::{eventually, until, within};
 
 /// Whether this machine has what a test needs. If not, says that the test is skipped, which in CI is a failure.

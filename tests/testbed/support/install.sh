@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Installs etcd, the Kubernetes programs and Mesos 1.11.0 into the folder $1. Needs a C++ compiler.
+# Installs etcd, the Kubernetes programs, an S3 server and Mesos 1.11.0 into the folder $1. Needs a C++ compiler.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 home=$1
 mesos_sha256=1d376f20bca6d05ee8b90c1c123a452b28753497ccc2f1c80ea3ac94c12e8f6e
-rm -rf "${home:?}"/{bin,lib,tools,oldest,legacy,unpacked,rattler}
+rm -rf "${home:?}"/{bin,lib,tools,oldest,s3,legacy,unpacked,rattler}
 mkdir -p "$home"/{bin,lib}
 
 create() { # PREFIX PACKAGE...
@@ -25,6 +25,7 @@ create "$home/tools" kubernetes-server=1.34 kubernetes-client=1.34 etcd openssl 
 create "$home/legacy" python=2.7 openssl=1.0.2 libcurl pip=20.1.1
 # The oldest Kubernetes that the chart supports.
 create "$home/oldest" kubernetes-server=1.29
+create "$home/s3" "seaweedfs>=4.18"
 
 # Apache's own package holds the whole master and agent. It has no setup.py, so pip fails after it has checked the
 # hash and unpacked it.
@@ -41,6 +42,7 @@ ln -s "$home/tools/lib/libsvn_delta-1.so.0" "$home/lib/libsvn_delta-1.so.1"
 ln -s "$home/tools/lib/libsvn_subr-1.so.0" "$home/lib/libsvn_subr-1.so.1"
 ln -s "$home/tools/lib/libsasl2.so.3" "$home/lib/libsasl2.so.2"
 ln -s "$home"/tools/bin/{etcd,kube-apiserver,kube-controller-manager,kube-scheduler,kubectl,openssl,helm,kustomize,lua} "$home/bin/"
+ln -s "$home/s3/bin/weed" "$home/bin/"
 ln -s "$home/oldest/bin/kube-apiserver" "$home/bin/kube-apiserver-1.29"
 ln -s "$home/tools/bin/kube-apiserver" "$home/bin/kube-apiserver-1.34"
 "${CXX:-c++}" -O1 -std=c++17 -fPIC "$here/mesos-node.cpp" -o "$home/bin/mesos-node" \

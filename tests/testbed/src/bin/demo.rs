@@ -4,13 +4,13 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use clap::Parser;
-use testbed::{Testbed, build_workspace, tool, within};
+use testbed::{Testbed, build_workspace, built, tool, within};
 
 const EXAMPLE: &str = include_str!("../../../../examples/train.yaml");
 const CPU_AGENT: &str = "cpus:16;mem:65536;disk:20000";
 const GPU_AGENT: &str = "cpus:16;mem:65536;disk:20000;gpus:4";
 
-/// Starts Kubernetes, Mesos and the controller on loopback, and runs examples/train.yaml
+/// Starts Kubernetes, Mesos, the controller and the server on loopback, and runs examples/train.yaml
 #[derive(Parser)]
 struct Flags {
     /// Leave the cluster up until Ctrl-C, and print how to reach it
@@ -23,7 +23,9 @@ fn main() -> ExitCode {
     build_workspace();
     println!("Starting kube-apiserver, a Mesos master, a CPU agent and two agents with 4 pretend GPUs each");
     let bed = Testbed::start(&[CPU_AGENT, GPU_AGENT, GPU_AGENT]);
-    let _controller = bed.controller(&[]);
+    let store = bed.folder_store();
+    let _controller = bed.controller(&[&store]);
+    let _server = bed.server(&[&store]);
     println!("$ kubectl apply -f examples/train.yaml");
     bed.kube.apply(EXAMPLE);
 
@@ -46,7 +48,7 @@ fn main() -> ExitCode {
     if flags.keep {
         println!("\nThe cluster stays up until Ctrl-C. In another terminal:\n");
         println!("  export KUBECONFIG={}", bed.kube.kubeconfig);
-        println!("  alias kubectl={}", tool("kubectl").display());
+        println!("  alias kubectl={} gpujob={}", tool("kubectl").display(), built("gpujob").display());
         println!(
             "\nThe Mesos master is at http://{}, and all logs are in {}",
             bed.master.address(),

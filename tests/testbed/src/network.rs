@@ -1,0 +1,38 @@
+//! A network of its own, like that of a laptop which can reach the API server and nothing else.
+
+use std::io;
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::process::Command;
+use std::sync::mpsc;
+
+use nix::sched::{CloneFlags, unshare};
+
+use crate::run;
+
+/// Runs `work` on a thread whose network, and that of every program it starts, has only this loopback port. Needs root.
+pub fn with_only_port<T: Send>(port: u16, work: impl FnOnce() -> T + Send) -> T {
+    let (sender, receiver) = mpsc::channel::<TcpListener>();
+    // A socket stays in the network in which it was made, so this thread accepts inside and connects outside.
+    std::thread::spawn(move || {
+        for inside in receiver.recv().unwrap().incoming().flatten() {
+            let Ok(outside) = TcpStream::connect(("127.0.0.1", port)) else { continue };
+            pass_on(inside.try_clone().unwrap(), outside.try_clone().unwrap());
+            pass_on(outside, inside);
+        }
+    });
+    let isolated = || {
+        unshare(CloneFlags::CLONE_NEWNET).unwrap();
+        run(Command::new("busybox").args(["ip", "link", "set", "lo", "up"]), "").unwrap();
+        sender.send(TcpListener::bind(("127.0.0.1", port)).unwrap()).unwrap();
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(isolated).join().unwrap())
+}
+
+fn pass_on(mut from: TcpStream, mut to: TcpStream) {
+    to.set_nodelay(true).ok();
+    std::thread::spawn(move || {
+        io::copy(&mut from, &mut to).ok();
+        to.shutdown(Shutdown::Write).ok();
+    });
+}
