@@ -6,9 +6,11 @@ mod growth;
 mod limits;
 mod ours;
 mod peer;
+mod plain_http;
 mod scale;
 mod soak;
 mod table;
+mod transfer;
 mod usage;
 
 use std::process::{Command, ExitCode};
@@ -36,6 +38,7 @@ enum Part {
     Queue,
     Array,
     Growth,
+    Transfer,
     Engine,
     Soak,
 }
@@ -83,6 +86,10 @@ async fn main() -> ExitCode {
     }
     if wants(Part::Growth) {
         measuring("growth with size", growth::measure(&mut table)).await;
+    }
+    if wants(Part::Transfer) {
+        eprintln!("Measuring: transfers");
+        transfer::measure(&mut table);
     }
     if wants(Part::Engine) {
         engine(&mut table);

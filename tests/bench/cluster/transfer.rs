@@ -1,0 +1,148 @@
+//! A large file in through `run --upload` and out through `cp`, beside plain HTTP through the same API server.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+use testbed::{Testbed, built, eventually, run};
+
+use crate::table::{Table, Target};
+use crate::{plain_http, usage};
+
+const GIB: usize = 1024;
+const ROUNDS: usize = 3;
+const POLL_PERIOD: Duration = Duration::from_millis(10);
+const MANIFEST: &str = "{apiVersion: gpujob.dev/v1, kind: GpuJob, metadata: {name: job},
+    spec: {workspace: {size: 30Gi}, suspend: true, steps: [{name: a, script: 'true'}]}}";
+
+/// The times of one round, and the commands' peak memory.
+struct Round {
+    into: Duration,
+    out: Duration,
+    megabytes: f64,
+}
+
+pub fn measure(table: &mut Table) {
+    let bed = Testbed::start(&["cpus:4;mem:4096;disk:100000"]);
+    let store = bed.folder_store();
+    let _controller = bed.controller(&[&store]);
+    let server = bed.server(&[&store, "--max-upload=11Gi"]);
+    let url = plain_http::start(&bed, bed.dir.write("plain", ""));
+    let speed = |mebibytes: usize, time: Duration| mebibytes as f64 / time.as_secs_f64();
+
+    let (mut ours, mut plain) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        let data = write_noise(&bed, GIB);
+        plain.push(plain_round(&bed, &url, &data));
+        ours.push(our_round(&bed, &data));
+    }
+    let speeds = |rounds: &[Round], time: fn(&Round) -> Duration| {
+        Vec::from_iter(rounds.iter().map(|round| speed(GIB, time(round))))
+    };
+    let half = Target::AtLeast(0.5);
+    let into = speeds(&ours, |round| round.into);
+    let out = speeds(&ours, |round| round.out);
+    table.compare_rounds(
+        "1 GiB in with run --upload, MiB/s",
+        into.clone(),
+        "plain HTTP",
+        speeds(&plain, |round| round.into),
+        half,
+    );
+    table.compare_rounds(
+        "1 GiB out with cp, MiB/s",
+        out.clone(),
+        "plain HTTP",
+        speeds(&plain, |round| round.out),
+        half,
+    );
+
+    let large = our_round(&bed, &write_noise(&bed, 10 * GIB));
+    table.compare("10 GiB in, MiB/s", speed(10 * GIB, large.into), "1 GiB", crate::median(into), Target::None);
+    table.compare("10 GiB out, MiB/s", speed(10 * GIB, large.out), "1 GiB", crate::median(out), Target::None);
+    let commands = ours.iter().map(|round| round.megabytes).fold(large.megabytes, f64::max);
+    table.state("Peak memory of the commands meanwhile, MB", commands, Target::AtMost(100.0));
+    table.state(
+        "Peak memory of the server meanwhile, MB",
+        usage::peak_megabytes(&server.daemon),
+        Target::AtMost(100.0),
+    );
+}
+
+/// Each round has new bytes, so the store never has them already.
+fn write_noise(bed: &Testbed, mebibytes: usize) -> String {
+    let path = bed.dir.write("project/data", "");
+    let mut file = File::create(&path).unwrap();
+    let mut piece = vec![0; 1 << 20];
+    for _ in 0..mebibytes {
+        fastrand::fill(&mut piece);
+        file.write_all(&piece).unwrap();
+    }
+    path
+}
+
+/// Otherwise a measurement would pay for writing out what came before it.
+fn flush_disks() {
+    run(&mut Command::new("sync"), "").unwrap();
+}
+
+fn assert_same_and_remove(original: &str, copy: &Path) {
+    run(Command::new("cmp").arg(original).arg(copy), "").unwrap();
+    fs::remove_file(copy).unwrap();
+}
+
+fn plain_round(bed: &Testbed, url: &str, data: &str) -> Round {
+    let kubeconfig: Value = serde_json::from_slice(&fs::read(&bed.kube.kubeconfig).unwrap()).unwrap();
+    let authorization = format!("Authorization: Bearer {}", kubeconfig["users"][0]["user"]["token"].as_str().unwrap());
+    let curl = |arguments: [&str; 2]| {
+        let mut curl = Command::new("curl");
+        curl.args(["-fsS", "--http1.1", "--noproxy", "*", "-H", "Expect:", "-H", &authorization, "--cacert"])
+            .arg(bed.kube.authority());
+        flush_disks();
+        let start = Instant::now();
+        run(curl.args(arguments).arg(url).current_dir(&bed.dir.path), "").unwrap();
+        start.elapsed()
+    };
+    let round = Round { into: curl(["-T", data]), out: curl(["-o", "copy"]), megabytes: 0.0 };
+    assert_same_and_remove(data, &bed.dir.path.join("copy"));
+    fs::remove_file(bed.dir.path.join("plain")).unwrap();
+    round
+}
+
+/// The job is suspended at first, so that the agent's fetch is no part of the time.
+fn our_round(bed: &Testbed, data: &str) -> Round {
+    bed.dir.write("job.yaml", MANIFEST);
+    let (into, uploading) = time_until(bed, "run -f job.yaml --upload project", "gpujob/job applied");
+    bed.kube.kubectl(r#"patch gj job --type=merge -p {"spec":{"suspend":false}}"#);
+    eventually("the job", || {
+        let status = bed.kube.job("job")?["status"].clone();
+        if status["phase"] == "Succeeded" { Ok(()) } else { Err(status.to_string()) }
+    });
+    fs::remove_dir_all(bed.dir.path.join("store/uploads")).unwrap();
+    let (out, copying) = time_until(bed, "cp job:data copy", "copied 1 file");
+    assert_same_and_remove(data, &bed.dir.path.join("copy"));
+    bed.kube.kubectl("delete gj --all");
+    Round { into, out, megabytes: uploading.max(copying) }
+}
+
+/// Returns the time from the command's start until it says `done`, and its peak memory in MB.
+fn time_until(bed: &Testbed, arguments: &str, done: &str) -> (Duration, f64) {
+    let mut command = Command::new(built("gpujob"));
+    command.args(arguments.split(' ')).envs(bed.kube.client_variables()).current_dir(&bed.dir.path);
+    flush_disks();
+    let start = Instant::now();
+    let mut daemon = bed.dir.daemon(&format!("command-{:x}", fastrand::u32(..)), command);
+    let mut megabytes = 0.0;
+    loop {
+        megabytes = usage::try_peak_megabytes(&daemon).unwrap_or(megabytes);
+        let is_running = daemon.is_running();
+        if daemon.log().contains(done) {
+            return (start.elapsed(), megabytes);
+        }
+        assert!(is_running, "{}", daemon.log());
+        std::thread::sleep(POLL_PERIOD);
+    }
+}
