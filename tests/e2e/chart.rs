@@ -16,26 +16,27 @@ pub fn helm(bed: &Testbed, arguments: &str) -> Result<String, String> {
     run(helm.env("HOME", bed.dir.open_folder("home")), "")
 }
 
-fn start_pod(bed: &Testbed) -> Daemon {
-    let pod =
-        bed.kube.read("/apis/apps/v1/namespaces/ops/deployments/gpujob").unwrap()["spec"]["template"]["spec"].clone();
+/// `deployment` is in the namespace ops.
+pub fn start_pod(bed: &Testbed, deployment: &str) -> Daemon {
+    let path = format!("/apis/apps/v1/namespaces/ops/deployments/{deployment}");
+    let pod = bed.kube.read(&path).unwrap()["spec"]["template"]["spec"].clone();
     let admitted =
         json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod", "namespace": "ops"}, "spec": pod});
     bed.kube.try_kubectl(&["create", "--dry-run=server", "-f", "-"], &admitted.to_string()).unwrap();
     let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
     let (container, root) = (&pod["containers"][0], bed.dir.open_folder("pod"));
-    assert_eq!(container["env"], json!(null), "the test would have to pass these on");
+    assert_eq!([&container["env"], &container["envFrom"]], [&json!(null); 2], "the test would have to pass these on");
     for mount in list(&container["volumeMounts"]) {
         let volume = list(&pod["volumes"]).into_iter().find(|volume| volume["name"] == mount["name"]).unwrap();
-        let template = r#"go-template={{range $key, $value := .data}}{{$key}}={{base64decode $value}}{{"\n"}}{{end}}"#;
-        let secret = bed
-            .kube
-            .try_kubectl(
-                &["-n", "ops", "get", "secret", volume["secret"]["secretName"].as_str().unwrap(), "-o", template],
-                "",
-            )
-            .unwrap();
-        for (key, value) in secret.lines().filter_map(|line| line.split_once('=')) {
+        // The store's folder is where its volume would be mounted.
+        let Some(name) = volume["secret"]["secretName"].as_str() else { continue };
+        for key in bed.kube.read(&format!("/api/v1/namespaces/ops/secrets/{name}")).unwrap()["data"]
+            .as_object()
+            .unwrap()
+            .keys()
+        {
+            let template = format!("go-template={{{{index .data {key:?} | base64decode}}}}");
+            let value = bed.kube.try_kubectl(&["-n", "ops", "get", "secret", name, "-o", &template], "").unwrap();
             bed.dir.write(&format!("pod{}/{key}", mount["mountPath"].as_str().unwrap()), value);
         }
     }
@@ -47,7 +48,7 @@ fn start_pod(bed: &Testbed) -> Daemon {
             .map(|argument| argument.as_str().unwrap().replace("=/etc/gpujob", &format!("={root}/etc/gpujob"))),
     );
     command.env("KUBECONFIG", bed.kube.kubeconfig_for(bed.kube.port, Some(token.trim())));
-    bed.dir.daemon("pod", command)
+    bed.dir.daemon(deployment, command)
 }
 
 /// Touches everything that needs a permission.
@@ -108,7 +109,7 @@ pub fn the_chart_installs_upgrades_and_uninstalls_and_its_permissions_suffice() 
     let older = bed.dir.write("gpujob/files/crds.yaml", Testbed::crd().replace("name: Progress", "name: Older"));
     helm(&bed, &format!("install gpujob {} -n ops {values}", older.trim_end_matches("/files/crds.yaml"))).unwrap();
     eventually("the CRDs", || bed.kube.try_kubectl(&["get", "gj,gcj,gpuquota"], ""));
-    let mut pod = start_pod(&bed);
+    let mut pod = start_pod(&bed, "gpujob");
     use_every_feature(&bed, "default");
     bed.submit("team/long", "steps: [{name: a, script: 'MARK; HOLD'}]");
     bed.shows("team/long", "Running");
@@ -126,7 +127,7 @@ pub fn the_chart_installs_upgrades_and_uninstalls_and_its_permissions_suffice() 
             .is_ok()
     };
     until("the permissions to narrow", || !may("get secrets -n default") && may("get secrets -n team"));
-    let mut pod = start_pod(&bed);
+    let mut pod = start_pod(&bed, "gpujob");
     use_every_feature(&bed, "team");
     bed.release("long");
     assert_eq!(bed.ends("team/long", "Succeeded")["steps"][0]["attempts"], 1);
@@ -140,7 +141,7 @@ pub fn the_chart_installs_upgrades_and_uninstalls_and_its_permissions_suffice() 
     assert!(edit.contains("gpucronjobs") && !edit.contains("gpuquotas"));
     let _namespaces = bed.kube.start_controller_manager(&bed.dir);
     bed.kube.kubectl("delete namespace other --timeout=120s");
-    let _pod = start_pod(&bed);
+    let _pod = start_pod(&bed, "gpujob");
     run_another_job(&bed, "team/alone");
     helm(&bed, "uninstall gpujob -n ops").unwrap();
     assert_eq!(bed.status("team/long")["phase"], "Succeeded");
@@ -152,13 +153,17 @@ fn every_flag_has_a_value_and_promtool_accepts_the_rules_and_the_metrics() {
         return;
     }
     let bed = Testbed::start(&[GPU_AGENT]);
-    let template = std::fs::read_to_string(format!("{CHART}/templates/deployment.yaml")).unwrap();
-    let help = run(Command::new(built("gpujob")).args(["controller", "--help"]), "").unwrap();
-    let flags =
-        help.lines().filter_map(|line| line.trim().trim_start_matches("-n, ").strip_prefix("--")?.split(' ').next());
-    // A pod needs no kubeconfig.
-    let flags: Vec<&str> = flags.filter(|flag| !["context", "kubeconfig"].contains(flag)).collect();
-    assert!(flags.len() > 20 && flags.iter().all(|flag| template.contains(&format!("\"{flag}\""))), "{flags:?}");
+    for (program, file) in [("controller", "deployment.yaml"), ("server", "server.yaml")] {
+        let read = |file| std::fs::read_to_string(format!("{CHART}/templates/{file}")).unwrap();
+        let template = read(file) + &read("_helpers.tpl");
+        let help = run(Command::new(built("gpujob")).args([program, "--help"]), "").unwrap();
+        let flags = help
+            .lines()
+            .filter_map(|line| line.trim().trim_start_matches("-n, ").strip_prefix("--")?.split(' ').next());
+        // A pod needs no kubeconfig.
+        let flags: Vec<&str> = flags.filter(|flag| !["context", "kubeconfig"].contains(flag)).collect();
+        assert!(flags.len() > 15 && flags.iter().all(|flag| template.contains(&format!("\"{flag}\""))), "{flags:?}");
+    }
 
     let controller = bed.controller(&[]);
     bed.submit("failed", "steps: [{name: a, script: 'exit 1'}]");

@@ -65,3 +65,31 @@ fn an_edit_during_a_run_stops_only_a_task_at_or_after_it_and_waits_for_its_end()
     bed.ends("job", "Succeeded");
     assert_eq!(bed.marks("job"), ["a:1", "b:1", "stopped", "b:1", "c:1"]);
 }
+
+#[test]
+fn cancel_stops_with_grace_and_keeps_the_workspace_and_retry_from_repeats_only_what_follows() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let _controller = bed.controller(&[]);
+    bed.submit(
+        "job",
+        "workspace: {size: 10Mi}, steps: [
+           {name: a, array: {count: 2, maxFailed: 1}, script: 'test $GPUJOB_INDEX = 0; MARK'},
+           {name: b, retries: {limit: 3}, script: 'test -e saved && exit; trap \"touch saved; exit\" TERM; MARK; HOLD'},
+           {name: c, when: Always, script: MARK}]",
+    );
+    bed.submit("waiting", "suspend: true, steps: [{name: a, script: MARK}]");
+    bed.await_marks("job", 2);
+    command(&bed, "cancel job waiting").exits(0);
+    let status = bed.ends("job", "Failed");
+    assert_eq!(column(&status, "reason"), json!(["Completed", "Cancelled", "ConditionNotMet"]));
+    assert_eq!(bed.ends("waiting", "Failed")["conditions"][0]["reason"], "Cancelled");
+    assert_says(command(&bed, "cancel job").exits(3).stderr, &["has ended"]);
+    assert_says(command(&bed, "retry job --from d").exits(3).stderr, &["it has a, b, c"]);
+
+    command(&bed, "retry job --from b").exits(0);
+    let status = bed.ends("job", "Succeeded");
+    assert_eq!((column(&status, "attempts"), &status["steps"][0]["failedIndexes"]), (json!([2, 2, 1]), &json!("1")));
+    command(&bed, "retry job --from c").exits(0);
+    bed.ends("job", "Succeeded");
+    assert_eq!(bed.marks("job"), ["a:1", "b:1", "c:1", "c:2"]);
+}

@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::Value;
 pub use serde_json::json;
 pub use testbed::proxy::{self, Proxy};
-pub use testbed::{Agent, Controller, Master, Testbed, Workdir, eventually, until};
+pub use testbed::{Agent, Controller, Master, Server, Testbed, Workdir, eventually, until};
 
 pub const CPU_AGENT: &str = "cpus:16;mem:65536;disk:10000";
 pub const GPU_AGENT: &str = "cpus:16;mem:65536;disk:10000;gpus:4";
@@ -178,15 +178,49 @@ impl Ran {
 }
 
 pub fn gpujob(bed: &Testbed, arguments: &[&str], input: &str) -> Ran {
+    gpujob_as(&bed.kube.kubeconfig, bed, arguments, input)
+}
+
+/// Arguments are split at spaces, and relative paths start in the testbed's folder.
+pub fn command(bed: &Testbed, line: &str) -> Ran {
+    gpujob(bed, &line.split(' ').collect::<Vec<_>>(), "")
+}
+
+pub fn gpujob_as(kubeconfig: &str, bed: &Testbed, arguments: &[&str], input: &str) -> Ran {
     let mut command = Command::new("timeout");
-    command.arg("240").arg(testbed::built("gpujob")).args(arguments).envs(bed.kube.client_variables());
-    let output = testbed::output(&mut command, input);
+    command.arg("240").arg(testbed::built("gpujob")).args(arguments).current_dir(&bed.dir.path);
+    let output = testbed::output(command.envs(bed.kube.client_variables()).env("KUBECONFIG", kubeconfig), input);
     Ran { code: output.status.code(), stdout: output.stdout, stderr: String::from_utf8_lossy(&output.stderr).into() }
+}
+
+/// A cluster with one agent, a controller and a server, which share a store in a folder.
+pub fn with_server(controller_flags: &[&str]) -> (Testbed, Controller, Server) {
+    let bed = Testbed::start(&[GPU_AGENT]);
+    let store = bed.folder_store();
+    let controller = bed.controller(&[&[store.as_str()], controller_flags].concat());
+    let server = bed.server(&[&store]);
+    (bed, controller, server)
+}
+
+pub fn noise(size: usize) -> Vec<u8> {
+    let mut bytes = vec![0; size];
+    fastrand::fill(&mut bytes);
+    bytes
+}
+
+/// The paths of the files under a folder of the testbed's, in order.
+pub fn files_under(bed: &Testbed, folder: &str) -> Vec<String> {
+    let mut find = Command::new("find");
+    find.arg(bed.dir.path.join(folder)).args(["!", "-type", "d", "-printf", "%P\\0"]);
+    let found = testbed::output(&mut find, "").stdout;
+    let mut paths: Vec<String> = String::from_utf8_lossy(&found).split_terminator('\0').map(Into::into).collect();
+    paths.sort();
+    paths
 }
 
 /// Its log has both of its streams.
 pub fn gpujob_daemon(bed: &Testbed, name: &str, arguments: &[&str]) -> testbed::Daemon {
     let mut command = Command::new(testbed::built("gpujob"));
-    command.args(arguments).envs(bed.kube.client_variables());
+    command.args(arguments).envs(bed.kube.client_variables()).current_dir(&bed.dir.path);
     bed.dir.daemon(name, command)
 }

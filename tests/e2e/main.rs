@@ -1,6 +1,7 @@
 //! The `gpujob` program against a real API server and real Mesos, driven through kubectl. Each test has its own cluster.
 
 mod agents;
+mod archive;
 mod arrays;
 mod bad_input;
 mod chart;
@@ -8,6 +9,7 @@ mod cli;
 mod containers;
 mod edits;
 mod failures;
+mod files;
 mod finetune;
 mod gitops;
 mod guards;
@@ -27,8 +29,11 @@ mod output;
 mod released;
 mod restarts;
 mod scripts;
+mod server;
 mod sharing;
 mod steps;
 mod surroundings;
+mod tutorial;
+mod uploads;
 mod validate;
 mod workspaces;

@@ -219,3 +219,30 @@ fn each_piece_of_advice_on_nodes_with_a_volume_can_be_followed() {
     bed.ends("edited", "Succeeded");
     bed.ends("replaced", "Succeeded");
 }
+
+#[test]
+fn a_job_works_in_anothers_workspace_whose_deletion_waits_for_it() {
+    let bed = Testbed::start(&[CPU_AGENT; 2]);
+    let _controller = bed.controller(&[]);
+    bed.submit(
+        "borrower",
+        "workspace: {from: lender}, steps: [{name: a, script: 'MARK; HOLD'}, {name: b, script: 'cp data @DIR/'}]",
+    );
+    assert_says(&bed.shows("borrower", "MissingReference")["message"], &["a GpuJob lender in this namespace"]);
+    bed.submit("lender", "workspace: {size: 10Mi}, steps: [{name: a, script: 'echo 42 >data'}]");
+    bed.ends("lender", "Succeeded");
+    bed.await_marks("borrower", 1);
+    bed.submit("wide", "workspace: {from: borrower}, steps: [{name: a, nodes: 2, script: 'true'}]");
+    assert_says(&bed.shows("wide", "NoAgentFits")["message"], &["2"]);
+    bed.kube.kubectl("delete gj wide");
+
+    bed.kube.kubectl("delete gj lender --wait=false");
+    bed.await_status("lender", |status| status["message"].to_string().contains("waits for the GpuJob borrower"));
+    bed.release("borrower");
+    bed.ends("borrower", "Succeeded");
+    assert_eq!(bed.file("data"), "42\n");
+    bed.vanishes("lender");
+    assert_nothing_left(&bed.master);
+    command(&bed, "retry borrower --from b").exits(0);
+    assert_says(&bed.ends("borrower", "Failed")["message"], &["the workspace of lender is gone"]);
+}

@@ -2,7 +2,9 @@
 //!
 //! `GPUJOB_SIM_SEEDS` sets how many seeds run, and `GPUJOB_SIM_SEED` replays one with a trace.
 
+mod archive;
 mod audit;
+mod borrowing;
 mod clocks;
 mod cost;
 mod costly_specs;
@@ -24,6 +26,7 @@ mod script;
 mod steps_apart;
 mod stopped_arrays;
 mod transcript;
+mod uploads;
 mod users;
 mod volumes;
 mod world;

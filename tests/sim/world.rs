@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::archive::Archive;
 use super::audit::Audit;
 use super::kube::Kube;
 use super::machine::{clocks, true_clocks};
@@ -38,6 +39,8 @@ pub struct World {
     requests: Vec<Effect>,
     /// Writes that their sender has given up on, or has died after. They may still land.
     stragglers: Vec<Effect>,
+    /// `None` without a store.
+    archive: Option<Archive>,
     /// Messages that will be delivered a second time, late.
     echoes: Vec<Input>,
     /// Out of a thousand messages, how many go wrong.
@@ -94,6 +97,7 @@ impl World {
         let foreign =
             VolumeId { installation: "other".into(), namespace: "default".into(), uid: "theirs".into(), launch: 1 };
         mesos.agents.get_mut("agent-0").unwrap().volumes.insert(foreign, roles[0].clone());
+        let archives_output = seed % 2 == 1;
         let burst_rate = random.choice([0, 30, 80]).unwrap();
         let mut world = Self {
             random,
@@ -103,7 +107,8 @@ impl World {
             kube: Kube::default(),
             audit: Audit::default(),
             mesos,
-            engine: Engine::new(Config { roles, ..config() }, true_clocks(now)),
+            engine: Engine::new(Config { roles, archives_output, ..config() }, true_clocks(now)),
+            archive: archives_output.then(Archive::default),
             requests: Vec::new(),
             stragglers: Vec::new(),
             echoes: Vec::new(),
@@ -242,7 +247,8 @@ impl World {
         self.stragglers.append(&mut self.requests);
         self.echoes.clear();
         self.now = self.now + Duration::from_millis(self.random.u64(..5000));
-        self.engine = Engine::new(Config { roles: self.mesos.roles.clone(), ..config() }, self.clocks());
+        let config = Config { roles: self.mesos.roles.clone(), archives_output: self.archive.is_some(), ..config() };
+        self.engine = Engine::new(config, self.clocks());
         self.list();
     }
 
@@ -350,6 +356,7 @@ impl World {
                 let result = if self.random.bool() { Ok(None) } else { Err("timed out".into()) };
                 Input::ReferenceRead { read: read.clone(), result }
             }
+            Effect::Archive { task_id, .. } => Input::Archived { task_id: task_id.clone(), result: Err("full".into()) },
             // Device indexes are safe from tasks that no status names only with the operator API.
             Effect::ListAgents if self.mesos.attributes.is_empty() => Input::AgentsListed(None),
             _ => return self.answer(&request),
@@ -372,6 +379,10 @@ impl World {
             Effect::ReadLog { job, task_id, .. } => {
                 Input::LogRead { uid: job.uid, task_id, logs: Err("no".into()), secrets: Ok(References::new()) }
             }
+            Effect::Archive { task_id, .. } => {
+                self.archive.as_mut().unwrap().add(&task_id);
+                Input::Archived { task_id, result: Ok(()) }
+            }
             Effect::Reread { job } => Input::JobReread(Box::new(self.kube.jobs.get(&job.uid)?.clone())),
             Effect::CheckOwners { uids, .. } => self.kube.check_owners(uids),
             Effect::ListAgents => Input::AgentsListed(Some(self.mesos.report())),
@@ -389,6 +400,9 @@ impl World {
         if let Input::JobSeen(job) | Input::JobReread(job) | Input::Written { result: Ok(job), .. } = &input {
             let delivered = &mut self.audit.jobs.get_mut(job.job.uid.as_str()).unwrap().generation_delivered;
             *delivered = job.generation.max(*delivered);
+        }
+        if let (Some(archive), Input::Update(update)) = (&mut self.archive, &input) {
+            archive.note_update(update);
         }
         self.engine.handle(self.clocks(), input);
         self.inputs_since_turn += 1;
@@ -413,6 +427,9 @@ impl World {
         });
         self.audit.sent(&launches.collect::<Vec<_>>());
         for effect in effects {
+            if let Some(archive) = &self.archive {
+                archive.check(&effect);
+            }
             match effect {
                 Effect::Call(call) => self.mesos.calls.extend(self.mesos.connected.then_some(call)),
                 Effect::Notify { .. } | Effect::Measure(_) | Effect::ReportQuota { .. } => {}

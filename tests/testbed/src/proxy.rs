@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
@@ -44,6 +44,9 @@ struct Shared {
     cut: AtomicBool,
     held: AtomicBool,
     closed: AtomicBool,
+    passed_bytes: AtomicU64,
+    /// 0 means never.
+    hold_at_bytes: AtomicU64,
     tamper: Option<Box<Tamper>>,
     rewrite: Option<Box<Rewrite>>,
 }
@@ -96,7 +99,21 @@ impl Proxy {
         self.shared.held.store(true, SeqCst);
     }
 
+    /// The same, once that many more bytes have passed in either direction.
+    pub fn hold_after(&self, bytes: u64) {
+        self.shared.hold_at_bytes.store(self.passed_bytes() + bytes, SeqCst);
+    }
+
+    pub fn is_holding(&self) -> bool {
+        self.shared.held.load(SeqCst)
+    }
+
+    pub fn passed_bytes(&self) -> u64 {
+        self.shared.passed_bytes.load(SeqCst)
+    }
+
     pub fn mend(&self) {
+        self.shared.hold_at_bytes.store(0, SeqCst);
         self.shared.cut.store(false, SeqCst);
         self.shared.held.store(false, SeqCst);
     }
@@ -162,6 +179,10 @@ fn pump(
                 data
             }
         };
+        let passed = shared.passed_bytes.fetch_add(data.len() as u64, SeqCst);
+        if (1..=passed).contains(&shared.hold_at_bytes.load(SeqCst)) {
+            shared.held.store(true, SeqCst);
+        }
         while shared.held.load(SeqCst) && !shared.closed.load(SeqCst) {
             thread::sleep(Duration::from_millis(10));
         }

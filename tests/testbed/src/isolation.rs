@@ -1,4 +1,4 @@
-//! A network of its own, like that of a laptop which can reach the API server and nothing else.
+//! Gives a test a network or mounts of its own. Both need root.
 
 use std::io;
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -9,7 +9,7 @@ use nix::sched::{CloneFlags, unshare};
 
 use crate::run;
 
-/// Runs `work` on a thread whose network, and that of every program it starts, has only this loopback port. Needs root.
+/// Runs `work` on a thread whose network, and that of every program it starts, has only this loopback port.
 pub fn with_only_port<T: Send>(port: u16, work: impl FnOnce() -> T + Send) -> T {
     let (sender, receiver) = mpsc::channel::<TcpListener>();
     // A socket stays in the network in which it was made, so this thread accepts inside and connects outside.
@@ -35,4 +35,11 @@ fn pass_on(mut from: TcpStream, mut to: TcpStream) {
         io::copy(&mut from, &mut to).ok();
         to.shutdown(Shutdown::Write).ok();
     });
+}
+
+/// Mounts a file system of this size, which only this thread and the programs that it starts from now on can see.
+pub fn mount_small_disk(folder: &str, size: &str) {
+    unshare(CloneFlags::CLONE_NEWNS).unwrap();
+    run(Command::new("mount").args(["--make-rprivate", "/"]), "").unwrap();
+    run(Command::new("mount").args(["-t", "tmpfs", "-o", &format!("size={size}"), "small", folder]), "").unwrap();
 }

@@ -1,0 +1,160 @@
+//! Output through the server: followed live, and read from the store.
+
+use std::fs::{self, File};
+use std::time::{Duration, Instant, SystemTime};
+
+use crate::harness::*;
+
+fn numbers(text: &str) -> Vec<u32> {
+    text.lines().filter_map(|line| line.parse().ok()).collect()
+}
+
+#[test]
+fn following_outlasts_the_api_servers_minute_and_restarts_of_the_server_with_every_byte_once() {
+    let (bed, _controller, mut server) = with_server(&[]);
+    let count = "n=0; until test -e @DIR/job.released; do seq $((n + 1)) $((n + 500)); n=$((n + 500)); sleep 0.2; done; echo $n >@DIR/last";
+    bed.submit("job", &format!("steps: [{{name: a, script: '{count}'}}]"));
+    let mut follower = gpujob_daemon(&bed, "follower", &["logs", "job", "-f"]);
+    let await_more = |follower: &testbed::Daemon| {
+        let before = numbers(&follower.log()).len();
+        until("more output", || numbers(&follower.log()).len() > before);
+    };
+    await_more(&follower);
+    let start = Instant::now();
+    eventually("a minute to pass", || if start.elapsed().as_secs() > 62 { Ok(()) } else { Err(start.elapsed()) });
+    await_more(&follower);
+
+    server.daemon.kill();
+    until("the follower to notice", || follower.log().contains("still trying"));
+    server.daemon.start();
+    await_more(&follower);
+    // The rest can come only from the archive, which is written while the server is away.
+    server.daemon.kill();
+    bed.release("job");
+    bed.ends("job", "Succeeded");
+    assert_nothing_left(&bed.master);
+    fs::remove_dir_all(bed.agents[0].folder.join("work/slaves")).unwrap();
+    server.daemon.start();
+    assert!(follower.wait().success());
+    // A read can end in the middle of a line, and a note then lands there.
+    let log = follower.log();
+    let output: String =
+        log.split_inclusive('\n').skip(1).map(|line| line.split("the gpujob server").next().unwrap()).collect();
+    let last: u32 = bed.file("last").trim().parse().unwrap();
+    assert!(output == (1..=last).map(|number| format!("{number}\n")).collect::<String>());
+}
+
+#[test]
+fn index_7_of_2000_is_readable_after_a_crash_and_after_its_agent_and_its_job_are_gone() {
+    let (mut bed, mut controller, _server) = with_server(&[]);
+    // The first indexes end while the store is away, so the controller dies with their output still to archive.
+    let (store, away) = (bed.dir.path.join("store"), bed.dir.path.join("away"));
+    fs::rename(&store, &away).unwrap();
+    let script = "echo out $GPUJOB_INDEX:$GPUJOB_ATTEMPT; echo err >&2; test $GPUJOB_INDEX:$GPUJOB_ATTEMPT != 7:1";
+    bed.submit(
+        "sweep",
+        &format!(
+            "steps: [{{name: a, array: {{count: 2000, parallelism: 12}}, resources: {{cpu: 100m, memory: 32Mi}},
+                       retries: {{limit: 1, backoffSeconds: 0}}, command: [sh, -c, '{script}']}}]"
+        ),
+    );
+    let done_up_to = |status: &serde_json::Value| {
+        status["steps"][0]["completedIndexes"].as_str()?.split(',').next()?.strip_prefix("0-")?.parse::<u32>().ok()
+    };
+    bed.await_status("sweep", |status| done_up_to(status) >= Some(30));
+    controller.daemon.kill();
+    fs::rename(&away, &store).unwrap();
+    controller.daemon.start();
+    bed.ends("sweep", "Succeeded");
+    assert_nothing_left(&bed.master);
+
+    bed.agents[0].power_off();
+    assert_eq!(command(&bed, "logs sweep a --index 7").exits(0).text(), "out 7:2\n");
+    bed.kube.kubectl("delete gj sweep");
+    for (flags, output) in [
+        ("--index 7", "out 7:2\n"),
+        ("a --index 7 --attempt 1", "out 7:1\n"),
+        ("a --index 1999 --tail 1", "out 1999:1\n"),
+        ("a --index 7 --both --tail 0", ""),
+    ] {
+        assert_eq!(command(&bed, &format!("logs sweep {flags}")).exits(0).text(), output, "{flags}");
+    }
+    let expected: String =
+        (0..2000).map(|index| format!("[a/{index}] out {index}:{}\n", 1 + u8::from(index == 7))).collect();
+    assert!(command(&bed, "logs sweep --all").exits(0).text() == expected);
+    assert_says(command(&bed, "logs sweep a --index 2000").exits(3).stderr, &["the archive has none of that"]);
+    assert_says(command(&bed, "logs never").exits(3).stderr, &["there is no GpuJob never"]);
+}
+
+#[test]
+fn every_index_is_followed_with_its_prefix_with_a_server_and_without() {
+    let (bed, _controller, _server) = with_server(&[]);
+    let script = "echo begin; if test $GPUJOB_INDEX = 0; then HOLD; fi; printf \"\\033[2Jend\"; echo err >&2";
+    let manifest =
+        bed.manifest("job", &format!("steps: [{{name: a, array: {{count: 20, parallelism: 4}}, script: '{script}'}}]"));
+    let mut runner = gpujob_daemon(&bed, "runner", &["run", "--logs", "-f", &bed.dir.write("job.yaml", manifest)]);
+    until("the job", || bed.kube.job("job").is_ok());
+    let mut followers = [&["logs", "job", "--all", "-f"][..], &["logs", "job", "--all", "-f", "--direct"]]
+        .map(|arguments| gpujob_daemon(&bed, &format!("follower-{}", arguments.len()), arguments));
+    until("output of the index that runs", || followers.iter().all(|follower| follower.log().contains("[a/0] begin")));
+    bed.release("job");
+    let mut expected: Vec<String> =
+        (0..20).flat_map(|index| ["begin", "end"].map(|word| format!("[a/{index}] {word}"))).collect();
+    expected.sort();
+    for follower in &mut followers {
+        assert!(follower.wait().success(), "{}", follower.log());
+        let mut lines: Vec<String> = follower.log().lines().map(Into::into).collect();
+        lines.sort();
+        assert_eq!(lines, expected);
+    }
+    assert!(runner.wait().success());
+    assert_eq!((runner.log().matches("] begin").count(), runner.log().matches("err").count()), (20, 20));
+    assert_eq!(command(&bed, "logs job --all --stderr").exits(0).text().matches("] err\n").count(), 20);
+}
+
+#[test]
+fn what_no_job_has_named_for_the_retention_time_is_deleted_and_nothing_else() {
+    let (bed, _controller, mut server) = with_server(&[]);
+    let mut uploads = Vec::new();
+    for name in ["kept", "deleted", "cron", "resent"] {
+        bed.dir.write(&format!("{name}/file"), name);
+        command(&bed, &format!("run --name {name} --upload {name} -- cat file")).exits(0);
+        uploads.push(bed.kube.job(name).unwrap()["spec"]["upload"].as_str().unwrap().to_owned());
+    }
+    let template = json!({"spec": {"upload": uploads[2], "steps": [{"name": "a", "script": "true"}]}});
+    let spec = json!({"schedule": "@yearly", "suspend": true, "jobTemplate": template});
+    bed.kube.apply(
+        &json!({"apiVersion": "gpujob.dev/v1", "kind": "GpuCronJob", "metadata": {"name": "cron"}, "spec": spec})
+            .to_string(),
+    );
+    assert_nothing_left(&bed.master);
+    bed.kube.kubectl("delete gj deleted cron resent");
+    let foreign = bed.dir.write("store/uploads/notes.txt", "");
+    let abandoned = bed.dir.write("store/parts/default/abc/0", "");
+
+    let mut look_after_days = |days: u64| {
+        for name in files_under(&bed, "store") {
+            let file = File::open(bed.dir.path.join("store").join(name)).unwrap();
+            file.set_modified(SystemTime::now() - Duration::from_secs(days * 24 * 3600)).unwrap();
+        }
+        let looks = |server: &Server| server.daemon.log().matches("looked for expired").count();
+        let before = looks(&server);
+        server.daemon.kill();
+        server.daemon.start();
+        until("the server to look", || looks(&server) > before);
+        eventually("the server", || bed.kube.read(testbed::SERVER_API));
+        let stored = files_under(&bed, "store/uploads").join(" ");
+        Vec::from_iter(uploads.iter().map(|digest| stored.contains(digest.trim_start_matches("sha256:"))))
+    };
+    // However old they are, the time counts from the first look that finds them unused.
+    assert_eq!(look_after_days(400), [true; 4]);
+    assert_eq!(look_after_days(29), [true; 4]);
+    assert_eq!(command(&bed, "logs deleted").exits(0).text(), "deleted");
+    command(&bed, "run --name briefly --upload resent -- true").exits(0);
+    bed.kube.kubectl("delete gj briefly");
+    assert_nothing_left(&bed.master);
+    assert_eq!(look_after_days(31), [true, false, true, true]);
+    command(&bed, "logs deleted").exits(3);
+    assert!(files_under(&bed, "store/logs").iter().any(|name| name.starts_with("default/kept/")));
+    assert_eq!([foreign, abandoned].map(|path| fs::exists(path).unwrap()), [true, false]);
+}

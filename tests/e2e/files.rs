@@ -1,0 +1,171 @@
+//! `gpujob ls`, `cp` and `top`.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use crate::containers::isolating;
+use crate::harness::*;
+
+/// It leaves every kind of thing that a working directory can have.
+const FILL: &str = r#"mkdir -p out/deep/er out/empty; seq 100000 >out/deep/er/numbers; touch out/nothing; echo x >"out/a+b &c%20#?é"
+    printf "x" >"$(printf "out/two\\nlines\\033[2J")"; echo "echo hi" >out/run; chmod +x out/run; mkfifo out/pipe
+    ln -s deep/er/numbers out/latest; ln -s .. out/deep/up; ln -s /etc/passwd out/stolen; ln -s /etc out/etc; echo $GPUJOB_NAME >top"#;
+const PLAIN_FILES: [&str; 5] = ["a+b &c%20#?é", "deep/er/numbers", "nothing", "run", "two\nlines\x1b[2J"];
+
+fn submit_filling(bed: &Testbed, name: &str, fields: &str, then: &str) {
+    let script = bed.dir.write("files/fill.sh", FILL);
+    bed.submit(name, &format!("{fields} steps: [{{name: a, script: 'sh -e {script}; MARK; {then}'}}]"));
+    bed.await_marks(name, 1);
+}
+
+/// `flags` ends with a space unless it is empty.
+fn assert_copies(bed: &Testbed, flags: &str, job: &str, keeps_links: bool) {
+    let run = |verb: &str, rest: &str| command(bed, &format!("{verb} {flags}{job}{rest}"));
+    let listing = run("ls", ":out").exits(0).text();
+    assert_says(&listing, &["deep/ ", "nothing", "two"]);
+    assert!(!listing.contains('\x1b') && !listing.contains("numbers  5"), "{listing}");
+    assert_eq!(run("ls", ":out/deep/er/numbers -o json").exits(0).json()[0]["size"], 588_895);
+
+    let copy = format!("copy-{:x}", fastrand::u32(..));
+    let warnings = run("cp", &format!(":out {copy}")).exits(0).stderr;
+    assert_says(warnings, &["out/stolen, which is a link that leaves", "out/etc, which is a link", "out/pipe"]);
+    let mut expected = [&PLAIN_FILES[..], if keeps_links { &["latest", "deep/up"] } else { &["latest"] }].concat();
+    expected.sort();
+    assert_eq!(files_under(bed, &copy), expected);
+    let copy = bed.dir.path.join(copy);
+    assert_eq!(
+        fs::read_to_string(copy.join("latest")).unwrap(),
+        (1..=100_000).map(|n| format!("{n}\n")).collect::<String>()
+    );
+    let is_executable = |name| copy.join(name).metadata().unwrap().permissions().mode() & 0o100 != 0;
+    assert!(copy.join("empty").is_dir() && is_executable("run") && !is_executable("nothing"));
+
+    run("cp", &format!(":top {}", copy.display())).exits(0);
+    assert_eq!(fs::read_to_string(copy.join("top")).unwrap(), format!("{job}\n"));
+    run("cp", ":out/latest renamed").exits(0);
+    assert_eq!(fs::metadata(bed.dir.path.join("renamed")).unwrap().len(), 588_895);
+    for (path, complaint) in [
+        ("out/stolen", "link that leaves"),
+        ("out/etc", "link that leaves"),
+        ("out/etc/passwd", "link that leaves"),
+        ("out/absent/file", "no such file"),
+        ("out/pipe", "no file or folder"),
+    ] {
+        assert_says(run("cp", &format!(":{path} refused")).exits(3).stderr, &[complaint]);
+        assert!(!bed.dir.path.join("refused").exists(), "{path}");
+    }
+}
+
+fn assert_no_reader_is_left(bed: &Testbed) {
+    until("the readers to go", || bed.kube.kubectl("get gj -l gpujob.dev/reader -o name").is_empty());
+    let copies = bed.agents.iter().flat_map(|agent| files_under(bed, agent.folder.to_str().unwrap()));
+    assert_eq!(Vec::from_iter(copies.filter(|name| name.contains("copy.own"))), [""; 0]);
+}
+
+#[test]
+fn files_come_out_of_a_volume_a_shared_folder_and_a_sandbox_while_the_job_runs_and_after() {
+    let bed = Testbed::start(&[GPU_AGENT]);
+    let shared = bed.dir.open_folder("nfs");
+    let _controller = bed.controller(&["--allow-host-path", &shared]);
+    let _server = bed.server(&[]);
+    submit_filling(&bed, "volume", "workspace: {size: 10Mi},", "HOLD");
+    submit_filling(&bed, "shared", &format!("workspace: {{sharedPath: {shared}}},"), "HOLD");
+    submit_filling(&bed, "sandbox", "", "true");
+    assert_copies(&bed, "", "volume", true);
+    assert_copies(&bed, "", "shared", true);
+    assert_copies(&bed, "", "sandbox", false);
+    assert_says(command(&bed, "ls volume --step a").exits(0).text(), &["stdout"]);
+    bed.release("volume");
+    bed.ends("volume", "Succeeded");
+    assert_copies(&bed, "--direct ", "volume", true);
+    assert_no_reader_is_left(&bed);
+    assert!(bed.master.completed_tasks().iter().all(|task| !task["resources"].to_string().contains("gpus")));
+
+    bed.submit("array", "steps: [{name: a, array: {count: 2}, script: 'echo $GPUJOB_INDEX >result'}]");
+    bed.ends("array", "Succeeded");
+    for index in ["1", "0"] {
+        command(&bed, &format!("cp array:result . --index {index}")).exits(0);
+        assert_eq!(fs::read_to_string(bed.dir.path.join("result")).unwrap().trim(), index);
+    }
+    assert_says(command(&bed, "cp volume:../run-2 .").exits(2).stderr, &["leaves the working directory"]);
+    assert_says(command(&bed, "run --upload . -- true").exits(3).stderr, &["has no store", "store.url"]);
+}
+
+#[test]
+fn a_mounted_volume_is_read_in_place_as_its_user_and_even_when_the_job_fills_its_agent() {
+    let Some(bed) = isolating(&[]) else { return };
+    let _controller = bed.controller(&["--allow-user=daemon"]);
+    let _server = bed.server(&[]);
+    submit_filling(
+        &bed,
+        "job",
+        "workspace: {size: 10Mi}, defaults: {runAsUser: daemon, resources: {cpu: 16}},",
+        "HOLD",
+    );
+    command(&bed, "cp job:top .").exits(0);
+    assert_eq!(fs::read_to_string(bed.dir.path.join("top")).unwrap(), "job\n");
+    assert_says(command(&bed, "cp job:out/stolen .").exits(3).stderr, &["link that leaves"]);
+    bed.release("job");
+    bed.ends("job", "Succeeded");
+    assert_copies(&bed, "", "job", true);
+    assert_no_reader_is_left(&bed);
+}
+
+#[test]
+fn a_copy_goes_on_after_a_cut_and_after_a_kill_and_its_reader_ends_by_itself() {
+    const MIB: u64 = 1 << 20;
+    let (bed, _controller, _server) = with_server(&[]);
+    let data = noise(40 * MIB as usize);
+    bed.dir.write("files/data", &data);
+    bed.submit("job", "workspace: {size: 100Mi}, steps: [{name: a, script: 'cp @DIR/data .'}]");
+    bed.ends("job", "Succeeded");
+    let proxy = Proxy::tcp(bed.kube.port);
+    let line = format!("--kubeconfig {} cp job:data out/", bed.kube.kubeconfig_for(proxy.port, None));
+    proxy.hold_after(10 * MIB);
+    let mut first = gpujob_daemon(&bed, "first", &line.split(' ').collect::<Vec<_>>());
+    until("a part of it to arrive", || proxy.is_holding());
+    proxy.cut();
+    until("the command to notice", || first.log().contains("still trying"));
+    proxy.mend();
+    proxy.hold_after(10 * MIB);
+    until("more of it to arrive", || proxy.is_holding());
+    first.kill();
+    proxy.cut();
+    proxy.mend();
+    assert!(!bed.dir.path.join("out/data").exists());
+
+    // Nobody extends this reader's deadline any more. It is brought forward, to spare the test five minutes.
+    let reader = bed.kube.kubectl("get gj -l gpujob.dev/reader -o jsonpath={.items[0].metadata.name}");
+    assert_eq!(bed.kube.job(&reader).unwrap()["spec"]["activeDeadlineSeconds"], 300);
+    bed.patch(&reader, json!({"activeDeadlineSeconds": 1}));
+    let before = proxy.passed_bytes();
+    assert_says(command(&bed, &line).exits(0).stderr, &["going on from what was copied before"]);
+    assert!(proxy.passed_bytes() - before < 35 * MIB);
+    assert_eq!(files_under(&bed, "out"), ["data"]);
+    assert!(fs::read(bed.dir.path.join("out/data")).unwrap() == data);
+    assert_no_reader_is_left(&bed);
+}
+
+#[test]
+fn top_shows_what_a_task_uses_and_its_attempt_keeps_the_peak() {
+    let bed = Testbed::start(&[GPU_AGENT]);
+    let _controller = bed.controller(&["--memory-sample-seconds=1"]);
+    let program = "import os, time\ndata = b'x' * (200 << 20)\nwhile not os.path.exists('@DIR/job.released'): sum(range(10**5)); time.sleep(0.01)";
+    bed.submit(
+        "job",
+        &format!("steps: [{{name: a, resources: {{cpu: 2, gpu: 1}}, command: [python3, -c, {}]}}]", json!(program)),
+    );
+    bed.await_status("job", |status| status["steps"][0]["tasks"][0]["peakMemoryMiB"].as_u64() >= Some(200));
+    let task = &command(&bed, "top -o json").exits(0).json()[0];
+    assert!((200..400).contains(&task["usedMemoryMiB"].as_u64().unwrap()), "{task}");
+    until("some use of the CPU", || {
+        command(&bed, "top job -o json").exits(0).json()[0]["usedCpuMillis"].as_u64() > Some(0)
+    });
+    assert_says(command(&bed, "top job").exits(0).text(), &["PEAK", "job  a     127.0.0.1  1", "1Gi"]);
+    bed.release("job");
+    bed.ends("job", "Succeeded");
+    let peak = command(&bed, "status job -o json").exits(0).json()["steps"][0]["attempts"][0]["peakMemoryMiB"].as_u64();
+    assert!((200..400).contains(&peak.unwrap()));
+    assert_says(command(&bed, "top").exits(0).stderr, &["No task is running"]);
+    assert_says(command(&bed, "run --upload . -- true").exits(3).stderr, &["no gpujob server", "server.enabled"]);
+}

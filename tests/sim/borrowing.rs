@@ -1,0 +1,82 @@
+//! `workspace.from`: a volume is never destroyed under a job that uses it.
+
+use serde_json::json;
+
+use super::script::{Script, large_offer};
+use crate::api::{JobStatus, Reason, WorkspaceState};
+use crate::engine::io::{Call, Input, MesosState};
+use crate::model::ids::TaskAddress;
+use crate::model::offer::{Offer, OfferedVolume};
+
+fn borrower(script: &Script) -> &JobStatus {
+    script.kube.jobs["borrower"].status.as_ref().unwrap()
+}
+
+/// Returns whether the volume was destroyed.
+fn offer_volume(script: &mut Script) -> bool {
+    let id = script.launches()[0].volume.as_ref().unwrap().id().clone();
+    let volumes = vec![OfferedVolume { id, is_volume: true, origin: Default::default() }];
+    script.give(Input::Offers(vec![Offer { volumes, ..large_offer(0) }]));
+    script.calls.iter().any(|call| matches!(call, Call::Answer { releases, .. } if !releases.is_empty()))
+}
+
+fn end_borrowers_task(script: &mut Script) {
+    let task = TaskAddress::of(borrower(script).live_tasks().next().unwrap());
+    script.report_about(task, MesosState::Finished);
+}
+
+/// The lender has succeeded, and the first of the borrower's two steps is running.
+fn lent(release_after: Option<u32>) -> Script {
+    let steps = json!([{"name": "a", "script": "x"}, {"name": "b", "script": "x"}]);
+    let workspace = json!({"size": "1Gi", "releaseAfterSeconds": release_after});
+    let mut script = Script::start(json!({"workspace": workspace, "steps": [steps[0]]}));
+    let spec = serde_json::from_value(json!({"workspace": {"from": "job"}, "steps": steps})).unwrap();
+    script.kube.create("borrower", spec, script.now);
+    script.pass(0);
+    script.pass(2000);
+    assert_eq!(borrower(&script).steps[0].reason, Some(Reason::MissingReference));
+    script.offer();
+    script.report(MesosState::Finished);
+    script.pass(0);
+    assert!(!offer_volume(&mut script));
+    let [first, second] = script.launches()[..] else { panic!("{:?}", script.launches()) };
+    assert_eq!(first.volume.as_ref().unwrap().id(), second.volume.as_ref().unwrap().id());
+    script
+}
+
+#[test]
+fn neither_a_deletion_nor_a_release_takes_the_volume_before_the_borrower_has_ended() {
+    for (is_deleted, restarts) in [(true, false), (true, true), (false, false), (false, true)] {
+        let mut script = lent(if is_deleted { None } else { Some(0) });
+        if is_deleted {
+            script.kube.change("job", |job| job.deleted = Some(script.now));
+        }
+        for _ in 0..2 {
+            if restarts {
+                script.restart();
+            }
+            script.wait(2, None);
+            assert!(!offer_volume(&mut script));
+            assert_eq!(script.status().workspace_state(), Some(WorkspaceState::Ready));
+            assert_eq!(script.status().message.as_ref().unwrap().contains("waits for the GpuJob borrower"), is_deleted);
+            end_borrowers_task(&mut script);
+        }
+        script.pass(0);
+        assert_eq!(script.status().workspace_state(), Some(WorkspaceState::Releasing));
+        assert!(offer_volume(&mut script));
+    }
+}
+
+#[test]
+fn a_lender_that_is_removed_by_force_leaves_the_running_task_its_volume_and_fails_the_next() {
+    let mut script = lent(None);
+    script.kube.change("job", |job| {
+        job.deleted = Some(script.now);
+        job.finalizers.clear();
+    });
+    script.give(Input::OwnersGone { uids: ["job".into()].into() });
+    assert!(!offer_volume(&mut script));
+    end_borrowers_task(&mut script);
+    assert_eq!(borrower(&script).steps[1].reason, Some(Reason::WorkspaceLost));
+    assert!(offer_volume(&mut script));
+}

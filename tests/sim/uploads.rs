@@ -1,0 +1,60 @@
+//! What a task is given of an upload when the spec changes under it.
+
+use serde_json::json;
+
+use super::script::Script;
+use crate::engine::io::{Input, MesosState};
+use crate::model::hidden::Hidden;
+use crate::model::references::{Contents, UPLOAD_URI};
+
+fn digest(number: u8) -> Option<String> {
+    Some(format!("sha256:{number:064}"))
+}
+
+/// The store has each upload under its digest.
+fn answer_reads(script: &mut Script) {
+    while let Some(read) = script.reads.pop() {
+        let data = Hidden([(UPLOAD_URI.into(), read.name.1.clone().into())].into());
+        script.give(Input::ReferenceRead { read, result: Ok(Some(Contents { version: String::new(), data })) });
+    }
+}
+
+/// Returns what the launched task fetches.
+fn launch(script: &mut Script) -> Option<String> {
+    answer_reads(script);
+    script.offer();
+    answer_reads(script);
+    script.launches().last().unwrap().program.0.fetch.first().map(|fetch| fetch.uri.clone())
+}
+
+#[test]
+fn a_workspace_gets_the_present_upload_once_whenever_the_edit_comes() {
+    let steps = ["a", "b"].map(|name| json!({"name": name, "script": "x"}));
+    let mut script = Script::start(json!({"workspace": {"sharedPath": "/nfs"}, "steps": steps, "suspend": true}));
+    script.config.policy.unlimited = true;
+    script.restart();
+    script.edit(|spec| (spec.upload, spec.suspend) = (digest(1), None));
+
+    // The launch is recorded and not yet sent.
+    answer_reads(&mut script);
+    script.offer();
+    script.edit(|spec| spec.upload = digest(2));
+    assert_eq!(launch(&mut script), digest(2));
+    // The task that unpacks it is running.
+    script.edit(|spec| spec.upload = digest(3));
+    script.report(MesosState::Finished);
+    assert_eq!(launch(&mut script), digest(3));
+    // It is cut off half way, and the earlier one is wanted back.
+    script.edit(|spec| spec.upload = digest(2));
+    script.report(MesosState::Lost);
+    script.pass(5000);
+    assert_eq!(launch(&mut script), digest(2));
+    script.report(MesosState::Finished);
+
+    for _ in steps {
+        assert!(script.reads.is_empty(), "the store is not needed any more");
+        assert_eq!(launch(&mut script), None);
+        script.report(MesosState::Finished);
+    }
+    assert_eq!((script.status().is_finished(), script.launches().len()), (true, 5));
+}
