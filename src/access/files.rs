@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep};
 
 use super::protocol::{FilesAction, FilesQuery, Listing};
 use super::reader_job::{self, COPY};
-use super::sandbox_files::Content;
+use super::sandbox_files::FilePart;
 use super::{Access, AccessError, ErrorKind, JobName, no_such_job, status_of};
 use crate::api::{GpuJobSpec, JobStatus, Reason, StepStatus};
 use crate::inspect::files::{join, normalise};
@@ -45,7 +45,7 @@ impl Access {
         }
     }
 
-    pub async fn read_file(&self, name: &JobName, query: &FilesQuery) -> Result<Content, AccessError> {
+    pub async fn read_file(&self, name: &JobName, query: &FilesQuery) -> Result<FilePart, AccessError> {
         let entry = checked(&query.entry)?;
         if let Some(id) = &query.reader {
             let gone = || ErrorKind::Failed.error("the job that read the workspace is gone; run the command again");

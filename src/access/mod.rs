@@ -18,8 +18,8 @@ pub use error::{AccessError, ErrorKind};
 use kube::Client;
 use moka::sync::Cache;
 pub use reader_job::new_id as new_reader_id;
-pub use sandbox_files::Content;
 use sandbox_files::FolderCache;
+pub use sandbox_files::{Content, FilePart};
 
 use crate::api::{JobStatus, TaskRecord};
 use crate::cluster::{ClusterError, reads};

@@ -7,13 +7,15 @@ use serde_with::skip_serializing_none;
 use crate::api::TaskRecord;
 use crate::inspect::files::Entry;
 use crate::model::task::{SandboxAddress, TaskLabel};
+use crate::model::text;
 use crate::model::upload::UploadDigest;
 
 pub const GROUP: &str = "subresources.gpujob.dev";
 pub const API_PATH: &str = "/apis/subresources.gpujob.dev/v1";
-/// These headers come with a piece of a log: where in the file it starts, and how long the file is.
+/// These headers come with a piece of a log or a file: where it starts, and how long the whole is.
 pub const START_HEADER: &str = "gpujob-start";
 pub const SIZE_HEADER: &str = "gpujob-size";
+const MAX_PROBLEMS: usize = 20;
 pub const MAX_LOG_READ_BYTES: u64 = 1 << 20;
 
 /// With `launch` it asks for a piece of one task's output, and without that for a `TaskList`.
@@ -106,6 +108,14 @@ pub struct Listing {
     pub entries: Vec<Entry>,
     /// What could not be listed.
     pub problems: Vec<String>,
+}
+
+impl Listing {
+    pub fn add_problem(&mut self, problem: String) {
+        if self.problems.len() < MAX_PROBLEMS {
+            self.problems.push(text::line(&problem));
+        }
+    }
 }
 
 /// What a live task has asked for, and what it uses. A figure is missing if its agent does not tell it.

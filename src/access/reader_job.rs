@@ -20,7 +20,6 @@ use crate::cluster::{ClusterError, apply, own_jobs};
 use crate::inspect::files::{Entry, MAX_ENTRIES};
 use crate::mesos::sandbox::Sandbox;
 use crate::model::objects::JobObject;
-use crate::model::text;
 use crate::model::time::Moment;
 
 const SCRIPT: &str = include_str!("reader.sh");
@@ -32,8 +31,7 @@ pub const COPY: &str = "copy";
 const IDLE_TIME: Duration = Duration::from_secs(150);
 /// Whoever may only view a namespace can start readers, and must not be able to fill the cluster with them.
 const MAX_READERS: usize = 10;
-const MAX_ANSWER_BYTES: u64 = 16 << 20;
-const MAX_PROBLEMS: usize = 20;
+const MAX_ANSWER_BYTES: u64 = 12 << 20;
 
 pub fn new_id() -> String {
     format!("{:012x}", fastrand::u64(..) >> 16)
@@ -177,8 +175,8 @@ async fn read_whole(sandbox: &Sandbox, path: &str) -> Result<Option<Vec<u8>>, Ac
 }
 
 fn parse(answer: &[u8], links: &[u8], problems: &[u8]) -> Result<Listing, AccessError> {
-    let mut problems: Vec<String> =
-        String::from_utf8_lossy(problems).lines().take(MAX_PROBLEMS).map(text::line).collect();
+    let mut listing = Listing::default();
+    String::from_utf8_lossy(problems).lines().for_each(|line| listing.add_problem(line.into()));
     let answer = String::from_utf8_lossy(answer);
     let (verdict, records) = answer.split_once('\n').unwrap_or_default();
     match verdict {
@@ -190,25 +188,24 @@ fn parse(answer: &[u8], links: &[u8], problems: &[u8]) -> Result<Listing, Access
                 "the agent has to make a copy first, which would take over half of its free disk; copy less at once";
             return Err(ErrorKind::TooLarge.error(message));
         }
-        _ => return Err(ErrorKind::Failed.error(format!("it cannot be read: {}", problems.join("; ")))),
+        _ => return Err(ErrorKind::Failed.error(format!("it cannot be read: {}", listing.problems.join("; ")))),
     }
     let links = String::from_utf8_lossy(links);
     let links: Vec<&str> = links.split('\0').collect();
     let targets: HashMap<&str, &str> = links.chunks_exact(2).map(|pair| (pair[0], pair[1])).collect();
-    let mut entries = Vec::new();
     for record in records.split_terminator("//\n") {
         let entry = parse_entry(record, &targets)
             .ok_or_else(|| ErrorKind::Failed.error("the agent's stat gives another format"))?;
-        if !entry.path.contains(char::REPLACEMENT_CHARACTER) {
-            entries.push(entry);
-        } else if problems.len() < MAX_PROBLEMS {
-            problems.push(format!("{} has a name that is not UTF-8", entry.path));
-        }
-        if entries.len() > MAX_ENTRIES {
+        if listing.entries.len() >= MAX_ENTRIES {
             return Err(too_many_entries());
         }
+        if entry.path.contains(char::REPLACEMENT_CHARACTER) {
+            listing.add_problem(format!("{} has a name that is not UTF-8", entry.path));
+        } else {
+            listing.entries.push(entry);
+        }
     }
-    Ok(Listing { entries, problems, ..Listing::default() })
+    Ok(listing)
 }
 
 fn parse_entry(record: &str, targets: &HashMap<&str, &str>) -> Option<Entry> {

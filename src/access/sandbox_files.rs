@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt, future, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use moka::sync::Cache;
 
 use super::protocol::{FilesQuery, Listing};
@@ -21,18 +21,55 @@ const FOLDER_LIFETIME: Duration = Duration::from_secs(10);
 /// The API server ends a request after 60 s, so a listing or a part of a file ends before that.
 pub const REQUEST_TIME: Duration = Duration::from_secs(40);
 
+/// Two real folders can list alike. It is a loop only if the same way down can be taken this many times more.
+const LOOP_TURNS: usize = 16;
+/// These bound the memory that all the paths of one listing take, and all the folders in the cache.
+const MAX_PATH_BYTES: usize = 8 << 20;
+const CACHE_BYTES: u64 = 24 << 20;
+const BYTES_BESIDE_A_NAME: usize = 128;
+
+pub struct FilePart {
+    /// At offset 0 it may be another than was listed.
+    pub file_size: u64,
+    pub content: Content,
+}
+
 pub type Content = BoxStream<'static, Result<Bytes, AccessError>>;
 type Folder = Arc<HashMap<Vec<u8>, Entry>>;
 
 /// An agent cannot tell of one file alone, so each file of a large folder would otherwise cost a listing of it all.
+#[derive(Clone)]
 pub struct FolderCache(Cache<String, Folder>);
 
 impl FolderCache {
     pub fn new() -> Self {
-        let weight = |_: &String, folder: &Folder| u32::try_from(folder.len()).unwrap_or(u32::MAX).saturating_add(1);
-        Self(
-            Cache::builder().time_to_live(FOLDER_LIFETIME).weigher(weight).max_capacity(2 * MAX_ENTRIES as u64).build(),
-        )
+        let weight = |path: &String, folder: &Folder| {
+            let bytes: usize = folder.keys().map(|name| name.len() + BYTES_BESIDE_A_NAME).sum();
+            u32::try_from(path.len() + bytes).unwrap_or(u32::MAX)
+        };
+        Self(Cache::builder().time_to_live(FOLDER_LIFETIME).weigher(weight).max_capacity(CACHE_BYTES).build())
+    }
+
+    /// The entry has an empty path.
+    async fn stat(&self, sandbox: &Sandbox, path: &str, may_be_old: bool) -> Result<Entry, AccessError> {
+        let (folder, name) = split(path);
+        let key = sandbox.path_on_agent(folder);
+        if may_be_old && let Some(entry) = self.0.get(&key).and_then(|folder| folder.get(name.as_bytes()).cloned()) {
+            return Ok(entry);
+        }
+        let missing = || ErrorKind::NotFound.error("there is no such file or folder");
+        let files = match sandbox.list(folder).await.map_err(explain(sandbox)) {
+            Ok(files) => files,
+            Err(error) if error.kind == ErrorKind::NotFound => {
+                sandbox.list("").await.map_err(explain(sandbox))?;
+                return Err(missing());
+            }
+            Err(error) => return Err(error),
+        };
+        let entries: Folder =
+            Arc::new(files.iter().map(|file| (file.name.clone(), entry_of(String::new(), file))).collect());
+        self.0.insert(key, entries.clone());
+        entries.get(name.as_bytes()).cloned().ok_or_else(missing)
     }
 }
 
@@ -47,34 +84,10 @@ fn explain(sandbox: &Sandbox) -> impl Fn(HttpError) -> AccessError + use<> {
 
 pub fn too_many_entries() -> AccessError {
     ErrorKind::TooLarge
-        .error(format!("it has over {MAX_ENTRIES} entries, or takes too long to list; name a folder within it"))
+        .error(format!("it has over {MAX_ENTRIES} entries, or too many long paths to list; name a folder within it"))
 }
 
 impl Access {
-    /// The entry has an empty path.
-    async fn stat(&self, sandbox: &Sandbox, path: &str, may_be_old: bool) -> Result<Entry, AccessError> {
-        let (folder, name) = split(path);
-        let key = sandbox.path_on_agent(folder);
-        if may_be_old
-            && let Some(entry) = self.folders.0.get(&key).and_then(|folder| folder.get(name.as_bytes()).cloned())
-        {
-            return Ok(entry);
-        }
-        let missing = || ErrorKind::NotFound.error("there is no such file or folder");
-        let files = match sandbox.list(folder).await.map_err(explain(sandbox)) {
-            Ok(files) => files,
-            Err(error) if error.kind == ErrorKind::NotFound => {
-                sandbox.list("").await.map_err(explain(sandbox))?;
-                return Err(missing());
-            }
-            Err(error) => return Err(error),
-        };
-        let entries: Folder =
-            Arc::new(files.iter().map(|file| (file.name.clone(), entry_of(String::new(), file))).collect());
-        self.folders.0.insert(key, entries.clone());
-        entries.get(name.as_bytes()).cloned().ok_or_else(missing)
-    }
-
     pub(super) async fn list_sandbox(
         &self,
         sandbox: &Sandbox,
@@ -84,7 +97,7 @@ impl Access {
         let top = if path.is_empty() {
             Entry::new(String::new(), 0o040_755, 0, 0)
         } else {
-            self.stat(sandbox, path, false).await?
+            self.folders.stat(sandbox, path, false).await?
         };
         let mut listing = Listing::default();
         if top.kind == Kind::File {
@@ -106,61 +119,74 @@ impl Access {
         sandbox: &Sandbox,
         path: &str,
         query: &FilesQuery,
-    ) -> Result<Content, AccessError> {
-        let is_first_part = query.offset == 0;
-        let file = self.stat(sandbox, path, is_first_part).await?;
+    ) -> Result<FilePart, AccessError> {
+        // A download has the file's name in a header, where a control character would garble the answer.
+        let is_download = query.offset == 0 && !path.contains(char::is_control);
+        let file = self.folders.stat(sandbox, path, is_download).await?;
         // Opening a named pipe would hang the agent.
         if file.kind != Kind::File {
             return Err(ErrorKind::Invalid.error("it is not a plain file"));
         }
-        if !is_first_part && file.modified != query.modified {
-            return Err(ErrorKind::Failed.error("it has changed while it was being copied; copy it again"));
-        }
-        let mut content = if is_first_part {
-            up_to(query.size, sandbox.download(path).await.map_err(explain(sandbox))?.boxed())
+        let FilePart { file_size, mut content } = if is_download {
+            // A download is of one open file. So it is whole even if that has been replaced since it was listed.
+            let (file_size, content) = sandbox.download(path).await.map_err(explain(sandbox))?;
+            FilePart { file_size, content: content.map_err(explain(sandbox)).boxed() }
         } else {
-            sandbox.read_range(path, query.offset..query.size).boxed()
+            check_unchanged(&file, query)?;
+            FilePart { file_size: query.size, content: self.read_unchanged(sandbox, path, query) }
         };
         // An error after the first bytes can only cut the answer short, so one that lasts has to show before them.
-        let first = match content.try_next().await.map_err(explain(sandbox))? {
-            None if query.offset < query.size => return Err(explain(sandbox)(HttpError::Shrunk)),
-            first => first,
+        let first = content.try_next().await?;
+        let rest = content.take_until(tokio::time::sleep(REQUEST_TIME));
+        Ok(FilePart { file_size, content: stream::iter(first.map(Ok)).chain(rest).boxed() })
+    }
+
+    /// Each chunk is read by the file's name. So the last is held back until the file is seen to be the same still.
+    fn read_unchanged(&self, sandbox: &Sandbox, path: &str, query: &FilesQuery) -> Content {
+        let mut left = query.size.saturating_sub(query.offset);
+        let chunks = sandbox.read_range(path, query.offset..query.size).map_err(explain(sandbox));
+        let source = Arc::new((self.folders.clone(), sandbox.clone(), path.to_owned(), query.clone()));
+        let check_at_end = move |bytes: Bytes| {
+            left -= bytes.len() as u64;
+            let source = source.clone();
+            async move {
+                let (folders, sandbox, path, query) = &*source;
+                if left == 0 {
+                    check_unchanged(&folders.stat(sandbox, path, false).await?, query)?;
+                }
+                Ok(bytes)
+            }
         };
-        let rest = content.map_err(explain(sandbox)).take_until(tokio::time::sleep(REQUEST_TIME));
-        Ok(stream::iter(first.map(Ok)).chain(rest).boxed())
+        chunks.and_then(check_at_end).boxed()
     }
 }
 
-/// The file may have grown since it was listed.
-fn up_to(
-    size: u64,
-    content: BoxStream<'static, Result<Bytes, HttpError>>,
-) -> BoxStream<'static, Result<Bytes, HttpError>> {
-    let cut = |left: &mut u64, chunk: Result<Bytes, HttpError>| {
-        if *left == 0 {
-            return future::ready(None);
-        }
-        future::ready(Some(chunk.map(|bytes| {
-            let length = (bytes.len() as u64).min(*left);
-            *left -= length;
-            bytes.slice(..length as usize)
-        })))
-    };
-    content.scan(size, cut).boxed()
+fn check_unchanged(file: &Entry, listed: &FilesQuery) -> Result<(), AccessError> {
+    if (file.size, file.modified) != (listed.size, listed.modified) {
+        return Err(ErrorKind::Failed.error("it has changed while it was being copied; copy it again"));
+    }
+    Ok(())
 }
 
 /// A folder that is still to be listed.
 struct Unlisted {
     /// Its position among the entries.
     position: usize,
-    /// A hash of the listing of each folder above it.
-    ancestors: Vec<u64>,
+    /// Siblings share this.
+    ancestors: Arc<[Ancestor]>,
+}
+
+#[derive(Clone)]
+struct Ancestor {
+    position: usize,
+    listing_hash: u64,
 }
 
 async fn walk(sandbox: &Sandbox, top: &str, is_recursive: bool, listing: &mut Listing) -> Result<(), AccessError> {
     let hasher = RandomState::new();
-    let mut unlisted = vec![Unlisted { position: 0, ancestors: Vec::new() }];
-    while let Some(Unlisted { position, mut ancestors }) = unlisted.pop() {
+    let mut path_bytes = 0;
+    let mut unlisted = vec![Unlisted { position: 0, ancestors: Arc::new([]) }];
+    while let Some(Unlisted { position, ancestors }) = unlisted.pop() {
         let folder = listing.entries[position].path.clone();
         let files = match sandbox.list(&join(top, &folder)).await.map_err(explain(sandbox)) {
             Ok(files) => files,
@@ -171,37 +197,32 @@ async fn walk(sandbox: &Sandbox, top: &str, is_recursive: bool, listing: &mut Li
             Err(error) if position > 0 && error.kind == ErrorKind::NotFound => continue,
             Err(error) => return Err(error),
         };
-        // The agent shows a link as what it leads to. A folder that lists just as one above it does is a link to that.
-        let hash = hasher.hash_one(&files);
-        if ancestors.contains(&hash) && !is_chain_of_folders(&files, ancestors.len()) {
-            listing.entries[position].kind = Kind::Link;
-            continue;
+        // The agent shows a link as what it leads to, so a link to a folder above it would be walked for ever.
+        let listing_hash = hasher.hash_one(&files);
+        if let Some(alike) = ancestors.iter().rfind(|ancestor| ancestor.listing_hash == listing_hash) {
+            let way_down = folder[listing.entries[alike.position].path.len()..].trim_start_matches('/');
+            let far_below = join(&join(top, &folder), &[way_down; LOOP_TURNS].join("/"));
+            if sandbox.list(&far_below).await.is_ok() {
+                listing.entries[position].kind = Kind::Link;
+                continue;
+            }
         }
-        ancestors.push(hash);
+        let ancestors: Arc<[Ancestor]> = [&ancestors[..], &[Ancestor { position, listing_hash }]].concat().into();
         for file in &files {
-            let Ok(name) = str::from_utf8(&file.name) else {
-                let path = join(&folder, &String::from_utf8_lossy(&file.name));
-                listing.problems.push(format!("{path} has a name that is not UTF-8"));
-                continue;
-            };
-            let entry = entry_of(join(&folder, name), file);
-            if join(top, &entry.path) == OWN_FOLDER {
-                continue;
+            let entry = entry_of(join(&folder, &String::from_utf8_lossy(&file.name)), file);
+            path_bytes += entry.path.len();
+            if listing.entries.len() >= MAX_ENTRIES || path_bytes > MAX_PATH_BYTES {
+                return Err(too_many_entries());
             }
-            if is_recursive && entry.kind == Kind::Folder {
-                unlisted.push(Unlisted { position: listing.entries.len(), ancestors: ancestors.clone() });
+            if str::from_utf8(&file.name).is_err() {
+                listing.add_problem(format!("{} has a name that is not UTF-8", entry.path));
+            } else if join(top, &entry.path) != OWN_FOLDER {
+                if is_recursive && entry.kind == Kind::Folder {
+                    unlisted.push(Unlisted { position: listing.entries.len(), ancestors: ancestors.clone() });
+                }
+                listing.entries.push(entry);
             }
-            listing.entries.push(entry);
-        }
-        if listing.entries.len() > MAX_ENTRIES {
-            return Err(too_many_entries());
         }
     }
     Ok(())
-}
-
-/// Real folders such as `0/0/0` list alike too, if they were made in the same second.
-fn is_chain_of_folders(files: &[FileInfo], depth: usize) -> bool {
-    const DEEPEST_CHAIN: usize = 8;
-    depth < DEEPEST_CHAIN && files.iter().all(|file| Kind::of_mode(file.mode) == Kind::Folder)
 }

@@ -97,16 +97,17 @@ impl Sandbox {
         stream::iter(range.step_by(CHUNK_BYTES as usize)).map(read).buffered(READS_AT_ONCE)
     }
 
-    /// This is several times as fast as `read_range`, but an agent serves only whole files this way.
+    /// Returns the file's size and its bytes. This is faster than `read_range`, but an agent serves only whole files so.
     pub async fn download(
         &self,
         path: &str,
-    ) -> Result<impl Stream<Item = Result<Bytes, HttpError>> + use<>, HttpError> {
+    ) -> Result<(u64, impl Stream<Item = Result<Bytes, HttpError>> + use<>), HttpError> {
         let mut url = self.api.join("/files/download").map_err(|_| HttpError::Malformed)?;
         url.query_pairs_mut().append_pair("path", &self.path_on_agent(path));
         let sent = tokio::time::timeout(TIMEOUT, self.http.get(url)?.send()).await;
         let response = sent.map_err(|_| HttpError::Transport("it did not answer in time".into()))??;
-        Ok(self.http.check_status(response).await?.bytes_stream().err_into())
+        let response = self.http.check_status(response).await?;
+        Ok((response.content_length().ok_or(HttpError::Malformed)?, response.bytes_stream().err_into()))
     }
 
     pub async fn list(&self, folder: &str) -> Result<Vec<FileInfo>, HttpError> {

@@ -162,7 +162,10 @@ async fn files(
     let access = &services.access;
     Ok(match query.action {
         FilesAction::List | FilesAction::Open => Json(access.list_files(&job, &query).await?).into_response(),
-        FilesAction::Read => (BYTES, Body::from_stream(access.read_file(&job, &query).await?)).into_response(),
+        FilesAction::Read => {
+            let part = access.read_file(&job, &query).await?;
+            (BYTES, [(SIZE_HEADER, part.file_size.to_string())], Body::from_stream(part.content)).into_response()
+        }
         FilesAction::Close => access.close_files(&job, &query).await?.into_response(),
     })
 }

@@ -169,3 +169,25 @@ fn top_shows_what_a_task_uses_and_its_attempt_keeps_the_peak() {
     assert_says(command(&bed, "top").exits(0).stderr, &["No task is running"]);
     assert_says(command(&bed, "run --upload . -- true").exits(3).stderr, &["no gpujob server", "server.enabled"]);
 }
+
+#[test]
+fn a_file_that_is_being_replaced_comes_whole_and_folders_that_look_alike_are_no_links() {
+    let (bed, _controller, _server) = with_server(&[]);
+    let script = "mkdir -p out/sub/sub; touch -d 2020-01-01 out/v out/sub/v out/sub/sub/v out/sub/sub out/sub; n=0
+        until test -e @DIR/job.released; do n=$((n + 1)); (seq $n; echo END) >new; mv new out/model; touch @DIR/ready; done";
+    bed.submit("job", &format!("steps: [{{name: a, script: {}}}]", json!(script)));
+    until("the first model", || bed.dir.path.join("files/ready").exists());
+    for _ in 0..5 {
+        command(&bed, "cp job:out .").exits(0);
+        assert!(fs::read_to_string(bed.dir.path.join("out/model")).unwrap().ends_with("END\n"));
+    }
+    assert_eq!(files_under(&bed, "out"), ["model", "sub/sub/v", "sub/v", "v"]);
+    let changed = "files?action=read&step=a&launch=1&path=out/model&offset=1&size=2";
+    let refusal = bed.kube.read(&format!("{}/namespaces/default/gpujobs/job/{changed}", testbed::SERVER_API));
+    assert_says(refusal.unwrap_err(), &["it has changed"]);
+    bed.release("job");
+
+    let deep = "d=$(printf %0240d 0); for _ in $(seq 14); do mkdir $d; cd $d; done; mkdir f; (cd f; touch $(seq 1000)); for n in $(seq 9); do ln -s f l$n; done";
+    gpujob(&bed, &["run", "--name", "deep", "--", "sh", "-c", deep], "").exits(0);
+    assert_says(command(&bed, "cp deep out").exits(3).stderr, &["too many long paths"]);
+}

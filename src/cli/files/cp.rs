@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 use super::destination::Destination;
 use super::{SourceFlags, fail_on_problems};
 use crate::access::protocol::{FilesAction, FilesQuery, Listing};
-use crate::access::{AccessError, ErrorKind};
+use crate::access::{AccessError, ErrorKind, FilePart};
 use crate::cli::shared::gateway::{Gateway, GatewayFlags};
 use crate::cli::shared::kubernetes::KubeFlags;
 use crate::cli::shared::output::note;
@@ -125,7 +125,15 @@ impl Copy<'_> {
 
     /// The server ends each answer after a while, so a long file takes several requests even if nothing goes wrong.
     async fn download(&self, entry: &Entry, destination: &Destination) -> anyhow::Result<()> {
-        let (mut file, mut offset) = destination.open(entry)?;
+        let (mut file, offset) = destination.open(entry)?;
+        let mut query = FilesQuery {
+            action: FilesAction::Read,
+            entry: entry.path.clone(),
+            size: entry.size,
+            modified: entry.modified,
+            offset,
+            ..self.source.clone()
+        };
         if offset > 0 {
             self.progress.skip(offset);
             if !self.has_resumed.replace(true) {
@@ -133,15 +141,15 @@ impl Copy<'_> {
             }
         }
         let mut last_progress = Instant::now();
-        while offset < entry.size {
-            let before = offset;
-            let result = self.append_part(entry, &mut file, &mut offset).await?;
-            if offset > before {
+        while query.offset < query.size {
+            let before = query.offset;
+            let result = self.append_part(&mut query, &mut file).await?;
+            if query.offset > before {
                 last_progress = Instant::now();
                 self.is_cut_off.set(false);
             }
             match result {
-                Ok(()) => ensure!(offset > before, "the answer has no bytes"),
+                Ok(()) => ensure!(query.offset > before || query.size == 0, "the answer has no bytes"),
                 Err(error) if error.is_passing() && last_progress.elapsed() < TRANSFER_PATIENCE => {
                     if !self.is_cut_off.replace(true) {
                         self.progress.note(format!("{error}; still trying"));
@@ -155,24 +163,13 @@ impl Copy<'_> {
     }
 
     /// The outer error is from writing, and the inner one from reading.
-    async fn append_part(
-        &self,
-        entry: &Entry,
-        file: &mut File,
-        offset: &mut u64,
-    ) -> anyhow::Result<Result<(), AccessError>> {
-        let query = FilesQuery {
-            action: FilesAction::Read,
-            entry: entry.path.clone(),
-            size: entry.size,
-            modified: entry.modified,
-            offset: *offset,
-            ..self.source.clone()
-        };
-        let mut content = match self.gateway.read_file(self.job, &query).await {
-            Ok(content) => content,
+    async fn append_part(&self, query: &mut FilesQuery, file: &mut File) -> anyhow::Result<Result<(), AccessError>> {
+        let FilePart { file_size, mut content } = match self.gateway.read_file(self.job, query).await {
+            Ok(part) => part,
             Err(error) => return Ok(Err(error)),
         };
+        // A running step may have replaced the file since it was listed, and the copy is then of the new one.
+        query.size = file_size;
         loop {
             let bytes = match timeout(STALL_TIMEOUT, content.try_next()).await {
                 Ok(Ok(Some(bytes))) => bytes,
@@ -180,9 +177,12 @@ impl Copy<'_> {
                 Ok(Err(error)) => return Ok(Err(error)),
                 Err(_) => return Ok(Err(ErrorKind::Outage.error("nothing arrives any more"))),
             };
-            ensure!(bytes.len() as u64 <= entry.size - *offset, "the answer is longer than the file");
+            ensure!(
+                bytes.len() as u64 <= query.size.saturating_sub(query.offset),
+                "the answer is longer than the file"
+            );
             file.write_all(&bytes).context("cannot write the copy")?;
-            *offset += bytes.len() as u64;
+            query.offset += bytes.len() as u64;
             self.progress.advance(bytes.len() as u64);
         }
     }

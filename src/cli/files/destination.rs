@@ -62,6 +62,10 @@ impl Destination {
         }
         let mode = if entry.executable { 0o777 } else { 0o666 };
         let file = File::options().create(true).append(true).mode(mode).open(path)?;
+        // A longer one is the beginning of a file that has replaced the listed one.
+        if file.metadata()?.len() > entry.size {
+            file.set_len(0)?;
+        }
         let size = file.metadata()?.len();
         Ok((file, size))
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use clap::Args;
-use http::Method;
+use http::{Method, Response};
 
 use super::kubernetes::Kubernetes;
 use super::mesos::Installation;
@@ -12,7 +12,7 @@ use super::server_client::{ServerClient, unexpected_answer};
 use crate::access::protocol::{
     FilesQuery, FoundTask, Listing, LogPiece, LogQuery, SIZE_HEADER, START_HEADER, TaskList, TaskUsage,
 };
-use crate::access::{Access, AccessError, Content, JobName, Settings};
+use crate::access::{Access, AccessError, FilePart, JobName, Settings};
 
 #[derive(Args)]
 pub struct GatewayFlags {
@@ -88,8 +88,8 @@ impl Gateway {
             LogQuery { step: Some(label.step.clone()), index: label.index, launch: Some(label.launch), ..query };
         let response =
             server.call(Method::GET, &server.uri(&format!("gpujobs/{job}/log"), &query), Bytes::new()).await?;
-        let number = |name| response.headers().get(name)?.to_str().ok()?.parse().ok();
-        let (start, file_size) = number(START_HEADER).zip(number(SIZE_HEADER)).ok_or_else(unexpected_answer)?;
+        let start = number_in(&response, START_HEADER)?;
+        let file_size = number_in(&response, SIZE_HEADER)?;
         Ok(LogPiece { start, file_size, bytes: response.into_body() })
     }
 
@@ -100,10 +100,13 @@ impl Gateway {
         }
     }
 
-    pub async fn read_file(&self, job: &str, query: &FilesQuery) -> Result<Content, AccessError> {
+    pub async fn read_file(&self, job: &str, query: &FilesQuery) -> Result<FilePart, AccessError> {
         match &self.route {
             Route::Direct(access) => access.read_file(&self.name(job), query).await,
-            Route::Server(server) => server.stream(&files_uri(server, job, query)).await,
+            Route::Server(server) => {
+                let response = server.stream(&files_uri(server, job, query)).await?;
+                Ok(FilePart { file_size: number_in(&response, SIZE_HEADER)?, content: response.into_body() })
+            }
         }
     }
 
@@ -128,4 +131,9 @@ impl Gateway {
 
 fn files_uri(server: &ServerClient, job: &str, query: &FilesQuery) -> String {
     server.uri(&format!("gpujobs/{job}/files"), query)
+}
+
+fn number_in<T>(response: &Response<T>, header: &str) -> Result<u64, AccessError> {
+    let number = response.headers().get(header).and_then(|value| value.to_str().ok()?.parse().ok());
+    number.ok_or_else(unexpected_answer)
 }

@@ -99,9 +99,10 @@ impl ServerClient {
     }
 
     /// It is not repeated, since only the caller knows how much has arrived.
-    pub async fn stream(&self, uri: &str) -> Result<Content, AccessError> {
+    pub async fn stream(&self, uri: &str) -> Result<Response<Content>, AccessError> {
         let sent = timeout(REQUEST_TIMEOUT, self.send_once(Method::GET, uri, Bytes::new())).await;
-        Ok(sent.map_err(|_| outage("it does not answer"))??.into_body().into_data_stream().map_err(outage).boxed())
+        let response = sent.map_err(|_| outage("it does not answer"))??;
+        Ok(response.map(|body| body.into_data_stream().map_err(outage).boxed()))
     }
 
     async fn send_once(&self, method: Method, uri: &str, body: Bytes) -> Result<Response<Body>, AccessError> {
