@@ -57,13 +57,12 @@ pub struct Access {
     settings: Settings,
     jobs: Cache<JobName, Option<Arc<JobObject>>>,
     folders: FolderCache,
-    starting_reader: tokio::sync::Mutex<()>,
 }
 
 impl Access {
     pub fn new(settings: Settings) -> Self {
         let jobs = Cache::builder().time_to_live(JOB_LIFETIME).max_capacity(JOBS_KEPT).build();
-        Self { settings, jobs, folders: FolderCache::new(), starting_reader: tokio::sync::Mutex::default() }
+        Self { settings, jobs, folders: FolderCache::new() }
     }
 
     async fn recent_job(&self, name: &JobName) -> Result<Option<Arc<JobObject>>, AccessError> {

@@ -122,8 +122,6 @@ impl Access {
         path: &str,
     ) -> Result<bool, AccessError> {
         let client = &self.settings.client;
-        // Requests that come at once would all count the same readers.
-        let _one_at_a_time = self.starting_reader.lock().await;
         if own_jobs::count_with_label(client.clone(), &job.namespace, LABEL).await? >= MAX_READERS {
             return Ok(false);
         }

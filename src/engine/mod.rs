@@ -500,13 +500,13 @@ impl Engine {
         if !self.jobs.is_listed() || job.is_some_and(|job| job.status().is_none()) {
             return;
         }
-        let Some(job) = job else { return self.task_without_job_updated(update, now) };
+        let Some(job) = job else { return self.task_without_job_updated(update) };
         let uid = job.id().uid.clone();
         let record = job.status().and_then(|status| status.live_task(&task.task_id));
         let held = record.map(Amounts::held_by);
         if let Some(uuid) = end_to_archive(&self.config, &update) {
             let known = record.map(|record| LaunchedTask::of(job.id(), record));
-            self.archiver.task_ended(&task.task_id, uuid, known, now.uptime);
+            self.archiver.task_ended(&task.task_id, uuid, known);
         }
         let (jobs, mut context) = self.jobs_with_context(now);
         jobs.task_updated(uid, &update, &mut context);
@@ -518,7 +518,7 @@ impl Engine {
         self.orphans.remove(&task.task_id);
     }
 
-    fn task_without_job_updated(&mut self, update: Update, now: Now) {
+    fn task_without_job_updated(&mut self, update: Update) {
         let end_to_archive = end_to_archive(&self.config, &update).cloned();
         let Update { task, state, uuid, .. } = update;
         // An answer that the task is over or out of reach needs neither a kill nor an acknowledgement.
@@ -534,7 +534,7 @@ impl Engine {
             self.effects.push(Effect::Call(Call::Acknowledge { task: task.clone(), uuid }));
         }
         if is_orphan && let Some(uuid) = end_to_archive {
-            self.archiver.task_ended(&task.task_id, &uuid, None, now.uptime);
+            self.archiver.task_ended(&task.task_id, &uuid, None);
         }
         if is_orphan {
             self.orphans.updated(task, state);

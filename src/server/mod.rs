@@ -3,6 +3,7 @@
 
 mod authentication;
 mod authorization;
+mod limiter;
 mod listener;
 mod retention;
 mod routes;
@@ -17,10 +18,15 @@ use tokio::net::TcpListener;
 
 use self::authentication::Authenticator;
 use self::authorization::Authorizer;
+use self::limiter::Limiter;
 use self::routes::Services;
 use self::uploads::Uploads;
 use crate::access::Access;
 use crate::store::Store;
+
+/// A listing can take tens of megabytes.
+const LISTINGS_AT_ONCE: usize = 4;
+const LISTINGS_PER_NAMESPACE: usize = 2;
 
 pub struct Server {
     pub client: Client,
@@ -38,6 +44,7 @@ impl Server {
             authenticator: Authenticator::default(),
             authorizer: Authorizer::new(self.client.clone()),
             access: self.access,
+            listings: Limiter::new(LISTINGS_AT_ONCE, LISTINGS_PER_NAMESPACE),
             uploads: self.store.clone().map(|store| Uploads::new(store, self.max_upload_bytes)),
         });
         let expire = async {

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use super::authentication::{Authenticator, Caller};
 use super::authorization::{Action, Authorizer};
+use super::limiter::Limiter;
 use super::listener::ClientCertificates;
 use super::uploads::Uploads;
 use crate::access::protocol::{
@@ -31,6 +32,7 @@ pub struct Services {
     pub authenticator: Authenticator,
     pub authorizer: Authorizer,
     pub access: Access,
+    pub listings: Limiter,
     /// `None` without a store.
     pub uploads: Option<Uploads>,
 }
@@ -161,7 +163,10 @@ async fn files(
     let job = services.authorize_job(caller, path, "files").await?;
     let access = &services.access;
     Ok(match query.action {
-        FilesAction::List | FilesAction::Open => Json(access.list_files(&job, &query).await?).into_response(),
+        FilesAction::List | FilesAction::Open => {
+            let _permit = services.listings.acquire(&job.namespace).await;
+            Json(access.list_files(&job, &query).await?).into_response()
+        }
         FilesAction::Read => {
             let part = access.read_file(&job, &query).await?;
             (BYTES, [(SIZE_HEADER, part.file_size.to_string())], Body::from_stream(part.content)).into_response()

@@ -7,9 +7,9 @@ use std::time::Duration;
 use axum::body::Body;
 use futures::future::{BoxFuture, Shared};
 use futures::{FutureExt, TryStreamExt};
-use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+use super::limiter::Limiter;
 use crate::access::protocol::{UploadRequest, UploadState};
 use crate::access::{AccessError, ErrorKind};
 use crate::api::quantity::format_mebibytes;
@@ -18,9 +18,11 @@ use crate::model::upload::{PART_BYTES, UploadDigest};
 use crate::store::uploads::{Assembly, UploadKey};
 use crate::store::{Store, StoreError};
 
-/// These two bound the server's memory.
+/// These bound the server's memory.
 const PARTS_AT_ONCE: usize = 8;
+const PARTS_PER_NAMESPACE: usize = 3;
 const ASSEMBLIES_AT_ONCE: usize = 2;
+const ASSEMBLIES_PER_NAMESPACE: usize = 1;
 /// An assembly that has begun before all parts are there gives up when one takes longer than this.
 const WAIT_FOR_PART: Duration = Duration::from_secs(3);
 const WAIT_FOR_ASSEMBLY: Duration = Duration::from_secs(20);
@@ -30,13 +32,13 @@ type Assembling = Shared<BoxFuture<'static, Result<Assembly, StoreError>>>;
 pub struct Uploads {
     store: Store,
     max_bytes: u64,
-    parts: Semaphore,
+    parts: Limiter,
     assemblies: Arc<Assemblies>,
 }
 
 struct Assemblies {
     under_way: Mutex<BTreeMap<UploadKey, Assembling>>,
-    permits: Semaphore,
+    permits: Limiter,
 }
 
 impl Assemblies {
@@ -47,8 +49,16 @@ impl Assemblies {
 
 impl Uploads {
     pub fn new(store: Store, max_bytes: u64) -> Self {
-        let assemblies = Assemblies { under_way: Mutex::default(), permits: Semaphore::new(ASSEMBLIES_AT_ONCE) };
-        Self { store, max_bytes, parts: Semaphore::new(PARTS_AT_ONCE), assemblies: Arc::new(assemblies) }
+        let assemblies = Assemblies {
+            under_way: Mutex::default(),
+            permits: Limiter::new(ASSEMBLIES_AT_ONCE, ASSEMBLIES_PER_NAMESPACE),
+        };
+        Self {
+            store,
+            max_bytes,
+            parts: Limiter::new(PARTS_AT_ONCE, PARTS_PER_NAMESPACE),
+            assemblies: Arc::new(assemblies),
+        }
     }
 
     fn state(&self, stored: bool, missing_parts: Vec<u64>) -> UploadState {
@@ -110,7 +120,7 @@ impl Uploads {
         let start = || {
             let (store, assemblies, key) = (self.store.clone(), self.assemblies.clone(), key.clone());
             let task = tokio::spawn(async move {
-                let permit = assemblies.permits.acquire().await;
+                let permit = assemblies.permits.acquire(&key.namespace).await;
                 let result = store.assemble(&key, part_count, patience).await;
                 drop(permit);
                 assemblies.under_way().remove(&key);
@@ -129,7 +139,7 @@ impl Uploads {
         if number >= self.max_bytes.div_ceil(PART_BYTES) {
             return Err(self.too_large());
         }
-        let _permit = self.parts.acquire().await;
+        let _permit = self.parts.acquire(&key.namespace).await;
         let mut part = Vec::with_capacity(PART_BYTES as usize);
         let mut pieces = body.into_data_stream();
         while let Some(piece) = pieces.try_next().await.map_err(|error| ErrorKind::Outage.error(error))? {
