@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::protocol::{FilesAction, FilesQuery, Listing};
+use super::protocol::{FilesQuery, Listing};
 use super::reader_job::{self, COPY};
 use super::sandbox_files::FilePart;
 use super::{Access, AccessError, ErrorKind, JobName, no_such_job, status_of};
-use crate::api::{GpuJobSpec, JobStatus, Reason, StepStatus};
+use crate::api::{GpuJobSpec, Reason, StepStatus};
 use crate::inspect::files::{join, normalise};
 use crate::model::ids::{is_dns_label, launch_number};
 use crate::model::objects::JobObject;
@@ -22,12 +22,6 @@ const NO_ROOM: [Reason; 3] = [Reason::ClusterBusy, Reason::QuotaExceeded, Reason
 
 fn checked(path: &str) -> Result<String, AccessError> {
     normalise(path).map_err(|problem| ErrorKind::Invalid.error(problem))
-}
-
-impl FilesQuery {
-    fn is_open(&self) -> bool {
-        matches!(self.action, FilesAction::Open)
-    }
 }
 
 impl Access {
@@ -113,8 +107,8 @@ impl Access {
         let waiting =
             |why: &str| Ok(Listing { waiting: Some(why.into()), source: query.clone(), ..Listing::default() });
         if self.reader(name, &id, false).await?.is_none() {
-            check_workspace_is_there(job, status_of(job)?)?;
-            if !self.start_reader(name, spec, &id, query.is_open(), &query.path).await? {
+            let run_path = readable_workspace(job)?;
+            if !self.start_reader(name, spec, run_path, &id, &query).await? {
                 sleep(WAIT_FOR_READER).await;
                 return waiting("too many others are reading workspaces in this namespace");
             }
@@ -171,15 +165,14 @@ impl Access {
     }
 }
 
-fn check_workspace_is_there(job: &JobObject, status: &JobStatus) -> Result<(), AccessError> {
-    let problem = if job.deleted.is_some() {
-        "the job is being deleted"
-    } else if status.workspace_is_gone() {
-        "the workspace is gone"
-    } else if status.workspace.is_none() {
-        "the workspace does not exist yet, since no step has started"
-    } else {
-        return Ok(());
+/// Returns the path of the present run's folder.
+fn readable_workspace(job: &JobObject) -> Result<&str, AccessError> {
+    let status = status_of(job)?;
+    let problem = match &status.workspace {
+        _ if job.deleted.is_some() => "the job is being deleted",
+        _ if status.workspace_is_gone() => "the workspace is gone",
+        None => "the workspace does not exist yet, since no step has started",
+        Some(workspace) => return Ok(&workspace.path),
     };
     Err(ErrorKind::NotFound.error(problem))
 }

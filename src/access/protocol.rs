@@ -97,6 +97,12 @@ pub struct FilesQuery {
     pub offset: u64,
 }
 
+impl FilesQuery {
+    pub fn is_open(&self) -> bool {
+        matches!(self.action, FilesAction::Open)
+    }
+}
+
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Listing {

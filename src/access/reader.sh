@@ -1,5 +1,7 @@
 # shellcheck shell=sh
-# Makes a path of a workspace readable through its agent: sh -c THIS_FILE gpujob list|open PATH
+# Makes a path of a workspace readable through its agent: sh -c THIS_FILE gpujob list|open PATH RUN_PATH
+#
+# RUN_PATH is the workspace's path as status has it.
 #
 # An agent serves only what is within a sandbox. This runs in the workspace as the job's user, and leaves these in its own:
 #
@@ -28,6 +30,11 @@ answer() {
   done
 }
 
+# A step can have replaced the workspace itself with a link, and this has then been started wherever that leads.
+case $3 in
+/*) if [ -L "$3" ] || [ -L "${3%/*}" ]; then answer outside; fi ;;
+*) if [ -L "$sandbox/gpujob-workspace/$3" ]; then answer outside; fi ;;
+esac
 root=$(pwd -P)
 [ -e "./$2" ] || answer missing
 # The dot keeps a line break at the end of a name.

@@ -12,7 +12,7 @@ use kube::CustomResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
 
-use super::protocol::Listing;
+use super::protocol::{FilesQuery, Listing};
 use super::sandbox_files::too_many_entries;
 use super::{Access, AccessError, ErrorKind, JobName, status_of};
 use crate::api::{GpuJob, GpuJobSpec};
@@ -45,7 +45,7 @@ fn reader_name(job: &JobName, id: &str) -> Result<JobName, AccessError> {
 }
 
 /// It runs as the user of the job's first step, who owns the folder, and only where that step may run.
-fn manifest(name: &str, job_name: &str, spec: &GpuJobSpec, mode: &str, path: &str) -> DynamicObject {
+fn manifest(name: &str, job_name: &str, spec: &GpuJobSpec, arguments: [&str; 3]) -> DynamicObject {
     let defaults = spec.defaults.clone().unwrap_or_default();
     let first = spec.steps.first().map(|step| step.settings.clone()).unwrap_or_default();
     let spec = json!({
@@ -60,7 +60,8 @@ fn manifest(name: &str, job_name: &str, spec: &GpuJobSpec, mode: &str, path: &st
         },
         "steps": [{
             "name": STEP,
-            "command": ["/bin/sh", "-c", SCRIPT, "gpujob", mode, path],
+            "command": ["/bin/sh", "-c", SCRIPT, "gpujob"],
+            "args": arguments,
             "resources": {"cpu": "100m", "memory": "64Mi"},
             "terminationGracePeriodSeconds": 120,
             "runAsUser": first.run_as_user,
@@ -117,16 +118,16 @@ impl Access {
         &self,
         job: &JobName,
         spec: &GpuJobSpec,
+        run_path: &str,
         id: &str,
-        is_open: bool,
-        path: &str,
+        query: &FilesQuery,
     ) -> Result<bool, AccessError> {
         let client = &self.settings.client;
         if own_jobs::count_with_label(client.clone(), &job.namespace, LABEL).await? >= MAX_READERS {
             return Ok(false);
         }
-        let mode = if is_open { "open" } else { "list" };
-        let manifest = manifest(&reader_name(job, id)?.name, &job.name, spec, mode, path);
+        let mode = if query.is_open() { "open" } else { "list" };
+        let manifest = manifest(&reader_name(job, id)?.name, &job.name, spec, [mode, &query.path, run_path]);
         match own_jobs::create(client.clone(), &job.namespace, &manifest, false).await {
             Ok(_) | Err(ClusterError::Refused { code: 409, .. }) => Ok(true),
             Err(error) => Err(error.into()),

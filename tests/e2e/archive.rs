@@ -45,8 +45,26 @@ fn following_outlasts_the_api_servers_minute_and_restarts_of_the_server_with_eve
 }
 
 #[test]
-fn index_7_of_2000_is_readable_after_a_crash_and_after_its_agent_and_its_job_are_gone() {
-    let (mut bed, mut controller, _server) = with_server(&[]);
+fn an_index_is_readable_after_a_crash_and_after_its_agent_and_its_job_are_gone() {
+    assert_index_7_outlives_everything(60);
+}
+
+#[test]
+#[ignore = "takes four minutes"]
+fn index_7_of_2000_is_readable_after_its_agent_and_its_job_are_gone() {
+    assert_index_7_outlives_everything(2000);
+}
+
+fn assert_index_7_outlives_everything(count: u32) {
+    // By the end the master has forgotten the first half, as it has by default with 2,000.
+    let remembered = (count / 2).to_string();
+    let mut bed = Testbed::start_in(
+        Workdir::default(),
+        &[("MESOS_MAX_COMPLETED_TASKS_PER_FRAMEWORK", &remembered)],
+        &[CPU_AGENT],
+    );
+    let flag = bed.folder_store();
+    let (mut controller, _server) = (bed.controller(&[&flag]), bed.server(&[&flag]));
     // The first indexes end while the store is away, so the controller dies with their output still to archive.
     let (store, away) = (bed.dir.path.join("store"), bed.dir.path.join("away"));
     fs::rename(&store, &away).unwrap();
@@ -54,7 +72,7 @@ fn index_7_of_2000_is_readable_after_a_crash_and_after_its_agent_and_its_job_are
     bed.submit(
         "sweep",
         &format!(
-            "steps: [{{name: a, array: {{count: 2000, parallelism: 12}}, resources: {{cpu: 100m, memory: 32Mi}},
+            "steps: [{{name: a, array: {{count: {count}, parallelism: 12}}, resources: {{cpu: 100m, memory: 32Mi}},
                        retries: {{limit: 1, backoffSeconds: 0}}, command: [sh, -c, '{script}']}}]"
         ),
     );
@@ -74,13 +92,13 @@ fn index_7_of_2000_is_readable_after_a_crash_and_after_its_agent_and_its_job_are
     for (flags, output) in [
         ("--index 7", "out 7:2\n"),
         ("a --index 7 --attempt 1", "out 7:1\n"),
-        ("a --index 1999 --tail 1", "out 1999:1\n"),
+        ("a --index 59 --tail 1", "out 59:1\n"),
         ("a --index 7 --both --tail 0", ""),
     ] {
         assert_eq!(command(&bed, &format!("logs sweep {flags}")).exits(0).text(), output, "{flags}");
     }
     let expected: String =
-        (0..2000).map(|index| format!("[a/{index}] out {index}:{}\n", 1 + u8::from(index == 7))).collect();
+        (0..count).map(|index| format!("[a/{index}] out {index}:{}\n", 1 + u8::from(index == 7))).collect();
     assert!(command(&bed, "logs sweep --all").exits(0).text() == expected);
     assert_says(command(&bed, "logs sweep a --index 2000").exits(3).stderr, &["the archive has none of that"]);
     assert_says(command(&bed, "logs never").exits(3).stderr, &["there is no GpuJob never"]);

@@ -78,6 +78,12 @@ fn files_come_out_of_a_volume_a_shared_folder_and_a_sandbox_while_the_job_runs_a
     bed.release("volume");
     bed.ends("volume", "Succeeded");
     assert_copies(&bed, "--direct ", "volume", true);
+    for (name, workspace) in [("moved", "size: 10Mi".into()), ("moved-shared", format!("sharedPath: {shared}"))] {
+        let script = "cd ..; mv run-1 old; ln -s /etc run-1";
+        bed.submit(name, &format!("workspace: {{{workspace}}}, steps: [{{name: a, script: '{script}'}}]"));
+        bed.ends(name, "Succeeded");
+        assert_says(command(&bed, &format!("cp {name}:passwd .")).exits(3).stderr, &["link that leaves"]);
+    }
     assert_no_reader_is_left(&bed);
     assert!(bed.master.completed_tasks().iter().all(|task| !task["resources"].to_string().contains("gpus")));
 
