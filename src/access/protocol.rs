@@ -164,4 +164,6 @@ pub struct UploadState {
 #[derive(Serialize, Deserialize)]
 pub struct PartQuery {
     pub part: u64,
+    /// That of the whole upload.
+    pub size: u64,
 }

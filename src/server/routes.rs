@@ -21,7 +21,7 @@ use crate::access::protocol::{
 };
 use crate::access::{Access, AccessError, ErrorKind, JobName};
 use crate::model::ids::{is_dns_label, is_subdomain};
-use crate::store::uploads::UploadKey;
+use crate::store::uploads::{Arriving, UploadKey};
 
 /// A browser that reaches this through `kubectl proxy` must not take a job's file for a page.
 const BYTES: [(http::HeaderName, &str); 2] =
@@ -200,5 +200,6 @@ async fn put_part(
     body: Body,
 ) -> Answer {
     let uploads = services.authorize_upload(caller, "update", &namespace, Some(&digest)).await?;
-    Ok(uploads.put_part(&upload_key(namespace, &digest)?, query.part, body).await?.into_response())
+    let upload = Arriving { key: upload_key(namespace, &digest)?, size: query.size };
+    Ok(uploads.put_part(&upload, query.part, body).await?.into_response())
 }

@@ -14,8 +14,8 @@ use crate::access::protocol::{UploadRequest, UploadState};
 use crate::access::{AccessError, ErrorKind};
 use crate::api::quantity::format_mebibytes;
 use crate::model::retention::Stored;
-use crate::model::upload::{PART_BYTES, UploadDigest};
-use crate::store::uploads::{Assembly, UploadKey};
+use crate::model::upload::UploadDigest;
+use crate::store::uploads::{Arriving, Assembly, UploadKey};
 use crate::store::{Store, StoreError};
 
 /// These bound the server's memory.
@@ -37,12 +37,12 @@ pub struct Uploads {
 }
 
 struct Assemblies {
-    under_way: Mutex<BTreeMap<UploadKey, Assembling>>,
+    under_way: Mutex<BTreeMap<Arriving, Assembling>>,
     permits: Limiter,
 }
 
 impl Assemblies {
-    fn under_way(&self) -> MutexGuard<'_, BTreeMap<UploadKey, Assembling>> {
+    fn under_way(&self) -> MutexGuard<'_, BTreeMap<Arriving, Assembling>> {
         self.under_way.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -85,69 +85,75 @@ impl Uploads {
         let key = UploadKey { namespace, digest };
         // A job is about to name it, so it must not expire now.
         self.store.mark_used(&Stored::Upload { namespace: key.namespace.clone(), digest: key.digest.clone() }).await?;
-        // The parts are listed first, since they are deleted right after the whole is stored.
-        let arrived = self.store.parts_of(&key).await?;
-        if self.store.has_upload(&key).await? {
+        let upload = Arriving { key, size: request.size };
+        // The parts are listed first, since they are gone right after the whole is stored.
+        let arrived = self.store.parts_of(&upload).await?;
+        if self.store.has_upload(&upload.key).await? {
             return Ok(self.state(true, Vec::new()));
         }
-        let count = request.size.div_ceil(PART_BYTES);
-        let size_of = |number: u64| (request.size - number * PART_BYTES).min(PART_BYTES);
-        let missing: Vec<u64> = (0..count).filter(|number| arrived.get(number) != Some(&size_of(*number))).collect();
+        let missing: Vec<u64> = (0..upload.part_count()).filter(|number| !arrived.contains(number)).collect();
         if !missing.is_empty() {
             // An idle server keeps pace with a fast client, which then has hardly any wait at the end.
             if self.assemblies.under_way().is_empty() {
-                drop(self.assemble(&key, count, WAIT_FOR_PART));
+                drop(self.assemble(&upload, WAIT_FOR_PART));
             }
             return Ok(self.state(false, missing));
         }
-        match timeout(WAIT_FOR_ASSEMBLY, self.assemble(&key, count, Duration::ZERO)).await {
+        match timeout(WAIT_FOR_ASSEMBLY, self.assemble(&upload, Duration::ZERO)).await {
             Ok(Ok(Assembly::Stored)) => Ok(self.state(true, Vec::new())),
             Ok(Ok(Assembly::PartMissing)) | Err(_) => Ok(self.state(false, Vec::new())),
-            Ok(Ok(Assembly::Mismatch(actual))) => Err(self.refuse(&key, &actual).await),
+            Ok(Ok(Assembly::Mismatch(actual))) => Err(self.refuse(&upload, &actual).await),
             Ok(Err(error)) => Err(error.into()),
         }
     }
 
-    async fn refuse(&self, key: &UploadKey, actual: &UploadDigest) -> AccessError {
-        if let Err(error) = self.store.delete_parts(key).await {
+    async fn refuse(&self, upload: &Arriving, actual: &UploadDigest) -> AccessError {
+        if let Err(error) = self.store.delete_parts(upload).await {
             return error.into();
         }
-        ErrorKind::Refused.error(format!("the bytes that were sent have the digest {actual}, and not {}", key.digest))
+        ErrorKind::Refused
+            .error(format!("the bytes that were sent have the digest {actual}, and not {}", upload.key.digest))
     }
 
     /// Starts the assembly unless this replica has begun it. It goes on whether or not anybody waits for it.
-    fn assemble(&self, key: &UploadKey, part_count: u64, patience: Duration) -> Assembling {
+    fn assemble(&self, upload: &Arriving, patience: Duration) -> Assembling {
         let start = || {
-            let (store, assemblies, key) = (self.store.clone(), self.assemblies.clone(), key.clone());
+            let (store, assemblies, upload) = (self.store.clone(), self.assemblies.clone(), upload.clone());
             let task = tokio::spawn(async move {
-                let permit = assemblies.permits.acquire(&key.namespace).await;
-                let result = store.assemble(&key, part_count, patience).await;
+                let permit = assemblies.permits.acquire(&upload.key.namespace).await;
+                let result = store.assemble(&upload, patience).await;
                 drop(permit);
-                assemblies.under_way().remove(&key);
+                assemblies.under_way().remove(&upload);
                 if matches!(result, Ok(Assembly::Stored)) {
                     // Parts that this fails to delete expire with the abandoned ones.
-                    tokio::spawn(async move { store.delete_parts(&key).await });
+                    tokio::spawn(async move { store.delete_parts(&upload).await });
                 }
                 result
             });
             async { task.await.map_err(std::io::Error::from)? }.boxed().shared()
         };
-        self.assemblies.under_way().entry(key.clone()).or_insert_with(start).clone()
+        self.assemblies.under_way().entry(upload.clone()).or_insert_with(start).clone()
     }
 
-    pub async fn put_part(&self, key: &UploadKey, number: u64, body: Body) -> Result<(), AccessError> {
-        if number >= self.max_bytes.div_ceil(PART_BYTES) {
+    pub async fn put_part(&self, upload: &Arriving, number: u64, body: Body) -> Result<(), AccessError> {
+        if upload.size > self.max_bytes {
             return Err(self.too_large());
         }
-        let _permit = self.parts.acquire(&key.namespace).await;
-        let mut part = Vec::with_capacity(PART_BYTES as usize);
+        let size = upload.part_size(number) as usize;
+        let wrong_size =
+            || ErrorKind::Invalid.error(format!("part {number} of {} bytes has {size} of them", upload.size));
+        let _permit = self.parts.acquire(&upload.key.namespace).await;
+        let mut part = Vec::with_capacity(size);
         let mut pieces = body.into_data_stream();
         while let Some(piece) = pieces.try_next().await.map_err(|error| ErrorKind::Outage.error(error))? {
-            if (part.len() + piece.len()) as u64 > PART_BYTES {
-                return Err(ErrorKind::TooLarge.error(format!("a part has at most {PART_BYTES} bytes")));
+            if part.len() + piece.len() > size {
+                return Err(wrong_size());
             }
             part.extend_from_slice(&piece);
         }
-        Ok(self.store.put_part(key, number, part).await?)
+        if part.is_empty() || part.len() < size {
+            return Err(wrong_size());
+        }
+        Ok(self.store.put_part(upload, number, part).await?)
     }
 }

@@ -1,4 +1,4 @@
-//! All that differs between a folder and a bucket.
+//! Opens a folder or a bucket.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -74,6 +74,13 @@ impl Store {
             Ok(Ok(objects)) => Ok(Arc::new(objects)),
             Ok(Err(error)) => Err(StoreError(format!("{}: {error}", folder.display()))),
             Err(_) => Err(StoreError(format!("{} does not answer", folder.display()))),
+        }
+    }
+
+    pub(super) fn folder(&self) -> Option<&std::path::Path> {
+        match &self.0 {
+            Backend::Folder(folder) => Some(folder),
+            Backend::Bucket { .. } => None,
         }
     }
 

@@ -3,7 +3,7 @@
 //! | Key | Holds |
 //! |---|---|
 //! | `uploads/NAMESPACE.HEX.tar` | An upload whose bytes have been checked against its digest |
-//! | `parts/NAMESPACE/HEX/NUMBER` | A part of an upload that is on its way |
+//! | `parts/NAMESPACE.HEX.SIZE` | The parts of an upload that is on its way |
 //! | `logs/NAMESPACE/JOB/UID/STEP/INDEX/LAUNCH_ATTEMPT_HOST` | The output of one task |
 //! | `unused/…` | Nothing. Its time says since when no job has named the upload or the logs under the rest of the key |
 //!

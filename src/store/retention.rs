@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStoreExt, PutPayload};
 
@@ -84,6 +84,16 @@ impl Store {
             Stored::Logs { .. } => self.delete_under(&key(stored)).await?,
         }
         self.mark_used(stored).await
+    }
+
+    pub(super) async fn delete_under(&self, prefix: &Path) -> Result<(), StoreError> {
+        let objects = self.objects().await?;
+        let mut deletions = objects.delete_stream(objects.list(Some(prefix)).map_ok(|object| object.location).boxed());
+        while let Some(deleted) = deletions.next().await {
+            // The other replica may have been faster.
+            optional(deleted)?;
+        }
+        Ok(())
     }
 
     pub async fn delete_parts_written_before(&self, limit: Moment) -> Result<(), StoreError> {

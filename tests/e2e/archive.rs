@@ -148,7 +148,7 @@ fn what_no_job_has_named_for_the_retention_time_is_deleted_and_nothing_else() {
     assert_nothing_left(&bed.master);
     bed.kube.kubectl("delete gj deleted cron resent");
     let foreign = bed.dir.write("store/uploads/notes.txt", "");
-    let abandoned = bed.dir.write("store/parts/default/abc/0", "");
+    let abandoned = bed.dir.write("store/parts/default.abc.1", "");
 
     let mut look_after_days = |days: u64| {
         for name in files_under(&bed, "store") {

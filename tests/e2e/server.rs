@@ -256,13 +256,18 @@ fn a_request_reaches_only_its_own_jobs_tasks_files_and_uploads() {
 
     let digest = format!("sha256:{:x}", Sha256::digest("right"));
     let create = |size: u64| call(&["-d", &json!({"digest": digest, "size": size}).to_string()], "default/uploads");
-    let put = |part: u64, data: &str| {
-        call(&["-X", "PUT", "--data-binary", data], &format!("default/uploads/{digest}?part={part}")).0
+    let put = |query: &str, data: &str| {
+        call(&["-X", "PUT", "--data-binary", data], &format!("default/uploads/{digest}?{query}")).0
     };
-    assert_eq!((put(0, "wrong"), create(5).0), (200, 422));
+    let only_part = "part=0&size=5";
+    assert_eq!((put(only_part, "wrong"), create(5).0), (200, 422));
     assert_eq!(call(&[], &format!("default/uploads/{digest}")).0, 404);
-    let too_long = format!("@{}", bed.dir.write("part", noise((4 << 20) + 1)));
-    assert_eq!([create((8 << 20) + 1).0, put(2, "right"), put(0, &too_long), put(0, "right")], [413, 413, 413, 200]);
+    assert_eq!([create((8 << 20) + 1).0, put("part=0&size=8388609", "right")], [413, 413]);
+    assert_eq!(
+        [put(only_part, "too long"), put(only_part, "r"), put("part=18446744073709551615&size=5", "")],
+        [400; 3]
+    );
+    assert_eq!(put(only_part, "right"), 200);
     assert_eq!(serde_json::from_str::<Value>(&create(5).1).unwrap()["stored"], true);
 
     fs::File::create(bed.dir.path.join("project/huge")).unwrap().set_len(1 << 40).unwrap();

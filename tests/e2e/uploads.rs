@@ -126,7 +126,7 @@ fn an_upload_goes_on_after_a_cut_and_after_the_command_and_the_server_were_kille
     let before = proxy.passed_bytes();
     assert_says(command(&bed, &compare).exits(0).stderr, &["going on after the"]);
     assert!(proxy.passed_bytes() - before < 56 * MIB);
-    until("the parts to be deleted", || files_under(&bed, "store/parts").iter().all(|name| name.contains('#')));
+    until("the parts to be deleted", || files_under(&bed, "store/parts").is_empty());
 }
 
 #[test]
@@ -144,6 +144,20 @@ fn s3_holds_uploads_and_output_and_its_signatures_stay_with_the_agent() {
     let nosy = "steps: [{name: a, script: 'grep -a \"Fetching URI\" stderr | cut -d] -f2 >&2; exit 1'}]";
     assert_says(run_manifest(&bed, "nosy", nosy).exits(1).text(), &["X-Amz-Signature="]);
     assert_says(&bed.status("nosy")["steps"][0]["logTail"], &["/bucket/site/uploads/default."]);
+
+    let wrong = format!("{}/namespaces/default/uploads", testbed::SERVER_API);
+    let digest = format!("sha256:{:064}", 0);
+    bed.kube
+        .try_kubectl(
+            &["replace", "--validate=false", "--raw", &format!("{wrong}/{digest}?part=0&size=1"), "-f", "-"],
+            "x",
+        )
+        .unwrap();
+    let request = json!({"digest": digest, "size": 1}).to_string();
+    assert_says(
+        bed.kube.try_kubectl(&["create", "--raw", &wrong, "-f", "-"], &request).unwrap_err(),
+        &["have the digest"],
+    );
 
     // The store answers the controller, and refuses the agent.
     let upload = bed.kube.job("job").unwrap()["spec"]["upload"].clone();

@@ -19,7 +19,7 @@ use indicatif::BinaryBytes;
 use project::Project;
 use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::shared::kubernetes::Kubernetes;
 use super::shared::output::note;
@@ -65,15 +65,21 @@ impl Upload {
             server.patience = TRANSFER_PATIENCE;
             servers.push(server);
         }
-        let project = Project::scan(folder, max_bytes)?;
-        let mut hasher =
-            Hasher { sha256: Sha256::new(), size: 0, progress: Transfer::new("packing", project.content_size()) };
-        project.write_archive(io::BufWriter::with_capacity(1 << 18, &mut hasher))?;
-        if hasher.size > max_bytes {
+        let project = Arc::new(Project::scan(folder, max_bytes)?);
+        let progress = Transfer::new("packing", project.content_size());
+        let (mut parts, packing) = pack_in_parts(&project);
+        let mut hasher = Sha256::new();
+        let mut size = 0;
+        while let Some(part) = parts.recv().await {
+            hasher.update(&part.bytes);
+            size += part.bytes.len() as u64;
+            progress.advance(part.bytes.len() as u64);
+        }
+        packing.await??;
+        if size > max_bytes {
             return Err(project.too_large(max_bytes));
         }
-        let digest = UploadDigest::from_hash(&hasher.sha256.finalize());
-        Ok(Self { digest, size: hasher.size, project: Arc::new(project), servers })
+        Ok(Self { digest: UploadDigest::from_hash(&hasher.finalize()), size, project, servers })
     }
 
     pub async fn send(&self) -> anyhow::Result<()> {
@@ -116,13 +122,11 @@ impl Upload {
                 .note(format!("going on after the {} that were sent before", BinaryBytes(sent_before.min(self.size))));
             progress.skip(sent_before);
         }
-        let (sender, mut parts) = mpsc::channel(1);
-        let project = self.project.clone();
-        let packing =
-            spawn_blocking(move || project.write_archive(Splitter { wanted, sender, number: 0, part: Vec::new() }));
+        let (mut parts, packing) = pack_in_parts(&self.project);
         let send = async |part: Part| {
             let (start, size) = (Instant::now(), part.bytes.len() as u64);
-            let uri = server.uri(&format!("uploads/{}", self.digest), &PartQuery { part: part.number });
+            let uri =
+                server.uri(&format!("uploads/{}", self.digest), &PartQuery { part: part.number, size: self.size });
             server.call(Method::PUT, &uri, part.bytes).await?;
             progress.advance(size);
             Ok::<_, AccessError>(start.elapsed())
@@ -131,7 +135,11 @@ impl Upload {
         let mut at_once = 1;
         loop {
             tokio::select! {
-                Some(part) = parts.recv(), if in_flight.len() < at_once => in_flight.push(send(part)),
+                Some(part) = parts.recv(), if in_flight.len() < at_once => {
+                    if wanted.contains(&part.number) {
+                        in_flight.push(send(part));
+                    }
+                }
                 Some(took) = in_flight.next() => at_once = if took? < FAST_PART { PARTS_AT_ONCE } else { 1 },
                 else => return packing.await?,
             }
@@ -143,28 +151,15 @@ async fn ask(server: &ServerClient, request: &UploadRequest) -> Result<UploadSta
     server.json(Method::POST, &server.uri("uploads", &()), serde_json::json!(request).to_string().into()).await
 }
 
-struct Hasher {
-    sha256: Sha256,
-    size: u64,
-    progress: Transfer,
+/// Packs on another thread, which stops when the parts are no longer taken.
+fn pack_in_parts(project: &Arc<Project>) -> (mpsc::Receiver<Part>, JoinHandle<anyhow::Result<()>>) {
+    let (sender, parts) = mpsc::channel(1);
+    let project = project.clone();
+    (parts, spawn_blocking(move || project.write_archive(Splitter { sender, number: 0, part: Vec::new() })))
 }
 
-impl Write for Hasher {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.sha256.update(bytes);
-        self.size += bytes.len() as u64;
-        self.progress.advance(bytes.len() as u64);
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// Cuts the archive into parts, and passes on the wanted ones. It is to be flushed only at the end.
+/// Cuts the archive into parts. It is to be flushed only at the end.
 struct Splitter {
-    wanted: BTreeSet<u64>,
     sender: mpsc::Sender<Part>,
     number: u64,
     part: Vec<u8>,
@@ -185,7 +180,7 @@ impl Write for Splitter {
     fn flush(&mut self) -> io::Result<()> {
         let part = Part { number: self.number, bytes: std::mem::take(&mut self.part).into() };
         self.number += 1;
-        if self.wanted.contains(&part.number) && self.sender.blocking_send(part).is_err() {
+        if !part.bytes.is_empty() && self.sender.blocking_send(part).is_err() {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
         Ok(())
