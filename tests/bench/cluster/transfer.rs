@@ -13,7 +13,8 @@ use crate::table::{Table, Target};
 use crate::{plain_http, usage};
 
 const GIB: usize = 1024;
-const ROUNDS: usize = 3;
+const DATA: &str = "project/data";
+const ROUNDS: usize = 5;
 const POLL_PERIOD: Duration = Duration::from_millis(10);
 const MANIFEST: &str = "{apiVersion: gpujob.dev/v1, kind: GpuJob, metadata: {name: job},
     spec: {workspace: {size: 30Gi}, suspend: true, steps: [{name: a, script: 'true'}]}}";
@@ -35,7 +36,7 @@ pub fn measure(table: &mut Table) {
 
     let (mut ours, mut plain) = (Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
-        let data = write_noise(&bed, GIB);
+        let data = write_noise(&bed, DATA, GIB);
         plain.push(plain_round(&bed, &url, &data));
         ours.push(our_round(&bed, &data));
     }
@@ -60,7 +61,7 @@ pub fn measure(table: &mut Table) {
         half,
     );
 
-    let large = our_round(&bed, &write_noise(&bed, 10 * GIB));
+    let large = our_round(&bed, &write_noise(&bed, DATA, 10 * GIB));
     table.compare("10 GiB in, MiB/s", speed(10 * GIB, large.into), "1 GiB", crate::median(into), Target::None);
     table.compare("10 GiB out, MiB/s", speed(10 * GIB, large.out), "1 GiB", crate::median(out), Target::None);
     let commands = ours.iter().map(|round| round.megabytes).fold(large.megabytes, f64::max);
@@ -73,8 +74,8 @@ pub fn measure(table: &mut Table) {
 }
 
 /// Each round has new bytes, so the store never has them already.
-fn write_noise(bed: &Testbed, mebibytes: usize) -> String {
-    let path = bed.dir.write("project/data", "");
+fn write_noise(bed: &Testbed, name: &str, mebibytes: usize) -> String {
+    let path = bed.dir.write(name, "");
     let mut file = File::create(&path).unwrap();
     let mut piece = vec![0; 1 << 20];
     for _ in 0..mebibytes {
@@ -84,9 +85,13 @@ fn write_noise(bed: &Testbed, mebibytes: usize) -> String {
     path
 }
 
-/// Otherwise a measurement would pay for writing out what came before it.
-fn flush_disks() {
+/// Gives every measurement the same start.
+fn settle(bed: &Testbed) {
+    // Otherwise it would pay for writing out what came before it.
     run(&mut Command::new("sync"), "").unwrap();
+    // A virtual machine may give free memory back to its host, and writing to a file then takes four times as long. That
+    // would hit whichever side had not just been left some by a deletion.
+    fs::remove_file(write_noise(bed, "warm-up", 3 * GIB)).unwrap();
 }
 
 fn assert_same_and_remove(original: &str, copy: &Path) {
@@ -101,7 +106,7 @@ fn plain_round(bed: &Testbed, url: &str, data: &str) -> Round {
         let mut curl = Command::new("curl");
         curl.args(["-fsS", "--http1.1", "--noproxy", "*", "-H", "Expect:", "-H", &authorization, "--cacert"])
             .arg(bed.kube.authority());
-        flush_disks();
+        settle(bed);
         let start = Instant::now();
         run(curl.args(arguments).arg(url).current_dir(&bed.dir.path), "").unwrap();
         start.elapsed()
@@ -132,7 +137,7 @@ fn our_round(bed: &Testbed, data: &str) -> Round {
 fn time_until(bed: &Testbed, arguments: &str, done: &str) -> (Duration, f64) {
     let mut command = Command::new(built("gpujob"));
     command.args(arguments.split(' ')).envs(bed.kube.client_variables()).current_dir(&bed.dir.path);
-    flush_disks();
+    settle(bed);
     let start = Instant::now();
     let mut daemon = bed.dir.daemon(&format!("command-{:x}", fastrand::u32(..)), command);
     let mut megabytes = 0.0;
