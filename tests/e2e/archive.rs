@@ -111,7 +111,7 @@ fn every_index_is_followed_with_its_prefix_with_a_server_and_without() {
     let manifest =
         bed.manifest("job", &format!("steps: [{{name: a, array: {{count: 20, parallelism: 4}}, script: '{script}'}}]"));
     let mut runner = gpujob_daemon(&bed, "runner", &["run", "--logs", "-f", &bed.dir.write("job.yaml", manifest)]);
-    until("the job", || bed.kube.job("job").is_ok());
+    until("the first index", || runner.log().contains("[a/0] begin"));
     let mut followers = [&["logs", "job", "--all", "-f"][..], &["logs", "job", "--all", "-f", "--direct"]]
         .map(|arguments| gpujob_daemon(&bed, &format!("follower-{}", arguments.len()), arguments));
     until("output of the index that runs", || followers.iter().all(|follower| follower.log().contains("[a/0] begin")));

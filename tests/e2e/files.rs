@@ -132,7 +132,6 @@ fn a_copy_goes_on_after_a_cut_and_after_a_kill_and_its_reader_ends_by_itself() {
     until("a part of it to arrive", || proxy.is_holding());
     proxy.cut();
     until("the command to notice", || first.log().contains("still trying"));
-    proxy.mend();
     proxy.hold_after(10 * MIB);
     until("more of it to arrive", || proxy.is_holding());
     first.kill();

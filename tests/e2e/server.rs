@@ -195,7 +195,7 @@ fn identity_headers_count_only_from_the_api_server_and_the_caller_is_still_autho
         ("GET", "default/gpujobs/job/usage"),
         ("POST", "default/uploads"),
         ("GET", &upload),
-        ("PUT", &format!("{upload}?part=0")),
+        ("PUT", &format!("{upload}?part=0&size=1")),
     ] {
         let code = |identity, headers: &[&str]| {
             call_directly(&bed, &server, identity, &[&["-X", method], headers].concat(), path).0

@@ -113,7 +113,6 @@ fn an_upload_goes_on_after_a_cut_and_after_the_command_and_the_server_were_kille
     until("a part of it to be sent", || proxy.is_holding());
     proxy.cut();
     until("the command to notice", || first.log().contains("still trying"));
-    proxy.mend();
     proxy.hold_after(20 * MIB);
     until("more of it to be sent", || proxy.is_holding());
     first.kill();

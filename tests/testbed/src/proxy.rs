@@ -99,9 +99,11 @@ impl Proxy {
         self.shared.held.store(true, SeqCst);
     }
 
-    /// The same, once that many more bytes have passed in either direction.
+    /// Lets that many more bytes pass in either direction, even after a cut, and then holds.
     pub fn hold_after(&self, bytes: u64) {
         self.shared.hold_at_bytes.store(self.passed_bytes() + bytes, SeqCst);
+        self.shared.held.store(false, SeqCst);
+        self.shared.cut.store(false, SeqCst);
     }
 
     pub fn is_holding(&self) -> bool {
