@@ -20,6 +20,7 @@ fn following_outlasts_the_api_servers_minute_and_restarts_of_the_server_with_eve
         until("more output", || numbers(&follower.log()).len() > before);
     };
     await_more(&follower);
+    assert!(command(&bed, "logs job --tail 2").exits(0).text().lines().count() <= 2);
     let start = Instant::now();
     eventually("a minute to pass", || if start.elapsed().as_secs() > 62 { Ok(()) } else { Err(start.elapsed()) });
     await_more(&follower);

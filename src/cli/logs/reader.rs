@@ -1,5 +1,7 @@
 //! Reads one file of a task's output, byte for byte, as it grows.
 
+use std::ops::Range;
+
 use crate::access::AccessError;
 use crate::access::protocol::{FoundTask, LogPiece, LogQuery, MAX_LOG_READ_BYTES};
 use crate::cli::shared::gateway::Gateway;
@@ -50,15 +52,21 @@ impl<'a> Reader<'a> {
 
     /// Passes to `write` what the file has gained since the last call.
     pub async fn read_to_end(&mut self, mut write: impl FnMut(&[u8]) -> anyhow::Result<()>) -> Result<(), CopyError> {
-        let mut piece = self.next_piece().await?;
-        // The end is fixed now, so that a task which writes faster than this reads cannot keep the loop going for ever.
-        let end = piece.file_size;
-        while !piece.bytes.is_empty() {
-            write(&piece.bytes).map_err(CopyError::Write)?;
-            if self.offset >= end {
+        // The end is fixed at first, so that a task which writes faster than this reads cannot keep the loop going for ever.
+        let mut end = None;
+        if let Some(lines) = self.tail {
+            let last_lines = self.range_of_last_lines(lines).await?;
+            self.offset = last_lines.start;
+            self.tail = None;
+            end = Some(last_lines.end);
+        }
+        while end.is_none_or(|end| self.offset < end) {
+            let piece = self.next_piece(end.map_or(MAX_LOG_READ_BYTES, |end| end - self.offset)).await?;
+            if piece.bytes.is_empty() {
                 break;
             }
-            piece = self.next_piece().await?;
+            write(&piece.bytes).map_err(CopyError::Write)?;
+            end.get_or_insert(piece.file_size);
         }
         Ok(())
     }
@@ -73,15 +81,11 @@ impl<'a> Reader<'a> {
         self.job.gateway.read_log(&self.job.name, &self.task, query).await
     }
 
-    async fn next_piece(&mut self) -> Result<LogPiece, AccessError> {
-        if let Some(lines) = self.tail {
-            self.offset = self.offset_of_last_lines(lines).await?;
-            self.tail = None;
-        }
-        let mut piece = self.read(self.offset, MAX_LOG_READ_BYTES).await?;
+    async fn next_piece(&mut self, length: u64) -> Result<LogPiece, AccessError> {
+        let mut piece = self.read(self.offset, length).await?;
         // A file that has shrunk has been rotated by the agent.
         if piece.file_size < self.offset {
-            piece = self.read(0, MAX_LOG_READ_BYTES).await?;
+            piece = self.read(0, length).await?;
             self.offset = 0;
         }
         if piece.start > self.offset {
@@ -92,10 +96,10 @@ impl<'a> Reader<'a> {
     }
 
     /// Reads backwards, so the cost does not depend on the file's size.
-    async fn offset_of_last_lines(&self, count: usize) -> Result<u64, AccessError> {
+    async fn range_of_last_lines(&self, count: usize) -> Result<Range<u64>, AccessError> {
         let LogPiece { start: first, file_size, .. } = self.peek().await?;
         if count == 0 {
-            return Ok(file_size);
+            return Ok(file_size..file_size);
         }
         let mut line_breaks = 0;
         // A line break at the very end starts no line.
@@ -108,11 +112,11 @@ impl<'a> Reader<'a> {
                     line_breaks += 1;
                 }
                 if line_breaks == count {
-                    return Ok(start + position as u64 + 1);
+                    return Ok(start + position as u64 + 1..file_size);
                 }
             }
             end = start;
         }
-        Ok(0)
+        Ok(0..file_size)
     }
 }
