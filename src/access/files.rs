@@ -30,6 +30,11 @@ impl Access {
         let job = self.current_job(name).await?.ok_or_else(|| no_such_job(name))?;
         match &job.spec {
             Ok(spec) if spec.workspace.is_some() && query.step.is_none() => {
+                if query.index.is_some() {
+                    return Err(
+                        ErrorKind::Invalid.error("all indexes share the workspace; for one's sandbox, add --step")
+                    );
+                }
                 self.list_workspace(name, &job, spec, query).await
             }
             _ => {

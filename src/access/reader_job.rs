@@ -62,7 +62,7 @@ fn manifest(name: &str, job_name: &str, spec: &GpuJobSpec, arguments: [&str; 3])
             "name": STEP,
             "command": ["/bin/sh", "-c", SCRIPT, "gpujob"],
             "args": arguments,
-            "resources": {"cpu": "100m", "memory": "64Mi"},
+            "resources": {"cpu": "100m", "memory": "128Mi"},
             "terminationGracePeriodSeconds": 120,
             "runAsUser": first.run_as_user,
             "agentSelector": first.agent_selector,

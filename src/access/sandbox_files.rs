@@ -57,7 +57,7 @@ impl FolderCache {
         if may_be_old && let Some(entry) = self.0.get(&key).and_then(|folder| folder.get(name.as_bytes()).cloned()) {
             return Ok(entry);
         }
-        let missing = || ErrorKind::NotFound.error("there is no such file or folder");
+        let missing = || ErrorKind::NotFound.error("there is no such file or folder in the task's sandbox");
         let files = match sandbox.list(folder).await.map_err(explain(sandbox)) {
             Ok(files) => files,
             Err(error) if error.kind == ErrorKind::NotFound => {

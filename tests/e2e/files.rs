@@ -93,6 +93,17 @@ fn files_come_out_of_a_volume_a_shared_folder_and_a_sandbox_while_the_job_runs_a
         command(&bed, &format!("cp array:result . --index {index}")).exits(0);
         assert_eq!(fs::read_to_string(bed.dir.path.join("result")).unwrap().trim(), index);
     }
+    let edited = bed.dir.write("out/run", "edited");
+    fs::File::open(&edited)
+        .unwrap()
+        .set_modified(std::time::SystemTime::now() + std::time::Duration::from_secs(5))
+        .unwrap();
+    assert_says(command(&bed, "cp volume:out .").exits(3).stderr, &["out/run differs and is newer here", "--force"]);
+    assert_eq!(fs::read_to_string(bed.dir.path.join("out/run")).unwrap(), "edited");
+    command(&bed, "cp volume:out . --force").exits(0);
+    assert_eq!(fs::read_to_string(bed.dir.path.join("out/run")).unwrap(), "echo hi\n");
+    assert_says(command(&bed, "cp result volume:out").exits(2).stderr, &["run --upload sends files"]);
+    assert_says(command(&bed, "ls volume --index 1").exits(3).stderr, &["add --step"]);
     assert_says(command(&bed, "cp volume:../run-2 .").exits(2).stderr, &["leaves the working directory"]);
     assert_says(command(&bed, "run --upload . -- true").exits(3).stderr, &["has no store", "store.url"]);
 }

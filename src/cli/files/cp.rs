@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use clap::Args;
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::BinaryBytes;
 use tokio::time::{sleep, timeout};
 
 use super::destination::Destination;
-use super::{SourceFlags, fail_on_problems};
+use super::{ONLY_OUT, SourceFlags, fail_on_problems};
 use crate::access::protocol::{FilesAction, FilesQuery, Listing};
 use crate::access::{AccessError, ErrorKind, FilePart};
 use crate::cli::shared::gateway::{Gateway, GatewayFlags};
@@ -33,10 +34,21 @@ pub struct Flags {
     #[command(flatten)]
     source: SourceFlags,
     /// A folder to copy it into, or the name to give it
-    #[arg(value_name = "DEST")]
+    #[arg(value_parser = PathBufValueParser::new().try_map(check_destination), value_name = "DEST")]
     destination: PathBuf,
+    /// In a folder, also replace files that differ and are newer here
+    #[arg(long)]
+    force: bool,
     #[command(flatten)]
     gateway: GatewayFlags,
+}
+
+fn check_destination(path: PathBuf) -> Result<PathBuf, String> {
+    let text = path.to_string_lossy();
+    if text == "-" || text.split('/').next().is_some_and(|first| first.contains(':')) {
+        return Err(format!("{ONLY_OUT}; for a file of this name, write ./{text}"));
+    }
+    Ok(path)
 }
 
 pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
@@ -64,7 +76,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
             is_cut_off: Cell::new(false),
             has_resumed: Cell::new(false),
         };
-        copy.run(&listing.entries, destination).await?;
+        copy.run(&listing.entries, destination, flags.force).await?;
         fail_on_problems(&listing.problems)
     };
     flags.source.with_listing(&gateway, FilesAction::Open, copy).await
@@ -82,7 +94,7 @@ struct Copy<'a> {
 }
 
 impl Copy<'_> {
-    async fn run(self, entries: &[Entry], destination: Destination) -> anyhow::Result<()> {
+    async fn run(self, entries: &[Entry], destination: Destination, force: bool) -> anyhow::Result<()> {
         let fetch = async |entry| {
             let is_kept = self.fetch(entry, &destination).await.with_context(|| self.name_of(entry))?;
             anyhow::Ok(is_kept.then_some(entry))
@@ -91,10 +103,14 @@ impl Copy<'_> {
             stream::iter(entries).map(fetch).buffer_unordered(FILES_AT_ONCE).try_collect().await?;
         let kept: Vec<&Entry> = kept.into_iter().flatten().collect();
         drop(self.progress);
-        destination.finish(&kept)?;
+        let edited = destination.finish(&kept, force)?;
         let files: Vec<_> = kept.iter().filter(|entry| entry.kind == Kind::File).collect();
         let bytes = BinaryBytes(files.iter().map(|file| file.size).sum());
         note(format!("copied {} ({bytes})", counted(files.len(), "file")));
+        for path in &edited {
+            note(format!("{} differs and is newer here, so it was not replaced", path.display()));
+        }
+        ensure!(edited.is_empty(), "to replace those too, add --force");
         Ok(())
     }
 

@@ -5,7 +5,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -44,6 +44,7 @@ impl Destination {
             create_real_folder(&top)?;
         }
         let beside = if is_folder { &top } else { top.parent().context("the destination has no folder")? };
+        ensure!(beside.as_os_str().is_empty() || beside.is_dir(), "there is no folder {}", beside.display());
         let unfinished = beside.join(format!(".gpujob-cp-{}", short_hash(origin)));
         create_real_folder(&unfinished)?;
         Ok(Self { top, unfinished })
@@ -70,14 +71,21 @@ impl Destination {
         Ok((file, size))
     }
 
-    /// Links come last, so nothing is written through one.
-    pub fn finish(self, entries: &[&Entry]) -> anyhow::Result<()> {
+    /// Links come last, so nothing is written through one. Unless `force` is set, it leaves the files that were edited here
+    /// and returns their paths.
+    pub fn finish(self, entries: &[&Entry], force: bool) -> anyhow::Result<Vec<PathBuf>> {
+        let mut edited = Vec::new();
         let of_kind = |kind| entries.iter().filter(move |entry| entry.kind == kind);
         for entry in of_kind(Kind::Folder) {
             self.create_folders(&entry.path)?;
         }
         for entry in of_kind(Kind::File) {
             let file = self.unfinished_file(entry);
+            let place = self.top.join(&entry.path);
+            if !force && !entry.path.is_empty() && is_edited(&place, entry, &file)? {
+                edited.push(place);
+                continue;
+            }
             let modified =
                 SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(entry.modified.max(0).unsigned_abs()));
             File::open(&file)?.set_modified(modified.unwrap_or(SystemTime::UNIX_EPOCH))?;
@@ -90,7 +98,8 @@ impl Destination {
             symlink(target, &link)?;
             self.move_into_place(&link, entry)?;
         }
-        Ok(fs::remove_dir_all(&self.unfinished)?)
+        fs::remove_dir_all(&self.unfinished)?;
+        Ok(edited)
     }
 
     /// A rename replaces a link that is there, and does not follow it.
@@ -108,6 +117,18 @@ impl Destination {
         }
         Ok(())
     }
+}
+
+/// A workspace has the code that was uploaded, so copying it into the project would undo every edit since.
+fn is_edited(local: &Path, entry: &Entry, copy: &Path) -> io::Result<bool> {
+    if !local.symlink_metadata().is_ok_and(|own| own.is_file() && own.mtime() > entry.modified) {
+        return Ok(false);
+    }
+    let hash = |path: &Path| {
+        let mut hasher = Sha256::new();
+        io::copy(&mut File::open(path)?, &mut hasher).map(|_| hasher.finalize())
+    };
+    Ok(hash(local)? != hash(copy)?)
 }
 
 fn create_real_folder(path: &Path) -> anyhow::Result<()> {
@@ -133,7 +154,7 @@ mod tests {
         for file in entries.iter().filter(|entry| entry.kind == Kind::File) {
             destination.open(file)?.0.write_all(b"x")?;
         }
-        destination.finish(&Vec::from_iter(entries))
+        destination.finish(&Vec::from_iter(entries), true).map(drop)
     }
 
     #[test]

@@ -17,6 +17,7 @@ use crate::access::new_reader_id;
 use crate::access::protocol::{FilesAction, FilesQuery, Listing};
 use crate::inspect::files::normalise;
 
+const ONLY_OUT: &str = "cp copies from JOB:PATH to a file or a folder here, and gpujob run --upload sends files";
 /// The reader ends by itself soon, so nobody is kept waiting long to end it.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -41,7 +42,7 @@ struct Remote {
 
 fn parse_remote(text: &str) -> Result<Remote, String> {
     let (job, path) = text.split_once(':').unwrap_or((text, ""));
-    Ok(Remote { job: parse_job_name(job)?, path: normalise(path)? })
+    Ok(Remote { job: parse_job_name(job).map_err(|problem| format!("{problem}; {ONLY_OUT}"))?, path: normalise(path)? })
 }
 
 impl SourceFlags {
@@ -61,8 +62,14 @@ impl SourceFlags {
             reader: Some(new_reader_id()),
             ..FilesQuery::default()
         };
-        let list_and_work =
-            async { work(await_listing(gateway, job, &query).await.context(format!("{job}:{path}"))?).await };
+        let list_and_work = async {
+            work(await_listing(gateway, job, &query).await.context(if path.is_empty() {
+                job.clone()
+            } else {
+                format!("{job}:{path}")
+            })?)
+            .await
+        };
         let result = tokio::select! {
             result = list_and_work => result,
             () = stop_signal()? => Err(anyhow::anyhow!("interrupted")),
