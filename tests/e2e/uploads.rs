@@ -77,6 +77,8 @@ fn a_new_upload_revives_the_failed_step_and_repeats_no_other() {
     assert_eq!(bed.marks("job"), ["a:1", "b:1", "b:2", "b:3", "b:4"]);
     command(&bed, "retry job --from b").exits(0);
     assert_eq!(bed.ends("job", "Failed")["steps"][1]["exitCode"], 3);
+    let forgetful = gpujob(&bed, &["run", "-f", "-"], &bed.manifest("job", spec));
+    assert_says(forgetful.stderr, &["this removes the upload of job"]);
 }
 
 #[test]

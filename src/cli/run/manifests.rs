@@ -65,6 +65,9 @@ pub async fn apply(
     if let Some(upload) = upload {
         upload.send().await?;
     }
+    for object in objects.iter().filter(|object| object.is_job()) {
+        object.manifest.warn_if_upload_is_dropped(&kubernetes).await;
+    }
     Ok((kubernetes, apply_all(&objects, &judge).await?))
 }
 
@@ -135,6 +138,18 @@ impl Manifest {
             "GpuJob" => Some("/spec"),
             "GpuCronJob" => Some("/spec/jobTemplate/spec"),
             _ => None,
+        }
+    }
+
+    /// The job would go on with whatever its workspace has, or with no code at all.
+    async fn warn_if_upload_is_dropped(&self, kubernetes: &Kubernetes) {
+        let value = &self.document.value;
+        let (Some(name), true) = (value["metadata"]["name"].as_str(), value["spec"]["upload"].is_null()) else {
+            return;
+        };
+        let kubernetes = kubernetes.in_namespace(self.namespace().unwrap_or(&kubernetes.namespace));
+        if kubernetes.job(name).await.is_ok_and(|job| job.spec.is_ok_and(|spec| spec.upload.is_some())) {
+            note(format!("warning: this removes the upload of {name}; to keep it, run this again with --upload DIR"));
         }
     }
 

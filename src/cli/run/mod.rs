@@ -22,6 +22,7 @@ use crate::model::ids::{JobRef, launch_number};
 const PATIENCE_FOR_OUTPUT: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
+#[command(override_usage = "gpujob run [OPTIONS] -f <FILE>\n       gpujob run [OPTIONS] -- <COMMAND>...")]
 pub struct Flags {
     /// A manifest, a folder of them, or - for standard input (repeatable)
     #[arg(short, long, value_name = "FILE")]
