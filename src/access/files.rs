@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use super::context::{Access, JobName, no_such_job, status_of};
+use super::error::{AccessError, ErrorKind};
 use super::protocol::{FilesQuery, Listing};
 use super::reader_job::{self, COPY};
 use super::sandbox_files::FilePart;
-use super::{Access, AccessError, ErrorKind, JobName, no_such_job, status_of};
 use crate::api::{GpuJobSpec, Reason, StepStatus};
 use crate::inspect::files::{join, normalise};
 use crate::model::ids::{is_dns_label, launch_number};

@@ -6,8 +6,9 @@ use std::time::Duration;
 use futures::TryStreamExt;
 use tokio::time::timeout;
 
+use super::context::{Access, JobName, agent_has_left, master_problem, no_such_job, status_of};
+use super::error::{AccessError, ErrorKind};
 use super::protocol::{FoundTask, LogPiece, LogQuery, MAX_LOG_READ_BYTES, TaskList};
-use super::{Access, AccessError, ErrorKind, JobName, no_such_job, status_of};
 use crate::mesos::http::HttpError;
 use crate::mesos::sandbox::Sandbox;
 use crate::model::ids::{JobUid, is_dns_label, task_id};
@@ -102,7 +103,7 @@ impl Access {
     }
 
     pub(super) async fn tasks_on_master(&self, job: &JobObject) -> Result<Vec<FoundTask>, AccessError> {
-        let known = self.directory()?.tasks_of_job(&job.job.uid).await.map_err(super::master_problem)?;
+        let known = self.directory()?.tasks_of_job(&job.job.uid).await.map_err(master_problem)?;
         let found = known.into_iter().map(|known| FoundTask {
             label: known.task.label,
             sandbox: if known.has_agent { Some(known.task.sandbox) } else { None },
@@ -151,7 +152,7 @@ impl Access {
 
     /// For a command without a server, which has the sandbox's address from the job's status.
     pub async fn read_log_of(&self, task: &FoundTask, query: &LogQuery) -> Result<LogPiece, AccessError> {
-        let address = task.sandbox.as_ref().ok_or_else(super::agent_has_left)?;
+        let address = task.sandbox.as_ref().ok_or_else(agent_has_left)?;
         read_sandbox_log(&self.sandbox_at(address)?, query).await
     }
 }

@@ -12,9 +12,10 @@ use kube::CustomResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
 
+use super::context::{Access, JobName, status_of};
+use super::error::{AccessError, ErrorKind};
 use super::protocol::{FilesQuery, Listing};
 use super::sandbox_files::too_many_entries;
-use super::{Access, AccessError, ErrorKind, JobName, status_of};
 use crate::api::{GpuJob, GpuJobSpec};
 use crate::cluster::{ClusterError, apply, own_jobs};
 use crate::inspect::files::{Entry, MAX_ENTRIES};

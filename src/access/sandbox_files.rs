@@ -1,6 +1,5 @@
 //! Lists and reads the files in a sandbox.
 
-use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,25 +7,22 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
-use moka::sync::Cache;
 
+use super::context::Access;
+use super::error::{AccessError, ErrorKind};
+use super::folder_cache::{entry_of, explain};
 use super::protocol::{FilesQuery, Listing};
-use super::{Access, AccessError, ErrorKind};
-use crate::inspect::files::{Entry, Kind, MAX_ENTRIES, join, split};
-use crate::mesos::http::HttpError;
-use crate::mesos::sandbox::{FileInfo, Sandbox};
+use crate::inspect::files::{Entry, Kind, MAX_ENTRIES, join};
+use crate::mesos::sandbox::Sandbox;
 use crate::model::sandbox::OWN_FOLDER;
 
-const FOLDER_LIFETIME: Duration = Duration::from_secs(10);
 /// The API server ends a request after 60 s, so a listing or a part of a file ends before that.
 pub const REQUEST_TIME: Duration = Duration::from_secs(40);
 
 /// Two real folders can list alike. It is a loop only if the same way down can be taken this many times more.
 const LOOP_TURNS: usize = 16;
-/// These bound the memory that all the paths of one listing take, and all the folders in the cache.
+/// This bounds the memory that one listing takes.
 const MAX_PATH_BYTES: usize = 8 << 20;
-const CACHE_BYTES: u64 = 24 << 20;
-const BYTES_BESIDE_A_NAME: usize = 128;
 
 pub struct FilePart {
     /// At offset 0 it may be another than was listed.
@@ -35,52 +31,6 @@ pub struct FilePart {
 }
 
 pub type Content = BoxStream<'static, Result<Bytes, AccessError>>;
-type Folder = Arc<HashMap<Vec<u8>, Entry>>;
-
-/// An agent cannot tell of one file alone, so each file of a large folder would otherwise cost a listing of it all.
-#[derive(Clone)]
-pub struct FolderCache(Cache<String, Folder>);
-
-impl FolderCache {
-    pub fn new() -> Self {
-        let weight = |path: &String, folder: &Folder| {
-            let bytes: usize = folder.keys().map(|name| name.len() + BYTES_BESIDE_A_NAME).sum();
-            u32::try_from(path.len() + bytes).unwrap_or(u32::MAX)
-        };
-        Self(Cache::builder().time_to_live(FOLDER_LIFETIME).weigher(weight).max_capacity(CACHE_BYTES).build())
-    }
-
-    /// The entry has an empty path.
-    async fn stat(&self, sandbox: &Sandbox, path: &str, may_be_old: bool) -> Result<Entry, AccessError> {
-        let (folder, name) = split(path);
-        let key = sandbox.path_on_agent(folder);
-        if may_be_old && let Some(entry) = self.0.get(&key).and_then(|folder| folder.get(name.as_bytes()).cloned()) {
-            return Ok(entry);
-        }
-        let missing = || ErrorKind::NotFound.error("there is no such file or folder in the task's sandbox");
-        let files = match sandbox.list(folder).await.map_err(explain(sandbox)) {
-            Ok(files) => files,
-            Err(error) if error.kind == ErrorKind::NotFound => {
-                sandbox.list("").await.map_err(explain(sandbox))?;
-                return Err(missing());
-            }
-            Err(error) => return Err(error),
-        };
-        let entries: Folder =
-            Arc::new(files.iter().map(|file| (file.name.clone(), entry_of(String::new(), file))).collect());
-        self.0.insert(key, entries.clone());
-        entries.get(name.as_bytes()).cloned().ok_or_else(missing)
-    }
-}
-
-fn entry_of(path: String, file: &FileInfo) -> Entry {
-    Entry::new(path, file.mode, file.size, file.modified)
-}
-
-fn explain(sandbox: &Sandbox) -> impl Fn(HttpError) -> AccessError + use<> {
-    let address = sandbox.agent_address.clone();
-    move |error| AccessError::of_agent(&address, &error)
-}
 
 pub fn too_many_entries() -> AccessError {
     ErrorKind::TooLarge

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 
+use super::context::{Access, JobName, no_such_job, status_of};
+use super::error::AccessError;
 use super::protocol::TaskUsage;
-use super::{Access, AccessError, JobName, no_such_job, status_of};
 use crate::api::TaskRecord;
 use crate::mesos::containers::{self, Sample};
 use crate::mesos::sandbox::agent_api;

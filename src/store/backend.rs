@@ -15,7 +15,7 @@ use object_store::{ObjectStore, RetryConfig};
 use reqwest::{Method, Url};
 use tokio::sync::Semaphore;
 
-use super::StoreError;
+use super::error::StoreError;
 
 /// An agent may pull an image for hours before it fetches.
 const SIGNATURE_LIFETIME: Duration = Duration::from_secs(6 * 3600);

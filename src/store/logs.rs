@@ -8,7 +8,8 @@ use object_store::{ObjectMeta, ObjectStoreExt};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 
-use super::{Store, StoreError};
+use super::backend::Store;
+use super::error::StoreError;
 use crate::model::ids::{JobRef, JobUid};
 use crate::model::task::TaskLabel;
 

@@ -10,47 +10,10 @@
 //! Later releases read these keys, so they never change.
 
 mod backend;
+mod error;
 pub mod logs;
 pub mod retention;
 pub mod uploads;
 
-use std::error::Error;
-
 pub use backend::{BucketSettings, Store};
-
-/// It holds no credential and no signature, so it can be shown.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("the store cannot be used: {0}")]
-pub struct StoreError(String);
-
-impl From<object_store::Error> for StoreError {
-    fn from(error: object_store::Error) -> Self {
-        Self::from_root_cause(&error)
-    }
-}
-
-impl From<std::io::Error> for StoreError {
-    fn from(error: std::io::Error) -> Self {
-        Self::from_root_cause(&error)
-    }
-}
-
-impl StoreError {
-    /// The outer messages count retries and milliseconds. They would change a waiting job's status at every try.
-    fn from_root_cause(error: &dyn Error) -> Self {
-        let mut root = error;
-        while let Some(source) = root.source() {
-            root = source;
-        }
-        Self(crate::model::text::line(&root.to_string()))
-    }
-}
-
-/// Turns the error for a missing object into `None`.
-fn optional<T>(result: object_store::Result<T>) -> Result<Option<T>, StoreError> {
-    match result {
-        Ok(value) => Ok(Some(value)),
-        Err(object_store::Error::NotFound { .. }) => Ok(None),
-        Err(error) => Err(error.into()),
-    }
-}
+pub use error::StoreError;

@@ -6,8 +6,9 @@ use futures::{StreamExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStoreExt, PutPayload};
 
+use super::backend::Store;
+use super::error::{StoreError, optional};
 use super::uploads::UploadKey;
-use super::{Store, StoreError, optional};
 use crate::model::retention::Stored;
 use crate::model::time::Moment;
 

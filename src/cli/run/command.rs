@@ -8,7 +8,7 @@ use kube::CustomResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
 
-use super::Started;
+use super::started::Started;
 use crate::api::quantity::{Cpu, Size};
 use crate::api::{GpuJob, GpuJobSpec, MAX_GPUS, Resources, Step, StepSettings};
 use crate::cli::shared::kubernetes::{KubeFlags, Kubernetes, parse_job_name};

@@ -7,7 +7,7 @@ use anyhow::{anyhow, ensure};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 
-use super::Started;
+use super::started::Started;
 use crate::cli::shared::input::{self, Input};
 use crate::cli::shared::kubernetes::{KubeFlags, Kubernetes};
 use crate::cli::shared::output::note;

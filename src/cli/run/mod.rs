@@ -2,12 +2,14 @@
 
 mod command;
 mod manifests;
+mod started;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
 use command::CommandFlags;
+use started::Started;
 
 use super::logs::{Follower, Form, JobOutput, Streams};
 use super::shared::gateway::GatewayFlags;
@@ -39,12 +41,6 @@ pub struct Flags {
     one_step: CommandFlags,
     #[command(flatten)]
     gateway: GatewayFlags,
-}
-
-/// A job that has just been applied.
-struct Started {
-    job: JobRef,
-    earlier_launches: u64,
 }
 
 pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {

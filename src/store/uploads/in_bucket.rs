@@ -13,9 +13,9 @@ use sha2::{Digest, Sha256};
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep};
 
-use super::{Arriving, Assembly, PART_POLL_PERIOD, blocking};
+use super::arriving::{Arriving, Assembly, PART_POLL_PERIOD};
 use crate::model::upload::{PART_BYTES, UploadDigest};
-use crate::store::{StoreError, optional};
+use crate::store::error::{StoreError, blocking, optional};
 
 /// S3 wants the pieces of an object to have at least 5 MiB.
 const WRITE_BYTES: usize = 2 * PART_BYTES as usize;

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use sha2::{Digest, Sha256};
 
-use super::{Arriving, Assembly, PART_POLL_PERIOD};
+use super::arriving::{Arriving, Assembly, PART_POLL_PERIOD};
 use crate::model::upload::{PART_BYTES, UploadDigest};
 
 const READ_BYTES: usize = 256 << 10;

@@ -2,6 +2,7 @@
 //!
 //! The parts are in the store too, so any replica of the server can take the next one, and a transfer survives a restart.
 
+mod arriving;
 mod in_bucket;
 mod in_folder;
 
@@ -9,56 +10,11 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use object_store::ObjectStoreExt;
-use object_store::path::Path;
 
+pub use self::arriving::{Arriving, Assembly, UploadKey};
 use self::in_folder::PartFile;
-use super::{Store, StoreError, optional};
-use crate::model::upload::{PART_BYTES, UploadDigest};
-
-const PART_POLL_PERIOD: Duration = Duration::from_millis(20);
-
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct UploadKey {
-    pub namespace: String,
-    pub digest: UploadDigest,
-}
-
-/// An upload that is on its way.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Arriving {
-    pub key: UploadKey,
-    pub size: u64,
-}
-
-#[derive(Clone, PartialEq)]
-pub enum Assembly {
-    Stored,
-    PartMissing,
-    /// The parts have this other digest.
-    Mismatch(UploadDigest),
-}
-
-impl UploadKey {
-    /// All uploads are in one folder, so that one mode keeps tasks from listing any.
-    pub(super) fn object(&self) -> Path {
-        Path::from_iter(["uploads", &format!("{}.{}.tar", self.namespace, self.digest.hex())])
-    }
-}
-
-impl Arriving {
-    pub fn part_count(&self) -> u64 {
-        self.size.div_ceil(PART_BYTES)
-    }
-
-    /// It is 0 for a number past the last part.
-    pub fn part_size(&self, number: u64) -> u64 {
-        self.size.saturating_sub(number.saturating_mul(PART_BYTES)).min(PART_BYTES)
-    }
-
-    fn parts(&self) -> Path {
-        Path::from_iter(["parts", &format!("{}.{}.{}", self.key.namespace, self.key.digest.hex(), self.size)])
-    }
-}
+use super::backend::Store;
+use super::error::{StoreError, blocking, optional};
 
 impl Store {
     pub async fn has_upload(&self, key: &UploadKey) -> Result<bool, StoreError> {
@@ -111,10 +67,4 @@ impl Store {
     fn part_file(&self, upload: &Arriving) -> Option<PartFile> {
         Some(PartFile::new(self.folder()?, upload))
     }
-}
-
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
-) -> Result<T, StoreError> {
-    Ok(tokio::task::spawn_blocking(work).await.map_err(std::io::Error::from)??)
 }
