@@ -9,7 +9,7 @@ use moka::sync::Cache;
 use super::error::{AccessError, ErrorKind};
 use super::folder_cache::FolderCache;
 use crate::api::{JobStatus, TaskRecord};
-use crate::cluster::{ClusterError, reads};
+use crate::cluster::reads;
 use crate::mesos::directory::Directory;
 use crate::mesos::http::Http;
 use crate::mesos::sandbox::Sandbox;
@@ -60,11 +60,7 @@ impl Access {
     }
 
     pub(super) async fn current_job(&self, name: &JobName) -> Result<Option<Arc<JobObject>>, AccessError> {
-        let job = match reads::job(self.settings.client.clone(), &name.namespace, &name.name).await {
-            Ok(job) => Some(Arc::from(job)),
-            Err(ClusterError::Refused { code: 404, .. }) => None,
-            Err(error) => return Err(error.into()),
-        };
+        let job = reads::job_if_any(self.settings.client.clone(), &name.namespace, &name.name).await?.map(Arc::from);
         self.jobs.insert(name.clone(), job.clone());
         Ok(job)
     }

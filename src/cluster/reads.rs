@@ -93,6 +93,13 @@ pub async fn job(client: Client, namespace: &str, name: &str) -> Result<Box<JobO
     with_deadline(Api::<RawJob>::namespaced(client, namespace).get(name)).await.map(RawJob::decode)
 }
 
+pub async fn job_if_any(client: Client, namespace: &str, name: &str) -> Result<Option<Box<JobObject>>, ClusterError> {
+    match job(client, namespace, name).await {
+        Err(ClusterError::Refused { code: 404, .. }) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
 /// Lists the jobs of one namespace, or of all.
 pub async fn jobs(client: Client, namespace: Option<&str>) -> Result<Vec<JobObject>, ClusterError> {
     let api: Api<RawJob> = match namespace {

@@ -37,12 +37,12 @@ impl PolledJob {
     pub async fn poll(&mut self, pause: Duration) -> anyhow::Result<()> {
         tokio::time::sleep(pause).await;
         let job = &self.object.job;
-        match reads::job(self.kubernetes.client.clone(), &job.namespace, &job.name).await {
-            Ok(object) if object.job.uid == job.uid => {
+        match reads::job_if_any(self.kubernetes.client.clone(), &job.namespace, &job.name).await {
+            Ok(Some(object)) if object.job.uid == job.uid => {
                 self.object = object;
                 self.is_disconnected = false;
             }
-            Ok(_) | Err(ClusterError::Refused { code: 404, .. }) => bail!("{} was deleted", job.name),
+            Ok(_) => bail!("{} was deleted", job.name),
             Err(error @ ClusterError::Refused { code: 401, .. }) => return Err(error.into()),
             Err(error) => {
                 if !self.is_disconnected {

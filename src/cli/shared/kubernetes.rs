@@ -10,7 +10,7 @@ use kube::{Client, Config};
 
 use super::kubeconfig;
 use crate::api::JobStatus;
-use crate::cluster::{ClusterError, client, reads};
+use crate::cluster::{client, reads};
 use crate::model::ids::{is_dns_label, is_subdomain};
 use crate::model::objects::JobObject;
 
@@ -74,10 +74,7 @@ impl Kubernetes {
     }
 
     pub async fn job_if_any(&self, name: &str) -> anyhow::Result<Option<Box<JobObject>>> {
-        match reads::job(self.client.clone(), &self.namespace, name).await {
-            Err(ClusterError::Refused { code: 404, .. }) => Ok(None),
-            other => Ok(Some(other?)),
-        }
+        Ok(reads::job_if_any(self.client.clone(), &self.namespace, name).await?)
     }
 
     pub fn no_such_job(&self, name: &str) -> anyhow::Error {
