@@ -107,15 +107,8 @@ pub async fn jobs(client: Client, namespace: Option<&str>) -> Result<Vec<JobObje
         None => Api::all(client),
     };
     let mut jobs = Vec::new();
-    let mut parameters = ListParams::default().limit(PAGE_SIZE);
-    loop {
-        let page = with_deadline(api.list(&parameters)).await?;
-        jobs.extend(page.items.into_iter().map(|job| *job.decode()));
-        parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if parameters.continue_token.is_none() {
-            return Ok(jobs);
-        }
-    }
+    for_each(api, |job| jobs.push(*job.decode())).await?;
+    Ok(jobs)
 }
 
 /// Reads only metadata, so it costs little however large the jobs are.
@@ -136,12 +129,12 @@ pub async fn job_uids(client: Client, namespace: &str) -> Result<BTreeSet<JobUid
 /// The jobs of a namespace, and the uploads that they and its GpuCronJobs name. An invalid spec still names its upload.
 pub async fn named_in(client: Client, namespace: &str) -> Result<Named, ClusterError> {
     let mut named = Named::default();
-    for_each::<GpuJob>(&client, namespace, |job| {
+    for_each::<GpuJob>(Api::namespaced(client.clone(), namespace), |job| {
         named.uploads.extend(job.text_in_spec("/upload"));
         named.jobs.extend(job.meta().uid.clone());
     })
     .await?;
-    for_each::<GpuCronJob>(&client, namespace, |cron| {
+    for_each::<GpuCronJob>(Api::namespaced(client, namespace), |cron| {
         named.uploads.extend(cron.text_in_spec("/jobTemplate/spec/upload"))
     })
     .await?;
@@ -149,11 +142,9 @@ pub async fn named_in(client: Client, namespace: &str) -> Result<Named, ClusterE
 }
 
 async fn for_each<K: Resource<DynamicType = ()> + Clone + Debug>(
-    client: &Client,
-    namespace: &str,
+    api: Api<Raw<K>>,
     mut visit: impl FnMut(Raw<K>),
 ) -> Result<(), ClusterError> {
-    let api = Api::<Raw<K>>::namespaced(client.clone(), namespace);
     let mut parameters = ListParams::default().limit(PAGE_SIZE);
     loop {
         let page = with_deadline(api.list(&parameters)).await?;
