@@ -4,6 +4,7 @@ use reqwest::StatusCode;
 
 use crate::cluster::ClusterError;
 use crate::mesos::http::HttpError;
+use crate::mesos::sandbox::Sandbox;
 use crate::store::StoreError;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -94,6 +95,11 @@ impl AccessError {
             other => ErrorKind::Failed.error(format!("{agent} cannot be read: {other}")),
         }
     }
+}
+
+pub fn explain(sandbox: &Sandbox) -> impl Fn(HttpError) -> AccessError + use<> {
+    let address = sandbox.agent_address.clone();
+    move |error| AccessError::of_agent(&address, &error)
 }
 
 impl From<ClusterError> for AccessError {

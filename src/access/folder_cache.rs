@@ -6,9 +6,8 @@ use std::time::Duration;
 
 use moka::sync::Cache;
 
-use super::error::{AccessError, ErrorKind};
+use super::error::{AccessError, ErrorKind, explain};
 use crate::inspect::files::{Entry, split};
-use crate::mesos::http::HttpError;
 use crate::mesos::sandbox::{FileInfo, Sandbox};
 
 const FOLDER_LIFETIME: Duration = Duration::from_secs(10);
@@ -55,9 +54,4 @@ impl FolderCache {
 
 pub fn entry_of(path: String, file: &FileInfo) -> Entry {
     Entry::new(path, file.mode, file.size, file.modified)
-}
-
-pub fn explain(sandbox: &Sandbox) -> impl Fn(HttpError) -> AccessError + use<> {
-    let address = sandbox.agent_address.clone();
-    move |error| AccessError::of_agent(&address, &error)
 }

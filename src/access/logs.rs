@@ -7,7 +7,7 @@ use futures::TryStreamExt;
 use tokio::time::timeout;
 
 use super::context::{Access, JobName, agent_has_left, master_problem, no_such_job, status_of};
-use super::error::{AccessError, ErrorKind};
+use super::error::{AccessError, ErrorKind, explain};
 use super::protocol::{FoundTask, LogPiece, LogQuery, MAX_LOG_READ_BYTES, TaskList};
 use crate::mesos::http::HttpError;
 use crate::mesos::sandbox::Sandbox;
@@ -171,7 +171,7 @@ async fn read_sandbox_log(sandbox: &Sandbox, query: &LogQuery) -> Result<LogPiec
         }
         Ok::<_, HttpError>(LogPiece { start: query.offset, bytes: bytes.into(), file_size: first.file_size })
     };
-    read.await.map_err(|error| AccessError::of_agent(&sandbox.agent_address, &error))
+    read.await.map_err(explain(sandbox))
 }
 
 /// Without a UID, it is about the job of this name that wrote last.

@@ -13,7 +13,7 @@ use kube::api::DynamicObject;
 use serde_json::json;
 
 use super::context::{Access, JobName, status_of};
-use super::error::{AccessError, ErrorKind};
+use super::error::{AccessError, ErrorKind, explain};
 use super::protocol::{FilesQuery, Listing};
 use super::sandbox_files::too_many_entries;
 use crate::api::{GpuJob, GpuJobSpec};
@@ -163,15 +163,14 @@ pub async fn read_answer(sandbox: &Sandbox) -> Result<Option<Listing>, AccessErr
 }
 
 async fn read_whole(sandbox: &Sandbox, path: &str) -> Result<Option<Vec<u8>>, AccessError> {
-    let explain = |error| AccessError::of_agent(&sandbox.agent_address, &error);
-    let size = match sandbox.read(path, 0).await.map_err(explain) {
+    let size = match sandbox.read(path, 0).await.map_err(explain(sandbox)) {
         Ok(chunk) if chunk.file_size == chunk.bytes.len() as u64 => return Ok(Some(chunk.bytes.into())),
         Ok(chunk) if chunk.file_size > MAX_ANSWER_BYTES => return Err(too_many_entries()),
         Ok(chunk) => chunk.file_size,
         Err(error) if error.kind == ErrorKind::NotFound => return Ok(None),
         Err(error) => return Err(error),
     };
-    Ok(Some(sandbox.read_range(path, 0..size).map_ok(Vec::from).try_concat().await.map_err(explain)?))
+    Ok(Some(sandbox.read_range(path, 0..size).map_ok(Vec::from).try_concat().await.map_err(explain(sandbox))?))
 }
 
 fn parse(answer: &[u8], links: &[u8], problems: &[u8]) -> Result<Listing, AccessError> {

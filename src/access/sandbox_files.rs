@@ -9,8 +9,8 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::context::Access;
-use super::error::{AccessError, ErrorKind};
-use super::folder_cache::{entry_of, explain};
+use super::error::{AccessError, ErrorKind, explain};
+use super::folder_cache::entry_of;
 use super::protocol::{FilesQuery, Listing};
 use crate::inspect::files::{Entry, Kind, MAX_ENTRIES, join};
 use crate::mesos::sandbox::Sandbox;
