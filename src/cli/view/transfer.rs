@@ -1,6 +1,6 @@
 //! The progress of a transfer, on stderr: a bar on a terminal, and elsewhere a line now and then.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use indicatif::{BinaryBytes, ProgressBar, ProgressFinish, ProgressStyle};
@@ -9,11 +9,10 @@ use crate::cli::shared::output::note;
 
 const LINE_PERIOD: Duration = Duration::from_secs(10);
 
-#[derive(Clone)]
 pub struct Transfer {
     verb: &'static str,
     bar: ProgressBar,
-    last_line: Arc<Mutex<Instant>>,
+    last_line: Cell<Instant>,
 }
 
 impl Transfer {
@@ -22,7 +21,7 @@ impl Transfer {
         let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
         let bar =
             ProgressBar::new(total_bytes).with_style(style).with_message(verb).with_finish(ProgressFinish::AndClear);
-        Self { verb, bar, last_line: Arc::new(Mutex::new(Instant::now())) }
+        Self { verb, bar, last_line: Cell::new(Instant::now()) }
     }
 
     /// For what an earlier try has moved, which says nothing of the speed.
@@ -33,9 +32,8 @@ impl Transfer {
 
     pub fn advance(&self, bytes: u64) {
         self.bar.inc(bytes);
-        let mut last_line = self.last_line.lock().unwrap_or_else(PoisonError::into_inner);
-        if self.bar.is_hidden() && last_line.elapsed() >= LINE_PERIOD {
-            *last_line = Instant::now();
+        if self.bar.is_hidden() && self.last_line.get().elapsed() >= LINE_PERIOD {
+            self.last_line.set(Instant::now());
             let total = BinaryBytes(self.bar.length().unwrap_or(0));
             note(format!("{}: {} of {total}", self.verb, BinaryBytes(self.bar.position())));
         }
