@@ -7,8 +7,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::status::borrowing::Lendable;
 use crate::model::ids::{JobRef, JobUid};
 
-/// A namespace, and the name of a job in it.
-type JobName = (String, String);
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct JobName {
+    namespace: String,
+    name: String,
+}
+
+impl JobName {
+    fn new(namespace: &str, name: &str) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+}
 
 /// The side of one job that has a workspace.
 #[derive(PartialEq)]
@@ -36,7 +45,7 @@ pub struct Loans {
 
 impl Loans {
     pub fn lendable_by_name(&self, namespace: &str, name: &str) -> Option<&Lendable> {
-        self.lendable_of(self.by_name.get(&(namespace.into(), name.into()))?)
+        self.lendable_of(self.by_name.get(&JobName::new(namespace, name))?)
     }
 
     pub fn lendable_of(&self, job: &JobUid) -> Option<&Lendable> {
@@ -46,7 +55,7 @@ impl Loans {
     /// The name of a job that may still use this job's volume.
     pub fn user_of(&self, owner: &JobUid) -> Option<&str> {
         let user = self.users_of(owner).next()?;
-        self.entries.get(user).map(|entry| entry.name.1.as_str())
+        self.entries.get(user).map(|entry| entry.name.name.as_str())
     }
 
     fn users_of(&self, owner: &JobUid) -> impl Iterator<Item = &JobUid> {
@@ -64,7 +73,7 @@ impl Loans {
         if self.entries.get(&job.uid).map(|entry| &entry.side) == side.as_ref() {
             return Vec::new();
         }
-        let name = (job.namespace.clone(), job.name.clone());
+        let name = JobName::new(&job.namespace, &job.name);
         let before = self.remove(job);
         let mut affected = Vec::new();
         if before.as_ref().map(|side| &side.lendable) != side.as_ref().map(|side| &side.lendable) {
@@ -73,7 +82,7 @@ impl Loans {
         affected.extend(before.and_then(|side| side.uses_volume_of));
         if let Some(side) = side {
             if let Some(lender) = &side.waits_for {
-                self.waiting.insert(((job.namespace.clone(), lender.clone()), job.uid.clone()));
+                self.waiting.insert((JobName::new(&job.namespace, lender), job.uid.clone()));
             }
             if let Some(owner) = &side.uses_volume_of {
                 self.using.insert((owner.clone(), job.uid.clone()));
@@ -91,7 +100,7 @@ impl Loans {
             self.by_name.remove(&name);
         }
         if let Some(lender) = &side.waits_for {
-            self.waiting.remove(&((job.namespace.clone(), lender.clone()), job.uid.clone()));
+            self.waiting.remove(&(JobName::new(&job.namespace, lender), job.uid.clone()));
         }
         if let Some(owner) = &side.uses_volume_of {
             self.using.remove(&(owner.clone(), job.uid.clone()));
