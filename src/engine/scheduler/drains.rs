@@ -22,8 +22,13 @@ const LONGEST_SILENCE: Duration = seconds(30);
 
 #[derive(Default)]
 pub struct Drains {
-    /// A job has at most one drain, which is for the first of its steps in the queue.
-    by_job: BTreeMap<Arc<QueuePosition>, BTreeSet<AgentId>>,
+    /// A job has at most one drain, however many of its steps wait.
+    by_job: BTreeMap<Arc<QueuePosition>, Drain>,
+}
+
+struct Drain {
+    step: String,
+    agents: BTreeSet<AgentId>,
 }
 
 /// The agents and offers as a round sees them.
@@ -59,11 +64,12 @@ impl Drains {
     }
 
     pub fn agents_for(&self, step: &QueuedStep) -> Option<&BTreeSet<AgentId>> {
-        self.by_job.get(&step.position)
+        let drain = self.by_job.get(&step.position)?;
+        if drain.step == step.key.step { Some(&drain.agents) } else { None }
     }
 
     pub fn is_drained(&self, agent_id: &AgentId) -> bool {
-        self.by_job.values().any(|agents| agents.contains(agent_id))
+        self.by_job.values().any(|drain| drain.agents.contains(agent_id))
     }
 
     /// Whether the step's drain still has the right number of agents, and each of them could still run it.
@@ -78,7 +84,7 @@ impl Drains {
     /// Drains the agents that lack the least of what the step needs, unless too many are drained already.
     pub fn try_start(&mut self, step: &QueuedStep, cluster: Cluster) {
         let demand = &step.demand;
-        let drained: BTreeSet<&AgentId> = self.by_job.values().flatten().collect();
+        let drained: BTreeSet<&AgentId> = self.by_job.values().flat_map(|drain| &drain.agents).collect();
         let limit = (cluster.fleet.agent_count() / DRAINED_SHARE).max(1);
         if self.by_job.contains_key(&step.position) || drained.len() >= limit {
             return;
@@ -92,7 +98,7 @@ impl Drains {
         for (agent_id, _) in candidates {
             chosen.insert(agent_id.clone());
             if chosen.len() == demand.agent_count() {
-                self.by_job.insert(step.position.clone(), chosen);
+                self.by_job.insert(step.position.clone(), Drain { step: step.key.step.clone(), agents: chosen });
                 return;
             }
         }

@@ -104,9 +104,9 @@ impl Queue {
         self.lines.get_mut(&position.namespace)?.get_mut(position)?.iter_mut().find(|step| step.key == *key)
     }
 
-    /// The first step of the job at this position.
-    pub fn first_at(&self, position: &QueuePosition) -> Option<&QueuedStep> {
-        self.lines.get(&position.namespace)?.get(position)?.first()
+    /// The steps of the job at this position.
+    pub fn steps_at(&self, position: &QueuePosition) -> impl Iterator<Item = &QueuedStep> {
+        self.lines.get(&position.namespace).and_then(|line| line.get(position)).into_iter().flatten()
     }
 
     pub fn steps(&self) -> impl Iterator<Item = &QueuedStep> {

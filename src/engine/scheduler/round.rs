@@ -102,7 +102,8 @@ impl<'a> Round<'a> {
     /// A step for which agents are drained goes ahead of all others. Its drain ends when it starts or is of no more use.
     fn serve_drains(&mut self) {
         for position in self.setting.drains.positions() {
-            if let Some(step) = self.setting.queue.first_at(&position)
+            let has_drain = |step: &&QueuedStep| self.setting.drains.agents_for(step).is_some();
+            if let Some(step) = self.setting.queue.steps_at(&position).find(has_drain)
                 && self.ledger.is_within_quota(step, self.setting.shares)
                 && self.setting.drains.is_still_useful(step, self.cluster())
             {
@@ -273,10 +274,13 @@ fn take_grant(offer: &mut Offer, index: OfferIndex, demand: &Demand, rank: usize
 #[cfg(test)]
 mod tests {
     use crate::api::GpuQuotaSpec;
-    use crate::engine::interface::{QueuePosition, StepRequest, Usage};
-    use crate::engine::scheduler::testing::{NOW, Waiter, amounts, job, offer, round, scheduler};
+    use crate::engine::interface::{StepRequest, Usage};
+    use crate::engine::scheduler::testing::{
+        NOW, Waiter, amounts, job, offer, queue_steps, round, scheduler, step, steps_served,
+    };
     use crate::model::ids::JobRef;
     use crate::model::objects::QuotaObject;
+    use crate::model::time::seconds;
 
     #[test]
     fn a_namespace_is_served_by_priority_then_age_then_name() {
@@ -323,20 +327,17 @@ mod tests {
     #[test]
     fn several_steps_of_one_job_are_served_each_by_itself() {
         let mut scheduler = scheduler(&["x"], &[]);
-        let request = |(step, gpus): (&str, u64)| StepRequest {
-            step: step.into(),
-            demand: job("", gpus, 1).demand,
-            count: 1,
-            has_tasks: false,
-            queued: NOW.wall,
-        };
-        scheduler.set_requests(
-            QueuePosition::default(),
-            [("a", 1), ("b", 8), ("c", 2)].map(request).into(),
-            NOW.uptime,
-        );
-        scheduler.add_offer(offer("x", 4, 8), NOW.uptime);
-        let grants = scheduler.decide(usize::MAX, &[], NOW).grants;
-        assert_eq!(Vec::from_iter(grants.keys().map(|key| &key.step)), ["a", "c"]);
+        queue_steps(&mut scheduler, vec![step("a", 1), step("b", 8), step("c", 2)]);
+        assert_eq!(steps_served(&mut scheduler, offer("x", 4, 8)), ["a", "c"]);
+    }
+
+    #[test]
+    fn a_drain_is_for_one_step_and_holds_back_the_others_of_its_job() {
+        let mut scheduler = scheduler(&["x"], &[]);
+        let overdue = StepRequest { queued: NOW.wall - seconds(20), ..step("large", 8) };
+        queue_steps(&mut scheduler, vec![step("never", 9), overdue, step("small", 1)]);
+        for (free_gpus, served) in [(4, &[][..]), (7, &[]), (8, &["large"])] {
+            assert_eq!(steps_served(&mut scheduler, offer("x", free_gpus, 8)), served, "{free_gpus} GPUs");
+        }
     }
 }

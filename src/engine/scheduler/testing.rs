@@ -95,3 +95,18 @@ pub fn round(scheduler: &mut Scheduler, offers: &[Offer]) -> Vec<String> {
     lines.extend(decisions.holds.iter().map(|(key, hold): (&StepKey, &Hold)| format!("{}: {hold:?}", key.job)));
     lines
 }
+
+pub fn step(name: &str, gpus: u64) -> StepRequest {
+    StepRequest { step: name.into(), demand: job("", gpus, 1).demand, count: 1, has_tasks: false, queued: NOW.wall }
+}
+
+/// The steps are all of one job.
+pub fn queue_steps(scheduler: &mut Scheduler, steps: Vec<StepRequest>) {
+    scheduler.set_requests(QueuePosition::default(), steps, NOW.uptime);
+}
+
+/// Runs a round, and gives the names of the steps that got something.
+pub fn steps_served(scheduler: &mut Scheduler, offer: Offer) -> Vec<String> {
+    scheduler.add_offer(offer, NOW.uptime);
+    scheduler.decide(usize::MAX, &[], NOW).grants.into_keys().map(|key| key.step).collect()
+}
