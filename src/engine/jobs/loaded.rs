@@ -11,23 +11,21 @@ use super::inputs::{ReadResult, StepInputs};
 use super::launch_gate::LaunchGate;
 use super::loans::Loans;
 use super::peaks::Peaks;
+use super::ready_steps::ReadySteps;
 use super::spec::JobSpec;
 use super::status::outcome::{Ending, Outcome, Verdict};
 use super::status::step::{set_failed, set_pending};
 use super::status::waiting::Halt;
-use super::status::{
-    array, attempt, borrowing, demand, edits, launch, outcome, preparation, ready, running, stops, times, waiting,
-    workspace,
-};
+use super::status::{attempt, borrowing, edits, launch, outcome, running, stops, times, workspace};
 use super::tasks::Tasks;
 use crate::api::{JobPhase, JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState, WorkspaceState};
 use crate::engine::interface::{Grant, LaunchState, PendingLaunch, ReadAnswer, StepRequest};
-use crate::engine::io::{Call, Cause, Effect, Measurement, ReadPurpose, TaskLaunch, Update};
+use crate::engine::io::{Call, Cause, Effect, Measurement, TaskLaunch, Update};
 use crate::engine::readiness::Session;
 use crate::inspect::fetch_failure;
 use crate::model::ids::{JobRef, OfferId, StepKey, TaskAddress, TaskId};
 use crate::model::time::{Alarm, Jump, Moment, Uptime, seconds};
-use crate::plan::{Plan, StepKind, StepPlan, references};
+use crate::plan::{Plan, StepKind, references};
 
 /// A deleted job waits at least this long for its volume to be destroyed.
 const SHORTEST_WAIT_FOR_VOLUME: Duration = seconds(30);
@@ -248,91 +246,8 @@ impl LoadedJob {
         context: &mut Context,
         alarm: &mut Alarm,
     ) -> Vec<StepRequest> {
-        loop {
-            ready::skip_unmet(&mut self.status, plan);
-            let mut requests = Vec::new();
-            let mut has_any_ended = false;
-            for position in ready::positions(&self.status, plan) {
-                let step_plan = &plan.steps[position];
-                let count = self.advance_step(job, step_plan, position, halt, context, alarm);
-                if self.status.steps[position].is_finished() {
-                    self.inputs.forget(&step_plan.name);
-                    has_any_ended = true;
-                    continue;
-                }
-                requests.extend(self.request(job, plan, position, count, context.now.wall));
-                running::describe(&mut self.status.steps[position], step_plan, context.config.unreachable_grace);
-            }
-            // A step that ends can make others ready.
-            if !has_any_ended {
-                return requests;
-            }
-        }
-    }
-
-    /// Returns how many launches the step could take now.
-    fn advance_step(
-        &mut self,
-        job: &JobRef,
-        plan: &StepPlan,
-        position: usize,
-        halt: Option<Halt>,
-        context: &mut Context,
-        alarm: &mut Alarm,
-    ) -> u32 {
-        let needs_upload = preparation::needs_upload(plan, &self.status);
-        let step = &mut self.status.steps[position];
-        let count = match &plan.kind {
-            StepKind::Array(array) => array::advance(step, array, &self.status.past_attempts, alarm),
-            StepKind::Single | StepKind::Gang { .. } if step.live_task().is_some() => 0,
-            StepKind::Single | StepKind::Gang { .. } => 1,
-        };
-        if step.is_finished() {
-            return 0;
-        }
-        let has_unsent = self.gate.unsent_of_step(&plan.name).next().is_some();
-        if !has_unsent {
-            self.inputs.drop_values(&plan.name);
-        }
-        if step.live_task().is_some() {
-            let purpose = if has_unsent { ReadPurpose::Launch } else { ReadPurpose::Check };
-            let has_inputs = (count > 0 || has_unsent)
-                && self.inputs.request(job, plan, needs_upload, purpose, context.reads, alarm);
-            return if has_inputs && halt.is_none() { count } else { 0 };
-        }
-        if let Some(halt) = halt {
-            waiting::halt(step, plan, halt, context.now.wall);
-            return 0;
-        }
-        waiting::begin(step);
-        if waiting::is_backing_off(step, alarm) || count == 0 || !self.status.detached_tasks.is_empty() {
-            return 0;
-        }
-        if !self.inputs.request(job, plan, needs_upload, ReadPurpose::Check, context.reads, alarm) {
-            return 0;
-        }
-        waiting::wait_for_offer(step, plan, context.readiness, alarm);
-        count
-    }
-
-    fn request(&self, job: &JobRef, plan: &Plan, position: usize, count: u32, now: Moment) -> Option<StepRequest> {
-        // A detached task may still be writing to the workspace, so nothing starts until it has ended.
-        if count == 0 || !self.status.detached_tasks.is_empty() {
-            return None;
-        }
-        let step = &self.status.steps[position];
-        let has_tasks = step.live_task().is_some();
-        let next = demand::next_task(&job.uid, &self.status, plan, position)?;
-        if next.sets_up_workspace && has_tasks {
-            return None;
-        }
-        Some(StepRequest {
-            step: plan.steps[position].name.clone(),
-            demand: next.demand,
-            count: if next.sets_up_workspace { 1 } else { count },
-            has_tasks,
-            queued: step.queued_time.as_ref().map_or(now, Moment::from),
-        })
+        let Self { status, gate, inputs, .. } = self;
+        ReadySteps { job, plan, halt, status, gate, inputs }.advance(context, alarm)
     }
 
     pub fn waits_for_read(&self, number: u64) -> bool {

@@ -10,6 +10,7 @@ mod loans;
 mod log_tail;
 mod pacing;
 mod peaks;
+mod ready_steps;
 mod spec;
 mod status;
 mod tasks;
