@@ -10,12 +10,53 @@ use serde::{Deserialize, Serialize};
 pub struct Indexes(BTreeMap<u32, u32>);
 
 impl Indexes {
+    /// All indexes of an array of this size.
+    pub fn below(size: u32) -> Self {
+        Self(size.checked_sub(1).map(|last| (0, last)).into_iter().collect())
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     pub fn count(&self) -> u32 {
         self.0.iter().fold(0, |count, (first, last)| count.saturating_add(last - first).saturating_add(1))
+    }
+
+    pub fn contains(&self, index: u32) -> bool {
+        self.end_of(index).is_some()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = u32> {
+        self.0.iter().flat_map(|(&first, &last)| first..=last)
+    }
+
+    /// The indexes of this set that are not in `other`. The work depends on the number of ranges, not of indexes.
+    pub fn without(&self, other: &Self) -> Self {
+        let mut left = BTreeMap::new();
+        for (&first, &last) in &self.0 {
+            // The next index that may be left, unless `other` reaches the highest index there is.
+            let mut next = other.end_of(first).map_or(Some(first), |end| end.checked_add(1));
+            for (&start, &end) in other.0.range(first..=last) {
+                if let Some(from) = next
+                    && from < start
+                {
+                    left.insert(from, start - 1);
+                }
+                next = end.checked_add(1);
+            }
+            if let Some(from) = next
+                && from <= last
+            {
+                left.insert(from, last);
+            }
+        }
+        Self(left)
+    }
+
+    /// The indexes that are in both sets.
+    pub fn within(&self, other: &Self) -> Self {
+        self.without(&self.without(other))
     }
 
     /// Returns the last index of the range that holds `index`, or `None` if `index` is not in the set.
@@ -36,6 +77,16 @@ impl Indexes {
             _ => index,
         };
         self.0.insert(first, last);
+    }
+}
+
+impl FromIterator<u32> for Indexes {
+    fn from_iter<I: IntoIterator<Item = u32>>(all: I) -> Self {
+        let mut indexes = Self::default();
+        for index in all {
+            indexes.insert(index);
+        }
+        indexes
     }
 }
 
@@ -88,6 +139,16 @@ mod tests {
             prop_assert_eq!(indexes.count() as usize, expected.len());
             prop_assert_eq!((0..70).filter(|index| indexes.end_of(*index).is_some()).collect::<BTreeSet<_>>(), expected);
             prop_assert_eq!(Indexes::try_from(String::from(indexes.clone())), Ok(indexes));
+        }
+
+        #[test]
+        fn difference_and_intersection_are_those_of_sets(
+            one in proptest::collection::btree_set(u32::MAX - 40..=u32::MAX, 0..40),
+            other in proptest::collection::btree_set(u32::MAX - 40..=u32::MAX, 0..40),
+        ) {
+            let ranges = |set: &BTreeSet<u32>| Indexes::from_iter(set.iter().copied());
+            prop_assert_eq!(ranges(&one).without(&ranges(&other)), ranges(&(&one - &other)));
+            prop_assert_eq!(ranges(&one).within(&ranges(&other)), ranges(&(&one & &other)));
         }
 
         #[test]

@@ -32,7 +32,8 @@ use super::{JobStatus, MAX_SECONDS, OBJECT_NAME, Step, StepSettings, quantity::S
     "fieldPath": ".workspace",
 }]))]
 pub struct GpuJobSpec {
-    /// The steps, run one after another in the order written. 1 to 100, with unique names.
+    /// The steps, run one after another in the order written, unless their needs say otherwise. 1 to 100, with unique
+    /// names.
     #[schemars(length(min = 1, max = 100), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub steps: Vec<Step>,
     /// Values for every step. A step's own value wins; env, resources and agentSelector merge by key, and files,
@@ -64,10 +65,10 @@ pub struct GpuJobSpec {
     /// Any string. A new value starts the job over from its first step, in a fresh folder of the workspace.
     #[schemars(length(max = 253))]
     pub run_id: Option<String>,
-    /// Any string. A new value resumes the job at its first failed step, and gives up on an unreachable attempt.
+    /// Any string. A new value resumes the job at its failed steps, and gives up on an unreachable attempt.
     #[schemars(length(max = 253))]
     pub retry_id: Option<String>,
-    /// The name of a step, read with each new retryId: that step and all after it run again, and nothing before it.
+    /// The name of a step, read with each new retryId: that step and its descendants run again, and no other.
     #[schemars(length(min = 1, max = 63))]
     pub retry_from: Option<String>,
 }

@@ -19,6 +19,7 @@ pub enum Reason {
     HeldBack,
     QuotasUnknown,
     Starting,
+    WaitingForStep,
     ConditionNotMet,
 
     // What a launched step is doing.

@@ -25,7 +25,8 @@ pub struct JobStatus {
     pub conditions: Vec<Condition>,
     /// Steps that succeeded, out of all steps.
     pub progress: Option<String>,
-    /// The step that is waiting or running, or the first that failed.
+    /// The step that is waiting or running, or the first that failed. Of several that are under way it lists three,
+    /// with commas, and then +N for the rest.
     pub current_step: Option<String>,
     /// The GPUs that the job holds now.
     pub gpus: u32,
@@ -38,7 +39,8 @@ pub struct JobStatus {
     /// The steps, in the order of the spec.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<StepStatus>,
-    /// Tasks whose step was edited or removed, or whose fellow node failed. Nothing is launched until they have ended.
+    /// Tasks whose step was edited or removed, or whose fellow node failed. Their step, its ancestors and its
+    /// descendants launch nothing until they have ended.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub detached_tasks: Vec<TaskRecord>,
     /// The tasks past the first twenty of detachedTasks and of each step, as a JSON list of lists, in zlib and base64.
@@ -78,6 +80,9 @@ pub enum JobPhase {
 pub struct StepStatus {
     /// The step's name.
     pub name: String,
+    /// The positions in this list of the steps that it needs, as ranges such as 0-2,5. Unset means the step before.
+    #[schemars(with = "Option<String>")]
+    pub needed_steps: Option<Indexes>,
     /// Waiting for its turn, Pending until its command starts, Running, then Succeeded, Failed or Skipped.
     pub phase: StepPhase,
     /// One word on why the step is in this phase.
@@ -112,6 +117,10 @@ pub struct StepStatus {
     #[serde(skip_serializing_if = "Indexes::is_empty")]
     #[schemars(with = "String")]
     pub failed_indexes: Indexes,
+    /// The indexes that do not run, because they have not succeeded in a step that is needed with perIndex.
+    #[serde(skip_serializing_if = "Indexes::is_empty")]
+    #[schemars(with = "String")]
+    pub skipped_indexes: Indexes,
     /// The number of indexes.
     pub array_size: Option<u32>,
     /// A digest of the array's values, which tells an array that has grown from one that has changed.
@@ -121,7 +130,7 @@ pub struct StepStatus {
     pub tasks: Vec<TaskRecord>,
     /// The last lines that a failed attempt wrote to stderr, or else to stdout, with the step's secret values masked.
     pub log_tail: Option<String>,
-    /// A digest of what the step does. When it changes, the job runs again from here.
+    /// A digest of what the step does. When it changes, the step and its descendants run again.
     pub work_hash: String,
     /// A digest of how the step is run. When it changes, a failed step is revived.
     pub settings_hash: String,
@@ -255,11 +264,30 @@ impl JobStatus {
         self.steps.iter().find(|step| !step.is_finished())
     }
 
+    /// The steps whose turn has come and that have not ended.
+    pub fn steps_under_way(&self) -> impl Iterator<Item = &StepStatus> {
+        self.steps.iter().filter(|step| matches!(step.phase, StepPhase::Pending | StepPhase::Running))
+    }
+
+    /// The positions of the steps that the one at `position` needs. They are all before it.
+    pub fn needs_of(&self, position: usize) -> Vec<usize> {
+        match &self.steps[position].needed_steps {
+            Some(needed) => (0..position).filter(|earlier| needed.contains(*earlier as u32)).collect(),
+            None => position.checked_sub(1).into_iter().collect(),
+        }
+    }
+
+    /// Whether the steps are anything other than one line.
+    pub fn has_branches(&self) -> bool {
+        self.steps.iter().any(|step| step.needed_steps.is_some())
+    }
+
     /// What `records` should be. It is stored, so a later release may count more only where this one has nothing.
     pub fn count_records(&self) -> u64 {
         let of_step = |step: &StepStatus| {
             let indexes = u64::from(step.completed_indexes.count()) + u64::from(step.failed_indexes.count());
-            u64::from(!step.work_hash.is_empty()) + step.tasks.len() as u64 + indexes
+            let of_workflow = u64::from(step.needed_steps.is_some());
+            u64::from(!step.work_hash.is_empty()) + step.tasks.len() as u64 + indexes + of_workflow
         };
         self.steps.iter().map(of_step).sum::<u64>()
             + self.detached_tasks.len() as u64
@@ -325,7 +353,13 @@ impl StepStatus {
     }
 
     pub fn has_ended_index(&self, index: u32) -> bool {
-        self.completed_indexes.end_of(index).or(self.failed_indexes.end_of(index)).is_some()
+        self.completed_indexes.contains(index) || self.failed_indexes.contains(index)
+    }
+
+    /// How many of an array's indexes have not succeeded, failed or been skipped.
+    pub fn unfinished_indexes(&self) -> u32 {
+        let sets = [&self.completed_indexes, &self.failed_indexes, &self.skipped_indexes];
+        sets.iter().fold(self.array_size.unwrap_or(0), |left, ended| left.saturating_sub(ended.count()))
     }
 
     pub fn has_reason(&self, reasons: &[Reason]) -> bool {

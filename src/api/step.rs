@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
+use super::need::Need;
 use super::quantity::{Amount, Cpu, Size};
 
 /// Ten years. Keeps every sum of times far from overflow.
@@ -45,7 +46,12 @@ pub struct Step {
     /// that with these.
     #[schemars(length(max = 4096))]
     pub args: Option<Vec<String>>,
-    /// Runs the step if no step before it failed (Succeeded, the default), if one did (Failed), or either way (Always).
+    /// The earlier steps that must end before this one starts. Defaults to the step before it, and [] means none. Steps
+    /// whose needs are met run at the same time.
+    #[schemars(length(max = 99))]
+    pub needs: Option<Vec<Need>>,
+    /// Runs the step if none of its ancestors failed (Succeeded, the default), if one did (Failed), or either way
+    /// (Always). Its ancestors are the steps that it needs, those that they need, and so on.
     pub when: Option<When>,
     /// Runs the step once for each index, with GPUJOB_INDEX and GPUJOB_VALUE set.
     pub array: Option<Array>,

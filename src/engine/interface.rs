@@ -34,6 +34,8 @@ pub struct StepRequest {
     pub count: u32,
     /// Some of an array's indexes are running already.
     pub has_tasks: bool,
+    /// It sets up the job's workspace, so a round serves at most one such request of the job.
+    pub is_exclusive: bool,
     /// Since when the step has waited, by its status.
     pub queued: Moment,
 }

@@ -8,6 +8,7 @@ use regex_lite::Regex;
 use serde_json::{Map, Value};
 
 use crate::api::FieldError;
+use crate::model::spelling;
 
 /// Each pair is a name that users of Mesos, Aurora or Pods write, and the name of that field here.
 const FOREIGN_NAMES: [(&str, &str); 7] = [
@@ -60,7 +61,10 @@ impl Checker {
             return;
         }
         match value {
-            Value::Object(fields) if schema["type"] == "object" => self.check_fields(path, schema, fields),
+            // A field without a type may be text or a map, and then has properties for the map.
+            Value::Object(fields) if schema["type"] == "object" || schema["properties"].is_object() => {
+                self.check_fields(path, schema, fields)
+            }
             Value::Array(items) if schema["type"] == "array" => self.check_items(path, schema, items),
             Value::String(text) => self.check_text(path, schema, text),
             Value::Number(number) => {
@@ -199,17 +203,5 @@ fn suggestion(schema: &Value, unknown: &str) -> String {
     if field_names(&schema["properties"]["resources"]).contains(&meant) {
         return format!("did you mean resources.{meant}?");
     }
-    let known = field_names(schema);
-    match similar_name(meant, &known) {
-        Some(name) => format!("did you mean {name}?"),
-        None => format!("use one of {}", known.join(", ")),
-    }
-}
-
-/// The known name with the smallest edit distance, if that is at most a quarter of its length.
-fn similar_name<'a>(written: &str, known: &[&'a str]) -> Option<&'a str> {
-    let written = format!("{written:.64}").to_lowercase();
-    let (distance, name) =
-        known.iter().map(|name| (strsim::osa_distance(&name.to_lowercase(), &written), *name)).min()?;
-    if distance <= name.len().div_ceil(4) { Some(name) } else { None }
+    spelling::suggestion(meant, &field_names(schema))
 }

@@ -16,6 +16,7 @@ pub mod program;
 pub mod references;
 pub mod retention;
 pub mod sandbox;
+pub mod spelling;
 pub mod task;
 pub mod text;
 pub mod time;

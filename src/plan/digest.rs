@@ -3,23 +3,26 @@
 //! The keys and the form of every value here are a stored format. If a release changed them, it would take steps that
 //! nobody has touched for edited ones.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::json;
 
 use super::json_hash::json_hash;
 use super::step::StepPlan;
-use crate::api::{EnvVar, Fetch, Operator, Step};
+use crate::api::{EnvVar, Fetch, Need, Operator, Step};
 use crate::model::amounts::ResourceKind;
 use crate::model::matching::Rule;
 
-/// The digest of what the step does. When it changes, the job runs again from this step.
+/// The digest of what the step does. When it changes, the step and its descendants run again.
 ///
 /// `run_as_user` is the user that the spec names, if any. The controller's default user is not part of the digest.
 pub fn work_hash(step: &Step, plan: &StepPlan, run_as_user: Option<&str>) -> String {
     // `once` says how a step is run, so setting it must not repeat a finished step.
     let downloads: Vec<Fetch> = plan.fetch.iter().map(|fetch| Fetch { once: None, ..Fetch::clone(fetch) }).collect();
     let env: BTreeMap<&str, &EnvVar> = plan.env.iter().map(|variable| (variable.name.as_str(), &**variable)).collect();
+    // Which steps it needs is compared by itself, so that writing out the default changes nothing.
+    let per_index: BTreeSet<&str> =
+        step.needs.iter().flatten().filter(|need| need.is_per_index()).map(Need::step).collect();
     json_hash(json!({
         "script": step.script,
         "command": step.command,
@@ -33,6 +36,7 @@ pub fn work_hash(step: &Step, plan: &StepPlan, run_as_user: Option<&str>) -> Str
         "runAsUser": run_as_user,
         "nodes": step.nodes,
         "array": step.array.is_some().then_some(true),
+        "perIndex": per_index,
     }))
 }
 

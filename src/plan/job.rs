@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::graph::Graph;
 use super::policy::Policy;
 use super::step::StepPlan;
 use super::step_planner::StepPlanner;
-use super::validation;
+use super::step_set::MAX_STEPS;
 use super::workspace::WorkspacePlan;
+use super::{branches, validation};
 use crate::api::{FieldError, GpuJobSpec, MAX_FAILED};
 use crate::model::amounts::{Amounts, CustomAmounts};
 use crate::model::demand::Shape;
@@ -17,7 +19,6 @@ use crate::model::patterns::Patterns;
 use crate::model::time::seconds;
 use crate::model::upload::UploadDigest;
 
-const MAX_STEPS: usize = 100;
 /// The defaults are shared, but they are checked and digested anew with each step.
 const MAX_DEFAULTS_TIMES_STEPS: usize = 12 << 20;
 /// Downloads with `once` are limited because each takes room in status.
@@ -26,6 +27,7 @@ const MAX_DOWNLOADS_ONCE: usize = 128;
 #[derive(Debug)]
 pub struct Plan {
     pub steps: Vec<Arc<StepPlan>>,
+    pub graph: Graph,
     pub workspace: Option<WorkspacePlan>,
     /// What one agent must have in order to run every step. Only a job with a volume needs that.
     pub envelope: Option<Shape>,
@@ -52,11 +54,14 @@ impl Plan {
             Some(workspace) => Some(WorkspacePlan::new(workspace, job, policy)?),
             None => None,
         };
+        let graph = Graph::new(&spec.steps)?;
         let steps = plan_steps(spec, &job.namespace, policy, workspace.as_ref())?;
+        branches::check(&steps, &graph)?;
         let has_volume = matches!(workspace, Some(WorkspacePlan::Volume { .. }));
         let plan = Self {
             envelope: has_volume.then(|| envelope(&steps)),
             steps,
+            graph,
             workspace,
             priority: spec.priority.unwrap_or(0),
             suspend: spec.suspend.unwrap_or(false),

@@ -3,8 +3,10 @@
 //! This happens once for each version of a spec. Start reading at [`Plan::new`].
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
+mod branches;
 mod digest;
 pub mod downloads;
+mod graph;
 mod host_path;
 mod job;
 mod json_hash;
@@ -17,6 +19,7 @@ mod resources;
 mod settings;
 mod step;
 mod step_planner;
+mod step_set;
 #[cfg(test)]
 mod tests;
 mod validation;
@@ -25,4 +28,5 @@ mod workspace;
 
 pub use job::Plan;
 pub use step::{ArrayPlan, StepKind, StepPlan};
+pub use step_set::StepSet;
 pub use workspace::WorkspacePlan;

@@ -92,6 +92,11 @@ impl StepPlan {
         }
     }
 
+    /// The size of its array.
+    pub fn known_size(&self) -> Option<u32> {
+        Some(self.array()?.size)
+    }
+
     pub fn nodes(&self) -> Option<u32> {
         match self.kind {
             StepKind::Gang { nodes } => Some(nodes),

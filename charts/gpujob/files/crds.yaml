@@ -439,12 +439,12 @@ spec:
                 minimum: -1000000000.0
                 type: integer
               retryFrom:
-                description: "The name of a step, read with each new retryId: that step and all after it run again, and nothing before it."
+                description: "The name of a step, read with each new retryId: that step and its descendants run again, and no other."
                 maxLength: 63
                 minLength: 1
                 type: string
               retryId:
-                description: Any string. A new value resumes the job at its first failed step, and gives up on an unreachable attempt.
+                description: Any string. A new value resumes the job at its failed steps, and gives up on an unreachable attempt.
                 maxLength: 253
                 type: string
               runId:
@@ -452,7 +452,7 @@ spec:
                 maxLength: 253
                 type: string
               steps:
-                description: The steps, run one after another in the order written. 1 to 100, with unique names.
+                description: The steps, run one after another in the order written, unless their needs say otherwise. 1 to 100, with unique names.
                 items:
                   description: One step, run as one Mesos task that holds its resources only while it runs.
                   properties:
@@ -731,6 +731,25 @@ spec:
                       minLength: 1
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                       type: string
+                    needs:
+                      description: The earlier steps that must end before this one starts. Defaults to the step before it, and [] means none. Steps whose needs are met run at the same time.
+                      items:
+                        description: "The name of an earlier step, or {step: NAME, perIndex: true}."
+                        maxLength: 63
+                        minLength: 1
+                        properties:
+                          perIndex:
+                            description: "Between arrays of one size: index N starts when index N of that step has succeeded, and is skipped if it has not."
+                            type: boolean
+                          step:
+                            description: The name of an earlier step.
+                            maxLength: 63
+                            type: string
+                        required:
+                        - step
+                        x-kubernetes-preserve-unknown-fields: true
+                      maxItems: 99
+                      type: array
                     nodes:
                       description: Runs this many copies on different agents, with NODE_RANK, NNODES, MASTER_ADDR and MASTER_PORT set. All start or none does, and one failing stops the rest. Not together with workspace.size.
                       maximum: 256.0
@@ -893,7 +912,7 @@ spec:
                       maxItems: 32
                       type: array
                     when:
-                      description: Runs the step if no step before it failed (Succeeded, the default), if one did (Failed), or either way (Always).
+                      description: Runs the step if none of its ancestors failed (Succeeded, the default), if one did (Failed), or either way (Always). Its ancestors are the steps that it needs, those that they need, and so on.
                       enum:
                       - Succeeded
                       - Failed
@@ -1012,10 +1031,10 @@ spec:
                   type: object
                 type: array
               currentStep:
-                description: The step that is waiting or running, or the first that failed.
+                description: The step that is waiting or running, or the first that failed. Of several that are under way it lists three, with commas, and then +N for the rest.
                 type: string
               detachedTasks:
-                description: Tasks whose step was edited or removed, or whose fellow node failed. Nothing is launched until they have ended.
+                description: Tasks whose step was edited or removed, or whose fellow node failed. Their step, its ancestors and its descendants launch nothing until they have ended.
                 items:
                   description: One Mesos task. It is recorded here before Mesos is asked to launch it.
                   properties:
@@ -1332,6 +1351,9 @@ spec:
                     name:
                       description: The step's name.
                       type: string
+                    neededSteps:
+                      description: The positions in this list of the steps that it needs, as ranges such as 0-2,5. Unset means the step before.
+                      type: string
                     phase:
                       description: Waiting for its turn, Pending until its command starts, Running, then Succeeded, Failed or Skipped.
                       enum:
@@ -1359,6 +1381,9 @@ spec:
                       type: integer
                     settingsHash:
                       description: A digest of how the step is run. When it changes, a failed step is revived.
+                      type: string
+                    skippedIndexes:
+                      description: The indexes that do not run, because they have not succeeded in a step that is needed with perIndex.
                       type: string
                     startTime:
                       description: When the first attempt's command started.
@@ -1478,7 +1503,7 @@ spec:
                       description: A digest of the array's values, which tells an array that has grown from one that has changed.
                       type: string
                     workHash:
-                      description: A digest of what the step does. When it changes, the job runs again from here.
+                      description: A digest of what the step does. When it changes, the step and its descendants run again.
                       type: string
                   type: object
                 type: array
@@ -2119,12 +2144,12 @@ spec:
                         minimum: -1000000000.0
                         type: integer
                       retryFrom:
-                        description: "The name of a step, read with each new retryId: that step and all after it run again, and nothing before it."
+                        description: "The name of a step, read with each new retryId: that step and its descendants run again, and no other."
                         maxLength: 63
                         minLength: 1
                         type: string
                       retryId:
-                        description: Any string. A new value resumes the job at its first failed step, and gives up on an unreachable attempt.
+                        description: Any string. A new value resumes the job at its failed steps, and gives up on an unreachable attempt.
                         maxLength: 253
                         type: string
                       runId:
@@ -2132,7 +2157,7 @@ spec:
                         maxLength: 253
                         type: string
                       steps:
-                        description: The steps, run one after another in the order written. 1 to 100, with unique names.
+                        description: The steps, run one after another in the order written, unless their needs say otherwise. 1 to 100, with unique names.
                         items:
                           description: One step, run as one Mesos task that holds its resources only while it runs.
                           properties:
@@ -2411,6 +2436,25 @@ spec:
                               minLength: 1
                               pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                               type: string
+                            needs:
+                              description: The earlier steps that must end before this one starts. Defaults to the step before it, and [] means none. Steps whose needs are met run at the same time.
+                              items:
+                                description: "The name of an earlier step, or {step: NAME, perIndex: true}."
+                                maxLength: 63
+                                minLength: 1
+                                properties:
+                                  perIndex:
+                                    description: "Between arrays of one size: index N starts when index N of that step has succeeded, and is skipped if it has not."
+                                    type: boolean
+                                  step:
+                                    description: The name of an earlier step.
+                                    maxLength: 63
+                                    type: string
+                                required:
+                                - step
+                                x-kubernetes-preserve-unknown-fields: true
+                              maxItems: 99
+                              type: array
                             nodes:
                               description: Runs this many copies on different agents, with NODE_RANK, NNODES, MASTER_ADDR and MASTER_PORT set. All start or none does, and one failing stops the rest. Not together with workspace.size.
                               maximum: 256.0
@@ -2573,7 +2617,7 @@ spec:
                               maxItems: 32
                               type: array
                             when:
-                              description: Runs the step if no step before it failed (Succeeded, the default), if one did (Failed), or either way (Always).
+                              description: Runs the step if none of its ancestors failed (Succeeded, the default), if one did (Failed), or either way (Always). Its ancestors are the steps that it needs, those that they need, and so on.
                               enum:
                               - Succeeded
                               - Failed

@@ -8,7 +8,7 @@ use super::context::Context;
 use super::finalizer::Finalizer;
 use super::loaded::{Counters, EndedTask, LoadedJob};
 use super::loans::{Loans, Side};
-use super::log_tail::LogRequest;
+use super::log_tail::{LogRequest, LogRequests};
 use super::pacing::{Backlog, Pace, Pacer, WriteSlots};
 use super::spec::JobSpec;
 use super::status::summary::Circumstances;
@@ -43,8 +43,8 @@ pub struct Job {
     writer: StatusWriter,
     pacer: Pacer,
     finalizer: Finalizer,
-    /// Writes wait for this, so that whoever sees a failure sees its cause too.
-    log_request: Option<LogRequest>,
+    /// Writes wait for these, so that whoever sees a failure sees its cause too.
+    log_requests: LogRequests,
     /// When next to ask about what no watch reports: an unreadable status, or the workspace's agent.
     next_poll: Uptime,
     next_deletion: Uptime,
@@ -112,7 +112,7 @@ impl Job {
             writer: StatusWriter::default(),
             pacer: Pacer::default(),
             finalizer: Finalizer::default(),
-            log_request: None,
+            log_requests: LogRequests::default(),
             next_poll: Uptime::default(),
             next_deletion: Uptime::default(),
             last_launch: None,
@@ -218,7 +218,7 @@ impl Job {
 
     /// Forgets all that was decided and not stored, launches included.
     fn load_stored(&mut self) {
-        self.log_request = None;
+        self.log_requests = LogRequests::default();
         self.state = State::Loaded(Box::new(LoadedJob::new(self.writer.stored(), self.state.counters())));
     }
 
@@ -280,13 +280,14 @@ impl Job {
         status.launches = status.launches.max(launch_number(&update.task.task_id));
 
         if let Some(EndedTask { task, outcome, at }) = job.read_update(&self.spec, update, context) {
-            let may_read_log = context.config.log_tail && self.spec.deleted.is_none() && self.log_request.is_none();
+            let may_read_log =
+                context.config.log_tail && self.spec.deleted.is_none() && self.log_requests.has_room_for(&task.step);
             if may_read_log
                 && let Some(plan) = self.spec.step(&task.step)
                 && let Some(request) = LogRequest::new(&task, &outcome, job.status(), plan)
             {
                 context.effects.push(request.effect(&self.spec.id));
-                self.log_request = Some(request);
+                self.log_requests.add(request);
             }
             job.end_task(&self.spec, &task.id, outcome, at, context);
         }
@@ -308,7 +309,7 @@ impl Job {
     }
 
     pub fn log_read(&mut self, task_id: &TaskId, logs: Result<Logs, String>, secrets: Result<References, String>) {
-        let Some(request) = self.log_request.take_if(|request| request.is_for(task_id)) else { return };
+        let Some(request) = self.log_requests.take(task_id) else { return };
         if let Some(job) = self.state.loaded_mut() {
             request.record(job.status_mut(), logs, secrets);
         }
@@ -397,7 +398,7 @@ impl Job {
             context.effects.push(Effect::Reread { job: self.spec.id.clone() });
         }
         let reason = self.summarise(loans, context);
-        if self.log_request.is_some() {
+        if !self.log_requests.is_empty() {
             return;
         }
         let is_deleted = self.spec.deleted.is_some();
@@ -502,13 +503,14 @@ impl Job {
     /// The steps after this one, if the job's last launch was only a moment ago. They will then soon need offers too.
     pub fn imminent_steps(&self, step: &str, now: Uptime) -> Option<ImminentSteps> {
         let plan = self.spec.valid_plan()?;
-        let (own, later) = plan.steps[plan.position(step)?..].split_first()?;
+        let position = plan.position(step)?;
         let is_quick = now.since(self.last_launch?) < ImminentSteps::WITHIN;
         // With a volume, only offers of its own agent would be of use.
-        if !is_quick || own.array().is_some() || self.status()?.volume().is_some() {
+        if !is_quick || plan.steps[position].array().is_some() || self.status()?.volume().is_some() {
             return None;
         }
-        Some(ImminentSteps { next: later.first()?.shape.clone(), count: later.len() })
+        let mut later = (position + 1..plan.steps.len()).filter(|later| plan.graph.are_related(position, *later));
+        Some(ImminentSteps { next: plan.steps[later.next()?].shape.clone(), count: 1 + later.count() })
     }
 
     /// Records in status what a step was granted. The launches are dispatched when that is stored.
@@ -522,7 +524,7 @@ impl Job {
         let (Some(job), Some(plan)) = (self.state.loaded_mut(), self.spec.valid_plan()) else { return Vec::new() };
         let Some(position) = plan.position(step) else { return Vec::new() };
         self.last_launch = Some(now.uptime);
-        self.log_request.take_if(|request| request.is_outdated_by_launch_of(step));
+        self.log_requests.step_launched(step);
         job.record_launches(&self.spec.id, plan, position, grants, session, now.wall)
     }
 

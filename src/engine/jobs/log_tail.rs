@@ -15,6 +15,37 @@ use crate::plan::{StepPlan, references};
 /// The wrapper begins its line with this when it cannot start the command.
 const WRAPPER_REFUSAL: &str = "gpujob: cannot start: ";
 
+/// Status keeps only a few tails, so a hundred steps that fail together are not all read.
+const MAX_REQUESTS: usize = 8;
+
+/// One job's reads that have not been answered yet. A step has at most one.
+#[derive(Default)]
+pub struct LogRequests(Vec<LogRequest>);
+
+impl LogRequests {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn has_room_for(&self, step: &str) -> bool {
+        self.0.len() < MAX_REQUESTS && self.0.iter().all(|request| request.task.step != step)
+    }
+
+    pub fn add(&mut self, request: LogRequest) {
+        self.0.push(request);
+    }
+
+    pub fn take(&mut self, task_id: &TaskId) -> Option<LogRequest> {
+        let request = self.0.extract_if(.., |request| request.task.id == *task_id).next();
+        self.0.shrink_to_fit();
+        request
+    }
+
+    pub fn step_launched(&mut self, step: &str) {
+        self.0.retain(|request| !request.is_outdated_by_launch_of(step));
+    }
+}
+
 /// A read of a failed task's output that has not been answered yet.
 pub struct LogRequest {
     task: TaskRecord,
@@ -51,12 +82,8 @@ impl LogRequest {
         }
     }
 
-    pub fn is_for(&self, task_id: &TaskId) -> bool {
-        self.task.id == *task_id
-    }
-
     /// A launch clears what the step's last attempt left, except the first failure among an array's indexes.
-    pub fn is_outdated_by_launch_of(&self, step: &str) -> bool {
+    fn is_outdated_by_launch_of(&self, step: &str) -> bool {
         self.task.step == step && (self.plan.array().is_none() || self.task.prepares_workspace())
     }
 

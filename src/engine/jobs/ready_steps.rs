@@ -3,9 +3,11 @@
 use super::context::Context;
 use super::inputs::StepInputs;
 use super::launch_gate::LaunchGate;
+use super::status::array::Limits;
+use super::status::demand::NextTask;
 use super::status::waiting::Halt;
-use super::status::{array, demand, preparation, ready, running, waiting};
-use crate::api::JobStatus;
+use super::status::{array, demand, per_index, preparation, ready, running, waiting};
+use crate::api::{JobStatus, MAX_PARALLELISM};
 use crate::engine::interface::StepRequest;
 use crate::engine::io::ReadPurpose;
 use crate::model::ids::JobRef;
@@ -28,15 +30,19 @@ impl ReadySteps<'_> {
             ready::skip_unmet(self.status, self.plan);
             let mut requests = Vec::new();
             let mut has_any_ended = false;
-            for position in ready::positions(self.status, self.plan) {
+            let positions = ready::positions(self.status, self.plan);
+            let arrays = positions.iter().filter(|position| self.plan.steps[**position].array().is_some()).count();
+            // Every index under way takes room in status, so arrays that run at once share what one may have.
+            let parallelism = MAX_PARALLELISM / arrays.max(1) as u32;
+            for position in positions {
                 let step_plan = &self.plan.steps[position];
-                let count = self.advance_step(step_plan, position, context, alarm);
+                let request = self.advance_step(step_plan, position, parallelism, context, alarm);
                 if self.status.steps[position].is_finished() {
                     self.inputs.forget(&step_plan.name);
                     has_any_ended = true;
                     continue;
                 }
-                requests.extend(self.request(position, count, context.now.wall));
+                requests.extend(request);
                 running::describe(&mut self.status.steps[position], step_plan, context.config.unreachable_grace);
             }
             // A step that ends can make others ready.
@@ -46,60 +52,107 @@ impl ReadySteps<'_> {
         }
     }
 
-    /// Returns how many launches the step could take now.
-    fn advance_step(&mut self, plan: &StepPlan, position: usize, context: &mut Context, alarm: &mut Alarm) -> u32 {
-        let needs_upload = preparation::needs_upload(plan, self.status);
-        let step = &mut self.status.steps[position];
-        let count = match &plan.kind {
-            StepKind::Array(array) => array::advance(step, array, &self.status.past_attempts, alarm),
-            StepKind::Single | StepKind::Gang { .. } if step.live_task().is_some() => 0,
-            StepKind::Single | StepKind::Gang { .. } => 1,
-        };
+    fn advance_step(
+        &mut self,
+        plan: &StepPlan,
+        position: usize,
+        parallelism: u32,
+        context: &mut Context,
+        alarm: &mut Alarm,
+    ) -> Option<StepRequest> {
+        let count = self.count_launches(plan, position, parallelism, alarm);
+        let step = &self.status.steps[position];
         if step.is_finished() {
-            return 0;
+            return None;
         }
         let has_unsent = self.gate.unsent_of_step(&plan.name).next().is_some();
         if !has_unsent {
             self.inputs.drop_values(&plan.name);
         }
-        if step.live_task().is_some() {
-            let purpose = if has_unsent { ReadPurpose::Launch } else { ReadPurpose::Check };
-            let has_inputs = (count > 0 || has_unsent)
-                && self.inputs.request(self.job, plan, needs_upload, purpose, context.reads, alarm);
-            return if has_inputs && self.halt.is_none() { count } else { 0 };
+        if step.live_task().is_none() {
+            return self.advance_step_without_task(plan, position, count, context, alarm);
         }
-        if let Some(halt) = self.halt {
-            waiting::halt(step, plan, halt, context.now.wall);
-            return 0;
+        let purpose = if has_unsent { ReadPurpose::Launch } else { ReadPurpose::Check };
+        let has_inputs = (count > 0 || has_unsent) && self.request_inputs(plan, purpose, context, alarm);
+        let is_blocked = ready::detached_task_in_the_way(self.status, self.plan, position).is_some();
+        if count == 0 || !has_inputs || is_blocked || self.halt.is_some() {
+            return None;
         }
-        waiting::begin(step);
-        if waiting::is_backing_off(step, alarm) || count == 0 || !self.status.detached_tasks.is_empty() {
-            return 0;
-        }
-        if !self.inputs.request(self.job, plan, needs_upload, ReadPurpose::Check, context.reads, alarm) {
-            return 0;
-        }
-        waiting::wait_for_offer(step, plan, context.readiness, alarm);
-        count
+        let next = demand::next_task(&self.job.uid, self.status, self.plan, position)?;
+        if next.sets_up_workspace { None } else { Some(self.request(position, next, count, context.now.wall)) }
     }
 
-    fn request(&self, position: usize, count: u32, now: Moment) -> Option<StepRequest> {
-        // A detached task may still be writing to the workspace, so nothing starts until it has ended.
-        if count == 0 || !self.status.detached_tasks.is_empty() {
+    /// How many launches the step could take now, by its own tasks and indexes.
+    fn count_launches(&mut self, plan: &StepPlan, position: usize, parallelism: u32, alarm: &mut Alarm) -> u32 {
+        match &plan.kind {
+            StepKind::Array(array) => {
+                let limits = Limits { parallelism, clearance: per_index::clearance(self.status, self.plan, position) };
+                array::advance(&mut self.status.steps[position], array, &limits, &self.status.past_attempts, alarm)
+            }
+            StepKind::Single | StepKind::Gang { .. } if self.status.steps[position].live_task().is_some() => 0,
+            StepKind::Single | StepKind::Gang { .. } => 1,
+        }
+    }
+
+    fn advance_step_without_task(
+        &mut self,
+        plan: &StepPlan,
+        position: usize,
+        count: u32,
+        context: &mut Context,
+        alarm: &mut Alarm,
+    ) -> Option<StepRequest> {
+        let step = &mut self.status.steps[position];
+        if let Some(halt) = self.halt {
+            waiting::halt(step, plan, halt, context.now.wall);
             return None;
         }
+        waiting::begin(step);
+        if waiting::is_backing_off(step, alarm) || count == 0 {
+            return None;
+        }
+        if let Some(task) = ready::detached_task_in_the_way(self.status, self.plan, position) {
+            // In a line the job's own message says this, and the step's stays about its last attempt.
+            if !self.plan.graph.is_line() {
+                let what = format!("an earlier attempt of {} on {} to end", task.step, task.host);
+                waiting::wait_for_task(&mut self.status.steps[position], &what);
+            }
+            return None;
+        }
+        if !self.request_inputs(plan, ReadPurpose::Check, context, alarm) {
+            return None;
+        }
+        let next = demand::next_task(&self.job.uid, self.status, self.plan, position);
+        if let Some(task) = next.as_ref().and_then(|next| demand::task_setting_up(self.status, next)) {
+            let what = format!("{} to set up the workspace", task.step);
+            waiting::wait_for_task(&mut self.status.steps[position], &what);
+            return None;
+        }
+        waiting::wait_for_offer(&mut self.status.steps[position], plan, context.readiness, alarm);
+        Some(self.request(position, next?, count, context.now.wall))
+    }
+
+    /// Returns whether all that the step refers to is there.
+    fn request_inputs(
+        &mut self,
+        plan: &StepPlan,
+        purpose: ReadPurpose,
+        context: &mut Context,
+        alarm: &mut Alarm,
+    ) -> bool {
+        let needs_upload = preparation::needs_upload(plan, self.status);
+        self.inputs.request(self.job, plan, needs_upload, purpose, context.reads, alarm)
+    }
+
+    fn request(&self, position: usize, next: NextTask, count: u32, now: Moment) -> StepRequest {
         let step = &self.status.steps[position];
-        let has_tasks = step.live_task().is_some();
-        let next = demand::next_task(&self.job.uid, self.status, self.plan, position)?;
-        if next.sets_up_workspace && has_tasks {
-            return None;
-        }
-        Some(StepRequest {
-            step: self.plan.steps[position].name.clone(),
+        StepRequest {
+            step: step.name.clone(),
             demand: next.demand,
             count: if next.sets_up_workspace { 1 } else { count },
-            has_tasks,
+            has_tasks: step.live_task().is_some(),
+            is_exclusive: next.sets_up_workspace,
             queued: step.queued_time.as_ref().map_or(now, Moment::from),
-        })
+        }
     }
 }

@@ -1,18 +1,20 @@
 //! What a round has granted so far.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::queue::QueuedStep;
 use super::shares::{Claimant, Shares};
 use crate::engine::interface::Grant;
 use crate::model::amounts::Amounts;
-use crate::model::ids::StepKey;
+use crate::model::ids::{JobUid, StepKey};
 
 #[derive(Default)]
 pub struct Ledger {
     /// A gang's grants are in the order of its ranks.
     grants: BTreeMap<StepKey, Vec<Grant>>,
     by_namespace: BTreeMap<String, Amounts>,
+    /// The jobs of which an exclusive request has been served.
+    served_exclusively: BTreeSet<JobUid>,
 }
 
 impl Ledger {
@@ -20,6 +22,9 @@ impl Ledger {
         self.grants.entry(step.key.clone()).or_default().push(grant);
         let granted = self.by_namespace.entry(step.namespace().into()).or_default();
         *granted = granted.plus(step.demand.shape.need);
+        if step.is_exclusive {
+            self.served_exclusively.insert(step.key.job.clone());
+        }
     }
 
     pub fn steps_served(&self) -> usize {
@@ -32,6 +37,9 @@ impl Ledger {
 
     /// How many more times the step wants its demand met.
     pub fn left_to_grant(&self, step: &QueuedStep) -> u64 {
+        if step.is_exclusive && self.served_exclusively.contains(&step.key.job) {
+            return 0;
+        }
         let granted = self.grants.get(&step.key).map_or(0, Vec::len) / step.demand.agent_count();
         u64::from(step.count).saturating_sub(granted as u64)
     }

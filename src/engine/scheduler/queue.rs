@@ -29,6 +29,7 @@ pub struct QueuedStep {
     pub demand: Demand,
     pub count: u32,
     pub has_tasks: bool,
+    pub is_exclusive: bool,
     /// Since when the step has waited, by its status.
     pub queued: Moment,
     pub history: History,
@@ -71,10 +72,10 @@ impl Queue {
         let position = Arc::new(position);
         let mut new_demands = Vec::new();
         let mut steps = Vec::with_capacity(requests.len());
-        for StepRequest { step, demand, count, has_tasks, queued } in requests {
+        for StepRequest { step, demand, count, has_tasks, is_exclusive, queued } in requests {
             // A step's own history comes first, but one that takes over another's demand takes over its history too.
-            let alike = before.iter().filter(|old| old.demand == demand).min_by_key(|old| old.key.step != step);
-            let history = match alike {
+            let own = before.iter().find(|old| old.key.step == step && old.demand == demand);
+            let history = match own.or_else(|| before.iter().find(|old| old.demand == demand)) {
                 Some(old) => old.history,
                 None => {
                     new_demands.push(demand.clone());
@@ -82,7 +83,16 @@ impl Queue {
                 }
             };
             let key = StepKey { job: position.uid.clone(), step };
-            steps.push(QueuedStep { key, position: position.clone(), demand, count, has_tasks, queued, history });
+            steps.push(QueuedStep {
+                key,
+                position: position.clone(),
+                demand,
+                count,
+                has_tasks,
+                is_exclusive,
+                queued,
+                history,
+            });
         }
         self.positions.insert(position.uid.clone(), position.clone());
         self.lines.entry(position.namespace.clone()).or_default().insert(position, steps);

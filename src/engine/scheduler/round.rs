@@ -340,4 +340,12 @@ mod tests {
             assert_eq!(steps_served(&mut scheduler, offer("x", free_gpus, 8)), served, "{free_gpus} GPUs");
         }
     }
+
+    #[test]
+    fn only_the_first_of_a_jobs_exclusive_steps_that_fits_is_served() {
+        let mut scheduler = scheduler(&["x"], &[]);
+        let exclusive = |name, gpus| StepRequest { is_exclusive: true, ..step(name, gpus) };
+        queue_steps(&mut scheduler, vec![exclusive("a", 8), exclusive("b", 1), exclusive("c", 1), step("d", 1)]);
+        assert_eq!(steps_served(&mut scheduler, offer("x", 4, 8)), ["b", "d"]);
+    }
 }

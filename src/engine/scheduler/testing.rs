@@ -75,8 +75,14 @@ pub fn scheduler(agents: &[&str], jobs: &[Waiter]) -> Scheduler {
             name: job.name.into(),
             uid: job.name.into(),
         };
-        let request =
-            StepRequest { step: "a".into(), demand: job.demand.clone(), count: job.count, has_tasks: false, queued };
+        let request = StepRequest {
+            step: "a".into(),
+            demand: job.demand.clone(),
+            count: job.count,
+            has_tasks: false,
+            is_exclusive: false,
+            queued,
+        };
         scheduler.set_requests(position, vec![request], NOW.uptime - seconds(job.waited_seconds));
     }
     scheduler
@@ -97,7 +103,14 @@ pub fn round(scheduler: &mut Scheduler, offers: &[Offer]) -> Vec<String> {
 }
 
 pub fn step(name: &str, gpus: u64) -> StepRequest {
-    StepRequest { step: name.into(), demand: job("", gpus, 1).demand, count: 1, has_tasks: false, queued: NOW.wall }
+    StepRequest {
+        step: name.into(),
+        demand: job("", gpus, 1).demand,
+        count: 1,
+        has_tasks: false,
+        is_exclusive: false,
+        queued: NOW.wall,
+    }
 }
 
 /// The steps are all of one job.

@@ -1,15 +1,14 @@
 //! The indexes of an array step.
 //!
-//! An index that has ended for good is in `completedIndexes` or `failedIndexes`. The step's `tasks` are the indexes
-//! under way: each is live, or has ended and waits for its `retryTime`. All other indexes have not begun.
-
-use std::collections::BTreeSet;
+//! An index that has ended for good is in `completedIndexes`, `failedIndexes` or `skippedIndexes`. The step's `tasks`
+//! are the indexes under way: each is live, or has ended and waits for its `retryTime`. All others have not begun.
 
 use super::outcome::{Ending, Verdict};
+use super::per_index::Clearance;
 use super::retry;
 use super::retry::Spent;
-use super::step::{set_failed, set_pending, set_phase, set_queued};
-use crate::api::{Reason, StepPhase, StepStatus, StopReason, TaskRecord};
+use super::step::{set_failed, set_pending, set_phase, set_queued, set_skipped};
+use crate::api::{Indexes, Reason, StepPhase, StepStatus, StopReason, TaskRecord};
 use crate::model::time::{Alarm, Moment};
 use crate::plan::{ArrayPlan, StepPlan};
 
@@ -65,8 +64,24 @@ pub fn keep_late_success(step: &mut StepStatus, task: &TaskRecord) {
     }
 }
 
+/// What the job's other steps allow an array.
+pub struct Limits {
+    /// Its share of the indexes that the job may have under way.
+    pub parallelism: u32,
+    pub clearance: Option<Clearance>,
+}
+
 /// Ends the step if nothing is left to wait for. Returns how many indexes could be launched now.
-pub fn advance(step: &mut StepStatus, array: &ArrayPlan, past_attempts: &[TaskRecord], alarm: &mut Alarm) -> u32 {
+pub fn advance(
+    step: &mut StepStatus,
+    array: &ArrayPlan,
+    limits: &Limits,
+    past_attempts: &[TaskRecord],
+    alarm: &mut Alarm,
+) -> u32 {
+    if let Some(clearance) = &limits.clearance {
+        step.skipped_indexes.clone_from(&clearance.skipped);
+    }
     let failed = step.failed_indexes.count();
     if failed > array.max_failed {
         // Indexes that are running are left to end, and no other starts.
@@ -79,22 +94,43 @@ pub fn advance(step: &mut StepStatus, array: &ArrayPlan, past_attempts: &[TaskRe
         }
         return 0;
     }
-    let unfinished = array.size.saturating_sub(step.completed_indexes.count()).saturating_sub(failed);
-    if unfinished == 0 {
-        set_phase(step, StepPhase::Succeeded, Reason::Completed, &tally(step));
-        step.exit_code = Some(0);
-        step.completion_time = Some(alarm.now.wall.stamp());
+    if step.unfinished_indexes() == 0 {
+        finish(step, alarm.now.wall);
+        return 0;
     }
+    let parallelism = array.parallelism.min(limits.parallelism);
     let live = step.tasks.iter().filter(|task| task.is_live()).count() as u32;
     let retry_times = step.tasks.iter().filter_map(|task| task.retry_time.as_ref());
     let retries_due = retry_times.filter(|time| alarm.due_by_wall(Moment::from(*time))).count() as u32;
+    let may_run = match &limits.clearance {
+        Some(clearance) => not_ended(step, &clearance.cleared).count(),
+        None => step.unfinished_indexes(),
+    };
     // An index that waits for its retry keeps its place, so that status holds no more tasks than `parallelism`.
-    let new = unfinished.min(array.parallelism).saturating_sub(step.tasks.len() as u32);
-    let launchable = (retries_due + new).min(array.parallelism.saturating_sub(live));
-    if launchable == 0 && live == 0 && unfinished > 0 && step.reason != Some(Reason::Suspended) {
-        set_pending(step, Reason::Queued, &format!("{}; the rest wait for a retry", tally(step)));
+    let new = may_run.min(parallelism).saturating_sub(step.tasks.len() as u32);
+    let launchable = (retries_due + new).min(parallelism.saturating_sub(live));
+    if launchable == 0 && live == 0 && step.reason != Some(Reason::Suspended) {
+        match limits.clearance.as_ref().and_then(|clearance| clearance.awaited_step.as_ref()) {
+            Some(source) if step.tasks.is_empty() => {
+                set_pending(step, Reason::WaitingForStep, &format!("{}; the rest wait for {source}", tally(step)));
+            }
+            _ => set_pending(step, Reason::Queued, &format!("{}; the rest wait for a retry", tally(step))),
+        }
     }
     launchable
+}
+
+fn finish(step: &mut StepStatus, now: Moment) {
+    if !step.skipped_indexes.is_empty() && step.completed_indexes.is_empty() && step.failed_indexes.is_empty() {
+        return set_skipped(step, Reason::ConditionNotMet, "none of the indexes that it needs succeeded");
+    }
+    set_phase(step, StepPhase::Succeeded, Reason::Completed, &tally(step));
+    step.exit_code = Some(0);
+    step.completion_time = Some(now.stamp());
+}
+
+fn not_ended(step: &StepStatus, among: &Indexes) -> Indexes {
+    among.without(&step.completed_indexes).without(&step.failed_indexes)
 }
 
 fn last_failure(step: &StepStatus, past_attempts: &[TaskRecord]) -> Option<String> {
@@ -105,12 +141,22 @@ fn last_failure(step: &StepStatus, past_attempts: &[TaskRecord]) -> Option<Strin
 pub fn tally(step: &StepStatus) -> String {
     let size = step.array_size.unwrap_or(0);
     let completed = step.completed_indexes.count();
-    format!("{}: {completed} of {size} indexes succeeded, {} failed", step.name, step.failed_indexes.count())
+    let mut tally =
+        format!("{}: {completed} of {size} indexes succeeded, {} failed", step.name, step.failed_indexes.count());
+    if !step.skipped_indexes.is_empty() {
+        tally += &format!(", {} skipped", step.skipped_indexes.count());
+    }
+    tally
 }
 
 /// Blank records for the next `count` indexes to launch: those due for another attempt, then new ones in order.
-pub fn claim_indexes(step: &mut StepStatus, count: usize, now: Moment) -> Vec<TaskRecord> {
-    let under_way: BTreeSet<u32> = step.tasks.iter().filter_map(|task| task.index).collect();
+pub fn claim_indexes(
+    step: &mut StepStatus,
+    count: usize,
+    clearance: Option<Clearance>,
+    now: Moment,
+) -> Vec<TaskRecord> {
+    let under_way: Indexes = step.tasks.iter().filter_map(|task| task.index).collect();
     let is_due = |task: &mut TaskRecord| task.retry_time.as_ref().is_some_and(|time| Moment::from(time) <= now);
     let mut claimed = Vec::new();
     for last in step.tasks.extract_if(.., is_due).take(count) {
@@ -122,14 +168,9 @@ pub fn claim_indexes(step: &mut StepStatus, count: usize, now: Moment) -> Vec<Ta
             ..TaskRecord::default()
         });
     }
-    let mut index = 0;
-    while claimed.len() < count && index < step.array_size.unwrap_or(0) {
-        if let Some(end_of_range) = step.completed_indexes.end_of(index).or(step.failed_indexes.end_of(index)) {
-            index = end_of_range;
-        } else if !under_way.contains(&index) {
-            claimed.push(TaskRecord { index: Some(index), attempt: 1, ..TaskRecord::default() });
-        }
-        index = index.saturating_add(1);
+    let cleared = clearance.map_or_else(|| Indexes::below(step.array_size.unwrap_or(0)), |clearance| clearance.cleared);
+    for index in not_ended(step, &cleared).without(&under_way).iter().take(count - claimed.len()) {
+        claimed.push(TaskRecord { index: Some(index), attempt: 1, ..TaskRecord::default() });
     }
     claimed
 }
@@ -195,10 +236,30 @@ mod tests {
             ("xxd..", StepPhase::Failed, &[]),
         ] {
             let mut step = step_from(picture);
-            let count = advance(&mut step, array_plan().steps[0].array().unwrap(), &[], &mut alarm());
-            let claimed = claim_indexes(&mut step, count as usize, NOW);
-            let indexes: Vec<u32> = claimed.iter().filter_map(|task| task.index).collect();
+            let indexes = launch(&mut step, None);
             assert_eq!((step.phase, &indexes[..]), (phase, launched), "{picture}");
+        }
+    }
+
+    fn launch(step: &mut StepStatus, clearance: Option<Clearance>) -> Vec<u32> {
+        let limits = Limits { parallelism: u32::MAX, clearance };
+        let count = advance(step, array_plan().steps[0].array().unwrap(), &limits, &[], &mut alarm());
+        claim_indexes(step, count as usize, limits.clearance, NOW).iter().filter_map(|task| task.index).collect()
+    }
+
+    #[test]
+    fn with_per_index_only_cleared_indexes_start_and_skipped_ones_are_not_waited_for() {
+        for (picture, cleared, skipped, reason, launched) in [
+            (".....", "", "0", Some(Reason::WaitingForStep), &[][..]),
+            (".....", "3", "0", None, &[3]),
+            ("..+r.", "2-4", "0", None, &[4]),
+            ("..++.", "2-3", "0-1,4", Some(Reason::Completed), &[]),
+            (".....", "", "0-4", Some(Reason::ConditionNotMet), &[]),
+        ] {
+            let [cleared, skipped] = [cleared, skipped].map(|ranges| ranges.to_owned().try_into().unwrap());
+            let mut step = step_from(picture);
+            let indexes = launch(&mut step, Some(Clearance { cleared, skipped, awaited_step: Some("z".into()) }));
+            assert_eq!((step.reason, &indexes[..]), (reason, launched), "{picture}");
         }
     }
 

@@ -10,7 +10,7 @@ use crate::plan::{Plan, WorkspacePlan};
 
 pub struct NextTask {
     pub demand: Demand,
-    /// It creates or fills the workspace, so the step's other tasks have to wait for it.
+    /// It creates or fills the workspace, so the step's other tasks have to wait for it, and other such tasks too.
     pub sets_up_workspace: bool,
 }
 
@@ -35,6 +35,16 @@ pub fn next_task(job: &JobUid, status: &JobStatus, plan: &Plan, position: usize)
     }
     let sets_up_workspace = preparation.is_some() || matches!(demand.site, Site::NewVolume { .. });
     Some(NextTask { demand, sets_up_workspace })
+}
+
+/// The live task that keeps `next` from setting up the workspace, because it is doing that itself.
+pub fn task_setting_up<'a>(status: &'a JobStatus, next: &NextTask) -> Option<&'a TaskRecord> {
+    if !next.sets_up_workspace {
+        return None;
+    }
+    // Until the volume is known to exist, any live task is the one that creates it.
+    let lacks_volume = matches!(next.demand.site, Site::NewVolume { .. });
+    status.live_tasks().find(|task| lacks_volume || task.prepares_workspace())
 }
 
 /// An attempt that was stopped for a suspension or an edit says nothing against its agent.

@@ -1,10 +1,11 @@
 //! Brings status in line with an edited spec. Applying the same plan twice changes nothing.
 
-use super::preparation;
+use super::changes::{self, Change, Request};
+use super::{preparation, ready};
 use crate::api::{Indexes, JobStatus, StepPhase, StepStatus, StopReason, TaskRecord, TaskState, WorkspaceState};
 use crate::model::ids::TaskId;
 use crate::model::time::Moment;
-use crate::plan::{Plan, StepPlan};
+use crate::plan::Plan;
 
 /// Returns the unreachable tasks that a new `retryId` gives up on.
 pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<TaskId> {
@@ -16,25 +17,21 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<TaskId> {
     if has_run_to_its_end && status.workspace_is_gone() && !is_new_run {
         return Vec::new();
     }
-    let given_up = if is_new_retry { unreachable_tasks(status) } else { Vec::new() };
-
-    let kept = if is_new_run { 0 } else { count_steps_that_stand(status, plan) };
+    let retry_from = if is_new_retry { plan.retry_from } else { None };
+    let request = Request { is_new_run, retry_from, resumes_failures: is_new_retry && retry_from.is_none() };
+    let changes = changes::of_steps(status, plan, request);
+    let given_up = if is_new_retry { unreachable_tasks(status, plan, &changes) } else { Vec::new() };
     if status.run == 0 || is_new_run && !status.steps.is_empty() {
         begin_run(status, plan);
     }
-    record_downloads_now_marked_once(status, plan, kept);
-    let repeats_work = drop_steps_from(status, kept);
-    let retry_from = if is_new_retry { plan.retry_from } else { None };
-    let repeats_steps = retry_from.is_some_and(|position| repeat_steps_from(status, position));
-    let resumes_failures = is_new_retry && retry_from.is_none();
-    let revived = first_to_revive(status, plan, resumes_failures);
-    if let Some(position) = revived {
-        revive(&mut status.steps[position], &plan.steps[position], resumes_failures);
-        reset_steps_after(status, position);
+    let mut repeats_work = keep_steps_of_plan(status, plan, &changes);
+    record_downloads_now_marked_once(status, plan);
+    for (position, change) in changes.iter().enumerate() {
+        repeats_work |= apply_change(&mut status.steps[position], *change, &mut status.detached_tasks);
     }
-    list_steps_of_plan(status, plan);
-    if repeats_work || repeats_steps || revived.is_some() || status.is_finished() {
-        restart_clock(status, now);
+    record_plan(status, plan);
+    if repeats_work || status.is_finished() {
+        restart_clock(status, plan, now);
     }
     given_up
 }
@@ -48,35 +45,15 @@ fn take_new_id(asked: &Option<String>, seen: &mut Option<String>) -> bool {
     is_new
 }
 
-fn unreachable_tasks(status: &JobStatus) -> Vec<TaskId> {
-    status.live_tasks().filter(|task| task.state == TaskState::Unreachable).map(|task| task.id.clone()).collect()
-}
-
-/// Results stand up to the first step whose work differs. An array that has grown is the last whose results stand.
-fn count_steps_that_stand(status: &JobStatus, plan: &Plan) -> usize {
-    let mut count = 0;
-    for (step, plan) in status.steps.iter().zip(&plan.steps) {
-        if !is_same_work(step, plan) {
-            break;
-        }
-        count += 1;
-        if has_grown(step, plan) {
-            break;
-        }
-    }
-    count
-}
-
-/// For an array, this is about the indexes that it had before.
-fn is_same_work(step: &StepStatus, plan: &StepPlan) -> bool {
-    let size = step.array_size.unwrap_or(0);
-    let has_same_values =
-        plan.array().is_none_or(|array| size <= array.size && step.values_hash == array.values_hash(size));
-    step.name == plan.name && step.work_hash == plan.work_hash && has_same_values
-}
-
-fn has_grown(step: &StepStatus, plan: &StepPlan) -> bool {
-    step.array_size != plan.array().map(|array| array.size)
+/// Whoever retries one branch has not said that another's task may run twice.
+fn unreachable_tasks(status: &JobStatus, plan: &Plan, changes: &[Change]) -> Vec<TaskId> {
+    let changed: Vec<usize> = (0..changes.len()).filter(|position| changes[*position] != Change::None).collect();
+    let is_meant = |task: &TaskRecord| match plan.position(&task.step) {
+        Some(position) => changed.is_empty() || changed.iter().any(|other| plan.graph.are_related(position, *other)),
+        None => true,
+    };
+    let unreachable = status.live_tasks().filter(|task| task.state == TaskState::Unreachable);
+    unreachable.filter(|task| is_meant(task)).map(|task| task.id.clone()).collect()
 }
 
 fn begin_run(status: &mut JobStatus, plan: &Plan) {
@@ -92,9 +69,35 @@ fn begin_run(status: &mut JobStatus, plan: &Plan) {
     }
 }
 
+/// Afterwards status has the plan's steps, in the same positions. Those that were removed or replaced are forgotten,
+/// and their tasks are stopped. Returns whether any of those had had its turn.
+fn keep_steps_of_plan(status: &mut JobStatus, plan: &Plan, changes: &[Change]) -> bool {
+    let is_kept = |name: &str| plan.position(name).is_some_and(|position| changes[position] != Change::Replace);
+    let mut steps = Vec::with_capacity(plan.steps.len());
+    steps.extend(plan.steps.iter().map(|step| StepStatus { name: step.name.clone(), ..StepStatus::default() }));
+    let mut had_begun = false;
+    for step in std::mem::take(&mut status.steps) {
+        // A damaged status can name a step twice, and the tasks of neither may be forgotten.
+        let place = plan.position(&step.name).filter(|position| steps[*position].work_hash.is_empty());
+        match place {
+            Some(position) if is_kept(&step.name) => steps[position] = step,
+            _ => {
+                had_begun |= step.phase != StepPhase::Waiting;
+                status.detached_tasks.extend(step.tasks.into_iter().filter(TaskRecord::is_live));
+            }
+        }
+    }
+    status.steps = steps;
+    // Any other reason would let an index's late success count for the step that has taken its step's name.
+    for task in status.detached_tasks.iter_mut().filter(|task| !is_kept(&task.step)) {
+        task.stop_reason = Some(StopReason::Edited);
+    }
+    had_begun
+}
+
 /// The edit may have added `once` to what a step has already fetched.
-fn record_downloads_now_marked_once(status: &mut JobStatus, plan: &Plan, kept: usize) {
-    for (position, step_plan) in plan.steps[..kept].iter().enumerate() {
+fn record_downloads_now_marked_once(status: &mut JobStatus, plan: &Plan) {
+    for (position, step_plan) in plan.steps.iter().enumerate() {
         let step = &status.steps[position];
         if step.start_time.is_some() && step.settings_hash != step_plan.settings_hash {
             preparation::record_fetched(status, step_plan, plan);
@@ -102,72 +105,35 @@ fn record_downloads_now_marked_once(status: &mut JobStatus, plan: &Plan, kept: u
     }
 }
 
-/// Forgets the steps from `position` on, and stops their tasks. Returns whether the first of them had had its turn.
-fn drop_steps_from(status: &mut JobStatus, position: usize) -> bool {
-    let had_begun = status.steps.get(position).is_some_and(|step| step.phase != StepPhase::Waiting);
-    for step in status.steps.drain(position..) {
-        status.detached_tasks.extend(step.tasks.into_iter().filter(TaskRecord::is_live));
-    }
-    for task in &mut status.detached_tasks {
-        // Any other reason would let an index's late success count for the step that has taken its step's name.
-        let is_of_dropped_step = !status.steps.iter().any(|step| step.name == task.step);
-        // Tasks that an earlier edit had left to end are not worth waiting for either.
-        let was_left_to_end = had_begun && task.stop_reason.is_none();
-        if is_of_dropped_step || was_left_to_end {
-            task.stop_reason = Some(StopReason::Edited);
+/// Returns whether the step now has work to do that it had done with.
+fn apply_change(step: &mut StepStatus, change: Change, detached: &mut Vec<TaskRecord>) -> bool {
+    match change {
+        Change::None | Change::Replace => false,
+        Change::Reopen if !step.is_finished() => false,
+        // An array that is still under way only gets its failed indexes back.
+        Change::Resume if !step.is_finished() => {
+            step.failed_indexes = Indexes::default();
+            true
         }
-    }
-    had_begun
-}
-
-/// Sends the steps from `position` on back to waiting, and stops their tasks. Returns whether any had had its turn.
-fn repeat_steps_from(status: &mut JobStatus, position: usize) -> bool {
-    let mut had_begun = false;
-    for step in status.steps.iter_mut().skip(position) {
-        let before = reset(step);
-        had_begun |= before.phase != StepPhase::Waiting;
-        status.detached_tasks.extend(before.tasks.into_iter().filter(TaskRecord::is_live));
-        // Any other reason would let an index's late success count, and that index would not run again.
-        for task in status.detached_tasks.iter_mut().filter(|task| task.step == step.name) {
-            task.stop_reason = Some(StopReason::Edited);
+        Change::Reopen | Change::Resume => {
+            let before = reset(step);
+            step.completed_indexes = before.completed_indexes;
+            if change == Change::Reopen {
+                step.failed_indexes = before.failed_indexes;
+            }
+            true
         }
-    }
-    had_begun
-}
-
-fn first_to_revive(status: &JobStatus, plan: &Plan, resumes_failures: bool) -> Option<usize> {
-    status.steps.iter().zip(&plan.steps).position(|(step, plan)| {
-        let has_failures = step.phase == StepPhase::Failed || !step.failed_indexes.is_empty();
-        resumes_failures && has_failures
-            || has_failed_with_other_settings(step, plan)
-            || step.is_finished() && has_grown(step, plan)
-    })
-}
-
-fn has_failed_with_other_settings(step: &StepStatus, plan: &StepPlan) -> bool {
-    step.phase == StepPhase::Failed && step.settings_hash != plan.settings_hash
-}
-
-/// Lets the step run again with fresh retries. Indexes that have succeeded stay done.
-fn revive(step: &mut StepStatus, plan: &StepPlan, resumes_failures: bool) {
-    // An array that is still under way only gets its failed indexes back.
-    if !step.is_finished() {
-        step.failed_indexes = Indexes::default();
-        return;
-    }
-    let retries_failed_indexes = resumes_failures || has_failed_with_other_settings(step, plan);
-    let before = reset(step);
-    step.completed_indexes = before.completed_indexes;
-    if !retries_failed_indexes {
-        step.failed_indexes = before.failed_indexes;
-    }
-}
-
-/// The later steps were run or skipped on a result that no longer stands. One that is running is left to end.
-fn reset_steps_after(status: &mut JobStatus, position: usize) {
-    for step in &mut status.steps[position + 1..] {
-        let before = reset(step);
-        status.detached_tasks.extend(before.tasks.into_iter().filter(TaskRecord::is_live));
+        Change::Reset | Change::Repeat => {
+            let before = reset(step);
+            detached.extend(before.tasks.into_iter().filter(TaskRecord::is_live));
+            if change == Change::Repeat {
+                // Any other reason would let an index's late success count, and that index would not run again.
+                for task in detached.iter_mut().filter(|task| task.step == step.name) {
+                    task.stop_reason = Some(StopReason::Edited);
+                }
+            }
+            before.phase != StepPhase::Waiting
+        }
     }
 }
 
@@ -177,30 +143,33 @@ fn reset(step: &mut StepStatus) -> StepStatus {
     std::mem::replace(step, blank)
 }
 
-/// Afterwards status has the plan's steps, in the same positions and with their digests.
-fn list_steps_of_plan(status: &mut JobStatus, plan: &Plan) {
-    status.steps.reserve_exact(plan.steps.len().saturating_sub(status.steps.len()));
-    status.steps.resize_with(plan.steps.len(), StepStatus::default);
-    for (step, plan) in status.steps.iter_mut().zip(&plan.steps) {
-        if step.settings_hash != plan.settings_hash {
+/// Notes in each step what the next edit is compared with.
+fn record_plan(status: &mut JobStatus, plan: &Plan) {
+    for (position, (step, step_plan)) in status.steps.iter_mut().zip(&plan.steps).enumerate() {
+        if step.settings_hash != step_plan.settings_hash {
             step.grown_memory_mib = None;
         }
-        step.name = plan.name.clone();
-        step.work_hash = plan.work_hash.clone();
-        step.settings_hash = plan.settings_hash.clone();
-        step.array_size = plan.array().map(|array| array.size);
-        step.values_hash = plan.array().and_then(|array| array.values_hash(array.size));
+        step.needed_steps = None;
+        if plan.graph.is_out_of_line(position) {
+            step.needed_steps = Some(plan.graph.node(position).needs.iter().map(|needed| needed as u32).collect());
+        }
+        step.work_hash = step_plan.work_hash.clone();
+        step.settings_hash = step_plan.settings_hash.clone();
+        step.array_size = step_plan.known_size();
+        step.values_hash = step_plan.array().and_then(|array| array.values_hash(array.size));
     }
 }
 
 /// The job's deadline counts from here, if the edit has left it anything to run.
-fn restart_clock(status: &mut JobStatus, now: Moment) {
-    let Some(next) = status.steps.iter_mut().find(|step| !step.is_finished()) else { return };
-    if next.phase == StepPhase::Waiting {
-        next.restart_time = Some(now.stamp());
+fn restart_clock(status: &mut JobStatus, plan: &Plan, now: Moment) {
+    for position in ready::positions(status, plan) {
+        let step = &mut status.steps[position];
+        if step.phase == StepPhase::Waiting {
+            step.restart_time = Some(now.stamp());
+        }
+        status.start_time = Some(now.stamp());
+        status.completion_time = None;
     }
-    status.start_time = Some(now.stamp());
-    status.completion_time = None;
 }
 
 #[cfg(test)]
@@ -209,7 +178,7 @@ mod tests {
 
     use super::*;
     use crate::api::JobPhase;
-    use crate::engine::jobs::status::testing::{NOW, live_task, plan, status_of};
+    use crate::engine::jobs::status::testing::{self, NOW, live_task, phases_of, plan, status_of, workflow};
 
     const A: &str = "{name: a, script: x}";
     const B: &str = "{name: b, script: x}";
@@ -322,6 +291,72 @@ mod tests {
             status.workspace.get_or_insert_default().state = WorkspaceState::Released;
             apply(&mut status, &job(&[A, B, C], fields), NOW);
             assert_eq!(status.steps[1].phase, phase_of_b, "{fields}");
+        }
+    }
+
+    const DIAMOND: [&str; 5] = ["a", "b", "c, needs: [a]", "d, needs: [b, c]", "e, needs: []"];
+
+    fn diamond_with(position: usize, step: &str, fields: &str) -> Plan {
+        let mut steps = DIAMOND;
+        steps[position] = step;
+        workflow(&steps, fields)
+    }
+
+    #[test]
+    fn an_edit_runs_again_the_descendants_of_what_it_has_changed_and_no_other_branch() {
+        let moved = ["e, needs: []", "a, needs: []", "c", "b, needs: [a]", "d, needs: [c, b]"];
+        for (case, before, edited, after) in [
+            ("other work", "+++++", diamond_with(1, "b, args: [y]", ""), "+.+.+"),
+            ("other work at the root", "+rr.r", diamond_with(0, "a, args: [y]", ""), "....r"),
+            ("the default written out", "+++++", diamond_with(1, "b, needs: [a]", ""), "+++++"),
+            ("other needs", "+++++", diamond_with(3, "d, needs: [c]", ""), "+++.+"),
+            ("steps moved", "+r+.+", workflow(&moved, ""), "+++r."),
+            ("a branch added", "+++++", workflow(&[&DIAMOND[..], &["f, needs: [a]"]].concat(), ""), "+++++."),
+            ("settings of one failure", "+xx-x", diamond_with(1, "b, timeoutSeconds: 9", ""), "+.x.x"),
+            ("retryId", "+x+-x", workflow(&DIAMOND, "retryId: r"), "+.+.."),
+            ("retryFrom", "+++++", workflow(&DIAMOND, "retryId: r, retryFrom: b"), "+.+.+"),
+        ] {
+            let mut status = testing::status_in(&workflow(&DIAMOND, ""), before);
+            apply(&mut status, &edited, NOW);
+            assert_eq!(phases_of(&status), after, "{case}");
+            let once = status.clone();
+            apply(&mut status, &edited, NOW);
+            assert_eq!(status, once, "{case}, applied twice");
+        }
+    }
+
+    #[test]
+    fn a_retry_of_one_branch_does_not_give_up_on_the_unreachable_task_of_another() {
+        for (phases, fields, given_up) in
+            [("+x+-r", "retryId: r", 0), ("++++r", "retryId: r", 1), ("+x+-r", "retryId: r, retryFrom: e", 1)]
+        {
+            let mut status = testing::status_in(&workflow(&DIAMOND, ""), phases);
+            status.steps[4].tasks[0].state = TaskState::Unreachable;
+            assert_eq!(apply(&mut status, &workflow(&DIAMOND, fields), NOW).len(), given_up, "{phases} {fields}");
+        }
+    }
+
+    #[test]
+    fn a_later_stage_keeps_the_indexes_whose_source_does_not_run_again() {
+        let stages = |count: u32, first: &str, fields| {
+            let second = format!("b, array: {{count: {count}}}, needs: [{{step: a, perIndex: true}}]");
+            workflow(&[&format!("a, array: {{count: {count}}}, {first}"), &second, "c"], fields)
+        };
+        for (case, edited, completed) in [
+            ("retryId", stages(2, "", "retryId: r"), "0"),
+            ("grown", stages(3, "", ""), "0"),
+            ("retryFrom", stages(2, "", "retryId: r, retryFrom: a"), ""),
+            ("other work", stages(2, "args: [y]", ""), ""),
+        ] {
+            let mut status = testing::status_in(&stages(2, "", ""), "+++");
+            status.steps[0].completed_indexes.insert(0);
+            status.steps[0].failed_indexes.insert(1);
+            status.steps[1].completed_indexes.insert(0);
+            status.steps[1].skipped_indexes.insert(1);
+            apply(&mut status, &edited, NOW);
+            assert_eq!(phases_of(&status), "...", "{case}");
+            let second = status.steps.remove(1);
+            assert_eq!([second.completed_indexes, second.skipped_indexes].map(String::from), [completed, ""], "{case}");
         }
     }
 }

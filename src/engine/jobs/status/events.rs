@@ -1,10 +1,10 @@
 //! The Kubernetes Events that a stored change of status deserves.
 
-use crate::api::{JobPhase, JobStatus, Reason, StepPhase};
+use crate::api::{JobPhase, JobStatus, Reason, StepPhase, StepStatus};
 use crate::engine::io::Notice;
 
 /// These pass too quickly, or too often, to be worth an Event.
-const UNREMARKABLE: [Reason; 3] = [Reason::Queued, Reason::Running, Reason::ConditionNotMet];
+const UNREMARKABLE: [Reason; 4] = [Reason::Queued, Reason::Running, Reason::WaitingForStep, Reason::ConditionNotMet];
 /// An Event for any other reason is a warning.
 const HARMLESS: [Reason; 5] =
     [Reason::Starting, Reason::Completed, Reason::ClusterBusy, Reason::Stopping, Reason::Suspended];
@@ -12,7 +12,10 @@ const HARMLESS: [Reason; 5] =
 pub fn between(before: &JobStatus, after: &JobStatus) -> Vec<Notice> {
     let mut notices = Vec::new();
     for (position, step) in after.steps.iter().enumerate() {
-        let is_unchanged = before.steps.get(position).is_some_and(|old| {
+        // An edit can move a step that keeps its state.
+        let is_it = |old: &&StepStatus| old.name == step.name;
+        let old = before.steps.get(position).filter(is_it).or_else(|| before.steps.iter().find(is_it));
+        let is_unchanged = old.is_some_and(|old| {
             // An array counts an attempt for every index.
             old.reason == step.reason && (old.attempts == step.attempts || step.array_size.is_some())
         });

@@ -1,5 +1,6 @@
 //! Records in status the tasks that a step has been granted. Nothing is sent to Mesos here.
 
+use super::per_index::{self, Clearance};
 use super::preparation::Preparation;
 use super::{array, workspace};
 use crate::api::{JobStatus, StepStatus, TaskRecord};
@@ -49,7 +50,9 @@ pub fn record(
     }
     let step_plan = &plan.steps[position];
     let preparation = Preparation::needed(step_plan, plan, status);
-    let blanks = begin_attempt(&mut status.steps[position], step_plan, preparation.is_some(), grants.len(), now);
+    let clearance = per_index::clearance(status, plan, position);
+    let blanks =
+        begin_attempt(&mut status.steps[position], step_plan, preparation.is_some(), grants.len(), clearance, now);
     let rendezvous = Rendezvous::of(&grants);
     // Downloads do not count towards the step's time.
     let timeout = if preparation.is_some() { None } else { step_plan.timeout };
@@ -111,6 +114,7 @@ fn begin_attempt(
     plan: &StepPlan,
     is_preparation: bool,
     count: usize,
+    clearance: Option<Clearance>,
     now: Moment,
 ) -> Vec<TaskRecord> {
     if plan.array().is_none() {
@@ -134,7 +138,7 @@ fn begin_attempt(
         }
         StepKind::Array(_) => {
             step.attempts = step.attempts.saturating_add(count as u32);
-            array::claim_indexes(step, count, now)
+            array::claim_indexes(step, count, clearance, now)
         }
     }
 }

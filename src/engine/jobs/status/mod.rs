@@ -3,6 +3,7 @@
 pub mod array;
 pub mod attempt;
 pub mod borrowing;
+mod changes;
 pub mod demand;
 pub mod edits;
 pub mod events;
@@ -10,6 +11,7 @@ mod exit_code;
 pub mod launch;
 mod launch_failure;
 pub mod outcome;
+pub mod per_index;
 pub mod preparation;
 pub mod ready;
 mod retry;

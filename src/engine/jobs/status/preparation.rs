@@ -68,13 +68,14 @@ fn missing_downloads(step: &StepPlan, plan: &Plan, status: &JobStatus) -> Vec<Fe
             missing.insert(Essentials::of(fetch));
         }
     }
-    // An earlier step may have fetched it without once.
-    for (earlier, earlier_status) in plan.steps.iter().zip(&status.steps) {
-        if missing.is_empty() || earlier.name == step.name {
-            break;
-        }
-        if earlier_status.start_time.is_some() {
-            for fetch in &earlier.fetch {
+    if missing.is_empty() {
+        return Vec::new();
+    }
+    // An ancestor may have fetched it without once.
+    let ancestors = plan.position(&step.name).map(|position| plan.graph.node(position).awaited).unwrap_or_default();
+    for ancestor in ancestors.iter() {
+        if status.steps[ancestor].start_time.is_some() {
+            for fetch in &plan.steps[ancestor].fetch {
                 missing.remove(&Essentials::of(fetch));
             }
         }

@@ -1,38 +1,108 @@
-//! Which steps may run now. The rest of the engine takes any number of them, so the order of steps is decided only here.
+//! Which steps may run now. The order of steps is decided only here, and the order of indexes in `per_index`.
 
-use super::step::set_phase;
-use crate::api::{JobStatus, Reason, StepPhase, When};
-use crate::plan::Plan;
+use super::step::set_skipped;
+use crate::api::{JobStatus, Reason, StepPhase, TaskRecord, When};
+use crate::plan::{Plan, StepSet};
 
-/// No later step runs after a failure for one of these reasons, whatever its `when`.
+/// No descendant runs after a failure for one of these reasons, whatever its `when`.
 const FATAL: [Reason; 3] = [Reason::Cancelled, Reason::DeadlineExceeded, Reason::WorkspaceLost];
 
-/// The positions of the steps whose turn has come and that have not ended. Steps run in order, so there is at most one.
+/// The positions of the steps whose turn has come and that have not ended, in order.
 pub fn positions(status: &JobStatus, plan: &Plan) -> Vec<usize> {
-    let first_open = status.steps.iter().take(plan.steps.len()).position(|step| !step.is_finished());
-    first_open.into_iter().collect()
+    let mut finished = StepSet::default();
+    let mut ready = Vec::new();
+    for (position, step) in status.steps.iter().enumerate().take(plan.steps.len()) {
+        if step.is_finished() {
+            finished.insert(position);
+        } else if finished.contains_all(plan.graph.node(position).awaited) {
+            ready.push(position);
+        }
+    }
+    ready
 }
 
-/// Skips the steps whose `when` does not hold, up to the first that is to run.
+/// How the steps before some position have ended.
+#[derive(Default)]
+struct Ended {
+    all: StepSet,
+    failed: StepSet,
+    fatally: StepSet,
+}
+
+/// Skips the steps whose turn has come and whose `when` does not hold.
 pub fn skip_unmet(status: &mut JobStatus, plan: &Plan) {
-    let mut first_failure = None;
-    let mut is_fatal = false;
-    for (step, plan) in status.steps.iter_mut().zip(&plan.steps) {
-        if step.phase == StepPhase::Failed {
-            first_failure = first_failure.or(Some(&plan.name));
-            is_fatal |= step.has_reason(&FATAL);
+    let mut ended = Ended::default();
+    for (position, step) in status.steps.iter_mut().enumerate().take(plan.steps.len()) {
+        let awaited = plan.graph.node(position).awaited;
+        if !step.is_finished()
+            && ended.all.contains_all(awaited)
+            && step.live_task().is_none()
+            && let Some(why) = why_when_is_unmet(plan, position, &ended)
+        {
+            set_skipped(step, Reason::ConditionNotMet, &why);
         }
         if step.is_finished() {
-            continue;
+            ended.all.insert(position);
         }
-        if step.live_task().is_some() {
-            return;
+        if step.phase == StepPhase::Failed {
+            ended.failed.insert(position);
+            if step.has_reason(&FATAL) {
+                ended.fatally.insert(position);
+            }
         }
-        let why = match first_failure {
-            Some(failed) if is_fatal || plan.when == When::Succeeded => format!("{failed} failed"),
-            None if plan.when == When::Failed => "no step before it failed".into(),
-            _ => return,
-        };
-        set_phase(step, StepPhase::Skipped, Reason::ConditionNotMet, &format!("{} did not run: {why}", plan.name));
+    }
+}
+
+/// An array that is needed with `perIndex` is left out of this, since its failure skips only some indexes.
+fn why_when_is_unmet(plan: &Plan, position: usize, ended: &Ended) -> Option<String> {
+    let awaited = plan.graph.node(position).awaited;
+    let when = plan.steps[position].when;
+    let is_fatal = !ended.fatally.within(awaited).is_empty();
+    match ended.failed.within(awaited).first() {
+        Some(failed) if is_fatal || when == When::Succeeded => Some(format!("{} failed", plan.steps[failed].name)),
+        None if when == When::Failed => Some("no step before it failed".into()),
+        _ => None,
+    }
+}
+
+/// A detached task may still be writing what this step reads, or reading what it writes. One of another branch is not.
+pub fn detached_task_in_the_way<'a>(status: &'a JobStatus, plan: &Plan, position: usize) -> Option<&'a TaskRecord> {
+    status.detached_tasks.iter().find(|task| match plan.position(&task.step) {
+        Some(its_position) => plan.graph.are_related(its_position, position),
+        None => true,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::jobs::status::testing::{phases_of, status_in, workflow};
+
+    #[test]
+    fn a_step_waits_only_for_its_ancestors_and_is_judged_only_on_them() {
+        let diamond = workflow(&["a", "b", "c, needs: [a]", "d, needs: [b, c]", "e, when: Always"], "");
+        let apart = workflow(&["a", "b, needs: []", "c, when: Failed", "d, needs: [a], when: Failed"], "");
+        let rows = "array: {count: 2}";
+        let per_index = format!("c, {rows}, needs: [{{step: b, perIndex: true}}]");
+        let stages = workflow(&["a", &format!("b, {rows}"), &per_index, "d"], "");
+        for (plan, before, after, ready) in [
+            (&diamond, ".....", ".....", &[0][..]),
+            (&diamond, "+....", "+....", &[1, 2]),
+            (&diamond, "++r..", "++r..", &[2]),
+            (&diamond, "+xr..", "+xr..", &[2]),
+            (&diamond, "+x+..", "+x+-.", &[4]),
+            (&diamond, "x....", "x---.", &[4]),
+            (&apart, "x+..", "x+-.", &[3]),
+            (&apart, "rx..", "rx..", &[0, 2]),
+            (&stages, "+...", "+...", &[1, 2]),
+            (&stages, "+x..", "+x..", &[2]),
+            (&stages, "+rx.", "+rx.", &[1]),
+            (&stages, "+x+.", "+x+-", &[]),
+            (&stages, "x...", "x---", &[]),
+        ] {
+            let mut status = status_in(plan, before);
+            skip_unmet(&mut status, plan);
+            assert_eq!((phases_of(&status).as_str(), &positions(&status, plan)[..]), (after, ready), "{before}");
+        }
     }
 }

@@ -18,6 +18,10 @@ pub fn set_queued(step: &mut StepStatus) {
     set_pending(step, Reason::Queued, &format!("{} waits for an offer", step.name));
 }
 
+pub fn set_skipped(step: &mut StepStatus, reason: Reason, why: &str) {
+    set_phase(step, StepPhase::Skipped, reason, &format!("{} did not run: {why}", step.name));
+}
+
 pub fn set_failed(step: &mut StepStatus, reason: Reason, message: &str, now: Moment) {
     set_phase(step, StepPhase::Failed, reason, message);
     step.completion_time = Some(now.stamp());

@@ -8,6 +8,8 @@ use crate::model::time::Moment;
 
 /// Keeps status bounded when a hundred steps fail.
 const LOG_TAILS_KEPT: usize = 3;
+/// `kubectl get` has one column for the steps that are under way.
+const STEPS_NAMED: usize = 3;
 
 /// What the steps themselves do not show.
 pub struct Circumstances<'a> {
@@ -33,7 +35,8 @@ struct Summary {
 pub fn update(status: &mut JobStatus, circumstances: &Circumstances, now: Moment) -> Reason {
     let failed = status.steps.iter().find(|step| step.phase == StepPhase::Failed);
     let is_well = circumstances.invalid.is_none() && failed.is_none();
-    status.current_step = status.first_unfinished_step().or(failed).map(|step| step.name.clone());
+    status.current_step =
+        names_under_way(status).or(status.first_unfinished_step().or(failed).map(|step| step.name.clone()));
     let succeeded = status.steps.iter().filter(|step| step.phase == StepPhase::Succeeded).count();
     status.progress = (!status.steps.is_empty()).then(|| format!("{succeeded}/{}", status.steps.len()));
     status.gpus = status.live_tasks().fold(0, |sum, task| sum.saturating_add(task.gpus));
@@ -59,6 +62,19 @@ pub fn update(status: &mut JobStatus, circumstances: &Circumstances, now: Moment
     summary.reason
 }
 
+/// Gives `None` unless several steps are under way.
+fn names_under_way(status: &JobStatus) -> Option<String> {
+    let count = status.steps_under_way().count();
+    if count < 2 {
+        return None;
+    }
+    let mut names: Vec<String> = status.steps_under_way().take(STEPS_NAMED).map(|step| step.name.clone()).collect();
+    if count > STEPS_NAMED {
+        names.push(format!("+{}", count - STEPS_NAMED));
+    }
+    Some(names.join(","))
+}
+
 /// Why a finished job has ended. The stored format has no other place for this than the `Ready` condition, and it cannot
 /// be worked out again, since a controller with other flags may find a different spec invalid.
 pub fn final_reason(status: &JobStatus) -> Option<Reason> {
@@ -77,7 +93,10 @@ fn summarise_steps(status: &JobStatus, circumstances: &Circumstances) -> Summary
         }
         return Summary { phase: JobPhase::Failed, reason: Reason::InvalidSpec, message: problem.into() };
     }
-    if let Some(task) = status.detached_tasks.first() {
+    // A step of another branch may be running meanwhile, and then has more to say.
+    if let Some(task) = status.detached_tasks.first()
+        && status.steps.iter().all(|step| step.live_task().is_none())
+    {
         let awaited = awaited(status, "until a new spec.retryId gives up on it");
         if matches!(task.stop_reason, None | Some(StopReason::Edited)) {
             let message = format!("after the edit, the job waits for {awaited}");
@@ -91,11 +110,46 @@ fn summarise_steps(status: &JobStatus, circumstances: &Circumstances) -> Summary
             let message = format!("suspended; {} starts when spec.suspend is false", step.name);
             return Summary { phase: JobPhase::Suspended, reason: Reason::Suspended, message };
         }
-        return quote(step, phase);
+        return if status.has_branches() { summarise_branches(status, step, phase) } else { quote(step, phase) };
     }
     match status.steps.iter().find(|step| step.phase == StepPhase::Failed) {
         Some(step) => quote(step, JobPhase::Failed),
         None => Summary { phase: JobPhase::Succeeded, reason: Reason::Completed, message: success_message(status) },
+    }
+}
+
+/// Quotes the step under way that most needs attention, and counts the others.
+fn summarise_branches(status: &JobStatus, first_unfinished: &StepStatus, phase: JobPhase) -> Summary {
+    let quoted = status.steps_under_way().min_by_key(|step| urgency(step)).unwrap_or(first_unfinished);
+    let mut summary = quote(quoted, phase);
+    let others = || status.steps_under_way().filter(|step| step.name != quoted.name);
+    let running = others().filter(|step| step.phase == StepPhase::Running).count();
+    let waiting = others().count() - running;
+    let failed = status.steps.iter().filter(|step| step.phase == StepPhase::Failed).count();
+    let counts = [(running, "running"), (waiting, "pending"), (failed, "failed")];
+    let counts: Vec<String> =
+        counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!("{count} {state}")).collect();
+    if !counts.is_empty() {
+        summary.message += &format!("; other steps: {}", counts.join(", "));
+    }
+    summary
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Urgency {
+    /// It may not pass unless somebody acts.
+    Trouble,
+    Running,
+    WaitingForRoom,
+    WaitingForStep,
+}
+
+fn urgency(step: &StepStatus) -> Urgency {
+    match step.reason {
+        Some(Reason::Running | Reason::Starting) => Urgency::Running,
+        Some(Reason::Queued | Reason::ClusterBusy | Reason::HeldBack | Reason::Suspended) => Urgency::WaitingForRoom,
+        Some(Reason::WaitingForStep) => Urgency::WaitingForStep,
+        _ => Urgency::Trouble,
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::edits;
 use super::outcome::{Ending, Outcome};
-use crate::api::{JobStatus, TaskRecord};
+use crate::api::{JobStatus, StepPhase, TaskRecord};
 use crate::model::ids::JobRef;
 use crate::model::time::{Alarm, Moment, Now, Uptime};
 use crate::plan::Plan;
@@ -28,6 +28,36 @@ pub fn status_of(plan: &Plan) -> JobStatus {
     let mut status = JobStatus::default();
     edits::apply(&mut status, plan, NOW);
     status
+}
+
+/// Each step is given as its name and then its other fields, such as `b, needs: []`.
+pub fn workflow(steps: &[&str], fields: &str) -> Plan {
+    let steps: Vec<String> = steps.iter().map(|step| format!("{{command: [x], name: {step}}}")).collect();
+    plan(&format!("{{steps: [{}], {fields}}}", steps.join(", ")))
+}
+
+const PHASES: [(char, StepPhase); 5] = [
+    ('.', StepPhase::Waiting),
+    ('r', StepPhase::Running),
+    ('+', StepPhase::Succeeded),
+    ('x', StepPhase::Failed),
+    ('-', StepPhase::Skipped),
+];
+
+/// `picture` has a character of `PHASES` for each step.
+pub fn status_in(plan: &Plan, picture: &str) -> JobStatus {
+    let mut status = status_of(plan);
+    for (step, symbol) in status.steps.iter_mut().zip(picture.chars()) {
+        step.phase = PHASES.iter().find(|(own, _)| *own == symbol).unwrap().1;
+        if step.phase == StepPhase::Running {
+            step.tasks.push(live_task(&step.name));
+        }
+    }
+    status
+}
+
+pub fn phases_of(status: &JobStatus) -> String {
+    status.steps.iter().map(|step| PHASES.iter().find(|(_, own)| *own == step.phase).unwrap().0).collect()
 }
 
 pub fn live_task(step: &str) -> TaskRecord {

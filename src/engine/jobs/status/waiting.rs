@@ -105,12 +105,20 @@ pub fn is_backing_off(step: &mut StepStatus, alarm: &mut Alarm) -> bool {
     step.queued_time.as_ref().is_some_and(|queued| !alarm.due_by_wall(queued.into()))
 }
 
+/// The time that it waits for another step's task does not count towards its `queueTimeoutSeconds`.
+pub fn wait_for_task(step: &mut StepStatus, what: &str) {
+    set_pending(step, Reason::WaitingForStep, &format!("{} waits for {what}", step.name));
+    step.queued_time = None;
+}
+
 /// Notes that the step lacks nothing but an offer, and fails it at its `queueTimeoutSeconds`.
 pub fn wait_for_offer(step: &mut StepStatus, plan: &StepPlan, readiness: &Readiness, alarm: &mut Alarm) {
     let queued = Moment::after(step.queued_time.get_or_insert(alarm.now.wall.stamp()));
     if let Some(obstacle) = readiness.obstacle(alarm.now.uptime) {
         set_pending(step, obstacle.reason, &format!("{} {}", step.name, obstacle.detail));
-    } else if step.reason == Some(Reason::MissingReference) || readiness.can_launch() && step.has_reason(&OBSTACLES) {
+    } else if step.has_reason(&[Reason::MissingReference, Reason::WaitingForStep])
+        || readiness.can_launch() && step.has_reason(&OBSTACLES)
+    {
         set_queued(step);
     }
     if let Some(limit) = plan.queue_timeout

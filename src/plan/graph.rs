@@ -1,0 +1,120 @@
+//! Which steps wait for which. A step can name only earlier ones, so there is no cycle.
+
+use super::step_set::StepSet;
+use crate::api::{FieldError, Need, Step, When};
+use crate::model::spelling;
+
+#[derive(Debug, Default)]
+pub struct Graph {
+    /// It is empty if the steps are one line, which takes no memory to describe.
+    nodes: Vec<Node>,
+}
+
+/// One step's place in the graph.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Node {
+    pub needs: StepSet,
+    /// Those of `needs` that have `perIndex`.
+    pub per_index: StepSet,
+    /// The steps that it needs, those that they need, and so on.
+    pub ancestors: StepSet,
+    /// The ancestors that must have ended before the step begins.
+    pub awaited: StepSet,
+    /// The arrays in which an index must have succeeded before it starts here. They are reached by `perIndex` alone.
+    pub index_sources: StepSet,
+}
+
+impl Node {
+    fn in_line(position: usize) -> Self {
+        let ancestors = StepSet::before(position);
+        let needs = position.checked_sub(1).map(StepSet::only).unwrap_or_default();
+        Self { needs, ancestors, awaited: ancestors, ..Self::default() }
+    }
+
+    fn add_need(&mut self, position: usize, needed: Self, is_per_index: bool) {
+        let with_ancestors = StepSet::only(position) | needed.ancestors;
+        self.needs.insert(position);
+        self.ancestors = self.ancestors | with_ancestors;
+        if is_per_index {
+            self.per_index.insert(position);
+            self.awaited = self.awaited | needed.awaited;
+            self.index_sources = self.index_sources | StepSet::only(position) | needed.index_sources;
+        } else {
+            self.awaited = self.awaited | with_ancestors;
+        }
+    }
+}
+
+impl Graph {
+    /// There must be no more than `MAX_STEPS`.
+    pub fn new(steps: &[Step]) -> Result<Self, FieldError> {
+        let mut nodes: Vec<Node> = Vec::new();
+        for (position, step) in steps.iter().enumerate() {
+            let mut node = Node::default();
+            if step.needs.is_none() && position > 0 {
+                node.add_need(position - 1, nodes[position - 1], false);
+            }
+            for (index, need) in step.needs.iter().flatten().enumerate() {
+                let path = format!("spec.steps[{position}].needs[{index}]");
+                let needed = find_needed(steps, position, need).map_err(|problem| FieldError::new(&path, problem))?;
+                if node.needs.contains(needed) {
+                    return Err(FieldError::new(path, format!("repeats {}; name each step once", need.step())));
+                }
+                node.add_need(needed, nodes[needed], need.is_per_index());
+            }
+            nodes.push(node);
+        }
+        let is_line = nodes.iter().enumerate().all(|(position, node)| *node == Node::in_line(position));
+        Ok(if is_line { Self::default() } else { Self { nodes } })
+    }
+
+    pub fn node(&self, position: usize) -> Node {
+        self.nodes.get(position).copied().unwrap_or_else(|| Node::in_line(position))
+    }
+
+    pub fn is_line(&self) -> bool {
+        self.nodes.is_empty()
+    }
+
+    /// Whether the step needs anything other than all of the step before it.
+    pub fn is_out_of_line(&self, position: usize) -> bool {
+        let node = self.node(position);
+        node.needs != Node::in_line(position).needs || !node.per_index.is_empty()
+    }
+
+    /// Whether they are the same step, or one is an ancestor of the other.
+    pub fn are_related(&self, one: usize, other: usize) -> bool {
+        one == other || self.node(one.max(other)).ancestors.contains(one.min(other))
+    }
+
+    /// Whether tasks of both can run at the same time. `earlier` must be before `later`.
+    pub fn can_overlap(&self, earlier: usize, later: usize) -> bool {
+        !self.node(later).awaited.contains(earlier)
+    }
+}
+
+/// The error continues the name of the field.
+fn find_needed(steps: &[Step], position: usize, need: &Need) -> Result<usize, String> {
+    let name = need.step();
+    let step = &steps[position];
+    let Some(needed) = steps.iter().position(|other| other.name == name) else {
+        let earlier: Vec<&str> = steps[..position].iter().map(|earlier| earlier.name.as_str()).collect();
+        let fix = if earlier.is_empty() { "remove it".into() } else { spelling::suggestion(name, &earlier) };
+        return Err(format!("is {name:?}, which is no step; {fix}"));
+    };
+    if needed == position {
+        return Err(format!("is {name}, the step itself; remove it"));
+    }
+    if needed > position {
+        return Err(format!("is {name}, which comes later; move {name} before {}", step.name));
+    }
+    if need.is_per_index() {
+        if let Some(plain) = [step, &steps[needed]].iter().find(|step| step.array.is_none()) {
+            return Err(format!("has perIndex, but {} is no array; give it one, or remove perIndex", plain.name));
+        }
+        if step.when.unwrap_or_default() != When::Succeeded {
+            return Err("has perIndex, which runs only the indexes that have succeeded; remove it, or when".into());
+        }
+    }
+    Ok(needed)
+}
