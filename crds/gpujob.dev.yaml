@@ -755,6 +755,14 @@ spec:
                       maximum: 256.0
                       minimum: 1.0
                       type: integer
+                    outputs:
+                      description: "Names of files that the step writes in $GPUJOB_OUTPUTS: letters, digits, _, - and dots. Their text is stored in status, up to 32Ki each and 64Ki for the job. With nodes they are rank 0's."
+                      items:
+                        maxLength: 63
+                        pattern: ^[A-Za-z0-9_][A-Za-z0-9_.-]*$
+                        type: string
+                      maxItems: 32
+                      type: array
                     queueTimeoutSeconds:
                       description: Fails the step when an attempt has waited this long for resources.
                       maximum: 315360000.0
@@ -929,6 +937,8 @@ spec:
                     rule: "!(has(self.script) && has(self.args))"
                   - message: set either array or nodes, not both
                     rule: "!(has(self.array) && has(self.nodes))"
+                  - message: an array has no outputs; write its results to the workspace, and read them in a later step
+                    rule: "!(has(self.array) && has(self.outputs))"
                 maxItems: 100
                 minItems: 1
                 type: array
@@ -1072,6 +1082,9 @@ spec:
                       description: The GPUs it was given.
                       minimum: 0.0
                       type: integer
+                    hasUnreadOutputs:
+                      description: It writes the step's outputs, and they have not been read from its sandbox yet.
+                      type: boolean
                     host:
                       description: The agent's host name.
                       type: string
@@ -1203,6 +1216,9 @@ spec:
                       description: The GPUs it was given.
                       minimum: 0.0
                       type: integer
+                    hasUnreadOutputs:
+                      description: It writes the step's outputs, and they have not been read from its sandbox yet.
+                      type: boolean
                     host:
                       description: The agent's host name.
                       type: string
@@ -1354,6 +1370,11 @@ spec:
                     neededSteps:
                       description: The positions in this list of the steps that it needs, as ranges such as 0-2,5. Unset means the step before.
                       type: string
+                    outputs:
+                      additionalProperties:
+                        type: string
+                      description: The text of each of its outputs, without one last newline.
+                      type: object
                     phase:
                       description: Waiting for its turn, Pending until its command starts, Running, then Succeeded, Failed or Skipped.
                       enum:
@@ -1428,6 +1449,9 @@ spec:
                             description: The GPUs it was given.
                             minimum: 0.0
                             type: integer
+                          hasUnreadOutputs:
+                            description: It writes the step's outputs, and they have not been read from its sandbox yet.
+                            type: boolean
                           host:
                             description: The agent's host name.
                             type: string
@@ -2460,6 +2484,14 @@ spec:
                               maximum: 256.0
                               minimum: 1.0
                               type: integer
+                            outputs:
+                              description: "Names of files that the step writes in $GPUJOB_OUTPUTS: letters, digits, _, - and dots. Their text is stored in status, up to 32Ki each and 64Ki for the job. With nodes they are rank 0's."
+                              items:
+                                maxLength: 63
+                                pattern: ^[A-Za-z0-9_][A-Za-z0-9_.-]*$
+                                type: string
+                              maxItems: 32
+                              type: array
                             queueTimeoutSeconds:
                               description: Fails the step when an attempt has waited this long for resources.
                               maximum: 315360000.0
@@ -2634,6 +2666,8 @@ spec:
                             rule: "!(has(self.script) && has(self.args))"
                           - message: set either array or nodes, not both
                             rule: "!(has(self.array) && has(self.nodes))"
+                          - message: an array has no outputs; write its results to the workspace, and read them in a later step
+                            rule: "!(has(self.array) && has(self.outputs))"
                         maxItems: 100
                         minItems: 1
                         type: array

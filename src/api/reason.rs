@@ -26,6 +26,7 @@ pub enum Reason {
     Running,
     Stopping,
     Unreachable,
+    ReadingOutputs,
     Completed,
 
     // Why the controller stopped a task or a step.
@@ -58,6 +59,9 @@ pub enum Reason {
     Unauthorized,
     WorkspaceFailed,
     WorkspaceLost,
+    OutputMissing,
+    OutputInvalid,
+    OutputUnavailable,
 
     // Whether a GpuCronJob works. It also uses InvalidSpec.
     Scheduled,

@@ -1,5 +1,7 @@
 //! The status: what people read, and all that a restarted controller knows. It holds no floats and no secrets.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -128,6 +130,9 @@ pub struct StepStatus {
     /// The tasks of the current or last attempt. For an array, those of the indexes under way.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tasks: Vec<TaskRecord>,
+    /// The text of each of its outputs, without one last newline.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub outputs: BTreeMap<String, String>,
     /// The last lines that a failed attempt wrote to stderr, or else to stdout, with the step's secret values masked.
     pub log_tail: Option<String>,
     /// A digest of what the step does. When it changes, the step and its descendants run again.
@@ -211,6 +216,9 @@ pub struct TaskRecord {
     pub secret_versions: Option<String>,
     /// The upload that it unpacks, if it prepares the workspace.
     pub upload: Option<String>,
+    /// It writes the step's outputs, and they have not been read from its sandbox yet.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_unread_outputs: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -286,7 +294,9 @@ impl JobStatus {
     pub fn count_records(&self) -> u64 {
         let of_step = |step: &StepStatus| {
             let indexes = u64::from(step.completed_indexes.count()) + u64::from(step.failed_indexes.count());
-            let of_workflow = u64::from(step.needed_steps.is_some());
+            let of_workflow = u64::from(step.needed_steps.is_some())
+                + step.outputs.len() as u64
+                + u64::from(step.tasks.iter().any(|task| task.has_unread_outputs));
             u64::from(!step.work_hash.is_empty()) + step.tasks.len() as u64 + indexes + of_workflow
         };
         self.steps.iter().map(of_step).sum::<u64>()
@@ -302,6 +312,11 @@ impl JobStatus {
     pub fn live_tasks_mut(&mut self) -> impl Iterator<Item = &mut TaskRecord> {
         let attached = self.steps.iter_mut().flat_map(|step| &mut step.tasks);
         attached.chain(&mut self.detached_tasks).filter(|task| task.is_live())
+    }
+
+    /// The tasks that have succeeded, and whose outputs are only in their sandboxes so far.
+    pub fn tasks_to_read(&self) -> impl Iterator<Item = &TaskRecord> {
+        self.steps.iter().filter_map(StepStatus::task_to_read)
     }
 
     pub fn live_task(&self, id: &str) -> Option<&TaskRecord> {
@@ -350,6 +365,10 @@ impl StepStatus {
 
     pub fn live_task(&self) -> Option<&TaskRecord> {
         self.tasks.iter().find(|task| task.is_live())
+    }
+
+    pub fn task_to_read(&self) -> Option<&TaskRecord> {
+        self.tasks.iter().find(|task| task.has_unread_outputs && !task.is_live())
     }
 
     pub fn has_ended_index(&self, index: u32) -> bool {

@@ -19,6 +19,8 @@ pub const MAX_PARALLELISM: u32 = 1000;
 pub const MAX_FAILED: u32 = 1000;
 const DEFAULT_PARALLELISM: u32 = 100;
 pub(super) const OBJECT_NAME: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
+/// The name of a parameter or an output.
+pub(super) const VALUE_NAME: &str = "^[A-Za-z0-9_][A-Za-z0-9_.-]*$";
 const VARIABLE_NAME: &str = "^[A-Za-z_][A-Za-z0-9_]*$";
 
 /// One step, run as one Mesos task that holds its resources only while it runs.
@@ -30,6 +32,7 @@ const VARIABLE_NAME: &str = "^[A-Za-z_][A-Za-z0-9_]*$";
     {"rule": "!(has(self.script) && has(self.command))", "message": "set either script or command, not both"},
     {"rule": "!(has(self.script) && has(self.args))", "message": "args go with command; write them into the script"},
     {"rule": "!(has(self.array) && has(self.nodes))", "message": "set either array or nodes, not both"},
+    {"rule": "!(has(self.array) && has(self.outputs))", "message": "an array has no outputs; write its results to the workspace, and read them in a later step"},
 ]))]
 pub struct Step {
     /// The step's name: lower-case letters, digits and dashes, unique within the job.
@@ -59,6 +62,10 @@ pub struct Step {
     /// none does, and one failing stops the rest. Not together with workspace.size.
     #[schemars(range(min = 1, max = MAX_NODES))]
     pub nodes: Option<u32>,
+    /// Names of files that the step writes in $GPUJOB_OUTPUTS: letters, digits, _, - and dots. Their text is stored in
+    /// status, up to 32Ki each and 64Ki for the job. With nodes they are rank 0's.
+    #[schemars(length(max = 32), inner(length(max = 63), pattern(VALUE_NAME)))]
+    pub outputs: Option<Vec<String>>,
     #[serde(flatten)]
     pub settings: StepSettings,
 }

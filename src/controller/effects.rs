@@ -17,10 +17,10 @@ use super::store;
 use crate::api::{CronStatus, GpuCronJob, GpuJob, GpuQuota, QuotaStatus};
 use crate::cluster::events::QueuedEvent;
 use crate::cluster::{ClusterError, reads, writer};
-use crate::engine::io::{Call, Change, Effect, Input, Notice, ReadPurpose, ReferenceRead};
-use crate::mesos::containers;
+use crate::engine::io::{Call, Change, Effect, Input, Notice, OutputsFound, ReadPurpose, ReferenceRead};
 use crate::mesos::master::Master;
 use crate::mesos::sandbox::{Sandbox, agent_api};
+use crate::mesos::{containers, outputs};
 use crate::model::ids::{JobRef, JobUid};
 use crate::model::references::{ReferenceKind, ReferenceNames};
 use crate::model::task::SandboxAddress;
@@ -130,6 +130,9 @@ impl<'a> EffectRunner<'a> {
                 let scheme = self.master()?.endpoint.scheme().to_owned();
                 let sandbox = SandboxAddress { agent_address: address, framework_id, task_id };
                 Some(Box::pin(read_log(controller, self.limiter, job, scheme, sandbox, secrets)))
+            }
+            Effect::ReadOutputs { job, sandbox, names, secrets } => {
+                Some(Box::pin(read_outputs(controller, self.limiter, job, sandbox, names, secrets)))
             }
             Effect::Archive { task_id, known } => Some(Box::pin(store::archive(controller, task_id, known))),
             Effect::ListAgents => Some(Box::pin(list_agents(self.master()?.clone(), &controller.identity.roles))),
@@ -261,6 +264,30 @@ async fn read_log(
         logs: logs.map_err(|error| error.to_string()),
         secrets: secrets.map_err(|error| error.to_string()),
     })
+}
+
+/// Also reads the Secrets that the engine must not find in the outputs.
+async fn read_outputs(
+    controller: &Controller,
+    limiter: &RequestLimiter,
+    job: JobRef,
+    address: SandboxAddress,
+    names: Vec<String>,
+    secrets: ReferenceNames,
+) -> Option<Input> {
+    let read_files = async {
+        let sandbox = Sandbox::new(&controller.agent_http, controller.masters.scheme(), &address)?;
+        outputs::read(&sandbox, &names).await
+    };
+    let read_secrets = reads::references(&controller.client, &job.namespace, secrets);
+    let read_secrets = limiter.run(Lane::Status, job.namespace.clone(), read_secrets);
+    let (files, secrets) = tokio::join!(read_files, read_secrets);
+    let found = OutputsFound {
+        files: files.map_err(|error| format!("the sandbox at {} cannot be read: {error}", address.agent_address)),
+        secrets: secrets.map_err(|error| error.to_string()),
+        task_id: address.task_id,
+    };
+    Some(Input::OutputsRead { uid: job.uid, found })
 }
 
 async fn list_agents(master: Master, roles: &[String]) -> Option<Input> {

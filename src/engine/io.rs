@@ -10,10 +10,11 @@ use crate::model::hidden::Hidden;
 use crate::model::ids::{JobRef, JobUid, OfferId, TaskAddress, TaskId, VolumeId};
 use crate::model::objects::{CronObject, JobObject, QuotaObject};
 use crate::model::offer::{CustomPiece, Offer, OfferedVolume, Piece};
+use crate::model::outputs::OutputFiles;
 use crate::model::program::Program;
 use crate::model::references::{Contents, ReferenceName, ReferenceNames, References};
 use crate::model::sandbox::Logs;
-use crate::model::task::LaunchedTask;
+use crate::model::task::{LaunchedTask, SandboxAddress};
 use crate::model::time::Moment;
 
 #[derive(Clone, Debug)]
@@ -67,6 +68,11 @@ pub enum Input {
         task_id: TaskId,
         logs: Result<Logs, String>,
         secrets: Result<References, String>,
+    },
+    /// The answer to `ReadOutputs`.
+    OutputsRead {
+        uid: JobUid,
+        found: OutputsFound,
     },
     /// The answer to `Archive`. It also succeeds if there was nothing to archive.
     Archived {
@@ -134,6 +140,14 @@ pub enum Effect {
         address: String,
         secrets: ReferenceNames,
     },
+    /// Reads an ended task's outputs, and the Secrets whose values must not be in them. It must be answered, if only
+    /// with an error.
+    ReadOutputs {
+        job: JobRef,
+        sandbox: SandboxAddress,
+        names: Vec<String>,
+        secrets: ReferenceNames,
+    },
     /// Copies an ended task's output to the store. A task that is not `known` has to be looked up on the master. It must
     /// be answered, if only with an error.
     Archive {
@@ -183,6 +197,14 @@ pub enum Effect {
     /// Calls must reach Mesos in order, except that answers may overtake each other, acknowledgements may come at any
     /// time, and kills and reconciliations at any later time. A call of unknown fate must end the connection.
     Call(Call),
+}
+
+#[derive(Clone, Debug)]
+pub struct OutputsFound {
+    pub task_id: TaskId,
+    /// The error says why the sandbox cannot be read.
+    pub files: Result<OutputFiles, String>,
+    pub secrets: Result<References, String>,
 }
 
 /// A read of one Secret, ConfigMap or upload.

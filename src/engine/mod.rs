@@ -134,6 +134,9 @@ impl Engine {
             Input::LogRead { uid, task_id, logs, secrets } => {
                 self.change_job(&uid, now, |job, _| job.log_read(&task_id, logs, secrets));
             }
+            Input::OutputsRead { uid, found } => {
+                self.change_job(&uid, now, |job, context| job.outputs_read(found, context))
+            }
             Input::Archived { task_id, result } => {
                 self.archiver.archived(&task_id, result, &mut self.effects, now.uptime)
             }

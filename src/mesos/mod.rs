@@ -10,6 +10,7 @@ mod events;
 pub mod http;
 pub mod master;
 pub mod operator;
+pub mod outputs;
 mod recordio;
 mod resources;
 pub mod sandbox;

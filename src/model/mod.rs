@@ -11,6 +11,7 @@ pub mod ids;
 pub mod matching;
 pub mod objects;
 pub mod offer;
+pub mod outputs;
 pub mod patterns;
 pub mod program;
 pub mod references;

@@ -93,6 +93,12 @@ pub fn mask(text: &str, secrets: &[String]) -> String {
     masked
 }
 
+/// Whether the text has a line of any secret in it. A short one is passed over, since a result of 0 gives nothing away.
+pub fn holds_secret(text: &str, secrets: &[String]) -> bool {
+    let mut parts = secrets.iter().flat_map(|secret| secret.split(['\n', '\r'])).map(str::trim);
+    parts.any(|part| part.chars().count() >= SHORTEST_MASKED_IN_A_LINE && text.contains(part))
+}
+
 fn is_whole_line(text: &str, start: usize, end: usize) -> bool {
     let before = text[..start].trim_end_matches([' ', '\t']);
     let after = text[end..].trim_start_matches([' ', '\t']);

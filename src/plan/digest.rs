@@ -37,6 +37,7 @@ pub fn work_hash(step: &Step, plan: &StepPlan, run_as_user: Option<&str>) -> Str
         "nodes": step.nodes,
         "array": step.array.is_some().then_some(true),
         "perIndex": per_index,
+        "outputs": plan.outputs,
     }))
 }
 

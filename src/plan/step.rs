@@ -29,6 +29,8 @@ pub struct StepPlan {
     pub files: Vec<Arc<File>>,
     pub fetch: Vec<Arc<Fetch>>,
     pub volumes: Vec<Arc<Volume>>,
+    /// The names of its outputs, sorted.
+    pub outputs: Vec<String>,
     pub workspace: Option<WorkspacePlan>,
     /// The digest of the job's upload.
     pub upload: Option<String>,

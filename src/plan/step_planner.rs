@@ -1,6 +1,6 @@
 //! Turns one step of a spec into its plan.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::policy::Policy;
@@ -8,7 +8,7 @@ use super::settings::Settings;
 use super::step::{Action, ArrayPlan, StepKind, StepPlan};
 use super::validation::{check_no_nul, check_planned_step, normalise_settings};
 use super::workspace::WorkspacePlan;
-use super::{digest, resources};
+use super::{digest, resources, variables};
 use crate::api::{Array, EnvVar, FieldError, MAX_FAILED, MAX_INDEXES, Step};
 use crate::model::demand::Shape;
 use crate::model::ids::is_dns_label;
@@ -61,6 +61,7 @@ impl StepPlanner<'_> {
             files: settings.files,
             fetch: settings.fetch,
             volumes: settings.volumes,
+            outputs: plan_outputs(path, step)?,
             workspace: self.workspace.cloned(),
             upload: self.upload.map(Into::into),
             user: run_as_user.unwrap_or(self.policy.task_user(self.namespace)).into(),
@@ -108,6 +109,18 @@ fn plan_action(path: &str, step: &Step, has_image: bool) -> Result<Action, Field
         return Ok(Action::Entrypoint(args));
     }
     Err(FieldError::new(path, "has nothing to run; set script, command or image"))
+}
+
+fn plan_outputs(path: &str, step: &Step) -> Result<Vec<String>, FieldError> {
+    let mut names = BTreeSet::new();
+    for (index, name) in step.outputs.iter().flatten().enumerate() {
+        let field = format!("{path}.outputs[{index}]");
+        variables::check_value_name(name).map_err(|problem| FieldError::with_colon(&field, problem))?;
+        if !names.insert(name.clone()) {
+            return Err(FieldError::new(field, format!("repeats {name}; name each output once")));
+        }
+    }
+    Ok(names.into_iter().collect())
 }
 
 /// A step with both `nodes` and `array` is refused later, with the other checks of `nodes`.

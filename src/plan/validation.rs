@@ -104,6 +104,13 @@ pub fn check_planned_step(path: &str, step: &Step, plan: &StepPlan) -> Result<()
         let message = "runs its image's entrypoint, which cannot be given a workspace or files; set command";
         return Err(FieldError::new(path, message));
     }
+    if !plan.outputs.is_empty() && plan.is_entrypoint() {
+        return Err(FieldError::new(path, "runs its image's entrypoint, which cannot have outputs; set command"));
+    }
+    if !plan.outputs.is_empty() && step.array.is_some() {
+        let message = "an array has no outputs; write its results to the workspace, and read them in a later step";
+        return Err(FieldError::with_colon(path, message));
+    }
     for variable in &plan.env {
         plan.check_variable(&variable.name)
             .map_err(|problem| FieldError::with_colon(format!("{path}.env"), problem))?;

@@ -24,6 +24,20 @@ pub fn is_name(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }
 
+/// Checks the name of a parameter or an output. An output's is also the name of a file.
+pub fn check_value_name(name: &str) -> Result<(), String> {
+    let is_valid = name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+        && name.len() <= 63
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte));
+    if !is_valid {
+        return Err(format!(
+            "{:?} is not a usable name; use up to 63 letters, digits and underscores",
+            format!("{name:.70}")
+        ));
+    }
+    Ok(())
+}
+
 /// Checks a variable of a step that runs under the wrapper. The executor sees such variables only under other names.
 pub fn check(name: &str) -> Result<(), String> {
     if !is_name(name) {

@@ -77,6 +77,9 @@ fn describe(effect: &Effect) -> String {
         Effect::ReadLog { job, task_id, framework_id, address, secrets } => {
             json!(["read log", object(job), task_id, framework_id, address, names(secrets)])
         }
+        Effect::ReadOutputs { job, sandbox, names: outputs, secrets } => {
+            json!(["read outputs", object(job), sandbox.task_id, outputs, names(secrets)])
+        }
         Effect::CheckOwners { namespace, uids } => json!(["check owners", namespace, uids]),
         Effect::ListAgents => json!("list agents"),
         Effect::SampleMemory { agent_addresses } => json!(["sample memory", agent_addresses]),

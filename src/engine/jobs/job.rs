@@ -13,14 +13,14 @@ use super::pacing::{Backlog, Pace, Pacer, WriteSlots};
 use super::spec::JobSpec;
 use super::status::summary::Circumstances;
 use super::status::waiting::Halt;
-use super::status::{borrowing, events, ready, stops, summary, waiting, workspace};
+use super::status::{borrowing, events, outputs, ready, stops, summary, waiting, workspace};
 use super::writer::{Observation, Snapshot, Source, StatusWriter};
 use crate::api::{JobStatus, Reason, StopReason, WorkspaceState};
 use crate::engine::interface::{
     Device, Explained, Explanation, Grant, ImminentSteps, JobView, LaunchState, PendingLaunch, QueuePosition,
     ReadAnswer, StepRequest, TaskClaim, Usage,
 };
-use crate::engine::io::{Call, Effect, MesosState, Notice, TaskLaunch, Update, WriteError};
+use crate::engine::io::{Call, Effect, MesosState, Notice, OutputsFound, TaskLaunch, Update, WriteError};
 use crate::engine::readiness::Session;
 use crate::model::amounts::Amounts;
 use crate::model::ids::{AgentId, JobRef, OfferId, TaskAddress, TaskId, VolumeId, agent_probe_id, launch_number};
@@ -315,6 +315,12 @@ impl Job {
         }
     }
 
+    pub fn outputs_read(&mut self, found: OutputsFound, context: &mut Context) {
+        if let Some(job) = self.state.loaded_mut() {
+            job.outputs_read(&self.spec, found, context);
+        }
+    }
+
     /// Returns whether the status has changed.
     pub fn memory_sampled(&mut self, samples: &BTreeMap<TaskId, u64>) -> bool {
         self.state.loaded_mut().is_some_and(|job| job.memory_sampled(samples))
@@ -360,6 +366,9 @@ impl Job {
             None
         };
         stops::record(job.status_mut(), stop_all, alarm);
+        if is_deleted && !has_ended {
+            job.status_mut().steps.iter_mut().for_each(outputs::forget_unread);
+        }
 
         let can_launch = !self.writer.is_failing() && spec.plan.is_ok() && context.readiness.can_launch();
         job.withdraw_unwanted_launches(spec, can_launch, context);

@@ -10,6 +10,7 @@ use super::context::Context;
 use super::inputs::{ReadResult, StepInputs};
 use super::launch_gate::LaunchGate;
 use super::loans::Loans;
+use super::output_reads::OutputReads;
 use super::peaks::Peaks;
 use super::ready_steps::ReadySteps;
 use super::spec::JobSpec;
@@ -20,7 +21,7 @@ use super::status::{attempt, borrowing, edits, launch, outcome, running, stops, 
 use super::tasks::Tasks;
 use crate::api::{JobPhase, JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState, WorkspaceState};
 use crate::engine::interface::{Grant, LaunchState, PendingLaunch, ReadAnswer, StepRequest};
-use crate::engine::io::{Call, Cause, Effect, Measurement, TaskLaunch, Update};
+use crate::engine::io::{Call, Cause, Effect, Measurement, OutputsFound, TaskLaunch, Update};
 use crate::engine::readiness::Session;
 use crate::inspect::fetch_failure;
 use crate::model::ids::{JobRef, OfferId, StepKey, TaskAddress, TaskId};
@@ -38,6 +39,7 @@ pub struct LoadedJob {
     gate: LaunchGate,
     tasks: Tasks,
     inputs: StepInputs,
+    output_reads: OutputReads,
     peaks: Peaks,
     /// The status of a job that has ended is not written again, so later jumps of the wall clock are added up here.
     jumps_since_end: Jump,
@@ -63,6 +65,7 @@ impl LoadedJob {
             gate: LaunchGate::default(),
             tasks: Tasks::default(),
             inputs: StepInputs::new(counters.reads),
+            output_reads: OutputReads::default(),
             peaks: Peaks::default(),
             jumps_since_end: Jump::default(),
             is_volume_lent: false,
@@ -246,8 +249,15 @@ impl LoadedJob {
         context: &mut Context,
         alarm: &mut Alarm,
     ) -> Vec<StepRequest> {
+        self.output_reads.start(job, plan, &self.status, context.effects, alarm);
         let Self { status, gate, inputs, .. } = self;
         ReadySteps { job, plan, halt, status, gate, inputs }.advance(context, alarm)
+    }
+
+    pub fn outputs_read(&mut self, spec: &JobSpec, found: OutputsFound, context: &mut Context) {
+        // A job that has ended, by an invalid spec, stays as it is until the next edit.
+        let plan = if spec.has_ended_with(&self.status) { None } else { spec.valid_plan() };
+        self.output_reads.answered(plan, &mut self.status, found, context);
     }
 
     pub fn waits_for_read(&self, number: u64) -> bool {

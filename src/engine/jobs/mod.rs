@@ -8,6 +8,7 @@ mod launch_gate;
 mod loaded;
 mod loans;
 mod log_tail;
+mod output_reads;
 mod pacing;
 mod peaks;
 mod ready_steps;

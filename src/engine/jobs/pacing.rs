@@ -15,7 +15,7 @@ use crate::model::time::{Alarm, Uptime, seconds};
 const USUAL_DELAY: Duration = seconds(1);
 /// Long enough for the offer to come, or else the reason why none does.
 const DELAY_WHILE_QUEUED: Duration = seconds(4);
-/// Gathers an array's results while its other indexes still run.
+/// Gathers results while other tasks still run, and lets a success be written together with its outputs.
 const DELAY_FOR_RESULTS: Duration = Duration::from_millis(250);
 const SLOTS: usize = 6;
 
@@ -62,7 +62,9 @@ impl Backlog<'_> {
         let has_launch = status.launches != stored.launches;
         let has_new_stop = !stopping(status).is_subset(&stopping(stored));
         let has_tasks = status.live_tasks().next().is_some();
-        let has_last_result = !has_tasks && (stored.live_tasks().next().is_some() || self.has_unacknowledged);
+        let awaits_outputs = status.tasks_to_read().next().is_some();
+        let has_last_result =
+            !has_tasks && !awaits_outputs && (stored.live_tasks().next().is_some() || self.has_unacknowledged);
         let answers_edit = stored.revision > 0 && stored.observed_generation != self.generation;
         let is_volume_unguarded = status.volume().is_some() && !self.has_finalizer;
         has_launch

@@ -103,6 +103,10 @@ impl ReadySteps<'_> {
         alarm: &mut Alarm,
     ) -> Option<StepRequest> {
         let step = &mut self.status.steps[position];
+        // Its work is done, so nothing that halts the job takes the result away.
+        if step.task_to_read().is_some() {
+            return None;
+        }
         if let Some(halt) = self.halt {
             waiting::halt(step, plan, halt, context.now.wall);
             return None;

@@ -156,10 +156,11 @@ impl StatusWriter {
         self.finalizers.iter().any(|finalizer| finalizer == FINALIZER)
     }
 
-    /// Gives a test of whether the stored status has counted a task and is done with it.
+    /// Gives a test of whether the stored status has counted a task and is done with it, and with its outputs.
     pub fn stored_end_test(&self) -> impl Fn(&TaskId) -> bool {
-        let live: BTreeSet<&TaskId> = self.stored.live_tasks().map(|task| &task.id).collect();
-        move |task_id| launch_number(task_id) <= self.stored.launches && !live.contains(task_id)
+        let open: BTreeSet<&TaskId> =
+            self.stored.live_tasks().chain(self.stored.tasks_to_read()).map(|task| &task.id).collect();
+        move |task_id| launch_number(task_id) <= self.stored.launches && !open.contains(task_id)
     }
 
     /// Sets the two counters in `status` that only the writer uses, so that it can be compared with what is stored.

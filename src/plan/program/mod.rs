@@ -124,5 +124,8 @@ fn standard_setup(step: &StepPlan, attempt: &Attempt) -> Wrapper {
     let cpus_per_gpu = attempt.given[ResourceKind::Cpu] / attempt.given[ResourceKind::Gpu].max(1000);
     let threads = cpus_per_gpu.max(1);
     wrapper.add("defaults", &[user, &threads.to_string()]);
+    if !step.outputs.is_empty() {
+        wrapper.add("outputs", &[]);
+    }
     wrapper
 }

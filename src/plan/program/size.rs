@@ -23,6 +23,8 @@ const VARIABLE_OVERHEAD: usize = 38;
 const DOWNLOAD_OVERHEAD: usize = 80;
 /// An upload takes a signed URL, which can hold a session token, and the wrapper's code for unpacking it.
 const UPLOAD_BYTES: usize = 4096;
+/// The wrapper's code for the folder of outputs.
+const OUTPUTS_BYTES: usize = 128;
 /// A borrowed workspace can be under the longest `sharedPath`.
 const BORROWED_PATH_BYTES: usize = 1200;
 const HOST_NAME_BYTES: usize = 64;
@@ -51,6 +53,9 @@ pub fn check_size(step: &StepPlan, inputs: &Inputs) -> Result<(), String> {
 
 fn command_size(step: &StepPlan, payload: &Payload) -> usize {
     let mut size = if step.is_entrypoint() { 0 } else { WRAPPER_SHARE };
+    if !step.outputs.is_empty() {
+        size += OUTPUTS_BYTES;
+    }
     for argument in payload.wrapper.instructions().iter().chain(&payload.argv) {
         size += json_size(argument) + ARGUMENT_OVERHEAD;
     }

@@ -119,8 +119,9 @@ mod tests {
     fn the_wrapper_stays_small() {
         let size = |used: BTreeSet<&str>| json_size(&compact_source(&used));
         let least = size(["defaults", "run"].into());
-        // A step with an upload has room set aside for unpacking it.
-        let most = size(SOURCE.lines().filter_map(branch_name).filter(|name| *name != "unpack").collect());
+        // A step with an upload or with outputs has room set aside for those.
+        let most =
+            size(SOURCE.lines().filter_map(branch_name).filter(|name| !["unpack", "outputs"].contains(name)).collect());
         assert!(least < 3250 && most > least && most < 5100, "{least} to {most} bytes");
     }
 }

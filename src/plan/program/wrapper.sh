@@ -105,6 +105,12 @@ gpujob_run() {
       export HOME="${HOME-$gpujob_f}"
       shift 3
       ;;
+    # The controller reads this folder through the agent when the task has succeeded.
+    outputs)
+      export GPUJOB_OUTPUTS="$gpujob_own/outputs"
+      mkdir -p "$GPUJOB_OUTPUTS"
+      shift
+      ;;
     # The script has no #! line. bash is looked for now, since the job may change PATH.
     shell)
       gpujob_shell=$(command -v bash) || gpujob_shell=/bin/sh

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::outcome::{Ending, Verdict};
 use super::retry::Spent;
-use super::step::{set_failed, set_pending, set_phase, set_queued, task_title};
+use super::step::{set_failed, set_pending, set_phase, set_queued, set_succeeded, task_title};
 use super::{array, preparation, retry, workspace};
 use crate::api::{JobStatus, Reason, StepPhase, StepStatus, StopReason, TaskRecord, TaskState, WorkspaceState};
 use crate::model::ids::TaskId;
@@ -81,6 +81,14 @@ fn decide(
     } else if ending.outcome.verdict == Verdict::Succeeded && step.live_task().is_some() {
         // A gang succeeds with its last rank.
         return;
+    } else if ending.outcome.verdict == Verdict::Succeeded && step.task_to_read().is_some() {
+        step.start_time = step.start_time.take().or(task.launch_time);
+        return set_phase(
+            step,
+            StepPhase::Running,
+            Reason::ReadingOutputs,
+            &format!("{message}; its outputs are being read"),
+        );
     } else {
         end_attempt(step, &task, message, plan, ending);
     }
@@ -133,6 +141,7 @@ fn record_end(status: &mut JobStatus, task_id: &TaskId, ending: &Ending) -> Opti
     task.end_time = Some(launched.max(ending.at).stamp());
     task.reason = Some(outcome.reason.clone());
     task.exit_code = outcome.exit_code;
+    task.has_unread_outputs &= outcome.verdict == Verdict::Succeeded;
     let task = task.clone();
 
     if outcome.may_have_run {
@@ -152,6 +161,10 @@ fn record_end(status: &mut JobStatus, task_id: &TaskId, ending: &Ending) -> Opti
 fn end_attempt(step: &mut StepStatus, task: &TaskRecord, message: &str, plan: Option<&StepPlan>, ending: &Ending) {
     let outcome = &ending.outcome;
     let is_preparation = task.prepares_workspace();
+    // Rank 0 of a gang may have left outputs before another rank ended the attempt.
+    if outcome.verdict != Verdict::Succeeded {
+        step.outputs.clear();
+    }
     if outcome.verdict == Verdict::NeverLaunched || outcome.verdict == Verdict::Succeeded && is_preparation {
         if !is_preparation {
             step.attempts = step.attempts.saturating_sub(1);
@@ -159,13 +172,10 @@ fn end_attempt(step: &mut StepStatus, task: &TaskRecord, message: &str, plan: Op
         step.tasks.retain(|other| other.id != task.id);
         return set_queued(step);
     }
-    step.exit_code = outcome.exit_code;
     if outcome.verdict == Verdict::Succeeded {
-        set_phase(step, StepPhase::Succeeded, Reason::Completed, message);
-        step.start_time = step.start_time.take().or(task.launch_time.clone());
-        step.completion_time = task.end_time.clone();
-        return;
+        return set_succeeded(step, task, message);
     }
+    step.exit_code = outcome.exit_code;
     let is_own_fault = matches!(outcome.verdict, Verdict::OwnFailure | Verdict::PermanentFailure);
     if is_preparation && is_own_fault && task.stop_reason.is_none() && !DOWNLOAD_FAILURES.contains(&outcome.reason) {
         return set_failed(step, Reason::WorkspaceFailed, message, ending.at);
@@ -188,7 +198,7 @@ fn end_attempt(step: &mut StepStatus, task: &TaskRecord, message: &str, plan: Op
 }
 
 /// When an attempt is over, only the task that ended it stays with the step. The others are stopped.
-fn detach_peers(step: &mut StepStatus, ended: &TaskId, detached: &mut Vec<TaskRecord>) {
+pub fn detach_peers(step: &mut StepStatus, ended: &TaskId, detached: &mut Vec<TaskRecord>) {
     for mut peer in step.tasks.extract_if(.., |peer| peer.id != *ended) {
         if peer.is_live() {
             peer.stop_reason.get_or_insert(StopReason::PeerEnded);

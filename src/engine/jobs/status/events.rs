@@ -4,7 +4,8 @@ use crate::api::{JobPhase, JobStatus, Reason, StepPhase, StepStatus};
 use crate::engine::io::Notice;
 
 /// These pass too quickly, or too often, to be worth an Event.
-const UNREMARKABLE: [Reason; 4] = [Reason::Queued, Reason::Running, Reason::WaitingForStep, Reason::ConditionNotMet];
+const UNREMARKABLE: [Reason; 5] =
+    [Reason::Queued, Reason::Running, Reason::ReadingOutputs, Reason::WaitingForStep, Reason::ConditionNotMet];
 /// An Event for any other reason is a warning.
 const HARMLESS: [Reason; 5] =
     [Reason::Starting, Reason::Completed, Reason::ClusterBusy, Reason::Stopping, Reason::Suspended];

@@ -77,6 +77,7 @@ pub fn record(
             timeout_seconds: timeout.and_then(|timeout| timeout.as_secs().try_into().ok()),
             launch_time: Some(now.stamp()),
             upload: preparation.as_ref().and_then(|preparation| preparation.upload.clone()),
+            has_unread_outputs: !step_plan.outputs.is_empty() && preparation.is_none() && blank.index.unwrap_or(0) == 0,
             ..blank
         };
         let mut volume = None;

@@ -11,6 +11,7 @@ mod exit_code;
 pub mod launch;
 mod launch_failure;
 pub mod outcome;
+pub mod outputs;
 pub mod per_index;
 pub mod preparation;
 pub mod ready;

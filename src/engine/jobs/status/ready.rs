@@ -37,6 +37,7 @@ pub fn skip_unmet(status: &mut JobStatus, plan: &Plan) {
         if !step.is_finished()
             && ended.all.contains_all(awaited)
             && step.live_task().is_none()
+            && step.task_to_read().is_none()
             && let Some(why) = why_when_is_unmet(plan, position, &ended)
         {
             set_skipped(step, Reason::ConditionNotMet, &why);

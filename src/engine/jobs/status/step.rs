@@ -18,6 +18,14 @@ pub fn set_queued(step: &mut StepStatus) {
     set_pending(step, Reason::Queued, &format!("{} waits for an offer", step.name));
 }
 
+/// `last` is the step's only task, or the last of its ranks to end.
+pub fn set_succeeded(step: &mut StepStatus, last: &TaskRecord, message: &str) {
+    set_phase(step, StepPhase::Succeeded, Reason::Completed, message);
+    step.exit_code = Some(0);
+    step.start_time = step.start_time.take().or(last.launch_time.clone());
+    step.completion_time = last.end_time.clone();
+}
+
 pub fn set_skipped(step: &mut StepStatus, reason: Reason, why: &str) {
     set_phase(step, StepPhase::Skipped, reason, &format!("{} did not run: {why}", step.name));
 }

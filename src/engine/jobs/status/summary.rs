@@ -106,7 +106,7 @@ fn summarise_steps(status: &JobStatus, circumstances: &Circumstances) -> Summary
         return Summary { phase, reason: Reason::Stopping, message };
     }
     if let Some(step) = status.first_unfinished_step() {
-        if circumstances.suspended && !has_tasks {
+        if circumstances.suspended && !has_tasks && status.tasks_to_read().next().is_none() {
             let message = format!("suspended; {} starts when spec.suspend is false", step.name);
             return Summary { phase: JobPhase::Suspended, reason: Reason::Suspended, message };
         }
@@ -146,7 +146,7 @@ enum Urgency {
 
 fn urgency(step: &StepStatus) -> Urgency {
     match step.reason {
-        Some(Reason::Running | Reason::Starting) => Urgency::Running,
+        Some(Reason::Running | Reason::Starting | Reason::ReadingOutputs) => Urgency::Running,
         Some(Reason::Queued | Reason::ClusterBusy | Reason::HeldBack | Reason::Suspended) => Urgency::WaitingForRoom,
         Some(Reason::WaitingForStep) => Urgency::WaitingForStep,
         _ => Urgency::Trouble,

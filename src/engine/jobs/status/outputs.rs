@@ -1,0 +1,160 @@
+//! Takes a task's outputs into status. A step whose task has succeeded stays `Running` until then, and never runs again
+//! for want of them.
+
+use std::collections::BTreeMap;
+
+use super::attempt::detach_peers;
+use super::step::{set_failed, set_phase, set_succeeded, task_title};
+use crate::api::{JobStatus, Reason, StepPhase, StepStatus, TaskRecord};
+use crate::model::outputs::{MAX_OUTPUT_BYTES, MAX_OUTPUT_BYTES_OF_JOB, OutputFile, OutputFiles};
+use crate::model::text;
+use crate::model::time::Moment;
+
+const USE_THE_WORKSPACE: &str = "keep such data in the workspace, and give its path as the output";
+
+/// Why a step fails although its program has succeeded.
+#[derive(Debug)]
+pub struct Refusal {
+    pub reason: Reason,
+    /// Continues "STEP on HOST exited with code 0, but".
+    pub detail: String,
+}
+
+/// The text of each named file, if all of them may be stored. `secrets` are the values that the task was given.
+pub fn check(
+    status: &JobStatus,
+    names: &[String],
+    files: &OutputFiles,
+    secrets: &[String],
+) -> Result<BTreeMap<String, String>, Refusal> {
+    let mut outputs = BTreeMap::new();
+    for name in names {
+        let Some(file) = files.get(name) else {
+            let detail = format!("it wrote no file $GPUJOB_OUTPUTS/{name}; write it, or remove {name} from outputs");
+            return Err(Refusal { reason: Reason::OutputMissing, detail });
+        };
+        let value = text_of(file, secrets).map_err(|problem| Refusal {
+            reason: Reason::OutputInvalid,
+            detail: format!("its output {name} {problem}"),
+        })?;
+        outputs.insert(name.clone(), value.to_owned());
+    }
+    let all = status.steps.iter().flat_map(|step| step.outputs.values()).chain(outputs.values());
+    if all.map(String::len).sum::<usize>() > MAX_OUTPUT_BYTES_OF_JOB {
+        let detail =
+            format!("its outputs take the job's past {} KiB; {USE_THE_WORKSPACE}", MAX_OUTPUT_BYTES_OF_JOB >> 10);
+        return Err(Refusal { reason: Reason::OutputInvalid, detail });
+    }
+    Ok(outputs)
+}
+
+/// The error continues the output's name, and never quotes the file.
+fn text_of<'a>(file: &'a OutputFile, secrets: &[String]) -> Result<&'a str, String> {
+    let OutputFile::Bytes(bytes) = file else {
+        return Err("is not a plain file; write or copy the text there, and make no link".into());
+    };
+    let bytes = bytes.0.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes.0);
+    let bytes = bytes.strip_suffix(b"\r\n").or(bytes.strip_suffix(b"\n")).unwrap_or(bytes);
+    if bytes.len() > MAX_OUTPUT_BYTES {
+        return Err(format!("is larger than {} KiB; {USE_THE_WORKSPACE}", MAX_OUTPUT_BYTES >> 10));
+    }
+    match str::from_utf8(bytes) {
+        Ok(value) if text::holds_secret(value, secrets) => {
+            Err("holds a value from a Secret, and status is not secret; give later steps the Secret itself".into())
+        }
+        Ok(value) if !value.contains('\0') => Ok(value),
+        _ => Err(format!("is not text in UTF-8; {USE_THE_WORKSPACE}")),
+    }
+}
+
+/// Ends the wait for the outputs of the step at `position`, one way or the other.
+pub fn record(
+    status: &mut JobStatus,
+    position: usize,
+    outputs: Result<BTreeMap<String, String>, Refusal>,
+    now: Moment,
+) {
+    let step = &mut status.steps[position];
+    let Some(read) = step.task_to_read().cloned() else { return };
+    forget_unread(step);
+    match outputs {
+        Ok(outputs) => {
+            step.outputs = outputs;
+            // A gang still succeeds with its last rank.
+            if step.live_task().is_none() {
+                let last = step.tasks.iter().max_by_key(|task| &task.end_time).cloned().unwrap_or(read);
+                set_succeeded(step, &last, &format!("{} succeeded", subject(&last)));
+                detach_peers(step, &last.id, &mut status.detached_tasks);
+            }
+        }
+        Err(Refusal { reason, detail }) => {
+            set_failed(step, reason, &format!("{} exited with code 0, but {detail}", subject(&read)), now);
+            step.exit_code = Some(0);
+            detach_peers(step, &read.id, &mut status.detached_tasks);
+        }
+    }
+}
+
+/// Says why the outputs have not been read so far.
+pub fn explain_delay(step: &mut StepStatus, why: &str) {
+    if let (Some(task), None) = (step.task_to_read(), step.live_task()) {
+        let message = format!("{} succeeded; its outputs cannot be read yet: {why}", subject(task));
+        set_phase(step, StepPhase::Running, Reason::ReadingOutputs, &message);
+    }
+}
+
+/// Lets the end of the step's task be acknowledged.
+pub fn forget_unread(step: &mut StepStatus) {
+    for task in &mut step.tasks {
+        task.has_unread_outputs = false;
+    }
+}
+
+fn subject(task: &TaskRecord) -> String {
+    format!("{} on {}", task_title(task), task.host)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::jobs::status::testing::{status_of, workflow};
+    use crate::model::hidden::Hidden;
+
+    fn checked(bytes: &[u8], stored_bytes: usize) -> Result<String, String> {
+        let mut status = status_of(&workflow(&["a", "b"], ""));
+        status.steps[0].outputs.insert("earlier".into(), "x".repeat(stored_bytes));
+        let files = [("best".into(), OutputFile::Bytes(Hidden(bytes.into())))].into();
+        let secrets = ["0".into(), "hunter2\n".into()];
+        check(&status, &["best".into()], &files, &secrets)
+            .map(|all| all["best"].clone())
+            .map_err(|refusal| refusal.detail)
+    }
+
+    #[test]
+    fn an_output_is_its_text_without_one_last_newline() {
+        let largest = "x".repeat(MAX_OUTPUT_BYTES);
+        for (written, stored) in [
+            ("0\n", "0"),
+            ("", ""),
+            ("a\nb\n\n", "a\nb\n"),
+            ("\u{feff}0.5\r\n", "0.5"),
+            (&format!("{largest}\n"), &largest),
+        ] {
+            assert_eq!(checked(written.as_bytes(), MAX_OUTPUT_BYTES).as_deref(), Ok(stored));
+        }
+    }
+
+    #[test]
+    fn what_cannot_be_stored_is_refused_without_being_quoted() {
+        for (written, stored_bytes, problem) in [
+            (&b"token=hunter2"[..], 0, "best holds a value from a Secret"),
+            (b"hunter\xff", 0, "best is not text"),
+            (b"hunter\0", 0, "best is not text"),
+            (&[b'x'; MAX_OUTPUT_BYTES + 1], 0, "best is larger than 32 KiB"),
+            (b"hunter", MAX_OUTPUT_BYTES_OF_JOB - 5, "past 64 KiB"),
+        ] {
+            let detail = checked(written, stored_bytes).unwrap_err();
+            assert!(detail.contains(problem) && !detail.contains("hunter"), "{detail}");
+        }
+    }
+}
