@@ -433,6 +433,12 @@ spec:
                     maxItems: 32
                     type: array
                 type: object
+              parameters:
+                additionalProperties:
+                  type: string
+                description: Names and texts, which expressions read as parameters.NAME. Quote numbers, true and false. A new value runs again only the steps that use it, and their descendants.
+                maxProperties: 256
+                type: object
               priority:
                 description: Higher goes first among the namespace's waiting jobs. It stops no running task. Defaults to 0.
                 maximum: 1000000000.0
@@ -493,10 +499,15 @@ spec:
                           maxItems: 10000
                           minItems: 1
                           type: array
+                        valuesFrom:
+                          description: "Instead: a CEL expression that gives a list, or text with one value a line, such as steps.split.outputs.shards. With no values, the step succeeds at once."
+                          maxLength: 500
+                          minLength: 1
+                          type: string
                       type: object
                       x-kubernetes-validations:
-                      - message: set exactly one of count and values
-                        rule: has(self.count) != has(self.values)
+                      - message: set exactly one of count and values, or else valuesFrom
+                        rule: "has(self.valuesFrom) ? !has(self.count) && !has(self.values) : has(self.count) != has(self.values)"
                     command:
                       description: "The program and its arguments, passed unchanged: neither $VAR nor $(VAR) is expanded. With an image, leave out both this and script to run its entrypoint."
                       items:
@@ -709,6 +720,11 @@ spec:
                           rule: "has(self.configMap) ? !has(self.name) && !has(self.content) : has(self.name) && has(self.content)"
                       maxItems: 64
                       type: array
+                    if:
+                      description: A CEL expression, such as parameters.publish == "true". If it is false the step is skipped, takes no resources, and holds up no other.
+                      maxLength: 500
+                      minLength: 1
+                      type: string
                     image:
                       description: A Docker image to run in, under the Mesos containerizer. Without it the step uses the agent's own programs.
                       maxLength: 512
@@ -725,6 +741,14 @@ spec:
                       maxLength: 253
                       pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                       type: string
+                    inputs:
+                      additionalProperties:
+                        maxLength: 500
+                        minLength: 1
+                        type: string
+                      description: "Environment variables whose values are CEL expressions over parameters and the ancestors' outputs, phase, reason and exitCode, such as {LR: parameters.lr, BEST: steps.pick.outputs.best}."
+                      maxProperties: 64
+                      type: object
                     name:
                       description: "The step's name: lower-case letters, digits and dashes, unique within the job."
                       maxLength: 63
@@ -2162,6 +2186,12 @@ spec:
                             maxItems: 32
                             type: array
                         type: object
+                      parameters:
+                        additionalProperties:
+                          type: string
+                        description: Names and texts, which expressions read as parameters.NAME. Quote numbers, true and false. A new value runs again only the steps that use it, and their descendants.
+                        maxProperties: 256
+                        type: object
                       priority:
                         description: Higher goes first among the namespace's waiting jobs. It stops no running task. Defaults to 0.
                         maximum: 1000000000.0
@@ -2222,10 +2252,15 @@ spec:
                                   maxItems: 10000
                                   minItems: 1
                                   type: array
+                                valuesFrom:
+                                  description: "Instead: a CEL expression that gives a list, or text with one value a line, such as steps.split.outputs.shards. With no values, the step succeeds at once."
+                                  maxLength: 500
+                                  minLength: 1
+                                  type: string
                               type: object
                               x-kubernetes-validations:
-                              - message: set exactly one of count and values
-                                rule: has(self.count) != has(self.values)
+                              - message: set exactly one of count and values, or else valuesFrom
+                                rule: "has(self.valuesFrom) ? !has(self.count) && !has(self.values) : has(self.count) != has(self.values)"
                             command:
                               description: "The program and its arguments, passed unchanged: neither $VAR nor $(VAR) is expanded. With an image, leave out both this and script to run its entrypoint."
                               items:
@@ -2438,6 +2473,11 @@ spec:
                                   rule: "has(self.configMap) ? !has(self.name) && !has(self.content) : has(self.name) && has(self.content)"
                               maxItems: 64
                               type: array
+                            if:
+                              description: A CEL expression, such as parameters.publish == "true". If it is false the step is skipped, takes no resources, and holds up no other.
+                              maxLength: 500
+                              minLength: 1
+                              type: string
                             image:
                               description: A Docker image to run in, under the Mesos containerizer. Without it the step uses the agent's own programs.
                               maxLength: 512
@@ -2454,6 +2494,14 @@ spec:
                               maxLength: 253
                               pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                               type: string
+                            inputs:
+                              additionalProperties:
+                                maxLength: 500
+                                minLength: 1
+                                type: string
+                              description: "Environment variables whose values are CEL expressions over parameters and the ancestors' outputs, phase, reason and exitCode, such as {LR: parameters.lr, BEST: steps.pick.outputs.best}."
+                              maxProperties: 64
+                              type: object
                             name:
                               description: "The step's name: lower-case letters, digits and dashes, unique within the job."
                               maxLength: 63

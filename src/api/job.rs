@@ -1,5 +1,7 @@
 //! The job-level fields of the spec.
 
+use std::collections::BTreeMap;
+
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -36,6 +38,10 @@ pub struct GpuJobSpec {
     /// names.
     #[schemars(length(min = 1, max = 100), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub steps: Vec<Step>,
+    /// Names and texts, which expressions read as parameters.NAME. Quote numbers, true and false. A new value runs again
+    /// only the steps that use it, and their descendants.
+    #[schemars(extend("maxProperties" = 256))]
+    pub parameters: Option<BTreeMap<String, String>>,
     /// Values for every step. A step's own value wins; env, resources and agentSelector merge by key, and files,
     /// fetch, volumes, envFrom and constraints add up.
     pub defaults: Option<StepSettings>,

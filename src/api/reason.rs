@@ -21,6 +21,7 @@ pub enum Reason {
     Starting,
     WaitingForStep,
     ConditionNotMet,
+    ConditionFalse,
 
     // What a launched step is doing.
     Running,
@@ -59,6 +60,8 @@ pub enum Reason {
     Unauthorized,
     WorkspaceFailed,
     WorkspaceLost,
+    ExpressionFailed,
+    ArraySizeMismatch,
     OutputMissing,
     OutputInvalid,
     OutputUnavailable,

@@ -14,6 +14,8 @@ pub const MAX_SECONDS: u32 = 315_360_000;
 pub const MAX_GPUS: u32 = 1024;
 pub const MAX_NODES: u32 = 256;
 pub const MAX_INDEXES: u32 = 100_000;
+pub const MAX_VALUES: usize = 10_000;
+pub const MAX_EXPRESSION_LENGTH: usize = 500;
 pub const MAX_PARALLELISM: u32 = 1000;
 /// Over all of a job's arrays, since every failed index takes room in status.
 pub const MAX_FAILED: u32 = 1000;
@@ -56,6 +58,18 @@ pub struct Step {
     /// Runs the step if none of its ancestors failed (Succeeded, the default), if one did (Failed), or either way
     /// (Always). Its ancestors are the steps that it needs, those that they need, and so on.
     pub when: Option<When>,
+    /// A CEL expression, such as parameters.publish == "true". If it is false the step is skipped, takes no resources,
+    /// and holds up no other.
+    #[serde(rename = "if")]
+    #[schemars(length(min = 1, max = MAX_EXPRESSION_LENGTH))]
+    pub condition: Option<String>,
+    /// Environment variables whose values are CEL expressions over parameters and the ancestors' outputs, phase, reason
+    /// and exitCode, such as {LR: parameters.lr, BEST: steps.pick.outputs.best}.
+    #[schemars(extend(
+        "maxProperties" = 64,
+        "additionalProperties" = {"type": "string", "minLength": 1, "maxLength": MAX_EXPRESSION_LENGTH},
+    ))]
+    pub inputs: Option<BTreeMap<String, String>>,
     /// Runs the step once for each index, with GPUJOB_INDEX and GPUJOB_VALUE set.
     pub array: Option<Array>,
     /// Runs this many copies on different agents, with NODE_RANK, NNODES, MASTER_ADDR and MASTER_PORT set. All start or
@@ -74,15 +88,22 @@ pub struct Step {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [
-    {"rule": "has(self.count) != has(self.values)", "message": "set exactly one of count and values"},
+    {
+        "rule": "has(self.valuesFrom) ? !has(self.count) && !has(self.values) : has(self.count) != has(self.values)",
+        "message": "set exactly one of count and values, or else valuesFrom",
+    },
 ]))]
 pub struct Array {
     /// The number of indexes, which count from 0.
     #[schemars(range(min = 1, max = MAX_INDEXES))]
     pub count: Option<u32>,
     /// Instead: one string for each index. Quote numbers.
-    #[schemars(length(min = 1, max = 10_000))]
+    #[schemars(length(min = 1, max = MAX_VALUES))]
     pub values: Option<Vec<String>>,
+    /// Instead: a CEL expression that gives a list, or text with one value a line, such as steps.split.outputs.shards.
+    /// With no values, the step succeeds at once.
+    #[schemars(length(min = 1, max = MAX_EXPRESSION_LENGTH))]
+    pub values_from: Option<String>,
     /// The most indexes under way at once. Defaults to 100.
     #[schemars(range(min = 1, max = MAX_PARALLELISM))]
     pub parallelism: Option<u32>,

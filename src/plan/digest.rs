@@ -23,6 +23,7 @@ pub fn work_hash(step: &Step, plan: &StepPlan, run_as_user: Option<&str>) -> Str
     // Which steps it needs is compared by itself, so that writing out the default changes nothing.
     let per_index: BTreeSet<&str> =
         step.needs.iter().flatten().filter(|need| need.is_per_index()).map(Need::step).collect();
+    let expressions = plan.expressions.as_ref().map(|expressions| &expressions.digests);
     json_hash(json!({
         "script": step.script,
         "command": step.command,
@@ -38,6 +39,8 @@ pub fn work_hash(step: &Step, plan: &StepPlan, run_as_user: Option<&str>) -> Str
         "array": step.array.is_some().then_some(true),
         "perIndex": per_index,
         "outputs": plan.outputs,
+        "inputs": expressions.map(|digests| &digests.inputs),
+        "valuesFrom": expressions.map(|digests| &digests.values_from),
     }))
 }
 
@@ -53,6 +56,7 @@ pub fn settings_hash(plan: &StepPlan) -> String {
         "sharedMemory": plan.shared_memory_mib,
         "imagePullSecret": plan.image_pull_secret,
         "when": plan.when,
+        "if": plan.expressions.as_ref().map(|expressions| &expressions.digests.condition),
         "timeout": plan.timeout.map(|timeout| timeout.as_secs()),
         "queueTimeout": plan.queue_timeout.map(|timeout| timeout.as_secs()),
         "grace": plan.grace.as_secs(),

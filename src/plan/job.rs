@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::binding::MAX_VALUES_OF_JOB;
+use super::expression::Compiler;
 use super::graph::Graph;
 use super::policy::Policy;
 use super::step::StepPlan;
@@ -55,7 +57,7 @@ impl Plan {
             None => None,
         };
         let graph = Graph::new(&spec.steps)?;
-        let steps = plan_steps(spec, &job.namespace, policy, workspace.as_ref())?;
+        let steps = plan_steps(spec, &graph, &job.namespace, policy, workspace.as_ref())?;
         branches::check(&steps, &graph)?;
         let has_volume = matches!(workspace, Some(WorkspacePlan::Volume { .. }));
         let plan = Self {
@@ -155,6 +157,7 @@ fn envelope(steps: &[Arc<StepPlan>]) -> Shape {
 
 fn plan_steps(
     spec: &GpuJobSpec,
+    graph: &Graph,
     namespace: &str,
     policy: &Policy,
     workspace: Option<&WorkspacePlan>,
@@ -162,17 +165,26 @@ fn plan_steps(
     let defaults = spec.defaults.clone().unwrap_or_default();
     let mut patterns = Patterns::default();
     let defaults = validation::normalise_settings("spec.defaults", defaults, namespace, policy, &mut patterns)?;
-    let mut planner = StepPlanner { namespace, policy, workspace, upload: spec.upload.as_deref(), defaults, patterns };
+    let compiler = Compiler::new(spec, graph)?;
+    let mut planner =
+        StepPlanner { namespace, policy, workspace, upload: spec.upload.as_deref(), defaults, patterns, compiler };
 
     let mut names = BTreeSet::new();
     let mut steps = Vec::new();
+    let mut values = 0;
     for (index, step) in spec.steps.iter().enumerate() {
         let path = format!("spec.steps[{index}]");
         if !names.insert(&step.name) {
             let message = format!("repeats {:?}; give each step its own", step.name);
             return Err(FieldError::new(format!("{path}.name"), message));
         }
-        steps.push(Arc::new(planner.plan(&path, step)?));
+        let plan = planner.plan(index, step)?;
+        values += plan.array().map_or(0, |array| array.values.len());
+        if values > MAX_VALUES_OF_JOB {
+            let message = format!("takes the job's arrays past {MAX_VALUES_OF_JOB} values; split the job");
+            return Err(FieldError::new(format!("{path}.array"), message));
+        }
+        steps.push(Arc::new(plan));
     }
     Ok(steps)
 }

@@ -3,9 +3,11 @@
 //! This happens once for each version of a spec. Start reading at [`Plan::new`].
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
+pub mod binding;
 mod branches;
 mod digest;
 pub mod downloads;
+mod expression;
 mod graph;
 mod host_path;
 mod job;
@@ -18,6 +20,7 @@ pub mod references;
 mod resources;
 mod settings;
 mod step;
+mod step_expressions;
 mod step_planner;
 mod step_set;
 #[cfg(test)]
@@ -26,6 +29,7 @@ mod validation;
 pub mod variables;
 mod workspace;
 
+pub use branches::size_mismatch;
 pub use job::Plan;
 pub use step::{ArrayPlan, StepKind, StepPlan};
 pub use step_set::StepSet;

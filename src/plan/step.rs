@@ -6,13 +6,14 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::json_hash::json_hash;
+use super::step_expressions::StepExpressions;
 use super::workspace::WorkspacePlan;
 use super::{downloads, variables};
 use crate::api::{EnvFrom, EnvVar, Fetch, File, PullPolicy, Retries, Volume, When};
 use crate::model::demand::Shape;
 
 /// A step that has been merged with the defaults, parsed and checked.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct StepPlan {
     pub name: String,
     pub when: When,
@@ -29,6 +30,8 @@ pub struct StepPlan {
     pub files: Vec<Arc<File>>,
     pub fetch: Vec<Arc<Fetch>>,
     pub volumes: Vec<Arc<Volume>>,
+    /// `None` if it has none, or has been given their values.
+    pub expressions: Option<Arc<StepExpressions>>,
     /// The names of its outputs, sorted.
     pub outputs: Vec<String>,
     pub workspace: Option<WorkspacePlan>,
@@ -48,7 +51,7 @@ pub struct StepPlan {
     pub settings_hash: String,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum StepKind {
     /// One task.
     Single,
@@ -58,7 +61,7 @@ pub enum StepKind {
     Gang { nodes: u32 },
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Action {
     Script(String),
     Command(Vec<String>),
@@ -66,11 +69,12 @@ pub enum Action {
     Entrypoint(Vec<String>),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ArrayPlan {
+    /// It is 0 while the values are still to come from other steps.
     pub size: u32,
     /// An array that is given by `count` has no values.
-    pub values: Vec<String>,
+    pub values: Arc<[String]>,
     pub parallelism: u32,
     pub max_failed: u32,
 }
@@ -94,9 +98,14 @@ impl StepPlan {
         }
     }
 
-    /// The size of its array.
+    /// The size of its array, unless that depends on other steps.
     pub fn known_size(&self) -> Option<u32> {
-        Some(self.array()?.size)
+        if self.awaits_values() { None } else { Some(self.array()?.size) }
+    }
+
+    /// Whether its array's values are known only when its ancestors have ended.
+    pub fn awaits_values(&self) -> bool {
+        self.expressions.as_ref().is_some_and(|expressions| expressions.has_values_from())
     }
 
     pub fn nodes(&self) -> Option<u32> {

@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::expression::Compiler;
 use super::policy::Policy;
 use super::settings::Settings;
 use super::step::{Action, ArrayPlan, StepKind, StepPlan};
+use super::step_expressions::StepExpressions;
 use super::validation::{check_no_nul, check_planned_step, normalise_settings};
 use super::workspace::WorkspacePlan;
 use super::{digest, resources, variables};
@@ -26,11 +28,12 @@ pub struct StepPlanner<'a> {
     /// `spec.defaults`, already checked and normalised.
     pub defaults: Settings,
     pub patterns: Patterns,
+    pub compiler: Compiler<'a>,
 }
 
-impl StepPlanner<'_> {
-    /// `path` is the step's place in the spec, such as `spec.steps[0]`.
-    pub fn plan(&mut self, path: &str, step: &Step) -> Result<StepPlan, FieldError> {
+impl<'a> StepPlanner<'a> {
+    pub fn plan(&mut self, position: usize, step: &'a Step) -> Result<StepPlan, FieldError> {
+        let path = &format!("spec.steps[{position}]");
         if !is_dns_label(&step.name) {
             let message = "must be 1 to 63 lower-case letters, digits and dashes";
             return Err(FieldError::new(format!("{path}.name"), message));
@@ -41,7 +44,10 @@ impl StepPlanner<'_> {
         let action = plan_action(path, step, settings.image.is_some())?;
         let rules = settings.selector.into_values().chain(settings.constraints).collect();
         let resources = resources::parse(path, &settings.resources)?;
-        let kind = plan_kind(path, step)?;
+        let mut expressions =
+            StepExpressions::new(step, position, &mut self.compiler).map_err(|error| error.within(path))?;
+        let constant_values = expressions.evaluate_constants().map_err(|error| error.within(path))?;
+        let kind = plan_kind(path, step, constant_values)?;
         let retries = settings.retries.unwrap_or_default();
         let max_memory_mib = resources::mebibytes(&format!("{path}.retries.maxMemory"), &retries.max_memory)?;
         let run_as_user = settings.run_as_user.as_deref();
@@ -61,6 +67,7 @@ impl StepPlanner<'_> {
             files: settings.files,
             fetch: settings.fetch,
             volumes: settings.volumes,
+            expressions: if expressions.is_empty() { None } else { Some(Arc::new(expressions)) },
             outputs: plan_outputs(path, step)?,
             workspace: self.workspace.cloned(),
             upload: self.upload.map(Into::into),
@@ -124,9 +131,9 @@ fn plan_outputs(path: &str, step: &Step) -> Result<Vec<String>, FieldError> {
 }
 
 /// A step with both `nodes` and `array` is refused later, with the other checks of `nodes`.
-fn plan_kind(path: &str, step: &Step) -> Result<StepKind, FieldError> {
+fn plan_kind(path: &str, step: &Step, constant_values: Option<Vec<String>>) -> Result<StepKind, FieldError> {
     let array = match &step.array {
-        Some(array) => Some(plan_array(path, array)?),
+        Some(array) => Some(plan_array(path, array, constant_values)?),
         None => None,
     };
     Ok(match (step.nodes, array) {
@@ -136,13 +143,18 @@ fn plan_kind(path: &str, step: &Step) -> Result<StepKind, FieldError> {
     })
 }
 
-fn plan_array(path: &str, array: &Array) -> Result<ArrayPlan, FieldError> {
-    let values = array.values.clone().unwrap_or_default();
+/// `constant_values` are those of a `valuesFrom` that uses only parameters.
+fn plan_array(path: &str, array: &Array, constant_values: Option<Vec<String>>) -> Result<ArrayPlan, FieldError> {
+    let values = array.values.clone().or(constant_values).unwrap_or_default();
     check_no_nul(&format!("{path}.array.values"), &values)?;
-    let Some(size @ 1..=MAX_INDEXES) = array.size() else {
-        let message = format!("must have either count, up to {MAX_INDEXES}, or values");
-        return Err(FieldError::new(format!("{path}.array"), message));
+    let size = match (array.size(), &array.values_from) {
+        (Some(size @ 1..=MAX_INDEXES), None) => size,
+        (None, Some(_)) if array.count.is_none() => values.len() as u32,
+        _ => {
+            let message = format!("must have either count, up to {MAX_INDEXES}, or values, or else valuesFrom");
+            return Err(FieldError::new(format!("{path}.array"), message));
+        }
     };
     let max_failed = array.max_failed.unwrap_or(0).min(MAX_FAILED);
-    Ok(ArrayPlan { size, values, parallelism: array.parallelism(), max_failed })
+    Ok(ArrayPlan { size, values: values.into(), parallelism: array.parallelism(), max_failed })
 }

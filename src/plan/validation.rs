@@ -115,6 +115,9 @@ pub fn check_planned_step(path: &str, step: &Step, plan: &StepPlan) -> Result<()
         plan.check_variable(&variable.name)
             .map_err(|problem| FieldError::with_colon(format!("{path}.env"), problem))?;
     }
+    for name in plan.expressions.iter().flat_map(|expressions| expressions.input_names()) {
+        plan.check_variable(name).map_err(|problem| FieldError::with_colon(format!("{path}.inputs"), problem))?;
+    }
     check_gang(path, step, plan)?;
     check_linked_mounts(path, plan)?;
     check_launch_size(path, plan)
@@ -147,7 +150,7 @@ fn check_linked_mounts(path: &str, plan: &StepPlan) -> Result<(), FieldError> {
 }
 
 /// Secrets and ConfigMaps have not been read yet, so this counts only what is written in the spec.
-fn check_launch_size(path: &str, plan: &StepPlan) -> Result<(), FieldError> {
+pub fn check_launch_size(path: &str, plan: &StepPlan) -> Result<(), FieldError> {
     let resolved = references::resolve(plan, &References::new()).map_err(|problem| FieldError::new(path, problem))?;
     program::check_size(plan, &resolved.inputs).map_err(|problem| FieldError::new(path, problem))
 }

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::bindings::Bindings;
 use super::context::Context;
 use super::inputs::{ReadResult, StepInputs};
 use super::launch_gate::LaunchGate;
@@ -39,6 +40,7 @@ pub struct LoadedJob {
     gate: LaunchGate,
     tasks: Tasks,
     inputs: StepInputs,
+    bindings: Bindings,
     output_reads: OutputReads,
     peaks: Peaks,
     /// The status of a job that has ended is not written again, so later jumps of the wall clock are added up here.
@@ -65,6 +67,7 @@ impl LoadedJob {
             gate: LaunchGate::default(),
             tasks: Tasks::default(),
             inputs: StepInputs::new(counters.reads),
+            bindings: Bindings::default(),
             output_reads: OutputReads::default(),
             peaks: Peaks::default(),
             jumps_since_end: Jump::default(),
@@ -127,6 +130,7 @@ impl LoadedJob {
     pub fn spec_changed(&mut self) {
         self.is_plan_applied = false;
         self.inputs.keep_only(|_| false);
+        self.bindings = Bindings::default();
     }
 
     pub fn apply_plan(&mut self, spec: &JobSpec, plan: &Plan, context: &mut Context) {
@@ -250,8 +254,8 @@ impl LoadedJob {
         alarm: &mut Alarm,
     ) -> Vec<StepRequest> {
         self.output_reads.start(job, plan, &self.status, context.effects, alarm);
-        let Self { status, gate, inputs, .. } = self;
-        ReadySteps { job, plan, halt, status, gate, inputs }.advance(context, alarm)
+        let Self { status, gate, inputs, bindings, .. } = self;
+        ReadySteps { job, plan, halt, status, gate, inputs, bindings }.advance(context, alarm)
     }
 
     pub fn outputs_read(&mut self, spec: &JobSpec, found: OutputsFound, context: &mut Context) {
@@ -267,6 +271,7 @@ impl LoadedJob {
     /// Takes in the answer to a read of Secrets and ConfigMaps.
     pub fn references_read(&mut self, spec: &JobSpec, number: u64, answer: ReadAnswer, context: &mut Context) {
         let Some(plan) = self.inputs.requester(number).and_then(|step| spec.step(step)) else { return };
+        let Some(plan) = &self.bindings.get(plan).cloned() else { return };
         let result = self.inputs.take_answer(plan, answer);
         if let ReadResult::Complete { secret_versions } = result {
             for task in
@@ -309,10 +314,10 @@ impl LoadedJob {
         session: &Session,
         now: Moment,
     ) -> Vec<PendingLaunch> {
-        let step_plan = &plan.steps[position];
+        let Some(step_plan) = self.bindings.get(&plan.steps[position]) else { return Vec::new() };
         let queued = self.status.steps[position].queued_time.as_ref().map_or(now, Moment::from);
         let mut pending = Vec::new();
-        for launch in launch::record(job, &mut self.status, plan, position, grants, session, now) {
+        for launch in launch::record(job, &mut self.status, plan, step_plan, grants, session, now) {
             pending.push(PendingLaunch {
                 key: StepKey { job: job.uid.clone(), step: step_plan.name.clone() },
                 task_id: launch.task.task_id.clone(),

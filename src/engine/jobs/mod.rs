@@ -1,5 +1,6 @@
 //! Owns the jobs, and knows which of them need a turn.
 
+mod bindings;
 mod context;
 mod finalizer;
 mod inputs;

@@ -1,5 +1,6 @@
 //! Moves on the steps whose turn has come, and works out what they ask of the scheduler.
 
+use super::bindings::Bindings;
 use super::context::Context;
 use super::inputs::StepInputs;
 use super::launch_gate::LaunchGate;
@@ -22,12 +23,13 @@ pub struct ReadySteps<'a> {
     pub status: &'a mut JobStatus,
     pub gate: &'a LaunchGate,
     pub inputs: &'a mut StepInputs,
+    pub bindings: &'a mut Bindings,
 }
 
 impl ReadySteps<'_> {
     pub fn advance(mut self, context: &mut Context, alarm: &mut Alarm) -> Vec<StepRequest> {
         loop {
-            ready::skip_unmet(self.status, self.plan);
+            ready::skip_unmet(self.status, self.plan, context.now.wall);
             let mut requests = Vec::new();
             let mut has_any_ended = false;
             let positions = ready::positions(self.status, self.plan);
@@ -35,18 +37,20 @@ impl ReadySteps<'_> {
             // Every index under way takes room in status, so arrays that run at once share what one may have.
             let parallelism = MAX_PARALLELISM / arrays.max(1) as u32;
             for position in positions {
-                let step_plan = &self.plan.steps[position];
-                let request = self.advance_step(step_plan, position, parallelism, context, alarm);
-                if self.status.steps[position].is_finished() {
-                    self.inputs.forget(&step_plan.name);
-                    has_any_ended = true;
-                    continue;
+                if let Some(bound) = self.bindings.bind(self.status, self.plan, position, context.now.wall) {
+                    requests.extend(self.advance_step(&bound, position, parallelism, context, alarm));
                 }
-                requests.extend(request);
-                running::describe(&mut self.status.steps[position], step_plan, context.config.unreachable_grace);
+                let step = &mut self.status.steps[position];
+                if step.is_finished() {
+                    self.inputs.forget(&step.name);
+                    has_any_ended = true;
+                } else {
+                    running::describe(step, &self.plan.steps[position], context.config.unreachable_grace);
+                }
             }
             // A step that ends can make others ready.
             if !has_any_ended {
+                self.bindings.forget_finished(self.status);
                 return requests;
             }
         }

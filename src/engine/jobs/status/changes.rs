@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::api::{JobStatus, StepPhase, StepStatus};
+use crate::api::{JobStatus, Reason, StepPhase, StepStatus};
 use crate::plan::{Plan, StepPlan};
 
 /// A later variant keeps less of what the step has done, and wins over an earlier one.
@@ -42,7 +42,7 @@ pub fn of_steps(status: &JobStatus, plan: &Plan, request: Request) -> Vec<Change
     for (position, step_plan) in plan.steps.iter().enumerate() {
         let node = plan.graph.node(position);
         let same_step = if request.is_new_run { None } else { same_step_in(status, plan, position) };
-        let mut change = same_step.map_or(Change::Replace, |step| own_change(step, plan, position, request));
+        let mut change = same_step.map_or(Change::Replace, |step| own_change(status, step, plan, position, request));
         for needed in node.needs.iter() {
             let consequence = &consequences[needed];
             change =
@@ -69,21 +69,22 @@ fn same_step_in<'a>(status: &'a JobStatus, plan: &Plan, position: usize) -> Opti
 /// For an array, this is about the indexes that it had before.
 fn is_same_work(step: &StepStatus, plan: &StepPlan) -> bool {
     let size = step.array_size.unwrap_or(0);
-    let has_same_values =
-        plan.array().is_none_or(|array| size <= array.size && step.values_hash == array.values_hash(size));
+    // Values that come from other steps change only when those run again.
+    let has_same_values = plan.awaits_values()
+        || plan.array().is_none_or(|array| size <= array.size && step.values_hash == array.values_hash(size));
     step.work_hash == plan.work_hash && has_same_values
 }
 
 fn has_grown(step: &StepStatus, plan: &StepPlan) -> bool {
-    step.array_size != plan.known_size()
+    !plan.awaits_values() && step.array_size != plan.known_size()
 }
 
-fn own_change(step: &StepStatus, plan: &Plan, position: usize, request: Request) -> Change {
+fn own_change(status: &JobStatus, step: &StepStatus, plan: &Plan, position: usize, request: Request) -> Change {
     let step_plan = &plan.steps[position];
     let has_failed = step.phase == StepPhase::Failed;
     let has_failures = has_failed || !step.failed_indexes.is_empty();
     let has_other_settings = step.settings_hash != step_plan.settings_hash;
-    if request.retry_from == Some(position) {
+    if request.retry_from == Some(position) || has_other_settings && has_other_verdict(status, step, step_plan) {
         Change::Repeat
     } else if request.resumes_failures && has_failures || has_failed && has_other_settings {
         Change::Resume
@@ -92,6 +93,18 @@ fn own_change(step: &StepStatus, plan: &Plan, position: usize, request: Request)
     } else {
         Change::None
     }
+}
+
+/// Whether its `if` now comes out the other way. A new threshold that is met as the old one was repeats nothing.
+fn has_other_verdict(status: &JobStatus, step: &StepStatus, plan: &StepPlan) -> bool {
+    if step.phase == StepPhase::Waiting
+        || step.reason == Some(Reason::ConditionNotMet) && step.skipped_indexes.is_empty()
+    {
+        return false;
+    }
+    let is_false =
+        plan.expressions.as_ref().is_some_and(|own| matches!(own.unmet_condition(&status.steps), Ok(Some(_))));
+    is_false != (step.reason == Some(Reason::ConditionFalse))
 }
 
 fn consequence_of(change: Change, has_grown: bool) -> Consequence {

@@ -155,8 +155,10 @@ fn record_plan(status: &mut JobStatus, plan: &Plan) {
         }
         step.work_hash = step_plan.work_hash.clone();
         step.settings_hash = step_plan.settings_hash.clone();
-        step.array_size = step_plan.known_size();
-        step.values_hash = step_plan.array().and_then(|array| array.values_hash(array.size));
+        if !step_plan.awaits_values() {
+            step.array_size = step_plan.known_size();
+            step.values_hash = step_plan.array().and_then(|array| array.values_hash(array.size));
+        }
     }
 }
 
@@ -357,6 +359,54 @@ mod tests {
             assert_eq!(phases_of(&status), "...", "{case}");
             let second = status.steps.remove(1);
             assert_eq!([second.completed_indexes, second.skipped_indexes].map(String::from), [completed, ""], "{case}");
+        }
+    }
+
+    #[test]
+    fn a_changed_parameter_runs_again_only_what_it_changes() {
+        let steps = [
+            "download",
+            "train, inputs: {LR: parameters.lr}",
+            "baseline, needs: [download]",
+            "publish, needs: [train, baseline], if: double(parameters.least) < 0.9",
+            "mail",
+        ];
+        let with = |lr, least, unused| {
+            workflow(&steps, &format!("parameters: {{lr: '{lr}', least: '{least}', unused: '{unused}'}}"))
+        };
+        for (case, least_before, before, edited, after) in [
+            ("an input", "0.5", "+++++", with("2", "0.5", "a"), "+.+.."),
+            ("unused", "0.5", "+++++", with("1", "0.5", "b"), "+++++"),
+            ("still true", "0.5", "+++++", with("1", "0.6", "a"), "+++++"),
+            ("now false", "0.5", "+++r.", with("1", "1.0", "a"), "+++.."),
+            ("still false", "1.0", "+++-+", with("1", "2.0", "a"), "+++-+"),
+            ("now true", "1.0", "+++-+", with("1", "0.5", "a"), "+++.."),
+        ] {
+            let mut status = testing::status_in(&with("1", least_before, "a"), before);
+            if status.steps[3].phase == Skipped {
+                status.steps[3].reason = Some(crate::api::Reason::ConditionFalse);
+            }
+            apply(&mut status, &edited, NOW);
+            assert_eq!(phases_of(&status), after, "{case}");
+        }
+    }
+
+    #[test]
+    fn values_from_a_parameter_grow_as_written_ones_do() {
+        let with = |rates| {
+            workflow(
+                &["a, array: {valuesFrom: \"parameters.rates.split(',')\"}"],
+                &format!("parameters: {{rates: '{rates}'}}"),
+            )
+        };
+        for (rates, completed) in [("1,2,3", "0-1"), ("1,3", "")] {
+            let mut status = testing::status_in(&with("1,2"), "+");
+            status.steps[0].completed_indexes = Indexes::below(2);
+            apply(&mut status, &with(rates), NOW);
+            assert_eq!(
+                (phases_of(&status), status.steps.remove(0).completed_indexes.into()),
+                (".".into(), completed.to_owned())
+            );
         }
     }
 }

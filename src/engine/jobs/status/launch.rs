@@ -35,11 +35,12 @@ struct Rendezvous {
     port: String,
 }
 
+/// `step_plan` must have the values of the step's expressions.
 pub fn record(
     job: &JobRef,
     status: &mut JobStatus,
     plan: &Plan,
-    position: usize,
+    step_plan: &StepPlan,
     grants: Vec<Grant>,
     session: &Session,
     now: Moment,
@@ -48,7 +49,7 @@ pub fn record(
     if status.launches.checked_add(grants.len() as u64).is_none() {
         return Vec::new();
     }
-    let step_plan = &plan.steps[position];
+    let Some(position) = plan.position(&step_plan.name) else { return Vec::new() };
     let preparation = Preparation::needed(step_plan, plan, status);
     let clearance = per_index::clearance(status, plan, position);
     let blanks =

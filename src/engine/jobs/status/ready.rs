@@ -1,7 +1,8 @@
 //! Which steps may run now. The order of steps is decided only here, and the order of indexes in `per_index`.
 
-use super::step::set_skipped;
+use super::step::{set_failed, set_skipped};
 use crate::api::{JobStatus, Reason, StepPhase, TaskRecord, When};
+use crate::model::time::Moment;
 use crate::plan::{Plan, StepSet};
 
 /// No descendant runs after a failure for one of these reasons, whatever its `when`.
@@ -29,19 +30,20 @@ struct Ended {
     fatally: StepSet,
 }
 
-/// Skips the steps whose turn has come and whose `when` does not hold.
-pub fn skip_unmet(status: &mut JobStatus, plan: &Plan) {
+/// Skips the steps whose turn has come and whose `when` or `if` does not hold.
+pub fn skip_unmet(status: &mut JobStatus, plan: &Plan, now: Moment) {
     let mut ended = Ended::default();
-    for (position, step) in status.steps.iter_mut().enumerate().take(plan.steps.len()) {
-        let awaited = plan.graph.node(position).awaited;
-        if !step.is_finished()
-            && ended.all.contains_all(awaited)
-            && step.live_task().is_none()
-            && step.task_to_read().is_none()
-            && let Some(why) = why_when_is_unmet(plan, position, &ended)
-        {
-            set_skipped(step, Reason::ConditionNotMet, &why);
+    for position in 0..status.steps.len().min(plan.steps.len()) {
+        let step = &mut status.steps[position];
+        let is_at_work = step.live_task().is_some() || step.task_to_read().is_some();
+        if !step.is_finished() && !is_at_work && ended.all.contains_all(plan.graph.node(position).awaited) {
+            if let Some(why) = why_when_is_unmet(plan, position, &ended) {
+                set_skipped(step, Reason::ConditionNotMet, &why);
+            } else if step.phase == StepPhase::Waiting {
+                judge_condition(status, plan, position, now);
+            }
         }
+        let step = &status.steps[position];
         if step.is_finished() {
             ended.all.insert(position);
         }
@@ -51,6 +53,18 @@ pub fn skip_unmet(status: &mut JobStatus, plan: &Plan) {
                 ended.fatally.insert(position);
             }
         }
+    }
+}
+
+/// It is judged once, as the step's turn comes. After that only an edit can change the verdict.
+fn judge_condition(status: &mut JobStatus, plan: &Plan, position: usize, now: Moment) {
+    let Some(expressions) = &plan.steps[position].expressions else { return };
+    let verdict = expressions.unmet_condition(&status.steps);
+    let step = &mut status.steps[position];
+    match verdict {
+        Ok(None) => {}
+        Ok(Some(condition)) => set_skipped(step, Reason::ConditionFalse, &format!("{condition} is false")),
+        Err(error) => set_failed(step, Reason::ExpressionFailed, &format!("{} cannot run: {error}", step.name), now),
     }
 }
 
@@ -77,7 +91,7 @@ pub fn detached_task_in_the_way<'a>(status: &'a JobStatus, plan: &Plan, position
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::jobs::status::testing::{phases_of, status_in, workflow};
+    use crate::engine::jobs::status::testing::{NOW, phases_of, status_in, workflow};
 
     #[test]
     fn a_step_waits_only_for_its_ancestors_and_is_judged_only_on_them() {
@@ -102,8 +116,22 @@ mod tests {
             (&stages, "x...", "x---", &[]),
         ] {
             let mut status = status_in(plan, before);
-            skip_unmet(&mut status, plan);
+            skip_unmet(&mut status, plan, NOW);
             assert_eq!((phases_of(&status).as_str(), &positions(&status, plan)[..]), (after, ready), "{before}");
+        }
+    }
+
+    #[test]
+    fn a_false_condition_skips_only_its_own_step_and_one_that_cannot_be_judged_fails_it() {
+        for (condition, after, ready) in [
+            ("steps.a.phase == 'Succeeded'", "+..", &[1][..]),
+            ("steps.a.phase == 'Failed'", "+-.", &[2]),
+            ("steps.a.exitCode == 0", "+x-", &[]),
+        ] {
+            let plan = workflow(&["a", &format!("b, if: {condition}"), "c"], "");
+            let mut status = status_in(&plan, "+..");
+            skip_unmet(&mut status, &plan, NOW);
+            assert_eq!((phases_of(&status).as_str(), &positions(&status, &plan)[..]), (after, ready), "{condition}");
         }
     }
 }

@@ -1,0 +1,31 @@
+//! Gives a step the values of its expressions, once its ancestors have ended.
+//!
+//! The result is a plan as if the values had been written in `env` and `array.values`. So they reach a task only as
+//! variables. They are not stored, since the parameters and outputs that they come from cannot change under a step.
+
+use std::sync::Arc;
+
+use super::step::{StepKind, StepPlan};
+use super::validation::check_launch_size;
+use crate::api::{EnvVar, FieldError, StepStatus};
+
+/// Over all of a job's arrays, since the values of those under way are kept in memory.
+pub const MAX_VALUES_OF_JOB: usize = 120_000;
+
+/// The path of an error is the field's within the step.
+pub fn bind(step: &StepPlan, steps: &[StepStatus]) -> Result<StepPlan, FieldError> {
+    let mut bound = step.clone();
+    let Some(expressions) = bound.expressions.take() else { return Ok(bound) };
+    let variables = expressions.variables(steps)?;
+    bound.env.retain(|variable| !variables.contains_key(&variable.name));
+    for (name, value) in variables {
+        bound.env.push(Arc::new(EnvVar { name, value: Some(value), value_from: None }));
+    }
+    bound.env.sort_by(|one, other| one.name.cmp(&other.name));
+    if let (StepKind::Array(array), Some(values)) = (&mut bound.kind, expressions.array_values(steps)?) {
+        array.size = values.len() as u32;
+        array.values = values.into();
+    }
+    check_launch_size("with its inputs and values, it", &bound)?;
+    Ok(bound)
+}

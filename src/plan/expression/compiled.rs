@@ -1,0 +1,130 @@
+//! One expression, parsed and checked, and its evaluation.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use cel::parser::PrattParser;
+use cel::{ExecutionError, IdedExpr, Value};
+
+use super::checker::Checker;
+use super::functions;
+use super::reference::Reference;
+use super::types::Type;
+use crate::api::StepStatus;
+
+const MAX_NESTING: u16 = 32;
+const MAX_RESULT_BYTES: usize = 64 << 10;
+
+#[derive(Debug)]
+pub struct Expression {
+    pub text: String,
+    pub kind: Type,
+    pub references: BTreeSet<Reference>,
+    pub cost: u64,
+    tree: IdedExpr,
+    parameters: Arc<BTreeMap<String, String>>,
+}
+
+/// Every error continues the name of the expression's field.
+impl Expression {
+    pub fn new(text: &str, parameters: &Arc<BTreeMap<String, String>>) -> Result<Self, String> {
+        let mut tree = parse(text)?;
+        let mut checker = Checker::new(parameters);
+        let kind = checker.check(&mut tree)?.kind;
+        let Checker { references, cost, .. } = checker;
+        Ok(Self { text: text.into(), kind, references, cost, tree, parameters: parameters.clone() })
+    }
+
+    /// Whether its value is known before any step has run.
+    pub fn is_constant(&self) -> bool {
+        self.references.iter().all(|reference| matches!(reference, Reference::Parameter(_)))
+    }
+
+    pub fn truth(&self, steps: &[StepStatus]) -> Result<bool, String> {
+        Ok(self.evaluate(steps)? == Value::Bool(true))
+    }
+
+    pub fn variable_value(&self, steps: &[StepStatus]) -> Result<String, String> {
+        let text = functions::text_of(&self.evaluate(steps)?);
+        check_result(std::slice::from_ref(&text))?;
+        Ok(text)
+    }
+
+    /// The items of a list, or the lines of a text that are not blank.
+    pub fn array_values(&self, steps: &[StepStatus]) -> Result<Vec<String>, String> {
+        let values: Vec<String> = match self.evaluate(steps)? {
+            Value::List(items) => items.iter().map(functions::text_of).collect(),
+            other => {
+                functions::text_of(&other).lines().filter(|line| !line.trim().is_empty()).map(Into::into).collect()
+            }
+        };
+        check_result(&values)?;
+        Ok(values)
+    }
+
+    fn value_of(&self, reference: &Reference, steps: &[StepStatus]) -> Option<Value> {
+        match reference {
+            Reference::Parameter(name) => self.parameters.get(name).map(|value| value.as_str().into()),
+            Reference::Step { step, fact } => fact.value_in(steps.iter().find(|own| own.name == *step)?),
+        }
+    }
+
+    fn evaluate(&self, steps: &[StepStatus]) -> Result<Value, String> {
+        let mut context = functions::context();
+        for reference in &self.references {
+            let value = self.value_of(reference, steps);
+            context.add_variable_from_value(reference.presence_variable(), value.is_some());
+            if let Some(value) = value {
+                context.add_variable_from_value(reference.variable(), value);
+            }
+        }
+        context.resolve(&self.tree).map_err(|error| self.explain(error, steps))
+    }
+
+    fn explain(&self, error: ExecutionError, steps: &[StepStatus]) -> String {
+        let problem = match error {
+            ExecutionError::UndeclaredReference(name) => {
+                return format!("uses {name}, which that step did not give; write has({name}) ? {name} : A_DEFAULT");
+            }
+            ExecutionError::FunctionError { function, .. } if function == "int" || function == "double" => {
+                format!("{function}(...) was given what is no such number")
+            }
+            ExecutionError::FunctionError { function, message } => format!("{function}(...) failed: {message}"),
+            ExecutionError::IndexOutOfBounds(_) => "a list has no item at that index".into(),
+            ExecutionError::DivisionByZero(_) | ExecutionError::RemainderByZero(_) => "it divides by zero".into(),
+            ExecutionError::Overflow(..) => "a number is too large".into(),
+            other => other.to_string(),
+        };
+        let mut message = format!("cannot be worked out: {problem}");
+        for reference in &self.references {
+            if let Some(value) = self.value_of(reference, steps) {
+                message += &format!("; {reference} is {:?}", format!("{:.40}", functions::text_of(&value)));
+            }
+        }
+        message
+    }
+}
+
+fn parse(text: &str) -> Result<IdedExpr, String> {
+    if text.contains("{{") || text.trim_start().starts_with('$') {
+        return Err("does not parse; write the expression by itself, as in parameters.lr, without {{ }} or $".into());
+    }
+    PrattParser::new().max_recursion_depth(MAX_NESTING).parse(text).map_err(|errors| {
+        let (column, what) = errors.errors.first().map_or((1, ""), |error| (error.pos.1.max(1), &error.msg));
+        let what = what.trim_start_matches("Syntax error: ");
+        format!("does not parse as CEL at column {column} ({what:.80}); mend it, and put plain text in quotes within the expression")
+    })
+}
+
+fn check_result(texts: &[String]) -> Result<(), String> {
+    if texts.iter().map(String::len).sum::<usize>() > MAX_RESULT_BYTES {
+        return Err(format!(
+            "gives more than {} KiB of text; pass a path in the workspace instead",
+            MAX_RESULT_BYTES >> 10
+        ));
+    }
+    if texts.iter().any(|text| text.contains('\0')) {
+        return Err("gives a NUL character, which no program can be given; remove it".into());
+    }
+    Ok(())
+}

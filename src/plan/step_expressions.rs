@@ -1,0 +1,145 @@
+//! The expressions of one step: its `if`, its `inputs` and its `array.valuesFrom`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::expression::{Compiler, Expression, Type};
+use super::variables;
+use crate::api::{FieldError, MAX_VALUES, Step, StepStatus};
+
+#[derive(Debug, Default)]
+pub struct StepExpressions {
+    condition: Option<Arc<Expression>>,
+    inputs: BTreeMap<String, Arc<Expression>>,
+    values_from: Option<Arc<Expression>>,
+    pub digests: ExpressionDigests,
+}
+
+#[derive(Debug, Default)]
+pub struct ExpressionDigests {
+    pub condition: Option<String>,
+    pub inputs: BTreeMap<String, String>,
+    pub values_from: Option<String>,
+}
+
+/// The path of each error is the field's within its step.
+impl StepExpressions {
+    pub fn new<'a>(step: &'a Step, position: usize, compiler: &mut Compiler<'a>) -> Result<Self, FieldError> {
+        let mut expressions = Self::default();
+        let mut compile = |field: &str, text: &'a str, check_type: fn(&Type) -> Result<(), String>| {
+            let expression = compiler.compile(text, position).map_err(|problem| FieldError::new(field, problem))?;
+            check_type(&expression.kind).map_err(|problem| FieldError::new(field, problem))?;
+            Ok::<_, FieldError>((compiler.digest(&expression), expression))
+        };
+        if let Some(text) = &step.condition {
+            let (digest, expression) = compile("if", text, check_condition_type)?;
+            expressions.digests.condition = Some(digest);
+            expressions.condition = Some(expression);
+        }
+        for (name, text) in step.inputs.iter().flatten() {
+            variables::check(name).map_err(|problem| FieldError::with_colon("inputs", problem))?;
+            let field = format!("inputs.{name}");
+            if step.settings.env.iter().flatten().any(|variable| variable.name == *name) {
+                return Err(FieldError::new(field, "is also in the step's env; remove one of the two"));
+            }
+            let (digest, expression) = compile(&field, text, check_input_type)?;
+            expressions.digests.inputs.insert(name.clone(), digest);
+            expressions.inputs.insert(name.clone(), expression);
+        }
+        if let Some(text) = step.array.as_ref().and_then(|array| array.values_from.as_ref()) {
+            let (digest, expression) = compile("array.valuesFrom", text, check_values_type)?;
+            expressions.digests.values_from = Some(digest);
+            expressions.values_from = Some(expression);
+        }
+        Ok(expressions)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.condition.is_none() && !self.has_values_to_bind()
+    }
+
+    pub fn has_values_to_bind(&self) -> bool {
+        !self.inputs.is_empty() || self.has_values_from()
+    }
+
+    pub fn has_values_from(&self) -> bool {
+        self.values_from.is_some()
+    }
+
+    pub fn input_names(&self) -> impl Iterator<Item = &String> {
+        self.inputs.keys()
+    }
+
+    /// Evaluates what uses only parameters, so that its errors show at once. An array's values are then returned, and
+    /// count as if they were written out.
+    pub fn evaluate_constants(&mut self) -> Result<Option<Vec<String>>, FieldError> {
+        let is_known_to_run = match &self.condition {
+            Some(condition) if condition.is_constant() => self.unmet_condition(&[])?.is_none(),
+            Some(_) => false,
+            None => true,
+        };
+        // The condition may be there to keep the step from a value that it cannot use.
+        for (name, input) in self.inputs.iter().filter(|(_, input)| is_known_to_run && input.is_constant()) {
+            input.variable_value(&[]).map_err(|problem| FieldError::new(format!("inputs.{name}"), problem))?;
+        }
+        if !self.values_from.as_ref().is_some_and(|expression| expression.is_constant()) {
+            return Ok(None);
+        }
+        let values = match self.array_values(&[]) {
+            Err(_) if !is_known_to_run => return Ok(None),
+            other => other?,
+        };
+        self.values_from = None;
+        self.digests.values_from = None;
+        Ok(values)
+    }
+
+    /// The text of the step's `if`, if that is false.
+    pub fn unmet_condition(&self, steps: &[StepStatus]) -> Result<Option<&str>, FieldError> {
+        let Some(condition) = &self.condition else { return Ok(None) };
+        let holds = condition.truth(steps).map_err(|problem| FieldError::new("if", problem))?;
+        Ok(if holds { None } else { Some(condition.text.trim()) })
+    }
+
+    pub fn variables(&self, steps: &[StepStatus]) -> Result<BTreeMap<String, String>, FieldError> {
+        let mut variables = BTreeMap::new();
+        for (name, input) in &self.inputs {
+            let value =
+                input.variable_value(steps).map_err(|problem| FieldError::new(format!("inputs.{name}"), problem))?;
+            variables.insert(name.clone(), value);
+        }
+        Ok(variables)
+    }
+
+    pub fn array_values(&self, steps: &[StepStatus]) -> Result<Option<Vec<String>>, FieldError> {
+        let Some(expression) = &self.values_from else { return Ok(None) };
+        let field = "array.valuesFrom";
+        let values = expression.array_values(steps).map_err(|problem| FieldError::new(field, problem))?;
+        if values.len() > MAX_VALUES {
+            let message = format!("gives {} values, of at most {MAX_VALUES}; let each index do several", values.len());
+            return Err(FieldError::new(field, message));
+        }
+        Ok(Some(values))
+    }
+}
+
+fn check_condition_type(kind: &Type) -> Result<(), String> {
+    match kind {
+        Type::Bool => Ok(()),
+        other => Err(format!("gives {other}, not true or false; compare it, as in parameters.publish == \"true\"")),
+    }
+}
+
+fn check_input_type(kind: &Type) -> Result<(), String> {
+    match kind {
+        Type::List(_) => Err("gives a list, which no variable can hold; add .join(\",\")".into()),
+        _ => Ok(()),
+    }
+}
+
+fn check_values_type(kind: &Type) -> Result<(), String> {
+    match kind {
+        Type::List(_) | Type::Text => Ok(()),
+        other => Err(format!("gives {other}; give a list, or text with one value a line")),
+    }
+}
