@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::expected::{Attempt, Execution, Fate, Form, Job, Permission};
+use super::expected::{Attempt, Execution, Fate, Form, Job, Lane, Permission};
+use super::order::Order;
 use super::paths::{Path, Paths};
 use crate::api::{JobPhase, JobStatus};
 use crate::engine::io::TaskLaunch;
@@ -42,6 +43,12 @@ fn variable<'a>(launch: &'a TaskLaunch, name: &str) -> Option<&'a str> {
     launch.program.0.environment.iter().find(|(own, _)| own == name).map(|(_, value)| value.as_str())
 }
 
+/// A variable of the job's own, which the wrapper gets under a number.
+fn input<'a>(launch: &'a TaskLaunch, name: &str) -> Option<&'a str> {
+    let instruction = launch.program.0.argv.windows(3).find(|words| words[0] == "export" && words[1] == name)?;
+    variable(launch, &format!("GPUJOB_{}", instruction[2]))
+}
+
 impl Audit {
     /// Takes all the launches of one turn. They must hold every rank of a gang, on different agents, or none.
     pub fn sent(&mut self, launches: &[&TaskLaunch]) {
@@ -51,7 +58,9 @@ impl Audit {
             let earlier = self.sent.insert(task_id.clone(), self.jobs[name.job].generation_delivered);
             assert!(earlier.is_none(), "the task id {task_id} was used twice");
             if variable(launch, "NODE_RANK").is_some() {
-                let ranks = launches.iter().filter(|other| TaskName::of(other).job == name.job);
+                let ranks = launches
+                    .iter()
+                    .filter(|other| (TaskName::of(other).job, TaskName::of(other).step) == (name.job, name.step));
                 let agents: BTreeSet<_> = ranks.map(|rank| &rank.task.agent_id).collect();
                 assert_eq!(agents.len(), 2, "{} was launched without its peer", launch.name);
             }
@@ -83,11 +92,28 @@ impl Audit {
         let attempt = Attempt {
             // Ranks are numbered in a row.
             number: parse_task_id(&task_id).unwrap().1 - rank as u64,
-            edition: launch.program.0.argv.last().unwrap().parse().unwrap(),
+            edition: input(launch, "EDITION").unwrap_or(launch.program.0.argv.last().unwrap()).parse().unwrap(),
+            seen: input(launch, "SEEN").filter(|seen| !seen.is_empty()).map(Into::into),
+            ranks: if is_gang { 2 } else { 1 },
             executions: Vec::new(),
         };
-        check_alone(job, position, lane, &attempt, &task_id);
-        check_order(job, position, self.sent[&task_id], &task_id);
+        let order = job.order_in(self.sent[&task_id]);
+        check_order(job, order, &name, &task_id);
+        check_alone(job, order, position, lane, &attempt, &task_id);
+        check_input(job, order, name.step, &attempt);
+        if let Some(value) = variable(launch, "GPUJOB_VALUE") {
+            assert_eq!(value, format!("{lane}{}", attempt.seen.as_deref().unwrap_or_default()), "{task_id}");
+            self.paths.reach(Path::ValueFromOutput);
+        }
+        for other in job.steps.iter().filter(|other| other.name != name.step) {
+            if job.is_workflow && other.executions().any(|execution| execution.fate.is_none()) {
+                let is_source = order.place(name.step).unwrap().index_sources.contains(&other.name);
+                self.paths.reach(if is_source { Path::IndexOvertookItsSource } else { Path::BranchesAtOnce });
+                if execution.volume.is_some() {
+                    self.paths.reach(Path::BranchesShareVolume);
+                }
+            }
+        }
         for earlier in job.executions().filter(|earlier| !earlier.cut_off && earlier.volume != execution.volume) {
             let is_gone = earlier.volume.as_ref().is_none_or(|id| self.destroyed.contains(id));
             assert!(is_gone, "{task_id} did not get the job's workspace: {job:#?}");
@@ -190,22 +216,54 @@ impl Audit {
         if may_ignore_edits && job.was_disturbed {
             return;
         }
-        let mut last_of_earlier_steps = 0;
-        for step in job.steps.iter().filter(|step| step.removed_in.is_none()) {
+        let order = job.order_in(i64::MAX);
+        for step in job.steps.iter().filter(|step| order.place(&step.name).is_some_and(|place| !place.is_off)) {
             assert!(step.has_succeeded(), "{uid} succeeded without {}: {job:#?}", step.name);
-            let results: Vec<&Attempt> = step.lanes.iter().filter_map(|lane| lane.attempts.last()).collect();
-            for result in &results {
+            for (lane, result) in step.lanes.iter().filter_map(|lane| lane.attempts.last()).enumerate() {
                 assert_eq!(result.edition, step.edition, "{uid} has a result from before an edit: {job:#?}");
-                assert!(result.number > last_of_earlier_steps, "{uid} has results out of order: {job:#?}");
+                check_input(job, order, &step.name, result);
+                for needed in needed_lanes(job, order, &step.name, lane) {
+                    let is_later = needed.attempts.last().is_some_and(|last| last.number < result.number);
+                    assert!(is_later, "{uid} has results out of order: {job:#?}");
+                }
             }
-            last_of_earlier_steps = results.iter().map(|result| result.number).max().unwrap();
         }
     }
 }
 
-/// Nothing of the job may be running but the attempt's own ranks, the array's other indexes, and what was given up on.
-fn check_alone(job: &Job, position: usize, lane: usize, new: &Attempt, task_id: &str) {
+/// The steps and indexes that one lane of a step waits for.
+fn needed_lanes<'a>(job: &'a Job, order: &Order, step: &str, lane: usize) -> Vec<&'a Lane> {
+    let place = order.place(step).unwrap();
+    let is_on = |name: &&String| !order.place(name).unwrap().is_off;
+    let whole = place.awaited.iter().filter(is_on).flat_map(|name| &job.step(name).lanes);
+    whole.chain(place.index_sources.iter().filter(is_on).map(|name| &job.step(name).lanes[lane])).collect()
+}
+
+/// The output that a step is given must be the one that the last attempt of its source wrote.
+fn check_input(job: &Job, order: &Order, step: &str, attempt: &Attempt) {
+    let Some(source) = &job.step(step).source else { return };
+    let written = if order.place(source).unwrap().is_off { None } else { job.step(source).output() };
+    let may_see_none = job.step(step).always && attempt.seen.is_none();
+    assert!(
+        attempt.seen.as_deref() == written || may_see_none,
+        "{step} saw {:?}, not {written:?}: {job:#?}",
+        attempt.seen
+    );
+}
+
+/// Nothing of the job may be running but the attempt's own ranks, the array's other indexes, other branches, and what
+/// was given up on.
+fn check_alone(job: &Job, order: &Order, position: usize, lane: usize, new: &Attempt, task_id: &str) {
+    let own = &job.steps[position].name;
     for (other_position, step) in job.steps.iter().enumerate() {
+        // An edit can make a running step a descendant, so only one that always was counts.
+        let awaits_this = |order: &Order| order.place(&step.name).is_none_or(|place| place.awaited.contains(own));
+        let is_related = other_position == position
+            || order.place(own).unwrap().awaited.contains(&step.name)
+            || job.orders.values().all(awaits_this);
+        if job.is_workflow && !is_related {
+            continue;
+        }
         let may_give_up = step.relaunches || job.asked_to_resume || job.deadline.is_some();
         for (other_lane, other) in step.lanes.iter().enumerate() {
             for attempt in &other.attempts {
@@ -221,9 +279,10 @@ fn check_alone(job: &Job, position: usize, lane: usize, new: &Attempt, task_id: 
     }
 }
 
-fn check_order(job: &Job, position: usize, generation: i64, task_id: &str) {
-    let step = &job.steps[position];
-    assert!(step.is_in_generation(generation), "{task_id} ran although its step was removed: {job:#?}");
-    let mut earlier = job.steps[..position].iter().filter(|step| step.is_in_generation(generation));
-    assert!(step.always || earlier.all(|step| step.has_succeeded()), "{task_id} ran out of order: {job:#?}");
+fn check_order(job: &Job, order: &Order, name: &TaskName, task_id: &str) {
+    let place = order.place(name.step);
+    assert!(place.is_some_and(|place| !place.is_off), "{task_id} ran although its step was removed or off: {job:#?}");
+    let has_succeeded = |needed: &&Lane| needed.attempts.last().is_some_and(Attempt::has_succeeded);
+    let is_in_order = needed_lanes(job, order, name.step, name.index).iter().all(has_succeeded);
+    assert!(job.step(name.step).always || is_in_order, "{task_id} ran out of order: {job:#?}");
 }

@@ -1,7 +1,9 @@
 //! The audit's picture of a job: what its user has asked for, and what has run.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::order::{Names, Order};
 use crate::model::ids::VolumeId;
 use crate::model::time::Moment;
 
@@ -34,6 +36,9 @@ pub struct Attempt {
     pub number: u64,
     /// How often the step's command had been edited.
     pub edition: u32,
+    /// The output of its step's `source` that it was given.
+    pub seen: Option<String>,
+    pub ranks: usize,
     pub executions: Vec<Execution>,
 }
 
@@ -46,8 +51,8 @@ impl Attempt {
         self.executions.iter().any(|execution| execution.cut_off)
     }
 
-    fn has_succeeded(&self, ranks: usize) -> bool {
-        self.executions.iter().filter(|execution| execution.fate == Some(Fate::Succeeded)).count() == ranks
+    pub fn has_succeeded(&self) -> bool {
+        self.executions.iter().filter(|execution| execution.fate == Some(Fate::Succeeded)).count() == self.ranks
     }
 }
 
@@ -83,6 +88,9 @@ pub struct Step {
     /// For each index or rank, how many attempts fail before one succeeds.
     pub failures: Vec<usize>,
     pub edition: u32,
+    pub has_outputs: bool,
+    /// The ancestor whose output it takes as an input.
+    pub source: Option<String>,
     /// The generations of the spec that added and removed it.
     pub added_in: i64,
     pub removed_in: Option<i64>,
@@ -108,38 +116,37 @@ fn spend(credit: &mut u32) -> bool {
 }
 
 impl Step {
-    fn ranks(&self) -> usize {
-        if self.form == Form::Gang { self.failures.len() } else { 1 }
-    }
-
     pub fn executions(&self) -> impl Iterator<Item = &Execution> {
         self.lanes.iter().flat_map(|lane| &lane.attempts).flat_map(|attempt| &attempt.executions)
     }
 
-    pub fn is_in_generation(&self, generation: i64) -> bool {
-        self.added_in <= generation && self.removed_in.is_none_or(|removed| generation < removed)
+    pub fn has_succeeded(&self) -> bool {
+        self.lanes.iter().all(|lane| lane.attempts.last().is_some_and(Attempt::has_succeeded))
     }
 
-    pub fn has_succeeded(&self) -> bool {
-        self.lanes.iter().all(|lane| lane.attempts.last().is_some_and(|last| last.has_succeeded(self.ranks())))
+    /// What its last attempt wrote as its output, which is the id of the first task.
+    pub fn output(&self) -> Option<&str> {
+        let last = self.lanes[0].attempts.last()?;
+        let is_first = |execution: &&Execution| execution.task_id.ends_with(&format!(".{}", last.number));
+        Some(&last.executions.iter().find(is_first)?.task_id)
     }
 
     /// The engine takes a task for late if it has not heard of its end in time, so with a timeout any ending can count.
     pub fn may_have_failed(&self) -> bool {
         let counts = |attempt: &&Attempt| {
-            let may_be_late = attempt.was_cut_off() || !attempt.has_succeeded(self.ranks());
+            let may_be_late = attempt.was_cut_off() || !attempt.has_succeeded();
             attempt.has(Fate::Failed) || self.timeout.is_some() && may_be_late
         };
         let has_spent_retries = |lane: &Lane| lane.attempts.iter().filter(counts).count() > self.retry_limit as usize;
-        self.has_queue_timeout || self.lanes.iter().any(has_spent_retries)
+        let may_lack_outputs = self.has_outputs && self.executions().any(|execution| execution.cut_off);
+        self.has_queue_timeout || may_lack_outputs || self.lanes.iter().any(has_spent_retries)
     }
 
     /// Finds what allows another attempt, and uses it up.
     pub fn permit_attempt(&mut self, lane: usize) -> Option<Permission> {
-        let ranks = self.ranks();
         let lane = &mut self.lanes[lane];
         let Some(last) = lane.attempts.last() else { return Some(Permission::FirstAttempt) };
-        if last.has(Fate::Lost) || last.executions.len() < ranks {
+        if last.has(Fate::Lost) || last.executions.len() < last.ranks {
             return Some(Permission::Infrastructure);
         }
         if last.was_cut_off() && self.relaunches {
@@ -156,7 +163,7 @@ impl Step {
         if last.has(Fate::Killed) && self.timeout.is_some() && spend(&mut lane.retries) {
             return Some(Permission::Retry);
         }
-        let may_resume = !last.has_succeeded(ranks) || last.was_cut_off() || self.always;
+        let may_resume = !last.has_succeeded() || last.was_cut_off() || self.always;
         if may_resume && spend(&mut lane.resumes) || spend(&mut lane.edits) {
             return Some(Permission::Request);
         }
@@ -173,6 +180,9 @@ pub struct Job {
     pub deadline: Option<Duration>,
     /// In the order of the spec, with removed steps where they were.
     pub steps: Vec<Step>,
+    pub is_workflow: bool,
+    /// By the generation from which each holds.
+    pub orders: BTreeMap<i64, Order>,
     /// The newest generation of the spec that an engine has been given.
     pub generation_delivered: i64,
     pub deleted: bool,
@@ -191,10 +201,26 @@ impl Job {
         self.deadline.is_some_and(|deadline| now.since(self.created) >= deadline)
     }
 
-    /// Lets the steps from `position` on run once more, whatever their results.
-    pub fn allow_rerun(&mut self, position: usize) {
+    pub fn step(&self, name: &str) -> &Step {
+        self.steps.iter().find(|step| step.name == name).unwrap()
+    }
+
+    pub fn order_in(&self, generation: i64) -> &Order {
+        self.orders.range(..=generation).next_back().unwrap().1
+    }
+
+    pub fn names(&self) -> Names {
+        self.names_from(0)
+    }
+
+    pub fn names_from(&self, position: usize) -> Names {
+        self.steps[position..].iter().map(|step| step.name.clone()).collect()
+    }
+
+    /// Lets these steps run once more, whatever their results.
+    pub fn allow_rerun(&mut self, names: &Names) {
         self.was_disturbed = true;
-        for step in &mut self.steps[position..] {
+        for step in self.steps.iter_mut().filter(|step| names.contains(&step.name)) {
             for lane in &mut step.lanes {
                 lane.edits += 1;
                 lane.retries += step.retry_limit;
@@ -202,9 +228,9 @@ impl Job {
         }
     }
 
-    /// Lets the steps from `position` on run once more if they did not succeed.
-    pub fn allow_resume(&mut self, position: usize) {
-        for step in &mut self.steps[position..] {
+    /// Lets these steps run once more if they did not succeed.
+    pub fn allow_resume(&mut self, names: &Names) {
+        for step in self.steps.iter_mut().filter(|step| names.contains(&step.name)) {
             for lane in &mut step.lanes {
                 lane.resumes += 1;
                 lane.retries += step.retry_limit;

@@ -151,6 +151,10 @@ impl Mesos {
         reports
     }
 
+    pub fn can_read_sandbox(&self, task_id: &str) -> bool {
+        self.tasks.get(task_id).is_some_and(|task| !self.agents[&task.address.agent_id].partitioned)
+    }
+
     pub fn connect(&mut self) {
         (self.connected, self.suppressed) = (true, false);
         self.events.push_back(Input::Connected { framework_id: "framework".into(), installation: "own".into() });

@@ -17,6 +17,8 @@ mod kube;
 mod log_tails;
 mod machine;
 mod mesos;
+mod order;
+mod outputs;
 mod pace;
 mod paths;
 mod references;
@@ -29,6 +31,7 @@ mod transcript;
 mod uploads;
 mod users;
 mod volumes;
+mod workflows;
 mod world;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -112,7 +115,7 @@ fn a_seed_gives_the_same_effects_every_time() {
 
 #[test]
 fn invariants_hold_with_a_crash_after_each_input_in_turn() {
-    for seed in 0..4 {
+    for seed in 0..5 {
         for crash_after in 1..=World::new(seed, false).run_with_crash(u64::MAX) {
             let run = catch_unwind(AssertUnwindSafe(|| World::new(seed, false).run_with_crash(crash_after)));
             assert!(run.is_ok(), "seed {seed} failed with a crash after input {crash_after}");

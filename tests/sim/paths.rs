@@ -8,6 +8,8 @@ use crate::api::{JobStatus, Reason, StepPhase};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumIter)]
 pub enum Path {
+    BranchesAtOnce,
+    BranchesShareVolume,
     Burst,
     ClockSetBack,
     ClockSetForward,
@@ -15,9 +17,12 @@ pub enum Path {
     Drain,
     GangRetry,
     FailureWhileInvalid,
+    IndexOvertookItsSource,
+    IndexSkipped,
     InsertedStepRan,
     LaunchInSecondRole,
     LaunchOnMergedOffers,
+    OutputUnavailable,
     PackedTasks,
     QueueTimeout,
     QuotaExceeded,
@@ -25,7 +30,9 @@ pub enum Path {
     RemovedStepStopped,
     ReviveByEdit,
     ReviveByRetryId,
+    SuccessStoredBeforeOutputs,
     Timeout,
+    ValueFromOutput,
     VolumeDestroyed,
 }
 
@@ -57,7 +64,12 @@ impl Paths {
                 Some(Reason::QueueTimeout) => self.reach(Path::QueueTimeout),
                 Some(Reason::QuotaExceeded) => self.reach(Path::QuotaExceeded),
                 Some(Reason::Timeout) => self.reach(Path::Timeout),
+                Some(Reason::OutputUnavailable) => self.reach(Path::OutputUnavailable),
+                Some(Reason::ReadingOutputs) => self.reach(Path::SuccessStoredBeforeOutputs),
                 _ => {}
+            }
+            if !step.skipped_indexes.is_empty() {
+                self.reach(Path::IndexSkipped);
             }
             if step.message.as_ref().is_some_and(|message| message.contains("being drained")) {
                 self.reach(Path::Drain);

@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::expected::{Form, Job, Lane, Step};
+use super::order::Order;
 use super::world::{NAMESPACES, World};
 use crate::api::{self, GpuJobSpec};
 use crate::model::time::seconds;
@@ -17,7 +18,8 @@ impl World {
         let has_workspace = releases_workspace || self.random.u8(..3) == 0;
         let mut steps = Vec::new();
         let mut written = Vec::new();
-        for number in 0..self.random.usize(1..=3) {
+        let step_count = if self.has_workflows { self.random.usize(2..=6) } else { self.random.usize(1..=3) };
+        for number in 0..step_count {
             let (step, spec) = self.invent_step(number, has_workspace, 1);
             steps.push(step);
             written.push(spec);
@@ -31,23 +33,32 @@ impl World {
             "activeDeadlineSeconds": deadline,
         });
         let namespace = self.random.choice(NAMESPACES).unwrap();
-        self.kube.create_in(namespace, &uid, serde_json::from_value(spec).unwrap(), self.now);
-        let job = Job {
+        let mut spec: GpuJobSpec = serde_json::from_value(spec).unwrap();
+        let mut job = Job {
             namespace: namespace.into(),
             created: self.now,
             deadline: deadline.map(seconds),
             steps,
             releases_workspace,
+            is_workflow: self.has_workflows,
             ..Job::default()
         };
+        if job.is_workflow {
+            for index in 0..step_count {
+                self.connect_step(&mut job, &mut spec, index);
+            }
+        }
+        job.orders.insert(1, Order::of(&spec));
+        self.kube.create_in(namespace, &uid, spec, self.now);
         self.audit.jobs.insert(uid, job);
     }
 
-    fn invent_step(&mut self, number: usize, has_workspace: bool, generation: i64) -> (Step, api::Step) {
+    pub fn invent_step(&mut self, number: usize, has_workspace: bool, generation: i64) -> (Step, api::Step) {
         let random = &mut self.random;
         let (form, tasks) = match random.u8(..100) {
             0 => (Form::Array, WIDE_ARRAY),
             1..20 => (Form::Array, 3),
+            45..60 if self.has_workflows => (Form::Array, 3),
             20..45 if !has_workspace && self.mesos.agents.len() > 1 => (Form::Gang, 2),
             _ => (Form::Single, 1),
         };
@@ -63,6 +74,8 @@ impl World {
             has_queue_timeout: random.u8(..20) == 0,
             failures: (0..tasks).map(|_| random.usize(..8).saturating_sub(5)).collect(),
             edition: 0,
+            has_outputs: false,
+            source: None,
             added_in: generation,
             removed_in: None,
             lanes: (0..lanes).map(|_| Lane { retries: retry_limit, ..Lane::default() }).collect(),
@@ -92,10 +105,12 @@ impl World {
     }
 
     pub fn edit_spec(&mut self, uid: &str, edit: impl FnOnce(&mut GpuJobSpec)) {
-        self.kube.change(uid, |job| {
+        let edited = self.kube.change(uid, |job| {
             job.generation += 1;
             edit(job.spec.as_mut().unwrap());
         });
+        let edited = edited.unwrap();
+        self.audit.jobs.get_mut(uid).unwrap().orders.insert(edited.generation, Order::of(&edited.spec.unwrap()));
     }
 
     /// Takes back an invalid edit, which is a step without a name. Returns whether there was one.
@@ -131,23 +146,24 @@ impl World {
         let position = job.steps.iter().position(|step| step.name == spec.steps[index].name).unwrap();
         let fresh_id = Some(self.random.u64(..).to_string());
         match self.random.u8(..15) {
+            0 | 1 | 4 | 5 | 9 | 10 | 13 if job.is_workflow => self.edit_workflow(&uid),
             0 | 1 => {
-                job.allow_rerun(position);
+                job.allow_rerun(&job.names_from(position));
                 job.steps[position].edition += 1;
                 let command = vec!["edition".into(), job.steps[position].edition.to_string()];
                 self.edit_spec(&uid, |spec| spec.steps[index].command = Some(command));
             }
             2 => {
-                job.allow_rerun(0);
+                job.allow_rerun(&job.names());
                 self.edit_spec(&uid, |spec| spec.run_id = fresh_id);
             }
             3 => {
-                job.allow_resume(0);
+                job.allow_resume(&job.names());
                 job.asked_to_resume = true;
-                self.edit_spec(&uid, |spec| spec.retry_id = fresh_id);
+                self.edit_spec(&uid, |spec| (spec.retry_id, spec.retry_from) = (fresh_id, None));
             }
             4 | 5 => {
-                job.allow_resume(position);
+                job.allow_resume(&job.names_from(position));
                 let grace = Some(self.random.u32(100..100_000));
                 self.edit_spec(&uid, |spec| spec.steps[index].settings.termination_grace_period_seconds = grace);
             }
@@ -160,14 +176,14 @@ impl World {
                 self.delete_job(&uid, force);
             }
             9 => {
-                job.allow_rerun(position);
+                job.allow_rerun(&job.names_from(position));
                 let number = job.steps.len();
                 let (step, written) = self.invent_step(number, spec.workspace.is_some(), next_generation);
                 self.audit.jobs.get_mut(&uid).unwrap().steps.insert(position, step);
                 self.edit_spec(&uid, |spec| spec.steps.insert(index, written));
             }
             10 if spec.steps.len() > 1 => {
-                job.allow_rerun(position + 1);
+                job.allow_rerun(&job.names_from(position + 1));
                 job.steps[position].removed_in = Some(next_generation);
                 self.edit_spec(&uid, |spec| drop(spec.steps.remove(index)));
             }

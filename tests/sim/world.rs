@@ -34,6 +34,8 @@ pub struct World {
     pub kube: Kube,
     pub audit: Audit,
     pub mesos: Mesos,
+    /// The jobs have branches, and are edited as such.
+    pub has_workflows: bool,
     engine: Engine,
     /// Served in any order.
     requests: Vec<Effect>,
@@ -107,6 +109,7 @@ impl World {
             kube: Kube::default(),
             audit: Audit::default(),
             mesos,
+            has_workflows: seed % 5 >= 3,
             engine: Engine::new(Config { roles, archives_output, ..config() }, true_clocks(now)),
             archive: archives_output.then(Archive::default),
             requests: Vec::new(),
@@ -356,6 +359,9 @@ impl World {
                 let result = if self.random.bool() { Ok(None) } else { Err("timed out".into()) };
                 Input::ReferenceRead { read: read.clone(), result }
             }
+            Effect::ReadOutputs { job, sandbox, .. } => {
+                self.read_outputs(job.uid.clone(), sandbox.task_id.clone(), true)
+            }
             Effect::Archive { task_id, .. } => Input::Archived { task_id: task_id.clone(), result: Err("full".into()) },
             // Device indexes are safe from tasks that no status names only with the operator API.
             Effect::ListAgents if self.mesos.attributes.is_empty() => Input::AgentsListed(None),
@@ -379,6 +385,7 @@ impl World {
             Effect::ReadLog { job, task_id, .. } => {
                 Input::LogRead { uid: job.uid, task_id, logs: Err("no".into()), secrets: Ok(References::new()) }
             }
+            Effect::ReadOutputs { job, sandbox, .. } => self.read_outputs(job.uid, sandbox.task_id, false),
             Effect::Archive { task_id, .. } => {
                 self.archive.as_mut().unwrap().add(&task_id);
                 Input::Archived { task_id, result: Ok(()) }
@@ -429,6 +436,11 @@ impl World {
         for effect in effects {
             if let Some(archive) = &self.archive {
                 archive.check(&effect);
+            }
+            if let Effect::Call(Call::Acknowledge { task, uuid }) = &effect
+                && uuid == b"Finished"
+            {
+                self.check_acknowledgement_of_success(&task.task_id);
             }
             match effect {
                 Effect::Call(call) => self.mesos.calls.extend(self.mesos.connected.then_some(call)),

@@ -29,7 +29,12 @@ fn step_fields() -> Value {
     json!({
         "script": ["a", "b"],
         "when": ["Always", "Failed"],
-        "array": [{"count": 3, "parallelism": 2}, {"count": 4, "maxFailed": 1}, {"values": ["a"]}, {"values": ["a", "b"]}],
+        "array": [{"count": 3, "parallelism": 2}, {"count": 4, "maxFailed": 1}, {"values": ["a"]}, {"values": ["a", "b"]},
+            {"valuesFrom": "steps.s0.outputs.best"}, {"valuesFrom": "['a', 'b', 'c']"}, {"valuesFrom": "[]"}],
+        "needs": [[], [], ["s0"], [{"step": "s0", "perIndex": true}]],
+        "outputs": [["best"]],
+        "if": ["true", "false", "steps.s0.exitCode == 0"],
+        "inputs": [{"A": "'a'"}, {"A": "steps.s0.outputs.best"}],
         "nodes": [1, 2, 3],
         "resources": [{"gpu": 1}, {"gpu": 2, "cpu": 3}, {"gpu": 4}, {"cpu": 6}, {"gpu": 9}, {"custom": {"fpga": 1}}],
         "agentSelector": [{"model": "a100"}, {"model": "h100"}, {"model": "none"}],

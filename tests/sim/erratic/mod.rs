@@ -17,9 +17,11 @@ use super::transcript::Transcript;
 use super::world::{NAMESPACES, config};
 use crate::engine::Engine;
 use crate::engine::config::Config;
-use crate::engine::io::{Call, Effect, Input, VolumeUse, WriteError};
+use crate::engine::io::{Call, Effect, Input, OutputsFound, VolumeUse, WriteError};
+use crate::model::hidden::Hidden;
 use crate::model::ids::{JobRef, TaskAddress, VolumeId};
 use crate::model::objects::{CronObject, JobObject, QuotaObject};
+use crate::model::outputs::OutputFile;
 use crate::model::time::{Jump, Moment, Now};
 use crate::plan::policy::Policy;
 
@@ -202,6 +204,13 @@ impl Erratic {
                 let logs = inputs::logs(&mut self.random);
                 let secrets = inputs::references(&mut self.random, secrets);
                 Some(Input::LogRead { uid: job.uid, task_id, logs, secrets })
+            }
+            Effect::ReadOutputs { job, sandbox, names, .. } => {
+                let text = self.random.choice(["", "a", "a\nb\nc", "\0"]).unwrap();
+                let file = |name| (name, OutputFile::Bytes(Hidden(text.into())));
+                let files = if fails { Err("no".into()) } else { Ok(names.into_iter().map(file).collect()) };
+                let found = OutputsFound { task_id: sandbox.task_id, files, secrets: Ok(Default::default()) };
+                Some(Input::OutputsRead { uid: job.uid, found })
             }
             Effect::CheckOwners { uids, .. } => Some(self.kube.check_owners(uids)),
             Effect::SampleMemory { .. } => {
