@@ -9,6 +9,9 @@ use serde_with::skip_serializing_none;
 
 use super::{Indexes, Reason, StopReason};
 
+/// In a job's message, this parts the message of one step from the counts of the others.
+pub const OTHER_STEPS: &str = "; other steps: ";
+
 /// What has happened so far. Written by the controller.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]

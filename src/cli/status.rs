@@ -6,8 +6,11 @@ use super::shared::kubernetes::{KubeFlags, Kubernetes, parse_job_name, status_of
 use super::shared::output::{OutputFlag, note};
 use super::view::status::{job_details, job_table};
 use super::view::text::Canvas;
+use crate::api::JobStatus;
 use crate::cluster::reads;
 use crate::inspect::report::Report;
+use crate::plan::policy::Policy;
+use crate::plan::{Plan, binding};
 
 #[derive(Args)]
 pub struct Flags {
@@ -32,9 +35,31 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
 async fn show_job(kubernetes: &Kubernetes, name: &str, output: &OutputFlag) -> anyhow::Result<()> {
     let job = kubernetes.job(name).await?;
     // A status that cannot be decoded is an error here, whereas the list shows it as the job's message.
-    status_of(&job)?;
-    let report = Report::new(&job, crate::clock::wall());
+    let status = status_of(&job)?;
+    let mut report = Report::new(&job, crate::clock::wall());
+    if status.observed_generation == job.generation
+        && let Ok(spec) = &job.spec
+        && let Ok(plan) = Plan::new(spec, &job.job, &Policy::unlimited())
+    {
+        add_values(&mut report, &plan, status);
+    }
     output.print(&report, || job_details(&report, Canvas::of_stdout()))
+}
+
+/// Works out each array's values as the controller has. The digest in status shows that they are the same.
+fn add_values(report: &mut Report, plan: &Plan, status: &JobStatus) {
+    for (position, (step_plan, step)) in plan.steps.iter().zip(&status.steps).enumerate() {
+        if step.values_hash.is_none() {
+            continue;
+        }
+        // A step whose inputs cannot be had yet may still have its values written out.
+        let bound = binding::bind(step_plan, &status.steps).ok();
+        if let Some(array) = bound.as_ref().unwrap_or(step_plan).array()
+            && array.values_hash(array.size) == step.values_hash
+        {
+            report.add_values(position, step, &array.values);
+        }
+    }
 }
 
 async fn list_jobs(kubernetes: &Kubernetes, all_namespaces: bool, output: &OutputFlag) -> anyhow::Result<()> {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::sanitize::sanitize;
-use crate::api::{GpuJobSpec, JobStatus, Reason, Step, StepPhase, StepSettings, StepStatus};
+use crate::api::{GpuJobSpec, Indexes, JobStatus, Reason, Step, StepPhase, StepSettings, StepStatus};
 use crate::model::matching::{Attribute, Attributes};
 use crate::model::objects::JobObject;
 use crate::model::time::Moment;
@@ -105,20 +105,24 @@ impl Capacity {
         if status.live_tasks().next().is_some() {
             usage.running_jobs += 1;
         }
-        if let Some(waiting) = waiting_step(job, status, now) {
-            usage.wanted += waiting.gpus;
+        let mut ready: Vec<&StepStatus> = status.steps_under_way().collect();
+        if ready.is_empty() {
+            ready.extend(status.first_unfinished_step());
+        }
+        let waiting: Vec<WaitingStep> = ready.iter().filter_map(|step| waiting_step(job, status, step, now)).collect();
+        if !waiting.is_empty() {
+            usage.wanted += waiting.iter().map(|step| step.gpus).sum::<u64>();
             usage.waiting_jobs += 1;
-            self.waiting.push(waiting);
+            self.waiting.extend(waiting);
         }
     }
 }
 
-/// Returns the job's current step, if that has tasks still to launch.
-fn waiting_step(job: &JobObject, status: &JobStatus, now: Moment) -> Option<WaitingStep> {
+/// Returns `None` unless the step has tasks still to launch.
+fn waiting_step(job: &JobObject, status: &JobStatus, step: &StepStatus, now: Moment) -> Option<WaitingStep> {
     let spec = job.spec.as_ref().ok()?;
-    let step = status.first_unfinished_step()?;
     let step_spec = spec.steps.iter().find(|step_spec| step_spec.name == step.name)?;
-    let tasks = tasks_to_launch(step_spec, step);
+    let tasks = tasks_to_launch(step_spec, step, status);
     if tasks == 0 || spec.suspend == Some(true) {
         return None;
     }
@@ -136,16 +140,21 @@ fn waiting_step(job: &JobObject, status: &JobStatus, now: Moment) -> Option<Wait
     })
 }
 
-fn tasks_to_launch(step_spec: &Step, step: &StepStatus) -> u32 {
+fn tasks_to_launch(step_spec: &Step, step: &StepStatus, status: &JobStatus) -> u32 {
     let live_tasks = step.tasks.iter().filter(|task| task.is_live()).count() as u32;
     if let Some(array) = &step_spec.array
         && let Some(size) = step.array_size
     {
-        let unfinished =
-            size.saturating_sub(step.completed_indexes.count()).saturating_sub(step.failed_indexes.count());
-        return unfinished.min(array.parallelism()).saturating_sub(live_tasks);
+        let mut open = Indexes::below(size).without(&step.completed_indexes).without(&step.failed_indexes);
+        for need in step_spec.needs.iter().flatten().filter(|need| need.is_per_index()) {
+            let is_source = |other: &&StepStatus| other.name == need.step() && other.phase != StepPhase::Skipped;
+            if let Some(source) = status.steps.iter().find(is_source) {
+                open = open.within(&source.completed_indexes);
+            }
+        }
+        return open.count().min(array.parallelism()).saturating_sub(live_tasks);
     }
-    if live_tasks > 0 { 0 } else { step_spec.nodes.unwrap_or(1) }
+    if live_tasks > 0 || step.task_to_read().is_some() { 0 } else { step_spec.nodes.unwrap_or(1) }
 }
 
 fn gpus_per_task(spec: &GpuJobSpec, step_spec: &Step) -> u32 {

@@ -14,7 +14,8 @@ use crate::model::time::Moment;
 
 const UNSEEN_MESSAGE: &str = "no controller has seen this spec yet; if that lasts, ask `gpujob doctor`";
 
-/// All text in a report is safe to print on a terminal.
+/// All text in a report is safe to print on a terminal, but for outputs and an array's values. Programs read those, so
+/// they are as they were written.
 #[skip_serializing_none]
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -52,7 +53,11 @@ pub struct Step {
     pub message: Option<String>,
     pub waiting_seconds: u64,
     pub running_seconds: u64,
+    /// The steps that it needs, unless that is only the one before it.
+    pub needs: Option<Vec<String>>,
     pub array: Option<Array>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub outputs: BTreeMap<String, String>,
     pub attempts: Vec<Attempt>,
     pub log_tail: Option<String>,
     /// The time from when the step could start until its end. Periods from before an edit lie before this span.
@@ -69,6 +74,20 @@ pub struct Array {
     pub succeeded: u32,
     pub failed: u32,
     pub failed_indexes: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub skipped_indexes: String,
+    #[serde(skip)]
+    pub skipped: u32,
+    /// Status does not have them, so they are here only after `Report::add_values`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub values: Vec<ArrayValue>,
+}
+
+#[derive(Serialize)]
+pub struct ArrayValue {
+    pub index: u32,
+    pub value: String,
+    pub phase: StepPhase,
 }
 
 #[skip_serializing_none]
@@ -125,6 +144,27 @@ impl Report {
         }
     }
 
+    /// `status` must be that of the step at `position`.
+    pub fn add_values(&mut self, position: usize, status: &StepStatus, values: &[String]) {
+        let Some(array) = self.steps.get_mut(position).and_then(|step| step.array.as_mut()) else { return };
+        let running: BTreeSet<u32> =
+            status.tasks.iter().filter(|task| task.is_live()).filter_map(|task| task.index).collect();
+        for (index, value) in (0..).zip(values) {
+            let phase = if status.completed_indexes.contains(index) {
+                StepPhase::Succeeded
+            } else if status.failed_indexes.contains(index) {
+                StepPhase::Failed
+            } else if running.contains(&index) {
+                StepPhase::Running
+            } else if status.skipped_indexes.contains(index) || status.is_finished() {
+                StepPhase::Skipped
+            } else {
+                StepPhase::Waiting
+            };
+            array.values.push(ArrayValue { index, value: value.clone(), phase });
+        }
+    }
+
     /// Returns the steps that have succeeded out of all steps, such as `2/3`.
     pub fn progress(&self) -> String {
         let succeeded = self.steps.iter().filter(|step| step.phase == StepPhase::Succeeded).count();
@@ -133,12 +173,21 @@ impl Report {
 }
 
 fn steps(status: &JobStatus, job_start: i64, now: i64) -> Vec<Step> {
-    let mut steps = Vec::new();
-    let mut previous_end = job_start;
-    for step in &status.steps {
-        let step = Step::new(step, status, previous_end, now);
-        previous_end = previous_end.max(step.span.to);
-        steps.push(step);
+    let mut steps: Vec<Step> = Vec::new();
+    for (position, step) in status.steps.iter().enumerate() {
+        let needs = status.needs_of(position);
+        let mut previous_end = needs.iter().map(|needed| steps[*needed].span.to).fold(job_start, i64::max);
+        // With perIndex, an array starts before the one that it needs has ended.
+        if step.needed_steps.is_some()
+            && let Some(start) = epoch_seconds(&step.start_time)
+        {
+            previous_end = previous_end.min(start.max(job_start));
+        }
+        let mut report = Step::new(step, status, previous_end, now);
+        if step.needed_steps.is_some() {
+            report.needs = Some(needs.iter().map(|needed| steps[*needed].name.clone()).collect());
+        }
+        steps.push(report);
     }
     steps
 }
@@ -176,7 +225,7 @@ fn removed_steps(status: &JobStatus, now: i64) -> Vec<RemovedStep> {
 }
 
 impl Step {
-    /// `previous_end` is when the step before this one ended.
+    /// `previous_end` is when the steps that this one needs had ended.
     fn new(step: &StepStatus, status: &JobStatus, previous_end: i64, now: i64) -> Self {
         let periods = running_periods(step, status, previous_end, now);
         let span = span_of_step(step, &periods, previous_end, now);
@@ -193,7 +242,12 @@ impl Step {
                 succeeded: step.completed_indexes.count(),
                 failed: step.failed_indexes.count(),
                 failed_indexes: step.failed_indexes.clone().into(),
+                skipped_indexes: step.skipped_indexes.clone().into(),
+                skipped: step.skipped_indexes.count(),
+                values: Vec::new(),
             }),
+            needs: None,
+            outputs: step.outputs.clone(),
             attempts: attempts(&status.tasks_of(&step.name), step.attempts > 0, now),
             log_tail: step.log_tail.as_deref().map(sanitize_each_line),
             span,
@@ -213,9 +267,13 @@ fn span_of_step(step: &StepStatus, periods: &[RunningPeriod], previous_end: i64,
 }
 
 impl Array {
-    /// Counts the indexes that have succeeded or failed.
+    /// Counts the indexes that have succeeded, failed or been skipped.
     pub fn ended(&self) -> u32 {
-        self.succeeded.saturating_add(self.failed).min(self.size).min(crate::api::MAX_INDEXES)
+        self.succeeded
+            .saturating_add(self.failed)
+            .saturating_add(self.skipped)
+            .min(self.size)
+            .min(crate::api::MAX_INDEXES)
     }
 }
 

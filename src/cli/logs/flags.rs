@@ -11,7 +11,7 @@ pub struct Flags {
     /// The job's name
     #[arg(value_parser = parse_job_name)]
     pub job: String,
-    /// The step [default: each in turn]
+    /// The step [default: each in turn; with --follow and a job that has needs, as --all]
     pub step: Option<String>,
     /// Go on printing, through retries and later steps, until the end
     #[arg(short, long)]

@@ -22,9 +22,9 @@ pub use task_output::Form;
 pub use text::Streams;
 
 use super::shared::kubernetes::KubeFlags;
-use crate::api::{GpuJobSpec, Step};
+use crate::api::{GpuJobSpec, MAX_INDEXES, Step};
 
-pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
+pub async fn run(mut flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let kubernetes = kube.connect().await?;
     let job = kubernetes.job_if_any(&flags.job).await?;
     let mut gateway = flags.gateway.connect(&kubernetes).await?;
@@ -37,6 +37,11 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     };
     if let Ok(spec) = &job.spec {
         check_step_and_index(&flags, spec)?;
+        // Following one task at a time would hide a whole branch until another has ended.
+        let has_branches = spec.steps.iter().any(|step| step.needs.is_some());
+        if has_branches && flags.follow && flags.step.is_none() && flags.launch.is_none() && flags.index == 0 {
+            flags.all = true;
+        }
     }
     let output = JobOutput { gateway: &gateway, name: flags.job.clone(), uid: job.job.uid.clone() };
     let job = PolledJob::new(kubernetes, job);
@@ -57,6 +62,7 @@ fn check_step_and_index(flags: &Flags, spec: &GpuJobSpec) -> anyhow::Result<()> 
 }
 
 fn task_count(step: &Step) -> u32 {
-    let array_size = step.array.as_ref().and_then(|array| array.size());
+    // The size of an array with `valuesFrom` may not be known yet.
+    let array_size = step.array.as_ref().map(|array| array.size().unwrap_or(MAX_INDEXES));
     array_size.or(step.nodes).unwrap_or(1)
 }

@@ -89,7 +89,10 @@ impl<'a> Printer<'a> {
     }
 
     fn more_tasks_may_come(&self) -> anyhow::Result<bool> {
-        let has_ended = |step: &StepStatus| step.is_finished() || step.has_ended_index(self.flags.index);
+        let index = self.flags.index;
+        let has_ended = |step: &StepStatus| {
+            step.is_finished() || step.has_ended_index(index) || step.skipped_indexes.contains(index)
+        };
         let named_step_has_ended = self.job.is_current()? && self.named_step(self.job.status()?).is_some_and(has_ended);
         let named_attempt_is_printed = self.flags.attempt.is_some() && !self.printed_launches.is_empty();
         Ok(!self.job.object.has_ended() && !named_step_has_ended && !named_attempt_is_printed)

@@ -6,7 +6,7 @@ use console::style;
 
 use super::summary::headline;
 use super::text::{Canvas, align, duration, phase};
-use crate::api::StepPhase;
+use crate::api::{OTHER_STEPS, StepPhase};
 use crate::inspect::report::{Array, Report, Step};
 
 const BAR_WIDTH: usize = 20;
@@ -56,7 +56,8 @@ impl Progress {
                 }
             }
         }
-        let repeats_a_step = job.steps.iter().any(|step| step.message.as_ref() == Some(&job.message));
+        let quoted = job.message.split(OTHER_STEPS).next().unwrap_or_default();
+        let repeats_a_step = job.steps.iter().any(|step| step.message.as_deref() == Some(quoted));
         if !repeats_a_step && self.printed_job_message.as_ref() != Some(&job.message) {
             self.printed_job_message = Some(job.message.clone());
             lines.push(format!("{time:>6}  {}  {}  {}", job.name, phase(job.phase), job.message));
@@ -105,6 +106,9 @@ impl Progress {
         if array.failed > 0 {
             text += &format!(", {} failed", array.failed);
         }
+        if array.skipped > 0 {
+            text += &format!(", {} skipped", array.skipped);
+        }
         if let Some(seconds) = self.seconds_left(step, array) {
             text += &format!(", ~{} left", duration(seconds));
         }
@@ -131,7 +135,8 @@ impl Progress {
 
 /// Scrolls the list so that the current step is in the middle, but not past the list's end.
 fn first_step_shown(steps: &[Step], max_steps: usize) -> usize {
-    let current = steps.iter().position(|step| matches!(step.phase, StepPhase::Pending | StepPhase::Running));
+    let first_in = |phase| steps.iter().position(|step| step.phase == phase);
+    let current = first_in(StepPhase::Running).or(first_in(StepPhase::Pending));
     let centred = current.unwrap_or(steps.len()).saturating_sub(max_steps / 2);
     centred.min(steps.len().saturating_sub(max_steps))
 }

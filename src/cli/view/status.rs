@@ -1,10 +1,16 @@
 //! The output of `gpujob status`: a list of jobs, or one job in detail.
 
+use console::truncate_str;
+
 use super::summary::{failures, headline};
-use super::text::{Canvas, duration, phase, table};
+use super::text::{Canvas, counted, duration, phase, table};
 use super::timeline;
-use crate::inspect::report::{Array, Attempt, Report};
+use crate::api::{Reason, StepPhase};
+use crate::inspect::report::{Array, ArrayValue, Attempt, Report};
 use crate::inspect::sanitize::sanitize;
+
+const MAX_VALUE_ROWS: usize = 20;
+const MAX_EXCERPT_WIDTH: usize = 100;
 
 pub fn job_table(reports: &[Report], with_namespace: bool, canvas: Canvas) -> Vec<String> {
     let rows = reports.iter().map(|job| {
@@ -28,8 +34,11 @@ pub fn job_details(job: &Report, canvas: Canvas) -> Vec<String> {
         if let Some(array) = &step.array {
             lines.push(String::new());
             lines.extend(canvas.wrap("", &array_summary(&step.name, array)));
+            lines.extend(value_table(job, array, canvas));
         }
     }
+    lines.extend(output_table(job, canvas));
+    lines.extend(other_messages(job, canvas));
     lines.extend(failures(job, canvas));
     lines
 }
@@ -39,7 +48,70 @@ fn array_summary(step: &str, array: &Array) -> String {
     if array.failed > 0 {
         text += &format!("; failed: {}", array.failed_indexes);
     }
+    if array.skipped > 0 {
+        text += &format!("; skipped: {}", array.skipped_indexes);
+    }
     text
+}
+
+/// Of a long array, the values that have failed or are running come first.
+fn value_table(job: &Report, array: &Array, canvas: Canvas) -> Vec<String> {
+    let mut shown: Vec<&ArrayValue> = array.values.iter().collect();
+    shown.sort_by_key(|value| (value.phase != StepPhase::Failed, value.phase != StepPhase::Running));
+    shown.truncate(MAX_VALUE_ROWS);
+    shown.sort_by_key(|value| value.index);
+    let rows =
+        shown.iter().map(|value| [format!("  {}", value.index), phase(Some(value.phase)), excerpt(&value.value)]);
+    let mut lines = table(["  INDEX", "PHASE", "VALUE"], rows);
+    if array.values.len() > shown.len() {
+        lines.push(format!("  and {} more: gpujob status {} -o yaml", array.values.len() - shown.len(), job.name));
+    }
+    lines.iter().map(|line| canvas.fit(line)).collect()
+}
+
+fn output_table(job: &Report, canvas: Canvas) -> Vec<String> {
+    let mut rows = Vec::new();
+    for step in &job.steps {
+        rows.extend(step.outputs.iter().map(|(name, text)| [step.name.clone(), sanitize(name), excerpt(text)]));
+    }
+    if rows.is_empty() {
+        return Vec::new();
+    }
+    let mut lines = vec![String::new()];
+    lines.extend(table(["STEP", "OUTPUT", "VALUE"], rows).iter().map(|line| canvas.fit(line)));
+    lines
+}
+
+/// The start of a text, on one line.
+fn excerpt(text: &str) -> String {
+    let first_line = sanitize(text.lines().next().unwrap_or_default());
+    let mut excerpt = truncate_str(&first_line, MAX_EXCERPT_WIDTH, "...").into_owned();
+    let more_lines = text.lines().skip(1).count();
+    if more_lines > 0 {
+        excerpt += &format!(" (and {})", counted(more_lines, "more line"));
+    }
+    excerpt
+}
+
+/// The job's message has room for one step, so this says why the others wait, and which condition was false.
+fn other_messages(job: &Report, canvas: Canvas) -> Vec<String> {
+    let has_branches = job.steps.iter().any(|step| step.needs.is_some());
+    let mut lines = Vec::new();
+    for step in &job.steps {
+        let has_reason = |reason: Reason| step.reason == Some(reason.to_string());
+        let waits =
+            step.phase == StepPhase::Pending || has_reason(Reason::Unreachable) || has_reason(Reason::ReadingOutputs);
+        if let Some(message) = &step.message
+            && (has_branches && waits || has_reason(Reason::ConditionFalse))
+            && !job.message.contains(message)
+        {
+            lines.extend(canvas.wrap("", message));
+        }
+    }
+    if !lines.is_empty() {
+        lines.insert(0, String::new());
+    }
+    lines
 }
 
 fn attempt_table(job: &Report, canvas: Canvas) -> Vec<String> {

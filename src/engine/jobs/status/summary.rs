@@ -1,7 +1,9 @@
 //! Derives the job's phase, message and conditions from its steps.
 
 use super::step::task_title;
-use crate::api::{JobPhase, JobStatus, Reason, StepPhase, StepStatus, StopReason, TaskState, WorkspaceState};
+use crate::api::{
+    JobPhase, JobStatus, OTHER_STEPS, Reason, StepPhase, StepStatus, StopReason, TaskState, WorkspaceState,
+};
 use crate::model::conditions::{Conditions, READY};
 use crate::model::text;
 use crate::model::time::Moment;
@@ -130,7 +132,7 @@ fn summarise_branches(status: &JobStatus, first_unfinished: &StepStatus, phase: 
     let counts: Vec<String> =
         counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!("{count} {state}")).collect();
     if !counts.is_empty() {
-        summary.message += &format!("; other steps: {}", counts.join(", "));
+        summary.message += &format!("{OTHER_STEPS}{}", counts.join(", "));
     }
     summary
 }
