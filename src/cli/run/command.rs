@@ -11,7 +11,7 @@ use serde_json::json;
 use super::started::Started;
 use crate::api::quantity::{Cpu, Size};
 use crate::api::{GpuJob, GpuJobSpec, MAX_GPUS, Resources, Step, StepSettings};
-use crate::cli::shared::kubernetes::{KubeFlags, Kubernetes, parse_job_name};
+use crate::cli::shared::kubernetes::{KubeFlags, Kubernetes};
 use crate::cli::shared::output::note;
 use crate::cli::upload::Upload;
 use crate::cluster::{ClusterError, own_jobs};
@@ -25,9 +25,6 @@ const STEP: &str = "main";
 #[command(next_help_heading = "Without a manifest")]
 #[group(id = "one_step", conflicts_with = "filename")]
 pub struct CommandFlags {
-    /// The job's name [default: run- and a random ending]
-    #[arg(long, value_parser = parse_job_name)]
-    name: Option<String>,
     /// Whole GPUs [default: 0]
     #[arg(long, value_parser = value_parser!(u32).range(..=i64::from(MAX_GPUS)), value_name = "N")]
     gpu: Option<u32>,
@@ -69,12 +66,13 @@ impl CommandFlags {
 /// It never changes a job that exists, since that could stop a week's work.
 pub async fn create(
     flags: &CommandFlags,
+    name: Option<String>,
     folder: Option<&Path>,
     kube: &KubeFlags,
 ) -> anyhow::Result<(Kubernetes, Vec<Started>)> {
     let mut spec = flags.spec();
     Plan::new(&spec, &JobRef::default(), &Policy::unlimited()).map_err(|problem| anyhow!("{problem}"))?;
-    let name = flags.name.clone().unwrap_or_else(|| format!("run-{:08x}", fastrand::u32(..)));
+    let name = name.unwrap_or_else(|| format!("run-{:08x}", fastrand::u32(..)));
     let kubernetes = kube.connect().await?;
     if let Some(folder) = folder {
         create_job(&kubernetes, &name, &spec, true).await?;

@@ -7,6 +7,7 @@ use anyhow::{anyhow, ensure};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 
+use super::overrides::Overrides;
 use super::started::Started;
 use crate::cli::shared::input::{self, Input};
 use crate::cli::shared::kubernetes::{KubeFlags, Kubernetes};
@@ -31,10 +32,13 @@ struct Object {
 
 pub async fn apply(
     paths: &[PathBuf],
+    overrides: &Overrides,
     folder: Option<&Path>,
     kube: &KubeFlags,
 ) -> anyhow::Result<(Kubernetes, Vec<Started>)> {
     let mut manifests = read_manifests(paths)?;
+    let jobs = manifests.iter_mut().filter(|manifest| manifest.document.own_kind() == Some("GpuJob"));
+    overrides.apply(jobs.map(|manifest| &mut manifest.document.value).collect())?;
     let kubernetes = kube.connect().await?;
     let mut namespaces = BTreeSet::new();
     for manifest in &manifests {

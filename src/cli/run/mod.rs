@@ -2,6 +2,7 @@
 
 mod command;
 mod manifests;
+mod overrides;
 mod started;
 
 use std::path::PathBuf;
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use clap::Args;
 use command::CommandFlags;
+use overrides::Overrides;
 use started::Started;
 
 use super::logs::{Follower, Form, JobOutput, Streams};
@@ -29,6 +31,8 @@ pub struct Flags {
     /// A manifest, a folder of them, or - for standard input (repeatable)
     #[arg(short, long, value_name = "FILE")]
     filename: Vec<PathBuf>,
+    #[command(flatten)]
+    overrides: Overrides,
     /// A folder to unpack into each step's working directory, without what .gitignore and .gpujobignore name
     #[arg(long, value_name = "DIR")]
     upload: Option<PathBuf>,
@@ -46,9 +50,9 @@ pub struct Flags {
 pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
     let has_command = !flags.one_step.command.is_empty();
     let (kubernetes, started) = if has_command {
-        command::create(&flags.one_step, flags.upload.as_deref(), kube).await?
+        command::create(&flags.one_step, flags.overrides.name.clone(), flags.upload.as_deref(), kube).await?
     } else {
-        manifests::apply(&flags.filename, flags.upload.as_deref(), kube).await?
+        manifests::apply(&flags.filename, &flags.overrides, flags.upload.as_deref(), kube).await?
     };
     let (show, form) = if has_command && flags.output.format.is_none() {
         (Show::Trouble, Some(Form::Apart))
