@@ -2,17 +2,22 @@
 
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use serde::Serialize;
 
 use super::shared::input::{self, Input};
 use super::shared::kubernetes::KubeFlags;
-use super::shared::output::OutputFlag;
+use super::shared::output::{self, OutputFlag};
 use super::shared::policy::PolicyFlags;
 use super::verdict::Verdict;
-use super::view::text::counted;
+use super::view::graph::Workflow;
+use super::view::text::{Canvas, counted};
+use crate::api::decode_spec;
 use crate::inspect::sanitize::sanitize;
-use crate::manifest::{File, Judge, Problem};
+use crate::manifest::{Document, File, Judge, Problem};
+use crate::model::ids::JobRef;
+use crate::plan::Plan;
+use crate::plan::policy::Policy;
 
 #[derive(Args)]
 pub struct Flags {
@@ -22,10 +27,19 @@ pub struct Flags {
     /// The same, as kubectl takes them
     #[arg(short, long, value_name = "FILE")]
     filename: Vec<PathBuf>,
+    /// Draw which steps need which: --graph for the terminal, or --graph=mermaid
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "text", conflicts_with = "format", value_name = "FORM")]
+    graph: Option<GraphForm>,
     #[command(flatten)]
     output: OutputFlag,
     #[command(flatten)]
     policy: PolicyFlags,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum GraphForm {
+    Text,
+    Mermaid,
 }
 
 #[derive(Default, Serialize)]
@@ -47,26 +61,50 @@ struct Finding {
 pub fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
     let judge = Judge::new(flags.policy.into(), kube.namespace.as_deref().unwrap_or("default"));
     let mut report = Report::default();
+    let mut graphs = Vec::new();
     for path in input::expand_folders(&[flags.files, flags.filename].concat())? {
-        report.check_file(&Input::read(&path)?, &judge);
+        let valid = report.check_file(&Input::read(&path)?, &judge);
+        if let Some(form) = flags.graph {
+            graphs.extend(valid.iter().filter_map(|document| draw(document, form)));
+        }
     }
     // An empty pipe usually means that the command which was to fill it has failed.
     anyhow::ensure!(report.checked + report.skipped + report.errors.len() > 0, "the input holds no object");
-    flags.output.print(&report, || report.lines())?;
+    if flags.graph.is_some() {
+        // Only the graphs go to stdout, so that it can be saved as it is.
+        output::print(graphs.join(&String::new()))?;
+        report.lines().iter().for_each(output::note);
+    } else {
+        flags.output.print(&report, || report.lines())?;
+    }
     Ok(Verdict::passed_if(report.errors.is_empty()))
 }
 
+/// Gives `None` for an object that has no steps.
+fn draw(document: &Document, form: GraphForm) -> Option<Vec<String>> {
+    let spec = decode_spec(&document.value.pointer(document.job_spec_pointer()?)?.to_string()).ok()?;
+    let plan = Plan::new(&spec, &JobRef::default(), &Policy::unlimited()).ok()?;
+    let workflow = Workflow { steps: &spec.steps, plan: &plan };
+    let name = sanitize(document.value["metadata"]["name"].as_str().unwrap_or_default());
+    Some(match form {
+        GraphForm::Text => [vec![format!("{name}:")], workflow.for_terminal(Canvas::of_stdout())].concat(),
+        GraphForm::Mermaid => workflow.as_mermaid(),
+    })
+}
+
 impl Report {
-    fn check_file(&mut self, input: &Input, judge: &Judge) {
+    /// Returns the objects that have no error.
+    fn check_file(&mut self, input: &Input, judge: &Judge) -> Vec<Document> {
         let finding = |problem| Finding { file: input.name.clone(), problem };
         let file = match File::read(&input.bytes) {
             Ok(file) => file,
             Err(problem) => {
                 self.errors.push(finding(problem));
-                return;
+                return Vec::new();
             }
         };
         self.warnings.extend(file.warnings.into_iter().map(finding));
+        let mut valid = Vec::new();
         for document in file.documents {
             let problems = judge.problems(&document);
             if document.own_kind().is_none() && problems.is_empty() {
@@ -74,8 +112,12 @@ impl Report {
             } else {
                 self.checked += 1;
             }
+            if problems.is_empty() {
+                valid.push(document);
+            }
             self.errors.extend(problems.into_iter().map(finding));
         }
+        valid
     }
 
     fn lines(&self) -> Vec<String> {

@@ -29,6 +29,15 @@ impl Document {
         self.root.line
     }
 
+    /// Where the object has the spec of a job.
+    pub fn job_spec_pointer(&self) -> Option<&'static str> {
+        match self.own_kind()? {
+            "GpuJob" => Some("/spec"),
+            "GpuCronJob" => Some("/spec/jobTemplate/spec"),
+            _ => None,
+        }
+    }
+
     /// The object's kind, if that is one of this project's.
     pub fn own_kind(&self) -> Option<&str> {
         self.value["kind"].as_str().filter(|kind| OWN_KINDS.contains(kind))

@@ -43,7 +43,7 @@ pub async fn apply(
     let mut namespaces = BTreeSet::new();
     for manifest in &manifests {
         manifest.check_namespace(kube.namespace.as_deref())?;
-        if manifest.job_spec_pointer().is_some() {
+        if manifest.document.job_spec_pointer().is_some() {
             namespaces.insert(manifest.namespace().unwrap_or(&kubernetes.namespace).to_owned());
         }
     }
@@ -136,15 +136,6 @@ impl Manifest {
         self.document.value["metadata"]["namespace"].as_str()
     }
 
-    /// Where the object has the spec of a job.
-    fn job_spec_pointer(&self) -> Option<&'static str> {
-        match self.document.own_kind()? {
-            "GpuJob" => Some("/spec"),
-            "GpuCronJob" => Some("/spec/jobTemplate/spec"),
-            _ => None,
-        }
-    }
-
     /// The job would go on with whatever its workspace has, or with no code at all.
     async fn warn_if_upload_is_dropped(&self, kubernetes: &Kubernetes) {
         let value = &self.document.value;
@@ -158,8 +149,10 @@ impl Manifest {
     }
 
     fn set_upload(&mut self, upload: &Upload) {
-        let spec =
-            self.job_spec_pointer().and_then(|pointer| self.document.value.pointer_mut(pointer)?.as_object_mut());
+        let spec = self
+            .document
+            .job_spec_pointer()
+            .and_then(|pointer| self.document.value.pointer_mut(pointer)?.as_object_mut());
         if let Some(spec) = spec {
             spec.insert("upload".into(), upload.digest.to_string().into());
         }

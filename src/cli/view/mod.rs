@@ -1,6 +1,7 @@
 //! Turns reports into lines of text. Only `screen` writes them.
 
 pub mod capacity;
+pub mod graph;
 pub mod progress;
 pub mod screen;
 pub mod status;
