@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use clap::Args;
 use serde_json::json;
 
 use super::shared::input::Input;
 use super::shared::output::{Format, note};
-use crate::import::{self, Imported, System};
+use crate::import::{self, Imported, Options, System};
 use crate::manifest;
 
 #[derive(Args)]
@@ -17,16 +17,24 @@ pub struct Flags {
     system: System,
     /// A JSON file with one job or a list of them, or - for standard input
     file: PathBuf,
+    /// For Aurora: processes that ran side by side become steps that do, and not steps in turn
+    #[arg(long)]
+    parallel: bool,
     /// The format of the manifests
     #[arg(short, long, default_value = "yaml", value_name = "FORMAT")]
     output: Format,
 }
 
-pub fn run(Flags { system, file, output }: Flags) -> anyhow::Result<()> {
+pub fn run(Flags { system, file, parallel, output }: Flags) -> anyhow::Result<()> {
+    ensure!(
+        !parallel || matches!(system, System::Aurora),
+        "--parallel is for aurora, whose tasks have several processes"
+    );
     let Input { name, bytes } = Input::read(&file)?;
     let text = manifest::text(&bytes).map_err(|problem| anyhow!("{name}:{}: {}", problem.line, problem.message))?;
     let input = serde_json::from_str(&text).with_context(|| format!("{name} is not JSON"))?;
-    let Imported { manifests, notes } = import::convert(system, input).map_err(|error| anyhow!(error))?;
+    let Imported { manifests, notes } =
+        import::convert(system, Options { parallel }, input).map_err(|error| anyhow!(error))?;
     for text in notes {
         note(format!("warning: {text}"));
     }

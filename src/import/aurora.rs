@@ -45,7 +45,7 @@ fn aurora_defaults() -> Value {
     })
 }
 
-pub fn convert(mut job: Fields, names: &mut ObjectNames) -> Result<Value, FieldError> {
+pub fn convert(mut job: Fields, is_parallel: bool, names: &mut ObjectNames) -> Result<Value, FieldError> {
     if !job.has("task") {
         return Err(job.error("task", "is missing; give what `aurora job inspect --write-json` prints"));
     }
@@ -63,7 +63,7 @@ pub fn convert(mut job: Fields, names: &mut ObjectNames) -> Result<Value, FieldE
             entry.note("key", note);
         }
     }
-    let processes = process_order::sort(processes, &mut task)?;
+    let processes = process_order::sort(processes, &mut task, is_parallel)?;
     draft.spec = spec(&mut job, task, processes, &key)?;
     let timing = timing(&mut job)?;
     job.skip_defaults(&aurora_defaults());
@@ -124,7 +124,8 @@ fn spec(job: &mut Fields, mut task: Fields, processes: Vec<Process>, key: &JobKe
         has_workspace: processes.len() > 1,
         has_profile: processes.iter().any(|process| process.cmdline.contains(THERMOS_PROFILE)),
     };
-    let mut defaults = shared_settings(job, &key.role, &context)?;
+    let has_branches = processes.iter().any(|process| process.needs.is_some());
+    let mut defaults = shared_settings(job, &key.role, &context, has_branches)?;
 
     let mut task_resources = task.object("resources")?;
     let mut resources = settings::resources(&mut task_resources, AURORA_RESOURCES)?;
@@ -182,15 +183,21 @@ fn priority(job: &mut Fields) -> Result<Option<i32>, FieldError> {
 }
 
 /// The settings that all steps have in common, apart from the resources.
-fn shared_settings(job: &mut Fields, role: &str, context: &CommandContext) -> Result<StepSettings, FieldError> {
+fn shared_settings(
+    job: &mut Fields,
+    role: &str,
+    context: &CommandContext,
+    has_branches: bool,
+) -> Result<StepSettings, FieldError> {
     // Aurora runs a task as the Unix user that has the role's name.
     settings::note_user(job, "role", Some(role));
     let mut container = job.object("container")?;
     let image = image(&mut container)?.map(|image| bindings::fill(&image, context.bindings));
     let mut volumes = settings::volumes(&mut container, AURORA_VOLUME)?;
-    if context.is_array && context.has_workspace {
+    if context.is_array && context.has_workspace || has_branches && image.is_none() {
+        let sharers = if context.is_array { "instances" } else { "parallel steps" };
         for volume in volumes.extract_if(.., |volume| !volume.mount_path.starts_with('/')) {
-            let why = "instances that share a workspace need an absolute path";
+            let why = format!("{sharers} that share a workspace need an absolute path");
             container.note("volumes", format!("the mount at {} is not carried over: {why}", volume.mount_path));
         }
     }

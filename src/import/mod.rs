@@ -35,6 +35,13 @@ pub enum System {
     Marathon,
 }
 
+/// Without any of these, the output keeps the meaning that it has always had.
+#[derive(Clone, Copy, Default)]
+pub struct Options {
+    /// Aurora's processes run side by side, as far as their constraints allow.
+    pub parallel: bool,
+}
+
 #[derive(Debug)]
 pub struct Imported {
     pub manifests: Vec<Value>,
@@ -43,18 +50,19 @@ pub struct Imported {
 }
 
 /// The error is one printable line that names the field.
-pub fn convert(system: System, input: Value) -> Result<Imported, String> {
+pub fn convert(system: System, options: Options, input: Value) -> Result<Imported, String> {
     let notes = Notes::default();
-    let manifests = convert_all(system, input, &notes).map_err(|error| fields::printable(&error.to_string()))?;
+    let manifests =
+        convert_all(system, options, input, &notes).map_err(|error| fields::printable(&error.to_string()))?;
     Ok(Imported { manifests, notes: notes.take() })
 }
 
-fn convert_all(system: System, input: Value, notes: &Notes) -> Result<Vec<Value>, FieldError> {
+fn convert_all(system: System, options: Options, input: Value, notes: &Notes) -> Result<Vec<Value>, FieldError> {
     let mut names = ObjectNames::default();
     let mut manifests = Vec::new();
     for job in jobs(system, input, notes)? {
         match system {
-            System::Aurora => manifests.push(aurora::convert(job, &mut names)?),
+            System::Aurora => manifests.push(aurora::convert(job, options.parallel, &mut names)?),
             System::Metronome => manifests.extend(metronome::convert(job, &mut names)?),
             System::Marathon => manifests.extend(marathon::convert(job, &mut names)?),
         }

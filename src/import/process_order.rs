@@ -1,4 +1,4 @@
-//! Puts the processes of an Aurora task into one sequence, since steps run one after another.
+//! Puts the processes of an Aurora task into one sequence, since a step can need only earlier ones.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,6 +11,8 @@ struct Pending {
     process: Process,
     /// The names of the pending processes that must end before this one starts.
     waits_for: BTreeSet<String>,
+    /// The positions in the sequence of those that must end first.
+    needs: BTreeSet<usize>,
 }
 
 impl Pending {
@@ -20,19 +22,24 @@ impl Pending {
 }
 
 /// A topological sort by the task's `constraints`, with the final processes last. Ephemeral processes are left out.
-pub fn sort(processes: Vec<Process>, task: &mut Fields) -> Result<Vec<Process>, FieldError> {
+pub fn sort(processes: Vec<Process>, task: &mut Fields, is_parallel: bool) -> Result<Vec<Process>, FieldError> {
     let mut pending = read_constraints(processes, task)?;
     let mut sequence = Vec::new();
+    let mut all_needs = Vec::new();
     let mut some_could_overlap = false;
     while !pending.is_empty() {
         let Some(position) = next_position(&pending) else {
             return Err(task.error("constraints", "the order has a cycle"));
         };
-        let process = pending.remove(position).process;
+        let Pending { process, needs, .. } = pending.remove(position);
         let another_is_ready =
             pending.iter().any(|other| other.is_ready() && other.process.is_final == process.is_final);
+        // What follows a process that is left out follows what that one needed.
+        let stands_for = if process.is_ephemeral { needs.clone() } else { BTreeSet::from([sequence.len()]) };
         for other in &mut pending {
-            other.waits_for.remove(&process.name);
+            if other.waits_for.remove(&process.name) {
+                other.needs.extend(&stands_for);
+            }
         }
         if process.is_ephemeral {
             process.fields.abandon(format!(
@@ -45,13 +52,42 @@ pub fn sort(processes: Vec<Process>, task: &mut Fields) -> Result<Vec<Process>, 
             some_could_overlap = true;
         }
         sequence.push(process);
+        all_needs.push(needs);
     }
-    let ran_one_at_a_time = task.take::<u32>("max_concurrency")? == Some(1);
-    if some_could_overlap && !ran_one_at_a_time {
+    // Zero asks for no limit.
+    let max_concurrency = task.take::<u32>("max_concurrency")?.unwrap_or(0);
+    if !some_could_overlap || max_concurrency == 1 {
+        return Ok(sequence);
+    }
+    if !is_parallel {
         let names: Vec<_> = sequence.iter().map(|process| process.name.as_str()).collect();
-        task.note("processes", format!("those that ran side by side now run in turn: {}", names.join(", ")));
+        let note = format!(
+            "those that ran side by side now run in turn: {}; --parallel keeps them side by side",
+            names.join(", ")
+        );
+        task.note("processes", note);
+        return Ok(sequence);
     }
+    task.note(
+        "processes",
+        "run side by side as steps, but each asks for all of the task's resources, and starts when those are free; \
+         lower each step's resources, and join processes that talk to each other into one step",
+    );
+    if max_concurrency > 1 {
+        task.note("max_concurrency", "not carried over: every step whose needs are met runs");
+    }
+    set_needs(&mut sequence, all_needs);
     Ok(sequence)
+}
+
+/// A final process that follows no other final one needs the last of each line of ordinary ones.
+fn set_needs(sequence: &mut [Process], all_needs: Vec<BTreeSet<usize>>) {
+    let needed: BTreeSet<usize> = all_needs.iter().flatten().copied().collect();
+    let is_last_ordinary = |position: &usize| !sequence[*position].is_final && !needed.contains(position);
+    let last_ordinary: BTreeSet<usize> = (0..sequence.len()).filter(is_last_ordinary).collect();
+    for (process, needs) in sequence.iter_mut().zip(all_needs) {
+        process.needs = Some(if process.is_final && needs.is_empty() { last_ordinary.clone() } else { needs });
+    }
 }
 
 /// Chooses among the ready processes. Final ones go last. Ephemeral ones go first, so that the processes behind them
@@ -90,7 +126,7 @@ fn read_constraints(processes: Vec<Process>, task: &mut Fields) -> Result<Vec<Pe
     let mut pending = Vec::new();
     for process in processes {
         let waits_for = predecessors.remove(&process.name).unwrap_or_default();
-        pending.push(Pending { process, waits_for });
+        pending.push(Pending { process, waits_for, needs: BTreeSet::new() });
     }
     Ok(pending)
 }

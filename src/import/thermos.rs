@@ -1,12 +1,14 @@
 //! Turns the processes of an Aurora task into steps. Thermos is the executor that runs them in Aurora.
 
+use std::collections::BTreeSet;
+
 use serde_json::json;
 
 use super::bindings::{self, Binding, CommandContext};
 use super::fields::Fields;
 use super::names::Names;
 use super::settings::MAX_RETRIES;
-use crate::api::{FieldError, Retries, Step, When};
+use crate::api::{FieldError, Need, Retries, Step, When};
 
 /// Aurora applies these two limits whatever the job says.
 const MAX_PROCESS_RUNS: u32 = 100;
@@ -21,6 +23,8 @@ pub struct Process {
     pub is_final: bool,
     /// The task does not wait for an ephemeral process to end.
     pub is_ephemeral: bool,
+    /// The positions in the sorted list of those that must end first. `None` means the one before it.
+    pub needs: Option<BTreeSet<usize>>,
     /// The fields that have not been read yet.
     pub fields: Fields,
 }
@@ -34,6 +38,7 @@ pub fn read(task: &mut Fields) -> Result<Vec<Process>, FieldError> {
             cmdline: fields.require("cmdline")?,
             is_final: fields.flag("final")?,
             is_ephemeral: fields.flag("ephemeral")?,
+            needs: None,
             fields,
         });
     }
@@ -52,10 +57,11 @@ pub fn steps(
     }
     let finalization_seconds = finalization_seconds(task, &processes)?;
     let mut names = Names::default();
-    let mut steps = Vec::new();
-    for Process { name, cmdline, is_final, mut fields, .. } in processes {
+    let mut steps: Vec<Step> = Vec::new();
+    for Process { name, cmdline, is_final, needs, mut fields, .. } in processes {
         let cmdline = bindings::fill(&cmdline, &[Binding::new("name", &name)]);
         let mut step = Step { name: names.claim(&name, &fields, "name"), ..Step::default() };
+        step.needs = needs.map(|needs| needs.iter().map(|needed| Need::Name(steps[*needed].name.clone())).collect());
         step.command = Some(bindings::command(&cmdline, &fields, context));
         step.settings.retries = retries(&mut fields, if is_final { 1 } else { task_runs })?;
         if is_final {

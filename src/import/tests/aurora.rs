@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 
 use super::{assert_noted, import, noted_paths, sample};
 use crate::import::System::Aurora;
-use crate::import::convert;
+use crate::import::{Options, convert};
 
 fn job(names: &[&str], orders: Value) -> Value {
     let processes: Vec<_> = names.iter().map(|name| json!({"name": name, "cmdline": "echo {{name}}"})).collect();
@@ -79,6 +79,32 @@ fn an_impossible_order_is_refused() {
         (["a", "b"], json!([["a", "c"]]), "task.constraints[0].order: there is no process \"c\""),
         (["a", "a"], json!([]), "task.processes[1].name: repeats \"a\""),
     ] {
-        assert_eq!(convert(Aurora, job(&names, orders)).unwrap_err(), error);
+        assert_eq!(convert(Aurora, Options::default(), job(&names, orders)).unwrap_err(), error);
     }
+}
+
+#[test]
+fn with_parallel_a_step_needs_only_what_the_constraints_put_before_it() {
+    let mut input = job(
+        &["tail", "get_a", "get_b", "train", "clean", "mail"],
+        json!([["get_a", "tail", "train"], ["get_b", "train"]]),
+    );
+    input["task"]["processes"][0]["ephemeral"] = true.into();
+    input["task"]["processes"][4]["final"] = true.into();
+    input["task"]["processes"][5]["final"] = true.into();
+    let parallel = |input: &Value| convert(Aurora, Options { parallel: true }, input.clone()).unwrap();
+    let imported = parallel(&input);
+    let spec = &imported.manifests[0]["spec"];
+    assert_eq!(column(spec, "name"), json!(["get-a", "get-b", "train", "clean", "mail"]));
+    assert_eq!(column(spec, "needs"), json!([[], [], ["get-a", "get-b"], ["train"], ["train"]]));
+    assert_noted(&imported, "task.processes", "each asks for all of the task's resources");
+    assert_eq!(
+        column(&import(Aurora, input.clone()).manifests[0]["spec"], "needs"),
+        json!([null, null, null, null, null])
+    );
+
+    input["task"]["max_concurrency"] = 2.into();
+    assert_noted(&parallel(&input), "task.max_concurrency", "not carried over");
+    input["task"]["max_concurrency"] = 1.into();
+    assert_eq!(parallel(&input).manifests, import(Aurora, input).manifests);
 }

@@ -7,7 +7,7 @@ mod metronome;
 use serde_json::{Value, json};
 
 use super::System::{Aurora, Marathon, Metronome};
-use super::{Imported, System, convert};
+use super::{Imported, Options, System, convert};
 
 const FULL_SAMPLES: [(System, &str); 3] =
     [(Aurora, "aurora-full"), (Metronome, "metronome-full"), (Marathon, "marathon-full")];
@@ -19,7 +19,7 @@ pub fn sample(name: &str) -> Value {
 
 #[track_caller]
 pub fn import(system: System, input: Value) -> Imported {
-    convert(system, input).unwrap()
+    convert(system, Options::default(), input).unwrap()
 }
 
 pub fn noted_paths(imported: &Imported) -> Vec<&str> {
@@ -88,7 +88,8 @@ fn any_value_in_any_place_gives_printable_notes_or_an_error() {
             for oddity in &oddities {
                 let mut input = original.clone();
                 *input.pointer_mut(&pointer).unwrap() = oddity.clone();
-                let lines = convert(system, input).map_or_else(|error| vec![error], |imported| imported.notes);
+                let lines = convert(system, Options::default(), input)
+                    .map_or_else(|error| vec![error], |imported| imported.notes);
                 assert!(lines.iter().all(|line| !line.contains(char::is_control)), "{name}: {path} = {oddity}");
             }
         }
@@ -115,7 +116,7 @@ fn errors_name_the_field() {
         (Metronome, json!({"id": "a", "run": {"cmd": "x"}, "schedules": zone}), ["schedules[0].timezone: ", "IANA"]),
         (Aurora, json!({"task": {"processes": [7]}}), ["task.processes[0]: ", "object"]),
     ] {
-        let error = convert(system, input).unwrap_err();
+        let error = convert(system, Options::default(), input).unwrap_err();
         assert!(error.starts_with(parts[0]) && error.contains(parts[1]), "{parts:?}: {error}");
     }
 }
