@@ -37,7 +37,9 @@ impl StepExpressions {
             expressions.condition = Some(expression);
         }
         for (name, text) in step.inputs.iter().flatten() {
-            variables::check(name).map_err(|problem| FieldError::with_colon("inputs", problem))?;
+            variables::check_key(name)
+                .and(variables::check(name))
+                .map_err(|problem| FieldError::with_colon("inputs", problem))?;
             let field = format!("inputs.{name}");
             if step.settings.env.iter().flatten().any(|variable| variable.name == *name) {
                 return Err(FieldError::new(field, "is also in the step's env; remove one of the two"));

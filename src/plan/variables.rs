@@ -24,6 +24,14 @@ pub fn is_name(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }
 
+/// Kubernetes turns a key such as `n` into `false` before anything here sees it.
+pub fn check_key(name: &str) -> Result<(), String> {
+    if name == "true" || name == "false" {
+        return Err(format!("a name reads as {name}, as y, n, yes, no, on and off do in YAML; put it in quotes"));
+    }
+    Ok(())
+}
+
 /// Checks the name of a parameter or an output. An output's is also the name of a file.
 pub fn check_value_name(name: &str) -> Result<(), String> {
     let is_valid = name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')

@@ -34,7 +34,9 @@ impl<'a> Compiler<'a> {
         let mut parameter_digests = BTreeMap::new();
         let mut bytes = 0;
         for (name, value) in spec.parameters.iter().flatten() {
-            variables::check_value_name(name).map_err(|problem| FieldError::with_colon("spec.parameters", problem))?;
+            variables::check_key(name)
+                .and(variables::check_value_name(name))
+                .map_err(|problem| FieldError::with_colon("spec.parameters", problem))?;
             bytes += value.len();
             parameter_digests.insert(name.as_str(), json_hash(json!(value)));
         }
