@@ -36,4 +36,5 @@ mod surroundings;
 mod tutorial;
 mod uploads;
 mod validate;
+mod workflows;
 mod workspaces;
