@@ -1,6 +1,7 @@
 //! `cargo bench-cluster`: gpujob, Kubernetes' Job controller and the limits of the machine, in one run.
 
 mod api;
+mod branches;
 mod comparison;
 mod growth;
 mod limits;
@@ -37,6 +38,7 @@ enum Part {
     Limits,
     Queue,
     Array,
+    Branches,
     Growth,
     Transfer,
     Engine,
@@ -83,6 +85,9 @@ async fn main() -> ExitCode {
     }
     if wants(Part::Array) {
         measuring("a large array", scale::large_array(&mut table)).await;
+    }
+    if wants(Part::Branches) {
+        measuring("steps side by side", branches::measure(&mut table)).await;
     }
     if wants(Part::Growth) {
         measuring("growth with size", growth::measure(&mut table)).await;
