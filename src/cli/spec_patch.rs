@@ -22,7 +22,7 @@ pub struct Flags {
 pub struct RetryFlags {
     #[command(flatten)]
     pub jobs: Flags,
-    /// Run this step and all after it again, even those that succeeded, and nothing before it
+    /// Run this step and all that follow from it again, even those that succeeded, and no other
     #[arg(long, value_parser = parse_dns_label, value_name = "STEP")]
     pub from: Option<String>,
 }
