@@ -7,6 +7,9 @@ use super::expression::{Compiler, Expression, Type};
 use super::variables;
 use crate::api::{FieldError, MAX_VALUES, Step, StepStatus};
 
+/// This is a little more than a launch can carry, and ends the work early.
+const MAX_INPUT_BYTES: usize = 64 << 10;
+
 #[derive(Debug, Default)]
 pub struct StepExpressions {
     condition: Option<Arc<Expression>>,
@@ -81,8 +84,8 @@ impl StepExpressions {
             None => true,
         };
         // The condition may be there to keep the step from a value that it cannot use.
-        for (name, input) in self.inputs.iter().filter(|(_, input)| is_known_to_run && input.is_constant()) {
-            input.variable_value(&[]).map_err(|problem| FieldError::new(format!("inputs.{name}"), problem))?;
+        if is_known_to_run {
+            evaluate_inputs(self.inputs.iter().filter(|(_, input)| input.is_constant()), &[])?;
         }
         if !self.values_from.as_ref().is_some_and(|expression| expression.is_constant()) {
             return Ok(None);
@@ -104,13 +107,7 @@ impl StepExpressions {
     }
 
     pub fn variables(&self, steps: &[StepStatus]) -> Result<BTreeMap<String, String>, FieldError> {
-        let mut variables = BTreeMap::new();
-        for (name, input) in &self.inputs {
-            let value =
-                input.variable_value(steps).map_err(|problem| FieldError::new(format!("inputs.{name}"), problem))?;
-            variables.insert(name.clone(), value);
-        }
-        Ok(variables)
+        evaluate_inputs(self.inputs.iter(), steps)
     }
 
     pub fn array_values(&self, steps: &[StepStatus]) -> Result<Option<Vec<String>>, FieldError> {
@@ -123,6 +120,27 @@ impl StepExpressions {
         }
         Ok(Some(values))
     }
+}
+
+fn evaluate_inputs<'a>(
+    inputs: impl Iterator<Item = (&'a String, &'a Arc<Expression>)>,
+    steps: &[StepStatus],
+) -> Result<BTreeMap<String, String>, FieldError> {
+    let mut variables = BTreeMap::new();
+    let mut bytes = 0;
+    for (name, input) in inputs {
+        let error = |problem: String| FieldError::new(format!("inputs.{name}"), problem);
+        let value = input.variable_value(steps).map_err(error)?;
+        bytes += value.len();
+        if bytes > MAX_INPUT_BYTES {
+            return Err(error(format!(
+                "takes the step's inputs past {} KiB; pass a path in the workspace instead",
+                MAX_INPUT_BYTES >> 10
+            )));
+        }
+        variables.insert(name.clone(), value);
+    }
+    Ok(variables)
 }
 
 fn check_condition_type(kind: &Type) -> Result<(), String> {

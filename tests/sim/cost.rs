@@ -113,3 +113,37 @@ fn a_spec_past_a_limit_is_refused_with_the_field_and_a_fix() {
         assert!(!admit_within_budget(&json));
     }
 }
+
+/// A hundred steps that are all ready at once.
+fn workflow(parameter: String, fields: impl Fn(usize) -> Value) -> String {
+    let step = |index| {
+        let mut step = fields(index);
+        step["name"] = format!("s{index}").into();
+        step["command"] = json!(["true"]);
+        step["needs"] = json!([]);
+        step
+    };
+    json!({"parameters": {"p": parameter}, "steps": (0..100).map(step).collect::<Vec<_>>()}).to_string()
+}
+
+#[test]
+fn no_workflow_costs_more_than_the_budget_whether_it_is_valid_or_not() {
+    let inputs = |count: usize, text: &dyn Fn(usize) -> String| json!({"inputs": Value::from_iter((0..count).map(|index| (format!("V{index}"), text(index))))});
+    let values_from = |text: &str| json!({"array": {"valuesFrom": text}});
+    let in_first = |count: usize, fields: Value| move |step| if step < count { fields.clone() } else { json!({}) };
+    let letters = "parameters.p.split('').map(x, x + x).filter(x, x == 'b')";
+    for (case, json, is_valid) in [
+        ("many inputs", workflow("x".into(), |_| inputs(64, &|index| format!("parameters.p + '{index}'"))), true),
+        ("many texts", workflow("x".into(), |step| inputs(64, &|index| format!("{step} + {index}"))), false),
+        ("large inputs", workflow("x".repeat(50_000), |_| inputs(1, &|_| "parameters.p".into())), true),
+        ("too large inputs", workflow("x".repeat(60_000), in_first(20, inputs(64, &|_| "parameters.p".into()))), false),
+        ("many values", workflow("x\n".repeat(10_000), in_first(12, values_from("parameters.p"))), true),
+        ("too many values", workflow("x\n".repeat(10_000), |_| values_from("parameters.p")), false),
+        ("large values", workflow(format!("{}\n", "x".repeat(599)).repeat(100), |_| values_from("parameters.p")), true),
+        ("loops", workflow("x".repeat(32_000), in_first(2, values_from(letters))), true),
+        ("too many loops", workflow("x".repeat(32_000), |_| values_from(letters)), false),
+        ("long text", workflow("x".repeat(65_000), in_first(1, inputs(1, &|_| ["parameters.p"; 35].join("+")))), false),
+    ] {
+        assert_eq!(admit_within_budget(&json), is_valid, "{case}");
+    }
+}
