@@ -45,7 +45,8 @@ impl ReadySteps<'_> {
                     self.inputs.forget(&step.name);
                     has_any_ended = true;
                 } else {
-                    running::describe(step, &self.plan.steps[position], context.config.unreachable_grace);
+                    let has_branches = !self.plan.graph.is_line();
+                    running::describe(step, &self.plan.steps[position], has_branches, context.config.unreachable_grace);
                 }
             }
             // A step that ends can make others ready.

@@ -47,11 +47,9 @@ fn take_new_id(asked: &Option<String>, seen: &mut Option<String>) -> bool {
 
 /// Whoever retries one branch has not said that another's task may run twice.
 fn unreachable_tasks(status: &JobStatus, plan: &Plan, changes: &[Change]) -> Vec<TaskId> {
-    let changed: Vec<usize> = (0..changes.len()).filter(|position| changes[*position] != Change::None).collect();
-    let is_meant = |task: &TaskRecord| match plan.position(&task.step) {
-        Some(position) => changed.is_empty() || changed.iter().any(|other| plan.graph.are_related(position, *other)),
-        None => true,
-    };
+    let is_changed = |position: usize| changes[position] != Change::None;
+    let is_for_all = plan.graph.is_line() || !(0..changes.len()).any(is_changed);
+    let is_meant = |task: &TaskRecord| is_for_all || plan.position(&task.step).is_none_or(is_changed);
     let unreachable = status.live_tasks().filter(|task| task.state == TaskState::Unreachable);
     unreachable.filter(|task| is_meant(task)).map(|task| task.id.clone()).collect()
 }
@@ -329,11 +327,14 @@ mod tests {
 
     #[test]
     fn a_retry_of_one_branch_does_not_give_up_on_the_unreachable_task_of_another() {
-        for (phases, fields, given_up) in
-            [("+x+-r", "retryId: r", 0), ("++++r", "retryId: r", 1), ("+x+-r", "retryId: r, retryFrom: e", 1)]
-        {
+        for (phases, fields, given_up) in [
+            ("+x+-r", "retryId: r", 0),
+            ("+xr.+", "retryId: r", 0),
+            ("++++r", "retryId: r", 1),
+            ("+x+-r", "retryId: r, retryFrom: e", 1),
+        ] {
             let mut status = testing::status_in(&workflow(&DIAMOND, ""), phases);
-            status.steps[4].tasks[0].state = TaskState::Unreachable;
+            status.live_tasks_mut().next().unwrap().state = TaskState::Unreachable;
             assert_eq!(apply(&mut status, &workflow(&DIAMOND, fields), NOW).len(), given_up, "{phases} {fields}");
         }
     }

@@ -35,7 +35,7 @@ struct Prominence {
 }
 
 /// Sets the step's phase and message by the most prominent of its live tasks, if it has any.
-pub fn describe(step: &mut StepStatus, plan: &StepPlan, unreachable_grace: Duration) {
+pub fn describe(step: &mut StepStatus, plan: &StepPlan, has_branches: bool, unreachable_grace: Duration) {
     let live_tasks = || step.tasks.iter().filter(|task| task.is_live());
     let most_prominent = live_tasks().min_by_key(|task| Prominence {
         is_reachable: task.state != TaskState::Unreachable,
@@ -47,7 +47,10 @@ pub fn describe(step: &mut StepStatus, plan: &StepPlan, unreachable_grace: Durat
     let is_running = task.start_time.is_some() && !task.prepares_workspace();
 
     let (reason, message) = if task.state == TaskState::Unreachable {
-        (Reason::Unreachable, format!("{subject} is unreachable and {}", outlook(task, plan, unreachable_grace)))
+        (
+            Reason::Unreachable,
+            format!("{subject} is unreachable and {}", outlook(task, plan, has_branches, unreachable_grace)),
+        )
     } else if let Some(why) = &task.stop_reason {
         (Reason::Stopping, format!("{subject} is being stopped ({why})"))
     } else if step.array_size.is_some() && task.index.is_some() {
@@ -67,11 +70,14 @@ pub fn describe(step: &mut StepStatus, plan: &StepPlan, unreachable_grace: Durat
 }
 
 /// What is known of an unreachable task, and what happens next.
-fn outlook(task: &TaskRecord, plan: &StepPlan, grace: Duration) -> String {
+fn outlook(task: &TaskRecord, plan: &StepPlan, has_branches: bool, grace: Duration) -> String {
     let doubt =
         if task.start_time.is_some() { "it may still be running" } else { "whether it started cannot be known" };
     if plan.retries.on_unreachable == Some(OnUnreachable::Relaunch) {
         format!("{doubt}; it starts again after {}s", grace.as_secs())
+    } else if has_branches {
+        // A retryId would go to another branch's failure, if there is one.
+        format!("{doubt}; wait for the agent, or set the step's retries.onUnreachable to Relaunch to start it again")
     } else {
         format!("{doubt}; wait for the agent, or set a new spec.retryId to start the step again")
     }
