@@ -75,6 +75,10 @@ pub fn job_of_task(task_id: &str) -> Option<&str> {
     parse_task_id(task_id).map(|(uid, _)| uid)
 }
 
+pub fn step_of_task(task_id: &str) -> Option<&str> {
+    task_id.split('.').nth(1)
+}
+
 /// Gives 0 for an id of another format.
 pub fn launch_number(task_id: &str) -> u64 {
     parse_task_id(task_id).map_or(0, |(_, number)| number)

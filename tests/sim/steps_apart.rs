@@ -82,3 +82,18 @@ fn a_log_that_was_asked_for_before_another_leader_wrote_is_dropped() {
     script.pass(10_000);
     assert_eq!(script.step().log_tail, None);
 }
+
+#[test]
+fn the_end_of_a_task_does_not_undo_the_read_of_another_branch() {
+    let secret = json!([{"secretRef": {"name": "login"}}]);
+    let mut script = Script::start(json!({"steps": [
+        {"name": "a", "script": "x", "array": {"count": 9, "parallelism": 1}},
+        {"name": "b", "script": "x", "needs": [], "envFrom": secret},
+    ]}));
+    let read = script.reads.pop().unwrap();
+    script.offer();
+    script.report(MesosState::Finished);
+    script.give(Input::ReferenceRead { read, result: Ok(Some(Default::default())) });
+    script.offer();
+    assert_eq!(script.status().steps[1].attempts, 1);
+}

@@ -25,7 +25,7 @@ use crate::engine::interface::{Grant, LaunchState, PendingLaunch, ReadAnswer, St
 use crate::engine::io::{Call, Cause, Effect, Measurement, OutputsFound, TaskLaunch, Update};
 use crate::engine::readiness::Session;
 use crate::inspect::fetch_failure;
-use crate::model::ids::{JobRef, OfferId, StepKey, TaskAddress, TaskId};
+use crate::model::ids::{JobRef, OfferId, StepKey, TaskAddress, TaskId, step_of_task};
 use crate::model::time::{Alarm, Jump, Moment, Uptime, seconds};
 use crate::plan::{Plan, StepKind, references};
 
@@ -429,9 +429,13 @@ impl LoadedJob {
         let infrastructure_retries = context.config.infrastructure_retries;
         let ending = Ending { outcome, at, now: context.now.wall, infrastructure_retries };
         attempt::end_task(&mut self.status, spec.valid_plan(), task_id, &ending);
-        // The next attempt reads its Secrets afresh.
-        let steps = &self.status.steps;
-        self.inputs.keep_only(|name| steps.iter().any(|step| step.name == name && step.live_task().is_some()));
+        // The next attempt reads its Secrets afresh. A step of another branch must keep its read, or a busy array would
+        // keep it out of the queue.
+        let is_idle =
+            |step: &&StepStatus| Some(step.name.as_str()) == step_of_task(task_id) && step.live_task().is_none();
+        if let Some(step) = self.status.steps.iter().find(is_idle) {
+            self.inputs.forget(&step.name);
+        }
     }
 }
 
