@@ -18,6 +18,8 @@ const FIRST_PAUSE: Duration = seconds(1);
 const MAX_PAUSE: Duration = seconds(15);
 /// An agent that is only being restarted is back within this, however short `--unreachable-grace-seconds` is.
 const SHORTEST_PATIENCE: Duration = seconds(30);
+/// No launch carries more, so the task was not given a value that has grown past this. Searching for it would be slow.
+const MAX_SECRET_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
 pub struct OutputReads {
@@ -113,5 +115,12 @@ fn files_and_secrets(found: OutputsFound, plan: &StepPlan) -> Result<(OutputFile
     let files = found.files?;
     let resolved = found.secrets.and_then(|secrets| references::resolve(plan, &secrets));
     let resolved = resolved.map_err(|why| format!("they cannot be checked for the step's Secrets: {why}"))?;
-    Ok((files, resolved.secrets))
+    let mut secrets = resolved.secrets;
+    secrets.sort_by_key(String::len);
+    let mut bytes = 0;
+    secrets.retain(|secret| {
+        bytes += secret.len();
+        bytes <= MAX_SECRET_BYTES
+    });
+    Ok((files, secrets))
 }

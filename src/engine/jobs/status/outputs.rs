@@ -33,7 +33,7 @@ pub fn check(
             let detail = format!("it wrote no file $GPUJOB_OUTPUTS/{name}; write it, or remove {name} from outputs");
             return Err(Refusal { reason: Reason::OutputMissing, detail });
         };
-        let value = text_of(file, secrets).map_err(|problem| Refusal {
+        let value = text_of(file).map_err(|problem| Refusal {
             reason: Reason::OutputInvalid,
             detail: format!("its output {name} {problem}"),
         })?;
@@ -45,11 +45,18 @@ pub fn check(
             format!("its outputs take the job's past {} KiB; {USE_THE_WORKSPACE}", MAX_OUTPUT_BYTES_OF_JOB >> 10);
         return Err(Refusal { reason: Reason::OutputInvalid, detail });
     }
+    // This comes after the sizes, since it takes time by the length of the outputs.
+    if let Some((name, _)) = outputs.iter().find(|(_, value)| text::holds_secret(value, secrets)) {
+        let detail = format!(
+            "its output {name} holds a value from a Secret, and status is not secret; give later steps the Secret itself"
+        );
+        return Err(Refusal { reason: Reason::OutputInvalid, detail });
+    }
     Ok(outputs)
 }
 
 /// The error continues the output's name, and never quotes the file.
-fn text_of<'a>(file: &'a OutputFile, secrets: &[String]) -> Result<&'a str, String> {
+fn text_of(file: &OutputFile) -> Result<&str, String> {
     let OutputFile::Bytes(bytes) = file else {
         return Err("is not a plain file; write or copy the text there, and make no link".into());
     };
@@ -59,9 +66,6 @@ fn text_of<'a>(file: &'a OutputFile, secrets: &[String]) -> Result<&'a str, Stri
         return Err(format!("is larger than {} KiB; {USE_THE_WORKSPACE}", MAX_OUTPUT_BYTES >> 10));
     }
     match str::from_utf8(bytes) {
-        Ok(value) if text::holds_secret(value, secrets) => {
-            Err("holds a value from a Secret, and status is not secret; give later steps the Secret itself".into())
-        }
         Ok(value) if !value.contains('\0') => Ok(value),
         _ => Err(format!("is not text in UTF-8; {USE_THE_WORKSPACE}")),
     }
