@@ -10,6 +10,8 @@ use crate::api::FieldError;
 
 /// Every rank that runs takes room in status.
 const MAX_NODES_IN_ALL: u32 = 1024;
+/// So does every index that is skipped, in each stage that skips it.
+const MAX_SKIPPED_IN_ALL: u32 = 10_000;
 
 pub fn check(steps: &[Arc<StepPlan>], graph: &Graph) -> Result<(), FieldError> {
     if graph.is_line() {
@@ -19,8 +21,21 @@ pub fn check(steps: &[Arc<StepPlan>], graph: &Graph) -> Result<(), FieldError> {
         let message = format!("with needs, nodes may add up to {MAX_NODES_IN_ALL} at most; split the job");
         return Err(FieldError::with_colon("spec.steps", message));
     }
+    check_skipped_indexes(steps, graph)?;
     check_array_sizes(steps, graph)?;
     check_workspace_paths(steps, graph)
+}
+
+fn check_skipped_indexes(steps: &[Arc<StepPlan>], graph: &Graph) -> Result<(), FieldError> {
+    let sources = (0..steps.len()).flat_map(|position| graph.node(position).index_sources.iter());
+    let skipped: u32 = sources.filter_map(|source| steps[source].array()).map(|array| array.max_failed).sum();
+    if skipped > MAX_SKIPPED_IN_ALL {
+        let message = format!(
+            "array.maxFailed, counted once for each later perIndex stage, may add up to {MAX_SKIPPED_IN_ALL} at most; lower it"
+        );
+        return Err(FieldError::with_colon("spec.steps", message));
+    }
+    Ok(())
 }
 
 fn check_array_sizes(steps: &[Arc<StepPlan>], graph: &Graph) -> Result<(), FieldError> {

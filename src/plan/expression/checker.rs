@@ -13,8 +13,10 @@ use super::types::Type;
 use crate::model::outputs::MAX_OUTPUT_BYTES;
 use crate::model::spelling;
 
-/// What any value takes besides its text. It is also more than the text of a phase, a reason or a whole number.
+/// What any value takes besides its text.
 const VALUE_BYTES: u64 = 32;
+/// No phase or reason is longer.
+const REASON_BYTES: usize = 32;
 /// The longest decimal number, written out.
 const NUMBER_TEXT_BYTES: u64 = 330;
 /// Any operation takes about as long as copying this many bytes.
@@ -111,7 +113,7 @@ impl<'a> Checker<'a> {
                 }
             },
             Reference::Step { fact: Fact::Output(_), .. } => Ok(Estimate::of(Type::Text, MAX_OUTPUT_BYTES)),
-            Reference::Step { fact: Fact::Phase | Fact::Reason, .. } => Ok(Estimate::of(Type::Text, 0)),
+            Reference::Step { fact: Fact::Phase | Fact::Reason, .. } => Ok(Estimate::of(Type::Text, REASON_BYTES)),
             Reference::Step { fact: Fact::ExitCode, .. } => Ok(Estimate::of(Type::Int, 0)),
         }
     }

@@ -165,3 +165,9 @@ proptest! {
         prop_assert!(values(&text).err().is_none_or(|error| !error.is_empty()));
     }
 }
+
+#[test]
+fn a_loop_over_a_reason_costs_as_much_as_one_over_a_text_of_that_length() {
+    let cost = |text: &str| compile(&format!("{text}.split('').map(x, size(steps.a.outputs.files))")).unwrap().cost;
+    assert!(cost("steps.a.reason") >= cost("'ArraySizeMismatch'"));
+}
