@@ -84,7 +84,12 @@ impl Expression {
     fn explain(&self, error: ExecutionError, steps: &[StepStatus]) -> String {
         let problem = match error {
             ExecutionError::UndeclaredReference(name) => {
-                return format!("uses {name}, which that step did not give; write has({name}) ? {name} : A_DEFAULT");
+                // `has` takes no brackets at the end.
+                let tested = match name.strip_suffix("\"]").and_then(|rest| rest.rsplit_once("[\"")) {
+                    Some((outputs, output)) => format!("{outputs}.`{output}`"),
+                    None => name.to_string(),
+                };
+                return format!("uses {name}, which that step did not give; write has({tested}) ? {name} : A_DEFAULT");
             }
             ExecutionError::FunctionError { function, .. } if function == "int" || function == "double" => {
                 format!("{function}(...) was given what is no such number")
@@ -109,8 +114,11 @@ fn parse(text: &str) -> Result<IdedExpr, String> {
     if text.contains("{{") || text.trim_start().starts_with('$') {
         return Err("does not parse; write the expression by itself, as in parameters.lr, without {{ }} or $".into());
     }
-    PrattParser::new().max_recursion_depth(MAX_NESTING).parse(text).map_err(|errors| {
+    PrattParser::new().enable_ident_escape_syntax(true).max_recursion_depth(MAX_NESTING).parse(text).map_err(|errors| {
         let (column, what) = errors.errors.first().map_or((1, ""), |error| (error.pos.1.max(1), &error.msg));
+        if what.contains("has() macro") {
+            return "calls has with something other than a name that ends in .NAME; write a last name that has a dash or a dot in backquotes, as in has(steps.a.outputs.`best-loss`)".into();
+        }
         let what = what.trim_start_matches("Syntax error: ");
         format!("does not parse as CEL at column {column} ({what:.80}); mend it, and put plain text in quotes within the expression")
     })

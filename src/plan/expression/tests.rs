@@ -42,6 +42,7 @@ fn expressions_give_what_cel_says() {
         ("size(['a'] + []) + 'ab'.size() + size('a,b'.split(','))", "5"),
         ("[0.5, 1e-3]", "0.5|0.001"),
         ("double(steps.a.outputs.loss) < 1.0", "false"),
+        ("has(steps.a.outputs.`best-loss`) || has(steps.`pick-best`.outputs.`a.json`)", "false"),
         ("[]", ""),
     ] {
         assert_eq!(values(text).as_deref(), Ok(expected), "{text}");
@@ -65,6 +66,7 @@ fn a_mistake_is_found_before_anything_runs_and_comes_with_its_fix() {
         ("parameters.lr ==", "does not parse as CEL at column"),
         ("parameters.lr = '1'", "does not parse as CEL at column"),
         ("steps.a.exitCode != null", "has(...)"),
+        ("has(steps.a.outputs['best-loss'])", "in backquotes"),
         ("[1, 'a']", "one type"),
         ("[1].map(a, [1].map(b, a))", "loop within a loop"),
         ("Thing{a: 1}", "use only text"),
@@ -80,6 +82,7 @@ fn a_failure_at_run_time_shows_the_values() {
         ("int(steps.a.outputs.score)", "no such number; steps.a.outputs.score is \"0.93\""),
         ("steps['pick-best'].outputs.lr", "write has(steps[\"pick-best\"].outputs.lr) ?"),
         ("parameters.lr.split(',')[1]", "no item at that index"),
+        ("steps.a.outputs['best-loss']", "write has(steps.a.outputs.`best-loss`) ?"),
         ("-(-9223372036854775807 - 1)", "too large"),
         ("'\\u0000'", "NUL"),
     ] {
