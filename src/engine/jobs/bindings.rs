@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::status::step::set_failed;
-use crate::api::{JobStatus, Reason};
+use crate::api::{JobStatus, Reason, StepPhase};
 use crate::model::time::Moment;
 use crate::plan::binding::{self, MAX_VALUES_OF_JOB};
 use crate::plan::{Plan, StepPlan, size_mismatch};
@@ -79,6 +79,7 @@ fn check_sources(status: &JobStatus, plan: &Plan, position: usize) -> Result<(),
     for source in plan.graph.node(position).index_sources.iter().map(|source| &status.steps[source]) {
         if let (Some(own), Some(other)) = (step.array_size, source.array_size)
             && own != other
+            && source.phase != StepPhase::Skipped
         {
             let problem = size_mismatch(&step.name, own, &source.name, other);
             return Err(Failure { reason: Reason::ArraySizeMismatch, problem });
