@@ -40,5 +40,7 @@ spec:
         pathlib.Path(f"score-{index}.txt").write_text(f"{score:.2f} {sequence}\n")
 
     - name: rank
+      # The workspace may still have the scores of other sequences from an earlier run.
+      inputs: {SCORED: steps.score.completedIndexes}
       outputs: [ranking]
-      script: sort -gr score-*.txt | tee "$GPUJOB_OUTPUTS/ranking"
+      script: for index in $SCORED; do cat "score-$index.txt"; done | sort -gr | tee "$GPUJOB_OUTPUTS/ranking"

@@ -39,11 +39,14 @@ spec:
         pathlib.Path(f"model-{os.environ['GPUJOB_INDEX']}.json").write_text(json.dumps(model))
 
     - name: pick
+      # A rerun with fewer rates would leave old models behind, so this reads only those of the present indexes.
+      inputs: {TRAINED: steps.train.completedIndexes}
       outputs: [model, loss]
       script: |
         #!/usr/bin/env python3
         import json, os, pathlib
-        losses = {path.name: json.loads(path.read_text())["loss"] for path in pathlib.Path().glob("model-*.json")}
+        models = [f"model-{index}.json" for index in os.environ["TRAINED"].split()]
+        losses = {name: json.loads(pathlib.Path(name).read_text())["loss"] for name in models}
         best = min(losses, key=losses.get)
         pathlib.Path(os.environ["GPUJOB_OUTPUTS"], "model").write_text(best)
         pathlib.Path(os.environ["GPUJOB_OUTPUTS"], "loss").write_text(f"{losses[best]:.4f}")

@@ -71,6 +71,10 @@ fn screen_row_by_row(bed: &Testbed) {
     bed.kube.apply(&manifest.replace("TDRLKLILAKERT\n", "TDRLKLILAKERT\n      MKTAYIAK\n"));
     let status = bed.ends("screen", "Succeeded");
     assert_eq!((&status["launches"], &status["steps"][1]["completedIndexes"]), (&json!(8 + 3), &json!("0-1,3-4")));
+
+    // The scores of rows that are gone stay in the workspace, and not in the ranking.
+    bed.patch("screen", json!({"parameters": {"sequences": "MKTAYIAK"}}));
+    assert_eq!(bed.ends("screen", "Succeeded")["steps"][2]["outputs"]["ranking"], "1.00 MKTAYIAK");
 }
 
 #[test]

@@ -10,6 +10,7 @@ use cel::common::ast::{CallExpr, ComprehensionExpr, Expr, LiteralValue, operator
 use super::functions;
 use super::reference::{Fact, Reference};
 use super::types::Type;
+use crate::api::MAX_INDEXES;
 use crate::model::outputs::MAX_OUTPUT_BYTES;
 use crate::model::spelling;
 
@@ -17,6 +18,8 @@ use crate::model::spelling;
 const VALUE_BYTES: u64 = 32;
 /// No phase or reason is longer.
 const REASON_BYTES: usize = 32;
+/// Every index of the largest array, each on a line.
+const INDEXES_BYTES: usize = MAX_INDEXES as usize * 6;
 /// The longest decimal number, written out.
 const NUMBER_TEXT_BYTES: u64 = 330;
 /// Any operation takes about as long as copying this many bytes.
@@ -83,6 +86,10 @@ impl<'a> Checker<'a> {
             } else {
                 node.expr = Expr::Ident(reference.variable());
             }
+            // The indexes are written out from their ranges for each evaluation.
+            if matches!(reference, Reference::Step { fact: Fact::CompletedIndexes, .. }) {
+                self.cost = self.cost.saturating_add(u64::from(MAX_INDEXES) * OPERATION_COST);
+            }
             self.references.insert(reference);
             return Ok(estimate);
         }
@@ -114,6 +121,7 @@ impl<'a> Checker<'a> {
             },
             Reference::Step { fact: Fact::Output(_), .. } => Ok(Estimate::of(Type::Text, MAX_OUTPUT_BYTES)),
             Reference::Step { fact: Fact::Phase | Fact::Reason, .. } => Ok(Estimate::of(Type::Text, REASON_BYTES)),
+            Reference::Step { fact: Fact::CompletedIndexes, .. } => Ok(Estimate::of(Type::Text, INDEXES_BYTES)),
             Reference::Step { fact: Fact::ExitCode, .. } => Ok(Estimate::of(Type::Int, 0)),
         }
     }

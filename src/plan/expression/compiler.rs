@@ -135,6 +135,9 @@ impl<'a> Compiler<'a> {
         if !node.awaited.contains(used) {
             return Err(format!("but with perIndex it starts before {name} has ended; use that in a later step"));
         }
+        if *fact == Fact::CompletedIndexes && self.steps[used].array.is_none() {
+            return Err(format!("but {name} is no array; use its phase"));
+        }
         let Fact::Output(output) = fact else { return Ok(()) };
         let known: Vec<&str> = self.steps[used].outputs.iter().flatten().map(String::as_str).collect();
         if known.is_empty() {

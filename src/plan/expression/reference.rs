@@ -4,7 +4,7 @@ use std::fmt;
 
 use cel::Value;
 
-use crate::api::StepStatus;
+use crate::api::{MAX_INDEXES, StepStatus};
 use crate::model::spelling;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,6 +20,7 @@ pub enum Fact {
     Phase,
     Reason,
     ExitCode,
+    CompletedIndexes,
 }
 
 impl Reference {
@@ -32,9 +33,10 @@ impl Reference {
             ["steps", step, "phase"] => return of_step(step, Fact::Phase),
             ["steps", step, "reason"] => return of_step(step, Fact::Reason),
             ["steps", step, "exitCode"] => return of_step(step, Fact::ExitCode),
+            ["steps", step, "completedIndexes"] => return of_step(step, Fact::CompletedIndexes),
             ["parameters", ..] => "write parameters.NAME".into(),
             ["steps", _, "outputs", ..] => "write steps.STEP.outputs.NAME".into(),
-            ["steps", _, fact, ..] => spelling::suggestion(fact, &["outputs", "phase", "reason", "exitCode"]),
+            ["steps", _, fact, ..] => spelling::suggestion(fact, &["outputs", "phase", "reason", "exitCode", "completedIndexes"]),
             ["steps", ..] => "write steps.STEP.outputs.NAME, or steps.STEP.phase".into(),
             _ => match path.first().and_then(|root| spelling::similar_name(root, &["parameters", "steps"])) {
                 Some(root) => format!("did you mean {root}?"),
@@ -63,6 +65,10 @@ impl Fact {
             Self::Phase => Some(format!("{:?}", step.phase).into()),
             Self::Reason => Some(step.reason.as_ref().map(ToString::to_string).unwrap_or_default().into()),
             Self::ExitCode => step.exit_code.map(|code| Value::Int(code.into())),
+            Self::CompletedIndexes => {
+                let indexes = step.completed_indexes.iter().take(MAX_INDEXES as usize);
+                Some(indexes.map(|index| index.to_string()).collect::<Vec<_>>().join("\n").into())
+            }
         }
     }
 }
@@ -78,6 +84,7 @@ impl fmt::Display for Reference {
                     Fact::Phase => f.write_str(".phase"),
                     Fact::Reason => f.write_str(".reason"),
                     Fact::ExitCode => f.write_str(".exitCode"),
+                    Fact::CompletedIndexes => f.write_str(".completedIndexes"),
                 }
             }
         }
