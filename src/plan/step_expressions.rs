@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::expression::{Compiler, Expression, Type};
 use super::variables;
-use crate::api::{FieldError, MAX_VALUES, Step, StepStatus};
+use crate::api::{FieldError, MAX_VALUES, Step, StepStatus, When};
 
 /// This is a little more than a launch can carry, and ends the work early.
 const MAX_INPUT_BYTES: usize = 64 << 10;
@@ -36,6 +36,10 @@ impl StepExpressions {
         };
         if let Some(text) = &step.condition {
             let (digest, expression) = compile("if", text, check_condition_type)?;
+            if expression.looks_for_failure && step.when.unwrap_or_default() == When::Succeeded {
+                let message = "looks for a failed step, but a failure skips this one before that; add when: Always";
+                return Err(FieldError::new("if", message));
+            }
             expressions.digests.condition = Some(digest);
             expressions.condition = Some(expression);
         }
@@ -99,11 +103,15 @@ impl StepExpressions {
         Ok(values)
     }
 
-    /// The text of the step's `if`, if that is false.
-    pub fn unmet_condition(&self, steps: &[StepStatus]) -> Result<Option<&str>, FieldError> {
+    /// Says that the step's `if` is false, and for which values. Gives `None` if it is true.
+    pub fn unmet_condition(&self, steps: &[StepStatus]) -> Result<Option<String>, FieldError> {
         let Some(condition) = &self.condition else { return Ok(None) };
         let holds = condition.truth(steps).map_err(|problem| FieldError::new("if", problem))?;
-        Ok(if holds { None } else { Some(condition.text.trim()) })
+        Ok(if holds {
+            None
+        } else {
+            Some(format!("{} is false{}", condition.text.trim(), condition.describe_values(steps)))
+        })
     }
 
     pub fn variables(&self, steps: &[StepStatus]) -> Result<BTreeMap<String, String>, FieldError> {

@@ -215,6 +215,7 @@ fn mistakes_are_refused_with_their_field(bed: &Testbed) {
         ("inputs: {N: parameters.rate}", "spec.steps[2].inputs: a name reads as false"),
         ("needs: [], inputs: {A: steps.split.phase}", "add split to needs"),
         ("if: 'parameters.rate =='", "spec.steps[2].if does not parse"),
+        ("if: steps.split.phase == \"Failed\"", "add when: Always"),
         ("if: parameters.rate > 0", "convert with int(...)"),
         (&format!("array: {{valuesFrom: '{loops}'}}"), "spec.steps[2].array.valuesFrom costs too much"),
         ("array: {count: 3}, needs: [{step: align, perIndex: true}]", "use has 3 indexes and align has 2"),

@@ -24,6 +24,7 @@ const INDEXES_BYTES: usize = MAX_INDEXES as usize * 6;
 const NUMBER_TEXT_BYTES: u64 = 330;
 /// Any operation takes about as long as copying this many bytes.
 const OPERATION_COST: u64 = 100;
+const FINAL_PHASES: [&str; 3] = ["Succeeded", "Failed", "Skipped"];
 /// Checking and evaluating both recurse.
 const MAX_DEPTH: usize = 40;
 
@@ -47,6 +48,8 @@ pub struct Checker<'a> {
     pub references: BTreeSet<Reference>,
     /// The bytes that an evaluation may copy or compare.
     pub cost: u64,
+    /// It asks whether a step's phase is `Failed`.
+    pub looks_for_failure: bool,
     /// The variables of the loop that is being checked.
     loop_variables: BTreeMap<String, Estimate>,
     depth: usize,
@@ -54,7 +57,14 @@ pub struct Checker<'a> {
 
 impl<'a> Checker<'a> {
     pub fn new(parameters: &'a BTreeMap<String, String>) -> Self {
-        Self { parameters, references: BTreeSet::new(), cost: 0, loop_variables: BTreeMap::new(), depth: 0 }
+        Self {
+            parameters,
+            references: BTreeSet::new(),
+            cost: 0,
+            looks_for_failure: false,
+            loop_variables: BTreeMap::new(),
+            depth: 0,
+        }
     }
 
     /// The error continues the name of the field.
@@ -143,6 +153,7 @@ impl<'a> Checker<'a> {
 
     fn check_call(&mut self, call: &mut CallExpr) -> Result<Estimate, String> {
         functions::check_name(&call.func_name, call.target.is_some())?;
+        self.check_comparison_of_phase(call)?;
         let mut operands = Vec::new();
         for operand in call.target.as_deref_mut().into_iter().chain(&mut call.args) {
             operands.push(self.check(operand)?);
@@ -169,6 +180,28 @@ impl<'a> Checker<'a> {
             _ => {}
         }
         Ok(Estimate { items: if kind == Type::Text { 0 } else { items }, kind, bytes })
+    }
+
+    /// A misspelt phase would skip its step without a word.
+    fn check_comparison_of_phase(&mut self, call: &CallExpr) -> Result<(), String> {
+        let is_phase = |operand: &IdedExpr| matches!(path_of(&operand.expr).as_deref(), Some(["steps", _, "phase"]));
+        if ![operators::EQUALS, operators::NOT_EQUALS].contains(&call.func_name.as_str())
+            || !call.args.iter().any(is_phase)
+        {
+            return Ok(());
+        }
+        for operand in &call.args {
+            let Expr::Literal(LiteralValue::String(text)) = &operand.expr else { continue };
+            let text = text.inner();
+            if !FINAL_PHASES.contains(&text) {
+                return Err(format!(
+                    "compares a phase with {text:?}, which no step ends in; {}",
+                    spelling::suggestion(text, &FINAL_PHASES)
+                ));
+            }
+            self.looks_for_failure |= text == "Failed" && call.func_name == operators::EQUALS;
+        }
+        Ok(())
     }
 
     /// The parser turns `all`, `exists`, `exists_one`, `map` and `filter` into this.

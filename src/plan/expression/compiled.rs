@@ -21,6 +21,8 @@ pub struct Expression {
     pub kind: Type,
     pub references: BTreeSet<Reference>,
     pub cost: u64,
+    /// It asks whether a step's phase is `Failed`.
+    pub looks_for_failure: bool,
     tree: IdedExpr,
     parameters: Arc<BTreeMap<String, String>>,
 }
@@ -31,8 +33,8 @@ impl Expression {
         let mut tree = parse(text)?;
         let mut checker = Checker::new(parameters);
         let kind = checker.check(&mut tree)?.kind;
-        let Checker { references, cost, .. } = checker;
-        Ok(Self { text: text.into(), kind, references, cost, tree, parameters: parameters.clone() })
+        let Checker { references, cost, looks_for_failure, .. } = checker;
+        Ok(Self { text: text.into(), kind, references, cost, looks_for_failure, tree, parameters: parameters.clone() })
     }
 
     /// Whether its value is known before any step has run.
@@ -100,13 +102,18 @@ impl Expression {
             ExecutionError::Overflow(..) => "a number is too large".into(),
             other => other.to_string(),
         };
-        let mut message = format!("cannot be worked out: {problem}");
+        format!("cannot be worked out: {problem}{}", self.describe_values(steps))
+    }
+
+    /// Continues a message with the start of each value that the expression names.
+    pub fn describe_values(&self, steps: &[StepStatus]) -> String {
+        let mut description = String::new();
         for reference in &self.references {
             if let Some(value) = self.value_of(reference, steps) {
-                message += &format!("; {reference} is {:?}", format!("{:.40}", functions::text_of(&value)));
+                description += &format!("; {reference} is {:?}", format!("{:.40}", functions::text_of(&value)));
             }
         }
-        message
+        description
     }
 }
 

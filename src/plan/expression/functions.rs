@@ -49,7 +49,7 @@ pub fn check_name(name: &str, is_method: bool) -> Result<(), String> {
 pub fn result_type(name: &str, operands: &[&Type]) -> Result<Type, String> {
     use Type::{Bool, Double, Int, List, Text};
     let result = match (name, operands) {
-        (_, [Int | Double, Int | Double] | [Text, Text]) if COMPARISONS.contains(&name) => Some(Bool),
+        (_, [Int | Double, Int | Double]) if COMPARISONS.contains(&name) => Some(Bool),
         (operators::EQUALS | operators::NOT_EQUALS, [one, other]) => one.common(other).and(Some(Bool)),
         (operators::LOGICAL_AND | operators::LOGICAL_OR, [Bool, Bool]) => Some(Bool),
         (operators::LOGICAL_NOT | operators::NOT_STRICTLY_FALSE, [Bool]) => Some(Bool),
@@ -77,7 +77,9 @@ pub fn result_type(name: &str, operands: &[&Type]) -> Result<Type, String> {
 fn misuse(name: &str, operands: &[&Type]) -> String {
     let is_function = name.starts_with(|first: char| first.is_ascii_alphabetic());
     let has_text = operands.contains(&&Type::Text);
-    let fix = if has_text && operands.iter().any(|operand| operand.is_number()) {
+    let fix = if operands == [&Type::Text, &Type::Text] && COMPARISONS.contains(&name) {
+        "as text, 120 would come before 50, so convert both with int(...) or double(...)"
+    } else if has_text && operands.iter().any(|operand| operand.is_number()) {
         "parameters and outputs are text, so convert with int(...), double(...) or string(...)"
     } else if has_text && !is_function {
         "parameters and outputs are text, so compare them with text, as in parameters.publish == \"true\""

@@ -67,6 +67,8 @@ fn a_mistake_is_found_before_anything_runs_and_comes_with_its_fix() {
         ("parameters.lr = '1'", "does not parse as CEL at column"),
         ("steps.a.exitCode != null", "has(...)"),
         ("has(steps.a.outputs['best-loss'])", "in backquotes"),
+        ("steps.a.outputs.score > '0.9'", "convert both"),
+        ("steps.a.phase == 'succeeded'", "did you mean Succeeded?"),
         ("[1, 'a']", "one type"),
         ("[1].map(a, [1].map(b, a))", "loop within a loop"),
         ("Thing{a: 1}", "use only text"),

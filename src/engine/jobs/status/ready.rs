@@ -63,7 +63,7 @@ fn judge_condition(status: &mut JobStatus, plan: &Plan, position: usize, now: Mo
     let step = &mut status.steps[position];
     match verdict {
         Ok(None) => {}
-        Ok(Some(condition)) => set_skipped(step, Reason::ConditionFalse, &format!("{condition} is false")),
+        Ok(Some(why)) => set_skipped(step, Reason::ConditionFalse, &why),
         Err(error) => set_failed(step, Reason::ExpressionFailed, &format!("{} cannot run: {error}", step.name), now),
     }
 }
@@ -125,7 +125,7 @@ mod tests {
     fn a_false_condition_skips_only_its_own_step_and_one_that_cannot_be_judged_fails_it() {
         for (condition, after, ready) in [
             ("steps.a.phase == 'Succeeded'", "+..", &[1][..]),
-            ("steps.a.phase == 'Failed'", "+-.", &[2]),
+            ("steps.a.phase == 'Skipped'", "+-.", &[2]),
             ("steps.a.exitCode == 0", "+x-", &[]),
         ] {
             let plan = workflow(&["a", &format!("b, if: {condition}"), "c"], "");
