@@ -10,8 +10,12 @@ use serde_json::{Map, Value};
 use crate::api::FieldError;
 use crate::model::spelling;
 
-/// Each pair is a name that users of Mesos, Aurora or Pods write, and the name of that field here.
-const FOREIGN_NAMES: [(&str, &str); 7] = [
+/// Each pair is a name that users of Mesos, Aurora, Argo or Pods write, and the name of that field here.
+const FOREIGN_NAMES: [(&str, &str); 11] = [
+    ("dependencies", "needs"),
+    ("depends", "needs"),
+    ("withItems", "array"),
+    ("withParam", "array"),
     ("gpus", "gpu"),
     ("nvidia.com/gpu", "gpu"),
     ("cpus", "cpu"),

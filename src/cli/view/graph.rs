@@ -90,6 +90,9 @@ impl Workflow<'_> {
         let step = &self.steps[position];
         let plan = &self.plan.steps[position];
         let mut remarks = Vec::new();
+        if position > 0 && self.plan.graph.node(position).needs.is_empty() {
+            remarks.push("needs no step".into());
+        }
         if let Some(size) = plan.known_size() {
             remarks.push(format!("array of {size}"));
         } else if let Some(values_from) = step.array.as_ref().and_then(|array| array.values_from.as_ref()) {

@@ -72,9 +72,16 @@ fn judge_condition(status: &mut JobStatus, plan: &Plan, position: usize, now: Mo
 fn why_when_is_unmet(plan: &Plan, position: usize, ended: &Ended) -> Option<String> {
     let awaited = plan.graph.node(position).awaited;
     let when = plan.steps[position].when;
-    let is_fatal = !ended.fatally.within(awaited).is_empty();
+    if when != When::Succeeded
+        && let Some(failed) = ended.fatally.within(awaited).first()
+    {
+        let name = &plan.steps[failed].name;
+        return Some(format!(
+            "{name} was ended by a cancel, the deadline or a lost workspace, after which no step runs"
+        ));
+    }
     match ended.failed.within(awaited).first() {
-        Some(failed) if is_fatal || when == When::Succeeded => Some(format!("{} failed", plan.steps[failed].name)),
+        Some(failed) if when == When::Succeeded => Some(format!("{} failed", plan.steps[failed].name)),
         None if when == When::Failed => Some("no step before it failed".into()),
         _ => None,
     }
