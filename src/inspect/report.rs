@@ -14,8 +14,8 @@ use crate::model::time::Moment;
 
 const UNSEEN_MESSAGE: &str = "no controller has seen this spec yet; if that lasts, ask `gpujob doctor`";
 
-/// All text in a report is safe to print on a terminal, but for outputs and an array's values. Programs read those, so
-/// they are as they were written.
+/// All text in a report is safe to print on a terminal, but for parameters, outputs and an array's values. Programs
+/// read those, so they are as they were written.
 #[skip_serializing_none]
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -29,6 +29,8 @@ pub struct Report {
     pub seconds: u64,
     /// This counts all attempts, including running ones and those that status no longer lists.
     pub gpu_hours: f64,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub parameters: BTreeMap<String, String>,
     pub steps: Vec<Step>,
     /// Steps that an edit has removed or renamed, and that still have attempts on record.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -138,6 +140,7 @@ impl Report {
             message: sanitize(message),
             seconds: span.seconds(),
             gpu_hours: rounded_hours(gpu_seconds(&status, now)),
+            parameters: job.spec.as_ref().ok().and_then(|spec| spec.parameters.clone()).unwrap_or_default(),
             steps,
             removed_steps: removed_steps(&status, now),
             span,

@@ -32,7 +32,15 @@ fn sweep_then_publish(bed: &Testbed) {
     assert_eq!(status["steps"][0]["outputs"]["rates"], "0.00012\n0.0012\n0.012\n0.062");
     assert_says(command(bed, "logs exp report").exits(0).text(), &["training Succeeded", "publishing Skipped"]);
     let shown = command(bed, "status exp").exits(0).text();
-    assert_says(shown, &["3      Succeeded  0.062", "pick      model   model-3.json", "publish did not run"]);
+    assert_says(
+        shown,
+        &[
+            "3      Succeeded  0.062",
+            "pick      model   model-3.json",
+            "epochs     30",
+            "parameters.publish is \"false\"",
+        ],
+    );
 
     command(bed, &format!("run -f {SWEEP} --name exp --set publish=true")).exits(0);
     assert_eq!(bed.status("exp")["launches"], 8 + 2);

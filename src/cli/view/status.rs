@@ -37,6 +37,8 @@ pub fn job_details(job: &Report, canvas: Canvas) -> Vec<String> {
             lines.extend(value_table(job, array, canvas));
         }
     }
+    let parameters = job.parameters.iter().map(|(name, value)| [sanitize(name), excerpt(value)]);
+    lines.extend(section(table(["PARAMETER", "VALUE"], parameters), canvas));
     lines.extend(output_table(job, canvas));
     lines.extend(other_messages(job, canvas));
     lines.extend(failures(job, canvas));
@@ -74,12 +76,13 @@ fn output_table(job: &Report, canvas: Canvas) -> Vec<String> {
     for step in &job.steps {
         rows.extend(step.outputs.iter().map(|(name, text)| [step.name.clone(), sanitize(name), excerpt(text)]));
     }
-    if rows.is_empty() {
-        return Vec::new();
-    }
-    let mut lines = vec![String::new()];
-    lines.extend(table(["STEP", "OUTPUT", "VALUE"], rows).iter().map(|line| canvas.fit(line)));
-    lines
+    section(table(["STEP", "OUTPUT", "VALUE"], rows), canvas)
+}
+
+/// Puts a blank line before the lines, if there are any.
+fn section(lines: Vec<String>, canvas: Canvas) -> Vec<String> {
+    let blank = if lines.is_empty() { None } else { Some(String::new()) };
+    blank.into_iter().chain(lines.iter().map(|line| canvas.fit(line))).collect()
 }
 
 /// The start of a text, on one line.
@@ -108,10 +111,7 @@ fn other_messages(job: &Report, canvas: Canvas) -> Vec<String> {
             lines.extend(canvas.wrap("", message));
         }
     }
-    if !lines.is_empty() {
-        lines.insert(0, String::new());
-    }
-    lines
+    section(lines, canvas)
 }
 
 fn attempt_table(job: &Report, canvas: Canvas) -> Vec<String> {
