@@ -72,7 +72,8 @@ fn a_new_upload_revives_the_failed_step_and_repeats_no_other() {
     assert_says(run(1).exits(1).text(), &["[b] tuned", "[b] version 1"]);
     assert_says(run(2).exits(1).text(), &["[b] original", "[b] version 2"]);
     assert_says(run(1).exits(1).text(), &["[b] version 1"]);
-    assert_says(run(0).exits(0).text(), &["[b] version 0"]);
+    let mended = run(0).exits(0);
+    assert_says(mended.text() + &mended.stderr, &["[b] version 0", "the results of a are from the earlier code"]);
     assert_says(run(3).exits(0).stderr, &["no step of job was started", "gpujob retry job --from STEP"]);
     assert_eq!(bed.marks("job"), ["a:1", "b:1", "b:2", "b:3", "b:4"]);
     command(&bed, "retry job --from b").exits(0);

@@ -82,7 +82,7 @@ pub async fn create(
     }
     let job = create_job(&kubernetes, &name, &spec, false).await?;
     note(format!("gpujob/{name} created"));
-    Ok((kubernetes, vec![Started { job, earlier_launches: 0 }]))
+    Ok((kubernetes, vec![Started { job, earlier_launches: 0, steps_of_earlier_upload: Vec::new() }]))
 }
 
 async fn create_job(kubernetes: &Kubernetes, name: &str, spec: &GpuJobSpec, dry_run: bool) -> anyhow::Result<JobRef> {

@@ -9,6 +9,7 @@ use kube::api::DynamicObject;
 
 use super::overrides::Overrides;
 use super::started::Started;
+use crate::api::{StepPhase, StepStatus};
 use crate::cli::shared::input::{self, Input};
 use crate::cli::shared::kubernetes::{KubeFlags, Kubernetes};
 use crate::cli::shared::output::note;
@@ -69,10 +70,8 @@ pub async fn apply(
     if let Some(upload) = upload {
         upload.send().await?;
     }
-    for object in objects.iter().filter(|object| object.is_job()) {
-        object.manifest.warn_if_upload_is_dropped(&kubernetes).await;
-    }
-    Ok((kubernetes, apply_all(&objects, &judge).await?))
+    let started = apply_all(&objects, &judge, &kubernetes).await?;
+    Ok((kubernetes, started))
 }
 
 fn read_manifests(paths: &[PathBuf]) -> anyhow::Result<Vec<Manifest>> {
@@ -104,9 +103,13 @@ async fn dry_run_all(objects: &[Object], judge: &Judge) -> anyhow::Result<()> {
 }
 
 /// Returns the GpuJobs among the objects.
-async fn apply_all(objects: &[Object], judge: &Judge) -> anyhow::Result<Vec<Started>> {
+async fn apply_all(objects: &[Object], judge: &Judge, kubernetes: &Kubernetes) -> anyhow::Result<Vec<Started>> {
     let mut jobs = Vec::new();
     for object in objects {
+        let mut steps_of_earlier_upload = Vec::new();
+        if object.is_job() {
+            steps_of_earlier_upload = object.manifest.compare_upload(kubernetes).await;
+        }
         let applied = object.apply(false).await.map_err(|error| object.manifest.explain(error, judge))?;
         let name = applied.name_any();
         let kind = object.manifest.document.value["kind"].as_str().unwrap_or_default();
@@ -115,7 +118,7 @@ async fn apply_all(objects: &[Object], judge: &Judge) -> anyhow::Result<Vec<Star
             let uid = applied.uid().unwrap_or_default();
             let namespace = applied.namespace().unwrap_or_default();
             let earlier_launches = applied.data["status"]["launches"].as_u64().unwrap_or(0);
-            jobs.push(Started { job: JobRef { uid, namespace, name }, earlier_launches });
+            jobs.push(Started { job: JobRef { uid, namespace, name }, earlier_launches, steps_of_earlier_upload });
         }
     }
     Ok(jobs)
@@ -136,15 +139,25 @@ impl Manifest {
         self.document.value["metadata"]["namespace"].as_str()
     }
 
-    /// The job would go on with whatever its workspace has, or with no code at all.
-    async fn warn_if_upload_is_dropped(&self, kubernetes: &Kubernetes) {
+    /// Returns the steps that have succeeded with another upload than this manifest's, and warns if it drops the upload.
+    async fn compare_upload(&self, kubernetes: &Kubernetes) -> Vec<StepStatus> {
         let value = &self.document.value;
-        let (Some(name), true) = (value["metadata"]["name"].as_str(), value["spec"]["upload"].is_null()) else {
-            return;
-        };
+        let Some(name) = value["metadata"]["name"].as_str() else { return Vec::new() };
         let kubernetes = kubernetes.in_namespace(self.namespace().unwrap_or(&kubernetes.namespace));
-        if kubernetes.job(name).await.is_ok_and(|job| job.spec.is_ok_and(|spec| spec.upload.is_some())) {
-            note(format!("warning: this removes the upload of {name}; to keep it, run this again with --upload DIR"));
+        let Ok(earlier) = kubernetes.job(name).await else { return Vec::new() };
+        match (earlier.spec.ok().and_then(|spec| spec.upload), value["spec"]["upload"].as_str()) {
+            // The job would go on with whatever its workspace has, or with no code at all.
+            (Some(_), None) => {
+                note(format!(
+                    "warning: this removes the upload of {name}; to keep it, run this again with --upload DIR"
+                ));
+                Vec::new()
+            }
+            (before, now) if before.as_deref() == now => Vec::new(),
+            _ => {
+                let steps = earlier.status.map(|status| status.steps).unwrap_or_default();
+                steps.into_iter().filter(|step| step.phase == StepPhase::Succeeded).collect()
+            }
         }
     }
 

@@ -20,6 +20,7 @@ use super::shared::output::{OutputFlag, note};
 use super::verdict::Verdict;
 use super::watch::{self, Show};
 use crate::access::protocol::FoundTask;
+use crate::api::StepStatus;
 use crate::model::ids::{JobRef, launch_number};
 
 /// Output is then given up on, and the command still ends with the job's result.
@@ -80,10 +81,8 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
     }
     let jobs: Vec<JobRef> = started.iter().map(|started| started.job.clone()).collect();
     let verdict = watch::follow(&kubernetes.client, &jobs, show, followers).await?;
-    if flags.upload.is_some() {
-        for started in started.iter().filter(|started| started.earlier_launches > 0) {
-            note_if_nothing_ran(&kubernetes, started).await;
-        }
+    for started in started.iter().filter(|started| !started.steps_of_earlier_upload.is_empty()) {
+        note_results_of_earlier_upload(&kubernetes, started).await;
     }
     Ok(verdict)
 }
@@ -107,13 +106,24 @@ async fn follow_output<'a>(
 }
 
 /// Whoever has changed their code would otherwise take the old result for the new one.
-async fn note_if_nothing_ran(kubernetes: &Kubernetes, Started { job, earlier_launches }: &Started) {
-    if let Ok(object) = kubernetes.in_namespace(&job.namespace).job(&job.name).await
-        && object.status.is_ok_and(|status| status.launches == *earlier_launches)
-    {
-        note(format!(
-            "no step of {0} was started, since an upload repeats none; to run some again: gpujob retry {0} --from STEP",
-            job.name
-        ));
-    }
+async fn note_results_of_earlier_upload(kubernetes: &Kubernetes, started: &Started) {
+    let job = &started.job;
+    let Ok(object) = kubernetes.in_namespace(&job.namespace).job(&job.name).await else { return };
+    let Ok(status) = object.status else { return };
+    let is_kept = |step: &&StepStatus| {
+        let is_same = |old: &StepStatus| {
+            (&old.name, &old.completion_time, &old.tasks) == (&step.name, &step.completion_time, &step.tasks)
+        };
+        started.steps_of_earlier_upload.iter().any(is_same)
+    };
+    let kept: Vec<&str> = status.steps.iter().filter(is_kept).map(|step| step.name.as_str()).collect();
+    let name = &job.name;
+    let what = if status.launches == started.earlier_launches {
+        format!("no step of {name} was started")
+    } else if !kept.is_empty() {
+        format!("the results of {} are from the earlier code", kept.join(", "))
+    } else {
+        return;
+    };
+    note(format!("{what}, since an upload repeats none; to run some again: gpujob retry {name} --from STEP"));
 }
