@@ -30,7 +30,8 @@ static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
 /// The error continues the name of the field.
 pub fn check_name(name: &str, is_method: bool) -> Result<(), String> {
     let is_operator = !name.starts_with(|first: char| first.is_ascii_alphabetic());
-    if is_operator || if is_method { METHODS.contains(&name) } else { FUNCTIONS.contains(&name) } {
+    let known: &[&str] = if is_method { &METHODS } else { &FUNCTIONS };
+    if is_operator || known.contains(&name) {
         return Ok(());
     }
     let fix = if METHODS.contains(&name) {
@@ -38,7 +39,7 @@ pub fn check_name(name: &str, is_method: bool) -> Result<(), String> {
     } else if FUNCTIONS.contains(&name) {
         format!("write {name}(VALUE)")
     } else {
-        spelling::suggestion(name, if is_method { &METHODS } else { &FUNCTIONS })
+        spelling::suggestion(name, known)
     };
     Err(format!("calls {name}, which is no such function; {fix}"))
 }

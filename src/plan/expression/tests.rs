@@ -39,6 +39,7 @@ fn expressions_give_what_cel_says() {
         ("steps.a.outputs.files.split('\\n').filter(f, f.endsWith('.csv')).map(f, 'in/' + f)", "in/a.csv|in/c.csv"),
         ("[1, 2].map(n, string(n * 8)).join(',') + ' x '.trim()", "8,16x"),
         ("['a', 'b'].exists(x, x.contains('b')) && [1].all(n, n > 0) && [1, 1].exists_one(n, n == 1)", "false"),
+        ("'Llama-3'.lowerAscii().startsWith('llama') && 'Llama-3'.contains('-')", "true"),
         ("size(['a'] + []) + 'ab'.size() + size('a,b'.split(','))", "5"),
         ("[0.5, 1e-3]", "0.5|0.001"),
         ("double(steps.a.outputs.loss) < 1.0", "false"),
