@@ -74,6 +74,7 @@ fn screen_row_by_row(bed: &Testbed) {
     assert!(status["steps"][2]["outputs"]["ranking"].as_str().unwrap().starts_with("0.82 MKVAYLAKQRQLSFVKAHFSRQ\n"));
     let all_but_score_2 = ["align/0", "align/1", "align/2", "align/3", "rank", "score/0", "score/1", "score/3"];
     until("the master to have every task", || tasks_run(bed, "screen") == all_but_score_2);
+    assert_says(command(bed, "logs screen score --index 2").exits(3).stderr, &["index 2 was skipped"]);
 
     // A row that is added takes one more GPU, and no other row does.
     bed.kube.apply(&manifest.replace("TDRLKLILAKERT\n", "TDRLKLILAKERT\n      MKTAYIAK\n"));

@@ -82,10 +82,15 @@ impl<'a> Printer<'a> {
         status.steps.iter().find(|step| step.name == *name)
     }
 
-    fn why_nothing_has_run(&self) -> anyhow::Result<&str> {
+    fn why_nothing_has_run(&self) -> anyhow::Result<String> {
         let status = self.job.status()?;
-        let step_message = self.named_step(status).and_then(|step| step.message.as_deref());
-        Ok(step_message.or(status.message.as_deref()).unwrap_or("no controller has seen the job yet"))
+        let step = self.named_step(status);
+        let index = self.flags.index;
+        if step.is_some_and(|step| step.skipped_indexes.contains(index)) {
+            return Ok(format!("index {index} was skipped, since it did not succeed in a step that this one needs"));
+        }
+        let message = step.and_then(|step| step.message.as_deref()).or(status.message.as_deref());
+        Ok(message.unwrap_or("no controller has seen the job yet").into())
     }
 
     fn more_tasks_may_come(&self) -> anyhow::Result<bool> {
