@@ -1,8 +1,11 @@
-//! Warns of scripts that would run less than their author wrote, and still succeed.
+//! Warns of steps that would not run what their author meant, and might still succeed.
 
 use super::document::Document;
 use super::problem::Problem;
 use super::tree::Node;
+
+/// Argo Workflows fills in `{{NAME}}` for names that start like this, and a step that was ported from it may expect that.
+const PLACEHOLDER_STARTS: [&str; 6] = ["inputs.", "item}}", "parameters.", "steps.", "tasks.", "workflow."];
 
 pub fn warnings(document: &Document) -> Vec<Problem> {
     let steps_path = match document.own_kind() {
@@ -18,8 +21,34 @@ pub fn warnings(document: &Document) -> Vec<Problem> {
         {
             warnings.push(Problem::at(script.line, format!("{steps_path}[{index}].script {warning}")));
         }
+        for (field, text) in texts_for_the_task(step) {
+            if text.as_text().is_some_and(has_placeholder) {
+                let advice = "has a {{...}} that nothing fills in; put the value in inputs, and read that variable";
+                warnings.push(Problem::at(text.line, format!("{steps_path}[{index}].{field} {advice}")));
+            }
+        }
     }
     warnings
+}
+
+/// Each comes with its path within the step.
+fn texts_for_the_task(step: &Node) -> Vec<(String, &Node)> {
+    let mut texts = Vec::new();
+    texts.extend(step.field("script").map(|script| ("script".into(), script)));
+    for field in ["command", "args"] {
+        for (index, word) in list_at(step, field).unwrap_or_default().iter().enumerate() {
+            texts.push((format!("{field}[{index}]"), word));
+        }
+    }
+    for (index, variable) in list_at(step, "env").unwrap_or_default().iter().enumerate() {
+        texts.extend(variable.field("value").map(|value| (format!("env[{index}].value"), value)));
+    }
+    texts
+}
+
+fn has_placeholder(text: &str) -> bool {
+    let mut after_braces = text.split("{{").skip(1).map(str::trim_start);
+    after_braces.any(|rest| PLACEHOLDER_STARTS.iter().any(|start| rest.starts_with(start)))
 }
 
 fn list_at<'a>(root: &'a Node, path: &str) -> Option<&'a [Node]> {

@@ -83,6 +83,23 @@ fn a_field_that_is_set_twice_draws_a_warning() {
 }
 
 #[test]
+fn a_placeholder_in_argos_style_draws_a_warning() {
+    for (field, warned_of) in [
+        ("script: 'train --lr {{inputs.parameters.lr}}'", Some("script")),
+        ("command: [train, '{{ parameters.lr }}']", Some("command[1]")),
+        ("args: ['{{item}}']", Some("args[0]")),
+        ("env: [{name: LR, value: '{{tasks.a.outputs.result}}'}]", Some("env[0].value")),
+        ("script: 'docker inspect -f {{.Id}} steps.a'", None),
+        ("script: print(f'{{items}}')", None),
+    ] {
+        let file = File::read(CLEAN.replace("script: three", field).as_bytes()).unwrap();
+        let fields = file.warnings.iter().filter_map(|warning| warning.message.split(' ').next());
+        let expected = warned_of.map(|field| format!("spec.steps[1].{field}"));
+        assert_eq!(Vec::from_iter(fields), Vec::from_iter(expected), "{field}");
+    }
+}
+
+#[test]
 fn a_problem_has_the_line_of_its_field_and_a_hint() {
     let judge = Judge::new(Policy::default(), "default");
     for (written, line, message) in [
