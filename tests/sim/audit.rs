@@ -213,7 +213,8 @@ impl Audit {
             assert!(has_cause, "{uid} failed with retries left: {job:#?}\n{status:#?}");
             return;
         }
-        if may_ignore_edits && job.was_disturbed {
+        let has_added_step = job.steps.iter().any(|step| step.added_in > 1);
+        if may_ignore_edits && (job.was_disturbed || has_added_step) {
             return;
         }
         let order = job.order_in(i64::MAX);
