@@ -10,39 +10,53 @@ use crate::plan::{Plan, StepPlan, size_mismatch};
 
 /// They are worked out once, since an array launches many times. There are few, so this is a list.
 #[derive(Default)]
-pub struct Bindings(Vec<Arc<StepPlan>>);
+pub struct Bindings {
+    plans: Vec<Arc<StepPlan>>,
+}
 
 impl Bindings {
     /// The plan to launch the step with. Gives `None` if the step needs values and has not been given them.
     pub fn get<'a>(&'a self, step: &'a Arc<StepPlan>) -> Option<&'a Arc<StepPlan>> {
         if step.expressions.as_ref().is_some_and(|expressions| expressions.has_values_to_bind()) {
-            return self.0.iter().find(|bound| bound.name == step.name);
+            return self.plans.iter().find(|bound| bound.name == step.name);
         }
         Some(step)
     }
 
     /// The same for a ready step, which is given its values if need be. If that cannot be done, the step fails.
     pub fn bind(&mut self, status: &mut JobStatus, plan: &Plan, position: usize, now: Moment) -> Option<Arc<StepPlan>> {
-        let step_plan = &plan.steps[position];
-        let result = match self.get(step_plan) {
-            Some(known) => Ok(known.clone()),
-            None => bind_step(status, plan, position).inspect(|bound| self.0.push(bound.clone())),
-        };
-        match result.and_then(|bound| check_sources(status, plan, position).and(Ok(bound))) {
+        match self.bind_and_check(status, plan, position) {
             Ok(bound) => Some(bound),
             // Whatever is running was launched with good values, and its result counts.
             Err(_) if status.steps[position].live_task().is_some() => None,
             Err(Failure { reason, problem }) => {
-                let message = format!("{} cannot run: {problem}", step_plan.name);
+                let message = format!("{} cannot run: {problem}", plan.steps[position].name);
                 set_failed(&mut status.steps[position], reason, &message, now);
                 None
             }
         }
     }
 
+    fn bind_and_check(
+        &mut self,
+        status: &mut JobStatus,
+        plan: &Plan,
+        position: usize,
+    ) -> Result<Arc<StepPlan>, Failure> {
+        let bound = if let Some(known) = self.get(&plan.steps[position]) {
+            known.clone()
+        } else {
+            let bound = bind_step(status, plan, position)?;
+            self.plans.push(bound.clone());
+            bound
+        };
+        check_sources(status, plan, position)?;
+        Ok(bound)
+    }
+
     pub fn forget_finished(&mut self, status: &JobStatus) {
-        self.0.retain(|bound| status.steps.iter().any(|step| !step.is_finished() && step.name == bound.name));
-        self.0.shrink_to_fit();
+        self.plans.retain(|bound| status.steps.iter().any(|step| !step.is_finished() && step.name == bound.name));
+        self.plans.shrink_to_fit();
     }
 }
 
