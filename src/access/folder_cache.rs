@@ -18,7 +18,9 @@ type Folder = Arc<HashMap<Vec<u8>, Entry>>;
 
 /// An agent cannot tell of one file alone, so each file of a large folder would otherwise cost a listing of it all.
 #[derive(Clone)]
-pub struct FolderCache(Cache<String, Folder>);
+pub struct FolderCache {
+    folders: Cache<String, Folder>,
+}
 
 impl FolderCache {
     pub fn new() -> Self {
@@ -26,15 +28,19 @@ impl FolderCache {
             let bytes: usize = folder.keys().map(|name| name.len() + BYTES_BESIDE_A_NAME).sum();
             u32::try_from(path.len() + bytes).unwrap_or(u32::MAX)
         };
-        Self(Cache::builder().time_to_live(FOLDER_LIFETIME).weigher(weight).max_capacity(CACHE_BYTES).build())
+        let folders = Cache::builder().time_to_live(FOLDER_LIFETIME).weigher(weight).max_capacity(CACHE_BYTES).build();
+        Self { folders }
     }
 
     /// The entry has an empty path.
     pub async fn stat(&self, sandbox: &Sandbox, path: &str, may_be_old: bool) -> Result<Entry, AccessError> {
         let (folder, name) = split(path);
         let key = sandbox.path_on_agent(folder);
-        if may_be_old && let Some(entry) = self.0.get(&key).and_then(|folder| folder.get(name.as_bytes()).cloned()) {
-            return Ok(entry);
+        if may_be_old
+            && let Some(cached) = self.folders.get(&key)
+            && let Some(entry) = cached.get(name.as_bytes())
+        {
+            return Ok(entry.clone());
         }
         let missing = || ErrorKind::NotFound.error("there is no such file or folder in the task's sandbox");
         let files = match sandbox.list(folder).await.map_err(explain(sandbox)) {
@@ -47,7 +53,7 @@ impl FolderCache {
         };
         let entries: Folder =
             Arc::new(files.iter().map(|file| (file.name.clone(), entry_of(String::new(), file))).collect());
-        self.0.insert(key, entries.clone());
+        self.folders.insert(key, entries.clone());
         entries.get(name.as_bytes()).cloned().ok_or_else(missing)
     }
 }

@@ -20,29 +20,31 @@ const MAX_REQUESTS: usize = 8;
 
 /// One job's reads that have not been answered yet. A step has at most one.
 #[derive(Default)]
-pub struct LogRequests(Vec<LogRequest>);
+pub struct LogRequests {
+    unanswered: Vec<LogRequest>,
+}
 
 impl LogRequests {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.unanswered.is_empty()
     }
 
     pub fn has_room_for(&self, step: &str) -> bool {
-        self.0.len() < MAX_REQUESTS && self.0.iter().all(|request| request.task.step != step)
+        self.unanswered.len() < MAX_REQUESTS && self.unanswered.iter().all(|request| request.task.step != step)
     }
 
     pub fn add(&mut self, request: LogRequest) {
-        self.0.push(request);
+        self.unanswered.push(request);
     }
 
     pub fn take(&mut self, task_id: &TaskId) -> Option<LogRequest> {
-        let request = self.0.extract_if(.., |request| request.task.id == *task_id).next();
-        self.0.shrink_to_fit();
+        let request = self.unanswered.extract_if(.., |request| request.task.id == *task_id).next();
+        self.unanswered.shrink_to_fit();
         request
     }
 
     pub fn step_launched(&mut self, step: &str) {
-        self.0.retain(|request| !request.is_outdated_by_launch_of(step));
+        self.unanswered.retain(|request| !request.is_outdated_by_launch_of(step));
     }
 }
 
