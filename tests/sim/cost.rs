@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::script::Script;
 use super::{costly_specs, run_seeds};
 use crate::api::decode_spec;
-use crate::engine::io::Input;
+use crate::engine::io::{Input, MesosState};
 use crate::manifest::{File, Judge};
 use crate::model::ids::JobRef;
 use crate::plan::Plan;
@@ -146,4 +146,34 @@ fn no_workflow_costs_more_than_the_budget_whether_it_is_valid_or_not() {
     ] {
         assert_eq!(admit_within_budget(&json), is_valid, "{case}");
     }
+}
+
+#[test]
+fn a_job_that_has_ended_holds_its_status_only_once() {
+    let steps: Vec<Value> = (0..20).map(|index| json!({"name": format!("s{index}"), "command": ["true"]})).collect();
+    let mut script = Script::start(json!({"steps": steps}));
+    let bytes_of_engine = |script: &mut Script| {
+        let blank = super::world::engine(script.clocks());
+        let engine = std::mem::replace(&mut script.engine, blank);
+        -allocation_counter::measure(|| drop(engine)).bytes_current
+    };
+    let bytes_of_status = |script: &Script| {
+        let status = script.status().clone();
+        -allocation_counter::measure(|| drop(status)).bytes_current
+    };
+    let measure = |script: &mut Script| {
+        script.wait(2, None);
+        (bytes_of_engine(script), bytes_of_status(script))
+    };
+    let (engine_before, status_before) = measure(&mut script);
+    script.restart();
+    while !script.status().is_finished() {
+        script.offer();
+        script.report(MesosState::Finished);
+    }
+    let (engine_after, status_after) = measure(&mut script);
+    // A job that waits holds its status both as it is and as it is stored.
+    let apart_from_status = engine_before - 2 * status_before;
+    let copies = (engine_after - apart_from_status) as f64 / status_after as f64;
+    assert!((0.8..1.5).contains(&copies), "the engine holds {copies:.2} times the status");
 }

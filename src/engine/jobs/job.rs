@@ -425,6 +425,8 @@ impl Job {
             let has_launch = self.status().is_some_and(|status| status.launches != self.writer.stored().launches);
             let version = self.writer.version();
             context.effects.push(Effect::Write { job: self.spec.id.clone(), version, change, has_launch });
+        } else if let Some(job) = self.state.loaded_mut() {
+            job.share_status_if_ended(self.writer.stored());
         }
     }
 

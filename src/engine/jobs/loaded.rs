@@ -14,6 +14,7 @@ use super::loans::Loans;
 use super::output_reads::OutputReads;
 use super::peaks::Peaks;
 use super::ready_steps::ReadySteps;
+use super::shared_status::SharedStatus;
 use super::spec::JobSpec;
 use super::status::outcome::{Ending, Outcome, Verdict};
 use super::status::step::{set_failed, set_pending};
@@ -34,7 +35,7 @@ const SHORTEST_WAIT_FOR_VOLUME: Duration = seconds(30);
 
 pub struct LoadedJob {
     /// This is ahead of the stored status until it has been written.
-    status: JobStatus,
+    status: SharedStatus,
     /// `status` lists the steps of the present plan.
     is_plan_applied: bool,
     gate: LaunchGate,
@@ -62,7 +63,7 @@ impl LoadedJob {
         // Never lower the launch counter: the launcher may still hold a task id made from it.
         let launches = stored.launches.max(counters.launches);
         Self {
-            status: JobStatus { launches, ..stored.clone() },
+            status: JobStatus { launches, ..stored.clone() }.into(),
             is_plan_applied: false,
             gate: LaunchGate::default(),
             tasks: Tasks::default(),
@@ -86,6 +87,13 @@ impl LoadedJob {
 
     pub fn status_mut(&mut self) -> &mut JobStatus {
         &mut self.status
+    }
+
+    /// Any other job would soon copy it again.
+    pub fn share_status_if_ended(&mut self, stored: &SharedStatus) {
+        if self.status.is_finished() && self.status == *stored {
+            self.status = stored.clone();
+        }
     }
 
     pub fn tasks(&self) -> &Tasks {

@@ -13,6 +13,7 @@ mod output_reads;
 mod pacing;
 mod peaks;
 mod ready_steps;
+mod shared_status;
 mod spec;
 mod status;
 mod tasks;

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::shared_status::SharedStatus;
 use crate::api::{FINALIZER, JobStatus};
 use crate::engine::io::Change;
 use crate::model::ids::{TaskId, launch_number};
@@ -15,7 +16,7 @@ const MAX_PAUSE: Duration = seconds(8);
 #[derive(Default)]
 pub struct StatusWriter {
     version: u64,
-    stored: JobStatus,
+    stored: SharedStatus,
     finalizers: Vec<String>,
     /// The status that was last sent. It is repeated unchanged until it is stored or refused, so that a write that lands
     /// late is recognised.
@@ -53,7 +54,7 @@ pub enum Source {
 pub enum Observation {
     NothingNew,
     OwnWrite {
-        replaced: Box<JobStatus>,
+        replaced: SharedStatus,
     },
     /// Another leader wrote it, so whatever was decided here since is void.
     ForeignWrite,
@@ -65,7 +66,7 @@ impl StatusWriter {
     }
 
     /// Launches, kills and acknowledgements go by this, and never by the status that is still to be written.
-    pub fn stored(&self) -> &JobStatus {
+    pub fn stored(&self) -> &SharedStatus {
         &self.stored
     }
 
@@ -73,7 +74,7 @@ impl StatusWriter {
     pub fn adopt(&mut self, snapshot: Snapshot) {
         self.version = snapshot.version;
         self.finalizers = snapshot.finalizers;
-        self.stored = snapshot.status;
+        self.stored = snapshot.status.into();
         self.unconfirmed = None;
         self.unanswered = None;
         self.is_overwritten = false;
@@ -82,7 +83,7 @@ impl StatusWriter {
     /// Takes in a snapshot that is newer than `version`.
     pub fn observe(&mut self, snapshot: Snapshot, source: Source) -> Observation {
         let is_own = [&self.unconfirmed, &self.unanswered].iter().any(|sent| sent.as_deref() == Some(&snapshot.status));
-        let is_unexpected = !is_own && snapshot.status != self.stored;
+        let is_unexpected = !is_own && snapshot.status != *self.stored;
         if is_unexpected && source == Source::Watch {
             // The write that this causes meets a conflict, whose reply shows the truth.
             self.is_overwritten = true;
@@ -96,11 +97,11 @@ impl StatusWriter {
         self.is_overwritten = false;
         if is_own {
             // A copy has no spare capacity, and this is kept for as long as the job.
-            let replaced = std::mem::replace(&mut self.stored, snapshot.status.clone());
-            return Observation::OwnWrite { replaced: Box::new(replaced) };
+            let replaced = std::mem::replace(&mut self.stored, snapshot.status.clone().into());
+            return Observation::OwnWrite { replaced };
         }
         if snapshot.status.revision > self.stored.revision {
-            self.stored = snapshot.status;
+            self.stored = snapshot.status.into();
             return Observation::ForeignWrite;
         }
         // A status that was wiped or rolled back is written again rather than believed.
@@ -171,7 +172,7 @@ impl StatusWriter {
 
     /// Whether `status` has to be written. Its counters must have been set.
     pub fn is_behind(&self, status: &JobStatus) -> bool {
-        *status != self.stored || self.is_overwritten
+        *status != *self.stored || self.is_overwritten
     }
 
     /// Status goes first, so the finalizer is never in a launch's way, and is removed only after what it guards.
@@ -252,7 +253,7 @@ mod tests {
 
     #[test]
     fn only_its_own_write_or_a_newer_one_in_a_reply_is_believed() {
-        let own = || Observation::OwnWrite { replaced: Box::new(status(5, 1)) };
+        let own = || Observation::OwnWrite { replaced: status(5, 1).into() };
         for (case, seen, source, observation, stored_launches) in [
             ("its write in the reply", status(6, 2), Source::Reply, own(), 2),
             ("its write in the watch", status(6, 2), Source::Watch, own(), 2),
@@ -276,7 +277,7 @@ mod tests {
         assert_eq!(write(&mut writer, 3, 20), "revision 6 with 3 launches");
         writer.status_refused(Uptime(20_000));
         let observation = writer.observe(snapshot(2, status(6, 2)), Source::Watch);
-        assert_eq!(observation, Observation::OwnWrite { replaced: Box::new(status(5, 1)) });
+        assert_eq!(observation, Observation::OwnWrite { replaced: status(5, 1).into() });
     }
 
     #[test]
