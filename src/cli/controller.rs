@@ -118,6 +118,7 @@ async fn build_controller(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Cont
             roles,
             watched: sorted_and_deduplicated(flags.watch_namespace),
             policy,
+            ..Config::default()
         },
         directory: Directory::new(masters.clone(), master_http.clone()),
         store,

@@ -10,6 +10,8 @@ pub struct Config {
     pub unreachable_grace: Duration,
     pub drain_after: Duration,
     pub infrastructure_retries: u32,
+    /// Mesos is asked about running tasks this often, since a call or an update can be lost without an error.
+    pub reconcile_period: Duration,
     pub log_tail: bool,
     pub archives_output: bool,
     /// `None` if the memory of tasks is not sampled.
@@ -20,11 +22,27 @@ pub struct Config {
     pub policy: Policy,
 }
 
+/// These are the defaults of the controller's flags.
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            unreachable_grace: seconds(300),
+            drain_after: seconds(20),
+            infrastructure_retries: 10,
+            reconcile_period: seconds(60),
+            log_tail: true,
+            archives_output: false,
+            memory_sample_period: Some(seconds(10)),
+            roles: vec!["gpujob".into()],
+            watched: Vec::new(),
+            policy: Policy::default(),
+        }
+    }
+}
+
 /// For how long Mesos is asked to withhold what is declined.
 pub const DECLINE_FILTER: Duration = seconds(5);
 /// A step is told why it waits only after this long. Most are launched sooner, and cost no look at the agents.
 pub const FIRST_EXPLANATION: Duration = Duration::from_millis(1500);
-/// Mesos is asked about running tasks this often, since a call or an update can be lost without an error.
-pub const RECONCILE_PERIOD: Duration = seconds(60);
 /// A kill is repeated this often until its task has ended.
 pub const KILL_PERIOD: Duration = seconds(5);

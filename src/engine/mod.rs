@@ -90,7 +90,7 @@ impl Engine {
             agent_poll: AgentPoll::default(),
             memory_poll: MemoryPoll::new(config.memory_sample_period),
             archiver: Archiver::default(),
-            orphans: Orphans::default(),
+            orphans: Orphans::new(config.reconcile_period),
             scope: Scope::new(config.watched.clone()),
             volumes: VolumeCollector::default(),
             crons: Crons::default(),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::config::{KILL_PERIOD, RECONCILE_PERIOD};
+use super::config::KILL_PERIOD;
 use super::interface::TaskClaim;
 use super::io::{Call, Effect, MesosState};
 use crate::model::ids::{AgentId, TaskAddress, TaskId};
@@ -13,8 +13,8 @@ use crate::model::wakeups::Wakeups;
 /// A job that cannot say yet whether it wants a task is asked again this often.
 const CLAIM_PERIOD: Duration = seconds(1);
 
-#[derive(Default)]
 pub struct Orphans {
+    reconcile_period: Duration,
     agents: BTreeMap<TaskId, AgentId>,
     next_kills: Wakeups<TaskId>,
     /// When next to ask Mesos for all of the framework's tasks.
@@ -22,6 +22,15 @@ pub struct Orphans {
 }
 
 impl Orphans {
+    pub fn new(reconcile_period: Duration) -> Self {
+        Self {
+            reconcile_period,
+            agents: BTreeMap::new(),
+            next_kills: Wakeups::default(),
+            next_reconcile: Uptime::default(),
+        }
+    }
+
     pub fn add(&mut self, task: TaskAddress) {
         if !self.agents.contains_key(&task.task_id) {
             self.next_kills.set(&task.task_id, Some(Uptime::default()));
@@ -57,7 +66,7 @@ impl Orphans {
 
     /// `claim_on` asks the task's job.
     pub fn kill(&mut self, claim_on: impl Fn(&TaskId) -> TaskClaim, effects: &mut Vec<Effect>, alarm: &mut Alarm) {
-        if alarm.tick(&mut self.next_reconcile, RECONCILE_PERIOD) {
+        if alarm.tick(&mut self.next_reconcile, self.reconcile_period) {
             effects.push(Effect::Call(Call::Reconcile(Vec::new())));
         }
         let now = alarm.now.uptime;

@@ -30,7 +30,7 @@ use crate::model::ids::JobRef;
 use crate::model::matching::Attribute;
 use crate::model::objects::JobObject;
 use crate::model::offer::{Offer, Piece};
-use crate::model::time::{Moment, Now, Uptime, seconds};
+use crate::model::time::{Moment, Now, Uptime};
 use crate::plan::Plan;
 use crate::plan::policy::Policy;
 use divan::Bencher;
@@ -68,17 +68,7 @@ fn offers(agents: usize) -> Input {
 
 /// With a queue of jobs in ten namespaces. No two ask for the same, and half of them name a model.
 fn engine() -> Engine {
-    let config = Config {
-        unreachable_grace: seconds(300),
-        drain_after: seconds(20),
-        infrastructure_retries: 10,
-        log_tail: true,
-        archives_output: false,
-        memory_sample_period: None,
-        roles: vec!["gpujob".into()],
-        watched: Vec::new(),
-        policy: Policy::default(),
-    };
+    let config = Config { memory_sample_period: None, ..Config::default() };
     let mut engine = Engine::new(config, NOW);
     let uids = || (0..TASKS).map(|index| format!("job-{index}"));
     for (index, uid) in uids().enumerate() {

@@ -19,7 +19,6 @@ use crate::model::matching::Attribute;
 use crate::model::objects::{JobObject, QuotaObject};
 use crate::model::references::References;
 use crate::model::time::{Jump, Moment, Now, seconds};
-use crate::plan::policy::Policy;
 
 pub const NAMESPACES: [&str; 3] = ["default", "vision", "language"];
 const FAULTY_STEPS: usize = 350;
@@ -74,12 +73,8 @@ pub fn config() -> Config {
         unreachable_grace: seconds(4),
         drain_after: seconds(5),
         infrastructure_retries: 1000,
-        log_tail: true,
-        archives_output: false,
         memory_sample_period: None,
-        roles: vec!["gpujob".into()],
-        watched: Vec::new(),
-        policy: Policy::default(),
+        ..Config::default()
     }
 }
 

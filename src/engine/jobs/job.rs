@@ -393,7 +393,7 @@ impl Job {
         if context.readiness.session().is_some()
             && let Some(job) = self.state.loaded_mut()
         {
-            job.supervise(&self.spec, self.writer.stored(), reconcile, context.effects, alarm);
+            job.supervise(&self.spec, self.writer.stored(), reconcile, context, alarm);
         }
     }
 

@@ -372,7 +372,7 @@ impl LoadedJob {
         spec: &JobSpec,
         stored: &JobStatus,
         reconcile: &mut Vec<TaskAddress>,
-        effects: &mut Vec<Effect>,
+        context: &mut Context,
         alarm: &mut Alarm,
     ) {
         let stored_stops = stops::stopping(stored);
@@ -383,7 +383,7 @@ impl LoadedJob {
                 // The job needs another turn to act on that.
                 alarm.set_for_now();
             }
-            if self.tasks.should_reconcile(task, alarm) {
+            if self.tasks.should_reconcile(task, context.config.reconcile_period, alarm) {
                 reconcile.push(TaskAddress::of(task));
             }
             if task.stop_reason.is_none() || task.state == TaskState::Unreachable {
@@ -392,7 +392,7 @@ impl LoadedJob {
             // A deletion is on record in the object itself.
             let is_stop_stored = spec.deleted.is_some() || stored_stops.contains(&task.id);
             if is_stop_stored && self.tasks.should_kill(&task.id, alarm) {
-                effects.push(Effect::Call(Call::Kill { task: TaskAddress::of(task) }));
+                context.effects.push(Effect::Call(Call::Kill { task: TaskAddress::of(task) }));
             }
         }
     }

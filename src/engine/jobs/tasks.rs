@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::api::{TaskRecord, TaskState};
-use crate::engine::config::{KILL_PERIOD, RECONCILE_PERIOD};
+use crate::engine::config::KILL_PERIOD;
 use crate::engine::io::{Call, Effect};
 use crate::model::ids::{OfferId, TaskAddress, TaskId};
 use crate::model::time::{Alarm, Uptime, backoff, seconds};
@@ -90,11 +90,10 @@ impl Tasks {
     }
 
     /// Whether it is time to ask Mesos about the task.
-    pub fn should_reconcile(&mut self, task: &TaskRecord, alarm: &mut Alarm) -> bool {
+    pub fn should_reconcile(&mut self, task: &TaskRecord, period: Duration, alarm: &mut Alarm) -> bool {
         let probe = self.probes.entry(task.id.clone()).or_default();
         let is_running = probe.is_confirmed && task.state == TaskState::Running;
-        let pause =
-            if is_running { RECONCILE_PERIOD } else { backoff(FIRST_RECONCILE, probe.reconciles, RECONCILE_PERIOD) };
+        let pause = if is_running { period } else { backoff(FIRST_RECONCILE, probe.reconciles, period) };
         if !alarm.due(probe.next_reconcile) {
             return false;
         }
