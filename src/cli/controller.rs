@@ -1,6 +1,7 @@
 //! `gpujob controller`
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use anyhow::Context;
 use clap::{ArgAction, Args, value_parser};
@@ -12,10 +13,10 @@ use super::shared::mesos::MesosFlags;
 use super::shared::policy::PolicyFlags;
 use super::shared::store::StoreFlags;
 use crate::controller::{Controller, metrics::Metrics, probes};
-use crate::engine::config::Config;
+use crate::engine::config::{Config, Scheduling};
 use crate::mesos::directory::Directory;
 use crate::mesos::session::Identity;
-use crate::model::time::seconds;
+use crate::model::time::{hours, seconds};
 use crate::plan::policy::Policy;
 
 #[derive(Args)]
@@ -48,6 +49,9 @@ pub struct Flags {
     /// How long a step lets smaller ones pass before an agent is drained for it
     #[arg(long, env = "GPUJOB_DRAIN_AFTER_SECONDS", default_value_t = 20, value_name = "N")]
     drain_after_seconds: u32,
+    /// How long a step waits before it goes ahead of higher priorities and lighter users; 0 for never
+    #[arg(long, env = "GPUJOB_PROMOTE_AFTER_HOURS", default_value_t = 36, value_name = "N")]
+    promote_after_hours: u32,
     /// How often a step runs again after failures that are not its own
     #[arg(long, env = "GPUJOB_INFRASTRUCTURE_RETRIES", default_value_t = 10, value_name = "N")]
     infrastructure_retries: u32,
@@ -110,11 +114,14 @@ async fn build_controller(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Cont
         identity: Identity { name: flags.mesos.framework_name, roles: roles.clone(), principal: flags.mesos_principal },
         config: Config {
             unreachable_grace: seconds(flags.unreachable_grace_seconds),
-            drain_after: seconds(flags.drain_after_seconds),
+            scheduling: Scheduling {
+                drain_after: seconds(flags.drain_after_seconds),
+                promote_after: unless_zero(hours(flags.promote_after_hours)),
+            },
             infrastructure_retries: flags.infrastructure_retries,
             log_tail: flags.log_tail,
             archives_output: store.is_some(),
-            memory_sample_period: Some(seconds(flags.memory_sample_seconds)).filter(|period| !period.is_zero()),
+            memory_sample_period: unless_zero(seconds(flags.memory_sample_seconds)),
             roles,
             watched: sorted_and_deduplicated(flags.watch_namespace),
             policy,
@@ -128,6 +135,10 @@ async fn build_controller(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Cont
         agent_http,
         silence: seconds(flags.mesos_silence_seconds),
     })
+}
+
+fn unless_zero(duration: Duration) -> Option<Duration> {
+    if duration.is_zero() { None } else { Some(duration) }
 }
 
 fn sorted_and_deduplicated(mut names: Vec<String>) -> Vec<String> {

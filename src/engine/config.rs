@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use crate::model::time::seconds;
+use crate::model::time::{hours, seconds};
 use crate::plan::policy::Policy;
 
 #[derive(Clone, Debug)]
 pub struct Config {
     pub unreachable_grace: Duration,
-    pub drain_after: Duration,
+    pub scheduling: Scheduling,
     pub infrastructure_retries: u32,
     /// Mesos is asked about running tasks this often, since a call or an update can be lost without an error.
     pub reconcile_period: Duration,
@@ -22,12 +22,26 @@ pub struct Config {
     pub policy: Policy,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Scheduling {
+    /// A step that has waited this long gets a reservation rather than be overtaken.
+    pub drain_after: Duration,
+    /// A step that has waited this long goes ahead of younger ones, whatever their priority.
+    pub promote_after: Option<Duration>,
+}
+
+impl Default for Scheduling {
+    fn default() -> Self {
+        Self { drain_after: seconds(20), promote_after: Some(hours(36)) }
+    }
+}
+
 /// These are the defaults of the controller's flags.
 impl Default for Config {
     fn default() -> Self {
         Self {
             unreachable_grace: seconds(300),
-            drain_after: seconds(20),
+            scheduling: Scheduling::default(),
             infrastructure_retries: 10,
             reconcile_period: seconds(60),
             log_tail: true,

@@ -43,9 +43,21 @@ pub struct StepRequest {
 /// What a job's live tasks hold.
 #[derive(Default)]
 pub struct Usage {
-    pub tasks: u64,
+    pub tasks: Vec<LiveTask>,
     pub amounts: Amounts,
     pub devices: Vec<Device>,
+}
+
+/// A task that holds resources, as far as that matters to the steps that wait.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct LiveTask {
+    pub agent_id: AgentId,
+    pub amounts: Amounts,
+    /// When its command started, or until then when it was launched.
+    pub began: Moment,
+    pub timeout: Option<Duration>,
+    pub grace: Duration,
+    pub is_stopping: bool,
 }
 
 /// One GPU of an agent that lets every task open all of its GPUs.

@@ -83,7 +83,7 @@ impl Engine {
             wall_clock: WallClock::new(now),
             readiness: Readiness::new(now.uptime),
             jobs: Jobs::default(),
-            scheduler: Scheduler::new(config.drain_after),
+            scheduler: Scheduler::new(config.scheduling),
             launcher: Launcher::default(),
             reader: Reader::default(),
             offer_flow: OfferFlow::new(),
@@ -411,11 +411,12 @@ impl Engine {
         self.gauges.invalidate();
         self.launcher.job_changed();
         let usage = job.usage();
-        if usage.tasks > 0 {
+        if !usage.tasks.is_empty() {
             self.memory_poll.request(now.uptime);
         }
-        self.scheduler.set_usage(job.id(), usage);
-        for demand in self.scheduler.set_requests(job.queue_position(), requests, now.uptime) {
+        let position = job.queue_position();
+        self.scheduler.set_usage(&position, usage);
+        for demand in self.scheduler.set_requests(position, requests, now.uptime) {
             if self.scheduler.quota_allows(&job.id().namespace, demand.shape.need) {
                 self.offer_flow.revive_if_withheld(|offer| self.scheduler.fits(&demand, offer), now.uptime);
             }
@@ -480,7 +481,7 @@ impl Engine {
         let Some(mut job) = self.jobs.remove(uid) else { return };
         self.gauges.invalidate();
         self.launcher.job_changed();
-        self.scheduler.remove_job(job.id());
+        self.scheduler.remove_job(&job.queue_position());
         self.crons.job_removed(&job.view(), now.wall);
         self.volumes.end_release(uid);
         if let Some(volume) = job.volume_id() {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use smallvec::SmallVec;
 
-use super::amounts::{Capacity, ResourceKind};
+use super::amounts::{Amounts, Capacity, ResourceKind};
 use super::ids::{AgentId, VolumeId};
 use super::matching::Attributes;
 use super::offer::Maintenance;
@@ -36,6 +36,8 @@ pub struct Agent {
     pub role: String,
     pub total: Capacity,
     pub free: Capacity,
+    /// What no task of this controller accounted for, in the last two lists of agents.
+    pub unaccounted: [Option<Amounts>; 2],
     /// In thousandths, whatever role they are reserved to.
     pub installed_gpus: u64,
     pub attributes: Arc<Attributes>,
@@ -47,6 +49,15 @@ pub struct Agent {
 }
 
 impl Agent {
+    /// What other frameworks hold, if this controller's tasks hold `own`.
+    ///
+    /// An offer can be for a part of what is free, and a list can be older than a task's end. So only what all of them
+    /// agree on counts.
+    pub fn held_by_others(&self, own: Amounts) -> Amounts {
+        let by_latest_news = self.total.amounts.minus(self.free.amounts).minus(own);
+        self.unaccounted.into_iter().flatten().fold(by_latest_news, Amounts::least_of)
+    }
+
     pub fn has_gpus(&self) -> bool {
         self.total.amounts[ResourceKind::Gpu] > 0
     }

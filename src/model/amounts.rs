@@ -1,6 +1,7 @@
 //! Amounts of resources, in integers.
 
 use std::collections::BTreeMap;
+use std::iter::Sum;
 use std::ops::{Index, IndexMut};
 
 use crate::api::TaskRecord;
@@ -83,6 +84,12 @@ impl Amounts {
     /// The larger amount of each kind.
     pub fn most_of(self, other: Self) -> Self {
         Self(ResourceKind::ALL.map(|kind| self[kind].max(other[kind])))
+    }
+}
+
+impl Sum for Amounts {
+    fn sum<All: Iterator<Item = Self>>(all: All) -> Self {
+        all.fold(Self::default(), Self::plus)
     }
 }
 

@@ -112,6 +112,10 @@ pub const fn seconds(count: u32) -> Duration {
     Duration::from_secs(count as u64)
 }
 
+pub const fn hours(count: u32) -> Duration {
+    Duration::from_secs(count as u64 * 3600)
+}
+
 /// `first`, doubled `times` over but no further than `cap`.
 pub fn backoff(first: Duration, times: u32, cap: Duration) -> Duration {
     first.saturating_mul(1 << times.min(20)).min(cap)

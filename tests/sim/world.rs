@@ -12,7 +12,7 @@ use super::paths::{Path, Paths};
 use super::transcript::Transcript;
 use crate::api::GpuQuotaSpec;
 use crate::engine::Engine;
-use crate::engine::config::Config;
+use crate::engine::config::{Config, Scheduling};
 use crate::engine::io::{Call, Effect, Input, WriteError};
 use crate::model::ids::VolumeId;
 use crate::model::matching::Attribute;
@@ -71,7 +71,7 @@ pub struct Run {
 pub fn config() -> Config {
     Config {
         unreachable_grace: seconds(4),
-        drain_after: seconds(5),
+        scheduling: Scheduling { drain_after: seconds(5), ..Scheduling::default() },
         infrastructure_retries: 1000,
         memory_sample_period: None,
         ..Config::default()

@@ -13,16 +13,15 @@ use super::pacing::{Backlog, Pace, Pacer, WriteSlots};
 use super::spec::JobSpec;
 use super::status::summary::Circumstances;
 use super::status::waiting::Halt;
-use super::status::{borrowing, events, outputs, ready, stops, summary, waiting, workspace};
+use super::status::{borrowing, events, outputs, ready, stops, summary, usage, waiting, workspace};
 use super::writer::{Observation, Snapshot, Source, StatusWriter};
 use crate::api::{JobStatus, Reason, StopReason, WorkspaceState};
 use crate::engine::interface::{
-    Device, Explained, Explanation, Grant, ImminentSteps, JobView, LaunchState, PendingLaunch, QueuePosition,
-    ReadAnswer, StepRequest, TaskClaim, Usage,
+    Explained, Explanation, Grant, ImminentSteps, JobView, LaunchState, PendingLaunch, QueuePosition, ReadAnswer,
+    StepRequest, TaskClaim, Usage,
 };
 use crate::engine::io::{Call, Effect, MesosState, Notice, OutputsFound, TaskLaunch, Update, WriteError};
 use crate::engine::readiness::Session;
-use crate::model::amounts::Amounts;
 use crate::model::ids::{AgentId, JobRef, OfferId, TaskAddress, TaskId, VolumeId, agent_probe_id, launch_number};
 use crate::model::objects::JobObject;
 use crate::model::references::References;
@@ -160,15 +159,7 @@ impl Job {
     }
 
     pub fn usage(&self) -> Usage {
-        let mut usage = Usage::default();
-        for task in self.status().into_iter().flat_map(JobStatus::live_tasks) {
-            usage.tasks += 1;
-            usage.amounts = usage.amounts.plus(Amounts::held_by(task));
-            for &index in &task.devices {
-                usage.devices.push(Device { agent_id: task.agent_id.clone(), index });
-            }
-        }
-        usage
+        self.status().map(|status| usage::of(status, self.spec.valid_plan())).unwrap_or_default()
     }
 
     /// Whether a task that Mesos reports as running is still the job's concern.

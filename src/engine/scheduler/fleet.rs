@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use super::occupancy::Occupancy;
 use crate::model::agent::{Agent, AgentReport, ByAgent};
-use crate::model::amounts::Amounts;
+use crate::model::amounts::{Amounts, ResourceKind};
 use crate::model::demand::{Demand, Site};
 use crate::model::ids::{AgentId, VolumeId};
 use crate::model::matching::is_unfenced;
@@ -38,6 +39,12 @@ impl Fleet {
 
     pub fn agent_count(&self) -> usize {
         self.agents.len()
+    }
+
+    /// In thousandths.
+    pub fn usable_gpus(&self) -> u64 {
+        let of_agent = |roles: &[Agent]| roles.iter().map(|agent| agent.total.amounts[ResourceKind::Gpu]).max();
+        self.agents.values().filter_map(|roles| of_agent(roles)).fold(0, u64::saturating_add)
     }
 
     /// An agent appears once for each role.
@@ -122,7 +129,7 @@ impl Fleet {
     }
 
     /// `reports` is `None` if the agents could not be listed.
-    pub fn listed(&mut self, reports: Option<Vec<AgentReport>>) {
+    pub fn listed(&mut self, reports: Option<Vec<AgentReport>>, occupancy: &Occupancy) {
         self.is_listed = reports.is_some();
         let Some(reports) = reports else { return };
         self.has_ever_been_listed = true;
@@ -134,8 +141,10 @@ impl Fleet {
                 continue;
             }
             let known = std::mem::take(get_or_add(&mut before, &agent_id, &role));
+            let unaccounted_now = total.amounts.minus(free.amounts).minus(occupancy.held_on(&agent_id));
+            let unaccounted = [Some(unaccounted_now), known.unaccounted[0]];
             *get_or_add(&mut self.agents, &agent_id, &role) =
-                Agent { total, free, installed_gpus, attributes, volumes, ..known };
+                Agent { total, free, unaccounted, installed_gpus, attributes, volumes, ..known };
         }
         // Ties between agents must not depend on the order in which the master lists them.
         self.agents.sort_keys();

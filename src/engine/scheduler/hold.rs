@@ -2,7 +2,7 @@
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Hold {
-    Drain,
+    Reservation,
     Maintenance,
     GpuWorkFirst,
     BetterAgent,
@@ -13,7 +13,9 @@ impl Hold {
     /// Continues the step's name to a sentence.
     pub fn describe(self) -> &'static str {
         match self {
-            Self::Drain => "waits: the agents with room are being drained for a larger step that has waited longer",
+            Self::Reservation => {
+                "waits: the agents with room are being drained for a larger step that has waited longer"
+            }
             Self::Maintenance => {
                 "waits: the agents with room have maintenance ahead; a timeoutSeconds that ends before it would fit"
             }

@@ -1,30 +1,43 @@
 //! What a round has granted so far.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use super::queue::QueuedStep;
 use super::shares::{Claimant, Shares};
 use crate::engine::interface::Grant;
 use crate::model::amounts::Amounts;
-use crate::model::ids::{JobUid, StepKey};
+use crate::model::ids::{AgentId, JobUid, StepKey};
 
 #[derive(Default)]
 pub struct Ledger {
     /// A gang's grants are in the order of its ranks.
     grants: BTreeMap<StepKey, Vec<Grant>>,
     by_namespace: BTreeMap<String, Amounts>,
+    by_agent: BTreeMap<AgentId, Vec<GrantedTask>>,
     /// The jobs of which an exclusive request has been served.
     served_exclusively: BTreeSet<JobUid>,
 }
 
+pub struct GrantedTask {
+    pub amounts: Amounts,
+    pub time_limit: Option<Duration>,
+}
+
 impl Ledger {
     pub fn add(&mut self, step: &QueuedStep, grant: Grant) {
+        let task = GrantedTask { amounts: step.demand.shape.need, time_limit: step.time_limit() };
+        self.by_agent.entry(grant.agent_id.clone()).or_default().push(task);
         self.grants.entry(step.key.clone()).or_default().push(grant);
         let granted = self.by_namespace.entry(step.namespace().into()).or_default();
         *granted = granted.plus(step.demand.shape.need);
         if step.is_exclusive {
             self.served_exclusively.insert(step.key.job.clone());
         }
+    }
+
+    pub fn granted_on(&self, agent_id: &AgentId) -> &[GrantedTask] {
+        self.by_agent.get(agent_id).map_or(&[], Vec::as_slice)
     }
 
     pub fn steps_served(&self) -> usize {

@@ -4,68 +4,75 @@
 //! reasons for waiting.
 
 mod by_demand;
+mod cluster;
 mod devices;
 mod diagnosis;
-mod drains;
 mod explainer;
 mod fleet;
 mod hold;
 mod ledger;
+mod occupancy;
 mod offer_keeper;
 mod offer_pool;
+mod outlook;
 mod placement;
 mod queue;
 mod queue_index;
+mod reservations;
 mod round;
 mod shares;
 mod shortfall;
 #[cfg(test)]
 mod testing;
+mod turns;
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 pub use self::round::Decisions;
 
-use self::drains::Drains;
 use self::explainer::Explainer;
 use self::fleet::Fleet;
 use self::hold::Hold;
+use self::occupancy::Occupancy;
 use self::offer_keeper::OfferKeeper;
 use self::offer_pool::OfferPool;
-use self::queue::{Queue, QueuedStep};
+use self::queue::Queue;
+use self::reservations::Reservations;
 use self::round::Setting;
 use self::shares::Shares;
+use super::config::Scheduling;
 use super::interface::{Explanation, ImminentSteps, OfferIndex, QueuePosition, StepRequest, Usage};
 use super::io::Effect;
-use crate::model::agent::{Agent, AgentReport};
+use crate::model::agent::AgentReport;
 use crate::model::amounts::Amounts;
 use crate::model::demand::Demand;
-use crate::model::ids::{AgentId, JobRef, JobUid, OfferId, StepKey};
+use crate::model::ids::{AgentId, JobUid, OfferId, StepKey};
 use crate::model::objects::QuotaObject;
 use crate::model::offer::Offer;
 use crate::model::time::{Alarm, Now, Uptime};
 
 pub struct Scheduler {
-    drain_after: Duration,
+    rules: Scheduling,
     queue: Queue,
     shares: Shares,
     fleet: Fleet,
     offers: OfferPool,
-    drains: Drains,
+    occupancy: Occupancy,
+    reservations: Reservations,
     keeper: OfferKeeper,
     explainer: Explainer,
 }
 
 impl Scheduler {
-    pub fn new(drain_after: Duration) -> Self {
+    pub fn new(rules: Scheduling) -> Self {
         Self {
-            drain_after,
+            rules,
             queue: Queue::default(),
             shares: Shares::default(),
             fleet: Fleet::default(),
             offers: OfferPool::default(),
-            drains: Drains::default(),
+            occupancy: Occupancy::default(),
+            reservations: Reservations::default(),
             keeper: OfferKeeper::default(),
             explainer: Explainer::default(),
         }
@@ -78,18 +85,21 @@ impl Scheduler {
         self.queue.replace(position, requests, now)
     }
 
-    pub fn set_usage(&mut self, job: &JobRef, usage: Usage) {
-        self.shares.set_usage(job, usage);
+    pub fn set_usage(&mut self, position: &QueuePosition, usage: Usage) {
+        self.shares.replace_usage(&position.namespace, self.occupancy.usage_of(&position.uid), &usage);
+        if self.occupancy.set(position, usage) {
+            self.reservations.cluster_changed();
+        }
     }
 
-    pub fn remove_job(&mut self, job: &JobRef) {
-        self.queue.remove(&job.uid);
-        self.shares.set_usage(job, Usage::default());
+    pub fn remove_job(&mut self, position: &QueuePosition) {
+        self.queue.remove(&position.uid);
+        self.set_usage(position, Usage::default());
     }
 
     /// Gives `None` for a job without a live task.
     pub fn usage_of(&self, job: &JobUid) -> Option<&Usage> {
-        self.shares.usage_of(job)
+        self.occupancy.usage_of(job)
     }
 
     pub fn has_waiting_steps(&self) -> bool {
@@ -147,7 +157,8 @@ impl Scheduler {
     }
 
     pub fn agents_listed(&mut self, reports: Option<Vec<AgentReport>>) {
-        self.fleet.listed(reports);
+        self.fleet.listed(reports, &self.occupancy);
+        self.reservations.cluster_changed();
         // An offer's score depends on what its agent has in all.
         for (_, offer) in std::mem::take(&mut self.offers).into_offers() {
             self.offers.put_back(offer, &self.fleet);
@@ -169,15 +180,15 @@ impl Scheduler {
     pub fn decide(&mut self, max_steps: usize, agents_with_orphans: &[&AgentId], now: Now) -> Decisions {
         let setting = Setting {
             now,
-            drain_after: self.drain_after,
+            rules: self.rules,
             max_steps,
             agents_with_orphans,
             fleet: &self.fleet,
             shares: &self.shares,
             queue: &self.queue,
-            drains: &mut self.drains,
+            occupancy: &self.occupancy,
         };
-        let decisions = round::run(setting, std::mem::take(&mut self.offers));
+        let decisions = round::run(setting, &mut self.reservations, std::mem::take(&mut self.offers));
         self.fleet.end_round();
         decisions
     }
@@ -193,20 +204,8 @@ impl Scheduler {
         for index in spent {
             self.fleet.spent(&decisions.offers[index]);
         }
-        let gangs = self.queue.steps().filter(|step| self.lacks_only_offers(step, decisions, now));
-        self.keeper.begin_round(gangs.map(|step| step.demand.clone()).collect(), now);
+        self.keeper.begin_round(decisions.gangs_lacking_offers.clone(), now);
         decisions.holds.values().any(|hold| *hold == Hold::BetterAgent)
-    }
-
-    /// Whether the step is a gang for which enough agents have room, though not all of them have made an offer.
-    fn lacks_only_offers(&self, step: &QueuedStep, decisions: &Decisions, now: Uptime) -> bool {
-        let demand = &step.demand;
-        let has_room = |agent: &Agent| demand.could_run_on(agent) && demand.shape.fits_in(&agent.free);
-        demand.agent_count() > 1
-            && !decisions.grants.contains_key(&step.key)
-            && self.shares.allows(step.namespace(), demand.total_need())
-            && step.recent_hold(now).is_none()
-            && self.fleet.has_at_least(demand.agent_count(), has_room)
     }
 
     /// The gangs for which offers are being gathered.

@@ -131,17 +131,22 @@ impl OfferPool {
         self.by_agent.get(agent_id).into_iter().flatten().copied()
     }
 
-    /// The offers that may fit, best first: those with the job's own volume, then those of the agents that are drained
-    /// for the step, then the rest by score. An offer can come twice.
-    pub fn candidates(&self, demand: &Demand, drained: &BTreeSet<AgentId>) -> impl Iterator<Item = OfferIndex> {
+    /// The offers that may fit, best first: those with the job's own volume, then those of the agents that it
+    /// prefers, then the rest by score. An offer can come twice.
+    pub fn candidates(
+        &self,
+        demand: &Demand,
+        preferred_agents: &BTreeSet<&AgentId>,
+    ) -> impl Iterator<Item = OfferIndex> {
         let has_volume = |index: &OfferIndex| demand.volume_in(&self.offers[*index]).is_some();
-        let mut preferred: Vec<OfferIndex> = drained.iter().flat_map(|agent_id| self.of_agent(agent_id)).collect();
+        let mut preferred: Vec<OfferIndex> =
+            preferred_agents.iter().flat_map(|agent_id| self.of_agent(agent_id)).collect();
         if demand.site != Site::Anywhere {
             preferred.extend(self.with_volumes.iter().copied().filter(has_volume));
         }
         preferred.sort_by_key(|index| {
-            let is_drained = drained.contains(&self.offers[*index].agent_id);
-            (!has_volume(index), !is_drained, self.score(demand, *index), *index)
+            let is_preferred = preferred_agents.contains(&self.offers[*index].agent_id);
+            (!has_volume(index), !is_preferred, self.score(demand, *index), *index)
         });
         let others = if matches!(demand.site, Site::Volume(_)) { None } else { Some(self.by_score(demand)) };
         preferred.into_iter().chain(others.into_iter().flatten())

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use super::cluster::Cluster;
 use super::devices::GpuIndexes;
-use super::drains::{Cluster, Drains};
 use super::hold::Hold;
-use super::ledger::Ledger;
 use super::offer_pool::Score;
 use super::queue::QueuedStep;
 use super::queue_index::QueueIndex;
+use super::reservations::{Access, Reservations};
 use super::shares::Shares;
 use crate::engine::config::DECLINE_FILTER;
 use crate::engine::interface::OfferIndex;
@@ -32,8 +32,7 @@ pub struct Placement<'a, 'q> {
     pub cluster: Cluster<'a>,
     pub queue: &'a QueueIndex<'q>,
     pub shares: &'a Shares,
-    pub ledger: &'a Ledger,
-    pub drains: &'a Drains,
+    pub reservations: &'a Reservations,
     pub gpu_indexes: &'a GpuIndexes,
     /// Agents whose offers were answered a moment ago, and that a revive would bring back.
     pub recently_declined: &'a [(&'a AgentId, &'a Agent)],
@@ -43,17 +42,19 @@ impl Placement<'_, '_> {
     pub fn choose(&self, step: &QueuedStep) -> Choice {
         let Cluster { fleet, offers, .. } = self.cluster;
         let demand = &step.demand;
-        let no_agents = BTreeSet::new();
-        let own_drain = self.drains.agents_for(step).unwrap_or(&no_agents);
+        if !offers.largest().covers(demand.shape.need) {
+            return Choice::Nothing(None);
+        }
+        let preferred = self.preferred_agents(step);
         let mut chosen = Vec::new();
         let mut chosen_agents = BTreeSet::new();
         let mut last_hold = None;
-        for index in offers.candidates(demand, own_drain) {
+        for index in offers.candidates(demand, &preferred) {
             let offer = &offers[index];
             if !fleet.fits(demand, offer) {
                 continue;
             }
-            if let Some(hold) = self.hold(demand, offer, own_drain.contains(&offer.agent_id)) {
+            if let Some(hold) = self.hold(step, offer) {
                 last_hold = Some(hold);
                 continue;
             }
@@ -61,7 +62,8 @@ impl Placement<'_, '_> {
                 chosen.push(index);
             }
             if chosen.len() == demand.agent_count() {
-                if own_drain.is_empty() && self.should_wait_for_better(step, index) {
+                let is_in_a_hurry = self.reservations.has_one_for(step) || preferred.contains(&offer.agent_id);
+                if !is_in_a_hurry && self.should_wait_for_better(step, index) {
                     return Choice::Nothing(Some(Hold::BetterAgent));
                 }
                 return Choice::Offers(chosen);
@@ -70,21 +72,76 @@ impl Placement<'_, '_> {
         Choice::Nothing(last_hold)
     }
 
-    /// The rule that keeps the demand from an offer that it fits, if any does.
-    fn hold(&self, demand: &Demand, offer: &Offer, is_drained_for_it: bool) -> Option<Hold> {
+    /// The step's own reserved agents, or else the gaps that it can fill. Few other steps could use those.
+    fn preferred_agents(&self, step: &QueuedStep) -> BTreeSet<&AgentId> {
+        let demand = &step.demand;
+        if self.reservations.has_one_for(step) {
+            return self.reservations.agents_with(Access::Own, step, self.cluster).collect();
+        }
+        if demand.time_limit.is_none() || demand.shape.need[ResourceKind::Gpu] == 0 {
+            return BTreeSet::new();
+        }
+        let gaps = self.reservations.agents_with(Access::Backfill, step, self.cluster);
+        gaps.filter(|agent_id| demand.avoid.as_ref() != Some(agent_id)).collect()
+    }
+
+    /// Whether the step could start now if every agent made an offer.
+    pub fn has_enough_agents_with_room(&self, step: &QueuedStep) -> bool {
+        let demand = &step.demand;
+        let is_other_hold = |hold| matches!(hold, Hold::GpuWorkFirst | Hold::UnknownDevices);
+        if step.recent_hold(self.cluster.now.uptime).is_some_and(is_other_hold) {
+            return false;
+        }
+        let mut with_room = BTreeSet::new();
+        for (agent_id, agent) in self.cluster.fleet.entries() {
+            if self.has_room(step, agent_id, agent) {
+                with_room.insert(agent_id);
+            }
+            if with_room.len() == demand.agent_count() {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Goes by what is known of the agent, which need not have made an offer.
+    fn has_room(&self, step: &QueuedStep, agent_id: &AgentId, agent: &Agent) -> bool {
+        let demand = &step.demand;
+        if !agent.free.amounts.covers(demand.shape.need) {
+            return false;
+        }
+        let granted = self.cluster.ledger.granted_on(agent_id).iter().map(|task| task.amounts).sum();
+        let free = agent.free.amounts.minus(granted);
+        free.covers(demand.shape.need)
+            && demand.required_free().fits_in(&agent.free)
+            && self.cluster.could_host(agent, demand)
+            && self.closure(step, agent_id).is_none()
+    }
+
+    /// The rule that keeps the step from the agent for another step's sake, if any does.
+    fn closure(&self, step: &QueuedStep, agent_id: &AgentId) -> Option<Hold> {
+        match self.reservations.access(step, agent_id, self.cluster) {
+            Access::Closed => Some(Hold::Reservation),
+            Access::NotReserved | Access::Own | Access::Backfill => None,
+        }
+    }
+
+    /// The rule that keeps the step from an offer that it fits, if any does.
+    fn hold(&self, step: &QueuedStep, offer: &Offer) -> Option<Hold> {
+        let demand = &step.demand;
         let agent = self.cluster.fleet.agent_of(offer)?;
         if offer.maintenance.is_some_and(|window| window.overlaps(self.cluster.now.wall, demand.time_limit)) {
             return Some(Hold::Maintenance);
         }
-        if !is_drained_for_it && self.drains.is_drained(&offer.agent_id) {
-            return Some(Hold::Drain);
+        if let Some(hold) = self.closure(step, &offer.agent_id) {
+            return Some(hold);
         }
         if demand.shape.need[ResourceKind::Gpu] > 0 {
             if is_unfenced(&offer.attributes) && self.gpu_indexes.free_for(demand, offer, self.cluster.fleet).is_none()
             {
                 return Some(Hold::UnknownDevices);
             }
-        } else if !is_drained_for_it && agent.has_gpus() {
+        } else if agent.has_gpus() && self.reservations.access(step, &offer.agent_id, self.cluster) != Access::Own {
             let left = offer.amounts().minus(demand.shape.need);
             let kept = self.needed_to_use_idle_gpus(offer, agent);
             if [ResourceKind::Cpu, ResourceKind::Memory].iter().any(|&kind| left[kind] < kept[kind]) {
@@ -104,7 +161,7 @@ impl Placement<'_, '_> {
             }
             let gpus = step.demand.shape.need[ResourceKind::Gpu];
             if self.could_ever_start_on(step, agent) {
-                let count = self.ledger.left_to_grant(step).min(idle_gpus.div_ceil(gpus));
+                let count = self.cluster.ledger.left_to_grant(step).min(idle_gpus.div_ceil(gpus));
                 needed = needed.plus(step.demand.shape.need.times(count));
                 idle_gpus = idle_gpus.saturating_sub(gpus * count);
             }
@@ -116,7 +173,7 @@ impl Placement<'_, '_> {
         let demand = &step.demand;
         let agents = demand.agent_count();
         self.cluster.could_host(agent, demand)
-            && self.ledger.is_within_quota(step, self.shares)
+            && self.cluster.ledger.is_within_quota(step, self.shares)
             && (agents == 1 || self.cluster.fleet.has_at_least(agents, |agent| demand.could_run_on(agent)))
     }
 
@@ -133,7 +190,7 @@ impl Placement<'_, '_> {
         let mut room_on_tighter_agents = 0u64;
         for (agent_id, agent) in self.recently_declined {
             let score = Score::of_agent(demand, agent_id, agent);
-            if score >= best || !self.would_offer_after_revive(agent_id, agent, demand) {
+            if score >= best || !self.would_offer_after_revive(step, agent_id, agent) {
                 continue;
             }
             let is_only_tighter = score.is_avoided == best.is_avoided && score.has_gpus == best.has_gpus;
@@ -147,19 +204,16 @@ impl Placement<'_, '_> {
         room_on_tighter_agents > 0 && self.has_room_for_all_alike(demand, room_on_tighter_agents)
     }
 
-    fn would_offer_after_revive(&self, agent_id: &AgentId, agent: &Agent, demand: &Demand) -> bool {
-        demand.required_free().fits_in(&agent.free)
-            && self.cluster.could_host(agent, demand)
-            && self.cluster.offers.of_agent(agent_id).next().is_none()
-            && !self.drains.is_drained(agent_id)
+    fn would_offer_after_revive(&self, step: &QueuedStep, agent_id: &AgentId, agent: &Agent) -> bool {
+        self.has_room(step, agent_id, agent) && self.cluster.offers.of_agent(agent_id).next().is_none()
     }
 
     /// Whether no more than `room` tasks with this same demand are waiting.
     fn has_room_for_all_alike(&self, demand: &Demand, room: u64) -> bool {
         let mut waiting = 0;
         for step in self.queue.steps_with(demand) {
-            if self.ledger.is_within_quota(step, self.shares) {
-                waiting += self.ledger.left_to_grant(step);
+            if self.cluster.ledger.is_within_quota(step, self.shares) {
+                waiting += self.cluster.ledger.left_to_grant(step);
                 if waiting > room {
                     return false;
                 }

@@ -51,6 +51,16 @@ impl QueuedStep {
         &self.position.namespace
     }
 
+    /// An array of which some indexes are running has not been waiting.
+    pub fn has_waited(&self, duration: Duration, now: Moment) -> bool {
+        !self.has_tasks && now.since(self.queued) >= duration
+    }
+
+    /// The longest that its next task can hold an agent. Setting up a workspace takes as long as the downloads do.
+    pub fn time_limit(&self) -> Option<Duration> {
+        if self.is_exclusive { None } else { self.demand.time_limit }
+    }
+
     /// The rule that has kept the step from an offer lately.
     pub fn recent_hold(&self, now: Uptime) -> Option<Hold> {
         let (hold, at) = self.history.last_hold?;
@@ -125,6 +135,10 @@ impl Queue {
 
     pub fn steps_mut(&mut self) -> impl Iterator<Item = &mut QueuedStep> {
         self.lines.values_mut().flat_map(Line::values_mut).flatten()
+    }
+
+    pub fn namespaces(&self) -> impl Iterator<Item = &str> {
+        self.lines.keys().map(String::as_str)
     }
 
     /// The steps of each namespace, in order.

@@ -1,21 +1,22 @@
 //! One round of scheduling, which spends the offers at hand on the queue. It only decides who gets what.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
-use std::time::Duration;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::by_demand::ByDemand;
+use super::cluster::Cluster;
 use super::devices::GpuIndexes;
-use super::drains::{Cluster, Drains};
 use super::fleet::Fleet;
 use super::hold::Hold;
 use super::ledger::Ledger;
+use super::occupancy::Occupancy;
 use super::offer_pool::OfferPool;
 use super::placement::{Choice, Placement};
 use super::queue::{Queue, QueuedStep};
 use super::queue_index::QueueIndex;
-use super::shares::{Share, Shares};
-use crate::engine::config::DECLINE_FILTER;
+use super::reservations::Reservations;
+use super::shares::Shares;
+use super::turns::Turns;
+use crate::engine::config::{DECLINE_FILTER, Scheduling};
 use crate::engine::interface::{Grant, OfferIndex, VolumeGrant};
 use crate::model::agent::Agent;
 use crate::model::amounts::{ONE_PORT, PORTS};
@@ -23,32 +24,42 @@ use crate::model::demand::{Demand, Site};
 use crate::model::ids::{AgentId, StepKey};
 use crate::model::matching::{gpu_vendor, is_unfenced};
 use crate::model::offer::Offer;
-use crate::model::time::{Moment, Now};
+use crate::model::time::Now;
 
 pub struct Decisions {
     /// What is left of every offer.
     pub offers: OfferPool,
     pub grants: BTreeMap<StepKey, Vec<Grant>>,
     pub holds: BTreeMap<StepKey, Hold>,
+    /// Gangs for which enough agents have room, though not all of them have made an offer.
+    pub gangs_lacking_offers: Vec<Demand>,
     /// The round ended because it had served as many steps as it was allowed to.
     pub is_cut_short: bool,
 }
 
-/// What a round reads, and the drains, which outlast it.
+/// What a round reads.
 pub struct Setting<'a> {
     pub now: Now,
-    pub drain_after: Duration,
+    pub rules: Scheduling,
     /// The most steps that may be served.
     pub max_steps: usize,
     pub agents_with_orphans: &'a [&'a AgentId],
     pub fleet: &'a Fleet,
+    pub occupancy: &'a Occupancy,
     pub shares: &'a Shares,
     pub queue: &'a Queue,
-    pub drains: &'a mut Drains,
+}
+
+impl Setting<'_> {
+    fn cluster<'a>(&'a self, offers: &'a OfferPool, ledger: &'a Ledger) -> Cluster<'a> {
+        Cluster { now: self.now, rules: self.rules, fleet: self.fleet, occupancy: self.occupancy, offers, ledger }
+    }
 }
 
 struct Round<'a> {
     setting: Setting<'a>,
+    /// These outlast the round.
+    reservations: &'a mut Reservations,
     offers: OfferPool,
     ledger: Ledger,
     holds: BTreeMap<StepKey, Hold>,
@@ -57,24 +68,19 @@ struct Round<'a> {
     queue_index: QueueIndex<'a>,
     /// Offers only shrink during a round, so a demand that has found nothing need not be tried again.
     unplaceable: ByDemand<Option<Hold>>,
-    /// Steps that have waited for `drain_after` and found nothing in this round: the first of each demand.
-    overdue: Vec<&'a QueuedStep>,
+    /// Steps that have waited for `drain_after` and found nothing in this round: those that are promoted, and of the
+    /// others the first of each demand.
+    overdue: VecDeque<&'a QueuedStep>,
     overdue_demands: ByDemand<()>,
+    /// No overdue step is waiting for reservations to end.
+    can_reserve: bool,
 }
 
-/// The place of a namespace's first step among those of the others. Lower goes first, and the fields count in this order.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Turn {
-    share: Share,
-    created: Moment,
-    line: usize,
-}
-
-pub fn run(setting: Setting, mut offers: OfferPool) -> Decisions {
+pub fn run<'a>(setting: Setting<'a>, reservations: &'a mut Reservations, mut offers: OfferPool) -> Decisions {
     offers.sort();
     let mut gpu_indexes = GpuIndexes::default();
     if setting.fleet.has_unfenced() {
-        for device in setting.shares.devices_in_use() {
+        for device in setting.occupancy.jobs().flat_map(|job| &job.usage.devices) {
             gpu_indexes.mark_in_use(&device.agent_id, device.index);
         }
         for agent_id in setting.agents_with_orphans {
@@ -85,33 +91,41 @@ pub fn run(setting: Setting, mut offers: OfferPool) -> Decisions {
         recently_declined: setting.fleet.offered_in_earlier_rounds(setting.now.uptime - DECLINE_FILTER * 2),
         queue_index: QueueIndex::new(setting.queue),
         setting,
+        reservations,
         offers,
         ledger: Ledger::default(),
         holds: BTreeMap::new(),
         gpu_indexes,
         unplaceable: ByDemand::new(),
-        overdue: Vec::new(),
+        overdue: VecDeque::new(),
         overdue_demands: ByDemand::new(),
+        can_reserve: true,
     };
-    round.serve_drains();
+    round.serve_reservations();
     let is_cut_short = round.serve_queue();
-    Decisions { offers: round.offers, grants: round.ledger.into_grants(), holds: round.holds, is_cut_short }
+    Decisions {
+        gangs_lacking_offers: round.gangs_lacking_offers(),
+        offers: round.offers,
+        grants: round.ledger.into_grants(),
+        holds: round.holds,
+        is_cut_short,
+    }
 }
 
 impl<'a> Round<'a> {
-    /// A step for which agents are drained goes ahead of all others. Its drain ends when it starts or is of no more use.
-    fn serve_drains(&mut self) {
-        for position in self.setting.drains.positions() {
-            let has_drain = |step: &&QueuedStep| self.setting.drains.agents_for(step).is_some();
-            if let Some(step) = self.setting.queue.steps_at(&position).find(has_drain)
-                && self.ledger.is_within_quota(step, self.setting.shares)
-                && self.setting.drains.is_still_useful(step, self.cluster())
+    /// A step with a reservation goes ahead of the queue. Its reservation ends when it starts or is of no more use.
+    fn serve_reservations(&mut self) {
+        for position in self.reservations.positions() {
+            if let Some(step) = self.reservations.step_at(&position, self.setting.queue)
+                && self.can_take_more(step)
+                && self.reservations.is_still_useful(step, self.cluster())
             {
                 let Choice::Offers(chosen) = self.placement().choose(step) else { continue };
                 self.grant(step, &chosen);
             }
-            self.setting.drains.end(&position);
+            self.reservations.remove(&position);
         }
+        self.reservations.review(self.setting.queue, self.setting.cluster(&self.offers, &self.ledger));
     }
 
     /// Serves the namespaces by their shares, and each namespace's steps in order. Returns whether it was cut short.
@@ -122,62 +136,36 @@ impl<'a> Round<'a> {
         if !queue.steps().any(|step| largest.covers(step.demand.shape.need)) {
             return false;
         }
-        let mut lines: Vec<_> = queue.lines().map(Iterator::peekable).collect();
-        let mut turns = BinaryHeap::with_capacity(lines.len());
-        for (line, steps) in lines.iter_mut().enumerate() {
-            turns.extend(steps.peek().map(|step| self.turn_of(step, line)));
-        }
-        while let Some(Reverse(Turn { line, .. })) = turns.pop()
-            && let Some(&step) = lines[line].peek()
-        {
+        let mut turns = Turns::new(queue, self.setting.shares, self.cluster());
+        while let Some(step) = turns.next(&self.ledger) {
             if self.ledger.steps_served() >= self.setting.max_steps && !self.ledger.has_served(step) {
                 return true;
             }
-            // An array stays at the head of its line for as long as it gets something, and shares are compared each time.
-            if !self.serve(step) {
-                lines[line].next();
+            if !self.can_take_more(step) {
+                turns.pass_over(false);
+                continue;
             }
-            turns.extend(lines[line].peek().map(|step| self.turn_of(step, line)));
+            match self.choose(step) {
+                // After either of these the choice has to be made again.
+                Choice::Offers(chosen) if self.reserve_for_overtaken(&chosen) => {}
+                Choice::Offers(_) if self.reservations.has_one_with_time() && turns.put_shortest_first() => {}
+                Choice::Offers(chosen) => self.grant(step, &chosen),
+                Choice::Nothing(hold) => {
+                    self.note_waiting(step, hold, turns.is_promoted(step));
+                    turns.pass_over(true);
+                }
+            }
         }
         false
     }
 
-    fn turn_of(&self, step: &QueuedStep, line: usize) -> Reverse<Turn> {
-        let share = self.setting.shares.share_of(self.ledger.claimant(step));
-        Reverse(Turn { share, created: step.position.created, line })
-    }
-
-    /// Tries to meet the step's demand once. Returns whether the step should be tried again in this round.
-    fn serve(&mut self, step: &'a QueuedStep) -> bool {
-        if self.ledger.left_to_grant(step) == 0 || !self.ledger.is_within_quota(step, self.setting.shares) {
-            return false;
-        }
-        match self.choose(step) {
-            Choice::Offers(chosen) => {
-                match self.take_overtaken(&chosen) {
-                    // The drain may take the chosen agent, so the step has to choose again.
-                    Some(starving) => {
-                        let cluster =
-                            Cluster { now: self.setting.now, fleet: self.setting.fleet, offers: &self.offers };
-                        self.setting.drains.try_start(starving, cluster);
-                    }
-                    None => self.grant(step, &chosen),
-                }
-                true
-            }
-            Choice::Nothing(hold) => {
-                if let Some(hold) = hold {
-                    self.holds.insert(step.key.clone(), hold);
-                }
-                self.note_if_overdue(step);
-                false
-            }
-        }
+    fn can_take_more(&self, step: &QueuedStep) -> bool {
+        self.ledger.left_to_grant(step) > 0 && self.ledger.is_within_quota(step, self.setting.shares)
     }
 
     fn choose(&mut self, step: &QueuedStep) -> Choice {
-        // A drain holds back every step but its own, so what was found for an equal demand does not apply.
-        if self.setting.drains.agents_for(step).is_some() {
+        // A reservation holds back every step but its own, so what was found for an equal demand does not apply.
+        if self.reservations.has_one_for(step) {
             return self.placement().choose(step);
         }
         if let Some(hold) = self.unplaceable.get(&step.demand) {
@@ -190,25 +178,35 @@ impl<'a> Round<'a> {
         choice
     }
 
-    fn note_if_overdue(&mut self, step: &'a QueuedStep) {
-        let is_running = step.has_tasks || self.ledger.has_served(step);
-        let has_waited_long = self.setting.now.wall.since(step.queued) >= self.setting.drain_after;
-        if !is_running && has_waited_long && self.overdue_demands.get(&step.demand).is_none() {
+    fn note_waiting(&mut self, step: &'a QueuedStep, hold: Option<Hold>, is_promoted: bool) {
+        if let Some(hold) = hold {
+            self.holds.insert(step.key.clone(), hold);
+        }
+        let is_overdue =
+            step.has_waited(self.setting.rules.drain_after, self.setting.now.wall) && !self.ledger.has_served(step);
+        if is_overdue && (is_promoted || self.overdue_demands.get(&step.demand).is_none()) {
             self.overdue_demands.insert(&step.demand, ());
-            self.overdue.push(step);
+            self.overdue.push_back(step);
         }
     }
 
-    /// Finds an overdue step that could use one of the agents of which a later step is about to take a part.
-    fn take_overtaken(&mut self, chosen: &[OfferIndex]) -> Option<&'a QueuedStep> {
-        let cluster = self.cluster();
-        let position = self.overdue.iter().position(|step| {
+    /// Tries to reserve agents for an overdue step that could use one of which a later step is about to take a part.
+    /// Returns whether there was such a step.
+    fn reserve_for_overtaken(&mut self, chosen: &[OfferIndex]) -> bool {
+        if !self.can_reserve {
+            return false;
+        }
+        let cluster = self.setting.cluster(&self.offers, &self.ledger);
+        let is_overtaken = |step: &&QueuedStep| {
             let mut agents = chosen.iter().filter_map(|index| cluster.fleet.agent_of(&cluster.offers[*index]));
             agents.any(|agent| cluster.could_host(agent, &step.demand))
-        })?;
-        let step = self.overdue.remove(position);
+        };
+        let Some(step) = self.overdue.iter().position(is_overtaken).and_then(|place| self.overdue.remove(place)) else {
+            return false;
+        };
         self.overdue_demands.remove(&step.demand);
-        Some(step)
+        self.can_reserve = self.reservations.try_start(step, cluster);
+        true
     }
 
     fn grant(&mut self, step: &QueuedStep, chosen: &[OfferIndex]) {
@@ -226,8 +224,16 @@ impl<'a> Round<'a> {
         }
     }
 
+    fn gangs_lacking_offers(&self) -> Vec<Demand> {
+        let placement = self.placement();
+        let lacks_offers = |step: &&QueuedStep| {
+            step.demand.agent_count() > 1 && self.can_take_more(step) && placement.has_enough_agents_with_room(step)
+        };
+        self.setting.queue.steps().filter(lacks_offers).map(|step| step.demand.clone()).collect()
+    }
+
     fn cluster(&self) -> Cluster<'_> {
-        Cluster { now: self.setting.now, fleet: self.setting.fleet, offers: &self.offers }
+        self.setting.cluster(&self.offers, &self.ledger)
     }
 
     fn placement(&self) -> Placement<'_, 'a> {
@@ -235,8 +241,7 @@ impl<'a> Round<'a> {
             cluster: self.cluster(),
             queue: &self.queue_index,
             shares: self.setting.shares,
-            ledger: &self.ledger,
-            drains: self.setting.drains,
+            reservations: self.reservations,
             gpu_indexes: &self.gpu_indexes,
             recently_declined: &self.recently_declined,
         }
@@ -274,11 +279,10 @@ fn take_grant(offer: &mut Offer, index: OfferIndex, demand: &Demand, rank: usize
 #[cfg(test)]
 mod tests {
     use crate::api::GpuQuotaSpec;
-    use crate::engine::interface::{StepRequest, Usage};
+    use crate::engine::interface::{LiveTask, QueuePosition, StepRequest, Usage};
     use crate::engine::scheduler::testing::{
         NOW, Waiter, amounts, job, offer, queue_steps, round, scheduler, step, steps_served,
     };
-    use crate::model::ids::JobRef;
     use crate::model::objects::QuotaObject;
     use crate::model::time::seconds;
 
@@ -308,9 +312,9 @@ mod tests {
         ] {
             let arrays = ["first/a", "second/a"].map(|name| Waiter { count: 10, ..job(name, 1, 1) });
             let mut scheduler = scheduler(&["x"], &arrays);
-            let running = JobRef { uid: "running".into(), namespace: "first".into(), name: "running".into() };
+            let running = QueuePosition { namespace: "first".into(), ..QueuePosition::default() };
             let amounts = amounts(held_by_first, held_by_first);
-            scheduler.set_usage(&running, Usage { tasks: held_by_first, amounts, devices: Vec::new() });
+            scheduler.set_usage(&running, Usage { tasks: vec![LiveTask::default()], amounts, devices: Vec::new() });
             let spec = Ok(quota_of_first);
             scheduler.set_quotas(vec![QuotaObject {
                 namespace: "first".into(),
@@ -332,7 +336,7 @@ mod tests {
     }
 
     #[test]
-    fn a_drain_is_for_one_step_and_holds_back_the_others_of_its_job() {
+    fn a_reservation_is_for_one_step_and_holds_back_the_others_of_its_job() {
         let mut scheduler = scheduler(&["x"], &[]);
         let overdue = StepRequest { queued: NOW.wall - seconds(20), ..step("large", 8) };
         queue_steps(&mut scheduler, vec![step("never", 9), overdue, step("small", 1)]);

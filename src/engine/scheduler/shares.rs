@@ -1,15 +1,14 @@
 //! What each namespace holds, what its quotas allow, and which namespace is served next.
 
 use std::cmp::Ordering;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::queue::Queue;
 use crate::api::{QuotaStatus, QuotaUsage};
-use crate::engine::interface::{Device, Usage};
+use crate::engine::interface::Usage;
 use crate::engine::io::Effect;
 use crate::model::amounts::{Amounts, ResourceKind};
-use crate::model::ids::{JobRef, JobUid};
 use crate::model::objects::QuotaObject;
 use crate::model::time::{Alarm, Uptime, seconds};
 use crate::plan::quota;
@@ -20,8 +19,7 @@ const REPORT_PERIOD: Duration = seconds(2);
 pub struct Shares {
     /// By namespace, and then by name.
     quotas: BTreeMap<String, BTreeMap<String, QuotaObject>>,
-    /// Only the jobs and namespaces that have a task are listed in these two.
-    by_job: BTreeMap<JobUid, Usage>,
+    /// Only the namespaces that have a task are listed.
     by_namespace: BTreeMap<String, Total>,
     /// The status of a GpuQuota may be out of date.
     is_report_stale: bool,
@@ -99,27 +97,20 @@ impl Shares {
         }
     }
 
-    pub fn set_usage(&mut self, job: &JobRef, usage: Usage) {
+    /// Takes in what one job of the namespace holds, in place of what it held `before`.
+    pub fn replace_usage(&mut self, namespace: &str, before: Option<&Usage>, usage: &Usage) {
         // What the job has in the queue may have changed too, and that is part of the report.
         self.is_report_stale = true;
-        let before = self.by_job.remove(&job.uid).unwrap_or_default();
-        let mut total = self.by_namespace.remove(&job.namespace).unwrap_or_default();
-        total.tasks = total.tasks.saturating_sub(before.tasks) + usage.tasks;
-        total.amounts = total.amounts.minus(before.amounts).plus(usage.amounts);
+        let mut total = self.by_namespace.remove(namespace).unwrap_or_default();
+        if let Some(before) = before {
+            total.tasks = total.tasks.saturating_sub(before.tasks.len() as u64);
+            total.amounts = total.amounts.minus(before.amounts);
+        }
+        total.tasks += usage.tasks.len() as u64;
+        total.amounts = total.amounts.plus(usage.amounts);
         if total.tasks > 0 {
-            self.by_namespace.insert(job.namespace.clone(), total);
+            self.by_namespace.insert(namespace.into(), total);
         }
-        if usage.tasks > 0 {
-            self.by_job.insert(job.uid.clone(), usage);
-        }
-    }
-
-    pub fn usage_of(&self, job: &JobUid) -> Option<&Usage> {
-        self.by_job.get(job)
-    }
-
-    pub fn devices_in_use(&self) -> impl Iterator<Item = &Device> {
-        self.by_job.values().flat_map(|usage| &usage.devices)
     }
 
     fn held(&self, claimant: Claimant) -> Amounts {
@@ -157,6 +148,13 @@ impl Shares {
     pub fn share_of(&self, claimant: Claimant) -> Share {
         let held = self.held(claimant);
         Share { gpus: held[ResourceKind::Gpu], cpus: held[ResourceKind::Cpu], weight: self.weight(claimant.namespace) }
+    }
+
+    /// The share that every namespace would have if the GPUs were divided among those that have or want any work.
+    pub fn even_share(&self, queue: &Queue, gpus: u64) -> Share {
+        let active: BTreeSet<&str> = self.by_namespace.keys().map(String::as_str).chain(queue.namespaces()).collect();
+        let weight = active.into_iter().map(|namespace| self.weight(namespace)).fold(0, u32::saturating_add);
+        Share { gpus, cpus: 0, weight }
     }
 
     fn weight(&self, namespace: &str) -> u32 {

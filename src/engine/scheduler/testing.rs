@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::Scheduler;
 use super::hold::Hold;
+use crate::engine::config::Scheduling;
 use crate::engine::interface::{QueuePosition, StepRequest};
 use crate::model::agent::AgentReport;
 use crate::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
@@ -51,7 +52,7 @@ pub fn offer(agent: &str, gpus: u64, cpus: u64) -> Offer {
 
 /// The agents are busy and have 8 GPUs and 8 CPUs each, but one called `cpu` has no GPUs. A step is overdue after 20 s.
 pub fn scheduler(agents: &[&str], jobs: &[Waiter]) -> Scheduler {
-    let mut scheduler = Scheduler::new(seconds(20));
+    let mut scheduler = Scheduler::new(Scheduling::default());
     let report = |agent: &&str| {
         let total = offer(agent, if *agent == "cpu" { 0 } else { 8 }, 8).capacity();
         AgentReport {

@@ -23,5 +23,6 @@ pub mod summary;
 #[cfg(test)]
 pub mod testing;
 pub mod times;
+pub mod usage;
 pub mod waiting;
 pub mod workspace;

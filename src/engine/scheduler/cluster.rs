@@ -1,0 +1,54 @@
+//! The agents, their offers and their tasks, as they stand at one moment of a round.
+
+use std::time::Duration;
+
+use super::fleet::Fleet;
+use super::ledger::Ledger;
+use super::occupancy::Occupancy;
+use super::offer_pool::OfferPool;
+use crate::engine::config::Scheduling;
+use crate::model::agent::Agent;
+use crate::model::amounts::Amounts;
+use crate::model::demand::Demand;
+use crate::model::ids::AgentId;
+use crate::model::offer::Offer;
+use crate::model::time::{Now, seconds};
+
+/// If the agents cannot be listed, one that has made no offer for this long may have left.
+const LONGEST_SILENCE: Duration = seconds(30);
+
+#[derive(Clone, Copy)]
+pub struct Cluster<'a> {
+    pub now: Now,
+    pub rules: Scheduling,
+    pub fleet: &'a Fleet,
+    pub occupancy: &'a Occupancy,
+    pub offers: &'a OfferPool,
+    pub ledger: &'a Ledger,
+}
+
+impl Cluster<'_> {
+    /// Whether the agent could run the demand if it were idle, and finish it before any maintenance.
+    pub fn could_host(&self, agent: &Agent, demand: &Demand) -> bool {
+        demand.could_run_on(agent)
+            && !agent.maintenance.is_some_and(|window| window.overlaps(self.now.wall, demand.time_limit))
+    }
+
+    /// Waiting cannot help where an offer has the amounts and still does not fit, such as with disk in several pieces.
+    pub fn is_worth_waiting_for(&self, agent_id: &AgentId, agent: &Agent, demand: &Demand) -> bool {
+        let is_useless =
+            |offer: &Offer| demand.required_free().fits_in(&offer.capacity()) && !self.fleet.fits(demand, offer);
+        let mut offers = self.offers.of_agent(agent_id).map(|index| &self.offers[index]);
+        let is_present = self.fleet.is_listed() || self.now.uptime.since(agent.last_offer) < LONGEST_SILENCE;
+        is_present
+            && self.could_host(agent, demand)
+            && !offers.any(|offer| offer.role == agent.role && is_useless(offer))
+    }
+
+    /// What no task holds or has been granted, whether or not it is on offer.
+    pub fn unused_on(&self, agent_id: &AgentId, agent: &Agent) -> Amounts {
+        let own = self.occupancy.held_on(agent_id);
+        let granted = self.ledger.granted_on(agent_id).iter().map(|task| task.amounts).sum();
+        agent.total.amounts.minus(agent.held_by_others(own)).minus(own).minus(granted)
+    }
+}

@@ -1,0 +1,83 @@
+//! The live tasks, by job and by agent.
+
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::engine::interface::{LiveTask, QueuePosition, Usage};
+use crate::model::agent::ByAgent;
+use crate::model::amounts::Amounts;
+use crate::model::ids::{AgentId, JobUid};
+
+#[derive(Default)]
+pub struct Occupancy {
+    by_job: BTreeMap<JobUid, Arc<RunningJob>>,
+    /// A busy array changes its tasks all the time, so this is built only when it is asked for.
+    by_agent: OnceCell<ByAgent<TaskOfJob>>,
+}
+
+/// A job that has live tasks.
+pub struct RunningJob {
+    pub position: QueuePosition,
+    pub usage: Usage,
+}
+
+struct TaskOfJob {
+    job: Arc<RunningJob>,
+    index: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Occupant<'a> {
+    pub job: &'a RunningJob,
+    pub task: &'a LiveTask,
+}
+
+impl Occupancy {
+    /// Returns whether anything has changed.
+    pub fn set(&mut self, position: &QueuePosition, usage: Usage) -> bool {
+        let is_unchanged = match self.by_job.get(&position.uid) {
+            Some(job) => job.usage.tasks == usage.tasks && job.position == *position,
+            None => usage.tasks.is_empty(),
+        };
+        if is_unchanged {
+            return false;
+        }
+        self.by_agent.take();
+        if usage.tasks.is_empty() {
+            self.by_job.remove(&position.uid);
+        } else {
+            self.by_job.insert(position.uid.clone(), Arc::new(RunningJob { position: position.clone(), usage }));
+        }
+        true
+    }
+
+    /// Gives `None` for a job without a live task.
+    pub fn usage_of(&self, job: &JobUid) -> Option<&Usage> {
+        self.by_job.get(job).map(|job| &job.usage)
+    }
+
+    pub fn jobs(&self) -> impl Iterator<Item = &RunningJob> {
+        self.by_job.values().map(Arc::as_ref)
+    }
+
+    pub fn on(&self, agent_id: &AgentId) -> impl Iterator<Item = Occupant<'_>> {
+        let tasks = self.by_agent.get_or_init(|| self.sort_by_agent()).get(agent_id);
+        tasks.into_iter().flatten().map(|TaskOfJob { job, index }| Occupant { job, task: &job.usage.tasks[*index] })
+    }
+
+    pub fn held_on(&self, agent_id: &AgentId) -> Amounts {
+        self.on(agent_id).map(|occupant| occupant.task.amounts).sum()
+    }
+
+    fn sort_by_agent(&self) -> ByAgent<TaskOfJob> {
+        let mut by_agent = ByAgent::default();
+        for job in self.by_job.values() {
+            for (index, task) in job.usage.tasks.iter().enumerate() {
+                let entry = TaskOfJob { job: job.clone(), index };
+                by_agent.entry(task.agent_id.clone()).or_default().push(entry);
+            }
+        }
+        by_agent
+    }
+}

@@ -1,0 +1,324 @@
+//! Reserves agents for a large step that smaller ones keep overtaking.
+//!
+//! If the tasks in the step's way all have time limits, the reservation has a time, and work that ends before then may
+//! still start on its agents. Otherwise they take no other work until the step has started.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::cluster::Cluster;
+use super::outlook::{LAUNCH_TIME, Outlook};
+use super::queue::{Queue, QueuedStep};
+use crate::engine::interface::QueuePosition;
+use crate::model::demand::Demand;
+use crate::model::ids::AgentId;
+use crate::model::time::{Moment, Uptime};
+
+/// No further reservation is made once one agent in this many is reserved.
+const RESERVED_SHARE: usize = 4;
+/// Looking for better agents means looking at all of them, so reservations take turns if there are more than this.
+const SEARCHES_PER_ROUND: usize = 8;
+
+#[derive(Default)]
+pub struct Reservations {
+    /// A job has at most one reservation, however many of its steps wait.
+    by_job: BTreeMap<Arc<QueuePosition>, Reservation>,
+    /// An agent is in at most one reservation.
+    by_agent: BTreeMap<AgentId, Arc<QueuePosition>>,
+    /// Counts the changes to the agents and their tasks.
+    changes: u64,
+}
+
+#[derive(Clone)]
+struct Reservation {
+    step: String,
+    /// As many as the step needs. Without a `time` they are never given up on a guess, which bounds the step's wait.
+    agents: BTreeSet<AgentId>,
+    /// Other agents that now seem likely to have room much sooner.
+    spares: BTreeSet<AgentId>,
+    /// By then the step has room. It never moves later.
+    time: Option<Moment>,
+    /// The spares are not replaced before this. Each set stays twice as long as the last, so that one gets to empty.
+    spares_stay_until: Uptime,
+    spares_stay: Duration,
+    /// The value of `changes` when better agents were last looked for.
+    searched_at: u64,
+}
+
+/// What a reservation means to a step that could start on one of its agents.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    NotReserved,
+    Own,
+    /// The step ends before the reservation's time.
+    Backfill,
+    Closed,
+}
+
+/// Agents for a step, and when the last of them will have room.
+struct Selection {
+    agents: BTreeSet<AgentId>,
+    outlook: Outlook,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Candidate<'a> {
+    outlook: Outlook,
+    agent_id: &'a AgentId,
+}
+
+impl Reservation {
+    fn all_agents(&self) -> impl Iterator<Item = &AgentId> {
+        self.agents.iter().chain(&self.spares)
+    }
+}
+
+impl Reservations {
+    pub fn cluster_changed(&mut self) {
+        self.changes += 1;
+    }
+
+    pub fn positions(&self) -> Vec<Arc<QueuePosition>> {
+        self.by_job.keys().cloned().collect()
+    }
+
+    /// The step for which the job at this position has a reservation, if that is still in the queue.
+    pub fn step_at<'q>(&self, position: &QueuePosition, queue: &'q Queue) -> Option<&'q QueuedStep> {
+        queue.steps_at(position).find(|step| self.has_one_for(step))
+    }
+
+    pub fn has_one_for(&self, step: &QueuedStep) -> bool {
+        self.by_job.get(&step.position).is_some_and(|reservation| reservation.step == step.key.step)
+    }
+
+    pub fn has_one_with_time(&self) -> bool {
+        self.by_job.values().any(|reservation| reservation.time.is_some())
+    }
+
+    pub fn access(&self, step: &QueuedStep, agent_id: &AgentId, cluster: Cluster) -> Access {
+        match self.by_agent.get(agent_id) {
+            Some(position) => access_to(position, &self.by_job[position], step, cluster),
+            None => Access::NotReserved,
+        }
+    }
+
+    /// The reserved agents to which the step has this kind of access.
+    pub fn agents_with(&self, access: Access, step: &QueuedStep, cluster: Cluster) -> impl Iterator<Item = &AgentId> {
+        let matching =
+            self.by_job.iter().filter(move |(position, own)| access_to(position, own, step, cluster) == access);
+        matching.flat_map(|(_, reservation)| reservation.all_agents())
+    }
+
+    /// Reserves the agents that will have room first, unless too many are reserved already.
+    ///
+    /// Returns false if the step has to wait for other reservations to end. Later steps should then get none either.
+    pub fn try_start(&mut self, step: &QueuedStep, cluster: Cluster) -> bool {
+        if self.by_job.contains_key(&step.position) {
+            return true;
+        }
+        if self.by_agent.len() >= (cluster.fleet.agent_count() / RESERVED_SHARE).max(1) {
+            return false;
+        }
+        let demand = &step.demand;
+        let Some(selection) = select(self.candidates(step, cluster), demand) else {
+            return !cluster.fleet.has_at_least(demand.agent_count(), |agent| cluster.could_host(agent, demand));
+        };
+        let spares_stay = cluster.rules.drain_after.max(LAUNCH_TIME);
+        let reservation = Reservation {
+            step: step.key.step.clone(),
+            agents: selection.agents,
+            spares: BTreeSet::new(),
+            time: (!selection.outlook.is_guess).then_some(selection.outlook.time),
+            spares_stay_until: cluster.now.uptime + spares_stay,
+            spares_stay,
+            searched_at: self.changes,
+        };
+        self.insert(&step.position, reservation);
+        true
+    }
+
+    /// Whether the step's reservation still has the right number of agents, and each of them could still run it.
+    pub fn is_still_useful(&self, step: &QueuedStep, cluster: Cluster) -> bool {
+        let Some(Reservation { agents, .. }) = self.by_job.get(&step.position) else { return false };
+        let is_useful = |agent_id: &AgentId| {
+            cluster.fleet.roles_of(agent_id).any(|agent| cluster.is_worth_waiting_for(agent_id, agent, &step.demand))
+        };
+        agents.len() == step.demand.agent_count() && agents.iter().all(is_useful)
+    }
+
+    /// Judges the reservations again that were made or last judged before some task ended.
+    pub fn review(&mut self, queue: &Queue, cluster: Cluster) {
+        let mut outdated: Vec<&QueuedStep> = Vec::new();
+        for (position, reservation) in &self.by_job {
+            if reservation.searched_at < self.changes {
+                outdated.extend(self.step_at(position, queue));
+            }
+        }
+        outdated.sort_by_key(|step| self.by_job[&step.position].searched_at);
+        for step in outdated.into_iter().take(SEARCHES_PER_ROUND) {
+            let Some(mut reservation) = self.end(&step.position) else { continue };
+            reservation.searched_at = self.changes;
+            improve(&mut reservation, self.candidates(step, cluster), &step.demand, cluster);
+            self.insert(&step.position, reservation);
+        }
+    }
+
+    fn insert(&mut self, position: &Arc<QueuePosition>, reservation: Reservation) {
+        for agent_id in reservation.all_agents() {
+            self.by_agent.insert(agent_id.clone(), position.clone());
+        }
+        self.by_job.insert(position.clone(), reservation);
+    }
+
+    fn end(&mut self, position: &QueuePosition) -> Option<Reservation> {
+        let reservation = self.by_job.remove(position)?;
+        for agent_id in reservation.all_agents() {
+            self.by_agent.remove(agent_id);
+        }
+        Some(reservation)
+    }
+
+    pub fn remove(&mut self, position: &QueuePosition) {
+        self.end(position);
+    }
+
+    /// The agents that are not reserved and could run the step, best first and each once.
+    fn candidates<'a>(&self, step: &QueuedStep, cluster: Cluster<'a>) -> Vec<Candidate<'a>> {
+        let mut candidates: Vec<Candidate> = Vec::new();
+        for (agent_id, agent) in cluster.fleet.entries() {
+            if self.by_agent.contains_key(agent_id) || !cluster.is_worth_waiting_for(agent_id, agent, &step.demand) {
+                continue;
+            }
+            let candidate = Candidate { outlook: Outlook::of(agent_id, agent, &step.demand, cluster), agent_id };
+            match candidates.last_mut() {
+                Some(other_role) if other_role.agent_id == agent_id => *other_role = candidate.min(*other_role),
+                _ => candidates.push(candidate),
+            }
+        }
+        candidates.sort_unstable();
+        candidates
+    }
+}
+
+fn access_to(position: &QueuePosition, reservation: &Reservation, step: &QueuedStep, cluster: Cluster) -> Access {
+    if position.uid == step.key.job && reservation.step == step.key.step {
+        return Access::Own;
+    }
+    match (reservation.time, step.time_limit()) {
+        (Some(time), Some(limit)) if cluster.now.wall + LAUNCH_TIME + limit <= time => Access::Backfill,
+        _ => Access::Closed,
+    }
+}
+
+/// Picks from candidates that are sorted best first. Gives `None` if there are too few.
+fn select(mut candidates: Vec<Candidate>, demand: &Demand) -> Option<Selection> {
+    let count = demand.agent_count();
+    let soonest = candidates.get(..count)?;
+    let is_guess = soonest.iter().any(|candidate| candidate.outlook.is_guess);
+    let outlook = Outlook { is_guess, ..soonest.last()?.outlook };
+    if is_guess {
+        candidates.truncate(count);
+    } else {
+        // Of the agents that have room in time, the latest are taken. That leaves the idle ones open to any work.
+        candidates.retain(|candidate| !candidate.outlook.is_guess && candidate.outlook.time <= outlook.time);
+        candidates.sort_by_key(|candidate| std::cmp::Reverse(candidate.outlook.time));
+        candidates.truncate(count);
+    }
+    Some(Selection { agents: candidates.into_iter().map(|candidate| candidate.agent_id.clone()).collect(), outlook })
+}
+
+/// `candidates` include the reservation's own agents.
+fn improve(reservation: &mut Reservation, candidates: Vec<Candidate>, demand: &Demand, cluster: Cluster) {
+    let select_among =
+        |test: &dyn Fn(&Candidate) -> bool| select(candidates.iter().copied().filter(test).collect(), demand);
+    let is_own = |candidate: &Candidate| {
+        reservation.agents.contains(candidate.agent_id) || reservation.spares.contains(candidate.agent_id)
+    };
+    let Some(present) = select_among(&is_own) else { return };
+
+    if let Some(certain) = select_among(&|candidate| !candidate.outlook.is_guess)
+        && (certain.outlook.time <= present.outlook.time || reservation.time.is_some())
+    {
+        reservation.agents = certain.agents;
+        reservation.spares.clear();
+        reservation.time = Some(reservation.time.map_or(certain.outlook.time, |time| time.min(certain.outlook.time)));
+        return;
+    }
+
+    let Some(best) = select_among(&|_| true) else { return };
+    let now = cluster.now;
+    let is_much_sooner = best.outlook.time.since(now.wall) * 2 < present.outlook.time.since(now.wall);
+    if is_much_sooner && now.uptime >= reservation.spares_stay_until {
+        reservation.spares = &best.agents - &reservation.agents;
+        reservation.spares_stay = reservation.spares_stay.saturating_mul(2);
+        reservation.spares_stay_until = now.uptime + reservation.spares_stay;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::engine::interface::QueuePosition;
+    use crate::engine::scheduler::testing::{NOW, Waiter, job, offer, round, scheduler};
+    use crate::model::time::{Now, seconds};
+
+    fn large(name: &'static str, gpus: u64, waited_seconds: u32) -> Waiter {
+        Waiter { waited_seconds, ..job(name, gpus, 1) }
+    }
+
+    #[test]
+    fn a_reservation_starts_when_an_overdue_step_is_about_to_be_overtaken() {
+        let both = || vec![offer("x", 2, 8), offer("y", 4, 8)];
+        let on_y = || vec![offer("y", 4, 8)];
+        for (case, waiting, offers, expected) in [
+            ("not yet overdue", vec![large("big", 8, 19)], on_y(), &["small on y"][..]),
+            ("overdue", vec![large("big", 8, 20)], on_y(), &["small: Reservation"]),
+            ("too large for any agent", vec![large("big", 9, 20)], on_y(), &["small on y"]),
+            ("the agent that lacks the least", vec![large("big", 8, 20)], both(), &["small on x"]),
+            ("only a share of the agents", vec![large("big", 8, 21), large("huge", 7, 20)], both(), &["small on x"]),
+        ] {
+            let jobs = [waiting, vec![job("small", 1, 1)]].concat();
+            assert_eq!(round(&mut scheduler(&["x", "y"], &jobs), &offers), expected, "{case}");
+        }
+    }
+
+    #[test]
+    fn a_reservation_lasts_until_its_step_starts_or_leaves() {
+        for (case, free_gpus, is_removed, expected) in [
+            ("still too little", 7, false, &["small: Reservation"][..]),
+            ("enough at last", 8, false, &["big on x"]),
+            ("the job is gone", 7, true, &["small on x"]),
+        ] {
+            let mut scheduler = scheduler(&["x"], &[large("big", 8, 20), job("small", 1, 1)]);
+            assert_eq!(round(&mut scheduler, &[offer("x", 4, 8)]), ["small: Reservation"]);
+            if is_removed {
+                scheduler.remove_job(&QueuePosition { uid: "big".into(), ..QueuePosition::default() });
+            }
+            assert_eq!(round(&mut scheduler, &[offer("x", free_gpus, 8)]), expected, "{case}");
+        }
+    }
+
+    #[test]
+    fn a_gang_is_not_held_back_by_its_own_reservation_when_an_equal_gang_is() {
+        let mut gang = large("gang", 8, 20);
+        gang.demand.nodes = Some(2);
+        let twin = Waiter { name: "twin", priority: 1, waited_seconds: 0, ..gang.clone() };
+        let mut scheduler = scheduler(&["x", "y"], &[gang, twin, job("small", 1, 1)]);
+        assert_eq!(round(&mut scheduler, &[offer("x", 4, 8)]), ["small: Reservation"]);
+        // No offers are gathered for a gang that is held back, so it would wait for ever.
+        assert_eq!(round(&mut scheduler, &[offer("x", 8, 8)]), ["small: Reservation", "twin: Reservation"]);
+    }
+
+    #[test]
+    fn without_a_list_of_agents_a_reservation_leaves_an_agent_that_has_gone_silent() {
+        for (silent_seconds, is_other_agent_drained) in [(29, false), (30, true)] {
+            let mut scheduler = scheduler(&["x", "y"], &[large("big", 8, 20), job("small", 1, 1)]);
+            scheduler.agents_listed(None);
+            assert_eq!(round(&mut scheduler, &[offer("x", 4, 8)]), ["small: Reservation"]);
+            let later = Now { uptime: NOW.uptime + seconds(silent_seconds), ..NOW };
+            scheduler.add_offer(offer("y", 2, 8), later.uptime);
+            let grants = scheduler.decide(usize::MAX, &[], later).grants;
+            assert_eq!(grants.is_empty(), is_other_agent_drained, "after {silent_seconds} s");
+        }
+    }
+}
