@@ -52,6 +52,12 @@ pub struct Flags {
     /// How long a step waits before it goes ahead of higher priorities and lighter users; 0 for never
     #[arg(long, env = "GPUJOB_PROMOTE_AFTER_HOURS", default_value_t = 36, value_name = "N")]
     promote_after_hours: u32,
+    /// After how long a namespace's past use counts half in the order; 0 to forget it at once
+    #[arg(long, env = "GPUJOB_SHARE_HALF_LIFE_HOURS", default_value_t = 168, value_name = "N")]
+    share_half_life_hours: u32,
+    /// The agent attribute that names the GPU model, for `gpujob usage`
+    #[arg(long, env = "GPUJOB_MODEL_ATTRIBUTE", default_value = "gpu_model", value_name = "NAME")]
+    model_attribute: String,
     /// How often a step runs again after failures that are not its own
     #[arg(long, env = "GPUJOB_INFRASTRUCTURE_RETRIES", default_value_t = 10, value_name = "N")]
     infrastructure_retries: u32,
@@ -117,11 +123,13 @@ async fn build_controller(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Cont
             scheduling: Scheduling {
                 drain_after: seconds(flags.drain_after_seconds),
                 promote_after: unless_zero(hours(flags.promote_after_hours)),
+                share_half_life: unless_zero(hours(flags.share_half_life_hours)),
             },
             infrastructure_retries: flags.infrastructure_retries,
             log_tail: flags.log_tail,
             archives_output: store.is_some(),
             memory_sample_period: unless_zero(seconds(flags.memory_sample_seconds)),
+            model_attribute: flags.model_attribute,
             roles,
             watched: sorted_and_deduplicated(flags.watch_namespace),
             policy,

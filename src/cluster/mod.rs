@@ -4,6 +4,7 @@ pub mod apply;
 pub mod client;
 pub mod delegation;
 pub mod events;
+pub mod history;
 pub mod identity;
 pub mod lease;
 pub mod object;

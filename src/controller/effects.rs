@@ -13,7 +13,7 @@ use tokio::sync::mpsc::Sender;
 use super::context::Controller;
 use super::inbox::Subscription;
 use super::limiter::{Lane, RequestLimiter};
-use super::store;
+use super::{history, store};
 use crate::api::{CronStatus, GpuCronJob, GpuJob, GpuQuota, QuotaStatus};
 use crate::cluster::events::QueuedEvent;
 use crate::cluster::{ClusterError, reads, writer};
@@ -135,6 +135,8 @@ impl<'a> EffectRunner<'a> {
                 Some(Box::pin(read_outputs(controller, self.limiter, job, sandbox, names, secrets)))
             }
             Effect::Archive { task_id, known } => Some(Box::pin(store::archive(controller, task_id, known))),
+            Effect::LoadHistory => Some(Box::pin(history::load(controller))),
+            Effect::StoreHistory(stored) => Some(Box::pin(history::store(controller, stored))),
             Effect::ListAgents => Some(Box::pin(list_agents(self.master()?.clone(), &controller.identity.roles))),
             Effect::SampleMemory { agent_addresses } => Some(Box::pin(sample_memory(controller, agent_addresses))),
             Effect::ListTasks => Some(Box::pin(list_tasks(self.master()?.clone()))),

@@ -5,6 +5,7 @@ mod context;
 mod crd_check;
 mod effects;
 mod engine_loop;
+mod history;
 mod inbox;
 mod limiter;
 pub mod metrics;

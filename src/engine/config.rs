@@ -16,6 +16,8 @@ pub struct Config {
     pub archives_output: bool,
     /// `None` if the memory of tasks is not sampled.
     pub memory_sample_period: Option<Duration>,
+    /// The agent attribute by which the history tells GPUs apart.
+    pub model_attribute: String,
     pub roles: Vec<String>,
     /// The namespaces whose jobs are run. If it is empty, all are.
     pub watched: Vec<String>,
@@ -28,11 +30,13 @@ pub struct Scheduling {
     pub drain_after: Duration,
     /// A step that has waited this long goes ahead of younger ones, whatever their priority.
     pub promote_after: Option<Duration>,
+    /// `None` if past use does not count in the order.
+    pub share_half_life: Option<Duration>,
 }
 
 impl Default for Scheduling {
     fn default() -> Self {
-        Self { drain_after: seconds(20), promote_after: Some(hours(36)) }
+        Self { drain_after: seconds(20), promote_after: Some(hours(36)), share_half_life: Some(hours(168)) }
     }
 }
 
@@ -47,6 +51,7 @@ impl Default for Config {
             log_tail: true,
             archives_output: false,
             memory_sample_period: Some(seconds(10)),
+            model_attribute: "gpu_model".into(),
             roles: vec!["gpujob".into()],
             watched: Vec::new(),
             policy: Policy::default(),

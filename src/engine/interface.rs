@@ -53,6 +53,7 @@ pub struct Usage {
 pub struct LiveTask {
     pub agent_id: AgentId,
     pub amounts: Amounts,
+    pub launched: Moment,
     /// When its command started, or until then when it was launched.
     pub began: Moment,
     pub timeout: Option<Duration>,
@@ -201,6 +202,15 @@ pub enum TaskClaim {
     Disowned,
     /// The job's stored status does not settle it yet, or cannot be read.
     Undecided,
+}
+
+/// The GPUs that one task has held, for the history.
+pub struct GpuTime {
+    pub namespace: String,
+    pub agent_id: AgentId,
+    pub gpus: u64,
+    pub from: Moment,
+    pub until: Moment,
 }
 
 /// What cron jobs and gauges need to know of a job.

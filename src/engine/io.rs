@@ -7,6 +7,7 @@ use std::time::Duration;
 use crate::api::{CronStatus, JobStatus, QuotaStatus, Reason};
 use crate::model::agent::AgentReport;
 use crate::model::hidden::Hidden;
+use crate::model::history::History;
 use crate::model::ids::{JobRef, JobUid, OfferId, TaskAddress, TaskId, VolumeId};
 use crate::model::objects::{CronObject, JobObject, QuotaObject};
 use crate::model::offer::{CustomPiece, Offer, OfferedVolume, Piece};
@@ -101,6 +102,10 @@ pub enum Input {
     AgentsListed(Option<Vec<AgentReport>>),
     /// The answer to `SampleMemory`: the resident memory, in MiB, of each task that an agent has told of.
     MemorySampled(BTreeMap<TaskId, u64>),
+    /// The answer to `LoadHistory`.
+    HistoryLoaded(Result<StoredHistory, String>),
+    /// The answer to `StoreHistory`, with the new version.
+    HistoryStored(Result<String, String>),
     /// The namespace of each job of which the master knows a task, or why the operator API cannot be read.
     TasksListed {
         namespaces: Result<BTreeMap<JobUid, String>, String>,
@@ -159,6 +164,10 @@ pub enum Effect {
         namespace: String,
         uids: BTreeSet<JobUid>,
     },
+    /// It must be answered, if only with an error.
+    LoadHistory,
+    /// It must be refused unless what is stored is still at that version, and be answered, if only with an error.
+    StoreHistory(StoredHistory),
     ListAgents,
     ListTasks,
     /// It must be answered, if only with no samples.
@@ -197,6 +206,13 @@ pub enum Effect {
     /// Calls must reach Mesos in order, except that answers may overtake each other, acknowledgements may come at any
     /// time, and kills and reconciliations at any later time. A call of unknown fate must end the connection.
     Call(Call),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct StoredHistory {
+    /// `None` if nothing is stored.
+    pub version: Option<String>,
+    pub history: Box<History>,
 }
 
 #[derive(Clone, Debug)]

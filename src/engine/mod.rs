@@ -6,6 +6,7 @@
 //! The engine's parts do not know each other. This file routes each input to them, and carries values between them.
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
+mod accountant;
 mod agent_poll;
 mod archiver;
 pub mod config;
@@ -28,12 +29,15 @@ mod wall_clock;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use self::accountant::Accountant;
 use self::agent_poll::AgentPoll;
 use self::archiver::Archiver;
 use self::config::Config;
 use self::crons::Crons;
 use self::gauges::GaugeCache;
-use self::interface::{Grant, LaunchState, OfferIndex, PendingLaunch, ReadRequest, ReadTicket, StepRequest, TaskClaim};
+use self::interface::{
+    GpuTime, Grant, LaunchState, OfferIndex, PendingLaunch, ReadRequest, ReadTicket, StepRequest, TaskClaim,
+};
 use self::io::{Call, Effect, Gauges, Input, Lineage, Measurement, TaskLaunch, Update};
 use self::jobs::{Context, Job, Jobs, Source};
 use self::launcher::{Launcher, PendingOffer};
@@ -65,6 +69,7 @@ pub struct Engine {
     agent_poll: AgentPoll,
     memory_poll: MemoryPoll,
     archiver: Archiver,
+    accountant: Accountant,
     orphans: Orphans,
     scope: Scope,
     volumes: VolumeCollector,
@@ -72,6 +77,8 @@ pub struct Engine {
     gauges: GaugeCache,
     /// What the jobs have asked of the reader since the last turn.
     reads: Vec<ReadRequest>,
+    /// What the jobs have had to tell the accountant since the last turn.
+    gpu_times: Vec<GpuTime>,
     /// What the next `advance` returns.
     effects: Vec<Effect>,
     next_deadline: Option<Uptime>,
@@ -90,12 +97,14 @@ impl Engine {
             agent_poll: AgentPoll::default(),
             memory_poll: MemoryPoll::new(config.memory_sample_period),
             archiver: Archiver::default(),
+            accountant: Accountant::default(),
             orphans: Orphans::new(config.reconcile_period),
             scope: Scope::new(config.watched.clone()),
             volumes: VolumeCollector::default(),
             crons: Crons::default(),
             gauges: GaugeCache::default(),
             reads: Vec::new(),
+            gpu_times: Vec::new(),
             effects: Vec::new(),
             next_deadline: None,
             config,
@@ -185,6 +194,12 @@ impl Engine {
                 self.memory_poll.answered(now.uptime);
                 self.jobs.memory_sampled(&samples);
             }
+            Input::HistoryLoaded(result) => {
+                if self.accountant.loaded(result, &mut self.effects, now.uptime) {
+                    self.scheduler.set_past_use(&self.accountant.history().average_gpus);
+                }
+            }
+            Input::HistoryStored(result) => self.accountant.stored(result, &mut self.effects, now.uptime),
             Input::TasksListed { namespaces } => {
                 if self.scope.tasks_listed(namespaces, &mut self.effects) {
                     self.orphans.reconcile_soon();
@@ -218,6 +233,7 @@ impl Engine {
                 self.control_offer_flow(&mut alarm);
             }
         }
+        self.keep_history(&mut alarm);
         self.archiver.advance(&mut self.effects, &mut alarm);
         self.jobs.set_alarm(&mut alarm);
         self.next_deadline = alarm.next;
@@ -243,6 +259,7 @@ impl Engine {
         if let Some(jump) = jump {
             self.jobs.wall_clock_set(jump, now.wall);
             self.crons.wall_clock_set();
+            self.accountant.wall_clock_set(jump);
         }
         now
     }
@@ -437,6 +454,20 @@ impl Engine {
         let is_open =
             |ticket: &ReadTicket| self.jobs.get(&ticket.job).is_some_and(|job| job.waits_for_read(ticket.number));
         self.reader.start_reads(is_open, &mut self.effects, alarm);
+    }
+
+    fn keep_history(&mut self, alarm: &mut Alarm) {
+        self.accountant.tasks_ended(std::mem::take(&mut self.gpu_times));
+        // A count covers all tasks up to now, so it waits until those and their agents' models are known.
+        if self.agent_poll.has_been_answered() && self.accountant.is_count_due(self.scheduler.are_gpus_held(), alarm) {
+            let live = self.scheduler.live_gpu_times(alarm.now.wall);
+            let model_of = |agent_id: &AgentId| self.scheduler.attribute_of(agent_id, &self.config.model_attribute);
+            self.accountant.count(live, model_of, self.config.scheduling.share_half_life, alarm);
+            self.scheduler.set_past_use(&self.accountant.history().average_gpus);
+            // This sets the alarm for the next count.
+            self.accountant.is_count_due(self.scheduler.are_gpus_held(), alarm);
+        }
+        self.accountant.load_or_store(&mut self.effects, alarm);
     }
 
     fn kill_orphans(&mut self, alarm: &mut Alarm) {
@@ -660,8 +691,8 @@ impl Engine {
     // Access to jobs.
 
     fn jobs_with_context(&mut self, now: Now) -> (&mut Jobs, Context<'_>) {
-        let Self { jobs, config, readiness, effects, reads, .. } = self;
-        (jobs, Context { now, config, readiness, effects, reads })
+        let Self { jobs, config, readiness, effects, reads, gpu_times, .. } = self;
+        (jobs, Context { now, config, readiness, effects, reads, gpu_times })
     }
 
     /// Does nothing if the job is gone.

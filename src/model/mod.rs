@@ -7,6 +7,7 @@ pub mod conditions;
 pub mod cron;
 pub mod demand;
 pub mod hidden;
+pub mod history;
 pub mod ids;
 pub mod matching;
 pub mod objects;

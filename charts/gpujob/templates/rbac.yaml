@@ -9,7 +9,7 @@
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ quote . }}], verbs: [get, update]}
 - {apiGroups: [""], resources: [configmaps], verbs: [create]}
-- {apiGroups: [""], resources: [configmaps], resourceNames: [{{ printf "%s-framework" . | quote }}], verbs: [get, update]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [{{ printf "%s-framework" . | quote }}, {{ printf "%s-history" . | quote }}], verbs: [get, update]}
 {{- end }}
 {{- $unique := include "gpujob.uniqueName" . }}
 {{- $clusterRules := "- {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], resourceNames: [gpujobs.gpujob.dev], verbs: [get]}" }}

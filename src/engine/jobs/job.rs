@@ -122,6 +122,8 @@ impl Job {
             Some(damage) => job.report_damage(&damage, context),
             None => job.load_stored(),
         }
+        // The last leader may not have got these into the history. What it did count is not counted again.
+        context.gpu_times.extend(usage::recorded_gpu_time(&job.spec.id.namespace, job.writer.stored()));
         job
     }
 

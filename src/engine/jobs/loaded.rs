@@ -19,7 +19,7 @@ use super::spec::JobSpec;
 use super::status::outcome::{Ending, Outcome, Verdict};
 use super::status::step::{set_failed, set_pending};
 use super::status::waiting::Halt;
-use super::status::{attempt, borrowing, edits, launch, outcome, running, stops, times, workspace};
+use super::status::{attempt, borrowing, edits, launch, outcome, running, stops, times, usage, workspace};
 use super::tasks::Tasks;
 use crate::api::{JobPhase, JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState, WorkspaceState};
 use crate::engine::interface::{Grant, LaunchState, PendingLaunch, ReadAnswer, StepRequest};
@@ -436,7 +436,12 @@ impl LoadedJob {
         }
         let infrastructure_retries = context.config.infrastructure_retries;
         let ending = Ending { outcome, at, now: context.now.wall, infrastructure_retries };
-        attempt::end_task(&mut self.status, spec.valid_plan(), task_id, &ending);
+        let ended = attempt::end_task(&mut self.status, spec.valid_plan(), task_id, &ending);
+        if let Some(task) = ended
+            && ending.outcome.may_have_run
+        {
+            context.gpu_times.extend(usage::gpu_time(&spec.id.namespace, &task));
+        }
         // The next attempt reads its Secrets afresh. A step of another branch must keep its read, or a busy array would
         // keep it out of the queue.
         let is_idle =

@@ -26,7 +26,7 @@ mod shortfall;
 mod testing;
 mod turns;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::round::Decisions;
 
@@ -41,15 +41,16 @@ use self::reservations::Reservations;
 use self::round::Setting;
 use self::shares::Shares;
 use super::config::Scheduling;
-use super::interface::{Explanation, ImminentSteps, OfferIndex, QueuePosition, StepRequest, Usage};
+use super::interface::{Explanation, GpuTime, ImminentSteps, OfferIndex, QueuePosition, StepRequest, Usage};
 use super::io::Effect;
 use crate::model::agent::AgentReport;
 use crate::model::amounts::Amounts;
 use crate::model::demand::Demand;
 use crate::model::ids::{AgentId, JobUid, OfferId, StepKey};
+use crate::model::matching::Attribute;
 use crate::model::objects::QuotaObject;
 use crate::model::offer::Offer;
-use crate::model::time::{Alarm, Now, Uptime};
+use crate::model::time::{Alarm, Moment, Now, Uptime};
 
 pub struct Scheduler {
     rules: Scheduling,
@@ -104,6 +105,30 @@ impl Scheduler {
 
     pub fn has_waiting_steps(&self) -> bool {
         !self.queue.is_empty()
+    }
+
+    // Past use.
+
+    pub fn are_gpus_held(&self) -> bool {
+        self.shares.are_gpus_held()
+    }
+
+    pub fn live_gpu_times(&self, now: Moment) -> Vec<GpuTime> {
+        self.occupancy.gpu_times(now)
+    }
+
+    /// Gives `unknown` if the agent or its attribute is.
+    pub fn attribute_of(&self, agent_id: &AgentId, name: &str) -> &str {
+        match self.fleet.roles_of(agent_id).next().and_then(|agent| agent.attributes.get(name)) {
+            Some(Attribute::Values(values)) if !values.is_empty() => &values[0],
+            _ => "unknown",
+        }
+    }
+
+    pub fn set_past_use(&mut self, average_gpus: &BTreeMap<String, f64>) {
+        if self.rules.share_half_life.is_some() {
+            self.shares.set_past_use(average_gpus);
+        }
     }
 
     // Quotas.

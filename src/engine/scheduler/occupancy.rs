@@ -4,10 +4,11 @@ use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::engine::interface::{LiveTask, QueuePosition, Usage};
+use crate::engine::interface::{GpuTime, LiveTask, QueuePosition, Usage};
 use crate::model::agent::ByAgent;
-use crate::model::amounts::Amounts;
+use crate::model::amounts::{Amounts, ResourceKind};
 use crate::model::ids::{AgentId, JobUid};
+use crate::model::time::Moment;
 
 #[derive(Default)]
 pub struct Occupancy {
@@ -68,6 +69,23 @@ impl Occupancy {
 
     pub fn held_on(&self, agent_id: &AgentId) -> Amounts {
         self.on(agent_id).map(|occupant| occupant.task.amounts).sum()
+    }
+
+    /// What the live tasks have held so far.
+    pub fn gpu_times(&self, now: Moment) -> Vec<GpuTime> {
+        let mut times = Vec::new();
+        for job in self.jobs() {
+            for task in job.usage.tasks.iter().filter(|task| task.amounts[ResourceKind::Gpu] > 0) {
+                times.push(GpuTime {
+                    namespace: job.position.namespace.clone(),
+                    agent_id: task.agent_id.clone(),
+                    gpus: task.amounts[ResourceKind::Gpu] / 1000,
+                    from: task.launched,
+                    until: now,
+                });
+            }
+        }
+        times
     }
 
     fn sort_by_agent(&self) -> ByAgent<TaskOfJob> {

@@ -21,6 +21,8 @@ pub struct Shares {
     quotas: BTreeMap<String, BTreeMap<String, QuotaObject>>,
     /// Only the namespaces that have a task are listed.
     by_namespace: BTreeMap<String, Total>,
+    /// The GPUs that each namespace has held on average, in millionths.
+    past_use: BTreeMap<String, u64>,
     /// The status of a GpuQuota may be out of date.
     is_report_stale: bool,
     next_report: Uptime,
@@ -48,6 +50,7 @@ impl<'a> Claimant<'a> {
 /// What a namespace holds for its weight. Shares are ordered by GPUs, and then by CPUs.
 #[derive(Clone, Copy)]
 pub struct Share {
+    /// In millionths, so that even a little past use breaks a tie.
     gpus: u64,
     cpus: u64,
     weight: u32,
@@ -147,14 +150,33 @@ impl Shares {
 
     pub fn share_of(&self, claimant: Claimant) -> Share {
         let held = self.held(claimant);
-        Share { gpus: held[ResourceKind::Gpu], cpus: held[ResourceKind::Cpu], weight: self.weight(claimant.namespace) }
+        Share {
+            gpus: held[ResourceKind::Gpu].saturating_mul(1000),
+            cpus: held[ResourceKind::Cpu],
+            weight: self.weight(claimant.namespace),
+        }
+    }
+
+    /// The same, with the GPUs that the namespace has held on average added to those that it holds.
+    pub fn share_with_past_use(&self, claimant: Claimant) -> Share {
+        let share = self.share_of(claimant);
+        let past_use = self.past_use.get(claimant.namespace).copied().unwrap_or(0);
+        Share { gpus: share.gpus.saturating_add(past_use), ..share }
+    }
+
+    pub fn set_past_use(&mut self, average_gpus: &BTreeMap<String, f64>) {
+        self.past_use = average_gpus.iter().map(|(namespace, gpus)| (namespace.clone(), (gpus * 1e6) as u64)).collect();
+    }
+
+    pub fn are_gpus_held(&self) -> bool {
+        self.by_namespace.values().any(|total| total.amounts[ResourceKind::Gpu] > 0)
     }
 
     /// The share that every namespace would have if the GPUs were divided among those that have or want any work.
     pub fn even_share(&self, queue: &Queue, gpus: u64) -> Share {
         let active: BTreeSet<&str> = self.by_namespace.keys().map(String::as_str).chain(queue.namespaces()).collect();
         let weight = active.into_iter().map(|namespace| self.weight(namespace)).fold(0, u32::saturating_add);
-        Share { gpus, cpus: 0, weight }
+        Share { gpus: gpus.saturating_mul(1000), cpus: 0, weight }
     }
 
     fn weight(&self, namespace: &str) -> u32 {

@@ -9,6 +9,7 @@ use super::cluster::Cluster;
 use super::ledger::Ledger;
 use super::queue::{Queue, QueuedStep};
 use super::shares::{Share, Shares};
+use crate::model::amounts::ResourceKind;
 use crate::model::time::Moment;
 
 pub struct Turns<'a> {
@@ -120,8 +121,13 @@ impl<'a> Turns<'a> {
 
     fn add_head(&mut self, line: usize, ledger: &Ledger) {
         let Some(step) = self.steps[self.lines[line].left.clone()].first() else { return };
-        let share = self.shares.share_of(ledger.claimant(step));
+        let claimant = ledger.claimant(step);
+        let mut share = self.shares.share_of(claimant);
         let has_even_share = self.even_share.is_some_and(|even| share >= even);
+        // Otherwise one GPU-hour last week would put a step behind another namespace's endless work without GPUs.
+        if step.demand.shape.need[ResourceKind::Gpu] > 0 {
+            share = self.shares.share_with_past_use(claimant);
+        }
         let turn = if self.is_promoted(step) {
             Turn { has_even_share, share: None, since: step.queued, line }
         } else {

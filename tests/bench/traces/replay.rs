@@ -173,6 +173,8 @@ impl<'a> Replay<'a> {
     fn carry_out(&mut self, effect: Effect) {
         match effect {
             Effect::Write { job, change, .. } => self.write(job, change),
+            // Storing it is left unanswered, since the engine goes by what it has in memory.
+            Effect::LoadHistory => self.inbox.push_back(Input::HistoryLoaded(Ok(Default::default()))),
             Effect::ListAgents => self.owes_agents = true,
             Effect::Call(Call::Answer { offer_ids, launches, refuse, .. }) => {
                 self.allocator.answer(&offer_ids, &launches, refuse, clocks(self.second).wall);

@@ -16,9 +16,16 @@ const POSTPONED: &str = "; whether it is retried is decided when the spec is val
 /// A task that prepares the workspace is retried for these. Any other failure of it is the workspace's.
 const DOWNLOAD_FAILURES: [Reason; 3] = [Reason::FetchFailed, Reason::StartTimeout, Reason::OutOfDisk];
 
-/// Does nothing unless the task is live, so an update that comes twice counts once. An invalid spec has no `plan`.
-pub fn end_task(status: &mut JobStatus, plan: Option<&Plan>, task_id: &TaskId, ending: &Ending) {
-    let Some(task) = record_end(status, task_id, ending) else { return };
+/// Returns the task's last record. An invalid spec has no `plan`.
+///
+/// Does nothing unless the task is live, so an update that comes twice counts once.
+pub fn end_task(status: &mut JobStatus, plan: Option<&Plan>, task_id: &TaskId, ending: &Ending) -> Option<TaskRecord> {
+    let task = record_end(status, task_id, ending)?;
+    apply_end(status, plan, task.clone(), ending);
+    Some(task)
+}
+
+fn apply_end(status: &mut JobStatus, plan: Option<&Plan>, task: TaskRecord, ending: &Ending) {
     let outcome = &ending.outcome;
     let has_succeeded = outcome.verdict == Verdict::Succeeded;
     if has_succeeded && status.workspace_state() == Some(WorkspaceState::Creating) {

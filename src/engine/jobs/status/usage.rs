@@ -1,10 +1,12 @@
-//! What a job's live tasks hold, for the scheduler.
+//! What a job's live tasks hold, and what its ended ones have held.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::api::{JobStatus, TaskRecord};
-use crate::engine::interface::{Device, LiveTask, Usage};
+use crate::engine::interface::{Device, GpuTime, LiveTask, Usage};
 use crate::model::amounts::Amounts;
+use crate::model::ids::TaskId;
 use crate::model::time::{Moment, seconds};
 use crate::plan::Plan;
 
@@ -26,9 +28,30 @@ fn live_task(task: &TaskRecord, plan: Option<&Plan>) -> LiveTask {
     LiveTask {
         agent_id: task.agent_id.clone(),
         amounts: Amounts::held_by(task),
+        launched: task.launch_time.as_ref().map(Moment::from).unwrap_or_default(),
         began: task.start_time.as_ref().or(task.launch_time.as_ref()).map(Moment::after).unwrap_or_default(),
         timeout: task.timeout_seconds.map(seconds),
         grace: step.map_or(Duration::ZERO, |step| step.grace),
         is_stopping: task.stop_reason.is_some(),
     }
+}
+
+/// Gives `None` for a task that is live or had no GPUs.
+pub fn gpu_time(namespace: &str, task: &TaskRecord) -> Option<GpuTime> {
+    if task.gpus == 0 {
+        return None;
+    }
+    Some(GpuTime {
+        from: task.launch_time.as_ref()?.into(),
+        until: task.end_time.as_ref()?.into(),
+        namespace: namespace.into(),
+        agent_id: task.agent_id.clone(),
+        gpus: task.gpus.into(),
+    })
+}
+
+/// Of all the ended tasks that are on record, each once.
+pub fn recorded_gpu_time(namespace: &str, status: &JobStatus) -> Vec<GpuTime> {
+    let by_id: BTreeMap<&TaskId, &TaskRecord> = status.recorded_tasks().map(|task| (&task.id, task)).collect();
+    by_id.into_values().filter_map(|task| gpu_time(namespace, task)).collect()
 }

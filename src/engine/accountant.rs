@@ -1,0 +1,147 @@
+//! Keeps the history up to date, and has it stored.
+//!
+//! No job ever waits for this. If the history cannot be read or written, counting goes on in memory.
+
+use std::time::Duration;
+
+use super::interface::GpuTime;
+use super::io::{Effect, StoredHistory};
+use crate::model::history::{History, Use};
+use crate::model::ids::AgentId;
+use crate::model::time::{Alarm, Jump, Moment, Uptime, seconds};
+
+/// Ended tasks are counted, and the history is written, at most this often.
+const SHORTEST_GAP: Duration = seconds(10);
+/// Running tasks are counted this often.
+const PERIOD: Duration = seconds(60);
+/// Ended tasks pile up only until Mesos is first reached.
+const MAX_UNCOUNTED: usize = 100_000;
+
+#[derive(Default)]
+pub struct Accountant {
+    history: History,
+    storage: Storage,
+    /// The first try to load the history has ended, if only with an error.
+    has_tried_loading: bool,
+    has_loaded: bool,
+    has_warned: bool,
+    is_stored_behind: bool,
+    next_request: Uptime,
+    uncounted: Vec<GpuTime>,
+    last_count: Uptime,
+}
+
+#[derive(Default)]
+enum Storage {
+    /// It has to be read before it can be written.
+    #[default]
+    Unknown,
+    InFlight,
+    /// `None` if nothing is stored.
+    At(Option<String>),
+}
+
+impl Accountant {
+    pub fn history(&self) -> &History {
+        &self.history
+    }
+
+    /// Returns whether the history has been replaced.
+    pub fn loaded(&mut self, result: Result<StoredHistory, String>, effects: &mut Vec<Effect>, now: Uptime) -> bool {
+        self.has_tried_loading = true;
+        let stored = match result {
+            Ok(stored) => stored,
+            Err(why) => {
+                self.failed(&why, effects, now);
+                return false;
+            }
+        };
+        // Once it has been loaded, this leader knows more than what is stored, unless a later leader has written.
+        let is_first = !self.has_loaded && stored.version.is_some();
+        let is_adopted = is_first || stored.history.counted_until > self.history.counted_until;
+        self.has_loaded = true;
+        self.storage = Storage::At(stored.version);
+        if is_adopted {
+            self.history = *stored.history;
+        }
+        is_adopted
+    }
+
+    pub fn stored(&mut self, result: Result<String, String>, effects: &mut Vec<Effect>, now: Uptime) {
+        match result {
+            Ok(version) => {
+                self.storage = Storage::At(Some(version));
+                self.has_warned = false;
+            }
+            Err(why) => {
+                self.is_stored_behind = true;
+                self.failed(&why, effects, now);
+            }
+        }
+    }
+
+    fn failed(&mut self, why: &str, effects: &mut Vec<Effect>, now: Uptime) {
+        self.storage = Storage::Unknown;
+        self.next_request = now + SHORTEST_GAP;
+        if !std::mem::replace(&mut self.has_warned, true) {
+            effects.push(Effect::Warn(format!("past use is kept only in memory for now: {why}")));
+        }
+    }
+
+    pub fn wall_clock_set(&mut self, jump: Jump) {
+        if self.history.counted_until > 0 {
+            self.history.counted_until = self.history.counted_until.saturating_add(jump.seconds);
+        }
+    }
+
+    pub fn tasks_ended(&mut self, ended: Vec<GpuTime>) {
+        let room = MAX_UNCOUNTED.saturating_sub(self.uncounted.len());
+        self.uncounted.extend(ended.into_iter().take(room));
+    }
+
+    pub fn is_count_due(&self, are_gpus_held: bool, alarm: &mut Alarm) -> bool {
+        if !self.has_tried_loading {
+            return false;
+        }
+        if self.uncounted.is_empty() {
+            are_gpus_held && alarm.due(self.last_count + PERIOD)
+        } else {
+            alarm.due(self.last_count + SHORTEST_GAP)
+        }
+    }
+
+    pub fn count<'a>(
+        &mut self,
+        live: Vec<GpuTime>,
+        model_of: impl Fn(&AgentId) -> &'a str,
+        half_life: Option<Duration>,
+        alarm: &Alarm,
+    ) {
+        let ended = std::mem::take(&mut self.uncounted);
+        let counted_until: Moment = self.history.counted_until();
+        self.is_stored_behind |= !live.is_empty() || ended.iter().any(|time| time.until > counted_until);
+        let uses = ended.iter().chain(&live).map(|time| Use {
+            namespace: &time.namespace,
+            model: model_of(&time.agent_id),
+            gpus: time.gpus,
+            from: time.from,
+            until: time.until,
+        });
+        self.history.count(uses, alarm.now.wall, half_life);
+        self.last_count = alarm.now.uptime;
+    }
+
+    pub fn load_or_store(&mut self, effects: &mut Vec<Effect>, alarm: &mut Alarm) {
+        match &self.storage {
+            Storage::Unknown if alarm.due(self.next_request) => effects.push(Effect::LoadHistory),
+            Storage::At(version) if self.is_stored_behind && alarm.due(self.next_request) => {
+                let history = Box::new(self.history.clone());
+                effects.push(Effect::StoreHistory(StoredHistory { version: version.clone(), history }));
+                self.is_stored_behind = false;
+                self.next_request = alarm.now.uptime + SHORTEST_GAP;
+            }
+            Storage::Unknown | Storage::At(_) | Storage::InFlight => return,
+        }
+        self.storage = Storage::InFlight;
+    }
+}

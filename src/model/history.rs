@@ -1,0 +1,156 @@
+//! What the controller remembers apart from the jobs. It is stored as JSON in the ConfigMap `NAME-history`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::civil::Date;
+use jiff::tz::TimeZone;
+use serde::{Deserialize, Serialize};
+
+use super::time::{Moment, hours};
+
+pub const DAYS_KEPT: u32 = 400;
+/// A row is one GPU model of one namespace on one day. With these limits the history stays below 800 KiB.
+const MAX_ROWS: usize = 5000;
+const MAX_AVERAGES: usize = 1000;
+const MAX_MODEL_LENGTH: usize = 32;
+/// An average below this no longer changes any order.
+const SMALLEST_AVERAGE: f64 = 1e-6;
+const DAY_MILLISECONDS: i64 = 86_400_000;
+
+type ByModel = BTreeMap<String, u64>;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct History {
+    /// In Unix time. All use before this has been counted, and none after it.
+    pub counted_until: i64,
+    /// The GPUs that each namespace has held on average, with less and less weight on what is longer ago.
+    pub average_gpus: BTreeMap<String, f64>,
+    /// By the day in UTC, then by namespace, then by GPU model.
+    pub gpu_seconds: BTreeMap<String, BTreeMap<String, ByModel>>,
+}
+
+/// Some GPUs that a namespace has held for some time.
+pub struct Use<'a> {
+    pub namespace: &'a str,
+    pub model: &'a str,
+    pub gpus: u64,
+    pub from: Moment,
+    pub until: Moment,
+}
+
+pub fn day_of(moment: Moment) -> Date {
+    moment.stamp().0.to_zoned(TimeZone::UTC).date()
+}
+
+impl History {
+    pub fn counted_until(&self) -> Moment {
+        Moment(self.counted_until.saturating_mul(1000))
+    }
+
+    /// Counts the part of each use that lies between the last count and `now`. Without a `half_life` there are no
+    /// averages.
+    pub fn count<'a>(&mut self, uses: impl Iterator<Item = Use<'a>>, now: Moment, half_life: Option<Duration>) {
+        let now = Moment::from(&now.stamp());
+        let start = self.counted_until().max(now - hours(24 * DAYS_KEPT));
+        let weight_of = |time: Moment| match half_life {
+            Some(half_life) => 0.5_f64.powf(now.since(time).div_duration_f64(half_life)),
+            None => 0.0,
+        };
+        for average in self.average_gpus.values_mut() {
+            *average *= weight_of(start);
+        }
+        for whole in uses {
+            let part = Use { from: whole.from.max(start), until: whole.until.min(now), ..whole };
+            if part.gpus > 0 && part.from < part.until {
+                *self.average_gpus.entry(part.namespace.into()).or_default() +=
+                    part.gpus as f64 * (weight_of(part.until) - weight_of(part.from));
+                self.add_to_days(&part);
+            }
+        }
+        self.counted_until = now.0 / 1000;
+        self.trim_averages();
+        self.trim_days(now);
+    }
+
+    fn add_to_days(&mut self, used: &Use) {
+        // An agent's attribute could be of any length, and JSON could need several bytes for an odd character.
+        let is_plain = |character: &char| character.is_ascii_alphanumeric() || " _.,/-".contains(*character);
+        let model: String = used.model.chars().filter(is_plain).take(MAX_MODEL_LENGTH).collect();
+        let mut from = used.from;
+        while from < used.until {
+            let next_day = Moment((from.0.div_euclid(DAY_MILLISECONDS) + 1) * DAY_MILLISECONDS);
+            let day = self.gpu_seconds.entry(day_of(from).to_string()).or_default();
+            let seconds = day.entry(used.namespace.into()).or_default().entry(model.clone()).or_default();
+            *seconds = seconds.saturating_add(used.gpus.saturating_mul(used.until.min(next_day).since(from).as_secs()));
+            from = next_day;
+        }
+    }
+
+    fn trim_averages(&mut self) {
+        self.average_gpus.retain(|_, average| average.is_finite() && *average >= SMALLEST_AVERAGE);
+        if self.average_gpus.len() > MAX_AVERAGES {
+            let mut largest: Vec<(String, f64)> = std::mem::take(&mut self.average_gpus).into_iter().collect();
+            largest.sort_by(|(_, one), (_, other)| other.total_cmp(one));
+            self.average_gpus.extend(largest.into_iter().take(MAX_AVERAGES));
+        }
+    }
+
+    fn trim_days(&mut self, now: Moment) {
+        self.gpu_seconds = self.gpu_seconds.split_off(&day_of(now - hours(24 * DAYS_KEPT)).to_string());
+        let rows_of = |day: &BTreeMap<String, ByModel>| day.values().map(ByModel::len).sum::<usize>();
+        let mut rows: usize = self.gpu_seconds.values().map(rows_of).sum();
+        while rows > MAX_ROWS
+            && let Some((_, oldest)) = self.gpu_seconds.pop_first()
+        {
+            rows -= rows_of(&oldest);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::time::seconds;
+
+    /// The start of 2027-01-15 in UTC.
+    const MIDNIGHT: Moment = Moment(1_799_971_200_000);
+
+    fn held(namespace: &str, from: Moment, until: Moment) -> Use<'_> {
+        Use { namespace, model: "a100", gpus: 2, from, until }
+    }
+
+    #[test]
+    fn a_use_is_split_at_midnight_and_never_counted_twice() {
+        let mut history = History::default();
+        let start = MIDNIGHT - seconds(10);
+        for until in [MIDNIGHT + seconds(5), MIDNIGHT + seconds(30)] {
+            history.count([held("team", start, until)].into_iter(), until, None);
+        }
+        let days: Vec<_> = history.gpu_seconds.iter().map(|(day, all)| (day.as_str(), all["team"]["a100"])).collect();
+        assert_eq!(days, [("2027-01-14", 20), ("2027-01-15", 60)]);
+        assert!(history.average_gpus.is_empty());
+    }
+
+    #[test]
+    fn an_average_gets_halfway_in_one_half_life() {
+        let half_life = Some(hours(10));
+        let mut history = History::default();
+        history.count([held("team", MIDNIGHT - hours(10), MIDNIGHT)].into_iter(), MIDNIGHT, half_life);
+        assert_eq!(history.average_gpus["team"], 1.0);
+        history.count([].into_iter(), MIDNIGHT + hours(10), half_life);
+        assert_eq!(history.average_gpus["team"], 0.5);
+    }
+
+    #[test]
+    fn the_oldest_days_go_to_keep_it_within_a_config_map() {
+        let namespaces: Vec<String> = (0..1500).map(|number| format!("{number:063}")).collect();
+        let model = "\u{1}m".repeat(500);
+        let long = |namespace| Use { model: &model, gpus: 1 << 30, ..held(namespace, MIDNIGHT - hours(240), MIDNIGHT) };
+        let mut history = History::default();
+        history.count(namespaces.iter().map(String::as_str).map(long), MIDNIGHT, Some(hours(1)));
+        assert_eq!(Vec::from_iter(history.gpu_seconds.keys()), ["2027-01-12", "2027-01-13", "2027-01-14"]);
+        assert!(serde_json::to_vec(&history).unwrap().len() < 800 << 10);
+    }
+}
