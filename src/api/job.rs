@@ -57,9 +57,14 @@ pub struct GpuJobSpec {
     /// When true, the running task is stopped, with its grace period, and the job fails with the reason Cancelled. Its
     /// status and its workspace stay.
     pub cancel: Option<bool>,
-    /// Higher goes first among the namespace's waiting jobs. It stops no running task. Defaults to 0.
+    /// Higher goes first among the namespace's waiting jobs. It stops no running task, unless that is of a preemptible
+    /// job with a lower priority. Defaults to 0.
     #[schemars(range(min = -1_000_000_000, max = 1_000_000_000))]
     pub priority: Option<i32>,
+    /// When true, its tasks may be stopped, with their grace period, for another namespace's guarantee, an urgent job, or
+    /// a higher priority in this namespace. The step then starts again at no cost to its retries. In return the job may
+    /// use room that is reserved for a larger step, until that step needs it.
+    pub preemptible: Option<bool>,
     /// Fails the job this many seconds after status.startTime, waiting included. Resuming or running again restarts
     /// the count.
     #[schemars(range(min = 1, max = MAX_SECONDS))]

@@ -5,6 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
+use super::OBJECT_NAME;
 use super::quantity::{Cpu, Size};
 
 /// What the namespace's jobs may hold at once, and its share of a busy cluster. Of several, the lowest values apply.
@@ -24,6 +25,7 @@ use super::quantity::{Cpu, Size};
     printcolumn = r#"{"name":"Weight","type":"integer","jsonPath":".spec.weight"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
+#[serde(rename_all = "camelCase")]
 pub struct GpuQuotaSpec {
     /// The most GPUs held at once. Lowering a cap stops no task.
     #[schemars(range(min = 0, max = 1_000_000))]
@@ -35,6 +37,20 @@ pub struct GpuQuotaSpec {
     /// While namespaces compete, each gets GPUs in proportion to its weight. Defaults to 1.
     #[schemars(range(min = 1, max = 1_000_000))]
     pub weight: Option<u32>,
+    /// What the namespace gets back, by preemption, from namespaces that hold more than their own guarantee.
+    pub guaranteed: Option<Guaranteed>,
+    /// The names of GpuJobs of this namespace that go before all others. All room that they could use is kept for them
+    /// while they wait, and preemptible jobs are stopped for them. gpujob expedite sets this.
+    #[schemars(length(max = 100), inner(length(max = 253), pattern(OBJECT_NAME)))]
+    pub urgent_jobs: Option<Vec<String>>,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+pub struct Guaranteed {
+    /// Steps that keep the namespace within this many GPUs go first. Only preemptible jobs are stopped for them.
+    #[schemars(range(min = 0, max = 1_000_000))]
+    pub gpu: Option<u32>,
 }
 
 /// The namespace's present use. Written by the controller.

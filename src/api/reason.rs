@@ -39,6 +39,7 @@ pub enum Reason {
     QueueTimeout,
     DeadlineExceeded,
     Cancelled,
+    Preempted,
 
     // The job's own failures.
     ExitCode,
@@ -93,6 +94,7 @@ pub enum StopReason {
     Timeout,
     DeadlineExceeded,
     Cancelled,
+    Preempted,
     /// A later release stored it.
     #[strum(default)]
     Other(String),
@@ -109,6 +111,7 @@ impl From<StopReason> for Reason {
             StopReason::Timeout => Self::Timeout,
             StopReason::DeadlineExceeded => Self::DeadlineExceeded,
             StopReason::Cancelled => Self::Cancelled,
+            StopReason::Preempted => Self::Preempted,
             StopReason::Other(name) => Self::Other(name),
         }
     }

@@ -222,6 +222,9 @@ pub struct TaskRecord {
     /// It writes the step's outputs, and they have not been read from its sandbox yet.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_unread_outputs: bool,
+    /// It was started on an agent that is reserved for another step, and is preempted when that step needs the room.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub borrows_room: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]

@@ -52,6 +52,9 @@ pub struct Flags {
     /// How long a step waits before it goes ahead of higher priorities and lighter users; 0 for never
     #[arg(long, env = "GPUJOB_PROMOTE_AFTER_HOURS", default_value_t = 36, value_name = "N")]
     promote_after_hours: u32,
+    /// How long a task of a preemptible job runs before it may be preempted
+    #[arg(long, env = "GPUJOB_MIN_RUN_SECONDS", default_value_t = 600, value_name = "N")]
+    min_run_seconds: u32,
     /// After how long a namespace's past use counts half in the order; 0 to forget it at once
     #[arg(long, env = "GPUJOB_SHARE_HALF_LIFE_HOURS", default_value_t = 168, value_name = "N")]
     share_half_life_hours: u32,
@@ -123,6 +126,7 @@ async fn build_controller(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Cont
             scheduling: Scheduling {
                 drain_after: seconds(flags.drain_after_seconds),
                 promote_after: unless_zero(hours(flags.promote_after_hours)),
+                min_run: seconds(flags.min_run_seconds),
                 share_half_life: unless_zero(hours(flags.share_half_life_hours)),
             },
             infrastructure_retries: flags.infrastructure_retries,

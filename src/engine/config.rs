@@ -30,13 +30,20 @@ pub struct Scheduling {
     pub drain_after: Duration,
     /// A step that has waited this long goes ahead of younger ones, whatever their priority.
     pub promote_after: Option<Duration>,
+    /// No task is preempted before it has run this long.
+    pub min_run: Duration,
     /// `None` if past use does not count in the order.
     pub share_half_life: Option<Duration>,
 }
 
 impl Default for Scheduling {
     fn default() -> Self {
-        Self { drain_after: seconds(20), promote_after: Some(hours(36)), share_half_life: Some(hours(168)) }
+        Self {
+            drain_after: seconds(20),
+            promote_after: Some(hours(36)),
+            min_run: seconds(600),
+            share_half_life: Some(hours(168)),
+        }
     }
 }
 

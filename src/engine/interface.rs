@@ -51,6 +51,12 @@ pub struct Usage {
 /// A task that holds resources, as far as that matters to the steps that wait.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LiveTask {
+    /// The number at the end of its id.
+    pub launch: u64,
+    /// The position of its step, unless the spec has no such step any more.
+    pub step: Option<usize>,
+    /// It is one of a gang, which can only be stopped whole.
+    pub is_rank: bool,
     pub agent_id: AgentId,
     pub amounts: Amounts,
     pub launched: Moment,
@@ -59,6 +65,9 @@ pub struct LiveTask {
     pub timeout: Option<Duration>,
     pub grace: Duration,
     pub is_stopping: bool,
+    pub is_preemptible: bool,
+    /// It was let onto a reserved agent only because it is preemptible.
+    pub borrows_room: bool,
 }
 
 /// One GPU of an agent that lets every task open all of its GPUs.
@@ -95,6 +104,25 @@ pub struct Grant {
     /// The indexes of its GPUs, on an agent that lets every task open all of them.
     pub devices: Option<Vec<u32>>,
     pub gpu_vendor: Option<GpuVendor>,
+    /// The agent is reserved for another step, for which the task may be preempted.
+    pub borrows_room: bool,
+}
+
+/// Tells a job to stop one task, or one gang, to make room.
+#[derive(Debug, PartialEq)]
+pub struct Preemption {
+    pub job: JobUid,
+    pub launches: Vec<u64>,
+    pub cause: PreemptionCause,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum PreemptionCause {
+    UrgentJob,
+    Guarantee,
+    /// With the name of the job that has it, which is in the same namespace.
+    Priority(String),
+    Reservation,
 }
 
 pub enum VolumeGrant {

@@ -218,6 +218,7 @@ impl Engine {
         }
         if self.jobs.is_listed() {
             self.collect_requests(now);
+            self.preempt(&mut alarm);
             let granted = self.schedule(&mut alarm);
             self.answer_offers(now);
             self.let_jobs_act(granted, now);
@@ -275,6 +276,16 @@ impl Engine {
             if let Some(requests) = jobs.progress(&uid, &mut context) {
                 self.publish_job(&uid, requests, now);
             }
+        }
+    }
+
+    /// A full cluster makes no offers, so this does not wait for a round.
+    fn preempt(&mut self, alarm: &mut Alarm) {
+        if !self.readiness.can_launch() || !self.agent_poll.has_been_answered() {
+            return;
+        }
+        for preemption in self.scheduler.preempt(alarm) {
+            self.change_job(&preemption.job, alarm.now, |job, context| job.preempt(&preemption, context));
         }
     }
 

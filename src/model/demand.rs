@@ -49,6 +49,8 @@ pub struct Demand {
     pub nodes: Option<u32>,
     /// The longest that a task can hold its agent, with its grace period.
     pub time_limit: Option<Duration>,
+    /// Its grace period, if its job is preemptible.
+    pub grace_if_preempted: Option<Duration>,
     /// The agent on which the step last failed.
     pub avoid: Option<AgentId>,
 }

@@ -34,6 +34,7 @@ pub struct Plan {
     /// What one agent must have in order to run every step. Only a job with a volume needs that.
     pub envelope: Option<Shape>,
     pub priority: i32,
+    pub preemptible: bool,
     pub suspend: bool,
     pub deadline: Option<Duration>,
     pub run_id: Option<String>,
@@ -66,6 +67,7 @@ impl Plan {
             graph,
             workspace,
             priority: spec.priority.unwrap_or(0),
+            preemptible: spec.preemptible.unwrap_or(false),
             suspend: spec.suspend.unwrap_or(false),
             deadline: spec.active_deadline_seconds.map(seconds),
             run_id: spec.run_id.clone(),

@@ -17,8 +17,8 @@ use super::status::{borrowing, events, outputs, ready, stops, summary, usage, wa
 use super::writer::{Observation, Snapshot, Source, StatusWriter};
 use crate::api::{JobStatus, Reason, StopReason, WorkspaceState};
 use crate::engine::interface::{
-    Explained, Explanation, Grant, ImminentSteps, JobView, LaunchState, PendingLaunch, QueuePosition, ReadAnswer,
-    StepRequest, TaskClaim, Usage,
+    Explained, Explanation, Grant, ImminentSteps, JobView, LaunchState, PendingLaunch, Preemption, QueuePosition,
+    ReadAnswer, StepRequest, TaskClaim, Usage,
 };
 use crate::engine::io::{Call, Effect, MesosState, Notice, OutputsFound, TaskLaunch, Update, WriteError};
 use crate::engine::readiness::Session;
@@ -501,6 +501,16 @@ impl Job {
             Explained::AsBefore
         } else {
             Explained::Anew
+        }
+    }
+
+    /// The tasks are killed once the decision is stored.
+    pub fn preempt(&mut self, preemption: &Preemption, context: &mut Context) {
+        if let Some(job) = self.state.loaded_mut()
+            && let Some(message) = stops::preempt(job.status_mut(), preemption)
+        {
+            let notice = Notice { warning: false, reason: "Preempting".into(), message };
+            context.effects.push(Effect::Notify { job: self.spec.id.clone(), notice });
         }
     }
 

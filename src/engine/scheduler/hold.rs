@@ -3,6 +3,8 @@
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Hold {
     Reservation,
+    UrgentJob,
+    Claim,
     Maintenance,
     GpuWorkFirst,
     BetterAgent,
@@ -15,6 +17,10 @@ impl Hold {
         match self {
             Self::Reservation => {
                 "waits: the agents with room are being drained for a larger step that has waited longer"
+            }
+            Self::UrgentJob => "waits: the agents with room are being kept for an urgent job",
+            Self::Claim => {
+                "waits: the room that is free is being kept for a step with a guarantee or a higher priority"
             }
             Self::Maintenance => {
                 "waits: the agents with room have maintenance ahead; a timeoutSeconds that ends before it would fit"

@@ -4,9 +4,11 @@
 //! reasons for waiting.
 
 mod by_demand;
+mod claims;
 mod cluster;
 mod devices;
 mod diagnosis;
+mod eviction;
 mod explainer;
 mod fleet;
 mod hold;
@@ -16,32 +18,42 @@ mod offer_keeper;
 mod offer_pool;
 mod outlook;
 mod placement;
+mod preemption;
 mod queue;
 mod queue_index;
 mod reservations;
+mod rights;
+mod room_search;
 mod round;
 mod shares;
 mod shortfall;
 #[cfg(test)]
 mod testing;
 mod turns;
+mod victims;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::round::Decisions;
 
+use self::claims::Claims;
+use self::cluster::Cluster;
 use self::explainer::Explainer;
 use self::fleet::Fleet;
 use self::hold::Hold;
+use self::ledger::Ledger;
 use self::occupancy::Occupancy;
 use self::offer_keeper::OfferKeeper;
 use self::offer_pool::OfferPool;
+use self::preemption::Preemptor;
 use self::queue::Queue;
 use self::reservations::Reservations;
 use self::round::Setting;
 use self::shares::Shares;
 use super::config::Scheduling;
-use super::interface::{Explanation, GpuTime, ImminentSteps, OfferIndex, QueuePosition, StepRequest, Usage};
+use super::interface::{
+    Explanation, GpuTime, ImminentSteps, OfferIndex, Preemption, QueuePosition, StepRequest, Usage,
+};
 use super::io::Effect;
 use crate::model::agent::AgentReport;
 use crate::model::amounts::Amounts;
@@ -60,6 +72,8 @@ pub struct Scheduler {
     offers: OfferPool,
     occupancy: Occupancy,
     reservations: Reservations,
+    claims: Claims,
+    preemptor: Preemptor,
     keeper: OfferKeeper,
     explainer: Explainer,
 }
@@ -74,6 +88,8 @@ impl Scheduler {
             offers: OfferPool::default(),
             occupancy: Occupancy::default(),
             reservations: Reservations::default(),
+            claims: Claims::default(),
+            preemptor: Preemptor::default(),
             keeper: OfferKeeper::default(),
             explainer: Explainer::default(),
         }
@@ -83,6 +99,7 @@ impl Scheduler {
 
     /// Replaces the job's earlier requests. Returns the demands that are new.
     pub fn set_requests(&mut self, position: QueuePosition, requests: Vec<StepRequest>, now: Uptime) -> Vec<Demand> {
+        self.preemptor.cluster_changed();
         self.queue.replace(position, requests, now)
     }
 
@@ -90,6 +107,7 @@ impl Scheduler {
         self.shares.replace_usage(&position.namespace, self.occupancy.usage_of(&position.uid), &usage);
         if self.occupancy.set(position, usage) {
             self.reservations.cluster_changed();
+            self.preemptor.cluster_changed();
         }
     }
 
@@ -139,6 +157,7 @@ impl Scheduler {
 
     pub fn set_quota(&mut self, quota: QuotaObject) {
         self.shares.set_quota(quota);
+        self.preemptor.cluster_changed();
     }
 
     pub fn remove_quota(&mut self, namespace: &str, name: &str) {
@@ -184,6 +203,7 @@ impl Scheduler {
     pub fn agents_listed(&mut self, reports: Option<Vec<AgentReport>>) {
         self.fleet.listed(reports, &self.occupancy);
         self.reservations.cluster_changed();
+        self.preemptor.cluster_changed();
         // An offer's score depends on what its agent has in all.
         for (_, offer) in std::mem::take(&mut self.offers).into_offers() {
             self.offers.put_back(offer, &self.fleet);
@@ -201,6 +221,14 @@ impl Scheduler {
 
     // Rounds.
 
+    /// Decides which tasks have to make room, and keeps that room for the steps that it is for.
+    pub fn preempt(&mut self, alarm: &mut Alarm) -> Vec<Preemption> {
+        let Self { rules, queue, shares, fleet, offers, occupancy, reservations, .. } = self;
+        let ledger = &Ledger::default();
+        let cluster = Cluster { now: alarm.now, rules: *rules, fleet, occupancy, offers, ledger };
+        self.preemptor.run(&preemption::Setting { cluster, queue, shares, reservations }, &mut self.claims, alarm)
+    }
+
     /// Spends all the offers at hand on at most `max_steps` steps.
     pub fn decide(&mut self, max_steps: usize, agents_with_orphans: &[&AgentId], now: Now) -> Decisions {
         let setting = Setting {
@@ -213,7 +241,7 @@ impl Scheduler {
             queue: &self.queue,
             occupancy: &self.occupancy,
         };
-        let decisions = round::run(setting, &mut self.reservations, std::mem::take(&mut self.offers));
+        let decisions = round::run(setting, &mut self.reservations, &mut self.claims, std::mem::take(&mut self.offers));
         self.fleet.end_round();
         decisions
     }

@@ -23,6 +23,12 @@ pub struct RunningJob {
     pub usage: Usage,
 }
 
+impl RunningJob {
+    pub fn is_preemptible(&self) -> bool {
+        self.usage.tasks.iter().any(|task| task.is_preemptible)
+    }
+}
+
 struct TaskOfJob {
     job: Arc<RunningJob>,
     index: usize,

@@ -25,6 +25,14 @@ pub struct Outlook {
     pub lack: Amounts,
 }
 
+/// How the tasks that borrow room from a reservation are counted.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Borrowers {
+    /// They leave when they have been preempted.
+    Evicted,
+    Gone,
+}
+
 /// The end of one task.
 #[derive(Clone, Copy)]
 struct Departure {
@@ -34,11 +42,11 @@ struct Departure {
 }
 
 impl Outlook {
-    pub fn of(agent_id: &AgentId, agent: &Agent, demand: &Demand, cluster: Cluster) -> Self {
+    pub fn of(agent_id: &AgentId, agent: &Agent, demand: &Demand, borrowers: Borrowers, cluster: Cluster) -> Self {
         let now = cluster.now.wall;
         let required = demand.required_free();
         let lack = required.need.minus(cluster.unused_on(agent_id, agent));
-        let mut departures = departures_from(agent_id, cluster);
+        let mut departures = departures_from(agent_id, borrowers, cluster);
         departures.sort_by_key(|departure| departure.after);
         // Status does not say which tasks hold disk and custom resources, so all of them may have to end.
         let needs_all = !departures.is_empty() && !has_disk_and_custom(&required, agent);
@@ -70,9 +78,9 @@ pub fn has_disk_and_custom(required: &Shape, agent: &Agent) -> bool {
         && required.custom.iter().all(|(name, amount)| agent.free.custom(name) >= *amount)
 }
 
-fn departures_from(agent_id: &AgentId, cluster: Cluster) -> Vec<Departure> {
+fn departures_from(agent_id: &AgentId, borrowers: Borrowers, cluster: Cluster) -> Vec<Departure> {
     let mut departures: Vec<Departure> =
-        cluster.occupancy.on(agent_id).map(|occupant| departure_of(occupant.task, cluster)).collect();
+        cluster.occupancy.on(agent_id).map(|occupant| departure_of(occupant.task, borrowers, cluster)).collect();
     for granted in cluster.ledger.granted_on(agent_id) {
         let after = LAUNCH_TIME + granted.time_limit.unwrap_or_default();
         departures.push(Departure { amounts: granted.amounts, after, is_guess: granted.time_limit.is_none() });
@@ -80,13 +88,26 @@ fn departures_from(agent_id: &AgentId, cluster: Cluster) -> Vec<Departure> {
     departures
 }
 
-fn departure_of(task: &LiveTask, cluster: Cluster) -> Departure {
+fn departure_of(task: &LiveTask, borrowers: Borrowers, cluster: Cluster) -> Departure {
     let now = cluster.now.wall;
-    let by_limit = task.timeout.map(|timeout| (task.began + timeout + task.grace).since(now));
-    let by_stop = task.is_stopping.then_some(task.grace);
-    match by_limit.into_iter().chain(by_stop).min() {
-        Some(after) => Departure { amounts: task.amounts, after, is_guess: false },
+    let mut end = latest_end(task, now);
+    if task.borrows_room {
+        let evicted = match borrowers {
+            Borrowers::Evicted => now.max(task.began + cluster.rules.min_run) + task.grace,
+            Borrowers::Gone => now,
+        };
+        end = Some(end.map_or(evicted, |end| end.min(evicted)));
+    }
+    match end {
+        Some(end) => Departure { amounts: task.amounts, after: end.since(now), is_guess: false },
         // In job logs, the longer a task has run, the longer it goes on.
         None => Departure { amounts: task.amounts, after: now.since(task.began) + LAUNCH_TIME, is_guess: true },
     }
+}
+
+/// Gives `None` if nothing limits the task's time.
+pub fn latest_end(task: &LiveTask, now: Moment) -> Option<Moment> {
+    let by_limit = task.timeout.map(|timeout| task.began + timeout + task.grace);
+    let by_stop = task.is_stopping.then(|| now + task.grace);
+    by_limit.into_iter().chain(by_stop).min()
 }

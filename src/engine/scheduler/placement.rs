@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::claims::Claims;
 use super::cluster::Cluster;
 use super::devices::GpuIndexes;
 use super::hold::Hold;
@@ -33,6 +34,9 @@ pub struct Placement<'a, 'q> {
     pub queue: &'a QueueIndex<'q>,
     pub shares: &'a Shares,
     pub reservations: &'a Reservations,
+    pub claims: &'a Claims,
+    /// Steps of urgent jobs that have found nothing in this round, and have no claim.
+    pub urgent: &'a [&'q QueuedStep],
     pub gpu_indexes: &'a GpuIndexes,
     /// Agents whose offers were answered a moment ago, and that a revive would bring back.
     pub recently_declined: &'a [(&'a AgentId, &'a Agent)],
@@ -40,18 +44,30 @@ pub struct Placement<'a, 'q> {
 
 impl Placement<'_, '_> {
     pub fn choose(&self, step: &QueuedStep) -> Choice {
-        let Cluster { fleet, offers, .. } = self.cluster;
-        let demand = &step.demand;
-        if !offers.largest().covers(demand.shape.need) {
+        if !self.cluster.offers.largest().covers(step.demand.shape.need) {
             return Choice::Nothing(None);
         }
+        let choice = self.choose_among(step, |offer| !self.would_borrow(step, &offer.agent_id));
+        if step.demand.grace_if_preempted.is_none() || choice == Choice::Nothing(Some(Hold::BetterAgent)) {
+            return choice;
+        }
+        match choice {
+            Choice::Offers(_) => choice,
+            // Borrowed room has to be given back, so it comes last.
+            Choice::Nothing(_) => self.choose_among(step, |_| true),
+        }
+    }
+
+    fn choose_among(&self, step: &QueuedStep, is_considered: impl Fn(&Offer) -> bool) -> Choice {
+        let Cluster { fleet, offers, .. } = self.cluster;
+        let demand = &step.demand;
         let preferred = self.preferred_agents(step);
         let mut chosen = Vec::new();
         let mut chosen_agents = BTreeSet::new();
         let mut last_hold = None;
         for index in offers.candidates(demand, &preferred) {
             let offer = &offers[index];
-            if !fleet.fits(demand, offer) {
+            if !fleet.fits(demand, offer) || !is_considered(offer) {
                 continue;
             }
             if let Some(hold) = self.hold(step, offer) {
@@ -62,7 +78,7 @@ impl Placement<'_, '_> {
                 chosen.push(index);
             }
             if chosen.len() == demand.agent_count() {
-                let is_in_a_hurry = self.reservations.has_one_for(step) || preferred.contains(&offer.agent_id);
+                let is_in_a_hurry = self.has_precedence(step) || preferred.contains(&offer.agent_id);
                 if !is_in_a_hurry && self.should_wait_for_better(step, index) {
                     return Choice::Nothing(Some(Hold::BetterAgent));
                 }
@@ -72,14 +88,29 @@ impl Placement<'_, '_> {
         Choice::Nothing(last_hold)
     }
 
-    /// The step's own reserved agents, or else the gaps that it can fill. Few other steps could use those.
+    /// Whether the step may use room that others with the same demand may not.
+    pub fn has_precedence(&self, step: &QueuedStep) -> bool {
+        self.reservations.has_one_for(step)
+            || !self.claims.of(&step.key).is_empty()
+            || self.shares.is_urgent(&step.position)
+    }
+
+    pub fn would_borrow(&self, step: &QueuedStep, agent_id: &AgentId) -> bool {
+        step.demand.grace_if_preempted.is_some()
+            && self.reservations.access(step, agent_id, self.cluster) == Access::Borrow
+            && !self.claims.is_on(&step.key, agent_id)
+            && !self.shares.is_urgent(&step.position)
+    }
+
+    /// The agents that are kept for the step, or else the gaps that it can fill. Few other steps could use those.
     fn preferred_agents(&self, step: &QueuedStep) -> BTreeSet<&AgentId> {
         let demand = &step.demand;
+        let mut own = self.claims.agents_of(&step.key);
         if self.reservations.has_one_for(step) {
-            return self.reservations.agents_with(Access::Own, step, self.cluster).collect();
+            own.extend(self.reservations.agents_with(Access::Own, step, self.cluster));
         }
-        if demand.time_limit.is_none() || demand.shape.need[ResourceKind::Gpu] == 0 {
-            return BTreeSet::new();
+        if !own.is_empty() || demand.time_limit.is_none() || demand.shape.need[ResourceKind::Gpu] == 0 {
+            return own;
         }
         let gaps = self.reservations.agents_with(Access::Backfill, step, self.cluster);
         gaps.filter(|agent_id| demand.avoid.as_ref() != Some(agent_id)).collect()
@@ -115,14 +146,25 @@ impl Placement<'_, '_> {
         free.covers(demand.shape.need)
             && demand.required_free().fits_in(&agent.free)
             && self.cluster.could_host(agent, demand)
-            && self.closure(step, agent_id).is_none()
+            && self.closure(step, agent_id, agent, free).is_none()
     }
 
     /// The rule that keeps the step from the agent for another step's sake, if any does.
-    fn closure(&self, step: &QueuedStep, agent_id: &AgentId) -> Option<Hold> {
+    fn closure(&self, step: &QueuedStep, agent_id: &AgentId, agent: &Agent, free: Amounts) -> Option<Hold> {
+        if self.claims.is_on(&step.key, agent_id) {
+            return None;
+        }
+        if !free.minus(self.claims.kept_on(agent_id)).covers(step.demand.shape.need) {
+            return Some(Hold::Claim);
+        }
+        if self.urgent.iter().any(|urgent| self.cluster.is_worth_waiting_for(agent_id, agent, &urgent.demand))
+            && !self.shares.is_urgent(&step.position)
+        {
+            return Some(Hold::UrgentJob);
+        }
         match self.reservations.access(step, agent_id, self.cluster) {
-            Access::Closed => Some(Hold::Reservation),
-            Access::NotReserved | Access::Own | Access::Backfill => None,
+            Access::Closed if !self.shares.is_urgent(&step.position) => Some(Hold::Reservation),
+            Access::Closed | Access::NotReserved | Access::Own | Access::Backfill | Access::Borrow => None,
         }
     }
 
@@ -133,7 +175,7 @@ impl Placement<'_, '_> {
         if offer.maintenance.is_some_and(|window| window.overlaps(self.cluster.now.wall, demand.time_limit)) {
             return Some(Hold::Maintenance);
         }
-        if let Some(hold) = self.closure(step, &offer.agent_id) {
+        if let Some(hold) = self.closure(step, &offer.agent_id, agent, offer.amounts()) {
             return Some(hold);
         }
         if demand.shape.need[ResourceKind::Gpu] > 0 {
@@ -141,7 +183,7 @@ impl Placement<'_, '_> {
             {
                 return Some(Hold::UnknownDevices);
             }
-        } else if agent.has_gpus() && self.reservations.access(step, &offer.agent_id, self.cluster) != Access::Own {
+        } else if agent.has_gpus() && !self.is_kept_for(step, &offer.agent_id) {
             let left = offer.amounts().minus(demand.shape.need);
             let kept = self.needed_to_use_idle_gpus(offer, agent);
             if [ResourceKind::Cpu, ResourceKind::Memory].iter().any(|&kind| left[kind] < kept[kind]) {
@@ -149,6 +191,12 @@ impl Placement<'_, '_> {
             }
         }
         None
+    }
+
+    fn is_kept_for(&self, step: &QueuedStep, agent_id: &AgentId) -> bool {
+        self.reservations.access(step, agent_id, self.cluster) == Access::Own
+            || self.claims.is_on(&step.key, agent_id)
+            || self.shares.is_urgent(&step.position)
     }
 
     /// What the waiting steps that could use the offer's GPUs would need in all.
@@ -205,7 +253,9 @@ impl Placement<'_, '_> {
     }
 
     fn would_offer_after_revive(&self, step: &QueuedStep, agent_id: &AgentId, agent: &Agent) -> bool {
-        self.has_room(step, agent_id, agent) && self.cluster.offers.of_agent(agent_id).next().is_none()
+        self.has_room(step, agent_id, agent)
+            && !self.would_borrow(step, agent_id)
+            && self.cluster.offers.of_agent(agent_id).next().is_none()
     }
 
     /// Whether no more than `room` tasks with this same demand are waiting.

@@ -119,6 +119,10 @@ impl Queue {
         steps
     }
 
+    pub fn get(&self, key: &StepKey) -> Option<&QueuedStep> {
+        self.steps_at(self.positions.get(&key.job)?).find(|step| step.key == *key)
+    }
+
     pub fn get_mut(&mut self, key: &StepKey) -> Option<&mut QueuedStep> {
         let position = self.positions.get(&key.job)?;
         self.lines.get_mut(&position.namespace)?.get_mut(position)?.iter_mut().find(|step| step.key == *key)

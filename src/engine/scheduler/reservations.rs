@@ -8,17 +8,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::cluster::Cluster;
-use super::outlook::{LAUNCH_TIME, Outlook};
+use super::outlook::{Borrowers, LAUNCH_TIME, Outlook};
 use super::queue::{Queue, QueuedStep};
 use crate::engine::interface::QueuePosition;
 use crate::model::demand::Demand;
 use crate::model::ids::AgentId;
-use crate::model::time::{Moment, Uptime};
+use crate::model::time::{Moment, Uptime, seconds};
 
 /// No further reservation is made once one agent in this many is reserved.
 const RESERVED_SHARE: usize = 4;
 /// Looking for better agents means looking at all of them, so reservations take turns if there are more than this.
 const SEARCHES_PER_ROUND: usize = 8;
+/// Where a reservation has no time, a borrower can delay its step by the minimum run time and the grace period.
+const LONGEST_BORROWERS_GRACE: Duration = seconds(600);
 
 #[derive(Default)]
 pub struct Reservations {
@@ -53,7 +55,14 @@ pub enum Access {
     Own,
     /// The step ends before the reservation's time.
     Backfill,
+    /// The step is preemptible, and can be got out of the way in time.
+    Borrow,
     Closed,
+}
+
+pub struct ReservedStep<'a> {
+    pub step: &'a QueuedStep,
+    pub agents: Vec<&'a AgentId>,
 }
 
 /// Agents for a step, and when the last of them will have room.
@@ -88,6 +97,12 @@ impl Reservations {
         queue.steps_at(position).find(|step| self.has_one_for(step))
     }
 
+    pub fn reserved_steps<'a>(&'a self, queue: &'a Queue) -> impl Iterator<Item = ReservedStep<'a>> {
+        self.by_job.iter().filter_map(|(position, reservation)| {
+            Some(ReservedStep { step: self.step_at(position, queue)?, agents: reservation.all_agents().collect() })
+        })
+    }
+
     pub fn has_one_for(&self, step: &QueuedStep) -> bool {
         self.by_job.get(&step.position).is_some_and(|reservation| reservation.step == step.key.step)
     }
@@ -98,15 +113,17 @@ impl Reservations {
 
     pub fn access(&self, step: &QueuedStep, agent_id: &AgentId, cluster: Cluster) -> Access {
         match self.by_agent.get(agent_id) {
-            Some(position) => access_to(position, &self.by_job[position], step, cluster),
+            Some(position) => access_to(position, &self.by_job[position], self.changes, step, cluster),
             None => Access::NotReserved,
         }
     }
 
     /// The reserved agents to which the step has this kind of access.
     pub fn agents_with(&self, access: Access, step: &QueuedStep, cluster: Cluster) -> impl Iterator<Item = &AgentId> {
-        let matching =
-            self.by_job.iter().filter(move |(position, own)| access_to(position, own, step, cluster) == access);
+        let matching = self
+            .by_job
+            .iter()
+            .filter(move |(position, own)| access_to(position, own, self.changes, step, cluster) == access);
         matching.flat_map(|(_, reservation)| reservation.all_agents())
     }
 
@@ -190,7 +207,10 @@ impl Reservations {
             if self.by_agent.contains_key(agent_id) || !cluster.is_worth_waiting_for(agent_id, agent, &step.demand) {
                 continue;
             }
-            let candidate = Candidate { outlook: Outlook::of(agent_id, agent, &step.demand, cluster), agent_id };
+            let candidate = Candidate {
+                outlook: Outlook::of(agent_id, agent, &step.demand, Borrowers::Evicted, cluster),
+                agent_id,
+            };
             match candidates.last_mut() {
                 Some(other_role) if other_role.agent_id == agent_id => *other_role = candidate.min(*other_role),
                 _ => candidates.push(candidate),
@@ -201,14 +221,29 @@ impl Reservations {
     }
 }
 
-fn access_to(position: &QueuePosition, reservation: &Reservation, step: &QueuedStep, cluster: Cluster) -> Access {
+/// `changes` shows whether the reservation has been judged since the last task ended.
+fn access_to(
+    position: &QueuePosition,
+    reservation: &Reservation,
+    changes: u64,
+    step: &QueuedStep,
+    cluster: Cluster,
+) -> Access {
     if position.uid == step.key.job && reservation.step == step.key.step {
         return Access::Own;
     }
-    match (reservation.time, step.time_limit()) {
-        (Some(time), Some(limit)) if cluster.now.wall + LAUNCH_TIME + limit <= time => Access::Backfill,
-        _ => Access::Closed,
+    let ends_in_time =
+        |duration| reservation.time.is_some_and(|time| cluster.now.wall + LAUNCH_TIME + duration <= time);
+    if step.time_limit().is_some_and(ends_in_time) {
+        return Access::Backfill;
     }
+    let Some(grace) = step.demand.grace_if_preempted.filter(|_| !step.is_exclusive) else { return Access::Closed };
+    // Once only borrowers are left in the step's way the reservation has a time, and so no more are let in.
+    let can_be_evicted = match reservation.time {
+        Some(_) => ends_in_time(cluster.rules.min_run + grace),
+        None => grace <= LONGEST_BORROWERS_GRACE && reservation.searched_at == changes,
+    };
+    if can_be_evicted { Access::Borrow } else { Access::Closed }
 }
 
 /// Picks from candidates that are sorted best first. Gives `None` if there are too few.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::by_demand::ByDemand;
+use super::claims::Claims;
 use super::cluster::Cluster;
 use super::devices::GpuIndexes;
 use super::fleet::Fleet;
@@ -58,8 +59,11 @@ impl Setting<'_> {
 
 struct Round<'a> {
     setting: Setting<'a>,
-    /// These outlast the round.
+    /// These two outlast the round.
     reservations: &'a mut Reservations,
+    claims: &'a mut Claims,
+    /// Steps of urgent jobs for which all room that they could use is kept.
+    urgent: Vec<&'a QueuedStep>,
     offers: OfferPool,
     ledger: Ledger,
     holds: BTreeMap<StepKey, Hold>,
@@ -76,7 +80,12 @@ struct Round<'a> {
     can_reserve: bool,
 }
 
-pub fn run<'a>(setting: Setting<'a>, reservations: &'a mut Reservations, mut offers: OfferPool) -> Decisions {
+pub fn run<'a>(
+    setting: Setting<'a>,
+    reservations: &'a mut Reservations,
+    claims: &'a mut Claims,
+    mut offers: OfferPool,
+) -> Decisions {
     offers.sort();
     let mut gpu_indexes = GpuIndexes::default();
     if setting.fleet.has_unfenced() {
@@ -92,6 +101,8 @@ pub fn run<'a>(setting: Setting<'a>, reservations: &'a mut Reservations, mut off
         queue_index: QueueIndex::new(setting.queue),
         setting,
         reservations,
+        claims,
+        urgent: Vec::new(),
         offers,
         ledger: Ledger::default(),
         holds: BTreeMap::new(),
@@ -101,6 +112,8 @@ pub fn run<'a>(setting: Setting<'a>, reservations: &'a mut Reservations, mut off
         overdue_demands: ByDemand::new(),
         can_reserve: true,
     };
+    round.serve_claims();
+    round.serve_urgent_jobs();
     round.serve_reservations();
     let is_cut_short = round.serve_queue();
     Decisions {
@@ -113,6 +126,43 @@ pub fn run<'a>(setting: Setting<'a>, reservations: &'a mut Reservations, mut off
 }
 
 impl<'a> Round<'a> {
+    fn serve_claims(&mut self) {
+        for key in self.claims.steps() {
+            let Some(step) = self.setting.queue.get(&key) else {
+                self.claims.take(&key);
+                continue;
+            };
+            while !self.claims.of(&key).is_empty() && self.try_grant(step) {}
+        }
+    }
+
+    fn serve_urgent_jobs(&mut self) {
+        for step in self.setting.shares.urgent_steps(self.setting.queue) {
+            while self.try_grant(step) {}
+            let cluster = self.cluster();
+            let could_start = || {
+                let has_hosts = |agent: &Agent| cluster.could_host(agent, &step.demand);
+                cluster.fleet.has_at_least(step.demand.agent_count(), has_hosts)
+            };
+            if self.ledger.left_to_grant(step) > self.claims.of(&step.key).len() as u64
+                && self.can_take_more(step)
+                && could_start()
+            {
+                self.urgent.push(step);
+            }
+        }
+    }
+
+    /// Returns whether the step's demand was met once.
+    fn try_grant(&mut self, step: &QueuedStep) -> bool {
+        if !self.can_take_more(step) {
+            return false;
+        }
+        let Choice::Offers(chosen) = self.placement().choose(step) else { return false };
+        self.grant(step, &chosen);
+        true
+    }
+
     /// A step with a reservation goes ahead of the queue. Its reservation ends when it starts or is of no more use.
     fn serve_reservations(&mut self) {
         for position in self.reservations.positions() {
@@ -164,8 +214,8 @@ impl<'a> Round<'a> {
     }
 
     fn choose(&mut self, step: &QueuedStep) -> Choice {
-        // A reservation holds back every step but its own, so what was found for an equal demand does not apply.
-        if self.reservations.has_one_for(step) {
+        // What was found for an equal demand does not apply to a step for which room is kept.
+        if self.placement().has_precedence(step) {
             return self.placement().choose(step);
         }
         if let Some(hold) = self.unplaceable.get(&step.demand) {
@@ -182,8 +232,10 @@ impl<'a> Round<'a> {
         if let Some(hold) = hold {
             self.holds.insert(step.key.clone(), hold);
         }
-        let is_overdue =
-            step.has_waited(self.setting.rules.drain_after, self.setting.now.wall) && !self.ledger.has_served(step);
+        let has_room_kept = !self.claims.of(&step.key).is_empty() || self.setting.shares.is_urgent(&step.position);
+        let is_overdue = !has_room_kept
+            && step.has_waited(self.setting.rules.drain_after, self.setting.now.wall)
+            && !self.ledger.has_served(step);
         if is_overdue && (is_promoted || self.overdue_demands.get(&step.demand).is_none()) {
             self.overdue_demands.insert(&step.demand, ());
             self.overdue.push_back(step);
@@ -219,8 +271,12 @@ impl<'a> Round<'a> {
                     self.gpu_indexes.mark_in_use(&offer.agent_id, device);
                 }
             }
+            let borrows_room = self.placement().would_borrow(step, &offer.agent_id);
             let grant = self.offers.spend(index, |offer| take_grant(offer, index, &step.demand, rank, devices));
-            self.ledger.add(step, grant);
+            self.ledger.add(step, Grant { borrows_room, ..grant });
+        }
+        if let Some(&first) = chosen.first() {
+            self.claims.granted(&step.key, &self.offers[first].agent_id);
         }
     }
 
@@ -242,6 +298,8 @@ impl<'a> Round<'a> {
             queue: &self.queue_index,
             shares: self.setting.shares,
             reservations: self.reservations,
+            claims: self.claims,
+            urgent: &self.urgent,
             gpu_indexes: &self.gpu_indexes,
             recently_declined: &self.recently_declined,
         }
@@ -273,6 +331,7 @@ fn take_grant(offer: &mut Offer, index: OfferIndex, demand: &Demand, rank: usize
         volume,
         devices,
         gpu_vendor: gpu_vendor(&offer.attributes),
+        borrows_room: false,
     }
 }
 

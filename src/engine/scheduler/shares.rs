@@ -4,9 +4,9 @@ use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::queue::Queue;
-use crate::api::{QuotaStatus, QuotaUsage};
-use crate::engine::interface::Usage;
+use super::queue::{Queue, QueuedStep};
+use crate::api::{GpuQuotaSpec, QuotaStatus, QuotaUsage};
+use crate::engine::interface::{QueuePosition, Usage};
 use crate::engine::io::Effect;
 use crate::model::amounts::{Amounts, ResourceKind};
 use crate::model::objects::QuotaObject;
@@ -122,8 +122,12 @@ impl Shares {
 
     /// Why the namespace may not take `more`, continuing the step's name. A quota that cannot be read allows nothing.
     pub fn refusal(&self, claimant: Claimant, more: Amounts) -> Option<String> {
-        let quotas = self.quotas.get(claimant.namespace)?;
-        let after = self.held(claimant).plus(more);
+        self.refusal_when_holding(claimant.namespace, self.held(claimant), more)
+    }
+
+    pub fn refusal_when_holding(&self, namespace: &str, held: Amounts, more: Amounts) -> Option<String> {
+        let quotas = self.quotas.get(namespace)?;
+        let after = held.plus(more);
         for QuotaObject { name, spec, .. } in quotas.values() {
             let caps = match quota::caps(spec) {
                 Ok(caps) => caps,
@@ -141,6 +145,14 @@ impl Shares {
             ));
         }
         None
+    }
+
+    /// The resource of which a namespace that holds `held` may not take `more`.
+    pub fn exceeded_kind(&self, namespace: &str, held: Amounts, more: Amounts) -> Option<ResourceKind> {
+        let is_refused = |kind: &ResourceKind| {
+            self.refusal_when_holding(namespace, held, Amounts::default().with(*kind, more[*kind])).is_some()
+        };
+        quota::CAPPED.into_iter().find(is_refused)
     }
 
     /// Whether the namespace may take `more`, between rounds.
@@ -180,8 +192,38 @@ impl Shares {
     }
 
     fn weight(&self, namespace: &str) -> u32 {
+        self.specs_of(namespace).filter_map(|spec| spec.weight).min().unwrap_or(1).max(1)
+    }
+
+    /// In thousandths.
+    pub fn guaranteed_gpus(&self, namespace: &str) -> u64 {
+        let lowest = self.specs_of(namespace).filter_map(|spec| spec.guaranteed.as_ref()?.gpu).min();
+        u64::from(lowest.unwrap_or(0)) * 1000
+    }
+
+    pub fn is_urgent(&self, job: &QueuePosition) -> bool {
+        self.specs_of(&job.namespace).flat_map(|spec| &spec.urgent_jobs).any(|names| names.contains(&job.name))
+    }
+
+    /// The steps of urgent jobs, those of the oldest job first.
+    pub fn urgent_steps<'q>(&self, queue: &'q Queue) -> Vec<&'q QueuedStep> {
+        let mut steps = Vec::new();
+        for namespace in self.quotas.keys() {
+            if self.specs_of(namespace).any(|spec| spec.urgent_jobs.as_ref().is_some_and(|names| !names.is_empty())) {
+                steps.extend(queue.line_of(namespace).filter(|step| self.is_urgent(&step.position)));
+            }
+        }
+        steps.sort_by_key(|step| step.position.created);
+        steps
+    }
+
+    pub fn has_any_guarantee(&self) -> bool {
+        self.quotas.keys().any(|namespace| self.guaranteed_gpus(namespace) > 0)
+    }
+
+    fn specs_of(&self, namespace: &str) -> impl Iterator<Item = &GpuQuotaSpec> {
         let quotas = self.quotas.get(namespace).into_iter().flat_map(BTreeMap::values);
-        quotas.filter_map(|quota| quota.spec.as_ref().ok()?.weight).min().unwrap_or(1).max(1)
+        quotas.filter_map(|quota| quota.spec.as_ref().ok())
     }
 
     /// Writes the status of each GpuQuota that is out of date, again and again until the watch shows it stored.

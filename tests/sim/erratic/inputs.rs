@@ -55,6 +55,7 @@ fn job_fields() -> Value {
     json!({
         "suspend": [true, false, false],
         "priority": [-1, 1],
+        "preemptible": [true, true, false],
         "activeDeadlineSeconds": [30, 200],
         "ttlSecondsAfterFinished": [0, 20],
         "runId": ["a", "b", "c"],

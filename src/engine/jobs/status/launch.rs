@@ -79,6 +79,7 @@ pub fn record(
             launch_time: Some(now.stamp()),
             upload: preparation.as_ref().and_then(|preparation| preparation.upload.clone()),
             has_unread_outputs: !step_plan.outputs.is_empty() && preparation.is_none() && blank.index.unwrap_or(0) == 0,
+            borrows_room: grant.borrows_room,
             ..blank
         };
         let mut volume = None;

@@ -72,6 +72,7 @@ impl Outcome {
             StopReason::Suspended | StopReason::Edited | StopReason::PeerEnded | StopReason::Deleted => {
                 (Verdict::Interrupted, "was stopped")
             }
+            StopReason::Preempted => (Verdict::Interrupted, "was preempted, and runs again at no cost to its retries"),
             // A later release asked for this stop, so the job has not failed.
             StopReason::Other(_) => (Verdict::Interrupted, "was stopped"),
         };

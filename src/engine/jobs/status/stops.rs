@@ -3,8 +3,10 @@
 
 use std::collections::BTreeSet;
 
+use super::step::task_title;
 use crate::api::{JobStatus, StopReason, TaskRecord};
-use crate::model::ids::TaskId;
+use crate::engine::interface::{Preemption, PreemptionCause};
+use crate::model::ids::{TaskId, launch_number};
 use crate::model::time::{Alarm, Moment, seconds};
 use crate::plan::Plan;
 
@@ -26,6 +28,26 @@ pub fn record(status: &mut JobStatus, for_all: Option<StopReason>, alarm: &mut A
             task.stop_reason = Some(StopReason::Timeout);
         }
     }
+}
+
+/// Returns the message for an Event, unless all of the tasks have ended or are being stopped already.
+pub fn preempt(status: &mut JobStatus, preemption: &Preemption) -> Option<String> {
+    let mut subject = None;
+    for task in status.live_tasks_mut().filter(|task| task.stop_reason.is_none()) {
+        if preemption.launches.contains(&launch_number(&task.id)) {
+            task.stop_reason = Some(StopReason::Preempted);
+            let is_gang = preemption.launches.len() > 1;
+            subject = Some(if is_gang { task.step.clone() } else { format!("{} on {}", task_title(task), task.host) });
+        }
+    }
+    // Whoever reads this job's Events may not be allowed to know the jobs of other namespaces.
+    let cause = match &preemption.cause {
+        PreemptionCause::UrgentJob => "an urgent job".into(),
+        PreemptionCause::Guarantee => "the guaranteed GPUs of another namespace".into(),
+        PreemptionCause::Priority(job) => format!("{job}, which has a higher priority"),
+        PreemptionCause::Reservation => "the step for which its agent is reserved".into(),
+    };
+    Some(format!("{} has to make room for {cause}", subject?))
 }
 
 /// The live tasks that are being stopped.

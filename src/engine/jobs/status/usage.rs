@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::api::{JobStatus, TaskRecord};
+use crate::api::{JobStatus, TaskRecord, TaskState};
 use crate::engine::interface::{Device, GpuTime, LiveTask, Usage};
 use crate::model::amounts::Amounts;
-use crate::model::ids::TaskId;
+use crate::model::ids::{TaskId, launch_number};
 use crate::model::time::{Moment, seconds};
 use crate::plan::Plan;
 
@@ -24,8 +24,17 @@ pub fn of(status: &JobStatus, plan: Option<&Plan>) -> Usage {
 }
 
 fn live_task(task: &TaskRecord, plan: Option<&Plan>) -> LiveTask {
-    let step = plan.and_then(|plan| plan.step(&task.step));
+    let position = plan.and_then(|plan| plan.position(&task.step));
+    let step = plan.zip(position).map(|(plan, position)| &plan.steps[position]);
+    // An unreachable task cannot be stopped, and one that prepares the workspace has no way to save its work.
+    let is_preemptible =
+        plan.is_some_and(|plan| plan.preemptible) && task.state != TaskState::Unreachable && !task.prepares_workspace();
     LiveTask {
+        launch: launch_number(&task.id),
+        step: position,
+        is_rank: step.is_some_and(|step| step.nodes().is_some()),
+        is_preemptible,
+        borrows_room: is_preemptible && task.borrows_room,
         agent_id: task.agent_id.clone(),
         amounts: Amounts::held_by(task),
         launched: task.launch_time.as_ref().map(Moment::from).unwrap_or_default(),

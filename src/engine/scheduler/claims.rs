@@ -1,0 +1,93 @@
+//! Room that is kept for a step which has a right to it, from the decision to preempt until the step starts.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::model::amounts::Amounts;
+use crate::model::ids::{AgentId, StepKey};
+use crate::model::time::Uptime;
+
+#[derive(Default)]
+pub struct Claims {
+    /// An array can have several.
+    by_step: BTreeMap<StepKey, Vec<Claim>>,
+    kept: BTreeMap<AgentId, Amounts>,
+}
+
+/// Room for one task, or for one gang.
+pub struct Claim {
+    pub agents: Vec<AgentId>,
+    /// What is kept on each of them.
+    pub need: Amounts,
+    pub state: ClaimState,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ClaimState {
+    /// Nothing has been stopped, since some of the victims have not run for long enough.
+    Pending,
+    /// If the step has not started by then, something else has taken the room.
+    MetBy(Uptime),
+}
+
+impl Claims {
+    pub fn is_empty(&self) -> bool {
+        self.by_step.is_empty()
+    }
+
+    pub fn steps(&self) -> Vec<StepKey> {
+        self.by_step.keys().cloned().collect()
+    }
+
+    pub fn of(&self, step: &StepKey) -> &[Claim] {
+        self.by_step.get(step).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn agents_of(&self, step: &StepKey) -> BTreeSet<&AgentId> {
+        self.of(step).iter().flat_map(|claim| &claim.agents).collect()
+    }
+
+    pub fn is_on(&self, step: &StepKey, agent_id: &AgentId) -> bool {
+        self.of(step).iter().any(|claim| claim.agents.contains(agent_id))
+    }
+
+    pub fn kept_on(&self, agent_id: &AgentId) -> Amounts {
+        self.kept.get(agent_id).copied().unwrap_or_default()
+    }
+
+    pub fn add(&mut self, step: &StepKey, claim: Claim) {
+        for agent_id in &claim.agents {
+            let kept = self.kept.entry(agent_id.clone()).or_default();
+            *kept = kept.plus(claim.need);
+        }
+        self.by_step.entry(step.clone()).or_default().push(claim);
+    }
+
+    /// Removes and returns all the claims of the step.
+    pub fn take(&mut self, step: &StepKey) -> Vec<Claim> {
+        let claims = self.by_step.remove(step).unwrap_or_default();
+        for claim in &claims {
+            self.release(claim);
+        }
+        claims
+    }
+
+    /// Ends one of the step's claims, by preference one on the agent that it has been granted.
+    pub fn granted(&mut self, step: &StepKey, agent_id: &AgentId) {
+        let Some(claims) = self.by_step.get_mut(step) else { return };
+        let place = claims.iter().position(|claim| claim.agents.contains(agent_id)).unwrap_or(claims.len() - 1);
+        let claim = claims.remove(place);
+        if claims.is_empty() {
+            self.by_step.remove(step);
+        }
+        self.release(&claim);
+    }
+
+    fn release(&mut self, claim: &Claim) {
+        for agent_id in &claim.agents {
+            let left = self.kept.remove(agent_id).unwrap_or_default().minus(claim.need);
+            if left != Amounts::default() {
+                self.kept.insert(agent_id.clone(), left);
+            }
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Takes back the room that preemptible tasks have borrowed from a reservation, in time for the reserved step.
+
+use super::cluster::Cluster;
+use super::outlook::{Borrowers, Outlook, latest_end};
+use super::preemption::Setting;
+use super::reservations::ReservedStep;
+use super::victims::{Picked, Victim, fewest};
+use crate::engine::interface::{Preemption, PreemptionCause};
+use crate::model::agent::Agent;
+use crate::model::amounts::Amounts;
+use crate::model::ids::AgentId;
+use crate::model::time::{Alarm, Moment};
+
+/// A borrower is stopped one grace period before the last of the other tasks in the step's way has to end.
+pub fn due<'a>(
+    reserved: &ReservedStep<'a>,
+    setting: &Setting<'a>,
+    picked: &mut Picked<'a>,
+    alarm: &mut Alarm,
+) -> Vec<Preemption> {
+    let cluster = setting.cluster;
+    let demand = &reserved.step.demand;
+    let mut certain: Vec<(Moment, &AgentId, &Agent)> = Vec::new();
+    for &agent_id in &reserved.agents {
+        let roles = cluster.fleet.roles_of(agent_id).filter(|agent| cluster.could_host(agent, demand));
+        let outlooks = roles.map(|agent| (Outlook::of(agent_id, agent, demand, Borrowers::Gone, cluster), agent));
+        if let Some((outlook, agent)) = outlooks.min_by_key(|(outlook, _)| *outlook)
+            && !outlook.is_guess
+        {
+            certain.push((outlook.time, agent_id, agent));
+        }
+    }
+    certain.sort_by_key(|(time, ..)| *time);
+    let Some(chosen @ [.., (needed_at, ..)]) = certain.get(..demand.agent_count()) else { return Vec::new() };
+
+    let mut preemptions = Vec::new();
+    for &(_, agent_id, agent) in chosen {
+        let lack = demand.shape.need.minus(cluster.unused_on(agent_id, agent));
+        for victim in borrowers_in_the_way(agent_id, lack, *needed_at, picked, cluster) {
+            let stop_at = (*needed_at - victim.grace()).max(victim.began() + cluster.rules.min_run);
+            if !setting.shares.is_urgent(&victim.job.position) && alarm.due_by_wall(stop_at) {
+                picked.add(&victim);
+                preemptions.push(victim.preemption(PreemptionCause::Reservation));
+            }
+        }
+    }
+    preemptions
+}
+
+fn borrowers_in_the_way<'a>(
+    agent_id: &AgentId,
+    mut lack: Amounts,
+    needed_at: Moment,
+    picked: &Picked,
+    cluster: Cluster<'a>,
+) -> Vec<Victim<'a>> {
+    let mut borrowers = Vec::new();
+    for occupant in cluster.occupancy.on(agent_id) {
+        let ends_in_time = latest_end(occupant.task, cluster.now.wall).is_some_and(|end| end <= needed_at);
+        if ends_in_time || occupant.task.is_stopping || picked.contains(occupant) {
+            lack = lack.minus(occupant.task.amounts);
+        } else if occupant.task.borrows_room {
+            borrowers.extend(Victim::of(occupant));
+        }
+    }
+    // What their amounts cannot explain is disk or a custom resource, which any of them may hold.
+    fewest(agent_id, lack, borrowers.clone(), |_, _| true).unwrap_or(borrowers)
+}
