@@ -61,6 +61,9 @@ pub struct Flags {
     /// The agent attribute that names the GPU model, for `gpujob usage`
     #[arg(long, env = "GPUJOB_MODEL_ATTRIBUTE", default_value = "gpu_model", value_name = "NAME")]
     model_attribute: String,
+    /// How long an agent gets no work after it has failed work that then succeeded elsewhere; 0 for no quarantines
+    #[arg(long, env = "GPUJOB_QUARANTINE_SECONDS", default_value_t = 3600, value_name = "N")]
+    quarantine_seconds: u32,
     /// How often a step runs again after failures that are not its own
     #[arg(long, env = "GPUJOB_INFRASTRUCTURE_RETRIES", default_value_t = 10, value_name = "N")]
     infrastructure_retries: u32,
@@ -130,6 +133,7 @@ async fn build_controller(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Cont
                 share_half_life: unless_zero(hours(flags.share_half_life_hours)),
             },
             infrastructure_retries: flags.infrastructure_retries,
+            quarantine: unless_zero(seconds(flags.quarantine_seconds)),
             log_tail: flags.log_tail,
             archives_output: store.is_some(),
             memory_sample_period: unless_zero(seconds(flags.memory_sample_seconds)),

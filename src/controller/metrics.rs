@@ -22,6 +22,7 @@ pub struct Metrics {
     registry: Registry,
     leader: Gauge,
     connected: Gauge,
+    quarantined: Gauge,
     jobs: Labelled<Gauge>,
     waiting: Labelled<Gauge>,
     gpus: Labelled<Gauge>,
@@ -50,6 +51,7 @@ impl Metrics {
                 "1 while subscribed to a Mesos master",
                 Gauge::default(),
             ),
+            quarantined: register(&mut registry, "quarantined_agents", "Agents that are quarantined", Gauge::default()),
             jobs: register(&mut registry, "jobs", "GpuJobs by phase", Family::default()),
             waiting: register(
                 &mut registry,
@@ -116,6 +118,7 @@ impl Metrics {
         let Some(gauges) = gauges else {
             self.leader.set(0);
             self.connected.set(0);
+            self.quarantined.set(0);
             return;
         };
         self.set_leader_gauges(&gauges);
@@ -132,6 +135,7 @@ impl Metrics {
     fn set_leader_gauges(&self, gauges: &Gauges) {
         self.leader.set(1);
         self.connected.set(gauges.connected.into());
+        self.quarantined.set(gauges.quarantined_agents.try_into().unwrap_or(i64::MAX));
         for phase in PHASES {
             let count = gauges.jobs_by_phase.get(phase).copied().unwrap_or(0);
             self.jobs.get_or_create(&[("phase", phase.into())]).set(count);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::interface::GpuTime;
 use super::io::{Effect, StoredHistory};
-use crate::model::history::{History, Use};
+use crate::model::history::{History, Quarantines, Use};
 use crate::model::ids::AgentId;
 use crate::model::time::{Alarm, Jump, Moment, Uptime, seconds};
 
@@ -91,6 +91,13 @@ impl Accountant {
     pub fn wall_clock_set(&mut self, jump: Jump) {
         if self.history.counted_until > 0 {
             self.history.counted_until = self.history.counted_until.saturating_add(jump.seconds);
+        }
+    }
+
+    pub fn set_quarantines(&mut self, quarantines: &Quarantines) {
+        if self.history.quarantines != *quarantines {
+            self.history.quarantines = quarantines.clone();
+            self.is_stored_behind = true;
         }
     }
 

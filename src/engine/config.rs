@@ -12,6 +12,8 @@ pub struct Config {
     pub infrastructure_retries: u32,
     /// Mesos is asked about running tasks this often, since a call or an update can be lost without an error.
     pub reconcile_period: Duration,
+    /// How long an agent is quarantined, if any is.
+    pub quarantine: Option<Duration>,
     pub log_tail: bool,
     pub archives_output: bool,
     /// `None` if the memory of tasks is not sampled.
@@ -55,6 +57,7 @@ impl Default for Config {
             scheduling: Scheduling::default(),
             infrastructure_retries: 10,
             reconcile_period: seconds(60),
+            quarantine: Some(hours(1)),
             log_tail: true,
             archives_output: false,
             memory_sample_period: Some(seconds(10)),

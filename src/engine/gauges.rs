@@ -16,9 +16,8 @@ impl GaugeCache {
     }
 
     /// Each job comes with what it holds, if anything.
-    pub fn get<'a>(&mut self, jobs: impl Iterator<Item = (JobView<'a>, Option<&'a Usage>)>, connected: bool) -> Gauges {
-        let counted = self.counted.get_or_insert_with(|| count(jobs));
-        Gauges { connected, ..counted.clone() }
+    pub fn get<'a>(&mut self, jobs: impl Iterator<Item = (JobView<'a>, Option<&'a Usage>)>) -> Gauges {
+        self.counted.get_or_insert_with(|| count(jobs)).clone()
     }
 }
 

@@ -1,6 +1,7 @@
 //! The values that the engine's parts exchange. The parts do not know each other: `Engine` carries these between them.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::io::{Effect, ReadPurpose};
@@ -239,6 +240,42 @@ pub struct GpuTime {
     pub gpus: u64,
     pub from: Moment,
     pub until: Moment,
+}
+
+/// What the end of a task says about its agent.
+pub struct Evidence {
+    pub agent_id: AgentId,
+    pub host: String,
+    pub launched: Moment,
+    pub work: Work,
+    pub finding: Finding,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Finding {
+    /// The agent may be at fault.
+    Failed { has_spent_retry: bool },
+    /// The task has succeeded, and so has its step or its index.
+    WorkSucceeded,
+    /// The task has succeeded, and its gang has other ranks still running.
+    RankSucceeded,
+}
+
+/// A step, or one index of an array. After an edit or a new runId it is other work.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Work {
+    pub job: JobRef,
+    pub step: String,
+    pub index: Option<u32>,
+    pub edition: String,
+}
+
+/// The agents that the scheduler should keep work away from.
+#[derive(Default)]
+pub struct BadAgents {
+    pub quarantined: BTreeSet<AgentId>,
+    /// They have failed several pieces of work in a row, none of which need have succeeded elsewhere yet.
+    pub suspect: BTreeSet<AgentId>,
 }
 
 /// What cron jobs and gauges need to know of a job.

@@ -396,6 +396,7 @@ pub struct Gauges {
     pub jobs_by_phase: BTreeMap<String, i64>,
     pub waiting_by_reason: BTreeMap<String, i64>,
     pub gpus_by_namespace: BTreeMap<String, u64>,
+    pub quarantined_agents: usize,
     pub connected: bool,
 }
 

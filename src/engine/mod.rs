@@ -7,6 +7,7 @@
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
 mod accountant;
+mod agent_health;
 mod agent_poll;
 mod archiver;
 pub mod config;
@@ -30,13 +31,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use self::accountant::Accountant;
+use self::agent_health::{AgentHealth, Refund};
 use self::agent_poll::AgentPoll;
 use self::archiver::Archiver;
 use self::config::Config;
 use self::crons::Crons;
 use self::gauges::GaugeCache;
 use self::interface::{
-    GpuTime, Grant, LaunchState, OfferIndex, PendingLaunch, ReadRequest, ReadTicket, StepRequest, TaskClaim,
+    Evidence, GpuTime, Grant, LaunchState, OfferIndex, PendingLaunch, ReadRequest, ReadTicket, StepRequest, TaskClaim,
 };
 use self::io::{Call, Effect, Gauges, Input, Lineage, Measurement, TaskLaunch, Update};
 use self::jobs::{Context, Job, Jobs, Source};
@@ -70,6 +72,7 @@ pub struct Engine {
     memory_poll: MemoryPoll,
     archiver: Archiver,
     accountant: Accountant,
+    agent_health: AgentHealth,
     orphans: Orphans,
     scope: Scope,
     volumes: VolumeCollector,
@@ -77,8 +80,9 @@ pub struct Engine {
     gauges: GaugeCache,
     /// What the jobs have asked of the reader since the last turn.
     reads: Vec<ReadRequest>,
-    /// What the jobs have had to tell the accountant since the last turn.
+    /// What the jobs have had to tell of ended tasks since the last turn.
     gpu_times: Vec<GpuTime>,
+    evidence: Vec<Evidence>,
     /// What the next `advance` returns.
     effects: Vec<Effect>,
     next_deadline: Option<Uptime>,
@@ -98,6 +102,7 @@ impl Engine {
             memory_poll: MemoryPoll::new(config.memory_sample_period),
             archiver: Archiver::default(),
             accountant: Accountant::default(),
+            agent_health: AgentHealth::new(config.quarantine),
             orphans: Orphans::new(config.reconcile_period),
             scope: Scope::new(config.watched.clone()),
             volumes: VolumeCollector::default(),
@@ -105,6 +110,7 @@ impl Engine {
             gauges: GaugeCache::default(),
             reads: Vec::new(),
             gpu_times: Vec::new(),
+            evidence: Vec::new(),
             effects: Vec::new(),
             next_deadline: None,
             config,
@@ -197,6 +203,7 @@ impl Engine {
             Input::HistoryLoaded(result) => {
                 if self.accountant.loaded(result, &mut self.effects, now.uptime) {
                     self.scheduler.set_past_use(&self.accountant.history().average_gpus);
+                    self.agent_health.adopt(&self.accountant.history().quarantines, now);
                 }
             }
             Input::HistoryStored(result) => self.accountant.stored(result, &mut self.effects, now.uptime),
@@ -217,6 +224,7 @@ impl Engine {
             self.jobs.change_all();
         }
         if self.jobs.is_listed() {
+            self.judge_agents(&mut alarm);
             self.collect_requests(now);
             self.preempt(&mut alarm);
             let granted = self.schedule(&mut alarm);
@@ -252,7 +260,11 @@ impl Engine {
 
     pub fn gauges(&mut self) -> Gauges {
         let jobs = self.jobs.iter().map(|job| (job.view(), self.scheduler.usage_of(&job.id().uid)));
-        self.gauges.get(jobs, self.readiness.session().is_some())
+        Gauges {
+            connected: self.readiness.session().is_some(),
+            quarantined_agents: self.agent_health.quarantines().len(),
+            ..self.gauges.get(jobs)
+        }
     }
 
     fn read_clock(&mut self, reading: Now) -> Now {
@@ -266,6 +278,19 @@ impl Engine {
     }
 
     // The stages of a turn.
+
+    fn judge_agents(&mut self, alarm: &mut Alarm) {
+        let agents = self.scheduler.agent_count();
+        for evidence in std::mem::take(&mut self.evidence) {
+            for Refund { work, host } in self.agent_health.take_in(evidence, agents, &mut self.effects, alarm.now) {
+                self.change_job(&work.job.uid, alarm.now, |job, context| job.give_back_attempt(&work, &host, context));
+            }
+        }
+        if let Some(bad_agents) = self.agent_health.review(alarm) {
+            self.scheduler.set_bad_agents(bad_agents);
+            self.accountant.set_quarantines(self.agent_health.quarantines());
+        }
+    }
 
     fn collect_requests(&mut self, now: Now) {
         if self.scheduler.has_offers() {
@@ -702,8 +727,8 @@ impl Engine {
     // Access to jobs.
 
     fn jobs_with_context(&mut self, now: Now) -> (&mut Jobs, Context<'_>) {
-        let Self { jobs, config, readiness, effects, reads, gpu_times, .. } = self;
-        (jobs, Context { now, config, readiness, effects, reads, gpu_times })
+        let Self { jobs, config, readiness, effects, reads, gpu_times, evidence, .. } = self;
+        (jobs, Context { now, config, readiness, effects, reads, gpu_times, evidence })
     }
 
     /// Does nothing if the job is gone.

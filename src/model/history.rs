@@ -7,6 +7,7 @@ use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
+use super::ids::AgentId;
 use super::time::{Moment, hours};
 
 pub const DAYS_KEPT: u32 = 400;
@@ -29,6 +30,23 @@ pub struct History {
     pub average_gpus: BTreeMap<String, f64>,
     /// By the day in UTC, then by namespace, then by GPU model.
     pub gpu_seconds: BTreeMap<String, BTreeMap<String, ByModel>>,
+    /// By the agent's id.
+    pub quarantines: Quarantines,
+}
+
+pub type Quarantines = BTreeMap<AgentId, Quarantine>;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Quarantine {
+    /// In Unix time.
+    pub until: i64,
+}
+
+impl Quarantine {
+    pub fn until(&self) -> Moment {
+        Moment(self.until.saturating_mul(1000))
+    }
 }
 
 /// Some GPUs that a namespace has held for some time.

@@ -17,7 +17,7 @@ pub struct StepKey {
 }
 
 /// A GpuJob or a GpuCronJob.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct JobRef {
     pub uid: JobUid,
     pub namespace: String,

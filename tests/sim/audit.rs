@@ -173,6 +173,14 @@ impl Audit {
         }
     }
 
+    /// `message` begins with `STEP` or `STEP/INDEX`.
+    pub fn attempt_given_back(&mut self, uid: &str, message: &str) {
+        let title = message.split(' ').next().unwrap();
+        let (name, index) = title.split_once('/').unwrap_or((title, "0"));
+        let step = self.jobs.get_mut(uid).unwrap().steps.iter_mut().find(|step| step.name == name).unwrap();
+        step.lanes[index.parse::<usize>().unwrap()].retries += 1;
+    }
+
     fn as_late_as_excused(&self, now: Moment) -> Moment {
         if self.may_strike_early { Moment(i64::MAX) } else { now }
     }

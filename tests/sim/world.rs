@@ -441,6 +441,9 @@ impl World {
             }
             match effect {
                 Effect::Call(call) => self.mesos.calls.extend(self.mesos.connected.then_some(call)),
+                Effect::Notify { job, notice } if notice.reason == "AttemptGivenBack" => {
+                    self.audit.attempt_given_back(&job.uid, &notice.message);
+                }
                 Effect::Notify { .. } | Effect::Measure(_) | Effect::ReportQuota { .. } => {}
                 request => self.requests.push(request),
             }

@@ -13,12 +13,12 @@ use super::pacing::{Backlog, Pace, Pacer, WriteSlots};
 use super::spec::JobSpec;
 use super::status::summary::Circumstances;
 use super::status::waiting::Halt;
-use super::status::{borrowing, events, outputs, ready, stops, summary, usage, waiting, workspace};
+use super::status::{borrowing, events, evidence, outputs, ready, stops, summary, usage, waiting, workspace};
 use super::writer::{Observation, Snapshot, Source, StatusWriter};
 use crate::api::{JobStatus, Reason, StopReason, WorkspaceState};
 use crate::engine::interface::{
     Explained, Explanation, Grant, ImminentSteps, JobView, LaunchState, PendingLaunch, Preemption, QueuePosition,
-    ReadAnswer, StepRequest, TaskClaim, Usage,
+    ReadAnswer, StepRequest, TaskClaim, Usage, Work,
 };
 use crate::engine::io::{Call, Effect, MesosState, Notice, OutputsFound, TaskLaunch, Update, WriteError};
 use crate::engine::readiness::Session;
@@ -510,6 +510,17 @@ impl Job {
             && let Some(message) = stops::preempt(job.status_mut(), preemption)
         {
             let notice = Notice { warning: false, reason: "Preempting".into(), message };
+            context.effects.push(Effect::Notify { job: self.spec.id.clone(), notice });
+        }
+    }
+
+    pub fn give_back_attempt(&mut self, work: &Work, host: &str, context: &mut Context) {
+        if let Some(job) = self.state.loaded_mut()
+            && evidence::give_back_attempt(job.status_mut(), work)
+        {
+            let title = work.index.map_or(work.step.clone(), |index| format!("{}/{index}", work.step));
+            let message = format!("{title} gets back the retry that it spent on {host}, which is quarantined");
+            let notice = Notice { warning: false, reason: "AttemptGivenBack".into(), message };
             context.effects.push(Effect::Notify { job: self.spec.id.clone(), notice });
         }
     }

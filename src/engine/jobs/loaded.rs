@@ -19,7 +19,7 @@ use super::spec::JobSpec;
 use super::status::outcome::{Ending, Outcome, Verdict};
 use super::status::step::{set_failed, set_pending};
 use super::status::waiting::Halt;
-use super::status::{attempt, borrowing, edits, launch, outcome, running, stops, times, usage, workspace};
+use super::status::{attempt, borrowing, edits, evidence, launch, outcome, running, stops, times, usage, workspace};
 use super::tasks::Tasks;
 use crate::api::{JobPhase, JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState, WorkspaceState};
 use crate::engine::interface::{Grant, LaunchState, PendingLaunch, ReadAnswer, StepRequest};
@@ -436,11 +436,15 @@ impl LoadedJob {
         }
         let infrastructure_retries = context.config.infrastructure_retries;
         let ending = Ending { outcome, at, now: context.now.wall, infrastructure_retries };
+        let is_detached = self.status.detached_tasks.iter().any(|task| task.id == *task_id);
         let ended = attempt::end_task(&mut self.status, spec.valid_plan(), task_id, &ending);
-        if let Some(task) = ended
-            && ending.outcome.may_have_run
-        {
-            context.gpu_times.extend(usage::gpu_time(&spec.id.namespace, &task));
+        if let Some(task) = ended {
+            if ending.outcome.may_have_run {
+                context.gpu_times.extend(usage::gpu_time(&spec.id.namespace, &task));
+            }
+            if !is_detached {
+                context.evidence.extend(evidence::of(&spec.id, &self.status, &task, &ending.outcome));
+            }
         }
         // The next attempt reads its Secrets afresh. A step of another branch must keep its read, or a busy array would
         // keep it out of the queue.

@@ -1,5 +1,6 @@
 //! The agents, their offers and their tasks, as they stand at one moment of a round.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::fleet::Fleet;
@@ -42,7 +43,15 @@ impl Cluster<'_> {
         let is_present = self.fleet.is_listed() || self.now.uptime.since(agent.last_offer) < LONGEST_SILENCE;
         is_present
             && self.could_host(agent, demand)
+            && self.fleet.shuns(agent_id, demand).is_none()
             && !offers.any(|offer| offer.role == agent.role && is_useless(offer))
+    }
+
+    /// Whether the demand could be met if the agents were idle.
+    pub fn has_enough_hosts(&self, demand: &Demand) -> bool {
+        let hosts = self.fleet.entries().filter(|(agent_id, agent)| self.is_worth_waiting_for(agent_id, agent, demand));
+        let mut distinct = BTreeSet::new();
+        hosts.filter(|(agent_id, _)| distinct.insert(*agent_id)).nth(demand.agent_count() - 1).is_some()
     }
 
     /// What no task holds or has been granted, whether or not it is on offer.

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use super::hold::Hold;
 use super::occupancy::Occupancy;
+use crate::engine::interface::BadAgents;
 use crate::model::agent::{Agent, AgentReport, ByAgent};
 use crate::model::amounts::{Amounts, ResourceKind};
 use crate::model::demand::{Demand, Site};
@@ -22,6 +24,7 @@ pub struct Fleet {
     /// An offer has come from an agent that does not fence its GPUs.
     has_unfenced: bool,
     rounds: u64,
+    bad_agents: BadAgents,
 }
 
 impl Fleet {
@@ -62,6 +65,28 @@ impl Fleet {
 
     pub fn agent_of(&self, offer: &Offer) -> Option<&Agent> {
         self.roles_of(&offer.agent_id).find(|agent| agent.role == offer.role)
+    }
+
+    pub fn set_bad_agents(&mut self, bad_agents: BadAgents) {
+        self.bad_agents = bad_agents;
+    }
+
+    /// The rule that keeps the demand from a bad agent. None does if too few other agents could ever run it.
+    pub fn shuns(&self, agent_id: &AgentId, demand: &Demand) -> Option<Hold> {
+        let rule_against = |agent_id: &AgentId| {
+            if self.bad_agents.quarantined.contains(agent_id) {
+                Some(Hold::Quarantine)
+            } else if demand.avoid.as_ref() == Some(agent_id) && self.bad_agents.suspect.contains(agent_id) {
+                Some(Hold::SuspectAgent)
+            } else {
+                None
+            }
+        };
+        let hold = rule_against(agent_id)?;
+        let mut others = self.agents.iter().filter(|(other_id, roles)| {
+            rule_against(other_id).is_none() && roles.iter().any(|agent| demand.could_run_on(agent))
+        });
+        others.nth(demand.agent_count() - 1).map(|_| hold)
     }
 
     pub fn drained_agent_with(&self, volume: &VolumeId) -> Option<&AgentId> {

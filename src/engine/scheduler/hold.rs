@@ -5,6 +5,8 @@ pub enum Hold {
     Reservation,
     UrgentJob,
     Claim,
+    Quarantine,
+    SuspectAgent,
     Maintenance,
     GpuWorkFirst,
     BetterAgent,
@@ -21,6 +23,12 @@ impl Hold {
             Self::UrgentJob => "waits: the agents with room are being kept for an urgent job",
             Self::Claim => {
                 "waits: the room that is free is being kept for a step with a guarantee or a higher priority"
+            }
+            Self::Quarantine => {
+                "waits: the agents with room are quarantined, since they fail work that succeeds elsewhere"
+            }
+            Self::SuspectAgent => {
+                "waits for another agent: the one on which it failed has lately failed all that it ran"
             }
             Self::Maintenance => {
                 "waits: the agents with room have maintenance ahead; a timeoutSeconds that ends before it would fit"

@@ -52,7 +52,7 @@ use self::round::Setting;
 use self::shares::Shares;
 use super::config::Scheduling;
 use super::interface::{
-    Explanation, GpuTime, ImminentSteps, OfferIndex, Preemption, QueuePosition, StepRequest, Usage,
+    BadAgents, Explanation, GpuTime, ImminentSteps, OfferIndex, Preemption, QueuePosition, StepRequest, Usage,
 };
 use super::io::Effect;
 use crate::model::agent::AgentReport;
@@ -208,6 +208,10 @@ impl Scheduler {
         for (_, offer) in std::mem::take(&mut self.offers).into_offers() {
             self.offers.put_back(offer, &self.fleet);
         }
+    }
+
+    pub fn set_bad_agents(&mut self, bad_agents: BadAgents) {
+        self.fleet.set_bad_agents(bad_agents);
     }
 
     pub fn fits(&self, demand: &Demand, offer: &Offer) -> bool {

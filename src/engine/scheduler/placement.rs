@@ -149,8 +149,11 @@ impl Placement<'_, '_> {
             && self.closure(step, agent_id, agent, free).is_none()
     }
 
-    /// The rule that keeps the step from the agent for another step's sake, if any does.
+    /// The rule that keeps the step from the agent, whatever that offers, if any does.
     fn closure(&self, step: &QueuedStep, agent_id: &AgentId, agent: &Agent, free: Amounts) -> Option<Hold> {
+        if let Some(hold) = self.cluster.fleet.shuns(agent_id, &step.demand) {
+            return Some(hold);
+        }
         if self.claims.is_on(&step.key, agent_id) {
             return None;
         }

@@ -139,7 +139,7 @@ impl Reservations {
         }
         let demand = &step.demand;
         let Some(selection) = select(self.candidates(step, cluster), demand) else {
-            return !cluster.fleet.has_at_least(demand.agent_count(), |agent| cluster.could_host(agent, demand));
+            return !cluster.has_enough_hosts(demand);
         };
         let spares_stay = cluster.rules.drain_after.max(LAUNCH_TIME);
         let reservation = Reservation {

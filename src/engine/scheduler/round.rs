@@ -139,14 +139,9 @@ impl<'a> Round<'a> {
     fn serve_urgent_jobs(&mut self) {
         for step in self.setting.shares.urgent_steps(self.setting.queue) {
             while self.try_grant(step) {}
-            let cluster = self.cluster();
-            let could_start = || {
-                let has_hosts = |agent: &Agent| cluster.could_host(agent, &step.demand);
-                cluster.fleet.has_at_least(step.demand.agent_count(), has_hosts)
-            };
             if self.ledger.left_to_grant(step) > self.claims.of(&step.key).len() as u64
                 && self.can_take_more(step)
-                && could_start()
+                && self.cluster().has_enough_hosts(&step.demand)
             {
                 self.urgent.push(step);
             }

@@ -7,6 +7,7 @@ mod changes;
 pub mod demand;
 pub mod edits;
 pub mod events;
+pub mod evidence;
 mod exit_code;
 pub mod launch;
 mod launch_failure;

@@ -1,0 +1,68 @@
+//! What the end of a task says about its agent, and giving back an attempt that a bad agent has cost.
+
+use super::outcome::{Outcome, Verdict};
+use crate::api::{JobStatus, Reason, StepPhase, StepStatus, TaskRecord};
+use crate::engine::interface::{Evidence, Finding, Work};
+use crate::model::ids::JobRef;
+use crate::model::time::Moment;
+
+/// A broken driver, disk or network shows as one of these. The limits that a job sets itself do not.
+const AGENT_MAY_CAUSE: [Reason; 8] = [
+    Reason::ExitCode,
+    Reason::Signal,
+    Reason::FetchFailed,
+    Reason::ImagePullFailed,
+    Reason::StartTimeout,
+    Reason::MissingIsolator,
+    Reason::LaunchFailed,
+    Reason::Dropped,
+];
+
+/// `status` has taken in the task's end, and the task was still its step's own until then.
+pub fn of(job: &JobRef, status: &JobStatus, task: &TaskRecord, outcome: &Outcome) -> Option<Evidence> {
+    let step = status.steps.iter().find(|step| step.name == task.step)?;
+    let is_index = step.array_size.is_some() && !task.prepares_workspace();
+    let finding = match outcome.verdict {
+        Verdict::Succeeded if !is_index && step.live_task().is_some() => Finding::RankSucceeded,
+        Verdict::Succeeded if !task.prepares_workspace() => Finding::WorkSucceeded,
+        verdict if AGENT_MAY_CAUSE.contains(&outcome.reason) => {
+            Finding::Failed { has_spent_retry: verdict == Verdict::OwnFailure }
+        }
+        _ => return None,
+    };
+    let work = Work {
+        job: job.clone(),
+        step: step.name.clone(),
+        index: if is_index { task.index } else { None },
+        edition: edition_of(status, step),
+    };
+    let launched = task.launch_time.as_ref().map(Moment::from).unwrap_or_default();
+    Some(Evidence { agent_id: task.agent_id.clone(), host: task.host.clone(), launched, work, finding })
+}
+
+fn edition_of(status: &JobStatus, step: &StepStatus) -> String {
+    format!("{} {} {}", status.run, step.work_hash, step.settings_hash)
+}
+
+/// Returns whether a retry was given back. Work that has ended for good stays so, since its user allowed no more runs.
+pub fn give_back_attempt(status: &mut JobStatus, work: &Work) -> bool {
+    let is_it = |step: &StepStatus| step.name == work.step && edition_of(status, step) == work.edition;
+    let Some(position) = status.steps.iter().position(is_it) else { return false };
+    let step = &mut status.steps[position];
+    if !matches!(step.phase, StepPhase::Pending | StepPhase::Running) {
+        return false;
+    }
+    let retries_used = match work.index {
+        Some(_) => {
+            step.tasks.iter_mut().find(|task| task.index == work.index).and_then(|task| task.retries_used.as_mut())
+        }
+        None => step.retries_used.as_mut(),
+    };
+    match retries_used {
+        Some(used) if *used > 0 => {
+            *used -= 1;
+            true
+        }
+        _ => false,
+    }
+}
