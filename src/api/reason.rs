@@ -40,6 +40,7 @@ pub enum Reason {
     DeadlineExceeded,
     Cancelled,
     Preempted,
+    Continued,
 
     // The job's own failures.
     ExitCode,

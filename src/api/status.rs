@@ -103,6 +103,8 @@ pub struct StepStatus {
     pub retries_used: Option<u32>,
     /// How many attempts were lost through no fault of the job.
     pub infrastructure_failures: Option<u32>,
+    /// How often it was started again after its time limit, by retries.onTimeout.
+    pub continuations: Option<u32>,
     /// The memory of the next attempt, once retries.memoryGrowthPercent has raised it.
     #[serde(rename = "grownMemoryMiB")]
     pub grown_memory_mib: Option<u64>,
@@ -172,6 +174,8 @@ pub struct TaskRecord {
     pub retries_used: Option<u32>,
     /// How many attempts its index has lost through no fault of the job.
     pub infrastructure_failures: Option<u32>,
+    /// How often its index was started again after its time limit.
+    pub continuations: Option<u32>,
     /// When its index may run again.
     pub retry_time: Option<Time>,
     /// Launching, Running, Unreachable or Ended.

@@ -203,9 +203,12 @@ pub struct StepSettings {
     #[schemars(length(max = 64), pattern("^[A-Za-z0-9_][A-Za-z0-9_.@-]*$"))]
     pub run_as_user: Option<String>,
     /// The longest one attempt may run, not counting waiting, image pulls or downloads. At the limit it gets SIGTERM
-    /// and its grace period.
+    /// and its grace period. GPUJOB_DEADLINE has the limit in Unix time. A step with a limit can start sooner, in gaps that
+    /// are reserved for larger steps.
     #[schemars(range(min = 1, max = MAX_SECONDS))]
     pub timeout_seconds: Option<u32>,
+    /// A signal that the program gets some time before its timeoutSeconds, so that it can save its work.
+    pub warning: Option<Warning>,
     /// Fails the step when an attempt has waited this long for resources.
     #[schemars(range(min = 1, max = MAX_SECONDS))]
     pub queue_timeout_seconds: Option<u32>,
@@ -407,6 +410,34 @@ pub struct Retries {
     /// What to do when the agent cannot be reached and the attempt may still be running: Wait (the default), or
     /// Relaunch after the controller's grace period, at the risk of two copies running for a while.
     pub on_unreachable: Option<OnUnreachable>,
+    /// What an attempt's timeoutSeconds means: Fail (the default), or Continue, which starts the step again at no cost to
+    /// limit. With Continue, a non-zero exit after the warning counts as reaching the time limit.
+    pub on_timeout: Option<OnTimeout>,
+    /// How often onTimeout: Continue starts the step again. Defaults to 100.
+    #[schemars(range(min = 0, max = 10_000))]
+    pub max_continuations: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+pub enum OnTimeout {
+    Fail,
+    Continue,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema)]
+pub struct Warning {
+    /// USR1 or USR2. It goes to the processes that have a handler for it, but not to those of their children.
+    pub signal: WarningSignal,
+    /// How long before the time limit it is sent.
+    #[schemars(range(min = 1, max = MAX_SECONDS))]
+    pub seconds: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum WarningSignal {
+    Usr1,
+    Usr2,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]

@@ -58,6 +58,7 @@ pub fn settings_hash(plan: &StepPlan) -> String {
         "when": plan.when,
         "if": plan.expressions.as_ref().map(|expressions| &expressions.digests.condition),
         "timeout": plan.timeout.map(|timeout| timeout.as_secs()),
+        "warning": plan.warning,
         "queueTimeout": plan.queue_timeout.map(|timeout| timeout.as_secs()),
         "grace": plan.grace.as_secs(),
         "retries": plan.retries,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::api::{
     Constraint, EnvFrom, EnvVar, Fetch, FieldError, File, Operator, PullPolicy, Resources, Retries, StepSettings,
-    Volume,
+    Volume, Warning,
 };
 use crate::model::matching::Rule;
 use crate::model::patterns::Patterns;
@@ -27,6 +27,7 @@ pub struct Settings {
     pub volumes: Vec<Arc<Volume>>,
     pub run_as_user: Option<String>,
     pub timeout_seconds: Option<u32>,
+    pub warning: Option<Warning>,
     pub queue_timeout_seconds: Option<u32>,
     pub termination_grace_period_seconds: Option<u32>,
     pub retries: Option<Retries>,
@@ -63,6 +64,7 @@ impl Settings {
             volumes: shared(settings.volumes),
             run_as_user: settings.run_as_user,
             timeout_seconds: settings.timeout_seconds,
+            warning: settings.warning,
             queue_timeout_seconds: settings.queue_timeout_seconds,
             termination_grace_period_seconds: settings.termination_grace_period_seconds,
             retries: settings.retries,
@@ -85,6 +87,7 @@ impl Settings {
             volumes: [defaults.volumes, own.volumes].concat(),
             run_as_user: own.run_as_user.or(defaults.run_as_user),
             timeout_seconds: own.timeout_seconds.or(defaults.timeout_seconds),
+            warning: own.warning.or(defaults.warning),
             queue_timeout_seconds: own.queue_timeout_seconds.or(defaults.queue_timeout_seconds),
             termination_grace_period_seconds: own
                 .termination_grace_period_seconds

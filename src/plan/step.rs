@@ -9,7 +9,7 @@ use super::json_hash::json_hash;
 use super::step_expressions::StepExpressions;
 use super::workspace::WorkspacePlan;
 use super::{downloads, variables};
-use crate::api::{EnvFrom, EnvVar, Fetch, File, PullPolicy, Retries, Volume, When};
+use crate::api::{EnvFrom, EnvVar, Fetch, File, PullPolicy, Retries, Volume, Warning, When};
 use crate::model::demand::Shape;
 
 /// A step that has been merged with the defaults, parsed and checked.
@@ -39,6 +39,8 @@ pub struct StepPlan {
     pub upload: Option<String>,
     pub user: String,
     pub timeout: Option<Duration>,
+    /// It is `None` without a `timeout`.
+    pub warning: Option<Warning>,
     pub queue_timeout: Option<Duration>,
     /// The time between SIGTERM and SIGKILL.
     pub grace: Duration,

@@ -73,6 +73,8 @@ impl<'a> StepPlanner<'a> {
             upload: self.upload.map(Into::into),
             user: run_as_user.unwrap_or(self.policy.task_user(self.namespace)).into(),
             timeout: settings.timeout_seconds.map(seconds),
+            // A warning in the defaults is for the steps that have a time limit.
+            warning: settings.timeout_seconds.and(settings.warning),
             queue_timeout: settings.queue_timeout_seconds.map(seconds),
             grace: seconds(settings.termination_grace_period_seconds.unwrap_or(DEFAULT_GRACE_SECONDS)),
             retries,

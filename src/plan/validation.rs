@@ -5,7 +5,7 @@ use super::settings::Settings;
 use super::step::StepPlan;
 use super::workspace::{WORKSPACE_IS_FIXED, WorkspacePlan};
 use super::{downloads, paths, program, references, resources, variables};
-use crate::api::{EnvVar, Fetch, FieldError, File, MAX_NODES, Step, StepSettings, Volume};
+use crate::api::{EnvVar, Fetch, FieldError, File, MAX_NODES, OnTimeout, Step, StepSettings, Volume};
 use crate::model::patterns::Patterns;
 use crate::model::references::References;
 
@@ -118,9 +118,41 @@ pub fn check_planned_step(path: &str, step: &Step, plan: &StepPlan) -> Result<()
     for name in plan.expressions.iter().flat_map(|expressions| expressions.input_names()) {
         plan.check_variable(name).map_err(|problem| FieldError::with_colon(format!("{path}.inputs"), problem))?;
     }
+    check_time_limit(path, step, plan)?;
     check_gang(path, step, plan)?;
     check_linked_mounts(path, plan)?;
     check_launch_size(path, plan)
+}
+
+fn check_time_limit(path: &str, step: &Step, plan: &StepPlan) -> Result<(), FieldError> {
+    let own = &step.settings;
+    let Some(timeout) = plan.timeout else {
+        if own.warning.is_some() {
+            return Err(FieldError::new(
+                format!("{path}.warning"),
+                "needs a time limit to warn of; set timeoutSeconds",
+            ));
+        }
+        if own.retries.as_ref().is_some_and(|retries| retries.on_timeout == Some(OnTimeout::Continue)) {
+            return Err(FieldError::new(format!("{path}.retries.onTimeout"), "needs a time limit; set timeoutSeconds"));
+        }
+        return Ok(());
+    };
+    let Some(warning) = plan.warning else { return Ok(()) };
+    if plan.is_entrypoint() {
+        return Err(FieldError::new(path, "runs its image's entrypoint, which cannot be sent a warning; set command"));
+    }
+    if u64::from(warning.seconds) >= timeout.as_secs() {
+        let place = if own.warning.is_some() { path } else { "spec.defaults" };
+        let message = format!(
+            "is {}, and {} has a timeoutSeconds of {}; make it shorter than that",
+            warning.seconds,
+            plan.name,
+            timeout.as_secs()
+        );
+        return Err(FieldError::new(format!("{place}.warning.seconds"), message));
+    }
+    Ok(())
 }
 
 fn check_gang(path: &str, step: &Step, plan: &StepPlan) -> Result<(), FieldError> {

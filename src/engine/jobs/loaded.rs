@@ -19,7 +19,9 @@ use super::spec::JobSpec;
 use super::status::outcome::{Ending, Outcome, Verdict};
 use super::status::step::{set_failed, set_pending};
 use super::status::waiting::Halt;
-use super::status::{attempt, borrowing, edits, evidence, launch, outcome, running, stops, times, usage, workspace};
+use super::status::{
+    attempt, borrowing, continuation, edits, evidence, launch, outcome, running, stops, times, usage, workspace,
+};
 use super::tasks::Tasks;
 use crate::api::{JobPhase, JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState, WorkspaceState};
 use crate::engine::interface::{Grant, LaunchState, PendingLaunch, ReadAnswer, StepRequest};
@@ -217,7 +219,11 @@ impl LoadedJob {
         for task in overdue {
             let detail = "stayed unreachable, and may have run";
             let outcome = Outcome::new(Verdict::InfrastructureFailure, Reason::Unreachable, detail);
-            self.end_task(spec, &task.id, outcome.unless_stopped(&task), context.now.wall, context);
+            let mut outcome = outcome.unless_stopped(&task);
+            if let Some(plan) = spec.step(&task.step) {
+                outcome = continuation::apply(outcome, &task, &self.status, plan, context.now.wall);
+            }
+            self.end_task(spec, &task.id, outcome, context.now.wall, context);
         }
     }
 
@@ -419,7 +425,11 @@ impl LoadedJob {
         {
             outcome.detail = fetch_failure::without_cause(&plan.fetch, plan.upload.is_some());
         }
-        Some(EndedTask { task: task.clone(), outcome, at })
+        let task = task.clone();
+        if let Some(plan) = spec.step(&task.step) {
+            outcome = continuation::apply(outcome, &task, &self.status, plan, at);
+        }
+        Some(EndedTask { task, outcome, at })
     }
 
     /// Returns whether the status has changed.

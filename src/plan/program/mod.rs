@@ -20,8 +20,8 @@ use wrapper::Wrapper;
 use super::downloads;
 use super::references::Inputs;
 use super::step::StepPlan;
-use crate::api::Fetch;
 use crate::api::quantity::format_mebibytes;
+use crate::api::{Fetch, Warning, WarningSignal};
 use crate::model::amounts::ResourceKind;
 use crate::model::program::Program;
 
@@ -126,6 +126,16 @@ fn standard_setup(step: &StepPlan, attempt: &Attempt) -> Wrapper {
     wrapper.add("defaults", &[user, &threads.to_string()]);
     if !step.outputs.is_empty() {
         wrapper.add("outputs", &[]);
+    }
+    if let Some(timeout) = step.timeout {
+        wrapper.add("deadline", &[&timeout.as_secs().to_string()]);
+        if let Some(Warning { signal, seconds }) = step.warning {
+            let name = match signal {
+                WarningSignal::Usr1 => "USR1",
+                WarningSignal::Usr2 => "USR2",
+            };
+            wrapper.add("warning", &[name, &timeout.as_secs().saturating_sub(seconds.into()).to_string()]);
+        }
     }
     wrapper
 }

@@ -111,6 +111,45 @@ gpujob_run() {
       mkdir -p "$GPUJOB_OUTPUTS"
       shift
       ;;
+    # deadline SECONDS. The controller's own value counts from the launch, and so is early by the time of the downloads.
+    deadline)
+      if gpujob_f=$(date +%s 2>/dev/null); then GPUJOB_DEADLINE=$((gpujob_f + $2)); fi
+      shift 2
+      ;;
+    # warning SIGNAL SECONDS. The signal would end a process that has no handler for it, such as the shell of a script.
+    # So it goes to those that have one, but not to their children, which may be workers that inherited it.
+    #
+    # Bash with an EXIT trap handles nearly every signal, only to end. Such a process is known by its handler for
+    # SIGVTALRM, and gets the signal only if no other has a handler.
+    warning)
+      gpujob_warn() {
+        gpujob_stop=1 alive='' sure='' unsure=''
+        gpujob_scan 2>/dev/null
+        bit=10
+        [ "$1" = USR1 ] || bit=12
+        for pid in $alive; do
+          while read -r key value; do
+            case $key in
+            PPid:) parent=$value ;;
+            SigCgt:) caught=$((0x${value#????????})) ;;
+            esac
+          done 2>/dev/null <"/proc/$pid/status" || continue
+          if [ $((caught >> (bit - 1) & 1)) = 0 ]; then continue; fi
+          if [ $((caught >> 25 & 1)) = 0 ]; then sure="$sure $pid:$parent"; else unsure="$unsure $pid:$parent"; fi
+        done
+        handlers=${sure:-$unsure}
+        [ "$handlers" ] || echo "gpujob: no process has a handler for SIG$1, so the warning was not sent" >&2
+        for pair in $handlers; do
+          case $handlers in
+          *" ${pair#*:}:"*) ;;
+          *) kill -s "$1" "${pair%:*}" ;;
+          esac
+        done
+      }
+      # The outer subshell ends at once, so that the program has no child that it does not know of.
+      ( (set +e; sleep "$3" && gpujob_warn "$2") </dev/null >/dev/null &)
+      shift 3
+      ;;
     # The script has no #! line. bash is looked for now, since the job may change PATH.
     shell)
       gpujob_shell=$(command -v bash) || gpujob_shell=/bin/sh

@@ -42,9 +42,11 @@ fn step_fields() -> Value {
         "envFrom": [[{"secretRef": {"name": "login"}}]],
         "fetch": [[{"uri": "https://files/a"}], [{"uri": "https://files/a", "once": true}]],
         "timeoutSeconds": [3, 500],
+        "warning": [{"signal": "USR1", "seconds": 2}],
         "queueTimeoutSeconds": [20],
         "retries": [
             {"limit": 2, "backoffSeconds": 1},
+            {"onTimeout": "Continue", "maxContinuations": 2},
             {"limit": 1, "onExitCodes": [1], "onUnreachable": "Relaunch"},
             {"limit": 3, "exceptExitCodes": [1], "backoffSeconds": 0, "memoryGrowthPercent": 50, "maxMemory": "2Gi"},
         ],

@@ -27,11 +27,20 @@ pub fn end_index(step: &mut StepStatus, mut task: TaskRecord, message: &str, pla
             step.failed_indexes.insert(index);
             return set_failed(step, outcome.reason.clone(), message, ending.at);
         }
-        Verdict::NeverLaunched | Verdict::Interrupted | Verdict::InfrastructureFailure | Verdict::OwnFailure => {
-            let spent = Spent { retries: task.retries_used, infrastructure_failures: task.infrastructure_failures };
+        Verdict::NeverLaunched
+        | Verdict::Interrupted
+        | Verdict::Continued
+        | Verdict::InfrastructureFailure
+        | Verdict::OwnFailure => {
+            let spent = Spent {
+                retries: task.retries_used,
+                infrastructure_failures: task.infrastructure_failures,
+                continuations: task.continuations,
+            };
             let decision = retry::decide(spent, plan, ending);
             task.retries_used = decision.spent.retries;
             task.infrastructure_failures = decision.spent.infrastructure_failures;
+            task.continuations = decision.spent.continuations;
             task.retry_time = decision.next_attempt;
             if outcome.verdict == Verdict::NeverLaunched {
                 task.attempt = task.attempt.saturating_sub(1);
@@ -165,6 +174,7 @@ pub fn claim_indexes(
             attempt: last.attempt.saturating_add(1),
             retries_used: last.retries_used,
             infrastructure_failures: last.infrastructure_failures,
+            continuations: last.continuations,
             ..TaskRecord::default()
         });
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::outcome::{Ending, Verdict};
 use super::retry::Spent;
 use super::step::{set_failed, set_pending, set_phase, set_queued, set_succeeded, task_title};
-use super::{array, preparation, retry, workspace};
+use super::{array, continuation, preparation, retry, workspace};
 use crate::api::{JobStatus, Reason, StepPhase, StepStatus, StopReason, TaskRecord, TaskState, WorkspaceState};
 use crate::model::ids::TaskId;
 use crate::model::time::Moment;
@@ -132,6 +132,7 @@ pub fn decide_postponed(status: &mut JobStatus, plan: &Plan, now: Moment, infras
         for task in postponed {
             let Some(outcome) = retry::postponed_outcome(&task) else { continue };
             let at = task.end_time.as_ref().map_or(now, Moment::from);
+            let outcome = continuation::apply_in_step(outcome, &task, step, step_plan, at);
             let ending = Ending { outcome, at, now, infrastructure_retries };
             step.completion_time = None;
             decide(step, task, &message, Some(step_plan), &ending, &mut status.detached_tasks);
@@ -188,10 +189,15 @@ fn end_attempt(step: &mut StepStatus, task: &TaskRecord, message: &str, plan: Op
         return set_failed(step, Reason::WorkspaceFailed, message, ending.at);
     }
 
-    let spent = Spent { retries: step.retries_used, infrastructure_failures: step.infrastructure_failures };
+    let spent = Spent {
+        retries: step.retries_used,
+        infrastructure_failures: step.infrastructure_failures,
+        continuations: step.continuations,
+    };
     let decision = retry::decide(spent, plan, ending);
     step.retries_used = decision.spent.retries;
     step.infrastructure_failures = decision.spent.infrastructure_failures;
+    step.continuations = decision.spent.continuations;
     let message = format!("{message}{}", decision.remark);
     if decision.next_attempt.is_none() {
         return set_failed(step, outcome.reason.clone(), &message, ending.at);

@@ -2,7 +2,7 @@
 
 use super::preparation::Preparation;
 use super::{borrowing, workspace};
-use crate::api::{JobStatus, StopReason, TaskRecord, WorkspaceState};
+use crate::api::{JobStatus, Reason, StopReason, TaskRecord, WorkspaceState};
 use crate::model::amounts::ResourceKind;
 use crate::model::demand::{Demand, Site, StepNeeds};
 use crate::model::ids::JobUid;
@@ -50,7 +50,7 @@ pub fn task_setting_up<'a>(status: &'a JobStatus, next: &NextTask) -> Option<&'a
 
 /// An attempt that was stopped for a suspension or an edit says nothing against its agent.
 fn has_failed(attempt: &TaskRecord) -> bool {
-    matches!(attempt.stop_reason, None | Some(StopReason::Timeout))
+    matches!(attempt.stop_reason, None | Some(StopReason::Timeout)) && attempt.reason != Some(Reason::Continued)
 }
 
 fn site(job: &JobUid, status: &JobStatus, plan: &Plan) -> Option<Site> {

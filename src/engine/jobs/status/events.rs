@@ -7,8 +7,15 @@ use crate::engine::io::Notice;
 const UNREMARKABLE: [Reason; 5] =
     [Reason::Queued, Reason::Running, Reason::ReadingOutputs, Reason::WaitingForStep, Reason::ConditionNotMet];
 /// An Event for any other reason is a warning.
-const HARMLESS: [Reason; 6] =
-    [Reason::Starting, Reason::Completed, Reason::ClusterBusy, Reason::Stopping, Reason::Suspended, Reason::Preempted];
+const HARMLESS: [Reason; 7] = [
+    Reason::Starting,
+    Reason::Completed,
+    Reason::ClusterBusy,
+    Reason::Stopping,
+    Reason::Suspended,
+    Reason::Preempted,
+    Reason::Continued,
+];
 
 pub fn between(before: &JobStatus, after: &JobStatus) -> Vec<Notice> {
     let mut notices = Vec::new();

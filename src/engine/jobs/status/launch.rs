@@ -63,7 +63,10 @@ pub fn record(
         status.launches += 1;
         let number = status.launches;
         let given = sum_pieces(&grant.pieces);
-        let variables = variables(step_plan, blank.index, &grant, &rendezvous);
+        let mut variables = variables(step_plan, blank.index, &grant, &rendezvous);
+        if let Some(timeout) = timeout {
+            variables.push(("GPUJOB_DEADLINE".into(), (now + timeout).stamp().0.as_second().to_string()));
+        }
         let task = TaskRecord {
             id: task_id(&job.uid, &step_plan.name, number),
             step: step_plan.name.clone(),

@@ -4,6 +4,7 @@ pub mod array;
 pub mod attempt;
 pub mod borrowing;
 mod changes;
+pub mod continuation;
 pub mod demand;
 pub mod edits;
 pub mod events;

@@ -14,6 +14,8 @@ pub enum Verdict {
     NeverLaunched,
     /// The controller stopped the task for a reason that is no failure. It runs again at no cost.
     Interrupted,
+    /// The task has reached its time limit, and the step goes on. It spends one of `retries.maxContinuations`.
+    Continued,
     /// The job is not at fault. It spends one of `--infrastructure-retries`.
     InfrastructureFailure,
     /// It spends one of the step's retries.

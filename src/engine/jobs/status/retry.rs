@@ -15,11 +15,12 @@ const PAUSE_AFTER_LOSS: Duration = seconds(1);
 /// What an agent allows an executor beyond its task's grace period.
 const SHUTDOWN_MARGIN: Duration = seconds(3);
 
-/// What a step, or one index of an array, has used of its two budgets.
+/// What a step, or one index of an array, has used of its budgets.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Spent {
     pub retries: Option<u32>,
     pub infrastructure_failures: Option<u32>,
+    pub continuations: Option<u32>,
 }
 
 pub struct Decision {
@@ -35,6 +36,10 @@ pub fn decide(spent: Spent, plan: Option<&StepPlan>, ending: &Ending) -> Decisio
     match ending.outcome.verdict {
         Verdict::NeverLaunched | Verdict::Interrupted => {
             Decision { next_attempt: Some(ending.now.stamp()), ..no_retry }
+        }
+        Verdict::Continued => {
+            let continuations = Some(spent.continuations.unwrap_or(0).saturating_add(1));
+            Decision { next_attempt: Some(ending.now.stamp()), spent: Spent { continuations, ..spent }, ..no_retry }
         }
         Verdict::InfrastructureFailure => after_loss(spent, plan, ending),
         Verdict::OwnFailure => plan.and_then(|plan| after_own_failure(spent, plan, ending)).unwrap_or(no_retry),

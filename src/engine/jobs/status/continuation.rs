@@ -1,0 +1,45 @@
+//! `retries.onTimeout: Continue`, which makes a time limit the end of a slice of the work and no failure.
+
+use std::time::Duration;
+
+use super::outcome::{Outcome, Verdict};
+use crate::api::{JobStatus, OnTimeout, Reason, StepStatus, TaskRecord};
+use crate::model::time::{Moment, seconds};
+use crate::plan::StepPlan;
+
+const DEFAULT_MAX_CONTINUATIONS: u32 = 100;
+/// The wrapper starts its clock for the warning a moment before Mesos reports the start.
+const WARNING_SLACK: Duration = seconds(1);
+
+/// Gives the outcome as it is, unless the task has reached its time limit and the step is to go on. `at` is its end.
+pub fn apply(outcome: Outcome, task: &TaskRecord, status: &JobStatus, plan: &StepPlan, at: Moment) -> Outcome {
+    match status.steps.iter().find(|step| step.name == task.step) {
+        Some(step) => apply_in_step(outcome, task, step, plan, at),
+        None => outcome,
+    }
+}
+
+pub fn apply_in_step(outcome: Outcome, task: &TaskRecord, step: &StepStatus, plan: &StepPlan, at: Moment) -> Outcome {
+    let has_ended_by_itself = matches!(outcome.reason, Reason::ExitCode | Reason::Signal);
+    let is_out_of_time = outcome.reason == Reason::Timeout || has_ended_by_itself && was_warned(task, plan, at);
+    if plan.retries.on_timeout != Some(OnTimeout::Continue) || !is_out_of_time {
+        return outcome;
+    }
+    let used = if step.array_size.is_some() { task.continuations } else { step.continuations }.unwrap_or(0);
+    let limit = plan.retries.max_continuations.unwrap_or(DEFAULT_MAX_CONTINUATIONS);
+    // A rank that has been detached decides nothing, and its step has counted this attempt already.
+    let is_attached = step.tasks.iter().any(|own| own.id == task.id);
+    if used >= limit && is_attached {
+        let detail = format!("{}; it has used all {limit} of its retries.maxContinuations", outcome.detail);
+        return Outcome { detail, ..outcome };
+    }
+    let detail = format!("reached its time limit, and goes on; this is continuation {} of {limit}", used + 1);
+    Outcome { verdict: Verdict::Continued, reason: Reason::Continued, detail, ..outcome }
+}
+
+fn was_warned(task: &TaskRecord, plan: &StepPlan, at: Moment) -> bool {
+    let (Some(warning), Some(timeout), Some(start)) = (plan.warning, task.timeout_seconds, &task.start_time) else {
+        return false;
+    };
+    at + WARNING_SLACK >= Moment::from(start) + seconds(timeout.saturating_sub(warning.seconds))
+}
