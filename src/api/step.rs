@@ -209,6 +209,10 @@ pub struct StepSettings {
     pub timeout_seconds: Option<u32>,
     /// A signal that the program gets some time before its timeoutSeconds, so that it can save its work.
     pub warning: Option<Warning>,
+    /// Fails an attempt, with the reason Hung, when for this long it has neither written output nor touched the file
+    /// $GPUJOB_HEARTBEAT. With nodes, one rank that does either is enough.
+    #[schemars(range(min = 1, max = MAX_SECONDS))]
+    pub idle_timeout_seconds: Option<u32>,
     /// Fails the step when an attempt has waited this long for resources.
     #[schemars(range(min = 1, max = MAX_SECONDS))]
     pub queue_timeout_seconds: Option<u32>,

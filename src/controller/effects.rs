@@ -20,7 +20,7 @@ use crate::cluster::{ClusterError, reads, writer};
 use crate::engine::io::{Call, Change, Effect, Input, Notice, OutputsFound, ReadPurpose, ReferenceRead};
 use crate::mesos::master::Master;
 use crate::mesos::sandbox::{Sandbox, agent_api};
-use crate::mesos::{containers, outputs};
+use crate::mesos::{activity, containers, outputs};
 use crate::model::ids::{JobRef, JobUid};
 use crate::model::references::{ReferenceKind, ReferenceNames};
 use crate::model::task::SandboxAddress;
@@ -134,6 +134,7 @@ impl<'a> EffectRunner<'a> {
             Effect::ReadOutputs { job, sandbox, names, secrets } => {
                 Some(Box::pin(read_outputs(controller, self.limiter, job, sandbox, names, secrets)))
             }
+            Effect::ReadActivity { uid, sandboxes } => Some(Box::pin(read_activity(controller, uid, sandboxes))),
             Effect::Archive { task_id, known } => Some(Box::pin(store::archive(controller, task_id, known))),
             Effect::LoadHistory => Some(Box::pin(history::load(controller))),
             Effect::StoreHistory(stored) => Some(Box::pin(history::store(controller, stored))),
@@ -290,6 +291,15 @@ async fn read_outputs(
         task_id: address.task_id,
     };
     Some(Input::OutputsRead { uid: job.uid, found })
+}
+
+async fn read_activity(controller: &Controller, uid: JobUid, sandboxes: Vec<SandboxAddress>) -> Option<Input> {
+    let read = async |address: SandboxAddress| {
+        let sandbox = Sandbox::new(&controller.agent_http, controller.masters.scheme(), &address).ok()?;
+        Some((address.task_id, activity::read(&sandbox).await.ok()?))
+    };
+    let answers: Vec<_> = stream::iter(sandboxes).map(read).buffer_unordered(AGENTS_SAMPLED_AT_ONCE).collect().await;
+    Some(Input::ActivityRead { uid, found: answers.into_iter().flatten().collect() })
 }
 
 async fn list_agents(master: Master, roles: &[String]) -> Option<Input> {

@@ -14,7 +14,7 @@ use crate::model::offer::{CustomPiece, Offer, OfferedVolume, Piece};
 use crate::model::outputs::OutputFiles;
 use crate::model::program::Program;
 use crate::model::references::{Contents, ReferenceName, ReferenceNames, References};
-use crate::model::sandbox::Logs;
+use crate::model::sandbox::{Activity, Logs};
 use crate::model::task::{LaunchedTask, SandboxAddress};
 use crate::model::time::Moment;
 
@@ -74,6 +74,11 @@ pub enum Input {
     OutputsRead {
         uid: JobUid,
         found: OutputsFound,
+    },
+    /// The answer to `ReadActivity`, without the tasks whose sandboxes could not be read.
+    ActivityRead {
+        uid: JobUid,
+        found: BTreeMap<TaskId, Activity>,
     },
     /// The answer to `Archive`. It also succeeds if there was nothing to archive.
     Archived {
@@ -152,6 +157,11 @@ pub enum Effect {
         sandbox: SandboxAddress,
         names: Vec<String>,
         secrets: ReferenceNames,
+    },
+    /// Looks at how much some running tasks have written. It must be answered, if only with nothing.
+    ReadActivity {
+        uid: JobUid,
+        sandboxes: Vec<SandboxAddress>,
     },
     /// Copies an ended task's output to the store. A task that is not `known` has to be looked up on the master. It must
     /// be answered, if only with an error.

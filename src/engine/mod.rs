@@ -152,6 +152,9 @@ impl Engine {
             Input::OutputsRead { uid, found } => {
                 self.change_job(&uid, now, |job, context| job.outputs_read(found, context))
             }
+            Input::ActivityRead { uid, found } => {
+                self.change_job(&uid, now, |job, context| job.activity_read(&found, context))
+            }
             Input::Archived { task_id, result } => {
                 self.archiver.archived(&task_id, result, &mut self.effects, now.uptime)
             }

@@ -1,5 +1,6 @@
 //! The Mesos side: moves the engine's calls to a master, and its events back. Protobuf types stay in here.
 
+pub mod activity;
 mod agents;
 mod attributes;
 mod calls;

@@ -35,3 +35,11 @@ pub struct Log {
     /// The file is short enough for this to be all of it.
     pub from_start: bool,
 }
+
+/// What a task has written so far. While any of it changes, the task is not hung.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Activity {
+    pub output_bytes: u64,
+    /// In Unix time, by the agent's clock.
+    pub last_heartbeat: i64,
+}

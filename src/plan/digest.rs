@@ -59,6 +59,7 @@ pub fn settings_hash(plan: &StepPlan) -> String {
         "if": plan.expressions.as_ref().map(|expressions| &expressions.digests.condition),
         "timeout": plan.timeout.map(|timeout| timeout.as_secs()),
         "warning": plan.warning,
+        "idleTimeout": plan.idle_timeout.map(|timeout| timeout.as_secs()),
         "queueTimeout": plan.queue_timeout.map(|timeout| timeout.as_secs()),
         "grace": plan.grace.as_secs(),
         "retries": plan.retries,

@@ -28,6 +28,7 @@ pub struct Settings {
     pub run_as_user: Option<String>,
     pub timeout_seconds: Option<u32>,
     pub warning: Option<Warning>,
+    pub idle_timeout_seconds: Option<u32>,
     pub queue_timeout_seconds: Option<u32>,
     pub termination_grace_period_seconds: Option<u32>,
     pub retries: Option<Retries>,
@@ -65,6 +66,7 @@ impl Settings {
             run_as_user: settings.run_as_user,
             timeout_seconds: settings.timeout_seconds,
             warning: settings.warning,
+            idle_timeout_seconds: settings.idle_timeout_seconds,
             queue_timeout_seconds: settings.queue_timeout_seconds,
             termination_grace_period_seconds: settings.termination_grace_period_seconds,
             retries: settings.retries,
@@ -88,6 +90,7 @@ impl Settings {
             run_as_user: own.run_as_user.or(defaults.run_as_user),
             timeout_seconds: own.timeout_seconds.or(defaults.timeout_seconds),
             warning: own.warning.or(defaults.warning),
+            idle_timeout_seconds: own.idle_timeout_seconds.or(defaults.idle_timeout_seconds),
             queue_timeout_seconds: own.queue_timeout_seconds.or(defaults.queue_timeout_seconds),
             termination_grace_period_seconds: own
                 .termination_grace_period_seconds

@@ -41,6 +41,7 @@ pub struct StepPlan {
     pub timeout: Option<Duration>,
     /// It is `None` without a `timeout`.
     pub warning: Option<Warning>,
+    pub idle_timeout: Option<Duration>,
     pub queue_timeout: Option<Duration>,
     /// The time between SIGTERM and SIGKILL.
     pub grace: Duration,

@@ -75,6 +75,7 @@ impl<'a> StepPlanner<'a> {
             timeout: settings.timeout_seconds.map(seconds),
             // A warning in the defaults is for the steps that have a time limit.
             warning: settings.timeout_seconds.and(settings.warning),
+            idle_timeout: settings.idle_timeout_seconds.map(seconds),
             queue_timeout: settings.queue_timeout_seconds.map(seconds),
             grace: seconds(settings.termination_grace_period_seconds.unwrap_or(DEFAULT_GRACE_SECONDS)),
             retries,

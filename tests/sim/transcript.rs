@@ -83,6 +83,7 @@ fn describe(effect: &Effect) -> String {
         Effect::CheckOwners { namespace, uids } => json!(["check owners", namespace, uids]),
         Effect::LoadHistory => json!("load history"),
         Effect::StoreHistory(stored) => json!(["store history", stored.version, stored.history.gpu_seconds]),
+        Effect::ReadActivity { uid, sandboxes } => json!(["read activity", uid, sandboxes.len()]),
         Effect::ListAgents => json!("list agents"),
         Effect::SampleMemory { agent_addresses } => json!(["sample memory", agent_addresses]),
         Effect::Archive { task_id, known } => json!(["archive", task_id, known.as_ref().map(|task| &task.label)]),

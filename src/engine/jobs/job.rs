@@ -25,7 +25,7 @@ use crate::engine::readiness::Session;
 use crate::model::ids::{AgentId, JobRef, OfferId, TaskAddress, TaskId, VolumeId, agent_probe_id, launch_number};
 use crate::model::objects::JobObject;
 use crate::model::references::References;
-use crate::model::sandbox::Logs;
+use crate::model::sandbox::{Activity, Logs};
 use crate::model::text;
 use crate::model::time::{Alarm, Jump, Moment, Now, Uptime, seconds};
 use crate::plan::Plan;
@@ -311,6 +311,12 @@ impl Job {
     pub fn outputs_read(&mut self, found: OutputsFound, context: &mut Context) {
         if let Some(job) = self.state.loaded_mut() {
             job.outputs_read(&self.spec, found, context);
+        }
+    }
+
+    pub fn activity_read(&mut self, found: &BTreeMap<TaskId, Activity>, context: &mut Context) {
+        if let Some(job) = self.state.loaded_mut() {
+            job.activity_read(&self.spec.id, found, context);
         }
     }
 

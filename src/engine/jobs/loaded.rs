@@ -23,12 +23,14 @@ use super::status::{
     attempt, borrowing, continuation, edits, evidence, launch, outcome, running, stops, times, usage, workspace,
 };
 use super::tasks::Tasks;
+use super::watchdog::Watchdog;
 use crate::api::{JobPhase, JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState, WorkspaceState};
 use crate::engine::interface::{Grant, LaunchState, PendingLaunch, ReadAnswer, StepRequest};
 use crate::engine::io::{Call, Cause, Effect, Measurement, OutputsFound, TaskLaunch, Update};
 use crate::engine::readiness::Session;
 use crate::inspect::fetch_failure;
 use crate::model::ids::{JobRef, OfferId, StepKey, TaskAddress, TaskId, step_of_task};
+use crate::model::sandbox::Activity;
 use crate::model::time::{Alarm, Jump, Moment, Uptime, seconds};
 use crate::plan::{Plan, StepKind, references};
 
@@ -46,6 +48,7 @@ pub struct LoadedJob {
     bindings: Bindings,
     output_reads: OutputReads,
     peaks: Peaks,
+    watchdog: Watchdog,
     /// The status of a job that has ended is not written again, so later jumps of the wall clock are added up here.
     jumps_since_end: Jump,
     /// Another job was using the volume at the last turn.
@@ -73,6 +76,7 @@ impl LoadedJob {
             bindings: Bindings::default(),
             output_reads: OutputReads::default(),
             peaks: Peaks::default(),
+            watchdog: Watchdog::default(),
             jumps_since_end: Jump::default(),
             is_volume_lent: false,
             volume_returned: None,
@@ -267,6 +271,8 @@ impl LoadedJob {
         context: &mut Context,
         alarm: &mut Alarm,
     ) -> Vec<StepRequest> {
+        self.watchdog.stop_hung(plan, &mut self.status);
+        self.watchdog.look(job, plan, &self.status, context.effects, alarm);
         self.output_reads.start(job, plan, &self.status, context.effects, alarm);
         let Self { status, gate, inputs, bindings, .. } = self;
         ReadySteps { job, plan, halt, status, gate, inputs, bindings }.advance(context, alarm)
@@ -276,6 +282,10 @@ impl LoadedJob {
         // A job that has ended, by an invalid spec, stays as it is until the next edit.
         let plan = if spec.has_ended_with(&self.status) { None } else { spec.valid_plan() };
         self.output_reads.answered(plan, &mut self.status, found, context);
+    }
+
+    pub fn activity_read(&mut self, job: &JobRef, found: &BTreeMap<TaskId, Activity>, context: &mut Context) {
+        self.watchdog.answered(job, found, context.effects, context.now.uptime);
     }
 
     pub fn waits_for_read(&self, number: u64) -> bool {

@@ -17,6 +17,7 @@ mod shared_status;
 mod spec;
 mod status;
 mod tasks;
+mod watchdog;
 mod writer;
 
 use std::collections::{BTreeMap, BTreeSet};

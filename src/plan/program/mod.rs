@@ -127,6 +127,9 @@ fn standard_setup(step: &StepPlan, attempt: &Attempt) -> Wrapper {
     if !step.outputs.is_empty() {
         wrapper.add("outputs", &[]);
     }
+    if step.idle_timeout.is_some() {
+        wrapper.add("heartbeat", &[]);
+    }
     if let Some(timeout) = step.timeout {
         wrapper.add("deadline", &[&timeout.as_secs().to_string()]);
         if let Some(Warning { signal, seconds }) = step.warning {

@@ -25,6 +25,8 @@ const DOWNLOAD_OVERHEAD: usize = 80;
 const UPLOAD_BYTES: usize = 4096;
 /// The wrapper's code for the folder of outputs.
 const OUTPUTS_BYTES: usize = 128;
+/// The wrapper's code for the heartbeat file.
+const HEARTBEAT_BYTES: usize = 128;
 /// The wrapper's code for sending a warning.
 const WARNING_BYTES: usize = 1024;
 /// A borrowed workspace can be under the longest `sharedPath`.
@@ -57,6 +59,9 @@ fn command_size(step: &StepPlan, payload: &Payload) -> usize {
     let mut size = if step.is_entrypoint() { 0 } else { WRAPPER_SHARE };
     if !step.outputs.is_empty() {
         size += OUTPUTS_BYTES;
+    }
+    if step.idle_timeout.is_some() {
+        size += HEARTBEAT_BYTES;
     }
     if step.warning.is_some() {
         size += WARNING_BYTES;

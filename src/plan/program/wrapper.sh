@@ -111,6 +111,12 @@ gpujob_run() {
       mkdir -p "$GPUJOB_OUTPUTS"
       shift
       ;;
+    # The controller looks at this file's time through the agent.
+    heartbeat)
+      export GPUJOB_HEARTBEAT="$gpujob_own/heartbeat"
+      : >"$GPUJOB_HEARTBEAT"
+      shift
+      ;;
     # deadline SECONDS. The controller's own value counts from the launch, and so is early by the time of the downloads.
     deadline)
       if gpujob_f=$(date +%s 2>/dev/null); then GPUJOB_DEADLINE=$((gpujob_f + $2)); fi

@@ -43,6 +43,7 @@ fn step_fields() -> Value {
         "fetch": [[{"uri": "https://files/a"}], [{"uri": "https://files/a", "once": true}]],
         "timeoutSeconds": [3, 500],
         "warning": [{"signal": "USR1", "seconds": 2}],
+        "idleTimeoutSeconds": [2],
         "queueTimeoutSeconds": [20],
         "retries": [
             {"limit": 2, "backoffSeconds": 1},

@@ -50,7 +50,8 @@ pub fn task_setting_up<'a>(status: &'a JobStatus, next: &NextTask) -> Option<&'a
 
 /// An attempt that was stopped for a suspension or an edit says nothing against its agent.
 fn has_failed(attempt: &TaskRecord) -> bool {
-    matches!(attempt.stop_reason, None | Some(StopReason::Timeout)) && attempt.reason != Some(Reason::Continued)
+    matches!(attempt.stop_reason, None | Some(StopReason::Timeout | StopReason::Hung))
+        && attempt.reason != Some(Reason::Continued)
 }
 
 fn site(job: &JobUid, status: &JobStatus, plan: &Plan) -> Option<Site> {

@@ -67,6 +67,10 @@ impl Outcome {
         let Some(stop) = task.stop_reason.clone() else { return self };
         let (verdict, detail) = match stop {
             StopReason::Timeout => (Verdict::OwnFailure, "was stopped at its timeoutSeconds"),
+            StopReason::Hung => (
+                Verdict::OwnFailure,
+                "was stopped, since it wrote no output and no heartbeat for its idleTimeoutSeconds",
+            ),
             StopReason::DeadlineExceeded => {
                 (Verdict::PermanentFailure, "was stopped at the job's activeDeadlineSeconds")
             }
