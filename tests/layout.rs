@@ -31,6 +31,7 @@ const ARROWS: [(&str, &[&str]); 16] = [
             "plan",
             "inspect",
             "engine::config",
+            "engine::forecast",
             "controller",
             "server",
             "access",

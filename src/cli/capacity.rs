@@ -2,16 +2,15 @@
 
 use clap::Args;
 
-use super::shared::kubernetes::{KubeFlags, Kubernetes};
+use super::shared::kubernetes::KubeFlags;
 use super::shared::mesos::Installation;
-use super::shared::output::{OutputFlag, note};
+use super::shared::output::OutputFlag;
 use super::view::capacity::draw;
 use super::view::text::Canvas;
-use crate::cluster::{ClusterError, reads};
+use crate::cluster::reads;
 use crate::inspect::capacity::{Agent, Capacity, Gpus, gpu_model};
 use crate::inspect::sanitize::sanitize;
 use crate::mesos::operator::AgentFacts;
-use crate::model::objects::JobObject;
 
 #[derive(Args)]
 pub struct Flags {
@@ -36,7 +35,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     } else if kube.namespace.is_some() {
         reads::jobs(kubernetes.client.clone(), Some(&kubernetes.namespace)).await?
     } else {
-        all_jobs_if_allowed(&kubernetes).await?
+        kubernetes.all_jobs_if_allowed().await?.jobs
     };
     let capacity = Capacity::new(agents, &jobs, crate::clock::wall());
     flags.output.print(&capacity, || draw(&capacity, Canvas::of_stdout()))
@@ -50,16 +49,4 @@ fn gpu_agents(agents: &[AgentFacts], model_attribute: &str) -> Vec<Agent> {
         gpus: Gpus::of_agent(agent.gpus, agent.gpus_held, agent.takes_work),
     };
     agents.iter().filter(|agent| agent.gpus > 0).map(describe).collect()
-}
-
-/// Falls back to the current namespace if the user may not list the jobs of the whole cluster.
-async fn all_jobs_if_allowed(kubernetes: &Kubernetes) -> Result<Vec<JobObject>, ClusterError> {
-    let Kubernetes { client, namespace } = kubernetes;
-    match reads::jobs(client.clone(), None).await {
-        Err(ClusterError::Refused { code: 403, .. }) => {
-            note(format!("Only the jobs of namespace {namespace} may be listed."));
-            reads::jobs(client.clone(), Some(namespace)).await
-        }
-        other => other,
-    }
 }

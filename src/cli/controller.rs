@@ -16,7 +16,8 @@ use crate::controller::{Controller, metrics::Metrics, probes};
 use crate::engine::config::{Config, Scheduling};
 use crate::mesos::directory::Directory;
 use crate::mesos::session::Identity;
-use crate::model::time::{hours, seconds};
+use crate::model::history::StoredRules;
+use crate::model::time::seconds;
 use crate::plan::policy::Policy;
 
 #[derive(Args)]
@@ -126,12 +127,12 @@ async fn build_controller(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Cont
         identity: Identity { name: flags.mesos.framework_name, roles: roles.clone(), principal: flags.mesos_principal },
         config: Config {
             unreachable_grace: seconds(flags.unreachable_grace_seconds),
-            scheduling: Scheduling {
-                drain_after: seconds(flags.drain_after_seconds),
-                promote_after: unless_zero(hours(flags.promote_after_hours)),
-                min_run: seconds(flags.min_run_seconds),
-                share_half_life: unless_zero(hours(flags.share_half_life_hours)),
-            },
+            scheduling: Scheduling::from(StoredRules {
+                drain_after_seconds: flags.drain_after_seconds,
+                promote_after_hours: flags.promote_after_hours,
+                min_run_seconds: flags.min_run_seconds,
+                share_half_life_hours: flags.share_half_life_hours,
+            }),
             infrastructure_retries: flags.infrastructure_retries,
             quarantine: unless_zero(seconds(flags.quarantine_seconds)),
             log_tail: flags.log_tail,

@@ -7,6 +7,7 @@ mod doctor;
 mod files;
 mod import;
 mod logs;
+mod queue;
 mod run;
 mod server;
 mod shared;
@@ -74,6 +75,8 @@ enum Command {
     Retry(spec_patch::RetryFlags),
     /// Show which GPUs are free, who holds the others, and what waits
     Capacity(capacity::Flags),
+    /// Show what runs where, and what waits, in order and with its expected start
+    Queue(queue::Flags),
     /// Check the CRDs, the controller, the server, the master and the agents
     Doctor(doctor::Flags),
     /// Check manifests without a cluster
@@ -136,6 +139,7 @@ async fn dispatch(Arguments { command, kube }: Arguments) -> anyhow::Result<Verd
         Command::Cancel(flags) => spec_patch::run(Action::Cancel, flags, &kube).await?,
         Command::Retry(flags) => spec_patch::run(Action::Retry { from: flags.from }, flags.jobs, &kube).await?,
         Command::Capacity(flags) => capacity::run(flags, &kube).await?,
+        Command::Queue(flags) => queue::run(flags, &kube).await?,
         Command::Controller(flags) => controller::run(*flags, &kube).await?,
         Command::Server(flags) => server::run(*flags, &kube).await?,
         Command::Import(flags) => import::run(flags)?,

@@ -12,10 +12,10 @@ use kube::{Api, Client, Resource};
 
 use super::object::{Raw, RawJob};
 use super::request::{ClusterError, with_deadline};
-use crate::api::{GpuCronJob, GpuJob, missing_fields};
+use crate::api::{GpuCronJob, GpuJob, GpuQuota, missing_fields};
 use crate::model::hidden::Hidden;
 use crate::model::ids::JobUid;
-use crate::model::objects::JobObject;
+use crate::model::objects::{JobObject, QuotaObject};
 use crate::model::references::{
     Contents, MAX_REFERENCED_BYTES, ReferenceKind, ReferenceName, ReferenceNames, References,
 };
@@ -109,6 +109,17 @@ pub async fn jobs(client: Client, namespace: Option<&str>) -> Result<Vec<JobObje
     let mut jobs = Vec::new();
     for_each(api, |job| jobs.push(*job.decode())).await?;
     Ok(jobs)
+}
+
+/// Lists the GpuQuotas of one namespace, or of all.
+pub async fn quotas(client: Client, namespace: Option<&str>) -> Result<Vec<QuotaObject>, ClusterError> {
+    let api: Api<Raw<GpuQuota>> = match namespace {
+        Some(namespace) => Api::namespaced(client, namespace),
+        None => Api::all(client),
+    };
+    let mut quotas = Vec::new();
+    for_each(api, |quota| quotas.push(quota.decode())).await?;
+    Ok(quotas)
 }
 
 /// Reads only metadata, so it costs little however large the jobs are.

@@ -4,6 +4,7 @@
 
 use std::time::Duration;
 
+use super::config::Scheduling;
 use super::interface::GpuTime;
 use super::io::{Effect, StoredHistory};
 use crate::model::history::{History, Quarantines, Use};
@@ -121,7 +122,7 @@ impl Accountant {
         &mut self,
         live: Vec<GpuTime>,
         model_of: impl Fn(&AgentId) -> &'a str,
-        half_life: Option<Duration>,
+        rules: Scheduling,
         alarm: &Alarm,
     ) {
         let ended = std::mem::take(&mut self.uncounted);
@@ -134,7 +135,8 @@ impl Accountant {
             from: time.from,
             until: time.until,
         });
-        self.history.count(uses, alarm.now.wall, half_life);
+        self.history.count(uses, alarm.now.wall, rules.share_half_life);
+        self.history.rules = Some(rules.into());
         self.last_count = alarm.now.uptime;
     }
 

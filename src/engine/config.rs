@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::model::history::StoredRules;
 use crate::model::time::{hours, seconds};
 use crate::plan::policy::Policy;
 
@@ -45,6 +46,31 @@ impl Default for Scheduling {
             promote_after: Some(hours(36)),
             min_run: seconds(600),
             share_half_life: Some(hours(168)),
+        }
+    }
+}
+
+impl From<StoredRules> for Scheduling {
+    fn from(rules: StoredRules) -> Self {
+        let unless_zero = |count| (count > 0).then(|| hours(count));
+        Self {
+            drain_after: seconds(rules.drain_after_seconds),
+            promote_after: unless_zero(rules.promote_after_hours),
+            min_run: seconds(rules.min_run_seconds),
+            share_half_life: unless_zero(rules.share_half_life_hours),
+        }
+    }
+}
+
+impl From<Scheduling> for StoredRules {
+    fn from(rules: Scheduling) -> Self {
+        let count =
+            |duration: Duration, unit: Duration| (duration.as_secs() / unit.as_secs()).try_into().unwrap_or(u32::MAX);
+        Self {
+            drain_after_seconds: count(rules.drain_after, seconds(1)),
+            promote_after_hours: count(rules.promote_after.unwrap_or_default(), hours(1)),
+            min_run_seconds: count(rules.min_run, seconds(1)),
+            share_half_life_hours: count(rules.share_half_life.unwrap_or_default(), hours(1)),
         }
     }
 }

@@ -28,6 +28,7 @@ pub struct QueuePosition {
 }
 
 /// A step's wish for an offer.
+#[derive(Clone)]
 pub struct StepRequest {
     pub step: String,
     pub demand: Demand,
@@ -42,7 +43,7 @@ pub struct StepRequest {
 }
 
 /// What a job's live tasks hold.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Usage {
     pub tasks: Vec<LiveTask>,
     pub amounts: Amounts,
@@ -71,10 +72,35 @@ pub struct LiveTask {
     pub borrows_room: bool,
 }
 
+impl LiveTask {
+    /// Gives `None` if nothing limits the task's time.
+    pub fn latest_end(&self, now: Moment) -> Option<Moment> {
+        let by_limit = self.timeout.map(|timeout| self.began + timeout + self.grace);
+        let by_stop = self.is_stopping.then(|| now + self.grace);
+        by_limit.into_iter().chain(by_stop).min()
+    }
+}
+
 /// One GPU of an agent that lets every task open all of its GPUs.
+#[derive(Clone)]
 pub struct Device {
     pub agent_id: AgentId,
     pub index: u32,
+}
+
+/// What a job holds and wants by its stored status, for a forecast.
+pub struct Standing {
+    pub position: QueuePosition,
+    pub usage: Usage,
+    pub steps: Vec<ReadyStep>,
+}
+
+pub struct ReadyStep {
+    pub position: usize,
+    /// Its count is 0 for an array that has as many indexes under way as it may.
+    pub request: StepRequest,
+    /// The indexes of an array that follow as others end.
+    pub later_indexes: u32,
 }
 
 /// The steps that follow a quick one. Offers are kept for them, since a revive takes longer than such a step.

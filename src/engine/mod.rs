@@ -12,6 +12,7 @@ mod agent_poll;
 mod archiver;
 pub mod config;
 mod crons;
+pub mod forecast;
 mod gauges;
 mod interface;
 pub mod io;
@@ -501,7 +502,7 @@ impl Engine {
         if self.agent_poll.has_been_answered() && self.accountant.is_count_due(self.scheduler.are_gpus_held(), alarm) {
             let live = self.scheduler.live_gpu_times(alarm.now.wall);
             let model_of = |agent_id: &AgentId| self.scheduler.attribute_of(agent_id, &self.config.model_attribute);
-            self.accountant.count(live, model_of, self.config.scheduling.share_half_life, alarm);
+            self.accountant.count(live, model_of, self.config.scheduling, alarm);
             self.scheduler.set_past_use(&self.accountant.history().average_gpus);
             // This sets the alarm for the next count.
             self.accountant.is_count_due(self.scheduler.are_gpus_held(), alarm);

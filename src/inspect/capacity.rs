@@ -105,17 +105,21 @@ impl Capacity {
         if status.live_tasks().next().is_some() {
             usage.running_jobs += 1;
         }
-        let mut ready: Vec<&StepStatus> = status.steps_under_way().collect();
-        if ready.is_empty() {
-            ready.extend(status.first_unfinished_step());
-        }
-        let waiting: Vec<WaitingStep> = ready.iter().filter_map(|step| waiting_step(job, status, step, now)).collect();
+        let waiting = waiting_steps(job, status, now);
         if !waiting.is_empty() {
             usage.wanted += waiting.iter().map(|step| step.gpus).sum::<u64>();
             usage.waiting_jobs += 1;
             self.waiting.extend(waiting);
         }
     }
+}
+
+pub fn waiting_steps(job: &JobObject, status: &JobStatus, now: Moment) -> Vec<WaitingStep> {
+    let mut ready: Vec<&StepStatus> = status.steps_under_way().collect();
+    if ready.is_empty() {
+        ready.extend(status.first_unfinished_step());
+    }
+    ready.iter().filter_map(|step| waiting_step(job, status, step, now)).collect()
 }
 
 /// Returns `None` unless the step has tasks still to launch.

@@ -5,6 +5,7 @@ pub mod capacity;
 pub mod fetch_failure;
 pub mod files;
 pub mod output;
+pub mod queue;
 pub mod report;
 pub mod sanitize;
 pub mod timing;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use reqwest::{StatusCode, Url};
 
-use super::agents::gpu_thousandths;
+use super::agents::{self, gpu_thousandths};
 use super::attributes;
 use super::discovery::Masters;
 use super::http::{Http, HttpError, MAX_MESSAGE_BYTES};
@@ -14,6 +14,7 @@ use super::resources::is_open_to;
 use super::task::ATTEMPT_LABEL;
 use super::urls;
 use super::wire::{self, agent_call, master_call};
+use crate::model::agent::AgentReport;
 use crate::model::matching::Attributes;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -120,6 +121,11 @@ impl Operator {
         let mut agents: Vec<AgentFacts> = agents.into_iter().map(facts).collect();
         agents.sort_by(|a, b| a.address.cmp(&b.address));
         Ok(agents)
+    }
+
+    /// What these roles can use of each agent.
+    pub async fn agent_reports(&self, roles: &[String]) -> Result<Vec<AgentReport>, HttpError> {
+        Ok(agents::reports(self.call(master_call::Kind::GetAgents).await?, roles))
     }
 
     pub async fn frameworks(&self) -> Result<Vec<FrameworkFacts>, HttpError> {

@@ -32,6 +32,19 @@ pub struct History {
     pub gpu_seconds: BTreeMap<String, BTreeMap<String, ByModel>>,
     /// By the agent's id.
     pub quarantines: Quarantines,
+    /// The controller's flags, so that the command line can put the queue in the same order.
+    pub rules: Option<StoredRules>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct StoredRules {
+    pub drain_after_seconds: u32,
+    /// 0 means never.
+    pub promote_after_hours: u32,
+    pub min_run_seconds: u32,
+    /// 0 means that past use does not count.
+    pub share_half_life_hours: u32,
 }
 
 pub type Quarantines = BTreeMap<AgentId, Quarantine>;

@@ -6,6 +6,7 @@ pub mod amounts;
 pub mod conditions;
 pub mod cron;
 pub mod demand;
+pub mod forecast;
 pub mod hidden;
 pub mod history;
 pub mod ids;

@@ -9,8 +9,9 @@ use kube::config::KubeConfigOptions;
 use kube::{Client, Config};
 
 use super::kubeconfig;
+use super::output::note;
 use crate::api::JobStatus;
-use crate::cluster::{client, reads};
+use crate::cluster::{ClusterError, client, reads};
 use crate::model::ids::{is_dns_label, is_subdomain};
 use crate::model::objects::JobObject;
 
@@ -64,6 +65,11 @@ pub struct Kubernetes {
     pub namespace: String,
 }
 
+pub struct VisibleJobs {
+    pub jobs: Vec<JobObject>,
+    pub are_all: bool,
+}
+
 impl Kubernetes {
     pub fn in_namespace(&self, namespace: &str) -> Self {
         Self { client: self.client.clone(), namespace: namespace.into() }
@@ -75,6 +81,18 @@ impl Kubernetes {
 
     pub async fn job_if_any(&self, name: &str) -> anyhow::Result<Option<Box<JobObject>>> {
         Ok(reads::job_if_any(self.client.clone(), &self.namespace, name).await?)
+    }
+
+    /// Falls back to the current namespace if the user may not list the jobs of the whole cluster.
+    pub async fn all_jobs_if_allowed(&self) -> Result<VisibleJobs, ClusterError> {
+        let Self { client, namespace } = self;
+        match reads::jobs(client.clone(), None).await {
+            Err(ClusterError::Refused { code: 403, .. }) => {
+                note(format!("Only the jobs of namespace {namespace} may be listed."));
+                Ok(VisibleJobs { jobs: reads::jobs(client.clone(), Some(namespace)).await?, are_all: false })
+            }
+            other => Ok(VisibleJobs { jobs: other?, are_all: true }),
+        }
     }
 
     pub fn no_such_job(&self, name: &str) -> anyhow::Error {

@@ -6,11 +6,13 @@ use anyhow::{anyhow, bail};
 use clap::Args;
 
 use super::kubernetes::{Kubernetes, parse_dns_label};
+use crate::cluster::history::HistoryMap;
 use crate::cluster::identity::StoredIdentity;
 use crate::mesos::directory::Directory;
 use crate::mesos::discovery::Masters;
 use crate::mesos::http::{Credentials, Http, HttpError};
 use crate::mesos::operator::Operator;
+use crate::model::history::History;
 
 /// The README installs the controller in this namespace.
 const DEFAULT_CONTROLLER_NAMESPACE: &str = "gpujob";
@@ -105,6 +107,27 @@ impl Installation {
             }
         }
         None
+    }
+
+    /// Gives an empty history if the controller has not stored one yet.
+    pub async fn history(&self, kubernetes: &Kubernetes) -> anyhow::Result<History> {
+        let name = &self.mesos.framework_name;
+        let mut refusal = None;
+        for namespace in self.candidate_namespaces(kubernetes) {
+            match HistoryMap::new(kubernetes.client.clone(), namespace, name).load().await {
+                Ok(stored) if stored.version.is_some() => return Ok(*stored.history),
+                Ok(_) => {}
+                Err(error) => refusal = refusal.or(Some(error)),
+            }
+        }
+        if let Some(error) = refusal {
+            bail!("ConfigMap {name}-history cannot be read: {error}");
+        }
+        if self.stored_identity(kubernetes).await.is_none() {
+            let namespaces = self.candidate_namespaces(kubernetes).join(" or ");
+            bail!("there is no ConfigMap {name}-history in namespace {namespaces}; set --controller-namespace");
+        }
+        Ok(History::default())
     }
 
     async fn masters(&self, kubernetes: &Kubernetes) -> anyhow::Result<Masters> {

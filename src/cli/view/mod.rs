@@ -3,6 +3,7 @@
 pub mod capacity;
 pub mod graph;
 pub mod progress;
+pub mod queue;
 pub mod screen;
 pub mod status;
 pub mod summary;

@@ -15,6 +15,7 @@ mod peaks;
 mod ready_steps;
 mod shared_status;
 mod spec;
+mod standing;
 mod status;
 mod tasks;
 mod watchdog;
@@ -25,6 +26,7 @@ use std::time::Duration;
 
 pub use self::context::Context;
 pub use self::job::Job;
+pub use self::standing::standing;
 pub use self::writer::Source;
 
 use self::loans::Loans;

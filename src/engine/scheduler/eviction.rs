@@ -1,7 +1,7 @@
 //! Takes back the room that preemptible tasks have borrowed from a reservation, in time for the reserved step.
 
 use super::cluster::Cluster;
-use super::outlook::{Borrowers, Outlook, latest_end};
+use super::outlook::{Borrowers, Outlook};
 use super::preemption::Setting;
 use super::reservations::ReservedStep;
 use super::victims::{Picked, Victim, fewest};
@@ -56,7 +56,7 @@ fn borrowers_in_the_way<'a>(
 ) -> Vec<Victim<'a>> {
     let mut borrowers = Vec::new();
     for occupant in cluster.occupancy.on(agent_id) {
-        let ends_in_time = latest_end(occupant.task, cluster.now.wall).is_some_and(|end| end <= needed_at);
+        let ends_in_time = occupant.task.latest_end(cluster.now.wall).is_some_and(|end| end <= needed_at);
         if ends_in_time || occupant.task.is_stopping || picked.contains(occupant) {
             lack = lack.minus(occupant.task.amounts);
         } else if occupant.task.borrows_room {

@@ -29,11 +29,16 @@ impl Ledger {
         let task = GrantedTask { amounts: step.demand.shape.need, time_limit: step.time_limit() };
         self.by_agent.entry(grant.agent_id.clone()).or_default().push(task);
         self.grants.entry(step.key.clone()).or_default().push(grant);
-        let granted = self.by_namespace.entry(step.namespace().into()).or_default();
-        *granted = granted.plus(step.demand.shape.need);
+        self.charge(step, step.demand.shape.need);
         if step.is_exclusive {
             self.served_exclusively.insert(step.key.job.clone());
         }
+    }
+
+    /// Counts the amounts towards the share and the quotas of the step's namespace.
+    pub fn charge(&mut self, step: &QueuedStep, amounts: Amounts) {
+        let granted = self.by_namespace.entry(step.namespace().into()).or_default();
+        *granted = granted.plus(amounts);
     }
 
     pub fn granted_on(&self, agent_id: &AgentId) -> &[GrantedTask] {

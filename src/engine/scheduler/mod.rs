@@ -13,6 +13,7 @@ mod explainer;
 mod fleet;
 mod hold;
 mod ledger;
+mod listing;
 mod occupancy;
 mod offer_keeper;
 mod offer_pool;
@@ -58,6 +59,7 @@ use super::io::Effect;
 use crate::model::agent::AgentReport;
 use crate::model::amounts::Amounts;
 use crate::model::demand::Demand;
+use crate::model::forecast::Expectation;
 use crate::model::ids::{AgentId, JobUid, OfferId, StepKey};
 use crate::model::matching::Attribute;
 use crate::model::objects::QuotaObject;
@@ -283,6 +285,13 @@ impl Scheduler {
         }
         self.offers.put_back(offer, &self.fleet);
         None
+    }
+
+    /// See `listing::steps_in_order`.
+    pub fn steps_in_order(&self, now: Now) -> Vec<Expectation> {
+        let Self { rules, fleet, offers, occupancy, .. } = self;
+        let cluster = Cluster { now, rules: *rules, fleet, occupancy, offers, ledger: &Ledger::default() };
+        listing::steps_in_order(&self.queue, &self.shares, cluster)
     }
 
     /// See `Explainer::review`.

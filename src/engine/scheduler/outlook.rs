@@ -90,7 +90,7 @@ fn departures_from(agent_id: &AgentId, borrowers: Borrowers, cluster: Cluster) -
 
 fn departure_of(task: &LiveTask, borrowers: Borrowers, cluster: Cluster) -> Departure {
     let now = cluster.now.wall;
-    let mut end = latest_end(task, now);
+    let mut end = task.latest_end(now);
     if task.borrows_room {
         let evicted = match borrowers {
             Borrowers::Evicted => now.max(task.began + cluster.rules.min_run) + task.grace,
@@ -103,11 +103,4 @@ fn departure_of(task: &LiveTask, borrowers: Borrowers, cluster: Cluster) -> Depa
         // In job logs, the longer a task has run, the longer it goes on.
         None => Departure { amounts: task.amounts, after: now.since(task.began) + LAUNCH_TIME, is_guess: true },
     }
-}
-
-/// Gives `None` if nothing limits the task's time.
-pub fn latest_end(task: &LiveTask, now: Moment) -> Option<Moment> {
-    let by_limit = task.timeout.map(|timeout| task.began + timeout + task.grace);
-    let by_stop = task.is_stopping.then(|| now + task.grace);
-    by_limit.into_iter().chain(by_stop).min()
 }

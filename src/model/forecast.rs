@@ -1,0 +1,36 @@
+//! What it takes to say when waiting steps will start, and the answer.
+
+use serde::Serialize;
+
+use super::agent::AgentReport;
+use super::history::History;
+use super::ids::StepKey;
+use super::objects::{JobObject, QuotaObject};
+use super::time::Moment;
+
+/// The cluster at one moment, as anyone who may read it can see it.
+pub struct Snapshot<'a> {
+    pub now: Moment,
+    pub jobs: Vec<&'a JobObject>,
+    pub quotas: Vec<QuotaObject>,
+    /// `None` if the agents, or the jobs of other namespaces, cannot be seen.
+    pub agents: Option<Vec<AgentReport>>,
+    pub history: &'a History,
+}
+
+/// One step in the queue.
+pub struct Expectation {
+    pub key: StepKey,
+    pub is_urgent: bool,
+    /// When it starts if every task uses its whole time limit and no other job arrives.
+    pub start: Result<Moment, NoBasis>,
+}
+
+/// Why there is no estimate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub enum NoBasis {
+    NoTimeLimit,
+    CannotStart,
+    TooFarBack,
+    ClusterNotSeen,
+}
