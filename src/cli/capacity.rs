@@ -11,6 +11,7 @@ use crate::cluster::reads;
 use crate::inspect::capacity::{Agent, Capacity, Gpus, gpu_model};
 use crate::inspect::sanitize::sanitize;
 use crate::mesos::operator::AgentFacts;
+use crate::model::history::Quarantines;
 
 #[derive(Args)]
 pub struct Flags {
@@ -29,7 +30,10 @@ pub struct Flags {
 pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let kubernetes = kube.connect().await?;
     let operator = flags.installation.operator(&kubernetes).await?;
-    let agents = gpu_agents(&operator.agents().await?, &flags.model_attribute);
+    // A user who may not read the history still gets all the rest.
+    let mut quarantines = flags.installation.history(&kubernetes).await.unwrap_or_default().quarantines;
+    quarantines.retain(|_, quarantine| quarantine.until() > crate::clock::wall());
+    let agents = gpu_agents(&operator.agents().await?, &quarantines, &flags.model_attribute);
     let jobs = if flags.all_namespaces {
         reads::jobs(kubernetes.client.clone(), None).await?
     } else if kube.namespace.is_some() {
@@ -41,12 +45,13 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     flags.output.print(&capacity, || draw(&capacity, Canvas::of_stdout()))
 }
 
-fn gpu_agents(agents: &[AgentFacts], model_attribute: &str) -> Vec<Agent> {
+fn gpu_agents(agents: &[AgentFacts], quarantines: &Quarantines, model_attribute: &str) -> Vec<Agent> {
     let describe = |agent: &AgentFacts| Agent {
         address: sanitize(&agent.address),
         model: gpu_model(&agent.attributes, model_attribute),
         takes_work: agent.takes_work,
-        gpus: Gpus::of_agent(agent.gpus, agent.gpus_held, agent.takes_work),
+        quarantined_until: quarantines.get(&agent.id).map(|quarantine| quarantine.until().stamp()),
+        gpus: Gpus::of_agent(agent.gpus, agent.gpus_held, agent.takes_work && !quarantines.contains_key(&agent.id)),
     };
-    agents.iter().filter(|agent| agent.gpus > 0).map(describe).collect()
+    agents.iter().filter(|agent| agent.gpus > 0 || quarantines.contains_key(&agent.id)).map(describe).collect()
 }

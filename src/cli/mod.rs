@@ -15,6 +15,7 @@ mod spec_patch;
 mod status;
 mod top;
 mod upload;
+mod usage;
 mod validate;
 mod verdict;
 mod view;
@@ -77,6 +78,8 @@ enum Command {
     Capacity(capacity::Flags),
     /// Show what runs where, and what waits, in order and with its expected start
     Queue(queue::Flags),
+    /// Show GPU-hours by namespace, GPU model and day
+    Usage(usage::Flags),
     /// Check the CRDs, the controller, the server, the master and the agents
     Doctor(doctor::Flags),
     /// Check manifests without a cluster
@@ -140,6 +143,7 @@ async fn dispatch(Arguments { command, kube }: Arguments) -> anyhow::Result<Verd
         Command::Retry(flags) => spec_patch::run(Action::Retry { from: flags.from }, flags.jobs, &kube).await?,
         Command::Capacity(flags) => capacity::run(flags, &kube).await?,
         Command::Queue(flags) => queue::run(flags, &kube).await?,
+        Command::Usage(flags) => usage::run(flags, &kube).await?,
         Command::Controller(flags) => controller::run(*flags, &kube).await?,
         Command::Server(flags) => server::run(*flags, &kube).await?,
         Command::Import(flags) => import::run(flags)?,

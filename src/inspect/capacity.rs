@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::Serialize;
 
 use super::sanitize::sanitize;
@@ -35,6 +36,8 @@ pub struct Agent {
     pub address: String,
     pub model: String,
     pub takes_work: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quarantined_until: Option<Time>,
     #[serde(flatten)]
     pub gpus: Gpus,
 }

@@ -9,3 +9,4 @@ pub mod queue;
 pub mod report;
 pub mod sanitize;
 pub mod timing;
+pub mod usage;

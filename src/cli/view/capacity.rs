@@ -30,8 +30,12 @@ fn model_table(capacity: &Capacity, canvas: Canvas) -> Vec<String> {
 }
 
 fn agent_table(capacity: &Capacity, canvas: Canvas) -> Vec<String> {
-    let rows = capacity.agents.iter().map(|Agent { address, model, takes_work, gpus }| {
-        let state = if *takes_work { usage_bar(*gpus, canvas) } else { "takes no work".into() };
+    let rows = capacity.agents.iter().map(|Agent { address, model, takes_work, quarantined_until, gpus }| {
+        let state = match quarantined_until {
+            _ if !takes_work => "takes no work".into(),
+            Some(until) => format!("quarantined until {}", until.0.strftime("%H:%M UTC")),
+            None => usage_bar(*gpus, canvas),
+        };
         [address.clone(), model.clone(), gpus.total.to_string(), gpus.held.to_string(), gpus.free.to_string(), state]
     });
     table(["AGENT", "MODEL", "GPUS", "HELD", "FREE", ""], rows)

@@ -10,3 +10,4 @@ pub mod summary;
 pub mod text;
 pub mod timeline;
 pub mod transfer;
+pub mod usage;
