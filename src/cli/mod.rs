@@ -1,5 +1,6 @@
 //! The command line: one module for each subcommand, `shared` for their flags and I/O, and `view` for what they draw.
 
+mod agent_control;
 mod capacity;
 mod controller;
 mod crd;
@@ -29,6 +30,8 @@ use shared::kubernetes::KubeFlags;
 use shared::output::{self, PipeClosed};
 use spec_patch::Action;
 use verdict::Verdict;
+
+use crate::mesos::operator::AgentControl;
 
 const KUBECTL_PLUGIN_NAME: &str = "kubectl-gpujob";
 /// The command could not be carried out.
@@ -80,6 +83,12 @@ enum Command {
     Queue(queue::Flags),
     /// Show GPU-hours by namespace, GPU model and day
     Usage(usage::Flags),
+    /// Give an agent no new tasks, and name the workspaces that this strands
+    Cordon(agent_control::Flags),
+    /// Let a cordoned or drained agent take tasks again
+    Uncordon(agent_control::Flags),
+    /// Cordon an agent and stop its tasks, of every framework, with their grace period
+    Drain(agent_control::Flags),
     /// Check the CRDs, the controller, the server, the master and the agents
     Doctor(doctor::Flags),
     /// Check manifests without a cluster
@@ -144,6 +153,9 @@ async fn dispatch(Arguments { command, kube }: Arguments) -> anyhow::Result<Verd
         Command::Capacity(flags) => capacity::run(flags, &kube).await?,
         Command::Queue(flags) => queue::run(flags, &kube).await?,
         Command::Usage(flags) => usage::run(flags, &kube).await?,
+        Command::Cordon(flags) => agent_control::run(AgentControl::Deactivate, flags, &kube).await?,
+        Command::Uncordon(flags) => agent_control::run(AgentControl::Reactivate, flags, &kube).await?,
+        Command::Drain(flags) => agent_control::run(AgentControl::Drain, flags, &kube).await?,
         Command::Controller(flags) => controller::run(*flags, &kube).await?,
         Command::Server(flags) => server::run(*flags, &kube).await?,
         Command::Import(flags) => import::run(flags)?,

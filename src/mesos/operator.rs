@@ -1,4 +1,4 @@
-//! What the command line asks masters and agents. It only reads, and needs no subscription.
+//! What the command line asks masters and agents. None of it needs a subscription.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,8 +13,10 @@ use super::http::{Http, HttpError, MAX_MESSAGE_BYTES};
 use super::resources::is_open_to;
 use super::task::ATTEMPT_LABEL;
 use super::urls;
+use super::volumes::decode_volume;
 use super::wire::{self, agent_call, master_call};
 use crate::model::agent::AgentReport;
+use crate::model::ids::VolumeId;
 use crate::model::matching::Attributes;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -33,10 +35,20 @@ pub struct AgentFacts {
     pub host: String,
     pub address: String,
     pub takes_work: bool,
+    pub is_deactivated: bool,
     pub attributes: Arc<Attributes>,
     pub gpus: u64,
     pub gpus_held: u64,
     resources: Vec<wire::Resource>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum AgentControl {
+    /// It gets no new tasks.
+    Deactivate,
+    /// Its tasks are also stopped, with their grace periods.
+    Drain,
+    Reactivate,
 }
 
 pub struct FrameworkFacts {
@@ -59,6 +71,16 @@ fn whole_gpus<'a>(resources: impl IntoIterator<Item = &'a wire::Resource>) -> u6
 }
 
 impl AgentFacts {
+    /// The workspaces on the agent, whichever installation they belong to.
+    pub fn volumes(&self) -> Vec<VolumeId> {
+        self.resources
+            .iter()
+            .filter_map(decode_volume)
+            .filter(|volume| volume.is_volume)
+            .map(|volume| volume.id)
+            .collect()
+    }
+
     /// Counts the GPUs that are not reserved to another role.
     pub fn gpus_open_to(&self, roles: &[String]) -> u64 {
         whole_gpus(self.resources.iter().filter(|resource| roles.iter().any(|role| is_open_to(resource, role))))
@@ -110,6 +132,7 @@ impl Operator {
         let agents = self.call(master_call::Kind::GetAgents).await?.agents.unwrap_or_default().agents;
         let facts = |agent: wire::master_reply::Agent| AgentFacts {
             takes_work: agent.active && !agent.deactivated(),
+            is_deactivated: agent.deactivated(),
             address: urls::authority(&agent.info.hostname, agent.info.port().into()),
             attributes: attributes::decode(&agent.info.attributes, &agent.info.hostname),
             gpus: whole_gpus(&agent.total),
@@ -126,6 +149,22 @@ impl Operator {
     /// What these roles can use of each agent.
     pub async fn agent_reports(&self, roles: &[String]) -> Result<Vec<AgentReport>, HttpError> {
         Ok(agents::reports(self.call(master_call::Kind::GetAgents).await?, roles))
+    }
+
+    pub async fn control_agent(&self, agent_id: &str, control: AgentControl) -> Result<(), HttpError> {
+        use wire::agent_control_call::{Agent, Kind};
+        let agent = Some(Agent { id: wire::Id { value: agent_id.into() } });
+        let blank = wire::AgentControlCall::default();
+        let call = match control {
+            AgentControl::Deactivate => {
+                wire::AgentControlCall { kind: Kind::DeactivateAgent.into(), deactivate: agent, ..blank }
+            }
+            AgentControl::Drain => wire::AgentControlCall { kind: Kind::DrainAgent.into(), drain: agent, ..blank },
+            AgentControl::Reactivate => {
+                wire::AgentControlCall { kind: Kind::ReactivateAgent.into(), reactivate: agent, ..blank }
+            }
+        };
+        self.http.call_operator(self.url.clone(), &call, TIMEOUT, MAX_MESSAGE_BYTES).await
     }
 
     pub async fn frameworks(&self) -> Result<Vec<FrameworkFacts>, HttpError> {

@@ -84,8 +84,8 @@ fn why_no_agent(fleet: &Fleet, demand: &Demand, is_patient: bool) -> Option<Wait
     if let Site::Volume(volume) = &demand.site {
         if let Some(agent_id) = fleet.drained_agent_with(volume) {
             let detail = format!(
-                "waits for the agent with its workspace, which is drained; the data is safe, and REACTIVATE_AGENT for \
-                 {agent_id} brings it back"
+                "waits for the agent with its workspace, which is drained; the data is safe, and `gpujob uncordon` or \
+                 REACTIVATE_AGENT for {agent_id} brings it back"
             );
             return Some(Wait::new(Reason::WorkspaceUnavailable, detail));
         }
