@@ -5,6 +5,7 @@ mod capacity;
 mod controller;
 mod crd;
 mod doctor;
+mod expedite;
 mod files;
 mod import;
 mod logs;
@@ -77,6 +78,8 @@ enum Command {
     Cancel(spec_patch::Flags),
     /// Resume a job at the step that failed, or give up on an unreachable attempt
     Retry(spec_patch::RetryFlags),
+    /// Put a job before all others, and keep freed room for it. It takes the right to write GpuQuotas
+    Expedite(expedite::Flags),
     /// Show which GPUs are free, who holds the others, and what waits
     Capacity(capacity::Flags),
     /// Show what runs where, and what waits, in order and with its expected start
@@ -150,6 +153,7 @@ async fn dispatch(Arguments { command, kube }: Arguments) -> anyhow::Result<Verd
         Command::Resume(flags) => spec_patch::run(Action::Resume, flags, &kube).await?,
         Command::Cancel(flags) => spec_patch::run(Action::Cancel, flags, &kube).await?,
         Command::Retry(flags) => spec_patch::run(Action::Retry { from: flags.from }, flags.jobs, &kube).await?,
+        Command::Expedite(flags) => expedite::run(flags, &kube).await?,
         Command::Capacity(flags) => capacity::run(flags, &kube).await?,
         Command::Queue(flags) => queue::run(flags, &kube).await?,
         Command::Usage(flags) => usage::run(flags, &kube).await?,
