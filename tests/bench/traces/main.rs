@@ -24,6 +24,7 @@ mod allocator;
 mod baselines;
 mod log;
 mod replay;
+mod reports;
 
 use std::path::PathBuf;
 
@@ -32,7 +33,7 @@ use clap::{Parser, value_parser};
 
 use crate::baselines::Baseline;
 use crate::log::{Job, Log, Machine};
-use crate::replay::Replay;
+use crate::replay::{Record, Replay};
 
 /// Without this floor, jobs that fail at once would decide the mean slowdown.
 const SHORTEST_RUN_SECONDS: u64 = 10;
@@ -49,6 +50,9 @@ struct Flags {
     /// [default: 1, or 8 for a CSV file]
     #[arg(long, value_parser = value_parser!(u64).range(1..=u64::from(api::MAX_GPUS)))]
     gpus_per_agent: Option<u64>,
+    /// Make every job preemptible, and guarantee each namespace an equal part of the GPUs
+    #[arg(long)]
+    preemptible: bool,
     /// Cargo passes this
     #[arg(long, hide = true)]
     bench: bool,
@@ -106,7 +110,12 @@ fn main() -> anyhow::Result<()> {
         log.jobs.len(),
         log.tenants
     );
-    compare(&log.jobs, machine);
+    let guarantee = flags.preemptible.then(|| agents as u64 * gpus_per_agent / log.tenants as u64);
+    let records = compare(&log.jobs, machine, guarantee);
+    match guarantee {
+        Some(gpus) => reports::print_preemption(&log.jobs, &records, machine, gpus),
+        None => reports::print_estimates(&log.jobs, &records),
+    }
     Ok(())
 }
 
@@ -120,7 +129,7 @@ fn leave_out_oversized(jobs: &mut Vec<Job>, machine: Machine) -> anyhow::Result<
     Ok(())
 }
 
-fn compare(jobs: &[Job], machine: Machine) {
+fn compare(jobs: &[Job], machine: Machine, guarantee: Option<u64>) -> Vec<Record> {
     println!("\n{:<28}{:>14}{:>17}{:>15}", "", "Mean wait, s", "Longest wait, s", "Mean slowdown");
     let in_order = Figures::new(jobs, &baselines::waits(Baseline::FirstInFirstOut, jobs, machine));
     in_order.print("First in, first out");
@@ -130,10 +139,13 @@ fn compare(jobs: &[Job], machine: Machine) {
     if let Some(easy) = &easy {
         easy.print("EASY backfilling");
     }
-    let ours = Figures::new(jobs, &Replay::new(jobs, machine).run());
+    let records = Replay::new(jobs, machine, guarantee).run();
+    let waits: Vec<u64> = jobs.iter().zip(&records).map(|(job, record)| reports::wait(job, record)).collect();
+    let ours = Figures::new(jobs, &waits);
     ours.print("gpujob");
     ours.print_ratios(&in_order, "  beside first in, first out");
     if let Some(easy) = &easy {
         ours.print_ratios(easy, "  beside EASY");
     }
+    records
 }

@@ -11,11 +11,14 @@ use crate::allocator::{Allocator, CPUS_PER_GPU, MEBIBYTES_PER_GPU, ROLE};
 use crate::api::{JobStatus, decode_spec};
 use crate::engine::Engine;
 use crate::engine::config::Config;
+use crate::engine::forecast::forecast;
 use crate::engine::io::{Call, Cause, Change, Effect, Input, MesosState, TaskLaunch, Update};
 use crate::log::{Job, Machine};
+use crate::model::forecast::{NoBasis, Snapshot};
 use crate::model::hidden::Hidden;
+use crate::model::history::History;
 use crate::model::ids::{JobRef, TaskAddress, TaskId, job_of_task};
-use crate::model::objects::JobObject;
+use crate::model::objects::{JobObject, QuotaObject};
 use crate::model::time::{Moment, Now, Uptime, seconds};
 
 /// Longer than a decline filter.
@@ -23,6 +26,33 @@ const BUSY_SECONDS: u64 = 7;
 const LONGEST_LEAP_SECONDS: u64 = 3600;
 const EPOCH_SECONDS: u64 = 1_800_000_000;
 const YEAR: u32 = 365 * 86_400;
+
+/// A preempted job takes this long to save a checkpoint, which is the default grace period. It then goes on from there.
+const SAVING_SECONDS: u64 = 30;
+/// With guarantees, the engine has to be woken for tasks that reach their minimum run time.
+const LONGEST_LEAP_WHILE_WAITING: u64 = 10;
+/// Of the jobs that are still waiting this long after their arrival, every `FORECAST_EVERY`th is given an estimate.
+const FORECAST_AFTER_SECONDS: u64 = BUSY_SECONDS;
+const FORECAST_EVERY: usize = 10;
+
+/// What became of one job. All times are seconds from the log's start.
+#[derive(Clone, Default)]
+pub struct Record {
+    pub first_start: Option<u64>,
+    /// With it and all else that its namespace had running or waiting, the namespace was within its guarantee.
+    pub fitted_guarantee: bool,
+    pub estimate: Option<Result<u64, NoBasis>>,
+    pub preemptions: u64,
+    /// What it had run when it was last preempted.
+    pub seconds_done: u64,
+    pub seconds_saving: u64,
+    last_start: u64,
+}
+
+struct Ending {
+    task: TaskAddress,
+    state: MesosState,
+}
 
 pub struct Replay<'a> {
     jobs: &'a [Job],
@@ -38,13 +68,22 @@ pub struct Replay<'a> {
     objects: BTreeMap<usize, JobObject>,
     version: u64,
     /// By the second at which they end.
-    endings: BTreeMap<(u64, TaskId), TaskAddress>,
+    endings: BTreeMap<(u64, TaskId), Ending>,
+    /// The tasks that have been sent a kill.
+    killed: BTreeSet<TaskId>,
     arrived: usize,
-    starts: Vec<Option<u64>>,
+    /// The jobs before this one have been considered for an estimate.
+    forecast_from: usize,
+    waiters_seen: usize,
+    /// With this, every job is preemptible and every namespace has a guarantee of so many GPUs.
+    guarantee: Option<u64>,
+    /// By tenant, the GPUs of the jobs that run or wait.
+    wanted_gpus: BTreeMap<usize, u64>,
+    records: Vec<Record>,
 }
 
 impl<'a> Replay<'a> {
-    pub fn new(jobs: &'a [Job], machine: Machine) -> Self {
+    pub fn new(jobs: &'a [Job], machine: Machine, guarantee: Option<u64>) -> Self {
         let config = Config {
             roles: vec![ROLE.into()],
             // No message is lost here, and no task has memory to sample.
@@ -54,7 +93,7 @@ impl<'a> Replay<'a> {
         };
         let inbox = [
             Input::JobsListed { uids: BTreeSet::new() },
-            Input::Quotas(Ok(Vec::new())),
+            Input::Quotas(Ok(guarantee.map_or(Vec::new(), |gpus| quotas(jobs, gpus)))),
             Input::Connected { framework_id: "framework".into(), installation: "replay".into() },
         ];
         Self {
@@ -70,17 +109,48 @@ impl<'a> Replay<'a> {
             version: 0,
             endings: BTreeMap::new(),
             arrived: 0,
-            starts: vec![None; jobs.len()],
+            forecast_from: 0,
+            waiters_seen: 0,
+            guarantee,
+            wanted_gpus: BTreeMap::new(),
+            killed: BTreeSet::new(),
+            records: vec![Record::default(); jobs.len()],
         }
     }
 
-    /// Returns how long each job waited for its first start.
-    pub fn run(mut self) -> Vec<u64> {
+    pub fn run(mut self) -> Vec<Record> {
         while self.arrived < self.jobs.len() || !self.objects.is_empty() {
             self.play_second();
+            self.make_estimates();
             self.second = self.next_second();
         }
-        self.starts.iter().zip(self.jobs).map(|(start, job)| start.unwrap() - job.submitted).collect()
+        self.records
+    }
+
+    /// Asks what `gpujob queue` would say.
+    fn make_estimates(&mut self) {
+        while self.forecast_from < self.arrived
+            && self.jobs[self.forecast_from].submitted + FORECAST_AFTER_SECONDS <= self.second
+        {
+            let number = self.forecast_from;
+            self.forecast_from += 1;
+            if self.records[number].first_start.is_some() || self.guarantee.is_some() {
+                continue;
+            }
+            self.waiters_seen += 1;
+            if !self.waiters_seen.is_multiple_of(FORECAST_EVERY) {
+                continue;
+            }
+            let expectations = forecast(Snapshot {
+                now: clocks(self.second).wall,
+                jobs: self.objects.values().collect(),
+                quotas: Vec::new(),
+                agents: Some(self.allocator.agents()),
+                history: &History::default(),
+            });
+            let own = expectations.iter().find(|expectation| expectation.key.job == self.objects[&number].job.uid);
+            self.records[number].estimate = own.map(|own| own.start.map(|start| start.since(clocks(0).wall).as_secs()));
+        }
     }
 
     fn next_second(&self) -> u64 {
@@ -92,7 +162,9 @@ impl<'a> Replay<'a> {
         let next_event = next_arrival.into_iter().chain(next_end).min();
         let is_stuck = next_event.is_none() && self.second > self.busy_until + 2 * LONGEST_LEAP_SECONDS;
         assert!(!is_stuck, "{} jobs wait on an idle cluster", self.objects.len());
-        next_event.unwrap_or(u64::MAX).clamp(self.second + 1, self.second + LONGEST_LEAP_SECONDS)
+        let may_preempt = self.guarantee.is_some() && self.objects.values().any(is_waiting);
+        let leap = if may_preempt { LONGEST_LEAP_WHILE_WAITING } else { LONGEST_LEAP_SECONDS };
+        next_event.unwrap_or(u64::MAX).clamp(self.second + 1, self.second + leap)
     }
 
     fn play_second(&mut self) {
@@ -105,9 +177,10 @@ impl<'a> Replay<'a> {
         while let Some(entry) = self.endings.first_entry()
             && entry.key().0 <= self.second
         {
-            let task = entry.remove();
+            let Ending { task, state } = entry.remove();
+            self.killed.remove(&task.task_id);
             self.allocator.end_task(&task.task_id);
-            self.report(task, MesosState::Finished);
+            self.report(task, state);
         }
         while self.jobs.get(self.arrived).is_some_and(|job| job.submitted <= self.second) {
             self.submit(self.arrived);
@@ -130,6 +203,9 @@ impl<'a> Replay<'a> {
         let job = &self.jobs[number];
         let gpus = self.machine.gpus_per_node(job);
         let nodes = self.machine.nodes_for(job);
+        let wanted = self.wanted_gpus.entry(job.tenant).or_default();
+        *wanted += gpus * nodes as u64;
+        self.records[number].fitted_guarantee = self.guarantee.is_some_and(|guarantee| *wanted <= guarantee);
         let step = json!({
             "name": "main",
             "command": ["true"],
@@ -140,7 +216,7 @@ impl<'a> Replay<'a> {
         let name = format!("{number:09}");
         self.version += 1;
         let object = JobObject {
-            job: JobRef { uid: name.clone(), namespace: format!("tenant-{}", job.tenant), name },
+            job: JobRef { uid: name.clone(), namespace: namespace_of(job.tenant), name },
             version: self.version,
             generation: 1,
             created: clocks(self.second).wall,
@@ -148,7 +224,7 @@ impl<'a> Replay<'a> {
             finalizers: Vec::new(),
             owner: None,
             healthy_when_running: false,
-            spec: decode_spec(&json!({"steps": [step]}).to_string()),
+            spec: decode_spec(&json!({"steps": [step], "preemptible": self.guarantee.is_some()}).to_string()),
             status: Ok(JobStatus::default()),
         };
         self.inbox.push_back(Input::JobSeen(Box::new(object.clone())));
@@ -192,7 +268,7 @@ impl<'a> Replay<'a> {
                 }
             }
             Effect::Call(Call::Suppress) => self.allocator.is_suppressed = true,
-            Effect::Call(Call::Kill { task }) => panic!("{} was killed", task.task_id),
+            Effect::Call(Call::Kill { task }) => self.kill(task),
             _ => {}
         }
     }
@@ -209,19 +285,44 @@ impl<'a> Replay<'a> {
         object.version = self.version;
         self.inbox.push_back(Input::Written { uid: job.uid.clone(), result: Ok(Box::new(object.clone())) });
         if object.has_ended() {
-            assert!(self.starts[number].is_some(), "job {number} did not run: {:?}", object.status);
+            assert!(self.records[number].first_start.is_some(), "job {number} did not run: {:?}", object.status);
+            let ended = &self.jobs[number];
+            *self.wanted_gpus.entry(ended.tenant).or_default() -=
+                self.machine.gpus_per_node(ended) * self.machine.nodes_for(ended) as u64;
             self.objects.remove(&number);
             self.inbox.push_back(Input::JobRemoved { uid: job.uid });
         }
     }
 
     fn start_task(&mut self, launch: TaskLaunch) {
-        let number: usize = job_of_task(&launch.task.task_id).unwrap().parse().unwrap();
-        self.starts[number].get_or_insert(self.second);
+        let number = number_of(&launch.task);
+        let record = &mut self.records[number];
+        record.first_start.get_or_insert(self.second);
+        record.last_start = self.second;
+        let end = self.second + self.jobs[number].run_time - record.seconds_done;
+        let ending = Ending { task: launch.task.clone(), state: MesosState::Finished };
+        self.endings.insert((end, launch.task.task_id.clone()), ending);
         self.busy_until = self.second + BUSY_SECONDS;
-        let end = self.second + self.jobs[number].run_time;
-        self.endings.insert((end, launch.task.task_id.clone()), launch.task.clone());
         self.report(launch.task, MesosState::Running);
+    }
+
+    fn kill(&mut self, task: TaskAddress) {
+        assert!(self.guarantee.is_some(), "{} was killed", task.task_id);
+        let is_it = |(_, task_id): &(u64, TaskId), _: &mut Ending| *task_id == task.task_id;
+        if self.killed.contains(&task.task_id) || self.endings.extract_if(.., is_it).next().is_none() {
+            return;
+        }
+        let number = number_of(&task);
+        let is_first_rank = !self.killed.iter().any(|other| job_of_task(other) == job_of_task(&task.task_id));
+        if is_first_rank {
+            let record = &mut self.records[number];
+            record.preemptions += 1;
+            record.seconds_done += self.second - record.last_start;
+            record.seconds_saving += SAVING_SECONDS;
+        }
+        self.killed.insert(task.task_id.clone());
+        let end = self.second + SAVING_SECONDS;
+        self.endings.insert((end, task.task_id.clone()), Ending { task, state: MesosState::Killed });
     }
 
     fn report(&mut self, task: TaskAddress, state: MesosState) {
@@ -229,6 +330,28 @@ impl<'a> Replay<'a> {
         let update = Update { task, state, cause: Cause::Command, message, at: None, uuid: Some(Vec::new()) };
         self.inbox.push_back(Input::Update(update));
     }
+}
+
+fn number_of(task: &TaskAddress) -> usize {
+    job_of_task(&task.task_id).unwrap().parse().unwrap()
+}
+
+fn is_waiting(job: &JobObject) -> bool {
+    job.status.as_ref().is_ok_and(|status| status.live_tasks().next().is_none())
+}
+
+fn namespace_of(tenant: usize) -> String {
+    format!("tenant-{tenant}")
+}
+
+fn quotas(jobs: &[Job], guaranteed_gpus: u64) -> Vec<QuotaObject> {
+    let quota = |tenant| QuotaObject {
+        namespace: namespace_of(tenant),
+        name: "share".into(),
+        spec: Ok(serde_json::from_value(json!({"guaranteed": {"gpu": guaranteed_gpus}})).unwrap()),
+        status: None,
+    };
+    jobs.iter().map(|job| job.tenant).collect::<BTreeSet<_>>().into_iter().map(quota).collect()
 }
 
 fn clocks(second: u64) -> Now {
