@@ -36,6 +36,16 @@ unreachableGraceSeconds: 300
 infrastructureRetries: 10
 # How long a step lets smaller ones pass before an agent is drained for it.
 drainAfterSeconds: 20
+# How long a step waits before it goes ahead of higher priorities and lighter users; 0 for never.
+promoteAfterHours: 36
+# After how long a namespace's past use counts half in the order; 0 to forget it at once.
+shareHalfLifeHours: 168
+# How long a task of a preemptible job runs before it may be preempted.
+minRunSeconds: 600
+# How long an agent gets no work after it has failed work that then succeeded elsewhere; 0 for no quarantines.
+quarantineSeconds: 3600
+# The agent attribute that names the GPU model, for `gpujob usage`.
+modelAttribute: gpu_model
 # Copy the end of a failed step's output into its status.
 logTail: true
 # How often the memory of running tasks is sampled; 0 for never.
