@@ -160,6 +160,12 @@ fn defines(item: &Item, name: &str) -> bool {
 fn is_allowed(from: &[String], to: &[String]) -> bool {
     match (from, to) {
         ([], _) => true,
+        // It is no part of a running engine, and joins the jobs' rules to a scheduler of its own.
+        ([engine, forecast], [also_engine, _, ..])
+            if engine == "engine" && forecast == "forecast" && also_engine == "engine" =>
+        {
+            true
+        }
         ([engine, part, ..], [also_engine, rest @ ..]) if engine == "engine" && also_engine == "engine" => {
             rest.first().is_some_and(|other| other == part || SHARED_BY_PARTS.contains(&other.as_str()))
         }

@@ -129,7 +129,7 @@ mod tests {
     /// Gives the pause in seconds, and what is spent afterwards. Every attempt here has exit code 1.
     fn retry(retries: &str, verdict: Verdict, reason: Reason, [own, lost]: [u32; 2]) -> (Option<u64>, [u32; 2]) {
         let plan = one_step(&format!("retries: {{{retries}}}"));
-        let spent = Spent { retries: Some(own), infrastructure_failures: Some(lost) };
+        let spent = Spent { retries: Some(own), infrastructure_failures: Some(lost), continuations: None };
         let outcome = Outcome { exit_code: Some(1), ..Outcome::new(verdict, reason, "") };
         let decision = decide(spent, Some(&plan.steps[0]), &ending(outcome));
         let pause = decision.next_attempt.map(|time| Moment::from(&time).since(NOW).as_secs());
