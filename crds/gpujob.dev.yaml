@@ -264,6 +264,11 @@ spec:
                         rule: "has(self.configMap) ? !has(self.name) && !has(self.content) : has(self.name) && has(self.content)"
                     maxItems: 64
                     type: array
+                  idleTimeoutSeconds:
+                    description: Fails an attempt, with the reason Hung, when for this long it has neither written output nor touched the file $GPUJOB_HEARTBEAT. With nodes, one rank that does either is enough.
+                    maximum: 315360000.0
+                    minimum: 1.0
+                    type: integer
                   image:
                     description: A Docker image to run in, under the Mesos containerizer. Without it the step uses the agent's own programs.
                     maxLength: 512
@@ -359,6 +364,11 @@ spec:
                         maximum: 10000.0
                         minimum: 0.0
                         type: integer
+                      maxContinuations:
+                        description: "How often onTimeout: Continue starts the step again. Defaults to 100."
+                        maximum: 10000.0
+                        minimum: 0.0
+                        type: integer
                       maxMemory:
                         description: The most memory that memoryGrowthPercent may lead to.
                         maxLength: 24
@@ -381,6 +391,12 @@ spec:
                         maxItems: 255
                         minItems: 1
                         type: array
+                      onTimeout:
+                        description: "What an attempt's timeoutSeconds means: Fail (the default), or Continue, which starts the step again at no cost to limit. With Continue, a non-zero exit after the warning counts as reaching the time limit."
+                        enum:
+                        - Fail
+                        - Continue
+                        type: string
                       onUnreachable:
                         description: "What to do when the agent cannot be reached and the attempt may still be running: Wait (the default), or Relaunch after the controller's grace period, at the risk of two copies running for a while."
                         enum:
@@ -404,7 +420,7 @@ spec:
                     minimum: 0.0
                     type: integer
                   timeoutSeconds:
-                    description: The longest one attempt may run, not counting waiting, image pulls or downloads. At the limit it gets SIGTERM and its grace period.
+                    description: The longest one attempt may run, not counting waiting, image pulls or downloads. At the limit it gets SIGTERM and its grace period. GPUJOB_DEADLINE has the limit in Unix time. A step with a limit can start sooner, in gaps that are reserved for larger steps.
                     maximum: 315360000.0
                     minimum: 1.0
                     type: integer
@@ -432,6 +448,24 @@ spec:
                       type: object
                     maxItems: 32
                     type: array
+                  warning:
+                    description: A signal that the program gets some time before its timeoutSeconds, so that it can save its work.
+                    properties:
+                      seconds:
+                        description: How long before the time limit it is sent.
+                        maximum: 315360000.0
+                        minimum: 1.0
+                        type: integer
+                      signal:
+                        description: USR1 or USR2. It goes to the processes that have a handler for it, but not to those of their children.
+                        enum:
+                        - USR1
+                        - USR2
+                        type: string
+                    required:
+                    - seconds
+                    - signal
+                    type: object
                 type: object
               parameters:
                 additionalProperties:
@@ -439,8 +473,11 @@ spec:
                 description: Names and texts, which expressions read as parameters.NAME. Quote numbers, true and false. A new value runs again only the steps that use it, and their descendants.
                 maxProperties: 256
                 type: object
+              preemptible:
+                description: When true, its tasks may be stopped, with their grace period, for another namespace's guarantee, an urgent job, or a higher priority in this namespace. The step then starts again at no cost to its retries. In return the job may use room that is reserved for a larger step, until that step needs it.
+                type: boolean
               priority:
-                description: Higher goes first among the namespace's waiting jobs. It stops no running task. Defaults to 0.
+                description: Higher goes first among the namespace's waiting jobs. It stops no running task, unless that is of a preemptible job with a lower priority. Defaults to 0.
                 maximum: 1000000000.0
                 minimum: -1000000000.0
                 type: integer
@@ -720,6 +757,11 @@ spec:
                           rule: "has(self.configMap) ? !has(self.name) && !has(self.content) : has(self.name) && has(self.content)"
                       maxItems: 64
                       type: array
+                    idleTimeoutSeconds:
+                      description: Fails an attempt, with the reason Hung, when for this long it has neither written output nor touched the file $GPUJOB_HEARTBEAT. With nodes, one rank that does either is enough.
+                      maximum: 315360000.0
+                      minimum: 1.0
+                      type: integer
                     if:
                       description: A CEL expression, such as parameters.publish == "true". If it is false the step is skipped, takes no resources, and holds up no other.
                       maxLength: 500
@@ -866,6 +908,11 @@ spec:
                           maximum: 10000.0
                           minimum: 0.0
                           type: integer
+                        maxContinuations:
+                          description: "How often onTimeout: Continue starts the step again. Defaults to 100."
+                          maximum: 10000.0
+                          minimum: 0.0
+                          type: integer
                         maxMemory:
                           description: The most memory that memoryGrowthPercent may lead to.
                           maxLength: 24
@@ -888,6 +935,12 @@ spec:
                           maxItems: 255
                           minItems: 1
                           type: array
+                        onTimeout:
+                          description: "What an attempt's timeoutSeconds means: Fail (the default), or Continue, which starts the step again at no cost to limit. With Continue, a non-zero exit after the warning counts as reaching the time limit."
+                          enum:
+                          - Fail
+                          - Continue
+                          type: string
                         onUnreachable:
                           description: "What to do when the agent cannot be reached and the attempt may still be running: Wait (the default), or Relaunch after the controller's grace period, at the risk of two copies running for a while."
                           enum:
@@ -915,7 +968,7 @@ spec:
                       minimum: 0.0
                       type: integer
                     timeoutSeconds:
-                      description: The longest one attempt may run, not counting waiting, image pulls or downloads. At the limit it gets SIGTERM and its grace period.
+                      description: The longest one attempt may run, not counting waiting, image pulls or downloads. At the limit it gets SIGTERM and its grace period. GPUJOB_DEADLINE has the limit in Unix time. A step with a limit can start sooner, in gaps that are reserved for larger steps.
                       maximum: 315360000.0
                       minimum: 1.0
                       type: integer
@@ -943,6 +996,24 @@ spec:
                         type: object
                       maxItems: 32
                       type: array
+                    warning:
+                      description: A signal that the program gets some time before its timeoutSeconds, so that it can save its work.
+                      properties:
+                        seconds:
+                          description: How long before the time limit it is sent.
+                          maximum: 315360000.0
+                          minimum: 1.0
+                          type: integer
+                        signal:
+                          description: USR1 or USR2. It goes to the processes that have a handler for it, but not to those of their children.
+                          enum:
+                          - USR1
+                          - USR2
+                          type: string
+                      required:
+                      - seconds
+                      - signal
+                      type: object
                     when:
                       description: Runs the step if none of its ancestors failed (Succeeded, the default), if one did (Failed), or either way (Always). Its ancestors are the steps that it needs, those that they need, and so on.
                       enum:
@@ -1082,6 +1153,13 @@ spec:
                       description: The attempt's number, from 1. A task that prepares the workspace ahead of the step has 0.
                       minimum: 0.0
                       type: integer
+                    borrowsRoom:
+                      description: It was started on an agent that is reserved for another step, and is preempted when that step needs the room.
+                      type: boolean
+                    continuations:
+                      description: How often its index was started again after its time limit.
+                      minimum: 0.0
+                      type: integer
                     cpuMillis:
                       description: The CPUs it was given, in thousandths.
                       minimum: 0.0
@@ -1214,6 +1292,13 @@ spec:
                       type: string
                     attempt:
                       description: The attempt's number, from 1. A task that prepares the workspace ahead of the step has 0.
+                      minimum: 0.0
+                      type: integer
+                    borrowsRoom:
+                      description: It was started on an agent that is reserved for another step, and is preempted when that step needs the room.
+                      type: boolean
+                    continuations:
+                      description: How often its index was started again after its time limit.
                       minimum: 0.0
                       type: integer
                     cpuMillis:
@@ -1368,6 +1453,10 @@ spec:
                       description: When the step succeeded or failed.
                       format: date-time
                       type: string
+                    continuations:
+                      description: How often it was started again after its time limit, by retries.onTimeout.
+                      minimum: 0.0
+                      type: integer
                     exitCode:
                       description: The exit code of the last attempt. Death by signal N shows as 128+N.
                       type: integer
@@ -1447,6 +1536,13 @@ spec:
                             type: string
                           attempt:
                             description: The attempt's number, from 1. A task that prepares the workspace ahead of the step has 0.
+                            minimum: 0.0
+                            type: integer
+                          borrowsRoom:
+                            description: It was started on an agent that is reserved for another step, and is preempted when that step needs the room.
+                            type: boolean
+                          continuations:
+                            description: How often its index was started again after its time limit.
                             minimum: 0.0
                             type: integer
                           cpuMillis:
@@ -1651,6 +1747,15 @@ spec:
                 maximum: 1000000.0
                 minimum: 0.0
                 type: integer
+              guaranteed:
+                description: What the namespace gets back, by preemption, from namespaces that hold more than their own guarantee.
+                properties:
+                  gpu:
+                    description: Steps that keep the namespace within this many GPUs go first. Only preemptible jobs are stopped for them.
+                    maximum: 1000000.0
+                    minimum: 0.0
+                    type: integer
+                type: object
               memory:
                 description: The most memory held at once, such as 512Gi.
                 maxLength: 24
@@ -1659,6 +1764,14 @@ spec:
                 x-kubernetes-validations:
                 - message: "write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte"
                   rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
+              urgentJobs:
+                description: The names of GpuJobs of this namespace that go before all others. All room that they could use is kept for them while they wait, and preemptible jobs are stopped for them. gpujob expedite sets this.
+                items:
+                  maxLength: 253
+                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                  type: string
+                maxItems: 100
+                type: array
               weight:
                 description: While namespaces compete, each gets GPUs in proportion to its weight. Defaults to 1.
                 maximum: 1000000.0
@@ -2017,6 +2130,11 @@ spec:
                                 rule: "has(self.configMap) ? !has(self.name) && !has(self.content) : has(self.name) && has(self.content)"
                             maxItems: 64
                             type: array
+                          idleTimeoutSeconds:
+                            description: Fails an attempt, with the reason Hung, when for this long it has neither written output nor touched the file $GPUJOB_HEARTBEAT. With nodes, one rank that does either is enough.
+                            maximum: 315360000.0
+                            minimum: 1.0
+                            type: integer
                           image:
                             description: A Docker image to run in, under the Mesos containerizer. Without it the step uses the agent's own programs.
                             maxLength: 512
@@ -2112,6 +2230,11 @@ spec:
                                 maximum: 10000.0
                                 minimum: 0.0
                                 type: integer
+                              maxContinuations:
+                                description: "How often onTimeout: Continue starts the step again. Defaults to 100."
+                                maximum: 10000.0
+                                minimum: 0.0
+                                type: integer
                               maxMemory:
                                 description: The most memory that memoryGrowthPercent may lead to.
                                 maxLength: 24
@@ -2134,6 +2257,12 @@ spec:
                                 maxItems: 255
                                 minItems: 1
                                 type: array
+                              onTimeout:
+                                description: "What an attempt's timeoutSeconds means: Fail (the default), or Continue, which starts the step again at no cost to limit. With Continue, a non-zero exit after the warning counts as reaching the time limit."
+                                enum:
+                                - Fail
+                                - Continue
+                                type: string
                               onUnreachable:
                                 description: "What to do when the agent cannot be reached and the attempt may still be running: Wait (the default), or Relaunch after the controller's grace period, at the risk of two copies running for a while."
                                 enum:
@@ -2157,7 +2286,7 @@ spec:
                             minimum: 0.0
                             type: integer
                           timeoutSeconds:
-                            description: The longest one attempt may run, not counting waiting, image pulls or downloads. At the limit it gets SIGTERM and its grace period.
+                            description: The longest one attempt may run, not counting waiting, image pulls or downloads. At the limit it gets SIGTERM and its grace period. GPUJOB_DEADLINE has the limit in Unix time. A step with a limit can start sooner, in gaps that are reserved for larger steps.
                             maximum: 315360000.0
                             minimum: 1.0
                             type: integer
@@ -2185,6 +2314,24 @@ spec:
                               type: object
                             maxItems: 32
                             type: array
+                          warning:
+                            description: A signal that the program gets some time before its timeoutSeconds, so that it can save its work.
+                            properties:
+                              seconds:
+                                description: How long before the time limit it is sent.
+                                maximum: 315360000.0
+                                minimum: 1.0
+                                type: integer
+                              signal:
+                                description: USR1 or USR2. It goes to the processes that have a handler for it, but not to those of their children.
+                                enum:
+                                - USR1
+                                - USR2
+                                type: string
+                            required:
+                            - seconds
+                            - signal
+                            type: object
                         type: object
                       parameters:
                         additionalProperties:
@@ -2192,8 +2339,11 @@ spec:
                         description: Names and texts, which expressions read as parameters.NAME. Quote numbers, true and false. A new value runs again only the steps that use it, and their descendants.
                         maxProperties: 256
                         type: object
+                      preemptible:
+                        description: When true, its tasks may be stopped, with their grace period, for another namespace's guarantee, an urgent job, or a higher priority in this namespace. The step then starts again at no cost to its retries. In return the job may use room that is reserved for a larger step, until that step needs it.
+                        type: boolean
                       priority:
-                        description: Higher goes first among the namespace's waiting jobs. It stops no running task. Defaults to 0.
+                        description: Higher goes first among the namespace's waiting jobs. It stops no running task, unless that is of a preemptible job with a lower priority. Defaults to 0.
                         maximum: 1000000000.0
                         minimum: -1000000000.0
                         type: integer
@@ -2473,6 +2623,11 @@ spec:
                                   rule: "has(self.configMap) ? !has(self.name) && !has(self.content) : has(self.name) && has(self.content)"
                               maxItems: 64
                               type: array
+                            idleTimeoutSeconds:
+                              description: Fails an attempt, with the reason Hung, when for this long it has neither written output nor touched the file $GPUJOB_HEARTBEAT. With nodes, one rank that does either is enough.
+                              maximum: 315360000.0
+                              minimum: 1.0
+                              type: integer
                             if:
                               description: A CEL expression, such as parameters.publish == "true". If it is false the step is skipped, takes no resources, and holds up no other.
                               maxLength: 500
@@ -2619,6 +2774,11 @@ spec:
                                   maximum: 10000.0
                                   minimum: 0.0
                                   type: integer
+                                maxContinuations:
+                                  description: "How often onTimeout: Continue starts the step again. Defaults to 100."
+                                  maximum: 10000.0
+                                  minimum: 0.0
+                                  type: integer
                                 maxMemory:
                                   description: The most memory that memoryGrowthPercent may lead to.
                                   maxLength: 24
@@ -2641,6 +2801,12 @@ spec:
                                   maxItems: 255
                                   minItems: 1
                                   type: array
+                                onTimeout:
+                                  description: "What an attempt's timeoutSeconds means: Fail (the default), or Continue, which starts the step again at no cost to limit. With Continue, a non-zero exit after the warning counts as reaching the time limit."
+                                  enum:
+                                  - Fail
+                                  - Continue
+                                  type: string
                                 onUnreachable:
                                   description: "What to do when the agent cannot be reached and the attempt may still be running: Wait (the default), or Relaunch after the controller's grace period, at the risk of two copies running for a while."
                                   enum:
@@ -2668,7 +2834,7 @@ spec:
                               minimum: 0.0
                               type: integer
                             timeoutSeconds:
-                              description: The longest one attempt may run, not counting waiting, image pulls or downloads. At the limit it gets SIGTERM and its grace period.
+                              description: The longest one attempt may run, not counting waiting, image pulls or downloads. At the limit it gets SIGTERM and its grace period. GPUJOB_DEADLINE has the limit in Unix time. A step with a limit can start sooner, in gaps that are reserved for larger steps.
                               maximum: 315360000.0
                               minimum: 1.0
                               type: integer
@@ -2696,6 +2862,24 @@ spec:
                                 type: object
                               maxItems: 32
                               type: array
+                            warning:
+                              description: A signal that the program gets some time before its timeoutSeconds, so that it can save its work.
+                              properties:
+                                seconds:
+                                  description: How long before the time limit it is sent.
+                                  maximum: 315360000.0
+                                  minimum: 1.0
+                                  type: integer
+                                signal:
+                                  description: USR1 or USR2. It goes to the processes that have a handler for it, but not to those of their children.
+                                  enum:
+                                  - USR1
+                                  - USR2
+                                  type: string
+                              required:
+                              - seconds
+                              - signal
+                              type: object
                             when:
                               description: Runs the step if none of its ancestors failed (Succeeded, the default), if one did (Failed), or either way (Always). Its ancestors are the steps that it needs, those that they need, and so on.
                               enum:
