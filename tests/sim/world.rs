@@ -10,7 +10,7 @@ use super::machine::{clocks, true_clocks};
 use super::mesos::Mesos;
 use super::paths::{Path, Paths};
 use super::transcript::Transcript;
-use crate::api::GpuQuotaSpec;
+use crate::api::{GpuQuotaSpec, JobStatus};
 use crate::engine::Engine;
 use crate::engine::config::{Config, Scheduling};
 use crate::engine::io::{Call, Effect, Input, WriteError};
@@ -145,10 +145,22 @@ impl World {
             }
         }
         self.fault_rate = 0;
+        self.outlast_patience_for_outputs();
         self.finish();
         let mut paths = self.audit.paths;
         paths.add(self.kube.paths);
         Run { digest: self.transcript.finish(), paths }
+    }
+
+    /// Few partitions last as long by chance as the engine waits for a step's outputs.
+    fn outlast_patience_for_outputs(&mut self) {
+        let mut awaited = self.kube.jobs.values().flat_map(|job| &job.status).flat_map(JobStatus::tasks_to_read);
+        let Some(task) = awaited.next().cloned() else { return };
+        self.mesos.partition(&task.agent_id, true, &mut self.audit);
+        let until = self.now + seconds(60);
+        while self.now < until {
+            self.step();
+        }
     }
 
     /// Returns how many inputs the run took.

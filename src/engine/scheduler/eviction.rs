@@ -3,7 +3,9 @@
 use super::cluster::Cluster;
 use super::outlook::{Borrowers, Outlook};
 use super::preemption::Setting;
-use super::reservations::ReservedStep;
+use super::queue::{Queue, QueuedStep};
+use super::reservations::{Reservations, ReservedStep};
+use super::shares::Shares;
 use super::victims::{Picked, Victim, fewest};
 use crate::engine::interface::{Preemption, PreemptionCause};
 use crate::model::agent::Agent;
@@ -65,4 +67,27 @@ fn borrowers_in_the_way<'a>(
     }
     // What their amounts cannot explain is disk or a custom resource, which any of them may hold.
     fewest(agent_id, lack, borrowers.clone(), |_, _| true).unwrap_or(borrowers)
+}
+
+/// A borrower that outlasts its reservation, as it does a change of leader, is still overtaking a step. No round would
+/// notice that unless yet another step came to do the same, so the reservation is made again here.
+pub fn restore_reservations(reservations: &mut Reservations, queue: &Queue, shares: &Shares, cluster: Cluster) {
+    let tasks = cluster.occupancy.jobs().flat_map(|job| &job.usage.tasks);
+    for task in tasks.filter(|task| task.borrows_room && !task.is_stopping) {
+        if reservations.is_reserved(&task.agent_id) {
+            continue;
+        }
+        let is_overtaken = |step: &&QueuedStep| {
+            step.queued < task.launched
+                && step.has_waited(cluster.rules.drain_after, cluster.now.wall)
+                && !task.amounts.covers(step.demand.shape.need)
+                && cluster.fleet.roles_of(&task.agent_id).any(|agent| cluster.could_host(agent, &step.demand))
+                && shares.allows(step.namespace(), step.demand.total_need())
+        };
+        if let Some(step) = queue.steps().filter(is_overtaken).min_by_key(|step| step.queued)
+            && !reservations.try_start(step, cluster)
+        {
+            return;
+        }
+    }
 }

@@ -74,6 +74,8 @@ pub struct Scheduler {
     offers: OfferPool,
     occupancy: Occupancy,
     reservations: Reservations,
+    /// Borrowers are looked over once for each list of the agents.
+    may_lack_reservations: bool,
     claims: Claims,
     preemptor: Preemptor,
     keeper: OfferKeeper,
@@ -90,6 +92,7 @@ impl Scheduler {
             offers: OfferPool::default(),
             occupancy: Occupancy::default(),
             reservations: Reservations::default(),
+            may_lack_reservations: false,
             claims: Claims::default(),
             preemptor: Preemptor::default(),
             keeper: OfferKeeper::default(),
@@ -206,6 +209,7 @@ impl Scheduler {
         self.fleet.listed(reports, &self.occupancy);
         self.reservations.cluster_changed();
         self.preemptor.cluster_changed();
+        self.may_lack_reservations = true;
         // An offer's score depends on what its agent has in all.
         for (_, offer) in std::mem::take(&mut self.offers).into_offers() {
             self.offers.put_back(offer, &self.fleet);
@@ -232,6 +236,9 @@ impl Scheduler {
         let Self { rules, queue, shares, fleet, offers, occupancy, reservations, .. } = self;
         let ledger = &Ledger::default();
         let cluster = Cluster { now: alarm.now, rules: *rules, fleet, occupancy, offers, ledger };
+        if std::mem::take(&mut self.may_lack_reservations) {
+            eviction::restore_reservations(reservations, queue, shares, cluster);
+        }
         self.preemptor.run(&preemption::Setting { cluster, queue, shares, reservations }, &mut self.claims, alarm)
     }
 

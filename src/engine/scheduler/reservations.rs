@@ -107,6 +107,10 @@ impl Reservations {
         self.by_job.get(&step.position).is_some_and(|reservation| reservation.step == step.key.step)
     }
 
+    pub fn is_reserved(&self, agent_id: &AgentId) -> bool {
+        self.by_agent.contains_key(agent_id)
+    }
+
     pub fn has_one_with_time(&self) -> bool {
         self.by_job.values().any(|reservation| reservation.time.is_some())
     }

@@ -119,9 +119,9 @@ mod tests {
     fn the_wrapper_stays_small() {
         let size = |used: BTreeSet<&str>| json_size(&compact_source(&used));
         let least = size(["defaults", "run"].into());
-        // A step with an upload or with outputs has room set aside for those.
-        let most =
-            size(SOURCE.lines().filter_map(branch_name).filter(|name| !["unpack", "outputs"].contains(name)).collect());
+        // A step that uses one of these has room set aside for it.
+        let set_aside = ["unpack", "outputs", "heartbeat", "warning"];
+        let most = size(SOURCE.lines().filter_map(branch_name).filter(|name| !set_aside.contains(name)).collect());
         assert!(least < 3250 && most > least && most < 5100, "{least} to {most} bytes");
     }
 }
