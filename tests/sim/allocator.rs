@@ -81,6 +81,20 @@ impl Allocator {
         }
     }
 
+    /// Another framework takes all that is free on the agent, under this task id.
+    pub fn give_away(&mut self, agent_id: &AgentId, task_id: TaskId) {
+        let index: usize = agent_id.parse().unwrap();
+        self.tasks.insert(task_id, (index, std::mem::take(&mut self.agents[index].free)));
+    }
+
+    /// The framework's connection has ended, and its offers with it.
+    pub fn disconnect(&mut self) {
+        self.is_suppressed = false;
+        for agent in &mut self.agents {
+            agent.is_offered = false;
+        }
+    }
+
     pub fn end_task(&mut self, task_id: &TaskId) {
         let (index, used) = self.tasks.remove(task_id).unwrap();
         let agent = &mut self.agents[index];

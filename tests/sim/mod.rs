@@ -2,9 +2,11 @@
 //!
 //! `GPUJOB_SIM_SEEDS` sets how many seeds run, and `GPUJOB_SIM_SEED` replays one with a trace.
 
+mod allocator;
 mod archive;
 mod audit;
 mod borrowing;
+mod busy;
 mod clocks;
 mod cost;
 mod costly_specs;

@@ -1,0 +1,121 @@
+//! Reservations, the gaps that they leave, and what `gpujob queue` expects.
+
+use serde_json::json;
+
+use super::{Cluster, DRAIN_AFTER, ENDLESS, MIN_RUN, PROMOTE_AFTER, START, job};
+use crate::engine::forecast::forecast;
+use crate::model::forecast::{NoBasis, Snapshot};
+
+/// One agent, on which an overdue step of four GPUs waits for a task of one.
+fn blocked(time_limit: Option<u32>) -> Cluster {
+    let mut cluster = Cluster::new(1);
+    cluster.start("blocker", 100, job(1, json!({"timeoutSeconds": time_limit})));
+    cluster.submit("large", 10, job(4, json!({"timeoutSeconds": 50})));
+    cluster.pass(DRAIN_AFTER + 1);
+    cluster
+}
+
+#[test]
+fn a_gap_takes_only_what_is_sure_to_leave_it_in_time() {
+    for (case, blockers_limit, filler, fills) in [
+        ("a short limit", Some(101), json!({"timeoutSeconds": 50}), true),
+        ("a long limit", Some(101), json!({"timeoutSeconds": 100}), false),
+        ("no limit", Some(101), json!({}), false),
+        ("a gap of unknown length", None, json!({"timeoutSeconds": 50}), false),
+        ("preemptible", Some(101), json!({"preemptible": true}), true),
+        ("preemptible, in a gap of unknown length", None, json!({"preemptible": true}), true),
+        ("too slow to stop", Some(101), json!({"preemptible": true, "terminationGracePeriodSeconds": 90}), false),
+    ] {
+        let mut cluster = blocked(blockers_limit);
+        let run_time = if filler["timeoutSeconds"].is_null() { ENDLESS } else { 40 };
+        cluster.submit("filler", run_time, job(1, filler));
+        cluster.pass(10);
+        assert_eq!(cluster.first_run("filler").is_some(), fills, "{case}");
+        assert!(cluster.await_start("large", 100) <= 108, "{case}");
+    }
+}
+
+#[test]
+fn borrowed_room_is_given_back_after_a_restart_too() {
+    let mut cluster = blocked(None);
+    cluster.start("borrower", ENDLESS, job(1, json!({"preemptible": true})));
+    cluster.pass(MIN_RUN);
+    cluster.restart();
+    assert!(cluster.await_start("large", 100) <= 108);
+    assert_eq!(cluster.killed(), ["borrower"]);
+}
+
+#[test]
+fn the_shortest_limit_fills_a_gap_first() {
+    let mut cluster = blocked(Some(101));
+    cluster.submit("longer", 5, job(3, json!({"timeoutSeconds": 40})));
+    cluster.submit("shorter", 5, job(3, json!({"timeoutSeconds": 20})));
+    assert!(cluster.await_start("shorter", 30) < cluster.await_start("longer", 30));
+}
+
+#[test]
+fn an_endless_task_on_the_reserved_agent_does_not_starve_the_step() {
+    for short_limit in [None, Some(11)] {
+        let mut cluster = Cluster::new(2);
+        cluster.start("endless", ENDLESS, job(1, json!({})));
+        cluster.start("short", 10, job(1, json!({"timeoutSeconds": short_limit, "array": {"count": 5000}})));
+        cluster.submit("large", 10, job(4, json!({"priority": 1})));
+        cluster.await_start("large", 150);
+    }
+}
+
+#[test]
+fn a_newcomer_does_not_wait_for_a_backlog_that_has_been_promoted() {
+    let mut cluster = Cluster::new(1);
+    for number in 0..60 {
+        cluster.submit(&format!("old/job{number}"), 50, job(1, json!({})));
+    }
+    cluster.pass(PROMOTE_AFTER + 10);
+    cluster.submit("new/newcomer", 50, job(1, json!({})));
+    cluster.await_start("newcomer", 55);
+}
+
+/// Each waiting job in order, with the second of its expected start.
+fn expected(cluster: &Cluster) -> Vec<(String, Result<u32, NoBasis>)> {
+    let expectations = forecast(Snapshot {
+        now: cluster.clocks().wall,
+        jobs: cluster.kube.jobs.values().collect(),
+        quotas: cluster.quota_objects(),
+        agents: Some(cluster.allocator.agents()),
+        history: &cluster.stored.history,
+    });
+    let second_of = |start: crate::model::time::Moment| start.since(START).as_secs() as u32;
+    expectations.into_iter().map(|step| (step.key.job, step.start.map(second_of))).collect()
+}
+
+#[test]
+fn jobs_that_use_their_limits_start_when_and_in_the_order_expected() {
+    let mut cluster = Cluster::new(1);
+    let limited = |gpus, extra: serde_json::Value| {
+        let mut spec = job(gpus, extra);
+        spec["steps"][0]["timeoutSeconds"] = json!(100);
+        spec["steps"][0]["terminationGracePeriodSeconds"] = json!(0);
+        spec
+    };
+    cluster.start("blocker", 99, limited(4, json!({})));
+    cluster.set_quota("default", json!({"urgentJobs": ["urgent"]}));
+    cluster.submit("last", 99, limited(4, json!({"priority": -1})));
+    cluster.submit("sweep", 99, limited(2, json!({"array": {"count": 4, "parallelism": 2}})));
+    cluster.submit("urgent", 99, limited(4, json!({"priority": -2})));
+    cluster.config.scheduling.promote_after = None;
+    cluster.restart();
+    cluster.pass(10);
+    let expectations = expected(&cluster);
+    assert_eq!(Vec::from_iter(expectations.iter().map(|(job, _)| job)), ["urgent", "sweep", "last"]);
+    for (job, start) in expectations {
+        assert!(cluster.await_start(&job, 500).abs_diff(start.unwrap()) <= 5, "{job} was expected at {start:?}");
+    }
+}
+
+#[test]
+fn there_is_no_estimate_without_a_basis() {
+    let mut cluster = blocked(None);
+    cluster.submit("oversized", 10, job(5, json!({})));
+    let reasons = [("large".into(), Err(NoBasis::NoTimeLimit)), ("oversized".into(), Err(NoBasis::CannotStart))];
+    assert_eq!(expected(&cluster), reasons);
+}
