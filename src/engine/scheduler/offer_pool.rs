@@ -4,12 +4,16 @@ use std::collections::BTreeSet;
 use std::ops::Index;
 
 use super::fleet::Fleet;
+use super::occupancy::Occupancy;
 use crate::engine::interface::OfferIndex;
 use crate::model::agent::{Agent, ByAgent};
 use crate::model::amounts::{Amounts, ResourceKind};
 use crate::model::demand::{Demand, Site};
 use crate::model::ids::{AgentId, OfferId};
 use crate::model::offer::Offer;
+use crate::model::time::Moment;
+
+const IDLE: Moment = Moment(i64::MAX);
 
 /// How well an agent suits a task that fits it. Lower is better, and the fields count in this order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,6 +41,8 @@ impl Score {
 struct SortKey {
     has_gpus: bool,
     free_gpus: u64,
+    /// An agent with an old task is unlikely to empty soon anyway, so it is filled first and the others get to empty.
+    busy_since: Moment,
     index: OfferIndex,
 }
 
@@ -72,7 +78,12 @@ impl OfferPool {
         }
         let merged = &self.offers[index];
         let amounts = merged.amounts();
-        let key = SortKey { has_gpus: agent_has_gpus(merged), free_gpus: amounts[ResourceKind::Gpu], index };
+        let key = SortKey {
+            has_gpus: agent_has_gpus(merged),
+            free_gpus: amounts[ResourceKind::Gpu],
+            busy_since: IDLE,
+            index,
+        };
         match self.keys.get_mut(index) {
             Some(earlier) => *earlier = key,
             None => self.keys.push(key),
@@ -118,7 +129,10 @@ impl OfferPool {
         self.largest
     }
 
-    pub fn sort(&mut self) {
+    pub fn sort(&mut self, occupancy: &Occupancy) {
+        for (key, offer) in self.keys.iter_mut().zip(&self.offers) {
+            key.busy_since = occupancy.on(&offer.agent_id).map(|occupant| occupant.task.launched).min().unwrap_or(IDLE);
+        }
         self.sorted = self.keys.iter().copied().collect();
     }
 
@@ -155,8 +169,13 @@ impl OfferPool {
     /// Leaves out offers with too few GPUs, without looking at them.
     fn by_score(&self, demand: &Demand) -> impl Iterator<Item = OfferIndex> {
         let with_enough_gpus = move |has_gpus| {
-            let first = SortKey { has_gpus, free_gpus: demand.shape.need[ResourceKind::Gpu], index: 0 };
-            let last = SortKey { has_gpus, free_gpus: u64::MAX, index: OfferIndex::MAX };
+            let first = SortKey {
+                has_gpus,
+                free_gpus: demand.shape.need[ResourceKind::Gpu],
+                busy_since: Moment(i64::MIN),
+                index: 0,
+            };
+            let last = SortKey { has_gpus, free_gpus: u64::MAX, busy_since: IDLE, index: OfferIndex::MAX };
             self.sorted.range(first..=last).map(|key| key.index)
         };
         let sorted = with_enough_gpus(false).chain(with_enough_gpus(true));

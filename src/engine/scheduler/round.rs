@@ -86,7 +86,7 @@ pub fn run<'a>(
     claims: &'a mut Claims,
     mut offers: OfferPool,
 ) -> Decisions {
-    offers.sort();
+    offers.sort(setting.occupancy);
     let mut gpu_indexes = GpuIndexes::default();
     if setting.fleet.has_unfenced() {
         for device in setting.occupancy.jobs().flat_map(|job| &job.usage.devices) {
