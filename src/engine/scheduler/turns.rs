@@ -23,8 +23,8 @@ pub struct Turns<'a> {
     heads: BinaryHeap<Reverse<Turn>>,
     /// The line whose first step has its turn.
     current: Option<usize>,
-    /// It is worked out only while some step is promoted.
-    even_share: Option<Share>,
+    /// An even share of half the GPUs. It is worked out only while some step is promoted.
+    protected_share: Option<Share>,
 }
 
 /// One namespace.
@@ -39,7 +39,7 @@ struct Line {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Turn {
     /// Without this, a backlog that is old enough would keep a newcomer waiting until all of it has run.
-    has_even_share: bool,
+    has_protected_share: bool,
     /// A promoted step has none.
     share: Option<Share>,
     since: Moment,
@@ -56,7 +56,7 @@ impl<'a> Turns<'a> {
             lines: Vec::new(),
             heads: BinaryHeap::new(),
             current: None,
-            even_share: None,
+            protected_share: None,
         };
         let mut steps = Vec::new();
         for line in queue.lines() {
@@ -64,7 +64,7 @@ impl<'a> Turns<'a> {
             steps.extend(line);
             if steps[start..].iter().any(|step| turns.is_promoted(step)) {
                 steps[start..].sort_by_key(|step| turns.place_by_promotion(step));
-                turns.even_share.get_or_insert_with(|| shares.even_share(queue, cluster.fleet.usable_gpus()));
+                turns.protected_share.get_or_insert_with(|| shares.even_share(queue, cluster.fleet.usable_gpus() / 2));
             }
             turns.lines.push(Line { left: start..steps.len(), has_passed_one: false, is_shortest_first: false });
         }
@@ -123,15 +123,15 @@ impl<'a> Turns<'a> {
         let Some(step) = self.steps[self.lines[line].left.clone()].first() else { return };
         let claimant = ledger.claimant(step);
         let mut share = self.shares.share_of(claimant);
-        let has_even_share = self.even_share.is_some_and(|even| share >= even);
+        let has_protected_share = self.protected_share.is_some_and(|protected| share >= protected);
         // Otherwise one GPU-hour last week would put a step behind another namespace's endless work without GPUs.
         if step.demand.shape.need[ResourceKind::Gpu] > 0 {
             share = self.shares.share_with_past_use(claimant);
         }
         let turn = if self.is_promoted(step) {
-            Turn { has_even_share, share: None, since: step.queued, line }
+            Turn { has_protected_share, share: None, since: step.queued, line }
         } else {
-            Turn { has_even_share, share: Some(share), since: step.position.created, line }
+            Turn { has_protected_share, share: Some(share), since: step.position.created, line }
         };
         self.heads.push(Reverse(turn));
     }
