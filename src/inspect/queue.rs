@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::capacity::{WaitingStep, waiting_steps};
 use super::sanitize::sanitize;
-use crate::api::{JobStatus, TaskRecord};
+use crate::api::{JobStatus, Reason, TaskRecord};
 use crate::model::forecast::{Expectation, NoBasis};
 use crate::model::ids::StepKey;
 use crate::model::objects::JobObject;
@@ -58,7 +58,14 @@ impl Queue {
         for job in jobs.iter().filter(|job| !job.has_ended()) {
             let Ok(status) = &job.status else { continue };
             queue.running.extend(running_steps(job, status, now));
-            for step in waiting_steps(job, status, now) {
+            let mut waiting = waiting_steps(job, status, now);
+            // A new job has no status for its first seconds.
+            if status.steps.is_empty() {
+                let first = StepKey { job: job.job.uid.clone(), step: String::new() };
+                let own = by_key.range::<&StepKey, _>(&first..).take_while(|(key, _)| key.job == job.job.uid);
+                waiting.extend(own.map(|(_, (_, expectation))| new_step(job, expectation, now)));
+            }
+            for step in waiting {
                 let expected = by_key.get(&StepKey { job: job.job.uid.clone(), step: step.step.clone() });
                 queue.waiting.push(QueuedStep {
                     place: expected.map(|(place, _)| *place),
@@ -78,6 +85,17 @@ impl Queue {
     pub fn keep_only(&mut self, namespace: &str) {
         self.running.retain(|step| step.namespace == namespace);
         self.waiting.retain(|queued| queued.step.namespace == namespace);
+    }
+}
+
+fn new_step(job: &JobObject, expectation: &Expectation, now: Moment) -> WaitingStep {
+    WaitingStep {
+        namespace: job.job.namespace.clone(),
+        job: job.job.name.clone(),
+        step: expectation.key.step.clone(),
+        gpus: expectation.gpus,
+        seconds: now.since(job.created).as_secs(),
+        reason: Reason::Queued.to_string(),
     }
 }
 

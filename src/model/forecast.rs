@@ -21,6 +21,8 @@ pub struct Snapshot<'a> {
 /// One step in the queue.
 pub struct Expectation {
     pub key: StepKey,
+    /// Of all the tasks that it could launch now.
+    pub gpus: u64,
     pub is_urgent: bool,
     /// When it starts if every task uses its whole time limit and no other job arrives.
     pub start: Result<Moment, NoBasis>,

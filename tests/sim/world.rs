@@ -154,8 +154,8 @@ impl World {
 
     /// Few partitions last as long by chance as the engine waits for a step's outputs.
     fn outlast_patience_for_outputs(&mut self) {
-        let mut awaited = self.kube.jobs.values().flat_map(|job| &job.status).flat_map(JobStatus::tasks_to_read);
-        let Some(task) = awaited.next().cloned() else { return };
+        let statuses = self.kube.jobs.values().flat_map(|job| &job.status);
+        let Some(task) = statuses.flat_map(JobStatus::tasks_to_read).next().cloned() else { return };
         self.mesos.partition(&task.agent_id, true, &mut self.audit);
         let until = self.now + seconds(60);
         while self.now < until {

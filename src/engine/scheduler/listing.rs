@@ -8,7 +8,7 @@ use super::queue::{Queue, QueuedStep};
 use super::rights::Holdings;
 use super::shares::Shares;
 use super::turns::Turns;
-use crate::model::amounts::Amounts;
+use crate::model::amounts::{Amounts, ResourceKind};
 use crate::model::forecast::{Expectation, NoBasis};
 
 /// The start of a step that could ever start is given as now.
@@ -42,6 +42,7 @@ pub fn steps_in_order(queue: &Queue, shares: &Shares, cluster: Cluster) -> Vec<E
         let could_start = fits_quota.is_none() && cluster.has_enough_hosts(&step.demand);
         Expectation {
             key: step.key.clone(),
+            gpus: all_of(step)[ResourceKind::Gpu] / 1000,
             is_urgent: shares.is_urgent(&step.position),
             start: if could_start { Ok(cluster.now.wall) } else { Err(NoBasis::CannotStart) },
         }
