@@ -112,6 +112,9 @@ fn main() -> anyhow::Result<()> {
     );
     let guarantee = flags.preemptible.then(|| agents as u64 * gpus_per_agent / log.tenants as u64);
     let records = compare(&log.jobs, machine, guarantee);
+    if let Some((job, _)) = log.jobs.iter().zip(&records).max_by_key(|(job, record)| reports::wait(job, record)) {
+        println!("The job that waited longest needs {} GPUs, and arrived on day {}.", job.gpus, job.submitted / 86_400);
+    }
     match guarantee {
         Some(gpus) => reports::print_preemption(&log.jobs, &records, machine, gpus),
         None => reports::print_estimates(&log.jobs, &records),
