@@ -138,6 +138,14 @@ pub fn run_another_job(bed: &Testbed, name: &str) {
     bed.ends(name, "Succeeded");
 }
 
+/// Creates the namespace too.
+pub fn quota(bed: &Testbed, namespace: &str, spec: &str) {
+    bed.kube.apply(&format!(
+        "---\n{{apiVersion: v1, kind: Namespace, metadata: {{name: {namespace}}}}}\n---\n\
+         {{apiVersion: gpujob.dev/v1, kind: GpuQuota, metadata: {{name: share, namespace: {namespace}}}, spec: {{{spec}}}}}"
+    ));
+}
+
 pub fn restart(controller: &mut Controller) {
     let before = controller.subscriptions();
     controller.daemon.kill();

@@ -7,13 +7,6 @@ use testbed::recordio::{events, post};
 
 use crate::harness::*;
 
-fn quota(bed: &Testbed, namespace: &str, spec: &str) {
-    bed.kube.apply(&format!(
-        "---\n{{apiVersion: v1, kind: Namespace, metadata: {{name: {namespace}}}}}\n---\n\
-         {{apiVersion: gpujob.dev/v1, kind: GpuQuota, metadata: {{name: share, namespace: {namespace}}}, spec: {{{spec}}}}}"
-    ));
-}
-
 fn running_in(bed: &Testbed, namespace: &str) -> usize {
     let is_running =
         |task: &&Value| task["name"].as_str().unwrap().starts_with(namespace) && task["state"] != "TASK_FINISHED";
@@ -159,4 +152,42 @@ fn a_quota_is_never_exceeded_across_a_restart_and_shows_its_use() {
         ["team/sweep", "team/next"].iter().all(|name| bed.status(name)["phase"] == "Succeeded")
     });
     assert_eq!(most.into_inner(), 3);
+}
+
+#[test]
+fn an_endless_task_on_the_nearest_agent_does_not_starve_a_large_step() {
+    let bed = Testbed::start(&["cpus:16;mem:65536;gpus:8"; 2]);
+    let _controller = bed.controller(&["--drain-after-seconds=3"]);
+    bed.submit("endless", "steps: [{name: a, script: HOLD, resources: {gpu: 1}}]");
+    bed.shows("endless", "Running");
+    let script = "sleep $((2 + GPUJOB_INDEX % 3))";
+    bed.submit(
+        "short",
+        &format!("steps: [{{name: a, array: {{count: 5000}}, resources: {{gpu: 1}}, script: '{script}'}}]"),
+    );
+    bed.await_status("short", |status| status["gpus"] == 15);
+    bed.submit("large", "priority: 1, steps: [{name: a, script: 'true', resources: {gpu: 8}}]");
+    bed.ends("large", "Succeeded");
+    assert_eq!(bed.status("endless")["steps"][0]["reason"], "Running");
+}
+
+#[test]
+fn a_step_whose_time_limit_ends_in_time_fills_the_gap_before_a_reservation() {
+    let bed = Testbed::start(&[GPU_AGENT]);
+    let _controller = bed.controller(&["--drain-after-seconds=0"]);
+    bed.submit("blocker", "steps: [{name: a, script: HOLD, timeoutSeconds: 3600, resources: {gpu: 1}}]");
+    bed.shows("blocker", "Running");
+    bed.submit("large", "steps: [{name: a, script: 'true', resources: {gpu: 4}}]");
+    bed.shows("large", "ClusterBusy");
+    for (name, limit) in [("too-long", 4000), ("within", 600)] {
+        bed.submit(
+            name,
+            &format!("steps: [{{name: a, script: 'true', timeoutSeconds: {limit}, resources: {{gpu: 1}}}}]"),
+        );
+    }
+    bed.ends("within", "Succeeded");
+    bed.shows("too-long", "HeldBack");
+    bed.release("blocker");
+    bed.ends("large", "Succeeded");
+    bed.ends("too-long", "Succeeded");
 }
