@@ -37,7 +37,7 @@ infrastructureRetries: 10
 # How long a step lets smaller ones pass before an agent is drained for it.
 drainAfterSeconds: 20
 # How long a step waits before it goes ahead of higher priorities and lighter users; 0 for never.
-promoteAfterHours: 42
+promoteAfterHours: 40
 # After how long a namespace's past use counts half in the order; 0 to forget it at once.
 shareHalfLifeHours: 168
 # How long a task of a preemptible job runs before it may be preempted.

@@ -51,7 +51,7 @@ pub struct Flags {
     #[arg(long, env = "GPUJOB_DRAIN_AFTER_SECONDS", default_value_t = 20, value_name = "N")]
     drain_after_seconds: u32,
     /// How long a step waits before it goes ahead of higher priorities and lighter users; 0 for never
-    #[arg(long, env = "GPUJOB_PROMOTE_AFTER_HOURS", default_value_t = 42, value_name = "N")]
+    #[arg(long, env = "GPUJOB_PROMOTE_AFTER_HOURS", default_value_t = 40, value_name = "N")]
     promote_after_hours: u32,
     /// How long a task of a preemptible job runs before it may be preempted
     #[arg(long, env = "GPUJOB_MIN_RUN_SECONDS", default_value_t = 600, value_name = "N")]

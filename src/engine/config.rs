@@ -43,7 +43,7 @@ impl Default for Scheduling {
     fn default() -> Self {
         Self {
             drain_after: seconds(20),
-            promote_after: Some(hours(42)),
+            promote_after: Some(hours(40)),
             min_run: seconds(600),
             share_half_life: Some(hours(168)),
         }
