@@ -7,6 +7,7 @@ use super::fleet::Fleet;
 use super::ledger::Ledger;
 use super::occupancy::Occupancy;
 use super::offer_pool::OfferPool;
+use super::queue::QueuedStep;
 use crate::engine::config::Scheduling;
 use crate::model::agent::Agent;
 use crate::model::amounts::Amounts;
@@ -29,6 +30,10 @@ pub struct Cluster<'a> {
 }
 
 impl Cluster<'_> {
+    pub fn is_promoted(&self, step: &QueuedStep) -> bool {
+        self.rules.promote_after.is_some_and(|duration| step.has_waited(duration, self.now.wall))
+    }
+
     /// Whether the agent could run the demand if it were idle, and finish it before any maintenance.
     pub fn could_host(&self, agent: &Agent, demand: &Demand) -> bool {
         demand.could_run_on(agent)

@@ -176,6 +176,7 @@ impl<'a> Pass<'_, 'a> {
         {
             let search = RoomSearch {
                 cluster: self.setting.cluster,
+                queue: self.setting.queue,
                 reservations: self.setting.reservations,
                 claims: self.claims,
                 holdings: &self.holdings,

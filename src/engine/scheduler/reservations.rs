@@ -111,6 +111,10 @@ impl Reservations {
         self.by_agent.contains_key(agent_id)
     }
 
+    pub fn step_on<'q>(&self, agent_id: &AgentId, queue: &'q Queue) -> Option<&'q QueuedStep> {
+        self.step_at(self.by_agent.get(agent_id)?, queue)
+    }
+
     pub fn has_one_with_time(&self) -> bool {
         self.by_job.values().any(|reservation| reservation.time.is_some())
     }

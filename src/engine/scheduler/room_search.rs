@@ -7,6 +7,7 @@ use super::claims::Claims;
 use super::cluster::Cluster;
 use super::occupancy::Occupant;
 use super::outlook::has_disk_and_custom;
+use super::queue::{Queue, QueuedStep};
 use super::reservations::{Access, Reservations};
 use super::rights::{Holdings, Rights};
 use super::victims::{Picked, Victim, fewest};
@@ -20,6 +21,7 @@ pub const LONGEST_AWAITED_GRACE: Duration = seconds(600);
 
 pub struct RoomSearch<'s, 'a> {
     pub cluster: Cluster<'a>,
+    pub queue: &'a Queue,
     pub reservations: &'s Reservations,
     pub claims: &'s Claims,
     pub holdings: &'s Holdings<'a>,
@@ -92,7 +94,7 @@ impl<'a> RoomSearch<'_, 'a> {
         // Status does not say which tasks hold disk and custom resources, so no preemption could be sure to free them.
         if !self.cluster.is_worth_waiting_for(agent_id, agent, demand)
             || !has_disk_and_custom(&required, agent)
-            || self.is_reserved(agent_id) && !self.rights.reach_other_namespaces()
+            || self.is_reserved(agent_id) && !self.may_break_reservation(agent_id)
         {
             return None;
         }
@@ -139,6 +141,15 @@ impl<'a> RoomSearch<'_, 'a> {
 
     fn is_reserved(&self, agent_id: &AgentId) -> bool {
         !matches!(self.reservations.access(self.rights.step, agent_id, self.cluster), Access::NotReserved | Access::Own)
+    }
+
+    /// Endless small steps within a guarantee would otherwise starve a large one.
+    fn may_break_reservation(&self, agent_id: &AgentId) -> bool {
+        let is_protected = |reserved: &QueuedStep| {
+            reserved.namespace() == self.rights.step.namespace() || self.cluster.is_promoted(reserved)
+        };
+        self.rights.is_urgent
+            || self.rights.is_guaranteed && !self.reservations.step_on(agent_id, self.queue).is_some_and(is_protected)
     }
 
     fn cost(&self, room: &Room, agent_id: &AgentId, agent: &Agent) -> Cost {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Cluster, ENDLESS, GRACE, MIN_RUN, job};
+use super::{Cluster, ENDLESS, GRACE, MIN_RUN, PROMOTE_AFTER, job};
 
 fn preemptible(gpus: u64) -> Value {
     job(gpus, json!({"preemptible": true}))
@@ -121,4 +121,17 @@ fn room_that_is_freed_bit_by_bit_is_kept_for_an_urgent_job() {
     cluster.submit("c/rival", ENDLESS, job(1, json!({})));
     cluster.submit("b/urgent", ENDLESS, job(4, json!({})));
     assert!(cluster.await_start("urgent", 70) <= cluster.await_start("rival", 10));
+}
+
+#[test]
+fn endless_small_steps_within_a_guarantee_do_not_starve_a_large_one() {
+    let mut cluster = Cluster::new(1);
+    cluster.set_quota("a", guarantee(2));
+    cluster.start("a/first", 30, job(1, json!({})));
+    cluster.submit("b/large", 10, job(4, json!({})));
+    while cluster.first_run("large").is_none() {
+        assert!(cluster.second < PROMOTE_AFTER + 60);
+        cluster.submit(&format!("a/small{}", cluster.second), 30, job(1, json!({})));
+        cluster.pass(20);
+    }
 }
