@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::model::amounts::Amounts;
-use crate::model::ids::{AgentId, StepKey};
-use crate::model::time::Uptime;
+use crate::model::ids::{AgentId, JobUid, StepKey};
+use crate::model::time::{Moment, Uptime};
 
 #[derive(Default)]
 pub struct Claims {
@@ -21,10 +21,10 @@ pub struct Claim {
     pub state: ClaimState,
 }
 
-#[derive(Clone, Copy, PartialEq)]
 pub enum ClaimState {
-    /// Nothing has been stopped, since some of the victims have not run for long enough.
-    Pending,
+    /// Nothing has been stopped, since some of the victims have not run for long enough. Each victim is given by its
+    /// job and the launch number of one of its tasks.
+    Pending { ripe_at: Moment, victims: Vec<(JobUid, u64)> },
     /// If the step has not started by then, something else has taken the room.
     MetBy(Uptime),
 }

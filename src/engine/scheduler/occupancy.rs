@@ -64,6 +64,11 @@ impl Occupancy {
         self.by_job.get(job).map(|job| &job.usage)
     }
 
+    pub fn find(&self, job: &JobUid, launch: u64) -> Option<Occupant<'_>> {
+        let job = self.by_job.get(job)?;
+        Some(Occupant { job, task: job.usage.tasks.iter().find(|task| task.launch == launch)? })
+    }
+
     pub fn jobs(&self) -> impl Iterator<Item = &RunningJob> {
         self.by_job.values().map(Arc::as_ref)
     }

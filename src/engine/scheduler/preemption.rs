@@ -10,10 +10,10 @@ use super::reservations::Reservations;
 use super::rights::{Holdings, Rights};
 use super::room_search::{Room, RoomSearch};
 use super::shares::Shares;
-use super::victims::Picked;
+use super::victims::{Picked, Victim};
 use super::{eviction, occupancy::RunningJob};
 use crate::engine::interface::Preemption;
-use crate::model::ids::StepKey;
+use crate::model::ids::{JobUid, StepKey};
 use crate::model::time::{Alarm, Uptime, hours, seconds};
 
 const PASS_GAP: Duration = seconds(1);
@@ -26,7 +26,7 @@ const MAX_LOSSES: u32 = 3;
 const PAUSE_AFTER_LOSSES: Duration = hours(1);
 /// A search looks at every agent, so in a long queue the steps take turns.
 const FRUITLESS_SEARCHES_PER_PASS: usize = 50;
-const CLAIMS_PER_PASS: usize = 1000;
+const CLAIMS_PER_PASS: usize = 100;
 
 #[derive(Default)]
 pub struct Preemptor {
@@ -110,7 +110,7 @@ impl Preemptor {
         pass.preemptions
     }
 
-    /// Keeps only the claims for which tasks have been stopped, and which may still be met. Pending ones are made anew.
+    /// Keeps the claims that may still be met. A pending one is made anew when it is ripe, or has lost a victim.
     fn end_old_claims(&mut self, pass: &mut Pass) {
         let queue = pass.setting.queue;
         self.losses.retain(|key, _| queue.get(key).is_some());
@@ -119,10 +119,24 @@ impl Preemptor {
             let Some(step) = queue.get(&key) else { continue };
             let mut has_lost_room = false;
             for claim in claims.into_iter().take(step.count as usize) {
-                let ClaimState::MetBy(time) = claim.state else { continue };
-                if pass.alarm.due(time) {
-                    has_lost_room = true;
-                } else if claim.need == step.demand.shape.need && claim.agents.len() == step.demand.agent_count() {
+                let is_for_this_demand =
+                    claim.need == step.demand.shape.need && claim.agents.len() == step.demand.agent_count();
+                let is_kept = match &claim.state {
+                    _ if !is_for_this_demand => false,
+                    ClaimState::Pending { ripe_at, victims } => {
+                        !pass.alarm.due_by_wall(*ripe_at)
+                            && pass.holdings.rights_of(step).is_some()
+                            && pass.pick_again(victims)
+                    }
+                    ClaimState::MetBy(time) => {
+                        let is_over = pass.alarm.due(*time);
+                        // Nobody has taken the room from a step that still waits for its quota.
+                        has_lost_room |=
+                            is_over && pass.setting.shares.allows(step.namespace(), step.demand.total_need());
+                        !is_over
+                    }
+                };
+                if is_kept {
                     pass.holdings.add(step.namespace(), step.demand.total_need());
                     pass.claims.add(&key, claim);
                 }
@@ -145,7 +159,7 @@ impl Preemptor {
             if is_paused || !step.has_tasks && !pass.alarm.due_by_wall(step.queued + PATIENCE) {
                 continue;
             }
-            if !pass.claim_room_for(step) {
+            if !pass.claim_room_for(step) && !shares.is_urgent(&step.position) {
                 self.fruitless.insert(step.key.clone());
                 fruitless_searches += 1;
             }
@@ -168,6 +182,19 @@ impl Losses {
 }
 
 impl<'a> Pass<'_, 'a> {
+    /// Returns false, and picks none, unless all of a pending claim's victims can still be preempted.
+    fn pick_again(&mut self, victims: &[(JobUid, u64)]) -> bool {
+        let occupancy = self.setting.cluster.occupancy;
+        let found: Option<Vec<Victim>> =
+            victims.iter().map(|(job, launch)| Victim::of(occupancy.find(job, *launch)?)).collect();
+        let Some(found) = found else { return false };
+        for victim in &found {
+            self.holdings.remove(victim);
+            self.picked.add(victim);
+        }
+        true
+    }
+
     /// Returns false if the step needs room and none could be claimed.
     fn claim_room_for(&mut self, step: &'a QueuedStep) -> bool {
         while self.claims.of(&step.key).len() < step.count as usize
@@ -195,7 +222,8 @@ impl<'a> Pass<'_, 'a> {
 
     fn claim(&mut self, room: Room<'a>, rights: Rights<'a>) {
         let step = rights.step;
-        let is_ripe = self.alarm.due_by_wall(room.ripe_at(self.setting.cluster));
+        let ripe_at = room.ripe_at(self.setting.cluster);
+        let is_ripe = self.alarm.due_by_wall(ripe_at);
         for victim in &room.victims {
             let held = self.holdings.of(victim.namespace());
             if is_ripe && let Some(cause) = rights.cause_against(victim.job, held, self.setting.shares) {
@@ -204,12 +232,14 @@ impl<'a> Pass<'_, 'a> {
             self.holdings.remove(victim);
             self.picked.add(victim);
         }
-        let mut state = ClaimState::Pending;
-        if is_ripe {
+        let state = if is_ripe {
             let met_by = self.alarm.now.uptime + room.grace.unwrap_or_default() + OFFER_TIME;
             self.alarm.set(met_by);
-            state = ClaimState::MetBy(met_by);
-        }
+            ClaimState::MetBy(met_by)
+        } else {
+            let victims = room.victims.iter().map(|victim| (victim.job.position.uid.clone(), victim.tasks[0].launch));
+            ClaimState::Pending { ripe_at, victims: victims.collect() }
+        };
         self.holdings.add(step.namespace(), step.demand.total_need());
         let agents = room.agents.into_iter().cloned().collect();
         self.claims.add(&step.key, Claim { agents, need: step.demand.shape.need, state });
