@@ -119,6 +119,7 @@ impl Future {
         let Some(job) = self.jobs.get_mut(&preemption.job) else { return };
         for task in job.usage.tasks.iter_mut().filter(|task| preemption.launches.contains(&task.launch)) {
             task.is_stopping = true;
+            task.is_preempted = true;
             task.timeout = Some(self.now.since(task.began));
         }
         self.publish(&preemption.job);
@@ -167,6 +168,7 @@ impl Future {
                 timeout: demand.time_limit.map(|limit: Duration| limit.saturating_sub(grace)),
                 grace,
                 is_stopping: false,
+                is_preempted: false,
                 is_preemptible: demand.grace_if_preempted.is_some(),
                 borrows_room,
             });

@@ -67,6 +67,8 @@ pub struct LiveTask {
     pub timeout: Option<Duration>,
     pub grace: Duration,
     pub is_stopping: bool,
+    /// It is stopping in order to make room.
+    pub is_preempted: bool,
     pub is_preemptible: bool,
     /// It was let onto a reserved agent only because it is preemptible.
     pub borrows_room: bool,

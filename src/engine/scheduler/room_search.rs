@@ -131,7 +131,10 @@ impl<'a> RoomSearch<'_, 'a> {
         let is_for_the_step =
             self.rights.reach_other_namespaces() || occupant.job.position.namespace == self.rights.step.namespace();
         let is_stopping = occupant.task.is_stopping && occupant.task.grace <= LONGEST_AWAITED_GRACE;
-        is_stopping && is_for_the_step || self.picked.contains(occupant) || earlier.iter().any(is_among)
+        occupant.task.is_preempted
+            || is_stopping && is_for_the_step
+            || self.picked.contains(occupant)
+            || earlier.iter().any(is_among)
     }
 
     fn may_preempt(&self, victim: &Victim, earlier: &[Victim], others: &[Victim]) -> bool {

@@ -119,3 +119,14 @@ fn there_is_no_estimate_without_a_basis() {
     let reasons = [("large".into(), Err(NoBasis::NoTimeLimit)), ("oversized".into(), Err(NoBasis::CannotStart))];
     assert_eq!(expected(&cluster), reasons);
 }
+
+#[test]
+fn a_borrower_cannot_keep_the_room_by_ceasing_to_be_preemptible() {
+    let mut cluster = blocked(Some(101));
+    cluster.start("borrower", ENDLESS, job(1, json!({"preemptible": true})));
+    cluster.kube.change("borrower", |job| {
+        job.generation += 1;
+        job.spec.as_mut().unwrap().preemptible = None;
+    });
+    assert!(cluster.await_start("large", 110) <= 108);
+}

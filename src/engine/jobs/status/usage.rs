@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::api::{JobStatus, TaskRecord, TaskState};
+use crate::api::{JobStatus, StopReason, TaskRecord, TaskState};
 use crate::engine::interface::{Device, GpuTime, LiveTask, Usage};
 use crate::model::amounts::Amounts;
 use crate::model::ids::{TaskId, launch_number};
@@ -26,9 +26,10 @@ pub fn of(status: &JobStatus, plan: Option<&Plan>) -> Usage {
 fn live_task(task: &TaskRecord, plan: Option<&Plan>) -> LiveTask {
     let position = plan.and_then(|plan| plan.position(&task.step));
     let step = plan.zip(position).map(|(plan, position)| &plan.steps[position]);
+    // A task that was lent room for being preemptible stays so, whatever becomes of its spec.
+    let is_allowed = plan.is_some_and(|plan| plan.preemptible) || task.borrows_room;
     // An unreachable task cannot be stopped, and one that prepares the workspace has no way to save its work.
-    let is_preemptible =
-        plan.is_some_and(|plan| plan.preemptible) && task.state != TaskState::Unreachable && !task.prepares_workspace();
+    let is_preemptible = is_allowed && task.state != TaskState::Unreachable && !task.prepares_workspace();
     LiveTask {
         launch: launch_number(&task.id),
         step: position,
@@ -41,6 +42,7 @@ fn live_task(task: &TaskRecord, plan: Option<&Plan>) -> LiveTask {
         began: task.start_time.as_ref().or(task.launch_time.as_ref()).map(Moment::after).unwrap_or_default(),
         timeout: task.timeout_seconds.map(seconds),
         grace: step.map_or(Duration::ZERO, |step| step.grace),
+        is_preempted: task.stop_reason == Some(StopReason::Preempted),
         is_stopping: task.stop_reason.is_some(),
     }
 }
