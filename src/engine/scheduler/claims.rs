@@ -50,6 +50,15 @@ impl Claims {
         self.of(step).iter().any(|claim| claim.agents.contains(agent_id))
     }
 
+    /// What the step must leave on an agent. Room that was freed for it is its own at once.
+    pub fn kept_from(&self, step: &StepKey, agent_id: &AgentId) -> Amounts {
+        let own = || self.of(step).iter().filter(|claim| claim.agents.contains(agent_id));
+        if own().any(|claim| matches!(claim.state, ClaimState::MetBy(_))) {
+            return Amounts::default();
+        }
+        self.kept_on(agent_id).minus(own().map(|claim| claim.need).sum())
+    }
+
     pub fn kept_on(&self, agent_id: &AgentId) -> Amounts {
         self.kept.get(agent_id).copied().unwrap_or_default()
     }

@@ -154,11 +154,11 @@ impl Placement<'_, '_> {
         if let Some(hold) = self.cluster.fleet.shuns(agent_id, &step.demand) {
             return Some(hold);
         }
+        if !free.minus(self.claims.kept_from(&step.key, agent_id)).covers(step.demand.shape.need) {
+            return Some(Hold::Claim);
+        }
         if self.claims.is_on(&step.key, agent_id) {
             return None;
-        }
-        if !free.minus(self.claims.kept_on(agent_id)).covers(step.demand.shape.need) {
-            return Some(Hold::Claim);
         }
         if self.urgent.iter().any(|urgent| self.cluster.is_worth_waiting_for(agent_id, agent, &urgent.demand))
             && !self.shares.is_urgent(&step.position)
