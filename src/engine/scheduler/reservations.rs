@@ -46,6 +46,7 @@ struct Reservation {
     spares_stay: Duration,
     /// The value of `changes` when better agents were last looked for.
     searched_at: u64,
+    is_beyond_limit: bool,
 }
 
 /// What a reservation means to a step that could start on one of its agents.
@@ -142,7 +143,10 @@ impl Reservations {
         if self.by_job.contains_key(&step.position) {
             return true;
         }
-        if self.by_agent.len() >= (cluster.fleet.agent_count() / RESERVED_SHARE).max(1) {
+        let is_beyond_limit = self.by_agent.len() >= (cluster.fleet.agent_count() / RESERVED_SHARE).max(1);
+        // Reservations that wait for endless tasks could otherwise use up the limit for good.
+        let may_exceed_limit = cluster.is_promoted(step) && !self.by_job.values().any(|other| other.is_beyond_limit);
+        if is_beyond_limit && !may_exceed_limit {
             return false;
         }
         let demand = &step.demand;
@@ -158,6 +162,7 @@ impl Reservations {
             spares_stay_until: cluster.now.uptime + spares_stay,
             spares_stay,
             searched_at: self.changes,
+            is_beyond_limit,
         };
         self.insert(&step.position, reservation);
         true
