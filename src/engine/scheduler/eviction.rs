@@ -1,13 +1,14 @@
 //! Takes back the room that preemptible tasks have borrowed from a reservation, in time for the reserved step.
 
 use super::cluster::Cluster;
+use super::occupancy::Occupant;
 use super::outlook::{Borrowers, Outlook};
 use super::preemption::Setting;
 use super::queue::{Queue, QueuedStep};
 use super::reservations::{Reservations, ReservedStep};
 use super::shares::Shares;
 use super::victims::{Picked, Victim, fewest};
-use crate::engine::interface::{Preemption, PreemptionCause};
+use crate::engine::interface::{LiveTask, Preemption, PreemptionCause};
 use crate::model::agent::Agent;
 use crate::model::amounts::Amounts;
 use crate::model::ids::AgentId;
@@ -22,8 +23,12 @@ pub fn due<'a>(
 ) -> Vec<Preemption> {
     let cluster = setting.cluster;
     let demand = &reserved.step.demand;
+    let is_urgent = |occupant: Occupant| occupant.task.borrows_room && setting.shares.is_urgent(&occupant.job.position);
+    if !setting.shares.allows(reserved.step.namespace(), demand.total_need()) {
+        return Vec::new();
+    }
     let mut certain: Vec<(Moment, &AgentId, &Agent)> = Vec::new();
-    for &agent_id in &reserved.agents {
+    for &agent_id in reserved.agents.iter().filter(|agent_id| !cluster.occupancy.on(agent_id).any(is_urgent)) {
         let roles = cluster.fleet.roles_of(agent_id).filter(|agent| cluster.could_host(agent, demand));
         let outlooks = roles.map(|agent| (Outlook::of(agent_id, agent, demand, Borrowers::Gone, cluster), agent));
         if let Some((outlook, agent)) = outlooks.min_by_key(|(outlook, _)| *outlook)
@@ -40,7 +45,7 @@ pub fn due<'a>(
         let lack = demand.shape.need.minus(cluster.unused_on(agent_id, agent));
         for victim in borrowers_in_the_way(agent_id, lack, *needed_at, picked, cluster) {
             let stop_at = (*needed_at - victim.grace()).max(victim.began() + cluster.rules.min_run);
-            if !setting.shares.is_urgent(&victim.job.position) && alarm.due_by_wall(stop_at) {
+            if alarm.due_by_wall(stop_at) {
                 picked.add(&victim);
                 preemptions.push(victim.preemption(PreemptionCause::Reservation));
             }
@@ -73,18 +78,23 @@ fn borrowers_in_the_way<'a>(
 /// notice that unless yet another step came to do the same, so the reservation is made again here.
 pub fn restore_reservations(reservations: &mut Reservations, queue: &Queue, shares: &Shares, cluster: Cluster) {
     let tasks = cluster.occupancy.jobs().flat_map(|job| &job.usage.tasks);
-    for task in tasks.filter(|task| task.borrows_room && !task.is_stopping) {
+    let borrowers: Vec<&LiveTask> = tasks.filter(|task| task.borrows_room && !task.is_stopping).collect();
+    if borrowers.is_empty() {
+        return;
+    }
+    let mut overdue: Vec<&QueuedStep> =
+        queue.steps().filter(|step| step.has_waited(cluster.rules.drain_after, cluster.now.wall)).collect();
+    overdue.sort_by_key(|step| step.queued);
+    for task in borrowers {
         if reservations.is_reserved(&task.agent_id) {
             continue;
         }
-        let is_overtaken = |step: &&QueuedStep| {
-            step.queued < task.launched
-                && step.has_waited(cluster.rules.drain_after, cluster.now.wall)
-                && !task.amounts.covers(step.demand.shape.need)
+        let is_overtaken = |step: &&&QueuedStep| {
+            !task.amounts.covers(step.demand.shape.need)
                 && cluster.fleet.roles_of(&task.agent_id).any(|agent| cluster.could_host(agent, &step.demand))
                 && shares.allows(step.namespace(), step.demand.total_need())
         };
-        if let Some(step) = queue.steps().filter(is_overtaken).min_by_key(|step| step.queued)
+        if let Some(step) = overdue.iter().take_while(|step| step.queued < task.launched).find(is_overtaken)
             && !reservations.try_start(step, cluster)
         {
             return;
