@@ -3,7 +3,6 @@
 use super::cluster::Cluster;
 use super::occupancy::Occupant;
 use super::outlook::{Borrowers, Outlook};
-use super::preemption::Setting;
 use super::queue::{Queue, QueuedStep};
 use super::reservations::{Reservations, ReservedStep};
 use super::shares::Shares;
@@ -17,14 +16,14 @@ use crate::model::time::{Alarm, Moment};
 /// A borrower is stopped one grace period before the last of the other tasks in the step's way has to end.
 pub fn due<'a>(
     reserved: &ReservedStep<'a>,
-    setting: &Setting<'a>,
+    cluster: Cluster<'a>,
+    shares: &Shares,
     picked: &mut Picked<'a>,
     alarm: &mut Alarm,
 ) -> Vec<Preemption> {
-    let cluster = setting.cluster;
     let demand = &reserved.step.demand;
-    let is_urgent = |occupant: Occupant| occupant.task.borrows_room && setting.shares.is_urgent(&occupant.job.position);
-    if !setting.shares.allows(reserved.step.namespace(), demand.total_need()) {
+    let is_urgent = |occupant: Occupant| occupant.task.borrows_room && shares.is_urgent(&occupant.job.position);
+    if !shares.allows(reserved.step.namespace(), demand.total_need()) {
         return Vec::new();
     }
     let mut certain: Vec<(Moment, &AgentId, &Agent)> = Vec::new();

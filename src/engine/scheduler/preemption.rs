@@ -100,7 +100,13 @@ impl Preemptor {
         self.make_claims(&mut pass);
         for reserved in setting.reservations.reserved_steps(setting.queue) {
             if pass.claims.of(&reserved.step.key).is_empty() {
-                pass.preemptions.extend(eviction::due(&reserved, setting, &mut pass.picked, &mut pass.alarm));
+                pass.preemptions.extend(eviction::due(
+                    &reserved,
+                    setting.cluster,
+                    setting.shares,
+                    &mut pass.picked,
+                    &mut pass.alarm,
+                ));
             }
         }
         self.wake_at = pass.alarm.next;
