@@ -89,8 +89,11 @@ impl Reservations {
         self.changes += 1;
     }
 
-    pub fn positions(&self) -> Vec<Arc<QueuePosition>> {
-        self.by_job.keys().cloned().collect()
+    /// The job whose step has waited longest comes first.
+    pub fn positions(&self, queue: &Queue) -> Vec<Arc<QueuePosition>> {
+        let mut positions: Vec<_> = self.by_job.keys().cloned().collect();
+        positions.sort_by_cached_key(|position| self.step_at(position, queue).map(|step| step.queued));
+        positions
     }
 
     /// The step for which the job at this position has a reservation, if that is still in the queue.

@@ -160,7 +160,7 @@ impl<'a> Round<'a> {
 
     /// A step with a reservation goes ahead of the queue. Its reservation ends when it starts or is of no more use.
     fn serve_reservations(&mut self) {
-        for position in self.reservations.positions() {
+        for position in self.reservations.positions(self.setting.queue) {
             if let Some(step) = self.reservations.step_at(&position, self.setting.queue)
                 && self.can_take_more(step)
                 && self.reservations.is_still_useful(step, self.cluster())
