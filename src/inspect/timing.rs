@@ -85,7 +85,7 @@ fn periods_by_attempt(tasks: &[&TaskRecord], now: i64) -> Vec<RunningPeriod> {
 }
 
 fn period_of_task(task: &TaskRecord, now: i64) -> Option<RunningPeriod> {
-    let is_wasted = task.reason.as_ref().is_some_and(|reason| *reason != Reason::Completed);
+    let is_wasted = task.reason.as_ref().is_some_and(|reason| !matches!(reason, Reason::Completed | Reason::Continued));
     let has_succeeded = !task.is_live() && !is_wasted;
     // A task can succeed before its start has been reported.
     let start = if has_succeeded && task.start_time.is_none() { &task.launch_time } else { &task.start_time };

@@ -40,6 +40,8 @@ time.sleep(3600)
     let output = command(&bed, "logs job").exits(0).text();
     let seconds_left: Vec<i32> = output.split_whitespace().map(|word| word.parse().unwrap()).collect();
     assert!(seconds_left.len() == 3 && seconds_left.iter().all(|left| (0..=5).contains(left)), "{output}");
+    let report = command(&bed, "status job").exits(0).text();
+    assert!(report.contains("####") && !report.contains("xx"), "{report}");
     assert!(!controller.get("/metrics").contains("gpujob_attempt_failures_total{"));
     assert_eq!(bed.kube.kubectl("get events --field-selector type=Warning -o name"), "");
 }
