@@ -3,6 +3,7 @@
 //! If the tasks in the step's way all have time limits, the reservation has a time, and work that ends before then may
 //! still start on its agents. Otherwise they take no other work until the step has started.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +12,7 @@ use super::cluster::Cluster;
 use super::outlook::{Borrowers, LAUNCH_TIME, Outlook};
 use super::queue::{Queue, QueuedStep};
 use crate::engine::interface::QueuePosition;
+use crate::model::amounts::ResourceKind;
 use crate::model::demand::Demand;
 use crate::model::ids::AgentId;
 use crate::model::time::{Moment, Uptime, seconds};
@@ -89,10 +91,12 @@ impl Reservations {
         self.changes += 1;
     }
 
-    /// The job whose step has waited longest comes first.
+    /// The step with the most GPUs comes first, and then the one that has waited longest. A smaller step would break
+    /// up an agent that has just fallen free, and is sure of its own agents anyway.
     pub fn positions(&self, queue: &Queue) -> Vec<Arc<QueuePosition>> {
         let mut positions: Vec<_> = self.by_job.keys().cloned().collect();
-        positions.sort_by_cached_key(|position| self.step_at(position, queue).map(|step| step.queued));
+        let rank = |step: &QueuedStep| (Reverse(step.demand.total_need()[ResourceKind::Gpu]), step.queued);
+        positions.sort_by_cached_key(|position| self.step_at(position, queue).map(rank));
         positions
     }
 
@@ -273,7 +277,7 @@ fn select(mut candidates: Vec<Candidate>, demand: &Demand) -> Option<Selection> 
     } else {
         // Of the agents that have room in time, the latest are taken. That leaves the idle ones open to any work.
         candidates.retain(|candidate| !candidate.outlook.is_guess && candidate.outlook.time <= outlook.time);
-        candidates.sort_by_key(|candidate| std::cmp::Reverse(candidate.outlook.time));
+        candidates.sort_by_key(|candidate| Reverse(candidate.outlook.time));
         candidates.truncate(count);
     }
     Some(Selection { agents: candidates.into_iter().map(|candidate| candidate.agent_id.clone()).collect(), outlook })
@@ -347,6 +351,14 @@ mod tests {
             }
             assert_eq!(round(&mut scheduler, &[offer("x", free_gpus, 8)]), expected, "{case}");
         }
+    }
+
+    #[test]
+    fn an_agent_that_falls_free_goes_to_the_largest_reserved_step() {
+        let jobs = [large("older", 4, 30), large("larger", 8, 20), job("small", 1, 1)];
+        let mut scheduler = scheduler(&["s", "t", "u", "v", "w", "x", "y", "z"], &jobs);
+        assert_eq!(round(&mut scheduler, &[offer("x", 1, 8), offer("y", 1, 8)]), ["small: Reservation"]);
+        assert_eq!(round(&mut scheduler, &[offer("z", 8, 8)]), ["larger on z"]);
     }
 
     #[test]
