@@ -130,6 +130,26 @@ fn an_entrypoint_is_refused_what_needs_a_wrapper() {
     );
 }
 
+#[test]
+fn a_warning_or_a_continuation_needs_a_time_limit_that_it_fits() {
+    let warning = "warning: {signal: USR1, seconds: 60}";
+    for (fields, error) in [
+        (format!("script: x, {warning}"), "spec.steps[0].warning needs a time limit to warn of; set timeoutSeconds"),
+        ("script: x, retries: {onTimeout: Continue}".into(), "spec.steps[0].retries.onTimeout needs a time limit"),
+        (format!("script: x, timeoutSeconds: 60, {warning}"), "spec.steps[0].warning.seconds is 60, and a has a"),
+        (format!("image: i, timeoutSeconds: 61, {warning}"), "spec.steps[0] runs its image's entrypoint"),
+    ] {
+        let found = step(&fields).err().unwrap_or_default();
+        assert!(found.starts_with(error), "{found}");
+    }
+    assert!(step(&format!("script: x, timeoutSeconds: 61, {warning}")).is_ok());
+
+    let with_default = |fields: &str| plan(&format!("{{defaults: {{{warning}}}, steps: [{{name: a, {fields}}}]}}"));
+    assert!(with_default("script: x").is_ok(), "a default does not oblige every step to have a limit");
+    let too_long = with_default("script: x, timeoutSeconds: 30");
+    assert!(too_long.is_err_and(|error| error.starts_with("spec.defaults.warning.seconds is 60")));
+}
+
 /// Placement rules enter the settings digest as text, in a form that must not follow the wording of messages.
 #[test]
 fn the_digest_of_placement_rules_is_the_same_in_every_release() {
