@@ -65,6 +65,35 @@ fn an_endless_task_on_the_reserved_agent_does_not_starve_the_step() {
 }
 
 #[test]
+fn a_reservation_that_waits_for_ever_does_not_starve_another_step() {
+    let mut cluster = Cluster::new(2);
+    cluster.start("first-endless", ENDLESS, job(1, json!({})));
+    cluster.start("filler", 30, job(3, json!({})));
+    cluster.pass(20);
+    cluster.start("second-endless", ENDLESS, job(1, json!({})));
+    cluster.submit("hopeless", 10, job(4, json!({"priority": 2})));
+    cluster.pass(15);
+    // They overlap, so the agent that is not reserved never has three GPUs free.
+    for number in 0..(PROMOTE_AFTER + 60) / 10 {
+        cluster.submit(&format!("small{number}"), 25, job(1, json!({})));
+        cluster.pass(10);
+        if number == 1 {
+            cluster.submit("large", 10, job(3, json!({"priority": 1})));
+        }
+    }
+    assert!(cluster.first_run("large").is_some_and(|run| run.started > PROMOTE_AFTER), "{:#?}", cluster.runs);
+}
+
+#[test]
+fn no_borrower_is_evicted_for_a_step_that_its_quota_holds_back() {
+    let mut cluster = blocked(Some(101));
+    cluster.start("other/borrower", ENDLESS, job(3, json!({"preemptible": true, "terminationGracePeriodSeconds": 30})));
+    cluster.set_quota("default", json!({"gpu": 3}));
+    cluster.pass(150);
+    assert_eq!(cluster.killed(), [""; 0]);
+}
+
+#[test]
 fn a_newcomer_does_not_wait_for_a_backlog_that_has_been_promoted() {
     let mut cluster = Cluster::new(1);
     for number in 0..60 {

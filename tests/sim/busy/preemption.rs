@@ -79,6 +79,39 @@ fn freed_room_goes_to_the_step_that_it_was_for_even_across_a_restart() {
 }
 
 #[test]
+fn freed_room_does_not_go_to_a_step_whose_own_victim_is_too_young() {
+    let mut cluster = Cluster::new(1);
+    cluster.set_quota("b", guarantee(2));
+    cluster.set_quota("c", guarantee(2));
+    cluster.start("a/old", ENDLESS, preemptible(2));
+    cluster.pass(MIN_RUN);
+    cluster.start("a/young", ENDLESS, preemptible(2));
+    cluster.submit("b/served-first", ENDLESS, job(2, json!({})));
+    cluster.submit("c/later", ENDLESS, job(2, json!({})));
+    cluster.await_start("served-first", GRACE + 8);
+    assert!(cluster.first_run("later").is_none());
+    cluster.await_start("later", MIN_RUN);
+}
+
+#[test]
+fn a_new_leader_preempts_no_second_victim_while_the_first_uses_a_long_grace_period() {
+    let mut cluster = Cluster::new(2);
+    cluster.set_quota("b", guarantee(4));
+    for name in ["a/one", "a/other"] {
+        cluster.start(name, ENDLESS, job(4, json!({"preemptible": true, "terminationGracePeriodSeconds": 900})));
+    }
+    cluster.pass(MIN_RUN);
+    cluster.submit("b/new", ENDLESS, job(4, json!({})));
+    while cluster.killed().is_empty() {
+        cluster.pass(1);
+    }
+    cluster.runs.iter_mut().find(|run| run.killed.is_some()).unwrap().ends = cluster.second + 900;
+    cluster.restart();
+    cluster.await_start("new", 905);
+    assert_eq!(cluster.killed().len(), 1);
+}
+
+#[test]
 fn an_array_gets_its_whole_guarantee_at_once_and_no_more() {
     let mut cluster = Cluster::new(2);
     cluster.set_quota("b", guarantee(6));
