@@ -142,7 +142,7 @@ fn validate_gives_the_verdicts_of_the_api_server_and_the_controller() {
 
     gpujob(&bed, &["validate", "--allow-user=root", "-"], &step("runAsUser: root")).exits(0);
     let examples = gpujob(&bed, &["validate", concat!(env!("CARGO_MANIFEST_DIR"), "/examples")], "").exits(0);
-    assert_eq!(examples.text(), "2 objects checked, 1 of other kinds skipped: 0 errors\n");
+    assert_eq!(examples.text(), "3 objects checked, 1 of other kinds skipped: 0 errors\n");
     let file = bed.dir.write("two.yaml", format!("{}---\n{}", step(""), step("resources: {ram: 1Gi}")));
     let expected = format!("{file}:9: error: spec.steps[0].resources.ram is not a field; did you mean memory?");
     assert_says(gpujob(&bed, &["validate", &file], "").exits(1).text(), &[&expected]);
