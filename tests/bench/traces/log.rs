@@ -6,6 +6,9 @@ use anyhow::{Context, bail, ensure};
 use serde::Deserialize;
 
 const PHILLY_MACHINE: Machine = Machine { agents: 80, gpus_per_agent: 8 };
+pub const MAX_AGENTS: u32 = 100_000;
+/// Ten years, which is also the longest time limit that a step can have.
+const MAX_SECONDS: u64 = 315_360_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Machine {
@@ -50,9 +53,12 @@ impl Log {
         let mut log = if is_csv { parse_philly(text)? } else { parse_swf(text)? };
         log.jobs.retain(|job| job.run_time > 0 && job.gpus > 0);
         log.jobs.sort_by_key(|job| job.submitted);
+        log.machine.agents = log.machine.agents.min(MAX_AGENTS as usize);
         let first = log.jobs.first().context("the log has no job that ran")?.submitted;
         for job in &mut log.jobs {
             job.submitted -= first;
+            let longest = job.submitted.max(job.run_time).max(job.time_limit.unwrap_or(0));
+            ensure!(longest <= MAX_SECONDS, "a job has a time of {longest}, over ten years; give times in seconds");
         }
         Ok(log)
     }
@@ -65,7 +71,7 @@ fn parse_swf(text: &str) -> anyhow::Result<Log> {
     for (index, line) in text.lines().map(str::trim).enumerate() {
         if let Some(comment) = line.strip_prefix(';') {
             if let Some(count) = comment.trim().strip_prefix("MaxProcs:") {
-                processors = count.trim().parse::<u64>().ok();
+                processors = count.trim().parse::<u64>().ok().filter(|count| *count > 0);
             }
         } else if !line.is_empty() {
             jobs.push(parse_swf_line(line).with_context(|| format!("line {}", index + 1))?);

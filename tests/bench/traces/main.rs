@@ -32,7 +32,7 @@ use anyhow::{Context, ensure};
 use clap::{Parser, value_parser};
 
 use crate::baselines::Baseline;
-use crate::log::{Job, Log, Machine};
+use crate::log::{Job, Log, MAX_AGENTS, Machine};
 use crate::replay::{Record, Replay};
 
 /// Without this floor, jobs that fail at once would decide the mean slowdown.
@@ -45,7 +45,7 @@ struct Flags {
     /// A log in the Standard Workload Format, or a CSV file with the columns timestamp, duration, num_gpus and cluster
     file: Option<PathBuf>,
     /// [default: the log's processors, or 80 for a CSV file]
-    #[arg(long, value_parser = value_parser!(u32).range(1..=100_000))]
+    #[arg(long, value_parser = value_parser!(u32).range(1..=i64::from(MAX_AGENTS)))]
     agents: Option<u32>,
     /// [default: 1, or 8 for a CSV file]
     #[arg(long, value_parser = value_parser!(u64).range(1..=u64::from(api::MAX_GPUS)))]
@@ -53,6 +53,9 @@ struct Flags {
     /// Make every job preemptible, and guarantee each namespace an equal part of the GPUs
     #[arg(long)]
     preemptible: bool,
+    /// Lengthen each job by 0 to 2 seconds, drawn with this seed, to show how much the figures owe to chance
+    #[arg(long, value_name = "SEED")]
+    jitter: Option<u64>,
     /// Cargo passes this
     #[arg(long, hide = true)]
     bench: bool,
@@ -104,6 +107,9 @@ fn main() -> anyhow::Result<()> {
         gpus_per_agent: flags.gpus_per_agent.unwrap_or(log.machine.gpus_per_agent),
     };
     leave_out_oversized(&mut log.jobs, machine)?;
+    if let Some(seed) = flags.jitter {
+        add_jitter(&mut log.jobs, seed);
+    }
     let Machine { agents, gpus_per_agent } = machine;
     println!(
         "Jobs: {}. Namespaces: {}. Agents: {agents}. GPUs on each: {gpus_per_agent}.",
@@ -130,6 +136,13 @@ fn leave_out_oversized(jobs: &mut Vec<Job>, machine: Machine) -> anyhow::Result<
         println!("Left out: {oversized} jobs that need more than {most_nodes} agents. See --gpus-per-agent.");
     }
     Ok(())
+}
+
+fn add_jitter(jobs: &mut [Job], seed: u64) {
+    let mut random = fastrand::Rng::with_seed(seed);
+    for job in jobs {
+        job.run_time = (job.run_time + random.u64(..=2)).min(job.time_limit.unwrap_or(u64::MAX));
+    }
 }
 
 fn compare(jobs: &[Job], machine: Machine, guarantee: Option<u64>) -> Vec<Record> {
