@@ -58,7 +58,7 @@ use crate::model::amounts::Amounts;
 use crate::model::ids::{AgentId, JobUid, OfferId, StepKey, TaskId, VolumeId, job_of_task};
 use crate::model::offer::{Offer, OfferedVolume};
 use crate::model::task::LaunchedTask;
-use crate::model::time::{Alarm, Now, Uptime};
+use crate::model::time::{Alarm, Moment, Now, Uptime};
 
 pub struct Engine {
     config: Config,
@@ -579,6 +579,7 @@ impl Engine {
         let uid = job.id().uid.clone();
         let record = job.status().and_then(|status| status.live_task(&task.task_id));
         let held = record.map(Amounts::held_by);
+        let started = record.and_then(|record| record.start_time.as_ref()).map(Moment::from);
         if let Some(uuid) = end_to_archive(&self.config, &update) {
             let known = record.map(|record| LaunchedTask::of(job.id(), record));
             self.archiver.task_ended(&task.task_id, uuid, known);
@@ -587,7 +588,7 @@ impl Engine {
         jobs.task_updated(uid, &update, &mut context);
         let Some(held) = held else { return self.orphans.updated(update.task, update.state) };
         if update.state.is_terminal() {
-            self.scheduler.task_ended(&task.agent_id, held);
+            self.scheduler.task_ended(&task.agent_id, held, started.map(|started| now.wall.since(started)));
             self.offer_flow.task_ended(self.scheduler.agent_count());
         }
         self.orphans.remove(&task.task_id);

@@ -31,9 +31,11 @@ mod shortfall;
 #[cfg(test)]
 mod testing;
 mod turns;
+mod typical_run;
 mod victims;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 pub use self::round::Decisions;
 
@@ -201,8 +203,12 @@ impl Scheduler {
         self.fleet.agent_count()
     }
 
-    pub fn task_ended(&mut self, agent_id: &AgentId, freed: Amounts) {
+    /// `run_time` is `None` for a task that never started.
+    pub fn task_ended(&mut self, agent_id: &AgentId, freed: Amounts, run_time: Option<Duration>) {
         self.fleet.freed(agent_id, freed);
+        if let Some(run_time) = run_time {
+            self.occupancy.typical_run.add(run_time);
+        }
     }
 
     pub fn agents_listed(&mut self, reports: Option<Vec<AgentReport>>) {

@@ -4,6 +4,7 @@ use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::typical_run::TypicalRun;
 use crate::engine::interface::{GpuTime, LiveTask, QueuePosition, Usage};
 use crate::model::agent::ByAgent;
 use crate::model::amounts::{Amounts, ResourceKind};
@@ -15,6 +16,7 @@ pub struct Occupancy {
     by_job: BTreeMap<JobUid, Arc<RunningJob>>,
     /// A busy array changes its tasks all the time, so this is built only when it is asked for.
     by_agent: OnceCell<ByAgent<TaskOfJob>>,
+    pub typical_run: TypicalRun,
 }
 
 /// A job that has live tasks.

@@ -82,7 +82,10 @@ fn departures_from(agent_id: &AgentId, borrowers: Borrowers, cluster: Cluster) -
     let mut departures: Vec<Departure> =
         cluster.occupancy.on(agent_id).map(|occupant| departure_of(occupant.task, borrowers, cluster)).collect();
     for granted in cluster.ledger.granted_on(agent_id) {
-        let after = LAUNCH_TIME + granted.time_limit.unwrap_or_default();
+        let after = match granted.time_limit {
+            Some(limit) => LAUNCH_TIME + limit,
+            None => guess_time_left(Duration::ZERO, cluster),
+        };
         departures.push(Departure { amounts: granted.amounts, after, is_guess: granted.time_limit.is_none() });
     }
     departures
@@ -100,7 +103,13 @@ fn departure_of(task: &LiveTask, borrowers: Borrowers, cluster: Cluster) -> Depa
     }
     match end {
         Some(end) => Departure { amounts: task.amounts, after: end.since(now), is_guess: false },
-        // In job logs, the longer a task has run, the longer it goes on.
-        None => Departure { amounts: task.amounts, after: now.since(task.began) + LAUNCH_TIME, is_guess: true },
+        None => {
+            Departure { amounts: task.amounts, after: guess_time_left(now.since(task.began), cluster), is_guess: true }
+        }
     }
+}
+
+/// In job logs, the longer a task has run, the longer it goes on. But one that has just started is not about to end.
+fn guess_time_left(run_so_far: Duration, cluster: Cluster) -> Duration {
+    run_so_far + cluster.occupancy.typical_run.duration() + LAUNCH_TIME
 }

@@ -314,7 +314,8 @@ fn improve(reservation: &mut Reservation, candidates: Vec<Candidate>, demand: &D
 #[cfg(test)]
 mod tests {
     use crate::engine::interface::QueuePosition;
-    use crate::engine::scheduler::testing::{NOW, Waiter, job, offer, round, scheduler};
+    use crate::engine::scheduler::testing::{NOW, Waiter, job, offer, round, run_task, scheduler};
+    use crate::model::amounts::Amounts;
     use crate::model::time::{Now, seconds};
 
     fn large(name: &'static str, gpus: u64, waited_seconds: u32) -> Waiter {
@@ -334,6 +335,20 @@ mod tests {
         ] {
             let jobs = [waiting, vec![job("small", 1, 1)]].concat();
             assert_eq!(round(&mut scheduler(&["x", "y"], &jobs), &offers), expected, "{case}");
+        }
+    }
+
+    #[test]
+    fn a_task_that_has_just_started_is_expected_to_run_as_long_as_others_have() {
+        for (usual_seconds, expected) in [(1, "small on old"), (600, "small on new")] {
+            let mut scheduler = scheduler(&["new", "old"], &[large("big", 8, 20), job("small", 1, 1)]);
+            for _ in 0..1000 {
+                scheduler.task_ended(&"old".into(), Amounts::default(), Some(seconds(usual_seconds)));
+            }
+            run_task(&mut scheduler, "one", "old", 4, 100);
+            run_task(&mut scheduler, "two", "new", 2, 1);
+            run_task(&mut scheduler, "three", "new", 2, 1);
+            assert_eq!(round(&mut scheduler, &[offer("new", 4, 4), offer("old", 4, 4)]), [expected]);
         }
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Scheduler;
 use super::hold::Hold;
 use crate::engine::config::Scheduling;
-use crate::engine::interface::{QueuePosition, StepRequest};
+use crate::engine::interface::{LiveTask, QueuePosition, StepRequest, Usage};
 use crate::model::agent::AgentReport;
 use crate::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
 use crate::model::demand::{Demand, Shape};
@@ -87,6 +87,14 @@ pub fn scheduler(agents: &[&str], jobs: &[Waiter]) -> Scheduler {
         scheduler.set_requests(position, vec![request], NOW.uptime - seconds(job.waited_seconds));
     }
     scheduler
+}
+
+/// Adds a job with one task that has no time limit.
+pub fn run_task(scheduler: &mut Scheduler, name: &str, agent: &str, gpus: u64, run_seconds: u32) {
+    let began = NOW.wall - seconds(run_seconds);
+    let task = LiveTask { agent_id: agent.into(), amounts: amounts(gpus, 1), began, ..LiveTask::default() };
+    let usage = Usage { amounts: task.amounts, tasks: vec![task], ..Usage::default() };
+    scheduler.set_usage(&QueuePosition { uid: name.into(), ..QueuePosition::default() }, usage);
 }
 
 /// Runs a round. Gives `JOB on AGENT` for each grant, and then `JOB: RULE` for each step that a rule has held back.
