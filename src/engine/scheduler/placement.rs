@@ -35,7 +35,7 @@ pub struct Placement<'a, 'q> {
     pub shares: &'a Shares,
     pub reservations: &'a Reservations,
     pub claims: &'a Claims,
-    /// Steps of urgent jobs that have found nothing in this round, and have no claim.
+    /// Steps of urgent jobs that have found nothing in this round.
     pub urgent: &'a [&'q QueuedStep],
     pub gpu_indexes: &'a GpuIndexes,
     /// Agents whose offers were answered a moment ago, and that a revive would bring back.

@@ -139,10 +139,8 @@ impl<'a> Round<'a> {
     fn serve_urgent_jobs(&mut self) {
         for step in self.setting.shares.urgent_steps(self.setting.queue) {
             while self.try_grant(step) {}
-            if self.ledger.left_to_grant(step) > self.claims.of(&step.key).len() as u64
-                && self.can_take_more(step)
-                && self.cluster().has_enough_hosts(&step.demand)
-            {
+            // A claim does not end this, since another agent may have room before the claim's victims can be stopped.
+            if self.can_take_more(step) && self.cluster().has_enough_hosts(&step.demand) {
                 self.urgent.push(step);
             }
         }
