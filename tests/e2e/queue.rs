@@ -50,7 +50,7 @@ fn usage_survives_a_restart_and_the_deletion_of_its_jobs() {
     quota(&bed, "team", "");
     let mut controller = bed.controller(&[]);
     let counted = |flags: &str| {
-        let usage = command(&bed, &format!("usage -o json --controller-namespace default{flags}")).exits(0).json();
+        let usage = command(&bed, &format!("usage -o json{flags}")).exits(0).json();
         usage["rows"].as_array().unwrap().iter().map(|row| row["gpuSeconds"].as_u64().unwrap()).sum::<u64>()
     };
     let held = |name: &str| {

@@ -55,14 +55,17 @@ impl KubeFlags {
             None if options.context.is_some() => bail!("--context needs a kubeconfig; set KUBECONFIG"),
             None => Config::incluster().context("cannot find Kubernetes; set KUBECONFIG, or run in a pod")?,
         };
-        let namespace = self.namespace.clone().unwrap_or(config.default_namespace.clone());
-        Ok(Kubernetes { namespace, client: client::connect(config)? })
+        let context_namespace = config.default_namespace.clone();
+        let namespace = self.namespace.clone().unwrap_or(context_namespace.clone());
+        Ok(Kubernetes { namespace, context_namespace, client: client::connect(config)? })
     }
 }
 
 pub struct Kubernetes {
     pub client: Client,
     pub namespace: String,
+    /// What `namespace` would be without `-n`.
+    pub context_namespace: String,
 }
 
 pub struct VisibleJobs {
@@ -72,7 +75,11 @@ pub struct VisibleJobs {
 
 impl Kubernetes {
     pub fn in_namespace(&self, namespace: &str) -> Self {
-        Self { client: self.client.clone(), namespace: namespace.into() }
+        Self {
+            client: self.client.clone(),
+            namespace: namespace.into(),
+            context_namespace: self.context_namespace.clone(),
+        }
     }
 
     pub async fn job(&self, name: &str) -> anyhow::Result<Box<JobObject>> {
@@ -85,7 +92,7 @@ impl Kubernetes {
 
     /// Falls back to the current namespace if the user may not list the jobs of the whole cluster.
     pub async fn all_jobs_if_allowed(&self) -> Result<VisibleJobs, ClusterError> {
-        let Self { client, namespace } = self;
+        let Self { client, namespace, .. } = self;
         match reads::jobs(client.clone(), None).await {
             Err(ClusterError::Refused { code: 403, .. }) => {
                 note(format!("Only the jobs of namespace {namespace} may be listed."));

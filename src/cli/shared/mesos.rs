@@ -80,7 +80,7 @@ impl MesosFlags {
 pub struct Installation {
     #[command(flatten)]
     pub mesos: MesosFlags,
-    /// Where the controller runs; without --mesos-master, its master is used [default: gpujob, else the namespace]
+    /// Where the controller runs; without --mesos-master, its master is used [default: gpujob, else that of -n, else the context's]
     #[arg(long, env = "GPUJOB_CONTROLLER_NAMESPACE", value_parser = parse_dns_label, value_name = "NAMESPACE")]
     controller_namespace: Option<String>,
 }
@@ -91,8 +91,12 @@ impl Installation {
         if let Some(given) = &self.controller_namespace {
             return vec![given];
         }
-        let mut namespaces = vec![DEFAULT_CONTROLLER_NAMESPACE, &kubernetes.namespace];
-        namespaces.dedup();
+        let mut namespaces = vec![DEFAULT_CONTROLLER_NAMESPACE];
+        for namespace in [kubernetes.namespace.as_str(), &kubernetes.context_namespace] {
+            if !namespaces.contains(&namespace) {
+                namespaces.push(namespace);
+            }
+        }
         namespaces
     }
 
