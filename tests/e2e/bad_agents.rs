@@ -63,3 +63,14 @@ fn cordon_and_drain_name_the_workspaces_that_they_strand() {
     bed.ends("job", "Succeeded");
     assert_eq!(bed.marks("job"), ["a:1", "a:2"]);
 }
+
+#[test]
+fn a_job_says_that_the_agent_which_fits_it_is_cordoned() {
+    let bed = Testbed::start(&[GPU_AGENT]);
+    let _controller = bed.controller(&[]);
+    until("the agent to be cordoned", || command(&bed, "cordon 127.0.0.1").code == Some(0));
+    bed.submit("job", "steps: [{name: a, script: 'true', resources: {gpu: 1}}]");
+    assert_says(&bed.shows("job", "NoOffers")["message"], &["an agent that fits it was cordoned or drained"]);
+    command(&bed, "uncordon 127.0.0.1").exits(0);
+    bed.ends("job", "Succeeded");
+}

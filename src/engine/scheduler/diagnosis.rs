@@ -11,6 +11,16 @@ use crate::model::time::Uptime;
 
 /// Gives `None` when an offer should be on its way. `is_patient` says that it is too soon to miss one.
 pub fn diagnose(fleet: &Fleet, demand: &Demand, is_patient: bool, now: Uptime) -> Option<Wait> {
+    let mut wait = among_active_agents(fleet, demand, is_patient, now)?;
+    match fleet.cordoned_hosts_of(demand) {
+        0 => {}
+        1 => wait.detail += "; an agent that fits it was cordoned or drained",
+        count => wait.detail += &format!("; {count} agents that fit it were cordoned or drained"),
+    }
+    Some(wait)
+}
+
+fn among_active_agents(fleet: &Fleet, demand: &Demand, is_patient: bool, now: Uptime) -> Option<Wait> {
     let required_total = demand.required_total();
     let required_free = demand.required_free();
     let agents = demand.agent_count();

@@ -18,6 +18,8 @@ pub struct Fleet {
     agents: ByAgent<Agent>,
     /// The agent of each volume that is on an agent which an operator has drained.
     drained_volumes: BTreeMap<VolumeId, AgentId>,
+    /// The agents that an operator has cordoned or drained. They are not among `agents`.
+    cordoned: ByAgent<Agent>,
     /// The last try to list the agents worked. Otherwise a total may be only the most that offers have shown.
     is_listed: bool,
     has_ever_been_listed: bool,
@@ -93,6 +95,10 @@ impl Fleet {
         self.drained_volumes.get(volume)
     }
 
+    pub fn cordoned_hosts_of(&self, demand: &Demand) -> usize {
+        self.cordoned.values().filter(|roles| roles.iter().any(|agent| demand.could_run_on(agent))).count()
+    }
+
     pub fn fits(&self, demand: &Demand, offer: &Offer) -> bool {
         // This runs for every candidate, so the agent is looked up only where it matters.
         let agent = if matches!(demand.site, Site::NewVolume { .. }) { self.agent_of(offer) } else { None };
@@ -160,9 +166,13 @@ impl Fleet {
         self.has_ever_been_listed = true;
         let mut before = std::mem::take(&mut self.agents);
         self.drained_volumes.clear();
+        self.cordoned.clear();
         for AgentReport { agent_id, role, is_drained, total, free, installed_gpus, attributes, volumes } in reports {
             if is_drained {
                 self.drained_volumes.extend(volumes.into_iter().map(|volume| (volume, agent_id.clone())));
+                let agent = get_or_add(&mut self.cordoned, &agent_id, &role);
+                agent.total = total;
+                agent.attributes = attributes;
                 continue;
             }
             let known = std::mem::take(get_or_add(&mut before, &agent_id, &role));
