@@ -56,11 +56,14 @@ fn continuing_is_bounded_and_retries_no_crash() {
         )
     };
     bed.submit("saves", &step(3, r#"script: 'trap "exit 75" TERM; sleep 999 & wait'"#));
+    let warned = r#"warning: {signal: USR2, seconds: 6}, script: 'trap "exit 75" USR2; sleep 999 & wait'"#;
+    bed.submit("warned", &step(9, warned));
     bed.submit("crashes", &step(600, "warning: {signal: USR2, seconds: 5}, script: 'exit 75'"));
     bed.submit("deaf", &step(5, "warning: {signal: USR2, seconds: 4}, script: 'exec sleep 999'"));
     let status = bed.ends("saves", "Failed");
     assert_eq!(past_reasons(&status), json!(["Continued", "Timeout"]));
     assert_says(&status["message"], &["used all 1 of its retries.maxContinuations"]);
+    assert_eq!(past_reasons(&bed.ends("warned", "Failed")), json!(["Continued", "Timeout"]));
     assert_eq!(past_reasons(&bed.ends("crashes", "Failed")), json!(["ExitCode"]));
     assert_says(&bed.ends("deaf", "Failed")["steps"][0]["logTail"], &["no process has a handler for SIGUSR2"]);
 }

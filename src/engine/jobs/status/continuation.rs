@@ -30,8 +30,8 @@ pub fn apply_in_step(outcome: Outcome, task: &TaskRecord, step: &StepStatus, pla
     // A rank that has been detached decides nothing, and its step has counted this attempt already.
     let is_attached = step.tasks.iter().any(|own| own.id == task.id);
     if used >= limit && is_attached {
-        let detail = format!("{}; it has used all {limit} of its retries.maxContinuations", outcome.detail);
-        return Outcome { detail, ..outcome };
+        let detail = format!("reached its time limit, and has used all {limit} of its retries.maxContinuations");
+        return Outcome { reason: Reason::Timeout, detail, ..outcome };
     }
     let detail = format!("reached its time limit, and goes on; this is continuation {} of {limit}", used + 1);
     Outcome { verdict: Verdict::Continued, reason: Reason::Continued, detail, ..outcome }
