@@ -1,9 +1,12 @@
 //! Tells each step in the queue why it is still there, whenever the agents have been listed.
 
 use super::by_demand::ByDemand;
+use super::claims::{ClaimState, Claims};
 use super::diagnosis::diagnose;
 use super::fleet::Fleet;
+use super::precedence::Precedence;
 use super::queue::{OFFER_PATIENCE, Queue, QueuedStep};
+use super::reservations::Reservations;
 use super::shares::{Claimant, Shares};
 use crate::api::Reason;
 use crate::engine::config::FIRST_EXPLANATION;
@@ -28,6 +31,7 @@ impl Explainer {
         queue: &mut Queue,
         fleet: &Fleet,
         shares: &Shares,
+        precedence_of: impl Fn(&QueuedStep) -> Option<Precedence>,
         now: Uptime,
         mut tell: impl FnMut(&StepKey, Explanation) -> bool,
     ) -> bool {
@@ -45,12 +49,35 @@ impl Explainer {
                 has_left_out = true;
                 continue;
             }
-            let wait = why_waiting(step, diagnoses.of(step, fleet, now), shares, now);
-            if tell(&step.key, Explanation { wait, is_repeat: step.history.is_explained }) {
+            let mut wait = why_waiting(step, diagnoses.of(step, fleet, now), shares, now);
+            let precedence = precedence_of(step);
+            if let (Some(wait), Some(precedence)) = (&mut wait, precedence)
+                && wait.reason == Reason::ClusterBusy
+            {
+                wait.detail += precedence.describe();
+            }
+            let is_repeat = step.history.is_explained && step.history.explained_precedence == precedence;
+            if tell(&step.key, Explanation { wait, is_repeat }) {
                 step.history.is_explained = true;
+                step.history.explained_precedence = precedence;
             }
         }
         has_left_out
+    }
+}
+
+pub fn precedence_of(
+    step: &QueuedStep,
+    claims: &Claims,
+    reservations: &Reservations,
+    shares: &Shares,
+) -> Option<Precedence> {
+    match claims.of(&step.key).first().map(|claim| &claim.state) {
+        Some(ClaimState::Pending { .. }) => Some(Precedence::VictimsTooYoung),
+        Some(ClaimState::MetBy(_)) => Some(Precedence::RoomBeingFreed),
+        None if shares.is_urgent(&step.position) => Some(Precedence::Urgent),
+        None if reservations.has_one_for(step) => Some(Precedence::Reservation),
+        None => None,
     }
 }
 

@@ -3,6 +3,7 @@
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Hold {
     Reservation,
+    TimedReservation,
     UrgentJob,
     Claim,
     Quarantine,
@@ -19,6 +20,10 @@ impl Hold {
         match self {
             Self::Reservation => {
                 "waits: the agents with room are being drained for a larger step that has waited longer"
+            }
+            Self::TimedReservation => {
+                "waits: the agents with room are being drained for a larger step that has waited longer; it could go \
+                 first if its timeoutSeconds and grace period ended before that step is due"
             }
             Self::UrgentJob => "waits: the agents with room are being kept for an urgent job",
             Self::Claim => {

@@ -19,6 +19,7 @@ mod offer_keeper;
 mod offer_pool;
 mod outlook;
 mod placement;
+mod precedence;
 mod preemption;
 mod queue;
 mod queue_index;
@@ -49,7 +50,7 @@ use self::occupancy::Occupancy;
 use self::offer_keeper::OfferKeeper;
 use self::offer_pool::OfferPool;
 use self::preemption::Preemptor;
-use self::queue::Queue;
+use self::queue::{Queue, QueuedStep};
 use self::reservations::Reservations;
 use self::round::Setting;
 use self::shares::Shares;
@@ -309,6 +310,8 @@ impl Scheduler {
 
     /// See `Explainer::review`.
     pub fn explain_waits(&mut self, now: Uptime, tell: impl FnMut(&StepKey, Explanation) -> bool) -> bool {
-        self.explainer.review(&mut self.queue, &self.fleet, &self.shares, now, tell)
+        let precedence_of =
+            |step: &QueuedStep| explainer::precedence_of(step, &self.claims, &self.reservations, &self.shares);
+        self.explainer.review(&mut self.queue, &self.fleet, &self.shares, precedence_of, now, tell)
     }
 }

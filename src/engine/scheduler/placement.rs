@@ -166,8 +166,10 @@ impl Placement<'_, '_> {
             return Some(Hold::UrgentJob);
         }
         match self.reservations.access(step, agent_id, self.cluster) {
-            Access::Closed if !self.shares.is_urgent(&step.position) => Some(Hold::Reservation),
-            Access::Closed | Access::NotReserved | Access::Own | Access::Backfill | Access::Borrow => None,
+            Access::Closed if self.shares.is_urgent(&step.position) => None,
+            Access::Closed if self.reservations.has_time_on(agent_id) => Some(Hold::TimedReservation),
+            Access::Closed => Some(Hold::Reservation),
+            Access::NotReserved | Access::Own | Access::Backfill | Access::Borrow => None,
         }
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::hold::Hold;
+use super::precedence::Precedence;
 use crate::engine::interface::{QueuePosition, StepRequest};
 use crate::model::demand::Demand;
 use crate::model::ids::{JobUid, StepKey};
@@ -44,6 +45,7 @@ pub struct History {
     pub last_hold: Option<(Hold, Uptime)>,
     /// The numbers in the step's message are about this demand.
     pub is_explained: bool,
+    pub explained_precedence: Option<Precedence>,
 }
 
 impl QueuedStep {
@@ -89,7 +91,7 @@ impl Queue {
                 Some(old) => old.history,
                 None => {
                     new_demands.push(demand.clone());
-                    History { since: now, last_hold: None, is_explained: false }
+                    History { since: now, last_hold: None, is_explained: false, explained_precedence: None }
                 }
             };
             let key = StepKey { job: position.uid.clone(), step };

@@ -123,6 +123,10 @@ impl Reservations {
         self.step_at(self.by_agent.get(agent_id)?, queue)
     }
 
+    pub fn has_time_on(&self, agent_id: &AgentId) -> bool {
+        self.by_agent.get(agent_id).is_some_and(|position| self.by_job[position].time.is_some())
+    }
+
     pub fn has_one_with_time(&self) -> bool {
         self.by_job.values().any(|reservation| reservation.time.is_some())
     }

@@ -36,6 +36,18 @@ fn a_gap_takes_only_what_is_sure_to_leave_it_in_time() {
 }
 
 #[test]
+fn both_sides_of_a_reservation_are_told_of_it() {
+    for blockers_limit in [None, Some(101)] {
+        let mut cluster = blocked(blockers_limit);
+        cluster.submit("small", ENDLESS, job(1, json!({})));
+        cluster.await_message("large", "agents are reserved for it", 40);
+        cluster.await_message("small", "for a larger step", 40);
+        let message = cluster.status("small").message.clone().unwrap();
+        assert_eq!(message.contains("timeoutSeconds"), blockers_limit.is_some(), "{message}");
+    }
+}
+
+#[test]
 fn borrowed_room_is_given_back_after_a_restart_too() {
     let mut cluster = blocked(None);
     cluster.start("borrower", ENDLESS, job(1, json!({"preemptible": true})));

@@ -187,6 +187,15 @@ impl Cluster {
     }
 
     /// One name for each task that was killed.
+    /// Waits until the job's message has these words.
+    fn await_message(&mut self, job: &str, words: &str, patience: u32) {
+        let limit = self.second + patience;
+        while !self.status(job).message.as_ref().is_some_and(|message| message.contains(words)) {
+            assert!(self.second < limit, "{job} does not say {words:?}: {:?}", self.status(job).message);
+            self.pass(1);
+        }
+    }
+
     fn killed(&self) -> Vec<&str> {
         self.runs.iter().filter(|run| run.killed.is_some()).map(|run| run.job.as_str()).collect()
     }

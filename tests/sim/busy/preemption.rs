@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Cluster, ENDLESS, GRACE, MIN_RUN, PROMOTE_AFTER, job};
+use crate::model::time::seconds;
 
 fn preemptible(gpus: u64) -> Value {
     job(gpus, json!({"preemptible": true}))
@@ -154,6 +155,28 @@ fn room_that_is_freed_bit_by_bit_is_kept_for_an_urgent_job() {
     cluster.submit("c/rival", ENDLESS, job(1, json!({})));
     cluster.submit("b/urgent", ENDLESS, job(4, json!({})));
     assert!(cluster.await_start("urgent", 70) <= cluster.await_start("rival", 10));
+}
+
+#[test]
+fn room_is_kept_for_an_urgent_job_while_its_victim_is_too_young() {
+    let mut cluster = Cluster::new(2);
+    cluster.set_quota("b", json!({"urgentJobs": ["urgent"]}));
+    cluster.start("a/ending", MIN_RUN - 2, job(3, json!({})));
+    cluster.start("a/victim", ENDLESS, job(4, json!({"preemptible": true, "terminationGracePeriodSeconds": 60})));
+    cluster.submit("b/urgent", ENDLESS, job(4, json!({})));
+    cluster.pass(10);
+    cluster.submit("c/rival", ENDLESS, job(1, json!({})));
+    cluster.await_start("urgent", MIN_RUN);
+    assert_eq!(cluster.first_run("urgent").unwrap().agent, cluster.first_run("ending").unwrap().agent);
+}
+
+#[test]
+fn a_step_says_that_it_waits_for_a_preemption() {
+    let mut cluster = Cluster::with(1, |config| config.scheduling.min_run = seconds(100));
+    cluster.set_quota("b", guarantee(4));
+    cluster.start("a/old", ENDLESS, preemptible(4));
+    cluster.submit("b/new", ENDLESS, job(4, json!({})));
+    cluster.await_message("new", "preemptible tasks will make room once they have run", 60);
 }
 
 #[test]
