@@ -204,8 +204,10 @@ fn suggestion(schema: &Value, unknown: &str) -> String {
         Some((_, own)) => own,
         None => unknown,
     };
-    if field_names(&schema["properties"]["resources"]).contains(&meant) {
-        return format!("did you mean resources.{meant}?");
+    for parent in ["resources", "retries"] {
+        if field_names(&schema["properties"][parent]).contains(&meant) {
+            return format!("did you mean {parent}.{meant}?");
+        }
     }
     spelling::suggestion(meant, &field_names(schema))
 }

@@ -107,6 +107,7 @@ fn a_problem_has_the_line_of_its_field_and_a_hint() {
         ("resources:\n        cpus: 1", 14, "spec.steps[1].resources.cpus is not a field; did you mean cpu?"),
         ("resources: {mem: 1Gi}", 13, "spec.steps[1].resources.mem is not a field; did you mean memory?"),
         ("ram: 1Gi", 13, "spec.steps[1].ram is not a field; did you mean resources.memory?"),
+        ("onTimeout: Continue", 13, "spec.steps[1].onTimeout is not a field; did you mean retries.onTimeout?"),
         ("retrys: {}", 13, "spec.steps[1].retrys is not a field; did you mean retries?"),
         ("args: [yes]", 13, "spec.steps[1].args[0] must be text, but without quotes it reads as true; quote it"),
         ("command: [x]", 11, "spec.steps[1]: set either script or command, not both"),
