@@ -1727,6 +1727,10 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .spec.guaranteed.gpu
+      name: Guaranteed
+      priority: 1
+      type: integer
     name: v1
     schema:
       openAPIV3Schema:

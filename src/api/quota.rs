@@ -23,7 +23,8 @@ use super::quantity::{Cpu, Size};
     printcolumn = r#"{"name":"Used","type":"integer","jsonPath":".status.used.gpu"}"#,
     printcolumn = r#"{"name":"Waiting","type":"integer","jsonPath":".status.waiting.gpu"}"#,
     printcolumn = r#"{"name":"Weight","type":"integer","jsonPath":".spec.weight"}"#,
-    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name":"Guaranteed","type":"integer","jsonPath":".spec.guaranteed.gpu","priority":1}"#
 )]
 #[serde(rename_all = "camelCase")]
 pub struct GpuQuotaSpec {
