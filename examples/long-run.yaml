@@ -35,4 +35,4 @@ spec:
                 with open("checkpoint.new", "w") as file:
                     json.dump(state, file)
                 os.replace("checkpoint.new", "checkpoint.json")
-                sys.exit(75)  # Exit code 0 would mean that the work is done.
+                sys.exit(75)  # After the warning, exit code 0 would mean that the work is done.

@@ -15,7 +15,7 @@ use crate::model::time::Moment;
 
 #[derive(Args)]
 pub struct Flags {
-    /// A date such as 2026-11-01, or a time ago such as 7d or 12h. Whole days are counted, in UTC
+    /// A date such as 2026-11-01, or a time ago such as 7d. Whole days are counted, in UTC
     #[arg(long, default_value = "30d", value_parser = parse_since, value_name = "WHEN")]
     since: Date,
     /// Count every namespace, which is the default unless -n is given
@@ -28,7 +28,7 @@ pub struct Flags {
 }
 
 fn parse_since(text: &str) -> Result<Date, &'static str> {
-    const PROBLEM: &str = "use a date such as 2026-11-01, or a time ago such as 7d or 12h";
+    const PROBLEM: &str = "use a date such as 2026-11-01, or a time ago such as 7d";
     if let Ok(time) = text.parse::<Timestamp>() {
         return Ok(day_of(Moment(time.as_millisecond())));
     }
