@@ -119,6 +119,7 @@ gpujob_run() {
       ;;
     # deadline SECONDS. The controller's own value counts from the launch, and so is early by the time of the downloads.
     deadline)
+      # shellcheck disable=SC2034 # The variable is already exported.
       if gpujob_f=$(date +%s 2>/dev/null); then GPUJOB_DEADLINE=$((gpujob_f + $2)); fi
       shift 2
       ;;
