@@ -1,12 +1,10 @@
 //! Tells each step in the queue why it is still there, whenever the agents have been listed.
 
 use super::by_demand::ByDemand;
-use super::claims::{ClaimState, Claims};
 use super::diagnosis::diagnose;
 use super::fleet::Fleet;
 use super::precedence::Precedence;
 use super::queue::{OFFER_PATIENCE, Queue, QueuedStep};
-use super::reservations::Reservations;
 use super::shares::{Claimant, Shares};
 use crate::api::Reason;
 use crate::engine::config::FIRST_EXPLANATION;
@@ -63,21 +61,6 @@ impl Explainer {
             }
         }
         has_left_out
-    }
-}
-
-pub fn precedence_of(
-    step: &QueuedStep,
-    claims: &Claims,
-    reservations: &Reservations,
-    shares: &Shares,
-) -> Option<Precedence> {
-    match claims.of(&step.key).first().map(|claim| &claim.state) {
-        Some(ClaimState::Pending { .. }) => Some(Precedence::VictimsTooYoung),
-        Some(ClaimState::MetBy(_)) => Some(Precedence::RoomBeingFreed),
-        None if shares.is_urgent(&step.position) => Some(Precedence::Urgent),
-        None if reservations.has_one_for(step) => Some(Precedence::Reservation),
-        None => None,
     }
 }
 

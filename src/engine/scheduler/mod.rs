@@ -311,7 +311,7 @@ impl Scheduler {
     /// See `Explainer::review`.
     pub fn explain_waits(&mut self, now: Uptime, tell: impl FnMut(&StepKey, Explanation) -> bool) -> bool {
         let precedence_of =
-            |step: &QueuedStep| explainer::precedence_of(step, &self.claims, &self.reservations, &self.shares);
+            |step: &QueuedStep| placement::precedence_of(step, &self.claims, &self.reservations, &self.shares);
         self.explainer.review(&mut self.queue, &self.fleet, &self.shares, precedence_of, now, tell)
     }
 }

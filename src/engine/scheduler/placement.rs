@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::claims::Claims;
+use super::claims::{ClaimState, Claims};
 use super::cluster::Cluster;
 use super::devices::GpuIndexes;
 use super::hold::Hold;
 use super::offer_pool::Score;
+use super::precedence::Precedence;
 use super::queue::QueuedStep;
 use super::queue_index::QueueIndex;
 use super::reservations::{Access, Reservations};
@@ -40,6 +41,22 @@ pub struct Placement<'a, 'q> {
     pub gpu_indexes: &'a GpuIndexes,
     /// Agents whose offers were answered a moment ago, and that a revive would bring back.
     pub recently_declined: &'a [(&'a AgentId, &'a Agent)],
+}
+
+/// Why the step may use room that others with the same demand may not, if it may.
+pub fn precedence_of(
+    step: &QueuedStep,
+    claims: &Claims,
+    reservations: &Reservations,
+    shares: &Shares,
+) -> Option<Precedence> {
+    match claims.of(&step.key).first().map(|claim| &claim.state) {
+        Some(ClaimState::Pending { .. }) => Some(Precedence::VictimsTooYoung),
+        Some(ClaimState::MetBy(_)) => Some(Precedence::RoomBeingFreed),
+        None if shares.is_urgent(&step.position) => Some(Precedence::Urgent),
+        None if reservations.has_one_for(step) => Some(Precedence::Reservation),
+        None => None,
+    }
 }
 
 impl Placement<'_, '_> {
@@ -88,11 +105,8 @@ impl Placement<'_, '_> {
         Choice::Nothing(last_hold)
     }
 
-    /// Whether the step may use room that others with the same demand may not.
     pub fn has_precedence(&self, step: &QueuedStep) -> bool {
-        self.reservations.has_one_for(step)
-            || !self.claims.of(&step.key).is_empty()
-            || self.shares.is_urgent(&step.position)
+        precedence_of(step, self.claims, self.reservations, self.shares).is_some()
     }
 
     pub fn would_borrow(&self, step: &QueuedStep, agent_id: &AgentId) -> bool {
