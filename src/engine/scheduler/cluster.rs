@@ -31,7 +31,7 @@ pub struct Cluster<'a> {
 
 impl Cluster<'_> {
     pub fn is_promoted(&self, step: &QueuedStep) -> bool {
-        self.rules.promote_after.is_some_and(|duration| step.has_waited(duration, self.now.wall))
+        step.is_promoted(self.rules, self.now.wall)
     }
 
     /// Whether the agent could run the demand if it were idle, and finish it before any maintenance.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::hold::Hold;
 use super::precedence::Precedence;
+use crate::engine::config::Scheduling;
 use crate::engine::interface::{QueuePosition, StepRequest};
 use crate::model::demand::Demand;
 use crate::model::ids::{JobUid, StepKey};
@@ -56,6 +57,10 @@ impl QueuedStep {
     /// An array of which some indexes are running has not been waiting.
     pub fn has_waited(&self, duration: Duration, now: Moment) -> bool {
         !self.has_tasks && now.since(self.queued) >= duration
+    }
+
+    pub fn is_promoted(&self, rules: Scheduling, now: Moment) -> bool {
+        rules.promote_after.is_some_and(|duration| self.has_waited(duration, now))
     }
 
     /// The longest that its next task can hold an agent. Setting up a workspace takes as long as the downloads do.

@@ -9,13 +9,14 @@ use super::cluster::Cluster;
 use super::ledger::Ledger;
 use super::queue::{Queue, QueuedStep};
 use super::shares::{Share, Shares};
+use crate::engine::config::Scheduling;
 use crate::model::amounts::ResourceKind;
 use crate::model::time::Moment;
 
 pub struct Turns<'a> {
     shares: &'a Shares,
     now: Moment,
-    promote_after: Option<Duration>,
+    rules: Scheduling,
     /// The steps of one namespace after another.
     steps: Vec<&'a QueuedStep>,
     lines: Vec<Line>,
@@ -51,7 +52,7 @@ impl<'a> Turns<'a> {
         let mut turns = Self {
             shares,
             now: cluster.now.wall,
-            promote_after: cluster.rules.promote_after,
+            rules: cluster.rules,
             steps: Vec::new(),
             lines: Vec::new(),
             heads: BinaryHeap::new(),
@@ -76,7 +77,7 @@ impl<'a> Turns<'a> {
     }
 
     pub fn is_promoted(&self, step: &QueuedStep) -> bool {
-        self.promote_after.is_some_and(|duration| step.has_waited(duration, self.now))
+        step.is_promoted(self.rules, self.now)
     }
 
     /// Promoted steps come first, by how long they have waited. All others are equal.
