@@ -186,7 +186,6 @@ impl Cluster {
         self.kube.jobs[job].status.as_ref().unwrap()
     }
 
-    /// One name for each task that was killed.
     /// Waits until the job's message has these words.
     fn await_message(&mut self, job: &str, words: &str, patience: u32) {
         let limit = self.second + patience;
@@ -196,6 +195,7 @@ impl Cluster {
         }
     }
 
+    /// One name for each task that was killed.
     fn killed(&self) -> Vec<&str> {
         self.runs.iter().filter(|run| run.killed.is_some()).map(|run| run.job.as_str()).collect()
     }
