@@ -119,6 +119,11 @@ impl<K> Raw<K> {
         }
     }
 
+    /// A custom resource's versions are integers that only grow.
+    fn resource_version(&self) -> u64 {
+        self.metadata.resource_version.as_ref().and_then(|version| version.parse().ok()).unwrap_or(0)
+    }
+
     fn spec_text(&self) -> Result<&str, String> {
         let json = json_text(&self.spec);
         check_spec_size(json)?;
@@ -135,8 +140,7 @@ impl Raw<GpuJob> {
         let metadata = &self.metadata;
         Box::new(JobObject {
             job: self.id(),
-            // A custom resource's versions are integers that only grow.
-            version: metadata.resource_version.as_ref().and_then(|version| version.parse().ok()).unwrap_or(0),
+            version: self.resource_version(),
             generation: metadata.generation.unwrap_or(0),
             created: self.created(),
             deleted: metadata.deletion_timestamp.as_ref().map(Moment::from),
@@ -175,6 +179,7 @@ impl Raw<GpuCronJob> {
     pub fn decode(self) -> CronObject {
         CronObject {
             id: self.id(),
+            version: self.resource_version(),
             generation: self.metadata.generation.unwrap_or(0),
             created: self.created(),
             deleted: self.metadata.deletion_timestamp.is_some(),

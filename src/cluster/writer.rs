@@ -129,8 +129,28 @@ pub async fn write_derived_status<K: Resource<DynamicType = ()> + Clone + std::f
     name: &str,
     status: Value,
 ) {
+    merge_into_status::<K>(client, namespace, name, json!({"status": status})).await;
+}
+
+/// Writes a status if the object is still at `version`. A failure is only logged.
+pub async fn write_status_at<K: Resource<DynamicType = ()> + Clone + std::fmt::Debug>(
+    client: Client,
+    object: &JobRef,
+    version: u64,
+    status: Value,
+) {
+    let patch = json!({"metadata": {"resourceVersion": version.to_string()}, "status": status});
+    merge_into_status::<K>(client, &object.namespace, &object.name, patch).await;
+}
+
+async fn merge_into_status<K: Resource<DynamicType = ()> + Clone + std::fmt::Debug>(
+    client: Client,
+    namespace: &str,
+    name: &str,
+    patch: Value,
+) {
     let api = Api::<Raw<K>>::namespaced(client, namespace);
-    let patch = Patch::Merge(json!({"status": status}));
+    let patch = Patch::Merge(patch);
     if let Err(error) = with_deadline(api.patch_status(name, &PatchParams::default(), &patch)).await {
         tracing::debug!(%error, namespace, name, "cannot write the status of a {}", K::kind(&()));
     }

@@ -116,8 +116,8 @@ impl<'a> EffectRunner<'a> {
                 let subject = Subject { action: "quota", namespace: namespace.clone(), object: name.clone() };
                 self.unless_unanswered(subject, report_quota(client, namespace, name, status))
             }
-            Effect::ReportCron { cron, status } => {
-                self.unless_unanswered(Subject::new("cron", &cron), report_cron(client, cron, status))
+            Effect::ReportCron { cron, version, status } => {
+                self.unless_unanswered(Subject::new("cron", &cron), report_cron(client, cron, version, status))
             }
             Effect::CreateJob { cron, name, template } => {
                 self.unless_unanswered(Subject::new("create", &cron), create_job(client, cron, name, template))
@@ -227,8 +227,8 @@ async fn report_quota(client: &Client, namespace: String, name: String, status: 
     None
 }
 
-async fn report_cron(client: &Client, cron: JobRef, status: CronStatus) -> Option<Input> {
-    writer::write_derived_status::<GpuCronJob>(client.clone(), &cron.namespace, &cron.name, json!(status)).await;
+async fn report_cron(client: &Client, cron: JobRef, version: u64, status: CronStatus) -> Option<Input> {
+    writer::write_status_at::<GpuCronJob>(client.clone(), &cron, version, json!(status)).await;
     None
 }
 

@@ -195,9 +195,10 @@ pub enum Effect {
         name: String,
         template: serde_json::Value,
     },
-    /// Writes a GpuCronJob's status.
+    /// Writes a GpuCronJob's status, if it is still at `version`. A late write could take back the record of a run.
     ReportCron {
         cron: JobRef,
+        version: u64,
         status: CronStatus,
     },
     NotifyCron {

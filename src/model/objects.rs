@@ -38,6 +38,8 @@ pub struct QuotaObject {
 #[derive(Clone, Debug)]
 pub struct CronObject {
     pub id: JobRef,
+    /// The resource version, which fences writes.
+    pub version: u64,
     pub generation: i64,
     pub created: Moment,
     pub deleted: bool,

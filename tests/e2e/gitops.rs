@@ -177,6 +177,31 @@ fn a_cron_job_catches_up_once_follows_its_policy_and_survives_a_restart() {
 }
 
 #[test]
+fn a_late_write_of_a_cron_jobs_status_does_not_undo_a_newer_one() {
+    let bed = Testbed::start(&[]);
+    let api = Proxy::tcp(bed.kube.port);
+    let kubeconfig = bed.kube.kubeconfig_for(api.port, None);
+    let _controller =
+        Controller::start(&bed.dir, &kubeconfig, &bed.master.address(), &["--lease-duration-seconds=600"]);
+    let apply = |name: &str| {
+        let spec = "schedule: '@yearly', jobTemplate: {spec: {steps: [{name: a, script: 'true'}]}}";
+        bed.kube.apply(&bed.manifest(name, spec).replace("kind: GpuJob", "kind: GpuCronJob"));
+    };
+    apply("first");
+    until("the controller to report", || bed.kube.kubectl("get gcj first -o wide").contains("the next run is due"));
+
+    // The controller hears of the new object, and its first write is held on the way.
+    api.hold_after(1);
+    apply("second");
+    until("the write to be held", || api.is_holding());
+    bed.kube.kubectl(
+        r#"patch gcj second --subresource=status --type=merge -p {"status":{"lastScheduleTime":"2020-01-01T00:00:00Z"}}"#,
+    );
+    api.mend();
+    until("the run that was missed since then", || bed.kube.kubectl("get gj -o name").contains("/second-"));
+}
+
+#[test]
 fn a_cron_job_that_cannot_work_shows_it_in_a_condition_a_column_and_an_event() {
     let bed = Testbed::start(&[]);
     let _controller = bed.controller(&[]);

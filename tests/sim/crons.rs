@@ -28,6 +28,7 @@ impl Schedule {
         (spec["schedule"], spec["jobTemplate"]) = (json!("* * * * *"), json!({"spec": job}));
         let cron = CronObject {
             id: JobRef { uid: "cron".into(), namespace: "default".into(), name: "cron".into() },
+            version: 1,
             generation: 1,
             created: ON_THE_MINUTE,
             deleted: false,

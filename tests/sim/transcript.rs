@@ -91,7 +91,7 @@ fn describe(effect: &Effect) -> String {
         Effect::Warn(message) => json!(["warn", message]),
         Effect::Delete { job, version } => json!(["delete", object(job), version]),
         Effect::CreateJob { cron, name, template } => json!(["create", object(cron), name, template]),
-        Effect::ReportCron { cron, status } => json!(["cron", object(cron), status]),
+        Effect::ReportCron { cron, status, .. } => json!(["cron", object(cron), status]),
         Effect::NotifyCron { cron, notice } => json!(["cron event", object(cron), event(notice)]),
         Effect::ReportQuota { namespace, name, status } => json!(["quota", namespace, name, status]),
         Effect::Measure(Measurement::Launched { queued, latency }) => json!(["launched", queued, latency]),

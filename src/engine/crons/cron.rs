@@ -152,7 +152,7 @@ impl Cron {
             schedule_change_time: self.schedule_changed.map(Moment::stamp),
         };
         if status != self.object.status {
-            effects.push(Effect::ReportCron { cron: self.object.id.clone(), status });
+            effects.push(Effect::ReportCron { cron: self.object.id.clone(), version: self.object.version, status });
         }
 
         self.is_stale = effects.len() > effects_before;

@@ -364,6 +364,7 @@ impl Erratic {
         let before = self.cron.take();
         self.cron = Some(CronObject {
             id: JobRef { uid: "cron".into(), namespace: "default".into(), name: "cron".into() },
+            version: 1,
             generation: before.as_ref().map_or(1, |cron| cron.generation + 1),
             created: Moment(1_799_999_900_000),
             deleted: false,
