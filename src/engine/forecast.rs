@@ -206,12 +206,8 @@ impl Future {
 fn offer_of(agent: &AgentReport) -> Offer {
     let origin = bytes::Bytes::new;
     let piece = |kind| Piece { kind, amount: agent.free.amounts[kind], reserved: false, origin: origin() };
-    let custom_piece = |(name, amount): (&String, &u64)| CustomPiece {
-        name: name.clone(),
-        amount: *amount,
-        items: Vec::new(),
-        origin: origin(),
-    };
+    let custom_piece =
+        |(name, amount): (&String, &u64)| CustomPiece { name: name.clone(), amount: *amount, ..CustomPiece::default() };
     Offer {
         ids: vec![agent.agent_id.clone()],
         agent_id: agent.agent_id.clone(),

@@ -2,6 +2,8 @@
 //!
 //! A piece keeps the entry that it came from as opaque bytes, its `origin`, so that it goes back with its reservations.
 
+use std::ops::RangeInclusive;
+
 use bytes::Bytes;
 use prost::Message;
 
@@ -9,9 +11,6 @@ use super::wire::{self, Resource};
 use crate::model::amounts::{PORTS, ResourceKind};
 use crate::model::offer::{CustomPiece, Piece};
 
-/// Only this many of an offer's ports are kept. Each step of several nodes takes one, and no agent starts more of those
-/// in a round.
-const PORTS_PER_OFFER: usize = 16;
 /// Marks a reservation that was made for a volume. Its value is the volume's id.
 pub const VOLUME_LABEL: &str = "gpujob.dev/volume";
 
@@ -38,28 +37,23 @@ pub fn decode_custom_piece(resource: &Resource) -> Option<CustomPiece> {
     if standard_kind(resource).is_some() || !is_for_any_task(resource) {
         return None;
     }
-    let items = items_of(resource);
+    let items = resource.set.as_ref().map(|set| set.items.clone()).unwrap_or_default();
+    let port_ranges = port_ranges_of(resource);
     let amount = match resource.scalar {
         Some(scalar) => to_thousandths(scalar),
-        None => items.len() as u64 * 1000,
+        None => (items.len() + port_ranges.iter().map(RangeInclusive::len).sum::<usize>()) as u64 * 1000,
     };
     let origin = Resource { scalar: None, set: None, ranges: None, ..resource.clone() }.encode_to_vec().into();
-    Some(CustomPiece { name: resource.name.clone(), amount, items, origin })
+    Some(CustomPiece { name: resource.name.clone(), amount, items, port_ranges, origin })
 }
 
-/// Returns the members of a set, or the first few ports.
-fn items_of(resource: &Resource) -> Vec<String> {
-    let mut items = Vec::new();
-    if let Some(set) = &resource.set {
-        items.extend_from_slice(&set.items);
-    }
-    if resource.name == PORTS
-        && let Some(ranges) = &resource.ranges
-    {
-        let ports = ranges.ranges.iter().flat_map(|range| range.first..=range.last);
-        items.extend(ports.take(PORTS_PER_OFFER).map(|port| port.to_string()));
-    }
-    items
+/// Mesos takes any numbers for ports, so those that no socket can have are left out.
+fn port_ranges_of(resource: &Resource) -> Vec<RangeInclusive<u16>> {
+    let Some(ranges) = resource.ranges.as_ref().filter(|_| resource.name == PORTS) else { return Vec::new() };
+    let usable = |range: &wire::ranges::Range| {
+        Some(u16::try_from(range.first.max(1)).ok()?..=u16::try_from(range.last).unwrap_or(u16::MAX))
+    };
+    ranges.ranges.iter().filter_map(usable).collect()
 }
 
 pub fn encode_custom_piece(piece: &CustomPiece) -> Resource {
@@ -116,4 +110,23 @@ fn to_thousandths(scalar: wire::Scalar) -> u64 {
 
 fn from_thousandths(amount: u64) -> wire::Scalar {
     wire::Scalar { value: amount as f64 / 1000.0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::offer::Offer;
+
+    #[test]
+    fn every_port_of_an_offer_counts_and_each_is_taken_once() {
+        let ranges = [(0, 2), (31_000, 32_000), (65_535, 70_000), (80_000, 90_000)];
+        let ranges = ranges.map(|(first, last)| wire::ranges::Range { first, last }).into();
+        let ports = Resource { name: PORTS.into(), ranges: Some(wire::Ranges { ranges }), ..Resource::default() };
+        let mut offer = Offer { custom_pieces: vec![decode_custom_piece(&ports).unwrap()], ..Offer::default() };
+        assert_eq!(offer.custom(PORTS), 1_004_000);
+        assert_eq!(offer.take_custom(PORTS, 3000)[0].items, ["1", "2", "31000"]);
+        assert_eq!(offer.take_custom(PORTS, 1000)[0].items, ["31001"]);
+        assert_eq!(offer.take_custom(PORTS, 2_000_000)[0].items.last().unwrap(), "65535");
+        assert_eq!(offer.custom(PORTS), 0);
+    }
 }

@@ -1,5 +1,6 @@
 //! An offer from Mesos, and how a task's share is taken out of it.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,13 +30,24 @@ pub fn sum_pieces<'a>(pieces: impl IntoIterator<Item = &'a Piece>) -> Amounts {
 }
 
 /// An entry of any other resource.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct CustomPiece {
     pub name: String,
     pub amount: u64,
-    /// The members of a set, or port numbers. A scalar has none.
+    /// The members of a set, or the ports that a task has taken. A scalar has none.
     pub items: Vec<String>,
+    /// The ports on offer. An agent has a thousand by default, so they become items only as they are taken.
+    pub port_ranges: Vec<RangeInclusive<u16>>,
     pub origin: Bytes,
+}
+
+impl CustomPiece {
+    fn take_items(&mut self, count: usize) -> Vec<String> {
+        let mut taken: Vec<String> = self.items.drain(..count.min(self.items.len())).collect();
+        let ports = self.port_ranges.iter_mut().flatten().take(count - taken.len());
+        taken.extend(ports.map(|port| port.to_string()));
+        taken
+    }
 }
 
 pub fn sum_custom<'a>(pieces: impl IntoIterator<Item = &'a CustomPiece>) -> CustomAmounts {
@@ -141,14 +153,15 @@ impl Offer {
         let mut taken = Vec::new();
         for piece in self.custom_pieces.iter_mut().filter(|piece| piece.name == name) {
             // An item cannot be divided, so asking for part of one takes all of it.
-            let wanted = if piece.items.is_empty() { need } else { need.div_ceil(1000).saturating_mul(1000) };
+            let is_scalar = piece.items.is_empty() && piece.port_ranges.is_empty();
+            let wanted = if is_scalar { need } else { need.div_ceil(1000).saturating_mul(1000) };
             let amount = piece.amount.min(wanted);
             if amount > 0 {
                 piece.amount -= amount;
                 need = need.saturating_sub(amount);
-                let count = piece.items.len().min((amount / 1000) as usize);
-                let items = piece.items.drain(..count).collect();
-                taken.push(CustomPiece { name: name.into(), amount, items, origin: piece.origin.clone() });
+                let items = piece.take_items((amount / 1000) as usize);
+                let origin = piece.origin.clone();
+                taken.push(CustomPiece { name: name.into(), amount, items, port_ranges: Vec::new(), origin });
             }
         }
         taken

@@ -103,7 +103,7 @@ impl Allocator {
     }
 
     pub fn agents(&self) -> Vec<AgentReport> {
-        let capacity = |amounts| Capacity { amounts, custom: [(PORTS.into(), ONE_PORT)].into() };
+        let capacity = |amounts| Capacity { amounts, custom: [(PORTS.into(), ports().amount)].into() };
         let report = |agent: &Agent| AgentReport {
             agent_id: agent.id.clone(),
             role: ROLE.into(),
@@ -121,13 +121,17 @@ impl Allocator {
 fn offer_of(agent: &Agent) -> Offer {
     let piece =
         |kind: ResourceKind| Piece { kind, amount: agent.free[kind], reserved: false, origin: kind.name().into() };
-    let port = CustomPiece { name: PORTS.into(), amount: ONE_PORT, items: vec!["31000".into()], origin: PORTS.into() };
     Offer {
         ids: vec![agent.id.clone()],
         agent_id: agent.id.clone(),
         role: ROLE.into(),
         pieces: [ResourceKind::Gpu, ResourceKind::Cpu, ResourceKind::Memory].map(piece).into(),
-        custom_pieces: vec![port],
+        custom_pieces: vec![ports()],
         ..Offer::default()
     }
+}
+
+/// Every offer has the same ones, as if no task held any.
+pub fn ports() -> CustomPiece {
+    CustomPiece { name: PORTS.into(), amount: 100 * ONE_PORT, port_ranges: vec![31_000..=31_099], ..Default::default() }
 }

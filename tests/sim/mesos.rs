@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::allocator::ports;
 use super::audit::Audit;
 use super::expected::Fate;
 use super::paths::Path;
@@ -13,7 +14,7 @@ use crate::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
 use crate::model::hidden::Hidden;
 use crate::model::ids::{TaskAddress, VolumeId};
 use crate::model::matching::Attributes;
-use crate::model::offer::{CustomPiece, Offer, OfferedVolume, Piece, sum_pieces};
+use crate::model::offer::{Offer, OfferedVolume, Piece, sum_pieces};
 use crate::model::time::{Moment, seconds};
 
 const VOLUME_SIZE: u64 = 10_000;
@@ -134,7 +135,7 @@ impl Mesos {
         let mut reports = Vec::new();
         for (id, agent) in self.agents.iter().filter(|(_, agent)| !agent.partitioned) {
             let (total, free) = self.capacity(id);
-            let ports = BTreeMap::from([(PORTS.to_owned(), 1000)]);
+            let ports = BTreeMap::from([(PORTS.to_owned(), ports().amount)]);
             for role in &self.roles {
                 reports.push(AgentReport {
                     agent_id: id.clone(),
@@ -224,12 +225,7 @@ impl Mesos {
             address: String::new(),
             pieces,
             volumes,
-            custom_pieces: vec![CustomPiece {
-                name: PORTS.into(),
-                amount: 1000,
-                items: vec!["31000".into()],
-                origin: Default::default(),
-            }],
+            custom_pieces: vec![ports()],
             attributes: self.attributes.clone(),
             maintenance: None,
             received: Default::default(),

@@ -110,8 +110,7 @@ fn a_gang_has_the_outputs_of_rank_0_only_if_every_rank_succeeds() {
         let mut script = Script::start(json!({"steps": [
             {"name": "a", "script": "x", "nodes": 2, "outputs": ["best"], "retries": {"limit": 1}},
         ]}));
-        let port =
-            CustomPiece { name: PORTS.into(), amount: 1000, items: vec!["31000".into()], origin: Default::default() };
+        let port = CustomPiece { name: PORTS.into(), amount: 1000, items: vec!["31000".into()], ..Default::default() };
         script.give(Input::Offers(
             (0..2).map(|agent| Offer { custom_pieces: vec![port.clone()], ..large_offer(agent) }).collect(),
         ));

@@ -40,7 +40,7 @@ pub fn offer(agent: &str, gpus: u64, cpus: u64) -> Offer {
     let free = amounts(gpus, cpus);
     let piece = |kind: ResourceKind| Piece { kind, amount: free[kind], reserved: false, origin: kind.name().into() };
     let port =
-        CustomPiece { name: PORTS.into(), amount: 1000, items: vec!["31000".into()], origin: Default::default() };
+        CustomPiece { name: PORTS.into(), amount: 100_000, port_ranges: vec![31_000..=31_099], ..Default::default() };
     Offer {
         ids: vec![agent.into()],
         agent_id: agent.into(),

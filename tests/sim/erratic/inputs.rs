@@ -145,7 +145,7 @@ fn custom_pieces(agent: usize) -> Vec<CustomPiece> {
         name: name.into(),
         amount: 1000,
         items: vec![item.into()],
-        origin: Default::default(),
+        ..CustomPiece::default()
     };
     if agent == 1 { vec![extra(PORTS, "31000"), extra("fpga", "card0")] } else { vec![extra(PORTS, "31000")] }
 }
