@@ -13,7 +13,7 @@ use crate::model::agent::AgentReport;
 use crate::model::amounts::ResourceKind;
 use crate::model::forecast::{Expectation, NoBasis, Snapshot};
 use crate::model::ids::{AgentId, JobUid, StepKey};
-use crate::model::offer::{CustomPiece, Offer, OfferedVolume, Piece};
+use crate::model::offer::{CustomPiece, Offer, OfferedVolume, Piece, sum_pieces};
 use crate::model::time::{Alarm, Moment, Now, Uptime, seconds};
 
 /// A round costs about as much as there are agents and jobs. This keeps a forecast to a few seconds.
@@ -146,13 +146,14 @@ impl Future {
         let Some(step) = steps.iter_mut().find(|step| step.request.step == key.step) else { return };
         let demand = &step.request.demand;
         let grace = demand.grace_if_preempted.unwrap_or_default();
-        step.request.count = step.request.count.saturating_sub((grants.len() / demand.agent_count()) as u32);
+        step.request.count = step.request.count.saturating_sub((grants.len() / demand.task_count()) as u32);
         step.request.has_tasks = true;
-        for Grant { agent_id, devices, borrows_room, .. } in grants {
+        for Grant { agent_id, pieces, devices, borrows_room, .. } in grants {
+            let amounts = sum_pieces(&pieces);
             if let Some(agent) = self.agents.get_mut(&agent_id) {
-                agent.free.amounts = agent.free.amounts.minus(demand.shape.need);
+                agent.free.amounts = agent.free.amounts.minus(amounts);
             }
-            usage.amounts = usage.amounts.plus(demand.shape.need);
+            usage.amounts = usage.amounts.plus(amounts);
             usage
                 .devices
                 .extend(devices.into_iter().flatten().map(|index| Device { agent_id: agent_id.clone(), index }));
@@ -160,9 +161,9 @@ impl Future {
             usage.tasks.push(LiveTask {
                 launch: self.next_launch,
                 step: Some(step.position),
-                is_rank: demand.nodes.is_some(),
+                is_rank: demand.gang.is_some(),
                 agent_id,
-                amounts: demand.shape.need,
+                amounts,
                 launched: self.now,
                 began: self.now,
                 timeout: demand.time_limit.map(|limit: Duration| limit.saturating_sub(grace)),

@@ -1,5 +1,6 @@
 //! What a step asks of an agent, and whether an agent or an offer has it.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,6 +32,20 @@ impl Shape {
         self.fits_in(&agent.total) && self.matches(&agent.attributes)
     }
 
+    /// Room for both on one agent. It keeps only its own rules.
+    pub fn beside(&self, other: &Self) -> Self {
+        let mut both = Self { need: self.need.plus(other.need), ..self.clone() };
+        for (name, amount) in &other.custom {
+            let sum = both.custom.entry(name.clone()).or_default();
+            *sum = sum.saturating_add(*amount);
+        }
+        both
+    }
+
+    pub fn with_more_ports(&self, count: usize) -> Self {
+        self.beside(&Self { custom: [(PORTS.into(), ONE_PORT * count as u64)].into(), ..Self::default() })
+    }
+
     fn with_more_disk(&self, size: u64) -> Self {
         Self { need: self.need.plus(disk(size)), ..self.clone() }
     }
@@ -43,16 +58,37 @@ fn disk(size: u64) -> Amounts {
 /// Everything that decides where a step's next task, or next gang of tasks, can go.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Demand {
+    /// Of a gang, only the amounts that every member needs at least.
     pub shape: Shape,
     pub site: Site,
-    /// A gang needs this many tasks at once, on different agents.
-    pub nodes: Option<u32>,
+    pub gang: Option<Arc<Gang>>,
     /// The longest that a task can hold its agent, with its grace period.
     pub time_limit: Option<Duration>,
     /// Its grace period, if its job is preemptible.
     pub grace_if_preempted: Option<Duration>,
     /// The agent on which the step last failed.
     pub avoid: Option<AgentId>,
+}
+
+/// Tasks that start together or not at all.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Gang {
+    /// Ranks count through them in this order.
+    pub groups: Vec<Group>,
+    /// No two members may share an agent.
+    pub is_spread: bool,
+    /// All members must be on agents that have one value for this attribute.
+    pub same_attribute: Option<String>,
+}
+
+/// Members of a gang that are alike.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Group {
+    /// The one group of a step with `nodes` has none.
+    pub name: Option<String>,
+    pub count: usize,
+    /// The demand of one member by itself.
+    pub member: Demand,
 }
 
 /// How the job's workspace limits the choice of agent.
@@ -101,33 +137,54 @@ impl Demand {
         Self { shape, ..Self::default() }
     }
 
-    /// How many agents it needs at once.
-    pub fn agent_count(&self) -> usize {
-        self.nodes.unwrap_or(1) as usize
+    /// The same demand for one task of another shape.
+    pub fn with_shape(&self, shape: Shape) -> Self {
+        Self { shape, gang: None, site: self.site.clone(), avoid: self.avoid.clone(), ..*self }
     }
 
-    /// What it needs on all of those agents together.
-    pub fn total_need(&self) -> Amounts {
-        self.shape.need.times(self.agent_count() as u64)
-    }
-
-    /// What an agent must have installed.
-    pub fn required_total(&self) -> Shape {
-        let mut shape = match &self.site {
-            Site::NewVolume { size, envelope, .. } => envelope.with_more_disk(*size),
-            Site::Anywhere | Site::Volume(_) => self.shape.clone(),
-        };
-        if self.nodes.is_some() {
-            shape.custom.insert(PORTS.into(), ONE_PORT);
+    pub fn with_gang(self, gang: Gang) -> Self {
+        let least = gang.groups.iter().map(|group| group.member.shape.need).reduce(Amounts::least_of);
+        Self {
+            shape: Shape { need: least.unwrap_or_default(), ..Shape::default() },
+            gang: Some(Arc::new(gang)),
+            ..self
         }
-        shape
     }
 
-    /// What an agent must have free.
-    pub fn required_free(&self) -> Shape {
+    /// The demand of each kind of task in it, and how many there are. One task is a group of one.
+    pub fn groups(&self) -> impl Iterator<Item = (&Demand, usize)> {
+        let of_gang = self.gang.iter().flat_map(|gang| &gang.groups).map(|group| (&group.member, group.count));
+        of_gang.chain(self.gang.is_none().then_some((self, 1)))
+    }
+
+    /// The demand of each of its tasks, by rank.
+    pub fn members(&self) -> impl Iterator<Item = &Demand> {
+        self.groups().flat_map(|(member, count)| std::iter::repeat_n(member, count))
+    }
+
+    /// How many tasks it starts at once.
+    pub fn task_count(&self) -> usize {
+        self.groups().map(|(_, count)| count).sum()
+    }
+
+    /// What all of those tasks need together.
+    pub fn total_need(&self) -> Amounts {
+        self.groups().map(|(member, count)| member.shape.need.times(count as u64)).sum()
+    }
+
+    /// What an agent must have installed for one task.
+    pub fn required_total(&self) -> Cow<'_, Shape> {
         match &self.site {
-            Site::NewVolume { size, .. } => self.shape.with_more_disk(*size),
-            Site::Anywhere | Site::Volume(_) => self.shape.clone(),
+            Site::NewVolume { size, envelope, .. } => Cow::Owned(envelope.with_more_disk(*size)),
+            Site::Anywhere | Site::Volume(_) => Cow::Borrowed(&self.shape),
+        }
+    }
+
+    /// What an agent must have free for one task.
+    pub fn required_free(&self) -> Cow<'_, Shape> {
+        match &self.site {
+            Site::NewVolume { size, .. } => Cow::Owned(self.shape.with_more_disk(*size)),
+            Site::Anywhere | Site::Volume(_) => Cow::Borrowed(&self.shape),
         }
     }
 
@@ -138,9 +195,9 @@ impl Demand {
         }
     }
 
-    /// Whether it could, if nothing else ran there.
+    /// Whether one of its tasks could, if nothing else ran there.
     pub fn could_run_on(&self, agent: &Agent) -> bool {
-        self.is_at_site(agent) && self.required_total().suits(agent)
+        self.is_at_site(agent) && self.groups().any(|(member, _)| member.required_total().suits(agent))
     }
 
     /// The job's volume, if it is in the offer. One left by a launch that never started is used, and not made again.
@@ -152,12 +209,14 @@ impl Demand {
         })
     }
 
-    /// Whether one task fits the offer. The offer's agent matters only for a new volume.
+    /// Whether one of its tasks fits the offer. The offer's agent matters only for a new volume.
     pub fn fits(&self, offer: &Offer, agent: Option<&Agent>) -> bool {
+        if let Some(gang) = &self.gang {
+            return gang.groups.iter().any(|group| group.member.fits(offer, agent));
+        }
         let offered = offer.amounts();
         let has_resources = offered.covers(self.shape.need)
-            && self.shape.custom.iter().all(|(name, amount)| offer.custom(name) >= *amount)
-            && (self.nodes.is_none() || offer.custom(PORTS) > 0);
+            && self.shape.custom.iter().all(|(name, amount)| offer.custom(name) >= *amount);
         if !has_resources || !self.shape.matches(&offer.attributes) {
             return false;
         }

@@ -9,7 +9,7 @@ use regex_lite::Regex;
 use super::patterns::Patterns;
 use crate::api::{Constraint, Operator};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Attribute {
     /// A text or a scalar, or the items of a set.
     Values(Vec<String>),

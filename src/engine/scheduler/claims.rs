@@ -15,9 +15,8 @@ pub struct Claims {
 
 /// Room for one task, or for one gang.
 pub struct Claim {
-    pub agents: Vec<AgentId>,
-    /// What is kept on each of them.
-    pub need: Amounts,
+    pub kept: BTreeMap<AgentId, Amounts>,
+    pub task_count: usize,
     pub state: ClaimState,
 }
 
@@ -43,20 +42,20 @@ impl Claims {
     }
 
     pub fn agents_of(&self, step: &StepKey) -> BTreeSet<&AgentId> {
-        self.of(step).iter().flat_map(|claim| &claim.agents).collect()
+        self.of(step).iter().flat_map(|claim| claim.kept.keys()).collect()
     }
 
     pub fn is_on(&self, step: &StepKey, agent_id: &AgentId) -> bool {
-        self.of(step).iter().any(|claim| claim.agents.contains(agent_id))
+        self.of(step).iter().any(|claim| claim.kept.contains_key(agent_id))
     }
 
     /// What the step must leave on an agent. Room that was freed for it is its own at once.
     pub fn kept_from(&self, step: &StepKey, agent_id: &AgentId) -> Amounts {
-        let own = || self.of(step).iter().filter(|claim| claim.agents.contains(agent_id));
+        let own = || self.of(step).iter().filter(|claim| claim.kept.contains_key(agent_id));
         if own().any(|claim| matches!(claim.state, ClaimState::MetBy(_))) {
             return Amounts::default();
         }
-        self.kept_on(agent_id).minus(own().map(|claim| claim.need).sum())
+        self.kept_on(agent_id).minus(own().map(|claim| claim.kept[agent_id]).sum())
     }
 
     pub fn kept_on(&self, agent_id: &AgentId) -> Amounts {
@@ -64,9 +63,9 @@ impl Claims {
     }
 
     pub fn add(&mut self, step: &StepKey, claim: Claim) {
-        for agent_id in &claim.agents {
+        for (agent_id, need) in &claim.kept {
             let kept = self.kept.entry(agent_id.clone()).or_default();
-            *kept = kept.plus(claim.need);
+            *kept = kept.plus(*need);
         }
         self.by_step.entry(step.clone()).or_default().push(claim);
     }
@@ -83,7 +82,7 @@ impl Claims {
     /// Ends one of the step's claims, by preference one on the agent that it has been granted.
     pub fn granted(&mut self, step: &StepKey, agent_id: &AgentId) {
         let Some(claims) = self.by_step.get_mut(step) else { return };
-        let place = claims.iter().position(|claim| claim.agents.contains(agent_id)).unwrap_or(claims.len() - 1);
+        let place = claims.iter().position(|claim| claim.kept.contains_key(agent_id)).unwrap_or(claims.len() - 1);
         let claim = claims.remove(place);
         if claims.is_empty() {
             self.by_step.remove(step);
@@ -92,8 +91,8 @@ impl Claims {
     }
 
     fn release(&mut self, claim: &Claim) {
-        for agent_id in &claim.agents {
-            let left = self.kept.remove(agent_id).unwrap_or_default().minus(claim.need);
+        for (agent_id, need) in &claim.kept {
+            let left = self.kept.remove(agent_id).unwrap_or_default().minus(*need);
             if left != Amounts::default() {
                 self.kept.insert(agent_id.clone(), left);
             }

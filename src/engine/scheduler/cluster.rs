@@ -1,9 +1,9 @@
 //! The agents, their offers and their tasks, as they stand at one moment of a round.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::fleet::Fleet;
+use super::layout::first_fit;
 use super::ledger::Ledger;
 use super::occupancy::Occupancy;
 use super::offer_pool::OfferPool;
@@ -34,7 +34,7 @@ impl Cluster<'_> {
         step.is_promoted(self.rules, self.now.wall)
     }
 
-    /// Whether the agent could run the demand if it were idle, and finish it before any maintenance.
+    /// Whether the agent could run a task of the demand if it were idle, and finish it before any maintenance.
     pub fn could_host(&self, agent: &Agent, demand: &Demand) -> bool {
         demand.could_run_on(agent)
             && !agent.maintenance.is_some_and(|window| window.overlaps(self.now.wall, demand.time_limit))
@@ -42,8 +42,10 @@ impl Cluster<'_> {
 
     /// Waiting cannot help where an offer has the amounts and still does not fit, such as with disk in several pieces.
     pub fn is_worth_waiting_for(&self, agent_id: &AgentId, agent: &Agent, demand: &Demand) -> bool {
-        let is_useless =
-            |offer: &Offer| demand.required_free().fits_in(&offer.capacity()) && !self.fleet.fits(demand, offer);
+        let is_useless = |offer: &Offer| {
+            let has_amounts = |(member, _): (&Demand, usize)| member.required_free().fits_in(&offer.capacity());
+            demand.groups().all(has_amounts) && !self.fleet.fits(demand, offer)
+        };
         let mut offers = self.offers.of_agent(agent_id).map(|index| &self.offers[index]);
         let is_present = self.fleet.is_listed() || self.now.uptime.since(agent.last_offer) < LONGEST_SILENCE;
         is_present
@@ -54,9 +56,18 @@ impl Cluster<'_> {
 
     /// Whether the demand could be met if the agents were idle.
     pub fn has_enough_hosts(&self, demand: &Demand) -> bool {
-        let hosts = self.fleet.entries().filter(|(agent_id, agent)| self.is_worth_waiting_for(agent_id, agent, demand));
-        let mut distinct = BTreeSet::new();
-        hosts.filter(|(agent_id, _)| distinct.insert(*agent_id)).nth(demand.agent_count() - 1).is_some()
+        self.could_be_met_by(self.fleet.entries(), demand)
+    }
+
+    pub fn could_be_met_by<'h>(
+        &self,
+        hosts: impl Iterator<Item = (&'h AgentId, &'h Agent)> + Clone,
+        demand: &Demand,
+    ) -> bool {
+        let takes = |(agent_id, agent), part: &Demand| {
+            part.could_run_on(agent) && self.is_worth_waiting_for(agent_id, agent, demand)
+        };
+        first_fit(demand, hosts, takes).is_ok()
     }
 
     /// What no task holds or has been granted, whether or not it is on offer.

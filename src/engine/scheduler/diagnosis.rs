@@ -1,12 +1,13 @@
 //! Works out from the agents why a demand is not being met, with numbers.
 
 use super::fleet::Fleet;
+use super::layout::Shortage;
 use super::queue::OFFER_PATIENCE;
 use super::shortfall::Shortfall;
 use crate::api::Reason;
 use crate::engine::interface::Wait;
 use crate::model::agent::Agent;
-use crate::model::demand::{Demand, Site, StepNeeds};
+use crate::model::demand::{Demand, Gang, Group, Site, StepNeeds};
 use crate::model::time::Uptime;
 
 /// Gives `None` when an offer should be on its way. `is_patient` says that it is too soon to miss one.
@@ -21,29 +22,42 @@ pub fn diagnose(fleet: &Fleet, demand: &Demand, is_patient: bool, now: Uptime) -
 }
 
 fn among_active_agents(fleet: &Fleet, demand: &Demand, is_patient: bool, now: Uptime) -> Option<Wait> {
-    let required_total = demand.required_total();
-    let required_free = demand.required_free();
-    let agents = demand.agent_count();
-    let is_host = |agent: &Agent| demand.is_at_site(agent) && required_total.suits(agent);
-    let has_room = |agent: &Agent| required_free.fits_in(&agent.free) && is_host(agent);
+    let is_host = |agent: &Agent, part: &Demand| part.could_run_on(agent);
+    let has_room = |agent: &Agent, part: &Demand| part.required_free().fits_in(&agent.free) && is_host(agent, part);
     let makes_offers = |agent: &Agent| is_patient || now.since(agent.last_offer) < OFFER_PATIENCE;
     // Every step of a deep queue asks these two, so they stop at the first agents that will do.
-    if !fleet.has_at_least(agents, is_host) {
-        return why_never(fleet, demand, is_patient);
+    if let Err(shortage) = fleet.can_take(demand, is_host) {
+        return match &demand.gang {
+            Some(gang) => why_gang_never(fleet, gang, shortage, is_patient),
+            None => why_never(fleet, demand, is_patient),
+        };
     }
-    if fleet.has_at_least(agents, |agent| has_room(agent) && makes_offers(agent)) {
+    if fleet.can_take(demand, |agent, part| has_room(agent, part) && makes_offers(agent)).is_ok() {
         return None;
     }
-    let free = fleet.agents().filter(|agent| is_host(agent)).map(|agent| &agent.free);
-    if let Some(Shortfall { asked, among, best }) = Shortfall::find(&required_free, free.collect()) {
-        let place = name_of_candidates(demand);
-        let detail = format!("waits for {asked}: the cluster is busy; the most free on {place}{among} was {best}");
-        return Some(Wait::new(Reason::ClusterBusy, detail));
+    for (position, (member, _)) in demand.groups().enumerate() {
+        let free = fleet.agents().filter(|agent| is_host(agent, member)).map(|agent| &agent.free);
+        if let Some(Shortfall { asked, among, best }) = Shortfall::find(&member.required_free(), free.collect()) {
+            let group = demand.gang.as_ref().and_then(|gang| gang.groups[position].name.as_ref());
+            let whose = group.map(|name| format!(" for each member of {name}")).unwrap_or_default();
+            let place = name_of_candidates(member);
+            let detail =
+                format!("waits for {asked}{whose}: the cluster is busy; the most free on {place}{among} was {best}");
+            return Some(Wait::new(Reason::ClusterBusy, detail));
+        }
     }
-    let with_room = fleet.count(has_room);
-    if with_room < agents {
-        let detail =
-            format!("waits for {agents} agents at once: the cluster is busy; the number with room was {with_room}");
+    if let (Some(gang), Err(shortage)) = (&demand.gang, fleet.can_take(demand, has_room)) {
+        let Group { name, count, .. } = &gang.groups[shortage.group];
+        let (alike, with_room) = (with_same_attribute(gang), shortage.placed_of_group);
+        let detail = match name {
+            None => format!(
+                "waits for {count} agents{alike} at once: the cluster is busy; the number with room was {with_room}"
+            ),
+            Some(name) => format!(
+                "waits for room for all its members at once: the cluster is busy; agents{alike} had room for {with_room} \
+                 of the {count} in {name}"
+            ),
+        };
         return Some(Wait::new(Reason::ClusterBusy, detail));
     }
     let detail = "gets no offers, though an agent has room: another framework may be holding them, or a Mesos quota \
@@ -51,9 +65,42 @@ fn among_active_agents(fleet: &Fleet, demand: &Demand, is_patient: bool, now: Up
     Some(Wait::new(Reason::NoOffers, detail))
 }
 
-/// Why too few agents could run the demand even if they were idle.
+fn with_same_attribute(gang: &Gang) -> String {
+    gang.same_attribute.as_ref().map(|attribute| format!(" with the same {attribute}")).unwrap_or_default()
+}
+
+/// Why the agents could not run the whole gang even if they were idle.
+fn why_gang_never(fleet: &Fleet, gang: &Gang, shortage: Shortage, is_patient: bool) -> Option<Wait> {
+    let has_host = |group: &&Group| fleet.agents().any(|agent| group.member.could_run_on(agent));
+    if let Some(group) = gang.groups.iter().find(|group| !has_host(group)) {
+        let mut wait = why_never(fleet, &group.member, is_patient)?;
+        if let (Some(name), Reason::NoAgentFits | Reason::NoAgentMatches) = (&group.name, &wait.reason) {
+            wait.detail = format!("cannot start: each member of {name} {}", wait.detail);
+        }
+        return Some(wait);
+    }
+    if let Some(attribute) = &gang.same_attribute
+        && !fleet.agents().any(|agent| agent.attributes.contains_key(attribute))
+    {
+        let detail = format!("needs agents with the same {attribute}, and no agent has that attribute");
+        return Some(Wait::new(Reason::NoAgentMatches, detail));
+    }
+    let Group { name, count, .. } = &gang.groups[shortage.group];
+    let (alike, fitting) = (with_same_attribute(gang), shortage.placed_of_group);
+    let beside = if gang.groups.len() > 1 { ", beside the other groups" } else { "" };
+    let detail = match name {
+        None => format!("needs {count} agents{alike}; the number that fit it is {fitting}"),
+        Some(name) => format!(
+            "needs room for all its members at once; idle agents{alike} would have room for {fitting} of the {count} in \
+             {name}{beside}"
+        ),
+    };
+    Some(Wait::new(Reason::NoAgentFits, detail))
+}
+
+/// Why no agent could run one task even if it were idle.
 fn why_never(fleet: &Fleet, demand: &Demand, is_patient: bool) -> Option<Wait> {
-    if !fleet.has_at_least(1, |agent| demand.is_at_site(agent)) {
+    if !fleet.agents().any(|agent| demand.is_at_site(agent)) {
         return why_no_agent(fleet, demand, is_patient);
     }
     if let Site::NewVolume { steps, .. } = &demand.site
@@ -75,11 +122,7 @@ fn why_never(fleet: &Fleet, demand: &Demand, is_patient: bool) -> Option<Wait> {
         }
     }
     let totals = candidates.iter().map(|agent| &agent.total).collect();
-    let Some(Shortfall { asked, among, best }) = Shortfall::find(&required, totals) else {
-        let fitting = fleet.count(|agent| demand.could_run_on(agent));
-        let detail = format!("needs {} agents; the number that fit it is {fitting}", demand.agent_count());
-        return Some(Wait::new(Reason::NoAgentFits, detail));
-    };
+    let Shortfall { asked, among, best } = Shortfall::find(&required, totals)?;
     let needs = match demand.site {
         Site::NewVolume { .. } => "needs one agent for the workspace and every step, with",
         Site::Anywhere | Site::Volume(_) => "needs",
@@ -128,7 +171,7 @@ fn conflict_among(fleet: &Fleet, steps: &[StepNeeds]) -> Option<Wait> {
     let rival = steps[..position].iter().find(|step| !suiting_culprit.iter().any(|agent| step.shape.suits(agent)));
     let rival = rival.map_or("the steps before it".into(), StepNeeds::describe);
     let matches_all = |agent: &Agent| steps[..=position].iter().all(|step| step.shape.matches(&agent.attributes));
-    let reason = if fleet.has_at_least(1, matches_all) { Reason::NoAgentFits } else { Reason::NoAgentMatches };
+    let reason = if fleet.agents().any(matches_all) { Reason::NoAgentFits } else { Reason::NoAgentMatches };
     let cure = "let them run on the same kind of agent, or create another GpuJob with workspace.sharedPath";
     Some(Wait::new(reason, format!("{needs}, and none suits both {} and {rival}; {cure}", culprit.describe())))
 }

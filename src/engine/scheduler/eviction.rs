@@ -2,13 +2,13 @@
 
 use super::cluster::Cluster;
 use super::occupancy::Occupant;
-use super::outlook::{Borrowers, Outlook};
+use super::outlook::Borrowers;
 use super::queue::{Queue, QueuedStep};
 use super::reservations::{Reservations, ReservedStep};
+use super::selection::{Candidates, Part, Preference};
 use super::shares::Shares;
 use super::victims::{Picked, Victim, fewest};
 use crate::engine::interface::{LiveTask, Preemption, PreemptionCause};
-use crate::model::agent::Agent;
 use crate::model::amounts::Amounts;
 use crate::model::ids::AgentId;
 use crate::model::time::{Alarm, Moment};
@@ -26,24 +26,16 @@ pub fn due<'a>(
     if !shares.allows(reserved.step.namespace(), demand.total_need()) {
         return Vec::new();
     }
-    let mut certain: Vec<(Moment, &AgentId, &Agent)> = Vec::new();
-    for &agent_id in reserved.agents.iter().filter(|agent_id| !cluster.occupancy.on(agent_id).any(is_urgent)) {
-        let roles = cluster.fleet.roles_of(agent_id).filter(|agent| cluster.could_host(agent, demand));
-        let outlooks = roles.map(|agent| (Outlook::of(agent_id, agent, demand, Borrowers::Gone, cluster), agent));
-        if let Some((outlook, agent)) = outlooks.min_by_key(|(outlook, _)| *outlook)
-            && !outlook.is_guess
-        {
-            certain.push((outlook.time, agent_id, agent));
-        }
-    }
-    certain.sort_by_key(|(time, ..)| *time);
-    let Some(chosen @ [.., (needed_at, ..)]) = certain.get(..demand.agent_count()) else { return Vec::new() };
-
+    let agent_ids = reserved.agents.iter().copied().filter(|agent_id| !cluster.occupancy.on(agent_id).any(is_urgent));
+    let hosts = cluster.fleet.entries_of(agent_ids).filter(|(_, agent)| cluster.could_host(agent, demand));
+    let candidates = Candidates::new(hosts, demand, Borrowers::Gone, cluster);
+    let Some(chosen) = candidates.select(Preference::Soonest, |slot| !slot.outlook.is_guess) else { return Vec::new() };
+    let needed_at = chosen.outlook.time;
     let mut preemptions = Vec::new();
-    for &(_, agent_id, agent) in chosen {
-        let lack = demand.shape.need.minus(cluster.unused_on(agent_id, agent));
-        for victim in borrowers_in_the_way(agent_id, lack, *needed_at, picked, cluster) {
-            let stop_at = (*needed_at - victim.grace()).max(victim.began() + cluster.rules.min_run);
+    for (agent_id, Part { agent, need }) in chosen.parts {
+        let lack = need.minus(cluster.unused_on(agent_id, agent));
+        for victim in borrowers_in_the_way(agent_id, lack, needed_at, picked, cluster) {
+            let stop_at = (needed_at - victim.grace()).max(victim.began() + cluster.rules.min_run);
             if alarm.due_by_wall(stop_at) {
                 picked.add(&victim);
                 preemptions.push(victim.preemption(PreemptionCause::Reservation));
@@ -89,7 +81,7 @@ pub fn restore_reservations(reservations: &mut Reservations, queue: &Queue, shar
             continue;
         }
         let is_overtaken = |step: &&&QueuedStep| {
-            !task.amounts.covers(step.demand.shape.need)
+            step.demand.groups().any(|(member, _)| !task.amounts.covers(member.shape.need))
                 && cluster.fleet.roles_of(&task.agent_id).any(|agent| cluster.could_host(agent, &step.demand))
                 && shares.allows(step.namespace(), step.demand.total_need())
         };

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::hold::Hold;
+use super::layout::{Shortage, first_fit};
 use super::occupancy::Occupancy;
 use crate::engine::interface::BadAgents;
 use crate::model::agent::{Agent, AgentReport, ByAgent};
@@ -53,12 +54,25 @@ impl Fleet {
     }
 
     /// An agent appears once for each role.
-    pub fn entries(&self) -> impl Iterator<Item = (&AgentId, &Agent)> {
+    pub fn entries(&self) -> impl Iterator<Item = (&AgentId, &Agent)> + Clone {
         self.agents.iter().flat_map(|(agent_id, roles)| roles.iter().map(move |agent| (agent_id, agent)))
     }
 
-    pub fn roles_of(&self, agent_id: &AgentId) -> impl Iterator<Item = &Agent> {
+    pub fn roles_of(&self, agent_id: &AgentId) -> impl Iterator<Item = &Agent> + Clone {
         self.agents.get(agent_id).into_iter().flatten()
+    }
+
+    /// The entries of some of the agents.
+    pub fn entries_of<'a>(
+        &'a self,
+        agent_ids: impl Iterator<Item = &'a AgentId> + Clone,
+    ) -> impl Iterator<Item = (&'a AgentId, &'a Agent)> + Clone {
+        agent_ids.flat_map(|agent_id| self.roles_of(agent_id).map(move |agent| (agent_id, agent)))
+    }
+
+    /// Whether all tasks of the demand find a place, if an agent takes the part of them that passes the test.
+    pub fn can_take(&self, demand: &Demand, test: impl Fn(&Agent, &Demand) -> bool) -> Result<(), Shortage> {
+        first_fit(demand, self.entries(), |(_, agent), part| test(agent, part)).map(drop)
     }
 
     pub fn agents(&self) -> impl Iterator<Item = &Agent> {
@@ -85,10 +99,8 @@ impl Fleet {
             }
         };
         let hold = rule_against(agent_id)?;
-        let mut others = self.agents.iter().filter(|(other_id, roles)| {
-            rule_against(other_id).is_none() && roles.iter().any(|agent| demand.could_run_on(agent))
-        });
-        others.nth(demand.agent_count() - 1).map(|_| hold)
+        let others = self.entries().filter(|(other_id, _)| rule_against(other_id).is_none());
+        first_fit(demand, others, |(_, agent), part| part.could_run_on(agent)).is_ok().then_some(hold)
     }
 
     pub fn drained_agent_with(&self, volume: &VolumeId) -> Option<&AgentId> {
@@ -105,17 +117,9 @@ impl Fleet {
         demand.fits(offer, agent)
     }
 
-    /// Counts each agent once, however many of its roles pass the test. It stops at `limit`.
-    fn count_up_to(&self, limit: usize, test: impl Fn(&Agent) -> bool) -> usize {
-        self.agents.values().filter(|roles| roles.iter().any(&test)).take(limit).count()
-    }
-
+    /// Counts each agent once, however many of its roles pass the test.
     pub fn count(&self, test: impl Fn(&Agent) -> bool) -> usize {
-        self.count_up_to(usize::MAX, test)
-    }
-
-    pub fn has_at_least(&self, count: usize, test: impl Fn(&Agent) -> bool) -> bool {
-        self.count_up_to(count, test) == count
+        self.agents.values().filter(|roles| roles.iter().any(&test)).count()
     }
 
     pub fn offered(&mut self, offer: &Offer, now: Uptime) -> &Agent {
@@ -207,6 +211,5 @@ mod tests {
         }
         let has_gpus = |agent: &Agent| agent.installed_gpus > 0;
         assert_eq!(fleet.count(has_gpus), 2);
-        assert_eq!([2, 3].map(|count| fleet.has_at_least(count, has_gpus)), [true, false]);
     }
 }

@@ -8,6 +8,7 @@ use super::shares::{Claimant, Shares};
 use crate::engine::interface::Grant;
 use crate::model::amounts::Amounts;
 use crate::model::ids::{AgentId, JobUid, StepKey};
+use crate::model::offer::sum_pieces;
 
 #[derive(Default)]
 pub struct Ledger {
@@ -26,10 +27,11 @@ pub struct GrantedTask {
 
 impl Ledger {
     pub fn add(&mut self, step: &QueuedStep, grant: Grant) {
-        let task = GrantedTask { amounts: step.demand.shape.need, time_limit: step.time_limit() };
+        let amounts = sum_pieces(&grant.pieces);
+        let task = GrantedTask { amounts, time_limit: step.time_limit() };
         self.by_agent.entry(grant.agent_id.clone()).or_default().push(task);
         self.grants.entry(step.key.clone()).or_default().push(grant);
-        self.charge(step, step.demand.shape.need);
+        self.charge(step, amounts);
         if step.is_exclusive {
             self.served_exclusively.insert(step.key.job.clone());
         }
@@ -58,7 +60,7 @@ impl Ledger {
         if step.is_exclusive && self.served_exclusively.contains(&step.key.job) {
             return 0;
         }
-        let granted = self.grants.get(&step.key).map_or(0, Vec::len) / step.demand.agent_count();
+        let granted = self.grants.get(&step.key).map_or(0, Vec::len) / step.demand.task_count();
         u64::from(step.count).saturating_sub(granted as u64)
     }
 

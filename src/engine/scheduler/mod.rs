@@ -12,6 +12,7 @@ mod eviction;
 mod explainer;
 mod fleet;
 mod hold;
+mod layout;
 mod ledger;
 mod listing;
 mod occupancy;
@@ -27,6 +28,7 @@ mod reservations;
 mod rights;
 mod room_search;
 mod round;
+mod selection;
 mod shares;
 mod shortfall;
 #[cfg(test)]

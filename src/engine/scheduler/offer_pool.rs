@@ -141,7 +141,7 @@ impl OfferPool {
         Score { is_avoided: demand.avoid.as_ref() == Some(&self.offers[index].agent_id), has_gpus, free_gpus }
     }
 
-    pub fn of_agent(&self, agent_id: &AgentId) -> impl Iterator<Item = OfferIndex> {
+    pub fn of_agent(&self, agent_id: &AgentId) -> impl Iterator<Item = OfferIndex> + Clone {
         self.by_agent.get(agent_id).into_iter().flatten().copied()
     }
 
@@ -151,7 +151,7 @@ impl OfferPool {
         &self,
         demand: &Demand,
         preferred_agents: &BTreeSet<&AgentId>,
-    ) -> impl Iterator<Item = OfferIndex> {
+    ) -> impl Iterator<Item = OfferIndex> + Clone {
         let has_volume = |index: &OfferIndex| demand.volume_in(&self.offers[*index]).is_some();
         let mut preferred: Vec<OfferIndex> =
             preferred_agents.iter().flat_map(|agent_id| self.of_agent(agent_id)).collect();
@@ -167,7 +167,7 @@ impl OfferPool {
     }
 
     /// Leaves out offers with too few GPUs, without looking at them.
-    fn by_score(&self, demand: &Demand) -> impl Iterator<Item = OfferIndex> {
+    fn by_score(&self, demand: &Demand) -> impl Iterator<Item = OfferIndex> + Clone {
         let with_enough_gpus = move |has_gpus| {
             let first = SortKey {
                 has_gpus,

@@ -6,6 +6,7 @@ use super::claims::{ClaimState, Claims};
 use super::cluster::Cluster;
 use super::devices::GpuIndexes;
 use super::hold::Hold;
+use super::layout::{Loads, first_fit};
 use super::offer_pool::Score;
 use super::precedence::Precedence;
 use super::queue::QueuedStep;
@@ -23,7 +24,7 @@ use crate::model::offer::Offer;
 
 #[derive(Debug, PartialEq)]
 pub enum Choice {
-    /// One for each agent that the step needs.
+    /// One for each of the step's tasks, by rank. Members of a gang can share one.
     Offers(Vec<OfferIndex>),
     /// With the rule that kept the step from an offer, if one did fit.
     Nothing(Option<Hold>),
@@ -79,30 +80,24 @@ impl Placement<'_, '_> {
         let Cluster { fleet, offers, .. } = self.cluster;
         let demand = &step.demand;
         let preferred = self.preferred_agents(step);
-        let mut chosen = Vec::new();
-        let mut chosen_agents = BTreeSet::new();
         let mut last_hold = None;
-        for index in offers.candidates(demand, &preferred) {
-            let offer = &offers[index];
-            if !fleet.fits(demand, offer) || !is_considered(offer) {
-                continue;
+        let takes = |(_, offer): (OfferIndex, &Offer), part: &Demand| {
+            if !fleet.fits(part, offer) || !is_considered(offer) {
+                return false;
             }
-            if let Some(hold) = self.hold(step, offer) {
-                last_hold = Some(hold);
-                continue;
-            }
-            if chosen_agents.insert(&offer.agent_id) {
-                chosen.push(index);
-            }
-            if chosen.len() == demand.agent_count() {
-                let is_in_a_hurry = self.has_precedence(step) || preferred.contains(&offer.agent_id);
-                if !is_in_a_hurry && self.should_wait_for_better(step, index) {
-                    return Choice::Nothing(Some(Hold::BetterAgent));
-                }
-                return Choice::Offers(chosen);
+            let hold = self.hold(step, part, offer);
+            last_hold = hold.or(last_hold);
+            hold.is_none()
+        };
+        let candidates = offers.candidates(demand, &preferred).map(|index| (index, &offers[index]));
+        let Ok(chosen) = first_fit(demand, candidates, takes) else { return Choice::Nothing(last_hold) };
+        if let [(index, offer)] = chosen[..] {
+            let is_in_a_hurry = self.has_precedence(step) || preferred.contains(&offer.agent_id);
+            if !is_in_a_hurry && self.should_wait_for_better(step, index) {
+                return Choice::Nothing(Some(Hold::BetterAgent));
             }
         }
-        Choice::Nothing(last_hold)
+        Choice::Offers(chosen.into_iter().map(|(index, _)| index).collect())
     }
 
     pub fn has_precedence(&self, step: &QueuedStep) -> bool {
@@ -123,7 +118,7 @@ impl Placement<'_, '_> {
         if self.reservations.has_one_for(step) {
             own.extend(self.reservations.agents_with(Access::Own, step, self.cluster));
         }
-        if !own.is_empty() || demand.time_limit.is_none() || demand.shape.need[ResourceKind::Gpu] == 0 {
+        if !own.is_empty() || demand.time_limit.is_none() || !step.needs_gpus() {
             return own;
         }
         let gaps = self.reservations.agents_with(Access::Backfill, step, self.cluster);
@@ -137,38 +132,36 @@ impl Placement<'_, '_> {
         if step.recent_hold(self.cluster.now.uptime).is_some_and(is_other_hold) {
             return false;
         }
-        let mut with_room = BTreeSet::new();
-        for (agent_id, agent) in self.cluster.fleet.entries() {
-            if self.has_room(step, agent_id, agent) {
-                with_room.insert(agent_id);
-            }
-            if with_room.len() == demand.agent_count() {
-                return true;
-            }
-        }
-        false
+        let takes = |(agent_id, agent), part: &Demand| self.has_room(step, part, agent_id, agent);
+        first_fit(demand, self.cluster.fleet.entries(), takes).is_ok()
     }
 
-    /// Goes by what is known of the agent, which need not have made an offer.
-    fn has_room(&self, step: &QueuedStep, agent_id: &AgentId, agent: &Agent) -> bool {
-        let demand = &step.demand;
-        if !agent.free.amounts.covers(demand.shape.need) {
+    /// Goes by what is known of the agent, which need not have made an offer. `part` is what it would get of the step.
+    fn has_room(&self, step: &QueuedStep, part: &Demand, agent_id: &AgentId, agent: &Agent) -> bool {
+        if !agent.free.amounts.covers(part.shape.need) {
             return false;
         }
         let granted = self.cluster.ledger.granted_on(agent_id).iter().map(|task| task.amounts).sum();
         let free = agent.free.amounts.minus(granted);
-        free.covers(demand.shape.need)
-            && demand.required_free().fits_in(&agent.free)
-            && self.cluster.could_host(agent, demand)
-            && self.closure(step, agent_id, agent, free).is_none()
+        free.covers(part.shape.need)
+            && part.required_free().fits_in(&agent.free)
+            && self.cluster.could_host(agent, part)
+            && self.closure(step, part, agent_id, agent, free).is_none()
     }
 
     /// The rule that keeps the step from the agent, whatever that offers, if any does.
-    fn closure(&self, step: &QueuedStep, agent_id: &AgentId, agent: &Agent, free: Amounts) -> Option<Hold> {
+    fn closure(
+        &self,
+        step: &QueuedStep,
+        part: &Demand,
+        agent_id: &AgentId,
+        agent: &Agent,
+        free: Amounts,
+    ) -> Option<Hold> {
         if let Some(hold) = self.cluster.fleet.shuns(agent_id, &step.demand) {
             return Some(hold);
         }
-        if !free.minus(self.claims.kept_from(&step.key, agent_id)).covers(step.demand.shape.need) {
+        if !free.minus(self.claims.kept_from(&step.key, agent_id)).covers(part.shape.need) {
             return Some(Hold::Claim);
         }
         if self.claims.is_on(&step.key, agent_id) {
@@ -188,22 +181,20 @@ impl Placement<'_, '_> {
     }
 
     /// The rule that keeps the step from an offer that it fits, if any does.
-    fn hold(&self, step: &QueuedStep, offer: &Offer) -> Option<Hold> {
-        let demand = &step.demand;
+    fn hold(&self, step: &QueuedStep, part: &Demand, offer: &Offer) -> Option<Hold> {
         let agent = self.cluster.fleet.agent_of(offer)?;
-        if offer.maintenance.is_some_and(|window| window.overlaps(self.cluster.now.wall, demand.time_limit)) {
+        if offer.maintenance.is_some_and(|window| window.overlaps(self.cluster.now.wall, part.time_limit)) {
             return Some(Hold::Maintenance);
         }
-        if let Some(hold) = self.closure(step, &offer.agent_id, agent, offer.amounts()) {
+        if let Some(hold) = self.closure(step, part, &offer.agent_id, agent, offer.amounts()) {
             return Some(hold);
         }
-        if demand.shape.need[ResourceKind::Gpu] > 0 {
-            if is_unfenced(&offer.attributes) && self.gpu_indexes.free_for(demand, offer, self.cluster.fleet).is_none()
-            {
+        if step.needs_gpus() {
+            if is_unfenced(&offer.attributes) && self.gpu_indexes.free_for(part, offer, self.cluster.fleet).is_none() {
                 return Some(Hold::UnknownDevices);
             }
         } else if agent.has_gpus() && !self.is_kept_for(step, &offer.agent_id) {
-            let left = offer.amounts().minus(demand.shape.need);
+            let left = offer.amounts().minus(part.shape.need);
             let kept = self.needed_to_use_idle_gpus(offer, agent);
             if [ResourceKind::Cpu, ResourceKind::Memory].iter().any(|&kind| left[kind] < kept[kind]) {
                 return Some(Hold::GpuWorkFirst);
@@ -226,11 +217,17 @@ impl Placement<'_, '_> {
             if idle_gpus == 0 {
                 break;
             }
-            let gpus = step.demand.shape.need[ResourceKind::Gpu];
-            if self.could_ever_start_on(step, agent) {
-                let count = self.cluster.ledger.left_to_grant(step).min(idle_gpus.div_ceil(gpus));
-                needed = needed.plus(step.demand.shape.need.times(count));
-                idle_gpus = idle_gpus.saturating_sub(gpus * count);
+            if !self.could_ever_start_on(step, agent) {
+                continue;
+            }
+            for (member, size) in step.demand.groups().filter(|(member, _)| member.could_run_on(agent)) {
+                let gpus = member.shape.need[ResourceKind::Gpu];
+                if gpus > 0 {
+                    let here = Loads::new(&step.demand).most_on_one_agent(size) as u64;
+                    let count = (self.cluster.ledger.left_to_grant(step) * here).min(idle_gpus.div_ceil(gpus));
+                    needed = needed.plus(member.shape.need.times(count));
+                    idle_gpus = idle_gpus.saturating_sub(gpus * count);
+                }
             }
         }
         needed
@@ -238,10 +235,10 @@ impl Placement<'_, '_> {
 
     fn could_ever_start_on(&self, step: &QueuedStep, agent: &Agent) -> bool {
         let demand = &step.demand;
-        let agents = demand.agent_count();
         self.cluster.could_host(agent, demand)
             && self.cluster.ledger.is_within_quota(step, self.shares)
-            && (agents == 1 || self.cluster.fleet.has_at_least(agents, |agent| demand.could_run_on(agent)))
+            && (demand.gang.is_none()
+                || self.cluster.fleet.can_take(demand, |agent, part| part.could_run_on(agent)).is_ok())
     }
 
     /// Offers come back from their filters at different times, so taking the first would make placement a matter of
@@ -250,7 +247,7 @@ impl Placement<'_, '_> {
         let Cluster { now, offers, .. } = self.cluster;
         let demand = &step.demand;
         let has_just_arrived = now.uptime.since(step.history.since) < DECLINE_FILTER;
-        if !has_just_arrived || demand.agent_count() > 1 || demand.volume_in(&offers[best_offer]).is_some() {
+        if !has_just_arrived || demand.volume_in(&offers[best_offer]).is_some() {
             return false;
         }
         let best = offers.score(demand, best_offer);
@@ -272,7 +269,7 @@ impl Placement<'_, '_> {
     }
 
     fn would_offer_after_revive(&self, step: &QueuedStep, agent_id: &AgentId, agent: &Agent) -> bool {
-        self.has_room(step, agent_id, agent)
+        step.demand.members().all(|member| self.has_room(step, member, agent_id, agent))
             && !self.would_borrow(step, agent_id)
             && self.cluster.offers.of_agent(agent_id).next().is_none()
     }
@@ -297,7 +294,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::engine::scheduler::testing::{NOW, Waiter, job, offer, round, scheduler};
+    use crate::engine::scheduler::testing::{NOW, Waiter, job, nodes, offer, round, scheduler};
     use crate::model::matching::Attribute;
     use crate::model::offer::Maintenance;
     use crate::model::time::seconds;
@@ -311,7 +308,7 @@ mod tests {
     #[test]
     fn a_step_gets_the_best_offer_that_no_rule_keeps_it_from() {
         let avoiding_x = || job_with(|demand| demand.avoid = Some("x".into()));
-        let gang = || job_with(|demand| demand.nodes = Some(2));
+        let gang = || nodes(job("a", 1, 1), 2);
         let limited = |limit| job_with(|demand| demand.time_limit = Some(seconds(limit)));
         let maintenance = Some(Maintenance { start: NOW.wall + seconds(100), end: None });
         let going_down = || Offer { maintenance, ..offer("x", 8, 8) };

@@ -13,6 +13,7 @@ use super::shares::Shares;
 use super::victims::{Picked, Victim};
 use super::{eviction, occupancy::RunningJob};
 use crate::engine::interface::Preemption;
+use crate::model::amounts::Amounts;
 use crate::model::ids::{JobUid, StepKey};
 use crate::model::time::{Alarm, Uptime, hours, seconds};
 
@@ -125,8 +126,8 @@ impl Preemptor {
             let Some(step) = queue.get(&key) else { continue };
             let mut has_lost_room = false;
             for claim in claims.into_iter().take(step.count as usize) {
-                let is_for_this_demand =
-                    claim.need == step.demand.shape.need && claim.agents.len() == step.demand.agent_count();
+                let is_for_this_demand = claim.task_count == step.demand.task_count()
+                    && claim.kept.values().copied().sum::<Amounts>() == step.demand.total_need();
                 let is_kept = match &claim.state {
                     _ if !is_for_this_demand => false,
                     ClaimState::Pending { ripe_at, victims } => {
@@ -247,8 +248,8 @@ impl<'a> Pass<'_, 'a> {
             ClaimState::Pending { ripe_at, victims: victims.collect() }
         };
         self.holdings.add(step.namespace(), step.demand.total_need());
-        let agents = room.agents.into_iter().cloned().collect();
-        self.claims.add(&step.key, Claim { agents, need: step.demand.shape.need, state });
+        let kept = room.needs.into_iter().map(|(agent_id, need)| (agent_id.clone(), need)).collect();
+        self.claims.add(&step.key, Claim { kept, task_count: step.demand.task_count(), state });
         self.claims_made += 1;
     }
 }

@@ -8,6 +8,7 @@ use super::hold::Hold;
 use super::precedence::Precedence;
 use crate::engine::config::Scheduling;
 use crate::engine::interface::{QueuePosition, StepRequest};
+use crate::model::amounts::ResourceKind;
 use crate::model::demand::Demand;
 use crate::model::ids::{JobUid, StepKey};
 use crate::model::time::{Moment, Uptime, seconds};
@@ -52,6 +53,10 @@ pub struct History {
 impl QueuedStep {
     pub fn namespace(&self) -> &str {
         &self.position.namespace
+    }
+
+    pub fn needs_gpus(&self) -> bool {
+        self.demand.groups().any(|(member, _)| member.shape.need[ResourceKind::Gpu] > 0)
     }
 
     /// An array of which some indexes are running has not been waiting.

@@ -4,7 +4,6 @@ use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
 use super::queue::{Queue, QueuedStep};
-use crate::model::amounts::ResourceKind;
 use crate::model::demand::Demand;
 
 /// Each view is built only in the few rounds that ask for it.
@@ -20,8 +19,7 @@ impl<'q> QueueIndex<'q> {
     }
 
     pub fn steps_with_gpus(&self) -> &[&'q QueuedStep] {
-        let needs_gpus = |step: &&QueuedStep| step.demand.shape.need[ResourceKind::Gpu] > 0;
-        self.with_gpus.get_or_init(|| self.queue.steps().filter(needs_gpus).collect())
+        self.with_gpus.get_or_init(|| self.queue.steps().filter(|step| step.needs_gpus()).collect())
     }
 
     pub fn steps_with(&self, demand: &Demand) -> &[&'q QueuedStep] {

@@ -9,11 +9,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::cluster::Cluster;
-use super::outlook::{Borrowers, LAUNCH_TIME, Outlook};
+use super::outlook::{Borrowers, LAUNCH_TIME};
 use super::queue::{Queue, QueuedStep};
+use super::selection::{Candidates, Preference, Selection, Slot};
 use crate::engine::interface::QueuePosition;
 use crate::model::amounts::ResourceKind;
-use crate::model::demand::Demand;
 use crate::model::ids::AgentId;
 use crate::model::time::{Moment, Uptime, seconds};
 
@@ -66,18 +66,6 @@ pub enum Access {
 pub struct ReservedStep<'a> {
     pub step: &'a QueuedStep,
     pub agents: Vec<&'a AgentId>,
-}
-
-/// Agents for a step, and when the last of them will have room.
-struct Selection {
-    agents: BTreeSet<AgentId>,
-    outlook: Outlook,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Candidate<'a> {
-    outlook: Outlook,
-    agent_id: &'a AgentId,
 }
 
 impl Reservation {
@@ -161,13 +149,13 @@ impl Reservations {
             return false;
         }
         let demand = &step.demand;
-        let Some(selection) = select(self.candidates(step, cluster), demand) else {
+        let Some(selection) = self.candidates(step, cluster).select(Preference::LatestInTime, |_| true) else {
             return !cluster.has_enough_hosts(demand);
         };
         let spares_stay = cluster.rules.drain_after.max(LAUNCH_TIME);
         let reservation = Reservation {
             step: step.key.step.clone(),
-            agents: selection.agents,
+            agents: agents_of(&selection),
             spares: BTreeSet::new(),
             time: (!selection.outlook.is_guess).then_some(selection.outlook.time),
             spares_stay_until: cluster.now.uptime + spares_stay,
@@ -179,13 +167,15 @@ impl Reservations {
         true
     }
 
-    /// Whether the step's reservation still has the right number of agents, and each of them could still run it.
+    /// Whether the agents of the step's reservation could still run it, and each of them is of use for that.
     pub fn is_still_useful(&self, step: &QueuedStep, cluster: Cluster) -> bool {
         let Some(Reservation { agents, .. }) = self.by_job.get(&step.position) else { return false };
         let is_useful = |agent_id: &AgentId| {
             cluster.fleet.roles_of(agent_id).any(|agent| cluster.is_worth_waiting_for(agent_id, agent, &step.demand))
         };
-        agents.len() == step.demand.agent_count() && agents.iter().all(is_useful)
+        agents.len() <= step.demand.task_count()
+            && agents.iter().all(is_useful)
+            && cluster.could_be_met_by(cluster.fleet.entries_of(agents.iter()), &step.demand)
     }
 
     /// Judges the reservations again that were made or last judged before some task ended.
@@ -200,7 +190,7 @@ impl Reservations {
         for step in outdated.into_iter().take(SEARCHES_PER_ROUND) {
             let Some(mut reservation) = self.end(&step.position) else { continue };
             reservation.searched_at = self.changes;
-            improve(&mut reservation, self.candidates(step, cluster), &step.demand, cluster);
+            improve(&mut reservation, &self.candidates(step, cluster), cluster);
             self.insert(&step.position, reservation);
         }
     }
@@ -224,24 +214,12 @@ impl Reservations {
         self.end(position);
     }
 
-    /// The agents that are not reserved and could run the step, best first and each once.
-    fn candidates<'a>(&self, step: &QueuedStep, cluster: Cluster<'a>) -> Vec<Candidate<'a>> {
-        let mut candidates: Vec<Candidate> = Vec::new();
-        for (agent_id, agent) in cluster.fleet.entries() {
-            if self.by_agent.contains_key(agent_id) || !cluster.is_worth_waiting_for(agent_id, agent, &step.demand) {
-                continue;
-            }
-            let candidate = Candidate {
-                outlook: Outlook::of(agent_id, agent, &step.demand, Borrowers::Evicted, cluster),
-                agent_id,
-            };
-            match candidates.last_mut() {
-                Some(other_role) if other_role.agent_id == agent_id => *other_role = candidate.min(*other_role),
-                _ => candidates.push(candidate),
-            }
-        }
-        candidates.sort_unstable();
-        candidates
+    /// The agents that are not reserved and could run the step.
+    fn candidates<'a>(&self, step: &'a QueuedStep, cluster: Cluster<'a>) -> Candidates<'a> {
+        let hosts = cluster.fleet.entries().filter(|(agent_id, agent)| {
+            !self.is_reserved(agent_id) && cluster.is_worth_waiting_for(agent_id, agent, &step.demand)
+        });
+        Candidates::new(hosts, &step.demand, Borrowers::Evicted, cluster)
     }
 }
 
@@ -270,36 +248,20 @@ fn access_to(
     if can_be_evicted { Access::Borrow } else { Access::Closed }
 }
 
-/// Picks from candidates that are sorted best first. Gives `None` if there are too few.
-fn select(mut candidates: Vec<Candidate>, demand: &Demand) -> Option<Selection> {
-    let count = demand.agent_count();
-    let soonest = candidates.get(..count)?;
-    let is_guess = soonest.iter().any(|candidate| candidate.outlook.is_guess);
-    let outlook = Outlook { is_guess, ..soonest.last()?.outlook };
-    if is_guess {
-        candidates.truncate(count);
-    } else {
-        // Of the agents that have room in time, the latest are taken. That leaves the idle ones open to any work.
-        candidates.retain(|candidate| !candidate.outlook.is_guess && candidate.outlook.time <= outlook.time);
-        candidates.sort_by_key(|candidate| Reverse(candidate.outlook.time));
-        candidates.truncate(count);
-    }
-    Some(Selection { agents: candidates.into_iter().map(|candidate| candidate.agent_id.clone()).collect(), outlook })
+fn agents_of(selection: &Selection) -> BTreeSet<AgentId> {
+    selection.parts.keys().copied().cloned().collect()
 }
 
 /// `candidates` include the reservation's own agents.
-fn improve(reservation: &mut Reservation, candidates: Vec<Candidate>, demand: &Demand, cluster: Cluster) {
-    let select_among =
-        |test: &dyn Fn(&Candidate) -> bool| select(candidates.iter().copied().filter(test).collect(), demand);
-    let is_own = |candidate: &Candidate| {
-        reservation.agents.contains(candidate.agent_id) || reservation.spares.contains(candidate.agent_id)
-    };
+fn improve(reservation: &mut Reservation, candidates: &Candidates, cluster: Cluster) {
+    let select_among = |test: &dyn Fn(&Slot) -> bool| candidates.select(Preference::LatestInTime, test);
+    let is_own = |slot: &Slot| reservation.agents.contains(slot.agent_id) || reservation.spares.contains(slot.agent_id);
     let Some(present) = select_among(&is_own) else { return };
 
-    if let Some(certain) = select_among(&|candidate| !candidate.outlook.is_guess)
+    if let Some(certain) = select_among(&|slot| !slot.outlook.is_guess)
         && (certain.outlook.time <= present.outlook.time || reservation.time.is_some())
     {
-        reservation.agents = certain.agents;
+        reservation.agents = agents_of(&certain);
         reservation.spares.clear();
         reservation.time = Some(reservation.time.map_or(certain.outlook.time, |time| time.min(certain.outlook.time)));
         return;
@@ -309,7 +271,7 @@ fn improve(reservation: &mut Reservation, candidates: Vec<Candidate>, demand: &D
     let now = cluster.now;
     let is_much_sooner = best.outlook.time.since(now.wall) * 2 < present.outlook.time.since(now.wall);
     if is_much_sooner && now.uptime >= reservation.spares_stay_until {
-        reservation.spares = &best.agents - &reservation.agents;
+        reservation.spares = &agents_of(&best) - &reservation.agents;
         reservation.spares_stay = reservation.spares_stay.saturating_mul(2);
         reservation.spares_stay_until = now.uptime + reservation.spares_stay;
     }
@@ -318,7 +280,7 @@ fn improve(reservation: &mut Reservation, candidates: Vec<Candidate>, demand: &D
 #[cfg(test)]
 mod tests {
     use crate::engine::interface::QueuePosition;
-    use crate::engine::scheduler::testing::{NOW, Waiter, job, offer, round, run_task, scheduler};
+    use crate::engine::scheduler::testing::{NOW, Waiter, groups, job, nodes, offer, round, run_task, scheduler};
     use crate::model::amounts::Amounts;
     use crate::model::time::{Now, seconds};
 
@@ -382,8 +344,7 @@ mod tests {
 
     #[test]
     fn a_gang_is_not_held_back_by_its_own_reservation_when_an_equal_gang_is() {
-        let mut gang = large("gang", 8, 20);
-        gang.demand.nodes = Some(2);
+        let gang = nodes(large("gang", 8, 20), 2);
         let twin = Waiter { name: "twin", priority: 1, waited_seconds: 0, ..gang.clone() };
         let mut scheduler = scheduler(&["x", "y"], &[gang, twin, job("small", 1, 1)]);
         assert_eq!(round(&mut scheduler, &[offer("x", 4, 8)]), ["small: Reservation"]);
@@ -402,5 +363,16 @@ mod tests {
             let grants = scheduler.decide(usize::MAX, &[], later).grants;
             assert_eq!(grants.is_empty(), is_other_agent_drained, "after {silent_seconds} s");
         }
+    }
+
+    #[test]
+    fn only_as_many_agents_are_reserved_for_groups_as_their_members_fill() {
+        let gang = groups(large("gang", 0, 20), &[(1, 0, 1), (4, 4, 1)], None);
+        let small = Waiter { count: 3, ..job("small", 1, 1) };
+        let mut scheduler = scheduler(&["x", "y", "z"], &[gang, small]);
+        let offers = [offer("x", 7, 8), offer("y", 6, 8), offer("z", 1, 8)];
+        assert_eq!(round(&mut scheduler, &offers), ["small on z", "small: Reservation"]);
+        let granted = round(&mut scheduler, &[offer("x", 8, 8), offer("y", 8, 8)]);
+        assert_eq!(granted, ["gang on x", "gang on x", "gang on x", "gang on y", "gang on y"]);
     }
 }

@@ -1,18 +1,22 @@
 //! Finds where a step with a right to room can have it at the least cost to others. It changes nothing.
 
 use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::time::Duration;
 
 use super::claims::Claims;
 use super::cluster::Cluster;
+use super::layout::{self, Loads, Turn};
 use super::occupancy::Occupant;
 use super::outlook::has_disk_and_custom;
 use super::queue::{Queue, QueuedStep};
 use super::reservations::{Access, Reservations};
 use super::rights::{Holdings, Rights};
 use super::victims::{Picked, Victim, fewest};
+use crate::engine::interface::LiveTask;
 use crate::model::agent::Agent;
 use crate::model::amounts::Amounts;
+use crate::model::demand::Demand;
 use crate::model::ids::AgentId;
 use crate::model::time::{Moment, seconds};
 
@@ -33,14 +37,14 @@ pub struct RoomSearch<'s, 'a> {
 /// Room for one task, or for one gang.
 #[derive(Default)]
 pub struct Room<'a> {
-    pub agents: Vec<&'a AgentId>,
+    pub needs: BTreeMap<&'a AgentId, Amounts>,
     pub victims: Vec<Victim<'a>>,
     /// The longest grace period of the tasks that have to leave. It is `None` if the room is free now.
     pub grace: Option<Duration>,
 }
 
 /// Lower is better, and the fields count in this order.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Cost {
     is_reserved: bool,
     /// When all the victims will have had their minimum run time.
@@ -54,6 +58,10 @@ struct Cost {
 }
 
 impl Room<'_> {
+    fn stopped_tasks(&self) -> impl Iterator<Item = &LiveTask> {
+        self.victims.iter().flat_map(|victim| victim.tasks.iter().copied())
+    }
+
     pub fn ripe_at(&self, cluster: Cluster) -> Moment {
         self.victims.iter().map(|victim| victim.began() + cluster.rules.min_run).fold(cluster.now.wall, Moment::max)
     }
@@ -62,37 +70,52 @@ impl Room<'_> {
 impl<'a> RoomSearch<'_, 'a> {
     pub fn run(&self) -> Option<Room<'a>> {
         let demand = &self.rights.step.demand;
-        let mut options = Vec::new();
-        for (agent_id, agent) in self.cluster.fleet.entries() {
-            if let Some(room) = self.room_on(agent_id, agent, &[]) {
-                options.push((self.cost(&room, agent_id, agent), agent_id, agent));
-            }
+        let orders = layout::orders(demand);
+        let mut rooms = Vec::new();
+        for hosts in layout::domains(demand, self.cluster.fleet.entries()) {
+            rooms.extend(orders.iter().filter_map(|order| self.room_among(&hosts, order)));
         }
-        options.sort_by(|(one, ..), (other, ..)| one.cmp(other));
-
-        let mut whole = Room::default();
-        for (_, agent_id, agent) in options {
-            // The victims for a gang's earlier ranks can have freed room here too, or have used up what may be taken.
-            if !whole.agents.contains(&agent_id)
-                && let Some(room) = self.room_on(agent_id, agent, &whole.victims)
-            {
-                whole.agents.push(agent_id);
-                whole.victims.extend(room.victims);
-                whole.grace = whole.grace.max(room.grace);
-            }
-            if whole.agents.len() == demand.agent_count() {
-                return self.within_quota(whole);
-            }
-        }
-        None
+        let cheapest = rooms.into_iter().min_by_key(|room| (room.ripe_at(self.cluster), room.stopped_tasks().count()));
+        self.within_quota(cheapest?)
     }
 
-    /// `earlier` are the victims that have been chosen for the step's other ranks.
-    fn room_on(&self, agent_id: &'a AgentId, agent: &Agent, earlier: &[Victim<'a>]) -> Option<Room<'a>> {
+    /// Gives each member the cheapest room that is left.
+    fn room_among(&self, hosts: &[(&'a AgentId, &'a Agent)], order: &[Turn]) -> Option<Room<'a>> {
+        let mut whole = Room::default();
+        let mut loads = Loads::new(&self.rights.step.demand);
+        for &Turn { member, count, .. } in order {
+            let room_for_one_more = |place: usize, loads: &Loads, earlier: &[Victim<'a>]| {
+                let (agent_id, agent) = hosts[place];
+                self.room_on(agent_id, agent, &*loads.with(agent_id, member)?, earlier)
+            };
+            let option_at = |place: usize, loads: &Loads, earlier: &[Victim<'a>]| {
+                let (agent_id, agent) = hosts[place];
+                Some(Reverse((self.cost(&room_for_one_more(place, loads, earlier)?, agent_id, agent), place)))
+            };
+            let mut options: BinaryHeap<_> =
+                (0..hosts.len()).filter_map(|place| option_at(place, &loads, &whole.victims)).collect();
+            let mut placed = 0;
+            while placed < count {
+                let Reverse((_, place)) = options.pop()?;
+                // The victims for earlier members can have freed room here too, or have used up what may be taken.
+                let Some(room) = room_for_one_more(place, &loads, &whole.victims) else { continue };
+                whole.victims.extend(room.victims);
+                whole.grace = whole.grace.max(room.grace);
+                loads.add(hosts[place].0, member);
+                placed += 1;
+                options.extend(option_at(place, &loads, &whole.victims));
+            }
+        }
+        Some(Room { needs: loads.into_amounts(), ..whole })
+    }
+
+    /// `part` is all that the agent would get of the step, and `earlier` are the victims for its other members.
+    fn room_on(&self, agent_id: &'a AgentId, agent: &Agent, part: &Demand, earlier: &[Victim<'a>]) -> Option<Room<'a>> {
         let demand = &self.rights.step.demand;
-        let required = demand.required_free();
+        let required = part.required_free();
         // Status does not say which tasks hold disk and custom resources, so no preemption could be sure to free them.
-        if !self.cluster.is_worth_waiting_for(agent_id, agent, demand)
+        if !part.could_run_on(agent)
+            || !self.cluster.is_worth_waiting_for(agent_id, agent, demand)
             || !has_disk_and_custom(&required, agent)
             || self.is_reserved(agent_id) && !self.may_break_reservation(agent_id)
         {
@@ -100,7 +123,7 @@ impl<'a> RoomSearch<'_, 'a> {
         }
         let wanted = required.need.plus(self.claims.kept_on(agent_id));
         let mut lack = wanted.minus(self.cluster.unused_on(agent_id, agent));
-        let mut room = Room { agents: vec![agent_id], ..Room::default() };
+        let mut room = Room::default();
         if lack == Amounts::default() {
             return Some(room);
         }
@@ -156,12 +179,11 @@ impl<'a> RoomSearch<'_, 'a> {
     }
 
     fn cost(&self, room: &Room, agent_id: &AgentId, agent: &Agent) -> Cost {
-        let tasks = || room.victims.iter().flat_map(|victim| &victim.tasks);
         Cost {
             is_reserved: !self.rights.is_urgent && self.is_reserved(agent_id),
             ripe_at: room.ripe_at(self.cluster),
-            tasks: tasks().count(),
-            run_time: tasks().map(|task| self.cluster.now.wall.since(task.began)).sum(),
+            tasks: room.stopped_tasks().count(),
+            run_time: room.stopped_tasks().map(|task| self.cluster.now.wall.since(task.began)).sum(),
             has_to_wait: room.grace.is_some(),
             unused: self.cluster.unused_on(agent_id, agent),
         }

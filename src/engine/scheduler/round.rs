@@ -20,7 +20,6 @@ use super::turns::Turns;
 use crate::engine::config::{DECLINE_FILTER, Scheduling};
 use crate::engine::interface::{Grant, OfferIndex, VolumeGrant};
 use crate::model::agent::Agent;
-use crate::model::amounts::{ONE_PORT, PORTS};
 use crate::model::demand::{Demand, Site};
 use crate::model::ids::{AgentId, StepKey};
 use crate::model::matching::{gpu_vendor, is_unfenced};
@@ -255,17 +254,17 @@ impl<'a> Round<'a> {
     }
 
     fn grant(&mut self, step: &QueuedStep, chosen: &[OfferIndex]) {
-        for (rank, &index) in chosen.iter().enumerate() {
+        for (member, &index) in step.demand.members().zip(chosen) {
             let offer = &self.offers[index];
             let mut devices = None;
             if is_unfenced(&offer.attributes) {
-                devices = self.gpu_indexes.free_for(&step.demand, offer, self.setting.fleet);
+                devices = self.gpu_indexes.free_for(member, offer, self.setting.fleet);
                 for &device in devices.iter().flatten() {
                     self.gpu_indexes.mark_in_use(&offer.agent_id, device);
                 }
             }
             let borrows_room = self.placement().would_borrow(step, &offer.agent_id);
-            let grant = self.offers.spend(index, |offer| take_grant(offer, index, &step.demand, rank, devices));
+            let grant = self.offers.spend(index, |offer| take_grant(offer, index, member, devices));
             self.ledger.add(step, Grant { borrows_room, ..grant });
         }
         if let Some(&first) = chosen.first() {
@@ -276,7 +275,7 @@ impl<'a> Round<'a> {
     fn gangs_lacking_offers(&self) -> Vec<Demand> {
         let placement = self.placement();
         let lacks_offers = |step: &&QueuedStep| {
-            step.demand.agent_count() > 1 && self.can_take_more(step) && placement.has_enough_agents_with_room(step)
+            step.demand.task_count() > 1 && self.can_take_more(step) && placement.has_enough_agents_with_room(step)
         };
         self.setting.queue.steps().filter(lacks_offers).map(|step| step.demand.clone()).collect()
     }
@@ -300,7 +299,7 @@ impl<'a> Round<'a> {
 }
 
 /// Takes one task's share out of an offer.
-fn take_grant(offer: &mut Offer, index: OfferIndex, demand: &Demand, rank: usize, devices: Option<Vec<u32>>) -> Grant {
+fn take_grant(offer: &mut Offer, index: OfferIndex, demand: &Demand, devices: Option<Vec<u32>>) -> Grant {
     let volume = match (demand.volume_in(offer), &demand.site) {
         (Some(existing), _) => Some(VolumeGrant::Existing(existing.clone())),
         (None, Site::NewVolume { size, .. }) => offer.take_disk(*size).map(VolumeGrant::New),
@@ -309,10 +308,6 @@ fn take_grant(offer: &mut Offer, index: OfferIndex, demand: &Demand, rank: usize
     let mut custom_pieces = Vec::new();
     for (name, amount) in &demand.shape.custom {
         custom_pieces.extend(offer.take_custom(name, *amount));
-    }
-    // The ranks of a gang meet at a port of the first.
-    if demand.nodes.is_some() && rank == 0 {
-        custom_pieces.extend(offer.take_custom(PORTS, ONE_PORT));
     }
     Grant {
         offer: index,

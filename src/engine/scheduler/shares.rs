@@ -237,9 +237,8 @@ impl Shares {
             let used = self.by_namespace.get(namespace).copied().unwrap_or_default();
             let mut waiting = Total::default();
             for step in queue.line_of(namespace) {
-                let tasks = u64::from(step.count) * step.demand.agent_count() as u64;
-                waiting.tasks += tasks;
-                waiting.amounts = waiting.amounts.plus(step.demand.shape.need.times(tasks));
+                waiting.tasks += u64::from(step.count) * step.demand.task_count() as u64;
+                waiting.amounts = waiting.amounts.plus(step.demand.total_need().times(step.count.into()));
             }
             for quota in quotas.values() {
                 let message = quota::caps(&quota.spec).err().map(|problem| problem.to_string());

@@ -9,7 +9,7 @@ use crate::engine::config::Scheduling;
 use crate::engine::interface::{LiveTask, QueuePosition, StepRequest, Usage};
 use crate::model::agent::AgentReport;
 use crate::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
-use crate::model::demand::{Demand, Shape};
+use crate::model::demand::{Demand, Gang, Group, Shape};
 use crate::model::ids::StepKey;
 use crate::model::offer::{CustomPiece, Offer, Piece};
 use crate::model::time::{Moment, Now, Uptime, seconds};
@@ -34,6 +34,22 @@ pub struct Waiter {
 pub fn job(name: &'static str, gpus: u64, cpus: u64) -> Waiter {
     let demand = Demand::anywhere(Shape { need: amounts(gpus, cpus), ..Shape::default() });
     Waiter { name, demand, count: 1, priority: 0, waited_seconds: 0 }
+}
+
+pub fn nodes(waiter: Waiter, count: usize) -> Waiter {
+    let group = Group { name: None, count, member: waiter.demand.clone() };
+    let gang = Gang { groups: vec![group], is_spread: true, same_attribute: None };
+    Waiter { demand: waiter.demand.with_gang(gang), ..waiter }
+}
+
+/// Each group is given by its count, and the GPUs and CPUs of a member. They are named g0, g1 and so on.
+pub fn groups(waiter: Waiter, sizes: &[(usize, u64, u64)], same_attribute: Option<&str>) -> Waiter {
+    let mut groups = Vec::new();
+    for (position, &(count, gpus, cpus)) in sizes.iter().enumerate() {
+        groups.push(Group { name: Some(format!("g{position}")), count, member: job("", gpus, cpus).demand });
+    }
+    let gang = Gang { groups, is_spread: false, same_attribute: same_attribute.map(Into::into) };
+    Waiter { demand: waiter.demand.with_gang(gang), ..waiter }
 }
 
 pub fn offer(agent: &str, gpus: u64, cpus: u64) -> Offer {

@@ -10,7 +10,6 @@ use super::ledger::Ledger;
 use super::queue::{Queue, QueuedStep};
 use super::shares::{Share, Shares};
 use crate::engine::config::Scheduling;
-use crate::model::amounts::ResourceKind;
 use crate::model::time::Moment;
 
 pub struct Turns<'a> {
@@ -126,7 +125,7 @@ impl<'a> Turns<'a> {
         let mut share = self.shares.share_of(claimant);
         let has_protected_share = self.protected_share.is_some_and(|protected| share >= protected);
         // Otherwise one GPU-hour last week would put a step behind another namespace's endless work without GPUs.
-        if step.demand.shape.need[ResourceKind::Gpu] > 0 {
+        if step.needs_gpus() {
             share = self.shares.share_with_past_use(claimant);
         }
         let turn = if self.is_promoted(step) {

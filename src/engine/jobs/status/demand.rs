@@ -4,7 +4,7 @@ use super::preparation::Preparation;
 use super::{borrowing, workspace};
 use crate::api::{JobStatus, Reason, StopReason, TaskRecord, WorkspaceState};
 use crate::model::amounts::ResourceKind;
-use crate::model::demand::{Demand, Site, StepNeeds};
+use crate::model::demand::{Demand, Gang, Group, Site, StepNeeds};
 use crate::model::ids::JobUid;
 use crate::plan::{Plan, WorkspacePlan};
 
@@ -24,7 +24,7 @@ pub fn next_task(job: &JobUid, status: &JobStatus, plan: &Plan, position: usize)
     let mut demand = Demand {
         shape,
         site: site(job, status, plan)?,
-        nodes: step_plan.nodes(),
+        gang: None,
         time_limit: step_plan.timeout.map(|timeout| timeout + step_plan.grace),
         grace_if_preempted: plan.preemptible.then_some(step_plan.grace),
         avoid: last_failure.map(|task| task.agent_id.clone()),
@@ -32,7 +32,10 @@ pub fn next_task(job: &JobUid, status: &JobStatus, plan: &Plan, position: usize)
     let preparation = Preparation::needed(step_plan, plan, status);
     if let Some(preparation) = &preparation {
         demand.shape = preparation.shape(&demand.shape);
-        demand.nodes = None;
+    } else if let Some(nodes) = step_plan.nodes() {
+        let member = demand.with_shape(demand.shape.with_more_ports(1));
+        let groups = vec![Group { name: None, count: nodes as usize, member }];
+        demand = demand.with_gang(Gang { groups, is_spread: true, same_attribute: None });
     }
     let sets_up_workspace = preparation.is_some() || matches!(demand.site, Site::NewVolume { .. });
     Some(NextTask { demand, sets_up_workspace })
