@@ -211,9 +211,13 @@ fn launcher_folder(dir: &Workdir) -> PathBuf {
     if fs::create_dir(&folder).is_ok() {
         // By another process: a file that this one has open for writing would leak into concurrent forks, and be busy.
         let program = |name| real_programs().map_or_else(|| built(name), |folder| folder.join(name));
-        let sources = [program("mesos-executor"), program("mesos-fetcher"), support("mesos-containerizer")];
+        let mut sources = vec![program("mesos-executor"), program("mesos-fetcher"), support("mesos-containerizer")];
+        // The stand-in executor makes its TCP checks itself.
+        sources.extend(real_programs().map(|folder| folder.join("mesos-tcp-connect")));
         crate::run(Command::new("install").arg("-m755").args(sources).arg(&folder), "").unwrap();
-        std::os::unix::fs::symlink(tool("mesos-node"), folder.join("mesos-node")).unwrap();
+        for name in ["mesos-node", "mesos-io-switchboard"] {
+            std::os::unix::fs::symlink(tool("mesos-node"), folder.join(name)).unwrap();
+        }
     }
     folder
 }

@@ -45,6 +45,6 @@ ln -s "$home"/tools/bin/{etcd,kube-apiserver,kube-controller-manager,kube-schedu
 ln -s "$home/s3/bin/weed" "$home/bin/"
 ln -s "$home/oldest/bin/kube-apiserver" "$home/bin/kube-apiserver-1.29"
 ln -s "$home/tools/bin/kube-apiserver" "$home/bin/kube-apiserver-1.34"
-"${CXX:-c++}" -O1 -std=c++17 -fPIC "$here/mesos-node.cpp" -o "$home/bin/mesos-node" \
+"${CXX:-c++}" -O1 -std=c++17 -fPIC -pthread "$here/mesos-node.cpp" -o "$home/bin/mesos-node" \
   -L"$home/lib" -L"$home/legacy/lib" -Wl,--no-as-needed -lmesos -lpython2.7 \
   -Wl,--allow-shlib-undefined,--disable-new-dtags,-rpath,"$home/lib:$home/legacy/lib:$home/tools/lib"

@@ -1,10 +1,12 @@
 //! Holds the stand-in executor and fetcher to what Mesos's own reported for the same tasks.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 
 use serde_json::{Value, json};
 use testbed::recordio::{events, post};
-use testbed::{Agent, Master, Workdir, eventually, until};
+use testbed::{Agent, Master, Workdir, eventually, free_port, until};
 
 struct Probe {
     url: String,
@@ -90,6 +92,9 @@ impl Probe {
                     await_readiness_for_signal(name);
                     self.call("KILL", json!({"task_id": status["task_id"]}));
                 }
+                "TASK_RUNNING" if case["kill_after_updates"] == updates.len() => {
+                    self.call("KILL", json!({"task_id": status["task_id"]}));
+                }
                 "TASK_STARTING" | "TASK_RUNNING" | "TASK_KILLING" => {}
                 _ => return updates,
             }
@@ -157,6 +162,48 @@ fn the_stand_ins_report_what_the_stock_programs_did() {
             if seen == *stock { Ok(()) } else { Err(format!("{task}: {:#}", json!(seen))) }
         });
     }
+}
+
+/// Answers `/N` with the status N. A redirect leads to `/204`.
+fn serve_statuses() -> u16 {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let head: Vec<String> =
+                BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+            let status = head.first().and_then(|line| line.split([' ', '/']).nth(2)).unwrap_or_default();
+            write!(stream, "HTTP/1.1 {status} X\r\nLocation: /204\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+                .ok();
+        }
+    });
+    port
+}
+
+#[test]
+fn the_stand_in_reports_checks_as_the_stock_executor_did() {
+    let dir = Workdir::default();
+    let master = Master::start(&dir, &[("MESOS_ALLOCATION_INTERVAL", "100ms")]);
+    let _agent = Agent::start(&dir, &master.address(), "cpus:16;mem:65536", &[]);
+    master.await_agents(1);
+    let mut probe = Probe::subscribe(&master, "nobody");
+    let text = include_str!("stock-checks.json")
+        .replace("\"OPEN_PORT\"", &serve_statuses().to_string())
+        .replace("\"CLOSED_PORT\"", &free_port().to_string());
+    let cases: BTreeMap<String, Value> = serde_json::from_str(&text).unwrap();
+    assert_eq!(cases.len(), 11);
+    let mut differences = BTreeMap::new();
+    for (name, case) in &cases {
+        let mut seen = probe.run(name, case);
+        for update in &mut seen {
+            let is_compared = |field: &String| ["state", "reason", "healthy", "check_status"].contains(&field.as_str());
+            update.as_object_mut().unwrap().retain(|field, _| is_compared(field));
+        }
+        if json!(seen) != case["updates"] {
+            differences.insert(name, seen);
+        }
+    }
+    assert!(differences.is_empty(), "other updates were seen: {}", json!(differences));
 }
 
 /// The lines of a task's stderr, with what differs from run to run replaced.

@@ -1,5 +1,6 @@
 //! Stands in for Mesos's command executor, which the Mesos package lacks. `tests/stock.rs` holds it to the real one.
 
+mod checks;
 mod command;
 
 use std::env;
@@ -14,6 +15,8 @@ use serde_json::{Value, json};
 use testbed::glog::info;
 use testbed::recordio::{events, post};
 
+use crate::checks::Health;
+
 const DEFAULT_GRACE: Duration = Duration::from_secs(3);
 const ACKNOWLEDGEMENT_PATIENCE: Duration = Duration::from_secs(60);
 const TICK: Duration = Duration::from_millis(200);
@@ -22,6 +25,8 @@ enum Happening {
     Event(Value),
     Disconnected,
     Exited { success: bool, message: String },
+    Checked(Value),
+    HealthChecked(Health),
 }
 
 struct Executor {
@@ -38,6 +43,9 @@ struct Executor {
     /// The state and reason to end with, once a stop has begun.
     stopped_as: Option<(&'static str, Option<&'static str>)>,
     ended: Option<Instant>,
+    /// Each report of a check repeats the last update, with its own result changed.
+    last_status: Value,
+    is_killed_for_health: bool,
 }
 
 fn setting(name: &str) -> String {
@@ -93,6 +101,8 @@ fn main() {
         grace: Duration::ZERO,
         stopped_as: None,
         ended: None,
+        last_status: Value::Null,
+        is_killed_for_health: false,
     };
     loop {
         executor.tick();
@@ -105,6 +115,18 @@ fn main() {
                     executor.stopped_as.unwrap_or((if success { "TASK_FINISHED" } else { "TASK_FAILED" }, None));
                 (executor.ended, executor.deadline, executor.escalation) = (Some(Instant::now()), None, None);
                 executor.report(state, reason, Some(message));
+            }
+            Ok(Happening::Checked(_) | Happening::HealthChecked(_)) if executor.is_ending() => {}
+            Ok(Happening::Checked(result)) => {
+                executor.report_check("REASON_TASK_CHECK_STATUS_UPDATED", "check_status", result);
+            }
+            Ok(Happening::HealthChecked(health)) => {
+                let is_healthy = json!(matches!(health, Health::Good));
+                executor.report_check("REASON_TASK_HEALTH_CHECK_STATUS_UPDATED", "healthy", is_healthy);
+                if matches!(health, Health::Fatal) {
+                    executor.is_killed_for_health = true;
+                    executor.kill(None);
+                }
             }
             Err(_) => {}
         }
@@ -190,6 +212,18 @@ impl Executor {
         });
         info("executor.cpp:740", format!("Forked command at {}", self.pid.unwrap_or_default()));
         self.report("TASK_RUNNING", None, None);
+        if let Some(check) = self.task.get("check") {
+            let happenings = self.happenings.clone();
+            checks::start_check(check, move |result| happenings.send(Happening::Checked(result)).is_ok());
+        }
+        if let Some(check) = self.task.get("health_check") {
+            let happenings = self.happenings.clone();
+            checks::start_health_check(check, move |health| happenings.send(Happening::HealthChecked(health)).is_ok());
+        }
+    }
+
+    fn is_ending(&self) -> bool {
+        self.ended.is_some() || self.stopped_as.is_some()
     }
 
     fn shut_down(&mut self) {
@@ -203,7 +237,7 @@ impl Executor {
     }
 
     fn kill(&mut self, grace: Option<Duration>) {
-        if self.ended.is_none() && self.stopped_as.is_none() {
+        if !self.is_ending() {
             if self.kills_are_reported {
                 self.report("TASK_KILLING", None, None);
             }
@@ -230,12 +264,26 @@ impl Executor {
     }
 
     fn report(&mut self, state: &str, reason: Option<&str>, message: Option<String>) {
-        let mut status = json!({
+        self.send(json!({
             "task_id": self.task["task_id"], "executor_id": {"value": setting("MESOS_EXECUTOR_ID")}, "source": "SOURCE_EXECUTOR",
-            "state": state, "reason": reason, "message": message, "uuid": BASE64_STANDARD.encode(testbed::hollow::uuid()),
-            "timestamp": SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64(),
-        });
+            "state": state, "reason": reason, "message": message,
+            "check_status": self.task.get("check").map(|check| checks::check_status(check, Value::Null)),
+            "healthy": (self.is_killed_for_health && self.ended.is_some()).then_some(false),
+        }));
+    }
+
+    fn report_check(&mut self, reason: &str, field: &str, result: Value) {
+        let mut status = self.last_status.clone();
+        status["reason"] = json!(reason);
+        status[field] = result;
+        self.send(status);
+    }
+
+    fn send(&mut self, mut status: Value) {
+        status["uuid"] = json!(BASE64_STANDARD.encode(testbed::hollow::uuid()));
+        status["timestamp"] = json!(SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64());
         status.as_object_mut().unwrap().retain(|_, value| !value.is_null());
+        self.last_status = status.clone();
         self.unacknowledged.push(json!({"status": status}));
         // Like the real executor, it repeats a lost update only when it next subscribes.
         call("UPDATE", json!({"status": status})).ok();
