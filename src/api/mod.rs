@@ -1,9 +1,11 @@
 //! The resources as they are stored. Doc comments on fields become the text of `kubectl explain`.
 
+mod check;
 mod crd;
 mod cron;
 mod decode;
 mod field_error;
+mod group;
 mod indexes;
 mod job;
 mod need;
@@ -15,10 +17,12 @@ mod status;
 mod step;
 mod value_count;
 
+pub use check::*;
 pub use crd::{SCHEMA, all_crds, missing_fields};
 pub use cron::*;
 pub use decode::{check_spec_size, decode_field, decode_spec, decode_status};
 pub use field_error::FieldError;
+pub use group::Group;
 pub use indexes::Indexes;
 pub use job::*;
 pub use need::Need;

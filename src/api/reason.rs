@@ -46,6 +46,7 @@ pub enum Reason {
     // The job's own failures.
     ExitCode,
     Signal,
+    Unhealthy,
     OutOfMemory,
     OutOfDisk,
     FetchFailed,

@@ -1,6 +1,8 @@
 //! The status: what people read, and all that a restarted controller knows. It holds no floats and no secrets.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use schemars::JsonSchema;
@@ -108,6 +110,9 @@ pub struct StepStatus {
     /// The memory of the next attempt, once retries.memoryGrowthPercent has raised it.
     #[serde(rename = "grownMemoryMiB")]
     pub grown_memory_mib: Option<u64>,
+    /// The same for each group.
+    #[serde(rename = "grownMemoryMiBByGroup")]
+    pub grown_memory_mib_by_group: Option<Arc<BTreeMap<String, u64>>>,
     /// When an edit, a retryId or a runId made the job go on from this step.
     pub restart_time: Option<Time>,
     /// When the latest attempt joined the queue, or will join it after a pause.
@@ -168,8 +173,10 @@ pub struct TaskRecord {
     pub step: String,
     /// The attempt's number, from 1. A task that prepares the workspace ahead of the step has 0.
     pub attempt: u32,
-    /// Its index in an array, or its rank among nodes.
+    /// Its index in an array, or its rank among nodes or among the members of all groups.
     pub index: Option<u32>,
+    /// Its place in the step's groups.
+    pub member: Option<Box<Member>>,
     /// How much of retries.limit its index has spent.
     pub retries_used: Option<u32>,
     /// How many attempts its index has lost through no fault of the job.
@@ -186,6 +193,14 @@ pub struct TaskRecord {
     pub agent_id: String,
     /// The host and port at which the agent serves the task's sandbox, with its stdout and stderr.
     pub agent_address: String,
+    /// The host and port for each name in the step's ports.
+    pub addresses: Option<Arc<BTreeMap<String, String>>>,
+    /// The agent's IP address, if the task has ports.
+    #[serde(rename = "hostIP")]
+    #[schemars(with = "Option<String>")]
+    pub host_ip: Option<IpAddr>,
+    /// What its readiness check has shown.
+    pub readiness: Option<Box<TaskReadiness>>,
     /// The Mesos framework that launched it.
     pub framework_id: String,
     /// The CPUs it was given, in thousandths.
@@ -229,6 +244,35 @@ pub struct TaskRecord {
     /// It was started on an agent that is reserved for another step, and is preempted when that step needs the room.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub borrows_room: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub struct Member {
+    /// Its group's name.
+    pub group: String,
+    /// Its rank within the group, from 0.
+    pub rank: u32,
+    /// It is stopped once all members that are no helpers have succeeded.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub helper: bool,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct TaskReadiness {
+    /// Whether it is ready for requests. This follows passes once the check's threshold is reached.
+    pub ready: bool,
+    /// Whether the latest check has passed.
+    pub passes: bool,
+    /// What the latest check has found.
+    pub result: Option<String>,
+    /// Since when passes has differed from ready.
+    pub change_time: Option<Time>,
+    /// Mesos has begun to kill it, so it will not be ready again.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_being_killed: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -307,7 +351,9 @@ impl JobStatus {
             let of_workflow = u64::from(step.needed_steps.is_some())
                 + step.outputs.len() as u64
                 + u64::from(step.tasks.iter().any(|task| task.has_unread_outputs));
-            u64::from(!step.work_hash.is_empty()) + step.tasks.len() as u64 + indexes + of_workflow
+            let of_cluster = u64::from(step.tasks.iter().any(|task| task.member.is_some()))
+                + u64::from(step.tasks.iter().any(|task| task.addresses.is_some()));
+            u64::from(!step.work_hash.is_empty()) + step.tasks.len() as u64 + indexes + of_workflow + of_cluster
         };
         self.steps.iter().map(of_step).sum::<u64>()
             + self.detached_tasks.len() as u64
@@ -399,6 +445,18 @@ impl StepStatus {
 impl TaskRecord {
     pub fn is_live(&self) -> bool {
         self.state != TaskState::Ended
+    }
+
+    pub fn is_helper(&self) -> bool {
+        self.member.as_ref().is_some_and(|member| member.helper)
+    }
+
+    /// Whether it runs, is to go on running, and has passed its readiness check if it has one.
+    pub fn is_ready(&self) -> bool {
+        self.state == TaskState::Running
+            && self.stop_reason.is_none()
+            && !self.prepares_workspace()
+            && self.readiness.as_ref().is_none_or(|readiness| readiness.ready)
     }
 
     pub fn prepares_workspace(&self) -> bool {

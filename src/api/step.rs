@@ -6,6 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
+use super::check::Check;
+use super::group::Group;
 use super::need::Need;
 use super::quantity::{Amount, Cpu, Size};
 
@@ -13,6 +15,8 @@ use super::quantity::{Amount, Cpu, Size};
 pub const MAX_SECONDS: u32 = 315_360_000;
 pub const MAX_GPUS: u32 = 1024;
 pub const MAX_NODES: u32 = 256;
+pub const MAX_GROUPS: usize = 8;
+pub const MAX_PORTS: usize = 16;
 pub const MAX_INDEXES: u32 = 100_000;
 pub const MAX_VALUES: usize = 10_000;
 pub const MAX_EXPRESSION_LENGTH: usize = 500;
@@ -23,6 +27,9 @@ const DEFAULT_PARALLELISM: u32 = 100;
 pub(super) const OBJECT_NAME: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
 /// The name of a parameter or an output.
 pub(super) const VALUE_NAME: &str = "^[A-Za-z0-9_][A-Za-z0-9_.-]*$";
+/// The name of a step, a group or a port.
+pub(super) const LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
+pub(super) const IMAGE_NAME: &str = "^[A-Za-z0-9][A-Za-z0-9._:/@-]*$";
 const VARIABLE_NAME: &str = "^[A-Za-z_][A-Za-z0-9_]*$";
 
 /// One step, run as one Mesos task that holds its resources only while it runs.
@@ -34,11 +41,13 @@ const VARIABLE_NAME: &str = "^[A-Za-z_][A-Za-z0-9_]*$";
     {"rule": "!(has(self.script) && has(self.command))", "message": "set either script or command, not both"},
     {"rule": "!(has(self.script) && has(self.args))", "message": "args go with command; write them into the script"},
     {"rule": "!(has(self.array) && has(self.nodes))", "message": "set either array or nodes, not both"},
+    {"rule": "!has(self.groups) || !has(self.array) && !has(self.nodes)", "message": "groups go with neither array nor nodes; give each group a count"},
+    {"rule": "!has(self.sameAttribute) || has(self.nodes) || has(self.groups)", "message": "sameAttribute needs nodes or groups"},
     {"rule": "!(has(self.array) && has(self.outputs))", "message": "an array has no outputs; write its results to the workspace, and read them in a later step"},
 ]))]
 pub struct Step {
     /// The step's name: lower-case letters, digits and dashes, unique within the job.
-    #[schemars(length(min = 1, max = 63), pattern("^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"))]
+    #[schemars(length(min = 1, max = 63), pattern(LABEL))]
     pub name: String,
     /// A script, run by the interpreter on its #! line, else by bash -eo pipefail, else by sh -e.
     #[schemars(length(min = 1))]
@@ -76,12 +85,45 @@ pub struct Step {
     /// none does, and one failing stops the rest. Not together with workspace.size.
     #[schemars(range(min = 1, max = MAX_NODES))]
     pub nodes: Option<u32>,
+    /// Kinds of members, such as a parameter server and its workers. All start or none does, they may share an agent, and
+    /// one failing stops the rest. Each gets GPUJOB_GROUP, GPUJOB_GROUP_RANK, GPUJOB_PORT, and every group's host:port
+    /// list as GPUJOB_GROUP_<NAME>. Not together with workspace.size.
+    #[schemars(
+        length(min = 1, max = MAX_GROUPS),
+        extend("x-kubernetes-validations" = [
+            {"rule": "self.all(group, self.exists_one(other, other.name == group.name))", "message": "two groups have the same name; give each its own"},
+            {"rule": "self.exists(group, !has(group.helper) || !group.helper)", "message": "every group is a helper, so nothing would end the step; remove helper from one"},
+        ])
+    )]
+    pub groups: Option<Vec<Group>>,
+    /// With nodes or groups, an agent attribute such as rack. All members run on agents that have the same value for it.
+    #[schemars(length(min = 1, max = 253))]
+    pub same_attribute: Option<String>,
+    /// Names of ports: lower-case letters, digits and dashes. Each task is given a free port of its agent for each, in
+    /// GPUJOB_PORT_<NAME>, and status has their addresses.
+    #[schemars(length(max = MAX_PORTS), inner(length(min = 1, max = 63), pattern(LABEL)))]
+    pub ports: Option<Vec<String>>,
+    /// Says whether a task is ready for requests. It stops nothing.
+    pub readiness: Option<Check>,
+    /// Stops a task that keeps failing it. The attempt then fails with the reason Unhealthy, and spends a retry.
+    pub liveness: Option<Check>,
     /// Names of files that the step writes in $GPUJOB_OUTPUTS: letters, digits, _, - and dots. Their text is stored in
-    /// status, up to 32Ki each and 64Ki for the job. With nodes they are rank 0's.
+    /// status, up to 32Ki each and 64Ki for the job. With nodes they are rank 0's, and with groups those of the
+    /// first member that is no helper.
     #[schemars(length(max = 32), inner(length(max = 63), pattern(VALUE_NAME)))]
     pub outputs: Option<Vec<String>>,
     #[serde(flatten)]
     pub settings: StepSettings,
+}
+
+impl Step {
+    /// How many tasks start together, if it has nodes or groups.
+    pub fn gang_size(&self) -> Option<u32> {
+        match &self.groups {
+            Some(groups) => Some(groups.iter().map(Group::count).fold(0, u32::saturating_add)),
+            None => self.nodes,
+        }
+    }
 }
 
 #[skip_serializing_none]
@@ -176,7 +218,7 @@ pub struct StepSettings {
     #[schemars(length(max = 32))]
     pub constraints: Option<Vec<Constraint>>,
     /// A Docker image to run in, under the Mesos containerizer. Without it the step uses the agent's own programs.
-    #[schemars(length(max = 512), pattern("^[A-Za-z0-9][A-Za-z0-9._:/@-]*$"))]
+    #[schemars(length(max = 512), pattern(IMAGE_NAME))]
     pub image: Option<String>,
     /// Always asks the registry at each launch, and IfNotPresent uses the agent's copy if it has one. Defaults to Always
     /// for an image with the tag latest or with none, and otherwise to IfNotPresent.
@@ -210,7 +252,7 @@ pub struct StepSettings {
     /// A signal that the program gets some time before its timeoutSeconds, so that it can save its work.
     pub warning: Option<Warning>,
     /// Fails an attempt, with the reason Hung, when for this long it has neither written output nor touched the file
-    /// $GPUJOB_HEARTBEAT. With nodes, one rank that does either is enough.
+    /// $GPUJOB_HEARTBEAT. With nodes or groups, one member that does either is enough.
     #[schemars(range(min = 1, max = MAX_SECONDS))]
     pub idle_timeout_seconds: Option<u32>,
     /// Fails the step when an attempt has waited this long for resources.

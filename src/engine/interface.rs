@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use super::io::{Effect, ReadPurpose};
@@ -127,6 +128,7 @@ pub struct Grant {
     pub agent_id: AgentId,
     pub host: String,
     pub agent_address: String,
+    pub ip: Option<IpAddr>,
     pub pieces: Vec<Piece>,
     pub custom_pieces: Vec<CustomPiece>,
     pub volume: Option<VolumeGrant>,

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::api::{CronStatus, JobStatus, QuotaStatus, Reason};
 use crate::model::agent::AgentReport;
+use crate::model::check::Health;
 use crate::model::hidden::Hidden;
 use crate::model::history::History;
 use crate::model::ids::{JobRef, JobUid, OfferId, TaskAddress, TaskId, VolumeId};
@@ -281,6 +282,7 @@ pub struct Update {
     pub cause: Cause,
     pub message: Hidden<String>,
     pub at: Option<Moment>,
+    pub health: Health,
     /// Present when the agent repeats the update until it is acknowledged.
     pub uuid: Option<Vec<u8>>,
 }

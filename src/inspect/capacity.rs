@@ -7,7 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::Serialize;
 
 use super::sanitize::sanitize;
-use crate::api::{GpuJobSpec, Indexes, JobStatus, Reason, Step, StepPhase, StepSettings, StepStatus};
+use crate::api::{GpuJobSpec, Group, Indexes, JobStatus, Reason, Resources, Step, StepPhase, StepStatus};
 use crate::model::matching::{Attribute, Attributes};
 use crate::model::objects::JobObject;
 use crate::model::time::Moment;
@@ -141,7 +141,7 @@ fn waiting_step(job: &JobObject, status: &JobStatus, step: &StepStatus, now: Mom
         namespace: job.job.namespace.clone(),
         job: job.job.name.clone(),
         step: sanitize(&step.name),
-        gpus: u64::from(gpus_per_task(spec, step_spec)) * u64::from(tasks),
+        gpus: gpus_wanted(spec, step_spec, tasks),
         seconds: step.queued_time.as_ref().map_or(0, |queued| now.since(Moment::from(queued)).as_secs()),
         reason: sanitize(&reason.to_string()),
     })
@@ -161,11 +161,16 @@ fn tasks_to_launch(step_spec: &Step, step: &StepStatus, status: &JobStatus) -> u
         }
         return open.count().min(array.parallelism()).saturating_sub(live_tasks);
     }
-    if live_tasks > 0 || step.task_to_read().is_some() { 0 } else { step_spec.nodes.unwrap_or(1) }
+    if live_tasks > 0 || step.task_to_read().is_some() { 0 } else { step_spec.gang_size().unwrap_or(1) }
 }
 
-fn gpus_per_task(spec: &GpuJobSpec, step_spec: &Step) -> u32 {
-    let gpus_in = |settings: &StepSettings| settings.resources.as_ref()?.gpu;
-    let default = spec.defaults.as_ref().and_then(gpus_in);
-    gpus_in(&step_spec.settings).or(default).unwrap_or(0)
+fn gpus_wanted(spec: &GpuJobSpec, step_spec: &Step, tasks: u32) -> u64 {
+    let gpus_in = |resources: &Option<Resources>| resources.as_ref()?.gpu.map(u64::from);
+    let default = spec.defaults.as_ref().and_then(|defaults| gpus_in(&defaults.resources));
+    let per_task = gpus_in(&step_spec.settings.resources).or(default).unwrap_or(0);
+    let of_group = |group: &Group| gpus_in(&group.resources).unwrap_or(per_task) * u64::from(group.count());
+    match &step_spec.groups {
+        Some(groups) => groups.iter().map(of_group).fold(0, u64::saturating_add),
+        None => per_task * u64::from(tasks),
+    }
 }

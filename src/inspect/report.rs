@@ -101,7 +101,13 @@ pub struct Attempt {
     pub launch: u64,
     pub attempt: u32,
     pub index: Option<u32>,
+    pub group: Option<String>,
     pub host: String,
+    /// Of its named ports, while it is live.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub addresses: BTreeMap<String, String>,
+    /// Whether it is ready for requests, while it is live and has ports or a readiness check.
+    pub ready: Option<bool>,
     pub gpus: u32,
     #[serde(rename = "peakMemoryMiB", skip_serializing_if = "Option::is_none")]
     pub peak_memory_mib: Option<u64>,
@@ -302,12 +308,17 @@ impl Attempt {
             Some(reason) => reason.to_string(),
             None => format!("{:?}", task.state),
         };
+        let is_serving = task.is_live() && (task.addresses.is_some() || task.readiness.is_some());
+        let addresses = task.addresses.iter().filter(|_| is_serving).flat_map(|addresses| addresses.iter());
         Self {
             task_id: sanitize(&task.id),
             launch: launch_number(&task.id),
             attempt: task.attempt,
             index: task.index,
+            group: task.member.as_ref().map(|member| sanitize(&member.group)),
             host: sanitize(&task.host),
+            addresses: addresses.map(|(name, address)| (sanitize(name), sanitize(address))).collect(),
+            ready: is_serving.then(|| task.is_ready()),
             gpus: task.gpus,
             peak_memory_mib: task.peak_memory_mib,
             seconds,

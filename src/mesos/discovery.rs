@@ -5,7 +5,8 @@ use std::time::Duration;
 use reqwest::Url;
 use serde_json::Value;
 
-use super::urls::{authority, scheduler_endpoint};
+use super::urls::scheduler_endpoint;
+use crate::model::ids::host_and_port;
 
 const ZOOKEEPER_TIMEOUT: Duration = Duration::from_secs(10);
 const MASTER_NODE: &str = "json.info_";
@@ -99,7 +100,7 @@ fn address_in(master_info: &[u8]) -> Option<String> {
     let master_info: Value = serde_json::from_slice(master_info).ok()?;
     let address = &master_info["address"];
     let host = address["hostname"].as_str().or(address["ip"].as_str())?;
-    Some(authority(host, address["port"].as_i64()?))
+    Some(host_and_port(host, address["port"].as_i64()?))
 }
 
 #[cfg(test)]

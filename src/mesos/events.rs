@@ -1,13 +1,12 @@
 //! Decodes the events of a subscription into the engine's inputs.
 
 use super::resources::{decode_custom_piece, decode_piece};
-use super::urls::authority;
 use super::volumes::{decode_volume, persistence};
 use super::wire::status::{Reason, State};
-use super::{attributes, wire};
+use super::{attributes, checks, wire};
 use crate::engine::io::{Cause, Input, MesosState, Update};
 use crate::model::hidden::Hidden;
-use crate::model::ids::TaskAddress;
+use crate::model::ids::{TaskAddress, host_and_port};
 use crate::model::offer::{Maintenance, Offer};
 use crate::model::time::{Moment, Uptime};
 
@@ -27,6 +26,7 @@ pub fn decode(event: wire::Event) -> Option<Input> {
 
 fn decode_offer(offer: wire::Offer) -> Offer {
     let address = offer.url.map(|url| url.address).unwrap_or_default();
+    let ip = address.ip.as_ref().and_then(|ip| ip.parse().ok());
     let host_or_ip = address.hostname.or(address.ip).unwrap_or_default();
     let maintenance = offer.maintenance.map(|window| Maintenance {
         start: from_nanoseconds(window.start.count),
@@ -36,7 +36,8 @@ fn decode_offer(offer: wire::Offer) -> Offer {
         ids: vec![offer.id.value],
         agent_id: offer.agent_id.value,
         role: offer.allocation.and_then(|allocation| allocation.role).unwrap_or_default(),
-        address: authority(&host_or_ip, address.port.into()),
+        address: host_and_port(&host_or_ip, address.port),
+        ip,
         attributes: attributes::decode(&offer.attributes, &offer.hostname),
         host: offer.hostname,
         received: Uptime::default(),
@@ -56,6 +57,7 @@ fn decode_update(status: wire::Status) -> Update {
     Update {
         state: decode_state(status.state),
         cause: decode_cause(&status, &message),
+        health: checks::decode_health(&status),
         task: TaskAddress { task_id: status.task_id.value, agent_id: status.agent_id.unwrap_or_default().value },
         message: Hidden(message),
         at: status.timestamp.map(|seconds| Moment((seconds * 1000.0) as i64)),

@@ -4,6 +4,7 @@ pub mod activity;
 mod agents;
 mod attributes;
 mod calls;
+mod checks;
 pub mod containers;
 pub mod directory;
 pub mod discovery;

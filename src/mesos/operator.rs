@@ -16,7 +16,7 @@ use super::urls;
 use super::volumes::decode_volume;
 use super::wire::{self, agent_call, master_call};
 use crate::model::agent::AgentReport;
-use crate::model::ids::VolumeId;
+use crate::model::ids::{VolumeId, host_and_port};
 use crate::model::matching::Attributes;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -133,7 +133,7 @@ impl Operator {
         let facts = |agent: wire::master_reply::Agent| AgentFacts {
             takes_work: agent.active && !agent.deactivated(),
             is_deactivated: agent.deactivated(),
-            address: urls::authority(&agent.info.hostname, agent.info.port().into()),
+            address: host_and_port(&agent.info.hostname, agent.info.port()),
             attributes: attributes::decode(&agent.info.attributes, &agent.info.hostname),
             gpus: whole_gpus(&agent.total),
             gpus_held: whole_gpus(&agent.allocated),

@@ -1,7 +1,7 @@
 //! Encodes one launch as the protobuf of a task: its resources, command and container.
 
 use super::resources::{encode_custom_piece, encode_piece};
-use super::wire;
+use super::{checks, wire};
 use crate::api::Volume;
 use crate::engine::io::TaskLaunch;
 use crate::model::program::{DEFAULT_USER, Program};
@@ -26,6 +26,8 @@ pub fn encode(launch: &TaskLaunch, volume: Option<wire::Resource>) -> wire::Task
         labels: wire::Labels { labels: vec![attempt] },
         command: command(program),
         container: container(program),
+        readiness: program.checks.readiness.as_ref().map(checks::encode_readiness),
+        liveness: program.checks.liveness.as_ref().map(checks::encode_liveness),
         kill_policy: wire::KillPolicy { grace },
     }
 }

@@ -32,11 +32,6 @@ pub(super) fn operator_api(endpoint: &Url) -> Option<Url> {
     endpoint.join("../v1").ok()
 }
 
-/// Returns `host:port`, with an IPv6 address in brackets.
-pub(super) fn authority(host: &str, port: i64) -> String {
-    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
-}
-
 /// Returns `None` for a redirect that must not be followed.
 pub(super) fn redirect_target(from: &Url, response: &Response) -> Option<Url> {
     let location = response.headers().get(LOCATION)?.to_str().ok()?;

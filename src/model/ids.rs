@@ -131,6 +131,11 @@ pub fn folder_namespace(folder: &str) -> Option<&str> {
     }
 }
 
+/// `host:port`, with an IPv6 address in brackets.
+pub fn host_and_port(host: &str, port: impl fmt::Display) -> String {
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}
+
 pub fn is_dns_label(text: &str) -> bool {
     text.len() <= 63 && is_name_part(text)
 }

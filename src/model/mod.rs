@@ -3,6 +3,7 @@
 
 pub mod agent;
 pub mod amounts;
+pub mod check;
 pub mod conditions;
 pub mod cron;
 pub mod demand;

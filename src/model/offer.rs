@@ -1,5 +1,6 @@
 //! An offer from Mesos, and how a task's share is taken out of it.
 
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
@@ -90,6 +91,7 @@ pub struct Offer {
     pub role: String,
     pub host: String,
     pub address: String,
+    pub ip: Option<IpAddr>,
     pub pieces: Vec<Piece>,
     pub custom_pieces: Vec<CustomPiece>,
     pub volumes: Vec<OfferedVolume>,

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::check::Checks;
 use crate::api::{Fetch, Volume};
 
 /// Also the framework's own user, whatever the flags say, since Mesos silently ignores a change to that.
@@ -20,6 +21,7 @@ pub struct Program {
     pub fetch: Vec<Fetch>,
     pub mounts: Vec<Volume>,
     pub shared_memory_mib: Option<u64>,
+    pub checks: Checks<u16>,
 }
 
 #[derive(Clone, Debug)]

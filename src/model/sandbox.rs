@@ -17,6 +17,12 @@ pub const UPLOAD_FILE: &str = ".gpujob.task/upload.tar";
 /// Where a workspace is mounted within the sandbox.
 pub const WORKSPACE_MOUNT: &str = "gpujob-workspace";
 
+/// The command line that runs `command` in a task's directory and with its variables, from within its container.
+pub fn beside_task(command: &[String]) -> Vec<String> {
+    let code: Vec<&str> = include_str!("enter.sh").lines().filter(|line| !line.trim().starts_with('#')).collect();
+    [&["/bin/sh".into(), "-c".into(), code.join("\n"), "gpujob".into()], command].concat()
+}
+
 /// The ends of a task's output files. One that does not exist is `None`.
 #[derive(Clone, Debug, Default)]
 pub struct Logs {

@@ -16,16 +16,25 @@ pub const MAX_VALUES_OF_JOB: usize = 120_000;
 pub fn bind(step: &StepPlan, steps: &[StepStatus]) -> Result<StepPlan, FieldError> {
     let mut bound = step.clone();
     let Some(expressions) = bound.expressions.take() else { return Ok(bound) };
-    let variables = expressions.variables(steps)?;
-    bound.env.retain(|variable| !variables.contains_key(&variable.name));
-    for (name, value) in variables {
-        bound.env.push(Arc::new(EnvVar { name, value: Some(value), value_from: None }));
+    let inputs = expressions.variables(steps)?.into_iter();
+    let inputs: Vec<_> =
+        inputs.map(|(name, value)| Arc::new(EnvVar { name, value: Some(value), value_from: None })).collect();
+    set_variables(&mut bound.env, &inputs);
+    if let StepKind::Gang(gang) = &mut bound.kind {
+        for group in &mut gang.groups {
+            set_variables(&mut group.member.env, &inputs);
+        }
     }
-    bound.env.sort_by(|one, other| one.name.cmp(&other.name));
     if let (StepKind::Array(array), Some(values)) = (&mut bound.kind, expressions.array_values(steps)?) {
         array.size = values.len() as u32;
         array.values = values.into();
     }
     check_launch_size("with its inputs and values, it", &bound)?;
     Ok(bound)
+}
+
+fn set_variables(env: &mut Vec<Arc<EnvVar>>, inputs: &[Arc<EnvVar>]) {
+    env.retain(|variable| inputs.iter().all(|input| input.name != variable.name));
+    env.extend_from_slice(inputs);
+    env.sort_by(|one, other| one.name.cmp(&other.name));
 }

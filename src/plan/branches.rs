@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::gang::GangPlan;
 use super::graph::Graph;
 use super::program::linked_mounts;
 use super::step::StepPlan;
@@ -17,8 +18,10 @@ pub fn check(steps: &[Arc<StepPlan>], graph: &Graph) -> Result<(), FieldError> {
     if graph.is_line() {
         return Ok(());
     }
-    if steps.iter().filter_map(|step| step.nodes()).sum::<u32>() > MAX_NODES_IN_ALL {
-        let message = format!("with needs, nodes may add up to {MAX_NODES_IN_ALL} at most; split the job");
+    if steps.iter().filter_map(|step| step.gang()).map(GangPlan::size).sum::<u32>() > MAX_NODES_IN_ALL {
+        let message = format!(
+            "with needs, nodes and the members of groups may add up to {MAX_NODES_IN_ALL} at most; split the job"
+        );
         return Err(FieldError::with_colon("spec.steps", message));
     }
     check_skipped_indexes(steps, graph)?;
@@ -84,8 +87,9 @@ impl Placed<'_> {
 
 fn placed_by(step: &StepPlan) -> BTreeMap<&str, Placed<'_>> {
     let mut placed = BTreeMap::new();
+    let has_image = step.task_plans().all(|task| task.image.is_some());
     for mount in linked_mounts(step) {
-        placed.insert(mount.link, Placed::Link { target: mount.target(), has_image: step.image.is_some() });
+        placed.insert(mount.link, Placed::Link { target: mount.target(), has_image });
     }
     for file in step.files.iter().filter(|_| step.workspace.is_some()) {
         if let Some(name) = &file.name {

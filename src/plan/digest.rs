@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::json_hash::json_hash;
 use super::step::StepPlan;
-use crate::api::{EnvVar, Fetch, Need, Operator, Step};
+use crate::api::{EnvVar, Fetch, Group, Need, Operator, Step};
 use crate::model::amounts::ResourceKind;
 use crate::model::matching::Rule;
 
@@ -36,6 +36,8 @@ pub fn work_hash(step: &Step, plan: &StepPlan, run_as_user: Option<&str>) -> Str
         "volumes": plan.volumes,
         "runAsUser": run_as_user,
         "nodes": step.nodes,
+        "groups": step.groups.iter().flatten().map(work_of_group).collect::<Vec<_>>(),
+        "ports": step.ports,
         "array": step.array.is_some().then_some(true),
         "perIndex": per_index,
         "outputs": plan.outputs,
@@ -44,8 +46,37 @@ pub fn work_hash(step: &Step, plan: &StepPlan, run_as_user: Option<&str>) -> Str
     }))
 }
 
+/// What a group takes from its step is in the step's own fields.
+fn work_of_group(group: &Group) -> String {
+    let env: BTreeMap<&str, &EnvVar> =
+        group.env.iter().flatten().map(|variable| (variable.name.as_str(), variable)).collect();
+    json_hash(json!({
+        "name": group.name,
+        "count": group.count(),
+        "helper": group.helper == Some(true),
+        "script": group.script,
+        "command": group.command,
+        "args": group.args,
+        "image": group.image,
+        "env": env,
+        "ports": group.ports,
+    }))
+}
+
+fn settings_of_group(group: &Group, member: &StepPlan) -> String {
+    json_hash(json!({
+        "need": ResourceKind::ALL.map(|kind| member.shape.need[kind]),
+        "sharedMemory": member.shared_memory_mib,
+        "custom": member.shape.custom,
+        "rules": member.shape.rules.iter().map(stored_form).collect::<Vec<_>>(),
+        "readiness": group.readiness,
+        "liveness": group.liveness,
+    }))
+}
+
 /// The digest of how the step is run. When it changes, a failed step is tried again.
-pub fn settings_hash(plan: &StepPlan) -> String {
+pub fn settings_hash(step: &Step, plan: &StepPlan) -> String {
+    let groups = step.groups.iter().flatten().zip(plan.task_plans());
     let need = plan.shape.need;
     let rules: Vec<String> = plan.shape.rules.iter().map(stored_form).collect();
     json_hash(json!({
@@ -68,6 +99,10 @@ pub fn settings_hash(plan: &StepPlan) -> String {
         "once": plan.downloads_once(),
         "upload": plan.upload,
         "rules": rules,
+        "groups": groups.map(|(group, member)| settings_of_group(group, member)).collect::<Vec<_>>(),
+        "sameAttribute": step.same_attribute,
+        "readiness": step.readiness,
+        "liveness": step.liveness,
         "array": plan.array().map(|array| [array.parallelism, array.max_failed]),
     }))
 }

@@ -126,13 +126,14 @@ fn retry_from(spec: &GpuJobSpec) -> Result<Option<usize>, FieldError> {
 
 fn check_size_of_defaults(spec: &GpuJobSpec) -> Result<(), FieldError> {
     let bytes = serde_json::to_vec(&spec.defaults).map_or(0, |json| json.len());
-    let limit = MAX_DEFAULTS_TIMES_STEPS / spec.steps.len();
+    // Each group takes the defaults as a step does.
+    let steps: usize = spec.steps.iter().map(|step| step.groups.as_ref().map_or(1, |groups| groups.len().max(1))).sum();
+    let limit = MAX_DEFAULTS_TIMES_STEPS / steps;
     if bytes > limit {
         let message = format!(
-            "takes {} KiB, and with {} steps it may take {} KiB; set on each step only what it needs, or download large \
+            "takes {} KiB, and with {steps} steps it may take {} KiB; set on each step only what it needs, or download large \
              content with fetch",
             bytes.div_ceil(1024),
-            spec.steps.len(),
             limit / 1024
         );
         return Err(FieldError::new("spec.defaults", message));

@@ -23,6 +23,8 @@ pub struct Inputs {
     pub files: BTreeMap<String, Vec<u8>>,
     pub docker_config: Option<Vec<u8>>,
     pub upload_uri: Option<String>,
+    /// A gang has its variables, files and Docker config here, for one group after another.
+    pub of_groups: Vec<Inputs>,
 }
 
 #[derive(Default)]
@@ -48,7 +50,7 @@ pub fn wanted(step: &StepPlan) -> ReferenceNames {
             names.insert((ReferenceKind::ConfigMap, config_map.clone()));
         }
     }
-    if let Some(secret) = pull_secret(step) {
+    if let Some(secret) = step.task_plans().find_map(pull_secret) {
         names.insert((ReferenceKind::Secret, secret.into()));
     }
     names
@@ -90,6 +92,22 @@ pub fn secret_versions(step: &StepPlan, found: &References) -> Option<String> {
 
 /// The error says what is wrong with an object's contents, and never quotes a value.
 pub fn resolve(step: &StepPlan, found: &References) -> Result<Resolved, String> {
+    if step.gang().is_none() {
+        return resolve_for_task(step, found);
+    }
+    let mut whole = Resolved::default();
+    for member in step.task_plans() {
+        let own = resolve_for_task(member, found)?;
+        whole.inputs.of_groups.push(own.inputs);
+        whole.missing = whole.missing.or(own.missing);
+        whole.secrets.extend(own.secrets);
+    }
+    whole.secrets.sort();
+    whole.secrets.dedup();
+    Ok(whole)
+}
+
+fn resolve_for_task(step: &StepPlan, found: &References) -> Result<Resolved, String> {
     let mut resolver = Resolver { step, found, resolved: Resolved::default(), taken_bytes: 0 };
     // `env` comes second because it wins over `envFrom`.
     resolver.resolve_env_from()?;
@@ -101,7 +119,7 @@ pub fn resolve(step: &StepPlan, found: &References) -> Result<Resolved, String> 
 
 fn environment_sources(step: &StepPlan) -> ReferenceNames {
     let mut names = ReferenceNames::new();
-    for (kind, reference) in step.env.iter().filter_map(|variable| key_ref(variable)) {
+    for (kind, reference) in step.task_plans().flat_map(|task| &task.env).filter_map(|variable| key_ref(variable)) {
         names.insert((kind, reference.name.clone()));
     }
     for (kind, reference) in step.env_from.iter().filter_map(|source| object_ref(source)) {

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use super::gang::{GangPlan, Membership, Place};
 use super::json_hash::json_hash;
+use super::serving::Serving;
 use super::step_expressions::StepExpressions;
 use super::workspace::WorkspacePlan;
 use super::{downloads, variables};
@@ -20,6 +22,10 @@ pub struct StepPlan {
     pub action: Action,
     pub shape: Shape,
     pub kind: StepKind,
+    /// It is set in the plan of a gang's member.
+    pub membership: Option<Membership>,
+    /// `None` if it has neither ports nor checks.
+    pub serving: Option<Arc<Serving>>,
     pub shared_memory_mib: Option<u64>,
     pub image: Option<String>,
     pub image_pull_policy: Option<PullPolicy>,
@@ -60,8 +66,8 @@ pub enum StepKind {
     Single,
     /// One task for each index, each retried by itself.
     Array(ArrayPlan),
-    /// One task on each of several agents. They start together, and are retried together.
-    Gang { nodes: u32 },
+    /// Tasks that start together, and are retried together. Its groups' plans say what they run and need.
+    Gang(Box<GangPlan>),
 }
 
 #[derive(Clone, Debug)]
@@ -97,7 +103,7 @@ impl StepPlan {
     pub fn array(&self) -> Option<&ArrayPlan> {
         match &self.kind {
             StepKind::Array(array) => Some(array),
-            StepKind::Single | StepKind::Gang { .. } => None,
+            StepKind::Single | StepKind::Gang(_) => None,
         }
     }
 
@@ -111,11 +117,30 @@ impl StepPlan {
         self.expressions.as_ref().is_some_and(|expressions| expressions.has_values_from())
     }
 
-    pub fn nodes(&self) -> Option<u32> {
-        match self.kind {
-            StepKind::Gang { nodes } => Some(nodes),
+    pub fn gang(&self) -> Option<&GangPlan> {
+        match &self.kind {
+            StepKind::Gang(gang) => Some(gang),
             StepKind::Single | StepKind::Array(_) => None,
         }
+    }
+
+    /// The plans that its tasks are launched from: that of each group, or else its own.
+    pub fn task_plans(&self) -> impl Iterator<Item = &StepPlan> {
+        let of_groups = self.gang().into_iter().flat_map(|gang| &gang.groups).map(|group| &group.member);
+        of_groups.chain(self.gang().is_none().then_some(self))
+    }
+
+    /// Gives `None` unless the step is a gang with that rank.
+    pub fn place_of(&self, index: Option<u32>) -> Option<Place<'_>> {
+        self.gang()?.places().nth(index? as usize)
+    }
+
+    pub fn plan_of_task(&self, index: Option<u32>) -> &StepPlan {
+        self.place_of(index).map_or(self, |place| &place.group.member)
+    }
+
+    pub fn ports(&self) -> &[String] {
+        self.serving.as_ref().map_or(&[], |serving| &serving.ports)
     }
 
     /// The identities of the downloads that are fetched once.
@@ -125,10 +150,16 @@ impl StepPlan {
 
     /// Checks that this step may set a variable of that name.
     pub fn check_variable(&self, name: &str) -> Result<(), String> {
-        if self.nodes().is_some() && variables::RANK_NAMES.contains(&name) {
+        if self.membership.is_some_and(|membership| membership.is_node) && variables::RANK_NAMES.contains(&name) {
             return Err(format!("{name} is set by nodes; choose another name"));
         }
-        if self.is_entrypoint() { variables::check_for_entrypoint(name) } else { variables::check(name) }
+        if !self.is_entrypoint() {
+            return variables::check(name);
+        }
+        if self.serving.as_ref().is_some_and(|serving| serving.has_http_check()) {
+            variables::check_for_curl(name)?;
+        }
+        variables::check_for_entrypoint(name)
     }
 
     /// Without a workspace every attempt starts empty, so it fetches everything.

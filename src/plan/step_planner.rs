@@ -4,14 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::expression::Compiler;
+use super::gang::{GangPlan, GroupPlan, Membership};
 use super::policy::Policy;
+use super::serving::{Serving, Written};
 use super::settings::Settings;
 use super::step::{Action, ArrayPlan, StepKind, StepPlan};
 use super::step_expressions::StepExpressions;
-use super::validation::{check_no_nul, check_planned_step, normalise_settings};
+use super::validation::{check_gang, check_no_nul, check_planned_step, normalise_settings};
 use super::workspace::WorkspacePlan;
 use super::{digest, resources, variables};
-use crate::api::{Array, EnvVar, FieldError, MAX_FAILED, MAX_INDEXES, Step};
+use crate::api::{Array, EnvVar, FieldError, Group, MAX_FAILED, MAX_INDEXES, Step};
 use crate::model::demand::Shape;
 use crate::model::ids::is_dns_label;
 use crate::model::patterns::Patterns;
@@ -41,13 +43,26 @@ impl<'a> StepPlanner<'a> {
         let own = normalise_settings(path, step.settings.clone(), self.namespace, self.policy, &mut self.patterns)?;
         let settings = Settings::merge(self.defaults.clone(), own);
 
-        let action = plan_action(path, step, settings.image.is_some())?;
-        let rules = settings.selector.into_values().chain(settings.constraints).collect();
-        let resources = resources::parse(path, &settings.resources)?;
+        let mut members = Vec::new();
+        for (index, group) in step.groups.iter().flatten().enumerate() {
+            members.push(self.plan_member(path, step, index, group, &settings)?);
+        }
+        // Only its groups need have something to run, and the ports that its checks name.
+        let task = match members.first() {
+            Some(first) => TaskPlan::new(path, first.action.clone(), None, &settings)?,
+            None => {
+                let has_image = settings.image.is_some();
+                let action = plan_action(path, Command::of_step(step), has_image)?;
+                TaskPlan::new(path, action, Serving::new(&[serving_of_step(path, step)], has_image)?, &settings)?
+            }
+        };
         let mut expressions =
             StepExpressions::new(step, position, &mut self.compiler).map_err(|error| error.within(path))?;
         let constant_values = expressions.evaluate_constants().map_err(|error| error.within(path))?;
-        let kind = plan_kind(path, step, constant_values)?;
+        let kind = match &step.array {
+            Some(array) => StepKind::Array(plan_array(path, array, constant_values)?),
+            None => StepKind::Single,
+        };
         let retries = settings.retries.unwrap_or_default();
         let max_memory_mib = resources::mebibytes(&format!("{path}.retries.maxMemory"), &retries.max_memory)?;
         let run_as_user = settings.run_as_user.as_deref();
@@ -55,14 +70,16 @@ impl<'a> StepPlanner<'a> {
         let mut plan = StepPlan {
             name: step.name.clone(),
             when: step.when.unwrap_or_default(),
-            action,
-            shape: Shape { need: resources.need, custom: resources.custom, rules: Arc::new(rules) },
+            action: task.action,
+            shape: task.shape,
             kind,
-            shared_memory_mib: resources.shared_memory_mib,
-            image: settings.image,
+            membership: None,
+            serving: task.serving,
+            shared_memory_mib: task.shared_memory_mib,
+            image: task.image,
             image_pull_policy: settings.image_pull_policy,
             image_pull_secret: settings.image_pull_secret,
-            env: sorted_by_name(&settings.env),
+            env: task.env,
             env_from: settings.env_from,
             files: settings.files,
             fetch: settings.fetch,
@@ -83,10 +100,106 @@ impl<'a> StepPlanner<'a> {
             work_hash: String::new(),
             settings_hash: String::new(),
         };
+        check_gang(path, step, self.workspace)?;
+        if let Some(gang) = plan_gang(step, &plan, members) {
+            plan.kind = StepKind::Gang(Box::new(gang));
+        }
         plan.work_hash = digest::work_hash(step, &plan, run_as_user);
-        plan.settings_hash = digest::settings_hash(&plan);
+        plan.settings_hash = digest::settings_hash(step, &plan);
         check_planned_step(path, step, &plan)?;
         Ok(plan)
+    }
+
+    fn plan_member(
+        &mut self,
+        step_path: &str,
+        step: &Step,
+        index: usize,
+        group: &Group,
+        step_settings: &Settings,
+    ) -> Result<TaskPlan, FieldError> {
+        let path = &format!("{step_path}.groups[{index}]");
+        let own = normalise_settings(path, group.settings(), self.namespace, self.policy, &mut self.patterns)?;
+        let settings = Settings::merge(step_settings.clone(), own);
+        let has_image = settings.image.is_some();
+        let action = plan_action(path, Command::of_group(group, step), has_image)?;
+        let own = Written { path, ports: &group.ports, readiness: &group.readiness, liveness: &group.liveness };
+        TaskPlan::new(path, action, Serving::new(&[serving_of_step(step_path, step), own], has_image)?, &settings)
+    }
+}
+
+/// The parts of a plan in which the groups of one step can differ.
+struct TaskPlan {
+    action: Action,
+    shape: Shape,
+    serving: Option<Arc<Serving>>,
+    shared_memory_mib: Option<u64>,
+    image: Option<String>,
+    env: Vec<Arc<EnvVar>>,
+}
+
+impl TaskPlan {
+    fn new(path: &str, action: Action, serving: Option<Serving>, settings: &Settings) -> Result<Self, FieldError> {
+        let resources = resources::parse(path, &settings.resources)?;
+        let rules = settings.selector.values().chain(&settings.constraints).cloned().collect();
+        let mut shape = Shape { need: resources.need, custom: resources.custom, rules: Arc::new(rules) };
+        if let Some(serving) = serving.as_ref().filter(|serving| !serving.ports.is_empty()) {
+            shape = shape.with_more_ports(serving.ports.len());
+        }
+        Ok(Self {
+            action,
+            shape,
+            serving: serving.map(Arc::new),
+            shared_memory_mib: resources.shared_memory_mib,
+            image: settings.image.clone(),
+            env: sorted_by_name(&settings.env),
+        })
+    }
+}
+
+fn serving_of_step<'a>(path: &'a str, step: &'a Step) -> Written<'a> {
+    Written { path, ports: &step.ports, readiness: &step.readiness, liveness: &step.liveness }
+}
+
+/// `plan` is the step's as if it were one task, and `members` has an entry for each of its groups.
+fn plan_gang(step: &Step, plan: &StepPlan, members: Vec<TaskPlan>) -> Option<GangPlan> {
+    let membership = Some(Membership { gang_size: step.gang_size()?, is_node: step.nodes.is_some() });
+    let mut groups = Vec::new();
+    if let Some(count) = step.nodes {
+        groups.push(GroupPlan { name: None, count, is_helper: false, member: StepPlan { membership, ..plan.clone() } });
+    }
+    for (group, task) in step.groups.iter().flatten().zip(members) {
+        let TaskPlan { action, shape, serving, shared_memory_mib, image, env } = task;
+        groups.push(GroupPlan {
+            name: Some(group.name.clone()),
+            count: group.count(),
+            is_helper: group.helper == Some(true),
+            member: StepPlan { membership, action, shape, serving, shared_memory_mib, image, env, ..plan.clone() },
+        });
+    }
+    Some(GangPlan { groups, same_attribute: step.same_attribute.clone() })
+}
+
+/// The fields that say what a task runs.
+struct Command<'a> {
+    script: &'a Option<String>,
+    command: &'a Option<Vec<String>>,
+    args: &'a Option<Vec<String>>,
+}
+
+impl<'a> Command<'a> {
+    fn of_step(step: &'a Step) -> Self {
+        Self { script: &step.script, command: &step.command, args: &step.args }
+    }
+
+    fn of_group(group: &'a Group, step: &'a Step) -> Self {
+        if group.script.is_some() || group.command.is_some() {
+            Self { script: &group.script, command: &group.command, args: &group.args }
+        } else if group.args.is_some() {
+            Self { args: &group.args, ..Self::of_step(step) }
+        } else {
+            Self::of_step(step)
+        }
     }
 }
 
@@ -97,19 +210,19 @@ fn sorted_by_name(variables: &[Arc<EnvVar>]) -> Vec<Arc<EnvVar>> {
     by_name.into_values().cloned().collect()
 }
 
-fn plan_action(path: &str, step: &Step, has_image: bool) -> Result<Action, FieldError> {
-    check_no_nul(&format!("{path}.script"), &step.script)?;
-    check_no_nul(&format!("{path}.command"), step.command.iter().flatten())?;
-    check_no_nul(&format!("{path}.args"), step.args.iter().flatten())?;
-    let args = step.args.clone().unwrap_or_default();
+fn plan_action(path: &str, written: Command, has_image: bool) -> Result<Action, FieldError> {
+    check_no_nul(&format!("{path}.script"), written.script)?;
+    check_no_nul(&format!("{path}.command"), written.command.iter().flatten())?;
+    check_no_nul(&format!("{path}.args"), written.args.iter().flatten())?;
+    let args = written.args.clone().unwrap_or_default();
 
-    if let Some(script) = &step.script {
-        if step.command.is_some() || !args.is_empty() {
+    if let Some(script) = written.script {
+        if written.command.is_some() || !args.is_empty() {
             return Err(FieldError::new(path, "must have either script, or command and args, not both"));
         }
         return Ok(Action::Script(script.clone()));
     }
-    if let Some(command) = &step.command {
+    if let Some(command) = written.command {
         if command.first().is_none_or(|program| program.is_empty() || program.starts_with('-')) {
             return Err(FieldError::new(format!("{path}.command"), "must start with a program's name"));
         }
@@ -131,19 +244,6 @@ fn plan_outputs(path: &str, step: &Step) -> Result<Vec<String>, FieldError> {
         }
     }
     Ok(names.into_iter().collect())
-}
-
-/// A step with both `nodes` and `array` is refused later, with the other checks of `nodes`.
-fn plan_kind(path: &str, step: &Step, constant_values: Option<Vec<String>>) -> Result<StepKind, FieldError> {
-    let array = match &step.array {
-        Some(array) => Some(plan_array(path, array, constant_values)?),
-        None => None,
-    };
-    Ok(match (step.nodes, array) {
-        (Some(nodes), _) => StepKind::Gang { nodes },
-        (None, Some(array)) => StepKind::Array(array),
-        (None, None) => StepKind::Single,
-    })
 }
 
 /// `constant_values` are those of a `valuesFrom` that uses only parameters.

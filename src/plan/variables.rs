@@ -69,6 +69,21 @@ pub fn check_for_entrypoint(name: &str) -> Result<(), String> {
     Ok(())
 }
 
+/// The executor passes an entrypoint's variables on to the curl of an HTTP check, which would read settings or write files
+/// as root.
+pub fn check_for_curl(name: &str) -> Result<(), String> {
+    let names = ["HOME", "XDG_CONFIG_HOME", "NETRC", "QLOGDIR"];
+    if is_listed(name, &names, &["CURL_"]) || name.to_lowercase().ends_with("_proxy") {
+        return Err(format!("{name} would steer the http check; set command, so that it reaches only your program"));
+    }
+    Ok(())
+}
+
+/// The name of a port, a group or a resource as the end of a variable's name.
+pub fn suffix(name: &str) -> String {
+    name.to_uppercase().replace(|character: char| !character.is_ascii_alphanumeric(), "_")
+}
+
 fn is_listed(name: &str, names: &[&str], prefixes: &[&str]) -> bool {
     names.contains(&name) || prefixes.iter().any(|prefix| name.starts_with(prefix))
 }

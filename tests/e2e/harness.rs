@@ -210,6 +210,20 @@ pub fn with_server(controller_flags: &[&str]) -> (Testbed, Controller, Server) {
     (bed, controller, server)
 }
 
+/// An agent's resources with ports that no other test uses, for tasks that really listen.
+pub fn with_free_ports(resources: &str, count: usize) -> String {
+    let ranges: Vec<String> = (0..count).map(|_| testbed::free_port()).map(|port| format!("{port}-{port}")).collect();
+    format!("{resources};ports:[{}]", ranges.join(","))
+}
+
+/// The body of an answer with a status of success.
+pub fn http_get(address: &str, path: &str) -> Result<String, String> {
+    testbed::run(
+        Command::new("curl").args(["-sSf", "--noproxy", "*", "-m", "10", &format!("http://{address}{path}")]),
+        "",
+    )
+}
+
 pub fn noise(size: usize) -> Vec<u8> {
     let mut bytes = vec![0; size];
     fastrand::fill(&mut bytes);

@@ -13,6 +13,7 @@ mod failures;
 mod files;
 mod finetune;
 mod gitops;
+mod groups;
 mod guards;
 mod harness;
 mod images;

@@ -69,7 +69,15 @@ pub struct Mesos {
 }
 
 fn from_master(task: &TaskAddress, state: State, cause: Cause) -> Input {
-    Input::Update(Update { task: task.clone(), state, cause, message: Hidden::default(), at: None, uuid: None })
+    Input::Update(Update {
+        task: task.clone(),
+        state,
+        cause,
+        message: Hidden::default(),
+        at: None,
+        uuid: None,
+        health: Default::default(),
+    })
 }
 
 impl Agent {
@@ -88,6 +96,7 @@ impl Task {
             message: Hidden(message.into()),
             at: Some(now),
             uuid,
+            health: Default::default(),
         });
     }
 
@@ -223,6 +232,7 @@ impl Mesos {
             agent_id,
             role,
             address: String::new(),
+            ip: Some([10, 0, 0, 1].into()),
             pieces,
             volumes,
             custom_pieces: vec![ports()],

@@ -105,6 +105,7 @@ impl Upgrade {
                     message: Hidden::default(),
                     at: None,
                     uuid: Some(vec![1]),
+                    health: Default::default(),
                 };
                 self.give(Input::Update(update));
             }

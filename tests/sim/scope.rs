@@ -10,7 +10,15 @@ use crate::model::ids::TaskAddress;
 fn update(state: MesosState) -> Input {
     let task = TaskAddress { task_id: "other.a.1".into(), agent_id: "agent".into() };
     let message = Hidden(String::new());
-    Input::Update(Update { task, state, cause: Cause::Command, message, at: None, uuid: Some(vec![1]) })
+    Input::Update(Update {
+        task,
+        state,
+        cause: Cause::Command,
+        message,
+        at: None,
+        uuid: Some(vec![1]),
+        health: Default::default(),
+    })
 }
 
 #[test]

@@ -52,7 +52,15 @@ pub fn offers(count: usize) -> Input {
 
 pub fn update(task: TaskAddress, state: MesosState) -> Input {
     let message = Hidden(if state == MesosState::Failed { "Command exited with status 1" } else { "" }.into());
-    Input::Update(Update { task, state, cause: Cause::Command, message, at: None, uuid: Some(vec![1]) })
+    Input::Update(Update {
+        task,
+        state,
+        cause: Cause::Command,
+        message,
+        at: None,
+        uuid: Some(vec![1]),
+        health: Default::default(),
+    })
 }
 
 impl Script {

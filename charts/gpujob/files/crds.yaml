@@ -265,7 +265,7 @@ spec:
                     maxItems: 64
                     type: array
                   idleTimeoutSeconds:
-                    description: Fails an attempt, with the reason Hung, when for this long it has neither written output nor touched the file $GPUJOB_HEARTBEAT. With nodes, one rank that does either is enough.
+                    description: Fails an attempt, with the reason Hung, when for this long it has neither written output nor touched the file $GPUJOB_HEARTBEAT. With nodes or groups, one member that does either is enough.
                     maximum: 315360000.0
                     minimum: 1.0
                     type: integer
@@ -757,8 +757,381 @@ spec:
                           rule: "has(self.configMap) ? !has(self.name) && !has(self.content) : has(self.name) && has(self.content)"
                       maxItems: 64
                       type: array
+                    groups:
+                      description: Kinds of members, such as a parameter server and its workers. All start or none does, they may share an agent, and one failing stops the rest. Each gets GPUJOB_GROUP, GPUJOB_GROUP_RANK, GPUJOB_PORT, and every group's host:port list as GPUJOB_GROUP_<NAME>. Not together with workspace.size.
+                      items:
+                        description: Members that are alike. What a group does not set is the step's.
+                        properties:
+                          agentSelector:
+                            additionalProperties:
+                              type: string
+                            description: Attributes that each member's agent must have, merged with the step's by key.
+                            maxProperties: 32
+                            type: object
+                          args:
+                            description: In place of the step's args.
+                            items:
+                              type: string
+                            maxItems: 4096
+                            type: array
+                          command:
+                            description: In place of the step's script or command, and of its args.
+                            items:
+                              type: string
+                            maxItems: 1024
+                            minItems: 1
+                            type: array
+                          constraints:
+                            description: Conditions on each member's agent, besides the step's.
+                            items:
+                              description: One condition on the agent.
+                              properties:
+                                attribute:
+                                  description: A Mesos agent attribute, or hostname.
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                                operator:
+                                  description: In, NotIn, Exists, DoesNotExist, Gt or Lt (numbers and dotted versions), or Matches (a regular expression for the whole value).
+                                  enum:
+                                  - In
+                                  - NotIn
+                                  - Exists
+                                  - DoesNotExist
+                                  - Gt
+                                  - Lt
+                                  - Matches
+                                  type: string
+                                values:
+                                  description: "What to compare with: none for Exists and DoesNotExist, one for Gt and Lt, and otherwise one or more."
+                                  items:
+                                    maxLength: 512
+                                    type: string
+                                  maxItems: 256
+                                  type: array
+                              required:
+                              - attribute
+                              - operator
+                              type: object
+                            maxItems: 32
+                            type: array
+                          count:
+                            description: How many members it has. Defaults to 1. A step's groups may have 256 in all.
+                            maximum: 256.0
+                            minimum: 1.0
+                            type: integer
+                          env:
+                            description: Environment variables, which are merged with the step's by name.
+                            items:
+                              description: One variable.
+                              properties:
+                                name:
+                                  description: The variable's name. Names that start with MESOS_, LIBPROCESS_ or GPUJOB_ are reserved.
+                                  maxLength: 253
+                                  pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: MESOS_*, LIBPROCESS_*, GPUJOB_*, CUDA_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES are reserved; choose another name
+                                    rule: "!self.startsWith('MESOS_') && !self.startsWith('LIBPROCESS_') && !self.startsWith('GPUJOB_') && self != 'CUDA_VISIBLE_DEVICES' && self != 'ROCR_VISIBLE_DEVICES'"
+                                value:
+                                  description: The value, passed unchanged.
+                                  type: string
+                                valueFrom:
+                                  description: Takes the value from a Secret or ConfigMap in the job's namespace, read at each launch.
+                                  properties:
+                                    configMapKeyRef:
+                                      description: A key of a ConfigMap.
+                                      properties:
+                                        key:
+                                          description: The key within it.
+                                          maxLength: 253
+                                          minLength: 1
+                                          type: string
+                                        name:
+                                          description: The object's name.
+                                          maxLength: 253
+                                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                          type: string
+                                        optional:
+                                          description: When true, a missing object or key leaves the variable unset. Otherwise the step waits for it.
+                                          type: boolean
+                                      required:
+                                      - key
+                                      - name
+                                      type: object
+                                    secretKeyRef:
+                                      description: A key of a Secret.
+                                      properties:
+                                        key:
+                                          description: The key within it.
+                                          maxLength: 253
+                                          minLength: 1
+                                          type: string
+                                        name:
+                                          description: The object's name.
+                                          maxLength: 253
+                                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                          type: string
+                                        optional:
+                                          description: When true, a missing object or key leaves the variable unset. Otherwise the step waits for it.
+                                          type: boolean
+                                      required:
+                                      - key
+                                      - name
+                                      type: object
+                                  type: object
+                                  x-kubernetes-validations:
+                                  - message: set exactly one of secretKeyRef and configMapKeyRef
+                                    rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-validations:
+                              - message: set either value or valueFrom, not both
+                                rule: "!(has(self.value) && has(self.valueFrom))"
+                            maxItems: 32
+                            type: array
+                          helper:
+                            description: When true, its members are stopped once all other members have succeeded, and that is no failure.
+                            type: boolean
+                          image:
+                            description: In place of the step's image.
+                            maxLength: 512
+                            pattern: ^[A-Za-z0-9][A-Za-z0-9._:/@-]*$
+                            type: string
+                          liveness:
+                            description: In place of the step's liveness.
+                            properties:
+                              command:
+                                description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                                items:
+                                  maxLength: 4096
+                                  type: string
+                                maxItems: 64
+                                minItems: 1
+                                type: array
+                              failureThreshold:
+                                description: How many checks in a row must fail before that counts. Defaults to 3.
+                                maximum: 1000.0
+                                minimum: 1.0
+                                type: integer
+                              http:
+                                description: Passes if a GET of 127.0.0.1 gives a status from 200 to 399. The agent needs curl.
+                                properties:
+                                  path:
+                                    description: It starts with a slash. Defaults to /.
+                                    maxLength: 1024
+                                    pattern: ^/[!-~]*$
+                                    type: string
+                                  port:
+                                    description: One of the names in ports.
+                                    maxLength: 63
+                                    minLength: 1
+                                    type: string
+                                required:
+                                - port
+                                type: object
+                              initialDelaySeconds:
+                                description: The time from the task's start to the first check. Defaults to 0.
+                                maximum: 86400.0
+                                minimum: 0.0
+                                type: integer
+                              periodSeconds:
+                                description: The pause between checks. Defaults to 10.
+                                maximum: 86400.0
+                                minimum: 1.0
+                                type: integer
+                              startupSeconds:
+                                description: For liveness, the time that the task has to pass its first check. Failures until then do not count. Defaults to 300.
+                                maximum: 86400.0
+                                minimum: 0.0
+                                type: integer
+                              successThreshold:
+                                description: For readiness, how many checks in a row must pass before that counts. Defaults to 1.
+                                maximum: 1000.0
+                                minimum: 1.0
+                                type: integer
+                              tcp:
+                                description: Passes if 127.0.0.1 accepts a connection.
+                                properties:
+                                  port:
+                                    description: One of the names in ports.
+                                    maxLength: 63
+                                    minLength: 1
+                                    type: string
+                                required:
+                                - port
+                                type: object
+                              timeoutSeconds:
+                                description: A check that takes longer has failed. Defaults to 1.
+                                maximum: 86400.0
+                                minimum: 1.0
+                                type: integer
+                            type: object
+                            x-kubernetes-validations:
+                            - message: set exactly one of http, tcp and command
+                              rule: "has(self.command) ? !has(self.http) && !has(self.tcp) : has(self.http) != has(self.tcp)"
+                          name:
+                            description: "The group's name: lower-case letters, digits and dashes, unique within the step."
+                            maxLength: 63
+                            minLength: 1
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                            type: string
+                          ports:
+                            description: Names of ports for each member, besides the step's.
+                            items:
+                              maxLength: 63
+                              minLength: 1
+                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                              type: string
+                            maxItems: 16
+                            type: array
+                          readiness:
+                            description: In place of the step's readiness.
+                            properties:
+                              command:
+                                description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                                items:
+                                  maxLength: 4096
+                                  type: string
+                                maxItems: 64
+                                minItems: 1
+                                type: array
+                              failureThreshold:
+                                description: How many checks in a row must fail before that counts. Defaults to 3.
+                                maximum: 1000.0
+                                minimum: 1.0
+                                type: integer
+                              http:
+                                description: Passes if a GET of 127.0.0.1 gives a status from 200 to 399. The agent needs curl.
+                                properties:
+                                  path:
+                                    description: It starts with a slash. Defaults to /.
+                                    maxLength: 1024
+                                    pattern: ^/[!-~]*$
+                                    type: string
+                                  port:
+                                    description: One of the names in ports.
+                                    maxLength: 63
+                                    minLength: 1
+                                    type: string
+                                required:
+                                - port
+                                type: object
+                              initialDelaySeconds:
+                                description: The time from the task's start to the first check. Defaults to 0.
+                                maximum: 86400.0
+                                minimum: 0.0
+                                type: integer
+                              periodSeconds:
+                                description: The pause between checks. Defaults to 10.
+                                maximum: 86400.0
+                                minimum: 1.0
+                                type: integer
+                              startupSeconds:
+                                description: For liveness, the time that the task has to pass its first check. Failures until then do not count. Defaults to 300.
+                                maximum: 86400.0
+                                minimum: 0.0
+                                type: integer
+                              successThreshold:
+                                description: For readiness, how many checks in a row must pass before that counts. Defaults to 1.
+                                maximum: 1000.0
+                                minimum: 1.0
+                                type: integer
+                              tcp:
+                                description: Passes if 127.0.0.1 accepts a connection.
+                                properties:
+                                  port:
+                                    description: One of the names in ports.
+                                    maxLength: 63
+                                    minLength: 1
+                                    type: string
+                                required:
+                                - port
+                                type: object
+                              timeoutSeconds:
+                                description: A check that takes longer has failed. Defaults to 1.
+                                maximum: 86400.0
+                                minimum: 1.0
+                                type: integer
+                            type: object
+                            x-kubernetes-validations:
+                            - message: set exactly one of http, tcp and command
+                              rule: "has(self.command) ? !has(self.http) && !has(self.tcp) : has(self.http) != has(self.tcp)"
+                          resources:
+                            description: What each member is given, merged with the step's resources by key.
+                            properties:
+                              cpu:
+                                description: CPUs, as 2, 0.5, "0.5" or 500m. Defaults to 1.
+                                maxLength: 24
+                                maximum: 9999.0
+                                minimum: 0.001
+                                pattern: ^([1-9][0-9]{0,3}(\.[0-9]+)?|0?\.[0-9]{0,2}[1-9][0-9]*|[1-9][0-9]{0,6}m)$
+                                x-kubernetes-preserve-unknown-fields: true
+                              custom:
+                                additionalProperties:
+                                  description: An amount of a custom resource.
+                                  maximum: 1000000000000.0
+                                  minimum: 0.0
+                                  type: number
+                                description: "Other Mesos resources by name, such as {fpga: 1}. From a set resource the task gets that many items, listed in GPUJOB_RESOURCE_<NAME>."
+                                maxProperties: 16
+                                type: object
+                                x-kubernetes-validations:
+                                - message: cpus, mem, disk, gpus and ports are not custom; use cpu, memory, disk and gpu
+                                  rule: "!['cpus', 'mem', 'disk', 'gpus', 'ports'].exists(name, name in self)"
+                              disk:
+                                description: Disk for the task's sandbox, such as 10Gi. By default none is set aside.
+                                maxLength: 24
+                                pattern: ^(([1-9][0-9]{0,11}(\.[0-9]+)?)(Ki|k)|([1-9][0-9]{0,8}(\.[0-9]+)?)Mi?|([1-9][0-9]{0,5}(\.[0-9]+)?)Gi?|([1-9][0-9]{0,2}(\.[0-9]+)?)Ti?|0?\.0*[1-9][0-9]*(Ki|k|[MGT]i?))$
+                                x-kubernetes-int-or-string: true
+                                x-kubernetes-validations:
+                                - message: "write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte"
+                                  rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
+                              gpu:
+                                description: Whole GPUs. The task gets exactly this many. Defaults to 0.
+                                maximum: 1024.0
+                                minimum: 0.0
+                                type: integer
+                              memory:
+                                description: Memory with a unit, such as 512Mi or 4Gi, rounded up to MiB. Defaults to 1Gi.
+                                maxLength: 24
+                                pattern: ^(([1-9][0-9]{0,11}(\.[0-9]+)?)(Ki|k)|([1-9][0-9]{0,8}(\.[0-9]+)?)Mi?|([1-9][0-9]{0,5}(\.[0-9]+)?)Gi?|([1-9][0-9]{0,2}(\.[0-9]+)?)Ti?|0?\.0*[1-9][0-9]*(Ki|k|[MGT]i?))$
+                                x-kubernetes-int-or-string: true
+                                x-kubernetes-validations:
+                                - message: "write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte"
+                                  rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
+                              sharedMemory:
+                                description: The size of a private /dev/shm, such as 8Gi. What is used of it counts towards memory.
+                                maxLength: 24
+                                pattern: ^(([1-9][0-9]{0,11}(\.[0-9]+)?)(Ki|k)|([1-9][0-9]{0,8}(\.[0-9]+)?)Mi?|([1-9][0-9]{0,5}(\.[0-9]+)?)Gi?|([1-9][0-9]{0,2}(\.[0-9]+)?)Ti?|0?\.0*[1-9][0-9]*(Ki|k|[MGT]i?))$
+                                x-kubernetes-int-or-string: true
+                                x-kubernetes-validations:
+                                - message: "write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte"
+                                  rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
+                            type: object
+                          script:
+                            description: In place of the step's script or command.
+                            minLength: 1
+                            type: string
+                        required:
+                        - name
+                        type: object
+                        x-kubernetes-validations:
+                        - message: set either script or command, not both
+                          rule: "!(has(self.script) && has(self.command))"
+                        - message: args go with command; write them into the script
+                          rule: "!(has(self.script) && has(self.args))"
+                      maxItems: 8
+                      minItems: 1
+                      type: array
+                      x-kubernetes-validations:
+                      - message: two groups have the same name; give each its own
+                        rule: self.all(group, self.exists_one(other, other.name == group.name))
+                      - message: every group is a helper, so nothing would end the step; remove helper from one
+                        rule: self.exists(group, !has(group.helper) || !group.helper)
                     idleTimeoutSeconds:
-                      description: Fails an attempt, with the reason Hung, when for this long it has neither written output nor touched the file $GPUJOB_HEARTBEAT. With nodes, one rank that does either is enough.
+                      description: Fails an attempt, with the reason Hung, when for this long it has neither written output nor touched the file $GPUJOB_HEARTBEAT. With nodes or groups, one member that does either is enough.
                       maximum: 315360000.0
                       minimum: 1.0
                       type: integer
@@ -791,6 +1164,78 @@ spec:
                       description: "Environment variables whose values are CEL expressions over parameters and the ancestors' outputs, phase, reason and exitCode, such as {LR: parameters.lr, BEST: steps.pick.outputs.best}."
                       maxProperties: 64
                       type: object
+                    liveness:
+                      description: Stops a task that keeps failing it. The attempt then fails with the reason Unhealthy, and spends a retry.
+                      properties:
+                        command:
+                          description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                          items:
+                            maxLength: 4096
+                            type: string
+                          maxItems: 64
+                          minItems: 1
+                          type: array
+                        failureThreshold:
+                          description: How many checks in a row must fail before that counts. Defaults to 3.
+                          maximum: 1000.0
+                          minimum: 1.0
+                          type: integer
+                        http:
+                          description: Passes if a GET of 127.0.0.1 gives a status from 200 to 399. The agent needs curl.
+                          properties:
+                            path:
+                              description: It starts with a slash. Defaults to /.
+                              maxLength: 1024
+                              pattern: ^/[!-~]*$
+                              type: string
+                            port:
+                              description: One of the names in ports.
+                              maxLength: 63
+                              minLength: 1
+                              type: string
+                          required:
+                          - port
+                          type: object
+                        initialDelaySeconds:
+                          description: The time from the task's start to the first check. Defaults to 0.
+                          maximum: 86400.0
+                          minimum: 0.0
+                          type: integer
+                        periodSeconds:
+                          description: The pause between checks. Defaults to 10.
+                          maximum: 86400.0
+                          minimum: 1.0
+                          type: integer
+                        startupSeconds:
+                          description: For liveness, the time that the task has to pass its first check. Failures until then do not count. Defaults to 300.
+                          maximum: 86400.0
+                          minimum: 0.0
+                          type: integer
+                        successThreshold:
+                          description: For readiness, how many checks in a row must pass before that counts. Defaults to 1.
+                          maximum: 1000.0
+                          minimum: 1.0
+                          type: integer
+                        tcp:
+                          description: Passes if 127.0.0.1 accepts a connection.
+                          properties:
+                            port:
+                              description: One of the names in ports.
+                              maxLength: 63
+                              minLength: 1
+                              type: string
+                          required:
+                          - port
+                          type: object
+                        timeoutSeconds:
+                          description: A check that takes longer has failed. Defaults to 1.
+                          maximum: 86400.0
+                          minimum: 1.0
+                          type: integer
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set exactly one of http, tcp and command
+                        rule: "has(self.command) ? !has(self.http) && !has(self.tcp) : has(self.http) != has(self.tcp)"
                     name:
                       description: "The step's name: lower-case letters, digits and dashes, unique within the job."
                       maxLength: 63
@@ -822,18 +1267,99 @@ spec:
                       minimum: 1.0
                       type: integer
                     outputs:
-                      description: "Names of files that the step writes in $GPUJOB_OUTPUTS: letters, digits, _, - and dots. Their text is stored in status, up to 32Ki each and 64Ki for the job. With nodes they are rank 0's."
+                      description: "Names of files that the step writes in $GPUJOB_OUTPUTS: letters, digits, _, - and dots. Their text is stored in status, up to 32Ki each and 64Ki for the job. With nodes they are rank 0's, and with groups those of the first member that is no helper."
                       items:
                         maxLength: 63
                         pattern: ^[A-Za-z0-9_][A-Za-z0-9_.-]*$
                         type: string
                       maxItems: 32
                       type: array
+                    ports:
+                      description: "Names of ports: lower-case letters, digits and dashes. Each task is given a free port of its agent for each, in GPUJOB_PORT_<NAME>, and status has their addresses."
+                      items:
+                        maxLength: 63
+                        minLength: 1
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                        type: string
+                      maxItems: 16
+                      type: array
                     queueTimeoutSeconds:
                       description: Fails the step when an attempt has waited this long for resources.
                       maximum: 315360000.0
                       minimum: 1.0
                       type: integer
+                    readiness:
+                      description: Says whether a task is ready for requests. It stops nothing.
+                      properties:
+                        command:
+                          description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                          items:
+                            maxLength: 4096
+                            type: string
+                          maxItems: 64
+                          minItems: 1
+                          type: array
+                        failureThreshold:
+                          description: How many checks in a row must fail before that counts. Defaults to 3.
+                          maximum: 1000.0
+                          minimum: 1.0
+                          type: integer
+                        http:
+                          description: Passes if a GET of 127.0.0.1 gives a status from 200 to 399. The agent needs curl.
+                          properties:
+                            path:
+                              description: It starts with a slash. Defaults to /.
+                              maxLength: 1024
+                              pattern: ^/[!-~]*$
+                              type: string
+                            port:
+                              description: One of the names in ports.
+                              maxLength: 63
+                              minLength: 1
+                              type: string
+                          required:
+                          - port
+                          type: object
+                        initialDelaySeconds:
+                          description: The time from the task's start to the first check. Defaults to 0.
+                          maximum: 86400.0
+                          minimum: 0.0
+                          type: integer
+                        periodSeconds:
+                          description: The pause between checks. Defaults to 10.
+                          maximum: 86400.0
+                          minimum: 1.0
+                          type: integer
+                        startupSeconds:
+                          description: For liveness, the time that the task has to pass its first check. Failures until then do not count. Defaults to 300.
+                          maximum: 86400.0
+                          minimum: 0.0
+                          type: integer
+                        successThreshold:
+                          description: For readiness, how many checks in a row must pass before that counts. Defaults to 1.
+                          maximum: 1000.0
+                          minimum: 1.0
+                          type: integer
+                        tcp:
+                          description: Passes if 127.0.0.1 accepts a connection.
+                          properties:
+                            port:
+                              description: One of the names in ports.
+                              maxLength: 63
+                              minLength: 1
+                              type: string
+                          required:
+                          - port
+                          type: object
+                        timeoutSeconds:
+                          description: A check that takes longer has failed. Defaults to 1.
+                          maximum: 86400.0
+                          minimum: 1.0
+                          type: integer
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set exactly one of http, tcp and command
+                        rule: "has(self.command) ? !has(self.http) && !has(self.tcp) : has(self.http) != has(self.tcp)"
                     resources:
                       description: What the task is given. Defaults to 1 cpu, 1Gi of memory and no GPU.
                       properties:
@@ -958,6 +1484,11 @@ spec:
                       maxLength: 64
                       pattern: ^[A-Za-z0-9_][A-Za-z0-9_.@-]*$
                       type: string
+                    sameAttribute:
+                      description: With nodes or groups, an agent attribute such as rack. All members run on agents that have the same value for it.
+                      maxLength: 253
+                      minLength: 1
+                      type: string
                     script:
                       description: "A script, run by the interpreter on its #! line, else by bash -eo pipefail, else by sh -e."
                       minLength: 1
@@ -1032,6 +1563,10 @@ spec:
                     rule: "!(has(self.script) && has(self.args))"
                   - message: set either array or nodes, not both
                     rule: "!(has(self.array) && has(self.nodes))"
+                  - message: groups go with neither array nor nodes; give each group a count
+                    rule: "!has(self.groups) || !has(self.array) && !has(self.nodes)"
+                  - message: sameAttribute needs nodes or groups
+                    rule: "!has(self.sameAttribute) || has(self.nodes) || has(self.groups)"
                   - message: an array has no outputs; write its results to the workspace, and read them in a later step
                     rule: "!(has(self.array) && has(self.outputs))"
                 maxItems: 100
@@ -1143,6 +1678,11 @@ spec:
                 items:
                   description: One Mesos task. It is recorded here before Mesos is asked to launch it.
                   properties:
+                    addresses:
+                      additionalProperties:
+                        type: string
+                      description: The host and port for each name in the step's ports.
+                      type: object
                     agentAddress:
                       description: The host and port at which the agent serves the task's sandbox, with its stdout and stderr.
                       type: string
@@ -1190,11 +1730,14 @@ spec:
                     host:
                       description: The agent's host name.
                       type: string
+                    hostIP:
+                      description: The agent's IP address, if the task has ports.
+                      type: string
                     id:
                       description: The Mesos task id.
                       type: string
                     index:
-                      description: Its index in an array, or its rank among nodes.
+                      description: Its index in an array, or its rank among nodes or among the members of all groups.
                       minimum: 0.0
                       type: integer
                     infrastructureFailures:
@@ -1205,6 +1748,20 @@ spec:
                       description: When it was given its resources.
                       format: date-time
                       type: string
+                    member:
+                      description: Its place in the step's groups.
+                      properties:
+                        group:
+                          description: Its group's name.
+                          type: string
+                        helper:
+                          description: It is stopped once all members that are no helpers have succeeded.
+                          type: boolean
+                        rank:
+                          description: Its rank within the group, from 0.
+                          minimum: 0.0
+                          type: integer
+                      type: object
                     memoryMiB:
                       description: The memory it was given.
                       minimum: 0.0
@@ -1213,6 +1770,26 @@ spec:
                       description: The most resident memory that a sample has shown. A short peak can fall between samples.
                       minimum: 0.0
                       type: integer
+                    readiness:
+                      description: What its readiness check has shown.
+                      properties:
+                        changeTime:
+                          description: Since when passes has differed from ready.
+                          format: date-time
+                          type: string
+                        isBeingKilled:
+                          description: Mesos has begun to kill it, so it will not be ready again.
+                          type: boolean
+                        passes:
+                          description: Whether the latest check has passed.
+                          type: boolean
+                        ready:
+                          description: Whether it is ready for requests. This follows passes once the check's threshold is reached.
+                          type: boolean
+                        result:
+                          description: What the latest check has found.
+                          type: string
+                      type: object
                     reason:
                       description: Why it ended.
                       type: string
@@ -1284,6 +1861,11 @@ spec:
                 items:
                   description: One Mesos task. It is recorded here before Mesos is asked to launch it.
                   properties:
+                    addresses:
+                      additionalProperties:
+                        type: string
+                      description: The host and port for each name in the step's ports.
+                      type: object
                     agentAddress:
                       description: The host and port at which the agent serves the task's sandbox, with its stdout and stderr.
                       type: string
@@ -1331,11 +1913,14 @@ spec:
                     host:
                       description: The agent's host name.
                       type: string
+                    hostIP:
+                      description: The agent's IP address, if the task has ports.
+                      type: string
                     id:
                       description: The Mesos task id.
                       type: string
                     index:
-                      description: Its index in an array, or its rank among nodes.
+                      description: Its index in an array, or its rank among nodes or among the members of all groups.
                       minimum: 0.0
                       type: integer
                     infrastructureFailures:
@@ -1346,6 +1931,20 @@ spec:
                       description: When it was given its resources.
                       format: date-time
                       type: string
+                    member:
+                      description: Its place in the step's groups.
+                      properties:
+                        group:
+                          description: Its group's name.
+                          type: string
+                        helper:
+                          description: It is stopped once all members that are no helpers have succeeded.
+                          type: boolean
+                        rank:
+                          description: Its rank within the group, from 0.
+                          minimum: 0.0
+                          type: integer
+                      type: object
                     memoryMiB:
                       description: The memory it was given.
                       minimum: 0.0
@@ -1354,6 +1953,26 @@ spec:
                       description: The most resident memory that a sample has shown. A short peak can fall between samples.
                       minimum: 0.0
                       type: integer
+                    readiness:
+                      description: What its readiness check has shown.
+                      properties:
+                        changeTime:
+                          description: Since when passes has differed from ready.
+                          format: date-time
+                          type: string
+                        isBeingKilled:
+                          description: Mesos has begun to kill it, so it will not be ready again.
+                          type: boolean
+                        passes:
+                          description: Whether the latest check has passed.
+                          type: boolean
+                        ready:
+                          description: Whether it is ready for requests. This follows passes once the check's threshold is reached.
+                          type: boolean
+                        result:
+                          description: What the latest check has found.
+                          type: string
+                      type: object
                     reason:
                       description: Why it ended.
                       type: string
@@ -1467,6 +2086,12 @@ spec:
                       description: The memory of the next attempt, once retries.memoryGrowthPercent has raised it.
                       minimum: 0.0
                       type: integer
+                    grownMemoryMiBByGroup:
+                      additionalProperties:
+                        minimum: 0.0
+                        type: integer
+                      description: The same for each group.
+                      type: object
                     infrastructureFailures:
                       description: How many attempts were lost through no fault of the job.
                       minimum: 0.0
@@ -1528,6 +2153,11 @@ spec:
                       items:
                         description: One Mesos task. It is recorded here before Mesos is asked to launch it.
                         properties:
+                          addresses:
+                            additionalProperties:
+                              type: string
+                            description: The host and port for each name in the step's ports.
+                            type: object
                           agentAddress:
                             description: The host and port at which the agent serves the task's sandbox, with its stdout and stderr.
                             type: string
@@ -1575,11 +2205,14 @@ spec:
                           host:
                             description: The agent's host name.
                             type: string
+                          hostIP:
+                            description: The agent's IP address, if the task has ports.
+                            type: string
                           id:
                             description: The Mesos task id.
                             type: string
                           index:
-                            description: Its index in an array, or its rank among nodes.
+                            description: Its index in an array, or its rank among nodes or among the members of all groups.
                             minimum: 0.0
                             type: integer
                           infrastructureFailures:
@@ -1590,6 +2223,20 @@ spec:
                             description: When it was given its resources.
                             format: date-time
                             type: string
+                          member:
+                            description: Its place in the step's groups.
+                            properties:
+                              group:
+                                description: Its group's name.
+                                type: string
+                              helper:
+                                description: It is stopped once all members that are no helpers have succeeded.
+                                type: boolean
+                              rank:
+                                description: Its rank within the group, from 0.
+                                minimum: 0.0
+                                type: integer
+                            type: object
                           memoryMiB:
                             description: The memory it was given.
                             minimum: 0.0
@@ -1598,6 +2245,26 @@ spec:
                             description: The most resident memory that a sample has shown. A short peak can fall between samples.
                             minimum: 0.0
                             type: integer
+                          readiness:
+                            description: What its readiness check has shown.
+                            properties:
+                              changeTime:
+                                description: Since when passes has differed from ready.
+                                format: date-time
+                                type: string
+                              isBeingKilled:
+                                description: Mesos has begun to kill it, so it will not be ready again.
+                                type: boolean
+                              passes:
+                                description: Whether the latest check has passed.
+                                type: boolean
+                              ready:
+                                description: Whether it is ready for requests. This follows passes once the check's threshold is reached.
+                                type: boolean
+                              result:
+                                description: What the latest check has found.
+                                type: string
+                            type: object
                           reason:
                             description: Why it ended.
                             type: string
@@ -2135,7 +2802,7 @@ spec:
                             maxItems: 64
                             type: array
                           idleTimeoutSeconds:
-                            description: Fails an attempt, with the reason Hung, when for this long it has neither written output nor touched the file $GPUJOB_HEARTBEAT. With nodes, one rank that does either is enough.
+                            description: Fails an attempt, with the reason Hung, when for this long it has neither written output nor touched the file $GPUJOB_HEARTBEAT. With nodes or groups, one member that does either is enough.
                             maximum: 315360000.0
                             minimum: 1.0
                             type: integer
@@ -2627,8 +3294,381 @@ spec:
                                   rule: "has(self.configMap) ? !has(self.name) && !has(self.content) : has(self.name) && has(self.content)"
                               maxItems: 64
                               type: array
+                            groups:
+                              description: Kinds of members, such as a parameter server and its workers. All start or none does, they may share an agent, and one failing stops the rest. Each gets GPUJOB_GROUP, GPUJOB_GROUP_RANK, GPUJOB_PORT, and every group's host:port list as GPUJOB_GROUP_<NAME>. Not together with workspace.size.
+                              items:
+                                description: Members that are alike. What a group does not set is the step's.
+                                properties:
+                                  agentSelector:
+                                    additionalProperties:
+                                      type: string
+                                    description: Attributes that each member's agent must have, merged with the step's by key.
+                                    maxProperties: 32
+                                    type: object
+                                  args:
+                                    description: In place of the step's args.
+                                    items:
+                                      type: string
+                                    maxItems: 4096
+                                    type: array
+                                  command:
+                                    description: In place of the step's script or command, and of its args.
+                                    items:
+                                      type: string
+                                    maxItems: 1024
+                                    minItems: 1
+                                    type: array
+                                  constraints:
+                                    description: Conditions on each member's agent, besides the step's.
+                                    items:
+                                      description: One condition on the agent.
+                                      properties:
+                                        attribute:
+                                          description: A Mesos agent attribute, or hostname.
+                                          maxLength: 253
+                                          minLength: 1
+                                          type: string
+                                        operator:
+                                          description: In, NotIn, Exists, DoesNotExist, Gt or Lt (numbers and dotted versions), or Matches (a regular expression for the whole value).
+                                          enum:
+                                          - In
+                                          - NotIn
+                                          - Exists
+                                          - DoesNotExist
+                                          - Gt
+                                          - Lt
+                                          - Matches
+                                          type: string
+                                        values:
+                                          description: "What to compare with: none for Exists and DoesNotExist, one for Gt and Lt, and otherwise one or more."
+                                          items:
+                                            maxLength: 512
+                                            type: string
+                                          maxItems: 256
+                                          type: array
+                                      required:
+                                      - attribute
+                                      - operator
+                                      type: object
+                                    maxItems: 32
+                                    type: array
+                                  count:
+                                    description: How many members it has. Defaults to 1. A step's groups may have 256 in all.
+                                    maximum: 256.0
+                                    minimum: 1.0
+                                    type: integer
+                                  env:
+                                    description: Environment variables, which are merged with the step's by name.
+                                    items:
+                                      description: One variable.
+                                      properties:
+                                        name:
+                                          description: The variable's name. Names that start with MESOS_, LIBPROCESS_ or GPUJOB_ are reserved.
+                                          maxLength: 253
+                                          pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                                          type: string
+                                          x-kubernetes-validations:
+                                          - message: MESOS_*, LIBPROCESS_*, GPUJOB_*, CUDA_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES are reserved; choose another name
+                                            rule: "!self.startsWith('MESOS_') && !self.startsWith('LIBPROCESS_') && !self.startsWith('GPUJOB_') && self != 'CUDA_VISIBLE_DEVICES' && self != 'ROCR_VISIBLE_DEVICES'"
+                                        value:
+                                          description: The value, passed unchanged.
+                                          type: string
+                                        valueFrom:
+                                          description: Takes the value from a Secret or ConfigMap in the job's namespace, read at each launch.
+                                          properties:
+                                            configMapKeyRef:
+                                              description: A key of a ConfigMap.
+                                              properties:
+                                                key:
+                                                  description: The key within it.
+                                                  maxLength: 253
+                                                  minLength: 1
+                                                  type: string
+                                                name:
+                                                  description: The object's name.
+                                                  maxLength: 253
+                                                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                                  type: string
+                                                optional:
+                                                  description: When true, a missing object or key leaves the variable unset. Otherwise the step waits for it.
+                                                  type: boolean
+                                              required:
+                                              - key
+                                              - name
+                                              type: object
+                                            secretKeyRef:
+                                              description: A key of a Secret.
+                                              properties:
+                                                key:
+                                                  description: The key within it.
+                                                  maxLength: 253
+                                                  minLength: 1
+                                                  type: string
+                                                name:
+                                                  description: The object's name.
+                                                  maxLength: 253
+                                                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                                  type: string
+                                                optional:
+                                                  description: When true, a missing object or key leaves the variable unset. Otherwise the step waits for it.
+                                                  type: boolean
+                                              required:
+                                              - key
+                                              - name
+                                              type: object
+                                          type: object
+                                          x-kubernetes-validations:
+                                          - message: set exactly one of secretKeyRef and configMapKeyRef
+                                            rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                                      required:
+                                      - name
+                                      type: object
+                                      x-kubernetes-validations:
+                                      - message: set either value or valueFrom, not both
+                                        rule: "!(has(self.value) && has(self.valueFrom))"
+                                    maxItems: 32
+                                    type: array
+                                  helper:
+                                    description: When true, its members are stopped once all other members have succeeded, and that is no failure.
+                                    type: boolean
+                                  image:
+                                    description: In place of the step's image.
+                                    maxLength: 512
+                                    pattern: ^[A-Za-z0-9][A-Za-z0-9._:/@-]*$
+                                    type: string
+                                  liveness:
+                                    description: In place of the step's liveness.
+                                    properties:
+                                      command:
+                                        description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                                        items:
+                                          maxLength: 4096
+                                          type: string
+                                        maxItems: 64
+                                        minItems: 1
+                                        type: array
+                                      failureThreshold:
+                                        description: How many checks in a row must fail before that counts. Defaults to 3.
+                                        maximum: 1000.0
+                                        minimum: 1.0
+                                        type: integer
+                                      http:
+                                        description: Passes if a GET of 127.0.0.1 gives a status from 200 to 399. The agent needs curl.
+                                        properties:
+                                          path:
+                                            description: It starts with a slash. Defaults to /.
+                                            maxLength: 1024
+                                            pattern: ^/[!-~]*$
+                                            type: string
+                                          port:
+                                            description: One of the names in ports.
+                                            maxLength: 63
+                                            minLength: 1
+                                            type: string
+                                        required:
+                                        - port
+                                        type: object
+                                      initialDelaySeconds:
+                                        description: The time from the task's start to the first check. Defaults to 0.
+                                        maximum: 86400.0
+                                        minimum: 0.0
+                                        type: integer
+                                      periodSeconds:
+                                        description: The pause between checks. Defaults to 10.
+                                        maximum: 86400.0
+                                        minimum: 1.0
+                                        type: integer
+                                      startupSeconds:
+                                        description: For liveness, the time that the task has to pass its first check. Failures until then do not count. Defaults to 300.
+                                        maximum: 86400.0
+                                        minimum: 0.0
+                                        type: integer
+                                      successThreshold:
+                                        description: For readiness, how many checks in a row must pass before that counts. Defaults to 1.
+                                        maximum: 1000.0
+                                        minimum: 1.0
+                                        type: integer
+                                      tcp:
+                                        description: Passes if 127.0.0.1 accepts a connection.
+                                        properties:
+                                          port:
+                                            description: One of the names in ports.
+                                            maxLength: 63
+                                            minLength: 1
+                                            type: string
+                                        required:
+                                        - port
+                                        type: object
+                                      timeoutSeconds:
+                                        description: A check that takes longer has failed. Defaults to 1.
+                                        maximum: 86400.0
+                                        minimum: 1.0
+                                        type: integer
+                                    type: object
+                                    x-kubernetes-validations:
+                                    - message: set exactly one of http, tcp and command
+                                      rule: "has(self.command) ? !has(self.http) && !has(self.tcp) : has(self.http) != has(self.tcp)"
+                                  name:
+                                    description: "The group's name: lower-case letters, digits and dashes, unique within the step."
+                                    maxLength: 63
+                                    minLength: 1
+                                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                    type: string
+                                  ports:
+                                    description: Names of ports for each member, besides the step's.
+                                    items:
+                                      maxLength: 63
+                                      minLength: 1
+                                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                      type: string
+                                    maxItems: 16
+                                    type: array
+                                  readiness:
+                                    description: In place of the step's readiness.
+                                    properties:
+                                      command:
+                                        description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                                        items:
+                                          maxLength: 4096
+                                          type: string
+                                        maxItems: 64
+                                        minItems: 1
+                                        type: array
+                                      failureThreshold:
+                                        description: How many checks in a row must fail before that counts. Defaults to 3.
+                                        maximum: 1000.0
+                                        minimum: 1.0
+                                        type: integer
+                                      http:
+                                        description: Passes if a GET of 127.0.0.1 gives a status from 200 to 399. The agent needs curl.
+                                        properties:
+                                          path:
+                                            description: It starts with a slash. Defaults to /.
+                                            maxLength: 1024
+                                            pattern: ^/[!-~]*$
+                                            type: string
+                                          port:
+                                            description: One of the names in ports.
+                                            maxLength: 63
+                                            minLength: 1
+                                            type: string
+                                        required:
+                                        - port
+                                        type: object
+                                      initialDelaySeconds:
+                                        description: The time from the task's start to the first check. Defaults to 0.
+                                        maximum: 86400.0
+                                        minimum: 0.0
+                                        type: integer
+                                      periodSeconds:
+                                        description: The pause between checks. Defaults to 10.
+                                        maximum: 86400.0
+                                        minimum: 1.0
+                                        type: integer
+                                      startupSeconds:
+                                        description: For liveness, the time that the task has to pass its first check. Failures until then do not count. Defaults to 300.
+                                        maximum: 86400.0
+                                        minimum: 0.0
+                                        type: integer
+                                      successThreshold:
+                                        description: For readiness, how many checks in a row must pass before that counts. Defaults to 1.
+                                        maximum: 1000.0
+                                        minimum: 1.0
+                                        type: integer
+                                      tcp:
+                                        description: Passes if 127.0.0.1 accepts a connection.
+                                        properties:
+                                          port:
+                                            description: One of the names in ports.
+                                            maxLength: 63
+                                            minLength: 1
+                                            type: string
+                                        required:
+                                        - port
+                                        type: object
+                                      timeoutSeconds:
+                                        description: A check that takes longer has failed. Defaults to 1.
+                                        maximum: 86400.0
+                                        minimum: 1.0
+                                        type: integer
+                                    type: object
+                                    x-kubernetes-validations:
+                                    - message: set exactly one of http, tcp and command
+                                      rule: "has(self.command) ? !has(self.http) && !has(self.tcp) : has(self.http) != has(self.tcp)"
+                                  resources:
+                                    description: What each member is given, merged with the step's resources by key.
+                                    properties:
+                                      cpu:
+                                        description: CPUs, as 2, 0.5, "0.5" or 500m. Defaults to 1.
+                                        maxLength: 24
+                                        maximum: 9999.0
+                                        minimum: 0.001
+                                        pattern: ^([1-9][0-9]{0,3}(\.[0-9]+)?|0?\.[0-9]{0,2}[1-9][0-9]*|[1-9][0-9]{0,6}m)$
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      custom:
+                                        additionalProperties:
+                                          description: An amount of a custom resource.
+                                          maximum: 1000000000000.0
+                                          minimum: 0.0
+                                          type: number
+                                        description: "Other Mesos resources by name, such as {fpga: 1}. From a set resource the task gets that many items, listed in GPUJOB_RESOURCE_<NAME>."
+                                        maxProperties: 16
+                                        type: object
+                                        x-kubernetes-validations:
+                                        - message: cpus, mem, disk, gpus and ports are not custom; use cpu, memory, disk and gpu
+                                          rule: "!['cpus', 'mem', 'disk', 'gpus', 'ports'].exists(name, name in self)"
+                                      disk:
+                                        description: Disk for the task's sandbox, such as 10Gi. By default none is set aside.
+                                        maxLength: 24
+                                        pattern: ^(([1-9][0-9]{0,11}(\.[0-9]+)?)(Ki|k)|([1-9][0-9]{0,8}(\.[0-9]+)?)Mi?|([1-9][0-9]{0,5}(\.[0-9]+)?)Gi?|([1-9][0-9]{0,2}(\.[0-9]+)?)Ti?|0?\.0*[1-9][0-9]*(Ki|k|[MGT]i?))$
+                                        x-kubernetes-int-or-string: true
+                                        x-kubernetes-validations:
+                                        - message: "write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte"
+                                          rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
+                                      gpu:
+                                        description: Whole GPUs. The task gets exactly this many. Defaults to 0.
+                                        maximum: 1024.0
+                                        minimum: 0.0
+                                        type: integer
+                                      memory:
+                                        description: Memory with a unit, such as 512Mi or 4Gi, rounded up to MiB. Defaults to 1Gi.
+                                        maxLength: 24
+                                        pattern: ^(([1-9][0-9]{0,11}(\.[0-9]+)?)(Ki|k)|([1-9][0-9]{0,8}(\.[0-9]+)?)Mi?|([1-9][0-9]{0,5}(\.[0-9]+)?)Gi?|([1-9][0-9]{0,2}(\.[0-9]+)?)Ti?|0?\.0*[1-9][0-9]*(Ki|k|[MGT]i?))$
+                                        x-kubernetes-int-or-string: true
+                                        x-kubernetes-validations:
+                                        - message: "write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte"
+                                          rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
+                                      sharedMemory:
+                                        description: The size of a private /dev/shm, such as 8Gi. What is used of it counts towards memory.
+                                        maxLength: 24
+                                        pattern: ^(([1-9][0-9]{0,11}(\.[0-9]+)?)(Ki|k)|([1-9][0-9]{0,8}(\.[0-9]+)?)Mi?|([1-9][0-9]{0,5}(\.[0-9]+)?)Gi?|([1-9][0-9]{0,2}(\.[0-9]+)?)Ti?|0?\.0*[1-9][0-9]*(Ki|k|[MGT]i?))$
+                                        x-kubernetes-int-or-string: true
+                                        x-kubernetes-validations:
+                                        - message: "write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte"
+                                          rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
+                                    type: object
+                                  script:
+                                    description: In place of the step's script or command.
+                                    minLength: 1
+                                    type: string
+                                required:
+                                - name
+                                type: object
+                                x-kubernetes-validations:
+                                - message: set either script or command, not both
+                                  rule: "!(has(self.script) && has(self.command))"
+                                - message: args go with command; write them into the script
+                                  rule: "!(has(self.script) && has(self.args))"
+                              maxItems: 8
+                              minItems: 1
+                              type: array
+                              x-kubernetes-validations:
+                              - message: two groups have the same name; give each its own
+                                rule: self.all(group, self.exists_one(other, other.name == group.name))
+                              - message: every group is a helper, so nothing would end the step; remove helper from one
+                                rule: self.exists(group, !has(group.helper) || !group.helper)
                             idleTimeoutSeconds:
-                              description: Fails an attempt, with the reason Hung, when for this long it has neither written output nor touched the file $GPUJOB_HEARTBEAT. With nodes, one rank that does either is enough.
+                              description: Fails an attempt, with the reason Hung, when for this long it has neither written output nor touched the file $GPUJOB_HEARTBEAT. With nodes or groups, one member that does either is enough.
                               maximum: 315360000.0
                               minimum: 1.0
                               type: integer
@@ -2661,6 +3701,78 @@ spec:
                               description: "Environment variables whose values are CEL expressions over parameters and the ancestors' outputs, phase, reason and exitCode, such as {LR: parameters.lr, BEST: steps.pick.outputs.best}."
                               maxProperties: 64
                               type: object
+                            liveness:
+                              description: Stops a task that keeps failing it. The attempt then fails with the reason Unhealthy, and spends a retry.
+                              properties:
+                                command:
+                                  description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                                  items:
+                                    maxLength: 4096
+                                    type: string
+                                  maxItems: 64
+                                  minItems: 1
+                                  type: array
+                                failureThreshold:
+                                  description: How many checks in a row must fail before that counts. Defaults to 3.
+                                  maximum: 1000.0
+                                  minimum: 1.0
+                                  type: integer
+                                http:
+                                  description: Passes if a GET of 127.0.0.1 gives a status from 200 to 399. The agent needs curl.
+                                  properties:
+                                    path:
+                                      description: It starts with a slash. Defaults to /.
+                                      maxLength: 1024
+                                      pattern: ^/[!-~]*$
+                                      type: string
+                                    port:
+                                      description: One of the names in ports.
+                                      maxLength: 63
+                                      minLength: 1
+                                      type: string
+                                  required:
+                                  - port
+                                  type: object
+                                initialDelaySeconds:
+                                  description: The time from the task's start to the first check. Defaults to 0.
+                                  maximum: 86400.0
+                                  minimum: 0.0
+                                  type: integer
+                                periodSeconds:
+                                  description: The pause between checks. Defaults to 10.
+                                  maximum: 86400.0
+                                  minimum: 1.0
+                                  type: integer
+                                startupSeconds:
+                                  description: For liveness, the time that the task has to pass its first check. Failures until then do not count. Defaults to 300.
+                                  maximum: 86400.0
+                                  minimum: 0.0
+                                  type: integer
+                                successThreshold:
+                                  description: For readiness, how many checks in a row must pass before that counts. Defaults to 1.
+                                  maximum: 1000.0
+                                  minimum: 1.0
+                                  type: integer
+                                tcp:
+                                  description: Passes if 127.0.0.1 accepts a connection.
+                                  properties:
+                                    port:
+                                      description: One of the names in ports.
+                                      maxLength: 63
+                                      minLength: 1
+                                      type: string
+                                  required:
+                                  - port
+                                  type: object
+                                timeoutSeconds:
+                                  description: A check that takes longer has failed. Defaults to 1.
+                                  maximum: 86400.0
+                                  minimum: 1.0
+                                  type: integer
+                              type: object
+                              x-kubernetes-validations:
+                              - message: set exactly one of http, tcp and command
+                                rule: "has(self.command) ? !has(self.http) && !has(self.tcp) : has(self.http) != has(self.tcp)"
                             name:
                               description: "The step's name: lower-case letters, digits and dashes, unique within the job."
                               maxLength: 63
@@ -2692,18 +3804,99 @@ spec:
                               minimum: 1.0
                               type: integer
                             outputs:
-                              description: "Names of files that the step writes in $GPUJOB_OUTPUTS: letters, digits, _, - and dots. Their text is stored in status, up to 32Ki each and 64Ki for the job. With nodes they are rank 0's."
+                              description: "Names of files that the step writes in $GPUJOB_OUTPUTS: letters, digits, _, - and dots. Their text is stored in status, up to 32Ki each and 64Ki for the job. With nodes they are rank 0's, and with groups those of the first member that is no helper."
                               items:
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9_][A-Za-z0-9_.-]*$
                                 type: string
                               maxItems: 32
                               type: array
+                            ports:
+                              description: "Names of ports: lower-case letters, digits and dashes. Each task is given a free port of its agent for each, in GPUJOB_PORT_<NAME>, and status has their addresses."
+                              items:
+                                maxLength: 63
+                                minLength: 1
+                                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                type: string
+                              maxItems: 16
+                              type: array
                             queueTimeoutSeconds:
                               description: Fails the step when an attempt has waited this long for resources.
                               maximum: 315360000.0
                               minimum: 1.0
                               type: integer
+                            readiness:
+                              description: Says whether a task is ready for requests. It stops nothing.
+                              properties:
+                                command:
+                                  description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                                  items:
+                                    maxLength: 4096
+                                    type: string
+                                  maxItems: 64
+                                  minItems: 1
+                                  type: array
+                                failureThreshold:
+                                  description: How many checks in a row must fail before that counts. Defaults to 3.
+                                  maximum: 1000.0
+                                  minimum: 1.0
+                                  type: integer
+                                http:
+                                  description: Passes if a GET of 127.0.0.1 gives a status from 200 to 399. The agent needs curl.
+                                  properties:
+                                    path:
+                                      description: It starts with a slash. Defaults to /.
+                                      maxLength: 1024
+                                      pattern: ^/[!-~]*$
+                                      type: string
+                                    port:
+                                      description: One of the names in ports.
+                                      maxLength: 63
+                                      minLength: 1
+                                      type: string
+                                  required:
+                                  - port
+                                  type: object
+                                initialDelaySeconds:
+                                  description: The time from the task's start to the first check. Defaults to 0.
+                                  maximum: 86400.0
+                                  minimum: 0.0
+                                  type: integer
+                                periodSeconds:
+                                  description: The pause between checks. Defaults to 10.
+                                  maximum: 86400.0
+                                  minimum: 1.0
+                                  type: integer
+                                startupSeconds:
+                                  description: For liveness, the time that the task has to pass its first check. Failures until then do not count. Defaults to 300.
+                                  maximum: 86400.0
+                                  minimum: 0.0
+                                  type: integer
+                                successThreshold:
+                                  description: For readiness, how many checks in a row must pass before that counts. Defaults to 1.
+                                  maximum: 1000.0
+                                  minimum: 1.0
+                                  type: integer
+                                tcp:
+                                  description: Passes if 127.0.0.1 accepts a connection.
+                                  properties:
+                                    port:
+                                      description: One of the names in ports.
+                                      maxLength: 63
+                                      minLength: 1
+                                      type: string
+                                  required:
+                                  - port
+                                  type: object
+                                timeoutSeconds:
+                                  description: A check that takes longer has failed. Defaults to 1.
+                                  maximum: 86400.0
+                                  minimum: 1.0
+                                  type: integer
+                              type: object
+                              x-kubernetes-validations:
+                              - message: set exactly one of http, tcp and command
+                                rule: "has(self.command) ? !has(self.http) && !has(self.tcp) : has(self.http) != has(self.tcp)"
                             resources:
                               description: What the task is given. Defaults to 1 cpu, 1Gi of memory and no GPU.
                               properties:
@@ -2828,6 +4021,11 @@ spec:
                               maxLength: 64
                               pattern: ^[A-Za-z0-9_][A-Za-z0-9_.@-]*$
                               type: string
+                            sameAttribute:
+                              description: With nodes or groups, an agent attribute such as rack. All members run on agents that have the same value for it.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
                             script:
                               description: "A script, run by the interpreter on its #! line, else by bash -eo pipefail, else by sh -e."
                               minLength: 1
@@ -2902,6 +4100,10 @@ spec:
                             rule: "!(has(self.script) && has(self.args))"
                           - message: set either array or nodes, not both
                             rule: "!(has(self.array) && has(self.nodes))"
+                          - message: groups go with neither array nor nodes; give each group a count
+                            rule: "!has(self.groups) || !has(self.array) && !has(self.nodes)"
+                          - message: sameAttribute needs nodes or groups
+                            rule: "!has(self.sameAttribute) || has(self.nodes) || has(self.groups)"
                           - message: an array has no outputs; write its results to the workspace, and read them in a later step
                             rule: "!(has(self.array) && has(self.outputs))"
                         maxItems: 100

@@ -64,5 +64,5 @@ fn check_step_and_index(flags: &Flags, spec: &GpuJobSpec) -> anyhow::Result<()> 
 fn task_count(step: &Step) -> u32 {
     // The size of an array with `valuesFrom` may not be known yet.
     let array_size = step.array.as_ref().map(|array| array.size().unwrap_or(MAX_INDEXES));
-    array_size.or(step.nodes).unwrap_or(1)
+    array_size.or(step.gang_size()).unwrap_or(1)
 }

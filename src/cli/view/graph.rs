@@ -101,8 +101,20 @@ impl Workflow<'_> {
         for source in self.plan.graph.node(position).per_index.iter() {
             remarks.push(format!("per index of {}", self.steps[source].name));
         }
-        remarks.extend(plan.nodes().map(|nodes| counted(nodes as usize, "node")));
-        let gpus = plan.shape.need[ResourceKind::Gpu] / 1000;
+        let groups = plan.gang().map_or(&[][..], |gang| &gang.groups);
+        let mut gpus = plan.shape.need[ResourceKind::Gpu] / 1000;
+        if step.groups.is_some() {
+            gpus = groups
+                .iter()
+                .map(|group| group.member.shape.need[ResourceKind::Gpu] / 1000 * u64::from(group.count))
+                .sum();
+        }
+        for group in groups {
+            remarks.push(match &group.name {
+                Some(name) => format!("{} in {name}", group.count),
+                None => counted(group.count as usize, "node"),
+            });
+        }
         if gpus > 0 {
             remarks.push(counted(gpus as usize, "GPU"));
         }

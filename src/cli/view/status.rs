@@ -30,6 +30,7 @@ pub fn job_details(job: &Report, canvas: Canvas) -> Vec<String> {
     lines.push(String::new());
     lines.extend(timeline::draw(job, canvas));
     lines.extend(attempt_table(job, canvas));
+    lines.extend(address_table(job, canvas));
     for step in &job.steps {
         if let Some(array) = &step.array {
             lines.push(String::new());
@@ -141,6 +142,27 @@ fn attempt_table(job: &Report, canvas: Canvas) -> Vec<String> {
     lines
 }
 
+fn address_table(job: &Report, canvas: Canvas) -> Vec<String> {
+    let mut rows = Vec::new();
+    for step in &job.steps {
+        for attempt in &step.attempts {
+            let ready = if attempt.ready == Some(true) { "yes" } else { "no" };
+            for (name, address) in &attempt.addresses {
+                rows.push([task_title(&step.name, attempt), name.clone(), address.clone(), ready.into()]);
+            }
+        }
+    }
+    section(table(["STEP", "PORT", "ADDRESS", "READY"], rows), canvas)
+}
+
+fn task_title(step: &str, attempt: &Attempt) -> String {
+    match (attempt.index, &attempt.group) {
+        (Some(index), Some(group)) => format!("{step}/{index} ({group})"),
+        (Some(index), None) => format!("{step}/{index}"),
+        (None, _) => step.into(),
+    }
+}
+
 fn attempt_row(step: &str, attempt: &Attempt) -> [String; 7] {
     let launch = if attempt.needs_launch_number { format!(" (launch {})", attempt.launch) } else { String::new() };
     let exit = match attempt.exit_code {
@@ -148,7 +170,7 @@ fn attempt_row(step: &str, attempt: &Attempt) -> [String; 7] {
         Some(code) => format!(" ({code})"),
     };
     [
-        attempt.index.map_or(step.into(), |index| format!("{step}/{index}")),
+        task_title(step, attempt),
         format!("{}{launch}", attempt.attempt),
         attempt.host.clone(),
         attempt.gpus.to_string(),

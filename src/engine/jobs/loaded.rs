@@ -20,7 +20,7 @@ use super::status::outcome::{Ending, Outcome, Verdict};
 use super::status::step::{set_failed, set_pending};
 use super::status::waiting::Halt;
 use super::status::{
-    attempt, borrowing, continuation, edits, evidence, launch, outcome, running, stops, times, usage, workspace,
+    attempt, borrowing, checks, continuation, edits, evidence, launch, outcome, running, stops, times, usage, workspace,
 };
 use super::tasks::Tasks;
 use super::watchdog::Watchdog;
@@ -32,7 +32,7 @@ use crate::inspect::fetch_failure;
 use crate::model::ids::{JobRef, OfferId, StepKey, TaskAddress, TaskId, step_of_task};
 use crate::model::sandbox::Activity;
 use crate::model::time::{Alarm, Jump, Moment, Uptime, seconds};
-use crate::plan::{Plan, StepKind, references};
+use crate::plan::{Plan, references};
 
 /// A deleted job waits at least this long for its volume to be destroyed.
 const SHORTEST_WAIT_FOR_VOLUME: Duration = seconds(30);
@@ -271,6 +271,7 @@ impl LoadedJob {
         context: &mut Context,
         alarm: &mut Alarm,
     ) -> Vec<StepRequest> {
+        checks::apply_thresholds(&mut self.status, plan, alarm);
         self.watchdog.stop_hung(plan, &mut self.status);
         self.watchdog.look(job, plan, &self.status, context.effects, alarm);
         self.output_reads.start(job, plan, &self.status, context.effects, alarm);
@@ -346,7 +347,7 @@ impl LoadedJob {
                 key: StepKey { job: job.uid.clone(), step: step_plan.name.clone() },
                 task_id: launch.task.task_id.clone(),
                 offer: launch.offer,
-                is_gang: matches!(step_plan.kind, StepKind::Gang { .. }),
+                is_gang: step_plan.gang().is_some(),
                 queued,
             });
             self.gate.add(launch);
@@ -424,6 +425,7 @@ impl LoadedJob {
         let at = update.at.filter(|at| (launched..=context.now.wall).contains(at)).unwrap_or(context.now.wall);
         let Some(mut outcome) = outcome::of_update(update, task, &session.framework_id) else {
             running::update_task(task, update.state, at, context.now.wall);
+            checks::take_in(task, update.health, context.now.wall);
             return None;
         };
         let offers = self.tasks.offers_of(&task.id);

@@ -94,8 +94,8 @@ impl ReadySteps<'_> {
                 let limits = Limits { parallelism, clearance: per_index::clearance(self.status, self.plan, position) };
                 array::advance(&mut self.status.steps[position], array, &limits, &self.status.past_attempts, alarm)
             }
-            StepKind::Single | StepKind::Gang { .. } if self.status.steps[position].live_task().is_some() => 0,
-            StepKind::Single | StepKind::Gang { .. } => 1,
+            StepKind::Single | StepKind::Gang(_) if self.status.steps[position].live_task().is_some() => 0,
+            StepKind::Single | StepKind::Gang(_) => 1,
         }
     }
 

@@ -104,7 +104,7 @@ impl Watchdog {
         for (step, step_plan) in status.steps.iter_mut().zip(&plan.steps) {
             let Some(timeout) = step_plan.idle_timeout else { continue };
             let mut live: Vec<&mut TaskRecord> = step.tasks.iter_mut().filter(|task| task.is_live()).collect();
-            let tasks_per_attempt = if step_plan.nodes().is_some() { live.len().max(1) } else { 1 };
+            let tasks_per_attempt = if step_plan.gang().is_some() { live.len().max(1) } else { 1 };
             for attempt in live.chunks_mut(tasks_per_attempt) {
                 if self.shared_silence(attempt).is_some_and(|silence| silence >= timeout + HEARTBEAT_PRECISION) {
                     for task in attempt {

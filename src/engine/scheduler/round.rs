@@ -314,6 +314,7 @@ fn take_grant(offer: &mut Offer, index: OfferIndex, demand: &Demand, devices: Op
         agent_id: offer.agent_id.clone(),
         host: offer.host.clone(),
         agent_address: offer.address.clone(),
+        ip: offer.ip,
         pieces: offer.take(demand.shape.need),
         custom_pieces,
         volume,

@@ -1,6 +1,7 @@
 //! What differs from one launch of a step to the next.
 
 use crate::model::amounts::Amounts;
+use crate::model::check::Checks;
 use crate::model::ids::JobRef;
 
 /// The facts of one launch.
@@ -13,6 +14,7 @@ pub struct Attempt {
     pub given: Amounts,
     /// The variables that the controller sets for this launch.
     pub variables: Vec<(String, String)>,
+    pub checks: Checks<u16>,
 }
 
 /// Which of a step's tasks is launched.

@@ -27,7 +27,12 @@ use crate::model::program::Program;
 
 /// The program of one of the step's own tasks.
 pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
-    let mut inputs = inputs.clone();
+    let Some(place) = step.place_of(attempt.task.index) else { return build_for_task(step, inputs.clone(), attempt) };
+    let own = Inputs { upload_uri: inputs.upload_uri.clone(), ..inputs.of_groups[place.position].clone() };
+    build_for_task(&place.group.member, own, attempt)
+}
+
+fn build_for_task(step: &StepPlan, mut inputs: Inputs, attempt: &Attempt) -> Program {
     if step.image.is_some() && attempt.given[ResourceKind::Gpu] > 0 {
         for (name, value) in &mut inputs.environment {
             *value = image::with_driver(name, value);
@@ -68,6 +73,7 @@ pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
         fetch,
         mounts: mounts::for_mesos(step, &attempt.task),
         shared_memory_mib: step.shared_memory_mib,
+        checks: attempt.checks.clone(),
     }
 }
 

@@ -5,6 +5,8 @@
 use super::attempt::Task;
 use super::json_size::json_size;
 use super::payload::Payload;
+use crate::api::MAX_GROUPS;
+use crate::plan::gang::Membership;
 use crate::plan::references::Inputs;
 use crate::plan::step::StepPlan;
 
@@ -32,10 +34,20 @@ const WARNING_BYTES: usize = 1024;
 /// A borrowed workspace can be under the longest `sharedPath`.
 const BORROWED_PATH_BYTES: usize = 1200;
 const HOST_NAME_BYTES: usize = 64;
+const PORT_BYTES: usize = 7;
+/// A variable that is named after a port or a group, without its list of hosts.
+const NAMED_VARIABLE_BYTES: usize = 128;
 const ENVIRONMENT_COPIES: usize = 2;
 
 /// The error continues the name of the step.
 pub fn check_size(step: &StepPlan, inputs: &Inputs) -> Result<(), String> {
+    if step.gang().is_none() {
+        return check_size_of_task(step, inputs);
+    }
+    step.task_plans().zip(&inputs.of_groups).try_for_each(|(member, inputs)| check_size_of_task(member, inputs))
+}
+
+fn check_size_of_task(step: &StepPlan, inputs: &Inputs) -> Result<(), String> {
     // The highest run number gives the longest paths.
     let longest_borrowed = || format!("/{}/run", "x".repeat(BORROWED_PATH_BYTES));
     let run_path =
@@ -81,9 +93,14 @@ fn environment_size(step: &StepPlan, payload: &Payload) -> usize {
     if let Some(array) = step.array() {
         size += array.values.iter().map(|value| json_size(value)).max().unwrap_or(0);
     }
-    if let Some(nodes) = step.nodes() {
-        size += nodes as usize * HOST_NAME_BYTES;
+    match step.membership {
+        Some(Membership { gang_size, is_node: true }) => size += gang_size as usize * HOST_NAME_BYTES,
+        Some(Membership { gang_size, is_node: false }) => {
+            size += gang_size as usize * (HOST_NAME_BYTES + PORT_BYTES) + MAX_GROUPS * NAMED_VARIABLE_BYTES;
+        }
+        None => {}
     }
+    size += step.ports().len() * NAMED_VARIABLE_BYTES;
     size
 }
 

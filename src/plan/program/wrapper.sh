@@ -170,6 +170,8 @@ gpujob_run() {
       ;;
     run)
       shift
+      export -p >&5 || :
+      exec 5>&-
       case ${gpujob_shell-} in
       */bash) exec "$gpujob_shell" -eo pipefail "$@" ;;
       /bin/sh) exec /bin/sh -e "$@" ;;
@@ -239,12 +241,15 @@ ulimit -Sl "$(ulimit -Hl)"
 # Mesos's stdout and stderr are plain files, which `>/dev/stdout` would empty, and Mesos writes to stderr too. So the
 # step writes to pipes, and tee copies those to Mesos's files and to the step's own. An image without these tools gets
 # Mesos's files as they are.
-exec 3>&1 4>&2
+#
+# Commands that join the task read its variables from descriptor 5 of this shell.
+exec 3>&1 4>&2 5>/dev/null
 if { mkdir -p "$gpujob_own/home" "$gpujob_own/scratch" && command -v tee && mkfifo "$gpujob_own/1" "$gpujob_own/2"; } >/dev/null 2>&1; then
   (trap '' TERM; exec tee -a "$gpujob_own/both" <"$gpujob_own/1") &
   (trap '' TERM; exec tee -a "$gpujob_own/both" "$gpujob_own/stderr" <"$gpujob_own/2" >&2) &
-  exec 3>"$gpujob_own/1" 4>"$gpujob_own/2"
-  rm "$gpujob_own/1" "$gpujob_own/2"
+  exec 3>"$gpujob_own/1" 4>"$gpujob_own/2" 5>"$gpujob_own/5"
+  rm "$gpujob_own/1" "$gpujob_own/2" "$gpujob_own/5"
+  echo $$ >"$gpujob_own/pid"
 fi
 
 trap gpujob_stop=1 TERM

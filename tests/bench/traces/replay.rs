@@ -327,7 +327,15 @@ impl<'a> Replay<'a> {
 
     fn report(&mut self, task: TaskAddress, state: MesosState) {
         let message = Hidden(String::new());
-        let update = Update { task, state, cause: Cause::Command, message, at: None, uuid: Some(Vec::new()) };
+        let update = Update {
+            task,
+            state,
+            cause: Cause::Command,
+            message,
+            at: None,
+            uuid: Some(Vec::new()),
+            health: Default::default(),
+        };
         self.inbox.push_back(Input::Update(update));
     }
 }

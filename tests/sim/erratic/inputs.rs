@@ -159,6 +159,7 @@ pub fn offer(random: &mut Rng, agent: usize, role: &str, volumes: Vec<VolumeId>,
     let piece = |kind: ResourceKind| Piece { kind, amount: free[kind], reserved: false, origin: kind.name().into() };
     let volume = |id| OfferedVolume { id, is_volume: true, origin: Default::default() };
     Offer {
+        ip: None,
         ids: vec![format!("offer-{}", random.u32(..))],
         agent_id: agent_id(agent),
         role: role.into(),
@@ -230,6 +231,7 @@ pub fn update(random: &mut Rng, task: TaskAddress, now: Moment) -> Update {
         message: Hidden(message.into()),
         at: Some(Moment(now.0 + random.i64(-3000..500))),
         uuid,
+        health: Default::default(),
     }
 }
 

@@ -78,7 +78,16 @@ fn decide(
     let task_id = task.id.clone();
     if ending.outcome.reason == Reason::OutOfMemory {
         let grown = plan.and_then(|plan| retry::grown_memory(plan, task.memory_mib));
-        step.grown_memory_mib = step.grown_memory_mib.max(grown);
+        match (&task.member, grown) {
+            (Some(member), Some(grown)) => {
+                let by_group = Arc::make_mut(step.grown_memory_mib_by_group.get_or_insert_default());
+                by_group.insert(member.group.clone(), grown);
+            }
+            _ => step.grown_memory_mib = step.grown_memory_mib.max(grown),
+        }
+    }
+    if ending.outcome.verdict == Verdict::Succeeded {
+        stop_helpers_if_done(step, detached);
     }
     if is_index(step, &task) {
         array::end_index(step, task, message, plan, ending);
@@ -100,6 +109,17 @@ fn decide(
         end_attempt(step, &task, message, plan, ending);
     }
     detach_peers(step, &task_id, detached);
+}
+
+/// Helpers that are detached can no longer fail their step, and what follows the step still waits for them to end.
+fn stop_helpers_if_done(step: &mut StepStatus, detached: &mut Vec<TaskRecord>) {
+    if step.tasks.iter().any(|task| task.is_live() && !task.is_helper()) {
+        return;
+    }
+    for mut helper in step.tasks.extract_if(.., |task| task.is_live()) {
+        helper.stop_reason.get_or_insert(StopReason::PeerEnded);
+        detached.push(helper);
+    }
 }
 
 /// An invalid spec does not say whether to retry. An index then stays among its step's tasks, without a `retryTime`, and

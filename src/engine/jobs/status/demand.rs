@@ -2,11 +2,11 @@
 
 use super::preparation::Preparation;
 use super::{borrowing, workspace};
-use crate::api::{JobStatus, Reason, StopReason, TaskRecord, WorkspaceState};
+use crate::api::{JobStatus, Reason, StepStatus, StopReason, TaskRecord, WorkspaceState};
 use crate::model::amounts::ResourceKind;
-use crate::model::demand::{Demand, Gang, Group, Site, StepNeeds};
+use crate::model::demand::{Demand, Gang, Group, Shape, Site, StepNeeds};
 use crate::model::ids::JobUid;
-use crate::plan::{Plan, WorkspacePlan};
+use crate::plan::{GangPlan, Plan, WorkspacePlan};
 
 pub struct NextTask {
     pub demand: Demand,
@@ -17,12 +17,10 @@ pub struct NextTask {
 /// Gives `None` while an earlier run's volume is still being destroyed.
 pub fn next_task(job: &JobUid, status: &JobStatus, plan: &Plan, position: usize) -> Option<NextTask> {
     let step_plan = &plan.steps[position];
-    let grown_memory = status.steps[position].grown_memory_mib.unwrap_or(0).saturating_mul(1000);
-    let mut shape = step_plan.shape.clone();
-    shape.need[ResourceKind::Memory] = shape.need[ResourceKind::Memory].max(grown_memory);
+    let step = &status.steps[position];
     let last_failure = status.past_attempts.iter().rfind(|task| task.step == step_plan.name && has_failed(task));
     let mut demand = Demand {
-        shape,
+        shape: with_grown_memory(&step_plan.shape, step.grown_memory_mib),
         site: site(job, status, plan)?,
         gang: None,
         time_limit: step_plan.timeout.map(|timeout| timeout + step_plan.grace),
@@ -32,13 +30,32 @@ pub fn next_task(job: &JobUid, status: &JobStatus, plan: &Plan, position: usize)
     let preparation = Preparation::needed(step_plan, plan, status);
     if let Some(preparation) = &preparation {
         demand.shape = preparation.shape(&demand.shape);
-    } else if let Some(nodes) = step_plan.nodes() {
-        let member = demand.with_shape(demand.shape.with_more_ports(1));
-        let groups = vec![Group { name: None, count: nodes as usize, member }];
-        demand = demand.with_gang(Gang { groups, is_spread: true, same_attribute: None });
+    } else if let Some(gang) = step_plan.gang() {
+        let gang = gang_demand(gang, step, &demand);
+        demand = demand.with_gang(gang);
     }
     let sets_up_workspace = preparation.is_some() || matches!(demand.site, Site::NewVolume { .. });
     Some(NextTask { demand, sets_up_workspace })
+}
+
+/// `common` has all that is the same for every member.
+fn gang_demand(gang: &GangPlan, step: &StepStatus, common: &Demand) -> Gang {
+    let mut groups = Vec::new();
+    for group in &gang.groups {
+        let grown = match (&group.name, &step.grown_memory_mib_by_group) {
+            (Some(name), Some(by_group)) => by_group.get(name).copied(),
+            _ => step.grown_memory_mib,
+        };
+        // Each member has one port at which the others can reach it.
+        let member = common.with_shape(with_grown_memory(&group.member.shape, grown).with_more_ports(1));
+        groups.push(Group { name: group.name.clone(), count: group.count as usize, member });
+    }
+    Gang { groups, is_spread: gang.is_of_nodes(), same_attribute: gang.same_attribute.clone() }
+}
+
+fn with_grown_memory(shape: &Shape, grown_mib: Option<u64>) -> Shape {
+    let memory = shape.need[ResourceKind::Memory].max(grown_mib.unwrap_or(0).saturating_mul(1000));
+    Shape { need: shape.need.with(ResourceKind::Memory, memory), ..shape.clone() }
 }
 
 /// The live task that keeps `next` from setting up the workspace, because it is doing that itself.

@@ -146,6 +146,7 @@ fn record_plan(status: &mut JobStatus, plan: &Plan) {
     for (position, (step, step_plan)) in status.steps.iter_mut().zip(&plan.steps).enumerate() {
         if step.settings_hash != step_plan.settings_hash {
             step.grown_memory_mib = None;
+            step.grown_memory_mib_by_group = None;
         }
         step.needed_steps = None;
         if plan.graph.is_out_of_line(position) {

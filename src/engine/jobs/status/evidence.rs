@@ -7,10 +7,11 @@ use crate::model::ids::JobRef;
 use crate::model::time::Moment;
 
 /// A broken driver, disk or network shows as one of these. The limits that a job sets itself do not.
-const AGENT_MAY_CAUSE: [Reason; 9] = [
+const AGENT_MAY_CAUSE: [Reason; 10] = [
     Reason::ExitCode,
     Reason::Signal,
     Reason::Hung,
+    Reason::Unhealthy,
     Reason::FetchFailed,
     Reason::ImagePullFailed,
     Reason::StartTimeout,

@@ -1,19 +1,21 @@
 //! Records in status the tasks that a step has been granted. Nothing is sent to Mesos here.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use super::per_index::{self, Clearance};
 use super::preparation::Preparation;
-use super::{array, workspace};
-use crate::api::{JobStatus, StepStatus, TaskRecord};
+use super::{array, variables, workspace};
+use crate::api::{JobStatus, Member, StepStatus, TaskRecord};
 use crate::engine::interface::{Grant, OfferIndex, VolumeGrant};
 use crate::engine::io::VolumeUse;
 use crate::engine::readiness::Session;
-use crate::model::amounts::{PORTS, ResourceKind};
-use crate::model::ids::{JobRef, TaskAddress, VolumeId, task_id};
-use crate::model::matching::GpuVendor;
+use crate::model::amounts::ResourceKind;
+use crate::model::ids::{JobRef, TaskAddress, VolumeId, host_and_port, task_id};
 use crate::model::offer::{CustomPiece, Piece, sum_pieces};
 use crate::model::time::Moment;
 use crate::plan::program::{Attempt, Task};
-use crate::plan::{Plan, StepKind, StepPlan};
+use crate::plan::{GangPlan, Plan, StepKind, StepPlan};
 
 /// All that it takes to launch a task whose record has been made.
 pub struct RecordedLaunch {
@@ -27,12 +29,6 @@ pub struct RecordedLaunch {
     pub pieces: Vec<Piece>,
     pub custom_pieces: Vec<CustomPiece>,
     pub volume: Option<VolumeUse>,
-}
-
-/// Where the ranks of a gang find each other.
-struct Rendezvous {
-    hosts: Vec<String>,
-    port: String,
 }
 
 /// `step_plan` must have the values of the step's expressions.
@@ -54,7 +50,8 @@ pub fn record(
     let clearance = per_index::clearance(status, plan, position);
     let blanks =
         begin_attempt(&mut status.steps[position], step_plan, preparation.is_some(), grants.len(), clearance, now);
-    let rendezvous = Rendezvous::of(&grants);
+    let of_gang = step_plan.gang().map(|gang| variables::of_gang(gang, &grants)).unwrap_or_default();
+    let writer_of_outputs = step_plan.gang().map(GangPlan::first_worker);
     // Downloads do not count towards the step's time.
     let timeout = if preparation.is_some() { None } else { step_plan.timeout };
 
@@ -63,13 +60,20 @@ pub fn record(
         status.launches += 1;
         let number = status.launches;
         let given = sum_pieces(&grant.pieces);
-        let mut variables = variables(step_plan, blank.index, &grant, &rendezvous);
+        let mut variables = [variables::of_task(step_plan, blank.index, &grant), of_gang.clone()].concat();
+        let task_plan = step_plan.plan_of_task(blank.index);
+        let ports = variables::named_ports(task_plan, &grant);
+        let serving = task_plan.serving.as_ref().filter(|_| preparation.is_none());
+        let checks = serving.map(|serving| serving.checks_for(&ports)).unwrap_or_default();
         if let Some(timeout) = timeout {
             variables.push(("GPUJOB_DEADLINE".into(), (now + timeout).stamp().0.as_second().to_string()));
         }
         let task = TaskRecord {
             id: task_id(&job.uid, &step_plan.name, number),
             step: step_plan.name.clone(),
+            addresses: addresses(&grant.host, &ports),
+            host_ip: if ports.is_empty() { None } else { grant.ip },
+            readiness: checks.readiness.is_some().then(Box::default),
             host: grant.host,
             agent_id: grant.agent_id,
             agent_address: grant.agent_address,
@@ -81,7 +85,9 @@ pub fn record(
             timeout_seconds: timeout.and_then(|timeout| timeout.as_secs().try_into().ok()),
             launch_time: Some(now.stamp()),
             upload: preparation.as_ref().and_then(|preparation| preparation.upload.clone()),
-            has_unread_outputs: !step_plan.outputs.is_empty() && preparation.is_none() && blank.index.unwrap_or(0) == 0,
+            has_unread_outputs: !step_plan.outputs.is_empty()
+                && preparation.is_none()
+                && blank.index == writer_of_outputs,
             borrows_room: grant.borrows_room,
             ..blank
         };
@@ -103,6 +109,7 @@ pub fn record(
                 task: Task { run_path, index: task.index },
                 given,
                 variables,
+                checks,
             },
             preparation: preparation.clone(),
             pieces: grant.pieces,
@@ -114,7 +121,8 @@ pub fn record(
     launches
 }
 
-/// Counts the attempt and clears what the last one left. Returns records that have only their attempt and index set.
+/// Counts the attempt and clears what the last one left. Returns records that have only their attempt and their
+/// place in the step set.
 fn begin_attempt(
     step: &mut StepStatus,
     plan: &StepPlan,
@@ -132,21 +140,35 @@ fn begin_attempt(
         step.log_tail = None;
         return vec![TaskRecord::default()];
     }
-    match plan.kind {
+    match &plan.kind {
         StepKind::Single => {
             step.attempts = step.attempts.saturating_add(1);
             vec![TaskRecord { attempt: step.attempts, ..TaskRecord::default() }]
         }
-        StepKind::Gang { nodes } => {
+        StepKind::Gang(gang) => {
             step.attempts = step.attempts.saturating_add(1);
-            let rank = |rank| TaskRecord { attempt: step.attempts, index: Some(rank), ..TaskRecord::default() };
-            (0..nodes).map(rank).collect()
+            let mut records = Vec::new();
+            for (rank, place) in (0..).zip(gang.places()) {
+                let member =
+                    place.group.name.clone().map(|group| {
+                        Box::new(Member { group, rank: place.rank_in_group, helper: place.group.is_helper })
+                    });
+                records.push(TaskRecord { attempt: step.attempts, index: Some(rank), member, ..TaskRecord::default() });
+            }
+            records
         }
         StepKind::Array(_) => {
             step.attempts = step.attempts.saturating_add(count as u32);
             array::claim_indexes(step, count, clearance, now)
         }
     }
+}
+
+fn addresses(host: &str, ports: &BTreeMap<&str, u16>) -> Option<Arc<BTreeMap<String, String>>> {
+    if ports.is_empty() {
+        return None;
+    }
+    Some(Arc::new(ports.iter().map(|(name, port)| (name.to_string(), host_and_port(host, port))).collect()))
 }
 
 fn name_volume(granted: VolumeGrant, job: &JobRef, session: &Session, launch: u64) -> VolumeUse {
@@ -160,57 +182,4 @@ fn name_volume(granted: VolumeGrant, job: &JobRef, session: &Session, launch: u6
             )
         }
     }
-}
-
-impl Rendezvous {
-    fn of(grants: &[Grant]) -> Self {
-        let port = grants.iter().flat_map(|grant| &grant.custom_pieces).find(|piece| piece.name == PORTS);
-        Self {
-            hosts: grants.iter().map(|grant| grant.host.clone()).collect(),
-            port: port.map(|piece| piece.items.join(",")).unwrap_or_default(),
-        }
-    }
-}
-
-/// The environment variables that tell this task from the step's others.
-fn variables(plan: &StepPlan, index: Option<u32>, grant: &Grant, rendezvous: &Rendezvous) -> Vec<(String, String)> {
-    let mut variables = Vec::new();
-    let mut set = |name: &str, value: String| variables.push((name.to_owned(), value));
-    match (&plan.kind, index) {
-        (StepKind::Array(array), Some(index)) => {
-            set("GPUJOB_INDEX", index.to_string());
-            if let Some(value) = array.values.get(index as usize) {
-                set("GPUJOB_VALUE", value.clone());
-            }
-        }
-        (StepKind::Gang { .. }, Some(rank)) => {
-            set("NODE_RANK", rank.to_string());
-            set("NNODES", rendezvous.hosts.len().to_string());
-            set("MASTER_ADDR", rendezvous.hosts.first().cloned().unwrap_or_default());
-            set("MASTER_PORT", rendezvous.port.clone());
-            set("GPUJOB_HOSTS", rendezvous.hosts.join(","));
-        }
-        (StepKind::Single, _) | (_, None) => {}
-    }
-    for name in plan.shape.custom.keys() {
-        let pieces = grant.custom_pieces.iter().filter(|piece| piece.name == *name);
-        let items = pieces.flat_map(|piece| piece.items.clone()).collect::<Vec<_>>().join(",");
-        if !items.is_empty() {
-            let suffix = name.to_uppercase().replace(|character: char| !character.is_ascii_alphanumeric(), "_");
-            set(&format!("GPUJOB_RESOURCE_{suffix}"), items);
-        }
-    }
-    if let Some(devices) = &grant.devices {
-        let list = devices.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
-        // HIP applies CUDA's list to what ROCm's has left, so with both it finds no GPU but number 0.
-        if grant.gpu_vendor != Some(GpuVendor::Amd) {
-            set("CUDA_VISIBLE_DEVICES", list.clone());
-        }
-        if grant.gpu_vendor == Some(GpuVendor::Nvidia) {
-            set("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into());
-        } else {
-            set("ROCR_VISIBLE_DEVICES", list);
-        }
-    }
-    variables
 }

@@ -159,6 +159,11 @@ fn of_failure(update: &Update, task: &TaskRecord, framework_id: &str) -> Outcome
             own(Reason::StartTimeout, detail).unless_stopped(task)
         }
         (MesosState::Failed, Cause::Command) => of_command(message),
+        (MesosState::Killed, _) if update.health.is_unhealthy => {
+            let detail = "was stopped, since it kept failing its liveness check; if it only starts slowly, raise \
+                          liveness.startupSeconds";
+            own(Reason::Unhealthy, detail).unless_stopped(task)
+        }
         (MesosState::Killed, _) => lost(Reason::AgentLost, &said("was killed by Mesos")),
         _ => lost(Reason::AgentLost, &said("was lost with its agent and may have run, even to its end")),
     }
@@ -188,8 +193,15 @@ mod tests {
     use crate::model::ids::TaskAddress;
 
     fn outcome(task: &TaskRecord, state: MesosState, cause: Cause, message: &str) -> Option<(Verdict, Reason)> {
-        let update =
-            Update { task: TaskAddress::of(task), state, cause, message: Hidden(message.into()), at: None, uuid: None };
+        let update = Update {
+            task: TaskAddress::of(task),
+            state,
+            cause,
+            message: Hidden(message.into()),
+            at: None,
+            uuid: None,
+            health: Default::default(),
+        };
         of_update(&update, task, "").map(|outcome| (outcome.verdict, outcome.reason))
     }
 

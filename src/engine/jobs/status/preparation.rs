@@ -29,7 +29,7 @@ impl Preparation {
     pub fn needed(step: &StepPlan, plan: &Plan, status: &JobStatus) -> Option<Self> {
         // Mesos mounts only a folder that exists, and only a task outside the image can create it.
         let lacks_folder = matches!(step.workspace, Some(WorkspacePlan::Shared(_)))
-            && step.image.is_some()
+            && step.task_plans().any(|task| task.image.is_some())
             && status.workspace_state() != Some(WorkspaceState::Ready);
         let downloads = missing_downloads(step, plan, status);
         let upload = if step.workspace.is_some() && needs_upload(step, status) { step.upload.clone() } else { None };

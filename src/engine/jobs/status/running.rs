@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::array;
 use super::step::{set_phase, task_title};
+use super::{array, checks};
 use crate::api::{OnUnreachable, Reason, StepPhase, StepStatus, TaskRecord, TaskState};
 use crate::engine::io::MesosState;
 use crate::model::time::Moment;
-use crate::plan::{StepKind, StepPlan};
+use crate::plan::{GangPlan, StepPlan};
 
 /// Takes in an update that does not end the task. `at` is when the agent made it.
 pub fn update_task(task: &mut TaskRecord, state: MesosState, at: Moment, now: Moment) {
@@ -32,6 +32,7 @@ struct Prominence {
     is_reachable: bool,
     is_left_to_run: bool,
     is_starting: bool,
+    is_ready: bool,
 }
 
 /// Sets the step's phase and message by the most prominent of its live tasks, if it has any.
@@ -41,6 +42,7 @@ pub fn describe(step: &mut StepStatus, plan: &StepPlan, has_branches: bool, unre
         is_reachable: task.state != TaskState::Unreachable,
         is_left_to_run: task.stop_reason.is_none(),
         is_starting: task.start_time.is_none(),
+        is_ready: task.is_ready(),
     });
     let Some(task) = most_prominent else { return };
     let subject = format!("{} on {}", task_title(task), task.host);
@@ -57,16 +59,30 @@ pub fn describe(step: &mut StepStatus, plan: &StepPlan, has_branches: bool, unre
         (Reason::Running, format!("{}, {} under way", array::tally(step), live_tasks().count()))
     } else if !is_running {
         (Reason::Starting, format!("{subject} is starting"))
-    } else if matches!(plan.kind, StepKind::Gang { .. }) {
+    } else if let Some(why) = checks::why_unready(task) {
+        (Reason::Running, format!("{subject} is running, and is not ready: {why}"))
+    } else if plan.gang().is_some_and(GangPlan::is_of_nodes) {
         (Reason::Running, format!("{} is running on {} nodes", plan.name, live_tasks().count()))
+    } else if plan.gang().is_some() {
+        (Reason::Running, format!("{} is running, with {}", plan.name, tally_of_groups(live_tasks())))
     } else {
-        (Reason::Running, format!("{subject} is running"))
+        let addresses = task.addresses.iter().flat_map(|addresses| addresses.iter());
+        let addresses: String = addresses.map(|(name, address)| format!("; {name} is at {address}")).collect();
+        (Reason::Running, format!("{subject} is running{addresses}"))
     };
     if is_running && step.start_time.is_none() {
         step.start_time = task.start_time.clone();
     }
     let phase = if is_running { StepPhase::Running } else { StepPhase::Pending };
     set_phase(step, phase, reason, &message);
+}
+
+/// Such as `1 in ps, 4 in worker`.
+fn tally_of_groups<'a>(tasks: impl Iterator<Item = &'a TaskRecord>) -> String {
+    let groups: Vec<&str> = tasks.filter_map(|task| Some(task.member.as_ref()?.group.as_str())).collect();
+    let tallies: Vec<String> =
+        groups.chunk_by(PartialEq::eq).map(|same| format!("{} in {}", same.len(), same[0])).collect();
+    tallies.join(", ")
 }
 
 /// What is known of an unreachable task, and what happens next.

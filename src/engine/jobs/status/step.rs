@@ -39,9 +39,10 @@ pub fn set_failed(step: &mut StepStatus, reason: Reason, message: &str, now: Mom
 
 /// What messages call a task.
 pub fn task_title(task: &TaskRecord) -> String {
-    match task.index {
-        Some(index) => format!("{}/{index}", task.step),
-        None if task.prepares_workspace() => format!("the task that prepares the workspace for {}", task.step),
-        None => task.step.clone(),
+    match (task.index, &task.member) {
+        (Some(index), Some(member)) => format!("{}/{index} ({} {})", task.step, member.group, member.rank),
+        (Some(index), None) => format!("{}/{index}", task.step),
+        (None, _) if task.prepares_workspace() => format!("the task that prepares the workspace for {}", task.step),
+        (None, _) => task.step.clone(),
     }
 }

@@ -58,10 +58,17 @@ pub fn update(status: &mut JobStatus, circumstances: &Circumstances, now: Moment
     } else {
         status.completion_time = None;
     }
-    let is_healthy = summary.phase == JobPhase::Running && circumstances.healthy_when_running && is_well;
+    let is_healthy = summary.phase == JobPhase::Running
+        && circumstances.healthy_when_running
+        && is_well
+        && !has_unready_task(status);
     set_conditions(status, &summary, summary.phase == JobPhase::Succeeded || is_healthy, now);
     drop_old_log_tails(status);
     summary.reason
+}
+
+fn has_unready_task(status: &JobStatus) -> bool {
+    status.live_tasks().any(|task| task.readiness.as_ref().is_some_and(|readiness| !readiness.ready))
 }
 
 /// Gives `None` unless several steps are under way.
@@ -103,6 +110,11 @@ fn summarise_steps(status: &JobStatus, circumstances: &Circumstances) -> Summary
         if matches!(task.stop_reason, None | Some(StopReason::Edited)) {
             let message = format!("after the edit, the job waits for {awaited}");
             return Summary { phase, reason: Reason::Edited, message };
+        }
+        let has_helped = |step: &StepStatus| step.name == task.step && step.phase == StepPhase::Succeeded;
+        if task.is_helper() && status.steps.iter().any(has_helped) {
+            let message = format!("{} has succeeded, and the job waits for its helper {awaited}", task.step);
+            return Summary { phase, reason: Reason::Stopping, message };
         }
         let message = format!("the attempt is over, and the job waits for {awaited}");
         return Summary { phase, reason: Reason::Stopping, message };

@@ -26,7 +26,10 @@ pub fn restate(status: &mut JobStatus, plan: Option<&Plan>, jump: Jump, now: Mom
         end_of_pause.apply([&mut step.queued_time]);
         tasks.extend(&mut step.tasks);
     }
-    for TaskRecord { launch_time, start_time, unreachable_time, end_time, retry_time, .. } in tasks {
+    for TaskRecord { launch_time, start_time, unreachable_time, end_time, retry_time, readiness, .. } in tasks {
+        if let Some(readiness) = readiness {
+            past.apply([&mut readiness.change_time]);
+        }
         past.apply([launch_time, start_time, unreachable_time, end_time]);
         end_of_pause.apply([retry_time]);
     }

@@ -33,7 +33,7 @@ fn live_task(task: &TaskRecord, plan: Option<&Plan>) -> LiveTask {
     LiveTask {
         launch: launch_number(&task.id),
         step: position,
-        is_rank: step.is_some_and(|step| step.nodes().is_some()),
+        is_rank: step.is_some_and(|step| step.gang().is_some()),
         is_preemptible,
         borrows_room: is_preemptible && task.borrows_room,
         agent_id: task.agent_id.clone(),

@@ -1,0 +1,91 @@
+//! The environment variables that tell a task from the others of its step.
+
+use std::collections::BTreeMap;
+
+use crate::engine::interface::Grant;
+use crate::model::amounts::PORTS;
+use crate::model::ids::host_and_port;
+use crate::model::matching::GpuVendor;
+use crate::plan::variables::suffix;
+use crate::plan::{GangPlan, StepPlan};
+
+type Variables = Vec<(String, String)>;
+
+fn items_of<'a>(grant: &'a Grant, resource: &'a str) -> impl Iterator<Item = &'a str> {
+    let pieces = grant.custom_pieces.iter().filter(move |piece| piece.name == resource);
+    pieces.flat_map(|piece| &piece.items).map(String::as_str)
+}
+
+/// `plan` is that of the task.
+pub fn named_ports<'a>(plan: &'a StepPlan, grant: &Grant) -> BTreeMap<&'a str, u16> {
+    let numbers = items_of(grant, PORTS).filter_map(|port| port.parse().ok());
+    plan.ports().iter().map(String::as_str).zip(numbers).collect()
+}
+
+/// A member of a gang has one port after its named ones.
+fn member_port(grant: &Grant) -> &str {
+    items_of(grant, PORTS).last().unwrap_or_default()
+}
+
+/// What every member is told of the others. `grants` are in the order of the ranks.
+pub fn of_gang(gang: &GangPlan, grants: &[Grant]) -> Variables {
+    let mut variables = Vec::new();
+    if let (true, Some(first)) = (gang.is_of_nodes(), grants.first()) {
+        let hosts: Vec<&str> = grants.iter().map(|grant| grant.host.as_str()).collect();
+        variables.push(("NNODES".into(), hosts.len().to_string()));
+        variables.push(("MASTER_ADDR".into(), first.host.clone()));
+        variables.push(("MASTER_PORT".into(), member_port(first).into()));
+        variables.push(("GPUJOB_HOSTS".into(), hosts.join(",")));
+    }
+    let mut addresses = grants.iter().map(|grant| host_and_port(&grant.host, member_port(grant)));
+    for group in &gang.groups {
+        let own: Vec<String> = addresses.by_ref().take(group.count as usize).collect();
+        if let Some(name) = &group.name {
+            variables.push((format!("GPUJOB_GROUP_{}", suffix(name)), own.join(",")));
+        }
+    }
+    variables
+}
+
+pub fn of_task(step: &StepPlan, index: Option<u32>, grant: &Grant) -> Variables {
+    let mut variables = Vec::new();
+    let mut set = |name: &str, value: String| variables.push((name.to_owned(), value));
+    if let (Some(array), Some(index)) = (step.array(), index) {
+        set("GPUJOB_INDEX", index.to_string());
+        if let Some(value) = array.values.get(index as usize) {
+            set("GPUJOB_VALUE", value.clone());
+        }
+    }
+    if let Some(place) = step.place_of(index) {
+        set("GPUJOB_PORT", member_port(grant).into());
+        if let Some(name) = &place.group.name {
+            set("GPUJOB_GROUP", name.clone());
+            set("GPUJOB_GROUP_RANK", place.rank_in_group.to_string());
+        } else {
+            set("NODE_RANK", place.rank_in_group.to_string());
+        }
+    }
+    let plan = step.plan_of_task(index);
+    for (name, port) in named_ports(plan, grant) {
+        set(&format!("GPUJOB_PORT_{}", suffix(name)), port.to_string());
+    }
+    for name in plan.shape.custom.keys().filter(|name| *name != PORTS) {
+        let items = items_of(grant, name).collect::<Vec<_>>().join(",");
+        if !items.is_empty() {
+            set(&format!("GPUJOB_RESOURCE_{}", suffix(name)), items);
+        }
+    }
+    if let Some(devices) = &grant.devices {
+        let list = devices.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+        // HIP applies CUDA's list to what ROCm's has left, so with both it finds no GPU but number 0.
+        if grant.gpu_vendor != Some(GpuVendor::Amd) {
+            set("CUDA_VISIBLE_DEVICES", list.clone());
+        }
+        if grant.gpu_vendor == Some(GpuVendor::Nvidia) {
+            set("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into());
+        } else {
+            set("ROCR_VISIBLE_DEVICES", list);
+        }
+    }
+    variables
+}
