@@ -163,3 +163,81 @@ fn the_digest_of_placement_rules_is_the_same_in_every_release() {
     );
     assert_eq!(step.unwrap().settings_hash, "9c63d4a00ff85a435d83f9ed");
 }
+
+#[test]
+fn a_group_takes_from_its_step_what_it_does_not_set() {
+    let step = step(
+        "command: [a], args: [b], ports: [web], resources: {cpu: 2, gpu: 1}, env: [{name: A, value: x}], groups: [
+           {name: same}, {name: other-args, args: [c]},
+           {name: own, count: 2, command: [d], ports: [admin], resources: {gpu: 0}, env: [{name: A, value: y}]}]",
+    );
+    let describe = |member: &StepPlan| {
+        let amounts = [ResourceKind::Cpu, ResourceKind::Gpu].map(|kind| member.shape.need[kind] / 1000);
+        format!("{:?} {:?} {amounts:?} {}", member.action, member.ports(), member.env[0].value.as_ref().unwrap())
+    };
+    assert_eq!(
+        step.unwrap().task_plans().map(describe).collect::<Vec<_>>(),
+        [
+            r#"Command(["a", "b"]) ["web"] [2, 1] x"#,
+            r#"Command(["a", "c"]) ["web"] [2, 1] x"#,
+            r#"Command(["d"]) ["web", "admin"] [2, 0] y"#,
+        ]
+    );
+}
+
+#[test]
+fn what_a_group_runs_is_work_and_what_it_is_given_is_not() {
+    let with = |fields: &str| step(&format!("script: x, ports: [web], groups: [{{name: g, {fields}}}]")).unwrap();
+    let base = with("");
+    for (fields, is_same_work, has_same_settings) in [
+        ("count: 1, helper: false, env: []", true, true),
+        ("resources: {gpu: 1}", true, false),
+        ("agentSelector: {rack: r1}", true, false),
+        ("liveness: {tcp: {port: web}}", true, false),
+        ("count: 2", false, true),
+        ("script: y", false, true),
+        ("env: [{name: A}]", false, true),
+    ] {
+        let edited = with(fields);
+        let seen = (edited.work_hash == base.work_hash, edited.settings_hash == base.settings_hash);
+        assert_eq!(seen, (is_same_work, has_same_settings), "{fields}");
+    }
+}
+
+#[test]
+fn faults_in_groups_ports_and_checks_name_their_field() {
+    for (fields, expected) in [
+        ("script: x, groups: [{name: g}, {name: g}]", r#"groups[1].name repeats "g""#),
+        ("script: x, groups: [{name: rank}]", "groups[0].name cannot be rank"),
+        ("script: x, groups: [{name: g, helper: true}]", "groups are all helpers"),
+        (
+            "script: x, groups: [{name: g, count: 256}, {name: h}]",
+            "groups must each have a count of 1 or more, and 256",
+        ),
+        ("script: x, nodes: 2, groups: [{name: g}]", "groups go with neither array nor nodes"),
+        ("groups: [{name: g, script: x}, {name: h}]", "groups[1] has nothing to run"),
+        ("script: x, sameAttribute: rack", "sameAttribute needs nodes or groups"),
+        ("script: x, ports: [a], groups: [{name: g, ports: [a]}]", "groups[0].ports[0] repeats a"),
+        (
+            "script: x, ports: [a, b], readiness: {http: {port: c}}",
+            r#"readiness.http.port is "c", which is not in ports; add it there, or use one of a, b"#,
+        ),
+        (
+            "script: x, liveness: {tcp: {port: a}}, groups: [{name: g, ports: [a]}, {name: h}]",
+            r#"liveness.tcp.port is "a", which is not in ports"#,
+        ),
+        (
+            "script: x, ports: [a], liveness: {http: {port: a, path: 'a b'}}",
+            "liveness.http.path must start with a slash",
+        ),
+        ("script: x, readiness: {command: [x], startupSeconds: 1}", "readiness.startupSeconds is only for liveness"),
+        ("script: x, image: i, liveness: {command: [x]}", "liveness.command would run as root"),
+        (
+            "image: i, ports: [a], readiness: {http: {port: a}}, env: [{name: HOME}]",
+            "env: HOME would steer the http check",
+        ),
+    ] {
+        let error = step(fields).map(drop).unwrap_err();
+        assert!(error.starts_with(&format!("spec.steps[0].{expected}")), "{fields}: {error}");
+    }
+}

@@ -50,25 +50,34 @@ fn input<'a>(launch: &'a TaskLaunch, name: &str) -> Option<&'a str> {
 }
 
 impl Audit {
-    /// Takes all the launches of one turn. They must hold every rank of a gang, on different agents, or none.
+    /// Takes all the launches of one turn. They must hold every rank of a gang, or none. Nodes must be on different agents.
     pub fn sent(&mut self, launches: &[&TaskLaunch]) {
         for launch in launches {
             let name = TaskName::of(launch);
             let task_id = launch.task.task_id.to_string();
             let earlier = self.sent.insert(task_id.clone(), self.jobs[name.job].generation_delivered);
             assert!(earlier.is_none(), "the task id {task_id} was used twice");
-            if variable(launch, "NODE_RANK").is_some() {
-                let ranks = launches
-                    .iter()
-                    .filter(|other| (TaskName::of(other).job, TaskName::of(other).step) == (name.job, name.step));
-                let agents: BTreeSet<_> = ranks.map(|rank| &rank.task.agent_id).collect();
-                assert_eq!(agents.len(), 2, "{} was launched without its peer", launch.name);
+            let step = self.jobs[name.job].step(name.step);
+            if step.form == Form::Gang {
+                let is_peer =
+                    |other: &&&TaskLaunch| (TaskName::of(other).job, TaskName::of(other).step) == (name.job, name.step);
+                let ranks: Vec<_> = launches.iter().filter(is_peer).collect();
+                assert_eq!(
+                    ranks.len(),
+                    2 + usize::from(step.has_helper),
+                    "{} was launched without its peers",
+                    launch.name
+                );
+                if ranks[0].task.agent_id == ranks[1].task.agent_id {
+                    assert!(variable(launch, "NODE_RANK").is_none(), "two nodes of {} share an agent", launch.name);
+                    self.paths.reach(Path::MembersShareAgent);
+                }
             }
         }
     }
 
-    /// Returns how the task will end if it is left alone.
-    pub fn started(&mut self, launch: &TaskLaunch, now: Moment) -> Fate {
+    /// Returns how the task will end if it is left alone, or `None` if it will not.
+    pub fn started(&mut self, launch: &TaskLaunch, now: Moment) -> Option<Fate> {
         let name = TaskName::of(launch);
         let task_id = launch.task.task_id.to_string();
         let devices = variable(launch, "CUDA_VISIBLE_DEVICES");
@@ -88,13 +97,15 @@ impl Audit {
         let job = self.jobs.get_mut(name.job).unwrap();
         let position = job.steps.iter().position(|step| step.name == name.step).unwrap();
         let is_gang = job.steps[position].form == Form::Gang;
+        let has_helper = job.steps[position].has_helper;
         let (lane, rank) = if is_gang { (0, name.index) } else { (name.index, 0) };
         let attempt = Attempt {
             // Ranks are numbered in a row.
             number: parse_task_id(&task_id).unwrap().1 - rank as u64,
             edition: input(launch, "EDITION").unwrap_or(launch.program.0.argv.last().unwrap()).parse().unwrap(),
             seen: input(launch, "SEEN").filter(|seen| !seen.is_empty()).map(Into::into),
-            ranks: if is_gang { 2 } else { 1 },
+            ranks: if is_gang { 2 + usize::from(has_helper) } else { 1 },
+            has_helper,
             executions: Vec::new(),
         };
         let order = job.order_in(self.sent[&task_id]);
@@ -135,7 +146,7 @@ impl Audit {
         let step = &mut job.steps[position];
         let attempts = &mut step.lanes[lane].attempts;
         attempts.last_mut().unwrap().executions.push(execution);
-        if attempts.len() <= step.failures[name.index] { Fate::Failed } else { Fate::Succeeded }
+        Some(if attempts.len() <= *step.failures.get(name.index)? { Fate::Failed } else { Fate::Succeeded })
     }
 
     fn check_sharing(&self, namespace: &str, new: &Execution) {
@@ -158,16 +169,21 @@ impl Audit {
     pub fn killed(&mut self, task_id: &str, now: Moment) {
         let job = &self.jobs[parse_task_id(task_id).unwrap().0];
         let step = job.steps.iter().find(|step| step.executions().any(|own| own.task_id == task_id)).unwrap();
-        let execution = step.executions().find(|own| own.task_id == task_id).unwrap();
+        let mut attempts = step.lanes.iter().flat_map(|lane| &lane.attempts);
+        let attempt = attempts.find(|attempt| attempt.executions.iter().any(|own| own.task_id == task_id)).unwrap();
         let now = self.as_late_as_excused(now);
-        let is_late = step.timeout.is_some_and(|timeout| now.since(execution.started) >= timeout);
+        let is_late =
+            |execution: &Execution| step.timeout.is_some_and(|timeout| now.since(execution.started) >= timeout);
         let has_cause = job.deleted
             || job.was_disturbed
             || job.is_past_deadline(now)
-            || is_late
-            || execution.cut_off
-            || step.form == Form::Gang;
+            || attempt.executions.iter().any(is_late)
+            || attempt.is_broken()
+            || attempt.has_succeeded();
         assert!(has_cause, "{task_id} was killed for no reason: {job:#?}");
+        if attempt.has_succeeded() {
+            self.paths.reach(Path::HelperStopped);
+        }
         if step.removed_in.is_some() {
             self.paths.reach(Path::RemovedStepStopped);
         }

@@ -39,6 +39,8 @@ pub struct Attempt {
     /// The output of its step's `source` that it was given.
     pub seen: Option<String>,
     pub ranks: usize,
+    /// The last of its ranks runs until it is killed.
+    pub has_helper: bool,
     pub executions: Vec<Execution>,
 }
 
@@ -51,8 +53,15 @@ impl Attempt {
         self.executions.iter().any(|execution| execution.cut_off)
     }
 
+    /// Whether some rank has done something for which the others are stopped.
+    pub fn is_broken(&self) -> bool {
+        let has_ended_badly = self.has(Fate::Failed) || self.has(Fate::Lost) || self.has(Fate::Killed);
+        has_ended_badly || self.was_cut_off() || self.executions.len() < self.ranks
+    }
+
     pub fn has_succeeded(&self) -> bool {
-        self.executions.iter().filter(|execution| execution.fate == Some(Fate::Succeeded)).count() == self.ranks
+        self.executions.iter().filter(|execution| execution.fate == Some(Fate::Succeeded)).count()
+            == self.ranks - usize::from(self.has_helper)
     }
 }
 
@@ -80,6 +89,7 @@ pub enum Form {
 pub struct Step {
     pub name: String,
     pub form: Form,
+    pub has_helper: bool,
     pub always: bool,
     pub relaunches: bool,
     pub retry_limit: u32,
@@ -134,7 +144,7 @@ impl Step {
     /// The engine takes a task for late if it has not heard of its end in time, so with a timeout any ending can count.
     pub fn may_have_failed(&self) -> bool {
         let counts = |attempt: &&Attempt| {
-            let may_be_late = attempt.was_cut_off() || !attempt.has_succeeded();
+            let may_be_late = attempt.was_cut_off() || !attempt.has_succeeded() || attempt.has_helper;
             attempt.has(Fate::Failed) || self.timeout.is_some() && may_be_late
         };
         let has_spent_retries = |lane: &Lane| lane.attempts.iter().filter(counts).count() > self.retry_limit as usize;

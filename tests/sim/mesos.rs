@@ -402,10 +402,14 @@ impl Mesos {
 
 fn start(launch: &TaskLaunch, now: Moment, audit: &mut Audit, random: &mut fastrand::Rng) -> Task {
     let lasts = if random.bool() { random.u64(..100) } else { random.u64(..15_000) };
+    let ends = match audit.started(launch, now) {
+        Some(fate) => (now + Duration::from_millis(lasts), fate),
+        None => (Moment(i64::MAX), Fate::Lost),
+    };
     let mut task = Task {
         address: launch.task.clone(),
         amounts: sum_pieces(&launch.pieces),
-        ends: Some((now + Duration::from_millis(lasts), audit.started(launch, now))),
+        ends: Some(ends),
         unacknowledged: VecDeque::new(),
         resend_at: now,
         forwarded: State::Starting,

@@ -62,11 +62,14 @@ impl World {
             20..45 if !has_workspace && self.mesos.agents.len() > 1 => (Form::Gang, 2),
             _ => (Form::Single, 1),
         };
+        let has_groups = form == Form::Gang && random.bool();
+        let has_helper = has_groups && random.bool();
         let retry_limit = random.u32(..2);
         let lanes = if form == Form::Array { tasks } else { 1 };
         let step = Step {
             name: format!("s{number}"),
             form,
+            has_helper,
             always: number == 2 && random.bool(),
             relaunches: random.u8(..3) == 0,
             retry_limit,
@@ -85,13 +88,18 @@ impl World {
             3 => (json!({"gpu": random.u8(..=1)}), 2),
             _ => (json!({"gpu": random.u8(..=2)}), 1),
         };
+        let mut groups = vec![json!({"name": "chief"}), json!({"name": "worker", "resources": {"cpu": "1500m"}})];
+        if has_helper {
+            groups.push(json!({"name": "server", "helper": true, "resources": {"gpu": 0, "cpu": "100m"}}));
+        }
         let spec = json!({
             "name": step.name,
             "command": ["edition", "0"],
             "resources": resources,
             "when": if step.always { "Always" } else { "Succeeded" },
             "array": (form == Form::Array).then(|| json!({"count": tasks, "parallelism": parallelism})),
-            "nodes": (form == Form::Gang).then_some(tasks),
+            "nodes": (form == Form::Gang && !has_groups).then_some(tasks),
+            "groups": has_groups.then_some(groups),
             "envFrom": (random.u8(..4) == 0).then(|| json!([{"secretRef": {"name": "login"}}])),
             "timeoutSeconds": step.timeout.map(|timeout| timeout.as_secs()),
             "queueTimeoutSeconds": step.has_queue_timeout.then_some(8),

@@ -248,15 +248,15 @@ if { mkdir -p "$gpujob_own/home" "$gpujob_own/scratch" && command -v tee && mkfi
   (trap '' TERM; exec tee -a "$gpujob_own/both" <"$gpujob_own/1") &
   (trap '' TERM; exec tee -a "$gpujob_own/both" "$gpujob_own/stderr" <"$gpujob_own/2" >&2) &
   exec 3>"$gpujob_own/1" 4>"$gpujob_own/2" 5>"$gpujob_own/5"
-  rm "$gpujob_own/1" "$gpujob_own/2" "$gpujob_own/5"
+  rm "$gpujob_own"/[125]
   echo $$ >"$gpujob_own/pid"
 fi
 
 trap gpujob_stop=1 TERM
 (shift 2; exec </dev/null >&3 2>&4 3>&- 4>&-; gpujob_run "$@")
-gpujob_code=$?
+code=$?
 exec 3>&- 4>&-
 gpujob_wait
 # A workspace holds only what the user put there.
 [ "$1" ] && cd "$MESOS_SANDBOX" && cd "$1" 2>/dev/null && rm -rf "$gpujob_new" ${2:+"$2"}
-exit "$gpujob_code"
+exit $code

@@ -22,6 +22,7 @@ fn random_job(random: &mut Rng, has_limit: bool, mut extra: Value) -> (u32, Valu
     }
     match random.u8(..8) {
         0 => extra["nodes"] = json!(2),
+        2 => extra["groups"] = json!([{"name": "server", "resources": {"gpu": 0}}, {"name": "worker", "count": 2}]),
         1 => extra["array"] = json!({"count": 3}),
         _ => {}
     }
@@ -75,7 +76,7 @@ fn only_preemptible_jobs_are_preempted_and_preemptions_stop_once_arrivals_do() {
             let Some(killed) = run.killed else { continue };
             assert!(preemptible.contains(&run.job), "{run:?} is not preemptible");
             assert!(killed >= run.started + MIN_RUN, "{run:?} was preempted too soon");
-            let is_gang = cluster.kube.jobs[&run.job].spec.as_ref().unwrap().steps[0].nodes.is_some();
+            let is_gang = cluster.kube.jobs[&run.job].spec.as_ref().unwrap().steps[0].gang_size().is_some();
             let mut ranks = cluster.runs.iter().filter(|rank| rank.job == run.job && rank.started == run.started);
             assert!(!is_gang || ranks.all(|rank| rank.killed == run.killed), "{run:?} was preempted without its gang");
         }
@@ -96,7 +97,9 @@ fn backfill_never_delays_a_reservation() {
         }
         cluster.pass(3);
         let nodes = random.usize(1..=2);
-        cluster.submit("large", 10, job(GPUS_PER_AGENT, json!({"nodes": nodes})));
+        let groups = json!([{"name": "server", "resources": {"gpu": 0}}, {"name": "worker", "count": nodes}]);
+        let gang = if random.bool() { json!({"nodes": nodes}) } else { json!({"groups": groups}) };
+        cluster.submit("large", 10, job(GPUS_PER_AGENT, gang));
         cluster.pass(DRAIN_AFTER + 1);
 
         let mut empty_at = vec![0; agents];
