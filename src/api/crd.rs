@@ -6,13 +6,14 @@ use serde_json::{Value, json};
 use super::cron::GpuCronJob;
 use super::job::GpuJob;
 use super::quota::GpuQuota;
+use super::service::{GpuService, NOT_IN_TEMPLATE};
 
 /// The JSON pointer to the schema in a CRD.
 pub const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
 const RULES: &str = "x-kubernetes-validations";
 
-pub fn all_crds() -> [Value; 3] {
-    [job_crd(), quota_crd(), cron_crd()]
+pub fn all_crds() -> [Value; 4] {
+    [job_crd(), quota_crd(), cron_crd(), service_crd()]
 }
 
 fn job_crd() -> Value {
@@ -35,6 +36,34 @@ fn cron_crd() -> Value {
         remove_immutability_rules(schema);
     }
     crd
+}
+
+fn service_crd() -> Value {
+    let mut crd = generate::<GpuService>();
+    if let Some(schema) = crd.pointer_mut(SCHEMA) {
+        schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
+        // Its Service has the same name, and its jobs a longer one.
+        schema[RULES] = json!([{
+            "rule": "!has(self.metadata.name) || self.metadata.name.matches('^[a-z]([-a-z0-9]{0,48}[a-z0-9])?$')",
+            "message": "metadata.name must be up to 50 lower-case letters, digits and dashes, and start with a letter",
+        }]);
+        let spec = &mut schema["properties"]["spec"]["properties"];
+        // The scale subresource reads the stored number, and would take none for 0.
+        spec["replicas"]["default"] = json!(1);
+        turn_step_into_template(&mut spec["template"]);
+    }
+    crd
+}
+
+fn turn_step_into_template(schema: &mut Value) {
+    let Some(node) = schema.as_object_mut() else { return };
+    node.remove("required");
+    if let Some(Value::Object(fields)) = node.get_mut("properties") {
+        fields.retain(|name, _| !NOT_IN_TEMPLATE.contains(&name.as_str()));
+    }
+    if let Some(Value::Array(rules)) = node.get_mut(RULES) {
+        rules.retain(|rule| !rule["rule"].as_str().is_some_and(|text| text.contains("self.array")));
+    }
 }
 
 fn generate<K: CustomResourceExt>() -> Value {
@@ -98,7 +127,7 @@ pub fn missing_fields(name: &str, installed: &Value) -> Vec<String> {
 
 /// Generates the CRDs one at a time, so that none after the wanted one is made.
 fn crd_named(name: &str) -> Option<Value> {
-    let generators = [job_crd, quota_crd, cron_crd];
+    let generators = [job_crd, quota_crd, cron_crd, service_crd];
     generators.into_iter().map(|generator| generator()).find(|crd| crd["metadata"]["name"] == name)
 }
 

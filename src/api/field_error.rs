@@ -39,6 +39,11 @@ impl FieldError {
         }
     }
 
+    /// The same error, for an object that was checked at the path `from` and is written at the path `to`.
+    pub fn moved(self, from: &str, to: &str) -> Self {
+        Self { path: self.path.replacen(from, to, 1), ..self }
+    }
+
     /// The same error, for an object that is nested at the path `parent`.
     pub fn within(self, parent: &str) -> Self {
         Self { path: format!("{parent}.{}", self.path), ..self }

@@ -13,6 +13,7 @@ mod packing;
 pub mod quantity;
 mod quota;
 mod reason;
+mod service;
 mod status;
 mod step;
 mod value_count;
@@ -29,6 +30,7 @@ pub use need::Need;
 pub use packing::pack;
 pub use quota::*;
 pub use reason::{Reason, StopReason};
+pub use service::*;
 pub use status::*;
 pub use step::*;
 

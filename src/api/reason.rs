@@ -74,6 +74,12 @@ pub enum Reason {
     Scheduled,
     CreationRefused,
 
+    // How a GpuService is doing. It also uses InvalidSpec and CreationRefused.
+    Available,
+    Progressing,
+    ReplicaFailing,
+    ReplicaNotReady,
+    PublishFailed,
     // Failures that are not the job's own.
     AgentLost,
     AgentDrained,

@@ -459,6 +459,12 @@ impl TaskRecord {
             && self.readiness.as_ref().is_none_or(|readiness| readiness.ready)
     }
 
+    /// The number of each of its named ports.
+    pub fn ports(&self) -> impl Iterator<Item = (&str, u16)> {
+        let addresses = self.addresses.iter().flat_map(|addresses| addresses.iter());
+        addresses.filter_map(|(name, address)| Some((name.as_str(), address.rsplit_once(':')?.1.parse().ok()?)))
+    }
+
     pub fn prepares_workspace(&self) -> bool {
         self.attempt == 0 && self.index.is_none()
     }

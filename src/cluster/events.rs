@@ -21,7 +21,7 @@ const QUIET_PERIOD: Duration = Duration::from_millis(50);
 const LONGEST_WAIT: Duration = Duration::from_millis(200);
 
 pub struct QueuedEvent {
-    /// GpuJob or GpuCronJob.
+    /// GpuJob, GpuCronJob or GpuService.
     pub kind: String,
     pub object: JobRef,
     pub notice: Notice,

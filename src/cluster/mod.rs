@@ -3,6 +3,7 @@
 pub mod apply;
 pub mod client;
 pub mod delegation;
+pub mod endpoints;
 pub mod events;
 pub mod history;
 pub mod identity;

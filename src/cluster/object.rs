@@ -12,10 +12,10 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::api::{
-    GpuCronJob, GpuJob, GpuQuota, HEALTHY_WHEN, check_spec_size, decode_field, decode_spec, decode_status,
+    GpuCronJob, GpuJob, GpuQuota, GpuService, HEALTHY_WHEN, check_spec_size, decode_field, decode_spec, decode_status,
 };
 use crate::model::ids::JobRef;
-use crate::model::objects::{CronObject, JobObject, QuotaObject};
+use crate::model::objects::{CronObject, JobObject, QuotaObject, ServiceObject};
 use crate::model::time::Moment;
 
 pub type RawJob = Raw<GpuJob>;
@@ -145,17 +145,18 @@ impl Raw<GpuJob> {
             created: self.created(),
             deleted: metadata.deletion_timestamp.as_ref().map(Moment::from),
             finalizers: metadata.finalizers.clone().unwrap_or_default(),
-            owner: self.owning_cron_uid(),
+            owner: self.owner_uid(),
             healthy_when_running: self.annotation(HEALTHY_WHEN) == Some("Running"),
             spec: decode_spec(json_text(&self.spec)),
             status: decode_status(json_text(&self.status)),
         })
     }
 
-    fn owning_cron_uid(&self) -> Option<String> {
+    fn owner_uid(&self) -> Option<String> {
         let owners = self.metadata.owner_references.as_ref()?;
-        let cron = owners.iter().find(|owner| owner.kind == GpuCronJob::kind(&()))?;
-        Some(cron.uid.clone())
+        let owner =
+            owners.iter().find(|owner| owner.kind == GpuCronJob::kind(&()) || owner.kind == GpuService::kind(&()))?;
+        Some(owner.uid.clone())
     }
 
     fn annotation(&self, key: &str) -> Option<&str> {
@@ -171,6 +172,19 @@ impl Raw<GpuQuota> {
             name,
             spec: self.spec_text().and_then(|json| decode_field("spec", json)),
             status: serde_json::from_str(json_text(&self.status)).ok(),
+        }
+    }
+}
+
+impl Raw<GpuService> {
+    pub fn decode(self) -> ServiceObject {
+        ServiceObject {
+            id: self.id(),
+            version: self.resource_version(),
+            generation: self.metadata.generation.unwrap_or(0),
+            deleted: self.metadata.deletion_timestamp.is_some(),
+            spec: self.spec_text().and_then(|json| decode_field("spec", json)),
+            status: serde_json::from_str(json_text(&self.status)).unwrap_or_default(),
         }
     }
 }

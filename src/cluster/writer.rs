@@ -1,17 +1,18 @@
 //! The controller's writes. A write to a job is fenced by its UID and resource version.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions};
 use kube::{Api, Client, CustomResourceExt, Resource};
 use serde_json::{Value, json};
 
 use super::object::{Raw, RawJob};
 use super::request::{ClusterError, with_deadline};
-use crate::api::{GpuCronJob, GpuJob, JobStatus, pack};
+use crate::api::{GpuJob, JobStatus, pack};
 use crate::engine::io::{Change, WriteError};
 use crate::model::ids::JobRef;
-use crate::model::objects::JobObject;
+use crate::model::objects::{JobObject, Owner};
 
-const FIELD_MANAGER: &str = "gpujob";
+pub(super) const FIELD_MANAGER: &str = "gpujob";
 
 /// Validation is strict, so that an outdated CRD refuses a status rather than storing it without the record of a
 /// launch.
@@ -94,22 +95,28 @@ pub async fn delete(client: Client, job: &JobRef, version: u64) -> Result<(), Cl
     Ok(())
 }
 
-pub async fn create_job(client: Client, cron: &JobRef, name: &str, template: &Value) -> Result<(), ClusterError> {
-    let job = job_from_template(cron, name, template)?;
-    let api = Api::<DynamicObject>::namespaced_with(client, &cron.namespace, &GpuJob::api_resource());
+pub async fn create_job(client: Client, owner: &Owner, name: &str, template: &Value) -> Result<(), ClusterError> {
+    let job = job_from_template(owner, name, template)?;
+    let api = Api::<DynamicObject>::namespaced_with(client, &owner.id.namespace, &GpuJob::api_resource());
     let parameters = PostParams { field_manager: Some(FIELD_MANAGER.into()), dry_run: false };
     with_deadline(api.create(&parameters, &job)).await?;
     Ok(())
 }
 
-fn job_from_template(cron: &JobRef, name: &str, template: &Value) -> Result<DynamicObject, ClusterError> {
-    let owner = json!({
-        "apiVersion": GpuCronJob::api_version(&()),
-        "kind": GpuCronJob::kind(&()),
-        "name": cron.name,
-        "uid": cron.uid,
-        "controller": true,
-    });
+/// Makes an object go when its owner does.
+pub(super) fn owner_reference(kind: &str, name: &str, uid: &str) -> OwnerReference {
+    OwnerReference {
+        api_version: GpuJob::api_version(&()).into(),
+        kind: kind.into(),
+        name: name.into(),
+        uid: uid.into(),
+        controller: Some(true),
+        block_owner_deletion: None,
+    }
+}
+
+fn job_from_template(owner: &Owner, name: &str, template: &Value) -> Result<DynamicObject, ClusterError> {
+    let owner = owner_reference(&owner.kind.to_string(), &owner.id.name, &owner.id.uid);
     let metadata = json!({
         "name": name,
         "labels": template["metadata"]["labels"],

@@ -14,14 +14,16 @@ use super::context::Controller;
 use super::inbox::Subscription;
 use super::limiter::{Lane, RequestLimiter};
 use super::{history, store};
-use crate::api::{CronStatus, GpuCronJob, GpuJob, GpuQuota, QuotaStatus};
+use crate::api::{CronStatus, GpuCronJob, GpuJob, GpuQuota, GpuService, QuotaStatus, ServiceStatus};
 use crate::cluster::events::QueuedEvent;
-use crate::cluster::{ClusterError, reads, writer};
+use crate::cluster::{ClusterError, endpoints, reads, writer};
 use crate::engine::io::{Call, Change, Effect, Input, Notice, OutputsFound, ReadPurpose, ReferenceRead};
 use crate::mesos::master::Master;
 use crate::mesos::sandbox::{Sandbox, agent_api};
 use crate::mesos::{activity, containers, outputs};
 use crate::model::ids::{JobRef, JobUid};
+use crate::model::objects::Owner;
+use crate::model::publication::Publication;
 use crate::model::references::{ReferenceKind, ReferenceNames};
 use crate::model::task::SandboxAddress;
 
@@ -76,8 +78,8 @@ impl<'a> EffectRunner<'a> {
                 self.queue_event(&GpuJob::kind(&()), job, notice);
                 None
             }
-            Effect::NotifyCron { cron, notice } => {
-                self.queue_event(&GpuCronJob::kind(&()), cron, notice);
+            Effect::NotifyOwner { owner, notice } => {
+                self.queue_event(&owner.kind.to_string(), owner.id, notice);
                 None
             }
             Effect::Measure(measurement) => {
@@ -119,8 +121,14 @@ impl<'a> EffectRunner<'a> {
             Effect::ReportCron { cron, version, status } => {
                 self.unless_unanswered(Subject::new("cron", &cron), report_cron(client, cron, version, status))
             }
-            Effect::CreateJob { cron, name, template } => {
-                self.unless_unanswered(Subject::new("create", &cron), create_job(client, cron, name, template))
+            Effect::ReportService { service, version, status } => self
+                .unless_unanswered(Subject::new("service", &service), report_service(client, service, version, status)),
+            Effect::Publish { service, publication } => {
+                self.limited(Lane::Status, service.namespace.clone(), publish(client, service, publication))
+            }
+            Effect::CreateJob { owner, name, template } => {
+                let subject = Subject { action: "create", namespace: owner.id.namespace.clone(), object: name.clone() };
+                self.unless_unanswered(subject, create_job(client, owner, name, template))
             }
             Effect::Delete { job, version } => {
                 self.unless_unanswered(Subject::new("delete", &job), delete(client, job, version))
@@ -232,10 +240,20 @@ async fn report_cron(client: &Client, cron: JobRef, version: u64, status: CronSt
     None
 }
 
-async fn create_job(client: &Client, cron: JobRef, name: String, template: Value) -> Option<Input> {
-    match writer::create_job(client.clone(), &cron, &name, &template).await {
+async fn report_service(client: &Client, service: JobRef, version: u64, status: ServiceStatus) -> Option<Input> {
+    writer::write_status_at::<GpuService>(client.clone(), &service, version, json!(status)).await;
+    None
+}
+
+async fn publish(client: &Client, service: JobRef, publication: Publication) -> Option<Input> {
+    let result = endpoints::publish(client, &service, &publication).await.map_err(|error| error.to_string());
+    Some(Input::Published { service_uid: service.uid, result })
+}
+
+async fn create_job(client: &Client, owner: Owner, name: String, template: Value) -> Option<Input> {
+    match writer::create_job(client.clone(), &owner, &name, &template).await {
         Err(ClusterError::Refused { code: 400..500, message }) => {
-            Some(Input::CreationRefused { cron_uid: cron.uid, why: message })
+            Some(Input::CreationRefused { owner_uid: owner.id.uid, why: message })
         }
         _ => None,
     }

@@ -308,7 +308,7 @@ pub struct BadAgents {
     pub suspect: BTreeSet<AgentId>,
 }
 
-/// What cron jobs and gauges need to know of a job.
+/// What cron jobs, services and gauges need to know of a job.
 #[derive(Clone, Copy)]
 pub struct JobView<'a> {
     pub id: &'a JobRef,

@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::api::{CronStatus, JobStatus, QuotaStatus, Reason};
+use crate::api::{CronStatus, JobStatus, QuotaStatus, Reason, ServiceStatus};
 use crate::model::agent::AgentReport;
 use crate::model::check::Health;
 use crate::model::hidden::Hidden;
 use crate::model::history::History;
 use crate::model::ids::{JobRef, JobUid, OfferId, TaskAddress, TaskId, VolumeId};
-use crate::model::objects::{CronObject, JobObject, QuotaObject};
+use crate::model::objects::{CronObject, JobObject, Owner, QuotaObject, ServiceObject};
 use crate::model::offer::{CustomPiece, Offer, OfferedVolume, Piece};
 use crate::model::outputs::OutputFiles;
 use crate::model::program::Program;
+use crate::model::publication::Publication;
 use crate::model::references::{Contents, ReferenceName, ReferenceNames, References};
 use crate::model::sandbox::{Activity, Logs};
 use crate::model::task::{LaunchedTask, SandboxAddress};
@@ -50,9 +51,20 @@ pub enum Input {
     CronJobRemoved {
         uid: JobUid,
     },
+    /// A full list of GpuServices.
+    Services(Vec<ServiceObject>),
+    ServiceSeen(Box<ServiceObject>),
+    ServiceRemoved {
+        uid: JobUid,
+    },
+    /// The answer to `Publish`.
+    Published {
+        service_uid: JobUid,
+        result: Result<(), String>,
+    },
     /// The API server has refused a `CreateJob`.
     CreationRefused {
-        cron_uid: JobUid,
+        owner_uid: JobUid,
         why: String,
     },
     /// The fields that this controller uses and the installed CRD lacks.
@@ -190,9 +202,9 @@ pub enum Effect {
         job: JobRef,
         version: u64,
     },
-    /// Creates the job for one run of a GpuCronJob.
+    /// Creates the job for one run of a GpuCronJob, or one replica of a GpuService.
     CreateJob {
-        cron: JobRef,
+        owner: Owner,
         name: String,
         template: serde_json::Value,
     },
@@ -202,8 +214,19 @@ pub enum Effect {
         version: u64,
         status: CronStatus,
     },
-    NotifyCron {
-        cron: JobRef,
+    /// Writes a GpuService's status, if it is still at `version`. A late write could list a replica that is being stopped.
+    ReportService {
+        service: JobRef,
+        version: u64,
+        status: ServiceStatus,
+    },
+    /// Makes a GpuService's Service and EndpointSlices so. It must be answered, if only with an error.
+    Publish {
+        service: JobRef,
+        publication: Publication,
+    },
+    NotifyOwner {
+        owner: Owner,
         notice: Notice,
     },
     Measure(Measurement),

@@ -25,6 +25,7 @@ mod reader;
 mod readiness;
 mod scheduler;
 mod scope;
+mod services;
 mod volumes;
 mod wall_clock;
 
@@ -51,6 +52,7 @@ use self::reader::Reader;
 use self::readiness::{Readiness, Session};
 use self::scheduler::{Decisions, Scheduler};
 use self::scope::Scope;
+use self::services::Services;
 use self::volumes::VolumeCollector;
 use self::wall_clock::WallClock;
 use crate::model::agent::AgentReport;
@@ -78,6 +80,7 @@ pub struct Engine {
     scope: Scope,
     volumes: VolumeCollector,
     crons: Crons,
+    services: Services,
     gauges: GaugeCache,
     /// What the jobs have asked of the reader since the last turn.
     reads: Vec<ReadRequest>,
@@ -108,6 +111,7 @@ impl Engine {
             scope: Scope::new(config.watched.clone()),
             volumes: VolumeCollector::default(),
             crons: Crons::default(),
+            services: Services::default(),
             gauges: GaugeCache::default(),
             reads: Vec::new(),
             gpu_times: Vec::new(),
@@ -170,7 +174,14 @@ impl Engine {
             Input::CronJobs(all) => self.crons.listed(all, &self.config.policy, now.wall),
             Input::CronJobSeen(object) => self.crons.seen(*object, &self.config.policy, now.wall),
             Input::CronJobRemoved { uid } => self.crons.remove(&uid),
-            Input::CreationRefused { cron_uid, why } => self.crons.creation_refused(&cron_uid, why),
+            Input::Services(all) => self.services.listed(all, &self.config.policy),
+            Input::ServiceSeen(object) => self.services.seen(*object, &self.config.policy),
+            Input::ServiceRemoved { uid } => self.services.remove(&uid),
+            Input::Published { service_uid, result } => self.services.published(&service_uid, result, now.uptime),
+            Input::CreationRefused { owner_uid, why } => {
+                self.crons.creation_refused(&owner_uid, why.clone());
+                self.services.creation_refused(&owner_uid, why, now.uptime);
+            }
             Input::CrdChecked { missing_fields } => {
                 if self.readiness.crd_checked(&missing_fields) {
                     self.jobs.change_all();
@@ -237,6 +248,7 @@ impl Engine {
             self.read_references(&mut alarm);
             self.scheduler.report_quotas(&mut self.effects, &mut alarm);
             self.crons.advance(|uid| self.jobs.get(uid).map(Job::view), &mut self.effects, &mut alarm);
+            self.services.advance(|uid| self.jobs.get(uid).map(Job::view), &mut self.effects, &mut alarm);
             if self.readiness.session().is_some() {
                 self.kill_orphans(&mut alarm);
                 self.scope.list_tasks(&mut self.effects, &mut alarm);
@@ -276,6 +288,7 @@ impl Engine {
         if let Some(jump) = jump {
             self.jobs.wall_clock_set(jump, now.wall);
             self.crons.wall_clock_set();
+            self.services.wall_clock_set();
             self.accountant.wall_clock_set(jump);
         }
         now
@@ -454,6 +467,7 @@ impl Engine {
                     self.effects.push(job.deletion());
                 }
                 self.crons.job_changed(&job, now.wall);
+                self.services.job_changed(&job);
             }
             self.publish_job(&uid, acted.requests, now);
         }
@@ -554,6 +568,7 @@ impl Engine {
         self.launcher.job_changed();
         self.scheduler.remove_job(&job.queue_position());
         self.crons.job_removed(&job.view(), now.wall);
+        self.services.job_removed(&job.view());
         self.volumes.end_release(uid);
         if let Some(volume) = job.volume_id() {
             self.check_volume_owner(&volume, now);

@@ -6,7 +6,7 @@ use super::problem::Problem;
 use super::tree::Node;
 use crate::api::FieldError;
 
-const OWN_KINDS: [&str; 3] = ["GpuJob", "GpuCronJob", "GpuQuota"];
+const OWN_KINDS: [&str; 4] = ["GpuJob", "GpuCronJob", "GpuService", "GpuQuota"];
 
 pub struct Document {
     pub value: Value,

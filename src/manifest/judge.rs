@@ -16,6 +16,7 @@ use crate::model::ids::JobRef;
 use crate::plan::Plan;
 use crate::plan::policy::Policy;
 use crate::plan::quota::caps;
+use crate::plan::service::ServicePlan;
 
 const API_VERSION: &str = "gpujob.dev/v1";
 /// etcd's default limit on a request.
@@ -77,7 +78,7 @@ impl Judge {
         };
         let Some(crd) = self.crds_by_kind.get(kind) else {
             if self.is_meant_for_this_project(version, kind) {
-                return vec![FieldError::new("kind", "must be GpuJob, GpuCronJob or GpuQuota")];
+                return vec![FieldError::new("kind", "must be GpuJob, GpuCronJob, GpuService or GpuQuota")];
             }
             return Vec::new();
         };
@@ -128,6 +129,10 @@ impl Judge {
         match kind {
             "GpuQuota" => check_quota(spec),
             "GpuCronJob" => self.check_cron_job(spec, &job),
+            "GpuService" => {
+                let spec = decode_field("spec", &spec.to_string()).map_err(FieldError::from_text)?;
+                ServicePlan::new(&spec, &job, &self.policy).template.map(drop)
+            }
             _ => self.check_job(spec, &job),
         }
     }

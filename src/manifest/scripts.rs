@@ -8,27 +8,46 @@ use super::tree::Node;
 const PLACEHOLDER_STARTS: [&str; 6] = ["inputs.", "item}}", "parameters.", "steps.", "tasks.", "workflow."];
 
 pub fn warnings(document: &Document) -> Vec<Problem> {
-    let steps_path = match document.own_kind() {
-        Some("GpuJob") => "spec.steps",
-        Some("GpuCronJob") => "spec.jobTemplate.spec.steps",
-        _ => return Vec::new(),
-    };
-    let Some(steps) = list_at(&document.root, steps_path) else { return Vec::new() };
     let mut warnings = Vec::new();
-    for (index, step) in steps.iter().enumerate() {
+    for (path, step) in steps_and_groups(document) {
         if let Some(script) = step.field("script")
             && let Some(warning) = warning(script)
         {
-            warnings.push(Problem::at(script.line, format!("{steps_path}[{index}].script {warning}")));
+            warnings.push(Problem::at(script.line, format!("{path}.script {warning}")));
         }
         for (field, text) in texts_for_the_task(step) {
             if text.as_text().is_some_and(has_placeholder) {
                 let advice = "has a {{...}} that nothing fills in; put the value in inputs, and read that variable";
-                warnings.push(Problem::at(text.line, format!("{steps_path}[{index}].{field} {advice}")));
+                warnings.push(Problem::at(text.line, format!("{path}.{field} {advice}")));
             }
         }
     }
     warnings
+}
+
+/// Each comes with its path.
+fn steps_and_groups(document: &Document) -> Vec<(String, &Node)> {
+    let root = &document.root;
+    let steps = match document.own_kind() {
+        Some("GpuJob") => items_at(root, "", "spec.steps"),
+        Some("GpuCronJob") => items_at(root, "", "spec.jobTemplate.spec.steps"),
+        Some("GpuService") => {
+            node_at(root, "spec.template").map(|step| ("spec.template".into(), step)).into_iter().collect()
+        }
+        _ => Vec::new(),
+    };
+    let mut all = Vec::new();
+    for (path, step) in steps {
+        let groups = items_at(step, &format!("{path}."), "groups");
+        all.push((path, step));
+        all.extend(groups);
+    }
+    all
+}
+
+fn items_at<'a>(parent: &'a Node, prefix: &str, path: &str) -> Vec<(String, &'a Node)> {
+    let items = list_at(parent, path).unwrap_or_default().iter().enumerate();
+    items.map(|(index, item)| (format!("{prefix}{path}[{index}]"), item)).collect()
 }
 
 /// Each comes with its path within the step.
@@ -51,12 +70,12 @@ fn has_placeholder(text: &str) -> bool {
     after_braces.any(|rest| PLACEHOLDER_STARTS.iter().any(|start| rest.starts_with(start)))
 }
 
+fn node_at<'a>(root: &'a Node, path: &str) -> Option<&'a Node> {
+    path.split('.').try_fold(root, |node, name| node.field(name))
+}
+
 fn list_at<'a>(root: &'a Node, path: &str) -> Option<&'a [Node]> {
-    let mut node = root;
-    for name in path.split('.') {
-        node = node.field(name)?;
-    }
-    node.as_list()
+    node_at(root, path)?.as_list()
 }
 
 fn warning(script: &Node) -> Option<&'static str> {

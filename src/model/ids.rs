@@ -16,7 +16,7 @@ pub struct StepKey {
     pub step: String,
 }
 
-/// A GpuJob or a GpuCronJob.
+/// A GpuJob, a GpuCronJob or a GpuService.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct JobRef {
     pub uid: JobUid,

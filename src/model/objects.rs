@@ -1,8 +1,12 @@
 //! Kubernetes objects, decoded as far as they can be. A part that cannot be decoded is the message that says why.
 
+use strum::Display;
+
 use super::ids::{JobRef, JobUid};
 use super::time::Moment;
-use crate::api::{CronStatus, GpuCronJobSpec, GpuJobSpec, GpuQuotaSpec, JobStatus, QuotaStatus};
+use crate::api::{
+    CronStatus, GpuCronJobSpec, GpuJobSpec, GpuQuotaSpec, GpuServiceSpec, JobStatus, QuotaStatus, ServiceStatus,
+};
 
 #[derive(Clone, Debug)]
 pub struct JobObject {
@@ -13,7 +17,7 @@ pub struct JobObject {
     pub created: Moment,
     pub deleted: Option<Moment>,
     pub finalizers: Vec<String>,
-    /// The UID of the GpuCronJob that made it.
+    /// The UID of the GpuCronJob or GpuService that made it.
     pub owner: Option<JobUid>,
     pub healthy_when_running: bool,
     pub spec: Result<GpuJobSpec, String>,
@@ -47,4 +51,28 @@ pub struct CronObject {
     /// The template as it was written, so that a field which this controller does not know fails the job instead of being dropped.
     pub template: serde_json::Value,
     pub status: CronStatus,
+}
+
+#[derive(Clone, Debug)]
+pub struct ServiceObject {
+    pub id: JobRef,
+    /// The resource version, which fences writes.
+    pub version: u64,
+    pub generation: i64,
+    pub deleted: bool,
+    pub spec: Result<GpuServiceSpec, String>,
+    pub status: ServiceStatus,
+}
+
+/// The object that makes a job.
+#[derive(Clone, Debug)]
+pub struct Owner {
+    pub kind: OwnerKind,
+    pub id: JobRef,
+}
+
+#[derive(Clone, Copy, Debug, Display)]
+pub enum OwnerKind {
+    GpuCronJob,
+    GpuService,
 }

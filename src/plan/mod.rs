@@ -19,6 +19,7 @@ pub mod program;
 pub mod quota;
 pub mod references;
 mod resources;
+pub mod service;
 mod serving;
 mod settings;
 mod step;

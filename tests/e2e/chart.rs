@@ -68,6 +68,15 @@ fn use_every_feature(bed: &Testbed, namespace: &str) {
     bed.submit(&format!("{namespace}/ranks"), "steps: [{name: a, nodes: 1, script: 'true'}]");
     bed.kube.apply(&format!("{}, spec: {{schedule: '@yearly', successfulJobsHistoryLimit: 0, jobTemplate: {{spec: {{steps: [{{name: a, script: 'true'}}]}}}}}}}}", head("GpuCronJob")));
     bed.kube.kubectl(&format!(r#"-n {namespace} patch gcj all --subresource=status --type=merge -p {{"status":{{"lastScheduleTime":"2020-01-01T00:00:00Z"}}}}"#));
+    bed.kube.apply(&format!(
+        "{}, spec: {{minReadySeconds: 0, template: {{script: 'sleep 999', ports: [a]}}}}}}",
+        head("GpuService")
+    ));
+    let service = format!("/api/v1/namespaces/{namespace}/services/all");
+    eventually("the Service", || bed.kube.read(&service));
+    bed.kube.kubectl(&format!(r#"-n {namespace} patch gs all --type=merge -p {{"spec":{{"replicas":0,"stopDelaySeconds":0,"servicePorts":{{"a":81}}}}}}"#));
+    until("its new port", || bed.kube.read(&service).unwrap()["spec"]["ports"][0]["port"] == 81);
+    bed.kube.kubectl(&format!("-n {namespace} wait gs all --for=condition=Ready --timeout=120s"));
     bed.vanishes(&name);
     assert_eq!(bed.marks(&name).len(), 2);
     bed.ends(&format!("{namespace}/ranks"), "Succeeded");
@@ -108,7 +117,7 @@ pub fn the_chart_installs_upgrades_and_uninstalls_and_its_permissions_suffice() 
     run(Command::new("cp").args(["-r", CHART]).arg(&bed.dir.path), "").unwrap();
     let older = bed.dir.write("gpujob/files/crds.yaml", Testbed::crd().replace("name: Progress", "name: Older"));
     helm(&bed, &format!("install gpujob {} -n ops {values}", older.trim_end_matches("/files/crds.yaml"))).unwrap();
-    eventually("the CRDs", || bed.kube.try_kubectl(&["get", "gj,gcj,gpuquota"], ""));
+    eventually("the CRDs", || bed.kube.try_kubectl(&["get", "gj,gcj,gs,gpuquota"], ""));
     let mut pod = start_pod(&bed, "gpujob");
     use_every_feature(&bed, "default");
     bed.submit("team/long", "steps: [{name: a, script: 'MARK; HOLD'}]");
@@ -127,6 +136,10 @@ pub fn the_chart_installs_upgrades_and_uninstalls_and_its_permissions_suffice() 
             .is_ok()
     };
     until("the permissions to narrow", || !may("get secrets -n default") && may("get secrets -n team"));
+    // The agent is on loopback, so the controller makes no EndpointSlice here.
+    assert!(
+        may("create endpointslices -n team") && may("delete endpointslices -n team") && may("delete services -n team")
+    );
     let mut pod = start_pod(&bed, "gpujob");
     use_every_feature(&bed, "team");
     bed.release("long");

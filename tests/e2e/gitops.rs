@@ -24,8 +24,11 @@ fn lua(value: &Value) -> String {
 
 /// What Argo CD makes of the job, and the conditions that are true, which are all that kstatus reads.
 fn health(bed: &Testbed, name: &str) -> String {
-    let job = bed.kube.job(name).unwrap();
-    let script = format!("obj = {}; io.write(dofile('{EXAMPLES}/argocd/health.lua').status)", lua(&job));
+    health_of(&bed.kube.job(name).unwrap())
+}
+
+pub fn health_of(job: &Value) -> String {
+    let script = format!("obj = {}; io.write(dofile('{EXAMPLES}/argocd/health.lua').status)", lua(job));
     let conditions =
         job["status"]["conditions"].as_array().into_iter().flatten().filter(|condition| condition["status"] == "True");
     let argo = run(Command::new(tool("lua")).arg("-"), &script).unwrap();

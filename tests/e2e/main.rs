@@ -34,6 +34,7 @@ mod released;
 mod restarts;
 mod scripts;
 mod server;
+mod services;
 mod sharing;
 mod steps;
 mod surroundings;

@@ -127,6 +127,7 @@ fn offer_of(agent: &Agent) -> Offer {
         role: ROLE.into(),
         pieces: [ResourceKind::Gpu, ResourceKind::Cpu, ResourceKind::Memory].map(piece).into(),
         custom_pieces: vec![ports()],
+        ip: Some([10, 0, 0, 1].into()),
         ..Offer::default()
     }
 }

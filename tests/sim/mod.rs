@@ -25,6 +25,7 @@ mod pace;
 mod paths;
 mod references;
 mod released;
+mod rollouts;
 mod scope;
 mod script;
 mod steps_apart;

@@ -1,7 +1,9 @@
 {{- define "gpujob.jobRules" -}}
 - {apiGroups: [gpujob.dev], resources: [gpujobs], verbs: [get, list, watch, create, patch, delete]}
-- {apiGroups: [gpujob.dev], resources: [gpuquotas, gpucronjobs], verbs: [list, watch]}
-- {apiGroups: [gpujob.dev], resources: [gpujobs/status, gpuquotas/status, gpucronjobs/status], verbs: [patch]}
+- {apiGroups: [gpujob.dev], resources: [gpuquotas, gpucronjobs, gpuservices], verbs: [list, watch]}
+- {apiGroups: [gpujob.dev], resources: [gpujobs/status, gpuquotas/status, gpucronjobs/status, gpuservices/status], verbs: [patch]}
+- {apiGroups: [""], resources: [services], verbs: [get, create, patch, delete]}
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, create, delete]}
 - {apiGroups: [""], resources: [secrets, configmaps], verbs: [get]}
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
 {{- end }}
@@ -33,7 +35,7 @@ metadata:
     {{- include "gpujob.labels" . | nindent 4 }}
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
-  - {apiGroups: [gpujob.dev], resources: [gpujobs, gpucronjobs, gpuquotas], verbs: [get, list, watch]}
+  - {apiGroups: [gpujob.dev], resources: [gpujobs, gpucronjobs, gpuservices, gpuservices/scale, gpuquotas], verbs: [get, list, watch]}
   - {apiGroups: [subresources.gpujob.dev], resources: [gpujobs/log, gpujobs/files, gpujobs/usage], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -44,5 +46,6 @@ metadata:
     {{- include "gpujob.labels" . | nindent 4 }}
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
 rules:
-  - {apiGroups: [gpujob.dev], resources: [gpujobs, gpucronjobs], verbs: [create, update, patch, delete, deletecollection]}
+  - {apiGroups: [gpujob.dev], resources: [gpujobs, gpucronjobs, gpuservices], verbs: [create, update, patch, delete, deletecollection]}
+  - {apiGroups: [gpujob.dev], resources: [gpuservices/scale], verbs: [update, patch]}
   - {apiGroups: [subresources.gpujob.dev], resources: [uploads], verbs: [create, update, get]}

@@ -14,6 +14,12 @@ nameReference:
       - {kind: GpuCronJob, path: spec/jobTemplate/spec/defaults/files/configMap}
       - {kind: GpuCronJob, path: spec/jobTemplate/spec/defaults/envFrom/configMapRef/name}
       - {kind: GpuCronJob, path: spec/jobTemplate/spec/defaults/env/valueFrom/configMapKeyRef/name}
+      - {kind: GpuJob, path: spec/steps/groups/env/valueFrom/configMapKeyRef/name}
+      - {kind: GpuCronJob, path: spec/jobTemplate/spec/steps/groups/env/valueFrom/configMapKeyRef/name}
+      - {kind: GpuService, path: spec/template/files/configMap}
+      - {kind: GpuService, path: spec/template/envFrom/configMapRef/name}
+      - {kind: GpuService, path: spec/template/env/valueFrom/configMapKeyRef/name}
+      - {kind: GpuService, path: spec/template/groups/env/valueFrom/configMapKeyRef/name}
   - kind: Secret
     fieldSpecs:
       - {kind: GpuJob, path: spec/steps/envFrom/secretRef/name}
@@ -28,3 +34,9 @@ nameReference:
       - {kind: GpuCronJob, path: spec/jobTemplate/spec/defaults/envFrom/secretRef/name}
       - {kind: GpuCronJob, path: spec/jobTemplate/spec/defaults/env/valueFrom/secretKeyRef/name}
       - {kind: GpuCronJob, path: spec/jobTemplate/spec/defaults/imagePullSecret}
+      - {kind: GpuJob, path: spec/steps/groups/env/valueFrom/secretKeyRef/name}
+      - {kind: GpuCronJob, path: spec/jobTemplate/spec/steps/groups/env/valueFrom/secretKeyRef/name}
+      - {kind: GpuService, path: spec/template/envFrom/secretRef/name}
+      - {kind: GpuService, path: spec/template/imagePullSecret}
+      - {kind: GpuService, path: spec/template/env/valueFrom/secretKeyRef/name}
+      - {kind: GpuService, path: spec/template/groups/env/valueFrom/secretKeyRef/name}

@@ -4,7 +4,7 @@ use kube::CustomResourceExt;
 
 use super::finding::Finding;
 use crate::access::protocol::GROUP;
-use crate::api::{GpuCronJob, GpuJob, GpuQuota};
+use crate::api::{GpuCronJob, GpuJob, GpuQuota, GpuService};
 use crate::cli::shared::kubernetes::Kubernetes;
 use crate::cli::shared::mesos::Installation;
 use crate::cli::shared::server_client::ServerClient;
@@ -16,7 +16,7 @@ const PERMISSION_FIX: &str = "run this as an administrator";
 
 /// Reports the first CRD that has a problem. An `Err` means that there is no API server to check.
 pub async fn check_crds(cluster: &Kubernetes) -> Result<Finding, ClusterError> {
-    for name in [GpuJob::crd_name(), GpuCronJob::crd_name(), GpuQuota::crd_name()] {
+    for name in [GpuJob::crd_name(), GpuCronJob::crd_name(), GpuQuota::crd_name(), GpuService::crd_name()] {
         let missing_fields = match reads::missing_crd_fields(&cluster.client, name).await {
             Ok(fields) => fields,
             Err(ClusterError::Refused { code: 404, .. }) => {

@@ -1,4 +1,4 @@
-//! Watches jobs, quotas and cron jobs, and turns their changes into the engine's inputs.
+//! Watches jobs, quotas, cron jobs and services, and turns their changes into the engine's inputs.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -7,7 +7,7 @@ use kube::Client;
 
 use super::kind::{KindEvent, watch_kind};
 use super::stream::Kind;
-use crate::api::{GpuCronJob, GpuJob, GpuQuota};
+use crate::api::{GpuCronJob, GpuJob, GpuQuota, GpuService};
 use crate::cluster::object::Raw;
 use crate::engine::io::Input;
 
@@ -31,7 +31,13 @@ pub async fn run(client: &Client, namespaces: &[String], deliver: impl Fn(Input)
         News::Seen(cron) => deliver(Input::CronJobSeen(Box::new(cron))),
         News::Removed(cron) => deliver(Input::CronJobRemoved { uid: cron.id.uid }),
     });
-    tokio::join!(jobs, quotas, crons);
+    let services = watch_decoded(client, namespaces, Raw::<GpuService>::decode, |news| match news {
+        News::Listed(all) => deliver(Input::Services(all)),
+        News::Refused(_) => {}
+        News::Seen(service) => deliver(Input::ServiceSeen(Box::new(service))),
+        News::Removed(service) => deliver(Input::ServiceRemoved { uid: service.id.uid }),
+    });
+    tokio::join!(jobs, quotas, crons, services);
 }
 
 enum News<T> {

@@ -11,7 +11,7 @@ use crate::api::{ActiveJob, Concurrency, CronStatus, GpuCronJobSpec, JobPhase, R
 use crate::engine::interface::JobView;
 use crate::engine::io::Effect;
 use crate::model::cron::runs_around;
-use crate::model::objects::CronObject;
+use crate::model::objects::{CronObject, Owner, OwnerKind};
 use crate::model::text;
 use crate::model::time::{Alarm, Moment, Uptime, seconds};
 use crate::plan::Plan;
@@ -88,6 +88,10 @@ impl Cron {
         self.schedule = Some(schedule);
         let plan = Plan::new(&spec.job_template.spec, &self.object.id, policy);
         self.template_problem = plan.err().map(|problem| format!("spec.jobTemplate.{problem}"));
+    }
+
+    fn as_owner(&self) -> Owner {
+        Owner { kind: OwnerKind::GpuCronJob, id: self.object.id.clone() }
     }
 
     pub fn owns(&self, job: &JobView) -> bool {
@@ -216,7 +220,7 @@ impl Cron {
         let name = format!("{:.240}-{}", self.object.id.name, due.0 / MINUTE_IN_MILLISECONDS);
         let message = refusal.as_ref().map_or(upcoming, |why| format!("{name} cannot be created: {why}"));
         self.refusal = refusal;
-        effects.push(Effect::CreateJob { cron: self.object.id.clone(), name, template: self.object.template.clone() });
+        effects.push(Effect::CreateJob { owner: self.as_owner(), name, template: self.object.template.clone() });
         Ok(message)
     }
 
@@ -233,7 +237,7 @@ impl Cron {
             && let Some(fault) = fault
             && !fault.is_stored_in(&self.object)
         {
-            effects.push(Effect::NotifyCron { cron: self.object.id.clone(), notice: fault.notice() });
+            effects.push(Effect::NotifyOwner { owner: self.as_owner(), notice: fault.notice() });
         }
         self.announced_fault = fault.clone();
     }

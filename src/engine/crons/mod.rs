@@ -2,16 +2,15 @@
 
 mod cron;
 mod health;
-mod owners;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use self::cron::Cron;
-use self::owners::Owners;
 use super::interface::JobView;
 use super::io::Effect;
 use crate::model::ids::JobUid;
 use crate::model::objects::CronObject;
+use crate::model::owners::Owners;
 use crate::model::time::{Alarm, Moment, Uptime};
 use crate::model::wakeups::Wakeups;
 use crate::plan::policy::Policy;

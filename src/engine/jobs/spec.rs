@@ -15,7 +15,7 @@ pub struct JobSpec {
     pub created: Moment,
     /// When this engine learnt of the deletion.
     pub deleted: Option<Uptime>,
-    /// The GpuCronJob that made it.
+    /// The GpuCronJob or GpuService that made it.
     pub owner: Option<JobUid>,
     pub healthy_when_running: bool,
     pub generation: i64,

@@ -258,5 +258,5 @@ code=$?
 exec 3>&- 4>&-
 gpujob_wait
 # A workspace holds only what the user put there.
-[ "$1" ] && cd "$MESOS_SANDBOX" && cd "$1" 2>/dev/null && rm -rf "$gpujob_new" ${2:+"$2"}
+[ "$1" ] && cd "$MESOS_SANDBOX" && cd "$1" 2>&- && rm -rf "$gpujob_new" ${2:+"$2"}
 exit $code

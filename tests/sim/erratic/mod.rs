@@ -20,7 +20,7 @@ use crate::engine::config::Config;
 use crate::engine::io::{Call, Effect, Input, OutputsFound, VolumeUse, WriteError};
 use crate::model::hidden::Hidden;
 use crate::model::ids::{JobRef, TaskAddress, VolumeId};
-use crate::model::objects::{CronObject, JobObject, QuotaObject};
+use crate::model::objects::{CronObject, JobObject, Owner, QuotaObject};
 use crate::model::outputs::OutputFile;
 use crate::model::time::{Jump, Moment, Now};
 use crate::plan::policy::Policy;
@@ -166,7 +166,7 @@ impl Erratic {
                     self.volumes.remove(&volume.id);
                 }
             }
-            Effect::Call(_) | Effect::Measure(_) | Effect::Notify { .. } | Effect::NotifyCron { .. } => {}
+            Effect::Call(_) | Effect::Measure(_) | Effect::Notify { .. } | Effect::NotifyOwner { .. } => {}
             // The engine repeats these until they show.
             Effect::ReportCron { .. } | Effect::ReportQuota { .. } if self.requests.len() > 5 => {}
             request => self.requests.push(request),
@@ -235,10 +235,12 @@ impl Erratic {
                 self.kube.change(&job.uid, |job| job.deleted = job.deleted.or(Some(self.now)));
                 None
             }
-            Effect::CreateJob { cron, .. } if self.random.u8(..4) == 0 => {
-                Some(Input::CreationRefused { cron_uid: cron.uid, why: "over quota".into() })
+            Effect::CreateJob { owner, .. } if self.random.u8(..4) == 0 => {
+                Some(Input::CreationRefused { owner_uid: owner.id.uid, why: "over quota".into() })
             }
-            Effect::CreateJob { cron, name, template } if self.cron_jobs.insert(name.clone()) => {
+            Effect::CreateJob { owner: Owner { id: cron, .. }, name, template }
+                if self.cron_jobs.insert(name.clone()) =>
+            {
                 self.kube.create(&name, serde_json::from_value(template["spec"].clone()).unwrap(), self.now);
                 self.kube.change(&name, |job| job.owner = Some(cron.uid));
                 None

@@ -43,3 +43,20 @@ pub fn mount_small_disk(folder: &str, size: &str) {
     run(Command::new("mount").args(["--make-rprivate", "/"]), "").unwrap();
     run(Command::new("mount").args(["-t", "tmpfs", "-o", &format!("size={size}"), "small", folder]), "").unwrap();
 }
+
+/// The address that `with_own_network` has besides loopback. Kubernetes publishes no loopback address.
+pub const OWN_ADDRESS: &str = "10.99.0.1";
+
+/// Runs `work` on a thread whose network, and that of every program it starts, reaches nothing else.
+pub fn with_own_network(work: impl FnOnce() + Send) {
+    // Installing the testbed needs the usual network.
+    crate::tool("etcd");
+    let isolated = || {
+        unshare(CloneFlags::CLONE_NEWNET).unwrap();
+        run(Command::new("busybox").args(["ip", "link", "set", "lo", "up"]), "").unwrap();
+        run(Command::new("busybox").args(["ip", "address", "add", &format!("{OWN_ADDRESS}/32"), "dev", "lo"]), "")
+            .unwrap();
+        work();
+    };
+    std::thread::scope(|scope| scope.spawn(isolated).join().unwrap());
+}

@@ -136,7 +136,8 @@ impl Kube {
     pub fn install_crd(&self, crd: &str) {
         self.try_kubectl(&["apply", "--server-side", "--force-conflicts", "--warnings-as-errors", "-f", "-"], crd)
             .unwrap();
-        eventually("the CRD to be served", || self.try_kubectl(&["get", "gj,gpuquota,gcj"], ""));
+        let kinds = if crd.contains("GpuService") { "gj,gpuquota,gcj,gs" } else { "gj,gpuquota,gcj" };
+        eventually("the CRD to be served", || self.try_kubectl(&["get", kinds], ""));
     }
 
     /// For a program that talks to this API server, and is to end with it at the latest.

@@ -1,8 +1,8 @@
-//! Which jobs name which GpuCronJob as their owner.
+//! Which jobs name which GpuCronJob or GpuService as their owner.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::model::ids::JobUid;
+use super::ids::JobUid;
 
 #[derive(Default)]
 pub struct Owners {

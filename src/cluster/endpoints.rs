@@ -1,0 +1,148 @@
+//! Writes the Service and the EndpointSlices of a GpuService. It never touches one that it has not made.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+
+use futures::{StreamExt, stream};
+use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams};
+use kube::{Api, Client, Resource, ResourceExt};
+use serde_json::{Value, json};
+
+use super::request::{ClusterError, with_deadline};
+use super::writer::{FIELD_MANAGER, owner_reference};
+use crate::api::{GpuJob, GpuService};
+use crate::model::ids::JobRef;
+use crate::model::publication::{Publication, Slice};
+
+const SERVICE_UID_LABEL: &str = "gpujob.dev/service-uid";
+const WRITES_AT_ONCE: usize = 4;
+
+/// Untyped objects keep the large generated types of these two kinds out of the controller's memory.
+fn api_of<K: Resource<DynamicType = ()> + Debug>(client: &Client, namespace: &str) -> Api<DynamicObject> {
+    Api::namespaced_with(client.clone(), namespace, &ApiResource::erase::<K>(&()))
+}
+
+/// New slices come before old ones go, so that the Service is never without one by accident. Old ones go whatever else
+/// has failed.
+pub async fn publish(client: &Client, service: &JobRef, publication: &Publication) -> Result<(), ClusterError> {
+    let slices = api_of::<EndpointSlice>(client, &service.namespace);
+    let own = ListParams::default().labels(&format!("{SERVICE_UID_LABEL}={}", service.uid));
+    let existing = with_deadline(slices.list(&own)).await?.items;
+    let existing: BTreeMap<String, &DynamicObject> = existing.iter().map(|slice| (slice.name_any(), slice)).collect();
+    let add = async {
+        write_service(&api_of::<Service>(client, &service.namespace), service, publication.ports.as_ref()).await?;
+        let writes = publication.slices.iter().map(|(name, slice)| {
+            write_slice(&slices, slice_manifest(service, name, slice), existing.get(name).copied())
+        });
+        all_of(writes).await
+    };
+    let added = add.await;
+    let unwanted = existing.keys().filter(|name| !publication.slices.contains_key(*name));
+    let removed = all_of(unwanted.map(|name| delete(&slices, name))).await;
+    added.and(removed)
+}
+
+/// Gives the first error, once all have ended.
+async fn all_of(
+    requests: impl Iterator<Item = impl Future<Output = Result<(), ClusterError>>>,
+) -> Result<(), ClusterError> {
+    stream::iter(requests).buffer_unordered(WRITES_AT_ONCE).fold(Ok(()), async |all, one| all.and(one)).await
+}
+
+async fn write_service(
+    api: &Api<DynamicObject>,
+    service: &JobRef,
+    ports: Option<&BTreeMap<String, u16>>,
+) -> Result<(), ClusterError> {
+    let existing = with_deadline(api.get_opt(&service.name)).await?;
+    let is_own = |existing: &DynamicObject| existing.owner_references().iter().any(|owner| owner.uid == service.uid);
+    let has_no_ports = ports.is_some_and(BTreeMap::is_empty);
+    match (&existing, ports) {
+        (Some(existing), _) if has_no_ports && is_own(existing) => delete(api, &service.name).await,
+        _ if has_no_ports => Ok(()),
+        // Its slices would take a share of that Service's requests.
+        (Some(existing), _) if !is_own(existing) => {
+            let message =
+                format!("the Service {} belongs to something else; delete it, or use another name", service.name);
+            Err(ClusterError::Refused { code: 409, message })
+        }
+        (_, None) => Ok(()),
+        (None, Some(ports)) => {
+            let owner = owner_reference(&GpuService::kind(&()), &service.name, &service.uid);
+            let metadata = json!({"name": service.name, "ownerReferences": [owner]});
+            create(api, json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"ports": port_list(ports)}})).await
+        }
+        (Some(existing), Some(ports)) if ports_in(&existing.data["spec"]) == port_list(ports) => Ok(()),
+        (Some(existing), Some(ports)) => {
+            let patch = Patch::Merge(json!({"metadata": {"uid": existing.uid()}, "spec": {"ports": port_list(ports)}}));
+            with_deadline(api.patch(&service.name, &PatchParams::default(), &patch)).await.map(drop)
+        }
+    }
+}
+
+fn port_list(ports: &BTreeMap<String, u16>) -> Value {
+    ports.iter().map(|(name, port)| json!({"name": name, "port": port})).collect()
+}
+
+/// Without the fields that the API server has filled in.
+fn ports_in(object: &Value) -> Value {
+    object["ports"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .map(|port| json!({"name": port["name"], "port": port["port"]}))
+        .collect()
+}
+
+fn slice_manifest(service: &JobRef, job_name: &str, slice: &Slice) -> Value {
+    json!({
+        "apiVersion": "discovery.k8s.io/v1",
+        "kind": "EndpointSlice",
+        "metadata": {
+            "name": job_name,
+            "labels": {
+                "kubernetes.io/service-name": service.name,
+                "endpointslice.kubernetes.io/managed-by": "gpujob.dev",
+                SERVICE_UID_LABEL: service.uid,
+            },
+            "ownerReferences": [owner_reference(&GpuJob::kind(&()), job_name, &slice.job_uid)],
+        },
+        "addressType": if slice.ip.is_ipv4() { "IPv4" } else { "IPv6" },
+        "endpoints": [{"addresses": [slice.ip], "conditions": {"ready": true}}],
+        "ports": port_list(&slice.ports),
+    })
+}
+
+async fn write_slice(
+    api: &Api<DynamicObject>,
+    wanted: Value,
+    existing: Option<&DynamicObject>,
+) -> Result<(), ClusterError> {
+    if let Some(existing) = existing {
+        let is_right = existing.data["endpoints"] == wanted["endpoints"]
+            && ports_in(&existing.data) == wanted["ports"]
+            && json!(existing.owner_references()) == wanted["metadata"]["ownerReferences"];
+        if is_right {
+            return Ok(());
+        }
+        // What it says is wrong, and its address type cannot be changed.
+        delete(api, &existing.name_any()).await?;
+    }
+    create(api, wanted).await
+}
+
+async fn create(api: &Api<DynamicObject>, manifest: Value) -> Result<(), ClusterError> {
+    let object = serde_json::from_value(manifest)
+        .map_err(|error| ClusterError::Refused { code: 422, message: error.to_string() })?;
+    let parameters = PostParams { field_manager: Some(FIELD_MANAGER.into()), dry_run: false };
+    with_deadline(api.create(&parameters, &object)).await.map(drop)
+}
+
+async fn delete(api: &Api<DynamicObject>, name: &str) -> Result<(), ClusterError> {
+    match with_deadline(api.delete(name, &DeleteParams::background())).await {
+        Ok(_) | Err(ClusterError::Refused { code: 404, .. }) => Ok(()),
+        Err(error) => Err(error),
+    }
+}

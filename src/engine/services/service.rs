@@ -1,0 +1,291 @@
+//! One GpuService.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::backoff::Backoff;
+use super::publisher::Publisher;
+use super::replica::Replica;
+use super::report::{Fault, Report, STALLED, with_verdict};
+use super::rollout::{self, Stage};
+use crate::api::{Reason, ServiceStatus};
+use crate::engine::interface::JobView;
+use crate::engine::io::{Effect, Notice};
+use crate::model::ids::{JobUid, TaskId};
+use crate::model::objects::{Owner, OwnerKind, ServiceObject};
+use crate::model::publication::Publication;
+use crate::model::text;
+use crate::model::time::{Alarm, Moment, Uptime, seconds};
+use crate::plan::policy::Policy;
+use crate::plan::service::ServicePlan;
+
+/// A turn looks at every replica, so changes that come close together share one.
+const TURN_GAP: Duration = Duration::from_millis(250);
+/// Effects are repeated this often until the watch shows that they took.
+const REPEAT_PERIOD: Duration = seconds(2);
+const CREATIONS_AT_ONCE: usize = 20;
+/// A replica that cannot be withdrawn is stopped all the same after this long, since it holds GPUs.
+const LONGEST_WITHDRAWAL: Duration = seconds(60);
+
+pub struct Service {
+    object: ServiceObject,
+    /// The error says why the spec cannot be read.
+    plan: Result<Arc<ServicePlan>, String>,
+    publisher: Publisher,
+    backoff: Backoff,
+    ready_since: BTreeMap<TaskId, Moment>,
+    retired: BTreeMap<JobUid, Retirement>,
+    /// The names of the jobs that have been asked for and not seen yet. Asking again for the same name is harmless.
+    creating: BTreeSet<String>,
+    refusal: Option<Refusal>,
+    /// The reason of the last fault for which an Event was sent.
+    announced: Option<String>,
+    last_turn: Option<Uptime>,
+}
+
+struct Retirement {
+    since: Uptime,
+    /// When it was first known to be in neither the slices nor the stored status.
+    withdrawn: Option<Uptime>,
+}
+
+/// Why the API server would not create a job.
+struct Refusal {
+    why: String,
+    since: Uptime,
+}
+
+fn plan_of(object: &ServiceObject, policy: &Policy) -> Result<Arc<ServicePlan>, String> {
+    Ok(Arc::new(ServicePlan::new(object.spec.as_ref()?, &object.id, policy)))
+}
+
+fn stalled_reason(status: &ServiceStatus) -> Option<&String> {
+    status.conditions.iter().find(|condition| condition.type_ == STALLED).map(|condition| &condition.reason)
+}
+
+impl Service {
+    pub fn new(object: ServiceObject, policy: &Policy) -> Self {
+        let endpoints = object.status.endpoints.iter();
+        Self {
+            plan: plan_of(&object, policy),
+            publisher: Publisher::default(),
+            backoff: Backoff::new(&object.status.restarts),
+            ready_since: endpoints
+                .filter_map(|own| Some((own.task.clone(), own.ready_time.as_ref()?.into())))
+                .collect(),
+            retired: BTreeMap::new(),
+            creating: BTreeSet::new(),
+            refusal: None,
+            announced: stalled_reason(&object.status).cloned(),
+            last_turn: None,
+            object,
+        }
+    }
+
+    pub fn update(&mut self, object: ServiceObject, policy: &Policy) {
+        if object.generation != self.object.generation {
+            self.plan = plan_of(&object, policy);
+        }
+        self.object = object;
+    }
+
+    pub fn earliest_turn(&self) -> Uptime {
+        self.last_turn.map_or(Uptime::default(), |last| last + TURN_GAP)
+    }
+
+    fn owns(&self, job: &JobView) -> bool {
+        job.id.namespace == self.object.id.namespace
+    }
+
+    pub fn job_seen(&mut self, job: &JobView) {
+        if self.owns(job) && self.creating.remove(&job.id.name) {
+            self.refusal = None;
+        }
+    }
+
+    pub fn creation_refused(&mut self, why: String, now: Uptime) {
+        let since = self.refusal.as_ref().map_or(now, |earlier| earlier.since);
+        self.refusal = Some(Refusal { why, since });
+    }
+
+    pub fn published(&mut self, result: Result<(), String>, now: Uptime) {
+        self.publisher.answered(result, now);
+    }
+
+    pub fn advance(&mut self, mut jobs: Vec<JobView>, effects: &mut Vec<Effect>, alarm: &mut Alarm) {
+        if self.object.deleted {
+            return;
+        }
+        self.last_turn = Some(alarm.now.uptime);
+        let effects_before = effects.len();
+        jobs.retain(|job| self.owns(job));
+        jobs.sort_by_key(|job| (job.id.name.len(), &job.id.name));
+        let status = match self.plan.clone() {
+            Ok(plan) => self.take_turn(&plan, &jobs, effects, alarm),
+            Err(problem) => {
+                with_verdict(self.object.status.clone(), &self.object, &Reason::InvalidSpec, &problem, alarm.now.wall)
+            }
+        };
+        self.report(status, effects);
+        if effects.len() > effects_before {
+            alarm.set(alarm.now.uptime + REPEAT_PERIOD);
+        }
+    }
+
+    fn take_turn(
+        &mut self,
+        plan: &ServicePlan,
+        jobs: &[JobView],
+        effects: &mut Vec<Effect>,
+        alarm: &mut Alarm,
+    ) -> ServiceStatus {
+        let mut replicas = self.replicas(plan, jobs, alarm);
+        self.retire(plan, &mut replicas, effects, alarm);
+        self.stop_retired(plan, &replicas, effects, alarm);
+        self.create(plan, &replicas, effects);
+        let publication = Publication {
+            ports: plan.template.as_ref().ok().map(|template| template.service_ports.clone()),
+            slices: replicas.iter().filter_map(|replica| Some((replica.name().into(), replica.slice()?))).collect(),
+        };
+        self.publisher.publish(&self.object.id, publication, effects, alarm);
+
+        let names: BTreeSet<&str> = replicas.iter().map(Replica::name).collect();
+        self.backoff.forget(&replicas, |name| names.contains(name) || self.creating.contains(name), alarm);
+        let fault = self.fault(plan, alarm);
+        Report { object: &self.object, plan, replicas: &replicas, backoff: &self.backoff }.status(fault, alarm)
+    }
+
+    fn replicas<'a>(&mut self, plan: &ServicePlan, jobs: &[JobView<'a>], alarm: &mut Alarm) -> Vec<Replica<'a>> {
+        let ready_before = std::mem::take(&mut self.ready_since);
+        let listed: BTreeSet<&TaskId> = self.object.status.endpoints.iter().map(|endpoint| &endpoint.task).collect();
+        let mut replicas = Vec::new();
+        for job in jobs {
+            // An invalid template replaces nothing.
+            let is_current = plan.template.as_ref().map_or(true, |own| job.id.name.starts_with(&own.name_prefix));
+            let mut replica = Replica::new(*job, is_current, self.retired.contains_key(&job.id.uid));
+            if let Some(task) = replica.serving_task().filter(|_| replica.is_serving()) {
+                let since = ready_before.get(&task.id).copied().unwrap_or(alarm.now.wall).min(alarm.now.wall);
+                self.ready_since.insert(task.id.clone(), since);
+                replica.ready_since = Some(since);
+                // A new leader goes by the stored status until it has published for itself.
+                let is_published = replica.slice().is_none_or(|slice| {
+                    self.publisher.has_published(replica.name(), &slice).unwrap_or(listed.contains(&task.id))
+                });
+                if alarm.due_by_wall(since + plan.min_ready) && is_published {
+                    replica.stage = Stage::Available;
+                }
+            }
+            replicas.push(replica);
+        }
+        replicas
+    }
+
+    /// Takes the replicas that have to go out of the endpoints.
+    fn retire(&mut self, plan: &ServicePlan, replicas: &mut [Replica], effects: &mut Vec<Effect>, alarm: &mut Alarm) {
+        let mut staying: Vec<&mut Replica> = replicas.iter_mut().filter(|replica| !replica.is_leaving).collect();
+        let standings: Vec<_> = staying.iter().map(|replica| replica.standing()).collect();
+        for position in rollout::to_retire(&standings, plan.bounds) {
+            staying[position].is_leaving = true;
+        }
+        for replica in staying {
+            let can_be_replaced = !replica.is_leaving && replica.is_current && plan.template.is_ok();
+            if can_be_replaced && self.backoff.is_due(replica, alarm) {
+                replica.is_leaving = true;
+                let message =
+                    text::line(&format!("{} has ended, and is replaced: {}", replica.name(), replica.message()));
+                effects.push(self.notice("ReplicaEnded", message));
+            }
+            if replica.is_leaving {
+                let retirement = Retirement { since: alarm.now.uptime, withdrawn: None };
+                self.retired.insert(replica.job.id.uid.clone(), retirement);
+            }
+        }
+    }
+
+    /// Deletes each retired replica once clients have had the time to notice that it is withdrawn.
+    fn stop_retired(&mut self, plan: &ServicePlan, replicas: &[Replica], effects: &mut Vec<Effect>, alarm: &mut Alarm) {
+        let mut before = std::mem::take(&mut self.retired);
+        let listed: BTreeSet<&str> =
+            self.object.status.endpoints.iter().map(|endpoint| endpoint.job.as_str()).collect();
+        for replica in replicas.iter().filter(|replica| !replica.job.is_deleted) {
+            let Some(mut retirement) = before.remove(&replica.job.id.uid) else { continue };
+            let is_withdrawn = self.publisher.has_withdrawn(replica.name()) && !listed.contains(replica.name());
+            if is_withdrawn || alarm.due(retirement.since + LONGEST_WITHDRAWAL) {
+                retirement.withdrawn.get_or_insert(alarm.now.uptime);
+            }
+            let may_have_clients = replica.stage > Stage::NotRunning;
+            if !may_have_clients || retirement.withdrawn.is_some_and(|time| alarm.due(time + plan.stop_delay)) {
+                effects.push(replica.job.deletion());
+            }
+            self.retired.insert(replica.job.id.uid.clone(), retirement);
+        }
+    }
+
+    fn create(&mut self, plan: &ServicePlan, replicas: &[Replica], effects: &mut Vec<Effect>) {
+        let Ok(template) = &plan.template else { return self.creating.clear() };
+        let current = replicas.iter().filter(|replica| replica.is_current && !replica.is_leaving).count();
+        let wanted = rollout::to_create(current, replicas.len(), plan.bounds);
+        self.creating.retain(|name| name.starts_with(&template.name_prefix));
+        while self.creating.len() > wanted {
+            self.creating.pop_last();
+        }
+        // A replica that is being replaced has to be gone first, so that its replacement gets its name and its back-off.
+        let being_replaced = replicas.iter().filter(|replica| replica.is_current && replica.is_leaving).count();
+        let taken: BTreeSet<&str> = replicas.iter().map(Replica::name).collect();
+        let names = (0..).map(|number: usize| format!("{}{number}", template.name_prefix));
+        for name in names.filter(|name| !taken.contains(name.as_str())) {
+            let room = wanted.min(plan.bounds.replicas.saturating_sub(current + being_replaced));
+            if self.creating.len() >= room.min(CREATIONS_AT_ONCE) {
+                break;
+            }
+            self.creating.insert(name);
+        }
+        if self.creating.is_empty() {
+            self.refusal = None;
+        }
+        for name in &self.creating {
+            effects.push(Effect::CreateJob {
+                owner: self.as_owner(),
+                name: name.clone(),
+                template: template.job.clone(),
+            });
+        }
+    }
+
+    fn fault(&self, plan: &ServicePlan, alarm: &mut Alarm) -> Option<Fault> {
+        if let Err(problem) = &plan.template {
+            return Some(Fault { reason: Reason::InvalidSpec, message: problem.to_string() });
+        }
+        // A repeat is refused because the job exists, and the watch then soon shows it.
+        if let Some(refusal) = self.refusal.as_ref().filter(|refusal| alarm.due(refusal.since + REPEAT_PERIOD * 2)) {
+            let message = format!("a replica cannot be created: {}", refusal.why);
+            return Some(Fault { reason: Reason::CreationRefused, message });
+        }
+        let message = format!("the endpoints cannot be published: {}", self.publisher.lasting_failure()?);
+        Some(Fault { reason: Reason::PublishFailed, message })
+    }
+
+    fn report(&mut self, status: ServiceStatus, effects: &mut Vec<Effect>) {
+        let stalled = stalled_reason(&status);
+        if let Some(reason) = stalled.filter(|reason| Some(*reason) != self.announced.as_ref()) {
+            effects.push(self.notice(reason, status.message.clone().unwrap_or_default()));
+        }
+        self.announced = stalled.cloned();
+        if status != self.object.status {
+            effects.push(Effect::ReportService {
+                service: self.object.id.clone(),
+                version: self.object.version,
+                status,
+            });
+        }
+    }
+
+    fn notice(&self, reason: &str, message: String) -> Effect {
+        Effect::NotifyOwner { owner: self.as_owner(), notice: Notice { warning: true, reason: reason.into(), message } }
+    }
+
+    fn as_owner(&self) -> Owner {
+        Owner { kind: OwnerKind::GpuService, id: self.object.id.clone() }
+    }
+}

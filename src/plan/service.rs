@@ -1,0 +1,157 @@
+//! The plan of a GpuService.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::job::Plan;
+use super::json_hash::json_hash;
+use super::policy::Policy;
+use crate::api::{FieldError, GpuServiceSpec, HEALTHY_WHEN, MAX_REPLICAS, NOT_IN_TEMPLATE, SERVICE_LABEL, decode_spec};
+use crate::model::ids::JobRef;
+use crate::model::time::seconds;
+
+const STEP_NAME: &str = "serve";
+const FIRST_SERVICE_PORT: u16 = 80;
+const DIGEST_LENGTH: usize = 8;
+
+pub struct ServicePlan {
+    pub bounds: Bounds,
+    pub min_ready: Duration,
+    pub stop_delay: Duration,
+    pub progress_deadline: Duration,
+    /// The replicas can still be scaled down and published while it is invalid.
+    pub template: Result<Template, FieldError>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Bounds {
+    pub replicas: usize,
+    pub max_unavailable: usize,
+    pub max_surge: usize,
+}
+
+pub struct Template {
+    /// The names of the replicas that have this template start with it.
+    pub name_prefix: String,
+    /// The metadata and the spec of each replica.
+    pub job: Value,
+    pub service_ports: BTreeMap<String, u16>,
+}
+
+impl ServicePlan {
+    pub fn new(spec: &GpuServiceSpec, service: &JobRef, policy: &Policy) -> Self {
+        let count = |written: Option<u32>, default| written.unwrap_or(default).min(MAX_REPLICAS) as usize;
+        Self {
+            bounds: Bounds {
+                replicas: count(spec.replicas, 1),
+                max_unavailable: count(spec.max_unavailable, 1),
+                max_surge: count(spec.max_surge, 0),
+            },
+            min_ready: seconds(spec.min_ready_seconds.unwrap_or(10)),
+            stop_delay: seconds(spec.stop_delay_seconds.unwrap_or(5)),
+            progress_deadline: seconds(spec.progress_deadline_seconds.unwrap_or(600)),
+            template: Template::new(spec, service, policy),
+        }
+    }
+}
+
+impl Template {
+    fn new(spec: &GpuServiceSpec, service: &JobRef, policy: &Policy) -> Result<Self, FieldError> {
+        if let Some(field) = NOT_IN_TEMPLATE.iter().find(|field| spec.template.contains_key(**field)) {
+            return Err(FieldError::new(format!("spec.template.{field}"), "has no meaning in a service; remove it"));
+        }
+        let job_spec = json!({"steps": [step_of(spec)]});
+        let plan = decode_spec(&job_spec.to_string())
+            .map_err(FieldError::from_text)
+            .and_then(|job_spec| Plan::new(&job_spec, service, policy))
+            .map_err(|error| error.moved("spec.steps[0]", "spec.template"))?;
+        let with_ports = plan.steps.iter().flat_map(|step| step.task_plans()).find(|task| !task.ports().is_empty());
+        let metadata = json!({"labels": {SERVICE_LABEL: service.name}, "annotations": {HEALTHY_WHEN: "Running"}});
+        Ok(Self {
+            name_prefix: name_prefix(spec, service),
+            job: json!({"metadata": metadata, "spec": job_spec}),
+            service_ports: service_ports(spec, with_ports.map_or(&[], |task| task.ports()))?,
+        })
+    }
+}
+
+/// It is a stored format, since a release that changed it would replace every replica. So it digests the template as it
+/// was written. The UID keeps the names apart from those of a deleted service's jobs.
+fn name_prefix(spec: &GpuServiceSpec, service: &JobRef) -> String {
+    let digest = json_hash(json!([service.uid, spec.template]));
+    format!("{}-{}-", service.name, &digest[..DIGEST_LENGTH])
+}
+
+fn step_of(spec: &GpuServiceSpec) -> Value {
+    let mut step = spec.template.clone();
+    step.insert("name".into(), STEP_NAME.into());
+    // A second copy of a server does no harm, and waiting for an agent that may never return does.
+    if let Value::Object(retries) = step.entry("retries").or_insert(json!({})) {
+        retries.entry("onUnreachable").or_insert("Relaunch".into());
+    }
+    step.into()
+}
+
+fn service_ports(spec: &GpuServiceSpec, names: &[String]) -> Result<BTreeMap<String, u16>, FieldError> {
+    let mut ports = BTreeMap::new();
+    for (name, &number) in spec.service_ports.iter().flatten() {
+        let field = format!("spec.servicePorts.{name}");
+        if !names.contains(name) {
+            return Err(FieldError::new(field, "is not in spec.template.ports; add it there, or remove it"));
+        }
+        if ports.values().any(|other| *other == number) {
+            return Err(FieldError::new(field, format!("repeats the number {number}; give each port its own")));
+        }
+        ports.insert(name.clone(), number);
+    }
+    for name in names {
+        let is_free = |number: &u16| ports.values().all(|other| other != number);
+        if let (false, Some(number)) = (ports.contains_key(name), (FIRST_SERVICE_PORT..u16::MAX).find(is_free)) {
+            ports.insert(name.clone(), number);
+        }
+    }
+    Ok(ports)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn template(yaml: &str) -> Result<Template, String> {
+        let service = JobRef { uid: "uid".into(), namespace: "team".into(), name: "web".into() };
+        let plan = ServicePlan::new(&serde_yaml::from_str(yaml).unwrap(), &service, &Policy::default());
+        plan.template.map_err(|error| error.to_string())
+    }
+
+    /// A different answer here would make an upgrade replace every replica.
+    #[test]
+    fn names_are_the_same_in_every_release_and_follow_only_the_template() {
+        let prefix = |yaml| template(yaml).unwrap().name_prefix;
+        assert_eq!(prefix("template: {script: x, ports: [a]}"), "web-0c6307e2-");
+        assert_eq!(prefix("{replicas: 2, servicePorts: {a: 1}, template: {ports: [a], script: x}}"), "web-0c6307e2-");
+        assert_ne!(prefix("template: {script: y, ports: [a]}"), "web-0c6307e2-");
+    }
+
+    #[test]
+    fn ports_without_a_number_get_the_free_ones_from_80() {
+        let ports = template("{servicePorts: {b: 80}, template: {script: x, ports: [c, b, a]}}").unwrap().service_ports;
+        assert_eq!(json!(ports), json!({"a": 82, "b": 80, "c": 81}));
+    }
+
+    #[test]
+    fn faults_are_named_by_the_fields_of_the_service() {
+        for (yaml, expected) in [
+            ("template: {}", "spec.template has nothing to run"),
+            ("template: {script: x, readiness: {tcp: {port: a}}}", "spec.template.readiness.tcp.port is \"a\""),
+            ("template: {script: x, resources: {gpu: a}}", "spec.template.resources.gpu: "),
+            ("template: {script: x, array: {count: 2}}", "spec.template.array has no meaning"),
+            ("{servicePorts: {a: 1}, template: {script: x}}", "spec.servicePorts.a is not in spec.template.ports"),
+            ("{servicePorts: {a: 1, b: 1}, template: {script: x, ports: [a, b]}}", "spec.servicePorts.b repeats"),
+        ] {
+            let error = template(yaml).map(drop).unwrap_err();
+            assert!(error.starts_with(expected), "{yaml}: {error}");
+        }
+    }
+}
