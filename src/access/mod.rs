@@ -1,4 +1,4 @@
-//! Reads a job's output, files and usage from the agents and the store.
+//! Reads a job's output, files and usage from the agents and the store, and opens sessions in its tasks.
 //!
 //! The server does this for its callers, and a command does it itself where there is no server. A caller names only a
 //! job and its steps. The task and the agent always come from that job's status or from the master.
@@ -11,9 +11,11 @@ mod logs;
 pub mod protocol;
 mod reader_job;
 mod sandbox_files;
+mod sessions;
 mod usage;
 
 pub use context::{Access, JobName, Settings};
 pub use error::{AccessError, ErrorKind};
 pub use reader_job::new_id as new_reader_id;
 pub use sandbox_files::{Content, FilePart};
+pub use sessions::Session;

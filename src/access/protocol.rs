@@ -167,3 +167,28 @@ pub struct PartQuery {
     /// That of the whole upload.
     pub size: u64,
 }
+
+/// Names one running task. Of several that match, it is the one with the lowest index.
+#[skip_serializing_none]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SessionQuery {
+    pub step: Option<String>,
+    pub index: Option<u32>,
+    /// For `exec`: the program and its arguments, as a JSON list.
+    pub command: Option<String>,
+    /// With these three, the command gets a terminal.
+    pub term: Option<String>,
+    pub rows: u16,
+    pub columns: u16,
+    /// For `portforward`: one of the names in the step's `ports`.
+    pub port: Option<String>,
+}
+
+/// Where `portforward` leads. It is the answer to a request that opens no WebSocket.
+#[derive(Serialize, Deserialize)]
+pub struct PortTarget {
+    pub task: TaskLabel,
+    pub host: String,
+    pub port: u16,
+}

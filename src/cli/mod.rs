@@ -12,6 +12,7 @@ mod logs;
 mod queue;
 mod run;
 mod server;
+mod session;
 mod shared;
 mod spec_patch;
 mod status;
@@ -68,6 +69,10 @@ enum Command {
     Ls(files::ls::Flags),
     /// Copy a file or a folder out of a job's workspace, or out of a step's sandbox
     Cp(files::cp::Flags),
+    /// Run a command in a running task, as its user, in its directory and with its variables
+    Exec(session::exec::Flags),
+    /// Reach a named port of a running task from this machine
+    PortForward(session::port_forward::Flags),
     /// Show the CPU and memory that running tasks use, beside what they asked for
     Top(top::Flags),
     /// Stop a job's running tasks, with their grace period, and launch no more
@@ -100,7 +105,7 @@ enum Command {
     Import(import::Flags),
     /// Watch GpuJobs and run their steps as Mesos tasks
     Controller(Box<controller::Flags>),
-    /// Serve logs, files and uploads through the Kubernetes API server
+    /// Serve logs, files, uploads and sessions through the Kubernetes API server
     Server(Box<server::Flags>),
     /// Print the CustomResourceDefinitions, for `kubectl apply -f -`
     Crd,
@@ -113,6 +118,7 @@ pub fn run() -> ExitCode {
     match run_on_new_runtime(parse_arguments()) {
         Ok(Verdict::Passed) => ExitCode::SUCCESS,
         Ok(Verdict::Failed) => ExitCode::FAILURE,
+        Ok(Verdict::Exited(code)) => code.into(),
         Err(error) if error.is::<PipeClosed>() => EXIT_PIPE_CLOSED.into(),
         Err(error) => {
             output::note(format!("error: {error:#}"));
@@ -144,6 +150,8 @@ async fn dispatch(Arguments { command, kube }: Arguments) -> anyhow::Result<Verd
         Command::Watch(flags) => return watch::run(flags, &kube).await,
         Command::Doctor(flags) => return doctor::run(flags, &kube).await,
         Command::Validate(flags) => return validate::run(flags, &kube),
+        Command::Exec(flags) => return session::exec::run(flags, &kube).await,
+        Command::PortForward(flags) => session::port_forward::run(flags, &kube).await?,
         Command::Status(flags) => status::run(flags, &kube).await?,
         Command::Logs(flags) => logs::run(flags, &kube).await?,
         Command::Ls(flags) => files::ls::run(flags, &kube).await?,

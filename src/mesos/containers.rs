@@ -11,7 +11,7 @@ use super::wire::{self, agent_call};
 use crate::model::ids::TaskId;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_REPLY_BYTES: usize = 16 << 20;
+pub(super) const MAX_REPLY_BYTES: usize = 16 << 20;
 
 /// A figure is missing if the agent has no isolator for it.
 #[derive(Clone, Copy)]

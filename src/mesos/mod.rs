@@ -9,6 +9,7 @@ pub mod containers;
 pub mod directory;
 pub mod discovery;
 mod events;
+pub mod exec;
 pub mod http;
 pub mod master;
 pub mod operator;

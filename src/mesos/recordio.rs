@@ -12,6 +12,10 @@ pub enum FramingError {
     TooLarge(usize),
 }
 
+pub fn encode(record: &[u8]) -> Bytes {
+    [format!("{}\n", record.len()).as_bytes(), record].concat().into()
+}
+
 pub struct Decoder {
     buffer: BytesMut,
     limit: usize,

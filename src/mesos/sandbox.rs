@@ -76,7 +76,7 @@ impl Sandbox {
     /// Reads through the operator API, since `/files/read` answers in JSON and mangles what is not text.
     async fn read_within(&self, path: &str, offset: u64, timeout: Duration) -> Result<Chunk, HttpError> {
         let read_file = Some(agent_call::ReadFile { path: self.path_on_agent(path), offset, length: CHUNK_BYTES });
-        let call = wire::AgentCall { kind: agent_call::Kind::ReadFile.into(), read_file, list_files: None };
+        let call = wire::AgentCall { kind: agent_call::Kind::ReadFile.into(), read_file, ..Default::default() };
         let reply: wire::AgentReply =
             self.http.call_operator(self.api.clone(), &call, timeout, 2 * CHUNK_BYTES as usize).await?;
         let file = reply.file.ok_or(HttpError::Malformed)?;
@@ -112,7 +112,7 @@ impl Sandbox {
 
     pub async fn list(&self, folder: &str) -> Result<Vec<FileInfo>, HttpError> {
         let list_files = Some(agent_call::ListFiles { path: self.path_on_agent(folder) });
-        let call = wire::AgentCall { kind: agent_call::Kind::ListFiles.into(), list_files, read_file: None };
+        let call = wire::AgentCall { kind: agent_call::Kind::ListFiles.into(), list_files, ..Default::default() };
         let reply: wire::AgentReply =
             self.http.call_operator(self.api.clone(), &call, TIMEOUT, MAX_LISTING_BYTES).await?;
         let decode = |file: wire::agent_reply::FileInfo| FileInfo {

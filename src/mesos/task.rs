@@ -63,7 +63,7 @@ fn container(program: &Program) -> Option<wire::Container> {
         return None;
     }
     // The containerizer is always Mesos's own, since the Docker one books GPUs without delivering them.
-    Some(wire::Container { kind: wire::container::Kind::Mesos.into(), mounts, root, linux })
+    Some(wire::Container { kind: wire::container::Kind::Mesos.into(), mounts, root, linux, terminal: None })
 }
 
 fn root_filesystem(program: &Program) -> Option<wire::container::Root> {

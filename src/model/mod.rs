@@ -22,6 +22,7 @@ pub mod publication;
 pub mod references;
 pub mod retention;
 pub mod sandbox;
+pub mod session;
 pub mod spelling;
 pub mod task;
 pub mod text;

@@ -6,8 +6,8 @@ use std::time::Duration;
 use moka::sync::Cache;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// This is longer than any work takes.
-const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
+/// This is longer than any work takes, even a shell that is left open.
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(30 * 86_400);
 
 pub struct Limiter {
     all: Arc<Semaphore>,
@@ -26,8 +26,18 @@ impl Limiter {
         Self { all: Arc::new(Semaphore::new(in_all)), per_namespace, namespaces }
     }
 
+    fn of(&self, namespace: &str) -> Arc<Semaphore> {
+        self.namespaces.get_with_by_ref(namespace, || Arc::new(Semaphore::new(self.per_namespace)))
+    }
+
+    /// For work that may last so long that waiting for a turn is of no use.
+    pub fn try_acquire(&self, namespace: &str) -> Option<Permit> {
+        let own = self.of(namespace).try_acquire_owned().ok()?;
+        Some(Permit { _held: [Some(own), Some(self.all.clone().try_acquire_owned().ok()?)] })
+    }
+
     pub async fn acquire(&self, namespace: &str) -> Permit {
-        let own = self.namespaces.get_with_by_ref(namespace, || Arc::new(Semaphore::new(self.per_namespace)));
+        let own = self.of(namespace);
         // Neither semaphore is ever closed.
         Permit { _held: [own.acquire_owned().await.ok(), self.all.clone().acquire_owned().await.ok()] }
     }

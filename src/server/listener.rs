@@ -93,5 +93,5 @@ async fn serve_connection(connection: TcpStream, acceptor: SslAcceptor, router: 
     let service = TowerToHyperService::new(Extension(certificates).layer(router));
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
-    Ok(http.serve_connection(TokioIo::new(tls), service).await?)
+    Ok(http.serve_connection(TokioIo::new(tls), service).with_upgrades().await?)
 }

@@ -1,5 +1,5 @@
 //! The aggregated API `subresources.gpujob.dev/v1`. The API server passes requests on to it, so Kubernetes' own
-//! permissions and audit log cover logs, files and uploads. It keeps nothing that another replica would need.
+//! permissions and audit log cover logs, files, uploads and sessions. It keeps nothing that another replica would need.
 
 mod authentication;
 mod authorization;
@@ -8,6 +8,7 @@ mod listener;
 mod retention;
 mod routes;
 mod uploads;
+mod websocket;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,6 +28,9 @@ use crate::store::Store;
 /// A listing can take tens of megabytes.
 const LISTINGS_AT_ONCE: usize = 4;
 const LISTINGS_PER_NAMESPACE: usize = 2;
+/// A session takes up to three descriptors, and a server may have only 1,024.
+const SESSIONS_AT_ONCE: usize = 256;
+const SESSIONS_PER_NAMESPACE: usize = 64;
 
 pub struct Server {
     pub client: Client,
@@ -45,6 +49,7 @@ impl Server {
             authorizer: Authorizer::new(self.client.clone()),
             access: self.access,
             listings: Limiter::new(LISTINGS_AT_ONCE, LISTINGS_PER_NAMESPACE),
+            sessions: Limiter::new(SESSIONS_AT_ONCE, SESSIONS_PER_NAMESPACE),
             uploads: self.store.clone().map(|store| Uploads::new(store, self.max_upload_bytes)),
         });
         let expire = async {

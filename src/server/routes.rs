@@ -3,21 +3,26 @@
 use std::sync::Arc;
 
 use axum::body::Body;
+use axum::extract::ws::WebSocketUpgrade;
+use axum::extract::ws::rejection::WebSocketUpgradeRejection;
 use axum::extract::{FromRequestParts, Path, Query, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use http::header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use http::HeaderMap;
+use http::header::{CONTENT_TYPE, ORIGIN, X_CONTENT_TYPE_OPTIONS};
 use http::request::Parts;
 use serde_json::{Value, json};
 
 use super::authentication::{Authenticator, Caller};
 use super::authorization::{Action, Authorizer};
-use super::limiter::Limiter;
+use super::limiter::{Limiter, Permit};
 use super::listener::ClientCertificates;
 use super::uploads::Uploads;
+use super::websocket;
 use crate::access::protocol::{
-    API_PATH, FilesAction, FilesQuery, GROUP, LogQuery, PartQuery, SIZE_HEADER, START_HEADER, UploadRequest,
+    API_PATH, FilesAction, FilesQuery, GROUP, LogQuery, PartQuery, SIZE_HEADER, START_HEADER, SessionQuery,
+    UploadRequest,
 };
 use crate::access::{Access, AccessError, ErrorKind, JobName};
 use crate::model::ids::{is_dns_label, is_subdomain};
@@ -33,6 +38,7 @@ pub struct Services {
     pub authorizer: Authorizer,
     pub access: Access,
     pub listings: Limiter,
+    pub sessions: Limiter,
     /// `None` without a store.
     pub uploads: Option<Uploads>,
 }
@@ -50,6 +56,8 @@ pub fn router(services: Arc<Services>) -> Router {
         .route(&namespaced("gpujobs/{name}/log"), get(log))
         .route(&namespaced("gpujobs/{name}/files"), get(files))
         .route(&namespaced("gpujobs/{name}/usage"), get(usage))
+        .route(&namespaced("gpujobs/{name}/exec"), get(exec))
+        .route(&namespaced("gpujobs/{name}/portforward"), get(port_forward))
         .route(&namespaced("uploads"), post(create_upload))
         .route(&namespaced("uploads/{digest}"), get(get_upload).put(put_part))
         .with_state(services)
@@ -77,6 +85,7 @@ impl Services {
     async fn authorize_job(
         &self,
         caller: Caller,
+        verb: &'static str,
         path: (String, String),
         subresource: &'static str,
     ) -> Result<JobName, AccessError> {
@@ -85,7 +94,7 @@ impl Services {
             return Err(ErrorKind::Invalid.error("that is not the name of a namespace and a job"));
         }
         let action = Action {
-            verb: "get",
+            verb,
             resource: "gpujobs",
             subresource: Some(subresource),
             namespace: namespace.clone(),
@@ -93,6 +102,24 @@ impl Services {
         };
         self.authorizer.check(caller, action).await?;
         Ok(JobName { namespace, name })
+    }
+
+    /// A WebSocket opens with a GET, so the API server has checked only `get`, which many roles have for everything.
+    async fn authorize_session(
+        &self,
+        caller: Caller,
+        headers: &HeaderMap,
+        path: (String, String),
+        subresource: &'static str,
+    ) -> Result<(JobName, Permit), AccessError> {
+        // Any page in a browser could otherwise open one through `kubectl proxy`.
+        if headers.contains_key(ORIGIN) {
+            return Err(ErrorKind::Forbidden.error("a web page may not open a session"));
+        }
+        let job = self.authorize_job(caller, "create", path, subresource).await?;
+        let too_many = "the gpujob server has too many sessions open, in this namespace or in all; close some";
+        let permit = self.sessions.try_acquire(&job.namespace).ok_or_else(|| ErrorKind::Failed.error(too_many))?;
+        Ok((job, permit))
     }
 
     async fn authorize_upload(
@@ -134,6 +161,8 @@ async fn discovery(_: Caller) -> Json<Value> {
             resource("gpujobs/log", "GpuJobLog", &["get"]),
             resource("gpujobs/files", "GpuJobFiles", &["get"]),
             resource("gpujobs/usage", "GpuJobUsage", &["get"]),
+            resource("gpujobs/exec", "GpuJobExec", &["create", "get"]),
+            resource("gpujobs/portforward", "GpuJobPortForward", &["create", "get"]),
             resource("uploads", "Upload", &["create", "get", "update"]),
         ],
     }))
@@ -145,7 +174,7 @@ async fn log(
     Path(path): Path<(String, String)>,
     Query(query): Query<LogQuery>,
 ) -> Answer {
-    let job = services.authorize_job(caller, path, "log").await?;
+    let job = services.authorize_job(caller, "get", path, "log").await?;
     if query.launch.is_none() {
         return Ok(Json(services.access.tasks(&job, &query).await?).into_response());
     }
@@ -160,7 +189,7 @@ async fn files(
     Path(path): Path<(String, String)>,
     Query(query): Query<FilesQuery>,
 ) -> Answer {
-    let job = services.authorize_job(caller, path, "files").await?;
+    let job = services.authorize_job(caller, "get", path, "files").await?;
     let access = &services.access;
     Ok(match query.action {
         FilesAction::List | FilesAction::Open => {
@@ -176,8 +205,37 @@ async fn files(
 }
 
 async fn usage(caller: Caller, services: Shared, Path(path): Path<(String, String)>) -> Answer {
-    let job = services.authorize_job(caller, path, "usage").await?;
+    let job = services.authorize_job(caller, "get", path, "usage").await?;
     Ok(Json(services.access.usage(&job).await?).into_response())
+}
+
+async fn exec(
+    caller: Caller,
+    services: Shared,
+    headers: HeaderMap,
+    Path(path): Path<(String, String)>,
+    Query(query): Query<SessionQuery>,
+    upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
+) -> Answer {
+    let (job, permit) = services.authorize_session(caller, &headers, path, "exec").await?;
+    let upgrade = upgrade
+        .map_err(|_| ErrorKind::Invalid.error("exec needs a WebSocket; a proxy on the way may not pass those on"))?;
+    Ok(websocket::accept(upgrade, services.access.exec(&job, &query).await?, permit))
+}
+
+async fn port_forward(
+    caller: Caller,
+    services: Shared,
+    headers: HeaderMap,
+    Path(path): Path<(String, String)>,
+    Query(query): Query<SessionQuery>,
+    upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
+) -> Answer {
+    let (job, permit) = services.authorize_session(caller, &headers, path, "portforward").await?;
+    Ok(match upgrade {
+        Ok(upgrade) => websocket::accept(upgrade, services.access.connect(&job, &query).await?, permit),
+        Err(_) => Json(services.access.port_target(&job, &query).await?).into_response(),
+    })
 }
 
 async fn create_upload(caller: Caller, services: Shared, Path(namespace): Path<String>, body: Body) -> Answer {

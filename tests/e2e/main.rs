@@ -35,6 +35,7 @@ mod restarts;
 mod scripts;
 mod server;
 mod services;
+mod sessions;
 mod sharing;
 mod steps;
 mod surroundings;

@@ -10,6 +10,7 @@ use testbed::{SERVER_API, free_port, run, tool};
 
 use crate::chart::{helm, start_pod};
 use crate::harness::*;
+use crate::sessions::forward_port;
 
 const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/tutorial");
 const API_SERVICE: &str = "/apis/apiregistration.k8s.io/v1/apiservices/v1.subresources.gpujob.dev";
@@ -30,12 +31,37 @@ fn point_service_at_this_machine(bed: &Testbed) {
     eventually("the server", || bed.kube.read(SERVER_API));
 }
 
+fn open_a_shell_and_a_page(bed: &Testbed, editor: &str, viewer: &str) {
+    let script = "echo a page >index.html; exec busybox httpd -f -p 127.0.0.1:$GPUJOB_PORT_WEB";
+    bed.submit("team/site", &format!("steps: [{{name: a, ports: [web], readiness: {{tcp: {{port: web}}, periodSeconds: 1}}, script: '{script}'}}]"));
+    let status = bed.await_status("team/site", |status| status["steps"][0]["tasks"][0]["readiness"]["ready"] == true);
+    http_get(status["steps"][0]["tasks"][0]["addresses"]["web"].as_str().unwrap(), "/").unwrap_err();
+
+    let shell = ["-n", "team", "exec", "-i", "site", "--", "sh"];
+    assert_eq!(gpujob_as(editor, bed, &shell, "cat index.html; exit 4").exits(4).text(), "a page\n");
+    let (_forwarder, address) =
+        forward_port(bed, &["--kubeconfig", editor, "-n", "team", "port-forward", "site", "web"]);
+    assert_eq!(http_get(&address, "/").unwrap(), "a page\n");
+
+    let assert_refused = |words: &str| {
+        for arguments in [&shell[..], &["-n", "team", "port-forward", "site", "web"]] {
+            assert_says(gpujob_as(viewer, bed, arguments, "").exits(3).stderr, &["Forbidden", words]);
+        }
+    };
+    assert_refused("cannot get resource");
+    // The right to read everything is not enough either.
+    bed.kube.kubectl("-n team create role reader --verb=get --resource=*.subresources.gpujob.dev");
+    bed.kube.kubectl("-n team create rolebinding reader --role=reader --serviceaccount=team:view");
+    until("the role", || !gpujob_as(viewer, bed, &shell, "").stderr.contains("cannot get resource"));
+    assert_refused("may not create");
+}
+
 #[test]
 fn a_user_who_reaches_only_the_api_server_gets_code_in_and_results_out_within_their_role() {
     if !testbed::has_root() {
         return;
     }
-    let bed = Testbed::start(&[GPU_AGENT]);
+    let bed = Testbed::start(&[&with_free_ports(GPU_AGENT, 1)]);
     bed.kube.kubectl("delete crd --all");
     let _controller_manager = bed.kube.start_controller_manager(&bed.dir);
     for namespace in ["ops", "team", "other"] {
@@ -97,6 +123,7 @@ fn a_user_who_reaches_only_the_api_server_gets_code_in_and_results_out_within_th
         for line in ["logs secret", "ls secret", "cp secret:file .", "top secret", "run -f fit/job.yaml --upload fit"] {
             assert_says(run_as(&editor, &format!("-n other {line}")).exits(3).stderr, &["is forbidden"]);
         }
+        open_a_shell_and_a_page(bed, &editor, &viewer);
         let raw = format!("{SERVER_API}/namespaces/other/gpujobs/secret/log?step=a&launch=1");
         assert_eq!(bed.kube.kubectl(&format!("get --raw {raw}")), "secret\n");
         assert_says(

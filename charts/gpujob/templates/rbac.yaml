@@ -49,3 +49,4 @@ rules:
   - {apiGroups: [gpujob.dev], resources: [gpujobs, gpucronjobs, gpuservices], verbs: [create, update, patch, delete, deletecollection]}
   - {apiGroups: [gpujob.dev], resources: [gpuservices/scale], verbs: [update, patch]}
   - {apiGroups: [subresources.gpujob.dev], resources: [uploads], verbs: [create, update, get]}
+  - {apiGroups: [subresources.gpujob.dev], resources: [gpujobs/exec, gpujobs/portforward], verbs: [create, get]}

@@ -5,14 +5,20 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
-use http::{Method, Request, Response};
+use http::header::{CONNECTION, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE};
+use http::{Method, Request, Response, StatusCode};
 use http_body_util::BodyExt;
+use hyper::upgrade::Upgraded;
+use hyper_util::rt::TokioIo;
 use kube::Client;
 use kube::client::Body;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::handshake::client::generate_key;
+use tokio_tungstenite::tungstenite::protocol::Role;
 
 use super::kubernetes::Kubernetes;
 use super::output::note;
@@ -27,6 +33,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const USUAL_PATIENCE: Duration = Duration::from_secs(20);
 /// A transfer outlasts a laptop that changes networks.
 pub const TRANSFER_PATIENCE: Duration = Duration::from_secs(120);
+
+pub type WebSocket = WebSocketStream<TokioIo<Upgraded>>;
 
 pub struct ServerClient {
     client: Client,
@@ -106,11 +114,28 @@ impl ServerClient {
     }
 
     async fn send_once(&self, method: Method, uri: &str, body: Bytes) -> Result<Response<Body>, AccessError> {
-        let request = Request::builder().method(method).uri(uri).body(Body::from(body));
+        self.send(Request::builder().method(method).uri(uri).body(Body::from(body))).await
+    }
+
+    /// It is not repeated, since a command must not run twice.
+    pub async fn open_websocket(&self, uri: &str) -> Result<WebSocket, AccessError> {
+        let request = Request::get(uri)
+            .header(CONNECTION, "Upgrade")
+            .header(UPGRADE, "websocket")
+            .header(SEC_WEBSOCKET_VERSION, "13")
+            .header(SEC_WEBSOCKET_KEY, generate_key());
+        let response = timeout(REQUEST_TIMEOUT, self.send(request.body(Body::empty()))).await;
+        let response = response.map_err(|_| outage("it does not answer"))??;
+        let upgraded = hyper::upgrade::on(response).await;
+        let upgraded = upgraded.map_err(|_| outage("a proxy on the way does not pass WebSockets on"))?;
+        Ok(WebSocketStream::from_raw_socket(TokioIo::new(upgraded), Role::Client, None).await)
+    }
+
+    async fn send(&self, request: http::Result<Request<Body>>) -> Result<Response<Body>, AccessError> {
         let request = request.map_err(|error| ErrorKind::Invalid.error(error))?;
         let response = self.client.send(request).await.map_err(outage)?;
         let code = response.status();
-        if code.is_success() {
+        if code.is_success() || code == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
         let body = response.into_body().collect_bytes().await.map_err(outage)?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use prost::Message;
 use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap};
-use reqwest::{Certificate, Client, RequestBuilder, Response, StatusCode, Url, redirect};
+use reqwest::{Body, Certificate, Client, RequestBuilder, Response, StatusCode, Url, redirect};
 
 use super::credentials::{Credentials, read_file};
 use super::error::HttpError;
@@ -13,6 +13,7 @@ use crate::model::text;
 use crate::throttle::Throttle;
 
 const PROTOBUF: &str = "application/x-protobuf";
+const RECORDIO: &str = "application/recordio";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// This is far above the size of one event with offers from 50,000 agents.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
@@ -44,6 +45,12 @@ impl Http {
     pub(in crate::mesos) fn post(&self, url: Url, message: &impl Message) -> Result<RequestBuilder, HttpError> {
         let request = self.client.post(url).header(CONTENT_TYPE, PROTOBUF).header(ACCEPT, PROTOBUF);
         self.authorize(request.body(message.encode_to_vec()))
+    }
+
+    /// The body is RecordIO, with one message in each record.
+    pub(in crate::mesos) fn post_records(&self, url: Url, body: Body) -> Result<RequestBuilder, HttpError> {
+        let request = self.client.post(url).header(CONTENT_TYPE, RECORDIO).header("Message-Content-Type", PROTOBUF);
+        self.authorize(request.header(ACCEPT, PROTOBUF).body(body))
     }
 
     pub(in crate::mesos) fn get(&self, url: Url) -> Result<RequestBuilder, HttpError> {
@@ -97,12 +104,13 @@ impl Http {
         }
         match status {
             StatusCode::UNAUTHORIZED => Err(HttpError::Unauthorized),
-            StatusCode::BAD_REQUEST | StatusCode::FORBIDDEN | StatusCode::SERVICE_UNAVAILABLE => {
-                match self.explanation(response).await {
-                    Some(text) => Err(HttpError::Explained(status, text)),
-                    None => Err(HttpError::Status(status)),
-                }
-            }
+            StatusCode::BAD_REQUEST
+            | StatusCode::FORBIDDEN
+            | StatusCode::INTERNAL_SERVER_ERROR
+            | StatusCode::SERVICE_UNAVAILABLE => match self.explanation(response).await {
+                Some(text) => Err(HttpError::Explained(status, text)),
+                None => Err(HttpError::Status(status)),
+            },
             _ => Err(HttpError::Status(status)),
         }
     }

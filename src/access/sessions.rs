@@ -1,0 +1,226 @@
+//! Opens a command in a running task, or a connection to one of its ports.
+//!
+//! Status only names the task. Its container, its user and its ports are as its agent has them.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use futures::{FutureExt, future, stream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::mpsc::{Receiver, Sender};
+use tokio::time::timeout;
+
+use super::context::{Access, JobName, agent_has_left, master_problem, no_such_job, status_of};
+use super::error::{AccessError, ErrorKind};
+use super::protocol::{PortTarget, SessionQuery};
+use crate::api::{JobStatus, TaskRecord, TaskState};
+use crate::mesos::exec::{Nested, Output, RunningTask, Terminal};
+use crate::mesos::http::HttpError;
+use crate::mesos::sandbox::agent_api;
+use crate::model::ids::host_and_port;
+use crate::model::sandbox::beside_task;
+use crate::model::session::{Frame, WindowSize};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const READ_BYTES: usize = 32 << 10;
+
+pub enum Session {
+    Command(Box<(Nested, Output)>),
+    Connection(TcpStream),
+}
+
+impl Access {
+    pub async fn exec(&self, job: &JobName, query: &SessionQuery) -> Result<Session, AccessError> {
+        let command: Vec<String> =
+            query.command.as_deref().and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
+        if command.is_empty() || command.iter().chain(&query.term).any(|word| word.contains('\0')) {
+            return Err(ErrorKind::Invalid.error("command must be a JSON list of a program and its arguments"));
+        }
+        let (record, task) = self.running_task(job, query).await?;
+        let size = WindowSize { rows: query.rows, columns: query.columns };
+        let terminal = query.term.clone().map(|kind| Terminal { size, kind });
+        let started = task.start(beside_task(&command), terminal).await.map_err(|error| match error {
+            _ if error.is_forbidden() => ErrorKind::Failed.error(format!(
+                "the agent on {} does not let the server start commands; see its ACLs for nested container sessions",
+                record.host
+            )),
+            other => ErrorKind::Failed.error(format!("the agent on {} cannot start the command: {other}", record.host)),
+        });
+        Ok(Session::Command(Box::new(started?)))
+    }
+
+    pub async fn port_target(&self, job: &JobName, query: &SessionQuery) -> Result<PortTarget, AccessError> {
+        let name =
+            query.port.as_deref().ok_or_else(|| ErrorKind::Invalid.error("port must name one of the step's ports"))?;
+        let (record, task) = self.running_task(job, query).await?;
+        let port = record.ports().find(|(own, port)| *own == name && task.has_port(*port)).map(|(_, port)| port);
+        let port =
+            port.ok_or_else(|| ErrorKind::Refused.error("the job's status names a port that its task does not hold"))?;
+        let agent = self.directory()?.agent(&record.agent_id).await.map_err(master_problem)?;
+        Ok(PortTarget { task: (&record).into(), host: agent.ok_or_else(agent_has_left)?.host, port })
+    }
+
+    pub async fn connect(&self, job: &JobName, query: &SessionQuery) -> Result<Session, AccessError> {
+        let PortTarget { task, host, port } = self.port_target(job, query).await?;
+        let connected = timeout(CONNECT_TIMEOUT, TcpStream::connect((host.as_str(), port))).await;
+        let connection = connected.map_err(std::io::Error::from).flatten().map_err(|error| {
+            ErrorKind::Unreachable.error(format!(
+                "{} takes no connection at {}: {error}; it has to listen there, and not only on 127.0.0.1",
+                task.title(),
+                host_and_port(&host, port)
+            ))
+        })?;
+        connection.set_nodelay(true).ok();
+        Ok(Session::Connection(connection))
+    }
+
+    async fn running_task(
+        &self,
+        name: &JobName,
+        query: &SessionQuery,
+    ) -> Result<(TaskRecord, RunningTask), AccessError> {
+        let job = self.current_job(name).await?.ok_or_else(|| no_such_job(name))?;
+        let record = choose_task(status_of(&job)?, query)
+            .map_err(|problem| ErrorKind::NotFound.error(format!("{} {problem}", name.name)))?;
+        let address = self.sandbox_of(&job, record).await?.agent_address;
+        let find = async {
+            RunningTask::find(
+                &self.settings.agent_http,
+                agent_api(self.settings.agent_scheme, &address)?,
+                &record.into(),
+            )
+            .await
+        };
+        let task = find.await.map_err(|error| AccessError::of_agent(&address, &error))?.ok_or_else(|| {
+            ErrorKind::NotFound
+                .error(format!("the agent at {address} does not run that task any more, or its ACLs hide it"))
+        })?;
+        Ok((record.clone(), task))
+    }
+}
+
+/// The error continues the job's name.
+fn choose_task<'a>(status: &'a JobStatus, query: &SessionQuery) -> Result<&'a TaskRecord, String> {
+    let attached = status.steps.iter().flat_map(|step| &step.tasks);
+    let mut tasks: Vec<&TaskRecord> =
+        attached.filter(|task| task.state == TaskState::Running && !task.prepares_workspace()).collect();
+    if tasks.is_empty() {
+        return Err(format!("has no running task: {}", status.message.as_deref().unwrap_or("it has not started")));
+    }
+    let listed = |names: BTreeSet<&str>| Vec::from_iter(names).join(", ");
+    let steps_of = |tasks: &[&'a TaskRecord]| tasks.iter().map(|task| task.step.as_str()).collect::<BTreeSet<_>>();
+    if let Some(step) = &query.step {
+        let running = steps_of(&tasks);
+        tasks.retain(|task| task.step == *step);
+        if tasks.is_empty() {
+            return Err(format!("has no running step {step}; it runs {}", listed(running)));
+        }
+    }
+    if let Some(index) = query.index {
+        tasks.retain(|task| task.index == Some(index));
+        if tasks.is_empty() {
+            return Err(format!("has no running task with the index {index}"));
+        }
+    }
+    if let Some(port) = &query.port {
+        let declared: BTreeSet<&str> = tasks.iter().flat_map(|task| task.ports()).map(|(name, _)| name).collect();
+        tasks.retain(|task| task.ports().any(|(name, _)| name == port));
+        if tasks.is_empty() {
+            let fix = if declared.is_empty() {
+                "add that name to the step's ports".into()
+            } else {
+                format!("it has {}", listed(declared))
+            };
+            return Err(format!("has no running task with a port named {port}; {fix}"));
+        }
+    }
+    if steps_of(&tasks).len() > 1 {
+        return Err(format!("runs several steps; choose one of {} with --step", listed(steps_of(&tasks))));
+    }
+    tasks.into_iter().min_by_key(|task| task.index).ok_or_else(String::new)
+}
+
+impl Session {
+    /// Relays frames until the task's side has ended, or `to_user` is closed.
+    pub async fn run(self, from_user: Receiver<Frame>, to_user: Sender<Frame>) {
+        match self {
+            Self::Command(command) => {
+                let (nested, output) = *command;
+                let last = relay_command(&nested, output, from_user, &to_user).await;
+                to_user
+                    .send(last.unwrap_or_else(|error| Frame::Failed(format!("the agent has failed: {error}"))))
+                    .await
+                    .ok();
+                drop(to_user);
+                // Only a command that has ended can be removed. What stays behind goes with the task's sandbox.
+                nested.exit_code().await.ok();
+                nested.remove().await.ok();
+            }
+            Self::Connection(connection) => {
+                if let Err(error) = relay_connection(connection, from_user, &to_user).await {
+                    to_user.send(Frame::Failed(error.to_string())).await.ok();
+                }
+            }
+        }
+    }
+}
+
+/// Returns the last frame for the user.
+async fn relay_command(
+    nested: &Nested,
+    mut output: Output,
+    mut from_user: Receiver<Frame>,
+    to_user: &Sender<Frame>,
+) -> Result<Frame, HttpError> {
+    let feed = async {
+        // A command may end, or close its input, without reading all of it.
+        nested.send_input(stream::poll_fn(move |context| from_user.poll_recv(context))).await.ok();
+        future::pending().await
+    };
+    let drain = async {
+        while let Some(frame) = output.next().await? {
+            to_user.send(frame).await.ok();
+        }
+        Ok(nested.exit_code().await?.map_or(Frame::Failed("the command was ended with its task".into()), Frame::Exit))
+    };
+    tokio::select! {
+        last = drain => last,
+        never = feed => never,
+        () = to_user.closed() => Ok(Frame::Failed("the user has left".into())),
+    }
+}
+
+async fn relay_connection(
+    mut connection: TcpStream,
+    mut from_user: Receiver<Frame>,
+    to_user: &Sender<Frame>,
+) -> std::io::Result<()> {
+    let (mut reader, mut writer) = connection.split();
+    let feed = async {
+        while let Some(frame) = from_user.recv().await {
+            match frame {
+                Frame::Input(bytes) if bytes.is_empty() => break,
+                Frame::Input(bytes) => writer.write_all(&bytes).await?,
+                _ => {}
+            }
+        }
+        writer.shutdown().await
+    };
+    let drain = async {
+        loop {
+            let mut buffer = BytesMut::with_capacity(READ_BYTES);
+            let count = reader.read_buf(&mut buffer).await?;
+            if to_user.send(Frame::Output(buffer.freeze())).await.is_err() || count == 0 {
+                return std::io::Result::Ok(());
+            }
+        }
+    };
+    // An answer that was sent before the task stopped reading still has to arrive.
+    let feed = feed.map(|_: std::io::Result<()>| Ok(()));
+    tokio::select! {
+        ended = async { tokio::try_join!(feed, drain) } => ended.map(drop),
+        () = to_user.closed() => Ok(()),
+    }
+}

@@ -1,0 +1,105 @@
+//! `gpujob exec`
+
+use std::io::{Read, Write, stderr, stdin};
+
+use bytes::Bytes;
+use clap::Args;
+use futures::future;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::mpsc::{self, Sender};
+
+use super::terminal::{self, RawMode};
+use super::{FromTask, READ_BYTES, TaskFlags, ToTask, find_server, open};
+use crate::access::protocol::SessionQuery;
+use crate::cli::shared::daemon::stop_signal;
+use crate::cli::shared::kubernetes::KubeFlags;
+use crate::cli::shared::output::{self, note};
+use crate::cli::verdict::Verdict;
+use crate::model::session::Frame;
+
+/// A shell reports this code for a program that was interrupted.
+const EXIT_INTERRUPTED: u8 = 130;
+
+#[derive(Args)]
+pub struct Flags {
+    #[command(flatten)]
+    task: TaskFlags,
+    /// Pass standard input on to the command
+    #[arg(short = 'i', long)]
+    stdin: bool,
+    /// Give the command a terminal, if standard input is one
+    #[arg(short, long, requires = "stdin")]
+    tty: bool,
+    /// The program and its arguments
+    #[arg(last = true, required = true)]
+    command: Vec<String>,
+}
+
+pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
+    let server = find_server(kube).await?;
+    let resized = signal(SignalKind::window_change())?;
+    let size = if flags.tty { terminal::size() } else { None };
+    let mut query = SessionQuery { command: Some(serde_json::to_string(&flags.command)?), ..SessionQuery::default() };
+    if let Some(size) = size {
+        query.term = Some(std::env::var("TERM").unwrap_or("xterm".into()));
+        query.rows = size.rows;
+        query.columns = size.columns;
+    } else if flags.tty {
+        note("warning: the command gets no terminal, since standard input is none");
+    }
+    let (to_task, from_task) = open(&server, &flags.task.uri(&server, "exec", query)).await?;
+    // The terminal has to be restored even if this program is told to stop.
+    let stopped = stop_signal()?;
+    let _raw_mode = size.map(|_| RawMode::enter()).transpose()?;
+    let code = tokio::select! {
+        code = print_output(from_task) => code?,
+        never = send_input(to_task, flags.stdin, size.map(|_| resized)) => never,
+        () = stopped => EXIT_INTERRUPTED,
+    };
+    Ok(Verdict::Exited(code))
+}
+
+/// Returns the command's exit code.
+async fn print_output(mut from_task: FromTask) -> anyhow::Result<u8> {
+    loop {
+        match from_task.receive().await? {
+            Frame::Output(bytes) => output::write(bytes)?,
+            Frame::ErrorOutput(bytes) => drop(stderr().write_all(&bytes)),
+            Frame::Exit(code) => return Ok(code),
+            Frame::Input(_) | Frame::Resize(_) | Frame::Failed(_) => {}
+        }
+    }
+}
+
+/// Never returns, since the command goes on when its input has ended.
+async fn send_input(mut to_task: ToTask, has_input: bool, mut resized: Option<Signal>) -> u8 {
+    let (sender, mut input) = mpsc::channel(1);
+    if has_input {
+        std::thread::spawn(move || read_stdin(&sender));
+    } else {
+        sender.try_send(Bytes::new()).ok();
+    }
+    loop {
+        let frame = tokio::select! {
+            Some(bytes) = input.recv() => Some(Frame::Input(bytes)),
+            Some(()) = async { resized.as_mut()?.recv().await } => terminal::size().map(Frame::Resize),
+            else => None,
+        };
+        let Some(frame) = frame else { break };
+        if !to_task.send(frame).await {
+            break;
+        }
+    }
+    future::pending().await
+}
+
+/// The last piece is empty.
+fn read_stdin(sender: &Sender<Bytes>) {
+    let mut buffer = vec![0; READ_BYTES];
+    loop {
+        let count = stdin().read(&mut buffer).unwrap_or(0);
+        if sender.blocking_send(Bytes::copy_from_slice(&buffer[..count])).is_err() || count == 0 {
+            return;
+        }
+    }
+}
