@@ -110,7 +110,7 @@ spec:
                           description: The value, passed unchanged.
                           type: string
                         valueFrom:
-                          description: Takes the value from a Secret or ConfigMap in the job's namespace, read at each launch.
+                          description: Takes the value from one of the task's ports, or from a Secret or ConfigMap in the job's namespace, read at each launch.
                           properties:
                             configMapKeyRef:
                               description: A key of a ConfigMap.
@@ -132,6 +132,11 @@ spec:
                               - key
                               - name
                               type: object
+                            port:
+                              description: One of the names in ports. The value is the number that the task was given.
+                              maxLength: 63
+                              minLength: 1
+                              type: string
                             secretKeyRef:
                               description: A key of a Secret.
                               properties:
@@ -154,8 +159,8 @@ spec:
                               type: object
                           type: object
                           x-kubernetes-validations:
-                          - message: set exactly one of secretKeyRef and configMapKeyRef
-                            rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                          - message: set exactly one of secretKeyRef, configMapKeyRef and port
+                            rule: "has(self.port) ? !has(self.secretKeyRef) && !has(self.configMapKeyRef) : has(self.secretKeyRef) != has(self.configMapKeyRef)"
                       required:
                       - name
                       type: object
@@ -603,7 +608,7 @@ spec:
                             description: The value, passed unchanged.
                             type: string
                           valueFrom:
-                            description: Takes the value from a Secret or ConfigMap in the job's namespace, read at each launch.
+                            description: Takes the value from one of the task's ports, or from a Secret or ConfigMap in the job's namespace, read at each launch.
                             properties:
                               configMapKeyRef:
                                 description: A key of a ConfigMap.
@@ -625,6 +630,11 @@ spec:
                                 - key
                                 - name
                                 type: object
+                              port:
+                                description: One of the names in ports. The value is the number that the task was given.
+                                maxLength: 63
+                                minLength: 1
+                                type: string
                               secretKeyRef:
                                 description: A key of a Secret.
                                 properties:
@@ -647,8 +657,8 @@ spec:
                                 type: object
                             type: object
                             x-kubernetes-validations:
-                            - message: set exactly one of secretKeyRef and configMapKeyRef
-                              rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                            - message: set exactly one of secretKeyRef, configMapKeyRef and port
+                              rule: "has(self.port) ? !has(self.secretKeyRef) && !has(self.configMapKeyRef) : has(self.secretKeyRef) != has(self.configMapKeyRef)"
                         required:
                         - name
                         type: object
@@ -837,7 +847,7 @@ spec:
                                   description: The value, passed unchanged.
                                   type: string
                                 valueFrom:
-                                  description: Takes the value from a Secret or ConfigMap in the job's namespace, read at each launch.
+                                  description: Takes the value from one of the task's ports, or from a Secret or ConfigMap in the job's namespace, read at each launch.
                                   properties:
                                     configMapKeyRef:
                                       description: A key of a ConfigMap.
@@ -859,6 +869,11 @@ spec:
                                       - key
                                       - name
                                       type: object
+                                    port:
+                                      description: One of the names in ports. The value is the number that the task was given.
+                                      maxLength: 63
+                                      minLength: 1
+                                      type: string
                                     secretKeyRef:
                                       description: A key of a Secret.
                                       properties:
@@ -881,8 +896,8 @@ spec:
                                       type: object
                                   type: object
                                   x-kubernetes-validations:
-                                  - message: set exactly one of secretKeyRef and configMapKeyRef
-                                    rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                                  - message: set exactly one of secretKeyRef, configMapKeyRef and port
+                                    rule: "has(self.port) ? !has(self.secretKeyRef) && !has(self.configMapKeyRef) : has(self.secretKeyRef) != has(self.configMapKeyRef)"
                               required:
                               - name
                               type: object
@@ -2647,7 +2662,7 @@ spec:
                                   description: The value, passed unchanged.
                                   type: string
                                 valueFrom:
-                                  description: Takes the value from a Secret or ConfigMap in the job's namespace, read at each launch.
+                                  description: Takes the value from one of the task's ports, or from a Secret or ConfigMap in the job's namespace, read at each launch.
                                   properties:
                                     configMapKeyRef:
                                       description: A key of a ConfigMap.
@@ -2669,6 +2684,11 @@ spec:
                                       - key
                                       - name
                                       type: object
+                                    port:
+                                      description: One of the names in ports. The value is the number that the task was given.
+                                      maxLength: 63
+                                      minLength: 1
+                                      type: string
                                     secretKeyRef:
                                       description: A key of a Secret.
                                       properties:
@@ -2691,8 +2711,8 @@ spec:
                                       type: object
                                   type: object
                                   x-kubernetes-validations:
-                                  - message: set exactly one of secretKeyRef and configMapKeyRef
-                                    rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                                  - message: set exactly one of secretKeyRef, configMapKeyRef and port
+                                    rule: "has(self.port) ? !has(self.secretKeyRef) && !has(self.configMapKeyRef) : has(self.secretKeyRef) != has(self.configMapKeyRef)"
                               required:
                               - name
                               type: object
@@ -3140,7 +3160,7 @@ spec:
                                     description: The value, passed unchanged.
                                     type: string
                                   valueFrom:
-                                    description: Takes the value from a Secret or ConfigMap in the job's namespace, read at each launch.
+                                    description: Takes the value from one of the task's ports, or from a Secret or ConfigMap in the job's namespace, read at each launch.
                                     properties:
                                       configMapKeyRef:
                                         description: A key of a ConfigMap.
@@ -3162,6 +3182,11 @@ spec:
                                         - key
                                         - name
                                         type: object
+                                      port:
+                                        description: One of the names in ports. The value is the number that the task was given.
+                                        maxLength: 63
+                                        minLength: 1
+                                        type: string
                                       secretKeyRef:
                                         description: A key of a Secret.
                                         properties:
@@ -3184,8 +3209,8 @@ spec:
                                         type: object
                                     type: object
                                     x-kubernetes-validations:
-                                    - message: set exactly one of secretKeyRef and configMapKeyRef
-                                      rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                                    - message: set exactly one of secretKeyRef, configMapKeyRef and port
+                                      rule: "has(self.port) ? !has(self.secretKeyRef) && !has(self.configMapKeyRef) : has(self.secretKeyRef) != has(self.configMapKeyRef)"
                                 required:
                                 - name
                                 type: object
@@ -3374,7 +3399,7 @@ spec:
                                           description: The value, passed unchanged.
                                           type: string
                                         valueFrom:
-                                          description: Takes the value from a Secret or ConfigMap in the job's namespace, read at each launch.
+                                          description: Takes the value from one of the task's ports, or from a Secret or ConfigMap in the job's namespace, read at each launch.
                                           properties:
                                             configMapKeyRef:
                                               description: A key of a ConfigMap.
@@ -3396,6 +3421,11 @@ spec:
                                               - key
                                               - name
                                               type: object
+                                            port:
+                                              description: One of the names in ports. The value is the number that the task was given.
+                                              maxLength: 63
+                                              minLength: 1
+                                              type: string
                                             secretKeyRef:
                                               description: A key of a Secret.
                                               properties:
@@ -3418,8 +3448,8 @@ spec:
                                               type: object
                                           type: object
                                           x-kubernetes-validations:
-                                          - message: set exactly one of secretKeyRef and configMapKeyRef
-                                            rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                                          - message: set exactly one of secretKeyRef, configMapKeyRef and port
+                                            rule: "has(self.port) ? !has(self.secretKeyRef) && !has(self.configMapKeyRef) : has(self.secretKeyRef) != has(self.configMapKeyRef)"
                                       required:
                                       - name
                                       type: object
@@ -4416,7 +4446,7 @@ spec:
                           description: The value, passed unchanged.
                           type: string
                         valueFrom:
-                          description: Takes the value from a Secret or ConfigMap in the job's namespace, read at each launch.
+                          description: Takes the value from one of the task's ports, or from a Secret or ConfigMap in the job's namespace, read at each launch.
                           properties:
                             configMapKeyRef:
                               description: A key of a ConfigMap.
@@ -4438,6 +4468,11 @@ spec:
                               - key
                               - name
                               type: object
+                            port:
+                              description: One of the names in ports. The value is the number that the task was given.
+                              maxLength: 63
+                              minLength: 1
+                              type: string
                             secretKeyRef:
                               description: A key of a Secret.
                               properties:
@@ -4460,8 +4495,8 @@ spec:
                               type: object
                           type: object
                           x-kubernetes-validations:
-                          - message: set exactly one of secretKeyRef and configMapKeyRef
-                            rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                          - message: set exactly one of secretKeyRef, configMapKeyRef and port
+                            rule: "has(self.port) ? !has(self.secretKeyRef) && !has(self.configMapKeyRef) : has(self.secretKeyRef) != has(self.configMapKeyRef)"
                       required:
                       - name
                       type: object
@@ -4650,7 +4685,7 @@ spec:
                                 description: The value, passed unchanged.
                                 type: string
                               valueFrom:
-                                description: Takes the value from a Secret or ConfigMap in the job's namespace, read at each launch.
+                                description: Takes the value from one of the task's ports, or from a Secret or ConfigMap in the job's namespace, read at each launch.
                                 properties:
                                   configMapKeyRef:
                                     description: A key of a ConfigMap.
@@ -4672,6 +4707,11 @@ spec:
                                     - key
                                     - name
                                     type: object
+                                  port:
+                                    description: One of the names in ports. The value is the number that the task was given.
+                                    maxLength: 63
+                                    minLength: 1
+                                    type: string
                                   secretKeyRef:
                                     description: A key of a Secret.
                                     properties:
@@ -4694,8 +4734,8 @@ spec:
                                     type: object
                                 type: object
                                 x-kubernetes-validations:
-                                - message: set exactly one of secretKeyRef and configMapKeyRef
-                                  rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                                - message: set exactly one of secretKeyRef, configMapKeyRef and port
+                                  rule: "has(self.port) ? !has(self.secretKeyRef) && !has(self.configMapKeyRef) : has(self.secretKeyRef) != has(self.configMapKeyRef)"
                             required:
                             - name
                             type: object

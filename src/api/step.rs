@@ -305,22 +305,32 @@ pub struct EnvVar {
     pub name: String,
     /// The value, passed unchanged.
     pub value: Option<String>,
-    /// Takes the value from a Secret or ConfigMap in the job's namespace, read at each launch.
+    /// Takes the value from one of the task's ports, or from a Secret or ConfigMap in the job's namespace, read at each launch.
     pub value_from: Option<ValueFrom>,
 }
 
+impl EnvVar {
+    /// The name of the port whose number is its value.
+    pub fn port(&self) -> Option<&String> {
+        self.value_from.as_ref()?.port.as_ref()
+    }
+}
+
 #[skip_serializing_none]
-#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{
-    "rule": "has(self.secretKeyRef) != has(self.configMapKeyRef)",
-    "message": "set exactly one of secretKeyRef and configMapKeyRef",
+    "rule": "has(self.port) ? !has(self.secretKeyRef) && !has(self.configMapKeyRef) : has(self.secretKeyRef) != has(self.configMapKeyRef)",
+    "message": "set exactly one of secretKeyRef, configMapKeyRef and port",
 }]))]
 pub struct ValueFrom {
     /// A key of a Secret.
     pub secret_key_ref: Option<KeyRef>,
     /// A key of a ConfigMap.
     pub config_map_key_ref: Option<KeyRef>,
+    /// One of the names in ports. The value is the number that the task was given.
+    #[schemars(length(min = 1, max = 63))]
+    pub port: Option<String>,
 }
 
 #[skip_serializing_none]

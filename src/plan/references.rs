@@ -185,7 +185,9 @@ impl<'a> Resolver<'a> {
         for variable in &self.step.env {
             let name = &variable.name;
             let Some((kind, reference)) = key_ref(variable) else {
-                self.resolved.inputs.environment.insert(name.clone(), variable.value.clone().unwrap_or_default());
+                // A port's number is known only at the launch, so the longest one keeps its place until then.
+                let value = if variable.port().is_some() { Some(u16::MAX.to_string()) } else { variable.value.clone() };
+                self.resolved.inputs.environment.insert(name.clone(), value.unwrap_or_default());
                 continue;
             };
             if let Some(value) = self.look_up_key(kind, &reference.name, &reference.key, reference.optional) {

@@ -96,7 +96,7 @@ impl Serving {
         Ok(Check { probe, timing })
     }
 
-    fn declared_port(&self, field: &str, name: &String) -> Result<String, FieldError> {
+    pub fn declared_port(&self, field: &str, name: &String) -> Result<String, FieldError> {
         if self.ports.contains(name) {
             return Ok(name.clone());
         }

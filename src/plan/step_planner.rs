@@ -53,7 +53,8 @@ impl<'a> StepPlanner<'a> {
             None => {
                 let has_image = settings.image.is_some();
                 let action = plan_action(path, Command::of_step(step), has_image)?;
-                TaskPlan::new(path, action, Serving::new(&[serving_of_step(path, step)], has_image)?, &settings)?
+                let serving = Serving::new(&[serving_of_step(path, step)], has_image)?;
+                TaskPlan::new(path, action, serving, &settings)?.with_known_ports(path)?
             }
         };
         let mut expressions =
@@ -124,7 +125,8 @@ impl<'a> StepPlanner<'a> {
         let has_image = settings.image.is_some();
         let action = plan_action(path, Command::of_group(group, step), has_image)?;
         let own = Written { path, ports: &group.ports, readiness: &group.readiness, liveness: &group.liveness };
-        TaskPlan::new(path, action, Serving::new(&[serving_of_step(step_path, step), own], has_image)?, &settings)
+        let serving = Serving::new(&[serving_of_step(step_path, step), own], has_image)?;
+        TaskPlan::new(path, action, serving, &settings)?.with_known_ports(path)
     }
 }
 
@@ -154,6 +156,17 @@ impl TaskPlan {
             image: settings.image.clone(),
             env: sorted_by_name(&settings.env),
         })
+    }
+
+    /// Checks that the task has each port that a variable names.
+    fn with_known_ports(self, path: &str) -> Result<Self, FieldError> {
+        for variable in &self.env {
+            if let Some(port) = variable.port() {
+                let field = format!("{path}.env[{}].valueFrom.port", variable.name);
+                self.serving.clone().unwrap_or_default().declared_port(&field, port)?;
+            }
+        }
+        Ok(self)
     }
 }
 

@@ -84,6 +84,11 @@ pub fn suffix(name: &str) -> String {
     name.to_uppercase().replace(|character: char| !character.is_ascii_alphanumeric(), "_")
 }
 
+/// The variable that holds the number of a named port.
+pub fn of_port(name: &str) -> String {
+    format!("GPUJOB_PORT_{}", suffix(name))
+}
+
 fn is_listed(name: &str, names: &[&str], prefixes: &[&str]) -> bool {
     names.contains(&name) || prefixes.iter().any(|prefix| name.starts_with(prefix))
 }

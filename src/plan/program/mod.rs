@@ -17,9 +17,9 @@ pub use size::check_size;
 use working_directory::enter_workspace;
 use wrapper::Wrapper;
 
-use super::downloads;
 use super::references::Inputs;
 use super::step::StepPlan;
+use super::{downloads, variables};
 use crate::api::quantity::format_mebibytes;
 use crate::api::{Fetch, Warning, WarningSignal};
 use crate::model::amounts::ResourceKind;
@@ -38,8 +38,13 @@ fn build_for_task(step: &StepPlan, mut inputs: Inputs, attempt: &Attempt) -> Pro
             *value = image::with_driver(name, value);
         }
     }
+    for variable in &step.env {
+        let Some(source) = variable.port().map(|port| variables::of_port(port)) else { continue };
+        if let Some((_, number)) = attempt.variables.iter().find(|(name, _)| *name == source) {
+            inputs.environment.insert(variable.name.clone(), number.clone());
+        }
+    }
     let payload = Payload::new(step, &inputs, &attempt.task);
-
     let argv = if step.is_entrypoint() {
         payload.argv
     } else {

@@ -6,7 +6,7 @@ use crate::engine::interface::Grant;
 use crate::model::amounts::PORTS;
 use crate::model::ids::host_and_port;
 use crate::model::matching::GpuVendor;
-use crate::plan::variables::suffix;
+use crate::plan::variables::{of_port, suffix};
 use crate::plan::{GangPlan, StepPlan};
 
 type Variables = Vec<(String, String)>;
@@ -67,7 +67,10 @@ pub fn of_task(step: &StepPlan, index: Option<u32>, grant: &Grant) -> Variables 
     }
     let plan = step.plan_of_task(index);
     for (name, port) in named_ports(plan, grant) {
-        set(&format!("GPUJOB_PORT_{}", suffix(name)), port.to_string());
+        set(&of_port(name), port.to_string());
+    }
+    if step.gang().is_some() || !plan.ports().is_empty() {
+        set("GPUJOB_HOST", grant.host.clone());
     }
     for name in plan.shape.custom.keys().filter(|name| *name != PORTS) {
         let items = items_of(grant, name).collect::<Vec<_>>().join(",");
