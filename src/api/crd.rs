@@ -44,8 +44,8 @@ fn service_crd() -> Value {
         schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
         // Its Service has the same name, and its jobs a longer one.
         schema[RULES] = json!([{
-            "rule": "!has(self.metadata.name) || self.metadata.name.matches('^[a-z]([-a-z0-9]{0,48}[a-z0-9])?$')",
-            "message": "metadata.name must be up to 50 lower-case letters, digits and dashes, and start with a letter",
+            "rule": format!("!has(self.metadata.name) || self.metadata.name.matches('^[a-z]([-a-z0-9]{{0,{}}}[a-z0-9])?$')", super::MAX_SERVICE_NAME - 2),
+            "message": format!("metadata.name must be up to {} lower-case letters, digits and dashes, and start with a letter", super::MAX_SERVICE_NAME),
         }]);
         let spec = &mut schema["properties"]["spec"]["properties"];
         // The scale subresource reads the stored number, and would take none for 0.

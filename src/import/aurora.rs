@@ -1,14 +1,16 @@
-//! An Aurora job becomes a GpuJob with a step for each process. A job with a `cron_schedule` becomes a GpuCronJob.
+//! An Aurora job becomes a GpuJob with a step for each process. A job with a `cron_schedule` becomes a GpuCronJob,
+//! and a service can become a GpuService.
 
 use serde_json::{Value, json};
 
+use super::aurora_ports::Ports;
 use super::bindings::{self, Binding, CommandContext, THERMOS_PROFILE};
 use super::draft::{Draft, Timing};
 use super::fields::Fields;
 use super::names::ObjectNames;
 use super::settings::{self, MAX_RETRIES, ResourceKeys, VolumeKeys, non_empty};
 use super::thermos::Process;
-use super::{constraints, cron, process_order, thermos};
+use super::{Options, aurora_service, constraints, cron, process_order, thermos};
 use crate::api::{Concurrency, EnvVar, FieldError, GpuJobSpec, OnUnreachable, Step, StepSettings, Workspace};
 
 const BYTES_PER_MEBIBYTE: f64 = 1024.0 * 1024.0;
@@ -45,7 +47,7 @@ fn aurora_defaults() -> Value {
     })
 }
 
-pub fn convert(mut job: Fields, is_parallel: bool, names: &mut ObjectNames) -> Result<Value, FieldError> {
+pub fn convert(mut job: Fields, options: Options, names: &mut ObjectNames) -> Result<Value, FieldError> {
     if !job.has("task") {
         return Err(job.error("task", "is missing; give what `aurora job inspect --write-json` prints"));
     }
@@ -53,7 +55,13 @@ pub fn convert(mut job: Fields, is_parallel: bool, names: &mut ObjectNames) -> R
     let processes = thermos::read(&mut task)?;
     let task_name = task_name(&mut task, &processes)?;
     let key = JobKey::read(&mut job, task_name)?;
-    let name = names.jobs.claim(&format!("{}-{}-{}", key.role, key.environment, key.name), &job, "name");
+    let is_service = options.service && job.flag("service")?;
+    let wanted = format!("{}-{}-{}", key.role, key.environment, key.name);
+    let name = if is_service {
+        names.jobs.claim_for_service(&wanted, &job, "name")
+    } else {
+        names.jobs.claim(&wanted, &job, "name")
+    };
 
     let mut draft = Draft::new("aurora", &key.to_path());
     draft.annotate("gpujob.dev/contact", job.text("contact")?);
@@ -63,11 +71,67 @@ pub fn convert(mut job: Fields, is_parallel: bool, names: &mut ObjectNames) -> R
             entry.note("key", note);
         }
     }
-    let processes = process_order::sort(processes, &mut task, is_parallel)?;
-    draft.spec = spec(&mut job, task, processes, &key)?;
-    let timing = timing(&mut job)?;
+    let ports = if options.service { Ports::read(&mut job, &processes)? } else { Ports::default() };
+    let manifest = if is_service {
+        let template = template(&mut job, task, processes, &key, &ports)?;
+        job.skip_defaults(
+            &json!({"priority": 0, "cron_schedule": "", "partition_policy": {"reschedule": true, "delay_secs": 0}}),
+        );
+        draft.service_manifest(&name, &aurora_service::spec(&mut job)?, &template)
+    } else {
+        let processes = process_order::sort(processes, &mut task, options.parallel)?;
+        draft.spec = spec(&mut job, task, processes, &key, &ports)?;
+        note_ports_of_steps(&job, &draft.spec.steps, &ports);
+        draft.manifest(&name, timing(&mut job)?)
+    };
     job.skip_defaults(&aurora_defaults());
-    draft.manifest(&name, timing).map_err(|why| job.error("name", format!("{} {why}", key.to_path())))
+    manifest.map_err(|why| job.error("name", format!("{} {why}", key.to_path())))
+}
+
+/// What each replica of a service runs.
+fn template(
+    job: &mut Fields,
+    mut task: Fields,
+    processes: Vec<Process>,
+    key: &JobKey,
+    ports: &Ports,
+) -> Result<Step, FieldError> {
+    let context = CommandContext {
+        bindings: &key.bindings,
+        ports,
+        is_service: true,
+        is_array: false,
+        has_workspace: false,
+        has_profile: has_profile(&processes),
+    };
+    let has_branches = false;
+    let mut settings = shared_settings(job, &key.role, &context, has_branches)?;
+    let mut task_resources = task.object("resources")?;
+    let mut resources = settings::resources(&mut task_resources, AURORA_RESOURCES)?;
+    resources.disk = settings::size(task_resources.amount("disk")?.unwrap_or(0.0) / BYTES_PER_MEBIBYTE);
+    settings.resources = Some(resources);
+    let command = aurora_service::command(processes, &mut task, &context)?;
+    if command.is_none() && settings.image.is_none() {
+        return Err(task.error("processes", "there is nothing to run"));
+    }
+    let mut step = Step { command, ports: non_empty(ports.names.clone()), settings, ..Step::default() };
+    aurora_service::set_checks(job, &context, &mut step)?;
+    Ok(step)
+}
+
+fn has_profile(processes: &[Process]) -> bool {
+    processes.iter().any(|process| process.cmdline.contains(THERMOS_PROFILE))
+}
+
+fn note_ports_of_steps(job: &Fields, steps: &[Step], ports: &Ports) {
+    for name in &ports.names {
+        if steps.iter().filter(|step| step.ports.iter().flatten().any(|own| own == name)).count() > 1 {
+            job.note("task", format!("each step that uses the port {name} gets a number of its own"));
+        }
+    }
+    if ports.label_of(aurora_service::HEALTH_PORT).is_some() {
+        job.note("health_check_config", "is only for a service; give the step that has the port a liveness check");
+    }
 }
 
 /// A task without a name is named after its first process.
@@ -115,14 +179,22 @@ impl JobKey {
     }
 }
 
-fn spec(job: &mut Fields, mut task: Fields, processes: Vec<Process>, key: &JobKey) -> Result<GpuJobSpec, FieldError> {
+fn spec(
+    job: &mut Fields,
+    mut task: Fields,
+    processes: Vec<Process>,
+    key: &JobKey,
+    ports: &Ports,
+) -> Result<GpuJobSpec, FieldError> {
     let instances = job.take("instances")?.unwrap_or(1);
     let array = settings::array(job, "instances", instances);
     let context = CommandContext {
         bindings: &key.bindings,
+        ports,
+        is_service: false,
         is_array: array.is_some(),
         has_workspace: processes.len() > 1,
-        has_profile: processes.iter().any(|process| process.cmdline.contains(THERMOS_PROFILE)),
+        has_profile: has_profile(&processes),
     };
     let has_branches = processes.iter().any(|process| process.needs.is_some());
     let mut defaults = shared_settings(job, &key.role, &context, has_branches)?;
@@ -268,7 +340,7 @@ fn task_runs(job: &mut Fields) -> Result<u32, FieldError> {
             "service",
             format!(
                 "a GpuJob is a batch job, not a service: it ends when its steps succeed. A failed step is retried \
-                 {MAX_RETRIES} times, whatever max_task_failures says"
+                 {MAX_RETRIES} times, whatever max_task_failures says; --service keeps it a service"
             ),
         );
         return Ok(UNLIMITED_RUNS);

@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 
 use regex_lite::Regex;
 
+use super::aurora_ports::Ports;
 use super::fields::Fields;
 
 const INSTANCE: &str = "{{mesos.instance}}";
 /// Once a process has written this file, Thermos has every later process read it.
 pub const THERMOS_PROFILE: &str = ".thermos_profile";
 /// Thermos makes the working directory the home.
-const SET_HOME: &str = r#"export HOME="$PWD""#;
+pub const SET_HOME: &str = r#"export HOME="$PWD""#;
 
 /// A binding whose value is in the input.
 pub struct Binding {
@@ -33,6 +34,12 @@ struct RuntimeBinding {
     becomes: Option<&'static str>,
 }
 
+const INSTANCE_OF_SERVICE: RuntimeBinding = RuntimeBinding {
+    placeholder: INSTANCE,
+    bash_value: "${GPUJOB_NAME##*-}",
+    becomes: Some("the number at the end of the replica's name, which two replicas can share during a rollout"),
+};
+
 const RUNTIME_BINDINGS: [RuntimeBinding; 3] = [
     RuntimeBinding { placeholder: INSTANCE, bash_value: "$GPUJOB_INDEX", becomes: None },
     RuntimeBinding {
@@ -50,6 +57,8 @@ const RUNTIME_BINDINGS: [RuntimeBinding; 3] = [
 /// The facts about a job that the command of each of its processes depends on.
 pub struct CommandContext<'a> {
     pub bindings: &'a [Binding],
+    pub ports: &'a Ports,
+    pub is_service: bool,
     pub is_array: bool,
     pub has_workspace: bool,
     /// Some process mentions [`THERMOS_PROFILE`].
@@ -77,11 +86,21 @@ pub fn find(text: &str) -> BTreeSet<&str> {
 /// Aurora replaces bindings before the shell reads the line, so they work inside any quotes. To do the same, a small
 /// launcher script gets the line as an argument, replaces the bindings in that text, and then runs it.
 pub fn command(cmdline: &str, process: &Fields, context: &CommandContext) -> Vec<String> {
+    let (cmdline, setup) = line_and_setup(cmdline, process, context);
+    if setup.is_empty() {
+        return vec!["/bin/bash".into(), "-c".into(), format!("{SET_HOME}\n{cmdline}")];
+    }
+    let launcher = format!("line=$1\n{}\n{SET_HOME}\nexec /bin/bash -c \"$line\"", setup.join("\n"));
+    vec!["/bin/bash".into(), "-c".into(), launcher, "launcher".into(), cmdline]
+}
+
+/// Returns the line with the bindings that are known now filled in, and the launcher's lines that work on it as `$line`.
+pub fn line_and_setup(cmdline: &str, process: &Fields, context: &CommandContext) -> (String, Vec<String>) {
     let mut cmdline = fill(cmdline, context.bindings);
-    if !context.is_array {
+    if !context.is_array && !context.is_service {
         cmdline = cmdline.replace(INSTANCE, "0");
     }
-    let mut setup = runtime_replacements(&cmdline, process);
+    let mut setup = runtime_replacements(&cmdline, process, context);
     if context.has_workspace && cmdline.contains("MESOS_SANDBOX") {
         process.note("cmdline", "$MESOS_SANDBOX is now each step's own; the working directory is what they share");
     }
@@ -91,24 +110,23 @@ pub fn command(cmdline: &str, process: &Fields, context: &CommandContext) -> Vec
     if context.has_profile {
         setup.push(format!(r#"if [ -e {THERMOS_PROFILE} ]; then export BASH_ENV="$PWD/{THERMOS_PROFILE}"; fi"#));
     }
-    if setup.is_empty() {
-        return vec!["/bin/bash".into(), "-c".into(), format!("{SET_HOME}\n{cmdline}")];
-    }
-    let launcher = format!("line=$1\n{}\n{SET_HOME}\nexec /bin/bash -c \"$line\"", setup.join("\n"));
-    vec!["/bin/bash".into(), "-c".into(), launcher, "launcher".into(), cmdline]
+    (cmdline, setup)
 }
 
 /// The lines of the launcher that replace bindings in `$line`. A binding that cannot be replaced gets a note.
-fn runtime_replacements(cmdline: &str, process: &Fields) -> Vec<String> {
+fn runtime_replacements(cmdline: &str, process: &Fields, context: &CommandContext) -> Vec<String> {
     let mut lines = Vec::new();
     for placeholder in find(cmdline) {
-        if let Some(binding) = RUNTIME_BINDINGS.iter().find(|binding| binding.placeholder == placeholder) {
+        let mut known = context.is_service.then_some(&INSTANCE_OF_SERVICE).into_iter().chain(&RUNTIME_BINDINGS);
+        if let Some(value) = context.ports.bash_value(placeholder) {
+            lines.push(format!("line=${{line//'{}'/{value}}}", placeholder.replace('\'', r"'\''")));
+        } else if let Some(binding) = known.find(|binding| binding.placeholder == placeholder) {
             lines.push(format!("line=${{line//'{placeholder}'/{}}}", binding.bash_value));
             if let Some(becomes) = binding.becomes {
                 process.note("cmdline", format!("{placeholder} becomes {becomes}"));
             }
         } else if placeholder.starts_with("{{thermos.ports[") {
-            process.note("cmdline", format!("{placeholder} is left as written: a step gets no ports, so choose one"));
+            process.note("cmdline", format!("{placeholder} is left as written; --service gives it a port"));
         } else {
             process.note("cmdline", format!("{placeholder} is left as written: it has no value here"));
         }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::fields::Fields;
 use super::names::PLACEHOLDER_NAMESPACE;
-use crate::api::{Concurrency, FieldError, GpuJobSpec};
+use crate::api::{Concurrency, FieldError, GpuJobSpec, GpuServiceSpec, Step};
 use crate::manifest::{Judge, is_label_key, is_label_value};
 use crate::plan::policy::Policy;
 
@@ -74,6 +74,21 @@ impl Draft {
             None => ("GpuJob", json!(self.spec)),
             Some(timing) => ("GpuCronJob", self.cron_spec(timing)),
         };
+        self.valid_manifest(kind, name, spec)
+    }
+
+    /// Builds a GpuService from `spec`, with `template` as its template.
+    pub fn service_manifest(&self, name: &str, spec: &GpuServiceSpec, template: &Step) -> Result<Value, String> {
+        let mut template = json!(template);
+        if let Some(fields) = template.as_object_mut() {
+            fields.remove("name");
+        }
+        let mut spec = json!(spec);
+        spec["template"] = template;
+        self.valid_manifest("GpuService", name, without_empty_fields(spec))
+    }
+
+    fn valid_manifest(&self, kind: &str, name: &str, spec: Value) -> Result<Value, String> {
         let metadata =
             without_empty_fields(json!({"name": name, "labels": self.labels, "annotations": self.annotations}));
         let manifest = json!({"apiVersion": "gpujob.dev/v1", "kind": kind, "metadata": metadata, "spec": spec});

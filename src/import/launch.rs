@@ -54,14 +54,34 @@ impl<'a> Secrets<'a> {
     }
 }
 
+/// What Marathon would have set for a task.
+#[derive(Default)]
+pub struct GivenVariables {
+    /// The app's own variables win over these.
+    pub env: Vec<EnvVar>,
+    /// Names, with values that only the shell of a `cmd` can work out.
+    pub in_shell: Vec<(&'static str, String)>,
+}
+
 /// Builds the only step of an app or a job, from the fields that both systems spell alike.
-pub fn step(source: &mut Fields, image: Option<Image>, secrets: &mut Secrets) -> Result<Step, FieldError> {
+pub fn step(
+    source: &mut Fields,
+    image: Option<Image>,
+    given: GivenVariables,
+    secrets: &mut Secrets,
+) -> Result<Step, FieldError> {
     let program_key = if source.has("cmd") { "cmd" } else { "args" };
-    let CommandLine { command, args } = command_line(source, image.as_ref())?;
+    let CommandLine { mut command, args } = command_line(source, image.as_ref())?;
     let is_entrypoint = command.is_none();
-    let env = environment(source.object("env")?, is_entrypoint, secrets)?;
+    let mut env = environment(source.object("env")?, is_entrypoint, secrets)?;
+    let mut known: BTreeSet<String> = env.iter().map(|variable| variable.name.clone()).collect();
+    env.extend(given.env.into_iter().filter(|variable| known.insert(variable.name.clone())));
+    if let ("cmd", Some([.., cmd])) = (program_key, command.as_deref_mut()) {
+        let exports = given.in_shell.iter().filter(|(name, _)| known.insert((*name).into()));
+        *cmd = exports.map(|(name, value)| format!("export {name}=\"{value}\"\n")).collect::<String>() + cmd;
+    }
     if let Some(words) = command.as_ref().or(args.as_ref()) {
-        note_lost_variables(source, program_key, &words.join(" "), &env);
+        note_lost_variables(source, program_key, &words.join(" "), &known);
     }
     let mut resources = settings::resources(source, MARATHON_RESOURCES)?;
     resources.disk = source.amount("disk")?.and_then(settings::size);
@@ -116,7 +136,7 @@ fn environment(mut source: Fields, is_entrypoint: bool, secrets: &mut Secrets) -
         } else if source.has_object(&name) {
             let secret = secrets.resolve(source.object(&name)?, &format!("under the key {SECRET_KEY}"))?;
             let secret_key_ref = Some(KeyRef { name: secret, key: SECRET_KEY.into(), optional: None });
-            let value_from = Some(ValueFrom { secret_key_ref, config_map_key_ref: None });
+            let value_from = Some(ValueFrom { secret_key_ref, ..ValueFrom::default() });
             env.push(EnvVar { name, value: None, value_from });
         } else {
             env.push(EnvVar { value: Some(source.require(&name)?), name, value_from: None });
@@ -125,11 +145,11 @@ fn environment(mut source: Fields, is_entrypoint: bool, secrets: &mut Secrets) -
     Ok(env)
 }
 
-fn note_lost_variables(source: &Fields, key: &str, text: &str, env: &[EnvVar]) {
+fn note_lost_variables(source: &Fields, key: &str, text: &str, known: &BTreeSet<String>) {
     let Ok(pattern) = Regex::new(LOST_VARIABLE) else { return };
     let used: BTreeSet<_> = pattern.captures_iter(text).filter_map(|found| Some(found.get(1)?.as_str())).collect();
     for name in used {
-        if !env.iter().any(|variable| variable.name == name) {
+        if !known.contains(name) {
             source.note(key, format!("uses ${name}, which is not set for a step"));
         }
     }

@@ -1,15 +1,16 @@
-//! Each Marathon app becomes a GpuJob of one step.
+//! Each Marathon app becomes a GpuJob of one step, or a GpuService.
 
 use serde_json::{Value, json};
 
-use super::constraints;
 use super::draft::Draft;
 use super::fields::Fields;
-use super::launch::{self, Image, Secrets};
+use super::launch::{self, GivenVariables, Image, Secrets};
+use super::marathon_service::{self, Ports};
 use super::names::ObjectNames;
 use super::settings::{self, MARATHON_VOLUME, MAX_RETRIES, non_empty};
+use super::{Options, constraints};
 use crate::api::quantity::Size;
-use crate::api::{Constraint, Fetch, FieldError, Retries, Step};
+use crate::api::{Constraint, Fetch, FieldError, GpuJobSpec, Retries, Step};
 
 const DEFAULT_BACKOFF_SECONDS: u32 = 1;
 /// Marathon's API adds these fields to an app's definition.
@@ -37,26 +38,31 @@ fn marathon_defaults() -> Value {
 }
 
 /// Converts an app, or a group with all the apps below it.
-pub fn convert(mut definition: Fields, names: &mut ObjectNames) -> Result<Vec<Value>, FieldError> {
+pub fn convert(mut definition: Fields, options: Options, names: &mut ObjectNames) -> Result<Vec<Value>, FieldError> {
     if definition.has("apps") || definition.has("groups") {
-        convert_group(&mut definition, "", names)
+        convert_group(&mut definition, "", options, names)
     } else {
-        Ok(vec![convert_app(definition, "", names)?])
+        Ok(vec![convert_app(definition, "", options, names)?])
     }
 }
 
 /// `parent_id` is the id of the enclosing group, and is empty at the top.
-fn convert_group(group: &mut Fields, parent_id: &str, names: &mut ObjectNames) -> Result<Vec<Value>, FieldError> {
+fn convert_group(
+    group: &mut Fields,
+    parent_id: &str,
+    options: Options,
+    names: &mut ObjectNames,
+) -> Result<Vec<Value>, FieldError> {
     let id = match group.text("id")? {
         Some(own_id) => full_id(parent_id, &own_id),
         None => parent_id.into(),
     };
     let mut manifests = Vec::new();
     for app in group.objects("apps")? {
-        manifests.push(convert_app(app, &id, names)?);
+        manifests.push(convert_app(app, &id, options, names)?);
     }
     for mut inner in group.objects("groups")? {
-        manifests.extend(convert_group(&mut inner, &id, names)?);
+        manifests.extend(convert_group(&mut inner, &id, options, names)?);
     }
     group.skip_defaults(&json!({"enforceRole": false}));
     group.skip_state(&["version", "versionInfo"]);
@@ -71,19 +77,29 @@ fn full_id(parent_id: &str, id: &str) -> String {
     format!("{}/{id}", parent_id.trim_end_matches('/'))
 }
 
-fn convert_app(mut app: Fields, parent_id: &str, names: &mut ObjectNames) -> Result<Value, FieldError> {
+fn convert_app(
+    mut app: Fields,
+    parent_id: &str,
+    options: Options,
+    names: &mut ObjectNames,
+) -> Result<Value, FieldError> {
     let id = full_id(parent_id, &app.require::<String>("id")?);
     if app.has("containers") {
         return Err(app.error("containers", "this is a pod; only apps can be imported"));
     }
-    app.note(
-        "id",
-        format!(
-            "{id} is a service, and a GpuJob is a batch job: it ends when its command succeeds, and has no ports, \
-             health checks or rolling updates. A failure is retried {MAX_RETRIES} times, with a pause that doubles"
-        ),
-    );
-    let name = names.jobs.claim(id.trim_start_matches('/'), &app, "id");
+    let name = if options.service {
+        names.jobs.claim_for_service(id.trim_start_matches('/'), &app, "id")
+    } else {
+        app.note(
+            "id",
+            format!(
+                "{id} is a service, and a GpuJob is a batch job: it ends when its command succeeds, and a failure is \
+                 retried {MAX_RETRIES} times, with a pause that doubles; --service keeps its ports, health checks and \
+                 rolling updates"
+            ),
+        );
+        names.jobs.claim(id.trim_start_matches('/'), &app, "id")
+    };
     let mut draft = Draft::new("marathon", &id);
     draft.read_labels(app.object("labels")?)?;
 
@@ -92,29 +108,42 @@ fn convert_app(mut app: Fields, parent_id: &str, names: &mut ObjectNames) -> Res
     // Both types run the same way here, so the field is only checked.
     container.choice("type", &[("DOCKER", ()), ("MESOS", ())])?;
     let mut docker = container.object("docker")?;
-    let mut step = step(&mut app, &mut container, &mut docker, &mut secrets)?;
+    let ports = if options.service { Some(Ports::read(&mut app, &mut container, &mut docker)?) } else { None };
+    let given = ports.as_ref().map(|ports| ports.variables(&id)).unwrap_or_default();
+    let mut step = step(&mut app, &mut container, &mut docker, given, &mut secrets)?;
 
-    let instances = app.take("instances")?.unwrap_or(1);
-    step.array = settings::array(&app, "instances", instances);
-    draft.spec.steps = vec![step];
-    if instances == 0 {
-        draft.spec.suspend = Some(true);
-    }
+    let manifest = if let Some(ports) = ports {
+        let spec = marathon_service::complete(&mut app, &ports, &mut step)?;
+        app.skip_defaults(&json!({"backoffSeconds": DEFAULT_BACKOFF_SECONDS}));
+        draft.service_manifest(&name, &spec, &step)
+    } else {
+        draft.spec = batch_job(&mut app, step)?;
+        draft.manifest(&name, None)
+    };
     app.skip_defaults(&marathon_defaults());
     app.skip_state(&STATE_FIELDS);
-    draft.manifest(&name, None).map_err(|why| app.error("id", format!("{id} {why}")))
+    manifest.map_err(|why| app.error("id", format!("{id} {why}")))
+}
+
+fn batch_job(app: &mut Fields, mut step: Step) -> Result<GpuJobSpec, FieldError> {
+    let backoff_seconds = Some(app.take("backoffSeconds")?.unwrap_or(DEFAULT_BACKOFF_SECONDS));
+    step.settings.retries = Some(Retries { limit: Some(MAX_RETRIES), backoff_seconds, ..Retries::default() });
+    let instances = app.take("instances")?.unwrap_or(1);
+    step.array = settings::array(app, "instances", instances);
+    Ok(GpuJobSpec { steps: vec![step], suspend: (instances == 0).then_some(true), ..GpuJobSpec::default() })
 }
 
 fn step(
     app: &mut Fields,
     container: &mut Fields,
     docker: &mut Fields,
+    given: GivenVariables,
     secrets: &mut Secrets,
 ) -> Result<Step, FieldError> {
     docker.skip_defaults(&json!({"forcePullImage": false, "privileged": false, "network": "HOST"}));
     let image = docker.text("image")?.map(|name| Image { name, path: docker.path_of("image") });
 
-    let mut step = launch::step(app, image, secrets)?;
+    let mut step = launch::step(app, image, given, secrets)?;
     if docker.has("pullConfig") {
         let secret = secrets.resolve(docker.object("pullConfig")?, "of the type kubernetes.io/dockerconfigjson")?;
         step.settings.image_pull_secret = Some(secret);
@@ -123,8 +152,6 @@ fn step(
     step.settings.volumes = non_empty(settings::volumes(container, MARATHON_VOLUME)?);
     step.settings.fetch = non_empty(downloads(app)?);
     step.settings.constraints = non_empty(placement(app)?);
-    let backoff_seconds = Some(app.take("backoffSeconds")?.unwrap_or(DEFAULT_BACKOFF_SECONDS));
-    step.settings.retries = Some(Retries { limit: Some(MAX_RETRIES), backoff_seconds, ..Retries::default() });
     Ok(step)
 }
 

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::draft::{Draft, Timing};
 use super::fields::Fields;
-use super::launch::{self, Image, Secrets};
+use super::launch::{self, GivenVariables, Image, Secrets};
 use super::names::{Names, ObjectNames};
 use super::settings::{self, MARATHON_VOLUME, MAX_RETRIES, non_empty};
 use super::{constraints, cron};
@@ -69,7 +69,7 @@ fn spec(mut run: Fields, secret_names: &mut Names) -> Result<GpuJobSpec, FieldEr
     run.skip_defaults(&json!({"maxLaunchDelay": 3600, "networks": [{"mode": "host"}]}));
     let mut secrets = Secrets::new(run.object("secrets")?, secret_names);
     let image = image(&mut run)?;
-    let mut step = launch::step(&mut run, image, &mut secrets)?;
+    let mut step = launch::step(&mut run, image, GivenVariables::default(), &mut secrets)?;
     step.settings.fetch = non_empty(settings::downloads(&mut run, "artifacts")?);
     step.settings.volumes = non_empty(settings::volumes(&mut run, MARATHON_VOLUME)?);
     step.settings.constraints = non_empty(placement(run.object("placement")?)?);

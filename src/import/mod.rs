@@ -4,6 +4,8 @@
 //! left out without a warning.
 
 mod aurora;
+mod aurora_ports;
+mod aurora_service;
 mod bindings;
 mod constraints;
 mod cron;
@@ -11,6 +13,7 @@ mod draft;
 mod fields;
 mod launch;
 mod marathon;
+mod marathon_service;
 mod metronome;
 mod names;
 mod process_order;
@@ -40,6 +43,8 @@ pub enum System {
 pub struct Options {
     /// Aurora's processes run side by side, as far as their constraints allow.
     pub parallel: bool,
+    /// Marathon's apps and Aurora's services become GpuServices, and named ports carry over.
+    pub service: bool,
 }
 
 #[derive(Debug)]
@@ -62,9 +67,9 @@ fn convert_all(system: System, options: Options, input: Value, notes: &Notes) ->
     let mut manifests = Vec::new();
     for job in jobs(system, input, notes)? {
         match system {
-            System::Aurora => manifests.push(aurora::convert(job, options.parallel, &mut names)?),
+            System::Aurora => manifests.push(aurora::convert(job, options, &mut names)?),
             System::Metronome => manifests.extend(metronome::convert(job, &mut names)?),
-            System::Marathon => manifests.extend(marathon::convert(job, &mut names)?),
+            System::Marathon => manifests.extend(marathon::convert(job, options, &mut names)?),
         }
     }
     if manifests.is_empty() {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::fields::Fields;
+use crate::api::MAX_SERVICE_NAME;
 
 /// The checks need a namespace, but the real one is chosen only when the manifest is applied.
 pub const PLACEHOLDER_NAMESPACE: &str = "default";
@@ -25,8 +26,20 @@ pub struct Names {
 impl Names {
     /// Returns a label that nothing else has. If that differs from `wanted`, the field `key` of `source` gets a note.
     pub fn claim(&mut self, wanted: &str, source: &Fields, key: &str) -> String {
-        let first_choice = label(wanted, MAX_LABEL);
-        let name = self.take_unused(wanted);
+        self.claim_as(wanted, &label(wanted, MAX_LABEL), MAX_LABEL, source, key)
+    }
+
+    /// A GpuService's name is shorter, and starts with a letter.
+    pub fn claim_for_service(&mut self, wanted: &str, source: &Fields, key: &str) -> String {
+        let mut first_choice = label(wanted, MAX_SERVICE_NAME);
+        if first_choice.starts_with(|first: char| first.is_ascii_digit()) {
+            first_choice = label(&format!("app-{first_choice}"), MAX_SERVICE_NAME);
+        }
+        self.claim_as(wanted, &first_choice, MAX_SERVICE_NAME, source, key)
+    }
+
+    fn claim_as(&mut self, wanted: &str, first_choice: &str, limit: usize, source: &Fields, key: &str) -> String {
+        let name = self.take_unused(first_choice, limit);
         if name != first_choice {
             source.note(key, format!("{wanted:?} becomes {name}, since {first_choice} is taken"));
         } else if name != wanted {
@@ -40,18 +53,18 @@ impl Names {
         if let Some(name) = self.shared.get(wanted) {
             return name.clone();
         }
-        let name = self.take_unused(wanted);
+        let name = self.take_unused(wanted, MAX_LABEL);
         self.shared.insert(wanted.into(), name.clone());
         name
     }
 
-    fn take_unused(&mut self, wanted: &str) -> String {
-        let mut name = label(wanted, MAX_LABEL);
+    fn take_unused(&mut self, wanted: &str, limit: usize) -> String {
+        let mut name = label(wanted, limit);
         let mut number = 1;
         while !self.taken.insert(name.clone()) {
             number += 1;
             let suffix = format!("-{number}");
-            name = label(wanted, MAX_LABEL - suffix.len()) + &suffix;
+            name = label(wanted, limit - suffix.len()) + &suffix;
         }
         name
     }
@@ -75,7 +88,7 @@ mod tests {
         #[test]
         fn any_name_gives_distinct_labels(wanted in "\\PC{0,20}|[a-zA-Z_/.-]{55,80}") {
             let mut names = Names::default();
-            let given: BTreeSet<_> = (0..12).map(|_| names.take_unused(&wanted)).collect();
+            let given: BTreeSet<_> = (0..12).map(|_| names.take_unused(&wanted, MAX_LABEL)).collect();
             prop_assert_eq!(given.len(), 12);
             prop_assert!(given.iter().all(|name| is_dns_label(name)));
         }

@@ -21,8 +21,15 @@ impl Pending {
     }
 }
 
+pub struct Order {
+    pub sequence: Vec<Process>,
+    /// For each process, the positions of those that must end first.
+    pub all_needs: Vec<BTreeSet<usize>>,
+    some_could_overlap: bool,
+}
+
 /// A topological sort by the task's `constraints`, with the final processes last. Ephemeral processes are left out.
-pub fn sort(processes: Vec<Process>, task: &mut Fields, is_parallel: bool) -> Result<Vec<Process>, FieldError> {
+pub fn order(processes: Vec<Process>, task: &mut Fields) -> Result<Order, FieldError> {
     let mut pending = read_constraints(processes, task)?;
     let mut sequence = Vec::new();
     let mut all_needs = Vec::new();
@@ -54,6 +61,12 @@ pub fn sort(processes: Vec<Process>, task: &mut Fields, is_parallel: bool) -> Re
         sequence.push(process);
         all_needs.push(needs);
     }
+    Ok(Order { sequence, all_needs, some_could_overlap })
+}
+
+/// Puts the processes in the order of their steps.
+pub fn sort(processes: Vec<Process>, task: &mut Fields, is_parallel: bool) -> Result<Vec<Process>, FieldError> {
+    let Order { mut sequence, all_needs, some_could_overlap } = order(processes, task)?;
     // Zero asks for no limit.
     let max_concurrency = task.take::<u32>("max_concurrency")?.unwrap_or(0);
     if !some_could_overlap || max_concurrency == 1 {

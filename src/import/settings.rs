@@ -6,7 +6,7 @@ use serde_json::json;
 use super::fields::Fields;
 use super::names::PLACEHOLDER_NAMESPACE;
 use crate::api::quantity::{Cpu, Size, format_mebibytes, format_millis};
-use crate::api::{Array, Fetch, FieldError, MAX_PARALLELISM, Resources, Volume};
+use crate::api::{Array, Check, Fetch, FieldError, MAX_PARALLELISM, Resources, Volume};
 use crate::plan::policy::Policy;
 use crate::plan::{downloads, paths};
 
@@ -89,6 +89,18 @@ pub fn array(source: &Fields, key: &str, instances: u32) -> Option<Array> {
     let note = format!("becomes an array, {parallelism} at a time; once an index has failed for good, no more start");
     source.note(key, note);
     Some(Array { count: Some(instances), parallelism: Some(parallelism), ..Array::default() })
+}
+
+/// Returns a check without its timing, or why there can be none.
+pub fn command_check(command: Vec<String>, has_image: bool) -> Result<Check, &'static str> {
+    if has_image {
+        return Err("a task with an image cannot be checked by a command; give it an http or tcp check");
+    }
+    Ok(Check { command: Some(command), ..Check::default() })
+}
+
+pub fn url_path(written: String) -> String {
+    if written.starts_with('/') { written } else { format!("/{written}") }
 }
 
 pub fn note_user(source: &Fields, key: &str, user: Option<&str>) {

@@ -2,19 +2,19 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::bindings::{self, Binding, CommandContext};
 use super::fields::Fields;
 use super::names::Names;
-use super::settings::MAX_RETRIES;
+use super::settings::{MAX_RETRIES, non_empty};
 use crate::api::{FieldError, Need, Retries, Step, When};
 
 /// Aurora applies these two limits whatever the job says.
 const MAX_PROCESS_RUNS: u32 = 100;
 const MAX_FINALIZATION_SECONDS: u32 = 60;
-const DEFAULT_FINALIZATION_SECONDS: u32 = 30;
-const DEFAULT_PAUSE_SECONDS: u32 = 5;
+pub const DEFAULT_FINALIZATION_SECONDS: u32 = 30;
+pub const DEFAULT_PAUSE_SECONDS: u32 = 5;
 
 pub struct Process {
     pub name: String,
@@ -63,6 +63,7 @@ pub fn steps(
         let mut step = Step { name: names.claim(&name, &fields, "name"), ..Step::default() };
         step.needs = needs.map(|needs| needs.iter().map(|needed| Need::Name(steps[*needed].name.clone())).collect());
         step.command = Some(bindings::command(&cmdline, &fields, context));
+        step.ports = non_empty(context.ports.used_by(&cmdline));
         step.settings.retries = retries(&mut fields, if is_final { 1 } else { task_runs })?;
         if is_final {
             step.when = Some(When::Always);
@@ -72,10 +73,14 @@ pub fn steps(
         if fields.flag("daemon")? {
             fields.note("daemon", "not carried over: a step that succeeds is not run again");
         }
-        fields.skip_defaults(&json!({"logger": {"destination": "file", "mode": "standard"}}));
+        fields.skip_defaults(&json!({"logger": default_logger()}));
         steps.push(step);
     }
     Ok(steps)
+}
+
+pub fn default_logger() -> Value {
+    json!({"destination": "file", "mode": "standard"})
 }
 
 /// How long a final process may run. If there is none, an unusual `finalization_wait` is left to get its note.

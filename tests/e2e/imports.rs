@@ -6,6 +6,7 @@ use serde_json::Value;
 use testbed::{built, run};
 
 use crate::harness::*;
+use crate::services::service_shows;
 
 fn sample_path(name: &str) -> String {
     format!("{}/tests/e2e/samples/{name}.json", env!("CARGO_MANIFEST_DIR"))
@@ -57,6 +58,31 @@ fn an_imported_job_of_each_kind_runs_and_the_api_server_takes_every_feature() {
         assert_eq!(objects.iter().map(|object| object[0].clone()).collect::<Value>(), kinds);
         assert_eq!(objects, accepted("json"));
     }
+}
+
+#[test]
+fn an_imported_app_and_an_imported_aurora_service_answer_on_their_ports() {
+    let bed = Testbed::start(&[&with_free_ports(GPU_AGENT, 5)]);
+    let _controller = bed.controller(&[]);
+    for system in ["marathon", "aurora"] {
+        bed.kube.apply(&import(&[system, "--service", &sample_path(&format!("{system}-service"))], "").unwrap());
+    }
+    let address = |endpoint: &Value, name: &str| {
+        let address = endpoint["addresses"][name].as_str().unwrap().to_owned();
+        let (host, port) = address.split_once(':').map(|(host, port)| (host.to_owned(), port.to_owned())).unwrap();
+        (address, host, port)
+    };
+    let endpoints = service_shows(&bed, "vision-pages", "Available")["endpoints"].as_array().unwrap().clone();
+    assert_eq!(endpoints.len(), 2);
+    for endpoint in &endpoints {
+        let ((api, host, api_port), (admin, _, admin_port)) = (address(endpoint, "api"), address(endpoint, "admin"));
+        assert_eq!(http_get(&api, "/").unwrap(), format!("/vision/pages {host} {api_port},{admin_port} 1\n"));
+        assert_eq!(http_get(&admin, "/").unwrap(), format!("{admin_port}\n"));
+    }
+    let status = service_shows(&bed, "nobody-test-pages", "Available");
+    let (http, _, port) = address(&status["endpoints"][0], "http");
+    assert_eq!(http_get(&http, "/").unwrap(), format!("instance 0 on {port}\n"));
+    assert_eq!(status["restarts"], json!([]));
 }
 
 #[test]

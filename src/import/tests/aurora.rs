@@ -92,7 +92,7 @@ fn with_parallel_a_step_needs_only_what_the_constraints_put_before_it() {
     input["task"]["processes"][0]["ephemeral"] = true.into();
     input["task"]["processes"][4]["final"] = true.into();
     input["task"]["processes"][5]["final"] = true.into();
-    let parallel = |input: &Value| convert(Aurora, Options { parallel: true }, input.clone()).unwrap();
+    let parallel = |input: &Value| convert(Aurora, Options { parallel: true, service: false }, input.clone()).unwrap();
     let imported = parallel(&input);
     let spec = &imported.manifests[0]["spec"];
     assert_eq!(column(spec, "name"), json!(["get-a", "get-b", "train", "clean", "mail"]));

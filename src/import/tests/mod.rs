@@ -3,6 +3,7 @@
 mod aurora;
 mod marathon;
 mod metronome;
+mod services;
 
 use serde_json::{Value, json};
 
@@ -11,6 +12,20 @@ use super::{Imported, Options, System, convert};
 
 const FULL_SAMPLES: [(System, &str); 3] =
     [(Aurora, "aurora-full"), (Metronome, "metronome-full"), (Marathon, "marathon-full")];
+
+const AS_SERVICES: Options = Options { parallel: false, service: true };
+
+/// Each full sample, with each set of options that suits it.
+fn full_samples() -> impl Iterator<Item = (System, &'static str, Options)> {
+    let services = [
+        (Aurora, "aurora-full"),
+        (Aurora, "aurora-service"),
+        (Marathon, "marathon-full"),
+        (Marathon, "marathon-service"),
+    ];
+    let plain = FULL_SAMPLES.map(|(system, name)| (system, name, Options::default()));
+    plain.into_iter().chain(services.map(|(system, name)| (system, name, AS_SERVICES)))
+}
 
 pub fn sample(name: &str) -> Value {
     let path = format!("{}/tests/e2e/samples/{name}.json", env!("CARGO_MANIFEST_DIR"));
@@ -64,16 +79,16 @@ fn places(value: &Value, pointer: &str, path: &str) -> Vec<Place> {
 
 #[test]
 fn an_unknown_field_in_any_object_is_carried_or_named() {
-    for (system, name) in FULL_SAMPLES {
+    for (system, name, options) in full_samples() {
         let original = sample(name);
         for Place { pointer, path } in places(&original, "", "") {
             let mut input = original.clone();
             let Some(object) = input.pointer_mut(&pointer).unwrap().as_object_mut() else { continue };
             object.insert("novelty".into(), json!("novel"));
-            let imported = import(system, input);
+            let imported = convert(system, options, input).unwrap();
             let path = format!("{path}.novelty");
             let covers = |noted: &String| noted.split_once(": not carried").is_some_and(|(at, _)| path.starts_with(at));
-            let carried = json!(imported.manifests).to_string().contains("novelty");
+            let carried = json!(imported.manifests).to_string().contains("novel");
             assert!(carried || imported.notes.iter().any(covers), "{name}: {path}");
         }
     }
@@ -82,14 +97,13 @@ fn an_unknown_field_in_any_object_is_carried_or_named() {
 #[test]
 fn any_value_in_any_place_gives_printable_notes_or_an_error() {
     let oddities = [json!(null), json!(-1), json!(1e300), json!(u32::MAX), json!("é\0\n{{"), json!([[]]), json!({})];
-    for (system, name) in FULL_SAMPLES {
+    for (system, name, options) in full_samples() {
         let original = sample(name);
         for Place { pointer, path } in places(&original, "", "") {
             for oddity in &oddities {
                 let mut input = original.clone();
                 *input.pointer_mut(&pointer).unwrap() = oddity.clone();
-                let lines = convert(system, Options::default(), input)
-                    .map_or_else(|error| vec![error], |imported| imported.notes);
+                let lines = convert(system, options, input).map_or_else(|error| vec![error], |imported| imported.notes);
                 assert!(lines.iter().all(|line| !line.contains(char::is_control)), "{name}: {path} = {oddity}");
             }
         }

@@ -1,0 +1,104 @@
+//! The named ports of an Aurora job, which its commands use as `{{thermos.ports[NAME]}}`.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::bindings;
+use super::fields::Fields;
+use super::names::Names;
+use super::thermos::Process;
+use crate::api::{FieldError, MAX_PORTS};
+use crate::plan::variables;
+
+const PRIMARY_PORT: &str = "{{primary_port}}";
+
+#[derive(Default)]
+pub struct Ports {
+    /// The names in the manifest, with the primary port first.
+    pub names: Vec<String>,
+    /// What each of Aurora's names stands for.
+    targets: BTreeMap<String, Target>,
+}
+
+#[derive(Clone)]
+enum Target {
+    Named(String),
+    Fixed(u16),
+}
+
+fn name_in(placeholder: &str) -> Option<&str> {
+    placeholder.strip_prefix("{{thermos.ports[")?.strip_suffix("]}}")
+}
+
+impl Ports {
+    pub fn read(job: &mut Fields, processes: &[Process]) -> Result<Self, FieldError> {
+        let mut used = Vec::new();
+        let mut aliases = BTreeMap::new();
+        if job.has("announce") {
+            let mut announce = job.object("announce")?;
+            let primary = announce.text("primary_port")?.unwrap_or("http".into());
+            for (alias, target) in announce.take::<BTreeMap<String, Value>>("portmap")?.unwrap_or_default() {
+                let target = target.as_str().map_or(target.to_string(), |name| name.replace(PRIMARY_PORT, &primary));
+                aliases.insert(alias, target);
+            }
+            job.note("announce", "nothing is written to ZooKeeper; status has each task's addresses");
+            used.push(primary);
+        }
+        for process in processes {
+            used.extend(bindings::find(&process.cmdline).into_iter().filter_map(name_in).map(String::from));
+        }
+        used.extend(aliases.keys().cloned());
+
+        let mut ports = Self::default();
+        let mut labels = Names::default();
+        for name in used {
+            let mut last = &name;
+            for _ in 0..MAX_PORTS {
+                last = aliases.get(last).unwrap_or(last);
+            }
+            let target = match last.parse() {
+                Ok(number) => Target::Fixed(number),
+                Err(_) => Target::Named(labels.share(last)),
+            };
+            match &target {
+                Target::Named(label) if !ports.names.contains(label) => ports.names.push(label.clone()),
+                Target::Fixed(number) if !ports.targets.contains_key(&name) => {
+                    job.note(
+                        "announce",
+                        format!("{name:?} is fixed at {number}, which is neither reserved nor published"),
+                    );
+                }
+                _ => {}
+            }
+            if ports.names.len() > MAX_PORTS {
+                return Err(job.error("task", format!("has more than the {MAX_PORTS} ports that a task may have")));
+            }
+            ports.targets.insert(name, target);
+        }
+        Ok(ports)
+    }
+
+    /// The name in the manifest for one of Aurora's.
+    pub fn label_of(&self, name: &str) -> Option<&String> {
+        match self.targets.get(name)? {
+            Target::Named(label) => Some(label),
+            Target::Fixed(_) => None,
+        }
+    }
+
+    /// What bash expands to the number that a binding stands for.
+    pub fn bash_value(&self, placeholder: &str) -> Option<String> {
+        match self.targets.get(name_in(placeholder)?)? {
+            Target::Named(label) => Some(format!("${}", variables::of_port(label))),
+            Target::Fixed(number) => Some(number.to_string()),
+        }
+    }
+
+    /// The names in the manifest of those that a command uses.
+    pub fn used_by(&self, cmdline: &str) -> Vec<String> {
+        let used: Vec<_> =
+            bindings::find(cmdline).into_iter().filter_map(|found| self.label_of(name_in(found)?)).collect();
+        self.names.iter().filter(|name| used.contains(name)).cloned().collect()
+    }
+}
