@@ -1,18 +1,24 @@
 //! Runs many jobs while killing and cutting off every part of the cluster, then checks what ran.
 
 use std::collections::BTreeMap;
+use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
 use crate::proxy::Proxy;
-use crate::{Agent, Controller, Kube, Master, Testbed, Workdir, ZooKeeper, eventually, within};
+use crate::{Agent, Controller, Kube, Master, Testbed, Workdir, ZooKeeper, eventually, free_port, within};
 
-const STEPS: [&str; 3] = ["first", "second", "third"];
+/// Each step of a job, with the steps that it needs.
+type Shape = &'static [(&'static str, &'static [&'static str])];
+const LINE: Shape = &[("first", &[]), ("second", &["first"]), ("third", &["second"])];
+const DIAMOND: Shape = &[("first", &[]), ("left", &["first"]), ("right", &["first"]), ("last", &["left", "right"])];
+const REPLICAS: usize = 2;
+const FAULTS_BETWEEN_EDITS: usize = 5;
 const LOST_WITH_AGENT: [&str; 2] = ["AgentLost", "OutcomeUnknown"];
 
-/// Runs three-step jobs under random faults, and fails if any step's work is lost or repeated
+/// Runs jobs and a service under random faults, and fails if any step's work is lost or repeated
 #[derive(clap::Parser)]
 pub struct Settings {
     #[arg(long, default_value_t = 200)]
@@ -51,8 +57,12 @@ impl Cluster {
         let dir = Workdir::default();
         let (kube, zookeeper) = (Kube::start(&dir), ZooKeeper::start(&dir));
         let masters: Vec<_> = (0..2).map(|_| Master::start(&dir, &[("MESOS_ZK", &zookeeper.url)])).collect();
-        let agents =
-            (0..3).map(|_| Agent::start(&dir, &zookeeper.url, "cpus:8;mem:16384;disk:1000;gpus:4", &[])).collect();
+        // The agents share this machine's ports.
+        let resources = || {
+            let ports: Vec<_> = (0..=REPLICAS).map(|_| format!("{0}-{0}", free_port())).collect();
+            format!("cpus:8;mem:16384;disk:1000;gpus:4;ports:[{}]", ports.join(","))
+        };
+        let agents = (0..3).map(|_| Agent::start(&dir, &zookeeper.url, &resources(), &[])).collect();
         kube.await_ready();
         kube.install_crd(&Testbed::crd());
         let kube_proxy = Proxy::tcp(kube.port);
@@ -82,6 +92,39 @@ impl Cluster {
         self.masters.iter_mut().for_each(|master| master.daemon.start());
         self.agents.iter_mut().for_each(|agent| agent.daemon.start());
         self.kube.apiserver.start();
+    }
+
+    /// The service's replicas answer with the number of their edition.
+    fn apply_service(&mut self, replicas: usize, edition: usize) {
+        let template = json!({
+            "script": format!("echo {edition} >index.html; exec busybox httpd -f -p 127.0.0.1:$GPUJOB_PORT_HTTP"),
+            "ports": ["http"],
+            "readiness": {"tcp": {"port": "http"}, "periodSeconds": 1},
+            "resources": {"gpu": 1},
+        });
+        let spec = json!({"replicas": replicas, "minReadySeconds": 1, "stopDelaySeconds": 1, "template": template});
+        let service =
+            json!({"apiVersion": "gpujob.dev/v1", "kind": "GpuService", "metadata": {"name": "web"}, "spec": spec});
+        let jobs = eventually("the service to be accepted", || {
+            self.restart_the_dead();
+            self.kube.try_kubectl(&["apply", "--server-side", "-f", "-"], &service.to_string())?;
+            self.kube.jobs()
+        });
+        let existing: Vec<_> = jobs.iter().filter(|job| is_replica(job)).collect();
+        assert!(existing.len() <= REPLICAS, "the service has too many replicas: {existing:#?}");
+    }
+
+    fn await_service(&mut self, edition: usize) {
+        within(Duration::from_secs(600), "the service to answer with its last edition", || {
+            self.restart_the_dead();
+            let status = self.kube.read("/apis/gpujob.dev/v1/namespaces/default/gpuservices/web")?["status"].clone();
+            let answers = status["endpoints"].as_array().into_iter().flatten().map(|endpoint| {
+                let url = format!("http://{}/", endpoint["addresses"]["http"].as_str().unwrap());
+                crate::run(Command::new("curl").args(["-sf", "--noproxy", "*", "--max-time", "5", &url]), "")
+            });
+            let is_served = answers.eq(vec![Ok(format!("{edition}\n")); REPLICAS]);
+            if is_served { Ok(()) } else { Err(status.to_string()) }
+        });
     }
 
     fn suffer(&mut self, fault: Fault, random: &mut fastrand::Rng) {
@@ -120,7 +163,7 @@ pub fn run(settings: &Settings) {
     println!("chaos: {} jobs, {} faults, seed {}", settings.jobs, settings.faults, settings.seed);
     let (mut random, mut cluster, start) = (fastrand::Rng::with_seed(settings.seed), Cluster::start(), Instant::now());
     let ledger = cluster.dir.write("ledger", "");
-    let (mut deck, mut submitted) = (Vec::new(), 0);
+    let (mut deck, mut submitted, mut edition) = (Vec::new(), 0, 0);
     for number in 1..=settings.faults.max(1) {
         // Jobs arrive throughout, and each fault waits for work to be under way, so that all of them hit some.
         let due = settings.jobs * number / settings.faults.max(1);
@@ -138,6 +181,8 @@ pub fn run(settings: &Settings) {
             });
         }
         submitted = due;
+        edition = number / FAULTS_BETWEEN_EDITS;
+        cluster.apply_service(REPLICAS, edition);
         sleep(Duration::from_millis(random.u64(0..2000)));
         if deck.is_empty() {
             deck = vec![KillLeader, KillMaster, KillAgent, PowerOffAgent, KillApiServer, CutApiServer, CutMesos];
@@ -150,12 +195,15 @@ pub fn run(settings: &Settings) {
     }
     let jobs = within(Duration::from_secs(600), "every job to end", || {
         cluster.restart_the_dead();
-        let jobs = cluster.kube.jobs()?;
+        let mut jobs = cluster.kube.jobs()?;
+        jobs.retain(|job| !is_replica(job));
         let open = jobs.iter().find(|job| !job["status"]["completionTime"].is_string());
         open.map(|job| job.to_string()).map_or(Ok(jobs), Err)
     });
     assert_eq!(jobs.len(), settings.jobs);
     let repeats = audit(&jobs, &std::fs::read_to_string(&ledger).unwrap());
+    cluster.await_service(edition);
+    cluster.apply_service(0, edition);
     let leader = cluster.leading_master();
     let master = &cluster.masters[leader];
     master.await_agents(cluster.agents.len());
@@ -163,49 +211,60 @@ pub fn run(settings: &Settings) {
         Some(master.tasks()).filter(|left| !left.is_empty() || master.gpus_held() > 0.0).map_or(Ok(()), Err)
     });
     println!(
-        "chaos: all {} jobs succeeded in {}s; {repeats} attempts ran again, each shown in status as lost with its agent; no task or GPU is left",
+        "chaos: all {} jobs succeeded in {}s; {repeats} attempts ran again, each shown in status as lost with its agent; the service answers with its last of {edition} edits; no task or GPU is left",
         jobs.len(),
         start.elapsed().as_secs()
     );
 }
 
+fn is_replica(job: &Value) -> bool {
+    job["metadata"]["labels"]["gpujob.dev/service"].is_string()
+}
+
 fn manifest(index: usize, ledger: &str, random: &mut fastrand::Rng) -> Value {
-    let script =
-        |seconds: f64| format!("echo $GPUJOB_NAME $GPUJOB_STEP $GPUJOB_ATTEMPT >>{ledger}; sleep {seconds:.1}");
-    let steps = STEPS.map(
-        |name| json!({"name": name, "script": script(random.f64() * 2.0), "resources": {"gpu": random.u8(0..=2)}}),
-    );
+    let mut steps = Vec::new();
+    let is_branching = index.is_multiple_of(3);
+    for (name, needs) in if is_branching { DIAMOND } else { LINE } {
+        let seconds = random.f64() * 2.0;
+        let script = format!("echo $GPUJOB_NAME $GPUJOB_STEP $GPUJOB_ATTEMPT >>{ledger}; sleep {seconds:.1}");
+        let mut step = json!({"name": name, "script": script, "resources": {"gpu": random.u8(0..=2)}});
+        if is_branching {
+            step["needs"] = json!(needs);
+        }
+        steps.push(step);
+    }
     json!({"apiVersion": "gpujob.dev/v1", "kind": "GpuJob", "metadata": {"name": format!("job-{index}")}, "spec": {"steps": steps}})
 }
 
 /// Checks the steps' own record against status, and returns how many attempts were repeats.
 fn audit(jobs: &[Value], ledger: &str) -> usize {
-    let mut runs = BTreeMap::<&str, Vec<(usize, u64)>>::new();
+    let mut runs = BTreeMap::<&str, Vec<(&str, u64)>>::new();
     for line in ledger.lines() {
         let [job, step, attempt] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("a garbled line: {line}") };
-        runs.entry(job)
-            .or_default()
-            .push((STEPS.iter().position(|name| *name == step).unwrap(), attempt.parse().unwrap()));
+        runs.entry(job).or_default().push((step, attempt.parse().unwrap()));
     }
     let mut repeats = 0;
     for job in jobs {
         let (status, runs) = (&job["status"], &runs[job["metadata"]["name"].as_str().unwrap()]);
         assert_eq!(status["phase"], "Succeeded", "{job:#}");
-        assert!(runs.is_sorted_by(|earlier, later| earlier < later), "out of order or twice: {runs:?} in {job:#}");
-        let last_attempt = |step: usize| (step, status["steps"][step]["attempts"].as_u64().unwrap());
-        assert!(
-            (0..STEPS.len()).all(|step| runs.contains(&last_attempt(step))),
-            "a step never ran: {runs:?} in {job:#}"
-        );
-        for (step, attempt) in runs.iter().filter(|run| **run != last_attempt(run.0)) {
-            let mut past = status["pastAttempts"].as_array().into_iter().flatten();
-            let lost = past.any(|task| {
-                task["step"] == STEPS[*step]
-                    && task["attempt"] == *attempt
-                    && LOST_WITH_AGENT.iter().any(|r| task["reason"] == *r)
-            });
-            assert!(lost, "{} ran again without having been lost: {job:#}", STEPS[*step]);
-            repeats += 1;
+        let shape = if job["spec"]["steps"][0]["needs"].is_array() { DIAMOND } else { LINE };
+        for (position, (step, needs)) in shape.iter().enumerate() {
+            let attempts: Vec<u64> = runs.iter().filter(|(own, _)| own == step).map(|(_, attempt)| *attempt).collect();
+            let (last, earlier) = attempts.split_last().unwrap_or_else(|| panic!("{step} never ran: {job:#}"));
+            assert_eq!(status["steps"][position]["attempts"], *last, "{runs:?} in {job:#}");
+            assert!(attempts.is_sorted_by(|one, next| one < next), "{step} ran twice: {runs:?} in {job:#}");
+            let mut since_its_start = runs.iter().skip_while(|(own, _)| own != step);
+            assert!(since_its_start.all(|(own, _)| !needs.contains(own)), "out of order: {runs:?} in {job:#}");
+            for attempt in earlier {
+                let mut past = status["pastAttempts"].as_array().into_iter().flatten();
+                let lost = past.any(|task| {
+                    task["step"] == *step
+                        && task["attempt"] == *attempt
+                        && LOST_WITH_AGENT.iter().any(|reason| task["reason"] == *reason)
+                });
+                assert!(lost, "{step} ran again without having been lost: {job:#}");
+                repeats += 1;
+            }
         }
     }
     repeats
