@@ -2,10 +2,13 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde_json::Value;
+use testbed::isolation::with_own_network;
 
 use crate::harness::*;
+use crate::services::testbed_with_own_address;
 
 #[test]
 fn groups_share_agents_find_each_other_and_outlast_their_helper() {
@@ -136,4 +139,44 @@ fn tasks_answer_on_their_ports_and_ill_health_spends_a_retry() {
     }
     let step = &bed.ends("web", "Failed")["steps"][0];
     assert_eq!((&step["reason"], &step["attempts"], &step["retriesUsed"]), (&json!("Unhealthy"), &json!(2), &json!(1)));
+}
+
+/// Runs one of `examples/distributed` on one agent with four GPUs, and returns what its members printed.
+fn run_example(name: &str) -> String {
+    let prefix = std::env::var("GPUJOB_TEST_PYTHON").unwrap();
+    let mut output = String::new();
+    with_own_network(|| {
+        let bed = testbed_with_own_address(&json!({"PATH": format!("{prefix}/bin:/usr/bin:/bin")}));
+        let _controller = bed.controller(&["--lease-duration-seconds=60"]);
+        let manifest = format!("{}/examples/distributed/{name}.yaml", env!("CARGO_MANIFEST_DIR"));
+        bed.kube.try_kubectl(&["apply", "-f", &manifest], "").unwrap();
+        bed.await_status(name, |status| status["steps"][0]["phase"] == "Running");
+        assert_eq!(bed.master.gpus_held(), 2.0);
+        testbed::within(Duration::from_secs(600), name, || {
+            bed.status(name)["completionTime"].is_string().then_some(()).ok_or("")
+        });
+        bed.ends(name, "Succeeded");
+        output = command(&bed, &format!("logs {name} --index 0")).exits(0).text();
+        assert_nothing_left(&bed.master);
+    });
+    output
+}
+
+#[test]
+#[ignore = "needs a JDK, and GPUJOB_TEST_PYTHON: a folder whose bin/python3 has apache-flink"]
+fn the_flink_example_gives_each_task_manager_its_gpu() {
+    let output = run_example("flink");
+    assert_says(&output, &["TaskManager 0 with GPU 0 mapped 500", "TaskManager 1 with GPU 1 mapped 500"]);
+}
+
+#[test]
+#[ignore = "needs GPUJOB_TEST_PYTHON: a folder whose bin/python3 has tensorflow"]
+fn the_tensorflow_example_ends_though_its_parameter_server_never_does() {
+    assert_says(run_example("tensorflow"), &["2 workers learned 3.000, kept on /job:ps"]);
+}
+
+#[test]
+#[ignore = "needs GPUJOB_TEST_PYTHON: a folder with bin/ray"]
+fn the_ray_example_runs_actors_on_its_workers() {
+    assert_says(run_example("ray"), &["the sum is 499500, from 2 workers with 2 GPUs"]);
 }
