@@ -17,9 +17,12 @@ pub(crate) const FOLDER_VARIABLE: &str = "TESTBED_FOLDER";
 
 pub fn output(command: &mut Command, input: &str) -> Output {
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    // A command that fails early does not read its input.
-    child.stdin.take().unwrap().write_all(input.as_bytes()).ok();
-    child.wait_with_output().unwrap()
+    let mut stdin = child.stdin.take().unwrap();
+    // A command may write before it has read everything, and one that fails early does not read at all.
+    std::thread::scope(|scope| {
+        scope.spawn(move || stdin.write_all(input.as_bytes()).ok());
+        child.wait_with_output().unwrap()
+    })
 }
 
 /// Runs a command to its end, and returns its output or what it said on stderr.
