@@ -24,6 +24,7 @@ use crate::model::sandbox::beside_task;
 use crate::model::session::{Frame, WindowSize};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const END_AFTER_INPUT: Duration = Duration::from_secs(5);
 const READ_BYTES: usize = 32 << 10;
 
 pub enum Session {
@@ -175,8 +176,13 @@ async fn relay_command(
     to_user: &Sender<Frame>,
 ) -> Result<Frame, HttpError> {
     let feed = async {
-        // A command may end, or close its input, without reading all of it.
-        nested.send_input(stream::poll_fn(move |context| from_user.poll_recv(context))).await.ok();
+        let sent = nested.send_input(stream::poll_fn(move |context| from_user.poll_recv(context))).await;
+        // A command may end without reading all of its input. One that goes on would wait for the rest in vain.
+        if let Err(error) = sent
+            && timeout(END_AFTER_INPUT, nested.exit_code()).await.is_err()
+        {
+            return Ok(Frame::Failed(input_failure(&error)));
+        }
         future::pending().await
     };
     let drain = async {
@@ -187,8 +193,16 @@ async fn relay_command(
     };
     tokio::select! {
         last = drain => last,
-        never = feed => never,
+        last = feed => last,
         () = to_user.closed() => Ok(Frame::Failed("the user has left".into())),
+    }
+}
+
+fn input_failure(error: &HttpError) -> String {
+    if error.is_forbidden() {
+        "the agent does not let the server pass input on; see its ACLs for attaching container input".into()
+    } else {
+        format!("the agent takes no more input for the command: {error}")
     }
 }
 

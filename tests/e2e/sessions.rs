@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use testbed::{Daemon, SERVER_API, built, image, run};
 
@@ -106,6 +106,25 @@ fn a_command_joins_its_task_with_streams_a_terminal_and_an_exit_code() {
     let lines = "a line\n".repeat(500_000);
     assert!(exec("-i --step plain", "cat", &lines).exits(0).text() == lines);
     assert_eq!(exec("-i --step plain", "head -1", &lines).exits(0).text(), "a line\n");
+
+    // Output that nobody reads holds up neither the input nor a signal.
+    let mut unread = Command::new(built("gpujob"));
+    unread.args([
+        "exec",
+        "-i",
+        "job",
+        "--step",
+        "plain",
+        "--",
+        "sh",
+        "-c",
+        "head -c 999999 /dev/zero; cat >/dev/null; sleep 999",
+    ]);
+    let mut unread =
+        unread.envs(bed.kube.client_variables()).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    unread.stdin.as_mut().unwrap().write_all(lines.as_bytes()).unwrap();
+    run(Command::new("kill").arg(unread.id().to_string()), "").unwrap();
+    assert_eq!(unread.wait().unwrap().code(), Some(130));
 
     let mut terminal = Command::new("timeout");
     terminal.args(["60", "python3", "-c", TERMINAL_USER]).arg(built("gpujob"));

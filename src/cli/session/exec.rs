@@ -6,7 +6,8 @@ use bytes::Bytes;
 use clap::Args;
 use futures::future;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::mpsc::{self, Sender};
+use tokio::sync::mpsc::{self, Receiver, Sender};
+use tokio::sync::oneshot;
 
 use super::terminal::{self, RawMode};
 use super::{FromTask, READ_BYTES, TaskFlags, ToTask, find_server, open};
@@ -59,16 +60,31 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
     Ok(Verdict::Exited(code))
 }
 
-/// Returns the command's exit code.
+/// Returns the command's exit code. A thread does the writing, so that a full pipe holds up neither input nor a signal.
 async fn print_output(mut from_task: FromTask) -> anyhow::Result<u8> {
-    loop {
-        match from_task.receive().await? {
+    let (sender, frames) = mpsc::channel(1);
+    let (code_sender, code) = oneshot::channel();
+    std::thread::spawn(move || code_sender.send(write_frames(frames)));
+    let pass_on = async {
+        while sender.send(from_task.receive().await).await.is_ok() {}
+        future::pending().await
+    };
+    tokio::select! {
+        code = code => code?,
+        never = pass_on => never,
+    }
+}
+
+fn write_frames(mut frames: Receiver<anyhow::Result<Frame>>) -> anyhow::Result<u8> {
+    while let Some(frame) = frames.blocking_recv() {
+        match frame? {
             Frame::Output(bytes) => output::write(bytes)?,
             Frame::ErrorOutput(bytes) => drop(stderr().write_all(&bytes)),
             Frame::Exit(code) => return Ok(code),
             Frame::Input(_) | Frame::Resize(_) | Frame::Failed(_) => {}
         }
     }
+    Ok(EXIT_INTERRUPTED)
 }
 
 /// Never returns, since the command goes on when its input has ended.
