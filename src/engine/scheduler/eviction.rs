@@ -58,7 +58,8 @@ fn borrowers_in_the_way<'a>(
         if ends_in_time || occupant.task.is_stopping || picked.contains(occupant) {
             lack = lack.minus(occupant.task.amounts);
         } else if occupant.task.borrows_room {
-            borrowers.extend(Victim::of(occupant));
+            let victim = Victim::of(occupant).filter(|victim| !borrowers.iter().any(|other| victim.is_same_as(other)));
+            borrowers.extend(victim);
         }
     }
     // What their amounts cannot explain is disk or a custom resource, which any of them may hold.

@@ -41,6 +41,10 @@ impl<'a> Victim<'a> {
         (!task.is_stopping && tasks.iter().all(|task| task.is_preemptible)).then_some(Self { job, tasks })
     }
 
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.tasks.first().zip(other.tasks.first()).is_some_and(|(own, others)| std::ptr::eq(*own, *others))
+    }
+
     pub fn namespace(&self) -> &'a str {
         &self.job.position.namespace
     }
@@ -97,7 +101,10 @@ pub fn fewest<'a>(
             let victim = &candidates[*place];
             (victim.tasks.len(), left_by(victim), Reverse(victim.began()))
         })?;
-        victims.push(candidates.remove(best));
+        let victim = candidates.remove(best);
+        // A gang is a candidate once for each member that it has on this agent.
+        candidates.retain(|other| !other.is_same_as(&victim));
+        victims.push(victim);
     }
     // A later pick can make an earlier one needless.
     for place in (0..victims.len()).rev() {

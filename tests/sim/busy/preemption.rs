@@ -191,3 +191,17 @@ fn endless_small_steps_within_a_guarantee_do_not_starve_a_large_one() {
         cluster.pass(20);
     }
 }
+
+#[test]
+fn a_gang_counts_once_however_many_of_its_members_share_the_agent() {
+    for (second_is_preemptible, stopped) in [(false, 0), (true, 4)] {
+        let mut cluster = Cluster::new(1);
+        cluster.set_quota("b", guarantee(4));
+        let gang = |preemptible| job(1, json!({"preemptible": preemptible, "groups": [{"name": "pair", "count": 2}]}));
+        cluster.start("a/first", ENDLESS, gang(true));
+        cluster.start("a/second", ENDLESS, gang(second_is_preemptible));
+        cluster.submit("b/new", ENDLESS, job(4, json!({})));
+        cluster.pass(MIN_RUN + GRACE + 8);
+        assert_eq!((cluster.killed().len(), cluster.first_run("new").is_some()), (stopped, stopped > 0));
+    }
+}
