@@ -81,7 +81,7 @@ impl Placement<'_, '_> {
         let demand = &step.demand;
         let preferred = self.preferred_agents(step);
         let mut last_hold = None;
-        let takes = |(_, offer): (OfferIndex, &Offer), part: &Demand| {
+        let mut takes = |(_, offer): (OfferIndex, &Offer), part: &Demand| {
             if !fleet.fits(part, offer) || !is_considered(offer) {
                 return false;
             }
@@ -90,7 +90,14 @@ impl Placement<'_, '_> {
             hold.is_none()
         };
         let candidates = offers.candidates(demand, &preferred).map(|index| (index, &offers[index]));
-        let Ok(chosen) = first_fit(demand, candidates, takes) else { return Choice::Nothing(last_hold) };
+        let mut layout = first_fit(demand, candidates.clone(), &mut takes);
+        // Whether unlike groups fit can depend on the order of the agents, and the diagnosis goes by that of their ids.
+        if layout.is_err() && demand.groups().count() > 1 {
+            let mut by_agent: Vec<_> = candidates.collect();
+            by_agent.sort_by_key(|(_, offer)| &offer.agent_id);
+            layout = first_fit(demand, by_agent.iter().copied(), &mut takes);
+        }
+        let Ok(chosen) = layout else { return Choice::Nothing(last_hold) };
         if let [(index, offer)] = chosen[..] {
             let is_in_a_hurry = self.has_precedence(step) || preferred.contains(&offer.agent_id);
             if !is_in_a_hurry && self.should_wait_for_better(step, index) {

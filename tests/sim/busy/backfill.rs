@@ -171,3 +171,16 @@ fn a_borrower_cannot_keep_the_room_by_ceasing_to_be_preemptible() {
     });
     assert!(cluster.await_start("large", 110) <= 108);
 }
+
+#[test]
+fn groups_start_if_they_fit_in_the_order_that_the_diagnosis_tries() {
+    let mut cluster = Cluster::new(3);
+    for (name, cpus) in [("leaves-7", 9), ("leaves-4", 12), ("leaves-8", 8)] {
+        cluster.start(name, ENDLESS, job(0, json!({"resources": {"cpu": cpus}})));
+    }
+    // The tightest agent for the odd one leaves no room for the eighth of the others.
+    let groups =
+        json!([{"name": "odd", "resources": {"cpu": 3}}, {"name": "even", "count": 8, "resources": {"cpu": 2}}]);
+    cluster.submit("gang", ENDLESS, job(0, json!({"groups": groups})));
+    cluster.await_start("gang", 10);
+}
