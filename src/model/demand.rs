@@ -36,8 +36,10 @@ impl Shape {
     pub fn beside(&self, other: &Self) -> Self {
         let mut both = Self { need: self.need.plus(other.need), ..self.clone() };
         for (name, amount) in &other.custom {
-            let sum = both.custom.entry(name.clone()).or_default();
-            *sum = sum.saturating_add(*amount);
+            // The resource may be a set, of which each task takes whole items.
+            let whole = |amount: u64| amount.div_ceil(1000).saturating_mul(1000);
+            let sum = self.custom.get(name).map_or(*amount, |own| whole(*own).saturating_add(whole(*amount)));
+            both.custom.insert(name.clone(), sum);
         }
         both
     }
@@ -232,5 +234,17 @@ impl Demand {
                 can_create || can_reuse
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_halves_of_a_custom_resource_need_two_items() {
+        let half = Shape { custom: [("fpga".into(), 500)].into(), ..Shape::default() };
+        assert_eq!(Shape::default().beside(&half).custom["fpga"], 500);
+        assert_eq!(half.beside(&half).custom["fpga"], 2000);
     }
 }
