@@ -217,6 +217,10 @@ fn faults_in_groups_ports_and_checks_name_their_field() {
         ("script: x, nodes: 2, groups: [{name: g}]", "groups go with neither array nor nodes"),
         ("groups: [{name: g, script: x}, {name: h}]", "groups[1] has nothing to run"),
         ("script: x, sameAttribute: rack", "sameAttribute needs nodes or groups"),
+        (
+            "script: x, ports: [a], env: [{name: P, valueFrom: {port: b}}]",
+            r#"env[P].valueFrom.port is "b", which is not in ports"#,
+        ),
         ("script: x, ports: [a], groups: [{name: g, ports: [a]}]", "groups[0].ports[0] repeats a"),
         (
             "script: x, ports: [a, b], readiness: {http: {port: c}}",

@@ -29,6 +29,10 @@ pub fn next_task(job: &JobUid, status: &JobStatus, plan: &Plan, position: usize)
     };
     let preparation = Preparation::needed(step_plan, plan, status);
     if let Some(preparation) = &preparation {
+        // A shared path may be mounted only on the agents that the groups select.
+        if let Some(group) = step_plan.gang().and_then(|gang| gang.groups.iter().find(|group| !group.is_helper)) {
+            demand.shape.rules = group.member.shape.rules.clone();
+        }
         demand.shape = preparation.shape(&demand.shape);
     } else if let Some(gang) = step_plan.gang() {
         let gang = gang_demand(gang, step, &demand);
@@ -91,7 +95,15 @@ fn site(job: &JobUid, status: &JobStatus, plan: &Plan) -> Option<Site> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::jobs::status::testing::{live_task, one_step, status_of};
+    use crate::engine::jobs::status::testing::{live_task, one_step, status_of, workflow};
+
+    #[test]
+    fn a_shared_workspace_is_prepared_where_the_groups_may_run() {
+        let step = "a, image: i, groups: [{name: g, agentSelector: {pool: gpu}}]";
+        let plan = workflow(&[step], "workspace: {sharedPath: /shared}");
+        let demand = next_task(&"uid".into(), &status_of(&plan), &plan, 0).unwrap().demand;
+        assert_eq!((demand.task_count(), demand.gang.is_some(), demand.shape.rules.len()), (1, false, 1));
+    }
 
     #[test]
     fn only_a_failure_counts_against_an_agent() {
