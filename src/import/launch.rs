@@ -77,8 +77,7 @@ pub fn step(
     let mut known: BTreeSet<String> = env.iter().map(|variable| variable.name.clone()).collect();
     env.extend(given.env.into_iter().filter(|variable| known.insert(variable.name.clone())));
     if let ("cmd", Some([.., cmd])) = (program_key, command.as_deref_mut()) {
-        let exports = given.in_shell.iter().filter(|(name, _)| known.insert((*name).into()));
-        *cmd = exports.map(|(name, value)| format!("export {name}=\"{value}\"\n")).collect::<String>() + cmd;
+        *cmd = exports(&given.in_shell, &mut known) + cmd;
     }
     if let Some(words) = command.as_ref().or(args.as_ref()) {
         note_lost_variables(source, program_key, &words.join(" "), &known);
@@ -97,6 +96,12 @@ pub fn step(
         ..StepSettings::default()
     };
     Ok(Step { name: STEP_NAME.into(), command, args, settings, ..Step::default() })
+}
+
+/// The shell lines that set those of the variables that are not `known` yet.
+pub fn exports(variables: &[(&str, String)], known: &mut BTreeSet<String>) -> String {
+    let unknown = variables.iter().filter(|(name, _)| known.insert((*name).into()));
+    unknown.map(|(name, value)| format!("export {name}=\"{value}\"\n")).collect()
 }
 
 /// The step's fields of the same names. It never gets a `script`, since that would run under `bash -eo pipefail`.
@@ -145,7 +150,7 @@ fn environment(mut source: Fields, is_entrypoint: bool, secrets: &mut Secrets) -
     Ok(env)
 }
 
-fn note_lost_variables(source: &Fields, key: &str, text: &str, known: &BTreeSet<String>) {
+pub fn note_lost_variables(source: &Fields, key: &str, text: &str, known: &BTreeSet<String>) {
     let Ok(pattern) = Regex::new(LOST_VARIABLE) else { return };
     let used: BTreeSet<_> = pattern.captures_iter(text).filter_map(|found| Some(found.get(1)?.as_str())).collect();
     for name in used {

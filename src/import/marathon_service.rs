@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::json;
 
 use super::fields::Fields;
-use super::launch::GivenVariables;
+use super::launch::{self, GivenVariables};
 use super::names::Names;
 use super::settings::{self, non_empty};
 use crate::api::{Check, EnvVar, FieldError, GpuServiceSpec, HttpCheck, MAX_PORTS, Step, TcpCheck, ValueFrom};
@@ -69,12 +69,15 @@ impl Ports {
                 value_from: value_from.clone(),
             }));
         }
-        let mut in_shell = Vec::new();
-        if !self.0.is_empty() {
-            let numbers: Vec<_> = self.0.iter().map(|port| format!("${}", variables::of_port(&port.name))).collect();
-            in_shell = vec![("HOST", "$GPUJOB_HOST".into()), ("PORTS", numbers.join(","))];
+        GivenVariables { env, in_shell: self.shell_variables() }
+    }
+
+    fn shell_variables(&self) -> Vec<(&'static str, String)> {
+        if self.0.is_empty() {
+            return Vec::new();
         }
-        GivenVariables { env, in_shell }
+        let numbers: Vec<_> = self.0.iter().map(|port| format!("${}", variables::of_port(&port.name))).collect();
+        vec![("HOST", "$GPUJOB_HOST".into()), ("PORTS", numbers.join(","))]
     }
 
     fn service_ports(&self) -> Option<BTreeMap<String, u16>> {
@@ -118,7 +121,7 @@ pub fn complete(app: &mut Fields, ports: &Ports, step: &mut Step) -> Result<GpuS
             written.abandon("a task has one check of its health, and an earlier one was taken");
             continue;
         }
-        match probe(&mut written, ports, step.settings.image.is_some())? {
+        match probe(&mut written, ports, step)? {
             Ok(probe) => set_health_check(written, probe, step)?,
             Err(why) => written.abandon(why),
         }
@@ -131,6 +134,7 @@ pub fn complete(app: &mut Fields, ports: &Ports, step: &mut Step) -> Result<GpuS
         }
     }
 
+    drop_what_steers_curl(app, step);
     let replicas = app.take("instances")?.unwrap_or(1);
     let mut strategy = app.object("upgradeStrategy")?;
     let count = f64::from(replicas).max(1.0);
@@ -154,6 +158,16 @@ pub fn complete(app: &mut Fields, ports: &Ports, step: &mut Step) -> Result<GpuS
     })
 }
 
+/// An entrypoint's variables also reach the executor, and so the `curl` of its checks.
+fn drop_what_steers_curl(app: &Fields, step: &mut Step) {
+    let has_http_check = step.readiness.iter().chain(&step.liveness).any(|check| check.http.is_some());
+    let Some(env) = step.settings.env.as_mut().filter(|_| has_http_check && step.command.is_none()) else { return };
+    env.retain(|variable| {
+        let checked = variables::check_for_curl(&variable.name);
+        checked.inspect_err(|why| app.note("env", format!("not carried over: {why}"))).is_ok()
+    });
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Protocol {
     Http,
@@ -163,7 +177,7 @@ enum Protocol {
 }
 
 /// Returns a check without its timing, or why there can be none.
-fn probe(written: &mut Fields, ports: &Ports, has_image: bool) -> Result<Result<Check, &'static str>, FieldError> {
+fn probe(written: &mut Fields, ports: &Ports, step: &Step) -> Result<Result<Check, &'static str>, FieldError> {
     let protocols = [
         ("HTTP", Protocol::Http),
         ("MESOS_HTTP", Protocol::Http),
@@ -177,8 +191,11 @@ fn probe(written: &mut Fields, ports: &Ports, has_image: bool) -> Result<Result<
     let path = written.text("path")?;
     let index = written.take::<usize>("portIndex")?.unwrap_or(0);
     if protocol == Protocol::Command {
-        let line = written.object("command")?.require("value")?;
-        return Ok(settings::command_check(vec!["/bin/sh".into(), "-c".into(), line], has_image));
+        let line: String = written.object("command")?.require("value")?;
+        let mut known = step.settings.env.iter().flatten().map(|variable| variable.name.clone()).collect();
+        let line = launch::exports(&ports.shell_variables(), &mut known) + &line;
+        launch::note_lost_variables(written, "command", &line, &known);
+        return Ok(settings::command_check(vec!["/bin/sh".into(), "-c".into(), line], step.settings.image.is_some()));
     }
     let port = match written.take::<u16>("port")? {
         Some(number) => ports.0.iter().find(|port| port.known_number == Some(number)),

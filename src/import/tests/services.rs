@@ -60,10 +60,11 @@ fn ports_come_from_whichever_field_the_app_has() {
 
 #[test]
 fn the_first_usable_health_check_is_taken_and_the_rest_named() {
-    let checks =
-        json!([{"portIndex": 1}, {"protocol": "COMMAND", "command": {"value": "ok"}, "maxConsecutiveFailures": 0}, {}]);
+    let checks = json!([{"portIndex": 1}, {"protocol": "COMMAND", "command": {"value": "ask $HOST $MESOS_TASK_ID"}, "maxConsecutiveFailures": 0}, {}]);
     let imported = app(json!({"healthChecks": checks}));
-    assert_eq!(template(&imported)["readiness"]["command"], json!(["/bin/sh", "-c", "ok"]));
+    let line = "export HOST=\"$GPUJOB_HOST\"\nexport PORTS=\"$GPUJOB_PORT_PORT0\"\nask $HOST $MESOS_TASK_ID";
+    assert_eq!(template(&imported)["readiness"]["command"], json!(["/bin/sh", "-c", line]));
+    assert_noted(&imported, "healthChecks[1].command", "uses $MESOS_TASK_ID");
     assert_eq!(template(&imported)["liveness"], json!(null));
     assert_noted(&imported, "healthChecks[0]", "its port is not one of the app's");
     assert_noted(&imported, "healthChecks[2]", "an earlier one was taken");
@@ -106,4 +107,14 @@ fn an_aurora_service_becomes_one_and_a_batch_job_only_gains_its_ports() {
     });
     assert_eq!(json!([template(&imported)["ports"], template(&imported)["liveness"]]), json!([["http"], liveness]));
     assert_noted(&imported, "task.processes[3]", "no final process");
+}
+
+#[test]
+fn a_variable_that_would_steer_an_entrypoints_http_check_is_left_out_and_named() {
+    let container = json!({"docker": {"image": "web"}});
+    let fields =
+        json!({"id": "web", "container": container, "env": {"no_proxy": "x", "KEPT": "y"}, "healthChecks": [{}]});
+    let imported = convert(Marathon, AS_SERVICES, fields).unwrap();
+    assert_eq!(template(&imported)["env"][0]["name"], "KEPT");
+    assert_noted(&imported, "env", "no_proxy would steer the http check");
 }
