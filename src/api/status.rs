@@ -256,6 +256,18 @@ pub struct Member {
     /// It is stopped once all members that are no helpers have succeeded.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub helper: bool,
+    /// How a helper has ended, for as long as the other members may still turn out to have succeeded.
+    #[serde(rename = "heldEnd", skip_serializing_if = "Option::is_none")]
+    pub held_end: Option<HelperEnd>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub struct HelperEnd {
+    /// What it would cost the step, such as OwnFailure or InfrastructureFailure.
+    pub verdict: String,
+    /// What the step's message would say of it.
+    pub detail: String,
 }
 
 #[skip_serializing_none]

@@ -1769,6 +1769,16 @@ spec:
                         group:
                           description: Its group's name.
                           type: string
+                        heldEnd:
+                          description: How a helper has ended, for as long as the other members may still turn out to have succeeded.
+                          properties:
+                            detail:
+                              description: What the step's message would say of it.
+                              type: string
+                            verdict:
+                              description: What it would cost the step, such as OwnFailure or InfrastructureFailure.
+                              type: string
+                          type: object
                         helper:
                           description: It is stopped once all members that are no helpers have succeeded.
                           type: boolean
@@ -1952,6 +1962,16 @@ spec:
                         group:
                           description: Its group's name.
                           type: string
+                        heldEnd:
+                          description: How a helper has ended, for as long as the other members may still turn out to have succeeded.
+                          properties:
+                            detail:
+                              description: What the step's message would say of it.
+                              type: string
+                            verdict:
+                              description: What it would cost the step, such as OwnFailure or InfrastructureFailure.
+                              type: string
+                          type: object
                         helper:
                           description: It is stopped once all members that are no helpers have succeeded.
                           type: boolean
@@ -2244,6 +2264,16 @@ spec:
                               group:
                                 description: Its group's name.
                                 type: string
+                              heldEnd:
+                                description: How a helper has ended, for as long as the other members may still turn out to have succeeded.
+                                properties:
+                                  detail:
+                                    description: What the step's message would say of it.
+                                    type: string
+                                  verdict:
+                                    description: What it would cost the step, such as OwnFailure or InfrastructureFailure.
+                                    type: string
+                                type: object
                               helper:
                                 description: It is stopped once all members that are no helpers have succeeded.
                                 type: boolean
@@ -4350,7 +4380,7 @@ spec:
                 minimum: 0.0
                 type: integer
               progressDeadlineSeconds:
-                description: The service counts as stalled while a replica has run for this long and is not ready. Defaults to 600.
+                description: The service counts as stalled while a running replica has not been ready for this long. Defaults to 600.
                 maximum: 315360000.0
                 minimum: 1.0
                 type: integer
@@ -5418,6 +5448,9 @@ spec:
                     job:
                       description: The name of its GpuJob.
                       type: string
+                    published:
+                      description: Whether it is known to have its EndpointSlice.
+                      type: boolean
                     readyTime:
                       description: Since when it is ready.
                       format: date-time

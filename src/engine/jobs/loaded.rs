@@ -458,14 +458,12 @@ impl LoadedJob {
         }
         let infrastructure_retries = context.config.infrastructure_retries;
         let ending = Ending { outcome, at, now: context.now.wall, infrastructure_retries };
-        let is_detached = self.status.detached_tasks.iter().any(|task| task.id == *task_id);
-        let ended = attempt::end_task(&mut self.status, spec.valid_plan(), task_id, &ending);
-        if let Some(task) = ended {
+        if let Some(ended) = attempt::end_task(&mut self.status, spec.valid_plan(), task_id, &ending) {
             if ending.outcome.may_have_run {
-                context.gpu_times.extend(usage::gpu_time(&spec.id.namespace, &task));
+                context.gpu_times.extend(usage::gpu_time(&spec.id.namespace, &ended.task));
             }
-            if !is_detached {
-                context.evidence.extend(evidence::of(&spec.id, &self.status, &task, &ending.outcome));
+            if let Some((task, outcome)) = ended.deciding {
+                context.evidence.extend(evidence::of(&spec.id, &self.status, &task, &outcome));
             }
         }
         // The next attempt reads its Secrets afresh. A step of another branch must keep its read, or a busy array would

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::status::helpers;
 use super::status::outcome::{Outcome, Verdict};
 use crate::api::{JobStatus, Reason, StepStatus, TaskRecord};
 use crate::engine::io::Effect;
@@ -99,7 +100,9 @@ impl LogRequest {
             }
         };
         step.log_tail = if tail.is_empty() { None } else { Some(tail) };
-        if let (Some(cause), Some(message)) = (cause, &mut step.message) {
+        let Some(cause) = cause else { return };
+        helpers::explain_held_end(step, &cause);
+        if let Some(message) = &mut step.message {
             *message = text::line(&message.replacen(&self.outcome.detail, &cause, 1));
         }
     }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::outcome::{Ending, Verdict};
+use super::outcome::{Ending, Outcome, Verdict};
 use super::retry::Spent;
 use super::step::{set_failed, set_pending, set_phase, set_queued, set_succeeded, task_title};
-use super::{array, continuation, preparation, retry, workspace};
+use super::{array, continuation, helpers, preparation, retry, workspace};
 use crate::api::{JobStatus, Reason, StepPhase, StepStatus, StopReason, TaskRecord, TaskState, WorkspaceState};
 use crate::model::ids::TaskId;
 use crate::model::time::Moment;
@@ -16,16 +16,28 @@ const POSTPONED: &str = "; whether it is retried is decided when the spec is val
 /// A task that prepares the workspace is retried for these. Any other failure of it is the workspace's.
 const DOWNLOAD_FAILURES: [Reason; 3] = [Reason::FetchFailed, Reason::StartTimeout, Reason::OutOfDisk];
 
-/// Returns the task's last record. An invalid spec has no `plan`.
-///
-/// Does nothing unless the task is live, so an update that comes twice counts once.
-pub fn end_task(status: &mut JobStatus, plan: Option<&Plan>, task_id: &TaskId, ending: &Ending) -> Option<TaskRecord> {
-    let task = record_end(status, task_id, ending)?;
-    apply_end(status, plan, task.clone(), ending);
-    Some(task)
+pub struct Ended {
+    /// The task's last record.
+    pub task: TaskRecord,
+    /// The end that its step has gone by, if any. It can be that of a helper which has ended before.
+    pub deciding: Option<(TaskRecord, Outcome)>,
 }
 
-fn apply_end(status: &mut JobStatus, plan: Option<&Plan>, task: TaskRecord, ending: &Ending) {
+/// An invalid spec has no `plan`.
+///
+/// Does nothing unless the task is live, so an update that comes twice counts once.
+pub fn end_task(status: &mut JobStatus, plan: Option<&Plan>, task_id: &TaskId, ending: &Ending) -> Option<Ended> {
+    let task = record_end(status, task_id, ending)?;
+    let deciding = apply_end(status, plan, task.clone(), ending);
+    Some(Ended { task, deciding })
+}
+
+fn apply_end(
+    status: &mut JobStatus,
+    plan: Option<&Plan>,
+    task: TaskRecord,
+    ending: &Ending,
+) -> Option<(TaskRecord, Outcome)> {
     let outcome = &ending.outcome;
     let has_succeeded = outcome.verdict == Verdict::Succeeded;
     if has_succeeded && status.workspace_state() == Some(WorkspaceState::Creating) {
@@ -40,7 +52,7 @@ fn apply_end(status: &mut JobStatus, plan: Option<&Plan>, task: TaskRecord, endi
         {
             array::keep_late_success(step, &task);
         }
-        return;
+        return None;
     };
     let step_plan = plan.and_then(|plan| plan.step(&status.steps[position].name)).map(Arc::as_ref);
     if has_succeeded {
@@ -54,12 +66,15 @@ fn apply_end(status: &mut JobStatus, plan: Option<&Plan>, task: TaskRecord, endi
     }
 
     let step = &mut status.steps[position];
-    let message = format!("{} on {} {}", task_title(&task), task.host, outcome.detail);
-    if plan.is_none() && retry::depends_on_spec(outcome) {
-        postpone_decision(step, &task, &message, ending, &mut status.detached_tasks);
+    let (task, outcome) = helpers::deciding_end(step, task, outcome.clone(), &mut status.detached_tasks)?;
+    let ending = Ending { outcome, ..*ending };
+    let message = format!("{} on {} {}", task_title(&task), task.host, ending.outcome.detail);
+    if plan.is_none() && retry::depends_on_spec(&ending.outcome) {
+        postpone_decision(step, &task, &message, &ending, &mut status.detached_tasks);
     } else {
-        decide(step, task, &message, step_plan, ending, &mut status.detached_tasks);
+        decide(step, task.clone(), &message, step_plan, &ending, &mut status.detached_tasks);
     }
+    Some((task, ending.outcome))
 }
 
 fn is_index(step: &StepStatus, task: &TaskRecord) -> bool {
@@ -86,9 +101,6 @@ fn decide(
             _ => step.grown_memory_mib = step.grown_memory_mib.max(grown),
         }
     }
-    if ending.outcome.verdict == Verdict::Succeeded {
-        stop_helpers_if_done(step, detached);
-    }
     if is_index(step, &task) {
         array::end_index(step, task, message, plan, ending);
         if !step.is_finished() {
@@ -109,17 +121,6 @@ fn decide(
         end_attempt(step, &task, message, plan, ending);
     }
     detach_peers(step, &task_id, detached);
-}
-
-/// Helpers that are detached can no longer fail their step, and what follows the step still waits for them to end.
-fn stop_helpers_if_done(step: &mut StepStatus, detached: &mut Vec<TaskRecord>) {
-    if step.tasks.iter().any(|task| task.is_live() && !task.is_helper()) {
-        return;
-    }
-    for mut helper in step.tasks.extract_if(.., |task| task.is_live()) {
-        helper.stop_reason.get_or_insert(StopReason::PeerEnded);
-        detached.push(helper);
-    }
 }
 
 /// An invalid spec does not say whether to retry. An index then stays among its step's tasks, without a `retryTime`, and

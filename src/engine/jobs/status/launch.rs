@@ -149,10 +149,9 @@ fn begin_attempt(
             step.attempts = step.attempts.saturating_add(1);
             let mut records = Vec::new();
             for (rank, place) in (0..).zip(gang.places()) {
-                let member =
-                    place.group.name.clone().map(|group| {
-                        Box::new(Member { group, rank: place.rank_in_group, helper: place.group.is_helper })
-                    });
+                let member = place.group.name.clone().map(|group| {
+                    Box::new(Member { group, rank: place.rank_in_group, helper: place.group.is_helper, held_end: None })
+                });
                 records.push(TaskRecord { attempt: step.attempts, index: Some(rank), member, ..TaskRecord::default() });
             }
             records

@@ -11,6 +11,7 @@ pub mod edits;
 pub mod events;
 pub mod evidence;
 mod exit_code;
+pub mod helpers;
 pub mod launch;
 mod launch_failure;
 pub mod outcome;

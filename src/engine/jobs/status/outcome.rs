@@ -7,7 +7,8 @@ use crate::api::{Reason, StopReason, TaskRecord};
 use crate::engine::io::{Cause, MesosState, Update};
 use crate::model::time::Moment;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// Status stores these names, in a helper's `heldEnd`.
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumString)]
 pub enum Verdict {
     Succeeded,
     /// The task never reached an agent. It counts as no attempt.
