@@ -61,7 +61,7 @@ pub struct GpuServiceSpec {
     /// The time between taking a replica out of the endpoints and stopping it, in which clients can notice. Defaults to 5.
     #[schemars(range(min = 0, max = MAX_SECONDS))]
     pub stop_delay_seconds: Option<u32>,
-    /// The service counts as stalled while a replica has run for this long and is not ready. Defaults to 600.
+    /// The service counts as stalled while a running replica has not been ready for this long. Defaults to 600.
     #[schemars(range(min = 1, max = MAX_SECONDS))]
     pub progress_deadline_seconds: Option<u32>,
     /// The Service's port number for each of the template's ports, by name. By default they are 80, 81 and so on.
@@ -106,6 +106,8 @@ pub struct Endpoint {
     pub addresses: BTreeMap<String, String>,
     /// Since when it is ready.
     pub ready_time: Option<Time>,
+    /// Whether it is known to have its EndpointSlice.
+    pub published: bool,
 }
 
 /// One replica that keeps ending.

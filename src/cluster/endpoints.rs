@@ -31,17 +31,34 @@ pub async fn publish(client: &Client, service: &JobRef, publication: &Publicatio
     let own = ListParams::default().labels(&format!("{SERVICE_UID_LABEL}={}", service.uid));
     let existing = with_deadline(slices.list(&own)).await?.items;
     let existing: BTreeMap<String, &DynamicObject> = existing.iter().map(|slice| (slice.name_any(), slice)).collect();
+    let services = api_of::<Service>(client, &service.namespace);
+    let named = with_deadline(services.get_opt(&service.name)).await;
+    let is_own = |named: &DynamicObject| named.owner_references().iter().any(|owner| owner.uid == service.uid);
+    // Slices would take a share of the requests to somebody else's Service.
+    let is_foreign = matches!(&named, Ok(Some(named)) if !is_own(named));
     let add = async {
-        write_service(&api_of::<Service>(client, &service.namespace), service, publication.ports.as_ref()).await?;
+        if is_foreign {
+            return refuse_foreign(service, publication);
+        }
+        write_service(&services, service, named?, publication.ports.as_ref()).await?;
         let writes = publication.slices.iter().map(|(name, slice)| {
             write_slice(&slices, slice_manifest(service, name, slice), existing.get(name).copied())
         });
         all_of(writes).await
     };
     let added = add.await;
-    let unwanted = existing.keys().filter(|name| !publication.slices.contains_key(*name));
+    let unwanted = existing.keys().filter(|name| is_foreign || !publication.slices.contains_key(*name));
     let removed = all_of(unwanted.map(|name| delete(&slices, name))).await;
     added.and(removed)
+}
+
+/// A GpuService without ports needs no Service, so it may share its name with one.
+fn refuse_foreign(service: &JobRef, publication: &Publication) -> Result<(), ClusterError> {
+    if publication.ports.as_ref().is_none_or(BTreeMap::is_empty) {
+        return Ok(());
+    }
+    let message = format!("the Service {} belongs to something else; delete it, or use another name", service.name);
+    Err(ClusterError::Refused { code: 409, message })
 }
 
 /// Gives the first error, once all have ended.
@@ -54,20 +71,12 @@ async fn all_of(
 async fn write_service(
     api: &Api<DynamicObject>,
     service: &JobRef,
+    existing: Option<DynamicObject>,
     ports: Option<&BTreeMap<String, u16>>,
 ) -> Result<(), ClusterError> {
-    let existing = with_deadline(api.get_opt(&service.name)).await?;
-    let is_own = |existing: &DynamicObject| existing.owner_references().iter().any(|owner| owner.uid == service.uid);
-    let has_no_ports = ports.is_some_and(BTreeMap::is_empty);
     match (&existing, ports) {
-        (Some(existing), _) if has_no_ports && is_own(existing) => delete(api, &service.name).await,
-        _ if has_no_ports => Ok(()),
-        // Its slices would take a share of that Service's requests.
-        (Some(existing), _) if !is_own(existing) => {
-            let message =
-                format!("the Service {} belongs to something else; delete it, or use another name", service.name);
-            Err(ClusterError::Refused { code: 409, message })
-        }
+        (Some(_), Some(ports)) if ports.is_empty() => delete(api, &service.name).await,
+        (None, Some(ports)) if ports.is_empty() => Ok(()),
         (_, None) => Ok(()),
         (None, Some(ports)) => {
             let owner = owner_reference(&GpuService::kind(&()), &service.name, &service.uid);

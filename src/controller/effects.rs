@@ -252,7 +252,7 @@ async fn publish(client: &Client, service: JobRef, publication: Publication) -> 
 
 async fn create_job(client: &Client, owner: Owner, name: String, template: Value) -> Option<Input> {
     match writer::create_job(client.clone(), &owner, &name, &template).await {
-        Err(ClusterError::Refused { code: 400..500, message }) => {
+        Err(ClusterError::Refused { message, .. }) => {
             Some(Input::CreationRefused { owner_uid: owner.id.uid, why: message })
         }
         _ => None,

@@ -177,6 +177,13 @@ fn a_service_answers_through_a_rollout_and_is_scaled_mended_and_judged() {
         bed.kube.apply(&manifest("theirs", 1));
         assert_says(&service_shows(&bed, "theirs", "PublishFailed")["message"], &["belongs to something else"]);
         assert_eq!(published(&bed, "theirs"), Vec::<String>::new());
+        bed.kube.kubectl("delete service theirs");
+        service_shows(&bed, "theirs", "Available");
+        assert_eq!(published(&bed, "theirs").len(), 1);
+        bed.kube.kubectl(r#"patch service theirs --type=merge -p {"metadata":{"ownerReferences":null}}"#);
+        bed.kube.kubectl("scale gs theirs --replicas=2");
+        service_shows(&bed, "theirs", "PublishFailed");
+        assert_eq!(published(&bed, "theirs"), Vec::<String>::new());
         let refusal = bed.kube.try_kubectl(&["create", "-f", "-"], &manifest("3d", 1)).unwrap_err();
         assert_says(refusal, &["metadata.name", "start with a letter"]);
     });

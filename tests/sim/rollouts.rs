@@ -19,7 +19,7 @@ use crate::engine::io::{Call, Effect, Input, MesosState, TaskLaunch};
 use crate::model::check::CheckResult;
 use crate::model::ids::{JobRef, TaskAddress, job_of_task};
 use crate::model::objects::ServiceObject;
-use crate::model::publication::Publication;
+use crate::model::publication::{Publication, Slice};
 use crate::model::time::{Moment, seconds};
 
 const TICK: Duration = Duration::from_millis(250);
@@ -64,6 +64,11 @@ struct World {
     jobs_created: u32,
     /// Out of a hundred requests, how many are lost.
     loss_rate: u8,
+    /// An admission policy refuses these.
+    refuses_jobs: bool,
+    refuses_slices: bool,
+    /// The name of the one port in later edits.
+    port: &'static str,
     /// The bounds that hold for now.
     least_serving: usize,
     most_running: usize,
@@ -95,6 +100,9 @@ impl World {
             editions: 0,
             jobs_created: 0,
             loss_rate: 0,
+            refuses_jobs: false,
+            refuses_slices: false,
+            port: "http",
             least_serving: 0,
             most_running: usize::MAX,
         };
@@ -124,8 +132,8 @@ impl World {
         let template = json!({
             "command": [format!("{program:?}"), self.editions.to_string()],
             "resources": {"gpu": 1},
-            "ports": ["http"],
-            "readiness": {"tcp": {"port": "http"}, "failureThreshold": 1},
+            "ports": [self.port],
+            "readiness": {"tcp": {"port": self.port}, "failureThreshold": 1},
         });
         self.change_spec(|spec| spec.template = template.as_object().unwrap().clone());
     }
@@ -169,7 +177,7 @@ impl World {
                 self.serve(request);
             } else if let Effect::Publish { service, publication } = request {
                 if self.random.bool() {
-                    self.published = publication;
+                    self.publish(publication);
                 }
                 self.give(Input::Published { service_uid: service.uid, result: Err("timed out".into()) });
             }
@@ -247,6 +255,9 @@ impl World {
             Effect::CreateJob { owner, name, .. } if self.kube.jobs.values().any(|job| job.job.name == name) => {
                 self.give(Input::CreationRefused { owner_uid: owner.id.uid, why: "it exists".into() });
             }
+            Effect::CreateJob { owner, .. } if self.refuses_jobs => {
+                self.give(Input::CreationRefused { owner_uid: owner.id.uid, why: "denied".into() });
+            }
             Effect::CreateJob { owner, name, template } => {
                 self.jobs_created += 1;
                 let uid = format!("job{}", self.jobs_created);
@@ -265,8 +276,15 @@ impl World {
                     job.deleted = Some(self.now);
                 });
             }
+            Effect::Publish { service, mut publication } if self.refuses_slices => {
+                let wanted = publication.slices.len();
+                publication.slices.retain(|name, _| self.published.slices.contains_key(name));
+                let result = if publication.slices.len() == wanted { Ok(()) } else { Err("denied".into()) };
+                self.publish(publication);
+                self.give(Input::Published { service_uid: service.uid, result });
+            }
             Effect::Publish { service, publication } => {
-                self.published = publication;
+                self.publish(publication);
                 self.give(Input::Published { service_uid: service.uid, result: Ok(()) });
             }
             Effect::ReportService { version, status, .. } if version == self.service.version => {
@@ -275,6 +293,11 @@ impl World {
             }
             _ => {}
         }
+    }
+
+    fn publish(&mut self, publication: Publication) {
+        self.published.ports = publication.ports.or(self.published.ports.take());
+        self.published.slices = publication.slices;
     }
 
     fn launch(&mut self, launch: TaskLaunch) {
@@ -309,7 +332,12 @@ impl World {
     }
 
     fn serving(&self) -> impl Iterator<Item = &Run> {
-        self.live().filter(|run| run.program == Program::Good && self.published.slices.contains_key(&run.job_name))
+        // kube-proxy finds a slice's port by the name that it has in the Service.
+        let is_reached =
+            |slice: &Slice| self.published.ports.iter().flatten().any(|(name, _)| slice.ports.contains_key(name));
+        self.live().filter(move |run| {
+            run.program == Program::Good && self.published.slices.get(&run.job_name).is_some_and(is_reached)
+        })
     }
 
     fn check(&mut self) {
@@ -319,7 +347,7 @@ impl World {
             let uid = job_of_task(&run.task.task_id).unwrap();
             let has_slice = self.published.slices.values().any(|slice| slice.job_uid == uid);
             if has_slice || listed.contains_key(run.task.task_id.as_str()) {
-                assert!(run.is_ready, "{run:?} is published and has never been ready");
+                assert!(run.is_ready || run.last_published.is_some(), "{run:?} is published and has never been ready");
                 run.last_published = Some(self.now);
             }
         }
@@ -414,7 +442,7 @@ fn a_restart_disturbs_no_replica_and_no_condition() {
 #[test]
 fn a_bad_edit_stalls_and_says_why() {
     for (program, reason, words) in [
-        (Program::NeverReady, "ReplicaNotReady", "has run for over 30s: serve on  is running, and is not ready"),
+        (Program::NeverReady, "ReplicaNotReady", "has not been ready for 30s: serve on  is running, and is not ready"),
         (Program::Crashing, "ReplicaFailing", "has ended 2 times in a row: serve on  exited with code 1"),
     ] {
         let mut world = World::new(0, json!({"replicas": 3, "progressDeadlineSeconds": 30}));
@@ -426,7 +454,69 @@ fn a_bad_edit_stalls_and_says_why() {
             message.starts_with("2 of 3 replicas ready, 1 up to date") && message.contains(&words.replace("  ", " ")),
             "{message}"
         );
-        world.pass(seconds(100));
+        world.restart();
+        for _ in 0..100 {
+            world.pass(seconds(1));
+            assert_eq!(world.reason(), Some(reason));
+        }
+    }
+}
+
+#[test]
+fn the_service_takes_a_new_port_name_only_once_a_replica_is_available_under_it() {
+    let mut world = World::new(0, json!({"replicas": 3}));
+    world.port = "web";
+    world.least_serving = 2;
+    world.edit(Program::Crashing);
+    world.await_reason("ReplicaFailing");
+    world.least_serving = 1;
+    world.edit(Program::Good);
+    world.settle();
+}
+
+#[test]
+fn a_rollout_that_cannot_be_published_stays_stopped_through_restarts() {
+    run_seeds(10, |seed, _| {
+        let mut world = World::new(seed, json!({"replicas": 3, "minReadySeconds": 0}));
+        world.refuses_slices = true;
+        world.least_serving = 2;
+        world.edit(Program::Good);
+        for _ in 0..20 {
+            let count = world.random.u32(1..8);
+            world.pass(seconds(count));
+            world.restart();
+        }
+        world.await_reason("PublishFailed");
+        world.refuses_slices = false;
+        world.settle();
+        world.runs.len() as u64
+    });
+}
+
+#[test]
+fn the_deadline_of_an_old_replica_counts_from_when_it_lost_its_readiness() {
+    let mut world = World::new(0, json!({"replicas": 1, "progressDeadlineSeconds": 30}));
+    world.pass(seconds(100));
+    world.runs[0].program = Program::NeverReady;
+    world.runs[0].is_ready = false;
+    world.report(0);
+    world.pass(seconds(25));
+    assert_eq!(world.reason(), Some("Progressing"));
+    world.pass(seconds(10));
+    assert_eq!(world.reason(), Some("ReplicaNotReady"));
+}
+
+#[test]
+fn an_edit_is_not_judged_by_the_refusal_of_the_template_before_it() {
+    let mut world = World::new(0, json!({"replicas": 1}));
+    world.refuses_jobs = true;
+    world.edit(Program::Good);
+    world.await_reason("CreationRefused");
+    world.refuses_jobs = false;
+    world.edit(Program::Good);
+    while world.reason() != Some("Available") {
+        assert_ne!(world.reason(), Some("CreationRefused"));
+        world.tick();
     }
 }
 

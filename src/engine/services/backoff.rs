@@ -28,8 +28,8 @@ impl Backoff {
         Self { by_name, replaced: BTreeSet::new() }
     }
 
-    pub fn for_status(&self) -> Vec<Restarts> {
-        self.by_name.values().cloned().collect()
+    pub fn all(&self) -> impl Iterator<Item = &Restarts> {
+        self.by_name.values()
     }
 
     pub fn restarts_of(&self, name: &str) -> Option<&Restarts> {

@@ -12,7 +12,9 @@ pub struct Replica<'a> {
     pub stage: Stage,
     /// It is out of the endpoints for good, or is being deleted.
     pub is_leaving: bool,
+    pub is_published: bool,
     pub ready_since: Option<Moment>,
+    pub unready_since: Option<Moment>,
 }
 
 impl<'a> Replica<'a> {
@@ -29,7 +31,15 @@ impl<'a> Replica<'a> {
         } else {
             Stage::Unready
         };
-        Self { job, is_current, stage, is_leaving: is_retired || job.is_deleted, ready_since: None }
+        Self {
+            job,
+            is_current,
+            stage,
+            is_leaving: is_retired || job.is_deleted,
+            is_published: false,
+            ready_since: None,
+            unready_since: None,
+        }
     }
 
     pub fn name(&self) -> &'a str {
@@ -57,6 +67,7 @@ impl<'a> Replica<'a> {
             task: task.id.clone(),
             addresses: task.addresses.as_deref().cloned().unwrap_or_default(),
             ready_time: self.ready_since.map(Moment::stamp),
+            published: self.is_published,
         })
     }
 

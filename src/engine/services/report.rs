@@ -1,5 +1,7 @@
 //! Says how a service is doing.
 
+use std::collections::BTreeSet;
+
 use super::backoff::Backoff;
 use super::replica::Replica;
 use super::rollout::Stage;
@@ -31,13 +33,14 @@ impl Report<'_> {
     /// `fault` is one of the service itself, which comes before any of a replica.
     pub fn status(&self, fault: Option<Fault>, alarm: &mut Alarm) -> ServiceStatus {
         let fault = fault.or_else(|| self.staying().find_map(|replica| self.fault_of(replica, alarm)));
+        let fault = fault.or_else(|| self.fault_of_one_being_replaced());
         let count = |test: fn(&Replica) -> bool| self.replicas.iter().filter(|replica| test(replica)).count() as u32;
         let status = ServiceStatus {
             replicas: count(|replica| !replica.job.is_deleted),
             ready_replicas: count(|replica| replica.is_serving()),
             updated_replicas: count(|replica| replica.is_current && !replica.is_leaving),
             endpoints: self.replicas.iter().filter_map(Replica::endpoint).collect(),
-            restarts: self.backoff.for_status(),
+            restarts: self.backoff.all().cloned().collect(),
             ..ServiceStatus::default()
         };
         let mut message = self.tally(&status);
@@ -76,15 +79,26 @@ impl Report<'_> {
         if ends >= ENDS_THAT_STALL {
             let earlier = self.backoff.restarts_of(replica.name()).filter(|_| replica.stage != Stage::Ended);
             let how = earlier.map_or(replica.message(), |restarts| &restarts.message);
-            let message = format!("{} has ended {ends} times in a row: {how}", replica.name());
-            return Some(Fault { reason: Reason::ReplicaFailing, message });
+            return Some(keeps_ending(replica.name(), ends, how));
         }
-        let started = replica.serving_task()?.start_time.as_ref().filter(|_| replica.stage == Stage::Unready)?;
+        let since = replica.unready_since?;
         let deadline = self.plan.progress_deadline;
-        let message = format!("{} has run for over {}s: {}", replica.name(), deadline.as_secs(), replica.message());
-        alarm
-            .due_by_wall(Moment::after(started) + deadline)
-            .then_some(Fault { reason: Reason::ReplicaNotReady, message })
+        let message =
+            format!("{} has not been ready for {}s: {}", replica.name(), deadline.as_secs(), replica.message());
+        alarm.due_by_wall(since + deadline).then_some(Fault { reason: Reason::ReplicaNotReady, message })
+    }
+
+    /// Without this the stall would lift for a moment between each end and the next job.
+    fn fault_of_one_being_replaced(&self) -> Option<Fault> {
+        let prefix = &self.plan.template.as_ref().ok()?.name_prefix;
+        let unended: BTreeSet<&str> =
+            self.replicas.iter().filter(|replica| replica.stage != Stage::Ended).map(Replica::name).collect();
+        let failing = self.backoff.all().find(|restarts| {
+            restarts.count >= ENDS_THAT_STALL
+                && restarts.job.starts_with(prefix)
+                && !unended.contains(restarts.job.as_str())
+        })?;
+        Some(keeps_ending(&failing.job, failing.count, &failing.message))
     }
 
     /// Gives `None` if the service is as its spec says.
@@ -118,6 +132,10 @@ impl Report<'_> {
         let has_ports = |replica: &&Replica| replica.serving_task().is_some_and(|task| task.addresses.is_some());
         self.staying().filter(has_ports).any(|replica| replica.slice().is_none())
     }
+}
+
+fn keeps_ending(name: &str, ends: u32, how: &str) -> Fault {
+    Fault { reason: Reason::ReplicaFailing, message: format!("{name} has ended {ends} times in a row: {how}") }
 }
 
 /// Any reason but `Available` and `Progressing` stalls the service.

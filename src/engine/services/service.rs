@@ -14,7 +14,7 @@ use crate::engine::interface::JobView;
 use crate::engine::io::{Effect, Notice};
 use crate::model::ids::{JobUid, TaskId};
 use crate::model::objects::{Owner, OwnerKind, ServiceObject};
-use crate::model::publication::Publication;
+use crate::model::publication::{Publication, Slice};
 use crate::model::text;
 use crate::model::time::{Alarm, Moment, Uptime, seconds};
 use crate::plan::policy::Policy;
@@ -24,6 +24,8 @@ use crate::plan::service::ServicePlan;
 const TURN_GAP: Duration = Duration::from_millis(250);
 /// Effects are repeated this often until the watch shows that they took.
 const REPEAT_PERIOD: Duration = seconds(2);
+/// A request to the API server has landed or is lost after this long.
+const LONGEST_REQUEST: Duration = seconds(10);
 const CREATIONS_AT_ONCE: usize = 20;
 /// A replica that cannot be withdrawn is stopped all the same after this long, since it holds GPUs.
 const LONGEST_WITHDRAWAL: Duration = seconds(60);
@@ -35,9 +37,12 @@ pub struct Service {
     publisher: Publisher,
     backoff: Backoff,
     ready_since: BTreeMap<TaskId, Moment>,
+    unready_since: BTreeMap<TaskId, Moment>,
     retired: BTreeMap<JobUid, Retirement>,
     /// The names of the jobs that have been asked for and not seen yet. Asking again for the same name is harmless.
     creating: BTreeSet<String>,
+    /// Those of an earlier template that may still turn up, and until when.
+    abandoned: BTreeMap<String, Uptime>,
     refusal: Option<Refusal>,
     /// The reason of the last fault for which an Event was sent.
     announced: Option<String>,
@@ -64,6 +69,16 @@ fn stalled_reason(status: &ServiceStatus) -> Option<&String> {
     status.conditions.iter().find(|condition| condition.type_ == STALLED).map(|condition| &condition.reason)
 }
 
+/// Gives `None` to leave the Service as it is. It finds a replica's port by name, so new names would cut off the old
+/// replicas, and have to wait until a new one is available.
+fn ports_to_publish(plan: &ServicePlan, replicas: &[Replica]) -> Option<BTreeMap<String, u16>> {
+    let ports = &plan.template.as_ref().ok()?.service_ports;
+    let has_other_names = |slice: Slice| !slice.ports.keys().eq(ports.keys());
+    let would_cut_off = replicas.iter().filter_map(Replica::slice).any(has_other_names);
+    let has_successor = replicas.iter().any(|replica| replica.is_current && replica.stage == Stage::Available);
+    if would_cut_off && !has_successor { None } else { Some(ports.clone()) }
+}
+
 impl Service {
     pub fn new(object: ServiceObject, policy: &Policy) -> Self {
         let endpoints = object.status.endpoints.iter();
@@ -74,8 +89,10 @@ impl Service {
             ready_since: endpoints
                 .filter_map(|own| Some((own.task.clone(), own.ready_time.as_ref()?.into())))
                 .collect(),
+            unready_since: BTreeMap::new(),
             retired: BTreeMap::new(),
             creating: BTreeSet::new(),
+            abandoned: BTreeMap::new(),
             refusal: None,
             announced: stalled_reason(&object.status).cloned(),
             last_turn: None,
@@ -86,6 +103,8 @@ impl Service {
     pub fn update(&mut self, object: ServiceObject, policy: &Policy) {
         if object.generation != self.object.generation {
             self.plan = plan_of(&object, policy);
+            // The edit may be the cure, and must not be judged by the old template's refusal.
+            self.refusal = None;
         }
         self.object = object;
     }
@@ -117,7 +136,6 @@ impl Service {
         if self.object.deleted {
             return;
         }
-        self.last_turn = Some(alarm.now.uptime);
         let effects_before = effects.len();
         jobs.retain(|job| self.owns(job));
         jobs.sort_by_key(|job| (job.id.name.len(), &job.id.name));
@@ -128,6 +146,7 @@ impl Service {
             }
         };
         self.report(status, effects);
+        self.last_turn = Some(alarm.now.uptime);
         if effects.len() > effects_before {
             alarm.set(alarm.now.uptime + REPEAT_PERIOD);
         }
@@ -141,11 +160,12 @@ impl Service {
         alarm: &mut Alarm,
     ) -> ServiceStatus {
         let mut replicas = self.replicas(plan, jobs, alarm);
+        self.time_unready(&mut replicas, alarm.now.wall);
         self.retire(plan, &mut replicas, effects, alarm);
         self.stop_retired(plan, &replicas, effects, alarm);
-        self.create(plan, &replicas, effects);
+        self.create(plan, &replicas, effects, alarm);
         let publication = Publication {
-            ports: plan.template.as_ref().ok().map(|template| template.service_ports.clone()),
+            ports: ports_to_publish(plan, &replicas),
             slices: replicas.iter().filter_map(|replica| Some((replica.name().into(), replica.slice()?))).collect(),
         };
         self.publisher.publish(&self.object.id, publication, effects, alarm);
@@ -158,7 +178,8 @@ impl Service {
 
     fn replicas<'a>(&mut self, plan: &ServicePlan, jobs: &[JobView<'a>], alarm: &mut Alarm) -> Vec<Replica<'a>> {
         let ready_before = std::mem::take(&mut self.ready_since);
-        let listed: BTreeSet<&TaskId> = self.object.status.endpoints.iter().map(|endpoint| &endpoint.task).collect();
+        let published: BTreeSet<&TaskId> =
+            self.object.status.endpoints.iter().filter(|own| own.published).map(|own| &own.task).collect();
         let mut replicas = Vec::new();
         for job in jobs {
             // An invalid template replaces nothing.
@@ -169,16 +190,29 @@ impl Service {
                 self.ready_since.insert(task.id.clone(), since);
                 replica.ready_since = Some(since);
                 // A new leader goes by the stored status until it has published for itself.
-                let is_published = replica.slice().is_none_or(|slice| {
-                    self.publisher.has_published(replica.name(), &slice).unwrap_or(listed.contains(&task.id))
+                replica.is_published = replica.slice().is_some_and(|slice| {
+                    self.publisher.has_published(replica.name(), &slice).unwrap_or(published.contains(&task.id))
                 });
-                if alarm.due_by_wall(since + plan.min_ready) && is_published {
+                if alarm.due_by_wall(since + plan.min_ready) && (replica.is_published || replica.slice().is_none()) {
                     replica.stage = Stage::Available;
                 }
             }
             replicas.push(replica);
         }
         replicas
+    }
+
+    /// Status does not say when a replica lost its readiness, so a new leader counts afresh unless that has stalled it.
+    fn time_unready(&mut self, replicas: &mut [Replica], now: Moment) {
+        let before = std::mem::take(&mut self.unready_since);
+        let takes_over_stall = self.last_turn.is_none() && self.announced == Some(Reason::ReplicaNotReady.to_string());
+        for replica in replicas.iter_mut().filter(|replica| replica.stage == Stage::Unready) {
+            let Some(task) = replica.serving_task() else { continue };
+            let first_seen = task.start_time.as_ref().filter(|_| takes_over_stall).map_or(now, Moment::from);
+            let since = before.get(&task.id).copied().unwrap_or(first_seen).min(now);
+            self.unready_since.insert(task.id.clone(), since);
+            replica.unready_since = Some(since);
+        }
     }
 
     /// Takes the replicas that have to go out of the endpoints.
@@ -213,6 +247,9 @@ impl Service {
             let is_withdrawn = self.publisher.has_withdrawn(replica.name()) && !listed.contains(replica.name());
             if is_withdrawn || alarm.due(retirement.since + LONGEST_WITHDRAWAL) {
                 retirement.withdrawn.get_or_insert(alarm.now.uptime);
+            } else if listed.contains(replica.name()) {
+                // A write that was under way has listed it again.
+                retirement.withdrawn = None;
             }
             let may_have_clients = replica.stage > Stage::NotRunning;
             if !may_have_clients || retirement.withdrawn.is_some_and(|time| alarm.due(time + plan.stop_delay)) {
@@ -222,17 +259,21 @@ impl Service {
         }
     }
 
-    fn create(&mut self, plan: &ServicePlan, replicas: &[Replica], effects: &mut Vec<Effect>) {
+    fn create(&mut self, plan: &ServicePlan, replicas: &[Replica], effects: &mut Vec<Effect>, alarm: &mut Alarm) {
         let Ok(template) = &plan.template else { return self.creating.clear() };
+        let taken: BTreeSet<&str> = replicas.iter().map(Replica::name).collect();
+        for name in self.creating.extract_if(.., |name| !name.starts_with(&template.name_prefix)) {
+            self.abandoned.insert(name, alarm.now.uptime + LONGEST_REQUEST);
+        }
+        self.abandoned.retain(|name, until| !taken.contains(name.as_str()) && !alarm.due(*until));
+
         let current = replicas.iter().filter(|replica| replica.is_current && !replica.is_leaving).count();
-        let wanted = rollout::to_create(current, replicas.len(), plan.bounds);
-        self.creating.retain(|name| name.starts_with(&template.name_prefix));
+        let wanted = rollout::to_create(current, replicas.len() + self.abandoned.len(), plan.bounds);
         while self.creating.len() > wanted {
             self.creating.pop_last();
         }
         // A replica that is being replaced has to be gone first, so that its replacement gets its name and its back-off.
         let being_replaced = replicas.iter().filter(|replica| replica.is_current && replica.is_leaving).count();
-        let taken: BTreeSet<&str> = replicas.iter().map(Replica::name).collect();
         let names = (0..).map(|number: usize| format!("{}{number}", template.name_prefix));
         for name in names.filter(|name| !taken.contains(name.as_str())) {
             let room = wanted.min(plan.bounds.replicas.saturating_sub(current + being_replaced));
