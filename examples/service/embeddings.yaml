@@ -1,5 +1,5 @@
-# Three replicas of a sentence-embedding model, on agents whose Python has onnxruntime-gpu (or onnxruntime), tokenizers
-# and huggingface_hub. In the cluster: curl 'http://embeddings/similarity?a=a+dog&b=a+puppy'
+# Three replicas of a sentence-embedding model, on agents whose Python has onnxruntime-gpu (or onnxruntime), huggingface_hub
+# and tokenizers 1.0 or later. In the cluster: curl 'http://embeddings/similarity?a=a+dog&b=a+puppy'
 apiVersion: gpujob.dev/v1
 kind: GpuService
 metadata: {name: embeddings}
@@ -23,8 +23,9 @@ spec:
       from tokenizers import Tokenizer
 
       name = os.environ["MODEL"]
-      tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
-      tokenizer.no_padding()
+      settings = Tokenizer.from_pretrained(name)
+      settings.padding = None
+      tokenizer = settings.compile()
       has_cuda = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
       options = onnxruntime.SessionOptions()
       options.intra_op_num_threads = int(os.environ["OMP_NUM_THREADS"])
