@@ -164,11 +164,20 @@ impl Kube {
 
     /// Runs the controllers that finish deleting a namespace, and that fill the roles `view` and `edit`.
     pub fn start_controller_manager(&self, dir: &Workdir) -> Daemon {
+        self.start_controllers(dir, "namespace,clusterrole-aggregation")
+    }
+
+    /// It deletes the objects whose owners are gone.
+    pub fn start_garbage_collector(&self, dir: &Workdir) -> Daemon {
+        self.start_controllers(dir, "garbagecollector")
+    }
+
+    fn start_controllers(&self, dir: &Workdir, names: &str) -> Daemon {
         let mut command = Command::new(tool("kube-controller-manager"));
         command.args([
             "--kubeconfig",
             &self.kubeconfig,
-            "--controllers=namespace,clusterrole-aggregation",
+            &format!("--controllers={names}"),
             "--leader-elect=false",
             "--secure-port=0",
         ]);

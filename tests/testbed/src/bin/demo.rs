@@ -7,8 +7,12 @@ use clap::Parser;
 use testbed::{Testbed, build_workspace, built, tool, within};
 
 const EXAMPLE: &str = include_str!("../../../../examples/train.yaml");
-const CPU_AGENT: &str = "cpus:16;mem:65536;disk:20000";
-const GPU_AGENT: &str = "cpus:16;mem:65536;disk:20000;gpus:4";
+/// They share one address, so each offers ports of its own.
+const AGENTS: [&str; 3] = [
+    "cpus:16;mem:65536;disk:20000;ports:[31000-31299]",
+    "cpus:16;mem:65536;disk:20000;gpus:4;ports:[31300-31599]",
+    "cpus:16;mem:65536;disk:20000;gpus:4;ports:[31600-31899]",
+];
 
 /// Starts Kubernetes, Mesos, the controller and the server on loopback, and runs examples/train.yaml
 #[derive(Parser)]
@@ -22,7 +26,7 @@ fn main() -> ExitCode {
     let flags = Flags::parse();
     build_workspace();
     println!("Starting kube-apiserver, a Mesos master, a CPU agent and two agents with 4 pretend GPUs each");
-    let bed = Testbed::start(&[CPU_AGENT, GPU_AGENT, GPU_AGENT]);
+    let bed = Testbed::start(&AGENTS);
     let store = bed.folder_store();
     let _controller = bed.controller(&[&store]);
     let _server = bed.server(&[&store]);
@@ -46,6 +50,7 @@ fn main() -> ExitCode {
     print!("{}", bed.kube.try_kubectl(&["get", "gj", "train", "-o", steps], "").unwrap());
 
     if flags.keep {
+        let _garbage_collector = bed.kube.start_garbage_collector(&bed.dir);
         println!("\nThe cluster stays up until Ctrl-C. In another terminal:\n");
         println!("  export KUBECONFIG={}", bed.kube.kubeconfig);
         println!("  alias kubectl={} gpujob={}", tool("kubectl").display(), built("gpujob").display());
