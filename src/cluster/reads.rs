@@ -12,7 +12,7 @@ use kube::{Api, Client, Resource};
 
 use super::object::{Raw, RawJob};
 use super::request::{ClusterError, with_deadline};
-use crate::api::{GpuCronJob, GpuJob, GpuQuota, missing_fields};
+use crate::api::{GpuCronJob, GpuJob, GpuQuota, GpuService, missing_fields};
 use crate::model::hidden::Hidden;
 use crate::model::ids::JobUid;
 use crate::model::objects::{JobObject, QuotaObject};
@@ -98,6 +98,11 @@ pub async fn job_if_any(client: Client, namespace: &str, name: &str) -> Result<O
         Err(ClusterError::Refused { code: 404, .. }) => Ok(None),
         other => other.map(Some),
     }
+}
+
+pub async fn has_service(client: Client, namespace: &str, name: &str) -> Result<bool, ClusterError> {
+    let api = Api::<DynamicObject>::namespaced_with(client, namespace, &ApiResource::erase::<GpuService>(&()));
+    Ok(with_deadline(api.get_opt(name)).await?.is_some())
 }
 
 /// Lists the jobs of one namespace, or of all.

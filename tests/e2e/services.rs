@@ -184,6 +184,15 @@ fn a_service_answers_through_a_rollout_and_is_scaled_mended_and_judged() {
         bed.kube.kubectl("scale gs theirs --replicas=2");
         service_shows(&bed, "theirs", "PublishFailed");
         assert_eq!(published(&bed, "theirs"), Vec::<String>::new());
+        for line in ["status theirs", "logs theirs", "exec theirs -- true", "port-forward theirs http"] {
+            assert_says(command(&bed, line).exits(3).stderr, &["is a GpuService", "-l gpujob.dev/service=theirs"]);
+        }
+
+        let _garbage_collector = bed.kube.start_garbage_collector(&bed.dir);
+        bed.kube.kubectl("delete gs web theirs");
+        until("the replicas to go", || bed.kube.kubectl("get gj -o name").is_empty());
+        until("the Service to go", || bed.kube.read("/api/v1/namespaces/default/services/web").is_err());
+        assert_nothing_left(&bed.master);
         let refusal = bed.kube.try_kubectl(&["create", "-f", "-"], &manifest("3d", 1)).unwrap_err();
         assert_says(refusal, &["metadata.name", "start with a letter"]);
     });

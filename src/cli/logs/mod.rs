@@ -32,6 +32,7 @@ pub async fn run(mut flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
         gateway = gateway.with_patience(Duration::MAX);
     }
     let Some(job) = job else {
+        kubernetes.refuse_service(&flags.job).await?;
         ensure!(gateway.has_server(), kubernetes.no_such_job(&flags.job));
         return listed::print_archived(&flags, &gateway).await;
     };

@@ -37,7 +37,7 @@ pub struct Flags {
 }
 
 pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
-    let server = find_server(kube).await?;
+    let server = find_server(kube, &flags.task).await?;
     let resized = signal(SignalKind::window_change())?;
     let size = if flags.tty { terminal::size() } else { None };
     let mut query = SessionQuery { command: Some(serde_json::to_string(&flags.command)?), ..SessionQuery::default() };

@@ -37,8 +37,10 @@ impl TaskFlags {
     }
 }
 
-async fn find_server(kube: &KubeFlags) -> anyhow::Result<ServerClient> {
-    let server = ServerClient::find(&kube.connect().await?).await;
+async fn find_server(kube: &KubeFlags, task: &TaskFlags) -> anyhow::Result<ServerClient> {
+    let kubernetes = kube.connect().await?;
+    kubernetes.refuse_service(&task.job).await?;
+    let server = ServerClient::find(&kubernetes).await;
     server.context("this needs the gpujob server; whoever runs the cluster has to install it (in Helm, server.enabled)")
 }
 

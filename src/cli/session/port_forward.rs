@@ -46,7 +46,7 @@ fn parse_mapping(text: &str) -> Result<Mapping, &'static str> {
 
 /// Runs until it is interrupted. Each connection goes to the task that is running then.
 pub async fn run(Flags { task, port }: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
-    let server = find_server(kube).await?;
+    let server = find_server(kube, &task).await?;
     let uri =
         task.uri(&server, "portforward", SessionQuery { port: Some(port.name.clone()), ..SessionQuery::default() });
     let target: PortTarget = server.json(Method::GET, &uri, Bytes::new()).await?;

@@ -10,7 +10,7 @@ use kube::{Client, Config};
 
 use super::kubeconfig;
 use super::output::note;
-use crate::api::JobStatus;
+use crate::api::{JobStatus, SERVICE_LABEL};
 use crate::cluster::{ClusterError, client, reads};
 use crate::model::ids::{is_dns_label, is_subdomain};
 use crate::model::objects::JobObject;
@@ -83,7 +83,23 @@ impl Kubernetes {
     }
 
     pub async fn job(&self, name: &str) -> anyhow::Result<Box<JobObject>> {
-        self.job_if_any(name).await?.ok_or_else(|| self.no_such_job(name))
+        match self.job_if_any(name).await? {
+            Some(job) => Ok(job),
+            None => {
+                self.refuse_service(name).await?;
+                Err(self.no_such_job(name))
+            }
+        }
+    }
+
+    /// Fails if the name is that of a GpuService and of no job. What cannot be read is left to the caller to meet.
+    pub async fn refuse_service(&self, name: &str) -> anyhow::Result<()> {
+        let is_service = matches!(reads::has_service(self.client.clone(), &self.namespace, name).await, Ok(true));
+        if is_service && matches!(self.job_if_any(name).await, Ok(None)) {
+            let list = format!("kubectl get gj -n {} -l {SERVICE_LABEL}={name}", self.namespace);
+            bail!("{name} is a GpuService; name one of its replicas, which `{list}` shows");
+        }
+        Ok(())
     }
 
     pub async fn job_if_any(&self, name: &str) -> anyhow::Result<Option<Box<JobObject>>> {
