@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 
 use super::job::GpuJobSpec;
 use super::packing::{MAX_STATUS_VALUES, unpack};
+use super::settings::StepSettings;
 use super::status::JobStatus;
-use super::step::StepSettings;
 use super::value_count::{VALUES_PER_MAP, has_more_values};
 
 const MAX_SPEC_VALUES: usize = 120_000;

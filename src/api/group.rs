@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::check::Check;
-use super::step::{Constraint, EnvVar, IMAGE_NAME, LABEL, MAX_NODES, MAX_PORTS, Resources, StepSettings};
+use super::limits::{IMAGE_NAME, LABEL, MAX_NODES, MAX_PORTS};
+use super::settings::{Constraint, EnvVar, Resources, StepSettings};
 
 /// Members that are alike. What a group does not set is the step's.
 #[skip_serializing_none]

@@ -8,9 +8,10 @@ use super::bindings::{self, Binding, CommandContext, THERMOS_PROFILE};
 use super::draft::{Draft, Timing};
 use super::fields::Fields;
 use super::names::ObjectNames;
+use super::options::Options;
 use super::settings::{self, MAX_RETRIES, ResourceKeys, VolumeKeys, non_empty};
 use super::thermos::Process;
-use super::{Options, aurora_service, constraints, cron, process_order, thermos};
+use super::{aurora_service, constraints, cron, placeholders, process_order, thermos};
 use crate::api::{Concurrency, EnvVar, FieldError, GpuJobSpec, OnUnreachable, Step, StepSettings, Workspace};
 
 const BYTES_PER_MEBIBYTE: f64 = 1024.0 * 1024.0;
@@ -71,7 +72,8 @@ pub fn convert(mut job: Fields, options: Options, names: &mut ObjectNames) -> Re
             entry.note("key", note);
         }
     }
-    let ports = if options.service { Ports::read(&mut job, &processes)? } else { Ports::default() };
+    let cmdlines: Vec<&str> = processes.iter().map(|process| process.cmdline.as_str()).collect();
+    let ports = if options.service { Ports::read(&mut job, &cmdlines)? } else { Ports::default() };
     let manifest = if is_service {
         let template = template(&mut job, task, processes, &key, &ports)?;
         job.skip_defaults(
@@ -288,7 +290,7 @@ fn shared_settings(
 }
 
 fn note_unfilled_bindings(job: &Fields, key: &str, converted: &Value) {
-    for binding in bindings::find(&converted.to_string()) {
+    for binding in placeholders::find(&converted.to_string()) {
         job.note(key, format!("{binding} is left as written"));
     }
 }

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::bindings;
 use super::fields::Fields;
 use super::names::Names;
-use super::thermos::Process;
+use super::placeholders;
 use crate::api::{FieldError, MAX_PORTS};
 use crate::plan::variables;
 
@@ -32,7 +31,7 @@ fn name_in(placeholder: &str) -> Option<&str> {
 }
 
 impl Ports {
-    pub fn read(job: &mut Fields, processes: &[Process]) -> Result<Self, FieldError> {
+    pub fn read(job: &mut Fields, cmdlines: &[&str]) -> Result<Self, FieldError> {
         let mut used = Vec::new();
         let mut aliases = BTreeMap::new();
         if job.has("announce") {
@@ -45,8 +44,8 @@ impl Ports {
             job.note("announce", "nothing is written to ZooKeeper; status has each task's addresses");
             used.push(primary);
         }
-        for process in processes {
-            used.extend(bindings::find(&process.cmdline).into_iter().filter_map(name_in).map(String::from));
+        for cmdline in cmdlines {
+            used.extend(placeholders::find(cmdline).into_iter().filter_map(name_in).map(String::from));
         }
         used.extend(aliases.keys().cloned());
 
@@ -98,7 +97,7 @@ impl Ports {
     /// The names in the manifest of those that a command uses.
     pub fn used_by(&self, cmdline: &str) -> Vec<String> {
         let used: Vec<_> =
-            bindings::find(cmdline).into_iter().filter_map(|found| self.label_of(name_in(found)?)).collect();
+            placeholders::find(cmdline).into_iter().filter_map(|found| self.label_of(name_in(found)?)).collect();
         self.names.iter().filter(|name| used.contains(name)).cloned().collect()
     }
 }

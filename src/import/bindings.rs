@@ -1,11 +1,8 @@
 //! Aurora's `{{mustache}}` bindings, and the command that runs a process's `cmdline`.
 
-use std::collections::BTreeSet;
-
-use regex_lite::Regex;
-
 use super::aurora_ports::Ports;
 use super::fields::Fields;
+use super::placeholders;
 
 const INSTANCE: &str = "{{mesos.instance}}";
 /// Once a process has written this file, Thermos has every later process read it.
@@ -75,12 +72,6 @@ pub fn fill(text: &str, bindings: &[Binding]) -> String {
     text
 }
 
-/// Every `{{name}}` in the text, with its braces.
-pub fn find(text: &str) -> BTreeSet<&str> {
-    let Ok(pattern) = Regex::new(r"\{\{[^{}]+\}\}") else { return BTreeSet::new() };
-    pattern.find_iter(text).map(|found| found.as_str()).collect()
-}
-
 /// The step's `command` for a process's `cmdline`.
 ///
 /// Aurora replaces bindings before the shell reads the line, so they work inside any quotes. To do the same, a small
@@ -116,7 +107,7 @@ pub fn line_and_setup(cmdline: &str, process: &Fields, context: &CommandContext)
 /// The lines of the launcher that replace bindings in `$line`. A binding that cannot be replaced gets a note.
 fn runtime_replacements(cmdline: &str, process: &Fields, context: &CommandContext) -> Vec<String> {
     let mut lines = Vec::new();
-    for placeholder in find(cmdline) {
+    for placeholder in placeholders::find(cmdline) {
         let mut known = context.is_service.then_some(&INSTANCE_OF_SERVICE).into_iter().chain(&RUNTIME_BINDINGS);
         if let Some(value) = context.ports.bash_value(placeholder) {
             lines.push(format!("line=${{line//'{}'/{value}}}", placeholder.replace('\'', r"'\''")));

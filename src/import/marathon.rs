@@ -2,13 +2,14 @@
 
 use serde_json::{Value, json};
 
+use super::constraints;
 use super::draft::Draft;
 use super::fields::Fields;
 use super::launch::{self, GivenVariables, Image, Secrets};
 use super::marathon_service::{self, Ports};
 use super::names::ObjectNames;
+use super::options::Options;
 use super::settings::{self, MARATHON_VOLUME, MAX_RETRIES, non_empty};
-use super::{Options, constraints};
 use crate::api::quantity::Size;
 use crate::api::{Constraint, Fetch, FieldError, GpuJobSpec, Retries, Step};
 

@@ -16,6 +16,8 @@ mod marathon;
 mod marathon_service;
 mod metronome;
 mod names;
+mod options;
+mod placeholders;
 mod process_order;
 mod settings;
 #[cfg(test)]
@@ -26,6 +28,7 @@ use serde_json::Value;
 
 use self::fields::{Fields, Notes};
 use self::names::ObjectNames;
+pub use self::options::Options;
 use crate::api::FieldError;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -36,15 +39,6 @@ pub enum System {
     Metronome,
     /// Marathon: an app, or a group of them
     Marathon,
-}
-
-/// Without any of these, the output keeps the meaning that it has always had.
-#[derive(Clone, Copy, Default)]
-pub struct Options {
-    /// Aurora's processes run side by side, as far as their constraints allow.
-    pub parallel: bool,
-    /// Marathon's apps and Aurora's services become GpuServices, and named ports carry over.
-    pub service: bool,
 }
 
 #[derive(Debug)]
