@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::gang::GangPlan;
 use super::graph::Graph;
 use super::program::linked_mounts;
-use super::step::StepPlan;
+use super::step::{GangPlan, StepPlan};
 use crate::api::FieldError;
 
 /// Every rank that runs takes room in status.

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::expression::Compiler;
-use super::gang::{GangPlan, GroupPlan, Membership};
+use super::nul::check_no_nul;
 use super::policy::Policy;
 use super::serving::{Serving, Written};
 use super::settings::Settings;
-use super::step::{Action, ArrayPlan, StepKind, StepPlan};
+use super::step::{Action, ArrayPlan, GangPlan, GroupPlan, Membership, StepKind, StepPlan};
 use super::step_expressions::StepExpressions;
-use super::validation::{check_gang, check_no_nul, check_planned_step, normalise_settings};
+use super::validation::{check_gang, check_planned_step, normalise_settings};
 use super::workspace::WorkspacePlan;
 use super::{digest, resources, variables};
 use crate::api::{Array, EnvVar, FieldError, Group, MAX_FAILED, MAX_INDEXES, Step};

@@ -1,9 +1,9 @@
 //! The checks of a step that the CRD's schema cannot make: first of each block of settings, then of the planned step.
 
-use super::gang::GangPlan;
+use super::nul::check_no_nul;
 use super::policy::Policy;
 use super::settings::Settings;
-use super::step::StepPlan;
+use super::step::{GangPlan, StepPlan};
 use super::workspace::{WORKSPACE_IS_FIXED, WorkspacePlan};
 use super::{downloads, paths, program, references, resources, variables};
 use crate::api::{
@@ -67,13 +67,6 @@ fn check_image(path: &str, image: &str) -> Result<(), FieldError> {
 fn check_env_var(path: &str, variable: &EnvVar) -> Result<(), FieldError> {
     variables::check(&variable.name).map_err(|problem| FieldError::with_colon(format!("{path}.name"), problem))?;
     check_no_nul(&format!("{path}.value"), &variable.value)
-}
-
-pub fn check_no_nul<'a>(field: &str, texts: impl IntoIterator<Item = &'a String>) -> Result<(), FieldError> {
-    if texts.into_iter().any(|text| text.contains('\0')) {
-        return Err(FieldError::new(field, "contains a NUL character, which no program can be given; remove it"));
-    }
-    Ok(())
 }
 
 fn normalise_file(path: &str, file: &mut File) -> Result<(), FieldError> {

@@ -6,9 +6,8 @@ use super::attempt::Task;
 use super::json_size::json_size;
 use super::payload::Payload;
 use crate::api::MAX_GROUPS;
-use crate::plan::gang::Membership;
 use crate::plan::references::Inputs;
-use crate::plan::step::StepPlan;
+use crate::plan::step::{Membership, StepPlan};
 
 /// Linux's limit on the size of one argument.
 const ARGUMENT_LIMIT: usize = 128 * 1024;
