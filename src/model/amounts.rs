@@ -114,6 +114,11 @@ pub type CustomAmounts = BTreeMap<String, u64>;
 pub const PORTS: &str = "ports";
 pub const ONE_PORT: u64 = 1000;
 
+/// An item cannot be divided, so asking for part of one takes all of it.
+pub fn in_whole_items(amount: u64) -> u64 {
+    amount.div_ceil(1000).saturating_mul(1000)
+}
+
 /// All that an agent or an offer has.
 #[derive(Clone, Debug, Default)]
 pub struct Capacity {

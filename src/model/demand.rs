@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::agent::Agent;
-use super::amounts::{Amounts, Capacity, CustomAmounts, ONE_PORT, PORTS, ResourceKind};
+use super::amounts::{Amounts, Capacity, CustomAmounts, ONE_PORT, PORTS, ResourceKind, in_whole_items};
 use super::ids::{AgentId, JobUid, VolumeId};
 use super::matching::{Attributes, Rule};
 use super::offer::{Offer, OfferedVolume};
@@ -37,8 +37,10 @@ impl Shape {
         let mut both = Self { need: self.need.plus(other.need), ..self.clone() };
         for (name, amount) in &other.custom {
             // The resource may be a set, of which each task takes whole items.
-            let whole = |amount: u64| amount.div_ceil(1000).saturating_mul(1000);
-            let sum = self.custom.get(name).map_or(*amount, |own| whole(*own).saturating_add(whole(*amount)));
+            let sum = match self.custom.get(name) {
+                Some(own) => in_whole_items(*own).saturating_add(in_whole_items(*amount)),
+                None => *amount,
+            };
             both.custom.insert(name.clone(), sum);
         }
         both

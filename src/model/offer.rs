@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::amounts::{Amounts, Capacity, CustomAmounts, ResourceKind};
+use super::amounts::{Amounts, Capacity, CustomAmounts, ResourceKind, in_whole_items};
 use super::ids::{AgentId, JobUid, OfferId, VolumeId};
 use super::matching::Attributes;
 use super::time::{Moment, Uptime};
@@ -154,9 +154,8 @@ impl Offer {
     pub fn take_custom(&mut self, name: &str, mut need: u64) -> Vec<CustomPiece> {
         let mut taken = Vec::new();
         for piece in self.custom_pieces.iter_mut().filter(|piece| piece.name == name) {
-            // An item cannot be divided, so asking for part of one takes all of it.
             let is_scalar = piece.items.is_empty() && piece.port_ranges.is_empty();
-            let wanted = if is_scalar { need } else { need.div_ceil(1000).saturating_mul(1000) };
+            let wanted = if is_scalar { need } else { in_whole_items(need) };
             let amount = piece.amount.min(wanted);
             if amount > 0 {
                 piece.amount -= amount;
