@@ -474,7 +474,10 @@ impl TaskRecord {
     /// The number of each of its named ports.
     pub fn ports(&self) -> impl Iterator<Item = (&str, u16)> {
         let addresses = self.addresses.iter().flat_map(|addresses| addresses.iter());
-        addresses.filter_map(|(name, address)| Some((name.as_str(), address.rsplit_once(':')?.1.parse().ok()?)))
+        addresses.filter_map(|(name, address)| {
+            let (_host, port) = address.rsplit_once(':')?;
+            Some((name.as_str(), port.parse().ok()?))
+        })
     }
 
     pub fn prepares_workspace(&self) -> bool {
