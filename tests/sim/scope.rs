@@ -2,23 +2,13 @@
 
 use serde_json::json;
 
-use super::script::Script;
-use crate::engine::io::{Call, Cause, Effect, Input, MesosState, Update};
-use crate::model::hidden::Hidden;
+use super::script::{self, Script};
+use crate::engine::io::{Call, Effect, Input, MesosState};
 use crate::model::ids::TaskAddress;
 
 fn update(state: MesosState) -> Input {
     let task = TaskAddress { task_id: "other.a.1".into(), agent_id: "agent".into() };
-    let message = Hidden(String::new());
-    Input::Update(Update {
-        task,
-        state,
-        cause: Cause::Command,
-        message,
-        at: None,
-        uuid: Some(vec![1]),
-        health: Default::default(),
-    })
+    script::update(task, state)
 }
 
 #[test]
