@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::ids::{JobRef, TaskId, launch_number};
 use crate::api::TaskRecord;
 
+/// With `EX_TEMPFAIL` a program asks to be run again, as after a checkpoint. That says nothing against its agent.
+pub const EXIT_TRY_AGAIN: i32 = 75;
+
 /// Tells a task from the others of its job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TaskLabel {

@@ -4,6 +4,7 @@ use super::outcome::{Outcome, Verdict};
 use crate::api::{JobStatus, Reason, StepPhase, StepStatus, TaskRecord};
 use crate::engine::interface::{Evidence, Finding, Work};
 use crate::model::ids::JobRef;
+use crate::model::task::EXIT_TRY_AGAIN;
 use crate::model::time::Moment;
 
 /// A broken driver, disk or network shows as one of these. The limits that a job sets itself do not.
@@ -27,6 +28,7 @@ pub fn of(job: &JobRef, status: &JobStatus, task: &TaskRecord, outcome: &Outcome
     let finding = match outcome.verdict {
         Verdict::Succeeded if !is_index && step.live_task().is_some() => Finding::RankSucceeded,
         Verdict::Succeeded if !task.prepares_workspace() => Finding::WorkSucceeded,
+        _ if outcome.exit_code == Some(EXIT_TRY_AGAIN) => return None,
         verdict if AGENT_MAY_CAUSE.contains(&outcome.reason) => {
             Finding::Failed { has_spent_retry: verdict == Verdict::OwnFailure }
         }
@@ -66,5 +68,21 @@ pub fn give_back_attempt(status: &mut JobStatus, work: &Work) -> bool {
             true
         }
         _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::jobs::status::testing::{one_step, status_of};
+
+    #[test]
+    fn an_exit_that_asks_for_another_run_is_no_evidence_against_the_agent() {
+        let status = status_of(&one_step(""));
+        let task = TaskRecord { step: status.steps[0].name.clone(), attempt: 1, ..TaskRecord::default() };
+        for (code, is_evidence) in [(1, true), (EXIT_TRY_AGAIN, false)] {
+            let outcome = Outcome { exit_code: Some(code), ..Outcome::new(Verdict::OwnFailure, Reason::ExitCode, "") };
+            assert_eq!(of(&JobRef::default(), &status, &task, &outcome).is_some(), is_evidence, "exit code {code}");
+        }
     }
 }
