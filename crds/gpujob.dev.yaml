@@ -2165,6 +2165,11 @@ spec:
                     reason:
                       description: One word on why the step is in this phase.
                       type: string
+                    reservedAgents:
+                      description: The Mesos ids of up to 64 agents that are reserved for it, while it waits with the reason ClusterBusy.
+                      items:
+                        type: string
+                      type: array
                     restartTime:
                       description: When an edit, a retryId or a runId made the job go on from this step.
                       format: date-time

@@ -97,6 +97,9 @@ pub struct StepStatus {
     pub reason: Option<Reason>,
     /// The same, as a sentence.
     pub message: Option<String>,
+    /// The Mesos ids of up to 64 agents that are reserved for it, while it waits with the reason ClusterBusy.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub reserved_agents: Vec<String>,
     /// The exit code of the last attempt. Death by signal N shows as 128+N.
     pub exit_code: Option<i32>,
     /// How many attempts were launched.

@@ -181,6 +181,7 @@ pub struct Explanation {
     pub wait: Option<Wait>,
     /// The step has been given an explanation for this demand before.
     pub is_repeat: bool,
+    pub reserved_agents: Vec<AgentId>,
 }
 
 /// What an explanation did to the step's message.

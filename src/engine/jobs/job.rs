@@ -500,10 +500,11 @@ impl Job {
         let is_it = |position: &usize| status.steps[*position].name == step;
         let Some(position) = ready::positions(status, plan).into_iter().find(is_it) else { return Explained::No };
         let step = &mut status.steps[position];
-        let before = step.message.clone();
+        let message_before = step.message.clone();
+        let reserved_before = step.reserved_agents.clone();
         if !waiting::explain(step, explanation) {
             Explained::No
-        } else if step.message == before {
+        } else if step.message == message_before && step.reserved_agents == reserved_before {
             Explained::AsBefore
         } else {
             Explained::Anew

@@ -1,10 +1,12 @@
 //! Tells each step in the queue why it is still there, whenever the agents have been listed.
 
 use super::by_demand::ByDemand;
+use super::claims::Claims;
 use super::diagnosis::diagnose;
 use super::fleet::Fleet;
-use super::precedence::Precedence;
+use super::placement::precedence_of;
 use super::queue::{OFFER_PATIENCE, Queue, QueuedStep};
+use super::reservations::Reservations;
 use super::shares::{Claimant, Shares};
 use crate::api::Reason;
 use crate::engine::config::FIRST_EXPLANATION;
@@ -20,6 +22,12 @@ pub struct Explainer {
     reviews: usize,
 }
 
+/// The room that is being kept for steps in the queue.
+pub struct KeptRoom<'a> {
+    pub claims: &'a Claims,
+    pub reservations: &'a Reservations,
+}
+
 impl Explainer {
     /// `tell` passes an explanation to the step's job, and returns whether the job took it.
     ///
@@ -29,7 +37,7 @@ impl Explainer {
         queue: &mut Queue,
         fleet: &Fleet,
         shares: &Shares,
-        precedence_of: impl Fn(&QueuedStep) -> Option<Precedence>,
+        kept_room: KeptRoom,
         now: Uptime,
         mut tell: impl FnMut(&StepKey, Explanation) -> bool,
     ) -> bool {
@@ -48,14 +56,15 @@ impl Explainer {
                 continue;
             }
             let mut wait = why_waiting(step, diagnoses.of(step, fleet, now), shares, now);
-            let precedence = precedence_of(step);
+            let precedence = precedence_of(step, kept_room.claims, kept_room.reservations, shares);
             if let (Some(wait), Some(precedence)) = (&mut wait, precedence)
                 && wait.reason == Reason::ClusterBusy
             {
                 wait.detail += precedence.describe();
             }
             let is_repeat = step.history.is_explained && step.history.explained_precedence == precedence;
-            if tell(&step.key, Explanation { wait, is_repeat }) {
+            let reserved_agents = kept_room.reservations.agents_for(step).cloned().collect();
+            if tell(&step.key, Explanation { wait, is_repeat, reserved_agents }) {
                 step.history.is_explained = true;
                 step.history.explained_precedence = precedence;
             }

@@ -44,7 +44,7 @@ pub use self::round::Decisions;
 
 use self::claims::Claims;
 use self::cluster::Cluster;
-use self::explainer::Explainer;
+use self::explainer::{Explainer, KeptRoom};
 use self::fleet::Fleet;
 use self::hold::Hold;
 use self::ledger::Ledger;
@@ -52,7 +52,7 @@ use self::occupancy::Occupancy;
 use self::offer_keeper::OfferKeeper;
 use self::offer_pool::OfferPool;
 use self::preemption::Preemptor;
-use self::queue::{Queue, QueuedStep};
+use self::queue::Queue;
 use self::reservations::Reservations;
 use self::round::Setting;
 use self::shares::Shares;
@@ -312,8 +312,7 @@ impl Scheduler {
 
     /// See `Explainer::review`.
     pub fn explain_waits(&mut self, now: Uptime, tell: impl FnMut(&StepKey, Explanation) -> bool) -> bool {
-        let precedence_of =
-            |step: &QueuedStep| placement::precedence_of(step, &self.claims, &self.reservations, &self.shares);
-        self.explainer.review(&mut self.queue, &self.fleet, &self.shares, precedence_of, now, tell)
+        let kept_room = KeptRoom { claims: &self.claims, reservations: &self.reservations };
+        self.explainer.review(&mut self.queue, &self.fleet, &self.shares, kept_room, now, tell)
     }
 }

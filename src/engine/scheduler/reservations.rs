@@ -103,6 +103,11 @@ impl Reservations {
         self.by_job.get(&step.position).is_some_and(|reservation| reservation.step == step.key.step)
     }
 
+    pub fn agents_for(&self, step: &QueuedStep) -> impl Iterator<Item = &AgentId> {
+        let own = self.by_job.get(&step.position).filter(|reservation| reservation.step == step.key.step);
+        own.into_iter().flat_map(Reservation::all_agents)
+    }
+
     pub fn is_reserved(&self, agent_id: &AgentId) -> bool {
         self.by_agent.contains_key(agent_id)
     }

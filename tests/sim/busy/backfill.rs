@@ -48,6 +48,17 @@ fn both_sides_of_a_reservation_are_told_of_it() {
 }
 
 #[test]
+fn status_names_the_reserved_agents_only_while_the_step_waits() {
+    let mut cluster = blocked(None);
+    cluster.submit("small", ENDLESS, job(1, json!({})));
+    cluster.await_message("large", "agents are reserved for it", 40);
+    assert_eq!(cluster.status("large").steps[0].reserved_agents, ["0"]);
+    assert!(cluster.status("small").steps[0].reserved_agents.is_empty());
+    cluster.await_start("large", 100);
+    assert!(cluster.status("large").steps[0].reserved_agents.is_empty());
+}
+
+#[test]
 fn borrowed_room_is_given_back_after_a_restart_too() {
     let mut cluster = blocked(None);
     cluster.start("borrower", ENDLESS, job(1, json!({"preemptible": true})));

@@ -8,6 +8,7 @@ pub fn set_phase(step: &mut StepStatus, phase: StepPhase, reason: Reason, messag
     step.phase = phase;
     step.reason = Some(reason);
     step.message = Some(text::line(message));
+    step.reserved_agents.clear();
 }
 
 pub fn set_pending(step: &mut StepStatus, reason: Reason, message: &str) {

@@ -11,6 +11,8 @@ use crate::plan::{Plan, StepPlan, WorkspacePlan};
 
 /// A new leader first lets offers arrive, so that its own absence does not time a step out.
 const SETTLING_TIME: Duration = seconds(5);
+/// A reservation can have hundreds of agents, and status has to stay small.
+const MAX_RESERVED_AGENTS: usize = 64;
 /// Reasons that `Readiness` gives, and takes back.
 const OBSTACLES: [Reason; 3] = [Reason::NoMaster, Reason::CrdOutdated, Reason::QuotasUnknown];
 /// Reasons that the scheduler gives, and takes back when it expects an offer.
@@ -144,6 +146,10 @@ pub fn explain(step: &mut StepStatus, explanation: Explanation) -> bool {
     let is_still_busy = wait.reason == Reason::ClusterBusy && step.reason == Some(Reason::ClusterBusy);
     if !(explanation.is_repeat && is_still_busy) {
         set_pending(step, wait.reason, &format!("{} {}", step.name, wait.detail));
+    }
+    if step.reason == Some(Reason::ClusterBusy) {
+        step.reserved_agents = explanation.reserved_agents;
+        step.reserved_agents.truncate(MAX_RESERVED_AGENTS);
     }
     true
 }
