@@ -1,4 +1,5 @@
 # A long run in short slices. Each slice saves a checkpoint when it is warned or preempted, and the next goes on from there.
+# yaml-language-server: $schema=../crds/gpujob.schema
 apiVersion: gpujob.dev/v1
 kind: GpuJob
 metadata: {name: long-run}

@@ -1,4 +1,5 @@
 # Tries six learning rates, two at a time, then picks the best. The indexes share the workspace.
+# yaml-language-server: $schema=../crds/gpujob.schema
 apiVersion: gpujob.dev/v1
 kind: GpuJob
 metadata: {name: sweep}

@@ -4,6 +4,7 @@ kind: Secret
 metadata: {name: tracker}
 stringData: {token: not-a-real-token}
 ---
+# yaml-language-server: $schema=../crds/gpujob.schema
 apiVersion: gpujob.dev/v1
 kind: GpuJob
 metadata: {name: train}

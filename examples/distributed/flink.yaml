@@ -1,6 +1,7 @@
 # A Flink cluster that lives as long as one step, on agents with a JDK and a Python that has apache-flink.
 # The JobManager takes no GPU. Each TaskManager offers its GPU as one of Flink's external resources.
 # While it runs, `gpujob port-forward flink 8081:web` opens Flink's dashboard.
+# yaml-language-server: $schema=../../crds/gpujob.schema
 apiVersion: gpujob.dev/v1
 kind: GpuJob
 metadata: {name: flink}

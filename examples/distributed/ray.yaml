@@ -5,6 +5,7 @@ kind: Secret
 metadata: {name: ray}
 stringData: {token: not-a-real-token}
 ---
+# yaml-language-server: $schema=../../crds/gpujob.schema
 apiVersion: gpujob.dev/v1
 kind: GpuJob
 metadata: {name: ray}

@@ -1,5 +1,6 @@
 # A Spark standalone cluster that lives as long as one step, on agents that have Java and PySpark on their PATH.
 # Rank 0 runs the master and the driver, and every other rank a worker.
+# yaml-language-server: $schema=../../crds/gpujob.schema
 apiVersion: gpujob.dev/v1
 kind: GpuJob
 metadata: {name: spark}

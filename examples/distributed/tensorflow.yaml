@@ -1,5 +1,6 @@
 # Training with a parameter server, on agents whose Python has TensorFlow. Only the workers take GPUs.
 # The parameter server and the workers serve for ever, so they are helpers: the step ends with the chief.
+# yaml-language-server: $schema=../../crds/gpujob.schema
 apiVersion: gpujob.dev/v1
 kind: GpuJob
 metadata: {name: tensorflow}

@@ -1,5 +1,6 @@
 # Data-parallel training on two agents that have PyTorch on their PATH. For GPUs, add resources.gpu, use the nccl
 # backend, and pass --nproc-per-node "$GPUJOB_GPUS".
+# yaml-language-server: $schema=../../crds/gpujob.schema
 apiVersion: gpujob.dev/v1
 kind: GpuJob
 metadata: {name: torchrun}

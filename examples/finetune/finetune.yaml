@@ -1,5 +1,6 @@
 # Fine-tunes distilgpt2 on Python's own reference manual. Suspend it, or take its agent down, and it goes on from the
 # last checkpoint. It needs a python3 with torch, transformers and matplotlib, on the agents or in defaults.image.
+# yaml-language-server: $schema=../../crds/gpujob.schema
 apiVersion: gpujob.dev/v1
 kind: GpuJob
 metadata: {name: finetune}

@@ -1,5 +1,6 @@
 # Three replicas of a sentence-embedding model, on agents whose Python has onnxruntime-gpu (or onnxruntime), huggingface_hub
 # and tokenizers 1.0 or later. In the cluster: curl 'http://embeddings/similarity?a=a+dog&b=a+puppy'
+# yaml-language-server: $schema=../../crds/gpujob.schema
 apiVersion: gpujob.dev/v1
 kind: GpuService
 metadata: {name: embeddings}

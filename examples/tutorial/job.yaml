@@ -1,4 +1,5 @@
 # The job of docs/tutorial.md. Its last step has a fault for the reader to mend.
+# yaml-language-server: $schema=../../crds/gpujob.schema
 apiVersion: gpujob.dev/v1
 kind: GpuJob
 metadata: {name: fit}

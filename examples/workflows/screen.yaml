@@ -1,5 +1,6 @@
 # Screens sequences in two stages. Each row goes on to a GPU as soon as its own alignment is done, and a row whose
 # alignment fails takes none. The third sequence here is not a protein, so it fails.
+# yaml-language-server: $schema=../../crds/gpujob.schema
 apiVersion: gpujob.dev/v1
 kind: GpuJob
 metadata: {name: screen}

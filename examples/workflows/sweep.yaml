@@ -2,6 +2,7 @@
 #
 #   prepare ─┬─ train (one index for each rate) ── pick ─┬─ publish ── report
 #            └─ baseline ────────────────────────────────┘
+# yaml-language-server: $schema=../../crds/gpujob.schema
 apiVersion: gpujob.dev/v1
 kind: GpuJob
 metadata: {name: rate-sweep}

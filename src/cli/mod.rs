@@ -11,6 +11,7 @@ mod import;
 mod logs;
 mod queue;
 mod run;
+mod schema;
 mod server;
 mod session;
 mod shared;
@@ -109,6 +110,8 @@ enum Command {
     Server(Box<server::Flags>),
     /// Print the CustomResourceDefinitions, for `kubectl apply -f -`
     Crd,
+    /// Print a JSON Schema of the manifests, for completion and checking in editors
+    Schema,
     /// Print a completion script, as in `source <(gpujob completion bash)`
     Completion { shell: clap_complete::Shell },
 }
@@ -172,6 +175,7 @@ async fn dispatch(Arguments { command, kube }: Arguments) -> anyhow::Result<Verd
         Command::Server(flags) => server::run(*flags, &kube).await?,
         Command::Import(flags) => import::run(flags)?,
         Command::Crd => crd::run()?,
+        Command::Schema => schema::run()?,
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "gpujob", &mut script);

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../../../crds/gpujob.schema
 apiVersion: gpujob.dev/v1
 kind: GpuJob
 metadata: {name: pipeline}
