@@ -102,8 +102,8 @@ enum Command {
     Doctor(doctor::Flags),
     /// Check manifests without a cluster
     Validate(validate::Flags),
-    /// Turn a job of Aurora, Metronome or Marathon into a manifest
-    Import(import::Flags),
+    /// Turn an sbatch script, or a job of Aurora, Metronome or Marathon, into a manifest
+    Import(Box<import::Flags>),
     /// Watch GpuJobs and run their steps as Mesos tasks
     Controller(Box<controller::Flags>),
     /// Serve logs, files, uploads and sessions through the Kubernetes API server
@@ -173,7 +173,7 @@ async fn dispatch(Arguments { command, kube }: Arguments) -> anyhow::Result<Verd
         Command::Drain(flags) => agent_control::run(AgentControl::Drain, flags, &kube).await?,
         Command::Controller(flags) => controller::run(*flags, &kube).await?,
         Command::Server(flags) => server::run(*flags, &kube).await?,
-        Command::Import(flags) => import::run(flags)?,
+        Command::Import(flags) => import::run(*flags)?,
         Command::Crd => crd::run()?,
         Command::Schema => schema::run()?,
         Command::Completion { shell } => {

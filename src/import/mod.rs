@@ -1,6 +1,6 @@
-//! Turns the job definitions of other Mesos frameworks into manifests.
+//! Turns sbatch scripts, and the job definitions of other Mesos frameworks, into manifests.
 //!
-//! Input is read only through [`Fields`], which writes a note on every field that was not taken from it. So nothing is
+//! A definition is read only through [`Fields`], which writes a note on every field that was not taken from it. So nothing is
 //! left out without a warning.
 
 mod aurora;
@@ -20,6 +20,7 @@ mod options;
 mod placeholders;
 mod process_order;
 mod settings;
+mod slurm;
 #[cfg(test)]
 mod tests;
 mod thermos;
@@ -29,22 +30,21 @@ use serde_json::Value;
 use self::fields::{Fields, Notes};
 use self::names::ObjectNames;
 pub use self::options::Options;
+pub use self::slurm::{Folder, Submission};
 use crate::api::FieldError;
 
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+/// A system whose jobs are written in JSON.
+#[derive(Clone, Copy, Debug)]
 pub enum System {
-    /// Apache Aurora: what `aurora job inspect --write-json` prints
     Aurora,
-    /// Metronome: a v1 job, with its schedules embedded
     Metronome,
-    /// Marathon: an app, or a group of them
     Marathon,
 }
 
 #[derive(Debug)]
 pub struct Imported {
     pub manifests: Vec<Value>,
-    /// What was left out or works differently. Each note is one line that starts with a path in the input.
+    /// What was left out or works differently. Each note is one line that starts with its place in the input.
     pub notes: Vec<String>,
 }
 
@@ -54,6 +54,12 @@ pub fn convert(system: System, options: Options, input: Value) -> Result<Importe
     let manifests =
         convert_all(system, options, input, &notes).map_err(|error| fields::printable(&error.to_string()))?;
     Ok(Imported { manifests, notes: notes.take() })
+}
+
+/// The error is one printable line.
+pub fn convert_script(submission: &Submission) -> Result<Imported, String> {
+    let (manifest, notes) = slurm::convert(submission).map_err(|error| fields::printable(&error))?;
+    Ok(Imported { manifests: vec![manifest], notes: notes.iter().map(|note| fields::printable(note)).collect() })
 }
 
 fn convert_all(system: System, options: Options, input: Value, notes: &Notes) -> Result<Vec<Value>, FieldError> {

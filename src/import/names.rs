@@ -70,6 +70,11 @@ impl Names {
     }
 }
 
+/// For an input that has only one job.
+pub fn job_name(wanted: &str) -> String {
+    label(wanted, MAX_LABEL)
+}
+
 fn label(text: &str, limit: usize) -> String {
     let lower = text.to_ascii_lowercase();
     let words: Vec<_> = lower.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();

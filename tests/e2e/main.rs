@@ -37,6 +37,7 @@ mod server;
 mod services;
 mod sessions;
 mod sharing;
+mod slurm;
 mod steps;
 mod surroundings;
 mod time_limits;

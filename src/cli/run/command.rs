@@ -11,6 +11,7 @@ use serde_json::json;
 use super::started::Started;
 use crate::api::quantity::{Cpu, Size};
 use crate::api::{GpuJob, GpuJobSpec, MAX_GPUS, Resources, Step, StepSettings};
+use crate::cli::shared::input::parse_size;
 use crate::cli::shared::kubernetes::{KubeFlags, Kubernetes};
 use crate::cli::shared::output::note;
 use crate::cli::upload::Upload;
@@ -32,7 +33,7 @@ pub struct CommandFlags {
     #[arg(long, value_parser = parse_cpu)]
     cpu: Option<Cpu>,
     /// Memory, such as 16Gi [default: 1Gi]
-    #[arg(long, value_parser = parse_memory)]
+    #[arg(long, value_parser = parse_size)]
     memory: Option<Size>,
     /// A Docker image to run in
     #[arg(long)]
@@ -45,11 +46,6 @@ pub struct CommandFlags {
 fn parse_cpu(text: &str) -> Result<Cpu, String> {
     let cpu = Cpu::from(text);
     cpu.millis().map(|_| cpu).map_err(|problem| problem.to_string())
-}
-
-fn parse_memory(text: &str) -> Result<Size, String> {
-    let memory = Size::from(text);
-    memory.mebibytes().map(|_| memory).map_err(|problem| problem.to_string())
 }
 
 impl CommandFlags {

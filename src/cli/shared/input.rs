@@ -1,4 +1,4 @@
-//! The files that a user names, or `-` for standard input.
+//! The sizes and the files that a user names. `-` is standard input.
 
 use std::fs::File;
 use std::io::Read;
@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
+use crate::api::quantity::Size;
 use crate::manifest::MAX_FILE_BYTES;
 
 pub struct Input {
@@ -30,6 +31,11 @@ fn read_limited(source: impl Read) -> std::io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     source.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     Ok(bytes)
+}
+
+pub fn parse_size(text: &str) -> Result<Size, String> {
+    let size = Size::from(text);
+    size.mebibytes().map(|_| size).map_err(|problem| problem.to_string())
 }
 
 /// Replaces each folder with the manifests directly in it, as kubectl does.

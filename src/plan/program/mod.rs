@@ -5,7 +5,7 @@ mod image;
 mod json_size;
 mod mounts;
 mod payload;
-mod script;
+pub mod script;
 mod size;
 mod working_directory;
 mod wrapper;
