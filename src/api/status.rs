@@ -71,7 +71,7 @@ pub struct JobStatus {
     pub revision: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema, strum::IntoStaticStr)]
 pub enum JobPhase {
     Pending,
     Running,

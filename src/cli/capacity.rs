@@ -31,9 +31,8 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let kubernetes = kube.connect().await?;
     let operator = flags.installation.operator(&kubernetes).await?;
     // A user who may not read the history still gets all the rest.
-    let mut quarantines = flags.installation.history(&kubernetes).await.unwrap_or_default().quarantines;
-    quarantines.retain(|_, quarantine| quarantine.until() > crate::clock::wall());
-    let agents = gpu_agents(&operator.agents().await?, &quarantines, &flags.model_attribute);
+    let quarantines = flags.installation.history(&kubernetes).await.unwrap_or_default().quarantines;
+    let agents = gpu_agents(&operator.agents().await?, quarantines, &flags.model_attribute);
     let jobs = if flags.all_namespaces {
         reads::jobs(kubernetes.client.clone(), None).await?
     } else if kube.namespace.is_some() {
@@ -45,8 +44,10 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     flags.output.print(&capacity, || draw(&capacity, Canvas::of_stdout()))
 }
 
-fn gpu_agents(agents: &[AgentFacts], quarantines: &Quarantines, model_attribute: &str) -> Vec<Agent> {
+pub fn gpu_agents(agents: &[AgentFacts], mut quarantines: Quarantines, model_attribute: &str) -> Vec<Agent> {
+    quarantines.retain(|_, quarantine| quarantine.until() > crate::clock::wall());
     let describe = |agent: &AgentFacts| Agent {
+        id: agent.id.clone(),
         address: sanitize(&agent.address),
         model: gpu_model(&agent.attributes, model_attribute),
         takes_work: agent.takes_work,

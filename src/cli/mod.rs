@@ -18,6 +18,7 @@ mod shared;
 mod spec_patch;
 mod status;
 mod top;
+mod ui;
 mod upload;
 mod usage;
 mod validate;
@@ -64,6 +65,8 @@ enum Command {
     Watch(watch::Flags),
     /// Show a job's steps, attempts and timeline, or list jobs
     Status(status::Flags),
+    /// Serve a dashboard on this machine, and print its address
+    Ui(Box<ui::Flags>),
     /// Print what a job's steps wrote
     Logs(logs::Flags),
     /// List the files of a job's workspace, or of a step's sandbox
@@ -156,6 +159,7 @@ async fn dispatch(Arguments { command, kube }: Arguments) -> anyhow::Result<Verd
         Command::Exec(flags) => return session::exec::run(flags, &kube).await,
         Command::PortForward(flags) => session::port_forward::run(flags, &kube).await?,
         Command::Status(flags) => status::run(flags, &kube).await?,
+        Command::Ui(flags) => ui::run(*flags, &kube).await?,
         Command::Logs(flags) => logs::run(flags, &kube).await?,
         Command::Ls(flags) => files::ls::run(flags, &kube).await?,
         Command::Cp(flags) => files::cp::run(flags, &kube).await?,

@@ -12,6 +12,9 @@ use crate::engine::forecast::forecast;
 use crate::inspect::queue::Queue;
 use crate::model::agent::AgentReport;
 use crate::model::forecast::Snapshot;
+use crate::model::history::History;
+use crate::model::objects::{JobObject, QuotaObject};
+use crate::model::time::Moment;
 
 #[derive(Args)]
 pub struct Flags {
@@ -28,29 +31,54 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let kubernetes = kube.connect().await?;
     // Even one namespace's places and starts depend on all the others.
     let visible = kubernetes.all_jobs_if_allowed().await?;
-    let scope = (!visible.are_all).then_some(kubernetes.namespace.as_str());
-    let quotas = reads::quotas(kubernetes.client.clone(), scope).await.unwrap_or_else(|error| {
-        note(format!("The order may be wrong, since the GpuQuotas cannot be read: {error}"));
-        Vec::new()
-    });
-    let history = flags.installation.history(&kubernetes).await.unwrap_or_else(|error| {
-        note(format!("The order may be wrong, since past use is not known: {error:#}"));
-        Default::default()
-    });
-    let mut agents = None;
-    if visible.are_all {
-        let listed = list_agents(&flags.installation, &kubernetes).await;
-        agents = listed.inspect_err(|error| note(format!("The agents are not known: {error:#}"))).ok();
-    }
-
+    let surroundings = Surroundings::read(&flags.installation, &kubernetes, visible.are_all).await;
+    surroundings.problems.iter().for_each(note);
     let now = crate::clock::wall();
-    let expectations =
-        forecast(Snapshot { now, jobs: visible.jobs.iter().collect(), quotas, agents, history: &history });
-    let mut queue = Queue::new(&visible.jobs, &expectations, now);
+    let mut queue = surroundings.queue(&visible.jobs, now);
     if kube.namespace.is_some() && !flags.all_namespaces {
         queue.keep_only(&kubernetes.namespace);
     }
     flags.output.print(&queue, || draw(&queue, now, Canvas::of_stdout()))
+}
+
+/// What the order and the starts depend on, besides the jobs.
+pub struct Surroundings {
+    quotas: Vec<QuotaObject>,
+    agents: Option<Vec<AgentReport>>,
+    pub history: History,
+    /// What could not be read.
+    pub problems: Vec<String>,
+}
+
+impl Surroundings {
+    pub async fn read(installation: &Installation, kubernetes: &Kubernetes, sees_all_jobs: bool) -> Self {
+        let mut surroundings =
+            Self { quotas: Vec::new(), agents: None, history: History::default(), problems: Vec::new() };
+        let problems = &mut surroundings.problems;
+        let scope = if sees_all_jobs { None } else { Some(kubernetes.namespace.as_str()) };
+        match reads::quotas(kubernetes.client.clone(), scope).await {
+            Ok(quotas) => surroundings.quotas = quotas,
+            Err(error) => problems.push(format!("The order may be wrong, since the GpuQuotas cannot be read: {error}")),
+        }
+        match installation.history(kubernetes).await {
+            Ok(history) => surroundings.history = history,
+            Err(error) => problems.push(format!("The order may be wrong, since past use is not known: {error:#}")),
+        }
+        if sees_all_jobs {
+            match list_agents(installation, kubernetes).await {
+                Ok(agents) => surroundings.agents = Some(agents),
+                Err(error) => problems.push(format!("The agents are not known: {error:#}")),
+            }
+        }
+        surroundings
+    }
+
+    /// With a deep queue this takes seconds.
+    pub fn queue(self, jobs: &[JobObject], now: Moment) -> Queue {
+        let Self { quotas, agents, history, .. } = self;
+        let expectations = forecast(Snapshot { now, jobs: jobs.iter().collect(), quotas, agents, history: &history });
+        Queue::new(jobs, &expectations, now)
+    }
 }
 
 async fn list_agents(installation: &Installation, kubernetes: &Kubernetes) -> anyhow::Result<Vec<AgentReport>> {

@@ -34,9 +34,9 @@ pub enum Action {
     Retry { from: Option<String> },
 }
 
-struct SpecPatch {
+pub struct SpecPatch {
     job: JobRef,
-    fields: Value,
+    pub fields: Value,
     /// This is printed after the job's name once the patch is applied.
     confirmation: &'static str,
 }
@@ -56,7 +56,7 @@ pub async fn run(action: Action, flags: Flags, kube: &KubeFlags) -> anyhow::Resu
     Ok(())
 }
 
-fn patch_for(action: &Action, object: &JobObject) -> anyhow::Result<SpecPatch> {
+pub fn patch_for(action: &Action, object: &JobObject) -> anyhow::Result<SpecPatch> {
     let job = object.job.clone();
     match action {
         Action::Suspend => {

@@ -9,6 +9,7 @@ use super::view::text::Canvas;
 use crate::api::JobStatus;
 use crate::cluster::reads;
 use crate::inspect::report::Report;
+use crate::model::objects::JobObject;
 use crate::plan::policy::Policy;
 use crate::plan::{Plan, binding};
 
@@ -35,15 +36,21 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
 async fn show_job(kubernetes: &Kubernetes, name: &str, output: &OutputFlag) -> anyhow::Result<()> {
     let job = kubernetes.job(name).await?;
     // A status that cannot be decoded is an error here, whereas the list shows it as the job's message.
-    let status = status_of(&job)?;
-    let mut report = Report::new(&job, crate::clock::wall());
-    if status.observed_generation == job.generation
-        && let Ok(spec) = &job.spec
+    status_of(&job)?;
+    let report = report_with_values(&job);
+    output.print(&report, || job_details(&report, Canvas::of_stdout()))
+}
+
+pub fn report_with_values(job: &JobObject) -> Report {
+    let mut report = Report::new(job, crate::clock::wall());
+    if let (Ok(spec), Ok(status)) = (&job.spec, &job.status)
+        && status.observed_generation == job.generation
+        && status.steps.iter().any(|step| step.values_hash.is_some())
         && let Ok(plan) = Plan::new(spec, &job.job, &Policy::unlimited())
     {
         add_values(&mut report, &plan, status);
     }
-    output.print(&report, || job_details(&report, Canvas::of_stdout()))
+    report
 }
 
 /// Works out each array's values as the controller has. The digest in status shows that they are the same.

@@ -33,6 +33,8 @@ pub struct Gpus {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Agent {
+    #[serde(skip)]
+    pub id: String,
     pub address: String,
     pub model: String,
     pub takes_work: bool,

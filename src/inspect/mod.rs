@@ -4,9 +4,12 @@
 pub mod capacity;
 pub mod fetch_failure;
 pub mod files;
+pub mod holders;
+pub mod listing;
 pub mod output;
 pub mod queue;
 pub mod report;
 pub mod sanitize;
+pub mod screen;
 pub mod timing;
 pub mod usage;

@@ -142,7 +142,7 @@ impl Report {
         Self {
             namespace: job.job.namespace.clone(),
             name: job.job.name.clone(),
-            phase: if is_current { status.phase } else { None },
+            phase: current_phase(job),
             message: sanitize(message),
             seconds: span.seconds(),
             gpu_hours: rounded_hours(gpu_seconds(&status, now)),
@@ -179,6 +179,11 @@ impl Report {
         let succeeded = self.steps.iter().filter(|step| step.phase == StepPhase::Succeeded).count();
         format!("{succeeded}/{}", self.steps.len())
     }
+}
+
+/// This is `None` until a controller has seen the current spec.
+pub fn current_phase(job: &JobObject) -> Option<JobPhase> {
+    job.status.as_ref().ok().filter(|status| status.observed_generation == job.generation)?.phase
 }
 
 fn steps(status: &JobStatus, job_start: i64, now: i64) -> Vec<Step> {

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde::Serialize;
 
 use crate::api::{JobStatus, Reason, StepPhase, StepStatus, TaskRecord};
 
 /// A stretch of time. Its ends are whole seconds since the epoch, because status keeps nothing finer.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize)]
 pub struct Span {
     pub from: i64,
     pub to: i64,
@@ -42,7 +43,8 @@ impl Span {
 }
 
 /// The time during which one attempt ran, on all of its nodes. An array has one period for all of its indexes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct RunningPeriod {
     pub span: Span,
     /// The attempt failed or was stopped.

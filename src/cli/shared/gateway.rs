@@ -20,7 +20,7 @@ pub struct GatewayFlags {
     #[arg(long, env = "GPUJOB_DIRECT")]
     direct: bool,
     #[command(flatten)]
-    installation: Installation,
+    pub installation: Installation,
 }
 
 pub struct Gateway {

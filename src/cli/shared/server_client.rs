@@ -1,6 +1,6 @@
 //! Calls `gpujob server` through the API server.
 
-use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -42,7 +42,7 @@ pub struct ServerClient {
     /// For how long a request is repeated while the server or the API server is away.
     pub patience: Duration,
     /// This is set so that an outage is reported only once.
-    is_disconnected: Cell<bool>,
+    is_disconnected: AtomicBool,
 }
 
 fn outage(cause: impl std::fmt::Display) -> AccessError {
@@ -56,7 +56,7 @@ impl ServerClient {
             client: kubernetes.client.clone(),
             namespace: kubernetes.namespace.clone(),
             patience: USUAL_PATIENCE,
-            is_disconnected: Cell::new(false),
+            is_disconnected: AtomicBool::new(false),
         };
         match server.probe().await {
             Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::Forbidden) => None,
@@ -85,13 +85,13 @@ impl ServerClient {
         loop {
             match self.call_once(method.clone(), uri, body.clone()).await {
                 Err(error) if error.kind == ErrorKind::Outage && start.elapsed() < self.patience => {
-                    if !self.is_disconnected.replace(true) {
+                    if !self.is_disconnected.swap(true, Ordering::Relaxed) {
                         note(format!("{error}; still trying"));
                     }
                     sleep(RETRY_PAUSE).await;
                 }
                 answer => {
-                    self.is_disconnected.set(false);
+                    self.is_disconnected.store(false, Ordering::Relaxed);
                     return answer;
                 }
             }

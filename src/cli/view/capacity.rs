@@ -30,7 +30,7 @@ fn model_table(capacity: &Capacity, canvas: Canvas) -> Vec<String> {
 }
 
 fn agent_table(capacity: &Capacity, canvas: Canvas) -> Vec<String> {
-    let rows = capacity.agents.iter().map(|Agent { address, model, takes_work, quarantined_until, gpus }| {
+    let rows = capacity.agents.iter().map(|Agent { address, model, takes_work, quarantined_until, gpus, .. }| {
         let state = match quarantined_until {
             _ if !takes_work => "takes no work".into(),
             Some(until) => format!("quarantined until {}", until.0.strftime("%H:%M UTC")),

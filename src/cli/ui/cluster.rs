@@ -1,0 +1,121 @@
+//! The agents, the queue and past use.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use tokio::sync::Mutex;
+
+use super::dashboard::{Dashboard, Visible};
+use super::problem::Problem;
+use crate::cli::capacity::gpu_agents;
+use crate::cli::queue::Surroundings;
+use crate::inspect::capacity::Agent;
+use crate::inspect::holders::{self, Holders};
+use crate::inspect::queue::Queue;
+use crate::inspect::usage::Usage;
+use crate::model::history::{Quarantines, day_of};
+use crate::model::objects::JobObject;
+use crate::model::time::hours;
+
+const USAGE_DAYS: u32 = 30;
+const MAX_QUEUE_ROWS: usize = 50;
+/// However many pages are open, the master is asked no more often than this.
+const SHORTEST_REUSE: Duration = Duration::from_secs(3);
+/// A forecast of a deep queue takes seconds, and should not keep a core busy.
+const REUSE_FOR_EACH_SECOND_OF_WORK: u32 = 4;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct ClusterPage {
+    /// `None` if the master cannot be asked.
+    agents: Option<Vec<AgentCard>>,
+    queue: Queue,
+    running_steps: usize,
+    waiting_steps: usize,
+    usage: Usage,
+    usage_days: u32,
+    only_namespace: Option<String>,
+    problems: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct AgentCard {
+    #[serde(flatten)]
+    agent: Agent,
+    #[serde(flatten)]
+    holders: Holders,
+}
+
+pub struct Recent {
+    page: ClusterPage,
+    good_until: Instant,
+}
+
+type Shared = State<(Arc<Dashboard>, Arc<Mutex<Option<Recent>>>)>;
+
+pub async fn show(State((dashboard, recent)): Shared) -> Result<Response, Problem> {
+    let mut recent = recent.lock().await;
+    let start = Instant::now();
+    let Recent { page, .. } = match &mut *recent {
+        Some(recent) if start < recent.good_until => recent,
+        outdated => {
+            let page = read(&dashboard).await?;
+            let reuse = SHORTEST_REUSE.max(start.elapsed() * REUSE_FOR_EACH_SECOND_OF_WORK);
+            outdated.insert(Recent { page, good_until: Instant::now() + reuse })
+        }
+    };
+    Ok(Json(&*page).into_response())
+}
+
+async fn read(dashboard: &Dashboard) -> Result<ClusterPage, Problem> {
+    let Dashboard { kubernetes, flags, .. } = dashboard;
+    let unfinished = |jobs: Vec<&JobObject>| Vec::from_iter(jobs.into_iter().filter(|job| !job.has_ended()).cloned());
+    let Visible { result: jobs, only_namespace } = dashboard.jobs.read(kubernetes, "", unfinished).await?;
+    let surroundings = Surroundings::read(&flags.installation, kubernetes, only_namespace.is_none()).await;
+    let mut problems = surroundings.problems.clone();
+    let agents = match agent_cards(dashboard, &jobs, surroundings.history.quarantines.clone()).await {
+        Ok(agents) => Some(agents),
+        Err(error) => {
+            problems.push(format!("The agents are not known: {error:#}"));
+            None
+        }
+    };
+    problems.dedup();
+
+    let now = crate::clock::wall();
+    let usage = Usage::new(&surroundings.history, day_of(now - hours(24 * (USAGE_DAYS - 1))), None);
+    let forecast = tokio::task::spawn_blocking(move || surroundings.queue(&jobs, now));
+    let mut queue = forecast.await.map_err(anyhow::Error::from)?;
+    let (running_steps, waiting_steps) = (queue.running.len(), queue.waiting.len());
+    queue.running.truncate(MAX_QUEUE_ROWS);
+    queue.waiting.truncate(MAX_QUEUE_ROWS);
+    Ok(ClusterPage {
+        agents,
+        queue,
+        running_steps,
+        waiting_steps,
+        usage,
+        usage_days: USAGE_DAYS,
+        only_namespace,
+        problems,
+    })
+}
+
+async fn agent_cards(
+    dashboard: &Dashboard,
+    jobs: &[JobObject],
+    quarantines: Quarantines,
+) -> anyhow::Result<Vec<AgentCard>> {
+    let operator = dashboard.flags.installation.operator(&dashboard.kubernetes).await?;
+    let mut agents = gpu_agents(&operator.agents().await?, quarantines, &dashboard.model_attribute);
+    agents.sort_by(|one, other| one.address.cmp(&other.address));
+    let mut holders = holders::by_agent(jobs);
+    Ok(agents
+        .into_iter()
+        .map(|agent| AgentCard { holders: holders.remove(&agent.id).unwrap_or_default(), agent })
+        .collect())
+}

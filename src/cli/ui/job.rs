@@ -1,0 +1,140 @@
+//! One job, and what can be done to it.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use serde::{Deserialize, Serialize};
+
+use super::dashboard::{Dashboard, JobPath};
+use super::problem::{Problem, ProblemKind};
+use crate::api::{StepPhase, TaskState};
+use crate::cli::spec_patch::{Action, patch_for};
+use crate::cli::status::report_with_values;
+use crate::cluster::apply;
+use crate::inspect::report::{Report, Step, current_phase};
+use crate::inspect::timing::{RunningPeriod, Span};
+use crate::model::objects::JobObject;
+
+const MAX_VALUES: usize = 100;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct JobPage {
+    version: Version,
+    report: Report,
+    span: Span,
+    /// One for each step of the report.
+    timeline: Vec<StepTimes>,
+    actions: Vec<Button>,
+    has_workspace: bool,
+}
+
+/// An action is meant for the job as the page has shown it.
+#[derive(PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Version {
+    uid: String,
+    generation: i64,
+    /// A retry would then start a second copy beside one that may still be running, so the page asks first.
+    has_unreachable_task: bool,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct StepTimes {
+    span: Span,
+    running_periods: Vec<RunningPeriod>,
+    live_tasks: usize,
+    /// How many indexes or members it has, if it has any.
+    size: Option<u32>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+enum Button {
+    Suspend,
+    Resume,
+    Retry,
+    Cancel,
+}
+
+#[derive(Deserialize)]
+pub struct Click {
+    version: Version,
+    action: Button,
+}
+
+impl Version {
+    fn of(job: &JobObject) -> Self {
+        let mut live_tasks = job.status.iter().flat_map(|status| status.live_tasks());
+        let has_unreachable_task = live_tasks.any(|task| task.state == TaskState::Unreachable);
+        Self { uid: job.job.uid.clone(), generation: job.generation, has_unreachable_task }
+    }
+}
+
+impl Button {
+    fn action(self) -> Action {
+        match self {
+            Self::Suspend => Action::Suspend,
+            Self::Resume => Action::Resume,
+            Self::Retry => Action::Retry { from: None },
+            Self::Cancel => Action::Cancel,
+        }
+    }
+
+    fn is_offered_for(self, job: &JobObject) -> bool {
+        let is_set = |flag: Option<bool>| flag == Some(true);
+        let is_suspended = job.spec.as_ref().is_ok_and(|spec| is_set(spec.suspend));
+        let is_cancelled = job.spec.as_ref().is_ok_and(|spec| is_set(spec.cancel));
+        let would_change_something = match self {
+            Self::Suspend => !is_suspended && !is_cancelled,
+            Self::Resume => is_suspended,
+            // Until the controller has answered one retry, status still shows the failure.
+            Self::Retry => current_phase(job).is_some(),
+            Self::Cancel => !is_cancelled,
+        };
+        would_change_something && job.deleted.is_none() && patch_for(&self.action(), job).is_ok()
+    }
+}
+
+pub async fn show(dashboard: State<Arc<Dashboard>>, JobPath(name): JobPath) -> Result<Json<JobPage>, Problem> {
+    let job = dashboard.job(&name).await?;
+    let mut report = report_with_values(&job);
+    for array in report.steps.iter_mut().filter_map(|step| step.array.as_mut()) {
+        array.values.sort_by_key(|value| (value.phase != StepPhase::Failed, value.index));
+        array.values.truncate(MAX_VALUES);
+    }
+    let live_tasks: Vec<_> = job.status.iter().flat_map(|status| status.live_tasks()).collect();
+    let step_specs = job.spec.as_ref().map_or(&[][..], |spec| &spec.steps);
+    let times_of = |step: &Step| {
+        let gang_size = step_specs.iter().find(|spec| spec.name == step.name).and_then(|spec| spec.gang_size());
+        StepTimes {
+            span: step.span,
+            running_periods: step.running_periods.clone(),
+            live_tasks: live_tasks.iter().filter(|task| task.step == step.name).count(),
+            size: step.array.as_ref().map(|array| array.size).or(gang_size),
+        }
+    };
+    let buttons = [Button::Suspend, Button::Resume, Button::Retry, Button::Cancel];
+    Ok(Json(JobPage {
+        version: Version::of(&job),
+        span: report.span,
+        timeline: report.steps.iter().map(times_of).collect(),
+        actions: buttons.into_iter().filter(|button| button.is_offered_for(&job)).collect(),
+        has_workspace: job.spec.as_ref().is_ok_and(|spec| spec.workspace.is_some()),
+        report,
+    }))
+}
+
+pub async fn act(
+    dashboard: State<Arc<Dashboard>>,
+    JobPath(name): JobPath,
+    Json(click): Json<Click>,
+) -> Result<Json<()>, Problem> {
+    let job = dashboard.job(&name).await?;
+    if Version::of(&job) != click.version {
+        return Err(ProblemKind::Failed.because("the job has been changed meanwhile; look at it again first"));
+    }
+    let patch = patch_for(&click.action.action(), &job)?;
+    Ok(Json(apply::amend_spec(dashboard.kubernetes.client.clone(), &job.job, patch.fields).await?))
+}

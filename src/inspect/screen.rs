@@ -1,0 +1,331 @@
+//! Draws a task's output as a terminal would, with its colours and its progress bars.
+//!
+//! Unlike a terminal, it never erases lines above the cursor, since they may be what someone is looking for.
+
+use std::collections::VecDeque;
+
+use serde::Serialize;
+use serde_with::skip_serializing_none;
+
+/// The cursor reaches this many of the last lines.
+const ROWS: usize = 50;
+const MAX_COLUMNS: usize = 4000;
+/// A few bytes could otherwise ask for thousands of spaces.
+const MAX_JUMP_COLUMN: usize = 300;
+const TAB_COLUMNS: usize = 8;
+/// Of the lines that are finished between two updates, only the last ones are kept.
+const MAX_FINISHED_LINES: usize = 5000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(untagged)]
+pub enum Colour {
+    /// One of the sixteen that a theme chooses.
+    Named(u8),
+    Rgb([u8; 3]),
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Style {
+    pub colour: Option<Colour>,
+    pub background: Option<Colour>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub bold: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub dim: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub italic: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub underline: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub inverse: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Span {
+    pub text: String,
+    #[serde(flatten)]
+    pub style: Style,
+}
+
+pub type Line = Vec<Span>;
+
+#[derive(Serialize)]
+pub struct Update {
+    /// These follow those of the last update, and will not change.
+    pub finished: VecDeque<Line>,
+    /// Some lines before these were dropped.
+    pub skipped: bool,
+    /// These replace those of the last update.
+    pub open: Vec<Line>,
+}
+
+#[derive(Default)]
+pub struct Screen {
+    parser: vte::Parser,
+    grid: Grid,
+}
+
+#[derive(Clone, Copy)]
+struct Cell {
+    character: char,
+    style: Style,
+}
+
+#[derive(Default)]
+struct Grid {
+    rows: VecDeque<Vec<Cell>>,
+    row: usize,
+    column: usize,
+    style: Style,
+    finished: VecDeque<Line>,
+    skipped: bool,
+}
+
+impl Screen {
+    /// The bytes may end anywhere, even within a character.
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.parser.advance(&mut self.grid, bytes);
+    }
+
+    /// Goes on afresh after a gap in the output.
+    pub fn skip(&mut self) {
+        *self = Self::default();
+        self.grid.skipped = true;
+    }
+
+    pub fn take_update(&mut self) -> Update {
+        let used_rows = self.grid.rows.iter().rposition(|row| !row.is_empty()).map_or(0, |last| last + 1);
+        Update {
+            finished: std::mem::take(&mut self.grid.finished),
+            skipped: std::mem::take(&mut self.grid.skipped),
+            open: self.grid.rows.iter().take(used_rows).map(|row| spans(row)).collect(),
+        }
+    }
+}
+
+fn spans(cells: &[Cell]) -> Line {
+    let span = |run: &[Cell]| Span { text: run.iter().map(|cell| cell.character).collect(), style: run[0].style };
+    cells.chunk_by(|one, next| one.style == next.style).map(span).collect()
+}
+
+impl Cell {
+    fn blank() -> Self {
+        Self { character: ' ', style: Style::default() }
+    }
+}
+
+impl Grid {
+    fn current_row(&mut self) -> &mut Vec<Cell> {
+        if self.rows.len() <= self.row {
+            self.rows.resize(self.row + 1, Vec::new());
+        }
+        &mut self.rows[self.row]
+    }
+
+    fn new_line(&mut self) {
+        self.current_row();
+        self.column = 0;
+        if self.row + 1 < ROWS {
+            self.row += 1;
+        } else if let Some(top) = self.rows.pop_front() {
+            self.finished.push_back(spans(&top));
+            if self.finished.len() > MAX_FINISHED_LINES {
+                self.finished.pop_front();
+                self.skipped = true;
+            }
+        }
+    }
+
+    fn erase_in_line(&mut self, part: u16) {
+        let column = self.column;
+        let row = self.current_row();
+        match part {
+            0 => row.truncate(column),
+            1 => row.iter_mut().take(column + 1).for_each(|cell| *cell = Cell::blank()),
+            _ => row.clear(),
+        }
+    }
+
+    fn set_style(&mut self, parameters: &vte::Params) {
+        let mut codes = parameters.iter();
+        while let Some([code, details @ ..]) = codes.next() {
+            let style = &mut self.style;
+            match code {
+                0 => *style = Style::default(),
+                1 => style.bold = true,
+                2 => style.dim = true,
+                3 | 23 => style.italic = *code == 3,
+                4 | 24 => style.underline = *code == 4,
+                7 | 27 => style.inverse = *code == 7,
+                22 => *style = Style { bold: false, dim: false, ..*style },
+                30..=37 => style.colour = indexed_colour(code - 30),
+                40..=47 => style.background = indexed_colour(code - 40),
+                90..=97 => style.colour = indexed_colour(code - 90 + 8),
+                100..=107 => style.background = indexed_colour(code - 100 + 8),
+                38 => style.colour = extended_colour(details, &mut codes),
+                48 => style.background = extended_colour(details, &mut codes),
+                39 => style.colour = None,
+                49 => style.background = None,
+                _ => {}
+            }
+        }
+    }
+}
+
+/// The numbers of a colour are joined to its code by colons, or else follow it as further parameters.
+fn extended_colour(joined: &[u16], following: &mut vte::ParamsIter) -> Option<Colour> {
+    let mut numbers = joined.to_vec();
+    if numbers.is_empty() {
+        let kind = *following.next()?.first()?;
+        numbers.push(kind);
+        numbers.extend(following.take(if kind == 2 { 3 } else { 1 }).flatten());
+    }
+    match numbers[..] {
+        [5, index] => indexed_colour(index),
+        [2, .., red, green, blue] => Some(Colour::Rgb([red, green, blue].map(|part| part.min(255) as u8))),
+        _ => None,
+    }
+}
+
+/// After the sixteen named colours come a cube of six levels a side, and 24 greys.
+fn indexed_colour(index: u16) -> Option<Colour> {
+    let index = u8::try_from(index).ok()?;
+    let level = |step: u8| if step == 0 { 0 } else { 55 + 40 * step };
+    Some(match index {
+        0..16 => Colour::Named(index),
+        16..232 => Colour::Rgb([36, 6, 1].map(|place| level((index - 16) / place % 6))),
+        232.. => Colour::Rgb([8 + 10 * (index - 232); 3]),
+    })
+}
+
+impl vte::Perform for Grid {
+    fn print(&mut self, character: char) {
+        if character.is_control() {
+            return;
+        }
+        if self.column >= MAX_COLUMNS {
+            self.new_line();
+        }
+        let (column, style) = (self.column, self.style);
+        let row = self.current_row();
+        if row.len() <= column {
+            row.resize(column + 1, Cell::blank());
+        }
+        row[column] = Cell { character, style };
+        self.column += 1;
+    }
+
+    fn execute(&mut self, control: u8) {
+        match control {
+            b'\n' => self.new_line(),
+            b'\r' => self.column = 0,
+            b'\t' => self.column = (self.column / TAB_COLUMNS + 1) * TAB_COLUMNS,
+            b'\x08' => self.column = self.column.saturating_sub(1),
+            _ => {}
+        }
+    }
+
+    fn csi_dispatch(&mut self, parameters: &vte::Params, private_marks: &[u8], _: bool, action: char) {
+        if !private_marks.is_empty() {
+            return;
+        }
+        let first = parameters.iter().flatten().next().copied().unwrap_or(0);
+        let count = usize::from(first.max(1));
+        match action {
+            'A' | 'F' => self.row = self.row.saturating_sub(count),
+            'B' | 'E' => self.row = (self.row + count).min(ROWS - 1),
+            'C' => self.column = (self.column + count).min(MAX_JUMP_COLUMN.max(self.column)),
+            'D' => self.column = self.column.saturating_sub(count),
+            'G' => self.column = (count - 1).min(MAX_JUMP_COLUMN),
+            'J' if first == 0 => {
+                self.erase_in_line(0);
+                self.rows.truncate(self.row + 1);
+            }
+            'K' => self.erase_in_line(first),
+            'm' => self.set_style(parameters),
+            _ => {}
+        }
+        if matches!(action, 'E' | 'F') {
+            self.column = 0;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    fn text_of(lines: impl IntoIterator<Item = Line>) -> Vec<String> {
+        lines.into_iter().map(|line| line.into_iter().map(|span| span.text).collect()).collect()
+    }
+
+    fn drawn(output: &str) -> Update {
+        let mut screen = Screen::default();
+        screen.push(output.as_bytes());
+        screen.take_update()
+    }
+
+    #[test]
+    fn progress_bars_show_as_they_stand() {
+        for (output, expected) in [
+            ("a\r\n\nb\n", &["a", "", "b"][..]),
+            ("\r 10% █\r 20% ██", &[" 20% ██"]),
+            ("loading...\rok\x1b[K", &["ok"]),
+            ("\router 1\n\rinner 1\x1b[A\n\rinner 2\x1b[A\router 2", &["outer 2", "inner 2"]),
+            ("one\ntwo\r\x1b[2K\x1b[1A\x1b[2Knew", &["new"]),
+            ("1/3\x08\x08\x082/3\tx", &["2/3     x"]),
+            ("kept\n\x1b[2J\x1b[H\x1b[?25lnext", &["kept", "next"]),
+            ("\x1b]8;;javascript:x\x07<b>link</b>\x1b]8;;\x07", &["<b>link</b>"]),
+        ] {
+            assert_eq!(text_of(drawn(output).open), expected, "{output:?}");
+        }
+    }
+
+    #[test]
+    fn colours_are_read_in_each_of_their_forms() {
+        let line = &drawn("\x1b[1;31ma\x1b[22;38;5;196;104mb\x1b[0;38:2::1:2:3mc\x1b[48;2;4;5;6;39;4md\x1b[me").open[0];
+        let expected = json!([
+            {"text": "a", "colour": 1, "bold": true},
+            {"text": "b", "colour": [255, 0, 0], "background": 12},
+            {"text": "c", "colour": [1, 2, 3]},
+            {"text": "d", "background": [4, 5, 6], "underline": true},
+            {"text": "e"},
+        ]);
+        assert_eq!(json!(line), expected);
+    }
+
+    #[test]
+    fn each_line_is_finished_once_and_a_flood_keeps_its_end() {
+        let mut screen = Screen::default();
+        let mut lines = Vec::new();
+        for number in 0..200 {
+            screen.push(format!("{number}\n").as_bytes());
+            lines.extend(text_of(screen.take_update().finished));
+        }
+        lines.extend(text_of(screen.take_update().open));
+        assert_eq!(lines, Vec::from_iter((0..200).map(|number| number.to_string())));
+
+        let flood = drawn(&"x\n".repeat(2 * MAX_FINISHED_LINES));
+        assert!(flood.skipped && flood.finished.len() == MAX_FINISHED_LINES);
+    }
+
+    proptest! {
+        #[test]
+        fn any_output_gives_the_same_printable_lines_wherever_it_is_cut(
+            output in "(\x1b\\[(0|1|2|5|38|65535|[;:]){0,6}[A-Km]|[\r\n\t\x08\x1b\x7f]|é|█|a){0,60}",
+            cut: prop::sample::Index,
+        ) {
+            let (before, after) = output.as_bytes().split_at(cut.index(output.len() + 1));
+            let mut screen = Screen::default();
+            screen.push(before);
+            screen.push(after);
+            let lines = text_of(screen.take_update().open);
+            prop_assert!(lines.iter().all(|line| !line.contains(char::is_control)));
+            prop_assert_eq!(lines, text_of(drawn(&output).open));
+        }
+    }
+}
