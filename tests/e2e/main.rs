@@ -8,6 +8,7 @@ mod bad_input;
 mod chart;
 mod cli;
 mod containers;
+mod dashboard;
 mod edits;
 mod failures;
 mod files;

@@ -1,8 +1,10 @@
 //! A real etcd, kube-apiserver and Mesos on free loopback ports. It is test equipment, so its failures are panics.
 
 mod bed;
+pub mod browser;
 pub mod chaos;
 mod controller;
+mod dashboard;
 pub mod glog;
 pub mod hollow;
 pub mod image;
@@ -22,6 +24,7 @@ mod wait;
 
 pub use bed::Testbed;
 pub use controller::Controller;
+pub use dashboard::Dashboard;
 pub use install::{build_workspace, built, cargo, tool};
 pub use kube::{Kube, OLDEST_KUBERNETES, use_newest_kubernetes, use_oldest_kubernetes};
 pub use mesos::{Agent, Master, ZooKeeper, real_programs};
