@@ -9,9 +9,9 @@ use testbed::{Testbed, build_workspace, built, tool, within};
 const EXAMPLE: &str = include_str!("../../../../examples/train.yaml");
 /// They share one address, so each offers ports of its own.
 const AGENTS: [&str; 3] = [
-    "cpus:16;mem:65536;disk:20000;ports:[31000-31299]",
-    "cpus:16;mem:65536;disk:20000;gpus:4;ports:[31300-31599]",
-    "cpus:16;mem:65536;disk:20000;gpus:4;ports:[31600-31899]",
+    "cpus:16;mem:65536;disk:200000;ports:[31000-31299]",
+    "cpus:16;mem:65536;disk:200000;gpus:4;ports:[31300-31599]",
+    "cpus:16;mem:65536;disk:200000;gpus:4;ports:[31600-31899]",
 ];
 
 /// Starts Kubernetes, Mesos, the controller and the server on loopback, and runs examples/train.yaml
@@ -28,7 +28,8 @@ fn main() -> ExitCode {
     println!("Starting kube-apiserver, a Mesos master, a CPU agent and two agents with 4 pretend GPUs each");
     let bed = Testbed::start(&AGENTS);
     let store = bed.folder_store();
-    let _controller = bed.controller(&[&store]);
+    let shared = bed.dir.open_folder("shared");
+    let _controller = bed.controller(&[&store, "--allow-host-path", &shared]);
     let _server = bed.server(&[&store]);
     println!("$ kubectl apply -f examples/train.yaml");
     bed.kube.apply(EXAMPLE);
@@ -51,11 +52,14 @@ fn main() -> ExitCode {
 
     if flags.keep {
         let _garbage_collector = bed.kube.start_garbage_collector(&bed.dir);
+        let dashboard = bed.dashboard(&bed.kube.kubeconfig, &[]);
+        println!("\nThe dashboard is at {}", dashboard.address);
         println!("\nThe cluster stays up until Ctrl-C. In another terminal:\n");
         println!("  export KUBECONFIG={}", bed.kube.kubeconfig);
         println!("  alias kubectl={} gpujob={}", tool("kubectl").display(), built("gpujob").display());
+        println!("\nAll agents share the folder {shared}, for workspace.sharedPath and --shared-path.");
         println!(
-            "\nThe Mesos master is at http://{}, and all logs are in {}",
+            "The Mesos master is at http://{}, and all logs are in {}",
             bed.master.address(),
             bed.dir.path.display()
         );
