@@ -3,6 +3,7 @@
 mod api;
 mod branches;
 mod comparison;
+mod dashboard;
 mod growth;
 mod limits;
 mod ours;

@@ -7,7 +7,7 @@ use tokio::time::sleep;
 use crate::api::{GPU_JOBS, Object, await_all};
 use crate::ours::{Cluster, array, job, many};
 use crate::table::{Table, Target};
-use crate::{AGENTS, AT_ONCE, JOBS, milliseconds, usage};
+use crate::{AGENTS, AT_ONCE, JOBS, dashboard, milliseconds, usage};
 
 /// Several of the controller's longest frequent period.
 const IDLE_WINDOW: Duration = Duration::from_secs(30);
@@ -20,6 +20,7 @@ struct QueueFigures {
     idle_percent: f64,
     listing: Duration,
     first_launch: Duration,
+    dashboard: dashboard::Figures,
 }
 
 pub async fn deep_queue(table: &mut Table) {
@@ -31,6 +32,7 @@ pub async fn deep_queue(table: &mut Table) {
     table.state("  percent of a core meanwhile", large.idle_percent, Target::AtMost(2.0));
     let (first, listing) = (large.first_launch.as_secs_f64(), large.listing.as_secs_f64());
     table.compare("  restart to first launch, s", first, "listing the jobs", listing, Target::AtMost(2.0));
+    dashboard::report(table, &large.dashboard, &small.dashboard);
 }
 
 /// Every GPU is taken while the jobs arrive, and is freed while the controller restarts. Then all jobs run.
@@ -76,6 +78,7 @@ async fn queue(scale: usize) -> QueueFigures {
         idle_percent: idle.as_secs_f64() / IDLE_WINDOW.as_secs_f64() * 100.0,
         listing,
         first_launch: launches[0] - restart,
+        dashboard: dashboard::measure(&cluster).await,
     }
 }
 
