@@ -26,7 +26,7 @@ fn an_array_and_a_script_that_requeues_itself_run_unedited() {
     let in_files = format!("--sbatch=--chdir={}", bed.dir.open_folder("files"));
     let login = "#!/bin/bash -l\n#SBATCH -J once -o out -e err\nsrun echo \"$1\" $#\necho wrong >&2\nexit 75";
     submit(&bed, &["-", &in_files, "--", "$(a b)", ""], login);
-    let warned = "#!/bin/sh\n#SBATCH -J warned -n2 -t1 --signal=INT@55 -o warned\n\
+    let warned = "#!/bin/sh\n#SBATCH -J warned -n2 -t1 --signal=INT@45 -o warned\n\
                   srun -l bash -c 'trap \"echo INT; exit\" INT; while :; do sleep 0.1; done'";
     submit(&bed, &["-", &in_files], warned);
 
@@ -50,7 +50,7 @@ fn an_array_and_a_script_that_requeues_itself_run_unedited() {
     let numbers_after = |word: &str| -> Vec<u64> {
         output.lines().filter_map(|line| line.strip_prefix(word)?.split(' ').next()?.parse().ok()).collect()
     };
-    assert_eq!(numbers_after("epoch "), Vec::from_iter(1..=12), "{output}");
+    assert_eq!(numbers_after("epoch "), Vec::from_iter(1..=16), "{output}");
     assert_eq!(numbers_after("restart "), Vec::from_iter(0..attempts), "{output}");
 
     // A script's own exit code never makes it run again.
@@ -75,35 +75,52 @@ fn the_script_runs_once_and_srun_reaches_every_node() {
     }
     let files = bed.dir.open_folder("files");
     let _controller = bed.controller(&[]);
+    // It takes longer to save on the second node, and notes every SIGTERM.
+    let saver = "import os, signal, sys, time\n\
+                 node, terms = os.environ['NODE_RANK'], []\n\
+                 signal.signal(signal.SIGTERM, lambda *_: terms.append(1))\n\
+                 open(f'{sys.argv[1]}.{node}', 'w')\n\
+                 while not terms: time.sleep(0.1)\n\
+                 time.sleep(3 * int(node))\n\
+                 print(f'{sys.argv[1]}: {node} saved after {len(terms)}')";
+    bed.dir.write("files/saver.py", saver);
     let script = r#"#!/bin/bash
 #SBATCH -J wide -N2 --ntasks-per-node=2 --gpus-per-task=a100:1 -C ib&nvlink -o wide.out
 echo "$SLURM_NNODES $SLURM_RESTART_COUNT" >>starts
-[[ $SLURM_RESTART_COUNT ]] || srun -r1 -N1 -n1 bash -c 'scontrol requeue $SLURM_JOB_ID; sleep 999'
-export WORD='a "b'
+if [[ ! $SLURM_RESTART_COUNT ]]; then
+  srun -n2 python3 saver.py requeue &
+  until [[ -e requeue.0 && -e requeue.1 ]]; do sleep 0.1; done
+  srun -r1 -N1 -n1 scontrol requeue $SLURM_JOB_ID
+fi
+export task='a "b'
 unset PYTHONUNBUFFERED
-mkdir within && cd within
-srun --cpu-bind none bash -c 'echo $SLURM_PROCID $SLURM_LOCALID $NODE_RANK $CUDA_VISIBLE_DEVICES $WORD ${PWD##*/} $PYTHONUNBUFFERED' >tasks
+mkdir within && cd within || exit
+srun --cpu-bind none --unbuf bash >tasks <<<'echo $SLURM_PROCID $SLURM_LOCALID $NODE_RANK $CUDA_VISIBLE_DEVICES $task ${PWD##*/} $PYTHONUNBUFFERED'
 srun --nodes=1 --ntasks=1 -w "$(scontrol show hostnames | head -1)" printenv NODE_RANK >first
-srun -n2 -K bash -c '((SLURM_PROCID == 0)) && exec sleep 999; echo broken >&2; exit 200'
-echo "code $?"
-srun -n2 bash -c 'trap "echo saved >>saved; exit" TERM; touch ready.$NODE_RANK; while :; do sleep 0.1; done'
+for _ in 1 2; do srun -l -n2 -o 'task-%t' --open-mode=truncate seq 3000 | wc -l >>counts; done
+srun -K bash -c '((SLURM_PROCID != 3)) && sleep 999; echo broken >&2; exit 200' | cat
+echo "codes ${PIPESTATUS[0]} $(srun -n2 --wait=1 bash -c 'sleep ${SLURM_PROCID}000' 2>/dev/null || echo $?)"
+srun -n2 python3 ../saver.py cancel
 "#;
     submit(&bed, &["-", &format!("--sbatch=-D {files}")], script);
     eventually("the last tasks", || {
         let is_ready =
-            ["0", "1"].iter().all(|node| files_under(&bed, "files").contains(&format!("within/ready.{node}")));
+            ["0", "1"].iter().all(|node| files_under(&bed, "files").contains(&format!("within/cancel.{node}")));
         if is_ready { Ok(()) } else { Err((bed.status("wide")["message"].clone(), bed.file("wide.out"))) }
     });
     assert_eq!(bed.file("starts"), "2 \n2 1\n");
     let tasks = ["0 0 0 0", "1 1 0 1", "2 0 1 0", "3 1 1 1"].map(|task| format!("{task} a \"b within"));
     assert_eq!(sorted_lines(&bed.file("within/tasks")), tasks);
     assert_eq!(bed.file("within/first"), "0\n");
-    until("the output", || bed.file("wide.out").contains("code 200\n"));
-    assert_says(command(&bed, "logs wide --both").exits(0).text(), &["broken", "task 1 exited with code 200"]);
+    assert_eq!(bed.file("within/counts"), "6000\n6000\n");
+    assert!(bed.file("within/task-1") == String::from_iter((1..=3000).map(|number| format!("1: {number}\n"))));
 
     command(&bed, "cancel wide").exits(0);
     bed.ends("wide", "Failed");
-    assert_eq!(bed.file("within/saved"), "saved\nsaved\n");
+    let saved = ["requeue: 0", "requeue: 1", "cancel: 0", "cancel: 1"].map(|who| format!("{who} saved after 1\n"));
+    assert_says(bed.file("wide.out"), &saved.each_ref().map(String::as_str));
+    assert_says(command(&bed, "logs wide").exits(0).text(), &["task 3 exited with code 200", "codes 200 143\n"]);
+    assert_says(command(&bed, "logs wide --index 1").exits(0).text(), &[&saved[3]]);
 
     submit(&bed, &["-", &format!("--sbatch=-J short -N2 -D {files}/within")], "#!/bin/sh\ntrue");
     bed.ends("short", "Succeeded");
@@ -126,6 +143,6 @@ fn the_two_node_script_trains_with_real_pytorch() {
         submit(&bed, &[&format!("{EXAMPLES}/two-nodes.sbatch"), "--shared-path", &shared], "");
         bed.ends("two-nodes", "Succeeded");
         let expected = [0, 1, 2, 3].map(|rank| format!("rank {rank} on node {} learned 3.000", rank / 2));
-        assert_eq!(sorted_lines(&command(&bed, "logs two-nodes").exits(0).text()), expected);
+        assert_says(command(&bed, "logs two-nodes").exits(0).text(), &expected.each_ref().map(String::as_str));
     });
 }

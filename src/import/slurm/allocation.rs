@@ -57,6 +57,13 @@ pub fn read(
     let requests = gpus::read(directives)?;
     let layout = read_layout(directives, &requests, listed_nodes, variables)?;
     let gpus = gpus_on_a_node(directives, &requests, layout, variables);
+    if let Some(binding) = directives.take("gpu-bind") {
+        if binding.value.trim_start_matches("verbose,") == "none" {
+            variables.set("SLURM_GPU_BIND", "none");
+        } else {
+            directives.note(&binding, "not carried over: only --gpus-per-task and --ntasks-per-gpu bind GPUs");
+        }
+    }
     let cpus = read_cpus(directives, layout, gpus, variables)?;
     let memory = read_memory(directives, cpus, gpus, variables)?;
     let disk = directives.take("tmp").map(|directive| directive.parse(mebibytes, A_SIZE)).transpose()?;
@@ -110,6 +117,9 @@ fn read_layout(
         .or(per_gpu.zip(all_gpus).map(|(tasks, gpus)| tasks.saturating_mul(gpus)))
         .or(all_gpus.zip(gpus_per(Per::Task)).map(|(gpus, per_task)| gpus.div_ceil(per_task)));
     let tasks = known_tasks.unwrap_or(nodes);
+    if listed_nodes.is_some_and(|listed| listed < nodes) {
+        return Err(format!("--nodelist has fewer names than the {nodes} nodes; list all that may be used, or none"));
+    }
     if tasks < nodes {
         directives
             .note_at(Place::WholeScript, format!("there are fewer tasks than nodes, so it gets {tasks} of those"));

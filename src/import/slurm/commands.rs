@@ -1,6 +1,9 @@
-//! Names the commands in a script that will not work as they did. It looks only at words, and parses no shell code.
+//! Names the commands and variables in a script that will not work as they did. It looks only at words, and parses no shell code.
 
 use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+use regex_lite::Regex;
 
 use super::directives::{Directives, Place};
 
@@ -9,12 +12,22 @@ const SLURM_COMMANDS: [&str; 10] =
 const MPI_LAUNCHERS: [&str; 3] = ["mpirun", "mpiexec", "ibrun"];
 const BEFORE_A_COMMAND: [&str; 9] = ["if", "then", "else", "do", "while", "until", "!", "time", "exec"];
 
-struct Line<'a> {
+/// What a shell or a step sets, or what scripts only add to.
+const USUAL_VARIABLES: &str = "BASH BASHPID BASH_REMATCH BASH_SOURCE CPATH CUDA_VISIBLE_DEVICES EUID HOME HOSTNAME IFS \
+    LD_LIBRARY_PATH LINENO LOGNAME NF NR OLDPWD OMP_NUM_THREADS OPTARG OPTIND PATH PIPESTATUS PPID PWD PYTHONPATH RANDOM \
+    REPLY SECONDS SHELL UID USER";
+const MAX_NAMED_VARIABLES: usize = 10;
+/// The groups are a dollar sign, a brace, a name in capitals, and the start of a default. Only the name is always there.
+static VARIABLE: LazyLock<Option<Regex>> =
+    LazyLock::new(|| Regex::new(r"(\$)?(\{)?\b([A-Z][A-Z0-9_]+)\b(:?[-=+])?").ok());
+
+/// It includes those that continue it.
+struct Line {
     number: usize,
-    text: &'a str,
+    text: String,
 }
 
-impl Line<'_> {
+impl Line {
     /// The words of each command, beginning with the program's name.
     fn commands(&self) -> impl Iterator<Item = Vec<&str>> {
         let words_of = |command| {
@@ -25,13 +38,22 @@ impl Line<'_> {
     }
 }
 
-fn lines(script: &str) -> impl Iterator<Item = Line<'_>> {
-    let all = (1..).zip(script.lines()).map(|(number, text)| Line { number, text: text.trim() });
-    all.filter(|line| !line.text.starts_with('#'))
+fn lines(script: &str) -> Vec<Line> {
+    let mut lines: Vec<Line> = Vec::new();
+    for (number, text) in (1..).zip(script.lines().map(str::trim)).filter(|(_, text)| !text.starts_with('#')) {
+        match lines.last_mut() {
+            Some(last) if last.text.ends_with('\\') => {
+                last.text.pop();
+                last.text += text;
+            }
+            _ => lines.push(Line { number, text: text.into() }),
+        }
+    }
+    lines
 }
 
 pub fn uses_srun(script: &str) -> bool {
-    lines(script).any(|line| line.text.contains("srun"))
+    lines(script).iter().any(|line| line.text.contains("srun"))
 }
 
 /// Each kind of trouble is named once, at its first line.
@@ -40,12 +62,12 @@ pub fn add_notes(directives: &mut Directives, script: &str, nodes: u32, tasks: u
     let mut noted = BTreeSet::new();
     for line in lines(script) {
         let mut notes: Vec<String> = line.commands().filter_map(|words| note_on_command(&words, nodes)).collect();
-        if line.text.contains("srun") && line.text.ends_with('&') && tasks > 1 && asks_for_a_part(line.text) {
+        if line.text.contains("srun") && line.text.ends_with('&') && asks_for_a_part(&line.text) {
             notes.push(
                 "srun: steps start at once and share the first node's CPUs and GPUs, unless -w names another".into(),
             );
         }
-        if tasks > 1 && uses_srun && is_about_mpi(line.text) {
+        if tasks > 1 && uses_srun && is_about_mpi(&line.text) {
             notes.push("MPI: srun starts plain processes, which do not find each other as MPI ranks".into());
         }
         for note in notes {
@@ -59,8 +81,30 @@ pub fn add_notes(directives: &mut Directives, script: &str, nodes: u32, tasks: u
     }
 }
 
+/// sbatch passes on all of its caller's variables, and a site sets some of its own.
+pub fn note_unset_variables(directives: &mut Directives, script: &str, is_set: impl Fn(&str) -> bool) {
+    let Some(pattern) = &*VARIABLE else { return };
+    let mut read = BTreeSet::new();
+    let mut written = BTreeSet::new();
+    let lines = lines(script);
+    for found in lines.iter().flat_map(|line| pattern.captures_iter(&line.text)) {
+        let has_default = found.get(2).is_some() && found.get(4).is_some();
+        let names = if found.get(1).is_none() || has_default { &mut written } else { &mut read };
+        names.extend(found.get(3).map(|name| name.as_str()));
+    }
+    let is_usual = |name: &str| name.starts_with("GPUJOB_") || USUAL_VARIABLES.split_whitespace().any(|it| it == name);
+    let unset = read.difference(&written).copied().filter(|name| !is_usual(name) && !is_set(name));
+    let names = unset.take(MAX_NAMED_VARIABLES).collect::<Vec<_>>().join(", ");
+    if !names.is_empty() {
+        let advice = "unless a file that it reads sets them, add --sbatch=--export=NAME=VALUE";
+        directives
+            .note_at(Place::WholeScript, format!("the script uses variables that a step lacks: {names}; {advice}"));
+    }
+}
+
 fn asks_for_a_part(line: &str) -> bool {
-    [" -n", " -N", " --ntasks", " --nodes", " --exclusive", " --exact"].iter().any(|option| line.contains(option))
+    let options = [" -n", " -N", " -G", " --ntasks", " --nodes", " --exclusive", " --exact", " --gres", " --gpus"];
+    options.iter().any(|option| line.contains(option))
 }
 
 fn is_about_mpi(line: &str) -> bool {

@@ -59,7 +59,7 @@ pub fn read_output(directives: &mut Directives, is_array: bool, variables: &mut 
     variables.set("SBATCH_OUTPUT", if is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" });
     for (name, variable) in [("output", "SBATCH_OUTPUT"), ("error", "SBATCH_ERROR")] {
         if let Some(directive) = directives.take(name).filter(|directive| !directive.value.is_empty()) {
-            variables.set(variable, if directive.value == "none" { "/dev/null" } else { &directive.value });
+            variables.set(variable, directive.value);
         }
     }
     if let Some(directive) = directives.take("open-mode") {

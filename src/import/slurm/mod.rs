@@ -38,7 +38,7 @@ const COMMANDS: [(&str, &str); 4] = [
     ("srun", include_str!("runtime/srun.sh")),
 ];
 /// With the runtime, a longer script would not fit in a launch.
-const MAX_SCRIPT_BYTES: usize = 80 << 10;
+const MAX_SCRIPT_BYTES: usize = 64 << 10;
 
 /// What a call of sbatch would be given.
 #[derive(Default)]
@@ -83,6 +83,7 @@ pub fn convert(submission: &Submission) -> Result<(Value, Vec<String>), String> 
     read_exports(&mut directives, &mut variables);
     add_arguments(&submission.arguments, &mut variables);
     commands::add_notes(&mut directives, &script, nodes, allocation.tasks);
+    commands::note_unset_variables(&mut directives, &script, |name| variables.has(name) || is_set_by_runtime(name));
 
     if !script.starts_with("#!") {
         script.insert_str(0, "#!/usr/bin/env bash\n");
@@ -166,6 +167,11 @@ fn add_arguments(arguments: &[String], variables: &mut Variables) {
         variables.set(&format!("SBATCH_ARGUMENT_{number}"), argument);
         variables.set("SBATCH_ARGUMENTS", number);
     }
+}
+
+fn is_set_by_runtime(name: &str) -> bool {
+    let assignment = format!(" {name}=");
+    BATCH.contains(&assignment) || COMMANDS.iter().any(|(_, code)| code.contains(&assignment))
 }
 
 fn files(script: String) -> Vec<File> {

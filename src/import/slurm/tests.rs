@@ -127,6 +127,23 @@ fn whatever_does_not_carry_over_is_named_with_its_line() {
 }
 
 #[test]
+fn variables_that_are_not_set_and_steps_that_would_share_gpus_are_named() {
+    let script = "#!/bin/bash\n#SBATCH --mem=1G -c2\nOUT=$SCRATCH/${SLURM_JOB_ID}-$SLURM_JOB_QOS-${SEED:-0}\n\
+                  srun --gres=gpu:1 \\\n  ./a $OUT $HOME $SLURM_CPUS_PER_TASK $SLURM_TMPDIR &\n";
+    let notes = convert_script(&submission(script)).unwrap().notes;
+    assert!(notes.len() == 2 && notes[0].contains("lacks: SCRATCH, SLURM_JOB_QOS;"), "{notes:?}");
+    assert!(notes[1].starts_with("line 4: srun: steps start at once"), "{notes:?}");
+    assert!(import("-N3 -w a,b").unwrap_err().contains("fewer names"));
+}
+
+#[test]
+fn the_longest_script_fits_in_a_launch() {
+    let script = format!("#!/bin/sh\n{}", "#".repeat(super::MAX_SCRIPT_BYTES - 10));
+    assert!(convert_script(&submission(&script)).is_ok());
+    assert!(convert_script(&submission(&(script + "#"))).unwrap_err().contains("64 KiB"));
+}
+
+#[test]
 fn the_command_line_wins_over_the_script() {
     let options = vec!["-t 2 --mem-per-cpu=1G".into(), "-c3".into()];
     let imported = convert_script(&Submission { options, ..submission("#!/bin/sh\n#SBATCH -t 1 --mem=9G\ntrue") });

@@ -18,6 +18,10 @@ impl Variables {
         }
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
     pub fn into_env(self) -> Vec<EnvVar> {
         self.0.into_iter().map(|(name, value)| EnvVar { name, value: Some(value), value_from: None }).collect()
     }

@@ -1,32 +1,26 @@
 #!/usr/bin/env bash
 # Runs .slurm/script as Slurm would: once, on the first node. Any other nodes wait for what srun sends them.
+# Here and in .slurm/bin, variables begin with _, so that they replace none that a script has exported.
 
-readonly EXIT_REQUEUE=75 KILL_WAIT_SECONDS=30 JOIN_SECONDS=1800
-own=$GPUJOB_SCRATCH/.slurm
-node=${NODE_RANK:-0}
-[[ $SLURM_NNODES -gt 1 ]] || node=0
+readonly _exit_requeue=75 _kill_wait_seconds=30 _join_seconds=1800
+_own=$GPUJOB_SCRATCH/.slurm
+_node=0
+if ((SLURM_NNODES > 1)); then _node=$NODE_RANK; fi
 
 fail() {
   echo "gpujob: $1" >&2
   exit 1
 }
 
-# What a shell starts in the background ignores these two signals. Job control would avoid that, but a process group of
-# its own gets SIGHUP when Mesos stops the task.
-become() {
-  trap - INT QUIT
-  exec "$@"
-}
-
 # Another index may replace these files, and NFS then fails whoever is reading them. So this task keeps copies.
 install_commands() {
-  mkdir -p "$own/bin" "$own/steps" || exit
+  mkdir -p "$_own/bin" "$_own/steps" "$GPUJOB_SCRATCH/tmp" || exit
   for _ in 1 2 3; do
-    cp .slurm/script "$own/" && cp .slurm/bin/* "$own/bin/" && break
+    cp .slurm/script "$_own/" && cp .slurm/bin/* "$_own/bin/" && break
   done
-  chmod +x "$own/script" "$own"/bin/* || exit
-  echo $$ >"$own/pid"
-  export PATH=$own/bin:$PATH
+  chmod +x "$_own/script" "$_own"/bin/* || exit
+  echo $$ >"$_own/pid"
+  export PATH=$_own/bin:$PATH
   # A script that sets PATH anew finds the two commands through this.
   # shellcheck disable=SC2317,SC2329
   command_not_found_handle() {
@@ -46,18 +40,19 @@ enter_working_directory() {
 
 set_variables() {
   # Scripts compute with the job's id, so it has to be a number.
-  local id=$((10000000 + 16#${GPUJOB_UID:0:8} % 50000000)) hosts
+  local _id=$((10000000 + 16#${GPUJOB_UID:0:8} % 50000000)) _hosts
   if [[ $SLURM_ARRAY_TASK_COUNT ]]; then
-    export SLURM_ARRAY_JOB_ID=$id
+    export SLURM_ARRAY_JOB_ID=$_id
     export SLURM_ARRAY_TASK_ID=${GPUJOB_VALUE:-$((SLURM_ARRAY_TASK_MIN + GPUJOB_INDEX * SLURM_ARRAY_TASK_STEP))}
-    id=$((id + GPUJOB_INDEX))
+    _id=$((_id + GPUJOB_INDEX))
   fi
-  export SLURM_JOB_ID=$id SLURM_JOBID=$id SLURM_JOB_USER=$USER SLURM_JOB_UID=$UID SLURM_CLUSTER_NAME=gpujob
+  export SLURM_JOB_ID=$_id SLURM_JOBID=$_id SLURM_JOB_USER=$USER SLURM_JOB_UID=$UID SLURM_CLUSTER_NAME=gpujob
   export SLURM_JOB_NODELIST=${GPUJOB_HOSTS:-$HOSTNAME} SLURM_NODELIST=${GPUJOB_HOSTS:-$HOSTNAME}
-  IFS=, read -ra hosts <<<"$SLURM_JOB_NODELIST"
-  export SLURMD_NODENAME=${hosts[node]} SLURM_SUBMIT_HOST=${hosts[0]} SLURM_NODEID=$node
+  IFS=, read -ra _hosts <<<"$SLURM_JOB_NODELIST"
+  export SLURMD_NODENAME=${_hosts[_node]} SLURM_SUBMIT_HOST=${_hosts[0]} SLURM_NODEID=$_node
   export SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_GTIDS=0
-  printf -v SLURM_JOB_START_TIME '%(%s)T' -1
+  export SLURM_TMPDIR=$GPUJOB_SCRATCH/tmp SLURMTMPDIR=$GPUJOB_SCRATCH/tmp
+  SLURM_JOB_START_TIME=$(date +%s)
   export SLURM_JOB_START_TIME
   if [[ $GPUJOB_DEADLINE ]]; then export SLURM_JOB_END_TIME=$GPUJOB_DEADLINE; fi
   if ((GPUJOB_ATTEMPT > 1)); then export SLURM_RESTART_COUNT=$((GPUJOB_ATTEMPT - 1)); fi
@@ -66,54 +61,42 @@ set_variables() {
   fi
 }
 
-# Output goes to Slurm's files, and to the task's own for gpujob logs. tee has to outlast a stop, to copy the last words.
+# It outlasts a stop, to copy the last words.
+copy_to() {
+  trap '' TERM
+  exec tee -a -- "$1"
+}
+
+# Output goes to Slurm's files, and to the task's own for gpujob logs. Two streams keep their order only in one pipe.
 copy_output_to_files() {
-  local output error
-  output=$("$own/bin/slurm-file" "$SBATCH_OUTPUT") || exit
-  error=$("$own/bin/slurm-file" "${SBATCH_ERROR:-$SBATCH_OUTPUT}") || exit
-  exec > >(trap '' TERM && exec tee -a -- "$output") 2> >(trap '' TERM && exec tee -a -- "$error" >&2)
+  local _output _error
+  _output=$(slurm-file "$SBATCH_OUTPUT") || exit
+  _error=$(slurm-file "${SBATCH_ERROR:-$SBATCH_OUTPUT}") || exit
+  if [[ $_output == "$_error" ]]; then
+    exec > >(copy_to "$_output") 2>&1
+  else
+    exec > >(copy_to "$_output") 2> >(copy_to "$_error" >&2)
+  fi
 }
 
 script_processes() {
-  grep -lsF "GPUJOB_SLURM=$own" /proc/[0-9]*/environ | cut -d/ -f3
+  grep -lsF "GPUJOB_SLURM=$_own" /proc/[0-9]*/environ | cut -d/ -f3
 }
 
+# Mesos may be stopping them already, and then allows the step's own grace period.
 # shellcheck disable=SC2046
 stop_processes() {
-  # Mesos is stopping them already, and allows the step's own grace period.
-  [[ ! -e $own/stopping ]] || return 0
-  : >"$own/stopping"
-  kill $(script_processes) 2>/dev/null
-  local until=$((SECONDS + KILL_WAIT_SECONDS))
-  while [[ $(script_processes) ]] && ((SECONDS < until)); do sleep 0.2; done
-  kill -KILL $(script_processes) 2>/dev/null
-}
-
-await_node() {
-  until compgen -G "$2"; do
-    [[ ! -e $own/stopping ]] || exit 1
-    ((SECONDS != 60)) || { echo "gpujob: waiting for node $1 to appear in $spool" >&2 && sleep 1; }
-    ((SECONDS < JOIN_SECONDS)) || fail "node $1 has not appeared in $spool; all agents must mount that folder"
-    sleep 0.1
+  local _kill_time=''
+  if [[ ! -e $_own/stopping ]]; then
+    : >"$_own/stopping"
+    kill $(script_processes)
+    _kill_time=$((SECONDS + _kill_wait_seconds))
+  fi
+  while [[ $(script_processes) ]]; do
+    if [[ $_kill_time ]] && ((SECONDS >= _kill_time)); then kill -KILL $(script_processes); fi
+    sleep 0.2
   done
-}
-
-# Each node makes an inbox with a new name, and reads it once it is accepted. So no earlier attempt's request is ever run.
-accept_other_nodes() {
-  if [[ -e $spool ]]; then mv "$spool" "$spool.$$" && rm -rf "$spool.$$"; fi
-  mkdir -m 700 "$spool" || fail "srun cannot reach the other nodes, since $(id -un) cannot write in $PWD"
-  cd "$spool" || exit
-  local other inbox
-  for ((other = 1; other < SLURM_NNODES; other++)); do
-    inbox=$(await_node $other "$other.*") || exit
-    ln -s "$spool/$inbox" "$own/inbox.$other"
-    : >"$inbox/accepted"
-  done
-  for ((other = 1; other < SLURM_NNODES; other++)); do
-    await_node $other "$other.*/ope[n]" >/dev/null
-  done
-  cd "$OLDPWD" || exit
-}
+} 2>/dev/null
 
 # A pattern makes the shell open the folder, and only then does NFS look for changes in it.
 is_present() {
@@ -121,117 +104,160 @@ is_present() {
   [[ -e $1 ]]
 }
 
-run_request() {
-  local folder=$1 words=() word tasks signal code
-  while IFS= read -rd '' word; do words+=("$word"); done <"$folder/request"
-  # The first two words are the working directory and the number of words for env.
-  local variables=("${words[@]:2:words[1]}" "GPUJOB_SLURM=$own") arguments=("${words[@]:2+words[1]}")
-  (cd -- "${words[0]}" && become env "${variables[@]}" "$own/bin/slurm-tasks" "${arguments[@]}") >"$folder/1" 2>"$folder/2" &
-  tasks=$!
-  trap '' TERM
-  while kill -0 $tasks 2>/dev/null; do
-    for signal in "$folder"/signal.*; do
-      if rm "$signal" 2>/dev/null; then kill -s "${signal##*.}" $tasks; fi
-    done
-    sleep 0.2
+# await_node NUMBER PATTERN prints what matches the pattern.
+await_node() {
+  until compgen -G "$2"; do
+    [[ ! -e $_own/stopping ]] || exit 1
+    ((SECONDS != 60)) || { echo "gpujob: waiting for node $1 to appear in $_spool" >&2 && sleep 1; }
+    ((SECONDS < _join_seconds)) || fail "node $1 has not appeared in $_spool; all agents must mount that folder"
+    sleep 0.1
   done
-  wait $tasks
-  code=$?
-  # The script is about to be stopped too, and must not go on to its next command meanwhile.
-  [[ ! -e $own/stopping ]] || return 0
-  { echo $code >"$folder/code.new" && mv "$folder/code.new" "$folder/code"; } 2>/dev/null
+}
+
+# Each node makes an inbox with a new name, and reads it once it is accepted. So no earlier attempt's request is ever run.
+accept_other_nodes() {
+  if [[ -e $_spool ]]; then mv "$_spool" "$_spool.$$" && rm -rf "$_spool.$$"; fi
+  mkdir -m 700 "$_spool" || fail "srun cannot reach the other nodes, since $(id -un) cannot write in $PWD"
+  cd "$_spool" || exit
+  local _other _inbox
+  for ((_other = 1; _other < SLURM_NNODES; _other++)); do
+    _inbox=$(await_node $_other "$_other.*") || exit
+    ln -s "$_spool/$_inbox" "$_own/inbox.$_other"
+    : >"$_inbox/accepted"
+  done
+  for ((_other = 1; _other < SLURM_NNODES; _other++)); do
+    await_node $_other "$_other.*/ope[n]" >/dev/null
+  done
+  cd "$OLDPWD" || exit
+}
+
+# If this node failed first, the controller would send the others a second SIGTERM in the middle of their checkpoints.
+dismiss_other_nodes() {
+  local _inbox _give_up_time=$((SECONDS + _kill_wait_seconds + 5))
+  for _inbox in "$_spool"/*; do
+    while ! is_present "$_inbox/closed" && ((SECONDS < _give_up_time)); do sleep 0.1; done
+  done
+  rm -rf "$_spool" 2>/dev/null
+}
+
+# What a shell starts in the background ignores these two signals. Job control would avoid that, but a process group of
+# its own gets SIGHUP when Mesos stops the task.
+become() {
+  trap - INT QUIT
+  exec "$@"
+}
+
+# A request is the working directory, the number of words for env, those words, and the arguments for slurm-tasks.
+run_tasks() {
+  local _words=() _word
+  trap : TERM
+  while IFS= read -rd '' _word; do _words+=("$_word"); done <"$1/request"
+  local _variables=("${_words[@]:2:_words[1]}" "GPUJOB_SLURM=$_own") _arguments=("${_words[@]:2+_words[1]}")
+  (cd -- "${_words[0]}" && become env "${_variables[@]}" "$_own/bin/slurm-tasks" "$1" "${_arguments[@]}")
+  echo $? >"$1/code.new"
+}
+
+run_request() {
+  trap : TERM
+  { trap : TERM && run_tasks "$1" 2>&1 >&3 3>&- | copy_to "$1/2" >&2; } 3>&1 | copy_to "$1/1"
+  # Without a code, the script does not go on to its next command before it is stopped too.
+  if [[ -e $_own/stopping ]]; then : >"$1/stopped"; else mv "$1/code.new" "$1/code"; fi
 }
 
 serve_srun() {
-  local inbox=$spool/$node.$RANDOM$RANDOM$$ request
-  echo "gpujob: this node runs what srun sends it, and that output is in the log of the first node"
-  until is_present "$inbox/accepted"; do
-    [[ ! -e $own/stopping ]] || exit 1
-    if is_present "$spool"; then mkdir "$inbox" 2>/dev/null; fi
+  local _inbox=$_spool/$_node.$RANDOM$RANDOM$$ _request
+  until is_present "$_inbox/accepted"; do
+    [[ ! -e $_own/stopping ]] || exit 1
+    if is_present "$_spool"; then mkdir "$_inbox" 2>/dev/null; fi
     sleep 0.1
   done
-  : >"$inbox/open"
-  while is_present "$inbox/open" && [[ ! -e $own/stopping && ! -e $own/requeue ]]; do
-    for request in "$inbox"/*/request; do
-      if [[ -e $request ]] && mkdir "${request%/*}/taken" 2>/dev/null; then run_request "${request%/*}" & fi
+  : >"$_inbox/open"
+  while is_present "$_inbox/open" && [[ ! -e $_own/stopping ]]; do
+    # The first node does the requeueing, so that all nodes are stopped in the same way.
+    if [[ -e $_own/requeue ]]; then : >"$_inbox/requeue"; fi
+    for _request in "$_inbox"/*/request; do
+      if [[ -e $_request ]] && mkdir "${_request%/*}/taken" 2>/dev/null; then run_request "${_request%/*}" & fi
     done
     sleep 0.2
   done
   stop_processes
-  [[ ! -e $own/requeue ]] || exit $EXIT_REQUEUE
+  wait
+  : 2>/dev/null >"$_inbox/closed"
+  exit 0
 }
 
 # SBATCH_SIGNAL is [B:]NAME@SECONDS. With B it is for the script's shell alone, and without for the tasks of srun.
 send_warning() {
-  local signal=${SBATCH_SIGNAL#B:} step
+  local _signal=${SBATCH_SIGNAL#B:} _folder
   if [[ $SBATCH_SIGNAL == B:* ]]; then
-    kill -s "${signal%@*}" "$script"
+    kill -s "${_signal%@*}" "$1"
   else
-    for step in "$own"/steps/*/pid; do
-      if [[ -e $step ]]; then kill -s "${signal%@*}" "$(<"$step")"; fi
-    done
+    for _folder in "$_own"/steps/*/ "$_own"/inbox.*/*/; do : >"$_folder/signal.${_signal%@*}"; done
   fi
-}
+} 2>/dev/null
 
 become_script() {
-  local arguments=() number name interpreter
-  for ((number = 1; number <= ${SBATCH_ARGUMENTS:-0}; number++)); do
-    name=SBATCH_ARGUMENT_$number
-    arguments+=("${!name}")
+  local _arguments=() _number _name _interpreter
+  for ((_number = 1; _number <= ${SBATCH_ARGUMENTS:-0}; _number++)); do
+    _name=SBATCH_ARGUMENT_$_number
+    _arguments+=("${!_name}")
   done
-  export GPUJOB_SLURM=$own
-  read -ra interpreter < <(head -n 1 "$own/script" | cut -c 3-)
+  export GPUJOB_SLURM=$_own
+  read -ra _interpreter < <(head -n 1 "$_own/script" | cut -c 3-)
   # A login shell sets PATH anew, and the agent may still have Slurm's own srun.
-  if [[ "${interpreter[*]} " =~ bash.*\ (-[a-z]*l[a-z]*|--login)\  ]]; then
+  if [[ "${_interpreter[*]} " =~ bash.*\ (-[a-z]*l[a-z]*|--login)\  ]]; then
     # shellcheck disable=SC2016
-    become "${interpreter[@]}" -c 'PATH=$GPUJOB_SLURM/bin:$PATH; . "$0"' "$own/script" "${arguments[@]}"
+    become "${_interpreter[@]}" -c 'PATH=$GPUJOB_SLURM/bin:$PATH; . "$0"' "$_own/script" "${_arguments[@]}"
   fi
-  become "$own/script" "${arguments[@]}"
+  become "$_own/script" "${_arguments[@]}"
+}
+
+is_requeued() {
+  local _inbox
+  for _inbox in "$_own" "$_own"/inbox.*; do
+    if is_present "$_inbox/requeue"; then return 0; fi
+  done
+  return 1
 }
 
 run_script() {
-  local seconds timer='' code is_woken=''
-  trap 'is_woken=1; : >"$own/stopping"' TERM
-  trap 'is_woken=1' USR2
-  become_script &
-  script=$!
+  local _script _warning_time='' _code
   if [[ $SBATCH_SIGNAL && $GPUJOB_DEADLINE ]]; then
-    seconds=$((GPUJOB_DEADLINE - ${SBATCH_SIGNAL#*@} - $(date +%s)))
-    (sleep $((seconds > 1 ? seconds : 1)) && send_warning) >/dev/null 2>&1 &
-    timer=$!
-    disown
+    _warning_time=$((SECONDS + GPUJOB_DEADLINE - ${SBATCH_SIGNAL#*@} - $(date +%s)))
   fi
-  while [[ ! -e $own/requeue ]]; do
-    is_woken=''
-    wait "$script"
-    code=$?
-    [[ $is_woken ]] || break
-  done
-  [[ -z $timer ]] || kill "$timer" 2>/dev/null
-  rm -f "$spool"/*/open
-  if [[ -e $own/requeue ]]; then
+  become_script &
+  _script=$!
+  while kill -0 $_script 2>/dev/null && ! is_requeued; do
+    sleep 0.25
+    if [[ $_warning_time ]] && ((SECONDS >= _warning_time)); then
+      _warning_time=''
+      send_warning $_script
+    fi
+  done 2>/dev/null
+  if is_requeued; then
     echo "gpujob: the script has requeued its job" >&2
-    stop_processes 2>/dev/null
-    code=$EXIT_REQUEUE
-  elif ((code == EXIT_REQUEUE)); then
-    echo "gpujob: the script exited with code $code, which is reported as 1 so that it does not run again" >&2
-    code=1
+    _code=$_exit_requeue
+  else
+    wait $_script
+    _code=$?
+    if ((_code == _exit_requeue)); then
+      echo "gpujob: the script exited with code $_code, which is reported as 1 so that it does not run again" >&2
+      _code=1
+    fi
   fi
-  rm -rf "$spool" 2>/dev/null
-  exit $code
+  rm -f "$_spool"/*/open
+  if ((_code == _exit_requeue)) || [[ -e $_own/stopping ]]; then stop_processes; fi
+  if ((SLURM_NNODES > 1)); then dismiss_other_nodes; fi
+  exit $_code
 }
 
-# A stop sends SIGTERM to every process, and scontrol wakes this shell with SIGUSR2.
-trap ': >"$own/stopping"' TERM
-trap : USR2
+# A stop sends SIGTERM to every process.
+trap ': >"$_own/stopping"' TERM
 install_commands
 enter_working_directory
 set_variables
-spool=$PWD/.slurm-$SLURM_JOB_ID
-if ((node > 0)); then
-  serve_srun
-else
-  if ((SLURM_NNODES > 1)); then accept_other_nodes; fi
-  copy_output_to_files
-  run_script
-fi
+_spool=$PWD/.slurm-$SLURM_JOB_ID
+if ((_node > 0)); then serve_srun; fi
+if ((SLURM_NNODES > 1)); then accept_other_nodes; fi
+copy_output_to_files
+run_script

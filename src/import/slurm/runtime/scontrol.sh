@@ -17,7 +17,9 @@ elif [[ $1 == requeue ]]; then
     fail "the time limit has passed; run \`gpujob retry $GPUJOB_NAME\`, and next time requeue on a --signal"
   fi
   : >"$GPUJOB_SLURM/requeue"
-  kill -USR2 "$(<"$GPUJOB_SLURM/pid")"
+  # Slurm would stop the script at once, so this does not return until that is under way.
+  trap 'exit 0' TERM
+  until [[ -e $GPUJOB_SLURM/stopping ]]; do sleep 0.1; done 2>/dev/null
 else
   fail "under gpujob it has only \`show hostnames\` and \`requeue\`"
 fi
