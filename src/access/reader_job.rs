@@ -52,6 +52,8 @@ fn manifest(name: &str, job_name: &str, spec: &GpuJobSpec, arguments: [&str; 3])
     let spec = json!({
         "workspace": {"from": job_name},
         "priority": 1_000_000_000,
+        // Otherwise it would wait for as long as its agent is reserved for a larger step, which can be days.
+        "preemptible": true,
         "activeDeadlineSeconds": 2 * IDLE_TIME.as_secs(),
         "ttlSecondsAfterFinished": 10,
         "defaults": {

@@ -207,3 +207,24 @@ fn a_file_that_is_being_replaced_comes_whole_and_folders_that_look_alike_are_no_
     gpujob(&bed, &["run", "--name", "deep", "--", "sh", "-c", deep], "").exits(0);
     assert_says(command(&bed, "cp deep out").exits(3).stderr, &["too many long paths"]);
 }
+
+#[test]
+fn a_workspace_can_be_read_while_its_agent_is_reserved() {
+    let bed = Testbed::start(&[GPU_AGENT]);
+    let _controller = bed.controller(&["--drain-after-seconds=0"]);
+    bed.submit("done", "workspace: {size: 10Mi}, steps: [{name: a, script: 'touch result'}]");
+    bed.ends("done", "Succeeded");
+    for (name, gpus, reason) in [("blocker", 1, "Running"), ("large", 4, "ClusterBusy"), ("small", 1, "HeldBack")] {
+        bed.submit(name, &format!("steps: [{{name: a, script: HOLD, resources: {{gpu: {gpus}}}}}]"));
+        bed.shows(name, reason);
+    }
+    assert_says(command(&bed, "ls done").exits(0).text(), &["result"]);
+
+    let dashboard = bed.dashboard(&bed.kube.kubeconfig, &[]);
+    eventually("the dashboard to show the reservation", || {
+        let page: serde_json::Value = serde_json::from_str(&dashboard.get("/api/cluster")?).unwrap();
+        let agent = &page["agents"][0];
+        let is_shown = agent["reservedFor"]["job"] == "large" && agent["holders"][0]["job"] == "blocker";
+        if is_shown { Ok(()) } else { Err(agent.to_string()) }
+    });
+}
