@@ -96,6 +96,9 @@ fn a_user_follows_a_log_retries_the_job_and_downloads_its_result() {
     assert!(name.contains('é') && std::fs::read(browser.downloads.join(name)).unwrap() == model);
     until("the reader to be deleted", || bed.kube.jobs().unwrap().len() == 2);
 
+    let elsewhere = "performance.getEntriesByType('resource').filter((it) => !it.name.startsWith(location.origin))";
+    assert_eq!(browser.evaluate(elsewhere), json!([]));
+
     browser.open(&dashboard.url("/jobs/default/picky"));
     browser.click("Suspend");
     browser.await_text(".title", "Suspended");
@@ -104,8 +107,15 @@ fn a_user_follows_a_log_retries_the_job_and_downloads_its_result() {
     browser.click("Cancel");
     browser.click("Cancel the job");
     browser.await_text("#message", "cancelled");
-    let elsewhere = "performance.getEntriesByType('resource').filter((it) => !it.name.startsWith(location.origin))";
-    assert_eq!(browser.evaluate(elsewhere), json!([]));
+
+    // Status keeps only the member that has ended a gang's attempt.
+    let script = "echo member $GPUJOB_GROUP_RANK; MARK; test $GPUJOB_GROUP_RANK = 1 || sleep 999; HOLD; exit 1";
+    bed.submit("gang", &format!("steps: [{{name: a, groups: [{{name: all, count: 2}}], script: '{script}'}}]"));
+    bed.await_marks("gang", 2);
+    bed.release("gang");
+    bed.ends("gang", "Failed");
+    browser.open(&dashboard.url("/jobs/default/gang?tab=logs&index=0"));
+    browser.await_text(".terminal", "member 0");
 }
 
 #[test]
@@ -142,6 +152,9 @@ fn the_page_acts_only_for_its_user_and_says_what_to_do_when_it_cannot() {
     browser.await_text("dialog", "cannot patch");
     browser.click("Close");
 
+    browser.click("Cluster");
+    browser.await_text("main", "Only the jobs of namespace team");
+
     let status_of = |path: &str, options: &[&str]| {
         let mut curl = Command::new("curl");
         curl.args(["-s", "--noproxy", "*", "-o", "/dev/null", "-w", "%{http_code}"]).args(options);
@@ -149,7 +162,6 @@ fn the_page_acts_only_for_its_user_and_says_what_to_do_when_it_cannot() {
     };
     let bearer = format!("Authorization: Bearer {}", dashboard.token());
     let job = "/api/jobs/team/first";
-    let outdated = r#"{"action": "Cancel", "version": {"uid": "", "generation": 1, "hasUnreachableTask": false}}"#;
     for (path, options, expected) in [
         (job, &["-H", &bearer][..], "200"),
         (job, &["-H", &bearer, "-H", "Host: localhost:8000", "-H", "Origin: http://localhost:8000"], "200"),
@@ -161,12 +173,19 @@ fn the_page_acts_only_for_its_user_and_says_what_to_do_when_it_cannot() {
         ("/", &["-H", "Host: localhost.example.org"], "403"),
         (job, &["-H", &bearer, "-H", "Origin: http://127.0.0.1:1"], "403"),
         (job, &["-H", &bearer, "-H", "Origin: null"], "403"),
-        (job, &["-H", &bearer, "--json", outdated], "422"),
         ("/api/jobs/team/..%2Fsecrets", &["-H", &bearer], "404"),
         ("/download/unknown", &[], "404"),
     ] {
         assert_eq!(status_of(path, options), expected, "{path} {options:?}");
     }
+
+    // A click counts only for the job as it was shown.
+    let shown: serde_json::Value = serde_json::from_str(&dashboard.get(job).unwrap()).unwrap();
+    bed.kube.kubectl(r#"-n team patch gj first --type=merge -p {"spec":{"priority":1}}"#);
+    let click = json!({"action": "Cancel", "version": shown["version"]}).to_string();
+    let mut curl = Command::new("curl");
+    curl.args(["-s", "--noproxy", "*", "-H", &bearer, "--json", &click, &dashboard.url(job)]);
+    assert_says(testbed::run(&mut curl, "").unwrap(), &["changed meanwhile"]);
 
     bed.kube.apply("---\n{apiVersion: gpujob.dev/v1, kind: GpuService, metadata: {name: model, namespace: team}, spec: {template: {script: x}}}");
     browser.open(&dashboard.url("/services?namespace=team"));

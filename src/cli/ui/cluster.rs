@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::Json;
-use axum::extract::State;
+use axum::extract::{Query, State};
 use axum::response::{IntoResponse, Response};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
 use super::dashboard::{Dashboard, Visible};
@@ -50,31 +50,35 @@ struct AgentCard {
     holders: Holders,
 }
 
+#[derive(Deserialize)]
+pub struct Scope {
+    /// It counts only for a user who may not list the whole cluster.
+    #[serde(default)]
+    namespace: String,
+}
+
 pub struct Recent {
     page: ClusterPage,
+    namespace: String,
     good_until: Instant,
 }
 
 type Shared = State<(Arc<Dashboard>, Arc<Mutex<Option<Recent>>>)>;
 
-pub async fn show(State((dashboard, recent)): Shared) -> Result<Response, Problem> {
+pub async fn show(State((dashboard, recent)): Shared, Query(scope): Query<Scope>) -> Result<Response, Problem> {
     let mut recent = recent.lock().await;
-    let start = Instant::now();
     let Recent { page, .. } = match &mut *recent {
-        Some(recent) if start < recent.good_until => recent,
-        outdated => {
-            let page = read(&dashboard).await?;
-            let reuse = SHORTEST_REUSE.max(start.elapsed() * REUSE_FOR_EACH_SECOND_OF_WORK);
-            outdated.insert(Recent { page, good_until: Instant::now() + reuse })
-        }
+        Some(recent) if recent.namespace == scope.namespace && Instant::now() < recent.good_until => recent,
+        outdated => outdated.insert(read(&dashboard, scope.namespace).await?),
     };
     Ok(Json(&*page).into_response())
 }
 
-async fn read(dashboard: &Dashboard) -> Result<ClusterPage, Problem> {
+async fn read(dashboard: &Dashboard, namespace: String) -> Result<Recent, Problem> {
     let Dashboard { kubernetes, flags, .. } = dashboard;
     let unfinished = |jobs: Vec<&JobObject>| Vec::from_iter(jobs.into_iter().filter(|job| !job.has_ended()).cloned());
-    let Visible { result: jobs, only_namespace } = dashboard.jobs.read(kubernetes, "", unfinished).await?;
+    let Visible { result: jobs, only_namespace } = dashboard.jobs.read(kubernetes, &namespace, unfinished).await?;
+    let kubernetes = &kubernetes.in_namespace(only_namespace.as_ref().unwrap_or(&kubernetes.namespace));
     let surroundings = Surroundings::read(&flags.installation, kubernetes, only_namespace.is_none()).await;
     let mut problems = surroundings.problems.clone();
     let agents = match agent_cards(dashboard, &jobs, surroundings.history.quarantines.clone()).await {
@@ -88,12 +92,14 @@ async fn read(dashboard: &Dashboard) -> Result<ClusterPage, Problem> {
 
     let now = crate::clock::wall();
     let usage = Usage::new(&surroundings.history, day_of(now - hours(24 * (USAGE_DAYS - 1))), None);
+    let start = Instant::now();
     let forecast = tokio::task::spawn_blocking(move || surroundings.queue(&jobs, now));
     let mut queue = forecast.await.map_err(anyhow::Error::from)?;
     let (running_steps, waiting_steps) = (queue.running.len(), queue.waiting.len());
     queue.running.truncate(MAX_QUEUE_ROWS);
     queue.waiting.truncate(MAX_QUEUE_ROWS);
-    Ok(ClusterPage {
+    let reuse = SHORTEST_REUSE.max(start.elapsed() * REUSE_FOR_EACH_SECOND_OF_WORK);
+    let page = ClusterPage {
         agents,
         queue,
         running_steps,
@@ -102,7 +108,8 @@ async fn read(dashboard: &Dashboard) -> Result<ClusterPage, Problem> {
         usage_days: USAGE_DAYS,
         only_namespace,
         problems,
-    })
+    };
+    Ok(Recent { page, namespace, good_until: Instant::now() + reuse })
 }
 
 async fn agent_cards(

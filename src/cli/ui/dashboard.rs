@@ -21,7 +21,7 @@ use crate::model::ids::{is_dns_label, is_subdomain};
 use crate::model::objects::{JobObject, ServiceObject};
 
 /// A watch that no page has asked about for this long is ended.
-const MIRROR_IDLE_TIME: Duration = Duration::from_secs(3600);
+const MIRROR_IDLE_TIME: Duration = Duration::from_secs(600);
 /// A request waits this long for a first list, so that the page has it the moment that it arrives.
 const LIST_PATIENCE: Duration = Duration::from_secs(10);
 /// After this a server that has been installed or removed meanwhile is noticed.
@@ -68,6 +68,15 @@ impl Dashboard {
             services: Mirrors::new(|client, namespace| Mirror::start(client, namespace, Raw::<GpuService>::decode)),
             downloads: Cache::builder().time_to_live(TICKET_LIFETIME).build(),
             gateways: Cache::builder().time_to_live(GATEWAY_LIFETIME).build(),
+        }
+    }
+
+    /// A cache drops what has expired only when it is used. Never returns.
+    pub async fn end_idle_watches(&self) {
+        loop {
+            tokio::time::sleep(MIRROR_IDLE_TIME).await;
+            self.jobs.running.run_pending_tasks();
+            self.services.running.run_pending_tasks();
         }
     }
 

@@ -47,8 +47,13 @@ pub async fn list(
     JobPath(job): JobPath,
     Query(query): Query<FilesQuery>,
 ) -> Result<Json<Answer>, Problem> {
-    let query = FilesQuery { action: FilesAction::List, ..query };
-    let listing = dashboard.gateway(&job.namespace).await?.list_files(&job.name, &query).await?;
+    let gateway = dashboard.gateway(&job.namespace).await?;
+    // The page sends this when its user has left while the listing was still waiting.
+    if matches!(query.action, FilesAction::Close) {
+        close(gateway, job.name, query);
+        return Ok(Json(Answer::default()));
+    }
+    let listing = gateway.list_files(&job.name, &FilesQuery { action: FilesAction::List, ..query }).await?;
     let mut entries = listing.entries;
     entries.retain(|entry| !entry.path.is_empty() || entry.kind != Kind::Folder);
     entries.sort_by(|one, other| (one.kind != Kind::Folder, &one.path).cmp(&(other.kind != Kind::Folder, &other.path)));

@@ -17,7 +17,7 @@ use crate::access::protocol::{FoundTask, LogPiece, LogQuery, MAX_LOG_READ_BYTES}
 use crate::access::{AccessError, ErrorKind, JobName};
 use crate::inspect::screen::{Screen, Update};
 use crate::model::ids::task_id;
-use crate::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_BOTH};
+use crate::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_STDERR};
 use crate::model::task::TaskLabel;
 
 const POLL_PERIOD: Duration = Duration::from_millis(500);
@@ -42,6 +42,8 @@ enum Stream {
     Both,
     Stdout,
     Stderr,
+    /// Mesos's own stderr has the step's too, and says why a task did not start.
+    Mesos,
 }
 
 #[derive(Serialize)]
@@ -50,7 +52,10 @@ struct Report {
     task: Option<TaskLabel>,
     lines: Option<Update>,
     problem: Option<Problem>,
+    /// More may follow.
     is_live: bool,
+    /// Both streams are wanted, but the task has no wrapper that would put them in one file.
+    lacks_stderr: bool,
 }
 
 struct Follower {
@@ -88,6 +93,7 @@ impl Follower {
                 lines: None,
                 problem: Some(problem),
                 is_live: true,
+                lacks_stderr: false,
             });
             let Ok(json) = serde_json::to_string(&report) else { return };
             if socket.send(json.into()).await.is_err() || !report.is_live {
@@ -112,8 +118,14 @@ impl Follower {
             Err(error) if error.kind == ErrorKind::NotFound && live.is_some() => false,
             other => other?,
         };
-        let lines = has_more.then(|| self.screen.take_update());
-        Ok(Report { task: Some(task.label), lines, problem: None, is_live: live.is_some() })
+        Ok(Report {
+            task: Some(task.label),
+            lines: has_more.then(|| self.screen.take_update()),
+            problem: None,
+            // A read can end early, so only one that finds nothing shows that there is no more.
+            is_live: live.is_some() || has_more,
+            lacks_stderr: matches!(self.wanted.stream, Stream::Both) && self.file == Some(MESOS_STDOUT),
+        })
     }
 
     async fn find_task(&self) -> Result<FoundTask, Problem> {
@@ -147,20 +159,21 @@ impl Follower {
         }
         self.screen.push(&piece.bytes);
         self.offset = piece.start.saturating_add(piece.bytes.len() as u64);
-        Ok(true)
+        Ok(!piece.bytes.is_empty())
     }
 
     /// The wrapper creates its file before it passes on any output, so output without that file means no wrapper.
     async fn choose_file(&self, task: &FoundTask) -> Result<Option<&'static str>, AccessError> {
-        match self.wanted.stream {
+        let (of_wrapper, of_mesos) = match self.wanted.stream {
             Stream::Stdout => return Ok(Some(MESOS_STDOUT)),
-            Stream::Stderr => return Ok(Some(MESOS_STDERR)),
-            Stream::Both => {}
-        }
+            Stream::Mesos => return Ok(Some(MESOS_STDERR)),
+            Stream::Both => (OWN_BOTH, MESOS_STDOUT),
+            Stream::Stderr => (OWN_STDERR, MESOS_STDERR),
+        };
         let has_output = self.read(task, MESOS_STDOUT, 0, 0).await?.file_size > 0;
-        match self.read(task, OWN_BOTH, 0, 0).await {
-            Ok(_) => Ok(Some(OWN_BOTH)),
-            Err(error) if error.kind == ErrorKind::NotFound => Ok(has_output.then_some(MESOS_STDOUT)),
+        match self.read(task, of_wrapper, 0, 0).await {
+            Ok(_) => Ok(Some(of_wrapper)),
+            Err(error) if error.kind == ErrorKind::NotFound => Ok(has_output.then_some(of_mesos)),
             Err(error) => Err(error),
         }
     }

@@ -52,9 +52,10 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     output::print([format!("http://{}/?token={token}{first_filter}", listener.local_addr()?)])?;
     note("Open that address in a browser. Whoever has it can act as you until you press Ctrl-C.");
 
-    let dashboard = Dashboard::new(kubernetes, flags.gateway, flags.model_attribute);
+    let dashboard = Arc::new(Dashboard::new(kubernetes, flags.gateway, flags.model_attribute));
     tokio::select! {
-        result = axum::serve(listener, routes::router(Arc::new(dashboard), token)) => Ok(result?),
+        result = axum::serve(listener, routes::router(dashboard.clone(), token)) => Ok(result?),
+        () = dashboard.end_idle_watches() => Ok(()),
         () = stopped => Ok(()),
     }
 }

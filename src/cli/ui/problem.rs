@@ -24,6 +24,8 @@ pub enum ProblemKind {
     NotInstalled,
     /// The API server cannot be reached.
     Disconnected,
+    /// An agent, the master or the gpujob server cannot be reached.
+    Unreachable,
     StillListing,
     Failed,
 }
@@ -60,6 +62,7 @@ impl From<AccessError> for Problem {
         let kind = match error.kind {
             ErrorKind::Unauthenticated => ProblemKind::SignedOut,
             ErrorKind::Forbidden => ProblemKind::Forbidden,
+            ErrorKind::Outage | ErrorKind::Unreachable => ProblemKind::Unreachable,
             _ => ProblemKind::Failed,
         };
         kind.because(error)
@@ -78,7 +81,9 @@ impl IntoResponse for Problem {
             ProblemKind::WrongToken => StatusCode::UNAUTHORIZED,
             ProblemKind::SignedOut | ProblemKind::Forbidden => StatusCode::FORBIDDEN,
             ProblemKind::NotFound | ProblemKind::NotInstalled => StatusCode::NOT_FOUND,
-            ProblemKind::Disconnected | ProblemKind::StillListing => StatusCode::SERVICE_UNAVAILABLE,
+            ProblemKind::Disconnected | ProblemKind::Unreachable | ProblemKind::StillListing => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             ProblemKind::Failed => StatusCode::UNPROCESSABLE_ENTITY,
         };
         (status, Json(self)).into_response()

@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures::StreamExt;
+use kube::api::ListParams;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client};
 use tokio::sync::watch;
@@ -13,10 +14,10 @@ use tokio::time::{sleep, timeout};
 
 use super::stream::{self, Kind};
 use crate::cluster::object::Raw;
-use crate::cluster::request::ClusterError;
+use crate::cluster::request::{ClusterError, with_deadline};
 
-/// kube puts no time limit on a list.
-const PAGE_DEADLINE: Duration = Duration::from_secs(20);
+/// kube puts no time limit on a list, and does not tell a quiet watch from a server that hangs.
+const LONGEST_SILENCE: Duration = Duration::from_secs(20);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 
 pub enum Contents<T> {
@@ -71,9 +72,9 @@ async fn list_and_watch<K: Kind, T>(
     decode: fn(Raw<K>) -> T,
     sender: &watch::Sender<Contents<T>>,
 ) -> Result<(), ClusterError> {
-    let mut events = pin!(stream::events(api, watcher::Config::default()));
+    let mut events = pin!(stream::events(api.clone(), watcher::Config::default()));
     let mut listed = BTreeMap::new();
-    let mut deadline = PAGE_DEADLINE;
+    let mut is_listed = false;
     let change = |uid: String, object: Option<T>| {
         sender.send_modify(|contents| match (contents, object) {
             (Contents::Current(objects), Some(object)) => drop(objects.insert(uid, object)),
@@ -82,12 +83,20 @@ async fn list_and_watch<K: Kind, T>(
         });
     };
     loop {
-        match timeout(deadline, events.next()).await.map_err(|_| ClusterError::TimedOut)? {
+        let event = match timeout(LONGEST_SILENCE, events.next()).await {
+            Ok(event) => event,
+            Err(_) if is_listed => {
+                with_deadline(api.list_metadata(&ListParams::default().limit(1))).await?;
+                continue;
+            }
+            Err(_) => return Err(ClusterError::TimedOut),
+        };
+        match event {
             Some(Ok(Event::Init)) => listed.clear(),
             Some(Ok(Event::InitApply(object))) => drop(listed.insert(object.uid(), decode(object))),
             Some(Ok(Event::InitDone)) => {
                 sender.send_replace(Contents::Current(std::mem::take(&mut listed)));
-                deadline = Duration::MAX;
+                is_listed = true;
             }
             Some(Ok(Event::Apply(object))) => change(object.uid(), Some(decode(object))),
             Some(Ok(Event::Delete(object))) => change(object.uid(), None),

@@ -6,7 +6,7 @@ import { h, update } from "./dom.js";
 import { jobView } from "./job.js";
 import { jobsView, servicesView } from "./lists.js";
 import { describe, emptyState, namespaceEntry, problemState } from "./parts.js";
-import { chosen, go } from "./place.js";
+import { address, chosen, go } from "./place.js";
 
 const POLL_MILLISECONDS = 1000;
 const SECTIONS = { "/": "Jobs", "/services": "Services", "/cluster": "Cluster" };
@@ -19,6 +19,7 @@ const sections = /** @type {HTMLElement} */ (document.getElementById("sections")
 let shownPath;
 /** @type {(() => Child) | undefined} */
 let draw;
+let lastNamespace = "";
 let latestLoad = 0;
 let timer = 0;
 
@@ -31,14 +32,21 @@ function currentView() {
   return jobsView;
 }
 
+/** The namespace goes along, since a user may be allowed no other. */
+function drawSections() {
+  const isSection = location.pathname in SECTIONS;
+  const namespace = isSection ? chosen("namespace") : lastNamespace;
+  lastNamespace = namespace;
+  const links = Object.entries(SECTIONS).map(([path, title]) => {
+    const isCurrent = path === (isSection ? location.pathname : "/");
+    return h("a", { href: address(path, { namespace }), "aria-current": isCurrent && "page" }, title);
+  });
+  update(sections, links);
+}
+
 /** @param {View} view */
 function enter(view) {
   document.title = `${view.title} · gpujob`;
-  const section = location.pathname in SECTIONS ? location.pathname : "/";
-  const links = Object.entries(SECTIONS).map(([href, title]) => {
-    return h("a", { href, "aria-current": href === section && "page" }, title);
-  });
-  update(sections, links);
   main.replaceChildren(h("div.loading", {}, emptyState("Loading…")));
   if (shownPath !== undefined) {
     main.focus();
@@ -57,9 +65,8 @@ function showProblem(problem) {
   }
   draw = undefined;
   update(banner, []);
-  const isList = location.pathname === "/" || location.pathname === "/services";
-  const other =
-    isList && (problem.kind === "Forbidden" || chosen("namespace") !== "") && namespaceEntry(chosen("namespace"));
+  const isAboutNamespace = problem.kind === "Forbidden" || problem.kind === "Failed";
+  const other = location.pathname in SECTIONS && isAboutNamespace && namespaceEntry(chosen("namespace"));
   update(main, h("section.card", { "data-key": "problem" }, problemState(problem, other)));
 }
 
@@ -68,6 +75,7 @@ async function load() {
   latestLoad += 1;
   const thisLoad = latestLoad;
   const view = currentView();
+  drawSections();
   if (shownPath !== location.pathname) enter(view);
   const outcome = await view.load().catch(asProblem);
   if (thisLoad !== latestLoad) return;

@@ -23,7 +23,7 @@ export const clusterView = {
   title: "Cluster",
   async load() {
     /** @type {ClusterPage} */
-    const cluster = await request("/cluster");
+    const cluster = await request(address("/cluster", { namespace: chosen("namespace") }));
     return () => draw(cluster);
   },
 };
@@ -137,7 +137,7 @@ function agentTile({ address, model, total, held, free, holders, reservedFor, ta
   return h(
     "li",
     { "data-key": address },
-    h("header", {}, h("b", {}, address), h("small", {}, model)),
+    h("header", {}, h("b", {}, address), h("small", {}, model === "unknown" ? "model unknown" : model)),
     h("div.gpus", { role: "img", "aria-label": `${held} of ${counted(total, "GPU")} held` }, squares),
     h(
       "ul.holders",

@@ -104,8 +104,6 @@ function updateNode(old, fresh) {
     if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
     return;
   }
-  // A custom element draws itself.
-  if (old.localName.includes("-")) return;
   const value = fresh instanceof HTMLInputElement || fresh instanceof HTMLSelectElement ? fresh.value : undefined;
   for (const name of old.getAttributeNames()) {
     if (!fresh.hasAttribute(name)) old.removeAttribute(name);
@@ -113,6 +111,8 @@ function updateNode(old, fresh) {
   for (const attribute of fresh.attributes) {
     if (old.getAttribute(attribute.name) !== attribute.value) setAttribute(old, attribute.name, attribute.value);
   }
+  // A custom element draws itself.
+  if (old.localName.includes("-")) return;
   for (const name of HANDLERS) Reflect.set(old, name, Reflect.get(fresh, name));
   update(old, [...fresh.childNodes]);
   if (value !== undefined && old !== document.activeElement) Reflect.set(old, "value", value);

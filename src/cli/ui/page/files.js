@@ -4,7 +4,7 @@ import { asProblem, request } from "./api.js";
 import { h, update } from "./dom.js";
 import { bytes, counted, moment } from "./format.js";
 import { card, choice, emptyState, entry, problemState, table } from "./parts.js";
-import { address, chosen, chosenNumber, hereWith } from "./place.js";
+import { address, chosen, chosenNumber, hereWith, pin } from "./place.js";
 
 /** @typedef {{path: string, step?: string, index?: number}} Source */
 
@@ -19,6 +19,7 @@ export function filesTab({ report, timeline, hasWorkspace, version }, shown) {
   const places = report.steps.map(({ name }) => [name, `Sandbox of ${name}`]);
   if (hasWorkspace) places.unshift(["", "Workspace"]);
   const index = chosenNumber("index");
+  pin({ sandbox });
   const controls = [
     choice("Place", places, sandbox, (sandbox) => ({ sandbox, index: "", path: "" })),
     size && entry("Index", { type: "number", min: 0, max: size - 1, value: index }, (index) => ({ index })),
@@ -59,12 +60,13 @@ class FileList extends HTMLElement {
   }
 
   /**
-   * Asks until the workspace is being read, or the user has left.
+   * Asks until the workspace is being read.
    * @param {() => Promise<FilesAnswer>} ask
+   * @param {() => boolean} isStillWanted
    */
-  async #awaitAnswer(ask) {
+  async #awaitAnswer(ask, isStillWanted = () => true) {
     let answer = await ask();
-    while (answer.waiting !== null && this.isConnected) {
+    while (answer.waiting !== null && isStillWanted()) {
       update(this.#status, `Waiting for a small job that reads the workspace: ${answer.waiting}`);
       answer = await ask();
     }
@@ -75,7 +77,12 @@ class FileList extends HTMLElement {
     const path = address(`${this.#jobPath}/files`, { ...this.#source, reader: newReaderId() });
     update(this.#status, "Reading…");
     try {
-      const { entries, leftOut, problems } = await this.#awaitAnswer(() => request(path));
+      const { waiting, entries, leftOut, problems } = await this.#awaitAnswer(
+        () => request(path),
+        () => this.isConnected,
+      );
+      // A namespace has room for only a few readers.
+      if (waiting !== null) await request(`${path}&action=close`);
       const nothing = emptyState("This folder is empty", h("p", {}, "Refresh once the step has written something."));
       update(this.#listing, entries.length > 0 ? this.#table(entries) : nothing);
       const more = leftOut > 0 ? `${counted(leftOut, "more name")} can be seen with gpujob ls.` : "";

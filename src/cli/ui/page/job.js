@@ -44,13 +44,22 @@ function draw(job) {
     return h("a", { href, "aria-current": other === tab && "page" }, other.title);
   });
   const buttons = job.actions.map((action) => {
-    const attributes = { "data-key": action, "data-action": action, onclick: () => void act(job, action) };
+    /** @type {(event: Event) => void} The second half of a double click would hit the button that has taken this one's place. */
+    const onclick = (event) => {
+      if (!(event instanceof MouseEvent) || event.detail < 2) void act(job, action);
+    };
+    const attributes = { "data-key": action, "data-action": action, onclick };
     return h("button.button", attributes, action);
   });
   const succeeded = steps.filter((step) => step.phase === "Succeeded").length;
   return [
-    h("p.crumbs", {}, h("a", { href: "/" }, "Jobs"), " / ", h("a", { href: address("/", { namespace }) }, namespace)),
-    h("div.heading", {}, h("div.title", {}, h("h1", {}, name), phaseBadge(phase)), h("div.controls", {}, buttons)),
+    h("p.crumbs", {}, h("a", { href: address("/", { namespace }) }, `Jobs in ${namespace}`)),
+    h(
+      "div.heading",
+      {},
+      h("div.title", {}, h("h1", { tabindex: -1 }, name), phaseBadge(phase)),
+      h("div.controls", {}, buttons),
+    ),
     h(
       "div.summary",
       { "data-phase": phase },
@@ -109,6 +118,8 @@ async function act(job, action) {
     await ask(title, [problem.message, h("br"), advice]);
   }
   isActing = false;
+  // The button is about to go, and the keyboard would lose its place.
+  document.querySelector("h1")?.focus();
   refresh();
 }
 

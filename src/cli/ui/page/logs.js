@@ -3,7 +3,7 @@
 import { openSocket } from "./api.js";
 import { h, update } from "./dom.js";
 import { card, choice, describe, emptyState, entry } from "./parts.js";
-import { chosen, chosenNumber } from "./place.js";
+import { chosen, chosenNumber, pin } from "./place.js";
 
 const MAX_LINES = 10_000;
 const RECONNECT_MILLISECONDS = 2000;
@@ -11,7 +11,8 @@ const RECONNECT_MILLISECONDS = 2000;
 const STREAMS = [
   ["", "stdout and stderr"],
   ["stdout", "stdout"],
-  ["stderr", "stderr, with Mesos's notes"],
+  ["stderr", "stderr"],
+  ["mesos", "stderr with Mesos's notes"],
 ];
 
 /**
@@ -36,22 +37,18 @@ export function logsTab({ report, timeline, version }, step) {
     choice("Attempt", [["", "Latest"], ...launches], chosen("launch"), (launch) => ({ launch, step: step.name })),
     choice("Stream", STREAMS, chosen("stream"), (stream) => ({ stream })),
   ];
-  // Status forgets an index that has succeeded, so then `gpujob ui` has to look for its launch.
-  const isForgotten = step.array && step.array.succeeded > 0 && !isStillOpen(attempts.at(-1), step);
-  const launch = chosen("launch") ? chosenNumber("launch") : isForgotten ? undefined : attempts.at(-1)?.launch;
-  const query = JSON.stringify({
-    uid: version.uid,
-    step: step.name,
-    index,
-    launch,
-    stream: chosen("stream") || "both",
-  });
-  const command = `gpujob logs -n ${report.namespace} ${report.name} ${step.name}${size ? ` --index ${index}` : ""}`;
-  const content =
-    launch === undefined && !isForgotten
-      ? emptyState("No output yet", h("p", {}, step.message ?? "This step waits for those before it."))
-      : h("task-log", { "data-key": query, "data-command": command });
-  return card("Output", h("div.controls", {}, controls), content);
+  pin({ step: step.name, index: size ? index : undefined });
+  const launch = chosen("launch") ? chosenNumber("launch") : undefined;
+  const stream = chosen("stream") || "both";
+  const attributes = {
+    "data-key": JSON.stringify({ uid: version.uid, step: step.name, index, launch, stream }),
+    "data-command": `gpujob logs -n ${report.namespace} ${report.name} ${step.name}${size ? ` --index ${index}` : ""}`,
+    "data-latest": launch ?? attempts.at(-1)?.launch,
+  };
+  // Status forgets most indexes and ranks once they have ended, so any of them may have output.
+  const hasBegun = step.attempts.length > 0 || step.runningSeconds > 0 || step.phase === "Succeeded";
+  const nothing = emptyState("No output yet", h("p", {}, step.message ?? "This step waits for those before it."));
+  return card("Output", h("div.controls", {}, controls), hasBegun ? h("task-log", attributes) : nothing);
 }
 
 /**
@@ -61,14 +58,6 @@ export function logsTab({ report, timeline, version }, step) {
 function firstIndex({ array, attempts, phase }) {
   if (array) return Number.parseInt(array.failedIndexes, 10) || 0;
   return (phase === "Failed" ? attempts.at(-1)?.index : 0) ?? 0;
-}
-
-/**
- * @param {Attempt | undefined} task
- * @param {Step} step
- */
-function isStillOpen(task, { phase }) {
-  return phase !== "Succeeded" && ["Launching", "Running", "Unreachable"].includes(task?.reason ?? "");
 }
 
 /** @param {Colour} colour */
@@ -92,6 +81,7 @@ function drawLine(spans) {
 }
 
 class TaskLog extends HTMLElement {
+  static observedAttributes = ["data-latest"];
   #status = h("p.status", { role: "status" });
   #gap = h("p.gap");
   #finished = h("div");
@@ -107,6 +97,8 @@ class TaskLog extends HTMLElement {
   #socket;
   #isLive = true;
   #isNewSocket = true;
+  /** @type {number | undefined} */
+  #launch;
 
   connectedCallback() {
     this.append(this.#terminal, this.#status);
@@ -118,26 +110,42 @@ class TaskLog extends HTMLElement {
     this.#socket?.close();
   }
 
+  /** Goes on to the next attempt when there is one. */
+  attributeChangedCallback() {
+    if (this.#launch === undefined || Number(this.dataset.latest ?? 0) <= this.#launch) return;
+    for (const part of [this.#gap, this.#finished, this.#open]) part.replaceChildren();
+    this.#connect();
+  }
+
   #connect() {
     if (!this.isConnected) return;
+    this.#socket?.close();
+    this.#launch = undefined;
+    this.#isLive = true;
     this.#isNewSocket = true;
-    this.#socket = openSocket(`${location.pathname}/log`, JSON.parse(this.dataset.key ?? ""));
-    this.#socket.onmessage = (message) => this.#show(JSON.parse(message.data));
-    this.#socket.onclose = () => {
-      if (!this.#isLive) return;
+    const socket = openSocket(`${location.pathname}/log`, JSON.parse(this.dataset.key ?? ""));
+    this.#socket = socket;
+    socket.onmessage = (message) => this.#show(JSON.parse(message.data));
+    socket.onclose = () => {
+      if (!this.#isLive || socket !== this.#socket) return;
       update(this.#status, "The connection to gpujob ui is lost. Still trying.");
       setTimeout(() => this.#connect(), RECONNECT_MILLISECONDS);
     };
   }
 
   /** @param {LogReport} report */
-  #show({ task, lines, problem, isLive }) {
+  #show({ task, lines, problem, isLive, lacksStderr }) {
+    this.#launch = task?.launch;
     this.#isLive = isLive;
     if (lines) this.#draw(lines);
     const isEmpty = !this.#finished.hasChildNodes() && !this.#open.hasChildNodes();
     const state = isLive ? "following" : "ended";
-    const hint = isEmpty && (isLive ? " · no output yet" : " · no output; if it never started, stderr may say why");
-    const usual = task && [`Attempt ${task.attempt} on ${task.host} · ${state}`, hint];
+    const hint = isEmpty && (isLive ? " · no output yet" : " · no output here; try the stream with Mesos's notes");
+    const usual = task && [
+      `Attempt ${task.attempt} on ${task.host} · ${state}`,
+      hint,
+      lacksStderr && " · stdout only, as for every image's entrypoint",
+    ];
     this.#status.classList.toggle("trouble", problem !== null);
     update(this.#status, problem ? `${problem.message}. ${describe(problem).advice}` : usual);
   }

@@ -26,6 +26,10 @@ const PROBLEMS = {
     title: "The cluster cannot be reached",
     advice: "Check your network, and that kubectl works. This page keeps trying, and jobs run on meanwhile.",
   },
+  Unreachable: {
+    title: "The job's agent cannot be reached",
+    advice: "That often passes, so try again. If it lasts, the command gpujob doctor says what is wrong.",
+  },
   Stopped: {
     title: "gpujob ui has stopped",
     advice: "Run gpujob ui again, and open the address that it prints. Jobs run on meanwhile.",

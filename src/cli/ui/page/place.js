@@ -46,6 +46,15 @@ export function go(url) {
   refresh();
 }
 
+/**
+ * Writes defaults into the URL, so that what the user is reading stays when the job moves on.
+ * @param {Choices} choices
+ */
+export function pin(choices) {
+  const url = hereWith(choices);
+  if (url !== hereWith({})) history.replaceState(null, "", url);
+}
+
 /** Loads the present screen again at once. */
 export function refresh() {
   dispatchEvent(new Event("refresh"));

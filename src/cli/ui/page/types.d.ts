@@ -7,6 +7,7 @@ type ProblemKind =
   | "NotFound"
   | "NotInstalled"
   | "Disconnected"
+  | "Unreachable"
   | "StillListing"
   | "Failed"
   | "Stopped";
@@ -140,6 +141,7 @@ interface LogReport {
   lines: LogLines | null;
   problem: ProblemData | null;
   isLive: boolean;
+  lacksStderr: boolean;
 }
 
 interface FileEntry {
