@@ -85,7 +85,10 @@ struct Grid {
 impl Screen {
     /// The bytes may end anywhere, even within a character.
     pub fn push(&mut self, bytes: &[u8]) {
-        self.parser.advance(&mut self.grid, bytes);
+        // Given more at once, vte 0.15 can drop what follows a character that was split between two calls.
+        for byte in bytes.chunks(1) {
+            self.parser.advance(&mut self.grid, byte);
+        }
     }
 
     /// Goes on afresh after a gap in the output.
@@ -283,6 +286,15 @@ mod tests {
         ] {
             assert_eq!(text_of(drawn(output).open), expected, "{output:?}");
         }
+    }
+
+    #[test]
+    fn a_character_may_be_split_between_two_reads() {
+        let (before, after) = "éaé".as_bytes().split_at(1);
+        let mut screen = Screen::default();
+        screen.push(before);
+        screen.push(after);
+        assert_eq!(text_of(screen.take_update().open), ["éaé"]);
     }
 
     #[test]
