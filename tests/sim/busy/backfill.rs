@@ -52,7 +52,8 @@ fn status_names_the_reserved_agents_only_while_the_step_waits() {
     let mut cluster = blocked(None);
     cluster.submit("small", ENDLESS, job(1, json!({})));
     cluster.await_message("large", "agents are reserved for it", 40);
-    assert_eq!(cluster.status("large").steps[0].reserved_agents, ["0"]);
+    assert_eq!(cluster.status("large").steps[0].reserved_agents, ["00000"]);
+    cluster.await_message("small", "for a larger step", 40);
     assert!(cluster.status("small").steps[0].reserved_agents.is_empty());
     cluster.await_start("large", 100);
     assert!(cluster.status("large").steps[0].reserved_agents.is_empty());
