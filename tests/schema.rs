@@ -98,6 +98,7 @@ fn mistakes_are_found_in_every_kind_and_other_kinds_pass() {
         (step("when: always"), "/when"),
         (step("env: [{name: A, value: 1}]"), "/env/0/value"),
         (object("GpuJob", ""), "steps"),
+        (step("").replace("{name: a}", "{nmae: a}"), "nmae"),
         (object("Gpujob", ""), "/kind"),
         (object("GpuQuota", "gpu: four"), "/spec/gpu"),
         (object("GpuService", "template: {script: x, array: {count: 2}}"), "array"),

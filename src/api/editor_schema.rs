@@ -5,6 +5,9 @@ use serde_json::{Map, Value, json};
 use super::crd::{SCHEMA, all_crds};
 
 const API_VERSION: &str = "gpujob.dev/v1";
+/// A manifest that was saved from a cluster has these too.
+const SAVED_METADATA: &str = "creationTimestamp deletionGracePeriodSeconds deletionTimestamp finalizers generation \
+    managedFields ownerReferences resourceVersion selfLink uid";
 
 /// Objects of other kinds pass unchecked, since a file often has a Secret or a ConfigMap beside its job.
 pub fn editor_schema() -> Value {
@@ -40,7 +43,6 @@ fn has_field(name: &str, value: &str) -> Value {
 fn object_of_kind(kind: &str, schema: &Value) -> Value {
     let mut spec = schema["properties"]["spec"].clone();
     to_json_schema(&mut spec);
-    let texts = json!({"type": "object", "additionalProperties": {"type": "string"}});
     json!({
         "description": schema["description"],
         "type": "object",
@@ -49,20 +51,25 @@ fn object_of_kind(kind: &str, schema: &Value) -> Value {
         "properties": {
             "apiVersion": {"const": API_VERSION},
             "kind": {"const": kind},
-            "metadata": {
-                "type": "object",
-                "properties": {
-                    "name": {"type": "string"},
-                    "generateName": {"type": "string"},
-                    "namespace": {"type": "string"},
-                    "labels": texts,
-                    "annotations": texts,
-                },
-            },
+            "metadata": metadata(),
             "spec": spec,
             "status": {"description": "Written by the controller.", "type": "object"},
         },
     })
+}
+
+fn metadata() -> Value {
+    let mut fields = Map::new();
+    for name in ["name", "generateName", "namespace"] {
+        fields.insert(name.into(), json!({"type": "string"}));
+    }
+    for name in ["labels", "annotations"] {
+        fields.insert(name.into(), json!({"type": "object", "additionalProperties": {"type": "string"}}));
+    }
+    for name in SAVED_METADATA.split_whitespace() {
+        fields.insert(name.into(), json!({"doNotSuggest": true}));
+    }
+    json!({"type": "object", "properties": fields, "additionalProperties": false})
 }
 
 /// Says in JSON Schema's own words what Kubernetes implies or says with its extensions, at every depth.
