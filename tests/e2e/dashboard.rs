@@ -116,6 +116,8 @@ fn a_user_follows_a_log_retries_the_job_and_downloads_its_result() {
     bed.ends("gang", "Failed");
     browser.open(&dashboard.url("/jobs/default/gang?tab=logs&index=0"));
     browser.await_text(".terminal", "member 0");
+    browser.open(&dashboard.url("/jobs/default/gang?tab=logs&index=2"));
+    browser.await_text("main", "There is no such index");
 }
 
 #[test]

@@ -53,7 +53,10 @@ pub async fn list(
         close(gateway, job.name, query);
         return Ok(Json(Answer::default()));
     }
-    let listing = gateway.list_files(&job.name, &FilesQuery { action: FilesAction::List, ..query }).await?;
+    let query = FilesQuery { action: FilesAction::List, ..query };
+    // It goes on if the browser leaves, since the reader is ended only once it has answered.
+    let listing = tokio::spawn(async move { gateway.list_files(&job.name, &query).await });
+    let listing = listing.await.map_err(anyhow::Error::from)??;
     let mut entries = listing.entries;
     entries.retain(|entry| !entry.path.is_empty() || entry.kind != Kind::Folder);
     entries.sort_by(|one, other| (one.kind != Kind::Folder, &one.path).cmp(&(other.kind != Kind::Folder, &other.path)));

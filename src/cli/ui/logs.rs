@@ -27,8 +27,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(2);
 pub struct Wanted {
     uid: String,
     step: String,
-    #[serde(default)]
-    index: u32,
+    index: Option<u32>,
     /// It defaults to the latest of the step and the index.
     launch: Option<u64>,
     #[serde(default)]
@@ -130,10 +129,13 @@ impl Follower {
 
     async fn find_task(&self) -> Result<FoundTask, Problem> {
         let Wanted { uid, step, index, launch, .. } = &self.wanted;
-        let query =
-            LogQuery { uid: Some(uid.clone()), step: Some(step.clone()), index: Some(*index), ..LogQuery::default() };
+        let query = LogQuery { uid: Some(uid.clone()), step: Some(step.clone()), index: *index, ..LogQuery::default() };
         let listed = self.dashboard.gateway(&self.job.namespace).await?.tasks(&self.job.name, &query).await?;
-        let is_wanted = |task: &FoundTask| launch.is_none_or(|launch| launch == task.label.launch);
+        // The list also has the task that prepared the workspace, which has no index.
+        let is_wanted = |task: &FoundTask| match launch {
+            Some(launch) => task.label.launch == *launch,
+            None => task.label.index == *index,
+        };
         listed.tasks.into_iter().rfind(is_wanted).ok_or_else(|| {
             let why = listed.problems.first().map_or("it has not started, or nothing remembers it", String::as_str);
             ProblemKind::Failed.because(format!("there is no output of that task: {why}"))

@@ -25,7 +25,7 @@ export function filesTab({ report, timeline, hasWorkspace, version }, shown) {
     size && entry("Index", { type: "number", min: 0, max: size - 1, value: index }, (index) => ({ index })),
   ];
   const source = JSON.stringify({ path: chosen("path"), step: sandbox || undefined, index: size ? index : undefined });
-  const list = h("file-list", { "data-key": `${version.uid} ${source}`, "data-source": source });
+  const list = h("file-list", { "data-key": `${version.uid} ${source}`, "data-source": source, tabindex: -1 });
   return card(crumbs(chosen("path")), h("div.controls", {}, controls), list);
 }
 
@@ -51,6 +51,8 @@ class FileList extends HTMLElement {
   connectedCallback() {
     const again = h("button.button", { onclick: () => void this.#list() }, "Refresh");
     this.append(this.#listing, h("div.pager", {}, this.#status, again));
+    // The link to this folder has just gone, and the keyboard would lose its place.
+    if (document.activeElement === document.body) this.focus({ preventScroll: true });
     void this.#list();
   }
 

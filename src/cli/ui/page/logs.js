@@ -22,10 +22,14 @@ const STREAMS = [
 export function logsTab({ report, timeline, version }, step) {
   if (!step) return h("section.card", {}, emptyState("No output yet", h("p", {}, "It shows here once a step starts.")));
   const size = timeline[report.steps.indexOf(step)]?.size;
-  const index = chosen("index") ? chosenNumber("index") : firstIndex(step);
+  const wantedIndex = chosen("index") ? chosenNumber("index") : firstIndex(step);
+  const index = size ? wantedIndex : undefined;
   const attempts = step.attempts.filter((task) => (task.index ?? index) === index);
   /** @type {[string, string][]} */
-  const launches = attempts.map((task) => [String(task.launch), `${task.attempt}: ${task.reason}`]);
+  const launches = attempts.map((task) => [
+    String(task.launch),
+    `${task.attempt}: ${task.reason} (launch ${task.launch})`,
+  ]);
   const controls = [
     choice(
       "Step",
@@ -37,7 +41,7 @@ export function logsTab({ report, timeline, version }, step) {
     choice("Attempt", [["", "Latest"], ...launches], chosen("launch"), (launch) => ({ launch, step: step.name })),
     choice("Stream", STREAMS, chosen("stream"), (stream) => ({ stream })),
   ];
-  pin({ step: step.name, index: size ? index : undefined });
+  pin({ step: step.name, index });
   const launch = chosen("launch") ? chosenNumber("launch") : undefined;
   const stream = chosen("stream") || "both";
   const attributes = {
@@ -48,6 +52,10 @@ export function logsTab({ report, timeline, version }, step) {
   // Status forgets most indexes and ranks once they have ended, so any of them may have output.
   const hasBegun = step.attempts.length > 0 || step.runningSeconds > 0 || step.phase === "Succeeded";
   const nothing = emptyState("No output yet", h("p", {}, step.message ?? "This step waits for those before it."));
+  if (size && wantedIndex >= size) {
+    const advice = `Indexes go from 0 to ${size - 1}. The overview shows the value of each, if they have values.`;
+    return card("Output", h("div.controls", {}, controls), emptyState("There is no such index", h("p", {}, advice)));
+  }
   return card("Output", h("div.controls", {}, controls), hasBegun ? h("task-log", attributes) : nothing);
 }
 
