@@ -120,7 +120,7 @@ srun -n2 python3 ../saver.py cancel
     let saved = ["requeue: 0", "requeue: 1", "cancel: 0", "cancel: 1"].map(|who| format!("{who} saved after 1\n"));
     assert_says(bed.file("wide.out"), &saved.each_ref().map(String::as_str));
     assert_says(command(&bed, "logs wide").exits(0).text(), &["task 3 exited with code 200", "codes 200 143\n"]);
-    assert_says(command(&bed, "logs wide --index 1").exits(0).text(), &[&saved[3]]);
+    assert_eq!(command(&bed, "logs wide --all").exits(0).text().matches(&saved[3]).count(), 1);
 
     submit(&bed, &["-", &format!("--sbatch=-J short -N2 -D {files}/within")], "#!/bin/sh\ntrue");
     bed.ends("short", "Succeeded");

@@ -159,13 +159,14 @@ run_tasks() {
 
 run_request() {
   trap : TERM
-  { trap : TERM && run_tasks "$1" 2>&1 >&3 3>&- | copy_to "$1/2" >&2; } 3>&1 | copy_to "$1/1"
+  { trap : TERM && run_tasks "$1" 2>&1 >&3 3>&- | copy_to "$1/2" >/dev/null; } 3>&1 | copy_to "$1/1" >/dev/null
   # Without a code, the script does not go on to its next command before it is stopped too.
   if [[ -e $_own/stopping ]]; then : >"$1/stopped"; else mv "$1/code.new" "$1/code"; fi
 }
 
 serve_srun() {
-  local _inbox=$_spool/$_node.$RANDOM$RANDOM$$ _request
+  local _inbox=$_spool/$_node.$RANDOM$RANDOM$$ _request _code=0
+  echo "gpujob: this node runs what srun sends it, and that output is in the log of the first node" >&2
   until is_present "$_inbox/accepted"; do
     [[ ! -e $_own/stopping ]] || exit 1
     if is_present "$_spool"; then mkdir "$_inbox" 2>/dev/null; fi
@@ -180,10 +181,12 @@ serve_srun() {
     done
     sleep 0.2
   done
+  # A node that leaves before it is dismissed has to fail the attempt, or srun would wait for it.
+  if [[ -e $_own/stopping ]]; then _code=143; fi
   stop_processes
   wait
   : 2>/dev/null >"$_inbox/closed"
-  exit 0
+  exit $_code
 }
 
 # SBATCH_SIGNAL is [B:]NAME@SECONDS. With B it is for the script's shell alone, and without for the tasks of srun.

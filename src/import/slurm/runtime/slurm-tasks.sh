@@ -43,8 +43,10 @@ become_task() {
   if ((GPUJOB_GPUS > 0)) && [[ $SLURM_GPU_BIND != none ]]; then bind_gpus; fi
   if [[ -e $_folder/stdin ]]; then exec <"$_folder/stdin"; fi
   # srun also looks for its program in the working directory.
-  if [[ $1 != */* && -f $1 ]] && ! type -P "$1" >/dev/null; then exec "./$1" "${@:2}"; fi
-  exec "$@"
+  if [[ $1 == */* ]] || type -P "$1" >/dev/null; then exec "$@"; fi
+  if [[ -f $1 ]]; then exec "./$1" "${@:2}"; fi
+  echo "srun: $1: command not found" >&2
+  exit 127
 }
 
 start_task() {
