@@ -113,7 +113,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
 async fn build_controller(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Controller> {
     let masters = flags.mesos.masters()?.context("--mesos-master is required")?;
     let master_http = flags.mesos.master_http()?;
-    let agent_http = flags.mesos.agent_http()?;
+    let agent_http = master_http.with_credentials(flags.mesos.agent_credentials())?;
     let store = flags.store.store()?;
     let kubernetes = kube.connect().await?;
     let roles = sorted_and_deduplicated(flags.mesos_role);

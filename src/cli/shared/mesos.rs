@@ -69,8 +69,11 @@ impl MesosFlags {
     }
 
     pub fn agent_http(&self) -> Result<Http, HttpError> {
-        let credentials = self.agent_authorization_file.clone().map_or(Credentials::None, Credentials::Authorization);
-        Http::new(self.mesos_ca_file.as_deref(), credentials)
+        Http::new(self.mesos_ca_file.as_deref(), self.agent_credentials())
+    }
+
+    pub fn agent_credentials(&self) -> Credentials {
+        self.agent_authorization_file.clone().map_or(Credentials::None, Credentials::Authorization)
     }
 }
 

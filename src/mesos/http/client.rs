@@ -42,6 +42,12 @@ impl Http {
         Ok(Self { client: builder.build()?, credentials, throttle: Throttle::default() })
     }
 
+    /// Shares the trusted authorities, which take most of a megabyte, but not the throttle.
+    pub fn with_credentials(&self, credentials: Credentials) -> Result<Self, HttpError> {
+        credentials.header()?;
+        Ok(Self { client: self.client.clone(), credentials, throttle: Throttle::default() })
+    }
+
     pub(in crate::mesos) fn post(&self, url: Url, message: &impl Message) -> Result<RequestBuilder, HttpError> {
         let request = self.client.post(url).header(CONTENT_TYPE, PROTOBUF).header(ACCEPT, PROTOBUF);
         self.authorize(request.body(message.encode_to_vec()))
