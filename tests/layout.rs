@@ -32,6 +32,7 @@ const ARROWS: [(&str, &[&str]); 16] = [
             "inspect",
             "engine::config",
             "engine::forecast",
+            "engine::jobs::preview",
             "controller",
             "server",
             "access",

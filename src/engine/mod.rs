@@ -32,6 +32,8 @@ mod wall_clock;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+pub use self::jobs::preview;
+
 use self::accountant::Accountant;
 use self::agent_health::{AgentHealth, Refund};
 use self::agent_poll::AgentPoll;

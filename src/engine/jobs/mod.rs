@@ -12,6 +12,7 @@ mod log_tail;
 mod output_reads;
 mod pacing;
 mod peaks;
+pub mod preview;
 mod ready_steps;
 mod shared_status;
 mod spec;
