@@ -1856,7 +1856,7 @@ spec:
                       format: date-time
                       type: string
                     upload:
-                      description: The upload that it unpacks, if it prepares the workspace.
+                      description: The upload that it runs with, or that it unpacks if it prepares the workspace.
                       type: string
                   type: object
                 type: array
@@ -2049,7 +2049,7 @@ spec:
                       format: date-time
                       type: string
                     upload:
-                      description: The upload that it unpacks, if it prepares the workspace.
+                      description: The upload that it runs with, or that it unpacks if it prepares the workspace.
                       type: string
                   type: object
                 type: array
@@ -2127,6 +2127,19 @@ spec:
                         type: integer
                       description: The same for each group.
                       type: object
+                    indexesByUpload:
+                      description: The upload with which each of completedIndexes ran, oldest first.
+                      items:
+                        description: The indexes that have succeeded with one upload.
+                        properties:
+                          indexes:
+                            description: As ranges such as 0-41,43.
+                            type: string
+                          upload:
+                            description: The upload's digest. Unset for the entry that stands for all uploads before the last four.
+                            type: string
+                        type: object
+                      type: array
                     infrastructureFailures:
                       description: How many attempts were lost through no fault of the job.
                       minimum: 0.0
@@ -2356,7 +2369,7 @@ spec:
                             format: date-time
                             type: string
                           upload:
-                            description: The upload that it unpacks, if it prepares the workspace.
+                            description: The upload that it runs with, or that it unpacks if it prepares the workspace.
                             type: string
                         type: object
                       type: array

@@ -136,6 +136,9 @@ pub struct StepStatus {
     #[serde(skip_serializing_if = "Indexes::is_empty")]
     #[schemars(with = "String")]
     pub skipped_indexes: Indexes,
+    /// The upload with which each of completedIndexes ran, oldest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub indexes_by_upload: Vec<IndexesOfUpload>,
     /// The number of indexes.
     pub array_size: Option<u32>,
     /// A digest of the array's values, which tells an array that has grown from one that has changed.
@@ -152,6 +155,18 @@ pub struct StepStatus {
     pub work_hash: String,
     /// A digest of how the step is run. When it changes, a failed step is revived.
     pub settings_hash: String,
+}
+
+/// The indexes that have succeeded with one upload.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub struct IndexesOfUpload {
+    /// The upload's digest. Unset for the entry that stands for all uploads before the last four.
+    pub upload: Option<String>,
+    /// As ranges such as 0-41,43.
+    #[schemars(with = "String")]
+    pub indexes: Indexes,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -239,7 +254,7 @@ pub struct TaskRecord {
     pub exit_code: Option<i32>,
     /// A digest of the resource versions, not the values, of the Secrets it was given.
     pub secret_versions: Option<String>,
-    /// The upload that it unpacks, if it prepares the workspace.
+    /// The upload that it runs with, or that it unpacks if it prepares the workspace.
     pub upload: Option<String>,
     /// It writes the step's outputs, and they have not been read from its sandbox yet.
     #[serde(skip_serializing_if = "std::ops::Not::not")]

@@ -12,4 +12,5 @@ pub mod report;
 pub mod sanitize;
 pub mod screen;
 pub mod timing;
+pub mod uploads;
 pub mod usage;

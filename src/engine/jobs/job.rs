@@ -447,6 +447,7 @@ impl Job {
             generation: self.spec.generation,
             invalid: if has_ended { None } else { self.spec.plan.as_ref().err().map(String::as_str) },
             suspended: self.spec.valid_plan().is_some_and(|plan| plan.suspend),
+            upload: self.spec.upload.as_deref(),
             healthy_when_running: self.spec.healthy_when_running,
             deleting: self.spec.deleted.is_some(),
             borrower: loans.user_of(&self.spec.id.uid),

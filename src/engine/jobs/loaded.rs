@@ -180,8 +180,8 @@ impl LoadedJob {
         if can_launch && !unwanted.is_empty() {
             for task in self.status.steps.iter().flat_map(|step| &step.tasks) {
                 // The task would be given the new upload, and its record names the old one.
-                let has_old_upload =
-                    task.upload.is_some() && spec.step(&task.step).is_none_or(|step| step.upload != task.upload);
+                let uses_upload = task.upload.is_some() || !task.prepares_workspace();
+                let has_old_upload = uses_upload && spec.step(&task.step).is_none_or(|step| step.upload != task.upload);
                 if task.stop_reason.is_none() && !has_old_upload {
                     unwanted.remove(&task.id);
                 }

@@ -26,6 +26,7 @@ pub struct JobSpec {
     /// This also stops the task of an invalid job.
     pub is_cancelled: bool,
     pub has_workspace: bool,
+    pub upload: Option<String>,
 }
 
 impl JobSpec {
@@ -45,6 +46,7 @@ impl JobSpec {
             ttl: object.spec.as_ref().ok().and_then(|spec| spec.ttl_seconds_after_finished).map(seconds),
             is_cancelled: object.spec.as_ref().is_ok_and(|spec| spec.cancel == Some(true)),
             has_workspace: object.spec.as_ref().map_or(true, |spec| spec.workspace.is_some()),
+            upload: object.spec.as_ref().ok().and_then(|spec| spec.upload.clone()),
         }
     }
 

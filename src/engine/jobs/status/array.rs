@@ -8,9 +8,12 @@ use super::per_index::Clearance;
 use super::retry;
 use super::retry::Spent;
 use super::step::{set_failed, set_pending, set_phase, set_queued, set_skipped};
-use crate::api::{Indexes, Reason, StepPhase, StepStatus, StopReason, TaskRecord};
+use crate::api::{Indexes, IndexesOfUpload, Reason, StepPhase, StepStatus, StopReason, TaskRecord};
 use crate::model::time::{Alarm, Moment};
 use crate::plan::{ArrayPlan, StepPlan};
+
+/// Status has to stay small, so the indexes of all uploads before the last few share one entry.
+const UPLOADS_NAMED: usize = 4;
 
 /// Takes in the end of one index's task. `message` says how it ended.
 pub fn end_index(step: &mut StepStatus, mut task: TaskRecord, message: &str, plan: Option<&StepPlan>, ending: &Ending) {
@@ -19,7 +22,7 @@ pub fn end_index(step: &mut StepStatus, mut task: TaskRecord, message: &str, pla
     step.tasks.retain(|other| other.id != task.id);
     match outcome.verdict {
         Verdict::Succeeded => {
-            step.completed_indexes.insert(index);
+            record_success(step, index, &task);
             step.start_time = step.start_time.take().or(task.launch_time);
         }
         // What one index can never do, none can.
@@ -69,7 +72,27 @@ pub fn keep_late_success(step: &mut StepStatus, task: &TaskRecord) {
         && is_failed_or_retried
         && let Some(index) = task.index
     {
-        step.completed_indexes.insert(index);
+        record_success(step, index, task);
+    }
+}
+
+/// The record of an index's task goes when the index succeeds, so the step keeps which upload the index ran with.
+fn record_success(step: &mut StepStatus, index: u32, task: &TaskRecord) {
+    step.completed_indexes.insert(index);
+    if task.upload.is_none() {
+        return;
+    }
+    let runs = &mut step.indexes_by_upload;
+    match runs.iter_mut().find(|run| run.upload == task.upload) {
+        Some(run) => run.indexes.insert(index),
+        None => runs.push(IndexesOfUpload { upload: task.upload.clone(), indexes: [index].into_iter().collect() }),
+    }
+    if runs.len() > UPLOADS_NAMED + 1 {
+        let second_oldest = runs.remove(1);
+        runs[0].upload = None;
+        for index in second_oldest.indexes.iter() {
+            runs[0].indexes.insert(index);
+        }
     }
 }
 
@@ -290,5 +313,19 @@ mod tests {
             end_index(&mut step, task, "", Some(&array_plan().steps[0]), &ending);
             assert_eq!((picture_of(&step).as_str(), step.is_finished()), (picture, has_step_failed), "{verdict:?}");
         }
+    }
+
+    #[test]
+    fn an_array_remembers_the_upload_of_each_index_within_a_bound() {
+        let mut step = StepStatus::default();
+        for (index, upload) in (0..).zip(["a", "b", "a", "c", "d", "e", "f", "f"]) {
+            record_success(&mut step, index, &TaskRecord { upload: Some(upload.into()), ..TaskRecord::default() });
+        }
+        let describe =
+            |run: IndexesOfUpload| format!("{}:{}", run.upload.unwrap_or_default(), String::from(run.indexes));
+        assert_eq!(
+            Vec::from_iter(step.indexes_by_upload.into_iter().map(describe)),
+            [":0-2", "c:3", "d:4", "e:5", "f:6-7"]
+        );
     }
 }

@@ -55,14 +55,11 @@ fn apply_end(
         return None;
     };
     let step_plan = plan.and_then(|plan| plan.step(&status.steps[position].name)).map(Arc::as_ref);
-    if has_succeeded {
+    if has_succeeded && task.prepares_workspace() {
         preparation::record_unpacked(status, &task);
-    }
-    if has_succeeded
-        && task.prepares_workspace()
-        && let (Some(plan), Some(step_plan)) = (plan, step_plan)
-    {
-        preparation::record_fetched(status, step_plan, plan);
+        if let (Some(plan), Some(step_plan)) = (plan, step_plan) {
+            preparation::record_fetched(status, step_plan, plan);
+        }
     }
 
     let step = &mut status.steps[position];

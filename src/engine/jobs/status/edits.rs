@@ -116,6 +116,7 @@ fn apply_change(step: &mut StepStatus, change: Change, detached: &mut Vec<TaskRe
         Change::Reopen | Change::Resume => {
             let before = reset(step);
             step.completed_indexes = before.completed_indexes;
+            step.indexes_by_upload = before.indexes_by_upload;
             if change == Change::Reopen {
                 step.failed_indexes = before.failed_indexes;
             }

@@ -84,7 +84,10 @@ pub fn record(
             devices: grant.devices.unwrap_or_default(),
             timeout_seconds: timeout.and_then(|timeout| timeout.as_secs().try_into().ok()),
             launch_time: Some(now.stamp()),
-            upload: preparation.as_ref().and_then(|preparation| preparation.upload.clone()),
+            upload: match &preparation {
+                Some(preparation) => preparation.upload.clone(),
+                None => step_plan.upload.clone(),
+            },
             has_unread_outputs: !step_plan.outputs.is_empty()
                 && preparation.is_none()
                 && blank.index == writer_of_outputs,

@@ -4,6 +4,7 @@ use super::step::task_title;
 use crate::api::{
     JobPhase, JobStatus, OTHER_STEPS, Reason, StepPhase, StepStatus, StopReason, TaskState, WorkspaceState,
 };
+use crate::inspect::uploads;
 use crate::model::conditions::{Conditions, READY};
 use crate::model::text;
 use crate::model::time::Moment;
@@ -19,6 +20,7 @@ pub struct Circumstances<'a> {
     /// What is wrong with the spec.
     pub invalid: Option<&'a str>,
     pub suspended: bool,
+    pub upload: Option<&'a str>,
     pub healthy_when_running: bool,
     pub deleting: bool,
     /// A job that still uses this one's volume.
@@ -200,6 +202,12 @@ fn add_remarks(summary: &mut Summary, status: &JobStatus, circumstances: &Circum
         summary.message = format!("deletion waits for {}", awaited(status, "for --unreachable-grace-seconds at most"));
     } else if matches!(summary.phase, JobPhase::Succeeded | JobPhase::Failed) && status.workspace_is_gone() {
         summary.message = format!("the workspace is gone, so only a new spec.runId runs anything; {}", summary.message);
+    }
+    if !circumstances.deleting && matches!(summary.phase, JobPhase::Succeeded | JobPhase::Failed) {
+        let results = uploads::results_of_other_uploads(status, circumstances.upload);
+        if !results.is_empty() {
+            summary.message += &format!("; {} ran with an earlier upload", uploads::list(&results));
+        }
     }
     let needs_mesos =
         status.live_tasks().next().is_some() || status.workspace_state() == Some(WorkspaceState::Releasing);

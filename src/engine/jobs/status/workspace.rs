@@ -20,7 +20,10 @@ pub fn volume_id(status: &JobStatus) -> Option<VolumeId> {
 /// Records the workspace that a task is about to be launched with.
 pub fn record_launch(status: &mut JobStatus, plan: &WorkspacePlan, volume: Option<&VolumeUse>, task: &TaskRecord) {
     // Until another upload is whole, the folder holds neither.
-    if let (Some(workspace), Some(_)) = (&mut status.workspace, &task.upload) {
+    if let Some(workspace) = &mut status.workspace
+        && task.prepares_workspace()
+        && task.upload.is_some()
+    {
         workspace.upload = None;
     }
     let Some(path) = plan.path_of_run(status.run) else { return };
