@@ -79,8 +79,9 @@ pub struct GpuJobSpec {
     /// Any string. A new value resumes the job at its failed steps, and gives up on an unreachable attempt.
     #[schemars(length(max = 253))]
     pub retry_id: Option<String>,
-    /// The name of a step, read with each new retryId: that step and its descendants run again, and no other.
-    #[schemars(length(min = 1, max = 63))]
+    /// The name of a step, or several with commas, read with each new retryId: those steps and their descendants run
+    /// again, and no other.
+    #[schemars(length(min = 1, max = 6400))]
     pub retry_from: Option<String>,
 }
 

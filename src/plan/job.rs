@@ -39,8 +39,8 @@ pub struct Plan {
     pub deadline: Option<Duration>,
     pub run_id: Option<String>,
     pub retry_id: Option<String>,
-    /// The position of the step from which a new `retry_id` runs the job again.
-    pub retry_from: Option<usize>,
+    /// The positions of the steps from which a new `retry_id` runs the job again.
+    pub retry_from: Vec<usize>,
 }
 
 impl Plan {
@@ -114,14 +114,14 @@ impl Plan {
     }
 }
 
-fn retry_from(spec: &GpuJobSpec) -> Result<Option<usize>, FieldError> {
-    let Some(name) = &spec.retry_from else { return Ok(None) };
-    match spec.steps.iter().position(|step| step.name == *name) {
-        Some(position) => Ok(Some(position)),
-        None => {
-            Err(FieldError::new("spec.retryFrom", format!("is {name:?}, which is no step; name one, or remove it")))
-        }
-    }
+fn retry_from(spec: &GpuJobSpec) -> Result<Vec<usize>, FieldError> {
+    let Some(names) = &spec.retry_from else { return Ok(Vec::new()) };
+    let position_of = |name: &str| {
+        spec.steps.iter().position(|step| step.name == name).ok_or_else(|| {
+            FieldError::new("spec.retryFrom", format!("is {name:?}, which is no step; name one, or remove it"))
+        })
+    };
+    names.split(',').map(str::trim).map(position_of).collect()
 }
 
 fn check_size_of_defaults(spec: &GpuJobSpec) -> Result<(), FieldError> {

@@ -23,9 +23,9 @@ pub enum Change {
 
 /// What a user has asked for with a new `runId` or `retryId`.
 #[derive(Clone, Copy)]
-pub struct Request {
+pub struct Request<'a> {
     pub is_new_run: bool,
-    pub retry_from: Option<usize>,
+    pub retry_from: &'a [usize],
     pub resumes_failures: bool,
 }
 
@@ -84,7 +84,7 @@ fn own_change(status: &JobStatus, step: &StepStatus, plan: &Plan, position: usiz
     let has_failed = step.phase == StepPhase::Failed;
     let has_failures = has_failed || !step.failed_indexes.is_empty();
     let has_other_settings = step.settings_hash != step_plan.settings_hash;
-    if request.retry_from == Some(position) || has_other_settings && has_other_verdict(status, step, step_plan) {
+    if request.retry_from.contains(&position) || has_other_settings && has_other_verdict(status, step, step_plan) {
         Change::Repeat
     } else if request.resumes_failures && has_failures || has_failed && has_other_settings {
         Change::Resume

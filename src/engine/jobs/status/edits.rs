@@ -17,8 +17,8 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<TaskId> {
     if has_run_to_its_end && status.workspace_is_gone() && !is_new_run {
         return Vec::new();
     }
-    let retry_from = if is_new_retry { plan.retry_from } else { None };
-    let request = Request { is_new_run, retry_from, resumes_failures: is_new_retry && retry_from.is_none() };
+    let retry_from = if is_new_retry { plan.retry_from.as_slice() } else { &[] };
+    let request = Request { is_new_run, retry_from, resumes_failures: is_new_retry && retry_from.is_empty() };
     let changes = changes::of_steps(status, plan, request);
     let given_up = if is_new_retry { unreachable_tasks(status, plan, &changes) } else { Vec::new() };
     if status.run == 0 || is_new_run && !status.steps.is_empty() {
@@ -317,6 +317,7 @@ mod tests {
             ("settings of one failure", "+xx-x", diamond_with(1, "b, timeoutSeconds: 9", ""), "+.x.x"),
             ("retryId", "+x+-x", workflow(&DIAMOND, "retryId: r"), "+.+.."),
             ("retryFrom", "+++++", workflow(&DIAMOND, "retryId: r, retryFrom: b"), "+.+.+"),
+            ("retryFrom two branches", "+r+.r", workflow(&DIAMOND, "retryId: r, retryFrom: 'b,e'"), "+.+.."),
         ] {
             let mut status = testing::status_in(&workflow(&DIAMOND, ""), before);
             apply(&mut status, &edited, NOW);
