@@ -487,8 +487,8 @@ spec:
                 minimum: -1000000000.0
                 type: integer
               retryFrom:
-                description: "The name of a step, read with each new retryId: that step and its descendants run again, and no other."
-                maxLength: 63
+                description: "The name of a step, or several with commas, read with each new retryId: those steps and their descendants run again, and no other."
+                maxLength: 6400
                 minLength: 1
                 type: string
               retryId:
@@ -525,10 +525,16 @@ spec:
                           minimum: 1.0
                           type: integer
                         maxFailed:
-                          description: The step succeeds with up to this many failed indexes. Past that it launches no more. Defaults to 0.
+                          description: The step succeeds with up to this many failed indexes. Defaults to 0.
                           maximum: 1000.0
                           minimum: 0.0
                           type: integer
+                        onFailure:
+                          description: Once more than maxFailed indexes have failed, Stop (the default) launches no more, and Continue runs all the others. The step fails either way.
+                          enum:
+                          - Stop
+                          - Continue
+                          type: string
                         parallelism:
                           description: The most indexes under way at once. Defaults to 100.
                           maximum: 1000.0
@@ -3087,8 +3093,8 @@ spec:
                         minimum: -1000000000.0
                         type: integer
                       retryFrom:
-                        description: "The name of a step, read with each new retryId: that step and its descendants run again, and no other."
-                        maxLength: 63
+                        description: "The name of a step, or several with commas, read with each new retryId: those steps and their descendants run again, and no other."
+                        maxLength: 6400
                         minLength: 1
                         type: string
                       retryId:
@@ -3125,10 +3131,16 @@ spec:
                                   minimum: 1.0
                                   type: integer
                                 maxFailed:
-                                  description: The step succeeds with up to this many failed indexes. Past that it launches no more. Defaults to 0.
+                                  description: The step succeeds with up to this many failed indexes. Defaults to 0.
                                   maximum: 1000.0
                                   minimum: 0.0
                                   type: integer
+                                onFailure:
+                                  description: Once more than maxFailed indexes have failed, Stop (the default) launches no more, and Continue runs all the others. The step fails either way.
+                                  enum:
+                                  - Stop
+                                  - Continue
+                                  type: string
                                 parallelism:
                                   description: The most indexes under way at once. Defaults to 100.
                                   maximum: 1000.0

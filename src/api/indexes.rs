@@ -23,6 +23,11 @@ impl Indexes {
         self.0.iter().fold(0, |count, (first, last)| count.saturating_add(last - first).saturating_add(1))
     }
 
+    /// The number of ranges, which decides how much room the set takes in status.
+    pub fn range_count(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn contains(&self, index: u32) -> bool {
         self.end_of(index).is_some()
     }

@@ -12,6 +12,8 @@ pub const MAX_EXPRESSION_LENGTH: usize = 500;
 pub const MAX_PARALLELISM: u32 = 1000;
 /// Over all of a job's arrays, since every failed index takes room in status.
 pub const MAX_FAILED: u32 = 1000;
+/// With `onFailure: Continue`, the separate ranges of failed indexes that status has room for. A job's arrays share it.
+pub const MAX_FAILED_RANGES: usize = 10_000;
 pub(super) const OBJECT_NAME: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
 /// The name of a parameter or an output.
 pub(super) const VALUE_NAME: &str = "^[A-Za-z0-9_][A-Za-z0-9_.-]*$";

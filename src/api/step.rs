@@ -134,9 +134,18 @@ pub struct Array {
     /// The most indexes under way at once. Defaults to 100.
     #[schemars(range(min = 1, max = MAX_PARALLELISM))]
     pub parallelism: Option<u32>,
-    /// The step succeeds with up to this many failed indexes. Past that it launches no more. Defaults to 0.
+    /// The step succeeds with up to this many failed indexes. Defaults to 0.
     #[schemars(range(min = 0, max = MAX_FAILED))]
     pub max_failed: Option<u32>,
+    /// Once more than maxFailed indexes have failed, Stop (the default) launches no more, and Continue runs all the
+    /// others. The step fails either way.
+    pub on_failure: Option<OnFailure>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+pub enum OnFailure {
+    Stop,
+    Continue,
 }
 
 impl Array {

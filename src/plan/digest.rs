@@ -104,6 +104,7 @@ pub fn settings_hash(step: &Step, plan: &StepPlan) -> String {
         "readiness": step.readiness,
         "liveness": step.liveness,
         "array": plan.array().map(|array| [array.parallelism, array.max_failed]),
+        "onFailure": plan.array().is_some_and(|array| array.continues_after_failure).then_some("Continue"),
     }))
 }
 

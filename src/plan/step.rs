@@ -85,6 +85,8 @@ pub struct ArrayPlan {
     pub values: Arc<[String]>,
     pub parallelism: u32,
     pub max_failed: u32,
+    /// The other indexes still run once more than `max_failed` have failed.
+    pub continues_after_failure: bool,
 }
 
 impl ArrayPlan {

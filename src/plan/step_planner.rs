@@ -13,7 +13,7 @@ use super::step_expressions::StepExpressions;
 use super::validation::{check_gang, check_planned_step, normalise_settings};
 use super::workspace::WorkspacePlan;
 use super::{digest, resources, variables};
-use crate::api::{Array, EnvVar, FieldError, Group, MAX_FAILED, MAX_INDEXES, Step};
+use crate::api::{Array, EnvVar, FieldError, Group, MAX_FAILED, MAX_INDEXES, OnFailure, Step};
 use crate::model::demand::Shape;
 use crate::model::ids::is_dns_label;
 use crate::model::patterns::Patterns;
@@ -272,5 +272,6 @@ fn plan_array(path: &str, array: &Array, constant_values: Option<Vec<String>>) -
         }
     };
     let max_failed = array.max_failed.unwrap_or(0).min(MAX_FAILED);
-    Ok(ArrayPlan { size, values: values.into(), parallelism: array.parallelism(), max_failed })
+    let continues_after_failure = array.on_failure == Some(OnFailure::Continue);
+    Ok(ArrayPlan { size, values: values.into(), parallelism: array.parallelism(), max_failed, continues_after_failure })
 }

@@ -7,7 +7,7 @@ use super::launch_gate::LaunchGate;
 use super::status::array::Limits;
 use super::status::demand::NextTask;
 use super::status::waiting::Halt;
-use super::status::{array, demand, per_index, preparation, ready, running, waiting};
+use super::status::{array, demand, preparation, ready, running, waiting};
 use crate::api::{JobStatus, MAX_PARALLELISM};
 use crate::engine::interface::StepRequest;
 use crate::engine::io::ReadPurpose;
@@ -91,7 +91,7 @@ impl ReadySteps<'_> {
     fn count_launches(&mut self, plan: &StepPlan, position: usize, parallelism: u32, alarm: &mut Alarm) -> u32 {
         match &plan.kind {
             StepKind::Array(array) => {
-                let limits = Limits { parallelism, clearance: per_index::clearance(self.status, self.plan, position) };
+                let limits = Limits::new(self.status, self.plan, position, parallelism);
                 array::advance(&mut self.status.steps[position], array, &limits, &self.status.past_attempts, alarm)
             }
             StepKind::Single | StepKind::Gang(_) if self.status.steps[position].live_task().is_some() => 0,

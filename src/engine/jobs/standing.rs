@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::status::array::{self, Limits};
-use super::status::{demand, edits, per_index, ready, usage};
+use super::status::{demand, edits, ready, usage};
 use crate::api::{JobStatus, MAX_PARALLELISM, Reason};
 use crate::engine::interface::{QueuePosition, ReadyStep, Standing, StepRequest};
 use crate::model::ids::{JobRef, JobUid};
@@ -40,7 +40,7 @@ pub fn standing(object: &JobObject, now: Moment) -> Option<Standing> {
 
 fn ready_step(job: &JobUid, status: &mut JobStatus, plan: &Plan, position: usize, now: Moment) -> Option<ReadyStep> {
     let next = demand::next_task(job, status, plan, position)?;
-    let limits = Limits { parallelism: MAX_PARALLELISM, clearance: per_index::clearance(status, plan, position) };
+    let limits = Limits::new(status, plan, position, MAX_PARALLELISM);
     let step = &mut status.steps[position];
     let queued = step.queued_time.as_ref().map_or(now, Moment::from);
     if step.has_reason(&NOT_IN_THE_QUEUE) || queued > now {

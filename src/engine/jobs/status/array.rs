@@ -4,13 +4,15 @@
 //! are the indexes under way: each is live, or has ended and waits for its `retryTime`. All others have not begun.
 
 use super::outcome::{Ending, Verdict};
-use super::per_index::Clearance;
+use super::per_index::{self, Clearance};
 use super::retry;
 use super::retry::Spent;
 use super::step::{set_failed, set_pending, set_phase, set_queued, set_skipped};
-use crate::api::{Indexes, IndexesOfUpload, Reason, StepPhase, StepStatus, StopReason, TaskRecord};
+use crate::api::{
+    Indexes, IndexesOfUpload, JobStatus, MAX_FAILED_RANGES, Reason, StepPhase, StepStatus, StopReason, TaskRecord,
+};
 use crate::model::time::{Alarm, Moment};
-use crate::plan::{ArrayPlan, StepPlan};
+use crate::plan::{ArrayPlan, Plan, StepPlan};
 
 /// Status has to stay small, so the indexes of all uploads before the last few share one entry.
 const UPLOADS_NAMED: usize = 4;
@@ -100,7 +102,19 @@ fn record_success(step: &mut StepStatus, index: u32, task: &TaskRecord) {
 pub struct Limits {
     /// Its share of the indexes that the job may have under way.
     pub parallelism: u32,
+    /// Its share of the ranges of failed indexes that status has room for.
+    pub failed_ranges: usize,
     pub clearance: Option<Clearance>,
+}
+
+impl Limits {
+    pub fn new(status: &JobStatus, plan: &Plan, position: usize, parallelism: u32) -> Self {
+        // A failed index is listed again, as skipped, by each later stage that needs its array with `perIndex`.
+        let arrays = (0..plan.steps.len()).filter(|position| plan.steps[*position].array().is_some());
+        let lists: usize = arrays.map(|position| 1 + plan.graph.node(position).index_sources.iter().count()).sum();
+        let clearance = per_index::clearance(status, plan, position);
+        Self { parallelism, failed_ranges: MAX_FAILED_RANGES / lists.max(1), clearance }
+    }
 }
 
 /// Ends the step if nothing is left to wait for. Returns how many indexes could be launched now.
@@ -115,13 +129,20 @@ pub fn advance(
         step.skipped_indexes.clone_from(&clearance.skipped);
     }
     let failed = step.failed_indexes.count();
-    if failed > array.max_failed {
+    let is_out_of_room = step.failed_indexes.range_count() > limits.failed_ranges;
+    let goes_on = array.continues_after_failure && step.unfinished_indexes() > 0 && !is_out_of_room;
+    if failed > array.max_failed && !goes_on {
         // Indexes that are running are left to end, and no other starts.
         step.tasks.retain(TaskRecord::is_live);
         if step.tasks.is_empty() {
             let cause = last_failure(step, past_attempts).unwrap_or_default();
-            let message =
-                format!("{failed} indexes of {} failed, and maxFailed is {}{cause}", step.name, array.max_failed);
+            let mut message =
+                format!("{failed} indexes of {} failed, and maxFailed is {}", step.name, array.max_failed);
+            if array.continues_after_failure && step.unfinished_indexes() > 0 {
+                let left = step.unfinished_indexes();
+                message += &format!("; {left} did not run, since status has no room to list more failures");
+            }
+            message += &cause;
             set_failed(step, Reason::IndexesFailed, &message, alarm.now.wall);
         }
         return 0;
@@ -215,7 +236,6 @@ mod tests {
     use crate::engine::jobs::status::outcome::Outcome;
     use crate::engine::jobs::status::testing::{NOW, alarm, ending, one_step, status_of};
     use crate::model::time::seconds;
-    use crate::plan::Plan;
 
     fn array_plan() -> Plan {
         one_step("array: {count: 5, parallelism: 2, maxFailed: 1}, retries: {limit: 1}")
@@ -275,7 +295,7 @@ mod tests {
     }
 
     fn launch(step: &mut StepStatus, clearance: Option<Clearance>) -> Vec<u32> {
-        let limits = Limits { parallelism: u32::MAX, clearance };
+        let limits = Limits { parallelism: u32::MAX, failed_ranges: usize::MAX, clearance };
         let count = advance(step, array_plan().steps[0].array().unwrap(), &limits, &[], &mut alarm());
         claim_indexes(step, count as usize, limits.clearance, NOW).iter().filter_map(|task| task.index).collect()
     }
@@ -327,5 +347,24 @@ mod tests {
             Vec::from_iter(step.indexes_by_upload.into_iter().map(describe)),
             [":0-2", "c:3", "d:4", "e:5", "f:6-7"]
         );
+    }
+
+    #[test]
+    fn with_continue_every_index_runs_before_the_step_fails() {
+        let plan = one_step("array: {count: 5, maxFailed: 1, onFailure: Continue}");
+        for (picture, failed_ranges, launchable, phase, says) in [
+            ("xx...", 1, 3, StepPhase::Pending, ""),
+            ("xx++r", 1, 0, StepPhase::Pending, ""),
+            ("xx++d", 1, 1, StepPhase::Pending, ""),
+            ("xx+++", 1, 0, StepPhase::Failed, "2 indexes of a failed, and maxFailed is 1"),
+            ("x++++", 1, 0, StepPhase::Succeeded, "1 failed"),
+            ("x+x..", 1, 0, StepPhase::Failed, "2 did not run, since status has no room"),
+        ] {
+            let mut step = step_from(picture);
+            let limits = Limits { parallelism: u32::MAX, failed_ranges, clearance: None };
+            let count = advance(&mut step, plan.steps[0].array().unwrap(), &limits, &[], &mut alarm());
+            assert_eq!((count, step.phase), (launchable, phase), "{picture}");
+            assert!(step.message.unwrap_or_default().contains(says), "{picture}");
+        }
     }
 }
