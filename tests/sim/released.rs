@@ -1,4 +1,4 @@
-//! What commit 02203ac stored, as `cargo upgrade-test --save-fixtures` saved it. Those files must never change.
+//! What the released commits stored, as `cargo upgrade-test --save-fixtures` saved it. Those files must never change.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,29 +9,55 @@ use super::kube::Kube;
 use super::machine::true_clocks;
 use super::script::offers;
 use super::world::config;
-use crate::api::{GpuCronJob, GpuQuota, JobPhase, JobStatus, StepStatus, decode_status, pack};
-use crate::cluster::object::{Raw, RawJob};
+use crate::api::{GpuCronJob, GpuJob, GpuQuota, GpuService, JobPhase, JobStatus, StepStatus, decode_status, pack};
+use crate::cluster::object::Raw;
 use crate::engine::Engine;
 use crate::engine::config::Config;
-use crate::engine::io::{Call, Cause, Effect, Input, MesosState, Update};
+use crate::engine::io::{Call, Cause, Effect, Input, MesosState, StoredHistory, Update};
 use crate::model::hidden::Hidden;
 use crate::model::ids::{TaskAddress, VolumeId, parse_task_id};
 use crate::model::matching::Attribute;
 use crate::model::time::{Moment, seconds};
 use crate::plan::policy::Policy;
 
-const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/02203ac");
+const FIRST: Release = Release { commit: "02203ac", jobs: 11 };
+const SECOND: Release = Release { commit: "188dff8", jobs: 18 };
+const RELEASES: [Release; 2] = [FIRST, SECOND];
 
-fn files_of(kind: &str) -> Vec<String> {
-    let prefix = format!("{kind}-");
-    let entries = std::fs::read_dir(FOLDER).unwrap().map(Result::unwrap);
-    let of_kind = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix));
-    of_kind.map(|entry| std::fs::read_to_string(entry.path()).unwrap()).collect()
+#[derive(Clone, Copy)]
+struct Release {
+    commit: &'static str,
+    jobs: usize,
 }
 
-fn identity(key: &str) -> String {
-    let map: Value = serde_json::from_str(&files_of("configmap")[0]).unwrap();
-    map["data"][key].as_str().unwrap().into()
+impl Release {
+    /// The files whose names start with `prefix`.
+    fn files(self, prefix: &str) -> Vec<String> {
+        let folder = format!("{}/tests/released/{}", env!("CARGO_MANIFEST_DIR"), self.commit);
+        let entries = std::fs::read_dir(folder).unwrap().map(Result::unwrap);
+        let chosen = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
+        chosen.map(|entry| std::fs::read_to_string(entry.path()).unwrap()).collect()
+    }
+
+    fn objects<K>(self, prefix: &str) -> impl Iterator<Item = Raw<K>> {
+        self.files(prefix).into_iter().map(|text| serde_json::from_str(&text).unwrap())
+    }
+
+    fn config_map_value(self, name: &str, key: &str) -> Option<String> {
+        let map: Value = serde_json::from_str(self.files(&format!("configmap-{name}")).first()?).unwrap();
+        Some(map["data"][key].as_str().unwrap().into())
+    }
+
+    fn identity(self, key: &str) -> String {
+        self.config_map_value("gpujob-framework", key).unwrap()
+    }
+
+    fn history(self) -> StoredHistory {
+        let Some(json) = self.config_map_value("gpujob-history", "history.json") else {
+            return StoredHistory::default();
+        };
+        StoredHistory { version: Some("1".into()), history: serde_json::from_str(&json).unwrap() }
+    }
 }
 
 /// Today's engine on the released objects, with an API server that answers at once.
@@ -39,6 +65,7 @@ struct Upgrade {
     now: Moment,
     kube: Kube,
     engine: Engine,
+    history: StoredHistory,
     /// The names of the tasks that it has launched.
     launched: Vec<String>,
     /// Every effect that would stop, destroy, create or object to something.
@@ -46,22 +73,22 @@ struct Upgrade {
 }
 
 impl Upgrade {
-    fn start() -> Self {
+    fn start(release: Release) -> Self {
         let mut kube = Kube::default();
-        for text in files_of("gpujob") {
-            kube.restore(*serde_json::from_str::<RawJob>(&text).unwrap().decode());
+        for job in release.objects::<GpuJob>("gpujob-") {
+            kube.restore(*job.decode());
         }
         let now = kube.jobs.values().map(|job| job.created).max().unwrap() + seconds(60);
         kube.list();
         let engine = Engine::new(Config { policy: Policy::unlimited(), ..config() }, true_clocks(now));
-        let mut upgrade = Self { now, kube, engine, launched: Vec::new(), disturbances: Vec::new() };
+        let history = release.history();
+        let mut upgrade = Self { now, kube, engine, history, launched: Vec::new(), disturbances: Vec::new() };
 
-        let quota: Raw<GpuQuota> = serde_json::from_str(&files_of("gpuquota")[0]).unwrap();
-        let cron: Raw<GpuCronJob> = serde_json::from_str(&files_of("gpucronjob")[0]).unwrap();
-        upgrade.give(Input::Quotas(Ok(vec![quota.decode()])));
-        upgrade.give(Input::CronJobs(vec![cron.decode()]));
-        upgrade
-            .give(Input::Connected { framework_id: identity("frameworkId"), installation: identity("installation") });
+        upgrade.give(Input::Quotas(Ok(release.objects("gpuquota-").map(Raw::<GpuQuota>::decode).collect())));
+        upgrade.give(Input::CronJobs(release.objects("gpucronjob-").map(Raw::<GpuCronJob>::decode).collect()));
+        upgrade.give(Input::Services(release.objects("gpuservice-").map(Raw::<GpuService>::decode).collect()));
+        let (framework_id, installation) = (release.identity("frameworkId"), release.identity("installation"));
+        upgrade.give(Input::Connected { framework_id, installation });
         upgrade
     }
 
@@ -80,6 +107,11 @@ impl Upgrade {
             Effect::Write { job, version, change, .. } => {
                 let result = self.kube.write(&job.uid, version, &change);
                 self.kube.watch.push_back(Input::Written { uid: job.uid, result });
+            }
+            Effect::LoadHistory => self.kube.watch.push_back(Input::HistoryLoaded(Ok(self.history.clone()))),
+            Effect::StoreHistory(history) => {
+                self.history = history;
+                self.kube.watch.push_back(Input::HistoryStored(Ok("1".into())));
             }
             Effect::ListAgents => self.kube.watch.push_back(Input::AgentsListed(None)),
             Effect::Call(Call::Answer { launches, releases, .. }) if releases.is_empty() => {
@@ -127,8 +159,12 @@ impl Upgrade {
 
 #[test]
 fn every_stored_status_is_read_whole_and_written_back_unchanged() {
-    let files = files_of("gpujob");
-    assert_eq!(files.len(), 11);
+    RELEASES.into_iter().for_each(assert_statuses_round_trip);
+}
+
+fn assert_statuses_round_trip(release: Release) {
+    let files = release.files("gpujob-");
+    assert_eq!(files.len(), release.jobs);
     for text in files {
         let object: Value = serde_json::from_str(&text).unwrap();
         let status = decode_status(&object["status"].to_string()).unwrap();
@@ -138,7 +174,7 @@ fn every_stored_status_is_read_whole_and_written_back_unchanged() {
         }
         if let Some(id) = status.volume().and_then(|volume| volume.volume_id.as_ref()) {
             let parsed = VolumeId::parse(id).unwrap();
-            assert_eq!((&parsed.to_string(), parsed.installation), (id, identity("installation")));
+            assert_eq!((&parsed.to_string(), parsed.installation), (id, release.identity("installation")));
         }
         assert_eq!(serde_json::json!(pack(status)), object["status"]);
     }
@@ -146,9 +182,11 @@ fn every_stored_status_is_read_whole_and_written_back_unchanged() {
 
 #[test]
 fn released_jobs_keep_their_digests_and_tasks_and_nothing_runs_again() {
-    let mut upgrade = Upgrade::start();
-    let released: Vec<_> =
-        files_of("gpujob").iter().map(|text| serde_json::from_str::<RawJob>(text).unwrap()).collect();
+    RELEASES.into_iter().for_each(assert_nothing_changes);
+}
+
+fn assert_nothing_changes(release: Release) {
+    let mut upgrade = Upgrade::start(release);
     for _ in 0..20 {
         upgrade.report(MesosState::Running);
         upgrade.offer("a100");
@@ -160,9 +198,10 @@ fn released_jobs_keep_their_digests_and_tasks_and_nothing_runs_again() {
     let essence = |step: &StepStatus| {
         let tasks: Vec<String> = step.tasks.iter().map(|task| task.id.clone()).collect();
         let digests = (step.work_hash.clone(), step.settings_hash.clone(), step.values_hash.clone());
-        (step.phase, step.attempts, tasks, digests, step.completed_indexes.clone(), step.failed_indexes.clone())
+        let results = (step.completed_indexes.clone(), step.failed_indexes.clone(), step.outputs.clone());
+        (step.phase, step.attempts, tasks, digests, results)
     };
-    for job in released.into_iter().map(RawJob::decode) {
+    for job in release.objects("gpujob-").map(Raw::<GpuJob>::decode) {
         let (before, after) = (job.status.unwrap(), &today[&job.job.name]);
         assert_eq!((before.phase, before.launches, &before.workspace), (after.phase, after.launches, &after.workspace));
         assert_eq!(
@@ -177,7 +216,11 @@ fn released_jobs_keep_their_digests_and_tasks_and_nothing_runs_again() {
 /// A finished job is not planned again until its spec changes, so only an edit shows whether its digests still match.
 #[test]
 fn a_harmless_edit_of_a_released_job_runs_nothing() {
-    let mut upgrade = Upgrade::start();
+    RELEASES.into_iter().for_each(assert_a_harmless_edit_runs_nothing);
+}
+
+fn assert_a_harmless_edit_runs_nothing(release: Release) {
+    let mut upgrade = Upgrade::start(release);
     let before = upgrade.statuses();
     for uid in upgrade.kube.jobs.keys().cloned().collect::<Vec<_>>() {
         upgrade.kube.change(&uid, |job| {
@@ -200,18 +243,45 @@ fn a_harmless_edit_of_a_released_job_runs_nothing() {
 
 #[test]
 fn released_jobs_carry_on_with_just_the_work_that_was_left() {
-    let mut upgrade = Upgrade::start();
-    upgrade.report(MesosState::Finished);
-    upgrade.offer("h100");
-    upgrade.launched.sort();
-    // The job with a volume waits for that volume's agent, and the suspended one for its owner.
-    let mut expected: Vec<String> = (34..40).map(|index| format!("default/array/first/{index}")).collect();
-    expected.extend(["default/pending/first".into(), "default/shared/third".into()]);
-    assert_eq!(upgrade.launched, expected);
+    let of_second = ["default/workflow/infer/0", "default/workflow/infer/1", "team/neighbour/second"];
+    for (release, further_launches) in [(FIRST, &[][..]), (SECOND, &of_second)] {
+        let mut upgrade = Upgrade::start(release);
+        upgrade.report(MesosState::Finished);
+        upgrade.offer("h100");
+        upgrade.launched.sort();
+        // The job with a volume waits for that volume's agent, the suspended one for its owner, and the one with an
+        // upload for the store.
+        let mut expected: Vec<String> = (34..40).map(|index| format!("default/array/first/{index}")).collect();
+        expected.extend(["default/pending/first".into(), "default/shared/third".into()]);
+        expected.extend(further_launches.iter().map(ToString::to_string));
+        assert_eq!(upgrade.launched, expected);
 
-    upgrade.report(MesosState::Finished);
-    let statuses = upgrade.statuses();
-    for name in ["array", "nodes", "pending", "running", "shared"] {
-        assert_eq!(statuses[name].phase, Some(JobPhase::Succeeded), "{name}");
+        upgrade.report(MesosState::Finished);
+        let statuses = upgrade.statuses();
+        for name in ["array", "nodes", "pending", "running", "shared"] {
+            assert_eq!(statuses[name].phase, Some(JobPhase::Succeeded), "{name}");
+        }
     }
+}
+
+#[test]
+fn a_released_history_is_read_whole_and_added_to() {
+    let stored: Value =
+        serde_json::from_str(&SECOND.config_map_value("gpujob-history", "history.json").unwrap()).unwrap();
+    let read = serde_json::json!(SECOND.history().history);
+    for field in ["countedUntil", "averageGpus", "gpuSeconds", "quarantines"] {
+        assert_eq!(read[field], stored[field]);
+    }
+    for (rule, value) in stored["rules"].as_object().unwrap() {
+        assert_eq!(&read["rules"][rule], value);
+    }
+
+    let mut upgrade = Upgrade::start(SECOND);
+    for _ in 0..10 {
+        upgrade.report(MesosState::Running);
+        upgrade.offer("a100");
+    }
+    let of_the_day = |history: &StoredHistory| history.history.gpu_seconds.values().next().unwrap()["default"].clone();
+    let (before, after) = (of_the_day(&SECOND.history()), of_the_day(&upgrade.history));
+    assert!(after["a100"] >= before["a100"] && after.values().sum::<u64>() > before["a100"], "{after:?}");
 }

@@ -1,32 +1,68 @@
-//! `cargo upgrade-test`: starts jobs under the released controller, and replaces it with this one in mid-step.
+//! `cargo upgrade-test`: starts jobs under each released controller, and replaces it with this one in mid-step.
 
+mod cluster;
+mod first_release;
+mod fixtures;
 mod release;
-mod scenario;
+mod second_release;
 
 use std::path::PathBuf;
 
-use clap::Parser;
-use scenario::Scenario;
+use clap::{Parser, ValueEnum};
+use cluster::Cluster;
+use release::Release;
 
-/// Builds the released commit, starts jobs under it, and upgrades while they run
+/// Builds the released commits, starts jobs under each, and upgrades while they run
 #[derive(Parser)]
 struct Flags {
+    /// Only this release
+    #[arg(long, value_name = "COMMIT")]
+    from: Option<Release>,
     /// Instead of upgrading, save what the release has stored into this folder
-    #[arg(long, value_name = "FOLDER")]
+    #[arg(long, requires = "from", value_name = "FOLDER")]
     save_fixtures: Option<PathBuf>,
 }
 
 fn main() {
     let flags = Flags::parse();
     testbed::build_workspace();
-    let released_program = release::build();
-    println!("Starting jobs under {}", release::COMMIT);
-    let mut scenario = Scenario::start(&released_program);
-    if let Some(folder) = flags.save_fixtures {
-        return scenario.save_fixtures(&folder);
+    for release in flags.from.map_or(Release::value_variants().to_vec(), |only| vec![only]) {
+        let cluster = start_jobs(release);
+        match &flags.save_fixtures {
+            Some(folder) => fixtures::save(&cluster, folder),
+            None => upgrade_and_finish(cluster, release),
+        }
     }
-    println!("Upgrading the CRDs and the controller");
-    scenario.upgrade();
-    scenario.finish();
-    println!("Every job carried on, and nothing ran again");
+}
+
+/// Returns when every job has come to rest under the released program.
+fn start_jobs(release: Release) -> Cluster {
+    let program = release.program();
+    println!("Starting jobs under {}", release.commit());
+    let mut cluster = Cluster::start(program, release >= Release::Second);
+    first_release::submit(&cluster);
+    cluster.start_daemons(&[]);
+    let mut running_tasks = first_release::await_rest(&cluster);
+    if release >= Release::Second {
+        second_release::submit(&cluster);
+        running_tasks += second_release::await_rest(&cluster);
+    }
+    testbed::until("every task to run", || cluster.running_tasks().len() == running_tasks);
+    cluster
+}
+
+fn upgrade_and_finish(mut cluster: Cluster, release: Release) {
+    println!("Upgrading the CRDs and the programs");
+    cluster.upgrade();
+    cluster.let_tasks_end();
+    let mut expected_marks = first_release::finish(&cluster);
+    if release >= Release::Second {
+        expected_marks.extend(second_release::finish(&cluster));
+    }
+    let mut marks = cluster.marks();
+    marks.sort();
+    expected_marks.sort();
+    assert_eq!(marks, expected_marks);
+    cluster.delete_everything();
+    println!("Every job of {} carried on, and nothing ran again", release.commit());
 }

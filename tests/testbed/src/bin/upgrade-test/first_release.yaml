@@ -1,4 +1,3 @@
-# MARK notes that a task has begun, HOLD waits for the upgrade, and @DIR is a folder that all agents share.
 apiVersion: v1
 kind: Secret
 metadata: {name: login}
