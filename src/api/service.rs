@@ -28,7 +28,11 @@ pub const NOT_IN_TEMPLATE: [&str; 7] = ["name", "needs", "when", "if", "inputs",
     shortname = "gs",
     status = "ServiceStatus",
     doc = "Keeps replicas of one step running as GpuJobs, and publishes those that are ready as a Service.",
-    scale(spec_replicas_path = ".spec.replicas", status_replicas_path = ".status.replicas"),
+    scale(
+        spec_replicas_path = ".spec.replicas",
+        status_replicas_path = ".status.replicas",
+        label_selector_path = ".status.selector"
+    ),
     printcolumn = r#"{"name":"Replicas","type":"integer","jsonPath":".spec.replicas"}"#,
     printcolumn = r#"{"name":"Ready","type":"integer","jsonPath":".status.readyReplicas"}"#,
     printcolumn = r#"{"name":"Up-to-date","type":"integer","jsonPath":".status.updatedReplicas"}"#,
@@ -49,6 +53,10 @@ pub struct GpuServiceSpec {
     /// the replicas, a few at a time.
     #[schemars(with = "Step")]
     pub template: Map<String, Value>,
+    /// The digest of an archive in this namespace's store, as gpujob run --upload sets it. It is unpacked into each
+    /// replica's working directory. A new one replaces the replicas, as a change to the template does.
+    #[schemars(length(max = 71), pattern("^sha256:[0-9a-f]{64}$"))]
+    pub upload: Option<String>,
     /// How many fewer than replicas may be available while an edit is rolled out. Defaults to 1.
     #[schemars(range(min = 0, max = MAX_REPLICAS))]
     pub max_unavailable: Option<u32>,
@@ -84,6 +92,8 @@ pub struct ServiceStatus {
     pub ready_replicas: u32,
     /// Those that have the present template.
     pub updated_replicas: u32,
+    /// The label of the replicas' jobs. A HorizontalPodAutoscaler refuses to scale anything without a selector.
+    pub selector: Option<String>,
     /// One entry for each ready replica.
     pub endpoints: Vec<Endpoint>,
     /// The replicas that have been replaced, and have not been ready for a minute since.

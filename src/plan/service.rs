@@ -62,7 +62,10 @@ impl Template {
         if let Some(field) = NOT_IN_TEMPLATE.iter().find(|field| spec.template.contains_key(**field)) {
             return Err(FieldError::new(format!("spec.template.{field}"), "has no meaning in a service; remove it"));
         }
-        let job_spec = json!({"steps": [step_of(spec)]});
+        let mut job_spec = json!({"steps": [step_of(spec)]});
+        if let Some(upload) = &spec.upload {
+            job_spec["upload"] = json!(upload);
+        }
         let plan = decode_spec(&job_spec.to_string())
             .map_err(FieldError::from_text)
             .and_then(|job_spec| Plan::new(&job_spec, service, policy))
@@ -80,7 +83,9 @@ impl Template {
 /// It is a stored format, since a release that changed it would replace every replica. So it digests the template as it
 /// was written. The UID keeps the names apart from those of a deleted service's jobs.
 fn name_prefix(spec: &GpuServiceSpec, service: &JobRef) -> String {
-    let digest = json_hash(json!([service.uid, spec.template]));
+    let mut digested = vec![json!(service.uid), json!(spec.template)];
+    digested.extend(spec.upload.as_deref().map(Value::from));
+    let digest = json_hash(json!(digested));
     format!("{}-{}-", service.name, &digest[..DIGEST_LENGTH])
 }
 
@@ -132,6 +137,16 @@ mod tests {
         assert_eq!(prefix("template: {script: x, ports: [a]}"), "web-0c6307e2-");
         assert_eq!(prefix("{replicas: 2, servicePorts: {a: 1}, template: {ports: [a], script: x}}"), "web-0c6307e2-");
         assert_ne!(prefix("template: {script: y, ports: [a]}"), "web-0c6307e2-");
+    }
+
+    #[test]
+    fn replicas_get_the_upload_and_a_new_one_replaces_them() {
+        let digests = ["a", "b"].map(|digit| format!("sha256:{}", digit.repeat(64)));
+        let [first, second] = digests
+            .each_ref()
+            .map(|digest| template(&format!("{{upload: '{digest}', template: {{script: x}}}}")).unwrap());
+        assert_eq!(first.job["spec"]["upload"], digests[0]);
+        assert_ne!(first.name_prefix, second.name_prefix);
     }
 
     #[test]

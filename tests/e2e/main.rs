@@ -42,6 +42,7 @@ mod slurm;
 mod steps;
 mod surroundings;
 mod time_limits;
+mod tls_front;
 mod tutorial;
 mod uploads;
 mod validate;

@@ -13,6 +13,7 @@ use testbed::run;
 use crate::chart::helm;
 use crate::gitops::health_of;
 use crate::harness::*;
+use crate::tls_front::tls_front;
 
 const EXAMPLE: &str = include_str!("../../examples/service/embeddings.yaml");
 
@@ -220,4 +221,54 @@ fn the_example_serves_a_real_model() {
             is_close,
         );
     });
+}
+
+#[test]
+fn the_documented_autoscaler_scales_a_service() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let _controller = bed.controller(&[]);
+    let _metrics = serve_external_metric(&bed, "30");
+    bed.kube.apply(
+        "---\n{apiVersion: gpujob.dev/v1, kind: GpuService, metadata: {name: embeddings},
+         spec: {minReadySeconds: 0, template: {script: 'sleep 999'}}}",
+    );
+    service_shows(&bed, "embeddings", "Available");
+    let (_, section) = include_str!("../../docs/services.md").split_once("## Autoscaling").unwrap();
+    bed.kube.apply(section.split("```").nth(1).unwrap().trim_start_matches("yaml"));
+    let _autoscaler = bed.kube.start_autoscaler(&bed.dir);
+    eventually("a replica for every ten requests", || {
+        let conditions = bed.kube.kubectl("get hpa embeddings -o jsonpath={.status.conditions[*].message}");
+        if service(&bed, "embeddings")["status"]["readyReplicas"] == 3 { Ok(()) } else { Err(conditions) }
+    });
+    let selector = bed.kube.kubectl("get gs embeddings --subresource=scale -o jsonpath={.status.selector}");
+    assert_eq!(bed.kube.kubectl(&format!("get gj -l {selector} -o name")).lines().count(), 3);
+}
+
+/// Stands in for a metrics adapter, whose every metric has this value.
+fn serve_external_metric(bed: &Testbed, value: &'static str) -> Proxy {
+    const API: &str = "external.metrics.k8s.io/v1beta1";
+    let adapter = Proxy::http(bed.master.port, move |request| {
+        let body = if request.head.contains("/namespaces/") {
+            let item = json!({"metricName": "any", "timestamp": "2020-01-01T00:00:00Z", "value": value});
+            json!({"apiVersion": API, "kind": "ExternalMetricValueList", "items": [item]})
+        } else if request.head.contains(API) {
+            json!({"apiVersion": "v1", "kind": "APIResourceList", "groupVersion": API, "resources": []})
+        } else {
+            return Some("404 Not Found".into());
+        };
+        Some(format!("200 OK\r\nContent-Type: application/json\r\n\r\n{body}"))
+    });
+    let port = tls_front(&certificate(&bed.dir, "adapter"), adapter.port);
+    bed.kube.kubectl("create service externalname adapter --external-name=localhost");
+    let (group, version) = API.split_once('/').unwrap();
+    let registration = json!({
+        "apiVersion": "apiregistration.k8s.io/v1", "kind": "APIService", "metadata": {"name": format!("{version}.{group}")},
+        "spec": {
+            "group": group, "version": version, "groupPriorityMinimum": 100, "versionPriority": 100,
+            "service": {"namespace": "default", "name": "adapter", "port": port}, "insecureSkipTLSVerify": true,
+        },
+    });
+    bed.kube.apply(&registration.to_string());
+    eventually("the adapter", || bed.kube.read(&format!("/apis/{API}")));
+    adapter
 }

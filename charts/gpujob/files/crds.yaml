@@ -5421,6 +5421,11 @@ spec:
                   rule: "!(has(self.script) && has(self.args))"
                 - message: sameAttribute needs nodes or groups
                   rule: "!has(self.sameAttribute) || has(self.nodes) || has(self.groups)"
+              upload:
+                description: The digest of an archive in this namespace's store, as gpujob run --upload sets it. It is unpacked into each replica's working directory. A new one replaces the replicas, as a change to the template does.
+                maxLength: 71
+                pattern: ^sha256:[0-9a-f]{64}$
+                type: string
             required:
             - template
             type: object
@@ -5521,6 +5526,9 @@ spec:
                       type: string
                   type: object
                 type: array
+              selector:
+                description: The label of the replicas' jobs. A HorizontalPodAutoscaler refuses to scale anything without a selector.
+                type: string
               updatedReplicas:
                 description: Those that have the present template.
                 minimum: 0.0
@@ -5537,6 +5545,7 @@ spec:
     storage: true
     subresources:
       scale:
+        labelSelectorPath: .status.selector
         specReplicasPath: .spec.replicas
         statusReplicasPath: .status.replicas
       status: {}

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::backoff::Backoff;
 use super::replica::Replica;
 use super::rollout::Stage;
-use crate::api::{Reason, ServiceStatus};
+use crate::api::{Reason, SERVICE_LABEL, ServiceStatus};
 use crate::model::conditions::Conditions;
 use crate::model::objects::ServiceObject;
 use crate::model::text;
@@ -154,5 +154,6 @@ pub fn with_verdict(
         Reason::Progressing => conditions.build(false, &["Reconciling"]),
         _ => conditions.build(false, &[STALLED]),
     };
-    ServiceStatus { observed_generation: object.generation, message: Some(message), conditions, ..status }
+    let selector = Some(format!("{SERVICE_LABEL}={}", object.id.name));
+    ServiceStatus { observed_generation: object.generation, selector, message: Some(message), conditions, ..status }
 }

@@ -140,9 +140,11 @@ impl Kube {
         eventually("the CRD to be served", || self.try_kubectl(&["get", kinds], ""));
     }
 
-    /// For a program that talks to this API server, and is to end with it at the latest.
-    pub fn client_variables(&self) -> [(&str, &OsStr); 2] {
-        [("KUBECONFIG", self.kubeconfig.as_ref()), (FOLDER_VARIABLE, self.folder.as_ref())]
+    /// For a program that talks to this API server, and is to end with it at the latest. The program keeps its state
+    /// out of the real home folder.
+    pub fn client_variables(&self) -> [(&str, &OsStr); 3] {
+        let folder = self.folder.as_ref();
+        [("KUBECONFIG", self.kubeconfig.as_ref()), (FOLDER_VARIABLE, folder), ("XDG_STATE_HOME", folder)]
     }
 
     pub fn try_kubectl(&self, arguments: &[&str], input: &str) -> Result<String, String> {
@@ -170,6 +172,11 @@ impl Kube {
     /// It deletes the objects whose owners are gone.
     pub fn start_garbage_collector(&self, dir: &Workdir) -> Daemon {
         self.start_controllers(dir, "garbagecollector")
+    }
+
+    /// It acts on HorizontalPodAutoscalers.
+    pub fn start_autoscaler(&self, dir: &Workdir) -> Daemon {
+        self.start_controllers(dir, "horizontalpodautoscaling")
     }
 
     fn start_controllers(&self, dir: &Workdir, names: &str) -> Daemon {
