@@ -43,6 +43,11 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ quote
 subjects: [{kind: ServiceAccount, name: {{ .account | default (include "gpujob.name" .root) }}, namespace: {{ quote .root.Release.Namespace }}}]
 {{- end }}
 
+{{/* Lets a program see whether a namespace exists, and since when. An empty list of names stands for all. */}}
+{{- define "gpujob.namespaceRule" -}}
+- {apiGroups: [""], resources: [namespaces], resourceNames: {{ .Values.watchNamespaces | default list | toJson }}, verbs: [get]}
+{{- end }}
+
 {{/* The flags that the controller and the server share. With --reuse-values, values that are newer than the release are unset. */}}
 {{- define "gpujob.sharedFlags" }}
 {{- $mesos := .Values.mesos }}

@@ -15,9 +15,7 @@
 {{- end }}
 {{- $unique := include "gpujob.uniqueName" . }}
 {{- $clusterRules := "- {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], resourceNames: [gpujobs.gpujob.dev], verbs: [get]}" }}
-{{- with .Values.watchNamespaces }}
-{{- $clusterRules = printf "%s\n- {apiGroups: [\"\"], resources: [namespaces], resourceNames: %s, verbs: [get]}" $clusterRules (toJson .) }}
-{{- end }}
+{{- $clusterRules = printf "%s\n%s" $clusterRules (include "gpujob.namespaceRule" .) }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "gpujob.metadata" . | nindent 2 }}
@@ -36,7 +34,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - {apiGroups: [gpujob.dev], resources: [gpujobs, gpucronjobs, gpuservices, gpuservices/scale, gpuquotas], verbs: [get, list, watch]}
-  - {apiGroups: [subresources.gpujob.dev], resources: [gpujobs/log, gpujobs/files, gpujobs/usage], verbs: [get]}
+  - {apiGroups: [subresources.gpujob.dev], resources: [gpujobs/log, gpujobs/usage], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -49,4 +47,4 @@ rules:
   - {apiGroups: [gpujob.dev], resources: [gpujobs, gpucronjobs, gpuservices], verbs: [create, update, patch, delete, deletecollection]}
   - {apiGroups: [gpujob.dev], resources: [gpuservices/scale], verbs: [update, patch]}
   - {apiGroups: [subresources.gpujob.dev], resources: [uploads], verbs: [create, update, get]}
-  - {apiGroups: [subresources.gpujob.dev], resources: [gpujobs/exec, gpujobs/portforward], verbs: [create, get]}
+  - {apiGroups: [subresources.gpujob.dev], resources: [gpujobs/exec, gpujobs/portforward, gpujobs/files], verbs: [create, get]}

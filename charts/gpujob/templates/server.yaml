@@ -1,6 +1,10 @@
 {{- define "gpujob.serverRules" -}}
 - {apiGroups: [gpujob.dev], resources: [gpujobs], verbs: [get, list, create, patch, delete]}
-- {apiGroups: [gpujob.dev], resources: [gpucronjobs], verbs: [list]}
+- {apiGroups: [gpujob.dev], resources: [gpucronjobs, gpuservices], verbs: [list]}
+{{- end }}
+{{- define "gpujob.serverClusterRules" -}}
+- {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+{{ include "gpujob.namespaceRule" . }}
 {{- end }}
 {{- $server := .Values.server | default dict }}
 {{- if $server.enabled }}
@@ -98,7 +102,7 @@ spec:
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{ toJson $metadata }}
-{{ include "gpujob.grant" (dict "root" . "account" $name "name" $unique "rules" "- {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}") }}
+{{ include "gpujob.grant" (dict "root" . "account" $name "name" $unique "rules" (include "gpujob.serverClusterRules" .)) }}
 {{ include "gpujob.grant" (dict "root" . "account" $name "name" $unique "namespace" "kube-system" "rules" "- {apiGroups: [\"\"], resources: [configmaps], resourceNames: [extension-apiserver-authentication], verbs: [get]}") }}
 {{- range .Values.watchNamespaces | uniq | default (list "") }}
 {{ include "gpujob.grant" (dict "root" $ "account" $name "name" (printf "%s:jobs" $unique) "namespace" . "rules" (include "gpujob.serverRules" $)) }}
