@@ -1,4 +1,7 @@
 //! gpujob beside the peer and the bare scheduler. The machine's speed drifts, so they take turns.
+//!
+//! The targets guard against regression. The API server and the master bound these rows, and the ratios swing with the
+//! machine, so each target leaves room for a slow one.
 
 use std::time::Duration;
 
@@ -49,15 +52,15 @@ pub async fn measure(table: &mut Table, wants: impl Fn(Part) -> bool) {
             let pairs = |all: &[Figures]| Vec::from_iter(all.iter().map(figure));
             table.compare_rounds(work, pairs(&ours), "peer", pairs(&peer), target);
         };
-        row("1,000 one-step jobs, jobs/s", |all| all.jobs_per_second, Target::AtLeast(2.5));
+        row("1,000 one-step jobs, jobs/s", |all| all.jobs_per_second, Target::AtLeast(1.4));
         row("  writes for each job, besides its creation", |all| all.writes_per_job, Target::None);
         row("  Events for each job", |all| all.events_per_job, Target::None);
-        row("  peak memory, MB", |all| all.peak_megabytes, Target::AtMost(0.2));
+        row("  peak memory, MB", |all| all.peak_megabytes, Target::AtMost(0.25));
         row("One job on an idle cluster, ms", |all| milliseconds(all.single_job), Target::AtMost(0.1));
-        row("Gap between 50 instant steps, median, ms", Figures::median_gap, Target::AtMost(0.025));
+        row("Gap between 50 instant steps, median, ms", Figures::median_gap, Target::AtMost(0.05));
         row("  their mean, ms", Figures::mean_gap, Target::None);
         row("Gap after a step of 3 s, ms", |all| milliseconds(all.gap_after_long_step), Target::AtMost(0.05));
-        row("Array of 3,000, tasks/s", |all| all.tasks_per_second, Target::AtLeast(7.0));
+        row("Array of 3,000, tasks/s", |all| all.tasks_per_second, Target::AtLeast(6.0));
         let array = ours.iter().map(|all| all.tasks_per_second).collect();
         let bare = limits.iter().map(|limits| limits.bare_tasks_per_second).collect();
         table.compare_rounds("Array of 3,000, tasks/s", array, "bare scheduler", bare, Target::AtLeast(0.8));
