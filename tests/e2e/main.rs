@@ -39,6 +39,7 @@ mod services;
 mod sessions;
 mod sharing;
 mod slurm;
+mod srun;
 mod steps;
 mod surroundings;
 mod time_limits;

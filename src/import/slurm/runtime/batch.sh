@@ -246,6 +246,9 @@ run_script() {
     if ((_code == _exit_requeue)); then
       echo "gpujob: the script exited with code $_code, which is reported as 1 so that it does not run again" >&2
       _code=1
+    elif ((_code == 0)) && [[ -e $_own/refused ]]; then
+      echo "gpujob: the job fails, since it left work undone. $(<"$_own/refused")" >&2
+      _code=1
     fi
   fi
   rm -f "$_spool"/*/open

@@ -6,6 +6,7 @@ _own=$GPUJOB_SLURM
 IFS=, read -ra _hosts <<<"$SLURM_JOB_NODELIST"
 _nodes='' _tasks='' _per_node='' _wanted='' _excluded='' _skipped=0
 _kills_on_failure=${SLURM_KILL_BAD_EXIT#0} _wait_seconds=${SLURM_WAIT:-0} _limit_seconds=0
+_wants_gpus='' _overlaps=${SLURM_OVERLAP#0} _mpi=$SLURM_MPI_TYPE
 export GPUJOB_SRUN_OUTPUT='' GPUJOB_SRUN_ERROR='' GPUJOB_SRUN_LABEL=''
 
 # Flags take no value, or only one that is attached.
@@ -21,6 +22,12 @@ readonly _options=(account chdir constraint container cpu-bind cpu_bind cpus-per
 fail() {
   echo "srun: $1" >&2
   exit 1
+}
+
+# A script may ignore the code of srun, as `wait` does. So this fails the whole job too.
+refuse() {
+  echo "srun: $1" >"$_own/refused"
+  fail "$1"
 }
 
 seconds_of() {
@@ -46,6 +53,10 @@ set_option() {
   c | cpus-per-task) export SLURM_CPUS_PER_TASK=$2 ;;
   gpus-per-task) export SLURM_GPUS_PER_TASK=${2##*:} ;;
   ntasks-per-gpu) export SLURM_NTASKS_PER_GPU=$2 ;;
+  G | gpus | gpus-per-node) if [[ $2 != 0 ]]; then _wants_gpus=1; fi ;;
+  gres) if [[ $2 == *gpu* && $2 != *:0 ]]; then _wants_gpus=1; fi ;;
+  overlap) _overlaps=1 ;;
+  mpi) _mpi=$2 ;;
   gpu-bind) export SLURM_GPU_BIND=${2#verbose,} ;;
   D | chdir) cd -- "$2" || exit ;;
   o | output) GPUJOB_SRUN_OUTPUT=$2 ;;
@@ -155,6 +166,34 @@ begin_step() {
   if ((_tasks > 1 || _chosen[0] > 0)); then cat >"$_own/steps/$_step/stdin"; fi
 }
 
+refuse_mpi() {
+  local _word _file _signs
+  [[ $_tasks != 1 && $_mpi != none ]] || return 0
+  for _word; do
+    _file=$(type -P -- "$_word") || _file=$_word
+    [[ -f $_file && (-x $_file || $_file == *.py) ]] || continue
+    _signs='^(import|from) mpi4py'
+    if [[ $(head -c 4 -- "$_file" | tr -d '\0') == ?ELF ]]; then _signs='MPI_Init|mpi_init_|libmpi(ch)?\.so'; fi
+    if LC_ALL=C grep -qaE "$_signs" -- "$_file"; then
+      refuse "$_word uses MPI, which gpujob does not set up, so each task would be rank 0 of 1. Use mpirun on one node, or --mpi=none if that is what you want"
+    fi
+  done
+}
+
+# Each step records its nodes before it looks at the others' records, so two can never both go on.
+refuse_shared_gpus() {
+  local _position _record
+  [[ $GPUJOB_GPUS != 0 && $_wants_gpus$SLURM_GPUS_PER_TASK$SLURM_NTASKS_PER_GPU && ! $_overlaps ]] || return 0
+  for _position in "${_chosen[@]}"; do
+    echo $$ >"$_own/steps/$_step/gpus.$_position"
+    for _record in "$_own"/steps/*/"gpus.$_position"; do
+      if [[ $_record != "$_own/steps/$_step/"* ]] && kill -0 "$(<"$_record")" 2>/dev/null; then
+        refuse "another srun has the GPUs of ${_hosts[_position]}, and gpujob would give this one the same. Use one srun with -n, or an array, or --overlap to share them"
+      fi
+    done
+  done
+}
+
 # Calls a function with each node's place in the step, its first task and its number of tasks.
 for_each_node() {
   local _place _first=0 _count
@@ -248,7 +287,9 @@ look_at_node() {
 }
 
 choose_nodes
+refuse_mpi "$@"
 begin_step
+refuse_shared_gpus
 for_each_node prepare_files
 if ((${#_hosts[@]} > 1)); then collect_changed_variables; fi
 _folders=() _highest=0 _first_end='' _is_aborted='' _terminated=''
@@ -269,6 +310,6 @@ while ((${#_folders[@]} > 0)); do
   fi
   for _position in "${!_folders[@]}"; do look_at_node "$_position"; done
 done
-rm -f "$_own/steps/$_step/stdin"
+rm -f "$_own/steps/$_step"/{stdin,gpus.*}
 if [[ $_is_aborted ]] && ((_highest == 0)); then _highest=143; fi
 exit "$_highest"
