@@ -1,6 +1,7 @@
 # The time zone database is compiled into the program. The base image brings OpenSSL and the CA certificates.
-ARG BUILDER=rust:1.95-bookworm
-ARG BASE=gcr.io/distroless/cc-debian12:nonroot
+# Both images must be of one Debian release, since the program is linked against its libraries.
+ARG BUILDER=rust:1.95-trixie
+ARG BASE=gcr.io/distroless/cc-debian13:nonroot
 
 FROM $BUILDER AS build
 WORKDIR /source
