@@ -60,7 +60,7 @@ server:
   host: "0.0.0.0"
   # The port to listen on, and that of its Service.
   port: 8443
-  # An existing Secret with tls.crt and tls.key for SERVICE.NAMESPACE.svc. Without it the chart makes one, and keeps it.
+  # An existing Secret with tls.crt and tls.key for SERVICE.NAMESPACE.svc. Without it the server issues its own.
   tlsSecret: ""
   # The authority (PEM) that signs it. Defaults to the Secret's ca.crt.
   caBundle: ""
@@ -76,6 +76,8 @@ store:
   endpoint: ""
   # The bucket's region.
   region: ""
+  # An existing Secret whose key ca.crt holds a private authority that signs the S3 server's certificate.
+  caSecret: ""
   # An existing Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
   credentialsSecret: ""
   # Instead: get credentials from the cloud, which may mean asking its metadata service.
@@ -120,12 +122,18 @@ image:
   # The names of existing Secrets.
   pullSecrets: []
 
+serviceAccount:
+  # For the accounts of the controller and the server, such as eks.amazonaws.com/role-arn.
+  annotations: {}
+
 # One leads and the rest stand by.
 replicas: 2
 # As on a container.
 resources: {"requests": {"cpu": "100m", "memory": "128Mi"}}
 # As on a pod.
 podAnnotations: {}
+# As a pod's securityContext, such as {fsGroup: 65532, fsGroupChangePolicy: OnRootMismatch} for store.volume.
+podSecurityContext: {}
 # As on a pod.
 nodeSelector: {}
 # As on a pod.

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -15,7 +16,7 @@ use super::shared::store::StoreFlags;
 use crate::access::{Access, Settings};
 use crate::api::quantity::Size;
 use crate::mesos::directory::Directory;
-use crate::server::{Certificate, Server};
+use crate::server::{Certificate, Issuer, Server};
 
 /// S3 takes 10,000 pieces for one object.
 const LARGEST_UPLOAD_MIB: u64 = 64 << 10;
@@ -32,6 +33,9 @@ pub struct Flags {
     /// Its key
     #[arg(long, env = "GPUJOB_TLS_KEY_FILE", value_name = "FILE")]
     tls_key_file: PathBuf,
+    /// Issue the certificate: keep it in this Secret, which must exist, write it to those files, and have the APIService trust it
+    #[arg(long, env = "GPUJOB_TLS_SECRET", value_name = "NAME")]
+    tls_secret: Option<String>,
     /// The largest upload
     #[arg(long, env = "GPUJOB_MAX_UPLOAD", default_value = "5Gi", value_parser = parse_upload_limit, value_name = "SIZE")]
     max_upload: u64,
@@ -56,11 +60,24 @@ fn parse_upload_limit(text: &str) -> Result<u64, String> {
 
 pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     flags.log.start_logging();
-    let shutdown = stop_signal()?;
+    let mut shutdown = pin!(stop_signal()?);
     let masters = flags.mesos.masters()?.context("--mesos-master is required")?;
     let store = flags.store.store()?;
-    let certificate = Certificate::load(flags.tls_cert_file, flags.tls_key_file)?;
     let client = kube.connect().await?.client;
+    let issuer = flags.tls_secret.map(|secret_name| Issuer {
+        client: client.clone(),
+        secret_name,
+        certificate_file: flags.tls_cert_file.clone(),
+        key_file: flags.tls_key_file.clone(),
+    });
+    if let Some(issuer) = issuer {
+        tokio::select! {
+            () = issuer.install() => {}
+            () = &mut shutdown => return Ok(()),
+        }
+        tokio::spawn(async move { issuer.keep_installed().await });
+    }
+    let certificate = Certificate::load(flags.tls_cert_file, flags.tls_key_file)?;
     let access = Access::new(Settings {
         client: client.clone(),
         agent_http: flags.mesos.agent_http()?,

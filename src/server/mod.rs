@@ -3,6 +3,7 @@
 
 mod authentication;
 mod authorization;
+mod issuer;
 mod limiter;
 mod listener;
 mod retention;
@@ -13,6 +14,7 @@ mod websocket;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use issuer::Issuer;
 use kube::Client;
 pub use listener::Certificate;
 use tokio::net::TcpListener;

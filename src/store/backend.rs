@@ -11,7 +11,7 @@ use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::signer::Signer;
-use object_store::{ObjectStore, RetryConfig};
+use object_store::{Certificate, ClientOptions, ObjectStore, RetryConfig};
 use reqwest::{Method, Url};
 use tokio::sync::Semaphore;
 
@@ -37,6 +37,7 @@ enum Backend {
 pub struct BucketSettings {
     pub endpoint: Option<String>,
     pub region: Option<String>,
+    pub ca_file: Option<PathBuf>,
     /// Without keys, credentials may be asked of the cloud's metadata service.
     pub allows_cloud_credentials: bool,
 }
@@ -119,6 +120,11 @@ fn connect(bucket: &str, settings: BucketSettings) -> Result<AmazonS3, String> {
     if builder.get_config_value(&AmazonS3ConfigKey::AccessKeyId).is_none() && !settings.allows_cloud_credentials {
         return Err("needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or else --store-cloud-credentials".into());
     }
+    if let Some(file) = settings.ca_file {
+        let options =
+            options_trusting(&file).ok_or("needs a --store-ca-file that can be read and has PEM certificates")?;
+        builder = builder.with_client_options(options);
+    }
     if let Some(endpoint) = settings.endpoint {
         if !Url::parse(&endpoint).is_ok_and(|url| matches!(url.scheme(), "http" | "https")) {
             return Err("needs a --store-endpoint that starts with http:// or https://".into());
@@ -129,4 +135,17 @@ fn connect(bucket: &str, settings: BucketSettings) -> Result<AmazonS3, String> {
         builder = builder.with_region(region);
     }
     builder.build().map_err(|error| format!("cannot be used: {error}"))
+}
+
+/// These options replace those that the builder has taken from `AWS_*` variables, so the variables are read again.
+fn options_trusting(ca_file: &std::path::Path) -> Option<ClientOptions> {
+    let authorities = Certificate::from_pem_bundle(&fs::read(ca_file).ok()?).ok().filter(|all| !all.is_empty())?;
+    let mut options = authorities.into_iter().fold(ClientOptions::new(), ClientOptions::with_root_certificate);
+    for (name, value) in std::env::vars_os() {
+        let name = name.to_string_lossy();
+        if let (true, Ok(AmazonS3ConfigKey::Client(key))) = (name.starts_with("AWS_"), name.to_lowercase().parse()) {
+            options = options.with_config(key, value.to_string_lossy());
+        }
+    }
+    Some(options)
 }

@@ -1,7 +1,10 @@
 //! The Helm chart, installed for real. There is no kubelet, so the test starts what the Deployment describes.
 
+mod server;
+
 use std::process::Command;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 use testbed::{Daemon, built, free_port, run, tool};
 
@@ -25,18 +28,13 @@ pub fn start_pod(bed: &Testbed, deployment: &str) -> Daemon {
     bed.kube.try_kubectl(&["create", "--dry-run=server", "-f", "-"], &admitted.to_string()).unwrap();
     let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
     let (container, root) = (&pod["containers"][0], bed.dir.open_folder("pod"));
-    assert_eq!([&container["env"], &container["envFrom"]], [&json!(null); 2], "the test would have to pass these on");
+    assert_eq!(container["env"], json!(null), "the test would have to pass these on");
     for mount in list(&container["volumeMounts"]) {
         let volume = list(&pod["volumes"]).into_iter().find(|volume| volume["name"] == mount["name"]).unwrap();
+        bed.dir.open_folder(&format!("pod{}", mount["mountPath"].as_str().unwrap()));
         // The store's folder is where its volume would be mounted.
         let Some(name) = volume["secret"]["secretName"].as_str() else { continue };
-        for key in bed.kube.read(&format!("/api/v1/namespaces/ops/secrets/{name}")).unwrap()["data"]
-            .as_object()
-            .unwrap()
-            .keys()
-        {
-            let template = format!("go-template={{{{index .data {key:?} | base64decode}}}}");
-            let value = bed.kube.try_kubectl(&["-n", "ops", "get", "secret", name, "-o", &template], "").unwrap();
+        for (key, value) in secret_values(bed, name) {
             bed.dir.write(&format!("pod{}/{key}", mount["mountPath"].as_str().unwrap()), value);
         }
     }
@@ -47,8 +45,17 @@ pub fn start_pod(bed: &Testbed, deployment: &str) -> Daemon {
             .iter()
             .map(|argument| argument.as_str().unwrap().replace("=/etc/gpujob", &format!("={root}/etc/gpujob"))),
     );
+    for source in list(&container["envFrom"]) {
+        command.envs(secret_values(bed, source["secretRef"]["name"].as_str().unwrap()));
+    }
     command.env("KUBECONFIG", bed.kube.kubeconfig_for(bed.kube.port, Some(token.trim())));
     bed.dir.daemon(deployment, command)
+}
+
+fn secret_values(bed: &Testbed, name: &str) -> Vec<(String, String)> {
+    let secret = bed.kube.read(&format!("/api/v1/namespaces/ops/secrets/{name}")).unwrap();
+    let decode = |value: &Value| String::from_utf8(BASE64_STANDARD.decode(value.as_str().unwrap()).unwrap()).unwrap();
+    secret["data"].as_object().unwrap().iter().map(|(key, value)| (key.clone(), decode(value))).collect()
 }
 
 /// Touches everything that needs a permission.
@@ -223,4 +230,11 @@ fn every_flag_has_a_value_and_promtool_accepts_the_rules_and_the_metrics() {
     text.split(|c: char| !c.is_ascii_lowercase() && c != '_')
         .filter(|word| word.starts_with("gpujob_"))
         .for_each(|name| assert_says(&metrics, &[name]));
+}
+
+#[test]
+fn the_image_is_built_on_the_debian_release_that_it_runs_on() {
+    let dockerfile = include_str!("../../Dockerfile");
+    let builder = format!("BUILDER=rust:{}-trixie\n", env!("CARGO_PKG_RUST_VERSION"));
+    assert_says(dockerfile, &[&builder, "BASE=gcr.io/distroless/cc-debian13:"]);
 }

@@ -145,38 +145,6 @@ fn a_user_who_reaches_only_the_api_server_gets_code_in_and_results_out_within_th
     assert_says(bed.kube.read(API_SERVICE).unwrap_err(), &["NotFound"]);
 }
 
-#[test]
-fn the_certificate_survives_an_upgrade_or_comes_from_a_secret() {
-    let bed = Testbed::start(&[]);
-    let install = |values: &str| {
-        helm(&bed, &format!("upgrade --install gpujob CHART --set mesos.master=x,installCrds=false{values}"))
-    };
-    let certificate_and_pods = || {
-        let deployment = bed.kube.read("/apis/apps/v1/namespaces/default/deployments/gpujob-server").unwrap();
-        assert_eq!(deployment["spec"]["replicas"], 2);
-        (bed.kube.read(API_SERVICE).unwrap()["spec"]["caBundle"].clone(), deployment["spec"]["template"].clone())
-    };
-    install("").unwrap();
-    assert!(bed.kube.read(API_SERVICE).is_err());
-    install(",server.enabled=true").unwrap();
-    let first = certificate_and_pods();
-    install(",server.enabled=true,logTail=false").unwrap();
-    assert_eq!(certificate_and_pods(), first);
-
-    let own = ",server.enabled=true,server.tlsSecret=own";
-    assert_says(install(own).unwrap_err(), &["server.caBundle"]);
-    let [certificate, key] = certificate(&bed.dir, "own");
-    bed.kube.kubectl(&format!(
-        "create secret generic own --from-file=tls.crt={certificate},tls.key={key},ca.crt={certificate}"
-    ));
-    install(own).unwrap();
-    let (authority, pods) = certificate_and_pods();
-    assert_eq!(authority, bed.kube.read("/api/v1/namespaces/default/secrets/own").unwrap()["data"]["ca.crt"]);
-    assert_eq!(pods["spec"]["volumes"][0]["secret"]["secretName"], "own");
-    assert_says(install(",store.url=s3://bucket").unwrap_err(), &["store.credentialsSecret"]);
-    assert_says(install(",store.url=file:///store").unwrap_err(), &["store.volume"]);
-}
-
 /// Returns the status code and the body of a request that does not go through the API server.
 fn call_directly(
     bed: &Testbed,

@@ -24,6 +24,10 @@ namespace: {{ .Release.Namespace | quote }}
 labels: {{- include "gpujob.labels" . | nindent 2 }}
 {{- end }}
 
+{{- define "gpujob.accountMetadata" -}}
+{{ dict "annotations" ((.Values.serviceAccount | default dict).annotations | default dict) | toJson }}
+{{- end }}
+
 {{/* A role and its binding. Takes root, name, rules, a namespace unless it is for the whole cluster, and an account unless
 it is for the controller. */}}
 {{- define "gpujob.grant" }}
@@ -69,19 +73,21 @@ subjects: [{kind: ServiceAccount, name: {{ .account | default (include "gpujob.n
   "store" $store.url
   "store-endpoint" (and $store.url $store.endpoint)
   "store-region" (and $store.url $store.region)
+  "store-ca-file" (and $store.url $store.caSecret "/etc/gpujob/store-ca/ca.crt")
   "store-cloud-credentials" (and $store.url $store.cloudCredentials | default "")
   "log-level" .Values.log.level
   "log-format" .Values.log.format) }}
 {{- end }}
 
-{{/* A pod of either program. Takes root, command, account, selector, flags, secrets, resources, port, and the probes' scheme. */}}
+{{/* A pod of either program. Takes root, command, account, selector, flags, secrets, resources, port, the probes' scheme, and
+perhaps the name of a writable folder. */}}
 {{- define "gpujob.pod" }}
 {{- $values := .root.Values }}
 {{- $mesos := $values.mesos }}
 {{- $store := $values.store | default dict }}
 {{- $flags := include "gpujob.sharedFlags" .root | fromJson }}
 {{- range $flag, $value := .flags }}{{ $_ := set $flags $flag $value }}{{ end }}
-{{- $secrets := merge (dict "basic" $mesos.basicAuthSecret "master" $mesos.authorizationSecret "agent" $mesos.agentAuthorizationSecret "ca" $mesos.caSecret) .secrets }}
+{{- $secrets := merge (dict "basic" $mesos.basicAuthSecret "master" $mesos.authorizationSecret "agent" $mesos.agentAuthorizationSecret "ca" $mesos.caSecret "store-ca" $store.caSecret) .secrets }}
 {{- $folder := "" }}
 {{- if hasPrefix "file:" ($store.url | default "") }}
 {{- $folder = (urlParse $store.url).path }}
@@ -90,9 +96,8 @@ subjects: [{kind: ServiceAccount, name: {{ .account | default (include "gpujob.n
 serviceAccountName: {{ .account }}
 # A Service named gpujob would otherwise set GPUJOB_* variables, which are flags.
 enableServiceLinks: false
-securityContext:
-  runAsNonRoot: true
-  seccompProfile: {type: RuntimeDefault}
+{{- $restricted := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") }}
+securityContext: {{ mergeOverwrite $restricted ($values.podSecurityContext | default dict) | toJson }}
 containers:
   - name: {{ .command }}
     image: {{ printf "%s:%s" $values.image.repository ($values.image.tag | default .root.Chart.AppVersion) | quote }}
@@ -126,6 +131,9 @@ containers:
       {{- range $name, $secret := $secrets }}{{ if $secret }}
       - {name: {{ $name }}, mountPath: /etc/gpujob/{{ $name }}, readOnly: true}
       {{- end }}{{ end }}
+      {{- with .writable }}
+      - {name: {{ . }}, mountPath: /etc/gpujob/{{ . }}}
+      {{- end }}
       {{- with $folder }}
       - {name: store, mountPath: {{ quote . }}}
       {{- end }}
@@ -133,6 +141,9 @@ volumes:
   {{- range $name, $secret := $secrets }}{{ if $secret }}
   - {name: {{ $name }}, secret: {secretName: {{ quote $secret }}}}
   {{- end }}{{ end }}
+  {{- with .writable }}
+  - {name: {{ . }}, emptyDir: {medium: Memory}}
+  {{- end }}
   {{- if $folder }}
   - {{ merge (dict "name" "store") $store.volume | toJson }}
   {{- end }}

@@ -18,7 +18,7 @@
 {{- $clusterRules = printf "%s\n%s" $clusterRules (include "gpujob.namespaceRule" .) }}
 apiVersion: v1
 kind: ServiceAccount
-metadata: {{- include "gpujob.metadata" . | nindent 2 }}
+metadata: {{ merge (include "gpujob.accountMetadata" . | fromJson) (include "gpujob.metadata" . | fromYaml) | toJson }}
 {{ include "gpujob.grant" (dict "root" . "name" (include "gpujob.name" .) "namespace" .Release.Namespace "rules" (include "gpujob.ownRules" .Values.mesos.frameworkName)) }}
 {{ include "gpujob.grant" (dict "root" . "name" (printf "%s:cluster" $unique) "rules" $clusterRules) }}
 {{- range .Values.watchNamespaces | uniq | default (list "") }}

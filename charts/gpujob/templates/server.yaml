@@ -5,6 +5,9 @@
 {{- define "gpujob.serverClusterRules" -}}
 - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
 {{ include "gpujob.namespaceRule" . }}
+{{- if not .Values.server.tlsSecret }}
+- {apiGroups: [apiregistration.k8s.io], resources: [apiservices], resourceNames: [v1.subresources.gpujob.dev], verbs: [get, patch]}
+{{- end }}
 {{- end }}
 {{- $server := .Values.server | default dict }}
 {{- if $server.enabled }}
@@ -14,26 +17,21 @@
 {{- $labels := merge (dict) $selector (include "gpujob.labels" . | fromYaml) }}
 {{- $metadata := dict "name" $name "namespace" .Release.Namespace "labels" $labels }}
 {{- $port := int ($server.port | default 8443) }}
-{{- $secretName := $server.tlsSecret | default (printf "%s-tls" $name) }}
-{{- /* The certificate that is in the cluster is kept, so an upgrade does not cut the API server off from running pods. */}}
-{{- $tls := (lookup "v1" "Secret" .Release.Namespace $secretName).data | default dict }}
-{{- $podAnnotations := merge (dict) .Values.podAnnotations }}
+{{- $issuedSecret := "" }}
+{{- $caBundle := $server.caBundle | default "" | b64enc }}
+{{- /* Such as cert-manager.io/inject-ca-from, or OpenShift's service.beta.openshift.io/inject-cabundle. */}}
+{{- $isInjected := $server.apiServiceAnnotations | default dict | keys | join " " | regexMatch "/inject-" }}
 {{- if not $server.tlsSecret }}
-{{- if not $tls }}
-{{- $host := printf "%s.%s.svc" $name .Release.Namespace }}
-{{- $authority := genCA $name 3650 }}
-{{- $certificate := genSignedCert $name nil (list $host) 3650 $authority }}
-{{- $tls = dict "tls.crt" (b64enc $certificate.Cert) "tls.key" (b64enc $certificate.Key) "ca.crt" (b64enc $authority.Cert) }}
+{{- if or $caBundle $isInjected }}
+{{- fail "server.caBundle and an annotation that injects one are for a certificate of your own; set server.tlsSecret too" }}
 {{- end }}
-{{- $_ := set $podAnnotations "gpujob.dev/certificate" (get $tls "tls.crt" | sha256sum) }}
+{{- $issuedSecret = printf "%s-certificate" $name }}
+# The server fills this in, and sets the APIService's caBundle.
 apiVersion: v1
 kind: Secret
-metadata: {{ merge (dict "name" $secretName) $metadata | toJson }}
-type: kubernetes.io/tls
-data: {{ toJson $tls }}
-{{- end }}
-{{- $caBundle := $server.caBundle | default "" | b64enc }}
-{{- if not (or $caBundle $server.apiServiceAnnotations) }}
+metadata: {{ merge (dict "name" $issuedSecret) $metadata | toJson }}
+{{- else if not (or $caBundle $isInjected) }}
+{{- $tls := (lookup "v1" "Secret" .Release.Namespace $server.tlsSecret).data | default dict }}
 {{- $caBundle = get $tls "ca.crt" | required "server.tlsSecret has no ca.crt that can be read; set server.caBundle, or have one injected through server.apiServiceAnnotations" }}
 {{- end }}
 ---
@@ -66,6 +64,7 @@ spec:
   "address" (printf "%s:%d" ($server.host | default "0.0.0.0") $port)
   "tls-cert-file" "/etc/gpujob/tls/tls.crt"
   "tls-key-file" "/etc/gpujob/tls/tls.key"
+  "tls-secret" $issuedSecret
   "max-upload" $store.maxUpload
   "retention-days" (int $store.retentionDays | default "") }}
 {{- $pod := dict
@@ -74,7 +73,8 @@ spec:
   "account" $name
   "selector" $selector
   "flags" $flags
-  "secrets" (dict "tls" $secretName)
+  "secrets" (dict "tls" $server.tlsSecret)
+  "writable" (and $issuedSecret "tls")
   "resources" ($server.resources | default dict)
   "port" (dict "name" "https" "containerPort" $port)
   "scheme" "HTTPS" }}
@@ -88,7 +88,7 @@ spec:
   template:
     metadata:
       labels: {{ toJson $labels }}
-      annotations: {{ toJson $podAnnotations }}
+      annotations: {{ toJson .Values.podAnnotations }}
     spec: {{- include "gpujob.pod" $pod | nindent 6 }}
 ---
 apiVersion: policy/v1
@@ -101,7 +101,10 @@ spec:
 ---
 apiVersion: v1
 kind: ServiceAccount
-metadata: {{ toJson $metadata }}
+metadata: {{ merge (include "gpujob.accountMetadata" . | fromJson) $metadata | toJson }}
+{{- with $issuedSecret }}
+{{ include "gpujob.grant" (dict "root" $ "account" $name "name" . "namespace" $.Release.Namespace "rules" (printf "- {apiGroups: [\"\"], resources: [secrets], resourceNames: [%q], verbs: [get, update]}" .)) }}
+{{- end }}
 {{ include "gpujob.grant" (dict "root" . "account" $name "name" $unique "rules" (include "gpujob.serverClusterRules" .)) }}
 {{ include "gpujob.grant" (dict "root" . "account" $name "name" $unique "namespace" "kube-system" "rules" "- {apiGroups: [\"\"], resources: [configmaps], resourceNames: [extension-apiserver-authentication], verbs: [get]}") }}
 {{- range .Values.watchNamespaces | uniq | default (list "") }}

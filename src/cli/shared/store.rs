@@ -1,5 +1,7 @@
 //! The flags for the store, which the controller and the server have to agree on.
 
+use std::path::PathBuf;
+
 use anyhow::anyhow;
 use clap::Args;
 
@@ -17,6 +19,9 @@ pub struct StoreFlags {
     /// The bucket's region [default: $AWS_REGION, else us-east-1]
     #[arg(long, env = "GPUJOB_STORE_REGION", requires = "store", value_name = "REGION")]
     store_region: Option<String>,
+    /// Further authorities (PEM) that may sign the S3 server's certificate
+    #[arg(long, env = "GPUJOB_STORE_CA_FILE", requires = "store", value_name = "FILE")]
+    store_ca_file: Option<PathBuf>,
     /// Without AWS_ACCESS_KEY_ID, get credentials from the cloud: a web identity, or its metadata service
     #[arg(long, env = "GPUJOB_STORE_CLOUD_CREDENTIALS", requires = "store", default_value_t = false, num_args = 0..=1, default_missing_value = "true", action = clap::ArgAction::Set, value_name = "BOOL")]
     store_cloud_credentials: bool,
@@ -28,6 +33,7 @@ impl StoreFlags {
         let settings = BucketSettings {
             endpoint: self.store_endpoint.clone(),
             region: self.store_region.clone(),
+            ca_file: self.store_ca_file.clone(),
             allows_cloud_credentials: self.store_cloud_credentials,
         };
         Store::new(url, settings).map(Some).map_err(|problem| anyhow!("--store {problem}"))
