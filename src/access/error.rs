@@ -23,6 +23,8 @@ pub enum ErrorKind {
     TooLarge,
     /// A guard has refused it: a link that leads outside, or bytes that do not match their digest.
     Refused,
+    /// The task that a session is for is about to run.
+    Starting,
     /// An agent or the master cannot be reached.
     Unreachable,
     /// The API server or gpujob's own server cannot be reached.
@@ -43,6 +45,7 @@ impl ErrorKind {
             Self::NotFound => StatusCode::NOT_FOUND,
             Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Self::Refused => StatusCode::UNPROCESSABLE_ENTITY,
+            Self::Starting => StatusCode::CONFLICT,
             Self::Unreachable => StatusCode::BAD_GATEWAY,
             Self::Outage => StatusCode::SERVICE_UNAVAILABLE,
             Self::Failed => StatusCode::INTERNAL_SERVER_ERROR,
@@ -57,6 +60,7 @@ impl ErrorKind {
             StatusCode::NOT_FOUND => Self::NotFound,
             StatusCode::PAYLOAD_TOO_LARGE => Self::TooLarge,
             StatusCode::UNPROCESSABLE_ENTITY => Self::Refused,
+            StatusCode::CONFLICT => Self::Starting,
             StatusCode::BAD_GATEWAY => Self::Unreachable,
             StatusCode::SERVICE_UNAVAILABLE | StatusCode::GATEWAY_TIMEOUT | StatusCode::TOO_MANY_REQUESTS => {
                 Self::Outage

@@ -15,12 +15,13 @@ use tokio::time::timeout;
 use super::context::{Access, JobName, agent_has_left, master_problem, no_such_job, status_of};
 use super::error::{AccessError, ErrorKind};
 use super::protocol::{PortTarget, SessionQuery};
-use crate::api::{JobStatus, TaskRecord, TaskState};
+use crate::api::{JobStatus, Reason, StepStatus, TaskRecord, TaskState};
 use crate::mesos::exec::{Nested, Output, RunningTask, Terminal};
 use crate::mesos::http::HttpError;
 use crate::mesos::sandbox::agent_api;
 use crate::model::ids::host_and_port;
-use crate::model::sandbox::beside_task;
+use crate::model::objects::JobObject;
+use crate::model::sandbox::{beside_task, under_script};
 use crate::model::session::{Frame, WindowSize};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -39,10 +40,15 @@ impl Access {
         if command.is_empty() || command.iter().chain(&query.term).any(|word| word.contains('\0')) {
             return Err(ErrorKind::Invalid.error("command must be a JSON list of a program and its arguments"));
         }
-        let (record, task) = self.running_task(job, query).await?;
+        let job = self.current_job(job).await?.ok_or_else(|| no_such_job(job))?;
+        let (record, task) = self.running_task(&job, query).await?;
+        let mut argv = beside_task(&command);
+        if has_wrapper(&job, &record) {
+            argv = under_script(include_str!("await_program.sh"), &argv);
+        }
         let size = WindowSize { rows: query.rows, columns: query.columns };
         let terminal = query.term.clone().map(|kind| Terminal { size, kind });
-        let started = task.start(beside_task(&command), terminal).await.map_err(|error| match error {
+        let started = task.start(argv, terminal).await.map_err(|error| match error {
             _ if error.is_forbidden() => ErrorKind::Failed.error(format!(
                 "the agent on {} does not let the server start commands; see its ACLs for nested container sessions",
                 record.host
@@ -55,7 +61,8 @@ impl Access {
     pub async fn port_target(&self, job: &JobName, query: &SessionQuery) -> Result<PortTarget, AccessError> {
         let name =
             query.port.as_deref().ok_or_else(|| ErrorKind::Invalid.error("port must name one of the step's ports"))?;
-        let (record, task) = self.running_task(job, query).await?;
+        let job = self.current_job(job).await?.ok_or_else(|| no_such_job(job))?;
+        let (record, task) = self.running_task(&job, query).await?;
         let port = record.ports().find(|(own, port)| *own == name && task.has_port(*port)).map(|(_, port)| port);
         let port =
             port.ok_or_else(|| ErrorKind::Refused.error("the job's status names a port that its task does not hold"))?;
@@ -79,13 +86,18 @@ impl Access {
 
     async fn running_task(
         &self,
-        name: &JobName,
+        job: &JobObject,
         query: &SessionQuery,
     ) -> Result<(TaskRecord, RunningTask), AccessError> {
-        let job = self.current_job(name).await?.ok_or_else(|| no_such_job(name))?;
-        let record = choose_task(status_of(&job)?, query)
-            .map_err(|problem| ErrorKind::NotFound.error(format!("{} {problem}", name.name)))?;
-        let address = self.sandbox_of(&job, record).await?.agent_address;
+        let (name, status) = (&job.job.name, status_of(job)?);
+        let record = choose_task(status, query).map_err(|problem| {
+            if is_starting(status, query) {
+                ErrorKind::Starting.error(format!("the task of {name} is starting"))
+            } else {
+                ErrorKind::NotFound.error(format!("{name} {problem}"))
+            }
+        })?;
+        let address = self.sandbox_of(job, record).await?.agent_address;
         let find = async {
             RunningTask::find(
                 &self.settings.agent_http,
@@ -100,6 +112,38 @@ impl Access {
         })?;
         Ok((record.clone(), task))
     }
+}
+
+/// Only a step that runs its image's entrypoint has no wrapper.
+fn has_wrapper(job: &JobObject, task: &TaskRecord) -> bool {
+    let Ok(spec) = &job.spec else { return false };
+    let Some(step) = spec.steps.iter().find(|step| step.name == task.step) else { return false };
+    let group =
+        step.groups.iter().flatten().find(|group| task.member.as_ref().is_some_and(|own| own.group == group.name));
+    match group {
+        Some(group) => group.script.is_some() || group.command.is_some(),
+        None => step.script.is_some() || step.command.is_some(),
+    }
+}
+
+/// Whether a task that the query asks for is about to run, and none that it asks for runs yet.
+fn is_starting(status: &JobStatus, query: &SessionQuery) -> bool {
+    let is_wanted_step = |step: &&StepStatus| query.step.as_ref().is_none_or(|name| *name == step.name);
+    let mut is_starting = false;
+    for step in status.steps.iter().filter(is_wanted_step) {
+        // The step's own task follows the one that prepares the workspace, after a moment in the queue.
+        is_starting |= step.has_reason(&[Reason::Queued]);
+        for task in &step.tasks {
+            let is_wanted = query.index.is_none() || task.index == query.index;
+            match task.state {
+                TaskState::Launching | TaskState::Running if task.prepares_workspace() => is_starting = true,
+                TaskState::Launching if is_wanted => is_starting = true,
+                TaskState::Running if is_wanted => return false,
+                _ => {}
+            }
+        }
+    }
+    is_starting
 }
 
 /// The error continues the job's name.
@@ -236,5 +280,31 @@ async fn relay_connection(
     tokio::select! {
         ended = async { tokio::try_join!(feed, drain) } => ended.map(drop),
         () = to_user.closed() => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_a_task_that_is_about_to_run_is_waited_for() {
+        let task = |index: u32, state: &str| json!({"attempt": 1, "index": index, "state": state});
+        for (reason, tasks, index, expected) in [
+            ("Starting", json!([task(0, "Launching")]), None, true),
+            ("Starting", json!([{"attempt": 0, "state": "Running"}]), Some(3), true),
+            ("Queued", json!([]), None, true),
+            ("Running", json!([task(0, "Running"), task(1, "Launching")]), Some(1), true),
+            ("Running", json!([task(0, "Running"), task(1, "Launching")]), Some(2), false),
+            ("Running", json!([task(0, "Running"), task(1, "Launching")]), None, false),
+            ("ClusterBusy", json!([]), None, false),
+            ("Completed", json!([task(0, "Ended")]), None, false),
+        ] {
+            let status = json!({"steps": [{"name": "a", "reason": reason, "tasks": tasks}]});
+            let query = SessionQuery { index, ..SessionQuery::default() };
+            assert_eq!(is_starting(&serde_json::from_value(status.clone()).unwrap(), &query), expected, "{status}");
+        }
     }
 }

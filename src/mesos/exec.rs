@@ -1,11 +1,13 @@
 //! Runs a command inside a task's container, in what Mesos calls a nested container session.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::ops::RangeInclusive;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures::{Stream, StreamExt, future, stream};
 use prost::Message;
 use reqwest::{Body, Response, Url};
@@ -16,6 +18,7 @@ use super::recordio::{self, Decoder};
 use super::resources::decode_custom_piece;
 use super::wire::{self, agent_call, process_io};
 use crate::model::program::DEFAULT_USER;
+use crate::model::sandbox::under_script;
 use crate::model::session::{Frame, WindowSize};
 use crate::model::task::SandboxAddress;
 
@@ -23,7 +26,15 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 /// An agent sends a heartbeat every 30 seconds.
 const LONGEST_SILENCE: Duration = Duration::from_secs(100);
 const MAX_RECORD_BYTES: usize = 16 << 20;
+/// The launcher writes a few lines at most.
+const MAX_EARLY_BYTES: usize = 64 << 10;
+/// Stdout has a pipe of its own, so a little of it can overtake the mark.
+const MAX_EARLY_FRAMES: usize = 256;
+/// A session inherits the executor's variables. This token would let the step start a container as root.
+const EXECUTOR_TOKEN: &str = "MESOS_EXECUTOR_AUTHENTICATION_TOKEN";
 const SIGNAL_BASE: i32 = 128;
+/// Ctrl-D. A terminal does not echo it.
+const END_OF_FILE: Bytes = Bytes::from_static(b"\x04");
 
 /// A running task, as its agent tells of it.
 pub struct RunningTask {
@@ -52,6 +63,8 @@ pub struct Nested {
 pub struct Output {
     response: Response,
     decoder: Decoder,
+    /// What came before the mark, and has not been passed on yet.
+    early: VecDeque<Frame>,
 }
 
 fn call_of(kind: agent_call::Kind) -> wire::AgentCall {
@@ -101,12 +114,15 @@ impl RunningTask {
         let Self { http, api, container, user, .. } = self;
         let id =
             wire::ContainerId { value: format!("exec-{:032x}", fastrand::u128(..)), parent: Some(Box::new(container)) };
-        let variables = terminal.iter().map(|own| wire::Variable { name: "TERM".into(), value: own.kind.clone() });
+        let mut variables = vec![wire::Variable { name: EXECUTOR_TOKEN.into(), value: String::new() }];
+        variables.extend(terminal.iter().map(|own| wire::Variable { name: "TERM".into(), value: own.kind.clone() }));
         let terminal_size = terminal.as_ref().map(|terminal| terminal.size);
+        let mark = id.value.clone();
+        let argv = under_script(include_str!("open_session.sh"), &[vec![mark.clone()], argv].concat());
         let launch = agent_call::Launch {
             id: id.clone(),
             command: wire::Command {
-                environment: wire::Environment { variables: variables.collect() },
+                environment: wire::Environment { variables },
                 program: argv.first().cloned(),
                 // Without this it would run as the executor does, and with an image that is root.
                 user: Some(user),
@@ -121,7 +137,11 @@ impl RunningTask {
         };
         let call = wire::AgentCall { launch: Some(launch), ..call_of(agent_call::Kind::LaunchNestedContainerSession) };
         let response = in_time(TIMEOUT, http.post(api.clone(), &call)?.send()).await?;
-        let output = Output { response: http.check_status(response).await?, decoder: Decoder::new(MAX_RECORD_BYTES) };
+        let response = http.check_status(response).await?;
+        let mut output = Output { response, decoder: Decoder::new(MAX_RECORD_BYTES), early: VecDeque::new() };
+        // No size may be sent before the mark. A new size raises SIGWINCH, and Mesos's launcher exits on any signal that
+        // comes before it has started its child.
+        output.await_mark(mark.as_bytes(), terminal.is_some()).await?;
         Ok((Nested { http, api, id, terminal_size }, output))
     }
 }
@@ -132,8 +152,43 @@ async fn in_time<T>(limit: Duration, request: impl Future<Output = reqwest::Resu
 }
 
 impl Output {
+    /// It also returns if the command ends without the mark. The output and the exit code then say why.
+    async fn await_mark(&mut self, mark: &[u8], has_terminal: bool) -> Result<(), HttpError> {
+        let mut stderr = Vec::new();
+        let mut mark_position = None;
+        while mark_position.is_none()
+            && let Some(frame) = self.receive().await?
+        {
+            match frame {
+                Frame::ErrorOutput(bytes) => stderr.extend_from_slice(&bytes),
+                Frame::Output(bytes) if has_terminal => stderr.extend_from_slice(&bytes),
+                other => self.early.push_back(other),
+            }
+            mark_position = stderr.windows(mark.len()).position(|window| window == mark);
+            if mark_position.is_none() && (stderr.len() > MAX_EARLY_BYTES || self.early.len() > MAX_EARLY_FRAMES) {
+                return Err(HttpError::Malformed);
+            }
+        }
+        if let Some(position) = mark_position {
+            // A launcher that got this far has only told which variables it has overwritten.
+            stderr.drain(..position + mark.len());
+        }
+        if !stderr.is_empty() {
+            let frame = if has_terminal { Frame::Output } else { Frame::ErrorOutput };
+            self.early.push_back(frame(stderr.into()));
+        }
+        Ok(())
+    }
+
     /// Gives `None` when the command has closed its output.
     pub async fn next(&mut self) -> Result<Option<Frame>, HttpError> {
+        match self.early.pop_front() {
+            Some(frame) => Ok(Some(frame)),
+            None => self.receive().await,
+        }
+    }
+
+    async fn receive(&mut self) -> Result<Option<Frame>, HttpError> {
         loop {
             while let Some(record) = self.decoder.pop().map_err(|_| HttpError::Malformed)? {
                 let message = wire::ProcessIo::decode(record).map_err(|_| HttpError::Malformed)?;
@@ -158,8 +213,9 @@ impl Nested {
     pub async fn send_input(&self, frames: impl Stream<Item = Frame> + Send + 'static) -> Result<(), HttpError> {
         use agent_call::input::Kind;
         let first = agent_call::Input { kind: Kind::ContainerId.into(), id: Some(self.id.clone()), io: None };
-        // The agent ignores the size that a launch names.
-        let rest = stream::iter(self.terminal_size.map(Frame::Resize)).chain(frames).filter_map(|frame| {
+        // The agent ignores the size that a launch names. The end of file lets `open_session.sh` start the command.
+        let opening = self.terminal_size.into_iter().flat_map(|size| [Frame::Resize(size), Frame::Input(END_OF_FILE)]);
+        let rest = stream::iter(opening).chain(frames).filter_map(|frame| {
             future::ready(encode_input(frame).map(|io| agent_call::Input {
                 kind: Kind::ProcessIo.into(),
                 id: None,

@@ -19,8 +19,13 @@ pub const WORKSPACE_MOUNT: &str = "gpujob-workspace";
 
 /// The command line that runs `command` in a task's directory and with its variables, from within its container.
 pub fn beside_task(command: &[String]) -> Vec<String> {
-    let code: Vec<&str> = include_str!("enter.sh").lines().filter(|line| !line.trim().starts_with('#')).collect();
-    [&["/bin/sh".into(), "-c".into(), code.join("\n"), "gpujob".into()], command].concat()
+    under_script(include_str!("enter.sh"), command)
+}
+
+/// The command line that gives `arguments` to a shell script, which is sent without its comments.
+pub fn under_script(script: &str, arguments: &[String]) -> Vec<String> {
+    let code: Vec<&str> = script.lines().filter(|line| !line.trim().starts_with('#')).collect();
+    [&["/bin/sh".into(), "-c".into(), code.join("\n"), "gpujob".into()], arguments].concat()
 }
 
 /// The ends of a task's output files. One that does not exist is `None`.

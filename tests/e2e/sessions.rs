@@ -174,3 +174,54 @@ fn a_command_joins_its_task_with_streams_a_terminal_and_an_exit_code() {
     let raw = format!("{SERVER_API}/namespaces/default/gpujobs/job/portforward?port=echo");
     assert_says(bed.kube.read(&raw).unwrap_err(), &["a port that its task does not hold"]);
 }
+
+/// Prints what a command writes to a terminal of 30 rows and 100 columns, and exits with the command's code.
+const ON_A_TERMINAL: &str = r#"
+import fcntl, os, pty, struct, sys, termios
+pid, terminal = pty.fork()
+if pid == 0:
+    fcntl.ioctl(0, termios.TIOCSWINSZ, struct.pack("4H", 30, 100, 0, 0))
+    os.execvp(sys.argv[1], sys.argv[1:])
+try:
+    while data := os.read(terminal, 4096):
+        sys.stdout.buffer.write(data)
+except OSError:
+    pass
+sys.exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+"#;
+
+#[test]
+fn a_command_waits_for_a_task_that_is_starting_and_its_terminal_has_a_size_every_time() {
+    let mut bed = Testbed::start(&[]);
+    // The step's tar waits, so that the task runs for a while before its program does.
+    let gate = bed.dir.path.join("files/unpack").display().to_string();
+    let slow_tar = format!("#!/bin/sh\nuntil test -e {gate}; do sleep 0.1; done\nPATH=/usr/bin:/bin exec tar \"$@\"\n");
+    run(Command::new("chmod").args(["755", &bed.dir.write("tools/tar", slow_tar)]), "").unwrap();
+    let variables = json!({"PATH": format!("{}/tools:/usr/bin:/bin", bed.dir.path.display())}).to_string();
+    bed.add_agent_with(CPU_AGENT, &[("MESOS_EXECUTOR_ENVIRONMENT_VARIABLES", &variables)]);
+    let store = bed.folder_store();
+    let (_controller, _server) = (bed.controller(&[&store]), bed.server(&[&store]));
+    // The master still offers a paused agent, so the task is launched and does not start.
+    bed.agents[0].daemon.pause();
+    bed.dir.write("project/input", "uploaded");
+    let manifest = bed.manifest("job", "steps: [{name: a, env: [{name: WORD, value: set}], script: HOLD}]");
+    let _runner =
+        gpujob_daemon(&bed, "runner", &["run", "--upload", "project", "-f", &bed.dir.write("job.yaml", manifest)]);
+    bed.shows("job", "Starting");
+
+    let mut early = gpujob_daemon(&bed, "early", &["exec", "job", "--", "sh", "-c", "echo $WORD $(cat input)"]);
+    until("the command to wait", || early.log().contains("is starting; waiting for it"));
+    bed.agents[0].daemon.resume();
+    until("the command to join", || files_under(&bed, "").iter().any(|path| path.contains("/containers/exec-")));
+    bed.dir.write("files/unpack", "");
+    assert!(early.wait().success(), "{}", early.log());
+    assert!(early.log().ends_with("\nset uploaded\n"), "{}", early.log());
+
+    for _ in 0..10 {
+        let mut terminal = Command::new("timeout");
+        terminal.args(["120", "python3", "-c", ON_A_TERMINAL]).arg(built("gpujob"));
+        terminal.args("exec -it job -- stty size".split(' ')).envs(bed.kube.client_variables());
+        let output = testbed::output(&mut terminal, "");
+        assert_eq!((output.status.code(), &*String::from_utf8_lossy(&output.stdout)), (Some(0), "30 100\r\n"));
+    }
+}

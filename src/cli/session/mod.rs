@@ -4,6 +4,8 @@ pub mod exec;
 pub mod port_forward;
 mod terminal;
 
+use std::time::Duration;
+
 use anyhow::{Context, bail};
 use clap::Args;
 use futures::stream::{SplitSink, SplitStream};
@@ -11,11 +13,16 @@ use futures::{SinkExt, StreamExt};
 use tokio_tungstenite::tungstenite::Message;
 
 use super::shared::kubernetes::{KubeFlags, parse_dns_label, parse_job_name};
+use super::shared::output::note;
 use super::shared::server_client::{ServerClient, WebSocket};
 use crate::access::protocol::SessionQuery;
+use crate::access::{AccessError, ErrorKind};
 use crate::model::session::Frame;
 
 const READ_BYTES: usize = 32 << 10;
+const START_POLL_PERIOD: Duration = Duration::from_millis(250);
+/// Status is a moment behind a task's first output, and so short a wait is not worth a note.
+const POLLS_BEFORE_NOTE: u32 = 4;
 
 #[derive(Args)]
 struct TaskFlags {
@@ -44,11 +51,28 @@ async fn find_server(kube: &KubeFlags, task: &TaskFlags) -> anyhow::Result<Serve
     server.context("this needs the gpujob server; whoever runs the cluster has to install it (in Helm, server.enabled)")
 }
 
+/// Repeats the request while its task is starting. The server has begun nothing for a request that it answers so.
+async fn when_started<T>(request: impl AsyncFn() -> Result<T, AccessError>) -> Result<T, AccessError> {
+    let mut polls = 0;
+    loop {
+        match request().await {
+            Err(error) if error.kind == ErrorKind::Starting => {
+                polls += 1;
+                if polls == POLLS_BEFORE_NOTE {
+                    note(format!("{error}; waiting for it"));
+                }
+                tokio::time::sleep(START_POLL_PERIOD).await;
+            }
+            answer => return answer,
+        }
+    }
+}
+
 struct ToTask(SplitSink<WebSocket, Message>);
 struct FromTask(SplitStream<WebSocket>);
 
 async fn open(server: &ServerClient, uri: &str) -> anyhow::Result<(ToTask, FromTask)> {
-    let (sender, receiver) = server.open_websocket(uri).await?.split();
+    let (sender, receiver) = when_started(async || server.open_websocket(uri).await).await?.split();
     Ok((ToTask(sender), FromTask(receiver)))
 }
 

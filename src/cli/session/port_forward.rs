@@ -11,7 +11,7 @@ use http::Method;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
-use super::{READ_BYTES, TaskFlags, find_server, open};
+use super::{READ_BYTES, TaskFlags, find_server, open, when_started};
 use crate::access::protocol::{PortTarget, SessionQuery};
 use crate::cli::shared::kubernetes::KubeFlags;
 use crate::cli::shared::output::{self, note};
@@ -49,7 +49,7 @@ pub async fn run(Flags { task, port }: Flags, kube: &KubeFlags) -> anyhow::Resul
     let server = find_server(kube, &task).await?;
     let uri =
         task.uri(&server, "portforward", SessionQuery { port: Some(port.name.clone()), ..SessionQuery::default() });
-    let target: PortTarget = server.json(Method::GET, &uri, Bytes::new()).await?;
+    let target: PortTarget = when_started(async || server.json(Method::GET, &uri, Bytes::new()).await).await?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port.local)).await;
     let listener =
         listener.with_context(|| format!("cannot listen on 127.0.0.1:{}; choose another LOCAL", port.local))?;
