@@ -7,13 +7,19 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use super::io::{Call, Effect, Notice};
-use crate::model::ids::{JobUid, TaskId, job_of_task};
+use crate::model::ids::{AgentId, JobUid, TaskAddress, TaskId, job_of_task};
 use crate::model::task::LaunchedTask;
 use crate::model::text;
 use crate::model::time::{Alarm, Uptime, backoff, seconds};
 use crate::model::wakeups::Wakeups;
 
-const AT_ONCE: usize = 8;
+/// A copy from an agent that does not answer holds its slot until it times out. So neither an agent nor a namespace may
+/// have every slot.
+const AT_ONCE: usize = 16;
+const PER_NAMESPACE: usize = 8;
+const PER_AGENT: usize = 4;
+/// An agent whose last copy has failed gets one slot, and all such agents together get this many.
+const FOR_FAILING_AGENTS: usize = 4;
 const FIRST_PAUSE: Duration = seconds(2);
 const MAX_PAUSE: Duration = seconds(120);
 /// Draining an agent waits for acknowledgements too, so a store that stays away must not hold them for ever.
@@ -23,14 +29,18 @@ const PATIENCE: Duration = seconds(3600);
 pub struct Archiver {
     /// Each is in exactly one of `ready` and `retries`, or else in flight.
     unarchived: BTreeMap<TaskId, Unarchived>,
-    ready: Turns,
+    /// Namespaces take turns, a namespace's jobs take turns, and so do a job's agents.
+    ready: Turns<Turns<Turns<VecDeque<TaskId>>>>,
     retries: Wakeups<TaskId>,
-    in_flight: usize,
+    slots: Slots,
+    /// No ready task has a slot, and nothing has changed since that was found.
+    is_stalled: bool,
     /// The jobs that have had an Event about the present trouble. One is enough for a whole array.
     warned: BTreeSet<JobUid>,
 }
 
 struct Unarchived {
+    source: Source,
     /// The id of the update that ended the task.
     uuid: Vec<u8>,
     known: Option<Box<LaunchedTask>>,
@@ -42,11 +52,20 @@ struct Unarchived {
 }
 
 impl Archiver {
-    pub fn task_ended(&mut self, task_id: &TaskId, uuid: &[u8], known: Option<LaunchedTask>) {
+    /// The tasks whose namespace is not known count as one namespace.
+    pub fn task_ended(
+        &mut self,
+        address: &TaskAddress,
+        namespace: Option<&str>,
+        uuid: &[u8],
+        known: Option<LaunchedTask>,
+    ) {
+        let task_id = &address.task_id;
         if self.unarchived.contains_key(task_id) {
             return;
         }
         let task = Unarchived {
+            source: Source { namespace: namespace.unwrap_or_default().into(), agent: address.agent_id.clone() },
             uuid: uuid.into(),
             known: known.map(Box::new),
             give_up_at: None,
@@ -54,11 +73,34 @@ impl Archiver {
             acknowledgement: None,
         };
         self.unarchived.insert(task_id.clone(), task);
-        self.ready.push(task_id.clone());
+        self.make_ready(task_id.clone());
+    }
+
+    fn make_ready(&mut self, task_id: TaskId) {
+        let Some(Unarchived { source, .. }) = self.unarchived.get(&task_id) else { return };
+        let job = job_of_task(&task_id).unwrap_or_default();
+        self.ready.of(&source.namespace).of(job).of(&source.agent).push_back(task_id);
+        self.is_stalled = false;
+    }
+
+    fn next_with_slot(&mut self) -> Option<TaskId> {
+        if self.is_stalled || self.slots.in_flight.len() >= AT_ONCE {
+            return None;
+        }
+        let slots = &self.slots;
+        let next = self.ready.take(|namespace, jobs| {
+            if !slots.namespace_has_room(namespace) {
+                return None;
+            }
+            jobs.take(|_, agents| agents.take(|agent, tasks| tasks.pop_front_if(|_| slots.agent_has_room(agent))))
+        });
+        self.is_stalled = next.is_none();
+        next
     }
 
     pub fn archived(&mut self, task_id: &TaskId, result: Result<(), String>, effects: &mut Vec<Effect>, now: Uptime) {
-        self.in_flight = self.in_flight.saturating_sub(1);
+        self.slots.free(task_id, result.is_ok());
+        self.is_stalled = false;
         let (Err(why), Some(task)) = (result, self.unarchived.get_mut(task_id)) else {
             return self.release(task_id, effects);
         };
@@ -87,17 +129,15 @@ impl Archiver {
         }
         effects.retain(|effect| !self.withhold(effect));
         for task_id in self.retries.take_due(alarm.now.uptime) {
-            self.ready.push(task_id);
+            self.make_ready(task_id);
         }
-        while self.in_flight < AT_ONCE
-            && let Some(task_id) = self.ready.pop()
-        {
+        while let Some(task_id) = self.next_with_slot() {
             let Some(task) = self.unarchived.get(&task_id) else { continue };
             if task.give_up_at.is_some_and(|at| alarm.now.uptime >= at) {
                 effects.push(Effect::Warn(format!("gave up on archiving the output of task {task_id}")));
                 self.release(&task_id, effects);
             } else {
-                self.in_flight += 1;
+                self.slots.in_flight.insert(task_id.clone(), task.source.clone());
                 effects.push(Effect::Archive { known: task.known.clone(), task_id });
             }
         }
@@ -121,50 +161,167 @@ impl Archiver {
         }
         if self.unarchived.is_empty() {
             self.warned.clear();
+            self.slots.failing_agents.clear();
         }
     }
 }
 
-/// A queue in which jobs take turns, so that one array's output does not keep every other job's waiting.
+#[derive(Clone)]
+struct Source {
+    namespace: String,
+    agent: AgentId,
+}
+
 #[derive(Default)]
-struct Turns {
-    jobs: VecDeque<JobUid>,
-    tasks: BTreeMap<JobUid, VecDeque<TaskId>>,
+struct Slots {
+    in_flight: BTreeMap<TaskId, Source>,
+    failing_agents: BTreeSet<AgentId>,
 }
 
-impl Turns {
-    fn push(&mut self, task_id: TaskId) {
-        let job: JobUid = job_of_task(&task_id).unwrap_or_default().into();
-        let tasks = self.tasks.entry(job.clone()).or_default();
-        if tasks.is_empty() {
-            self.jobs.push_back(job);
-        }
-        tasks.push_back(task_id);
+impl Slots {
+    fn count(&self, is_counted: impl Fn(&Source) -> bool) -> usize {
+        self.in_flight.values().filter(|source| is_counted(source)).count()
     }
 
-    fn pop(&mut self) -> Option<TaskId> {
-        let job = self.jobs.pop_front()?;
-        let tasks = self.tasks.get_mut(&job)?;
-        let task_id = tasks.pop_front();
-        if tasks.is_empty() {
-            self.tasks.remove(&job);
-        } else {
-            self.jobs.push_back(job);
+    fn namespace_has_room(&self, namespace: &str) -> bool {
+        self.count(|source| source.namespace == namespace) < PER_NAMESPACE
+    }
+
+    fn agent_has_room(&self, agent: &str) -> bool {
+        let held = self.count(|source| source.agent == agent);
+        if !self.failing_agents.contains(agent) {
+            return held < PER_AGENT;
         }
-        task_id
+        held == 0 && self.count(|source| self.failing_agents.contains(&source.agent)) < FOR_FAILING_AGENTS
+    }
+
+    fn free(&mut self, task_id: &TaskId, has_succeeded: bool) {
+        let Some(Source { agent, .. }) = self.in_flight.remove(task_id) else { return };
+        if has_succeeded {
+            self.failing_agents.remove(&agent);
+        } else {
+            self.failing_agents.insert(agent);
+        }
+    }
+}
+
+trait Queue: Default {
+    fn is_empty(&self) -> bool;
+}
+
+impl Queue for VecDeque<TaskId> {
+    fn is_empty(&self) -> bool {
+        self.front().is_none()
+    }
+}
+
+/// Named queues that take turns, so that one array's output does not keep all other output waiting.
+#[derive(Default)]
+struct Turns<Q> {
+    order: VecDeque<String>,
+    queues: BTreeMap<String, Q>,
+}
+
+impl<Q: Queue> Queue for Turns<Q> {
+    fn is_empty(&self) -> bool {
+        self.order.is_empty()
+    }
+}
+
+impl<Q: Queue> Turns<Q> {
+    /// The caller has to add to the queue that this returns.
+    fn of(&mut self, name: &str) -> &mut Q {
+        self.queues.entry(name.into()).or_insert_with(|| {
+            self.order.push_back(name.into());
+            Q::default()
+        })
+    }
+
+    /// Asks the queues in turn. The first that gives a task goes to the back.
+    fn take(&mut self, mut take_from: impl FnMut(&str, &mut Q) -> Option<TaskId>) -> Option<TaskId> {
+        let (position, task_id) = self
+            .order
+            .iter()
+            .enumerate()
+            .find_map(|(position, name)| Some((position, take_from(name, self.queues.get_mut(name)?)?)))?;
+        let name = self.order.remove(position)?;
+        if self.queues.get(&name).is_none_or(Q::is_empty) {
+            self.queues.remove(&name);
+        } else {
+            self.order.push_back(name);
+        }
+        Some(task_id)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::time::{Moment, Now};
+
+    /// Each task's id is `JOB.AGENT.NUMBER`, and a job's namespace is its first letter.
+    fn end_tasks(archiver: &mut Archiver, job: &str, agent: &str, count: usize) {
+        for number in 0..count {
+            let address = TaskAddress { task_id: format!("{job}.{agent}.{number}"), agent_id: agent.into() };
+            archiver.task_ended(&address, Some(&job[..1]), &[], None);
+        }
+    }
+
+    fn start_copies(archiver: &mut Archiver) -> Vec<TaskId> {
+        let mut effects = Vec::new();
+        archiver.advance(&mut effects, &mut Alarm::new(Now { uptime: Uptime(0), wall: Moment(0) }));
+        let task_of = |effect| if let Effect::Archive { task_id, .. } = effect { Some(task_id) } else { None };
+        effects.into_iter().filter_map(task_of).collect()
+    }
+
+    /// Copies from agents whose names start with `dead` never end. Returns the others, in the order of their starts.
+    fn archive_what_answers(archiver: &mut Archiver) -> Vec<TaskId> {
+        let mut archived = Vec::new();
+        loop {
+            let started: Vec<TaskId> = start_copies(archiver).into_iter().filter(|id| !id.contains(".dead")).collect();
+            if started.is_empty() {
+                return archived;
+            }
+            for task_id in started {
+                archiver.archived(&task_id, Ok(()), &mut Vec::new(), Uptime(0));
+                archived.push(task_id);
+            }
+        }
+    }
 
     #[test]
-    fn jobs_take_turns() {
-        let mut turns = Turns::default();
-        for task_id in ["a.s.1", "a.s.2", "a.s.3", "b.s.1"] {
-            turns.push(task_id.into());
+    fn namespaces_and_their_jobs_take_turns() {
+        let mut archiver = Archiver::default();
+        for (job, count) in [("a1", 2), ("a2", 1), ("b", 1)] {
+            end_tasks(&mut archiver, job, "x", count);
         }
-        assert_eq!(Vec::from_iter(std::iter::from_fn(|| turns.pop())), ["a.s.1", "b.s.1", "a.s.2", "a.s.3"]);
+        assert_eq!(archive_what_answers(&mut archiver), ["a1.x.0", "b.x.0", "a2.x.0", "a1.x.1"]);
+    }
+
+    #[test]
+    fn neither_a_silent_agent_nor_a_namespace_on_many_takes_every_slot() {
+        let one_agent = vec![("a", "dead".to_owned()), ("b", "dead".into()), ("c", "dead".into())];
+        let one_namespace = (0..20).map(|number| ("a", format!("dead{number}"))).collect();
+        for stuck in [one_agent, one_namespace] {
+            let mut archiver = Archiver::default();
+            stuck.iter().for_each(|(job, agent)| end_tasks(&mut archiver, job, agent, 100));
+            start_copies(&mut archiver);
+            end_tasks(&mut archiver, "b2", "alive", 200);
+            assert_eq!(archive_what_answers(&mut archiver).len(), 200);
+        }
+    }
+
+    #[test]
+    fn agents_that_have_failed_share_a_few_slots_however_many_namespaces_they_ran() {
+        let mut archiver = Archiver::default();
+        for (number, job) in ["a", "b", "c", "d", "e", "f"].into_iter().enumerate() {
+            end_tasks(&mut archiver, job, &format!("dead{number}"), 100);
+        }
+        for task_id in start_copies(&mut archiver) {
+            archiver.archived(&task_id, Err("no answer".into()), &mut Vec::new(), Uptime(0));
+        }
+        assert_eq!(start_copies(&mut archiver).len(), FOR_FAILING_AGENTS);
+        end_tasks(&mut archiver, "a2", "alive", 200);
+        assert_eq!(archive_what_answers(&mut archiver).len(), 200);
     }
 }

@@ -599,7 +599,7 @@ impl Engine {
         let started = record.and_then(|record| record.start_time.as_ref()).map(Moment::from);
         if let Some(uuid) = end_to_archive(&self.config, &update) {
             let known = record.map(|record| LaunchedTask::of(job.id(), record));
-            self.archiver.task_ended(&task.task_id, uuid, known);
+            self.archiver.task_ended(task, Some(&job.id().namespace), uuid, known);
         }
         let (jobs, mut context) = self.jobs_with_context(now);
         jobs.task_updated(uid, &update, &mut context);
@@ -627,7 +627,7 @@ impl Engine {
             self.effects.push(Effect::Call(Call::Acknowledge { task: task.clone(), uuid }));
         }
         if is_orphan && let Some(uuid) = end_to_archive {
-            self.archiver.task_ended(&task.task_id, &uuid, None);
+            self.archiver.task_ended(&task, None, &uuid, None);
         }
         if is_orphan {
             self.orphans.updated(task, state);
