@@ -3,6 +3,7 @@
 use reqwest::StatusCode;
 
 use crate::cluster::ClusterError;
+use crate::inspect::files::MAX_ENTRIES;
 use crate::mesos::http::HttpError;
 use crate::mesos::sandbox::Sandbox;
 use crate::store::StoreError;
@@ -29,6 +30,8 @@ pub enum ErrorKind {
     Unreachable,
     /// The API server or gpujob's own server cannot be reached.
     Outage,
+    /// The server has as many requests of that kind as it takes.
+    Busy,
     Failed,
 }
 
@@ -48,6 +51,7 @@ impl ErrorKind {
             Self::Starting => StatusCode::CONFLICT,
             Self::Unreachable => StatusCode::BAD_GATEWAY,
             Self::Outage => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Busy => StatusCode::TOO_MANY_REQUESTS,
             Self::Failed => StatusCode::INTERNAL_SERVER_ERROR,
         }
     }
@@ -62,9 +66,8 @@ impl ErrorKind {
             StatusCode::UNPROCESSABLE_ENTITY => Self::Refused,
             StatusCode::CONFLICT => Self::Starting,
             StatusCode::BAD_GATEWAY => Self::Unreachable,
-            StatusCode::SERVICE_UNAVAILABLE | StatusCode::GATEWAY_TIMEOUT | StatusCode::TOO_MANY_REQUESTS => {
-                Self::Outage
-            }
+            StatusCode::SERVICE_UNAVAILABLE | StatusCode::GATEWAY_TIMEOUT => Self::Outage,
+            StatusCode::TOO_MANY_REQUESTS => Self::Busy,
             _ => Self::Failed,
         }
     }
@@ -73,7 +76,7 @@ impl ErrorKind {
 impl AccessError {
     /// Whether the same request may succeed a little later.
     pub fn is_passing(&self) -> bool {
-        matches!(self.kind, ErrorKind::Unreachable | ErrorKind::Outage)
+        matches!(self.kind, ErrorKind::Unreachable | ErrorKind::Outage | ErrorKind::Busy)
     }
 
     pub fn of_agent(address: &str, error: &HttpError) -> Self {
@@ -82,6 +85,8 @@ impl AccessError {
             HttpError::Status(StatusCode::NOT_FOUND) => ErrorKind::NotFound.error(
                 "its sandbox is gone; an agent removes one after its --gc_delay, and sooner when its disk fills",
             ),
+            _ if error.is_starting() => ErrorKind::Unreachable.error(format!("{agent} is restarting")),
+            HttpError::TooManyEntries => too_many_entries(),
             HttpError::Unauthorized => ErrorKind::Failed.error(format!(
                 "{agent} wants credentials, or refuses these; set --agent-authorization-file and --mesos-master"
             )),
@@ -99,6 +104,11 @@ impl AccessError {
             other => ErrorKind::Failed.error(format!("{agent} cannot be read: {other}")),
         }
     }
+}
+
+pub fn too_many_entries() -> AccessError {
+    ErrorKind::TooLarge
+        .error(format!("it has over {MAX_ENTRIES} entries, or too many long paths to list; name a folder within it"))
 }
 
 pub fn explain(sandbox: &Sandbox) -> impl Fn(HttpError) -> AccessError + use<> {

@@ -39,7 +39,7 @@ pub type WebSocket = WebSocketStream<TokioIo<Upgraded>>;
 pub struct ServerClient {
     client: Client,
     namespace: String,
-    /// For how long a request is repeated while the server or the API server is away.
+    /// For how long a request is repeated while the server or the API server is away or busy.
     pub patience: Duration,
     /// This is set so that an outage is reported only once.
     is_disconnected: AtomicBool,
@@ -84,7 +84,9 @@ impl ServerClient {
         let start = Instant::now();
         loop {
             match self.call_once(method.clone(), uri, body.clone()).await {
-                Err(error) if error.kind == ErrorKind::Outage && start.elapsed() < self.patience => {
+                Err(error)
+                    if matches!(error.kind, ErrorKind::Outage | ErrorKind::Busy) && start.elapsed() < self.patience =>
+                {
                     if !self.is_disconnected.swap(true, Ordering::Relaxed) {
                         note(format!("{error}; still trying"));
                     }

@@ -90,7 +90,7 @@ impl Http {
         request: RequestBuilder,
         limit: usize,
     ) -> Result<R, HttpError> {
-        let mut response = self.check_status(request.send().await?).await?;
+        let mut response = self.send_call(request).await?;
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await? {
             body.extend_from_slice(&chunk);
@@ -99,6 +99,17 @@ impl Http {
             }
         }
         R::decode(&body[..]).map_err(|_| HttpError::Malformed)
+    }
+
+    /// Sends a call of the operator API, and returns the reply unread.
+    pub(in crate::mesos) async fn send_call(&self, request: RequestBuilder) -> Result<Response, HttpError> {
+        let response = request.send().await?;
+        // The API's own 404, for a missing file, has no body. One with a body comes from Mesos's HTTP library, which
+        // listens before the API exists.
+        if response.status() == StatusCode::NOT_FOUND && response.content_length() != Some(0) {
+            return Err(HttpError::NoApi);
+        }
+        self.check_status(response).await
     }
 
     /// Turns a response that is no success into an error, and notes its `Retry-After`.

@@ -18,16 +18,35 @@ pub enum HttpError {
     Status(StatusCode),
     #[error("it answered {0}: {1}")]
     Explained(StatusCode, String),
+    #[error("it answered 404 Not Found, so it is still starting or is not Mesos")]
+    NoApi,
     #[error("its answer is not what Mesos would send")]
     Malformed,
     #[error("the file became shorter while it was read")]
     Shrunk,
+    #[error("the folder has too many entries")]
+    TooManyEntries,
 }
 
 impl HttpError {
     /// An agent refuses a path that a link leads out of the sandbox, and a read of a folder.
     pub fn is_bad_request(&self) -> bool {
         matches!(self, Self::Status(StatusCode::BAD_REQUEST) | Self::Explained(StatusCode::BAD_REQUEST, _))
+    }
+
+    /// Whether an agent that is at work lacks the file or the sandbox.
+    pub fn is_not_found(&self) -> bool {
+        matches!(self, Self::Status(StatusCode::NOT_FOUND))
+    }
+
+    /// An agent that starts has no API at first, and then refuses every call until it has recovered its tasks.
+    pub fn is_starting(&self) -> bool {
+        matches!(
+            self,
+            Self::NoApi
+                | Self::Status(StatusCode::SERVICE_UNAVAILABLE)
+                | Self::Explained(StatusCode::SERVICE_UNAVAILABLE, _)
+        )
     }
 
     pub fn is_forbidden(&self) -> bool {
