@@ -9,13 +9,14 @@ use moka::sync::Cache;
 use super::error::{AccessError, ErrorKind};
 use super::folder_cache::FolderCache;
 use crate::api::{JobStatus, TaskRecord};
-use crate::cluster::reads;
+use crate::cluster::{namespaces, reads};
 use crate::mesos::directory::Directory;
 use crate::mesos::http::Http;
 use crate::mesos::sandbox::Sandbox;
 use crate::model::ids::{job_of_task, task_id};
 use crate::model::objects::JobObject;
 use crate::model::task::SandboxAddress;
+use crate::model::time::Moment;
 use crate::store::Store;
 
 /// Following an array, or copying a folder, makes hundreds of requests a second about one job.
@@ -63,6 +64,12 @@ impl Access {
         let job = reads::job_if_any(self.settings.client.clone(), &name.namespace, &name.name).await?.map(Arc::from);
         self.jobs.insert(name.clone(), job.clone());
         Ok(job)
+    }
+
+    /// What the store got earlier than this belongs to an earlier namespace of the same name.
+    pub async fn namespace_created(&self, namespace: &str) -> Result<Moment, AccessError> {
+        let created = namespaces::creation_time(self.settings.client.clone(), namespace).await?;
+        created.ok_or_else(|| ErrorKind::NotFound.error(format!("there is no namespace {namespace}")))
     }
 
     pub(super) fn directory(&self) -> Result<&Directory, AccessError> {

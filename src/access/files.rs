@@ -162,7 +162,7 @@ impl Access {
         let (Some(task), Some(workspace)) = (status.live_tasks().next(), &status.workspace) else { return Ok(None) };
         let folder = join(WORKSPACE_MOUNT, &workspace.path);
         let sandbox = self.sandbox_of(job, task).await?;
-        if workspace.path.starts_with('/') || sandbox.list(&folder).await.is_err() {
+        if workspace.path.starts_with('/') || self.folders.list(&sandbox, &folder).await.is_err() {
             return Ok(None);
         }
         self.list_task(job, &task.into(), FilesQuery { path: join(&folder, &query.path), ..query.clone() })

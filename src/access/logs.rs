@@ -3,20 +3,22 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures::TryStreamExt;
 use tokio::time::timeout;
 
 use super::context::{Access, JobName, agent_has_left, master_problem, no_such_job, status_of};
 use super::error::{AccessError, ErrorKind, explain};
 use super::protocol::{FoundTask, LogPiece, LogQuery, MAX_LOG_READ_BYTES, TaskList};
-use crate::mesos::http::HttpError;
 use crate::mesos::sandbox::Sandbox;
 use crate::model::ids::{JobUid, is_dns_label, task_id};
 use crate::model::objects::JobObject;
 use crate::model::sandbox::{MESOS_STDOUT, OUTPUT_FILES};
 use crate::model::task::TaskLabel;
+use crate::model::time::Moment;
+use crate::model::upload_address;
 use crate::store::Store;
-use crate::store::logs::Scope;
+use crate::store::logs::{Archive, Scope};
 
 /// A store that hangs must not keep anyone from a sandbox that is still there.
 const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -57,6 +59,24 @@ impl LogQuery {
         self.length.unwrap_or(u64::MAX).min(MAX_LOG_READ_BYTES)
     }
 
+    /// Where to start reading. The bytes before the offset show whether the piece begins within an upload's address.
+    fn context_start(&self) -> u64 {
+        if self.length() == 0 { self.offset } else { self.offset.saturating_sub(upload_address::CONTEXT_BYTES) }
+    }
+
+    /// The offset after the last byte that is wanted.
+    fn end(&self) -> u64 {
+        self.offset.saturating_add(self.length())
+    }
+
+    /// `bytes` are from `start` on. Returns those that the query asks for, masked.
+    fn piece(&self, start: u64, mut bytes: Vec<u8>, file_size: u64) -> LogPiece {
+        bytes.truncate(self.end().saturating_sub(start) as usize);
+        upload_address::mask(&mut bytes);
+        let context = self.offset.saturating_sub(start).min(bytes.len() as u64) as usize;
+        LogPiece { start: start.max(self.offset), bytes: Bytes::from(bytes).slice(context..), file_size }
+    }
+
     fn is_about(&self, job: &JobObject) -> bool {
         self.uid.as_ref().is_none_or(|uid| *uid == job.job.uid)
     }
@@ -86,7 +106,8 @@ impl Access {
             }
         }
         if let Some(store) = &self.settings.store {
-            match list_archive(store, name, uid.as_deref(), query).await {
+            let since = self.archives_count_since(name, job.is_some()).await?;
+            match list_archive(store, name, uid.as_deref(), query, since).await {
                 Ok(Some((archived_uid, archived))) => {
                     uid = Some(archived_uid);
                     for label in archived.tasks {
@@ -100,6 +121,12 @@ impl Access {
         }
         let uid = uid.ok_or_else(|| no_such_job(name))?;
         Ok(TaskList { uid, tasks: tasks.into_values().filter(|task| query.selects(&task.label)).collect(), problems })
+    }
+
+    /// A job that exists owns all the archives under its UID. One that is gone may have been in an earlier namespace of
+    /// the same name, and its archives are then older than the present namespace.
+    async fn archives_count_since(&self, name: &JobName, job_exists: bool) -> Result<Moment, AccessError> {
+        if job_exists { Ok(Moment(i64::MIN)) } else { self.namespace_created(&name.namespace).await }
     }
 
     pub(super) async fn tasks_on_master(&self, job: &JobObject) -> Result<Vec<FoundTask>, AccessError> {
@@ -128,9 +155,11 @@ impl Access {
 
         // The archive comes first, since an agent that has died takes seconds to say so.
         let archived = match &self.settings.store {
-            Some(store) if !is_live => timeout(ARCHIVE_TIMEOUT, read_archive(store, name, uid, query))
-                .await
-                .unwrap_or_else(|_| Err(ErrorKind::Failed.error("the store does not answer"))),
+            Some(store) if !is_live => {
+                let since = self.archives_count_since(name, job.is_some()).await?;
+                let read = timeout(ARCHIVE_TIMEOUT, read_archive(store, name, uid, query, since)).await;
+                read.unwrap_or_else(|_| Err(ErrorKind::Failed.error("the store does not answer")))
+            }
             Some(_) | None => Ok(None),
         };
         let archived = match archived {
@@ -139,7 +168,7 @@ impl Access {
         };
         let from_sandbox = match &job {
             Some(job) => {
-                async { read_sandbox_log(&self.sandbox_of_launch(job, step, launch).await?, query).await }.await
+                async { self.read_sandbox_log(&self.sandbox_of_launch(job, step, launch).await?, query).await }.await
             }
             None => Err(ErrorKind::NotFound.error("the job is gone, and that output was not archived")),
         };
@@ -153,25 +182,23 @@ impl Access {
     /// For a command without a server, which has the sandbox's address from the job's status.
     pub async fn read_log_of(&self, task: &FoundTask, query: &LogQuery) -> Result<LogPiece, AccessError> {
         let address = task.sandbox.as_ref().ok_or_else(agent_has_left)?;
-        read_sandbox_log(&self.sandbox_at(address)?, query).await
+        self.read_sandbox_log(&self.sandbox_at(address)?, query).await
     }
-}
 
-async fn read_sandbox_log(sandbox: &Sandbox, query: &LogQuery) -> Result<LogPiece, AccessError> {
-    let read = async {
-        let first = sandbox.read(query.file(), query.offset).await?;
-        let mut bytes = Vec::from(first.bytes);
-        bytes.truncate(query.length() as usize);
-        let end = first.file_size.min(query.offset.saturating_add(query.length()));
-        let rest = query.offset.saturating_add(bytes.len() as u64)..end;
-        let mut chunks = std::pin::pin!(sandbox.read_range(query.file(), rest));
+    async fn read_sandbox_log(&self, sandbox: &Sandbox, query: &LogQuery) -> Result<LogPiece, AccessError> {
+        let file = self.folders.output_file(sandbox, query.file()).await?;
+        let start = query.context_start();
+        let first = file.read(start).await.map_err(explain(sandbox))?;
+        let end = first.file_size.min(query.end());
+        let mut bytes = Vec::with_capacity(end.saturating_sub(start) as usize);
+        bytes.extend_from_slice(&first.bytes);
+        let mut chunks = std::pin::pin!(file.read_range(start.saturating_add(bytes.len() as u64)..end));
         // The caller asks for the remainder anyway, and then hears of an error that lasts.
         while let Ok(Some(chunk)) = chunks.try_next().await {
             bytes.extend_from_slice(&chunk);
         }
-        Ok::<_, HttpError>(LogPiece { start: query.offset, bytes: bytes.into(), file_size: first.file_size })
-    };
-    read.await.map_err(explain(sandbox))
+        Ok(query.piece(start, bytes, first.file_size))
+    }
 }
 
 /// Without a UID, it is about the job of this name that wrote last.
@@ -180,6 +207,7 @@ async fn list_archive(
     name: &JobName,
     job_uid: Option<&str>,
     query: &LogQuery,
+    since: Moment,
 ) -> Result<Option<(JobUid, Archived)>, AccessError> {
     let step = query.step.as_deref();
     let indexes = match (job_uid, step, query.index) {
@@ -191,8 +219,11 @@ async fn list_archive(
         let scope = Scope { namespace: &name.namespace, job_name: &name.name, job_uid, step, index };
         let mut archives = store.archives(&scope).await?;
         while let Some(archive) = archives.try_next().await? {
+            if archive.written() < since {
+                continue;
+            }
             let of_job = by_uid.entry(archive.job_uid.clone()).or_default();
-            of_job.last_written = of_job.last_written.max(archive.written());
+            of_job.last_written = of_job.last_written.max(archive.written().0);
             if query.selects(&archive.task) {
                 of_job.tasks.push(archive.task);
             }
@@ -207,6 +238,7 @@ async fn read_archive(
     name: &JobName,
     uid: &str,
     query: &LogQuery,
+    since: Moment,
 ) -> Result<Option<ArchivedPiece>, AccessError> {
     let scope = Scope {
         namespace: &name.namespace,
@@ -216,17 +248,16 @@ async fn read_archive(
         index: Some(query.index),
     };
     let archives: Vec<_> = store.archives(&scope).await?.try_collect().await?;
-    let Some(archive) = archives.iter().find(|archive| Some(archive.task.launch) == query.launch) else {
+    let is_it = |archive: &&Archive| Some(archive.task.launch) == query.launch && archive.written() >= since;
+    let Some(archive) = archives.iter().find(is_it) else { return Ok(None) };
+    let start = query.context_start();
+    let Some((file, bytes)) = store.read_archive(archive, query.file(), start, query.end() - start).await? else {
         return Ok(None);
     };
-    let Some((file, bytes)) = store.read_archive(archive, query.file(), query.offset, query.length()).await? else {
-        return Ok(None);
-    };
-    let piece = LogPiece {
-        start: query.offset.max(file.skipped),
-        bytes,
-        // Mesos adds a few lines to stderr after the end. Whoever has read those must not take this for a rotated file.
-        file_size: file.skipped.saturating_add(file.size).max(query.offset),
-    };
+    // Mesos adds a few lines to stderr after the end. Whoever has read those must not take this for a rotated file.
+    let file_size = file.skipped.saturating_add(file.size).max(query.offset);
+    // The answer starts at the first byte that the archive has, if the offset is before that.
+    let query = LogQuery { offset: query.offset.max(file.skipped), ..query.clone() };
+    let piece = query.piece(start.max(file.skipped), bytes.into(), file_size);
     Ok(Some(ArchivedPiece { piece, lacks_beginning: file.skipped > 0 }))
 }

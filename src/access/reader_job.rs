@@ -13,13 +13,12 @@ use kube::api::DynamicObject;
 use serde_json::json;
 
 use super::context::{Access, JobName, status_of};
-use super::error::{AccessError, ErrorKind, explain};
+use super::error::{AccessError, ErrorKind, explain, too_many_entries};
 use super::protocol::{FilesQuery, Listing};
-use super::sandbox_files::too_many_entries;
 use crate::api::{GpuJob, GpuJobSpec};
 use crate::cluster::{ClusterError, apply, own_jobs};
 use crate::inspect::files::{Entry, MAX_ENTRIES};
-use crate::mesos::sandbox::Sandbox;
+use crate::mesos::sandbox::{PlainFile, Sandbox};
 use crate::model::objects::JobObject;
 use crate::model::time::Moment;
 
@@ -30,7 +29,7 @@ const STEP: &str = "read";
 pub const COPY: &str = "copy";
 /// A reader lasts between this and twice this after the last request about it.
 const IDLE_TIME: Duration = Duration::from_secs(150);
-/// Whoever may only view a namespace can start readers, and must not be able to fill the cluster with them.
+/// Readers pass their namespace's queue, so a namespace must not be able to fill the cluster with them.
 const MAX_READERS: usize = 10;
 const MAX_ANSWER_BYTES: u64 = 12 << 20;
 
@@ -158,21 +157,29 @@ impl Access {
 
 /// Gives `None` until the reader has answered.
 pub async fn read_answer(sandbox: &Sandbox) -> Result<Option<Listing>, AccessError> {
-    let Some(answer) = read_whole(sandbox, "answer").await? else { return Ok(None) };
-    let links = read_whole(sandbox, "links").await?.unwrap_or_default();
-    let problems = read_whole(sandbox, "problems").await?.unwrap_or_default();
+    let names = ["answer", "links", "problems"];
+    // The reader writes its answer last, and a listing is no snapshot. So the others are looked for after the answer.
+    if sandbox.plain_files("", &names[..1]).await.map_err(explain(sandbox))?.is_empty() {
+        return Ok(None);
+    }
+    let files = sandbox.plain_files("", &names).await.map_err(explain(sandbox))?;
+    let read = async |name: &str| match files.iter().find(|file| file.path() == name) {
+        Some(file) => read_whole(sandbox, file).await,
+        None => Ok(Vec::new()),
+    };
+    let (answer, links, problems) = tokio::try_join!(read(names[0]), read(names[1]), read(names[2]))?;
     parse(&answer, &links, &problems).map(Some)
 }
 
-async fn read_whole(sandbox: &Sandbox, path: &str) -> Result<Option<Vec<u8>>, AccessError> {
-    let size = match sandbox.read(path, 0).await.map_err(explain(sandbox)) {
-        Ok(chunk) if chunk.file_size == chunk.bytes.len() as u64 => return Ok(Some(chunk.bytes.into())),
-        Ok(chunk) if chunk.file_size > MAX_ANSWER_BYTES => return Err(too_many_entries()),
-        Ok(chunk) => chunk.file_size,
-        Err(error) if error.kind == ErrorKind::NotFound => return Ok(None),
-        Err(error) => return Err(error),
-    };
-    Ok(Some(sandbox.read_range(path, 0..size).map_ok(Vec::from).try_concat().await.map_err(explain(sandbox))?))
+async fn read_whole(sandbox: &Sandbox, file: &PlainFile) -> Result<Vec<u8>, AccessError> {
+    let first = file.read(0).await.map_err(explain(sandbox))?;
+    if first.file_size == first.bytes.len() as u64 {
+        return Ok(first.bytes.into());
+    }
+    if first.file_size > MAX_ANSWER_BYTES {
+        return Err(too_many_entries());
+    }
+    file.read_range(0..first.file_size).map_ok(Vec::from).try_concat().await.map_err(explain(sandbox))
 }
 
 fn parse(answer: &[u8], links: &[u8], problems: &[u8]) -> Result<Listing, AccessError> {

@@ -8,6 +8,7 @@ pub mod events;
 pub mod history;
 pub mod identity;
 pub mod lease;
+pub mod namespaces;
 pub mod object;
 pub mod own_jobs;
 pub mod reads;

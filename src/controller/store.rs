@@ -3,18 +3,20 @@
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, future, stream};
-use reqwest::StatusCode;
 use tokio::time::timeout;
 
 use super::context::Controller;
+use crate::clock;
+use crate::cluster::{ClusterError, namespaces, reads};
 use crate::engine::io::{Input, ReferenceRead};
 use crate::mesos::http::HttpError;
-use crate::mesos::sandbox::{Chunk, Sandbox};
+use crate::mesos::sandbox::{Chunk, PlainFile, Sandbox};
 use crate::model::hidden::Hidden;
-use crate::model::ids::TaskId;
+use crate::model::ids::{JobRef, TaskId};
 use crate::model::references::{Contents, UPLOAD_URI};
-use crate::model::sandbox::OUTPUT_FILES;
+use crate::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_FOLDER, OWN_STDERR};
 use crate::model::task::LaunchedTask;
+use crate::model::time::Moment;
 use crate::store::logs::ArchivedFile;
 use crate::store::uploads::UploadKey;
 use crate::store::{Store, StoreError};
@@ -24,6 +26,8 @@ const UPLOAD_TIMEOUT: Duration = Duration::from_secs(8);
 const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 /// Of a longer file only the end is archived, so that one task cannot fill the store.
 const MAX_ARCHIVED_BYTES: u64 = 1 << 30;
+/// Deleting a namespace and creating it again takes longer than this.
+const LATE_AFTER: Duration = Duration::from_secs(4);
 const NO_STORE: &str = "the controller has no --store";
 
 pub async fn read_upload(controller: &Controller, read: ReferenceRead) -> Option<Input> {
@@ -35,7 +39,9 @@ pub async fn read_upload(controller: &Controller, read: ReferenceRead) -> Option
 async fn find_upload(controller: &Controller, read: &ReferenceRead) -> Result<Option<Contents>, String> {
     let store = controller.store.as_ref().ok_or(NO_STORE)?;
     let key = UploadKey { namespace: read.namespace.clone(), digest: read.name.1.parse()? };
-    let uri = store.upload_uri(&key).await.map_err(|error| error.to_string())?;
+    let created = namespaces::creation_time(controller.client.clone(), &key.namespace).await;
+    let Some(created) = created.map_err(|error| error.to_string())? else { return Ok(None) };
+    let uri = store.upload_uri(&key, created, clock::wall()).await.map_err(|error| error.to_string())?;
     Ok(uri.map(|uri| Contents { version: String::new(), data: Hidden([(UPLOAD_URI.into(), uri.into())].into()) }))
 }
 
@@ -45,6 +51,8 @@ enum ArchiveError {
     Agent(#[from] HttpError),
     #[error(transparent)]
     Store(#[from] StoreError),
+    #[error("its namespace cannot be read: {0}")]
+    Cluster(#[from] ClusterError),
 }
 
 pub async fn archive(controller: &Controller, task_id: TaskId, known: Option<Box<LaunchedTask>>) -> Option<Input> {
@@ -67,37 +75,54 @@ async fn find_and_archive(
             Some(_) | None => return Ok(()),
         },
     };
-    copy_output(controller, store, &task).await.map_err(|error| error.to_string())
+    let copied = copy_output(controller, store, &task).await;
+    if matches!(copied, Err(ArchiveError::Store(_))) {
+        store.make_room(clock::wall()).await;
+    }
+    copied.map_err(|error| error.to_string())
 }
 
 async fn copy_output(controller: &Controller, store: &Store, task: &LaunchedTask) -> Result<(), ArchiveError> {
     let sandbox = Sandbox::new(&controller.agent_http, controller.masters.scheme(), &task.sandbox)?;
-    let first_chunks = future::try_join_all(OUTPUT_FILES.map(|name| first_chunk(&sandbox, name))).await?;
+    let mut sources = sandbox.plain_files("", &[MESOS_STDOUT, MESOS_STDERR]).await?;
+    sources.extend(sandbox.plain_files(OWN_FOLDER, &[OWN_STDERR, OWN_BOTH]).await?);
+    let first_chunks = future::try_join_all(sources.iter().map(PlainFile::first_chunk)).await?;
     let mut files = Vec::new();
     let mut contents = Vec::new();
-    for (name, chunk) in OUTPUT_FILES.into_iter().zip(first_chunks) {
+    for (source, chunk) in sources.iter().zip(first_chunks) {
         let Some(Chunk { bytes, file_size }) = chunk else { continue };
         let skipped = file_size.saturating_sub(MAX_ARCHIVED_BYTES);
-        files.push(ArchivedFile { name: name.into(), size: file_size - skipped, skipped });
+        files.push(ArchivedFile { name: source.path().into(), size: file_size - skipped, skipped });
         if bytes.len() as u64 == file_size {
             contents.push(stream::iter([Ok(bytes)]).boxed());
         } else {
-            contents.push(sandbox.read_range(name, skipped..file_size).boxed());
+            contents.push(source.read_range(skipped..file_size).boxed());
         }
     }
-    // The task never had a sandbox, or that is gone. An archive from an earlier try is not to be replaced then.
-    if files.is_empty() {
+    let last_written = Moment(sources.iter().map(|source| source.modified).max().unwrap_or(0).saturating_mul(1000));
+    // Without files, the task never had a sandbox or that is gone. An archive from an earlier try then has to stay.
+    if files.is_empty() || is_of_earlier_namespace(controller, &task.job, last_written).await? {
         return Ok(());
     }
     store.archive_output(&task.job, &task.label, &files, stream::iter(contents).flatten().err_into()).await
 }
 
-/// Gives `None` for a file that is missing, or that the task has replaced with something unreadable.
-async fn first_chunk(sandbox: &Sandbox, name: &str) -> Result<Option<Chunk>, HttpError> {
-    match sandbox.read(name, 0).await {
-        Ok(chunk) => Ok(Some(chunk)),
-        Err(HttpError::Status(StatusCode::NOT_FOUND)) => Ok(None),
-        Err(error) if error.is_bad_request() => Ok(None),
-        Err(error) => Err(error),
+/// A namespace owns the archives that are written after its creation. So output is not archived once its namespace's
+/// name has passed to another.
+async fn is_of_earlier_namespace(
+    controller: &Controller,
+    job: &JobRef,
+    last_written: Moment,
+) -> Result<bool, ClusterError> {
+    if clock::wall().since(last_written) < LATE_AFTER {
+        return Ok(false);
     }
+    let client = &controller.client;
+    let created = namespaces::creation_time(client.clone(), &job.namespace).await?;
+    if created.is_none_or(|created| created <= last_written) {
+        return Ok(false);
+    }
+    // The agent's clock may be behind, and a job that exists is of the present namespace whatever the times say.
+    let present = reads::job_if_any(client.clone(), &job.namespace, &job.name).await?;
+    Ok(present.is_none_or(|present| present.job.uid != job.uid))
 }

@@ -1,31 +1,21 @@
 //! Looks at how much a running task has written.
 
-use reqwest::StatusCode;
-
 use super::http::HttpError;
-use super::sandbox::{FileInfo, Sandbox};
-use crate::model::sandbox::{Activity, MESOS_STDERR, MESOS_STDOUT, OWN_FOLDER};
+use super::sandbox::Sandbox;
+use crate::model::sandbox::{Activity, MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_FOLDER};
 
-/// Two files in the wrapper's own folder.
-const BOTH_STREAMS: &str = "both";
+/// A file in the wrapper's own folder.
 const HEARTBEAT: &str = "heartbeat";
 
-/// It only lists folders, since reading a file that the task has replaced with a pipe would hang the agent.
 pub async fn read(sandbox: &Sandbox) -> Result<Activity, HttpError> {
-    let own = match sandbox.list(OWN_FOLDER).await {
-        Err(HttpError::Status(StatusCode::NOT_FOUND)) => Vec::new(),
-        other => other?,
-    };
-    let last_heartbeat = find(&own, HEARTBEAT).map_or(0, |file| file.modified);
-    if let Some(both) = find(&own, BOTH_STREAMS) {
+    let own = sandbox.list_only_if_there(OWN_FOLDER, &[OWN_BOTH, HEARTBEAT]).await?;
+    let last_heartbeat = own.find(HEARTBEAT).map_or(0, |file| file.modified);
+    if let Some(both) = own.find(OWN_BOTH) {
         return Ok(Activity { output_bytes: both.size, last_heartbeat });
     }
     // An image's entrypoint, or an image without tee, writes to Mesos's files alone.
-    let top = sandbox.list("").await?;
-    let sizes = [MESOS_STDOUT, MESOS_STDERR].map(|name| find(&top, name).map_or(0, |file| file.size));
+    let names = [MESOS_STDOUT, MESOS_STDERR];
+    let top = sandbox.list_only("", &names).await?;
+    let sizes = names.map(|name| top.find(name).map_or(0, |file| file.size));
     Ok(Activity { output_bytes: sizes.into_iter().fold(0, u64::wrapping_add), last_heartbeat })
-}
-
-fn find<'a>(listing: &'a [FileInfo], name: &str) -> Option<&'a FileInfo> {
-    listing.iter().find(|file| file.name == name.as_bytes())
 }

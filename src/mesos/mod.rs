@@ -11,6 +11,7 @@ pub mod discovery;
 mod events;
 pub mod exec;
 pub mod http;
+mod listing;
 pub mod master;
 pub mod operator;
 pub mod outputs;

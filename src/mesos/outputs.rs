@@ -1,14 +1,9 @@
 //! Reads the files that a task has left in `$GPUJOB_OUTPUTS`.
 
-use reqwest::StatusCode;
-
 use super::http::HttpError;
 use super::sandbox::{CHUNK_BYTES, Sandbox};
 use crate::model::hidden::Hidden;
 use crate::model::outputs::{MAX_OUTPUT_BYTES, OUTPUTS_FOLDER, OutputFile, OutputFiles};
-
-const FILE_TYPE_BITS: u32 = 0o170_000;
-const PLAIN_FILE: u32 = 0o100_000;
 
 // One read then shows whether a file is too large.
 const _: () = assert!(CHUNK_BYTES >= 2 * MAX_OUTPUT_BYTES as u64);
@@ -16,20 +11,19 @@ const _: () = assert!(CHUNK_BYTES >= 2 * MAX_OUTPUT_BYTES as u64);
 /// An error means that the sandbox itself cannot be read, which may pass. Whatever the task did is no error.
 pub async fn read(sandbox: &Sandbox, names: &[String]) -> Result<OutputFiles, HttpError> {
     let mut files = OutputFiles::new();
-    // The folder is listed first, since reading a named pipe would hang the agent's file service.
-    let listing = match sandbox.list(OUTPUTS_FOLDER).await {
+    let listing = match sandbox.list_only(OUTPUTS_FOLDER, names).await {
         Err(error) if is_the_tasks_doing(&error) => {
             // An agent answers the same when the whole sandbox is gone.
-            sandbox.list("").await?;
+            sandbox.list_only("", names).await?;
             return Ok(files);
         }
         other => other?,
     };
     for name in names {
-        let Some(entry) = listing.iter().find(|entry| entry.name == name.as_bytes()) else { continue };
+        let Some(entry) = listing.find(name) else { continue };
         let mut file = OutputFile::NotAFile;
-        if entry.mode & FILE_TYPE_BITS == PLAIN_FILE {
-            match sandbox.read(&format!("{OUTPUTS_FOLDER}/{name}"), 0).await {
+        if let Some(plain) = sandbox.plain_file(&format!("{OUTPUTS_FOLDER}/{name}"), entry) {
+            match plain.read(0).await {
                 Ok(chunk) => file = OutputFile::Bytes(Hidden(chunk.bytes.into())),
                 Err(error) if error.is_bad_request() => {}
                 Err(error) => return Err(error),
@@ -42,5 +36,5 @@ pub async fn read(sandbox: &Sandbox, names: &[String]) -> Result<OutputFiles, Ht
 
 /// The task has removed the folder, or replaced it with a link.
 fn is_the_tasks_doing(error: &HttpError) -> bool {
-    matches!(error, HttpError::Status(StatusCode::NOT_FOUND)) || error.is_bad_request()
+    error.is_not_found() || error.is_bad_request()
 }

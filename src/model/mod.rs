@@ -28,4 +28,5 @@ pub mod task;
 pub mod text;
 pub mod time;
 pub mod upload;
+pub mod upload_address;
 pub mod wakeups;

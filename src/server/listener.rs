@@ -93,5 +93,7 @@ async fn serve_connection(connection: TcpStream, acceptor: SslAcceptor, router: 
     let service = TowerToHyperService::new(Extension(certificates).layer(router));
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
+    // Otherwise each answer is copied into a buffer that its connection keeps, and its permit ends before it is sent.
+    http.writev(true);
     Ok(http.serve_connection(TokioIo::new(tls), service).with_upgrades().await?)
 }

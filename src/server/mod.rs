@@ -30,6 +30,14 @@ use crate::store::Store;
 /// A listing can take tens of megabytes.
 const LISTINGS_AT_ONCE: usize = 4;
 const LISTINGS_PER_NAMESPACE: usize = 2;
+/// A read of a log takes up to 2 MB, and a transfer of a file half of that.
+const LOG_READS_AT_ONCE: usize = 32;
+const LOG_READS_PER_NAMESPACE: usize = 8;
+const TRANSFERS_AT_ONCE: usize = 96;
+const TRANSFERS_PER_NAMESPACE: usize = 32;
+/// A sample asks up to 64 agents, twice.
+const SAMPLES_AT_ONCE: usize = 48;
+const SAMPLES_PER_NAMESPACE: usize = 16;
 /// A session takes up to three descriptors, and a server may have only 1,024.
 const SESSIONS_AT_ONCE: usize = 256;
 const SESSIONS_PER_NAMESPACE: usize = 64;
@@ -51,6 +59,9 @@ impl Server {
             authorizer: Authorizer::new(self.client.clone()),
             access: self.access,
             listings: Limiter::new(LISTINGS_AT_ONCE, LISTINGS_PER_NAMESPACE),
+            log_reads: Limiter::new(LOG_READS_AT_ONCE, LOG_READS_PER_NAMESPACE),
+            transfers: Limiter::new(TRANSFERS_AT_ONCE, TRANSFERS_PER_NAMESPACE),
+            samples: Limiter::new(SAMPLES_AT_ONCE, SAMPLES_PER_NAMESPACE),
             sessions: Limiter::new(SESSIONS_AT_ONCE, SESSIONS_PER_NAMESPACE),
             uploads: self.store.clone().map(|store| Uploads::new(store, self.max_upload_bytes)),
         });

@@ -6,7 +6,6 @@ use kube::Client;
 
 use crate::cluster::reads;
 use crate::model::retention::Action;
-use crate::model::time::Moment;
 use crate::store::{Store, StoreError};
 
 const PERIOD: Duration = Duration::from_secs(6 * 3600);
@@ -54,6 +53,7 @@ async fn expire(store: &Store, client: &Client, retention: Duration) -> Result<u
             }
         }
     }
-    store.delete_parts_written_before(Moment(now.0 - PART_LIFETIME.as_millis() as i64)).await?;
+    store.delete_parts_idle_since(now - PART_LIFETIME).await?;
+    store.expire_tickets(now).await?;
     Ok(deleted)
 }

@@ -1,4 +1,4 @@
-//! The paths that the server answers. Each handler begins by having its caller authorized.
+//! The paths that the server answers. Each handler has its caller authorized before it does any work.
 
 use std::sync::Arc;
 
@@ -9,9 +9,11 @@ use axum::extract::{FromRequestParts, Path, Query, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use futures::StreamExt;
 use http::HeaderMap;
 use http::header::{CONTENT_TYPE, ORIGIN, X_CONTENT_TYPE_OPTIONS};
 use http::request::Parts;
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::authentication::{Authenticator, Caller};
@@ -38,6 +40,9 @@ pub struct Services {
     pub authorizer: Authorizer,
     pub access: Access,
     pub listings: Limiter,
+    pub log_reads: Limiter,
+    pub transfers: Limiter,
+    pub samples: Limiter,
     pub sessions: Limiter,
     /// `None` without a store.
     pub uploads: Option<Uploads>,
@@ -82,26 +87,36 @@ impl IntoResponse for AccessError {
 }
 
 impl Services {
-    async fn authorize_job(
+    /// The turn comes first, so that the limiter also bounds the reviews that the API server is asked for.
+    async fn admit_to_job(
         &self,
+        limiter: &Limiter,
         caller: Caller,
         verb: &'static str,
         path: (String, String),
         subresource: &'static str,
-    ) -> Result<JobName, AccessError> {
-        let (namespace, name) = path;
-        if !is_dns_label(&namespace) || !is_subdomain(&name) {
-            return Err(ErrorKind::Invalid.error("that is not the name of a namespace and a job"));
-        }
+    ) -> Result<(JobName, Permit), AccessError> {
+        let job = job_name(path)?;
+        let permit = limiter.admit(&job.namespace).await?;
+        self.authorize_job(caller, verb, &job, subresource).await?;
+        Ok((job, permit))
+    }
+
+    async fn authorize_job(
+        &self,
+        caller: Caller,
+        verb: &'static str,
+        job: &JobName,
+        subresource: &'static str,
+    ) -> Result<(), AccessError> {
         let action = Action {
             verb,
             resource: "gpujobs",
             subresource: Some(subresource),
-            namespace: namespace.clone(),
-            name: Some(name.clone()),
+            namespace: job.namespace.clone(),
+            name: Some(job.name.clone()),
         };
-        self.authorizer.check(caller, action).await?;
-        Ok(JobName { namespace, name })
+        self.authorizer.check(caller, action).await
     }
 
     /// A WebSocket opens with a GET, so the API server has checked only `get`, which many roles have for everything.
@@ -116,7 +131,8 @@ impl Services {
         if headers.contains_key(ORIGIN) {
             return Err(ErrorKind::Forbidden.error("a web page may not open a session"));
         }
-        let job = self.authorize_job(caller, "create", path, subresource).await?;
+        let job = job_name(path)?;
+        self.authorize_job(caller, "create", &job, subresource).await?;
         let too_many = "the gpujob server has too many sessions open, in this namespace or in all; close some";
         let permit = self.sessions.try_acquire(&job.namespace).ok_or_else(|| ErrorKind::Failed.error(too_many))?;
         Ok((job, permit))
@@ -146,6 +162,18 @@ impl Services {
     }
 }
 
+fn job_name((namespace, name): (String, String)) -> Result<JobName, AccessError> {
+    if !is_dns_label(&namespace) || !is_subdomain(&name) {
+        return Err(ErrorKind::Invalid.error("that is not the name of a namespace and a job"));
+    }
+    Ok(JobName { namespace, name })
+}
+
+fn json_answer(value: impl Serialize, permit: Permit) -> Answer {
+    let json = serde_json::to_vec(&value).map_err(|error| ErrorKind::Failed.error(error))?;
+    Ok(([(CONTENT_TYPE, "application/json")], permit.until_sent(json.into())).into_response())
+}
+
 fn upload_key(namespace: String, digest: &str) -> Result<UploadKey, AccessError> {
     let digest = digest.parse().map_err(|problem| ErrorKind::Invalid.error(format!("an upload's name {problem}")))?;
     Ok(UploadKey { namespace, digest })
@@ -159,7 +187,7 @@ async fn discovery(_: Caller) -> Json<Value> {
         "groupVersion": format!("{GROUP}/v1"),
         "resources": [
             resource("gpujobs/log", "GpuJobLog", &["get"]),
-            resource("gpujobs/files", "GpuJobFiles", &["get"]),
+            resource("gpujobs/files", "GpuJobFiles", &["create", "get"]),
             resource("gpujobs/usage", "GpuJobUsage", &["get"]),
             resource("gpujobs/exec", "GpuJobExec", &["create", "get"]),
             resource("gpujobs/portforward", "GpuJobPortForward", &["create", "get"]),
@@ -174,13 +202,13 @@ async fn log(
     Path(path): Path<(String, String)>,
     Query(query): Query<LogQuery>,
 ) -> Answer {
-    let job = services.authorize_job(caller, "get", path, "log").await?;
+    let (job, permit) = services.admit_to_job(&services.log_reads, caller, "get", path, "log").await?;
     if query.launch.is_none() {
-        return Ok(Json(services.access.tasks(&job, &query).await?).into_response());
+        return json_answer(services.access.tasks(&job, &query).await?, permit);
     }
     let piece = services.access.read_log(&job, &query).await?;
     let place = [(START_HEADER, piece.start.to_string()), (SIZE_HEADER, piece.file_size.to_string())];
-    Ok((BYTES, place, piece.bytes).into_response())
+    Ok((BYTES, place, permit.until_sent(piece.bytes)).into_response())
 }
 
 async fn files(
@@ -189,24 +217,30 @@ async fn files(
     Path(path): Path<(String, String)>,
     Query(query): Query<FilesQuery>,
 ) -> Answer {
-    let job = services.authorize_job(caller, "get", path, "files").await?;
+    let limiter = match query.action {
+        FilesAction::List | FilesAction::Open => &services.listings,
+        FilesAction::Read | FilesAction::Close => &services.transfers,
+    };
+    // Files hold what a shell in the task would show, and reading a workspace starts a job. So `get` is not enough.
+    let (job, permit) = services.admit_to_job(limiter, caller, "create", path, "files").await?;
     let access = &services.access;
-    Ok(match query.action {
-        FilesAction::List | FilesAction::Open => {
-            let _permit = services.listings.acquire(&job.namespace).await;
-            Json(access.list_files(&job, &query).await?).into_response()
-        }
+    match query.action {
+        FilesAction::List | FilesAction::Open => json_answer(access.list_files(&job, &query).await?, permit),
         FilesAction::Read => {
             let part = access.read_file(&job, &query).await?;
-            (BYTES, [(SIZE_HEADER, part.file_size.to_string())], Body::from_stream(part.content)).into_response()
+            let content = part.content.map(move |bytes| {
+                let _held_with_the_stream = &permit;
+                bytes
+            });
+            Ok((BYTES, [(SIZE_HEADER, part.file_size.to_string())], Body::from_stream(content)).into_response())
         }
-        FilesAction::Close => access.close_files(&job, &query).await?.into_response(),
-    })
+        FilesAction::Close => Ok(access.close_files(&job, &query).await?.into_response()),
+    }
 }
 
 async fn usage(caller: Caller, services: Shared, Path(path): Path<(String, String)>) -> Answer {
-    let job = services.authorize_job(caller, "get", path, "usage").await?;
-    Ok(Json(services.access.usage(&job).await?).into_response())
+    let (job, permit) = services.admit_to_job(&services.samples, caller, "get", path, "usage").await?;
+    json_answer(services.access.usage(&job).await?, permit)
 }
 
 async fn exec(
@@ -242,12 +276,14 @@ async fn create_upload(caller: Caller, services: Shared, Path(namespace): Path<S
     let uploads = services.authorize_upload(caller, "create", &namespace, None).await?;
     let body = axum::body::to_bytes(body, MAX_REQUEST_BYTES).await.map_err(|error| ErrorKind::Invalid.error(error))?;
     let request: UploadRequest = serde_json::from_slice(&body).map_err(|error| ErrorKind::Invalid.error(error))?;
-    Ok(Json(uploads.create(namespace, request).await?).into_response())
+    let created = services.access.namespace_created(&namespace).await?;
+    Ok(Json(uploads.create(namespace, created, request).await?).into_response())
 }
 
 async fn get_upload(caller: Caller, services: Shared, Path((namespace, digest)): Path<(String, String)>) -> Answer {
     let uploads = services.authorize_upload(caller, "get", &namespace, Some(&digest)).await?;
-    Ok(Json(uploads.get(upload_key(namespace, &digest)?).await?).into_response())
+    let created = services.access.namespace_created(&namespace).await?;
+    Ok(Json(uploads.get(upload_key(namespace, &digest)?, created).await?).into_response())
 }
 
 async fn put_part(

@@ -7,6 +7,7 @@ use std::time::Duration;
 use axum::body::Body;
 use futures::future::{BoxFuture, Shared};
 use futures::{FutureExt, TryStreamExt};
+use moka::sync::Cache;
 use tokio::time::timeout;
 
 use super::limiter::Limiter;
@@ -14,6 +15,7 @@ use crate::access::protocol::{UploadRequest, UploadState};
 use crate::access::{AccessError, ErrorKind};
 use crate::api::quantity::format_mebibytes;
 use crate::model::retention::Stored;
+use crate::model::time::Moment;
 use crate::model::upload::UploadDigest;
 use crate::store::uploads::{Arriving, Assembly, UploadKey};
 use crate::store::{Store, StoreError};
@@ -26,6 +28,9 @@ const ASSEMBLIES_PER_NAMESPACE: usize = 1;
 /// An assembly that has begun before all parts are there gives up when one takes longer than this.
 const WAIT_FOR_PART: Duration = Duration::from_secs(3);
 const WAIT_FOR_ASSEMBLY: Duration = Duration::from_secs(20);
+/// The other parts that were on their way when one failed have arrived by then.
+const FAILURE_LIFETIME: Duration = Duration::from_secs(60);
+const FAILURES_KEPT: u64 = 1000;
 
 type Assembling = Shared<BoxFuture<'static, Result<Assembly, StoreError>>>;
 
@@ -39,9 +44,19 @@ pub struct Uploads {
 struct Assemblies {
     under_way: Mutex<BTreeMap<Arriving, Assembling>>,
     permits: Limiter,
+    /// The uploads that the store has lately failed to take. Each keeps no parts until its command starts again.
+    failures: Cache<Arriving, StoreError>,
 }
 
 impl Assemblies {
+    /// The parts of an upload that does not fit would keep every other upload and archive out of the store.
+    async fn give_up(&self, store: &Store, upload: &Arriving, error: &StoreError) {
+        self.failures.insert(upload.clone(), error.clone());
+        // A store that is away cannot delete them either, and the upload can then go on later.
+        store.delete_parts(upload).await.ok();
+        store.make_room(crate::clock::wall()).await;
+    }
+
     fn under_way(&self) -> MutexGuard<'_, BTreeMap<Arriving, Assembling>> {
         self.under_way.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -52,6 +67,7 @@ impl Uploads {
         let assemblies = Assemblies {
             under_way: Mutex::default(),
             permits: Limiter::new(ASSEMBLIES_AT_ONCE, ASSEMBLIES_PER_NAMESPACE),
+            failures: Cache::builder().time_to_live(FAILURE_LIFETIME).max_capacity(FAILURES_KEPT).build(),
         };
         Self {
             store,
@@ -70,14 +86,19 @@ impl Uploads {
         ErrorKind::TooLarge.error(format!("an upload may have at most {limit}, by the server's --max-upload"))
     }
 
-    pub async fn get(&self, key: UploadKey) -> Result<UploadState, AccessError> {
-        if !self.store.has_upload(&key).await? {
+    pub async fn get(&self, key: UploadKey, namespace_created: Moment) -> Result<UploadState, AccessError> {
+        if !self.store.has_upload(&key, namespace_created).await? {
             return Err(ErrorKind::NotFound.error(format!("namespace {} has no upload {}", key.namespace, key.digest)));
         }
         Ok(self.state(true, Vec::new()))
     }
 
-    pub async fn create(&self, namespace: String, request: UploadRequest) -> Result<UploadState, AccessError> {
+    pub async fn create(
+        &self,
+        namespace: String,
+        namespace_created: Moment,
+        request: UploadRequest,
+    ) -> Result<UploadState, AccessError> {
         if request.size > self.max_bytes {
             return Err(self.too_large());
         }
@@ -86,9 +107,11 @@ impl Uploads {
         // A job is about to name it, so it must not expire now.
         self.store.mark_used(&Stored::Upload { namespace: key.namespace.clone(), digest: key.digest.clone() }).await?;
         let upload = Arriving { key, size: request.size };
+        self.assemblies.failures.invalidate(&upload);
+        self.store.delete_inherited_parts(&upload, namespace_created).await?;
         // The parts are listed first, since they are gone right after the whole is stored.
         let arrived = self.store.parts_of(&upload).await?;
-        if self.store.has_upload(&upload.key).await? {
+        if self.store.has_upload(&upload.key, namespace_created).await? {
             return Ok(self.state(true, Vec::new()));
         }
         let missing: Vec<u64> = (0..upload.part_count()).filter(|number| !arrived.contains(number)).collect();
@@ -123,6 +146,9 @@ impl Uploads {
                 let permit = assemblies.permits.acquire(&upload.key.namespace).await;
                 let result = store.assemble(&upload, patience).await;
                 drop(permit);
+                if let Err(error) = &result {
+                    assemblies.give_up(&store, &upload, error).await;
+                }
                 assemblies.under_way().remove(&upload);
                 if matches!(result, Ok(Assembly::Stored)) {
                     // Parts that this fails to delete expire with the abandoned ones.
@@ -142,7 +168,7 @@ impl Uploads {
         let size = upload.part_size(number) as usize;
         let wrong_size =
             || ErrorKind::Invalid.error(format!("part {number} of {} bytes has {size} of them", upload.size));
-        let _permit = self.parts.acquire(&upload.key.namespace).await;
+        let _permit = self.parts.admit(&upload.key.namespace).await?;
         let mut part = Vec::with_capacity(size);
         let mut pieces = body.into_data_stream();
         while let Some(piece) = pieces.try_next().await.map_err(|error| ErrorKind::Outage.error(error))? {
@@ -154,6 +180,14 @@ impl Uploads {
         if part.is_empty() || part.len() < size {
             return Err(wrong_size());
         }
-        Ok(self.store.put_part(upload, number, part).await?)
+        let mut stored = self.store.put_part(upload, number, part).await;
+        // Another part may have failed meanwhile, and this one has then taken some of the room that was freed.
+        if let Some(error) = self.assemblies.failures.get(upload) {
+            stored = Err(error);
+        }
+        if let Err(error) = &stored {
+            self.assemblies.give_up(&self.store, upload, error).await;
+        }
+        Ok(stored?)
     }
 }

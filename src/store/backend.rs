@@ -11,16 +11,19 @@ use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::signer::Signer;
-use object_store::{Certificate, ClientOptions, ObjectStore, RetryConfig};
+use object_store::{Certificate, ClientOptions, ObjectMeta, ObjectStore, RetryConfig};
 use reqwest::{Method, Url};
 use tokio::sync::Semaphore;
 
-use super::error::StoreError;
+use super::error::{StoreError, blocking};
+use super::tickets::{self, Tickets};
+use crate::model::time::Moment;
 
 /// An agent may pull an image for hours before it fetches.
 const SIGNATURE_LIFETIME: Duration = Duration::from_secs(6 * 3600);
-/// Tasks' users can open an upload whose digest they know. They can list nothing, and read nothing else.
-const FOLDER_MODES: [(&str, u32); 4] = [("uploads", 0o711), ("parts", 0o700), ("logs", 0o700), ("unused", 0o700)];
+/// Tasks' users can open a ticket whose name they have been given. They can list nothing, and read nothing else.
+const FOLDER_MODES: [(&str, u32); 5] =
+    [("uploads", 0o700), ("parts", 0o700), ("logs", 0o700), ("unused", 0o700), (tickets::FOLDER, tickets::FOLDER_MODE)];
 const FOLDER_TIMEOUT: Duration = Duration::from_secs(5);
 /// A call to a file server that hangs keeps its thread, so only this many may wait for one.
 static FOLDER_CALLS: Semaphore = Semaphore::const_new(16);
@@ -30,7 +33,7 @@ pub struct Store(Backend);
 
 #[derive(Clone)]
 enum Backend {
-    Folder(PathBuf),
+    Folder { folder: PathBuf, tickets: Tickets },
     Bucket { s3: AmazonS3, prefix: Path },
 }
 
@@ -48,7 +51,10 @@ impl Store {
         let wrong_form = "must be s3://BUCKET/PREFIX or file:///PATH";
         let url = Url::parse(url).map_err(|_| wrong_form)?;
         match (url.scheme(), url.host_str()) {
-            ("file", _) => Ok(Self(Backend::Folder(url.to_file_path().map_err(|()| wrong_form)?))),
+            ("file", _) => {
+                let folder = url.to_file_path().map_err(|()| wrong_form)?;
+                Ok(Self(Backend::Folder { folder, tickets: Tickets::new()? }))
+            }
             ("s3", Some(bucket)) if url.username().is_empty() => {
                 let prefix = Path::from_url_path(url.path()).map_err(|_| wrong_form)?;
                 Ok(Self(Backend::Bucket { s3: connect(bucket, settings)?, prefix }))
@@ -60,7 +66,7 @@ impl Store {
     pub(super) async fn objects(&self) -> Result<Arc<dyn ObjectStore>, StoreError> {
         let folder = match &self.0 {
             Backend::Bucket { s3, prefix } => return Ok(Arc::new(PrefixStore::new(s3.clone(), prefix.clone()))),
-            Backend::Folder(folder) => folder,
+            Backend::Folder { folder, .. } => folder,
         };
         let open = async {
             let (permit, folder) = (FOLDER_CALLS.acquire().await, folder.clone());
@@ -80,21 +86,35 @@ impl Store {
 
     pub(super) fn folder(&self) -> Option<&std::path::Path> {
         match &self.0 {
-            Backend::Folder(folder) => Some(folder),
+            Backend::Folder { folder, .. } => Some(folder),
             Backend::Bucket { .. } => None,
         }
     }
 
-    /// What Mesos's fetcher has to be given for an object: a path, or a signed URL.
-    pub(super) async fn uri_for_agents(&self, key: &Path) -> Result<String, StoreError> {
+    /// What Mesos's fetcher has to be given for an object: a ticket's path, or a signed URL.
+    pub(super) async fn uri_for_agents(&self, key: &Path, now: Moment) -> Result<String, StoreError> {
         match &self.0 {
-            Backend::Folder(folder) => Ok(folder.join(key.as_ref()).display().to_string()),
+            Backend::Folder { folder, tickets } => {
+                let (folder, tickets, key) = (folder.clone(), tickets.clone(), key.to_string());
+                let ticket = blocking(move || tickets.issue(&folder, &key, now, SIGNATURE_LIFETIME)).await?;
+                Ok(ticket.display().to_string())
+            }
             Backend::Bucket { s3, prefix } => {
                 let whole_key = Path::from_iter(prefix.parts().chain(key.parts()));
                 Ok(s3.signed_url(Method::GET, &whole_key, SIGNATURE_LIFETIME).await?.into())
             }
         }
     }
+
+    /// A ticket keeps its upload's bytes on the disk, so tickets must also expire when no launch follows.
+    pub async fn expire_tickets(&self, now: Moment) -> Result<(), StoreError> {
+        let Some(folder) = self.folder().map(PathBuf::from) else { return Ok(()) };
+        blocking(move || tickets::expire(&folder, now - SIGNATURE_LIFETIME)).await
+    }
+}
+
+pub(super) fn written(object: &ObjectMeta) -> Moment {
+    Moment(object.last_modified.timestamp_millis())
 }
 
 /// The folder itself is never created, so that nothing is written to the local disk while its mount is missing.

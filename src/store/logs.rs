@@ -8,10 +8,11 @@ use object_store::{ObjectMeta, ObjectStoreExt};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 
-use super::backend::Store;
+use super::backend::{Store, written};
 use super::error::StoreError;
 use crate::model::ids::{JobRef, JobUid};
 use crate::model::task::TaskLabel;
+use crate::model::time::Moment;
 
 /// The list of files is well within this.
 const HEADER_BYTES: u64 = 1024;
@@ -81,9 +82,8 @@ impl Archive {
         Some(Self { job_uid: uid.into(), task, object })
     }
 
-    /// In milliseconds of Unix time.
-    pub fn written(&self) -> i64 {
-        self.object.last_modified.timestamp_millis()
+    pub fn written(&self) -> Moment {
+        written(&self.object)
     }
 }
 

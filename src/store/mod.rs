@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `uploads/NAMESPACE.HEX.tar` | An upload whose bytes have been checked against its digest |
 //! | `parts/NAMESPACE.HEX.SIZE` | The parts of an upload that is on its way |
+//! | `tickets/HOUR/gpujob-ticket-SECRET.tar` | Only in a folder: a hard link to an upload, for agents to fetch |
 //! | `logs/NAMESPACE/JOB/UID/STEP/INDEX/LAUNCH_ATTEMPT_HOST` | The output of one task |
 //! | `unused/…` | Nothing. Its time says since when no job has named the upload or the logs under the rest of the key |
 //!
@@ -13,6 +14,7 @@ mod backend;
 mod error;
 pub mod logs;
 pub mod retention;
+mod tickets;
 pub mod uploads;
 
 pub use backend::{BucketSettings, Store};

@@ -1,16 +1,20 @@
 //! Lists what the store keeps for jobs, notes since when nothing has named it, and deletes it.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
 use object_store::path::Path;
-use object_store::{ObjectMeta, ObjectStoreExt, PutPayload};
+use object_store::{ObjectStoreExt, PutPayload};
 
-use super::backend::Store;
+use super::backend::{Store, written};
 use super::error::{StoreError, optional};
 use super::uploads::UploadKey;
 use crate::model::retention::Stored;
 use crate::model::time::Moment;
+
+/// A command gives up on an upload that has been cut off for two minutes.
+const ABANDONED_AFTER: Duration = Duration::from_secs(180);
 
 fn key(stored: &Stored) -> Path {
     match stored {
@@ -37,10 +41,6 @@ fn parse(key: &str) -> Option<Stored> {
         }
         _ => None,
     }
-}
-
-fn written(object: &ObjectMeta) -> Moment {
-    Moment(object.last_modified.timestamp_millis())
 }
 
 impl Store {
@@ -97,14 +97,26 @@ impl Store {
         Ok(())
     }
 
-    pub async fn delete_parts_written_before(&self, limit: Moment) -> Result<(), StoreError> {
+    /// Deletes the parts of each upload that has got none since `limit`.
+    pub async fn delete_parts_idle_since(&self, limit: Moment) -> Result<(), StoreError> {
         let objects = self.objects().await?;
+        let mut uploads = BTreeMap::<String, Vec<_>>::new();
         let mut parts = objects.list(Some(&"parts".into()));
         while let Some(part) = parts.try_next().await? {
-            if written(&part) < limit {
+            let upload = part.location.as_ref().split('/').nth(1).unwrap_or_default();
+            uploads.entry(upload.into()).or_default().push(part);
+        }
+        for parts in uploads.into_values().filter(|parts| parts.iter().all(|part| written(part) < limit)) {
+            for part in parts {
                 optional(objects.delete(&part.location).await)?;
             }
         }
         Ok(())
+    }
+
+    /// For a write that has failed, perhaps for lack of room. What has been abandoned must not keep out what is wanted.
+    pub async fn make_room(&self, now: Moment) {
+        // The write's own error is the one to report.
+        self.delete_parts_idle_since(now - ABANDONED_AFTER).await.ok();
     }
 }

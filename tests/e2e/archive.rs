@@ -152,16 +152,22 @@ fn what_no_job_has_named_for_the_retention_time_is_deleted_and_nothing_else() {
     let abandoned = bed.dir.write("store/parts/default.abc.1", "");
 
     let mut look_after_days = |days: u64| {
-        for name in files_under(&bed, "store") {
-            let file = File::open(bed.dir.path.join("store").join(name)).unwrap();
-            file.set_modified(SystemTime::now() - Duration::from_secs(days * 24 * 3600)).unwrap();
-        }
+        let set_age = |folder: &str, days: u64| {
+            for name in files_under(&bed, folder) {
+                let file = File::open(bed.dir.path.join(folder).join(name)).unwrap();
+                file.set_modified(SystemTime::now() - Duration::from_secs(days * 24 * 3600)).unwrap();
+            }
+        };
+        set_age("store", days);
         let looks = |server: &Server| server.daemon.log().matches("looked for expired").count();
         let before = looks(&server);
         server.daemon.kill();
         server.daemon.start();
         until("the server to look", || looks(&server) > before);
         eventually("the server", || bed.kube.read(testbed::SERVER_API));
+        // What is older than its namespace is not that namespace's.
+        set_age("store/uploads", 0);
+        set_age("store/logs", 0);
         let stored = files_under(&bed, "store/uploads").join(" ");
         Vec::from_iter(uploads.iter().map(|digest| stored.contains(digest.trim_start_matches("sha256:"))))
     };
@@ -176,4 +182,33 @@ fn what_no_job_has_named_for_the_retention_time_is_deleted_and_nothing_else() {
     command(&bed, "logs deleted").exits(3);
     assert!(files_under(&bed, "store/logs").iter().any(|name| name.starts_with("default/kept/")));
     assert_eq!([foreign, abandoned].map(|path| fs::exists(path).unwrap()), [true, false]);
+}
+
+#[test]
+#[ignore = "runs 300 tasks; the archiver's own tests check the same rule in no time"]
+fn an_agent_that_does_not_answer_keeps_no_other_namespace_from_the_archive() {
+    let mut bed = Testbed::start(&[CPU_AGENT]);
+    let flag = bed.folder_store();
+    let _controller = bed.controller(&[&flag]);
+    let (store, away) = (bed.dir.path.join("store"), bed.dir.path.join("away"));
+    let array = |count: u32| {
+        format!(
+            "steps: [{{name: a, array: {{count: {count}, parallelism: 8}}, resources: {{cpu: 100m, memory: 32Mi}}, command: [echo]}}]"
+        )
+    };
+    fs::rename(&store, &away).unwrap();
+    bed.submit("stuck", &array(100));
+    bed.ends("stuck", "Succeeded");
+    command(&bed, &format!("cordon {} --mesos-master {}", bed.agents[0].address(), bed.master.address())).exits(0);
+    bed.add_agent(CPU_AGENT);
+    bed.agents[0].daemon.pause();
+    fs::rename(&away, &store).unwrap();
+
+    bed.kube.kubectl("create namespace other");
+    bed.submit("other/job", &array(200));
+    bed.ends("other/job", "Succeeded");
+    let (end, at_end) = (Instant::now(), files_under(&bed, "store/logs/other").len());
+    until("its archives", || files_under(&bed, "store/logs/other").len() == 200);
+    eprintln!("{at_end} of 200 were archived when the job ended, and all {:?} later", end.elapsed());
+    assert!(at_end >= 180 && files_under(&bed, "store/logs/default").is_empty());
 }

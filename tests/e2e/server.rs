@@ -12,6 +12,10 @@ use crate::chart::{helm, start_pod};
 use crate::harness::*;
 use crate::sessions::forward_port;
 
+mod bounds;
+mod namespaces;
+mod plain_files;
+
 const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/tutorial");
 const API_SERVICE: &str = "/apis/apiregistration.k8s.io/v1/apiservices/v1.subresources.gpujob.dev";
 
@@ -44,7 +48,9 @@ fn open_a_shell_and_a_page(bed: &Testbed, editor: &str, viewer: &str) {
     assert_eq!(http_get(&address, "/").unwrap(), "a page\n");
 
     let assert_refused = |words: &str| {
-        for arguments in [&shell[..], &["-n", "team", "port-forward", "site", "web"]] {
+        let others = ["port-forward site web", "ls site", "cp site:index.html ."];
+        let others = others.map(|line| ["-n", "team"].into_iter().chain(line.split(' ')).collect::<Vec<_>>());
+        for arguments in others.iter().map(Vec::as_slice).chain([&shell[..]]) {
             assert_says(gpujob_as(viewer, bed, arguments, "").exits(3).stderr, &["Forbidden", words]);
         }
     };
@@ -112,11 +118,9 @@ fn a_user_who_reaches_only_the_api_server_gets_code_in_and_results_out_within_th
         );
         assert_says(run_as(&editor, submit).exits(0).text(), &["[report] wrote results/"]);
         assert_eq!(column(&bed.status("team/fit"), "attempts"), json!([1, 1, 2]));
-        for (user, copy) in [(&editor, "mine"), (&viewer, "theirs")] {
-            run_as(user, &format!("-n team cp fit:results {copy}")).exits(0);
-            assert_eq!(files_under(bed, copy), ["summary.txt", "tables/line.csv"]);
-            assert_eq!(fs::read_to_string(bed.dir.path.join(copy).join("summary.txt")).unwrap(), "y = 3.0x + 1.0\n");
-        }
+        run_as(&editor, "-n team cp fit:results mine").exits(0);
+        assert_eq!(files_under(bed, "mine"), ["summary.txt", "tables/line.csv"]);
+        assert_eq!(fs::read_to_string(bed.dir.path.join("mine/summary.txt")).unwrap(), "y = 3.0x + 1.0\n");
 
         assert_eq!(run_as(&viewer, "-n team logs fit prepare").exits(0).text(), "wrote 20000 points\n");
         assert_says(run_as(&viewer, submit).exits(3).stderr, &["Forbidden", "cannot create resource \"uploads\""]);

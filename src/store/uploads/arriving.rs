@@ -8,14 +8,14 @@ use crate::model::upload::{PART_BYTES, UploadDigest};
 
 pub const PART_POLL_PERIOD: Duration = Duration::from_millis(20);
 
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct UploadKey {
     pub namespace: String,
     pub digest: UploadDigest,
 }
 
 /// An upload that is on its way.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Arriving {
     pub key: UploadKey,
     pub size: u64,
@@ -30,7 +30,7 @@ pub enum Assembly {
 }
 
 impl UploadKey {
-    /// All uploads are in one folder, so that one mode keeps tasks from listing any.
+    /// All uploads are in one folder, so that one mode keeps tasks from opening any.
     pub(in crate::store) fn object(&self) -> Path {
         Path::from_iter(["uploads", &format!("{}.{}.tar", self.namespace, self.digest.hex())])
     }

@@ -99,12 +99,13 @@ impl PartFile {
         loop {
             // On NFS it takes a lock to see what another machine has written.
             file.lock_shared()?;
-            let has_part = self.has_part(file, number);
+            let (has_part, is_current) = (self.has_part(file, number), self.is_current(file));
             file.unlock()?;
             if has_part? {
                 return Ok(true);
             }
-            if Instant::now() >= deadline {
+            // A file that has been deleted keeps its room on the disk for as long as it is open.
+            if !is_current? || Instant::now() >= deadline {
                 return Ok(false);
             }
             std::thread::sleep(PART_POLL_PERIOD);

@@ -9,24 +9,46 @@ mod in_folder;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use futures::TryStreamExt;
 use object_store::ObjectStoreExt;
 
 pub use self::arriving::{Arriving, Assembly, UploadKey};
 use self::in_folder::PartFile;
-use super::backend::Store;
+use super::backend::{Store, written};
 use super::error::{StoreError, blocking, optional};
+use crate::model::time::Moment;
 
 impl Store {
-    pub async fn has_upload(&self, key: &UploadKey) -> Result<bool, StoreError> {
-        Ok(optional(self.objects().await?.head(&key.object()).await)?.is_some())
+    /// An upload that is older than its namespace belongs to an earlier namespace of that name, and does not count.
+    pub async fn has_upload(&self, key: &UploadKey, namespace_created: Moment) -> Result<bool, StoreError> {
+        let upload = optional(self.objects().await?.head(&key.object()).await)?;
+        Ok(upload.is_some_and(|upload| written(&upload) >= namespace_created))
     }
 
-    /// Where an agent can fetch the upload. That may be a signed URL, which must not be shown or logged.
-    pub async fn upload_uri(&self, key: &UploadKey) -> Result<Option<String>, StoreError> {
-        if !self.has_upload(key).await? {
+    /// Where an agent can fetch the upload. Whoever knows that address can read it, so it must not be shown or logged.
+    pub async fn upload_uri(
+        &self,
+        key: &UploadKey,
+        namespace_created: Moment,
+        now: Moment,
+    ) -> Result<Option<String>, StoreError> {
+        if !self.has_upload(key, namespace_created).await? {
             return Ok(None);
         }
-        self.uri_for_agents(&key.object()).await.map(Some)
+        self.uri_for_agents(&key.object(), now).await.map(Some)
+    }
+
+    /// Deletes the parts if an earlier namespace of the same name has sent any of them.
+    pub async fn delete_inherited_parts(&self, upload: &Arriving, namespace_created: Moment) -> Result<(), StoreError> {
+        let objects = self.objects().await?;
+        let parts = match self.folder() {
+            Some(_) => Vec::from_iter(optional(objects.head(&upload.parts()).await)?),
+            None => objects.list(Some(&upload.parts())).try_collect().await?,
+        };
+        if parts.iter().any(|part| written(part) < namespace_created) {
+            self.delete_parts(upload).await?;
+        }
+        Ok(())
     }
 
     /// The numbers of the parts that have arrived.
