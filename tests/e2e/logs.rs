@@ -1,6 +1,10 @@
 //! `gpujob logs`
 
 use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use tokio_tungstenite::tungstenite;
 
 use crate::harness::*;
 
@@ -148,4 +152,109 @@ fn attempts_from_before_an_edit_can_be_told_apart_and_read() {
     assert_says(gpujob(&bed, &["logs", "job", "--launch", "4"], "").exits(3).stderr, &["no launch 4"]);
     let status = bed.status("job");
     assert_eq!(status["steps"][0]["restartTime"], status["startTime"]);
+}
+
+/// The numbers that stand on lines of their own.
+fn numbers(text: &str) -> Vec<u32> {
+    text.lines().filter_map(|line| line.parse().ok()).collect()
+}
+
+/// Follows the first step's stdout as the dashboard's page does. Returns the lines and the problems that it is sent.
+fn read_dashboard_log(url: &str, has_begun: &AtomicBool) -> (Vec<u32>, Vec<String>) {
+    let connection = std::net::TcpStream::connect(url.split('/').nth(2).unwrap()).unwrap();
+    connection.set_read_timeout(Some(std::time::Duration::from_secs(240))).unwrap();
+    let (mut socket, _) = tungstenite::client(url, connection).unwrap();
+    let (mut finished, mut open, mut problems) = (Vec::new(), Vec::new(), Vec::new());
+    while let Ok(tungstenite::Message::Text(text)) = socket.read() {
+        let report: serde_json::Value = serde_json::from_str(&text).unwrap();
+        problems.extend(report["problem"]["message"].as_str().map(String::from));
+        if report["lines"].is_object() {
+            let numbers_in = |part: &str| -> Vec<u32> {
+                let lines = report["lines"][part].as_array().unwrap();
+                lines.iter().filter_map(|spans| spans[0]["text"].as_str()?.parse().ok()).collect()
+            };
+            finished.extend(numbers_in("finished"));
+            open = numbers_in("open");
+            has_begun.store(true, SeqCst);
+        }
+    }
+    ([finished, open].concat(), problems)
+}
+
+#[test]
+fn every_follower_waits_through_an_agents_restart_and_gets_every_line() {
+    let mut bed = Testbed::start(&[]);
+    // An agent with a running task stays in its recovery for this long.
+    bed.add_agent_with(CPU_AGENT, &[("MESOS_EXECUTOR_REREGISTRATION_TIMEOUT", "6secs")]);
+    let (_controller, _server) = (bed.controller(&[]), bed.server(&[]));
+    let released = format!("{}/job.released", bed.dir.open_folder("files"));
+    let script = format!("seq 23; until test -e {released}; do sleep 0.1; done; seq 24 120");
+    let runner = gpujob_daemon(&bed, "runner", &["run", "--name", "job", "--", "sh", "-c", &script]);
+    until("the first lines", || numbers(&runner.log()).len() == 23);
+    let mut followers = vec![runner];
+    for flag in ["--tail=-1", "--direct", "--both"] {
+        followers.push(gpujob_daemon(&bed, &format!("follower{flag}"), &["logs", "job", "-f", flag]));
+    }
+    let dashboard = bed.dashboard(&bed.kube.kubeconfig, &[]);
+    let uid = bed.kube.job("job").unwrap()["metadata"]["uid"].as_str().unwrap().to_owned();
+    let path = format!("/api/jobs/default/job/log?uid={uid}&step=main&token={}", dashboard.token());
+    let url = dashboard.url(&path).replace("http:", "ws:");
+    let has_begun = Arc::new(AtomicBool::new(false));
+    let page = std::thread::spawn({
+        let has_begun = has_begun.clone();
+        move || read_dashboard_log(&url, &has_begun)
+    });
+    until("all to follow", || {
+        has_begun.load(SeqCst) && followers.iter().all(|follower| numbers(&follower.log()).len() == 23)
+    });
+
+    bed.agents[0].daemon.kill();
+    until("all to notice", || followers.iter().all(|follower| follower.log().contains("still trying")));
+    bed.agents[0].daemon.start();
+    let mut complaints = Vec::new();
+    until("the agent to recover", || {
+        let ran = command(&bed, "logs job --direct");
+        complaints.push(ran.stderr);
+        ran.code == Some(0)
+    });
+    assert!(complaints.iter().all(|text| !text.contains("is gone")), "{complaints:?}");
+    assert!(complaints.iter().any(|text| text.contains("is restarting")), "{complaints:?}");
+
+    // The second restart comes after the job's end, and before any follower's last read.
+    followers.iter_mut().for_each(testbed::Daemon::pause);
+    bed.release("job");
+    bed.ends("job", "Succeeded");
+    let (lines, problems) = page.join().unwrap();
+    assert_eq!(lines, Vec::from_iter(1..=120));
+    assert!(!problems.is_empty() && problems.iter().all(|text| !text.contains("is gone")), "{problems:?}");
+    bed.agents[0].daemon.kill();
+    followers.iter_mut().for_each(testbed::Daemon::resume);
+    followers.push(gpujob_daemon(&bed, "late", &["logs", "job", "-f"]));
+    until("the last read to fail", || followers[4].log().contains("still trying"));
+    bed.agents[0].daemon.start();
+    for follower in &mut followers {
+        assert!(follower.wait().success(), "{}", follower.log());
+        assert_eq!(numbers(&follower.log()), Vec::from_iter(1..=120), "{}", follower.log());
+    }
+}
+
+#[test]
+fn an_agent_without_its_api_is_restarting_and_output_with_a_gap_is_no_success() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let mut controller = bed.controller(&[]);
+    let script = "echo first line; HOLD; : >$MESOS_SANDBOX/stdout";
+    bed.submit("job", &format!("steps: [{{name: a, script: '{script}'}}]"));
+    let mut follower = gpujob_daemon(&bed, "follower", &["logs", "job", "-f"]);
+    until("the first line", || follower.log().contains("first line"));
+    bed.release("job");
+    assert_eq!(follower.wait().code(), Some(3));
+    assert_says(follower.log(), &["stdout was rotated or emptied while it was read"]);
+
+    // Mesos's HTTP library gives this answer in the moment before the agent's API exists.
+    controller.daemon.kill();
+    let starting = Proxy::http(bed.agents[0].port, |_| Some("404 Not Found\r\n\r\n404 Not Found.".into()));
+    let patch = json!([{"op": "replace", "path": "/status/steps/0/tasks/0/agentAddress", "value": starting.address()}]);
+    let patch = ["patch", "gj", "job", "--subresource=status", "--type=json", "-p", &patch.to_string()];
+    bed.kube.try_kubectl(&patch, "").unwrap();
+    assert_says(command(&bed, "logs job").exits(3).stderr, &["is restarting"]);
 }

@@ -1,17 +1,16 @@
 //! Prints the output of many tasks as it comes: every index of an array, or all that a `run` starts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::reader::JobOutput;
-use super::task_output::{Form, Outcome, TaskOutput};
+use super::task_output::{Form, Outcome, TaskOutput, records_by_launch};
 use super::text::Print;
 use crate::access::protocol::{FoundTask, LogQuery};
-use crate::api::{JobStatus, TaskRecord};
+use crate::api::JobStatus;
 use crate::cli::shared::output::note;
-use crate::model::ids::launch_number;
 
 const TASKS_READ_AT_ONCE: usize = 8;
 /// A search lists all of the job's tasks, so searches take at most a fifth of the time.
@@ -27,6 +26,7 @@ pub struct Follower<'a> {
     /// The later launches that status has shown.
     seen: BTreeSet<u64>,
     next_search: Instant,
+    /// Some output is missing, and a note has said why. The command must then not exit with 0.
     pub has_unreadable_output: bool,
 }
 
@@ -58,14 +58,13 @@ impl<'a> Follower<'a> {
     /// Prints what has come since the last call. `is_last` says that there will be no other.
     pub async fn poll(&mut self, status: &JobStatus, is_last: bool, print: Print<'_>) -> anyhow::Result<()> {
         self.open_new_tasks(status, is_last).await;
-        let live: BTreeMap<u64, &TaskRecord> =
-            status.live_tasks().map(|task| (launch_number(&task.id), task)).collect();
+        let records = records_by_launch(status);
         // One task after another keeps the steps of a job in order.
         let has_one_step = self.open.windows(2).all(|pair| pair[0].label.step == pair[1].label.step);
         let has_indexes = self.open.iter().all(|task| task.label.index.is_some());
         let at_once = if has_one_step && has_indexes { TASKS_READ_AT_ONCE } else { 1 };
         let read = async |mut task: TaskOutput<'a>| {
-            let outcome = task.print_to_end(live.get(&task.label.launch).copied(), !is_last, print).await?;
+            let outcome = task.print_to_end(records.get(&task.label.launch).copied(), !is_last, print).await?;
             anyhow::Ok((task, outcome))
         };
         let mut reads = stream::iter(std::mem::take(&mut self.open)).map(read).buffered(at_once);

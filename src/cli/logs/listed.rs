@@ -9,12 +9,11 @@ use super::flags::Flags;
 use super::follower::Follower;
 use super::job_poll::{POLL_PERIOD, PolledJob};
 use super::reader::JobOutput;
-use super::task_output::{Form, Outcome, TaskOutput};
+use super::task_output::{Form, Outcome, TaskOutput, records_by_launch};
 use crate::access::protocol::{FoundTask, LogQuery};
 use crate::api::JobStatus;
 use crate::cli::shared::gateway::Gateway;
 use crate::cli::shared::output::{self, note};
-use crate::model::ids::launch_number;
 
 /// Following a wide array makes about 50 requests a second, however wide it is.
 const PAUSE_PER_TASK: Duration = Duration::from_millis(20);
@@ -49,7 +48,7 @@ async fn print_each(
     status: &JobStatus,
     flags: &Flags,
 ) -> anyhow::Result<bool> {
-    let live: BTreeMap<u64, _> = status.live_tasks().map(|task| (launch_number(&task.id), task)).collect();
+    let records = records_by_launch(status);
     let mut is_complete = true;
     for task in tasks {
         if !flags.all {
@@ -57,7 +56,7 @@ async fn print_each(
         }
         let mut output = TaskOutput::new(job, task, form(flags), flags.tail());
         if let Outcome::Unreadable(why) =
-            output.print_to_end(live.get(&task.label.launch).copied(), false, &output::print).await?
+            output.print_to_end(records.get(&task.label.launch).copied(), false, &output::print).await?
         {
             note(why);
             is_complete = false;

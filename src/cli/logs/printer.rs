@@ -160,8 +160,8 @@ impl<'a> Printer<'a> {
         let mut output = TaskOutput::new(&self.output, &task, Form::Plain(self.flags.streams()), tail);
         let is_it = |record: &&TaskRecord| launch_number(&record.id) == label.launch;
         loop {
-            let live = self.job.status()?.live_tasks().find(is_it);
-            match output.print_to_end(live, self.flags.follow, &output::print).await? {
+            let record = self.job.status()?.recorded_tasks().find(is_it);
+            match output.print_to_end(record, self.flags.follow, &output::print).await? {
                 Outcome::More => self.job.poll(POLL_PERIOD).await?,
                 Outcome::Done => break,
                 Outcome::Unreadable(why) => return self.report_unreadable(why),

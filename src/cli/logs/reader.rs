@@ -5,7 +5,6 @@ use std::ops::Range;
 use crate::access::AccessError;
 use crate::access::protocol::{FoundTask, LogPiece, LogQuery, MAX_LOG_READ_BYTES};
 use crate::cli::shared::gateway::Gateway;
-use crate::cli::shared::output::note;
 
 /// A look at the beginning or the end of a file reads this much at a time.
 const GLANCE_BYTES: u64 = 64 << 10;
@@ -43,11 +42,13 @@ pub struct Reader<'a> {
     offset: u64,
     /// Reading starts this many lines before the end. It becomes `None` once `offset` points there.
     tail: Option<usize>,
+    /// Why bytes that were wanted are missing, if any are.
+    pub gap: Option<String>,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(job: &JobOutput<'a>, task: &FoundTask, file_name: &'static str, tail: Option<usize>) -> Self {
-        Self { job: job.clone(), task: task.clone(), file_name, offset: 0, tail }
+        Self { job: job.clone(), task: task.clone(), file_name, offset: 0, tail, gap: None }
     }
 
     /// Passes to `write` what the file has gained since the last call.
@@ -87,9 +88,10 @@ impl<'a> Reader<'a> {
         if piece.file_size < self.offset {
             piece = self.read(0, length).await?;
             self.offset = 0;
+            self.gap = Some(format!("{} was rotated or emptied while it was read", self.file_name));
         }
         if piece.start > self.offset {
-            note(format!("{}: the first {} bytes were too many to archive", self.task.label, piece.start));
+            self.gap = Some(format!("the first {} bytes were too many to archive", piece.start));
         }
         self.offset = piece.start.saturating_add(piece.bytes.len() as u64);
         Ok(piece)

@@ -1,16 +1,22 @@
 //! The output of one task, in one of the forms in which it can be shown.
 
+use std::collections::BTreeMap;
 use std::io::Write;
+use std::time::Duration;
 
 use super::reader::{CopyError, JobOutput, Reader};
 use super::text::{Print, Streams, TextOutput};
 use crate::access::ErrorKind;
 use crate::access::protocol::FoundTask;
-use crate::api::TaskRecord;
+use crate::api::{JobStatus, TaskRecord};
+use crate::cli::shared::gateway::Gateway;
 use crate::cli::shared::output::{self, note};
 use crate::inspect::sanitize::sanitize;
+use crate::model::ids::launch_number;
 use crate::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_STDERR};
 use crate::model::task::TaskLabel;
+
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy)]
 pub enum Form {
@@ -30,6 +36,7 @@ enum Files<'a> {
 
 pub struct TaskOutput<'a> {
     pub label: TaskLabel,
+    gateway: &'a Gateway,
     files: Files<'a>,
     /// A launch that never happened disappears from status and has no sandbox, so the last that was known is kept.
     pub has_started: bool,
@@ -41,6 +48,11 @@ pub enum Outcome {
     More,
     Done,
     Unreadable(String),
+}
+
+pub fn records_by_launch(status: &JobStatus) -> BTreeMap<u64, &TaskRecord> {
+    // A live record comes last, and so replaces any other of the same launch.
+    status.recorded_tasks().chain(status.live_tasks()).map(|task| (launch_number(&task.id), task)).collect()
 }
 
 impl<'a> TaskOutput<'a> {
@@ -57,37 +69,64 @@ impl<'a> TaskOutput<'a> {
             }
             Form::Apart => Files::Apart { stdout: reader(MESOS_STDOUT), stderr: Box::new(reader(OWN_STDERR)) },
         };
-        Self { label: task.label.clone(), files, has_started: true, has_reported_outage: false }
+        Self { label: task.label.clone(), gateway: job.gateway, files, has_started: true, has_reported_outage: false }
     }
 
-    /// Prints what has come since the last call. `live` has to be from before this call, so that the last read comes after
-    /// the task's last write.
+    /// Prints what has come since the last call. `record` has to be from before this call, so that the last read comes
+    /// after the task's last write.
     pub async fn print_to_end(
         &mut self,
-        live: Option<&TaskRecord>,
+        record: Option<&TaskRecord>,
         follows: bool,
         print: Print<'_>,
     ) -> anyhow::Result<Outcome> {
-        if let Some(task) = live {
+        let is_live = record.is_some_and(TaskRecord::is_live);
+        if let Some(task) = record
+            && (is_live || task.start_time.is_some())
+        {
             self.has_started = task.start_time.is_some();
         }
-        let will_read_again = follows && live.is_some();
-        match self.copy(will_read_again, print).await {
-            Ok(()) => {
-                self.has_started = true;
-                self.has_reported_outage = false;
-            }
-            Err(CopyError::Write(error)) => return Err(error),
-            Err(CopyError::Read(error)) if error.kind == ErrorKind::NotFound && !self.has_started => {}
-            Err(CopyError::Read(error)) if error.is_passing() && will_read_again => {
-                if !self.has_reported_outage {
-                    note(format!("{}: {error}; still trying", self.label));
+        let will_read_again = follows && is_live;
+        loop {
+            match self.copy(will_read_again, print).await {
+                Ok(()) => {
+                    self.has_started = true;
+                    self.has_reported_outage = false;
+                    self.gateway.agent_has_answered(&self.label.host);
                 }
-                self.has_reported_outage = true;
+                Err(CopyError::Write(error)) => return Err(error),
+                Err(CopyError::Read(error)) if error.kind == ErrorKind::NotFound && !self.has_started => {}
+                Err(CopyError::Read(error)) => {
+                    let is_awaited =
+                        error.is_passing() && (self.gateway.agent_is_away(&self.label.host) || will_read_again);
+                    if !is_awaited {
+                        return Ok(Outcome::Unreadable(format!("{}: {error}", self.label)));
+                    }
+                    if !std::mem::replace(&mut self.has_reported_outage, true) {
+                        note(format!("{}: {error}; still trying", self.label));
+                    }
+                    // No later call would read the rest, so this one waits.
+                    if !will_read_again {
+                        tokio::time::sleep(RETRY_PAUSE).await;
+                        continue;
+                    }
+                }
             }
-            Err(CopyError::Read(error)) => return Ok(Outcome::Unreadable(format!("{}: {error}", self.label))),
+            return Ok(match self.gap() {
+                _ if will_read_again => Outcome::More,
+                Some(gap) => Outcome::Unreadable(format!("{}: {gap}", self.label)),
+                None => Outcome::Done,
+            });
         }
-        Ok(if will_read_again { Outcome::More } else { Outcome::Done })
+    }
+
+    fn gap(&self) -> Option<&str> {
+        let readers = match &self.files {
+            Files::Raw(reader) => vec![reader],
+            Files::Text(text) => text.readers(),
+            Files::Apart { stdout, stderr } => vec![stdout, stderr],
+        };
+        readers.into_iter().find_map(|reader| reader.gap.as_deref())
     }
 
     async fn copy(&mut self, will_read_again: bool, print: Print<'_>) -> Result<(), CopyError> {

@@ -54,6 +54,8 @@ pub struct TextOutput<'a> {
     wrapper: Wrapper,
     /// The first read prints at most this many lines.
     tail: Option<usize>,
+    /// The lines that `tail` holds back. They are kept here so that a read which fails halfway loses none.
+    last_lines: VecDeque<String>,
     /// With a prefix, other tasks' lines may come in between. So an unfinished line is then not shown.
     prefix: Option<String>,
     canvas: Canvas,
@@ -77,10 +79,15 @@ impl<'a> TextOutput<'a> {
             // Mesos's stdout has nothing but the step's, whether there is a wrapper or not.
             wrapper: if streams == Streams::Stdout { Wrapper::Absent } else { Wrapper::Unknown },
             tail,
+            last_lines: VecDeque::new(),
             prefix,
             canvas: Canvas::of_stdout(),
             shows_unfinished_line: false,
         }
+    }
+
+    pub fn readers(&self) -> Vec<&Reader<'a>> {
+        vec![&self.own.reader, &self.mesos_stdout.reader, &self.mesos_stderr.reader]
     }
 
     /// Prints what the task has written since the last call.
@@ -100,7 +107,7 @@ impl<'a> TextOutput<'a> {
             self.wrapper = self.detect_wrapper().await?;
         }
         let prefix = self.prefix.as_deref().unwrap_or_default();
-        let mut sink = LineSink { print, prefix, tail: self.tail.take(), last_lines: VecDeque::new() };
+        let mut sink = LineSink { print, prefix, tail: self.tail, last_lines: &mut self.last_lines };
         let streams = match (self.wrapper, self.streams) {
             (Wrapper::Unknown, _) => return Ok(()),
             (Wrapper::Present, _) => vec![&mut self.own],
@@ -119,10 +126,13 @@ impl<'a> TextOutput<'a> {
             if will_read_again {
                 unfinished = Some(line);
             } else {
+                // The last read is repeated if the next stream fails, and must not print this line twice.
+                *lines = Lines::default();
                 sink.push(vec![line]).map_err(CopyError::Write)?;
             }
         }
         sink.flush().map_err(CopyError::Write)?;
+        self.tail = None;
         // A terminal shows a progress bar as it stands, and a pipe gets it when its line is finished.
         if self.canvas.is_terminal
             && self.prefix.is_none()
@@ -164,7 +174,7 @@ struct LineSink<'a> {
     print: Print<'a>,
     prefix: &'a str,
     tail: Option<usize>,
-    last_lines: VecDeque<String>,
+    last_lines: &'a mut VecDeque<String>,
 }
 
 impl LineSink<'_> {

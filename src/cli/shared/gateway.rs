@@ -1,6 +1,8 @@
 //! How a command gets at a job's output, files and usage: through the server if there is one, and else from the agents.
 
-use std::time::Duration;
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use clap::Args;
@@ -8,7 +10,7 @@ use http::{Method, Response};
 
 use super::kubernetes::Kubernetes;
 use super::mesos::Installation;
-use super::server_client::{ServerClient, unexpected_answer};
+use super::server_client::{ServerClient, TRANSFER_PATIENCE, unexpected_answer};
 use crate::access::protocol::{
     FilesQuery, FoundTask, Listing, LogPiece, LogQuery, SIZE_HEADER, START_HEADER, TaskList, TaskUsage,
 };
@@ -26,6 +28,9 @@ pub struct GatewayFlags {
 pub struct Gateway {
     namespace: String,
     route: Route,
+    agent_patience: Duration,
+    /// Since when each host's reads have failed. All tasks of a dead agent share one wait.
+    agents_away: Mutex<BTreeMap<String, Instant>>,
 }
 
 enum Route {
@@ -47,7 +52,12 @@ impl GatewayFlags {
                 store: None,
             }))),
         };
-        Ok(Gateway { namespace: kubernetes.namespace.clone(), route })
+        Ok(Gateway {
+            namespace: kubernetes.namespace.clone(),
+            route,
+            agent_patience: Duration::ZERO,
+            agents_away: Mutex::default(),
+        })
     }
 }
 
@@ -56,12 +66,27 @@ impl Gateway {
         matches!(self.route, Route::Server(_))
     }
 
-    /// For how long to wait for a server that is away.
+    /// For how long to wait for a server that is away, and for an agent that has an ended task's output.
     pub fn with_patience(mut self, patience: Duration) -> Self {
+        // An agent may never return, and later tasks' output waits meanwhile.
+        self.agent_patience = patience.min(TRANSFER_PATIENCE);
         if let Route::Server(server) = &mut self.route {
             server.patience = patience;
         }
         self
+    }
+
+    fn agents_away(&self) -> MutexGuard<'_, BTreeMap<String, Instant>> {
+        self.agents_away.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Notes that a read from the host has failed in a way that may pass. Returns whether it is still waited for.
+    pub fn agent_is_away(&self, host: &str) -> bool {
+        self.agents_away().entry(host.into()).or_insert_with(Instant::now).elapsed() < self.agent_patience
+    }
+
+    pub fn agent_has_answered(&self, host: &str) {
+        self.agents_away().remove(host);
     }
 
     fn name(&self, job: &str) -> JobName {
