@@ -18,11 +18,11 @@ static HOME: LazyLock<PathBuf> = LazyLock::new(|| {
     let lock = File::create(home.join("lock")).unwrap();
     lock.lock().unwrap();
     let recipe = concat!(include_str!("../support/install.sh"), include_str!("../support/mesos-node.cpp"));
-    if fs::read_to_string(home.join("recipe")).ok().as_deref() != Some(recipe) {
+    if fs::read_to_string(home.join("installed-from")).ok().as_deref() != Some(recipe) {
         eprintln!("Installing Kubernetes and Mesos into {} (about 2 GB, once)", home.display());
         let installed = Command::new("bash").arg(support("install.sh")).arg(&home).stdout(io::stderr()).status();
         assert!(installed.unwrap().success(), "the testbed could not be installed");
-        fs::write(home.join("recipe"), recipe).unwrap();
+        fs::write(home.join("installed-from"), recipe).unwrap();
     }
     home
 });

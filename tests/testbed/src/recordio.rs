@@ -4,10 +4,16 @@ use std::io::{BufRead, BufReader, Read};
 
 use serde_json::Value;
 
-pub fn post(url: &str, stream_id: Option<&str>, call: &Value) -> Result<ureq::http::Response<ureq::Body>, ureq::Error> {
+type Answer = Result<ureq::http::Response<ureq::Body>, ureq::Error>;
+
+pub fn post(url: &str, stream_id: Option<&str>, call: &Value) -> Answer {
+    post_with_header(url, stream_id.map(|id| ("Mesos-Stream-Id", id)), call)
+}
+
+pub fn post_with_header(url: &str, header: Option<(&str, &str)>, call: &Value) -> Answer {
     let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
     let request = agent.post(url).content_type("application/json").header("Accept", "application/json");
-    stream_id.into_iter().fold(request, |request, id| request.header("Mesos-Stream-Id", id)).send(call.to_string())
+    header.into_iter().fold(request, |request, (name, value)| request.header(name, value)).send(call.to_string())
 }
 
 /// Ends when the stream does.

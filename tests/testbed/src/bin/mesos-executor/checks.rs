@@ -43,8 +43,13 @@ fn exit_code(command: &Value, timeout: Duration) -> Option<i32> {
     if command["shell"] == false {
         argv = command["arguments"].as_array()?.iter().filter_map(Value::as_str).collect();
     }
-    let mut child =
-        Command::new(argv[0]).args(&argv[1..]).stdin(Stdio::null()).stdout(std::io::stderr()).spawn().ok()?;
+    let mut child = Command::new(argv[0])
+        .args(&argv[1..])
+        .env_remove(crate::TOKEN_VARIABLE)
+        .stdin(Stdio::null())
+        .stdout(std::io::stderr())
+        .spawn()
+        .ok()?;
     let started = Instant::now();
     while child.try_wait().unwrap().is_none() {
         if started.elapsed() > timeout {

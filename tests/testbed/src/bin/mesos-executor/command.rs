@@ -29,7 +29,8 @@ fn variables(environment: &Value) -> impl Iterator<Item = (String, String)> {
 /// Returns once the command is in a session of its own. `ended` gets whether it succeeded, and Mesos's message.
 pub fn start(task: &Value, ended: impl FnOnce(bool, String) + Send + 'static) -> Option<u32> {
     let command = json_flag("task_command").unwrap_or(task["command"].clone());
-    let mut environment: BTreeMap<String, String> = env::vars().collect();
+    let mut environment: BTreeMap<String, String> =
+        env::vars().filter(|(name, _)| name != crate::TOKEN_VARIABLE).collect();
     environment.extend(variables(&json_flag("task_environment").unwrap_or_default()));
     environment.extend(variables(&command["environment"]));
     environment.insert(
@@ -51,6 +52,7 @@ pub fn start(task: &Value, ended: impl FnOnce(bool, String) + Send + 'static) ->
     let launcher_dir = format!("--launcher_dir={}", flag("launcher_dir").unwrap());
     let mut child = match Command::new(env::current_exe().unwrap())
         .args([format!("{LAUNCH_FLAG}{launch}"), launcher_dir])
+        .env_remove(crate::TOKEN_VARIABLE)
         .spawn()
     {
         Ok(child) => child,

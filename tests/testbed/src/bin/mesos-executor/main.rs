@@ -13,10 +13,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use testbed::glog::info;
-use testbed::recordio::{events, post};
+use testbed::recordio::{events, post_with_header};
 
 use crate::checks::Health;
 
+/// Like the real executor, this one passes its token on to no other program.
+const TOKEN_VARIABLE: &str = "MESOS_EXECUTOR_AUTHENTICATION_TOKEN";
 const DEFAULT_GRACE: Duration = Duration::from_secs(3);
 const ACKNOWLEDGEMENT_PATIENCE: Duration = Duration::from_secs(60);
 const TICK: Duration = Duration::from_millis(200);
@@ -77,7 +79,9 @@ fn call(kind: &str, body: Value) -> Result<ureq::Body, ureq::Error> {
         "type": kind, kind.to_lowercase(): body,
         "framework_id": {"value": setting("MESOS_FRAMEWORK_ID")}, "executor_id": {"value": setting("MESOS_EXECUTOR_ID")},
     });
-    Ok(post(&format!("http://{}/api/v1/executor", setting("MESOS_AGENT_ENDPOINT")), None, &call)?.into_body())
+    let url = format!("http://{}/api/v1/executor", setting("MESOS_AGENT_ENDPOINT"));
+    let bearer = env::var(TOKEN_VARIABLE).ok().map(|token| format!("Bearer {token}"));
+    Ok(post_with_header(&url, bearer.as_deref().map(|bearer| ("Authorization", bearer)), &call)?.into_body())
 }
 
 fn main() {
