@@ -37,6 +37,10 @@ impl StoredIdentity {
         self.get(FRAMEWORK_ID)
     }
 
+    pub fn installation(&self) -> Option<String> {
+        self.get(INSTALLATION)
+    }
+
     pub fn master(&self) -> Option<String> {
         self.get(MASTER)
     }

@@ -9,6 +9,7 @@ mod chart;
 mod cli;
 mod containers;
 mod dashboard;
+mod doctor;
 mod edits;
 mod failures;
 mod files;

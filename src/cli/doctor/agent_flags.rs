@@ -25,10 +25,6 @@ pub fn check_flags(flags: &Flags, has_gpus: bool, is_unfenced: bool) -> Vec<Find
     }
     findings.extend(check_isolators(flags));
     findings.extend(check_image_pulls(flags));
-    if value(flags, "switch_user") == "false" {
-        let fix = "run the agent as root, with --switch_user";
-        findings.push(Finding::warning("users", "every step runs as the agent's own user", fix));
-    }
     findings
 }
 
@@ -85,6 +81,7 @@ fn check_isolators(flags: &Flags) -> Vec<Finding> {
     require(&["cgroups/cpu", "cgroups/mem"], "a step can use more CPU and memory than it asked for");
     require(&["filesystem/linux", "docker/runtime"], "steps with an image will fail");
     require(&["namespaces/ipc"], "resources.sharedMemory is ignored");
+    require(&["disk/du"], "a step can use more disk than it asked for");
     findings
 }
 
@@ -103,7 +100,7 @@ fn check_image_pulls(flags: &Flags) -> Option<Finding> {
 }
 
 /// A flag that is not set reads as empty.
-fn value<'a>(flags: &'a Flags, flag: &str) -> &'a str {
+pub fn value<'a>(flags: &'a Flags, flag: &str) -> &'a str {
     flags.get(flag).map_or("", String::as_str)
 }
 
@@ -111,7 +108,7 @@ fn lists(flags: &Flags, flag: &str, item: &str) -> bool {
     value(flags, flag).split(',').any(|listed| listed.trim().eq_ignore_ascii_case(item))
 }
 
-fn has_isolator(flags: &Flags, isolator: &str) -> bool {
+pub fn has_isolator(flags: &Flags, isolator: &str) -> bool {
     lists(flags, "isolation", isolator)
         || (isolator.starts_with("cgroups/") && lists(flags, "isolation", "cgroups/all"))
 }
@@ -127,7 +124,7 @@ mod tests {
             ("containerizers", "docker,mesos"),
             ("image_providers", "DOCKER"),
             ("executor_registration_timeout", "30mins"),
-            ("isolation", "cgroups/all,filesystem/linux,docker/runtime,namespaces/ipc,gpu/nvidia"),
+            ("isolation", "cgroups/all,filesystem/linux,docker/runtime,namespaces/ipc,disk/du,gpu/nvidia"),
         ];
         let flags = flags.map(|(name, value)| (name.into(), value.into())).into();
         assert!(check_flags(&flags, true, false).is_empty());

@@ -4,28 +4,26 @@ use futures::StreamExt;
 
 use super::agent_flags::check_flags;
 use super::finding::Finding;
+use super::tenants;
 use crate::cli::view::text::counted;
 use crate::inspect::sanitize::sanitize;
 use crate::mesos::http::{Http, HttpError};
-use crate::mesos::operator::{AgentFacts, Operator, agent_flags, open_endpoints};
+use crate::mesos::operator::{AgentFacts, agent_flags, open_endpoints};
 use crate::mesos::sandbox::agent_api;
 use crate::model::matching::{gpu_vendor, is_unfenced};
 
 const CONCURRENT_CHECKS: usize = 32;
 
-pub async fn check(operator: &Operator, http: &Http, roles: &[String]) -> Vec<Finding> {
-    let agents = match operator.agents().await {
-        Ok(agents) => agents,
-        Err(error) => {
-            let message = format!("they cannot be listed: {error}");
-            return vec![Finding::warning("agents", message, "allow GET_AGENTS on the master")];
-        }
-    };
-    let checks = agents.iter().map(|agent| check_agent(agent, operator.url.scheme(), http, roles));
+pub fn listing_failure(error: &HttpError) -> Finding {
+    Finding::warning("agents", format!("they cannot be listed: {error}"), "allow GET_AGENTS on the master")
+}
+
+pub async fn check(agents: &[AgentFacts], scheme: &str, http: &Http, roles: &[String]) -> Vec<Finding> {
+    let checks = agents.iter().map(|agent| check_agent(agent, scheme, http, roles));
     let findings_by_agent: Vec<Vec<Finding>> =
         futures::stream::iter(checks).buffered(CONCURRENT_CHECKS).collect().await;
 
-    let mut findings = vec![check_some_take_work(&agents)];
+    let mut findings = vec![check_some_take_work(agents)];
     for (agent, agent_findings) in agents.iter().zip(findings_by_agent) {
         for finding in agent_findings {
             merge(&mut findings, finding, sanitize(&agent.address));
@@ -70,10 +68,13 @@ async fn check_agent(agent: &AgentFacts, scheme: &str, http: &Http, roles: &[Str
             open.join(", ")
         );
         let fix = "start it with --http_credentials, --authenticate_http_readonly and --authenticate_http_readwrite";
-        findings.push(Finding::warning("authentication", message, fix));
+        findings.push(Finding::error("authentication", message, fix));
     }
     match agent_flags(http, api).await {
-        Ok(flags) => findings.extend(check_flags(&flags, agent.gpus > 0, is_unfenced(&agent.attributes))),
+        Ok(flags) => {
+            findings.extend(tenants::check_agent_flags(&flags));
+            findings.extend(check_flags(&flags, agent.gpus > 0, is_unfenced(&agent.attributes)));
+        }
         Err(error) => findings.push(unreadable_flags(&error)),
     }
     findings

@@ -32,7 +32,7 @@ pub async fn check_crds(cluster: &Kubernetes) -> Result<Finding, ClusterError> {
             return Ok(Finding::error("crds", message, INSTALL_FIX));
         }
     }
-    Ok(Finding::ok("crds", "all three are installed and up to date"))
+    Ok(Finding::ok("crds", "all are installed and up to date"))
 }
 
 pub async fn check_leader(cluster: &Kubernetes, installation: &Installation) -> Finding {

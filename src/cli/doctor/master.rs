@@ -1,6 +1,7 @@
 //! The checks on the leading master.
 
 use super::finding::Finding;
+use super::tenants;
 use crate::mesos::http::{Credentials, Http, HttpError};
 use crate::mesos::operator::{FrameworkFacts, Operator, open_endpoints};
 
@@ -45,7 +46,14 @@ pub async fn check_authentication(operator: &Operator, http: &Http) -> Vec<Findi
             .collect();
         let message = format!("the master lets anyone who can reach it use {}", open.join(", "));
         let fix = format!("start it with --credentials and {}", missing_flags.join(" "));
-        findings.push(Finding::warning("authentication", message, fix));
+        findings.push(Finding::error("authentication", message, fix));
+    }
+    match operator.flags().await {
+        Ok(flags) => findings.extend(tenants::check_master_flags(&flags)),
+        Err(error) => {
+            let message = format!("its flags cannot be read, so they were not checked: {error}");
+            findings.push(Finding::warning("master", message, "allow view_flags in the master's ACLs"));
+        }
     }
     findings
 }

@@ -5,6 +5,8 @@ mod agents;
 mod finding;
 mod kubernetes;
 mod master;
+mod tenants;
+mod volumes;
 
 use clap::Args;
 use finding::{Finding, Level};
@@ -14,6 +16,7 @@ use super::shared::mesos::Installation;
 use super::shared::output::OutputFlag;
 use super::verdict::Verdict;
 use super::view::text::{Canvas, counted};
+use crate::cluster::identity::StoredIdentity;
 
 #[derive(Args)]
 pub struct Flags {
@@ -39,12 +42,23 @@ async fn check_mesos(cluster: &Kubernetes, installation: &Installation) -> anyho
         Err(error) => return Ok(vec![master::connection_failure(&error)]),
     };
     let mesos = &installation.mesos;
-    let framework_id = installation.stored_identity(cluster).await.and_then(|stored| stored.framework_id());
+    let identity = installation.stored_identity(cluster).await;
+    let framework_id = identity.as_ref().and_then(StoredIdentity::framework_id);
     let mut findings = vec![Finding::ok("master", format!("{} leads", operator.url.authority()))];
     findings.extend(master::check_authentication(&operator, &mesos.master_http()?).await);
     let framework = master::check_framework(&operator, &mesos.framework_name, framework_id.as_deref()).await;
     findings.push(framework.finding);
-    findings.extend(agents::check(&operator, &mesos.agent_http()?, &framework.roles).await);
+    let agents = match operator.agents().await {
+        Ok(agents) => agents,
+        Err(error) => {
+            findings.push(agents::listing_failure(&error));
+            return Ok(findings);
+        }
+    };
+    findings.extend(agents::check(&agents, operator.url.scheme(), &mesos.agent_http()?, &framework.roles).await);
+    if let Some(installation) = identity.as_ref().and_then(StoredIdentity::installation) {
+        findings.extend(volumes::check(cluster, &agents, &installation).await);
+    }
     Ok(findings)
 }
 
