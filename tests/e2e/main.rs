@@ -43,6 +43,7 @@ mod slurm;
 mod srun;
 mod steps;
 mod surroundings;
+mod tenants;
 mod time_limits;
 mod tls_front;
 mod tutorial;

@@ -5,6 +5,7 @@ pub mod browser;
 pub mod chaos;
 mod controller;
 mod dashboard;
+mod documented;
 pub mod glog;
 pub mod hollow;
 pub mod image;

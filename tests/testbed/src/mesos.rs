@@ -206,7 +206,7 @@ pub fn real_programs() -> Option<PathBuf> {
 }
 
 /// Copies, because a task's user may not be able to reach the build folder.
-fn launcher_folder(dir: &Workdir) -> PathBuf {
+pub(crate) fn launcher_folder(dir: &Workdir) -> PathBuf {
     let folder = dir.path.join("launcher");
     if fs::create_dir(&folder).is_ok() {
         // By another process: a file that this one has open for writing would leak into concurrent forks, and be busy.
