@@ -333,6 +333,16 @@ pub struct WorkspaceStatus {
     pub fetched: Vec<String>,
     /// The upload that was last unpacked into this run's folder.
     pub upload: Option<String>,
+    /// The first 20 files that the last upload, or a download marked once, did not replace, since a step had written them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub kept_files: Vec<String>,
+    /// How many such files there are.
+    pub kept_file_count: Option<u32>,
+    /// The workspace has a record of the files that its upload brought.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_upload_record: bool,
+    /// The upload of which that record is being made.
+    pub unrecorded_upload: Option<String>,
     /// With workspace.from, the persistence id of the other job's volume.
     pub borrowed_volume_id: Option<String>,
 }

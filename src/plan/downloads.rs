@@ -10,7 +10,7 @@ use serde_json::json;
 use super::json_hash::json_hash;
 use super::paths;
 use crate::api::Fetch;
-use crate::model::sandbox::UPLOAD_FILE;
+use crate::model::sandbox::{OWN_FOLDER, UPLOAD_FILE};
 
 /// Only these schemes have queries. In Hadoop's schemes and in local paths, a question mark is part of the name.
 const WEB_SCHEMES: [&str; 4] = ["http", "https", "ftp", "ftps"];
@@ -42,6 +42,12 @@ pub fn of_upload(uri: &str, has_wrapper: bool) -> Fetch {
         once: None,
         output_file: Some(UPLOAD_FILE.into()),
     }
+}
+
+/// The download of the upload that a workspace has no record of. The wrapper reads it to make that record.
+pub fn of_unrecorded_upload(uri: &str) -> Fetch {
+    let has_wrapper = true;
+    Fetch { output_file: Some(format!("{OWN_FOLDER}/earlier.tar")), ..of_upload(uri, has_wrapper) }
 }
 
 /// What is the same for downloads that leave the same files.

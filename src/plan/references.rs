@@ -22,9 +22,17 @@ pub struct Inputs {
     pub environment: BTreeMap<String, String>,
     pub files: BTreeMap<String, Vec<u8>>,
     pub docker_config: Option<Vec<u8>>,
-    pub upload_uri: Option<String>,
+    pub upload: Option<UploadUris>,
     /// A gang has its variables, files and Docker config here, for one group after another.
     pub of_groups: Vec<Inputs>,
+}
+
+/// Where an agent fetches uploads from.
+#[derive(Clone)]
+pub struct UploadUris {
+    pub present: String,
+    /// The workspace's last upload, if the workspace has no record of its files and the store still has it.
+    pub unrecorded: Option<String>,
 }
 
 #[derive(Default)]
@@ -63,8 +71,13 @@ pub fn upload(step: &StepPlan) -> Option<ReferenceName> {
 
 impl Resolved {
     pub fn add_upload(&mut self, name: ReferenceName, found: &References) {
-        if let Some(uri) = found.get(&name).and_then(|contents| contents.data.0.get(UPLOAD_URI)) {
-            self.inputs.upload_uri = Some(String::from_utf8_lossy(uri).into());
+        let uri_of = |name: &ReferenceName| {
+            let uri = found.get(name)?.data.0.get(UPLOAD_URI)?;
+            Some(String::from_utf8_lossy(uri).into_owned())
+        };
+        if let Some(present) = uri_of(&name) {
+            let other = found.keys().find(|other| other.0 == ReferenceKind::Upload && **other != name);
+            self.inputs.upload = Some(UploadUris { present, unrecorded: other.and_then(uri_of) });
         } else if self.missing.is_none() {
             let description = format!(
                 "the upload {}, which this namespace's store does not have; send it with gpujob run --upload",

@@ -101,6 +101,11 @@ impl ArrayPlan {
 }
 
 impl StepPlan {
+    /// Whether each of the step's own tasks puts downloads into a workspace.
+    pub fn downloads_into_workspace(&self) -> bool {
+        self.workspace.is_some() && self.fetch.iter().any(|fetch| !self.fetches_once(fetch))
+    }
+
     pub fn array(&self) -> Option<&ArrayPlan> {
         match &self.kind {
             StepKind::Array(array) => Some(array),

@@ -71,7 +71,7 @@ impl StepInputs {
         &mut self,
         job: &JobRef,
         step: &StepPlan,
-        needs_upload: bool,
+        uploads: Vec<String>,
         purpose: ReadPurpose,
         reads: &mut Vec<ReadRequest>,
         alarm: &mut Alarm,
@@ -84,9 +84,7 @@ impl StepInputs {
             Some(ReadState::Checked | ReadState::Invalid { .. }) | None => {}
         }
         let mut names = references::wanted(step);
-        if needs_upload {
-            names.extend(references::upload(step));
-        }
+        names.extend(uploads.into_iter().map(|digest| (ReferenceKind::Upload, digest)));
         if !names.is_empty() {
             self.ask(job, step, Wanted::Contents { names, purpose }, reads);
             return false;

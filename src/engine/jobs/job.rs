@@ -273,11 +273,10 @@ impl Job {
         status.launches = status.launches.max(launch_number(&update.task.task_id));
 
         if let Some(EndedTask { task, outcome, at }) = job.read_update(&self.spec, update, context) {
-            let may_read_log =
-                context.config.log_tail && self.spec.deleted.is_none() && self.log_requests.has_room_for(&task.step);
+            let may_read_log = self.spec.deleted.is_none() && self.log_requests.has_room_for(&task.step);
             if may_read_log
                 && let Some(plan) = self.spec.step(&task.step)
-                && let Some(request) = LogRequest::new(&task, &outcome, job.status(), plan)
+                && let Some(request) = LogRequest::new(&task, &outcome, job.status(), plan, context.config)
             {
                 context.effects.push(request.effect(&self.spec.id));
                 self.log_requests.add(request);

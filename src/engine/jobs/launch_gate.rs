@@ -57,8 +57,8 @@ impl LaunchGate {
         let attempt = &launch.attempt;
         let program = match &launch.preparation {
             Some(preparation) => {
-                let upload_uri = if preparation.upload.is_some() { inputs.upload_uri.as_deref() } else { None };
-                program::prepare_workspace(plan, &preparation.downloads, upload_uri, &attempt.task)
+                let upload = if preparation.upload.is_some() { inputs.upload.as_ref() } else { None };
+                program::prepare_workspace(plan, &preparation.downloads, upload, &attempt.task)
             }
             None => program::build(plan, inputs, attempt),
         };

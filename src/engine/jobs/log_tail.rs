@@ -1,10 +1,11 @@
-//! Reads the end of a failed attempt's output into status, and with it the causes that only the output has.
+//! Reads the end of a task's output into status: why an attempt has failed, or which files an upload has not replaced.
 
 use std::sync::Arc;
 
-use super::status::helpers;
 use super::status::outcome::{Outcome, Verdict};
+use super::status::{helpers, kept_files};
 use crate::api::{JobStatus, Reason, StepStatus, TaskRecord};
+use crate::engine::config::Config;
 use crate::engine::io::Effect;
 use crate::inspect::{fetch_failure, output};
 use crate::model::ids::{JobRef, TaskId};
@@ -49,7 +50,7 @@ impl LogRequests {
     }
 }
 
-/// A read of a failed task's output that has not been answered yet.
+/// A read of a task's output that has not been answered yet.
 pub struct LogRequest {
     task: TaskRecord,
     plan: Arc<StepPlan>,
@@ -64,15 +65,20 @@ struct Reading {
 
 impl LogRequest {
     /// Gives `None` if the output is not worth reading. It has to be called while the task is still live in `status`.
-    pub fn new(task: &TaskRecord, outcome: &Outcome, status: &JobStatus, plan: &Arc<StepPlan>) -> Option<Self> {
+    pub fn new(
+        task: &TaskRecord,
+        outcome: &Outcome,
+        status: &JobStatus,
+        plan: &Arc<StepPlan>,
+        config: &Config,
+    ) -> Option<Self> {
         let has_failed_by_itself = outcome.verdict == Verdict::OwnFailure || outcome.reason == Reason::DeadlineExceeded;
         let step = status.steps.iter().find(|step| step.name == task.step)?;
         let is_attached = step.tasks.iter().any(|own| own.id == task.id);
         // Of an array's many failures, only the first is shown.
-        if !has_failed_by_itself || !is_attached || step.log_tail.is_some() {
-            return None;
-        }
-        Some(Self { task: task.clone(), plan: plan.clone(), outcome: outcome.clone() })
+        let wants_tail = config.log_tail && has_failed_by_itself && step.log_tail.is_none();
+        let request = || Self { task: task.clone(), plan: plan.clone(), outcome: outcome.clone() };
+        (is_attached && (wants_tail || has_prepared_workspace(task, outcome))).then(request)
     }
 
     pub fn effect(&self, job: &JobRef) -> Effect {
@@ -87,10 +93,17 @@ impl LogRequest {
 
     /// A launch clears what the step's last attempt left, except the first failure among an array's indexes.
     fn is_outdated_by_launch_of(&self, step: &str) -> bool {
-        self.task.step == step && (self.plan.array().is_none() || self.task.prepares_workspace())
+        let is_cleared = self.plan.array().is_none() || self.task.prepares_workspace();
+        self.task.step == step && is_cleared && !has_prepared_workspace(&self.task, &self.outcome)
     }
 
     pub fn record(self, status: &mut JobStatus, logs: Result<Logs, String>, secrets: Result<References, String>) {
+        if has_prepared_workspace(&self.task, &self.outcome) {
+            if let (Some(workspace), Ok(logs)) = (&mut status.workspace, logs) {
+                kept_files::record(workspace, &last_words(&logs));
+            }
+            return;
+        }
         let Some(step) = status.steps.iter_mut().find(|step| self.belongs_to(step)) else { return };
         let Reading { tail, cause } = match logs {
             Ok(logs) => self.read(&logs, secrets),
@@ -145,6 +158,10 @@ impl LogRequest {
         secrets.extend(self.plan.fetch.iter().flat_map(|fetch| fetch_failure::secrets_in(&fetch.uri)));
         Some(secrets)
     }
+}
+
+fn has_prepared_workspace(task: &TaskRecord, outcome: &Outcome) -> bool {
+    task.prepares_workspace() && outcome.verdict == Verdict::Succeeded
 }
 
 /// What the step wrote to stderr, or else to stdout.

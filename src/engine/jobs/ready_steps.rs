@@ -133,7 +133,11 @@ impl ReadySteps<'_> {
         }
         let next = demand::next_task(&self.job.uid, self.status, self.plan, position);
         if let Some(task) = next.as_ref().and_then(|next| demand::task_setting_up(self.status, next)) {
-            let what = format!("{} to set up the workspace", task.step);
+            let what = if task.prepares_workspace() || !preparation::needs_upload(plan, self.status) {
+                format!("{} to set up the workspace", task.step)
+            } else {
+                format!("{} to end, since a new upload is not unpacked under a running task", task.step)
+            };
             waiting::wait_for_task(&mut self.status.steps[position], &what);
             return None;
         }
@@ -149,8 +153,8 @@ impl ReadySteps<'_> {
         context: &mut Context,
         alarm: &mut Alarm,
     ) -> bool {
-        let needs_upload = preparation::needs_upload(plan, self.status);
-        self.inputs.request(self.job, plan, needs_upload, purpose, context.reads, alarm)
+        let uploads = preparation::uploads_to_fetch(plan, self.status);
+        self.inputs.request(self.job, plan, uploads, purpose, context.reads, alarm)
     }
 
     fn request(&self, position: usize, next: NextTask, count: u32, now: Moment) -> StepRequest {

@@ -14,10 +14,10 @@ pub use attempt::{Attempt, Task};
 pub use mounts::linked_mounts;
 use payload::Payload;
 pub use size::check_size;
-use working_directory::enter_workspace;
+use working_directory::{enter_workspace, place_downloads, place_upload};
 use wrapper::Wrapper;
 
-use super::references::Inputs;
+use super::references::{Inputs, UploadUris};
 use super::step::StepPlan;
 use super::{downloads, variables};
 use crate::api::quantity::format_mebibytes;
@@ -28,7 +28,7 @@ use crate::model::program::Program;
 /// The program of one of the step's own tasks.
 pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
     let Some(place) = step.place_of(attempt.task.index) else { return build_for_task(step, inputs.clone(), attempt) };
-    let own = Inputs { upload_uri: inputs.upload_uri.clone(), ..inputs.of_groups[place.position].clone() };
+    let own = Inputs { upload: inputs.upload.clone(), ..inputs.of_groups[place.position].clone() };
     build_for_task(&place.group.member, own, attempt)
 }
 
@@ -64,8 +64,8 @@ fn build_for_task(step: &StepPlan, mut inputs: Inputs, attempt: &Attempt) -> Pro
     }
 
     let mut fetch = downloads::for_mesos(&step.fetch, |fetch| !step.fetches_once(fetch));
-    if let (Some(uri), None) = (&inputs.upload_uri, &step.workspace) {
-        fetch.push(downloads::of_upload(uri, !step.is_entrypoint()));
+    if let (Some(upload), None) = (&inputs.upload, &step.workspace) {
+        fetch.push(downloads::of_upload(&upload.present, !step.is_entrypoint()));
     }
 
     Program {
@@ -84,20 +84,23 @@ fn build_for_task(step: &StepPlan, mut inputs: Inputs, attempt: &Attempt) -> Pro
 
 /// The program of the task that prepares the workspace for a step. It runs outside the step's image, and consists of
 /// the wrapper alone.
-pub fn prepare_workspace(step: &StepPlan, downloads: &[Fetch], upload_uri: Option<&str>, task: &Task) -> Program {
+pub fn prepare_workspace(step: &StepPlan, downloads: &[Fetch], upload: Option<&UploadUris>, task: &Task) -> Program {
     let mut wrapper = Wrapper::default();
     if let Some(run_path) = &task.run_path {
         let has_image = false;
         enter_workspace(&mut wrapper, run_path, has_image);
     }
     let mut fetch = downloads.to_vec();
-    if let Some(uri) = upload_uri {
+    if let Some(upload) = upload {
         let has_wrapper = true;
-        fetch.push(downloads::of_upload(uri, has_wrapper));
-        wrapper.add("unpack", &[]);
+        fetch.push(downloads::of_upload(&upload.present, has_wrapper));
+        if let Some(uri) = &upload.unrecorded {
+            fetch.push(downloads::of_unrecorded_upload(uri));
+        }
+        place_upload(&mut wrapper, upload.unrecorded.is_some());
     }
     if !downloads.is_empty() {
-        wrapper.add("downloads", &[]);
+        place_downloads(&mut wrapper);
     }
     Program { argv: wrapper.into_argv(), user: step.user.clone(), fetch, ..Program::default() }
 }

@@ -3,7 +3,7 @@
 use super::attempt::Task;
 use super::mounts::linked_mounts;
 use super::script;
-use super::working_directory::enter_workspace;
+use super::working_directory::{enter_workspace, place_downloads};
 use super::wrapper::Wrapper;
 use crate::plan::references::Inputs;
 use crate::plan::step::{Action, StepPlan};
@@ -40,11 +40,11 @@ impl Payload {
 fn set_up_working_directory(wrapper: &mut Wrapper, step: &StepPlan, inputs: &Inputs, task: &Task) {
     if let Some(run_path) = &task.run_path {
         enter_workspace(wrapper, run_path, step.image.is_some());
-        if step.fetch.iter().any(|fetch| !step.fetches_once(fetch)) {
-            wrapper.add("downloads", &[]);
+        if step.downloads_into_workspace() {
+            place_downloads(wrapper);
         }
     } else if step.upload.is_some() {
-        wrapper.add("unpack", &[]);
+        wrapper.add("unpack", &[""]);
     }
     for mount in linked_mounts(step) {
         wrapper.add("link", &[&format!("./{}", mount.link), &mount.target()]);

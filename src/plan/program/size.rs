@@ -30,6 +30,8 @@ const OUTPUTS_BYTES: usize = 128;
 const HEARTBEAT_BYTES: usize = 128;
 /// The wrapper's code for sending a warning.
 const WARNING_BYTES: usize = 1024;
+/// The wrapper's code for putting downloads into a workspace.
+pub(super) const PLACING_BYTES: usize = 2816;
 /// A borrowed workspace can be under the longest `sharedPath`.
 const BORROWED_PATH_BYTES: usize = 1200;
 const HOST_NAME_BYTES: usize = 64;
@@ -76,6 +78,9 @@ fn command_size(step: &StepPlan, payload: &Payload) -> usize {
     }
     if step.warning.is_some() {
         size += WARNING_BYTES;
+    }
+    if step.downloads_into_workspace() {
+        size += PLACING_BYTES;
     }
     for argument in payload.wrapper.instructions().iter().chain(&payload.argv) {
         size += json_size(argument) + ARGUMENT_OVERHEAD;

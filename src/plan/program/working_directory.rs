@@ -21,3 +21,20 @@ pub fn enter_workspace(wrapper: &mut Wrapper, run_path: &str, has_image: bool) {
     wrapper.add("enter", &[&directory]);
     wrapper.workspace = directory;
 }
+
+/// Adds the instructions that put the upload in place of the last one. See `placing.sh`.
+pub fn place_upload(wrapper: &mut Wrapper, adopts_earlier_upload: bool) {
+    wrapper.add("record", &["upload"]);
+    if adopts_earlier_upload {
+        wrapper.add("adopt", &[]);
+    }
+    wrapper.add("clear", &[]);
+    wrapper.add("unpack", &["aside"]);
+    wrapper.add("place", &[]);
+}
+
+pub fn place_downloads(wrapper: &mut Wrapper) {
+    wrapper.add("record", &["downloads"]);
+    wrapper.add("downloads", &[]);
+    wrapper.add("place", &[]);
+}

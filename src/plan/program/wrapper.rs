@@ -7,6 +7,8 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use super::json_size::json_size;
 
 const SOURCE: &str = include_str!("wrapper.sh");
+/// Functions that come before the source in a task that uses the instruction.
+const LIBRARIES: [(&str, &str); 1] = [("place", include_str!("placing.sh"))];
 /// In the source, each instruction is a branch of a `case`. It starts with the instruction's name at this indentation,
 /// and ends with the line `BRANCH_END`.
 const BRANCH_INDENT: &str = "    ";
@@ -74,7 +76,8 @@ fn is_no_larger_than_base64(text: &str) -> bool {
 fn compact_source(used: &BTreeSet<&str>) -> String {
     let mut kept = Vec::new();
     let mut is_in_unused_branch = false;
-    for line in SOURCE.lines() {
+    let libraries = LIBRARIES.iter().filter(|(instruction, _)| used.contains(instruction));
+    for line in libraries.flat_map(|(_, source)| source.lines()).chain(SOURCE.lines()) {
         if let Some(instruction) = branch_name(line) {
             is_in_unused_branch = !used.contains(instruction);
         }
@@ -97,6 +100,7 @@ fn branch_name(line: &str) -> Option<&str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::plan::program::size::PLACING_BYTES;
 
     #[test]
     fn a_file_is_passed_in_the_smaller_of_its_two_forms() {
@@ -120,7 +124,10 @@ mod tests {
         let size = |used: BTreeSet<&str>| json_size(&compact_source(&used));
         let least = size(["defaults", "run"].into());
         // A step that uses one of these has room set aside for it.
-        let set_aside = ["unpack", "outputs", "heartbeat", "warning"];
+        let set_aside = ["unpack", "outputs", "heartbeat", "warning", "record", "place"];
+        let only_in_preparation = ["adopt", "clear"];
+        let set_aside = [&set_aside[..], &only_in_preparation].concat();
+        assert!(size(["defaults", "run", "record", "place"].into()) - least < PLACING_BYTES);
         let most = size(SOURCE.lines().filter_map(branch_name).filter(|name| !set_aside.contains(name)).collect());
         assert!(least < 3250 && most > least && most < 5100, "{least} to {most} bytes");
     }

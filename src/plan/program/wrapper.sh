@@ -33,38 +33,52 @@ gpujob_run() {
       GPUJOB_WORKSPACE=$PWD
       shift 2
       ;;
+    # record KIND. Chooses the record that placing.sh works with. A user who cannot write it replaces nothing.
+    record)
+      gpujob_record=${PWD%/*}/.${PWD##*/}.$2
+      touch "$gpujob_record" 2>/dev/null || gpujob_record=/dev/null
+      shift 2
+      ;;
+    # Records the files of an upload that was unpacked before workspaces had records.
+    adopt)
+      mkdir "$gpujob_own/earlier"
+      tar -xf "$gpujob_own/earlier.tar" -C "$gpujob_own/earlier"
+      gpujob_record_of "$gpujob_own/earlier" >>"$gpujob_record"
+      rm -rf "$gpujob_own/earlier" "$gpujob_own/earlier.tar"
+      shift
+      ;;
+    # Deletes what the last upload brought and no step has changed, and what a task that was cut short has left.
+    clear)
+      rm -rf "./.gpujob-${MESOS_EXECUTOR_ID%%.*}".*
+      gpujob_matching <"$gpujob_record" >"$gpujob_own/unchanged"
+      tr '\n' '\0' <"$gpujob_own/unchanged" | xargs -0 -r rm -f
+      sed 's,/[^/]*$,,' "$gpujob_own/unchanged" | gpujob_sort -ru | tr '\n' '\0' | xargs -0 -r rmdir -p 2>/dev/null || :
+      : >"$gpujob_record"
+      shift
+      ;;
     # Mesos puts downloads in the sandbox. They are copied, not moved, since a volume could be mounted among them.
     # Some shared file systems cannot keep modes and times, and get a plain copy.
     downloads)
-      # Moves what is in the folder $1 into the folder $2, and merges folders that both have.
-      gpujob_merge() {
-        for gpujob_f in "$1"/* "$1"/.[!.]* "$1"/..?*; do
-          if [ -L "$gpujob_f" ] || [ -f "$gpujob_f" ]; then
-            mv -f "$gpujob_f" "$2/"
-          elif [ -d "$gpujob_f" ]; then
-            # Without -n, this would replace an empty folder in which another index is at work.
-            mv -n "$gpujob_f" "$2/" 2>/dev/null || :
-            [ ! -d "$gpujob_f" ] || gpujob_merge "$gpujob_f" "$2/${gpujob_f##*/}"
-          fi
-        done
-      }
       mkdir "$gpujob_new"
       find "$MESOS_SANDBOX/" -mindepth 1 -maxdepth 1 ! -type s ! -name stdout ! -name stderr ! -name 'std*.logrotate.*' \
         ! -name .gpujob.task ! -name gpujob-workspace ! -name gpujob-mounts \
         -exec sh -c 'cp -a "$@" "$0" 2>/dev/null || cp -RPf "$@" "$0"' "$gpujob_new" {} +
-      find "$gpujob_new" -type d -exec chmod u+w {} +
-      gpujob_merge "$gpujob_new" .
-      rm -rf "$gpujob_new"
       shift
       ;;
-    # The upload's files get the present time, or Python would keep the bytecode of an earlier version of the same size.
+    # unpack ASIDE. Unless ASIDE is empty, the files wait in $gpujob_new for `place`. They get the present time, or Python
+    # would keep the bytecode of an earlier version of the same size.
     unpack)
       if ! command -v tar >/dev/null; then
         echo "gpujob: cannot start: upload needs tar; add it to the image, or give the job a workspace" >&2
         exit 1
       fi
-      tar -xmf "$gpujob_own/upload.tar"
+      mkdir -p "./${2:+$gpujob_new}"
+      tar -xmf "$gpujob_own/upload.tar" -C "./${2:+$gpujob_new}"
       rm "$gpujob_own/upload.tar"
+      shift 2
+      ;;
+    place)
+      gpujob_place
       shift
       ;;
     # link PATH MOUNT. MOUNT is within the sandbox.

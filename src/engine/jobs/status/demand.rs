@@ -12,6 +12,8 @@ pub struct NextTask {
     pub demand: Demand,
     /// It creates or fills the workspace, so the step's other tasks have to wait for it, and other such tasks too.
     pub sets_up_workspace: bool,
+    /// It replaces the code in the workspace, which no task may be running meanwhile.
+    unpacks_upload: bool,
 }
 
 /// Gives `None` while an earlier run's volume is still being destroyed.
@@ -39,7 +41,8 @@ pub fn next_task(job: &JobUid, status: &JobStatus, plan: &Plan, position: usize)
         demand = demand.with_gang(gang);
     }
     let sets_up_workspace = preparation.is_some() || matches!(demand.site, Site::NewVolume { .. });
-    Some(NextTask { demand, sets_up_workspace })
+    let unpacks_upload = preparation.is_some_and(|preparation| preparation.upload.is_some());
+    Some(NextTask { demand, sets_up_workspace, unpacks_upload })
 }
 
 /// `common` has all that is the same for every member.
@@ -62,14 +65,15 @@ fn with_grown_memory(shape: &Shape, grown_mib: Option<u64>) -> Shape {
     Shape { need: shape.need.with(ResourceKind::Memory, memory), ..shape.clone() }
 }
 
-/// The live task that keeps `next` from setting up the workspace, because it is doing that itself.
+/// The live task that keeps `next` from setting up the workspace, because it is doing that itself, or because it runs
+/// the code that `next` would replace.
 pub fn task_setting_up<'a>(status: &'a JobStatus, next: &NextTask) -> Option<&'a TaskRecord> {
     if !next.sets_up_workspace {
         return None;
     }
     // Until the volume is known to exist, any live task is the one that creates it.
     let lacks_volume = matches!(next.demand.site, Site::NewVolume { .. });
-    status.live_tasks().find(|task| lacks_volume || task.prepares_workspace())
+    status.live_tasks().find(|task| lacks_volume || next.unpacks_upload || task.prepares_workspace())
 }
 
 /// An attempt that was stopped for a suspension or an edit says nothing against its agent.

@@ -1,7 +1,7 @@
 //! Brings status in line with an edited spec. Applying the same plan twice changes nothing.
 
 use super::changes::{self, Change, Request};
-use super::{preparation, ready};
+use super::{preparation, ready, workspace};
 use crate::api::{Indexes, JobStatus, StepPhase, StepStatus, StopReason, TaskRecord, TaskState, WorkspaceState};
 use crate::model::ids::TaskId;
 use crate::model::time::Moment;
@@ -62,8 +62,7 @@ fn begin_run(status: &mut JobStatus, plan: &Plan) {
     }
     // Each run has a folder of its own.
     if let Some(workspace) = &mut status.workspace {
-        workspace.fetched.clear();
-        workspace.upload = None;
+        workspace::forget_contents(workspace);
     }
 }
 

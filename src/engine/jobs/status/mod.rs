@@ -12,6 +12,7 @@ pub mod events;
 pub mod evidence;
 mod exit_code;
 pub mod helpers;
+pub mod kept_files;
 pub mod launch;
 mod launch_failure;
 pub mod outcome;

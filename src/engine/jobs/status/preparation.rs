@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::api::{Fetch, JobStatus, TaskRecord, WorkspaceState};
+use crate::api::{Fetch, JobStatus, TaskRecord, WorkspaceState, WorkspaceStatus};
 use crate::model::amounts::{Amounts, ResourceKind};
 use crate::model::demand::Shape;
 use crate::plan::downloads::Essentials;
@@ -53,10 +53,35 @@ pub fn needs_upload(step: &StepPlan, status: &JobStatus) -> bool {
     step.upload.is_some() && step.upload.as_ref() != unpacked
 }
 
+/// The digests of the uploads that the step's next task fetches.
+pub fn uploads_to_fetch(step: &StepPlan, status: &JobStatus) -> Vec<String> {
+    if !needs_upload(step, status) {
+        return Vec::new();
+    }
+    let unrecorded = status.workspace.as_ref().and_then(unrecorded_upload);
+    step.upload.iter().chain(unrecorded).cloned().collect()
+}
+
+/// The upload that is in the workspace without a record of its files. Commit 188dff8 kept no such record, and without
+/// one the next upload would take all of those files for a step's work.
+fn unrecorded_upload(workspace: &WorkspaceStatus) -> Option<&String> {
+    if workspace.has_upload_record { None } else { workspace.upload.as_ref().or(workspace.unrecorded_upload.as_ref()) }
+}
+
+/// Notes that a task is about to unpack an upload. Until that upload is whole, the folder holds neither it nor the last.
+pub fn begin_unpacking(workspace: &mut WorkspaceStatus) {
+    workspace.unrecorded_upload = unrecorded_upload(workspace).cloned();
+    workspace.upload = None;
+    workspace.kept_files.clear();
+    workspace.kept_file_count = None;
+    workspace.has_upload_record = workspace.unrecorded_upload.is_none();
+}
+
 /// Notes what the task that prepared the workspace has unpacked. The spec may name another upload by now.
 pub fn record_unpacked(status: &mut JobStatus, task: &TaskRecord) {
     if let (Some(workspace), Some(upload)) = (&mut status.workspace, &task.upload) {
         workspace.upload = Some(upload.clone());
+        workspace.has_upload_record |= workspace.unrecorded_upload.take().is_some();
     }
 }
 

@@ -1,5 +1,6 @@
 //! Derives the job's phase, message and conditions from its steps.
 
+use super::kept_files;
 use super::step::task_title;
 use crate::api::{
     JobPhase, JobStatus, OTHER_STEPS, Reason, StepPhase, StepStatus, StopReason, TaskState, WorkspaceState,
@@ -208,6 +209,9 @@ fn add_remarks(summary: &mut Summary, status: &JobStatus, circumstances: &Circum
         if !results.is_empty() {
             summary.message += &format!("; {} ran with an earlier upload", uploads::list(&results));
         }
+    }
+    if let Some(remark) = status.workspace.as_ref().and_then(kept_files::remark) {
+        summary.message += &format!("; {remark}");
     }
     let needs_mesos =
         status.live_tasks().next().is_some() || status.workspace_state() == Some(WorkspaceState::Releasing);

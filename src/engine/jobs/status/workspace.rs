@@ -1,5 +1,6 @@
 //! The states of a job's workspace: Creating, Ready, Releasing and Released, or else Lost.
 
+use super::preparation;
 use crate::api::{JobStatus, StepStatus, TaskRecord, WorkspaceState, WorkspaceStatus};
 use crate::engine::io::{Cause, MesosState, Update, VolumeUse};
 use crate::model::ids::{AgentId, VolumeId};
@@ -19,26 +20,31 @@ pub fn volume_id(status: &JobStatus) -> Option<VolumeId> {
 
 /// Records the workspace that a task is about to be launched with.
 pub fn record_launch(status: &mut JobStatus, plan: &WorkspacePlan, volume: Option<&VolumeUse>, task: &TaskRecord) {
-    // Until another upload is whole, the folder holds neither.
+    if let Some(path) = plan.path_of_run(status.run) {
+        let ready = status.workspace.take().filter(|before| before.state == WorkspaceState::Ready);
+        let workspace = status.workspace.insert(WorkspaceStatus { path, ..ready.unwrap_or_default() });
+        if let Some(volume) = volume {
+            workspace.volume_id = Some(volume.id().to_string());
+            workspace.host = Some(task.host.clone());
+            workspace.agent_id = Some(task.agent_id.clone());
+        }
+    }
     if let Some(workspace) = &mut status.workspace
         && task.prepares_workspace()
         && task.upload.is_some()
     {
-        workspace.upload = None;
+        preparation::begin_unpacking(workspace);
     }
-    let Some(path) = plan.path_of_run(status.run) else { return };
-    let mut workspace = WorkspaceStatus { state: WorkspaceState::Creating, path, ..WorkspaceStatus::default() };
-    if let Some(before) = status.workspace.take().filter(|before| before.state == WorkspaceState::Ready) {
-        workspace.state = WorkspaceState::Ready;
-        workspace.fetched = before.fetched;
-        workspace.upload = before.upload;
-    }
-    if let Some(volume) = volume {
-        workspace.volume_id = Some(volume.id().to_string());
-        workspace.host = Some(task.host.clone());
-        workspace.agent_id = Some(task.agent_id.clone());
-    }
-    status.workspace = Some(workspace);
+}
+
+/// Forgets what the last folder held, when the job moves to another.
+pub fn forget_contents(workspace: &mut WorkspaceStatus) {
+    workspace.fetched.clear();
+    workspace.upload = None;
+    workspace.has_upload_record = false;
+    workspace.unrecorded_upload = None;
+    workspace.kept_files.clear();
+    workspace.kept_file_count = None;
 }
 
 /// Only an update from the agent itself shows that the launch arrived, and the volume with it. Until then the job is not
