@@ -345,6 +345,9 @@ pub struct WorkspaceStatus {
     pub unrecorded_upload: Option<String>,
     /// With workspace.from, the persistence id of the other job's volume.
     pub borrowed_volume_id: Option<String>,
+    /// With workspace.from, for a job that brings files and so has a folder of its own: the name of the other job's
+    /// folder, which is beside it.
+    pub lender_folder: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]

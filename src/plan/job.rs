@@ -8,6 +8,7 @@ use super::binding::MAX_VALUES_OF_JOB;
 use super::expression::Compiler;
 use super::graph::Graph;
 use super::policy::Policy;
+use super::program::linked_mounts;
 use super::step::StepPlan;
 use super::step_planner::StepPlanner;
 use super::step_set::MAX_STEPS;
@@ -92,6 +93,13 @@ impl Plan {
             Some(WorkspacePlan::Borrowed(name)) => Some(name),
             _ => None,
         }
+    }
+
+    /// Whether the spec puts anything into the working directory, besides the scripts of steps.
+    pub fn brings_files(&self) -> bool {
+        self.steps.iter().any(|step| {
+            step.upload.is_some() || !step.files.is_empty() || !step.fetch.is_empty() || !linked_mounts(step).is_empty()
+        })
     }
 
     /// The identities of the downloads that are fetched once.

@@ -348,7 +348,7 @@ impl Job {
         let plan = if is_deleted || has_ended { None } else { spec.valid_plan() };
         if let Some(plan) = plan {
             job.apply_plan(spec, plan, context);
-            job.follow_lender(&spec.id, plan, loans);
+            job.follow_lender(spec, plan, loans);
         }
 
         let is_past_deadline = plan.is_some_and(|plan| stops::is_past_deadline(job.status(), plan, alarm));

@@ -20,7 +20,8 @@ use super::status::outcome::{Ending, Outcome, Verdict};
 use super::status::step::{set_failed, set_pending};
 use super::status::waiting::Halt;
 use super::status::{
-    attempt, borrowing, checks, continuation, edits, evidence, launch, outcome, running, stops, times, usage, workspace,
+    attempt, borrowing, checks, continuation, edits, evidence, launch, outcome, preparation, running, stops, times,
+    usage, workspace,
 };
 use super::tasks::Tasks;
 use super::watchdog::Watchdog;
@@ -164,10 +165,17 @@ impl LoadedJob {
         }
     }
 
-    pub fn follow_lender(&mut self, job: &JobRef, plan: &Plan, loans: &Loans) {
+    pub fn follow_lender(&mut self, spec: &JobSpec, plan: &Plan, loans: &Loans) {
         let Some(lender) = plan.lender() else { return };
-        if self.status.workspace.is_none() {
-            borrowing::borrow(&mut self.status, loans.lendable_by_name(&job.namespace, lender));
+        let is_new_loan = self.status.workspace.is_none();
+        if is_new_loan {
+            borrowing::borrow(&mut self.status, loans.lendable_by_name(&spec.id.namespace, lender));
+        }
+        // A job that has begun in the lender's folder stays there until it is edited, since its results are there.
+        let is_edited = self.status.observed_generation != spec.generation;
+        let has_new_upload = plan.steps.iter().any(|step| preparation::needs_upload(step, &self.status));
+        if (is_new_loan || is_edited || has_new_upload) && plan.brings_files() {
+            borrowing::take_own_folder(&mut self.status, &spec.id.uid);
         }
         if let Some(volume) = borrowing::volume_id(&self.status) {
             borrowing::check_volume(&mut self.status, loans.lendable_of(&volume.uid));

@@ -2,7 +2,7 @@
 
 use crate::model::amounts::Amounts;
 use crate::model::check::Checks;
-use crate::model::ids::JobRef;
+use crate::model::ids::{JobRef, JobUid};
 
 /// The facts of one launch.
 #[derive(Clone, Debug, Default)]
@@ -22,6 +22,10 @@ pub struct Attempt {
 pub struct Task {
     /// The run's folder in the workspace, as `status.workspace.path` has it.
     pub run_path: Option<String>,
+    /// The name of the folder that the run's folder has links to, as `status.workspace.lenderFolder` has it.
+    pub lender_folder: Option<String>,
+    /// Tells the task's script from that of another job, in a workspace that is not the job's own.
+    pub borrower: Option<JobUid>,
     /// The task's index in an array, or its rank in a gang.
     pub index: Option<u32>,
 }

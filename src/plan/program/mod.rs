@@ -86,10 +86,8 @@ fn build_for_task(step: &StepPlan, mut inputs: Inputs, attempt: &Attempt) -> Pro
 /// the wrapper alone.
 pub fn prepare_workspace(step: &StepPlan, downloads: &[Fetch], upload: Option<&UploadUris>, task: &Task) -> Program {
     let mut wrapper = Wrapper::default();
-    if let Some(run_path) = &task.run_path {
-        let has_image = false;
-        enter_workspace(&mut wrapper, run_path, has_image);
-    }
+    let has_image = false;
+    enter_workspace(&mut wrapper, task, has_image);
     let mut fetch = downloads.to_vec();
     if let Some(upload) = upload {
         let has_wrapper = true;
@@ -97,10 +95,10 @@ pub fn prepare_workspace(step: &StepPlan, downloads: &[Fetch], upload: Option<&U
         if let Some(uri) = &upload.unrecorded {
             fetch.push(downloads::of_unrecorded_upload(uri));
         }
-        place_upload(&mut wrapper, upload.unrecorded.is_some());
+        place_upload(&mut wrapper, task, upload.unrecorded.is_some());
     }
     if !downloads.is_empty() {
-        place_downloads(&mut wrapper);
+        place_downloads(&mut wrapper, task);
     }
     Program { argv: wrapper.into_argv(), user: step.user.clone(), fetch, ..Program::default() }
 }

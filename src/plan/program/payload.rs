@@ -3,7 +3,7 @@
 use super::attempt::Task;
 use super::mounts::linked_mounts;
 use super::script;
-use super::working_directory::{enter_workspace, place_downloads};
+use super::working_directory::{enter_workspace, place_downloads, unlink_parents};
 use super::wrapper::Wrapper;
 use crate::plan::references::Inputs;
 use crate::plan::step::{Action, StepPlan};
@@ -29,7 +29,7 @@ impl Payload {
             }
             Action::Script(script) => {
                 set_up_working_directory(&mut wrapper, step, inputs, task);
-                add_script(&mut wrapper, &step.name, task.index, script)
+                add_script(&mut wrapper, &step.name, task, script)
             }
         };
         let environment = export_variables(&mut wrapper, inputs);
@@ -38,30 +38,38 @@ impl Payload {
 }
 
 fn set_up_working_directory(wrapper: &mut Wrapper, step: &StepPlan, inputs: &Inputs, task: &Task) {
-    if let Some(run_path) = &task.run_path {
-        enter_workspace(wrapper, run_path, step.image.is_some());
+    if task.run_path.is_some() {
+        enter_workspace(wrapper, task, step.image.is_some());
         if step.downloads_into_workspace() {
-            place_downloads(wrapper);
+            place_downloads(wrapper, task);
         }
     } else if step.upload.is_some() {
         wrapper.add("unpack", &[""]);
     }
     for mount in linked_mounts(step) {
+        unlink_parents(wrapper, task, mount.link);
         wrapper.add("link", &[&format!("./{}", mount.link), &mount.target()]);
     }
     for (name, content) in &inputs.files {
+        unlink_parents(wrapper, task, name);
         wrapper.add_file(name, &script::clean_file(name, content));
+    }
+    if task.lender_folder.is_some() {
+        wrapper.add("linkall", &[]);
     }
 }
 
 /// Has the wrapper write the script to a file, and returns the command that runs that file.
-fn add_script(wrapper: &mut Wrapper, step_name: &str, index: Option<u32>, script: &str) -> Vec<String> {
+fn add_script(wrapper: &mut Wrapper, step_name: &str, task: &Task, script: &str) -> Vec<String> {
     // The file is in the working directory so that Python can import the modules beside it. Each index has its own
     // file, since a task removes it from the workspace when it ends.
-    let file_name = match index {
-        Some(index) => format!(".gpujob-{step_name}_{index}"),
-        None => format!(".gpujob-{step_name}"),
-    };
+    let mut file_name = format!(".gpujob-{step_name}");
+    if let Some(index) = task.index {
+        file_name += &format!("_{index}");
+    }
+    if let Some(uid) = &task.borrower {
+        file_name += &format!("_{uid}");
+    }
     let script = script::clean(script);
     wrapper.add_file(&file_name, script.as_bytes());
 

@@ -6,6 +6,7 @@ use super::attempt::Task;
 use super::json_size::json_size;
 use super::payload::Payload;
 use crate::api::MAX_GROUPS;
+use crate::plan::WorkspacePlan;
 use crate::plan::references::Inputs;
 use crate::plan::step::{Membership, StepPlan};
 
@@ -32,6 +33,8 @@ const HEARTBEAT_BYTES: usize = 128;
 const WARNING_BYTES: usize = 1024;
 /// The wrapper's code for putting downloads into a workspace.
 pub(super) const PLACING_BYTES: usize = 2816;
+/// The wrapper's code for the links to another job's workspace.
+pub(super) const BORROWING_BYTES: usize = 1152;
 /// A borrowed workspace can be under the longest `sharedPath`.
 const BORROWED_PATH_BYTES: usize = 1200;
 const HOST_NAME_BYTES: usize = 64;
@@ -53,7 +56,7 @@ fn check_size_of_task(step: &StepPlan, inputs: &Inputs) -> Result<(), String> {
     let longest_borrowed = || format!("/{}/run", "x".repeat(BORROWED_PATH_BYTES));
     let run_path =
         step.workspace.as_ref().map(|workspace| workspace.path_of_run(u32::MAX).unwrap_or_else(longest_borrowed));
-    let payload = Payload::new(step, inputs, &Task { run_path, index: None });
+    let payload = Payload::new(step, inputs, &Task { run_path, ..Task::default() });
     let size = command_size(step, &payload) + ENVIRONMENT_COPIES * environment_size(step, &payload) + fetch_size(step);
     let reserve = if step.image.is_some() { IMAGE_RESERVE } else { HOST_RESERVE };
     let limit = ARGUMENT_LIMIT - reserve;
@@ -81,6 +84,9 @@ fn command_size(step: &StepPlan, payload: &Payload) -> usize {
     }
     if step.downloads_into_workspace() {
         size += PLACING_BYTES;
+    }
+    if matches!(step.workspace, Some(WorkspacePlan::Borrowed(_))) {
+        size += BORROWING_BYTES;
     }
     for argument in payload.wrapper.instructions().iter().chain(&payload.argv) {
         size += json_size(argument) + ARGUMENT_OVERHEAD;

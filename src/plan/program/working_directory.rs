@@ -1,5 +1,6 @@
 //! The working directory of a step that has a workspace.
 
+use super::attempt::Task;
 use super::wrapper::Wrapper;
 use crate::model::sandbox::WORKSPACE_MOUNT;
 
@@ -9,7 +10,8 @@ pub fn shared_folder(run_path: &str) -> Option<&str> {
 }
 
 /// Adds the instructions that create the run's folder and change into it.
-pub fn enter_workspace(wrapper: &mut Wrapper, run_path: &str, has_image: bool) {
+pub fn enter_workspace(wrapper: &mut Wrapper, task: &Task, has_image: bool) {
+    let Some(run_path) = task.run_path.as_deref() else { return };
     let directory = match shared_folder(run_path) {
         Some(folder) if !has_image => {
             wrapper.add("folder", &[folder]);
@@ -20,21 +22,40 @@ pub fn enter_workspace(wrapper: &mut Wrapper, run_path: &str, has_image: bool) {
     wrapper.add("folder", &[&directory]);
     wrapper.add("enter", &[&directory]);
     wrapper.workspace = directory;
+    if let Some(folder) = &task.lender_folder {
+        wrapper.add("lender", &[folder]);
+    }
 }
 
 /// Adds the instructions that put the upload in place of the last one. See `placing.sh`.
-pub fn place_upload(wrapper: &mut Wrapper, adopts_earlier_upload: bool) {
+pub fn place_upload(wrapper: &mut Wrapper, task: &Task, adopts_earlier_upload: bool) {
     wrapper.add("record", &["upload"]);
     if adopts_earlier_upload {
         wrapper.add("adopt", &[]);
     }
     wrapper.add("clear", &[]);
     wrapper.add("unpack", &["aside"]);
+    place(wrapper, task);
+}
+
+pub fn place_downloads(wrapper: &mut Wrapper, task: &Task) {
+    wrapper.add("record", &["downloads"]);
+    wrapper.add("downloads", &[]);
+    place(wrapper, task);
+}
+
+fn place(wrapper: &mut Wrapper, task: &Task) {
+    if task.lender_folder.is_some() {
+        wrapper.add("unlinkall", &[]);
+    }
     wrapper.add("place", &[]);
 }
 
-pub fn place_downloads(wrapper: &mut Wrapper) {
-    wrapper.add("record", &["downloads"]);
-    wrapper.add("downloads", &[]);
-    wrapper.add("place", &[]);
+/// Adds the instructions that keep a file at `path` from being written through a link to the lender's folder.
+pub fn unlink_parents(wrapper: &mut Wrapper, task: &Task, path: &str) {
+    if task.lender_folder.is_some() {
+        for (end, _) in path.match_indices('/') {
+            wrapper.add("unlink", &[&format!("./{}", &path[..end])]);
+        }
+    }
 }

@@ -8,7 +8,7 @@ use super::json_size::json_size;
 
 const SOURCE: &str = include_str!("wrapper.sh");
 /// Functions that come before the source in a task that uses the instruction.
-const LIBRARIES: [(&str, &str); 1] = [("place", include_str!("placing.sh"))];
+const LIBRARIES: [(&str, &str); 2] = [("place", include_str!("placing.sh")), ("lender", include_str!("borrowing.sh"))];
 /// In the source, each instruction is a branch of a `case`. It starts with the instruction's name at this indentation,
 /// and ends with the line `BRANCH_END`.
 const BRANCH_INDENT: &str = "    ";
@@ -100,7 +100,7 @@ fn branch_name(line: &str) -> Option<&str> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::program::size::PLACING_BYTES;
+    use crate::plan::program::size::{BORROWING_BYTES, PLACING_BYTES};
 
     #[test]
     fn a_file_is_passed_in_the_smaller_of_its_two_forms() {
@@ -126,7 +126,9 @@ mod tests {
         // A step that uses one of these has room set aside for it.
         let set_aside = ["unpack", "outputs", "heartbeat", "warning", "record", "place"];
         let only_in_preparation = ["adopt", "clear"];
-        let set_aside = [&set_aside[..], &only_in_preparation].concat();
+        let borrowing = ["lender", "unlink", "unlinkall", "linkall"];
+        let set_aside = [&set_aside[..], &only_in_preparation, &borrowing].concat();
+        assert!(size(["defaults", "run"].into_iter().chain(borrowing).collect()) - least < BORROWING_BYTES);
         assert!(size(["defaults", "run", "record", "place"].into()) - least < PLACING_BYTES);
         let most = size(SOURCE.lines().filter_map(branch_name).filter(|name| !set_aside.contains(name)).collect());
         assert!(least < 3250 && most > least && most < 5100, "{least} to {most} bytes");

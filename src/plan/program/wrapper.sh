@@ -77,6 +77,25 @@ gpujob_run() {
       rm "$gpujob_own/upload.tar"
       shift 2
       ;;
+    # lender NAME. This and the next three instructions are for borrowing.sh.
+    lender)
+      gpujob_lender=$2
+      shift 2
+      ;;
+    # unlink PATH
+    unlink)
+      gpujob_unlink "$2"
+      shift 2
+      ;;
+    # Removes the links that are in the way of what waits in $gpujob_new. find prints a folder before its contents.
+    unlinkall)
+      (cd "$gpujob_new" && find .) | while IFS= read -r gpujob_f; do gpujob_unlink "$gpujob_f"; done
+      shift
+      ;;
+    linkall)
+      gpujob_link_all "../$gpujob_lender"
+      shift
+      ;;
     place)
       gpujob_place
       shift

@@ -4,7 +4,7 @@
 
 use super::workspace;
 use crate::api::{JobStatus, WorkspaceState, WorkspaceStatus};
-use crate::model::ids::VolumeId;
+use crate::model::ids::{JobUid, VolumeId};
 
 /// What a job has to lend.
 #[derive(Clone, Debug, PartialEq)]
@@ -69,6 +69,20 @@ pub fn borrow(status: &mut JobStatus, lendable: Option<&Lendable>) {
         }
         Some(Lendable::Ready(_) | Lendable::NotYet) | None => {}
     }
+}
+
+/// Moves a borrower that brings files to a folder of its own, beside the lender's. Otherwise its files would replace
+/// those of the lender and of other borrowers. See `borrowing.sh`.
+pub fn take_own_folder(status: &mut JobStatus, job: &JobUid) {
+    let has_live_task = status.live_tasks().next().is_some();
+    let Some(workspace) = &mut status.workspace else { return };
+    if has_live_task || workspace.lender_folder.is_some() || workspace.state != WorkspaceState::Ready {
+        return;
+    }
+    let name_start = workspace.path.rfind('/').map_or(0, |slash| slash + 1);
+    workspace.lender_folder = Some(workspace.path.split_off(name_start));
+    workspace.path += &format!("job-{job}-run-{}", status.run);
+    workspace::forget_contents(workspace);
 }
 
 /// Notices that the borrowed volume is gone. `of_owner` is what the job that owns it has now, if that job exists.

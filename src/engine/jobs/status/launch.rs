@@ -95,25 +95,20 @@ pub fn record(
             ..blank
         };
         let mut volume = None;
-        let mut run_path = None;
+        let mut place = Task { index: task.index, ..Task::default() };
         if let Some(workspace) = &step_plan.workspace {
             volume = grant.volume.map(|granted| name_volume(granted, job, session, number));
             workspace::record_launch(status, workspace, volume.as_ref(), &task);
-            run_path = status.workspace.as_ref().map(|workspace| workspace.path.clone());
+            place.run_path = status.workspace.as_ref().map(|workspace| workspace.path.clone());
+            place.lender_folder = status.workspace.as_ref().and_then(|workspace| workspace.lender_folder.clone());
+            place.borrower = plan.lender().map(|_| job.uid.clone());
         }
         launches.push(RecordedLaunch {
             step: step_plan.name.clone(),
             task: TaskAddress::of(&task),
             number,
             offer: grant.offer,
-            attempt: Attempt {
-                job: job.clone(),
-                number: task.attempt,
-                task: Task { run_path, index: task.index },
-                given,
-                variables,
-                checks,
-            },
+            attempt: Attempt { job: job.clone(), number: task.attempt, task: place, given, variables, checks },
             preparation: preparation.clone(),
             pieces: grant.pieces,
             custom_pieces: grant.custom_pieces,
