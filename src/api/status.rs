@@ -146,7 +146,7 @@ pub struct StepStatus {
     /// The tasks of the current or last attempt. For an array, those of the indexes under way.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tasks: Vec<TaskRecord>,
-    /// The text of each of its outputs, without one last newline.
+    /// The text of each of its outputs, with Unix line endings and without one last newline.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub outputs: BTreeMap<String, String>,
     /// The last lines that a failed attempt wrote to stderr, or else to stdout, with the step's secret values masked.

@@ -37,7 +37,7 @@ pub fn check(
             reason: Reason::OutputInvalid,
             detail: format!("its output {name} {problem}"),
         })?;
-        outputs.insert(name.clone(), value.to_owned());
+        outputs.insert(name.clone(), value);
     }
     let all = status.steps.iter().flat_map(|step| step.outputs.values()).chain(outputs.values());
     if all.map(String::len).sum::<usize>() > MAX_OUTPUT_BYTES_OF_JOB {
@@ -56,7 +56,7 @@ pub fn check(
 }
 
 /// The error continues the output's name, and never quotes the file.
-fn text_of(file: &OutputFile) -> Result<&str, String> {
+fn text_of(file: &OutputFile) -> Result<String, String> {
     let OutputFile::Bytes(bytes) = file else {
         return Err("is not a plain file; write or copy the text there, and make no link".into());
     };
@@ -66,7 +66,8 @@ fn text_of(file: &OutputFile) -> Result<&str, String> {
         return Err(format!("is larger than {} KiB; {USE_THE_WORKSPACE}", MAX_OUTPUT_BYTES >> 10));
     }
     match str::from_utf8(bytes) {
-        Ok(value) if !value.contains('\0') => Ok(value),
+        // An expression splits text at `\n`, and a carriage return would then stay at the end of each line.
+        Ok(value) if !value.contains('\0') => Ok(value.replace("\r\n", "\n")),
         _ => Err(format!("is not text in UTF-8; {USE_THE_WORKSPACE}")),
     }
 }
@@ -142,6 +143,7 @@ mod tests {
             ("", ""),
             ("a\nb\n\n", "a\nb\n"),
             ("\u{feff}0.5\r\n", "0.5"),
+            ("a.csv\r\nb.csv\r\nc.csv\r\n", "a.csv\nb.csv\nc.csv"),
             (&format!("{largest}\n"), &largest),
         ] {
             assert_eq!(checked(written.as_bytes(), MAX_OUTPUT_BYTES).as_deref(), Ok(stored));
