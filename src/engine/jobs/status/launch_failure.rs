@@ -22,7 +22,19 @@ pub fn with_message(what: &str, message: &str) -> String {
 }
 
 pub fn lacks_isolator(message: &str) -> bool {
-    ISOLATOR_SIGNS.iter().any(|sign| message.contains(sign))
+    let words = without_quoted_text(message);
+    ISOLATOR_SIGNS.iter().any(|sign| words.contains(sign))
+}
+
+/// Mesos quotes paths and names, and those can hold any word, as `/data/imagenet` holds "image".
+fn without_quoted_text(message: &str) -> String {
+    message.split('\'').step_by(2).collect::<Vec<_>>().join("''")
+}
+
+/// The volume's `hostPath`, if the message says that the agent lacks it.
+fn missing_host_path(message: &str) -> Option<&str> {
+    let (before, _) = message.split_once("' in HOST_PATH volume does not exist")?;
+    Some(before.split_once("Path '")?.1)
 }
 
 /// A pull that the agent's timeout cuts short is reported as a discarded launch, sometimes with more after it.
@@ -31,7 +43,15 @@ pub fn was_cut_short(message: &str) -> bool {
 }
 
 pub fn explain(message: &str) -> LaunchFailure {
+    if let Some(path) = missing_host_path(message) {
+        let detail = format!(
+            "could not be started: the agent has no {path}; mend the volume's hostPath, or keep the step to the agents \
+             that have it with agentSelector"
+        );
+        return LaunchFailure { reason: Reason::LaunchFailed, detail };
+    }
     let lower_case = message.to_lowercase();
+    let own_words = without_quoted_text(&lower_case);
     // The message is left out here, because Mesos quotes the part of the Secret that it could not parse.
     if lower_case.contains("docker config") {
         let detail = "has an imagePullSecret that is not a valid Docker config".into();
@@ -40,9 +60,9 @@ pub fn explain(message: &str) -> LaunchFailure {
     if let Some(detail) = registry_refusal(&lower_case) {
         return LaunchFailure { reason: Reason::ImagePullFailed, detail };
     }
-    let (reason, what) = if lower_case.contains("failed to fetch all uris") {
+    let (reason, what) = if own_words.contains("failed to fetch all uris") {
         (Reason::FetchFailed, "could not download what fetch names")
-    } else if IMAGE_SIGNS.iter().any(|sign| lower_case.contains(sign)) {
+    } else if IMAGE_SIGNS.iter().any(|sign| own_words.contains(sign)) {
         (Reason::ImagePullFailed, "could not pull its image")
     } else {
         (Reason::LaunchFailed, "could not be started")
@@ -66,5 +86,33 @@ fn registry_refusal(lower_case_message: &str) -> Option<String> {
         Some("could not pull its image: the registry refused access; check the name, and that imagePullSecret has a login for that registry".into())
     } else {
         None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_word_in_a_path_is_not_taken_for_the_cause() {
+        for (message, reason, says) in [
+            (
+                "Path '/data/imagenet' in HOST_PATH volume does not exist",
+                Reason::LaunchFailed,
+                "has no /data/imagenet;",
+            ),
+            ("Absolute container path '/home/author' does not exist", Reason::LaunchFailed, "'/home/author' does not"),
+            ("Failed to create the mount point at '/docker/blobs': EROFS", Reason::LaunchFailed, "mount point"),
+            ("Failed to pull image 'trainer'", Reason::ImagePullFailed, "could not pull"),
+            ("Failed to perform 'curl': curl: (7) Failed to connect", Reason::ImagePullFailed, "could not pull"),
+        ] {
+            let failure = explain(&format!("Failed to launch container: {message}"));
+            assert!(
+                failure.reason == reason && failure.detail.contains(says),
+                "{}: {}",
+                failure.reason,
+                failure.detail
+            );
+        }
     }
 }
