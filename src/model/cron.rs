@@ -12,6 +12,8 @@ use crate::api::GpuCronJobSpec;
 /// No clock change moves the clock further.
 const LARGEST_SHIFT: SignedDuration = SignedDuration::from_hours(3);
 
+const WEEKDAY_FIELD: usize = 4;
+
 pub struct CronSchedule {
     cron: Cron,
     zone: TimeZone,
@@ -25,6 +27,18 @@ pub fn runs_around(spec: &GpuCronJobSpec, now: Moment) -> Result<(Option<Moment>
     runs.ok_or("spec.schedule names a day that never comes".into())
 }
 
+/// In a CronJob, `1/2` means `1-6/2`. The parser would go on to 7, which is Sunday again.
+fn end_open_ranges_on_saturday(field: &str) -> String {
+    let mut items = Vec::new();
+    for item in field.split(',') {
+        items.push(match item.split_once('/') {
+            Some((first, step)) if first != "7" && !first.contains(['*', '-']) => format!("{first}-6/{step}"),
+            _ => item.into(),
+        });
+    }
+    items.join(",")
+}
+
 impl CronSchedule {
     pub fn new(text: &str, zone: Option<&str>) -> Result<Self, String> {
         // A CronJob reads these as the same, which matters where a star in one day field leaves the other to decide.
@@ -35,6 +49,10 @@ impl CronSchedule {
                 "@midnight" => "@daily",
                 other => other,
             });
+        }
+        let weekdays = fields.get(WEEKDAY_FIELD).map(|field| end_open_ranges_on_saturday(field));
+        if let Some(weekdays) = &weekdays {
+            fields[WEEKDAY_FIELD] = weekdays;
         }
         let text = &fields.join(" ");
         let parser =
@@ -111,6 +129,11 @@ mod tests {
     fn fields_mean_what_they_do_in_a_cronjob() {
         assert_eq!(runs("0 12 1 * 0", "2027-01-29T00:00Z", 3), ["31 11:00", "01 11:00", "07 11:00"]);
         assert_eq!(runs("0 12 */1 * MON", "2027-01-29T00:00Z", 2), ["01 11:00", "08 11:00"]);
+        for weekdays in ["1/2", "MON/2", "1,3/2"] {
+            let expected = ["01 11:00", "03 11:00", "05 11:00", "08 11:00"];
+            assert_eq!(runs(&format!("0 12 * * {weekdays}"), "2027-01-30T00:00Z", 4), expected, "{weekdays}");
+        }
+        assert_eq!(runs("0 12 */2 * MON", "2027-02-06T00:00Z", 3), ["07 11:00", "08 11:00", "09 11:00"]);
         assert_eq!(runs("@midnight", "2027-01-29T00:00Z", 1), ["29 23:00"]);
         assert!(["* * * * * *", "61 * * * *", "soon"].iter().all(|text| CronSchedule::new(text, None).is_err()));
         assert!(CronSchedule::new("* * * * *", Some("Mars/Olympus")).is_err());
