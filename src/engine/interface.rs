@@ -9,7 +9,7 @@ use super::io::{Effect, ReadPurpose};
 use crate::api::{JobPhase, JobStatus, Reason};
 use crate::model::amounts::Amounts;
 use crate::model::demand::{Demand, Shape};
-use crate::model::ids::{AgentId, JobRef, JobUid, StepKey, TaskId};
+use crate::model::ids::{AgentId, JobRef, JobUid, READER_PREFIX, StepKey, TaskId};
 use crate::model::matching::GpuVendor;
 use crate::model::offer::{CustomPiece, OfferedVolume, Piece};
 use crate::model::references::{ReferenceName, ReferenceNames, References};
@@ -26,6 +26,14 @@ pub struct QueuePosition {
     /// Creation times have whole seconds only, and names are more often in order than UIDs.
     pub name: String,
     pub uid: JobUid,
+}
+
+impl QueuePosition {
+    /// Reading must never stop work. So nothing is preempted or reserved for a reader, whatever its priority, and
+    /// a reader is preempted before any other task.
+    pub fn is_reader(&self) -> bool {
+        self.name.starts_with(READER_PREFIX)
+    }
 }
 
 /// A step's wish for an offer.

@@ -4,6 +4,9 @@ use std::fmt;
 
 use crate::api::TaskRecord;
 
+/// The name of each job that reads a workspace for `ls` and `cp` starts with this.
+pub const READER_PREFIX: &str = "gpujob-reader-";
+
 pub type JobUid = String;
 pub type TaskId = String;
 pub type AgentId = String;

@@ -144,7 +144,7 @@ impl Reservations {
     ///
     /// Returns false if the step has to wait for other reservations to end. Later steps should then get none either.
     pub fn try_start(&mut self, step: &QueuedStep, cluster: Cluster) -> bool {
-        if self.by_job.contains_key(&step.position) {
+        if self.by_job.contains_key(&step.position) || step.position.is_reader() {
             return true;
         }
         let is_beyond_limit = self.by_agent.len() >= (cluster.fleet.agent_count() / RESERVED_SHARE).max(1);

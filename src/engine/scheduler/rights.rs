@@ -54,6 +54,9 @@ impl<'a> Holdings<'a> {
 
     /// Gives `None` if the step has no right to anyone's room.
     pub fn rights_of(&self, step: &'a QueuedStep) -> Option<Rights<'a>> {
+        if step.position.is_reader() {
+            return None;
+        }
         let namespace = step.namespace();
         let gpus = step.demand.total_need()[ResourceKind::Gpu];
         let held = self.of(namespace)[ResourceKind::Gpu];
@@ -79,10 +82,11 @@ impl Rights<'_> {
         } else if self.is_urgent {
             Some(PreemptionCause::UrgentJob)
         } else if theirs.namespace == own.namespace {
-            (theirs.priority.0 < own.priority.0).then(|| PreemptionCause::Priority(own.name.clone()))
+            (theirs.priority.0 < own.priority.0 || theirs.is_reader())
+                .then(|| PreemptionCause::Priority(own.name.clone()))
         } else {
             let is_above_guarantee = held[ResourceKind::Gpu] > shares.guaranteed_gpus(&theirs.namespace);
-            (self.is_guaranteed && is_above_guarantee).then_some(PreemptionCause::Guarantee)
+            (self.is_guaranteed && (is_above_guarantee || theirs.is_reader())).then_some(PreemptionCause::Guarantee)
         }
     }
 }

@@ -207,7 +207,7 @@ impl<'a> RoomSearch<'_, 'a> {
                 .filter(|victim| self.may_preempt(victim, &room.victims, &[]))
                 .min_by_key(|victim| {
                     let ripe_at = (victim.began() + self.cluster.rules.min_run).max(self.cluster.now.wall);
-                    (ripe_at, victim.tasks.len(), Reverse(victim.began()))
+                    (!victim.job.position.is_reader(), ripe_at, victim.tasks.len(), Reverse(victim.began()))
                 })?;
             room.grace = room.grace.max(Some(victim.grace()));
             room.victims.push(victim);

@@ -57,8 +57,11 @@ impl<'a> Victim<'a> {
         self.tasks.iter().filter(|task| task.agent_id == *agent_id).map(|task| task.amounts).sum()
     }
 
-    /// When the last of its tasks began.
+    /// When the last of its tasks began. A reader loses no work, so it counts as having had its minimum run time.
     pub fn began(&self) -> Moment {
+        if self.job.position.is_reader() {
+            return Moment::default();
+        }
         self.tasks.iter().map(|task| task.began).max().unwrap_or_default()
     }
 
@@ -96,10 +99,10 @@ pub fn fewest<'a>(
         let still_lacking = lack_after(&victims);
         let left_by = |victim: &Victim| still_lacking.minus(victim.amounts_on(agent_id));
         candidates.retain(|victim| left_by(victim) != still_lacking && may_add(victim, &victims));
-        // A gang comes last, since it has to stop on other agents too.
+        // A reader comes first, since it loses no work. A gang comes last, since it has to stop on other agents too.
         let best = (0..candidates.len()).min_by_key(|place| {
             let victim = &candidates[*place];
-            (victim.tasks.len(), left_by(victim), Reverse(victim.began()))
+            (!victim.job.position.is_reader(), victim.tasks.len(), left_by(victim), Reverse(victim.began()))
         })?;
         let victim = candidates.remove(best);
         // A gang is a candidate once for each member that it has on this agent.
