@@ -17,7 +17,7 @@ use crate::engine::config::{Config, Scheduling};
 use crate::mesos::directory::Directory;
 use crate::mesos::session::Identity;
 use crate::model::history::StoredRules;
-use crate::model::time::seconds;
+use crate::model::time::{hours, seconds};
 use crate::plan::policy::Policy;
 
 #[derive(Args)]
@@ -68,6 +68,9 @@ pub struct Flags {
     /// How often a step runs again after failures that are not its own
     #[arg(long, env = "GPUJOB_INFRASTRUCTURE_RETRIES", default_value_t = 10, value_name = "N")]
     infrastructure_retries: u32,
+    /// How long a workspace's volume is kept if its job vanishes without releasing it, as in a restore from a backup
+    #[arg(long, env = "GPUJOB_KEEP_LEAKED_VOLUMES_HOURS", default_value_t = 168, value_name = "N")]
+    keep_leaked_volumes_hours: u32,
     #[command(flatten)]
     policy: PolicyFlags,
     /// Whether a failed step's last lines of output are copied into its status
@@ -135,6 +138,7 @@ async fn build_controller(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Cont
             }),
             infrastructure_retries: flags.infrastructure_retries,
             quarantine: unless_zero(seconds(flags.quarantine_seconds)),
+            keep_leaked_volumes: hours(flags.keep_leaked_volumes_hours),
             log_tail: flags.log_tail,
             archives_output: store.is_some(),
             memory_sample_period: unless_zero(seconds(flags.memory_sample_seconds)),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::config::Scheduling;
 use super::interface::GpuTime;
 use super::io::{Effect, StoredHistory};
-use crate::model::history::{History, Quarantines, Use};
+use crate::model::history::{History, LeakedVolumes, Quarantines, Use};
 use crate::model::ids::AgentId;
 use crate::model::time::{Alarm, Jump, Moment, Uptime, seconds};
 
@@ -98,6 +98,13 @@ impl Accountant {
     pub fn set_quarantines(&mut self, quarantines: &Quarantines) {
         if self.history.quarantines != *quarantines {
             self.history.quarantines = quarantines.clone();
+            self.is_stored_behind = true;
+        }
+    }
+
+    pub fn set_leaked_volumes(&mut self, leaked: LeakedVolumes) {
+        if self.history.leaked_volumes != leaked {
+            self.history.leaked_volumes = leaked;
             self.is_stored_behind = true;
         }
     }

@@ -15,6 +15,8 @@ pub struct Config {
     pub reconcile_period: Duration,
     /// How long an agent is quarantined, if any is.
     pub quarantine: Option<Duration>,
+    /// How long a volume is kept whose job has vanished without releasing it.
+    pub keep_leaked_volumes: Duration,
     pub log_tail: bool,
     pub archives_output: bool,
     /// `None` if the memory of tasks is not sampled.
@@ -84,6 +86,7 @@ impl Default for Config {
             infrastructure_retries: 10,
             reconcile_period: seconds(60),
             quarantine: Some(hours(1)),
+            keep_leaked_volumes: hours(168),
             log_tail: true,
             archives_output: false,
             memory_sample_period: Some(seconds(10)),

@@ -111,7 +111,7 @@ impl Engine {
             agent_health: AgentHealth::new(config.quarantine),
             orphans: Orphans::new(config.reconcile_period),
             scope: Scope::new(config.watched.clone()),
-            volumes: VolumeCollector::default(),
+            volumes: VolumeCollector::new(config.keep_leaked_volumes),
             crons: Crons::default(),
             services: Services::default(),
             gauges: GaugeCache::default(),
@@ -193,7 +193,7 @@ impl Engine {
                 let has_their_volume = |offer: &Offer| offer.volumes.iter().any(|volume| uids.contains(&volume.id.uid));
                 self.offer_flow.revive_if_withheld(has_their_volume, now.uptime);
                 for uid in uids {
-                    self.volumes.owner_gone(uid, now.uptime);
+                    self.volumes.owner_gone(uid, now);
                 }
             }
             Input::Connected { framework_id, installation } => {
@@ -220,6 +220,7 @@ impl Engine {
             Input::HistoryLoaded(result) => {
                 if self.accountant.loaded(result, &mut self.effects, now.uptime) {
                     self.scheduler.set_past_use(&self.accountant.history().average_gpus);
+                    self.volumes.adopt_leaks(&self.accountant.history().leaked_volumes);
                     self.agent_health.adopt(&self.accountant.history().quarantines, now);
                 }
             }
@@ -292,6 +293,7 @@ impl Engine {
             self.crons.wall_clock_set();
             self.services.wall_clock_set();
             self.accountant.wall_clock_set(jump);
+            self.volumes.wall_clock_set(jump);
         }
         now
     }
@@ -523,6 +525,7 @@ impl Engine {
             // This sets the alarm for the next count.
             self.accountant.is_count_due(self.scheduler.are_gpus_held(), alarm);
         }
+        self.accountant.set_leaked_volumes(self.volumes.leaks());
         self.accountant.load_or_store(&mut self.effects, alarm);
     }
 
@@ -572,6 +575,9 @@ impl Engine {
         self.crons.job_removed(&job.view(), now.wall);
         self.services.job_removed(&job.view());
         self.volumes.end_release(uid);
+        if job.has_given_up_volume() {
+            self.volumes.owner_released(uid.clone());
+        }
         if let Some(volume) = job.volume_id() {
             self.check_volume_owner(&volume, now);
         }
@@ -726,8 +732,7 @@ impl Engine {
         let Some(session) = self.readiness.session() else { return Vec::new() };
         let has_given_up = |uid: &JobUid| match self.jobs.get(uid) {
             Some(job) => Some(job.has_given_up_volume()),
-            // A job whose finalizer was removed by force can leave a borrower behind.
-            None if self.jobs.is_volume_borrowed(uid) => Some(false),
+            None if self.jobs.is_volume_used_by_another(uid) => Some(false),
             None => None,
         };
         self.volumes.take_unwanted(offer, session, has_given_up, now.uptime)

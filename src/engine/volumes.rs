@@ -1,4 +1,4 @@
-//! Destroys persistent volumes: those that their job has released, and those whose job is gone.
+//! Destroys persistent volumes: those that their job has released, and after a while those whose job has vanished.
 //!
 //! A volume can be destroyed only in answer to an offer that contains it, and Mesos never says whether that worked.
 
@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use super::io::Effect;
 use super::readiness::Session;
+use crate::model::history::LeakedVolumes;
 use crate::model::ids::{JobUid, VolumeId};
 use crate::model::offer::{Offer, OfferedVolume};
-use crate::model::time::{Alarm, Uptime, seconds};
+use crate::model::time::{Alarm, Jump, Moment, Now, Uptime, seconds};
 
 /// For how long offers are asked for to find a gone job's volume, and how often an unknown owner is looked up.
 const SEARCH_TIME: Duration = seconds(60);
@@ -22,14 +23,22 @@ const DESTROY_GAP: Duration = seconds(3);
 const GATHER_TIME: Duration = seconds(2);
 /// Within this time each role has had its turn to be offered an agent.
 const TIME_FOR_ALL_ROLES: Duration = seconds(30);
+/// Forgetting a release or a leak only keeps a volume for longer.
+const MAX_RELEASES_REMEMBERED: usize = 10_000;
+const MAX_LEAKS_STORED: usize = 1000;
 
 #[derive(Default)]
 pub struct VolumeCollector {
+    keep_leaked_for: Duration,
+    /// Jobs that were deleted on purpose. A volume of theirs that turns up later is destroyed at once.
+    released_owners: BTreeSet<JobUid>,
+    /// When each job was found to have vanished without releasing its volume, as after a restore from a backup.
+    leaked_since: BTreeMap<JobUid, Moment>,
     releasing: BTreeMap<JobUid, Release>,
     /// By namespace.
     owners_to_check: BTreeMap<String, BTreeSet<JobUid>>,
     next_check: Option<Uptime>,
-    /// Jobs that a live read did not find. A UID never comes back. This map and those below give the time of expiry.
+    /// Jobs that are gone, and whose volumes are to be destroyed. A UID never comes back. This map and those below give the time of expiry.
     gone_owners: BTreeMap<JobUid, Uptime>,
     checked_owners: BTreeMap<JobUid, Uptime>,
     recently_destroyed: BTreeMap<VolumeId, Uptime>,
@@ -44,6 +53,10 @@ struct Release {
 }
 
 impl VolumeCollector {
+    pub fn new(keep_leaked_for: Duration) -> Self {
+        Self { keep_leaked_for, ..Self::default() }
+    }
+
     /// The jobs that wait for their volume to be destroyed.
     pub fn releasing(&self) -> impl Iterator<Item = &JobUid> {
         self.releasing.keys()
@@ -85,7 +98,9 @@ impl VolumeCollector {
 
     /// For a volume whose job is not known here. The watch may lag, so the job is looked up before anything is destroyed.
     pub fn check_owner_soon(&mut self, id: &VolumeId, session: &Session, now: Uptime) {
-        let is_checked = self.gone_owners.contains_key(&id.uid) || self.checked_owners.contains_key(&id.uid);
+        let is_checked = self.gone_owners.contains_key(&id.uid)
+            || self.checked_owners.contains_key(&id.uid)
+            || self.leaked_since.contains_key(&id.uid);
         if is_checked || id.installation != session.installation {
             return;
         }
@@ -102,8 +117,36 @@ impl VolumeCollector {
         }
     }
 
-    pub fn owner_gone(&mut self, job: JobUid, now: Uptime) {
-        self.gone_owners.insert(job, now + SEARCH_TIME);
+    /// For a job that is gone, and whose stored status had let go of its volume.
+    pub fn owner_released(&mut self, job: JobUid) {
+        if self.released_owners.len() == MAX_RELEASES_REMEMBERED {
+            self.released_owners.pop_first();
+        }
+        self.released_owners.insert(job);
+    }
+
+    /// For a job that a live read did not find.
+    pub fn owner_gone(&mut self, job: JobUid, now: Now) {
+        if self.released_owners.contains(&job) || self.keep_leaked_for.is_zero() {
+            self.gone_owners.insert(job, now.uptime + SEARCH_TIME);
+        } else {
+            self.leaked_since.entry(job).or_insert(now.wall);
+        }
+    }
+
+    /// The leaks, for the history. A new leader would otherwise start their time afresh.
+    pub fn leaks(&self) -> LeakedVolumes {
+        self.leaked_since.iter().take(MAX_LEAKS_STORED).map(|(job, since)| (job.clone(), since.0 / 1000)).collect()
+    }
+
+    pub fn adopt_leaks(&mut self, stored: &LeakedVolumes) {
+        self.leaked_since.extend(stored.iter().map(|(job, since)| (job.clone(), Moment(since.saturating_mul(1000)))));
+    }
+
+    pub fn wall_clock_set(&mut self, jump: Jump) {
+        for since in self.leaked_since.values_mut() {
+            *since = since.after_jump(jump);
+        }
     }
 
     /// Takes out of the offer the volumes to destroy. `has_given_up` asks a job, and gives `None` if it is not known.
@@ -117,6 +160,7 @@ impl VolumeCollector {
         let is_unwanted = |OfferedVolume { id, .. }: &mut OfferedVolume| {
             id.installation == session.installation
                 && !self.recently_destroyed.contains_key(id)
+                && !self.leaked_since.contains_key(&id.uid)
                 && has_given_up(&id.uid).unwrap_or(self.gone_owners.contains_key(&id.uid))
         };
         let unwanted: Vec<OfferedVolume> = offer.volumes.extract_if(.., is_unwanted).collect();
@@ -131,6 +175,10 @@ impl VolumeCollector {
     }
 
     pub fn expire(&mut self, alarm: &mut Alarm) {
+        let search_until = alarm.now.uptime + SEARCH_TIME;
+        for (job, _) in self.leaked_since.extract_if(.., |_, since| alarm.due_by_wall(*since + self.keep_leaked_for)) {
+            self.gone_owners.insert(job, search_until);
+        }
         self.gone_owners.retain(|_, until| !alarm.due(*until));
         self.checked_owners.retain(|_, until| !alarm.due(*until));
         self.recently_destroyed.retain(|_, until| *until > alarm.now.uptime);

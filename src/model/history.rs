@@ -7,7 +7,7 @@ use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
-use super::ids::AgentId;
+use super::ids::{AgentId, JobUid};
 use super::time::{Moment, hours};
 
 pub const DAYS_KEPT: u32 = 400;
@@ -32,6 +32,9 @@ pub struct History {
     pub gpu_seconds: BTreeMap<String, BTreeMap<String, ByModel>>,
     /// By the agent's id.
     pub quarantines: Quarantines,
+    /// By the UID of a job that has vanished and left its volume: the Unix time at which that was noticed.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub leaked_volumes: LeakedVolumes,
     /// The controller's flags, so that the command line can put the queue in the same order.
     pub rules: Option<StoredRules>,
 }
@@ -46,6 +49,8 @@ pub struct StoredRules {
     /// 0 means that past use does not count.
     pub share_half_life_hours: u32,
 }
+
+pub type LeakedVolumes = BTreeMap<JobUid, i64>;
 
 pub type Quarantines = BTreeMap<AgentId, Quarantine>;
 

@@ -11,7 +11,8 @@ use crate::model::ids::{JobRef, shared_folder};
 use crate::model::time::seconds;
 
 /// This text follows any advice to change a workspace, since the API server refuses that edit.
-pub const WORKSPACE_IS_FIXED: &str = " (a workspace cannot be edited, so delete the job and create it again)";
+pub const WORKSPACE_IS_FIXED: &str =
+    " (a workspace cannot be edited, so create a job under another name; deleting this one deletes its volume's files)";
 
 #[derive(Clone, Debug)]
 pub enum WorkspacePlan {

@@ -31,7 +31,7 @@ pub fn the_readme_example_does_each_piece_of_work_once_through_reapplying_and_a_
 #[test]
 fn deleting_twenty_jobs_with_the_controller_killed_midway_leaves_no_reservation() {
     let bed = Testbed::start(&["cpus:3;mem:16384;disk(gpujob):30", "cpus:20;mem:32768;disk:170"]);
-    let mut controller = bed.controller(&[]);
+    let mut controller = bed.controller(&["--keep-leaked-volumes-hours=0"]);
     let spec = |index| {
         format!(
             "workspace: {{size: 10Mi}}, steps: [{{name: a, script: 'sleep {}'}}]",
@@ -71,7 +71,7 @@ fn another_installations_volume_is_never_swept() {
     bed.kube.kubectl(r#"patch gj theirs --type=merge -p {"metadata":{"finalizers":null}}"#);
     bed.kube.kubectl("delete gj theirs");
 
-    let _ours = bed.controller(&[]);
+    let _ours = bed.controller(&["--keep-leaked-volumes-hours=0"]);
     bed.submit("ours", volume_job);
     bed.ends("ours", "Succeeded");
     bed.kube.kubectl("delete gj ours --timeout=120s");
@@ -210,7 +210,7 @@ fn each_piece_of_advice_on_nodes_with_a_volume_can_be_followed() {
         bed.submit(job, &spec("size: 10Mi", "nodes: 2"));
         assert_says(
             &bed.ends(job, "Failed")["message"],
-            &["remove nodes", "sharedPath", "delete the job and create it again"],
+            &["remove nodes", "sharedPath", "create a job under another name", "deletes its volume"],
         );
     }
     bed.submit("edited", &spec("size: 10Mi", ""));

@@ -74,6 +74,7 @@ pub fn config() -> Config {
         scheduling: Scheduling { drain_after: seconds(5), ..Scheduling::default() },
         infrastructure_retries: 1000,
         memory_sample_period: None,
+        keep_leaked_volumes: seconds(20),
         ..Config::default()
     }
 }

@@ -104,9 +104,10 @@ impl Jobs {
         }
     }
 
-    /// Whether another job may still use the volume of this one, which may be gone.
-    pub fn is_volume_borrowed(&self, owner: &JobUid) -> bool {
-        self.loans.user_of(owner).is_some()
+    /// Whether another job may still use the volume of one that is gone. That is a borrower, if the owner's finalizer was
+    /// removed by force, or the same job under a new UID, if it was restored from a backup with its status.
+    pub fn is_volume_used_by_another(&self, owner: &JobUid) -> bool {
+        self.loans.user_of(owner).is_some() || self.iter().filter_map(Job::volume_id).any(|volume| volume.uid == *owner)
     }
 
     pub fn written(&mut self, uid: &JobUid, result: Result<Box<JobObject>, WriteError>, context: &mut Context) {
