@@ -42,10 +42,11 @@ pub struct GpuCronJobSpec {
     pub starting_deadline_seconds: Option<u32>,
     /// When true, no job is created. Those that exist go on.
     pub suspend: Option<bool>,
-    /// How many succeeded jobs are kept. Older ones are deleted, with their workspace volumes. Defaults to 3.
+    /// How many succeeded jobs are kept. Older ones are deleted, with their workspace volumes. Unset, it is 3, and jobs
+    /// that still have a volume are kept too.
     #[schemars(range(min = 0, max = 10_000))]
     pub successful_jobs_history_limit: Option<u32>,
-    /// How many failed jobs are kept. Defaults to 1.
+    /// How many failed jobs are kept. Unset, it is 1, and jobs that still have a volume are kept too.
     #[schemars(range(min = 0, max = 10_000))]
     pub failed_jobs_history_limit: Option<u32>,
     /// The job to create.

@@ -246,13 +246,15 @@ impl Cron {
     fn delete_old_jobs(&self, jobs: &[JobView], effects: &mut Vec<Effect>) {
         let Ok(spec) = &self.object.spec else { return };
         let limits = [
-            (JobPhase::Succeeded, spec.successful_jobs_history_limit.unwrap_or(3)),
-            (JobPhase::Failed, spec.failed_jobs_history_limit.unwrap_or(1)),
+            (JobPhase::Succeeded, spec.successful_jobs_history_limit, 3),
+            (JobPhase::Failed, spec.failed_jobs_history_limit, 1),
         ];
-        for (phase, limit) in limits {
+        for (phase, limit, default_limit) in limits {
             let ended = jobs.iter().filter(|job| job.has_ended && !job.is_deleted && job.stored_phase == Some(phase));
-            for job in ended.skip(limit as usize) {
-                if self.has_stored_time_of(job) {
+            for job in ended.skip(limit.unwrap_or(default_limit) as usize) {
+                // Deleting a job destroys its volume, so only a limit that somebody has set may do that.
+                let has_volume = job.status.is_some_and(|status| status.volume().is_some());
+                if self.has_stored_time_of(job) && (limit.is_some() || !has_volume) {
                     effects.push(job.deletion());
                 }
             }
