@@ -234,8 +234,10 @@ pub struct TaskRecord {
     /// The indexes of those GPUs, on an agent that does not fence them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub devices: Vec<u32>,
-    /// The limit on its run time, as it was at the launch.
+    /// The limit on its run time that holds.
     pub timeout_seconds: Option<u32>,
+    /// The limit that it was launched with, or 0 for none, if an edit has changed that since.
+    pub timeout_seconds_at_launch: Option<u32>,
     /// When it was given its resources.
     pub launch_time: Option<Time>,
     /// When its command started.

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::io::{Effect, ReadPurpose};
-use crate::api::{JobPhase, JobStatus, Reason};
+use crate::api::{JobPhase, JobStatus, Reason, TaskRecord};
 use crate::model::amounts::Amounts;
 use crate::model::demand::{Demand, Shape};
 use crate::model::ids::{AgentId, JobRef, JobUid, READER_PREFIX, StepKey, TaskId};
@@ -168,6 +168,12 @@ pub enum VolumeGrant {
     Existing(OfferedVolume),
     /// The disk to make it from.
     New(Piece),
+}
+
+/// The times by which reservations have been promised their room.
+pub trait Promises {
+    /// Whether a reserved step would start later if the task ran until `end`. `None` stands for no limit.
+    fn would_break(&self, task: &TaskRecord, end: Option<Moment>, now: Moment) -> bool;
 }
 
 /// Why a step gets no offer.

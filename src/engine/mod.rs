@@ -754,8 +754,8 @@ impl Engine {
     // Access to jobs.
 
     fn jobs_with_context(&mut self, now: Now) -> (&mut Jobs, Context<'_>) {
-        let Self { jobs, config, readiness, effects, reads, gpu_times, evidence, .. } = self;
-        (jobs, Context { now, config, readiness, effects, reads, gpu_times, evidence })
+        let Self { jobs, config, readiness, scheduler, effects, reads, gpu_times, evidence, .. } = self;
+        (jobs, Context { now, config, readiness, promises: scheduler, effects, reads, gpu_times, evidence })
     }
 
     /// Does nothing if the job is gone.

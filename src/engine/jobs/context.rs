@@ -1,7 +1,7 @@
 //! What a job may read of the engine, and where it puts what it wants done.
 
 use crate::engine::config::Config;
-use crate::engine::interface::{Evidence, GpuTime, ReadRequest};
+use crate::engine::interface::{Evidence, GpuTime, Promises, ReadRequest};
 use crate::engine::io::Effect;
 use crate::engine::readiness::Readiness;
 use crate::model::time::Now;
@@ -10,6 +10,7 @@ pub struct Context<'a> {
     pub now: Now,
     pub config: &'a Config,
     pub readiness: &'a Readiness,
+    pub promises: &'a dyn Promises,
     pub effects: &'a mut Vec<Effect>,
     pub reads: &'a mut Vec<ReadRequest>,
     pub gpu_times: &'a mut Vec<GpuTime>,

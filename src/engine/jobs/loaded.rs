@@ -20,8 +20,8 @@ use super::status::outcome::{Ending, Outcome, Verdict};
 use super::status::step::{set_failed, set_pending};
 use super::status::waiting::Halt;
 use super::status::{
-    attempt, borrowing, checks, continuation, edits, evidence, launch, outcome, preparation, running, stops, times,
-    usage, workspace,
+    attempt, borrowing, checks, continuation, edits, evidence, launch, outcome, preparation, running, stops,
+    time_limits, times, usage, workspace,
 };
 use super::tasks::Tasks;
 use super::watchdog::Watchdog;
@@ -159,6 +159,7 @@ impl LoadedJob {
                 self.end_task(spec, &task_id, outcome, context.now.wall, context);
             }
         }
+        time_limits::follow_plan(&mut self.status, plan, context.promises, context.now.wall);
         let is_deadline_paused = self.status.start_time.is_none() || self.status.phase == Some(JobPhase::Suspended);
         if is_deadline_paused && !plan.suspend {
             self.status.start_time = Some(context.now.wall.stamp());

@@ -2,7 +2,7 @@
 //!
 //! The answer comes from the rules that the controller applies, so the two cannot disagree.
 
-use super::status::edits;
+use super::status::{edits, time_limits};
 use crate::api::{GpuJobSpec, Indexes, JobStatus, StepPhase, StepStatus, TaskRecord};
 use crate::model::objects::JobObject;
 use crate::model::time::Moment;
@@ -50,7 +50,8 @@ pub fn of_edit(object: &JobObject, spec: &GpuJobSpec, now: Moment) -> Result<Pre
     };
     for task in before.live_tasks().filter(|task| task.stop_reason.is_none()) {
         let Some(edited) = after.live_task(&task.id) else { continue };
-        if stops_all || edited.stop_reason.is_some() {
+        let is_out_of_time = plan.step(&task.step).is_some_and(|step| time_limits::is_past_limit_of(task, step, now));
+        if stops_all || is_out_of_time || edited.stop_reason.is_some() {
             preview.stopped.push(task.clone());
         } else if is_detached(&after, task) && !is_detached(&before, task) {
             preview.discarded.push(task.clone());

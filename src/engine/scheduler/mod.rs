@@ -22,6 +22,7 @@ mod outlook;
 mod placement;
 mod precedence;
 mod preemption;
+mod promises;
 mod queue;
 mod queue_index;
 mod reservations;

@@ -116,8 +116,12 @@ impl Reservations {
         self.step_at(self.by_agent.get(agent_id)?, queue)
     }
 
+    pub fn time_on(&self, agent_id: &AgentId) -> Option<Moment> {
+        self.by_job[self.by_agent.get(agent_id)?].time
+    }
+
     pub fn has_time_on(&self, agent_id: &AgentId) -> bool {
-        self.by_agent.get(agent_id).is_some_and(|position| self.by_job[position].time.is_some())
+        self.time_on(agent_id).is_some()
     }
 
     pub fn has_one_with_time(&self) -> bool {

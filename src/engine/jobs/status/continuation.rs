@@ -38,7 +38,9 @@ pub fn apply_in_step(outcome: Outcome, task: &TaskRecord, step: &StepStatus, pla
 }
 
 fn was_warned(task: &TaskRecord, plan: &StepPlan, at: Moment) -> bool {
-    let (Some(warning), Some(timeout), Some(start)) = (plan.warning, task.timeout_seconds, &task.start_time) else {
+    // The task times its own warning, by the limit that it was launched with.
+    let limit = task.timeout_seconds_at_launch.or(task.timeout_seconds).filter(|limit| *limit > 0);
+    let (Some(warning), Some(timeout), Some(start)) = (plan.warning, limit, &task.start_time) else {
         return false;
     };
     at + WARNING_SLACK >= Moment::from(start) + seconds(timeout.saturating_sub(warning.seconds))

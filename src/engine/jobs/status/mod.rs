@@ -27,6 +27,7 @@ pub mod stops;
 pub mod summary;
 #[cfg(test)]
 pub mod testing;
+pub mod time_limits;
 pub mod times;
 pub mod usage;
 mod variables;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::step::{set_phase, task_title};
-use super::{array, checks};
+use super::{array, checks, time_limits};
 use crate::api::{OnUnreachable, Reason, StepPhase, StepStatus, TaskRecord, TaskState};
 use crate::engine::io::MesosState;
 use crate::model::time::Moment;
@@ -48,7 +48,7 @@ pub fn describe(step: &mut StepStatus, plan: &StepPlan, has_branches: bool, unre
     let subject = format!("{} on {}", task_title(task), task.host);
     let is_running = task.start_time.is_some() && !task.prepares_workspace();
 
-    let (reason, message) = if task.state == TaskState::Unreachable {
+    let (reason, mut message) = if task.state == TaskState::Unreachable {
         (
             Reason::Unreachable,
             format!("{subject} is unreachable and {}", outlook(task, plan, has_branches, unreachable_grace)),
@@ -70,6 +70,14 @@ pub fn describe(step: &mut StepStatus, plan: &StepPlan, has_branches: bool, unre
         let addresses: String = addresses.map(|(name, address)| format!("; {name} is at {address}")).collect();
         (Reason::Running, format!("{subject} is running{addresses}"))
     };
+    if let Some(held) = live_tasks().find(|task| time_limits::has_other_limit(task, plan)) {
+        message += &format!(
+            "; {} keeps its limit of {}s, since a longer one would delay the step for which {} is reserved",
+            task_title(held),
+            held.timeout_seconds.unwrap_or(0),
+            held.host
+        );
+    }
     if is_running && step.start_time.is_none() {
         step.start_time = task.start_time.clone();
     }

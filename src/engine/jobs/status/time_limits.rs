@@ -1,0 +1,75 @@
+//! Applies an edit of `timeoutSeconds` to the attempts that are live.
+
+use crate::api::{JobStatus, TaskRecord};
+use crate::engine::interface::Promises;
+use crate::model::time::{Moment, seconds};
+use crate::plan::{Plan, StepPlan};
+
+/// A task keeps its limit for as long as a longer one would break the time that a reservation was promised. `status` must
+/// list the steps of `plan`.
+pub fn follow_plan(status: &mut JobStatus, plan: &Plan, promises: &dyn Promises, now: Moment) {
+    for (step, step_plan) in status.steps.iter_mut().zip(&plan.steps) {
+        let limit = limit_of(step_plan);
+        let is_outdated = |task: &&mut TaskRecord| has_other_limit(task, step_plan);
+        for task in step.tasks.iter_mut().filter(is_outdated) {
+            let began = task.start_time.as_ref().map_or(now, Moment::after);
+            let new_end = step_plan.timeout.map(|timeout| began + timeout + step_plan.grace);
+            let is_longer = task.timeout_seconds.is_some_and(|old| limit.is_none_or(|new| new > old));
+            if is_longer && promises.would_break(task, new_end, now) {
+                continue;
+            }
+            task.timeout_seconds_at_launch.get_or_insert(task.timeout_seconds.unwrap_or(0));
+            task.timeout_seconds = limit;
+        }
+    }
+}
+
+/// Whether the task is to go on running, under another limit than its step has.
+pub fn has_other_limit(task: &TaskRecord, plan: &StepPlan) -> bool {
+    task.is_live() && task.stop_reason.is_none() && !task.prepares_workspace() && task.timeout_seconds != limit_of(plan)
+}
+
+fn limit_of(plan: &StepPlan) -> Option<u32> {
+    plan.timeout.and_then(|timeout| timeout.as_secs().try_into().ok())
+}
+
+/// Whether the task has run for longer than its step's limit.
+pub fn is_past_limit_of(task: &TaskRecord, plan: &StepPlan, now: Moment) -> bool {
+    match (limit_of(plan), &task.start_time) {
+        (Some(limit), Some(start)) => has_other_limit(task, plan) && Moment::after(start) + seconds(limit) <= now,
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::jobs::status::testing::{NOW, one_step, status_in};
+
+    struct AreBroken(bool);
+
+    impl Promises for AreBroken {
+        fn would_break(&self, _: &TaskRecord, _: Option<Moment>, _: Moment) -> bool {
+            self.0
+        }
+    }
+
+    #[test]
+    fn a_live_task_takes_the_new_limit_unless_a_longer_one_breaks_a_promise() {
+        for (at_launch, fields, is_promised, limit, recorded_at_launch) in [
+            (Some(20), "timeoutSeconds: 20", false, Some(20), None),
+            (Some(20), "timeoutSeconds: 600", false, Some(600), Some(20)),
+            (Some(20), "", false, None, Some(20)),
+            (Some(20), "timeoutSeconds: 600", true, Some(20), None),
+            (Some(20), "", true, Some(20), None),
+            (Some(20), "timeoutSeconds: 5", true, Some(5), Some(20)),
+            (None, "timeoutSeconds: 5", true, Some(5), Some(0)),
+        ] {
+            let mut status = status_in(&one_step(""), "r");
+            status.steps[0].tasks[0].timeout_seconds = at_launch;
+            follow_plan(&mut status, &one_step(fields), &AreBroken(is_promised), NOW);
+            let task = &status.steps[0].tasks[0];
+            assert_eq!((task.timeout_seconds, task.timeout_seconds_at_launch), (limit, recorded_at_launch), "{fields}");
+        }
+    }
+}
