@@ -47,7 +47,7 @@ const ARROWS: [(&str, &[&str]); 16] = [
 ];
 
 /// The only modules of the engine that its parts may import.
-const SHARED_BY_PARTS: [&str; 4] = ["config", "interface", "io", "readiness"];
+const SHARED_BY_PARTS: [&str; 5] = ["config", "interface", "io", "readiness", "tenants"];
 
 /// A module's path from the crate's root.
 type Module = Vec<String>;

@@ -18,6 +18,7 @@ pub enum Reason {
     QuotaExceeded,
     HeldBack,
     QuotasUnknown,
+    SharedUser,
     Starting,
     WaitingForStep,
     ConditionNotMet,

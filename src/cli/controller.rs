@@ -18,7 +18,7 @@ use crate::mesos::directory::Directory;
 use crate::mesos::session::Identity;
 use crate::model::history::StoredRules;
 use crate::model::time::{hours, seconds};
-use crate::plan::policy::Policy;
+use crate::plan::policy::{Policy, TrustedNamespace};
 
 #[derive(Args)]
 #[command(mut_arg("mesos_master", |flag| flag.required(true)))]
@@ -73,6 +73,9 @@ pub struct Flags {
     keep_leaked_volumes_hours: u32,
     #[command(flatten)]
     policy: PolicyFlags,
+    /// Namespaces that may share a Unix user and private images, or * for all [default: none]
+    #[arg(long, env = "GPUJOB_TRUSTED_NAMESPACES", value_delimiter = ',', value_name = "A,B")]
+    trusted_namespaces: Vec<TrustedNamespace>,
     /// Whether a failed step's last lines of output are copied into its status
     #[arg(long, env = "GPUJOB_LOG_TAIL", default_value_t = true, action = ArgAction::Set, value_name = "BOOL")]
     log_tail: bool,
@@ -120,7 +123,8 @@ async fn build_controller(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Cont
     let store = flags.store.store()?;
     let kubernetes = kube.connect().await?;
     let roles = sorted_and_deduplicated(flags.mesos_role);
-    let policy = Policy { cannot_reserve: roles == ["*"], ..flags.policy.into() };
+    let policy =
+        Policy { cannot_reserve: roles == ["*"], trusted_namespaces: flags.trusted_namespaces, ..flags.policy.into() };
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or("gpujob".into());
     Ok(Controller {
         namespace: flags.namespace.unwrap_or(kubernetes.namespace),

@@ -1,13 +1,13 @@
 //! Keeps the history up to date, and has it stored.
 //!
-//! No job ever waits for this. If the history cannot be read or written, counting goes on in memory.
+//! If the history cannot be read or written, counting goes on in memory. A job waits only for its first uses.
 
 use std::time::Duration;
 
 use super::config::Scheduling;
 use super::interface::GpuTime;
 use super::io::{Effect, StoredHistory};
-use crate::model::history::{History, LeakedVolumes, Quarantines, Use};
+use crate::model::history::{FirstUses, History, LeakedVolumes, Quarantines, Use};
 use crate::model::ids::AgentId;
 use crate::model::time::{Alarm, Jump, Moment, Uptime, seconds};
 
@@ -27,6 +27,9 @@ pub struct Accountant {
     has_loaded: bool,
     has_warned: bool,
     is_stored_behind: bool,
+    /// A launch waits for the next write.
+    is_write_awaited: bool,
+    first_uses_sent: FirstUses,
     next_request: Uptime,
     uncounted: Vec<GpuTime>,
     last_count: Uptime,
@@ -64,6 +67,8 @@ impl Accountant {
         self.storage = Storage::At(stored.version);
         if is_adopted {
             self.history = *stored.history;
+        } else {
+            self.history.first_uses = stored.history.first_uses;
         }
         is_adopted
     }
@@ -100,6 +105,17 @@ impl Accountant {
             self.history.quarantines = quarantines.clone();
             self.is_stored_behind = true;
         }
+    }
+
+    pub fn set_first_uses(&mut self, uses: FirstUses) {
+        self.history.first_uses = uses;
+        self.is_stored_behind = true;
+        self.is_write_awaited = true;
+    }
+
+    /// The first uses in the latest write.
+    pub fn first_uses_sent(&self) -> &FirstUses {
+        &self.first_uses_sent
     }
 
     pub fn set_leaked_volumes(&mut self, leaked: LeakedVolumes) {
@@ -150,7 +166,11 @@ impl Accountant {
     pub fn load_or_store(&mut self, effects: &mut Vec<Effect>, alarm: &mut Alarm) {
         match &self.storage {
             Storage::Unknown if alarm.due(self.next_request) => effects.push(Effect::LoadHistory),
-            Storage::At(version) if self.is_stored_behind && alarm.due(self.next_request) => {
+            Storage::At(version)
+                if self.is_stored_behind && (self.is_write_awaited || alarm.due(self.next_request)) =>
+            {
+                self.is_write_awaited = false;
+                self.first_uses_sent = self.history.first_uses.clone();
                 let history = Box::new(self.history.clone());
                 effects.push(Effect::StoreHistory(StoredHistory { version: version.clone(), history }));
                 self.is_stored_behind = false;

@@ -26,6 +26,7 @@ mod readiness;
 mod scheduler;
 mod scope;
 mod services;
+mod tenants;
 mod volumes;
 mod wall_clock;
 
@@ -55,6 +56,7 @@ use self::readiness::{Readiness, Session};
 use self::scheduler::{Decisions, Scheduler};
 use self::scope::Scope;
 use self::services::Services;
+use self::tenants::Tenants;
 use self::volumes::VolumeCollector;
 use self::wall_clock::WallClock;
 use crate::model::agent::AgentReport;
@@ -68,6 +70,7 @@ pub struct Engine {
     config: Config,
     wall_clock: WallClock,
     readiness: Readiness,
+    tenants: Tenants,
     jobs: Jobs,
     scheduler: Scheduler,
     launcher: Launcher,
@@ -99,6 +102,7 @@ impl Engine {
         Self {
             wall_clock: WallClock::new(now),
             readiness: Readiness::new(now.uptime),
+            tenants: Tenants::new(config.policy.clone()),
             jobs: Jobs::default(),
             scheduler: Scheduler::new(config.scheduling),
             launcher: Launcher::default(),
@@ -218,13 +222,21 @@ impl Engine {
                 self.jobs.memory_sampled(&samples);
             }
             Input::HistoryLoaded(result) => {
+                if self.tenants.history_seen(result.as_ref().map(|stored| &stored.history.first_uses)) {
+                    self.jobs.change_all();
+                }
                 if self.accountant.loaded(result, &mut self.effects, now.uptime) {
                     self.scheduler.set_past_use(&self.accountant.history().average_gpus);
                     self.volumes.adopt_leaks(&self.accountant.history().leaked_volumes);
                     self.agent_health.adopt(&self.accountant.history().quarantines, now);
                 }
             }
-            Input::HistoryStored(result) => self.accountant.stored(result, &mut self.effects, now.uptime),
+            Input::HistoryStored(result) => {
+                if self.tenants.history_seen(result.as_ref().map(|_| self.accountant.first_uses_sent())) {
+                    self.jobs.change_all();
+                }
+                self.accountant.stored(result, &mut self.effects, now.uptime);
+            }
             Input::TasksListed { namespaces } => {
                 if self.scope.tasks_listed(namespaces, &mut self.effects) {
                     self.orphans.reconcile_soon();
@@ -242,6 +254,10 @@ impl Engine {
             self.jobs.change_all();
         }
         if self.jobs.is_listed() {
+            if self.tenants.awaits_jobs() {
+                self.tenants.jobs_seen(self.jobs.launched_steps());
+                self.jobs.change_all();
+            }
             self.judge_agents(&mut alarm);
             self.collect_requests(now);
             self.preempt(&mut alarm);
@@ -388,13 +404,15 @@ impl Engine {
     ) -> BTreeMap<OfferIndex, Vec<PendingLaunch>> {
         let mut by_offer = BTreeMap::<OfferIndex, Vec<PendingLaunch>>::new();
         for (key, grants) in grants {
-            let (Some(job), Some(session)) = (self.jobs.change(&key.job), self.readiness.session()) else { continue };
+            let Some(job) = self.jobs.get(&key.job) else { continue };
             if let Some(steps) = job.imminent_steps(&key.step, now.uptime) {
                 self.scheduler.keep_offers_for(&job.id().namespace, steps, now.uptime);
             }
-            for launch in job.record_launches(&key.step, grants, session, now) {
-                by_offer.entry(launch.offer).or_default().push(launch);
-            }
+            self.change_job(&key.job, now, |job, context| {
+                for launch in job.record_launches(&key.step, grants, context) {
+                    by_offer.entry(launch.offer).or_default().push(launch);
+                }
+            });
         }
         by_offer
     }
@@ -526,6 +544,9 @@ impl Engine {
             self.accountant.is_count_due(self.scheduler.are_gpus_held(), alarm);
         }
         self.accountant.set_leaked_volumes(self.volumes.leaks());
+        if let Some(uses) = self.tenants.take_new_uses() {
+            self.accountant.set_first_uses(uses.clone());
+        }
         self.accountant.load_or_store(&mut self.effects, alarm);
     }
 
@@ -754,8 +775,8 @@ impl Engine {
     // Access to jobs.
 
     fn jobs_with_context(&mut self, now: Now) -> (&mut Jobs, Context<'_>) {
-        let Self { jobs, config, readiness, scheduler, effects, reads, gpu_times, evidence, .. } = self;
-        (jobs, Context { now, config, readiness, promises: scheduler, effects, reads, gpu_times, evidence })
+        let Self { jobs, config, readiness, scheduler, tenants, effects, reads, gpu_times, evidence, .. } = self;
+        (jobs, Context { now, config, readiness, promises: scheduler, tenants, effects, reads, gpu_times, evidence })
     }
 
     /// Does nothing if the job is gone.

@@ -35,6 +35,8 @@ pub struct History {
     /// By the UID of a job that has vanished and left its volume: the Unix time at which that was noticed.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub leaked_volumes: LeakedVolumes,
+    #[serde(flatten)]
+    pub first_uses: FirstUses,
     /// The controller's flags, so that the command line can put the queue in the same order.
     pub rules: Option<StoredRules>,
 }
@@ -48,6 +50,18 @@ pub struct StoredRules {
     pub min_run_seconds: u32,
     /// 0 means that past use does not count.
     pub share_half_life_hours: u32,
+}
+
+/// The namespace that each Unix user and each private image belongs to.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct FirstUses {
+    /// By the user's name.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub users: BTreeMap<String, String>,
+    /// By the image's name without its tag. The name `*` stands for every image, and the namespace `*` for several.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub private_images: BTreeMap<String, String>,
 }
 
 pub type LeakedVolumes = BTreeMap<JobUid, i64>;

@@ -6,15 +6,19 @@ use super::host_path::HostPath;
 use crate::model::ids::is_dns_label;
 use crate::model::program::DEFAULT_USER;
 
+/// In a user's name, this stands for the job's namespace.
+const NAMESPACE_PLACEHOLDER: &str = "{namespace}";
+
 /// What a manifest may ask for.
 #[derive(Clone, Debug, Default)]
 pub struct Policy {
     pub task_users: Vec<Scoped<UserName>>,
     pub allowed_users: Vec<Scoped<UserName>>,
     pub allowed_host_paths: Vec<Scoped<HostPath>>,
+    pub trusted_namespaces: Vec<TrustedNamespace>,
     /// The controller's only Mesos role is `*`, which cannot reserve the disk for a volume.
     pub cannot_reserve: bool,
-    /// Every user and path is allowed. This is for checking a manifest where the controller's flags are not known.
+    /// Every user and path is allowed, to every namespace. This is for checking a manifest where the controller's flags are not known.
     pub unlimited: bool,
 }
 
@@ -25,19 +29,37 @@ impl Policy {
 
     /// The user of a step without `runAsUser`. A namespace's own entry wins over a general one, and a later entry over
     /// an earlier one.
-    pub fn task_user(&self, namespace: &str) -> &str {
-        let own = self.task_users.iter().rfind(|user| user.namespace.as_deref() == Some(namespace));
+    pub fn task_user(&self, namespace: &str) -> String {
         let general = self.task_users.iter().rfind(|user| user.namespace.is_none());
-        match own.or(general) {
-            Some(user) => user.value.as_str(),
-            None => DEFAULT_USER,
-        }
+        self.named_user(namespace)
+            .or_else(|| Some(general?.value.in_namespace(namespace)))
+            .unwrap_or_else(|| DEFAULT_USER.into())
     }
 
     pub fn allows_user(&self, namespace: &str, name: &str) -> bool {
         self.unlimited
             || name == self.task_user(namespace)
-            || self.allowed_users.iter().any(|user| user.applies_to(namespace) && user.value.as_str() == name)
+            || self
+                .allowed_users
+                .iter()
+                .any(|user| user.applies_to(namespace) && user.value.in_namespace(namespace) == name)
+    }
+
+    pub fn trusts_all(&self) -> bool {
+        self.unlimited || self.trusted_namespaces.contains(&TrustedNamespace::All)
+    }
+
+    /// Whether the two namespaces may see each other's files and images.
+    pub fn are_trusted(&self, one: &str, other: &str) -> bool {
+        let is_listed = |namespace: &str| self.trusted_namespaces.contains(&TrustedNamespace::Named(namespace.into()));
+        let share_a_named_user = self.named_user(one).is_some_and(|user| Some(user) == self.named_user(other));
+        one == other || self.trusts_all() || is_listed(one) && is_listed(other) || share_a_named_user
+    }
+
+    /// The user that `--task-user NAMESPACE=USER` gives the namespace.
+    fn named_user(&self, namespace: &str) -> Option<String> {
+        let own = self.task_users.iter().rfind(|user| user.namespace.as_deref() == Some(namespace))?;
+        Some(own.value.in_namespace(namespace))
     }
 
     pub fn allows_path(&self, namespace: &str, path: &HostPath) -> bool {
@@ -83,8 +105,10 @@ impl<T: FromStr<Err = String>> FromStr for Scoped<T> {
 pub struct UserName(String);
 
 impl UserName {
-    fn as_str(&self) -> &str {
-        &self.0
+    /// Whoever may create a namespace must not become root by its name. So that namespace gets a user that no agent has.
+    fn in_namespace(&self, namespace: &str) -> String {
+        let name = self.0.replace(NAMESPACE_PLACEHOLDER, namespace);
+        if name == "root" && self.0 != "root" { "namespace-root".into() } else { name }
     }
 }
 
@@ -92,7 +116,68 @@ impl FromStr for UserName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let valid = !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"_.@-".contains(&b));
+        let example = text.replace(NAMESPACE_PLACEHOLDER, "a");
+        let valid = !example.is_empty() && example.bytes().all(|b| b.is_ascii_alphanumeric() || b"_.@-".contains(&b));
         if valid { Ok(Self(text.into())) } else { Err(format!("{text:?} is not a user's name")) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum TrustedNamespace {
+    All,
+    Named(String),
+}
+
+impl FromStr for TrustedNamespace {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "*" => Ok(Self::All),
+            name if is_dns_label(name) => Ok(Self::Named(name.into())),
+            other => Err(format!("{other:?} is neither a namespace's name nor *")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn policy(task_users: &[&str], trusted: &[&str]) -> Policy {
+        Policy {
+            task_users: task_users.iter().map(|user| user.parse().unwrap()).collect(),
+            trusted_namespaces: trusted.iter().map(|name| name.parse().unwrap()).collect(),
+            ..Policy::default()
+        }
+    }
+
+    #[test]
+    fn a_users_name_can_hold_the_namespace_but_never_becomes_root_by_it() {
+        for (flag, namespace, user) in [
+            ("{namespace}", "ml", "ml"),
+            ("gj-{namespace}", "root", "gj-root"),
+            ("{namespace}", "root", "namespace-root"),
+            ("root", "ml", "root"),
+            ("other={namespace}", "ml", "nobody"),
+        ] {
+            assert_eq!(policy(&[flag], &[]).task_user(namespace), user);
+        }
+        assert!("{name}".parse::<UserName>().is_err());
+    }
+
+    #[test]
+    fn two_namespaces_are_trusted_only_if_both_are_named() {
+        for (task_users, trusted, expected) in [
+            (&[][..], &[][..], false),
+            (&["shared"], &["a"], false),
+            (&["shared", "a=shared"], &[], false),
+            (&["a=one", "b=other"], &[], false),
+            (&["a=shared", "b=shared"], &[], true),
+            (&[], &["a", "b"], true),
+            (&[], &["*"], true),
+        ] {
+            assert_eq!(policy(task_users, trusted).are_trusted("a", "b"), expected, "{task_users:?} {trusted:?}");
+        }
     }
 }

@@ -89,7 +89,7 @@ impl<'a> StepPlanner<'a> {
             outputs: plan_outputs(path, step)?,
             workspace: self.workspace.cloned(),
             upload: self.upload.map(Into::into),
-            user: run_as_user.unwrap_or(self.policy.task_user(self.namespace)).into(),
+            user: run_as_user.map_or_else(|| self.policy.task_user(self.namespace), Into::into),
             timeout: settings.timeout_seconds.map(seconds),
             // A warning in the defaults is for the steps that have a time limit.
             warning: settings.timeout_seconds.and(settings.warning),

@@ -19,6 +19,7 @@ use crate::model::matching::Attribute;
 use crate::model::objects::{JobObject, QuotaObject};
 use crate::model::references::References;
 use crate::model::time::{Jump, Moment, Now, seconds};
+use crate::plan::policy::{Policy, TrustedNamespace};
 
 pub const NAMESPACES: [&str; 3] = ["default", "vision", "language"];
 const FAULTY_STEPS: usize = 350;
@@ -75,8 +76,15 @@ pub fn config() -> Config {
         infrastructure_retries: 1000,
         memory_sample_period: None,
         keep_leaked_volumes: seconds(20),
+        policy: Policy { trusted_namespaces: vec![TrustedNamespace::All], ..Policy::default() },
         ..Config::default()
     }
+}
+
+/// Each namespace has a Unix user of its own, so its first launch waits for the history.
+fn config_of_world(roles: Vec<String>, archives_output: bool) -> Config {
+    let policy = Policy { task_users: vec!["{namespace}".parse().unwrap()], ..Policy::default() };
+    Config { roles, archives_output, policy, ..config() }
 }
 
 pub fn engine(now: Now) -> Engine {
@@ -106,7 +114,7 @@ impl World {
             audit: Audit::default(),
             mesos,
             has_workflows: seed % 5 >= 3,
-            engine: Engine::new(Config { roles, archives_output, ..config() }, true_clocks(now)),
+            engine: Engine::new(config_of_world(roles, archives_output), true_clocks(now)),
             archive: archives_output.then(Archive::default),
             requests: Vec::new(),
             stragglers: Vec::new(),
@@ -258,7 +266,7 @@ impl World {
         self.stragglers.append(&mut self.requests);
         self.echoes.clear();
         self.now = self.now + Duration::from_millis(self.random.u64(..5000));
-        let config = Config { roles: self.mesos.roles.clone(), archives_output: self.archive.is_some(), ..config() };
+        let config = config_of_world(self.mesos.roles.clone(), self.archive.is_some());
         self.engine = Engine::new(config, self.clocks());
         self.list();
     }

@@ -1854,7 +1854,11 @@ spec:
                       description: Why the controller is stopping it.
                       type: string
                     timeoutSeconds:
-                      description: The limit on its run time, as it was at the launch.
+                      description: The limit on its run time that holds.
+                      minimum: 0.0
+                      type: integer
+                    timeoutSecondsAtLaunch:
+                      description: The limit that it was launched with, or 0 for none, if an edit has changed that since.
                       minimum: 0.0
                       type: integer
                     unreachableTime:
@@ -2047,7 +2051,11 @@ spec:
                       description: Why the controller is stopping it.
                       type: string
                     timeoutSeconds:
-                      description: The limit on its run time, as it was at the launch.
+                      description: The limit on its run time that holds.
+                      minimum: 0.0
+                      type: integer
+                    timeoutSecondsAtLaunch:
+                      description: The limit that it was launched with, or 0 for none, if an edit has changed that since.
                       minimum: 0.0
                       type: integer
                     unreachableTime:
@@ -2165,7 +2173,7 @@ spec:
                     outputs:
                       additionalProperties:
                         type: string
-                      description: The text of each of its outputs, without one last newline.
+                      description: The text of each of its outputs, with Unix line endings and without one last newline.
                       type: object
                     phase:
                       description: Waiting for its turn, Pending until its command starts, Running, then Succeeded, Failed or Skipped.
@@ -2367,7 +2375,11 @@ spec:
                             description: Why the controller is stopping it.
                             type: string
                           timeoutSeconds:
-                            description: The limit on its run time, as it was at the launch.
+                            description: The limit on its run time that holds.
+                            minimum: 0.0
+                            type: integer
+                          timeoutSecondsAtLaunch:
+                            description: The limit that it was launched with, or 0 for none, if an edit has changed that since.
                             minimum: 0.0
                             type: integer
                           unreachableTime:
@@ -2401,8 +2413,23 @@ spec:
                     items:
                       type: string
                     type: array
+                  hasUploadRecord:
+                    description: The workspace has a record of the files that its upload brought.
+                    type: boolean
                   host:
                     description: The host name of the agent that has the volume.
+                    type: string
+                  keptFileCount:
+                    description: How many such files there are.
+                    minimum: 0.0
+                    type: integer
+                  keptFiles:
+                    description: The first 20 files that the last upload, or a download marked once, did not replace, since a step had written them.
+                    items:
+                      type: string
+                    type: array
+                  lenderFolder:
+                    description: "With workspace.from, for a job that brings files and so has a folder of its own: the name of the other job's folder, which is beside it."
                     type: string
                   path:
                     description: "This run's folder: an absolute path under sharedPath, or a path within the volume."
@@ -2415,6 +2442,9 @@ spec:
                     - Releasing
                     - Released
                     - Lost
+                    type: string
+                  unrecordedUpload:
+                    description: The upload of which that record is being made.
                     type: string
                   upload:
                     description: The upload that was last unpacked into this run's folder.
@@ -2624,7 +2654,7 @@ spec:
                 - Replace
                 type: string
               failedJobsHistoryLimit:
-                description: How many failed jobs are kept. Defaults to 1.
+                description: How many failed jobs are kept. Unset, it is 1, and jobs that still have a volume are kept too.
                 maximum: 10000.0
                 minimum: 0.0
                 type: integer
@@ -4264,7 +4294,7 @@ spec:
                 minimum: 0.0
                 type: integer
               successfulJobsHistoryLimit:
-                description: How many succeeded jobs are kept. Older ones are deleted, with their workspace volumes. Defaults to 3.
+                description: How many succeeded jobs are kept. Older ones are deleted, with their workspace volumes. Unset, it is 3, and jobs that still have a volume are kept too.
                 maximum: 10000.0
                 minimum: 0.0
                 type: integer

@@ -7,7 +7,7 @@ use crate::plan::policy::{Policy, Scoped, UserName};
 
 #[derive(Args)]
 pub struct PolicyFlags {
-    /// The Unix user that steps run as (repeatable) [default: nobody]
+    /// The Unix user that steps run as; {namespace} stands for the job's (repeatable) [default: nobody]
     #[arg(long, env = "GPUJOB_TASK_USER", value_delimiter = ',', value_name = "[NAMESPACE=]USER")]
     task_user: Vec<Scoped<UserName>>,
     /// A user that runAsUser may name (repeatable)

@@ -4,6 +4,7 @@ use crate::engine::config::Config;
 use crate::engine::interface::{Evidence, GpuTime, Promises, ReadRequest};
 use crate::engine::io::Effect;
 use crate::engine::readiness::Readiness;
+use crate::engine::tenants::Tenants;
 use crate::model::time::Now;
 
 pub struct Context<'a> {
@@ -11,6 +12,7 @@ pub struct Context<'a> {
     pub config: &'a Config,
     pub readiness: &'a Readiness,
     pub promises: &'a dyn Promises,
+    pub tenants: &'a mut Tenants,
     pub effects: &'a mut Vec<Effect>,
     pub reads: &'a mut Vec<ReadRequest>,
     pub gpu_times: &'a mut Vec<GpuTime>,

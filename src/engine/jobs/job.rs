@@ -21,13 +21,12 @@ use crate::engine::interface::{
     ReadAnswer, StepRequest, TaskClaim, Usage, Work,
 };
 use crate::engine::io::{Call, Effect, MesosState, Notice, OutputsFound, TaskLaunch, Update, WriteError};
-use crate::engine::readiness::Session;
 use crate::model::ids::{AgentId, JobRef, OfferId, TaskAddress, TaskId, VolumeId, agent_probe_id, launch_number};
 use crate::model::objects::JobObject;
 use crate::model::references::References;
 use crate::model::sandbox::{Activity, Logs};
 use crate::model::text;
-use crate::model::time::{Alarm, Jump, Moment, Now, Uptime, seconds};
+use crate::model::time::{Alarm, Jump, Moment, Uptime, seconds};
 use crate::plan::Plan;
 
 /// Updating the CRD brings hidden fields back without a watch event, so an unreadable job is read again this often.
@@ -158,6 +157,11 @@ impl Job {
         let JobRef { uid, namespace, name } = self.spec.id.clone();
         let priority = Reverse(self.spec.valid_plan().map_or(0, |plan| plan.priority));
         QueuePosition { namespace, priority, created: self.spec.created, name, uid }
+    }
+
+    /// Gives `None` unless the job has launched a task, and its spec is valid.
+    pub fn launched_plan(&self) -> Option<&Plan> {
+        self.spec.valid_plan().filter(|_| self.status().is_some_and(|status| status.launches > 0))
     }
 
     pub fn usage(&self) -> Usage {
@@ -546,18 +550,12 @@ impl Job {
     }
 
     /// Records in status what a step was granted. The launches are dispatched when that is stored.
-    pub fn record_launches(
-        &mut self,
-        step: &str,
-        grants: Vec<Grant>,
-        session: &Session,
-        now: Now,
-    ) -> Vec<PendingLaunch> {
+    pub fn record_launches(&mut self, step: &str, grants: Vec<Grant>, context: &Context) -> Vec<PendingLaunch> {
         let (Some(job), Some(plan)) = (self.state.loaded_mut(), self.spec.valid_plan()) else { return Vec::new() };
         let Some(position) = plan.position(step) else { return Vec::new() };
-        self.last_launch = Some(now.uptime);
+        self.last_launch = Some(context.now.uptime);
         self.log_requests.step_launched(step);
-        job.record_launches(&self.spec.id, plan, position, grants, session, now.wall)
+        job.record_launches(&self.spec.id, plan, position, grants, context)
     }
 
     pub fn launch_state(&self, launch: &PendingLaunch) -> LaunchState {

@@ -28,7 +28,6 @@ use super::watchdog::Watchdog;
 use crate::api::{JobPhase, JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState, WorkspaceState};
 use crate::engine::interface::{Grant, LaunchState, PendingLaunch, ReadAnswer, StepRequest};
 use crate::engine::io::{Call, Cause, Effect, Measurement, OutputsFound, TaskLaunch, Update};
-use crate::engine::readiness::Session;
 use crate::inspect::fetch_failure;
 use crate::model::ids::{JobRef, OfferId, StepKey, TaskAddress, TaskId, step_of_task};
 use crate::model::sandbox::Activity;
@@ -345,13 +344,12 @@ impl LoadedJob {
         plan: &Plan,
         position: usize,
         grants: Vec<Grant>,
-        session: &Session,
-        now: Moment,
+        context: &Context,
     ) -> Vec<PendingLaunch> {
         let Some(step_plan) = self.bindings.get(&plan.steps[position]) else { return Vec::new() };
-        let queued = self.status.steps[position].queued_time.as_ref().map_or(now, Moment::from);
+        let queued = self.status.steps[position].queued_time.as_ref().map_or(context.now.wall, Moment::from);
         let mut pending = Vec::new();
-        for launch in launch::record(job, &mut self.status, plan, step_plan, grants, session, now) {
+        for launch in launch::record(job, &mut self.status, plan, step_plan, grants, context) {
             pending.push(PendingLaunch {
                 key: StepKey { job: job.uid.clone(), step: step_plan.name.clone() },
                 task_id: launch.task.task_id.clone(),

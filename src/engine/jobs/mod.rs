@@ -39,6 +39,7 @@ use crate::model::ids::{AgentId, JobUid, StepKey, TaskAddress, TaskId, VolumeId,
 use crate::model::objects::JobObject;
 use crate::model::time::{Alarm, Jump, Moment, Uptime};
 use crate::model::wakeups::Wakeups;
+use crate::plan::{Plan, StepPlan};
 
 /// A job's turn looks at all of its tasks, so an array's updates are gathered for this long and share one turn.
 const GATHERING_TIME: Duration = Duration::from_millis(20);
@@ -169,6 +170,13 @@ impl Jobs {
         if self.all.get_mut(&id.uid).is_some_and(|job| job.volume_seen(id, agent_id)) {
             self.changed.insert(id.uid.clone());
         }
+    }
+
+    /// The namespace and the steps of each job that has launched a task. Jobs that run come first, and then the oldest.
+    pub fn launched_steps(&self) -> impl Iterator<Item = (&str, &StepPlan)> {
+        let mut jobs: Vec<(&Job, &Plan)> = self.iter().filter_map(|job| Some((job, job.launched_plan()?))).collect();
+        jobs.sort_by_cached_key(|(job, _)| (job.usage().tasks.is_empty(), job.queue_position().created));
+        jobs.into_iter().flat_map(|(job, plan)| plan.steps.iter().map(|step| (job.id().namespace.as_str(), &**step)))
     }
 
     pub fn agents_with_running_tasks(&self) -> BTreeSet<String> {

@@ -11,6 +11,7 @@ use super::status::{array, demand, preparation, ready, running, waiting};
 use crate::api::{JobStatus, MAX_PARALLELISM};
 use crate::engine::interface::StepRequest;
 use crate::engine::io::ReadPurpose;
+use crate::engine::tenants::Admission;
 use crate::model::ids::JobRef;
 use crate::model::time::{Alarm, Moment};
 use crate::plan::{Plan, StepKind, StepPlan};
@@ -83,6 +84,9 @@ impl ReadySteps<'_> {
         if count == 0 || !has_inputs || is_blocked || self.halt.is_some() {
             return None;
         }
+        if !matches!(context.tenants.admit(&self.job.namespace, plan), Admission::Granted) {
+            return None;
+        }
         let next = demand::next_task(&self.job.uid, self.status, self.plan, position)?;
         if next.sets_up_workspace { None } else { Some(self.request(position, next, count, context.now.wall)) }
     }
@@ -127,6 +131,14 @@ impl ReadySteps<'_> {
                 waiting::wait_for_task(&mut self.status.steps[position], &what);
             }
             return None;
+        }
+        match context.tenants.admit(&self.job.namespace, plan) {
+            Admission::Granted => {}
+            Admission::Undecided => return None,
+            Admission::Refused(wait) => {
+                waiting::wait_for_administrator(&mut self.status.steps[position], wait);
+                return None;
+            }
         }
         if !self.request_inputs(plan, ReadPurpose::Check, context, alarm) {
             return None;

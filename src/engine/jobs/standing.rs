@@ -13,8 +13,8 @@ use crate::plan::Plan;
 use crate::plan::policy::Policy;
 
 /// A step with one of these reasons waits for something other than room.
-const NOT_IN_THE_QUEUE: [Reason; 4] =
-    [Reason::MissingReference, Reason::WaitingForStep, Reason::ReadingOutputs, Reason::InvalidSpec];
+const NOT_IN_THE_QUEUE: [Reason; 5] =
+    [Reason::MissingReference, Reason::SharedUser, Reason::WaitingForStep, Reason::ReadingOutputs, Reason::InvalidSpec];
 
 /// Gives `None` for a job that has ended, or whose status cannot be read.
 pub fn standing(object: &JobObject, now: Moment) -> Option<Standing> {

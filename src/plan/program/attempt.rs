@@ -15,6 +15,8 @@ pub struct Attempt {
     /// The variables that the controller sets for this launch.
     pub variables: Vec<(String, String)>,
     pub checks: Checks<u16>,
+    /// The agent's copy of the image must not be used, whatever the step's pull policy is.
+    pub must_pull: bool,
 }
 
 /// Which of a step's tasks is launched.

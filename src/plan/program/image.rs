@@ -15,13 +15,20 @@ const DOCKER_HUB_REGISTRY: &str = "registry-1.docker.io";
 const DRIVER_PROGRAMS: &str = "/usr/local/nvidia/bin";
 const DRIVER_LIBRARIES: [&str; 2] = ["/usr/local/nvidia/lib", "/usr/local/nvidia/lib64"];
 
-pub fn of_step(step: &StepPlan, inputs: &Inputs) -> Option<Image> {
+pub fn of_step(step: &StepPlan, inputs: &Inputs, must_pull: bool) -> Option<Image> {
     let name = step.image.as_deref()?;
     Some(Image {
         name: registry_name(name),
-        always_pull: step.image_pull_policy.unwrap_or(default_policy(name)) == PullPolicy::Always,
+        always_pull: must_pull || step.image_pull_policy.unwrap_or(default_policy(name)) == PullPolicy::Always,
         docker_config: inputs.docker_config.as_deref().map(with_auth),
     })
+}
+
+/// The name under which an agent keeps the image, without its tag or digest.
+pub fn repository(name: &str) -> String {
+    let without_digest = name.split('@').next().unwrap_or_default();
+    let tag_length = tag(name).map_or(0, |tag| tag.len() + 1);
+    registry_name(&without_digest[..without_digest.len() - tag_length])
 }
 
 fn registry_name(name: &str) -> String {

@@ -11,6 +11,7 @@ mod working_directory;
 mod wrapper;
 
 pub use attempt::{Attempt, Task};
+pub use image::repository;
 pub use mounts::linked_mounts;
 use payload::Payload;
 pub use size::check_size;
@@ -74,7 +75,7 @@ fn build_for_task(step: &StepPlan, mut inputs: Inputs, attempt: &Attempt) -> Pro
         environment,
         user: step.user.clone(),
         grace: step.grace,
-        image: image::of_step(step, &inputs),
+        image: image::of_step(step, &inputs, attempt.must_pull),
         fetch,
         mounts: mounts::for_mesos(step, &attempt.task),
         shared_memory_mib: step.shared_memory_mib,

@@ -97,6 +97,7 @@ impl Cluster {
             ..Scheduling::default()
         };
         let mut config = Config { scheduling, memory_sample_period: None, log_tail: false, ..Config::default() };
+        config.policy.trusted_namespaces = vec![crate::plan::policy::TrustedNamespace::All];
         change(&mut config);
         let mut cluster = Self {
             second: 0,

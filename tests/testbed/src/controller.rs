@@ -11,15 +11,26 @@ pub struct Controller {
 }
 
 impl Controller {
-    /// The lease is short, so that a killed controller is soon replaced. `flags` can override that.
+    /// The lease is short, so that a killed controller is soon replaced. All namespaces are trusted, since most tests run
+    /// them as one Unix user. `flags` can override both.
     pub fn start(dir: &Workdir, kubeconfig: &str, master: &str, flags: &[&str]) -> Self {
         Self::start_program(&built("gpujob"), dir, kubeconfig, master, flags)
     }
 
     /// The same for another build of the product, such as an earlier release.
     pub fn start_program(program: &Path, dir: &Workdir, kubeconfig: &str, master: &str, flags: &[&str]) -> Self {
-        let probe_port = free_port();
         let mut command = Command::new(program);
+        command.env("GPUJOB_TRUSTED_NAMESPACES", "*");
+        Self::start_command(command, dir, kubeconfig, master, flags)
+    }
+
+    /// As the product does by default, this one trusts no namespace with another's Unix user.
+    pub fn start_without_trust(dir: &Workdir, kubeconfig: &str, master: &str, flags: &[&str]) -> Self {
+        Self::start_command(Command::new(built("gpujob")), dir, kubeconfig, master, flags)
+    }
+
+    fn start_command(mut command: Command, dir: &Workdir, kubeconfig: &str, master: &str, flags: &[&str]) -> Self {
+        let probe_port = free_port();
         command.args(["controller", "--mesos-master", master]).args(flags).envs([
             ("KUBECONFIG", kubeconfig),
             ("GPUJOB_METRICS_ADDRESS", &format!("127.0.0.1:{probe_port}")),

@@ -9,6 +9,7 @@ use super::{array, variables, workspace};
 use crate::api::{JobStatus, Member, StepStatus, TaskRecord};
 use crate::engine::interface::{Grant, OfferIndex, VolumeGrant};
 use crate::engine::io::VolumeUse;
+use crate::engine::jobs::context::Context;
 use crate::engine::readiness::Session;
 use crate::model::amounts::ResourceKind;
 use crate::model::ids::{JobRef, TaskAddress, VolumeId, host_and_port, task_id};
@@ -38,9 +39,11 @@ pub fn record(
     plan: &Plan,
     step_plan: &StepPlan,
     grants: Vec<Grant>,
-    session: &Session,
-    now: Moment,
+    context: &Context,
 ) -> Vec<RecordedLaunch> {
+    let Some(session) = context.readiness.session() else { return Vec::new() };
+    let now = context.now.wall;
+    let must_pull = context.tenants.must_pull(&job.namespace, step_plan);
     // An update can name any launch number, and the counter must never wrap round to one that was used.
     if status.launches.checked_add(grants.len() as u64).is_none() {
         return Vec::new();
@@ -108,7 +111,15 @@ pub fn record(
             task: TaskAddress::of(&task),
             number,
             offer: grant.offer,
-            attempt: Attempt { job: job.clone(), number: task.attempt, task: place, given, variables, checks },
+            attempt: Attempt {
+                job: job.clone(),
+                number: task.attempt,
+                task: place,
+                given,
+                variables,
+                checks,
+                must_pull,
+            },
             preparation: preparation.clone(),
             pieces: grant.pieces,
             custom_pieces: grant.custom_pieces,

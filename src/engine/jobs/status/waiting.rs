@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::step::{set_failed, set_pending, set_queued};
 use crate::api::{JobStatus, Reason, StepPhase, StepStatus, WorkspaceState};
-use crate::engine::interface::Explanation;
+use crate::engine::interface::{Explanation, Wait};
 use crate::engine::readiness::Readiness;
 use crate::model::time::{Alarm, Moment, seconds};
 use crate::plan::{Plan, StepPlan, WorkspacePlan};
@@ -113,12 +113,18 @@ pub fn wait_for_task(step: &mut StepStatus, what: &str) {
     step.queued_time = None;
 }
 
+/// The time that it waits does not count towards its `queueTimeoutSeconds`.
+pub fn wait_for_administrator(step: &mut StepStatus, wait: Wait) {
+    set_pending(step, wait.reason, &format!("{} {}", step.name, wait.detail));
+    step.queued_time = None;
+}
+
 /// Notes that the step lacks nothing but an offer, and fails it at its `queueTimeoutSeconds`.
 pub fn wait_for_offer(step: &mut StepStatus, plan: &StepPlan, readiness: &Readiness, alarm: &mut Alarm) {
     let queued = Moment::after(step.queued_time.get_or_insert(alarm.now.wall.stamp()));
     if let Some(obstacle) = readiness.obstacle(alarm.now.uptime) {
         set_pending(step, obstacle.reason, &format!("{} {}", step.name, obstacle.detail));
-    } else if step.has_reason(&[Reason::MissingReference, Reason::WaitingForStep])
+    } else if step.has_reason(&[Reason::MissingReference, Reason::WaitingForStep, Reason::SharedUser])
         || readiness.can_launch() && step.has_reason(&OBSTACLES)
     {
         set_queued(step);

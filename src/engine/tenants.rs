@@ -1,0 +1,252 @@
+//! Keeps namespaces that do not trust each other apart on the agents.
+//!
+//! Tasks of one Unix user can read and kill each other, so a user serves only the first namespace that used it. An agent
+//! gives its copy of an image to any task, so an image that one namespace has pulled with a login is pulled again for the
+//! others. Both facts are in the history, and are stored before the first task that depends on them is launched.
+
+use super::interface::Wait;
+use crate::api::Reason;
+use crate::model::history::FirstUses;
+use crate::plan::policy::Policy;
+use crate::plan::{StepPlan, program};
+
+const SEVERAL: &str = "*";
+/// The history has to fit in a ConfigMap. Past this many private images, every image counts as private.
+const MAX_PRIVATE_IMAGES: usize = 500;
+/// Of a longer name only the end is kept, which can only make more images count as private.
+const MAX_IMAGE_NAME_BYTES: usize = 100;
+
+pub struct Tenants {
+    policy: Policy,
+    /// What the API server is known to hold.
+    stored: FirstUses,
+    /// The same, with what is still to be stored.
+    wanted: FirstUses,
+    has_new_uses: bool,
+    progress: Progress,
+    /// Why the history cannot be read or written.
+    problem: Option<String>,
+}
+
+#[derive(PartialEq)]
+enum Progress {
+    HistoryAwaited,
+    JobsAwaited,
+    Complete,
+}
+
+pub enum Admission {
+    Granted,
+    /// The answer comes when the history has been read or written.
+    Undecided,
+    Refused(Wait),
+}
+
+impl Tenants {
+    pub fn new(policy: Policy) -> Self {
+        let (stored, wanted) = Default::default();
+        Self { policy, stored, wanted, has_new_uses: false, progress: Progress::HistoryAwaited, problem: None }
+    }
+
+    /// Takes in what the history holds after a read or a write. Returns whether a waiting step may get another answer.
+    pub fn history_seen(&mut self, seen: Result<&FirstUses, &String>) -> bool {
+        if self.policy.trusts_all() {
+            return false;
+        }
+        let problem = seen.err().cloned();
+        let mut has_changed = problem != self.problem;
+        self.problem = problem;
+        let Ok(seen) = seen else { return has_changed };
+        if self.progress == Progress::HistoryAwaited {
+            self.progress = Progress::JobsAwaited;
+        }
+        has_changed |= self.stored != *seen;
+        self.stored = seen.clone();
+        // What is stored wins, since another leader may have written it. What it lacks is written again.
+        self.wanted.users.extend(seen.users.clone());
+        for (image, namespace) in &seen.private_images {
+            self.add_private_image(image.clone(), namespace);
+        }
+        self.has_new_uses = self.wanted != self.stored;
+        has_changed
+    }
+
+    pub fn awaits_jobs(&self) -> bool {
+        self.progress == Progress::JobsAwaited
+    }
+
+    /// Takes in the steps of the jobs that have launched tasks, the first use first. The history lacks those tasks after an
+    /// upgrade, after a loss of the ConfigMap, and after a time in which all namespaces were trusted.
+    pub fn jobs_seen<'a>(&mut self, steps: impl Iterator<Item = (&'a str, &'a StepPlan)>) {
+        for (namespace, step) in steps {
+            self.add_uses(namespace, step);
+        }
+        self.progress = Progress::Complete;
+    }
+
+    /// Says whether the step may be launched, and claims its user and its private images if nobody has.
+    pub fn admit(&mut self, namespace: &str, step: &StepPlan) -> Admission {
+        if self.policy.trusts_all() {
+            return Admission::Granted;
+        }
+        if self.progress == Progress::Complete {
+            let user = &step.user;
+            if let Some(first) = self.wanted.users.get(user).filter(|first| !self.policy.are_trusted(namespace, first))
+            {
+                let detail = format!(
+                    "waits: the Unix user {user} serves the namespace {first}, and tasks of one user can read each other's \
+                     files and Secrets; an administrator can give this namespace its own with --task-user \
+                     {namespace}=USER, or let the two share with --trusted-namespaces {first},{namespace}"
+                );
+                return Admission::Refused(Wait::new(Reason::SharedUser, detail));
+            }
+            self.add_uses(namespace, step);
+            let is_image_stored = |image: String| {
+                self.stored.private_images.get(&image) == self.wanted.private_images.get(&image)
+                    && self.stored.private_images.get(SEVERAL) == self.wanted.private_images.get(SEVERAL)
+            };
+            if self.stored.users.contains_key(user) && private_images(step).all(is_image_stored) {
+                return Admission::Granted;
+            }
+        }
+        let Some(problem) = &self.problem else { return Admission::Undecided };
+        let detail = format!(
+            "waits until the controller can store which namespace its Unix user serves: {problem}; an administrator can \
+             allow that, or let all namespaces share with --trusted-namespaces '*'"
+        );
+        Admission::Refused(Wait::new(Reason::SharedUser, detail))
+    }
+
+    /// Whether an agent's copy of one of the step's images may have been pulled with another tenant's login.
+    pub fn must_pull(&self, namespace: &str, step: &StepPlan) -> bool {
+        let is_anothers = |image: &str| {
+            self.wanted.private_images.get(image).is_some_and(|first| !self.policy.are_trusted(namespace, first))
+        };
+        step.task_plans().filter_map(image_key).any(|image| is_anothers(&image) || is_anothers(SEVERAL))
+    }
+
+    /// What the history should hold, if that has changed since this was last asked.
+    pub fn take_new_uses(&mut self) -> Option<&FirstUses> {
+        std::mem::take(&mut self.has_new_uses).then_some(&self.wanted)
+    }
+
+    fn add_uses(&mut self, namespace: &str, step: &StepPlan) {
+        if !self.wanted.users.contains_key(&step.user) {
+            self.wanted.users.insert(step.user.clone(), namespace.into());
+            self.has_new_uses = true;
+        }
+        for image in private_images(step) {
+            self.add_private_image(image, namespace);
+        }
+    }
+
+    fn add_private_image(&mut self, image: String, namespace: &str) {
+        let images = &mut self.wanted.private_images;
+        let (image, owner) = match images.get(&image) {
+            Some(first) if self.policy.are_trusted(namespace, first) => return,
+            Some(_) => (image, SEVERAL),
+            None if images.len() >= MAX_PRIVATE_IMAGES => (SEVERAL.into(), SEVERAL),
+            None => (image, namespace),
+        };
+        self.has_new_uses |= images.insert(image, owner.into()).is_none_or(|before| before != owner);
+    }
+}
+
+fn private_images(step: &StepPlan) -> impl Iterator<Item = String> {
+    step.task_plans().filter(|task| task.image_pull_secret.is_some()).filter_map(image_key)
+}
+
+fn image_key(task: &StepPlan) -> Option<String> {
+    let mut name = program::repository(task.image.as_deref()?);
+    Some(name.split_off(name.ceil_char_boundary(name.len().saturating_sub(MAX_IMAGE_NAME_BYTES))))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::model::ids::JobRef;
+    use crate::plan::Plan;
+
+    fn step(fields: &str) -> Arc<StepPlan> {
+        let spec = serde_yaml::from_str(&format!("steps: [{{name: a, script: x, {fields}}}]")).unwrap();
+        Plan::new(&spec, &JobRef::default(), &Policy::unlimited()).unwrap().steps.remove(0)
+    }
+
+    fn tenants(trusted: &[&str]) -> Tenants {
+        let trusted_namespaces = trusted.iter().map(|name| name.parse().unwrap()).collect();
+        let mut tenants = Tenants::new(Policy { trusted_namespaces, ..Policy::default() });
+        tenants.history_seen(Ok(&FirstUses::default()));
+        tenants.jobs_seen([].into_iter());
+        tenants
+    }
+
+    fn answer(tenants: &mut Tenants, namespace: &str, step: &StepPlan) -> String {
+        match tenants.admit(namespace, step) {
+            Admission::Granted => "granted".into(),
+            Admission::Undecided => "undecided".into(),
+            Admission::Refused(wait) => wait.detail,
+        }
+    }
+
+    fn store(tenants: &mut Tenants) {
+        let uses = tenants.take_new_uses().unwrap().clone();
+        assert!(tenants.history_seen(Ok(&uses)));
+    }
+
+    #[test]
+    fn a_user_serves_its_first_namespace_once_that_is_stored() {
+        let mut tenants = tenants(&["a", "friend"]);
+        assert_eq!(answer(&mut tenants, "a", &step("")), "undecided");
+        store(&mut tenants);
+        assert_eq!(["a", "friend"].map(|namespace| answer(&mut tenants, namespace, &step(""))), ["granted"; 2]);
+        let refusal = answer(&mut tenants, "b", &step(""));
+        assert!(refusal.contains("--task-user b=USER") && refusal.contains("--trusted-namespaces a,b"), "{refusal}");
+        assert_eq!(answer(&mut tenants, "b", &step("runAsUser: other")), "undecided");
+    }
+
+    #[test]
+    fn another_leaders_claim_wins_and_a_lost_history_is_written_again() {
+        let mut tenants = tenants(&[]);
+        answer(&mut tenants, "a", &step(""));
+        tenants.history_seen(Ok(&FirstUses { users: [("nobody".into(), "b".into())].into(), ..FirstUses::default() }));
+        assert!(answer(&mut tenants, "a", &step("")).contains("serves the namespace b"));
+        tenants.history_seen(Ok(&FirstUses::default()));
+        assert_eq!(tenants.take_new_uses().unwrap().users["nobody"], "b");
+    }
+
+    #[test]
+    fn without_the_history_nothing_is_launched_and_the_step_says_why() {
+        let mut tenants = Tenants::new(Policy::default());
+        assert_eq!(answer(&mut tenants, "a", &step("")), "undecided");
+        assert!(tenants.history_seen(Err(&"forbidden".into())));
+        assert!(answer(&mut tenants, "a", &step("")).contains("forbidden"));
+    }
+
+    #[test]
+    fn a_private_image_is_pulled_again_for_those_who_are_not_trusted() {
+        let mut tenants = tenants(&["a", "friend"]);
+        let private = |user| step(&format!("image: 'docker.io/lab/x:1', imagePullSecret: s, runAsUser: {user}"));
+        answer(&mut tenants, "a", &private("a"));
+        store(&mut tenants);
+        let must_pull =
+            |tenants: &Tenants, namespace, image| tenants.must_pull(namespace, &step(&format!("image: '{image}'")));
+        assert!(must_pull(&tenants, "b", "registry-1.docker.io/lab/x:2") && !must_pull(&tenants, "b", "lab/public:1"));
+        assert!(!must_pull(&tenants, "a", "docker.io/lab/x:1") && !must_pull(&tenants, "friend", "docker.io/lab/x:1"));
+
+        // Whoever names the image first, with any Secret, must not get the copy that its real owner pulls later.
+        answer(&mut tenants, "b", &private("b"));
+        assert!(must_pull(&tenants, "a", "docker.io/lab/x:1") && must_pull(&tenants, "b", "docker.io/lab/x:1"));
+    }
+
+    #[test]
+    fn past_its_bound_every_image_counts_as_private() {
+        let mut tenants = tenants(&[]);
+        for number in 0..MAX_PRIVATE_IMAGES + 9 {
+            tenants.add_private_image(format!("image-{number}"), "a");
+        }
+        assert_eq!(tenants.wanted.private_images.len(), MAX_PRIVATE_IMAGES + 1);
+        assert!(tenants.must_pull("b", &step("image: 'public:1'")));
+    }
+}
