@@ -31,16 +31,19 @@ fn a_timeout_counts_only_the_run_time_of_one_attempt_and_survives_a_restart() {
 }
 
 #[test]
-fn a_timeout_that_is_added_later_stops_no_running_attempt() {
-    let mut script = Script::start(json!({"steps": [{"name": "a", "script": "x"}]}));
-    script.offer();
-    script.wait(120, Some(MesosState::Running));
-    script.kube.change("job", |job| {
-        job.generation += 1;
-        job.spec.as_mut().unwrap().steps[0].settings.timeout_seconds = Some(60);
-    });
-    script.wait(5, Some(MesosState::Running));
-    assert!(!script.killed && script.status().observed_generation == 2);
+fn a_timeout_that_is_added_later_stops_the_running_attempt_unless_an_earlier_release_has_seen_it() {
+    for was_seen in [false, true] {
+        let mut script = Script::start(json!({"steps": [{"name": "a", "script": "x"}]}));
+        script.offer();
+        script.wait(120, Some(MesosState::Running));
+        script.kube.change("job", |job| {
+            job.generation += i64::from(!was_seen);
+            job.spec.as_mut().unwrap().steps[0].settings.timeout_seconds = Some(60);
+        });
+        script.restart();
+        script.wait(5, Some(MesosState::Running));
+        assert_eq!(script.killed, !was_seen);
+    }
 }
 
 #[test]

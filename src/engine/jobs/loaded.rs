@@ -158,7 +158,8 @@ impl LoadedJob {
                 self.end_task(spec, &task_id, outcome, context.now.wall, context);
             }
         }
-        time_limits::follow_plan(&mut self.status, plan, context.promises, context.now.wall);
+        let is_new_edit = self.status.observed_generation != spec.generation;
+        time_limits::follow_plan(&mut self.status, plan, is_new_edit, context.promises, context.now.wall);
         let is_deadline_paused = self.status.start_time.is_none() || self.status.phase == Some(JobPhase::Suspended);
         if is_deadline_paused && !plan.suspend {
             self.status.start_time = Some(context.now.wall.stamp());

@@ -70,7 +70,7 @@ pub fn describe(step: &mut StepStatus, plan: &StepPlan, has_branches: bool, unre
         let addresses: String = addresses.map(|(name, address)| format!("; {name} is at {address}")).collect();
         (Reason::Running, format!("{subject} is running{addresses}"))
     };
-    if let Some(held) = live_tasks().find(|task| time_limits::has_other_limit(task, plan)) {
+    if let Some(held) = live_tasks().find(|task| time_limits::has_shorter_limit(task, plan)) {
         message += &format!(
             "; {} keeps its limit of {}s, since a longer one would delay the step for which {} is reserved",
             task_title(held),

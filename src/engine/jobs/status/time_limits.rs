@@ -5,28 +5,36 @@ use crate::engine::interface::Promises;
 use crate::model::time::{Moment, seconds};
 use crate::plan::{Plan, StepPlan};
 
-/// A task keeps its limit for as long as a longer one would break the time that a reservation was promised. `status` must
-/// list the steps of `plan`.
-pub fn follow_plan(status: &mut JobStatus, plan: &Plan, promises: &dyn Promises, now: Moment) {
+/// A task keeps its limit for as long as a longer one would break the time that a reservation was promised. A limit is
+/// shortened only by a new edit, so that an upgrade stops no task. `status` must list the steps of `plan`.
+pub fn follow_plan(status: &mut JobStatus, plan: &Plan, is_new_edit: bool, promises: &dyn Promises, now: Moment) {
     for (step, step_plan) in status.steps.iter_mut().zip(&plan.steps) {
-        let limit = limit_of(step_plan);
         let is_outdated = |task: &&mut TaskRecord| has_other_limit(task, step_plan);
         for task in step.tasks.iter_mut().filter(is_outdated) {
             let began = task.start_time.as_ref().map_or(now, Moment::after);
             let new_end = step_plan.timeout.map(|timeout| began + timeout + step_plan.grace);
-            let is_longer = task.timeout_seconds.is_some_and(|old| limit.is_none_or(|new| new > old));
-            if is_longer && promises.would_break(task, new_end, now) {
-                continue;
+            let applies = if has_shorter_limit(task, step_plan) {
+                !promises.would_break(task, new_end, now)
+            } else {
+                is_new_edit
+            };
+            if applies {
+                task.timeout_seconds_at_launch.get_or_insert(task.timeout_seconds.unwrap_or(0));
+                task.timeout_seconds = limit_of(step_plan);
             }
-            task.timeout_seconds_at_launch.get_or_insert(task.timeout_seconds.unwrap_or(0));
-            task.timeout_seconds = limit;
         }
     }
 }
 
 /// Whether the task is to go on running, under another limit than its step has.
-pub fn has_other_limit(task: &TaskRecord, plan: &StepPlan) -> bool {
+fn has_other_limit(task: &TaskRecord, plan: &StepPlan) -> bool {
     task.is_live() && task.stop_reason.is_none() && !task.prepares_workspace() && task.timeout_seconds != limit_of(plan)
+}
+
+/// The same, where the step's limit is the longer one.
+pub fn has_shorter_limit(task: &TaskRecord, plan: &StepPlan) -> bool {
+    let is_shorter = task.timeout_seconds.is_some_and(|own| limit_of(plan).is_none_or(|of_step| own < of_step));
+    is_shorter && has_other_limit(task, plan)
 }
 
 fn limit_of(plan: &StepPlan) -> Option<u32> {
@@ -67,7 +75,7 @@ mod tests {
         ] {
             let mut status = status_in(&one_step(""), "r");
             status.steps[0].tasks[0].timeout_seconds = at_launch;
-            follow_plan(&mut status, &one_step(fields), &AreBroken(is_promised), NOW);
+            follow_plan(&mut status, &one_step(fields), true, &AreBroken(is_promised), NOW);
             let task = &status.steps[0].tasks[0];
             assert_eq!((task.timeout_seconds, task.timeout_seconds_at_launch), (limit, recorded_at_launch), "{fields}");
         }
