@@ -90,3 +90,16 @@ fn retries_count_for_each_index_and_too_many_failures_stop_new_launches() {
     );
     assert_eq!(bed.marks("broken").len(), 2);
 }
+
+#[test]
+fn with_continue_all_indexes_run_and_the_step_still_fails() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let _controller = bed.controller(&[]);
+    for (job, completed) in [("Stop", json!("0")), ("Continue", json!("0,2-3"))] {
+        let array = format!("{{count: 4, parallelism: 1, onFailure: {job}}}");
+        let name = job.to_lowercase();
+        bed.submit(&name, &format!("steps: [{{name: a, array: {array}, script: 'test $GPUJOB_INDEX != 1'}}]"));
+        let step = &bed.ends(&name, "Failed")["steps"][0];
+        assert_eq!(json!([step["reason"], step["completedIndexes"]]), json!(["IndexesFailed", completed]));
+    }
+}

@@ -151,3 +151,16 @@ fn a_stop_leaves_time_for_a_checkpoint_whatever_shell_is_in_between() {
     }
     assert_nothing_left(&bed.master);
 }
+
+#[test]
+fn a_missing_host_path_is_named_whatever_words_are_in_it() {
+    let Some(bed) = isolating(&[]) else { return };
+    let _controller = bed.controller(&["--allow-host-path", &bed.dir.open_folder("files")]);
+    let volumes = "volumes: [{hostPath: '@DIR/imagenet', mountPath: data}]";
+    for (job, image) in [("plain", ""), ("in-image", "image: busybox,")] {
+        bed.submit(job, &format!("steps: [{{name: a, {image} {volumes}, script: 'true'}}]"));
+        let step = &bed.ends(job, "Failed")["steps"][0];
+        assert_eq!(step["reason"], "LaunchFailed");
+        assert_says(&step["message"], &["the agent has no /", "files/imagenet; mend the volume's hostPath"]);
+    }
+}

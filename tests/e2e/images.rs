@@ -153,3 +153,25 @@ fn an_entrypoint_step_runs_the_first_word_of_cmd_and_shows_its_variables_to_ps()
         assert_eq!(processes.contains(&value), is_shown, "{job}");
     }
 }
+
+#[test]
+fn the_agents_copy_of_a_private_image_is_not_for_another_namespace() {
+    let Some((bed, registry)) = with_registry(true) else { return };
+    let flags = ["--task-user=other=daemon", "--trusted-namespaces=default,friend"];
+    let mut controller = bed.controller(&flags);
+    let host = registry.address();
+    registry.push(&bed.dir, "private", "1.0", "secret", Format::Docker);
+    bed.kube.kubectl(&format!(
+        "create secret docker-registry login --docker-server={host} --docker-username={USERNAME} --docker-password={PASSWORD}"
+    ));
+    let image = format!("image: '{host}/private:1.0', imagePullPolicy: IfNotPresent");
+    assert_eq!(version_run_by(&bed, "own", &format!("{image}, imagePullSecret: login")), "secret");
+    bed.kube.kubectl("delete gj own");
+    restart(&mut controller);
+    for namespace in ["other", "friend"] {
+        quota(&bed, namespace, "");
+        bed.submit(&format!("{namespace}/job"), &format!("steps: [{{name: a, {image}, command: [cat, /version]}}]"));
+    }
+    assert_says(&bed.ends("other/job", "Failed")["message"], &["the registry refused access"]);
+    bed.ends("friend/job", "Succeeded");
+}

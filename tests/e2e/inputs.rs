@@ -163,16 +163,16 @@ fn a_download_marked_once_undoes_no_work_of_its_run() {
         };
         bed.submit(job, &spec("first", "then"));
         assert_eq!(column(&bed.ends(job, "Succeeded"), "attempts"), json!([2, 2, 1]));
-        assert_eq!((bed.file(job), requests(job)), ("then base a a b b code\n".into(), 1));
+        assert_eq!((bed.file(job), requests(job)), ("then base a a b b code a a\n".into(), 1));
 
         restart(&mut controller);
         bed.submit(job, &spec("first", "edited"));
         bed.ends(job, "Succeeded");
-        assert_eq!((bed.file(job), requests(job)), ("edited base a a b b code\n".into(), 1));
+        assert_eq!((bed.file(job), requests(job)), ("edited base a a b b code a a\n".into(), 1));
 
         bed.submit(job, &spec("second", "afresh"));
         bed.ends(job, "Succeeded");
-        assert_eq!((bed.file(job), requests(job)), ("afresh base a a b b code\n".into(), 2));
+        assert_eq!((bed.file(job), requests(job)), ("afresh base a a b b code a a\n".into(), 2));
     }
 
     let fetch = |once: bool| format!("fetch: [{{uri: '{url}/model.tgz?earlier', once: {once}}}]");

@@ -63,3 +63,24 @@ fn room_that_an_administrator_frees_goes_to_the_expedited_job() {
     assert_says(command(&bed, "expedite urgent --undo").exits(0).text(), &["is no longer urgent"]);
     assert_eq!(bed.kube.kubectl("get gpuquota urgent-jobs -o jsonpath={.spec.urgentJobs}"), "[]");
 }
+
+#[test]
+fn reading_a_workspace_on_a_full_agent_preempts_nothing() {
+    let (bed, _controller, _server) = with_server(&["--min-run-seconds=0", "--drain-after-seconds=0"]);
+    bed.submit("done", "workspace: {size: 10Mi}, steps: [{name: a, script: 'touch model'}]");
+    bed.ends("done", "Succeeded");
+    bed.submit("training", "preemptible: true, steps: [{name: a, script: 'MARK; HOLD', resources: {cpu: 16}}]");
+    bed.await_marks("training", 1);
+    let mut ls = gpujob_daemon(&bed, "ls", &["ls", "done"]);
+    // A step that may preempt does so after three seconds in the queue.
+    until("the reader to have waited", || {
+        bed.kube.jobs().unwrap().iter().any(|job| {
+            let queued = job["status"]["steps"][0]["queuedTime"].as_str().map(|time| time.parse::<jiff::Timestamp>());
+            job["metadata"]["labels"]["gpujob.dev/reader"] == "true"
+                && queued.is_some_and(|time| time.unwrap().as_second() + 7 < jiff::Timestamp::now().as_second())
+        }) || !ls.is_running()
+    });
+    bed.release("training");
+    assert!(ls.wait().success() && ls.log().contains("model"), "{}", ls.log());
+    assert_eq!(bed.ends("training", "Succeeded")["steps"][0]["attempts"], 1);
+}

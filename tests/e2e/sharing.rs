@@ -1,5 +1,7 @@
 //! Whose turn it is: shares, quotas, priority, large steps, and other frameworks.
 
+mod users;
+
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use serde_json::Value;

@@ -90,3 +90,22 @@ fn a_hung_gang_is_caught_once_no_rank_writes_or_beats() {
     }
     assert_nothing_left(&bed.master);
 }
+
+#[test]
+fn an_edited_limit_applies_to_the_attempt_that_is_running() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let _controller = bed.controller(&[]);
+    let submit =
+        |job, limit| bed.submit(job, &format!("steps: [{{name: a, timeoutSeconds: {limit}, script: 'MARK; HOLD'}}]"));
+    submit("raised", 15);
+    bed.await_marks("raised", 1);
+    submit("raised", 600);
+    // This one starts later, so its limit strikes after the first one's old limit would have.
+    submit("lowered", 600);
+    bed.await_marks("lowered", 1);
+    submit("lowered", 16);
+    assert_eq!(bed.ends("lowered", "Failed")["steps"][0]["reason"], "Timeout");
+    bed.release("raised");
+    let step = &bed.ends("raised", "Succeeded")["steps"][0];
+    assert_eq!(json!([step["attempts"], step["tasks"][0]["timeoutSeconds"]]), json!([1, 600]));
+}

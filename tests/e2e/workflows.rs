@@ -291,3 +291,17 @@ fn a_quota_a_suspension_and_a_cancellation_apply_to_every_branch_on_one_volume()
     bed.kube.kubectl("delete gj job");
     assert_nothing_left(&bed.master);
 }
+
+#[test]
+fn an_output_with_windows_line_endings_gives_every_index() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let _controller = bed.controller(&[]);
+    bed.submit(
+        "job",
+        r#"steps: [{name: list, outputs: [files], script: 'printf "a.csv\r\nb.csv\r\nc.txt\r\nd.csv\r\n" >$GPUJOB_OUTPUTS/files'},
+             {name: each, script: 'echo $GPUJOB_VALUE >>@DIR/values',
+              array: {parallelism: 1, valuesFrom: 'steps.list.outputs.files.split("\n").filter(n, n.endsWith(".csv"))'}}]"#,
+    );
+    bed.ends("job", "Succeeded");
+    assert_eq!(bed.file("values"), "a.csv\nb.csv\nd.csv\n");
+}

@@ -1,5 +1,7 @@
 //! Workspaces carry files from step to step, and are destroyed only when they should be.
 
+mod transfers;
+
 use crate::harness::*;
 
 #[test]
@@ -245,4 +247,58 @@ fn a_job_works_in_anothers_workspace_whose_deletion_waits_for_it() {
     assert_nothing_left(&bed.master);
     command(&bed, "retry borrower --from b").exits(0);
     assert_says(&bed.ends("borrower", "Failed")["message"], &["the workspace of lender is gone"]);
+}
+
+#[test]
+fn the_volume_of_a_job_that_has_vanished_is_kept_until_its_hours_are_over() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let mut controller = bed.controller(&[]);
+    let spec = "workspace: {size: 10Mi}, steps: [{name: a, script: 'echo weights >model'}]";
+    bed.submit("job", spec);
+    let volume = bed.ends("job", "Succeeded")["workspace"]["volumeId"].clone();
+    let uid = bed.kube.job("job").unwrap()["metadata"]["uid"].as_str().unwrap().to_owned();
+    // A restore from a backup makes the same job with a new UID.
+    controller.daemon.terminate();
+    bed.kube.kubectl(r#"patch gj job --type=merge -p {"metadata":{"finalizers":null}}"#);
+    bed.kube.kubectl("delete gj job");
+    bed.submit("job", spec);
+    controller.daemon.start();
+    bed.ends("job", "Succeeded");
+    until("the leak to be noted", || {
+        bed.kube.try_kubectl(&["get", "cm", "gpujob-history", "-o=json"], "").is_ok_and(|map| map.contains(&uid))
+    });
+    bed.kube.kubectl("delete gj job --timeout=120s");
+    run_another_job(&bed, "other");
+    let folder = bed.agents[0].folder.join("work/volumes/roles/gpujob").join(volume.as_str().unwrap());
+    assert_eq!(std::fs::read_to_string(folder.join("run-1/model")).unwrap(), "weights\n");
+
+    controller.daemon.terminate();
+    let _impatient = bed.controller(&["--keep-leaked-volumes-hours=0"]);
+    assert_nothing_left(&bed.master);
+}
+
+#[test]
+fn a_cron_jobs_default_history_limits_delete_no_volume() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let _controller = bed.controller(&[]);
+    let cron = |limit: &str| {
+        bed.kube.apply(&format!(
+            "---\n{{apiVersion: gpujob.dev/v1, kind: GpuCronJob, metadata: {{name: nightly}}, spec: {{schedule: '@yearly', {limit}
+               jobTemplate: {{spec: {{steps: [{{name: a, script: 'true'}}]}}}}}}}}"
+        ))
+    };
+    cron("");
+    let uid = bed.kube.kubectl("get gcj nightly -o jsonpath={.metadata.uid}");
+    let owner =
+        format!("[{{apiVersion: gpujob.dev/v1, kind: GpuCronJob, name: nightly, uid: {uid}, controller: true}}]");
+    for (night, workspace) in (1..).zip(["workspace: {size: 10Mi},", "", "", "", ""]) {
+        let name = format!("nightly-{night}");
+        let manifest = bed.manifest(&name, &format!("{workspace} steps: [{{name: a, script: 'true'}}]"));
+        bed.kube.apply(&manifest.replace("metadata: {", &format!("metadata: {{ownerReferences: {owner}, ")));
+        bed.ends(&name, "Succeeded");
+    }
+    bed.vanishes("nightly-2");
+    assert!(bed.kube.job("nightly-1").unwrap()["metadata"]["deletionTimestamp"].is_null());
+    cron("successfulJobsHistoryLimit: 3,");
+    bed.vanishes("nightly-1");
 }

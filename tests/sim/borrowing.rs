@@ -78,5 +78,6 @@ fn a_lender_that_is_removed_by_force_leaves_the_running_task_its_volume_and_fail
     assert!(!offer_volume(&mut script));
     end_borrowers_task(&mut script);
     assert_eq!(borrower(&script).steps[1].reason, Some(Reason::WorkspaceLost));
+    script.pass(script.config.keep_leaked_volumes.as_millis() as u64);
     assert!(offer_volume(&mut script));
 }

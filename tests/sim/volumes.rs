@@ -4,9 +4,10 @@ use serde_json::json;
 
 use super::script::{Script, large_offer};
 use crate::api::{JobPhase, WorkspaceState};
-use crate::engine::io::{Effect, Input, MesosState};
+use crate::engine::io::{Call, Effect, Input, MesosState, StoredHistory};
 use crate::model::ids::VolumeId;
 use crate::model::offer::{Offer, OfferedVolume};
+use crate::model::time::hours;
 
 fn volume(id: VolumeId) -> OfferedVolume {
     OfferedVolume { id, is_volume: true, origin: Default::default() }
@@ -89,4 +90,30 @@ fn a_mended_spec_counts_even_if_the_workspace_was_lost_while_it_was_invalid() {
     script.edit(|spec| spec.steps.truncate(1));
     script.wait(1, None);
     assert_eq!((script.status().phase, script.status().steps.len()), (Some(JobPhase::Succeeded), 1));
+}
+
+#[test]
+fn a_leaked_volume_is_destroyed_after_its_time_which_a_new_leader_does_not_start_afresh() {
+    let mut script = Script::start(json!({"steps": [{"name": "a", "script": "x"}], "suspend": true}));
+    script.config.keep_leaked_volumes = hours(2);
+    script.restart();
+    script.give(Input::HistoryLoaded(Ok(Default::default())));
+    let id = VolumeId { installation: "own".into(), namespace: "team".into(), uid: "gone".into(), launch: 1 };
+    let is_destroyed_when_offered = |script: &mut Script| {
+        script.give(offer_to("gpujob", Some(&id)));
+        script.calls.iter().any(|call| matches!(call, Call::Answer { releases, .. } if !releases.is_empty()))
+    };
+    script.give(Input::OwnersGone { uids: ["gone".into()].into() });
+    script.wait(119, None);
+    assert!(!is_destroyed_when_offered(&mut script));
+
+    let stored = script.unanswered.iter().find_map(|effect| match effect {
+        Effect::StoreHistory(stored) => Some(StoredHistory { version: Some("1".into()), ..stored.clone() }),
+        _ => None,
+    });
+    script.restart();
+    script.give(Input::HistoryLoaded(Ok(stored.unwrap())));
+    assert!(!is_destroyed_when_offered(&mut script));
+    script.wait(2, None);
+    assert!(is_destroyed_when_offered(&mut script));
 }

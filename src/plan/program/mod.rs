@@ -5,6 +5,8 @@ mod image;
 mod json_size;
 mod mounts;
 mod payload;
+#[cfg(test)]
+mod placing_tests;
 pub mod script;
 mod size;
 mod working_directory;

@@ -32,9 +32,9 @@ const HEARTBEAT_BYTES: usize = 128;
 /// The wrapper's code for sending a warning.
 const WARNING_BYTES: usize = 1024;
 /// The wrapper's code for putting downloads into a workspace.
-pub(super) const PLACING_BYTES: usize = 2816;
+pub(super) const PLACING_BYTES: usize = 3072;
 /// The wrapper's code for the links to another job's workspace.
-pub(super) const BORROWING_BYTES: usize = 1152;
+pub(super) const BORROWING_BYTES: usize = 1024;
 /// A borrowed workspace can be under the longest `sharedPath`.
 const BORROWED_PATH_BYTES: usize = 1200;
 const HOST_NAME_BYTES: usize = 64;

@@ -196,3 +196,25 @@ fn groups_start_if_they_fit_in_the_order_that_the_diagnosis_tries() {
     cluster.submit("gang", ENDLESS, job(0, json!({"groups": groups})));
     cluster.await_start("gang", 10);
 }
+
+#[test]
+fn a_raised_limit_is_held_back_only_where_it_would_delay_a_reservation() {
+    for (gpus_of_large, raised, is_held_back) in [(4, "blocker", true), (4, "filler", true), (3, "filler", false)] {
+        let mut cluster = Cluster::new(1);
+        cluster.start("blocker", ENDLESS, job(2, json!({"timeoutSeconds": 100})));
+        cluster.start("filler", ENDLESS, job(1, json!({"timeoutSeconds": 90})));
+        cluster.submit("large", 10, job(gpus_of_large, json!({})));
+        cluster.pass(DRAIN_AFTER + 1);
+        cluster.submit("small", ENDLESS, job(1, json!({})));
+        cluster.await_message("large", "agents are reserved for it", 40);
+        cluster.kube.change(raised, |job| {
+            job.generation += 1;
+            job.spec.as_mut().unwrap().steps[0].settings.timeout_seconds = Some(5000);
+        });
+        cluster.pass(1);
+        let message = cluster.status(raised).message.clone().unwrap();
+        assert_eq!(message.contains("keeps its limit of"), is_held_back, "{message}");
+        assert!(cluster.await_start("large", 120) <= 112);
+        assert_eq!(cluster.killed().contains(&raised), is_held_back, "{raised} {gpus_of_large}");
+    }
+}

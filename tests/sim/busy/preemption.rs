@@ -205,3 +205,26 @@ fn a_gang_counts_once_however_many_of_its_members_share_the_agent() {
         assert_eq!((cluster.killed().len(), cluster.first_run("new").is_some()), (stopped, stopped > 0));
     }
 }
+
+#[test]
+fn a_reader_preempts_nothing_and_is_preempted_first() {
+    let reader = || job(1, json!({"preemptible": true, "priority": 1_000_000_000}));
+    for quota in [json!({}), json!({"gpu": 3})] {
+        let mut cluster = Cluster::new(1);
+        let gpus = quota["gpu"].as_u64().unwrap_or(4);
+        cluster.set_quota("default", quota);
+        cluster.start("training", ENDLESS, preemptible(gpus - 1));
+        cluster.pass(MIN_RUN);
+        cluster.start("gpujob-reader-1", ENDLESS, reader());
+        cluster.submit("gpujob-reader-2", ENDLESS, reader());
+        cluster.pass(MIN_RUN + GRACE + 30);
+        assert!(cluster.killed().is_empty());
+        cluster.kube.change("gpujob-reader-2", |job| {
+            job.generation += 1;
+            job.spec.as_mut().unwrap().cancel = Some(true);
+        });
+        cluster.submit("important", ENDLESS, job(1, json!({"priority": 1})));
+        cluster.pass(GRACE + 10);
+        assert_eq!(cluster.killed(), ["gpujob-reader-1"]);
+    }
+}
