@@ -150,6 +150,10 @@ pub async fn named_in(client: Client, namespace: &str) -> Result<Named, ClusterE
         named.jobs.extend(job.meta().uid.clone());
     })
     .await?;
+    for_each::<GpuService>(Api::namespaced(client.clone(), namespace), |service| {
+        named.uploads.extend(service.text_in_spec("/upload"))
+    })
+    .await?;
     for_each::<GpuCronJob>(Api::namespaced(client, namespace), |cron| {
         named.uploads.extend(cron.text_in_spec("/jobTemplate/spec/upload"))
     })
