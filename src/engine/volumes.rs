@@ -30,7 +30,8 @@ const MAX_LEAKS_STORED: usize = 1000;
 #[derive(Default)]
 pub struct VolumeCollector {
     keep_leaked_for: Duration,
-    /// Jobs that were deleted on purpose. A volume of theirs that turns up later is destroyed at once.
+    /// Jobs that were deleted on purpose, or whose leak has had its time. A volume of theirs that turns up later is
+    /// destroyed at once.
     released_owners: BTreeSet<JobUid>,
     /// When each job was found to have vanished without releasing its volume, as after a restore from a backup.
     leaked_since: BTreeMap<JobUid, Moment>,
@@ -175,9 +176,10 @@ impl VolumeCollector {
     }
 
     pub fn expire(&mut self, alarm: &mut Alarm) {
-        let search_until = alarm.now.uptime + SEARCH_TIME;
-        for (job, _) in self.leaked_since.extract_if(.., |_, since| alarm.due_by_wall(*since + self.keep_leaked_for)) {
-            self.gone_owners.insert(job, search_until);
+        let overdue = self.leaked_since.extract_if(.., |_, since| alarm.due_by_wall(*since + self.keep_leaked_for));
+        for (job, _) in overdue.collect::<Vec<_>>() {
+            self.owner_released(job.clone());
+            self.owner_gone(job, alarm.now);
         }
         self.gone_owners.retain(|_, until| !alarm.due(*until));
         self.checked_owners.retain(|_, until| !alarm.due(*until));

@@ -114,6 +114,6 @@ fn a_leaked_volume_is_destroyed_after_its_time_which_a_new_leader_does_not_start
     script.restart();
     script.give(Input::HistoryLoaded(Ok(stored.unwrap())));
     assert!(!is_destroyed_when_offered(&mut script));
-    script.wait(2, None);
+    script.wait(1, None);
     assert!(is_destroyed_when_offered(&mut script));
 }
