@@ -20,8 +20,10 @@ mesos:
 
 # The namespaces whose jobs are run, and the only ones with permissions. Empty means all.
 watchNamespaces: []
-# The Unix user of steps, as USER or NAMESPACE=USER. Defaults to nobody.
+# The Unix user of steps, as USER or NAMESPACE=USER, where {namespace} in USER stands for the job's. Defaults to nobody.
 taskUsers: []
+# Namespaces that may share a Unix user and private images, or * for all. Otherwise a user serves only the first namespace that used it.
+trustedNamespaces: []
 # Users that runAsUser may name, as USER or NAMESPACE=USER.
 allowUsers: []
 # Folders of the agents that jobs may name, as PATH or NAMESPACE=PATH.
@@ -34,6 +36,8 @@ leaseFlowSchema: true
 unreachableGraceSeconds: 300
 # How often a step runs again after failures that are not its own.
 infrastructureRetries: 10
+# How long a workspace's volume is kept if its job vanishes without releasing it; 0 to destroy it at once.
+keepLeakedVolumesHours: 168
 # How long a step lets smaller ones pass before an agent is drained for it.
 drainAfterSeconds: 20
 # How long a step waits before it goes ahead of higher priorities and lighter users; 0 for never.

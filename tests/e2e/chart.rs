@@ -116,7 +116,7 @@ pub fn the_chart_installs_upgrades_and_uninstalls_and_its_permissions_suffice() 
     assert_says(helm(&bed, "install gpujob CHART -n ops").unwrap_err(), &["mesos.master is required"]);
     assert_says(helm(&bed, "template CHART --set mesos.mastr=x").unwrap_err(), &["mastr"]);
     let values = format!(
-        "--set mesos.master={},mesos.basicAuthSecret=mesos,metrics.host=127.0.0.1,metrics.port={},metrics.dashboard=true,log.level=debug,log.format=json",
+        "--set mesos.master={},mesos.basicAuthSecret=mesos,metrics.host=127.0.0.1,metrics.port={},metrics.dashboard=true,log.level=debug,log.format=json,trustedNamespaces={{default,team}}",
         bed.master.address(),
         free_port()
     );

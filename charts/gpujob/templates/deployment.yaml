@@ -16,6 +16,8 @@
   "quarantine-seconds" (ternary (int .Values.quarantineSeconds) "" (hasKey .Values "quarantineSeconds"))
   "model-attribute" (default "" .Values.modelAttribute)
   "task-user" (join "," .Values.taskUsers)
+  "trusted-namespaces" (join "," .Values.trustedNamespaces)
+  "keep-leaked-volumes-hours" (ternary (int .Values.keepLeakedVolumesHours) "" (hasKey .Values "keepLeakedVolumesHours"))
   "allow-user" (join "," .Values.allowUsers)
   "allow-host-path" (join "," .Values.allowHostPaths)
   "log-tail" .Values.logTail
