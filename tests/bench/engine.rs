@@ -32,7 +32,7 @@ use crate::model::objects::JobObject;
 use crate::model::offer::{Offer, Piece};
 use crate::model::time::{Moment, Now, Uptime};
 use crate::plan::Plan;
-use crate::plan::policy::Policy;
+use crate::plan::policy::{Policy, TrustedNamespace};
 use divan::Bencher;
 use serde_json::json;
 
@@ -68,7 +68,8 @@ fn offers(agents: usize) -> Input {
 
 /// With a queue of jobs in ten namespaces. No two ask for the same, and half of them name a model.
 fn engine() -> Engine {
-    let config = Config { memory_sample_period: None, ..Config::default() };
+    let policy = Policy { trusted_namespaces: vec![TrustedNamespace::All], ..Policy::default() };
+    let config = Config { policy, memory_sample_period: None, ..Config::default() };
     let mut engine = Engine::new(config, NOW);
     let uids = || (0..TASKS).map(|index| format!("job-{index}"));
     for (index, uid) in uids().enumerate() {

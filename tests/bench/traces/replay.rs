@@ -20,6 +20,7 @@ use crate::model::history::History;
 use crate::model::ids::{JobRef, TaskAddress, TaskId, job_of_task};
 use crate::model::objects::{JobObject, QuotaObject};
 use crate::model::time::{Moment, Now, Uptime, seconds};
+use crate::plan::policy::{Policy, TrustedNamespace};
 
 /// Longer than a decline filter.
 const BUSY_SECONDS: u64 = 7;
@@ -89,6 +90,7 @@ impl<'a> Replay<'a> {
             // No message is lost here, and no task has memory to sample.
             reconcile_period: seconds(YEAR),
             memory_sample_period: None,
+            policy: Policy { trusted_namespaces: vec![TrustedNamespace::All], ..Policy::default() },
             ..Config::default()
         };
         let inbox = [
