@@ -69,7 +69,11 @@ fn start_daemons(bed: &Testbed, [first, second]: [&str; 2], credentials: &[Strin
     for namespace in ["first", "second"] {
         bed.kube.kubectl(&format!("create namespace {namespace}"));
     }
-    (bed.controller(&[&shared[..], &[&users, &folder]].concat()), bed.server(&shared))
+    let flags = [&shared[..], &[&users, &folder]].concat();
+    (
+        Controller::start_without_trust(&bed.dir, &bed.kube.kubeconfig, &bed.master.address(), &flags),
+        bed.server(&shared),
+    )
 }
 
 /// Returns once the jobs of the namespace `first` run.

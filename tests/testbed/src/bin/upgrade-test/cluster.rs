@@ -45,9 +45,13 @@ impl Cluster {
             flags.push(&store);
             self.daemons.push(self.start_server(&store));
         }
-        let master = bed.master.address();
-        self.daemons
-            .push(Controller::start_program(&self.program, &bed.dir, &bed.kube.kubeconfig, &master, &flags).daemon);
+        let (dir, kubeconfig, master) = (&bed.dir, &bed.kube.kubeconfig, &bed.master.address());
+        let controller = if self.program == built("gpujob") {
+            Controller::start_without_trust(dir, kubeconfig, master, &flags)
+        } else {
+            Controller::start_program(&self.program, dir, kubeconfig, master, &flags)
+        };
+        self.daemons.push(controller.daemon);
     }
 
     fn start_server(&self, store: &str) -> Daemon {

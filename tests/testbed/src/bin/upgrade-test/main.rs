@@ -57,7 +57,7 @@ fn upgrade_and_finish(mut cluster: Cluster, release: Release) {
     cluster.let_tasks_end();
     let mut expected_marks = first_release::finish(&cluster);
     if release >= Release::Second {
-        expected_marks.extend(second_release::finish(&cluster));
+        expected_marks.extend(second_release::finish(&mut cluster));
     }
     let mut marks = cluster.marks();
     marks.sort();

@@ -66,7 +66,11 @@ fn gpu_seconds(cluster: &Cluster) -> u64 {
 }
 
 /// Returns the marks that the jobs must have left.
-pub fn finish(cluster: &Cluster) -> Vec<String> {
+pub fn finish(cluster: &mut Cluster) -> Vec<String> {
+    // The neighbour's running task has carried on. Its next step needs the changelog's step for a shared Unix user.
+    cluster.await_job("team/neighbour", |job| job["status"]["steps"][1]["reason"] == "SharedUser");
+    cluster.start_daemons(&["--trusted-namespaces=default,team"]);
+
     let kube = &cluster.bed.kube;
     for name in ["workflow", "groups", "team/neighbour", "uploaded"] {
         cluster.await_phase(name, "Succeeded");
@@ -80,7 +84,7 @@ pub fn finish(cluster: &Cluster) -> Vec<String> {
     let mut marks: Vec<String> = replicas.split(' ').map(|replica| format!("{replica}/serve//1")).collect();
     let others = "workflow/split//1 workflow/align/0/1 workflow/align/1/1 workflow/infer/0/1 workflow/infer/1/1
         workflow/tables/0/1 workflow/baseline//1 workflow/report//1
-        groups/first/0/1 groups/first/1/1 groups/first/2/1
+        groups/first//1 groups/first//1 groups/first//1
         neighbour/first//1 neighbour/second//1
         deleted/first//1 uploaded/first//1
         mended/first//1 mended/second//1 mended/second//2";
