@@ -14,7 +14,9 @@ use indicatif::BinaryBytes;
 use tokio::time::{sleep, timeout};
 
 use super::destination::Destination;
-use super::{ONLY_OUT, SourceFlags, fail_on_problems};
+use super::placement::Placer;
+use super::record::Record;
+use super::{ONLY_OUT, RETRY_PAUSE, SourceFlags, fail_on_problems};
 use crate::access::protocol::{FilesAction, FilesQuery, Listing};
 use crate::access::{AccessError, ErrorKind, FilePart};
 use crate::cli::shared::gateway::{Gateway, GatewayFlags};
@@ -27,7 +29,6 @@ use crate::inspect::files::{Entry, Kind, join, split};
 
 const FILES_AT_ONCE: usize = 8;
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
-const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
 pub struct Flags {
@@ -36,7 +37,7 @@ pub struct Flags {
     /// A folder to copy it into, or the name to give it
     #[arg(value_parser = PathBufValueParser::new().try_map(check_destination), value_name = "DEST")]
     destination: PathBuf,
-    /// In a folder, also replace files that differ and are newer here
+    /// Also replace what differs here and is no unchanged copy that cp has made, even a whole folder
     #[arg(long)]
     force: bool,
     #[command(flatten)]
@@ -96,21 +97,30 @@ struct Copy<'a> {
 impl Copy<'_> {
     async fn run(self, entries: &[Entry], destination: Destination, force: bool) -> anyhow::Result<()> {
         let fetch = async |entry| {
-            let is_kept = self.fetch(entry, &destination).await.with_context(|| self.name_of(entry))?;
-            anyhow::Ok(is_kept.then_some(entry))
+            let is_wanted = self.fetch(entry, &destination).await.with_context(|| self.name_of(entry))?;
+            anyhow::Ok(is_wanted.then_some(entry))
         };
-        let kept: Vec<Option<&Entry>> =
+        let fetched: Vec<Option<&Entry>> =
             stream::iter(entries).map(fetch).buffer_unordered(FILES_AT_ONCE).try_collect().await?;
-        let kept: Vec<&Entry> = kept.into_iter().flatten().collect();
+        let fetched: Vec<&Entry> = fetched.into_iter().flatten().collect();
         drop(self.progress);
-        let edited = destination.finish(&kept, force)?;
-        let files: Vec<_> = kept.iter().filter(|entry| entry.kind == Kind::File).collect();
-        let bytes = BinaryBytes(files.iter().map(|file| file.size).sum());
-        note(format!("copied {} ({bytes})", counted(files.len(), "file")));
-        for path in &edited {
-            note(format!("{} differs and is newer here, so it was not replaced", path.display()));
+        let mut placer = Placer { record: Record::of_user(), force };
+        let outcome = destination.finish(&fetched, &mut placer);
+        if let Err(error) = placer.record.save() {
+            note(format!(
+                "warning: {error:#}, so the next cp needs --force to replace these files; set XDG_STATE_HOME"
+            ));
         }
-        ensure!(edited.is_empty(), "to replace those too, add --force");
+        let outcome = outcome?;
+        note(format!("copied {} ({})", counted(outcome.files, "file"), BinaryBytes(outcome.bytes)));
+        for path in &outcome.refused {
+            let what = if path.is_dir() && !path.is_symlink() { "is a folder here" } else { "differs here" };
+            note(format!("{} {what}, and was kept", path.display()));
+        }
+        ensure!(
+            outcome.refused.is_empty(),
+            "cp replaces only its own unchanged copies; copy to another folder, or add --force to lose what was kept"
+        );
         Ok(())
     }
 

@@ -3,8 +3,11 @@
 pub mod cp;
 mod destination;
 pub mod ls;
+mod placement;
+mod record;
+mod rename;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use clap::Args;
@@ -13,13 +16,15 @@ use super::shared::daemon::stop_signal;
 use super::shared::gateway::Gateway;
 use super::shared::kubernetes::{parse_dns_label, parse_job_name};
 use super::shared::output::note;
-use crate::access::new_reader_id;
+use super::shared::server_client::TRANSFER_PATIENCE;
 use crate::access::protocol::{FilesAction, FilesQuery, Listing};
+use crate::access::{AccessError, new_reader_id};
 use crate::inspect::files::normalise;
 
 const ONLY_OUT: &str = "cp copies from JOB:PATH to a file or a folder here, and gpujob run --upload sends files";
 /// The reader ends by itself soon, so nobody is kept waiting long to end it.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
 pub struct SourceFlags {
@@ -83,7 +88,7 @@ impl SourceFlags {
 async fn await_listing(gateway: &Gateway, job: &str, query: &FilesQuery) -> anyhow::Result<Listing> {
     let mut told = None;
     loop {
-        let listing = gateway.list_files(job, query).await?;
+        let listing = list_through_outage(gateway, job, query).await?;
         let Some(why) = listing.waiting else {
             if listing.entries.first().is_none_or(|top| !top.path.is_empty()) {
                 bail!("it cannot be listed: {}", listing.problems.join("; "));
@@ -94,6 +99,24 @@ async fn await_listing(gateway: &Gateway, job: &str, query: &FilesQuery) -> anyh
             note(format!("waiting for a small job that reads the workspace: {why}"));
         }
         told = Some(why);
+    }
+}
+
+/// Waits for an agent or a server that is restarting.
+async fn list_through_outage(gateway: &Gateway, job: &str, query: &FilesQuery) -> Result<Listing, AccessError> {
+    let start = Instant::now();
+    let mut has_told = false;
+    loop {
+        match gateway.list_files(job, query).await {
+            Err(error) if error.is_passing() && start.elapsed() < TRANSFER_PATIENCE => {
+                if !has_told {
+                    note(format!("{error}; still trying"));
+                }
+                has_told = true;
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+            answer => return answer,
+        }
     }
 }
 

@@ -10,3 +10,6 @@ pub mod output;
 pub mod policy;
 pub mod server_client;
 pub mod store;
+
+/// `cp` writes into a folder whose name starts like this, and `--upload` leaves such a folder out.
+pub const UNFINISHED_COPY_PREFIX: &str = ".gpujob-cp-";
