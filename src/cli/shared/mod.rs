@@ -2,6 +2,7 @@
 
 pub mod daemon;
 pub mod gateway;
+pub mod git;
 pub mod input;
 mod kubeconfig;
 pub mod kubernetes;

@@ -3,6 +3,7 @@
 //! The folder is packed once for its digest and again to be sent, so that neither memory nor disk has to hold the archive.
 
 mod project;
+mod selection;
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
@@ -65,21 +66,15 @@ impl Upload {
             server.patience = TRANSFER_PATIENCE;
             servers.push(server);
         }
-        let project = Arc::new(Project::scan(folder, max_bytes)?);
+        let mut project = Project::scan(folder, max_bytes)?;
         let progress = Transfer::new("packing", project.content_size());
-        let (mut parts, packing) = pack_in_parts(&project);
-        let mut hasher = Sha256::new();
-        let mut size = 0;
-        while let Some(part) = parts.recv().await {
-            hasher.update(&part.bytes);
-            size += part.bytes.len() as u64;
-            progress.advance(part.bytes.len() as u64);
-        }
-        packing.await??;
+        let mut measure = Measure { hasher: Sha256::new(), size: 0, progress };
+        project.write_first_archive(&mut measure)?;
+        let Measure { hasher, size, .. } = measure;
         if size > max_bytes {
             return Err(project.too_large(max_bytes));
         }
-        Ok(Self { digest: UploadDigest::from_hash(&hasher.finalize()), size, project, servers })
+        Ok(Self { digest: UploadDigest::from_hash(&hasher.finalize()), size, project: Arc::new(project), servers })
     }
 
     pub async fn send(&self) -> anyhow::Result<()> {
@@ -155,7 +150,27 @@ async fn ask(server: &ServerClient, request: &UploadRequest) -> Result<UploadSta
 fn pack_in_parts(project: &Arc<Project>) -> (mpsc::Receiver<Part>, JoinHandle<anyhow::Result<()>>) {
     let (sender, parts) = mpsc::channel(1);
     let project = project.clone();
-    (parts, spawn_blocking(move || project.write_archive(Splitter { sender, number: 0, part: Vec::new() })))
+    (parts, spawn_blocking(move || project.write_archive_again(Splitter { sender, number: 0, part: Vec::new() })))
+}
+
+/// Takes an archive only for its digest and its size.
+struct Measure {
+    hasher: Sha256,
+    size: u64,
+    progress: Transfer,
+}
+
+impl Write for Measure {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.hasher.update(bytes);
+        self.size += bytes.len() as u64;
+        self.progress.advance(bytes.len() as u64);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Cuts the archive into parts. It is to be flushed only at the end.
