@@ -77,6 +77,16 @@ impl Draft {
         self.valid_manifest(kind, name, spec)
     }
 
+    /// Builds a GpuJob with `generateName`, so that each submission is a job of its own.
+    pub fn submission_manifest(&self, name: &str) -> Result<Value, String> {
+        let mut manifest = self.manifest(name, None)?;
+        if let Some(metadata) = manifest["metadata"].as_object_mut() {
+            metadata.remove("name");
+            metadata.insert("generateName".into(), format!("{name}-").into());
+        }
+        Ok(manifest)
+    }
+
     /// Builds a GpuService from `spec`, with `template` as its template.
     pub fn service_manifest(&self, name: &str, spec: &GpuServiceSpec, template: &Step) -> Result<Value, String> {
         let mut template = json!(template);

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::directives::{Directive, Directives};
 use super::values::{number, positive};
 use super::variables::Variables;
-use crate::api::{Array, MAX_INDEXES, MAX_PARALLELISM, MAX_VALUES};
+use crate::api::{Array, MAX_INDEXES, MAX_PARALLELISM, MAX_VALUES, OnFailure};
 
 /// Values let `gpujob status` show each task's id. Past this many, evenly spaced ids are computed instead.
 const MAX_EVEN_VALUES: usize = 1000;
@@ -31,7 +31,8 @@ pub fn read(directives: &mut Directives, directive: &Directive, variables: &mut 
     if wanted_at_once > MAX_PARALLELISM {
         directives.note(directive, format!("at most {MAX_PARALLELISM} tasks run at once"));
     }
-    let mut array = Array { parallelism: Some(wanted_at_once.min(MAX_PARALLELISM)), ..Array::default() };
+    let parallelism = Some(wanted_at_once.min(MAX_PARALLELISM));
+    let mut array = Array { parallelism, on_failure: Some(OnFailure::Continue), ..Array::default() };
     let ids_are_indexes = max == count - 1;
     if ids_are_indexes || is_even && ids.len() > MAX_EVEN_VALUES {
         array.count = Some(count);
@@ -42,9 +43,6 @@ pub fn read(directives: &mut Directives, directive: &Directive, variables: &mut 
     }
     if !ids_are_indexes {
         directives.note(directive, format!("gpujob's --index counts from 0, so task {min} is index 0"));
-    }
-    if count > 1 {
-        directives.note(directive, "once a task has failed, no more start; to go on regardless, set array.maxFailed");
     }
     Ok(array)
 }

@@ -19,6 +19,7 @@ mod variables;
 use std::path::Path;
 
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 
 use self::directives::{Directives, Place};
 pub use self::folders::Folder;
@@ -31,6 +32,8 @@ use crate::plan::program::script;
 
 const STEP: &str = "batch";
 const BATCH: &str = include_str!("runtime/batch.sh");
+/// Where `BATCH` expects the script.
+const SCRIPT_PATH: &str = ".slurm/script";
 const COMMANDS: [(&str, &str); 4] = [
     ("scontrol", include_str!("runtime/scontrol.sh")),
     ("slurm-file", include_str!("runtime/slurm-file.sh")),
@@ -88,20 +91,22 @@ pub fn convert(submission: &Submission) -> Result<(Value, Vec<String>), String> 
     if !script.starts_with("#!") {
         script.insert_str(0, "#!/usr/bin/env bash\n");
     }
+    // Jobs with `--chdir` share a folder. Each script has a path of its own there, so that no job runs another's.
+    let script_path = format!(".slurm/{:.16x}/script", Sha256::digest(&script));
+    let batch = BATCH.replace(SCRIPT_PATH, &script_path);
     let settings = StepSettings {
         resources: Some(allocation.resources),
         agent_selector: allocation.gpu_model.map(|model| [("gpu_model".into(), model)].into()),
         constraints: non_empty(placement.constraints),
         env: Some(variables.into_env()),
-        files: Some(files(script)),
+        files: Some(files(script_path, script)),
         timeout_seconds,
         retries,
         ..StepSettings::default()
     };
     let nodes = Some(nodes).filter(|nodes| *nodes > 1);
-    draft.spec.steps =
-        vec![Step { name: STEP.into(), script: Some(BATCH.into()), array, nodes, settings, ..Step::default() }];
-    let manifest = draft.manifest(&name, None).map_err(|problem| format!("{name} {problem}"))?;
+    draft.spec.steps = vec![Step { name: STEP.into(), script: Some(batch), array, nodes, settings, ..Step::default() }];
+    let manifest = draft.submission_manifest(&name).map_err(|problem| format!("{name} {problem}"))?;
     Ok((manifest, directives.into_notes(advice)))
 }
 
@@ -127,7 +132,7 @@ fn read_name(directives: &mut Directives, submission: &Submission, variables: &m
     variables.set("SLURM_JOB_NAME", &directive.value);
     let name = job_name(&directive.value);
     if name != directive.value {
-        directives.note(&directive, format!("the GpuJob is called {name}"));
+        directives.note(&directive, format!("the GpuJob's name starts with {name}"));
     }
     name
 }
@@ -174,10 +179,10 @@ fn is_set_by_runtime(name: &str) -> bool {
     BATCH.contains(&assignment) || COMMANDS.iter().any(|(_, code)| code.contains(&assignment))
 }
 
-fn files(script: String) -> Vec<File> {
+fn files(script_path: String, script: String) -> Vec<File> {
     let file = |name: String, content: String| File { config_map: None, name: Some(name), content: Some(content) };
     let commands = COMMANDS.map(|(name, code)| file(format!(".slurm/bin/{name}"), code.into()));
-    [file(".slurm/script".into(), script)].into_iter().chain(commands).collect()
+    [file(script_path, script)].into_iter().chain(commands).collect()
 }
 
 fn advice(option: &str) -> Option<&'static str> {

@@ -22,6 +22,17 @@ fn step_of(imported: &Imported) -> Value {
 }
 
 #[test]
+fn two_scripts_that_work_in_one_folder_have_a_file_each() {
+    let paths = ["-J one", "-J other"].map(|options| {
+        let step = step_of(&import(options).unwrap());
+        let path = step["files"][0]["name"].as_str().unwrap().to_owned();
+        assert!(step["script"].as_str().unwrap().contains(&format!("cp {path} ")));
+        path
+    });
+    assert_ne!(paths[0], paths[1]);
+}
+
+#[test]
 fn each_option_reaches_its_field() {
     let any_of = |values: &[&str]| json!({"attribute": "features", "operator": "In", "values": values});
     for (options, pointer, expected) in [
@@ -51,9 +62,13 @@ fn each_option_reaches_its_field() {
         ("--nodes=2-4 --ntasks-per-node=4", "/env/SLURM_NTASKS", json!("8")),
         ("-N 4 -n 2", "/nodes", json!(2)),
         ("-N 1", "/nodes", json!(null)),
-        ("-a 0-9%2", "/array", json!({"count": 10, "parallelism": 2})),
-        ("--array=9,1-5:2,3", "/array", json!({"values": ["1", "3", "5", "9"], "parallelism": 4})),
-        ("--array=10-100000:10", "/array", json!({"count": 10_000, "parallelism": 1000})),
+        ("-a 0-9%2", "/array", json!({"count": 10, "parallelism": 2, "onFailure": "Continue"})),
+        (
+            "--array=9,1-5:2,3",
+            "/array",
+            json!({"values": ["1", "3", "5", "9"], "parallelism": 4, "onFailure": "Continue"}),
+        ),
+        ("--array=10-100000:10", "/array", json!({"count": 10_000, "parallelism": 1000, "onFailure": "Continue"})),
         ("--array=10-100000:10", "/env/SLURM_ARRAY_TASK_STEP", json!("10")),
         ("-C '(a100|h100)&ib'", "/constraints", json!([any_of(&["a100", "h100"]), any_of(&["ib"])])),
         ("-x gpu[08-10,12],b", "/constraints/0/values", json!(["gpu08", "gpu09", "gpu10", "gpu12", "b"])),
