@@ -7,6 +7,7 @@ use serde_with::skip_serializing_none;
 
 use super::sanitize::sanitize;
 use super::timing::{RunningPeriod, Span, epoch_seconds, running_periods};
+use super::uploads::{self, results_of_other_uploads};
 use crate::api::{JobPhase, JobStatus, StepPhase, StepStatus, TaskRecord};
 use crate::model::ids::launch_number;
 use crate::model::objects::JobObject;
@@ -31,6 +32,15 @@ pub struct Report {
     pub gpu_hours: f64,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub parameters: BTreeMap<String, String>,
+    /// The digest of the job's present upload.
+    pub upload: Option<String>,
+    /// The steps and indexes that have succeeded with another upload, such as `prepare, sweep (indexes 0-3)`.
+    pub results_of_earlier_uploads: Option<String>,
+    /// The first of the workspace's files that the present upload or a download did not replace, since a step had written them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub kept_files: Vec<String>,
+    /// How many such files there are.
+    pub kept_file_count: Option<u32>,
     pub steps: Vec<Step>,
     /// Steps that an edit has removed or renamed, and that still have attempts on record.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -116,6 +126,8 @@ pub struct Attempt {
     pub gpu_hours: f64,
     pub reason: String,
     pub exit_code: Option<i32>,
+    /// The digest of the upload that it ran with.
+    pub upload: Option<String>,
     /// After an edit, the step's name and the attempt's number may not be enough to ask `gpujob logs` for this task.
     #[serde(skip)]
     pub needs_launch_number: bool,
@@ -139,6 +151,11 @@ impl Report {
             (Ok(_), Some(message)) if is_current => message,
             (Ok(_), _) => UNSEEN_MESSAGE,
         };
+        let upload = job.spec.as_ref().ok().and_then(|spec| spec.upload.as_deref());
+        let earlier_results = if is_current { results_of_other_uploads(&status, upload) } else { Vec::new() };
+        // Until the present upload is unpacked, status names what an earlier one kept.
+        let workspace = status.workspace.as_ref().filter(|own| upload.is_none() || own.upload.as_deref() == upload);
+        let kept_files = workspace.map_or(&[][..], |workspace| &workspace.kept_files);
         Self {
             namespace: job.job.namespace.clone(),
             name: job.job.name.clone(),
@@ -147,6 +164,11 @@ impl Report {
             seconds: span.seconds(),
             gpu_hours: rounded_hours(gpu_seconds(&status, now)),
             parameters: job.spec.as_ref().ok().and_then(|spec| spec.parameters.clone()).unwrap_or_default(),
+            upload: upload.map(sanitize),
+            results_of_earlier_uploads: (!earlier_results.is_empty())
+                .then(|| sanitize(&uploads::list(&earlier_results))),
+            kept_files: kept_files.iter().map(|path| sanitize(path)).collect(),
+            kept_file_count: workspace.and_then(|workspace| workspace.kept_file_count),
             steps,
             removed_steps: removed_steps(&status, now),
             span,
@@ -330,6 +352,7 @@ impl Attempt {
             gpu_hours: rounded_hours(seconds.saturating_mul(task.gpus.into())),
             reason: sanitize(&reason),
             exit_code: task.exit_code,
+            upload: task.upload.as_deref().map(sanitize),
             needs_launch_number,
         }
     }

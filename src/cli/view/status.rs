@@ -2,7 +2,7 @@
 
 use console::truncate_str;
 
-use super::summary::{failures, headline};
+use super::summary::{earlier_results, failures, headline, kept_files};
 use super::text::{Canvas, counted, duration, phase, table};
 use super::timeline;
 use crate::api::{Reason, StepPhase};
@@ -11,6 +11,7 @@ use crate::inspect::sanitize::sanitize;
 
 const MAX_VALUE_ROWS: usize = 20;
 const MAX_EXCERPT_WIDTH: usize = 100;
+const UPLOAD_DIGITS: usize = 8;
 
 pub fn job_table(reports: &[Report], with_namespace: bool, canvas: Canvas) -> Vec<String> {
     let rows = reports.iter().map(|job| {
@@ -41,6 +42,9 @@ pub fn job_details(job: &Report, canvas: Canvas) -> Vec<String> {
     let parameters = job.parameters.iter().map(|(name, value)| [sanitize(name), excerpt(value)]);
     lines.extend(section(table(["PARAMETER", "VALUE"], parameters), canvas));
     lines.extend(output_table(job, canvas));
+    for text in [earlier_results(job), kept_files(job)].into_iter().flatten() {
+        lines.extend(section(canvas.wrap("", &text), canvas));
+    }
     lines.extend(other_messages(job, canvas));
     lines.extend(failures(job, canvas));
     lines
@@ -120,9 +124,11 @@ fn attempt_table(job: &Report, canvas: Canvas) -> Vec<String> {
     let current_steps = job.steps.iter().map(|step| (&step.name, &step.attempts));
     let mut rows = Vec::new();
     let mut shows_launch_numbers = false;
+    let mut shows_uploads = false;
     for (step, attempts) in removed_steps.chain(current_steps) {
         for attempt in attempts {
-            rows.push(attempt_row(step, attempt));
+            rows.push(attempt_row(job, step, attempt));
+            shows_uploads |= attempt.upload.is_some();
             shows_launch_numbers |= attempt.needs_launch_number;
         }
     }
@@ -130,7 +136,8 @@ fn attempt_table(job: &Report, canvas: Canvas) -> Vec<String> {
         return Vec::new();
     }
     let mut lines = vec![String::new()];
-    lines.extend(table(["STEP", "ATTEMPT", "HOST", "GPUS", "HELD", "GPU-HOURS", "REASON"], rows));
+    let upload_title = if shows_uploads { "UPLOAD" } else { "" };
+    lines.extend(table(["STEP", "ATTEMPT", "HOST", "GPUS", "HELD", "GPU-HOURS", "REASON", upload_title], rows));
     if shows_launch_numbers {
         let hint = format!(
             "Attempts count from 1 again after an edit. Read any of them with: gpujob logs {} --launch N",
@@ -163,7 +170,14 @@ fn task_title(step: &str, attempt: &Attempt) -> String {
     }
 }
 
-fn attempt_row(step: &str, attempt: &Attempt) -> [String; 7] {
+/// The first digits of the digest, and whether the job has another upload by now.
+fn upload_cell(job: &Report, attempt: &Attempt) -> String {
+    let Some(upload) = &attempt.upload else { return String::new() };
+    let digits: String = upload.trim_start_matches("sha256:").chars().take(UPLOAD_DIGITS).collect();
+    if attempt.upload == job.upload { digits } else { format!("{digits} (earlier)") }
+}
+
+fn attempt_row(job: &Report, step: &str, attempt: &Attempt) -> [String; 8] {
     let launch = if attempt.needs_launch_number { format!(" (launch {})", attempt.launch) } else { String::new() };
     let exit = match attempt.exit_code {
         None | Some(0) => String::new(),
@@ -177,5 +191,6 @@ fn attempt_row(step: &str, attempt: &Attempt) -> [String; 7] {
         duration(attempt.seconds),
         format!("{:.2}", attempt.gpu_hours),
         format!("{}{exit}", attempt.reason),
+        upload_cell(job, attempt),
     ]
 }

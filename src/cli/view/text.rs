@@ -58,7 +58,8 @@ impl Canvas {
 
 /// Lays out columns as kubectl does. A table without rows has no header either.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
-    let mut all_rows = vec![header.map(|title| style(title).bold().to_string())];
+    let mut all_rows =
+        vec![header.map(|title| if title.is_empty() { String::new() } else { style(title).bold().to_string() })];
     all_rows.extend(rows);
     if all_rows.len() > 1 { align(&all_rows) } else { Vec::new() }
 }
