@@ -1,6 +1,7 @@
 //! The command line: one module for each subcommand, `shared` for their flags and I/O, and `view` for what they draw.
 
 mod agent_control;
+mod awaited;
 mod capacity;
 mod controller;
 mod crd;
@@ -10,6 +11,7 @@ mod files;
 mod import;
 mod logs;
 mod queue;
+mod retry;
 mod run;
 mod schema;
 mod server;
@@ -17,6 +19,8 @@ mod session;
 mod shared;
 mod spec_patch;
 mod status;
+#[cfg(test)]
+mod testing;
 mod top;
 mod ui;
 mod upload;
@@ -86,7 +90,7 @@ enum Command {
     /// Stop a job's running tasks, with their grace period, and fail it. Its record and its workspace stay
     Cancel(spec_patch::Flags),
     /// Resume a job at the step that failed, or give up on an unreachable attempt
-    Retry(spec_patch::RetryFlags),
+    Retry(retry::Flags),
     /// Put a job before all others, and keep freed room for it. It takes the right to write GpuQuotas
     Expedite(expedite::Flags),
     /// Show which GPUs are free, who holds the others, and what waits
@@ -167,7 +171,7 @@ async fn dispatch(Arguments { command, kube }: Arguments) -> anyhow::Result<Verd
         Command::Suspend(flags) => spec_patch::run(Action::Suspend, flags, &kube).await?,
         Command::Resume(flags) => spec_patch::run(Action::Resume, flags, &kube).await?,
         Command::Cancel(flags) => spec_patch::run(Action::Cancel, flags, &kube).await?,
-        Command::Retry(flags) => spec_patch::run(Action::Retry { from: flags.from }, flags.jobs, &kube).await?,
+        Command::Retry(flags) => retry::run(flags, &kube).await?,
         Command::Expedite(flags) => expedite::run(flags, &kube).await?,
         Command::Capacity(flags) => capacity::run(flags, &kube).await?,
         Command::Queue(flags) => queue::run(flags, &kube).await?,

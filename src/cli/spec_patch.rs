@@ -1,10 +1,10 @@
-//! `gpujob suspend`, `resume`, `cancel` and `retry`, each of which sets a field or two of the spec.
+//! `gpujob suspend`, `resume` and `cancel`, and the patches of the spec that they and `retry` send.
 
 use anyhow::{bail, ensure};
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::shared::kubernetes::{KubeFlags, parse_dns_label, parse_job_name, status_of};
+use super::shared::kubernetes::{KubeFlags, Kubernetes, parse_job_name, status_of};
 use super::shared::output;
 use crate::api::{JobPhase, JobStatus, StepPhase, StepStatus, TaskState, When};
 use crate::cluster::apply;
@@ -15,16 +15,7 @@ use crate::model::objects::JobObject;
 pub struct Flags {
     /// The jobs' names
     #[arg(required = true, value_parser = parse_job_name, value_name = "JOB")]
-    jobs: Vec<String>,
-}
-
-#[derive(Args)]
-pub struct RetryFlags {
-    #[command(flatten)]
-    pub jobs: Flags,
-    /// Run this step and all that follow from it again, even those that succeeded, and no other
-    #[arg(long, value_parser = parse_dns_label, value_name = "STEP")]
-    pub from: Option<String>,
+    pub jobs: Vec<String>,
 }
 
 pub enum Action {
@@ -49,6 +40,10 @@ pub async fn run(action: Action, flags: Flags, kube: &KubeFlags) -> anyhow::Resu
         let job = kubernetes.job(name).await?;
         patches.push(patch_for(&action, &job)?);
     }
+    send(&kubernetes, patches).await
+}
+
+pub async fn send(kubernetes: &Kubernetes, patches: Vec<SpecPatch>) -> anyhow::Result<()> {
     for SpecPatch { job, fields, confirmation } in patches {
         apply::amend_spec(kubernetes.client.clone(), &job, fields).await?;
         output::print([format!("gpujob/{} {confirmation}", job.name)])?;
@@ -91,8 +86,12 @@ fn retry_patch(object: &JobObject, from: Option<&str>) -> anyhow::Result<SpecPat
     }
     let confirmation =
         if has_unreachable_task { "retried; the unreachable attempt may still be running" } else { "retried" };
-    let fields = json!({"retryId": jiff::Timestamp::now().to_string(), "retryFrom": from, "cancel": null});
+    let fields = json!({"retryId": new_retry_id(), "retryFrom": from, "cancel": null});
     Ok(SpecPatch { job: object.job.clone(), fields, confirmation })
+}
+
+pub fn new_retry_id() -> String {
+    jiff::Timestamp::now().to_string()
 }
 
 fn has_failure(status: &JobStatus) -> bool {

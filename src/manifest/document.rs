@@ -38,6 +38,11 @@ impl Document {
         }
     }
 
+    /// Where the object has the spec with the field `upload`. Every kind that runs steps has one.
+    pub fn upload_holder_pointer(&self) -> Option<&'static str> {
+        if self.own_kind()? == "GpuService" { Some("/spec") } else { self.job_spec_pointer() }
+    }
+
     /// The object's kind, if that is one of this project's.
     pub fn own_kind(&self) -> Option<&str> {
         self.value["kind"].as_str().filter(|kind| OWN_KINDS.contains(kind))

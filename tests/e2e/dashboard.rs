@@ -8,6 +8,10 @@ use crate::harness::*;
 
 const MARKUP: &str = "<img src=x onerror=window.hacked=1><b>bold</b>";
 
+/// Its array succeeds with a failed index, so a retry would run `train` again.
+pub const TOLERANT_JOB: &str = "steps: [{name: sweep, array: {count: 2, maxFailed: 1}, script: 'exit $GPUJOB_INDEX'},
+                                        {name: train, script: 'MARK; HOLD'}]";
+
 #[track_caller]
 fn assert_no_markup_was_parsed(browser: &Browser) {
     assert_eq!(browser.evaluate("[window.hacked, document.querySelector('main img')]"), json!([null, null]));
@@ -118,6 +122,37 @@ fn a_user_follows_a_log_retries_the_job_and_downloads_its_result() {
     browser.await_text(".terminal", "member 0");
     browser.open(&dashboard.url("/jobs/default/gang?tab=logs&index=2"));
     browser.await_text("main", "There is no such index");
+}
+
+#[test]
+fn retry_names_the_work_that_it_would_repeat_and_asks_first() {
+    if !Browser::is_installed() {
+        return;
+    }
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let _controller = bed.controller(&[]);
+    bed.submit("job", TOLERANT_JOB);
+    bed.await_marks("job", 1);
+    let dashboard = bed.dashboard(&bed.kube.kubeconfig, &[]);
+    let browser = Browser::start(&bed.dir);
+    browser.open(&dashboard.address);
+    browser.click("job");
+    browser.click("Retry");
+    browser.await_text("dialog", "A retry throws away the running work of train.");
+
+    // The question was about running work, and the answer comes when that has finished.
+    bed.release("job");
+    bed.ends("job", "Succeeded");
+    browser.click("Retry the job");
+    browser.await_text("dialog", "changed meanwhile");
+    browser.click("Close");
+    browser.await_text(".title", "Succeeded");
+    assert_eq!(bed.kube.job("job").unwrap()["metadata"]["generation"], 1);
+
+    browser.click("Retry");
+    browser.await_text("dialog", "A retry repeats the finished work of train.");
+    browser.click("Retry the job");
+    bed.await_marks("job", 2);
 }
 
 #[test]

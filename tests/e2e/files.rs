@@ -93,12 +93,8 @@ fn files_come_out_of_a_volume_a_shared_folder_and_a_sandbox_while_the_job_runs_a
         command(&bed, &format!("cp array:result . --index {index}")).exits(0);
         assert_eq!(fs::read_to_string(bed.dir.path.join("result")).unwrap().trim(), index);
     }
-    let edited = bed.dir.write("out/run", "edited");
-    fs::File::open(&edited)
-        .unwrap()
-        .set_modified(std::time::SystemTime::now() + std::time::Duration::from_secs(5))
-        .unwrap();
-    assert_says(command(&bed, "cp volume:out .").exits(3).stderr, &["out/run differs and is newer here", "--force"]);
+    bed.dir.write("out/run", "edited");
+    assert_says(command(&bed, "cp volume:out .").exits(3).stderr, &["out/run differs here", "--force"]);
     assert_eq!(fs::read_to_string(bed.dir.path.join("out/run")).unwrap(), "edited");
     command(&bed, "cp volume:out . --force").exits(0);
     assert_eq!(fs::read_to_string(bed.dir.path.join("out/run")).unwrap(), "echo hi\n");
@@ -106,6 +102,62 @@ fn files_come_out_of_a_volume_a_shared_folder_and_a_sandbox_while_the_job_runs_a
     assert_says(command(&bed, "ls volume --index 1").exits(3).stderr, &["add --step"]);
     assert_says(command(&bed, "cp volume:../run-2 .").exits(2).stderr, &["leaves the working directory"]);
     assert_says(command(&bed, "run --upload . -- true").exits(3).stderr, &["has no store", "store.url"]);
+}
+
+#[test]
+fn a_copy_keeps_what_was_edited_while_the_job_waited_and_can_be_uploaded_again() {
+    let (bed, _controller, _server) = with_server(&[]);
+    let read = |name: &str| fs::read_to_string(bed.dir.path.join("project").join(name)).unwrap();
+    bed.dir.write("project/train.py", "old code");
+    let manifest = bed.manifest("job", "suspend: true, steps: [{name: a, script: 'echo 1 >model; echo trained'}]");
+    gpujob(&bed, &["run", "-f", "-", "--upload", "project", "--detach"], &manifest).exits(0);
+    bed.dir.write("project/train.py", "new code");
+    command(&bed, "resume job").exits(0);
+    bed.ends("job", "Succeeded");
+    for line in ["cp job project", "cp job:train.py project", "cp job:model project/train.py"] {
+        assert_says(command(&bed, line).exits(3).stderr, &["project/train.py differs here", "--force"]);
+        assert_eq!([read("train.py"), read("model")], ["new code", "1\n"]);
+    }
+    assert_eq!(files_under(&bed, "project"), [".gpujob-a", "model", "stderr", "stdout", "train.py"]);
+
+    let line = ["run", "--name", "next", "--upload", "project", "--", "sh", "-c", "cat train.py; echo 2 >model"];
+    let next = gpujob(&bed, &line, "").exits(0);
+    assert_eq!(next.text(), "new code");
+    assert_says(next.stderr, &["stdout is left out"]);
+    command(&bed, "cp next project").exits(0);
+    assert_eq!(read("model"), "2\n");
+}
+
+#[test]
+fn ls_and_cp_wait_for_an_agent_that_restarts() {
+    let (mut bed, _controller, _server) = with_server(&[]);
+    let data = noise(40 << 20);
+    bed.dir.write("files/data", &data);
+    bed.submit("job", "steps: [{name: a, script: 'cp @DIR/data .; MARK; HOLD'}]");
+    bed.await_marks("job", 1);
+    let proxy = Proxy::tcp(bed.kube.port);
+    let kubeconfig = bed.kube.kubeconfig_for(proxy.port, None);
+    proxy.hold_after(1 << 20);
+    let under_way = gpujob_daemon(&bed, "under-way", &["--kubeconfig", &kubeconfig, "cp", "job:data", "first"]);
+    until("a part of it to arrive", || proxy.is_holding());
+    bed.agents[0].daemon.kill();
+    proxy.cut();
+    proxy.mend();
+    let mut commands = [
+        under_way,
+        gpujob_daemon(&bed, "cp", &["cp", "job:data", "second"]),
+        gpujob_daemon(&bed, "ls", &["ls", "job"]),
+        gpujob_daemon(&bed, "direct", &["ls", "--direct", "job"]),
+    ];
+    until("each command to wait", || commands.iter().all(|command| command.log().contains("still trying")));
+    bed.agents[0].daemon.start();
+    for command in &mut commands {
+        assert!(command.wait().success(), "{}", command.log());
+    }
+    assert_says(commands[2].log(), &["40.00 MiB"]);
+    for copy in ["first", "second"] {
+        assert!(fs::read(bed.dir.path.join(copy)).unwrap() == data);
+    }
 }
 
 #[test]

@@ -6,8 +6,15 @@ use crate::harness::*;
 
 const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/slurm");
 
+fn import(bed: &Testbed, arguments: &[&str], script: &str) -> String {
+    gpujob(bed, &[&["import", "slurm"], arguments].concat(), script).exits(0).text()
+}
+
+/// The job gets the name that the script asks for, without a random ending.
 fn submit(bed: &Testbed, arguments: &[&str], script: &str) {
-    bed.kube.apply(&gpujob(bed, &[&["import", "slurm"], arguments].concat(), script).exits(0).text());
+    let manifest = import(bed, arguments, script);
+    let prefix = manifest.lines().find_map(|line| line.trim().strip_prefix("generateName: ")).unwrap();
+    gpujob(bed, &["run", "-f", "-", "--detach", "--name", prefix.trim_end_matches('-')], &manifest).exits(0);
 }
 
 fn sorted_lines(text: &str) -> Vec<&str> {
@@ -62,6 +69,30 @@ fn an_array_and_a_script_that_requeues_itself_run_unedited() {
 
     bed.ends("warned", "Succeeded");
     assert_eq!(sorted_lines(&bed.file("warned")), ["0: INT", "1: INT"]);
+}
+
+#[test]
+fn each_submission_is_a_job_with_an_id_of_its_own_and_an_array_goes_on_after_a_failure() {
+    let bed = Testbed::start(&[GPU_AGENT]);
+    let _controller = bed.controller(&[]);
+    let in_files = format!("--sbatch=--chdir={}", bed.dir.open_folder("files"));
+    let script =
+        "#!/bin/sh\n#SBATCH -J tune\necho $SLURM_JOB_ID >id-$1\nuntil test -e go; do sleep 0.1; done\ntest $1 = 0.01";
+    let start = |rate: &str| {
+        let file = bed.dir.write(&format!("{rate}.yaml"), import(&bed, &["-", &in_files, "--", rate], script));
+        let run = gpujob_daemon(&bed, rate, &["run", "-f", &file]);
+        until("the script to start", || !bed.file(&format!("id-{rate}")).is_empty());
+        run
+    };
+    let (mut first, mut second) = (start("0.1"), start("0.01"));
+    bed.dir.write("files/go", "");
+    assert_eq!([first.wait().code(), second.wait().code()], [Some(1), Some(0)]);
+    assert_says(first.log(), &["gpujob/tune-", "exited with code 1"]);
+    assert_ne!(bed.file("id-0.1"), bed.file("id-0.01"));
+
+    submit(&bed, &["-", &in_files], "#!/bin/sh\n#SBATCH -J sweep -a 0-2%1\ntest $SLURM_ARRAY_TASK_ID != 0");
+    let step = &bed.ends("sweep", "Failed")["steps"][0];
+    assert_eq!([&step["failedIndexes"], &step["completedIndexes"]], ["0", "1-2"]);
 }
 
 #[test]

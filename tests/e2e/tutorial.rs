@@ -55,7 +55,7 @@ fn every_command_prints_what_the_tutorial_shows() {
             let text = String::from_utf8_lossy(&output.stdout).into_owned();
             let mut printed = text.lines().map(without_figures);
             let is_as_shown = lines.iter().all(|line| printed.any(|own| own == without_figures(line)));
-            let should_fail = lines.last().is_some_and(|line| line.contains("Failed"));
+            let should_fail = lines.last().is_some_and(|line| line.contains("Failed") || line.starts_with("error:"));
             if is_as_shown && output.status.success() != should_fail { Ok(()) } else { Err(text) }
         };
         // A person types these after the job has started.

@@ -1,5 +1,8 @@
 //! `gpujob run --upload`, and the store behind it.
 
+mod lost_work;
+mod second_run;
+
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 
@@ -48,12 +51,8 @@ fn a_folder_arrives_as_git_would_see_it_and_is_sent_only_once() {
     command(&bed, "run -f job.yaml --gpu 1").exits(2);
 
     let utf16: Vec<u8> = "\u{feff}*.log\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for (name, content, complaint) in
-        [("stdout", &b""[..], "uses the name stdout"), (".gitignore", &utf16, "saved as UTF-8")]
-    {
-        bed.dir.write(&format!("project/{name}"), content);
-        assert_says(command(&bed, "run --upload project -- true").exits(3).stderr, &["--upload", complaint]);
-    }
+    bed.dir.write("project/.gitignore", utf16);
+    assert_says(command(&bed, "run --upload project -- true").exits(3).stderr, &["--upload", "saved as UTF-8"]);
 }
 
 #[test]
@@ -70,16 +69,16 @@ fn a_new_upload_revives_the_failed_step_and_repeats_no_other() {
         run_manifest(&bed, "job", spec)
     };
     assert_says(run(1).exits(1).text(), &["[b] tuned", "[b] version 1"]);
-    assert_says(run(2).exits(1).text(), &["[b] original", "[b] version 2"]);
+    assert_says(run(2).exits(1).text(), &["[b] tuned", "[b] version 2"]);
     assert_says(run(1).exits(1).text(), &["[b] version 1"]);
     let mended = run(0).exits(0);
-    assert_says(mended.text() + &mended.stderr, &["[b] version 0", "the results of a are from the earlier code"]);
-    assert_says(run(3).exits(0).stderr, &["no step of job was started", "gpujob retry job --from STEP"]);
+    assert_says(mended.text() + &mended.stderr, &["[b] version 0", "the results of a are from earlier code"]);
+    assert_says(run(3).exits(3).stderr, &["nothing ran", "a new upload", "--name", "--from STEP"]);
     assert_eq!(bed.marks("job"), ["a:1", "b:1", "b:2", "b:3", "b:4"]);
-    command(&bed, "retry job --from b").exits(0);
+    gpujob(&bed, &["run", "-f", "-", "--upload", "project", "--from", "b"], &bed.manifest("job", spec)).exits(1);
     assert_eq!(bed.ends("job", "Failed")["steps"][1]["exitCode"], 3);
     let forgetful = gpujob(&bed, &["run", "-f", "-"], &bed.manifest("job", spec));
-    assert_says(forgetful.stderr, &["this removes the upload of job"]);
+    assert_says(forgetful.exits(3).stderr, &["this removes the upload of job"]);
 }
 
 #[test]

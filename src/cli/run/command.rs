@@ -8,9 +8,11 @@ use kube::CustomResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
 
+use super::COMMIT_ANNOTATION;
 use super::started::Started;
 use crate::api::quantity::{Cpu, Size};
 use crate::api::{GpuJob, GpuJobSpec, MAX_GPUS, Resources, Step, StepSettings};
+use crate::cli::awaited::Awaited;
 use crate::cli::shared::input::parse_size;
 use crate::cli::shared::kubernetes::{KubeFlags, Kubernetes};
 use crate::cli::shared::output::note;
@@ -64,6 +66,7 @@ pub async fn create(
     flags: &CommandFlags,
     name: Option<String>,
     folder: Option<&Path>,
+    commit: Option<&str>,
     kube: &KubeFlags,
 ) -> anyhow::Result<(Kubernetes, Vec<Started>)> {
     let mut spec = flags.spec();
@@ -71,21 +74,29 @@ pub async fn create(
     let name = name.unwrap_or_else(|| format!("run-{:08x}", fastrand::u32(..)));
     let kubernetes = kube.connect().await?;
     if let Some(folder) = folder {
-        create_job(&kubernetes, &name, &spec, true).await?;
+        create_job(&kubernetes, &name, &spec, commit, true).await?;
         let upload = Upload::pack(folder, &kubernetes, [kubernetes.namespace.clone()].into()).await?;
         spec.upload = Some(upload.digest.to_string());
         upload.send().await?;
     }
-    let job = create_job(&kubernetes, &name, &spec, false).await?;
+    let job = create_job(&kubernetes, &name, &spec, commit, false).await?;
     note(format!("gpujob/{name} created"));
-    Ok((kubernetes, vec![Started { job, earlier_launches: 0, steps_of_earlier_upload: Vec::new() }]))
+    let awaited = Awaited::created(job, spec);
+    Ok((kubernetes, vec![Started { awaited, earlier_launches: 0, tasks_going_on: Vec::new(), why_nothing_runs: None }]))
 }
 
-async fn create_job(kubernetes: &Kubernetes, name: &str, spec: &GpuJobSpec, dry_run: bool) -> anyhow::Result<JobRef> {
-    let object = DynamicObject::new(name, &GpuJob::api_resource()).data(json!({"spec": spec}));
+async fn create_job(
+    kubernetes: &Kubernetes,
+    name: &str,
+    spec: &GpuJobSpec,
+    commit: Option<&str>,
+    dry_run: bool,
+) -> anyhow::Result<JobRef> {
+    let mut object = DynamicObject::new(name, &GpuJob::api_resource()).data(json!({"spec": spec}));
+    object.metadata.annotations = commit.map(|commit| [(COMMIT_ANNOTATION.into(), commit.into())].into());
     match own_jobs::create(kubernetes.client.clone(), &kubernetes.namespace, &object, dry_run).await {
         Err(ClusterError::Refused { code: 409, .. }) => {
-            bail!("there is a GpuJob {name} already; choose another --name, or first: kubectl delete gpujob {name}")
+            bail!("there is a GpuJob {name} already; choose another --name, or leave that flag out")
         }
         created => Ok(created?),
     }

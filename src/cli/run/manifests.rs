@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{anyhow, ensure};
+use anyhow::{anyhow, bail, ensure};
 use kube::ResourceExt;
-use kube::api::DynamicObject;
+use serde_json::Value;
 
+use super::decision::forgotten_upload;
 use super::overrides::Overrides;
 use super::started::Started;
-use crate::api::{StepPhase, StepStatus};
+use super::submission::{EditFlags, Submission};
 use crate::cli::shared::input::{self, Input};
 use crate::cli::shared::kubernetes::{KubeFlags, Kubernetes};
 use crate::cli::shared::output::note;
@@ -17,8 +18,16 @@ use crate::cli::upload::Upload;
 use crate::cluster::ClusterError;
 use crate::cluster::apply::Target;
 use crate::manifest::{Document, File, Judge};
-use crate::model::ids::JobRef;
 use crate::plan::policy::Policy;
+
+pub struct Inputs<'a> {
+    pub files: &'a [PathBuf],
+    pub overrides: &'a Overrides,
+    pub edit: &'a EditFlags,
+    /// The folder to upload.
+    pub folder: Option<&'a Path>,
+    pub commit: Option<&'a str>,
+}
 
 struct Manifest {
     file: String,
@@ -31,26 +40,32 @@ struct Object {
     target: Target,
 }
 
-pub async fn apply(
-    paths: &[PathBuf],
-    overrides: &Overrides,
-    folder: Option<&Path>,
-    kube: &KubeFlags,
-) -> anyhow::Result<(Kubernetes, Vec<Started>)> {
-    let mut manifests = read_manifests(paths)?;
-    let jobs = manifests.iter_mut().filter(|manifest| manifest.document.own_kind() == Some("GpuJob"));
-    overrides.apply(jobs.map(|manifest| &mut manifest.document.value).collect())?;
+/// A ConfigMap that exists, and gets other contents.
+struct ChangedConfigMap {
+    namespace: String,
+    name: String,
+}
+
+/// Returns the GpuJobs of the input. Every refusal is looked for before anything is sent or applied.
+pub async fn apply(inputs: Inputs<'_>, kube: &KubeFlags) -> anyhow::Result<(Kubernetes, Vec<Started>)> {
+    let mut manifests = read_manifests(inputs.files)?;
+    let jobs = manifests.iter_mut().filter(|manifest| manifest.is_job());
+    inputs.overrides.apply(jobs.map(|manifest| &mut manifest.document.value).collect())?;
+    if let Some(step) = &inputs.edit.from {
+        check_from(step, &manifests)?;
+    }
     let kubernetes = kube.connect().await?;
     let mut namespaces = BTreeSet::new();
     for manifest in &manifests {
         manifest.check_namespace(kube.namespace.as_deref())?;
-        if manifest.document.job_spec_pointer().is_some() {
+        if manifest.document.upload_holder_pointer().is_some() {
             namespaces.insert(manifest.namespace().unwrap_or(&kubernetes.namespace).to_owned());
         }
     }
+    let has_work = !namespaces.is_empty();
     let mut upload = None;
-    if let Some(folder) = folder
-        && !namespaces.is_empty()
+    if let Some(folder) = inputs.folder
+        && has_work
     {
         let packed = Upload::pack(folder, &kubernetes, namespaces).await?;
         manifests.iter_mut().for_each(|manifest| manifest.set_upload(&packed));
@@ -63,15 +78,54 @@ pub async fn apply(
         let target = target.map_err(|error| manifest.explain(error, &judge))?;
         objects.push(Object { manifest, target });
     }
-    ensure!(objects.iter().any(Object::is_job), "the input holds no GpuJob; use kubectl apply");
-    // Jobs are applied last, so that none starts with the previous version of its scripts and Secrets.
-    objects.sort_by_key(Object::is_job);
-    dry_run_all(&objects, &judge).await?;
+    ensure!(has_work, "the input holds no GpuJob, GpuCronJob or GpuService; use kubectl apply");
+    // What runs steps is applied last, so that no step starts with the previous version of its scripts and Secrets.
+    objects.sort_by_key(|object| object.manifest.document.upload_holder_pointer().is_some());
+    let changed_config_maps = dry_run_all(&objects, &judge).await?;
+    let (jobs, others): (Vec<&Object>, Vec<&Object>) = objects.iter().partition(|object| object.manifest.is_job());
+    if !inputs.edit.replace {
+        for object in &others {
+            object.check_upload_is_kept().await?;
+        }
+    }
+    let mut submissions = Vec::new();
+    for Object { manifest, target } in jobs {
+        let namespace = manifest.namespace().unwrap_or(&kubernetes.namespace);
+        let of_namespace = changed_config_maps.iter().filter(|changed| changed.namespace == namespace);
+        let changed_config_maps = of_namespace.map(|changed| changed.name.as_str()).collect();
+        submissions.push(Submission { target, flags: inputs.edit, changed_config_maps, commit: inputs.commit });
+    }
+    check_all(&submissions).await?;
     if let Some(upload) = upload {
         upload.send().await?;
+        // Sending can take minutes, in which a job may have started or ended.
+        check_all(&submissions).await?;
     }
-    let started = apply_all(&objects, &judge, &kubernetes).await?;
+    for Object { manifest, target } in others {
+        let applied = target.apply(false).await.map_err(|error| manifest.explain(error, &judge))?;
+        note(format!("{}/{} applied", manifest.kind().to_lowercase(), applied.name_any()));
+    }
+    let mut started = Vec::new();
+    for submission in &submissions {
+        started.push(submission.apply().await?);
+    }
     Ok((kubernetes, started))
+}
+
+fn check_from(step: &str, manifests: &[Manifest]) -> anyhow::Result<()> {
+    let jobs: Vec<&Manifest> = manifests.iter().filter(|manifest| manifest.is_job()).collect();
+    ensure!(jobs.len() == 1, "--from is for one GpuJob, and the input has {}", jobs.len());
+    let steps = jobs[0].document.value["spec"]["steps"].as_array().into_iter().flatten();
+    let names: Vec<&str> = steps.filter_map(|step| step["name"].as_str()).collect();
+    ensure!(names.contains(&step), "--from {step}: the GpuJob has no such step; it has {}", names.join(", "));
+    Ok(())
+}
+
+async fn check_all(submissions: &[Submission<'_>]) -> anyhow::Result<()> {
+    for submission in submissions {
+        submission.check().await?;
+    }
+    Ok(())
 }
 
 fn read_manifests(paths: &[PathBuf]) -> anyhow::Result<Vec<Manifest>> {
@@ -90,81 +144,65 @@ fn read_manifests(paths: &[PathBuf]) -> anyhow::Result<Vec<Manifest>> {
 }
 
 /// Tries every object first, so that nothing is changed if anything would be refused.
-async fn dry_run_all(objects: &[Object], judge: &Judge) -> anyhow::Result<()> {
+async fn dry_run_all(objects: &[Object], judge: &Judge) -> anyhow::Result<Vec<ChangedConfigMap>> {
+    let mut changed_config_maps = Vec::new();
     for object in objects {
-        match object.apply(true).await {
-            Ok(_) => {}
+        match object.dry_run().await {
+            Ok(changed) => changed_config_maps.extend(changed),
             // An object cannot be tried if its namespace is still to be created.
             Err(ClusterError::Refused { code: 404, .. }) => {}
             Err(error) => return Err(object.manifest.explain(error, judge)),
         }
     }
-    Ok(())
-}
-
-/// Returns the GpuJobs among the objects.
-async fn apply_all(objects: &[Object], judge: &Judge, kubernetes: &Kubernetes) -> anyhow::Result<Vec<Started>> {
-    let mut jobs = Vec::new();
-    for object in objects {
-        let mut steps_of_earlier_upload = Vec::new();
-        if object.is_job() {
-            steps_of_earlier_upload = object.manifest.compare_upload(kubernetes).await;
-        }
-        let applied = object.apply(false).await.map_err(|error| object.manifest.explain(error, judge))?;
-        let name = applied.name_any();
-        let kind = object.manifest.document.value["kind"].as_str().unwrap_or_default();
-        note(format!("{}/{name} applied", kind.to_lowercase()));
-        if object.is_job() {
-            let uid = applied.uid().unwrap_or_default();
-            let namespace = applied.namespace().unwrap_or_default();
-            let earlier_launches = applied.data["status"]["launches"].as_u64().unwrap_or(0);
-            jobs.push(Started { job: JobRef { uid, namespace, name }, earlier_launches, steps_of_earlier_upload });
-        }
-    }
-    Ok(jobs)
+    Ok(changed_config_maps)
 }
 
 impl Object {
-    fn is_job(&self) -> bool {
-        self.manifest.document.own_kind() == Some("GpuJob")
+    /// For a GpuCronJob or a GpuService. A GpuJob's upload is part of the decision about that job.
+    async fn check_upload_is_kept(&self) -> anyhow::Result<()> {
+        let Some(holder) = self.manifest.document.upload_holder_pointer() else { return Ok(()) };
+        let has_upload = |object: &Value| object.pointer(holder).is_some_and(|spec| spec["upload"].is_string());
+        if !has_upload(&self.target.object)
+            && let Some(stored) = self.target.stored().await?
+            && has_upload(&stored.data)
+        {
+            bail!(forgotten_upload(&stored.name_any()));
+        }
+        Ok(())
     }
 
-    async fn apply(&self, dry_run: bool) -> Result<DynamicObject, ClusterError> {
-        if self.is_job() { self.target.apply_job(dry_run).await } else { self.target.apply(dry_run).await }
+    async fn dry_run(&self) -> Result<Option<ChangedConfigMap>, ClusterError> {
+        if self.manifest.is_job() {
+            return self.target.try_job().await.map(|()| None);
+        }
+        let applied = self.target.apply(true).await?;
+        if self.manifest.kind() != "ConfigMap" {
+            return Ok(None);
+        }
+        let Some(stored) = self.target.stored().await? else { return Ok(None) };
+        let is_changed = ["data", "binaryData"].iter().any(|field| stored.data[field] != applied.data[field]);
+        let namespace = applied.namespace().unwrap_or_default();
+        Ok(is_changed.then(|| ChangedConfigMap { namespace, name: applied.name_any() }))
     }
 }
 
 impl Manifest {
-    fn namespace(&self) -> Option<&str> {
-        self.document.value["metadata"]["namespace"].as_str()
+    fn kind(&self) -> &str {
+        self.document.value["kind"].as_str().unwrap_or_default()
     }
 
-    /// Returns the steps that have succeeded with another upload than this manifest's, and warns if it drops the upload.
-    async fn compare_upload(&self, kubernetes: &Kubernetes) -> Vec<StepStatus> {
-        let value = &self.document.value;
-        let Some(name) = value["metadata"]["name"].as_str() else { return Vec::new() };
-        let kubernetes = kubernetes.in_namespace(self.namespace().unwrap_or(&kubernetes.namespace));
-        let Ok(earlier) = kubernetes.job(name).await else { return Vec::new() };
-        match (earlier.spec.ok().and_then(|spec| spec.upload), value["spec"]["upload"].as_str()) {
-            // The job would go on with whatever its workspace has, or with no code at all.
-            (Some(_), None) => {
-                note(format!(
-                    "warning: this removes the upload of {name}; to keep it, run this again with --upload DIR"
-                ));
-                Vec::new()
-            }
-            (before, now) if before.as_deref() == now => Vec::new(),
-            _ => {
-                let steps = earlier.status.map(|status| status.steps).unwrap_or_default();
-                steps.into_iter().filter(|step| step.phase == StepPhase::Succeeded).collect()
-            }
-        }
+    fn is_job(&self) -> bool {
+        self.kind() == "GpuJob"
+    }
+
+    fn namespace(&self) -> Option<&str> {
+        self.document.value["metadata"]["namespace"].as_str()
     }
 
     fn set_upload(&mut self, upload: &Upload) {
         let spec = self
             .document
-            .job_spec_pointer()
+            .upload_holder_pointer()
             .and_then(|pointer| self.document.value.pointer_mut(pointer)?.as_object_mut());
         if let Some(spec) = spec {
             spec.insert("upload".into(), upload.digest.to_string().into());

@@ -38,6 +38,7 @@ impl Overrides {
             let Some(object) = jobs[0].as_object_mut() else { return Ok(()) };
             if let Value::Object(metadata) = object.entry("metadata").or_insert(Value::Object(Default::default())) {
                 metadata.insert("name".into(), name.as_str().into());
+                metadata.remove("generateName");
             }
         }
         let mut parameters: Vec<_> =

@@ -1,12 +1,15 @@
 //! What both forms of `run` leave to be watched.
 
-use crate::api::StepStatus;
-use crate::model::ids::JobRef;
+use crate::api::TaskRecord;
+use crate::cli::awaited::Awaited;
 
 /// A job that has just been applied.
 pub struct Started {
-    pub job: JobRef,
+    pub awaited: Awaited,
+    /// The job's count of launches before the command changed it.
     pub earlier_launches: u64,
-    /// The steps that had succeeded with another upload than the one that has just been set.
-    pub steps_of_earlier_upload: Vec<StepStatus>,
+    /// The tasks of those launches that go on running.
+    pub tasks_going_on: Vec<TaskRecord>,
+    /// Set if the job had ended, and the command has given it nothing to do.
+    pub why_nothing_runs: Option<String>,
 }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::dashboard::{Dashboard, JobPath};
 use super::problem::{Problem, ProblemKind};
 use crate::api::{StepPhase, TaskState};
+use crate::cli::retry::LostWork;
 use crate::cli::spec_patch::{Action, patch_for};
 use crate::cli::status::report_with_values;
 use crate::cluster::apply;
@@ -31,13 +32,15 @@ pub struct JobPage {
 }
 
 /// An action is meant for the job as the page has shown it.
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Version {
     uid: String,
     generation: i64,
     /// A retry would then start a second copy beside one that may still be running, so the page asks first.
     has_unreachable_task: bool,
+    /// What a retry would throw away, as words that follow "A retry". The page asks first about that too.
+    lost_by_retry: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -68,7 +71,17 @@ impl Version {
     fn of(job: &JobObject) -> Self {
         let mut live_tasks = job.status.iter().flat_map(|status| status.live_tasks());
         let has_unreachable_task = live_tasks.any(|task| task.state == TaskState::Unreachable);
-        Self { uid: job.job.uid.clone(), generation: job.generation, has_unreachable_task }
+        let lost_work = if Button::Retry.is_offered_for(job) { LostWork::of_retry(job, None) } else { None };
+        let lost_by_retry = lost_work.map(|lost| lost.to_string());
+        Self { uid: job.job.uid.clone(), generation: job.generation, has_unreachable_task, lost_by_retry }
+    }
+
+    /// Steps start and end all the time, so only a retry is refused because the work that it costs has changed.
+    fn allows(&self, click: &Click) -> bool {
+        let shown = &click.version;
+        (&self.uid, self.generation, self.has_unreachable_task)
+            == (&shown.uid, shown.generation, shown.has_unreachable_task)
+            && (click.action != Button::Retry || self.lost_by_retry == shown.lost_by_retry)
     }
 }
 
@@ -132,7 +145,7 @@ pub async fn act(
     Json(click): Json<Click>,
 ) -> Result<Json<()>, Problem> {
     let job = dashboard.job(&name).await?;
-    if Version::of(&job) != click.version {
+    if !Version::of(&job).allows(&click) {
         return Err(ProblemKind::Failed.because("the job has been changed meanwhile; look at it again first"));
     }
     let patch = patch_for(&click.action.action(), &job)?;

@@ -93,10 +93,14 @@ function warningBefore(job, action) {
   if (action === "Suspend" && job.timeline.some((times) => times.liveTasks > 0)) {
     return `${stop} Their steps start again when you resume the job.`;
   }
-  if (action === "Retry" && job.version.hasUnreachableTask) {
-    return "A task cannot be reached, and may still be running. A retry gives up on it, so the step could run twice.";
-  }
-  return undefined;
+  if (action !== "Retry") return undefined;
+  const { lostByRetry, hasUnreachableTask } = job.version;
+  const warnings = [
+    lostByRetry && `A retry ${lostByRetry}.`,
+    hasUnreachableTask &&
+      "A task cannot be reached, and may still be running. A retry gives up on it, so the step could run twice.",
+  ];
+  return warnings.filter(Boolean).join(" ");
 }
 
 /**

@@ -100,7 +100,7 @@ interface StepTimes {
 type Action = "Suspend" | "Resume" | "Retry" | "Cancel";
 
 interface JobPage {
-  version: { uid: string; generation: number; hasUnreachableTask: boolean };
+  version: { uid: string; generation: number; hasUnreachableTask: boolean; lostByRetry: string | null };
   report: {
     namespace: string;
     name: string;

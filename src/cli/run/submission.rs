@@ -1,0 +1,112 @@
+//! Applies one GpuJob, if the decision about the job that it finds allows that.
+
+use std::collections::BTreeSet;
+
+use anyhow::{anyhow, bail};
+use clap::Args;
+use kube::ResourceExt;
+use kube::api::DynamicObject;
+use serde_json::{Value, json};
+
+use super::COMMIT_ANNOTATION;
+use super::decision::{Decision, Request, decide};
+use super::started::Started;
+use crate::api::decode_spec;
+use crate::cli::awaited::Awaited;
+use crate::cli::shared::kubernetes::parse_dns_label;
+use crate::cli::shared::output::note;
+use crate::cli::spec_patch::new_retry_id;
+use crate::cluster::apply::{Target, decode_job};
+
+/// Each further try means that yet another edit of the job has come first.
+const MAX_TRIES: usize = 10;
+
+#[derive(Args)]
+#[command(next_help_heading = "For a job that exists")]
+pub struct EditFlags {
+    /// Stop the tasks that are in the way of the change, and run their steps again
+    #[arg(long, conflicts_with = "command")]
+    pub replace: bool,
+    /// Run this step and all that follow from it again, even those that succeeded
+    #[arg(long, value_parser = parse_dns_label, value_name = "STEP", conflicts_with = "command")]
+    pub from: Option<String>,
+}
+
+pub struct Submission<'a> {
+    pub target: &'a Target,
+    pub flags: &'a EditFlags,
+    pub changed_config_maps: BTreeSet<&'a str>,
+    pub commit: Option<&'a str>,
+}
+
+/// The job as it is stored, and what is to be done to it.
+struct Finding {
+    stored: Option<DynamicObject>,
+    decision: Decision,
+    retry_id: String,
+}
+
+impl Submission<'_> {
+    /// Fails if the job would be refused as things stand, and changes nothing.
+    pub async fn check(&self) -> anyhow::Result<()> {
+        self.find().await.map(drop)
+    }
+
+    /// Decides again whenever another edit has come between the decision and the write.
+    pub async fn apply(&self) -> anyhow::Result<Started> {
+        for _ in 0..MAX_TRIES {
+            let finding = self.find().await?;
+            let Some(applied) = self.target_for(&finding).apply_job(finding.stored.as_ref()).await? else { continue };
+            let name = applied.name_any();
+            note(format!("gpujob/{name} applied"));
+            let Finding { stored, decision, .. } = finding;
+            if !decision.stopped_steps.is_empty() {
+                note(format!("stopping the tasks of {}", Vec::from_iter(decision.stopped_steps).join(", ")));
+            }
+            let stored = stored.map(|stored| stored.data).unwrap_or_default();
+            return Ok(Started {
+                awaited: Awaited::new(&*decode_job(&applied)?),
+                earlier_launches: stored["status"]["launches"].as_u64().unwrap_or(0),
+                tasks_going_on: decision.tasks_going_on,
+                why_nothing_runs: decision.why_nothing_runs,
+            });
+        }
+        bail!("something else keeps editing the job; stop that, or choose another --name")
+    }
+
+    async fn find(&self) -> anyhow::Result<Finding> {
+        let retry_id = new_retry_id();
+        let Some(stored) = self.target.stored().await? else {
+            return Ok(Finding { stored: None, decision: Decision::default(), retry_id });
+        };
+        let request = Request {
+            spec: decode_spec(&self.target.object["spec"].to_string()),
+            replace: self.flags.replace,
+            from: self.flags.from.as_deref(),
+            changed_config_maps: self.changed_config_maps.clone(),
+            retry_id: retry_id.clone(),
+        };
+        let decision = decide(&*decode_job(&stored)?, &request, crate::clock::wall()).map_err(|why| anyhow!(why))?;
+        Ok(Finding { stored: Some(stored), decision, retry_id })
+    }
+
+    fn target_for(&self, Finding { stored, decision, retry_id }: &Finding) -> Target {
+        let mut target = self.target.clone();
+        if let (Some(from), Some(Value::Object(spec))) = (&decision.retry_from, target.object.get_mut("spec")) {
+            spec.insert("retryId".into(), retry_id.as_str().into());
+            spec.insert("retryFrom".into(), from.as_str().into());
+        }
+        // A result keeps the commit that it was started from.
+        let commit = match stored {
+            Some(stored) if decision.keeps_code => stored.annotations().get(COMMIT_ANNOTATION).map(String::as_str),
+            _ => self.commit,
+        };
+        if let (Some(commit), Some(Value::Object(metadata))) = (commit, target.object.get_mut("metadata")) {
+            let annotations = metadata.entry("annotations").or_insert(Value::Null);
+            if annotations.is_null() || annotations.is_object() {
+                annotations[COMMIT_ANNOTATION] = json!(commit);
+            }
+        }
+        target
+    }
+}
