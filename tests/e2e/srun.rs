@@ -8,7 +8,8 @@ use crate::harness::*;
 fn submit(bed: &Testbed, name: &str, options: &str, body: &str) {
     let script = format!("#!/bin/bash\n#SBATCH -J {name} -o {name}.out {options}\n{body}");
     let folder = format!("--sbatch=--chdir={}", bed.dir.open_folder("files"));
-    bed.kube.apply(&gpujob(bed, &["import", "slurm", "-", &folder], &script).exits(0).text());
+    let manifest = gpujob(bed, &["import", "slurm", "-", &folder], &script).exits(0).text();
+    bed.kube.try_kubectl(&["create", "-f", "-"], &manifest).unwrap();
 }
 
 /// Returns the output of the job that was submitted under this name.
