@@ -20,6 +20,10 @@ remove_copy() {
 }
 trap 'remove_copy; exit' TERM
 
+free_kibibytes() {
+  df -Pk "$sandbox" | { read -r _ && read -r _ _ _ size _ && echo "$size"; }
+}
+
 # It does not return, since the job ends only when whoever reads it is done.
 answer() {
   { echo "$1"; cat "$sandbox/entries" 2>/dev/null; } >"$sandbox/answer.new"
@@ -54,9 +58,21 @@ if [ "$1" = open ]; then
     if ! cp -al "$real" "$sandbox/copy.own" 2>/dev/null; then
       remove_copy
       needed=$(du -sk "$real" | { read -r size _ && echo "$size"; })
-      free=$(df -Pk "$sandbox" | { read -r _ && read -r _ _ _ size _ && echo "$size"; })
+      free=$(free_kibibytes)
       [ "$needed" -le $((free / 2)) ] || answer full
-      cp -a "$real" "$sandbox/copy.own" || answer failed
+      cp -a "$real" "$sandbox/copy.own" &
+      copier=$!
+      # Other readers may have counted on the same room. A full disk would fail the steps that run here.
+      while kill -0 "$copier" 2>/dev/null; do
+        if [ "$(free_kibibytes)" -lt $((free / 3)) ]; then
+          kill "$copier"
+          wait "$copier"
+          remove_copy
+          answer full
+        fi
+        sleep 0.1
+      done
+      wait "$copier" || answer failed
     fi
     real=$sandbox/copy.own
     ;;

@@ -19,6 +19,7 @@ use crate::api::{GpuJob, GpuJobSpec};
 use crate::cluster::{ClusterError, apply, own_jobs};
 use crate::inspect::files::{Entry, MAX_ENTRIES};
 use crate::mesos::sandbox::{PlainFile, Sandbox};
+use crate::model::ids::READER_PREFIX;
 use crate::model::objects::JobObject;
 use crate::model::time::Moment;
 
@@ -41,7 +42,7 @@ fn reader_name(job: &JobName, id: &str) -> Result<JobName, AccessError> {
     if id.len() != 12 || !id.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
         return Err(ErrorKind::Invalid.error("reader must be 12 lower-case hexadecimal digits"));
     }
-    Ok(JobName { namespace: job.namespace.clone(), name: format!("gpujob-reader-{id}") })
+    Ok(JobName { namespace: job.namespace.clone(), name: format!("{READER_PREFIX}{id}") })
 }
 
 /// It runs as the user of the job's first step, who owns the folder, and only where that step may run.
@@ -223,4 +224,34 @@ fn parse_entry(record: &str, targets: &HashMap<&str, &str>) -> Option<Entry> {
         Entry::new(relative.into(), u32::from_str_radix(mode, 16).ok()?, size.parse().ok()?, modified.parse().ok()?);
     entry.target = targets.get(path).and_then(|target| target.strip_suffix('\n')).map(Into::into);
     Some(entry)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{self, Permissions};
+    use std::os::unix::fs::PermissionsExt;
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn a_copy_is_given_up_when_others_fill_the_disk_meanwhile() {
+        let dir = testbed::Workdir::default();
+        let (sandbox, workspace) = (dir.open_folder("sandbox"), dir.open_folder("workspace"));
+        // This cp makes no hard links and never ends, and the disk loses its room once a copy has begun.
+        for (name, script) in [
+            ("cp", r#"test "$1" = -a && mkdir "$3" && exec sleep 999"#),
+            ("df", r#"echo; if test -e "$2/copy.own"; then echo disk 0 0 100 0; else echo disk 0 0 9000 0; fi"#),
+        ] {
+            let tool = dir.write(&format!("tools/{name}"), format!("#!/bin/sh\n{script}\n"));
+            fs::set_permissions(tool, Permissions::from_mode(0o755)).unwrap();
+        }
+        let mut reader = Command::new("/bin/sh");
+        reader.args(["-c", SCRIPT, "gpujob", "open", "", &workspace]).current_dir(&workspace);
+        reader.env("MESOS_SANDBOX", &sandbox).env("PATH", format!("{}/tools:/usr/bin:/bin", dir.path.display()));
+        let _reader = dir.daemon("reader", reader);
+        let answer = testbed::eventually("the answer", || fs::read(format!("{sandbox}/answer")));
+        assert_eq!(parse(&answer, &[], &[]).err().map(|error| error.kind), Some(ErrorKind::TooLarge));
+        assert!(!fs::exists(format!("{sandbox}/copy.own")).unwrap());
+    }
 }
