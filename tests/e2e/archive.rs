@@ -199,8 +199,8 @@ fn an_agent_that_does_not_answer_keeps_no_other_namespace_from_the_archive() {
     fs::rename(&store, &away).unwrap();
     bed.submit("stuck", &array(100));
     bed.ends("stuck", "Succeeded");
-    command(&bed, &format!("cordon {} --mesos-master {}", bed.agents[0].address(), bed.master.address())).exits(0);
     bed.add_agent(CPU_AGENT);
+    command(&bed, &format!("cordon {} --mesos-master {}", bed.agents[0].address(), bed.master.address())).exits(0);
     bed.agents[0].daemon.pause();
     fs::rename(&away, &store).unwrap();
 
