@@ -76,7 +76,7 @@ fn a_user_who_reaches_only_the_api_server_gets_code_in_and_results_out_within_th
     bed.kube.kubectl("label namespace ops pod-security.kubernetes.io/enforce=restricted");
     let values = format!(
         "mesos.master={},metrics.host=127.0.0.1,metrics.port={},server.enabled=true,server.host=127.0.0.1,server.port={},\
-         store.url=file://{},store.volume.persistentVolumeClaim.claimName=store",
+         store.url=file://{},store.volume.persistentVolumeClaim.claimName=store,trustedNamespaces={{team,other}}",
         bed.master.address(),
         free_port(),
         free_port(),
