@@ -39,7 +39,8 @@ fn a_new_upload_keeps_the_newer_checkpoint_and_removes_the_old_package() {
 #[test]
 fn jobs_that_borrow_one_workspace_each_run_their_own_upload() {
     let (bed, _controller, _server) = with_server(&[]);
-    let uploads = ["0", "1", "2"].map(|rate| send(&bed, &format!("code-{rate}"), &[("config", &format!("lr={rate}\n"))]));
+    let uploads =
+        ["0", "1", "2"].map(|rate| send(&bed, &format!("code-{rate}"), &[("config", &format!("lr={rate}\n"))]));
     let prepare = "{name: a, script: 'echo rows >data'}";
     let of_lender = |steps: &str| format!("upload: '{}', workspace: {{size: 10Mi}}, steps: [{steps}]", uploads[0]);
     bed.submit("lender", &of_lender(prepare));
