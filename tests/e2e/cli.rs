@@ -94,6 +94,20 @@ fn a_job_is_watched_suspended_resumed_and_retried() {
 }
 
 #[test]
+fn both_forms_of_run_say_that_a_job_waits_for_a_user_of_its_own() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let _controller = Controller::start_without_trust(&bed.dir, &bed.kube.kubeconfig, &bed.master.address(), &[]);
+    quota(&bed, "other", "");
+    run_another_job(&bed, "first");
+    let file = bed.dir.write("job.yaml", bed.manifest("other/job", "steps: [{name: a, script: 'true'}]"));
+    for (name, arguments) in [("manifest", ["-f", &file]), ("command", ["--", "true"])] {
+        let run = gpujob_daemon(&bed, name, &[&["run", "-n", "other"], &arguments[..]].concat());
+        until("the command to name the fix", || run.log().contains("--task-user other=USER"));
+    }
+    assert_says(command(&bed, "status -n other job").exits(0).text(), &["--task-user other=USER"]);
+}
+
+#[test]
 fn a_terminal_gets_a_bar_and_colours_unless_they_are_turned_off() {
     let bed = Testbed::start(&[CPU_AGENT]);
     let _controller = bed.controller(&[]);

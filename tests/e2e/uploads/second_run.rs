@@ -149,11 +149,12 @@ fn an_edit_that_would_stop_a_task_needs_replace_and_no_watcher_takes_the_new_res
 fn a_submission_that_is_overtaken_after_its_decision_decides_again() {
     let bed = Testbed::start(&[CPU_AGENT]);
     let _controller = bed.controller(&[]);
-    for (job, exists) in [("new", false), ("old", true)] {
-        if exists {
-            bed.submit(job, "steps: [{name: a, script: 'true'}]");
-            bed.ends(job, "Succeeded");
-        }
+    for job in ["applied", "patched"] {
+        run_another_job(&bed, job);
+    }
+    // A field of another tool makes the command replace the spec, in place of applying it.
+    bed.patch("patched", json!({"priority": 1}));
+    for job in ["new", "applied", "patched"] {
         let file = bed.dir.write("job.yaml", bed.manifest(job, "steps: [{name: a, script: 'echo mine'}]"));
         let rival = || {
             bed.submit(job, "steps: [{name: a, script: 'MARK; HOLD'}]");
@@ -168,14 +169,9 @@ fn a_submission_that_is_overtaken_after_its_decision_decides_again() {
 
 /// Holds back the command's first real write until `rival` has returned.
 fn run_overtaken(bed: &Testbed, file: &str, rival: impl FnOnce()) -> Ran {
-    let port = testbed::free_port();
-    let mut kubectl = Command::new(testbed::tool("kubectl"));
-    kubectl.args(["proxy", "--address=127.0.0.1", &format!("--port={port}")]).envs(bed.kube.client_variables());
-    let plain_api = bed.dir.daemon(&format!("kubectl-{port}"), kubectl);
-    until("kubectl to serve the API", || plain_api.log().contains("Starting to serve"));
     let meeting = Arc::new(Barrier::new(2));
     let (proxys_meeting, once) = (meeting.clone(), Once::new());
-    let proxy = Proxy::http(port, move |request| {
+    let api = TamperedApi::start(bed, move |request| {
         if request.head.starts_with("PATCH") && !request.head.contains("dryRun") {
             once.call_once(|| {
                 proxys_meeting.wait();
@@ -184,19 +180,58 @@ fn run_overtaken(bed: &Testbed, file: &str, rival: impl FnOnce()) -> Ran {
         }
         None
     });
-    let kubeconfig = json!({
-        "current-context": "a",
-        "clusters": [{"name": "a", "cluster": {"server": format!("http://{}", proxy.address())}}],
-        "contexts": [{"name": "a", "context": {"cluster": "a"}}],
-    });
-    let kubeconfig = bed.dir.write("overtaken.kubeconfig", kubeconfig.to_string());
     std::thread::scope(|scope| {
-        let command = scope.spawn(|| gpujob_as(&kubeconfig, bed, &["run", "-f", file], ""));
+        let command = scope.spawn(|| gpujob_as(&api.kubeconfig, bed, &["run", "-f", file], ""));
         meeting.wait();
         rival();
         meeting.wait();
         command.join().unwrap()
     })
+}
+
+#[test]
+fn a_job_whose_status_never_rests_can_still_be_replaced() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let _controller = bed.controller(&[]);
+    bed.submit("job", "steps: [{name: a, script: 'MARK; HOLD'}]");
+    bed.await_marks("job", 1);
+    let api = TamperedApi::start(&bed, |request| {
+        let conflict = json!({"kind": "Status", "status": "Failure", "reason": "Conflict", "code": 409});
+        let is_fenced = String::from_utf8_lossy(&request.body).contains("resourceVersion");
+        is_fenced.then(|| format!("409 Conflict\r\nContent-Type: application/json\r\n\r\n{conflict}"))
+    });
+    let edited =
+        bed.manifest("job", "steps: [{name: a, script: MARK}]").replace("namespace: default", "labels: {a: b}");
+    gpujob_as(&api.kubeconfig, &bed, &["run", "-f", "-", "--replace"], &edited).exits(0);
+    assert_eq!((bed.marks("job").len(), &bed.kube.job("job").unwrap()["metadata"]["labels"]["a"]), (2, &json!("b")));
+}
+
+/// The testbed's API server without TLS, behind a proxy that can delay or answer each request.
+struct TamperedApi {
+    kubeconfig: String,
+    _proxy: Proxy,
+    _kubectl: Daemon,
+}
+
+impl TamperedApi {
+    fn start(bed: &Testbed, tamper: impl Fn(&proxy::Request) -> Option<String> + Send + Sync + 'static) -> Self {
+        let port = testbed::free_port();
+        let mut kubectl = Command::new(testbed::tool("kubectl"));
+        kubectl.args(["proxy", "--address=127.0.0.1", &format!("--port={port}")]).envs(bed.kube.client_variables());
+        let kubectl = bed.dir.daemon(&format!("kubectl-{port}"), kubectl);
+        until("kubectl to serve the API", || kubectl.log().contains("Starting to serve"));
+        let proxy = Proxy::http(port, tamper);
+        let kubeconfig = json!({
+            "current-context": "a",
+            "clusters": [{"name": "a", "cluster": {"server": format!("http://{}", proxy.address())}}],
+            "contexts": [{"name": "a", "context": {"cluster": "a"}}],
+        });
+        Self {
+            kubeconfig: bed.dir.write("tampered.kubeconfig", kubeconfig.to_string()),
+            _proxy: proxy,
+            _kubectl: kubectl,
+        }
+    }
 }
 
 #[test]
