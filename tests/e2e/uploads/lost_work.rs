@@ -16,7 +16,7 @@ const PATHS: &[&str] = &["train.py", "model", "ckpt/last"];
 /// A history mostly waits for the cluster, so several run at once.
 const PEOPLE: usize = 4;
 const HISTORIES_EACH: u32 = 2;
-const ACTIONS: usize = 30;
+const ACTIONS: usize = 35;
 
 #[derive(Clone, Copy, Debug)]
 enum Action {
@@ -39,9 +39,9 @@ enum Action {
 fn actions() -> impl Strategy<Value = Vec<Action>> {
     let seldom = || prop::bool::weighted(0.3);
     let action = prop_oneof![
-        5 => select(PATHS).prop_map(Action::Edit),
+        6 => select(PATHS).prop_map(Action::Edit),
         1 => select(PATHS).prop_map(Action::Delete),
-        2 => select(PATHS).prop_map(Action::StepWrites),
+        5 => select(PATHS).prop_map(Action::StepWrites),
         3 => select(&[0, 1, 1][..]).prop_map(Action::StepExits),
         6 => (seldom(), seldom()).prop_map(|(replace, from)| Action::Run { replace, from }),
         4 => (prop::option::weighted(0.3, select(PATHS)), seldom()).prop_map(|(path, force)| Action::Copy { path, force }),
