@@ -121,7 +121,7 @@ echo "$SLURM_NNODES $SLURM_RESTART_COUNT" >>starts
 if [[ ! $SLURM_RESTART_COUNT ]]; then
   srun -n2 python3 saver.py requeue &
   until [[ -e requeue.0 && -e requeue.1 ]]; do sleep 0.1; done
-  srun -r1 -N1 -n1 scontrol requeue $SLURM_JOB_ID
+  srun --overlap -r1 -N1 -n1 scontrol requeue $SLURM_JOB_ID
 fi
 export task='a "b'
 unset PYTHONUNBUFFERED
