@@ -8,11 +8,11 @@ use kube::CustomResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
 
-use super::COMMIT_ANNOTATION;
 use super::started::Started;
 use crate::api::quantity::{Cpu, Size};
 use crate::api::{GpuJob, GpuJobSpec, MAX_GPUS, Resources, Step, StepSettings};
 use crate::cli::awaited::Awaited;
+use crate::cli::shared::git::COMMIT_ANNOTATION;
 use crate::cli::shared::input::parse_size;
 use crate::cli::shared::kubernetes::{KubeFlags, Kubernetes};
 use crate::cli::shared::output::note;

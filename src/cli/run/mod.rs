@@ -26,8 +26,6 @@ use super::verdict::Verdict;
 use super::watch::{self, Show};
 use crate::access::protocol::FoundTask;
 
-/// Git's commit at the time of `run`.
-const COMMIT_ANNOTATION: &str = "gpujob.dev/commit";
 /// Output is then given up on, and the command fails even if the job succeeds.
 const PATIENCE_FOR_OUTPUT: Duration = Duration::from_secs(60);
 

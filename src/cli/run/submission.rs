@@ -8,11 +8,11 @@ use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
-use super::COMMIT_ANNOTATION;
 use super::decision::{Decision, Request, decide};
 use super::started::Started;
 use crate::api::decode_spec;
 use crate::cli::awaited::Awaited;
+use crate::cli::shared::git::COMMIT_ANNOTATION;
 use crate::cli::shared::kubernetes::parse_dns_label;
 use crate::cli::shared::output::note;
 use crate::cli::spec_patch::new_retry_id;
