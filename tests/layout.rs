@@ -114,7 +114,9 @@ impl Source {
                 name => {
                     let mut below = self.0.iter().filter(|(other, _)| other.starts_with(&module));
                     let definer = below.find(|(_, items)| items.iter().any(|item| defines(item, name)));
-                    return Some(definer.map_or(module.clone(), |(definer, _)| definer.clone()));
+                    let is_passed_on = |other: &&Module| other.starts_with(&module) && other.last() == Some(segment);
+                    let source = definer.map(|(definer, _)| definer).or(self.0.keys().find(is_passed_on));
+                    return Some(source.unwrap_or(&module).clone());
                 }
             }
         }
