@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use crate::api::{GpuJobSpec, JobPhase, JobStatus, StepStatus, TaskRecord};
+use super::config_maps;
+use crate::api::{GpuJobSpec, JobPhase, JobStatus, StepPhase, StepStatus, TaskRecord};
 use crate::engine::preview::{self, Preview};
 use crate::model::objects::JobObject;
-use crate::model::references::ReferenceKind;
 use crate::model::time::Moment;
+use crate::plan::Plan;
 use crate::plan::policy::Policy;
-use crate::plan::{Plan, references};
 
 const BESIDE_OR_REPLACE: &str = "add --name NAME for another job beside it, or --replace to stop what runs";
 
@@ -31,6 +31,8 @@ pub struct Decision {
     pub tasks_going_on: Vec<TaskRecord>,
     /// The steps whose tasks the edit stops.
     pub stopped_steps: BTreeSet<String>,
+    /// The steps that keep results which they made with other contents of a ConfigMap.
+    pub results_of_earlier_config_maps: Vec<String>,
     /// Set if the job has ended, and the edit gives it nothing to do.
     pub why_nothing_runs: Option<String>,
     /// No result will come from other code or other steps than the job had already.
@@ -72,13 +74,12 @@ pub fn decide(stored: &JobObject, request: &Request, now: Moment) -> Result<Deci
         ));
     }
     if let Some(new_code) = &new_code {
-        interrupted.extend(steps_at_work(stored, status));
+        interrupted.extend(steps_at_work(stored, status, new_code.is_config_map));
         if !request.replace && !interrupted.is_empty() {
             return Err(format!(
-                "{name} is running {}, and {} would mix two versions in its results; {BESIDE_OR_REPLACE}{}",
+                "{name} is running {}, and {} would mix two versions in its results; {BESIDE_OR_REPLACE}",
                 joined(&interrupted, ", "),
                 new_code.description,
-                new_code.caution
             ));
         }
         restarted.extend(interrupted);
@@ -89,14 +90,26 @@ pub fn decide(stored: &JobObject, request: &Request, now: Moment) -> Result<Deci
 
     let preview = preview_from(&restarted)?;
     let has_nothing_to_run = status.is_finished() && !preview.has_work_left;
-    let why_nothing_runs =
-        if has_nothing_to_run { Some(explain_idle_job(name, status, new_code.as_ref(), request)?) } else { None };
+    let mut why_nothing_runs = None;
+    if has_nothing_to_run {
+        why_nothing_runs = Some(explain_idle_job(name, status, &plan, new_code.as_ref(), request)?);
+    }
+    let keeps_result = |name: &str| {
+        let has_result = |step: &StepStatus| step.phase == StepPhase::Succeeded || !step.completed_indexes.is_empty();
+        status.steps.iter().any(|step| step.name == name && has_result(step))
+            && preview.repeated.iter().all(|work| work.step != name)
+    };
+    let results_of_earlier_config_maps = (plan.steps.iter())
+        .filter(|step| keeps_result(&step.name) && config_maps::used_by(step, &request.changed_config_maps).is_some())
+        .map(|step| step.name.clone())
+        .collect();
     let is_stopped = |task: &TaskRecord| preview.stopped.iter().any(|stopped| stopped.id == task.id);
     Ok(Decision {
         retry_from: (!restarted.is_empty()).then(|| joined(&restarted, ",")),
         tasks_going_on: running_tasks(status).filter(|task| !is_stopped(task)).cloned().collect(),
         stopped_steps: preview.stopped.iter().map(|task| task.step.clone()).collect(),
         keeps_code: has_nothing_to_run || new_code.is_none() && only_goes_on(status, &plan, &preview),
+        results_of_earlier_config_maps,
         why_nothing_runs,
     })
 }
@@ -120,26 +133,22 @@ fn decide_without_plan(name: &str, status: &JobStatus, request: &Request, proble
 /// Code that the command brings, and that no digest of a step covers.
 struct NewCode {
     description: String,
-    /// Follows the advice to use another name.
-    caution: &'static str,
+    is_config_map: bool,
 }
 
 impl NewCode {
     fn of(stored: &JobObject, spec: &GpuJobSpec, plan: &Plan, request: &Request) -> Option<Self> {
-        let used = plan.steps.iter().flat_map(|step| references::wanted(step));
-        let mut config_maps = used.filter(|(kind, _)| *kind == ReferenceKind::ConfigMap).map(|(_, name)| name);
-        if let Some(changed) = config_maps.find(|name| request.changed_config_maps.contains(name.as_str())) {
-            return Some(Self {
-                description: format!("the change to the ConfigMap {changed}"),
-                caution: " (another job needs another name for the ConfigMap too)",
-            });
+        if let Some(changed) =
+            plan.steps.iter().find_map(|step| config_maps::used_by(step, &request.changed_config_maps))
+        {
+            return Some(Self { description: format!("the change to the ConfigMap {changed}"), is_config_map: true });
         }
         let stored_upload = stored.spec.as_ref().ok().and_then(|stored| stored.upload.as_ref());
         if stored_upload == spec.upload.as_ref() {
             return None;
         }
         let description = if spec.upload.is_some() { "a new upload" } else { "removing the upload" };
-        Some(Self { description: description.into(), caution: "" })
+        Some(Self { description: description.into(), is_config_map: false })
     }
 }
 
@@ -147,6 +156,7 @@ impl NewCode {
 fn explain_idle_job(
     name: &str,
     status: &JobStatus,
+    plan: &Plan,
     new_code: Option<&NewCode>,
     request: &Request,
 ) -> Result<String, String> {
@@ -167,28 +177,31 @@ fn explain_idle_job(
         (cause, way_on)
     };
     let text = format!("{ended}, and {cause}; {way_on}");
-    if request.from.is_some() || has_succeeded && new_code.is_some() { Err(text) } else { Ok(text) }
+    let has_other_work = new_code.is_some() || status.workspace_is_gone() && !has_same_steps(status, plan);
+    if request.from.is_some() || has_succeeded && has_other_work { Err(text) } else { Ok(text) }
 }
 
 /// Whether the job is under way, and goes on with the steps that it has.
 fn only_goes_on(status: &JobStatus, plan: &Plan, preview: &Preview) -> bool {
+    !status.is_finished() && preview.stopped.is_empty() && preview.repeated.is_empty() && has_same_steps(status, plan)
+}
+
+fn has_same_steps(status: &JobStatus, plan: &Plan) -> bool {
     let planned = plan.steps.iter().map(|step| (&step.name, &step.work_hash));
-    !status.is_finished()
-        && preview.stopped.is_empty()
-        && preview.repeated.is_empty()
-        && planned.eq(status.steps.iter().map(|step| (&step.name, &step.work_hash)))
+    planned.eq(status.steps.iter().map(|step| (&step.name, &step.work_hash)))
 }
 
 fn running_tasks(status: &JobStatus) -> impl Iterator<Item = &TaskRecord> {
     status.live_tasks().filter(|task| task.stop_reason.is_none())
 }
 
-/// An array is at work between two of its indexes too, unless the user has suspended the job.
-fn steps_at_work<'a>(stored: &JobObject, status: &'a JobStatus) -> BTreeSet<&'a str> {
+/// An array is at work between two of its indexes too, unless the user has suspended the job. For a ConfigMap a pending
+/// step counts too, since that change is no edit of the job, and whoever watches the job would not be told of it.
+fn steps_at_work<'a>(stored: &JobObject, status: &'a JobStatus, is_config_map: bool) -> BTreeSet<&'a str> {
     let mut steps = steps_of(running_tasks(status).chain(status.tasks_to_read()));
     if !stored.spec.as_ref().is_ok_and(|spec| spec.suspend == Some(true)) {
-        let has_begun = |step: &&StepStatus| !step.completed_indexes.is_empty();
-        steps.extend(status.steps_under_way().filter(has_begun).map(|step| step.name.as_str()));
+        let is_at_work = |step: &&StepStatus| is_config_map || !step.completed_indexes.is_empty();
+        steps.extend(status.steps_under_way().filter(is_at_work).map(|step| step.name.as_str()));
     }
     steps
 }
@@ -253,6 +266,8 @@ mod tests {
             ("+r", &old, "code replace", r#"stops {"b"}, restarts [b]"#),
             ("+r", &format!("{old}, retryFrom: c"), "replace", "refused: what this change does to job cannot be told"),
             ("+p", &new, "", just_applies),
+            ("+p", &old, "code", "refused: job is running b, and the change to the ConfigMap code"),
+            ("+p", &old, "code replace", "stops {}, restarts [b]"),
             ("+x", &new, "", just_applies),
             ("+x", &old, "", "nothing ran: job has failed already, and nothing that would run a step"),
             ("+x", &old, "code", "nothing ran: job has failed already, and the change to the ConfigMap code"),
@@ -282,6 +297,26 @@ mod tests {
             let mut stored = stored_job(&format!("{array}, suspend: {suspend}, {}", upload(1)), "p");
             stored.status.as_mut().unwrap().steps[0].completed_indexes = Indexes::below(1);
             assert!(outcome(&stored, &format!("{array}, {}", upload(2)), "").starts_with(expected));
+        }
+    }
+
+    #[test]
+    fn an_edit_that_can_run_nothing_for_want_of_the_workspace_is_refused() {
+        let mut stored = stored_job(LINE, "++");
+        stored.status.as_mut().unwrap().workspace.get_or_insert_default().state = crate::api::WorkspaceState::Released;
+        assert!(outcome(&stored, LINE, "").starts_with("nothing ran"));
+        assert!(outcome(&stored, &LINE.replace("script: x", "script: y"), "").starts_with("refused: nothing ran"));
+    }
+
+    #[test]
+    fn a_result_that_outlives_its_config_map_is_named() {
+        let with_last_step = |script| LINE.replace("}]}]", &format!("}}]}}, {{name: c, script: {script}}}]"));
+        for (from, expected) in [(None, &["b"][..]), (Some("b"), &[])] {
+            let changed_config_maps = ["code"].into();
+            let spec = Ok(spec(&with_last_step("y")));
+            let request = Request { spec, replace: false, from, changed_config_maps, retry_id: "new".into() };
+            let decision = decide(&stored_job(&with_last_step("x"), "+++"), &request, Moment::default()).unwrap();
+            assert_eq!(decision.results_of_earlier_config_maps, expected);
         }
     }
 }

@@ -7,6 +7,7 @@ use anyhow::{anyhow, bail, ensure};
 use kube::ResourceExt;
 use serde_json::Value;
 
+use super::config_maps;
 use super::decision::forgotten_upload;
 use super::overrides::Overrides;
 use super::started::Started;
@@ -15,8 +16,8 @@ use crate::cli::shared::input::{self, Input};
 use crate::cli::shared::kubernetes::{KubeFlags, Kubernetes};
 use crate::cli::shared::output::note;
 use crate::cli::upload::Upload;
-use crate::cluster::ClusterError;
 use crate::cluster::apply::Target;
+use crate::cluster::{ClusterError, reads};
 use crate::manifest::{Document, File, Judge};
 use crate::plan::policy::Policy;
 
@@ -88,11 +89,11 @@ pub async fn apply(inputs: Inputs<'_>, kube: &KubeFlags) -> anyhow::Result<(Kube
             object.check_upload_is_kept().await?;
         }
     }
+    check_other_jobs(&changed_config_maps, &jobs, &kubernetes).await?;
     let mut submissions = Vec::new();
     for Object { manifest, target } in jobs {
         let namespace = manifest.namespace().unwrap_or(&kubernetes.namespace);
-        let of_namespace = changed_config_maps.iter().filter(|changed| changed.namespace == namespace);
-        let changed_config_maps = of_namespace.map(|changed| changed.name.as_str()).collect();
+        let changed_config_maps = names_in(namespace, &changed_config_maps);
         submissions.push(Submission { target, flags: inputs.edit, changed_config_maps, commit: inputs.commit });
     }
     check_all(&submissions).await?;
@@ -119,6 +120,32 @@ fn check_from(step: &str, manifests: &[Manifest]) -> anyhow::Result<()> {
     let names: Vec<&str> = steps.filter_map(|step| step["name"].as_str()).collect();
     ensure!(names.contains(&step), "--from {step}: the GpuJob has no such step; it has {}", names.join(", "));
     Ok(())
+}
+
+/// A job that is submitted is judged by its own decision.
+async fn check_other_jobs(
+    changed: &[ChangedConfigMap],
+    submitted: &[&Object],
+    kubernetes: &Kubernetes,
+) -> anyhow::Result<()> {
+    for namespace in BTreeSet::from_iter(changed.iter().map(|changed| changed.namespace.as_str())) {
+        let is_submitted = |name: &str| {
+            submitted.iter().any(|Object { manifest, target }| {
+                manifest.namespace().unwrap_or(&kubernetes.namespace) == namespace
+                    && target.object["metadata"]["name"] == name
+            })
+        };
+        for job in reads::jobs(kubernetes.client.clone(), Some(namespace)).await? {
+            if !is_submitted(&job.job.name) {
+                config_maps::check_other_job(&job, &names_in(namespace, changed)).map_err(|why| anyhow!(why))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn names_in<'a>(namespace: &str, changed: &'a [ChangedConfigMap]) -> BTreeSet<&'a str> {
+    changed.iter().filter(|changed| changed.namespace == namespace).map(|changed| changed.name.as_str()).collect()
 }
 
 async fn check_all(submissions: &[Submission<'_>]) -> anyhow::Result<()> {

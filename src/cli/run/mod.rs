@@ -1,6 +1,7 @@
 //! `gpujob run`
 
 mod command;
+mod config_maps;
 mod decision;
 mod manifests;
 mod overrides;

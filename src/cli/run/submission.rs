@@ -63,6 +63,13 @@ impl Submission<'_> {
             if !decision.stopped_steps.is_empty() {
                 note(format!("stopping the tasks of {}", Vec::from_iter(decision.stopped_steps).join(", ")));
             }
+            if !decision.results_of_earlier_config_maps.is_empty() {
+                note(format!(
+                    "the results of {} are from the ConfigMap's earlier contents; to run some again: gpujob retry {name} \
+                     --from STEP",
+                    decision.results_of_earlier_config_maps.join(", ")
+                ));
+            }
             let stored = stored.map(|stored| stored.data).unwrap_or_default();
             return Ok(Started {
                 awaited: Awaited::new(&*decode_job(&applied)?),

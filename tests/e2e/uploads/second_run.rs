@@ -298,3 +298,23 @@ fn a_cron_job_and_a_service_get_the_upload() {
     }
     until("the cron job to read its upload", || bed.file("nightly.marks").starts_with('1'));
 }
+
+#[test]
+fn a_second_job_cannot_change_the_script_of_the_first() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let _controller = bed.controller(&[]);
+    let job = bed.manifest(
+        "job",
+        "steps: [{name: a, script: 'MARK; HOLD'}, {name: b, files: [{configMap: code}], script: 'true'}]",
+    );
+    bed.dir.write("job.yaml", config_map("first") + &job);
+    command(&bed, "run -f job.yaml --detach").exits(0);
+    bed.await_marks("job", 1);
+    bed.dir.write("job.yaml", config_map("second") + &job);
+    let refusal = command(&bed, "run -f job.yaml --name other --detach").exits(3).stderr;
+    assert_says(refusal, &["the ConfigMap code, which job still has to run with"]);
+    assert_eq!(stored_script(&bed), "first");
+    bed.release("job");
+    bed.ends("job", "Succeeded");
+    command(&bed, "run -f job.yaml --name other --detach").exits(0);
+}
