@@ -169,6 +169,8 @@ begin_step() {
 refuse_mpi() {
   local _word _file _signs
   [[ $_tasks != 1 && $_mpi != none ]] || return 0
+  # These programs only handle the files that they are given, as when a solver is copied to each node.
+  case ${1##*/} in cp | mv | ln | rsync | install | tar | chmod | ls | cat | ldd | file | stat | *sum | echo) return 0 ;; esac
   for _word; do
     _file=$(type -P -- "$_word") || _file=$_word
     [[ -f $_file && (-x $_file || $_file == *.py) ]] || continue
