@@ -350,6 +350,9 @@ pub struct WorkspaceStatus {
     /// With workspace.from, for a job that brings files and so has a folder of its own: the name of the other job's
     /// folder, which is beside it.
     pub lender_folder: Option<String>,
+    /// The job worked in the other job's folder before it got its own, so files there may be its results.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub began_in_lender_folder: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]

@@ -31,7 +31,12 @@ fn an_mpi_program_is_not_run_as_separate_processes() {
     bed.dir.write("files/solver.py", "from mpi4py import MPI\n");
     submit(&bed, "compiled", "-n3", "srun ./solver\necho finished");
     submit(&bed, "python", "-n3", "srun python3 -u solver.py");
-    submit(&bed, "alone", "-n3", "srun -n1 ./solver\nsrun --mpi=none ./solver\nsrun ls ./solver\nsrun echo solved");
+    submit(
+        &bed,
+        "alone",
+        "-n3",
+        "srun -n1 ./solver\nsrun --mpi=none ./solver\nsrun ls ./solver >/dev/null\nsrun echo solved",
+    );
 
     let output = ends(&bed, "compiled", "Failed");
     assert_says(&output, &["./solver uses MPI", "finished"]);

@@ -81,3 +81,20 @@ fn a_lender_that_is_removed_by_force_leaves_the_running_task_its_volume_and_fail
     script.pass(script.config.keep_leaked_volumes.as_millis() as u64);
     assert!(offer_volume(&mut script));
 }
+
+#[test]
+fn a_running_borrower_that_is_given_files_launches_nothing_more_in_the_lenders_folder() {
+    for run_id in [None, Some("again".to_owned())] {
+        let mut script = lent(None);
+        script.kube.change("borrower", |job| {
+            job.generation += 1;
+            let spec = job.spec.as_mut().unwrap();
+            spec.run_id = run_id.clone();
+            spec.steps[1].settings.files = serde_json::from_value(json!([{"name": "config", "content": ""}])).unwrap();
+        });
+        script.pass(2000);
+        let workspace = borrower(&script).workspace.as_ref().unwrap();
+        assert_eq!(workspace.lender_folder.as_deref(), Some("run-1"));
+        assert_eq!(workspace.began_in_lender_folder, run_id.is_none());
+    }
+}

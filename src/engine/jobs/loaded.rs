@@ -176,7 +176,7 @@ impl LoadedJob {
         let is_edited = self.status.observed_generation != spec.generation;
         let has_new_upload = plan.steps.iter().any(|step| preparation::needs_upload(step, &self.status));
         if (is_new_loan || is_edited || has_new_upload) && plan.brings_files() {
-            borrowing::take_own_folder(&mut self.status, &spec.id.uid);
+            borrowing::take_own_folder(&mut self.status, &spec.id.uid, is_new_loan);
         }
         if let Some(volume) = borrowing::volume_id(&self.status) {
             borrowing::check_volume(&mut self.status, loans.lendable_of(&volume.uid));

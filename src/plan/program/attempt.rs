@@ -26,6 +26,8 @@ pub struct Task {
     pub run_path: Option<String>,
     /// The name of the folder that the run's folder has links to, as `status.workspace.lenderFolder` has it.
     pub lender_folder: Option<String>,
+    /// The lender's folder may hold this job's results, which an upload or a download must not hide.
+    pub began_in_lender_folder: bool,
     /// Tells the task's script from that of another job, in a workspace that is not the job's own.
     pub borrower: Option<JobUid>,
     /// The task's index in an array, or its rank in a gang.

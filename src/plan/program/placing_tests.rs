@@ -76,7 +76,8 @@ impl Agent {
     /// Any folder but `run-1` is that of a job which borrows `run-1`.
     fn task(&self, folder: &str) -> Task {
         let lender_folder = (folder != "run-1").then(|| "run-1".to_owned());
-        Task { run_path: Some(self.folder(folder).display().to_string()), lender_folder, ..Task::default() }
+        let run_path = Some(self.folder(folder).display().to_string());
+        Task { run_path, lender_folder, began_in_lender_folder: folder == "job-moved", ..Task::default() }
     }
 
     fn new_sandbox(&mut self) -> PathBuf {
@@ -215,6 +216,7 @@ fn a_borrower_sees_the_lenders_files_and_its_own_replace_none_of_them() {
             ("model/__init__.py", "0"),
             ("__pycache__/config.pyc", "0"),
         ];
+        agent.upload("run-1", &lenders[2..4]);
         write(&agent.folder("run-1"), &lenders);
         agent.upload("job-a", &[("config", "lr=1")]);
         agent.run_step("job-a", "script: 'cat config data/big conf/a >seen'", &[]);
@@ -227,5 +229,29 @@ fn a_borrower_sees_the_lenders_files_and_its_own_replace_none_of_them() {
             "job-a",
             &[&own[..], &[("seen", "lr=1rows0rows"), ("data/big", "->../../run-1/data/big")]].concat(),
         );
+    });
+}
+
+#[test]
+fn a_borrowers_upload_hides_the_lenders_code_but_no_checkpoint_that_was_saved_through_a_link() {
+    on_each_shell(|agent| {
+        agent.upload("run-1", &[("out/plot.py", "0"), ("model/__init__.py", "0"), ("data/rows", "0")]);
+        agent.upload("job-a", &[("model/__init__.py", "1")]);
+        let train = "script: 'printf 900 >out/ckpt; mkdir model/__pycache__; touch model/__pycache__/x'";
+        agent.run_step("job-a", train, &[]);
+        let second = [("out/ckpt", "10"), ("out/plot.py", "2"), ("model.py", "2"), ("data.py", "2")];
+        assert_eq!(agent.upload("job-a", &second), ["out/ckpt"]);
+        let check = "script: 'test $(cat out/ckpt out/plot.py data/rows) = 90020; test ! -e model/__init__.py'";
+        agent.run_step("job-a", check, &[]);
+    });
+}
+
+#[test]
+fn a_borrower_that_has_begun_in_the_lenders_folder_goes_on_from_its_checkpoint_with_the_new_code() {
+    on_each_shell(|agent| {
+        write(&agent.folder("run-1"), &[("train.py", "1"), ("ckpt", "900")]);
+        let last = [("train.py", "1"), ("ckpt", "10")];
+        assert_eq!(agent.upload_after(Some(&last), "job-moved", &[("train.py", "2"), ("ckpt", "10")]), ["ckpt"]);
+        agent.assert_has("job-moved", &[("train.py", "2"), ("ckpt", "->../run-1/ckpt")]);
     });
 }

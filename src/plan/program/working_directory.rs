@@ -46,6 +46,9 @@ pub fn place_downloads(wrapper: &mut Wrapper, task: &Task) {
 
 fn place(wrapper: &mut Wrapper, task: &Task) {
     if task.lender_folder.is_some() {
+        if task.began_in_lender_folder {
+            wrapper.add("linkall", &[]);
+        }
         wrapper.add("unlinkall", &[]);
     }
     wrapper.add("place", &[]);

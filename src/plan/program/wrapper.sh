@@ -43,7 +43,7 @@ gpujob_run() {
     adopt)
       mkdir "$gpujob_own/earlier"
       tar -xf "$gpujob_own/earlier.tar" -C "$gpujob_own/earlier"
-      gpujob_record_of "$gpujob_own/earlier" >>"$gpujob_record"
+      gpujob_record_of "$gpujob_own/earlier" | tee "$gpujob_own/adopted" >>"$gpujob_record"
       rm -rf "$gpujob_own/earlier" "$gpujob_own/earlier.tar"
       shift
       ;;
@@ -87,9 +87,24 @@ gpujob_run() {
       gpujob_unlink "$2"
       shift 2
       ;;
-    # Removes the links that are in the way of what waits in $gpujob_new. find prints a folder before its contents.
+    # Clears the way for what waits in $gpujob_new. A link to a folder becomes a folder of links. A link to a file stays if
+    # a step has written that file, since the step may be this job's own. find prints a folder before its contents.
     unlinkall)
-      (cd "$gpujob_new" && find .) | while IFS= read -r gpujob_f; do gpujob_unlink "$gpujob_f"; done
+      (cd "$gpujob_new" && find .) | while IFS= read -r path; do
+        if [ -d "$gpujob_new/$path" ] && [ -d "$path" ] && gpujob_is_lent "$path"; then
+          target=$(readlink "$path")
+          rm -f "$path" && mkdir -p "$path" && (cd "$path" && gpujob_link_all "../$target")
+        elif [ ! -e "$path" ]; then
+          gpujob_unlink "$path"
+        fi
+      done
+      {
+        gpujob_record_of "$gpujob_new"
+        cat "../.$gpujob_lender".* "$gpujob_own/adopted" 2>/dev/null | gpujob_waiting
+      } >"$gpujob_own/brought"
+      (cd "../$gpujob_lender" && gpujob_matching) <"$gpujob_own/brought" | while IFS= read -r path; do
+        gpujob_unlink "$path"
+      done
       shift
       ;;
     linkall)

@@ -3,7 +3,7 @@
 //! The borrower's status has no `volumeId`, so nothing can take the volume for its own and destroy it.
 
 use super::workspace;
-use crate::api::{JobStatus, WorkspaceState, WorkspaceStatus};
+use crate::api::{JobStatus, TaskRecord, WorkspaceState, WorkspaceStatus};
 use crate::model::ids::{JobUid, VolumeId};
 
 /// What a job has to lend.
@@ -73,16 +73,20 @@ pub fn borrow(status: &mut JobStatus, lendable: Option<&Lendable>) {
 
 /// Moves a borrower that brings files to a folder of its own, beside the lender's. Otherwise its files would replace
 /// those of the lender and of other borrowers. See `borrowing.sh`.
-pub fn take_own_folder(status: &mut JobStatus, job: &JobUid) {
-    let has_live_task = status.live_tasks().next().is_some();
+pub fn take_own_folder(status: &mut JobStatus, job: &JobUid, is_new_loan: bool) {
+    // What that task unpacks would be recorded for the wrong folder.
+    let is_being_prepared = !is_new_loan && status.live_tasks().any(TaskRecord::prepares_workspace);
     let Some(workspace) = &mut status.workspace else { return };
-    if has_live_task || workspace.lender_folder.is_some() || workspace.state != WorkspaceState::Ready {
+    if is_being_prepared || workspace.lender_folder.is_some() || workspace.state != WorkspaceState::Ready {
         return;
     }
     let name_start = workspace.path.rfind('/').map_or(0, |slash| slash + 1);
     workspace.lender_folder = Some(workspace.path.split_off(name_start));
     workspace.path += &format!("job-{job}-run-{}", status.run);
+    workspace.began_in_lender_folder = !is_new_loan;
+    let unrecorded_upload = workspace.upload.take();
     workspace::forget_contents(workspace);
+    workspace.unrecorded_upload = unrecorded_upload;
 }
 
 /// Notices that the borrowed volume is gone. `of_owner` is what the job that owns it has now, if that job exists.

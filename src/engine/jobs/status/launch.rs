@@ -104,6 +104,7 @@ pub fn record(
             workspace::record_launch(status, workspace, volume.as_ref(), &task);
             place.run_path = status.workspace.as_ref().map(|workspace| workspace.path.clone());
             place.lender_folder = status.workspace.as_ref().and_then(|workspace| workspace.lender_folder.clone());
+            place.began_in_lender_folder = status.workspace.as_ref().is_some_and(|own| own.began_in_lender_folder);
             place.borrower = plan.lender().map(|_| job.uid.clone());
         }
         launches.push(RecordedLaunch {
