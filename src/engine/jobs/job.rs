@@ -386,7 +386,7 @@ impl Job {
 
         let Some(plan) = plan else { return Vec::new() };
         let halt = Halt::of(job.status(), plan, spec.is_cancelled, is_past_deadline);
-        let requests = job.advance_steps(&spec.id, plan, halt, context, alarm);
+        let requests = job.advance_steps(&spec.id, plan, halt, loans, context, alarm);
         if can_launch { requests } else { Vec::new() }
     }
 
@@ -608,11 +608,18 @@ impl Job {
         }
         let is_deleted = self.spec.deleted.is_some();
         let may_launch = !is_deleted && !self.has_ended();
-        let mut side =
-            Side { lendable: borrowing::lendable(self.status(), is_deleted), waits_for: None, uses_volume_of: None };
+        let mut side = Side {
+            lendable: borrowing::lendable(self.status(), is_deleted),
+            waits_for: None,
+            uses_volume_of: None,
+            runs_at: None,
+        };
         if let Some(status) = self.status() {
             if may_launch && status.workspace.is_none() {
                 side.waits_for = self.spec.valid_plan().and_then(Plan::lender).map(Into::into);
+            }
+            if status.live_tasks().next().is_some() && !self.queue_position().is_reader() {
+                side.runs_at = self.spec.valid_plan().and_then(Plan::lender).map(Into::into);
             }
             if may_launch || status.live_tasks().next().is_some() {
                 side.uses_volume_of = borrowing::volume_id(status).map(|volume| volume.uid);

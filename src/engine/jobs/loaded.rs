@@ -277,6 +277,7 @@ impl LoadedJob {
         job: &JobRef,
         plan: &Plan,
         halt: Option<Halt>,
+        loans: &Loans,
         context: &mut Context,
         alarm: &mut Alarm,
     ) -> Vec<StepRequest> {
@@ -285,7 +286,7 @@ impl LoadedJob {
         self.watchdog.look(job, plan, &self.status, context.effects, alarm);
         self.output_reads.start(job, plan, &self.status, context.effects, alarm);
         let Self { status, gate, inputs, bindings, .. } = self;
-        ReadySteps { job, plan, halt, status, gate, inputs, bindings }.advance(context, alarm)
+        ReadySteps { job, plan, halt, loans, status, gate, inputs, bindings }.advance(context, alarm)
     }
 
     pub fn outputs_read(&mut self, spec: &JobSpec, found: OutputsFound, context: &mut Context) {

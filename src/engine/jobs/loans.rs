@@ -27,6 +27,8 @@ pub struct Side {
     pub waits_for: Option<String>,
     /// The job whose volume it may still use.
     pub uses_volume_of: Option<JobUid>,
+    /// The job in whose workspace it has a live task.
+    pub runs_at: Option<String>,
 }
 
 struct Entry {
@@ -40,6 +42,7 @@ pub struct Loans {
     by_name: BTreeMap<JobName, JobUid>,
     /// Each pair is a lender and a borrower.
     waiting: BTreeSet<(JobName, JobUid)>,
+    running: BTreeSet<(JobName, JobUid)>,
     using: BTreeSet<(JobUid, JobUid)>,
 }
 
@@ -56,6 +59,13 @@ impl Loans {
     pub fn user_of(&self, owner: &JobUid) -> Option<&str> {
         let user = self.users_of(owner).next()?;
         self.entries.get(user).map(|entry| entry.name.name.as_str())
+    }
+
+    /// The name of a job that has a live task in this job's workspace.
+    pub fn running_borrower(&self, lender: &JobRef) -> Option<&str> {
+        let name = JobName::new(&lender.namespace, &lender.name);
+        let (found, borrower) = self.running.range((name.clone(), JobUid::new())..).next()?;
+        self.entries.get(borrower).filter(|_| *found == name).map(|entry| entry.name.name.as_str())
     }
 
     fn users_of(&self, owner: &JobUid) -> impl Iterator<Item = &JobUid> {
@@ -79,10 +89,16 @@ impl Loans {
         if before.as_ref().map(|side| &side.lendable) != side.as_ref().map(|side| &side.lendable) {
             affected.extend(self.waiting_for(&name).chain(self.users_of(&job.uid)).cloned());
         }
+        if let Some(lender) = before.as_ref().and_then(|side| side.runs_at.as_ref()) {
+            affected.extend(self.by_name.get(&JobName::new(&job.namespace, lender)).cloned());
+        }
         affected.extend(before.and_then(|side| side.uses_volume_of));
         if let Some(side) = side {
             if let Some(lender) = &side.waits_for {
                 self.waiting.insert((JobName::new(&job.namespace, lender), job.uid.clone()));
+            }
+            if let Some(lender) = &side.runs_at {
+                self.running.insert((JobName::new(&job.namespace, lender), job.uid.clone()));
             }
             if let Some(owner) = &side.uses_volume_of {
                 self.using.insert((owner.clone(), job.uid.clone()));
@@ -101,6 +117,9 @@ impl Loans {
         }
         if let Some(lender) = &side.waits_for {
             self.waiting.remove(&(JobName::new(&job.namespace, lender), job.uid.clone()));
+        }
+        if let Some(lender) = &side.runs_at {
+            self.running.remove(&(JobName::new(&job.namespace, lender), job.uid.clone()));
         }
         if let Some(owner) = &side.uses_volume_of {
             self.using.remove(&(owner.clone(), job.uid.clone()));

@@ -4,6 +4,7 @@ use super::bindings::Bindings;
 use super::context::Context;
 use super::inputs::StepInputs;
 use super::launch_gate::LaunchGate;
+use super::loans::Loans;
 use super::status::array::Limits;
 use super::status::demand::NextTask;
 use super::status::waiting::Halt;
@@ -21,6 +22,7 @@ pub struct ReadySteps<'a> {
     pub job: &'a JobRef,
     pub plan: &'a Plan,
     pub halt: Option<Halt>,
+    pub loans: &'a Loans,
     pub status: &'a mut JobStatus,
     pub gate: &'a LaunchGate,
     pub inputs: &'a mut StepInputs,
@@ -150,6 +152,14 @@ impl ReadySteps<'_> {
             } else {
                 format!("{} to end, since a new upload is not unpacked under a running task", task.step)
             };
+            waiting::wait_for_task(&mut self.status.steps[position], &what);
+            return None;
+        }
+        if preparation::replaces_upload(plan, self.status)
+            && let Some(borrower) = self.loans.running_borrower(self.job)
+        {
+            let what =
+                format!("the tasks of the GpuJob {borrower} to end, since a new upload would change their files");
             waiting::wait_for_task(&mut self.status.steps[position], &what);
             return None;
         }

@@ -98,3 +98,20 @@ fn a_retry_in_an_image_goes_on_training_the_model_that_it_has_downloaded() {
         &["not replaced, since it has changed in the workspace: model"],
     );
 }
+
+#[test]
+fn a_lenders_new_upload_waits_for_the_borrowers_task() {
+    let (bed, _controller, _server) = with_server(&[]);
+    let uploads = ["v1", "v2"].map(|version| send(&bed, version, &[("code", version)]));
+    let lender =
+        |upload| format!("upload: '{upload}', workspace: {{size: 10Mi}}, steps: [{{name: a, script: 'grep v2 code'}}]");
+    bed.submit("lender", &lender(&uploads[0]));
+    bed.ends("lender", "Failed");
+    bed.submit("guest", "workspace: {from: lender}, steps: [{name: a, script: 'MARK; HOLD; grep v1 code'}]");
+    bed.await_marks("guest", 1);
+    bed.submit("lender", &lender(&uploads[1]));
+    assert_says(&bed.shows("lender", "WaitingForStep")["message"], &["the GpuJob guest"]);
+    bed.release("guest");
+    bed.ends("guest", "Succeeded");
+    bed.ends("lender", "Succeeded");
+}

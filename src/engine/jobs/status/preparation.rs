@@ -53,6 +53,10 @@ pub fn needs_upload(step: &StepPlan, status: &JobStatus) -> bool {
     step.upload.is_some() && step.upload.as_ref() != unpacked
 }
 
+pub fn replaces_upload(step: &StepPlan, status: &JobStatus) -> bool {
+    needs_upload(step, status) && status.workspace.as_ref().is_some_and(|workspace| workspace.upload.is_some())
+}
+
 /// The digests of the uploads that the step's next task fetches.
 pub fn uploads_to_fetch(step: &StepPlan, status: &JobStatus) -> Vec<String> {
     if !needs_upload(step, status) {
