@@ -64,9 +64,17 @@ impl<K: Resource<DynamicType = ()>> Resource for Raw<K> {
 impl<K> Raw<K> {
     /// The string at a JSON pointer.
     pub fn text_in_spec(&self, pointer: &str) -> Option<String> {
-        let spec: Value = serde_json::from_str(self.spec.as_ref()?.get()).ok()?;
-        Some(spec.pointer(pointer)?.as_str()?.into())
+        text_at(self.spec.as_ref()?, pointer)
     }
+
+    pub fn text_in_status(&self, pointer: &str) -> Option<String> {
+        text_at(self.status.as_ref()?, pointer)
+    }
+}
+
+fn text_at(json: &RawValue, pointer: &str) -> Option<String> {
+    let value: Value = serde_json::from_str(json.get()).ok()?;
+    Some(value.pointer(pointer)?.as_str()?.into())
 }
 
 /// Leaves out `managedFields`, which nests as deeply as the spec does and so could exceed the parser's limit.

@@ -31,8 +31,18 @@ pub struct Inputs {
 #[derive(Clone)]
 pub struct UploadUris {
     pub present: String,
-    /// The workspace's last upload, if the workspace has no record of its files and the store still has it.
-    pub unrecorded: Option<String>,
+    pub earlier: EarlierUpload,
+}
+
+/// How the files of a workspace's last upload are told from the work of steps.
+#[derive(Clone, PartialEq)]
+pub enum EarlierUpload {
+    /// The workspace has a record of those files, or has had no upload.
+    OnRecord,
+    /// The workspace has no record, and one can be made from the upload at this address.
+    At(String),
+    /// The workspace has no record, and the store no longer has the upload.
+    Gone,
 }
 
 #[derive(Default)]
@@ -70,14 +80,19 @@ pub fn upload(step: &StepPlan) -> Option<ReferenceName> {
 }
 
 impl Resolved {
-    pub fn add_upload(&mut self, name: ReferenceName, found: &References) {
+    pub fn add_upload(&mut self, name: ReferenceName, wants_earlier: bool, found: &References) {
         let uri_of = |name: &ReferenceName| {
             let uri = found.get(name)?.data.0.get(UPLOAD_URI)?;
             Some(String::from_utf8_lossy(uri).into_owned())
         };
         if let Some(present) = uri_of(&name) {
             let other = found.keys().find(|other| other.0 == ReferenceKind::Upload && **other != name);
-            self.inputs.upload = Some(UploadUris { present, unrecorded: other.and_then(uri_of) });
+            let earlier = match other.and_then(uri_of) {
+                Some(uri) => EarlierUpload::At(uri),
+                None if wants_earlier => EarlierUpload::Gone,
+                None => EarlierUpload::OnRecord,
+            };
+            self.inputs.upload = Some(UploadUris { present, earlier });
         } else if self.missing.is_none() {
             let description = format!(
                 "the upload {}, which this namespace's store does not have; send it with gpujob run --upload",

@@ -28,7 +28,7 @@ struct Read {
 }
 
 enum ReadState {
-    Requested { number: u64, is_for_launch: bool, has_upload: bool },
+    Requested { number: u64, is_for_launch: bool, uploads: usize },
     Invalid { retry_at: Uptime },
     Checked,
     Ready(Box<Inputs>),
@@ -99,11 +99,11 @@ impl StepInputs {
     pub fn ask(&mut self, job: &JobRef, step: &StepPlan, wanted: Wanted, reads: &mut Vec<ReadRequest>) {
         self.last_request += 1;
         let is_for_launch = matches!(wanted, Wanted::Contents { purpose: ReadPurpose::Launch, .. });
-        let has_upload = match &wanted {
-            Wanted::Contents { names, .. } => names.iter().any(|(kind, _)| *kind == ReferenceKind::Upload),
-            Wanted::Change { .. } => false,
+        let uploads = match &wanted {
+            Wanted::Contents { names, .. } => names.iter().filter(|(kind, _)| *kind == ReferenceKind::Upload).count(),
+            Wanted::Change { .. } => 0,
         };
-        self.set(&step.name, ReadState::Requested { number: self.last_request, is_for_launch, has_upload });
+        self.set(&step.name, ReadState::Requested { number: self.last_request, is_for_launch, uploads });
         let ticket = ReadTicket { job: job.uid.clone(), number: self.last_request };
         reads.push(ReadRequest { ticket, namespace: job.namespace.clone(), wanted });
     }
@@ -117,7 +117,10 @@ impl StepInputs {
     /// Keeps the inputs if they are complete and a launch asked for them.
     pub fn take_answer(&mut self, step: &StepPlan, answer: ReadAnswer) -> ReadResult {
         let is_for_launch = matches!(self.state(&step.name), Some(ReadState::Requested { is_for_launch: true, .. }));
-        let has_upload = matches!(self.state(&step.name), Some(ReadState::Requested { has_upload: true, .. }));
+        let uploads = match self.state(&step.name) {
+            Some(ReadState::Requested { uploads, .. }) => *uploads,
+            _ => 0,
+        };
         self.forget(&step.name);
         let found = match answer {
             ReadAnswer::Contents(found) => found,
@@ -139,8 +142,11 @@ impl StepInputs {
             Ok(resolved) => resolved,
             Err(problem) => return ReadResult::Invalid(problem),
         };
-        if has_upload && let Some(name) = references::upload(step) {
-            resolved.add_upload(name, &found);
+        if uploads > 0
+            && let Some(name) = references::upload(step)
+        {
+            let wants_earlier = uploads > 1;
+            resolved.add_upload(name, wants_earlier, &found);
         }
         if let Some(Missing { name, description }) = resolved.missing {
             let from =

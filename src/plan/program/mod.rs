@@ -20,7 +20,7 @@ pub use size::check_size;
 use working_directory::{enter_workspace, place_downloads, place_upload};
 use wrapper::Wrapper;
 
-use super::references::{Inputs, UploadUris};
+use super::references::{EarlierUpload, Inputs, UploadUris};
 use super::step::StepPlan;
 use super::{downloads, variables};
 use crate::api::quantity::format_mebibytes;
@@ -95,10 +95,10 @@ pub fn prepare_workspace(step: &StepPlan, downloads: &[Fetch], upload: Option<&U
     if let Some(upload) = upload {
         let has_wrapper = true;
         fetch.push(downloads::of_upload(&upload.present, has_wrapper));
-        if let Some(uri) = &upload.unrecorded {
+        if let EarlierUpload::At(uri) = &upload.earlier {
             fetch.push(downloads::of_unrecorded_upload(uri));
         }
-        place_upload(&mut wrapper, task, upload.unrecorded.is_some());
+        place_upload(&mut wrapper, task, &upload.earlier);
     }
     if !downloads.is_empty() {
         place_downloads(&mut wrapper, task);

@@ -81,11 +81,11 @@ gpujob_place() (
   done <"$incoming" | gpujob_sort - "$gpujob_record" "$gpujob_record" | uniq -u >"$gpujob_own/added"
   cat "$gpujob_own/added" >>"$gpujob_record"
   gpujob_merge . >"$gpujob_own/taken"
-  gpujob_waiting <"$incoming" | gpujob_matching | gpujob_sort - "$gpujob_own/taken" | uniq -u | {
+  gpujob_waiting <"$incoming" | gpujob_matching | gpujob_sort - "$gpujob_own/taken" | uniq -u | tee "$gpujob_own/kept" | {
     count=0
     while IFS= read -r path; do
       count=$((count + 1))
-      [ $count -gt 20 ] || printf 'gpujob: not replaced, since it has changed in the workspace: %.200s\n' "${path#./}"
+      [ $count -gt 20 ] || printf 'gpujob: not replaced, since a step has written it: %.200s\n' "${path#./}"
     done
     [ $count -le 20 ] || echo "gpujob: files not replaced in all: $count"
   } >&2

@@ -12,7 +12,7 @@ use super::{Attempt, Task, build, prepare_workspace};
 use crate::model::ids::JobRef;
 use crate::model::program::Program;
 use crate::plan::policy::Policy;
-use crate::plan::references::{self, UploadUris};
+use crate::plan::references::{self, EarlierUpload, UploadUris};
 use crate::plan::{Plan, StepPlan};
 
 type Files<'a> = &'a [(&'a str, &'a str)];
@@ -88,14 +88,19 @@ impl Agent {
 
     /// Returns the names of the files that were kept.
     fn run(&self, sandbox: &Path, program: &Program) -> Vec<String> {
+        let stderr = self.try_run(sandbox, program).unwrap_or_else(|stderr| panic!("{}: {stderr}", self.shell));
+        stderr.lines().map(|line| line.rsplit(": ").next().unwrap().to_owned()).collect()
+    }
+
+    /// Either way, gives what was written to stderr.
+    fn try_run(&self, sandbox: &Path, program: &Program) -> Result<String, String> {
         let mut command = Command::new(self.shell);
         command.args((self.shell == "busybox").then_some("sh")).args(&program.argv[1..]).current_dir(sandbox);
         let task_id = format!("{}.a.{}", self.dir.path.file_name().unwrap().display(), self.tasks);
         command.env("MESOS_SANDBOX", sandbox).env("MESOS_EXECUTOR_ID", task_id);
         let output = testbed::output(command.envs(program.environment.clone()), "");
         let stderr = String::from_utf8(output.stderr).unwrap();
-        assert!(output.status.success(), "{}: {stderr}", self.shell);
-        stderr.lines().map(|line| line.rsplit(": ").next().unwrap().to_owned()).collect()
+        if output.status.success() { Ok(stderr) } else { Err(stderr) }
     }
 
     fn pack(&self, files: Files, archive: &Path) {
@@ -110,7 +115,8 @@ impl Agent {
 
     fn upload_after(&mut self, unrecorded: Option<Files>, folder: &str, files: Files) -> Vec<String> {
         let sandbox = self.new_sandbox();
-        let uris = UploadUris { present: "new".into(), unrecorded: unrecorded.map(|_| "old".into()) };
+        let earlier = unrecorded.map_or(EarlierUpload::OnRecord, |_| EarlierUpload::At("old".into()));
+        let uris = UploadUris { present: "new".into(), earlier };
         let program = prepare_workspace(&step("script: x"), &[], Some(&uris), &self.task(folder));
         for fetch in &program.fetch {
             let files = if fetch.uri == "new" { files } else { unrecorded.unwrap() };
@@ -253,5 +259,21 @@ fn a_borrower_that_has_begun_in_the_lenders_folder_goes_on_from_its_checkpoint_w
         let last = [("train.py", "1"), ("ckpt", "10")];
         assert_eq!(agent.upload_after(Some(&last), "job-moved", &[("train.py", "2"), ("ckpt", "10")]), ["ckpt"]);
         agent.assert_has("job-moved", &[("train.py", "2"), ("ckpt", "->../run-1/ckpt")]);
+    });
+}
+
+#[test]
+fn a_workspace_whose_last_upload_cannot_be_told_takes_only_an_upload_that_differs_in_nothing() {
+    on_each_shell(|agent| {
+        write(&agent.folder("run-1"), &[("train.py", "1")]);
+        for (version, succeeds) in [("2", false), ("1", true)] {
+            let sandbox = agent.new_sandbox();
+            agent.pack(&[("train.py", version)], &sandbox.join(".gpujob.task/upload.tar"));
+            let uris = UploadUris { present: "new".into(), earlier: EarlierUpload::Gone };
+            let result =
+                agent.try_run(&sandbox, &prepare_workspace(&step("script: x"), &[], Some(&uris), &agent.task("run-1")));
+            assert_eq!(result.is_ok(), succeeds, "{result:?}");
+            assert!(succeeds || result.unwrap_err().contains("new runId"));
+        }
     });
 }

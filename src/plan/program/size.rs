@@ -32,7 +32,7 @@ const HEARTBEAT_BYTES: usize = 128;
 /// The wrapper's code for sending a warning.
 const WARNING_BYTES: usize = 1024;
 /// The wrapper's code for putting downloads into a workspace.
-pub(super) const PLACING_BYTES: usize = 3072;
+pub(super) const PLACING_BYTES: usize = 3328;
 /// The wrapper's code for the links to another job's workspace.
 pub(super) const BORROWING_BYTES: usize = 1792;
 /// A borrowed workspace can be under the longest `sharedPath`.

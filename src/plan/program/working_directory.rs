@@ -3,6 +3,7 @@
 use super::attempt::Task;
 use super::wrapper::Wrapper;
 use crate::model::sandbox::WORKSPACE_MOUNT;
+use crate::plan::references::EarlierUpload;
 
 /// The job's own folder on a shared file system, if that is where the run's folder is.
 pub fn shared_folder(run_path: &str) -> Option<&str> {
@@ -28,14 +29,17 @@ pub fn enter_workspace(wrapper: &mut Wrapper, task: &Task, has_image: bool) {
 }
 
 /// Adds the instructions that put the upload in place of the last one. See `placing.sh`.
-pub fn place_upload(wrapper: &mut Wrapper, task: &Task, adopts_earlier_upload: bool) {
+pub fn place_upload(wrapper: &mut Wrapper, task: &Task, earlier: &EarlierUpload) {
     wrapper.add("record", &["upload"]);
-    if adopts_earlier_upload {
+    if matches!(earlier, EarlierUpload::At(_)) {
         wrapper.add("adopt", &[]);
     }
     wrapper.add("clear", &[]);
     wrapper.add("unpack", &["aside"]);
     place(wrapper, task);
+    if *earlier == EarlierUpload::Gone {
+        wrapper.add("keptnone", &[]);
+    }
 }
 
 pub fn place_downloads(wrapper: &mut Wrapper, task: &Task) {

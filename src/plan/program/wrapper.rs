@@ -125,7 +125,7 @@ mod tests {
         let least = size(["defaults", "run"].into());
         // A step that uses one of these has room set aside for it.
         let set_aside = ["unpack", "outputs", "heartbeat", "warning", "record", "place"];
-        let only_in_preparation = ["adopt", "clear"];
+        let only_in_preparation = ["adopt", "keptnone", "clear"];
         let borrowing = ["lender", "unlink", "unlinkall", "linkall"];
         let set_aside = [&set_aside[..], &only_in_preparation, &borrowing].concat();
         assert!(size(["defaults", "run"].into_iter().chain(borrowing).collect()) - least < BORROWING_BYTES);

@@ -35,6 +35,10 @@ gpujob_run() {
       ;;
     # record KIND. Chooses the record that placing.sh works with. A user who cannot write it replaces nothing.
     record)
+      if ! command -v sha256sum >/dev/null; then
+        echo "gpujob: cannot start: an upload or a download into a workspace needs sha256sum; install it" >&2
+        exit 1
+      fi
       gpujob_record=${PWD%/*}/.${PWD##*/}.$2
       touch "$gpujob_record" 2>/dev/null || gpujob_record=/dev/null
       shift 2
@@ -45,6 +49,14 @@ gpujob_run() {
       tar -xf "$gpujob_own/earlier.tar" -C "$gpujob_own/earlier"
       gpujob_record_of "$gpujob_own/earlier" | tee "$gpujob_own/adopted" >>"$gpujob_record"
       rm -rf "$gpujob_own/earlier" "$gpujob_own/earlier.tar"
+      shift
+      ;;
+    # Without the earlier upload, a file that was kept may be old code and no step's work.
+    keptnone)
+      if [ -s "$gpujob_own/kept" ]; then
+        echo "gpujob: these may be old code, since the store no longer has the last upload; start over with a new runId" >&2
+        exit 1
+      fi
       shift
       ;;
     # Deletes what the last upload brought and no step has changed, and what a task that was cut short has left.

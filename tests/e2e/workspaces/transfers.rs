@@ -95,7 +95,7 @@ fn a_retry_in_an_image_goes_on_training_the_model_that_it_has_downloaded() {
     assert_eq!(command(&bed, "logs job").exits(0).text(), "base epoch epoch\n");
     assert_says(
         command(&bed, "logs job --both").exits(0).text(),
-        &["not replaced, since it has changed in the workspace: model"],
+        &["not replaced, since a step has written it: model"],
     );
 }
 

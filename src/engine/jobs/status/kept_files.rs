@@ -4,7 +4,7 @@
 use crate::api::WorkspaceStatus;
 use crate::model::text;
 
-const NAME_PREFIX: &str = "gpujob: not replaced, since it has changed in the workspace: ";
+const NAME_PREFIX: &str = "gpujob: not replaced, since a step has written it: ";
 const COUNT_PREFIX: &str = "gpujob: files not replaced in all: ";
 const NAMES_KEPT: usize = 20;
 /// The job's message is one line, so it names only a few.
@@ -32,7 +32,7 @@ pub fn remark(workspace: &WorkspaceStatus) -> Option<String> {
     if count > named.len() {
         names += &format!(" and {} more", count - named.len());
     }
-    Some(format!("kept the workspace's own {names}, which had changed there"))
+    Some(format!("kept the workspace's own {names}, which a step has written"))
 }
 
 #[cfg(test)]
