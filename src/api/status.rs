@@ -236,8 +236,8 @@ pub struct TaskRecord {
     pub devices: Vec<u32>,
     /// The limit on its run time that holds.
     pub timeout_seconds: Option<u32>,
-    /// The limit that it was launched with, or 0 for none, if an edit has changed that since.
-    pub timeout_seconds_at_launch: Option<u32>,
+    /// How long after its start it gets its warning. An edit does not change that.
+    pub warned_after_seconds: Option<u32>,
     /// When it was given its resources.
     pub launch_time: Option<Time>,
     /// When its command started.

@@ -38,10 +38,28 @@ pub fn apply_in_step(outcome: Outcome, task: &TaskRecord, step: &StepStatus, pla
 }
 
 fn was_warned(task: &TaskRecord, plan: &StepPlan, at: Moment) -> bool {
-    // The task times its own warning, by the limit that it was launched with.
-    let limit = task.timeout_seconds_at_launch.or(task.timeout_seconds).filter(|limit| *limit > 0);
-    let (Some(warning), Some(timeout), Some(start)) = (plan.warning, limit, &task.start_time) else {
-        return false;
-    };
-    at + WARNING_SLACK >= Moment::from(start) + seconds(timeout.saturating_sub(warning.seconds))
+    match (warned_after(task, plan), &task.start_time) {
+        (Some(delay), Some(start)) => at + WARNING_SLACK >= Moment::from(start) + seconds(delay),
+        _ => false,
+    }
+}
+
+/// A task times its own warning, by the plan that it was launched with. So the task's record wins over the present plan.
+pub fn warned_after(task: &TaskRecord, plan: &StepPlan) -> Option<u32> {
+    task.warned_after_seconds.or_else(|| Some(task.timeout_seconds?.saturating_sub(plan.warning?.seconds)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::jobs::status::testing::{NOW, live_task, one_step};
+
+    #[test]
+    fn a_task_is_warned_at_the_time_that_it_was_launched_with() {
+        let task = TaskRecord { start_time: Some(NOW.stamp()), warned_after_seconds: Some(15), ..live_task("a") };
+        for edited in ["", "timeoutSeconds: 600, warning: {signal: USR1, seconds: 5}"] {
+            let is_warned_at = |second| was_warned(&task, &one_step(edited).steps[0], NOW + seconds(second));
+            assert_eq!([10, 16].map(is_warned_at), [false, true], "{edited}");
+        }
+    }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::per_index::{self, Clearance};
 use super::preparation::Preparation;
-use super::{array, variables, workspace};
+use super::{array, continuation, variables, workspace};
 use crate::api::{JobStatus, Member, StepStatus, TaskRecord};
 use crate::engine::interface::{Grant, OfferIndex, VolumeGrant};
 use crate::engine::io::VolumeUse;
@@ -71,7 +71,7 @@ pub fn record(
         if let Some(timeout) = timeout {
             variables.push(("GPUJOB_DEADLINE".into(), (now + timeout).stamp().0.as_second().to_string()));
         }
-        let task = TaskRecord {
+        let mut task = TaskRecord {
             id: task_id(&job.uid, &step_plan.name, number),
             step: step_plan.name.clone(),
             addresses: addresses(&grant.host, &ports),
@@ -97,6 +97,7 @@ pub fn record(
             borrows_room: grant.borrows_room,
             ..blank
         };
+        task.warned_after_seconds = continuation::warned_after(&task, step_plan);
         let mut volume = None;
         let mut place = Task { index: task.index, ..Task::default() };
         if let Some(workspace) = &step_plan.workspace {

@@ -1,5 +1,6 @@
 //! Applies an edit of `timeoutSeconds` to the attempts that are live.
 
+use super::continuation;
 use crate::api::{JobStatus, TaskRecord};
 use crate::engine::interface::Promises;
 use crate::model::time::{Moment, seconds};
@@ -19,7 +20,7 @@ pub fn follow_plan(status: &mut JobStatus, plan: &Plan, is_new_edit: bool, promi
                 is_new_edit
             };
             if applies {
-                task.timeout_seconds_at_launch.get_or_insert(task.timeout_seconds.unwrap_or(0));
+                task.warned_after_seconds = continuation::warned_after(task, step_plan);
                 task.timeout_seconds = limit_of(step_plan);
             }
         }
@@ -64,20 +65,19 @@ mod tests {
 
     #[test]
     fn a_live_task_takes_the_new_limit_unless_a_longer_one_breaks_a_promise() {
-        for (at_launch, fields, is_promised, limit, recorded_at_launch) in [
-            (Some(20), "timeoutSeconds: 20", false, Some(20), None),
-            (Some(20), "timeoutSeconds: 600", false, Some(600), Some(20)),
-            (Some(20), "", false, None, Some(20)),
-            (Some(20), "timeoutSeconds: 600", true, Some(20), None),
-            (Some(20), "", true, Some(20), None),
-            (Some(20), "timeoutSeconds: 5", true, Some(5), Some(20)),
-            (None, "timeoutSeconds: 5", true, Some(5), Some(0)),
+        for (at_launch, fields, is_promised, limit) in [
+            (Some(20), "timeoutSeconds: 20", false, Some(20)),
+            (Some(20), "timeoutSeconds: 600", false, Some(600)),
+            (Some(20), "", false, None),
+            (Some(20), "timeoutSeconds: 600", true, Some(20)),
+            (Some(20), "", true, Some(20)),
+            (Some(20), "timeoutSeconds: 5", true, Some(5)),
+            (None, "timeoutSeconds: 5", true, Some(5)),
         ] {
             let mut status = status_in(&one_step(""), "r");
             status.steps[0].tasks[0].timeout_seconds = at_launch;
             follow_plan(&mut status, &one_step(fields), true, &AreBroken(is_promised), NOW);
-            let task = &status.steps[0].tasks[0];
-            assert_eq!((task.timeout_seconds, task.timeout_seconds_at_launch), (limit, recorded_at_launch), "{fields}");
+            assert_eq!(status.steps[0].tasks[0].timeout_seconds, limit, "{fields}");
         }
     }
 }
