@@ -14,8 +14,12 @@ gpujob_unlink() {
 # Links to whatever the folder $1 has and the working directory lacks, and does the same in folders that both have.
 # Python would take the lender's bytecode, or its package NAME, in place of this job's NAME.py, so those get no link.
 gpujob_link_all() (
-  find "$1/" -mindepth 1 -maxdepth 1 ! -name __pycache__ ! -name '.gpujob-*' \
-    -exec sh -c 'ln -s "$@" . 2>/dev/null || :' sh {} +
+  find "$1/" -mindepth 1 -maxdepth 1 ! -name __pycache__ ! -name '.gpujob-*' -exec sh -c '
+    for entry; do
+      module=${entry##*/}.py
+      if [ ! -f "$entry/__init__.py" ] || [ ! -f "$module" ] || [ -L "$module" ]; then printf "%s\0" "$entry"; fi
+    done
+  ' sh {} + | xargs -0 -r sh -c 'ln -s "$@" . 2>/dev/null || :' sh
   for name in * .[!.]*; do
     if [ "$name" = __pycache__ ] || [ ! -d "$name" ] || [ ! -d "$1/$name" ]; then
       continue

@@ -259,6 +259,7 @@ fn a_borrower_that_has_begun_in_the_lenders_folder_goes_on_from_its_checkpoint_w
         let last = [("train.py", "1"), ("ckpt", "10")];
         assert_eq!(agent.upload_after(Some(&last), "job-moved", &[("train.py", "2"), ("ckpt", "10")]), ["ckpt"]);
         agent.assert_has("job-moved", &[("train.py", "2"), ("ckpt", "->../run-1/ckpt")]);
+        assert_eq!(agent.upload("job-moved", &[("train.py", "3")]), [""; 0]);
     });
 }
 

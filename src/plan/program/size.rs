@@ -34,7 +34,7 @@ const WARNING_BYTES: usize = 1024;
 /// The wrapper's code for putting downloads into a workspace.
 pub(super) const PLACING_BYTES: usize = 3328;
 /// The wrapper's code for the links to another job's workspace.
-pub(super) const BORROWING_BYTES: usize = 1792;
+pub(super) const BORROWING_BYTES: usize = 2048;
 /// A borrowed workspace can be under the longest `sharedPath`.
 const BORROWED_PATH_BYTES: usize = 1200;
 const HOST_NAME_BYTES: usize = 64;

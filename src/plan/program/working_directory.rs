@@ -30,7 +30,7 @@ pub fn enter_workspace(wrapper: &mut Wrapper, task: &Task, has_image: bool) {
 
 /// Adds the instructions that put the upload in place of the last one. See `placing.sh`.
 pub fn place_upload(wrapper: &mut Wrapper, task: &Task, earlier: &EarlierUpload) {
-    wrapper.add("record", &["upload"]);
+    begin_placing(wrapper, task, "upload");
     if matches!(earlier, EarlierUpload::At(_)) {
         wrapper.add("adopt", &[]);
     }
@@ -43,16 +43,21 @@ pub fn place_upload(wrapper: &mut Wrapper, task: &Task, earlier: &EarlierUpload)
 }
 
 pub fn place_downloads(wrapper: &mut Wrapper, task: &Task) {
-    wrapper.add("record", &["downloads"]);
+    begin_placing(wrapper, task, "downloads");
     wrapper.add("downloads", &[]);
     place(wrapper, task);
 }
 
+/// The links come before the last upload's files are deleted. Otherwise older versions would take those files' places.
+fn begin_placing(wrapper: &mut Wrapper, task: &Task, kind: &str) {
+    wrapper.add("record", &[kind]);
+    if task.began_in_lender_folder {
+        wrapper.add("linkall", &[]);
+    }
+}
+
 fn place(wrapper: &mut Wrapper, task: &Task) {
     if task.lender_folder.is_some() {
-        if task.began_in_lender_folder {
-            wrapper.add("linkall", &[]);
-        }
         wrapper.add("unlinkall", &[]);
     }
     wrapper.add("place", &[]);
