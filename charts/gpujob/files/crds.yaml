@@ -1857,10 +1857,6 @@ spec:
                       description: The limit on its run time that holds.
                       minimum: 0.0
                       type: integer
-                    timeoutSecondsAtLaunch:
-                      description: The limit that it was launched with, or 0 for none, if an edit has changed that since.
-                      minimum: 0.0
-                      type: integer
                     unreachableTime:
                       description: Since when its agent cannot be reached.
                       format: date-time
@@ -1868,6 +1864,10 @@ spec:
                     upload:
                       description: The upload that it runs with, or that it unpacks if it prepares the workspace.
                       type: string
+                    warnedAfterSeconds:
+                      description: How long after its start it gets its warning. An edit does not change that.
+                      minimum: 0.0
+                      type: integer
                   type: object
                 type: array
               gpuSeconds:
@@ -2054,10 +2054,6 @@ spec:
                       description: The limit on its run time that holds.
                       minimum: 0.0
                       type: integer
-                    timeoutSecondsAtLaunch:
-                      description: The limit that it was launched with, or 0 for none, if an edit has changed that since.
-                      minimum: 0.0
-                      type: integer
                     unreachableTime:
                       description: Since when its agent cannot be reached.
                       format: date-time
@@ -2065,6 +2061,10 @@ spec:
                     upload:
                       description: The upload that it runs with, or that it unpacks if it prepares the workspace.
                       type: string
+                    warnedAfterSeconds:
+                      description: How long after its start it gets its warning. An edit does not change that.
+                      minimum: 0.0
+                      type: integer
                   type: object
                 type: array
               phase:
@@ -2378,10 +2378,6 @@ spec:
                             description: The limit on its run time that holds.
                             minimum: 0.0
                             type: integer
-                          timeoutSecondsAtLaunch:
-                            description: The limit that it was launched with, or 0 for none, if an edit has changed that since.
-                            minimum: 0.0
-                            type: integer
                           unreachableTime:
                             description: Since when its agent cannot be reached.
                             format: date-time
@@ -2389,6 +2385,10 @@ spec:
                           upload:
                             description: The upload that it runs with, or that it unpacks if it prepares the workspace.
                             type: string
+                          warnedAfterSeconds:
+                            description: How long after its start it gets its warning. An edit does not change that.
+                            minimum: 0.0
+                            type: integer
                         type: object
                       type: array
                     valuesHash:
@@ -2405,6 +2405,9 @@ spec:
                   agentId:
                     description: The Mesos id under which that agent was last seen.
                     type: string
+                  beganInLenderFolder:
+                    description: The job worked in the other job's folder before it got its own, so files there may be its results.
+                    type: boolean
                   borrowedVolumeId:
                     description: With workspace.from, the persistence id of the other job's volume.
                     type: string
