@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use futures::future::{BoxFuture, Shared};
@@ -30,6 +30,9 @@ const WAIT_FOR_PART: Duration = Duration::from_secs(3);
 const WAIT_FOR_ASSEMBLY: Duration = Duration::from_secs(20);
 /// The other parts that were on their way when one failed have arrived by then.
 const FAILURE_LIFETIME: Duration = Duration::from_secs(60);
+/// The command hears of a failure within this, and sends no further part. A later part belongs to a new try, which may have
+/// begun at another replica.
+const TIME_TO_HEAR_OF_FAILURE: Duration = Duration::from_secs(2);
 const FAILURES_KEPT: u64 = 1000;
 
 type Assembling = Shared<BoxFuture<'static, Result<Assembly, StoreError>>>;
@@ -45,13 +48,17 @@ struct Assemblies {
     under_way: Mutex<BTreeMap<Arriving, Assembling>>,
     permits: Limiter,
     /// The uploads that the store has lately failed to take. Each keeps no parts until its command starts again.
-    failures: Cache<Arriving, StoreError>,
+    failures: Cache<Arriving, (Instant, StoreError)>,
 }
 
 impl Assemblies {
     /// The parts of an upload that does not fit would keep every other upload and archive out of the store.
     async fn give_up(&self, store: &Store, upload: &Arriving, error: &StoreError) {
-        self.failures.insert(upload.clone(), error.clone());
+        self.failures.insert(upload.clone(), (Instant::now(), error.clone()));
+        self.free_room(store, upload).await;
+    }
+
+    async fn free_room(&self, store: &Store, upload: &Arriving) {
         // A store that is away cannot delete them either, and the upload can then go on later.
         store.delete_parts(upload).await.ok();
         store.make_room(crate::clock::wall()).await;
@@ -165,6 +172,7 @@ impl Uploads {
         if upload.size > self.max_bytes {
             return Err(self.too_large());
         }
+        let began = Instant::now();
         let size = upload.part_size(number) as usize;
         let wrong_size =
             || ErrorKind::Invalid.error(format!("part {number} of {} bytes has {size} of them", upload.size));
@@ -180,10 +188,13 @@ impl Uploads {
         if part.is_empty() || part.len() < size {
             return Err(wrong_size());
         }
-        let mut stored = self.store.put_part(upload, number, part).await;
+        let stored = self.store.put_part(upload, number, part).await;
         // Another part may have failed meanwhile, and this one has then taken some of the room that was freed.
-        if let Some(error) = self.assemblies.failures.get(upload) {
-            stored = Err(error);
+        if let Some((failed, error)) = self.assemblies.failures.get(upload)
+            && began < failed + TIME_TO_HEAR_OF_FAILURE
+        {
+            self.assemblies.free_room(&self.store, upload).await;
+            return Err(error.into());
         }
         if let Err(error) = &stored {
             self.assemblies.give_up(&self.store, upload, error).await;
