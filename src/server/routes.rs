@@ -276,7 +276,11 @@ async fn create_upload(caller: Caller, services: Shared, Path(namespace): Path<S
     let uploads = services.authorize_upload(caller, "create", &namespace, None).await?;
     let body = axum::body::to_bytes(body, MAX_REQUEST_BYTES).await.map_err(|error| ErrorKind::Invalid.error(error))?;
     let request: UploadRequest = serde_json::from_slice(&body).map_err(|error| ErrorKind::Invalid.error(error))?;
-    let created = services.access.namespace_created(&namespace).await?;
+    // Without a digest, the request only asks for the limit. `run` does that before it creates the namespace.
+    let created = match request.digest {
+        Some(_) => services.access.namespace_created(&namespace).await?,
+        None => crate::clock::wall(),
+    };
     Ok(Json(uploads.create(namespace, created, request).await?).into_response())
 }
 

@@ -239,3 +239,15 @@ fn a_full_store_is_named_and_stops_no_other_job() {
     assert_eq!(command(&bed, "run -- head -c 2000000 /dev/zero").exits(0).stdout.len(), 2_000_000);
     until("the Event", || bed.kube.kubectl("get events").contains("No space left"));
 }
+
+#[test]
+fn a_manifest_can_create_the_namespace_of_its_upload() {
+    let (bed, _controller, _server) = with_server(&[]);
+    bed.dir.write("project/code", "arrived\n");
+    let namespace = "---\n{apiVersion: v1, kind: Namespace, metadata: {name: new}}\n";
+    let manifests = namespace.to_owned() + &bed.manifest("new/job", "steps: [{name: a, script: cat code}]");
+    assert_says(
+        gpujob(&bed, &["run", "-f", "-", "--upload", "project", "--logs"], &manifests).exits(0).text(),
+        &["arrived"],
+    );
+}

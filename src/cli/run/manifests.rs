@@ -97,20 +97,29 @@ pub async fn apply(inputs: Inputs<'_>, kube: &KubeFlags) -> anyhow::Result<(Kube
         submissions.push(Submission { target, flags: inputs.edit, changed_config_maps, commit: inputs.commit });
     }
     check_all(&submissions).await?;
+    // The store takes an upload only for a namespace that exists.
+    let (namespaces, others): (Vec<&Object>, Vec<&Object>) =
+        others.into_iter().partition(|object| object.manifest.kind() == "Namespace");
+    apply_all(&namespaces, &judge).await?;
     if let Some(upload) = upload {
         upload.send().await?;
         // Sending can take minutes, in which a job may have started or ended.
         check_all(&submissions).await?;
     }
-    for Object { manifest, target } in others {
-        let applied = target.apply(false).await.map_err(|error| manifest.explain(error, &judge))?;
-        note(format!("{}/{} applied", manifest.kind().to_lowercase(), applied.name_any()));
-    }
+    apply_all(&others, &judge).await?;
     let mut started = Vec::new();
     for submission in &submissions {
         started.push(submission.apply().await?);
     }
     Ok((kubernetes, started))
+}
+
+async fn apply_all(objects: &[&Object], judge: &Judge) -> anyhow::Result<()> {
+    for Object { manifest, target } in objects {
+        let applied = target.apply(false).await.map_err(|error| manifest.explain(error, judge))?;
+        note(format!("{}/{} applied", manifest.kind().to_lowercase(), applied.name_any()));
+    }
+    Ok(())
 }
 
 fn check_from(step: &str, manifests: &[Manifest]) -> anyhow::Result<()> {
