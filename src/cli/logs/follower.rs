@@ -89,10 +89,16 @@ impl<'a> Follower<'a> {
         let unseen = status.launches.saturating_sub(self.accounted_for).saturating_sub(self.seen.len() as u64);
         // An index that succeeds between two looks at status is in neither of them.
         if unseen > 0 && (is_last || Instant::now() >= self.next_search) {
-            let mut missed = self.search().await;
+            let (mut missed, problems) = self.search().await;
             missed.retain(|task| task.label.launch <= status.launches && self.is_new(task));
+            // One source's problem does not matter if another has named every task. Otherwise the search is made again.
+            let may_lack_tasks = !problems.is_empty() && (missed.len() as u64) < unseen;
             found.extend(missed);
-            self.account_for(status.launches);
+            if !may_lack_tasks {
+                self.account_for(status.launches);
+            } else if is_last {
+                self.report_unreadable(&format!("the output of short tasks may be missing: {}", problems.join("; ")));
+            }
         } else if unseen == 0 {
             self.account_for(status.launches);
         }
@@ -111,18 +117,15 @@ impl<'a> Follower<'a> {
         self.seen.clear();
     }
 
-    async fn search(&mut self) -> Vec<FoundTask> {
+    /// Also returns why some source could not be asked.
+    async fn search(&mut self) -> (Vec<FoundTask>, Vec<String>) {
         let start = Instant::now();
         let query = LogQuery { step: self.step.clone(), ..self.job.query() };
         let list = self.job.gateway.tasks(&self.job.name, &query).await;
         self.next_search = Instant::now() + start.elapsed() * PAUSE_PER_SEARCH_TIME;
-        let (tasks, problems) = match list {
+        match list {
             Ok(list) => (list.tasks, list.problems),
             Err(error) => (Vec::new(), vec![error.message]),
-        };
-        if !problems.is_empty() && !self.has_unreadable_output {
-            self.report_unreadable(&format!("the output of short tasks may be missing: {}", problems.join("; ")));
         }
-        tasks
     }
 }
