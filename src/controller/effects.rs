@@ -16,7 +16,7 @@ use super::limiter::{Lane, RequestLimiter};
 use super::{history, store};
 use crate::api::{CronStatus, GpuCronJob, GpuJob, GpuQuota, GpuService, QuotaStatus, ServiceStatus};
 use crate::cluster::events::QueuedEvent;
-use crate::cluster::{ClusterError, endpoints, reads, writer};
+use crate::cluster::{ClusterError, endpoints, namespaces, reads, writer};
 use crate::engine::io::{Call, Change, Effect, Input, Notice, OutputsFound, ReadPurpose, ReferenceRead};
 use crate::mesos::master::Master;
 use crate::mesos::sandbox::{Sandbox, agent_api};
@@ -108,6 +108,9 @@ impl<'a> EffectRunner<'a> {
             }
             Effect::Explain { job, message } => {
                 self.limited(Lane::Status, job.namespace.clone(), explain(client, job, message))
+            }
+            Effect::ReadNamespace { namespace } => {
+                self.limited(Lane::Check, namespace.clone(), read_namespace(client, namespace))
             }
             Effect::CheckOwners { namespace, uids } => {
                 self.limited(Lane::Background, namespace.clone(), check_owners(client, namespace, uids))
@@ -223,6 +226,14 @@ async fn reread(client: &Client, job: JobRef) -> Option<Input> {
 async fn read_reference(client: &Client, read: ReferenceRead) -> Option<Input> {
     let result = reads::reference(client, &read.namespace, &read.name).await.map_err(|error| error.to_string());
     Some(Input::ReferenceRead { read, result })
+}
+
+async fn read_namespace(client: &Client, namespace: String) -> Option<Input> {
+    let created = match namespaces::creation_time(client.clone(), &namespace).await {
+        Ok(created) => created.ok_or_else(|| format!("there is no namespace {namespace}")),
+        Err(error) => Err(format!("the namespace {namespace} cannot be read: {error}")),
+    };
+    Some(Input::NamespaceRead { namespace, created })
 }
 
 async fn check_owners(client: &Client, namespace: String, uids: BTreeSet<JobUid>) -> Option<Input> {

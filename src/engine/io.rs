@@ -120,6 +120,11 @@ pub enum Input {
     AgentsListed(Option<Vec<AgentReport>>),
     /// The answer to `SampleMemory`: the resident memory, in MiB, of each task that an agent has told of.
     MemorySampled(BTreeMap<TaskId, u64>),
+    /// The answer to `ReadNamespace`.
+    NamespaceRead {
+        namespace: String,
+        created: Result<Moment, String>,
+    },
     /// The answer to `LoadHistory`.
     HistoryLoaded(Result<StoredHistory, String>),
     /// The answer to `StoreHistory`, with the new version.
@@ -186,6 +191,10 @@ pub enum Effect {
     CheckOwners {
         namespace: String,
         uids: BTreeSet<JobUid>,
+    },
+    /// Finds out when the namespace was created. It must be answered, if only with an error.
+    ReadNamespace {
+        namespace: String,
     },
     /// It must be answered, if only with an error.
     LoadHistory,

@@ -221,6 +221,11 @@ impl Engine {
                 self.memory_poll.answered(now.uptime);
                 self.jobs.memory_sampled(&samples);
             }
+            Input::NamespaceRead { namespace, created } => {
+                for uid in self.tenants.namespaces.answered(namespace, created, now.uptime) {
+                    self.jobs.change(&uid);
+                }
+            }
             Input::HistoryLoaded(result) => {
                 if self.tenants.history_seen(result.as_ref().map(|stored| &stored.history.first_uses)) {
                     self.jobs.change_all();
@@ -265,6 +270,7 @@ impl Engine {
             self.answer_offers(now);
             self.let_jobs_act(granted, now);
             self.read_references(&mut alarm);
+            self.tenants.namespaces.start_lookups(&mut self.effects, &mut alarm);
             self.scheduler.report_quotas(&mut self.effects, &mut alarm);
             self.crons.advance(|uid| self.jobs.get(uid).map(Job::view), &mut self.effects, &mut alarm);
             self.services.advance(|uid| self.jobs.get(uid).map(Job::view), &mut self.effects, &mut alarm);

@@ -62,6 +62,9 @@ pub struct FirstUses {
     /// By the image's name without its tag. The name `*` stands for every image, and the namespace `*` for several.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub private_images: BTreeMap<String, String>,
+    /// In Unix time, by the namespace's name. Another time shows that the name has passed to a new namespace.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub namespaces_created: BTreeMap<String, i64>,
 }
 
 pub type LeakedVolumes = BTreeMap<JobUid, i64>;

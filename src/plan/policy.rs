@@ -51,9 +51,12 @@ impl Policy {
 
     /// Whether the two namespaces may see each other's files and images.
     pub fn are_trusted(&self, one: &str, other: &str) -> bool {
-        let is_listed = |namespace: &str| self.trusted_namespaces.contains(&TrustedNamespace::Named(namespace.into()));
         let share_a_named_user = self.named_user(one).is_some_and(|user| Some(user) == self.named_user(other));
-        one == other || self.trusts_all() || is_listed(one) && is_listed(other) || share_a_named_user
+        one == other || self.lists_as_trusted(one) && self.lists_as_trusted(other) || share_a_named_user
+    }
+
+    pub fn lists_as_trusted(&self, namespace: &str) -> bool {
+        self.trusts_all() || self.trusted_namespaces.contains(&TrustedNamespace::Named(namespace.into()))
     }
 
     /// The user that `--task-user NAMESPACE=USER` gives the namespace.

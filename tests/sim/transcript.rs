@@ -81,6 +81,7 @@ fn describe(effect: &Effect) -> String {
             json!(["read outputs", object(job), sandbox.task_id, outputs, names(secrets)])
         }
         Effect::CheckOwners { namespace, uids } => json!(["check owners", namespace, uids]),
+        Effect::ReadNamespace { namespace } => json!(["read namespace", namespace]),
         Effect::LoadHistory => json!("load history"),
         Effect::StoreHistory(stored) => json!(["store history", stored.version, stored.history.gpu_seconds]),
         Effect::ReadActivity { uid, sandboxes } => json!(["read activity", uid, sandboxes.len()]),

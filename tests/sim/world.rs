@@ -408,6 +408,7 @@ impl World {
             }
             Effect::Reread { job } => Input::JobReread(Box::new(self.kube.jobs.get(&job.uid)?.clone())),
             Effect::CheckOwners { uids, .. } => self.kube.check_owners(uids),
+            Effect::ReadNamespace { namespace } => Input::NamespaceRead { namespace, created: Ok(Moment(0)) },
             Effect::LoadHistory => Input::HistoryLoaded(Ok(Default::default())),
             Effect::StoreHistory(_) => Input::HistoryStored(Ok("1".into())),
             Effect::ListAgents => Input::AgentsListed(Some(self.mesos.report())),

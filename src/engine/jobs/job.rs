@@ -161,7 +161,7 @@ impl Job {
 
     /// Gives `None` unless the job has launched a task, and its spec is valid.
     pub fn launched_plan(&self) -> Option<&Plan> {
-        self.spec.valid_plan().filter(|_| self.status().is_some_and(|status| status.launches > 0))
+        if self.status()?.launches > 0 { self.spec.valid_plan() } else { None }
     }
 
     pub fn usage(&self) -> Usage {
@@ -386,7 +386,7 @@ impl Job {
 
         let Some(plan) = plan else { return Vec::new() };
         let halt = Halt::of(job.status(), plan, spec.is_cancelled, is_past_deadline);
-        let requests = job.advance_steps(&spec.id, plan, halt, loans, context, alarm);
+        let requests = job.advance_steps(spec, plan, halt, loans, context, alarm);
         if can_launch { requests } else { Vec::new() }
     }
 

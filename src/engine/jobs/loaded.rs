@@ -274,19 +274,21 @@ impl LoadedJob {
     /// Moves the ready steps on, and returns what they ask of the scheduler.
     pub fn advance_steps(
         &mut self,
-        job: &JobRef,
+        spec: &JobSpec,
         plan: &Plan,
         halt: Option<Halt>,
         loans: &Loans,
         context: &mut Context,
         alarm: &mut Alarm,
     ) -> Vec<StepRequest> {
+        let job = &spec.id;
         checks::apply_thresholds(&mut self.status, plan, alarm);
         self.watchdog.stop_hung(plan, &mut self.status);
         self.watchdog.look(job, plan, &self.status, context.effects, alarm);
         self.output_reads.start(job, plan, &self.status, context.effects, alarm);
         let Self { status, gate, inputs, bindings, .. } = self;
-        ReadySteps { job, plan, halt, loans, status, gate, inputs, bindings }.advance(context, alarm)
+        ReadySteps { job, created: spec.created, plan, halt, loans, status, gate, inputs, bindings }
+            .advance(context, alarm)
     }
 
     pub fn outputs_read(&mut self, spec: &JobSpec, found: OutputsFound, context: &mut Context) {

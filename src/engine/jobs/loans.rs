@@ -65,7 +65,7 @@ impl Loans {
     pub fn running_borrower(&self, lender: &JobRef) -> Option<&str> {
         let name = JobName::new(&lender.namespace, &lender.name);
         let (found, borrower) = self.running.range((name.clone(), JobUid::new())..).next()?;
-        self.entries.get(borrower).filter(|_| *found == name).map(|entry| entry.name.name.as_str())
+        if *found == name { Some(&self.entries.get(borrower)?.name.name) } else { None }
     }
 
     fn users_of(&self, owner: &JobUid) -> impl Iterator<Item = &JobUid> {

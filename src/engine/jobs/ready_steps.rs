@@ -20,6 +20,7 @@ use crate::plan::{Plan, StepKind, StepPlan};
 /// The parts of a job that one turn of its steps works with.
 pub struct ReadySteps<'a> {
     pub job: &'a JobRef,
+    pub created: Moment,
     pub plan: &'a Plan,
     pub halt: Option<Halt>,
     pub loans: &'a Loans,
@@ -86,7 +87,7 @@ impl ReadySteps<'_> {
         if count == 0 || !has_inputs || is_blocked || self.halt.is_some() {
             return None;
         }
-        if !matches!(context.tenants.admit(&self.job.namespace, plan), Admission::Granted) {
+        if !matches!(context.tenants.admit(self.job, self.created, plan), Admission::Granted) {
             return None;
         }
         let next = demand::next_task(&self.job.uid, self.status, self.plan, position)?;
@@ -134,7 +135,7 @@ impl ReadySteps<'_> {
             }
             return None;
         }
-        match context.tenants.admit(&self.job.namespace, plan) {
+        match context.tenants.admit(self.job, self.created, plan) {
             Admission::Granted => {}
             Admission::Undecided => return None,
             Admission::Refused(wait) => {

@@ -6,21 +6,6 @@ use testbed::{S3, SERVER_API};
 
 use crate::harness::*;
 
-/// The testbed runs no namespace controller, so this does its work.
-fn use_name_again(bed: &Testbed, namespace: &str) {
-    bed.kube.kubectl(&format!("-n {namespace} delete gj --all"));
-    bed.kube.kubectl(&format!("delete namespace {namespace} --wait=false"));
-    let path = format!("/api/v1/namespaces/{namespace}");
-    let mut object = bed.kube.read(&path).unwrap();
-    object["spec"]["finalizers"] = json!([]);
-    bed.kube.try_kubectl(&["replace", "--raw", &format!("{path}/finalize"), "-f", "-"], &object.to_string()).unwrap();
-    until("the namespace to go", || bed.kube.read(&path).is_err());
-    // The namespace controller waits five seconds before it deletes anything.
-    let second = jiff::Timestamp::now().as_second();
-    until("five seconds to pass", || jiff::Timestamp::now().as_second() > second + 4);
-    bed.kube.kubectl(&format!("create namespace {namespace}"));
-}
-
 #[test]
 fn a_namespace_inherits_neither_logs_nor_uploads_with_its_name() {
     let (bed, _controller, _server) = with_server(&[]);

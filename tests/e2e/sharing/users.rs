@@ -66,3 +66,21 @@ fn each_namespace_can_run_as_the_user_of_its_name() {
     }
     assert_eq!(bed.ends("root/job", "Failed")["steps"][0]["reason"], "UnknownUser");
 }
+
+#[test]
+fn a_new_namespace_does_not_get_the_user_of_a_deleted_one_by_its_name() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    bed.kube.kubectl("create namespace team");
+    let mut first = controller(&bed, &[]);
+    run_another_job(&bed, "team/old");
+    use_name_again(&bed, "team");
+    bed.submit("team/new", JOB);
+    let message = &bed.shows("team/new", "SharedUser")["message"];
+    assert_says(
+        message,
+        &["serves the namespace team (deleted)", "--task-user team=USER", "--trusted-namespaces team"],
+    );
+    first.daemon.terminate();
+    let _trusting = controller(&bed, &["--trusted-namespaces=team"]);
+    bed.ends("team/new", "Succeeded");
+}

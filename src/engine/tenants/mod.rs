@@ -3,14 +3,22 @@
 //! Tasks of one Unix user can read and kill each other, so a user serves only the first namespace that used it. An agent
 //! gives its copy of an image to any task, so an image that one namespace has pulled with a login is pulled again for the
 //! others. Both facts are in the history, and are stored before the first task that depends on them is launched.
+//! A namespace whose name is used again is another tenant.
 
+mod namespaces;
+
+use self::namespaces::Namespaces;
 use super::interface::Wait;
 use crate::api::Reason;
 use crate::model::history::FirstUses;
+use crate::model::ids::JobRef;
+use crate::model::time::Moment;
 use crate::plan::policy::Policy;
 use crate::plan::{StepPlan, program};
 
 const SEVERAL: &str = "*";
+/// Follows the name of a namespace that has been deleted, once another has that name.
+const DELETED: &str = " (deleted)";
 /// The history has to fit in a ConfigMap. Past this many private images, every image counts as private.
 const MAX_PRIVATE_IMAGES: usize = 500;
 /// Of a longer name only the end is kept, which can only make more images count as private.
@@ -18,6 +26,7 @@ const MAX_IMAGE_NAME_BYTES: usize = 100;
 
 pub struct Tenants {
     policy: Policy,
+    pub namespaces: Namespaces,
     /// What the API server is known to hold.
     stored: FirstUses,
     /// The same, with what is still to be stored.
@@ -44,8 +53,15 @@ pub enum Admission {
 
 impl Tenants {
     pub fn new(policy: Policy) -> Self {
-        let (stored, wanted) = Default::default();
-        Self { policy, stored, wanted, has_new_uses: false, progress: Progress::HistoryAwaited, problem: None }
+        Self {
+            policy,
+            namespaces: Namespaces::default(),
+            stored: FirstUses::default(),
+            wanted: FirstUses::default(),
+            has_new_uses: false,
+            progress: Progress::HistoryAwaited,
+            problem: None,
+        }
     }
 
     /// Takes in what the history holds after a read or a write. Returns whether a waiting step may get another answer.
@@ -64,6 +80,7 @@ impl Tenants {
         self.stored = seen.clone();
         // What is stored wins, since another leader may have written it. What it lacks is written again.
         self.wanted.users.extend(seen.users.clone());
+        self.wanted.namespaces_created.extend(seen.namespaces_created.clone());
         for (image, namespace) in &seen.private_images {
             self.add_private_image(image.clone(), namespace);
         }
@@ -85,42 +102,66 @@ impl Tenants {
     }
 
     /// Says whether the step may be launched, and claims its user and its private images if nobody has.
-    pub fn admit(&mut self, namespace: &str, step: &StepPlan) -> Admission {
+    pub fn admit(&mut self, job: &JobRef, job_created: Moment, step: &StepPlan) -> Admission {
         if self.policy.trusts_all() {
             return Admission::Granted;
         }
-        if self.progress == Progress::Complete {
-            let user = &step.user;
-            if let Some(first) = self.wanted.users.get(user).filter(|first| !self.policy.are_trusted(namespace, first))
-            {
-                let detail = format!(
-                    "waits: the Unix user {user} serves the namespace {first}, and tasks of one user can read each other's \
-                     files and Secrets; an administrator can give this namespace its own with --task-user \
-                     {namespace}=USER, or let the two share with --trusted-namespaces {first},{namespace}"
-                );
-                return Admission::Refused(Wait::new(Reason::SharedUser, detail));
-            }
-            self.add_uses(namespace, step);
-            let is_image_stored = |image: String| {
-                self.stored.private_images.get(&image) == self.wanted.private_images.get(&image)
-                    && self.stored.private_images.get(SEVERAL) == self.wanted.private_images.get(SEVERAL)
-            };
-            if self.stored.users.contains_key(user) && private_images(step).all(is_image_stored) {
-                return Admission::Granted;
-            }
+        let namespace_created = match self.namespaces.creation_time(job, job_created) {
+            Ok(created) => created,
+            Err(problem) => return undecided(problem.as_ref()),
+        };
+        if self.progress != Progress::Complete {
+            return undecided(self.problem.as_ref());
         }
-        let Some(problem) = &self.problem else { return Admission::Undecided };
-        let detail = format!(
-            "waits until the controller can store which namespace its Unix user serves: {problem}; an administrator can \
-             allow that, or let all namespaces share with --trusted-namespaces '*'"
-        );
-        Admission::Refused(Wait::new(Reason::SharedUser, detail))
+        let (namespace, user) = (&job.namespace, &step.user);
+        self.note_creation_time(namespace, namespace_created);
+        if let Some(first) = self.wanted.users.get(user).filter(|first| !self.is_trusted_with(namespace, first)) {
+            let first_name = first.trim_end_matches(DELETED);
+            let both = if first_name == namespace { namespace.clone() } else { format!("{first_name},{namespace}") };
+            let detail = format!(
+                "waits: the Unix user {user} serves the namespace {first}, and tasks of one user can read each other's files \
+                 and Secrets; an administrator can give this namespace its own with --task-user {namespace}=USER, or let the \
+                 two share with --trusted-namespaces {both}"
+            );
+            return Admission::Refused(Wait::new(Reason::SharedUser, detail));
+        }
+        self.add_uses(namespace, step);
+        let Self { stored, wanted, .. } = self;
+        let is_image_stored = |image: &str| stored.private_images.get(image) == wanted.private_images.get(image);
+        let is_stored = stored.users.contains_key(user)
+            && stored.namespaces_created.get(namespace) == wanted.namespaces_created.get(namespace)
+            && private_images(step).all(|image| is_image_stored(&image) && is_image_stored(SEVERAL));
+        if is_stored { Admission::Granted } else { undecided(self.problem.as_ref()) }
+    }
+
+    /// `first` is a namespace as the history names it. A name alone shows no trust between two namespaces that both had it.
+    fn is_trusted_with(&self, namespace: &str, first: &str) -> bool {
+        match first.strip_suffix(DELETED) {
+            Some(name) if name == namespace => self.policy.lists_as_trusted(name),
+            Some(name) => self.policy.are_trusted(namespace, name),
+            None => self.policy.are_trusted(namespace, first),
+        }
+    }
+
+    /// What an earlier namespace of this name has used stays that namespace's.
+    fn note_creation_time(&mut self, namespace: &str, created: Moment) {
+        let created = created.0 / 1000;
+        let before = self.wanted.namespaces_created.get(namespace).copied();
+        if before == Some(created) {
+            return;
+        }
+        self.wanted.namespaces_created.insert(namespace.into(), created);
+        self.has_new_uses = true;
+        if before.is_some() {
+            let owners = self.wanted.users.values_mut().chain(self.wanted.private_images.values_mut());
+            owners.filter(|owner| *owner == namespace).for_each(|owner| *owner += DELETED);
+        }
     }
 
     /// Whether an agent's copy of one of the step's images may have been pulled with another tenant's login.
     pub fn must_pull(&self, namespace: &str, step: &StepPlan) -> bool {
         let is_anothers = |image: &str| {
-            self.wanted.private_images.get(image).is_some_and(|first| !self.policy.are_trusted(namespace, first))
+            self.wanted.private_images.get(image).is_some_and(|first| !self.is_trusted_with(namespace, first))
         };
         step.task_plans().filter_map(image_key).any(|image| is_anothers(&image) || is_anothers(SEVERAL))
     }
@@ -141,15 +182,26 @@ impl Tenants {
     }
 
     fn add_private_image(&mut self, image: String, namespace: &str) {
-        let images = &mut self.wanted.private_images;
+        let images = &self.wanted.private_images;
         let (image, owner) = match images.get(&image) {
-            Some(first) if self.policy.are_trusted(namespace, first) => return,
+            Some(first) if first == namespace || self.is_trusted_with(namespace, first) => return,
             Some(_) => (image, SEVERAL),
             None if images.len() >= MAX_PRIVATE_IMAGES => (SEVERAL.into(), SEVERAL),
             None => (image, namespace),
         };
-        self.has_new_uses |= images.insert(image, owner.into()).is_none_or(|before| before != owner);
+        self.has_new_uses |=
+            self.wanted.private_images.insert(image, owner.into()).is_none_or(|before| before != owner);
     }
+}
+
+/// `problem` says why the API server has not given or taken what the answer depends on.
+fn undecided(problem: Option<&String>) -> Admission {
+    let Some(problem) = problem else { return Admission::Undecided };
+    let detail = format!(
+        "waits until the controller can tell which namespace its Unix user serves: {problem}; an administrator can allow \
+         that, or let all namespaces share with --trusted-namespaces '*'"
+    );
+    Admission::Refused(Wait::new(Reason::SharedUser, detail))
 }
 
 fn private_images(step: &StepPlan) -> impl Iterator<Item = String> {
@@ -166,7 +218,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::model::ids::JobRef;
+    use crate::model::time::{Alarm, Now, Uptime};
     use crate::plan::Plan;
 
     fn step(fields: &str) -> Arc<StepPlan> {
@@ -183,7 +235,16 @@ mod tests {
     }
 
     fn answer(tenants: &mut Tenants, namespace: &str, step: &StepPlan) -> String {
-        match tenants.admit(namespace, step) {
+        answer_in(tenants, namespace, Moment(1000), step)
+    }
+
+    /// The namespace and the job were `created` at the same time.
+    fn answer_in(tenants: &mut Tenants, namespace: &str, created: Moment, step: &StepPlan) -> String {
+        let job = JobRef { namespace: namespace.into(), ..JobRef::default() };
+        tenants.admit(&job, created, step);
+        tenants.namespaces.start_lookups(&mut Vec::new(), &mut Alarm::new(Now { uptime: Uptime(0), wall: created }));
+        tenants.namespaces.answered(namespace.into(), Ok(created), Uptime(0));
+        match tenants.admit(&job, created, step) {
             Admission::Granted => "granted".into(),
             Admission::Undecided => "undecided".into(),
             Admission::Refused(wait) => wait.detail,
@@ -198,7 +259,7 @@ mod tests {
     #[test]
     fn a_user_serves_its_first_namespace_once_that_is_stored() {
         let mut tenants = tenants(&["a", "friend"]);
-        assert_eq!(answer(&mut tenants, "a", &step("")), "undecided");
+        assert_eq!(["a", "friend"].map(|namespace| answer(&mut tenants, namespace, &step(""))), ["undecided"; 2]);
         store(&mut tenants);
         assert_eq!(["a", "friend"].map(|namespace| answer(&mut tenants, namespace, &step(""))), ["granted"; 2]);
         let refusal = answer(&mut tenants, "b", &step(""));
@@ -248,5 +309,18 @@ mod tests {
         }
         assert_eq!(tenants.wanted.private_images.len(), MAX_PRIVATE_IMAGES + 1);
         assert!(tenants.must_pull("b", &step("image: 'public:1'")));
+    }
+
+    #[test]
+    fn a_namespace_does_not_inherit_a_user_with_its_name_unless_that_name_is_trusted() {
+        for (trusted, expected) in [(&[][..], "serves the namespace a (deleted)"), (&["a"], "granted")] {
+            let mut tenants = tenants(trusted);
+            for created in [Moment(1000), Moment(9000)] {
+                answer_in(&mut tenants, "a", created, &step(""));
+                store(&mut tenants);
+            }
+            let answer = answer_in(&mut tenants, "a", Moment(9000), &step(""));
+            assert!(answer.contains(expected), "{answer}");
+        }
     }
 }
