@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 /// Generous, since it only matters when a test fails.
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Something that changes for ever, such as a job that retries without end, gets this many times the patience.
-const MOST_PATIENCES: u32 = 15;
+const MOST_PATIENCES: u32 = 3;
 
 /// Tries until `attempt` succeeds. An error that it has not given before is progress, and the wait fails when there has
 /// been none for `patience`. So a slow machine takes longer, and still passes.
@@ -48,10 +48,19 @@ mod tests {
 
     #[test]
     fn a_wait_outlasts_its_patience_while_there_is_progress() {
-        let patience = Duration::from_secs(2);
+        let patience = Duration::from_secs(4);
         let start = Instant::now();
-        within(patience, "time to pass", || if start.elapsed() > patience * 2 { Ok(()) } else { Err(start.elapsed()) });
+        within(patience, "time to pass", || {
+            if start.elapsed() > patience * 5 / 4 { Ok(()) } else { Err(start.elapsed()) }
+        });
         assert!(start.elapsed() > patience);
+    }
+
+    #[test]
+    #[should_panic(expected = "never ends")]
+    fn a_wait_fails_when_it_sees_a_new_state_every_time() {
+        let mut attempts = 0..;
+        within(Duration::from_secs(1), "the last attempt", || Err::<(), _>(attempts.next()));
     }
 
     #[test]
