@@ -227,10 +227,10 @@ fn the_page_acts_only_for_its_user_and_says_what_to_do_when_it_cannot() {
     bed.kube.apply("---\n{apiVersion: gpujob.dev/v1, kind: GpuService, metadata: {name: model, namespace: team}, spec: {template: {script: x}}}");
     browser.open(&dashboard.url("/services?namespace=team"));
     browser.await_text("table", "0/1");
-    bed.kube.apiserver.kill();
+    bed.kube.apiserver().kill();
     browser.await_text("#banner", "The cluster cannot be reached");
     assert_says(browser.text("table"), &["model"]);
-    bed.kube.apiserver.start();
+    bed.kube.apiserver().start();
     bed.kube.await_ready();
     eventually("the deletion", || bed.kube.try_kubectl(&["-n", "team", "delete", "gs", "model"], ""));
     browser.await_text("main", "No services in team yet");

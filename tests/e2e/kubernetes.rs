@@ -89,7 +89,7 @@ fn under_an_outdated_crd_nothing_is_launched_and_the_job_says_why() {
     assert_says(&bed.shows("job", "CrdOutdated")["message"], &["status.steps.tasks", "gpujob crd"]);
     until("an offer to be declined", || bed.master.metric("master/messages_decline_offers") > 0.0);
     assert_eq!(bed.marks("job").len(), 0);
-    bed.kube.install_crd(&Testbed::crd());
+    bed.kube.install_crd(Testbed::crd());
     bed.ends("job", "Succeeded");
 }
 
@@ -106,7 +106,7 @@ pub fn a_task_that_an_outdated_crd_hides_is_neither_killed_nor_repeated() {
     controller.daemon.start();
     until("the warning", || bed.kube.kubectl("get events").contains("outdated CRD may be hiding"));
     until("the census", || bed.master.metric("master/messages_reconcile_tasks") >= 2.0);
-    bed.kube.install_crd(&Testbed::crd());
+    bed.kube.install_crd(Testbed::crd());
     bed.release("job");
     bed.ends("job", "Succeeded");
     assert_eq!(bed.marks("job"), ["a:1"]);
@@ -128,7 +128,7 @@ fn an_outdated_crd_drops_nothing_even_without_leave_to_read_it() {
     );
     until("the refusal to be told", || bed.kube.kubectl("get events").contains("status cannot be stored"));
     assert_eq!(bed.marks("job").len(), 0);
-    bed.kube.install_crd(&Testbed::crd());
+    bed.kube.install_crd(Testbed::crd());
     bed.ends("job", "Succeeded");
     bed.kube.kubectl("delete gj job --timeout=120s");
     assert_eq!(bed.marks("job"), ["a:1"]);
@@ -157,8 +157,8 @@ fn a_watch_that_falls_silent_or_expires_is_replaced() {
     api.cut();
     bed.kube.kubectl(r#"patch gj removed --type=merge -p {"metadata":{"finalizers":null}}"#);
     bed.kube.kubectl("delete gj removed");
-    bed.kube.apiserver.kill();
-    bed.kube.apiserver.start();
+    bed.kube.apiserver().kill();
+    bed.kube.apiserver().start();
     eventually("the API server", || bed.kube.jobs());
     api.mend();
     run_another_job(&bed, "later");

@@ -1,4 +1,4 @@
-//! The `gpujob` program against a real API server and real Mesos, driven through kubectl. Each test has its own cluster.
+//! The `gpujob` program against a real API server and real Mesos, driven through kubectl. Each test has a cluster to itself.
 
 mod agents;
 mod archive;

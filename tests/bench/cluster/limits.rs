@@ -29,7 +29,7 @@ async fn rate(count: usize, work: impl Future<Output = ()>) -> f64 {
 }
 
 pub async fn measure() -> Limits {
-    let bed = Testbed::start(&[]);
+    let bed = Testbed::start_with_own_api_server(&[], &[]);
     let (api, _fleet, jobs) = (Api::new(&bed.kube).await, ours::fleet(&bed.master, AGENTS), ours::many(JOBS));
     // The first creation after a CRD's installation is held up for seconds.
     api.create(GPU_JOBS, &ours::job("first", [ours::step("main")])).await;

@@ -51,7 +51,7 @@ pub fn many(count: usize) -> Vec<Value> {
 
 impl Cluster {
     pub async fn start(agents: usize) -> Self {
-        let bed = Testbed::start(&[]);
+        let bed = Testbed::start_with_own_api_server(&[], &[]);
         let fleet = fleet(&bed.master, agents);
         let controller = bed.controller(&["--log-level=info", "--lease-duration-seconds=15"]);
         let cluster = Self { api: Api::new(&bed.kube).await, fleet, controller, bed };

@@ -37,8 +37,7 @@ async fn add_nodes(api: &Api) {
 
 pub async fn measure() -> Figures {
     let dir = Workdir::default();
-    let kube = Kube::start(&dir);
-    kube.await_ready();
+    let kube = Kube::start(&dir, &[]);
     kube.kubectl("create serviceaccount default");
     let api = Api::new(&kube).await;
     add_nodes(&api).await;

@@ -35,7 +35,7 @@ fn build_stand_ins() {
 
 pub fn measure(table: &mut Table) {
     build_stand_ins();
-    let bed = Testbed::start(&["cpus:4;mem:4096;disk:100000"]);
+    let bed = Testbed::start_with_own_api_server(&[], &["cpus:4;mem:4096;disk:100000"]);
     let store = bed.folder_store();
     let _controller = bed.controller(&[&store]);
     let server = bed.server(&[&store, "--max-upload=11Gi"]);

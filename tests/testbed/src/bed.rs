@@ -1,15 +1,17 @@
 //! The usual cluster: an API server with the CRD, one master, and any number of agents.
 
 use std::process::Command;
+use std::sync::LazyLock;
 
 use crate::{Agent, Controller, Kube, Master, Workdir, built, run};
 
 pub struct Testbed {
     pub agents: Vec<Agent>,
     pub master: Master,
-    pub kube: Kube,
-    /// Last, so that it is removed after the daemons have ended.
+    /// After the daemons, so that the folder is removed once they have ended.
     pub dir: Workdir,
+    /// After the folder, which ends every program of the test, so that none writes to the next test's API server.
+    pub kube: Kube,
 }
 
 impl Testbed {
@@ -19,19 +21,32 @@ impl Testbed {
     }
 
     pub fn start_in(dir: Workdir, master_flags: &[(&str, &str)], agents: &[&str]) -> Self {
-        let (kube, master) = (Kube::start(&dir), Master::start(&dir, master_flags));
+        let kube = Kube::lease(&dir);
+        Self::start_mesos(dir, kube, master_flags, agents)
+    }
+
+    /// For a test that needs other flags of kube-apiserver, and for a benchmark, which needs a server that is new.
+    pub fn start_with_own_api_server(api_server_flags: &[&str], agents: &[&str]) -> Self {
+        let dir = Workdir::default();
+        let kube = Kube::start(&dir, api_server_flags);
+        kube.install_crd(Self::crd());
+        Self::start_mesos(dir, kube, &[], agents)
+    }
+
+    fn start_mesos(dir: Workdir, kube: Kube, master_flags: &[(&str, &str)], agents: &[&str]) -> Self {
+        let master = Master::start(&dir, master_flags);
         let agents: Vec<_> =
             agents.iter().map(|resources| Agent::start(&dir, &master.address(), resources, &[])).collect();
-        kube.await_ready();
-        kube.install_crd(&Self::crd());
         if !agents.is_empty() {
             master.await_agents(agents.len());
         }
-        Self { agents, master, kube, dir }
+        Self { agents, master, dir, kube }
     }
 
-    pub fn crd() -> String {
-        run(Command::new(built("gpujob")).arg("crd"), "").unwrap()
+    /// The CRDs that the program under test prints.
+    pub fn crd() -> &'static str {
+        static CRD: LazyLock<String> = LazyLock::new(|| run(Command::new(built("gpujob")).arg("crd"), "").unwrap());
+        &CRD
     }
 
     pub fn add_agent(&mut self, resources: &str) {

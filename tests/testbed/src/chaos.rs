@@ -55,7 +55,7 @@ struct Cluster {
 impl Cluster {
     fn start() -> Self {
         let dir = Workdir::default();
-        let (kube, zookeeper) = (Kube::start(&dir), ZooKeeper::start(&dir));
+        let (kube, zookeeper) = (Kube::start(&dir, &[]), ZooKeeper::start(&dir));
         let masters: Vec<_> = (0..2).map(|_| Master::start(&dir, &[("MESOS_ZK", &zookeeper.url)])).collect();
         // The agents share this machine's ports.
         let resources = || {
@@ -63,8 +63,7 @@ impl Cluster {
             format!("cpus:8;mem:16384;disk:1000;gpus:4;ports:[{}]", ports.join(","))
         };
         let agents = (0..3).map(|_| Agent::start(&dir, &zookeeper.url, &resources(), &[])).collect();
-        kube.await_ready();
-        kube.install_crd(&Testbed::crd());
+        kube.install_crd(Testbed::crd());
         let kube_proxy = Proxy::tcp(kube.port);
         // A redirect would lead past the proxies, so each refuses to subscribe while its master does not lead.
         let proxy = |master: &Master| {
@@ -91,7 +90,7 @@ impl Cluster {
     fn restart_the_dead(&mut self) {
         self.masters.iter_mut().for_each(|master| master.daemon.start());
         self.agents.iter_mut().for_each(|agent| agent.daemon.start());
-        self.kube.apiserver.start();
+        self.kube.apiserver().start();
     }
 
     /// The service's replicas answer with the number of their edition.
@@ -143,7 +142,7 @@ impl Cluster {
             }
             Fault::KillAgent => self.agents[agent].daemon.kill(),
             Fault::PowerOffAgent => self.agents[agent].power_off(),
-            Fault::KillApiServer => self.kube.apiserver.kill(),
+            Fault::KillApiServer => self.kube.apiserver().kill(),
             Fault::CutApiServer => self.kube_proxy.cut(),
             Fault::CutMesos => self.mesos_proxies.iter().for_each(Proxy::cut),
         }

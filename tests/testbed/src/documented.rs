@@ -52,13 +52,11 @@ impl Testbed {
     /// methods of `Master` that call it cannot be used.
     pub fn start_as_documented(task_users: &[&str]) -> Self {
         let dir = Workdir::default();
-        let kube = Kube::start(&dir);
+        let kube = Kube::lease(&dir);
         dir.write("etc/mesos/acls.json", ACLS.replace(r#"["nobody"]"#, &format!("{task_users:?}")));
         let settings = run_commands(&dir, &[block_after("### Passwords"), block_after("### The master")].concat());
         let master = Master::start(&dir, &borrowed(&settings));
-        kube.await_ready();
-        kube.install_crd(&Self::crd());
-        Self { agents: Vec::new(), master, kube, dir }
+        Self { agents: Vec::new(), master, dir, kube }
     }
 
     /// The settings of the agent whose line follows the text `introduction` on the page.

@@ -62,6 +62,8 @@ impl Fleet {
         resources: &[(&str, f64)],
         behaviour: impl Fn(&str, f64) -> Option<Ending> + Send + 'static,
     ) -> Self {
+        // A master drops a registration that comes before it has recovered its registry, and a hollow agent sends only one.
+        crate::until("the master to lead", || crate::Master::leads_at(master_port));
         let port = free_port();
         let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
         let master = TcpStream::connect(("127.0.0.1", master_port)).unwrap();

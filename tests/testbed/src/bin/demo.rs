@@ -26,7 +26,7 @@ fn main() -> ExitCode {
     let flags = Flags::parse();
     build_workspace();
     println!("Starting kube-apiserver, a Mesos master, a CPU agent and two agents with 4 pretend GPUs each");
-    let bed = Testbed::start(&AGENTS);
+    let bed = Testbed::start_with_own_api_server(&[], &AGENTS);
     let store = bed.folder_store();
     let shared = bed.dir.open_folder("shared");
     let _controller = bed.controller(&[&store, "--allow-host-path", &shared]);

@@ -23,7 +23,7 @@ pub struct Cluster {
 impl Cluster {
     /// Installs the release's CRDs, and starts none of its daemons yet.
     pub fn start(released_program: PathBuf, has_store: bool) -> Self {
-        let mut bed = Testbed::start(&[]);
+        let mut bed = Testbed::start_with_own_api_server(&[], &[]);
         bed.kube.kubectl("delete crd --all");
         bed.kube.install_crd(&run(Command::new(&released_program).arg("crd"), "").unwrap());
         for _ in 0..2 {
@@ -73,7 +73,7 @@ impl Cluster {
         let digests = self.digests();
         let identity = self.identity();
 
-        self.bed.kube.install_crd(&Testbed::crd());
+        self.bed.kube.install_crd(Testbed::crd());
         self.program = built("gpujob");
         self.start_daemons(&[]);
         // A controller that has run a job has read all the others, and has had its chance to do wrong.

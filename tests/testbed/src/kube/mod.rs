@@ -1,19 +1,23 @@
-//! etcd and kube-apiserver, written to through kubectl.
+//! A test's API server, which the test writes to through kubectl.
+
+mod api_server;
+mod etcd;
+mod pool;
 
 use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
-use std::io::BufReader;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
-use std::time::Duration;
 
 use serde_json::{Value, json};
-use ureq::tls::{TlsConfig, TlsProvider};
 
+use self::api_server::ApiServer;
+pub(crate) use self::api_server::loopback_client;
+use self::pool::CleanState;
 use crate::process::FOLDER_VARIABLE;
-use crate::{Daemon, Workdir, eventually, free_port, run, tool};
+use crate::{Daemon, Testbed, Workdir, eventually, run, tool};
 
 const NEWEST: &str = "1.34";
 /// The oldest Kubernetes that the chart and the README promise.
@@ -34,79 +38,61 @@ pub fn use_newest_kubernetes() {
     VERSION.set(NEWEST.into());
 }
 
-/// It checks no certificate, since the API server makes its own only after it has started.
-pub(crate) fn loopback_client() -> ureq::Agent {
-    let tls = TlsConfig::builder().provider(TlsProvider::NativeTls).disable_verification(true).build();
-    let config = ureq::Agent::config_builder().tls_config(tls).proxy(None).http_status_as_error(false);
-    config.timeout_global(Some(Duration::from_secs(60))).build().new_agent()
-}
-
 pub struct Kube {
     pub port: u16,
     pub kubeconfig: String,
-    pub apiserver: Daemon,
-    /// It has the keys with which the API server shows itself to aggregated servers.
+    /// The test's own folder, with copies of the keys with which the API server shows itself to aggregated servers.
     pub folder: PathBuf,
-    token: String,
-    client: ureq::Agent,
-    _etcd: Daemon,
+    /// `None` only while this value is being dropped.
+    server: Option<ApiServer>,
+    /// Set if the API server is to go back to the pool.
+    clean_state: Option<CleanState>,
 }
 
 impl Kube {
-    /// Returns before it is ready, so that Mesos can start meanwhile.
-    pub fn start(dir: &Workdir) -> Self {
+    /// An API server with our CRDs, which other tests use before and after this one.
+    pub fn lease(dir: &Workdir) -> Self {
+        if pool::is_reachable()
+            && let Some((server, clean_state)) = VERSION.with_borrow(|version| pool::take(version))
+        {
+            return Self::new(dir, server, Some(clean_state));
+        }
+        let mut kube = Self::start(dir, &[]);
+        kube.install_crd(Testbed::crd());
+        if pool::is_reachable() {
+            eventually("the CRDs' API group", || {
+                kube.read("/apis/apiregistration.k8s.io/v1/apiservices/v1.gpujob.dev")
+            });
+            kube.clean_state = Some(CleanState::of(kube.server()));
+        }
+        kube
+    }
+
+    /// A new API server without our CRDs, which no other test will use. `flags` are added to kube-apiserver's.
+    pub fn start(dir: &Workdir, flags: &[&str]) -> Self {
+        Self::new(dir, VERSION.with_borrow(|version| ApiServer::start(version, flags)), None)
+    }
+
+    fn new(dir: &Workdir, server: ApiServer, clean_state: Option<CleanState>) -> Self {
         let folder = dir.path.join("kube");
         fs::create_dir(&folder).unwrap();
         fs::set_permissions(&folder, Permissions::from_mode(0o700)).unwrap();
-        let openssl = |arguments: &str| {
-            run(Command::new(tool("openssl")).args(arguments.split(' ')).current_dir(&folder), "").unwrap()
-        };
-        openssl("ecparam -name prime256v1 -genkey -noout -out accounts.key");
-        let new_certificate = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 30";
-        openssl(&format!("{new_certificate} -subj /CN=proxy-authority -keyout proxy-ca.key -out proxy-ca.crt"));
-        openssl(&format!(
-            "{new_certificate} -subj /CN=aggregator -CA proxy-ca.crt -CAkey proxy-ca.key -keyout proxy.key -out proxy.crt"
-        ));
-        let token = openssl("rand -hex 16").trim().to_owned();
-        dir.write("kube/tokens.csv", format!("{token},admin,1,system:masters\n"));
-
-        let (port, store) = (free_port(), format!("http://127.0.0.1:{}", free_port()));
-        let mut etcd = Command::new(tool("etcd"));
-        etcd.current_dir(&folder).args([
-            "--data-dir=etcd",
-            "--listen-client-urls",
-            &store,
-            "--advertise-client-urls",
-            &store,
-        ]);
-        etcd.arg(format!("--listen-peer-urls=http://127.0.0.1:{}", free_port()));
-        let mut apiserver = Command::new(tool(&format!("kube-apiserver-{}", VERSION.with_borrow(String::clone))));
-        apiserver.current_dir(&folder).args([format!("--etcd-servers={store}"), format!("--secure-port={port}")]).args(
-            [
-                "--bind-address=127.0.0.1",
-                "--advertise-address=127.0.0.1",
-                "--endpoint-reconciler-type=none",
-                "--cert-dir=certs",
-                "--token-auth-file=tokens.csv",
-                "--authorization-mode=RBAC",
-                "--service-cluster-ip-range=10.96.0.0/24",
-                "--service-account-key-file=accounts.key",
-                "--service-account-signing-key-file=accounts.key",
-                "--service-account-issuer=testbed",
-                "--requestheader-client-ca-file=proxy-ca.crt",
-                "--requestheader-allowed-names=aggregator",
-                "--requestheader-username-headers=X-Remote-User",
-                "--requestheader-group-headers=X-Remote-Group",
-                "--requestheader-extra-headers-prefix=X-Remote-Extra-",
-                "--proxy-client-cert-file=proxy.crt",
-                "--proxy-client-key-file=proxy.key",
-            ],
-        );
-        let (_etcd, apiserver) = (dir.daemon("etcd", etcd), dir.daemon("apiserver", apiserver));
-        let mut kube =
-            Self { port, kubeconfig: String::new(), apiserver, folder, token, client: loopback_client(), _etcd };
-        kube.kubeconfig = kube.kubeconfig_for(port, None);
+        for name in ["proxy-ca.crt", "proxy-ca.key", "proxy.crt", "proxy.key"] {
+            fs::copy(server.folder.join(name), folder.join(name)).unwrap();
+        }
+        let mut kube = Self { port: server.port, kubeconfig: String::new(), folder, server: Some(server), clean_state };
+        kube.kubeconfig = kube.kubeconfig_for(kube.port, None);
         kube
+    }
+
+    fn server(&self) -> &ApiServer {
+        self.server.as_ref().unwrap()
+    }
+
+    /// The API server's process, for a test that kills or restarts it. The API server then serves no other test.
+    pub fn apiserver(&mut self) -> &mut Daemon {
+        self.clean_state = None;
+        &mut self.server.as_mut().unwrap().daemon
     }
 
     /// A kubeconfig that goes through another port, such as a proxy's, or uses another token than the administrator's.
@@ -115,7 +101,7 @@ impl Kube {
         let config = json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "testbed",
             "clusters": [{"name": "testbed", "cluster": cluster}],
-            "users": [{"name": "user", "user": {"token": token.unwrap_or(&self.token)}}],
+            "users": [{"name": "user", "user": {"token": token.unwrap_or(&self.server().token)}}],
             "contexts": [{"name": "testbed", "context": {"cluster": "testbed", "user": "user", "namespace": "default"}}],
         });
         let account = token.map_or("admin".into(), |_| format!("account-{:08x}", fastrand::u32(..)));
@@ -126,11 +112,11 @@ impl Kube {
 
     /// The authority that signs the API server's certificate.
     pub fn authority(&self) -> PathBuf {
-        self.folder.join("certs/apiserver.crt")
+        self.server().folder.join("certs/apiserver.crt")
     }
 
     pub fn await_ready(&self) {
-        eventually("the API server", || self.read("/api/v1/namespaces/default"));
+        self.server().await_ready();
     }
 
     pub fn install_crd(&self, crd: &str) {
@@ -150,7 +136,8 @@ impl Kube {
     pub fn try_kubectl(&self, arguments: &[&str], input: &str) -> Result<String, String> {
         let mut kubectl = Command::new(tool("kubectl"));
         kubectl.envs(self.client_variables()).env("KUBECACHEDIR", self.folder.join("cache"));
-        run(kubectl.args(arguments), input)
+        // kubectl ends within moments, so collecting its garbage would only cost CPU time.
+        run(kubectl.env("GOGC", "off").env("GOMEMLIMIT", "1GiB").args(arguments), input)
     }
 
     /// Arguments are split at spaces.
@@ -203,13 +190,58 @@ impl Kube {
 
     /// Waits call this in a loop, and each start of kubectl would take a tenth of a second of CPU time.
     pub fn read(&self, path: &str) -> Result<Value, String> {
-        let request = self.client.get(format!("https://127.0.0.1:{}{path}", self.port));
-        let mut response = request
-            .header("Authorization", format!("Bearer {}", self.token))
-            .call()
-            .map_err(|error| error.to_string())?;
-        let body: Value = serde_json::from_reader(BufReader::new(response.body_mut().as_reader()))
-            .map_err(|error| error.to_string())?;
-        if response.status().is_success() { Ok(body) } else { Err(body.to_string()) }
+        self.server().read(path)
+    }
+
+    /// Begins a request whose body never arrives, and returns once the API server has ended it for taking too long.
+    pub fn await_request_timeout(&self) {
+        let mut curl = Command::new("curl");
+        curl.args(["-sk", "--noproxy", "*", "--http1.1", "--max-time", "120", "-X", "POST"]);
+        curl.args(["-H", &format!("Authorization: Bearer {}", self.server().token)]);
+        curl.args(["-H", "Content-Type: application/json", "-H", "Content-Length: 9", "-H", "Connection: close"]);
+        curl.arg(format!("https://127.0.0.1:{}/api/v1/namespaces/default/configmaps", self.port));
+        let answer: Value = serde_json::from_str(&run(&mut curl, "").unwrap()).unwrap();
+        assert_eq!(answer["reason"], "Timeout", "{answer}");
+    }
+}
+
+impl Drop for Kube {
+    fn drop(&mut self) {
+        // A failed test keeps its API server's logs, so that server is not used again.
+        if let (Some(server), Some(clean_state)) = (self.server.take(), self.clean_state.take())
+            && !std::thread::panicking()
+        {
+            pool::give_back(server, clean_state);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_next_test_finds_nothing_of_the_last_and_never_gets_an_api_server_that_was_changed() {
+        let lease = || {
+            let dir = Workdir::default();
+            (Kube::lease(&dir), dir)
+        };
+        let (first, _dir) = lease();
+        let port = first.port;
+        first.kubectl("create namespace team");
+        first.apply(
+            "---\n{apiVersion: gpujob.dev/v1, kind: GpuJob, metadata: {name: job, finalizers: [gpujob.dev/kept]},
+             spec: {steps: [{name: a, script: x}]}}",
+        );
+        drop(first);
+
+        let (second, _dir) = lease();
+        assert_eq!(second.port, port);
+        assert_eq!(second.jobs().unwrap().len(), 0);
+        assert!(second.read("/api/v1/namespaces/team").unwrap_err().contains("NotFound"));
+        second.kubectl("label namespace default changed=yes");
+        drop(second);
+
+        assert_ne!(lease().0.port, port);
     }
 }
