@@ -10,8 +10,11 @@ fn numbers(text: &str) -> Vec<u32> {
 }
 
 #[test]
-fn following_outlasts_the_api_servers_minute_and_restarts_of_the_server_with_every_byte_once() {
-    let (bed, _controller, mut server) = with_server(&[]);
+fn following_outlasts_the_api_servers_request_timeout_and_restarts_of_the_server_with_every_byte_once() {
+    let bed = Testbed::start_with_own_api_server(&["--request-timeout=8s"], &[GPU_AGENT]);
+    let store = bed.folder_store();
+    let _controller = bed.controller(&[&store]);
+    let mut server = bed.server(&[&store]);
     let count = "n=0; until test -e @DIR/job.released; do seq $((n + 1)) $((n + 500)); n=$((n + 500)); sleep 0.2; done; echo $n >@DIR/last";
     bed.submit("job", &format!("steps: [{{name: a, script: '{count}'}}]"));
     let mut follower = gpujob_daemon(&bed, "follower", &["logs", "job", "-f"]);
@@ -21,8 +24,7 @@ fn following_outlasts_the_api_servers_minute_and_restarts_of_the_server_with_eve
     };
     await_more(&follower);
     assert!(command(&bed, "logs job --tail 2").exits(0).text().lines().count() <= 2);
-    let start = Instant::now();
-    eventually("a minute to pass", || if start.elapsed().as_secs() > 62 { Ok(()) } else { Err(start.elapsed()) });
+    bed.kube.await_request_timeout();
     await_more(&follower);
 
     server.daemon.kill();
