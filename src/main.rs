@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    gpujob::run()
+    gpujob_cli::run()
 }

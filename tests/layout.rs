@@ -1,72 +1,52 @@
-//! Holds the source to the layout in `docs/architecture.md`.
+//! Holds the source to the layout in `docs/architecture.md`. Cargo enforces the arrows between the crates, and these
+//! tests enforce the arrows within a crate.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::process::Command;
 
 use syn::visit::{self, Visit};
 use syn::{Item, UseTree};
 
-/// What each top-level module may import besides itself.
-const ARROWS: [(&str, &[&str]); 16] = [
-    ("api", &[]),
-    ("model", &["api"]),
-    ("plan", &["api", "model"]),
-    ("inspect", &["api", "model"]),
-    ("engine", &["api", "model", "plan", "inspect"]),
-    ("clock", &["model"]),
-    ("throttle", &[]),
-    ("cluster", &["api", "model", "engine::io", "throttle"]),
-    ("mesos", &["api", "model", "engine::io", "throttle"]),
-    ("store", &["model"]),
-    ("controller", &["api", "model", "engine", "cluster", "mesos", "store", "clock"]),
-    ("access", &["api", "model", "inspect", "cluster", "mesos", "store", "clock"]),
-    ("server", &["api", "model", "access", "cluster", "store", "clock"]),
-    ("manifest", &["api", "model", "plan", "clock"]),
-    ("import", &["api", "model", "plan", "manifest", "clock"]),
-    (
-        "cli",
-        &[
-            "api",
-            "model",
-            "plan",
-            "inspect",
-            "engine::config",
-            "engine::forecast",
-            "engine::jobs::preview",
-            "controller",
-            "server",
-            "access",
-            "store",
-            "cluster",
-            "mesos",
-            "manifest",
-            "import",
-            "clock",
-        ],
-    ),
+const CRATES: [&str; 7] = ["core", "engine", "edges", "client", "daemons", "import", "cli"];
+
+/// The modules of its own crate that a module may import. A module that is not listed may import any of them.
+const ARROWS: [(&str, &str, &[&str]); 11] = [
+    ("core", "api", &[]),
+    ("core", "model", &["api"]),
+    ("core", "plan", &["api", "model"]),
+    ("core", "inspect", &["api", "model"]),
+    ("core", "engine_io", &["api", "model"]),
+    ("edges", "kubernetes", &["throttle"]),
+    ("edges", "mesos", &["throttle"]),
+    ("edges", "store", &[]),
+    ("daemons", "controller", &[]),
+    ("daemons", "server", &[]),
+    ("import", "manifest", &[]),
 ];
 
 /// The only modules of the engine that its parts may import.
-const SHARED_BY_PARTS: [&str; 5] = ["config", "interface", "io", "readiness", "tenants"];
+const SHARED_BY_PARTS: [&str; 4] = ["config", "interface", "readiness", "tenants"];
 
-/// A module's path from the crate's root.
+/// A module's path from `src`, so its first segment is the folder of its crate.
 type Module = Vec<String>;
 
 /// Every module's items, without its tests.
 struct Source(BTreeMap<Module, Vec<Item>>);
 
 impl Source {
-    fn of_crate() -> Self {
+    fn of_workspace() -> Self {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
         Self::parse(&|module| {
-            let path = folder.join(if module.is_empty() { "lib".into() } else { module.join("/") });
+            let path = folder.join(module.join("/"));
+            let path = if module.len() == 1 { path.join("lib") } else { path };
             std::fs::read_to_string(path.with_extension("rs")).or(std::fs::read_to_string(path.join("mod.rs"))).unwrap()
         })
     }
 
     fn parse(read: &dyn Fn(&Module) -> String) -> Self {
         let mut modules = BTreeMap::new();
-        let mut unread = vec![Module::new()];
+        let mut unread: Vec<Module> = CRATES.iter().map(|name| vec![name.to_string()]).collect();
         while let Some(module) = unread.pop() {
             let mut items = syn::parse_file(&read(&module)).unwrap().items;
             items.retain(
@@ -99,13 +79,13 @@ impl Source {
         imports
     }
 
-    /// The module that defines what a path names, if that is in this crate.
+    /// The module that defines what a path names, if that is in the same crate.
     fn resolve(&self, from: &Module, path: &[String]) -> Option<Module> {
         let mut module = from.clone();
         for (position, segment) in path.iter().enumerate() {
             let child = [module.clone(), vec![segment.clone()]].concat();
             match segment.as_str() {
-                "crate" => module.clear(),
+                "crate" => module.truncate(1),
                 "super" => drop(module.pop()),
                 "self" => {}
                 _ if self.0.contains_key(&child) => module = child,
@@ -162,21 +142,21 @@ fn defines(item: &Item, name: &str) -> bool {
 
 fn is_allowed(from: &[String], to: &[String]) -> bool {
     match (from, to) {
-        ([], _) => true,
-        // It is no part of a running engine, and joins the jobs' rules to a scheduler of its own.
-        ([engine, forecast], [also_engine, _, ..])
-            if engine == "engine" && forecast == "forecast" && also_engine == "engine" =>
-        {
-            true
-        }
-        ([engine, part, ..], [also_engine, rest @ ..]) if engine == "engine" && also_engine == "engine" => {
+        ([_crate_root], _) => true,
+        // The forecast is no part of a running engine. It joins the jobs' rules to a scheduler of its own.
+        ([engine, forecast, ..], [_, _, ..]) if engine == "engine" && forecast == "forecast" => true,
+        ([engine, part, ..], [_, rest @ ..]) if engine == "engine" => {
             rest.first().is_some_and(|other| other == part || SHARED_BY_PARTS.contains(&other.as_str()))
         }
-        ([top, ..], _) => {
-            let (_, allowed) = ARROWS.iter().find(|(name, _)| name == top).expect("add the new module to ARROWS");
-            let target = format!("{}::", to.join("::"));
-            to.first() == Some(top) || allowed.iter().any(|module| target.starts_with(&format!("{module}::")))
+        ([own_crate, module, ..], [_, rest @ ..]) => {
+            match ARROWS.iter().find(|(listed_crate, listed, _)| listed_crate == own_crate && listed == module) {
+                Some((.., allowed)) => {
+                    rest.first().is_some_and(|other| other == module || allowed.contains(&other.as_str()))
+                }
+                None => true,
+            }
         }
+        _ => unreachable!("every module is in a crate"),
     }
 }
 
@@ -224,7 +204,7 @@ impl Visit<'_> for Paths {
 
 #[test]
 fn imports_follow_the_arrows_and_form_no_cycle() {
-    let source = Source::of_crate();
+    let source = Source::of_workspace();
     assert!(source.imports().len() > 100, "the imports were not found");
     assert_eq!(source.faults(), Vec::<String>::new());
 }
@@ -232,17 +212,18 @@ fn imports_follow_the_arrows_and_form_no_cycle() {
 #[test]
 fn each_kind_of_wrong_import_is_found() {
     for (file, code, fault) in [
-        ("model", "use crate::engine::Engine;", "model must not import engine"),
-        ("model", "fn f() { crate::engine::io::g() }", "model must not import engine::io"),
-        ("engine/scheduler", "use super::{io, jobs::Job};", "engine::scheduler must not import engine::jobs"),
+        ("core/model", "use crate::plan::Plan;", "core::model must not import core::plan"),
+        ("core/model", "fn f() { crate::plan::policy::g() }", "core::model must not import core::plan::policy"),
+        ("engine/scheduler", "use super::{config, jobs::Job};", "engine::scheduler must not import engine::jobs"),
         ("engine/jobs", "use super::Engine;", "engine::jobs must not import engine"),
-        ("engine/io", "use super::config::Config;", "engine::io imports engine::config in a cycle"),
+        ("engine/interface", "use super::config::Config;", "engine::interface imports engine::config in a cycle"),
     ] {
         let source = Source::parse(&|module| match module.join("/").as_str() {
             name if name == file => code.into(),
-            "" => "mod engine; mod model;".into(),
-            "engine" => "mod config; mod io; mod jobs; mod scheduler; struct Engine;".into(),
-            "engine/config" => "use super::io;".into(),
+            "core" => "mod model; mod plan;".into(),
+            "core/plan" => "mod policy; struct Plan;".into(),
+            "engine" => "mod config; mod interface; mod jobs; mod scheduler; struct Engine;".into(),
+            "engine/config" => "use super::interface;".into(),
             _ => String::new(),
         });
         assert!(source.faults().contains(&fault.into()), "{code} gave {:?}", source.faults());
@@ -251,7 +232,7 @@ fn each_kind_of_wrong_import_is_found() {
 
 #[test]
 fn the_engine_and_a_job_keep_their_fields_and_methods_in_one_file() {
-    let source = Source::of_crate();
+    let source = Source::of_workspace();
     for (name, home) in [("Engine", "engine"), ("Job", "engine::jobs::job")] {
         let mut files = BTreeSet::new();
         for (module, items) in source.0.iter().filter(|(module, _)| module.first().is_some_and(|top| top == "engine")) {
@@ -270,4 +251,24 @@ fn the_engine_and_a_job_keep_their_fields_and_methods_in_one_file() {
         }
         assert_eq!(Vec::from_iter(files), [home]);
     }
+}
+
+/// Every package that is compiled into a crate, without those that only its tests need.
+fn dependencies_of(name: &str) -> BTreeSet<String> {
+    let mut tree = Command::new(env!("CARGO"));
+    tree.args(["tree", "--offline", "--edges=normal", "--prefix=none", "--package", &format!("gpujob-{name}")]);
+    let tree = testbed::run(tree.current_dir(env!("CARGO_MANIFEST_DIR")), "").unwrap();
+    tree.lines().filter_map(|line| line.split(' ').next()).map(Into::into).collect()
+}
+
+#[test]
+fn the_crates_that_decide_cannot_import_a_client_and_the_edges_cannot_import_the_engine() {
+    const CLIENTS: [&str; 5] = ["tokio", "hyper", "reqwest", "kube-client", "gpujob-edges"];
+    for name in ["core", "engine", "import"] {
+        let dependencies = dependencies_of(name);
+        assert_eq!(CLIENTS.iter().find(|client| dependencies.contains(**client)), None, "in {name}");
+    }
+    let edges = dependencies_of("edges");
+    assert!(CLIENTS.iter().all(|client| edges.contains(*client)));
+    assert!(!edges.contains("gpujob-engine"));
 }

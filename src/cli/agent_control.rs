@@ -6,10 +6,10 @@ use clap::Args;
 use super::shared::kubernetes::{KubeFlags, Kubernetes};
 use super::shared::mesos::Installation;
 use super::shared::output::{self, note};
-use crate::inspect::sanitize::sanitize;
-use crate::mesos::operator::{AgentControl, AgentFacts};
-use crate::model::objects::JobObject;
-use crate::model::spelling;
+use gpujob_core::inspect::sanitize::sanitize;
+use gpujob_core::model::objects::JobObject;
+use gpujob_core::model::spelling;
+use gpujob_edges::mesos::operator::{AgentControl, AgentFacts};
 
 #[derive(Args)]
 pub struct Flags {

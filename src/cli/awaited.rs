@@ -1,10 +1,10 @@
 //! The work that a watcher waits for. A later edit can replace that work, and the job's result is then of something else.
 
-use crate::api::GpuJobSpec;
-use crate::model::ids::JobRef;
-use crate::model::objects::JobObject;
-use crate::plan::Plan;
-use crate::plan::policy::Policy;
+use gpujob_core::api::GpuJobSpec;
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::objects::JobObject;
+use gpujob_core::plan::Plan;
+use gpujob_core::plan::policy::Policy;
 
 #[derive(Clone)]
 pub struct Awaited {
@@ -91,7 +91,7 @@ fn has_same_step(awaited: &Plan, position: usize, edited: &Plan) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cli::testing::{stored_job, upload};
+    use crate::testing::{stored_job, upload};
 
     const A: &str = "{name: a, script: x, array: {values: [p, q]}}";
     const B: &str = "{name: b, script: x}";

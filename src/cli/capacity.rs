@@ -7,11 +7,11 @@ use super::shared::mesos::Installation;
 use super::shared::output::OutputFlag;
 use super::view::capacity::draw;
 use super::view::text::Canvas;
-use crate::cluster::reads;
-use crate::inspect::capacity::{Agent, Capacity, Gpus, gpu_model};
-use crate::inspect::sanitize::sanitize;
-use crate::mesos::operator::AgentFacts;
-use crate::model::history::Quarantines;
+use gpujob_core::inspect::capacity::{Agent, Capacity, Gpus, gpu_model};
+use gpujob_core::inspect::sanitize::sanitize;
+use gpujob_core::model::history::Quarantines;
+use gpujob_edges::kubernetes::reads;
+use gpujob_edges::mesos::operator::AgentFacts;
 
 #[derive(Args)]
 pub struct Flags {
@@ -40,12 +40,12 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     } else {
         kubernetes.all_jobs_if_allowed().await?.jobs
     };
-    let capacity = Capacity::new(agents, &jobs, crate::clock::wall());
+    let capacity = Capacity::new(agents, &jobs, gpujob_edges::clock::wall());
     flags.output.print(&capacity, || draw(&capacity, Canvas::of_stdout()))
 }
 
 pub fn gpu_agents(agents: &[AgentFacts], mut quarantines: Quarantines, model_attribute: &str) -> Vec<Agent> {
-    quarantines.retain(|_, quarantine| quarantine.until() > crate::clock::wall());
+    quarantines.retain(|_, quarantine| quarantine.until() > gpujob_edges::clock::wall());
     let describe = |agent: &AgentFacts| Agent {
         id: agent.id.clone(),
         address: sanitize(&agent.address),

@@ -12,13 +12,13 @@ use super::shared::kubernetes::{KubeFlags, parse_dns_label};
 use super::shared::mesos::MesosFlags;
 use super::shared::policy::PolicyFlags;
 use super::shared::store::StoreFlags;
-use crate::controller::{Controller, metrics::Metrics, probes};
-use crate::engine::config::{Config, Scheduling};
-use crate::mesos::directory::Directory;
-use crate::mesos::session::Identity;
-use crate::model::history::StoredRules;
-use crate::model::time::{hours, seconds};
-use crate::plan::policy::{Policy, TrustedNamespace};
+use gpujob_core::model::history::StoredRules;
+use gpujob_core::model::time::{hours, seconds};
+use gpujob_core::plan::policy::{Policy, TrustedNamespace};
+use gpujob_daemons::controller::{Controller, metrics::Metrics, probes};
+use gpujob_edges::mesos::directory::Directory;
+use gpujob_edges::mesos::session::Identity;
+use gpujob_engine::config::{Config, Scheduling};
 
 #[derive(Args)]
 #[command(mut_arg("mesos_master", |flag| flag.required(true)))]
@@ -155,7 +155,7 @@ async fn build_controller(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Cont
         directory: Directory::new(masters.clone(), master_http.clone()),
         store,
         masters,
-        metrics: Metrics::new().into(),
+        metrics: Metrics::default().into(),
         master_http,
         agent_http,
         silence: seconds(flags.mesos_silence_seconds),

@@ -5,7 +5,7 @@ use clap::Args;
 
 use super::shared::kubernetes::{KubeFlags, parse_job_name};
 use super::shared::output;
-use crate::cluster::urgent_jobs::UrgentJobs;
+use gpujob_edges::kubernetes::urgent_jobs::UrgentJobs;
 
 #[derive(Args)]
 pub struct Flags {

@@ -8,9 +8,9 @@ use serde_json::json;
 
 use super::shared::input::{Input, parse_size};
 use super::shared::output::{Format, note};
-use crate::api::quantity::Size;
-use crate::import::{self, Folder, Imported, Options, Submission, System};
-use crate::manifest;
+use gpujob_core::api::quantity::Size;
+use gpujob_import::manifest;
+use gpujob_import::{Folder, Imported, Options, Submission, System};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Source {
@@ -82,7 +82,7 @@ pub fn run(Flags { system: source, file, parallel, service, output, slurm }: Fla
     let text = manifest::text(&bytes).map_err(|problem| anyhow!("{name}:{}: {}", problem.line, problem.message))?;
     let from_json = |system| {
         let input = serde_json::from_str(&text).with_context(|| format!("{name} is not JSON"))?;
-        import::convert(system, Options { parallel, service }, input).map_err(|error| anyhow!(error))
+        gpujob_import::convert(system, Options { parallel, service }, input).map_err(|error| anyhow!(error))
     };
     let Imported { manifests, notes } = match source {
         Source::Aurora => from_json(System::Aurora)?,
@@ -90,7 +90,7 @@ pub fn run(Flags { system: source, file, parallel, service, output, slurm }: Fla
         Source::Marathon => from_json(System::Marathon)?,
         Source::Slurm => {
             let submission = slurm.unwrap_or_default().into_submission(text, &file);
-            import::convert_script(&submission).map_err(|error| anyhow!("{name}: {error}"))?
+            gpujob_import::convert_script(&submission).map_err(|error| anyhow!("{name}: {error}"))?
         }
     };
     for text in notes {

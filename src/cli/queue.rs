@@ -7,14 +7,14 @@ use super::shared::mesos::Installation;
 use super::shared::output::{OutputFlag, note};
 use super::view::queue::draw;
 use super::view::text::Canvas;
-use crate::cluster::reads;
-use crate::engine::forecast::forecast;
-use crate::inspect::queue::Queue;
-use crate::model::agent::AgentReport;
-use crate::model::forecast::Snapshot;
-use crate::model::history::History;
-use crate::model::objects::{JobObject, QuotaObject};
-use crate::model::time::Moment;
+use gpujob_core::inspect::queue::Queue;
+use gpujob_core::model::agent::AgentReport;
+use gpujob_core::model::forecast::Snapshot;
+use gpujob_core::model::history::History;
+use gpujob_core::model::objects::{JobObject, QuotaObject};
+use gpujob_core::model::time::Moment;
+use gpujob_edges::kubernetes::reads;
+use gpujob_engine::forecast::forecast;
 
 #[derive(Args)]
 pub struct Flags {
@@ -33,7 +33,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let visible = kubernetes.all_jobs_if_allowed().await?;
     let surroundings = Surroundings::read(&flags.installation, &kubernetes, visible.are_all).await;
     surroundings.problems.iter().for_each(note);
-    let now = crate::clock::wall();
+    let now = gpujob_edges::clock::wall();
     let mut queue = surroundings.queue(&visible.jobs, now);
     if kube.namespace.is_some() && !flags.all_namespaces {
         queue.keep_only(&kubernetes.namespace);

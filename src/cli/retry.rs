@@ -10,9 +10,9 @@ use clap::Args;
 use super::shared::kubernetes::{KubeFlags, parse_dns_label};
 use super::shared::output::note;
 use super::spec_patch::{self, Action, new_retry_id, patch_for};
-use crate::api::{GpuJobSpec, TaskState};
-use crate::engine::preview;
-use crate::model::objects::JobObject;
+use gpujob_core::api::{GpuJobSpec, TaskState};
+use gpujob_core::model::objects::JobObject;
+use gpujob_engine::preview;
 
 #[derive(Args)]
 #[group(skip)]
@@ -73,7 +73,7 @@ impl LostWork {
     pub fn of_retry(job: &JobObject, from: Option<&str>) -> Option<Self> {
         let (retry_id, retry_from) = (Some(new_retry_id()), from.map(String::from));
         let spec = GpuJobSpec { retry_id, retry_from, cancel: None, ..job.spec.clone().ok()? };
-        let preview = preview::of_edit(job, &spec, crate::clock::wall()).ok()?;
+        let preview = preview::of_edit(job, &spec, gpujob_edges::clock::wall()).ok()?;
         // Giving up on an unreachable task is what a retry is for.
         let tasks = preview.stopped.into_iter().chain(preview.discarded);
         let running: BTreeSet<String> =
@@ -104,7 +104,7 @@ impl fmt::Display for LostWork {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cli::testing::stored_job;
+    use crate::testing::stored_job;
 
     #[test]
     fn a_retry_names_the_work_that_it_throws_away() {

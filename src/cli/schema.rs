@@ -3,5 +3,5 @@
 use super::shared::output::Format;
 
 pub fn run() -> anyhow::Result<()> {
-    Format::Json.print(&crate::api::editor_schema())
+    Format::Json.print(&gpujob_core::api::editor_schema())
 }

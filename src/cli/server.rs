@@ -13,10 +13,10 @@ use super::shared::daemon::{LogFlags, stop_signal};
 use super::shared::kubernetes::KubeFlags;
 use super::shared::mesos::MesosFlags;
 use super::shared::store::StoreFlags;
-use crate::access::{Access, Settings};
-use crate::api::quantity::Size;
-use crate::mesos::directory::Directory;
-use crate::server::{Certificate, Issuer, Server};
+use gpujob_client::access::{Access, Settings};
+use gpujob_core::api::quantity::Size;
+use gpujob_daemons::server::{Certificate, Issuer, Server};
+use gpujob_edges::mesos::directory::Directory;
 
 /// S3 takes 10,000 pieces for one object.
 const LARGEST_UPLOAD_MIB: u64 = 64 << 10;

@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 
 use super::shared::kubernetes::{KubeFlags, Kubernetes, parse_job_name, status_of};
 use super::shared::output;
-use crate::api::{JobPhase, JobStatus, StepPhase, StepStatus, TaskState, When};
-use crate::cluster::apply;
-use crate::model::ids::JobRef;
-use crate::model::objects::JobObject;
+use gpujob_core::api::{JobPhase, JobStatus, StepPhase, StepStatus, TaskState, When};
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::objects::JobObject;
+use gpujob_edges::kubernetes::apply;
 
 #[derive(Args)]
 pub struct Flags {

@@ -6,12 +6,12 @@ use super::shared::kubernetes::{KubeFlags, Kubernetes, parse_job_name, status_of
 use super::shared::output::{OutputFlag, note};
 use super::view::status::{job_details, job_table};
 use super::view::text::Canvas;
-use crate::api::JobStatus;
-use crate::cluster::reads;
-use crate::inspect::report::Report;
-use crate::model::objects::JobObject;
-use crate::plan::policy::Policy;
-use crate::plan::{Plan, binding};
+use gpujob_core::api::JobStatus;
+use gpujob_core::inspect::report::Report;
+use gpujob_core::model::objects::JobObject;
+use gpujob_core::plan::policy::Policy;
+use gpujob_core::plan::{Plan, binding};
+use gpujob_edges::kubernetes::reads;
 
 #[derive(Args)]
 pub struct Flags {
@@ -42,7 +42,7 @@ async fn show_job(kubernetes: &Kubernetes, name: &str, output: &OutputFlag) -> a
 }
 
 pub fn report_with_values(job: &JobObject) -> Report {
-    let mut report = Report::new(job, crate::clock::wall());
+    let mut report = Report::new(job, gpujob_edges::clock::wall());
     if let (Ok(spec), Ok(status)) = (&job.spec, &job.status)
         && status.observed_generation == job.generation
         && status.steps.iter().any(|step| step.values_hash.is_some())
@@ -72,7 +72,7 @@ fn add_values(report: &mut Report, plan: &Plan, status: &JobStatus) {
 async fn list_jobs(kubernetes: &Kubernetes, all_namespaces: bool, output: &OutputFlag) -> anyhow::Result<()> {
     let namespace = if all_namespaces { None } else { Some(kubernetes.namespace.as_str()) };
     let jobs = reads::jobs(kubernetes.client.clone(), namespace).await?;
-    let reports: Vec<Report> = jobs.iter().map(|job| Report::new(job, crate::clock::wall())).collect();
+    let reports: Vec<Report> = jobs.iter().map(|job| Report::new(job, gpujob_edges::clock::wall())).collect();
     if reports.is_empty() {
         match namespace {
             Some(namespace) => note(format!("There are no GpuJobs in namespace {namespace}.")),

@@ -1,11 +1,11 @@
 //! Stored jobs for the unit tests of the commands.
 
-use crate::api::{GpuJobSpec, JobPhase, JobStatus, StepPhase, StepStatus, TaskRecord, TaskState};
-use crate::model::ids::JobRef;
-use crate::model::objects::JobObject;
-use crate::model::time::Moment;
-use crate::plan::Plan;
-use crate::plan::policy::Policy;
+use gpujob_core::api::{GpuJobSpec, JobPhase, JobStatus, StepPhase, StepStatus, TaskRecord, TaskState};
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::objects::JobObject;
+use gpujob_core::model::time::Moment;
+use gpujob_core::plan::Plan;
+use gpujob_core::plan::policy::Policy;
 
 /// `fields` is YAML without the outer braces.
 pub fn spec(fields: &str) -> GpuJobSpec {

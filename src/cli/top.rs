@@ -9,11 +9,11 @@ use super::shared::gateway::GatewayFlags;
 use super::shared::kubernetes::{KubeFlags, parse_job_name};
 use super::shared::output::{OutputFlag, note};
 use super::view::text::table;
-use crate::access::ErrorKind;
-use crate::access::protocol::TaskUsage;
-use crate::api::quantity::{format_mebibytes, format_millis};
-use crate::cluster::reads;
-use crate::inspect::sanitize::sanitize;
+use gpujob_client::access::ErrorKind;
+use gpujob_client::access::protocol::TaskUsage;
+use gpujob_core::api::quantity::{format_mebibytes, format_millis};
+use gpujob_core::inspect::sanitize::sanitize;
+use gpujob_edges::kubernetes::reads;
 
 const JOBS_AT_ONCE: usize = 32;
 

@@ -9,9 +9,9 @@ use super::shared::mesos::Installation;
 use super::shared::output::OutputFlag;
 use super::view::text::Canvas;
 use super::view::usage::draw;
-use crate::inspect::usage::Usage;
-use crate::model::history::day_of;
-use crate::model::time::Moment;
+use gpujob_core::inspect::usage::Usage;
+use gpujob_core::model::history::day_of;
+use gpujob_core::model::time::Moment;
 
 #[derive(Args)]
 pub struct Flags {
@@ -36,7 +36,7 @@ fn parse_since(text: &str) -> Result<Date, &'static str> {
         return Ok(date);
     }
     let span: Span = text.parse().map_err(|_| PROBLEM)?;
-    let now = crate::clock::wall().stamp().0.to_zoned(jiff::tz::TimeZone::UTC);
+    let now = gpujob_edges::clock::wall().stamp().0.to_zoned(jiff::tz::TimeZone::UTC);
     Ok(now.checked_sub(span.abs()).map_err(|_| PROBLEM)?.date())
 }
 

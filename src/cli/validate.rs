@@ -12,12 +12,12 @@ use super::shared::policy::PolicyFlags;
 use super::verdict::Verdict;
 use super::view::graph::Workflow;
 use super::view::text::{Canvas, counted};
-use crate::api::decode_spec;
-use crate::inspect::sanitize::sanitize;
-use crate::manifest::{Document, File, Judge, Problem};
-use crate::model::ids::JobRef;
-use crate::plan::Plan;
-use crate::plan::policy::Policy;
+use gpujob_core::api::decode_spec;
+use gpujob_core::inspect::sanitize::sanitize;
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::plan::Plan;
+use gpujob_core::plan::policy::Policy;
+use gpujob_import::manifest::{Document, File, Judge, Problem};
 
 #[derive(Args)]
 pub struct Flags {

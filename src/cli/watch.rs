@@ -16,11 +16,11 @@ use super::shared::output::{self, OutputFlag, note};
 use super::verdict::Verdict;
 use super::view::screen::Screen;
 use super::view::summary::{earlier_results, kept_files};
-use crate::api::{JobPhase, Reason, StepStatus};
-use crate::cluster::watch::{self, JobEvent};
-use crate::inspect::report::Report;
-use crate::model::ids::JobRef;
-use crate::model::objects::JobObject;
+use gpujob_core::api::{JobPhase, Reason, StepStatus};
+use gpujob_core::inspect::report::Report;
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::objects::JobObject;
+use gpujob_edges::kubernetes::watch::{self, JobEvent};
 
 const REDRAW_PERIOD: Duration = Duration::from_millis(500);
 
@@ -195,7 +195,7 @@ impl WatchedJobs {
     fn reports(&self) -> Option<Vec<Report>> {
         let mut reports = Vec::new();
         for job in &self.latest {
-            reports.push(Report::new(job.as_deref()?, crate::clock::wall()));
+            reports.push(Report::new(job.as_deref()?, gpujob_edges::clock::wall()));
         }
         Some(reports)
     }

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use super::config::Scheduling;
 use super::interface::GpuTime;
-use super::io::{Effect, StoredHistory};
-use crate::model::history::{FirstUses, History, LeakedVolumes, Quarantines, Use};
-use crate::model::ids::AgentId;
-use crate::model::time::{Alarm, Jump, Moment, Uptime, seconds};
+use gpujob_core::engine_io::{Effect, StoredHistory};
+use gpujob_core::model::history::{FirstUses, History, LeakedVolumes, Quarantines, Use};
+use gpujob_core::model::ids::AgentId;
+use gpujob_core::model::time::{Alarm, Jump, Moment, Uptime, seconds};
 
 /// Ended tasks are counted, and the history is written, at most this often.
 const SHORTEST_GAP: Duration = seconds(10);

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::interface::{BadAgents, Evidence, Finding, Work};
-use super::io::{Effect, Notice};
-use crate::model::history::{Quarantine, Quarantines};
-use crate::model::ids::AgentId;
-use crate::model::time::{Alarm, Moment, Now, Uptime, hours};
+use gpujob_core::engine_io::{Effect, Notice};
+use gpujob_core::model::history::{Quarantine, Quarantines};
+use gpujob_core::model::ids::AgentId;
+use gpujob_core::model::time::{Alarm, Moment, Now, Uptime, hours};
 
 /// It takes this many different pieces of work, with no success in between. Fewer may just be flaky.
 const STRIKES: usize = 3;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::config::FIRST_EXPLANATION;
-use crate::model::time::{Alarm, Uptime, seconds};
+use gpujob_core::model::time::{Alarm, Uptime, seconds};
 
 const BUSY_PERIOD: Duration = seconds(5);
 /// Finds leaked volumes while offers are suppressed.

@@ -6,12 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use super::io::{Call, Effect, Notice};
-use crate::model::ids::{AgentId, JobUid, TaskAddress, TaskId, job_of_task};
-use crate::model::task::LaunchedTask;
-use crate::model::text;
-use crate::model::time::{Alarm, Uptime, backoff, seconds};
-use crate::model::wakeups::Wakeups;
+use gpujob_core::engine_io::{Call, Effect, Notice};
+use gpujob_core::model::ids::{AgentId, JobUid, TaskAddress, TaskId, job_of_task};
+use gpujob_core::model::task::LaunchedTask;
+use gpujob_core::model::text;
+use gpujob_core::model::time::{Alarm, Uptime, backoff, seconds};
+use gpujob_core::model::wakeups::Wakeups;
 
 /// A copy from an agent that does not answer holds its slot until it times out. So neither an agent nor a namespace may
 /// have every slot.
@@ -257,7 +257,7 @@ impl<Q: Queue> Turns<Q> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::time::{Moment, Now};
+    use gpujob_core::model::time::{Moment, Now};
 
     /// Each task's id is `JOB.AGENT.NUMBER`, and a job's namespace is its first letter.
     fn end_tasks(archiver: &mut Archiver, job: &str, agent: &str, count: usize) {

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::model::history::StoredRules;
-use crate::model::time::{hours, seconds};
-use crate::plan::policy::Policy;
+use gpujob_core::model::history::StoredRules;
+use gpujob_core::model::time::{hours, seconds};
+use gpujob_core::plan::policy::Policy;
 
 #[derive(Clone, Debug)]
 pub struct Config {

@@ -9,12 +9,12 @@ use super::config::Scheduling;
 use super::interface::{BadAgents, Device, Grant, LiveTask, Preemption, Standing};
 use super::jobs::standing;
 use super::scheduler::Scheduler;
-use crate::model::agent::AgentReport;
-use crate::model::amounts::ResourceKind;
-use crate::model::forecast::{Expectation, NoBasis, Snapshot};
-use crate::model::ids::{AgentId, JobUid, StepKey};
-use crate::model::offer::{CustomPiece, Offer, OfferedVolume, Piece, sum_pieces};
-use crate::model::time::{Alarm, Moment, Now, Uptime, seconds};
+use gpujob_core::model::agent::AgentReport;
+use gpujob_core::model::amounts::ResourceKind;
+use gpujob_core::model::forecast::{Expectation, NoBasis, Snapshot};
+use gpujob_core::model::ids::{AgentId, JobUid, StepKey};
+use gpujob_core::model::offer::{CustomPiece, Offer, OfferedVolume, Piece, sum_pieces};
+use gpujob_core::model::time::{Alarm, Moment, Now, Uptime, seconds};
 
 /// A round costs about as much as there are agents and jobs. This keeps a forecast to a few seconds.
 const MAX_ROUNDS_TIMES_SIZE: usize = 1_000_000;

@@ -1,8 +1,8 @@
 //! Counts the jobs for the metrics.
 
 use super::interface::{JobView, Usage};
-use super::io::Gauges;
-use crate::model::amounts::ResourceKind;
+use gpujob_core::engine_io::Gauges;
+use gpujob_core::model::amounts::ResourceKind;
 
 #[derive(Default)]
 pub struct GaugeCache {

@@ -5,15 +5,15 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::io::{Effect, ReadPurpose};
-use crate::api::{JobPhase, JobStatus, Reason, TaskRecord};
-use crate::model::amounts::Amounts;
-use crate::model::demand::{Demand, Shape};
-use crate::model::ids::{AgentId, JobRef, JobUid, READER_PREFIX, StepKey, TaskId};
-use crate::model::matching::GpuVendor;
-use crate::model::offer::{CustomPiece, OfferedVolume, Piece};
-use crate::model::references::{ReferenceName, ReferenceNames, References};
-use crate::model::time::{Moment, seconds};
+use gpujob_core::api::{JobPhase, JobStatus, Reason, TaskRecord};
+use gpujob_core::engine_io::{Effect, ReadPurpose};
+use gpujob_core::model::amounts::Amounts;
+use gpujob_core::model::demand::{Demand, Shape};
+use gpujob_core::model::ids::{AgentId, JobRef, JobUid, READER_PREFIX, StepKey, TaskId};
+use gpujob_core::model::matching::GpuVendor;
+use gpujob_core::model::offer::{CustomPiece, OfferedVolume, Piece};
+use gpujob_core::model::references::{ReferenceName, ReferenceNames, References};
+use gpujob_core::model::time::{Moment, seconds};
 
 // From a job to the scheduler.
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use super::config::DECLINE_FILTER;
 use super::interface::{LaunchState, PendingLaunch};
-use crate::model::ids::{JobUid, OfferId};
-use crate::model::offer::{Offer, OfferedVolume};
-use crate::model::time::Uptime;
+use gpujob_core::model::ids::{JobUid, OfferId};
+use gpujob_core::model::offer::{Offer, OfferedVolume};
+use gpujob_core::model::time::Uptime;
 
 /// No more jobs are given offers than the API server can store in a moment, since the offers are held meanwhile.
 const MAX_JOBS_BEING_STORED: usize = 256;

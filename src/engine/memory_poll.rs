@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::model::time::{Alarm, Uptime};
+use gpujob_core::model::time::{Alarm, Uptime};
 
 pub struct MemoryPoll {
     /// `None` turns sampling off.

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::config::DECLINE_FILTER;
-use super::io::Call;
-use crate::model::agent::ByAgent;
-use crate::model::offer::Offer;
-use crate::model::time::{Alarm, Uptime, backoff, seconds};
+use gpujob_core::engine_io::Call;
+use gpujob_core::model::agent::ByAgent;
+use gpujob_core::model::offer::Offer;
+use gpujob_core::model::time::{Alarm, Uptime, backoff, seconds};
 
 /// Revives are this far apart on average.
 const REVIVE_GAP: Duration = seconds(1);

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use super::config::KILL_PERIOD;
 use super::interface::TaskClaim;
-use super::io::{Call, Effect, MesosState};
-use crate::model::ids::{AgentId, TaskAddress, TaskId};
-use crate::model::time::{Alarm, Uptime, seconds};
-use crate::model::wakeups::Wakeups;
+use gpujob_core::engine_io::{Call, Effect, MesosState};
+use gpujob_core::model::ids::{AgentId, TaskAddress, TaskId};
+use gpujob_core::model::time::{Alarm, Uptime, seconds};
+use gpujob_core::model::wakeups::Wakeups;
 
 /// A job that cannot say yet whether it wants a task is asked again this often.
 const CLAIM_PERIOD: Duration = seconds(1);

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::interface::Wait;
-use crate::api::Reason;
-use crate::model::time::{Alarm, Uptime, seconds};
+use gpujob_core::api::Reason;
+use gpujob_core::model::time::{Alarm, Uptime, seconds};
 
 /// A reconnection that is over sooner is not worth a write to every job.
 const BRIEF_OUTAGE: Duration = seconds(3);

@@ -5,9 +5,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::io::Effect;
-use crate::model::ids::JobUid;
-use crate::model::time::{Alarm, Uptime, seconds};
+use gpujob_core::engine_io::Effect;
+use gpujob_core::model::ids::JobUid;
+use gpujob_core::model::time::{Alarm, Uptime, seconds};
 
 /// The master's list of tasks can be large, so it is fetched no more often than this.
 const LIST_PERIOD: Duration = seconds(10);

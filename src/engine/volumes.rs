@@ -5,12 +5,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::io::Effect;
 use super::readiness::Session;
-use crate::model::history::LeakedVolumes;
-use crate::model::ids::{JobUid, VolumeId};
-use crate::model::offer::{Offer, OfferedVolume};
-use crate::model::time::{Alarm, Jump, Moment, Now, Uptime, seconds};
+use gpujob_core::engine_io::Effect;
+use gpujob_core::model::history::LeakedVolumes;
+use gpujob_core::model::ids::{JobUid, VolumeId};
+use gpujob_core::model::offer::{Offer, OfferedVolume};
+use gpujob_core::model::time::{Alarm, Jump, Moment, Now, Uptime, seconds};
 
 /// For how long offers are asked for to find a gone job's volume, and how often an unknown owner is looked up.
 const SEARCH_TIME: Duration = seconds(60);

@@ -3,7 +3,7 @@
 //! The engine's wall time runs in step with its uptime, and follows the machine's only in jumps of whole seconds, which
 //! is all that a stored time can show. So no change of the machine's clock, however small, passes unnoticed.
 
-use crate::model::time::{Jump, Moment, Now};
+use gpujob_core::model::time::{Jump, Moment, Now};
 
 pub struct WallClock {
     /// The wall time when the uptime was zero.
@@ -31,7 +31,7 @@ impl WallClock {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::time::Uptime;
+    use gpujob_core::model::time::Uptime;
 
     #[test]
     fn small_changes_add_up_to_a_jump() {

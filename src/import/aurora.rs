@@ -12,7 +12,7 @@ use super::options::Options;
 use super::settings::{self, MAX_RETRIES, ResourceKeys, VolumeKeys, non_empty};
 use super::thermos::Process;
 use super::{aurora_service, constraints, cron, placeholders, process_order, thermos};
-use crate::api::{Concurrency, EnvVar, FieldError, GpuJobSpec, OnUnreachable, Step, StepSettings, Workspace};
+use gpujob_core::api::{Concurrency, EnvVar, FieldError, GpuJobSpec, OnUnreachable, Step, StepSettings, Workspace};
 
 const BYTES_PER_MEBIBYTE: f64 = 1024.0 * 1024.0;
 const FALLBACK_WORKSPACE_MEBIBYTES: f64 = 1024.0;

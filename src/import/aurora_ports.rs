@@ -7,8 +7,8 @@ use serde_json::Value;
 use super::fields::Fields;
 use super::names::Names;
 use super::placeholders;
-use crate::api::{FieldError, MAX_PORTS};
-use crate::plan::variables;
+use gpujob_core::api::{FieldError, MAX_PORTS};
+use gpujob_core::plan::variables;
 
 const PRIMARY_PORT: &str = "{{primary_port}}";
 

@@ -9,7 +9,7 @@ use super::fields::Fields;
 use super::process_order::{self, Order};
 use super::settings;
 use super::thermos::{self, DEFAULT_FINALIZATION_SECONDS, DEFAULT_PAUSE_SECONDS, Process};
-use crate::api::{Check, FieldError, GpuServiceSpec, HttpCheck, Step};
+use gpujob_core::api::{Check, FieldError, GpuServiceSpec, HttpCheck, Step};
 
 /// Aurora checks a task over HTTP if it has a port of this name.
 pub const HEALTH_PORT: &str = "health";

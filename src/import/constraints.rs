@@ -2,8 +2,8 @@
 
 use super::fields::Fields;
 use super::settings::non_empty;
-use crate::api::{Constraint, FieldError, Operator};
-use crate::model::patterns::Patterns;
+use gpujob_core::api::{Constraint, FieldError, Operator};
+use gpujob_core::model::patterns::Patterns;
 
 const NO_SPREADING: &str = "tasks are not spread or grouped by attribute";
 

@@ -1,9 +1,9 @@
 //! Rewrites the cron dialects of Aurora and Metronome.
 
 use super::fields::Fields;
-use crate::api::FieldError;
-use crate::model::cron::CronSchedule;
-use crate::model::time::Moment;
+use gpujob_core::api::FieldError;
+use gpujob_core::model::cron::CronSchedule;
+use gpujob_core::model::time::Moment;
 
 pub struct Cron {
     pub schedule: String,

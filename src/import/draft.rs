@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 
 use super::fields::Fields;
 use super::names::PLACEHOLDER_NAMESPACE;
-use crate::api::{Concurrency, FieldError, GpuJobSpec, GpuServiceSpec, Step};
 use crate::manifest::{Judge, is_label_key, is_label_value};
-use crate::plan::policy::Policy;
+use gpujob_core::api::{Concurrency, FieldError, GpuJobSpec, GpuServiceSpec, Step};
+use gpujob_core::plan::policy::Policy;
 
 // The policy is unlimited because it is for the operator to allow users and paths. They get notes rather than errors.
 thread_local!(static JUDGE: Judge = Judge::new(Policy::unlimited(), PLACEHOLDER_NAMESPACE));

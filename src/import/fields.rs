@@ -10,7 +10,7 @@ use std::rc::Rc;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::api::FieldError;
+use gpujob_core::api::FieldError;
 
 /// The warnings of one import, which all its [`Fields`] add to.
 pub type Notes = Rc<RefCell<Vec<String>>>;

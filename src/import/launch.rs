@@ -8,8 +8,8 @@ use regex_lite::Regex;
 use super::fields::Fields;
 use super::names::Names;
 use super::settings::{self, MARATHON_RESOURCES, non_empty};
-use crate::api::{EnvVar, FieldError, KeyRef, Step, StepSettings, ValueFrom};
-use crate::plan::variables;
+use gpujob_core::api::{EnvVar, FieldError, KeyRef, Step, StepSettings, ValueFrom};
+use gpujob_core::plan::variables;
 
 const STEP_NAME: &str = "main";
 const SECRET_KEY: &str = "value";

@@ -10,8 +10,8 @@ use super::marathon_service::{self, Ports};
 use super::names::ObjectNames;
 use super::options::Options;
 use super::settings::{self, MARATHON_VOLUME, MAX_RETRIES, non_empty};
-use crate::api::quantity::Size;
-use crate::api::{Constraint, Fetch, FieldError, GpuJobSpec, Retries, Step};
+use gpujob_core::api::quantity::Size;
+use gpujob_core::api::{Constraint, Fetch, FieldError, GpuJobSpec, Retries, Step};
 
 const DEFAULT_BACKOFF_SECONDS: u32 = 1;
 /// Marathon's API adds these fields to an app's definition.

@@ -8,8 +8,8 @@ use super::fields::Fields;
 use super::launch::{self, GivenVariables};
 use super::names::Names;
 use super::settings::{self, non_empty};
-use crate::api::{Check, EnvVar, FieldError, GpuServiceSpec, HttpCheck, MAX_PORTS, Step, TcpCheck, ValueFrom};
-use crate::plan::variables;
+use gpujob_core::api::{Check, EnvVar, FieldError, GpuServiceSpec, HttpCheck, MAX_PORTS, Step, TcpCheck, ValueFrom};
+use gpujob_core::plan::variables;
 
 pub struct Ports(Vec<Port>);
 

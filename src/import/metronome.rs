@@ -8,7 +8,7 @@ use super::launch::{self, GivenVariables, Image, Secrets};
 use super::names::{Names, ObjectNames};
 use super::settings::{self, MARATHON_VOLUME, MAX_RETRIES, non_empty};
 use super::{constraints, cron};
-use crate::api::{Concurrency, Constraint, FieldError, GpuJobSpec, Retries, Step};
+use gpujob_core::api::{Concurrency, Constraint, FieldError, GpuJobSpec, Retries, Step};
 
 const DEFAULT_STARTING_DEADLINE_SECONDS: u32 = 900;
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::fields::Fields;
-use crate::api::MAX_SERVICE_NAME;
+use gpujob_core::api::MAX_SERVICE_NAME;
 
 /// The checks need a namespace, but the real one is chosen only when the manifest is applied.
 pub const PLACEHOLDER_NAMESPACE: &str = "default";
@@ -87,7 +87,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::model::ids::is_dns_label;
+    use gpujob_core::model::ids::is_dns_label;
 
     proptest! {
         #[test]

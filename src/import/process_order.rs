@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::fields::Fields;
 use super::thermos::Process;
-use crate::api::FieldError;
+use gpujob_core::api::FieldError;
 
 /// A process that has no place in the sequence yet.
 struct Pending {

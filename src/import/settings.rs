@@ -5,10 +5,10 @@ use serde_json::json;
 
 use super::fields::Fields;
 use super::names::PLACEHOLDER_NAMESPACE;
-use crate::api::quantity::{Cpu, Size, format_mebibytes, format_millis};
-use crate::api::{Array, Check, Fetch, FieldError, MAX_PARALLELISM, Resources, Volume};
-use crate::plan::policy::Policy;
-use crate::plan::{downloads, paths};
+use gpujob_core::api::quantity::{Cpu, Size, format_mebibytes, format_millis};
+use gpujob_core::api::{Array, Check, Fetch, FieldError, MAX_PARALLELISM, Resources, Volume};
+use gpujob_core::plan::policy::Policy;
+use gpujob_core::plan::{downloads, paths};
 
 /// The highest `retries.limit`, which is the nearest that a step comes to being retried for ever.
 pub const MAX_RETRIES: u32 = 10_000;

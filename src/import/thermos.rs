@@ -8,7 +8,7 @@ use super::bindings::{self, Binding, CommandContext};
 use super::fields::Fields;
 use super::names::Names;
 use super::settings::{MAX_RETRIES, non_empty};
-use crate::api::{FieldError, Need, Retries, Step, When};
+use gpujob_core::api::{FieldError, Need, Retries, Step, When};
 
 /// Aurora applies these two limits whatever the job says.
 const MAX_PROCESS_RUNS: u32 = 100;

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use serde_json::json;
 
 use super::script::Script;
-use crate::engine::io::{Call, Effect, Input, MesosState, Update};
-use crate::model::ids::TaskId;
+use gpujob_core::engine_io::{Call, Effect, Input, MesosState, Update};
+use gpujob_core::model::ids::TaskId;
 
 /// The store of the simulated world.
 #[derive(Default)]

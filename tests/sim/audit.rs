@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::expected::{Attempt, Execution, Fate, Form, Job, Lane, Permission};
 use super::order::Order;
 use super::paths::{Path, Paths};
-use crate::api::{JobPhase, JobStatus};
-use crate::engine::io::TaskLaunch;
-use crate::model::amounts::ResourceKind;
-use crate::model::ids::{VolumeId, parse_task_id};
-use crate::model::offer::sum_pieces;
-use crate::model::time::Moment;
+use gpujob_core::api::{JobPhase, JobStatus};
+use gpujob_core::engine_io::TaskLaunch;
+use gpujob_core::model::amounts::ResourceKind;
+use gpujob_core::model::ids::{VolumeId, parse_task_id};
+use gpujob_core::model::offer::sum_pieces;
+use gpujob_core::model::time::Moment;
 
 #[derive(Default)]
 pub struct Audit {

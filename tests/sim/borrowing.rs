@@ -3,10 +3,10 @@
 use serde_json::json;
 
 use super::script::{Script, large_offer};
-use crate::api::{JobStatus, Reason, WorkspaceState};
-use crate::engine::io::{Call, Input, MesosState};
-use crate::model::ids::TaskAddress;
-use crate::model::offer::{Offer, OfferedVolume};
+use gpujob_core::api::{JobStatus, Reason, WorkspaceState};
+use gpujob_core::engine_io::{Call, Input, MesosState};
+use gpujob_core::model::ids::TaskAddress;
+use gpujob_core::model::offer::{Offer, OfferedVolume};
 
 fn borrower(script: &Script) -> &JobStatus {
     script.kube.jobs["borrower"].status.as_ref().unwrap()

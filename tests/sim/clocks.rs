@@ -3,9 +3,9 @@
 use serde_json::json;
 
 use super::script::Script;
-use crate::api::Reason;
-use crate::engine::io::{Call, MesosState};
-use crate::model::time::{Jump, Moment};
+use gpujob_core::api::Reason;
+use gpujob_core::engine_io::{Call, MesosState};
+use gpujob_core::model::time::{Jump, Moment};
 
 #[test]
 fn a_timeout_counts_only_the_run_time_of_one_attempt_and_survives_a_restart() {

@@ -2,14 +2,15 @@
 
 use serde_json::{Value, json};
 
+use super::run_seeds;
 use super::script::Script;
-use super::{costly_specs, run_seeds};
-use crate::api::decode_spec;
-use crate::engine::io::{Input, MesosState};
-use crate::manifest::{File, Judge};
-use crate::model::ids::JobRef;
-use crate::plan::Plan;
-use crate::plan::policy::Policy;
+use gpujob_core::api::decode_spec;
+use gpujob_core::engine_io::{Input, MesosState};
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::plan::Plan;
+use gpujob_core::plan::policy::Policy;
+use gpujob_import::manifest::{File, Judge};
+use simulation::costly_specs;
 
 const MOST_BYTES_HELD: u64 = 20_000_000;
 /// Bytes that are freed again cost time, and unlike time they are the same on every machine.

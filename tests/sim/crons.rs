@@ -5,11 +5,11 @@ use serde_json::{Value, json};
 use super::kube::Kube;
 use super::machine::{clocks, true_clocks};
 use super::world::engine;
-use crate::engine::Engine;
-use crate::engine::io::{Effect, Input};
-use crate::model::ids::JobRef;
-use crate::model::objects::CronObject;
-use crate::model::time::{Jump, Moment, Now, seconds};
+use gpujob_core::engine_io::{Effect, Input};
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::objects::CronObject;
+use gpujob_core::model::time::{Jump, Moment, Now, seconds};
+use gpujob_engine::Engine;
 
 const ON_THE_MINUTE: Moment = Moment(1_800_000_000_000);
 

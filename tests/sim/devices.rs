@@ -5,10 +5,10 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::script::{Script, large_offer};
-use crate::engine::io::{Input, MesosState};
-use crate::model::amounts::ResourceKind;
-use crate::model::ids::TaskAddress;
-use crate::model::matching::Attribute;
+use gpujob_core::engine_io::{Input, MesosState};
+use gpujob_core::model::amounts::ResourceKind;
+use gpujob_core::model::ids::TaskAddress;
+use gpujob_core::model::matching::Attribute;
 
 fn offer_of_one_gpu() -> Input {
     let mut offer = large_offer(0);

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::order::{Names, Order};
-use crate::model::ids::VolumeId;
-use crate::model::time::Moment;
+use gpujob_core::model::ids::VolumeId;
+use gpujob_core::model::time::Moment;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fate {

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::script::Script;
-use crate::api::{JobPhase, Reason};
-use crate::engine::io::MesosState;
+use gpujob_core::api::{JobPhase, Reason};
+use gpujob_core::engine_io::MesosState;
 
 /// Fails the step's first task while the spec is invalid, and mends the spec after a restart.
 fn fail_while_invalid(step: Value) -> Script {

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::paths::{Path, Paths};
-use crate::api::{GpuJobSpec, JobStatus, decode_status, pack};
-use crate::engine::io::{Change, Input, WriteError};
-use crate::model::ids::JobRef;
-use crate::model::objects::JobObject;
-use crate::model::time::Moment;
+use gpujob_core::api::{GpuJobSpec, JobStatus, decode_status, pack};
+use gpujob_core::engine_io::{Change, Input, WriteError};
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::objects::JobObject;
+use gpujob_core::model::time::Moment;
 
 #[derive(Default)]
 pub struct Kube {

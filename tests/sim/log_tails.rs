@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::script::{Script, offers, update};
-use crate::engine::io::{Input, MesosState};
-use crate::model::ids::TaskAddress;
+use gpujob_core::engine_io::{Input, MesosState};
+use gpujob_core::model::ids::TaskAddress;
 
 #[test]
 fn a_retry_neither_waits_for_the_last_attempts_log_nor_shows_it() {

@@ -1,6 +1,6 @@
 //! The clocks of the machine on which the engine runs. The rest of the simulation goes by the true time.
 
-use crate::model::time::{Jump, Moment, Now, Uptime};
+use gpujob_core::model::time::{Jump, Moment, Now, Uptime};
 
 /// The wall clock is wrong by `skew`.
 pub fn clocks(true_time: Moment, skew: Jump) -> Now {

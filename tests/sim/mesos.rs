@@ -4,18 +4,18 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::allocator::ports;
 use super::audit::Audit;
 use super::expected::Fate;
 use super::paths::Path;
-use crate::engine::io::{Call, Cause, Input, MesosState as State, TaskLaunch, Update, VolumeUse};
-use crate::model::agent::AgentReport;
-use crate::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
-use crate::model::hidden::Hidden;
-use crate::model::ids::{TaskAddress, VolumeId};
-use crate::model::matching::Attributes;
-use crate::model::offer::{Offer, OfferedVolume, Piece, sum_pieces};
-use crate::model::time::{Moment, seconds};
+use gpujob_core::engine_io::{Call, Cause, Input, MesosState as State, TaskLaunch, Update, VolumeUse};
+use gpujob_core::model::agent::AgentReport;
+use gpujob_core::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
+use gpujob_core::model::hidden::Hidden;
+use gpujob_core::model::ids::{TaskAddress, VolumeId};
+use gpujob_core::model::matching::Attributes;
+use gpujob_core::model::offer::{Offer, OfferedVolume, Piece, sum_pieces};
+use gpujob_core::model::time::{Moment, seconds};
+use simulation::allocator::ports;
 
 const VOLUME_SIZE: u64 = 10_000;
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::api::GpuJobSpec;
+use gpujob_core::api::GpuJobSpec;
 
 pub type Names = BTreeSet<String>;
 

@@ -3,14 +3,14 @@
 use serde_json::json;
 
 use super::script::{Script, large_offer};
-use crate::api::{GpuJobSpec, JobPhase, Reason, StepPhase, When};
-use crate::engine::io::{Call, Effect, Input, MesosState, OutputsFound};
-use crate::model::amounts::PORTS;
-use crate::model::hidden::Hidden;
-use crate::model::ids::TaskAddress;
-use crate::model::offer::{CustomPiece, Offer};
-use crate::model::outputs::OutputFile;
-use crate::model::references::References;
+use gpujob_core::api::{GpuJobSpec, JobPhase, Reason, StepPhase, When};
+use gpujob_core::engine_io::{Call, Effect, Input, MesosState, OutputsFound};
+use gpujob_core::model::amounts::PORTS;
+use gpujob_core::model::hidden::Hidden;
+use gpujob_core::model::ids::TaskAddress;
+use gpujob_core::model::offer::{CustomPiece, Offer};
+use gpujob_core::model::outputs::OutputFile;
+use gpujob_core::model::references::References;
 
 /// A job whose first step has the output `best`, and has just succeeded.
 fn after_success() -> Script {

@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use super::script::{Script, offers};
-use crate::api::{JobPhase, StepPhase};
-use crate::engine::io::{Call, Effect, MesosState};
-use crate::model::ids::TaskAddress;
+use gpujob_core::api::{JobPhase, StepPhase};
+use gpujob_core::engine_io::{Call, Effect, MesosState};
+use gpujob_core::model::ids::TaskAddress;
 
 fn steps(count: usize) -> Value {
     json!({"steps": (0..count).map(|index| json!({"name": format!("s{index}"), "script": "x"})).collect::<Vec<_>>()})

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use strum::{EnumIter, IntoEnumIterator};
 
-use crate::api::{JobStatus, Reason, StepPhase};
+use gpujob_core::api::{JobStatus, Reason, StepPhase};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumIter)]
 pub enum Path {

@@ -3,10 +3,10 @@
 use serde_json::{Value, json};
 
 use super::script::Script;
-use crate::api::{Reason, StepPhase};
-use crate::engine::io::{Input, ReadPurpose};
-use crate::model::hidden::Hidden;
-use crate::model::references::Contents;
+use gpujob_core::api::{Reason, StepPhase};
+use gpujob_core::engine_io::{Input, ReadPurpose};
+use gpujob_core::model::hidden::Hidden;
+use gpujob_core::model::references::Contents;
 
 fn spec_with(secrets: &[&str]) -> Value {
     let sources: Vec<Value> = secrets.iter().map(|name| json!({"secretRef": {"name": name}})).collect();

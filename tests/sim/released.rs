@@ -9,16 +9,18 @@ use super::kube::Kube;
 use super::machine::true_clocks;
 use super::script::offers;
 use super::world::config;
-use crate::api::{GpuCronJob, GpuJob, GpuQuota, GpuService, JobPhase, JobStatus, StepStatus, decode_status, pack};
-use crate::cluster::object::Raw;
-use crate::engine::Engine;
-use crate::engine::config::Config;
-use crate::engine::io::{Call, Cause, Effect, Input, MesosState, StoredHistory, Update};
-use crate::model::hidden::Hidden;
-use crate::model::ids::{TaskAddress, VolumeId, parse_task_id};
-use crate::model::matching::Attribute;
-use crate::model::time::{Moment, seconds};
-use crate::plan::policy::Policy;
+use gpujob_core::api::{
+    GpuCronJob, GpuJob, GpuQuota, GpuService, JobPhase, JobStatus, StepStatus, decode_status, pack,
+};
+use gpujob_core::engine_io::{Call, Cause, Effect, Input, MesosState, StoredHistory, Update};
+use gpujob_core::model::hidden::Hidden;
+use gpujob_core::model::ids::{TaskAddress, VolumeId, parse_task_id};
+use gpujob_core::model::matching::Attribute;
+use gpujob_core::model::time::{Moment, seconds};
+use gpujob_core::plan::policy::Policy;
+use gpujob_edges::kubernetes::object::Raw;
+use gpujob_engine::Engine;
+use gpujob_engine::config::Config;
 
 const FIRST: Release = Release { commit: "02203ac", jobs: 11 };
 const SECOND: Release = Release { commit: "188dff8", jobs: 18 };
@@ -33,7 +35,7 @@ struct Release {
 impl Release {
     /// The files whose names start with `prefix`.
     fn files(self, prefix: &str) -> Vec<String> {
-        let folder = format!("{}/tests/released/{}", env!("CARGO_MANIFEST_DIR"), self.commit);
+        let folder = format!("{}/../released/{}", env!("CARGO_MANIFEST_DIR"), self.commit);
         let entries = std::fs::read_dir(folder).unwrap().map(Result::unwrap);
         let chosen = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
         chosen.map(|entry| std::fs::read_to_string(entry.path()).unwrap()).collect()

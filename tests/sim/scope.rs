@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::script::{self, Script};
-use crate::engine::io::{Call, Effect, Input, MesosState};
-use crate::model::ids::TaskAddress;
+use gpujob_core::engine_io::{Call, Effect, Input, MesosState};
+use gpujob_core::model::ids::TaskAddress;
 
 fn update(state: MesosState) -> Input {
     let task = TaskAddress { task_id: "other.a.1".into(), agent_id: "agent".into() };

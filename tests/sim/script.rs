@@ -7,15 +7,15 @@ use serde_json::Value;
 use super::kube::Kube;
 use super::machine::{clocks, true_clocks};
 use super::world::{config, engine};
-use crate::api::{GpuJobSpec, JobStatus, StepStatus};
-use crate::engine::Engine;
-use crate::engine::config::Config;
-use crate::engine::io::{Call, Cause, Effect, Input, MesosState, ReferenceRead, TaskLaunch, Update};
-use crate::model::amounts::ResourceKind;
-use crate::model::hidden::Hidden;
-use crate::model::ids::TaskAddress;
-use crate::model::offer::{Offer, Piece};
-use crate::model::time::{Jump, Moment, Now, seconds};
+use gpujob_core::api::{GpuJobSpec, JobStatus, StepStatus};
+use gpujob_core::engine_io::{Call, Cause, Effect, Input, MesosState, ReferenceRead, TaskLaunch, Update};
+use gpujob_core::model::amounts::ResourceKind;
+use gpujob_core::model::hidden::Hidden;
+use gpujob_core::model::ids::TaskAddress;
+use gpujob_core::model::offer::{Offer, Piece};
+use gpujob_core::model::time::{Jump, Moment, Now, seconds};
+use gpujob_engine::Engine;
+use gpujob_engine::config::Config;
 
 pub struct Script {
     pub now: Moment,

@@ -3,10 +3,10 @@
 use serde_json::json;
 
 use super::script::{Script, update};
-use crate::api::{JobStatus, StepPhase};
-use crate::engine::io::{Effect, Input, MesosState};
-use crate::model::ids::TaskAddress;
-use crate::model::objects::JobObject;
+use gpujob_core::api::{JobStatus, StepPhase};
+use gpujob_core::engine_io::{Effect, Input, MesosState};
+use gpujob_core::model::ids::TaskAddress;
+use gpujob_core::model::objects::JobObject;
 
 fn job(script: &Script) -> Box<JobObject> {
     Box::new(script.kube.jobs["job"].clone())

@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::script::Script;
-use crate::api::{GpuJobSpec, StepPhase, When};
-use crate::engine::io::MesosState;
+use gpujob_core::api::{GpuJobSpec, StepPhase, When};
+use gpujob_core::engine_io::MesosState;
 
 /// The deadline has stopped one index and failed the step. The other index is still being stopped.
 fn past_deadline() -> Script {

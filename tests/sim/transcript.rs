@@ -3,12 +3,12 @@
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::engine::Engine;
-use crate::engine::io::{Call, Change, Effect, Measurement, Notice, TaskLaunch, VolumeUse};
-use crate::model::ids::{JobRef, TaskAddress};
-use crate::model::offer::Piece;
-use crate::model::references::ReferenceNames;
-use crate::model::time::Now;
+use gpujob_core::engine_io::{Call, Change, Effect, Measurement, Notice, TaskLaunch, VolumeUse};
+use gpujob_core::model::ids::{JobRef, TaskAddress};
+use gpujob_core::model::offer::Piece;
+use gpujob_core::model::references::ReferenceNames;
+use gpujob_core::model::time::Now;
+use gpujob_engine::Engine;
 
 pub struct Transcript {
     digest: Sha256,

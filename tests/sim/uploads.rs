@@ -3,9 +3,9 @@
 use serde_json::json;
 
 use super::script::Script;
-use crate::engine::io::{Input, MesosState};
-use crate::model::hidden::Hidden;
-use crate::model::references::{Contents, UPLOAD_URI};
+use gpujob_core::engine_io::{Input, MesosState};
+use gpujob_core::model::hidden::Hidden;
+use gpujob_core::model::references::{Contents, UPLOAD_URI};
 
 fn digest(number: u8) -> Option<String> {
     Some(format!("sha256:{number:064}"))

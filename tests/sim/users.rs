@@ -5,8 +5,8 @@ use serde_json::json;
 use super::expected::{Form, Job, Lane, Step};
 use super::order::Order;
 use super::world::{NAMESPACES, World};
-use crate::api::{self, GpuJobSpec};
-use crate::model::time::seconds;
+use gpujob_core::api::{self, GpuJobSpec};
+use gpujob_core::model::time::seconds;
 
 /// More tasks than status lists in plain, so that some are packed.
 const WIDE_ARRAY: usize = 22;

@@ -3,11 +3,11 @@
 use serde_json::json;
 
 use super::script::{Script, large_offer};
-use crate::api::{JobPhase, WorkspaceState};
-use crate::engine::io::{Call, Effect, Input, MesosState, StoredHistory};
-use crate::model::ids::VolumeId;
-use crate::model::offer::{Offer, OfferedVolume};
-use crate::model::time::hours;
+use gpujob_core::api::{JobPhase, WorkspaceState};
+use gpujob_core::engine_io::{Call, Effect, Input, MesosState, StoredHistory};
+use gpujob_core::model::ids::VolumeId;
+use gpujob_core::model::offer::{Offer, OfferedVolume};
+use gpujob_core::model::time::hours;
 
 fn volume(id: VolumeId) -> OfferedVolume {
     OfferedVolume { id, is_volume: true, origin: Default::default() }

@@ -7,12 +7,12 @@ use serde_json::{Value, json};
 use super::expected::{Form, Job, Step};
 use super::order::{Order, switch_of};
 use super::world::World;
-use crate::api::{self, GpuJobSpec, JobStatus, Need, StepPhase};
-use crate::engine::io::{Input, OutputsFound};
-use crate::model::hidden::Hidden;
-use crate::model::ids::parse_task_id;
-use crate::model::outputs::OutputFile;
-use crate::model::references::References;
+use gpujob_core::api::{self, GpuJobSpec, JobStatus, Need, StepPhase};
+use gpujob_core::engine_io::{Input, OutputsFound};
+use gpujob_core::model::hidden::Hidden;
+use gpujob_core::model::ids::parse_task_id;
+use gpujob_core::model::outputs::OutputFile;
+use gpujob_core::model::references::References;
 
 const ROWS: usize = 3;
 

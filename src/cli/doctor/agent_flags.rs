@@ -1,7 +1,7 @@
 //! The checks on the flags that an agent was started with.
 
 use super::finding::Finding;
-use crate::mesos::operator::Flags;
+use gpujob_edges::mesos::operator::Flags;
 
 /// This is Mesos's default, and too short to pull any CUDA image.
 const DEFAULT_REGISTRATION_TIMEOUT: &str = "1mins";

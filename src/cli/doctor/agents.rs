@@ -5,12 +5,12 @@ use futures::StreamExt;
 use super::agent_flags::check_flags;
 use super::finding::Finding;
 use super::tenants;
-use crate::cli::view::text::counted;
-use crate::inspect::sanitize::sanitize;
-use crate::mesos::http::{Http, HttpError};
-use crate::mesos::operator::{AgentFacts, agent_flags, open_endpoints};
-use crate::mesos::sandbox::agent_api;
-use crate::model::matching::{gpu_vendor, is_unfenced};
+use crate::view::text::counted;
+use gpujob_core::inspect::sanitize::sanitize;
+use gpujob_core::model::matching::{gpu_vendor, is_unfenced};
+use gpujob_edges::mesos::http::{Http, HttpError};
+use gpujob_edges::mesos::operator::{AgentFacts, agent_flags, open_endpoints};
+use gpujob_edges::mesos::sandbox::agent_api;
 
 const CONCURRENT_CHECKS: usize = 32;
 

@@ -4,8 +4,8 @@ use console::style;
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 
-use crate::cli::view::text::Canvas;
-use crate::inspect::sanitize::sanitize;
+use crate::view::text::Canvas;
+use gpujob_core::inspect::sanitize::sanitize;
 
 const MAX_AGENTS_NAMED: usize = 5;
 /// This is as wide as a level and the gap after it.

@@ -3,13 +3,13 @@
 use kube::CustomResourceExt;
 
 use super::finding::Finding;
-use crate::access::protocol::GROUP;
-use crate::api::{GpuCronJob, GpuJob, GpuQuota, GpuService};
-use crate::cli::shared::kubernetes::Kubernetes;
-use crate::cli::shared::mesos::Installation;
-use crate::cli::shared::server_client::ServerClient;
-use crate::cluster::lease::{self, Leader};
-use crate::cluster::{ClusterError, reads};
+use crate::shared::kubernetes::Kubernetes;
+use crate::shared::mesos::Installation;
+use crate::shared::server_client::ServerClient;
+use gpujob_client::access::protocol::GROUP;
+use gpujob_core::api::{GpuCronJob, GpuJob, GpuQuota, GpuService};
+use gpujob_edges::kubernetes::lease::{self, Leader};
+use gpujob_edges::kubernetes::{ClusterError, reads};
 
 const INSTALL_FIX: &str = "install or upgrade the chart, or run `gpujob crd | kubectl apply --server-side -f -`";
 const PERMISSION_FIX: &str = "run this as an administrator";

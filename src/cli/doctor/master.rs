@@ -2,8 +2,8 @@
 
 use super::finding::Finding;
 use super::tenants;
-use crate::mesos::http::{Credentials, Http, HttpError};
-use crate::mesos::operator::{FrameworkFacts, Operator, open_endpoints};
+use gpujob_edges::mesos::http::{Credentials, Http, HttpError};
+use gpujob_edges::mesos::operator::{FrameworkFacts, Operator, open_endpoints};
 
 struct Endpoint {
     path: &'static str,

@@ -16,7 +16,7 @@ use super::shared::mesos::Installation;
 use super::shared::output::OutputFlag;
 use super::verdict::Verdict;
 use super::view::text::{Canvas, counted};
-use crate::cluster::identity::StoredIdentity;
+use gpujob_edges::kubernetes::identity::StoredIdentity;
 
 #[derive(Args)]
 pub struct Flags {

@@ -2,7 +2,7 @@
 
 use super::agent_flags::{has_isolator, value};
 use super::finding::Finding;
-use crate::mesos::operator::Flags;
+use gpujob_edges::mesos::operator::Flags;
 
 pub fn check_agent_flags(flags: &Flags) -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -56,7 +56,7 @@ pub fn check_master_flags(flags: &Flags) -> Vec<Finding> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cli::doctor::finding::Level;
+    use crate::doctor::finding::Level;
 
     #[test]
     fn each_flag_that_keeps_namespaces_apart_is_an_error_when_it_is_missing() {

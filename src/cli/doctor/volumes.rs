@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::finding::Finding;
-use crate::cli::shared::kubernetes::Kubernetes;
-use crate::cluster::reads;
-use crate::inspect::sanitize::sanitize;
-use crate::mesos::operator::AgentFacts;
-use crate::model::ids::VolumeId;
+use crate::shared::kubernetes::Kubernetes;
+use gpujob_core::inspect::sanitize::sanitize;
+use gpujob_core::model::ids::VolumeId;
+use gpujob_edges::kubernetes::reads;
+use gpujob_edges::mesos::operator::AgentFacts;
 
 /// The agents must have been listed before this reads the jobs. Otherwise a new job's volume could seem to have no job.
 pub async fn check(cluster: &Kubernetes, agents: &[AgentFacts], installation: &str) -> Vec<Finding> {

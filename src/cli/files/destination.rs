@@ -14,8 +14,8 @@ use anyhow::{Context, bail, ensure};
 use sha2::{Digest, Sha256};
 
 use super::placement::{Placed, Placer};
-use crate::cli::shared::UNFINISHED_COPY_PREFIX;
-use crate::inspect::files::{Entry, Kind, normalise, split};
+use crate::shared::UNFINISHED_COPY_PREFIX;
+use gpujob_core::inspect::files::{Entry, Kind, normalise, split};
 
 pub struct Destination {
     /// What the path that was listed becomes. It is absolute, and has no link before its last part.
@@ -198,7 +198,7 @@ mod tests {
     use testbed::Workdir;
 
     use super::*;
-    use crate::cli::files::record::Record;
+    use crate::files::record::Record;
 
     /// `PATH=TEXT` is a file, `PATH>TARGET` a link, and anything else a folder.
     fn parse(item: &str) -> (Entry, &str) {
@@ -243,7 +243,7 @@ mod tests {
         }
         let Ok(entries) = fs::read_dir(&full) else { return format!("{path}={}", fs::read_to_string(full).unwrap()) };
         let names = BTreeSet::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()));
-        Vec::from_iter(names.iter().map(|name| describe(top, &crate::inspect::files::join(path, name)))).join(" ")
+        Vec::from_iter(names.iter().map(|name| describe(top, &gpujob_core::inspect::files::join(path, name)))).join(" ")
     }
 
     #[test]

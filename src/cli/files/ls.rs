@@ -5,13 +5,13 @@ use indicatif::BinaryBytes;
 use jiff::Timestamp;
 
 use super::{SourceFlags, fail_on_problems};
-use crate::access::protocol::{FilesAction, Listing};
-use crate::cli::shared::gateway::GatewayFlags;
-use crate::cli::shared::kubernetes::KubeFlags;
-use crate::cli::shared::output::OutputFlag;
-use crate::cli::view::text::table;
-use crate::inspect::files::{Entry, Kind, split};
-use crate::inspect::sanitize::sanitize;
+use crate::shared::gateway::GatewayFlags;
+use crate::shared::kubernetes::KubeFlags;
+use crate::shared::output::OutputFlag;
+use crate::view::text::table;
+use gpujob_client::access::protocol::{FilesAction, Listing};
+use gpujob_core::inspect::files::{Entry, Kind, split};
+use gpujob_core::inspect::sanitize::sanitize;
 
 #[derive(Args)]
 pub struct Flags {

@@ -17,9 +17,9 @@ use super::shared::gateway::Gateway;
 use super::shared::kubernetes::{parse_dns_label, parse_job_name};
 use super::shared::output::note;
 use super::shared::server_client::TRANSFER_PATIENCE;
-use crate::access::protocol::{FilesAction, FilesQuery, Listing};
-use crate::access::{AccessError, new_reader_id};
-use crate::inspect::files::normalise;
+use gpujob_client::access::protocol::{FilesAction, FilesQuery, Listing};
+use gpujob_client::access::{AccessError, new_reader_id};
+use gpujob_core::inspect::files::normalise;
 
 const ONLY_OUT: &str = "cp copies from JOB:PATH to a file or a folder here, and gpujob run --upload sends files";
 /// The reader ends by itself soon, so nobody is kept waiting long to end it.

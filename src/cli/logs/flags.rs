@@ -3,8 +3,8 @@
 use clap::Args;
 
 use super::text::Streams;
-use crate::cli::shared::gateway::GatewayFlags;
-use crate::cli::shared::kubernetes::parse_job_name;
+use crate::shared::gateway::GatewayFlags;
+use crate::shared::kubernetes::parse_job_name;
 
 #[derive(Args)]
 pub struct Flags {

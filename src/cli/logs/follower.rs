@@ -8,9 +8,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::reader::JobOutput;
 use super::task_output::{Form, Outcome, TaskOutput, records_by_launch};
 use super::text::Print;
-use crate::access::protocol::{FoundTask, LogQuery};
-use crate::api::JobStatus;
-use crate::cli::shared::output::note;
+use crate::shared::output::note;
+use gpujob_client::access::protocol::{FoundTask, LogQuery};
+use gpujob_core::api::JobStatus;
 
 const TASKS_READ_AT_ONCE: usize = 8;
 /// A search lists all of the job's tasks, so searches take at most a fifth of the time.

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use anyhow::bail;
 
-use crate::api::JobStatus;
-use crate::cli::shared::kubernetes::{Kubernetes, status_of};
-use crate::cli::shared::output::note;
-use crate::cluster::{ClusterError, reads};
-use crate::model::objects::JobObject;
+use crate::shared::kubernetes::{Kubernetes, status_of};
+use crate::shared::output::note;
+use gpujob_core::api::JobStatus;
+use gpujob_core::model::objects::JobObject;
+use gpujob_edges::kubernetes::{ClusterError, reads};
 
 pub const POLL_PERIOD: Duration = Duration::from_millis(500);
 

@@ -22,7 +22,7 @@ pub use task_output::Form;
 pub use text::Streams;
 
 use super::shared::kubernetes::KubeFlags;
-use crate::api::{GpuJobSpec, MAX_INDEXES, Step};
+use gpujob_core::api::{GpuJobSpec, MAX_INDEXES, Step};
 
 pub async fn run(mut flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let kubernetes = kube.connect().await?;

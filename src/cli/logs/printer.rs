@@ -9,10 +9,10 @@ use super::job_poll::{POLL_PERIOD, PolledJob};
 use super::reader::JobOutput;
 use super::selection::Selection;
 use super::task_output::{Form, Outcome, TaskOutput};
-use crate::access::protocol::FoundTask;
-use crate::api::{JobStatus, StepStatus, TaskRecord};
-use crate::cli::shared::output::{self, note};
-use crate::model::ids::launch_number;
+use crate::shared::output::{self, note};
+use gpujob_client::access::protocol::FoundTask;
+use gpujob_core::api::{JobStatus, StepStatus, TaskRecord};
+use gpujob_core::model::ids::launch_number;
 
 pub struct Printer<'a> {
     flags: &'a Flags,

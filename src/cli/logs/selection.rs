@@ -3,9 +3,9 @@
 use anyhow::{Context, ensure};
 
 use super::reader::JobOutput;
-use crate::access::protocol::{FoundTask, LogQuery};
-use crate::api::{JobStatus, StepStatus, TaskRecord};
-use crate::model::ids::launch_number;
+use gpujob_client::access::protocol::{FoundTask, LogQuery};
+use gpujob_core::api::{JobStatus, StepStatus, TaskRecord};
+use gpujob_core::model::ids::launch_number;
 
 #[derive(Clone, Copy)]
 pub struct Selection {

@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use super::reader::{CopyError, JobOutput, Reader};
 use super::text::{Print, Streams, TextOutput};
-use crate::access::ErrorKind;
-use crate::access::protocol::FoundTask;
-use crate::api::{JobStatus, TaskRecord};
-use crate::cli::shared::gateway::Gateway;
-use crate::cli::shared::output::{self, note};
-use crate::inspect::sanitize::sanitize;
-use crate::model::ids::launch_number;
-use crate::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_STDERR};
-use crate::model::task::TaskLabel;
+use crate::shared::gateway::Gateway;
+use crate::shared::output::{self, note};
+use gpujob_client::access::ErrorKind;
+use gpujob_client::access::protocol::FoundTask;
+use gpujob_core::api::{JobStatus, TaskRecord};
+use gpujob_core::inspect::sanitize::sanitize;
+use gpujob_core::model::ids::launch_number;
+use gpujob_core::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_STDERR};
+use gpujob_core::model::task::TaskLabel;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 

@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 
 use super::reader::{CopyError, JobOutput, Reader};
-use crate::access::protocol::{FoundTask, LogPiece};
-use crate::access::{AccessError, ErrorKind};
-use crate::cli::shared::output;
-use crate::cli::view::text::Canvas;
-use crate::inspect::output::Lines;
-use crate::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_STDERR};
+use crate::shared::output;
+use crate::view::text::Canvas;
+use gpujob_client::access::protocol::{FoundTask, LogPiece};
+use gpujob_client::access::{AccessError, ErrorKind};
+use gpujob_core::inspect::output::Lines;
+use gpujob_core::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_STDERR};
 
 /// With `--tail`, Mesos's stderr is read from this many lines earlier, since that many may be Mesos's own.
 const EXTRA_STDERR_LINES: usize = 10_000;

@@ -9,18 +9,18 @@ use kube::api::DynamicObject;
 use serde_json::json;
 
 use super::started::Started;
-use crate::api::quantity::{Cpu, Size};
-use crate::api::{GpuJob, GpuJobSpec, MAX_GPUS, Resources, Step, StepSettings};
-use crate::cli::awaited::Awaited;
-use crate::cli::shared::git::COMMIT_ANNOTATION;
-use crate::cli::shared::input::parse_size;
-use crate::cli::shared::kubernetes::{KubeFlags, Kubernetes};
-use crate::cli::shared::output::note;
-use crate::cli::upload::Upload;
-use crate::cluster::{ClusterError, own_jobs};
-use crate::model::ids::JobRef;
-use crate::plan::Plan;
-use crate::plan::policy::Policy;
+use crate::awaited::Awaited;
+use crate::shared::git::COMMIT_ANNOTATION;
+use crate::shared::input::parse_size;
+use crate::shared::kubernetes::{KubeFlags, Kubernetes};
+use crate::shared::output::note;
+use crate::upload::Upload;
+use gpujob_core::api::quantity::{Cpu, Size};
+use gpujob_core::api::{GpuJob, GpuJobSpec, MAX_GPUS, Resources, Step, StepSettings};
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::plan::Plan;
+use gpujob_core::plan::policy::Policy;
+use gpujob_edges::kubernetes::{ClusterError, own_jobs};
 
 const STEP: &str = "main";
 

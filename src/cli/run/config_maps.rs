@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use crate::model::objects::JobObject;
-use crate::model::references::ReferenceKind;
-use crate::plan::policy::Policy;
-use crate::plan::{Plan, StepPlan, references};
+use gpujob_core::model::objects::JobObject;
+use gpujob_core::model::references::ReferenceKind;
+use gpujob_core::plan::policy::Policy;
+use gpujob_core::plan::{Plan, StepPlan, references};
 
 /// The first of the `changed` ConfigMaps that the step uses.
 pub fn used_by(step: &StepPlan, changed: &BTreeSet<&str>) -> Option<String> {
@@ -35,7 +35,7 @@ pub fn check_other_job(other: &JobObject, changed: &BTreeSet<&str>) -> Result<()
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cli::testing::stored_job;
+    use crate::testing::stored_job;
 
     #[test]
     fn only_a_step_that_may_still_be_launched_is_in_the_way() {

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use super::config_maps;
-use crate::api::{GpuJobSpec, JobPhase, JobStatus, StepPhase, StepStatus, TaskRecord};
-use crate::engine::preview::{self, Preview};
-use crate::model::objects::JobObject;
-use crate::model::time::Moment;
-use crate::plan::Plan;
-use crate::plan::policy::Policy;
+use gpujob_core::api::{GpuJobSpec, JobPhase, JobStatus, StepPhase, StepStatus, TaskRecord};
+use gpujob_core::model::objects::JobObject;
+use gpujob_core::model::time::Moment;
+use gpujob_core::plan::Plan;
+use gpujob_core::plan::policy::Policy;
+use gpujob_engine::preview::{self, Preview};
 
 const BESIDE_OR_REPLACE: &str = "add --name NAME for another job beside it, or --replace to stop what runs";
 
@@ -217,8 +217,8 @@ fn joined(steps: &BTreeSet<&str>, separator: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::Indexes;
-    use crate::cli::testing::{spec, stored_job, upload};
+    use crate::testing::{spec, stored_job, upload};
+    use gpujob_core::api::Indexes;
 
     const LINE: &str = "steps: [{name: a, script: x}, {name: b, script: x, files: [{configMap: code}]}]";
     const BRANCHES: &str = "steps: [{name: a, script: x}, {name: b, script: x, needs: []}]";
@@ -303,7 +303,8 @@ mod tests {
     #[test]
     fn an_edit_that_can_run_nothing_for_want_of_the_workspace_is_refused() {
         let mut stored = stored_job(LINE, "++");
-        stored.status.as_mut().unwrap().workspace.get_or_insert_default().state = crate::api::WorkspaceState::Released;
+        stored.status.as_mut().unwrap().workspace.get_or_insert_default().state =
+            gpujob_core::api::WorkspaceState::Released;
         assert!(outcome(&stored, LINE, "").starts_with("nothing ran"));
         assert!(outcome(&stored, &LINE.replace("script: x", "script: y"), "").starts_with("refused: nothing ran"));
     }

@@ -12,14 +12,14 @@ use super::decision::forgotten_upload;
 use super::overrides::Overrides;
 use super::started::Started;
 use super::submission::{EditFlags, Submission};
-use crate::cli::shared::input::{self, Input};
-use crate::cli::shared::kubernetes::{KubeFlags, Kubernetes};
-use crate::cli::shared::output::note;
-use crate::cli::upload::Upload;
-use crate::cluster::apply::Target;
-use crate::cluster::{ClusterError, reads};
-use crate::manifest::{Document, File, Judge};
-use crate::plan::policy::Policy;
+use crate::shared::input::{self, Input};
+use crate::shared::kubernetes::{KubeFlags, Kubernetes};
+use crate::shared::output::note;
+use crate::upload::Upload;
+use gpujob_core::plan::policy::Policy;
+use gpujob_edges::kubernetes::apply::Target;
+use gpujob_edges::kubernetes::{ClusterError, reads};
+use gpujob_import::manifest::{Document, File, Judge};
 
 pub struct Inputs<'a> {
     pub files: &'a [PathBuf],

@@ -25,7 +25,7 @@ use super::shared::kubernetes::{KubeFlags, Kubernetes};
 use super::shared::output::{self, OutputFlag, note};
 use super::verdict::Verdict;
 use super::watch::{self, Show};
-use crate::access::protocol::FoundTask;
+use gpujob_client::access::protocol::FoundTask;
 
 /// Output is then given up on, and the command fails even if the job succeeds.
 const PATIENCE_FOR_OUTPUT: Duration = Duration::from_secs(60);

@@ -6,8 +6,8 @@ use anyhow::{bail, ensure};
 use clap::Args;
 use serde_json::Value;
 
-use crate::cli::shared::kubernetes::parse_job_name;
-use crate::model::spelling;
+use crate::shared::kubernetes::parse_job_name;
+use gpujob_core::model::spelling;
 
 #[derive(Args)]
 pub struct Overrides {

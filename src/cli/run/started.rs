@@ -1,7 +1,7 @@
 //! What both forms of `run` leave to be watched.
 
-use crate::api::TaskRecord;
-use crate::cli::awaited::Awaited;
+use crate::awaited::Awaited;
+use gpujob_core::api::TaskRecord;
 
 /// A job that has just been applied.
 pub struct Started {

@@ -10,13 +10,13 @@ use serde_json::{Value, json};
 
 use super::decision::{Decision, Request, decide};
 use super::started::Started;
-use crate::api::decode_spec;
-use crate::cli::awaited::Awaited;
-use crate::cli::shared::git::COMMIT_ANNOTATION;
-use crate::cli::shared::kubernetes::parse_dns_label;
-use crate::cli::shared::output::note;
-use crate::cli::spec_patch::new_retry_id;
-use crate::cluster::apply::{Target, decode_job};
+use crate::awaited::Awaited;
+use crate::shared::git::COMMIT_ANNOTATION;
+use crate::shared::kubernetes::parse_dns_label;
+use crate::shared::output::note;
+use crate::spec_patch::new_retry_id;
+use gpujob_core::api::decode_spec;
+use gpujob_edges::kubernetes::apply::{Target, decode_job};
 
 /// Each further try means that yet another edit of the job has come first.
 const MAX_TRIES: usize = 10;
@@ -93,7 +93,8 @@ impl Submission<'_> {
             changed_config_maps: self.changed_config_maps.clone(),
             retry_id: retry_id.clone(),
         };
-        let decision = decide(&*decode_job(&stored)?, &request, crate::clock::wall()).map_err(|why| anyhow!(why))?;
+        let decision =
+            decide(&*decode_job(&stored)?, &request, gpujob_edges::clock::wall()).map_err(|why| anyhow!(why))?;
         Ok(Finding { stored: Some(stored), decision, retry_id })
     }
 

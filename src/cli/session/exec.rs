@@ -11,12 +11,12 @@ use tokio::sync::oneshot;
 
 use super::terminal::{self, RawMode};
 use super::{FromTask, READ_BYTES, TaskFlags, ToTask, find_server, open};
-use crate::access::protocol::SessionQuery;
-use crate::cli::shared::daemon::stop_signal;
-use crate::cli::shared::kubernetes::KubeFlags;
-use crate::cli::shared::output::{self, note};
-use crate::cli::verdict::Verdict;
-use crate::model::session::Frame;
+use crate::shared::daemon::stop_signal;
+use crate::shared::kubernetes::KubeFlags;
+use crate::shared::output::{self, note};
+use crate::verdict::Verdict;
+use gpujob_client::access::protocol::SessionQuery;
+use gpujob_core::model::session::Frame;
 
 /// A shell reports this code for a program that was interrupted.
 const EXIT_INTERRUPTED: u8 = 130;

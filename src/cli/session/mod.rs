@@ -15,9 +15,9 @@ use tokio_tungstenite::tungstenite::Message;
 use super::shared::kubernetes::{KubeFlags, parse_dns_label, parse_job_name};
 use super::shared::output::note;
 use super::shared::server_client::{ServerClient, WebSocket};
-use crate::access::protocol::SessionQuery;
-use crate::access::{AccessError, ErrorKind};
-use crate::model::session::Frame;
+use gpujob_client::access::protocol::SessionQuery;
+use gpujob_client::access::{AccessError, ErrorKind};
+use gpujob_core::model::session::Frame;
 
 const READ_BYTES: usize = 32 << 10;
 const START_POLL_PERIOD: Duration = Duration::from_millis(250);

@@ -12,13 +12,13 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::{READ_BYTES, TaskFlags, find_server, open, when_started};
-use crate::access::protocol::{PortTarget, SessionQuery};
-use crate::cli::shared::kubernetes::KubeFlags;
-use crate::cli::shared::output::{self, note};
-use crate::cli::shared::server_client::ServerClient;
-use crate::inspect::sanitize::sanitize;
-use crate::model::ids::is_dns_label;
-use crate::model::session::Frame;
+use crate::shared::kubernetes::KubeFlags;
+use crate::shared::output::{self, note};
+use crate::shared::server_client::ServerClient;
+use gpujob_client::access::protocol::{PortTarget, SessionQuery};
+use gpujob_core::inspect::sanitize::sanitize;
+use gpujob_core::model::ids::is_dns_label;
+use gpujob_core::model::session::Frame;
 
 #[derive(Args)]
 pub struct Flags {

@@ -4,7 +4,7 @@ use std::io::stdin;
 
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 
-use crate::model::session::WindowSize;
+use gpujob_core::model::session::WindowSize;
 
 /// Until this is dropped, every key goes to the command, Ctrl-C included.
 pub struct RawMode {

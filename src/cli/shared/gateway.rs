@@ -11,10 +11,10 @@ use http::{Method, Response};
 use super::kubernetes::Kubernetes;
 use super::mesos::Installation;
 use super::server_client::{ServerClient, TRANSFER_PATIENCE, unexpected_answer};
-use crate::access::protocol::{
+use gpujob_client::access::protocol::{
     FilesQuery, FoundTask, Listing, LogPiece, LogQuery, SIZE_HEADER, START_HEADER, TaskList, TaskUsage,
 };
-use crate::access::{Access, AccessError, FilePart, JobName, Settings};
+use gpujob_client::access::{Access, AccessError, FilePart, JobName, Settings};
 
 #[derive(Args)]
 pub struct GatewayFlags {

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
-use crate::api::quantity::Size;
-use crate::manifest::MAX_FILE_BYTES;
+use gpujob_core::api::quantity::Size;
+use gpujob_import::manifest::MAX_FILE_BYTES;
 
 pub struct Input {
     pub name: String,

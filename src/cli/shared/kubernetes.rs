@@ -10,10 +10,10 @@ use kube::{Client, Config};
 
 use super::kubeconfig;
 use super::output::note;
-use crate::api::{JobStatus, SERVICE_LABEL};
-use crate::cluster::{ClusterError, client, reads};
-use crate::model::ids::{is_dns_label, is_subdomain};
-use crate::model::objects::JobObject;
+use gpujob_core::api::{JobStatus, SERVICE_LABEL};
+use gpujob_core::model::ids::{is_dns_label, is_subdomain};
+use gpujob_core::model::objects::JobObject;
+use gpujob_edges::kubernetes::{ClusterError, client, reads};
 
 #[derive(Args)]
 #[command(next_help_heading = "Kubernetes")]

@@ -6,13 +6,13 @@ use anyhow::{anyhow, bail};
 use clap::Args;
 
 use super::kubernetes::{Kubernetes, parse_dns_label};
-use crate::cluster::history::HistoryMap;
-use crate::cluster::identity::StoredIdentity;
-use crate::mesos::directory::Directory;
-use crate::mesos::discovery::Masters;
-use crate::mesos::http::{Credentials, Http, HttpError};
-use crate::mesos::operator::Operator;
-use crate::model::history::History;
+use gpujob_core::model::history::History;
+use gpujob_edges::kubernetes::history::HistoryMap;
+use gpujob_edges::kubernetes::identity::StoredIdentity;
+use gpujob_edges::mesos::directory::Directory;
+use gpujob_edges::mesos::discovery::Masters;
+use gpujob_edges::mesos::http::{Credentials, Http, HttpError};
+use gpujob_edges::mesos::operator::Operator;
 
 /// The README installs the controller in this namespace.
 const DEFAULT_CONTROLLER_NAMESPACE: &str = "gpujob";

@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Write};
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
-use crate::inspect::sanitize::sanitize;
+use gpujob_core::inspect::sanitize::sanitize;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the reader has closed the pipe")]
@@ -28,7 +28,7 @@ impl Format {
     pub fn print(self, data: &impl Serialize) -> anyhow::Result<()> {
         let text = match self {
             Self::Json => escape_controls(&serde_json::to_string_pretty(data)?) + "\n",
-            Self::Yaml => format!("---\n{}", crate::manifest::to_yaml(&serde_json::to_value(data)?)?),
+            Self::Yaml => format!("---\n{}", gpujob_import::manifest::to_yaml(&serde_json::to_value(data)?)?),
         };
         write(text)
     }

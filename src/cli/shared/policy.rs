@@ -2,8 +2,8 @@
 
 use clap::Args;
 
-use crate::plan::paths::HostPath;
-use crate::plan::policy::{Policy, Scoped, UserName};
+use gpujob_core::plan::paths::HostPath;
+use gpujob_core::plan::policy::{Policy, Scoped, UserName};
 
 #[derive(Args)]
 pub struct PolicyFlags {

@@ -22,9 +22,9 @@ use tokio_tungstenite::tungstenite::protocol::Role;
 
 use super::kubernetes::Kubernetes;
 use super::output::note;
-use crate::access::protocol::API_PATH;
-use crate::access::{AccessError, Content, ErrorKind};
-use crate::model::text;
+use gpujob_client::access::protocol::API_PATH;
+use gpujob_client::access::{AccessError, Content, ErrorKind};
+use gpujob_core::model::text;
 
 /// The API server ends a request sooner than this, so only a dead connection takes as long.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::anyhow;
 use clap::Args;
 
-use crate::store::{BucketSettings, Store};
+use gpujob_edges::store::{BucketSettings, Store};
 
 #[derive(Args)]
 #[command(next_help_heading = "Store")]

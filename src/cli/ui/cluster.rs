@@ -11,15 +11,15 @@ use tokio::sync::Mutex;
 
 use super::dashboard::{Dashboard, Visible};
 use super::problem::Problem;
-use crate::cli::capacity::gpu_agents;
-use crate::cli::queue::Surroundings;
-use crate::inspect::capacity::Agent;
-use crate::inspect::holders::{self, Holders};
-use crate::inspect::queue::Queue;
-use crate::inspect::usage::Usage;
-use crate::model::history::{Quarantines, day_of};
-use crate::model::objects::JobObject;
-use crate::model::time::hours;
+use crate::capacity::gpu_agents;
+use crate::queue::Surroundings;
+use gpujob_core::inspect::capacity::Agent;
+use gpujob_core::inspect::holders::{self, Holders};
+use gpujob_core::inspect::queue::Queue;
+use gpujob_core::inspect::usage::Usage;
+use gpujob_core::model::history::{Quarantines, day_of};
+use gpujob_core::model::objects::JobObject;
+use gpujob_core::model::time::hours;
 
 const USAGE_DAYS: u32 = 30;
 const MAX_QUEUE_ROWS: usize = 50;
@@ -90,7 +90,7 @@ async fn read(dashboard: &Dashboard, namespace: String) -> Result<Recent, Proble
     };
     problems.dedup();
 
-    let now = crate::clock::wall();
+    let now = gpujob_edges::clock::wall();
     let usage = Usage::new(&surroundings.history, day_of(now - hours(24 * (USAGE_DAYS - 1))), None);
     let start = Instant::now();
     let forecast = tokio::task::spawn_blocking(move || surroundings.queue(&jobs, now));

@@ -9,16 +9,16 @@ use kube::Client;
 use moka::sync::Cache;
 
 use super::problem::{Problem, ProblemKind};
-use crate::access::protocol::FilesQuery;
-use crate::access::{AccessError, ErrorKind, JobName};
-use crate::api::{GpuJob, GpuService};
-use crate::cli::shared::gateway::{Gateway, GatewayFlags};
-use crate::cli::shared::kubernetes::{Kubernetes, parse_dns_label};
-use crate::cluster::object::Raw;
-use crate::cluster::reads;
-use crate::cluster::watch::{Contents, Mirror};
-use crate::model::ids::{is_dns_label, is_subdomain};
-use crate::model::objects::{JobObject, ServiceObject};
+use crate::shared::gateway::{Gateway, GatewayFlags};
+use crate::shared::kubernetes::{Kubernetes, parse_dns_label};
+use gpujob_client::access::protocol::FilesQuery;
+use gpujob_client::access::{AccessError, ErrorKind, JobName};
+use gpujob_core::api::{GpuJob, GpuService};
+use gpujob_core::model::ids::{is_dns_label, is_subdomain};
+use gpujob_core::model::objects::{JobObject, ServiceObject};
+use gpujob_edges::kubernetes::object::Raw;
+use gpujob_edges::kubernetes::reads;
+use gpujob_edges::kubernetes::watch::{Contents, Mirror};
 
 /// A watch that no page has asked about for this long is ended.
 const MIRROR_IDLE_TIME: Duration = Duration::from_secs(600);

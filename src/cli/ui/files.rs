@@ -20,11 +20,11 @@ use tokio::time::{sleep, timeout};
 use super::dashboard::{Dashboard, Download, JobPath};
 use super::guard::new_secret;
 use super::problem::{Problem, ProblemKind};
-use crate::access::protocol::{FilesAction, FilesQuery};
-use crate::access::{AccessError, Content, ErrorKind};
-use crate::cli::shared::gateway::Gateway;
-use crate::cli::shared::server_client::TRANSFER_PATIENCE;
-use crate::inspect::files::{Entry, Kind, split};
+use crate::shared::gateway::Gateway;
+use crate::shared::server_client::TRANSFER_PATIENCE;
+use gpujob_client::access::protocol::{FilesAction, FilesQuery};
+use gpujob_client::access::{AccessError, Content, ErrorKind};
+use gpujob_core::inspect::files::{Entry, Kind, split};
 
 const MAX_ROWS: usize = 1000;
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);

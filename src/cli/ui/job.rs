@@ -8,14 +8,14 @@ use serde::{Deserialize, Serialize};
 
 use super::dashboard::{Dashboard, JobPath};
 use super::problem::{Problem, ProblemKind};
-use crate::api::{StepPhase, TaskState};
-use crate::cli::retry::LostWork;
-use crate::cli::spec_patch::{Action, patch_for};
-use crate::cli::status::report_with_values;
-use crate::cluster::apply;
-use crate::inspect::report::{Report, Step, current_phase};
-use crate::inspect::timing::{RunningPeriod, Span};
-use crate::model::objects::JobObject;
+use crate::retry::LostWork;
+use crate::spec_patch::{Action, patch_for};
+use crate::status::report_with_values;
+use gpujob_core::api::{StepPhase, TaskState};
+use gpujob_core::inspect::report::{Report, Step, current_phase};
+use gpujob_core::inspect::timing::{RunningPeriod, Span};
+use gpujob_core::model::objects::JobObject;
+use gpujob_edges::kubernetes::apply;
 
 const MAX_VALUES: usize = 100;
 

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::dashboard::{Dashboard, Mirrors, Visible};
 use super::problem::Problem;
-use crate::inspect::listing::{Filter, Listed, Page, page};
+use gpujob_core::inspect::listing::{Filter, Listed, Page, page};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -32,7 +32,7 @@ async fn list<T: Listed + Send + Sync + 'static>(
     mirrors: &Mirrors<T>,
     filter: &Filter,
 ) -> Result<Response, Problem> {
-    let read = |objects: Vec<&T>| page(objects.into_iter(), filter, crate::clock::wall());
+    let read = |objects: Vec<&T>| page(objects.into_iter(), filter, gpujob_edges::clock::wall());
     let Visible { result, only_namespace } = mirrors.read(&dashboard.kubernetes, &filter.namespace, read).await?;
     Ok(Json(List { page: result, only_namespace }).into_response())
 }

@@ -13,12 +13,12 @@ use tokio::time::sleep;
 
 use super::dashboard::{Dashboard, JobPath};
 use super::problem::{Problem, ProblemKind};
-use crate::access::protocol::{FoundTask, LogPiece, LogQuery, MAX_LOG_READ_BYTES};
-use crate::access::{AccessError, ErrorKind, JobName};
-use crate::inspect::screen::{Screen, Update};
-use crate::model::ids::task_id;
-use crate::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_STDERR};
-use crate::model::task::TaskLabel;
+use gpujob_client::access::protocol::{FoundTask, LogPiece, LogQuery, MAX_LOG_READ_BYTES};
+use gpujob_client::access::{AccessError, ErrorKind, JobName};
+use gpujob_core::inspect::screen::{Screen, Update};
+use gpujob_core::model::ids::task_id;
+use gpujob_core::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_STDERR};
+use gpujob_core::model::task::TaskLabel;
 
 const POLL_PERIOD: Duration = Duration::from_millis(500);
 const RETRY_PAUSE: Duration = Duration::from_secs(2);

@@ -5,8 +5,8 @@ use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use serde::Serialize;
 
-use crate::access::{AccessError, ErrorKind};
-use crate::cluster::ClusterError;
+use gpujob_client::access::{AccessError, ErrorKind};
+use gpujob_edges::kubernetes::ClusterError;
 
 #[derive(Clone, Serialize)]
 pub struct Problem {

@@ -27,9 +27,9 @@ use super::shared::output::note;
 use super::shared::server_client::{ServerClient, TRANSFER_PATIENCE};
 use super::view::text::counted;
 use super::view::transfer::Transfer;
-use crate::access::protocol::{PartQuery, UploadRequest, UploadState};
-use crate::access::{AccessError, ErrorKind};
-use crate::model::upload::{PART_BYTES, UploadDigest};
+use gpujob_client::access::protocol::{PartQuery, UploadRequest, UploadState};
+use gpujob_client::access::{AccessError, ErrorKind};
+use gpujob_core::model::upload::{PART_BYTES, UploadDigest};
 
 /// Only a fast connection gets several parts at once. On a slow one they would all miss the API server's time limit.
 const PARTS_AT_ONCE: usize = 3;

@@ -10,7 +10,7 @@ use indicatif::BinaryBytes;
 use tar::{EntryType, Header};
 
 use super::selection::{self, IGNORE_FILE};
-use crate::cli::shared::output::note;
+use crate::shared::output::note;
 
 const CHANGED: &str = "it was changed while it was being read; run the command again";
 /// Every entry has the same time, so that the same files always have the same digest. ZIP cannot hold an earlier one.

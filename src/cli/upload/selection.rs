@@ -13,9 +13,9 @@ use std::rc::Rc;
 use anyhow::Context;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
-use crate::cli::shared::output::note;
-use crate::cli::shared::{UNFINISHED_COPY_PREFIX, git};
-use crate::plan::paths::SANDBOX_NAMES;
+use crate::shared::output::note;
+use crate::shared::{UNFINISHED_COPY_PREFIX, git};
+use gpujob_core::plan::paths::SANDBOX_NAMES;
 
 pub const IGNORE_FILE: &str = ".gpujobignore";
 /// The wrapper's files in a working directory have names that start like this.

@@ -1,7 +1,7 @@
 //! The tables of `gpujob capacity`.
 
 use super::text::{Canvas, duration, table};
-use crate::inspect::capacity::{Agent, Capacity, Gpus};
+use gpujob_core::inspect::capacity::{Agent, Capacity, Gpus};
 
 const MAX_WAITING_ROWS: usize = 20;
 const MAX_BAR_WIDTH: u64 = 16;

@@ -3,10 +3,10 @@
 use renderdag::{Ancestor, GraphRowRenderer, Renderer};
 
 use super::text::{Canvas, counted};
-use crate::api::{Step, When};
-use crate::inspect::sanitize::sanitize;
-use crate::model::amounts::ResourceKind;
-use crate::plan::{Plan, StepSet};
+use gpujob_core::api::{Step, When};
+use gpujob_core::inspect::sanitize::sanitize;
+use gpujob_core::model::amounts::ResourceKind;
+use gpujob_core::plan::{Plan, StepSet};
 
 /// More steps than this that stand side by side, with the same needs and the same followers, share one row.
 const WIDEST_FAN: usize = 4;
@@ -145,8 +145,8 @@ fn escape_for_mermaid(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::GpuJobSpec;
-    use crate::plan::policy::Policy;
+    use gpujob_core::api::GpuJobSpec;
+    use gpujob_core::plan::policy::Policy;
 
     fn drawn(steps: &[String], draw: fn(&Workflow) -> Vec<String>) -> Vec<String> {
         let steps: Vec<String> = steps.iter().map(|step| format!("{{script: x, name: {step}}}")).collect();

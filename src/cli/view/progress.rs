@@ -6,8 +6,8 @@ use console::style;
 
 use super::summary::headline;
 use super::text::{Canvas, align, duration, phase};
-use crate::api::{OTHER_STEPS, StepPhase};
-use crate::inspect::report::{Array, Report, Step};
+use gpujob_core::api::{OTHER_STEPS, StepPhase};
+use gpujob_core::inspect::report::{Array, Report, Step};
 
 const BAR_WIDTH: usize = 20;
 /// In a pipe, an array gets a line for each tenth of its indexes.

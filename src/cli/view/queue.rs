@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use console::style;
 
 use super::text::{Canvas, duration, table};
-use crate::inspect::queue::{Queue, QueuedStep, RunningStep};
-use crate::model::forecast::NoBasis;
-use crate::model::time::Moment;
+use gpujob_core::inspect::queue::{Queue, QueuedStep, RunningStep};
+use gpujob_core::model::forecast::NoBasis;
+use gpujob_core::model::time::Moment;
 
 const MAX_ROWS: usize = 50;
 

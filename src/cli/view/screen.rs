@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use super::progress::Progress;
 use super::summary::{failures, headline};
 use super::text::Canvas;
-use crate::cli::shared::output;
-use crate::inspect::report::Report;
+use crate::shared::output;
+use gpujob_core::inspect::report::Report;
 
 /// A controller takes a moment to see a new spec, so a job that it has not seen is not shown for this long.
 const UNSEEN_GRACE: Duration = Duration::from_secs(8);

@@ -3,8 +3,8 @@
 use console::style;
 
 use super::text::{Canvas, duration, phase};
-use crate::api::StepPhase;
-use crate::inspect::report::Report;
+use gpujob_core::api::StepPhase;
+use gpujob_core::inspect::report::Report;
 
 pub fn headline(job: &Report) -> String {
     let name = style(&job.name).bold();

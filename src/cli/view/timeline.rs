@@ -3,8 +3,8 @@
 use console::{measure_text_width, style};
 
 use super::text::{Canvas, duration, phase, table};
-use crate::inspect::report::{Report, Step};
-use crate::inspect::timing::Span;
+use gpujob_core::inspect::report::{Report, Step};
+use gpujob_core::inspect::timing::Span;
 
 const MIN_BAR_WIDTH: usize = 10;
 const BAR_HEADER: &str = "TIMELINE";
@@ -99,8 +99,8 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::model::objects::JobObject;
-    use crate::model::time::Moment;
+    use gpujob_core::model::objects::JobObject;
+    use gpujob_core::model::time::Moment;
 
     fn at(minute: i64) -> Value {
         json!(Moment(minute * 60_000).stamp())

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{BinaryBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::cli::shared::output::note;
+use crate::shared::output::note;
 
 const LINE_PERIOD: Duration = Duration::from_secs(10);
 

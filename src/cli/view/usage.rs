@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::text::{Canvas, table};
-use crate::inspect::usage::Usage;
+use gpujob_core::inspect::usage::Usage;
 
 const BAR_WIDTH: f64 = 24.0;
 const HOURS_TITLE: &str = "GPU-HOURS";

@@ -7,15 +7,15 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::health;
 use super::health::Fault;
-use crate::api::{ActiveJob, Concurrency, CronStatus, GpuCronJobSpec, JobPhase, Reason};
-use crate::engine::interface::JobView;
-use crate::engine::io::Effect;
-use crate::model::cron::runs_around;
-use crate::model::objects::{CronObject, Owner, OwnerKind};
-use crate::model::text;
-use crate::model::time::{Alarm, Moment, Uptime, seconds};
-use crate::plan::Plan;
-use crate::plan::policy::Policy;
+use crate::interface::JobView;
+use gpujob_core::api::{ActiveJob, Concurrency, CronStatus, GpuCronJobSpec, JobPhase, Reason};
+use gpujob_core::engine_io::Effect;
+use gpujob_core::model::cron::runs_around;
+use gpujob_core::model::objects::{CronObject, Owner, OwnerKind};
+use gpujob_core::model::text;
+use gpujob_core::model::time::{Alarm, Moment, Uptime, seconds};
+use gpujob_core::plan::Plan;
+use gpujob_core::plan::policy::Policy;
 
 /// Effects are repeated this often until the watch shows that they took.
 const REPEAT_PERIOD: Duration = seconds(2);

@@ -2,12 +2,12 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
-use crate::api::Reason;
-use crate::engine::io::Notice;
-use crate::model::conditions::Conditions;
-use crate::model::objects::CronObject;
-use crate::model::text;
-use crate::model::time::Moment;
+use gpujob_core::api::Reason;
+use gpujob_core::engine_io::Notice;
+use gpujob_core::model::conditions::Conditions;
+use gpujob_core::model::objects::CronObject;
+use gpujob_core::model::text;
+use gpujob_core::model::time::Moment;
 
 #[derive(Clone, PartialEq)]
 pub struct Fault {

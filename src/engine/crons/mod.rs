@@ -7,13 +7,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use self::cron::Cron;
 use super::interface::JobView;
-use super::io::Effect;
-use crate::model::ids::JobUid;
-use crate::model::objects::CronObject;
-use crate::model::owners::Owners;
-use crate::model::time::{Alarm, Moment, Uptime};
-use crate::model::wakeups::Wakeups;
-use crate::plan::policy::Policy;
+use gpujob_core::engine_io::Effect;
+use gpujob_core::model::ids::JobUid;
+use gpujob_core::model::objects::CronObject;
+use gpujob_core::model::owners::Owners;
+use gpujob_core::model::time::{Alarm, Moment, Uptime};
+use gpujob_core::model::wakeups::Wakeups;
+use gpujob_core::plan::policy::Policy;
 
 #[derive(Default)]
 pub struct Crons {

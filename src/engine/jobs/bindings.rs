@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::status::step::set_failed;
-use crate::api::{JobStatus, Reason, StepPhase};
-use crate::model::time::Moment;
-use crate::plan::binding::{self, MAX_VALUES_OF_JOB};
-use crate::plan::{Plan, StepPlan, size_mismatch};
+use gpujob_core::api::{JobStatus, Reason, StepPhase};
+use gpujob_core::model::time::Moment;
+use gpujob_core::plan::binding::{self, MAX_VALUES_OF_JOB};
+use gpujob_core::plan::{Plan, StepPlan, size_mismatch};
 
 /// They are worked out once, since an array launches many times. There are few, so this is a list.
 #[derive(Default)]

@@ -1,11 +1,11 @@
 //! What a job may read of the engine, and where it puts what it wants done.
 
-use crate::engine::config::Config;
-use crate::engine::interface::{Evidence, GpuTime, Promises, ReadRequest};
-use crate::engine::io::Effect;
-use crate::engine::readiness::Readiness;
-use crate::engine::tenants::Tenants;
-use crate::model::time::Now;
+use crate::config::Config;
+use crate::interface::{Evidence, GpuTime, Promises, ReadRequest};
+use crate::readiness::Readiness;
+use crate::tenants::Tenants;
+use gpujob_core::engine_io::Effect;
+use gpujob_core::model::time::Now;
 
 pub struct Context<'a> {
     pub now: Now,

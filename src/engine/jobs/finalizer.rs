@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::api::JobStatus;
-use crate::model::time::{Alarm, Uptime, seconds};
+use gpujob_core::api::JobStatus;
+use gpujob_core::model::time::{Alarm, Uptime, seconds};
 
 /// Keeping it this long spares two writes between steps that follow each other closely.
 const LINGER: Duration = seconds(3);

@@ -4,13 +4,13 @@
 
 use std::time::Duration;
 
-use crate::engine::interface::{ReadAnswer, ReadRequest, ReadTicket, Sighting, Wanted};
-use crate::engine::io::ReadPurpose;
-use crate::model::ids::JobRef;
-use crate::model::references::{MAX_REFERENCED_BYTES, ReferenceKind, References};
-use crate::model::time::{Alarm, Uptime, seconds};
-use crate::plan::references::{Inputs, Missing};
-use crate::plan::{StepPlan, program, references};
+use crate::interface::{ReadAnswer, ReadRequest, ReadTicket, Sighting, Wanted};
+use gpujob_core::engine_io::ReadPurpose;
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::references::{MAX_REFERENCED_BYTES, ReferenceKind, References};
+use gpujob_core::model::time::{Alarm, Uptime, seconds};
+use gpujob_core::plan::references::{Inputs, Missing};
+use gpujob_core::plan::{StepPlan, program, references};
 
 /// An array does not fail for an object that it cannot use while its indexes run. It reads again this often.
 const RETRY_PERIOD: Duration = seconds(10);

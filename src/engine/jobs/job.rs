@@ -15,19 +15,19 @@ use super::status::summary::Circumstances;
 use super::status::waiting::Halt;
 use super::status::{borrowing, events, evidence, outputs, ready, stops, summary, usage, waiting, workspace};
 use super::writer::{Observation, Snapshot, Source, StatusWriter};
-use crate::api::{JobStatus, Reason, StopReason, WorkspaceState};
-use crate::engine::interface::{
+use crate::interface::{
     Explained, Explanation, Grant, ImminentSteps, JobView, LaunchState, PendingLaunch, Preemption, QueuePosition,
     ReadAnswer, StepRequest, TaskClaim, Usage, Work,
 };
-use crate::engine::io::{Call, Effect, MesosState, Notice, OutputsFound, TaskLaunch, Update, WriteError};
-use crate::model::ids::{AgentId, JobRef, OfferId, TaskAddress, TaskId, VolumeId, agent_probe_id, launch_number};
-use crate::model::objects::JobObject;
-use crate::model::references::References;
-use crate::model::sandbox::{Activity, Logs};
-use crate::model::text;
-use crate::model::time::{Alarm, Jump, Moment, Uptime, seconds};
-use crate::plan::Plan;
+use gpujob_core::api::{JobStatus, Reason, StopReason, WorkspaceState};
+use gpujob_core::engine_io::{Call, Effect, MesosState, Notice, OutputsFound, TaskLaunch, Update, WriteError};
+use gpujob_core::model::ids::{AgentId, JobRef, OfferId, TaskAddress, TaskId, VolumeId, agent_probe_id, launch_number};
+use gpujob_core::model::objects::JobObject;
+use gpujob_core::model::references::References;
+use gpujob_core::model::sandbox::{Activity, Logs};
+use gpujob_core::model::text;
+use gpujob_core::model::time::{Alarm, Jump, Moment, Uptime, seconds};
+use gpujob_core::plan::Plan;
 
 /// Updating the CRD brings hidden fields back without a watch event, so an unreadable job is read again this often.
 const REREAD_PERIOD: Duration = seconds(10);

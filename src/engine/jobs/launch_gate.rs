@@ -6,12 +6,12 @@
 use std::collections::BTreeMap;
 
 use super::status::launch::RecordedLaunch;
-use crate::api::JobStatus;
-use crate::engine::io::TaskLaunch;
-use crate::model::hidden::Hidden;
-use crate::model::ids::{TaskId, task_name};
-use crate::plan::references::Inputs;
-use crate::plan::{StepPlan, program};
+use gpujob_core::api::JobStatus;
+use gpujob_core::engine_io::TaskLaunch;
+use gpujob_core::model::hidden::Hidden;
+use gpujob_core::model::ids::{TaskId, task_name};
+use gpujob_core::plan::references::Inputs;
+use gpujob_core::plan::{StepPlan, program};
 
 #[derive(Default)]
 pub struct LaunchGate {
@@ -91,8 +91,8 @@ impl LaunchGate {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::jobs::status::testing::{live_task, one_step};
-    use crate::model::ids::TaskAddress;
+    use crate::jobs::status::testing::{live_task, one_step};
+    use gpujob_core::model::ids::TaskAddress;
 
     #[test]
     fn a_launch_is_dispatched_once_and_only_when_it_is_stored_and_still_wanted() {

@@ -25,14 +25,14 @@ use super::status::{
 };
 use super::tasks::Tasks;
 use super::watchdog::Watchdog;
-use crate::api::{JobPhase, JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState, WorkspaceState};
-use crate::engine::interface::{Grant, LaunchState, PendingLaunch, ReadAnswer, StepRequest};
-use crate::engine::io::{Call, Cause, Effect, Measurement, OutputsFound, TaskLaunch, Update};
-use crate::inspect::fetch_failure;
-use crate::model::ids::{JobRef, OfferId, StepKey, TaskAddress, TaskId, step_of_task};
-use crate::model::sandbox::Activity;
-use crate::model::time::{Alarm, Jump, Moment, Uptime, seconds};
-use crate::plan::{Plan, references};
+use crate::interface::{Grant, LaunchState, PendingLaunch, ReadAnswer, StepRequest};
+use gpujob_core::api::{JobPhase, JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState, WorkspaceState};
+use gpujob_core::engine_io::{Call, Cause, Effect, Measurement, OutputsFound, TaskLaunch, Update};
+use gpujob_core::inspect::fetch_failure;
+use gpujob_core::model::ids::{JobRef, OfferId, StepKey, TaskAddress, TaskId, step_of_task};
+use gpujob_core::model::sandbox::Activity;
+use gpujob_core::model::time::{Alarm, Jump, Moment, Uptime, seconds};
+use gpujob_core::plan::{Plan, references};
 
 /// A deleted job waits at least this long for its volume to be destroyed.
 const SHORTEST_WAIT_FOR_VOLUME: Duration = seconds(30);

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::status::borrowing::Lendable;
-use crate::model::ids::{JobRef, JobUid};
+use gpujob_core::model::ids::{JobRef, JobUid};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct JobName {

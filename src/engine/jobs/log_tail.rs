@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use super::status::outcome::{Outcome, Verdict};
 use super::status::{helpers, kept_files};
-use crate::api::{JobStatus, Reason, StepStatus, TaskRecord};
-use crate::engine::config::Config;
-use crate::engine::io::Effect;
-use crate::inspect::{fetch_failure, output};
-use crate::model::ids::{JobRef, TaskId};
-use crate::model::references::References;
-use crate::model::sandbox::{Logs, MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_STDERR};
-use crate::model::text;
-use crate::plan::{StepPlan, references};
+use crate::config::Config;
+use gpujob_core::api::{JobStatus, Reason, StepStatus, TaskRecord};
+use gpujob_core::engine_io::Effect;
+use gpujob_core::inspect::{fetch_failure, output};
+use gpujob_core::model::ids::{JobRef, TaskId};
+use gpujob_core::model::references::References;
+use gpujob_core::model::sandbox::{Logs, MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_STDERR};
+use gpujob_core::model::text;
+use gpujob_core::plan::{StepPlan, references};
 
 /// The wrapper begins its line with this when it cannot start the command.
 const WRAPPER_REFUSAL: &str = "gpujob: cannot start: ";

@@ -33,13 +33,13 @@ pub use self::writer::Source;
 use self::loans::Loans;
 use self::pacing::WriteSlots;
 use super::interface::{Explained, Explanation, StepRequest};
-use super::io::{Lineage, Update, WriteError};
-use crate::api::{JobStatus, TaskState};
-use crate::model::ids::{AgentId, JobUid, StepKey, TaskAddress, TaskId, VolumeId, job_of_task};
-use crate::model::objects::JobObject;
-use crate::model::time::{Alarm, Jump, Moment, Uptime};
-use crate::model::wakeups::Wakeups;
-use crate::plan::{Plan, StepPlan};
+use gpujob_core::api::{JobStatus, TaskState};
+use gpujob_core::engine_io::{Lineage, Update, WriteError};
+use gpujob_core::model::ids::{AgentId, JobUid, StepKey, TaskAddress, TaskId, VolumeId, job_of_task};
+use gpujob_core::model::objects::JobObject;
+use gpujob_core::model::time::{Alarm, Jump, Moment, Uptime};
+use gpujob_core::model::wakeups::Wakeups;
+use gpujob_core::plan::{Plan, StepPlan};
 
 /// A job's turn looks at all of its tasks, so an array's updates are gathered for this long and share one turn.
 const GATHERING_TIME: Duration = Duration::from_millis(20);

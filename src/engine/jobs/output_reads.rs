@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use super::context::Context;
 use super::status::outputs::{self, Refusal};
-use crate::api::{JobStatus, Reason};
-use crate::engine::io::{Effect, Measurement, OutputsFound};
-use crate::model::ids::{JobRef, TaskId};
-use crate::model::outputs::OutputFiles;
-use crate::model::time::{Alarm, Uptime, backoff, seconds};
-use crate::plan::{Plan, StepPlan, references};
+use gpujob_core::api::{JobStatus, Reason};
+use gpujob_core::engine_io::{Effect, Measurement, OutputsFound};
+use gpujob_core::model::ids::{JobRef, TaskId};
+use gpujob_core::model::outputs::OutputFiles;
+use gpujob_core::model::time::{Alarm, Uptime, backoff, seconds};
+use gpujob_core::plan::{Plan, StepPlan, references};
 
 const FIRST_PAUSE: Duration = seconds(1);
 const MAX_PAUSE: Duration = seconds(15);

@@ -8,9 +8,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::status::stops::stopping;
-use crate::api::JobStatus;
-use crate::model::ids::JobUid;
-use crate::model::time::{Alarm, Uptime, seconds};
+use gpujob_core::api::JobStatus;
+use gpujob_core::model::ids::JobUid;
+use gpujob_core::model::time::{Alarm, Uptime, seconds};
 
 const USUAL_DELAY: Duration = seconds(1);
 /// Long enough for the offer to come, or else the reason why none does.

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::api::JobStatus;
-use crate::model::ids::TaskId;
+use gpujob_core::api::JobStatus;
+use gpujob_core::model::ids::TaskId;
 
 const GROWTH_WORTH_A_WRITE_PERCENT: u64 = 10;
 
@@ -49,7 +49,7 @@ impl Peaks {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::jobs::status::testing::{live_task, one_step, status_of};
+    use crate::jobs::status::testing::{live_task, one_step, status_of};
 
     #[test]
     fn status_follows_the_peak_in_large_steps_and_has_it_exactly_at_the_end() {

@@ -3,11 +3,11 @@
 //! The answer comes from the rules that the controller applies, so the two cannot disagree.
 
 use super::status::{edits, time_limits};
-use crate::api::{GpuJobSpec, Indexes, JobStatus, StepPhase, StepStatus, TaskRecord};
-use crate::model::objects::JobObject;
-use crate::model::time::Moment;
-use crate::plan::Plan;
-use crate::plan::policy::Policy;
+use gpujob_core::api::{GpuJobSpec, Indexes, JobStatus, StepPhase, StepStatus, TaskRecord};
+use gpujob_core::model::objects::JobObject;
+use gpujob_core::model::time::Moment;
+use gpujob_core::plan::Plan;
+use gpujob_core::plan::policy::Policy;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Preview {
@@ -79,8 +79,8 @@ fn repeated_work(before: &StepStatus, after: &JobStatus) -> Option<RepeatedWork>
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::jobs::status::testing::{NOW, plan, status_in};
-    use crate::model::ids::JobRef;
+    use crate::jobs::status::testing::{NOW, plan, status_in};
+    use gpujob_core::model::ids::JobRef;
 
     fn job(script_of_train: &str, fields: &str) -> String {
         let sweep = "{name: sweep, script: x, array: {count: 3, maxFailed: 1}}";

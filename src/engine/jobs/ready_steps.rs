@@ -9,13 +9,13 @@ use super::status::array::Limits;
 use super::status::demand::NextTask;
 use super::status::waiting::Halt;
 use super::status::{array, demand, preparation, ready, running, waiting};
-use crate::api::{JobStatus, MAX_PARALLELISM};
-use crate::engine::interface::StepRequest;
-use crate::engine::io::ReadPurpose;
-use crate::engine::tenants::Admission;
-use crate::model::ids::JobRef;
-use crate::model::time::{Alarm, Moment};
-use crate::plan::{Plan, StepKind, StepPlan};
+use crate::interface::StepRequest;
+use crate::tenants::Admission;
+use gpujob_core::api::{JobStatus, MAX_PARALLELISM};
+use gpujob_core::engine_io::ReadPurpose;
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::time::{Alarm, Moment};
+use gpujob_core::plan::{Plan, StepKind, StepPlan};
 
 /// The parts of a job that one turn of its steps works with.
 pub struct ReadySteps<'a> {

@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use crate::api::JobStatus;
+use gpujob_core::api::JobStatus;
 
 /// Most jobs have ended, and their status is the one that is stored. This lets them hold it only once.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::api::JobStatus;
-use crate::model::ids::{JobRef, JobUid};
-use crate::model::objects::JobObject;
-use crate::model::time::{Moment, Uptime, seconds};
-use crate::plan::policy::Policy;
-use crate::plan::{Plan, StepPlan};
+use gpujob_core::api::JobStatus;
+use gpujob_core::model::ids::{JobRef, JobUid};
+use gpujob_core::model::objects::JobObject;
+use gpujob_core::model::time::{Moment, Uptime, seconds};
+use gpujob_core::plan::policy::Policy;
+use gpujob_core::plan::{Plan, StepPlan};
 
 pub struct JobSpec {
     pub id: JobRef,

@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 
 use super::status::array::{self, Limits};
 use super::status::{demand, edits, ready, usage};
-use crate::api::{JobStatus, MAX_PARALLELISM, Reason};
-use crate::engine::interface::{QueuePosition, ReadyStep, Standing, StepRequest};
-use crate::model::ids::{JobRef, JobUid};
-use crate::model::objects::JobObject;
-use crate::model::time::{Alarm, Moment, Now, Uptime};
-use crate::plan::Plan;
-use crate::plan::policy::Policy;
+use crate::interface::{QueuePosition, ReadyStep, Standing, StepRequest};
+use gpujob_core::api::{JobStatus, MAX_PARALLELISM, Reason};
+use gpujob_core::model::ids::{JobRef, JobUid};
+use gpujob_core::model::objects::JobObject;
+use gpujob_core::model::time::{Alarm, Moment, Now, Uptime};
+use gpujob_core::plan::Plan;
+use gpujob_core::plan::policy::Policy;
 
 /// A step with one of these reasons waits for something other than room.
 const NOT_IN_THE_QUEUE: [Reason; 5] =

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::api::{TaskRecord, TaskState};
-use crate::engine::config::KILL_PERIOD;
-use crate::engine::io::{Call, Effect};
-use crate::model::ids::{OfferId, TaskAddress, TaskId};
-use crate::model::time::{Alarm, Uptime, backoff, seconds};
+use crate::config::KILL_PERIOD;
+use gpujob_core::api::{TaskRecord, TaskState};
+use gpujob_core::engine_io::{Call, Effect};
+use gpujob_core::model::ids::{OfferId, TaskAddress, TaskId};
+use gpujob_core::model::time::{Alarm, Uptime, backoff, seconds};
 
 const FIRST_RECONCILE: Duration = seconds(5);
 /// A task is taken for unreachable when Mesos has not answered for this long. A new master says nothing of an agent

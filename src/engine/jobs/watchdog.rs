@@ -5,13 +5,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::api::{JobStatus, StopReason, TaskRecord, TaskState};
-use crate::engine::io::{Effect, Notice};
-use crate::model::ids::{JobRef, TaskId};
-use crate::model::sandbox::Activity;
-use crate::model::task::SandboxAddress;
-use crate::model::time::{Alarm, Uptime, seconds};
-use crate::plan::Plan;
+use gpujob_core::api::{JobStatus, StopReason, TaskRecord, TaskState};
+use gpujob_core::engine_io::{Effect, Notice};
+use gpujob_core::model::ids::{JobRef, TaskId};
+use gpujob_core::model::sandbox::Activity;
+use gpujob_core::model::task::SandboxAddress;
+use gpujob_core::model::time::{Alarm, Uptime, seconds};
+use gpujob_core::plan::Plan;
 
 const SHORTEST_PERIOD: Duration = seconds(1);
 const LONGEST_PERIOD: Duration = seconds(60);

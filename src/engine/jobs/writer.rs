@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::shared_status::SharedStatus;
-use crate::api::{FINALIZER, JobStatus};
-use crate::engine::io::Change;
-use crate::model::ids::{TaskId, launch_number};
-use crate::model::time::{Alarm, Uptime, backoff, seconds};
+use gpujob_core::api::{FINALIZER, JobStatus};
+use gpujob_core::engine_io::Change;
+use gpujob_core::model::ids::{TaskId, launch_number};
+use gpujob_core::model::time::{Alarm, Uptime, backoff, seconds};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const MAX_PAUSE: Duration = seconds(8);
@@ -223,7 +223,7 @@ impl StatusWriter {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::time::{Moment, Now};
+    use gpujob_core::model::time::{Moment, Now};
 
     fn status(revision: u64, launches: u64) -> JobStatus {
         JobStatus { revision, launches, ..JobStatus::default() }

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::engine::interface::{ReadTicket, Sighting};
-use crate::model::references::ReferenceName;
-use crate::model::time::{Alarm, Uptime, backoff, seconds};
-use crate::model::wakeups::Wakeups;
+use crate::interface::{ReadTicket, Sighting};
+use gpujob_core::model::references::ReferenceName;
+use gpujob_core::model::time::{Alarm, Uptime, backoff, seconds};
+use gpujob_core::model::wakeups::Wakeups;
 
 const FIRST_PAUSE: Duration = seconds(2);
 const MAX_PAUSE: Duration = seconds(30);

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use self::awaited::Awaited;
 use super::interface::{ReadAnswer, ReadRequest, ReadTicket, Sighting, Wanted};
-use super::io::{Effect, ReadPurpose, ReferenceRead};
-use crate::model::references::{Contents, MAX_REFERENCED_BYTES, ReferenceName, References};
-use crate::model::time::{Alarm, Uptime};
+use gpujob_core::engine_io::{Effect, ReadPurpose, ReferenceRead};
+use gpujob_core::model::references::{Contents, MAX_REFERENCED_BYTES, ReferenceName, References};
+use gpujob_core::model::time::{Alarm, Uptime};
 
 #[derive(Default)]
 pub struct Reader {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::demand::{Demand, Site};
+use gpujob_core::model::demand::{Demand, Site};
 
 pub struct ByDemand<V>(BTreeMap<Demand, V>);
 

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::model::amounts::Amounts;
-use crate::model::ids::{AgentId, JobUid, StepKey};
-use crate::model::time::{Moment, Uptime};
+use gpujob_core::model::amounts::Amounts;
+use gpujob_core::model::ids::{AgentId, JobUid, StepKey};
+use gpujob_core::model::time::{Moment, Uptime};
 
 #[derive(Default)]
 pub struct Claims {

@@ -8,13 +8,13 @@ use super::ledger::Ledger;
 use super::occupancy::Occupancy;
 use super::offer_pool::OfferPool;
 use super::queue::QueuedStep;
-use crate::engine::config::Scheduling;
-use crate::model::agent::Agent;
-use crate::model::amounts::Amounts;
-use crate::model::demand::Demand;
-use crate::model::ids::AgentId;
-use crate::model::offer::Offer;
-use crate::model::time::{Now, seconds};
+use crate::config::Scheduling;
+use gpujob_core::model::agent::Agent;
+use gpujob_core::model::amounts::Amounts;
+use gpujob_core::model::demand::Demand;
+use gpujob_core::model::ids::AgentId;
+use gpujob_core::model::offer::Offer;
+use gpujob_core::model::time::{Now, seconds};
 
 /// If the agents cannot be listed, one that has made no offer for this long may have left.
 const LONGEST_SILENCE: Duration = seconds(30);

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::fleet::Fleet;
-use crate::model::amounts::ResourceKind;
-use crate::model::demand::Demand;
-use crate::model::ids::AgentId;
-use crate::model::offer::Offer;
+use gpujob_core::model::amounts::ResourceKind;
+use gpujob_core::model::demand::Demand;
+use gpujob_core::model::ids::AgentId;
+use gpujob_core::model::offer::Offer;
 
 #[derive(Default)]
 pub struct GpuIndexes {

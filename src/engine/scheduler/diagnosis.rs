@@ -4,11 +4,11 @@ use super::fleet::Fleet;
 use super::layout::Shortage;
 use super::queue::OFFER_PATIENCE;
 use super::shortfall::Shortfall;
-use crate::api::Reason;
-use crate::engine::interface::Wait;
-use crate::model::agent::Agent;
-use crate::model::demand::{Demand, Gang, Group, Site, StepNeeds};
-use crate::model::time::Uptime;
+use crate::interface::Wait;
+use gpujob_core::api::Reason;
+use gpujob_core::model::agent::Agent;
+use gpujob_core::model::demand::{Demand, Gang, Group, Site, StepNeeds};
+use gpujob_core::model::time::Uptime;
 
 /// Gives `None` when an offer should be on its way. `is_patient` says that it is too soon to miss one.
 pub fn diagnose(fleet: &Fleet, demand: &Demand, is_patient: bool, now: Uptime) -> Option<Wait> {

@@ -8,10 +8,10 @@ use super::reservations::{Reservations, ReservedStep};
 use super::selection::{Candidates, Part, Preference};
 use super::shares::Shares;
 use super::victims::{Picked, Victim, fewest};
-use crate::engine::interface::{LiveTask, Preemption, PreemptionCause};
-use crate::model::amounts::Amounts;
-use crate::model::ids::AgentId;
-use crate::model::time::{Alarm, Moment};
+use crate::interface::{LiveTask, Preemption, PreemptionCause};
+use gpujob_core::model::amounts::Amounts;
+use gpujob_core::model::ids::AgentId;
+use gpujob_core::model::time::{Alarm, Moment};
 
 /// A borrower is stopped one grace period before the last of the other tasks in the step's way has to end.
 pub fn due<'a>(

@@ -8,11 +8,11 @@ use super::placement::precedence_of;
 use super::queue::{OFFER_PATIENCE, Queue, QueuedStep};
 use super::reservations::Reservations;
 use super::shares::{Claimant, Shares};
-use crate::api::Reason;
-use crate::engine::config::FIRST_EXPLANATION;
-use crate::engine::interface::{Explanation, Wait};
-use crate::model::ids::StepKey;
-use crate::model::time::Uptime;
+use crate::config::FIRST_EXPLANATION;
+use crate::interface::{Explanation, Wait};
+use gpujob_core::api::Reason;
+use gpujob_core::model::ids::StepKey;
+use gpujob_core::model::time::Uptime;
 
 /// A diagnosis looks at every agent, so in a longer queue the steps that have had one take turns to get the next.
 const REVIEWS_AT_ONCE: usize = 250;

@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use super::hold::Hold;
 use super::layout::{Shortage, first_fit};
 use super::occupancy::Occupancy;
-use crate::engine::interface::BadAgents;
-use crate::model::agent::{Agent, AgentReport, ByAgent};
-use crate::model::amounts::{Amounts, ResourceKind};
-use crate::model::demand::{Demand, Site};
-use crate::model::ids::{AgentId, VolumeId};
-use crate::model::matching::is_unfenced;
-use crate::model::offer::Offer;
-use crate::model::time::Uptime;
+use crate::interface::BadAgents;
+use gpujob_core::model::agent::{Agent, AgentReport, ByAgent};
+use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::demand::{Demand, Site};
+use gpujob_core::model::ids::{AgentId, VolumeId};
+use gpujob_core::model::matching::is_unfenced;
+use gpujob_core::model::offer::Offer;
+use gpujob_core::model::time::Uptime;
 
 #[derive(Default)]
 pub struct Fleet {

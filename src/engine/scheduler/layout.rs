@@ -6,13 +6,13 @@ use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use crate::engine::interface::OfferIndex;
-use crate::model::agent::Agent;
-use crate::model::amounts::Amounts;
-use crate::model::demand::{Demand, Shape};
-use crate::model::ids::AgentId;
-use crate::model::matching::Attributes;
-use crate::model::offer::Offer;
+use crate::interface::OfferIndex;
+use gpujob_core::model::agent::Agent;
+use gpujob_core::model::amounts::Amounts;
+use gpujob_core::model::demand::{Demand, Shape};
+use gpujob_core::model::ids::AgentId;
+use gpujob_core::model::matching::Attributes;
+use gpujob_core::model::offer::Offer;
 
 /// A place for members: an agent, or one of its offers.
 pub trait Host<'a>: Copy {
@@ -210,8 +210,8 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::engine::scheduler::testing::{Waiter, groups, job, nodes, offer, round, scheduler};
-    use crate::model::matching::Attribute;
+    use crate::scheduler::testing::{Waiter, groups, job, nodes, offer, round, scheduler};
+    use gpujob_core::model::matching::Attribute;
 
     fn in_rack(rack: &str, offer: Offer) -> Offer {
         Offer { attributes: Arc::new([("rack".into(), Attribute::Values(vec![rack.into()]))].into()), ..offer }

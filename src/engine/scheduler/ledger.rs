@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use super::queue::QueuedStep;
 use super::shares::{Claimant, Shares};
-use crate::engine::interface::Grant;
-use crate::model::amounts::Amounts;
-use crate::model::ids::{AgentId, JobUid, StepKey};
-use crate::model::offer::sum_pieces;
+use crate::interface::Grant;
+use gpujob_core::model::amounts::Amounts;
+use gpujob_core::model::ids::{AgentId, JobUid, StepKey};
+use gpujob_core::model::offer::sum_pieces;
 
 #[derive(Default)]
 pub struct Ledger {

@@ -8,8 +8,8 @@ use super::queue::{Queue, QueuedStep};
 use super::rights::Holdings;
 use super::shares::Shares;
 use super::turns::Turns;
-use crate::model::amounts::{Amounts, ResourceKind};
-use crate::model::forecast::{Expectation, NoBasis};
+use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::forecast::{Expectation, NoBasis};
 
 /// The start of a step that could ever start is given as now.
 pub fn steps_in_order(queue: &Queue, shares: &Shares, cluster: Cluster) -> Vec<Expectation> {

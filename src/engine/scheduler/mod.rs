@@ -61,16 +61,16 @@ use super::config::Scheduling;
 use super::interface::{
     BadAgents, Explanation, GpuTime, ImminentSteps, OfferIndex, Preemption, QueuePosition, StepRequest, Usage,
 };
-use super::io::Effect;
-use crate::model::agent::AgentReport;
-use crate::model::amounts::Amounts;
-use crate::model::demand::Demand;
-use crate::model::forecast::Expectation;
-use crate::model::ids::{AgentId, JobUid, OfferId, StepKey};
-use crate::model::matching::Attribute;
-use crate::model::objects::QuotaObject;
-use crate::model::offer::Offer;
-use crate::model::time::{Alarm, Moment, Now, Uptime};
+use gpujob_core::engine_io::Effect;
+use gpujob_core::model::agent::AgentReport;
+use gpujob_core::model::amounts::Amounts;
+use gpujob_core::model::demand::Demand;
+use gpujob_core::model::forecast::Expectation;
+use gpujob_core::model::ids::{AgentId, JobUid, OfferId, StepKey};
+use gpujob_core::model::matching::Attribute;
+use gpujob_core::model::objects::QuotaObject;
+use gpujob_core::model::offer::Offer;
+use gpujob_core::model::time::{Alarm, Moment, Now, Uptime};
 
 pub struct Scheduler {
     rules: Scheduling,

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::typical_run::TypicalRun;
-use crate::engine::interface::{GpuTime, LiveTask, QueuePosition, Usage};
-use crate::model::agent::ByAgent;
-use crate::model::amounts::{Amounts, ResourceKind};
-use crate::model::ids::{AgentId, JobUid};
-use crate::model::time::Moment;
+use crate::interface::{GpuTime, LiveTask, QueuePosition, Usage};
+use gpujob_core::model::agent::ByAgent;
+use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::ids::{AgentId, JobUid};
+use gpujob_core::model::time::Moment;
 
 #[derive(Default)]
 pub struct Occupancy {

@@ -5,10 +5,10 @@
 use std::time::Duration;
 
 use super::fleet::Fleet;
-use crate::engine::interface::ImminentSteps;
-use crate::model::demand::Demand;
-use crate::model::offer::Offer;
-use crate::model::time::{Alarm, Uptime, seconds};
+use crate::interface::ImminentSteps;
+use gpujob_core::model::demand::Demand;
+use gpujob_core::model::offer::Offer;
+use gpujob_core::model::time::{Alarm, Uptime, seconds};
 
 /// Longer than a revive can take to bring a gang's other offers.
 const KEPT_FOR_GANG: Duration = seconds(3);

@@ -5,13 +5,13 @@ use std::ops::Index;
 
 use super::fleet::Fleet;
 use super::occupancy::Occupancy;
-use crate::engine::interface::OfferIndex;
-use crate::model::agent::{Agent, ByAgent};
-use crate::model::amounts::{Amounts, ResourceKind};
-use crate::model::demand::{Demand, Site};
-use crate::model::ids::{AgentId, OfferId};
-use crate::model::offer::Offer;
-use crate::model::time::Moment;
+use crate::interface::OfferIndex;
+use gpujob_core::model::agent::{Agent, ByAgent};
+use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::demand::{Demand, Site};
+use gpujob_core::model::ids::{AgentId, OfferId};
+use gpujob_core::model::offer::Offer;
+use gpujob_core::model::time::Moment;
 
 const IDLE: Moment = Moment(i64::MAX);
 

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use super::cluster::Cluster;
-use crate::engine::interface::LiveTask;
-use crate::model::agent::Agent;
-use crate::model::amounts::{Amounts, ResourceKind};
-use crate::model::demand::{Demand, Shape};
-use crate::model::ids::AgentId;
-use crate::model::time::{Moment, seconds};
+use crate::interface::LiveTask;
+use gpujob_core::model::agent::Agent;
+use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::demand::{Demand, Shape};
+use gpujob_core::model::ids::AgentId;
+use gpujob_core::model::time::{Moment, seconds};
 
 /// A time limit counts from the task's start as status has it, which is this much after the grant at the latest,
 /// unless there is something to download.

@@ -13,14 +13,14 @@ use super::queue::QueuedStep;
 use super::queue_index::QueueIndex;
 use super::reservations::{Access, Reservations};
 use super::shares::Shares;
-use crate::engine::config::DECLINE_FILTER;
-use crate::engine::interface::OfferIndex;
-use crate::model::agent::Agent;
-use crate::model::amounts::{Amounts, ResourceKind};
-use crate::model::demand::Demand;
-use crate::model::ids::AgentId;
-use crate::model::matching::is_unfenced;
-use crate::model::offer::Offer;
+use crate::config::DECLINE_FILTER;
+use crate::interface::OfferIndex;
+use gpujob_core::model::agent::Agent;
+use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::demand::Demand;
+use gpujob_core::model::ids::AgentId;
+use gpujob_core::model::matching::is_unfenced;
+use gpujob_core::model::offer::Offer;
 
 #[derive(Debug, PartialEq)]
 pub enum Choice {
@@ -301,10 +301,10 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::engine::scheduler::testing::{NOW, Waiter, job, nodes, offer, round, scheduler};
-    use crate::model::matching::Attribute;
-    use crate::model::offer::Maintenance;
-    use crate::model::time::seconds;
+    use crate::scheduler::testing::{NOW, Waiter, job, nodes, offer, round, scheduler};
+    use gpujob_core::model::matching::Attribute;
+    use gpujob_core::model::offer::Maintenance;
+    use gpujob_core::model::time::seconds;
 
     fn job_with(change: impl FnOnce(&mut Demand)) -> Waiter {
         let mut job = job("a", 1, 1);

@@ -12,10 +12,10 @@ use super::room_search::{Room, RoomSearch};
 use super::shares::Shares;
 use super::victims::{Picked, Victim};
 use super::{eviction, occupancy::RunningJob};
-use crate::engine::interface::Preemption;
-use crate::model::amounts::Amounts;
-use crate::model::ids::{JobUid, StepKey};
-use crate::model::time::{Alarm, Uptime, hours, seconds};
+use crate::interface::Preemption;
+use gpujob_core::model::amounts::Amounts;
+use gpujob_core::model::ids::{JobUid, StepKey};
+use gpujob_core::model::time::{Alarm, Uptime, hours, seconds};
 
 const PASS_GAP: Duration = seconds(1);
 /// A step that has just arrived first gives offers, and a fresh list of the agents, the time to come.

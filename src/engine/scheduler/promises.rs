@@ -1,11 +1,11 @@
 //! Whether a running task may have more time than the reservation on its agent has counted on.
 
 use super::Scheduler;
-use crate::api::TaskRecord;
-use crate::engine::interface::{LiveTask, Promises};
-use crate::model::amounts::Amounts;
-use crate::model::ids::{job_of_task, launch_number};
-use crate::model::time::Moment;
+use crate::interface::{LiveTask, Promises};
+use gpujob_core::api::TaskRecord;
+use gpujob_core::model::amounts::Amounts;
+use gpujob_core::model::ids::{job_of_task, launch_number};
+use gpujob_core::model::time::Moment;
 
 impl Promises for Scheduler {
     fn would_break(&self, task: &TaskRecord, end: Option<Moment>, now: Moment) -> bool {

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use super::hold::Hold;
 use super::precedence::Precedence;
-use crate::engine::config::Scheduling;
-use crate::engine::interface::{QueuePosition, StepRequest};
-use crate::model::amounts::ResourceKind;
-use crate::model::demand::Demand;
-use crate::model::ids::{JobUid, StepKey};
-use crate::model::time::{Moment, Uptime, seconds};
+use crate::config::Scheduling;
+use crate::interface::{QueuePosition, StepRequest};
+use gpujob_core::model::amounts::ResourceKind;
+use gpujob_core::model::demand::Demand;
+use gpujob_core::model::ids::{JobUid, StepKey};
+use gpujob_core::model::time::{Moment, Uptime, seconds};
 
 /// An offer that is on its way arrives within this. It is longer than a decline filter and an allocation round together.
 pub const OFFER_PATIENCE: Duration = seconds(10);

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
 use super::queue::{Queue, QueuedStep};
-use crate::model::demand::Demand;
+use gpujob_core::model::demand::Demand;
 
 /// Each view is built only in the few rounds that ask for it.
 pub struct QueueIndex<'q> {

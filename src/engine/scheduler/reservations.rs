@@ -12,10 +12,10 @@ use super::cluster::Cluster;
 use super::outlook::{Borrowers, LAUNCH_TIME};
 use super::queue::{Queue, QueuedStep};
 use super::selection::{Candidates, Preference, Selection, Slot};
-use crate::engine::interface::QueuePosition;
-use crate::model::amounts::ResourceKind;
-use crate::model::ids::AgentId;
-use crate::model::time::{Moment, Uptime, seconds};
+use crate::interface::QueuePosition;
+use gpujob_core::model::amounts::ResourceKind;
+use gpujob_core::model::ids::AgentId;
+use gpujob_core::model::time::{Moment, Uptime, seconds};
 
 /// No further reservation is made once one agent in this many is reserved.
 const RESERVED_SHARE: usize = 4;
@@ -288,10 +288,10 @@ fn improve(reservation: &mut Reservation, candidates: &Candidates, cluster: Clus
 
 #[cfg(test)]
 mod tests {
-    use crate::engine::interface::QueuePosition;
-    use crate::engine::scheduler::testing::{NOW, Waiter, groups, job, nodes, offer, round, run_task, scheduler};
-    use crate::model::amounts::Amounts;
-    use crate::model::time::{Now, seconds};
+    use crate::interface::QueuePosition;
+    use crate::scheduler::testing::{NOW, Waiter, groups, job, nodes, offer, round, run_task, scheduler};
+    use gpujob_core::model::amounts::Amounts;
+    use gpujob_core::model::time::{Now, seconds};
 
     fn large(name: &'static str, gpus: u64, waited_seconds: u32) -> Waiter {
         Waiter { waited_seconds, ..job(name, gpus, 1) }

@@ -6,8 +6,8 @@ use super::occupancy::{Occupancy, RunningJob};
 use super::queue::QueuedStep;
 use super::shares::Shares;
 use super::victims::{Victim, held_by_namespace};
-use crate::engine::interface::PreemptionCause;
-use crate::model::amounts::{Amounts, ResourceKind};
+use crate::interface::PreemptionCause;
+use gpujob_core::model::amounts::{Amounts, ResourceKind};
 
 /// What the namespaces will hold once the preemptions and claims so far have taken effect.
 pub struct Holdings<'a> {

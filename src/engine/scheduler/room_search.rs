@@ -13,12 +13,12 @@ use super::queue::{Queue, QueuedStep};
 use super::reservations::{Access, Reservations};
 use super::rights::{Holdings, Rights};
 use super::victims::{Picked, Victim, fewest};
-use crate::engine::interface::LiveTask;
-use crate::model::agent::Agent;
-use crate::model::amounts::Amounts;
-use crate::model::demand::Demand;
-use crate::model::ids::AgentId;
-use crate::model::time::{Moment, seconds};
+use crate::interface::LiveTask;
+use gpujob_core::model::agent::Agent;
+use gpujob_core::model::amounts::Amounts;
+use gpujob_core::model::demand::Demand;
+use gpujob_core::model::ids::AgentId;
+use gpujob_core::model::time::{Moment, seconds};
 
 /// A task that is being stopped with a longer grace period than this is not counted on to leave.
 pub const LONGEST_AWAITED_GRACE: Duration = seconds(600);

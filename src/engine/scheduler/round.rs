@@ -17,14 +17,14 @@ use super::queue_index::QueueIndex;
 use super::reservations::Reservations;
 use super::shares::Shares;
 use super::turns::Turns;
-use crate::engine::config::{DECLINE_FILTER, Scheduling};
-use crate::engine::interface::{Grant, OfferIndex, VolumeGrant};
-use crate::model::agent::Agent;
-use crate::model::demand::{Demand, Site};
-use crate::model::ids::{AgentId, StepKey};
-use crate::model::matching::{gpu_vendor, is_unfenced};
-use crate::model::offer::Offer;
-use crate::model::time::Now;
+use crate::config::{DECLINE_FILTER, Scheduling};
+use crate::interface::{Grant, OfferIndex, VolumeGrant};
+use gpujob_core::model::agent::Agent;
+use gpujob_core::model::demand::{Demand, Site};
+use gpujob_core::model::ids::{AgentId, StepKey};
+use gpujob_core::model::matching::{gpu_vendor, is_unfenced};
+use gpujob_core::model::offer::Offer;
+use gpujob_core::model::time::Now;
 
 pub struct Decisions {
     /// What is left of every offer.
@@ -326,13 +326,13 @@ fn take_grant(offer: &mut Offer, index: OfferIndex, demand: &Demand, devices: Op
 
 #[cfg(test)]
 mod tests {
-    use crate::api::GpuQuotaSpec;
-    use crate::engine::interface::{LiveTask, QueuePosition, StepRequest, Usage};
-    use crate::engine::scheduler::testing::{
+    use crate::interface::{LiveTask, QueuePosition, StepRequest, Usage};
+    use crate::scheduler::testing::{
         NOW, Waiter, amounts, job, offer, queue_steps, round, scheduler, step, steps_served,
     };
-    use crate::model::objects::QuotaObject;
-    use crate::model::time::seconds;
+    use gpujob_core::api::GpuQuotaSpec;
+    use gpujob_core::model::objects::QuotaObject;
+    use gpujob_core::model::time::seconds;
 
     #[test]
     fn a_namespace_is_served_by_priority_then_age_then_name() {

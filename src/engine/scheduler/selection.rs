@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use super::cluster::Cluster;
 use super::layout::{self, Loads, Turn};
 use super::outlook::{Borrowers, Outlook};
-use crate::model::agent::Agent;
-use crate::model::amounts::Amounts;
-use crate::model::demand::Demand;
-use crate::model::ids::AgentId;
+use gpujob_core::model::agent::Agent;
+use gpujob_core::model::amounts::Amounts;
+use gpujob_core::model::demand::Demand;
+use gpujob_core::model::ids::AgentId;
 
 pub struct Candidates<'a> {
     demand: &'a Demand,

@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::queue::{Queue, QueuedStep};
-use crate::api::{GpuQuotaSpec, QuotaStatus, QuotaUsage};
-use crate::engine::interface::{QueuePosition, Usage};
-use crate::engine::io::Effect;
-use crate::model::amounts::{Amounts, ResourceKind};
-use crate::model::objects::QuotaObject;
-use crate::model::time::{Alarm, Uptime, seconds};
-use crate::plan::quota;
+use crate::interface::{QueuePosition, Usage};
+use gpujob_core::api::{GpuQuotaSpec, QuotaStatus, QuotaUsage};
+use gpujob_core::engine_io::Effect;
+use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::objects::QuotaObject;
+use gpujob_core::model::time::{Alarm, Uptime, seconds};
+use gpujob_core::plan::quota;
 
 const REPORT_PERIOD: Duration = seconds(2);
 

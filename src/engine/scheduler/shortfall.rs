@@ -1,8 +1,8 @@
 //! Finds the resource of which no agent has enough.
 
-use crate::api::quantity::format_millis;
-use crate::model::amounts::{Capacity, ResourceKind};
-use crate::model::demand::Shape;
+use gpujob_core::api::quantity::format_millis;
+use gpujob_core::model::amounts::{Capacity, ResourceKind};
+use gpujob_core::model::demand::Shape;
 
 /// The parts of a sentence such as "needs 64Gi memory; the most on any agent with 2 gpu is 32Gi".
 pub struct Shortfall {

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use super::Scheduler;
 use super::hold::Hold;
-use crate::engine::config::Scheduling;
-use crate::engine::interface::{LiveTask, QueuePosition, StepRequest, Usage};
-use crate::model::agent::AgentReport;
-use crate::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
-use crate::model::demand::{Demand, Gang, Group, Shape};
-use crate::model::ids::StepKey;
-use crate::model::offer::{CustomPiece, Offer, Piece};
-use crate::model::time::{Moment, Now, Uptime, seconds};
+use crate::config::Scheduling;
+use crate::interface::{LiveTask, QueuePosition, StepRequest, Usage};
+use gpujob_core::model::agent::AgentReport;
+use gpujob_core::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
+use gpujob_core::model::demand::{Demand, Gang, Group, Shape};
+use gpujob_core::model::ids::StepKey;
+use gpujob_core::model::offer::{CustomPiece, Offer, Piece};
+use gpujob_core::model::time::{Moment, Now, Uptime, seconds};
 
 pub const NOW: Now = Now { uptime: Uptime(0), wall: Moment(1_800_000_000_000) };
 

@@ -9,8 +9,8 @@ use super::cluster::Cluster;
 use super::ledger::Ledger;
 use super::queue::{Queue, QueuedStep};
 use super::shares::{Share, Shares};
-use crate::engine::config::Scheduling;
-use crate::model::time::Moment;
+use crate::config::Scheduling;
+use gpujob_core::model::time::Moment;
 
 pub struct Turns<'a> {
     shares: &'a Shares,

@@ -25,7 +25,7 @@ impl TypicalRun {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::time::{hours, seconds};
+    use gpujob_core::model::time::{hours, seconds};
 
     #[test]
     fn it_follows_the_recent_tasks_and_not_one_long_run() {

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::occupancy::{Occupancy, Occupant, RunningJob};
-use crate::engine::interface::{LiveTask, Preemption, PreemptionCause};
-use crate::model::amounts::Amounts;
-use crate::model::ids::{AgentId, JobUid};
-use crate::model::time::Moment;
+use crate::interface::{LiveTask, Preemption, PreemptionCause};
+use gpujob_core::model::amounts::Amounts;
+use gpujob_core::model::ids::{AgentId, JobUid};
+use gpujob_core::model::time::Moment;
 
 /// One task, or all the ranks of one gang.
 #[derive(Clone)]

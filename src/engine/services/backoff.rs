@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::replica::Replica;
-use crate::api::Restarts;
-use crate::model::ids::JobUid;
-use crate::model::time::{Alarm, backoff, seconds};
+use gpujob_core::api::Restarts;
+use gpujob_core::model::ids::JobUid;
+use gpujob_core::model::time::{Alarm, backoff, seconds};
 
 const FIRST_PAUSE: Duration = seconds(2);
 const LONGEST_PAUSE: Duration = seconds(300);

@@ -11,13 +11,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use self::service::Service;
 use super::interface::JobView;
-use super::io::Effect;
-use crate::model::ids::JobUid;
-use crate::model::objects::ServiceObject;
-use crate::model::owners::Owners;
-use crate::model::time::{Alarm, Uptime};
-use crate::model::wakeups::Wakeups;
-use crate::plan::policy::Policy;
+use gpujob_core::engine_io::Effect;
+use gpujob_core::model::ids::JobUid;
+use gpujob_core::model::objects::ServiceObject;
+use gpujob_core::model::owners::Owners;
+use gpujob_core::model::time::{Alarm, Uptime};
+use gpujob_core::model::wakeups::Wakeups;
+use gpujob_core::plan::policy::Policy;
 
 #[derive(Default)]
 pub struct Services {

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use crate::engine::io::Effect;
-use crate::model::ids::JobRef;
-use crate::model::publication::{Publication, Slice};
-use crate::model::time::{Alarm, Uptime, seconds};
+use gpujob_core::engine_io::Effect;
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::publication::{Publication, Slice};
+use gpujob_core::model::time::{Alarm, Uptime, seconds};
 
 /// Nothing watches the Service and its slices, so this is how soon a change by someone else is undone.
 const RESYNC_PERIOD: Duration = seconds(60);

@@ -1,10 +1,10 @@
 //! One replica, as it stands in one turn.
 
 use super::rollout::{Stage, Standing};
-use crate::api::{Endpoint, JobStatus, TaskRecord};
-use crate::engine::interface::JobView;
-use crate::model::publication::{Slice, can_be_published};
-use crate::model::time::Moment;
+use crate::interface::JobView;
+use gpujob_core::api::{Endpoint, JobStatus, TaskRecord};
+use gpujob_core::model::publication::{Slice, can_be_published};
+use gpujob_core::model::time::Moment;
 
 pub struct Replica<'a> {
     pub job: JobView<'a>,

@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use super::backoff::Backoff;
 use super::replica::Replica;
 use super::rollout::Stage;
-use crate::api::{Reason, SERVICE_LABEL, ServiceStatus};
-use crate::model::conditions::Conditions;
-use crate::model::objects::ServiceObject;
-use crate::model::text;
-use crate::model::time::{Alarm, Moment};
-use crate::plan::service::ServicePlan;
+use gpujob_core::api::{Reason, SERVICE_LABEL, ServiceStatus};
+use gpujob_core::model::conditions::Conditions;
+use gpujob_core::model::objects::ServiceObject;
+use gpujob_core::model::text;
+use gpujob_core::model::time::{Alarm, Moment};
+use gpujob_core::plan::service::ServicePlan;
 
 pub const STALLED: &str = "Stalled";
 /// One end can be bad luck.

@@ -1,6 +1,6 @@
 //! Which replicas to retire and how many to create, so that a service gets to its spec within its bounds.
 
-use crate::plan::service::Bounds;
+use gpujob_core::plan::service::Bounds;
 
 /// The least useful come first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -9,16 +9,16 @@ use super::publisher::Publisher;
 use super::replica::Replica;
 use super::report::{Fault, Report, STALLED, with_verdict};
 use super::rollout::{self, Stage};
-use crate::api::{Reason, ServiceStatus};
-use crate::engine::interface::JobView;
-use crate::engine::io::{Effect, Notice};
-use crate::model::ids::{JobUid, TaskId};
-use crate::model::objects::{Owner, OwnerKind, ServiceObject};
-use crate::model::publication::{Publication, Slice};
-use crate::model::text;
-use crate::model::time::{Alarm, Moment, Uptime, seconds};
-use crate::plan::policy::Policy;
-use crate::plan::service::ServicePlan;
+use crate::interface::JobView;
+use gpujob_core::api::{Reason, ServiceStatus};
+use gpujob_core::engine_io::{Effect, Notice};
+use gpujob_core::model::ids::{JobUid, TaskId};
+use gpujob_core::model::objects::{Owner, OwnerKind, ServiceObject};
+use gpujob_core::model::publication::{Publication, Slice};
+use gpujob_core::model::text;
+use gpujob_core::model::time::{Alarm, Moment, Uptime, seconds};
+use gpujob_core::plan::policy::Policy;
+use gpujob_core::plan::service::ServicePlan;
 
 /// A turn looks at every replica, so changes that come close together share one.
 const TURN_GAP: Duration = Duration::from_millis(250);

@@ -9,12 +9,12 @@ mod namespaces;
 
 use self::namespaces::Namespaces;
 use super::interface::Wait;
-use crate::api::Reason;
-use crate::model::history::FirstUses;
-use crate::model::ids::JobRef;
-use crate::model::time::Moment;
-use crate::plan::policy::Policy;
-use crate::plan::{StepPlan, program};
+use gpujob_core::api::Reason;
+use gpujob_core::model::history::FirstUses;
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::time::Moment;
+use gpujob_core::plan::policy::Policy;
+use gpujob_core::plan::{StepPlan, program};
 
 const SEVERAL: &str = "*";
 /// Follows the name of a namespace that has been deleted, once another has that name.
@@ -218,8 +218,8 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::model::time::{Alarm, Now, Uptime};
-    use crate::plan::Plan;
+    use gpujob_core::model::time::{Alarm, Now, Uptime};
+    use gpujob_core::plan::Plan;
 
     fn step(fields: &str) -> Arc<StepPlan> {
         let spec = serde_yaml::from_str(&format!("steps: [{{name: a, script: x, {fields}}}]")).unwrap();

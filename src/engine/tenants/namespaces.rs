@@ -6,9 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::engine::io::Effect;
-use crate::model::ids::{JobRef, JobUid};
-use crate::model::time::{Alarm, Moment, Uptime, seconds};
+use gpujob_core::engine_io::Effect;
+use gpujob_core::model::ids::{JobRef, JobUid};
+use gpujob_core::model::time::{Alarm, Moment, Uptime, seconds};
 
 const RETRY_PAUSE: Duration = seconds(10);
 
@@ -78,7 +78,7 @@ impl Namespaces {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::time::Now;
+    use gpujob_core::model::time::Now;
 
     fn lookups_at(namespaces: &mut Namespaces, uptime: Uptime) -> usize {
         let mut effects = Vec::new();

@@ -4,8 +4,8 @@ use super::directives::{Directives, Place};
 use super::gpus::{self, GpuRequest, Per};
 use super::values::{mebibytes, positive};
 use super::variables::Variables;
-use crate::api::Resources;
-use crate::api::quantity::{Cpu, Size, format_mebibytes};
+use gpujob_core::api::Resources;
+use gpujob_core::api::quantity::{Cpu, Size, format_mebibytes};
 
 /// Each site of Slurm chooses its own default, and this is a usual one.
 const DEFAULT_MIB_PER_CPU: u64 = 2048;

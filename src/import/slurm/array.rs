@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::directives::{Directive, Directives};
 use super::values::{number, positive};
 use super::variables::Variables;
-use crate::api::{Array, MAX_INDEXES, MAX_PARALLELISM, MAX_VALUES, OnFailure};
+use gpujob_core::api::{Array, MAX_INDEXES, MAX_PARALLELISM, MAX_VALUES, OnFailure};
 
 /// Values let `gpujob status` show each task's id. Past this many, evenly spaced ids are computed instead.
 const MAX_EVEN_VALUES: usize = 1000;

@@ -2,8 +2,8 @@
 
 use super::directives::{Directives, Place};
 use super::variables::Variables;
-use crate::api::Workspace;
-use crate::api::quantity::Size;
+use gpujob_core::api::Workspace;
+use gpujob_core::api::quantity::Size;
 
 const DEFAULT_WORKSPACE_SIZE: &str = "10Gi";
 

@@ -3,8 +3,8 @@
 use super::directives::{Directives, Place};
 use super::values::{limit_in_seconds, number};
 use super::variables::Variables;
-use crate::api::Retries;
-use crate::model::task::EXIT_TRY_AGAIN;
+use gpujob_core::api::Retries;
+use gpujob_core::model::task::EXIT_TRY_AGAIN;
 
 const MAX_REQUEUES: u32 = 100;
 const DEFAULT_WARNING_SECONDS: u32 = 60;

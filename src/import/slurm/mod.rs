@@ -27,8 +27,8 @@ use self::variables::Variables;
 use super::draft::Draft;
 use super::names::job_name;
 use super::settings::non_empty;
-use crate::api::{File, Step, StepSettings};
-use crate::plan::program::script;
+use gpujob_core::api::{File, Step, StepSettings};
+use gpujob_core::plan::program::script;
 
 const STEP: &str = "batch";
 const BATCH: &str = include_str!("runtime/batch.sh");

@@ -1,6 +1,6 @@
 //! The options that sbatch has, and how their names may be shortened.
 
-use crate::model::spelling;
+use gpujob_core::model::spelling;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Takes {

@@ -2,7 +2,7 @@
 
 use super::directives::Directives;
 use super::values::hosts;
-use crate::api::{Constraint, Operator};
+use gpujob_core::api::{Constraint, Operator};
 
 /// Agents list their features by repeating this attribute.
 const FEATURES: &str = "features";

@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::{Folder, Submission};
-use crate::import::{Imported, convert_script};
+use crate::{Imported, convert_script};
 
 fn submission(script: &str) -> Submission {
     Submission { script: script.into(), folder: Folder::Shared("/shared".into()), ..Submission::default() }

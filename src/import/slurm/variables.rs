@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::api::EnvVar;
+use gpujob_core::api::EnvVar;
 
 #[derive(Default)]
 pub struct Variables(BTreeMap<String, String>);

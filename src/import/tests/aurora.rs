@@ -1,8 +1,8 @@
 use serde_json::{Value, json};
 
 use super::{assert_noted, import, noted_paths, sample};
-use crate::import::System::Aurora;
-use crate::import::{Options, convert};
+use crate::System::Aurora;
+use crate::{Options, convert};
 
 fn job(names: &[&str], orders: Value) -> Value {
     let processes: Vec<_> = names.iter().map(|name| json!({"name": name, "cmdline": "echo {{name}}"})).collect();

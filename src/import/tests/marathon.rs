@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::{assert_noted, import, noted_paths, sample};
-use crate::import::System::Marathon;
+use crate::System::Marathon;
 
 #[test]
 fn a_full_app_carries_over_and_the_rest_is_named() {

@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::{assert_noted, import, sample};
-use crate::import::System::Metronome;
+use crate::System::Metronome;
 
 #[test]
 fn each_schedule_becomes_a_cron_job() {

@@ -28,7 +28,7 @@ fn full_samples() -> impl Iterator<Item = (System, &'static str, Options)> {
 }
 
 pub fn sample(name: &str) -> Value {
-    let path = format!("{}/tests/e2e/samples/{name}.json", env!("CARGO_MANIFEST_DIR"));
+    let path = format!("{}/../../tests/e2e/samples/{name}.json", env!("CARGO_MANIFEST_DIR"));
     serde_json::from_str(&std::fs::read_to_string(path).unwrap()).unwrap()
 }
 

@@ -1,8 +1,8 @@
 use serde_json::{Value, json};
 
 use super::{AS_SERVICES, assert_noted, noted_paths, sample};
-use crate::import::System::{Aurora, Marathon};
-use crate::import::{Imported, convert};
+use crate::System::{Aurora, Marathon};
+use crate::{Imported, convert};
 
 fn app(mut fields: Value) -> Imported {
     fields["id"] = json!("/3d/viewer");

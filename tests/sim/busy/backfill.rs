@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::{Cluster, DRAIN_AFTER, ENDLESS, MIN_RUN, PROMOTE_AFTER, START, job};
-use crate::engine::forecast::forecast;
-use crate::model::forecast::{NoBasis, Snapshot};
+use gpujob_core::model::forecast::{NoBasis, Snapshot};
+use gpujob_engine::forecast::forecast;
 
 /// One agent, on which an overdue step of four GPUs waits for a task of one.
 fn blocked(time_limit: Option<u32>) -> Cluster {
@@ -137,7 +137,7 @@ fn expected(cluster: &Cluster) -> Vec<(String, Result<u32, NoBasis>)> {
         agents: Some(cluster.allocator.agents()),
         history: &cluster.stored.history,
     });
-    let second_of = |start: crate::model::time::Moment| start.since(START).as_secs() as u32;
+    let second_of = |start: gpujob_core::model::time::Moment| start.since(START).as_secs() as u32;
     expectations.into_iter().map(|step| (step.key.job, step.start.map(second_of))).collect()
 }
 

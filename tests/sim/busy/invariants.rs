@@ -6,8 +6,8 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use super::{Cluster, DRAIN_AFTER, GPUS_PER_AGENT, GRACE, MIN_RUN, PROMOTE_AFTER, job};
-use crate::api::JobPhase;
-use crate::sim::{has_usual_seeds, run_seeds};
+use crate::{has_usual_seeds, run_seeds};
+use gpujob_core::api::JobPhase;
 
 const NAMESPACES: [&str; 3] = ["a", "b", "c"];
 const LONGEST_RUN: u32 = 60;

@@ -10,19 +10,19 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::allocator::Allocator;
 use super::kube::Kube;
 use super::machine::true_clocks;
 use super::script::update;
-use crate::api::JobStatus;
-use crate::engine::Engine;
-use crate::engine::config::{Config, Scheduling};
-use crate::engine::io::{Call, Effect, Input, MesosState, Notice, StoredHistory, TaskLaunch};
-use crate::model::amounts::ResourceKind;
-use crate::model::ids::{TaskAddress, job_of_task};
-use crate::model::objects::QuotaObject;
-use crate::model::offer::sum_pieces;
-use crate::model::time::{Moment, Now, seconds};
+use gpujob_core::api::JobStatus;
+use gpujob_core::engine_io::{Call, Effect, Input, MesosState, Notice, StoredHistory, TaskLaunch};
+use gpujob_core::model::amounts::ResourceKind;
+use gpujob_core::model::ids::{TaskAddress, job_of_task};
+use gpujob_core::model::objects::QuotaObject;
+use gpujob_core::model::offer::sum_pieces;
+use gpujob_core::model::time::{Moment, Now, seconds};
+use gpujob_engine::Engine;
+use gpujob_engine::config::{Config, Scheduling};
+use simulation::allocator::Allocator;
 
 const GPUS_PER_AGENT: u64 = 4;
 const DRAIN_AFTER: u32 = 5;
@@ -97,7 +97,7 @@ impl Cluster {
             ..Scheduling::default()
         };
         let mut config = Config { scheduling, memory_sample_period: None, log_tail: false, ..Config::default() };
-        config.policy.trusted_namespaces = vec![crate::plan::policy::TrustedNamespace::All];
+        config.policy.trusted_namespaces = vec![gpujob_core::plan::policy::TrustedNamespace::All];
         change(&mut config);
         let mut cluster = Self {
             second: 0,

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Cluster, ENDLESS, GRACE, MIN_RUN, PROMOTE_AFTER, job};
-use crate::model::time::seconds;
+use gpujob_core::model::time::seconds;
 
 fn preemptible(gpus: u64) -> Value {
     job(gpus, json!({"preemptible": true}))

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{Cluster, job};
-use crate::api::JobPhase;
-use crate::model::time::seconds;
+use gpujob_core::api::JobPhase;
+use gpujob_core::model::time::seconds;
 
 fn sweep(count: u32) -> Value {
     job(1, json!({"array": {"count": count, "maxFailed": count}, "retries": {"limit": 2}}))

@@ -5,18 +5,18 @@ use std::sync::Arc;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use crate::api::GpuJobSpec;
-use crate::api::decode_spec;
-use crate::engine::io::{Cause, MesosState, Update};
-use crate::model::agent::AgentReport;
-use crate::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
-use crate::model::hidden::Hidden;
-use crate::model::ids::{TaskAddress, VolumeId};
-use crate::model::matching::{Attribute, Attributes};
-use crate::model::offer::{CustomPiece, Maintenance, Offer, OfferedVolume, Piece, sum_custom};
-use crate::model::references::{Contents, ReferenceNames, References, UPLOAD_URI};
-use crate::model::sandbox::{Log, Logs};
-use crate::model::time::{Moment, seconds};
+use gpujob_core::api::GpuJobSpec;
+use gpujob_core::api::decode_spec;
+use gpujob_core::engine_io::{Cause, MesosState, Update};
+use gpujob_core::model::agent::AgentReport;
+use gpujob_core::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
+use gpujob_core::model::hidden::Hidden;
+use gpujob_core::model::ids::{TaskAddress, VolumeId};
+use gpujob_core::model::matching::{Attribute, Attributes};
+use gpujob_core::model::offer::{CustomPiece, Maintenance, Offer, OfferedVolume, Piece, sum_custom};
+use gpujob_core::model::references::{Contents, ReferenceNames, References, UPLOAD_URI};
+use gpujob_core::model::sandbox::{Log, Logs};
+use gpujob_core::model::time::{Moment, seconds};
 
 pub const AGENTS: usize = 5;
 

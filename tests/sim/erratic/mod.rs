@@ -15,15 +15,15 @@ use super::kube::Kube;
 use super::machine::{clocks, true_clocks};
 use super::transcript::Transcript;
 use super::world::{NAMESPACES, config};
-use crate::engine::Engine;
-use crate::engine::config::Config;
-use crate::engine::io::{Call, Effect, Input, OutputsFound, VolumeUse, WriteError};
-use crate::model::hidden::Hidden;
-use crate::model::ids::{JobRef, TaskAddress, VolumeId};
-use crate::model::objects::{CronObject, JobObject, Owner, QuotaObject};
-use crate::model::outputs::OutputFile;
-use crate::model::time::{Jump, Moment, Now};
-use crate::plan::policy::Policy;
+use gpujob_core::engine_io::{Call, Effect, Input, OutputsFound, VolumeUse, WriteError};
+use gpujob_core::model::hidden::Hidden;
+use gpujob_core::model::ids::{JobRef, TaskAddress, VolumeId};
+use gpujob_core::model::objects::{CronObject, JobObject, Owner, QuotaObject};
+use gpujob_core::model::outputs::OutputFile;
+use gpujob_core::model::time::{Jump, Moment, Now};
+use gpujob_core::plan::policy::Policy;
+use gpujob_engine::Engine;
+use gpujob_engine::config::Config;
 
 const STEPS: usize = 500;
 

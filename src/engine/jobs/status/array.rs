@@ -8,11 +8,11 @@ use super::per_index::{self, Clearance};
 use super::retry;
 use super::retry::Spent;
 use super::step::{set_failed, set_pending, set_phase, set_queued, set_skipped};
-use crate::api::{
+use gpujob_core::api::{
     Indexes, IndexesOfUpload, JobStatus, MAX_FAILED_RANGES, Reason, StepPhase, StepStatus, StopReason, TaskRecord,
 };
-use crate::model::time::{Alarm, Moment};
-use crate::plan::{ArrayPlan, Plan, StepPlan};
+use gpujob_core::model::time::{Alarm, Moment};
+use gpujob_core::plan::{ArrayPlan, Plan, StepPlan};
 
 /// Status has to stay small, so the indexes of all uploads before the last few share one entry.
 const UPLOADS_NAMED: usize = 4;
@@ -232,10 +232,10 @@ pub fn claim_indexes(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::TaskState;
-    use crate::engine::jobs::status::outcome::Outcome;
-    use crate::engine::jobs::status::testing::{NOW, alarm, ending, one_step, status_of};
-    use crate::model::time::seconds;
+    use crate::jobs::status::outcome::Outcome;
+    use crate::jobs::status::testing::{NOW, alarm, ending, one_step, status_of};
+    use gpujob_core::api::TaskState;
+    use gpujob_core::model::time::seconds;
 
     fn array_plan() -> Plan {
         one_step("array: {count: 5, parallelism: 2, maxFailed: 1}, retries: {limit: 1}")

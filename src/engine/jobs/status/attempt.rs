@@ -6,10 +6,10 @@ use super::outcome::{Ending, Outcome, Verdict};
 use super::retry::Spent;
 use super::step::{set_failed, set_pending, set_phase, set_queued, set_succeeded, task_title};
 use super::{array, continuation, helpers, preparation, retry, workspace};
-use crate::api::{JobStatus, Reason, StepPhase, StepStatus, StopReason, TaskRecord, TaskState, WorkspaceState};
-use crate::model::ids::TaskId;
-use crate::model::time::Moment;
-use crate::plan::{Plan, StepPlan};
+use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus, StopReason, TaskRecord, TaskState, WorkspaceState};
+use gpujob_core::model::ids::TaskId;
+use gpujob_core::model::time::Moment;
+use gpujob_core::plan::{Plan, StepPlan};
 
 const PAST_ATTEMPTS_KEPT: usize = 20;
 const POSTPONED: &str = "; whether it is retried is decided when the spec is valid again";

@@ -3,8 +3,8 @@
 //! The borrower's status has no `volumeId`, so nothing can take the volume for its own and destroy it.
 
 use super::workspace;
-use crate::api::{JobStatus, TaskRecord, WorkspaceState, WorkspaceStatus};
-use crate::model::ids::{JobUid, VolumeId};
+use gpujob_core::api::{JobStatus, TaskRecord, WorkspaceState, WorkspaceStatus};
+use gpujob_core::model::ids::{JobUid, VolumeId};
 
 /// What a job has to lend.
 #[derive(Clone, Debug, PartialEq)]

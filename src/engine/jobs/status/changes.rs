@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::api::{JobStatus, Reason, StepPhase, StepStatus};
-use crate::plan::{Plan, StepPlan};
+use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus};
+use gpujob_core::plan::{Plan, StepPlan};
 
 /// A later variant keeps less of what the step has done, and wins over an earlier one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -3,10 +3,10 @@
 //! Mesos reports a readiness check only when its result changes. So a threshold of N checks in a row is taken to be
 //! reached when a result has lasted for N - 1 periods.
 
-use crate::api::{JobStatus, TaskReadiness, TaskRecord};
-use crate::model::check::Health;
-use crate::model::time::{Alarm, Moment};
-use crate::plan::Plan;
+use gpujob_core::api::{JobStatus, TaskReadiness, TaskRecord};
+use gpujob_core::model::check::Health;
+use gpujob_core::model::time::{Alarm, Moment};
+use gpujob_core::plan::Plan;
 
 /// Takes in an update that does not end the task.
 pub fn take_in(task: &mut TaskRecord, health: Health, now: Moment) {
@@ -63,10 +63,10 @@ pub fn why_unready(task: &TaskRecord) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::TaskState;
-    use crate::engine::jobs::status::testing::{NOW, live_task, one_step, status_of};
-    use crate::model::check::CheckResult;
-    use crate::model::time::{Now, Uptime, seconds};
+    use crate::jobs::status::testing::{NOW, live_task, one_step, status_of};
+    use gpujob_core::api::TaskState;
+    use gpujob_core::model::check::CheckResult;
+    use gpujob_core::model::time::{Now, Uptime, seconds};
 
     /// `reports` has a character for each second: a result that passes (+) or fails (x), a kill (k), or nothing.
     fn readiness_over(fields: &str, reports: &str) -> String {

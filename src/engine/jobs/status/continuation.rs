@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::outcome::{Outcome, Verdict};
-use crate::api::{JobStatus, OnTimeout, Reason, StepStatus, TaskRecord};
-use crate::model::time::{Moment, seconds};
-use crate::plan::StepPlan;
+use gpujob_core::api::{JobStatus, OnTimeout, Reason, StepStatus, TaskRecord};
+use gpujob_core::model::time::{Moment, seconds};
+use gpujob_core::plan::StepPlan;
 
 const DEFAULT_MAX_CONTINUATIONS: u32 = 100;
 /// The wrapper starts its clock for the warning a moment before Mesos reports the start.
@@ -52,7 +52,7 @@ pub fn warned_after(task: &TaskRecord, plan: &StepPlan) -> Option<u32> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::jobs::status::testing::{NOW, live_task, one_step};
+    use crate::jobs::status::testing::{NOW, live_task, one_step};
 
     #[test]
     fn a_task_is_warned_at_the_time_that_it_was_launched_with() {

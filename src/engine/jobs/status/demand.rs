@@ -2,11 +2,11 @@
 
 use super::preparation::Preparation;
 use super::{borrowing, workspace};
-use crate::api::{JobStatus, Reason, StepStatus, StopReason, TaskRecord, WorkspaceState};
-use crate::model::amounts::ResourceKind;
-use crate::model::demand::{Demand, Gang, Group, Shape, Site, StepNeeds};
-use crate::model::ids::JobUid;
-use crate::plan::{GangPlan, Plan, WorkspacePlan};
+use gpujob_core::api::{JobStatus, Reason, StepStatus, StopReason, TaskRecord, WorkspaceState};
+use gpujob_core::model::amounts::ResourceKind;
+use gpujob_core::model::demand::{Demand, Gang, Group, Shape, Site, StepNeeds};
+use gpujob_core::model::ids::JobUid;
+use gpujob_core::plan::{GangPlan, Plan, WorkspacePlan};
 
 pub struct NextTask {
     pub demand: Demand,
@@ -99,7 +99,7 @@ fn site(job: &JobUid, status: &JobStatus, plan: &Plan) -> Option<Site> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::jobs::status::testing::{live_task, one_step, status_of, workflow};
+    use crate::jobs::status::testing::{live_task, one_step, status_of, workflow};
 
     #[test]
     fn a_shared_workspace_is_prepared_where_the_groups_may_run() {

@@ -2,10 +2,10 @@
 
 use super::changes::{self, Change, Request};
 use super::{preparation, ready, workspace};
-use crate::api::{Indexes, JobStatus, StepPhase, StepStatus, StopReason, TaskRecord, TaskState, WorkspaceState};
-use crate::model::ids::TaskId;
-use crate::model::time::Moment;
-use crate::plan::Plan;
+use gpujob_core::api::{Indexes, JobStatus, StepPhase, StepStatus, StopReason, TaskRecord, TaskState, WorkspaceState};
+use gpujob_core::model::ids::TaskId;
+use gpujob_core::model::time::Moment;
+use gpujob_core::plan::Plan;
 
 /// Returns the unreachable tasks that a new `retryId` gives up on.
 pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<TaskId> {
@@ -178,8 +178,8 @@ mod tests {
     use StepPhase::{Failed, Running, Skipped, Succeeded, Waiting};
 
     use super::*;
-    use crate::api::JobPhase;
-    use crate::engine::jobs::status::testing::{self, NOW, live_task, phases_of, plan, status_of, workflow};
+    use crate::jobs::status::testing::{self, NOW, live_task, phases_of, plan, status_of, workflow};
+    use gpujob_core::api::JobPhase;
 
     const A: &str = "{name: a, script: x}";
     const B: &str = "{name: b, script: x}";
@@ -387,7 +387,7 @@ mod tests {
         ] {
             let mut status = testing::status_in(&with("1", least_before, "a"), before);
             if status.steps[3].phase == Skipped {
-                status.steps[3].reason = Some(crate::api::Reason::ConditionFalse);
+                status.steps[3].reason = Some(gpujob_core::api::Reason::ConditionFalse);
             }
             apply(&mut status, &edited, NOW);
             assert_eq!(phases_of(&status), after, "{case}");

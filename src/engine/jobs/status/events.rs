@@ -1,7 +1,7 @@
 //! The Kubernetes Events that a stored change of status deserves.
 
-use crate::api::{JobPhase, JobStatus, Reason, StepPhase, StepStatus};
-use crate::engine::io::Notice;
+use gpujob_core::api::{JobPhase, JobStatus, Reason, StepPhase, StepStatus};
+use gpujob_core::engine_io::Notice;
 
 /// These pass too quickly, or too often, to be worth an Event.
 const UNREMARKABLE: [Reason; 5] =

@@ -1,11 +1,11 @@
 //! What the end of a task says about its agent, and giving back an attempt that a bad agent has cost.
 
 use super::outcome::{Outcome, Verdict};
-use crate::api::{JobStatus, Reason, StepPhase, StepStatus, TaskRecord};
-use crate::engine::interface::{Evidence, Finding, Work};
-use crate::model::ids::JobRef;
-use crate::model::task::EXIT_TRY_AGAIN;
-use crate::model::time::Moment;
+use crate::interface::{Evidence, Finding, Work};
+use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus, TaskRecord};
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::task::EXIT_TRY_AGAIN;
+use gpujob_core::model::time::Moment;
 
 /// A broken driver, disk or network shows as one of these. The limits that a job sets itself do not.
 const AGENT_MAY_CAUSE: [Reason; 10] = [
@@ -74,7 +74,7 @@ pub fn give_back_attempt(status: &mut JobStatus, work: &Work) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::jobs::status::testing::{one_step, status_of};
+    use crate::jobs::status::testing::{one_step, status_of};
 
     #[test]
     fn an_exit_that_asks_for_another_run_is_no_evidence_against_the_agent() {

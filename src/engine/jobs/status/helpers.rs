@@ -4,8 +4,8 @@
 //! others, and counts only once one of them turns out not to have succeeded.
 
 use super::outcome::{Outcome, Verdict};
-use crate::api::{HelperEnd, Reason, StepStatus, StopReason, TaskRecord};
-use crate::model::text;
+use gpujob_core::api::{HelperEnd, Reason, StepStatus, StopReason, TaskRecord};
+use gpujob_core::model::text;
 
 /// Returns the task whose end the step has to go by, with its outcome, or `None` if that is not known yet.
 pub fn deciding_end(
@@ -78,7 +78,7 @@ mod tests {
     use super::super::attempt::end_task;
     use super::super::testing::{ending, live_task, one_step, status_of};
     use super::*;
-    use crate::api::{JobStatus, Member, StepPhase};
+    use gpujob_core::api::{JobStatus, Member, StepPhase};
 
     /// Each end is the rank and what became of it. Ranks 0 and 1 do the work, and 2 and 3 help.
     fn step_after(ends: &[(u32, &str)]) -> StepStatus {

@@ -1,8 +1,8 @@
 //! The files that an upload or a download has left as they were. The task that prepares the workspace names them on its
 //! stderr, in the words of `placing.sh`.
 
-use crate::api::WorkspaceStatus;
-use crate::model::text;
+use gpujob_core::api::WorkspaceStatus;
+use gpujob_core::model::text;
 
 const NAME_PREFIX: &str = "gpujob: not replaced, since a step has written it: ";
 const COUNT_PREFIX: &str = "gpujob: files not replaced in all: ";

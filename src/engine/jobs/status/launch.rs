@@ -6,17 +6,17 @@ use std::sync::Arc;
 use super::per_index::{self, Clearance};
 use super::preparation::Preparation;
 use super::{array, continuation, variables, workspace};
-use crate::api::{JobStatus, Member, StepStatus, TaskRecord};
-use crate::engine::interface::{Grant, OfferIndex, VolumeGrant};
-use crate::engine::io::VolumeUse;
-use crate::engine::jobs::context::Context;
-use crate::engine::readiness::Session;
-use crate::model::amounts::ResourceKind;
-use crate::model::ids::{JobRef, TaskAddress, VolumeId, host_and_port, task_id};
-use crate::model::offer::{CustomPiece, Piece, sum_pieces};
-use crate::model::time::Moment;
-use crate::plan::program::{Attempt, Task};
-use crate::plan::{GangPlan, Plan, StepKind, StepPlan};
+use crate::interface::{Grant, OfferIndex, VolumeGrant};
+use crate::jobs::context::Context;
+use crate::readiness::Session;
+use gpujob_core::api::{JobStatus, Member, StepStatus, TaskRecord};
+use gpujob_core::engine_io::VolumeUse;
+use gpujob_core::model::amounts::ResourceKind;
+use gpujob_core::model::ids::{JobRef, TaskAddress, VolumeId, host_and_port, task_id};
+use gpujob_core::model::offer::{CustomPiece, Piece, sum_pieces};
+use gpujob_core::model::time::Moment;
+use gpujob_core::plan::program::{Attempt, Task};
+use gpujob_core::plan::{GangPlan, Plan, StepKind, StepPlan};
 
 /// All that it takes to launch a task whose record has been made.
 pub struct RecordedLaunch {

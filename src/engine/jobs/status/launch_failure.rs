@@ -1,6 +1,6 @@
 //! Reads why an agent could not start a task. Mesos has one reason for all of these, so the message has to tell.
 
-use crate::api::Reason;
+use gpujob_core::api::Reason;
 
 const ISOLATOR_SIGNS: [&str; 4] = [
     "Unsupported container image type",

@@ -2,10 +2,10 @@
 
 use super::exit_code::Signal;
 use super::{exit_code, launch_failure};
-use crate::api::quantity::format_mebibytes;
-use crate::api::{Reason, StopReason, TaskRecord};
-use crate::engine::io::{Cause, MesosState, Update};
-use crate::model::time::Moment;
+use gpujob_core::api::quantity::format_mebibytes;
+use gpujob_core::api::{Reason, StopReason, TaskRecord};
+use gpujob_core::engine_io::{Cause, MesosState, Update};
+use gpujob_core::model::time::Moment;
 
 /// Status stores these names, in a helper's `heldEnd`.
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumString)]
@@ -189,9 +189,9 @@ mod tests {
     use Verdict::{InfrastructureFailure, Interrupted, NeverLaunched, OwnFailure, PermanentFailure, Succeeded};
 
     use super::*;
-    use crate::engine::jobs::status::testing::{NOW, live_task};
-    use crate::model::hidden::Hidden;
-    use crate::model::ids::TaskAddress;
+    use crate::jobs::status::testing::{NOW, live_task};
+    use gpujob_core::model::hidden::Hidden;
+    use gpujob_core::model::ids::TaskAddress;
 
     fn outcome(task: &TaskRecord, state: MesosState, cause: Cause, message: &str) -> Option<(Verdict, Reason)> {
         let update = Update {

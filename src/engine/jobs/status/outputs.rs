@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 
 use super::attempt::detach_peers;
 use super::step::{set_failed, set_phase, set_succeeded, task_title};
-use crate::api::{JobStatus, Reason, StepPhase, StepStatus, TaskRecord};
-use crate::model::outputs::{MAX_OUTPUT_BYTES, MAX_OUTPUT_BYTES_OF_JOB, OutputFile, OutputFiles};
-use crate::model::text;
-use crate::model::time::Moment;
+use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus, TaskRecord};
+use gpujob_core::model::outputs::{MAX_OUTPUT_BYTES, MAX_OUTPUT_BYTES_OF_JOB, OutputFile, OutputFiles};
+use gpujob_core::model::text;
+use gpujob_core::model::time::Moment;
 
 const USE_THE_WORKSPACE: &str = "keep such data in the workspace, and give its path as the output";
 
@@ -122,8 +122,8 @@ fn subject(task: &TaskRecord) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::jobs::status::testing::{status_of, workflow};
-    use crate::model::hidden::Hidden;
+    use crate::jobs::status::testing::{status_of, workflow};
+    use gpujob_core::model::hidden::Hidden;
 
     fn checked(bytes: &[u8], stored_bytes: usize) -> Result<String, String> {
         let mut status = status_of(&workflow(&["a", "b"], ""));

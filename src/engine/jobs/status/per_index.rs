@@ -1,7 +1,7 @@
 //! `needs[].perIndex`: which indexes of an array may start, by how the same indexes of earlier arrays have ended.
 
-use crate::api::{Indexes, JobStatus, StepPhase, StepStatus};
-use crate::plan::Plan;
+use gpujob_core::api::{Indexes, JobStatus, StepPhase, StepStatus};
+use gpujob_core::plan::Plan;
 
 /// Where an array's indexes stand with its sources. An index that is in neither set has to wait.
 pub struct Clearance {
@@ -41,7 +41,7 @@ fn is_skipped_whole(source: &StepStatus) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::jobs::status::testing::{status_in, workflow};
+    use crate::jobs::status::testing::{status_in, workflow};
 
     #[test]
     fn an_index_follows_the_same_index_of_every_earlier_stage() {

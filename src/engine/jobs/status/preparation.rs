@@ -6,11 +6,11 @@
 
 use std::collections::BTreeSet;
 
-use crate::api::{Fetch, JobStatus, TaskRecord, WorkspaceState, WorkspaceStatus};
-use crate::model::amounts::{Amounts, ResourceKind};
-use crate::model::demand::Shape;
-use crate::plan::downloads::Essentials;
-use crate::plan::{Plan, StepPlan, WorkspacePlan, downloads};
+use gpujob_core::api::{Fetch, JobStatus, TaskRecord, WorkspaceState, WorkspaceStatus};
+use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::demand::Shape;
+use gpujob_core::plan::downloads::Essentials;
+use gpujob_core::plan::{Plan, StepPlan, WorkspacePlan, downloads};
 
 const FOLDER_CPU: u64 = 100;
 const FOLDER_MEMORY: u64 = 32_000;

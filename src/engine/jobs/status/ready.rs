@@ -1,9 +1,9 @@
 //! Which steps may run now. The order of steps is decided only here, and the order of indexes in `per_index`.
 
 use super::step::{set_failed, set_skipped};
-use crate::api::{JobStatus, Reason, StepPhase, TaskRecord, When};
-use crate::model::time::Moment;
-use crate::plan::{Plan, StepSet};
+use gpujob_core::api::{JobStatus, Reason, StepPhase, TaskRecord, When};
+use gpujob_core::model::time::Moment;
+use gpujob_core::plan::{Plan, StepSet};
 
 /// No descendant runs after a failure for one of these reasons, whatever its `when`.
 const FATAL: [Reason; 3] = [Reason::Cancelled, Reason::DeadlineExceeded, Reason::WorkspaceLost];
@@ -98,7 +98,7 @@ pub fn detached_task_in_the_way<'a>(status: &'a JobStatus, plan: &Plan, position
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::jobs::status::testing::{NOW, phases_of, status_in, workflow};
+    use crate::jobs::status::testing::{NOW, phases_of, status_in, workflow};
 
     #[test]
     fn a_step_waits_only_for_its_ancestors_and_is_judged_only_on_them() {

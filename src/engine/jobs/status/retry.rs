@@ -5,9 +5,9 @@ use std::time::Duration;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::outcome::{Ending, Outcome, Verdict};
-use crate::api::{Reason, Retries, TaskRecord};
-use crate::model::time::{Moment, backoff, seconds};
-use crate::plan::{Plan, StepPlan};
+use gpujob_core::api::{Reason, Retries, TaskRecord};
+use gpujob_core::model::time::{Moment, backoff, seconds};
+use gpujob_core::plan::{Plan, StepPlan};
 
 const DEFAULT_BACKOFF_SECONDS: u32 = 10;
 const MAX_BACKOFF: Duration = seconds(360);
@@ -124,7 +124,7 @@ mod tests {
     use Verdict::{InfrastructureFailure, Interrupted, NeverLaunched, OwnFailure, PermanentFailure};
 
     use super::*;
-    use crate::engine::jobs::status::testing::{NOW, ending, one_step};
+    use crate::jobs::status::testing::{NOW, ending, one_step};
 
     /// Gives the pause in seconds, and what is spent afterwards. Every attempt here has exit code 1.
     fn retry(retries: &str, verdict: Verdict, reason: Reason, [own, lost]: [u32; 2]) -> (Option<u64>, [u32; 2]) {

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use super::step::{set_phase, task_title};
 use super::{array, checks, time_limits};
-use crate::api::{OnUnreachable, Reason, StepPhase, StepStatus, TaskRecord, TaskState};
-use crate::engine::io::MesosState;
-use crate::model::time::Moment;
-use crate::plan::{GangPlan, StepPlan};
+use gpujob_core::api::{OnUnreachable, Reason, StepPhase, StepStatus, TaskRecord, TaskState};
+use gpujob_core::engine_io::MesosState;
+use gpujob_core::model::time::Moment;
+use gpujob_core::plan::{GangPlan, StepPlan};
 
 /// Takes in an update that does not end the task. `at` is when the agent made it.
 pub fn update_task(task: &mut TaskRecord, state: MesosState, at: Moment, now: Moment) {

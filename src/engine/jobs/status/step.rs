@@ -1,8 +1,8 @@
 //! Sets a step's phase together with the reason and the message that explain it.
 
-use crate::api::{Reason, StepPhase, StepStatus, TaskRecord};
-use crate::model::text;
-use crate::model::time::Moment;
+use gpujob_core::api::{Reason, StepPhase, StepStatus, TaskRecord};
+use gpujob_core::model::text;
+use gpujob_core::model::time::Moment;
 
 pub fn set_phase(step: &mut StepStatus, phase: StepPhase, reason: Reason, message: &str) {
     step.phase = phase;

@@ -4,11 +4,11 @@
 use std::collections::BTreeSet;
 
 use super::step::task_title;
-use crate::api::{JobStatus, StopReason, TaskRecord};
-use crate::engine::interface::{Preemption, PreemptionCause};
-use crate::model::ids::{TaskId, launch_number};
-use crate::model::time::{Alarm, Moment, seconds};
-use crate::plan::Plan;
+use crate::interface::{Preemption, PreemptionCause};
+use gpujob_core::api::{JobStatus, StopReason, TaskRecord};
+use gpujob_core::model::ids::{TaskId, launch_number};
+use gpujob_core::model::time::{Alarm, Moment, seconds};
+use gpujob_core::plan::Plan;
 
 /// Whether the job has reached its `activeDeadlineSeconds`.
 pub fn is_past_deadline(status: &JobStatus, plan: &Plan, alarm: &mut Alarm) -> bool {

@@ -2,13 +2,13 @@
 
 use super::kept_files;
 use super::step::task_title;
-use crate::api::{
+use gpujob_core::api::{
     JobPhase, JobStatus, OTHER_STEPS, Reason, StepPhase, StepStatus, StopReason, TaskState, WorkspaceState,
 };
-use crate::inspect::uploads;
-use crate::model::conditions::{Conditions, READY};
-use crate::model::text;
-use crate::model::time::Moment;
+use gpujob_core::inspect::uploads;
+use gpujob_core::model::conditions::{Conditions, READY};
+use gpujob_core::model::text;
+use gpujob_core::model::time::Moment;
 
 /// Keeps status bounded when a hundred steps fail.
 const LOG_TAILS_KEPT: usize = 3;

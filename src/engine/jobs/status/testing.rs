@@ -2,11 +2,11 @@
 
 use super::edits;
 use super::outcome::{Ending, Outcome};
-use crate::api::{JobStatus, StepPhase, TaskRecord};
-use crate::model::ids::JobRef;
-use crate::model::time::{Alarm, Moment, Now, Uptime};
-use crate::plan::Plan;
-use crate::plan::policy::Policy;
+use gpujob_core::api::{JobStatus, StepPhase, TaskRecord};
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::time::{Alarm, Moment, Now, Uptime};
+use gpujob_core::plan::Plan;
+use gpujob_core::plan::policy::Policy;
 
 pub const NOW: Moment = Moment(1_800_000_000_000);
 

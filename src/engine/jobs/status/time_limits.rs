@@ -1,10 +1,10 @@
 //! Applies an edit of `timeoutSeconds` to the attempts that are live.
 
 use super::continuation;
-use crate::api::{JobStatus, TaskRecord};
-use crate::engine::interface::Promises;
-use crate::model::time::{Moment, seconds};
-use crate::plan::{Plan, StepPlan};
+use crate::interface::Promises;
+use gpujob_core::api::{JobStatus, TaskRecord};
+use gpujob_core::model::time::{Moment, seconds};
+use gpujob_core::plan::{Plan, StepPlan};
 
 /// A task keeps its limit for as long as a longer one would break the time that a reservation was promised. A limit is
 /// shortened only by a new edit, so that an upgrade stops no task. `status` must list the steps of `plan`.
@@ -53,7 +53,7 @@ pub fn is_past_limit_of(task: &TaskRecord, plan: &StepPlan, now: Moment) -> bool
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::jobs::status::testing::{NOW, one_step, status_in};
+    use crate::jobs::status::testing::{NOW, one_step, status_in};
 
     struct AreBroken(bool);
 

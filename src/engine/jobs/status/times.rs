@@ -6,9 +6,9 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::retry;
-use crate::api::{JobStatus, TaskRecord};
-use crate::model::time::{Jump, Moment};
-use crate::plan::Plan;
+use gpujob_core::api::{JobStatus, TaskRecord};
+use gpujob_core::model::time::{Jump, Moment};
+use gpujob_core::plan::Plan;
 
 /// `now` is the time after the jump.
 pub fn restate(status: &mut JobStatus, plan: Option<&Plan>, jump: Jump, now: Moment) {

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::api::{JobStatus, StopReason, TaskRecord, TaskState};
-use crate::engine::interface::{Device, GpuTime, LiveTask, Usage};
-use crate::model::amounts::Amounts;
-use crate::model::ids::{TaskId, launch_number};
-use crate::model::time::{Moment, seconds};
-use crate::plan::Plan;
+use crate::interface::{Device, GpuTime, LiveTask, Usage};
+use gpujob_core::api::{JobStatus, StopReason, TaskRecord, TaskState};
+use gpujob_core::model::amounts::Amounts;
+use gpujob_core::model::ids::{TaskId, launch_number};
+use gpujob_core::model::time::{Moment, seconds};
+use gpujob_core::plan::Plan;
 
 /// An invalid spec has no `plan`.
 pub fn of(status: &JobStatus, plan: Option<&Plan>) -> Usage {

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use crate::engine::interface::Grant;
-use crate::model::amounts::PORTS;
-use crate::model::ids::host_and_port;
-use crate::model::matching::GpuVendor;
-use crate::plan::variables::{of_port, suffix};
-use crate::plan::{GangPlan, StepPlan};
+use crate::interface::Grant;
+use gpujob_core::model::amounts::PORTS;
+use gpujob_core::model::ids::host_and_port;
+use gpujob_core::model::matching::GpuVendor;
+use gpujob_core::plan::variables::{of_port, suffix};
+use gpujob_core::plan::{GangPlan, StepPlan};
 
 type Variables = Vec<(String, String)>;
 

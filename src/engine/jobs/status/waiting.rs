@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use super::step::{set_failed, set_pending, set_queued};
-use crate::api::{JobStatus, Reason, StepPhase, StepStatus, WorkspaceState};
-use crate::engine::interface::{Explanation, Wait};
-use crate::engine::readiness::Readiness;
-use crate::model::time::{Alarm, Moment, seconds};
-use crate::plan::{Plan, StepPlan, WorkspacePlan};
+use crate::interface::{Explanation, Wait};
+use crate::readiness::Readiness;
+use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus, WorkspaceState};
+use gpujob_core::model::time::{Alarm, Moment, seconds};
+use gpujob_core::plan::{Plan, StepPlan, WorkspacePlan};
 
 /// A new leader first lets offers arrive, so that its own absence does not time a step out.
 const SETTLING_TIME: Duration = seconds(5);

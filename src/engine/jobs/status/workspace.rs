@@ -1,11 +1,11 @@
 //! The states of a job's workspace: Creating, Ready, Releasing and Released, or else Lost.
 
 use super::preparation;
-use crate::api::{JobStatus, StepStatus, TaskRecord, WorkspaceState, WorkspaceStatus};
-use crate::engine::io::{Cause, MesosState, Update, VolumeUse};
-use crate::model::ids::{AgentId, VolumeId};
-use crate::model::time::{Alarm, Moment};
-use crate::plan::{Plan, WorkspacePlan};
+use gpujob_core::api::{JobStatus, StepStatus, TaskRecord, WorkspaceState, WorkspaceStatus};
+use gpujob_core::engine_io::{Cause, MesosState, Update, VolumeUse};
+use gpujob_core::model::ids::{AgentId, VolumeId};
+use gpujob_core::model::time::{Alarm, Moment};
+use gpujob_core::plan::{Plan, WorkspacePlan};
 
 pub fn set_state(status: &mut JobStatus, state: WorkspaceState) {
     if let Some(workspace) = &mut status.workspace {

@@ -1,4 +1,0 @@
-fn main() -> Result<(), Box<dyn std::error::Error>> {
-    println!("cargo::rerun-if-changed=src/mesos/wire.proto");
-    Ok(prost_build::Config::new().compile_fds(protox::compile(["wire.proto"], ["src/mesos"])?)?)
-}

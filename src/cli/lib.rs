@@ -1,0 +1,195 @@
+//! The command line: one module for each subcommand, `shared` for their flags and I/O, and `view` for what they draw.
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+mod agent_control;
+mod awaited;
+mod capacity;
+mod controller;
+mod crd;
+mod doctor;
+mod expedite;
+mod files;
+mod import;
+mod logs;
+mod queue;
+mod retry;
+mod run;
+mod schema;
+mod server;
+mod session;
+mod shared;
+mod spec_patch;
+mod status;
+#[cfg(test)]
+mod testing;
+mod top;
+mod ui;
+mod upload;
+mod usage;
+mod validate;
+mod verdict;
+mod view;
+mod watch;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use shared::kubernetes::KubeFlags;
+use shared::output::{self, PipeClosed};
+use spec_patch::Action;
+use verdict::Verdict;
+
+use gpujob_edges::mesos::operator::AgentControl;
+
+const KUBECTL_PLUGIN_NAME: &str = "kubectl-gpujob";
+/// The command could not be carried out.
+const EXIT_ERROR: u8 = 3;
+/// A shell reports this code for a program that SIGPIPE ended.
+const EXIT_PIPE_CLOSED: u8 = 141;
+
+/// Runs ordered GPU steps on Apache Mesos, from Kubernetes.
+#[derive(Parser)]
+#[command(
+    name = "gpujob",
+    version,
+    after_help = "Exit codes: 0 all is well, 1 a job or a check failed, 2 wrong usage, 3 the command could not be carried out"
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    kube: KubeFlags,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Apply manifests or run one command, show the progress, and exit with the result
+    Run(Box<run::Flags>),
+    /// Show the progress of a job that exists, and exit with its result
+    Watch(watch::Flags),
+    /// Show a job's steps, attempts and timeline, or list jobs
+    Status(status::Flags),
+    /// Serve a dashboard on this machine, and print its address
+    Ui(Box<ui::Flags>),
+    /// Print what a job's steps wrote
+    Logs(logs::Flags),
+    /// List the files of a job's workspace, or of a step's sandbox
+    Ls(files::ls::Flags),
+    /// Copy a file or a folder out of a job's workspace, or out of a step's sandbox
+    Cp(files::cp::Flags),
+    /// Run a command in a running task, as its user, in its directory and with its variables
+    Exec(session::exec::Flags),
+    /// Reach a named port of a running task from this machine
+    PortForward(session::port_forward::Flags),
+    /// Show the CPU and memory that running tasks use, beside what they asked for
+    Top(top::Flags),
+    /// Stop a job's running tasks, with their grace period, and launch no more
+    Suspend(spec_patch::Flags),
+    /// Let a suspended job go on
+    Resume(spec_patch::Flags),
+    /// Stop a job's running tasks, with their grace period, and fail it. Its record and its workspace stay
+    Cancel(spec_patch::Flags),
+    /// Resume a job at the step that failed, or give up on an unreachable attempt
+    Retry(retry::Flags),
+    /// Put a job before all others, and keep freed room for it. It takes the right to write GpuQuotas
+    Expedite(expedite::Flags),
+    /// Show which GPUs are free, who holds the others, and what waits
+    Capacity(capacity::Flags),
+    /// Show what runs where, and what waits, in order and with its expected start
+    Queue(queue::Flags),
+    /// Show GPU-hours by namespace, GPU model and day
+    Usage(usage::Flags),
+    /// Give an agent no new tasks, and name the workspaces that this strands
+    Cordon(agent_control::Flags),
+    /// Let a cordoned or drained agent take tasks again
+    Uncordon(agent_control::Flags),
+    /// Cordon an agent and stop its tasks, of every framework, with their grace period
+    Drain(agent_control::Flags),
+    /// Check the CRDs, the controller, the server, the master and the agents
+    Doctor(doctor::Flags),
+    /// Check manifests without a cluster
+    Validate(validate::Flags),
+    /// Turn an sbatch script, or a job of Aurora, Metronome or Marathon, into a manifest
+    Import(Box<import::Flags>),
+    /// Watch GpuJobs and run their steps as Mesos tasks
+    Controller(Box<controller::Flags>),
+    /// Serve logs, files, uploads and sessions through the Kubernetes API server
+    Server(Box<server::Flags>),
+    /// Print the CustomResourceDefinitions, for `kubectl apply -f -`
+    Crd,
+    /// Print a JSON Schema of the manifests, for completion and checking in editors
+    Schema,
+    /// Print a completion script, as in `source <(gpujob completion bash)`
+    Completion { shell: clap_complete::Shell },
+}
+
+/// Runs the `gpujob` command with the arguments of this process.
+pub fn run() -> ExitCode {
+    match run_on_new_runtime(parse_arguments()) {
+        Ok(Verdict::Passed) => ExitCode::SUCCESS,
+        Ok(Verdict::Failed) => ExitCode::FAILURE,
+        Ok(Verdict::Exited(code)) => code.into(),
+        Err(error) if error.is::<PipeClosed>() => EXIT_PIPE_CLOSED.into(),
+        Err(error) => {
+            output::note(format!("error: {error:#}"));
+            EXIT_ERROR.into()
+        }
+    }
+}
+
+/// Exits the process on wrong usage, `--help` and `--version`.
+fn parse_arguments() -> Arguments {
+    let is_plugin =
+        std::env::args_os().next().is_some_and(|program| Path::new(&program).ends_with(KUBECTL_PLUGIN_NAME));
+    let name_in_help = if is_plugin { "kubectl gpujob" } else { "gpujob" };
+    let matches = Arguments::command().bin_name(name_in_help).get_matches();
+    Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+}
+
+fn run_on_new_runtime(arguments: Arguments) -> anyhow::Result<Verdict> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(dispatch(arguments));
+    // A DNS lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}
+
+async fn dispatch(Arguments { command, kube }: Arguments) -> anyhow::Result<Verdict> {
+    match command {
+        Command::Run(flags) => return run::run(*flags, &kube).await,
+        Command::Watch(flags) => return watch::run(flags, &kube).await,
+        Command::Doctor(flags) => return doctor::run(flags, &kube).await,
+        Command::Validate(flags) => return validate::run(flags, &kube),
+        Command::Exec(flags) => return session::exec::run(flags, &kube).await,
+        Command::PortForward(flags) => session::port_forward::run(flags, &kube).await?,
+        Command::Status(flags) => status::run(flags, &kube).await?,
+        Command::Ui(flags) => ui::run(*flags, &kube).await?,
+        Command::Logs(flags) => logs::run(flags, &kube).await?,
+        Command::Ls(flags) => files::ls::run(flags, &kube).await?,
+        Command::Cp(flags) => files::cp::run(flags, &kube).await?,
+        Command::Top(flags) => top::run(flags, &kube).await?,
+        Command::Suspend(flags) => spec_patch::run(Action::Suspend, flags, &kube).await?,
+        Command::Resume(flags) => spec_patch::run(Action::Resume, flags, &kube).await?,
+        Command::Cancel(flags) => spec_patch::run(Action::Cancel, flags, &kube).await?,
+        Command::Retry(flags) => retry::run(flags, &kube).await?,
+        Command::Expedite(flags) => expedite::run(flags, &kube).await?,
+        Command::Capacity(flags) => capacity::run(flags, &kube).await?,
+        Command::Queue(flags) => queue::run(flags, &kube).await?,
+        Command::Usage(flags) => usage::run(flags, &kube).await?,
+        Command::Cordon(flags) => agent_control::run(AgentControl::Deactivate, flags, &kube).await?,
+        Command::Uncordon(flags) => agent_control::run(AgentControl::Reactivate, flags, &kube).await?,
+        Command::Drain(flags) => agent_control::run(AgentControl::Drain, flags, &kube).await?,
+        Command::Controller(flags) => controller::run(*flags, &kube).await?,
+        Command::Server(flags) => server::run(*flags, &kube).await?,
+        Command::Import(flags) => import::run(*flags)?,
+        Command::Crd => crd::run()?,
+        Command::Schema => schema::run()?,
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "gpujob", &mut script);
+            output::write(script)?;
+        }
+    }
+    Ok(Verdict::Passed)
+}

@@ -1,0 +1,130 @@
+//! What all reads share: the clients, the job, and the way from one of its tasks to that task's sandbox.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kube::Client;
+use moka::sync::Cache;
+
+use super::error::{AccessError, ErrorKind};
+use super::folder_cache::FolderCache;
+use gpujob_core::api::{JobStatus, TaskRecord};
+use gpujob_core::model::ids::{job_of_task, task_id};
+use gpujob_core::model::objects::JobObject;
+use gpujob_core::model::task::SandboxAddress;
+use gpujob_core::model::time::Moment;
+use gpujob_edges::kubernetes::{namespaces, reads};
+use gpujob_edges::mesos::directory::Directory;
+use gpujob_edges::mesos::http::Http;
+use gpujob_edges::mesos::sandbox::Sandbox;
+use gpujob_edges::store::Store;
+
+/// Following an array, or copying a folder, makes hundreds of requests a second about one job.
+const JOB_LIFETIME: Duration = Duration::from_secs(1);
+const JOBS_KEPT: u64 = 32;
+
+pub struct Settings {
+    pub client: Client,
+    pub agent_http: Http,
+    pub agent_scheme: &'static str,
+    /// The error says why no master is known.
+    pub directory: Result<Directory, String>,
+    /// The address of an agent is then taken from the master, so that a forged status cannot aim a request elsewhere.
+    pub checks_agents: bool,
+    pub store: Option<Store>,
+}
+
+/// A job as a request names it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct JobName {
+    pub namespace: String,
+    pub name: String,
+}
+
+pub struct Access {
+    pub(super) settings: Settings,
+    jobs: Cache<JobName, Option<Arc<JobObject>>>,
+    pub(super) folders: FolderCache,
+}
+
+impl Access {
+    pub fn new(settings: Settings) -> Self {
+        let jobs = Cache::builder().time_to_live(JOB_LIFETIME).max_capacity(JOBS_KEPT).build();
+        Self { settings, jobs, folders: FolderCache::new() }
+    }
+
+    pub(super) async fn recent_job(&self, name: &JobName) -> Result<Option<Arc<JobObject>>, AccessError> {
+        match self.jobs.get(name) {
+            Some(job) => Ok(job),
+            None => self.current_job(name).await,
+        }
+    }
+
+    pub(super) async fn current_job(&self, name: &JobName) -> Result<Option<Arc<JobObject>>, AccessError> {
+        let job = reads::job_if_any(self.settings.client.clone(), &name.namespace, &name.name).await?.map(Arc::from);
+        self.jobs.insert(name.clone(), job.clone());
+        Ok(job)
+    }
+
+    /// What the store got earlier than this belongs to an earlier namespace of the same name.
+    pub async fn namespace_created(&self, namespace: &str) -> Result<Moment, AccessError> {
+        let created = namespaces::creation_time(self.settings.client.clone(), namespace).await?;
+        created.ok_or_else(|| ErrorKind::NotFound.error(format!("there is no namespace {namespace}")))
+    }
+
+    pub(super) fn directory(&self) -> Result<&Directory, AccessError> {
+        self.settings.directory.as_ref().map_err(|problem| ErrorKind::Failed.error(problem))
+    }
+
+    pub(super) fn sandbox_at(&self, address: &SandboxAddress) -> Result<Sandbox, AccessError> {
+        Sandbox::new(&self.settings.agent_http, self.settings.agent_scheme, address)
+            .map_err(|error| AccessError::of_agent(&address.agent_address, &error))
+    }
+
+    pub(super) async fn sandbox_of(&self, job: &JobObject, task: &TaskRecord) -> Result<Sandbox, AccessError> {
+        if job_of_task(&task.id) != Some(&job.job.uid) {
+            return Err(ErrorKind::Refused.error("the job's status names a task of another job"));
+        }
+        let mut address = SandboxAddress::from(task);
+        if self.settings.checks_agents {
+            let agent = self.directory()?.agent(&task.agent_id).await.map_err(master_problem)?;
+            address.agent_address = agent.ok_or_else(agent_has_left)?.address;
+        }
+        self.sandbox_at(&address)
+    }
+
+    /// Status names neither an index that has succeeded, nor an old attempt. Those are looked up on the master.
+    pub(super) async fn sandbox_of_launch(
+        &self,
+        job: &JobObject,
+        step: &str,
+        launch: u64,
+    ) -> Result<Sandbox, AccessError> {
+        let id = task_id(&job.job.uid, step, launch);
+        if let Some(task) = status_of(job)?.recorded_tasks().find(|task| task.id == id) {
+            return self.sandbox_of(job, task).await;
+        }
+        match self.directory()?.task(&id).await.map_err(master_problem)? {
+            Some(known) if known.has_agent => self.sandbox_at(&known.task.sandbox),
+            Some(_) => Err(agent_has_left()),
+            None => Err(ErrorKind::NotFound.error("neither status nor the master names that task")),
+        }
+    }
+}
+
+pub(super) fn status_of(job: &JobObject) -> Result<&JobStatus, AccessError> {
+    job.status.as_ref().map_err(|problem| ErrorKind::Failed.error(format!("{}: {problem}", job.job.name)))
+}
+
+pub(super) fn no_such_job(name: &JobName) -> AccessError {
+    ErrorKind::NotFound.error(format!("there is no GpuJob {} in namespace {}", name.name, name.namespace))
+}
+
+pub(super) fn master_problem(problem: String) -> AccessError {
+    ErrorKind::Unreachable.error(problem)
+}
+
+/// After a failover the master lacks an agent for a while, so this may pass.
+pub(super) fn agent_has_left() -> AccessError {
+    ErrorKind::Unreachable.error("its agent has left the cluster")
+}

@@ -1,0 +1,146 @@
+//! Why logs, files or an upload cannot be had. It is the same for a command whether or not it goes through the server.
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use reqwest::StatusCode;
+use serde_json::json;
+
+use gpujob_core::inspect::files::MAX_ENTRIES;
+use gpujob_edges::kubernetes::ClusterError;
+use gpujob_edges::mesos::http::HttpError;
+use gpujob_edges::mesos::sandbox::Sandbox;
+use gpujob_edges::store::StoreError;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct AccessError {
+    pub kind: ErrorKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ErrorKind {
+    Invalid,
+    Unauthenticated,
+    Forbidden,
+    NotFound,
+    TooLarge,
+    /// A guard has refused it: a link that leads outside, or bytes that do not match their digest.
+    Refused,
+    /// The task that a session is for is about to run.
+    Starting,
+    /// An agent or the master cannot be reached.
+    Unreachable,
+    /// The API server or gpujob's own server cannot be reached.
+    Outage,
+    /// The server has as many requests of that kind as it takes.
+    Busy,
+    Failed,
+}
+
+impl ErrorKind {
+    pub fn error(self, message: impl ToString) -> AccessError {
+        AccessError { kind: self, message: message.to_string() }
+    }
+
+    pub fn status(self) -> StatusCode {
+        match self {
+            Self::Invalid => StatusCode::BAD_REQUEST,
+            Self::Unauthenticated => StatusCode::UNAUTHORIZED,
+            Self::Forbidden => StatusCode::FORBIDDEN,
+            Self::NotFound => StatusCode::NOT_FOUND,
+            Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::Refused => StatusCode::UNPROCESSABLE_ENTITY,
+            Self::Starting => StatusCode::CONFLICT,
+            Self::Unreachable => StatusCode::BAD_GATEWAY,
+            Self::Outage => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Busy => StatusCode::TOO_MANY_REQUESTS,
+            Self::Failed => StatusCode::INTERNAL_SERVER_ERROR,
+        }
+    }
+
+    pub fn of_status(status: StatusCode) -> Self {
+        match status {
+            StatusCode::BAD_REQUEST => Self::Invalid,
+            StatusCode::UNAUTHORIZED => Self::Unauthenticated,
+            StatusCode::FORBIDDEN => Self::Forbidden,
+            StatusCode::NOT_FOUND => Self::NotFound,
+            StatusCode::PAYLOAD_TOO_LARGE => Self::TooLarge,
+            StatusCode::UNPROCESSABLE_ENTITY => Self::Refused,
+            StatusCode::CONFLICT => Self::Starting,
+            StatusCode::BAD_GATEWAY => Self::Unreachable,
+            StatusCode::SERVICE_UNAVAILABLE | StatusCode::GATEWAY_TIMEOUT => Self::Outage,
+            StatusCode::TOO_MANY_REQUESTS => Self::Busy,
+            _ => Self::Failed,
+        }
+    }
+}
+
+impl AccessError {
+    /// Whether the same request may succeed a little later.
+    pub fn is_passing(&self) -> bool {
+        matches!(self.kind, ErrorKind::Unreachable | ErrorKind::Outage | ErrorKind::Busy)
+    }
+
+    pub fn of_agent(address: &str, error: &HttpError) -> Self {
+        let agent = format!("the agent at {address}");
+        match error {
+            HttpError::Status(StatusCode::NOT_FOUND) => ErrorKind::NotFound.error(
+                "its sandbox is gone; an agent removes one after its --gc_delay, and sooner when its disk fills",
+            ),
+            _ if error.is_starting() => ErrorKind::Unreachable.error(format!("{agent} is restarting")),
+            HttpError::TooManyEntries => too_many_entries(),
+            HttpError::Unauthorized => ErrorKind::Failed.error(format!(
+                "{agent} wants credentials, or refuses these; set --agent-authorization-file and --mesos-master"
+            )),
+            _ if error.is_forbidden() => {
+                ErrorKind::Failed.error(format!("{agent} does not let you read it; see its access_sandboxes ACL"))
+            }
+            _ if error.is_bad_request() => ErrorKind::Refused.error("it is a link that leaves the sandbox, or no file"),
+            HttpError::Shrunk => ErrorKind::Failed.error(error),
+            HttpError::Transport(cause) if cause.contains("certificate") => {
+                ErrorKind::Unreachable.error(format!("{agent} is not trusted; set --mesos-ca-file ({cause})"))
+            }
+            HttpError::Transport(cause) => {
+                ErrorKind::Unreachable.error(format!("{agent} is unreachable from here: {cause}"))
+            }
+            other => ErrorKind::Failed.error(format!("{agent} cannot be read: {other}")),
+        }
+    }
+}
+
+pub fn too_many_entries() -> AccessError {
+    ErrorKind::TooLarge
+        .error(format!("it has over {MAX_ENTRIES} entries, or too many long paths to list; name a folder within it"))
+}
+
+pub fn explain(sandbox: &Sandbox) -> impl Fn(HttpError) -> AccessError + use<> {
+    let address = sandbox.agent_address.clone();
+    move |error| AccessError::of_agent(&address, &error)
+}
+
+/// The answer is a Kubernetes `Status`, so that kubectl shows the message too.
+impl IntoResponse for AccessError {
+    fn into_response(self) -> Response {
+        let code = self.kind.status();
+        let status = json!({"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": code.as_u16(), "message": self.message});
+        (code, Json(status)).into_response()
+    }
+}
+
+impl From<ClusterError> for AccessError {
+    fn from(error: ClusterError) -> Self {
+        match error {
+            ClusterError::Refused { code: 429 | 500.., .. } | ClusterError::Transport(_) | ClusterError::TimedOut => {
+                ErrorKind::Outage.error(error)
+            }
+            ClusterError::Refused { .. } => ErrorKind::Failed.error(error),
+        }
+    }
+}
+
+impl From<StoreError> for AccessError {
+    fn from(error: StoreError) -> Self {
+        ErrorKind::Failed.error(error)
+    }
+}

@@ -1,0 +1,164 @@
+//! Shares listings of the folders in sandboxes.
+//!
+//! An agent cannot tell of one file alone, and takes seconds and over 100 MB to list 100,000. So a folder is never listed
+//! twice at once, and one listing serves the reads of all its files.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+use moka::policy::EvictionPolicy;
+use moka::sync::Cache;
+
+use super::error::{AccessError, ErrorKind, explain};
+use gpujob_core::inspect::files::{Entry, split};
+use gpujob_core::model::sandbox::OUTPUT_FILES;
+use gpujob_edges::mesos::sandbox::{FileInfo, Folder, PlainFile, Sandbox};
+
+/// A listing is used again for this long for each entry. So listing takes a small part of an agent's time, whatever the
+/// folder's size.
+const LIFETIME_PER_ENTRY: Duration = Duration::from_millis(2);
+const SHORTEST_LIFETIME: Duration = Duration::from_secs(10);
+/// Up to this size a folder is listed again for every read of a log, so that a step's late `mkfifo stdout` is seen.
+const SMALL_FOLDER_ENTRIES: usize = 1000;
+const CACHE_BYTES: u64 = 48 << 20;
+const BYTES_BESIDE_THE_ENTRIES: usize = 512;
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(300);
+
+/// Which entries of a folder are kept.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Entries {
+    All,
+    OutputFiles,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Key {
+    path_on_agent: String,
+    entries: Entries,
+}
+
+#[derive(Clone)]
+struct Answer {
+    asked: Instant,
+    folder: Result<Arc<Folder>, AccessError>,
+}
+
+/// Whoever lists the folder holds the lock. Those who have waited for it find the answer there.
+type Turn = tokio::sync::Mutex<Option<Answer>>;
+
+#[derive(Clone)]
+pub struct FolderCache {
+    listings: Cache<Key, (Instant, Arc<Folder>)>,
+    turns: Arc<Mutex<HashMap<Key, Weak<Turn>>>>,
+}
+
+impl FolderCache {
+    pub fn new() -> Self {
+        let weight = |_: &Key, (_, folder): &(Instant, Arc<Folder>)| {
+            u32::try_from(folder.bytes + BYTES_BESIDE_THE_ENTRIES).unwrap_or(u32::MAX)
+        };
+        // The default policy would refuse a new listing in favour of those that earlier copies have used often.
+        let listings = Cache::builder().eviction_policy(EvictionPolicy::lru()).time_to_idle(FORGOTTEN_AFTER);
+        Self { listings: listings.weigher(weight).max_capacity(CACHE_BYTES).build(), turns: Arc::default() }
+    }
+
+    /// Returns a listing that was asked for after this call began.
+    pub async fn list(&self, sandbox: &Sandbox, folder: &str) -> Result<Arc<Folder>, AccessError> {
+        self.list_since(Instant::now(), sandbox, folder, Entries::All).await
+    }
+
+    pub async fn stat(&self, sandbox: &Sandbox, path: &str, may_be_old: bool) -> Result<FileInfo, AccessError> {
+        let folder = split(path).0;
+        if may_be_old {
+            match self.list_if_old(sandbox, folder, Entries::All).await {
+                Ok(ref listed) if let Some(file) = listed.find(path) => return Ok(file.clone()),
+                Err(error) if error.kind != ErrorKind::NotFound => return Err(error),
+                Ok(_) | Err(_) => {}
+            }
+        }
+        let missing = || ErrorKind::NotFound.error("there is no such file or folder in the task's sandbox");
+        match self.list(sandbox, folder).await {
+            Ok(listed) => listed.find(path).cloned().ok_or_else(missing),
+            Err(error) if error.kind == ErrorKind::NotFound => {
+                // The agent answers the same when the whole sandbox is gone.
+                self.list_since(Instant::now(), sandbox, "", Entries::OutputFiles).await?;
+                Err(missing())
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// `path` is one of `OUTPUT_FILES`.
+    pub async fn output_file(&self, sandbox: &Sandbox, path: &str) -> Result<PlainFile, AccessError> {
+        let folder = split(path).0;
+        let key = Key { path_on_agent: sandbox.path_on_agent(folder), entries: Entries::OutputFiles };
+        let listed = if self.listings.get(&key).is_some_and(|(_, old)| old.entry_count > SMALL_FOLDER_ENTRIES) {
+            self.list_if_old(sandbox, folder, Entries::OutputFiles).await?
+        } else {
+            self.list_since(Instant::now(), sandbox, folder, Entries::OutputFiles).await?
+        };
+        let missing = || ErrorKind::NotFound.error(format!("its sandbox is gone, or has no {path}"));
+        let file = sandbox.plain_file(path, listed.find(path).ok_or_else(missing)?);
+        file.ok_or_else(|| ErrorKind::Refused.error(format!("the step has replaced {path} with what is no plain file")))
+    }
+
+    async fn list_if_old(&self, sandbox: &Sandbox, folder: &str, entries: Entries) -> Result<Arc<Folder>, AccessError> {
+        let now = Instant::now();
+        if let Some((asked, listed)) = self.listings.get(&Key { path_on_agent: sandbox.path_on_agent(folder), entries })
+            && asked.elapsed() < lifetime(listed.entry_count)
+        {
+            return Ok(listed);
+        }
+        // A listing that is under way will do too.
+        self.list_since(now.checked_sub(SHORTEST_LIFETIME).unwrap_or(now), sandbox, folder, entries).await
+    }
+
+    async fn list_since(
+        &self,
+        earliest: Instant,
+        sandbox: &Sandbox,
+        folder: &str,
+        entries: Entries,
+    ) -> Result<Arc<Folder>, AccessError> {
+        let key = Key { path_on_agent: sandbox.path_on_agent(folder), entries };
+        let mut turn = self.turn(&key).lock_owned().await;
+        if let Some(answer) = turn.as_ref().filter(|answer| answer.asked >= earliest) {
+            return answer.folder.clone();
+        }
+        let (listings, sandbox, folder) = (self.listings.clone(), sandbox.clone(), folder.to_owned());
+        // The listing keeps its turn if its caller leaves, since the agent goes on with it all the same.
+        let listing = tokio::spawn(async move {
+            let asked = Instant::now();
+            let listed = match entries {
+                Entries::All => sandbox.list(&folder).await,
+                Entries::OutputFiles => sandbox.list_only(&folder, &OUTPUT_FILES).await,
+            };
+            let folder = listed.map(Arc::new).map_err(explain(&sandbox));
+            if let Ok(folder) = &folder {
+                listings.insert(key, (asked, folder.clone()));
+            }
+            *turn = Some(Answer { asked, folder: folder.clone() });
+            folder
+        });
+        listing.await.map_err(|error| ErrorKind::Failed.error(error))?
+    }
+
+    fn turn(&self, key: &Key) -> Arc<Turn> {
+        let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        turns.get(key).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let turn = Arc::default();
+            turns.insert(key.clone(), Arc::downgrade(&turn));
+            turn
+        })
+    }
+}
+
+fn lifetime(entry_count: usize) -> Duration {
+    LIFETIME_PER_ENTRY.saturating_mul(entry_count.try_into().unwrap_or(u32::MAX)).max(SHORTEST_LIFETIME)
+}
+
+pub fn entry_of(path: String, file: &FileInfo) -> Entry {
+    Entry::new(path, file.mode, file.size, file.modified)
+}

@@ -1,0 +1,263 @@
+//! Finds a job's tasks and reads their output, from the sandbox or from the archive.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::TryStreamExt;
+use tokio::time::timeout;
+
+use super::context::{Access, JobName, agent_has_left, master_problem, no_such_job, status_of};
+use super::error::{AccessError, ErrorKind, explain};
+use super::protocol::{FoundTask, LogPiece, LogQuery, MAX_LOG_READ_BYTES, TaskList};
+use gpujob_core::model::ids::{JobUid, is_dns_label, task_id};
+use gpujob_core::model::objects::JobObject;
+use gpujob_core::model::sandbox::{MESOS_STDOUT, OUTPUT_FILES};
+use gpujob_core::model::task::TaskLabel;
+use gpujob_core::model::time::Moment;
+use gpujob_core::model::upload_address;
+use gpujob_edges::mesos::sandbox::Sandbox;
+use gpujob_edges::store::Store;
+use gpujob_edges::store::logs::{Archive, Scope};
+
+/// A store that hangs must not keep anyone from a sandbox that is still there.
+const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What the archive has of the jobs with one UID.
+#[derive(Default)]
+struct Archived {
+    tasks: Vec<TaskLabel>,
+    last_written: i64,
+}
+
+struct ArchivedPiece {
+    piece: LogPiece,
+    lacks_beginning: bool,
+}
+
+impl LogQuery {
+    fn selects(&self, task: &TaskLabel) -> bool {
+        self.step.as_ref().is_none_or(|step| *step == task.step)
+            && (self.index.is_none() || task.index.is_none() || task.index == self.index)
+    }
+
+    fn check(&self) -> Result<(), AccessError> {
+        if !self.uid.iter().chain(&self.step).all(|name| is_dns_label(name)) {
+            return Err(ErrorKind::Invalid.error("step and uid have only lower-case letters, digits and dashes"));
+        }
+        if !OUTPUT_FILES.contains(&self.file()) {
+            return Err(ErrorKind::Invalid.error(format!("file must be one of {}", OUTPUT_FILES.join(", "))));
+        }
+        Ok(())
+    }
+
+    fn file(&self) -> &str {
+        self.file.as_deref().unwrap_or(MESOS_STDOUT)
+    }
+
+    fn length(&self) -> u64 {
+        self.length.unwrap_or(u64::MAX).min(MAX_LOG_READ_BYTES)
+    }
+
+    /// Where to start reading. The bytes before the offset show whether the piece begins within an upload's address.
+    fn context_start(&self) -> u64 {
+        if self.length() == 0 { self.offset } else { self.offset.saturating_sub(upload_address::CONTEXT_BYTES) }
+    }
+
+    /// The offset after the last byte that is wanted.
+    fn end(&self) -> u64 {
+        self.offset.saturating_add(self.length())
+    }
+
+    /// `bytes` are from `start` on. Returns those that the query asks for, masked.
+    fn piece(&self, start: u64, mut bytes: Vec<u8>, file_size: u64) -> LogPiece {
+        bytes.truncate(self.end().saturating_sub(start) as usize);
+        upload_address::mask(&mut bytes);
+        let context = self.offset.saturating_sub(start).min(bytes.len() as u64) as usize;
+        LogPiece { start: start.max(self.offset), bytes: Bytes::from(bytes).slice(context..), file_size }
+    }
+
+    fn is_about(&self, job: &JobObject) -> bool {
+        self.uid.as_ref().is_none_or(|uid| *uid == job.job.uid)
+    }
+}
+
+impl Access {
+    /// Lists the tasks that status, the master or the archive knows of.
+    pub async fn tasks(&self, name: &JobName, query: &LogQuery) -> Result<TaskList, AccessError> {
+        query.check()?;
+        let job = self.current_job(name).await?.filter(|job| query.is_about(job));
+        let mut uid = query.uid.clone().or(job.as_ref().map(|job| job.job.uid.clone()));
+        let mut problems = Vec::new();
+        let mut tasks = BTreeMap::new();
+        // A task moves from status to the master's memory to the archive. Asking in that order misses none on its way.
+        if let Some(job) = &job {
+            for task in status_of(job)?.recorded_tasks() {
+                let found = FoundTask::from(task);
+                tasks.insert(found.label.launch, found);
+            }
+            match self.tasks_on_master(job).await {
+                Ok(known) => {
+                    for task in known {
+                        tasks.entry(task.label.launch).or_insert(task);
+                    }
+                }
+                Err(error) => problems.push(error.message),
+            }
+        }
+        if let Some(store) = &self.settings.store {
+            let since = self.archives_count_since(name, job.is_some()).await?;
+            match list_archive(store, name, uid.as_deref(), query, since).await {
+                Ok(Some((archived_uid, archived))) => {
+                    uid = Some(archived_uid);
+                    for label in archived.tasks {
+                        tasks.insert(label.launch, FoundTask { label, sandbox: None });
+                    }
+                }
+                Ok(None) => {}
+                Err(error) if job.is_none() => return Err(error),
+                Err(error) => problems.push(error.message),
+            }
+        }
+        let uid = uid.ok_or_else(|| no_such_job(name))?;
+        Ok(TaskList { uid, tasks: tasks.into_values().filter(|task| query.selects(&task.label)).collect(), problems })
+    }
+
+    /// A job that exists owns all the archives under its UID. One that is gone may have been in an earlier namespace of
+    /// the same name, and its archives are then older than the present namespace.
+    async fn archives_count_since(&self, name: &JobName, job_exists: bool) -> Result<Moment, AccessError> {
+        if job_exists { Ok(Moment(i64::MIN)) } else { self.namespace_created(&name.namespace).await }
+    }
+
+    pub(super) async fn tasks_on_master(&self, job: &JobObject) -> Result<Vec<FoundTask>, AccessError> {
+        let known = self.directory()?.tasks_of_job(&job.job.uid).await.map_err(master_problem)?;
+        let found = known.into_iter().map(|known| FoundTask {
+            label: known.task.label,
+            sandbox: if known.has_agent { Some(known.task.sandbox) } else { None },
+        });
+        Ok(found.collect())
+    }
+
+    pub async fn read_log(&self, name: &JobName, query: &LogQuery) -> Result<LogPiece, AccessError> {
+        query.check()?;
+        let (Some(step), Some(launch)) = (&query.step, query.launch) else {
+            return Err(ErrorKind::Invalid.error("launch needs step, and index if the task has one"));
+        };
+        let mut job = self.recent_job(name).await?;
+        let has_launch =
+            |job: &JobObject| query.is_about(job) && status_of(job).is_ok_and(|status| status.launches >= launch);
+        if !job.as_deref().is_some_and(has_launch) {
+            job = self.current_job(name).await?.filter(|job| query.is_about(job));
+        }
+        let uid = query.uid.as_ref().or(job.as_ref().map(|job| &job.job.uid)).ok_or_else(|| no_such_job(name))?;
+        let status = job.as_deref().and_then(|job| job.status.as_ref().ok());
+        let is_live = status.is_some_and(|status| status.live_task(&task_id(uid, step, launch)).is_some());
+
+        // The archive comes first, since an agent that has died takes seconds to say so.
+        let archived = match &self.settings.store {
+            Some(store) if !is_live => {
+                let since = self.archives_count_since(name, job.is_some()).await?;
+                let read = timeout(ARCHIVE_TIMEOUT, read_archive(store, name, uid, query, since)).await;
+                read.unwrap_or_else(|_| Err(ErrorKind::Failed.error("the store does not answer")))
+            }
+            Some(_) | None => Ok(None),
+        };
+        let archived = match archived {
+            Ok(Some(archived)) if !archived.lacks_beginning => return Ok(archived.piece),
+            other => other,
+        };
+        let from_sandbox = match &job {
+            Some(job) => {
+                async { self.read_sandbox_log(&self.sandbox_of_launch(job, step, launch).await?, query).await }.await
+            }
+            None => Err(ErrorKind::NotFound.error("the job is gone, and that output was not archived")),
+        };
+        match (from_sandbox, archived) {
+            (Ok(piece), _) | (Err(_), Ok(Some(ArchivedPiece { piece, .. }))) => Ok(piece),
+            (Err(error), Ok(None)) => Err(error),
+            (Err(error), Err(of_store)) => Err(error.kind.error(format!("{error}; and {of_store}"))),
+        }
+    }
+
+    /// For a command without a server, which has the sandbox's address from the job's status.
+    pub async fn read_log_of(&self, task: &FoundTask, query: &LogQuery) -> Result<LogPiece, AccessError> {
+        let address = task.sandbox.as_ref().ok_or_else(agent_has_left)?;
+        self.read_sandbox_log(&self.sandbox_at(address)?, query).await
+    }
+
+    async fn read_sandbox_log(&self, sandbox: &Sandbox, query: &LogQuery) -> Result<LogPiece, AccessError> {
+        let file = self.folders.output_file(sandbox, query.file()).await?;
+        let start = query.context_start();
+        let first = file.read(start).await.map_err(explain(sandbox))?;
+        let end = first.file_size.min(query.end());
+        let mut bytes = Vec::with_capacity(end.saturating_sub(start) as usize);
+        bytes.extend_from_slice(&first.bytes);
+        let mut chunks = std::pin::pin!(file.read_range(start.saturating_add(bytes.len() as u64)..end));
+        // The caller asks for the remainder anyway, and then hears of an error that lasts.
+        while let Ok(Some(chunk)) = chunks.try_next().await {
+            bytes.extend_from_slice(&chunk);
+        }
+        Ok(query.piece(start, bytes, first.file_size))
+    }
+}
+
+/// Without a UID, it is about the job of this name that wrote last.
+async fn list_archive(
+    store: &Store,
+    name: &JobName,
+    job_uid: Option<&str>,
+    query: &LogQuery,
+    since: Moment,
+) -> Result<Option<(JobUid, Archived)>, AccessError> {
+    let step = query.step.as_deref();
+    let indexes = match (job_uid, step, query.index) {
+        (Some(_), Some(_), Some(index)) => vec![Some(Some(index)), Some(None)],
+        _ => vec![None],
+    };
+    let mut by_uid = BTreeMap::<JobUid, Archived>::new();
+    for index in indexes {
+        let scope = Scope { namespace: &name.namespace, job_name: &name.name, job_uid, step, index };
+        let mut archives = store.archives(&scope).await?;
+        while let Some(archive) = archives.try_next().await? {
+            if archive.written() < since {
+                continue;
+            }
+            let of_job = by_uid.entry(archive.job_uid.clone()).or_default();
+            of_job.last_written = of_job.last_written.max(archive.written().0);
+            if query.selects(&archive.task) {
+                of_job.tasks.push(archive.task);
+            }
+        }
+    }
+    Ok(by_uid.into_iter().max_by_key(|(_, archived)| archived.last_written))
+}
+
+/// Gives `None` if the task has no archive, or that has no such file.
+async fn read_archive(
+    store: &Store,
+    name: &JobName,
+    uid: &str,
+    query: &LogQuery,
+    since: Moment,
+) -> Result<Option<ArchivedPiece>, AccessError> {
+    let scope = Scope {
+        namespace: &name.namespace,
+        job_name: &name.name,
+        job_uid: Some(uid),
+        step: query.step.as_deref(),
+        index: Some(query.index),
+    };
+    let archives: Vec<_> = store.archives(&scope).await?.try_collect().await?;
+    let is_it = |archive: &&Archive| Some(archive.task.launch) == query.launch && archive.written() >= since;
+    let Some(archive) = archives.iter().find(is_it) else { return Ok(None) };
+    let start = query.context_start();
+    let Some((file, bytes)) = store.read_archive(archive, query.file(), start, query.end() - start).await? else {
+        return Ok(None);
+    };
+    // Mesos adds a few lines to stderr after the end. Whoever has read those must not take this for a rotated file.
+    let file_size = file.skipped.saturating_add(file.size).max(query.offset);
+    // The answer starts at the first byte that the archive has, if the offset is before that.
+    let query = LogQuery { offset: query.offset.max(file.skipped), ..query.clone() };
+    let piece = query.piece(start.max(file.skipped), bytes.into(), file_size);
+    Ok(Some(ArchivedPiece { piece, lacks_beginning: file.skipped > 0 }))
+}

@@ -1,0 +1,194 @@
+//! The queries and the answers of the API `subresources.gpujob.dev/v1`. They only gain optional fields.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use gpujob_core::api::TaskRecord;
+use gpujob_core::inspect::files::Entry;
+use gpujob_core::model::task::{SandboxAddress, TaskLabel};
+use gpujob_core::model::text;
+use gpujob_core::model::upload::UploadDigest;
+
+pub const GROUP: &str = "subresources.gpujob.dev";
+pub const API_PATH: &str = "/apis/subresources.gpujob.dev/v1";
+/// These headers come with a piece of a log or a file: where it starts, and how long the whole is.
+pub const START_HEADER: &str = "gpujob-start";
+pub const SIZE_HEADER: &str = "gpujob-size";
+const MAX_PROBLEMS: usize = 20;
+pub const MAX_LOG_READ_BYTES: u64 = 1 << 20;
+
+/// With `launch` it asks for a piece of one task's output, and without that for a `TaskList`.
+#[skip_serializing_none]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LogQuery {
+    /// Tells apart jobs that have had the same name. It defaults to the present one, else the last in the archive.
+    pub uid: Option<String>,
+    pub step: Option<String>,
+    pub index: Option<u32>,
+    pub launch: Option<u64>,
+    /// One of `OUTPUT_FILES`. It defaults to stdout.
+    pub file: Option<String>,
+    pub offset: u64,
+    pub length: Option<u64>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TaskList {
+    pub uid: String,
+    /// In the order of their launches.
+    pub tasks: Vec<FoundTask>,
+    /// Why the list may lack some.
+    pub problems: Vec<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FoundTask {
+    #[serde(flatten)]
+    pub label: TaskLabel,
+    /// Only a command that reads the agents by itself has this. The server neither tells it nor takes it.
+    #[serde(skip)]
+    pub sandbox: Option<SandboxAddress>,
+}
+
+impl From<&TaskRecord> for FoundTask {
+    fn from(task: &TaskRecord) -> Self {
+        Self { label: task.into(), sandbox: Some(task.into()) }
+    }
+}
+
+pub struct LogPiece {
+    /// It is past the offset that was asked for if the archive lacks the beginning of the file.
+    pub start: u64,
+    pub bytes: Bytes,
+    pub file_size: u64,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FilesAction {
+    /// Lists what is directly in a folder.
+    #[default]
+    List,
+    /// Lists all that is under it, and keeps that ready for `Read` until `Close`.
+    Open,
+    Read,
+    Close,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FilesQuery {
+    pub action: FilesAction,
+    pub path: String,
+    /// With this, the files are those of the step's sandbox even if the job has a workspace.
+    pub step: Option<String>,
+    pub index: Option<u32>,
+    pub launch: Option<u64>,
+    /// Names the job that reads the workspace. The caller may choose it, so that a repeated request starts no second one.
+    pub reader: Option<String>,
+    /// The rest is for `Read`: an entry of the listing as it was listed, and the first byte that is wanted.
+    pub entry: String,
+    pub size: u64,
+    pub modified: i64,
+    pub offset: u64,
+}
+
+impl FilesQuery {
+    pub fn is_open(&self) -> bool {
+        matches!(self.action, FilesAction::Open)
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Listing {
+    /// Why there are no entries yet. The caller asks again, with the `reader` in `source`.
+    pub waiting: Option<String>,
+    /// The query that the entries are read with.
+    pub source: FilesQuery,
+    /// The first is the path itself.
+    pub entries: Vec<Entry>,
+    /// What could not be listed.
+    pub problems: Vec<String>,
+}
+
+impl Listing {
+    pub fn add_problem(&mut self, problem: String) {
+        if self.problems.len() < MAX_PROBLEMS {
+            self.problems.push(text::line(&problem));
+        }
+    }
+}
+
+/// What a live task has asked for, and what it uses. A figure is missing if its agent does not tell it.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TaskUsage {
+    pub job: String,
+    #[serde(flatten)]
+    pub label: TaskLabel,
+    pub gpus: u32,
+    pub cpu_millis: u64,
+    pub used_cpu_millis: Option<u64>,
+    #[serde(rename = "memoryMiB")]
+    pub memory_mib: u64,
+    #[serde(rename = "usedMemoryMiB")]
+    pub used_memory_mib: Option<u64>,
+    #[serde(rename = "peakMemoryMiB")]
+    pub peak_memory_mib: Option<u64>,
+    pub problem: Option<String>,
+}
+
+/// It is sent until the answer says that the upload is stored. Without a digest it only asks for the limit.
+#[skip_serializing_none]
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct UploadRequest {
+    pub digest: Option<UploadDigest>,
+    pub size: u64,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct UploadState {
+    pub max_bytes: u64,
+    pub stored: bool,
+    /// The numbers of the parts to send. If there are none and it is not stored, the parts are still being joined.
+    pub missing_parts: Vec<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PartQuery {
+    pub part: u64,
+    /// That of the whole upload.
+    pub size: u64,
+}
+
+/// Names one running task. Of several that match, it is the one with the lowest index.
+#[skip_serializing_none]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SessionQuery {
+    pub step: Option<String>,
+    pub index: Option<u32>,
+    /// For `exec`: the program and its arguments, as a JSON list.
+    pub command: Option<String>,
+    /// With these three, the command gets a terminal.
+    pub term: Option<String>,
+    pub rows: u16,
+    pub columns: u16,
+    /// For `portforward`: one of the names in the step's `ports`.
+    pub port: Option<String>,
+}
+
+/// Where `portforward` leads. It is the answer to a request that opens no WebSocket.
+#[derive(Serialize, Deserialize)]
+pub struct PortTarget {
+    pub task: TaskLabel,
+    pub host: String,
+    pub port: u16,
+}

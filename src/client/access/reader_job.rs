@@ -1,0 +1,257 @@
+//! The small job that reads a workspace. `reader.sh` says what it leaves in its sandbox.
+//!
+//! It has a deadline, which is moved on only while somebody asks about it, and a TTL. So the controller removes it even
+//! if the command and the server both die.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use kube::CustomResourceExt;
+use kube::api::DynamicObject;
+use serde_json::json;
+
+use super::context::{Access, JobName, status_of};
+use super::error::{AccessError, ErrorKind, explain, too_many_entries};
+use super::protocol::{FilesQuery, Listing};
+use gpujob_core::api::{GpuJob, GpuJobSpec};
+use gpujob_core::inspect::files::{Entry, MAX_ENTRIES};
+use gpujob_core::model::ids::READER_PREFIX;
+use gpujob_core::model::objects::JobObject;
+use gpujob_core::model::time::Moment;
+use gpujob_edges::kubernetes::{ClusterError, apply, own_jobs};
+use gpujob_edges::mesos::sandbox::{PlainFile, Sandbox};
+
+const SCRIPT: &str = include_str!("reader.sh");
+const LABEL: &str = "gpujob.dev/reader";
+const STEP: &str = "read";
+/// Where an opened path is, in the reader's sandbox.
+pub const COPY: &str = "copy";
+/// A reader lasts between this and twice this after the last request about it.
+const IDLE_TIME: Duration = Duration::from_secs(150);
+/// Readers pass their namespace's queue, so a namespace must not be able to fill the cluster with them.
+const MAX_READERS: usize = 10;
+const MAX_ANSWER_BYTES: u64 = 12 << 20;
+
+pub fn new_id() -> String {
+    format!("{:012x}", fastrand::u64(..) >> 16)
+}
+
+fn reader_name(job: &JobName, id: &str) -> Result<JobName, AccessError> {
+    if id.len() != 12 || !id.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
+        return Err(ErrorKind::Invalid.error("reader must be 12 lower-case hexadecimal digits"));
+    }
+    Ok(JobName { namespace: job.namespace.clone(), name: format!("{READER_PREFIX}{id}") })
+}
+
+/// It runs as the user of the job's first step, who owns the folder, and only where that step may run.
+fn manifest(name: &str, job_name: &str, spec: &GpuJobSpec, arguments: [&str; 3]) -> DynamicObject {
+    let defaults = spec.defaults.clone().unwrap_or_default();
+    let first = spec.steps.first().map(|step| step.settings.clone()).unwrap_or_default();
+    let spec = json!({
+        "workspace": {"from": job_name},
+        "priority": 1_000_000_000,
+        // Otherwise it would wait for as long as its agent is reserved for a larger step, which can be days.
+        "preemptible": true,
+        "activeDeadlineSeconds": 2 * IDLE_TIME.as_secs(),
+        "ttlSecondsAfterFinished": 10,
+        "defaults": {
+            "runAsUser": defaults.run_as_user,
+            "agentSelector": defaults.agent_selector,
+            "constraints": defaults.constraints,
+        },
+        "steps": [{
+            "name": STEP,
+            "command": ["/bin/sh", "-c", SCRIPT, "gpujob"],
+            "args": arguments,
+            "resources": {"cpu": "100m", "memory": "128Mi"},
+            "terminationGracePeriodSeconds": 120,
+            "runAsUser": first.run_as_user,
+            "agentSelector": first.agent_selector,
+            "constraints": first.constraints,
+        }],
+    });
+    let mut object = DynamicObject::new(name, &GpuJob::api_resource()).data(json!({"spec": spec}));
+    object.metadata.labels = Some([(LABEL.into(), "true".into())].into());
+    object
+}
+
+fn is_reader_of(reader: &JobObject, job: &JobName) -> bool {
+    reader.spec.as_ref().is_ok_and(|spec| {
+        spec.workspace.as_ref().is_some_and(|workspace| workspace.from.as_ref() == Some(&job.name))
+            && spec.steps.first().is_some_and(|step| step.name == STEP)
+    })
+}
+
+impl Access {
+    /// Gives `None` if there is no such reader. Asking about one keeps it alive.
+    pub(super) async fn reader(
+        &self,
+        job: &JobName,
+        id: &str,
+        may_be_old: bool,
+    ) -> Result<Option<Arc<JobObject>>, AccessError> {
+        let name = reader_name(job, id)?;
+        let reader = if may_be_old { self.recent_job(&name).await? } else { self.current_job(&name).await? };
+        let Some(reader) = reader else { return Ok(None) };
+        if !is_reader_of(&reader, job) {
+            return Err(ErrorKind::Refused.error(format!("{} does not read {}", name.name, job.name)));
+        }
+        self.extend_deadline(&reader).await?;
+        Ok(Some(reader))
+    }
+
+    /// A reader that never gets a task is left to fail at its deadline.
+    async fn extend_deadline(&self, reader: &JobObject) -> Result<(), AccessError> {
+        let status = status_of(reader)?;
+        let (Ok(spec), Some(start), Some(_)) = (&reader.spec, &status.start_time, status.live_tasks().next()) else {
+            return Ok(());
+        };
+        let needed = gpujob_edges::clock::wall().since(Moment::from(start)) + IDLE_TIME;
+        if u64::from(spec.active_deadline_seconds.unwrap_or(0)) < needed.as_secs() {
+            let deadline = json!({"activeDeadlineSeconds": (needed + IDLE_TIME).as_secs()});
+            apply::amend_spec(self.settings.client.clone(), &reader.job, deadline).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns false if the namespace has too many already.
+    pub(super) async fn start_reader(
+        &self,
+        job: &JobName,
+        spec: &GpuJobSpec,
+        run_path: &str,
+        id: &str,
+        query: &FilesQuery,
+    ) -> Result<bool, AccessError> {
+        let client = &self.settings.client;
+        if own_jobs::count_with_label(client.clone(), &job.namespace, LABEL).await? >= MAX_READERS {
+            return Ok(false);
+        }
+        let mode = if query.is_open() { "open" } else { "list" };
+        let manifest = manifest(&reader_name(job, id)?.name, &job.name, spec, [mode, &query.path, run_path]);
+        match own_jobs::create(client.clone(), &job.namespace, &manifest, false).await {
+            Ok(_) | Err(ClusterError::Refused { code: 409, .. }) => Ok(true),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// A failure is not reported, since the reader's deadline ends it anyway.
+    pub(super) async fn stop_reader(&self, reader: &JobObject) {
+        own_jobs::delete(self.settings.client.clone(), &reader.job).await.ok();
+    }
+
+    /// Gives `None` while the reader has no task.
+    pub(super) async fn sandbox_of_reader(&self, reader: &JobObject) -> Result<Option<Sandbox>, AccessError> {
+        let status = status_of(reader)?;
+        if reader.has_ended() || reader.deleted.is_some() {
+            let why = status.message.as_deref().unwrap_or_default();
+            return Err(ErrorKind::Failed.error(format!("the job that reads the workspace has ended: {why}")));
+        }
+        match status.live_tasks().next() {
+            Some(task) => self.sandbox_of(reader, task).await.map(Some),
+            None => Ok(None),
+        }
+    }
+}
+
+/// Gives `None` until the reader has answered.
+pub async fn read_answer(sandbox: &Sandbox) -> Result<Option<Listing>, AccessError> {
+    let names = ["answer", "links", "problems"];
+    // The reader writes its answer last, and a listing is no snapshot. So the others are looked for after the answer.
+    if sandbox.plain_files("", &names[..1]).await.map_err(explain(sandbox))?.is_empty() {
+        return Ok(None);
+    }
+    let files = sandbox.plain_files("", &names).await.map_err(explain(sandbox))?;
+    let read = async |name: &str| match files.iter().find(|file| file.path() == name) {
+        Some(file) => read_whole(sandbox, file).await,
+        None => Ok(Vec::new()),
+    };
+    let (answer, links, problems) = tokio::try_join!(read(names[0]), read(names[1]), read(names[2]))?;
+    parse(&answer, &links, &problems).map(Some)
+}
+
+async fn read_whole(sandbox: &Sandbox, file: &PlainFile) -> Result<Vec<u8>, AccessError> {
+    let first = file.read(0).await.map_err(explain(sandbox))?;
+    if first.file_size == first.bytes.len() as u64 {
+        return Ok(first.bytes.into());
+    }
+    if first.file_size > MAX_ANSWER_BYTES {
+        return Err(too_many_entries());
+    }
+    file.read_range(0..first.file_size).map_ok(Vec::from).try_concat().await.map_err(explain(sandbox))
+}
+
+fn parse(answer: &[u8], links: &[u8], problems: &[u8]) -> Result<Listing, AccessError> {
+    let mut listing = Listing::default();
+    String::from_utf8_lossy(problems).lines().for_each(|line| listing.add_problem(line.into()));
+    let answer = String::from_utf8_lossy(answer);
+    let (verdict, records) = answer.split_once('\n').unwrap_or_default();
+    match verdict {
+        "ok" => {}
+        "missing" => return Err(ErrorKind::NotFound.error("there is no such file or folder")),
+        "outside" => return Err(ErrorKind::Refused.error("it is, or is behind, a link that leaves the workspace")),
+        "full" => {
+            let message =
+                "the agent has to make a copy first, which would take over half of its free disk; copy less at once";
+            return Err(ErrorKind::TooLarge.error(message));
+        }
+        _ => return Err(ErrorKind::Failed.error(format!("it cannot be read: {}", listing.problems.join("; ")))),
+    }
+    let links = String::from_utf8_lossy(links);
+    let links: Vec<&str> = links.split('\0').collect();
+    let targets: HashMap<&str, &str> = links.chunks_exact(2).map(|pair| (pair[0], pair[1])).collect();
+    for record in records.split_terminator("//\n") {
+        let entry = parse_entry(record, &targets)
+            .ok_or_else(|| ErrorKind::Failed.error("the agent's stat gives another format"))?;
+        if listing.entries.len() >= MAX_ENTRIES {
+            return Err(too_many_entries());
+        }
+        if entry.path.contains(char::REPLACEMENT_CHARACTER) {
+            listing.add_problem(format!("{} has a name that is not UTF-8", entry.path));
+        } else {
+            listing.entries.push(entry);
+        }
+    }
+    Ok(listing)
+}
+
+fn parse_entry(record: &str, targets: &HashMap<&str, &str>) -> Option<Entry> {
+    let [mode, size, modified, path] = record.splitn(4, ' ').collect::<Vec<_>>()[..] else { return None };
+    let relative = if path == "." { "" } else { path.strip_prefix("./")? };
+    let mut entry =
+        Entry::new(relative.into(), u32::from_str_radix(mode, 16).ok()?, size.parse().ok()?, modified.parse().ok()?);
+    entry.target = targets.get(path).and_then(|target| target.strip_suffix('\n')).map(Into::into);
+    Some(entry)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{self, Permissions};
+    use std::os::unix::fs::PermissionsExt;
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn a_copy_is_given_up_when_others_fill_the_disk_meanwhile() {
+        let dir = testbed::Workdir::default();
+        let (sandbox, workspace) = (dir.open_folder("sandbox"), dir.open_folder("workspace"));
+        // This cp makes no hard links and never ends, and the disk loses its room once a copy has begun.
+        for (name, script) in [
+            ("cp", r#"test "$1" = -a && mkdir "$3" && exec sleep 999"#),
+            ("df", r#"echo; if test -e "$2/copy.own"; then echo disk 0 0 100 0; else echo disk 0 0 9000 0; fi"#),
+        ] {
+            let tool = dir.write(&format!("tools/{name}"), format!("#!/bin/sh\n{script}\n"));
+            fs::set_permissions(tool, Permissions::from_mode(0o755)).unwrap();
+        }
+        let mut reader = Command::new("/bin/sh");
+        reader.args(["-c", SCRIPT, "gpujob", "open", "", &workspace]).current_dir(&workspace);
+        reader.env("MESOS_SANDBOX", &sandbox).env("PATH", format!("{}/tools:/usr/bin:/bin", dir.path.display()));
+        let _reader = dir.daemon("reader", reader);
+        let answer = testbed::eventually("the answer", || fs::read(format!("{sandbox}/answer")));
+        assert_eq!(parse(&answer, &[], &[]).err().map(|error| error.kind), Some(ErrorKind::TooLarge));
+        assert!(!fs::exists(format!("{sandbox}/copy.own")).unwrap());
+    }
+}

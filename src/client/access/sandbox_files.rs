@@ -1,0 +1,207 @@
+//! Lists and reads the files in a sandbox.
+
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::context::Access;
+use super::error::{AccessError, ErrorKind, explain, too_many_entries};
+use super::folder_cache::{FolderCache, entry_of};
+use super::protocol::{FilesQuery, Listing};
+use gpujob_core::inspect::files::{Entry, Kind, MAX_ENTRIES, join};
+use gpujob_core::model::sandbox::OWN_FOLDER;
+use gpujob_edges::mesos::sandbox::{FileInfo, PlainFile, Sandbox};
+
+/// The API server ends a request after 60 s, so a listing or a part of a file ends before that.
+pub const REQUEST_TIME: Duration = Duration::from_secs(40);
+
+/// Two real folders can list alike. It is a loop only if the same way down can be taken this many times more.
+const LOOP_TURNS: usize = 16;
+/// This bounds the memory that one listing takes.
+const MAX_PATH_BYTES: usize = 8 << 20;
+
+pub struct FilePart {
+    /// At offset 0 it may be another than was listed.
+    pub file_size: u64,
+    pub content: Content,
+}
+
+pub type Content = BoxStream<'static, Result<Bytes, AccessError>>;
+
+impl Access {
+    pub(super) async fn list_sandbox(
+        &self,
+        sandbox: &Sandbox,
+        path: &str,
+        is_recursive: bool,
+    ) -> Result<Listing, AccessError> {
+        let top = if path.is_empty() {
+            Entry::new(String::new(), 0o040_755, 0, 0)
+        } else {
+            entry_of(String::new(), &self.folders.stat(sandbox, path, false).await?)
+        };
+        let mut listing = Listing::default();
+        let is_folder = top.kind == Kind::Folder;
+        if !is_folder {
+            check_within_sandbox(sandbox, path).await?;
+        }
+        listing.entries.push(top);
+        if is_folder {
+            let walked =
+                tokio::time::timeout(REQUEST_TIME, walk(&self.folders, sandbox, path, is_recursive, &mut listing))
+                    .await;
+            walked.map_err(|_| too_many_entries())??;
+        }
+        Ok(listing)
+    }
+
+    /// Yields the bytes from `query.offset` on, for as long as one request may take.
+    pub(super) async fn read_sandbox_file(
+        &self,
+        sandbox: &Sandbox,
+        path: &str,
+        query: &FilesQuery,
+    ) -> Result<FilePart, AccessError> {
+        // A download has the file's name in a header, where a control character would garble the answer.
+        let is_download = query.offset == 0 && !path.contains(char::is_control);
+        let listed = self.folders.stat(sandbox, path, is_download).await?;
+        if !is_download || !listed.is_plain() {
+            check_within_sandbox(sandbox, path).await?;
+        }
+        let file =
+            sandbox.plain_file(path, &listed).ok_or_else(|| ErrorKind::Invalid.error("it is not a plain file"))?;
+        let FilePart { file_size, mut content } = if is_download {
+            // A download is of one open file. So it is whole even if that has been replaced since it was listed.
+            let (file_size, content) = file.download().await.map_err(explain(sandbox))?;
+            FilePart { file_size, content: content.map_err(explain(sandbox)).boxed() }
+        } else {
+            check_unchanged(&listed, query)?;
+            FilePart { file_size: query.size, content: self.read_unchanged(sandbox, &file, query) }
+        };
+        // An error after the first bytes can only cut the answer short, so one that lasts has to show before them.
+        let first = content.try_next().await?;
+        let rest = content.take_until(tokio::time::sleep(REQUEST_TIME));
+        Ok(FilePart { file_size, content: stream::iter(first.map(Ok)).chain(rest).boxed() })
+    }
+
+    /// Each chunk is read by the file's name. So the last is held back until the file is seen to be the same still.
+    fn read_unchanged(&self, sandbox: &Sandbox, file: &PlainFile, query: &FilesQuery) -> Content {
+        let mut left = query.size.saturating_sub(query.offset);
+        let chunks = file.read_range(query.offset..query.size).map_err(explain(sandbox));
+        let source = Arc::new((self.folders.clone(), sandbox.clone(), file.path().to_owned(), query.clone()));
+        let check_at_end = move |bytes: Bytes| {
+            left -= bytes.len() as u64;
+            let source = source.clone();
+            async move {
+                let (folders, sandbox, path, query) = &*source;
+                if left == 0 {
+                    check_unchanged(&folders.stat(sandbox, path, false).await?, query)?;
+                }
+                Ok(bytes)
+            }
+        };
+        chunks.and_then(check_at_end).boxed()
+    }
+}
+
+/// A listing describes what a link leads to, even outside the sandbox. The agent checks where a path leads only when it
+/// is asked about that path itself.
+async fn check_within_sandbox(sandbox: &Sandbox, path: &str) -> Result<(), AccessError> {
+    sandbox.list_only(path, &[""]).await.map(drop).map_err(explain(sandbox))
+}
+
+fn check_unchanged(file: &FileInfo, listed: &FilesQuery) -> Result<(), AccessError> {
+    if (file.size, file.modified) != (listed.size, listed.modified) {
+        return Err(ErrorKind::Failed.error("it has changed while it was being copied; copy it again"));
+    }
+    Ok(())
+}
+
+fn link_that_leaves(path: String) -> Entry {
+    Entry::new(path, 0o120_000, 0, 0)
+}
+
+/// A folder that is still to be listed.
+struct Unlisted {
+    /// Its position among the entries.
+    position: usize,
+    /// Siblings share this.
+    ancestors: Arc<[Ancestor]>,
+}
+
+#[derive(Clone)]
+struct Ancestor {
+    position: usize,
+    listing_hash: u64,
+}
+
+async fn walk(
+    folders: &FolderCache,
+    sandbox: &Sandbox,
+    top: &str,
+    is_recursive: bool,
+    listing: &mut Listing,
+) -> Result<(), AccessError> {
+    let hasher = RandomState::new();
+    let mut path_bytes = 0;
+    let mut owners_within = BTreeSet::new();
+    let mut unlisted = vec![Unlisted { position: 0, ancestors: Arc::new([]) }];
+    while let Some(Unlisted { position, ancestors }) = unlisted.pop() {
+        let folder = listing.entries[position].path.clone();
+        let listed = match folders.list(sandbox, &join(top, &folder)).await {
+            Ok(listed) => listed,
+            Err(error) if position > 0 && error.kind == ErrorKind::Refused => {
+                listing.entries[position] = link_that_leaves(folder);
+                continue;
+            }
+            Err(error) if position > 0 && error.kind == ErrorKind::NotFound => continue,
+            Err(error) => return Err(error),
+        };
+        // The agent shows a link as what it leads to, so a link to a folder above it would be walked for ever.
+        let listing_hash = hasher.hash_one(&listed.files);
+        if let Some(alike) = ancestors.iter().rfind(|ancestor| ancestor.listing_hash == listing_hash) {
+            let way_down = folder[listing.entries[alike.position].path.len()..].trim_start_matches('/');
+            let far_below = join(&join(top, &folder), &[way_down; LOOP_TURNS].join("/"));
+            match check_within_sandbox(sandbox, &far_below).await {
+                Ok(()) => {
+                    listing.entries[position].kind = Kind::Link;
+                    continue;
+                }
+                Err(error) if error.is_passing() => return Err(error),
+                Err(_) => {}
+            }
+        }
+        let ancestors: Arc<[Ancestor]> = [&ancestors[..], &[Ancestor { position, listing_hash }]].concat().into();
+        for file in &listed.files {
+            let mut entry = entry_of(join(&folder, &String::from_utf8_lossy(&file.name)), file);
+            path_bytes += entry.path.len();
+            if listing.entries.len() >= MAX_ENTRIES || path_bytes > MAX_PATH_BYTES {
+                return Err(too_many_entries());
+            }
+            if str::from_utf8(&file.name).is_err() {
+                listing.add_problem(format!("{} has a name that is not UTF-8", entry.path));
+            } else if join(top, &entry.path) != OWN_FOLDER {
+                // The size and the time of another user's file are not the caller's to see. A step cannot make a file
+                // that another user owns, so one check for each owner finds the links to those.
+                if !owners_within.contains(&file.owner) {
+                    match check_within_sandbox(sandbox, &join(top, &entry.path)).await {
+                        Ok(()) => drop(owners_within.insert(file.owner)),
+                        Err(error) if error.kind == ErrorKind::Refused => entry = link_that_leaves(entry.path),
+                        Err(error) if error.kind == ErrorKind::NotFound => continue,
+                        Err(error) => return Err(error),
+                    }
+                }
+                if is_recursive && entry.kind == Kind::Folder {
+                    unlisted.push(Unlisted { position: listing.entries.len(), ancestors: ancestors.clone() });
+                }
+                listing.entries.push(entry);
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! What a job's live tasks use.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+
+use super::context::{Access, JobName, no_such_job, status_of};
+use super::error::AccessError;
+use super::protocol::TaskUsage;
+use gpujob_core::api::TaskRecord;
+use gpujob_core::model::ids::{AgentId, TaskId};
+use gpujob_core::model::objects::JobObject;
+use gpujob_edges::mesos::containers::{self, Sample};
+use gpujob_edges::mesos::sandbox::agent_api;
+
+/// An agent tells only CPU time so far, so the rate takes two samples.
+const TIME_BETWEEN_SAMPLES: Duration = Duration::from_secs(1);
+const AGENTS_AT_ONCE: usize = 64;
+
+type Samples = BTreeMap<TaskId, Sample>;
+
+impl Access {
+    pub async fn usage(&self, name: &JobName) -> Result<Vec<TaskUsage>, AccessError> {
+        let job = self.current_job(name).await?.ok_or_else(|| no_such_job(name))?;
+        let mut by_agent = BTreeMap::<&AgentId, Vec<&TaskRecord>>::new();
+        for task in status_of(&job)?.live_tasks() {
+            by_agent.entry(&task.agent_id).or_default().push(task);
+        }
+        let requests: Vec<_> = by_agent.values().map(|tasks| self.usage_on_agent(&job, tasks)).collect();
+        let mut usage = stream::iter(requests).buffer_unordered(AGENTS_AT_ONCE).concat().await;
+        usage.sort_by_key(|task| (task.label.index, task.label.launch));
+        Ok(usage)
+    }
+
+    /// There is at least one task, and all are on one agent.
+    async fn usage_on_agent(&self, job: &JobObject, tasks: &[&TaskRecord]) -> Vec<TaskUsage> {
+        let samples = self.sample_twice(job, tasks[0]).await;
+        let describe = |task: &&TaskRecord| {
+            let [earlier, later] =
+                samples.as_ref().map_or([None; 2], |both| both.each_ref().map(|all| all.get(&task.id)));
+            let used_memory_mib = later.and_then(|sample| sample.resident_mib);
+            let problem = match &samples {
+                Err(error) => Some(error.message.clone()),
+                Ok(_) if used_memory_mib.is_none() && later.is_some() => {
+                    Some("its agent has neither the isolator cgroups/mem nor posix/mem".into())
+                }
+                Ok(_) => None,
+            };
+            TaskUsage {
+                job: job.job.name.clone(),
+                label: (*task).into(),
+                gpus: task.gpus,
+                cpu_millis: task.cpu_millis,
+                used_cpu_millis: earlier.zip(later).and_then(|(earlier, later)| cpu_millis(earlier, later)),
+                memory_mib: task.memory_mib,
+                used_memory_mib,
+                peak_memory_mib: task.peak_memory_mib.max(used_memory_mib),
+                problem,
+            }
+        };
+        tasks.iter().map(describe).collect()
+    }
+
+    async fn sample_twice(&self, job: &JobObject, task: &TaskRecord) -> Result<[Samples; 2], AccessError> {
+        let address = self.sandbox_of(job, task).await?.agent_address;
+        let sample = async {
+            let api = agent_api(self.settings.agent_scheme, &address)?;
+            let earlier = containers::sample(&self.settings.agent_http, api.clone()).await?;
+            tokio::time::sleep(TIME_BETWEEN_SAMPLES).await;
+            Ok([earlier, containers::sample(&self.settings.agent_http, api).await?])
+        };
+        sample.await.map_err(|error| AccessError::of_agent(&address, &error))
+    }
+}
+
+/// Without cgroups, the time of a process that has ended is no longer counted. The cast makes that 0.
+fn cpu_millis(earlier: &Sample, later: &Sample) -> Option<u64> {
+    let rate = (later.cpu_seconds? - earlier.cpu_seconds?) / (later.time - earlier.time);
+    rate.is_finite().then_some((rate * 1000.0) as u64)
+}

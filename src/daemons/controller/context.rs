@@ -1,0 +1,33 @@
+//! The settings and clients that every part of the controller shares.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kube::Client;
+
+use super::metrics::Metrics;
+use gpujob_edges::mesos::directory::Directory;
+use gpujob_edges::mesos::discovery::Masters;
+use gpujob_edges::mesos::http::Http;
+use gpujob_edges::mesos::session::Identity;
+use gpujob_edges::store::Store;
+use gpujob_engine::config::Config;
+
+pub struct Controller {
+    pub client: Client,
+    /// This namespace holds the Lease and the framework id.
+    pub namespace: String,
+    /// This name tells this replica from the others.
+    pub instance: String,
+    pub lease_duration: Duration,
+    pub config: Config,
+    pub masters: Masters,
+    pub identity: Identity,
+    pub master_http: Http,
+    pub agent_http: Http,
+    pub directory: Directory,
+    pub store: Option<Store>,
+    /// A master that says nothing for this long is given up, and the controller subscribes again.
+    pub silence: Duration,
+    pub metrics: Arc<Metrics>,
+}

@@ -1,0 +1,204 @@
+//! Prometheus metrics. No label names a job, so the number of series does not grow with the number of jobs.
+
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+
+use prometheus_client::encoding::{prometheus_text, text as open_metrics};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Metric, Registry};
+use tokio::time::Instant;
+
+use gpujob_core::engine_io::{Gauges, Measurement};
+
+/// A family of metrics with one label.
+type Labelled<M> = Family<[(&'static str, String); 1], M>;
+
+const PHASES: [&str; 5] = ["Pending", "Running", "Suspended", "Succeeded", "Failed"];
+
+pub struct Metrics {
+    registry: Registry,
+    leader: Gauge,
+    connected: Gauge,
+    quarantined: Gauge,
+    jobs: Labelled<Gauge>,
+    waiting: Labelled<Gauge>,
+    gpus: Labelled<Gauge>,
+    gpu_seconds: Labelled<Counter<f64, AtomicU64>>,
+    failures: Labelled<Counter>,
+    offers: Labelled<Counter>,
+    queue_wait: Histogram,
+    launch_latency: Histogram,
+    last_sample: Mutex<Option<Sample>>,
+}
+
+/// The gauges as they were last set. GPU seconds are counted from one sample to the next.
+struct Sample {
+    taken: Instant,
+    gauges: Gauges,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let mut registry = Registry::with_prefix("gpujob");
+        Self {
+            leader: register(&mut registry, "leader", "1 on the replica that leads", Gauge::default()),
+            connected: register(
+                &mut registry,
+                "mesos_connected",
+                "1 while subscribed to a Mesos master",
+                Gauge::default(),
+            ),
+            quarantined: register(&mut registry, "quarantined_agents", "Agents that are quarantined", Gauge::default()),
+            jobs: register(&mut registry, "jobs", "GpuJobs by phase", Family::default()),
+            waiting: register(
+                &mut registry,
+                "waiting_jobs",
+                "Unfinished GpuJobs without a task, by reason",
+                Family::default(),
+            ),
+            gpus: register(&mut registry, "gpus_held", "GPUs that tasks hold", Family::default()),
+            gpu_seconds: register(
+                &mut registry,
+                "gpu_seconds",
+                "GPUs multiplied by the seconds they were held",
+                Family::default(),
+            ),
+            failures: register(
+                &mut registry,
+                "attempt_failures",
+                "Attempts that failed or were lost",
+                Family::default(),
+            ),
+            offers: register(&mut registry, "offers", "Offers answered, as used or declined", Family::default()),
+            queue_wait: register(
+                &mut registry,
+                "queue_wait_seconds",
+                "From joining the queue to the launch",
+                Histogram::new(exponential_buckets(1.0, 4.0, 10)),
+            ),
+            launch_latency: register(
+                &mut registry,
+                "launch_latency_seconds",
+                "From an offer to its launch",
+                Histogram::new(exponential_buckets(0.005, 2.0, 12)),
+            ),
+            last_sample: Mutex::default(),
+            registry,
+        }
+    }
+}
+
+impl Metrics {
+    pub fn record(&self, measurement: Measurement) {
+        match measurement {
+            Measurement::Launched { queued, latency } => {
+                self.queue_wait.observe(queued.as_secs_f64());
+                self.launch_latency.observe(latency.as_secs_f64());
+            }
+            Measurement::Failed { reason } => {
+                self.failures.get_or_create(&[("reason", reason.to_string())]).inc();
+            }
+            Measurement::OffersAnswered { used, unused } => {
+                self.offers.get_or_create(&[("answer", "used".into())]).inc_by(used);
+                self.offers.get_or_create(&[("answer", "declined".into())]).inc_by(unused);
+            }
+        }
+    }
+
+    /// A standby passes `None`, so that it reports no gauge that a sum over the replicas would count twice.
+    pub fn set_gauges(&self, gauges: Option<Gauges>) {
+        let Ok(mut last_sample) = self.last_sample.lock() else { return };
+        if let Some(sample) = last_sample.take() {
+            self.add_gpu_seconds_since(&sample);
+        }
+        self.jobs.clear();
+        self.waiting.clear();
+        self.gpus.clear();
+        let Some(gauges) = gauges else {
+            self.leader.set(0);
+            self.connected.set(0);
+            self.quarantined.set(0);
+            return;
+        };
+        self.set_leader_gauges(&gauges);
+        *last_sample = Some(Sample { taken: Instant::now(), gauges });
+    }
+
+    fn add_gpu_seconds_since(&self, sample: &Sample) {
+        let seconds = sample.taken.elapsed().as_secs_f64();
+        for (namespace, gpus) in &sample.gauges.gpus_by_namespace {
+            self.gpu_seconds.get_or_create(&[("job_namespace", namespace.clone())]).inc_by(*gpus as f64 * seconds);
+        }
+    }
+
+    fn set_leader_gauges(&self, gauges: &Gauges) {
+        self.leader.set(1);
+        self.connected.set(gauges.connected.into());
+        self.quarantined.set(gauges.quarantined_agents.try_into().unwrap_or(i64::MAX));
+        for phase in PHASES {
+            let count = gauges.jobs_by_phase.get(phase).copied().unwrap_or(0);
+            self.jobs.get_or_create(&[("phase", phase.into())]).set(count);
+        }
+        for (reason, count) in &gauges.waiting_by_reason {
+            self.waiting.get_or_create(&[("reason", reason.clone())]).set(*count);
+        }
+        for (namespace, gpus) in &gauges.gpus_by_namespace {
+            let count = i64::try_from(*gpus).unwrap_or(i64::MAX);
+            self.gpus.get_or_create(&[("job_namespace", namespace.clone())]).set(count);
+        }
+    }
+
+    pub fn encode(&self, format: Format) -> String {
+        let mut text = String::new();
+        // Writing to a string cannot fail.
+        let _ = match format {
+            Format::OpenMetrics => open_metrics::encode(&mut text, &self.registry),
+            Format::PrometheusText => prometheus_text::encode(&mut text, &self.registry),
+        };
+        text
+    }
+}
+
+/// The two formats spell a whole bucket bound differently, as `1.0` and `1`. Prometheus 2 takes those for different
+/// series, and the series that it has stored are spelt as in OpenMetrics.
+#[derive(Clone, Copy)]
+pub enum Format {
+    OpenMetrics,
+    PrometheusText,
+}
+
+impl Format {
+    /// Prometheus asks for OpenMetrics. Every other scraper and linter reads the older format.
+    pub fn for_accept_header(accept: &str) -> Self {
+        if accept.contains("application/openmetrics-text") { Self::OpenMetrics } else { Self::PrometheusText }
+    }
+
+    pub fn content_type(self) -> &'static str {
+        match self {
+            Self::OpenMetrics => "application/openmetrics-text; version=1.0.0; charset=utf-8",
+            Self::PrometheusText => "text/plain; version=0.0.4",
+        }
+    }
+}
+
+fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn prometheus_gets_the_series_that_it_has_stored() {
+        let accept = "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5,*/*;q=0.1";
+        let scraped = Metrics::default().encode(Format::for_accept_header(accept));
+        assert!(scraped.contains("gpujob_queue_wait_seconds_bucket{le=\"4.0\"} 0\n"), "{scraped}");
+        assert!(scraped.ends_with("# EOF\n"));
+        assert!(!Metrics::default().encode(Format::for_accept_header("*/*")).contains("# EOF"));
+    }
+}

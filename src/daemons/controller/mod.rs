@@ -1,0 +1,53 @@
+//! Joins Kubernetes, Mesos and the engine.
+
+mod connection;
+mod context;
+mod crd_check;
+mod effects;
+mod engine_loop;
+mod history;
+mod inbox;
+mod limiter;
+pub mod metrics;
+pub mod probes;
+mod store;
+mod term;
+
+pub use context::Controller;
+
+use gpujob_edges::kubernetes::lease::Election;
+
+impl Controller {
+    /// Leads whenever it can, until `shutdown`. Tasks keep running after that.
+    pub async fn run(&self, shutdown: impl Future<Output = ()>) {
+        let mut election = Election::new(
+            self.client.clone(),
+            &self.namespace,
+            &self.identity.name,
+            &self.instance,
+            self.lease_duration,
+        );
+        tokio::select! {
+            biased;
+            () = shutdown => {}
+            () = self.lead_whenever_elected(&mut election) => {}
+        }
+        election.release().await;
+    }
+
+    async fn lead_whenever_elected(&self, election: &mut Election) {
+        loop {
+            tracing::info!(instance = self.instance, "standing by");
+            self.metrics.set_gauges(None);
+            let acquired_at = election.acquire().await;
+            tracing::info!("leading");
+            // A term spawns nothing, so dropping it stops all of it. `biased` checks the Lease's deadline before each
+            // poll of the term, so the term does not act late even after the process was paused.
+            tokio::select! {
+                biased;
+                () = election.renew_until_lost(acquired_at) => tracing::warn!("the lease could not be renewed"),
+                () = term::run(self) => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Carries out the effects that need the store: finding an upload, and archiving a task's output.
+
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt, future, stream};
+use tokio::time::timeout;
+
+use super::context::Controller;
+use gpujob_core::engine_io::{Input, ReferenceRead};
+use gpujob_core::model::hidden::Hidden;
+use gpujob_core::model::ids::{JobRef, TaskId};
+use gpujob_core::model::references::{Contents, UPLOAD_URI};
+use gpujob_core::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_FOLDER, OWN_STDERR};
+use gpujob_core::model::task::LaunchedTask;
+use gpujob_core::model::time::Moment;
+use gpujob_edges::clock;
+use gpujob_edges::kubernetes::{ClusterError, namespaces, reads};
+use gpujob_edges::mesos::http::HttpError;
+use gpujob_edges::mesos::sandbox::{Chunk, PlainFile, Sandbox};
+use gpujob_edges::store::logs::ArchivedFile;
+use gpujob_edges::store::uploads::UploadKey;
+use gpujob_edges::store::{Store, StoreError};
+
+/// An offer may be held for the answer.
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(8);
+const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+/// Of a longer file only the end is archived, so that one task cannot fill the store.
+const MAX_ARCHIVED_BYTES: u64 = 1 << 30;
+/// Deleting a namespace and creating it again takes longer than this.
+const LATE_AFTER: Duration = Duration::from_secs(4);
+const NO_STORE: &str = "the controller has no --store";
+
+pub async fn read_upload(controller: &Controller, read: ReferenceRead) -> Option<Input> {
+    let found = timeout(UPLOAD_TIMEOUT, find_upload(controller, &read)).await;
+    let result = found.unwrap_or_else(|_| Err("the store does not answer".into()));
+    Some(Input::ReferenceRead { read, result })
+}
+
+async fn find_upload(controller: &Controller, read: &ReferenceRead) -> Result<Option<Contents>, String> {
+    let store = controller.store.as_ref().ok_or(NO_STORE)?;
+    let key = UploadKey { namespace: read.namespace.clone(), digest: read.name.1.parse()? };
+    let created = namespaces::creation_time(controller.client.clone(), &key.namespace).await;
+    let Some(created) = created.map_err(|error| error.to_string())? else { return Ok(None) };
+    let uri = store.upload_uri(&key, created, clock::wall()).await.map_err(|error| error.to_string())?;
+    Ok(uri.map(|uri| Contents { version: String::new(), data: Hidden([(UPLOAD_URI.into(), uri.into())].into()) }))
+}
+
+#[derive(Debug, thiserror::Error)]
+enum ArchiveError {
+    #[error("its agent cannot be read: {0}")]
+    Agent(#[from] HttpError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("its namespace cannot be read: {0}")]
+    Cluster(#[from] ClusterError),
+}
+
+pub async fn archive(controller: &Controller, task_id: TaskId, known: Option<Box<LaunchedTask>>) -> Option<Input> {
+    let archived = timeout(ARCHIVE_TIMEOUT, Box::pin(find_and_archive(controller, &task_id, known))).await;
+    let result = archived.unwrap_or_else(|_| Err("the copy did not end in time".into()));
+    Some(Input::Archived { task_id, result })
+}
+
+async fn find_and_archive(
+    controller: &Controller,
+    task_id: &TaskId,
+    known: Option<Box<LaunchedTask>>,
+) -> Result<(), String> {
+    let store = controller.store.as_ref().ok_or(NO_STORE)?;
+    let task = match known {
+        Some(task) => *task,
+        // The master keeps a task until its end is acknowledged. So one that it lacks has been archived before.
+        None => match controller.directory.task(task_id).await? {
+            Some(known) if known.has_agent => known.task,
+            Some(_) | None => return Ok(()),
+        },
+    };
+    let copied = copy_output(controller, store, &task).await;
+    if matches!(copied, Err(ArchiveError::Store(_))) {
+        store.make_room(clock::wall()).await;
+    }
+    copied.map_err(|error| error.to_string())
+}
+
+async fn copy_output(controller: &Controller, store: &Store, task: &LaunchedTask) -> Result<(), ArchiveError> {
+    let sandbox = Sandbox::new(&controller.agent_http, controller.masters.scheme(), &task.sandbox)?;
+    let mut sources = sandbox.plain_files("", &[MESOS_STDOUT, MESOS_STDERR]).await?;
+    sources.extend(sandbox.plain_files(OWN_FOLDER, &[OWN_STDERR, OWN_BOTH]).await?);
+    let first_chunks = future::try_join_all(sources.iter().map(PlainFile::first_chunk)).await?;
+    let mut files = Vec::new();
+    let mut contents = Vec::new();
+    for (source, chunk) in sources.iter().zip(first_chunks) {
+        let Some(Chunk { bytes, file_size }) = chunk else { continue };
+        let skipped = file_size.saturating_sub(MAX_ARCHIVED_BYTES);
+        files.push(ArchivedFile { name: source.path().into(), size: file_size - skipped, skipped });
+        if bytes.len() as u64 == file_size {
+            contents.push(stream::iter([Ok(bytes)]).boxed());
+        } else {
+            contents.push(source.read_range(skipped..file_size).boxed());
+        }
+    }
+    let last_written = Moment(sources.iter().map(|source| source.modified).max().unwrap_or(0).saturating_mul(1000));
+    // Without files, the task never had a sandbox or that is gone. An archive from an earlier try then has to stay.
+    if files.is_empty() || is_of_earlier_namespace(controller, &task.job, last_written).await? {
+        return Ok(());
+    }
+    store.archive_output(&task.job, &task.label, &files, stream::iter(contents).flatten().err_into()).await
+}
+
+/// A namespace owns the archives that are written after its creation. So output is not archived once its namespace's
+/// name has passed to another.
+async fn is_of_earlier_namespace(
+    controller: &Controller,
+    job: &JobRef,
+    last_written: Moment,
+) -> Result<bool, ClusterError> {
+    if clock::wall().since(last_written) < LATE_AFTER {
+        return Ok(false);
+    }
+    let client = &controller.client;
+    let created = namespaces::creation_time(client.clone(), &job.namespace).await?;
+    if created.is_none_or(|created| created <= last_written) {
+        return Ok(false);
+    }
+    // The agent's clock may be behind, and a job that exists is of the present namespace whatever the times say.
+    let present = reads::job_if_any(client.clone(), &job.namespace, &job.name).await?;
+    Ok(present.is_none_or(|present| present.job.uid != job.uid))
+}

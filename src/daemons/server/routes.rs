@@ -1,0 +1,294 @@
+//! The paths that the server answers. Each handler has its caller authorized before it does any work.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::ws::WebSocketUpgrade;
+use axum::extract::ws::rejection::WebSocketUpgradeRejection;
+use axum::extract::{FromRequestParts, Path, Query, State};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use futures::StreamExt;
+use http::HeaderMap;
+use http::header::{CONTENT_TYPE, ORIGIN, X_CONTENT_TYPE_OPTIONS};
+use http::request::Parts;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::authentication::{Authenticator, Caller};
+use super::authorization::{Action, Authorizer};
+use super::limiter::{Limiter, Permit};
+use super::listener::ClientCertificates;
+use super::uploads::Uploads;
+use super::websocket;
+use gpujob_client::access::protocol::{
+    API_PATH, FilesAction, FilesQuery, GROUP, LogQuery, PartQuery, SIZE_HEADER, START_HEADER, SessionQuery,
+    UploadRequest,
+};
+use gpujob_client::access::{Access, AccessError, ErrorKind, JobName};
+use gpujob_core::model::ids::{is_dns_label, is_subdomain};
+use gpujob_edges::store::uploads::{Arriving, UploadKey};
+
+/// A browser that reaches this through `kubectl proxy` must not take a job's file for a page.
+const BYTES: [(http::HeaderName, &str); 2] =
+    [(CONTENT_TYPE, "application/octet-stream"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
+const MAX_REQUEST_BYTES: usize = 4096;
+
+pub struct Services {
+    pub authenticator: Authenticator,
+    pub authorizer: Authorizer,
+    pub access: Access,
+    pub listings: Limiter,
+    pub log_reads: Limiter,
+    pub transfers: Limiter,
+    pub samples: Limiter,
+    pub sessions: Limiter,
+    /// `None` without a store.
+    pub uploads: Option<Uploads>,
+}
+
+type Shared = State<Arc<Services>>;
+type Answer = Result<Response, AccessError>;
+
+pub fn router(services: Arc<Services>) -> Router {
+    let namespaced = |rest: &str| format!("{API_PATH}/namespaces/{{namespace}}/{rest}");
+    Router::new()
+        // Readiness says nothing of Mesos or the store. While this API is down, no namespace finishes deleting.
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(async |services: Shared| services.authenticator.check_ready().map(|()| "ok\n")))
+        .route(API_PATH, get(discovery))
+        .route(&namespaced("gpujobs/{name}/log"), get(log))
+        .route(&namespaced("gpujobs/{name}/files"), get(files))
+        .route(&namespaced("gpujobs/{name}/usage"), get(usage))
+        .route(&namespaced("gpujobs/{name}/exec"), get(exec))
+        .route(&namespaced("gpujobs/{name}/portforward"), get(port_forward))
+        .route(&namespaced("uploads"), post(create_upload))
+        .route(&namespaced("uploads/{digest}"), get(get_upload).put(put_part))
+        .with_state(services)
+}
+
+impl FromRequestParts<Arc<Services>> for Caller {
+    type Rejection = AccessError;
+
+    async fn from_request_parts(request: &mut Parts, services: &Arc<Services>) -> Result<Self, AccessError> {
+        let certificates = request.extensions.get::<ClientCertificates>().map_or(&[][..], |shown| &shown.0);
+        services.authenticator.caller(certificates, &request.headers)
+    }
+}
+
+impl Services {
+    /// The turn comes first, so that the limiter also bounds the reviews that the API server is asked for.
+    async fn admit_to_job(
+        &self,
+        limiter: &Limiter,
+        caller: Caller,
+        verb: &'static str,
+        path: (String, String),
+        subresource: &'static str,
+    ) -> Result<(JobName, Permit), AccessError> {
+        let job = job_name(path)?;
+        let permit = limiter.admit(&job.namespace).await?;
+        self.authorize_job(caller, verb, &job, subresource).await?;
+        Ok((job, permit))
+    }
+
+    async fn authorize_job(
+        &self,
+        caller: Caller,
+        verb: &'static str,
+        job: &JobName,
+        subresource: &'static str,
+    ) -> Result<(), AccessError> {
+        let action = Action {
+            verb,
+            resource: "gpujobs",
+            subresource: Some(subresource),
+            namespace: job.namespace.clone(),
+            name: Some(job.name.clone()),
+        };
+        self.authorizer.check(caller, action).await
+    }
+
+    /// A WebSocket opens with a GET, so the API server has checked only `get`, which many roles have for everything.
+    async fn authorize_session(
+        &self,
+        caller: Caller,
+        headers: &HeaderMap,
+        path: (String, String),
+        subresource: &'static str,
+    ) -> Result<(JobName, Permit), AccessError> {
+        // Any page in a browser could otherwise open one through `kubectl proxy`.
+        if headers.contains_key(ORIGIN) {
+            return Err(ErrorKind::Forbidden.error("a web page may not open a session"));
+        }
+        let job = job_name(path)?;
+        self.authorize_job(caller, "create", &job, subresource).await?;
+        let too_many = "the gpujob server has too many sessions open, in this namespace or in all; close some";
+        let permit = self.sessions.try_acquire(&job.namespace).ok_or_else(|| ErrorKind::Failed.error(too_many))?;
+        Ok((job, permit))
+    }
+
+    async fn authorize_upload(
+        &self,
+        caller: Caller,
+        verb: &'static str,
+        namespace: &str,
+        digest: Option<&str>,
+    ) -> Result<&Uploads, AccessError> {
+        if !is_dns_label(namespace) {
+            return Err(ErrorKind::Invalid.error("that is not the name of a namespace"));
+        }
+        let action = Action {
+            verb,
+            resource: "uploads",
+            subresource: None,
+            namespace: namespace.into(),
+            name: digest.map(Into::into),
+        };
+        self.authorizer.check(caller, action).await?;
+        let no_store =
+            "the gpujob server has no store; whoever runs the cluster has to set --store (in Helm, store.url)";
+        self.uploads.as_ref().ok_or_else(|| ErrorKind::Failed.error(no_store))
+    }
+}
+
+fn job_name((namespace, name): (String, String)) -> Result<JobName, AccessError> {
+    if !is_dns_label(&namespace) || !is_subdomain(&name) {
+        return Err(ErrorKind::Invalid.error("that is not the name of a namespace and a job"));
+    }
+    Ok(JobName { namespace, name })
+}
+
+fn json_answer(value: impl Serialize, permit: Permit) -> Answer {
+    let json = serde_json::to_vec(&value).map_err(|error| ErrorKind::Failed.error(error))?;
+    Ok(([(CONTENT_TYPE, "application/json")], permit.until_sent(json.into())).into_response())
+}
+
+fn upload_key(namespace: String, digest: &str) -> Result<UploadKey, AccessError> {
+    let digest = digest.parse().map_err(|problem| ErrorKind::Invalid.error(format!("an upload's name {problem}")))?;
+    Ok(UploadKey { namespace, digest })
+}
+
+async fn discovery(_: Caller) -> Json<Value> {
+    let resource = |name: &str, kind: &str, verbs: &[&str]| json!({"name": name, "singularName": "", "namespaced": true, "kind": kind, "verbs": verbs});
+    Json(json!({
+        "apiVersion": "v1",
+        "kind": "APIResourceList",
+        "groupVersion": format!("{GROUP}/v1"),
+        "resources": [
+            resource("gpujobs/log", "GpuJobLog", &["get"]),
+            resource("gpujobs/files", "GpuJobFiles", &["create", "get"]),
+            resource("gpujobs/usage", "GpuJobUsage", &["get"]),
+            resource("gpujobs/exec", "GpuJobExec", &["create", "get"]),
+            resource("gpujobs/portforward", "GpuJobPortForward", &["create", "get"]),
+            resource("uploads", "Upload", &["create", "get", "update"]),
+        ],
+    }))
+}
+
+async fn log(
+    caller: Caller,
+    services: Shared,
+    Path(path): Path<(String, String)>,
+    Query(query): Query<LogQuery>,
+) -> Answer {
+    let (job, permit) = services.admit_to_job(&services.log_reads, caller, "get", path, "log").await?;
+    if query.launch.is_none() {
+        return json_answer(services.access.tasks(&job, &query).await?, permit);
+    }
+    let piece = services.access.read_log(&job, &query).await?;
+    let place = [(START_HEADER, piece.start.to_string()), (SIZE_HEADER, piece.file_size.to_string())];
+    Ok((BYTES, place, permit.until_sent(piece.bytes)).into_response())
+}
+
+async fn files(
+    caller: Caller,
+    services: Shared,
+    Path(path): Path<(String, String)>,
+    Query(query): Query<FilesQuery>,
+) -> Answer {
+    let limiter = match query.action {
+        FilesAction::List | FilesAction::Open => &services.listings,
+        FilesAction::Read | FilesAction::Close => &services.transfers,
+    };
+    // Files hold what a shell in the task would show, and reading a workspace starts a job. So `get` is not enough.
+    let (job, permit) = services.admit_to_job(limiter, caller, "create", path, "files").await?;
+    let access = &services.access;
+    match query.action {
+        FilesAction::List | FilesAction::Open => json_answer(access.list_files(&job, &query).await?, permit),
+        FilesAction::Read => {
+            let part = access.read_file(&job, &query).await?;
+            let content = part.content.map(move |bytes| {
+                let _held_with_the_stream = &permit;
+                bytes
+            });
+            Ok((BYTES, [(SIZE_HEADER, part.file_size.to_string())], Body::from_stream(content)).into_response())
+        }
+        FilesAction::Close => Ok(access.close_files(&job, &query).await?.into_response()),
+    }
+}
+
+async fn usage(caller: Caller, services: Shared, Path(path): Path<(String, String)>) -> Answer {
+    let (job, permit) = services.admit_to_job(&services.samples, caller, "get", path, "usage").await?;
+    json_answer(services.access.usage(&job).await?, permit)
+}
+
+async fn exec(
+    caller: Caller,
+    services: Shared,
+    headers: HeaderMap,
+    Path(path): Path<(String, String)>,
+    Query(query): Query<SessionQuery>,
+    upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
+) -> Answer {
+    let (job, permit) = services.authorize_session(caller, &headers, path, "exec").await?;
+    let upgrade = upgrade
+        .map_err(|_| ErrorKind::Invalid.error("exec needs a WebSocket; a proxy on the way may not pass those on"))?;
+    Ok(websocket::accept(upgrade, services.access.exec(&job, &query).await?, permit))
+}
+
+async fn port_forward(
+    caller: Caller,
+    services: Shared,
+    headers: HeaderMap,
+    Path(path): Path<(String, String)>,
+    Query(query): Query<SessionQuery>,
+    upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
+) -> Answer {
+    let (job, permit) = services.authorize_session(caller, &headers, path, "portforward").await?;
+    Ok(match upgrade {
+        Ok(upgrade) => websocket::accept(upgrade, services.access.connect(&job, &query).await?, permit),
+        Err(_) => Json(services.access.port_target(&job, &query).await?).into_response(),
+    })
+}
+
+async fn create_upload(caller: Caller, services: Shared, Path(namespace): Path<String>, body: Body) -> Answer {
+    let uploads = services.authorize_upload(caller, "create", &namespace, None).await?;
+    let body = axum::body::to_bytes(body, MAX_REQUEST_BYTES).await.map_err(|error| ErrorKind::Invalid.error(error))?;
+    let request: UploadRequest = serde_json::from_slice(&body).map_err(|error| ErrorKind::Invalid.error(error))?;
+    // Without a digest, the request only asks for the limit. `run` does that before it creates the namespace.
+    let created = match request.digest {
+        Some(_) => services.access.namespace_created(&namespace).await?,
+        None => gpujob_edges::clock::wall(),
+    };
+    Ok(Json(uploads.create(namespace, created, request).await?).into_response())
+}
+
+async fn get_upload(caller: Caller, services: Shared, Path((namespace, digest)): Path<(String, String)>) -> Answer {
+    let uploads = services.authorize_upload(caller, "get", &namespace, Some(&digest)).await?;
+    let created = services.access.namespace_created(&namespace).await?;
+    Ok(Json(uploads.get(upload_key(namespace, &digest)?, created).await?).into_response())
+}
+
+async fn put_part(
+    caller: Caller,
+    services: Shared,
+    Path((namespace, digest)): Path<(String, String)>,
+    Query(query): Query<PartQuery>,
+    body: Body,
+) -> Answer {
+    let uploads = services.authorize_upload(caller, "update", &namespace, Some(&digest)).await?;
+    let upload = Arriving { key: upload_key(namespace, &digest)?, size: query.size };
+    Ok(uploads.put_part(&upload, query.part, body).await?.into_response())
+}

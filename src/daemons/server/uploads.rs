@@ -1,0 +1,204 @@
+//! Takes the parts of uploads, and joins them in the background, since that can take longer than a request may.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use axum::body::Body;
+use futures::future::{BoxFuture, Shared};
+use futures::{FutureExt, TryStreamExt};
+use moka::sync::Cache;
+use tokio::time::timeout;
+
+use super::limiter::Limiter;
+use gpujob_client::access::protocol::{UploadRequest, UploadState};
+use gpujob_client::access::{AccessError, ErrorKind};
+use gpujob_core::api::quantity::format_mebibytes;
+use gpujob_core::model::retention::Stored;
+use gpujob_core::model::time::Moment;
+use gpujob_core::model::upload::UploadDigest;
+use gpujob_edges::store::uploads::{Arriving, Assembly, UploadKey};
+use gpujob_edges::store::{Store, StoreError};
+
+/// These bound the server's memory.
+const PARTS_AT_ONCE: usize = 8;
+const PARTS_PER_NAMESPACE: usize = 3;
+const ASSEMBLIES_AT_ONCE: usize = 2;
+const ASSEMBLIES_PER_NAMESPACE: usize = 1;
+/// An assembly that has begun before all parts are there gives up when one takes longer than this.
+const WAIT_FOR_PART: Duration = Duration::from_secs(3);
+const WAIT_FOR_ASSEMBLY: Duration = Duration::from_secs(20);
+/// The other parts that were on their way when one failed have arrived by then.
+const FAILURE_LIFETIME: Duration = Duration::from_secs(60);
+/// The command hears of a failure within this, and sends no further part. A later part belongs to a new try, which may have
+/// begun at another replica.
+const TIME_TO_HEAR_OF_FAILURE: Duration = Duration::from_secs(2);
+const FAILURES_KEPT: u64 = 1000;
+
+type Assembling = Shared<BoxFuture<'static, Result<Assembly, StoreError>>>;
+
+pub struct Uploads {
+    store: Store,
+    max_bytes: u64,
+    parts: Limiter,
+    assemblies: Arc<Assemblies>,
+}
+
+struct Assemblies {
+    under_way: Mutex<BTreeMap<Arriving, Assembling>>,
+    permits: Limiter,
+    /// The uploads that the store has lately failed to take. Each keeps no parts until its command starts again.
+    failures: Cache<Arriving, (Instant, StoreError)>,
+}
+
+impl Assemblies {
+    /// The parts of an upload that does not fit would keep every other upload and archive out of the store.
+    async fn give_up(&self, store: &Store, upload: &Arriving, error: &StoreError) {
+        self.failures.insert(upload.clone(), (Instant::now(), error.clone()));
+        self.free_room(store, upload).await;
+    }
+
+    async fn free_room(&self, store: &Store, upload: &Arriving) {
+        // A store that is away cannot delete them either, and the upload can then go on later.
+        store.delete_parts(upload).await.ok();
+        store.make_room(gpujob_edges::clock::wall()).await;
+    }
+
+    fn under_way(&self) -> MutexGuard<'_, BTreeMap<Arriving, Assembling>> {
+        self.under_way.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Uploads {
+    pub fn new(store: Store, max_bytes: u64) -> Self {
+        let assemblies = Assemblies {
+            under_way: Mutex::default(),
+            permits: Limiter::new(ASSEMBLIES_AT_ONCE, ASSEMBLIES_PER_NAMESPACE),
+            failures: Cache::builder().time_to_live(FAILURE_LIFETIME).max_capacity(FAILURES_KEPT).build(),
+        };
+        Self {
+            store,
+            max_bytes,
+            parts: Limiter::new(PARTS_AT_ONCE, PARTS_PER_NAMESPACE),
+            assemblies: Arc::new(assemblies),
+        }
+    }
+
+    fn state(&self, stored: bool, missing_parts: Vec<u64>) -> UploadState {
+        UploadState { max_bytes: self.max_bytes, stored, missing_parts }
+    }
+
+    fn too_large(&self) -> AccessError {
+        let limit = format_mebibytes(self.max_bytes >> 20);
+        ErrorKind::TooLarge.error(format!("an upload may have at most {limit}, by the server's --max-upload"))
+    }
+
+    pub async fn get(&self, key: UploadKey, namespace_created: Moment) -> Result<UploadState, AccessError> {
+        if !self.store.has_upload(&key, namespace_created).await? {
+            return Err(ErrorKind::NotFound.error(format!("namespace {} has no upload {}", key.namespace, key.digest)));
+        }
+        Ok(self.state(true, Vec::new()))
+    }
+
+    pub async fn create(
+        &self,
+        namespace: String,
+        namespace_created: Moment,
+        request: UploadRequest,
+    ) -> Result<UploadState, AccessError> {
+        if request.size > self.max_bytes {
+            return Err(self.too_large());
+        }
+        let Some(digest) = request.digest else { return Ok(self.state(false, Vec::new())) };
+        let key = UploadKey { namespace, digest };
+        // A job is about to name it, so it must not expire now.
+        self.store.mark_used(&Stored::Upload { namespace: key.namespace.clone(), digest: key.digest.clone() }).await?;
+        let upload = Arriving { key, size: request.size };
+        self.assemblies.failures.invalidate(&upload);
+        self.store.delete_inherited_parts(&upload, namespace_created).await?;
+        // The parts are listed first, since they are gone right after the whole is stored.
+        let arrived = self.store.parts_of(&upload).await?;
+        if self.store.has_upload(&upload.key, namespace_created).await? {
+            return Ok(self.state(true, Vec::new()));
+        }
+        let missing: Vec<u64> = (0..upload.part_count()).filter(|number| !arrived.contains(number)).collect();
+        if !missing.is_empty() {
+            // An idle server keeps pace with a fast client, which then has hardly any wait at the end.
+            if self.assemblies.under_way().is_empty() {
+                drop(self.assemble(&upload, WAIT_FOR_PART));
+            }
+            return Ok(self.state(false, missing));
+        }
+        match timeout(WAIT_FOR_ASSEMBLY, self.assemble(&upload, Duration::ZERO)).await {
+            Ok(Ok(Assembly::Stored)) => Ok(self.state(true, Vec::new())),
+            Ok(Ok(Assembly::PartMissing)) | Err(_) => Ok(self.state(false, Vec::new())),
+            Ok(Ok(Assembly::Mismatch(actual))) => Err(self.refuse(&upload, &actual).await),
+            Ok(Err(error)) => Err(error.into()),
+        }
+    }
+
+    async fn refuse(&self, upload: &Arriving, actual: &UploadDigest) -> AccessError {
+        if let Err(error) = self.store.delete_parts(upload).await {
+            return error.into();
+        }
+        ErrorKind::Refused
+            .error(format!("the bytes that were sent have the digest {actual}, and not {}", upload.key.digest))
+    }
+
+    /// Starts the assembly unless this replica has begun it. It goes on whether or not anybody waits for it.
+    fn assemble(&self, upload: &Arriving, patience: Duration) -> Assembling {
+        let start = || {
+            let (store, assemblies, upload) = (self.store.clone(), self.assemblies.clone(), upload.clone());
+            let task = tokio::spawn(async move {
+                let permit = assemblies.permits.acquire(&upload.key.namespace).await;
+                let result = store.assemble(&upload, patience).await;
+                drop(permit);
+                if let Err(error) = &result {
+                    assemblies.give_up(&store, &upload, error).await;
+                }
+                assemblies.under_way().remove(&upload);
+                if matches!(result, Ok(Assembly::Stored)) {
+                    // Parts that this fails to delete expire with the abandoned ones.
+                    tokio::spawn(async move { store.delete_parts(&upload).await });
+                }
+                result
+            });
+            async { task.await.map_err(std::io::Error::from)? }.boxed().shared()
+        };
+        self.assemblies.under_way().entry(upload.clone()).or_insert_with(start).clone()
+    }
+
+    pub async fn put_part(&self, upload: &Arriving, number: u64, body: Body) -> Result<(), AccessError> {
+        if upload.size > self.max_bytes {
+            return Err(self.too_large());
+        }
+        let began = Instant::now();
+        let size = upload.part_size(number) as usize;
+        let wrong_size =
+            || ErrorKind::Invalid.error(format!("part {number} of {} bytes has {size} of them", upload.size));
+        let _permit = self.parts.admit(&upload.key.namespace).await?;
+        let mut part = Vec::with_capacity(size);
+        let mut pieces = body.into_data_stream();
+        while let Some(piece) = pieces.try_next().await.map_err(|error| ErrorKind::Outage.error(error))? {
+            if part.len() + piece.len() > size {
+                return Err(wrong_size());
+            }
+            part.extend_from_slice(&piece);
+        }
+        if part.is_empty() || part.len() < size {
+            return Err(wrong_size());
+        }
+        let stored = self.store.put_part(upload, number, part).await;
+        // Another part may have failed meanwhile, and this one has then taken some of the room that was freed.
+        if let Some((failed, error)) = self.assemblies.failures.get(upload)
+            && began < failed + TIME_TO_HEAR_OF_FAILURE
+        {
+            self.assemblies.free_room(&self.store, upload).await;
+            return Err(error.into());
+        }
+        if let Err(error) = &stored {
+            self.assemblies.give_up(&self.store, upload, error).await;
+        }
+        Ok(stored?)
+    }
+}

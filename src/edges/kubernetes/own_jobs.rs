@@ -1,0 +1,37 @@
+//! Jobs that this program makes up itself, and that are not applied from a manifest.
+
+use kube::api::{DeleteParams, DynamicObject, ListParams, PostParams, Preconditions};
+use kube::{Api, Client, CustomResourceExt};
+
+use super::object::RawJob;
+use super::request::{ClusterError, with_deadline};
+use gpujob_core::api::GpuJob;
+use gpujob_core::model::ids::JobRef;
+
+/// It is refused if a job of that name exists.
+pub async fn create(
+    client: Client,
+    namespace: &str,
+    job: &DynamicObject,
+    dry_run: bool,
+) -> Result<JobRef, ClusterError> {
+    let api = Api::<DynamicObject>::namespaced_with(client, namespace, &GpuJob::api_resource());
+    let created = with_deadline(api.create(&PostParams { dry_run, field_manager: None }, job)).await?.metadata;
+    Ok(JobRef {
+        uid: created.uid.unwrap_or_default(),
+        namespace: namespace.into(),
+        name: created.name.unwrap_or_default(),
+    })
+}
+
+pub async fn delete(client: Client, job: &JobRef) -> Result<(), ClusterError> {
+    let preconditions = Preconditions { uid: Some(job.uid.clone()), resource_version: None };
+    let parameters = DeleteParams::background().preconditions(preconditions);
+    with_deadline(Api::<RawJob>::namespaced(client, &job.namespace).delete(&job.name, &parameters)).await?;
+    Ok(())
+}
+
+pub async fn count_with_label(client: Client, namespace: &str, label: &str) -> Result<usize, ClusterError> {
+    let api = Api::<RawJob>::namespaced(client, namespace);
+    Ok(with_deadline(api.list_metadata(&ListParams::default().labels(label))).await?.items.len())
+}

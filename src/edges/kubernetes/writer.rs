@@ -1,0 +1,164 @@
+//! The controller's writes. A write to a job is fenced by its UID and resource version.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions};
+use kube::{Api, Client, CustomResourceExt, Resource};
+use serde_json::{Value, json};
+
+use super::object::{Raw, RawJob};
+use super::request::{ClusterError, with_deadline};
+use gpujob_core::api::{GpuJob, JobStatus, pack};
+use gpujob_core::engine_io::{Change, WriteError};
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::objects::{JobObject, Owner};
+
+pub(super) const FIELD_MANAGER: &str = "gpujob";
+
+/// Validation is strict, so that an outdated CRD refuses a status rather than storing it without the record of a
+/// launch.
+fn strict_parameters() -> PatchParams {
+    PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..PatchParams::default() }.validation_strict()
+}
+
+/// Stores `change` if the job is still at `version`. Returns the job as it stands after the write, or after the
+/// conflict that refused it.
+pub async fn write(client: Client, job: &JobRef, version: u64, change: Change) -> Result<Box<JobObject>, WriteError> {
+    let api = Api::<RawJob>::namespaced(client, &job.namespace);
+    let written = match change {
+        Change::Status(status) => {
+            let patch = fenced_patch(job, version, "/status", json!(pack(JobStatus::clone(&status))))?;
+            with_deadline(api.patch_status(&job.name, &strict_parameters(), &patch)).await
+        }
+        Change::Finalizers(finalizers) => {
+            let patch = fenced_patch(job, version, "/metadata/finalizers", json!(finalizers))?;
+            with_deadline(api.patch(&job.name, &strict_parameters(), &patch)).await
+        }
+    };
+    let answer = match written {
+        Err(ClusterError::Refused { code: 409, .. }) => with_deadline(api.get(&job.name)).await,
+        Err(ClusterError::Refused { code: 400 | 403 | 413 | 422, message }) => {
+            return Err(WriteError::Refused(without_quoted_object(&message).into()));
+        }
+        other => other,
+    };
+    let current = match answer {
+        Ok(current) => current.decode(),
+        // This includes a 404, because only the watch may say that a job is gone.
+        Err(error) => {
+            tracing::debug!(job.namespace, job.name, %error, "a write failed");
+            return Err(WriteError::Unknown);
+        }
+    };
+    // An unchanged version means that nothing was stored. Told of a success, the engine would write again at once, and
+    // spin.
+    if current.job.uid != job.uid || current.version <= version {
+        return Err(WriteError::Unknown);
+    }
+    Ok(current)
+}
+
+/// Makes a JSON patch that sets `path`, and that the API server refuses unless the job has this UID and version.
+fn fenced_patch(job: &JobRef, version: u64, path: &str, value: Value) -> Result<Patch<()>, WriteError> {
+    let mut operations = json!([
+        {"op": "test", "path": "/metadata/uid", "value": job.uid},
+        {"op": "replace", "path": "/metadata/resourceVersion", "value": version.to_string()},
+        {"op": "add", "path": path},
+    ]);
+    // The value is moved in afterwards, because `json!` would copy it.
+    operations[2]["value"] = value;
+    let patch = serde_json::from_value(operations).map_err(|error| WriteError::Refused(error.to_string()))?;
+    Ok(Patch::Json(patch))
+}
+
+/// A refusal by strict validation quotes the whole object before it says what is wrong.
+fn without_quoted_object(message: &str) -> &str {
+    match message.rfind("strict decoding error") {
+        Some(start) => &message[start..],
+        None => message,
+    }
+}
+
+/// Sets `status.message` alone, whatever version the job is at.
+pub async fn write_message(client: Client, job: &JobRef, message: &str) -> Result<(), ClusterError> {
+    let api = Api::<RawJob>::namespaced(client, &job.namespace);
+    let patch = Patch::Merge(json!({"metadata": {"uid": job.uid}, "status": {"message": message}}));
+    with_deadline(api.patch_status(&job.name, &strict_parameters(), &patch)).await?;
+    Ok(())
+}
+
+/// A job that was edited or run again meanwhile has another version, and is not deleted.
+pub async fn delete(client: Client, job: &JobRef, version: u64) -> Result<(), ClusterError> {
+    let api = Api::<RawJob>::namespaced(client, &job.namespace);
+    let preconditions = Preconditions { uid: Some(job.uid.clone()), resource_version: Some(version.to_string()) };
+    let parameters = DeleteParams::background().preconditions(preconditions);
+    with_deadline(api.delete(&job.name, &parameters)).await?;
+    Ok(())
+}
+
+pub async fn create_job(client: Client, owner: &Owner, name: &str, template: &Value) -> Result<(), ClusterError> {
+    let job = job_from_template(owner, name, template)?;
+    let api = Api::<DynamicObject>::namespaced_with(client, &owner.id.namespace, &GpuJob::api_resource());
+    let parameters = PostParams { field_manager: Some(FIELD_MANAGER.into()), dry_run: false };
+    with_deadline(api.create(&parameters, &job)).await?;
+    Ok(())
+}
+
+/// Makes an object go when its owner does.
+pub(super) fn owner_reference(kind: &str, name: &str, uid: &str) -> OwnerReference {
+    OwnerReference {
+        api_version: GpuJob::api_version(&()).into(),
+        kind: kind.into(),
+        name: name.into(),
+        uid: uid.into(),
+        controller: Some(true),
+        block_owner_deletion: None,
+    }
+}
+
+fn job_from_template(owner: &Owner, name: &str, template: &Value) -> Result<DynamicObject, ClusterError> {
+    let owner = owner_reference(&owner.kind.to_string(), &owner.id.name, &owner.id.uid);
+    let metadata = json!({
+        "name": name,
+        "labels": template["metadata"]["labels"],
+        "annotations": template["metadata"]["annotations"],
+        "ownerReferences": [owner],
+    });
+    let mut job = DynamicObject::new(name, &GpuJob::api_resource()).data(json!({"spec": template["spec"]}));
+    job.metadata = serde_json::from_value(metadata)
+        .map_err(|error| ClusterError::Refused { code: 422, message: error.to_string() })?;
+    Ok(job)
+}
+
+/// Writes a status that is derived from other objects, and so needs no fence. A failure is only logged.
+pub async fn write_derived_status<K: Resource<DynamicType = ()> + Clone + std::fmt::Debug>(
+    client: Client,
+    namespace: &str,
+    name: &str,
+    status: Value,
+) {
+    merge_into_status::<K>(client, namespace, name, json!({"status": status})).await;
+}
+
+/// Writes a status if the object is still at `version`. A failure is only logged.
+pub async fn write_status_at<K: Resource<DynamicType = ()> + Clone + std::fmt::Debug>(
+    client: Client,
+    object: &JobRef,
+    version: u64,
+    status: Value,
+) {
+    let patch = json!({"metadata": {"resourceVersion": version.to_string()}, "status": status});
+    merge_into_status::<K>(client, &object.namespace, &object.name, patch).await;
+}
+
+async fn merge_into_status<K: Resource<DynamicType = ()> + Clone + std::fmt::Debug>(
+    client: Client,
+    namespace: &str,
+    name: &str,
+    patch: Value,
+) {
+    let api = Api::<Raw<K>>::namespaced(client, namespace);
+    let patch = Patch::Merge(patch);
+    if let Err(error) = with_deadline(api.patch_status(name, &PatchParams::default(), &patch)).await {
+        tracing::debug!(%error, namespace, name, "cannot write the status of a {}", K::kind(&()));
+    }
+}

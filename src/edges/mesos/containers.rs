@@ -1,0 +1,41 @@
+//! Asks an agent what its tasks use.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use reqwest::Url;
+use reqwest::header::CONNECTION;
+
+use super::http::{Http, HttpError};
+use super::wire::{self, agent_call};
+use gpujob_core::model::ids::TaskId;
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const MAX_REPLY_BYTES: usize = 16 << 20;
+
+/// A figure is missing if the agent has no isolator for it.
+#[derive(Clone, Copy)]
+pub struct Sample {
+    /// In seconds, by the agent's clock.
+    pub time: f64,
+    pub cpu_seconds: Option<f64>,
+    pub resident_mib: Option<u64>,
+}
+
+pub async fn sample(http: &Http, api: Url) -> Result<BTreeMap<TaskId, Sample>, HttpError> {
+    let call = wire::AgentCall { kind: agent_call::Kind::GetContainers.into(), ..wire::AgentCall::default() };
+    // An idle connection to each of thousands of agents would use up the controller's descriptors.
+    let request = http.post(api, &call)?.header(CONNECTION, "close").timeout(TIMEOUT);
+    let reply: wire::AgentReply = http.reply_to(request, MAX_REPLY_BYTES).await?;
+    let mut samples = BTreeMap::new();
+    for container in reply.containers.unwrap_or_default().containers {
+        let (Some(task), Some(statistics)) = (container.executor_id, container.statistics) else { continue };
+        let sample = Sample {
+            time: statistics.timestamp,
+            cpu_seconds: statistics.user_seconds.map(|user| user + statistics.system_seconds()),
+            resident_mib: statistics.resident_bytes.map(|bytes| bytes.div_ceil(1 << 20)),
+        };
+        samples.insert(task.value, sample);
+    }
+    Ok(samples)
+}

@@ -1,0 +1,267 @@
+//! Runs a command inside a task's container, in what Mesos calls a nested container session.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::ops::RangeInclusive;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt, future, stream};
+use prost::Message;
+use reqwest::{Body, Response, Url};
+
+use super::containers::MAX_REPLY_BYTES;
+use super::http::{Http, HttpError};
+use super::recordio::{self, Decoder};
+use super::resources::decode_custom_piece;
+use super::wire::{self, agent_call, process_io};
+use gpujob_core::model::program::DEFAULT_USER;
+use gpujob_core::model::sandbox::under_script;
+use gpujob_core::model::session::{Frame, WindowSize};
+use gpujob_core::model::task::SandboxAddress;
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// An agent sends a heartbeat every 30 seconds.
+const LONGEST_SILENCE: Duration = Duration::from_secs(100);
+const MAX_RECORD_BYTES: usize = 16 << 20;
+/// The launcher writes a few lines at most.
+const MAX_EARLY_BYTES: usize = 64 << 10;
+/// Stdout has a pipe of its own, so a little of it can overtake the mark.
+const MAX_EARLY_FRAMES: usize = 256;
+/// A session inherits the executor's variables. This token would let the step start a container as root.
+const EXECUTOR_TOKEN: &str = "MESOS_EXECUTOR_AUTHENTICATION_TOKEN";
+const SIGNAL_BASE: i32 = 128;
+/// Ctrl-D. A terminal does not echo it.
+const END_OF_FILE: Bytes = Bytes::from_static(b"\x04");
+
+/// A running task, as its agent tells of it.
+pub struct RunningTask {
+    http: Http,
+    api: Url,
+    container: wire::ContainerId,
+    user: String,
+    ports: Vec<RangeInclusive<u16>>,
+}
+
+pub struct Terminal {
+    pub size: WindowSize,
+    /// The value of `TERM`.
+    pub kind: String,
+}
+
+/// The container of one command.
+pub struct Nested {
+    http: Http,
+    api: Url,
+    id: wire::ContainerId,
+    terminal_size: Option<WindowSize>,
+}
+
+/// What the command writes. The agent ends the command when this is dropped.
+pub struct Output {
+    response: Response,
+    decoder: Decoder,
+    /// What came before the mark, and has not been passed on yet.
+    early: VecDeque<Frame>,
+}
+
+fn call_of(kind: agent_call::Kind) -> wire::AgentCall {
+    wire::AgentCall { kind: kind.into(), ..Default::default() }
+}
+
+fn encode_size(size: WindowSize) -> wire::Terminal {
+    wire::Terminal { size: wire::terminal::Size { rows: size.rows.into(), columns: size.columns.into() } }
+}
+
+impl RunningTask {
+    /// Gives `None` if the agent does not run the task, or does not let it be seen.
+    pub async fn find(http: &Http, api: Url, task: &SandboxAddress) -> Result<Option<Self>, HttpError> {
+        let ask = async |kind| {
+            http.call_operator::<wire::AgentReply>(api.clone(), &call_of(kind), TIMEOUT, MAX_REPLY_BYTES).await
+        };
+        let (tasks, containers) =
+            tokio::try_join!(ask(agent_call::Kind::GetTasks), ask(agent_call::Kind::GetContainers))?;
+        let is_it =
+            |framework: &wire::Id, id: &wire::Id| framework.value == task.framework_id && id.value == task.task_id;
+        let launched =
+            tasks.tasks.unwrap_or_default().launched.into_iter().find(|own| is_it(&own.framework_id, &own.id));
+        let container =
+            containers.containers.unwrap_or_default().containers.into_iter().find_map(|own| {
+                if is_it(own.framework_id.as_ref()?, own.executor_id.as_ref()?) { own.id } else { None }
+            });
+        let (Some(launched), Some(container)) = (launched, container) else { return Ok(None) };
+        Ok(Some(Self {
+            http: http.clone(),
+            api,
+            container,
+            user: launched.user.unwrap_or(DEFAULT_USER.into()),
+            ports: launched
+                .resources
+                .iter()
+                .filter_map(decode_custom_piece)
+                .flat_map(|piece| piece.port_ranges)
+                .collect(),
+        }))
+    }
+
+    pub fn has_port(&self, port: u16) -> bool {
+        self.ports.iter().any(|range| range.contains(&port))
+    }
+
+    pub async fn start(self, argv: Vec<String>, terminal: Option<Terminal>) -> Result<(Nested, Output), HttpError> {
+        let Self { http, api, container, user, .. } = self;
+        let id =
+            wire::ContainerId { value: format!("exec-{:032x}", fastrand::u128(..)), parent: Some(Box::new(container)) };
+        let mut variables = vec![wire::Variable { name: EXECUTOR_TOKEN.into(), value: String::new() }];
+        variables.extend(terminal.iter().map(|own| wire::Variable { name: "TERM".into(), value: own.kind.clone() }));
+        let terminal_size = terminal.as_ref().map(|terminal| terminal.size);
+        let mark = id.value.clone();
+        let argv = under_script(include_str!("open_session.sh"), &[vec![mark.clone()], argv].concat());
+        let launch = agent_call::Launch {
+            id: id.clone(),
+            command: wire::Command {
+                environment: wire::Environment { variables },
+                program: argv.first().cloned(),
+                // Without this it would run as the executor does, and with an image that is root.
+                user: Some(user),
+                argv,
+                ..Default::default()
+            },
+            container: wire::Container {
+                kind: wire::container::Kind::Mesos.into(),
+                terminal: terminal_size.map(encode_size),
+                ..Default::default()
+            },
+        };
+        let call = wire::AgentCall { launch: Some(launch), ..call_of(agent_call::Kind::LaunchNestedContainerSession) };
+        let response = in_time(TIMEOUT, http.post(api.clone(), &call)?.send()).await?;
+        let response = http.check_status(response).await?;
+        let mut output = Output { response, decoder: Decoder::new(MAX_RECORD_BYTES), early: VecDeque::new() };
+        // No size may be sent before the mark. A new size raises SIGWINCH, and Mesos's launcher exits on any signal that
+        // comes before it has started its child.
+        output.await_mark(mark.as_bytes(), terminal.is_some()).await?;
+        Ok((Nested { http, api, id, terminal_size }, output))
+    }
+}
+
+async fn in_time<T>(limit: Duration, request: impl Future<Output = reqwest::Result<T>>) -> Result<T, HttpError> {
+    let answer = tokio::time::timeout(limit, request).await;
+    Ok(answer.map_err(|_| HttpError::Transport("it did not answer in time".into()))??)
+}
+
+impl Output {
+    /// It also returns if the command ends without the mark. The output and the exit code then say why.
+    async fn await_mark(&mut self, mark: &[u8], has_terminal: bool) -> Result<(), HttpError> {
+        let mut stderr = Vec::new();
+        let mut mark_position = None;
+        while mark_position.is_none()
+            && let Some(frame) = self.receive().await?
+        {
+            match frame {
+                Frame::ErrorOutput(bytes) => stderr.extend_from_slice(&bytes),
+                Frame::Output(bytes) if has_terminal => stderr.extend_from_slice(&bytes),
+                other => self.early.push_back(other),
+            }
+            mark_position = stderr.windows(mark.len()).position(|window| window == mark);
+            if mark_position.is_none() && (stderr.len() > MAX_EARLY_BYTES || self.early.len() > MAX_EARLY_FRAMES) {
+                return Err(HttpError::Malformed);
+            }
+        }
+        if let Some(position) = mark_position {
+            // A launcher that got this far has only told which variables it has overwritten.
+            stderr.drain(..position + mark.len());
+        }
+        if !stderr.is_empty() {
+            let frame = if has_terminal { Frame::Output } else { Frame::ErrorOutput };
+            self.early.push_back(frame(stderr.into()));
+        }
+        Ok(())
+    }
+
+    /// Gives `None` when the command has closed its output.
+    pub async fn next(&mut self) -> Result<Option<Frame>, HttpError> {
+        match self.early.pop_front() {
+            Some(frame) => Ok(Some(frame)),
+            None => self.receive().await,
+        }
+    }
+
+    async fn receive(&mut self) -> Result<Option<Frame>, HttpError> {
+        loop {
+            while let Some(record) = self.decoder.pop().map_err(|_| HttpError::Malformed)? {
+                let message = wire::ProcessIo::decode(record).map_err(|_| HttpError::Malformed)?;
+                match message.data {
+                    Some(data) if data.kind() == process_io::data::Kind::Stderr => {
+                        return Ok(Some(Frame::ErrorOutput(data.data.into())));
+                    }
+                    Some(data) => return Ok(Some(Frame::Output(data.data.into()))),
+                    None => {}
+                }
+            }
+            match in_time(LONGEST_SILENCE, self.response.chunk()).await? {
+                Some(chunk) => self.decoder.push(&chunk),
+                None => return Ok(None),
+            }
+        }
+    }
+}
+
+impl Nested {
+    /// Passes input and changes of size on, until `frames` or the command ends.
+    pub async fn send_input(&self, frames: impl Stream<Item = Frame> + Send + 'static) -> Result<(), HttpError> {
+        use agent_call::input::Kind;
+        let first = agent_call::Input { kind: Kind::ContainerId.into(), id: Some(self.id.clone()), io: None };
+        // The agent ignores the size that a launch names. The end of file lets `open_session.sh` start the command.
+        let opening = self.terminal_size.into_iter().flat_map(|size| [Frame::Resize(size), Frame::Input(END_OF_FILE)]);
+        let rest = stream::iter(opening).chain(frames).filter_map(|frame| {
+            future::ready(encode_input(frame).map(|io| agent_call::Input {
+                kind: Kind::ProcessIo.into(),
+                id: None,
+                io: Some(io),
+            }))
+        });
+        let records = stream::iter([first]).chain(rest).map(|input| {
+            let call = wire::AgentCall { input: Some(input), ..call_of(agent_call::Kind::AttachContainerInput) };
+            Ok::<_, Infallible>(recordio::encode(&call.encode_to_vec()))
+        });
+        let response = self.http.post_records(self.api.clone(), Body::wrap_stream(records))?.send().await?;
+        self.http.check_status(response).await.map(drop)
+    }
+
+    /// Waits for the command to end. It gives `None` if the agent does not know how that happened.
+    pub async fn exit_code(&self) -> Result<Option<u8>, HttpError> {
+        let call = wire::AgentCall { wait: Some(self.as_argument()), ..call_of(agent_call::Kind::WaitContainer) };
+        let reply: wire::AgentReply =
+            self.http.call_operator(self.api.clone(), &call, TIMEOUT, MAX_REPLY_BYTES).await?;
+        let status = reply.ending.and_then(|ending| ending.wait_status).map(ExitStatus::from_raw);
+        Ok(status
+            .and_then(|status| status.code().or(status.signal().map(|signal| SIGNAL_BASE + signal))?.try_into().ok()))
+    }
+
+    /// Removes what the agent keeps of an ended command, which includes a folder in the task's sandbox.
+    pub async fn remove(&self) -> Result<(), HttpError> {
+        let call = wire::AgentCall { remove: Some(self.as_argument()), ..call_of(agent_call::Kind::RemoveContainer) };
+        self.http.call_operator(self.api.clone(), &call, TIMEOUT, MAX_REPLY_BYTES).await
+    }
+
+    fn as_argument(&self) -> agent_call::OneContainer {
+        agent_call::OneContainer { id: self.id.clone() }
+    }
+}
+
+fn encode_input(frame: Frame) -> Option<wire::ProcessIo> {
+    use process_io::{Control, Data, Kind, control, data};
+    match frame {
+        Frame::Input(bytes) => {
+            let data = Some(Data { kind: data::Kind::Stdin.into(), data: bytes.into() });
+            Some(wire::ProcessIo { kind: Kind::Data.into(), data, control: None })
+        }
+        Frame::Resize(size) => {
+            let control = Some(Control { kind: control::Kind::Terminal.into(), terminal: Some(encode_size(size)) });
+            Some(wire::ProcessIo { kind: Kind::Control.into(), data: None, control })
+        }
+        Frame::Output(_) | Frame::ErrorOutput(_) | Frame::Exit(_) | Frame::Failed(_) => None,
+    }
+}

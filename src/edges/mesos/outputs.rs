@@ -1,0 +1,40 @@
+//! Reads the files that a task has left in `$GPUJOB_OUTPUTS`.
+
+use super::http::HttpError;
+use super::sandbox::{CHUNK_BYTES, Sandbox};
+use gpujob_core::model::hidden::Hidden;
+use gpujob_core::model::outputs::{MAX_OUTPUT_BYTES, OUTPUTS_FOLDER, OutputFile, OutputFiles};
+
+// One read then shows whether a file is too large.
+const _: () = assert!(CHUNK_BYTES >= 2 * MAX_OUTPUT_BYTES as u64);
+
+/// An error means that the sandbox itself cannot be read, which may pass. Whatever the task did is no error.
+pub async fn read(sandbox: &Sandbox, names: &[String]) -> Result<OutputFiles, HttpError> {
+    let mut files = OutputFiles::new();
+    let listing = match sandbox.list_only(OUTPUTS_FOLDER, names).await {
+        Err(error) if is_the_tasks_doing(&error) => {
+            // An agent answers the same when the whole sandbox is gone.
+            sandbox.list_only("", names).await?;
+            return Ok(files);
+        }
+        other => other?,
+    };
+    for name in names {
+        let Some(entry) = listing.find(name) else { continue };
+        let mut file = OutputFile::NotAFile;
+        if let Some(plain) = sandbox.plain_file(&format!("{OUTPUTS_FOLDER}/{name}"), entry) {
+            match plain.read(0).await {
+                Ok(chunk) => file = OutputFile::Bytes(Hidden(chunk.bytes.into())),
+                Err(error) if error.is_bad_request() => {}
+                Err(error) => return Err(error),
+            }
+        }
+        files.insert(name.clone(), file);
+    }
+    Ok(files)
+}
+
+/// The task has removed the folder, or replaced it with a link.
+fn is_the_tasks_doing(error: &HttpError) -> bool {
+    error.is_not_found() || error.is_bad_request()
+}

@@ -1,0 +1,246 @@
+//! Reads a task's files from its agent.
+//!
+//! An agent opens whatever it is asked to read, and a named pipe then hangs its file service until it is restarted. So
+//! only a `PlainFile` can be read, and only a listing gives one.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use reqwest::Url;
+
+use super::http::{Http, HttpError};
+use super::listing::Decoder;
+pub use super::listing::FileInfo;
+use super::wire::{self, agent_call};
+use gpujob_core::model::hidden::Hidden;
+use gpujob_core::model::sandbox::{Log, Logs, MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_FOLDER, OWN_STDERR};
+use gpujob_core::model::task::SandboxAddress;
+use gpujob_core::model::upload_address;
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+/// A busy agent takes longer than `TIMEOUT` to list 100,000 files.
+const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
+/// A result waits for its log, so an agent that does not answer must not hold it up for long.
+const TAIL_TIMEOUT: Duration = Duration::from_secs(4);
+/// An agent returns at most this much in one read.
+pub const CHUNK_BYTES: u64 = 64 * 1024;
+const READS_AT_ONCE: usize = 8;
+/// This is room for 100,000 names of 100 bytes.
+const MAX_LISTING_BYTES: usize = 16 << 20;
+
+/// `scheme` must be the master's, because offers say `http` even under TLS.
+pub fn agent_api(scheme: &str, address: &str) -> Result<Url, HttpError> {
+    Url::parse(&format!("{scheme}://{address}/api/v1")).map_err(|_| HttpError::Malformed)
+}
+
+/// Paths are relative to the sandbox. The agent follows links, and refuses those that lead out of it.
+#[derive(Clone)]
+pub struct Sandbox {
+    http: Http,
+    api: Url,
+    root: String,
+    pub agent_address: String,
+}
+
+pub struct Chunk {
+    pub bytes: Bytes,
+    pub file_size: u64,
+}
+
+/// A file that a listing has shown to be neither a pipe, a device nor a folder.
+#[derive(Clone)]
+pub struct PlainFile {
+    sandbox: Sandbox,
+    path: String,
+    /// In Unix time, when it was listed.
+    pub modified: i64,
+}
+
+/// The entries of a folder that were asked for, in the order of their names.
+#[derive(Default)]
+pub struct Folder {
+    pub files: Vec<FileInfo>,
+    /// This includes the entries that were not asked for.
+    pub entry_count: usize,
+    /// About how much memory `files` takes.
+    pub bytes: usize,
+}
+
+impl Folder {
+    /// Only the last part of `path` counts.
+    pub fn find(&self, path: &str) -> Option<&FileInfo> {
+        let name = file_name(path).as_bytes();
+        self.files.get(self.files.binary_search_by(|file| (*file.name).cmp(name)).ok()?)
+    }
+}
+
+fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or_default()
+}
+
+fn too_slow() -> HttpError {
+    HttpError::Transport("it did not answer in time".into())
+}
+
+impl Sandbox {
+    pub fn new(http: &Http, scheme: &str, address: &SandboxAddress) -> Result<Self, HttpError> {
+        let SandboxAddress { agent_address, framework_id, task_id } = address;
+        if framework_id.contains('/') || task_id.contains('/') {
+            return Err(HttpError::Malformed);
+        }
+        Ok(Self {
+            http: http.clone(),
+            api: agent_api(scheme, agent_address)?,
+            root: format!("/frameworks/{framework_id}/executors/{task_id}/runs/latest"),
+            agent_address: agent_address.clone(),
+        })
+    }
+
+    pub fn path_on_agent(&self, path: &str) -> String {
+        format!("{}/{path}", self.root)
+    }
+
+    /// `listed` is what a listing has said of `path`.
+    pub fn plain_file(&self, path: &str, listed: &FileInfo) -> Option<PlainFile> {
+        listed.is_plain().then(|| PlainFile { sandbox: self.clone(), path: path.into(), modified: listed.modified })
+    }
+
+    /// Anything but a folder lists as empty, and is not opened.
+    pub async fn list(&self, folder: &str) -> Result<Folder, HttpError> {
+        self.list_where(folder, |_| true).await
+    }
+
+    /// Keeps only the entries that the last parts of `paths` name, and so works for a folder of any size.
+    pub async fn list_only(&self, folder: &str, paths: &[impl AsRef<str>]) -> Result<Folder, HttpError> {
+        let names: Vec<&[u8]> = paths.iter().map(|path| file_name(path.as_ref()).as_bytes()).collect();
+        self.list_where(folder, |file| names.contains(&&*file.name)).await
+    }
+
+    /// The same for a folder within the sandbox that the task may have removed, or replaced with a link.
+    pub async fn list_only_if_there(&self, folder: &str, paths: &[impl AsRef<str>]) -> Result<Folder, HttpError> {
+        match self.list_only(folder, paths).await {
+            Err(error) if error.is_not_found() || error.is_bad_request() => Ok(Folder::default()),
+            other => other,
+        }
+    }
+
+    async fn list_where(&self, path: &str, is_wanted: impl Fn(&FileInfo) -> bool) -> Result<Folder, HttpError> {
+        let list_files = Some(agent_call::ListFiles { path: self.path_on_agent(path) });
+        let call = wire::AgentCall { kind: agent_call::Kind::ListFiles.into(), list_files, ..Default::default() };
+        let request = self.http.post(self.api.clone(), &call)?.timeout(LISTING_TIMEOUT);
+        let mut response = self.http.send_call(request).await?;
+        let mut decoder = Decoder::default();
+        let mut folder = Folder::default();
+        while let Some(chunk) = response.chunk().await? {
+            decoder.push(&chunk);
+            while let Some(file) = decoder.pop()? {
+                folder.entry_count += 1;
+                if is_wanted(&file) {
+                    folder.bytes += size_of::<FileInfo>() + file.name.len();
+                    folder.files.push(file);
+                }
+            }
+            if folder.bytes > MAX_LISTING_BYTES {
+                return Err(HttpError::TooManyEntries);
+            }
+        }
+        decoder.finish()?;
+        folder.files.sort_unstable_by(|one, other| one.name.cmp(&other.name));
+        folder.files.shrink_to_fit();
+        Ok(folder)
+    }
+
+    /// Returns the plain files among `paths`, which are all in `folder`. It gives none if the sandbox is gone.
+    pub async fn plain_files(&self, folder: &str, paths: &[&str]) -> Result<Vec<PlainFile>, HttpError> {
+        let listed = self.list_only_if_there(folder, paths).await?;
+        Ok(paths.iter().filter_map(|path| self.plain_file(path, listed.find(path)?)).collect())
+    }
+
+    async fn tails_in(&self, folder: &str, paths: [&str; 2]) -> Result<[Option<Log>; 2], HttpError> {
+        let read = async {
+            let files = self.plain_files(folder, &paths).await?;
+            let tail = async |path: &str| match files.iter().find(|file| file.path == path) {
+                Some(file) => file.tail().await,
+                None => Ok(None),
+            };
+            Ok(tokio::try_join!(tail(paths[0]), tail(paths[1]))?.into())
+        };
+        tokio::time::timeout(TAIL_TIMEOUT, read).await.map_err(|_| too_slow())?
+    }
+
+    pub async fn tails(&self) -> Result<Logs, HttpError> {
+        let [own_stderr, own_both] = self.tails_in(OWN_FOLDER, [OWN_STDERR, OWN_BOTH]).await?;
+        let [mesos_stdout, mesos_stderr] = match self.tails_in("", [MESOS_STDOUT, MESOS_STDERR]).await {
+            // A step can leave too many files in its sandbox to list in time. The wrapper's copies have the same words.
+            Err(_) if own_stderr.is_some() => [None, None],
+            other => other?,
+        };
+        Ok(Logs { own_stderr, own_both, mesos_stdout, mesos_stderr })
+    }
+}
+
+impl PlainFile {
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
+    /// Reads through the operator API, since `/files/read` answers in JSON and mangles what is not text.
+    pub async fn read(&self, offset: u64) -> Result<Chunk, HttpError> {
+        let Sandbox { http, api, .. } = &self.sandbox;
+        let path = self.sandbox.path_on_agent(&self.path);
+        let read_file = Some(agent_call::ReadFile { path, offset, length: CHUNK_BYTES });
+        let call = wire::AgentCall { kind: agent_call::Kind::ReadFile.into(), read_file, ..Default::default() };
+        let reply: wire::AgentReply = http.call_operator(api.clone(), &call, TIMEOUT, 2 * CHUNK_BYTES as usize).await?;
+        let file = reply.file.ok_or(HttpError::Malformed)?;
+        Ok(Chunk { bytes: file.data.into(), file_size: file.size })
+    }
+
+    /// Gives `None` for a link that leaves the sandbox, and for a file that has gone since it was listed.
+    pub async fn first_chunk(&self) -> Result<Option<Chunk>, HttpError> {
+        match self.read(0).await {
+            Err(error) if error.is_not_found() || error.is_bad_request() => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    /// Yields exactly the bytes of the range, or else an error.
+    pub fn read_range(&self, range: Range<u64>) -> impl Stream<Item = Result<Bytes, HttpError>> + use<> {
+        let (file, end) = (self.clone(), range.end);
+        let read = move |offset: u64| {
+            let file = file.clone();
+            async move {
+                let length = (end - offset).min(CHUNK_BYTES) as usize;
+                let bytes = file.read(offset).await?.bytes;
+                if bytes.len() < length { Err(HttpError::Shrunk) } else { Ok(bytes.slice(..length)) }
+            }
+        };
+        stream::iter(range.step_by(CHUNK_BYTES as usize)).map(read).buffered(READS_AT_ONCE)
+    }
+
+    /// Returns the file's size and its bytes. This is faster than `read_range`, but an agent serves only whole files so.
+    pub async fn download(&self) -> Result<(u64, impl Stream<Item = Result<Bytes, HttpError>> + use<>), HttpError> {
+        let Sandbox { http, api, .. } = &self.sandbox;
+        let mut url = api.join("/files/download").map_err(|_| HttpError::Malformed)?;
+        url.query_pairs_mut().append_pair("path", &self.sandbox.path_on_agent(&self.path));
+        let response = tokio::time::timeout(TIMEOUT, http.get(url)?.send()).await.map_err(|_| too_slow())??;
+        let response = match http.check_status(response).await {
+            // This endpoint says the same of every file while the agent restarts. The operator API tells the two apart.
+            Err(error) if error.is_not_found() => {
+                self.sandbox.list(&self.path).await?;
+                return Err(HttpError::Transport("it has only just found that file".into()));
+            }
+            other => other?,
+        };
+        Ok((response.content_length().ok_or(HttpError::Malformed)?, response.bytes_stream().err_into()))
+    }
+
+    async fn tail(&self) -> Result<Option<Log>, HttpError> {
+        let Some(head) = self.first_chunk().await? else { return Ok(None) };
+        let offset = head.file_size.saturating_sub(CHUNK_BYTES);
+        let mut bytes = Vec::from(if offset == 0 { head } else { self.read(offset).await? }.bytes);
+        upload_address::mask(&mut bytes);
+        Ok(Some(Log { bytes: Hidden(bytes), from_start: offset == 0 }))
+    }
+}

@@ -1,0 +1,97 @@
+//! A workspace on Mesos: a shared persistent volume, on disk that is reserved to the role.
+
+use prost::Message;
+
+use super::resources::{VOLUME_LABEL, decode_origin, encode_piece, volume_label};
+use super::wire::{self, Resource};
+use gpujob_core::model::ids::VolumeId;
+use gpujob_core::model::offer::{OfferedVolume, Piece};
+use gpujob_core::model::sandbox::WORKSPACE_MOUNT;
+
+/// Returns `None` unless the resource is a workspace's volume, or the reservation made for one.
+pub fn decode_volume(resource: &Resource) -> Option<OfferedVolume> {
+    let persistence = persistence(resource);
+    let id = match persistence {
+        Some(persistence) => persistence.id.as_str(),
+        None => volume_label(resource.reservations.last()?)?,
+    };
+    Some(OfferedVolume {
+        id: VolumeId::parse(id)?,
+        is_volume: persistence.is_some(),
+        origin: resource.encode_to_vec().into(),
+    })
+}
+
+/// Returns `None` unless the resource is a persistent volume.
+pub fn persistence(resource: &Resource) -> Option<&wire::Persistence> {
+    resource.disk.as_ref()?.persistence.as_ref()
+}
+
+/// What to reserve and then create for a new volume.
+pub struct Creation {
+    /// `None` if the disk is reserved to the role already.
+    pub reservation: Option<Resource>,
+    pub volume: Resource,
+}
+
+pub fn creation(id: &VolumeId, disk: &Piece, principal: Option<&str>) -> Creation {
+    let mut resource = encode_piece(disk);
+    let role = resource.allocation.as_ref().and_then(|allocation| allocation.role.clone());
+    let needs_reserving = resource.reservations.last().is_none_or(|reservation| reservation.role != role);
+    let mut reservation = None;
+    if needs_reserving {
+        resource.reservations.push(labelled_reservation(id, role, principal));
+        reservation = Some(resource.clone());
+    }
+    let volume = Resource { disk: Some(persistent_disk(id, principal)), shared: Some(wire::Present {}), ..resource };
+    Creation { reservation, volume }
+}
+
+fn labelled_reservation(id: &VolumeId, role: Option<String>, principal: Option<&str>) -> wire::Reservation {
+    let label = |key: &str, value| wire::Label { key: key.into(), value: Some(value) };
+    let labels = vec![
+        label(VOLUME_LABEL, id.to_string()),
+        label("gpujob.dev/installation", id.installation.clone()),
+        label("gpujob.dev/namespace", id.namespace.clone()),
+        label("gpujob.dev/uid", id.uid.clone()),
+    ];
+    wire::Reservation {
+        kind: Some(wire::reservation::Kind::Dynamic.into()),
+        role,
+        principal: principal.map(Into::into),
+        labels: Some(wire::Labels { labels }),
+    }
+}
+
+fn persistent_disk(id: &VolumeId, principal: Option<&str>) -> wire::Disk {
+    wire::Disk {
+        persistence: Some(wire::Persistence { id: id.to_string(), principal: principal.map(Into::into) }),
+        mount: Some(wire::Mount {
+            container_path: WORKSPACE_MOUNT.into(),
+            mode: wire::mount::Mode::ReadWrite.into(),
+            source: None,
+        }),
+        source: None,
+    }
+}
+
+/// What to destroy and then unreserve when a volume is released.
+pub struct Release {
+    /// `None` if only the reservation is there.
+    pub volume: Option<Resource>,
+    /// `None` unless the reservation was made for this volume.
+    pub reservation: Option<Resource>,
+}
+
+pub fn release(offered: &OfferedVolume) -> Release {
+    let resource = decode_origin(&offered.origin);
+    let reserved_for = resource.reservations.last().and_then(volume_label).and_then(VolumeId::parse);
+    let mut release = Release { volume: None, reservation: None };
+    if reserved_for.as_ref() == Some(&offered.id) {
+        release.reservation = Some(Resource { disk: None, shared: None, ..resource.clone() });
+    }
+    if offered.is_volume {
+        release.volume = Some(resource);
+    }
+    release
+}

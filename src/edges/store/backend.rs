@@ -1,0 +1,171 @@
+//! Opens a folder or a bucket.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::prefix::PrefixStore;
+use object_store::signer::Signer;
+use object_store::{Certificate, ClientOptions, ObjectMeta, ObjectStore, RetryConfig};
+use reqwest::{Method, Url};
+use tokio::sync::Semaphore;
+
+use super::error::{StoreError, blocking};
+use super::tickets::{self, Tickets};
+use gpujob_core::model::time::Moment;
+
+/// An agent may pull an image for hours before it fetches.
+const SIGNATURE_LIFETIME: Duration = Duration::from_secs(6 * 3600);
+/// Tasks' users can open a ticket whose name they have been given. They can list nothing, and read nothing else.
+const FOLDER_MODES: [(&str, u32); 5] =
+    [("uploads", 0o700), ("parts", 0o700), ("logs", 0o700), ("unused", 0o700), (tickets::FOLDER, tickets::FOLDER_MODE)];
+const FOLDER_TIMEOUT: Duration = Duration::from_secs(5);
+/// A call to a file server that hangs keeps its thread, so only this many may wait for one.
+static FOLDER_CALLS: Semaphore = Semaphore::const_new(16);
+
+#[derive(Clone)]
+pub struct Store(Backend);
+
+#[derive(Clone)]
+enum Backend {
+    Folder { folder: PathBuf, tickets: Tickets },
+    Bucket { s3: AmazonS3, prefix: Path },
+}
+
+pub struct BucketSettings {
+    pub endpoint: Option<String>,
+    pub region: Option<String>,
+    pub ca_file: Option<PathBuf>,
+    /// Without keys, credentials may be asked of the cloud's metadata service.
+    pub allows_cloud_credentials: bool,
+}
+
+impl Store {
+    /// It makes no request, so a store that is away does not keep a program from starting. No error quotes the URL.
+    pub fn new(url: &str, settings: BucketSettings) -> Result<Self, String> {
+        let wrong_form = "must be s3://BUCKET/PREFIX or file:///PATH";
+        let url = Url::parse(url).map_err(|_| wrong_form)?;
+        match (url.scheme(), url.host_str()) {
+            ("file", _) => {
+                let folder = url.to_file_path().map_err(|()| wrong_form)?;
+                Ok(Self(Backend::Folder { folder, tickets: Tickets::new()? }))
+            }
+            ("s3", Some(bucket)) if url.username().is_empty() => {
+                let prefix = Path::from_url_path(url.path()).map_err(|_| wrong_form)?;
+                Ok(Self(Backend::Bucket { s3: connect(bucket, settings)?, prefix }))
+            }
+            _ => Err(wrong_form.into()),
+        }
+    }
+
+    pub(super) async fn objects(&self) -> Result<Arc<dyn ObjectStore>, StoreError> {
+        let folder = match &self.0 {
+            Backend::Bucket { s3, prefix } => return Ok(Arc::new(PrefixStore::new(s3.clone(), prefix.clone()))),
+            Backend::Folder { folder, .. } => folder,
+        };
+        let open = async {
+            let (permit, folder) = (FOLDER_CALLS.acquire().await, folder.clone());
+            let open_and_release = move || {
+                let opened = open_folder(&folder);
+                drop(permit);
+                opened
+            };
+            tokio::task::spawn_blocking(open_and_release).await?
+        };
+        match tokio::time::timeout(FOLDER_TIMEOUT, open).await {
+            Ok(Ok(objects)) => Ok(Arc::new(objects)),
+            Ok(Err(error)) => Err(StoreError(format!("{}: {error}", folder.display()))),
+            Err(_) => Err(StoreError(format!("{} does not answer", folder.display()))),
+        }
+    }
+
+    pub(super) fn folder(&self) -> Option<&std::path::Path> {
+        match &self.0 {
+            Backend::Folder { folder, .. } => Some(folder),
+            Backend::Bucket { .. } => None,
+        }
+    }
+
+    /// What Mesos's fetcher has to be given for an object: a ticket's path, or a signed URL.
+    pub(super) async fn uri_for_agents(&self, key: &Path, now: Moment) -> Result<String, StoreError> {
+        match &self.0 {
+            Backend::Folder { folder, tickets } => {
+                let (folder, tickets, key) = (folder.clone(), tickets.clone(), key.to_string());
+                let ticket = blocking(move || tickets.issue(&folder, &key, now, SIGNATURE_LIFETIME)).await?;
+                Ok(ticket.display().to_string())
+            }
+            Backend::Bucket { s3, prefix } => {
+                let whole_key = Path::from_iter(prefix.parts().chain(key.parts()));
+                Ok(s3.signed_url(Method::GET, &whole_key, SIGNATURE_LIFETIME).await?.into())
+            }
+        }
+    }
+
+    /// A ticket keeps its upload's bytes on the disk, so tickets must also expire when no launch follows.
+    pub async fn expire_tickets(&self, now: Moment) -> Result<(), StoreError> {
+        let Some(folder) = self.folder().map(PathBuf::from) else { return Ok(()) };
+        blocking(move || tickets::expire(&folder, now - SIGNATURE_LIFETIME)).await
+    }
+}
+
+pub(super) fn written(object: &ObjectMeta) -> Moment {
+    Moment(object.last_modified.timestamp_millis())
+}
+
+/// The folder itself is never created, so that nothing is written to the local disk while its mount is missing.
+fn open_folder(folder: &std::path::Path) -> std::io::Result<LocalFileSystem> {
+    for (name, mode) in FOLDER_MODES {
+        let path = folder.join(name);
+        if let Err(error) = fs::create_dir(&path)
+            && !path.is_dir()
+        {
+            return Err(error);
+        }
+        if fs::metadata(&path)?.permissions().mode() & 0o777 != mode {
+            fs::set_permissions(&path, Permissions::from_mode(mode))?;
+        }
+    }
+    Ok(LocalFileSystem::new_with_prefix(folder)?.with_automatic_cleanup(true))
+}
+
+fn connect(bucket: &str, settings: BucketSettings) -> Result<AmazonS3, String> {
+    // Every caller tries again by itself, and somebody may be waiting to hear what is wrong.
+    let retry = RetryConfig { max_retries: 2, retry_timeout: Duration::from_secs(10), ..RetryConfig::default() };
+    let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry);
+    if builder.get_config_value(&AmazonS3ConfigKey::AccessKeyId).is_none() && !settings.allows_cloud_credentials {
+        return Err("needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or else --store-cloud-credentials".into());
+    }
+    if let Some(file) = settings.ca_file {
+        let options =
+            options_trusting(&file).ok_or("needs a --store-ca-file that can be read and has PEM certificates")?;
+        builder = builder.with_client_options(options);
+    }
+    if let Some(endpoint) = settings.endpoint {
+        if !Url::parse(&endpoint).is_ok_and(|url| matches!(url.scheme(), "http" | "https")) {
+            return Err("needs a --store-endpoint that starts with http:// or https://".into());
+        }
+        builder = builder.with_allow_http(endpoint.starts_with("http:")).with_endpoint(endpoint);
+    }
+    if let Some(region) = settings.region {
+        builder = builder.with_region(region);
+    }
+    builder.build().map_err(|error| format!("cannot be used: {error}"))
+}
+
+/// These options replace those that the builder has taken from `AWS_*` variables, so the variables are read again.
+fn options_trusting(ca_file: &std::path::Path) -> Option<ClientOptions> {
+    let authorities = Certificate::from_pem_bundle(&fs::read(ca_file).ok()?).ok().filter(|all| !all.is_empty())?;
+    let mut options = authorities.into_iter().fold(ClientOptions::new(), ClientOptions::with_root_certificate);
+    for (name, value) in std::env::vars_os() {
+        let name = name.to_string_lossy();
+        if let (true, Ok(AmazonS3ConfigKey::Client(key))) = (name.starts_with("AWS_"), name.to_lowercase().parse()) {
+            options = options.with_config(key, value.to_string_lossy());
+        }
+    }
+    Some(options)
+}

@@ -1,0 +1,46 @@
+//! How a request to the store fails.
+
+use std::error::Error;
+
+/// It holds no credential and no signature, so it can be shown.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("the store cannot be used: {0}")]
+pub struct StoreError(pub(super) String);
+
+impl From<object_store::Error> for StoreError {
+    fn from(error: object_store::Error) -> Self {
+        Self::from_root_cause(&error)
+    }
+}
+
+impl From<std::io::Error> for StoreError {
+    fn from(error: std::io::Error) -> Self {
+        Self::from_root_cause(&error)
+    }
+}
+
+impl StoreError {
+    /// The outer messages count retries and milliseconds. They would change a waiting job's status at every try.
+    fn from_root_cause(error: &dyn Error) -> Self {
+        let mut root = error;
+        while let Some(source) = root.source() {
+            root = source;
+        }
+        Self(gpujob_core::model::text::line(&root.to_string()))
+    }
+}
+
+/// Turns the error for a missing object into `None`.
+pub fn optional<T>(result: object_store::Result<T>) -> Result<Option<T>, StoreError> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(object_store::Error::NotFound { .. }) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
+) -> Result<T, StoreError> {
+    Ok(tokio::task::spawn_blocking(work).await.map_err(std::io::Error::from)??)
+}

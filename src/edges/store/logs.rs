@@ -1,0 +1,153 @@
+//! Archived output. A task has one object: a line of JSON that lists its files, and then their bytes in that order.
+
+use bytes::Bytes;
+use futures::{Stream, TryStreamExt};
+use object_store::buffered::BufWriter;
+use object_store::path::Path;
+use object_store::{ObjectMeta, ObjectStoreExt};
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncWriteExt;
+
+use super::backend::{Store, written};
+use super::error::StoreError;
+use gpujob_core::model::ids::{JobRef, JobUid};
+use gpujob_core::model::task::TaskLabel;
+use gpujob_core::model::time::Moment;
+
+/// The list of files is well within this.
+const HEADER_BYTES: u64 = 1024;
+/// S3 wants the pieces of an object to have at least this much.
+const WRITE_BYTES: usize = 5 << 20;
+/// Stands in the key for the index of a task that has none.
+const NO_INDEX: &str = "-";
+
+#[derive(Serialize, Deserialize)]
+pub struct ArchivedFile {
+    pub name: String,
+    /// How many bytes the archive has.
+    pub size: u64,
+    /// How many came before those, and were left out.
+    pub skipped: u64,
+}
+
+pub struct Archive {
+    pub job_uid: JobUid,
+    pub task: TaskLabel,
+    object: ObjectMeta,
+}
+
+/// Which archives to list. Each field narrows down the one before it, and has no effect without that.
+pub struct Scope<'a> {
+    pub namespace: &'a str,
+    pub job_name: &'a str,
+    pub job_uid: Option<&'a str>,
+    pub step: Option<&'a str>,
+    /// `Some(None)` is for the tasks that have no index.
+    pub index: Option<Option<u32>>,
+}
+
+impl Scope<'_> {
+    fn prefix(&self) -> Path {
+        let index = self.index.map(|index| index.map_or(NO_INDEX.into(), |index| index.to_string()));
+        let narrower = [self.job_uid, self.step, index.as_deref()].into_iter().map_while(|part| part);
+        Path::from_iter(["logs", self.namespace, self.job_name].into_iter().chain(narrower))
+    }
+}
+
+fn key(job: &JobRef, task: &TaskLabel) -> Path {
+    let scope = Scope {
+        namespace: &job.namespace,
+        job_name: &job.name,
+        job_uid: Some(&job.uid),
+        step: Some(&task.step),
+        index: Some(task.index),
+    };
+    let host = task.host.replace(|character: char| !character.is_ascii_alphanumeric() && character != '.', "-");
+    scope.prefix().join(format!("{}_{}_{host:.200}", task.launch, task.attempt))
+}
+
+impl Archive {
+    fn of(object: ObjectMeta) -> Option<Self> {
+        let ["logs", _, _, uid, step, index, name] = object.location.as_ref().split('/').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let [launch, attempt, host] = name.split('_').collect::<Vec<_>>()[..] else { return None };
+        let task = TaskLabel {
+            step: step.into(),
+            index: index.parse().ok(),
+            attempt: attempt.parse().ok()?,
+            launch: launch.parse().ok()?,
+            host: host.into(),
+        };
+        Some(Self { job_uid: uid.into(), task, object })
+    }
+
+    pub fn written(&self) -> Moment {
+        written(&self.object)
+    }
+}
+
+impl Store {
+    /// `content` yields the bytes of all the `files`. Nothing is stored unless it does so without an error.
+    pub async fn archive_output<E: From<StoreError>>(
+        &self,
+        job: &JobRef,
+        task: &TaskLabel,
+        files: &[ArchivedFile],
+        mut content: impl Stream<Item = Result<Bytes, E>> + Unpin,
+    ) -> Result<(), E> {
+        let objects = self.objects().await?;
+        let mut writer = BufWriter::with_capacity(objects, key(job, task), WRITE_BYTES).with_max_concurrency(1);
+        let header = format!("{}\n", serde_json::json!(files));
+        let copy = async {
+            writer.put(header.into()).await.map_err(StoreError::from)?;
+            while let Some(bytes) = content.try_next().await? {
+                writer.put(bytes).await.map_err(StoreError::from)?;
+            }
+            Ok(())
+        };
+        if let Err(error) = copy.await {
+            // The first error is the one to report.
+            writer.abort().await.ok();
+            return Err(error);
+        }
+        Ok(writer.shutdown().await.map_err(StoreError::from)?)
+    }
+
+    pub async fn archives(
+        &self,
+        scope: &Scope<'_>,
+    ) -> Result<impl Stream<Item = Result<Archive, StoreError>> + Unpin + use<>, StoreError> {
+        let objects = self.objects().await?.list(Some(&scope.prefix()));
+        Ok(objects.err_into().try_filter_map(|object| std::future::ready(Ok(Archive::of(object)))))
+    }
+
+    /// Returns up to `length` bytes from `offset`, or from the first that the archive has. It gives `None` if the task had
+    /// no such file.
+    pub async fn read_archive(
+        &self,
+        archive: &Archive,
+        file_name: &str,
+        offset: u64,
+        length: u64,
+    ) -> Result<Option<(ArchivedFile, Bytes)>, StoreError> {
+        let objects = self.objects().await?;
+        let ObjectMeta { location, size, .. } = &archive.object;
+        let beginning = objects.get_range(location, 0..HEADER_BYTES.min(*size)).await?;
+        let header = beginning.split(|byte| *byte == b'\n').next().unwrap_or_default();
+        let files: Vec<ArchivedFile> =
+            serde_json::from_slice(header).map_err(|_| StoreError(format!("{location} is damaged")))?;
+        let mut start = header.len() as u64 + 1;
+        for file in files {
+            let end = start.saturating_add(file.size);
+            if file.name == file_name {
+                let first = start.saturating_add(offset.saturating_sub(file.skipped));
+                let range = first..first.saturating_add(length).min(end);
+                let bytes = if range.is_empty() { Bytes::new() } else { objects.get_range(location, range).await? };
+                return Ok(Some((file, bytes)));
+            }
+            start = end;
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,52 @@
+//! What names an upload and its parts in the store.
+
+use std::time::Duration;
+
+use object_store::path::Path;
+
+use gpujob_core::model::upload::{PART_BYTES, UploadDigest};
+
+pub const PART_POLL_PERIOD: Duration = Duration::from_millis(20);
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct UploadKey {
+    pub namespace: String,
+    pub digest: UploadDigest,
+}
+
+/// An upload that is on its way.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Arriving {
+    pub key: UploadKey,
+    pub size: u64,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Assembly {
+    Stored,
+    PartMissing,
+    /// The parts have this other digest.
+    Mismatch(UploadDigest),
+}
+
+impl UploadKey {
+    /// All uploads are in one folder, so that one mode keeps tasks from opening any.
+    pub(in crate::store) fn object(&self) -> Path {
+        Path::from_iter(["uploads", &format!("{}.{}.tar", self.namespace, self.digest.hex())])
+    }
+}
+
+impl Arriving {
+    pub fn part_count(&self) -> u64 {
+        self.size.div_ceil(PART_BYTES)
+    }
+
+    /// It is 0 for a number past the last part.
+    pub fn part_size(&self, number: u64) -> u64 {
+        self.size.saturating_sub(number.saturating_mul(PART_BYTES)).min(PART_BYTES)
+    }
+
+    pub(super) fn parts(&self) -> Path {
+        Path::from_iter(["parts", &format!("{}.{}.{}", self.key.namespace, self.key.digest.hex(), self.size)])
+    }
+}

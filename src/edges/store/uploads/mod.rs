@@ -1,0 +1,92 @@
+//! Uploads. They arrive in parts, and get their name only when the whole has been checked against its digest.
+//!
+//! The parts are in the store too, so any replica of the server can take the next one, and a transfer survives a restart.
+
+mod arriving;
+mod in_bucket;
+mod in_folder;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use object_store::ObjectStoreExt;
+
+pub use self::arriving::{Arriving, Assembly, UploadKey};
+use self::in_folder::PartFile;
+use super::backend::{Store, written};
+use super::error::{StoreError, blocking, optional};
+use gpujob_core::model::time::Moment;
+
+impl Store {
+    /// An upload that is older than its namespace belongs to an earlier namespace of that name, and does not count.
+    pub async fn has_upload(&self, key: &UploadKey, namespace_created: Moment) -> Result<bool, StoreError> {
+        let upload = optional(self.objects().await?.head(&key.object()).await)?;
+        Ok(upload.is_some_and(|upload| written(&upload) >= namespace_created))
+    }
+
+    /// Where an agent can fetch the upload. Whoever knows that address can read it, so it must not be shown or logged.
+    pub async fn upload_uri(
+        &self,
+        key: &UploadKey,
+        namespace_created: Moment,
+        now: Moment,
+    ) -> Result<Option<String>, StoreError> {
+        if !self.has_upload(key, namespace_created).await? {
+            return Ok(None);
+        }
+        self.uri_for_agents(&key.object(), now).await.map(Some)
+    }
+
+    /// Deletes the parts if an earlier namespace of the same name has sent any of them.
+    pub async fn delete_inherited_parts(&self, upload: &Arriving, namespace_created: Moment) -> Result<(), StoreError> {
+        let objects = self.objects().await?;
+        let parts = match self.folder() {
+            Some(_) => Vec::from_iter(optional(objects.head(&upload.parts()).await)?),
+            None => objects.list(Some(&upload.parts())).try_collect().await?,
+        };
+        if parts.iter().any(|part| written(part) < namespace_created) {
+            self.delete_parts(upload).await?;
+        }
+        Ok(())
+    }
+
+    /// The numbers of the parts that have arrived.
+    pub async fn parts_of(&self, upload: &Arriving) -> Result<BTreeSet<u64>, StoreError> {
+        let objects = self.objects().await?;
+        match self.part_file(upload) {
+            Some(file) => blocking(move || file.arrived()).await,
+            None => in_bucket::arrived(&*objects, upload).await,
+        }
+    }
+
+    /// The part must have its `part_size`.
+    pub async fn put_part(&self, upload: &Arriving, number: u64, part: Vec<u8>) -> Result<(), StoreError> {
+        let objects = self.objects().await?;
+        match self.part_file(upload) {
+            Some(file) => blocking(move || file.put(number, &part)).await,
+            None => in_bucket::put(&*objects, upload, number, part).await,
+        }
+    }
+
+    /// Checks the parts, and stores them as the upload. It waits up to `patience` for each, so that it can begin while they
+    /// are still arriving.
+    pub async fn assemble(&self, upload: &Arriving, patience: Duration) -> Result<Assembly, StoreError> {
+        let objects = self.objects().await?;
+        match self.part_file(upload) {
+            Some(file) => blocking(move || file.assemble(patience)).await,
+            None => in_bucket::assemble(objects, upload, patience).await,
+        }
+    }
+
+    pub async fn delete_parts(&self, upload: &Arriving) -> Result<(), StoreError> {
+        match self.part_file(upload) {
+            Some(file) => blocking(move || file.delete()).await,
+            None => self.delete_under(&upload.parts()).await,
+        }
+    }
+
+    fn part_file(&self, upload: &Arriving) -> Option<PartFile> {
+        Some(PartFile::new(self.folder()?, upload))
+    }
+}

@@ -1,0 +1,800 @@
+//! Every decision that the controller makes, with no I/O and no clock.
+//!
+//! The caller gives any number of inputs to [`Engine::handle`], then carries out what [`Engine::advance`] returns, and
+//! calls that again by [`Engine::next_deadline`] at the latest. All that must outlive a crash is in the jobs' status.
+//!
+//! The engine's parts do not know each other. This file routes each input to them, and carries values between them.
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+#![deny(clippy::disallowed_methods, clippy::disallowed_types)]
+
+mod accountant;
+mod agent_health;
+mod agent_poll;
+mod archiver;
+pub mod config;
+mod crons;
+pub mod forecast;
+mod gauges;
+mod interface;
+mod jobs;
+mod launcher;
+mod memory_poll;
+mod offer_flow;
+mod orphans;
+mod reader;
+mod readiness;
+mod scheduler;
+mod scope;
+mod services;
+mod tenants;
+mod volumes;
+mod wall_clock;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+pub use self::jobs::preview;
+
+use self::accountant::Accountant;
+use self::agent_health::{AgentHealth, Refund};
+use self::agent_poll::AgentPoll;
+use self::archiver::Archiver;
+use self::config::Config;
+use self::crons::Crons;
+use self::gauges::GaugeCache;
+use self::interface::{
+    Evidence, GpuTime, Grant, LaunchState, OfferIndex, PendingLaunch, ReadRequest, ReadTicket, StepRequest, TaskClaim,
+};
+use self::jobs::{Context, Job, Jobs, Source};
+use self::launcher::{Launcher, PendingOffer};
+use self::memory_poll::MemoryPoll;
+use self::offer_flow::OfferFlow;
+use self::orphans::Orphans;
+use self::reader::Reader;
+use self::readiness::{Readiness, Session};
+use self::scheduler::{Decisions, Scheduler};
+use self::scope::Scope;
+use self::services::Services;
+use self::tenants::Tenants;
+use self::volumes::VolumeCollector;
+use self::wall_clock::WallClock;
+use gpujob_core::engine_io::{Call, Effect, Gauges, Input, Lineage, Measurement, TaskLaunch, Update};
+use gpujob_core::model::agent::AgentReport;
+use gpujob_core::model::amounts::Amounts;
+use gpujob_core::model::ids::{AgentId, JobUid, OfferId, StepKey, TaskId, VolumeId, job_of_task};
+use gpujob_core::model::offer::{Offer, OfferedVolume};
+use gpujob_core::model::task::LaunchedTask;
+use gpujob_core::model::time::{Alarm, Moment, Now, Uptime};
+
+pub struct Engine {
+    config: Config,
+    wall_clock: WallClock,
+    readiness: Readiness,
+    tenants: Tenants,
+    jobs: Jobs,
+    scheduler: Scheduler,
+    launcher: Launcher,
+    reader: Reader,
+    offer_flow: OfferFlow,
+    agent_poll: AgentPoll,
+    memory_poll: MemoryPoll,
+    archiver: Archiver,
+    accountant: Accountant,
+    agent_health: AgentHealth,
+    orphans: Orphans,
+    scope: Scope,
+    volumes: VolumeCollector,
+    crons: Crons,
+    services: Services,
+    gauges: GaugeCache,
+    /// What the jobs have asked of the reader since the last turn.
+    reads: Vec<ReadRequest>,
+    /// What the jobs have had to tell of ended tasks since the last turn.
+    gpu_times: Vec<GpuTime>,
+    evidence: Vec<Evidence>,
+    /// What the next `advance` returns.
+    effects: Vec<Effect>,
+    next_deadline: Option<Uptime>,
+}
+
+impl Engine {
+    pub fn new(config: Config, now: Now) -> Self {
+        Self {
+            wall_clock: WallClock::new(now),
+            readiness: Readiness::new(now.uptime),
+            tenants: Tenants::new(config.policy.clone()),
+            jobs: Jobs::default(),
+            scheduler: Scheduler::new(config.scheduling),
+            launcher: Launcher::default(),
+            reader: Reader::default(),
+            offer_flow: OfferFlow::new(),
+            agent_poll: AgentPoll::default(),
+            memory_poll: MemoryPoll::new(config.memory_sample_period),
+            archiver: Archiver::default(),
+            accountant: Accountant::default(),
+            agent_health: AgentHealth::new(config.quarantine),
+            orphans: Orphans::new(config.reconcile_period),
+            scope: Scope::new(config.watched.clone()),
+            volumes: VolumeCollector::new(config.keep_leaked_volumes),
+            crons: Crons::default(),
+            services: Services::default(),
+            gauges: GaugeCache::default(),
+            reads: Vec::new(),
+            gpu_times: Vec::new(),
+            evidence: Vec::new(),
+            effects: Vec::new(),
+            next_deadline: None,
+            config,
+        }
+    }
+
+    /// Takes in one input. Whatever follows from it waits for `advance`, so that a burst is decided together.
+    pub fn handle(&mut self, reading: Now, input: Input) {
+        let now = self.read_clock(reading);
+        match input {
+            Input::JobSeen(object) => {
+                let (jobs, mut context) = self.jobs_with_context(now);
+                jobs.seen(*object, &mut context);
+            }
+            Input::JobReread(object) => {
+                let uid = object.job.uid.clone();
+                self.change_job(&uid, now, |job, context| job.observe(*object, Source::Reply, context));
+            }
+            Input::JobRemoved { uid } => self.remove_job(&uid, now),
+            Input::JobsListed { uids } => {
+                for uid in self.jobs.list_ended(&uids) {
+                    self.remove_job(&uid, now);
+                }
+            }
+            Input::Written { uid, result } => {
+                let (jobs, mut context) = self.jobs_with_context(now);
+                jobs.written(&uid, result, &mut context);
+            }
+            Input::ReferenceRead { read, result } => {
+                for (ticket, answer) in self.reader.read_ended(read, result) {
+                    self.change_job(&ticket.job, now, |job, context| {
+                        job.references_read(ticket.number, answer, context)
+                    });
+                }
+            }
+            Input::LogRead { uid, task_id, logs, secrets } => {
+                self.change_job(&uid, now, |job, _| job.log_read(&task_id, logs, secrets));
+            }
+            Input::OutputsRead { uid, found } => {
+                self.change_job(&uid, now, |job, context| job.outputs_read(found, context))
+            }
+            Input::ActivityRead { uid, found } => {
+                self.change_job(&uid, now, |job, context| job.activity_read(&found, context))
+            }
+            Input::Archived { task_id, result } => {
+                self.archiver.archived(&task_id, result, &mut self.effects, now.uptime)
+            }
+            Input::Quotas(quotas) => {
+                if self.readiness.quotas_listed(quotas.as_ref().err().cloned()) {
+                    self.jobs.change_all();
+                }
+                self.scheduler.set_quotas(quotas.unwrap_or_default());
+            }
+            Input::QuotaSeen(quota) => self.scheduler.set_quota(*quota),
+            Input::QuotaRemoved { namespace, name } => self.scheduler.remove_quota(&namespace, &name),
+            Input::CronJobs(all) => self.crons.listed(all, &self.config.policy, now.wall),
+            Input::CronJobSeen(object) => self.crons.seen(*object, &self.config.policy, now.wall),
+            Input::CronJobRemoved { uid } => self.crons.remove(&uid),
+            Input::Services(all) => self.services.listed(all, &self.config.policy),
+            Input::ServiceSeen(object) => self.services.seen(*object, &self.config.policy),
+            Input::ServiceRemoved { uid } => self.services.remove(&uid),
+            Input::Published { service_uid, result } => self.services.published(&service_uid, result, now.uptime),
+            Input::CreationRefused { owner_uid, why } => {
+                self.crons.creation_refused(&owner_uid, why.clone());
+                self.services.creation_refused(&owner_uid, why, now.uptime);
+            }
+            Input::CrdChecked { missing_fields } => {
+                if self.readiness.crd_checked(&missing_fields) {
+                    self.jobs.change_all();
+                }
+            }
+            Input::OwnersGone { uids } => {
+                let has_their_volume = |offer: &Offer| offer.volumes.iter().any(|volume| uids.contains(&volume.id.uid));
+                self.offer_flow.revive_if_withheld(has_their_volume, now.uptime);
+                for uid in uids {
+                    self.volumes.owner_gone(uid, now);
+                }
+            }
+            Input::Connected { framework_id, installation } => {
+                self.forget_connection(now);
+                self.readiness.connected(Session { framework_id, installation });
+            }
+            Input::Disconnected { why } => {
+                if self.readiness.disconnected(why, now.uptime) {
+                    self.forget_connection(now);
+                }
+            }
+            Input::Offers(offers) => {
+                for offer in offers {
+                    self.offer_received(offer, now);
+                }
+            }
+            Input::Rescinded { offer_id } => self.offer_rescinded(&offer_id, now),
+            Input::Update(update) => self.task_updated(update, now),
+            Input::AgentsListed(reports) => self.agents_listed(reports, now),
+            Input::MemorySampled(samples) => {
+                self.memory_poll.answered(now.uptime);
+                self.jobs.memory_sampled(&samples);
+            }
+            Input::NamespaceRead { namespace, created } => {
+                for uid in self.tenants.namespaces.answered(namespace, created, now.uptime) {
+                    self.jobs.change(&uid);
+                }
+            }
+            Input::HistoryLoaded(result) => {
+                if self.tenants.history_seen(result.as_ref().map(|stored| &stored.history.first_uses)) {
+                    self.jobs.change_all();
+                }
+                if self.accountant.loaded(result, &mut self.effects, now.uptime) {
+                    self.scheduler.set_past_use(&self.accountant.history().average_gpus);
+                    self.volumes.adopt_leaks(&self.accountant.history().leaked_volumes);
+                    self.agent_health.adopt(&self.accountant.history().quarantines, now);
+                }
+            }
+            Input::HistoryStored(result) => {
+                if self.tenants.history_seen(result.as_ref().map(|_| self.accountant.first_uses_sent())) {
+                    self.jobs.change_all();
+                }
+                self.accountant.stored(result, &mut self.effects, now.uptime);
+            }
+            Input::TasksListed { namespaces } => {
+                if self.scope.tasks_listed(namespaces, &mut self.effects) {
+                    self.orphans.reconcile_soon();
+                }
+            }
+        }
+    }
+
+    /// One turn. Jobs first say what they want, then get offers, and only then write, so one write covers both.
+    pub fn advance(&mut self, reading: Now) -> Vec<Effect> {
+        let now = self.read_clock(reading);
+        let mut alarm = Alarm::new(now);
+        self.jobs.wake(now.uptime);
+        if self.readiness.check_outage(&mut alarm) {
+            self.jobs.change_all();
+        }
+        if self.jobs.is_listed() {
+            if self.tenants.awaits_jobs() {
+                self.tenants.jobs_seen(self.jobs.launched_steps());
+                self.jobs.change_all();
+            }
+            self.judge_agents(&mut alarm);
+            self.collect_requests(now);
+            self.preempt(&mut alarm);
+            let granted = self.schedule(&mut alarm);
+            self.answer_offers(now);
+            self.let_jobs_act(granted, now);
+            self.read_references(&mut alarm);
+            self.tenants.namespaces.start_lookups(&mut self.effects, &mut alarm);
+            self.scheduler.report_quotas(&mut self.effects, &mut alarm);
+            self.crons.advance(|uid| self.jobs.get(uid).map(Job::view), &mut self.effects, &mut alarm);
+            self.services.advance(|uid| self.jobs.get(uid).map(Job::view), &mut self.effects, &mut alarm);
+            if self.readiness.session().is_some() {
+                self.kill_orphans(&mut alarm);
+                self.scope.list_tasks(&mut self.effects, &mut alarm);
+                self.volumes.check_owners(&mut self.effects, &mut alarm);
+                self.poll_agents(&mut alarm);
+                self.poll_memory(&mut alarm);
+                self.control_offer_flow(&mut alarm);
+            }
+        }
+        self.keep_history(&mut alarm);
+        self.archiver.advance(&mut self.effects, &mut alarm);
+        self.jobs.set_alarm(&mut alarm);
+        self.next_deadline = alarm.next;
+        std::mem::take(&mut self.effects)
+    }
+
+    pub fn next_deadline(&self) -> Option<Uptime> {
+        self.next_deadline
+    }
+
+    /// Gives `None` until the first list of jobs has ended.
+    pub fn lineage(&self) -> Option<Lineage> {
+        self.jobs.lineage()
+    }
+
+    pub fn gauges(&mut self) -> Gauges {
+        let jobs = self.jobs.iter().map(|job| (job.view(), self.scheduler.usage_of(&job.id().uid)));
+        Gauges {
+            connected: self.readiness.session().is_some(),
+            quarantined_agents: self.agent_health.quarantines().len(),
+            ..self.gauges.get(jobs)
+        }
+    }
+
+    fn read_clock(&mut self, reading: Now) -> Now {
+        let (now, jump) = self.wall_clock.read(reading);
+        if let Some(jump) = jump {
+            self.jobs.wall_clock_set(jump, now.wall);
+            self.crons.wall_clock_set();
+            self.services.wall_clock_set();
+            self.accountant.wall_clock_set(jump);
+            self.volumes.wall_clock_set(jump);
+        }
+        now
+    }
+
+    // The stages of a turn.
+
+    fn judge_agents(&mut self, alarm: &mut Alarm) {
+        let agents = self.scheduler.agent_count();
+        for evidence in std::mem::take(&mut self.evidence) {
+            for Refund { work, host } in self.agent_health.take_in(evidence, agents, &mut self.effects, alarm.now) {
+                self.change_job(&work.job.uid, alarm.now, |job, context| job.give_back_attempt(&work, &host, context));
+            }
+        }
+        if let Some(bad_agents) = self.agent_health.review(alarm) {
+            self.scheduler.set_bad_agents(bad_agents);
+            self.accountant.set_quarantines(self.agent_health.quarantines());
+        }
+    }
+
+    fn collect_requests(&mut self, now: Now) {
+        if self.scheduler.has_offers() {
+            self.jobs.end_gathering();
+        }
+        for uid in self.jobs.changed() {
+            let (jobs, mut context) = self.jobs_with_context(now);
+            if let Some(requests) = jobs.progress(&uid, &mut context) {
+                self.publish_job(&uid, requests, now);
+            }
+        }
+    }
+
+    /// A full cluster makes no offers, so this does not wait for a round.
+    fn preempt(&mut self, alarm: &mut Alarm) {
+        if !self.readiness.can_launch() || !self.agent_poll.has_been_answered() {
+            return;
+        }
+        for preemption in self.scheduler.preempt(alarm) {
+            self.change_job(&preemption.job, alarm.now, |job, context| job.preempt(&preemption, context));
+        }
+    }
+
+    /// Runs a round, has each job record what it was granted, and hands the offers to the launcher.
+    ///
+    /// Returns the jobs that were granted something. Those that share an offer come together, so that their writes end
+    /// together and the offer can be answered soonest.
+    fn schedule(&mut self, alarm: &mut Alarm) -> Vec<JobUid> {
+        let now = alarm.now;
+        // Placement depends on the agents' totals, so the first offers wait for the first list of agents.
+        if self.readiness.session().is_none() || !self.scheduler.has_offers() || !self.agent_poll.has_been_answered() {
+            return Vec::new();
+        }
+        let decisions = self.decide(now);
+        if self.scheduler.record(&decisions, now.uptime) {
+            self.offer_flow.revive_soon();
+        }
+        for gang in self.scheduler.gathering_gangs() {
+            self.offer_flow.revive_if_withheld(|offer| self.scheduler.fits(gang, offer), now.uptime);
+        }
+        let mut launches = self.record_launches(decisions.grants, now);
+        let granted = launches.values().flatten().map(|launch| launch.key.job.clone()).collect();
+
+        for (index, mut left) in decisions.offers.into_offers() {
+            let launches = launches.remove(&index).unwrap_or_default();
+            let volumes_to_destroy = self.take_unwanted_volumes(&mut left, now);
+            if launches.is_empty() && volumes_to_destroy.is_empty() {
+                match self.scheduler.keep_or_return(left, alarm) {
+                    Some(returned) => left = returned,
+                    None => continue,
+                }
+            }
+            let is_wanted_back = decisions.is_cut_short;
+            self.launcher.add(PendingOffer {
+                left,
+                launches,
+                volumes_to_destroy,
+                granted_at: now.uptime,
+                is_wanted_back,
+            });
+        }
+        granted
+    }
+
+    /// Public so that the benchmark can time the round alone.
+    pub fn decide(&mut self, now: Now) -> Decisions {
+        self.scheduler.decide(self.launcher.room(), &self.orphans.agents(), now)
+    }
+
+    fn record_launches(
+        &mut self,
+        grants: BTreeMap<StepKey, Vec<Grant>>,
+        now: Now,
+    ) -> BTreeMap<OfferIndex, Vec<PendingLaunch>> {
+        let mut by_offer = BTreeMap::<OfferIndex, Vec<PendingLaunch>>::new();
+        for (key, grants) in grants {
+            let Some(job) = self.jobs.get(&key.job) else { continue };
+            if let Some(steps) = job.imminent_steps(&key.step, now.uptime) {
+                self.scheduler.keep_offers_for(&job.id().namespace, steps, now.uptime);
+            }
+            self.change_job(&key.job, now, |job, context| {
+                for launch in job.record_launches(&key.step, grants, context) {
+                    by_offer.entry(launch.offer).or_default().push(launch);
+                }
+            });
+        }
+        by_offer
+    }
+
+    /// Answers every pending offer whose launches are all stored or withdrawn.
+    fn answer_offers(&mut self, now: Now) {
+        let ready = self.launcher.take_ready(|launch| match self.jobs.get(&launch.key.job) {
+            Some(job) => job.launch_state(launch),
+            None => LaunchState::Withdrawn,
+        });
+        if ready.iter().any(|offer| !offer.volumes_to_destroy.is_empty())
+            && let Some(suppress) = self.offer_flow.pause_for_destroy(now.uptime)
+        {
+            self.effects.push(Effect::Call(suppress));
+        }
+        // Unused offers go back after the launches, in one call for each length of filter.
+        let mut declined = BTreeMap::<Duration, Vec<OfferId>>::new();
+        let (mut used, mut unused) = (0, 0);
+        for mut offer in ready {
+            let launches = self.dispatch_launches(&offer, now);
+            if launches.is_empty() {
+                unused += 1;
+            } else {
+                used += 1;
+            }
+            let refuse = offer.filter();
+            let offer_ids = std::mem::take(&mut offer.left.ids);
+            if launches.is_empty() && offer.volumes_to_destroy.is_empty() {
+                declined.entry(refuse).or_default().extend(offer_ids);
+            } else {
+                let releases = offer.volumes_to_destroy;
+                self.effects.push(Effect::Call(Call::Answer { offer_ids, launches, releases, refuse }));
+            }
+            if !refuse.is_zero() {
+                // Steps that joined the queue while the offer was held have not seen it.
+                if offer.granted_at < now.uptime && self.scheduler.fits_step_queued_after(offer.granted_at, &offer.left)
+                {
+                    self.offer_flow.revive_soon();
+                }
+                self.offer_flow.declined(offer.left, now.uptime);
+            }
+        }
+        for (refuse, offer_ids) in declined {
+            self.effects.push(Effect::Call(Call::decline(offer_ids, refuse)));
+        }
+        if used + unused > 0 {
+            self.effects.push(Effect::Measure(Measurement::OffersAnswered { used, unused }));
+        }
+    }
+
+    fn dispatch_launches(&mut self, offer: &PendingOffer, now: Now) -> Vec<TaskLaunch> {
+        let mut tasks = Vec::new();
+        for launch in &offer.launches {
+            if let Some(job) = self.jobs.change(&launch.key.job)
+                && let Some(task) = job.dispatch_launch(launch, &offer.left.ids, now.uptime)
+            {
+                let queued = now.wall.since(launch.queued);
+                let latency = now.uptime.since(offer.left.received);
+                self.effects.push(Effect::Measure(Measurement::Launched { queued, latency }));
+                tasks.push(task);
+            }
+        }
+        tasks
+    }
+
+    /// Lets each changed job kill, acknowledge and write. The `granted` ones go first, since offers wait for them.
+    fn let_jobs_act(&mut self, granted: Vec<JobUid>, now: Now) {
+        let mut reconcile = Vec::new();
+        for uid in self.jobs.take_changed(granted) {
+            let (jobs, mut context) = self.jobs_with_context(now);
+            let Some(acted) = jobs.progress_and_act(&uid, &mut reconcile, &mut context) else { continue };
+            if let Some(job) = self.jobs.get(&uid).map(Job::view) {
+                if acted.is_due_for_deletion && self.crons.allows_deletion(&job) {
+                    self.effects.push(job.deletion());
+                }
+                self.crons.job_changed(&job, now.wall);
+                self.services.job_changed(&job);
+            }
+            self.publish_job(&uid, acted.requests, now);
+        }
+        if !reconcile.is_empty() {
+            self.effects.push(Effect::Call(Call::Reconcile(reconcile)));
+        }
+    }
+
+    /// Tells the other parts what a job now holds and wants.
+    fn publish_job(&mut self, uid: &JobUid, requests: Vec<StepRequest>, now: Now) {
+        let Some(job) = self.jobs.get(uid) else { return };
+        self.gauges.invalidate();
+        self.launcher.job_changed();
+        let usage = job.usage();
+        if !usage.tasks.is_empty() {
+            self.memory_poll.request(now.uptime);
+        }
+        let position = job.queue_position();
+        self.scheduler.set_usage(&position, usage);
+        for demand in self.scheduler.set_requests(position, requests, now.uptime) {
+            if self.scheduler.quota_allows(&job.id().namespace, demand.shape.need) {
+                self.offer_flow.revive_if_withheld(|offer| self.scheduler.fits(&demand, offer), now.uptime);
+            }
+            self.agent_poll.request(now.uptime);
+        }
+        if !job.is_releasing_volume() {
+            self.volumes.end_release(uid);
+        } else if self.volumes.start_release(uid, &self.config.roles) {
+            self.offer_flow.revive_if_withheld(|offer| offer.has_volume_of(uid), now.uptime);
+            self.agent_poll.request(now.uptime);
+        }
+    }
+
+    fn read_references(&mut self, alarm: &mut Alarm) {
+        for request in std::mem::take(&mut self.reads) {
+            self.reader.request(request, alarm.now.uptime);
+        }
+        let is_open =
+            |ticket: &ReadTicket| self.jobs.get(&ticket.job).is_some_and(|job| job.waits_for_read(ticket.number));
+        self.reader.start_reads(is_open, &mut self.effects, alarm);
+    }
+
+    fn keep_history(&mut self, alarm: &mut Alarm) {
+        self.accountant.tasks_ended(std::mem::take(&mut self.gpu_times));
+        // A count covers all tasks up to now, so it waits until those and their agents' models are known.
+        if self.agent_poll.has_been_answered() && self.accountant.is_count_due(self.scheduler.are_gpus_held(), alarm) {
+            let live = self.scheduler.live_gpu_times(alarm.now.wall);
+            let model_of = |agent_id: &AgentId| self.scheduler.attribute_of(agent_id, &self.config.model_attribute);
+            self.accountant.count(live, model_of, self.config.scheduling, alarm);
+            self.scheduler.set_past_use(&self.accountant.history().average_gpus);
+            // This sets the alarm for the next count.
+            self.accountant.is_count_due(self.scheduler.are_gpus_held(), alarm);
+        }
+        self.accountant.set_leaked_volumes(self.volumes.leaks());
+        if let Some(uses) = self.tenants.take_new_uses() {
+            self.accountant.set_first_uses(uses.clone());
+        }
+        self.accountant.load_or_store(&mut self.effects, alarm);
+    }
+
+    fn kill_orphans(&mut self, alarm: &mut Alarm) {
+        let claim_on = |task_id: &TaskId| match job_of_task(task_id).and_then(|uid| self.jobs.get(uid)) {
+            Some(job) => job.claim_on(task_id),
+            None => TaskClaim::Disowned,
+        };
+        self.orphans.kill(claim_on, &mut self.effects, alarm);
+    }
+
+    fn poll_agents(&mut self, alarm: &mut Alarm) {
+        let is_busy = self.scheduler.has_waiting_steps() || self.volumes.has_releases();
+        if self.agent_poll.should_list(is_busy, alarm) {
+            self.effects.push(Effect::ListAgents);
+        }
+    }
+
+    fn poll_memory(&mut self, alarm: &mut Alarm) {
+        if !self.memory_poll.is_due(alarm) {
+            return;
+        }
+        let agent_addresses = self.jobs.agents_with_running_tasks();
+        if agent_addresses.is_empty() {
+            return self.memory_poll.stop();
+        }
+        self.memory_poll.started();
+        self.effects.push(Effect::SampleMemory { agent_addresses });
+    }
+
+    fn control_offer_flow(&mut self, alarm: &mut Alarm) {
+        self.volumes.expire(alarm);
+        let needs_offers = self.scheduler.has_waiting_steps() || self.volumes.needs_offers();
+        if let Some(call) = self.offer_flow.next_call(needs_offers, alarm) {
+            self.effects.push(Effect::Call(call));
+        }
+    }
+
+    // Inputs that concern several parts.
+
+    /// A job can vanish while it holds something: before its finalizer is set, or when that is removed by force.
+    fn remove_job(&mut self, uid: &JobUid, now: Now) {
+        let Some(mut job) = self.jobs.remove(uid) else { return };
+        self.gauges.invalidate();
+        self.launcher.job_changed();
+        self.scheduler.remove_job(&job.queue_position());
+        self.crons.job_removed(&job.view(), now.wall);
+        self.services.job_removed(&job.view());
+        self.volumes.end_release(uid);
+        if job.has_given_up_volume() {
+            self.volumes.owner_released(uid.clone());
+        }
+        if let Some(volume) = job.volume_id() {
+            self.check_volume_owner(&volume, now);
+        }
+        for task in job.sent_tasks() {
+            self.orphans.add(task);
+        }
+        // Only Mesos knows which tasks an unreadable job had.
+        if job.status().is_none() {
+            self.orphans.reconcile_soon();
+        }
+        job.acknowledge_all(&mut self.effects);
+    }
+
+    fn task_updated(&mut self, update: Update, now: Now) {
+        let task = &update.task;
+        let job = job_of_task(&task.task_id).and_then(|uid| self.jobs.get(uid));
+        // Without the job's status there is no telling what the update means. Its agent will send it again.
+        if !self.jobs.is_listed() || job.is_some_and(|job| job.status().is_none()) {
+            return;
+        }
+        let Some(job) = job else { return self.task_without_job_updated(update) };
+        let uid = job.id().uid.clone();
+        let record = job.status().and_then(|status| status.live_task(&task.task_id));
+        let held = record.map(Amounts::held_by);
+        let started = record.and_then(|record| record.start_time.as_ref()).map(Moment::from);
+        if let Some(uuid) = end_to_archive(&self.config, &update) {
+            let known = record.map(|record| LaunchedTask::of(job.id(), record));
+            self.archiver.task_ended(task, Some(&job.id().namespace), uuid, known);
+        }
+        let (jobs, mut context) = self.jobs_with_context(now);
+        jobs.task_updated(uid, &update, &mut context);
+        let Some(held) = held else { return self.orphans.updated(update.task, update.state) };
+        if update.state.is_terminal() {
+            self.scheduler.task_ended(&task.agent_id, held, started.map(|started| now.wall.since(started)));
+            self.offer_flow.task_ended(self.scheduler.agent_count());
+        }
+        self.orphans.remove(&task.task_id);
+    }
+
+    fn task_without_job_updated(&mut self, update: Update) {
+        let end_to_archive = end_to_archive(&self.config, &update).cloned();
+        let Update { task, state, uuid, .. } = update;
+        // An answer that the task is over or out of reach needs neither a kill nor an acknowledgement.
+        if uuid.is_none() && !state.is_active() {
+            return self.orphans.remove(&task.task_id);
+        }
+        let is_orphan = self.orphans.contains(&task.task_id)
+            || job_of_task(&task.task_id).is_none_or(|uid| self.scope.covers(uid, &mut self.effects));
+        // The agent keeps an unacknowledged result for the day on which its namespace is watched again.
+        if let Some(uuid) = uuid
+            && (is_orphan || !state.is_terminal())
+        {
+            self.effects.push(Effect::Call(Call::Acknowledge { task: task.clone(), uuid }));
+        }
+        if is_orphan && let Some(uuid) = end_to_archive {
+            self.archiver.task_ended(&task, None, &uuid, None);
+        }
+        if is_orphan {
+            self.orphans.updated(task, state);
+        }
+    }
+
+    fn offer_received(&mut self, offer: Offer, now: Now) {
+        self.offer_flow.offered(&offer, now.uptime);
+        for volume in &offer.volumes {
+            self.volume_seen(&volume.id, &offer.agent_id, now);
+        }
+        for uid in self.releasing_on(|agent_id| *agent_id == offer.agent_id) {
+            if self.volumes.is_gone_by(&uid, &offer, now.uptime) {
+                self.volume_destroyed(&uid);
+            }
+        }
+        self.scheduler.add_offer(offer, now.uptime);
+    }
+
+    fn offer_rescinded(&mut self, offer_id: &OfferId, now: Now) {
+        if let Some(offer) = self.scheduler.remove_offer(offer_id) {
+            self.decline_all_but(offer_id, offer);
+        }
+        for offer in self.launcher.take_rescinded(offer_id) {
+            self.decline_all_but(offer_id, *offer.left);
+            self.withdraw_launches(&offer.launches, now);
+        }
+    }
+
+    /// One stale id would fail a whole answer, so the offers that were merged with a rescinded one go back unused.
+    fn decline_all_but(&mut self, rescinded: &OfferId, mut merged: Offer) {
+        merged.ids.retain(|id| id != rescinded);
+        if !merged.ids.is_empty() {
+            self.effects.push(Effect::Call(Call::decline(merged.ids, Duration::ZERO)));
+        }
+    }
+
+    fn withdraw_launches(&mut self, launches: &[PendingLaunch], now: Now) {
+        for launch in launches {
+            self.change_job(&launch.key.job, now, |job, context| job.withdraw_launch(&launch.task_id, context));
+        }
+    }
+
+    /// Offers end with their connection, and calls that were on their way may have been lost.
+    fn forget_connection(&mut self, now: Now) {
+        self.scheduler.remove_all_offers();
+        for offer in self.launcher.take_all() {
+            self.withdraw_launches(&offer.launches, now);
+        }
+        self.offer_flow = OfferFlow::new();
+        self.agent_poll.restart();
+        self.orphans.reconcile_soon();
+        self.jobs.connection_changed();
+    }
+
+    fn agents_listed(&mut self, reports: Option<Vec<AgentReport>>, now: Now) {
+        self.agent_poll.answered();
+        if let Some(reports) = &reports {
+            let mut owners = BTreeSet::new();
+            for agent in reports {
+                for volume in &agent.volumes {
+                    self.volume_seen(volume, &agent.agent_id, now);
+                    owners.insert(&volume.uid);
+                }
+            }
+            let listed: BTreeSet<&AgentId> = reports.iter().map(|agent| &agent.agent_id).collect();
+            for uid in self.releasing_on(|agent_id| listed.contains(agent_id)) {
+                if !owners.contains(&uid) {
+                    self.volume_destroyed(&uid);
+                }
+            }
+        }
+        self.scheduler.agents_listed(reports);
+        if self.scheduler.explain_waits(now.uptime, |key, explanation| self.jobs.explain_wait(key, explanation)) {
+            self.agent_poll.request(now.uptime);
+        }
+    }
+
+    // Volumes.
+
+    fn volume_seen(&mut self, id: &VolumeId, agent_id: &AgentId, now: Now) {
+        if self.jobs.get(&id.uid).is_some() {
+            self.jobs.volume_seen(id, agent_id);
+        } else {
+            self.check_volume_owner(id, now);
+        }
+    }
+
+    fn check_volume_owner(&mut self, id: &VolumeId, now: Now) {
+        if let Some(session) = self.readiness.session() {
+            self.volumes.check_owner_soon(id, session, now.uptime);
+        }
+    }
+
+    fn take_unwanted_volumes(&mut self, offer: &mut Offer, now: Now) -> Vec<OfferedVolume> {
+        let Some(session) = self.readiness.session() else { return Vec::new() };
+        let has_given_up = |uid: &JobUid| match self.jobs.get(uid) {
+            Some(job) => Some(job.has_given_up_volume()),
+            None if self.jobs.is_volume_used_by_another(uid) => Some(false),
+            None => None,
+        };
+        self.volumes.take_unwanted(offer, session, has_given_up, now.uptime)
+    }
+
+    /// The jobs that wait for a volume on one of these agents to be destroyed.
+    fn releasing_on(&self, is_agent: impl Fn(&AgentId) -> bool) -> Vec<JobUid> {
+        let is_there = |uid: &&JobUid| self.jobs.get(uid).and_then(Job::volume_agent).is_some_and(&is_agent);
+        self.volumes.releasing().filter(is_there).cloned().collect()
+    }
+
+    fn volume_destroyed(&mut self, uid: &JobUid) {
+        if let Some(job) = self.jobs.change(uid) {
+            job.volume_destroyed();
+        }
+        self.volumes.end_release(uid);
+    }
+
+    // Access to jobs.
+
+    fn jobs_with_context(&mut self, now: Now) -> (&mut Jobs, Context<'_>) {
+        let Self { jobs, config, readiness, scheduler, tenants, effects, reads, gpu_times, evidence, .. } = self;
+        (jobs, Context { now, config, readiness, promises: scheduler, tenants, effects, reads, gpu_times, evidence })
+    }
+
+    /// Does nothing if the job is gone.
+    fn change_job(&mut self, uid: &JobUid, now: Now, change: impl FnOnce(&mut Job, &mut Context)) {
+        let (jobs, mut context) = self.jobs_with_context(now);
+        if let Some(job) = jobs.change(uid) {
+            change(job, &mut context);
+        }
+    }
+}
+
+/// The id of the update, if that is an agent's word of a task's end and there is a store.
+fn end_to_archive<'a>(config: &Config, update: &'a Update) -> Option<&'a Vec<u8>> {
+    if config.archives_output && update.state.is_terminal() { update.uuid.as_ref() } else { None }
+}

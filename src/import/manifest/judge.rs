@@ -1,0 +1,165 @@
+//! Validates an object without a cluster: whether the API server would store it, and the controller would then run it.
+//!
+//! It uses the CRDs' own schemas and CEL rules and the controller's own checks, so that no second copy can drift.
+
+use std::collections::BTreeMap;
+
+use kube_cel::{CompiledSchema, Validator, compile_schema};
+use serde_json::{Value, json};
+
+use super::document::Document;
+use super::problem::Problem;
+use super::{metadata, schema};
+use gpujob_core::api::{FieldError, SCHEMA, all_crds, decode_field, decode_spec};
+use gpujob_core::model::cron::runs_around;
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::plan::Plan;
+use gpujob_core::plan::policy::Policy;
+use gpujob_core::plan::quota::caps;
+use gpujob_core::plan::service::ServicePlan;
+
+const API_VERSION: &str = "gpujob.dev/v1";
+/// etcd's default limit on a request.
+const MAX_OBJECT_BYTES: usize = 1536 << 10;
+/// This has the length of a real UID, since names and ids are part of a task's command, whose size is limited.
+const PLACEHOLDER_UID: &str = "00000000-0000-0000-0000-000000000000";
+
+pub struct Judge {
+    crds_by_kind: BTreeMap<String, Crd>,
+    cel_validator: Validator,
+    policy: Policy,
+    /// The namespace of an object that names none.
+    default_namespace: String,
+}
+
+/// What the API server checks an object of one kind against.
+struct Crd {
+    schema: Value,
+    cel_rules: CompiledSchema,
+}
+
+impl Crd {
+    fn new(definition: &Value) -> Option<Self> {
+        let mut schema = definition.pointer(SCHEMA)?.clone();
+        let cel_rules = compile_schema(&schema);
+        // A CRD leaves out the fields that every Kubernetes object has.
+        let properties = schema["properties"].as_object_mut()?;
+        properties.insert("apiVersion".into(), json!({}));
+        properties.insert("kind".into(), json!({}));
+        properties.insert("metadata".into(), metadata::schema());
+        Some(Self { schema, cel_rules })
+    }
+}
+
+impl Judge {
+    pub fn new(policy: Policy, namespace: &str) -> Self {
+        let mut crds_by_kind = BTreeMap::new();
+        for definition in all_crds() {
+            if let Some(kind) = definition["spec"]["names"]["kind"].as_str()
+                && let Some(crd) = Crd::new(&definition)
+            {
+                crds_by_kind.insert(kind.into(), crd);
+            }
+        }
+        Self { crds_by_kind, cel_validator: Validator::new(), policy, default_namespace: namespace.into() }
+    }
+
+    /// The document's errors, in the order of their lines.
+    pub fn problems(&self, document: &Document) -> Vec<Problem> {
+        let mut problems: Vec<_> = self.errors(&document.value).iter().map(|error| document.locate(error)).collect();
+        problems.sort_by_key(|problem| problem.line);
+        problems
+    }
+
+    /// An object of another project is not checked, and so has no errors.
+    pub fn errors(&self, object: &Value) -> Vec<FieldError> {
+        let (Some(version), Some(kind)) = (object["apiVersion"].as_str(), object["kind"].as_str()) else {
+            return vec![FieldError::without_path("this is not a Kubernetes object: it needs apiVersion and kind")];
+        };
+        let Some(crd) = self.crds_by_kind.get(kind) else {
+            if self.is_meant_for_this_project(version, kind) {
+                return vec![FieldError::new("kind", "must be GpuJob, GpuCronJob, GpuService or GpuQuota")];
+            }
+            return Vec::new();
+        };
+        if version != API_VERSION {
+            return vec![FieldError::new("apiVersion", format!("must be {API_VERSION}"))];
+        }
+
+        let mut object = object.clone();
+        if let Some(fields) = object.as_object_mut() {
+            fields.remove("status");
+        }
+        if object.to_string().len() > MAX_OBJECT_BYTES {
+            let message = "is larger than the 1.5 MiB that Kubernetes stores; download large data with fetch";
+            return vec![FieldError::new("spec", message)];
+        }
+
+        // Each stage runs only if those before it have passed: the CEL rules rely on the schema's types and sizes, and
+        // the controller relies on the rules.
+        let mut errors = schema::check(&crd.schema, &mut object);
+        if errors.is_empty() {
+            errors = self.check_cel_rules(crd, &object);
+        }
+        if errors.is_empty()
+            && let Err(error) = self.check_as_controller(kind, &object)
+        {
+            errors.push(error);
+        }
+        errors.extend(metadata::check(&object["metadata"]));
+        errors
+    }
+
+    fn is_meant_for_this_project(&self, version: &str, kind: &str) -> bool {
+        version.starts_with("gpujob.") || self.crds_by_kind.keys().any(|own| own.eq_ignore_ascii_case(kind))
+    }
+
+    fn check_cel_rules(&self, crd: &Crd, object: &Value) -> Vec<FieldError> {
+        let Err(errors) = self.cel_validator.validate_compiled(&crd.cel_rules, object, None) else {
+            return Vec::new();
+        };
+        errors.into_vec().into_iter().map(|error| FieldError::with_colon(error.field_path, error.message)).collect()
+    }
+
+    fn check_as_controller(&self, kind: &str, object: &Value) -> Result<(), FieldError> {
+        let namespace = metadata::text_field(&object["metadata"], "namespace").unwrap_or(&self.default_namespace);
+        let name = metadata::text_field(&object["metadata"], "name").unwrap_or_default();
+        let job = JobRef { uid: PLACEHOLDER_UID.into(), namespace: namespace.into(), name: name.into() };
+        let spec = &object["spec"];
+        match kind {
+            "GpuQuota" => check_quota(spec),
+            "GpuCronJob" => self.check_cron_job(spec, &job),
+            "GpuService" => {
+                let spec = decode_field("spec", &spec.to_string()).map_err(FieldError::from_text)?;
+                ServicePlan::new(&spec, &job, &self.policy).template.map(drop)
+            }
+            _ => self.check_job(spec, &job),
+        }
+    }
+
+    fn check_job(&self, spec: &Value, job: &JobRef) -> Result<(), FieldError> {
+        let spec = decode_spec(&spec.to_string()).map_err(FieldError::from_text)?;
+        Plan::new(&spec, job, &self.policy)?;
+        Ok(())
+    }
+
+    fn check_cron_job(&self, spec: &Value, job: &JobRef) -> Result<(), FieldError> {
+        decode_field("spec", &spec.to_string())
+            .and_then(|spec| {
+                runs_around(&spec, gpujob_core::model::time::Moment(jiff::Timestamp::now().as_millisecond()))
+            })
+            .map_err(FieldError::from_text)?;
+        let template = &spec["jobTemplate"];
+        self.check_job(&template["spec"], job).map_err(|error| error.within("spec.jobTemplate"))?;
+        let errors = metadata::check_labels_and_annotations("spec.jobTemplate.metadata", &template["metadata"]);
+        match errors.into_iter().next() {
+            Some(first) => Err(first),
+            None => Ok(()),
+        }
+    }
+}
+
+fn check_quota(spec: &Value) -> Result<(), FieldError> {
+    caps(&decode_field("spec", &spec.to_string()))?;
+    Ok(())
+}
