@@ -2,7 +2,7 @@
 # Runs .slurm/script as Slurm would: once, on the first node. Any other nodes wait for what srun sends them.
 # Here and in .slurm/bin, variables begin with _, so that they replace none that a script has exported.
 
-readonly _exit_requeue=75 _kill_wait_seconds=30 _join_seconds=1800
+readonly _exit_requeue=75 _kill_wait_seconds=30 _join_seconds=1800 _stop_wait_seconds=10
 _own=$GPUJOB_SCRATCH/.slurm
 _node=0
 if ((SLURM_NNODES > 1)); then _node=$NODE_RANK; fi
@@ -164,6 +164,13 @@ run_request() {
   if [[ -e $_own/stopping ]]; then : >"$1/stopped"; else mv "$1/code.new" "$1/code"; fi
 }
 
+# When Mesos has stopped the first node, this node waits for its own SIGTERM from Mesos before it sends one to its tasks.
+# Otherwise the tasks could get two, and the second could cut a checkpoint short.
+await_own_stop() {
+  local _give_up_time=$((SECONDS + _stop_wait_seconds))
+  while [[ ! -e $_own/stopping ]] && ((SECONDS < _give_up_time)); do sleep 0.1; done
+}
+
 serve_srun() {
   local _inbox=$_spool/$_node.$RANDOM$RANDOM$$ _request _code=0
   echo "gpujob: this node runs what srun sends it, and that output is in the log of the first node" >&2
@@ -181,6 +188,7 @@ serve_srun() {
     done
     sleep 0.2
   done
+  if is_present "$_inbox/first-node-stopped"; then await_own_stop; fi
   # A node that leaves before it is dismissed has to fail the attempt, or srun would wait for it.
   if [[ -e $_own/stopping ]]; then _code=143; fi
   stop_processes
@@ -224,7 +232,7 @@ is_requeued() {
 }
 
 run_script() {
-  local _script _warning_time='' _code
+  local _script _warning_time='' _code _inbox
   if [[ $SBATCH_SIGNAL && $GPUJOB_DEADLINE ]]; then
     _warning_time=$((SECONDS + GPUJOB_DEADLINE - ${SBATCH_SIGNAL#*@} - $(date +%s)))
   fi
@@ -250,6 +258,9 @@ run_script() {
       echo "gpujob: the job fails, since it left work undone. $(<"$_own/refused")" >&2
       _code=1
     fi
+  fi
+  if [[ -e $_own/stopping ]]; then
+    for _inbox in "$_own"/inbox.*/; do : 2>/dev/null >"$_inbox/first-node-stopped"; done
   fi
   rm -f "$_spool"/*/open
   if ((_code == _exit_requeue)) || [[ -e $_own/stopping ]]; then stop_processes; fi
