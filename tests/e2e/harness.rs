@@ -39,7 +39,7 @@ impl Jobs for Testbed {
         let (namespace, name) = split(name);
         let spec = spec
             .replace("MARK", "echo $GPUJOB_STEP:$GPUJOB_ATTEMPT >>@DIR/$GPUJOB_NAME.marks")
-            .replace("HOLD", "until test -e @DIR/$GPUJOB_NAME.released; do sleep 0.1; done")
+            .replace("HOLD", "until test -e @DIR/$GPUJOB_NAME.released; do sleep 0.25; done")
             .replace("@DIR", &self.dir.open_folder("files"));
         let head =
             format!("apiVersion: gpujob.dev/v1\nkind: GpuJob\nmetadata: {{name: {name}, namespace: {namespace}}}");
@@ -48,13 +48,12 @@ impl Jobs for Testbed {
 
     #[track_caller]
     fn submit(&self, name: &str, spec: &str) {
-        self.kube.apply(&self.manifest(name, spec));
+        self.kube.apply_job(name, &self.manifest(name, spec));
     }
 
+    #[track_caller]
     fn patch(&self, name: &str, spec: Value) {
-        self.kube
-            .try_kubectl(&["patch", "gj", name, "--type=merge", "-p", &json!({"spec": spec}).to_string()], "")
-            .unwrap();
+        self.kube.patch_job(name, &json!({"spec": spec}));
     }
 
     fn status(&self, name: &str) -> Value {

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
+use crate::process::NO_PUBLIC_AUTHORITIES;
 use crate::{Daemon, Workdir, built, free_port};
 
 pub struct Controller {
@@ -36,6 +37,7 @@ impl Controller {
             ("GPUJOB_METRICS_ADDRESS", &format!("127.0.0.1:{probe_port}")),
             ("GPUJOB_LEASE_DURATION_SECONDS", "6"),
             ("GPUJOB_LOG_LEVEL", "debug"),
+            NO_PUBLIC_AUTHORITIES,
         ]);
         command.envs(crate::s3::KEYS);
         Self { daemon: dir.daemon(&format!("controller-{probe_port}"), command), probe_port }

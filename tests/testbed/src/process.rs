@@ -15,6 +15,10 @@ use crate::install::support;
 /// Marks a process for `reap.sh`.
 pub(crate) const FOLDER_VARIABLE: &str = "TESTBED_FOLDER";
 
+/// A variable that stops OpenSSL from parsing the machine's bundle of authorities. No test server has a certificate
+/// from one of those, and parsing the bundle takes longer than most commands do.
+pub(crate) const NO_PUBLIC_AUTHORITIES: (&str, &str) = ("SSL_CERT_FILE", "/dev/null");
+
 pub fn output(command: &mut Command, input: &str) -> Output {
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let mut stdin = child.stdin.take().unwrap();

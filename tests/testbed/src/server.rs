@@ -5,6 +5,7 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::kube::loopback_client;
+use crate::process::NO_PUBLIC_AUTHORITIES;
 use crate::{Daemon, Kube, Testbed, Workdir, built, eventually, free_port, run, tool};
 
 pub const SERVER_API: &str = "/apis/subresources.gpujob.dev/v1";
@@ -59,7 +60,7 @@ impl Server {
         let mut command = Command::new(built("gpujob"));
         command.args(["server", "--mesos-master", &bed.master.address(), "--address", &format!("127.0.0.1:{port}")]);
         command.args(["--tls-cert-file", &certificate, "--tls-key-file", &key]).args(flags);
-        command.env("KUBECONFIG", &bed.kube.kubeconfig).envs(crate::s3::KEYS);
+        command.env("KUBECONFIG", &bed.kube.kubeconfig).envs(crate::s3::KEYS).envs([NO_PUBLIC_AUTHORITIES]);
         let server = Self { daemon: bed.dir.daemon(&format!("server-{port}"), command), port };
         eventually("the server to be ready", || {
             match loopback_client().get(format!("https://127.0.0.1:{port}/readyz")).call() {

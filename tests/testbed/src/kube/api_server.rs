@@ -8,12 +8,14 @@ use std::process::Command;
 use std::time::Duration;
 
 use serde_json::Value;
+use ureq::Body;
+use ureq::http::Response;
 use ureq::tls::{TlsConfig, TlsProvider};
 
 use super::etcd::Etcd;
 use crate::{Daemon, Workdir, eventually, free_port, run, tool};
 
-/// The client checks no certificate, since the API server makes its own only after it has started.
+/// A client for the test's own servers on loopback, which checks no certificate.
 pub(crate) fn loopback_client() -> ureq::Agent {
     let tls = TlsConfig::builder().provider(TlsProvider::NativeTls).disable_verification(true).build();
     let config = ureq::Agent::config_builder().tls_config(tls).proxy(None).http_status_as_error(false);
@@ -50,6 +52,11 @@ impl ApiServer {
         openssl(&format!(
             "{new_certificate} -subj /CN=aggregator -CA proxy-ca.crt -CAkey proxy-ca.key -keyout proxy.key -out proxy.crt"
         ));
+        // kube-apiserver would make itself an RSA key, which is slow to make and slow in every handshake.
+        openssl(&format!(
+            "{new_certificate} -subj /CN=apiserver -addext subjectAltName=IP:127.0.0.1,DNS:localhost \
+             -keyout apiserver.key -out apiserver.crt"
+        ));
         let token = openssl("rand -hex 16").trim().to_owned();
         dir.write("kube/tokens.csv", format!("{token},admin,1,system:masters\n"));
 
@@ -61,7 +68,8 @@ impl ApiServer {
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
             "--endpoint-reconciler-type=none",
-            "--cert-dir=certs",
+            "--tls-cert-file=apiserver.crt",
+            "--tls-private-key-file=apiserver.key",
             "--token-auth-file=tokens.csv",
             "--authorization-mode=RBAC",
             "--service-cluster-ip-range=10.96.0.0/24",
@@ -97,15 +105,28 @@ impl ApiServer {
         });
     }
 
-    fn get(&self, path: &str) -> Result<ureq::http::Response<ureq::Body>, String> {
-        let request = self.client.get(format!("https://127.0.0.1:{}{path}", self.port));
+    fn url(&self, path: &str) -> String {
+        format!("https://127.0.0.1:{}{path}", self.port)
+    }
+
+    fn get(&self, path: &str) -> Result<Response<Body>, String> {
+        let request = self.client.get(self.url(path));
         request.header("Authorization", format!("Bearer {}", self.token)).call().map_err(|error| error.to_string())
     }
 
     pub fn read(&self, path: &str) -> Result<Value, String> {
-        let mut response = self.get(path)?;
-        let body: Value = serde_json::from_reader(BufReader::new(response.body_mut().as_reader()))
-            .map_err(|error| error.to_string())?;
-        if response.status().is_success() { Ok(body) } else { Err(body.to_string()) }
+        json_of(self.get(path)?)
     }
+
+    pub fn patch(&self, path: &str, content_type: &str, patch: &str) -> Result<Value, String> {
+        let request = self.client.patch(self.url(path)).content_type(content_type);
+        let response = request.header("Authorization", format!("Bearer {}", self.token)).send(patch);
+        json_of(response.map_err(|error| error.to_string())?)
+    }
+}
+
+fn json_of(mut response: Response<Body>) -> Result<Value, String> {
+    let body: Value =
+        serde_json::from_reader(BufReader::new(response.body_mut().as_reader())).map_err(|error| error.to_string())?;
+    if response.status().is_success() { Ok(body) } else { Err(body.to_string()) }
 }

@@ -1,4 +1,4 @@
-//! A test's API server, which the test writes to through kubectl.
+//! A test's API server, and the ways in which the test reads and writes objects.
 
 mod api_server;
 mod etcd;
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use self::api_server::ApiServer;
 pub(crate) use self::api_server::loopback_client;
 use self::pool::CleanState;
-use crate::process::FOLDER_VARIABLE;
+use crate::process::{FOLDER_VARIABLE, NO_PUBLIC_AUTHORITIES};
 use crate::{Daemon, Testbed, Workdir, eventually, run, tool};
 
 const NEWEST: &str = "1.34";
@@ -112,7 +112,7 @@ impl Kube {
 
     /// The authority that signs the API server's certificate.
     pub fn authority(&self) -> PathBuf {
-        self.server().folder.join("certs/apiserver.crt")
+        self.server().folder.join("apiserver.crt")
     }
 
     pub fn await_ready(&self) {
@@ -128,9 +128,14 @@ impl Kube {
 
     /// For a program that talks to this API server, and is to end with it at the latest. The program keeps its state
     /// out of the real home folder.
-    pub fn client_variables(&self) -> [(&str, &OsStr); 3] {
+    pub fn client_variables(&self) -> [(&str, &OsStr); 4] {
         let folder = self.folder.as_ref();
-        [("KUBECONFIG", self.kubeconfig.as_ref()), (FOLDER_VARIABLE, folder), ("XDG_STATE_HOME", folder)]
+        [
+            ("KUBECONFIG", self.kubeconfig.as_ref()),
+            (FOLDER_VARIABLE, folder),
+            ("XDG_STATE_HOME", folder),
+            (NO_PUBLIC_AUTHORITIES.0, NO_PUBLIC_AUTHORITIES.1.as_ref()),
+        ]
     }
 
     pub fn try_kubectl(&self, arguments: &[&str], input: &str) -> Result<String, String> {
@@ -180,8 +185,21 @@ impl Kube {
 
     /// A job named `NAME` in the default namespace, or `NAMESPACE/NAME`.
     pub fn job(&self, name: &str) -> Result<Value, String> {
-        let (namespace, name) = name.split_once('/').unwrap_or(("default", name));
-        self.read(&format!("/apis/gpujob.dev/v1/namespaces/{namespace}/gpujobs/{name}"))
+        self.read(&job_path(name))
+    }
+
+    /// Sends the request that [`Self::apply`] would send for one job, without the cost of starting kubectl.
+    #[track_caller]
+    pub fn apply_job(&self, name: &str, manifest: &str) {
+        let path = format!("{}?fieldManager=kubectl&fieldValidation=Strict&force=true", job_path(name));
+        self.server().patch(&path, "application/apply-patch+yaml", manifest).unwrap();
+    }
+
+    /// Sends the request that `kubectl patch --type=merge` would send.
+    #[track_caller]
+    pub fn patch_job(&self, name: &str, patch: &Value) {
+        let path = format!("{}?fieldManager=kubectl-patch", job_path(name));
+        self.server().patch(&path, "application/merge-patch+json", &patch.to_string()).unwrap();
     }
 
     pub fn jobs(&self) -> Result<Vec<Value>, String> {
@@ -203,6 +221,11 @@ impl Kube {
         let answer: Value = serde_json::from_str(&run(&mut curl, "").unwrap()).unwrap();
         assert_eq!(answer["reason"], "Timeout", "{answer}");
     }
+}
+
+fn job_path(name: &str) -> String {
+    let (namespace, name) = name.split_once('/').unwrap_or(("default", name));
+    format!("/apis/gpujob.dev/v1/namespaces/{namespace}/gpujobs/{name}")
 }
 
 impl Drop for Kube {
