@@ -52,6 +52,9 @@ impl Release {
         build.current_dir(source).args(["build", "--locked", "--bin", "gpujob", "--target-dir", "target"]);
         // A profile of its own gives the release's crate other file names than today's crate has.
         build.args(["--config", "profile.dev.package.gpujob.debug=false"]).env("CARGO_BUILD_BUILD_DIR", todays_target);
+        // With today's settings for the dependencies, Cargo need not compile the dependencies again.
+        build.args(["--config", "profile.dev.lto='off'", "--config", "profile.dev.package.'*'.debug-assertions=false"]);
+        build.args(["--config", "profile.dev.package.serde_json.opt-level=2"]);
         assert!(build.status().unwrap().success(), "commit {} does not build", self.commit());
         // A copy, since Cargo's file is a hard link into the shared folder.
         fs::copy(source.join("target/debug/gpujob"), source.join("gpujob")).unwrap();
