@@ -5,33 +5,19 @@
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 mod aurora;
-mod aurora_ports;
-mod aurora_service;
-mod bindings;
-mod constraints;
-mod cron;
-mod draft;
-mod fields;
-mod launch;
 pub mod manifest;
 mod marathon;
-mod marathon_service;
 mod metronome;
-mod names;
-mod options;
-mod placeholders;
-mod process_order;
-mod settings;
+mod shared;
 mod slurm;
 #[cfg(test)]
 mod tests;
-mod thermos;
 
 use serde_json::Value;
 
-use self::fields::{Fields, Notes};
-use self::names::ObjectNames;
-pub use self::options::Options;
+pub use self::shared::Options;
+use self::shared::fields::{Fields, Notes, printable};
+use self::shared::names::ObjectNames;
 pub use self::slurm::{Folder, Submission};
 use gpujob_core::api::FieldError;
 
@@ -53,15 +39,14 @@ pub struct Imported {
 /// The error is one printable line that names the field.
 pub fn convert(system: System, options: Options, input: Value) -> Result<Imported, String> {
     let notes = Notes::default();
-    let manifests =
-        convert_all(system, options, input, &notes).map_err(|error| fields::printable(&error.to_string()))?;
+    let manifests = convert_all(system, options, input, &notes).map_err(|error| printable(&error.to_string()))?;
     Ok(Imported { manifests, notes: notes.take() })
 }
 
 /// The error is one printable line.
 pub fn convert_script(submission: &Submission) -> Result<Imported, String> {
-    let (manifest, notes) = slurm::convert(submission).map_err(|error| fields::printable(&error))?;
-    Ok(Imported { manifests: vec![manifest], notes: notes.iter().map(|note| fields::printable(note)).collect() })
+    let (manifest, notes) = slurm::convert(submission).map_err(|error| printable(&error))?;
+    Ok(Imported { manifests: vec![manifest], notes: notes.iter().map(|note| printable(note)).collect() })
 }
 
 fn convert_all(system: System, options: Options, input: Value, notes: &Notes) -> Result<Vec<Value>, FieldError> {

@@ -2,10 +2,13 @@
 
 use serde_json::Value;
 
-use super::document::Document;
 use super::problem::Problem;
 use super::tree::{Content, Node};
-use super::{encoding, scripts, yaml};
+use super::{scripts, yaml};
+use gpujob_core::api::FieldError;
+
+pub const MAX_FILE_BYTES: usize = 16 << 20;
+const OWN_KINDS: [&str; 4] = ["GpuJob", "GpuCronJob", "GpuService", "GpuQuota"];
 
 #[derive(Default)]
 pub struct File {
@@ -17,7 +20,7 @@ pub struct File {
 impl File {
     /// Reads YAML or JSON. Empty documents are skipped, and each item of a `kind: List` becomes a document.
     pub fn read(bytes: &[u8]) -> Result<Self, Problem> {
-        let text = encoding::text(bytes)?;
+        let text = text(bytes)?;
         let mut file = Self::default();
         for root in yaml::parse(&text, &mut file.warnings)? {
             file.add(root);
@@ -35,8 +38,8 @@ impl File {
             }
             return;
         }
-        let document = Document::new(root);
-        self.warnings.extend(scripts::warnings(&document));
+        let document = Document { value: root.to_value(), root };
+        self.warnings.extend(scripts::warnings(&document.root));
         self.documents.push(document);
     }
 }
@@ -45,4 +48,75 @@ impl File {
 fn list_items(root: &Node) -> Option<&[Node]> {
     let kind = root.field("kind")?.as_text()?;
     if kind.ends_with("List") { root.field("items")?.as_list() } else { None }
+}
+
+/// One object of a file.
+pub struct Document {
+    pub value: Value,
+    /// The same object, with the line of each of its fields.
+    root: Node,
+}
+
+impl Document {
+    /// Places the error on the line of its field. A missing field gets the line of its nearest parent.
+    pub(super) fn locate(&self, error: &FieldError) -> Problem {
+        Problem::at(self.root.line_of(&error.path), error.to_string())
+    }
+
+    /// The line on which the object starts.
+    pub fn line(&self) -> usize {
+        self.root.line
+    }
+
+    /// Where the object has the spec of a job.
+    pub fn job_spec_pointer(&self) -> Option<&'static str> {
+        match self.own_kind()? {
+            "GpuJob" => Some("/spec"),
+            "GpuCronJob" => Some("/spec/jobTemplate/spec"),
+            _ => None,
+        }
+    }
+
+    /// Where the object has the spec with the field `upload`. Every kind that runs steps has one.
+    pub fn upload_holder_pointer(&self) -> Option<&'static str> {
+        if self.own_kind()? == "GpuService" { Some("/spec") } else { self.job_spec_pointer() }
+    }
+
+    /// The object's kind, if that is one of this project's.
+    pub fn own_kind(&self) -> Option<&str> {
+        self.value["kind"].as_str().filter(|kind| OWN_KINDS.contains(kind))
+    }
+}
+
+/// Accepts UTF-8, and also UTF-16 with a byte-order mark, which is what a redirection in Windows PowerShell writes.
+pub fn text(bytes: &[u8]) -> Result<String, Problem> {
+    if bytes.len() > MAX_FILE_BYTES {
+        return Err(Problem::at(1, format!("the file is larger than {} MiB; split it", MAX_FILE_BYTES >> 20)));
+    }
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] => utf8(rest),
+        _ => utf8(bytes),
+    }
+}
+
+fn utf16(bytes: &[u8], code_unit: fn([u8; 2]) -> u16) -> Result<String, Problem> {
+    let (pairs, odd_byte) = bytes.as_chunks();
+    let code_units: Vec<u16> = pairs.iter().copied().map(code_unit).collect();
+    match String::from_utf16(&code_units) {
+        Ok(text) if odd_byte.is_empty() => Ok(text),
+        _ => Err(Problem::at(1, "the file is not valid UTF-16; save it as UTF-8")),
+    }
+}
+
+/// The error has the line of the first byte that is invalid or NUL.
+fn utf8(bytes: &[u8]) -> Result<String, Problem> {
+    let valid_prefix = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+    let text = valid_prefix.split('\0').next().unwrap_or_default();
+    if text.len() < bytes.len() {
+        let line = text.split('\n').count();
+        return Err(Problem::at(line, "this is not UTF-8 text; save the file as UTF-8"));
+    }
+    Ok(text.into())
 }

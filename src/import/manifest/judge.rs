@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use kube_cel::{CompiledSchema, Validator, compile_schema};
 use serde_json::{Value, json};
 
-use super::document::Document;
+use super::file::Document;
 use super::problem::Problem;
 use super::{metadata, schema};
 use gpujob_core::api::{FieldError, SCHEMA, all_crds, decode_field, decode_spec};

@@ -2,9 +2,6 @@
 //!
 //! [`File::read`] gives the documents of a file, and [`Judge`] finds the problems of each.
 
-mod document;
-mod emit;
-mod encoding;
 mod file;
 mod judge;
 mod metadata;
@@ -17,10 +14,8 @@ mod tests;
 mod tree;
 mod yaml;
 
-pub use document::Document;
-pub use emit::to_yaml;
-pub use encoding::{MAX_FILE_BYTES, text};
-pub use file::File;
+pub use file::{Document, File, MAX_FILE_BYTES, text};
 pub use judge::Judge;
 pub use metadata::{is_label_key, is_label_value};
 pub use problem::Problem;
+pub use yaml::to_yaml;

@@ -1,15 +1,14 @@
 //! Warns of steps that would not run what their author meant, and might still succeed.
 
-use super::document::Document;
 use super::problem::Problem;
 use super::tree::Node;
 
 /// Argo Workflows fills in `{{NAME}}` for names that start like this, and a step that was ported from it may expect that.
 const PLACEHOLDER_STARTS: [&str; 6] = ["inputs.", "item}}", "parameters.", "steps.", "tasks.", "workflow."];
 
-pub fn warnings(document: &Document) -> Vec<Problem> {
+pub fn warnings(root: &Node) -> Vec<Problem> {
     let mut warnings = Vec::new();
-    for (path, step) in steps_and_groups(document) {
+    for (path, step) in steps_and_groups(root) {
         if let Some(script) = step.field("script")
             && let Some(warning) = warning(script)
         {
@@ -26,9 +25,8 @@ pub fn warnings(document: &Document) -> Vec<Problem> {
 }
 
 /// Each comes with its path.
-fn steps_and_groups(document: &Document) -> Vec<(String, &Node)> {
-    let root = &document.root;
-    let steps = match document.own_kind() {
+fn steps_and_groups(root: &Node) -> Vec<(String, &Node)> {
+    let steps = match root.field("kind").and_then(Node::as_text) {
         Some("GpuJob") => items_at(root, "", "spec.steps"),
         Some("GpuCronJob") => items_at(root, "", "spec.jobTemplate.spec.steps"),
         Some("GpuService") => {

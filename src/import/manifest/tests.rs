@@ -1,12 +1,7 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::document::Document;
-use super::emit::to_yaml;
-use super::encoding::MAX_FILE_BYTES;
-use super::file::File;
-use super::judge::Judge;
-use super::problem::Problem;
+use super::{Document, File, Judge, MAX_FILE_BYTES, Problem, to_yaml};
 use gpujob_core::plan::policy::Policy;
 
 const CLEAN: &str = "apiVersion: gpujob.dev/v1

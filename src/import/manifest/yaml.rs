@@ -1,4 +1,4 @@
-//! Parses YAML as kubectl does, into trees that remember their lines. JSON is read as YAML.
+//! Parses YAML and JSON as kubectl does, into trees that remember their lines, and writes YAML.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -207,4 +207,11 @@ fn merged_fields(value: &Node) -> Result<BTreeMap<String, Node>, Problem> {
         fields.extend(source_fields.iter().map(|(name, node)| (name.clone(), node.clone())));
     }
     Ok(fields)
+}
+
+/// Quotes any text that YAML 1.1 (kubectl) or YAML 1.2 would read as something else, such as `on`, `010` or `12:30`.
+pub fn to_yaml(value: &Value) -> Result<String, serde_saphyr::SerializeError> {
+    // Long lines are not folded, so that a command can be searched for and copied whole.
+    let options = serde_saphyr::ser_options! { folded_wrap_chars: usize::MAX };
+    serde_saphyr::to_string_with_options(value, options)
 }

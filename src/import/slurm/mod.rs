@@ -24,9 +24,9 @@ use sha2::{Digest, Sha256};
 use self::directives::{Directives, Place};
 pub use self::folders::Folder;
 use self::variables::Variables;
-use super::draft::Draft;
-use super::names::job_name;
-use super::settings::non_empty;
+use crate::shared::draft::Draft;
+use crate::shared::names::job_name;
+use crate::shared::settings::non_empty;
 use gpujob_core::api::{File, Step, StepSettings};
 use gpujob_core::plan::program::script;
 

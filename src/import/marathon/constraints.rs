@@ -1,32 +1,8 @@
-//! Converts placement constraints.
+//! Marathon's placement constraints. Metronome has some of the same operators.
 
-use super::fields::Fields;
-use super::settings::non_empty;
-use gpujob_core::api::{Constraint, FieldError, Operator};
+use crate::shared::settings::{NO_SPREADING, constraint};
+use gpujob_core::api::{Constraint, Operator};
 use gpujob_core::model::patterns::Patterns;
-
-const NO_SPREADING: &str = "tasks are not spread or grouped by attribute";
-
-/// Reads Aurora's map from an attribute to `a,b`, `!a,b` or `limit:N`.
-pub fn of_aurora(mut source: Fields) -> Result<Vec<Constraint>, FieldError> {
-    let mut constraints = Vec::new();
-    for attribute in source.keys() {
-        let text: String = source.require(&attribute)?;
-        if text.starts_with("limit:") {
-            source.note(&attribute, format!("not carried over: {NO_SPREADING}"));
-            continue;
-        }
-        if attribute == "dedicated" {
-            source.note(&attribute, "selects these agents, but does not keep other jobs off them");
-        }
-        let (operator, values) = match text.strip_prefix('!') {
-            Some(values) => (Operator::NotIn, values),
-            None => (Operator::In, text.as_str()),
-        };
-        constraints.push(constraint(&attribute, operator, values.split(',').map(Into::into).collect()));
-    }
-    Ok(constraints)
-}
 
 /// What has become of one of Marathon's constraints.
 pub struct Converted {
@@ -45,7 +21,6 @@ impl Converted {
     }
 }
 
-/// Converts a constraint of Marathon, or of Metronome, which has some of the same operators.
 pub fn of_marathon(field: &str, operator: &str, value: &str) -> Converted {
     if field == "@region" || field == "@zone" {
         return Converted::lost("fault domains cannot be matched; use an agent attribute");
@@ -76,10 +51,6 @@ fn convert_unlike(attribute: &str, pattern: &str) -> Converted {
         converted.note = Some("becomes NotIn, in which a dot stands only for a dot".into());
     }
     converted
-}
-
-fn constraint(attribute: &str, operator: Operator, values: Vec<String>) -> Constraint {
-    Constraint { attribute: attribute.into(), operator, values: non_empty(values) }
 }
 
 fn is_supported_pattern(pattern: &str) -> bool {

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::fields::Fields;
-use super::thermos::Process;
+use super::process::Process;
+use crate::shared::fields::Fields;
 use gpujob_core::api::FieldError;
 
 /// A process that has no place in the sequence yet.

@@ -1,6 +1,12 @@
-//! What the flags of `gpujob import` ask for.
+//! What more than one importer uses.
 
-/// Without any of these, the output keeps the meaning that it has always had.
+pub mod cron;
+pub mod draft;
+pub mod fields;
+pub mod names;
+pub mod settings;
+
+/// The flags of `gpujob import`.
 #[derive(Clone, Copy, Default)]
 pub struct Options {
     /// Aurora's processes run side by side, as far as their constraints allow.

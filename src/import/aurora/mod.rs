@@ -1,18 +1,29 @@
 //! An Aurora job becomes a GpuJob with a step for each process. A job with a `cron_schedule` becomes a GpuCronJob,
 //! and a service can become a GpuService.
 
+mod bindings;
+mod command;
+mod order;
+mod ports;
+mod process;
+mod service;
+#[cfg(test)]
+mod tests;
+
 use serde_json::{Value, json};
 
-use super::aurora_ports::Ports;
-use super::bindings::{self, Binding, CommandContext, THERMOS_PROFILE};
-use super::draft::{Draft, Timing};
-use super::fields::Fields;
-use super::names::ObjectNames;
-use super::options::Options;
-use super::settings::{self, MAX_RETRIES, ResourceKeys, VolumeKeys, non_empty};
-use super::thermos::Process;
-use super::{aurora_service, constraints, cron, placeholders, process_order, thermos};
-use gpujob_core::api::{Concurrency, EnvVar, FieldError, GpuJobSpec, OnUnreachable, Step, StepSettings, Workspace};
+use self::bindings::Binding;
+use self::command::{CommandContext, THERMOS_PROFILE};
+use self::ports::Ports;
+use self::process::Process;
+use crate::shared::draft::{Draft, Timing};
+use crate::shared::fields::Fields;
+use crate::shared::names::ObjectNames;
+use crate::shared::settings::{self, MAX_RETRIES, NO_SPREADING, ResourceKeys, VolumeKeys, constraint, non_empty};
+use crate::shared::{Options, cron};
+use gpujob_core::api::{
+    Concurrency, Constraint, EnvVar, FieldError, GpuJobSpec, OnUnreachable, Operator, Step, StepSettings, Workspace,
+};
 
 const BYTES_PER_MEBIBYTE: f64 = 1024.0 * 1024.0;
 const FALLBACK_WORKSPACE_MEBIBYTES: f64 = 1024.0;
@@ -53,7 +64,7 @@ pub fn convert(mut job: Fields, options: Options, names: &mut ObjectNames) -> Re
         return Err(job.error("task", "is missing; give what `aurora job inspect --write-json` prints"));
     }
     let mut task = job.object("task")?;
-    let processes = thermos::read(&mut task)?;
+    let processes = process::read(&mut task)?;
     let task_name = task_name(&mut task, &processes)?;
     let key = JobKey::read(&mut job, task_name)?;
     let is_service = options.service && job.flag("service")?;
@@ -79,9 +90,9 @@ pub fn convert(mut job: Fields, options: Options, names: &mut ObjectNames) -> Re
         job.skip_defaults(
             &json!({"priority": 0, "cron_schedule": "", "partition_policy": {"reschedule": true, "delay_secs": 0}}),
         );
-        draft.service_manifest(&name, &aurora_service::spec(&mut job)?, &template)
+        draft.service_manifest(&name, &service::spec(&mut job)?, &template)
     } else {
-        let processes = process_order::sort(processes, &mut task, options.parallel)?;
+        let processes = order::sort(processes, &mut task, options.parallel)?;
         draft.spec = spec(&mut job, task, processes, &key, &ports)?;
         note_ports_of_steps(&job, &draft.spec.steps, &ports);
         draft.manifest(&name, timing(&mut job)?)
@@ -112,12 +123,12 @@ fn template(
     let mut resources = settings::resources(&mut task_resources, AURORA_RESOURCES)?;
     resources.disk = settings::size(task_resources.amount("disk")?.unwrap_or(0.0) / BYTES_PER_MEBIBYTE);
     settings.resources = Some(resources);
-    let command = aurora_service::command(processes, &mut task, &context)?;
+    let command = service::command(processes, &mut task, &context)?;
     if command.is_none() && settings.image.is_none() {
         return Err(task.error("processes", "there is nothing to run"));
     }
     let mut step = Step { command, ports: non_empty(ports.names.clone()), settings, ..Step::default() };
-    aurora_service::set_checks(job, &context, &mut step)?;
+    service::set_checks(job, &context, &mut step)?;
     Ok(step)
 }
 
@@ -131,7 +142,7 @@ fn note_ports_of_steps(job: &Fields, steps: &[Step], ports: &Ports) {
             job.note("task", format!("each step that uses the port {name} gets a number of its own"));
         }
     }
-    if ports.label_of(aurora_service::HEALTH_PORT).is_some() {
+    if ports.label_of(service::HEALTH_PORT).is_some() {
         job.note("health_check_config", "is only for a service; give the step that has the port a liveness check");
     }
 }
@@ -232,12 +243,12 @@ fn steps(
     has_image: bool,
 ) -> Result<Vec<Step>, FieldError> {
     let task_runs = task_runs(job)?;
-    let mut steps = thermos::steps(processes, task, task_runs, context)?;
+    let mut steps = process::steps(processes, task, task_runs, context)?;
     if steps.is_empty() {
         if !has_image {
             return Err(task.error("processes", "there is nothing to run"));
         }
-        steps.push(thermos::entrypoint(task_runs));
+        steps.push(process::entrypoint(task_runs));
     }
     if reschedules_when_partitioned(job)? {
         for step in &mut steps {
@@ -275,7 +286,7 @@ fn shared_settings(
             container.note("volumes", format!("the mount at {} is not carried over: {why}", volume.mount_path));
         }
     }
-    let constraints = constraints::of_aurora(job.object("constraints")?)?;
+    let constraints = constraints(job.object("constraints")?)?;
     note_unfilled_bindings(job, "container", &json!(volumes));
     note_unfilled_bindings(job, "constraints", &json!(constraints));
     let user_variable = |name: &str| EnvVar { name: name.into(), value: Some(role.into()), value_from: None };
@@ -289,8 +300,29 @@ fn shared_settings(
     })
 }
 
+/// Reads Aurora's map from an attribute to `a,b`, `!a,b` or `limit:N`.
+fn constraints(mut source: Fields) -> Result<Vec<Constraint>, FieldError> {
+    let mut constraints = Vec::new();
+    for attribute in source.keys() {
+        let text: String = source.require(&attribute)?;
+        if text.starts_with("limit:") {
+            source.note(&attribute, format!("not carried over: {NO_SPREADING}"));
+            continue;
+        }
+        if attribute == "dedicated" {
+            source.note(&attribute, "selects these agents, but does not keep other jobs off them");
+        }
+        let (operator, values) = match text.strip_prefix('!') {
+            Some(values) => (Operator::NotIn, values),
+            None => (Operator::In, text.as_str()),
+        };
+        constraints.push(constraint(&attribute, operator, values.split(',').map(Into::into).collect()));
+    }
+    Ok(constraints)
+}
+
 fn note_unfilled_bindings(job: &Fields, key: &str, converted: &Value) {
-    for binding in placeholders::find(&converted.to_string()) {
+    for binding in bindings::find(&converted.to_string()) {
         job.note(key, format!("{binding} is left as written"));
     }
 }

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 
 use serde_json::json;
 
-use super::bindings::{self, Binding, CommandContext, SET_HOME};
-use super::fields::Fields;
-use super::process_order::{self, Order};
-use super::settings;
-use super::thermos::{self, DEFAULT_FINALIZATION_SECONDS, DEFAULT_PAUSE_SECONDS, Process};
+use super::bindings::{self, Binding};
+use super::command::{self, CommandContext, SET_HOME};
+use super::order::{self, Order};
+use super::process::{self, DEFAULT_FINALIZATION_SECONDS, DEFAULT_PAUSE_SECONDS, Process};
+use crate::shared::fields::Fields;
+use crate::shared::settings;
 use gpujob_core::api::{Check, FieldError, GpuServiceSpec, HttpCheck, Step};
 
 /// Aurora checks a task over HTTP if it has a port of this name.
@@ -26,7 +27,7 @@ pub fn command(
         process.is_ephemeral = false;
         ephemeral.insert(process.name.clone());
     }
-    let Order { mut sequence, all_needs, .. } = process_order::order(processes, task)?;
+    let Order { mut sequence, all_needs, .. } = order::order(processes, task)?;
     for process in sequence.extract_if(.., |process| process.is_final) {
         process.fields.abandon("a replica has no final process; trap TERM in another");
     }
@@ -34,7 +35,7 @@ pub fn command(
     for process in &mut sequence {
         process.cmdline = bindings::fill(&process.cmdline, &[Binding::new("name", &process.name)]);
         let defaults = json!({
-            "daemon": false, "max_failures": 1, "min_duration": DEFAULT_PAUSE_SECONDS, "logger": thermos::default_logger(),
+            "daemon": false, "max_failures": 1, "min_duration": DEFAULT_PAUSE_SECONDS, "logger": process::default_logger(),
         });
         process.fields.skip_defaults(&defaults);
         // A replica is replaced when its only process ends, so that needs no restarts of its own.
@@ -47,7 +48,7 @@ pub fn command(
     );
     Ok(match &sequence[..] {
         [] => None,
-        [only] => Some(bindings::command(&only.cmdline, &only.fields, context)),
+        [only] => Some(command::build(&only.cmdline, &only.fields, context)),
         _ => Some(launcher(&sequence, &all_needs, &ephemeral, context)),
     })
 }
@@ -62,7 +63,7 @@ fn launcher(
     let mut script = vec![SET_HOME.to_owned()];
     let mut lines = Vec::new();
     for (position, (process, needs)) in sequence.iter().zip(all_needs).enumerate() {
-        let (line, setup) = bindings::line_and_setup(&process.cmdline, &process.fields, context);
+        let (line, setup) = command::line_and_setup(&process.cmdline, &process.fields, context);
         lines.push(line);
         script.push(format!("(\n  line=${{{}}}", lines.len()));
         script.extend(needs.iter().map(|needed| format!("  until [ -e .succeeded-{needed} ]; do sleep 1; done")));
@@ -86,7 +87,7 @@ pub fn set_checks(job: &mut Fields, context: &CommandContext, step: &mut Step) -
     http.skip_defaults(&json!({"expected_response": "ok", "expected_response_code": 0}));
     let mut shell = checker.object("shell")?;
     let probe = if let Some(line) = shell.text("shell_command")? {
-        let probe = settings::command_check(bindings::command(&line, &shell, context), step.settings.image.is_some());
+        let probe = settings::command_check(command::build(&line, &shell, context), step.settings.image.is_some());
         probe.inspect_err(|why| shell.note("shell_command", format!("not carried over: {why}"))).ok()
     } else {
         context.ports.label_of(HEALTH_PORT).map(|port| {

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::bindings::{self, Binding, CommandContext};
-use super::fields::Fields;
-use super::names::Names;
-use super::settings::{MAX_RETRIES, non_empty};
+use super::bindings::{self, Binding};
+use super::command::{self, CommandContext};
+use crate::shared::fields::Fields;
+use crate::shared::names::Names;
+use crate::shared::settings::{MAX_RETRIES, non_empty};
 use gpujob_core::api::{FieldError, Need, Retries, Step, When};
 
 /// Aurora applies these two limits whatever the job says.
@@ -62,7 +63,7 @@ pub fn steps(
         let cmdline = bindings::fill(&cmdline, &[Binding::new("name", &name)]);
         let mut step = Step { name: names.claim(&name, &fields, "name"), ..Step::default() };
         step.needs = needs.map(|needs| needs.iter().map(|needed| Need::Name(steps[*needed].name.clone())).collect());
-        step.command = Some(bindings::command(&cmdline, &fields, context));
+        step.command = Some(command::build(&cmdline, &fields, context));
         step.ports = non_empty(context.ports.used_by(&cmdline));
         step.settings.retries = retries(&mut fields, if is_final { 1 } else { task_runs })?;
         if is_final {

@@ -1,13 +1,17 @@
 //! A Metronome job becomes a GpuJob of one step, or one GpuCronJob for each of its schedules.
 
+#[cfg(test)]
+mod tests;
+
 use serde_json::{Value, json};
 
-use super::draft::{Draft, Timing};
-use super::fields::Fields;
-use super::launch::{self, GivenVariables, Image, Secrets};
-use super::names::{Names, ObjectNames};
-use super::settings::{self, MARATHON_VOLUME, MAX_RETRIES, non_empty};
-use super::{constraints, cron};
+use crate::marathon::constraints;
+use crate::marathon::task::{self, GivenVariables, Image, MARATHON_VOLUME, Secrets};
+use crate::shared::cron;
+use crate::shared::draft::{Draft, Timing};
+use crate::shared::fields::Fields;
+use crate::shared::names::{Names, ObjectNames};
+use crate::shared::settings::{self, MAX_RETRIES, non_empty};
 use gpujob_core::api::{Concurrency, Constraint, FieldError, GpuJobSpec, Retries, Step};
 
 const DEFAULT_STARTING_DEADLINE_SECONDS: u32 = 900;
@@ -69,8 +73,8 @@ fn spec(mut run: Fields, secret_names: &mut Names) -> Result<GpuJobSpec, FieldEr
     run.skip_defaults(&json!({"maxLaunchDelay": 3600, "networks": [{"mode": "host"}]}));
     let mut secrets = Secrets::new(run.object("secrets")?, secret_names);
     let image = image(&mut run)?;
-    let mut step = launch::step(&mut run, image, GivenVariables::default(), &mut secrets)?;
-    step.settings.fetch = non_empty(settings::downloads(&mut run, "artifacts")?);
+    let mut step = task::step(&mut run, image, GivenVariables::default(), &mut secrets)?;
+    step.settings.fetch = non_empty(task::downloads(&mut run, "artifacts")?);
     step.settings.volumes = non_empty(settings::volumes(&mut run, MARATHON_VOLUME)?);
     step.settings.constraints = non_empty(placement(run.object("placement")?)?);
     if run.take::<u32>("maxLaunchDelay")?.is_some() {

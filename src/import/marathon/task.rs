@@ -5,16 +5,22 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use regex_lite::Regex;
 
-use super::fields::Fields;
-use super::names::Names;
-use super::settings::{self, MARATHON_RESOURCES, non_empty};
-use gpujob_core::api::{EnvVar, FieldError, KeyRef, Step, StepSettings, ValueFrom};
-use gpujob_core::plan::variables;
+use crate::shared::fields::Fields;
+use crate::shared::names::{Names, PLACEHOLDER_NAMESPACE};
+use crate::shared::settings::{self, ResourceKeys, VolumeKeys, non_empty, unless_default};
+use gpujob_core::api::{EnvVar, Fetch, FieldError, KeyRef, Step, StepSettings, ValueFrom};
+use gpujob_core::plan::policy::Policy;
+use gpujob_core::plan::{downloads, paths, variables};
 
 const STEP_NAME: &str = "main";
 const SECRET_KEY: &str = "value";
 /// This pattern finds a use of a variable that Marathon sets and a step lacks.
 const LOST_VARIABLE: &str = r"\$\{?(MARATHON_\w+|MESOS_TASK_ID|HOST|PORT(?:S|\d*|_\w+))\b";
+
+/// The unit is Mesos's megabyte, which is a mebibyte.
+const MARATHON_RESOURCES: ResourceKeys =
+    ResourceKeys { cpu: "cpus", memory: "mem", gpu: "gpus", memory_units_per_mebibyte: 1.0 };
+pub const MARATHON_VOLUME: VolumeKeys = VolumeKeys { host_path: "hostPath", mount_path: "containerPath" };
 
 pub struct Image {
     pub name: String,
@@ -156,6 +162,49 @@ pub fn note_lost_variables(source: &Fields, key: &str, text: &str, known: &BTree
     for name in used {
         if !known.contains(name) {
             source.note(key, format!("uses ${name}, which is not set for a step"));
+        }
+    }
+}
+
+/// Reads a list of `{uri, extract, executable, cache, destPath}`, whose defaults are the same as a step's.
+pub fn downloads(parent: &mut Fields, key: &str) -> Result<Vec<Fetch>, FieldError> {
+    let mut downloads = Vec::new();
+    for mut source in parent.objects(key)? {
+        let fetch = Fetch {
+            once: None,
+            uri: source.require("uri")?,
+            extract: unless_default(source.take("extract")?.unwrap_or(true), true),
+            executable: unless_default(source.flag("executable")?, false),
+            cache: unless_default(source.flag("cache")?, false),
+            output_file: source.text("destPath")?,
+        };
+        if let Some(fetch) = usable_download(fetch, &source, &source.path_of("uri")) {
+            downloads.push(fetch);
+        }
+    }
+    Ok(downloads)
+}
+
+/// Returns the download if a step can have it. Notes go to `path`, which is its place in the input.
+pub fn usable_download(fetch: Fetch, source: &Fields, path: &str) -> Option<Fetch> {
+    let file_name = match &fetch.output_file {
+        Some(output_file) => paths::relative(output_file),
+        None => downloads::name_from_url(&fetch.uri),
+    };
+    if let Err(why) = file_name {
+        source.note_at(path, format!("the download is not carried over: its file name {why}"));
+        return None;
+    }
+    match paths::fetch_uri(&fetch.uri, PLACEHOLDER_NAMESPACE, &Policy::unlimited()) {
+        Ok(uri) => {
+            if uri.starts_with('/') {
+                source.note_at(path, format!("the controller needs --allow-host-path {uri}"));
+            }
+            Some(fetch)
+        }
+        Err(why) => {
+            source.note_at(path, format!("the download is not carried over: it {why}"));
+            None
         }
     }
 }

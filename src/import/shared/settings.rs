@@ -6,12 +6,13 @@ use serde_json::json;
 use super::fields::Fields;
 use super::names::PLACEHOLDER_NAMESPACE;
 use gpujob_core::api::quantity::{Cpu, Size, format_mebibytes, format_millis};
-use gpujob_core::api::{Array, Check, Fetch, FieldError, MAX_PARALLELISM, Resources, Volume};
+use gpujob_core::api::{Array, Check, Constraint, FieldError, MAX_PARALLELISM, Operator, Resources, Volume};
+use gpujob_core::plan::paths;
 use gpujob_core::plan::policy::Policy;
-use gpujob_core::plan::{downloads, paths};
 
 /// The highest `retries.limit`, which is the nearest that a step comes to being retried for ever.
 pub const MAX_RETRIES: u32 = 10_000;
+pub const NO_SPREADING: &str = "tasks are not spread or grouped by attribute";
 /// Marathon and Metronome give this much to a task that names no memory.
 const DEFAULT_MEMORY_MEBIBYTES: f64 = 128.0;
 
@@ -29,12 +30,6 @@ pub struct VolumeKeys {
     pub host_path: &'static str,
     pub mount_path: &'static str,
 }
-
-/// Metronome uses the same keys. The unit is Mesos's megabyte, which is a mebibyte.
-pub const MARATHON_RESOURCES: ResourceKeys =
-    ResourceKeys { cpu: "cpus", memory: "mem", gpu: "gpus", memory_units_per_mebibyte: 1.0 };
-/// Metronome uses the same keys.
-pub const MARATHON_VOLUME: VolumeKeys = VolumeKeys { host_path: "hostPath", mount_path: "containerPath" };
 
 /// An empty list is left out of the manifest.
 pub fn non_empty<T>(items: Vec<T>) -> Option<Vec<T>> {
@@ -99,6 +94,10 @@ pub fn command_check(command: Vec<String>, has_image: bool) -> Result<Check, &'s
     Ok(Check { command: Some(command), ..Check::default() })
 }
 
+pub fn constraint(attribute: &str, operator: Operator, values: Vec<String>) -> Constraint {
+    Constraint { attribute: attribute.into(), operator, values: non_empty(values) }
+}
+
 pub fn url_path(written: String) -> String {
     if written.starts_with('/') { written } else { format!("/{written}") }
 }
@@ -140,50 +139,7 @@ fn volume(mut source: Fields, keys: VolumeKeys) -> Result<Option<Volume>, FieldE
     Ok(Some(Volume { host_path, mount_path, read_only: unless_default(is_read_only, false) }))
 }
 
-/// Reads a list of `{uri, extract, executable, cache, destPath}`, whose defaults are the same as a step's.
-pub fn downloads(parent: &mut Fields, key: &str) -> Result<Vec<Fetch>, FieldError> {
-    let mut downloads = Vec::new();
-    for mut source in parent.objects(key)? {
-        let fetch = Fetch {
-            once: None,
-            uri: source.require("uri")?,
-            extract: unless_default(source.take("extract")?.unwrap_or(true), true),
-            executable: unless_default(source.flag("executable")?, false),
-            cache: unless_default(source.flag("cache")?, false),
-            output_file: source.text("destPath")?,
-        };
-        if let Some(fetch) = usable_download(fetch, &source, &source.path_of("uri")) {
-            downloads.push(fetch);
-        }
-    }
-    Ok(downloads)
-}
-
 /// A flag that has its default value is left out of the manifest.
-fn unless_default(value: bool, default: bool) -> Option<bool> {
+pub fn unless_default(value: bool, default: bool) -> Option<bool> {
     if value == default { None } else { Some(value) }
-}
-
-/// Returns the download if a step can have it. Notes go to `path`, which is its place in the input.
-pub fn usable_download(fetch: Fetch, source: &Fields, path: &str) -> Option<Fetch> {
-    let file_name = match &fetch.output_file {
-        Some(output_file) => paths::relative(output_file),
-        None => downloads::name_from_url(&fetch.uri),
-    };
-    if let Err(why) = file_name {
-        source.note_at(path, format!("the download is not carried over: its file name {why}"));
-        return None;
-    }
-    match paths::fetch_uri(&fetch.uri, PLACEHOLDER_NAMESPACE, &Policy::unlimited()) {
-        Ok(uri) => {
-            if uri.starts_with('/') {
-                source.note_at(path, format!("the controller needs --allow-host-path {uri}"));
-            }
-            Some(fetch)
-        }
-        Err(why) => {
-            source.note_at(path, format!("the download is not carried over: it {why}"));
-            None
-        }
-    }
 }

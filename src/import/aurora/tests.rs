@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
-use super::{assert_noted, import, noted_paths, sample};
 use crate::System::Aurora;
+use crate::tests::{AS_SERVICES, assert_noted, import, noted_paths, sample, template};
 use crate::{Options, convert};
 
 fn job(names: &[&str], orders: Value) -> Value {
@@ -107,4 +107,26 @@ fn with_parallel_a_step_needs_only_what_the_constraints_put_before_it() {
     assert_noted(&parallel(&input), "task.max_concurrency", "not carried over");
     input["task"]["max_concurrency"] = 1.into();
     assert_eq!(parallel(&input).manifests, import(Aurora, input).manifests);
+}
+
+#[test]
+fn an_aurora_service_becomes_one_and_a_batch_job_only_gains_its_ports() {
+    let imported = convert(Aurora, AS_SERVICES, sample("aurora-full")).unwrap();
+    let [cron, service] = &imported.manifests[..] else { panic!("{imported:?}") };
+    assert_eq!(json!([cron["kind"], service["kind"]]), json!(["GpuCronJob", "GpuService"]));
+    let steps = cron["spec"]["jobTemplate"]["spec"]["steps"].as_array().unwrap();
+    assert_eq!(steps.iter().filter(|step| step["ports"] == json!(["http"])).count(), 1);
+    assert_eq!(
+        json!([service["spec"]["template"]["ports"], service["spec"]["minReadySeconds"]]),
+        json!([["http"], 45])
+    );
+    assert!(imported.notes.iter().all(|note| !note.contains("left as written") && !note.contains("daemon")));
+
+    let imported = convert(Aurora, AS_SERVICES, sample("aurora-service")).unwrap();
+    let liveness = json!({
+        "http": {"port": "http", "path": "/health"}, "periodSeconds": 1, "timeoutSeconds": 5, "failureThreshold": 3,
+        "startupSeconds": 120,
+    });
+    assert_eq!(json!([template(&imported)["ports"], template(&imported)["liveness"]]), json!([["http"], liveness]));
+    assert_noted(&imported, "task.processes[3]", "no final process");
 }

@@ -1,10 +1,5 @@
 //! Tests of what holds for all three systems, and functions that each system's own tests share.
 
-mod aurora;
-mod marathon;
-mod metronome;
-mod services;
-
 use serde_json::{Value, json};
 
 use super::System::{Aurora, Marathon, Metronome};
@@ -13,7 +8,7 @@ use super::{Imported, Options, System, convert};
 const FULL_SAMPLES: [(System, &str); 3] =
     [(Aurora, "aurora-full"), (Metronome, "metronome-full"), (Marathon, "marathon-full")];
 
-const AS_SERVICES: Options = Options { parallel: false, service: true };
+pub const AS_SERVICES: Options = Options { parallel: false, service: true };
 
 /// Each full sample, with each set of options that suits it.
 fn full_samples() -> impl Iterator<Item = (System, &'static str, Options)> {
@@ -35,6 +30,10 @@ pub fn sample(name: &str) -> Value {
 #[track_caller]
 pub fn import(system: System, input: Value) -> Imported {
     convert(system, Options::default(), input).unwrap()
+}
+
+pub fn template(imported: &Imported) -> &Value {
+    &imported.manifests[0]["spec"]["template"]
 }
 
 pub fn noted_paths(imported: &Imported) -> Vec<&str> {

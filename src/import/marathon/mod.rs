@@ -1,15 +1,20 @@
 //! Each Marathon app becomes a GpuJob of one step, or a GpuService.
 
+pub mod constraints;
+mod service;
+pub mod task;
+#[cfg(test)]
+mod tests;
+
 use serde_json::{Value, json};
 
-use super::constraints;
-use super::draft::Draft;
-use super::fields::Fields;
-use super::launch::{self, GivenVariables, Image, Secrets};
-use super::marathon_service::{self, Ports};
-use super::names::ObjectNames;
-use super::options::Options;
-use super::settings::{self, MARATHON_VOLUME, MAX_RETRIES, non_empty};
+use self::service::Ports;
+use self::task::{GivenVariables, Image, MARATHON_VOLUME, Secrets};
+use crate::shared::Options;
+use crate::shared::draft::Draft;
+use crate::shared::fields::Fields;
+use crate::shared::names::ObjectNames;
+use crate::shared::settings::{self, MAX_RETRIES, non_empty};
 use gpujob_core::api::quantity::Size;
 use gpujob_core::api::{Constraint, Fetch, FieldError, GpuJobSpec, Retries, Step};
 
@@ -114,7 +119,7 @@ fn convert_app(
     let mut step = step(&mut app, &mut container, &mut docker, given, &mut secrets)?;
 
     let manifest = if let Some(ports) = ports {
-        let spec = marathon_service::complete(&mut app, &ports, &mut step)?;
+        let spec = service::complete(&mut app, &ports, &mut step)?;
         app.skip_defaults(&json!({"backoffSeconds": DEFAULT_BACKOFF_SECONDS}));
         draft.service_manifest(&name, &spec, &step)
     } else {
@@ -144,7 +149,7 @@ fn step(
     docker.skip_defaults(&json!({"forcePullImage": false, "privileged": false, "network": "HOST"}));
     let image = docker.text("image")?.map(|name| Image { name, path: docker.path_of("image") });
 
-    let mut step = launch::step(app, image, given, secrets)?;
+    let mut step = task::step(app, image, given, secrets)?;
     if docker.has("pullConfig") {
         let secret = secrets.resolve(docker.object("pullConfig")?, "of the type kubernetes.io/dockerconfigjson")?;
         step.settings.image_pull_secret = Some(secret);
@@ -168,7 +173,7 @@ fn shared_memory(container: &mut Fields) -> Result<Option<Size>, FieldError> {
 }
 
 fn downloads(app: &mut Fields) -> Result<Vec<Fetch>, FieldError> {
-    let mut downloads = settings::downloads(app, "fetch")?;
+    let mut downloads = task::downloads(app, "fetch")?;
     let uris: Vec<String> = app.take("uris")?.unwrap_or_default();
     for (index, uri) in uris.into_iter().enumerate() {
         // Older versions of the API repeat each entry of `fetch` in `uris`.
@@ -176,7 +181,7 @@ fn downloads(app: &mut Fields) -> Result<Vec<Fetch>, FieldError> {
             continue;
         }
         let fetch = Fetch { uri, extract: None, executable: None, cache: None, once: None, output_file: None };
-        if let Some(fetch) = settings::usable_download(fetch, app, &app.path_of_item("uris", index)) {
+        if let Some(fetch) = task::usable_download(fetch, app, &app.path_of_item("uris", index)) {
             downloads.push(fetch);
         }
     }

@@ -1,27 +1,14 @@
-//! Aurora's `{{mustache}}` bindings, and the command that runs a process's `cmdline`.
+//! The command that runs a process's `cmdline`.
 
-use super::aurora_ports::Ports;
-use super::fields::Fields;
-use super::placeholders;
+use super::bindings::{self, Binding};
+use super::ports::Ports;
+use crate::shared::fields::Fields;
 
 const INSTANCE: &str = "{{mesos.instance}}";
 /// Once a process has written this file, Thermos has every later process read it.
 pub const THERMOS_PROFILE: &str = ".thermos_profile";
 /// Thermos makes the working directory the home.
 pub const SET_HOME: &str = r#"export HOME="$PWD""#;
-
-/// A binding whose value is in the input.
-pub struct Binding {
-    /// The name without its braces.
-    name: &'static str,
-    value: String,
-}
-
-impl Binding {
-    pub fn new(name: &'static str, value: &str) -> Self {
-        Self { name, value: value.into() }
-    }
-}
 
 /// A binding whose value only the running task knows.
 struct RuntimeBinding {
@@ -62,21 +49,11 @@ pub struct CommandContext<'a> {
     pub has_profile: bool,
 }
 
-/// Replaces each `{{name}}` with its value.
-pub fn fill(text: &str, bindings: &[Binding]) -> String {
-    let mut text = text.to_owned();
-    for binding in bindings {
-        let placeholder = ["{{", binding.name, "}}"].concat();
-        text = text.replace(&placeholder, &binding.value);
-    }
-    text
-}
-
 /// The step's `command` for a process's `cmdline`.
 ///
 /// Aurora replaces bindings before the shell reads the line, so they work inside any quotes. To do the same, a small
 /// launcher script gets the line as an argument, replaces the bindings in that text, and then runs it.
-pub fn command(cmdline: &str, process: &Fields, context: &CommandContext) -> Vec<String> {
+pub fn build(cmdline: &str, process: &Fields, context: &CommandContext) -> Vec<String> {
     let (cmdline, setup) = line_and_setup(cmdline, process, context);
     if setup.is_empty() {
         return vec!["/bin/bash".into(), "-c".into(), format!("{SET_HOME}\n{cmdline}")];
@@ -87,7 +64,7 @@ pub fn command(cmdline: &str, process: &Fields, context: &CommandContext) -> Vec
 
 /// Returns the line with the bindings that are known now filled in, and the launcher's lines that work on it as `$line`.
 pub fn line_and_setup(cmdline: &str, process: &Fields, context: &CommandContext) -> (String, Vec<String>) {
-    let mut cmdline = fill(cmdline, context.bindings);
+    let mut cmdline = bindings::fill(cmdline, context.bindings);
     if !context.is_array && !context.is_service {
         cmdline = cmdline.replace(INSTANCE, "0");
     }
@@ -107,7 +84,7 @@ pub fn line_and_setup(cmdline: &str, process: &Fields, context: &CommandContext)
 /// The lines of the launcher that replace bindings in `$line`. A binding that cannot be replaced gets a note.
 fn runtime_replacements(cmdline: &str, process: &Fields, context: &CommandContext) -> Vec<String> {
     let mut lines = Vec::new();
-    for placeholder in placeholders::find(cmdline) {
+    for placeholder in bindings::find(cmdline) {
         let mut known = context.is_service.then_some(&INSTANCE_OF_SERVICE).into_iter().chain(&RUNTIME_BINDINGS);
         if let Some(value) = context.ports.bash_value(placeholder) {
             lines.push(format!("line=${{line//'{}'/{value}}}", placeholder.replace('\'', r"'\''")));

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::fields::Fields;
-use super::names::Names;
-use super::placeholders;
+use super::bindings;
+use crate::shared::fields::Fields;
+use crate::shared::names::Names;
 use gpujob_core::api::{FieldError, MAX_PORTS};
 use gpujob_core::plan::variables;
 
@@ -45,7 +45,7 @@ impl Ports {
             used.push(primary);
         }
         for cmdline in cmdlines {
-            used.extend(placeholders::find(cmdline).into_iter().filter_map(name_in).map(String::from));
+            used.extend(bindings::find(cmdline).into_iter().filter_map(name_in).map(String::from));
         }
         used.extend(aliases.keys().cloned());
 
@@ -97,7 +97,7 @@ impl Ports {
     /// The names in the manifest of those that a command uses.
     pub fn used_by(&self, cmdline: &str) -> Vec<String> {
         let used: Vec<_> =
-            placeholders::find(cmdline).into_iter().filter_map(|found| self.label_of(name_in(found)?)).collect();
+            bindings::find(cmdline).into_iter().filter_map(|found| self.label_of(name_in(found)?)).collect();
         self.names.iter().filter(|name| used.contains(name)).cloned().collect()
     }
 }

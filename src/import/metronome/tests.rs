@@ -1,7 +1,7 @@
 use serde_json::json;
 
-use super::{assert_noted, import, sample};
 use crate::System::Metronome;
+use crate::tests::{assert_noted, import, sample};
 
 #[test]
 fn each_schedule_becomes_a_cron_job() {

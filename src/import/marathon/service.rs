@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::fields::Fields;
-use super::launch::{self, GivenVariables};
-use super::names::Names;
-use super::settings::{self, non_empty};
+use super::task::{self, GivenVariables};
+use crate::shared::fields::Fields;
+use crate::shared::names::Names;
+use crate::shared::settings::{self, non_empty};
 use gpujob_core::api::{Check, EnvVar, FieldError, GpuServiceSpec, HttpCheck, MAX_PORTS, Step, TcpCheck, ValueFrom};
 use gpujob_core::plan::variables;
 
@@ -193,8 +193,8 @@ fn probe(written: &mut Fields, ports: &Ports, step: &Step) -> Result<Result<Chec
     if protocol == Protocol::Command {
         let line: String = written.object("command")?.require("value")?;
         let mut known = step.settings.env.iter().flatten().map(|variable| variable.name.clone()).collect();
-        let line = launch::exports(&ports.shell_variables(), &mut known) + &line;
-        launch::note_lost_variables(written, "command", &line, &known);
+        let line = task::exports(&ports.shell_variables(), &mut known) + &line;
+        task::note_lost_variables(written, "command", &line, &known);
         return Ok(settings::command_check(vec!["/bin/sh".into(), "-c".into(), line], step.settings.image.is_some()));
     }
     let port = match written.take::<u16>("port")? {
