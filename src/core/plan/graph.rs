@@ -1,8 +1,11 @@
 //! Which steps wait for which. A step can name only earlier ones, so there is no cycle.
 
-use super::step_set::StepSet;
+use std::ops::BitOr;
+
 use crate::api::{FieldError, Need, Step, When};
 use crate::model::spelling;
+
+pub const MAX_STEPS: usize = 100;
 
 #[derive(Debug, Default)]
 pub struct Graph {
@@ -117,4 +120,61 @@ fn find_needed(steps: &[Step], position: usize, need: &Need) -> Result<usize, St
         }
     }
     Ok(needed)
+}
+
+/// One bit for each step, so that a job's turn costs no more with many needs than with few.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct StepSet(u128);
+
+const _: () = assert!(MAX_STEPS < u128::BITS as usize);
+
+impl StepSet {
+    pub fn only(position: usize) -> Self {
+        Self(1 << position)
+    }
+
+    pub fn before(position: usize) -> Self {
+        Self((1 << position) - 1)
+    }
+
+    pub fn insert(&mut self, position: usize) {
+        self.0 |= 1 << position;
+    }
+
+    pub fn contains(self, position: usize) -> bool {
+        self.contains_all(Self::only(position))
+    }
+
+    pub fn contains_all(self, other: Self) -> bool {
+        self.within(other) == other
+    }
+
+    /// The steps that are in both sets.
+    pub fn within(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub fn first(self) -> Option<usize> {
+        if self.is_empty() { None } else { Some(self.0.trailing_zeros() as usize) }
+    }
+
+    pub fn iter(mut self) -> impl Iterator<Item = usize> {
+        std::iter::from_fn(move || {
+            let position = self.first()?;
+            self.0 &= !(1 << position);
+            Some(position)
+        })
+    }
+}
+
+impl BitOr for StepSet {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
 }

@@ -6,14 +6,12 @@ use std::time::Duration;
 
 use super::binding::MAX_VALUES_OF_JOB;
 use super::expression::Compiler;
-use super::graph::Graph;
+use super::graph::{Graph, MAX_STEPS};
 use super::policy::Policy;
-use super::program::linked_mounts;
 use super::step::StepPlan;
 use super::step_planner::StepPlanner;
-use super::step_set::MAX_STEPS;
 use super::workspace::WorkspacePlan;
-use super::{branches, validation};
+use super::{branches, settings};
 use crate::api::{FieldError, GpuJobSpec, MAX_FAILED};
 use crate::model::amounts::{Amounts, CustomAmounts};
 use crate::model::demand::Shape;
@@ -98,7 +96,8 @@ impl Plan {
     /// Whether the spec puts anything into the working directory, besides the scripts of steps.
     pub fn brings_files(&self) -> bool {
         self.steps.iter().any(|step| {
-            step.upload.is_some() || !step.files.is_empty() || !step.fetch.is_empty() || !linked_mounts(step).is_empty()
+            let has_links = step.workspace_contribution().linked_mounts().next().is_some();
+            step.upload.is_some() || !step.files.is_empty() || !step.fetch.is_empty() || has_links
         })
     }
 
@@ -175,7 +174,7 @@ fn plan_steps(
 ) -> Result<Vec<Arc<StepPlan>>, FieldError> {
     let defaults = spec.defaults.clone().unwrap_or_default();
     let mut patterns = Patterns::default();
-    let defaults = validation::normalise_settings("spec.defaults", defaults, namespace, policy, &mut patterns)?;
+    let defaults = settings::normalise_settings("spec.defaults", defaults, namespace, policy, &mut patterns)?;
     let compiler = Compiler::new(spec, graph)?;
     let mut planner =
         StepPlanner { namespace, policy, workspace, upload: spec.upload.as_deref(), defaults, patterns, compiler };

@@ -2,18 +2,15 @@
 //!
 //! Each error continues the name of the field, as in `hostPath must be an absolute path`.
 
-pub use super::host_path::HostPath;
-use super::host_path::split_components;
-use super::policy::Policy;
-use crate::model::ids::folder_namespace;
+use std::fmt;
+use std::str::FromStr;
+
 use crate::model::sandbox::{OWN_FOLDER, WORKSPACE_MOUNT};
 
 /// The folder of the sandbox that holds the mounts to which a workspace has links.
 pub const LINKED_MOUNTS: &str = "gpujob-mounts";
 /// The sandbox already uses these names, for Mesos's own logs, the wrapper's folder and the mounts.
 pub const SANDBOX_NAMES: [&str; 5] = ["stdout", "stderr", OWN_FOLDER, WORKSPACE_MOUNT, LINKED_MOUNTS];
-/// Mesos passes any other scheme to Hadoop, which reads some of them from the agent's own disk.
-const REMOTE_SCHEMES: [&str; 9] = ["http", "https", "ftp", "ftps", "hdfs", "s3", "s3a", "s3n", "gs"];
 
 /// Accepts a path within the working directory.
 pub fn relative(path: &str) -> Result<String, String> {
@@ -39,34 +36,48 @@ pub fn mount_point(path: &str) -> Result<String, String> {
     Ok(path.to_string())
 }
 
-/// Accepts a path on the agent that the namespace may use.
-pub fn allowed(text: &str, namespace: &str, policy: &Policy) -> Result<String, String> {
-    let path: HostPath = text.parse()?;
-    for component in path.components() {
-        if folder_namespace(component).is_some_and(|owner| owner != namespace) {
-            return Err("names the workspace of another namespace".into());
-        }
-    }
-    if !policy.allows_path(namespace, &path) {
-        return Err(format!(
-            "is not allowed; the controller needs --allow-host-path {namespace}={path}, and then the job a new \
-             spec.retryId"
-        ));
-    }
-    Ok(path.to_string())
+/// An absolute, normalised path.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HostPath {
+    components: Vec<String>,
 }
 
-/// Accepts a remote URL, or an allowed path on the agent. A `file://` URL becomes such a path.
-pub fn fetch_uri(uri: &str, namespace: &str, policy: &Policy) -> Result<String, String> {
-    if uri.contains(|c: char| c.is_control() || c == '\\' || c == '\'') {
-        return Err("must not contain a quote, a backslash or a control character; percent-encode it".into());
+impl HostPath {
+    pub fn components(&self) -> &[String] {
+        &self.components
     }
-    if uri.starts_with('/') {
-        return allowed(uri, namespace, policy);
+
+    /// Whether `other` is this path or lies below it.
+    pub fn contains(&self, other: &Self) -> bool {
+        other.components.starts_with(&self.components)
     }
-    match uri.split_once("://") {
-        Some(("file", path)) => allowed(path.strip_prefix("localhost").unwrap_or(path), namespace, policy),
-        Some((scheme, _)) if REMOTE_SCHEMES.contains(&scheme) => Ok(uri.into()),
-        _ => Err(format!("must be an absolute path or a URL of one of: {}", REMOTE_SCHEMES.join(", "))),
+}
+
+impl FromStr for HostPath {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if !text.starts_with('/') {
+            return Err("must be an absolute path".into());
+        }
+        Ok(Self { components: split_components(text)?.into_iter().map(String::from).collect() })
     }
+}
+
+impl fmt::Display for HostPath {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "/{}", self.components.join("/"))
+    }
+}
+
+/// `..` is refused rather than resolved, because what it means depends on the agent's symbolic links.
+fn split_components(path: &str) -> Result<Vec<&str>, String> {
+    let components: Vec<&str> = path.split('/').filter(|component| !matches!(*component, "" | ".")).collect();
+    if components.contains(&"..") {
+        return Err("must not contain ..; write the path in full".into());
+    }
+    if path.contains(char::is_control) {
+        return Err("must not contain control characters".into());
+    }
+    Ok(components)
 }

@@ -2,12 +2,14 @@
 
 use std::str::FromStr;
 
-use super::host_path::HostPath;
-use crate::model::ids::is_dns_label;
+use super::paths::HostPath;
+use crate::model::ids::{folder_namespace, is_dns_label};
 use crate::model::program::DEFAULT_USER;
 
 /// In a user's name, this stands for the job's namespace.
 const NAMESPACE_PLACEHOLDER: &str = "{namespace}";
+/// Mesos passes any other scheme to Hadoop, which reads some of them from the agent's own disk.
+const REMOTE_SCHEMES: [&str; 9] = ["http", "https", "ftp", "ftps", "hdfs", "s3", "s3a", "s3n", "gs"];
 
 /// What a manifest may ask for.
 #[derive(Clone, Debug, Default)]
@@ -65,12 +67,37 @@ impl Policy {
         Some(own.value.in_namespace(namespace))
     }
 
-    pub fn allows_path(&self, namespace: &str, path: &HostPath) -> bool {
-        self.unlimited
-            || self
-                .allowed_host_paths
-                .iter()
-                .any(|allowed| allowed.applies_to(namespace) && allowed.value.contains(path))
+    /// Accepts a path on the agent that the namespace may use.
+    pub fn host_path(&self, namespace: &str, text: &str) -> Result<String, String> {
+        let path: HostPath = text.parse()?;
+        for component in path.components() {
+            if folder_namespace(component).is_some_and(|owner| owner != namespace) {
+                return Err("names the workspace of another namespace".into());
+            }
+        }
+        let allows = |allowed: &Scoped<HostPath>| allowed.applies_to(namespace) && allowed.value.contains(&path);
+        if !self.unlimited && !self.allowed_host_paths.iter().any(allows) {
+            return Err(format!(
+                "is not allowed; the controller needs --allow-host-path {namespace}={path}, and then the job a new \
+                 spec.retryId"
+            ));
+        }
+        Ok(path.to_string())
+    }
+
+    /// Accepts a remote URL, or an allowed path on the agent. A `file://` URL becomes such a path.
+    pub fn fetch_uri(&self, namespace: &str, uri: &str) -> Result<String, String> {
+        if uri.contains(|c: char| c.is_control() || c == '\\' || c == '\'') {
+            return Err("must not contain a quote, a backslash or a control character; percent-encode it".into());
+        }
+        if uri.starts_with('/') {
+            return self.host_path(namespace, uri);
+        }
+        match uri.split_once("://") {
+            Some(("file", path)) => self.host_path(namespace, path.strip_prefix("localhost").unwrap_or(path)),
+            Some((scheme, _)) if REMOTE_SCHEMES.contains(&scheme) => Ok(uri.into()),
+            _ => Err(format!("must be an absolute path or a URL of one of: {}", REMOTE_SCHEMES.join(", "))),
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Turns a GpuQuota's spec into amounts.
 
-use super::resources::mebibytes;
+use super::settings::mebibytes;
 use crate::api::{FieldError, GpuQuotaSpec};
 use crate::model::amounts::{Amounts, ResourceKind};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::nul::check_no_nul;
+use super::action::check_no_nul;
 use crate::api::{self, FieldError, MAX_CHECK_SECONDS, MAX_PORTS, MAX_THRESHOLD};
 use crate::model::check::{Check, Checks, Probe, Timing};
 use crate::model::ids::is_dns_label;

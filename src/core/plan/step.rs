@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use super::action::Action;
+use super::expression::StepExpressions;
 use super::json_hash::json_hash;
 use super::serving::Serving;
-use super::step_expressions::StepExpressions;
-use super::workspace::WorkspacePlan;
+use super::workspace::{Contribution, WorkspacePlan};
 use super::{downloads, variables};
 use crate::api::{EnvFrom, EnvVar, Fetch, File, PullPolicy, Retries, Volume, Warning, When};
 use crate::model::demand::Shape;
@@ -70,14 +71,6 @@ pub enum StepKind {
 }
 
 #[derive(Clone, Debug)]
-pub enum Action {
-    Script(String),
-    Command(Vec<String>),
-    /// The arguments for the image's own program.
-    Entrypoint(Vec<String>),
-}
-
-#[derive(Clone, Debug)]
 pub struct ArrayPlan {
     /// It is 0 while the values are still to come from other steps.
     pub size: u32,
@@ -104,6 +97,14 @@ impl StepPlan {
     /// Whether each of the step's own tasks puts downloads into a workspace.
     pub fn downloads_into_workspace(&self) -> bool {
         self.workspace.is_some() && self.fetch.iter().any(|fetch| !self.fetches_once(fetch))
+    }
+
+    pub(super) fn workspace_contribution(&self) -> Contribution<'_> {
+        if self.workspace.is_none() {
+            return Contribution::default();
+        }
+        let has_image = self.task_plans().all(|task| task.image.is_some());
+        Contribution { step_name: &self.name, files: &self.files, volumes: &self.volumes, has_image }
     }
 
     pub fn array(&self) -> Option<&ArrayPlan> {

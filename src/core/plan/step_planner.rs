@@ -3,16 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::expression::Compiler;
-use super::nul::check_no_nul;
+use super::action::{Action, Command, check_no_nul, plan_action};
+use super::expression::{Compiler, StepExpressions};
 use super::policy::Policy;
 use super::serving::{Serving, Written};
-use super::settings::Settings;
-use super::step::{Action, ArrayPlan, GangPlan, GroupPlan, Membership, StepKind, StepPlan};
-use super::step_expressions::StepExpressions;
-use super::validation::{check_gang, check_planned_step, normalise_settings};
+use super::settings::{self, Settings, normalise_settings};
+use super::step::{ArrayPlan, GangPlan, GroupPlan, Membership, StepKind, StepPlan};
+use super::validation::{check_gang, check_planned_step};
 use super::workspace::WorkspacePlan;
-use super::{digest, resources, variables};
+use super::{digest, variables};
 use crate::api::{Array, EnvVar, FieldError, Group, MAX_FAILED, MAX_INDEXES, OnFailure, Step};
 use crate::model::demand::Shape;
 use crate::model::ids::is_dns_label;
@@ -65,7 +64,7 @@ impl<'a> StepPlanner<'a> {
             None => StepKind::Single,
         };
         let retries = settings.retries.unwrap_or_default();
-        let max_memory_mib = resources::mebibytes(&format!("{path}.retries.maxMemory"), &retries.max_memory)?;
+        let max_memory_mib = settings::mebibytes(&format!("{path}.retries.maxMemory"), &retries.max_memory)?;
         let run_as_user = settings.run_as_user.as_deref();
 
         let mut plan = StepPlan {
@@ -142,7 +141,7 @@ struct TaskPlan {
 
 impl TaskPlan {
     fn new(path: &str, action: Action, serving: Option<Serving>, settings: &Settings) -> Result<Self, FieldError> {
-        let resources = resources::parse(path, &settings.resources)?;
+        let resources = settings::parse_resources(path, &settings.resources)?;
         let rules = settings.selector.values().chain(&settings.constraints).cloned().collect();
         let mut shape = Shape { need: resources.need, custom: resources.custom, rules: Arc::new(rules) };
         if let Some(serving) = serving.as_ref().filter(|serving| !serving.ports.is_empty()) {
@@ -193,58 +192,11 @@ fn plan_gang(step: &Step, plan: &StepPlan, members: Vec<TaskPlan>) -> Option<Gan
     Some(GangPlan { groups, same_attribute: step.same_attribute.clone() })
 }
 
-/// The fields that say what a task runs.
-struct Command<'a> {
-    script: &'a Option<String>,
-    command: &'a Option<Vec<String>>,
-    args: &'a Option<Vec<String>>,
-}
-
-impl<'a> Command<'a> {
-    fn of_step(step: &'a Step) -> Self {
-        Self { script: &step.script, command: &step.command, args: &step.args }
-    }
-
-    fn of_group(group: &'a Group, step: &'a Step) -> Self {
-        if group.script.is_some() || group.command.is_some() {
-            Self { script: &group.script, command: &group.command, args: &group.args }
-        } else if group.args.is_some() {
-            Self { args: &group.args, ..Self::of_step(step) }
-        } else {
-            Self::of_step(step)
-        }
-    }
-}
-
 /// The last variable of a name wins, so the step's own replace those of the defaults.
 fn sorted_by_name(variables: &[Arc<EnvVar>]) -> Vec<Arc<EnvVar>> {
     let by_name: BTreeMap<&str, &Arc<EnvVar>> =
         variables.iter().map(|variable| (variable.name.as_str(), variable)).collect();
     by_name.into_values().cloned().collect()
-}
-
-fn plan_action(path: &str, written: Command, has_image: bool) -> Result<Action, FieldError> {
-    check_no_nul(&format!("{path}.script"), written.script)?;
-    check_no_nul(&format!("{path}.command"), written.command.iter().flatten())?;
-    check_no_nul(&format!("{path}.args"), written.args.iter().flatten())?;
-    let args = written.args.clone().unwrap_or_default();
-
-    if let Some(script) = written.script {
-        if written.command.is_some() || !args.is_empty() {
-            return Err(FieldError::new(path, "must have either script, or command and args, not both"));
-        }
-        return Ok(Action::Script(script.clone()));
-    }
-    if let Some(command) = written.command {
-        if command.first().is_none_or(|program| program.is_empty() || program.starts_with('-')) {
-            return Err(FieldError::new(format!("{path}.command"), "must start with a program's name"));
-        }
-        return Ok(Action::Command([command.clone(), args].concat()));
-    }
-    if has_image {
-        return Ok(Action::Entrypoint(args));
-    }
-    Err(FieldError::new(path, "has nothing to run; set script, command or image"))
 }
 
 fn plan_outputs(path: &str, step: &Step) -> Result<Vec<String>, FieldError> {

@@ -1,101 +1,12 @@
-//! The checks of a step that the CRD's schema cannot make: first of each block of settings, then of the planned step.
+//! Checks that the parts of a step go together, once the step has its defaults and its workspace.
 
-use super::nul::check_no_nul;
-use super::policy::Policy;
-use super::settings::Settings;
 use super::step::{GangPlan, StepPlan};
-use super::workspace::{WORKSPACE_IS_FIXED, WorkspacePlan};
-use super::{downloads, paths, program, references, resources, variables};
-use crate::api::{
-    EnvVar, Fetch, FieldError, File, Group, MAX_GROUPS, MAX_NODES, OnTimeout, Step, StepSettings, Volume,
-};
+use super::workspace::WorkspacePlan;
+use super::{program, references};
+use crate::api::{FieldError, Group, MAX_GROUPS, MAX_NODES, OnTimeout, Step};
 use crate::model::ids::is_dns_label;
-use crate::model::patterns::Patterns;
 use crate::model::references::References;
 
-/// Checks one block of settings and normalises its paths. This comes before the merge with the defaults, so that an
-/// error names the place where the value was written.
-pub fn normalise_settings(
-    path: &str,
-    mut settings: StepSettings,
-    namespace: &str,
-    policy: &Policy,
-    patterns: &mut Patterns,
-) -> Result<Settings, FieldError> {
-    if let Some(resources) = &settings.resources {
-        resources::parse(path, resources)?;
-    }
-    if let Some(user) = &settings.run_as_user {
-        check_user(path, user, namespace, policy)?;
-    }
-    if let Some(image) = &settings.image {
-        check_image(path, image)?;
-    }
-    for (index, variable) in settings.env.iter().flatten().enumerate() {
-        check_env_var(&format!("{path}.env[{index}]"), variable)?;
-    }
-    for (index, file) in settings.files.iter_mut().flatten().enumerate() {
-        normalise_file(&format!("{path}.files[{index}]"), file)?;
-    }
-    for (index, fetch) in settings.fetch.iter_mut().flatten().enumerate() {
-        normalise_fetch(&format!("{path}.fetch[{index}]"), fetch, namespace, policy)?;
-    }
-    for (index, volume) in settings.volumes.iter_mut().flatten().enumerate() {
-        normalise_volume(&format!("{path}.volumes[{index}]"), volume, namespace, policy)?;
-    }
-    Settings::new(path, settings, patterns)
-}
-
-fn check_user(path: &str, user: &str, namespace: &str, policy: &Policy) -> Result<(), FieldError> {
-    if !policy.allows_user(namespace, user) {
-        let message = format!(
-            "is not allowed; the controller needs --allow-user {namespace}={user}, and then the job a new spec.retryId"
-        );
-        return Err(FieldError::new(format!("{path}.runAsUser"), message));
-    }
-    Ok(())
-}
-
-fn check_image(path: &str, image: &str) -> Result<(), FieldError> {
-    // An agent's registry may be a folder, and the image's name is then a path that must not lead out of it.
-    if image.contains("..") || image.starts_with('/') {
-        return Err(FieldError::new(format!("{path}.image"), "must be an image's name, such as pytorch/pytorch:2.5.1"));
-    }
-    Ok(())
-}
-
-fn check_env_var(path: &str, variable: &EnvVar) -> Result<(), FieldError> {
-    variables::check(&variable.name).map_err(|problem| FieldError::with_colon(format!("{path}.name"), problem))?;
-    check_no_nul(&format!("{path}.value"), &variable.value)
-}
-
-fn normalise_file(path: &str, file: &mut File) -> Result<(), FieldError> {
-    if let Some(name) = &mut file.name {
-        *name = paths::relative(name).map_err(|problem| FieldError::new(format!("{path}.name"), problem))?;
-    }
-    Ok(())
-}
-
-fn normalise_fetch(path: &str, fetch: &mut Fetch, namespace: &str, policy: &Policy) -> Result<(), FieldError> {
-    fetch.uri = paths::fetch_uri(&fetch.uri, namespace, policy)
-        .map_err(|problem| FieldError::new(format!("{path}.uri"), problem))?;
-    if let Some(name) = &mut fetch.output_file {
-        *name = paths::relative(name).map_err(|problem| FieldError::new(format!("{path}.outputFile"), problem))?;
-    } else if downloads::name_from_url(&fetch.uri).is_err() {
-        return Err(FieldError::new(format!("{path}.uri"), "does not end in a usable file name; set outputFile"));
-    }
-    Ok(())
-}
-
-fn normalise_volume(path: &str, volume: &mut Volume, namespace: &str, policy: &Policy) -> Result<(), FieldError> {
-    volume.host_path = paths::allowed(&volume.host_path, namespace, policy)
-        .map_err(|problem| FieldError::new(format!("{path}.hostPath"), problem))?;
-    volume.mount_path = paths::mount_point(&volume.mount_path)
-        .map_err(|problem| FieldError::new(format!("{path}.mountPath"), problem))?;
-    Ok(())
-}
-
-/// Checks that the parts of a step go together, now that it has the defaults and the workspace.
 pub fn check_planned_step(path: &str, step: &Step, plan: &StepPlan) -> Result<(), FieldError> {
     let writer = plan.plan_of_task(plan.gang().map(GangPlan::first_worker));
     if !plan.outputs.is_empty() && writer.is_entrypoint() {
@@ -109,7 +20,9 @@ pub fn check_planned_step(path: &str, step: &Step, plan: &StepPlan) -> Result<()
     for (index, task) in plan.task_plans().enumerate() {
         let task_path = if step.groups.is_some() { &format!("{path}.groups[{index}]") } else { path };
         check_task(task_path, task)?;
-        check_linked_mounts(path, task)?;
+        if task.membership.is_some() || task.array().is_some() {
+            task.workspace_contribution().check_for_several_tasks(path)?;
+        }
         for name in plan.expressions.iter().flat_map(|expressions| expressions.input_names()) {
             task.check_variable(name).map_err(|problem| FieldError::with_colon(format!("{path}.inputs"), problem))?;
         }
@@ -177,14 +90,7 @@ pub fn check_gang(path: &str, step: &Step, workspace: Option<&WorkspacePlan>) ->
             "groups"
         }
     };
-    if matches!(workspace, Some(WorkspacePlan::Volume { .. })) {
-        let message = format!(
-            "does not go with workspace.size, which is on one agent; remove {name}, or use \
-             workspace.sharedPath{WORKSPACE_IS_FIXED}"
-        );
-        return Err(FieldError::new(format!("{path}.{name}"), message));
-    }
-    Ok(())
+    workspace.map_or(Ok(()), |workspace| workspace.check_gang(path, name))
 }
 
 fn check_groups(field: &str, step: &Step, groups: &[Group]) -> Result<(), FieldError> {
@@ -214,16 +120,6 @@ fn check_groups(field: &str, step: &Step, groups: &[Group]) -> Result<(), FieldE
     }
     if groups.iter().all(|group| group.helper == Some(true)) {
         return Err(FieldError::new(field, "are all helpers, so nothing would end the step; remove helper from one"));
-    }
-    Ok(())
-}
-
-/// A link in the shared working directory can lead into the sandbox of only one task.
-fn check_linked_mounts(path: &str, plan: &StepPlan) -> Result<(), FieldError> {
-    let has_several_tasks = plan.membership.is_some() || plan.array().is_some();
-    if has_several_tasks && plan.image.is_none() && !program::linked_mounts(plan).is_empty() {
-        let message = "tasks that share a workspace need an absolute mountPath, or an image";
-        return Err(FieldError::with_colon(format!("{path}.volumes"), message));
     }
     Ok(())
 }

@@ -1,17 +1,21 @@
-//! The plan of the folder that a job's steps share.
+//! The folder that a job's steps share, and the limits that sharing it puts on them.
+//!
+//! `program/workspace.rs` has what a task does to enter and fill that folder.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::host_path::HostPath;
-use super::paths;
+use super::graph::Graph;
+use super::paths::{HostPath, LINKED_MOUNTS};
 use super::policy::Policy;
 use crate::api::quantity::Size;
-use crate::api::{FieldError, Workspace};
+use crate::api::{FieldError, File, Volume, Workspace};
 use crate::model::ids::{JobRef, shared_folder};
 use crate::model::time::seconds;
 
 /// This text follows any advice to change a workspace, since the API server refuses that edit.
-pub const WORKSPACE_IS_FIXED: &str =
+const WORKSPACE_IS_FIXED: &str =
     " (a workspace cannot be edited, so create a job under another name; deleting this one deletes its volume's files)";
 
 #[derive(Clone, Debug)]
@@ -47,6 +51,18 @@ impl WorkspacePlan {
         }
     }
 
+    /// `field` is `nodes` or `groups`, in the step at `path`.
+    pub(super) fn check_gang(&self, path: &str, field: &str) -> Result<(), FieldError> {
+        if matches!(self, Self::Volume { .. }) {
+            let message = format!(
+                "does not go with workspace.size, which is on one agent; remove {field}, or use \
+                 workspace.sharedPath{WORKSPACE_IS_FIXED}"
+            );
+            return Err(FieldError::new(format!("{path}.{field}"), message));
+        }
+        Ok(())
+    }
+
     fn volume(size: &Size, release_after_seconds: Option<u32>, policy: &Policy) -> Result<Self, FieldError> {
         let field = "spec.workspace.size";
         if policy.cannot_reserve {
@@ -64,8 +80,112 @@ impl WorkspacePlan {
             return Err(FieldError::new(field, format!("{problem}{WORKSPACE_IS_FIXED}")));
         }
         let parent =
-            paths::allowed(shared_path, &job.namespace, policy).map_err(|problem| FieldError::new(field, problem))?;
+            policy.host_path(&job.namespace, shared_path).map_err(|problem| FieldError::new(field, problem))?;
         let folder = shared_folder(&job.namespace, &job.name, &job.uid);
         Ok(Self::Shared(format!("{}/{folder}", parent.trim_end_matches('/'))))
     }
+}
+
+/// A volume with a relative `mountPath`, in a step with a workspace. It is mounted elsewhere in the sandbox, and the
+/// working directory gets a symbolic link to it.
+pub struct LinkedMount<'a> {
+    /// Its position among the step's volumes.
+    pub index: usize,
+    /// The path of the link, within the working directory.
+    pub link: &'a str,
+}
+
+impl LinkedMount<'_> {
+    /// The path of the mount itself, within the sandbox.
+    pub fn target(&self) -> String {
+        format!("{LINKED_MOUNTS}/{}", self.index)
+    }
+}
+
+/// What one step puts into the workspace before its program starts.
+#[derive(Default)]
+pub struct Contribution<'a> {
+    pub step_name: &'a str,
+    pub files: &'a [Arc<File>],
+    pub volumes: &'a [Arc<Volume>],
+    /// Every task of the step has an image.
+    pub has_image: bool,
+}
+
+impl<'a> Contribution<'a> {
+    pub fn linked_mounts(&self) -> impl Iterator<Item = LinkedMount<'a>> + use<'a> {
+        let mounts =
+            self.volumes.iter().enumerate().map(|(index, volume)| LinkedMount { index, link: &volume.mount_path });
+        mounts.filter(|mount| !mount.link.starts_with('/'))
+    }
+
+    /// Refuses links in a step of several tasks without an image, since such a link leads into one task's sandbox.
+    pub fn check_for_several_tasks(&self, path: &str) -> Result<(), FieldError> {
+        if !self.has_image && self.linked_mounts().next().is_some() {
+            let message = "tasks that share a workspace need an absolute mountPath, or an image";
+            return Err(FieldError::with_colon(format!("{path}.volumes"), message));
+        }
+        Ok(())
+    }
+
+    fn by_path(&self) -> BTreeMap<&'a str, Placed<'a>> {
+        let mut placed = BTreeMap::new();
+        for mount in self.linked_mounts() {
+            placed.insert(mount.link, Placed::Link { target: mount.target(), has_image: self.has_image });
+        }
+        for file in self.files {
+            if let Some(name) = &file.name {
+                placed.insert(name, Placed::File(&file.content));
+            }
+        }
+        placed
+    }
+}
+
+/// What the wrapper puts at a path of the workspace before a step's program starts.
+enum Placed<'a> {
+    File(&'a Option<String>),
+    /// Without an image, it leads into the sandbox of one task. With one, every sandbox has the same path.
+    Link {
+        target: String,
+        has_image: bool,
+    },
+}
+
+impl Placed<'_> {
+    fn is_same_as(&self, other: &Self) -> bool {
+        match (self, other) {
+            // Steps share the files of their defaults, which then need no comparing.
+            (Self::File(one), Self::File(other)) => std::ptr::eq(*one, *other) || one == other,
+            (Self::Link { target: one, has_image: true }, Self::Link { target: other, has_image: true }) => {
+                one == other
+            }
+            _ => false,
+        }
+    }
+}
+
+/// One step would otherwise read what was meant for the other.
+pub fn check_conflicts(steps: &[Contribution], graph: &Graph) -> Result<(), FieldError> {
+    let mut by_path = BTreeMap::<&str, Vec<(usize, Placed)>>::new();
+    for (position, step) in steps.iter().enumerate() {
+        for (path, placed) in step.by_path() {
+            let others = by_path.entry(path).or_default();
+            let rival =
+                others.iter().find(|(other, its)| graph.can_overlap(*other, position) && !its.is_same_as(&placed));
+            if let Some((other, _)) = rival {
+                let (field, fix) = match placed {
+                    Placed::File(_) => ("files", "give the files different names"),
+                    Placed::Link { .. } => ("volumes", "use an absolute mountPath, or a different one in each"),
+                };
+                let message = format!(
+                    "{} and {} can run at the same time, and each needs its own {path} in the workspace; {fix}",
+                    steps[*other].step_name, step.step_name
+                );
+                return Err(FieldError::with_colon(format!("spec.steps[{position}].{field}"), message));
+            }
+            others.push((position, placed));
+        }
+    }
+    Ok(())
 }

@@ -195,7 +195,7 @@ pub fn usable_download(fetch: Fetch, source: &Fields, path: &str) -> Option<Fetc
         source.note_at(path, format!("the download is not carried over: its file name {why}"));
         return None;
     }
-    match paths::fetch_uri(&fetch.uri, PLACEHOLDER_NAMESPACE, &Policy::unlimited()) {
+    match Policy::unlimited().fetch_uri(PLACEHOLDER_NAMESPACE, &fetch.uri) {
         Ok(uri) => {
             if uri.starts_with('/') {
                 source.note_at(path, format!("the controller needs --allow-host-path {uri}"));

@@ -127,7 +127,7 @@ fn volume(mut source: Fields, keys: VolumeKeys) -> Result<Option<Volume>, FieldE
     };
     let mount_path: String = source.require(keys.mount_path)?;
     let is_read_only = source.choice("mode", &[("RO", true), ("RW", false)])?.unwrap_or(false);
-    if let Err(why) = paths::allowed(&host_path, PLACEHOLDER_NAMESPACE, &Policy::unlimited()) {
+    if let Err(why) = Policy::unlimited().host_path(PLACEHOLDER_NAMESPACE, &host_path) {
         source.abandon(format!("{} {why}", keys.host_path));
         return Ok(None);
     }

@@ -7,9 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use cel::IdedExpr;
 use cel::common::ast::{CallExpr, ComprehensionExpr, Expr, LiteralValue, operators};
 
-use super::functions;
+use super::functions::{self, Type};
 use super::reference::{Fact, Reference};
-use super::types::Type;
 use crate::api::MAX_INDEXES;
 use crate::model::outputs::MAX_OUTPUT_BYTES;
 use crate::model::spelling;

@@ -7,9 +7,8 @@ use cel::parser::PrattParser;
 use cel::{ExecutionError, IdedExpr, Value};
 
 use super::checker::Checker;
-use super::functions;
+use super::functions::{self, Type};
 use super::reference::Reference;
-use super::types::Type;
 use crate::api::StepStatus;
 
 const MAX_NESTING: u16 = 32;

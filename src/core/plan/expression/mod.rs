@@ -7,10 +7,9 @@ mod compiled;
 mod compiler;
 mod functions;
 mod reference;
+mod step;
 #[cfg(test)]
 mod tests;
-mod types;
 
-pub use compiled::Expression;
 pub use compiler::Compiler;
-pub use types::Type;
+pub use step::StepExpressions;

@@ -2,29 +2,26 @@
 
 mod attempt;
 mod image;
-mod json_size;
-mod mounts;
 mod payload;
 #[cfg(test)]
 mod placing_tests;
 pub mod script;
 mod size;
-mod working_directory;
+mod workspace;
 mod wrapper;
 
 pub use attempt::{Attempt, Task};
 pub use image::repository;
-pub use mounts::linked_mounts;
 use payload::Payload;
 pub use size::check_size;
-use working_directory::{enter_workspace, place_downloads, place_upload};
+pub use workspace::prepare_workspace;
 use wrapper::Wrapper;
 
-use super::references::{EarlierUpload, Inputs, UploadUris};
+use super::references::Inputs;
 use super::step::StepPlan;
 use super::{downloads, variables};
 use crate::api::quantity::format_mebibytes;
-use crate::api::{Fetch, Warning, WarningSignal};
+use crate::api::{Warning, WarningSignal};
 use crate::model::amounts::ResourceKind;
 use crate::model::program::Program;
 
@@ -79,31 +76,10 @@ fn build_for_task(step: &StepPlan, mut inputs: Inputs, attempt: &Attempt) -> Pro
         grace: step.grace,
         image: image::of_step(step, &inputs, attempt.must_pull),
         fetch,
-        mounts: mounts::for_mesos(step, &attempt.task),
+        mounts: workspace::mounts(step, &attempt.task),
         shared_memory_mib: step.shared_memory_mib,
         checks: attempt.checks.clone(),
     }
-}
-
-/// The program of the task that prepares the workspace for a step. It runs outside the step's image, and consists of
-/// the wrapper alone.
-pub fn prepare_workspace(step: &StepPlan, downloads: &[Fetch], upload: Option<&UploadUris>, task: &Task) -> Program {
-    let mut wrapper = Wrapper::default();
-    let has_image = false;
-    enter_workspace(&mut wrapper, task, has_image);
-    let mut fetch = downloads.to_vec();
-    if let Some(upload) = upload {
-        let has_wrapper = true;
-        fetch.push(downloads::of_upload(&upload.present, has_wrapper));
-        if let EarlierUpload::At(uri) = &upload.earlier {
-            fetch.push(downloads::of_unrecorded_upload(uri));
-        }
-        place_upload(&mut wrapper, task, &upload.earlier);
-    }
-    if !downloads.is_empty() {
-        place_downloads(&mut wrapper, task);
-    }
-    Program { argv: wrapper.into_argv(), user: step.user.clone(), fetch, ..Program::default() }
 }
 
 fn gpujob_variables(step: &StepPlan, attempt: &Attempt) -> [(String, String); 8] {

@@ -1,12 +1,12 @@
 //! The part of a launch that the job decides: its command or script, its files and its variables.
 
 use super::attempt::Task;
-use super::mounts::linked_mounts;
 use super::script;
-use super::working_directory::{enter_workspace, place_downloads, unlink_parents};
+use super::workspace::{enter_workspace, place_downloads, unlink_parents};
 use super::wrapper::Wrapper;
+use crate::plan::action::Action;
 use crate::plan::references::Inputs;
-use crate::plan::step::{Action, StepPlan};
+use crate::plan::step::StepPlan;
 
 pub struct Payload {
     /// The instructions that set the step up. An entrypoint runs without the wrapper, so it has none.
@@ -46,7 +46,7 @@ fn set_up_working_directory(wrapper: &mut Wrapper, step: &StepPlan, inputs: &Inp
     } else if step.upload.is_some() {
         wrapper.add("unpack", &[""]);
     }
-    for mount in linked_mounts(step) {
+    for mount in step.workspace_contribution().linked_mounts() {
         unlink_parents(wrapper, task, mount.link);
         wrapper.add("link", &[&format!("./{}", mount.link), &mount.target()]);
     }

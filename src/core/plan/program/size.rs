@@ -3,8 +3,8 @@
 //! Mesos's executor passes the command and two copies of the environment on as JSON, all in a single argument.
 
 use super::attempt::Task;
-use super::json_size::json_size;
 use super::payload::Payload;
+use super::wrapper::json_size;
 use crate::api::MAX_GROUPS;
 use crate::plan::WorkspacePlan;
 use crate::plan::references::Inputs;

@@ -4,8 +4,6 @@ use std::collections::BTreeSet;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 
-use super::json_size::json_size;
-
 const SOURCE: &str = include_str!("wrapper.sh");
 /// Functions that come before the source in a task that uses the instruction.
 const LIBRARIES: [(&str, &str); 2] = [("place", include_str!("placing.sh")), ("lender", include_str!("borrowing.sh"))];
@@ -64,6 +62,17 @@ impl Wrapper {
         argv.extend(self.instructions);
         argv
     }
+}
+
+/// The number of bytes after escaping, without the quotes around the text.
+pub fn json_size(text: &str) -> usize {
+    let escaped_size = |byte| match byte {
+        b'"' | b'\\' | b'/' | b'\n' | b'\r' | b'\t' => 2,
+        // Other control characters are written as \u00XX.
+        ..b' ' | 0x7f => 6,
+        _ => 1,
+    };
+    text.bytes().map(escaped_size).sum()
 }
 
 fn is_no_larger_than_base64(text: &str) -> bool {

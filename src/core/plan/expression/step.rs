@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::expression::{Compiler, Expression, Type};
-use super::variables;
+use super::compiled::Expression;
+use super::compiler::Compiler;
+use super::functions::Type;
 use crate::api::{FieldError, MAX_VALUES, Step, StepStatus, When};
+use crate::plan::variables;
 
 /// This is a little more than a launch can carry, and ends the work early.
 const MAX_INPUT_BYTES: usize = 64 << 10;

@@ -1,13 +1,38 @@
-//! The working directory of a step that has a workspace.
+//! How a task mounts, enters and fills its job's workspace.
 
 use super::attempt::Task;
 use super::wrapper::Wrapper;
+use crate::api::{Fetch, Volume};
+use crate::model::program::Program;
 use crate::model::sandbox::WORKSPACE_MOUNT;
-use crate::plan::references::EarlierUpload;
+use crate::plan::downloads;
+use crate::plan::references::{EarlierUpload, UploadUris};
+use crate::plan::step::StepPlan;
 
 /// The job's own folder on a shared file system, if that is where the run's folder is.
-pub fn shared_folder(run_path: &str) -> Option<&str> {
+fn shared_folder(run_path: &str) -> Option<&str> {
     run_path.rsplit_once('/').map(|(folder, _)| folder)
+}
+
+/// The program of the task that prepares the workspace for a step. It runs outside the step's image, and consists of
+/// the wrapper alone.
+pub fn prepare_workspace(step: &StepPlan, downloads: &[Fetch], upload: Option<&UploadUris>, task: &Task) -> Program {
+    let mut wrapper = Wrapper::default();
+    let has_image = false;
+    enter_workspace(&mut wrapper, task, has_image);
+    let mut fetch = downloads.to_vec();
+    if let Some(upload) = upload {
+        let has_wrapper = true;
+        fetch.push(downloads::of_upload(&upload.present, has_wrapper));
+        if let EarlierUpload::At(uri) = &upload.earlier {
+            fetch.push(downloads::of_unrecorded_upload(uri));
+        }
+        place_upload(&mut wrapper, task, &upload.earlier);
+    }
+    if !downloads.is_empty() {
+        place_downloads(&mut wrapper, task);
+    }
+    Program { argv: wrapper.into_argv(), user: step.user.clone(), fetch, ..Program::default() }
 }
 
 /// Adds the instructions that create the run's folder and change into it.
@@ -29,7 +54,7 @@ pub fn enter_workspace(wrapper: &mut Wrapper, task: &Task, has_image: bool) {
 }
 
 /// Adds the instructions that put the upload in place of the last one. See `placing.sh`.
-pub fn place_upload(wrapper: &mut Wrapper, task: &Task, earlier: &EarlierUpload) {
+fn place_upload(wrapper: &mut Wrapper, task: &Task, earlier: &EarlierUpload) {
     begin_placing(wrapper, task, "upload");
     if matches!(earlier, EarlierUpload::At(_)) {
         wrapper.add("adopt", &[]);
@@ -70,4 +95,18 @@ pub fn unlink_parents(wrapper: &mut Wrapper, task: &Task, path: &str) {
             wrapper.add("unlink", &[&format!("./{}", &path[..end])]);
         }
     }
+}
+
+/// The host paths that Mesos is asked to mount.
+pub fn mounts(step: &StepPlan, task: &Task) -> Vec<Volume> {
+    let mut mounts: Vec<Volume> = step.volumes.iter().map(|volume| Volume::clone(volume)).collect();
+    for linked in step.workspace_contribution().linked_mounts() {
+        mounts[linked.index].mount_path = linked.target();
+    }
+    if let Some(folder) = task.run_path.as_deref().and_then(shared_folder)
+        && step.image.is_some()
+    {
+        mounts.push(Volume { host_path: folder.into(), mount_path: WORKSPACE_MOUNT.into(), read_only: None });
+    }
+    mounts
 }
