@@ -22,7 +22,7 @@ mod value_count;
 pub use check::*;
 pub use crd::{SCHEMA, all_crds, missing_fields};
 pub use cron::*;
-pub use decode::{check_spec_size, decode_field, decode_spec, decode_status};
+pub use decode::{check_spec_size, decode_field, decode_spec, decode_status, decode_value};
 pub use editor_schema::editor_schema;
 pub use field_error::FieldError;
 pub use indexes::Indexes;

@@ -7,7 +7,7 @@ use jiff::tz::{AmbiguousOffset, TimeZone};
 use jiff::{SignedDuration, Timestamp};
 
 use super::time::Moment;
-use crate::api::GpuCronJobSpec;
+use crate::api::{FieldError, GpuCronJobSpec};
 
 /// No clock change moves the clock further.
 const LARGEST_SHIFT: SignedDuration = SignedDuration::from_hours(3);
@@ -22,9 +22,9 @@ pub struct CronSchedule {
 }
 
 /// The latest run up to `now`, and the first after it.
-pub fn runs_around(spec: &GpuCronJobSpec, now: Moment) -> Result<(Option<Moment>, Moment), String> {
+pub fn runs_around(spec: &GpuCronJobSpec, now: Moment) -> Result<(Option<Moment>, Moment), FieldError> {
     let runs = CronSchedule::new(&spec.schedule, spec.time_zone.as_deref())?.around(now);
-    runs.ok_or("spec.schedule names a day that never comes".into())
+    runs.ok_or(FieldError::new("spec.schedule", "names a day that never comes"))
 }
 
 /// In a CronJob, `1/2` means `1-6/2`. The parser would go on to 7, which is Sunday again.
@@ -40,7 +40,7 @@ fn end_open_ranges_on_saturday(field: &str) -> String {
 }
 
 impl CronSchedule {
-    pub fn new(text: &str, zone: Option<&str>) -> Result<Self, String> {
+    pub fn new(text: &str, zone: Option<&str>) -> Result<Self, FieldError> {
         // A CronJob reads these as the same, which matters where a star in one day field leaves the other to decide.
         let mut fields = Vec::new();
         for field in text.split_whitespace() {
@@ -57,11 +57,11 @@ impl CronSchedule {
         let text = &fields.join(" ");
         let parser =
             CronParser::builder().seconds(Seconds::Disallowed).year(Year::Disallowed).sloppy_ranges(true).build();
-        let cron = parser
-            .parse(text)
-            .map_err(|error| format!("spec.schedule must be five cron fields, as in \"30 2 * * *\": {error}"))?;
+        let cron = parser.parse(text).map_err(|error| {
+            FieldError::new("spec.schedule", format!("must be five cron fields, as in \"30 2 * * *\": {error}"))
+        })?;
         let zone = TimeZone::get(zone.unwrap_or("UTC"))
-            .map_err(|_| "spec.timeZone must be an IANA name, such as Europe/Berlin")?;
+            .map_err(|_| FieldError::new("spec.timeZone", "must be an IANA name, such as Europe/Berlin"))?;
         Ok(Self { cron, zone, every_hour: text == "@hourly" || fields.get(1) == Some(&"*") })
     }
 

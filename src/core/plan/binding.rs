@@ -29,7 +29,8 @@ pub fn bind(step: &StepPlan, steps: &[StepStatus]) -> Result<StepPlan, FieldErro
         array.size = values.len() as u32;
         array.values = values.into();
     }
-    check_launch_size("with its inputs and values, it", &bound)?;
+    check_launch_size(&bound)
+        .map_err(|problem| FieldError::without_path(format!("with its inputs and values, it {problem}")))?;
     Ok(bound)
 }
 

@@ -10,7 +10,7 @@ const NO_CAP: u64 = u64::MAX;
 
 /// `spec` is the result of decoding the quota's spec, so that one error covers both decoding and parsing.
 pub fn caps(spec: &Result<GpuQuotaSpec, String>) -> Result<Amounts, FieldError> {
-    let spec = spec.as_ref().map_err(FieldError::from_text)?;
+    let spec = spec.as_ref().map_err(FieldError::without_path)?;
     let gpu = spec.gpu.map_or(NO_CAP, |gpus| u64::from(gpus) * 1000);
     let cpu = match &spec.cpu {
         Some(cpu) => cpu.millis().map_err(|problem| FieldError::new("spec.cpu", problem))?,

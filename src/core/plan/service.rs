@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::job::Plan;
 use super::json_hash::json_hash;
 use super::policy::Policy;
-use crate::api::{FieldError, GpuServiceSpec, HEALTHY_WHEN, MAX_REPLICAS, NOT_IN_TEMPLATE, SERVICE_LABEL, decode_spec};
+use crate::api::{FieldError, GpuJobSpec, GpuServiceSpec, HEALTHY_WHEN, MAX_REPLICAS, NOT_IN_TEMPLATE, SERVICE_LABEL};
 use crate::model::ids::JobRef;
 use crate::model::time::seconds;
 
@@ -66,8 +66,7 @@ impl Template {
         if let Some(upload) = &spec.upload {
             job_spec["upload"] = json!(upload);
         }
-        let plan = decode_spec(&job_spec.to_string())
-            .map_err(FieldError::from_text)
+        let plan = GpuJobSpec::decode(&job_spec.to_string())
             .and_then(|job_spec| Plan::new(&job_spec, service, policy))
             .map_err(|error| error.moved("spec.steps[0]", "spec.template"))?;
         let with_ports = plan.steps.iter().flat_map(|step| step.task_plans()).find(|task| !task.ports().is_empty());

@@ -27,7 +27,7 @@ pub fn check_planned_step(path: &str, step: &Step, plan: &StepPlan) -> Result<()
             task.check_variable(name).map_err(|problem| FieldError::with_colon(format!("{path}.inputs"), problem))?;
         }
     }
-    check_launch_size(path, plan)
+    check_launch_size(plan).map_err(|problem| FieldError::new(path, problem))
 }
 
 fn check_task(path: &str, plan: &StepPlan) -> Result<(), FieldError> {
@@ -125,7 +125,6 @@ fn check_groups(field: &str, step: &Step, groups: &[Group]) -> Result<(), FieldE
 }
 
 /// Secrets and ConfigMaps have not been read yet, so this counts only what is written in the spec.
-pub fn check_launch_size(path: &str, plan: &StepPlan) -> Result<(), FieldError> {
-    let resolved = references::resolve(plan, &References::new()).map_err(|problem| FieldError::new(path, problem))?;
-    program::check_size(plan, &resolved.inputs).map_err(|problem| FieldError::new(path, problem))
+pub fn check_launch_size(plan: &StepPlan) -> Result<(), String> {
+    program::check_size(plan, &references::resolve(plan, &References::new())?.inputs)
 }

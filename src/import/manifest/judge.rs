@@ -10,9 +10,10 @@ use serde_json::{Value, json};
 use super::file::Document;
 use super::problem::Problem;
 use super::{metadata, schema};
-use gpujob_core::api::{FieldError, SCHEMA, all_crds, decode_field, decode_spec};
+use gpujob_core::api::{FieldError, GpuJobSpec, SCHEMA, all_crds, decode_value};
 use gpujob_core::model::cron::runs_around;
 use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::time::Moment;
 use gpujob_core::plan::Plan;
 use gpujob_core::plan::policy::Policy;
 use gpujob_core::plan::quota::caps;
@@ -127,39 +128,22 @@ impl Judge {
         let job = JobRef { uid: PLACEHOLDER_UID.into(), namespace: namespace.into(), name: name.into() };
         let spec = &object["spec"];
         match kind {
-            "GpuQuota" => check_quota(spec),
+            "GpuQuota" => caps(&Ok(decode_value("spec", spec)?)).map(drop),
             "GpuCronJob" => self.check_cron_job(spec, &job),
-            "GpuService" => {
-                let spec = decode_field("spec", &spec.to_string()).map_err(FieldError::from_text)?;
-                ServicePlan::new(&spec, &job, &self.policy).template.map(drop)
-            }
+            "GpuService" => ServicePlan::new(&decode_value("spec", spec)?, &job, &self.policy).template.map(drop),
             _ => self.check_job(spec, &job),
         }
     }
 
     fn check_job(&self, spec: &Value, job: &JobRef) -> Result<(), FieldError> {
-        let spec = decode_spec(&spec.to_string()).map_err(FieldError::from_text)?;
-        Plan::new(&spec, job, &self.policy)?;
-        Ok(())
+        Plan::new(&GpuJobSpec::decode(&spec.to_string())?, job, &self.policy).map(drop)
     }
 
     fn check_cron_job(&self, spec: &Value, job: &JobRef) -> Result<(), FieldError> {
-        decode_field("spec", &spec.to_string())
-            .and_then(|spec| {
-                runs_around(&spec, gpujob_core::model::time::Moment(jiff::Timestamp::now().as_millisecond()))
-            })
-            .map_err(FieldError::from_text)?;
+        runs_around(&decode_value("spec", spec)?, Moment(jiff::Timestamp::now().as_millisecond()))?;
         let template = &spec["jobTemplate"];
         self.check_job(&template["spec"], job).map_err(|error| error.within("spec.jobTemplate"))?;
         let errors = metadata::check_labels_and_annotations("spec.jobTemplate.metadata", &template["metadata"]);
-        match errors.into_iter().next() {
-            Some(first) => Err(first),
-            None => Ok(()),
-        }
+        errors.into_iter().next().map_or(Ok(()), Err)
     }
-}
-
-fn check_quota(spec: &Value) -> Result<(), FieldError> {
-    caps(&decode_field("spec", &spec.to_string()))?;
-    Ok(())
 }
