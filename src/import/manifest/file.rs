@@ -93,30 +93,12 @@ pub fn text(bytes: &[u8]) -> Result<String, Problem> {
     if bytes.len() > MAX_FILE_BYTES {
         return Err(Problem::at(1, format!("the file is larger than {} MiB; split it", MAX_FILE_BYTES >> 20)));
     }
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] => utf8(rest),
-        _ => utf8(bytes),
-    }
-}
-
-fn utf16(bytes: &[u8], code_unit: fn([u8; 2]) -> u16) -> Result<String, Problem> {
-    let (pairs, odd_byte) = bytes.as_chunks();
-    let code_units: Vec<u16> = pairs.iter().copied().map(code_unit).collect();
-    match String::from_utf16(&code_units) {
-        Ok(text) if odd_byte.is_empty() => Ok(text),
-        _ => Err(Problem::at(1, "the file is not valid UTF-16; save it as UTF-8")),
-    }
-}
-
-/// The error has the line of the first byte that is invalid or NUL.
-fn utf8(bytes: &[u8]) -> Result<String, Problem> {
-    let valid_prefix = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-    let text = valid_prefix.split('\0').next().unwrap_or_default();
-    if text.len() < bytes.len() {
-        let line = text.split('\n').count();
-        return Err(Problem::at(line, "this is not UTF-8 text; save the file as UTF-8"));
+    let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(bytes);
+    // NUL is refused too, since UTF-16 without a byte-order mark would otherwise pass for UTF-8.
+    let is_invalid = |character| character == '\0' || is_damaged && character == char::REPLACEMENT_CHARACTER;
+    if let Some((valid, _)) = text.split_once(is_invalid) {
+        let message = format!("this is not {} text; save the file as UTF-8", encoding.name());
+        return Err(Problem::at(valid.split('\n').count(), message));
     }
     Ok(text.into())
 }

@@ -42,8 +42,9 @@ fn every_way_of_saving_gives_the_same_object() {
     ] {
         assert_eq!(values(&text), clean, "{text}");
     }
-    let utf16: Vec<u8> = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    assert_eq!(values(utf16), clean);
+    for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+        assert_eq!(values(Vec::from_iter(format!("\u{feff}{CLEAN}").encode_utf16().flat_map(to_bytes))), clean);
+    }
     for twice in [format!("{CLEAN}---\n{CLEAN}"), format!("{pretty}\n{pretty}\n")] {
         assert_eq!(values(twice), [clean[0].clone(), clean[0].clone()]);
     }
@@ -57,6 +58,8 @@ fn what_cannot_be_read_is_refused_with_its_line_and_cause() {
     let chain = (1..99).map(|level| format!("a{level}: &a{level} [*a{}]\n", level - 1));
     for (bytes, line, cause) in [
         (b"a: 1\nb: caf\xe9\n".to_vec(), 2, "not UTF-8"),
+        (b"a\0:\0 \0b\0".to_vec(), 1, "not UTF-8"),
+        (b"\xff\xfea\0\n\0b".to_vec(), 2, "not UTF-16LE"),
         (b"a: 1\nb: [1\n".to_vec(), 2, "neither YAML nor JSON"),
         (b"a: 1\nb: {{ .Values.b }}\n".to_vec(), 2, "template"),
         (vec![b' '; MAX_FILE_BYTES + 1], 1, "16 MiB"),
