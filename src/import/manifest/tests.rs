@@ -48,7 +48,10 @@ fn every_way_of_saving_gives_the_same_object() {
     for twice in [format!("{CLEAN}---\n{CLEAN}"), format!("{pretty}\n{pretty}\n")] {
         assert_eq!(values(twice), [clean[0].clone(), clean[0].clone()]);
     }
-    assert_eq!(File::read(b"\n{}\n\n\n{}").unwrap().documents.iter().map(Document::line).collect::<Vec<_>>(), [2, 5]);
+    assert_eq!(
+        File::read(b"\n{\r\n}\n\n{}{}").unwrap().documents.iter().map(Document::line).collect::<Vec<_>>(),
+        [2, 5, 5]
+    );
     assert_eq!(values(r#"{"a": "\ud83d\ude00\/"}"#), [json!({"a": "😀/"})]);
 }
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use granit_parser::{Event, Parser, ScalarStyle, ScanError, Tag};
-use serde::de::IgnoredAny;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::problem::Problem;
 use super::scalars;
@@ -18,31 +18,28 @@ const MERGE_KEY: &str = "<<";
 /// The parser numbers anchors from 1.
 const NO_ANCHOR: usize = 0;
 
-/// Returns the root of each document.
+/// Returns the root of each document. Like kubectl, it accepts several JSON objects in a row, as jq prints them.
 pub fn parse(text: &str, warnings: &mut Vec<Problem>) -> Result<Vec<Node>, Problem> {
-    let text = separate_json_objects(text);
+    let json_values = || serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
     let mut builder = TreeBuilder::default();
-    for event in Parser::new_from_str(&text) {
-        let (event, span) = event.map_err(syntax_problem)?;
-        let line = span.start.line();
-        match event {
-            Event::Scalar(text, style, anchor, tag) => {
-                builder.add_scalar(scalar(&text, style, tag.as_deref(), line)?, anchor)?;
-            }
-            Event::Alias(anchor) => builder.add_alias(anchor, line)?,
-            Event::SequenceStart(_, anchor, _) | Event::MappingStart(_, anchor, _) => {
-                builder.start_collection(anchor, line);
-            }
-            Event::SequenceEnd => builder.end_list(line)?,
-            Event::MappingEnd => builder.end_map(line, warnings)?,
-            _ => {}
+    if json_values().all(|value| value.is_ok_and(|json| json.get().starts_with('{'))) {
+        // YAML cannot read JSON objects that follow each other, so each is read by itself.
+        let mut values = json_values();
+        let (mut lines_before, mut counted) = (0, 0);
+        while let Some(Ok(json)) = values.next() {
+            let start = values.byte_offset() - json.get().len();
+            lines_before += text[counted..start].matches('\n').count();
+            counted = start;
+            builder.read(json.get(), lines_before, warnings)?;
         }
+    } else {
+        builder.read(text, 0, warnings)?;
     }
     Ok(builder.roots)
 }
 
-fn syntax_problem(error: ScanError) -> Problem {
-    let line = error.marker().line();
+fn syntax_problem(error: &ScanError, lines_before: usize) -> Problem {
+    let line = lines_before + error.marker().line();
     if error.info().contains("recursion limit") {
         return too_deep(line);
     }
@@ -87,6 +84,27 @@ struct OpenCollection {
 }
 
 impl TreeBuilder {
+    /// `lines_before` is the number of lines that the file has before `text`.
+    fn read(&mut self, text: &str, lines_before: usize, warnings: &mut Vec<Problem>) -> Result<(), Problem> {
+        for event in Parser::new_from_str(text) {
+            let (event, span) = event.map_err(|error| syntax_problem(&error, lines_before))?;
+            let line = lines_before + span.start.line();
+            match event {
+                Event::Scalar(text, style, anchor, tag) => {
+                    self.add_scalar(scalar(&text, style, tag.as_deref(), line)?, anchor)?;
+                }
+                Event::Alias(anchor) => self.add_alias(anchor, line)?,
+                Event::SequenceStart(_, anchor, _) | Event::MappingStart(_, anchor, _) => {
+                    self.start_collection(anchor, line);
+                }
+                Event::SequenceEnd => self.end_list(line)?,
+                Event::MappingEnd => self.end_map(line, warnings)?,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
     fn add_scalar(&mut self, node: Node, anchor: usize) -> Result<(), Problem> {
         let line = node.line;
         self.expanded_bytes += node.expanded_bytes;
@@ -137,31 +155,6 @@ impl TreeBuilder {
         }
         Ok(())
     }
-}
-
-/// Puts `---` before each of several JSON objects in a row, as jq prints them and kubectl accepts them. An object keeps
-/// its line numbers if it starts on a new line. Any other text is returned as it is.
-fn separate_json_objects(text: &str) -> String {
-    let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
-    let mut separated = String::new();
-    let mut start = 0;
-    while let Some(value) = values.next() {
-        let end = values.byte_offset();
-        let piece = &text[start..end];
-        let json = piece.trim_start();
-        if value.is_err() || !json.starts_with('{') {
-            return text.into();
-        }
-        let leading_space = &piece[..piece.len() - json.len()];
-        let mut line_breaks = leading_space.matches('\n').count();
-        if start > 0 {
-            // The separator counts only at the start of a line.
-            line_breaks = line_breaks.max(1);
-        }
-        separated += &format!("{}--- {json}", "\n".repeat(line_breaks));
-        start = end;
-    }
-    separated
 }
 
 /// As in kubectl, the later of two values wins, even if it comes from a merge.
