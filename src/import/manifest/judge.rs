@@ -119,7 +119,11 @@ impl Judge {
         let Err(errors) = self.cel_validator.validate_compiled(&crd.cel_rules, object, None) else {
             return Vec::new();
         };
-        errors.into_vec().into_iter().map(|error| FieldError::with_colon(error.field_path, error.message)).collect()
+        let errors = errors.into_vec().into_iter().map(|error| match error.field_path.as_str() {
+            "" => FieldError::without_path(error.message),
+            path => FieldError::with_colon(path, error.message),
+        });
+        errors.collect()
     }
 
     fn check_as_controller(&self, kind: &str, object: &Value) -> Result<(), FieldError> {

@@ -118,6 +118,8 @@ fn a_problem_has_the_line_of_its_field_and_a_hint() {
         let problems = judge.problems(&File::read(format!("{text}      {written}\n").as_bytes()).unwrap().documents[0]);
         assert!(matches!(&problems[..], [one] if one.line == line && one.message.starts_with(message)), "{problems:?}");
     }
+    let service = "{apiVersion: gpujob.dev/v1, kind: GpuService, metadata: {name: 1a}, spec: {template: {script: x}}}";
+    assert!(judge.errors(&values(service)[0])[0].to_string().starts_with("metadata.name must"));
 }
 
 #[test]
