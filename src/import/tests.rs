@@ -5,21 +5,19 @@ use serde_json::{Value, json};
 use super::System::{Aurora, Marathon, Metronome};
 use super::{Imported, Options, System, convert};
 
-const FULL_SAMPLES: [(System, &str); 3] =
-    [(Aurora, "aurora-full"), (Metronome, "metronome-full"), (Marathon, "marathon-full")];
-
 pub const AS_SERVICES: Options = Options { parallel: false, service: true };
 
 /// Each full sample, with each set of options that suits it.
-fn full_samples() -> impl Iterator<Item = (System, &'static str, Options)> {
-    let services = [
-        (Aurora, "aurora-full"),
-        (Aurora, "aurora-service"),
-        (Marathon, "marathon-full"),
-        (Marathon, "marathon-service"),
-    ];
-    let plain = FULL_SAMPLES.map(|(system, name)| (system, name, Options::default()));
-    plain.into_iter().chain(services.map(|(system, name)| (system, name, AS_SERVICES)))
+fn full_samples() -> [(System, &'static str, Options); 7] {
+    [
+        (Aurora, "aurora-full", Options::default()),
+        (Aurora, "aurora-full", AS_SERVICES),
+        (Aurora, "aurora-service", AS_SERVICES),
+        (Metronome, "metronome-full", Options::default()),
+        (Marathon, "marathon-full", Options::default()),
+        (Marathon, "marathon-full", AS_SERVICES),
+        (Marathon, "marathon-service", AS_SERVICES),
+    ]
 }
 
 pub fn sample(name: &str) -> Value {

@@ -2,9 +2,9 @@
 
 use serde_json::{Map, Value, json};
 
+use super::API_VERSION;
 use super::crd::{SCHEMA, all_crds};
 
-const API_VERSION: &str = "gpujob.dev/v1";
 /// A manifest that was saved from a cluster has these too.
 const SAVED_METADATA: &str = "creationTimestamp deletionGracePeriodSeconds deletionTimestamp finalizers generation \
     managedFields ownerReferences resourceVersion selfLink uid";

@@ -146,6 +146,10 @@ pub struct EnvVar {
 }
 
 impl EnvVar {
+    pub fn literal(name: impl Into<String>, value: impl Into<String>) -> Self {
+        Self { name: name.into(), value: Some(value.into()), value_from: None }
+    }
+
     /// The name of the port whose number is its value.
     pub fn port(&self) -> Option<&String> {
         self.value_from.as_ref()?.port.as_ref()
@@ -231,7 +235,7 @@ pub struct File {
 
 /// One download.
 #[skip_serializing_none]
-#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Fetch {
     /// An http, https, ftp or ftps URL, or a path on the agent that the controller allows. An hdfs, s3, s3a, s3n or gs

@@ -289,9 +289,8 @@ fn shared_settings(
     let constraints = constraints(job.object("constraints")?)?;
     note_unfilled_bindings(job, "container", &json!(volumes));
     note_unfilled_bindings(job, "constraints", &json!(constraints));
-    let user_variable = |name: &str| EnvVar { name: name.into(), value: Some(role.into()), value_from: None };
     Ok(StepSettings {
-        env: Some(["LOGNAME", "USER"].map(user_variable).into()),
+        env: Some(["LOGNAME", "USER"].map(|name| EnvVar::literal(name, role)).into()),
         image,
         volumes: non_empty(volumes),
         constraints: non_empty(constraints),

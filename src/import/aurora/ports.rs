@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::bindings;
 use crate::shared::fields::Fields;
 use crate::shared::names::Names;
+use crate::shared::settings;
 use gpujob_core::api::{FieldError, MAX_PORTS};
 use gpujob_core::plan::variables;
 
@@ -70,9 +71,7 @@ impl Ports {
                 }
                 _ => {}
             }
-            if ports.names.len() > MAX_PORTS {
-                return Err(job.error("task", format!("has more than the {MAX_PORTS} ports that a task may have")));
-            }
+            settings::check_port_count(job, "task", ports.names.len())?;
             ports.targets.insert(name, target);
         }
         Ok(ports)

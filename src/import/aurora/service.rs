@@ -10,7 +10,7 @@ use super::order::{self, Order};
 use super::process::{self, DEFAULT_FINALIZATION_SECONDS, DEFAULT_PAUSE_SECONDS, Process};
 use crate::shared::fields::Fields;
 use crate::shared::settings;
-use gpujob_core::api::{Check, FieldError, GpuServiceSpec, HttpCheck, Step};
+use gpujob_core::api::{Check, FieldError, GpuServiceSpec, Step};
 
 /// Aurora checks a task over HTTP if it has a port of this name.
 pub const HEALTH_PORT: &str = "health";
@@ -83,7 +83,7 @@ pub fn set_checks(job: &mut Fields, context: &CommandContext, step: &mut Step) -
     let mut config = job.object("health_check_config")?;
     let mut checker = config.object("health_checker")?;
     let mut http = checker.object("http")?;
-    let path = http.text("endpoint")?.map_or("/health".into(), settings::url_path);
+    let path = http.text("endpoint")?.unwrap_or("/health".into());
     http.skip_defaults(&json!({"expected_response": "ok", "expected_response_code": 0}));
     let mut shell = checker.object("shell")?;
     let probe = if let Some(line) = shell.text("shell_command")? {
@@ -92,7 +92,7 @@ pub fn set_checks(job: &mut Fields, context: &CommandContext, step: &mut Step) -
     } else {
         context.ports.label_of(HEALTH_PORT).map(|port| {
             job.note("health_check_config", "any status from 200 to 399 passes, whatever the answer's text");
-            Check { http: Some(HttpCheck { port: port.clone(), path: Some(path) }), ..Check::default() }
+            settings::http_check(port.clone(), Some(path))
         })
     };
 

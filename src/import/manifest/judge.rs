@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::file::Document;
 use super::problem::Problem;
 use super::{metadata, schema};
-use gpujob_core::api::{FieldError, GpuJobSpec, SCHEMA, all_crds, decode_value};
+use gpujob_core::api::{API_VERSION, FieldError, GpuJobSpec, SCHEMA, all_crds, decode_value};
 use gpujob_core::model::cron::runs_around;
 use gpujob_core::model::ids::JobRef;
 use gpujob_core::model::time::Moment;
@@ -19,7 +19,6 @@ use gpujob_core::plan::policy::Policy;
 use gpujob_core::plan::quota::caps;
 use gpujob_core::plan::service::ServicePlan;
 
-const API_VERSION: &str = "gpujob.dev/v1";
 /// etcd's default limit on a request.
 const MAX_OBJECT_BYTES: usize = 1536 << 10;
 /// This has the length of a real UID, since names and ids are part of a task's command, whose size is limited.

@@ -3,8 +3,7 @@
 use serde_json::{Value, json};
 
 use gpujob_core::api::FieldError;
-use gpujob_core::model::ids::is_dns_label;
-use gpujob_core::model::ids::is_subdomain;
+use gpujob_core::model::ids::{is_dns_label, is_subdomain};
 
 const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 const NAME_RULE: &str =
@@ -36,7 +35,11 @@ pub fn schema() -> Value {
 }
 
 pub fn is_label_value(text: &str) -> bool {
-    text.len() <= 63 && is_word(text, "-_.")
+    let is_alphanumeric = |c: char| c.is_ascii_alphanumeric();
+    text.len() <= 63
+        && text.starts_with(is_alphanumeric)
+        && text.ends_with(is_alphanumeric)
+        && text.chars().all(|c| is_alphanumeric(c) || "-_.".contains(c))
 }
 
 pub fn is_label_key(text: &str) -> bool {
@@ -46,14 +49,6 @@ pub fn is_label_key(text: &str) -> bool {
     }
 }
 
-/// Whether the text consists of letters and digits, with any of `punctuation` between them but not at either end.
-fn is_word(text: &str, punctuation: &str) -> bool {
-    let is_alphanumeric = |c: char| c.is_ascii_alphanumeric();
-    text.starts_with(is_alphanumeric)
-        && text.ends_with(is_alphanumeric)
-        && text.chars().all(|c| is_alphanumeric(c) || punctuation.contains(c))
-}
-
 /// The API server treats an empty string as a field that is not set.
 pub fn text_field<'a>(metadata: &'a Value, field: &str) -> Option<&'a str> {
     metadata[field].as_str().filter(|text| !text.is_empty())
@@ -61,10 +56,7 @@ pub fn text_field<'a>(metadata: &'a Value, field: &str) -> Option<&'a str> {
 
 /// Checks the values. Their types are checked against [`schema`].
 pub fn check(metadata: &Value) -> Vec<FieldError> {
-    let mut errors = Vec::new();
-    if let Err(error) = check_name(metadata) {
-        errors.push(error);
-    }
+    let mut errors = Vec::from_iter(check_name(metadata).err());
     if text_field(metadata, "namespace").is_some_and(|namespace| !is_dns_label(namespace)) {
         errors.push(FieldError::new("metadata.namespace", "must be 1 to 63 lower-case letters, digits and dashes"));
     }

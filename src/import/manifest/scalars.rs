@@ -33,7 +33,8 @@ fn number(plain: &str) -> Option<Value> {
 
 fn whole_number(text: &str) -> Option<Value> {
     let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
-    let (digits, radix) = split_radix(unsigned);
+    let with_prefix = RADIX_PREFIXES.iter().find_map(|&(prefix, radix)| Some((unsigned.strip_prefix(prefix)?, radix)));
+    let (digits, radix) = with_prefix.unwrap_or((unsigned, 10));
     // Rust's parser would accept a second sign here.
     if digits.starts_with(['+', '-']) {
         return None;
@@ -47,15 +48,6 @@ fn whole_number(text: &str) -> Option<Value> {
         return None;
     }
     u64::from_str_radix(digits, radix).ok().map(Value::from)
-}
-
-fn split_radix(unsigned: &str) -> (&str, u32) {
-    for (prefix, radix) in RADIX_PREFIXES {
-        if let Some(digits) = unsigned.strip_prefix(prefix) {
-            return (digits, radix);
-        }
-    }
-    (unsigned, 10)
 }
 
 fn real_number(text: &str) -> Option<Value> {

@@ -44,7 +44,7 @@ fn steps_and_groups(root: &Node) -> Vec<(String, &Node)> {
 }
 
 fn items_at<'a>(parent: &'a Node, prefix: &str, path: &str) -> Vec<(String, &'a Node)> {
-    let items = list_at(parent, path).unwrap_or_default().iter().enumerate();
+    let items = node_at(parent, path).and_then(Node::as_list).unwrap_or_default().iter().enumerate();
     items.map(|(index, item)| (format!("{prefix}{path}[{index}]"), item)).collect()
 }
 
@@ -52,13 +52,10 @@ fn items_at<'a>(parent: &'a Node, prefix: &str, path: &str) -> Vec<(String, &'a 
 fn texts_for_the_task(step: &Node) -> Vec<(String, &Node)> {
     let mut texts = Vec::new();
     texts.extend(step.field("script").map(|script| ("script".into(), script)));
-    for field in ["command", "args"] {
-        for (index, word) in list_at(step, field).unwrap_or_default().iter().enumerate() {
-            texts.push((format!("{field}[{index}]"), word));
-        }
-    }
-    for (index, variable) in list_at(step, "env").unwrap_or_default().iter().enumerate() {
-        texts.extend(variable.field("value").map(|value| (format!("env[{index}].value"), value)));
+    texts.extend(items_at(step, "", "command"));
+    texts.extend(items_at(step, "", "args"));
+    for (path, variable) in items_at(step, "", "env") {
+        texts.extend(variable.field("value").map(|value| (format!("{path}.value"), value)));
     }
     texts
 }
@@ -70,10 +67,6 @@ fn has_placeholder(text: &str) -> bool {
 
 fn node_at<'a>(root: &'a Node, path: &str) -> Option<&'a Node> {
     path.split('.').try_fold(root, |node, name| node.field(name))
-}
-
-fn list_at<'a>(root: &'a Node, path: &str) -> Option<&'a [Node]> {
-    node_at(root, path)?.as_list()
 }
 
 fn warning(script: &Node) -> Option<&'static str> {

@@ -91,50 +91,36 @@ impl TreeBuilder {
             let line = lines_before + span.start.line();
             match event {
                 Event::Scalar(text, style, anchor, tag) => {
-                    self.add_scalar(scalar(&text, style, tag.as_deref(), line)?, anchor)?;
+                    self.add_whole(scalar(&text, style, tag.as_deref(), line)?, anchor, line)?;
                 }
-                Event::Alias(anchor) => self.add_alias(anchor, line)?,
+                Event::Alias(anchor) => {
+                    let Some(target) = self.anchors.get(&anchor) else {
+                        return Err(Problem::at(line, "this alias is inside its own anchor"));
+                    };
+                    self.add_whole(Node { line, ..target.clone() }, NO_ANCHOR, line)?;
+                }
                 Event::SequenceStart(_, anchor, _) | Event::MappingStart(_, anchor, _) => {
-                    self.start_collection(anchor, line);
+                    self.open.push(OpenCollection { line, anchor, children: Vec::new() });
+                    self.expanded_bytes += size_of::<Node>();
                 }
-                Event::SequenceEnd => self.end_list(line)?,
-                Event::MappingEnd => self.end_map(line, warnings)?,
+                Event::SequenceEnd | Event::MappingEnd => {
+                    let Some(ended) = self.open.pop() else { continue };
+                    let content = match event {
+                        Event::SequenceEnd => Content::List(Rc::new(ended.children)),
+                        _ => Content::Map(Rc::new(map_fields(&ended.children, warnings)?)),
+                    };
+                    self.attach(Node::new(ended.line, content), ended.anchor, line)?;
+                }
                 _ => {}
             }
         }
         Ok(())
     }
 
-    fn add_scalar(&mut self, node: Node, anchor: usize) -> Result<(), Problem> {
-        let line = node.line;
+    /// Adds a scalar, or the copy that an alias stands for.
+    fn add_whole(&mut self, node: Node, anchor: usize, line: usize) -> Result<(), Problem> {
         self.expanded_bytes += node.expanded_bytes;
         self.attach(node, anchor, line)
-    }
-
-    fn add_alias(&mut self, anchor: usize, line: usize) -> Result<(), Problem> {
-        let Some(target) = self.anchors.get(&anchor) else {
-            return Err(Problem::at(line, "this alias is inside its own anchor"));
-        };
-        let node = Node { line, ..target.clone() };
-        self.expanded_bytes += node.expanded_bytes;
-        self.attach(node, NO_ANCHOR, line)
-    }
-
-    fn start_collection(&mut self, anchor: usize, line: usize) {
-        self.open.push(OpenCollection { line, anchor, children: Vec::new() });
-        self.expanded_bytes += size_of::<Node>();
-    }
-
-    fn end_list(&mut self, end_line: usize) -> Result<(), Problem> {
-        let Some(list) = self.open.pop() else { return Ok(()) };
-        let node = Node::new(list.line, Content::List(Rc::new(list.children)));
-        self.attach(node, list.anchor, end_line)
-    }
-
-    fn end_map(&mut self, end_line: usize, warnings: &mut Vec<Problem>) -> Result<(), Problem> {
-        let Some(map) = self.open.pop() else { return Ok(()) };
-        let node = Node::new(map.line, Content::Map(Rc::new(map_fields(&map.children, warnings)?)));
-        self.attach(node, map.anchor, end_line)
     }
 
     /// Adds a finished node to the innermost open collection, or else as the root of a document.

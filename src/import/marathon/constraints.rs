@@ -1,17 +1,26 @@
 //! Marathon's placement constraints. Metronome has some of the same operators.
 
+use crate::shared::fields::Fields;
 use crate::shared::settings::{NO_SPREADING, constraint};
 use gpujob_core::api::{Constraint, Operator};
 use gpujob_core::model::patterns::Patterns;
 
 /// What has become of one of Marathon's constraints.
 pub struct Converted {
-    pub constraint: Option<Constraint>,
+    constraint: Option<Constraint>,
     /// Why there is no constraint, or how its meaning differs.
-    pub note: Option<String>,
+    note: Option<String>,
 }
 
 impl Converted {
+    /// Writes any note at `path` of the input, and returns the constraint.
+    pub fn with_note_on(self, source: &Fields, path: &str) -> Option<Constraint> {
+        if let Some(note) = self.note {
+            source.note_at(path, note);
+        }
+        self.constraint
+    }
+
     fn exact(attribute: &str, operator: Operator, values: Vec<String>) -> Self {
         Self { constraint: Some(constraint(attribute, operator, values)), note: None }
     }
@@ -21,7 +30,7 @@ impl Converted {
     }
 }
 
-pub fn of_marathon(field: &str, operator: &str, value: &str) -> Converted {
+pub fn convert(field: &str, operator: &str, value: &str) -> Converted {
     if field == "@region" || field == "@zone" {
         return Converted::lost("fault domains cannot be matched; use an agent attribute");
     }
@@ -87,7 +96,7 @@ mod tests {
             ("MAX_PER", "2", json!(null), true),
             ("NEAR", "r1", json!(null), true),
         ] {
-            let Converted { constraint, note } = of_marathon("rack", operator, value);
+            let Converted { constraint, note } = convert("rack", operator, value);
             let found = json!(constraint.map(|constraint| (constraint.operator, constraint.values)));
             assert_eq!((found, note.is_some()), (becomes, noted), "{operator} {value}");
         }

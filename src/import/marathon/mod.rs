@@ -180,10 +180,8 @@ fn downloads(app: &mut Fields) -> Result<Vec<Fetch>, FieldError> {
         if downloads.iter().any(|fetch| fetch.uri == uri) {
             continue;
         }
-        let fetch = Fetch { uri, extract: None, executable: None, cache: None, once: None, output_file: None };
-        if let Some(fetch) = task::usable_download(fetch, app, &app.path_of_item("uris", index)) {
-            downloads.push(fetch);
-        }
+        let path = app.path_of_item("uris", index);
+        downloads.extend(task::usable_download(Fetch { uri, ..Fetch::default() }, app, &path));
     }
     Ok(downloads)
 }
@@ -194,16 +192,11 @@ fn placement(app: &mut Fields) -> Result<Vec<Constraint>, FieldError> {
     for (index, words) in written.iter().enumerate() {
         let path = app.path_of_item("constraints", index);
         let converted = match &words[..] {
-            [field, operator] => constraints::of_marathon(field, operator, ""),
-            [field, operator, value] => constraints::of_marathon(field, operator, value),
+            [field, operator] => constraints::convert(field, operator, ""),
+            [field, operator, value] => constraints::convert(field, operator, value),
             _ => return Err(FieldError::with_colon(path, "must be a field, an operator and at most one value")),
         };
-        if let Some(constraint) = converted.constraint {
-            kept.push(constraint);
-        }
-        if let Some(note) = converted.note {
-            app.note_at(&path, note);
-        }
+        kept.extend(converted.with_note_on(app, &path));
     }
     Ok(kept)
 }

@@ -8,7 +8,7 @@ use super::task::{self, GivenVariables};
 use crate::shared::fields::Fields;
 use crate::shared::names::Names;
 use crate::shared::settings::{self, non_empty};
-use gpujob_core::api::{Check, EnvVar, FieldError, GpuServiceSpec, HttpCheck, MAX_PORTS, Step, TcpCheck, ValueFrom};
+use gpujob_core::api::{Check, EnvVar, FieldError, GpuServiceSpec, Step, TcpCheck, ValueFrom};
 use gpujob_core::plan::variables;
 
 pub struct Ports(Vec<Port>);
@@ -32,9 +32,7 @@ impl Ports {
         mappings.extend(docker.objects("portMappings")?);
         let is_mapped = !mappings.is_empty();
         let entries = if is_mapped { mappings } else { app.objects("portDefinitions")? };
-        if entries.len().max(numbers.as_ref().map_or(0, Vec::len)) > MAX_PORTS {
-            return Err(app.error("id", format!("has more than the {MAX_PORTS} ports that a task may have")));
-        }
+        settings::check_port_count(app, "id", entries.len().max(numbers.as_ref().map_or(0, Vec::len)))?;
 
         let mut names = Names::default();
         let mut ports = Vec::new();
@@ -54,7 +52,7 @@ impl Ports {
 
     pub fn variables(&self, app_id: &str) -> GivenVariables {
         let app_id = format!("/{}", app_id.trim_start_matches('/'));
-        let mut env = vec![EnvVar { name: "MARATHON_APP_ID".into(), value: Some(app_id), value_from: None }];
+        let mut env = vec![EnvVar::literal("MARATHON_APP_ID", app_id)];
         for (index, port) in self.0.iter().enumerate() {
             let names = [
                 (index == 0).then(|| "PORT".to_owned()),
@@ -100,7 +98,7 @@ impl Port {
         let mut number = |key| Ok::<_, FieldError>(entry.take::<u16>(key)?.filter(|number| *number > 0));
         let known_number = number(if is_mapped { "containerPort" } else { "port" })?;
         let service_port = number("servicePort")?.or(known_number);
-        if let (true, Some(number)) = (is_mapped, known_number) {
+        if is_mapped && let Some(number) = known_number {
             let note =
                 format!("a task shares the agent's network, so it has to listen on $PORT{index}, not on {number}");
             entry.note("containerPort", note);
@@ -201,19 +199,18 @@ fn probe(written: &mut Fields, ports: &Ports, step: &Step) -> Result<Result<Chec
         Some(number) => ports.0.iter().find(|port| port.known_number == Some(number)),
         None => ports.0.get(index),
     };
-    let Some(port) = port.map(|port| port.name.clone()) else {
-        return Ok(Err("its port is not one of the app's"));
-    };
+    Ok(port.map(|port| port_check(written, protocol, port, path)).ok_or("its port is not one of the app's"))
+}
+
+/// Returns a check without its timing.
+fn port_check(written: &Fields, protocol: Protocol, port: &Port, path: Option<String>) -> Check {
+    if protocol == Protocol::Http {
+        return settings::http_check(port.name.clone(), path);
+    }
     if protocol == Protocol::Https {
         written.note("protocol", "becomes a check that the port takes a connection");
     }
-    if protocol == Protocol::Http {
-        return Ok(Ok(Check {
-            http: Some(HttpCheck { port, path: path.map(settings::url_path) }),
-            ..Check::default()
-        }));
-    }
-    Ok(Ok(Check { tcp: Some(TcpCheck { port }), ..Check::default() }))
+    Check { tcp: Some(TcpCheck { port: port.name.clone() }), ..Check::default() }
 }
 
 /// In Marathon one failure takes a task out of a load balancer, and several in a row kill it.
@@ -240,20 +237,12 @@ fn readiness_check(mut written: Fields, ports: &Ports) -> Result<Check, FieldErr
     let Some(port) = ports.0.iter().find(|port| port.written_name.as_ref() == Some(&name)) else {
         return Err(written.error("portName", format!("the app has no port named {name:?}")));
     };
-    let port = port.name.clone();
-    let path = written.text("path")?.map(settings::url_path);
-    let mut check = Check {
-        period_seconds: Some(written.take("intervalSeconds")?.unwrap_or(30)),
-        timeout_seconds: Some(written.take("timeoutSeconds")?.unwrap_or(10)),
-        ..Check::default()
-    };
-    if written.choice("protocol", &[("HTTP", false), ("HTTPS", true)])? == Some(true) {
-        written.note("protocol", "becomes a check that the port takes a connection");
-        check.tcp = Some(TcpCheck { port });
-    } else {
-        check.http = Some(HttpCheck { port, path });
-    }
+    let path = written.text("path")?;
+    let period_seconds = Some(written.take("intervalSeconds")?.unwrap_or(30));
+    let timeout_seconds = Some(written.take("timeoutSeconds")?.unwrap_or(10));
+    let protocol = written.choice("protocol", &[("HTTP", Protocol::Http), ("HTTPS", Protocol::Https)])?;
+    let probe = port_check(&written, protocol.unwrap_or(Protocol::Http), port, path);
     written.text("name")?;
     written.skip_defaults(&json!({"httpStatusCodesForReady": [200], "preserveLastResponse": false}));
-    Ok(check)
+    Ok(Check { period_seconds, timeout_seconds, ..probe })
 }

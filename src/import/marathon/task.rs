@@ -150,7 +150,7 @@ fn environment(mut source: Fields, is_entrypoint: bool, secrets: &mut Secrets) -
             let value_from = Some(ValueFrom { secret_key_ref, ..ValueFrom::default() });
             env.push(EnvVar { name, value: None, value_from });
         } else {
-            env.push(EnvVar { value: Some(source.require(&name)?), name, value_from: None });
+            env.push(EnvVar::literal(&name, source.require::<String>(&name)?));
         }
     }
     Ok(env)
@@ -178,9 +178,7 @@ pub fn downloads(parent: &mut Fields, key: &str) -> Result<Vec<Fetch>, FieldErro
             cache: unless_default(source.flag("cache")?, false),
             output_file: source.text("destPath")?,
         };
-        if let Some(fetch) = usable_download(fetch, &source, &source.path_of("uri")) {
-            downloads.push(fetch);
-        }
+        downloads.extend(usable_download(fetch, &source, &source.path_of("uri")));
     }
     Ok(downloads)
 }

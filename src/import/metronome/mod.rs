@@ -12,7 +12,7 @@ use crate::shared::draft::{Draft, Timing};
 use crate::shared::fields::Fields;
 use crate::shared::names::{Names, ObjectNames};
 use crate::shared::settings::{self, MAX_RETRIES, non_empty};
-use gpujob_core::api::{Concurrency, Constraint, FieldError, GpuJobSpec, Retries, Step};
+use gpujob_core::api::{Concurrency, Constraint, FieldError, GpuJobSpec, Retries};
 
 const DEFAULT_STARTING_DEADLINE_SECONDS: u32 = 900;
 
@@ -84,19 +84,11 @@ fn spec(mut run: Fields, secret_names: &mut Names) -> Result<GpuJobSpec, FieldEr
         );
     }
 
-    let restart = run.object("restart")?;
-    apply_restart_policy(restart, step)
-}
-
-/// Completes the spec with the step's retries and the job's deadline.
-fn apply_restart_policy(mut restart: Fields, mut step: Step) -> Result<GpuJobSpec, FieldError> {
+    let mut restart = run.object("restart")?;
     let restarts_on_failure = restart.choice("policy", &[("NEVER", false), ("ON_FAILURE", true)])?.unwrap_or(false);
-    if !restarts_on_failure {
-        return Ok(GpuJobSpec { steps: vec![step], ..GpuJobSpec::default() });
-    }
-    let active_deadline_seconds = restart.take("activeDeadlineSeconds")?;
+    let active_deadline_seconds = if restarts_on_failure { restart.take("activeDeadlineSeconds")? } else { None };
     // Metronome retries only until the deadline, so with a deadline of 0 it retries nothing.
-    if active_deadline_seconds == Some(0) {
+    if !restarts_on_failure || active_deadline_seconds == Some(0) {
         return Ok(GpuJobSpec { steps: vec![step], ..GpuJobSpec::default() });
     }
     step.settings.retries = Some(Retries { limit: Some(MAX_RETRIES), ..Retries::default() });
@@ -134,13 +126,8 @@ fn placement(mut placement: Fields) -> Result<Vec<Constraint>, FieldError> {
         let attribute: String = source.require("attribute")?;
         let operator: String = source.require("operator")?;
         let value = source.text("value")?.unwrap_or_default();
-        let converted = constraints::of_marathon(&attribute, &operator, &value);
-        if let Some(constraint) = converted.constraint {
-            kept.push(constraint);
-        }
-        if let Some(note) = converted.note {
-            placement.note_at(&placement.path_of_item("constraints", index), note);
-        }
+        let path = placement.path_of_item("constraints", index);
+        kept.extend(constraints::convert(&attribute, &operator, &value).with_note_on(&placement, &path));
     }
     Ok(kept)
 }

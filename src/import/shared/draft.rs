@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::fields::Fields;
 use super::names::PLACEHOLDER_NAMESPACE;
 use crate::manifest::{Judge, is_label_key, is_label_value};
-use gpujob_core::api::{Concurrency, FieldError, GpuJobSpec, GpuServiceSpec, Step};
+use gpujob_core::api::{API_VERSION, Concurrency, FieldError, GpuJobSpec, GpuServiceSpec, Step};
 use gpujob_core::plan::policy::Policy;
 
 // The policy is unlimited because it is for the operator to allow users and paths. They get notes rather than errors.
@@ -101,7 +101,7 @@ impl Draft {
     fn valid_manifest(&self, kind: &str, name: &str, spec: Value) -> Result<Value, String> {
         let metadata =
             without_empty_fields(json!({"name": name, "labels": self.labels, "annotations": self.annotations}));
-        let manifest = json!({"apiVersion": "gpujob.dev/v1", "kind": kind, "metadata": metadata, "spec": spec});
+        let manifest = json!({"apiVersion": API_VERSION, "kind": kind, "metadata": metadata, "spec": spec});
         if let Some(error) = JUDGE.with(|judge| judge.errors(&manifest)).first() {
             return Err(format!("cannot become a valid {kind}: {error}"));
         }

@@ -1,12 +1,11 @@
 //! The step settings that the three systems write in much the same way.
 
-use serde::de::DeserializeOwned;
-use serde_json::json;
-
 use super::fields::Fields;
 use super::names::PLACEHOLDER_NAMESPACE;
-use gpujob_core::api::quantity::{Cpu, Size, format_mebibytes, format_millis};
-use gpujob_core::api::{Array, Check, Constraint, FieldError, MAX_PARALLELISM, Operator, Resources, Volume};
+use gpujob_core::api::quantity::{Size, format_mebibytes, format_millis};
+use gpujob_core::api::{
+    Array, Check, Constraint, FieldError, HttpCheck, MAX_PARALLELISM, MAX_PORTS, Operator, Resources, Volume,
+};
 use gpujob_core::plan::paths;
 use gpujob_core::plan::policy::Policy;
 
@@ -38,17 +37,7 @@ pub fn non_empty<T>(items: Vec<T>) -> Option<Vec<T>> {
 
 /// Rounds up to whole mebibytes. Zero gives `None`, since it is not a valid size.
 pub fn size(mebibytes: f64) -> Option<Size> {
-    if mebibytes > 0.0 { quantity(format_mebibytes(mebibytes.ceil() as u64)) } else { None }
-}
-
-fn cpu(cpus: f64) -> Option<Cpu> {
-    let millis = (cpus * 1000.0).round().max(1.0) as u64;
-    if cpus > 0.0 { quantity(format_millis(millis)) } else { None }
-}
-
-/// The API's quantities can be made only by deserialising them.
-fn quantity<T: DeserializeOwned>(text: String) -> Option<T> {
-    serde_json::from_value(json!(text)).ok()
+    (mebibytes > 0.0).then(|| format_mebibytes(mebibytes.ceil() as u64).as_str().into())
 }
 
 /// Reads the CPUs, memory and GPUs. Disk is left to the caller, since it may become a workspace.
@@ -64,8 +53,9 @@ pub fn resources(source: &mut Fields, keys: ResourceKeys) -> Result<Resources, F
     if memory_mebibytes == 0.0 {
         source.note(keys.memory, "a step cannot have none, so it gets the default, 1Gi");
     }
+    let cpu_millis = (cpus * 1000.0).round().max(1.0) as u64;
     Ok(Resources {
-        cpu: cpu(cpus),
+        cpu: (cpus > 0.0).then(|| format_millis(cpu_millis).as_str().into()),
         memory: size(memory_mebibytes),
         gpu: source.take(keys.gpu)?.filter(|gpus| *gpus > 0),
         ..Resources::default()
@@ -98,8 +88,17 @@ pub fn constraint(attribute: &str, operator: Operator, values: Vec<String>) -> C
     Constraint { attribute: attribute.into(), operator, values: non_empty(values) }
 }
 
-pub fn url_path(written: String) -> String {
-    if written.starts_with('/') { written } else { format!("/{written}") }
+/// Returns a check without its timing.
+pub fn http_check(port: String, path: Option<String>) -> Check {
+    let path = path.map(|path| if path.starts_with('/') { path } else { format!("/{path}") });
+    Check { http: Some(HttpCheck { port, path }), ..Check::default() }
+}
+
+pub fn check_port_count(source: &Fields, key: &str, count: usize) -> Result<(), FieldError> {
+    if count > MAX_PORTS {
+        return Err(source.error(key, format!("has more than the {MAX_PORTS} ports that a task may have")));
+    }
+    Ok(())
 }
 
 pub fn note_user(source: &Fields, key: &str, user: Option<&str>) {
@@ -113,9 +112,7 @@ pub fn note_user(source: &Fields, key: &str, user: Option<&str>) {
 pub fn volumes(parent: &mut Fields, keys: VolumeKeys) -> Result<Vec<Volume>, FieldError> {
     let mut volumes = Vec::new();
     for source in parent.objects("volumes")? {
-        if let Some(volume) = volume(source, keys)? {
-            volumes.push(volume);
-        }
+        volumes.extend(volume(source, keys)?);
     }
     Ok(volumes)
 }

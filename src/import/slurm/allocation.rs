@@ -1,14 +1,15 @@
 //! Works out how many nodes a script gets, and what it gets on each. Slurm counts by task, and a step by node.
 
-use super::directives::{Directives, Place};
+use super::directives::Directives;
 use super::gpus::{self, GpuRequest, Per};
 use super::values::{mebibytes, positive};
 use super::variables::Variables;
 use gpujob_core::api::Resources;
-use gpujob_core::api::quantity::{Cpu, Size, format_mebibytes};
+use gpujob_core::api::quantity::{Size, format_mebibytes};
 
 /// Each site of Slurm chooses its own default, and this is a usual one.
 const DEFAULT_MIB_PER_CPU: u64 = 2048;
+const A_COUNT: &str = "a whole number from 1";
 const A_SIZE: &str = "a whole number of MiB, or one with K, M, G or T";
 
 pub struct Allocation {
@@ -44,10 +45,6 @@ fn repeated(value: u32, nodes: u32) -> String {
     if nodes == 1 { value.to_string() } else { format!("{value}(x{nodes})") }
 }
 
-fn count(directives: &mut Directives, name: &str) -> Result<Option<u32>, String> {
-    directives.take(name).map(|directive| directive.parse(positive, "a whole number from 1")).transpose()
-}
-
 /// `listed_nodes` is the length of `--nodelist`.
 pub fn read(
     directives: &mut Directives,
@@ -66,10 +63,10 @@ pub fn read(
     }
     let cpus = read_cpus(directives, layout, gpus, variables)?;
     let memory = read_memory(directives, cpus, gpus, variables)?;
-    let disk = directives.take("tmp").map(|directive| directive.parse(mebibytes, A_SIZE)).transpose()?;
+    let disk = directives.take_parsed("tmp", mebibytes, A_SIZE)?;
     let size = |mebibytes| Size::from(format_mebibytes(mebibytes).as_str());
     let resources = Resources {
-        cpu: Some(Cpu::from(cpus.to_string().as_str())),
+        cpu: Some(cpus.to_string().as_str().into()),
         memory: Some(size(memory)),
         gpu: Some(gpus).filter(|gpus| *gpus > 0),
         disk: disk.filter(|disk| *disk > 0).map(size),
@@ -104,9 +101,9 @@ fn read_layout(
 ) -> Result<Layout, String> {
     let gpus_per = |per| requests.iter().find(|request| request.per == per && request.count > 0).map(|one| one.count);
     let given_nodes = read_nodes(directives)?.or(listed_nodes);
-    let per_node = count(directives, "ntasks-per-node")?;
-    let per_gpu = count(directives, "ntasks-per-gpu")?;
-    let given_tasks = count(directives, "ntasks")?;
+    let per_node = directives.take_parsed("ntasks-per-node", positive, A_COUNT)?;
+    let per_gpu = directives.take_parsed("ntasks-per-gpu", positive, A_COUNT)?;
+    let given_tasks = directives.take_parsed("ntasks", positive, A_COUNT)?;
 
     let for_tasks = given_tasks.zip(per_node).map(|(tasks, per_node)| tasks.div_ceil(per_node));
     let for_gpus = gpus_per(Per::Job).zip(gpus_per(Per::Node)).map(|(all, per_node)| all.div_ceil(per_node));
@@ -121,13 +118,11 @@ fn read_layout(
         return Err(format!("--nodelist has fewer names than the {nodes} nodes; list all that may be used, or none"));
     }
     if tasks < nodes {
-        directives
-            .note_at(Place::WholeScript, format!("there are fewer tasks than nodes, so it gets {tasks} of those"));
+        directives.note_on_script(format!("there are fewer tasks than nodes, so it gets {tasks} of those"));
         nodes = tasks;
     }
     if given_nodes.or(for_tasks).or(for_gpus).is_none() && per_node.is_none() && tasks > 1 {
-        directives
-            .note_at(Place::WholeScript, format!("all {tasks} tasks run on one node; to spread them, add --nodes"));
+        directives.note_on_script(format!("all {tasks} tasks run on one node; to spread them, add --nodes"));
     }
     let layout = Layout { nodes, tasks, tasks_per_gpu: per_gpu };
     variables.set("SLURM_NNODES", nodes);
@@ -169,7 +164,7 @@ fn read_cpus(directives: &mut Directives, layout: Layout, gpus: u32, variables: 
     let tasks = layout.most_tasks_on_a_node();
     let mut cpus = tasks;
     if let Some(directive) = directives.take_one_of(&["cpus-per-task", "cpus-per-gpu"])? {
-        let each = directive.parse(positive, "a whole number from 1")?;
+        let each = directive.parse(positive, A_COUNT)?;
         if directive.name == "cpus-per-task" {
             variables.set("SLURM_CPUS_PER_TASK", each);
             cpus = each.saturating_mul(tasks);
@@ -178,7 +173,7 @@ fn read_cpus(directives: &mut Directives, layout: Layout, gpus: u32, variables: 
             cpus = each.saturating_mul(gpus).max(tasks);
         }
     }
-    cpus = cpus.max(count(directives, "mincpus")?.unwrap_or(0));
+    cpus = cpus.max(directives.take_parsed("mincpus", positive, A_COUNT)?.unwrap_or(0));
     variables.set("SLURM_CPUS_ON_NODE", cpus);
     variables.set("SLURM_JOB_CPUS_PER_NODE", repeated(cpus, layout.nodes));
     // A step's own default is meant for one process for each GPU.
@@ -193,7 +188,7 @@ fn read_memory(directives: &mut Directives, cpus: u32, gpus: u32, variables: &mu
     let fallback =
         format!("it gets {} on each node; to change that, add --sbatch=--mem=SIZE", format_mebibytes(default));
     let Some(directive) = directives.take_one_of(&["mem", "mem-per-cpu", "mem-per-gpu"])? else {
-        directives.note_at(Place::WholeScript, format!("no memory is asked for, so {fallback}"));
+        directives.note_on_script(format!("no memory is asked for, so {fallback}"));
         return Ok(default);
     };
     let (variable, units) = match directive.name {

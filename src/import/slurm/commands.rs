@@ -77,7 +77,7 @@ pub fn add_notes(directives: &mut Directives, script: &str, nodes: u32, tasks: u
         }
     }
     if nodes > 1 && !uses_srun {
-        directives.note_at(Place::WholeScript, "only srun starts work on the other nodes, and the script has none");
+        directives.note_on_script("only srun starts work on the other nodes, and the script has none");
     }
 }
 
@@ -97,8 +97,7 @@ pub fn note_unset_variables(directives: &mut Directives, script: &str, is_set: i
     let names = unset.take(MAX_NAMED_VARIABLES).collect::<Vec<_>>().join(", ");
     if !names.is_empty() {
         let advice = "unless a file that it reads sets them, add --sbatch=--export=NAME=VALUE";
-        directives
-            .note_at(Place::WholeScript, format!("the script uses variables that a step lacks: {names}; {advice}"));
+        directives.note_on_script(format!("the script uses variables that a step lacks: {names}; {advice}"));
     }
 }
 

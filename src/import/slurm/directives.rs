@@ -155,6 +155,15 @@ impl Directives {
         self.by_name.remove(name)
     }
 
+    pub fn take_parsed<T>(
+        &mut self,
+        name: &str,
+        parse: fn(&str) -> Option<T>,
+        expected: &str,
+    ) -> Result<Option<T>, String> {
+        self.take(name).map(|directive| directive.parse(parse, expected)).transpose()
+    }
+
     /// Takes options that exclude each other. One of the command line replaces those of the script.
     pub fn take_one_of(&mut self, names: &[&str]) -> Result<Option<Directive>, String> {
         let mut given: Vec<Directive> = names.iter().filter_map(|name| self.take(name)).collect();
@@ -170,6 +179,10 @@ impl Directives {
 
     pub fn note(&mut self, directive: &Directive, text: impl Display) {
         self.note_at(directive.place, format!("--{}: {text}", directive.name));
+    }
+
+    pub fn note_on_script(&mut self, text: impl Display) {
+        self.note_at(Place::WholeScript, text);
     }
 
     pub fn note_at(&mut self, place: Place, text: impl Display) {

@@ -1,6 +1,6 @@
 //! Where a script works, and where its output goes.
 
-use super::directives::{Directives, Place};
+use super::directives::Directives;
 use super::variables::Variables;
 use gpujob_core::api::Workspace;
 use gpujob_core::api::quantity::Size;
@@ -44,13 +44,12 @@ pub fn read_workspace(
                 "it works in an empty volume of {DEFAULT_WORKSPACE_SIZE}, which `gpujob run --upload .` fills; \
                  --workspace-size and --shared-path choose otherwise"
             );
-            directives.note_at(Place::WholeScript, note);
+            directives.note_on_script(note);
             DEFAULT_WORKSPACE_SIZE.into()
         }
     };
     if is_array {
-        directives
-            .note_at(Place::WholeScript, "all tasks run on the volume's agent; to spread them, use --shared-path");
+        directives.note_on_script("all tasks run on the volume's agent; to spread them, use --shared-path");
     }
     Ok(Some(Workspace { size: Some(size), ..Workspace::default() }))
 }

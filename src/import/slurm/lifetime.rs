@@ -22,9 +22,8 @@ struct Signal {
 }
 
 pub fn read_limit(directives: &mut Directives) -> Result<Option<u32>, String> {
-    let Some(directive) = directives.take("time") else { return Ok(None) };
-    let seconds = directive.parse(limit_in_seconds, "minutes, or a time such as 30:00, 4:00:00 or 2-12:00")?;
-    Ok(Some(seconds).filter(|seconds| *seconds > 0))
+    let expected = "minutes, or a time such as 30:00, 4:00:00 or 2-12:00";
+    Ok(directives.take_parsed("time", limit_in_seconds, expected)?.filter(|seconds| *seconds > 0))
 }
 
 /// The runtime sends it. A step's `warning` knows only two signals, and chooses other processes than Slurm does.

@@ -21,7 +21,7 @@ use std::path::Path;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use self::directives::{Directives, Place};
+use self::directives::Directives;
 pub use self::folders::Folder;
 use self::variables::Variables;
 use crate::shared::draft::Draft;
@@ -60,7 +60,7 @@ pub fn convert(submission: &Submission) -> Result<(Value, Vec<String>), String> 
     let mut script = checked_script(&submission.script)?;
     let mut directives = Directives::read(&script, &submission.options)?;
     if !script.starts_with("#!") {
-        directives.note_at(Place::WholeScript, "the first line does not start with #!, so bash runs the script");
+        directives.note_on_script("the first line does not start with #!, so bash runs the script");
     }
     let mut variables = Variables::default();
     let name = read_name(&mut directives, submission, &mut variables);
@@ -148,11 +148,8 @@ fn read_start(directives: &mut Directives, draft: &mut Draft) -> Result<(), Stri
             draft.spec.suspend = Some(true);
         }
     }
-    if let Some(directive) = directives.take("nice") {
-        let adjustment =
-            |text: &str| if text.is_empty() { Some(-100) } else { text.parse::<i32>().ok()?.checked_neg() };
-        draft.spec.priority = Some(directive.parse(adjustment, "a whole number")?);
-    }
+    let negated = |text: &str| if text.is_empty() { Some(-100) } else { text.parse::<i32>().ok()?.checked_neg() };
+    draft.spec.priority = directives.take_parsed("nice", negated, "a whole number")?;
     Ok(())
 }
 

@@ -23,6 +23,6 @@ impl Variables {
     }
 
     pub fn into_env(self) -> Vec<EnvVar> {
-        self.0.into_iter().map(|(name, value)| EnvVar { name, value: Some(value), value_from: None }).collect()
+        self.0.into_iter().map(|(name, value)| EnvVar::literal(name, value)).collect()
     }
 }
