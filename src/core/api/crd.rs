@@ -6,53 +6,49 @@ use serde_json::{Value, json};
 use super::cron::GpuCronJob;
 use super::job::GpuJob;
 use super::quota::GpuQuota;
-use super::service::{GpuService, NOT_IN_TEMPLATE};
+use super::service::{GpuService, MAX_SERVICE_NAME, NOT_IN_TEMPLATE};
 
 /// The JSON pointer to the schema in a CRD.
 pub const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
 const RULES: &str = "x-kubernetes-validations";
 
+const GENERATORS: [fn() -> Value; 4] = [job_crd, quota_crd, cron_crd, service_crd];
+
 pub fn all_crds() -> [Value; 4] {
-    [job_crd(), quota_crd(), cron_crd(), service_crd()]
+    GENERATORS.map(|generator| generator())
 }
 
 fn job_crd() -> Value {
-    let mut crd = generate::<GpuJob>();
-    if let Some(schema) = crd.pointer_mut(SCHEMA) {
-        // Until the controller has seen a job, kstatus must not take it for healthy.
-        schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
-    }
-    crd
+    generate::<GpuJob>(default_to_unobserved)
 }
 
 fn quota_crd() -> Value {
-    generate::<GpuQuota>()
+    generate::<GpuQuota>(|_| {})
 }
 
+/// A field that is immutable in a job may change in a GpuCronJob's template.
 fn cron_crd() -> Value {
-    let mut crd = generate::<GpuCronJob>();
-    if let Some(schema) = crd.pointer_mut(SCHEMA) {
-        // A field that is immutable in a job may change in a template.
-        remove_immutability_rules(schema);
-    }
-    crd
+    generate::<GpuCronJob>(remove_immutability_rules)
 }
 
 fn service_crd() -> Value {
-    let mut crd = generate::<GpuService>();
-    if let Some(schema) = crd.pointer_mut(SCHEMA) {
-        schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
+    generate::<GpuService>(|schema| {
+        default_to_unobserved(schema);
         // Its Service has the same name, and its jobs a longer one.
         schema[RULES] = json!([{
-            "rule": format!("!has(self.metadata.name) || self.metadata.name.matches('^[a-z]([-a-z0-9]{{0,{}}}[a-z0-9])?$')", super::MAX_SERVICE_NAME - 2),
-            "message": format!("metadata.name must be up to {} lower-case letters, digits and dashes, and start with a letter", super::MAX_SERVICE_NAME),
+            "rule": format!("!has(self.metadata.name) || self.metadata.name.matches('^[a-z]([-a-z0-9]{{0,{}}}[a-z0-9])?$')", MAX_SERVICE_NAME - 2),
+            "message": format!("metadata.name must be up to {MAX_SERVICE_NAME} lower-case letters, digits and dashes, and start with a letter"),
         }]);
         let spec = &mut schema["properties"]["spec"]["properties"];
         // The scale subresource reads the stored number, and would take none for 0.
         spec["replicas"]["default"] = json!(1);
         turn_step_into_template(&mut spec["template"]);
-    }
-    crd
+    })
+}
+
+/// Keeps kstatus from taking an object for healthy before the controller has seen it.
+fn default_to_unobserved(schema: &mut Value) {
+    schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
 }
 
 fn turn_step_into_template(schema: &mut Value) {
@@ -66,10 +62,11 @@ fn turn_step_into_template(schema: &mut Value) {
     }
 }
 
-fn generate<K: CustomResourceExt>() -> Value {
+fn generate<K: CustomResourceExt>(adjust: fn(&mut Value)) -> Value {
     let mut crd = json!(K::crd());
     if let Some(schema) = crd.pointer_mut(SCHEMA) {
         tidy(schema);
+        adjust(schema);
     }
     crd
 }
@@ -117,18 +114,13 @@ fn remove_immutability_rules(schema: &mut Value) {
 /// Returns the fields that this controller uses and the `installed` CRD would drop.
 pub fn missing_fields(name: &str, installed: &Value) -> Vec<String> {
     let mut missing = Vec::new();
-    if let Some(own) = crd_named(name)
+    // The CRDs are generated one at a time, so that none after the wanted one is made.
+    if let Some(own) = GENERATORS.iter().map(|generator| generator()).find(|crd| crd["metadata"]["name"] == name)
         && let Some(wanted) = own.pointer(SCHEMA)
     {
         collect_missing("", wanted, v1_schema(installed), &mut missing);
     }
     missing
-}
-
-/// Generates the CRDs one at a time, so that none after the wanted one is made.
-fn crd_named(name: &str) -> Option<Value> {
-    let generators = [job_crd, quota_crd, cron_crd, service_crd];
-    generators.into_iter().map(|generator| generator()).find(|crd| crd["metadata"]["name"] == name)
 }
 
 fn v1_schema(crd: &Value) -> &Value {

@@ -36,6 +36,17 @@ impl FieldError {
     }
 }
 
+/// Turns an error that is the rest of a sentence, such as `must be an absolute path`, into a [`FieldError`].
+pub trait InField<T> {
+    fn in_field(self, path: &str) -> Result<T, FieldError>;
+}
+
+impl<T, E: Display> InField<T> for Result<T, E> {
+    fn in_field(self, path: &str) -> Result<T, FieldError> {
+        self.map_err(|problem| FieldError::new(path, problem))
+    }
+}
+
 impl Display for FieldError {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}{}", self.path, self.rest)

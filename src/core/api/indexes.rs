@@ -71,7 +71,7 @@ impl Indexes {
     }
 
     pub fn insert(&mut self, index: u32) {
-        if self.end_of(index).is_some() {
+        if self.contains(index) {
             return;
         }
         // Ranges must not touch, so the index joins the range that starts after it and the one that ends before it.

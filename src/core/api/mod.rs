@@ -24,7 +24,7 @@ pub use crd::{SCHEMA, all_crds, missing_fields};
 pub use cron::*;
 pub use decode::{check_spec_size, decode_field, decode_spec, decode_status, decode_value};
 pub use editor_schema::editor_schema;
-pub use field_error::FieldError;
+pub use field_error::{FieldError, InField};
 pub use indexes::Indexes;
 pub use job::*;
 pub use limits::*;

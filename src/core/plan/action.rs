@@ -46,9 +46,7 @@ pub fn plan_action(path: &str, written: Command, has_image: bool) -> Result<Acti
         return Ok(Action::Script(script.clone()));
     }
     if let Some(command) = written.command {
-        if command.first().is_none_or(|program| program.is_empty() || program.starts_with('-')) {
-            return Err(FieldError::new(format!("{path}.command"), "must start with a program's name"));
-        }
+        check_program_name(&format!("{path}.command"), command)?;
         return Ok(Action::Command([command.clone(), args].concat()));
     }
     if has_image {
@@ -60,6 +58,13 @@ pub fn plan_action(path: &str, written: Command, has_image: bool) -> Result<Acti
 pub fn check_no_nul<'a>(field: &str, texts: impl IntoIterator<Item = &'a String>) -> Result<(), FieldError> {
     if texts.into_iter().any(|text| text.contains('\0')) {
         return Err(FieldError::new(field, "contains a NUL character, which no program can be given; remove it"));
+    }
+    Ok(())
+}
+
+pub fn check_program_name(field: &str, command: &[String]) -> Result<(), FieldError> {
+    if command.first().is_none_or(|program| program.is_empty() || program.starts_with('-')) {
+        return Err(FieldError::new(field, "must start with a program's name"));
     }
     Ok(())
 }

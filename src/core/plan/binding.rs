@@ -16,9 +16,8 @@ pub const MAX_VALUES_OF_JOB: usize = 120_000;
 pub fn bind(step: &StepPlan, steps: &[StepStatus]) -> Result<StepPlan, FieldError> {
     let mut bound = step.clone();
     let Some(expressions) = bound.expressions.take() else { return Ok(bound) };
-    let inputs = expressions.variables(steps)?.into_iter();
-    let inputs: Vec<_> =
-        inputs.map(|(name, value)| Arc::new(EnvVar { name, value: Some(value), value_from: None })).collect();
+    let values = expressions.variables(steps)?;
+    let inputs: Vec<_> = values.into_iter().map(|(name, value)| Arc::new(EnvVar::literal(name, value))).collect();
     set_variables(&mut bound.env, &inputs);
     if let StepKind::Gang(gang) = &mut bound.kind {
         for group in &mut gang.groups {

@@ -34,14 +34,7 @@ pub fn for_mesos(fetches: &[Arc<Fetch>], is_wanted: impl Fn(&Fetch) -> bool) -> 
 
 /// The download of an upload. The wrapper unpacks it if there is one, since Mesos fails on names that are not ASCII.
 pub fn of_upload(uri: &str, has_wrapper: bool) -> Fetch {
-    Fetch {
-        uri: uri.into(),
-        extract: Some(!has_wrapper),
-        executable: None,
-        cache: None,
-        once: None,
-        output_file: Some(UPLOAD_FILE.into()),
-    }
+    Fetch { uri: uri.into(), extract: Some(!has_wrapper), output_file: Some(UPLOAD_FILE.into()), ..Fetch::default() }
 }
 
 /// The download of the upload that a workspace has no record of. The wrapper reads it to make that record.

@@ -2,7 +2,7 @@
 
 use std::ops::BitOr;
 
-use crate::api::{FieldError, Need, Step, When};
+use crate::api::{FieldError, InField, Need, Step, When};
 use crate::model::spelling;
 
 pub const MAX_STEPS: usize = 100;
@@ -59,7 +59,7 @@ impl Graph {
             }
             for (index, need) in step.needs.iter().flatten().enumerate() {
                 let path = format!("spec.steps[{position}].needs[{index}]");
-                let needed = find_needed(steps, position, need).map_err(|problem| FieldError::new(&path, problem))?;
+                let needed = find_needed(steps, position, need).in_field(&path)?;
                 if node.needs.contains(needed) {
                     return Err(FieldError::new(path, format!("repeats {}; name each step once", need.step())));
                 }

@@ -4,19 +4,16 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::binding::MAX_VALUES_OF_JOB;
-use super::expression::Compiler;
+use super::branches;
 use super::graph::{Graph, MAX_STEPS};
 use super::policy::Policy;
 use super::step::StepPlan;
-use super::step_planner::StepPlanner;
+use super::step_planner::plan_steps;
 use super::workspace::WorkspacePlan;
-use super::{branches, settings};
-use crate::api::{FieldError, GpuJobSpec, MAX_FAILED};
+use crate::api::{FieldError, GpuJobSpec, InField, MAX_FAILED};
 use crate::model::amounts::{Amounts, CustomAmounts};
 use crate::model::demand::Shape;
 use crate::model::ids::JobRef;
-use crate::model::patterns::Patterns;
 use crate::model::time::seconds;
 use crate::model::upload::UploadDigest;
 
@@ -50,12 +47,9 @@ impl Plan {
         }
         check_size_of_defaults(spec)?;
         if let Some(upload) = &spec.upload {
-            upload.parse::<UploadDigest>().map_err(|problem| FieldError::new("spec.upload", problem))?;
+            upload.parse::<UploadDigest>().in_field("spec.upload")?;
         }
-        let workspace = match &spec.workspace {
-            Some(workspace) => Some(WorkspacePlan::new(workspace, job, policy)?),
-            None => None,
-        };
+        let workspace = spec.workspace.as_ref().map(|written| WorkspacePlan::new(written, job, policy)).transpose()?;
         let graph = Graph::new(&spec.steps)?;
         let steps = plan_steps(spec, &graph, &job.namespace, policy, workspace.as_ref())?;
         branches::check(&steps, &graph)?;
@@ -163,38 +157,4 @@ fn envelope(steps: &[Arc<StepPlan>]) -> Shape {
         rules.extend(step.shape.rules.iter().filter(|rule| known_rules.insert(*rule)).cloned());
     }
     Shape { need, custom, rules: Arc::new(rules) }
-}
-
-fn plan_steps(
-    spec: &GpuJobSpec,
-    graph: &Graph,
-    namespace: &str,
-    policy: &Policy,
-    workspace: Option<&WorkspacePlan>,
-) -> Result<Vec<Arc<StepPlan>>, FieldError> {
-    let defaults = spec.defaults.clone().unwrap_or_default();
-    let mut patterns = Patterns::default();
-    let defaults = settings::normalise_settings("spec.defaults", defaults, namespace, policy, &mut patterns)?;
-    let compiler = Compiler::new(spec, graph)?;
-    let mut planner =
-        StepPlanner { namespace, policy, workspace, upload: spec.upload.as_deref(), defaults, patterns, compiler };
-
-    let mut names = BTreeSet::new();
-    let mut steps = Vec::new();
-    let mut values = 0;
-    for (index, step) in spec.steps.iter().enumerate() {
-        let path = format!("spec.steps[{index}]");
-        if !names.insert(&step.name) {
-            let message = format!("repeats {:?}; give each step its own", step.name);
-            return Err(FieldError::new(format!("{path}.name"), message));
-        }
-        let plan = planner.plan(index, step)?;
-        values += plan.array().map_or(0, |array| array.values.len());
-        if values > MAX_VALUES_OF_JOB {
-            let message = format!("takes the job's arrays past {MAX_VALUES_OF_JOB} values; split the job");
-            return Err(FieldError::new(format!("{path}.array"), message));
-        }
-        steps.push(Arc::new(plan));
-    }
-    Ok(steps)
 }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-const HASH_BYTES: usize = 12;
+const HEX_DIGITS: usize = 24;
 
 /// The result is stored, so it must be the same in every release. Keys are sorted, and top-level fields that are null
 /// or empty are left out, which lets a release add fields.
@@ -12,8 +12,7 @@ pub fn json_hash(mut value: Value) -> String {
         fields.retain(|_, field| !is_unset(field));
     }
     value.sort_all_objects();
-    let hash = Sha256::digest(value.to_string());
-    hash[..HASH_BYTES].iter().map(|byte| format!("{byte:02x}")).collect()
+    format!("{:.HEX_DIGITS$x}", Sha256::digest(value.to_string()))
 }
 
 fn is_unset(field: &Value) -> bool {

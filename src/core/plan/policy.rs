@@ -38,13 +38,14 @@ impl Policy {
             .unwrap_or_else(|| DEFAULT_USER.into())
     }
 
-    pub fn allows_user(&self, namespace: &str, name: &str) -> bool {
-        self.unlimited
-            || name == self.task_user(namespace)
-            || self
-                .allowed_users
-                .iter()
-                .any(|user| user.applies_to(namespace) && user.value.in_namespace(namespace) == name)
+    pub(super) fn check_user(&self, namespace: &str, name: &str) -> Result<(), String> {
+        let allows = |user: &Scoped<UserName>| user.applies_to(namespace) && user.value.in_namespace(namespace) == name;
+        if self.unlimited || name == self.task_user(namespace) || self.allowed_users.iter().any(allows) {
+            return Ok(());
+        }
+        Err(format!(
+            "is not allowed; the controller needs --allow-user {namespace}={name}, and then the job a new spec.retryId"
+        ))
     }
 
     pub fn trusts_all(&self) -> bool {

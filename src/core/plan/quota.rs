@@ -1,7 +1,8 @@
 //! Turns a GpuQuota's spec into amounts.
 
 use super::settings::mebibytes;
-use crate::api::{FieldError, GpuQuotaSpec};
+use crate::api::quantity::Cpu;
+use crate::api::{FieldError, GpuQuotaSpec, InField};
 use crate::model::amounts::{Amounts, ResourceKind};
 
 /// The resources that a quota can cap.
@@ -12,10 +13,7 @@ const NO_CAP: u64 = u64::MAX;
 pub fn caps(spec: &Result<GpuQuotaSpec, String>) -> Result<Amounts, FieldError> {
     let spec = spec.as_ref().map_err(FieldError::without_path)?;
     let gpu = spec.gpu.map_or(NO_CAP, |gpus| u64::from(gpus) * 1000);
-    let cpu = match &spec.cpu {
-        Some(cpu) => cpu.millis().map_err(|problem| FieldError::new("spec.cpu", problem))?,
-        None => NO_CAP,
-    };
+    let cpu = spec.cpu.as_ref().map_or(Ok(NO_CAP), Cpu::millis).in_field("spec.cpu")?;
     let memory = mebibytes("spec.memory", &spec.memory)?.map_or(NO_CAP, |mib| mib * 1000);
     Ok(Amounts::default().with(ResourceKind::Gpu, gpu).with(ResourceKind::Cpu, cpu).with(ResourceKind::Memory, memory))
 }

@@ -112,7 +112,9 @@ fn service_ports(spec: &GpuServiceSpec, names: &[String]) -> Result<BTreeMap<Str
     }
     for name in names {
         let is_free = |number: &u16| ports.values().all(|other| other != number);
-        if let (false, Some(number)) = (ports.contains_key(name), (FIRST_SERVICE_PORT..u16::MAX).find(is_free)) {
+        if !ports.contains_key(name)
+            && let Some(number) = (FIRST_SERVICE_PORT..u16::MAX).find(is_free)
+        {
             ports.insert(name.clone(), number);
         }
     }

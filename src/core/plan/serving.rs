@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::action::check_no_nul;
+use super::action::{check_no_nul, check_program_name};
 use crate::api::{self, FieldError, MAX_CHECK_SECONDS, MAX_PORTS, MAX_THRESHOLD};
 use crate::model::check::{Check, Checks, Probe, Timing};
 use crate::model::ids::is_dns_label;
@@ -136,9 +136,7 @@ fn plan_command(field: &str, command: &[String], has_image: bool) -> Result<Prob
         return Err(FieldError::new(field, "would run as root, since the task has an image; use http or tcp"));
     }
     check_no_nul(field, command)?;
-    if command.first().is_none_or(|program| program.is_empty() || program.starts_with('-')) {
-        return Err(FieldError::new(field, "must start with a program's name"));
-    }
+    check_program_name(field, command)?;
     Ok(Probe::Command(command.into()))
 }
 

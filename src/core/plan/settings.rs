@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::action::check_no_nul;
 use super::policy::Policy;
 use super::{downloads, paths, variables};
-use crate::api::quantity::Size;
+use crate::api::quantity::{Cpu, Size};
 use crate::api::{
-    Constraint, EnvFrom, EnvVar, Fetch, FieldError, File, MAX_GPUS, Operator, PullPolicy, Resources, Retries,
+    Constraint, EnvFrom, EnvVar, Fetch, FieldError, File, InField, MAX_GPUS, Operator, PullPolicy, Resources, Retries,
     StepSettings, Volume, Warning,
 };
 use crate::model::amounts::{Amounts, CustomAmounts, ResourceKind};
@@ -45,24 +45,67 @@ pub struct Settings {
     pub retries: Option<Retries>,
 }
 
-impl Settings {
-    /// `path` is the path of the step, or of the defaults.
-    pub fn new(path: &str, settings: StepSettings, patterns: &mut Patterns) -> Result<Self, FieldError> {
+/// Checks blocks of settings for one job.
+pub struct SettingsChecker<'a> {
+    pub namespace: &'a str,
+    pub policy: &'a Policy,
+    pub patterns: Patterns,
+}
+
+impl SettingsChecker<'_> {
+    /// Checks the block at `path` and normalises its file paths. Blocks are checked before they are merged, so that an
+    /// error names the place where the value was written.
+    pub fn check(&mut self, path: &str, settings: StepSettings) -> Result<Settings, FieldError> {
+        self.normalise(settings).map_err(|error| error.within(path))
+    }
+
+    fn normalise(&mut self, mut settings: StepSettings) -> Result<Settings, FieldError> {
+        let Self { namespace, policy, patterns } = self;
+        if let Some(resources) = &settings.resources {
+            StepResources::parse(resources)?;
+        }
+        if let Some(user) = &settings.run_as_user {
+            policy.check_user(namespace, user).in_field("runAsUser")?;
+        }
+        // An image's name must not lead out of a folder, since an agent's registry may be one.
+        if settings.image.as_ref().is_some_and(|image| image.contains("..") || image.starts_with('/')) {
+            return Err(FieldError::new("image", "must be an image's name, such as pytorch/pytorch:2.5.1"));
+        }
+        for_each_item("env", &mut settings.env, |variable| {
+            variables::check(&variable.name).map_err(|problem| FieldError::with_colon("name", problem))?;
+            check_no_nul("value", &variable.value)
+        })?;
+        for_each_item("files", &mut settings.files, |file| {
+            file.name = file.name.as_deref().map(paths::relative).transpose().in_field("name")?;
+            Ok(())
+        })?;
+        for_each_item("fetch", &mut settings.fetch, |fetch| {
+            fetch.uri = policy.fetch_uri(namespace, &fetch.uri).in_field("uri")?;
+            if let Some(name) = &mut fetch.output_file {
+                *name = paths::relative(name).in_field("outputFile")?;
+            } else if downloads::name_from_url(&fetch.uri).is_err() {
+                return Err(FieldError::new("uri", "does not end in a usable file name; set outputFile"));
+            }
+            Ok(())
+        })?;
+        for_each_item("volumes", &mut settings.volumes, |volume| {
+            volume.host_path = policy.host_path(namespace, &volume.host_path).in_field("hostPath")?;
+            volume.mount_path = paths::mount_point(&volume.mount_path).in_field("mountPath")?;
+            Ok(())
+        })?;
         let mut selector = BTreeMap::new();
         for (attribute, value) in settings.agent_selector.unwrap_or_default() {
+            let field = format!("agentSelector.{attribute}");
             let constraint = Constraint { attribute, operator: Operator::In, values: Some(vec![value]) };
-            let rule = Rule::new(&constraint, patterns).map_err(|problem| {
-                FieldError::new(format!("{path}.agentSelector.{}", constraint.attribute), problem)
-            })?;
+            let rule = Rule::new(&constraint, patterns).in_field(&field)?;
             selector.insert(constraint.attribute, rule);
         }
         let mut constraints = Vec::new();
-        for (index, constraint) in settings.constraints.iter().flatten().enumerate() {
-            let rule = Rule::new(constraint, patterns)
-                .map_err(|problem| FieldError::new(format!("{path}.constraints[{index}].values"), problem))?;
-            constraints.push(rule);
-        }
-        Ok(Self {
+        for_each_item("constraints", &mut settings.constraints, |constraint| {
+            constraints.push(Rule::new(constraint, patterns).in_field("values")?);
+            Ok(())
+        })?;
+        Ok(Settings {
             resources: settings.resources.unwrap_or_default(),
             selector,
             constraints,
@@ -83,7 +126,21 @@ impl Settings {
             retries: settings.retries,
         })
     }
+}
 
+/// Stops at the first error, and puts the item's path, such as `env[2]`, before that error's own.
+fn for_each_item<T>(
+    field: &str,
+    items: &mut Option<Vec<T>>,
+    mut check: impl FnMut(&mut T) -> Result<(), FieldError>,
+) -> Result<(), FieldError> {
+    for (index, item) in items.iter_mut().flatten().enumerate() {
+        check(item).map_err(|error| error.within(&format!("{field}[{index}]")))?;
+    }
+    Ok(())
+}
+
+impl Settings {
     /// The step's own value wins, maps merge by key, and lists are joined with the defaults first.
     pub fn merge(defaults: Self, own: Self) -> Self {
         Self {
@@ -126,89 +183,6 @@ fn merge_resources(defaults: Resources, own: Resources) -> Resources {
     }
 }
 
-/// Checks one block of settings and normalises its paths. This comes before the merge with the defaults, so that an
-/// error names the place where the value was written.
-pub fn normalise_settings(
-    path: &str,
-    mut settings: StepSettings,
-    namespace: &str,
-    policy: &Policy,
-    patterns: &mut Patterns,
-) -> Result<Settings, FieldError> {
-    if let Some(resources) = &settings.resources {
-        parse_resources(path, resources)?;
-    }
-    if let Some(user) = &settings.run_as_user {
-        check_user(path, user, namespace, policy)?;
-    }
-    if let Some(image) = &settings.image {
-        check_image(path, image)?;
-    }
-    for (index, variable) in settings.env.iter().flatten().enumerate() {
-        check_env_var(&format!("{path}.env[{index}]"), variable)?;
-    }
-    for (index, file) in settings.files.iter_mut().flatten().enumerate() {
-        normalise_file(&format!("{path}.files[{index}]"), file)?;
-    }
-    for (index, fetch) in settings.fetch.iter_mut().flatten().enumerate() {
-        normalise_fetch(&format!("{path}.fetch[{index}]"), fetch, namespace, policy)?;
-    }
-    for (index, volume) in settings.volumes.iter_mut().flatten().enumerate() {
-        normalise_volume(&format!("{path}.volumes[{index}]"), volume, namespace, policy)?;
-    }
-    Settings::new(path, settings, patterns)
-}
-
-fn check_user(path: &str, user: &str, namespace: &str, policy: &Policy) -> Result<(), FieldError> {
-    if !policy.allows_user(namespace, user) {
-        let message = format!(
-            "is not allowed; the controller needs --allow-user {namespace}={user}, and then the job a new spec.retryId"
-        );
-        return Err(FieldError::new(format!("{path}.runAsUser"), message));
-    }
-    Ok(())
-}
-
-fn check_image(path: &str, image: &str) -> Result<(), FieldError> {
-    // An agent's registry may be a folder, and the image's name is then a path that must not lead out of it.
-    if image.contains("..") || image.starts_with('/') {
-        return Err(FieldError::new(format!("{path}.image"), "must be an image's name, such as pytorch/pytorch:2.5.1"));
-    }
-    Ok(())
-}
-
-fn check_env_var(path: &str, variable: &EnvVar) -> Result<(), FieldError> {
-    variables::check(&variable.name).map_err(|problem| FieldError::with_colon(format!("{path}.name"), problem))?;
-    check_no_nul(&format!("{path}.value"), &variable.value)
-}
-
-fn normalise_file(path: &str, file: &mut File) -> Result<(), FieldError> {
-    if let Some(name) = &mut file.name {
-        *name = paths::relative(name).map_err(|problem| FieldError::new(format!("{path}.name"), problem))?;
-    }
-    Ok(())
-}
-
-fn normalise_fetch(path: &str, fetch: &mut Fetch, namespace: &str, policy: &Policy) -> Result<(), FieldError> {
-    fetch.uri =
-        policy.fetch_uri(namespace, &fetch.uri).map_err(|problem| FieldError::new(format!("{path}.uri"), problem))?;
-    if let Some(name) = &mut fetch.output_file {
-        *name = paths::relative(name).map_err(|problem| FieldError::new(format!("{path}.outputFile"), problem))?;
-    } else if downloads::name_from_url(&fetch.uri).is_err() {
-        return Err(FieldError::new(format!("{path}.uri"), "does not end in a usable file name; set outputFile"));
-    }
-    Ok(())
-}
-
-fn normalise_volume(path: &str, volume: &mut Volume, namespace: &str, policy: &Policy) -> Result<(), FieldError> {
-    volume.host_path = policy
-        .host_path(namespace, &volume.host_path)
-        .map_err(|problem| FieldError::new(format!("{path}.hostPath"), problem))?;
-    volume.mount_path = paths::mount_point(&volume.mount_path)
-        .map_err(|problem| FieldError::new(format!("{path}.mountPath"), problem))?;
-    Ok(())
-}
-
 pub struct StepResources {
     /// The standard resources that the step needs from an offer.
     pub need: Amounts,
@@ -216,47 +190,44 @@ pub struct StepResources {
     pub shared_memory_mib: Option<u64>,
 }
 
-/// `path` is the path of the step, or of the defaults.
-pub fn parse_resources(path: &str, resources: &Resources) -> Result<StepResources, FieldError> {
-    let field = |name: &str| format!("{path}.resources.{name}");
-    let cpu_millis = match &resources.cpu {
-        Some(cpu) => cpu.millis().map_err(|problem| FieldError::new(field("cpu"), problem))?,
-        None => DEFAULT_CPU_MILLIS,
-    };
-    let gpus = resources.gpu.unwrap_or(0);
-    if gpus > MAX_GPUS {
-        return Err(FieldError::new(field("gpu"), format!("must be a whole number from 0 to {MAX_GPUS}")));
+impl StepResources {
+    /// An error's path starts at `resources`.
+    pub fn parse(resources: &Resources) -> Result<Self, FieldError> {
+        let cpu_millis =
+            resources.cpu.as_ref().map_or(Ok(DEFAULT_CPU_MILLIS), Cpu::millis).in_field("resources.cpu")?;
+        let gpus = resources.gpu.unwrap_or(0);
+        if gpus > MAX_GPUS {
+            return Err(FieldError::new("resources.gpu", format!("must be a whole number from 0 to {MAX_GPUS}")));
+        }
+        let memory_mib = mebibytes("resources.memory", &resources.memory)?.unwrap_or(DEFAULT_MEMORY_MIB);
+        let disk_mib = mebibytes("resources.disk", &resources.disk)?.unwrap_or(0);
+        let shared_memory_mib = mebibytes("resources.sharedMemory", &resources.shared_memory)?;
+        let need = Amounts::default()
+            .with(ResourceKind::Cpu, cpu_millis)
+            .with(ResourceKind::Gpu, u64::from(gpus) * 1000)
+            .with(ResourceKind::Memory, memory_mib * 1000)
+            .with(ResourceKind::Disk, disk_mib * 1000);
+        Ok(Self { need, custom: parse_custom(resources)?, shared_memory_mib })
     }
-    let memory_mib = mebibytes(&field("memory"), &resources.memory)?.unwrap_or(DEFAULT_MEMORY_MIB);
-    let disk_mib = mebibytes(&field("disk"), &resources.disk)?.unwrap_or(0);
-    let shared_memory_mib = mebibytes(&field("sharedMemory"), &resources.shared_memory)?;
-    let need = Amounts::default()
-        .with(ResourceKind::Cpu, cpu_millis)
-        .with(ResourceKind::Gpu, u64::from(gpus) * 1000)
-        .with(ResourceKind::Memory, memory_mib * 1000)
-        .with(ResourceKind::Disk, disk_mib * 1000);
-    Ok(StepResources { need, custom: parse_custom(path, resources)?, shared_memory_mib })
 }
 
 pub fn mebibytes(field: &str, size: &Option<Size>) -> Result<Option<u64>, FieldError> {
-    let Some(size) = size else { return Ok(None) };
-    let mebibytes = size.mebibytes().map_err(|problem| FieldError::new(field, problem))?;
-    Ok(Some(mebibytes))
+    size.as_ref().map(Size::mebibytes).transpose().in_field(field)
 }
 
-fn parse_custom(path: &str, resources: &Resources) -> Result<CustomAmounts, FieldError> {
+fn parse_custom(resources: &Resources) -> Result<CustomAmounts, FieldError> {
     let mut custom = CustomAmounts::new();
     for (name, amount) in resources.custom.iter().flatten() {
         if name.len() > MAX_CUSTOM_NAME_BYTES {
             let message =
                 format!("has a name of more than {MAX_CUSTOM_NAME_BYTES} bytes; use the one that the agents have");
-            return Err(FieldError::new(format!("{path}.resources.custom"), message));
+            return Err(FieldError::new("resources.custom", message));
         }
-        let field = format!("{path}.resources.custom.{name}");
+        let field = format!("resources.custom.{name}");
         if STANDARD_NAMES.contains(&name.as_str()) {
             return Err(FieldError::new(field, "is not custom; use cpu, memory, disk or gpu"));
         }
-        let millis = amount.millis().map_err(|problem| FieldError::new(field, problem))?;
+        let millis = amount.millis().in_field(&field)?;
         if millis > 0 {
             custom.insert(name.clone(), millis);
         }

@@ -1,18 +1,20 @@
-//! Turns one step of a spec into its plan.
+//! Turns the steps of a spec into their plans.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::action::{Action, Command, check_no_nul, plan_action};
+use super::binding::MAX_VALUES_OF_JOB;
 use super::expression::{Compiler, StepExpressions};
+use super::graph::Graph;
 use super::policy::Policy;
 use super::serving::{Serving, Written};
-use super::settings::{self, Settings, normalise_settings};
+use super::settings::{self, Settings, SettingsChecker, StepResources};
 use super::step::{ArrayPlan, GangPlan, GroupPlan, Membership, StepKind, StepPlan};
 use super::validation::{check_gang, check_planned_step};
 use super::workspace::WorkspacePlan;
 use super::{digest, variables};
-use crate::api::{Array, EnvVar, FieldError, Group, MAX_FAILED, MAX_INDEXES, OnFailure, Step};
+use crate::api::{Array, EnvVar, FieldError, GpuJobSpec, Group, MAX_FAILED, MAX_INDEXES, OnFailure, Step};
 use crate::model::demand::Shape;
 use crate::model::ids::is_dns_label;
 use crate::model::patterns::Patterns;
@@ -20,26 +22,54 @@ use crate::model::time::seconds;
 
 const DEFAULT_GRACE_SECONDS: u32 = 30;
 
-/// Holds what all the steps of a job have in common.
-pub struct StepPlanner<'a> {
-    pub namespace: &'a str,
-    pub policy: &'a Policy,
-    pub workspace: Option<&'a WorkspacePlan>,
-    pub upload: Option<&'a str>,
-    /// `spec.defaults`, already checked and normalised.
-    pub defaults: Settings,
-    pub patterns: Patterns,
-    pub compiler: Compiler<'a>,
+pub fn plan_steps(
+    spec: &GpuJobSpec,
+    graph: &Graph,
+    namespace: &str,
+    policy: &Policy,
+    workspace: Option<&WorkspacePlan>,
+) -> Result<Vec<Arc<StepPlan>>, FieldError> {
+    let mut checker = SettingsChecker { namespace, policy, patterns: Patterns::default() };
+    let defaults = checker.check("spec.defaults", spec.defaults.clone().unwrap_or_default())?;
+    let compiler = Compiler::new(spec, graph)?;
+    let mut planner = StepPlanner { workspace, upload: spec.upload.as_deref(), defaults, checker, compiler };
+
+    let mut names = BTreeSet::new();
+    let mut steps = Vec::new();
+    let mut values = 0;
+    for (index, step) in spec.steps.iter().enumerate() {
+        let path = format!("spec.steps[{index}]");
+        if !names.insert(&step.name) {
+            let message = format!("repeats {:?}; give each step its own", step.name);
+            return Err(FieldError::new(format!("{path}.name"), message));
+        }
+        let plan = planner.plan(&path, index, step)?;
+        values += plan.array().map_or(0, |array| array.values.len());
+        if values > MAX_VALUES_OF_JOB {
+            let message = format!("takes the job's arrays past {MAX_VALUES_OF_JOB} values; split the job");
+            return Err(FieldError::new(format!("{path}.array"), message));
+        }
+        steps.push(Arc::new(plan));
+    }
+    Ok(steps)
+}
+
+/// What all the steps of a job have in common.
+struct StepPlanner<'a> {
+    workspace: Option<&'a WorkspacePlan>,
+    upload: Option<&'a str>,
+    defaults: Settings,
+    checker: SettingsChecker<'a>,
+    compiler: Compiler<'a>,
 }
 
 impl<'a> StepPlanner<'a> {
-    pub fn plan(&mut self, position: usize, step: &'a Step) -> Result<StepPlan, FieldError> {
-        let path = &format!("spec.steps[{position}]");
+    fn plan(&mut self, path: &str, position: usize, step: &'a Step) -> Result<StepPlan, FieldError> {
         if !is_dns_label(&step.name) {
             let message = "must be 1 to 63 lower-case letters, digits and dashes";
             return Err(FieldError::new(format!("{path}.name"), message));
         }
-        let own = normalise_settings(path, step.settings.clone(), self.namespace, self.policy, &mut self.patterns)?;
+        let own = self.checker.check(path, step.settings.clone())?;
         let settings = Settings::merge(self.defaults.clone(), own);
 
         let mut members = Vec::new();
@@ -88,7 +118,7 @@ impl<'a> StepPlanner<'a> {
             outputs: plan_outputs(path, step)?,
             workspace: self.workspace.cloned(),
             upload: self.upload.map(Into::into),
-            user: run_as_user.map_or_else(|| self.policy.task_user(self.namespace), Into::into),
+            user: run_as_user.map_or_else(|| self.checker.policy.task_user(self.checker.namespace), Into::into),
             timeout: settings.timeout_seconds.map(seconds),
             // A warning in the defaults is for the steps that have a time limit.
             warning: settings.timeout_seconds.and(settings.warning),
@@ -119,7 +149,7 @@ impl<'a> StepPlanner<'a> {
         step_settings: &Settings,
     ) -> Result<TaskPlan, FieldError> {
         let path = &format!("{step_path}.groups[{index}]");
-        let own = normalise_settings(path, group.settings(), self.namespace, self.policy, &mut self.patterns)?;
+        let own = self.checker.check(path, group.settings())?;
         let settings = Settings::merge(step_settings.clone(), own);
         let has_image = settings.image.is_some();
         let action = plan_action(path, Command::of_group(group, step), has_image)?;
@@ -141,7 +171,7 @@ struct TaskPlan {
 
 impl TaskPlan {
     fn new(path: &str, action: Action, serving: Option<Serving>, settings: &Settings) -> Result<Self, FieldError> {
-        let resources = settings::parse_resources(path, &settings.resources)?;
+        let resources = StepResources::parse(&settings.resources).map_err(|error| error.within(path))?;
         let rules = settings.selector.values().chain(&settings.constraints).cloned().collect();
         let mut shape = Shape { need: resources.need, custom: resources.custom, rules: Arc::new(rules) };
         if let Some(serving) = serving.as_ref().filter(|serving| !serving.ports.is_empty()) {

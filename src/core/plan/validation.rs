@@ -3,7 +3,7 @@
 use super::step::{GangPlan, StepPlan};
 use super::workspace::WorkspacePlan;
 use super::{program, references};
-use crate::api::{FieldError, Group, MAX_GROUPS, MAX_NODES, OnTimeout, Step};
+use crate::api::{FieldError, Group, InField, MAX_GROUPS, MAX_NODES, OnTimeout, Step};
 use crate::model::ids::is_dns_label;
 use crate::model::references::References;
 
@@ -27,7 +27,7 @@ pub fn check_planned_step(path: &str, step: &Step, plan: &StepPlan) -> Result<()
             task.check_variable(name).map_err(|problem| FieldError::with_colon(format!("{path}.inputs"), problem))?;
         }
     }
-    check_launch_size(plan).map_err(|problem| FieldError::new(path, problem))
+    check_launch_size(plan).in_field(path)
 }
 
 fn check_task(path: &str, plan: &StepPlan) -> Result<(), FieldError> {

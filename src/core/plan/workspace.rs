@@ -10,7 +10,7 @@ use super::graph::Graph;
 use super::paths::{HostPath, LINKED_MOUNTS};
 use super::policy::Policy;
 use crate::api::quantity::Size;
-use crate::api::{FieldError, File, Volume, Workspace};
+use crate::api::{FieldError, File, InField, Volume, Workspace};
 use crate::model::ids::{JobRef, shared_folder};
 use crate::model::time::seconds;
 
@@ -70,7 +70,7 @@ impl WorkspacePlan {
                            job a new spec.retryId";
             return Err(FieldError::new(field, message));
         }
-        let mebibytes = size.mebibytes().map_err(|problem| FieldError::new(field, problem))?;
+        let mebibytes = size.mebibytes().in_field(field)?;
         Ok(Self::Volume { size: mebibytes * 1000, release_after: release_after_seconds.map(seconds) })
     }
 
@@ -79,8 +79,7 @@ impl WorkspacePlan {
         if let Err(problem) = shared_path.parse::<HostPath>() {
             return Err(FieldError::new(field, format!("{problem}{WORKSPACE_IS_FIXED}")));
         }
-        let parent =
-            policy.host_path(&job.namespace, shared_path).map_err(|problem| FieldError::new(field, problem))?;
+        let parent = policy.host_path(&job.namespace, shared_path).in_field(field)?;
         let folder = shared_folder(&job.namespace, &job.name, &job.uid);
         Ok(Self::Shared(format!("{}/{folder}", parent.trim_end_matches('/'))))
     }

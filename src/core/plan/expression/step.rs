@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::compiled::Expression;
 use super::compiler::Compiler;
 use super::functions::Type;
-use crate::api::{FieldError, MAX_VALUES, Step, StepStatus, When};
+use crate::api::{FieldError, InField, MAX_VALUES, Step, StepStatus, When};
 use crate::plan::variables;
 
 /// This is a little more than a launch can carry, and ends the work early.
@@ -32,8 +32,8 @@ impl StepExpressions {
     pub fn new<'a>(step: &'a Step, position: usize, compiler: &mut Compiler<'a>) -> Result<Self, FieldError> {
         let mut expressions = Self::default();
         let mut compile = |field: &str, text: &'a str, check_type: fn(&Type) -> Result<(), String>| {
-            let expression = compiler.compile(text, position).map_err(|problem| FieldError::new(field, problem))?;
-            check_type(&expression.kind).map_err(|problem| FieldError::new(field, problem))?;
+            let expression = compiler.compile(text, position).in_field(field)?;
+            check_type(&expression.kind).in_field(field)?;
             Ok::<_, FieldError>((compiler.digest(&expression), expression))
         };
         if let Some(text) = &step.condition {
@@ -108,7 +108,7 @@ impl StepExpressions {
     /// Says that the step's `if` is false, and for which values. Gives `None` if it is true.
     pub fn unmet_condition(&self, steps: &[StepStatus]) -> Result<Option<String>, FieldError> {
         let Some(condition) = &self.condition else { return Ok(None) };
-        let holds = condition.truth(steps).map_err(|problem| FieldError::new("if", problem))?;
+        let holds = condition.truth(steps).in_field("if")?;
         Ok(if holds {
             None
         } else {
@@ -123,7 +123,7 @@ impl StepExpressions {
     pub fn array_values(&self, steps: &[StepStatus]) -> Result<Option<Vec<String>>, FieldError> {
         let Some(expression) = &self.values_from else { return Ok(None) };
         let field = "array.valuesFrom";
-        let values = expression.array_values(steps).map_err(|problem| FieldError::new(field, problem))?;
+        let values = expression.array_values(steps).in_field(field)?;
         if values.len() > MAX_VALUES {
             let message = format!("gives {} values, of at most {MAX_VALUES}; let each index do several", values.len());
             return Err(FieldError::new(field, message));

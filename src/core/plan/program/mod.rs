@@ -64,7 +64,9 @@ fn build_for_task(step: &StepPlan, mut inputs: Inputs, attempt: &Attempt) -> Pro
     }
 
     let mut fetch = downloads::for_mesos(&step.fetch, |fetch| !step.fetches_once(fetch));
-    if let (Some(upload), None) = (&inputs.upload, &step.workspace) {
+    if let Some(upload) = &inputs.upload
+        && step.workspace.is_none()
+    {
         fetch.push(downloads::of_upload(&upload.present, !step.is_entrypoint()));
     }
 

@@ -72,22 +72,15 @@ fn check_size_of_task(step: &StepPlan, inputs: &Inputs) -> Result<(), String> {
 }
 
 fn command_size(step: &StepPlan, payload: &Payload) -> usize {
-    let mut size = if step.is_entrypoint() { 0 } else { WRAPPER_SHARE };
-    if !step.outputs.is_empty() {
-        size += OUTPUTS_BYTES;
-    }
-    if step.idle_timeout.is_some() {
-        size += HEARTBEAT_BYTES;
-    }
-    if step.warning.is_some() {
-        size += WARNING_BYTES;
-    }
-    if step.downloads_into_workspace() {
-        size += PLACING_BYTES;
-    }
-    if matches!(step.workspace, Some(WorkspacePlan::Borrowed(_))) {
-        size += BORROWING_BYTES;
-    }
+    let wrapper_parts = [
+        (!step.is_entrypoint(), WRAPPER_SHARE),
+        (!step.outputs.is_empty(), OUTPUTS_BYTES),
+        (step.idle_timeout.is_some(), HEARTBEAT_BYTES),
+        (step.warning.is_some(), WARNING_BYTES),
+        (step.downloads_into_workspace(), PLACING_BYTES),
+        (matches!(step.workspace, Some(WorkspacePlan::Borrowed(_))), BORROWING_BYTES),
+    ];
+    let mut size: usize = wrapper_parts.iter().filter(|(is_used, _)| *is_used).map(|(_, bytes)| bytes).sum();
     for argument in payload.wrapper.instructions().iter().chain(&payload.argv) {
         size += json_size(argument) + ARGUMENT_OVERHEAD;
     }
