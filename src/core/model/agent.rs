@@ -54,8 +54,8 @@ impl Agent {
     /// An offer can be for a part of what is free, and a list can be older than a task's end. So only what all of them
     /// agree on counts.
     pub fn held_by_others(&self, own: Amounts) -> Amounts {
-        let by_latest_news = self.total.amounts.minus(self.free.amounts).minus(own);
-        self.unaccounted.into_iter().flatten().fold(by_latest_news, Amounts::least_of)
+        let by_latest_report = self.total.amounts.minus(self.free.amounts).minus(own);
+        self.unaccounted.into_iter().flatten().fold(by_latest_report, Amounts::least_of)
     }
 
     pub fn has_gpus(&self) -> bool {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::ids::{AgentId, JobUid};
 use super::time::{Moment, hours};
 
-pub const DAYS_KEPT: u32 = 400;
+const DAYS_KEPT: u32 = 400;
 /// A row is one GPU model of one namespace on one day. With these limits the history stays below 800 KiB.
 const MAX_ROWS: usize = 5000;
 const MAX_AVERAGES: usize = 1000;

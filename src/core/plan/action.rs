@@ -11,13 +11,13 @@ pub enum Action {
 }
 
 /// The fields that say what a task runs.
-pub struct Command<'a> {
+pub struct ActionFields<'a> {
     script: &'a Option<String>,
     command: &'a Option<Vec<String>>,
     args: &'a Option<Vec<String>>,
 }
 
-impl<'a> Command<'a> {
+impl<'a> ActionFields<'a> {
     pub fn of_step(step: &'a Step) -> Self {
         Self { script: &step.script, command: &step.command, args: &step.args }
     }
@@ -33,7 +33,7 @@ impl<'a> Command<'a> {
     }
 }
 
-pub fn plan_action(path: &str, written: Command, has_image: bool) -> Result<Action, FieldError> {
+pub fn plan_action(path: &str, written: ActionFields, has_image: bool) -> Result<Action, FieldError> {
     check_no_nul(&format!("{path}.script"), written.script)?;
     check_no_nul(&format!("{path}.command"), written.command.iter().flatten())?;
     check_no_nul(&format!("{path}.args"), written.args.iter().flatten())?;

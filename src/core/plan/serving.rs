@@ -18,7 +18,7 @@ pub struct Serving {
 
 /// The fields of a step or of a group.
 #[derive(Clone, Copy)]
-pub struct Written<'a> {
+pub struct ServingFields<'a> {
     pub path: &'a str,
     pub ports: &'a Option<Vec<String>>,
     pub readiness: &'a Option<api::Check>,
@@ -27,12 +27,12 @@ pub struct Written<'a> {
 
 impl Serving {
     /// `levels` are a step, and then perhaps one of its groups. Their ports add up, and the last check of a kind wins.
-    pub fn new(levels: &[Written], has_image: bool) -> Result<Option<Self>, FieldError> {
+    pub fn new(levels: &[ServingFields], has_image: bool) -> Result<Option<Self>, FieldError> {
         let mut serving = Self::default();
         for level in levels {
             serving.add_ports(level)?;
         }
-        let last = |check_of: fn(Written) -> &Option<api::Check>| {
+        let last = |check_of: fn(ServingFields) -> &Option<api::Check>| {
             levels.iter().rev().find_map(|level| Some((level.path, check_of(*level).as_ref()?)))
         };
         if let Some((path, check)) = last(|level| level.readiness) {
@@ -53,7 +53,7 @@ impl Serving {
         Ok(if is_empty { None } else { Some(serving) })
     }
 
-    fn add_ports(&mut self, level: &Written) -> Result<(), FieldError> {
+    fn add_ports(&mut self, level: &ServingFields) -> Result<(), FieldError> {
         for (index, name) in level.ports.iter().flatten().enumerate() {
             let error = |message: String| Err(FieldError::new(format!("{}.ports[{index}]", level.path), message));
             if !is_dns_label(name) {
@@ -123,7 +123,7 @@ impl Serving {
             let probe = match probe {
                 Probe::Http { port, path } => Probe::Http { port: *ports.get(port.as_str())?, path: path.clone() },
                 Probe::Tcp { port } => Probe::Tcp { port: *ports.get(port.as_str())? },
-                Probe::Command(command) => Probe::Command(guarded(command)),
+                Probe::Command(command) => Probe::Command(unless_root(command)),
             };
             Some(Check { probe, timing: *timing })
         };
@@ -141,7 +141,7 @@ fn plan_command(field: &str, command: &[String], has_image: bool) -> Result<Prob
 }
 
 /// An agent can give a task an image by default, and its executor is then root. The check must fail rather than run so.
-fn guarded(command: &[String]) -> Vec<String> {
+fn unless_root(command: &[String]) -> Vec<String> {
     let guard = ["/bin/sh", "-c", r#"[ -O "$MESOS_SANDBOX" ] && exec "$@""#, "gpujob"].map(String::from);
     [&guard[..], &beside_task(command)].concat()
 }

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::action::{Action, Command, check_no_nul, plan_action};
+use super::action::{Action, ActionFields, check_no_nul, plan_action};
 use super::binding::MAX_VALUES_OF_JOB;
 use super::expression::{Compiler, StepExpressions};
 use super::graph::Graph;
 use super::policy::Policy;
-use super::serving::{Serving, Written};
+use super::serving::{Serving, ServingFields};
 use super::settings::{self, Settings, SettingsChecker, StepResources};
 use super::step::{ArrayPlan, GangPlan, GroupPlan, Membership, StepKind, StepPlan};
 use super::validation::{check_gang, check_planned_step};
@@ -81,7 +81,7 @@ impl<'a> StepPlanner<'a> {
             Some(first) => TaskPlan::new(path, first.action.clone(), None, &settings)?,
             None => {
                 let has_image = settings.image.is_some();
-                let action = plan_action(path, Command::of_step(step), has_image)?;
+                let action = plan_action(path, ActionFields::of_step(step), has_image)?;
                 let serving = Serving::new(&[serving_of_step(path, step)], has_image)?;
                 TaskPlan::new(path, action, serving, &settings)?.with_known_ports(path)?
             }
@@ -152,8 +152,8 @@ impl<'a> StepPlanner<'a> {
         let own = self.checker.check(path, group.settings())?;
         let settings = Settings::merge(step_settings.clone(), own);
         let has_image = settings.image.is_some();
-        let action = plan_action(path, Command::of_group(group, step), has_image)?;
-        let own = Written { path, ports: &group.ports, readiness: &group.readiness, liveness: &group.liveness };
+        let action = plan_action(path, ActionFields::of_group(group, step), has_image)?;
+        let own = ServingFields { path, ports: &group.ports, readiness: &group.readiness, liveness: &group.liveness };
         let serving = Serving::new(&[serving_of_step(step_path, step), own], has_image)?;
         TaskPlan::new(path, action, serving, &settings)?.with_known_ports(path)
     }
@@ -199,8 +199,8 @@ impl TaskPlan {
     }
 }
 
-fn serving_of_step<'a>(path: &'a str, step: &'a Step) -> Written<'a> {
-    Written { path, ports: &step.ports, readiness: &step.readiness, liveness: &step.liveness }
+fn serving_of_step<'a>(path: &'a str, step: &'a Step) -> ServingFields<'a> {
+    ServingFields { path, ports: &step.ports, readiness: &step.readiness, liveness: &step.liveness }
 }
 
 /// `plan` is the step's as if it were one task, and `members` has an entry for each of its groups.

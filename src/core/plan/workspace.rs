@@ -170,9 +170,9 @@ pub fn check_conflicts(steps: &[Contribution], graph: &Graph) -> Result<(), Fiel
     for (position, step) in steps.iter().enumerate() {
         for (path, placed) in step.by_path() {
             let others = by_path.entry(path).or_default();
-            let rival =
+            let conflict =
                 others.iter().find(|(other, its)| graph.can_overlap(*other, position) && !its.is_same_as(&placed));
-            if let Some((other, _)) = rival {
+            if let Some((other, _)) = conflict {
                 let (field, fix) = match placed {
                     Placed::File(_) => ("files", "give the files different names"),
                     Placed::Link { .. } => ("volumes", "use an absolute mountPath, or a different one in each"),

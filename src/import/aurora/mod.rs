@@ -70,9 +70,9 @@ pub fn convert(mut job: Fields, options: Options, names: &mut ObjectNames) -> Re
     let is_service = options.service && job.flag("service")?;
     let wanted = format!("{}-{}-{}", key.role, key.environment, key.name);
     let name = if is_service {
-        names.jobs.claim_for_service(&wanted, &job, "name")
+        names.jobs.assign_for_service(&wanted, &job, "name")
     } else {
-        names.jobs.claim(&wanted, &job, "name")
+        names.jobs.assign(&wanted, &job, "name")
     };
 
     let mut draft = Draft::new("aurora", &key.to_path());
@@ -248,7 +248,7 @@ fn steps(
         if !has_image {
             return Err(task.error("processes", "there is nothing to run"));
         }
-        steps.push(process::entrypoint(task_runs));
+        steps.push(process::entrypoint_step(task_runs));
     }
     if reschedules_when_partitioned(job)? {
         for step in &mut steps {
@@ -332,7 +332,7 @@ fn image(container: &mut Fields) -> Result<Option<String>, FieldError> {
     if container.has_object("image") {
         let mut image = container.object("image")?;
         if image.has("image_id") {
-            image.abandon("only Docker images can be run, so the steps use the agent's own programs");
+            image.leave_out("only Docker images can be run, so the steps use the agent's own programs");
             return Ok(None);
         }
         let name: String = image.require("name")?;

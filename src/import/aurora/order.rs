@@ -49,7 +49,7 @@ pub fn order(processes: Vec<Process>, task: &mut Fields) -> Result<Order, FieldE
             }
         }
         if process.is_ephemeral {
-            process.fields.abandon(format!(
+            process.fields.leave_out(format!(
                 "{:?} is ephemeral, and as a step could hold up the job for ever; start it within the step it serves",
                 process.name
             ));

@@ -61,7 +61,7 @@ pub fn steps(
     let mut steps: Vec<Step> = Vec::new();
     for Process { name, cmdline, is_final, needs, mut fields, .. } in processes {
         let cmdline = bindings::fill(&cmdline, &[Binding::new("name", &name)]);
-        let mut step = Step { name: names.claim(&name, &fields, "name"), ..Step::default() };
+        let mut step = Step { name: names.assign(&name, &fields, "name"), ..Step::default() };
         step.needs = needs.map(|needs| needs.iter().map(|needed| Need::Name(steps[*needed].name.clone())).collect());
         step.command = Some(command::build(&cmdline, &fields, context));
         step.ports = non_empty(context.ports.used_by(&cmdline));
@@ -95,7 +95,7 @@ fn finalization_seconds(task: &mut Fields, processes: &[Process]) -> Result<u32,
 }
 
 /// The step of a task that has an image and no processes.
-pub fn entrypoint(task_runs: u32) -> Step {
+pub fn entrypoint_step(task_runs: u32) -> Step {
     let mut step = Step { name: "main".into(), ..Step::default() };
     step.settings.retries = retry_limit(task_runs).map(|limit| Retries { limit: Some(limit), ..Retries::default() });
     step

@@ -29,7 +29,7 @@ pub fn command(
     }
     let Order { mut sequence, all_needs, .. } = order::order(processes, task)?;
     for process in sequence.extract_if(.., |process| process.is_final) {
-        process.fields.abandon("a replica has no final process; trap TERM in another");
+        process.fields.leave_out("a replica has no final process; trap TERM in another");
     }
     let is_alone = sequence.len() == 1;
     for process in &mut sequence {

@@ -94,7 +94,7 @@ fn convert_app(
         return Err(app.error("containers", "this is a pod; only apps can be imported"));
     }
     let name = if options.service {
-        names.jobs.claim_for_service(id.trim_start_matches('/'), &app, "id")
+        names.jobs.assign_for_service(id.trim_start_matches('/'), &app, "id")
     } else {
         app.note(
             "id",
@@ -104,7 +104,7 @@ fn convert_app(
                  rolling updates"
             ),
         );
-        names.jobs.claim(id.trim_start_matches('/'), &app, "id")
+        names.jobs.assign(id.trim_start_matches('/'), &app, "id")
     };
     let mut draft = Draft::new("marathon", &id);
     draft.read_labels(app.object("labels")?)?;
@@ -119,7 +119,7 @@ fn convert_app(
     let mut step = step(&mut app, &mut container, &mut docker, given, &mut secrets)?;
 
     let manifest = if let Some(ports) = ports {
-        let spec = service::complete(&mut app, &ports, &mut step)?;
+        let spec = service::spec(&mut app, &ports, &mut step)?;
         app.skip_defaults(&json!({"backoffSeconds": DEFAULT_BACKOFF_SECONDS}));
         draft.service_manifest(&name, &spec, &step)
     } else {

@@ -93,7 +93,7 @@ impl Ports {
 impl Port {
     fn read(mut entry: Fields, index: usize, is_mapped: bool, names: &mut Names) -> Result<Self, FieldError> {
         let written_name = entry.text("name")?;
-        let name = names.claim(written_name.as_ref().unwrap_or(&format!("port{index}")), &entry, "name");
+        let name = names.assign(written_name.as_ref().unwrap_or(&format!("port{index}")), &entry, "name");
         // Zero asks Marathon to choose.
         let mut number = |key| Ok::<_, FieldError>(entry.take::<u16>(key)?.filter(|number| *number > 0));
         let known_number = number(if is_mapped { "containerPort" } else { "port" })?;
@@ -112,27 +112,27 @@ impl Port {
 }
 
 /// Gives the step its ports and checks, and returns the rest of the service's spec.
-pub fn complete(app: &mut Fields, ports: &Ports, step: &mut Step) -> Result<GpuServiceSpec, FieldError> {
+pub fn spec(app: &mut Fields, ports: &Ports, step: &mut Step) -> Result<GpuServiceSpec, FieldError> {
     step.ports = non_empty(ports.0.iter().map(|port| port.name.clone()).collect());
     for mut written in app.objects("healthChecks")? {
         if step.readiness.is_some() {
-            written.abandon("a task has one check of its health, and an earlier one was taken");
+            written.leave_out("a task has one check of its health, and an earlier one was taken");
             continue;
         }
         match probe(&mut written, ports, step)? {
             Ok(probe) => set_health_check(written, probe, step)?,
-            Err(why) => written.abandon(why),
+            Err(why) => written.leave_out(why),
         }
     }
     for (index, written) in app.objects("readinessChecks")?.into_iter().enumerate() {
         if index > 0 {
-            written.abandon("a task has one check of its readiness");
+            written.leave_out("a task has one check of its readiness");
         } else {
             step.readiness = Some(readiness_check(written, ports)?);
         }
     }
 
-    drop_what_steers_curl(app, step);
+    drop_curl_variables(app, step);
     let replicas = app.take("instances")?.unwrap_or(1);
     let mut strategy = app.object("upgradeStrategy")?;
     let count = f64::from(replicas).max(1.0);
@@ -157,7 +157,7 @@ pub fn complete(app: &mut Fields, ports: &Ports, step: &mut Step) -> Result<GpuS
 }
 
 /// An entrypoint's variables also reach the executor, and so the `curl` of its checks.
-fn drop_what_steers_curl(app: &Fields, step: &mut Step) {
+fn drop_curl_variables(app: &Fields, step: &mut Step) {
     let has_http_check = step.readiness.iter().chain(&step.liveness).any(|check| check.http.is_some());
     let Some(env) = step.settings.env.as_mut().filter(|_| has_http_check && step.command.is_none()) else { return };
     env.retain(|variable| {

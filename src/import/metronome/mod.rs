@@ -30,7 +30,7 @@ pub fn convert(mut job: Fields, names: &mut ObjectNames) -> Result<Vec<Value>, F
     let schedules = schedules(&mut job)?;
     let invalid = |why| job.error("id", format!("{id} {why}"));
     if schedules.is_empty() {
-        let name = names.jobs.claim(&id, &job, "id");
+        let name = names.jobs.assign(&id, &job, "id");
         return Ok(vec![draft.manifest(&name, None).map_err(invalid)?]);
     }
     let has_several = schedules.len() > 1;
@@ -41,7 +41,7 @@ pub fn convert(mut job: Fields, names: &mut ObjectNames) -> Result<Vec<Value>, F
             Some(schedule_id) if has_several => format!("{id}-{schedule_id}"),
             _ => id.clone(),
         };
-        let name = names.jobs.claim(&wanted_name, &job, "id");
+        let name = names.jobs.assign(&wanted_name, &job, "id");
         draft.annotate("gpujob.dev/imported-schedule", Some(schedule_id.unwrap_or_default()));
         let timing = timing(schedule)?;
         // Metronome also gives up a run that has found no resources by its starting deadline.
@@ -114,7 +114,7 @@ fn image(run: &mut Fields) -> Result<Option<Image>, FieldError> {
     image.skip_defaults(&json!({"forcePull": false}));
     let is_appc = image.choice("kind", &[("docker", false), ("appc", true)])?.unwrap_or(false);
     if is_appc {
-        image.abandon("only Docker images can be run, so the step uses the agent's own programs");
+        image.leave_out("only Docker images can be run, so the step uses the agent's own programs");
         return Ok(None);
     }
     Ok(Some(Image { name: image.require("id")?, path: image.path_of("id") }))

@@ -132,7 +132,7 @@ impl Fields {
     }
 
     /// Leaves out the whole object, with one note.
-    pub fn abandon(mut self, why: impl Display) {
+    pub fn leave_out(mut self, why: impl Display) {
         self.remaining.clear();
         self.note_at(&self.path, format!("not carried over: {why}"));
     }

@@ -25,20 +25,20 @@ pub struct Names {
 
 impl Names {
     /// Returns a label that nothing else has. If that differs from `wanted`, the field `key` of `source` gets a note.
-    pub fn claim(&mut self, wanted: &str, source: &Fields, key: &str) -> String {
-        self.claim_as(wanted, &label(wanted, MAX_LABEL), MAX_LABEL, source, key)
+    pub fn assign(&mut self, wanted: &str, source: &Fields, key: &str) -> String {
+        self.assign_as(wanted, &label(wanted, MAX_LABEL), MAX_LABEL, source, key)
     }
 
     /// A GpuService's name is shorter, and starts with a letter.
-    pub fn claim_for_service(&mut self, wanted: &str, source: &Fields, key: &str) -> String {
+    pub fn assign_for_service(&mut self, wanted: &str, source: &Fields, key: &str) -> String {
         let mut first_choice = label(wanted, MAX_SERVICE_NAME);
         if first_choice.starts_with(|first: char| first.is_ascii_digit()) {
             first_choice = label(&format!("app-{first_choice}"), MAX_SERVICE_NAME);
         }
-        self.claim_as(wanted, &first_choice, MAX_SERVICE_NAME, source, key)
+        self.assign_as(wanted, &first_choice, MAX_SERVICE_NAME, source, key)
     }
 
-    fn claim_as(&mut self, wanted: &str, first_choice: &str, limit: usize, source: &Fields, key: &str) -> String {
+    fn assign_as(&mut self, wanted: &str, first_choice: &str, limit: usize, source: &Fields, key: &str) -> String {
         let name = self.take_unused(first_choice, limit);
         if name != first_choice {
             source.note(key, format!("{wanted:?} becomes {name}, since {first_choice} is taken"));

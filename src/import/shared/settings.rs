@@ -119,17 +119,17 @@ pub fn volumes(parent: &mut Fields, keys: VolumeKeys) -> Result<Vec<Volume>, Fie
 
 fn volume(mut source: Fields, keys: VolumeKeys) -> Result<Option<Volume>, FieldError> {
     let Some(host_path) = source.text(keys.host_path)? else {
-        source.abandon("only host paths can be mounted; use a workspace for data, and env for a secret");
+        source.leave_out("only host paths can be mounted; use a workspace for data, and env for a secret");
         return Ok(None);
     };
     let mount_path: String = source.require(keys.mount_path)?;
     let is_read_only = source.choice("mode", &[("RO", true), ("RW", false)])?.unwrap_or(false);
     if let Err(why) = Policy::unlimited().host_path(PLACEHOLDER_NAMESPACE, &host_path) {
-        source.abandon(format!("{} {why}", keys.host_path));
+        source.leave_out(format!("{} {why}", keys.host_path));
         return Ok(None);
     }
     if let Err(why) = paths::mount_point(&mount_path) {
-        source.abandon(format!("{} {why}", keys.mount_path));
+        source.leave_out(format!("{} {why}", keys.mount_path));
         return Ok(None);
     }
     source.note(keys.host_path, format!("the controller needs --allow-host-path {host_path}"));

@@ -56,8 +56,9 @@ fn parse_signal(text: &str) -> Option<Signal> {
         Some((signal, seconds)) => (signal, number(seconds)?),
         None => (rest, DEFAULT_WARNING_SECONDS),
     };
-    let is_it = |(name, code): &(&str, u32)| *name == signal.trim_start_matches("SIG") || number(signal) == Some(*code);
-    let (name, _) = SIGNALS.into_iter().find(is_it)?;
+    let is_named =
+        |(name, code): &(&str, u32)| *name == signal.trim_start_matches("SIG") || number(signal) == Some(*code);
+    let (name, _) = SIGNALS.into_iter().find(is_named)?;
     let is_known = ["", "B", "R", "BR", "RB"].contains(&flags);
     if is_known { Some(Signal { name, is_for_shell: flags.contains('B'), seconds }) } else { None }
 }

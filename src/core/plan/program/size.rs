@@ -13,9 +13,9 @@ use crate::plan::step::{Membership, StepPlan};
 /// Linux's limit on the size of one argument.
 const ARGUMENT_LIMIT: usize = 128 * 1024;
 /// This much is kept free for the variables that Mesos and the controller add.
-const HOST_RESERVE: usize = 8 * 1024;
+const HOST_MARGIN: usize = 8 * 1024;
 /// With an image, the reserve also has to hold the image's variables and mounts.
-const IMAGE_RESERVE: usize = 20 * 1024;
+const IMAGE_MARGIN: usize = 20 * 1024;
 /// This much of the wrapper's source counts against the step, and the rest comes out of the reserve. The number must
 /// never grow, or a job that has fitted so far would be refused.
 const WRAPPER_SHARE: usize = 940;
@@ -58,8 +58,8 @@ fn check_size_of_task(step: &StepPlan, inputs: &Inputs) -> Result<(), String> {
         step.workspace.as_ref().map(|workspace| workspace.path_of_run(u32::MAX).unwrap_or_else(longest_borrowed));
     let payload = Payload::new(step, inputs, &Task { run_path, ..Task::default() });
     let size = command_size(step, &payload) + ENVIRONMENT_COPIES * environment_size(step, &payload) + fetch_size(step);
-    let reserve = if step.image.is_some() { IMAGE_RESERVE } else { HOST_RESERVE };
-    let limit = ARGUMENT_LIMIT - reserve;
+    let margin = if step.image.is_some() { IMAGE_MARGIN } else { HOST_MARGIN };
+    let limit = ARGUMENT_LIMIT - margin;
     if size <= limit {
         return Ok(());
     }
