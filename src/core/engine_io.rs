@@ -1,4 +1,5 @@
-//! Everything that enters and leaves the engine.
+//! Everything that enters and leaves the engine. An effect that "needs" an input must get that input even if the
+//! request fails, since the engine waits for it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -29,11 +30,11 @@ pub enum Input {
     JobRemoved {
         uid: JobUid,
     },
-    /// A full list has ended. Jobs that it lacked are gone.
+    /// A list of all jobs is complete. Any job that is not in `uids` is gone.
     JobsListed {
         uids: BTreeSet<JobUid>,
     },
-    /// The job as it stands after a write, or after a conflict refused it.
+    /// The answer to `Write`: the job as it is stored after the write, or after a conflict refused the write.
     Written {
         uid: JobUid,
         result: Result<Box<JobObject>, WriteError>,
@@ -71,7 +72,7 @@ pub enum Input {
     CrdChecked {
         missing_fields: Vec<String>,
     },
-    /// The answer to `ReadReference`. It has no contents if the object does not exist.
+    /// The answer to `ReadReference`. The result is `Ok(None)` if the object does not exist.
     ReferenceRead {
         read: ReferenceRead,
         result: Result<Option<Contents>, String>,
@@ -98,7 +99,7 @@ pub enum Input {
         task_id: TaskId,
         result: Result<(), String>,
     },
-    /// A live read found no job with any of these UIDs.
+    /// The answer to `CheckOwners`: the API server has no job with any of these UIDs.
     OwnersGone {
         uids: BTreeSet<JobUid>,
     },
@@ -118,7 +119,7 @@ pub enum Input {
     Update(Update),
     /// `None` when the operator API cannot be read.
     AgentsListed(Option<Vec<AgentReport>>),
-    /// The answer to `SampleMemory`: the resident memory, in MiB, of each task that an agent has told of.
+    /// The answer to `SampleMemory`: each task's resident memory in MiB, from the agents that answered.
     MemorySampled(BTreeMap<TaskId, u64>),
     /// The answer to `ReadNamespace`.
     NamespaceRead {
@@ -129,7 +130,7 @@ pub enum Input {
     HistoryLoaded(Result<StoredHistory, String>),
     /// The answer to `StoreHistory`, with the new version.
     HistoryStored(Result<String, String>),
-    /// The namespace of each job of which the master knows a task, or why the operator API cannot be read.
+    /// The answer to `ListTasks`: the namespace of each job that has a task on the master.
     TasksListed {
         namespaces: Result<BTreeMap<JobUid, String>, String>,
     },
@@ -137,12 +138,12 @@ pub enum Input {
 
 #[derive(Clone, Debug)]
 pub enum Effect {
-    /// It must be refused unless the job is still at `version`. `Written` answers it.
+    /// Changes the job only if it is still at `version`. `Written` answers.
     Write {
         job: JobRef,
         version: u64,
         change: Change,
-        /// A launch waits for it.
+        /// A launch cannot be sent until this write is confirmed.
         has_launch: bool,
     },
     /// Sets `status.message` alone, for when the whole status cannot be written.
@@ -158,7 +159,7 @@ pub enum Effect {
         job: JobRef,
         notice: Notice,
     },
-    /// It must be answered, if only with an error.
+    /// Needs `ReferenceRead`.
     ReadReference(ReferenceRead),
     /// Reads the end of a task's output, and the Secrets whose values have to be masked in it.
     ReadLog {
@@ -168,45 +169,43 @@ pub enum Effect {
         address: String,
         secrets: ReferenceNames,
     },
-    /// Reads an ended task's outputs, and the Secrets whose values must not be in them. It must be answered, if only
-    /// with an error.
+    /// Reads an ended task's outputs, and the Secrets whose values must not be in those. Needs `OutputsRead`.
     ReadOutputs {
         job: JobRef,
         sandbox: SandboxAddress,
         names: Vec<String>,
         secrets: ReferenceNames,
     },
-    /// Looks at how much some running tasks have written. It must be answered, if only with nothing.
+    /// Reads how much output some running tasks have written. Needs `ActivityRead`.
     ReadActivity {
         uid: JobUid,
         sandboxes: Vec<SandboxAddress>,
     },
-    /// Copies an ended task's output to the store. A task that is not `known` has to be looked up on the master. It must
-    /// be answered, if only with an error.
+    /// Copies an ended task's output to the store. Without `known`, the master is asked for the task. Needs `Archived`.
     Archive {
         task_id: TaskId,
         known: Option<Box<LaunchedTask>>,
     },
-    /// Looks up the jobs of some volumes. `OwnersGone` answers it, unless the lookup fails.
+    /// Checks whether the jobs that own some volumes still exist. `OwnersGone` answers, unless the lookup fails.
     CheckOwners {
         namespace: String,
         uids: BTreeSet<JobUid>,
     },
-    /// Finds out when the namespace was created. It must be answered, if only with an error.
+    /// Finds out when the namespace was created. Needs `NamespaceRead`.
     ReadNamespace {
         namespace: String,
     },
-    /// It must be answered, if only with an error.
+    /// Needs `HistoryLoaded`.
     LoadHistory,
-    /// It must be refused unless what is stored is still at that version, and be answered, if only with an error.
+    /// Stores the history only if the stored one is still at the given version. Needs `HistoryStored`.
     StoreHistory(StoredHistory),
     ListAgents,
     ListTasks,
-    /// It must be answered, if only with no samples.
+    /// Needs `MemorySampled`.
     SampleMemory {
         agent_addresses: BTreeSet<String>,
     },
-    /// It must be refused unless the job is still at `version`.
+    /// Deletes the job only if it is still at `version`.
     Delete {
         job: JobRef,
         version: u64,
@@ -217,19 +216,19 @@ pub enum Effect {
         name: String,
         template: serde_json::Value,
     },
-    /// Writes a GpuCronJob's status, if it is still at `version`. A late write could take back the record of a run.
+    /// Writes a GpuCronJob's status only at `version`, since a late write could erase the record of a run.
     ReportCron {
         cron: JobRef,
         version: u64,
         status: CronStatus,
     },
-    /// Writes a GpuService's status, if it is still at `version`. A late write could list a replica that is being stopped.
+    /// Writes a GpuService's status only at `version`, since a late write could list a replica that is being stopped.
     ReportService {
         service: JobRef,
         version: u64,
         status: ServiceStatus,
     },
-    /// Makes a GpuService's Service and EndpointSlices so. It must be answered, if only with an error.
+    /// Makes a GpuService's Service and EndpointSlices match `publication`. Needs `Published`.
     Publish {
         service: JobRef,
         publication: Publication,
@@ -239,7 +238,7 @@ pub enum Effect {
         notice: Notice,
     },
     Measure(Measurement),
-    /// Tells the operator of something that no job can show.
+    /// Tells the operator of a problem that no job's status can show.
     Warn(String),
     /// Writes a GpuQuota's status.
     ReportQuota {
@@ -247,8 +246,9 @@ pub enum Effect {
         name: String,
         status: QuotaStatus,
     },
-    /// Calls must reach Mesos in order, except that answers may overtake each other, acknowledgements may come at any
-    /// time, and kills and reconciliations at any later time. A call of unknown fate must end the connection.
+    /// Calls must reach Mesos in order, with three exceptions: answers to offers may overtake each other,
+    /// acknowledgements may arrive at any time, and kills and reconciliations may arrive late. If the edge cannot tell
+    /// whether a call arrived, it must end the connection.
     Call(Call),
 }
 
@@ -277,11 +277,11 @@ pub struct ReferenceRead {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ReadPurpose {
-    /// An offer is being held for it.
+    /// A step has been granted an offer, and its launch waits for this read.
     Launch,
-    /// A step joins the queue only when all that it refers to is there.
+    /// A step is about to join the queue, which it may do only if all its references exist.
     Check,
-    /// Steps wait for the object to change.
+    /// Steps are waiting for the object to appear or change.
     Poll,
 }
 
@@ -293,9 +293,9 @@ pub enum Change {
 
 #[derive(Clone, Debug)]
 pub enum WriteError {
-    /// The API server would not store it.
+    /// The API server refused the write.
     Refused(String),
-    /// It may have been stored, or may yet be.
+    /// The write may have been stored, or may still be.
     Unknown,
 }
 
@@ -331,7 +331,7 @@ pub enum MesosState {
     Lost,
     Gone,
     GoneByOperator,
-    /// Also a task whose agent the master does not know.
+    /// Includes a task whose agent the master does not know.
     Unreachable,
 }
 
@@ -345,12 +345,12 @@ impl MesosState {
     }
 }
 
-/// Mesos's reasons, as far as they change a decision.
+/// The reasons that Mesos gives in an update, reduced to those that change a decision.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cause {
     /// No reason given: the command itself ended.
     Command,
-    /// The master repeats a state whose own update, with the details, is still to be acknowledged.
+    /// The master only repeats a task's state. The agent's own update, with the details, has not been acknowledged yet.
     Echo,
     /// The task is not known to its agent.
     NotKnown,
@@ -367,7 +367,8 @@ pub enum Cause {
 
 #[derive(Clone, Debug)]
 pub enum Call {
-    /// With nothing to launch or destroy, this declines. Mesos withholds what is left over for `refuse`.
+    /// Accepts offers, or declines them if there is nothing to launch or destroy. Mesos does not offer the unused
+    /// resources again for the time `refuse`.
     Answer {
         offer_ids: Vec<OfferId>,
         launches: Vec<TaskLaunch>,
@@ -418,7 +419,7 @@ impl VolumeUse {
     }
 }
 
-/// Something that has happened, for the metrics to count.
+/// An event for the metrics to count.
 #[derive(Clone, Debug)]
 pub enum Measurement {
     /// An attempt was sent to Mesos. `latency` runs from its offer's arrival.
@@ -435,7 +436,7 @@ pub enum Measurement {
     },
 }
 
-/// How things stand, for the metrics to show.
+/// The present values of the metrics' gauges.
 #[derive(Clone, Default)]
 pub struct Gauges {
     pub jobs_by_phase: BTreeMap<String, i64>,
@@ -445,7 +446,7 @@ pub struct Gauges {
     pub connected: bool,
 }
 
-/// Who running tasks and volumes belong to, for when the ConfigMap that says so has been lost.
+/// The ids under which the jobs' tasks and volumes were made. They restore the ConfigMap of ids if that is lost.
 pub struct Lineage {
     pub framework_id: Option<String>,
     pub installation: Option<String>,

@@ -1,7 +1,7 @@
 //! Turns sbatch scripts, and the job definitions of other Mesos frameworks, into manifests.
 //!
-//! A definition is read only through [`Fields`], which writes a note on every field that was not taken from it. So nothing is
-//! left out without a warning.
+//! A JSON definition is read only through [`Fields`], which writes a note on every field that was not taken. So nothing
+//! is left out without a warning.
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 mod aurora;

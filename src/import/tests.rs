@@ -1,4 +1,4 @@
-//! Tests of what holds for all three systems, and functions that each system's own tests share.
+//! Tests that cover all three systems, and functions that each system's own tests share.
 
 use serde_json::{Value, json};
 

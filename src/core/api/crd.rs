@@ -34,13 +34,13 @@ fn cron_crd() -> Value {
 fn service_crd() -> Value {
     generate::<GpuService>(|schema| {
         default_to_unobserved(schema);
-        // Its Service has the same name, and its jobs a longer one.
+        // The name must suit a Service, which gets the same one, and leave room for the replicas' suffixes.
         schema[RULES] = json!([{
             "rule": format!("!has(self.metadata.name) || self.metadata.name.matches('^[a-z]([-a-z0-9]{{0,{}}}[a-z0-9])?$')", MAX_SERVICE_NAME - 2),
             "message": format!("metadata.name must be up to {MAX_SERVICE_NAME} lower-case letters, digits and dashes, and start with a letter"),
         }]);
         let spec = &mut schema["properties"]["spec"]["properties"];
-        // The scale subresource reads the stored number, and would take none for 0.
+        // The default is stored, since the scale subresource would read a missing number as 0.
         spec["replicas"]["default"] = json!(1);
         turn_step_into_template(&mut spec["template"]);
     })
@@ -74,7 +74,7 @@ fn generate<K: CustomResourceExt>(adjust: fn(&mut Value)) -> Value {
 /// Removes what the generator writes and the API server should not get, at every depth.
 fn tidy(schema: &mut Value) {
     let Some(node) = schema.as_object_mut() else { return };
-    // The controller applies the defaults, and a null should be pruned rather than stored.
+    // Defaults are left to the controller. Without `nullable`, the API server prunes nulls.
     node.remove("default");
     node.remove("nullable");
     // Rust's integer formats draw a warning at install.

@@ -1,4 +1,4 @@
-//! Decodes spec and status apart, so that a fault in one leaves the other usable, with errors that name the field.
+//! Decodes spec and status separately, so that a fault in one leaves the other usable.
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};

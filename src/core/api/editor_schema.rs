@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::API_VERSION;
 use super::crd::{SCHEMA, all_crds};
 
-/// A manifest that was saved from a cluster has these too.
+/// The fields of `metadata` that the API server adds, which a manifest saved from a cluster has.
 const SAVED_METADATA: &str = "creationTimestamp deletionGracePeriodSeconds deletionTimestamp finalizers generation \
     managedFields ownerReferences resourceVersion selfLink uid";
 
@@ -72,7 +72,7 @@ fn metadata() -> Value {
     json!({"type": "object", "properties": fields, "additionalProperties": false})
 }
 
-/// Says in JSON Schema's own words what Kubernetes implies or says with its extensions, at every depth.
+/// Rewrites Kubernetes's extensions and implied rules as plain JSON Schema, at every depth.
 fn to_json_schema(schema: &mut Value) {
     let Some(node) = schema.as_object_mut() else { return };
     if node.contains_key("x-kubernetes-int-or-string") {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// Disjoint ranges that do not touch, each from its first index to its last.
+/// Maps the first index of each range to the last. Ranges neither overlap nor touch.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Indexes(BTreeMap<u32, u32>);
@@ -40,7 +40,7 @@ impl Indexes {
     pub fn without(&self, other: &Self) -> Self {
         let mut left = BTreeMap::new();
         for (&first, &last) in &self.0 {
-            // The next index that may be left, unless `other` reaches the highest index there is.
+            // The first index that `other` has not removed so far. `None` if that would be past `u32::MAX`.
             let mut next = other.end_of(first).map_or(Some(first), |end| end.checked_add(1));
             for (&start, &end) in other.0.range(first..=last) {
                 if let Some(from) = next
@@ -64,7 +64,7 @@ impl Indexes {
         self.without(&self.without(other))
     }
 
-    /// Returns the last index of the range that holds `index`, or `None` if `index` is not in the set.
+    /// The last index of the range that contains `index`.
     pub fn end_of(&self, index: u32) -> Option<u32> {
         let (_, &last) = self.0.range(..=index).next_back()?;
         (last >= index).then_some(last)

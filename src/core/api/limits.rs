@@ -10,9 +10,9 @@ pub const MAX_INDEXES: u32 = 100_000;
 pub const MAX_VALUES: usize = 10_000;
 pub const MAX_EXPRESSION_LENGTH: usize = 500;
 pub const MAX_PARALLELISM: u32 = 1000;
-/// Over all of a job's arrays, since every failed index takes room in status.
+/// The most that `maxFailed` may add up to in one job, since every failed index takes room in status.
 pub const MAX_FAILED: u32 = 1000;
-/// With `onFailure: Continue`, the separate ranges of failed indexes that status has room for. A job's arrays share it.
+/// How many separate ranges of failed indexes a job's status has room for, with `onFailure: Continue`.
 pub const MAX_FAILED_RANGES: usize = 10_000;
 pub(super) const OBJECT_NAME: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
 /// The name of a parameter or an output.

@@ -39,5 +39,5 @@ pub use step::*;
 pub const API_VERSION: &str = "gpujob.dev/v1";
 /// Keeps a deleted job visible while it still has a task or a volume on Mesos.
 pub const FINALIZER: &str = "gpujob.dev/mesos";
-/// With the value `Running`, the job is `Ready` as soon as it runs, so that a GitOps sync need not wait for its end.
+/// An annotation. Set to `Running`, it makes a job `Ready` once it runs, so a GitOps sync need not wait for the end.
 pub const HEALTHY_WHEN: &str = "gpujob.dev/healthy-when";

@@ -9,7 +9,7 @@ use super::value_count::has_more_values;
 /// fields.
 const PLAIN_TASKS: usize = 20;
 const MAX_UNPACKED_BYTES: usize = 16 << 20;
-/// This is room for over ten thousand tasks.
+/// Enough for over ten thousand tasks.
 pub(super) const MAX_STATUS_VALUES: usize = 400_000;
 const FASTEST_COMPRESSION: u8 = 1;
 

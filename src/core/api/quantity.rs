@@ -73,7 +73,7 @@ impl Size {
         let text = text_of(&self.0).ok_or(QuantityError::Size)?;
         let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
         let unit = &text[number.len()..];
-        // The hints below quote the number, so it is checked first.
+        // The number is checked before the unit, since the errors below quote the number.
         if scale(number, 1, 1).is_none() {
             return Err(QuantityError::Size);
         }

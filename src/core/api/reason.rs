@@ -57,7 +57,7 @@ pub enum Reason {
     IndexesFailed,
     LaunchFailed,
 
-    // What no retry can mend.
+    // Failures that no retry can fix.
     InvalidSpec,
     InvalidReference,
     UnknownUser,
@@ -88,7 +88,7 @@ pub enum Reason {
     OutcomeUnknown,
     FrameworkRemoved,
 
-    /// A later release stored it. It is kept as it is, so that the job stays readable after a rollback.
+    /// A reason from a later release. It is kept, so that the job stays readable after a rollback.
     #[strum(default)]
     Other(String),
 }
@@ -106,7 +106,7 @@ pub enum StopReason {
     DeadlineExceeded,
     Cancelled,
     Preempted,
-    /// A later release stored it.
+    /// A reason from a later release.
     #[strum(default)]
     Other(String),
 }

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use super::{MAX_PORTS, MAX_SECONDS, Step};
 
 pub const MAX_REPLICAS: u32 = 1000;
-/// It leaves room for what a replica's name adds.
+/// Leaves room for the suffix in a replica's name.
 pub const MAX_SERVICE_NAME: usize = 50;
 /// Every replica has this label, with the name of its GpuService.
 pub const SERVICE_LABEL: &str = "gpujob.dev/service";

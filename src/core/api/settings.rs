@@ -1,4 +1,5 @@
-//! The fields of a step that `spec.defaults` can set too. None has a default in the schema, since that would override those.
+//! The fields of a step that `spec.defaults` can set too. None has a default in the schema, since the API server would
+//! write that into each step, where it would override `spec.defaults`.
 
 use std::collections::BTreeMap;
 
@@ -150,7 +151,7 @@ impl EnvVar {
         Self { name: name.into(), value: Some(value.into()), value_from: None }
     }
 
-    /// The name of the port whose number is its value.
+    /// The name in `valueFrom.port`.
     pub fn port(&self) -> Option<&String> {
         self.value_from.as_ref()?.port.as_ref()
     }

@@ -11,14 +11,14 @@ use serde_with::skip_serializing_none;
 
 use super::{Indexes, Reason, StopReason};
 
-/// In a job's message, this parts the message of one step from the counts of the others.
+/// In a job's message, this separates one step's message from the counts of the other steps.
 pub const OTHER_STEPS: &str = "; other steps: ";
 
 /// What has happened so far. Written by the controller.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
-// The API server then tracks one owner for it and not one for each field, which makes every write cheaper.
+// Atomic, so that the API server tracks one owner for the status and not one a field. That makes writes cheaper.
 #[schemars(extend("x-kubernetes-map-type" = "atomic"))]
 pub struct JobStatus {
     /// The generation of the spec that this status describes, or -1 until the controller has seen the job.
@@ -374,12 +374,11 @@ impl JobStatus {
         self.steps.iter().find(|step| !step.is_finished())
     }
 
-    /// The steps whose turn has come and that have not ended.
     pub fn steps_under_way(&self) -> impl Iterator<Item = &StepStatus> {
         self.steps.iter().filter(|step| matches!(step.phase, StepPhase::Pending | StepPhase::Running))
     }
 
-    /// The positions of the steps that the one at `position` needs. They are all before it.
+    /// The positions of the steps that the step at `position` needs. All are lower than `position`.
     pub fn needs_of(&self, position: usize) -> Vec<usize> {
         match &self.steps[position].needed_steps {
             Some(needed) => (0..position).filter(|earlier| needed.contains(*earlier as u32)).collect(),
@@ -387,12 +386,13 @@ impl JobStatus {
         }
     }
 
-    /// Whether the steps are anything other than one line.
+    /// Whether any step needs something other than the step before it.
     pub fn has_branches(&self) -> bool {
         self.steps.iter().any(|step| step.needed_steps.is_some())
     }
 
-    /// What `records` should be. It is stored, so a later release may count more only where this one has nothing.
+    /// What `records` should be. The result must never change for a status that this release can write, since the
+    /// stored count is compared with it. A later release may count only new fields.
     pub fn count_records(&self) -> u64 {
         let of_step = |step: &StepStatus| {
             let indexes = u64::from(step.completed_indexes.count()) + u64::from(step.failed_indexes.count());
@@ -427,7 +427,7 @@ impl JobStatus {
         self.live_tasks().find(|task| task.id == id)
     }
 
-    /// Every task that is still on record. One that has just failed appears twice.
+    /// Every task that status records. A task that has just failed appears twice: in its step and in `past_attempts`.
     pub fn recorded_tasks(&self) -> impl Iterator<Item = &TaskRecord> {
         self.steps.iter().flat_map(|step| &step.tasks).chain(&self.detached_tasks).chain(&self.past_attempts)
     }
@@ -435,7 +435,7 @@ impl JobStatus {
     /// Every task of a step that is still on record, in the order of their launches.
     pub fn tasks_of(&self, step: &str) -> Vec<&TaskRecord> {
         let mut tasks: Vec<&TaskRecord> = self.recorded_tasks().filter(|task| task.step == step).collect();
-        // Their ids differ only in the number at the end.
+        // One step's ids differ only in the launch number, so sorting by length and then text sorts by that number.
         tasks.sort_by_key(|task| (task.id.len(), &task.id));
         tasks.dedup_by_key(|task| &task.id);
         tasks
@@ -499,7 +499,7 @@ impl TaskRecord {
         self.member.as_ref().is_some_and(|member| member.helper)
     }
 
-    /// Whether it runs, is to go on running, and has passed its readiness check if it has one.
+    /// Whether the task is running, is not being stopped, and passes its readiness check if it has one.
     pub fn is_ready(&self) -> bool {
         self.state == TaskState::Running
             && self.stop_reason.is_none()
@@ -507,7 +507,7 @@ impl TaskRecord {
             && self.readiness.as_ref().is_none_or(|readiness| readiness.ready)
     }
 
-    /// The number of each of its named ports.
+    /// The name and number of each of the task's ports.
     pub fn ports(&self) -> impl Iterator<Item = (&str, u16)> {
         let addresses = self.addresses.iter().flat_map(|addresses| addresses.iter());
         addresses.filter_map(|(name, address)| {

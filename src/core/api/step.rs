@@ -1,4 +1,4 @@
-//! The fields of a step. None has a default in the schema, since that would override `spec.defaults`.
+//! The fields that only a step has. `settings.rs` has those that `spec.defaults` can set too.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -20,7 +20,7 @@ const DEFAULT_PARALLELISM: u32 = 100;
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-// An apply replaces a step whole, so no field of its earlier self lingers, and there is less ownership to track.
+// Atomic, so that an apply replaces a step whole and leaves no old field, and the API server tracks fewer owners.
 #[schemars(extend("x-kubernetes-map-type" = "atomic", "x-kubernetes-validations" = [
     {"rule": "!(has(self.script) && has(self.command))", "message": "set either script or command, not both"},
     {"rule": "!(has(self.script) && has(self.args))", "message": "args go with command; write them into the script"},
@@ -101,7 +101,7 @@ pub struct Step {
 }
 
 impl Step {
-    /// How many tasks start together, if it has nodes or groups.
+    /// How many tasks start together, in a step with `nodes` or `groups`.
     pub fn gang_size(&self) -> Option<u32> {
         match &self.groups {
             Some(groups) => Some(groups.iter().map(Group::count).fold(0, u32::saturating_add)),
@@ -186,7 +186,7 @@ impl Need {
     }
 }
 
-/// It has no type, because a CRD has no other way to allow both text and a map.
+/// The schema has no type, because a CRD has no other way to allow both text and a map.
 impl JsonSchema for Need {
     fn schema_name() -> Cow<'static, str> {
         "Need".into()
@@ -265,7 +265,7 @@ impl Group {
         self.count.unwrap_or(1)
     }
 
-    /// Those of its fields that a step has among its settings.
+    /// The group's fields that a step has in its `StepSettings`.
     pub fn settings(&self) -> StepSettings {
         StepSettings {
             image: self.image.clone(),

@@ -1,14 +1,14 @@
-//! Counts the values in JSON without keeping them. Decoded, a value of two bytes takes at least thirty.
+//! Counts the values in JSON without keeping them, to bound memory: two bytes of JSON can decode to thirty or more.
 
 use std::fmt;
 
 use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
-/// A decoded map takes about as much memory as this many texts.
+/// A map counts as this many values, since it takes about as much memory as that many strings.
 pub const VALUES_PER_MAP: usize = 10;
 
 pub fn has_more_values(json: &[u8], limit: usize) -> serde_json::Result<bool> {
-    // The empty map has the most weight for its length.
+    // Short JSON needs no counting. `{}` has the highest count per byte, which gives an upper bound.
     let could_have_more = json.len() / "{}".len() * VALUES_PER_MAP > limit;
     if !could_have_more {
         return Ok(false);

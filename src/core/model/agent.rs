@@ -11,9 +11,10 @@ use super::matching::Attributes;
 use super::offer::Maintenance;
 use super::time::Uptime;
 
-/// A value for each role of an agent. Most agents have one role, and each offer is looked up in several of these.
+/// One value for each role of each agent. It is a hash map with one inline value, since every offer is looked up in
+/// several of these and most agents have one role.
 ///
-/// Agents are in the order in which they were entered, so the hasher's seed has no effect on any decision.
+/// Iteration is in the order of insertion, so the hasher's random seed affects no decision.
 pub type ByAgent<Value> = IndexMap<AgentId, SmallVec<[Value; 1]>, foldhash::fast::RandomState>;
 
 /// What one role can use of one agent, by the master's list.
@@ -36,23 +37,23 @@ pub struct Agent {
     pub role: String,
     pub total: Capacity,
     pub free: Capacity,
-    /// What no task of this controller accounted for, in the last two lists of agents.
+    /// The resources in use that were not this controller's, in each of the last two lists of agents.
     pub unaccounted: [Option<Amounts>; 2],
-    /// In thousandths, whatever role they are reserved to.
+    /// All of the agent's GPUs, whichever role may use them, in thousandths.
     pub installed_gpus: u64,
     pub attributes: Arc<Attributes>,
     pub volumes: Vec<VolumeId>,
     pub maintenance: Option<Maintenance>,
     pub last_offer: Uptime,
-    /// How many rounds of scheduling there had been by then.
+    /// The number of scheduling rounds that had run at `last_offer`.
     pub round_of_last_offer: u64,
 }
 
 impl Agent {
     /// What other frameworks hold, if this controller's tasks hold `own`.
     ///
-    /// An offer can be for a part of what is free, and a list can be older than a task's end. So only what all of them
-    /// agree on counts.
+    /// Takes the smallest of three estimates, since each can be too high: an offer may have only part of what is free,
+    /// and a list of agents may be older than a task's end.
     pub fn held_by_others(&self, own: Amounts) -> Amounts {
         let by_latest_report = self.total.amounts.minus(self.free.amounts).minus(own);
         self.unaccounted.into_iter().flatten().fold(by_latest_report, Amounts::least_of)

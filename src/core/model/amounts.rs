@@ -37,7 +37,7 @@ impl ResourceKind {
     }
 }
 
-/// Thousandths of a GPU, a CPU or a MiB, which is the precision that Mesos sums in. They sort by the scarcest kind first.
+/// Thousandths of a GPU, a CPU or a MiB, which is Mesos's own precision. `Ord` compares the scarcest kind first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Amounts([u64; 4]);
 
@@ -114,7 +114,7 @@ pub type CustomAmounts = BTreeMap<String, u64>;
 pub const PORTS: &str = "ports";
 pub const ONE_PORT: u64 = 1000;
 
-/// An item cannot be divided, so asking for part of one takes all of it.
+/// Rounds thousandths up to whole items, since an item of a set cannot be divided.
 pub fn in_whole_items(amount: u64) -> u64 {
     amount.div_ceil(1000).saturating_mul(1000)
 }

@@ -44,7 +44,7 @@ impl<Port> Default for Checks<Port> {
 pub struct Health {
     /// `None` if the update does not say.
     pub readiness: Option<CheckResult>,
-    /// Its latest liveness check has failed. In a task's last update, that is why it was killed.
+    /// The task's latest liveness check failed. In a final update, this means that Mesos killed the task for that.
     pub is_unhealthy: bool,
     pub is_being_killed: bool,
 }
@@ -59,7 +59,7 @@ pub enum CheckResult {
 }
 
 impl CheckResult {
-    /// These are the rules by which Mesos judges a liveness check.
+    /// Uses the same rules as Mesos does for a liveness check.
     pub fn passes(self) -> bool {
         match self {
             Self::NoAnswer => false,

@@ -24,7 +24,7 @@ impl Conditions<'_> {
         conditions
     }
 
-    /// The transition time moves only when the truth does.
+    /// The transition time changes only when the condition's status does.
     fn condition(&self, kind: &str, is_true: bool) -> Condition {
         let truth = if is_true { "True" } else { "False" };
         let before = self.before.iter().find(|old| old.type_ == kind && old.status == truth);

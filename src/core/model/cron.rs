@@ -9,7 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::time::Moment;
 use crate::api::{FieldError, GpuCronJobSpec};
 
-/// No clock change moves the clock further.
+/// An upper bound on how far a change such as daylight saving moves the clock.
 const LARGEST_SHIFT: SignedDuration = SignedDuration::from_hours(3);
 
 const WEEKDAY_FIELD: usize = 4;
@@ -27,7 +27,7 @@ pub fn runs_around(spec: &GpuCronJobSpec, now: Moment) -> Result<(Option<Moment>
     runs.ok_or(FieldError::new("spec.schedule", "names a day that never comes"))
 }
 
-/// In a CronJob, `1/2` means `1-6/2`. The parser would go on to 7, which is Sunday again.
+/// Rewrites the weekdays `1/2` as `1-6/2`, as a Kubernetes CronJob reads them. croner would include 7, which is Sunday.
 fn end_open_ranges_on_saturday(field: &str) -> String {
     let mut items = Vec::new();
     for item in field.split(',') {
@@ -41,7 +41,8 @@ fn end_open_ranges_on_saturday(field: &str) -> String {
 
 impl CronSchedule {
     pub fn new(text: &str, zone: Option<&str>) -> Result<Self, FieldError> {
-        // A CronJob reads these as the same, which matters where a star in one day field leaves the other to decide.
+        // `*/1` and `?` become `*`, as in a CronJob. That matters in the two day fields: if one is `*` only the other
+        // counts, and otherwise a day may match either.
         let mut fields = Vec::new();
         for field in text.split_whitespace() {
             fields.push(match field {
@@ -65,7 +66,8 @@ impl CronSchedule {
         Ok(Self { cron, zone, every_hour: text == "@hourly" || fields.get(1) == Some(&"*") })
     }
 
-    /// A fixed time that is skipped happens that much later, and one that is repeated happens the first time.
+    /// The moments at which a local time runs. If a clock change skips a fixed time, the run is late by the size of the
+    /// change. If it repeats one, only the first counts. Hourly schedules follow real time.
     fn moments(&self, time: DateTime) -> impl Iterator<Item = Moment> + use<> {
         let candidates = self.zone.to_ambiguous_timestamp(time);
         let moments = match candidates.offset() {
@@ -80,7 +82,8 @@ impl CronSchedule {
     pub fn around(&self, now: Moment) -> Option<(Option<Moment>, Moment)> {
         let timestamp = Timestamp::from_millisecond(now.0).ok()?;
         let local = self.zone.to_datetime(timestamp).with().subsec_nanosecond(0).build().ok()?;
-        // A clock change can reorder the local times near `now`, so all of those are tried, and one more on each side.
+        // Every run within `LARGEST_SHIFT` of `now` is tried, and one more on each side, since a clock change can put
+        // local times out of order.
         let from = local.checked_sub(LARGEST_SHIFT).ok()?;
         let to = local.checked_add(LARGEST_SHIFT).ok()?;
         let next = |time: &DateTime| self.cron.find_next_occurrence(time, false).ok();

@@ -32,11 +32,11 @@ impl Shape {
         self.fits_in(&agent.total) && self.matches(&agent.attributes)
     }
 
-    /// Room for both on one agent. It keeps only its own rules.
+    /// The shape of both tasks together on one agent, with only the rules of `self`.
     pub fn beside(&self, other: &Self) -> Self {
         let mut both = Self { need: self.need.plus(other.need), ..self.clone() };
         for (name, amount) in &other.custom {
-            // The resource may be a set, of which each task takes whole items.
+            // Both amounts are rounded up, in case the resource is a set, of which each task takes whole items.
             let sum = match self.custom.get(name) {
                 Some(own) => in_whole_items(*own).saturating_add(in_whole_items(*amount)),
                 None => *amount,
@@ -62,13 +62,13 @@ fn disk(size: u64) -> Amounts {
 /// Everything that decides where a step's next task, or next gang of tasks, can go.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Demand {
-    /// Of a gang, only the amounts that every member needs at least.
+    /// For a gang, this has only the smallest amounts among the members. `gang` has each member's shape.
     pub shape: Shape,
     pub site: Site,
     pub gang: Option<Arc<Gang>>,
-    /// The longest that a task can hold its agent, with its grace period.
+    /// The longest that a task can hold its resources, including its grace period.
     pub time_limit: Option<Duration>,
-    /// Its grace period, if its job is preemptible.
+    /// The step's grace period, if the job is preemptible.
     pub grace_if_preempted: Option<Duration>,
     /// The agent on which the step last failed.
     pub avoid: Option<AgentId>,
@@ -77,7 +77,7 @@ pub struct Demand {
 /// Tasks that start together or not at all.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Gang {
-    /// Ranks count through them in this order.
+    /// Ranks are numbered through the groups in this order.
     pub groups: Vec<Group>,
     /// No two members may share an agent.
     pub is_spread: bool,
@@ -88,7 +88,7 @@ pub struct Gang {
 /// Members of a gang that are alike.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Group {
-    /// The one group of a step with `nodes` has none.
+    /// `None` for the single group of a step with `nodes`.
     pub name: Option<String>,
     pub count: usize,
     /// The demand of one member by itself.
@@ -106,7 +106,7 @@ pub enum Site {
         size: u64,
         /// The most that any of the steps needs.
         envelope: Shape,
-        /// The steps one by one, to tell the user which of them no agent suits.
+        /// Each step's own needs, for telling the user which step no agent suits.
         steps: Vec<StepNeeds>,
     },
     /// The task has to run where this volume is.
@@ -120,7 +120,7 @@ pub struct StepNeeds {
 }
 
 impl StepNeeds {
-    /// Its name, with its rules if it has any and else with its amounts.
+    /// The step's name with its rules, or with its amounts if it has no rules.
     pub fn describe(&self) -> String {
         let mut needs: Vec<String> = self.shape.rules.iter().map(Rule::describe).collect();
         if needs.is_empty() {
@@ -155,23 +155,21 @@ impl Demand {
         }
     }
 
-    /// The demand of each kind of task in it, and how many there are. One task is a group of one.
+    /// The demand of one member of each group, with the group's size. A single task counts as a group of one.
     pub fn groups(&self) -> impl Iterator<Item = (&Demand, usize)> {
         let of_gang = self.gang.iter().flat_map(|gang| &gang.groups).map(|group| (&group.member, group.count));
         of_gang.chain(self.gang.is_none().then_some((self, 1)))
     }
 
-    /// The demand of each of its tasks, by rank.
+    /// The demand of each task, in the order of ranks.
     pub fn members(&self) -> impl Iterator<Item = &Demand> {
         self.groups().flat_map(|(member, count)| std::iter::repeat_n(member, count))
     }
 
-    /// How many tasks it starts at once.
     pub fn task_count(&self) -> usize {
         self.groups().map(|(_, count)| count).sum()
     }
 
-    /// What all of those tasks need together.
     pub fn total_need(&self) -> Amounts {
         self.groups().map(|(member, count)| member.shape.need.times(count as u64)).sum()
     }
@@ -199,12 +197,13 @@ impl Demand {
         }
     }
 
-    /// Whether one of its tasks could, if nothing else ran there.
+    /// Whether one of the tasks could run on the agent if nothing else ran there.
     pub fn could_run_on(&self, agent: &Agent) -> bool {
         self.is_at_site(agent) && self.groups().any(|(member, _)| member.required_total().suits(agent))
     }
 
-    /// The job's volume, if it is in the offer. One left by a launch that never started is used, and not made again.
+    /// The job's volume, if the offer has it. A volume left by a launch that never started is reused, not created
+    /// again.
     pub fn volume_in<'a>(&self, offer: &'a Offer) -> Option<&'a OfferedVolume> {
         offer.volumes.iter().filter(|volume| volume.is_volume).find(|volume| match &self.site {
             Site::Anywhere => false,
@@ -213,7 +212,7 @@ impl Demand {
         })
     }
 
-    /// Whether one of its tasks fits the offer. The offer's agent matters only for a new volume.
+    /// Whether one of the tasks fits the offer. `agent` matters only for a new volume.
     pub fn fits(&self, offer: &Offer, agent: Option<&Agent>) -> bool {
         if let Some(gang) = &self.gang {
             return gang.groups.iter().any(|group| group.member.fits(offer, agent));

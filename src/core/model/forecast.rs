@@ -1,4 +1,4 @@
-//! What it takes to say when waiting steps will start, and the answer.
+//! The input and the result of a forecast of when waiting steps will start.
 
 use serde::Serialize;
 
@@ -8,7 +8,7 @@ use super::ids::StepKey;
 use super::objects::{JobObject, QuotaObject};
 use super::time::Moment;
 
-/// The cluster at one moment, as anyone who may read it can see it.
+/// The cluster at one moment, as far as the user who asks may read it.
 pub struct Snapshot<'a> {
     pub now: Moment,
     pub jobs: Vec<&'a JobObject>,
@@ -21,10 +21,10 @@ pub struct Snapshot<'a> {
 /// One step in the queue.
 pub struct Expectation {
     pub key: StepKey,
-    /// Of all the tasks that it could launch now.
+    /// The GPUs of all the tasks that the step could launch now.
     pub gpus: u64,
     pub is_urgent: bool,
-    /// When it starts if every task uses its whole time limit and no other job arrives.
+    /// When the step starts if every task uses its whole time limit and no other job arrives.
     pub start: Result<Moment, NoBasis>,
 }
 

@@ -15,7 +15,7 @@ const DAYS_KEPT: u32 = 400;
 const MAX_ROWS: usize = 5000;
 const MAX_AVERAGES: usize = 1000;
 const MAX_MODEL_LENGTH: usize = 32;
-/// An average below this no longer changes any order.
+/// Smaller averages are dropped, since they no longer change the order of the queue.
 const SMALLEST_AVERAGE: f64 = 1e-6;
 const DAY_MILLISECONDS: i64 = 86_400_000;
 
@@ -26,11 +26,10 @@ type ByModel = BTreeMap<String, u64>;
 pub struct History {
     /// In Unix time. All use before this has been counted, and none after it.
     pub counted_until: i64,
-    /// The GPUs that each namespace has held on average, with less and less weight on what is longer ago.
+    /// The average number of GPUs that each namespace has held, with exponentially less weight on older use.
     pub average_gpus: BTreeMap<String, f64>,
     /// By the day in UTC, then by namespace, then by GPU model.
     pub gpu_seconds: BTreeMap<String, BTreeMap<String, ByModel>>,
-    /// By the agent's id.
     pub quarantines: Quarantines,
     /// By the UID of a job that has vanished and left its volume: the Unix time at which that was noticed.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -62,7 +61,7 @@ pub struct FirstUses {
     /// By the image's name without its tag. The name `*` stands for every image, and the namespace `*` for several.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub private_images: BTreeMap<String, String>,
-    /// In Unix time, by the namespace's name. Another time shows that the name has passed to a new namespace.
+    /// When each namespace was created, in Unix time. A different time shows that a new namespace has taken the name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub namespaces_created: BTreeMap<String, i64>,
 }
@@ -128,7 +127,7 @@ impl History {
     }
 
     fn add_to_days(&mut self, used: &Use) {
-        // An agent's attribute could be of any length, and JSON could need several bytes for an odd character.
+        // The model's name is cut and filtered to bound the stored size, since an agent's attribute can be any text.
         let is_plain = |character: &char| character.is_ascii_alphanumeric() || " _.,/-".contains(*character);
         let model: String = used.model.chars().filter(is_plain).take(MAX_MODEL_LENGTH).collect();
         let mut from = used.from;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::api::TaskRecord;
 
-/// The name of each job that reads a workspace for `ls` and `cp` starts with this.
+/// Starts the name of each reader: a job that reads a volume's files for `ls` and `cp`.
 pub const READER_PREFIX: &str = "gpujob-reader-";
 
 pub type JobUid = String;
@@ -50,7 +50,7 @@ pub fn task_name(job: &JobRef, step: &str, index: Option<u32>) -> String {
     format!("{}/{}/{step}{index}", job.namespace, job.name)
 }
 
-/// The job, the step and the index that `task_name` has put into a name. The job's UID is in the task's id.
+/// The reverse of `task_name`. The job's UID comes from `task_id`.
 pub fn parse_task_name(name: &str, task_id: &str) -> Option<(JobRef, String, Option<u32>)> {
     let (namespace, job, step, index) = match name.split('/').collect::<Vec<_>>()[..] {
         [namespace, job, step] => (namespace, job, step, None),
@@ -73,7 +73,6 @@ pub fn parse_task_id(id: &str) -> Option<(&str, u64)> {
     Some((uid, number.parse().ok()?))
 }
 
-/// The UID of the task's job.
 pub fn job_of_task(task_id: &str) -> Option<&str> {
     parse_task_id(task_id).map(|(uid, _)| uid)
 }
@@ -87,12 +86,12 @@ pub fn launch_number(task_id: &str) -> u64 {
     parse_task_id(task_id).map_or(0, |(_, number)| number)
 }
 
-/// No task has launch number 0. Asking Mesos about it reveals the state of the agent named with it.
+/// The id of a task that never exists, as launches count from 1. Reconciling it on an agent shows that agent's state.
 pub fn agent_probe_id(uid: &str) -> TaskId {
     task_id(uid, "workspace", 0)
 }
 
-/// A persistence id. It names its owner, and the launch that created it so that no two volumes share one.
+/// A volume's persistence id. It names the owning job, and the launch that created the volume so that it is unique.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct VolumeId {
     pub installation: String,

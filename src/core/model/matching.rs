@@ -18,7 +18,7 @@ pub enum Attribute {
 
 pub type Attributes = BTreeMap<String, Attribute>;
 
-/// A constraint that is ready for matching. Its copies share it.
+/// A constraint that is compiled for matching. Cloning is cheap.
 #[derive(Clone, Debug)]
 pub struct Rule(Arc<CompiledRule>);
 
@@ -54,10 +54,10 @@ impl PartialEq for Rule {
 
 impl Eq for Rule {}
 
-/// A rule's values in sorted lists, since it is tried on every agent.
+/// A rule's values, sorted for binary search, since each rule is tried on every agent.
 #[derive(Debug)]
 struct ValueIndex {
-    /// Positions among the values.
+    /// The positions of the values, sorted by their text.
     by_text: Vec<usize>,
     numbers: Vec<f64>,
     integers: Vec<u64>,
@@ -85,7 +85,7 @@ impl ValueIndex {
         }
         attribute.any(|text| {
             let is_listed = self.by_text.binary_search_by_key(&text, |position| values[*position].as_str()).is_ok();
-            // Mesos reads `12.0` as the scalar 12.
+            // Numbers also match by value, since Mesos reports an attribute `12.0` as 12.
             is_listed || !self.numbers.is_empty() && number(text).is_some_and(|n| has_one_between(&self.numbers, n, n))
         })
     }
@@ -103,7 +103,7 @@ fn exceeds(left: &str, right: &str) -> Option<bool> {
     }
 }
 
-/// Rust would also read `inf` and `1e3`, which in an attribute are names.
+/// Accepts only plain decimals. Rust would also parse `inf` and `1e3`, which in an attribute are names.
 fn number(text: &str) -> Option<f64> {
     if !text.bytes().all(|byte| byte.is_ascii_digit() || b".-".contains(&byte)) {
         return None;
@@ -131,7 +131,7 @@ impl Attribute {
 }
 
 impl Rule {
-    /// The error continues the name of the field `values`.
+    /// An error is the rest of a sentence about the field `values`.
     pub fn new(constraint: &Constraint, known_patterns: &mut Patterns) -> Result<Self, String> {
         let operator = constraint.operator;
         let values = constraint.values.clone().unwrap_or_default();
@@ -166,7 +166,7 @@ impl Rule {
         &self.0.values
     }
 
-    /// A set or a range counts if any of its members does.
+    /// An attribute that is a set or a range matches if any of its members does.
     pub fn holds(&self, attributes: &Attributes) -> bool {
         let CompiledRule { attribute, operator, values, index, patterns } = &*self.0;
         let Some(found) = attributes.get(attribute) else {
@@ -188,7 +188,7 @@ impl Rule {
     }
 }
 
-/// Mesos counts this agent's GPUs but lets every task open all of them.
+/// Whether Mesos counts the agent's GPUs but lets every task open all of them.
 pub fn is_unfenced(attributes: &Attributes) -> bool {
     matches!(attributes.get("gpu_isolation"), Some(Attribute::Values(values)) if values == &["none"])
 }

@@ -1,4 +1,4 @@
-//! Values that every layer above shares: time, ids, amounts, offers, agents and demands. They decide nothing.
+//! Plain values that the other crates share, such as time, ids, amounts, offers, agents and demands.
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
 pub mod agent;

@@ -1,4 +1,4 @@
-//! Kubernetes objects, decoded as far as they can be. A part that cannot be decoded is the message that says why.
+//! Kubernetes objects, decoded as far as possible. A part that cannot be decoded is an `Err` with the reason.
 
 use strum::Display;
 
@@ -17,7 +17,7 @@ pub struct JobObject {
     pub created: Moment,
     pub deleted: Option<Moment>,
     pub finalizers: Vec<String>,
-    /// The UID of the GpuCronJob or GpuService that made it.
+    /// The UID of the GpuCronJob or GpuService that made the job.
     pub owner: Option<JobUid>,
     pub healthy_when_running: bool,
     pub spec: Result<GpuJobSpec, String>,
@@ -25,7 +25,7 @@ pub struct JobObject {
 }
 
 impl JobObject {
-    /// Whether it has succeeded or failed under its present spec.
+    /// Whether the job has succeeded or failed under its present spec.
     pub fn has_ended(&self) -> bool {
         self.status.as_ref().is_ok_and(|status| status.is_finished() && status.observed_generation == self.generation)
     }
@@ -48,7 +48,7 @@ pub struct CronObject {
     pub created: Moment,
     pub deleted: bool,
     pub spec: Result<GpuCronJobSpec, String>,
-    /// The template as it was written, so that a field which this controller does not know fails the job instead of being dropped.
+    /// The raw template. Jobs are made from it, so that an unknown field fails the job instead of being dropped.
     pub template: serde_json::Value,
     pub status: CronStatus,
 }

@@ -12,7 +12,8 @@ use super::ids::{AgentId, JobUid, OfferId, VolumeId};
 use super::matching::Attributes;
 use super::time::{Moment, Uptime};
 
-/// One entry of an offer. Entries of one kind differ in their reservations, so each goes back to Mesos as it came.
+/// One resource entry of an offer. Entries of one kind are not added up, since they can have different Mesos
+/// reservations, and a launch must name each entry as it was offered.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Piece {
     pub kind: ResourceKind,
@@ -30,14 +31,14 @@ pub fn sum_pieces<'a>(pieces: impl IntoIterator<Item = &'a Piece>) -> Amounts {
     sum
 }
 
-/// An entry of any other resource.
+/// An entry of a resource that is no `ResourceKind`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CustomPiece {
     pub name: String,
     pub amount: u64,
     /// The members of a set, or the ports that a task has taken. A scalar has none.
     pub items: Vec<String>,
-    /// The ports on offer. An agent has a thousand by default, so they become items only as they are taken.
+    /// The ports on offer. They stay ranges until a task takes some, since an agent has a thousand by default.
     pub port_ranges: Vec<RangeInclusive<u16>>,
     pub origin: Bytes,
 }
@@ -68,7 +69,7 @@ pub struct Maintenance {
 }
 
 impl Maintenance {
-    /// Whether a task that starts now could run into it. Without a time limit, any task could.
+    /// Whether a task that starts now could still be running during the maintenance.
     pub fn overlaps(self, now: Moment, time_limit: Option<Duration>) -> bool {
         self.end.is_none_or(|end| now < end) && time_limit.is_none_or(|limit| now + limit > self.start)
     }
@@ -78,7 +79,7 @@ impl Maintenance {
 #[derive(Clone, Debug, PartialEq)]
 pub struct OfferedVolume {
     pub id: VolumeId,
-    /// False when only the reservation that was made for the volume is there.
+    /// False when the offer has only the Mesos reservation that was made for the volume.
     pub is_volume: bool,
     pub origin: Bytes,
 }
@@ -128,7 +129,7 @@ impl Offer {
                 None => self.pieces.push(piece),
             }
         }
-        // A shared volume is in every offer of its agent.
+        // Duplicates are left out, since Mesos lists a shared volume in every offer of its agent.
         for volume in other.volumes {
             if !self.volumes.contains(&volume) {
                 self.volumes.push(volume);
@@ -136,7 +137,8 @@ impl Offer {
         }
     }
 
-    /// Takes reserved pieces first, since no other role can use them. The offer must cover `need`.
+    /// Takes the pieces that Mesos reserves for this role first, as no other role can use them. The offer must cover
+    /// `need`.
     pub fn take(&mut self, mut need: Amounts) -> Vec<Piece> {
         self.pieces.sort_by_key(|piece| !piece.reserved);
         let mut taken = Vec::new();
@@ -168,7 +170,7 @@ impl Offer {
         taken
     }
 
-    /// The position of a piece that a volume can be made from. It has to be a single piece, and `*` cannot reserve.
+    /// The position of a piece of disk that is large enough by itself for a volume. The role `*` cannot create volumes.
     pub fn disk_for_volume(&self, size: u64) -> Option<usize> {
         if self.role == "*" {
             return None;

@@ -1,6 +1,6 @@
 //! Compiles the regular expressions of one job, each once, and all within a budget of memory.
 //!
-//! A pattern of seven characters such as `a{1000}` compiles to a thousand states, so its length says little of its cost.
+//! The budget counts compiled sizes, since a short pattern such as `a{1000}` can compile to a thousand states.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,14 +18,14 @@ pub struct Patterns {
 }
 
 impl Patterns {
-    /// The result matches only a whole text. The error continues the name of the field `values`.
+    /// The result matches only a whole text. An error is the rest of a sentence about the field `values`.
     pub fn compile(&mut self, pattern: &str) -> Result<Arc<Regex>, String> {
         if let Some(regex) = self.compiled.get(pattern) {
             return Ok(regex.clone());
         }
         let (regex, bytes) =
             compile_anchored(pattern).map_err(|error| format!("has a bad regular expression: {error}"))?;
-        // Matching takes as much again for each group.
+        // The size counts once for each capture group, since matching takes that much memory.
         self.spent_bytes += bytes * regex.captures_len();
         if self.spent_bytes > BUDGET_BYTES {
             return Err(format!(
@@ -40,7 +40,7 @@ impl Patterns {
     }
 }
 
-/// Also returns the size, rounded up. The library does not tell it, so it is found by doubling the limit.
+/// Also returns the compiled size, rounded up. regex-lite does not report it, so it is found by doubling the limit.
 fn compile_anchored(pattern: &str) -> Result<(Regex, usize), regex_lite::Error> {
     // The pattern is first compiled by itself, or one such as `a)|(b` could escape the anchors.
     RegexBuilder::new(pattern).size_limit(LARGEST_BYTES).build()?;

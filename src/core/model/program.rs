@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::check::Checks;
 use crate::api::{Fetch, Volume};
 
-/// Also the framework's own user, whatever the flags say, since Mesos silently ignores a change to that.
+/// The default user of tasks. The framework always registers as this user, since Mesos ignores a later change.
 pub const DEFAULT_USER: &str = "nobody";
 
 /// What runs in a task, and around it.

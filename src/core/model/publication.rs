@@ -7,9 +7,9 @@ use super::ids::JobUid;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Publication {
-    /// The Service's ports. Without any there is no Service, and with `None` it is left as it is.
+    /// The Service's ports. An empty map means no Service, and `None` leaves the Service as it is.
     pub ports: Option<BTreeMap<String, u16>>,
-    /// By the name of the replica's job. Ports belong to a whole slice, so replicas cannot share one.
+    /// One slice for each replica, by its job's name. Replicas have different ports, and a slice has one set of ports.
     pub slices: BTreeMap<String, Slice>,
 }
 

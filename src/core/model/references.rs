@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::hidden::Hidden;
 
-/// The objects of one step may hold this much together, whether it uses all their keys or not.
+/// The most that one step's objects may contain together, including keys that the step does not use.
 pub const MAX_REFERENCED_BYTES: usize = 16 << 20;
 /// What a key takes in memory besides its name and value.
 const KEY_OVERHEAD: usize = 100;
@@ -14,16 +14,16 @@ const KEY_OVERHEAD: usize = 100;
 pub enum ReferenceKind {
     Secret,
     ConfigMap,
-    /// It is named by its digest, and its contents have the one key `UPLOAD_URI`.
+    /// An upload is named by its digest, and its contents have the one key `UPLOAD_URI`.
     Upload,
 }
 
-/// Where an agent can fetch an upload. That may be a signed URL, so it is kept like a Secret's value.
+/// The key for an upload's address. The address may be a signed URL, so it is treated like a Secret's value.
 pub const UPLOAD_URI: &str = "uri";
 
 pub type ReferenceName = (ReferenceKind, String);
 pub type ReferenceNames = BTreeSet<ReferenceName>;
-/// Those of the named objects that exist.
+/// The contents of the requested objects. An object that does not exist has no entry.
 pub type References = BTreeMap<ReferenceName, Arc<Contents>>;
 
 #[derive(Clone, Debug, Default)]

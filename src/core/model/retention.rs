@@ -21,7 +21,7 @@ pub enum Stored {
     },
 }
 
-/// What the GpuJobs and GpuCronJobs of one namespace name.
+/// The jobs and uploads that one namespace's GpuJobs and GpuCronJobs still refer to.
 #[derive(Default)]
 pub struct Named {
     pub jobs: BTreeSet<JobUid>,
@@ -42,7 +42,7 @@ impl Stored {
         namespace
     }
 
-    /// `marked` is the time at which it was first found to be unused.
+    /// `marked` is when this item was first found to be unused.
     pub fn action(&self, named: &Named, marked: Option<Moment>, retention: Duration, now: Moment) -> Action {
         let is_named = match self {
             Self::Upload { digest, .. } => named.uploads.contains(&digest.to_string()),

@@ -2,7 +2,7 @@
 
 use super::hidden::Hidden;
 
-/// The files of a sandbox. The wrapper writes the last two, so an entrypoint step has only Mesos's.
+/// Output files in a sandbox. The wrapper writes the `OWN_` files, so an entrypoint step has only the `MESOS_` ones.
 pub const MESOS_STDOUT: &str = "stdout";
 pub const MESOS_STDERR: &str = "stderr";
 pub const OWN_STDERR: &str = ".gpujob.task/stderr";
@@ -43,11 +43,11 @@ pub struct Logs {
 #[derive(Clone, Debug)]
 pub struct Log {
     pub bytes: Hidden<Vec<u8>>,
-    /// The file is short enough for this to be all of it.
+    /// `bytes` is the whole file.
     pub from_start: bool,
 }
 
-/// What a task has written so far. While any of it changes, the task is not hung.
+/// Signs of a task's activity. A task counts as hung when neither field has changed for its idle timeout.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Activity {
     pub output_bytes: u64,

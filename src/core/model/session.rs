@@ -11,9 +11,9 @@ pub struct WindowSize {
 
 #[derive(Debug, PartialEq)]
 pub enum Frame {
-    /// For the command's standard input, or for the port. An empty one is the end.
+    /// For the command's standard input, or for the port. An empty frame ends the input.
     Input(Bytes),
-    /// From the command's standard output, or from the port. An empty one is the end of the port's.
+    /// From the command's standard output, or from the port. An empty frame ends a port's output.
     Output(Bytes),
     ErrorOutput(Bytes),
     Resize(WindowSize),

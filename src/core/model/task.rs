@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::ids::{JobRef, TaskId, launch_number};
 use crate::api::TaskRecord;
 
-/// With `EX_TEMPFAIL` a program asks to be run again, as after a checkpoint. That says nothing against its agent.
+/// `EX_TEMPFAIL`, by which a program asks to be run again, as after a checkpoint. It does not count against the agent.
 pub const EXIT_TRY_AGAIN: i32 = 75;
 
 /// Tells a task from the others of its job.

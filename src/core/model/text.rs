@@ -4,7 +4,8 @@ const MESSAGE_BYTES: usize = 600;
 const TAIL_BYTES: usize = 4096;
 const TAIL_LINES: usize = 20;
 const MASK: &str = "***";
-/// A Secret often also holds values such as 0 or true, and hiding those everywhere would garble every number.
+/// Shorter secrets are masked only where they fill a line. Masking values such as 0 or true everywhere would garble
+/// logs.
 const SHORTEST_MASKED_IN_A_LINE: usize = 5;
 
 /// The bytes that the API server's JSON spends on a character.
@@ -30,7 +31,7 @@ fn take_bytes(characters: impl Iterator<Item = char>, limit: usize) -> String {
     taken
 }
 
-/// One bounded line. Applying it again changes nothing.
+/// The text as one line of bounded size. Applying this again changes nothing.
 pub fn line(text: &str) -> String {
     let plain = text.trim().replace(char::is_control, " ");
     if plain.chars().map(stored_size).sum::<usize>() <= MESSAGE_BYTES {
@@ -93,7 +94,7 @@ pub fn mask(text: &str, secrets: &[String]) -> String {
     masked
 }
 
-/// Whether the text has a line of any secret in it. A short one is passed over, since a result of 0 gives nothing away.
+/// Whether the text contains a line of any secret. Short lines are ignored, since an output such as 0 reveals nothing.
 pub fn holds_secret(text: &str, secrets: &[String]) -> bool {
     let mut parts = secrets.iter().flat_map(|secret| secret.split(['\n', '\r'])).map(str::trim);
     parts.any(|part| part.chars().count() >= SHORTEST_MASKED_IN_A_LINE && text.contains(part))

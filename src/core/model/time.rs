@@ -19,7 +19,7 @@ impl Moment {
         Time(Timestamp::from_second(self.0.div_euclid(1000)).unwrap_or_default())
     }
 
-    /// The latest that the stamped moment can have been, so that a limit counted from it never strikes early.
+    /// The end of the stamp's second, so that a limit counted from a rounded-down stamp never expires early.
     pub fn after(stamp: &Time) -> Self {
         Self::from(stamp) + seconds(1)
     }
@@ -121,8 +121,8 @@ pub fn backoff(first: Duration, times: u32, cap: Duration) -> Duration {
     first.saturating_mul(1 << times.min(20)).min(cap)
 }
 
-/// Checks deadlines, and remembers the earliest that has not come yet. Asking is all it takes to be woken in time, so
-/// no code can check a deadline and forget its timer.
+/// Checks deadlines, and remembers the earliest one that has not come yet. So no code can check a deadline and forget
+/// to set its timer.
 pub struct Alarm {
     pub now: Now,
     pub next: Option<Uptime>,
@@ -141,7 +141,7 @@ impl Alarm {
         at <= self.now.uptime
     }
 
-    /// The same for a time on the wall clock. Whoever asks has to ask again after a `Jump`.
+    /// Like `due`, for a time on the wall clock. The caller must ask again after a `Jump`.
     pub fn due_by_wall(&mut self, at: Moment) -> bool {
         self.due(self.now.uptime + at.since(self.now.wall))
     }

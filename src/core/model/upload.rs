@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 const PREFIX: &str = "sha256:";
-/// The API server ends a request after 60 s, so an upload is sent in parts. Only the last one is smaller than this.
+/// The size of every part of an upload but the last. Uploads are split since the API server ends a request after 60 s.
 pub const PART_BYTES: u64 = 4 << 20;
 
 /// The SHA-256 of an archive's bytes, written as `sha256:` and 64 hexadecimal digits.

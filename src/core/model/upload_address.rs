@@ -1,9 +1,9 @@
 //! Masks the address at which an agent fetches an upload. Whoever knows that address can read the upload, and Mesos's
 //! fetcher writes it to the task's stderr.
 
-/// In a folder, the address is a link whose name has this and then a secret.
+/// With a folder as the store, the address is a link that is named with this prefix and a secret.
 pub const TICKET_PREFIX: &str = "gpujob-ticket-";
-/// In a bucket, the address has the upload's digest in hexadecimal, and then this.
+/// With a bucket as the store, the address has the upload's digest in hexadecimal, followed by this.
 const SIGNED_QUERY_START: &[u8] = b".tar?X-Amz-";
 const DIGEST_DIGITS: usize = 64;
 /// A query with a cloud's session token takes a few kilobytes.
@@ -12,11 +12,11 @@ const MAX_SECRET_BYTES: usize = 8000;
 pub const CONTEXT_BYTES: u64 = (DIGEST_DIGITS + SIGNED_QUERY_START.len() + MAX_SECRET_BYTES) as u64;
 const MASK: u8 = b'*';
 
-/// Every byte keeps its place, so a log's offsets hold. Other signed URLs are left alone, since a step may print one as
-/// its result.
+/// Masks in place, so that a log's offsets stay valid. Other signed URLs are kept, since a step may print one as its
+/// result.
 pub fn mask(bytes: &mut [u8]) {
     let mut position = 0;
-    // Both beginnings end with a dash.
+    // Only dashes need a closer look, since `TICKET_PREFIX` and `SIGNED_QUERY_START` both end with one.
     while let Some(distance) = bytes[position..].iter().position(|byte| *byte == b'-') {
         position += distance + 1;
         let (before, after) = bytes.split_at_mut(position);

@@ -25,7 +25,7 @@ impl<K: Ord + Clone> Wakeups<K> {
         }
     }
 
-    /// Keeps the key's timer if that is the earlier one.
+    /// Sets the key's timer, unless it is already set for an earlier time.
     pub fn set_at_latest(&mut self, key: &K, at: Uptime) {
         if self.by_key.get(key).is_none_or(|earlier| *earlier > at) {
             self.set(key, Some(at));

@@ -10,7 +10,7 @@ pub enum Action {
     Entrypoint(Vec<String>),
 }
 
-/// The fields that say what a task runs.
+/// The fields of a step or a group that say what a task runs.
 pub struct ActionFields<'a> {
     script: &'a Option<String>,
     command: &'a Option<Vec<String>>,

@@ -1,7 +1,8 @@
 //! Gives a step the values of its expressions, once its ancestors have ended.
 //!
-//! The result is a plan as if the values had been written in `env` and `array.values`. So they reach a task only as
-//! variables. They are not stored, since the parameters and outputs that they come from cannot change under a step.
+//! The result is the plan that the step would have if the values were written in `env` and `array.values`, so they
+//! reach a task only as variables. Status does not store the values, since their sources cannot change while the step
+//! runs.
 
 use std::sync::Arc;
 
@@ -9,10 +10,10 @@ use super::step::{StepKind, StepPlan};
 use super::validation::check_launch_size;
 use crate::api::{EnvVar, FieldError, StepStatus};
 
-/// Over all of a job's arrays, since the values of those under way are kept in memory.
+/// The most values in all of a job's arrays together, since the values of running arrays are kept in memory.
 pub const MAX_VALUES_OF_JOB: usize = 120_000;
 
-/// The path of an error is the field's within the step.
+/// An error's path is relative to the step.
 pub fn bind(step: &StepPlan, steps: &[StepStatus]) -> Result<StepPlan, FieldError> {
     let mut bound = step.clone();
     let Some(expressions) = bound.expressions.take() else { return Ok(bound) };

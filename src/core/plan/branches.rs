@@ -7,9 +7,9 @@ use super::step::{GangPlan, StepPlan};
 use super::workspace;
 use crate::api::FieldError;
 
-/// Every rank that runs takes room in status.
+/// The most members in all of a job's gangs, since branches can run them at once and each takes room in status.
 const MAX_NODES_IN_ALL: u32 = 1024;
-/// So does every index that is skipped, in each stage that skips it.
+/// The most indexes that all `perIndex` steps together may skip, since each takes room in status.
 const MAX_SKIPPED_IN_ALL: u32 = 10_000;
 
 pub fn check(steps: &[Arc<StepPlan>], graph: &Graph) -> Result<(), FieldError> {

@@ -17,10 +17,11 @@ use crate::model::matching::Rule;
 ///
 /// `run_as_user` is the user that the spec names, if any. The controller's default user is not part of the digest.
 pub fn work_hash(step: &Step, plan: &StepPlan, run_as_user: Option<&str>) -> String {
-    // `once` says how a step is run, so setting it must not repeat a finished step.
+    // `once` is left out, since it belongs to the settings and changing it must not repeat a finished step.
     let downloads: Vec<Fetch> = plan.fetch.iter().map(|fetch| Fetch { once: None, ..Fetch::clone(fetch) }).collect();
     let env: BTreeMap<&str, &EnvVar> = plan.env.iter().map(|variable| (variable.name.as_str(), &**variable)).collect();
-    // Which steps it needs is compared by itself, so that writing out the default changes nothing.
+    // Only the `perIndex` needs are digested. Edits compare the other needs directly, so that writing out the default
+    // need changes nothing.
     let per_index: BTreeSet<&str> =
         step.needs.iter().flatten().filter(|need| need.is_per_index()).map(Need::step).collect();
     let expressions = plan.expressions.as_ref().map(|expressions| &expressions.digests);
@@ -46,7 +47,7 @@ pub fn work_hash(step: &Step, plan: &StepPlan, run_as_user: Option<&str>) -> Str
     }))
 }
 
-/// What a group takes from its step is in the step's own fields.
+/// Covers only the group's own fields. The step's digest covers what the group inherits.
 fn work_of_group(group: &Group) -> String {
     let env: BTreeMap<&str, &EnvVar> =
         group.env.iter().flatten().map(|variable| (variable.name.as_str(), variable)).collect();

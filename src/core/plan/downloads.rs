@@ -1,7 +1,7 @@
 //! Chooses the file name that a download is saved under.
 //!
-//! Left to itself, Mesos takes everything after the URL's last slash, query included. It also decides by that name
-//! whether to unpack the file.
+//! By default Mesos uses everything after the URL's last slash, query included. That name also decides whether Mesos
+//! unpacks the file.
 
 use std::sync::Arc;
 
@@ -32,18 +32,18 @@ pub fn for_mesos(fetches: &[Arc<Fetch>], is_wanted: impl Fn(&Fetch) -> bool) -> 
         .collect()
 }
 
-/// The download of an upload. The wrapper unpacks it if there is one, since Mesos fails on names that are not ASCII.
+/// The download of an upload. A task with a wrapper unpacks the archive itself, since Mesos fails on non-ASCII names.
 pub fn of_upload(uri: &str, has_wrapper: bool) -> Fetch {
     Fetch { uri: uri.into(), extract: Some(!has_wrapper), output_file: Some(UPLOAD_FILE.into()), ..Fetch::default() }
 }
 
-/// The download of the upload that a workspace has no record of. The wrapper reads it to make that record.
+/// The download of a workspace's previous upload, from which the wrapper makes the missing record of uploaded files.
 pub fn of_unrecorded_upload(uri: &str) -> Fetch {
     let has_wrapper = true;
     Fetch { output_file: Some(format!("{OWN_FOLDER}/earlier.tar")), ..of_upload(uri, has_wrapper) }
 }
 
-/// What is the same for downloads that leave the same files.
+/// The fields that decide which files a download leaves.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Essentials<'a> {
     uri: &'a str,
@@ -110,8 +110,8 @@ fn name_before_query(uri: &str) -> Option<String> {
     paths::relative(name).ok()
 }
 
-/// Mesos's cache names its copy after the end of the URL, whatever the output file is. So the name is appended as a
-/// fragment, which is never sent to the server.
+/// Appends the name as a fragment, which is never sent to the server. Mesos's cache names its copy after the end of the
+/// URL, whatever the output file is.
 fn with_name_in_fragment(uri: &str, name: &str) -> String {
     let without_fragment = uri.split('#').next().unwrap_or_default();
     let safe_name = name.replace(|c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c), "_");

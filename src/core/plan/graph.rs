@@ -9,7 +9,7 @@ pub const MAX_STEPS: usize = 100;
 
 #[derive(Debug, Default)]
 pub struct Graph {
-    /// It is empty if the steps are one line, which takes no memory to describe.
+    /// Empty if each step needs just the one before it, which saves memory in the usual case.
     nodes: Vec<Node>,
 }
 
@@ -17,13 +17,13 @@ pub struct Graph {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Node {
     pub needs: StepSet,
-    /// Those of `needs` that have `perIndex`.
+    /// The needs that have `perIndex`.
     pub per_index: StepSet,
-    /// The steps that it needs, those that they need, and so on.
+    /// The steps that this step needs, directly or not.
     pub ancestors: StepSet,
     /// The ancestors that must have ended before the step begins.
     pub awaited: StepSet,
-    /// The arrays in which an index must have succeeded before it starts here. They are reached by `perIndex` alone.
+    /// The arrays in which index N must have succeeded before this step's index N starts: all ancestors by `perIndex`.
     pub index_sources: StepSet,
 }
 
@@ -49,7 +49,7 @@ impl Node {
 }
 
 impl Graph {
-    /// There must be no more than `MAX_STEPS`.
+    /// `steps` must have at most `MAX_STEPS` entries.
     pub fn new(steps: &[Step]) -> Result<Self, FieldError> {
         let mut nodes: Vec<Node> = Vec::new();
         for (position, step) in steps.iter().enumerate() {
@@ -79,13 +79,13 @@ impl Graph {
         self.nodes.is_empty()
     }
 
-    /// Whether the step needs anything other than all of the step before it.
+    /// Whether the step's needs differ from the default, which is the whole step before it.
     pub fn is_out_of_line(&self, position: usize) -> bool {
         let node = self.node(position);
         node.needs != Node::in_line(position).needs || !node.per_index.is_empty()
     }
 
-    /// Whether they are the same step, or one is an ancestor of the other.
+    /// Whether the two are the same step, or one is an ancestor of the other.
     pub fn are_related(&self, one: usize, other: usize) -> bool {
         one == other || self.node(one.max(other)).ancestors.contains(one.min(other))
     }
@@ -96,7 +96,6 @@ impl Graph {
     }
 }
 
-/// The error continues the name of the field.
 fn find_needed(steps: &[Step], position: usize, need: &Need) -> Result<usize, String> {
     let name = need.step();
     let step = &steps[position];
@@ -122,7 +121,7 @@ fn find_needed(steps: &[Step], position: usize, need: &Need) -> Result<usize, St
     Ok(needed)
 }
 
-/// One bit for each step, so that a job's turn costs no more with many needs than with few.
+/// A set of steps by position. It is one bit a step, so that many needs cost no more than few.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct StepSet(u128);
 

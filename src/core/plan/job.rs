@@ -17,7 +17,7 @@ use crate::model::ids::JobRef;
 use crate::model::time::seconds;
 use crate::model::upload::UploadDigest;
 
-/// The defaults are shared, but they are checked and digested anew with each step.
+/// Bounds the work of planning, since the defaults are checked and digested again for each step.
 const MAX_DEFAULTS_TIMES_STEPS: usize = 12 << 20;
 /// Downloads with `once` are limited because each takes room in status.
 const MAX_DOWNLOADS_ONCE: usize = 128;
@@ -27,7 +27,7 @@ pub struct Plan {
     pub steps: Vec<Arc<StepPlan>>,
     pub graph: Graph,
     pub workspace: Option<WorkspacePlan>,
-    /// What one agent must have in order to run every step. Only a job with a volume needs that.
+    /// For a job with a volume, what its one agent must have to run every step.
     pub envelope: Option<Shape>,
     pub priority: i32,
     pub preemptible: bool,
@@ -127,7 +127,7 @@ fn retry_from(spec: &GpuJobSpec) -> Result<Vec<usize>, FieldError> {
 
 fn check_size_of_defaults(spec: &GpuJobSpec) -> Result<(), FieldError> {
     let bytes = serde_json::to_vec(&spec.defaults).map_or(0, |json| json.len());
-    // Each group takes the defaults as a step does.
+    // A group counts as a step, since the defaults are merged into each group too.
     let steps: usize = spec.steps.iter().map(|step| step.groups.as_ref().map_or(1, |groups| groups.len().max(1))).sum();
     let limit = MAX_DEFAULTS_TIMES_STEPS / steps;
     if bytes > limit {

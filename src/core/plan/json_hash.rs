@@ -5,8 +5,8 @@ use sha2::{Digest, Sha256};
 
 const HEX_DIGITS: usize = 24;
 
-/// The result is stored, so it must be the same in every release. Keys are sorted, and top-level fields that are null
-/// or empty are left out, which lets a release add fields.
+/// The result is stored, so it must be the same in every release. Keys are sorted. Top-level fields that are null or
+/// empty are left out, so that a release can add a field without changing old digests.
 pub fn json_hash(mut value: Value) -> String {
     if let Some(fields) = value.as_object_mut() {
         fields.retain(|_, field| !is_unset(field));

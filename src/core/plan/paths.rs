@@ -1,13 +1,11 @@
-//! Checks and normalises the paths and URLs of a manifest, before they can name anything on an agent.
-//!
-//! Each error continues the name of the field, as in `hostPath must be an absolute path`.
+//! Checks and normalises the paths of a manifest, before they can name anything on an agent.
 
 use std::fmt;
 use std::str::FromStr;
 
 use crate::model::sandbox::{OWN_FOLDER, WORKSPACE_MOUNT};
 
-/// The folder of the sandbox that holds the mounts to which a workspace has links.
+/// The folder of the sandbox with the mounts to which a workspace has links.
 pub const LINKED_MOUNTS: &str = "gpujob-mounts";
 /// The sandbox already uses these names, for Mesos's own logs, the wrapper's folder and the mounts.
 pub const SANDBOX_NAMES: [&str; 5] = ["stdout", "stderr", OWN_FOLDER, WORKSPACE_MOUNT, LINKED_MOUNTS];

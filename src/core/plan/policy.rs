@@ -8,19 +8,18 @@ use crate::model::program::DEFAULT_USER;
 
 /// In a user's name, this stands for the job's namespace.
 const NAMESPACE_PLACEHOLDER: &str = "{namespace}";
-/// Mesos passes any other scheme to Hadoop, which reads some of them from the agent's own disk.
+/// The only schemes allowed. Mesos passes unknown schemes to Hadoop, which reads some from the agent's own disk.
 const REMOTE_SCHEMES: [&str; 9] = ["http", "https", "ftp", "ftps", "hdfs", "s3", "s3a", "s3n", "gs"];
 
-/// What a manifest may ask for.
 #[derive(Clone, Debug, Default)]
 pub struct Policy {
     pub task_users: Vec<Scoped<UserName>>,
     pub allowed_users: Vec<Scoped<UserName>>,
     pub allowed_host_paths: Vec<Scoped<HostPath>>,
     pub trusted_namespaces: Vec<TrustedNamespace>,
-    /// The controller's only Mesos role is `*`, which cannot reserve the disk for a volume.
+    /// The controller's only Mesos role is `*`, which cannot make the Mesos reservation that a volume needs.
     pub cannot_reserve: bool,
-    /// Every user and path is allowed, to every namespace. This is for checking a manifest where the controller's flags are not known.
+    /// Allows every user and path to every namespace, for checking a manifest without the controller's flags.
     pub unlimited: bool,
 }
 
@@ -136,7 +135,8 @@ impl<T: FromStr<Err = String>> FromStr for Scoped<T> {
 pub struct UserName(String);
 
 impl UserName {
-    /// Whoever may create a namespace must not become root by its name. So that namespace gets a user that no agent has.
+    /// Never gives `root` by substitution, or creating a namespace named root would grant that user. The namespace gets
+    /// a user that no agent has instead.
     fn in_namespace(&self, namespace: &str) -> String {
         let name = self.0.replace(NAMESPACE_PLACEHOLDER, namespace);
         if name == "root" && self.0 != "root" { "namespace-root".into() } else { name }

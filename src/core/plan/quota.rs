@@ -9,7 +9,7 @@ use crate::model::amounts::{Amounts, ResourceKind};
 pub const CAPPED: [ResourceKind; 3] = [ResourceKind::Gpu, ResourceKind::Cpu, ResourceKind::Memory];
 const NO_CAP: u64 = u64::MAX;
 
-/// `spec` is the result of decoding the quota's spec, so that one error covers both decoding and parsing.
+/// `spec` is as a `QuotaObject` keeps it. An error in decoding is passed on, so callers have one error to report.
 pub fn caps(spec: &Result<GpuQuotaSpec, String>) -> Result<Amounts, FieldError> {
     let spec = spec.as_ref().map_err(FieldError::without_path)?;
     let gpu = spec.gpu.map_or(NO_CAP, |gpus| u64::from(gpus) * 1000);

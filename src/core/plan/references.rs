@@ -11,7 +11,7 @@ use crate::api::{EnvFrom, EnvVar, KeyRef, ObjectRef};
 use crate::model::references::{ReferenceKind, ReferenceName, ReferenceNames, References, UPLOAD_URI};
 
 const DOCKER_CONFIG_KEY: &str = ".dockerconfigjson";
-/// Many times what a launch can carry. It ends the work early when a large object is used again and again.
+/// Stops resolving early when a large object is used many times. A launch can carry far less anyway.
 const MAX_TAKEN_BYTES: usize = 1 << 20;
 /// What a variable or file counts for besides its name and value.
 const ENTRY_OVERHEAD: usize = 32;
@@ -23,7 +23,7 @@ pub struct Inputs {
     pub files: BTreeMap<String, Vec<u8>>,
     pub docker_config: Option<Vec<u8>>,
     pub upload: Option<UploadUris>,
-    /// A gang has its variables, files and Docker config here, for one group after another.
+    /// For a gang, the variables, files and Docker config of each group, in the order of the groups.
     pub of_groups: Vec<Inputs>,
 }
 
@@ -34,7 +34,7 @@ pub struct UploadUris {
     pub earlier: EarlierUpload,
 }
 
-/// How the files of a workspace's last upload are told from the work of steps.
+/// How to tell the files of a workspace's previous upload from files that steps wrote.
 #[derive(Clone, PartialEq)]
 pub enum EarlierUpload {
     /// The workspace has a record of those files, or has had no upload.
@@ -74,7 +74,7 @@ pub fn wanted(step: &StepPlan) -> ReferenceNames {
     names
 }
 
-/// The step's upload. It is not among what is `wanted`, since a workspace may have it already.
+/// The step's upload. `wanted` leaves it out, since the workspace may have the upload already.
 pub fn upload(step: &StepPlan) -> Option<ReferenceName> {
     Some((ReferenceKind::Upload, step.upload.clone()?))
 }
@@ -108,7 +108,7 @@ pub fn exposed_secrets(step: &StepPlan) -> ReferenceNames {
     environment_sources(step).into_iter().filter(|(kind, _)| *kind == ReferenceKind::Secret).collect()
 }
 
-/// A digest of the exposed Secrets' versions. It tells later whether they still hold the values that a task was given.
+/// A digest of the exposed Secrets' versions, which later shows whether they have changed since the launch.
 pub fn secret_versions(step: &StepPlan, found: &References) -> Option<String> {
     let secrets = exposed_secrets(step);
     if secrets.is_empty() {
@@ -213,7 +213,7 @@ impl<'a> Resolver<'a> {
         for variable in &self.step.env {
             let name = &variable.name;
             let Some((kind, reference)) = key_ref(variable) else {
-                // A port's number is known only at the launch, so the longest one keeps its place until then.
+                // The longest port number stands in for the size check, since the real one is known only at the launch.
                 let value = if variable.port().is_some() { Some(u16::MAX.to_string()) } else { variable.value.clone() };
                 self.resolved.inputs.environment.insert(name.clone(), value.unwrap_or_default());
                 continue;

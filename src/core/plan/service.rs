@@ -21,7 +21,7 @@ pub struct ServicePlan {
     pub min_ready: Duration,
     pub stop_delay: Duration,
     pub progress_deadline: Duration,
-    /// The replicas can still be scaled down and published while it is invalid.
+    /// An invalid template is kept as an error, since the replicas can still be scaled down and published.
     pub template: Result<Template, FieldError>,
 }
 
@@ -33,7 +33,7 @@ pub struct Bounds {
 }
 
 pub struct Template {
-    /// The names of the replicas that have this template start with it.
+    /// Starts the name of each replica that has this template.
     pub name_prefix: String,
     /// The metadata and the spec of each replica.
     pub job: Value,
@@ -79,8 +79,8 @@ impl Template {
     }
 }
 
-/// It is a stored format, since a release that changed it would replace every replica. So it digests the template as it
-/// was written. The UID keeps the names apart from those of a deleted service's jobs.
+/// The prefix must never change between releases, or an upgrade would replace every replica. So the template is
+/// digested as written. The UID keeps the names distinct from those of a deleted service's jobs.
 fn name_prefix(spec: &GpuServiceSpec, service: &JobRef) -> String {
     let mut digested = vec![json!(service.uid), json!(spec.template)];
     digested.extend(spec.upload.as_deref().map(Value::from));
@@ -91,7 +91,7 @@ fn name_prefix(spec: &GpuServiceSpec, service: &JobRef) -> String {
 fn step_of(spec: &GpuServiceSpec) -> Value {
     let mut step = spec.template.clone();
     step.insert("name".into(), STEP_NAME.into());
-    // A second copy of a server does no harm, and waiting for an agent that may never return does.
+    // Replicas are relaunched when unreachable by default. A second server does no harm, but a missing one does.
     if let Value::Object(retries) = step.entry("retries").or_insert(json!({})) {
         retries.entry("onUnreachable").or_insert("Relaunch".into());
     }

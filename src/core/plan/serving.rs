@@ -26,7 +26,7 @@ pub struct ServingFields<'a> {
 }
 
 impl Serving {
-    /// `levels` are a step, and then perhaps one of its groups. Their ports add up, and the last check of a kind wins.
+    /// `levels` are a step's fields, then those of one group if any. Their ports add up, and a group's check wins.
     pub fn new(levels: &[ServingFields], has_image: bool) -> Result<Option<Self>, FieldError> {
         let mut serving = Self::default();
         for level in levels {
@@ -140,7 +140,8 @@ fn plan_command(field: &str, command: &[String], has_image: bool) -> Result<Prob
     Ok(Probe::Command(command.into()))
 }
 
-/// An agent can give a task an image by default, and its executor is then root. The check must fail rather than run so.
+/// Makes the check fail unless its user owns the sandbox. An agent can give tasks a default image, and the executor
+/// that runs the check is then root.
 fn unless_root(command: &[String]) -> Vec<String> {
     let guard = ["/bin/sh", "-c", r#"[ -O "$MESOS_SANDBOX" ] && exec "$@""#, "gpujob"].map(String::from);
     [&guard[..], &beside_task(command)].concat()

@@ -21,7 +21,7 @@ const MAX_CUSTOM_NAME_BYTES: usize = 253;
 /// Mesos's names for its standard resources, which a step cannot ask for as custom ones.
 const STANDARD_NAMES: [&str; 5] = ["cpus", "mem", "disk", "gpus", "ports"];
 
-/// Whatever can be large is behind an `Arc`, so that a hundred steps share their defaults and do not copy them.
+/// A checked block of settings. Large parts are in `Arc`s, so that a hundred steps share their defaults without copies.
 #[derive(Clone)]
 pub struct Settings {
     pub resources: Resources,

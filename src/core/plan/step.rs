@@ -22,9 +22,9 @@ pub struct StepPlan {
     pub action: Action,
     pub shape: Shape,
     pub kind: StepKind,
-    /// It is set in the plan of a gang's member.
+    /// Set only in the plan of a gang's member.
     pub membership: Option<Membership>,
-    /// `None` if it has neither ports nor checks.
+    /// `None` if the step has neither ports nor checks.
     pub serving: Option<Arc<Serving>>,
     pub shared_memory_mib: Option<u64>,
     pub image: Option<String>,
@@ -36,16 +36,16 @@ pub struct StepPlan {
     pub files: Vec<Arc<File>>,
     pub fetch: Vec<Arc<Fetch>>,
     pub volumes: Vec<Arc<Volume>>,
-    /// `None` if it has none, or has been given their values.
+    /// `None` if the step has no expressions, or once `bind` has put in their values.
     pub expressions: Option<Arc<StepExpressions>>,
-    /// The names of its outputs, sorted.
+    /// Sorted names.
     pub outputs: Vec<String>,
     pub workspace: Option<WorkspacePlan>,
     /// The digest of the job's upload.
     pub upload: Option<String>,
     pub user: String,
     pub timeout: Option<Duration>,
-    /// It is `None` without a `timeout`.
+    /// Always `None` without a `timeout`.
     pub warning: Option<Warning>,
     pub idle_timeout: Option<Duration>,
     pub queue_timeout: Option<Duration>,
@@ -54,25 +54,22 @@ pub struct StepPlan {
     pub retries: Retries,
     /// The most memory that a retry may be given.
     pub max_memory_mib: Option<u64>,
-    /// A digest of what the step does.
     pub work_hash: String,
-    /// A digest of how the step is run.
     pub settings_hash: String,
 }
 
 #[derive(Clone, Debug)]
 pub enum StepKind {
-    /// One task.
     Single,
     /// One task for each index, each retried by itself.
     Array(ArrayPlan),
-    /// Tasks that start together, and are retried together. Its groups' plans say what they run and need.
+    /// Tasks that start together and are retried together.
     Gang(Box<GangPlan>),
 }
 
 #[derive(Clone, Debug)]
 pub struct ArrayPlan {
-    /// It is 0 while the values are still to come from other steps.
+    /// 0 while the values are still to come from other steps.
     pub size: u32,
     /// An array that is given by `count` has no values.
     pub values: Arc<[String]>,
@@ -83,7 +80,7 @@ pub struct ArrayPlan {
 }
 
 impl ArrayPlan {
-    /// A digest of the first `count` values. It is `None` if there are fewer, or none at all.
+    /// A digest of the first `count` values. `None` if there are fewer values than that, or `count` is 0.
     pub fn values_hash(&self, count: u32) -> Option<String> {
         let values = self.values.get(..count as usize)?;
         if values.is_empty() {
@@ -114,12 +111,12 @@ impl StepPlan {
         }
     }
 
-    /// The size of its array, unless that depends on other steps.
+    /// The size of the step's array, unless that depends on other steps.
     pub fn known_size(&self) -> Option<u32> {
         if self.awaits_values() { None } else { Some(self.array()?.size) }
     }
 
-    /// Whether its array's values are known only when its ancestors have ended.
+    /// Whether the array's values are known only when the step's ancestors have ended.
     pub fn awaits_values(&self) -> bool {
         self.expressions.as_ref().is_some_and(|expressions| expressions.has_values_from())
     }
@@ -131,7 +128,7 @@ impl StepPlan {
         }
     }
 
-    /// The plans that its tasks are launched from: that of each group, or else its own.
+    /// The plans that tasks are launched from: one for each group of a gang, or else the step's own.
     pub fn task_plans(&self) -> impl Iterator<Item = &StepPlan> {
         let of_groups = self.gang().into_iter().flat_map(|gang| &gang.groups).map(|group| &group.member);
         of_groups.chain(self.gang().is_none().then_some(self))
@@ -169,7 +166,7 @@ impl StepPlan {
         variables::check_for_entrypoint(name)
     }
 
-    /// Without a workspace every attempt starts empty, so it fetches everything.
+    /// `once` counts only with a workspace, since otherwise every attempt starts in an empty sandbox.
     pub fn fetches_once(&self, fetch: &Fetch) -> bool {
         self.workspace.is_some() && fetch.once == Some(true)
     }
@@ -179,10 +176,9 @@ impl StepPlan {
     }
 }
 
-/// The plan of a step whose tasks start together and are retried together.
 #[derive(Clone, Debug)]
 pub struct GangPlan {
-    /// Ranks count through them in this order.
+    /// Ranks are numbered through the groups in this order.
     pub groups: Vec<GroupPlan>,
     pub same_attribute: Option<String>,
 }
@@ -216,19 +212,19 @@ impl GangPlan {
         self.groups.iter().map(|group| group.count).sum()
     }
 
-    /// Nodes never share an agent.
+    /// Whether the gang comes from `nodes`, whose members never share an agent.
     pub fn is_of_nodes(&self) -> bool {
         self.groups.iter().all(|group| group.name.is_none())
     }
 
-    /// By rank.
+    /// The place of each member, in the order of ranks.
     pub fn places(&self) -> impl Iterator<Item = Place<'_>> {
         self.groups.iter().enumerate().flat_map(|(position, group)| {
             (0..group.count).map(move |rank_in_group| Place { position, group, rank_in_group })
         })
     }
 
-    /// The rank whose outputs are the step's.
+    /// The first rank that is no helper. Its outputs are the step's.
     pub fn first_worker(&self) -> u32 {
         self.groups.iter().take_while(|group| group.is_helper).map(|group| group.count).sum()
     }

@@ -76,7 +76,7 @@ impl<'a> StepPlanner<'a> {
         for (index, group) in step.groups.iter().flatten().enumerate() {
             members.push(self.plan_member(path, step, index, group, &settings)?);
         }
-        // Only its groups need have something to run, and the ports that its checks name.
+        // A step with groups is not itself checked for a command or for ports, since only its groups run.
         let task = match members.first() {
             Some(first) => TaskPlan::new(path, first.action.clone(), None, &settings)?,
             None => {
@@ -120,7 +120,7 @@ impl<'a> StepPlanner<'a> {
             upload: self.upload.map(Into::into),
             user: run_as_user.map_or_else(|| self.checker.policy.task_user(self.checker.namespace), Into::into),
             timeout: settings.timeout_seconds.map(seconds),
-            // A warning in the defaults is for the steps that have a time limit.
+            // A warning from the defaults applies only to steps that have a time limit.
             warning: settings.timeout_seconds.and(settings.warning),
             idle_timeout: settings.idle_timeout_seconds.map(seconds),
             queue_timeout: settings.queue_timeout_seconds.map(seconds),
@@ -203,7 +203,7 @@ fn serving_of_step<'a>(path: &'a str, step: &'a Step) -> ServingFields<'a> {
     ServingFields { path, ports: &step.ports, readiness: &step.readiness, liveness: &step.liveness }
 }
 
-/// `plan` is the step's as if it were one task, and `members` has an entry for each of its groups.
+/// `plan` is the step's plan as if it were one task, and `members` has an entry for each group.
 fn plan_gang(step: &Step, plan: &StepPlan, members: Vec<TaskPlan>) -> Option<GangPlan> {
     let membership = Some(Membership { gang_size: step.gang_size()?, is_node: step.nodes.is_some() });
     let mut groups = Vec::new();
@@ -241,7 +241,7 @@ fn plan_outputs(path: &str, step: &Step) -> Result<Vec<String>, FieldError> {
     Ok(names.into_iter().collect())
 }
 
-/// `constant_values` are those of a `valuesFrom` that uses only parameters.
+/// `constant_values` are the values of a `valuesFrom` that uses only parameters.
 fn plan_array(path: &str, array: &Array, constant_values: Option<Vec<String>>) -> Result<ArrayPlan, FieldError> {
     let values = array.values.clone().or(constant_values).unwrap_or_default();
     check_no_nul(&format!("{path}.array.values"), &values)?;

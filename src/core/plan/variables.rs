@@ -6,8 +6,7 @@ const RESERVED_NAMES: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES
 /// The controller sets these for the tasks of a gang.
 pub const RANK_NAMES: [&str; 4] = ["NODE_RANK", "NNODES", "MASTER_ADDR", "MASTER_PORT"];
 
-/// These would change how the Mesos executor behaves: the loader, the C library, a shell or a library linked into Mesos
-/// acts on them.
+/// Variables that change how the Mesos executor behaves, through the loader, libc, a shell or a linked library.
 #[rustfmt::skip]
 const EXECUTOR_PREFIXES: [&str; 22] = [
     "LD_", "GLIBC_", "GCONV_", "MALLOC_", "NSS_", "RESOLV_", "BASH", "GLOG_", "GOOGLE_LOG", "FLAGS_", "OPENSSL_", "SSL",
@@ -24,7 +23,7 @@ pub fn is_name(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }
 
-/// Kubernetes turns a key such as `n` into `false` before anything here sees it.
+/// Refuses the keys `true` and `false`, which are what kubectl makes of an unquoted key such as `y` or `n`.
 pub fn check_key(name: &str) -> Result<(), String> {
     if name == "true" || name == "false" {
         return Err(format!("a name reads as {name}, as y, n, yes, no, on and off do in YAML; put it in quotes"));
@@ -32,7 +31,7 @@ pub fn check_key(name: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// Checks the name of a parameter or an output. An output's is also the name of a file.
+/// Checks the name of a parameter or an output. An output's name is also a file name.
 pub fn check_value_name(name: &str) -> Result<(), String> {
     let is_valid = name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
         && name.len() <= 63
@@ -57,8 +56,8 @@ pub fn check(name: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// Checks a variable of a step that runs its image's entrypoint. The executor inherits such variables under their real
-/// names, and with an image the executor is root.
+/// Checks a variable of a step that runs its image's entrypoint. The rules are stricter, since the Mesos executor,
+/// which is root with an image, inherits such variables under their real names.
 pub fn check_for_entrypoint(name: &str) -> Result<(), String> {
     check(name)?;
     if is_listed(name, &EXECUTOR_NAMES, &EXECUTOR_PREFIXES) {
@@ -69,8 +68,8 @@ pub fn check_for_entrypoint(name: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// The executor passes an entrypoint's variables on to the curl of an HTTP check, which would read settings or write files
-/// as root.
+/// Refuses variables that would make curl read settings or write files as root. The executor passes an entrypoint's
+/// variables on to the curl that runs an HTTP check.
 pub fn check_for_curl(name: &str) -> Result<(), String> {
     let names = ["HOME", "XDG_CONFIG_HOME", "NETRC", "QLOGDIR"];
     if is_listed(name, &names, &["CURL_"]) || name.to_lowercase().ends_with("_proxy") {
@@ -84,7 +83,7 @@ pub fn suffix(name: &str) -> String {
     name.to_uppercase().replace(|character: char| !character.is_ascii_alphanumeric(), "_")
 }
 
-/// The variable that holds the number of a named port.
+/// The variable with the number of a named port.
 pub fn of_port(name: &str) -> String {
     format!("GPUJOB_PORT_{}", suffix(name))
 }

@@ -14,7 +14,7 @@ use crate::api::{FieldError, File, InField, Volume, Workspace};
 use crate::model::ids::{JobRef, shared_folder};
 use crate::model::time::seconds;
 
-/// This text follows any advice to change a workspace, since the API server refuses that edit.
+/// Append this to any advice to change a workspace, since the API server refuses that edit.
 const WORKSPACE_IS_FIXED: &str =
     " (a workspace cannot be edited, so create a job under another name; deleting this one deletes its volume's files)";
 
@@ -24,7 +24,7 @@ pub enum WorkspacePlan {
     Volume { size: u64, release_after: Option<Duration> },
     /// The absolute path of the job's own folder on a shared file system.
     Shared(String),
-    /// The name of the job whose workspace this one uses.
+    /// The name of the lender: the job whose workspace this job borrows.
     Borrowed(String),
 }
 
@@ -41,8 +41,8 @@ impl WorkspacePlan {
         }
     }
 
-    /// The path of a run's folder: absolute on a shared file system, and else within the volume. A borrowed workspace has
-    /// no path until its lender is known.
+    /// The path of a run's folder: absolute on a shared file system, and else within the volume. A borrowed workspace
+    /// has no path until its lender is known.
     pub fn path_of_run(&self, run: u32) -> Option<String> {
         match self {
             Self::Volume { .. } => Some(format!("run-{run}")),
@@ -88,7 +88,7 @@ impl WorkspacePlan {
 /// A volume with a relative `mountPath`, in a step with a workspace. It is mounted elsewhere in the sandbox, and the
 /// working directory gets a symbolic link to it.
 pub struct LinkedMount<'a> {
-    /// Its position among the step's volumes.
+    /// The position among the step's volumes.
     pub index: usize,
     /// The path of the link, within the working directory.
     pub link: &'a str,
@@ -144,7 +144,8 @@ impl<'a> Contribution<'a> {
 /// What the wrapper puts at a path of the workspace before a step's program starts.
 enum Placed<'a> {
     File(&'a Option<String>),
-    /// Without an image, it leads into the sandbox of one task. With one, every sandbox has the same path.
+    /// A link to a mount. Without an image it leads into one task's sandbox. With one, all sandboxes have the same
+    /// path.
     Link {
         target: String,
         has_image: bool,
@@ -154,7 +155,7 @@ enum Placed<'a> {
 impl Placed<'_> {
     fn is_same_as(&self, other: &Self) -> bool {
         match (self, other) {
-            // Steps share the files of their defaults, which then need no comparing.
+            // Pointers are compared first, since files from the defaults are shared and can be large.
             (Self::File(one), Self::File(other)) => std::ptr::eq(*one, *other) || one == other,
             (Self::Link { target: one, has_image: true }, Self::Link { target: other, has_image: true }) => {
                 one == other
@@ -164,7 +165,8 @@ impl Placed<'_> {
     }
 }
 
-/// One step would otherwise read what was meant for the other.
+/// Refuses steps that can run at the same time and put different things at one path, since one step would then read
+/// what was meant for the other.
 pub fn check_conflicts(steps: &[Contribution], graph: &Graph) -> Result<(), FieldError> {
     let mut by_path = BTreeMap::<&str, Vec<(usize, Placed)>>::new();
     for (position, step) in steps.iter().enumerate() {

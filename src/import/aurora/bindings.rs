@@ -12,7 +12,6 @@ pub fn find(text: &str) -> BTreeSet<&str> {
 
 /// A binding whose value is in the input.
 pub struct Binding {
-    /// The name without its braces.
     name: &'static str,
     value: String,
 }
@@ -23,7 +22,6 @@ impl Binding {
     }
 }
 
-/// Replaces each `{{name}}` with its value.
 pub fn fill(text: &str, bindings: &[Binding]) -> String {
     let mut text = text.to_owned();
     for binding in bindings {

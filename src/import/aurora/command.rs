@@ -5,16 +5,16 @@ use super::ports::Ports;
 use crate::shared::fields::Fields;
 
 const INSTANCE: &str = "{{mesos.instance}}";
-/// Once a process has written this file, Thermos has every later process read it.
+/// Thermos makes every process read this file, once an earlier process has written it.
 pub const THERMOS_PROFILE: &str = ".thermos_profile";
-/// Thermos makes the working directory the home.
+/// Thermos sets `HOME` to the working directory.
 pub const SET_HOME: &str = r#"export HOME="$PWD""#;
 
 /// A binding whose value only the running task knows.
 struct RuntimeBinding {
     placeholder: &'static str,
     bash_value: &'static str,
-    /// What the binding becomes, for a note, if that differs from its value in Aurora.
+    /// For a note: what the binding becomes, if that differs from its value in Aurora.
     becomes: Option<&'static str>,
 }
 
@@ -62,7 +62,8 @@ pub fn build(cmdline: &str, process: &Fields, context: &CommandContext) -> Vec<S
     vec!["/bin/bash".into(), "-c".into(), launcher, "launcher".into(), cmdline]
 }
 
-/// Returns the line with the bindings that are known now filled in, and the launcher's lines that work on it as `$line`.
+/// Returns `cmdline` with the bindings that are known now filled in, and the lines that a launcher must run before it.
+/// Those lines expect `cmdline` in `$line`.
 pub fn line_and_setup(cmdline: &str, process: &Fields, context: &CommandContext) -> (String, Vec<String>) {
     let mut cmdline = bindings::fill(cmdline, context.bindings);
     if !context.is_array && !context.is_service {

@@ -27,8 +27,7 @@ use gpujob_core::api::{
 
 const BYTES_PER_MEBIBYTE: f64 = 1024.0 * 1024.0;
 const FALLBACK_WORKSPACE_MEBIBYTES: f64 = 1024.0;
-/// `CANCEL_NEW` skips a run that would have to wait. This deadline is short enough to do the same, and long enough to
-/// create a job.
+/// Imitates `CANCEL_NEW`, which skips a run that would have to wait. It is just long enough to create a job.
 const CANCEL_NEW_DEADLINE_SECONDS: u32 = 60;
 const UNLIMITED_RUNS: u32 = u32::MAX;
 
@@ -36,7 +35,7 @@ const AURORA_RESOURCES: ResourceKeys =
     ResourceKeys { cpu: "cpu", memory: "ram", gpu: "gpu", memory_units_per_mebibyte: BYTES_PER_MEBIBYTE };
 const AURORA_VOLUME: VolumeKeys = VolumeKeys { host_path: "host_path", mount_path: "container_path" };
 
-/// What Aurora assumes for the fields that are not converted.
+/// Aurora's defaults for the fields that are not converted. A field with its default value gets no note.
 fn aurora_defaults() -> Value {
     let http = json!({"endpoint": "/health", "expected_response": "ok", "expected_response_code": 0});
     json!({

@@ -11,7 +11,7 @@ struct Pending {
     process: Process,
     /// The names of the pending processes that must end before this one starts.
     waits_for: BTreeSet<String>,
-    /// The positions in the sequence of those that must end first.
+    /// The positions in the sequence of the processes that must end first.
     needs: BTreeSet<usize>,
 }
 
@@ -41,7 +41,7 @@ pub fn order(processes: Vec<Process>, task: &mut Fields) -> Result<Order, FieldE
         let Pending { process, needs, .. } = pending.remove(position);
         let another_is_ready =
             pending.iter().any(|other| other.is_ready() && other.process.is_final == process.is_final);
-        // What follows a process that is left out follows what that one needed.
+        // An ephemeral process is left out, so the processes that wait for it inherit its needs.
         let stands_for = if process.is_ephemeral { needs.clone() } else { BTreeSet::from([sequence.len()]) };
         for other in &mut pending {
             if other.waits_for.remove(&process.name) {
@@ -93,7 +93,7 @@ pub fn sort(processes: Vec<Process>, task: &mut Fields, is_parallel: bool) -> Re
     Ok(sequence)
 }
 
-/// A final process that follows no other final one needs the last of each line of ordinary ones.
+/// Gives each process its needs. A final process without any needs every ordinary process that nothing else needs.
 fn set_needs(sequence: &mut [Process], all_needs: Vec<BTreeSet<usize>>) {
     let needed: BTreeSet<usize> = all_needs.iter().flatten().copied().collect();
     let is_last_ordinary = |position: &usize| !sequence[*position].is_final && !needed.contains(position);
@@ -103,8 +103,8 @@ fn set_needs(sequence: &mut [Process], all_needs: Vec<BTreeSet<usize>>) {
     }
 }
 
-/// Chooses among the ready processes. Final ones go last. Ephemeral ones go first, so that the processes behind them
-/// count as ready. Otherwise the written order holds.
+/// Chooses the next ready process. Final ones go last. Ephemeral ones go first, so that the processes behind them
+/// become ready. Otherwise the written order decides.
 fn next_position(pending: &[Pending]) -> Option<usize> {
     let ready = pending.iter().enumerate().filter(|(_, entry)| entry.is_ready());
     let (position, _) = ready.min_by_key(|(_, entry)| (entry.process.is_final, !entry.process.is_ephemeral))?;

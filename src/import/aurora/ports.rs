@@ -77,7 +77,7 @@ impl Ports {
         Ok(ports)
     }
 
-    /// The name in the manifest for one of Aurora's.
+    /// The manifest's name for a port that Aurora calls `name`. A port with a fixed number has none.
     pub fn label_of(&self, name: &str) -> Option<&String> {
         match self.targets.get(name)? {
             Target::Named(label) => Some(label),
@@ -85,7 +85,7 @@ impl Ports {
         }
     }
 
-    /// What bash expands to the number that a binding stands for.
+    /// Bash text that expands to the number of the port in `placeholder`.
     pub fn bash_value(&self, placeholder: &str) -> Option<String> {
         match self.targets.get(name_in(placeholder)?)? {
             Target::Named(label) => Some(format!("${}", variables::of_port(label))),
@@ -93,7 +93,7 @@ impl Ports {
         }
     }
 
-    /// The names in the manifest of those that a command uses.
+    /// The manifest's names for the ports that `cmdline` uses.
     pub fn used_by(&self, cmdline: &str) -> Vec<String> {
         let used: Vec<_> =
             bindings::find(cmdline).into_iter().filter_map(|found| self.label_of(name_in(found)?)).collect();

@@ -24,7 +24,7 @@ pub struct Process {
     pub is_final: bool,
     /// The task does not wait for an ephemeral process to end.
     pub is_ephemeral: bool,
-    /// The positions in the sorted list of those that must end first. `None` means the one before it.
+    /// The positions, after sorting, of the processes that must end first. `None` means the previous process.
     pub needs: Option<BTreeSet<usize>>,
     /// The fields that have not been read yet.
     pub fields: Fields,
@@ -84,7 +84,7 @@ pub fn default_logger() -> Value {
     json!({"destination": "file", "mode": "standard"})
 }
 
-/// How long a final process may run. If there is none, an unusual `finalization_wait` is left to get its note.
+/// How long a final process may run. Without final processes, `finalization_wait` stays unread, and so gets a note.
 fn finalization_seconds(task: &mut Fields, processes: &[Process]) -> Result<u32, FieldError> {
     task.skip_defaults(&json!({"finalization_wait": DEFAULT_FINALIZATION_SECONDS}));
     if !processes.iter().any(|process| process.is_final) {

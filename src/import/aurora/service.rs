@@ -1,4 +1,4 @@
-//! What an Aurora job has as a service: one task for all its processes, a health check and an update policy.
+//! Converts an Aurora service: one task for all its processes, a health check and an update policy.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +15,7 @@ use gpujob_core::api::{Check, FieldError, GpuServiceSpec, Step};
 /// Aurora checks a task over HTTP if it has a port of this name.
 pub const HEALTH_PORT: &str = "health";
 
-/// The command that runs all the processes. It is `None` if there are none.
+/// The command that runs all the processes, or `None` if there are none.
 pub fn command(
     mut processes: Vec<Process>,
     task: &mut Fields,
@@ -23,7 +23,7 @@ pub fn command(
 ) -> Result<Option<Vec<String>>, FieldError> {
     let mut ephemeral = BTreeSet::new();
     for process in processes.iter_mut().filter(|process| process.is_ephemeral) {
-        // Within one task it holds nothing up, so it keeps its place in the order.
+        // An ephemeral process keeps its place in the order here, since the launcher does not wait for it to end.
         process.is_ephemeral = false;
         ephemeral.insert(process.name.clone());
     }
@@ -38,7 +38,7 @@ pub fn command(
             "daemon": false, "max_failures": 1, "min_duration": DEFAULT_PAUSE_SECONDS, "logger": process::default_logger(),
         });
         process.fields.skip_defaults(&defaults);
-        // A replica is replaced when its only process ends, so that needs no restarts of its own.
+        // A lone process's restart settings need no note, since a replica is replaced when that process ends.
         if is_alone {
             process.fields.skip_defaults(&json!({"daemon": true, "max_failures": 0}));
         }
@@ -53,7 +53,7 @@ pub fn command(
     })
 }
 
-/// Starts each process once those before it have succeeded, and ends when one fails or all have succeeded.
+/// A bash command that starts each process once its needs have succeeded, and ends when one fails or all succeed.
 fn launcher(
     sequence: &[Process],
     all_needs: &[BTreeSet<usize>],
@@ -78,7 +78,6 @@ fn launcher(
     [vec!["/bin/bash".into(), "-c".into(), script.join("\n"), "launcher".into()], lines].concat()
 }
 
-/// Gives the step its checks.
 pub fn set_checks(job: &mut Fields, context: &CommandContext, step: &mut Step) -> Result<(), FieldError> {
     let mut config = job.object("health_check_config")?;
     let mut checker = config.object("health_checker")?;
@@ -112,7 +111,7 @@ pub fn set_checks(job: &mut Fields, context: &CommandContext, step: &mut Step) -
     Ok(())
 }
 
-/// The service's spec, but for its template.
+/// The service's spec without its template.
 pub fn spec(job: &mut Fields) -> Result<GpuServiceSpec, FieldError> {
     let mut update = job.object("update_config")?;
     let spec = GpuServiceSpec {
@@ -127,7 +126,7 @@ pub fn spec(job: &mut Fields) -> Result<GpuServiceSpec, FieldError> {
     update.skip_defaults(&json!({
         "max_per_shard_failures": 0, "max_total_failures": 0, "wait_for_batch_completion": false, "sla_aware": false,
     }));
-    // Aurora restarts a service whatever this says.
+    // The field is dropped without a note, since Aurora ignores it for a service.
     job.take::<i32>("max_task_failures")?;
     Ok(spec)
 }

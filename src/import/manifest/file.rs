@@ -1,4 +1,4 @@
-//! A manifest file, which holds any number of objects.
+//! A manifest file with any number of objects.
 
 use serde_json::Value;
 
@@ -53,7 +53,7 @@ fn list_items(root: &Node) -> Option<&[Node]> {
 /// One object of a file.
 pub struct Document {
     pub value: Value,
-    /// The same object, with the line of each of its fields.
+    /// The same object as `value`, with the line of each field.
     root: Node,
 }
 
@@ -68,7 +68,7 @@ impl Document {
         self.root.line
     }
 
-    /// Where the object has the spec of a job.
+    /// The JSON pointer to the job's spec, in a GpuJob or a GpuCronJob.
     pub fn job_spec_pointer(&self) -> Option<&'static str> {
         match self.own_kind()? {
             "GpuJob" => Some("/spec"),
@@ -77,7 +77,7 @@ impl Document {
         }
     }
 
-    /// Where the object has the spec with the field `upload`. Every kind that runs steps has one.
+    /// The JSON pointer to the spec that has the field `upload`, in any kind that runs steps.
     pub fn upload_holder_pointer(&self) -> Option<&'static str> {
         if self.own_kind()? == "GpuService" { Some("/spec") } else { self.job_spec_pointer() }
     }

@@ -1,6 +1,6 @@
 //! Validates an object without a cluster: whether the API server would store it, and the controller would then run it.
 //!
-//! It uses the CRDs' own schemas and CEL rules and the controller's own checks, so that no second copy can drift.
+//! The checks are the CRDs' own schemas and CEL rules and the controller's own code, so there is no copy to drift.
 
 use std::collections::BTreeMap;
 
@@ -21,7 +21,7 @@ use gpujob_core::plan::service::ServicePlan;
 
 /// etcd's default limit on a request.
 const MAX_OBJECT_BYTES: usize = 1536 << 10;
-/// This has the length of a real UID, since names and ids are part of a task's command, whose size is limited.
+/// As long as a real UID, so that the limit on a launch's size is checked correctly.
 const PLACEHOLDER_UID: &str = "00000000-0000-0000-0000-000000000000";
 
 pub struct Judge {
@@ -42,7 +42,7 @@ impl Crd {
     fn new(definition: &Value) -> Option<Self> {
         let mut schema = definition.pointer(SCHEMA)?.clone();
         let cel_rules = compile_schema(&schema);
-        // A CRD leaves out the fields that every Kubernetes object has.
+        // The fields that every Kubernetes object has are added, since a CRD leaves them out.
         let properties = schema["properties"].as_object_mut()?;
         properties.insert("apiVersion".into(), json!({}));
         properties.insert("kind".into(), json!({}));

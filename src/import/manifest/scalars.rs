@@ -5,7 +5,7 @@ use serde_json::Value;
 /// The first prefix that matches gives a whole number's radix.
 const RADIX_PREFIXES: [(&str, u32); 4] = [("0x", 16), ("0o", 8), ("0b", 2), ("0", 8)];
 
-/// Returns `None` for infinity and NaN, which JSON cannot hold.
+/// Returns `None` for infinity and NaN, which JSON lacks.
 pub fn resolve(plain: &str) -> Option<Value> {
     match keyword_form(plain).as_str() {
         "" | "~" | "null" => Some(Value::Null),
@@ -55,6 +55,6 @@ fn real_number(text: &str) -> Option<Value> {
     if !real.is_finite() {
         return None;
     }
-    // On its way through kubectl, 2.0 becomes 2.
+    // kubectl turns 2.0 into 2.
     if real.fract() == 0.0 && real.abs() < 1e15 { Some((real as i64).into()) } else { Some(real.into()) }
 }

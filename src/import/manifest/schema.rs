@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use gpujob_core::api::FieldError;
 use gpujob_core::model::spelling;
 
-/// Each pair is a name that users of Mesos, Aurora, Argo or Pods write, and the name of that field here.
+/// A field's name in Mesos, Aurora, Argo or a Pod, and the name of that field here.
 const FOREIGN_NAMES: [(&str, &str); 11] = [
     ("dependencies", "needs"),
     ("depends", "needs"),
@@ -65,7 +65,7 @@ impl Checker {
             return;
         }
         match value {
-            // A field without a type may be text or a map, and then has properties for the map.
+            // A schema without a type allows text or a map, and has `properties` for the map.
             Value::Object(fields) if schema["type"] == "object" || schema["properties"].is_object() => {
                 self.check_fields(path, schema, fields)
             }
@@ -170,7 +170,7 @@ fn is_size(schema: &Value) -> bool {
     schema["x-kubernetes-int-or-string"] == true
 }
 
-/// A field's description says in words what its pattern allows. For a size, the message of its CEL rule says more.
+/// What the field's pattern allows, in words: the message of a size's CEL rule, or else the field's description.
 fn pattern_in_words(schema: &Value) -> Option<&str> {
     if is_size(schema)
         && let Some(message) = schema["x-kubernetes-validations"][0]["message"].as_str()

@@ -3,7 +3,7 @@
 use super::problem::Problem;
 use super::tree::Node;
 
-/// Argo Workflows fills in `{{NAME}}` for names that start like this, and a step that was ported from it may expect that.
+/// The starts of names that Argo Workflows fills in as `{{NAME}}`. A step that was ported from Argo may expect that.
 const PLACEHOLDER_STARTS: [&str; 6] = ["inputs.", "item}}", "parameters.", "steps.", "tasks.", "workflow."];
 
 pub fn warnings(root: &Node) -> Vec<Problem> {
@@ -24,7 +24,7 @@ pub fn warnings(root: &Node) -> Vec<Problem> {
     warnings
 }
 
-/// Each comes with its path.
+/// Every step and group, with its path.
 fn steps_and_groups(root: &Node) -> Vec<(String, &Node)> {
     let steps = match root.field("kind").and_then(Node::as_text) {
         Some("GpuJob") => items_at(root, "", "spec.steps"),
@@ -48,7 +48,7 @@ fn items_at<'a>(parent: &'a Node, prefix: &str, path: &str) -> Vec<(String, &'a 
     items.map(|(index, item)| (format!("{prefix}{path}[{index}]"), item)).collect()
 }
 
-/// Each comes with its path within the step.
+/// The step's script, arguments and variables' values, each with its path within the step.
 fn texts_for_the_task(step: &Node) -> Vec<(String, &Node)> {
     let mut texts = Vec::new();
     texts.extend(step.field("script").map(|script| ("script".into(), script)));
@@ -80,8 +80,8 @@ fn warning(script: &Node) -> Option<&'static str> {
     }
 }
 
-/// Folding joins lines with a space. So no line has been joined to a comment of one word, such as a `#!` line that is
-/// alone in its paragraph.
+/// Whether a comment may have swallowed a line. Folding joins lines with a space, so a comment of one word, such as a
+/// `#!` line that is alone in its paragraph, has not.
 fn has_comment_of_several_words(line: &str) -> bool {
     (line.starts_with('#') && line.contains(' ')) || line.contains(" # ")
 }

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 /// Roughly the memory that one value takes, without its text.
 const VALUE_BYTES: usize = 64;
-/// This bounds the search for a field's name in a path. It is longer than any label's name.
+/// Bounds the search for a field's name in a path. No label's name is this long.
 const MAX_NAME_CHARS: usize = 512;
 
 #[derive(Clone)]

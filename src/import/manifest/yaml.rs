@@ -146,7 +146,7 @@ impl TreeBuilder {
 /// As in kubectl, the later of two values wins, even if it comes from a merge.
 fn map_fields(keys_and_values: &[Node], warnings: &mut Vec<Problem>) -> Result<BTreeMap<String, Node>, Problem> {
     let mut fields = BTreeMap::new();
-    // Only keys that are written in this map are listed, since replacing a merged value is what merges are for.
+    // The lines of this map's own keys, for warnings. Merged keys are not listed, since they are meant to be replaced.
     let mut key_lines = BTreeMap::new();
     let (pairs, _) = keys_and_values.as_chunks();
     for [key, value] in pairs {

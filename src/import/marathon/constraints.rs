@@ -5,7 +5,6 @@ use crate::shared::settings::{NO_SPREADING, constraint};
 use gpujob_core::api::{Constraint, Operator};
 use gpujob_core::model::patterns::Patterns;
 
-/// What has become of one of Marathon's constraints.
 pub struct Converted {
     constraint: Option<Constraint>,
     /// Why there is no constraint, or how its meaning differs.

@@ -26,7 +26,7 @@ const STATE_FIELDS: [&str; 12] = [
     "taskStats", "tasksStats", "lastTaskFailure", "readinessCheckResults",
 ];
 
-/// What Marathon assumes for the fields that are not converted.
+/// Marathon's defaults for the fields that are not converted. A field with its default value gets no note.
 fn marathon_defaults() -> Value {
     json!({
         "acceptedResourceRoles": ["*"],

@@ -1,4 +1,4 @@
-//! What a Marathon app has as a service: its ports, its checks and its upgrade strategy.
+//! Converts a Marathon app's ports, checks and upgrade strategy for a GpuService.
 
 use std::collections::BTreeMap;
 
@@ -14,12 +14,12 @@ use gpujob_core::plan::variables;
 pub struct Ports(Vec<Port>);
 
 struct Port {
-    /// Its name in the manifest.
+    /// The port's name in the manifest.
     name: String,
     written_name: Option<String>,
-    /// The number by which the app knows it, as in `PORT_8080`.
+    /// The port's number in the app's variables, as in `PORT_8080`.
     known_number: Option<u16>,
-    /// The number by which clients know it.
+    /// The port's number for clients.
     service_port: Option<u16>,
 }
 
@@ -40,7 +40,7 @@ impl Ports {
             ports.push(Port::read(entry, index, is_mapped, &mut names)?);
         }
         if !is_mapped && !has_definitions {
-            // An app that says nothing of ports has one.
+            // Marathon gives one port to an app that declares none.
             for (index, number) in numbers.unwrap_or(vec![0]).into_iter().enumerate() {
                 let number = Some(number).filter(|number| *number > 0);
                 let name = format!("port{index}");
@@ -81,7 +81,7 @@ impl Ports {
     fn service_ports(&self) -> Option<BTreeMap<String, u16>> {
         let mut numbers = BTreeMap::new();
         for port in &self.0 {
-            // An app may have one number twice, for TCP and for UDP.
+            // A repeated number is left out. An app may have one number twice, for TCP and for UDP.
             if let Some(number) = port.service_port.filter(|number| numbers.values().all(|other| other != number)) {
                 numbers.insert(port.name.clone(), number);
             }
@@ -140,7 +140,7 @@ pub fn spec(app: &mut Fields, ports: &Ports, step: &mut Step) -> Result<GpuServi
     let max_unavailable = (count - healthy).max(0.0) as u32;
     let mut max_surge = (count * strategy.amount("maximumOverCapacity")?.unwrap_or(1.0)).floor() as u32;
     if max_unavailable == 0 {
-        // Marathon too starts one more when it may neither stop nor add any.
+        // At least one extra replica is allowed, as in Marathon, or no edit could be rolled out.
         max_surge = max_surge.max(1);
         if step.settings.resources.as_ref().is_some_and(|resources| resources.gpu.is_some()) {
             let note = "becomes maxUnavailable 0, so an edit waits until the GPUs for one more replica are free";
@@ -156,7 +156,7 @@ pub fn spec(app: &mut Fields, ports: &Ports, step: &mut Step) -> Result<GpuServi
     })
 }
 
-/// An entrypoint's variables also reach the executor, and so the `curl` of its checks.
+/// Leaves out the variables that an entrypoint may not have with an HTTP check. See `variables::check_for_curl`.
 fn drop_curl_variables(app: &Fields, step: &mut Step) {
     let has_http_check = step.readiness.iter().chain(&step.liveness).any(|check| check.http.is_some());
     let Some(env) = step.settings.env.as_mut().filter(|_| has_http_check && step.command.is_none()) else { return };
@@ -213,7 +213,8 @@ fn port_check(written: &Fields, protocol: Protocol, port: &Port, path: Option<St
     Check { tcp: Some(TcpCheck { port: port.name.clone() }), ..Check::default() }
 }
 
-/// In Marathon one failure takes a task out of a load balancer, and several in a row kill it.
+/// One health check becomes both readiness and liveness, since in Marathon one failure takes a task out of the load
+/// balancer, and several in a row kill the task.
 fn set_health_check(mut written: Fields, probe: Check, step: &mut Step) -> Result<(), FieldError> {
     let check = Check {
         initial_delay_seconds: Some(written.take("delaySeconds")?.unwrap_or(15)),

@@ -14,7 +14,7 @@ use gpujob_core::plan::{downloads, paths, variables};
 
 const STEP_NAME: &str = "main";
 const SECRET_KEY: &str = "value";
-/// This pattern finds a use of a variable that Marathon sets and a step lacks.
+/// Finds a use of a variable that Marathon sets and a step lacks.
 const LOST_VARIABLE: &str = r"\$\{?(MARATHON_\w+|MESOS_TASK_ID|HOST|PORT(?:S|\d*|_\w+))\b";
 
 /// The unit is Mesos's megabyte, which is a mebibyte.
@@ -63,9 +63,9 @@ impl<'a> Secrets<'a> {
 /// What Marathon would have set for a task.
 #[derive(Default)]
 pub struct GivenVariables {
-    /// The app's own variables win over these.
+    /// A variable of the same name in the app's `env` wins.
     pub env: Vec<EnvVar>,
-    /// Names, with values that only the shell of a `cmd` can work out.
+    /// Names with shell text as values. They can be set only in a `cmd`, whose shell expands the text.
     pub in_shell: Vec<(&'static str, String)>,
 }
 
@@ -104,13 +104,13 @@ pub fn step(
     Ok(Step { name: STEP_NAME.into(), command, args, settings, ..Step::default() })
 }
 
-/// The shell lines that set those of the variables that are not `known` yet.
+/// Returns shell lines that export the variables which are not in `known`, and adds their names to `known`.
 pub fn exports(variables: &[(&str, String)], known: &mut BTreeSet<String>) -> String {
     let unknown = variables.iter().filter(|(name, _)| known.insert((*name).into()));
     unknown.map(|(name, value)| format!("export {name}=\"{value}\"\n")).collect()
 }
 
-/// The step's fields of the same names. It never gets a `script`, since that would run under `bash -eo pipefail`.
+/// A step's `command` and `args`. `script` is never used, since that would run under `bash -eo pipefail`.
 struct CommandLine {
     command: Option<Vec<String>>,
     args: Option<Vec<String>>,

@@ -21,8 +21,8 @@ pub fn read(source: &mut Fields, key: &str) -> Result<Cron, FieldError> {
     let [minute, hour, day, month, weekday, year] = words[..] else {
         return Err(source.error(key, "must be five cron fields, as in \"30 2 * * *\""));
     };
-    // Both systems run on a day that matches both day fields. A GpuCronJob runs on a day that matches either, unless
-    // the weekday starts with a plus.
+    // The weekday gets a plus if both day fields are limited. Aurora and Metronome then run on days that match both,
+    // whereas without the plus a GpuCronJob runs on days that match either.
     let limits_both_day_fields = !is_wildcard(day) && !is_wildcard(weekday);
     let plus = if limits_both_day_fields { "+" } else { "" };
     let schedule = format!("{minute} {hour} {day} {month} {plus}{weekday}");

@@ -10,7 +10,7 @@ use crate::manifest::{Judge, is_label_key, is_label_value};
 use gpujob_core::api::{API_VERSION, Concurrency, FieldError, GpuJobSpec, GpuServiceSpec, Step};
 use gpujob_core::plan::policy::Policy;
 
-// The policy is unlimited because it is for the operator to allow users and paths. They get notes rather than errors.
+// The policy is unlimited, since only the operator knows which users and paths are allowed. Those get notes instead.
 thread_local!(static JUDGE: Judge = Judge::new(Policy::unlimited(), PLACEHOLDER_NAMESPACE));
 
 #[derive(Default)]
@@ -67,8 +67,8 @@ impl Draft {
         }
     }
 
-    /// Builds a GpuCronJob if there is a timing, and otherwise a GpuJob. The error says why a cluster would refuse it,
-    /// and continues the name of the job.
+    /// Builds a GpuCronJob if there is a timing, and otherwise a GpuJob. An error says why a cluster would refuse the
+    /// manifest, as the rest of a sentence about the job.
     pub fn manifest(&self, name: &str, timing: Option<Timing>) -> Result<Value, String> {
         let (kind, spec) = match timing {
             None => ("GpuJob", json!(self.spec)),
@@ -87,7 +87,6 @@ impl Draft {
         Ok(manifest)
     }
 
-    /// Builds a GpuService from `spec`, with `template` as its template.
     pub fn service_manifest(&self, name: &str, spec: &GpuServiceSpec, template: &Step) -> Result<Value, String> {
         let mut template = json!(template);
         if let Some(fields) = template.as_object_mut() {

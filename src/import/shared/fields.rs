@@ -117,7 +117,7 @@ impl Fields {
         self.remaining.retain(|key, value| !defaults.get(key).is_some_and(|default| is_default(value, default)));
     }
 
-    /// Takes out what the system's API adds to a definition, with one note for all of it.
+    /// Takes out the fields of run-time state that the system's API adds to a definition, with one note for all.
     pub fn skip_state(&mut self, keys: &[&str]) {
         let mut paths = Vec::new();
         for &key in keys {
@@ -161,7 +161,7 @@ impl Drop for Fields {
     }
 }
 
-/// Replaces control characters, so that the text is one line and holds no escape sequence for a terminal.
+/// Replaces control characters, so that the text is one line without escape sequences for a terminal.
 pub fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }

@@ -9,7 +9,7 @@ use gpujob_core::api::MAX_SERVICE_NAME;
 pub const PLACEHOLDER_NAMESPACE: &str = "default";
 const MAX_LABEL: usize = 63;
 
-/// The names of the objects so far. They have to be distinct, since all the jobs of one input go to one namespace.
+/// The names given so far. They must be distinct, since all the objects of one input go to one namespace.
 #[derive(Default)]
 pub struct ObjectNames {
     pub jobs: Names,
@@ -29,7 +29,7 @@ impl Names {
         self.assign_as(wanted, &label(wanted, MAX_LABEL), MAX_LABEL, source, key)
     }
 
-    /// A GpuService's name is shorter, and starts with a letter.
+    /// Like `assign`, for a GpuService, whose name is shorter and must start with a letter.
     pub fn assign_for_service(&mut self, wanted: &str, source: &Fields, key: &str) -> String {
         let mut first_choice = label(wanted, MAX_SERVICE_NAME);
         if first_choice.starts_with(|first: char| first.is_ascii_digit()) {
@@ -70,7 +70,7 @@ impl Names {
     }
 }
 
-/// For an input that has only one job.
+/// The DNS label for a job that is alone in its input, and so cannot clash.
 pub fn job_name(wanted: &str) -> String {
     label(wanted, MAX_LABEL)
 }

@@ -62,7 +62,7 @@ pub fn resources(source: &mut Fields, keys: ResourceKeys) -> Result<Resources, F
     })
 }
 
-/// Several instances become an array. For no instances this only writes the note, and the caller suspends the job.
+/// Several instances become an array. For 0 instances this only writes a note, and the caller must suspend the job.
 pub fn array(source: &Fields, key: &str, instances: u32) -> Option<Array> {
     if instances == 0 {
         source.note(key, "is 0, so the job is suspended");

@@ -19,7 +19,7 @@ pub struct Allocation {
     pub gpu_model: Option<String>,
 }
 
-/// How the tasks are spread. The first nodes have one more if they do not divide evenly.
+/// How the tasks are spread over the nodes. If they do not divide evenly, the first nodes get one more.
 #[derive(Clone, Copy)]
 struct Layout {
     nodes: u32,
@@ -40,7 +40,7 @@ impl Layout {
     }
 }
 
-/// Slurm writes the same number for three nodes as `2(x3)`.
+/// Slurm's notation for one value on several nodes: `2(x3)` is 2 on each of three.
 fn repeated(value: u32, nodes: u32) -> String {
     if nodes == 1 { value.to_string() } else { format!("{value}(x{nodes})") }
 }
@@ -176,7 +176,7 @@ fn read_cpus(directives: &mut Directives, layout: Layout, gpus: u32, variables: 
     cpus = cpus.max(directives.take_parsed("mincpus", positive, A_COUNT)?.unwrap_or(0));
     variables.set("SLURM_CPUS_ON_NODE", cpus);
     variables.set("SLURM_JOB_CPUS_PER_NODE", repeated(cpus, layout.nodes));
-    // A step's own default is meant for one process for each GPU.
+    // Each task gets its part of the CPUs. A step's default for this variable assumes one process for each GPU.
     if tasks > 1 {
         variables.set("OMP_NUM_THREADS", cpus / tasks);
     }

@@ -7,7 +7,8 @@ use super::values::{number, positive};
 use super::variables::Variables;
 use gpujob_core::api::{Array, MAX_INDEXES, MAX_PARALLELISM, MAX_VALUES, OnFailure};
 
-/// Values let `gpujob status` show each task's id. Past this many, evenly spaced ids are computed instead.
+/// Ids are listed as values, which `gpujob status` shows. Past this many, evenly spaced ids are computed from the
+/// index.
 const MAX_EVEN_VALUES: usize = 1000;
 
 struct Request {
@@ -47,7 +48,7 @@ pub fn read(directives: &mut Directives, directive: &Directive, variables: &mut 
     Ok(array)
 }
 
-/// The ids are in order, and there is at least one.
+/// Gives sorted ids, and at least one.
 fn parse(text: &str) -> Option<Request> {
     let (ranges, cap) = match text.split_once('%') {
         Some((ranges, cap)) => (ranges, Some(number(cap)?)),

@@ -1,4 +1,5 @@
-//! Names the commands and variables in a script that will not work as they did. It looks only at words, and parses no shell code.
+//! Notes the commands and variables in a script that will not work as under Slurm. It matches words, and parses no
+//! shell.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -12,16 +13,16 @@ const SLURM_COMMANDS: [&str; 10] =
 const MPI_LAUNCHERS: [&str; 3] = ["mpirun", "mpiexec", "ibrun"];
 const BEFORE_A_COMMAND: [&str; 9] = ["if", "then", "else", "do", "while", "until", "!", "time", "exec"];
 
-/// What a shell or a step sets, or what scripts only add to.
+/// Variables that need no note: a shell or a step sets them, or scripts only append to them.
 const USUAL_VARIABLES: &str = "BASH BASHPID BASH_REMATCH BASH_SOURCE CPATH CUDA_VISIBLE_DEVICES EUID HOME HOSTNAME IFS \
     LD_LIBRARY_PATH LINENO LOGNAME NF NR OLDPWD OMP_NUM_THREADS OPTARG OPTIND PATH PIPESTATUS PPID PWD PYTHONPATH RANDOM \
     REPLY SECONDS SHELL UID USER";
 const MAX_NAMED_VARIABLES: usize = 10;
-/// The groups are a dollar sign, a brace, a name in capitals, and the start of a default. Only the name is always there.
+/// Matches a name in capitals (group 3), with any `$` (1) and `{` (2) before it, and the start of any default (4).
 static VARIABLE: LazyLock<Option<Regex>> =
     LazyLock::new(|| Regex::new(r"(\$)?(\{)?\b([A-Z][A-Z0-9_]+)\b(:?[-=+])?").ok());
 
-/// It includes those that continue it.
+/// A line of the script, joined with its continuation lines.
 struct Line {
     number: usize,
     text: String,
@@ -56,7 +57,7 @@ pub fn uses_srun(script: &str) -> bool {
     lines(script).iter().any(|line| line.text.contains("srun"))
 }
 
-/// Each kind of trouble is named once, at its first line.
+/// Writes each distinct note once, at the first line that causes it.
 pub fn add_notes(directives: &mut Directives, script: &str, nodes: u32, tasks: u32) {
     let uses_srun = uses_srun(script);
     let mut noted = BTreeSet::new();
@@ -81,7 +82,7 @@ pub fn add_notes(directives: &mut Directives, script: &str, nodes: u32, tasks: u
     }
 }
 
-/// sbatch passes on all of its caller's variables, and a site sets some of its own.
+/// Notes the variables that the script reads and nothing sets. Under Slurm they came from the caller or the site.
 pub fn note_unset_variables(directives: &mut Directives, script: &str, is_set: impl Fn(&str) -> bool) {
     let Some(pattern) = &*VARIABLE else { return };
     let mut read = BTreeSet::new();

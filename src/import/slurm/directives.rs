@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 
 use super::option_table::{self, Takes};
 
-/// Where an option was written. Those of the command line come last, and so win.
+/// Where an option was written. Later places win, so the command line wins over the script.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Place {
     WholeScript,
@@ -36,13 +36,13 @@ impl Directive {
         format!("{}--{} {problem}", self.place, self.name)
     }
 
-    /// `expected` continues "must be".
+    /// `expected` completes the error "must be ...".
     pub fn parse<T>(&self, parse: impl Fn(&str) -> Option<T>, expected: &str) -> Result<T, String> {
         parse(&self.value).ok_or_else(|| self.error(format!("must be {expected}, not {:?}", excerpt(&self.value))))
     }
 }
 
-/// The options of a script. Whatever is not taken from here is named as not carried over.
+/// The options of a script. Each option that is never taken gets a note that it is not carried over.
 #[derive(Default)]
 pub struct Directives {
     by_name: BTreeMap<&'static str, Directive>,
@@ -164,7 +164,8 @@ impl Directives {
         self.take(name).map(|directive| directive.parse(parse, expected)).transpose()
     }
 
-    /// Takes options that exclude each other. One of the command line replaces those of the script.
+    /// Takes one of several options that exclude each other. An option on the command line replaces those in the
+    /// script.
     pub fn take_one_of(&mut self, names: &[&str]) -> Result<Option<Directive>, String> {
         let mut given: Vec<Directive> = names.iter().filter_map(|name| self.take(name)).collect();
         if given.iter().any(|directive| directive.place == Place::CommandLine) {
@@ -189,7 +190,7 @@ impl Directives {
         self.notes.push((place, text.to_string()));
     }
 
-    /// Returns the notes in the order of the script. `advice` says what to do instead of an option that is left.
+    /// Returns the notes in the order of the script. `advice` says what to do in place of an option that was not taken.
     pub fn into_notes(mut self, advice: impl Fn(&str) -> Option<&'static str>) -> Vec<String> {
         // Values are not shown, since one may be a password.
         for directive in std::mem::take(&mut self.by_name).into_values() {
@@ -207,7 +208,7 @@ pub fn excerpt(text: &str) -> String {
     format!("{text:.60}")
 }
 
-/// Unlike in a shell, a `#` starts a comment in the middle of a word too, and a backslash works within single quotes.
+/// Splits a line as sbatch does. Unlike in a shell, `#` starts a comment within a word, and `\` works in single quotes.
 fn split(line: &str, place: Place) -> Result<Vec<Word>, String> {
     let mut words = Vec::new();
     let mut text = String::new();
@@ -220,7 +221,7 @@ fn split(line: &str, place: Place) -> Result<Vec<Word>, String> {
             (_, Some(_)) => text.push(character),
             ('"' | '\'', None) => quote = Some(character),
             ('#', None) => break,
-            // Text that is copied from a web page often has no-break spaces, and this takes them for spaces.
+            // No-break spaces separate words too, since text that is copied from a web page often has them.
             _ if character.is_whitespace() => words.push(Word { text: std::mem::take(&mut text), place }),
             _ => text.push(character),
         }

@@ -7,7 +7,7 @@ use gpujob_core::api::quantity::Size;
 
 const DEFAULT_WORKSPACE_SIZE: &str = "10Gi";
 
-/// What the command line has chosen in place of the folder in which sbatch was called.
+/// The working folder that the flags choose, in place of the folder in which sbatch would be called.
 #[derive(Clone, Default)]
 pub enum Folder {
     #[default]

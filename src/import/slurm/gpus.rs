@@ -17,7 +17,7 @@ pub struct GpuRequest {
     pub directive: Directive,
 }
 
-/// Those for each node come first.
+/// Returns the requests for GPUs per node first.
 pub fn read(directives: &mut Directives) -> Result<Vec<GpuRequest>, String> {
     let mut requests = Vec::new();
     if let Some(directive) = directives.take("gres") {

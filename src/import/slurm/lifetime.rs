@@ -8,7 +8,7 @@ use gpujob_core::model::task::EXIT_TRY_AGAIN;
 
 const MAX_REQUEUES: u32 = 100;
 const DEFAULT_WARNING_SECONDS: u32 = 60;
-/// Those that `runtime/srun.sh` passes on, with their numbers on Linux.
+/// The signals that `runtime/srun.sh` passes on, with their numbers on Linux.
 #[rustfmt::skip]
 const SIGNALS: [(&str, u32); 9] = [
     ("HUP", 1), ("INT", 2), ("QUIT", 3), ("USR1", 10), ("USR2", 12), ("ALRM", 14), ("TERM", 15),
@@ -26,7 +26,7 @@ pub fn read_limit(directives: &mut Directives) -> Result<Option<u32>, String> {
     Ok(directives.take_parsed("time", limit_in_seconds, expected)?.filter(|seconds| *seconds > 0))
 }
 
-/// The runtime sends it. A step's `warning` knows only two signals, and chooses other processes than Slurm does.
+/// Leaves `--signal` to the runtime. A step's `warning` has only two signals, and reaches other processes than Slurm's.
 pub fn read_signal(
     directives: &mut Directives,
     limit: Option<u32>,
@@ -63,7 +63,7 @@ fn parse_signal(text: &str) -> Option<Signal> {
     if is_known { Some(Signal { name, is_for_shell: flags.contains('B'), seconds }) } else { None }
 }
 
-/// The script runs again only if it asks to. `onTimeout: Continue` would also repeat one that has given up.
+/// Retries only a script that asks to be requeued. `onTimeout: Continue` would also repeat a script that has given up.
 pub fn read_requeue(directives: &mut Directives, variables: &mut Variables) -> Option<Retries> {
     let allowed_at: Option<Place> = directives.take("requeue").map(|directive| directive.place);
     if let Some(refusal) = directives.take("no-requeue").filter(|refusal| Some(refusal.place) >= allowed_at) {

@@ -40,7 +40,7 @@ const COMMANDS: [(&str, &str); 4] = [
     ("slurm-tasks", include_str!("runtime/slurm-tasks.sh")),
     ("srun", include_str!("runtime/srun.sh")),
 ];
-/// With the runtime, a longer script would not fit in a launch.
+/// A longer script would not fit in a launch together with the runtime.
 const MAX_SCRIPT_BYTES: usize = 64 << 10;
 
 /// What a call of sbatch would be given.
@@ -49,7 +49,7 @@ pub struct Submission {
     pub script: String,
     /// `None` for standard input.
     pub file_name: Option<String>,
-    /// Each is read as one more `#SBATCH` line.
+    /// The options of `--sbatch`. Each is read as one more `#SBATCH` line.
     pub options: Vec<String>,
     pub arguments: Vec<String>,
     pub folder: Folder,
@@ -91,7 +91,7 @@ pub fn convert(submission: &Submission) -> Result<(Value, Vec<String>), String> 
     if !script.starts_with("#!") {
         script.insert_str(0, "#!/usr/bin/env bash\n");
     }
-    // Jobs with `--chdir` share a folder. Each script has a path of its own there, so that no job runs another's.
+    // The script's path has its digest, so that jobs which share a folder by `--chdir` never run each other's script.
     let script_path = format!(".slurm/{:.16x}/script", Sha256::digest(&script));
     let batch = BATCH.replace(SCRIPT_PATH, &script_path);
     let settings = StepSettings {
@@ -137,7 +137,7 @@ fn read_name(directives: &mut Directives, submission: &Submission, variables: &m
     name
 }
 
-/// A job that was meant to wait for something must not start before it.
+/// Reads the options on when the job starts. A job that should wait for something is suspended, lest it start early.
 fn read_start(directives: &mut Directives, draft: &mut Draft) -> Result<(), String> {
     if directives.take("hold").is_some() {
         draft.spec.suspend = Some(true);

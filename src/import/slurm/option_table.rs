@@ -5,7 +5,7 @@ use gpujob_core::model::spelling;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Takes {
     Nothing,
-    /// It is the next word, if none is attached.
+    /// The value is attached, or else is the next word.
     Value,
     AttachedValueIfAny,
 }
@@ -51,7 +51,8 @@ pub fn find_short(letter: char) -> Option<&'static str> {
     SHORT_NAMES.iter().find(|(short, _)| *short == letter).map(|(_, name)| *name)
 }
 
-/// Any start of a name will do if only one option has it. `None` is for a name unlike any, which a site's plugin may add.
+/// Accepts any prefix that only one option has. Gives `None` for a name unlike any option, which a site's plugin may
+/// add.
 pub fn find_long(written: &str) -> Result<Option<&'static str>, String> {
     let mut matches: Vec<&str> = all_names().filter(|name| name.starts_with(written)).collect();
     if matches.contains(&written) {

@@ -40,13 +40,14 @@ pub fn read(directives: &mut Directives) -> Result<Placement, String> {
     Ok(placement)
 }
 
-/// A node needs one feature of each list.
+/// Parses `--constraint` into lists of features. A node needs one feature of each list.
 fn clauses(expression: &str) -> Option<Vec<Vec<String>>> {
     let parts: Vec<&str> = expression.split(['&', ',']).collect();
     let mut clauses = Vec::new();
     for part in &parts {
         let enclosed = part.strip_prefix('(').and_then(|rest| rest.strip_suffix(')'));
-        // Slurm reads a mix without parentheses from left to right, which gives no such lists.
+        // A mix of `&` and `|` without parentheses is refused. Slurm reads it from left to right, which gives no such
+        // lists.
         if enclosed.is_none() && part.contains('|') && parts.len() > 1 {
             return None;
         }

@@ -1,4 +1,4 @@
-//! The forms in which sbatch takes numbers, times, sizes and lists of hosts. `None` means that the text is not one.
+//! Parses sbatch's numbers, times, sizes and lists of hosts. Each function gives `None` for malformed text.
 
 /// A constraint has at most this many values.
 const MAX_HOSTS: usize = 256;
@@ -65,7 +65,7 @@ pub fn hosts(text: &str) -> Option<Vec<String>> {
 }
 
 fn expand(pattern: &str) -> Option<Vec<String>> {
-    // A name with a slash is that of a file.
+    // A name with a slash is refused, since Slurm takes it for a file of host names.
     if pattern.len() > 4096 || pattern.contains('/') {
         return None;
     }

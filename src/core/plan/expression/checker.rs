@@ -13,9 +13,9 @@ use crate::api::MAX_INDEXES;
 use crate::model::outputs::MAX_OUTPUT_BYTES;
 use crate::model::spelling;
 
-/// What any value takes besides its text.
+/// The memory that a value takes besides its text.
 const VALUE_BYTES: u64 = 32;
-/// No phase or reason is longer.
+/// The longest that a phase or a reason can be.
 const REASON_BYTES: usize = 32;
 /// Every index of the largest array, each on a line.
 const INDEXES_BYTES: usize = MAX_INDEXES as usize * 6;
@@ -24,7 +24,7 @@ const NUMBER_TEXT_BYTES: u64 = 330;
 /// Any operation takes about as long as copying this many bytes.
 const OPERATION_COST: u64 = 100;
 const FINAL_PHASES: [&str; 3] = ["Succeeded", "Failed", "Skipped"];
-/// Checking and evaluating both recurse.
+/// Bounds the stack, since checking and evaluating both recurse.
 const MAX_DEPTH: usize = 40;
 
 /// Upper bounds on a value.
@@ -47,7 +47,7 @@ pub struct Checker<'a> {
     pub references: BTreeSet<Reference>,
     /// The bytes that an evaluation may copy or compare.
     pub cost: u64,
-    /// It asks whether a step's phase is `Failed`.
+    /// The expression tests whether a step's phase is `Failed`.
     pub looks_for_failure: bool,
     /// The variables of the loop that is being checked.
     loop_variables: BTreeMap<String, Estimate>,
@@ -66,7 +66,6 @@ impl<'a> Checker<'a> {
         }
     }
 
-    /// The error continues the name of the field.
     pub fn check(&mut self, node: &mut IdedExpr) -> Result<Estimate, String> {
         self.depth += 1;
         if self.depth > MAX_DEPTH {
@@ -95,7 +94,7 @@ impl<'a> Checker<'a> {
             } else {
                 node.expr = Expr::Ident(reference.variable());
             }
-            // The indexes are written out from their ranges for each evaluation.
+            // `completedIndexes` costs extra, since each evaluation expands its ranges.
             if matches!(reference, Reference::Step { fact: Fact::CompletedIndexes, .. }) {
                 self.cost = self.cost.saturating_add(u64::from(MAX_INDEXES) * OPERATION_COST);
             }
@@ -181,7 +180,7 @@ impl<'a> Checker<'a> {
         Ok(Estimate { items: if kind == Type::Text { 0 } else { items }, kind, bytes })
     }
 
-    /// A misspelt phase would skip its step without a word.
+    /// Refuses a comparison with a misspelt phase, which would silently skip the step.
     fn check_comparison_of_phase(&mut self, call: &CallExpr) -> Result<(), String> {
         let is_phase = |operand: &IdedExpr| matches!(path_of(&operand.expr).as_deref(), Some(["steps", _, "phase"]));
         if ![operators::EQUALS, operators::NOT_EQUALS].contains(&call.func_name.as_str())
@@ -203,7 +202,7 @@ impl<'a> Checker<'a> {
         Ok(())
     }
 
-    /// The parser turns `all`, `exists`, `exists_one`, `map` and `filter` into this.
+    /// The parser turns `all`, `exists`, `exists_one`, `map` and `filter` into a comprehension.
     fn check_loop(&mut self, comprehension: &mut ComprehensionExpr) -> Result<Estimate, String> {
         if !self.loop_variables.is_empty() {
             return Err("costs too much: it has a loop within a loop; work the value out in a step".into());
@@ -213,7 +212,8 @@ impl<'a> Checker<'a> {
             return Err(format!("loops over {}, which is no list; make one with split(...)", list.kind));
         };
         let start = self.check(&mut comprehension.accu_init)?;
-        // No operation costs more than in proportion to its operands, so the average item stands for them all.
+        // The loop is costed with an item of average size. That is a bound, since no cost grows faster than its
+        // operands.
         let item = Estimate { kind: *item, bytes: list.bytes.div_ceil(list.items.max(1)), items: 0 };
         self.loop_variables.insert(comprehension.iter_var.clone(), item);
         self.loop_variables.insert(comprehension.accu_var.clone(), start);

@@ -20,13 +20,12 @@ pub struct Expression {
     pub kind: Type,
     pub references: BTreeSet<Reference>,
     pub cost: u64,
-    /// It asks whether a step's phase is `Failed`.
+    /// The expression tests whether a step's phase is `Failed`.
     pub looks_for_failure: bool,
     tree: IdedExpr,
     parameters: Arc<BTreeMap<String, String>>,
 }
 
-/// Every error continues the name of the expression's field.
 impl Expression {
     pub fn new(text: &str, parameters: &Arc<BTreeMap<String, String>>) -> Result<Self, String> {
         let mut tree = parse(text)?;
@@ -36,7 +35,7 @@ impl Expression {
         Ok(Self { text: text.into(), kind, references, cost, looks_for_failure, tree, parameters: parameters.clone() })
     }
 
-    /// Whether its value is known before any step has run.
+    /// Whether the value is known before any step has run.
     pub fn is_constant(&self) -> bool {
         self.references.iter().all(|reference| matches!(reference, Reference::Parameter(_)))
     }
@@ -85,7 +84,7 @@ impl Expression {
     fn explain(&self, error: ExecutionError, steps: &[StepStatus]) -> String {
         let problem = match error {
             ExecutionError::UndeclaredReference(name) => {
-                // `has` takes no brackets at the end.
+                // The advice writes the last name in backquotes, since `has` does not accept a final `["name"]`.
                 let tested = match name.strip_suffix("\"]").and_then(|rest| rest.rsplit_once("[\"")) {
                     Some((outputs, output)) => format!("{outputs}.`{output}`"),
                     None => name.to_string(),
@@ -104,7 +103,7 @@ impl Expression {
         format!("cannot be worked out: {problem}{}", self.describe_values(steps))
     }
 
-    /// Continues a message with the start of each value that the expression names.
+    /// Text to append to a message, with the start of each value that the expression names.
     pub fn describe_values(&self, steps: &[StepStatus]) -> String {
         let mut description = String::new();
         for reference in &self.references {

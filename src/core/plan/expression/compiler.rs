@@ -14,9 +14,9 @@ use crate::plan::json_hash::json_hash;
 use crate::plan::variables;
 
 const MAX_PARAMETER_BYTES: usize = 64 << 10;
-/// Parsing is slow, and the controller does it on the thread that serves every job.
+/// Limits a job's distinct expressions, since parsing is slow and runs on the thread that serves every job.
 const MAX_TEXT_BYTES: usize = 16 << 10;
-/// This is room for two loops over the lines of an output, and for plain uses of outputs in every step.
+/// Enough for two loops over the lines of an output, and for plain uses of outputs in every step.
 const MAX_COST: u64 = 250_000_000;
 
 pub struct Compiler<'a> {
@@ -56,7 +56,7 @@ impl<'a> Compiler<'a> {
         })
     }
 
-    /// Compiles an expression of the step at `position`. The error continues the name of the field.
+    /// Compiles an expression of the step at `position`.
     pub fn compile(&mut self, text: &'a str, position: usize) -> Result<Arc<Expression>, String> {
         let expression = self.compile_once(text)?;
         for reference in &expression.references {
@@ -108,7 +108,7 @@ impl<'a> Compiler<'a> {
         Ok(expression)
     }
 
-    /// CEL reads `steps.pick-best` as a subtraction, and its own error would be about that.
+    /// Advises brackets for a name such as `steps.pick-best`, which CEL would report as a bad subtraction.
     fn advice_on_brackets(&self, text: &str) -> Option<String> {
         let steps = self.steps.iter().map(|step| ("steps", &step.name));
         let outputs = self.steps.iter().flat_map(|step| step.outputs.iter().flatten()).map(|name| ("outputs", name));

@@ -8,7 +8,7 @@ use cel::{Context, Env, Value, extensions};
 
 use crate::model::spelling;
 
-/// These are written `int(x)`, and those `x.trim()`. `size` is both.
+/// Functions are called as `int(x)`, and methods as `x.trim()`. `size` is both.
 const FUNCTIONS: [&str; 4] = ["double", "int", "size", "string"];
 const METHODS: [&str; 8] = ["contains", "endsWith", "join", "lowerAscii", "size", "split", "startsWith", "trim"];
 const COMPARISONS: [&str; 6] = [
@@ -22,7 +22,7 @@ const COMPARISONS: [&str; 6] = [
 
 static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut environment = Env::stdlib();
-    // It fails only if a name is taken, and the tests call each function.
+    // The error is ignored. It comes only if a name is taken, and the tests, which call each function, would show that.
     environment.add_extension(extensions::strings).ok();
     Arc::new(environment)
 });
@@ -71,7 +71,6 @@ impl fmt::Display for Type {
     }
 }
 
-/// The error continues the name of the field.
 pub fn check_name(name: &str, is_method: bool) -> Result<(), String> {
     let is_operator = !name.starts_with(|first: char| first.is_ascii_alphabetic());
     let known: &[&str] = if is_method { &METHODS } else { &FUNCTIONS };
@@ -88,9 +87,9 @@ pub fn check_name(name: &str, is_method: bool) -> Result<(), String> {
     Err(format!("calls {name}, which is no such function; {fix}"))
 }
 
-/// `operands` start with what a method is called on. The error continues the name of the field.
+/// The type of a call's result. For a method, the first operand is the receiver.
 ///
-/// The library itself checks nothing before it runs, and would find `"true" == true` false without a word.
+/// Mismatched types are refused, since `cel` would silently evaluate `"true" == true` to false.
 pub fn result_type(name: &str, operands: &[&Type]) -> Result<Type, String> {
     use Type::{Bool, Double, Int, List, Text};
     let result = match (name, operands) {
@@ -145,7 +144,7 @@ pub fn context() -> Context<'static, 'static> {
     Context::with_env(ENVIRONMENT.clone())
 }
 
-/// A value as a variable holds it. The checker lets no other kind of value come here.
+/// A value as the text of an environment variable. The checker lets no other type get here.
 pub fn text_of(value: &Value) -> String {
     match value {
         Value::String(text) => text.to_string(),

@@ -24,7 +24,7 @@ pub enum Fact {
 }
 
 impl Reference {
-    /// `path` is the names in `steps.a.outputs.b`. The error continues the name of the field.
+    /// `path` is the names in a path such as `steps.a.outputs.b`.
     pub fn parse(path: &[&str]) -> Result<Self, String> {
         let of_step = |step: &str, fact| Ok(Self::Step { step: step.into(), fact });
         let fix = match *path {
@@ -46,12 +46,12 @@ impl Reference {
         Err(format!("uses {}, which is no value; {fix}", path.join(".")))
     }
 
-    /// The name under which the evaluator is given the value. No name in an expression can be the same.
+    /// The evaluator's variable for the value. It contains a dot or a bracket, so it cannot clash with a user's name.
     pub fn variable(&self) -> String {
         self.to_string()
     }
 
-    /// The same, for whether there is a value.
+    /// The evaluator's variable for whether the value exists.
     pub fn presence_variable(&self) -> String {
         format!("has({self})")
     }

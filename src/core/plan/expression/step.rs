@@ -9,7 +9,7 @@ use super::functions::Type;
 use crate::api::{FieldError, InField, MAX_VALUES, Step, StepStatus, When};
 use crate::plan::variables;
 
-/// This is a little more than a launch can carry, and ends the work early.
+/// Stops the evaluation early. A launch cannot carry this much in variables anyway.
 const MAX_INPUT_BYTES: usize = 64 << 10;
 
 #[derive(Debug, Default)]
@@ -27,7 +27,7 @@ pub struct ExpressionDigests {
     pub values_from: Option<String>,
 }
 
-/// The path of each error is the field's within its step.
+/// Each error's path is relative to the step.
 impl StepExpressions {
     pub fn new<'a>(step: &'a Step, position: usize, compiler: &mut Compiler<'a>) -> Result<Self, FieldError> {
         let mut expressions = Self::default();
@@ -81,15 +81,15 @@ impl StepExpressions {
         self.inputs.keys()
     }
 
-    /// Evaluates what uses only parameters, so that its errors show at once. An array's values are then returned, and
-    /// count as if they were written out.
+    /// Evaluates the expressions that use only parameters, so that their errors show at once. If `valuesFrom` is one of
+    /// them, its values are returned and from then on count as if written in `array.values`.
     pub fn evaluate_constants(&mut self) -> Result<Option<Vec<String>>, FieldError> {
         let is_known_to_run = match &self.condition {
             Some(condition) if condition.is_constant() => self.unmet_condition(&[])?.is_none(),
             Some(_) => false,
             None => true,
         };
-        // The condition may be there to keep the step from a value that it cannot use.
+        // Inputs are evaluated only if the step is sure to run, since its `if` may guard against an unusable value.
         if is_known_to_run {
             evaluate_inputs(self.inputs.iter().filter(|(_, input)| input.is_constant()), &[])?;
         }
@@ -105,11 +105,11 @@ impl StepExpressions {
         Ok(values)
     }
 
-    /// Says that the step's `if` is false, and for which values. Gives `None` if it is true.
+    /// A message that the step's `if` is false, with the values that it used. `None` if the step may run.
     pub fn unmet_condition(&self, steps: &[StepStatus]) -> Result<Option<String>, FieldError> {
         let Some(condition) = &self.condition else { return Ok(None) };
-        let holds = condition.truth(steps).in_field("if")?;
-        Ok(if holds {
+        let is_true = condition.truth(steps).in_field("if")?;
+        Ok(if is_true {
             None
         } else {
             Some(format!("{} is false{}", condition.text.trim(), condition.describe_values(steps)))

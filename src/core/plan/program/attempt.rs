@@ -4,7 +4,6 @@ use crate::model::amounts::Amounts;
 use crate::model::check::Checks;
 use crate::model::ids::{JobRef, JobUid};
 
-/// The facts of one launch.
 #[derive(Clone, Debug, Default)]
 pub struct Attempt {
     pub job: JobRef,
@@ -24,11 +23,11 @@ pub struct Attempt {
 pub struct Task {
     /// The run's folder in the workspace, as `status.workspace.path` has it.
     pub run_path: Option<String>,
-    /// The name of the folder that the run's folder has links to, as `status.workspace.lenderFolder` has it.
+    /// The borrowed folder that the run's folder has links to, as `status.workspace.lenderFolder` has it.
     pub lender_folder: Option<String>,
-    /// The lender's folder may hold this job's results, which an upload or a download must not hide.
+    /// The borrowed folder may contain this job's own results, which an upload or a download must not hide.
     pub began_in_lender_folder: bool,
-    /// Tells the task's script from that of another job, in a workspace that is not the job's own.
+    /// The job's UID, if the workspace is borrowed. It keeps the script's file name distinct from other jobs'.
     pub borrower: Option<JobUid>,
     /// The task's index in an array, or its rank in a gang.
     pub index: Option<u32>,

@@ -8,7 +8,7 @@ use crate::model::program::Image;
 use crate::plan::references::Inputs;
 use crate::plan::step::StepPlan;
 
-/// Docker knows that these names mean Docker Hub, but Mesos would take them for the registry's address.
+/// These names are replaced by Docker Hub's real address, since Mesos would take them for the registry's host.
 const DOCKER_HUB_NAMES: [&str; 2] = ["docker.io", "index.docker.io"];
 const DOCKER_HUB_REGISTRY: &str = "registry-1.docker.io";
 /// Where the `gpu/nvidia` isolator mounts the agent's driver.
@@ -74,8 +74,8 @@ fn with_auth(config: &[u8]) -> Vec<u8> {
     parsed.to_string().into_bytes()
 }
 
-/// Adds the GPU driver's folders to the value that a job gives `PATH` or `LD_LIBRARY_PATH`, since in an image the
-/// driver is found only through those. Its libraries go first, ahead of the image's `compat` folder.
+/// Adds the GPU driver's folders to a job's own `PATH` or `LD_LIBRARY_PATH`, since programs in an image find the driver
+/// only through those. The driver's libraries go first, ahead of the image's `compat` folder.
 pub fn with_driver(name: &str, value: &str) -> String {
     let lists_driver_programs = || value.split(':').any(|folder| folder.trim_end_matches('/') == DRIVER_PROGRAMS);
     let mut parts = match name {

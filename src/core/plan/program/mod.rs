@@ -57,7 +57,7 @@ fn build_for_task(step: &StepPlan, mut inputs: Inputs, attempt: &Attempt) -> Pro
     let mut environment = payload.environment;
     environment.extend(gpujob_variables(step, attempt));
     for (name, value) in &attempt.variables {
-        // CUDA_DEVICE_ORDER is the only one of these that a job may set too, and the job's value wins.
+        // The job's own value wins. CUDA_DEVICE_ORDER is the only one of these names that a job may set.
         if !inputs.environment.contains_key(name) {
             environment.push((name.clone(), value.clone()));
         }
@@ -110,10 +110,10 @@ fn standard_setup(step: &StepPlan, attempt: &Attempt) -> Wrapper {
         );
         wrapper.add("shm", &[&size.to_string(), &complaint]);
     }
-    // An image may not know the user's name, so the wrapper is told it. Without an image the wrapper looks the name up,
-    // since the agent may not have switched to the step's user.
+    // The wrapper is told the user's name only with an image, which may not know that user. Otherwise the wrapper looks
+    // the name up, since the agent may not have switched to the step's user.
     let user = if step.image.is_some() { step.user.as_str() } else { "" };
-    // Most programs start one process for each GPU, and each process has a pool of threads.
+    // The default size of thread pools is the CPUs per GPU, since most programs start one process for each GPU.
     let cpus_per_gpu = attempt.given[ResourceKind::Cpu] / attempt.given[ResourceKind::Gpu].max(1000);
     let threads = cpus_per_gpu.max(1);
     wrapper.add("defaults", &[user, &threads.to_string()]);

@@ -9,7 +9,7 @@ use crate::plan::references::Inputs;
 use crate::plan::step::StepPlan;
 
 pub struct Payload {
-    /// The instructions that set the step up. An entrypoint runs without the wrapper, so it has none.
+    /// The instructions that set the step up. Empty for an entrypoint, which runs without the wrapper.
     pub wrapper: Wrapper,
     pub argv: Vec<String>,
     pub environment: Vec<(String, String)>,
@@ -83,8 +83,8 @@ fn add_script(wrapper: &mut Wrapper, step_name: &str, task: &Task, script: &str)
     argv
 }
 
-/// Returns the task's environment. The executor inherits that and may be root, so each variable travels under a
-/// numbered name, and the wrapper exports it under its real one.
+/// Returns the task's environment, in which each variable has a numbered name. The wrapper exports the real names. This
+/// keeps the job's variables from the Mesos executor, which inherits the environment and may be root.
 fn export_variables(wrapper: &mut Wrapper, inputs: &Inputs) -> Vec<(String, String)> {
     let mut environment = Vec::new();
     for (number, (name, value)) in inputs.environment.iter().enumerate() {

@@ -38,8 +38,8 @@ pub fn clean_file<'a>(name: &str, content: &'a [u8]) -> Cow<'a, [u8]> {
     with_env_split(clean(text)).into_bytes().into()
 }
 
-/// Turns `#!/usr/bin/env python3 -u` into `#!/usr/bin/env -S python3 -u`. It is the kernel that reads the `#!` line of
-/// a file, and it passes the words as one argument, so env has to be told to split them.
+/// Turns `#!/usr/bin/env python3 -u` into `#!/usr/bin/env -S python3 -u`. The kernel passes the words of a file's `#!`
+/// line as one argument, and `-S` makes env split them.
 fn with_env_split(script: String) -> String {
     if let Some([program, arguments @ ..]) = interpreter(&script).as_deref()
         && is_env(program)

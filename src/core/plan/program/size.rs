@@ -14,16 +14,16 @@ use crate::plan::step::{Membership, StepPlan};
 const ARGUMENT_LIMIT: usize = 128 * 1024;
 /// This much is kept free for the variables that Mesos and the controller add.
 const HOST_MARGIN: usize = 8 * 1024;
-/// With an image, the reserve also has to hold the image's variables and mounts.
+/// With an image, the margin must also cover the image's variables and mounts.
 const IMAGE_MARGIN: usize = 20 * 1024;
-/// This much of the wrapper's source counts against the step, and the rest comes out of the reserve. The number must
-/// never grow, or a job that has fitted so far would be refused.
+/// This much of the wrapper's source counts against the step, and the margin covers the rest. The number must never
+/// grow, or a job that fits today would be refused.
 const WRAPPER_SHARE: usize = 940;
 /// The bytes of JSON around one argument, one variable and one download.
 const ARGUMENT_OVERHEAD: usize = 3;
 const VARIABLE_OVERHEAD: usize = 38;
 const DOWNLOAD_OVERHEAD: usize = 80;
-/// An upload takes a signed URL, which can hold a session token, and the wrapper's code for unpacking it.
+/// An upload's signed URL, which can include a session token, and the wrapper's code for unpacking.
 const UPLOAD_BYTES: usize = 4096;
 /// The wrapper's code for the folder of outputs.
 const OUTPUTS_BYTES: usize = 128;
@@ -35,7 +35,7 @@ const WARNING_BYTES: usize = 1024;
 pub(super) const PLACING_BYTES: usize = 3328;
 /// The wrapper's code for the links to another job's workspace.
 pub(super) const BORROWING_BYTES: usize = 2048;
-/// A borrowed workspace can be under the longest `sharedPath`.
+/// Room for a borrowed workspace's path, which is not known yet and may be under the longest `sharedPath`.
 const BORROWED_PATH_BYTES: usize = 1200;
 const HOST_NAME_BYTES: usize = 64;
 const PORT_BYTES: usize = 7;
@@ -43,7 +43,7 @@ const PORT_BYTES: usize = 7;
 const NAMED_VARIABLE_BYTES: usize = 128;
 const ENVIRONMENT_COPIES: usize = 2;
 
-/// The error continues the name of the step.
+/// An error is the rest of a sentence about the step.
 pub fn check_size(step: &StepPlan, inputs: &Inputs) -> Result<(), String> {
     if step.gang().is_none() {
         return check_size_of_task(step, inputs);

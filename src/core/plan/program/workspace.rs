@@ -14,8 +14,7 @@ fn shared_folder(run_path: &str) -> Option<&str> {
     run_path.rsplit_once('/').map(|(folder, _)| folder)
 }
 
-/// The program of the task that prepares the workspace for a step. It runs outside the step's image, and consists of
-/// the wrapper alone.
+/// The program of the task that prepares the workspace for a step: only the wrapper, outside the step's image.
 pub fn prepare_workspace(step: &StepPlan, downloads: &[Fetch], upload: Option<&UploadUris>, task: &Task) -> Program {
     let mut wrapper = Wrapper::default();
     let has_image = false;
@@ -53,7 +52,7 @@ pub fn enter_workspace(wrapper: &mut Wrapper, task: &Task, has_image: bool) {
     }
 }
 
-/// Adds the instructions that put the upload in place of the last one. See `placing.sh`.
+/// Adds the instructions that replace the previous upload's files with the new upload's. See `placing.sh`.
 fn place_upload(wrapper: &mut Wrapper, task: &Task, earlier: &EarlierUpload) {
     begin_placing(wrapper, task, "upload");
     if matches!(earlier, EarlierUpload::At(_)) {
@@ -73,7 +72,8 @@ pub fn place_downloads(wrapper: &mut Wrapper, task: &Task) {
     place(wrapper, task);
 }
 
-/// The links come before the last upload's files are deleted. Otherwise older versions would take those files' places.
+/// Links to the lender's files are made before the previous upload's files are deleted. Otherwise links to the lender's
+/// older versions would take the deleted files' places.
 fn begin_placing(wrapper: &mut Wrapper, task: &Task, kind: &str) {
     wrapper.add("record", &[kind]);
     if task.began_in_lender_folder {

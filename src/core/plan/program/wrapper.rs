@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 
 const SOURCE: &str = include_str!("wrapper.sh");
-/// Functions that come before the source in a task that uses the instruction.
+/// Each instruction here needs a file of shell functions, which is put before `SOURCE` when the instruction is used.
 const LIBRARIES: [(&str, &str); 2] = [("place", include_str!("placing.sh")), ("lender", include_str!("borrowing.sh"))];
 /// In the source, each instruction is a branch of a `case`. It starts with the instruction's name at this indentation,
 /// and ends with the line `BRANCH_END`.
@@ -16,7 +16,7 @@ const BRANCH_END: &str = "      ;;";
 pub struct Wrapper {
     /// The step's working directory, if that is a workspace.
     pub workspace: String,
-    /// The file in the working directory that holds the step's script.
+    /// The file in the working directory with the step's script.
     pub script_file: String,
     /// The name of each instruction, followed by its arguments.
     instructions: Vec<String>,
@@ -51,7 +51,7 @@ impl Wrapper {
         self.script_file = later.script_file;
     }
 
-    /// The instructions and their arguments so far. All that comes from the job is in them.
+    /// The instructions and their arguments so far. All text from the job is in these, and none in the source.
     pub fn instructions(&self) -> &[String] {
         &self.instructions
     }
@@ -64,7 +64,7 @@ impl Wrapper {
     }
 }
 
-/// The number of bytes after escaping, without the quotes around the text.
+/// The size of the text in the JSON that Mesos writes, after escaping and without the quotes.
 pub fn json_size(text: &str) -> usize {
     let escaped_size = |byte| match byte {
         b'"' | b'\\' | b'/' | b'\n' | b'\r' | b'\t' => 2,
@@ -127,12 +127,12 @@ mod tests {
         }
     }
 
-    /// A larger wrapper would use up the room that is reserved for the variables that Mesos and the agent add.
+    /// A larger wrapper would use up the margin for the variables that Mesos and the agent add.
     #[test]
     fn the_wrapper_stays_small() {
         let size = |used: BTreeSet<&str>| json_size(&compact_source(&used));
         let least = size(["defaults", "run"].into());
-        // A step that uses one of these has room set aside for it.
+        // `size.rs` counts these instructions separately.
         let set_aside = ["unpack", "outputs", "heartbeat", "warning", "record", "place"];
         let only_in_preparation = ["adopt", "keptnone", "clear"];
         let borrowing = ["lender", "unlink", "unlinkall", "linkall"];
