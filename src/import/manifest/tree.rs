@@ -32,33 +32,16 @@ pub enum Content {
     Map(Rc<BTreeMap<String, Node>>),
 }
 
-impl Content {
-    fn children(&self) -> Vec<&Node> {
-        match self {
-            Self::Scalar(_) => Vec::new(),
-            Self::List(items) => items.iter().collect(),
-            Self::Map(fields) => fields.values().collect(),
-        }
-    }
-
-    /// The length of a scalar's text, or of a map's keys.
-    fn text_bytes(&self) -> usize {
-        match self {
-            Self::Scalar(value) => value.as_str().map_or(0, str::len),
-            Self::List(_) => 0,
-            Self::Map(fields) => fields.keys().map(String::len).sum(),
-        }
-    }
-}
-
 impl Node {
     pub fn new(line: usize, content: Content) -> Self {
-        let mut depth = 0;
-        let mut expanded_bytes = VALUE_BYTES + content.text_bytes();
-        for child in content.children() {
-            depth = depth.max(child.depth + 1);
-            expanded_bytes = expanded_bytes.saturating_add(child.expanded_bytes);
-        }
+        let (children, text_bytes): (Vec<&Self>, usize) = match &content {
+            Content::Scalar(value) => (Vec::new(), value.as_str().map_or(0, str::len)),
+            Content::List(items) => (items.iter().collect(), 0),
+            Content::Map(fields) => (fields.values().collect(), fields.keys().map(String::len).sum()),
+        };
+        let depth = children.iter().map(|child| child.depth + 1).max().unwrap_or(0);
+        let expanded_bytes =
+            children.iter().map(|child| child.expanded_bytes).fold(VALUE_BYTES + text_bytes, usize::saturating_add);
         Self { line, content, depth, expanded_bytes, is_folded: false }
     }
 
