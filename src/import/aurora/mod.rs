@@ -84,15 +84,24 @@ pub fn convert(mut job: Fields, options: Options, names: &mut ObjectNames) -> Re
     }
     let cmdlines: Vec<&str> = processes.iter().map(|process| process.cmdline.as_str()).collect();
     let ports = if options.service { Ports::read(&mut job, &cmdlines)? } else { Ports::default() };
+    let has_profile = cmdlines.iter().any(|cmdline| cmdline.contains(THERMOS_PROFILE));
+    let context = CommandContext {
+        bindings: &key.bindings,
+        ports: &ports,
+        is_service,
+        is_array: false,
+        has_workspace: false,
+        has_profile,
+    };
     let manifest = if is_service {
-        let template = template(&mut job, task, processes, &key, &ports)?;
+        let template = template(&mut job, task, processes, &key.role, context)?;
         job.skip_defaults(
             &json!({"priority": 0, "cron_schedule": "", "partition_policy": {"reschedule": true, "delay_secs": 0}}),
         );
         draft.service_manifest(&name, &service::spec(&mut job)?, &template)
     } else {
         let processes = order::sort(processes, &mut task, options.parallel)?;
-        draft.spec = spec(&mut job, task, processes, &key, &ports)?;
+        draft.spec = spec(&mut job, task, processes, &key.role, context)?;
         note_ports_of_steps(&job, &draft.spec.steps, &ports);
         draft.manifest(&name, timing(&mut job)?)
     };
@@ -105,19 +114,11 @@ fn template(
     job: &mut Fields,
     mut task: Fields,
     processes: Vec<Process>,
-    key: &JobKey,
-    ports: &Ports,
+    role: &str,
+    context: CommandContext,
 ) -> Result<Step, FieldError> {
-    let context = CommandContext {
-        bindings: &key.bindings,
-        ports,
-        is_service: true,
-        is_array: false,
-        has_workspace: false,
-        has_profile: has_profile(&processes),
-    };
     let has_branches = false;
-    let mut settings = shared_settings(job, &key.role, &context, has_branches)?;
+    let mut settings = shared_settings(job, role, &context, has_branches)?;
     let mut task_resources = task.object("resources")?;
     let mut resources = settings::resources(&mut task_resources, AURORA_RESOURCES)?;
     resources.disk = settings::size(task_resources.amount("disk")?.unwrap_or(0.0) / BYTES_PER_MEBIBYTE);
@@ -126,13 +127,9 @@ fn template(
     if command.is_none() && settings.image.is_none() {
         return Err(task.error("processes", "there is nothing to run"));
     }
-    let mut step = Step { command, ports: non_empty(ports.names.clone()), settings, ..Step::default() };
+    let mut step = Step { command, ports: non_empty(context.ports.names.clone()), settings, ..Step::default() };
     service::set_checks(job, &context, &mut step)?;
     Ok(step)
-}
-
-fn has_profile(processes: &[Process]) -> bool {
-    processes.iter().any(|process| process.cmdline.contains(THERMOS_PROFILE))
 }
 
 fn note_ports_of_steps(job: &Fields, steps: &[Step], ports: &Ports) {
@@ -195,21 +192,14 @@ fn spec(
     job: &mut Fields,
     mut task: Fields,
     processes: Vec<Process>,
-    key: &JobKey,
-    ports: &Ports,
+    role: &str,
+    context: CommandContext,
 ) -> Result<GpuJobSpec, FieldError> {
     let instances = job.take("instances")?.unwrap_or(1);
     let array = settings::array(job, "instances", instances);
-    let context = CommandContext {
-        bindings: &key.bindings,
-        ports,
-        is_service: false,
-        is_array: array.is_some(),
-        has_workspace: processes.len() > 1,
-        has_profile: has_profile(&processes),
-    };
+    let context = CommandContext { is_array: array.is_some(), has_workspace: processes.len() > 1, ..context };
     let has_branches = processes.iter().any(|process| process.needs.is_some());
-    let mut defaults = shared_settings(job, &key.role, &context, has_branches)?;
+    let mut defaults = shared_settings(job, role, &context, has_branches)?;
 
     let mut task_resources = task.object("resources")?;
     let mut resources = settings::resources(&mut task_resources, AURORA_RESOURCES)?;
