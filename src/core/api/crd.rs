@@ -8,6 +8,7 @@ use super::job::GpuJob;
 use super::quota::GpuQuota;
 use super::service::{GpuService, MAX_SERVICE_NAME, NOT_IN_TEMPLATE};
 
+pub const API_VERSION: &str = "gpujob.dev/v1";
 /// The JSON pointer to the schema in a CRD.
 pub const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
 const RULES: &str = "x-kubernetes-validations";

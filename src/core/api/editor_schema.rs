@@ -2,8 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::API_VERSION;
-use super::crd::{SCHEMA, all_crds};
+use super::crd::{API_VERSION, SCHEMA, all_crds};
 
 /// The fields of `metadata` that the API server adds, which a manifest saved from a cluster has.
 const SAVED_METADATA: &str = "creationTimestamp deletionGracePeriodSeconds deletionTimestamp finalizers generation \

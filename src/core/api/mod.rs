@@ -20,7 +20,7 @@ mod step;
 mod value_count;
 
 pub use check::*;
-pub use crd::{SCHEMA, all_crds, missing_fields};
+pub use crd::{API_VERSION, SCHEMA, all_crds, missing_fields};
 pub use cron::*;
 pub use decode::{check_spec_size, decode_field, decode_spec, decode_status, decode_value};
 pub use editor_schema::editor_schema;
@@ -36,7 +36,6 @@ pub use settings::*;
 pub use status::*;
 pub use step::*;
 
-pub const API_VERSION: &str = "gpujob.dev/v1";
 /// Keeps a deleted job visible while it still has a task or a volume on Mesos.
 pub const FINALIZER: &str = "gpujob.dev/mesos";
 /// An annotation. Set to `Running`, it makes a job `Ready` once it runs, so a GitOps sync need not wait for the end.
