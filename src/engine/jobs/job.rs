@@ -4,17 +4,19 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::attempts::log_tail::{LogRequest, LogRequests};
+use super::attempts::{evidence, outputs, stops, usage};
 use super::context::Context;
-use super::finalizer::Finalizer;
 use super::loaded::{Counters, EndedTask, LoadedJob};
-use super::loans::{Loans, Side};
-use super::log_tail::{LogRequest, LogRequests};
-use super::pacing::{Backlog, Pace, Pacer, WriteSlots};
 use super::spec::JobSpec;
-use super::status::summary::Circumstances;
-use super::status::waiting::Halt;
-use super::status::{borrowing, events, evidence, outputs, ready, stops, summary, usage, waiting, workspace};
-use super::writer::{Observation, Snapshot, Source, StatusWriter};
+use super::steps::ready;
+use super::steps::waiting::{self, Halt};
+use super::store::finalizer::Finalizer;
+use super::store::pacing::{Backlog, Pace, Pacer, WriteSlots};
+use super::store::writer::{Observation, Snapshot, Source, StatusWriter};
+use super::summary::{self, Circumstances, events};
+use super::workspace::borrowing::{self, Loans, Side};
+use super::workspace::volume;
 use crate::interface::{
     Explained, Explanation, Grant, ImminentSteps, JobView, LaunchState, PendingLaunch, Preemption, QueuePosition,
     ReadAnswer, StepRequest, TaskClaim, Usage, Work,
@@ -288,7 +290,7 @@ impl Job {
             job.end_task(&self.spec, &task.id, outcome, at, context);
         }
         if update.state == MesosState::GoneByOperator {
-            workspace::agent_gone(job.status_mut(), &update.task.agent_id);
+            volume::agent_gone(job.status_mut(), &update.task.agent_id);
         }
         let Some(uuid) = update.uuid.clone() else { return };
         let task = update.task.clone();
@@ -377,7 +379,7 @@ impl Job {
         job.give_up_on_unreachable(spec, is_deleted || spec.is_cancelled || is_past_deadline, context, alarm);
         job.release_volume(spec, loans, context, alarm);
         if context.readiness.session().is_some()
-            && let Some(agent_id) = workspace::awaited_agent(job.status(), has_ended)
+            && let Some(agent_id) = volume::awaited_agent(job.status(), has_ended)
             && alarm.tick(&mut self.next_poll, AGENT_PROBE_PERIOD)
         {
             let probe = TaskAddress { task_id: agent_probe_id(&spec.id.uid), agent_id };
@@ -580,7 +582,7 @@ impl Job {
     // The volume.
 
     pub fn volume_id(&self) -> Option<VolumeId> {
-        workspace::volume_id(self.status()?)
+        volume::volume_id(self.status()?)
     }
 
     pub fn volume_agent(&self) -> Option<&AgentId> {
@@ -630,12 +632,12 @@ impl Job {
 
     /// Returns whether the volume has turned up under another agent id.
     pub fn volume_seen(&mut self, id: &VolumeId, agent_id: &AgentId) -> bool {
-        self.state.loaded_mut().is_some_and(|job| workspace::follow_volume(job.status_mut(), id, agent_id))
+        self.state.loaded_mut().is_some_and(|job| volume::follow_volume(job.status_mut(), id, agent_id))
     }
 
     pub fn volume_destroyed(&mut self) {
         if let Some(job) = self.state.loaded_mut() {
-            workspace::set_state(job.status_mut(), WorkspaceState::Released);
+            volume::set_state(job.status_mut(), WorkspaceState::Released);
         }
     }
 

@@ -6,25 +6,25 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::bindings::Bindings;
+use super::attempts::inputs::{ReadResult, StepInputs};
+use super::attempts::launch_gate::LaunchGate;
+use super::attempts::outcome::{self, Ending, Outcome, Verdict};
+use super::attempts::outputs::OutputReads;
+use super::attempts::peaks::Peaks;
+use super::attempts::tasks::{self, Tasks};
+use super::attempts::watchdog::Watchdog;
+use super::attempts::{checks, end, evidence, stops, time_limits, usage};
 use super::context::Context;
-use super::inputs::{ReadResult, StepInputs};
-use super::launch_gate::LaunchGate;
-use super::loans::Loans;
-use super::output_reads::OutputReads;
-use super::peaks::Peaks;
-use super::ready_steps::ReadySteps;
-use super::shared_status::SharedStatus;
+use super::edits;
 use super::spec::JobSpec;
-use super::status::outcome::{Ending, Outcome, Verdict};
-use super::status::step::{set_failed, set_pending};
-use super::status::waiting::Halt;
-use super::status::{
-    attempt, borrowing, checks, continuation, edits, evidence, launch, outcome, preparation, running, stops,
-    time_limits, times, usage, workspace,
-};
-use super::tasks::Tasks;
-use super::watchdog::Watchdog;
+use super::steps::bindings::Bindings;
+use super::steps::waiting::Halt;
+use super::steps::{ReadySteps, launch};
+use super::store::shared_status::SharedStatus;
+use super::store::times;
+use super::summary::step::{set_failed, set_pending};
+use super::workspace::borrowing::{self, Loans};
+use super::workspace::{preparation, volume};
 use crate::interface::{Grant, LaunchState, PendingLaunch, ReadAnswer, StepRequest};
 use gpujob_core::api::{JobPhase, JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState, WorkspaceState};
 use gpujob_core::engine_io::{Call, Cause, Effect, Measurement, OutputsFound, TaskLaunch, Update};
@@ -151,7 +151,7 @@ impl LoadedJob {
         if !self.is_plan_applied {
             self.is_plan_applied = true;
             times::restate(&mut self.status, Some(plan), std::mem::take(&mut self.jumps_since_end), context.now.wall);
-            attempt::decide_postponed(&mut self.status, plan, context.now.wall, context.config.infrastructure_retries);
+            end::decide_postponed(&mut self.status, plan, context.now.wall, context.config.infrastructure_retries);
             for task_id in edits::apply(&mut self.status, plan, context.now.wall) {
                 let detail = "was given up by a new retryId while unreachable, and may have run";
                 let outcome = Outcome::new(Verdict::Interrupted, Reason::Unreachable, detail);
@@ -234,7 +234,7 @@ impl LoadedJob {
             let outcome = Outcome::new(Verdict::InfrastructureFailure, Reason::Unreachable, detail);
             let mut outcome = outcome.unless_stopped(&task);
             if let Some(plan) = spec.step(&task.step) {
-                outcome = continuation::apply(outcome, &task, &self.status, plan, context.now.wall);
+                outcome = time_limits::continue_if_allowed(outcome, &task, &self.status, plan, context.now.wall);
             }
             self.end_task(spec, &task.id, outcome, context.now.wall, context);
         }
@@ -257,9 +257,9 @@ impl LoadedJob {
         let Some(deleted) = spec.deleted else {
             if spec.has_ended_with(status)
                 && let (Some(plan), Some(ended)) = (spec.valid_plan(), ended)
-                && workspace::is_release_due(status, plan, ended, alarm)
+                && volume::is_release_due(status, plan, ended, alarm)
             {
-                workspace::set_state(status, WorkspaceState::Releasing);
+                volume::set_state(status, WorkspaceState::Releasing);
             }
             return;
         };
@@ -268,7 +268,7 @@ impl LoadedJob {
         let patience = context.config.unreachable_grace.max(SHORTEST_WAIT_FOR_VOLUME);
         let has_waited = alarm.due(deleted.max(self.volume_returned.unwrap_or(deleted)) + patience);
         let gives_up = has_waited && context.readiness.session().is_some();
-        workspace::set_state(status, if gives_up { WorkspaceState::Released } else { WorkspaceState::Releasing });
+        volume::set_state(status, if gives_up { WorkspaceState::Released } else { WorkspaceState::Releasing });
     }
 
     /// Moves the ready steps on, and returns what they ask of the scheduler.
@@ -407,7 +407,7 @@ impl LoadedJob {
         // A question that overtook the launch would be answered with "gone".
         for task in self.status.live_tasks_mut().filter(|task| !self.gate.is_unsent(&task.id)) {
             if self.tasks.give_up_on_answer(&task.id, alarm.now.uptime) {
-                running::set_unreachable(task, alarm.now.wall);
+                tasks::set_unreachable(task, alarm.now.wall);
                 // The job needs another turn to act on that.
                 alarm.set_for_now();
             }
@@ -428,14 +428,14 @@ impl LoadedJob {
     /// Takes in an update for a live task. If it ends the task, returns that ending, which is not recorded yet.
     pub fn read_update(&mut self, spec: &JobSpec, update: &Update, context: &mut Context) -> Option<EndedTask> {
         let session = context.readiness.session()?;
-        workspace::confirm_creation(&mut self.status, update);
+        volume::confirm_creation(&mut self.status, update);
         let task = self.status.live_tasks_mut().find(|task| task.id == update.task.task_id)?;
         self.tasks.updated(&task.id);
         // An impossible time shows that the agent's clock differs. The present never makes a limit strike early.
         let launched = task.launch_time.as_ref().map_or(context.now.wall, Moment::from);
         let at = update.at.filter(|at| (launched..=context.now.wall).contains(at)).unwrap_or(context.now.wall);
         let Some(mut outcome) = outcome::of_update(update, task, &session.framework_id) else {
-            running::update_task(task, update.state, at, context.now.wall);
+            tasks::update_task(task, update.state, at, context.now.wall);
             checks::take_in(task, update.health, context.now.wall);
             return None;
         };
@@ -450,7 +450,7 @@ impl LoadedJob {
         }
         let task = task.clone();
         if let Some(plan) = spec.step(&task.step) {
-            outcome = continuation::apply(outcome, &task, &self.status, plan, at);
+            outcome = time_limits::continue_if_allowed(outcome, &task, &self.status, plan, at);
         }
         Some(EndedTask { task, outcome, at })
     }
@@ -469,7 +469,7 @@ impl LoadedJob {
         }
         let infrastructure_retries = context.config.infrastructure_retries;
         let ending = Ending { outcome, at, now: context.now.wall, infrastructure_retries };
-        if let Some(ended) = attempt::end_task(&mut self.status, spec.valid_plan(), task_id, &ending) {
+        if let Some(ended) = end::end_task(&mut self.status, spec.valid_plan(), task_id, &ending) {
             if ending.outcome.may_have_run {
                 context.gpu_times.extend(usage::gpu_time(&spec.id.namespace, &ended.task));
             }

@@ -1,38 +1,30 @@
 //! Owns the jobs, and knows which of them need a turn.
 
-mod bindings;
+mod attempts;
 mod context;
-mod finalizer;
-mod inputs;
+mod edits;
 mod job;
-mod launch_gate;
 mod loaded;
-mod loans;
-mod log_tail;
-mod output_reads;
-mod pacing;
-mod peaks;
-pub mod preview;
-mod ready_steps;
-mod shared_status;
 mod spec;
-mod standing;
-mod status;
-mod tasks;
-mod watchdog;
-mod writer;
+mod steps;
+mod store;
+mod summary;
+#[cfg(test)]
+mod testing;
+mod workspace;
+
+pub use self::context::Context;
+pub use self::edits::preview;
+pub use self::job::Job;
+pub use self::store::standing::standing;
+pub use self::store::writer::Source;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-pub use self::context::Context;
-pub use self::job::Job;
-pub use self::standing::standing;
-pub use self::writer::Source;
-
-use self::loans::Loans;
-use self::pacing::WriteSlots;
-use super::interface::{Explained, Explanation, StepRequest};
+use self::store::pacing::WriteSlots;
+use self::workspace::borrowing::Loans;
+use crate::interface::{Explained, Explanation, StepRequest};
 use gpujob_core::api::{JobStatus, TaskState};
 use gpujob_core::engine_io::{Lineage, Update, WriteError};
 use gpujob_core::model::ids::{AgentId, JobUid, StepKey, TaskAddress, TaskId, VolumeId, job_of_task};

@@ -1,0 +1,240 @@
+//! Records the end of a task, and decides what becomes of its step.
+
+use std::sync::Arc;
+
+use super::outcome::{Ending, Outcome, Verdict};
+use super::retry::{self, Spent};
+use super::{helpers, indexes, time_limits};
+use crate::jobs::summary::step::{set_failed, set_pending, set_phase, set_queued, set_succeeded, task_title};
+use crate::jobs::workspace::{preparation, volume};
+use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus, StopReason, TaskRecord, TaskState, WorkspaceState};
+use gpujob_core::model::ids::TaskId;
+use gpujob_core::model::time::Moment;
+use gpujob_core::plan::{Plan, StepPlan};
+
+const PAST_ATTEMPTS_KEPT: usize = 20;
+const POSTPONED: &str = "; whether it is retried is decided when the spec is valid again";
+/// A task that prepares the workspace is retried for these. Any other failure of it is the workspace's.
+const DOWNLOAD_FAILURES: [Reason; 3] = [Reason::FetchFailed, Reason::StartTimeout, Reason::OutOfDisk];
+
+pub struct Ended {
+    /// The task's last record.
+    pub task: TaskRecord,
+    /// The end that its step has gone by, if any. It can be that of a helper which has ended before.
+    pub deciding: Option<(TaskRecord, Outcome)>,
+}
+
+/// An invalid spec has no `plan`.
+///
+/// Does nothing unless the task is live, so an update that comes twice counts once.
+pub fn end_task(status: &mut JobStatus, plan: Option<&Plan>, task_id: &TaskId, ending: &Ending) -> Option<Ended> {
+    let task = record_end(status, task_id, ending)?;
+    let deciding = apply_end(status, plan, task.clone(), ending);
+    Some(Ended { task, deciding })
+}
+
+fn apply_end(
+    status: &mut JobStatus,
+    plan: Option<&Plan>,
+    task: TaskRecord,
+    ending: &Ending,
+) -> Option<(TaskRecord, Outcome)> {
+    let outcome = &ending.outcome;
+    let has_succeeded = outcome.verdict == Verdict::Succeeded;
+    if has_succeeded && status.workspace_state() == Some(WorkspaceState::Creating) {
+        volume::set_state(status, WorkspaceState::Ready);
+    }
+    status.detached_tasks.retain(TaskRecord::is_live);
+    let Some(position) = status.steps.iter().position(|step| step.tasks.iter().any(|own| own.id == task.id)) else {
+        // The task was detached, so its end neither fails a step nor spends a retry.
+        if has_succeeded
+            && let Some(step) = status.steps.iter_mut().find(|step| step.name == task.step)
+            && is_index(step, &task)
+        {
+            indexes::keep_late_success(step, &task);
+        }
+        return None;
+    };
+    let step_plan = plan.and_then(|plan| plan.step(&status.steps[position].name)).map(Arc::as_ref);
+    if has_succeeded && task.prepares_workspace() {
+        preparation::record_unpacked(status, &task);
+        if let (Some(plan), Some(step_plan)) = (plan, step_plan) {
+            preparation::record_fetched(status, step_plan, plan);
+        }
+    }
+
+    let step = &mut status.steps[position];
+    let (task, outcome) = helpers::deciding_end(step, task, outcome.clone(), &mut status.detached_tasks)?;
+    let ending = Ending { outcome, ..*ending };
+    let message = format!("{} on {} {}", task_title(&task), task.host, ending.outcome.detail);
+    if plan.is_none() && retry::depends_on_spec(&ending.outcome) {
+        postpone_decision(step, &task, &message, &ending, &mut status.detached_tasks);
+    } else {
+        decide(step, task.clone(), &message, step_plan, &ending, &mut status.detached_tasks);
+    }
+    Some((task, ending.outcome))
+}
+
+fn is_index(step: &StepStatus, task: &TaskRecord) -> bool {
+    step.array_size.is_some() && !task.prepares_workspace()
+}
+
+/// Decides what the end of its task means for the step.
+fn decide(
+    step: &mut StepStatus,
+    task: TaskRecord,
+    message: &str,
+    plan: Option<&StepPlan>,
+    ending: &Ending,
+    detached: &mut Vec<TaskRecord>,
+) {
+    let task_id = task.id.clone();
+    if ending.outcome.reason == Reason::OutOfMemory {
+        let grown = plan.and_then(|plan| retry::grown_memory(plan, task.memory_mib));
+        match (&task.member, grown) {
+            (Some(member), Some(grown)) => {
+                let by_group = Arc::make_mut(step.grown_memory_mib_by_group.get_or_insert_default());
+                by_group.insert(member.group.clone(), grown);
+            }
+            _ => step.grown_memory_mib = step.grown_memory_mib.max(grown),
+        }
+    }
+    if is_index(step, &task) {
+        indexes::end_index(step, task, message, plan, ending);
+        if !step.is_finished() {
+            return;
+        }
+    } else if ending.outcome.verdict == Verdict::Succeeded && step.live_task().is_some() {
+        // A gang succeeds with its last rank.
+        return;
+    } else if ending.outcome.verdict == Verdict::Succeeded && step.task_to_read().is_some() {
+        step.start_time = step.start_time.take().or(task.launch_time);
+        return set_phase(
+            step,
+            StepPhase::Running,
+            Reason::ReadingOutputs,
+            &format!("{message}; its outputs are being read"),
+        );
+    } else {
+        end_attempt(step, &task, message, plan, ending);
+    }
+    detach_peers(step, &task_id, detached);
+}
+
+/// An invalid spec does not say whether to retry. An index then stays among its step's tasks, without a `retryTime`, and
+/// any other step fails for the reason `InvalidSpec`. An earlier release takes neither for a retry.
+fn postpone_decision(
+    step: &mut StepStatus,
+    task: &TaskRecord,
+    message: &str,
+    ending: &Ending,
+    detached: &mut Vec<TaskRecord>,
+) {
+    if !is_index(step, task) {
+        step.exit_code = task.exit_code;
+        set_failed(step, Reason::InvalidSpec, &format!("{message}{POSTPONED}"), ending.at);
+        detach_peers(step, &task.id, detached);
+    }
+}
+
+/// Decides on the failures that came while the spec was invalid.
+pub fn decide_postponed(status: &mut JobStatus, plan: &Plan, now: Moment, infrastructure_retries: u32) {
+    for step in &mut status.steps {
+        let Some(step_plan) = plan.step(&step.name) else { continue };
+        let is_step_postponed = step.phase == StepPhase::Failed && step.reason == Some(Reason::InvalidSpec);
+        let is_postponed = |task: &&TaskRecord| {
+            let has_no_decision = if is_index(step, task) { task.retry_time.is_none() } else { is_step_postponed };
+            !task.is_live() && has_no_decision
+        };
+        let postponed: Vec<TaskRecord> = step.tasks.iter().filter(is_postponed).cloned().collect();
+        let message = step.message.as_deref().unwrap_or_default().trim_end_matches(POSTPONED).to_owned();
+        for task in postponed {
+            let Some(outcome) = retry::postponed_outcome(&task) else { continue };
+            let at = task.end_time.as_ref().map_or(now, Moment::from);
+            let outcome = time_limits::continue_in_step(outcome, &task, step, step_plan, at);
+            let ending = Ending { outcome, at, now, infrastructure_retries };
+            step.completion_time = None;
+            decide(step, task, &message, Some(step_plan), &ending, &mut status.detached_tasks);
+        }
+    }
+}
+
+/// Ends the task's own record, and adds it to the job's totals. Returns a copy of it.
+fn record_end(status: &mut JobStatus, task_id: &TaskId, ending: &Ending) -> Option<TaskRecord> {
+    let outcome = &ending.outcome;
+    let task = status.live_tasks_mut().find(|task| task.id == *task_id)?;
+    let launched = task.launch_time.as_ref().map_or(ending.at, Moment::from);
+    task.state = TaskState::Ended;
+    task.end_time = Some(launched.max(ending.at).stamp());
+    task.reason = Some(outcome.reason.clone());
+    task.exit_code = outcome.exit_code;
+    task.has_unread_outputs &= outcome.verdict == Verdict::Succeeded;
+    let task = task.clone();
+
+    if outcome.may_have_run {
+        let gpu_seconds = u64::from(task.gpus).saturating_mul(ending.at.since(launched).as_secs());
+        status.gpu_seconds = status.gpu_seconds.saturating_add(gpu_seconds);
+    }
+    // Of a gang, only the rank that ended the attempt is listed.
+    if !matches!(outcome.verdict, Verdict::Succeeded | Verdict::NeverLaunched) && outcome.reason != Reason::PeerEnded {
+        status.past_attempts.push(task.clone());
+        let excess = status.past_attempts.len().saturating_sub(PAST_ATTEMPTS_KEPT);
+        status.past_attempts.drain(..excess);
+    }
+    Some(task)
+}
+
+/// For a single task, a gang, or a task that prepares the workspace.
+fn end_attempt(step: &mut StepStatus, task: &TaskRecord, message: &str, plan: Option<&StepPlan>, ending: &Ending) {
+    let outcome = &ending.outcome;
+    let is_preparation = task.prepares_workspace();
+    // Rank 0 of a gang may have left outputs before another rank ended the attempt.
+    if outcome.verdict != Verdict::Succeeded {
+        step.outputs.clear();
+    }
+    if outcome.verdict == Verdict::NeverLaunched || outcome.verdict == Verdict::Succeeded && is_preparation {
+        if !is_preparation {
+            step.attempts = step.attempts.saturating_sub(1);
+        }
+        step.tasks.retain(|other| other.id != task.id);
+        return set_queued(step);
+    }
+    if outcome.verdict == Verdict::Succeeded {
+        return set_succeeded(step, task, message);
+    }
+    step.exit_code = outcome.exit_code;
+    let is_own_fault = matches!(outcome.verdict, Verdict::OwnFailure | Verdict::PermanentFailure);
+    if is_preparation && is_own_fault && task.stop_reason.is_none() && !DOWNLOAD_FAILURES.contains(&outcome.reason) {
+        return set_failed(step, Reason::WorkspaceFailed, message, ending.at);
+    }
+
+    let spent = Spent {
+        retries: step.retries_used,
+        infrastructure_failures: step.infrastructure_failures,
+        continuations: step.continuations,
+    };
+    let decision = retry::decide(spent, plan, ending);
+    step.retries_used = decision.spent.retries;
+    step.infrastructure_failures = decision.spent.infrastructure_failures;
+    step.continuations = decision.spent.continuations;
+    let message = format!("{message}{}", decision.remark);
+    if decision.next_attempt.is_none() {
+        return set_failed(step, outcome.reason.clone(), &message, ending.at);
+    }
+    set_pending(step, outcome.reason.clone(), &message);
+    step.queued_time = decision.next_attempt;
+    // Among an array's tasks, an ended one would be taken for an index.
+    if step.array_size.is_some() {
+        step.tasks.retain(|other| other.id != task.id);
+    }
+}
+
+/// When an attempt is over, only the task that ended it stays with the step. The others are stopped.
+pub fn detach_peers(step: &mut StepStatus, ended: &TaskId, detached: &mut Vec<TaskRecord>) {
+    for mut peer in step.tasks.extract_if(.., |peer| peer.id != *ended) {
+        if peer.is_live() {
+            peer.stop_reason.get_or_insert(StopReason::PeerEnded);
+            detached.push(peer);
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! How the helpers of a gang end.
+//!
+//! A helper often fails because the other members have finished, and word of that can come first. So its end stops the
+//! others, and counts only once one of them turns out not to have succeeded.
+
+use super::outcome::{Outcome, Verdict};
+use gpujob_core::api::{HelperEnd, Reason, StepStatus, StopReason, TaskRecord};
+use gpujob_core::model::text;
+
+/// Returns the task whose end the step has to go by, with its outcome, or `None` if that is not known yet.
+pub fn deciding_end(
+    step: &mut StepStatus,
+    task: TaskRecord,
+    outcome: Outcome,
+    detached: &mut Vec<TaskRecord>,
+) -> Option<(TaskRecord, Outcome)> {
+    let has_worker_left = step.tasks.iter().any(|own| own.is_live() && !own.is_helper());
+    if outcome.verdict == Verdict::Succeeded {
+        if !has_worker_left && task.member.is_some() {
+            stop_helpers(step, detached);
+            take_held_end(step);
+        }
+        return Some((task, outcome));
+    }
+    if task.is_helper() && has_worker_left && outcome.verdict != Verdict::NeverLaunched {
+        hold_end(step, &task, &outcome);
+        stop_helpers(step, detached);
+        for worker in step.tasks.iter_mut().filter(|own| own.is_live()) {
+            worker.stop_reason.get_or_insert(StopReason::PeerEnded);
+        }
+        return None;
+    }
+    // A new retryId has given up on this task, and asks for another attempt whatever became of the helper.
+    let is_given_up = outcome.verdict == Verdict::Interrupted && outcome.reason == Reason::Unreachable;
+    match take_held_end(step) {
+        Some((helper, its_outcome)) if !is_given_up => {
+            step.tasks.push(helper.clone());
+            Some((helper, its_outcome))
+        }
+        _ => Some((task, outcome)),
+    }
+}
+
+/// Helpers that are detached can no longer fail their step, and what follows the step still waits for them to end.
+fn stop_helpers(step: &mut StepStatus, detached: &mut Vec<TaskRecord>) {
+    for mut helper in step.tasks.extract_if(.., |task| task.is_live() && task.is_helper()) {
+        helper.stop_reason.get_or_insert(StopReason::PeerEnded);
+        detached.push(helper);
+    }
+}
+
+fn hold_end(step: &mut StepStatus, helper: &TaskRecord, outcome: &Outcome) {
+    if let Some(member) = step.tasks.iter_mut().find(|own| own.id == helper.id).and_then(|own| own.member.as_mut()) {
+        member.held_end = Some(HelperEnd { verdict: outcome.verdict.to_string(), detail: text::line(&outcome.detail) });
+    }
+}
+
+/// Takes the helper out of the step's tasks.
+fn take_held_end(step: &mut StepStatus) -> Option<(TaskRecord, Outcome)> {
+    let position =
+        step.tasks.iter().position(|own| own.member.as_ref().is_some_and(|member| member.held_end.is_some()))?;
+    let mut helper = step.tasks.remove(position);
+    let HelperEnd { verdict, detail } = helper.member.as_mut()?.held_end.take()?;
+    let outcome = Outcome::new(verdict.parse().unwrap_or(Verdict::OwnFailure), helper.reason.clone()?, detail);
+    let exit_code = helper.exit_code;
+    Some((helper, Outcome { exit_code, ..outcome }))
+}
+
+/// Puts better words in the place of a held end's detail.
+pub fn explain_held_end(step: &mut StepStatus, detail: &str) {
+    for end in step.tasks.iter_mut().filter_map(|task| task.member.as_mut()?.held_end.as_mut()) {
+        end.detail = text::line(detail);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::jobs::testing::{ending, live_task, one_step, status_of};
+    use gpujob_core::api::{JobStatus, Member, StepPhase};
+
+    /// Each end is the rank and what became of it. Ranks 0 and 1 do the work, and 2 and 3 help.
+    fn step_after(ends: &[(u32, &str)]) -> StepStatus {
+        let plan = one_step("retries: {limit: 1}, groups: [{name: w, count: 2}, {name: h, count: 2, helper: true}]");
+        let mut status = status_of(&plan);
+        status.steps[0].phase = StepPhase::Running;
+        for rank in 0..4 {
+            let member = Member { group: "g".into(), rank, helper: rank > 1, held_end: None };
+            let id = format!("uid.a.{rank}");
+            status.steps[0].tasks.push(TaskRecord {
+                id,
+                index: Some(rank),
+                member: Some(member.into()),
+                ..live_task("a")
+            });
+        }
+        for (rank, what) in ends {
+            let task = status.live_tasks().find(|task| task.index == Some(*rank)).unwrap().clone();
+            let outcome = match *what {
+                "succeeds" => Outcome::new(Verdict::Succeeded, Reason::Completed, *what),
+                "fails" => Outcome::new(Verdict::OwnFailure, Reason::ExitCode, *what),
+                _ => Outcome::new(Verdict::InfrastructureFailure, Reason::AgentLost, *what).unless_stopped(&task),
+            };
+            end_task(&mut status, Some(&plan), &task.id, &ending(outcome));
+            // The leader can change after any of them.
+            status = serde_json::from_value::<JobStatus>(serde_json::json!(status)).unwrap();
+            assert!(*what == "succeeds" || status.live_tasks().all(|task| task.stop_reason.is_some()), "{ends:?}");
+        }
+        status.steps.remove(0)
+    }
+
+    #[test]
+    fn work_that_has_succeeded_is_kept_even_if_a_helpers_end_is_heard_first() {
+        for ends in [
+            &[(2, "fails"), (0, "succeeds"), (1, "succeeds")][..],
+            &[(0, "succeeds"), (2, "is lost"), (3, "fails"), (1, "succeeds")],
+            &[(0, "succeeds"), (1, "succeeds"), (2, "fails")],
+        ] {
+            let step = step_after(ends);
+            assert_eq!((step.phase, step.retries_used), (StepPhase::Succeeded, None), "{ends:?}");
+        }
+    }
+
+    #[test]
+    fn a_helpers_end_decides_an_attempt_that_it_has_cut_short() {
+        for (ends, message, retries, losses) in [
+            (&[(2, "fails"), (0, "is killed")][..], "a/2 (g 2) on  fails; retry 1 of 1", Some(1), None),
+            (&[(2, "fails"), (3, "fails"), (0, "succeeds"), (1, "fails")], "a/2 (g 2) on  fails", Some(1), None),
+            (&[(3, "is lost"), (1, "fails"), (0, "fails")], "a/3 (g 3) on  is lost; it runs again", None, Some(1)),
+        ] {
+            let step = step_after(ends);
+            assert!(step.message.as_ref().unwrap().starts_with(&text::line(message)), "{step:#?}");
+            assert_eq!(
+                (step.phase, step.retries_used, step.infrastructure_failures),
+                (StepPhase::Pending, retries, losses)
+            );
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Has each step's Secrets, ConfigMaps and upload read: once before it joins the queue, and again for its launch.
+//!
+//! The values are kept only from that second read until the launch is sent, so a waiting job holds no copy of them.
+
+use std::time::Duration;
+
+use crate::interface::{ReadAnswer, ReadRequest, ReadTicket, Sighting, Wanted};
+use gpujob_core::engine_io::ReadPurpose;
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::references::{MAX_REFERENCED_BYTES, ReferenceKind, References};
+use gpujob_core::model::time::{Alarm, Uptime, seconds};
+use gpujob_core::plan::references::{self, Inputs, Missing};
+use gpujob_core::plan::{StepPlan, program};
+
+/// An array does not fail for an object that it cannot use while its indexes run. It reads again this often.
+const RETRY_PERIOD: Duration = seconds(10);
+
+pub struct StepInputs {
+    /// Each request has a number, so that a late answer to an earlier one is not taken for it.
+    last_request: u64,
+    /// A step that is not listed has not been read for. There are few, so a list takes less memory than a map.
+    reads: Vec<Read>,
+}
+
+struct Read {
+    step: String,
+    state: ReadState,
+}
+
+enum ReadState {
+    Requested { number: u64, is_for_launch: bool, uploads: usize },
+    Invalid { retry_at: Uptime },
+    Checked,
+    Ready(Box<Inputs>),
+}
+
+/// What the answer to a request means for its step.
+pub enum ReadResult {
+    Complete {
+        secret_versions: Option<String>,
+    },
+    /// The step waits for `what`, and can try again after that `change`.
+    Missing {
+        what: String,
+        change: Wanted,
+    },
+    /// The step cannot use what it refers to. The text continues its name.
+    Invalid(String),
+    /// What the step waited for has changed, and it will read again.
+    Changed,
+}
+
+impl StepInputs {
+    pub fn new(last_request: u64) -> Self {
+        Self { last_request, reads: Vec::new() }
+    }
+
+    pub fn last_request(&self) -> u64 {
+        self.last_request
+    }
+
+    pub fn get(&self, step: &str) -> Option<&Inputs> {
+        match self.state(step) {
+            Some(ReadState::Ready(inputs)) => Some(inputs),
+            _ => None,
+        }
+    }
+
+    /// Starts a read if one is needed. Returns whether all that the step refers to is there.
+    pub fn request(
+        &mut self,
+        job: &JobRef,
+        step: &StepPlan,
+        uploads: Vec<String>,
+        purpose: ReadPurpose,
+        reads: &mut Vec<ReadRequest>,
+        alarm: &mut Alarm,
+    ) -> bool {
+        match self.state(&step.name) {
+            Some(ReadState::Ready(_)) => return true,
+            Some(ReadState::Checked) if purpose != ReadPurpose::Launch => return true,
+            Some(ReadState::Requested { .. }) => return false,
+            Some(ReadState::Invalid { retry_at }) if !alarm.due(*retry_at) => return false,
+            Some(ReadState::Checked | ReadState::Invalid { .. }) | None => {}
+        }
+        let mut names = references::wanted(step);
+        names.extend(uploads.into_iter().map(|digest| (ReferenceKind::Upload, digest)));
+        if !names.is_empty() {
+            self.ask(job, step, Wanted::Contents { names, purpose }, reads);
+            return false;
+        }
+        if purpose == ReadPurpose::Launch {
+            let literal = references::resolve(step, &References::new()).unwrap_or_default();
+            self.set(&step.name, ReadState::Ready(Box::new(literal.inputs)));
+        }
+        true
+    }
+
+    pub fn ask(&mut self, job: &JobRef, step: &StepPlan, wanted: Wanted, reads: &mut Vec<ReadRequest>) {
+        self.last_request += 1;
+        let is_for_launch = matches!(wanted, Wanted::Contents { purpose: ReadPurpose::Launch, .. });
+        let uploads = match &wanted {
+            Wanted::Contents { names, .. } => names.iter().filter(|(kind, _)| *kind == ReferenceKind::Upload).count(),
+            Wanted::Change { .. } => 0,
+        };
+        self.set(&step.name, ReadState::Requested { number: self.last_request, is_for_launch, uploads });
+        let ticket = ReadTicket { job: job.uid.clone(), number: self.last_request };
+        reads.push(ReadRequest { ticket, namespace: job.namespace.clone(), wanted });
+    }
+
+    /// The step that still waits for this request, if any does.
+    pub fn requester(&self, number: u64) -> Option<&str> {
+        let is_it = |read: &&Read| matches!(read.state, ReadState::Requested { number: own, .. } if own == number);
+        self.reads.iter().find(is_it).map(|read| read.step.as_str())
+    }
+
+    /// Keeps the inputs if they are complete and a launch asked for them.
+    pub fn take_answer(&mut self, step: &StepPlan, answer: ReadAnswer) -> ReadResult {
+        let is_for_launch = matches!(self.state(&step.name), Some(ReadState::Requested { is_for_launch: true, .. }));
+        let uploads = match self.state(&step.name) {
+            Some(ReadState::Requested { uploads, .. }) => *uploads,
+            _ => 0,
+        };
+        self.forget(&step.name);
+        let found = match answer {
+            ReadAnswer::Contents(found) => found,
+            ReadAnswer::Changed => return ReadResult::Changed,
+            ReadAnswer::TooLarge => {
+                return ReadResult::Invalid(format!(
+                    "refers to Secrets and ConfigMaps that hold over {} MiB together; put the keys that it uses into \
+                     smaller ones",
+                    MAX_REFERENCED_BYTES >> 20
+                ));
+            }
+            ReadAnswer::Unreadable { name, why } => {
+                let subject = if name.0 == ReferenceKind::Upload { "upload" } else { "Secrets and ConfigMaps" };
+                let what = format!("its {subject}, which cannot be read: {why}");
+                return ReadResult::Missing { what, change: Wanted::Change { name, from: Sighting::Unreadable(why) } };
+            }
+        };
+        let mut resolved = match references::resolve(step, &found) {
+            Ok(resolved) => resolved,
+            Err(problem) => return ReadResult::Invalid(problem),
+        };
+        if uploads > 0
+            && let Some(name) = references::upload(step)
+        {
+            let wants_earlier = uploads > 1;
+            resolved.add_upload(name, wants_earlier, &found);
+        }
+        if let Some(Missing { name, description }) = resolved.missing {
+            let from =
+                found.get(&name).map_or(Sighting::Absent, |contents| Sighting::Version(contents.version.clone()));
+            return ReadResult::Missing { what: description, change: Wanted::Change { name, from } };
+        }
+        if let Err(problem) = program::check_size(step, &resolved.inputs) {
+            return ReadResult::Invalid(problem);
+        }
+        // One answer can reach thousands of waiting jobs at once, and each would hold a copy until its turn.
+        let state = if is_for_launch { ReadState::Ready(Box::new(resolved.inputs)) } else { ReadState::Checked };
+        self.set(&step.name, state);
+        ReadResult::Complete { secret_versions: references::secret_versions(step, &found) }
+    }
+
+    pub fn retry_later(&mut self, step: &str, now: Uptime) {
+        self.set(step, ReadState::Invalid { retry_at: now + RETRY_PERIOD });
+    }
+
+    /// Remembers only that the step's inputs were complete.
+    pub fn drop_values(&mut self, step: &str) {
+        if self.get(step).is_some() {
+            self.set(step, ReadState::Checked);
+        }
+    }
+
+    pub fn forget(&mut self, step: &str) {
+        self.keep_only(|other| other != step);
+    }
+
+    pub fn keep_only(&mut self, is_kept: impl Fn(&str) -> bool) {
+        self.reads.retain(|read| is_kept(&read.step));
+        self.reads.shrink_to_fit();
+    }
+
+    fn state(&self, step: &str) -> Option<&ReadState> {
+        self.reads.iter().find(|read| read.step == step).map(|read| &read.state)
+    }
+
+    fn set(&mut self, step: &str, state: ReadState) {
+        self.reads.retain(|read| read.step != step);
+        self.reads.reserve_exact(1);
+        self.reads.push(Read { step: step.into(), state });
+    }
+}

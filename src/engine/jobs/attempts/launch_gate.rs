@@ -1,0 +1,139 @@
+//! Enforces "stored before launched": Mesos hears of a task only after the API server has its record, and only once.
+//!
+//! The gate keeps all that a launch is made of, and `dispatch` is the only way to get it out. The gate is not stored, so a
+//! new leader starts with an empty one. It can ask Mesos about a recorded task, and can never launch that task again.
+
+use std::collections::BTreeMap;
+
+use crate::interface::OfferIndex;
+use crate::jobs::workspace::preparation::Preparation;
+use gpujob_core::api::JobStatus;
+use gpujob_core::engine_io::{TaskLaunch, VolumeUse};
+use gpujob_core::model::hidden::Hidden;
+use gpujob_core::model::ids::{TaskAddress, TaskId, task_name};
+use gpujob_core::model::offer::{CustomPiece, Piece};
+use gpujob_core::plan::StepPlan;
+use gpujob_core::plan::program::{self, Attempt};
+use gpujob_core::plan::references::Inputs;
+
+/// All that it takes to launch a task whose record has been made.
+pub struct RecordedLaunch {
+    pub step: String,
+    pub task: TaskAddress,
+    /// The job's launch counter as this task left it.
+    pub number: u64,
+    pub offer: OfferIndex,
+    pub attempt: Attempt,
+    pub preparation: Option<Preparation>,
+    pub pieces: Vec<Piece>,
+    pub custom_pieces: Vec<CustomPiece>,
+    pub volume: Option<VolumeUse>,
+}
+
+#[derive(Default)]
+pub struct LaunchGate {
+    /// Tasks that are in the job's status, and that Mesos has not been asked to launch.
+    unsent: BTreeMap<TaskId, Box<RecordedLaunch>>,
+}
+
+impl LaunchGate {
+    pub fn add(&mut self, launch: RecordedLaunch) {
+        self.unsent.insert(launch.task.task_id.clone(), Box::new(launch));
+    }
+
+    pub fn is_unsent(&self, task_id: &TaskId) -> bool {
+        self.unsent.contains_key(task_id)
+    }
+
+    pub fn unsent(&self) -> impl Iterator<Item = &TaskId> {
+        self.unsent.keys()
+    }
+
+    pub fn unsent_of_step(&self, step: &str) -> impl Iterator<Item = &TaskId> {
+        self.unsent.iter().filter(move |(_, launch)| launch.step == step).map(|(task_id, _)| task_id)
+    }
+
+    /// `stored` is the status that the API server has confirmed. The counter and the record are written together, and a
+    /// launch whose record is taken out of status is withdrawn. So a status that has counted the launch has its record.
+    pub fn is_stored(&self, task_id: &TaskId, stored: &JobStatus) -> bool {
+        self.unsent.get(task_id).is_some_and(|launch| launch.number <= stored.launches)
+    }
+
+    /// Gives the task for Mesos, if its record is stored. It gives each at most once.
+    pub fn dispatch(
+        &mut self,
+        task_id: &TaskId,
+        stored: &JobStatus,
+        plan: &StepPlan,
+        inputs: &Inputs,
+    ) -> Option<TaskLaunch> {
+        if !self.is_stored(task_id, stored) {
+            return None;
+        }
+        let launch = self.remove(task_id)?;
+        let attempt = &launch.attempt;
+        let program = match &launch.preparation {
+            Some(preparation) => {
+                let upload = if preparation.upload.is_some() { inputs.upload.as_ref() } else { None };
+                program::prepare_workspace(plan, &preparation.downloads, upload, &attempt.task)
+            }
+            None => program::build(plan, inputs, attempt),
+        };
+        Some(TaskLaunch {
+            name: task_name(&attempt.job, &launch.step, attempt.task.index),
+            attempt: attempt.number,
+            task: launch.task,
+            pieces: launch.pieces,
+            custom_pieces: launch.custom_pieces,
+            volume: launch.volume,
+            program: Hidden(program),
+        })
+    }
+
+    /// Makes sure that the task is never launched.
+    pub fn withdraw(&mut self, task_id: &TaskId) {
+        self.remove(task_id);
+    }
+
+    fn remove(&mut self, task_id: &TaskId) -> Option<Box<RecordedLaunch>> {
+        let launch = self.unsent.remove(task_id);
+        // An emptied map keeps its last node, which over thousands of finished jobs is megabytes.
+        if self.unsent.is_empty() {
+            self.unsent = BTreeMap::new();
+        }
+        launch
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::jobs::testing::{live_task, one_step};
+
+    #[test]
+    fn a_launch_is_dispatched_once_and_only_when_it_is_stored_and_still_wanted() {
+        let plan = one_step("");
+        let task = TaskAddress::of(&live_task("a"));
+        for (stored_launches, is_withdrawn, dispatched) in [(0, false, 0), (1, false, 1), (2, false, 1), (1, true, 0)] {
+            let mut gate = LaunchGate::default();
+            gate.add(RecordedLaunch {
+                step: "a".into(),
+                task: task.clone(),
+                number: 1,
+                offer: 0,
+                attempt: Default::default(),
+                preparation: None,
+                pieces: Vec::new(),
+                custom_pieces: Vec::new(),
+                volume: None,
+            });
+            if is_withdrawn {
+                gate.withdraw(&task.task_id);
+            }
+            let stored = JobStatus { launches: stored_launches, ..JobStatus::default() };
+            let tries =
+                (0..3).filter_map(|_| gate.dispatch(&task.task_id, &stored, &plan.steps[0], &Inputs::default()));
+            assert_eq!(tries.count(), dispatched, "{stored_launches} stored, withdrawn: {is_withdrawn}");
+        }
+    }
+}

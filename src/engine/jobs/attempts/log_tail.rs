@@ -1,0 +1,182 @@
+//! Reads the end of a task's output into status: why an attempt has failed, or which files an upload has not replaced.
+
+use std::sync::Arc;
+
+use super::helpers;
+use super::outcome::{Outcome, Verdict};
+use crate::config::Config;
+use crate::jobs::workspace::kept_files;
+use gpujob_core::api::{JobStatus, Reason, StepStatus, TaskRecord};
+use gpujob_core::engine_io::Effect;
+use gpujob_core::inspect::{fetch_failure, output};
+use gpujob_core::model::ids::{JobRef, TaskId};
+use gpujob_core::model::references::References;
+use gpujob_core::model::sandbox::{Logs, MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_STDERR};
+use gpujob_core::model::text;
+use gpujob_core::plan::{StepPlan, references};
+
+/// The wrapper begins its line with this when it cannot start the command.
+const WRAPPER_REFUSAL: &str = "gpujob: cannot start: ";
+
+/// Status keeps only a few tails, so a hundred steps that fail together are not all read.
+const MAX_REQUESTS: usize = 8;
+
+/// One job's reads that have not been answered yet. A step has at most one.
+#[derive(Default)]
+pub struct LogRequests {
+    unanswered: Vec<LogRequest>,
+}
+
+impl LogRequests {
+    pub fn is_empty(&self) -> bool {
+        self.unanswered.is_empty()
+    }
+
+    pub fn has_room_for(&self, step: &str) -> bool {
+        self.unanswered.len() < MAX_REQUESTS && self.unanswered.iter().all(|request| request.task.step != step)
+    }
+
+    pub fn add(&mut self, request: LogRequest) {
+        self.unanswered.push(request);
+    }
+
+    pub fn take(&mut self, task_id: &TaskId) -> Option<LogRequest> {
+        let request = self.unanswered.extract_if(.., |request| request.task.id == *task_id).next();
+        self.unanswered.shrink_to_fit();
+        request
+    }
+
+    pub fn step_launched(&mut self, step: &str) {
+        self.unanswered.retain(|request| !request.is_outdated_by_launch_of(step));
+    }
+}
+
+/// A read of a task's output that has not been answered yet.
+pub struct LogRequest {
+    task: TaskRecord,
+    plan: Arc<StepPlan>,
+    outcome: Outcome,
+}
+
+struct Reading {
+    tail: String,
+    /// Better words than the outcome's detail, if the output has any.
+    cause: Option<String>,
+}
+
+impl LogRequest {
+    /// Gives `None` if the output is not worth reading. It has to be called while the task is still live in `status`.
+    pub fn new(
+        task: &TaskRecord,
+        outcome: &Outcome,
+        status: &JobStatus,
+        plan: &Arc<StepPlan>,
+        config: &Config,
+    ) -> Option<Self> {
+        let has_failed_by_itself = outcome.verdict == Verdict::OwnFailure || outcome.reason == Reason::DeadlineExceeded;
+        let step = status.steps.iter().find(|step| step.name == task.step)?;
+        let is_attached = step.tasks.iter().any(|own| own.id == task.id);
+        // Of an array's many failures, only the first is shown.
+        let wants_tail = config.log_tail && has_failed_by_itself && step.log_tail.is_none();
+        let request = || Self { task: task.clone(), plan: plan.clone(), outcome: outcome.clone() };
+        (is_attached && (wants_tail || has_prepared_workspace(task, outcome))).then(request)
+    }
+
+    pub fn effect(&self, job: &JobRef) -> Effect {
+        Effect::ReadLog {
+            job: job.clone(),
+            task_id: self.task.id.clone(),
+            framework_id: self.task.framework_id.clone(),
+            address: self.task.agent_address.clone(),
+            secrets: references::exposed_secrets(&self.plan),
+        }
+    }
+
+    /// A launch clears what the step's last attempt left, except the first failure among an array's indexes.
+    fn is_outdated_by_launch_of(&self, step: &str) -> bool {
+        let is_cleared = self.plan.array().is_none() || self.task.prepares_workspace();
+        self.task.step == step && is_cleared && !has_prepared_workspace(&self.task, &self.outcome)
+    }
+
+    pub fn record(self, status: &mut JobStatus, logs: Result<Logs, String>, secrets: Result<References, String>) {
+        if has_prepared_workspace(&self.task, &self.outcome) {
+            if let (Some(workspace), Ok(logs)) = (&mut status.workspace, logs) {
+                kept_files::record(workspace, &last_words(&logs));
+            }
+            return;
+        }
+        let Some(step) = status.steps.iter_mut().find(|step| self.belongs_to(step)) else { return };
+        let Reading { tail, cause } = match logs {
+            Ok(logs) => self.read(&logs, secrets),
+            Err(why) => {
+                let notice = format!("(stderr could not be read from {}: {why})", self.task.agent_address);
+                Reading { tail: text::line(&notice), cause: None }
+            }
+        };
+        step.log_tail = if tail.is_empty() { None } else { Some(tail) };
+        let Some(cause) = cause else { return };
+        helpers::explain_held_end(step, &cause);
+        if let Some(message) = &mut step.message {
+            *message = text::line(&message.replacen(&self.outcome.detail, &cause, 1));
+        }
+    }
+
+    /// An edit may have replaced the step meanwhile.
+    fn belongs_to(&self, step: &StepStatus) -> bool {
+        let is_same_work = step.work_hash == self.plan.work_hash && step.attempts > 0;
+        step.name == self.plan.name && (is_same_work || self.task.prepares_workspace())
+    }
+
+    fn read(&self, logs: &Logs, secrets: Result<References, String>) -> Reading {
+        if self.outcome.reason == Reason::FetchFailed {
+            let cause = logs.mesos_stderr.as_ref().and_then(|log| fetch_failure::explain(log, &self.plan.fetch));
+            return Reading { tail: cause.as_deref().map(text::line).unwrap_or_default(), cause };
+        }
+        let lines = last_words(logs);
+        if lines.is_empty() {
+            return Reading { tail: String::new(), cause: None };
+        }
+        let Some(mut secrets) = self.secret_values(secrets) else {
+            let notice = "(stderr is withheld: a Secret has changed or cannot be read, so it could not be masked)";
+            return Reading { tail: notice.into(), cause: None };
+        };
+        if self.plan.upload.is_some() {
+            secrets.extend(fetch_failure::signatures_in(&lines));
+        }
+        let tail = text::log_tail(&lines, &secrets);
+        let cause = tail.strip_prefix(WRAPPER_REFUSAL).map(|why| format!("could not start: {why}"));
+        Reading { tail, cause }
+    }
+
+    /// Values are never kept, so masking is safe only while the Secrets are as the task got them.
+    fn secret_values(&self, found: Result<References, String>) -> Option<Vec<String>> {
+        let found = found.ok()?;
+        let is_unchanged = references::secret_versions(&self.plan, &found) == self.task.secret_versions;
+        if !is_unchanged && !self.task.prepares_workspace() {
+            return None;
+        }
+        let mut secrets = references::resolve(&self.plan, &found).ok()?.secrets;
+        secrets.extend(self.plan.fetch.iter().flat_map(|fetch| fetch_failure::secrets_in(&fetch.uri)));
+        Some(secrets)
+    }
+}
+
+fn has_prepared_workspace(task: &TaskRecord, outcome: &Outcome) -> bool {
+    task.prepares_workspace() && outcome.verdict == Verdict::Succeeded
+}
+
+/// What the step wrote to stderr, or else to stdout.
+fn last_words(logs: &Logs) -> Vec<String> {
+    let files = if logs.own_stderr.is_some() {
+        [(OWN_STDERR, &logs.own_stderr), (OWN_BOTH, &logs.own_both)]
+    } else {
+        [(MESOS_STDERR, &logs.mesos_stderr), (MESOS_STDOUT, &logs.mesos_stdout)]
+    };
+    for (name, log) in files {
+        let lines = log.as_ref().map(|log| output::own_lines(name, log)).unwrap_or_default();
+        if lines.iter().any(|line| !line.trim().is_empty()) {
+            return lines;
+        }
+    }
+    Vec::new()
+}

@@ -1,0 +1,276 @@
+//! Takes a task's outputs into status. A step whose task has succeeded stays `Running` until then, and never runs again
+//! for want of them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::end::detach_peers;
+use crate::jobs::context::Context;
+use crate::jobs::summary::step::{set_failed, set_phase, set_succeeded, task_title};
+use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus, TaskRecord};
+use gpujob_core::engine_io::{Effect, Measurement, OutputsFound};
+use gpujob_core::model::ids::{JobRef, TaskId};
+use gpujob_core::model::outputs::{MAX_OUTPUT_BYTES, MAX_OUTPUT_BYTES_OF_JOB, OutputFile, OutputFiles};
+use gpujob_core::model::text;
+use gpujob_core::model::time::{Alarm, Moment, Uptime, backoff, seconds};
+use gpujob_core::plan::{Plan, StepPlan, references};
+
+const FIRST_PAUSE: Duration = seconds(1);
+const MAX_PAUSE: Duration = seconds(15);
+/// An agent that is only being restarted is back within this, however short `--unreachable-grace-seconds` is.
+const SHORTEST_PATIENCE: Duration = seconds(30);
+/// No launch carries more, so the task was not given a value that has grown past this. Searching for it would be slow.
+const MAX_SECRET_BYTES: usize = 64 << 10;
+const USE_THE_WORKSPACE: &str = "keep such data in the workspace, and give its path as the output";
+
+/// Why a step fails although its program has succeeded.
+#[derive(Debug)]
+struct Refusal {
+    reason: Reason,
+    /// Continues "STEP on HOST exited with code 0, but".
+    detail: String,
+}
+
+/// The text of each named file, if all of them may be stored. `secrets` are the values that the task was given.
+fn check(
+    status: &JobStatus,
+    names: &[String],
+    files: &OutputFiles,
+    secrets: &[String],
+) -> Result<BTreeMap<String, String>, Refusal> {
+    let mut outputs = BTreeMap::new();
+    for name in names {
+        let Some(file) = files.get(name) else {
+            let detail = format!("it wrote no file $GPUJOB_OUTPUTS/{name}; write it, or remove {name} from outputs");
+            return Err(Refusal { reason: Reason::OutputMissing, detail });
+        };
+        let value = text_of(file).map_err(|problem| Refusal {
+            reason: Reason::OutputInvalid,
+            detail: format!("its output {name} {problem}"),
+        })?;
+        outputs.insert(name.clone(), value);
+    }
+    let all = status.steps.iter().flat_map(|step| step.outputs.values()).chain(outputs.values());
+    if all.map(String::len).sum::<usize>() > MAX_OUTPUT_BYTES_OF_JOB {
+        let detail =
+            format!("its outputs take the job's past {} KiB; {USE_THE_WORKSPACE}", MAX_OUTPUT_BYTES_OF_JOB >> 10);
+        return Err(Refusal { reason: Reason::OutputInvalid, detail });
+    }
+    // This comes after the sizes, since it takes time by the length of the outputs.
+    if let Some((name, _)) = outputs.iter().find(|(_, value)| text::holds_secret(value, secrets)) {
+        let detail = format!(
+            "its output {name} holds a value from a Secret, and status is not secret; give later steps the Secret itself"
+        );
+        return Err(Refusal { reason: Reason::OutputInvalid, detail });
+    }
+    Ok(outputs)
+}
+
+/// The error continues the output's name, and never quotes the file.
+fn text_of(file: &OutputFile) -> Result<String, String> {
+    let OutputFile::Bytes(bytes) = file else {
+        return Err("is not a plain file; write or copy the text there, and make no link".into());
+    };
+    let bytes = bytes.0.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes.0);
+    let bytes = bytes.strip_suffix(b"\r\n").or(bytes.strip_suffix(b"\n")).unwrap_or(bytes);
+    if bytes.len() > MAX_OUTPUT_BYTES {
+        return Err(format!("is larger than {} KiB; {USE_THE_WORKSPACE}", MAX_OUTPUT_BYTES >> 10));
+    }
+    match str::from_utf8(bytes) {
+        // An expression splits text at `\n`, and a carriage return would then stay at the end of each line.
+        Ok(value) if !value.contains('\0') => Ok(value.replace("\r\n", "\n")),
+        _ => Err(format!("is not text in UTF-8; {USE_THE_WORKSPACE}")),
+    }
+}
+
+/// Ends the wait for the outputs of the step at `position`, one way or the other.
+fn record(status: &mut JobStatus, position: usize, outputs: Result<BTreeMap<String, String>, Refusal>, now: Moment) {
+    let step = &mut status.steps[position];
+    let Some(read) = step.task_to_read().cloned() else { return };
+    forget_unread(step);
+    match outputs {
+        Ok(outputs) => {
+            step.outputs = outputs;
+            // A gang still succeeds with its last rank.
+            if step.live_task().is_none() {
+                let last = step.tasks.iter().max_by_key(|task| &task.end_time).cloned().unwrap_or(read);
+                set_succeeded(step, &last, &format!("{} succeeded", subject(&last)));
+                detach_peers(step, &last.id, &mut status.detached_tasks);
+            }
+        }
+        Err(Refusal { reason, detail }) => {
+            set_failed(step, reason, &format!("{} exited with code 0, but {detail}", subject(&read)), now);
+            step.exit_code = Some(0);
+            detach_peers(step, &read.id, &mut status.detached_tasks);
+        }
+    }
+}
+
+/// Says why the outputs have not been read so far.
+fn explain_delay(step: &mut StepStatus, why: &str) {
+    if let (Some(task), None) = (step.task_to_read(), step.live_task()) {
+        let message = format!("{} succeeded; its outputs cannot be read yet: {why}", subject(task));
+        set_phase(step, StepPhase::Running, Reason::ReadingOutputs, &message);
+    }
+}
+
+/// Lets the end of the step's task be acknowledged.
+pub fn forget_unread(step: &mut StepStatus) {
+    for task in &mut step.tasks {
+        task.has_unread_outputs = false;
+    }
+}
+
+fn subject(task: &TaskRecord) -> String {
+    format!("{} on {}", task_title(task), task.host)
+}
+
+#[derive(Default)]
+pub struct OutputReads {
+    reads: Vec<Read>,
+}
+
+struct Read {
+    task_id: TaskId,
+    /// `None` while a read is on its way.
+    retry_at: Option<Uptime>,
+    failures: u32,
+    first_failure: Option<Uptime>,
+}
+
+impl OutputReads {
+    /// Starts the reads that are due. `status` must list the steps of `plan`.
+    pub fn start(
+        &mut self,
+        job: &JobRef,
+        plan: &Plan,
+        status: &JobStatus,
+        effects: &mut Vec<Effect>,
+        alarm: &mut Alarm,
+    ) {
+        let mut before = std::mem::take(&mut self.reads);
+        for (step, step_plan) in status.steps.iter().zip(&plan.steps) {
+            let Some(task) = step.task_to_read() else { continue };
+            let known = before.extract_if(.., |read| read.task_id == task.id).next();
+            let mut read = known.unwrap_or_else(|| Read {
+                task_id: task.id.clone(),
+                retry_at: Some(alarm.now.uptime),
+                failures: 0,
+                first_failure: None,
+            });
+            if read.retry_at.take_if(|at| alarm.due(*at)).is_some() {
+                effects.push(Effect::ReadOutputs {
+                    job: job.clone(),
+                    sandbox: task.into(),
+                    names: step_plan.outputs.clone(),
+                    secrets: references::exposed_secrets(step_plan),
+                });
+            }
+            self.reads.push(read);
+        }
+    }
+
+    /// An invalid spec has no `plan`. The answer is then dropped, since the step's Secrets are not known.
+    pub fn answered(
+        &mut self,
+        plan: Option<&Plan>,
+        status: &mut JobStatus,
+        found: OutputsFound,
+        context: &mut Context,
+    ) {
+        let Some(read) = self.reads.iter_mut().find(|read| read.task_id == found.task_id) else { return };
+        let now = context.now;
+        read.retry_at = Some(now.uptime + backoff(FIRST_PAUSE, read.failures, MAX_PAUSE));
+        let Some(position) =
+            status.steps.iter().position(|step| step.task_to_read().is_some_and(|task| task.id == read.task_id))
+        else {
+            return;
+        };
+        let step = &mut status.steps[position];
+        // An edit that has not been applied yet may name other outputs.
+        let Some(step_plan) = plan.and_then(|plan| plan.step(&step.name)).filter(|own| own.work_hash == step.work_hash)
+        else {
+            return;
+        };
+        let result = match files_and_secrets(found, step_plan) {
+            Ok((files, secrets)) => check(status, &step_plan.outputs, &files, &secrets),
+            Err(why) => {
+                read.failures = read.failures.saturating_add(1);
+                let patience = context.config.unreachable_grace.max(SHORTEST_PATIENCE);
+                if now.uptime.since(*read.first_failure.get_or_insert(now.uptime)) < patience {
+                    return explain_delay(step, &why);
+                }
+                let detail = format!(
+                    "its outputs could not be read for {}s: {why}; a new spec.retryId runs the step again",
+                    patience.as_secs()
+                );
+                Err(Refusal { reason: Reason::OutputUnavailable, detail })
+            }
+        };
+        if let Err(refusal) = &result {
+            context.effects.push(Effect::Measure(Measurement::Failed { reason: refusal.reason.clone() }));
+        }
+        record(status, position, result, now.wall);
+    }
+}
+
+/// The Secrets are taken as they are now. One that was replaced during a week's run must not cost that run.
+fn files_and_secrets(found: OutputsFound, plan: &StepPlan) -> Result<(OutputFiles, Vec<String>), String> {
+    let files = found.files?;
+    let resolved = found.secrets.and_then(|secrets| references::resolve(plan, &secrets));
+    let resolved = resolved.map_err(|why| format!("they cannot be checked for the step's Secrets: {why}"))?;
+    let mut secrets = resolved.secrets;
+    secrets.sort_by_key(String::len);
+    let mut bytes = 0;
+    secrets.retain(|secret| {
+        bytes += secret.len();
+        bytes <= MAX_SECRET_BYTES
+    });
+    Ok((files, secrets))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::jobs::testing::{status_of, workflow};
+    use gpujob_core::model::hidden::Hidden;
+
+    fn checked(bytes: &[u8], stored_bytes: usize) -> Result<String, String> {
+        let mut status = status_of(&workflow(&["a", "b"], ""));
+        status.steps[0].outputs.insert("earlier".into(), "x".repeat(stored_bytes));
+        let files = [("best".into(), OutputFile::Bytes(Hidden(bytes.into())))].into();
+        let secrets = ["0".into(), "hunter2\n".into()];
+        check(&status, &["best".into()], &files, &secrets)
+            .map(|all| all["best"].clone())
+            .map_err(|refusal| refusal.detail)
+    }
+
+    #[test]
+    fn an_output_is_its_text_without_one_last_newline() {
+        let largest = "x".repeat(MAX_OUTPUT_BYTES);
+        for (written, stored) in [
+            ("0\n", "0"),
+            ("", ""),
+            ("a\nb\n\n", "a\nb\n"),
+            ("\u{feff}0.5\r\n", "0.5"),
+            ("a.csv\r\nb.csv\r\nc.csv\r\n", "a.csv\nb.csv\nc.csv"),
+            (&format!("{largest}\n"), &largest),
+        ] {
+            assert_eq!(checked(written.as_bytes(), MAX_OUTPUT_BYTES).as_deref(), Ok(stored));
+        }
+    }
+
+    #[test]
+    fn what_cannot_be_stored_is_refused_without_being_quoted() {
+        for (written, stored_bytes, problem) in [
+            (&b"token=hunter2"[..], 0, "best holds a value from a Secret"),
+            (b"hunter\xff", 0, "best is not text"),
+            (b"hunter\0", 0, "best is not text"),
+            (&[b'x'; MAX_OUTPUT_BYTES + 1], 0, "best is larger than 32 KiB"),
+            (b"hunter", MAX_OUTPUT_BYTES_OF_JOB - 5, "past 64 KiB"),
+        ] {
+            let detail = checked(written, stored_bytes).unwrap_err();
+            assert!(detail.contains(problem) && !detail.contains("hunter"), "{detail}");
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! Whether an attempt that did not succeed is followed by another, and when.
+
+use std::time::Duration;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+use super::outcome::{Ending, Outcome, Verdict};
+use gpujob_core::api::{Reason, Retries, TaskRecord};
+use gpujob_core::model::time::{Moment, backoff, seconds};
+use gpujob_core::plan::{Plan, StepPlan};
+
+const DEFAULT_BACKOFF_SECONDS: u32 = 10;
+const MAX_BACKOFF: Duration = seconds(360);
+const PAUSE_AFTER_LOSS: Duration = seconds(1);
+/// What an agent allows an executor beyond its task's grace period.
+const SHUTDOWN_MARGIN: Duration = seconds(3);
+
+/// What a step, or one index of an array, has used of its budgets.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Spent {
+    pub retries: Option<u32>,
+    pub infrastructure_failures: Option<u32>,
+    pub continuations: Option<u32>,
+}
+
+pub struct Decision {
+    /// When the next attempt may join the queue. Without one, the step or the index has failed.
+    pub next_attempt: Option<Time>,
+    pub spent: Spent,
+    /// Continues the message on how the attempt ended.
+    pub remark: String,
+}
+
+pub fn decide(spent: Spent, plan: Option<&StepPlan>, ending: &Ending) -> Decision {
+    let no_retry = Decision { next_attempt: None, spent, remark: String::new() };
+    match ending.outcome.verdict {
+        Verdict::NeverLaunched | Verdict::Interrupted => {
+            Decision { next_attempt: Some(ending.now.stamp()), ..no_retry }
+        }
+        Verdict::Continued => {
+            let continuations = Some(spent.continuations.unwrap_or(0).saturating_add(1));
+            Decision { next_attempt: Some(ending.now.stamp()), spent: Spent { continuations, ..spent }, ..no_retry }
+        }
+        Verdict::InfrastructureFailure => after_loss(spent, plan, ending),
+        Verdict::OwnFailure => plan.and_then(|plan| after_own_failure(spent, plan, ending)).unwrap_or(no_retry),
+        Verdict::Succeeded | Verdict::PermanentFailure => no_retry,
+    }
+}
+
+/// Whether `decide` needs the step's plan for this outcome.
+pub fn depends_on_spec(outcome: &Outcome) -> bool {
+    outcome.verdict == Verdict::OwnFailure || outcome.reason == Reason::FrameworkRemoved
+}
+
+/// The outcome of an ended task for which `depends_on_spec` held, as far as `decide` reads it.
+pub fn postponed_outcome(task: &TaskRecord) -> Option<Outcome> {
+    let reason = task.reason.clone()?;
+    let verdict = if reason == Reason::FrameworkRemoved { Verdict::InfrastructureFailure } else { Verdict::OwnFailure };
+    Some(Outcome { exit_code: task.exit_code, ..Outcome::new(verdict, reason, "") })
+}
+
+fn after_loss(mut spent: Spent, plan: Option<&StepPlan>, ending: &Ending) -> Decision {
+    let lost = spent.infrastructure_failures.unwrap_or(0).saturating_add(1);
+    spent.infrastructure_failures = Some(lost);
+    if lost > ending.infrastructure_retries {
+        let remark = format!("; {lost} attempts were lost, more than --infrastructure-retries allows");
+        return Decision { next_attempt: None, spent, remark };
+    }
+    let pause = match plan {
+        // Mesos reports a removed framework's tasks gone while they are still using their grace period.
+        Some(plan) if ending.outcome.reason == Reason::FrameworkRemoved => plan.grace + SHUTDOWN_MARGIN,
+        _ => PAUSE_AFTER_LOSS,
+    };
+    let remark = "; it runs again at no cost to its retries".into();
+    Decision { next_attempt: Some(end_of_pause(ending.now, pause)), spent, remark }
+}
+
+fn after_own_failure(mut spent: Spent, plan: &StepPlan, ending: &Ending) -> Option<Decision> {
+    let used = spent.retries.unwrap_or(0);
+    let limit = plan.retries.limit.unwrap_or(0);
+    if used >= limit || !is_retried(&plan.retries, &ending.outcome) {
+        return None;
+    }
+    let first_pause = seconds(plan.retries.backoff_seconds.unwrap_or(DEFAULT_BACKOFF_SECONDS));
+    let pause = backoff(first_pause, used, MAX_BACKOFF.max(first_pause));
+    spent.retries = Some(used + 1);
+    let remark = format!("; retry {} of {limit} follows after {}s", used + 1, pause.as_secs());
+    Some(Decision { next_attempt: Some(end_of_pause(ending.now, pause)), spent, remark })
+}
+
+/// No attempt of this job is put off for longer. The extra second is for the rounding in `end_of_pause`.
+pub fn longest_pause(plan: &Plan) -> Duration {
+    let mut longest = MAX_BACKOFF;
+    for step in &plan.steps {
+        longest = longest.max(seconds(step.retries.backoff_seconds.unwrap_or(0))).max(step.grace + SHUTDOWN_MARGIN);
+    }
+    longest + seconds(1)
+}
+
+/// Rounds up, because a stored time has no fraction and a pause must not end early.
+fn end_of_pause(now: Moment, pause: Duration) -> Time {
+    if pause.is_zero() { now.stamp() } else { (now + pause + Duration::from_millis(999)).stamp() }
+}
+
+fn is_retried(retries: &Retries, outcome: &Outcome) -> bool {
+    if outcome.reason == Reason::OutOfMemory && retries.memory_growth_percent.is_some() {
+        return true;
+    }
+    // The exit code of a task that was stopped says nothing about why.
+    let has_ended_by_itself = matches!(outcome.reason, Reason::ExitCode | Reason::Signal);
+    let is_among =
+        |codes: &Vec<i32>| has_ended_by_itself && outcome.exit_code.is_some_and(|code| codes.contains(&code));
+    retries.on_exit_codes.as_ref().is_none_or(is_among) && !retries.except_exit_codes.as_ref().is_some_and(is_among)
+}
+
+/// The memory for the attempt after one that ran out of `memory_mib`, if the step lets it grow.
+pub fn grown_memory(plan: &StepPlan, memory_mib: u64) -> Option<u64> {
+    let grown = memory_mib.saturating_mul(100 + u64::from(plan.retries.memory_growth_percent?)).div_ceil(100);
+    Some(grown.min(plan.max_memory_mib?).max(memory_mib))
+}
+
+#[cfg(test)]
+mod tests {
+    use Verdict::{InfrastructureFailure, Interrupted, NeverLaunched, OwnFailure, PermanentFailure};
+
+    use super::*;
+    use crate::jobs::testing::{NOW, ending, one_step};
+
+    /// Gives the pause in seconds, and what is spent afterwards. Every attempt here has exit code 1.
+    fn retry(retries: &str, verdict: Verdict, reason: Reason, [own, lost]: [u32; 2]) -> (Option<u64>, [u32; 2]) {
+        let plan = one_step(&format!("retries: {{{retries}}}"));
+        let spent = Spent { retries: Some(own), infrastructure_failures: Some(lost), continuations: None };
+        let outcome = Outcome { exit_code: Some(1), ..Outcome::new(verdict, reason, "") };
+        let decision = decide(spent, Some(&plan.steps[0]), &ending(outcome));
+        let pause = decision.next_attempt.map(|time| Moment::from(&time).since(NOW).as_secs());
+        (pause, [decision.spent.retries.unwrap(), decision.spent.infrastructure_failures.unwrap()])
+    }
+
+    #[test]
+    fn each_kind_of_ending_spends_its_own_budget() {
+        for (retries, verdict, reason, before, pause, after) in [
+            ("", OwnFailure, Reason::ExitCode, [0, 0], None, [0, 0]),
+            ("limit: 9", OwnFailure, Reason::ExitCode, [0, 0], Some(10), [1, 0]),
+            ("limit: 9", OwnFailure, Reason::ExitCode, [2, 0], Some(40), [3, 0]),
+            ("limit: 9", OwnFailure, Reason::ExitCode, [8, 0], Some(360), [9, 0]),
+            ("limit: 9", OwnFailure, Reason::ExitCode, [9, 0], None, [9, 0]),
+            ("limit: 9, backoffSeconds: 1000", OwnFailure, Reason::ExitCode, [3, 0], Some(1000), [4, 0]),
+            ("limit: 9", PermanentFailure, Reason::UnknownUser, [0, 0], None, [0, 0]),
+            ("", InfrastructureFailure, Reason::AgentLost, [0, 1], Some(1), [0, 2]),
+            ("limit: 9", InfrastructureFailure, Reason::AgentLost, [0, 2], None, [0, 3]),
+            ("", InfrastructureFailure, Reason::FrameworkRemoved, [0, 0], Some(33), [0, 1]),
+            ("", Interrupted, Reason::Suspended, [0, 2], Some(0), [0, 2]),
+            ("", NeverLaunched, Reason::Queued, [0, 2], Some(0), [0, 2]),
+        ] {
+            assert_eq!(
+                retry(retries, verdict, reason.clone(), before),
+                (pause, after),
+                "{retries} {reason} {before:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn exit_codes_count_only_for_a_command_that_ended_by_itself() {
+        for (filter, reason, is_retried) in [
+            ("onExitCodes: [1]", Reason::ExitCode, true),
+            ("onExitCodes: [2]", Reason::ExitCode, false),
+            ("onExitCodes: [1]", Reason::Timeout, false),
+            ("exceptExitCodes: [1]", Reason::ExitCode, false),
+            ("exceptExitCodes: [1]", Reason::Timeout, true),
+            ("onExitCodes: [2], memoryGrowthPercent: 50, maxMemory: 2Gi", Reason::OutOfMemory, true),
+        ] {
+            let (pause, _) = retry(&format!("limit: 1, {filter}"), OwnFailure, reason.clone(), [0, 0]);
+            assert_eq!(pause.is_some(), is_retried, "{filter} {reason}");
+        }
+    }
+
+    #[test]
+    fn memory_grows_up_to_its_limit_and_never_shrinks() {
+        let plan = one_step("retries: {memoryGrowthPercent: 50, maxMemory: 2Gi}");
+        for (had, next) in [(1001, 1502), (1536, 2048), (4096, 4096)] {
+            assert_eq!(grown_memory(&plan.steps[0], had), Some(next));
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Decides which tasks to stop. It only records why: the kill follows once that is stored, so that a later leader does
+//! not take the task's end for a failure.
+
+use std::collections::BTreeSet;
+
+use crate::interface::{Preemption, PreemptionCause};
+use crate::jobs::summary::step::task_title;
+use gpujob_core::api::{JobStatus, StopReason, TaskRecord};
+use gpujob_core::model::ids::{TaskId, launch_number};
+use gpujob_core::model::time::{Alarm, Moment, seconds};
+use gpujob_core::plan::Plan;
+
+/// Whether the job has reached its `activeDeadlineSeconds`.
+pub fn is_past_deadline(status: &JobStatus, plan: &Plan, alarm: &mut Alarm) -> bool {
+    match (plan.deadline, &status.start_time) {
+        (Some(deadline), Some(start)) if !plan.suspend => alarm.due_by_wall(Moment::after(start) + deadline),
+        _ => false,
+    }
+}
+
+/// `for_all` is a reason to stop every task of the job. A task keeps the first reason that it is given.
+pub fn record(status: &mut JobStatus, for_all: Option<StopReason>, alarm: &mut Alarm) {
+    for task in status.live_tasks_mut().filter(|task| task.stop_reason.is_none()) {
+        let is_late = is_past_timeout(task, alarm);
+        if for_all.is_some() {
+            task.stop_reason = for_all.clone();
+        } else if is_late {
+            task.stop_reason = Some(StopReason::Timeout);
+        }
+    }
+}
+
+/// Returns the message for an Event, unless all of the tasks have ended or are being stopped already.
+pub fn preempt(status: &mut JobStatus, preemption: &Preemption) -> Option<String> {
+    let mut subject = None;
+    for task in status.live_tasks_mut().filter(|task| task.stop_reason.is_none()) {
+        if preemption.launches.contains(&launch_number(&task.id)) {
+            task.stop_reason = Some(StopReason::Preempted);
+            let is_gang = preemption.launches.len() > 1;
+            subject = Some(if is_gang { task.step.clone() } else { format!("{} on {}", task_title(task), task.host) });
+        }
+    }
+    // Whoever reads this job's Events may not be allowed to know the jobs of other namespaces.
+    let cause = match &preemption.cause {
+        PreemptionCause::UrgentJob => "an urgent job".into(),
+        PreemptionCause::Guarantee => "the guaranteed GPUs of another namespace".into(),
+        PreemptionCause::Priority(job) => format!("{job}, which has a higher priority"),
+        PreemptionCause::Reservation => "the step for which its agent is reserved".into(),
+    };
+    Some(format!("{} has to make room for {cause}", subject?))
+}
+
+/// The live tasks that are being stopped.
+pub fn stopping(status: &JobStatus) -> BTreeSet<&TaskId> {
+    status.live_tasks().filter(|task| task.stop_reason.is_some()).map(|task| &task.id).collect()
+}
+
+fn is_past_timeout(task: &TaskRecord, alarm: &mut Alarm) -> bool {
+    match (task.timeout_seconds, &task.start_time) {
+        (Some(timeout), Some(start)) => alarm.due_by_wall(Moment::after(start) + seconds(timeout)),
+        _ => false,
+    }
+}

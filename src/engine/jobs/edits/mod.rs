@@ -1,0 +1,419 @@
+//! Brings status in line with an edited spec. Applying the same plan twice changes nothing.
+
+mod changes;
+pub mod preview;
+
+use self::changes::{Change, Request};
+use super::steps::ready;
+use super::workspace::{preparation, volume};
+use gpujob_core::api::{Indexes, JobStatus, StepPhase, StepStatus, StopReason, TaskRecord, TaskState, WorkspaceState};
+use gpujob_core::model::ids::TaskId;
+use gpujob_core::model::time::Moment;
+use gpujob_core::plan::Plan;
+
+/// Returns the unreachable tasks that a new `retryId` gives up on.
+pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<TaskId> {
+    let is_new_run = take_new_id(&plan.run_id, &mut status.run_id);
+    let is_new_retry = take_new_id(&plan.retry_id, &mut status.retry_id);
+    // A job that has failed by an invalid edit still has open steps, and those must match the plan.
+    let has_run_to_its_end = status.is_finished() && status.steps.iter().all(StepStatus::is_finished);
+    // Without the earlier steps' files, only a whole new run makes sense.
+    if has_run_to_its_end && status.workspace_is_gone() && !is_new_run {
+        return Vec::new();
+    }
+    let retry_from = if is_new_retry { plan.retry_from.as_slice() } else { &[] };
+    let request = Request { is_new_run, retry_from, resumes_failures: is_new_retry && retry_from.is_empty() };
+    let changes = changes::of_steps(status, plan, request);
+    let given_up = if is_new_retry { unreachable_tasks(status, plan, &changes) } else { Vec::new() };
+    if status.run == 0 || is_new_run && !status.steps.is_empty() {
+        begin_run(status, plan);
+    }
+    let mut repeats_work = keep_steps_of_plan(status, plan, &changes);
+    record_downloads_now_marked_once(status, plan);
+    for (position, change) in changes.iter().enumerate() {
+        repeats_work |= apply_change(&mut status.steps[position], *change, &mut status.detached_tasks);
+    }
+    record_plan(status, plan);
+    if repeats_work || status.is_finished() {
+        restart_clock(status, plan, now);
+    }
+    given_up
+}
+
+/// Removing an id is no request, and neither is bringing the last one back.
+fn take_new_id(asked: &Option<String>, seen: &mut Option<String>) -> bool {
+    let is_new = asked.is_some() && asked != seen;
+    if is_new {
+        seen.clone_from(asked);
+    }
+    is_new
+}
+
+/// Whoever retries one branch has not said that another's task may run twice.
+fn unreachable_tasks(status: &JobStatus, plan: &Plan, changes: &[Change]) -> Vec<TaskId> {
+    let is_changed = |position: usize| changes[position] != Change::None;
+    let is_for_all = plan.graph.is_line() || !(0..changes.len()).any(is_changed);
+    let is_meant = |task: &TaskRecord| is_for_all || plan.position(&task.step).is_none_or(is_changed);
+    let unreachable = status.live_tasks().filter(|task| task.state == TaskState::Unreachable);
+    unreachable.filter(|task| is_meant(task)).map(|task| task.id.clone()).collect()
+}
+
+fn begin_run(status: &mut JobStatus, plan: &Plan) {
+    status.run = status.run.saturating_add(1);
+    // A new run borrows the folder that the other job has by then.
+    if status.workspace_state() == Some(WorkspaceState::Lost) || plan.lender().is_some() {
+        status.workspace = None;
+    }
+    // Each run has a folder of its own.
+    if let Some(workspace) = &mut status.workspace {
+        volume::forget_contents(workspace);
+    }
+}
+
+/// Afterwards status has the plan's steps, in the same positions. Those that were removed or replaced are forgotten,
+/// and their tasks are stopped. Returns whether any of those had had its turn.
+fn keep_steps_of_plan(status: &mut JobStatus, plan: &Plan, changes: &[Change]) -> bool {
+    let is_kept = |name: &str| plan.position(name).is_some_and(|position| changes[position] != Change::Replace);
+    let mut steps = Vec::with_capacity(plan.steps.len());
+    steps.extend(plan.steps.iter().map(|step| StepStatus { name: step.name.clone(), ..StepStatus::default() }));
+    let mut had_begun = false;
+    for step in std::mem::take(&mut status.steps) {
+        // A damaged status can name a step twice, and the tasks of neither may be forgotten.
+        let place = plan.position(&step.name).filter(|position| steps[*position].work_hash.is_empty());
+        match place {
+            Some(position) if is_kept(&step.name) => steps[position] = step,
+            _ => {
+                had_begun |= step.phase != StepPhase::Waiting;
+                status.detached_tasks.extend(step.tasks.into_iter().filter(TaskRecord::is_live));
+            }
+        }
+    }
+    status.steps = steps;
+    // Any other reason would let an index's late success count for the step that has taken its step's name.
+    for task in status.detached_tasks.iter_mut().filter(|task| !is_kept(&task.step)) {
+        task.stop_reason = Some(StopReason::Edited);
+    }
+    had_begun
+}
+
+/// The edit may have added `once` to what a step has already fetched.
+fn record_downloads_now_marked_once(status: &mut JobStatus, plan: &Plan) {
+    for (position, step_plan) in plan.steps.iter().enumerate() {
+        let step = &status.steps[position];
+        if step.start_time.is_some() && step.settings_hash != step_plan.settings_hash {
+            preparation::record_fetched(status, step_plan, plan);
+        }
+    }
+}
+
+/// Returns whether the step now has work to do that it had done with.
+fn apply_change(step: &mut StepStatus, change: Change, detached: &mut Vec<TaskRecord>) -> bool {
+    match change {
+        Change::None | Change::Replace => false,
+        Change::Reopen if !step.is_finished() => false,
+        // An array that is still under way only gets its failed indexes back.
+        Change::Resume if !step.is_finished() => {
+            step.failed_indexes = Indexes::default();
+            true
+        }
+        Change::Reopen | Change::Resume => {
+            let before = reset(step);
+            step.completed_indexes = before.completed_indexes;
+            step.indexes_by_upload = before.indexes_by_upload;
+            if change == Change::Reopen {
+                step.failed_indexes = before.failed_indexes;
+            }
+            true
+        }
+        Change::Reset | Change::Repeat => {
+            let before = reset(step);
+            detached.extend(before.tasks.into_iter().filter(TaskRecord::is_live));
+            if change == Change::Repeat {
+                // Any other reason would let an index's late success count, and that index would not run again.
+                for task in detached.iter_mut().filter(|task| task.step == step.name) {
+                    task.stop_reason = Some(StopReason::Edited);
+                }
+            }
+            before.phase != StepPhase::Waiting
+        }
+    }
+}
+
+/// Keeps only the step's name and its count of attempts. Returns the step as it was.
+fn reset(step: &mut StepStatus) -> StepStatus {
+    let blank = StepStatus { name: step.name.clone(), attempts: step.attempts, ..StepStatus::default() };
+    std::mem::replace(step, blank)
+}
+
+/// Notes in each step what the next edit is compared with.
+fn record_plan(status: &mut JobStatus, plan: &Plan) {
+    for (position, (step, step_plan)) in status.steps.iter_mut().zip(&plan.steps).enumerate() {
+        if step.settings_hash != step_plan.settings_hash {
+            step.grown_memory_mib = None;
+            step.grown_memory_mib_by_group = None;
+        }
+        step.needed_steps = None;
+        if plan.graph.is_out_of_line(position) {
+            step.needed_steps = Some(plan.graph.node(position).needs.iter().map(|needed| needed as u32).collect());
+        }
+        step.work_hash = step_plan.work_hash.clone();
+        step.settings_hash = step_plan.settings_hash.clone();
+        if !step_plan.awaits_values() {
+            step.array_size = step_plan.known_size();
+            step.values_hash = step_plan.array().and_then(|array| array.values_hash(array.size));
+        }
+    }
+}
+
+/// The job's deadline counts from here, if the edit has left it anything to run.
+fn restart_clock(status: &mut JobStatus, plan: &Plan, now: Moment) {
+    for position in ready::positions(status, plan) {
+        let step = &mut status.steps[position];
+        if step.phase == StepPhase::Waiting {
+            step.restart_time = Some(now.stamp());
+        }
+        status.start_time = Some(now.stamp());
+        status.completion_time = None;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use StepPhase::{Failed, Running, Skipped, Succeeded, Waiting};
+
+    use super::*;
+    use crate::jobs::testing::{self, NOW, live_task, phases_of, plan, status_of, workflow};
+    use gpujob_core::api::JobPhase;
+
+    const A: &str = "{name: a, script: x}";
+    const B: &str = "{name: b, script: x}";
+    const C: &str = "{name: c, script: x}";
+    const B_WITH_OTHER_WORK: &str = "{name: b, script: y}";
+    const B_WITH_OTHER_SETTINGS: &str = "{name: b, script: x, timeoutSeconds: 9}";
+
+    fn job(steps: &[&str], fields: &str) -> Plan {
+        plan(&format!("{{steps: [{}], {fields}}}", steps.join(", ")))
+    }
+
+    fn status_in(phases: [StepPhase; 3]) -> JobStatus {
+        let mut status = status_of(&job(&[A, B, C], ""));
+        for (step, phase) in status.steps.iter_mut().zip(phases) {
+            step.phase = phase;
+            if phase == Running {
+                step.tasks.push(live_task(&step.name));
+            }
+        }
+        status
+    }
+
+    #[test]
+    fn an_edit_runs_again_what_it_has_changed_and_all_after_that() {
+        let done = [Succeeded; 3];
+        let failed = [Succeeded, Failed, Skipped];
+        let from_b = &[Succeeded, Waiting, Waiting][..];
+        for (case, before, edited, after) in [
+            ("no change", done, job(&[A, B, C], ""), &done[..]),
+            ("other work", done, job(&[A, B_WITH_OTHER_WORK, C], ""), from_b),
+            ("steps moved", done, job(&[A, C, B], ""), from_b),
+            ("a step removed", done, job(&[A, C], ""), &[Succeeded, Waiting]),
+            ("the last step removed", done, job(&[A, B], ""), &[Succeeded; 2]),
+            (
+                "a step added",
+                done,
+                job(&[A, B, C, "{name: d, script: x}"], ""),
+                &[Succeeded, Succeeded, Succeeded, Waiting],
+            ),
+            ("settings of a success", done, job(&[A, B_WITH_OTHER_SETTINGS, C], ""), &done),
+            ("settings of a failure", failed, job(&[A, B_WITH_OTHER_SETTINGS, C], ""), from_b),
+            ("a field of the job", failed, job(&[A, B, C], "priority: 1"), &failed),
+            ("retryId after a failure", failed, job(&[A, B, C], "retryId: r"), from_b),
+            ("retryId after success", done, job(&[A, B, C], "retryId: r"), &done),
+            ("retryFrom", done, job(&[A, B, C], "retryId: r, retryFrom: b"), from_b),
+            ("retryFrom alone", failed, job(&[A, B, C], "retryFrom: a"), &failed),
+            ("retryFrom before a failure", failed, job(&[A, B, C], "retryId: r, retryFrom: a"), &[Waiting; 3]),
+            (
+                "retryFrom after a failure",
+                failed,
+                job(&[A, B, C], "retryId: r, retryFrom: c"),
+                &[Succeeded, Failed, Waiting],
+            ),
+            ("runId", done, job(&[A, B, C], "runId: r"), &[Waiting; 3]),
+        ] {
+            let mut status = status_in(before);
+            apply(&mut status, &edited, NOW);
+            assert_eq!(Vec::from_iter(status.steps.iter().map(|step| step.phase)), after, "{case}");
+            let once = status.clone();
+            apply(&mut status, &edited, NOW);
+            assert_eq!(status, once, "{case}, applied twice");
+        }
+    }
+
+    #[test]
+    fn only_other_work_or_retry_from_stops_a_running_task() {
+        let running = [Succeeded, Running, Waiting];
+        for (case, before, edited, detached) in [
+            ("other work", running, job(&[A, B_WITH_OTHER_WORK, C], ""), &[Some(StopReason::Edited)][..]),
+            ("other settings", running, job(&[A, B_WITH_OTHER_SETTINGS, C], ""), &[]),
+            ("retryFrom", running, job(&[A, B, C], "retryId: r, retryFrom: a"), &[Some(StopReason::Edited)]),
+            ("retryFrom a later step", running, job(&[A, B, C], "retryId: r, retryFrom: c"), &[]),
+            ("a later step removed", running, job(&[A, B], ""), &[]),
+            ("an earlier step revived", [Succeeded, Failed, Running], job(&[A, B, C], "retryId: r"), &[None]),
+        ] {
+            let mut status = status_in(before);
+            apply(&mut status, &edited, NOW);
+            let stops = Vec::from_iter(status.detached_tasks.iter().map(|task| task.stop_reason.clone()));
+            assert_eq!(stops, detached, "{case}");
+        }
+    }
+
+    #[test]
+    fn an_array_keeps_the_results_that_still_stand() {
+        let array =
+            |values: &str, fields| job(&[&format!("{{name: a, script: x, array: {{values: [{values}]}}}}")], fields);
+        for (case, edited, completed, failed) in [
+            ("grown", array("p, q, r", ""), "0", "1"),
+            ("retryId", array("p, q", "retryId: r"), "0", ""),
+            ("retryFrom", array("p, q", "retryId: r, retryFrom: a"), "", ""),
+            ("a value changed", array("p, z", ""), "", ""),
+            ("shrunk", array("p", ""), "", ""),
+        ] {
+            let mut status = status_of(&array("p, q", ""));
+            status.steps[0].phase = Succeeded;
+            status.steps[0].completed_indexes.insert(0);
+            status.steps[0].failed_indexes.insert(1);
+            apply(&mut status, &edited, NOW);
+            let step = status.steps.remove(0);
+            let indexes = [step.completed_indexes, step.failed_indexes].map(String::from);
+            assert_eq!((step.phase, indexes), (Waiting, [completed, failed].map(String::from)), "{case}");
+        }
+    }
+
+    #[test]
+    fn without_its_workspace_a_finished_job_follows_only_a_new_run_id() {
+        for (fields, phase_of_b) in [("retryId: r", Failed), ("runId: r", Waiting)] {
+            let mut status = status_in([Succeeded, Failed, Skipped]);
+            status.phase = Some(JobPhase::Failed);
+            status.workspace.get_or_insert_default().state = WorkspaceState::Released;
+            apply(&mut status, &job(&[A, B, C], fields), NOW);
+            assert_eq!(status.steps[1].phase, phase_of_b, "{fields}");
+        }
+    }
+
+    const DIAMOND: [&str; 5] = ["a", "b", "c, needs: [a]", "d, needs: [b, c]", "e, needs: []"];
+
+    fn diamond_with(position: usize, step: &str, fields: &str) -> Plan {
+        let mut steps = DIAMOND;
+        steps[position] = step;
+        workflow(&steps, fields)
+    }
+
+    #[test]
+    fn an_edit_runs_again_the_descendants_of_what_it_has_changed_and_no_other_branch() {
+        let moved = ["e, needs: []", "a, needs: []", "c", "b, needs: [a]", "d, needs: [c, b]"];
+        for (case, before, edited, after) in [
+            ("other work", "+++++", diamond_with(1, "b, args: [y]", ""), "+.+.+"),
+            ("other work at the root", "+rr.r", diamond_with(0, "a, args: [y]", ""), "....r"),
+            ("the default written out", "+++++", diamond_with(1, "b, needs: [a]", ""), "+++++"),
+            ("other needs", "+++++", diamond_with(3, "d, needs: [c]", ""), "+++.+"),
+            ("steps moved", "+r+.+", workflow(&moved, ""), "+++r."),
+            ("a branch added", "+++++", workflow(&[&DIAMOND[..], &["f, needs: [a]"]].concat(), ""), "+++++."),
+            ("settings of one failure", "+xx-x", diamond_with(1, "b, timeoutSeconds: 9", ""), "+.x.x"),
+            ("retryId", "+x+-x", workflow(&DIAMOND, "retryId: r"), "+.+.."),
+            ("retryFrom", "+++++", workflow(&DIAMOND, "retryId: r, retryFrom: b"), "+.+.+"),
+            ("retryFrom two branches", "+r+.r", workflow(&DIAMOND, "retryId: r, retryFrom: 'b,e'"), "+.+.."),
+        ] {
+            let mut status = testing::status_in(&workflow(&DIAMOND, ""), before);
+            apply(&mut status, &edited, NOW);
+            assert_eq!(phases_of(&status), after, "{case}");
+            let once = status.clone();
+            apply(&mut status, &edited, NOW);
+            assert_eq!(status, once, "{case}, applied twice");
+        }
+    }
+
+    #[test]
+    fn a_retry_of_one_branch_does_not_give_up_on_the_unreachable_task_of_another() {
+        for (phases, fields, given_up) in [
+            ("+x+-r", "retryId: r", 0),
+            ("+xr.+", "retryId: r", 0),
+            ("++++r", "retryId: r", 1),
+            ("+x+-r", "retryId: r, retryFrom: e", 1),
+        ] {
+            let mut status = testing::status_in(&workflow(&DIAMOND, ""), phases);
+            status.live_tasks_mut().next().unwrap().state = TaskState::Unreachable;
+            assert_eq!(apply(&mut status, &workflow(&DIAMOND, fields), NOW).len(), given_up, "{phases} {fields}");
+        }
+    }
+
+    #[test]
+    fn a_later_stage_keeps_the_indexes_whose_source_does_not_run_again() {
+        let stages = |count: u32, first: &str, fields| {
+            let second = format!("b, array: {{count: {count}}}, needs: [{{step: a, perIndex: true}}]");
+            workflow(&[&format!("a, array: {{count: {count}}}, {first}"), &second, "c"], fields)
+        };
+        for (case, edited, completed) in [
+            ("retryId", stages(2, "", "retryId: r"), "0"),
+            ("grown", stages(3, "", ""), "0"),
+            ("retryFrom", stages(2, "", "retryId: r, retryFrom: a"), ""),
+            ("other work", stages(2, "args: [y]", ""), ""),
+        ] {
+            let mut status = testing::status_in(&stages(2, "", ""), "+++");
+            status.steps[0].completed_indexes.insert(0);
+            status.steps[0].failed_indexes.insert(1);
+            status.steps[1].completed_indexes.insert(0);
+            status.steps[1].skipped_indexes.insert(1);
+            apply(&mut status, &edited, NOW);
+            assert_eq!(phases_of(&status), "...", "{case}");
+            let second = status.steps.remove(1);
+            assert_eq!([second.completed_indexes, second.skipped_indexes].map(String::from), [completed, ""], "{case}");
+        }
+    }
+
+    #[test]
+    fn a_changed_parameter_runs_again_only_what_it_changes() {
+        let steps = [
+            "download",
+            "train, inputs: {LR: parameters.lr}",
+            "baseline, needs: [download]",
+            "publish, needs: [train, baseline], if: double(parameters.least) < 0.9",
+            "mail",
+        ];
+        let with = |lr, least, unused| {
+            workflow(&steps, &format!("parameters: {{lr: '{lr}', least: '{least}', unused: '{unused}'}}"))
+        };
+        for (case, least_before, before, edited, after) in [
+            ("an input", "0.5", "+++++", with("2", "0.5", "a"), "+.+.."),
+            ("unused", "0.5", "+++++", with("1", "0.5", "b"), "+++++"),
+            ("still true", "0.5", "+++++", with("1", "0.6", "a"), "+++++"),
+            ("now false", "0.5", "+++r.", with("1", "1.0", "a"), "+++.."),
+            ("still false", "1.0", "+++-+", with("1", "2.0", "a"), "+++-+"),
+            ("now true", "1.0", "+++-+", with("1", "0.5", "a"), "+++.."),
+        ] {
+            let mut status = testing::status_in(&with("1", least_before, "a"), before);
+            if status.steps[3].phase == Skipped {
+                status.steps[3].reason = Some(gpujob_core::api::Reason::ConditionFalse);
+            }
+            apply(&mut status, &edited, NOW);
+            assert_eq!(phases_of(&status), after, "{case}");
+        }
+    }
+
+    #[test]
+    fn values_from_a_parameter_grow_as_written_ones_do() {
+        let with = |rates| {
+            workflow(
+                &["a, array: {valuesFrom: \"parameters.rates.split(',')\"}"],
+                &format!("parameters: {{rates: '{rates}'}}"),
+            )
+        };
+        for (rates, completed) in [("1,2,3", "0-1"), ("1,3", "")] {
+            let mut status = testing::status_in(&with("1,2"), "+");
+            status.steps[0].completed_indexes = Indexes::below(2);
+            apply(&mut status, &with(rates), NOW);
+            assert_eq!(
+                (phases_of(&status), status.steps.remove(0).completed_indexes.into()),
+                (".".into(), completed.to_owned())
+            );
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The plans of the ready steps that have `inputs` or `valuesFrom`, with the values worked out.
+
+use std::sync::Arc;
+
+use crate::jobs::summary::step::set_failed;
+use gpujob_core::api::{JobStatus, Reason, StepPhase};
+use gpujob_core::model::time::Moment;
+use gpujob_core::plan::binding::{self, MAX_VALUES_OF_JOB};
+use gpujob_core::plan::{Plan, StepPlan, size_mismatch};
+
+/// They are worked out once, since an array launches many times. There are few, so this is a list.
+#[derive(Default)]
+pub struct Bindings {
+    plans: Vec<Arc<StepPlan>>,
+}
+
+impl Bindings {
+    /// The plan to launch the step with. Gives `None` if the step needs values and has not been given them.
+    pub fn get<'a>(&'a self, step: &'a Arc<StepPlan>) -> Option<&'a Arc<StepPlan>> {
+        if step.expressions.as_ref().is_some_and(|expressions| expressions.has_values_to_bind()) {
+            return self.plans.iter().find(|bound| bound.name == step.name);
+        }
+        Some(step)
+    }
+
+    /// The same for a ready step, which is given its values if need be. If that cannot be done, the step fails.
+    pub fn bind(&mut self, status: &mut JobStatus, plan: &Plan, position: usize, now: Moment) -> Option<Arc<StepPlan>> {
+        match self.bind_and_check(status, plan, position) {
+            Ok(bound) => Some(bound),
+            // Whatever is running was launched with good values, and its result counts.
+            Err(_) if status.steps[position].live_task().is_some() => None,
+            Err(Failure { reason, problem }) => {
+                let message = format!("{} cannot run: {problem}", plan.steps[position].name);
+                set_failed(&mut status.steps[position], reason, &message, now);
+                None
+            }
+        }
+    }
+
+    fn bind_and_check(
+        &mut self,
+        status: &mut JobStatus,
+        plan: &Plan,
+        position: usize,
+    ) -> Result<Arc<StepPlan>, Failure> {
+        let bound = if let Some(known) = self.get(&plan.steps[position]) {
+            known.clone()
+        } else {
+            let bound = bind_step(status, plan, position)?;
+            self.plans.push(bound.clone());
+            bound
+        };
+        check_sources(status, plan, position)?;
+        Ok(bound)
+    }
+
+    pub fn forget_finished(&mut self, status: &JobStatus) {
+        self.plans.retain(|bound| status.steps.iter().any(|step| !step.is_finished() && step.name == bound.name));
+        self.plans.shrink_to_fit();
+    }
+}
+
+struct Failure {
+    reason: Reason,
+    problem: String,
+}
+
+/// Also records the size of an array whose values have just become known.
+fn bind_step(status: &mut JobStatus, plan: &Plan, position: usize) -> Result<Arc<StepPlan>, Failure> {
+    let failure = |problem| Failure { reason: Reason::ExpressionFailed, problem };
+    let step_plan = &plan.steps[position];
+    let bound = binding::bind(step_plan, &status.steps).map_err(|error| failure(error.to_string()))?;
+    if let Some(array) = bound.array()
+        && status.steps[position].array_size.is_none()
+    {
+        let with_values = status.steps.iter().filter(|step| step.values_hash.is_some());
+        let others: usize = with_values.filter_map(|step| step.array_size).map(|size| size as usize).sum();
+        if others + array.values.len() > MAX_VALUES_OF_JOB {
+            return Err(failure(format!(
+                "array.valuesFrom takes the job's arrays past {MAX_VALUES_OF_JOB} values; split the job"
+            )));
+        }
+        let step = &mut status.steps[position];
+        step.array_size = Some(array.size);
+        step.values_hash = array.values_hash(array.size);
+    }
+    Ok(Arc::new(bound))
+}
+
+/// The plan has checked only the sizes that it knows.
+fn check_sources(status: &JobStatus, plan: &Plan, position: usize) -> Result<(), Failure> {
+    let step = &status.steps[position];
+    for source in plan.graph.node(position).index_sources.iter().map(|source| &status.steps[source]) {
+        if let (Some(own), Some(other)) = (step.array_size, source.array_size)
+            && own != other
+            && source.phase != StepPhase::Skipped
+        {
+            let problem = size_mismatch(&step.name, own, &source.name, other);
+            return Err(Failure { reason: Reason::ArraySizeMismatch, problem });
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,128 @@
+//! What a step's next task needs, and where the job's workspace lets it run.
+
+use crate::jobs::workspace::preparation::Preparation;
+use crate::jobs::workspace::{borrowing, volume};
+use gpujob_core::api::{JobStatus, Reason, StepStatus, StopReason, TaskRecord, WorkspaceState};
+use gpujob_core::model::amounts::ResourceKind;
+use gpujob_core::model::demand::{Demand, Gang, Group, Shape, Site, StepNeeds};
+use gpujob_core::model::ids::JobUid;
+use gpujob_core::plan::{GangPlan, Plan, WorkspacePlan};
+
+pub struct NextTask {
+    pub demand: Demand,
+    /// It creates or fills the workspace, so the step's other tasks have to wait for it, and other such tasks too.
+    pub sets_up_workspace: bool,
+    /// It replaces the code in the workspace, which no task may be running meanwhile.
+    unpacks_upload: bool,
+}
+
+/// Gives `None` while an earlier run's volume is still being destroyed.
+pub fn next_task(job: &JobUid, status: &JobStatus, plan: &Plan, position: usize) -> Option<NextTask> {
+    let step_plan = &plan.steps[position];
+    let step = &status.steps[position];
+    let last_failure = status.past_attempts.iter().rfind(|task| task.step == step_plan.name && has_failed(task));
+    let mut demand = Demand {
+        shape: with_grown_memory(&step_plan.shape, step.grown_memory_mib),
+        site: site(job, status, plan)?,
+        gang: None,
+        time_limit: step_plan.timeout.map(|timeout| timeout + step_plan.grace),
+        grace_if_preempted: plan.preemptible.then_some(step_plan.grace),
+        avoid: last_failure.map(|task| task.agent_id.clone()),
+    };
+    let preparation = Preparation::needed(step_plan, plan, status);
+    if let Some(preparation) = &preparation {
+        // A shared path may be mounted only on the agents that the groups select.
+        if let Some(group) = step_plan.gang().and_then(|gang| gang.groups.iter().find(|group| !group.is_helper)) {
+            demand.shape.rules = group.member.shape.rules.clone();
+        }
+        demand.shape = preparation.shape(&demand.shape);
+    } else if let Some(gang) = step_plan.gang() {
+        let gang = gang_demand(gang, step, &demand);
+        demand = demand.with_gang(gang);
+    }
+    let sets_up_workspace = preparation.is_some() || matches!(demand.site, Site::NewVolume { .. });
+    let unpacks_upload = preparation.is_some_and(|preparation| preparation.upload.is_some());
+    Some(NextTask { demand, sets_up_workspace, unpacks_upload })
+}
+
+/// `common` has all that is the same for every member.
+fn gang_demand(gang: &GangPlan, step: &StepStatus, common: &Demand) -> Gang {
+    let mut groups = Vec::new();
+    for group in &gang.groups {
+        let grown = match (&group.name, &step.grown_memory_mib_by_group) {
+            (Some(name), Some(by_group)) => by_group.get(name).copied(),
+            _ => step.grown_memory_mib,
+        };
+        // Each member has one port at which the others can reach it.
+        let member = common.with_shape(with_grown_memory(&group.member.shape, grown).with_more_ports(1));
+        groups.push(Group { name: group.name.clone(), count: group.count as usize, member });
+    }
+    Gang { groups, is_spread: gang.is_of_nodes(), same_attribute: gang.same_attribute.clone() }
+}
+
+fn with_grown_memory(shape: &Shape, grown_mib: Option<u64>) -> Shape {
+    let memory = shape.need[ResourceKind::Memory].max(grown_mib.unwrap_or(0).saturating_mul(1000));
+    Shape { need: shape.need.with(ResourceKind::Memory, memory), ..shape.clone() }
+}
+
+/// The live task that keeps `next` from setting up the workspace, because it is doing that itself, or because it runs
+/// the code that `next` would replace.
+pub fn task_setting_up<'a>(status: &'a JobStatus, next: &NextTask) -> Option<&'a TaskRecord> {
+    if !next.sets_up_workspace {
+        return None;
+    }
+    // Until the volume is known to exist, any live task is the one that creates it.
+    let lacks_volume = matches!(next.demand.site, Site::NewVolume { .. });
+    status.live_tasks().find(|task| lacks_volume || next.unpacks_upload || task.prepares_workspace())
+}
+
+/// An attempt that was stopped for a suspension or an edit says nothing against its agent.
+fn has_failed(attempt: &TaskRecord) -> bool {
+    matches!(attempt.stop_reason, None | Some(StopReason::Timeout | StopReason::Hung))
+        && attempt.reason != Some(Reason::Continued)
+}
+
+fn site(job: &JobUid, status: &JobStatus, plan: &Plan) -> Option<Site> {
+    if let Some(volume) = borrowing::volume_id(status) {
+        return Some(Site::Volume(volume));
+    }
+    match status.volume().map(|volume| volume.state) {
+        Some(WorkspaceState::Releasing) => return None,
+        Some(WorkspaceState::Ready) => return volume::volume_id(status).map(Site::Volume),
+        _ => {}
+    }
+    let Some(WorkspacePlan::Volume { size, .. }) = plan.workspace else { return Some(Site::Anywhere) };
+    let steps = plan.steps.iter().map(|step| StepNeeds { name: step.name.clone(), shape: step.shape.clone() });
+    Some(Site::NewVolume { uid: job.clone(), size, envelope: plan.envelope.clone()?, steps: steps.collect() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::jobs::testing::{live_task, one_step, status_of, workflow};
+
+    #[test]
+    fn a_shared_workspace_is_prepared_where_the_groups_may_run() {
+        let step = "a, image: i, groups: [{name: g, agentSelector: {pool: gpu}}]";
+        let plan = workflow(&[step], "workspace: {sharedPath: /shared}");
+        let demand = next_task(&"uid".into(), &status_of(&plan), &plan, 0).unwrap().demand;
+        assert_eq!((demand.task_count(), demand.gang.is_some(), demand.shape.rules.len()), (1, false, 1));
+    }
+
+    #[test]
+    fn only_a_failure_counts_against_an_agent() {
+        let plan = one_step("");
+        for (stop_reason, is_avoided) in [
+            (None, true),
+            (Some(StopReason::Timeout), true),
+            (Some(StopReason::Suspended), false),
+            (Some(StopReason::Edited), false),
+            (Some(StopReason::DeadlineExceeded), false),
+        ] {
+            let mut status = status_of(&plan);
+            status.past_attempts.push(TaskRecord { stop_reason: stop_reason.clone(), ..live_task("a") });
+            let next = next_task(&"uid".into(), &status, &plan, 0).unwrap();
+            assert_eq!(next.demand.avoid.is_some(), is_avoided, "{stop_reason:?}");
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Records in status the tasks that a step has been granted. Nothing is sent to Mesos here.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::per_index::{self, Clearance};
+use super::{array, variables};
+use crate::interface::{Grant, VolumeGrant};
+use crate::jobs::attempts::launch_gate::RecordedLaunch;
+use crate::jobs::attempts::time_limits;
+use crate::jobs::context::Context;
+use crate::jobs::workspace::preparation::Preparation;
+use crate::jobs::workspace::volume;
+use crate::readiness::Session;
+use gpujob_core::api::{JobStatus, Member, StepStatus, TaskRecord};
+use gpujob_core::engine_io::VolumeUse;
+use gpujob_core::model::amounts::ResourceKind;
+use gpujob_core::model::ids::{JobRef, TaskAddress, VolumeId, host_and_port, task_id};
+use gpujob_core::model::offer::sum_pieces;
+use gpujob_core::model::time::Moment;
+use gpujob_core::plan::program::{Attempt, Task};
+use gpujob_core::plan::{GangPlan, Plan, StepKind, StepPlan};
+
+/// `step_plan` must have the values of the step's expressions.
+pub fn record(
+    job: &JobRef,
+    status: &mut JobStatus,
+    plan: &Plan,
+    step_plan: &StepPlan,
+    grants: Vec<Grant>,
+    context: &Context,
+) -> Vec<RecordedLaunch> {
+    let Some(session) = context.readiness.session() else { return Vec::new() };
+    let now = context.now.wall;
+    let must_pull = context.tenants.must_pull(&job.namespace, step_plan);
+    // An update can name any launch number, and the counter must never wrap round to one that was used.
+    if status.launches.checked_add(grants.len() as u64).is_none() {
+        return Vec::new();
+    }
+    let Some(position) = plan.position(&step_plan.name) else { return Vec::new() };
+    let preparation = Preparation::needed(step_plan, plan, status);
+    let clearance = per_index::clearance(status, plan, position);
+    let blanks =
+        begin_attempt(&mut status.steps[position], step_plan, preparation.is_some(), grants.len(), clearance, now);
+    let of_gang = step_plan.gang().map(|gang| variables::of_gang(gang, &grants)).unwrap_or_default();
+    let writer_of_outputs = step_plan.gang().map(GangPlan::first_worker);
+    // Downloads do not count towards the step's time.
+    let timeout = if preparation.is_some() { None } else { step_plan.timeout };
+
+    let mut launches = Vec::new();
+    for (blank, grant) in blanks.into_iter().zip(grants) {
+        status.launches += 1;
+        let number = status.launches;
+        let given = sum_pieces(&grant.pieces);
+        let mut variables = [variables::of_task(step_plan, blank.index, &grant), of_gang.clone()].concat();
+        let task_plan = step_plan.plan_of_task(blank.index);
+        let ports = variables::named_ports(task_plan, &grant);
+        let serving = task_plan.serving.as_ref().filter(|_| preparation.is_none());
+        let checks = serving.map(|serving| serving.checks_for(&ports)).unwrap_or_default();
+        if let Some(timeout) = timeout {
+            variables.push(("GPUJOB_DEADLINE".into(), (now + timeout).stamp().0.as_second().to_string()));
+        }
+        let mut task = TaskRecord {
+            id: task_id(&job.uid, &step_plan.name, number),
+            step: step_plan.name.clone(),
+            addresses: addresses(&grant.host, &ports),
+            host_ip: if ports.is_empty() { None } else { grant.ip },
+            readiness: checks.readiness.is_some().then(Box::default),
+            host: grant.host,
+            agent_id: grant.agent_id,
+            agent_address: grant.agent_address,
+            framework_id: session.framework_id.clone(),
+            cpu_millis: given[ResourceKind::Cpu],
+            memory_mib: given[ResourceKind::Memory] / 1000,
+            gpus: (given[ResourceKind::Gpu] / 1000).try_into().unwrap_or(u32::MAX),
+            devices: grant.devices.unwrap_or_default(),
+            timeout_seconds: timeout.and_then(|timeout| timeout.as_secs().try_into().ok()),
+            launch_time: Some(now.stamp()),
+            upload: match &preparation {
+                Some(preparation) => preparation.upload.clone(),
+                None => step_plan.upload.clone(),
+            },
+            has_unread_outputs: !step_plan.outputs.is_empty()
+                && preparation.is_none()
+                && blank.index == writer_of_outputs,
+            borrows_room: grant.borrows_room,
+            ..blank
+        };
+        task.warned_after_seconds = time_limits::warned_after(&task, step_plan);
+        let mut volume = None;
+        let mut place = Task { index: task.index, ..Task::default() };
+        if let Some(workspace) = &step_plan.workspace {
+            volume = grant.volume.map(|granted| name_volume(granted, job, session, number));
+            volume::record_launch(status, workspace, volume.as_ref(), &task);
+            place.run_path = status.workspace.as_ref().map(|workspace| workspace.path.clone());
+            place.lender_folder = status.workspace.as_ref().and_then(|workspace| workspace.lender_folder.clone());
+            place.began_in_lender_folder = status.workspace.as_ref().is_some_and(|own| own.began_in_lender_folder);
+            place.borrower = plan.lender().map(|_| job.uid.clone());
+        }
+        launches.push(RecordedLaunch {
+            step: step_plan.name.clone(),
+            task: TaskAddress::of(&task),
+            number,
+            offer: grant.offer,
+            attempt: Attempt {
+                job: job.clone(),
+                number: task.attempt,
+                task: place,
+                given,
+                variables,
+                checks,
+                must_pull,
+            },
+            preparation: preparation.clone(),
+            pieces: grant.pieces,
+            custom_pieces: grant.custom_pieces,
+            volume,
+        });
+        status.steps[position].tasks.push(task);
+    }
+    launches
+}
+
+/// Counts the attempt and clears what the last one left. Returns records that have only their attempt and their
+/// place in the step set.
+fn begin_attempt(
+    step: &mut StepStatus,
+    plan: &StepPlan,
+    is_preparation: bool,
+    count: usize,
+    clearance: Option<Clearance>,
+    now: Moment,
+) -> Vec<TaskRecord> {
+    if plan.array().is_none() {
+        step.exit_code = None;
+        step.log_tail = None;
+        step.tasks = Vec::with_capacity(count);
+    }
+    if is_preparation {
+        step.log_tail = None;
+        return vec![TaskRecord::default()];
+    }
+    match &plan.kind {
+        StepKind::Single => {
+            step.attempts = step.attempts.saturating_add(1);
+            vec![TaskRecord { attempt: step.attempts, ..TaskRecord::default() }]
+        }
+        StepKind::Gang(gang) => {
+            step.attempts = step.attempts.saturating_add(1);
+            let mut records = Vec::new();
+            for (rank, place) in (0..).zip(gang.places()) {
+                let member = place.group.name.clone().map(|group| {
+                    Box::new(Member { group, rank: place.rank_in_group, helper: place.group.is_helper, held_end: None })
+                });
+                records.push(TaskRecord { attempt: step.attempts, index: Some(rank), member, ..TaskRecord::default() });
+            }
+            records
+        }
+        StepKind::Array(_) => {
+            step.attempts = step.attempts.saturating_add(count as u32);
+            array::claim_indexes(step, count, clearance, now)
+        }
+    }
+}
+
+fn addresses(host: &str, ports: &BTreeMap<&str, u16>) -> Option<Arc<BTreeMap<String, String>>> {
+    if ports.is_empty() {
+        return None;
+    }
+    Some(Arc::new(ports.iter().map(|(name, port)| (name.to_string(), host_and_port(host, port))).collect()))
+}
+
+fn name_volume(granted: VolumeGrant, job: &JobRef, session: &Session, launch: u64) -> VolumeUse {
+    match granted {
+        VolumeGrant::Existing(volume) => VolumeUse::Existing(volume),
+        VolumeGrant::New(disk) => {
+            let installation = session.installation.clone();
+            VolumeUse::New(
+                VolumeId { installation, namespace: job.namespace.clone(), uid: job.uid.clone(), launch },
+                disk,
+            )
+        }
+    }
+}

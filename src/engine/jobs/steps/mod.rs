@@ -1,0 +1,204 @@
+//! Moves on the steps whose turn has come, and works out what they ask of the scheduler.
+
+pub mod array;
+pub mod bindings;
+pub mod demand;
+pub mod launch;
+pub mod per_index;
+pub mod ready;
+mod running;
+mod variables;
+pub mod waiting;
+
+use self::array::Limits;
+use self::bindings::Bindings;
+use self::demand::NextTask;
+use self::waiting::Halt;
+use super::attempts::inputs::StepInputs;
+use super::attempts::launch_gate::LaunchGate;
+use super::context::Context;
+use super::workspace::borrowing::Loans;
+use super::workspace::preparation;
+use crate::interface::StepRequest;
+use crate::tenants::Admission;
+use gpujob_core::api::{JobStatus, MAX_PARALLELISM};
+use gpujob_core::engine_io::ReadPurpose;
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::time::{Alarm, Moment};
+use gpujob_core::plan::{Plan, StepKind, StepPlan};
+
+/// The parts of a job that one turn of its steps works with.
+pub struct ReadySteps<'a> {
+    pub job: &'a JobRef,
+    pub created: Moment,
+    pub plan: &'a Plan,
+    pub halt: Option<Halt>,
+    pub loans: &'a Loans,
+    pub status: &'a mut JobStatus,
+    pub gate: &'a LaunchGate,
+    pub inputs: &'a mut StepInputs,
+    pub bindings: &'a mut Bindings,
+}
+
+impl ReadySteps<'_> {
+    pub fn advance(mut self, context: &mut Context, alarm: &mut Alarm) -> Vec<StepRequest> {
+        loop {
+            ready::skip_unmet(self.status, self.plan, context.now.wall);
+            let mut requests = Vec::new();
+            let mut has_any_ended = false;
+            let positions = ready::positions(self.status, self.plan);
+            let arrays = positions.iter().filter(|position| self.plan.steps[**position].array().is_some()).count();
+            // Every index under way takes room in status, so arrays that run at once share what one may have.
+            let parallelism = MAX_PARALLELISM / arrays.max(1) as u32;
+            for position in positions {
+                if let Some(bound) = self.bindings.bind(self.status, self.plan, position, context.now.wall) {
+                    requests.extend(self.advance_step(&bound, position, parallelism, context, alarm));
+                }
+                let step = &mut self.status.steps[position];
+                if step.is_finished() {
+                    self.inputs.forget(&step.name);
+                    has_any_ended = true;
+                } else {
+                    let has_branches = !self.plan.graph.is_line();
+                    running::describe(step, &self.plan.steps[position], has_branches, context.config.unreachable_grace);
+                }
+            }
+            // A step that ends can make others ready.
+            if !has_any_ended {
+                self.bindings.forget_finished(self.status);
+                return requests;
+            }
+        }
+    }
+
+    fn advance_step(
+        &mut self,
+        plan: &StepPlan,
+        position: usize,
+        parallelism: u32,
+        context: &mut Context,
+        alarm: &mut Alarm,
+    ) -> Option<StepRequest> {
+        let count = self.count_launches(plan, position, parallelism, alarm);
+        let step = &self.status.steps[position];
+        if step.is_finished() {
+            return None;
+        }
+        let has_unsent = self.gate.unsent_of_step(&plan.name).next().is_some();
+        if !has_unsent {
+            self.inputs.drop_values(&plan.name);
+        }
+        if step.live_task().is_none() {
+            return self.advance_step_without_task(plan, position, count, context, alarm);
+        }
+        let purpose = if has_unsent { ReadPurpose::Launch } else { ReadPurpose::Check };
+        let has_inputs = (count > 0 || has_unsent) && self.request_inputs(plan, purpose, context, alarm);
+        let is_blocked = ready::detached_task_in_the_way(self.status, self.plan, position).is_some();
+        if count == 0 || !has_inputs || is_blocked || self.halt.is_some() {
+            return None;
+        }
+        if !matches!(context.tenants.admit(self.job, self.created, plan), Admission::Granted) {
+            return None;
+        }
+        let next = demand::next_task(&self.job.uid, self.status, self.plan, position)?;
+        if next.sets_up_workspace { None } else { Some(self.request(position, next, count, context.now.wall)) }
+    }
+
+    /// How many launches the step could take now, by its own tasks and indexes.
+    fn count_launches(&mut self, plan: &StepPlan, position: usize, parallelism: u32, alarm: &mut Alarm) -> u32 {
+        match &plan.kind {
+            StepKind::Array(array) => {
+                let limits = Limits::new(self.status, self.plan, position, parallelism);
+                array::advance(&mut self.status.steps[position], array, &limits, &self.status.past_attempts, alarm)
+            }
+            StepKind::Single | StepKind::Gang(_) if self.status.steps[position].live_task().is_some() => 0,
+            StepKind::Single | StepKind::Gang(_) => 1,
+        }
+    }
+
+    fn advance_step_without_task(
+        &mut self,
+        plan: &StepPlan,
+        position: usize,
+        count: u32,
+        context: &mut Context,
+        alarm: &mut Alarm,
+    ) -> Option<StepRequest> {
+        let step = &mut self.status.steps[position];
+        // Its work is done, so nothing that halts the job takes the result away.
+        if step.task_to_read().is_some() {
+            return None;
+        }
+        if let Some(halt) = self.halt {
+            waiting::halt(step, plan, halt, context.now.wall);
+            return None;
+        }
+        waiting::begin(step);
+        if waiting::is_backing_off(step, alarm) || count == 0 {
+            return None;
+        }
+        if let Some(task) = ready::detached_task_in_the_way(self.status, self.plan, position) {
+            // In a line the job's own message says this, and the step's stays about its last attempt.
+            if !self.plan.graph.is_line() {
+                let what = format!("an earlier attempt of {} on {} to end", task.step, task.host);
+                waiting::wait_for_task(&mut self.status.steps[position], &what);
+            }
+            return None;
+        }
+        match context.tenants.admit(self.job, self.created, plan) {
+            Admission::Granted => {}
+            Admission::Undecided => return None,
+            Admission::Refused(wait) => {
+                waiting::wait_for_administrator(&mut self.status.steps[position], wait);
+                return None;
+            }
+        }
+        if !self.request_inputs(plan, ReadPurpose::Check, context, alarm) {
+            return None;
+        }
+        let next = demand::next_task(&self.job.uid, self.status, self.plan, position);
+        if let Some(task) = next.as_ref().and_then(|next| demand::task_setting_up(self.status, next)) {
+            let what = if task.prepares_workspace() || !preparation::needs_upload(plan, self.status) {
+                format!("{} to set up the workspace", task.step)
+            } else {
+                format!("{} to end, since a new upload is not unpacked under a running task", task.step)
+            };
+            waiting::wait_for_task(&mut self.status.steps[position], &what);
+            return None;
+        }
+        if preparation::replaces_upload(plan, self.status)
+            && let Some(borrower) = self.loans.running_borrower(self.job)
+        {
+            let what =
+                format!("the tasks of the GpuJob {borrower} to end, since a new upload would change their files");
+            waiting::wait_for_task(&mut self.status.steps[position], &what);
+            return None;
+        }
+        waiting::wait_for_offer(&mut self.status.steps[position], plan, context.readiness, alarm);
+        Some(self.request(position, next?, count, context.now.wall))
+    }
+
+    /// Returns whether all that the step refers to is there.
+    fn request_inputs(
+        &mut self,
+        plan: &StepPlan,
+        purpose: ReadPurpose,
+        context: &mut Context,
+        alarm: &mut Alarm,
+    ) -> bool {
+        let uploads = preparation::uploads_to_fetch(plan, self.status);
+        self.inputs.request(self.job, plan, uploads, purpose, context.reads, alarm)
+    }
+
+    fn request(&self, position: usize, next: NextTask, count: u32, now: Moment) -> StepRequest {
+        let step = &self.status.steps[position];
+        StepRequest {
+            step: step.name.clone(),
+            demand: next.demand,
+            count: if next.sets_up_workspace { 1 } else { count },
+            has_tasks: step.live_task().is_some(),
+            is_exclusive: next.sets_up_workspace,
+            queued: step.queued_time.as_ref().map_or(now, Moment::from),
+        }
+    }
+}

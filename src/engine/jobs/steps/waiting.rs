@@ -1,0 +1,161 @@
+//! The status of a step whose turn has come and that has no task.
+
+use std::time::Duration;
+
+use crate::interface::{Explanation, Wait};
+use crate::jobs::summary::step::{set_failed, set_pending, set_queued};
+use crate::readiness::Readiness;
+use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus, WorkspaceState};
+use gpujob_core::model::time::{Alarm, Moment, seconds};
+use gpujob_core::plan::{Plan, StepPlan, WorkspacePlan};
+
+/// A new leader first lets offers arrive, so that its own absence does not time a step out.
+const SETTLING_TIME: Duration = seconds(5);
+/// A reservation can have hundreds of agents, and status has to stay small.
+const MAX_RESERVED_AGENTS: usize = 64;
+/// Reasons that `Readiness` gives, and takes back.
+const OBSTACLES: [Reason; 3] = [Reason::NoMaster, Reason::CrdOutdated, Reason::QuotasUnknown];
+/// Reasons that the scheduler gives, and takes back when it expects an offer.
+const DIAGNOSES: [Reason; 6] = [
+    Reason::NoAgentFits,
+    Reason::NoAgentMatches,
+    Reason::NoOffers,
+    Reason::WorkspaceUnavailable,
+    Reason::QuotaExceeded,
+    Reason::HeldBack,
+];
+
+/// Why a job starts no more tasks.
+#[derive(Clone, Copy)]
+pub enum Halt {
+    Cancelled,
+    WorkspaceLost,
+    DeadlineExceeded,
+    Suspended,
+    /// The job that `workspace.from` names has nothing to lend yet.
+    NothingBorrowed,
+}
+
+impl Halt {
+    pub fn of(status: &JobStatus, plan: &Plan, is_cancelled: bool, is_past_deadline: bool) -> Option<Self> {
+        if is_cancelled {
+            Some(Self::Cancelled)
+        } else if status.workspace_state() == Some(WorkspaceState::Lost) {
+            Some(Self::WorkspaceLost)
+        } else if is_past_deadline {
+            Some(Self::DeadlineExceeded)
+        } else if plan.suspend {
+            Some(Self::Suspended)
+        } else if plan.lender().is_some() && status.workspace.is_none() {
+            Some(Self::NothingBorrowed)
+        } else {
+            None
+        }
+    }
+}
+
+pub fn halt(step: &mut StepStatus, plan: &StepPlan, halt: Halt, now: Moment) {
+    let name = &step.name;
+    let lender = match &plan.workspace {
+        Some(WorkspacePlan::Borrowed(lender)) => Some(lender.as_str()),
+        _ => None,
+    };
+    match halt {
+        Halt::Cancelled => {
+            let message = format!("{name} was still waiting when the job was cancelled");
+            set_failed(step, Reason::Cancelled, &message, now);
+        }
+        Halt::WorkspaceLost => {
+            let message = match lender {
+                Some(lender) => format!("{name} cannot run: the workspace of {lender} is gone"),
+                None => format!("{name} cannot run: Mesos says that the workspace's agent is gone for good"),
+            };
+            set_failed(step, Reason::WorkspaceLost, &message, now);
+        }
+        Halt::DeadlineExceeded => {
+            let message = format!("{name} was still waiting at the job's activeDeadlineSeconds");
+            set_failed(step, Reason::DeadlineExceeded, &message, now);
+        }
+        Halt::NothingBorrowed => {
+            let lender = lender.unwrap_or_default();
+            let message = format!("{name} waits for a GpuJob {lender} in this namespace to have a workspace");
+            set_pending(step, Reason::MissingReference, &message);
+            step.queued_time = None;
+        }
+        Halt::Suspended => {
+            let message = format!("{name} waits: the job is suspended");
+            set_pending(step, Reason::Suspended, &message);
+            // The wait for an offer starts afresh after a suspension, but a retry's backoff still has to pass.
+            step.queued_time.take_if(|queued| Moment::from(&*queued) <= now);
+        }
+    }
+}
+
+/// Makes the step pending if its turn has just come, or the job has just been resumed.
+pub fn begin(step: &mut StepStatus) {
+    if step.phase == StepPhase::Waiting || step.reason == Some(Reason::Suspended) {
+        set_queued(step);
+    }
+}
+
+/// A retry's backoff is stored as a `queuedTime` that lies in the future.
+pub fn is_backing_off(step: &mut StepStatus, alarm: &mut Alarm) -> bool {
+    // Without a failure, a time in the future is from an earlier leader whose clock was ahead of this one's.
+    if step.retries_used.is_none() && step.infrastructure_failures.is_none() {
+        step.queued_time.take_if(|queued| Moment::from(&*queued) > alarm.now.wall);
+    }
+    step.queued_time.as_ref().is_some_and(|queued| !alarm.due_by_wall(queued.into()))
+}
+
+/// The time that it waits for another step's task does not count towards its `queueTimeoutSeconds`.
+pub fn wait_for_task(step: &mut StepStatus, what: &str) {
+    set_pending(step, Reason::WaitingForStep, &format!("{} waits for {what}", step.name));
+    step.queued_time = None;
+}
+
+/// The time that it waits does not count towards its `queueTimeoutSeconds`.
+pub fn wait_for_administrator(step: &mut StepStatus, wait: Wait) {
+    set_pending(step, wait.reason, &format!("{} {}", step.name, wait.detail));
+    step.queued_time = None;
+}
+
+/// Notes that the step lacks nothing but an offer, and fails it at its `queueTimeoutSeconds`.
+pub fn wait_for_offer(step: &mut StepStatus, plan: &StepPlan, readiness: &Readiness, alarm: &mut Alarm) {
+    let queued = Moment::after(step.queued_time.get_or_insert(alarm.now.wall.stamp()));
+    if let Some(obstacle) = readiness.obstacle(alarm.now.uptime) {
+        set_pending(step, obstacle.reason, &format!("{} {}", step.name, obstacle.detail));
+    } else if step.has_reason(&[Reason::MissingReference, Reason::WaitingForStep, Reason::SharedUser])
+        || readiness.can_launch() && step.has_reason(&OBSTACLES)
+    {
+        set_queued(step);
+    }
+    if let Some(limit) = plan.queue_timeout
+        && alarm.due_by_wall(queued + limit)
+        && alarm.due(readiness.started() + SETTLING_TIME)
+    {
+        let last = step.message.clone().unwrap_or_default();
+        let message = format!("{} gave up after its queueTimeoutSeconds of {}: {last}", step.name, limit.as_secs());
+        set_failed(step, Reason::QueueTimeout, &message, alarm.now.wall);
+    }
+}
+
+/// Records why the scheduler has no offer for the step. Returns false if there was nothing to say or to take back.
+pub fn explain(step: &mut StepStatus, explanation: Explanation) -> bool {
+    let Some(wait) = explanation.wait else {
+        let is_outdated = step.has_reason(&DIAGNOSES);
+        if is_outdated {
+            set_queued(step);
+        }
+        return is_outdated;
+    };
+    // What is free changes all the time, and is not worth a write to every waiting job.
+    let is_still_busy = wait.reason == Reason::ClusterBusy && step.reason == Some(Reason::ClusterBusy);
+    if !(explanation.is_repeat && is_still_busy) {
+        set_pending(step, wait.reason, &format!("{} {}", step.name, wait.detail));
+    }
+    if step.reason == Some(Reason::ClusterBusy) {
+        step.reserved_agents = explanation.reserved_agents;
+        step.reserved_agents.truncate(MAX_RESERVED_AGENTS);
+    }
+    true
+}

@@ -1,0 +1,8 @@
+//! A job's stored status.
+
+pub mod finalizer;
+pub mod pacing;
+pub mod shared_status;
+pub mod standing;
+pub mod times;
+pub mod writer;

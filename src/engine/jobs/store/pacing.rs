@@ -1,0 +1,140 @@
+//! When a job's status is written.
+//!
+//! A write that a launch, a kill or a result waits for goes at once. Any other waits a moment, since a short job will
+//! have more to say by then. One that only explains a wait also needs one of a few slots, so that ten thousand
+//! explanations never stand in a launch's way.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::jobs::attempts::stops::stopping;
+use gpujob_core::api::JobStatus;
+use gpujob_core::model::ids::JobUid;
+use gpujob_core::model::time::{Alarm, Uptime, seconds};
+
+const USUAL_DELAY: Duration = seconds(1);
+/// Long enough for the offer to come, or else the reason why none does.
+const DELAY_WHILE_QUEUED: Duration = seconds(4);
+/// Gathers results while other tasks still run, and lets a success be written together with its outputs.
+const DELAY_FOR_RESULTS: Duration = Duration::from_millis(250);
+const SLOTS: usize = 6;
+
+/// A job's status, and how it differs from what is stored.
+pub struct Backlog<'a> {
+    pub status: &'a JobStatus,
+    pub stored: &'a JobStatus,
+    /// False if only the finalizer has to change.
+    pub is_status_behind: bool,
+    pub has_finalizer: bool,
+    pub has_unacknowledged: bool,
+    pub is_deleted: bool,
+    pub generation: i64,
+    /// The job's reason is `Queued`.
+    pub is_queued: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Pace {
+    AtOnce,
+    After(Duration),
+    InSlotAfter(Duration),
+}
+
+impl Backlog<'_> {
+    pub fn pace(&self) -> Pace {
+        if self.is_urgent() {
+            return Pace::AtOnce;
+        }
+        if self.has_unacknowledged {
+            return Pace::After(DELAY_FOR_RESULTS);
+        }
+        let delay = if self.is_queued { DELAY_WHILE_QUEUED } else { USUAL_DELAY };
+        // That a task has started tells a later leader that it may have run, so it does not queue behind explanations.
+        if self.is_status_behind && self.status.live_tasks().next().is_none() {
+            Pace::InSlotAfter(delay)
+        } else {
+            Pace::After(delay)
+        }
+    }
+
+    fn is_urgent(&self) -> bool {
+        let Self { status, stored, .. } = self;
+        let has_launch = status.launches != stored.launches;
+        let has_new_stop = !stopping(status).is_subset(&stopping(stored));
+        let has_tasks = status.live_tasks().next().is_some();
+        let awaits_outputs = status.tasks_to_read().next().is_some();
+        let has_last_result =
+            !has_tasks && !awaits_outputs && (stored.live_tasks().next().is_some() || self.has_unacknowledged);
+        let answers_edit = stored.revision > 0 && stored.observed_generation != self.generation;
+        let is_volume_unguarded = status.volume().is_some() && !self.has_finalizer;
+        has_launch
+            || has_new_stop
+            || has_last_result
+            || answers_edit
+            || is_volume_unguarded
+            || status.workspace != stored.workspace
+            || status.is_finished()
+            || self.is_deleted && !has_tasks
+    }
+}
+
+/// Times one job's writes.
+#[derive(Default)]
+pub struct Pacer {
+    /// Since when the job has had something to write that can wait.
+    behind_since: Option<Uptime>,
+}
+
+impl Pacer {
+    pub fn may_write(&mut self, pace: Pace, job: &JobUid, slots: &mut WriteSlots, alarm: &mut Alarm) -> bool {
+        match pace {
+            Pace::AtOnce => {
+                self.behind_since = None;
+                true
+            }
+            Pace::After(delay) => alarm.due(*self.behind_since.get_or_insert(alarm.now.uptime) + delay),
+            Pace::InSlotAfter(delay) => {
+                let since = *self.behind_since.get_or_insert(alarm.now.uptime);
+                alarm.due(since + delay) && slots.take(job, since)
+            }
+        }
+    }
+}
+
+/// Limits how many writes that nothing waits for are in flight, over all jobs.
+#[derive(Default)]
+pub struct WriteSlots {
+    taken: BTreeSet<JobUid>,
+    /// Each job with the time since which it has been behind.
+    waiting: BTreeSet<(Uptime, JobUid)>,
+}
+
+impl WriteSlots {
+    fn take(&mut self, job: &JobUid, behind_since: Uptime) -> bool {
+        if self.taken.len() < SLOTS {
+            self.taken.insert(job.clone());
+            return true;
+        }
+        self.waiting.insert((behind_since, job.clone()));
+        false
+    }
+
+    pub fn free(&mut self, job: &JobUid) {
+        self.taken.remove(job);
+    }
+
+    pub fn can_serve_a_waiting_job(&self) -> bool {
+        self.taken.len() < SLOTS && !self.waiting.is_empty()
+    }
+
+    /// As many of the waiting jobs as there are free slots, longest waiting first.
+    pub fn next_jobs(&mut self) -> Vec<JobUid> {
+        let mut jobs = Vec::new();
+        while self.taken.len() + jobs.len() < SLOTS
+            && let Some((_, job)) = self.waiting.pop_first()
+        {
+            jobs.push(job);
+        }
+        jobs
+    }
+}

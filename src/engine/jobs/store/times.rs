@@ -1,0 +1,50 @@
+//! Restates a job's times after the wall clock has been set.
+//!
+//! Limits count from the times in status, so that they survive a restart. Moving those times with the clock keeps every
+//! interval as long as it really was.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+use crate::jobs::attempts::retry;
+use gpujob_core::api::{JobStatus, TaskRecord};
+use gpujob_core::model::time::{Jump, Moment};
+use gpujob_core::plan::Plan;
+
+/// `now` is the time after the jump.
+pub fn restate(status: &mut JobStatus, plan: Option<&Plan>, jump: Jump, now: Moment) {
+    if jump == Jump::default() {
+        return;
+    }
+    // A time that another leader wrote may have been right already, and would be moved too far into the future.
+    let past = Shift { jump, latest: Some(now) };
+    let end_of_pause = Shift { jump, latest: plan.map(|plan| now + retry::longest_pause(plan)) };
+
+    past.apply([&mut status.start_time, &mut status.completion_time]);
+    let mut tasks: Vec<&mut TaskRecord> = status.detached_tasks.iter_mut().chain(&mut status.past_attempts).collect();
+    for step in &mut status.steps {
+        past.apply([&mut step.restart_time, &mut step.start_time, &mut step.completion_time]);
+        end_of_pause.apply([&mut step.queued_time]);
+        tasks.extend(&mut step.tasks);
+    }
+    for TaskRecord { launch_time, start_time, unreachable_time, end_time, retry_time, readiness, .. } in tasks {
+        if let Some(readiness) = readiness {
+            past.apply([&mut readiness.change_time]);
+        }
+        past.apply([launch_time, start_time, unreachable_time, end_time]);
+        end_of_pause.apply([retry_time]);
+    }
+}
+
+struct Shift {
+    jump: Jump,
+    latest: Option<Moment>,
+}
+
+impl Shift {
+    fn apply<const COUNT: usize>(&self, times: [&mut Option<Time>; COUNT]) {
+        for time in times.into_iter().flatten() {
+            let moved = Moment::from(&*time).after_jump(self.jump);
+            *time = self.latest.map_or(moved, |latest| moved.min(latest)).stamp();
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! The small task that some steps need first: it creates a shared folder for an image, unpacks the upload, or fetches
+//! what is marked `once`.
+//!
+//! Such downloads have a task of their own because only its success shows that they are whole in the workspace. Until
+//! then none of the step has run, so repeating it undoes nothing. It also keeps GPUs free meanwhile.
+
+use std::collections::BTreeSet;
+
+use gpujob_core::api::{Fetch, JobStatus, TaskRecord, WorkspaceState, WorkspaceStatus};
+use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::demand::Shape;
+use gpujob_core::plan::downloads::{self, Essentials};
+use gpujob_core::plan::{Plan, StepPlan, WorkspacePlan};
+
+const FOLDER_CPU: u64 = 100;
+const FOLDER_MEMORY: u64 = 32_000;
+/// Past this many, status forgets the downloads that edits have removed from the job.
+const FETCHED_KEPT: usize = 256;
+
+#[derive(Clone, Debug)]
+pub struct Preparation {
+    pub downloads: Vec<Fetch>,
+    /// The digest of the upload to unpack.
+    pub upload: Option<String>,
+}
+
+impl Preparation {
+    /// `None` when the step itself can be launched.
+    pub fn needed(step: &StepPlan, plan: &Plan, status: &JobStatus) -> Option<Self> {
+        // Mesos mounts only a folder that exists, and only a task outside the image can create it.
+        let lacks_folder = matches!(step.workspace, Some(WorkspacePlan::Shared(_)))
+            && step.task_plans().any(|task| task.image.is_some())
+            && status.workspace_state() != Some(WorkspaceState::Ready);
+        let downloads = missing_downloads(step, plan, status);
+        let upload = if step.workspace.is_some() && needs_upload(step, status) { step.upload.clone() } else { None };
+        if lacks_folder || !downloads.is_empty() || upload.is_some() { Some(Self { downloads, upload }) } else { None }
+    }
+
+    /// What it needs of an agent that also suits the step.
+    pub fn shape(&self, step: &Shape) -> Shape {
+        let need = if self.downloads.is_empty() && self.upload.is_none() {
+            Amounts::default().with(ResourceKind::Cpu, FOLDER_CPU).with(ResourceKind::Memory, FOLDER_MEMORY)
+        } else {
+            step.need.with(ResourceKind::Gpu, 0)
+        };
+        Shape { need, rules: step.rules.clone(), ..Shape::default() }
+    }
+}
+
+/// Whether the step's next task has to fetch the upload. Without a workspace, every task does.
+pub fn needs_upload(step: &StepPlan, status: &JobStatus) -> bool {
+    let unpacked = status.workspace.as_ref().and_then(|workspace| workspace.upload.as_ref());
+    step.upload.is_some() && step.upload.as_ref() != unpacked
+}
+
+pub fn replaces_upload(step: &StepPlan, status: &JobStatus) -> bool {
+    needs_upload(step, status) && status.workspace.as_ref().is_some_and(|workspace| workspace.upload.is_some())
+}
+
+/// The digests of the uploads that the step's next task fetches.
+pub fn uploads_to_fetch(step: &StepPlan, status: &JobStatus) -> Vec<String> {
+    if !needs_upload(step, status) {
+        return Vec::new();
+    }
+    let unrecorded = status.workspace.as_ref().and_then(unrecorded_upload);
+    step.upload.iter().chain(unrecorded).cloned().collect()
+}
+
+/// The upload that is in the workspace without a record of its files. Commit 188dff8 kept no such record, and without
+/// one the next upload would take all of those files for a step's work.
+fn unrecorded_upload(workspace: &WorkspaceStatus) -> Option<&String> {
+    if workspace.has_upload_record { None } else { workspace.upload.as_ref().or(workspace.unrecorded_upload.as_ref()) }
+}
+
+/// Notes that a task is about to unpack an upload. Until that upload is whole, the folder holds neither it nor the last.
+pub fn begin_unpacking(workspace: &mut WorkspaceStatus) {
+    workspace.unrecorded_upload = unrecorded_upload(workspace).cloned();
+    workspace.upload = None;
+    workspace.kept_files.clear();
+    workspace.kept_file_count = None;
+    workspace.has_upload_record = workspace.unrecorded_upload.is_none();
+}
+
+/// Notes what the task that prepared the workspace has unpacked. The spec may name another upload by now.
+pub fn record_unpacked(status: &mut JobStatus, task: &TaskRecord) {
+    if let (Some(workspace), Some(upload)) = (&mut status.workspace, &task.upload) {
+        workspace.upload = Some(upload.clone());
+        workspace.has_upload_record |= workspace.unrecorded_upload.take().is_some();
+    }
+}
+
+fn missing_downloads(step: &StepPlan, plan: &Plan, status: &JobStatus) -> Vec<Fetch> {
+    let fetched = status.workspace.as_ref().map_or(&[][..], |workspace| &workspace.fetched);
+    let mut missing = BTreeSet::new();
+    for fetch in &step.fetch {
+        if step.fetches_once(fetch) && !fetched.contains(&downloads::identity(fetch)) {
+            missing.insert(Essentials::of(fetch));
+        }
+    }
+    if missing.is_empty() {
+        return Vec::new();
+    }
+    // An ancestor may have fetched it without once.
+    let ancestors = plan.position(&step.name).map(|position| plan.graph.node(position).awaited).unwrap_or_default();
+    for ancestor in ancestors.iter() {
+        if status.steps[ancestor].start_time.is_some() {
+            for fetch in &plan.steps[ancestor].fetch {
+                missing.remove(&Essentials::of(fetch));
+            }
+        }
+    }
+    downloads::for_mesos(&step.fetch, |fetch| step.fetches_once(fetch) && missing.contains(&Essentials::of(fetch)))
+}
+
+/// Notes that the step's downloads are in the workspace.
+pub fn record_fetched(status: &mut JobStatus, step: &StepPlan, plan: &Plan) {
+    let Some(workspace) = &mut status.workspace else { return };
+    for identity in step.downloads_once() {
+        if !workspace.fetched.contains(&identity) {
+            workspace.fetched.push(identity);
+        }
+    }
+    if workspace.fetched.len() > FETCHED_KEPT {
+        let in_use: BTreeSet<String> = plan.downloads_once();
+        workspace.fetched.retain(|identity| in_use.contains(identity));
+    }
+}
