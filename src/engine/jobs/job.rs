@@ -1,6 +1,5 @@
 //! One job: what its user asks for, the status that it should have, and the storing of that status.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -15,15 +14,15 @@ use super::store::finalizer::Finalizer;
 use super::store::pacing::{Backlog, Pace, Pacer, WriteSlots};
 use super::store::writer::{Observation, Snapshot, Source, StatusWriter};
 use super::summary::{self, Circumstances, events};
-use super::workspace::borrowing::{self, Loans, Side};
+use super::workspace::borrowing::{self, LoanRecord, Loans};
 use super::workspace::volume;
 use crate::interface::{
     Explained, Explanation, Grant, ImminentSteps, JobView, LaunchState, PendingLaunch, Preemption, QueuePosition,
     ReadAnswer, StepRequest, TaskClaim, Usage, Work,
 };
-use gpujob_core::api::{JobStatus, Reason, StopReason, WorkspaceState};
+use gpujob_core::api::{JobStatus, Reason, StopReason};
 use gpujob_core::engine_io::{Call, Effect, MesosState, Notice, OutputsFound, TaskLaunch, Update, WriteError};
-use gpujob_core::model::ids::{AgentId, JobRef, OfferId, TaskAddress, TaskId, VolumeId, agent_probe_id, launch_number};
+use gpujob_core::model::ids::{AgentId, JobRef, OfferId, TaskAddress, TaskId, VolumeId, launch_number};
 use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::references::References;
 use gpujob_core::model::sandbox::{Activity, Logs};
@@ -33,7 +32,6 @@ use gpujob_core::plan::Plan;
 
 /// Updating the CRD brings hidden fields back without a watch event, so an unreadable job is read again this often.
 const REREAD_PERIOD: Duration = seconds(10);
-const AGENT_PROBE_PERIOD: Duration = seconds(10);
 const DELETION_PERIOD: Duration = seconds(3);
 const INCOMPLETE: &str = "status has fewer records than status.records counts, which an outdated CRD may be hiding";
 
@@ -156,9 +154,7 @@ impl Job {
     }
 
     pub fn queue_position(&self) -> QueuePosition {
-        let JobRef { uid, namespace, name } = self.spec.id.clone();
-        let priority = Reverse(self.spec.valid_plan().map_or(0, |plan| plan.priority));
-        QueuePosition { namespace, priority, created: self.spec.created, name, uid }
+        self.spec.queue_position()
     }
 
     /// Gives `None` unless the job has launched a task, and its spec is valid.
@@ -354,7 +350,7 @@ impl Job {
         let plan = if is_deleted || has_ended { None } else { spec.valid_plan() };
         if let Some(plan) = plan {
             job.apply_plan(spec, plan, context);
-            job.follow_lender(spec, plan, loans);
+            borrowing::follow_lender(spec, job.status_mut(), plan, loans);
         }
 
         let is_past_deadline = plan.is_some_and(|plan| stops::is_past_deadline(job.status(), plan, alarm));
@@ -378,13 +374,7 @@ impl Job {
         job.withdraw_unwanted_launches(spec, can_launch, context);
         job.give_up_on_unreachable(spec, is_deleted || spec.is_cancelled || is_past_deadline, context, alarm);
         job.release_volume(spec, loans, context, alarm);
-        if context.readiness.session().is_some()
-            && let Some(agent_id) = volume::awaited_agent(job.status(), has_ended)
-            && alarm.tick(&mut self.next_poll, AGENT_PROBE_PERIOD)
-        {
-            let probe = TaskAddress { task_id: agent_probe_id(&spec.id.uid), agent_id };
-            context.effects.push(Effect::Call(Call::Reconcile(vec![probe])));
-        }
+        volume::probe_agent(spec, job.status(), &mut self.next_poll, context, alarm);
 
         let Some(plan) = plan else { return Vec::new() };
         let halt = Halt::of(job.status(), plan, spec.is_cancelled, is_past_deadline);
@@ -591,43 +581,16 @@ impl Job {
 
     /// Whether the job waits for its volume to be destroyed, both by what is stored and by what is to be.
     pub fn is_releasing_volume(&self) -> bool {
-        self.is_workspace_in(&[WorkspaceState::Releasing])
+        self.status().is_some_and(volume::is_releasing) && volume::is_releasing(self.writer.stored())
     }
 
     /// Whether the job's volume may be destroyed wherever it turns up.
     pub fn has_given_up_volume(&self) -> bool {
-        self.is_workspace_in(&[WorkspaceState::Releasing, WorkspaceState::Released])
+        self.status().is_some_and(volume::is_given_up) && volume::is_given_up(self.writer.stored())
     }
 
-    fn is_workspace_in(&self, states: &[WorkspaceState]) -> bool {
-        let is_in = |status: &JobStatus| status.workspace_state().is_some_and(|state| states.contains(&state));
-        self.status().is_some_and(is_in) && is_in(self.writer.stored())
-    }
-
-    pub fn side_of_loans(&self) -> Option<Side> {
-        if !self.spec.has_workspace {
-            return None;
-        }
-        let is_deleted = self.spec.deleted.is_some();
-        let may_launch = !is_deleted && !self.has_ended();
-        let mut side = Side {
-            lendable: borrowing::lendable(self.status(), is_deleted),
-            waits_for: None,
-            uses_volume_of: None,
-            runs_at: None,
-        };
-        if let Some(status) = self.status() {
-            if may_launch && status.workspace.is_none() {
-                side.waits_for = self.spec.valid_plan().and_then(Plan::lender).map(Into::into);
-            }
-            if status.live_tasks().next().is_some() && !self.queue_position().is_reader() {
-                side.runs_at = self.spec.valid_plan().and_then(Plan::lender).map(Into::into);
-            }
-            if may_launch || status.live_tasks().next().is_some() {
-                side.uses_volume_of = borrowing::volume_id(status).map(|volume| volume.uid);
-            }
-        }
-        Some(side)
+    pub fn loan_record(&self) -> Option<LoanRecord> {
+        LoanRecord::of(&self.spec, self.status())
     }
 
     /// Returns whether the volume has turned up under another agent id.
@@ -637,7 +600,7 @@ impl Job {
 
     pub fn volume_destroyed(&mut self) {
         if let Some(job) = self.state.loaded_mut() {
-            volume::set_state(job.status_mut(), WorkspaceState::Released);
+            volume::destroyed(job.status_mut());
         }
     }
 

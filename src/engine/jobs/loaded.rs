@@ -23,19 +23,17 @@ use super::steps::{ReadySteps, launch};
 use super::store::shared_status::SharedStatus;
 use super::store::times;
 use super::summary::step::{set_failed, set_pending};
-use super::workspace::borrowing::{self, Loans};
-use super::workspace::{preparation, volume};
+use super::workspace::borrowing::Loans;
+use super::workspace::release::Release;
+use super::workspace::volume;
 use crate::interface::{Grant, LaunchState, PendingLaunch, ReadAnswer, StepRequest};
-use gpujob_core::api::{JobPhase, JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState, WorkspaceState};
+use gpujob_core::api::{JobPhase, JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState};
 use gpujob_core::engine_io::{Call, Cause, Effect, Measurement, OutputsFound, TaskLaunch, Update};
 use gpujob_core::inspect::fetch_failure;
 use gpujob_core::model::ids::{JobRef, OfferId, StepKey, TaskAddress, TaskId, step_of_task};
 use gpujob_core::model::sandbox::Activity;
-use gpujob_core::model::time::{Alarm, Jump, Moment, Uptime, seconds};
+use gpujob_core::model::time::{Alarm, Jump, Moment, Uptime};
 use gpujob_core::plan::{Plan, references};
-
-/// A deleted job waits at least this long for its volume to be destroyed.
-const SHORTEST_WAIT_FOR_VOLUME: Duration = seconds(30);
 
 pub struct LoadedJob {
     /// This is ahead of the stored status until it has been written.
@@ -51,9 +49,7 @@ pub struct LoadedJob {
     watchdog: Watchdog,
     /// The status of a job that has ended is not written again, so later jumps of the wall clock are added up here.
     jumps_since_end: Jump,
-    /// Another job was using the volume at the last turn.
-    is_volume_lent: bool,
-    volume_returned: Option<Uptime>,
+    release: Release,
 }
 
 /// Numbers that have been handed out, and that something may still refer to after all else about a job is forgotten.
@@ -78,8 +74,7 @@ impl LoadedJob {
             peaks: Peaks::default(),
             watchdog: Watchdog::default(),
             jumps_since_end: Jump::default(),
-            is_volume_lent: false,
-            volume_returned: None,
+            release: Release::default(),
         }
     }
 
@@ -166,23 +161,6 @@ impl LoadedJob {
         }
     }
 
-    pub fn follow_lender(&mut self, spec: &JobSpec, plan: &Plan, loans: &Loans) {
-        let Some(lender) = plan.lender() else { return };
-        let is_new_loan = self.status.workspace.is_none();
-        if is_new_loan {
-            borrowing::borrow(&mut self.status, loans.lendable_by_name(&spec.id.namespace, lender));
-        }
-        // A job that has begun in the lender's folder stays there until it is edited, since its results are there.
-        let is_edited = self.status.observed_generation != spec.generation;
-        let has_new_upload = plan.steps.iter().any(|step| preparation::needs_upload(step, &self.status));
-        if (is_new_loan || is_edited || has_new_upload) && plan.brings_files() {
-            borrowing::take_own_folder(&mut self.status, &spec.id.uid, is_new_loan);
-        }
-        if let Some(volume) = borrowing::volume_id(&self.status) {
-            borrowing::check_volume(&mut self.status, loans.lendable_of(&volume.uid));
-        }
-    }
-
     /// Withdraws each launch that is no longer wanted, or all of them, so that their offers are not kept waiting.
     pub fn withdraw_unwanted_launches(&mut self, spec: &JobSpec, can_launch: bool, context: &mut Context) {
         let mut unwanted: BTreeSet<&TaskId> = self.gate.unsent().collect();
@@ -243,32 +221,7 @@ impl LoadedJob {
     /// Starts the release of the volume when its time has come. `VolumeCollector` destroys it once that is stored.
     pub fn release_volume(&mut self, spec: &JobSpec, loans: &Loans, context: &Context, alarm: &mut Alarm) {
         let ended = self.ended();
-        let status = &mut self.status;
-        if status.volume().is_none() || status.live_tasks().next().is_some() {
-            return;
-        }
-        if status.workspace_state() == Some(WorkspaceState::Ready) && loans.user_of(&spec.id.uid).is_some() {
-            self.is_volume_lent = true;
-            return;
-        }
-        if std::mem::take(&mut self.is_volume_lent) {
-            self.volume_returned = Some(alarm.now.uptime);
-        }
-        let Some(deleted) = spec.deleted else {
-            if spec.has_ended_with(status)
-                && let (Some(plan), Some(ended)) = (spec.valid_plan(), ended)
-                && volume::is_release_due(status, plan, ended, alarm)
-            {
-                volume::set_state(status, WorkspaceState::Releasing);
-            }
-            return;
-        };
-        // An agent that never returns must not block a namespace's deletion. If it does return, its volume is found to
-        // have no owner, and is destroyed then.
-        let patience = context.config.unreachable_grace.max(SHORTEST_WAIT_FOR_VOLUME);
-        let has_waited = alarm.due(deleted.max(self.volume_returned.unwrap_or(deleted)) + patience);
-        let gives_up = has_waited && context.readiness.session().is_some();
-        volume::set_state(status, if gives_up { WorkspaceState::Released } else { WorkspaceState::Releasing });
+        self.release.advance(spec, &mut self.status, ended, loans, context, alarm);
     }
 
     /// Moves the ready steps on, and returns what they ask of the scheduler.

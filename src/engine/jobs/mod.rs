@@ -93,7 +93,7 @@ impl Jobs {
 
     fn publish_loan(&mut self, uid: &JobUid) {
         if let Some(job) = self.all.get(uid) {
-            self.changed.extend(self.loans.publish(job.id(), job.side_of_loans()));
+            self.changed.extend(self.loans.publish(job.id(), job.loan_record()));
         }
     }
 

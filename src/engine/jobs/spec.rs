@@ -1,8 +1,10 @@
 //! All that users have said of a job: its metadata, and its spec as a plan.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::interface::QueuePosition;
 use gpujob_core::api::JobStatus;
 use gpujob_core::model::ids::{JobRef, JobUid};
 use gpujob_core::model::objects::JobObject;
@@ -61,6 +63,12 @@ impl JobSpec {
         self.owner = object.owner.clone();
         self.healthy_when_running = object.healthy_when_running;
         is_edited
+    }
+
+    pub fn queue_position(&self) -> QueuePosition {
+        let JobRef { uid, namespace, name } = self.id.clone();
+        let priority = Reverse(self.valid_plan().map_or(0, |plan| plan.priority));
+        QueuePosition { namespace, priority, created: self.created, name, uid }
     }
 
     pub fn valid_plan(&self) -> Option<&Plan> {

@@ -6,16 +6,15 @@ use super::outcome::{Ending, Outcome, Verdict};
 use super::retry::{self, Spent};
 use super::{helpers, indexes, time_limits};
 use crate::jobs::summary::step::{set_failed, set_pending, set_phase, set_queued, set_succeeded, task_title};
-use crate::jobs::workspace::{preparation, volume};
-use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus, StopReason, TaskRecord, TaskState, WorkspaceState};
+use crate::jobs::workspace;
+use crate::jobs::workspace::preparation::{self, DOWNLOAD_FAILURES};
+use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus, StopReason, TaskRecord, TaskState};
 use gpujob_core::model::ids::TaskId;
 use gpujob_core::model::time::Moment;
 use gpujob_core::plan::{Plan, StepPlan};
 
 const PAST_ATTEMPTS_KEPT: usize = 20;
 const POSTPONED: &str = "; whether it is retried is decided when the spec is valid again";
-/// A task that prepares the workspace is retried for these. Any other failure of it is the workspace's.
-const DOWNLOAD_FAILURES: [Reason; 3] = [Reason::FetchFailed, Reason::StartTimeout, Reason::OutOfDisk];
 
 pub struct Ended {
     /// The task's last record.
@@ -41,8 +40,8 @@ fn apply_end(
 ) -> Option<(TaskRecord, Outcome)> {
     let outcome = &ending.outcome;
     let has_succeeded = outcome.verdict == Verdict::Succeeded;
-    if has_succeeded && status.workspace_state() == Some(WorkspaceState::Creating) {
-        volume::set_state(status, WorkspaceState::Ready);
+    if has_succeeded {
+        workspace::task_succeeded(status);
     }
     status.detached_tasks.retain(TaskRecord::is_live);
     let Some(position) = status.steps.iter().position(|step| step.tasks.iter().any(|own| own.id == task.id)) else {

@@ -94,7 +94,7 @@ fn record_success(step: &mut StepStatus, index: u32, task: &TaskRecord) {
 mod tests {
     use super::*;
     use crate::jobs::attempts::outcome::Outcome;
-    use crate::jobs::testing::{NOW, ending};
+    use crate::jobs::testing::{NOW, array_plan, array_step, ending};
     use gpujob_core::api::{Reason, TaskState};
 
     fn picture_of(step: &StepStatus) -> String {

@@ -5,8 +5,8 @@ pub mod preview;
 
 use self::changes::{Change, Request};
 use super::steps::ready;
-use super::workspace::{preparation, volume};
-use gpujob_core::api::{Indexes, JobStatus, StepPhase, StepStatus, StopReason, TaskRecord, TaskState, WorkspaceState};
+use super::workspace::{self, preparation};
+use gpujob_core::api::{Indexes, JobStatus, StepPhase, StepStatus, StopReason, TaskRecord, TaskState};
 use gpujob_core::model::ids::TaskId;
 use gpujob_core::model::time::Moment;
 use gpujob_core::plan::Plan;
@@ -26,10 +26,11 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<TaskId> {
     let changes = changes::of_steps(status, plan, request);
     let given_up = if is_new_retry { unreachable_tasks(status, plan, &changes) } else { Vec::new() };
     if status.run == 0 || is_new_run && !status.steps.is_empty() {
-        begin_run(status, plan);
+        status.run = status.run.saturating_add(1);
+        workspace::begin_run(status, plan);
     }
     let mut repeats_work = keep_steps_of_plan(status, plan, &changes);
-    record_downloads_now_marked_once(status, plan);
+    preparation::record_downloads_now_marked_once(status, plan);
     for (position, change) in changes.iter().enumerate() {
         repeats_work |= apply_change(&mut status.steps[position], *change, &mut status.detached_tasks);
     }
@@ -58,18 +59,6 @@ fn unreachable_tasks(status: &JobStatus, plan: &Plan, changes: &[Change]) -> Vec
     unreachable.filter(|task| is_meant(task)).map(|task| task.id.clone()).collect()
 }
 
-fn begin_run(status: &mut JobStatus, plan: &Plan) {
-    status.run = status.run.saturating_add(1);
-    // A new run borrows the folder that the other job has by then.
-    if status.workspace_state() == Some(WorkspaceState::Lost) || plan.lender().is_some() {
-        status.workspace = None;
-    }
-    // Each run has a folder of its own.
-    if let Some(workspace) = &mut status.workspace {
-        volume::forget_contents(workspace);
-    }
-}
-
 /// Afterwards status has the plan's steps, in the same positions. Those that were removed or replaced are forgotten,
 /// and their tasks are stopped. Returns whether any of those had had its turn.
 fn keep_steps_of_plan(status: &mut JobStatus, plan: &Plan, changes: &[Change]) -> bool {
@@ -94,16 +83,6 @@ fn keep_steps_of_plan(status: &mut JobStatus, plan: &Plan, changes: &[Change]) -
         task.stop_reason = Some(StopReason::Edited);
     }
     had_begun
-}
-
-/// The edit may have added `once` to what a step has already fetched.
-fn record_downloads_now_marked_once(status: &mut JobStatus, plan: &Plan) {
-    for (position, step_plan) in plan.steps.iter().enumerate() {
-        let step = &status.steps[position];
-        if step.start_time.is_some() && step.settings_hash != step_plan.settings_hash {
-            preparation::record_fetched(status, step_plan, plan);
-        }
-    }
 }
 
 /// Returns whether the step now has work to do that it had done with.
@@ -183,7 +162,7 @@ mod tests {
 
     use super::*;
     use crate::jobs::testing::{self, NOW, live_task, phases_of, plan, status_of, workflow};
-    use gpujob_core::api::JobPhase;
+    use gpujob_core::api::{JobPhase, WorkspaceState};
 
     const A: &str = "{name: a, script: x}";
     const B: &str = "{name: b, script: x}";

@@ -143,7 +143,7 @@ pub fn claim_indexes(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::jobs::testing::{NOW, alarm, one_step};
+    use crate::jobs::testing::{NOW, alarm, array_plan, array_step, one_step};
 
     #[test]
     fn retries_go_first_and_parallelism_and_max_failed_hold() {

@@ -1,19 +1,16 @@
 //! What a step's next task needs, and where the job's workspace lets it run.
 
 use crate::jobs::workspace::preparation::Preparation;
-use crate::jobs::workspace::{borrowing, volume};
-use gpujob_core::api::{JobStatus, Reason, StepStatus, StopReason, TaskRecord, WorkspaceState};
+use crate::jobs::workspace::{self, Setup};
+use gpujob_core::api::{JobStatus, Reason, StepStatus, StopReason, TaskRecord};
 use gpujob_core::model::amounts::ResourceKind;
-use gpujob_core::model::demand::{Demand, Gang, Group, Shape, Site, StepNeeds};
+use gpujob_core::model::demand::{Demand, Gang, Group, Shape};
 use gpujob_core::model::ids::JobUid;
-use gpujob_core::plan::{GangPlan, Plan, WorkspacePlan};
+use gpujob_core::plan::{GangPlan, Plan};
 
 pub struct NextTask {
     pub demand: Demand,
-    /// It creates or fills the workspace, so the step's other tasks have to wait for it, and other such tasks too.
-    pub sets_up_workspace: bool,
-    /// It replaces the code in the workspace, which no task may be running meanwhile.
-    unpacks_upload: bool,
+    pub setup: Setup,
 }
 
 /// Gives `None` while an earlier run's volume is still being destroyed.
@@ -23,7 +20,7 @@ pub fn next_task(job: &JobUid, status: &JobStatus, plan: &Plan, position: usize)
     let last_failure = status.past_attempts.iter().rfind(|task| task.step == step_plan.name && has_failed(task));
     let mut demand = Demand {
         shape: with_grown_memory(&step_plan.shape, step.grown_memory_mib),
-        site: site(job, status, plan)?,
+        site: workspace::site(job, status, plan)?,
         gang: None,
         time_limit: step_plan.timeout.map(|timeout| timeout + step_plan.grace),
         grace_if_preempted: plan.preemptible.then_some(step_plan.grace),
@@ -40,9 +37,7 @@ pub fn next_task(job: &JobUid, status: &JobStatus, plan: &Plan, position: usize)
         let gang = gang_demand(gang, step, &demand);
         demand = demand.with_gang(gang);
     }
-    let sets_up_workspace = preparation.is_some() || matches!(demand.site, Site::NewVolume { .. });
-    let unpacks_upload = preparation.is_some_and(|preparation| preparation.upload.is_some());
-    Some(NextTask { demand, sets_up_workspace, unpacks_upload })
+    Some(NextTask { setup: Setup::of(&demand.site, preparation.as_ref()), demand })
 }
 
 /// `common` has all that is the same for every member.
@@ -65,35 +60,10 @@ fn with_grown_memory(shape: &Shape, grown_mib: Option<u64>) -> Shape {
     Shape { need: shape.need.with(ResourceKind::Memory, memory), ..shape.clone() }
 }
 
-/// The live task that keeps `next` from setting up the workspace, because it is doing that itself, or because it runs
-/// the code that `next` would replace.
-pub fn task_setting_up<'a>(status: &'a JobStatus, next: &NextTask) -> Option<&'a TaskRecord> {
-    if !next.sets_up_workspace {
-        return None;
-    }
-    // Until the volume is known to exist, any live task is the one that creates it.
-    let lacks_volume = matches!(next.demand.site, Site::NewVolume { .. });
-    status.live_tasks().find(|task| lacks_volume || next.unpacks_upload || task.prepares_workspace())
-}
-
 /// An attempt that was stopped for a suspension or an edit says nothing against its agent.
 fn has_failed(attempt: &TaskRecord) -> bool {
     matches!(attempt.stop_reason, None | Some(StopReason::Timeout | StopReason::Hung))
         && attempt.reason != Some(Reason::Continued)
-}
-
-fn site(job: &JobUid, status: &JobStatus, plan: &Plan) -> Option<Site> {
-    if let Some(volume) = borrowing::volume_id(status) {
-        return Some(Site::Volume(volume));
-    }
-    match status.volume().map(|volume| volume.state) {
-        Some(WorkspaceState::Releasing) => return None,
-        Some(WorkspaceState::Ready) => return volume::volume_id(status).map(Site::Volume),
-        _ => {}
-    }
-    let Some(WorkspacePlan::Volume { size, .. }) = plan.workspace else { return Some(Site::Anywhere) };
-    let steps = plan.steps.iter().map(|step| StepNeeds { name: step.name.clone(), shape: step.shape.clone() });
-    Some(Site::NewVolume { uid: job.clone(), size, envelope: plan.envelope.clone()?, steps: steps.collect() })
 }
 
 #[cfg(test)]

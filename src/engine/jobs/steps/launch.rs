@@ -5,20 +5,18 @@ use std::sync::Arc;
 
 use super::per_index::{self, Clearance};
 use super::{array, variables};
-use crate::interface::{Grant, VolumeGrant};
+use crate::interface::Grant;
 use crate::jobs::attempts::launch_gate::RecordedLaunch;
 use crate::jobs::attempts::time_limits;
 use crate::jobs::context::Context;
 use crate::jobs::workspace::preparation::Preparation;
-use crate::jobs::workspace::volume;
-use crate::readiness::Session;
+use crate::jobs::workspace::{self, volume};
 use gpujob_core::api::{JobStatus, Member, StepStatus, TaskRecord};
-use gpujob_core::engine_io::VolumeUse;
 use gpujob_core::model::amounts::ResourceKind;
-use gpujob_core::model::ids::{JobRef, TaskAddress, VolumeId, host_and_port, task_id};
+use gpujob_core::model::ids::{JobRef, TaskAddress, host_and_port, task_id};
 use gpujob_core::model::offer::sum_pieces;
 use gpujob_core::model::time::Moment;
-use gpujob_core::plan::program::{Attempt, Task};
+use gpujob_core::plan::program::Attempt;
 use gpujob_core::plan::{GangPlan, Plan, StepKind, StepPlan};
 
 /// `step_plan` must have the values of the step's expressions.
@@ -87,16 +85,8 @@ pub fn record(
             ..blank
         };
         task.warned_after_seconds = time_limits::warned_after(&task, step_plan);
-        let mut volume = None;
-        let mut place = Task { index: task.index, ..Task::default() };
-        if let Some(workspace) = &step_plan.workspace {
-            volume = grant.volume.map(|granted| name_volume(granted, job, session, number));
-            volume::record_launch(status, workspace, volume.as_ref(), &task);
-            place.run_path = status.workspace.as_ref().map(|workspace| workspace.path.clone());
-            place.lender_folder = status.workspace.as_ref().and_then(|workspace| workspace.lender_folder.clone());
-            place.began_in_lender_folder = status.workspace.as_ref().is_some_and(|own| own.began_in_lender_folder);
-            place.borrower = plan.lender().map(|_| job.uid.clone());
-        }
+        let volume = grant.volume.map(|granted| volume::name_granted(granted, job, session, number));
+        let place = workspace::record_launch(&job.uid, status, plan, volume.as_ref(), &task);
         launches.push(RecordedLaunch {
             step: step_plan.name.clone(),
             task: TaskAddress::of(&task),
@@ -168,17 +158,4 @@ fn addresses(host: &str, ports: &BTreeMap<&str, u16>) -> Option<Arc<BTreeMap<Str
         return None;
     }
     Some(Arc::new(ports.iter().map(|(name, port)| (name.to_string(), host_and_port(host, port))).collect()))
-}
-
-fn name_volume(granted: VolumeGrant, job: &JobRef, session: &Session, launch: u64) -> VolumeUse {
-    match granted {
-        VolumeGrant::Existing(volume) => VolumeUse::Existing(volume),
-        VolumeGrant::New(disk) => {
-            let installation = session.installation.clone();
-            VolumeUse::New(
-                VolumeId { installation, namespace: job.namespace.clone(), uid: job.uid.clone(), launch },
-                disk,
-            )
-        }
-    }
 }

@@ -18,7 +18,7 @@ use super::attempts::inputs::StepInputs;
 use super::attempts::launch_gate::LaunchGate;
 use super::context::Context;
 use super::workspace::borrowing::Loans;
-use super::workspace::preparation;
+use super::workspace::{Setup, preparation};
 use crate::interface::StepRequest;
 use crate::tenants::Admission;
 use gpujob_core::api::{JobStatus, MAX_PARALLELISM};
@@ -101,7 +101,7 @@ impl ReadySteps<'_> {
             return None;
         }
         let next = demand::next_task(&self.job.uid, self.status, self.plan, position)?;
-        if next.sets_up_workspace { None } else { Some(self.request(position, next, count, context.now.wall)) }
+        if next.setup != Setup::None { None } else { Some(self.request(position, next, count, context.now.wall)) }
     }
 
     /// How many launches the step could take now, by its own tasks and indexes.
@@ -129,7 +129,7 @@ impl ReadySteps<'_> {
         if step.task_to_read().is_some() {
             return None;
         }
-        if let Some(halt) = self.halt {
+        if let Some(halt) = &self.halt {
             waiting::halt(step, plan, halt, context.now.wall);
             return None;
         }
@@ -157,20 +157,8 @@ impl ReadySteps<'_> {
             return None;
         }
         let next = demand::next_task(&self.job.uid, self.status, self.plan, position);
-        if let Some(task) = next.as_ref().and_then(|next| demand::task_setting_up(self.status, next)) {
-            let what = if task.prepares_workspace() || !preparation::needs_upload(plan, self.status) {
-                format!("{} to set up the workspace", task.step)
-            } else {
-                format!("{} to end, since a new upload is not unpacked under a running task", task.step)
-            };
-            waiting::wait_for_task(&mut self.status.steps[position], &what);
-            return None;
-        }
-        if preparation::replaces_upload(plan, self.status)
-            && let Some(borrower) = self.loans.running_borrower(self.job)
-        {
-            let what =
-                format!("the tasks of the GpuJob {borrower} to end, since a new upload would change their files");
+        let setup = next.as_ref().map_or(Setup::None, |next| next.setup);
+        if let Some(what) = setup.tasks_in_the_way(self.job, self.status, plan, self.loans) {
             waiting::wait_for_task(&mut self.status.steps[position], &what);
             return None;
         }
@@ -195,9 +183,9 @@ impl ReadySteps<'_> {
         StepRequest {
             step: step.name.clone(),
             demand: next.demand,
-            count: if next.sets_up_workspace { 1 } else { count },
+            count: if next.setup != Setup::None { 1 } else { count },
             has_tasks: step.live_task().is_some(),
-            is_exclusive: next.sets_up_workspace,
+            is_exclusive: next.setup != Setup::None,
             queued: step.queued_time.as_ref().map_or(now, Moment::from),
         }
     }

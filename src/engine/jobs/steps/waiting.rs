@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use crate::interface::{Explanation, Wait};
 use crate::jobs::summary::step::{set_failed, set_pending, set_queued};
+use crate::jobs::workspace;
 use crate::readiness::Readiness;
-use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus, WorkspaceState};
+use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus};
 use gpujob_core::model::time::{Alarm, Moment, seconds};
-use gpujob_core::plan::{Plan, StepPlan, WorkspacePlan};
+use gpujob_core::plan::{Plan, StepPlan};
 
 /// A new leader first lets offers arrive, so that its own absence does not time a step out.
 const SETTLING_TIME: Duration = seconds(5);
@@ -26,59 +27,49 @@ const DIAGNOSES: [Reason; 6] = [
 ];
 
 /// Why a job starts no more tasks.
-#[derive(Clone, Copy)]
 pub enum Halt {
     Cancelled,
     WorkspaceLost,
     DeadlineExceeded,
     Suspended,
-    /// The job that `workspace.from` names has nothing to lend yet.
-    NothingBorrowed,
+    /// The job cannot have its workspace yet. The text says what it waits for.
+    NoWorkspaceYet(String),
 }
 
 impl Halt {
     pub fn of(status: &JobStatus, plan: &Plan, is_cancelled: bool, is_past_deadline: bool) -> Option<Self> {
         if is_cancelled {
             Some(Self::Cancelled)
-        } else if status.workspace_state() == Some(WorkspaceState::Lost) {
+        } else if workspace::is_lost(status) {
             Some(Self::WorkspaceLost)
         } else if is_past_deadline {
             Some(Self::DeadlineExceeded)
         } else if plan.suspend {
             Some(Self::Suspended)
-        } else if plan.lender().is_some() && status.workspace.is_none() {
-            Some(Self::NothingBorrowed)
         } else {
-            None
+            workspace::prerequisite(status, plan).map(Self::NoWorkspaceYet)
         }
     }
 }
 
-pub fn halt(step: &mut StepStatus, plan: &StepPlan, halt: Halt, now: Moment) {
+pub fn halt(step: &mut StepStatus, plan: &StepPlan, halt: &Halt, now: Moment) {
     let name = &step.name;
-    let lender = match &plan.workspace {
-        Some(WorkspacePlan::Borrowed(lender)) => Some(lender.as_str()),
-        _ => None,
-    };
+
     match halt {
         Halt::Cancelled => {
             let message = format!("{name} was still waiting when the job was cancelled");
             set_failed(step, Reason::Cancelled, &message, now);
         }
         Halt::WorkspaceLost => {
-            let message = match lender {
-                Some(lender) => format!("{name} cannot run: the workspace of {lender} is gone"),
-                None => format!("{name} cannot run: Mesos says that the workspace's agent is gone for good"),
-            };
+            let message = format!("{name} cannot run: {}", workspace::why_lost(plan));
             set_failed(step, Reason::WorkspaceLost, &message, now);
         }
         Halt::DeadlineExceeded => {
             let message = format!("{name} was still waiting at the job's activeDeadlineSeconds");
             set_failed(step, Reason::DeadlineExceeded, &message, now);
         }
-        Halt::NothingBorrowed => {
-            let lender = lender.unwrap_or_default();
-            let message = format!("{name} waits for a GpuJob {lender} in this namespace to have a workspace");
+        Halt::NoWorkspaceYet(what) => {
+            let message = format!("{name} waits for {what}");
             set_pending(step, Reason::MissingReference, &message);
             step.queued_time = None;
         }

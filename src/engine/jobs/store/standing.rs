@@ -7,6 +7,7 @@ use crate::jobs::attempts::usage;
 use crate::jobs::edits;
 use crate::jobs::steps::array::{self, Limits};
 use crate::jobs::steps::{demand, ready};
+use crate::jobs::workspace::Setup;
 use gpujob_core::api::{JobStatus, MAX_PARALLELISM, Reason};
 use gpujob_core::model::ids::{JobRef, JobUid};
 use gpujob_core::model::objects::JobObject;
@@ -51,7 +52,7 @@ fn ready_step(job: &JobUid, status: &mut JobStatus, plan: &Plan, position: usize
     let live = step.tasks.iter().filter(|task| task.is_live()).count() as u32;
     let mut count = u32::from(live == 0);
     let mut later_indexes = 0;
-    if let (Some(array), false) = (plan.steps[position].array(), next.sets_up_workspace) {
+    if let (Some(array), false) = (plan.steps[position].array(), next.setup != Setup::None) {
         let mut unused = Alarm::new(Now { uptime: Uptime(0), wall: now });
         count = array::advance(step, array, &limits, &[], &mut unused);
         later_indexes = step.unfinished_indexes().saturating_sub(live + count);
@@ -61,7 +62,7 @@ fn ready_step(job: &JobUid, status: &mut JobStatus, plan: &Plan, position: usize
         demand: next.demand,
         count,
         has_tasks: live > 0,
-        is_exclusive: next.sets_up_workspace,
+        is_exclusive: next.setup != Setup::None,
         queued,
     };
     Some(ReadyStep { position, request, later_indexes })

@@ -4,10 +4,8 @@ pub mod events;
 pub mod step;
 
 use self::step::task_title;
-use super::workspace::kept_files;
-use gpujob_core::api::{
-    JobPhase, JobStatus, OTHER_STEPS, Reason, StepPhase, StepStatus, StopReason, TaskState, WorkspaceState,
-};
+use super::workspace::{kept_files, volume};
+use gpujob_core::api::{JobPhase, JobStatus, OTHER_STEPS, Reason, StepPhase, StepStatus, StopReason, TaskState};
 use gpujob_core::inspect::uploads;
 use gpujob_core::model::conditions::{Conditions, READY};
 use gpujob_core::model::text;
@@ -216,8 +214,7 @@ fn add_remarks(summary: &mut Summary, status: &JobStatus, circumstances: &Circum
     if let Some(remark) = status.workspace.as_ref().and_then(kept_files::remark) {
         summary.message += &format!("; {remark}");
     }
-    let needs_mesos =
-        status.live_tasks().next().is_some() || status.workspace_state() == Some(WorkspaceState::Releasing);
+    let needs_mesos = status.live_tasks().next().is_some() || volume::is_releasing(status);
     if needs_mesos && let Some(outage) = circumstances.outage {
         summary.message += &format!("; no Mesos master can be reached: {outage}");
     }

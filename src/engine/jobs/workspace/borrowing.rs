@@ -4,13 +4,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::volume;
+use super::{preparation, volume};
+use crate::jobs::spec::JobSpec;
 use gpujob_core::api::{JobStatus, TaskRecord, WorkspaceState, WorkspaceStatus};
 use gpujob_core::model::ids::{JobRef, JobUid, VolumeId};
+use gpujob_core::plan::Plan;
 
 /// What a job has to lend.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Lendable {
+enum Lendable {
     Ready(Folder),
     /// No task has created it yet, or the job is unreadable.
     NotYet,
@@ -18,16 +20,16 @@ pub enum Lendable {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Folder {
-    pub path: String,
-    pub host: Option<String>,
-    pub volume_id: Option<String>,
+struct Folder {
+    path: String,
+    host: Option<String>,
+    volume_id: Option<String>,
     /// A job that is being deleted keeps its volume for those that use it already, and takes no new borrower.
-    pub is_closing: bool,
+    is_closing: bool,
 }
 
 /// What a job with a workspace has to lend. One that borrows passes on what it has borrowed.
-pub fn lendable(status: Option<&JobStatus>, is_deleted: bool) -> Lendable {
+fn lendable(status: Option<&JobStatus>, is_deleted: bool) -> Lendable {
     let Some(workspace) = status.and_then(|status| status.workspace.as_ref()) else { return Lendable::NotYet };
     match workspace.state {
         WorkspaceState::Releasing | WorkspaceState::Released | WorkspaceState::Lost => Lendable::Gone,
@@ -53,9 +55,28 @@ pub fn volume_id(status: &JobStatus) -> Option<VolumeId> {
     VolumeId::parse(status.workspace.as_ref()?.borrowed_volume_id.as_ref()?)
 }
 
+/// Borrows the workspace that `workspace.from` names once there is one, and notices when it is gone.
+pub fn follow_lender(spec: &JobSpec, status: &mut JobStatus, plan: &Plan, loans: &Loans) {
+    let Some(lender) = plan.lender() else { return };
+    let is_new_loan = status.workspace.is_none();
+    if is_new_loan {
+        let lender = loans.by_name.get(&JobName::new(&spec.id.namespace, lender));
+        borrow(status, lender.and_then(|uid| loans.lendable_of(uid)));
+    }
+    // A job that has begun in the lender's folder stays there until it is edited, since its results are there.
+    let is_edited = status.observed_generation != spec.generation;
+    let has_new_upload = plan.steps.iter().any(|step| preparation::needs_upload(step, status));
+    if (is_new_loan || is_edited || has_new_upload) && plan.brings_files() {
+        take_own_folder(status, &spec.id.uid, is_new_loan);
+    }
+    if let Some(volume) = volume_id(status) {
+        check_volume(status, loans.lendable_of(&volume.uid));
+    }
+}
+
 /// Takes the folder of the job that `workspace.from` names, if that is to be had. `None` means that no such job has a
 /// workspace.
-pub fn borrow(status: &mut JobStatus, lendable: Option<&Lendable>) {
+fn borrow(status: &mut JobStatus, lendable: Option<&Lendable>) {
     match lendable {
         Some(Lendable::Ready(folder)) if !folder.is_closing => {
             status.workspace = Some(WorkspaceStatus {
@@ -75,7 +96,7 @@ pub fn borrow(status: &mut JobStatus, lendable: Option<&Lendable>) {
 
 /// Moves a borrower that brings files to a folder of its own, beside the lender's. Otherwise its files would replace
 /// those of the lender and of other borrowers. See `borrowing.sh`.
-pub fn take_own_folder(status: &mut JobStatus, job: &JobUid, is_new_loan: bool) {
+fn take_own_folder(status: &mut JobStatus, job: &JobUid, is_new_loan: bool) {
     // What that task unpacks would be recorded for the wrong folder.
     let is_being_prepared = !is_new_loan && status.live_tasks().any(TaskRecord::prepares_workspace);
     let Some(workspace) = &mut status.workspace else { return };
@@ -87,12 +108,12 @@ pub fn take_own_folder(status: &mut JobStatus, job: &JobUid, is_new_loan: bool) 
     workspace.path += &format!("job-{job}-run-{}", status.run);
     workspace.began_in_lender_folder = !is_new_loan;
     let unrecorded_upload = workspace.upload.take();
-    volume::forget_contents(workspace);
+    preparation::forget_contents(workspace);
     workspace.unrecorded_upload = unrecorded_upload;
 }
 
 /// Notices that the borrowed volume is gone. `of_owner` is what the job that owns it has now, if that job exists.
-pub fn check_volume(status: &mut JobStatus, of_owner: Option<&Lendable>) {
+fn check_volume(status: &mut JobStatus, of_owner: Option<&Lendable>) {
     let borrowed = status.workspace.as_ref().and_then(|workspace| workspace.borrowed_volume_id.as_ref());
     let is_gone = match of_owner {
         Some(Lendable::Ready(folder)) => folder.volume_id.as_ref() != borrowed,
@@ -116,111 +137,116 @@ impl JobName {
     }
 }
 
-/// The side of one job that has a workspace.
+/// How a borrower depends on another job.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Dependence {
+    /// It has not borrowed from this lender yet.
+    WaitsFor(JobName),
+    /// It has a live task in this lender's workspace.
+    RunsAt(JobName),
+    /// It may still use the volume that this job owns.
+    UsesVolumeOf(JobUid),
+}
+
+/// What one job has to lend, and what it needs of other jobs.
 #[derive(PartialEq)]
-pub struct Side {
-    pub lendable: Lendable,
-    /// The job from which it still waits to borrow.
-    pub waits_for: Option<String>,
-    /// The job whose volume it may still use.
-    pub uses_volume_of: Option<JobUid>,
-    /// The job in whose workspace it has a live task.
-    pub runs_at: Option<String>,
-}
-
-struct Entry {
+pub struct LoanRecord {
     name: JobName,
-    side: Side,
+    lendable: Lendable,
+    dependences: Vec<Dependence>,
 }
 
+impl LoanRecord {
+    /// Gives `None` for a job without a workspace. An unreadable job has no `status`.
+    pub fn of(spec: &JobSpec, status: Option<&JobStatus>) -> Option<Self> {
+        if !spec.has_workspace {
+            return None;
+        }
+        let mut dependences = Vec::new();
+        if let Some(status) = status {
+            let may_launch = spec.deleted.is_none() && !spec.has_ended_with(status);
+            let has_tasks = status.live_tasks().next().is_some();
+            if let Some(lender) = spec.valid_plan().and_then(Plan::lender) {
+                let lender = JobName::new(&spec.id.namespace, lender);
+                if may_launch && status.workspace.is_none() {
+                    dependences.push(Dependence::WaitsFor(lender.clone()));
+                }
+                // A reader must not delay the lender's next upload.
+                if has_tasks && !spec.queue_position().is_reader() {
+                    dependences.push(Dependence::RunsAt(lender));
+                }
+            }
+            if may_launch || has_tasks {
+                dependences.extend(volume_id(status).map(|volume| Dependence::UsesVolumeOf(volume.uid)));
+            }
+        }
+        let name = JobName::new(&spec.id.namespace, &spec.id.name);
+        Some(Self { name, lendable: lendable(status, spec.deleted.is_some()), dependences })
+    }
+}
+
+/// Who lends a workspace to whom. Jobs do not see each other, so each publishes its record here after every turn.
+///
+/// None of this is stored. A new leader rebuilds it from the jobs' specs and status, before any job has a turn.
 #[derive(Default)]
 pub struct Loans {
-    entries: BTreeMap<JobUid, Entry>,
+    records: BTreeMap<JobUid, LoanRecord>,
     by_name: BTreeMap<JobName, JobUid>,
-    /// Each pair is a lender and a borrower.
-    waiting: BTreeSet<(JobName, JobUid)>,
-    running: BTreeSet<(JobName, JobUid)>,
-    using: BTreeSet<(JobUid, JobUid)>,
+    borrowers: BTreeSet<(Dependence, JobUid)>,
 }
 
 impl Loans {
-    pub fn lendable_by_name(&self, namespace: &str, name: &str) -> Option<&Lendable> {
-        self.lendable_of(self.by_name.get(&JobName::new(namespace, name))?)
-    }
-
-    pub fn lendable_of(&self, job: &JobUid) -> Option<&Lendable> {
-        self.entries.get(job).map(|entry| &entry.side.lendable)
-    }
-
-    /// The name of a job that may still use this job's volume.
+    /// The name of a job that may still use the volume of `owner`.
     pub fn user_of(&self, owner: &JobUid) -> Option<&str> {
-        let user = self.users_of(owner).next()?;
-        self.entries.get(user).map(|entry| entry.name.name.as_str())
+        self.name_of_first(Dependence::UsesVolumeOf(owner.clone()))
     }
 
-    /// The name of a job that has a live task in this job's workspace.
+    /// The name of a job that has a live task in the workspace of `lender`.
     pub fn running_borrower(&self, lender: &JobRef) -> Option<&str> {
-        let name = JobName::new(&lender.namespace, &lender.name);
-        let (found, borrower) = self.running.range((name.clone(), JobUid::new())..).next()?;
-        if *found == name { Some(&self.entries.get(borrower)?.name.name) } else { None }
+        self.name_of_first(Dependence::RunsAt(JobName::new(&lender.namespace, &lender.name)))
     }
 
-    fn users_of(&self, owner: &JobUid) -> impl Iterator<Item = &JobUid> {
-        let pairs = self.using.range((owner.clone(), JobUid::new())..);
-        pairs.take_while(move |(lender, _)| lender == owner).map(|(_, user)| user)
+    fn lendable_of(&self, job: &JobUid) -> Option<&Lendable> {
+        self.records.get(job).map(|record| &record.lendable)
     }
 
-    fn waiting_for(&self, name: &JobName) -> impl Iterator<Item = &JobUid> {
-        let pairs = self.waiting.range((name.clone(), JobUid::new())..);
-        pairs.take_while(move |(lender, _)| lender == name).map(|(_, borrower)| borrower)
+    fn name_of_first(&self, dependence: Dependence) -> Option<&str> {
+        Some(&self.records.get(self.borrowers_with(dependence).next()?)?.name.name)
+    }
+
+    fn borrowers_with(&self, dependence: Dependence) -> impl Iterator<Item = &JobUid> {
+        let pairs = self.borrowers.range((dependence.clone(), JobUid::new())..);
+        pairs.take_while(move |(own, _)| *own == dependence).map(|(_, borrower)| borrower)
     }
 
     /// `None` is for a job that is gone or has no workspace. Returns the jobs that need a turn because of the change.
-    pub fn publish(&mut self, job: &JobRef, side: Option<Side>) -> Vec<JobUid> {
-        if self.entries.get(&job.uid).map(|entry| &entry.side) == side.as_ref() {
+    pub fn publish(&mut self, job: &JobRef, record: Option<LoanRecord>) -> Vec<JobUid> {
+        if self.records.get(&job.uid) == record.as_ref() {
             return Vec::new();
         }
         let name = JobName::new(&job.namespace, &job.name);
-        let before = self.remove(job);
         let mut affected = Vec::new();
-        if before.as_ref().map(|side| &side.lendable) != side.as_ref().map(|side| &side.lendable) {
-            affected.extend(self.waiting_for(&name).chain(self.users_of(&job.uid)).cloned());
+        if self.lendable_of(&job.uid) != record.as_ref().map(|record| &record.lendable) {
+            affected.extend(self.borrowers_with(Dependence::WaitsFor(name.clone())).cloned());
+            affected.extend(self.borrowers_with(Dependence::UsesVolumeOf(job.uid.clone())).cloned());
         }
-        if let Some(lender) = before.as_ref().and_then(|side| side.runs_at.as_ref()) {
-            affected.extend(self.by_name.get(&JobName::new(&job.namespace, lender)).cloned());
-        }
-        affected.extend(before.and_then(|side| side.uses_volume_of));
-        if let Some(side) = side {
-            if let Some(lender) = &side.waits_for {
-                self.waiting.insert((JobName::new(&job.namespace, lender), job.uid.clone()));
-            }
-            if let Some(lender) = &side.runs_at {
-                self.running.insert((JobName::new(&job.namespace, lender), job.uid.clone()));
-            }
-            if let Some(owner) = &side.uses_volume_of {
-                self.using.insert((owner.clone(), job.uid.clone()));
-            }
-            self.by_name.insert(name.clone(), job.uid.clone());
-            self.entries.insert(job.uid.clone(), Entry { name, side });
-        }
-        affected
-    }
-
-    fn remove(&mut self, job: &JobRef) -> Option<Side> {
-        let Entry { name, side } = self.entries.remove(&job.uid)?;
         // After a missed deletion, a new job of this name can be listed before the old one is known to be gone.
         if self.by_name.get(&name) == Some(&job.uid) {
             self.by_name.remove(&name);
         }
-        if let Some(lender) = &side.waits_for {
-            self.waiting.remove(&(JobName::new(&job.namespace, lender), job.uid.clone()));
+        for dependence in self.records.remove(&job.uid).into_iter().flat_map(|before| before.dependences) {
+            match &dependence {
+                Dependence::WaitsFor(_) => {}
+                Dependence::RunsAt(lender) => affected.extend(self.by_name.get(lender).cloned()),
+                Dependence::UsesVolumeOf(owner) => affected.push(owner.clone()),
+            }
+            self.borrowers.remove(&(dependence, job.uid.clone()));
         }
-        if let Some(lender) = &side.runs_at {
-            self.running.remove(&(JobName::new(&job.namespace, lender), job.uid.clone()));
+        if let Some(record) = record {
+            self.borrowers.extend(record.dependences.iter().map(|dependence| (dependence.clone(), job.uid.clone())));
+            self.by_name.insert(name, job.uid.clone());
+            self.records.insert(job.uid.clone(), record);
         }
-        if let Some(owner) = &side.uses_volume_of {
-            self.using.remove(&(owner.clone(), job.uid.clone()));
-        }
-        Some(side)
+        affected
     }
 }

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 
-use gpujob_core::api::{Fetch, JobStatus, TaskRecord, WorkspaceState, WorkspaceStatus};
+use gpujob_core::api::{Fetch, JobStatus, Reason, TaskRecord, WorkspaceState, WorkspaceStatus};
 use gpujob_core::model::amounts::{Amounts, ResourceKind};
 use gpujob_core::model::demand::Shape;
 use gpujob_core::plan::downloads::{self, Essentials};
@@ -16,6 +16,8 @@ const FOLDER_CPU: u64 = 100;
 const FOLDER_MEMORY: u64 = 32_000;
 /// Past this many, status forgets the downloads that edits have removed from the job.
 const FETCHED_KEPT: usize = 256;
+/// A preparation that fails for one of these reasons is retried. Any other failure of its own fails the step at once.
+pub const DOWNLOAD_FAILURES: [Reason; 3] = [Reason::FetchFailed, Reason::StartTimeout, Reason::OutOfDisk];
 
 #[derive(Clone, Debug)]
 pub struct Preparation {
@@ -123,5 +125,25 @@ pub fn record_fetched(status: &mut JobStatus, step: &StepPlan, plan: &Plan) {
     if workspace.fetched.len() > FETCHED_KEPT {
         let in_use: BTreeSet<String> = plan.downloads_once();
         workspace.fetched.retain(|identity| in_use.contains(identity));
+    }
+}
+
+/// Forgets what the last folder held, when the job moves to another.
+pub fn forget_contents(workspace: &mut WorkspaceStatus) {
+    workspace.fetched.clear();
+    workspace.upload = None;
+    workspace.has_upload_record = false;
+    workspace.unrecorded_upload = None;
+    workspace.kept_files.clear();
+    workspace.kept_file_count = None;
+}
+
+/// The edit may have added `once` to what a step has already fetched.
+pub fn record_downloads_now_marked_once(status: &mut JobStatus, plan: &Plan) {
+    for (position, step_plan) in plan.steps.iter().enumerate() {
+        let step = &status.steps[position];
+        if step.start_time.is_some() && step.settings_hash != step_plan.settings_hash {
+            record_fetched(status, step_plan, plan);
+        }
     }
 }

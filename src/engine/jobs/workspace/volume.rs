@@ -1,11 +1,17 @@
 //! The states of a job's workspace: Creating, Ready, Releasing and Released, or else Lost.
 
-use super::preparation;
-use gpujob_core::api::{JobStatus, StepStatus, TaskRecord, WorkspaceState, WorkspaceStatus};
-use gpujob_core::engine_io::{Cause, MesosState, Update, VolumeUse};
-use gpujob_core::model::ids::{AgentId, VolumeId};
-use gpujob_core::model::time::{Alarm, Moment};
-use gpujob_core::plan::{Plan, WorkspacePlan};
+use std::time::Duration;
+
+use crate::interface::VolumeGrant;
+use crate::jobs::context::Context;
+use crate::jobs::spec::JobSpec;
+use crate::readiness::Session;
+use gpujob_core::api::{JobStatus, WorkspaceState};
+use gpujob_core::engine_io::{Call, Cause, Effect, MesosState, Update, VolumeUse};
+use gpujob_core::model::ids::{AgentId, JobRef, TaskAddress, VolumeId, agent_probe_id};
+use gpujob_core::model::time::{Alarm, Uptime, seconds};
+
+const AGENT_PROBE_PERIOD: Duration = seconds(10);
 
 pub fn set_state(status: &mut JobStatus, state: WorkspaceState) {
     if let Some(workspace) = &mut status.workspace {
@@ -18,33 +24,16 @@ pub fn volume_id(status: &JobStatus) -> Option<VolumeId> {
     VolumeId::parse(status.volume()?.volume_id.as_ref()?)
 }
 
-/// Records the workspace that a task is about to be launched with.
-pub fn record_launch(status: &mut JobStatus, plan: &WorkspacePlan, volume: Option<&VolumeUse>, task: &TaskRecord) {
-    if let Some(path) = plan.path_of_run(status.run) {
-        let ready = status.workspace.take().filter(|before| before.state == WorkspaceState::Ready);
-        let workspace = status.workspace.insert(WorkspaceStatus { path, ..ready.unwrap_or_default() });
-        if let Some(volume) = volume {
-            workspace.volume_id = Some(volume.id().to_string());
-            workspace.host = Some(task.host.clone());
-            workspace.agent_id = Some(task.agent_id.clone());
+/// Gives a new volume its id, which is made from the number of the `launch` that creates the volume.
+pub fn name_granted(granted: VolumeGrant, job: &JobRef, session: &Session, launch: u64) -> VolumeUse {
+    match granted {
+        VolumeGrant::Existing(volume) => VolumeUse::Existing(volume),
+        VolumeGrant::New(disk) => {
+            let installation = session.installation.clone();
+            let id = VolumeId { installation, namespace: job.namespace.clone(), uid: job.uid.clone(), launch };
+            VolumeUse::New(id, disk)
         }
     }
-    if let Some(workspace) = &mut status.workspace
-        && task.prepares_workspace()
-        && task.upload.is_some()
-    {
-        preparation::begin_unpacking(workspace);
-    }
-}
-
-/// Forgets what the last folder held, when the job moves to another.
-pub fn forget_contents(workspace: &mut WorkspaceStatus) {
-    workspace.fetched.clear();
-    workspace.upload = None;
-    workspace.has_upload_record = false;
-    workspace.unrecorded_upload = None;
-    workspace.kept_files.clear();
-    workspace.kept_file_count = None;
 }
 
 /// Only an update from the agent itself shows that the launch arrived, and the volume with it. Until then the job is not
@@ -57,18 +46,6 @@ pub fn confirm_creation(status: &mut JobStatus, update: &Update) {
     let is_creating = status.volume().is_some_and(|volume| volume.state == WorkspaceState::Creating);
     if has_arrived && is_creating && status.live_task(&update.task.task_id).is_some() {
         set_state(status, WorkspaceState::Ready);
-    }
-}
-
-/// Whether the job, which `ended` then, has been over for its `releaseAfterSeconds`.
-pub fn is_release_due(status: &JobStatus, plan: &Plan, ended: Moment, alarm: &mut Alarm) -> bool {
-    // A job that has failed by an invalid edit still has steps to run, and keeps its data for them.
-    if !status.steps.iter().all(StepStatus::is_finished) {
-        return false;
-    }
-    match plan.workspace {
-        Some(WorkspacePlan::Volume { release_after: Some(delay), .. }) => alarm.due_by_wall(ended + delay),
-        _ => false,
     }
 }
 
@@ -93,12 +70,36 @@ pub fn follow_volume(status: &mut JobStatus, id: &VolumeId, agent_id: &AgentId) 
     has_moved
 }
 
-/// The volume's agent, while the job waits for it with no task there. Mesos has to be asked whether it is gone.
-pub fn awaited_agent(status: &JobStatus, has_ended: bool) -> Option<AgentId> {
-    let volume = status.volume()?;
-    let is_needed = volume.state == WorkspaceState::Releasing || volume.state == WorkspaceState::Ready && !has_ended;
-    if !is_needed || status.live_tasks().next().is_some() {
-        return None;
+/// Asks Mesos about the volume's agent while the job needs the volume and has no task there. With no task to report
+/// on, Mesos would never say that the agent is gone.
+pub fn probe_agent(
+    spec: &JobSpec,
+    status: &JobStatus,
+    next_probe: &mut Uptime,
+    context: &mut Context,
+    alarm: &mut Alarm,
+) {
+    let Some(volume) = status.volume() else { return };
+    let is_needed = volume.state == WorkspaceState::Releasing
+        || volume.state == WorkspaceState::Ready && !spec.has_ended_with(status);
+    let can_ask = context.readiness.session().is_some();
+    if is_needed && can_ask && status.live_tasks().next().is_none() && alarm.tick(next_probe, AGENT_PROBE_PERIOD) {
+        let agent_id = volume.agent_id.clone().unwrap_or_default();
+        let probe = TaskAddress { task_id: agent_probe_id(&spec.id.uid), agent_id };
+        context.effects.push(Effect::Call(Call::Reconcile(vec![probe])));
     }
-    Some(volume.agent_id.clone().unwrap_or_default())
+}
+
+/// Whether the job waits for its volume to be destroyed.
+pub fn is_releasing(status: &JobStatus) -> bool {
+    status.workspace_state() == Some(WorkspaceState::Releasing)
+}
+
+/// Whether the job's volume may be destroyed wherever it turns up.
+pub fn is_given_up(status: &JobStatus) -> bool {
+    is_releasing(status) || status.workspace_state() == Some(WorkspaceState::Released)
+}
+
+pub fn destroyed(status: &mut JobStatus) {
+    set_state(status, WorkspaceState::Released);
 }
