@@ -4,7 +4,8 @@ use crate::config::Config;
 use crate::interface::{Evidence, GpuTime, Promises, ReadRequest};
 use crate::readiness::Readiness;
 use crate::tenants::Tenants;
-use gpujob_core::engine_io::Effect;
+use gpujob_core::engine_io::{Effect, Notice};
+use gpujob_core::model::ids::JobRef;
 use gpujob_core::model::time::Now;
 
 pub struct Context<'a> {
@@ -17,4 +18,12 @@ pub struct Context<'a> {
     pub reads: &'a mut Vec<ReadRequest>,
     pub gpu_times: &'a mut Vec<GpuTime>,
     pub evidence: &'a mut Vec<Evidence>,
+}
+
+impl Context<'_> {
+    /// Records a Kubernetes Event of the type `Normal` for the job.
+    pub fn inform(&mut self, job: &JobRef, reason: &str, message: String) {
+        let notice = Notice { warning: false, reason: reason.into(), message };
+        self.effects.push(Effect::Notify { job: job.clone(), notice });
+    }
 }

@@ -1,124 +1,99 @@
 //! One job: what its user asks for, the status that it should have, and the storing of that status.
+//!
+//! `Job` gives each input to the folder whose subject it is, and runs the stages of the job's turn in order.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::attempts::log_tail::{LogRequest, LogRequests};
-use super::attempts::{evidence, outputs, stops, usage};
+use super::attempts::{Attempts, end, evidence, outputs, stops, time_limits, usage};
 use super::context::Context;
-use super::loaded::{Counters, EndedTask, LoadedJob};
+use super::edits;
 use super::spec::JobSpec;
-use super::steps::ready;
+use super::steps::bindings::Bindings;
 use super::steps::waiting::{self, Halt};
+use super::steps::{ReadySteps, launch, ready};
 use super::store::finalizer::Finalizer;
+use super::store::obstruction;
 use super::store::pacing::{Backlog, Pace, Pacer, WriteSlots};
-use super::store::writer::{Observation, Snapshot, Source, StatusWriter};
-use super::summary::{self, Circumstances, events};
+use super::store::shared_status::SharedStatus;
+use super::store::times::ClockJumps;
+use super::store::writer::{Observation, Source, StatusWriter};
+use super::summary::{self, events};
 use super::workspace::borrowing::{self, LoanRecord, Loans};
+use super::workspace::release::Release;
 use super::workspace::volume;
 use crate::interface::{
     Explained, Explanation, Grant, ImminentSteps, JobView, LaunchState, PendingLaunch, Preemption, QueuePosition,
     ReadAnswer, StepRequest, TaskClaim, Usage, Work,
 };
-use gpujob_core::api::{JobStatus, Reason, StopReason};
-use gpujob_core::engine_io::{Call, Effect, MesosState, Notice, OutputsFound, TaskLaunch, Update, WriteError};
-use gpujob_core::model::ids::{AgentId, JobRef, OfferId, TaskAddress, TaskId, VolumeId, launch_number};
+use gpujob_core::api::{JobPhase, JobStatus, Reason};
+use gpujob_core::engine_io::{Effect, OutputsFound, TaskLaunch, Update, WriteError};
+use gpujob_core::model::ids::{AgentId, JobRef, OfferId, TaskAddress, TaskId, VolumeId};
 use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::references::References;
 use gpujob_core::model::sandbox::{Activity, Logs};
-use gpujob_core::model::text;
 use gpujob_core::model::time::{Alarm, Jump, Moment, Uptime, seconds};
-use gpujob_core::plan::Plan;
+use gpujob_core::plan::{Plan, references};
 
 /// Updating the CRD brings hidden fields back without a watch event, so an unreadable job is read again this often.
 const REREAD_PERIOD: Duration = seconds(10);
 const DELETION_PERIOD: Duration = seconds(3);
-const INCOMPLETE: &str = "status has fewer records than status.records counts, which an outdated CRD may be hiding";
 
 pub struct Job {
     spec: JobSpec,
-    state: State,
+    /// `None` while the stored status is unreadable, so that there is no knowing what has run. Every launch, kill and
+    /// acknowledgement comes out of `State::attempts`, so an unreadable job can make none.
+    state: Option<State>,
+    counters: Counters,
     writer: StatusWriter,
     pacer: Pacer,
     finalizer: Finalizer,
-    /// Writes wait for these, so that whoever sees a failure sees its cause too.
-    log_requests: LogRequests,
+
     /// When next to ask about what no watch reports: an unreadable status, or the workspace's agent.
     next_poll: Uptime,
     next_deletion: Uptime,
     last_launch: Option<Uptime>,
 }
 
-enum State {
-    /// There is no knowing what has run, so nothing is launched, killed or acknowledged.
-    Unreadable(Counters),
-    Loaded(Box<LoadedJob>),
+/// All that the job has decided on top of one stored status. It is dropped whole when that status no longer stands.
+#[derive(Default)]
+struct State {
+    /// This is ahead of the stored status until it has been written.
+    status: SharedStatus,
+    /// `status` lists the steps of the present plan.
+    is_plan_applied: bool,
+    attempts: Attempts,
+    bindings: Bindings,
+    release: Release,
+    clock_jumps: ClockJumps,
 }
 
-impl State {
-    fn loaded(&self) -> Option<&LoadedJob> {
-        match self {
-            Self::Loaded(job) => Some(job),
-            Self::Unreadable(_) => None,
-        }
-    }
-
-    fn loaded_mut(&mut self) -> Option<&mut LoadedJob> {
-        match self {
-            Self::Loaded(job) => Some(job),
-            Self::Unreadable(_) => None,
-        }
-    }
-
-    fn counters(&self) -> Counters {
-        match self {
-            Self::Loaded(job) => job.counters(),
-            Self::Unreadable(counters) => *counters,
-        }
-    }
-}
-
-/// Why a stored status cannot be used.
-struct Damage {
-    problem: String,
-    /// An outdated CRD is hiding fields, and any write under it would erase them.
-    has_hidden_fields: bool,
-}
-
-/// A damaged status is left blank in the snapshot.
-fn snapshot_of(object: JobObject) -> (Snapshot, Option<Damage>) {
-    let mut snapshot =
-        Snapshot { version: object.version, finalizers: object.finalizers, status: JobStatus::default() };
-    let damage = match object.status {
-        Err(problem) => Some(Damage { problem, has_hidden_fields: false }),
-        Ok(status) if status.records != status.count_records() => {
-            Some(Damage { problem: INCOMPLETE.into(), has_hidden_fields: true })
-        }
-        Ok(status) => {
-            snapshot.status = status;
-            None
-        }
-    };
-    (snapshot, damage)
+/// The last numbers that a dropped `State` handed out. The next `State` counts on from them, since the engine may still
+/// have a task id or a read that was made from them.
+#[derive(Default)]
+struct Counters {
+    launches: u64,
+    reads: u64,
 }
 
 impl Job {
     pub fn new(object: JobObject, context: &mut Context) -> Self {
         let mut job = Self {
             spec: JobSpec::new(&object, &context.config.policy, context.now.uptime),
-            state: State::Unreadable(Counters::default()),
+            state: None,
+            counters: Counters::default(),
             writer: StatusWriter::default(),
             pacer: Pacer::default(),
             finalizer: Finalizer::default(),
-            log_requests: LogRequests::default(),
+
             next_poll: Uptime::default(),
             next_deletion: Uptime::default(),
             last_launch: None,
         };
-        let (snapshot, damage) = snapshot_of(object);
+        let (snapshot, damage) = obstruction::snapshot_of(object);
         job.writer.adopt(snapshot);
         match damage {
-            Some(damage) => job.report_damage(&damage, context),
+            Some(damage) => obstruction::report_damage(&job.spec.id, &damage, context),
             None => job.load_stored(),
         }
         // The last leader may not have got these into the history. What it did count is not counted again.
@@ -134,7 +109,7 @@ impl Job {
 
     /// Gives `None` while the job is unreadable.
     pub fn status(&self) -> Option<&JobStatus> {
-        self.state.loaded().map(LoadedJob::status)
+        self.state.as_ref().map(|state| &*state.status)
     }
 
     pub fn view(&self) -> JobView<'_> {
@@ -178,26 +153,27 @@ impl Job {
     // Inputs from Kubernetes.
 
     pub fn observe(&mut self, object: JobObject, source: Source, context: &mut Context) {
-        let is_loaded = self.state.loaded().is_some();
+        let is_readable = self.state.is_some();
         // An unreadable job can become readable at the same version, when the CRD is updated.
-        if object.version < self.writer.version() || object.version == self.writer.version() && is_loaded {
+        if object.version < self.writer.version() || object.version == self.writer.version() && is_readable {
             return;
         }
-        if self.spec.update(&object, &context.config.policy, context.now.uptime)
-            && let Some(job) = self.state.loaded_mut()
-        {
-            job.spec_changed();
+        let is_edited = self.spec.update(&object, &context.config.policy, context.now.uptime);
+        if is_edited && let Some(state) = &mut self.state {
+            state.is_plan_applied = false;
+            state.attempts.inputs.keep_only(|_| false);
+            state.bindings = Bindings::default();
         }
-        let (snapshot, damage) = snapshot_of(object);
-        if !is_loaded {
+        let (snapshot, damage) = obstruction::snapshot_of(object);
+        if !is_readable {
             self.writer.adopt(snapshot);
             if damage.is_none() {
                 self.load_stored();
             }
         } else if let (Some(damage), Source::Reply) = (damage, source) {
-            self.report_damage(&damage, context);
+            obstruction::report_damage(&self.spec.id, &damage, context);
             self.writer.adopt(snapshot);
-            self.state = State::Unreadable(self.state.counters());
+            self.drop_state();
         } else {
             match self.writer.observe(snapshot, source) {
                 Observation::NothingNew => {}
@@ -211,10 +187,20 @@ impl Job {
         }
     }
 
-    /// Forgets all that was decided and not stored, launches included.
+    fn drop_state(&mut self) {
+        if let Some(State { status, attempts, .. }) = self.state.take() {
+            self.counters = Counters { launches: status.launches, reads: attempts.inputs.last_request };
+        }
+    }
+
+    /// Starts again from the stored status, and forgets all that was decided and not stored, launches included.
     fn load_stored(&mut self) {
-        self.log_requests = LogRequests::default();
-        self.state = State::Loaded(Box::new(LoadedJob::new(self.writer.stored(), self.state.counters())));
+        self.drop_state();
+
+        let mut status = JobStatus::clone(self.writer.stored());
+        status.launches = status.launches.max(self.counters.launches);
+        let state = self.state.insert(State { status: status.into(), ..State::default() });
+        state.attempts.inputs.last_request = self.counters.reads;
     }
 
     pub fn written(&mut self, result: Result<Box<JobObject>, WriteError>, context: &mut Context) {
@@ -224,189 +210,143 @@ impl Job {
                 self.observe(*object, Source::Reply, context);
             }
             Err(WriteError::Unknown) => self.writer.went_unanswered(context.now.uptime),
-            Err(WriteError::Refused(why)) if self.writer.is_writing_status() => {
-                if !self.writer.is_failing() {
-                    let cause = context.readiness.crd_problem().unwrap_or(&why);
-                    let message = format!("nothing is launched, because status cannot be stored: {cause}");
-                    self.report_obstruction(&message, !self.writer.stored().holds_something(), context);
-                }
-                self.writer.status_refused(context.now.uptime);
-            }
-            Err(WriteError::Refused(why)) => {
-                if self.writer.finalizer_refused(context.now.uptime) {
-                    self.report_obstruction(&format!("the finalizer cannot be changed: {why}"), false, context);
-                }
-            }
+            Err(WriteError::Refused(why)) => obstruction::write_refused(&self.spec.id, &mut self.writer, &why, context),
         }
-    }
-
-    fn report_damage(&self, damage: &Damage, context: &mut Context) {
-        let message = format!("{}; nothing is done for this job until that is mended", damage.problem);
-        self.report_obstruction(&message, !damage.has_hidden_fields, context);
-    }
-
-    /// Any write under an outdated CRD erases the fields that it lacks, so status is not always a safe place to say it.
-    fn report_obstruction(&self, message: &str, also_in_status: bool, context: &mut Context) {
-        let job = self.spec.id.clone();
-        let message = text::line(message);
-        if also_in_status {
-            context.effects.push(Effect::Explain { job: job.clone(), message: message.clone() });
-        }
-        let notice = Notice { warning: true, reason: "Obstructed".into(), message };
-        context.effects.push(Effect::Notify { job, notice });
     }
 
     pub fn waits_for_read(&self, number: u64) -> bool {
-        self.state.loaded().is_some_and(|job| job.waits_for_read(number))
+        self.state.as_ref().is_some_and(|state| state.attempts.inputs.requester(number).is_some())
     }
 
     pub fn references_read(&mut self, number: u64, answer: ReadAnswer, context: &mut Context) {
-        if let Some(job) = self.state.loaded_mut() {
-            job.references_read(&self.spec, number, answer, context);
+        let Some(State { status, attempts, bindings, .. }) = &mut self.state else { return };
+        let step = attempts.inputs.requester(number).and_then(|step| self.spec.step(step));
+        if let Some(step) = step.and_then(|step| bindings.get(step)) {
+            attempts.references_read(&self.spec, status, step, answer, context);
         }
     }
 
     // Inputs from Mesos.
 
     pub fn task_updated(&mut self, update: &Update, context: &mut Context) {
-        let Some(job) = self.state.loaded_mut() else { return };
-        // The counter is behind only in a status that was restored from a backup. It must not hand this number out again.
-        let status = job.status_mut();
-        status.launches = status.launches.max(launch_number(&update.task.task_id));
-
-        if let Some(EndedTask { task, outcome, at }) = job.read_update(&self.spec, update, context) {
-            let may_read_log = self.spec.deleted.is_none() && self.log_requests.has_room_for(&task.step);
-            if may_read_log
-                && let Some(plan) = self.spec.step(&task.step)
-                && let Some(request) = LogRequest::new(&task, &outcome, job.status(), plan, context.config)
-            {
-                context.effects.push(request.effect(&self.spec.id));
-                self.log_requests.add(request);
-            }
-            job.end_task(&self.spec, &task.id, outcome, at, context);
-        }
-        if update.state == MesosState::GoneByOperator {
-            volume::agent_gone(job.status_mut(), &update.task.agent_id);
-        }
-        let Some(uuid) = update.uuid.clone() else { return };
-        let task = update.task.clone();
-        // A result is acknowledged when it is stored. Mesos can always tell again that a task is running.
-        if update.state.is_terminal() {
-            job.tasks_mut().acknowledge_later(task, uuid);
-        } else {
-            context.effects.push(Effect::Call(Call::Acknowledge { task, uuid }));
-        }
+        let Some(State { status, attempts, .. }) = &mut self.state else { return };
+        attempts.task_updated(&self.spec, status, update, context);
     }
 
     pub fn can_gather_updates(&self) -> bool {
-        self.state.loaded().is_some_and(LoadedJob::can_gather_updates)
+        self.state.as_ref().is_some_and(|state| state.attempts.can_gather_updates(&state.status))
     }
 
     pub fn log_read(&mut self, task_id: &TaskId, logs: Result<Logs, String>, secrets: Result<References, String>) {
-        let Some(request) = self.log_requests.take(task_id) else { return };
-        if let Some(job) = self.state.loaded_mut() {
-            request.record(job.status_mut(), logs, secrets);
-        }
+        let Some(State { status, attempts, .. }) = &mut self.state else { return };
+        attempts.log_requests.answered(status, task_id, logs, secrets);
     }
 
     pub fn outputs_read(&mut self, found: OutputsFound, context: &mut Context) {
-        if let Some(job) = self.state.loaded_mut() {
-            job.outputs_read(&self.spec, found, context);
-        }
+        let Some(State { status, attempts, .. }) = &mut self.state else { return };
+        attempts.output_reads.answered(&self.spec, status, found, context);
     }
 
     pub fn activity_read(&mut self, found: &BTreeMap<TaskId, Activity>, context: &mut Context) {
-        if let Some(job) = self.state.loaded_mut() {
-            job.activity_read(&self.spec.id, found, context);
-        }
+        let Some(State { attempts, .. }) = &mut self.state else { return };
+        attempts.watchdog.answered(&self.spec.id, found, context.effects, context.now.uptime);
     }
 
     /// Returns whether the status has changed.
     pub fn memory_sampled(&mut self, samples: &BTreeMap<TaskId, u64>) -> bool {
-        self.state.loaded_mut().is_some_and(|job| job.memory_sampled(samples))
+        self.state.as_mut().is_some_and(|state| state.attempts.peaks.sampled(&mut state.status, samples))
     }
 
     pub fn connection_changed(&mut self) {
-        if let Some(job) = self.state.loaded_mut() {
-            job.tasks_mut().connection_changed();
-        }
+        let Some(State { attempts, .. }) = &mut self.state else { return };
+        attempts.tasks.connection_changed();
     }
 
     pub fn wall_clock_set(&mut self, jump: Jump, now: Moment) {
-        if let Some(job) = self.state.loaded_mut() {
-            job.wall_clock_set(&self.spec, jump, now);
-        }
+        let Some(State { status, clock_jumps, .. }) = &mut self.state else { return };
+        clock_jumps.wall_clock_set(status, self.spec.valid_plan(), jump, now);
     }
 
     // The job's turn.
 
     /// Moves the job on, and returns what its steps want. Without a new input or a passed deadline it changes nothing.
     pub fn progress(&mut self, loans: &Loans, context: &mut Context, alarm: &mut Alarm) -> Vec<StepRequest> {
-        let has_ended = self.has_ended();
-        let Some(job) = self.state.loaded_mut() else { return Vec::new() };
+        self.apply_plan(loans, context);
+        let Some(State { status, attempts, bindings, release, clock_jumps, .. }) = &mut self.state else {
+            return Vec::new();
+        };
         let spec = &self.spec;
         let is_deleted = spec.deleted.is_some();
-        // A job that is deleted, invalid or finished starts nothing, but its tasks and its volume are still seen to.
-        let plan = if is_deleted || has_ended { None } else { spec.valid_plan() };
-        if let Some(plan) = plan {
-            job.apply_plan(spec, plan, context);
-            borrowing::follow_lender(spec, job.status_mut(), plan, loans);
-        }
-
-        let is_past_deadline = plan.is_some_and(|plan| stops::is_past_deadline(job.status(), plan, alarm));
-        let stop_all = if is_deleted {
-            Some(StopReason::Deleted)
-        } else if spec.is_cancelled {
-            Some(StopReason::Cancelled)
-        } else if is_past_deadline {
-            Some(StopReason::DeadlineExceeded)
-        } else if plan.is_some_and(|plan| plan.suspend) {
-            Some(StopReason::Suspended)
-        } else {
-            None
-        };
-        stops::record(job.status_mut(), stop_all, alarm);
-        if is_deleted && !has_ended {
-            job.status_mut().steps.iter_mut().for_each(outputs::forget_unread);
+        // A job without a plan to run starts nothing, but its tasks and its volume are still seen to.
+        let plan = spec.plan_to_run(status);
+        let is_past_deadline = plan.is_some_and(|plan| stops::is_past_deadline(status, plan, alarm));
+        stops::record(spec, status, is_past_deadline, alarm);
+        if is_deleted && !spec.has_ended_with(status) {
+            status.steps.iter_mut().for_each(outputs::forget_unread);
         }
 
         let can_launch = !self.writer.is_failing() && spec.plan.is_ok() && context.readiness.can_launch();
-        job.withdraw_unwanted_launches(spec, can_launch, context);
-        job.give_up_on_unreachable(spec, is_deleted || spec.is_cancelled || is_past_deadline, context, alarm);
-        job.release_volume(spec, loans, context, alarm);
-        volume::probe_agent(spec, job.status(), &mut self.next_poll, context, alarm);
+        attempts.withdraw_unwanted_launches(spec, status, can_launch, context);
+        let is_job_over = is_deleted || spec.is_cancelled || is_past_deadline;
+        attempts.give_up_on_unreachable(spec, status, is_job_over, context, alarm);
+        let ended = clock_jumps.end_of_job(status);
+        release.advance(spec, status, ended, loans, context, alarm);
+        volume::probe_agent(spec, status, &mut self.next_poll, context, alarm);
 
         let Some(plan) = plan else { return Vec::new() };
-        let halt = Halt::of(job.status(), plan, spec.is_cancelled, is_past_deadline);
-        let requests = job.advance_steps(spec, plan, halt, loans, context, alarm);
+        let halt = Halt::of(status, plan, spec.is_cancelled, is_past_deadline);
+        attempts.watch(&spec.id, status, plan, context, alarm);
+        let requests = ReadySteps { spec, plan, halt, loans, status, attempts, bindings }.advance(context, alarm);
         if can_launch { requests } else { Vec::new() }
     }
 
-    /// The tasks to ask Mesos about are added to `reconcile`, so that one call serves all jobs.
+    /// Brings status in line with the plan, if the job has one to run.
+    fn apply_plan(&mut self, loans: &Loans, context: &mut Context) {
+        let Some(State { status, is_plan_applied, attempts, clock_jumps, .. }) = &mut self.state else { return };
+        let Some(plan) = self.spec.plan_to_run(status) else { return };
+        let now = context.now.wall;
+        if !*is_plan_applied {
+            *is_plan_applied = true;
+            clock_jumps.catch_up(status, plan, now);
+            end::decide_postponed(status, plan, now, context.config.infrastructure_retries);
+            let given_up = edits::apply(status, plan, now);
+            attempts.give_up_for_retry(&self.spec, status, &given_up, context);
+        }
+        let is_new_edit = status.observed_generation != self.spec.generation;
+        time_limits::follow_plan(status, plan, is_new_edit, context.promises, now);
+        // The job's deadline counts from its start, and afresh from the end of a suspension.
+        if !plan.suspend && (status.start_time.is_none() || status.phase == Some(JobPhase::Suspended)) {
+            status.start_time = Some(now.stamp());
+        }
+        borrowing::follow_lender(&self.spec, status, plan, loans);
+    }
+
+    /// Kills tasks, and adds those to ask Mesos about to `reconcile`, so that one call serves all jobs.
     pub fn supervise(&mut self, reconcile: &mut Vec<TaskAddress>, context: &mut Context, alarm: &mut Alarm) {
-        if context.readiness.session().is_some()
-            && let Some(job) = self.state.loaded_mut()
-        {
-            job.supervise(&self.spec, self.writer.stored(), reconcile, context, alarm);
+        let Some(State { status, attempts, .. }) = &mut self.state else { return };
+        if context.readiness.session().is_some() {
+            attempts.supervise(&self.spec, status, self.writer.stored(), reconcile, context, alarm);
         }
     }
 
     /// Acknowledges the results that are stored, and writes what is not.
     pub fn store(&mut self, loans: &Loans, slots: &mut WriteSlots, context: &mut Context, alarm: &mut Alarm) {
-        if let Some(job) = self.state.loaded_mut() {
-            if job.tasks().has_unacknowledged() {
-                job.tasks_mut().acknowledge(self.writer.stored_end_test(), context.effects);
+        let mut reason = None;
+        if let Some(State { status, attempts, .. }) = &mut self.state {
+            if attempts.tasks.has_unacknowledged() {
+                attempts.tasks.acknowledge(self.writer.stored_end_test(), context.effects);
+            }
+            reason = summary::update(&self.spec, status, self.writer.stored(), loans, context);
+            if !attempts.log_requests.is_empty() {
+                return;
             }
         } else if alarm.tick(&mut self.next_poll, REREAD_PERIOD) {
             context.effects.push(Effect::Reread { job: self.spec.id.clone() });
         }
-        let reason = self.summarise(loans, context);
-        if !self.log_requests.is_empty() {
-            return;
-        }
+
         let is_deleted = self.spec.deleted.is_some();
         let has_finalizer = self.writer.has_finalizer();
-        let status = self.state.loaded().map(LoadedJob::status);
+        let status = self.state.as_ref().map(|state| &*state.status);
         let wants_finalizer = self.finalizer.is_wanted(status, has_finalizer, is_deleted, alarm);
         let pace = self.pace(wants_finalizer, reason == Some(Reason::Queued));
         if !self.pacer.may_write(pace, &self.spec.id.uid, slots, alarm) {
@@ -414,144 +354,87 @@ impl Job {
         }
         // A status that cannot be stored must not keep a deleted job from going.
         let skips_status = is_deleted && has_finalizer && !wants_finalizer && self.writer.is_failing();
-        let status = if skips_status { None } else { self.state.loaded_mut().map(LoadedJob::status_mut) };
+        let status = if skips_status { None } else { self.state.as_mut().map(|state| &mut *state.status) };
         if let Some(change) = self.writer.next_write(status, wants_finalizer, alarm) {
             let has_launch = self.status().is_some_and(|status| status.launches != self.writer.stored().launches);
             let version = self.writer.version();
             context.effects.push(Effect::Write { job: self.spec.id.clone(), version, change, has_launch });
-        } else if let Some(job) = self.state.loaded_mut() {
-            job.share_status_if_ended(self.writer.stored());
+        } else if let Some(state) = &mut self.state {
+            state.status.share_if_ended(self.writer.stored());
         }
-    }
-
-    /// Returns the job's reason, unless its summary has to stay as it is.
-    fn summarise(&mut self, loans: &Loans, context: &Context) -> Option<Reason> {
-        let has_ended = self.has_ended();
-        let status = self.state.loaded_mut()?.status_mut();
-        let is_frozen = if self.spec.deleted.is_some() {
-            // Deleting a job is no result, so it is described afresh only to say what the deletion waits for.
-            !status.holds_something() && self.writer.stored().gpus == 0
-        } else {
-            // The steps do not show this failure, so a new summary would undo it.
-            has_ended && summary::final_reason(status) == Some(Reason::InvalidSpec)
-        };
-        if is_frozen {
-            return None;
-        }
-        let circumstances = Circumstances {
-            generation: self.spec.generation,
-            invalid: if has_ended { None } else { self.spec.plan.as_ref().err().map(String::as_str) },
-            suspended: self.spec.valid_plan().is_some_and(|plan| plan.suspend),
-            upload: self.spec.upload.as_deref(),
-            healthy_when_running: self.spec.healthy_when_running,
-            deleting: self.spec.deleted.is_some(),
-            borrower: loans.user_of(&self.spec.id.uid),
-            outage: context.readiness.outage(context.now.uptime),
-        };
-        Some(summary::update(status, &circumstances, context.now.wall))
     }
 
     fn pace(&mut self, wants_finalizer: bool, is_queued: bool) -> Pace {
+        let Some(State { status, attempts, .. }) = &mut self.state else { return Pace::AtOnce };
         // The writer has its own timers for a write that is on its way or has to be repeated.
-        let (Some(job), true) = (self.state.loaded_mut(), self.writer.is_idle()) else { return Pace::AtOnce };
-        self.writer.set_counters(job.status_mut());
-        let is_status_behind = self.writer.is_behind(job.status());
-        let has_finalizer = self.writer.has_finalizer();
-        if !is_status_behind && wants_finalizer == has_finalizer {
+        if !self.writer.is_idle() {
             return Pace::AtOnce;
         }
-        let backlog = Backlog {
-            status: job.status(),
-            stored: self.writer.stored(),
-            is_status_behind,
-            has_finalizer,
-            has_unacknowledged: job.tasks().has_unacknowledged(),
-            is_deleted: self.spec.deleted.is_some(),
-            generation: self.spec.generation,
-            is_queued,
-        };
-        backlog.pace()
+        self.writer.set_counters(status);
+        let has_unacknowledged = attempts.tasks.has_unacknowledged();
+        Backlog { spec: &self.spec, status, writer: &self.writer, wants_finalizer, has_unacknowledged, is_queued }
+            .pace()
     }
 
     /// Whether it is time to delete the job for its `ttlSecondsAfterFinished`, or to try that again.
     pub fn is_due_for_deletion(&mut self, alarm: &mut Alarm) -> bool {
-        let (Some(ttl), Some(ended)) = (self.spec.ttl, self.state.loaded().and_then(LoadedJob::ended)) else {
-            return false;
-        };
-        // A job never goes before its result could be seen.
+        let ended = self.state.as_ref().and_then(|state| state.clock_jumps.end_of_job(&state.status));
+        let (Some(ttl), Some(ended)) = (self.spec.ttl, ended) else { return false };
+        // A job is never deleted before its result is stored, where users can see it.
         let is_result_stored = self.has_ended() && self.spec.has_ended_with(self.writer.stored());
-        if !is_result_stored || self.spec.deleted.is_some() || !alarm.due_by_wall(ended + ttl) {
-            return false;
-        }
-        alarm.tick(&mut self.next_deletion, DELETION_PERIOD)
+        let has_expired = is_result_stored && self.spec.deleted.is_none() && alarm.due_by_wall(ended + ttl);
+        has_expired && alarm.tick(&mut self.next_deletion, DELETION_PERIOD)
     }
 
     // The scheduler's answers, and launches.
 
     /// Records why a step in the queue has no offer.
     pub fn explain_wait(&mut self, step: &str, explanation: Explanation) -> Explained {
-        let (Some(job), Some(plan)) = (self.state.loaded_mut(), self.spec.valid_plan()) else { return Explained::No };
-        // The job may have moved on since the step joined the queue.
-        let status = job.status_mut();
-        let is_it = |position: &usize| status.steps[*position].name == step;
-        let Some(position) = ready::positions(status, plan).into_iter().find(is_it) else { return Explained::No };
-        let step = &mut status.steps[position];
-        let message_before = step.message.clone();
-        let reserved_before = step.reserved_agents.clone();
-        if !waiting::explain(step, explanation) {
-            Explained::No
-        } else if step.message == message_before && step.reserved_agents == reserved_before {
-            Explained::AsBefore
-        } else {
-            Explained::Anew
-        }
+        let (Some(state), Some(plan)) = (&mut self.state, self.spec.valid_plan()) else { return Explained::No };
+        waiting::explain(&mut state.status, plan, step, explanation)
     }
 
     /// The tasks are killed once the decision is stored.
     pub fn preempt(&mut self, preemption: &Preemption, context: &mut Context) {
-        if let Some(job) = self.state.loaded_mut()
-            && let Some(message) = stops::preempt(job.status_mut(), preemption)
-        {
-            let notice = Notice { warning: false, reason: "Preempting".into(), message };
-            context.effects.push(Effect::Notify { job: self.spec.id.clone(), notice });
+        let Some(State { status, .. }) = &mut self.state else { return };
+        if let Some(message) = stops::preempt(status, preemption) {
+            context.inform(&self.spec.id, "Preempting", message);
         }
     }
 
     pub fn give_back_attempt(&mut self, work: &Work, host: &str, context: &mut Context) {
-        if let Some(job) = self.state.loaded_mut()
-            && evidence::give_back_attempt(job.status_mut(), work)
-        {
+        let Some(State { status, .. }) = &mut self.state else { return };
+        if evidence::give_back_attempt(status, work) {
             let title = work.index.map_or(work.step.clone(), |index| format!("{}/{index}", work.step));
             let message = format!("{title} gets back the retry that it spent on {host}, which is quarantined");
-            let notice = Notice { warning: false, reason: "AttemptGivenBack".into(), message };
-            context.effects.push(Effect::Notify { job: self.spec.id.clone(), notice });
+            context.inform(&self.spec.id, "AttemptGivenBack", message);
         }
     }
 
     /// The steps after this one, if the job's last launch was only a moment ago. They will then soon need offers too.
     pub fn imminent_steps(&self, step: &str, now: Uptime) -> Option<ImminentSteps> {
         let plan = self.spec.valid_plan()?;
-        let position = plan.position(step)?;
         let is_quick = now.since(self.last_launch?) < ImminentSteps::WITHIN;
-        // With a volume, only offers of its own agent would be of use.
-        if !is_quick || plan.steps[position].array().is_some() || self.status()?.volume().is_some() {
-            return None;
-        }
-        let mut later = (position + 1..plan.steps.len()).filter(|later| plan.graph.are_related(position, *later));
-        Some(ImminentSteps { next: plan.steps[later.next()?].shape.clone(), count: 1 + later.count() })
+        if is_quick { ready::imminent_steps(self.status()?, plan, plan.position(step)?) } else { None }
     }
 
     /// Records in status what a step was granted. The launches are dispatched when that is stored.
     pub fn record_launches(&mut self, step: &str, grants: Vec<Grant>, context: &Context) -> Vec<PendingLaunch> {
-        let (Some(job), Some(plan)) = (self.state.loaded_mut(), self.spec.valid_plan()) else { return Vec::new() };
-        let Some(position) = plan.position(step) else { return Vec::new() };
+        let Some(State { status, attempts, bindings, .. }) = &mut self.state else { return Vec::new() };
+        let (Some(plan), Some(step_plan)) = (self.spec.valid_plan(), self.spec.step(step)) else { return Vec::new() };
         self.last_launch = Some(context.now.uptime);
-        self.log_requests.step_launched(step);
-        job.record_launches(&self.spec.id, plan, position, grants, context)
+        attempts.log_requests.step_launched(step);
+        let Some(step_plan) = bindings.get(step_plan) else { return Vec::new() };
+        // A launch reads its inputs afresh, since the step may have waited for days since they were last read.
+        if !references::wanted(step_plan).is_empty() || step_plan.upload.is_some() {
+            attempts.inputs.forget(step);
+        }
+        launch::record(&self.spec.id, status, plan, step_plan, grants, attempts, context)
     }
 
     pub fn launch_state(&self, launch: &PendingLaunch) -> LaunchState {
-        self.state.loaded().map_or(LaunchState::Withdrawn, |job| job.launch_state(launch, self.writer.stored()))
+        let Some(State { attempts, .. }) = &self.state else { return LaunchState::Withdrawn };
+        attempts.launch_state(launch, self.writer.stored())
     }
 
     pub fn dispatch_launch(
@@ -560,16 +443,15 @@ impl Job {
         offer_ids: &[OfferId],
         now: Uptime,
     ) -> Option<TaskLaunch> {
-        self.state.loaded_mut()?.dispatch_launch(&self.spec, launch, self.writer.stored(), offer_ids, now)
+        self.state.as_mut()?.attempts.dispatch_launch(&self.spec, launch, self.writer.stored(), offer_ids, now)
     }
 
     pub fn withdraw_launch(&mut self, task_id: &TaskId, context: &mut Context) {
-        if let Some(job) = self.state.loaded_mut() {
-            job.withdraw_launch(&self.spec, task_id, context);
-        }
+        let Some(State { status, attempts, .. }) = &mut self.state else { return };
+        attempts.withdraw_launch(&self.spec, status, task_id, context);
     }
 
-    // The volume.
+    // The workspace.
 
     pub fn volume_id(&self) -> Option<VolumeId> {
         volume::volume_id(self.status()?)
@@ -595,26 +477,25 @@ impl Job {
 
     /// Returns whether the volume has turned up under another agent id.
     pub fn volume_seen(&mut self, id: &VolumeId, agent_id: &AgentId) -> bool {
-        self.state.loaded_mut().is_some_and(|job| volume::follow_volume(job.status_mut(), id, agent_id))
+        self.state.as_mut().is_some_and(|state| volume::follow_volume(&mut state.status, id, agent_id))
     }
 
     pub fn volume_destroyed(&mut self) {
-        if let Some(job) = self.state.loaded_mut() {
-            volume::destroyed(job.status_mut());
-        }
+        let Some(State { status, .. }) = &mut self.state else { return };
+        volume::destroyed(status);
     }
 
     // When the job is gone.
 
     /// The live tasks that Mesos may have heard of.
     pub fn sent_tasks(&self) -> Vec<TaskAddress> {
-        self.state.loaded().into_iter().flat_map(LoadedJob::sent_tasks).map(TaskAddress::of).collect()
+        let Some(State { status, attempts, .. }) = &self.state else { return Vec::new() };
+        status.live_tasks().filter(|task| !attempts.gate.is_unsent(&task.id)).map(TaskAddress::of).collect()
     }
 
-    /// There is nowhere left to store a result, so no acknowledgement has anything to wait for.
+    /// Acknowledges every result at once, since a job that is gone has no status in which to store them.
     pub fn acknowledge_all(&mut self, effects: &mut Vec<Effect>) {
-        if let Some(job) = self.state.loaded_mut() {
-            job.tasks_mut().acknowledge(|_| true, effects);
-        }
+        let Some(State { attempts, .. }) = &mut self.state else { return };
+        attempts.tasks.acknowledge(|_| true, effects);
     }
 }

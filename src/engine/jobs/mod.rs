@@ -4,7 +4,6 @@ mod attempts;
 mod context;
 mod edits;
 mod job;
-mod loaded;
 mod spec;
 mod steps;
 mod store;

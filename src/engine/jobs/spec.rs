@@ -75,6 +75,11 @@ impl JobSpec {
         self.plan.as_deref().ok()
     }
 
+    /// Gives `None` for a job that starts nothing, because it is invalid, is deleted or has ended.
+    pub fn plan_to_run(&self, status: &JobStatus) -> Option<&Plan> {
+        if self.deleted.is_some() || self.has_ended_with(status) { None } else { self.valid_plan() }
+    }
+
     /// Finds a step by name, since after an edit the positions in plan and status do not match until it is applied.
     pub fn step(&self, name: &str) -> Option<&Arc<StepPlan>> {
         self.valid_plan()?.step(name)

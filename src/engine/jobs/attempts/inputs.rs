@@ -15,9 +15,10 @@ use gpujob_core::plan::{StepPlan, program};
 /// An array does not fail for an object that it cannot use while its indexes run. It reads again this often.
 const RETRY_PERIOD: Duration = seconds(10);
 
+#[derive(Default)]
 pub struct StepInputs {
     /// Each request has a number, so that a late answer to an earlier one is not taken for it.
-    last_request: u64,
+    pub last_request: u64,
     /// A step that is not listed has not been read for. There are few, so a list takes less memory than a map.
     reads: Vec<Read>,
 }
@@ -51,14 +52,6 @@ pub enum ReadResult {
 }
 
 impl StepInputs {
-    pub fn new(last_request: u64) -> Self {
-        Self { last_request, reads: Vec::new() }
-    }
-
-    pub fn last_request(&self) -> u64 {
-        self.last_request
-    }
-
     pub fn get(&self, step: &str) -> Option<&Inputs> {
         match self.state(step) {
             Some(ReadState::Ready(inputs)) => Some(inputs),

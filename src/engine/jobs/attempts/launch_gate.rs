@@ -5,7 +5,6 @@
 
 use std::collections::BTreeMap;
 
-use crate::interface::OfferIndex;
 use crate::jobs::workspace::preparation::Preparation;
 use gpujob_core::api::JobStatus;
 use gpujob_core::engine_io::{TaskLaunch, VolumeUse};
@@ -22,7 +21,7 @@ pub struct RecordedLaunch {
     pub task: TaskAddress,
     /// The job's launch counter as this task left it.
     pub number: u64,
-    pub offer: OfferIndex,
+
     pub attempt: Attempt,
     pub preparation: Option<Preparation>,
     pub pieces: Vec<Piece>,
@@ -120,7 +119,7 @@ mod tests {
                 step: "a".into(),
                 task: task.clone(),
                 number: 1,
-                offer: 0,
+
                 attempt: Default::default(),
                 preparation: None,
                 pieces: Vec::new(),

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use super::helpers;
 use super::outcome::{Outcome, Verdict};
-use crate::config::Config;
+use crate::jobs::context::Context;
+use crate::jobs::spec::JobSpec;
 use crate::jobs::workspace::kept_files;
 use gpujob_core::api::{JobStatus, Reason, StepStatus, TaskRecord};
 use gpujob_core::engine_io::Effect;
 use gpujob_core::inspect::{fetch_failure, output};
-use gpujob_core::model::ids::{JobRef, TaskId};
+use gpujob_core::model::ids::TaskId;
 use gpujob_core::model::references::References;
 use gpujob_core::model::sandbox::{Logs, MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_STDERR};
 use gpujob_core::model::text;
@@ -32,18 +33,45 @@ impl LogRequests {
         self.unanswered.is_empty()
     }
 
-    pub fn has_room_for(&self, step: &str) -> bool {
-        self.unanswered.len() < MAX_REQUESTS && self.unanswered.iter().all(|request| request.task.step != step)
+    /// Starts a read if the task's output is worth one. The task must still be live in `status`.
+    pub fn task_ends(
+        &mut self,
+        spec: &JobSpec,
+        status: &JobStatus,
+        task: &TaskRecord,
+        outcome: &Outcome,
+        context: &mut Context,
+    ) {
+        let Some(plan) = spec.step(&task.step) else { return };
+        let Some(step) = status.steps.iter().find(|step| step.name == task.step) else { return };
+        let has_room =
+            self.unanswered.len() < MAX_REQUESTS && self.unanswered.iter().all(|other| other.task.step != task.step);
+        let is_attached = step.tasks.iter().any(|own| own.id == task.id);
+        let has_failed_by_itself = outcome.verdict == Verdict::OwnFailure || outcome.reason == Reason::DeadlineExceeded;
+        // Of an array's many failures, only the first is shown.
+        let wants_tail = context.config.log_tail && has_failed_by_itself && step.log_tail.is_none();
+        if spec.deleted.is_none() && has_room && is_attached && (wants_tail || has_prepared_workspace(task, outcome)) {
+            context.effects.push(Effect::ReadLog {
+                job: spec.id.clone(),
+                task_id: task.id.clone(),
+                framework_id: task.framework_id.clone(),
+                address: task.agent_address.clone(),
+                secrets: references::exposed_secrets(plan),
+            });
+            self.unanswered.push(LogRequest { task: task.clone(), plan: plan.clone(), outcome: outcome.clone() });
+        }
     }
 
-    pub fn add(&mut self, request: LogRequest) {
-        self.unanswered.push(request);
-    }
-
-    pub fn take(&mut self, task_id: &TaskId) -> Option<LogRequest> {
-        let request = self.unanswered.extract_if(.., |request| request.task.id == *task_id).next();
+    pub fn answered(
+        &mut self,
+        status: &mut JobStatus,
+        task_id: &TaskId,
+        logs: Result<Logs, String>,
+        secrets: Result<References, String>,
+    ) {
+        let Some(position) = self.unanswered.iter().position(|request| request.task.id == *task_id) else { return };
+        self.unanswered.remove(position).record(status, logs, secrets);
         self.unanswered.shrink_to_fit();
-        request
     }
 
     pub fn step_launched(&mut self, step: &str) {
@@ -51,8 +79,7 @@ impl LogRequests {
     }
 }
 
-/// A read of a task's output that has not been answered yet.
-pub struct LogRequest {
+struct LogRequest {
     task: TaskRecord,
     plan: Arc<StepPlan>,
     outcome: Outcome,
@@ -65,40 +92,13 @@ struct Reading {
 }
 
 impl LogRequest {
-    /// Gives `None` if the output is not worth reading. It has to be called while the task is still live in `status`.
-    pub fn new(
-        task: &TaskRecord,
-        outcome: &Outcome,
-        status: &JobStatus,
-        plan: &Arc<StepPlan>,
-        config: &Config,
-    ) -> Option<Self> {
-        let has_failed_by_itself = outcome.verdict == Verdict::OwnFailure || outcome.reason == Reason::DeadlineExceeded;
-        let step = status.steps.iter().find(|step| step.name == task.step)?;
-        let is_attached = step.tasks.iter().any(|own| own.id == task.id);
-        // Of an array's many failures, only the first is shown.
-        let wants_tail = config.log_tail && has_failed_by_itself && step.log_tail.is_none();
-        let request = || Self { task: task.clone(), plan: plan.clone(), outcome: outcome.clone() };
-        (is_attached && (wants_tail || has_prepared_workspace(task, outcome))).then(request)
-    }
-
-    pub fn effect(&self, job: &JobRef) -> Effect {
-        Effect::ReadLog {
-            job: job.clone(),
-            task_id: self.task.id.clone(),
-            framework_id: self.task.framework_id.clone(),
-            address: self.task.agent_address.clone(),
-            secrets: references::exposed_secrets(&self.plan),
-        }
-    }
-
     /// A launch clears what the step's last attempt left, except the first failure among an array's indexes.
     fn is_outdated_by_launch_of(&self, step: &str) -> bool {
         let is_cleared = self.plan.array().is_none() || self.task.prepares_workspace();
         self.task.step == step && is_cleared && !has_prepared_workspace(&self.task, &self.outcome)
     }
 
-    pub fn record(self, status: &mut JobStatus, logs: Result<Logs, String>, secrets: Result<References, String>) {
+    fn record(self, status: &mut JobStatus, logs: Result<Logs, String>, secrets: Result<References, String>) {
         if has_prepared_workspace(&self.task, &self.outcome) {
             if let (Some(workspace), Ok(logs)) = (&mut status.workspace, logs) {
                 kept_files::record(workspace, &last_words(&logs));

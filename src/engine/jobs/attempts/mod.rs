@@ -1,19 +1,355 @@
-//! A job's tasks, from their launch to their end.
+//! Follows a job's tasks from their launch to their end, and decides what each end means for its step.
+//!
+//! Every decision changes the job's status first. Only a stored change leads to a launch, a kill or an acknowledgement.
 
 pub mod checks;
 pub mod end;
 pub mod evidence;
 mod helpers;
-pub mod indexes;
-pub mod inputs;
+mod indexes;
+mod inputs;
 pub mod launch_gate;
-pub mod log_tail;
+mod log_tail;
 pub mod outcome;
 pub mod outputs;
-pub mod peaks;
+mod peaks;
 pub mod retry;
 pub mod stops;
-pub mod tasks;
+mod tasks;
 pub mod time_limits;
 pub mod usage;
-pub mod watchdog;
+mod watchdog;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use self::inputs::{ReadResult, StepInputs};
+use self::launch_gate::LaunchGate;
+use self::log_tail::LogRequests;
+use self::outcome::{Ending, Outcome, Verdict};
+use self::outputs::OutputReads;
+use self::peaks::Peaks;
+use self::tasks::Tasks;
+use self::watchdog::Watchdog;
+use super::context::Context;
+use super::spec::JobSpec;
+use super::summary::step::{set_failed, set_pending};
+use super::workspace::volume;
+use crate::interface::{LaunchState, PendingLaunch, ReadAnswer};
+use gpujob_core::api::{JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState};
+use gpujob_core::engine_io::{Call, Cause, Effect, Measurement, MesosState, TaskLaunch, Update};
+use gpujob_core::inspect::fetch_failure;
+use gpujob_core::model::ids::{JobRef, OfferId, TaskAddress, TaskId, launch_number, step_of_task};
+use gpujob_core::model::time::{Alarm, Moment, Uptime};
+use gpujob_core::plan::{Plan, StepPlan};
+
+/// What is under way for one job's tasks and is not in its status. A new leader starts without any of it.
+#[derive(Default)]
+pub struct Attempts {
+    pub gate: LaunchGate,
+    pub tasks: Tasks,
+    pub inputs: StepInputs,
+    pub output_reads: OutputReads,
+    /// Writes wait for these, so that whoever sees a failure sees its cause too.
+    pub log_requests: LogRequests,
+    pub peaks: Peaks,
+    pub watchdog: Watchdog,
+}
+
+impl Attempts {
+    pub fn launch_state(&self, launch: &PendingLaunch, stored: &JobStatus) -> LaunchState {
+        if !self.gate.is_unsent(&launch.task_id) {
+            LaunchState::Withdrawn
+        } else if self.gate.is_stored(&launch.task_id, stored) && self.inputs.get(&launch.key.step).is_some() {
+            LaunchState::Ready
+        } else {
+            LaunchState::Waiting
+        }
+    }
+
+    pub fn dispatch_launch(
+        &mut self,
+        spec: &JobSpec,
+        launch: &PendingLaunch,
+        stored: &JobStatus,
+        offer_ids: &[OfferId],
+        now: Uptime,
+    ) -> Option<TaskLaunch> {
+        let step = &launch.key.step;
+        let task = self.gate.dispatch(&launch.task_id, stored, spec.step(step)?, self.inputs.get(step)?)?;
+        self.tasks.launched(launch.task_id.clone(), offer_ids.to_vec(), now);
+        Some(task)
+    }
+
+    /// Takes in what was read for the step of `plan`. If anything is amiss, the step's unsent launches are withdrawn.
+    pub fn references_read(
+        &mut self,
+        spec: &JobSpec,
+        status: &mut JobStatus,
+        plan: &StepPlan,
+        answer: ReadAnswer,
+        context: &mut Context,
+    ) {
+        let result = self.inputs.take_answer(plan, answer);
+        if let ReadResult::Complete { secret_versions } = result {
+            for task in status.live_tasks_mut().filter(|task| task.step == plan.name && self.gate.is_unsent(&task.id)) {
+                task.secret_versions = secret_versions.clone();
+            }
+            return;
+        }
+        let unsent: Vec<TaskId> = self.gate.unsent_of_step(&plan.name).cloned().collect();
+        for task_id in &unsent {
+            self.withdraw_launch(spec, status, task_id, context);
+        }
+        let is_waiting = |step: &&mut StepStatus| step.name == plan.name && step.live_task().is_none();
+        // An array with running indexes keeps its message, and tries again.
+        let step = status.steps.iter_mut().find(is_waiting);
+        match (result, step) {
+            (ReadResult::Missing { what, change }, step) => {
+                self.inputs.ask(&spec.id, plan, change, context.reads);
+                if let Some(step) = step {
+                    set_pending(step, Reason::MissingReference, &format!("{} waits for {what}", plan.name));
+                    step.queued_time = None;
+                }
+            }
+            (ReadResult::Invalid(problem), Some(step)) => {
+                set_failed(step, Reason::InvalidReference, &format!("{} {problem}", plan.name), context.now.wall);
+            }
+            (ReadResult::Invalid(_), None) => self.inputs.retry_later(&plan.name, context.now.uptime),
+            (ReadResult::Complete { .. } | ReadResult::Changed, _) => {}
+        }
+    }
+
+    /// Withdraws each launch that is no longer wanted, or all of them, so that their offers are not kept waiting.
+    pub fn withdraw_unwanted_launches(
+        &mut self,
+        spec: &JobSpec,
+        status: &mut JobStatus,
+        can_launch: bool,
+        context: &mut Context,
+    ) {
+        let mut unwanted: BTreeSet<&TaskId> = self.gate.unsent().collect();
+        if can_launch && !unwanted.is_empty() {
+            for task in status.steps.iter().flat_map(|step| &step.tasks) {
+                // The task would be given the new upload, and its record names the old one.
+                let uses_upload = task.upload.is_some() || !task.prepares_workspace();
+                let has_old_upload = uses_upload && spec.step(&task.step).is_none_or(|step| step.upload != task.upload);
+                if task.stop_reason.is_none() && !has_old_upload {
+                    unwanted.remove(&task.id);
+                }
+            }
+        }
+        let unwanted: Vec<TaskId> = unwanted.into_iter().cloned().collect();
+        for task_id in &unwanted {
+            self.withdraw_launch(spec, status, task_id, context);
+        }
+    }
+
+    /// Does nothing if the launch has been sent.
+    pub fn withdraw_launch(&mut self, spec: &JobSpec, status: &mut JobStatus, task_id: &TaskId, context: &mut Context) {
+        if self.gate.is_unsent(task_id) {
+            self.end_task(spec, status, task_id, Outcome::never_launched(), context.now.wall, context);
+        }
+    }
+
+    /// Applies the thresholds of readiness checks, stops hung tasks, and starts the reads of sandboxes that are due.
+    /// `status` must list the steps of `plan`.
+    pub fn watch(
+        &mut self,
+        job: &JobRef,
+        status: &mut JobStatus,
+        plan: &Plan,
+        context: &mut Context,
+        alarm: &mut Alarm,
+    ) {
+        checks::apply_thresholds(status, plan, alarm);
+        self.watchdog.stop_hung(plan, status);
+        self.watchdog.look(job, plan, status, context.effects, alarm);
+        self.output_reads.start(job, plan, status, context.effects, alarm);
+    }
+
+    /// Asks about tasks and kills them, as their timers say. The tasks to ask about are added to `reconcile`.
+    pub fn supervise(
+        &mut self,
+        spec: &JobSpec,
+        status: &mut JobStatus,
+        stored: &JobStatus,
+        reconcile: &mut Vec<TaskAddress>,
+        context: &mut Context,
+        alarm: &mut Alarm,
+    ) {
+        let stored_stops = stops::stopping(stored);
+        // A question that overtook the launch would be answered with "gone".
+        for task in status.live_tasks_mut().filter(|task| !self.gate.is_unsent(&task.id)) {
+            if self.tasks.give_up_on_answer(&task.id, alarm.now.uptime) {
+                tasks::set_unreachable(task, alarm.now.wall);
+                // The job needs another turn to act on that.
+                alarm.set_for_now();
+            }
+            if self.tasks.should_reconcile(task, context.config.reconcile_period, alarm) {
+                reconcile.push(TaskAddress::of(task));
+            }
+            if task.stop_reason.is_none() || task.state == TaskState::Unreachable {
+                continue;
+            }
+            // A deletion is on record in the object itself.
+            let is_stop_stored = spec.deleted.is_some() || stored_stops.contains(&task.id);
+            if is_stop_stored && self.tasks.should_kill(&task.id, alarm) {
+                context.effects.push(Effect::Call(Call::Kill { task: TaskAddress::of(task) }));
+            }
+        }
+    }
+
+    /// Whether the job has several tasks, and the end of one changes nothing for the others.
+    pub fn can_gather_updates(&self, status: &JobStatus) -> bool {
+        let is_wide_array =
+            |step: &StepStatus| step.array_size.is_some() && !step.is_finished() && step.tasks.len() > 1;
+        // A launch whose task has just been detached must be withdrawn before its offer is answered.
+        let has_unsent = self.gate.unsent().next().is_some();
+        status.steps.iter().any(is_wide_array) || status.detached_tasks.len() > 1 && !has_unsent
+    }
+
+    /// Takes in an update from Mesos. One that ends a task is acknowledged only when that end is stored.
+    pub fn task_updated(&mut self, spec: &JobSpec, status: &mut JobStatus, update: &Update, context: &mut Context) {
+        // The counter must never hand out a number that a task has. It is behind only after a restore from a backup.
+        status.launches = status.launches.max(launch_number(&update.task.task_id));
+        if let Some(EndedTask { task, outcome, at }) = self.read_update(spec, status, update, context) {
+            self.log_requests.task_ends(spec, status, &task, &outcome, context);
+            self.end_task(spec, status, &task.id, outcome, at, context);
+        }
+        if update.state == MesosState::GoneByOperator {
+            volume::agent_gone(status, &update.task.agent_id);
+        }
+        let Some(uuid) = update.uuid.clone() else { return };
+        let task = update.task.clone();
+        if update.state.is_terminal() {
+            self.tasks.acknowledge_later(task, uuid);
+        } else {
+            // Nothing is lost if this update is never stored, since Mesos can always tell again that a task is running.
+            context.effects.push(Effect::Call(Call::Acknowledge { task, uuid }));
+        }
+    }
+
+    /// Takes in an update for a live task. If it ends the task, returns that ending, which is not recorded yet.
+    fn read_update(
+        &mut self,
+        spec: &JobSpec,
+        status: &mut JobStatus,
+        update: &Update,
+        context: &mut Context,
+    ) -> Option<EndedTask> {
+        let session = context.readiness.session()?;
+        volume::confirm_creation(status, update);
+        let task = status.live_tasks_mut().find(|task| task.id == update.task.task_id)?;
+        self.tasks.updated(&task.id);
+        // An impossible time shows that the agent's clock differs. The present never makes a limit strike early.
+        let launched = task.launch_time.as_ref().map_or(context.now.wall, Moment::from);
+        let at = update.at.filter(|at| (launched..=context.now.wall).contains(at)).unwrap_or(context.now.wall);
+        let Some(mut outcome) = outcome::of_update(update, task, &session.framework_id) else {
+            tasks::update_task(task, update.state, at, context.now.wall);
+            checks::take_in(task, update.health, context.now.wall);
+            return None;
+        };
+        let offers = self.tasks.offers_of(&task.id);
+        if outcome.verdict == Verdict::NeverLaunched && update.cause == Cause::NotKnown && !offers.is_empty() {
+            context.effects.push(Effect::Call(Call::decline(offers.to_vec(), Duration::ZERO)));
+        }
+        if outcome.reason == Reason::FetchFailed
+            && let Some(plan) = spec.step(&task.step)
+        {
+            outcome.detail = fetch_failure::without_cause(&plan.fetch, plan.upload.is_some());
+        }
+        let task = task.clone();
+        if let Some(plan) = spec.step(&task.step) {
+            outcome = time_limits::continue_if_allowed(outcome, &task, status, plan, at);
+        }
+        Some(EndedTask { task, outcome, at })
+    }
+
+    /// An unreachable task may still be running, so it is given up on only if its step allows that or the job is over.
+    pub fn give_up_on_unreachable(
+        &mut self,
+        spec: &JobSpec,
+        status: &mut JobStatus,
+        is_job_over: bool,
+        context: &mut Context,
+        alarm: &mut Alarm,
+    ) {
+        let mut overdue = Vec::new();
+        for task in status.live_tasks() {
+            let Some(since) = &task.unreachable_time else { continue };
+            let policy = spec.step(&task.step).and_then(|step| step.retries.on_unreachable);
+            let may_give_up = is_job_over || policy == Some(OnUnreachable::Relaunch);
+            // The agent may have come back while no master or no leader was there to hear of it.
+            let is_confirmed = self.tasks.is_confirmed(&task.id);
+            if may_give_up && is_confirmed && alarm.due_by_wall(Moment::after(since) + context.config.unreachable_grace)
+            {
+                overdue.push(task.clone());
+            }
+        }
+        for task in overdue {
+            let detail = "stayed unreachable, and may have run";
+            let outcome = Outcome::new(Verdict::InfrastructureFailure, Reason::Unreachable, detail);
+            let mut outcome = outcome.unless_stopped(&task);
+            if let Some(plan) = spec.step(&task.step) {
+                outcome = time_limits::continue_if_allowed(outcome, &task, status, plan, context.now.wall);
+            }
+            self.end_task(spec, status, &task.id, outcome, context.now.wall, context);
+        }
+    }
+
+    /// Ends the unreachable tasks that a new `retryId` has given up on.
+    pub fn give_up_for_retry(
+        &mut self,
+        spec: &JobSpec,
+        status: &mut JobStatus,
+        tasks: &[TaskId],
+        context: &mut Context,
+    ) {
+        for task_id in tasks {
+            let detail = "was given up by a new retryId while unreachable, and may have run";
+            let outcome = Outcome::new(Verdict::Interrupted, Reason::Unreachable, detail);
+            self.end_task(spec, status, task_id, outcome, context.now.wall, context);
+        }
+    }
+
+    fn end_task(
+        &mut self,
+        spec: &JobSpec,
+        status: &mut JobStatus,
+        task_id: &TaskId,
+        outcome: Outcome,
+        at: Moment,
+        context: &mut Context,
+    ) {
+        self.gate.withdraw(task_id);
+        self.tasks.ended(task_id);
+        self.peaks.task_ends(status, task_id);
+        if outcome.is_failure() {
+            context.effects.push(Effect::Measure(Measurement::Failed { reason: outcome.reason.clone() }));
+        }
+        let infrastructure_retries = context.config.infrastructure_retries;
+        let ending = Ending { outcome, at, now: context.now.wall, infrastructure_retries };
+        if let Some(ended) = end::end_task(status, spec.valid_plan(), task_id, &ending) {
+            if ending.outcome.may_have_run {
+                context.gpu_times.extend(usage::gpu_time(&spec.id.namespace, &ended.task));
+            }
+            if let Some((task, outcome)) = ended.deciding {
+                context.evidence.extend(evidence::of(&spec.id, status, &task, &outcome));
+            }
+        }
+        // The next attempt reads its Secrets afresh. A step of another branch must keep its read, or a busy array would
+        // keep it out of the queue.
+        let is_idle =
+            |step: &&StepStatus| Some(step.name.as_str()) == step_of_task(task_id) && step.live_task().is_none();
+        if let Some(step) = status.steps.iter().find(is_idle) {
+            self.inputs.forget(&step.name);
+        }
+    }
+}
+
+struct EndedTask {
+    task: TaskRecord,
+    outcome: Outcome,
+    at: Moment,
+}

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::end::detach_peers;
 use crate::jobs::context::Context;
+use crate::jobs::spec::JobSpec;
 use crate::jobs::summary::step::{set_failed, set_phase, set_succeeded, task_title};
 use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus, TaskRecord};
 use gpujob_core::engine_io::{Effect, Measurement, OutputsFound};
@@ -170,14 +171,8 @@ impl OutputReads {
         }
     }
 
-    /// An invalid spec has no `plan`. The answer is then dropped, since the step's Secrets are not known.
-    pub fn answered(
-        &mut self,
-        plan: Option<&Plan>,
-        status: &mut JobStatus,
-        found: OutputsFound,
-        context: &mut Context,
-    ) {
+    /// The answer is dropped if the spec is invalid, since the step's Secrets are then unknown, or if the job has ended.
+    pub fn answered(&mut self, spec: &JobSpec, status: &mut JobStatus, found: OutputsFound, context: &mut Context) {
         let Some(read) = self.reads.iter_mut().find(|read| read.task_id == found.task_id) else { return };
         let now = context.now;
         read.retry_at = Some(now.uptime + backoff(FIRST_PAUSE, read.failures, MAX_PAUSE));
@@ -186,9 +181,10 @@ impl OutputReads {
         else {
             return;
         };
+        let has_ended = spec.has_ended_with(status);
         let step = &mut status.steps[position];
         // An edit that has not been applied yet may name other outputs.
-        let Some(step_plan) = plan.and_then(|plan| plan.step(&step.name)).filter(|own| own.work_hash == step.work_hash)
+        let Some(step_plan) = spec.step(&step.name).filter(|plan| !has_ended && plan.work_hash == step.work_hash)
         else {
             return;
         };

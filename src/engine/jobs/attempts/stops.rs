@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 
 use crate::interface::{Preemption, PreemptionCause};
+use crate::jobs::spec::JobSpec;
 use crate::jobs::summary::step::task_title;
 use gpujob_core::api::{JobStatus, StopReason, TaskRecord};
 use gpujob_core::model::ids::{TaskId, launch_number};
@@ -18,8 +19,19 @@ pub fn is_past_deadline(status: &JobStatus, plan: &Plan, alarm: &mut Alarm) -> b
     }
 }
 
-/// `for_all` is a reason to stop every task of the job. A task keeps the first reason that it is given.
-pub fn record(status: &mut JobStatus, for_all: Option<StopReason>, alarm: &mut Alarm) {
+/// Records a reason for each task that has to stop. A task keeps the first reason that it is given.
+pub fn record(spec: &JobSpec, status: &mut JobStatus, is_past_deadline: bool, alarm: &mut Alarm) {
+    let for_all = if spec.deleted.is_some() {
+        Some(StopReason::Deleted)
+    } else if spec.is_cancelled {
+        Some(StopReason::Cancelled)
+    } else if is_past_deadline {
+        Some(StopReason::DeadlineExceeded)
+    } else if spec.plan_to_run(status).is_some_and(|plan| plan.suspend) {
+        Some(StopReason::Suspended)
+    } else {
+        None
+    };
     for task in status.live_tasks_mut().filter(|task| task.stop_reason.is_none()) {
         let is_late = is_past_timeout(task, alarm);
         if for_all.is_some() {

@@ -5,29 +5,30 @@ use std::sync::Arc;
 
 use super::per_index::{self, Clearance};
 use super::{array, variables};
-use crate::interface::Grant;
+use crate::interface::{Grant, PendingLaunch};
 use crate::jobs::attempts::launch_gate::RecordedLaunch;
-use crate::jobs::attempts::time_limits;
+use crate::jobs::attempts::{Attempts, time_limits};
 use crate::jobs::context::Context;
 use crate::jobs::workspace::preparation::Preparation;
 use crate::jobs::workspace::{self, volume};
 use gpujob_core::api::{JobStatus, Member, StepStatus, TaskRecord};
 use gpujob_core::model::amounts::ResourceKind;
-use gpujob_core::model::ids::{JobRef, TaskAddress, host_and_port, task_id};
+use gpujob_core::model::ids::{JobRef, StepKey, TaskAddress, host_and_port, task_id};
 use gpujob_core::model::offer::sum_pieces;
 use gpujob_core::model::time::Moment;
 use gpujob_core::plan::program::Attempt;
 use gpujob_core::plan::{GangPlan, Plan, StepKind, StepPlan};
 
-/// `step_plan` must have the values of the step's expressions.
+/// Records the granted tasks, and puts their launches in the gate. `step_plan` must have its expressions' values.
 pub fn record(
     job: &JobRef,
     status: &mut JobStatus,
     plan: &Plan,
     step_plan: &StepPlan,
     grants: Vec<Grant>,
+    attempts: &mut Attempts,
     context: &Context,
-) -> Vec<RecordedLaunch> {
+) -> Vec<PendingLaunch> {
     let Some(session) = context.readiness.session() else { return Vec::new() };
     let now = context.now.wall;
     let must_pull = context.tenants.must_pull(&job.namespace, step_plan);
@@ -36,6 +37,7 @@ pub fn record(
         return Vec::new();
     }
     let Some(position) = plan.position(&step_plan.name) else { return Vec::new() };
+    let queued = status.steps[position].queued_time.as_ref().map_or(now, Moment::from);
     let preparation = Preparation::needed(step_plan, plan, status);
     let clearance = per_index::clearance(status, plan, position);
     let blanks =
@@ -87,11 +89,17 @@ pub fn record(
         task.warned_after_seconds = time_limits::warned_after(&task, step_plan);
         let volume = grant.volume.map(|granted| volume::name_granted(granted, job, session, number));
         let place = workspace::record_launch(&job.uid, status, plan, volume.as_ref(), &task);
-        launches.push(RecordedLaunch {
+        launches.push(PendingLaunch {
+            key: StepKey { job: job.uid.clone(), step: step_plan.name.clone() },
+            task_id: task.id.clone(),
+            offer: grant.offer,
+            is_gang: step_plan.gang().is_some(),
+            queued,
+        });
+        attempts.gate.add(RecordedLaunch {
             step: step_plan.name.clone(),
             task: TaskAddress::of(&task),
             number,
-            offer: grant.offer,
             attempt: Attempt {
                 job: job.clone(),
                 number: task.attempt,

@@ -14,29 +14,26 @@ use self::array::Limits;
 use self::bindings::Bindings;
 use self::demand::NextTask;
 use self::waiting::Halt;
-use super::attempts::inputs::StepInputs;
-use super::attempts::launch_gate::LaunchGate;
+use super::attempts::Attempts;
 use super::context::Context;
+use super::spec::JobSpec;
 use super::workspace::borrowing::Loans;
 use super::workspace::{Setup, preparation};
 use crate::interface::StepRequest;
 use crate::tenants::Admission;
 use gpujob_core::api::{JobStatus, MAX_PARALLELISM};
 use gpujob_core::engine_io::ReadPurpose;
-use gpujob_core::model::ids::JobRef;
 use gpujob_core::model::time::{Alarm, Moment};
 use gpujob_core::plan::{Plan, StepKind, StepPlan};
 
 /// The parts of a job that one turn of its steps works with.
 pub struct ReadySteps<'a> {
-    pub job: &'a JobRef,
-    pub created: Moment,
+    pub spec: &'a JobSpec,
     pub plan: &'a Plan,
     pub halt: Option<Halt>,
     pub loans: &'a Loans,
     pub status: &'a mut JobStatus,
-    pub gate: &'a LaunchGate,
-    pub inputs: &'a mut StepInputs,
+    pub attempts: &'a mut Attempts,
     pub bindings: &'a mut Bindings,
 }
 
@@ -56,7 +53,7 @@ impl ReadySteps<'_> {
                 }
                 let step = &mut self.status.steps[position];
                 if step.is_finished() {
-                    self.inputs.forget(&step.name);
+                    self.attempts.inputs.forget(&step.name);
                     has_any_ended = true;
                 } else {
                     let has_branches = !self.plan.graph.is_line();
@@ -84,9 +81,9 @@ impl ReadySteps<'_> {
         if step.is_finished() {
             return None;
         }
-        let has_unsent = self.gate.unsent_of_step(&plan.name).next().is_some();
+        let has_unsent = self.attempts.gate.unsent_of_step(&plan.name).next().is_some();
         if !has_unsent {
-            self.inputs.drop_values(&plan.name);
+            self.attempts.inputs.drop_values(&plan.name);
         }
         if step.live_task().is_none() {
             return self.advance_step_without_task(plan, position, count, context, alarm);
@@ -97,10 +94,10 @@ impl ReadySteps<'_> {
         if count == 0 || !has_inputs || is_blocked || self.halt.is_some() {
             return None;
         }
-        if !matches!(context.tenants.admit(self.job, self.created, plan), Admission::Granted) {
+        if !matches!(context.tenants.admit(&self.spec.id, self.spec.created, plan), Admission::Granted) {
             return None;
         }
-        let next = demand::next_task(&self.job.uid, self.status, self.plan, position)?;
+        let next = demand::next_task(&self.spec.id.uid, self.status, self.plan, position)?;
         if next.setup != Setup::None { None } else { Some(self.request(position, next, count, context.now.wall)) }
     }
 
@@ -145,7 +142,7 @@ impl ReadySteps<'_> {
             }
             return None;
         }
-        match context.tenants.admit(self.job, self.created, plan) {
+        match context.tenants.admit(&self.spec.id, self.spec.created, plan) {
             Admission::Granted => {}
             Admission::Undecided => return None,
             Admission::Refused(wait) => {
@@ -156,9 +153,9 @@ impl ReadySteps<'_> {
         if !self.request_inputs(plan, ReadPurpose::Check, context, alarm) {
             return None;
         }
-        let next = demand::next_task(&self.job.uid, self.status, self.plan, position);
+        let next = demand::next_task(&self.spec.id.uid, self.status, self.plan, position);
         let setup = next.as_ref().map_or(Setup::None, |next| next.setup);
-        if let Some(what) = setup.tasks_in_the_way(self.job, self.status, plan, self.loans) {
+        if let Some(what) = setup.tasks_in_the_way(&self.spec.id, self.status, plan, self.loans) {
             waiting::wait_for_task(&mut self.status.steps[position], &what);
             return None;
         }
@@ -175,7 +172,7 @@ impl ReadySteps<'_> {
         alarm: &mut Alarm,
     ) -> bool {
         let uploads = preparation::uploads_to_fetch(plan, self.status);
-        self.inputs.request(self.job, plan, uploads, purpose, context.reads, alarm)
+        self.attempts.inputs.request(&self.spec.id, plan, uploads, purpose, context.reads, alarm)
     }
 
     fn request(&self, position: usize, next: NextTask, count: u32, now: Moment) -> StepRequest {

@@ -1,5 +1,6 @@
 //! Which steps may run now. The order of steps is decided only here, and the order of indexes in `per_index`.
 
+use crate::interface::ImminentSteps;
 use crate::jobs::summary::step::{set_failed, set_skipped};
 use gpujob_core::api::{JobStatus, Reason, StepPhase, TaskRecord, When};
 use gpujob_core::model::time::Moment;
@@ -95,6 +96,15 @@ pub fn detached_task_in_the_way<'a>(status: &'a JobStatus, plan: &Plan, position
     })
 }
 
+/// The steps that follow the one at `position`. Gives `None` if there are none, or kept offers would not help them.
+pub fn imminent_steps(status: &JobStatus, plan: &Plan, position: usize) -> Option<ImminentSteps> {
+    // With a volume, only offers of its own agent would be of use.
+    if plan.steps[position].array().is_some() || status.volume().is_some() {
+        return None;
+    }
+    let mut later = (position + 1..plan.steps.len()).filter(|later| plan.graph.are_related(position, *later));
+    Some(ImminentSteps { next: plan.steps[later.next()?].shape.clone(), count: 1 + later.count() })
+}
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::interface::{Explanation, Wait};
+use super::ready;
+use crate::interface::{Explained, Explanation, Wait};
 use crate::jobs::summary::step::{set_failed, set_pending, set_queued};
 use crate::jobs::workspace;
 use crate::readiness::Readiness;
@@ -130,23 +131,32 @@ pub fn wait_for_offer(step: &mut StepStatus, plan: &StepPlan, readiness: &Readin
     }
 }
 
-/// Records why the scheduler has no offer for the step. Returns false if there was nothing to say or to take back.
-pub fn explain(step: &mut StepStatus, explanation: Explanation) -> bool {
-    let Some(wait) = explanation.wait else {
-        let is_outdated = step.has_reason(&DIAGNOSES);
-        if is_outdated {
-            set_queued(step);
+/// Records why the scheduler has no offer for the named step.
+pub fn explain(status: &mut JobStatus, plan: &Plan, name: &str, explanation: Explanation) -> Explained {
+    // The step may have stopped being ready since it joined the queue.
+    let is_named = |position: &usize| status.steps[*position].name == name;
+    let Some(position) = ready::positions(status, plan).into_iter().find(is_named) else { return Explained::No };
+    let step = &mut status.steps[position];
+    let (old_message, old_agents) = (step.message.clone(), step.reserved_agents.clone());
+    if let Some(wait) = explanation.wait {
+        // A message that the cluster is busy is not renewed. What is free changes all the time, and each change would
+        // cost a write to every waiting job.
+        let is_busy = wait.reason == Reason::ClusterBusy;
+        if !(explanation.is_repeat && is_busy && step.reason == Some(Reason::ClusterBusy)) {
+            set_pending(step, wait.reason, &format!("{name} {}", wait.detail));
         }
-        return is_outdated;
-    };
-    // What is free changes all the time, and is not worth a write to every waiting job.
-    let is_still_busy = wait.reason == Reason::ClusterBusy && step.reason == Some(Reason::ClusterBusy);
-    if !(explanation.is_repeat && is_still_busy) {
-        set_pending(step, wait.reason, &format!("{} {}", step.name, wait.detail));
+        if is_busy {
+            step.reserved_agents = explanation.reserved_agents;
+            step.reserved_agents.truncate(MAX_RESERVED_AGENTS);
+        }
+    } else if step.has_reason(&DIAGNOSES) {
+        set_queued(step);
+    } else {
+        return Explained::No;
     }
-    if step.reason == Some(Reason::ClusterBusy) {
-        step.reserved_agents = explanation.reserved_agents;
-        step.reserved_agents.truncate(MAX_RESERVED_AGENTS);
+    if step.message == old_message && step.reserved_agents == old_agents {
+        Explained::AsBefore
+    } else {
+        Explained::Anew
     }
-    true
 }

@@ -7,7 +7,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::writer::StatusWriter;
 use crate::jobs::attempts::stops::stopping;
+use crate::jobs::spec::JobSpec;
 use gpujob_core::api::JobStatus;
 use gpujob_core::model::ids::JobUid;
 use gpujob_core::model::time::{Alarm, Uptime, seconds};
@@ -21,14 +23,12 @@ const SLOTS: usize = 6;
 
 /// A job's status, and how it differs from what is stored.
 pub struct Backlog<'a> {
+    pub spec: &'a JobSpec,
     pub status: &'a JobStatus,
-    pub stored: &'a JobStatus,
-    /// False if only the finalizer has to change.
-    pub is_status_behind: bool,
-    pub has_finalizer: bool,
+    pub writer: &'a StatusWriter,
+    pub wants_finalizer: bool,
+    /// A task's last update waits for its result to be stored.
     pub has_unacknowledged: bool,
-    pub is_deleted: bool,
-    pub generation: i64,
     /// The job's reason is `Queued`.
     pub is_queued: bool,
 }
@@ -42,7 +42,9 @@ pub enum Pace {
 
 impl Backlog<'_> {
     pub fn pace(&self) -> Pace {
-        if self.is_urgent() {
+        let is_status_behind = self.writer.is_behind(self.status);
+        let has_nothing_to_write = !is_status_behind && self.wants_finalizer == self.writer.has_finalizer();
+        if has_nothing_to_write || self.is_urgent() {
             return Pace::AtOnce;
         }
         if self.has_unacknowledged {
@@ -50,7 +52,7 @@ impl Backlog<'_> {
         }
         let delay = if self.is_queued { DELAY_WHILE_QUEUED } else { USUAL_DELAY };
         // That a task has started tells a later leader that it may have run, so it does not queue behind explanations.
-        if self.is_status_behind && self.status.live_tasks().next().is_none() {
+        if is_status_behind && self.status.live_tasks().next().is_none() {
             Pace::InSlotAfter(delay)
         } else {
             Pace::After(delay)
@@ -58,15 +60,15 @@ impl Backlog<'_> {
     }
 
     fn is_urgent(&self) -> bool {
-        let Self { status, stored, .. } = self;
+        let (status, stored) = (self.status, self.writer.stored());
         let has_launch = status.launches != stored.launches;
         let has_new_stop = !stopping(status).is_subset(&stopping(stored));
         let has_tasks = status.live_tasks().next().is_some();
         let awaits_outputs = status.tasks_to_read().next().is_some();
         let has_last_result =
             !has_tasks && !awaits_outputs && (stored.live_tasks().next().is_some() || self.has_unacknowledged);
-        let answers_edit = stored.revision > 0 && stored.observed_generation != self.generation;
-        let is_volume_unguarded = status.volume().is_some() && !self.has_finalizer;
+        let answers_edit = stored.revision > 0 && stored.observed_generation != self.spec.generation;
+        let is_volume_unguarded = status.volume().is_some() && !self.writer.has_finalizer();
         has_launch
             || has_new_stop
             || has_last_result
@@ -74,7 +76,7 @@ impl Backlog<'_> {
             || is_volume_unguarded
             || status.workspace != stored.workspace
             || status.is_finished()
-            || self.is_deleted && !has_tasks
+            || self.spec.deleted.is_some() && !has_tasks
     }
 }
 

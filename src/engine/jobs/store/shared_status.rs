@@ -28,3 +28,13 @@ impl DerefMut for SharedStatus {
         Arc::make_mut(&mut self.0)
     }
 }
+
+impl SharedStatus {
+    /// Drops this copy for the stored one, if they are equal and the job has ended. A job that is still under way keeps
+    /// its own copy, since its next change would copy the status again.
+    pub fn share_if_ended(&mut self, stored: &Self) {
+        if self.is_finished() && self == stored {
+            *self = stored.clone();
+        }
+    }
+}

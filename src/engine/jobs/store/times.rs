@@ -5,13 +5,43 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
+use super::shared_status::SharedStatus;
 use crate::jobs::attempts::retry;
 use gpujob_core::api::{JobStatus, TaskRecord};
 use gpujob_core::model::time::{Jump, Moment};
 use gpujob_core::plan::Plan;
 
-/// `now` is the time after the jump.
-pub fn restate(status: &mut JobStatus, plan: Option<&Plan>, jump: Jump, now: Moment) {
+/// The jumps of the wall clock since the job ended. They are added up here, since such a job is not written again.
+#[derive(Default)]
+pub struct ClockJumps {
+    since_end: Jump,
+}
+
+impl ClockJumps {
+    /// `now` is the time after the jump.
+    pub fn wall_clock_set(&mut self, status: &mut SharedStatus, plan: Option<&Plan>, jump: Jump, now: Moment) {
+        if !status.is_finished() {
+            return restate(status, plan, jump, now);
+        }
+        self.since_end.seconds = self.since_end.seconds.saturating_add(jump.seconds);
+        // The end is never moved into the future. Another leader may have stored it by a clock that was right.
+        if let Some(ended) = self.end_of_job(status) {
+            self.since_end.seconds -= ended.since(now).as_secs().cast_signed();
+        }
+    }
+
+    /// The latest that the job can have ended, by the wall clock as it is now.
+    pub fn end_of_job(&self, status: &JobStatus) -> Option<Moment> {
+        Some(Moment::after(status.completion_time.as_ref()?).after_jump(self.since_end))
+    }
+
+    /// Applies the jumps to the status of a job that an edit may start again.
+    pub fn catch_up(&mut self, status: &mut JobStatus, plan: &Plan, now: Moment) {
+        restate(status, Some(plan), std::mem::take(&mut self.since_end), now);
+    }
+}
+
+fn restate(status: &mut JobStatus, plan: Option<&Plan>, jump: Jump, now: Moment) {
     if jump == Jump::default() {
         return;
     }

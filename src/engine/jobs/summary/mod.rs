@@ -4,6 +4,9 @@ pub mod events;
 pub mod step;
 
 use self::step::task_title;
+use super::context::Context;
+use super::spec::JobSpec;
+use super::workspace::borrowing::Loans;
 use super::workspace::{kept_files, volume};
 use gpujob_core::api::{JobPhase, JobStatus, OTHER_STEPS, Reason, StepPhase, StepStatus, StopReason, TaskState};
 use gpujob_core::inspect::uploads;
@@ -16,45 +19,49 @@ const LOG_TAILS_KEPT: usize = 3;
 /// `kubectl get` has one column for the steps that are under way.
 const STEPS_NAMED: usize = 3;
 
-/// What the steps themselves do not show.
-pub struct Circumstances<'a> {
-    pub generation: i64,
-    /// What is wrong with the spec.
-    pub invalid: Option<&'a str>,
-    pub suspended: bool,
-    pub upload: Option<&'a str>,
-    pub healthy_when_running: bool,
-    pub deleting: bool,
-    /// A job that still uses this one's volume.
-    pub borrower: Option<&'a str>,
-    /// Why Mesos cannot be reached.
-    pub outage: Option<&'a str>,
-}
-
 struct Summary {
     phase: JobPhase,
     reason: Reason,
     message: String,
 }
 
-/// Returns the job's reason.
-pub fn update(status: &mut JobStatus, circumstances: &Circumstances, now: Moment) -> Reason {
+/// Returns the job's reason, unless its summary has to stay as it is.
+pub fn update(
+    spec: &JobSpec,
+    status: &mut JobStatus,
+    stored: &JobStatus,
+    loans: &Loans,
+    context: &Context,
+) -> Option<Reason> {
+    let has_ended = spec.has_ended_with(status);
+    let is_frozen = if spec.deleted.is_some() {
+        // A deletion is no result, so a deleted job is described afresh only to say what the deletion waits for.
+        !status.holds_something() && stored.gpus == 0
+    } else {
+        // The steps do not show a failure by an invalid spec, so a new summary would undo that failure.
+        has_ended && final_reason(status) == Some(Reason::InvalidSpec)
+    };
+    if is_frozen {
+        return None;
+    }
+    let now = context.now.wall;
+    let invalid = if has_ended { None } else { spec.plan.as_ref().err().map(String::as_str) };
     let failed = status.steps.iter().find(|step| step.phase == StepPhase::Failed);
-    let is_well = circumstances.invalid.is_none() && failed.is_none();
+    let is_well = invalid.is_none() && failed.is_none();
     status.current_step =
         names_under_way(status).or(status.first_unfinished_step().or(failed).map(|step| step.name.clone()));
     let succeeded = status.steps.iter().filter(|step| step.phase == StepPhase::Succeeded).count();
     status.progress = (!status.steps.is_empty()).then(|| format!("{succeeded}/{}", status.steps.len()));
     status.gpus = status.live_tasks().fold(0, |sum, task| sum.saturating_add(task.gpus));
-    status.observed_generation = circumstances.generation;
+    status.observed_generation = spec.generation;
 
-    let mut summary = summarise_steps(status, circumstances);
+    let mut summary = summarise_steps(spec, status, invalid);
     // Deleting a job does not change how it has ended.
-    if circumstances.deleting && status.is_finished() {
+    if spec.deleted.is_some() && status.is_finished() {
         summary.phase = status.phase.unwrap_or(summary.phase);
         summary.reason = final_reason(status).unwrap_or(summary.reason);
     }
-    add_remarks(&mut summary, status, circumstances);
+    add_remarks(&mut summary, spec, status, loans, context);
     status.phase = Some(summary.phase);
     status.message = Some(text::line(&summary.message));
     if status.is_finished() {
@@ -62,13 +69,11 @@ pub fn update(status: &mut JobStatus, circumstances: &Circumstances, now: Moment
     } else {
         status.completion_time = None;
     }
-    let is_healthy = summary.phase == JobPhase::Running
-        && circumstances.healthy_when_running
-        && is_well
-        && !has_unready_task(status);
+    let is_healthy =
+        summary.phase == JobPhase::Running && spec.healthy_when_running && is_well && !has_unready_task(status);
     set_conditions(status, &summary, summary.phase == JobPhase::Succeeded || is_healthy, now);
     drop_old_log_tails(status);
-    summary.reason
+    Some(summary.reason)
 }
 
 fn has_unready_task(status: &JobStatus) -> bool {
@@ -90,16 +95,16 @@ fn names_under_way(status: &JobStatus) -> Option<String> {
 
 /// Why a finished job has ended. The stored format has no other place for this than the `Ready` condition, and it cannot
 /// be worked out again, since a controller with other flags may find a different spec invalid.
-pub fn final_reason(status: &JobStatus) -> Option<Reason> {
+fn final_reason(status: &JobStatus) -> Option<Reason> {
     let ready = status.conditions.iter().find(|condition| condition.type_ == READY)?;
     status.is_finished().then(|| Reason::from(ready.reason.as_str()))
 }
 
-fn summarise_steps(status: &JobStatus, circumstances: &Circumstances) -> Summary {
+fn summarise_steps(spec: &JobSpec, status: &JobStatus, invalid: Option<&str>) -> Summary {
     let has_tasks = status.live_tasks().next().is_some();
     let has_begun = status.steps.iter().any(|step| step.start_time.is_some() || step.is_finished());
     let phase = if has_begun || !status.detached_tasks.is_empty() { JobPhase::Running } else { JobPhase::Pending };
-    if let Some(problem) = circumstances.invalid {
+    if let Some(problem) = invalid {
         if has_tasks {
             let message = format!("{problem} (the running task goes on, but nothing follows it)");
             return Summary { phase, reason: Reason::InvalidSpec, message };
@@ -124,7 +129,7 @@ fn summarise_steps(status: &JobStatus, circumstances: &Circumstances) -> Summary
         return Summary { phase, reason: Reason::Stopping, message };
     }
     if let Some(step) = status.first_unfinished_step() {
-        if circumstances.suspended && !has_tasks && status.tasks_to_read().next().is_none() {
+        if spec.valid_plan().is_some_and(|plan| plan.suspend) && !has_tasks && status.tasks_to_read().next().is_none() {
             let message = format!("suspended; {} starts when spec.suspend is false", step.name);
             return Summary { phase: JobPhase::Suspended, reason: Reason::Suspended, message };
         }
@@ -195,18 +200,18 @@ fn success_message(status: &JobStatus) -> String {
     }
 }
 
-fn add_remarks(summary: &mut Summary, status: &JobStatus, circumstances: &Circumstances) {
-    if circumstances.deleting
-        && let Some(borrower) = circumstances.borrower
+fn add_remarks(summary: &mut Summary, spec: &JobSpec, status: &JobStatus, loans: &Loans, context: &Context) {
+    if spec.deleted.is_some()
+        && let Some(borrower) = loans.user_of(&spec.id.uid)
     {
         summary.message = format!("deletion waits for the GpuJob {borrower}, which uses the workspace, to end");
-    } else if circumstances.deleting && status.holds_something() {
+    } else if spec.deleted.is_some() && status.holds_something() {
         summary.message = format!("deletion waits for {}", awaited(status, "for --unreachable-grace-seconds at most"));
     } else if matches!(summary.phase, JobPhase::Succeeded | JobPhase::Failed) && status.workspace_is_gone() {
         summary.message = format!("the workspace is gone, so only a new spec.runId runs anything; {}", summary.message);
     }
-    if !circumstances.deleting && matches!(summary.phase, JobPhase::Succeeded | JobPhase::Failed) {
-        let results = uploads::results_of_other_uploads(status, circumstances.upload);
+    if spec.deleted.is_none() && matches!(summary.phase, JobPhase::Succeeded | JobPhase::Failed) {
+        let results = uploads::results_of_other_uploads(status, spec.upload.as_deref());
         if !results.is_empty() {
             summary.message += &format!("; {} ran with an earlier upload", uploads::list(&results));
         }
@@ -215,7 +220,7 @@ fn add_remarks(summary: &mut Summary, status: &JobStatus, circumstances: &Circum
         summary.message += &format!("; {remark}");
     }
     let needs_mesos = status.live_tasks().next().is_some() || volume::is_releasing(status);
-    if needs_mesos && let Some(outage) = circumstances.outage {
+    if needs_mesos && let Some(outage) = context.readiness.outage(context.now.uptime) {
         summary.message += &format!("; no Mesos master can be reached: {outage}");
     }
 }
