@@ -1,16 +1,64 @@
-//! What a step's next task needs, and where the job's workspace lets it run.
+//! What a ready step wants of the scheduler: what its next task needs, and how many such tasks it can take.
+//!
+//! A running job and the forecast both ask here, so that the two agree.
 
+use super::array::{self, Limits};
+use crate::interface::StepRequest;
 use crate::jobs::workspace::preparation::Preparation;
 use crate::jobs::workspace::{self, Setup};
-use gpujob_core::api::{JobStatus, Reason, StepStatus, StopReason, TaskRecord};
+use gpujob_core::api::{JobStatus, MAX_PARALLELISM, Reason, StepStatus, StopReason, TaskRecord};
 use gpujob_core::model::amounts::ResourceKind;
 use gpujob_core::model::demand::{Demand, Gang, Group, Shape};
 use gpujob_core::model::ids::JobUid;
-use gpujob_core::plan::{GangPlan, Plan};
+use gpujob_core::model::time::{Alarm, Moment};
+use gpujob_core::plan::{GangPlan, Plan, StepPlan};
 
 pub struct NextTask {
     pub demand: Demand,
     pub setup: Setup,
+}
+
+impl NextTask {
+    /// `count` is what `count_launches` gave. A task that sets up the workspace is launched alone.
+    pub fn request(self, step: &StepStatus, count: u32, now: Moment) -> StepRequest {
+        let has_tasks = step.live_task().is_some();
+        let is_exclusive = self.setup != Setup::None;
+        let most = match (is_exclusive, has_tasks) {
+            (false, _) => count,
+            (true, false) => 1,
+            (true, true) => 0,
+        };
+        let queued = step.queued_time.as_ref().map_or(now, Moment::from);
+        StepRequest {
+            step: step.name.clone(),
+            demand: self.demand,
+            count: count.min(most),
+            has_tasks,
+            is_exclusive,
+            queued,
+        }
+    }
+}
+
+/// How many indexes each array among the `ready` steps may have under way. The arrays share one limit, since every
+/// index under way takes room in status.
+pub fn parallelism_per_array(plan: &Plan, ready: &[usize]) -> u32 {
+    let arrays = ready.iter().filter(|position| plan.steps[**position].array().is_some()).count();
+    MAX_PARALLELISM / arrays.max(1) as u32
+}
+
+/// How many launches the step at `position` could take now. An array that has nothing left to run is ended.
+pub fn count_launches(
+    status: &mut JobStatus,
+    plan: &Plan,
+    step_plan: &StepPlan,
+    position: usize,
+    parallelism: u32,
+    alarm: &mut Alarm,
+) -> u32 {
+    let Some(array) = step_plan.array() else { return u32::from(status.steps[position].live_task().is_none()) };
+    let limits = Limits::new(status, plan, position, parallelism);
+    array::advance(&mut status.steps[position], array, &limits, &status.past_attempts, alarm)
 }
 
 /// Gives `None` while an earlier run's volume is still being destroyed.

@@ -1,18 +1,16 @@
 //! Moves on the steps whose turn has come, and works out what they ask of the scheduler.
 
-pub mod array;
+mod array;
 pub mod bindings;
 pub mod demand;
 pub mod launch;
-pub mod per_index;
+mod per_index;
 pub mod ready;
 mod running;
 mod variables;
 pub mod waiting;
 
-use self::array::Limits;
 use self::bindings::Bindings;
-use self::demand::NextTask;
 use self::waiting::Halt;
 use super::attempts::Attempts;
 use super::context::Context;
@@ -21,10 +19,10 @@ use super::workspace::borrowing::Loans;
 use super::workspace::{Setup, preparation};
 use crate::interface::StepRequest;
 use crate::tenants::Admission;
-use gpujob_core::api::{JobStatus, MAX_PARALLELISM};
+use gpujob_core::api::JobStatus;
 use gpujob_core::engine_io::ReadPurpose;
-use gpujob_core::model::time::{Alarm, Moment};
-use gpujob_core::plan::{Plan, StepKind, StepPlan};
+use gpujob_core::model::time::Alarm;
+use gpujob_core::plan::{Plan, StepPlan};
 
 /// The parts of a job that one turn of its steps works with.
 pub struct ReadySteps<'a> {
@@ -44,9 +42,7 @@ impl ReadySteps<'_> {
             let mut requests = Vec::new();
             let mut has_any_ended = false;
             let positions = ready::positions(self.status, self.plan);
-            let arrays = positions.iter().filter(|position| self.plan.steps[**position].array().is_some()).count();
-            // Every index under way takes room in status, so arrays that run at once share what one may have.
-            let parallelism = MAX_PARALLELISM / arrays.max(1) as u32;
+            let parallelism = demand::parallelism_per_array(self.plan, &positions);
             for position in positions {
                 if let Some(bound) = self.bindings.bind(self.status, self.plan, position, context.now.wall) {
                     requests.extend(self.advance_step(&bound, position, parallelism, context, alarm));
@@ -76,7 +72,7 @@ impl ReadySteps<'_> {
         context: &mut Context,
         alarm: &mut Alarm,
     ) -> Option<StepRequest> {
-        let count = self.count_launches(plan, position, parallelism, alarm);
+        let count = demand::count_launches(self.status, self.plan, plan, position, parallelism, alarm);
         let step = &self.status.steps[position];
         if step.is_finished() {
             return None;
@@ -98,19 +94,7 @@ impl ReadySteps<'_> {
             return None;
         }
         let next = demand::next_task(&self.spec.id.uid, self.status, self.plan, position)?;
-        if next.setup != Setup::None { None } else { Some(self.request(position, next, count, context.now.wall)) }
-    }
-
-    /// How many launches the step could take now, by its own tasks and indexes.
-    fn count_launches(&mut self, plan: &StepPlan, position: usize, parallelism: u32, alarm: &mut Alarm) -> u32 {
-        match &plan.kind {
-            StepKind::Array(array) => {
-                let limits = Limits::new(self.status, self.plan, position, parallelism);
-                array::advance(&mut self.status.steps[position], array, &limits, &self.status.past_attempts, alarm)
-            }
-            StepKind::Single | StepKind::Gang(_) if self.status.steps[position].live_task().is_some() => 0,
-            StepKind::Single | StepKind::Gang(_) => 1,
-        }
+        Some(next.request(&self.status.steps[position], count, context.now.wall)).filter(|request| request.count > 0)
     }
 
     fn advance_step_without_task(
@@ -160,7 +144,7 @@ impl ReadySteps<'_> {
             return None;
         }
         waiting::wait_for_offer(&mut self.status.steps[position], plan, context.readiness, alarm);
-        Some(self.request(position, next?, count, context.now.wall))
+        Some(next?.request(&self.status.steps[position], count, context.now.wall))
     }
 
     /// Returns whether all that the step refers to is there.
@@ -173,17 +157,5 @@ impl ReadySteps<'_> {
     ) -> bool {
         let uploads = preparation::uploads_to_fetch(plan, self.status);
         self.attempts.inputs.request(&self.spec.id, plan, uploads, purpose, context.reads, alarm)
-    }
-
-    fn request(&self, position: usize, next: NextTask, count: u32, now: Moment) -> StepRequest {
-        let step = &self.status.steps[position];
-        StepRequest {
-            step: step.name.clone(),
-            demand: next.demand,
-            count: if next.setup != Setup::None { 1 } else { count },
-            has_tasks: step.live_task().is_some(),
-            is_exclusive: next.setup != Setup::None,
-            queued: step.queued_time.as_ref().map_or(now, Moment::from),
-        }
     }
 }
