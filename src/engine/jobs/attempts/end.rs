@@ -136,6 +136,12 @@ fn postpone_decision(
     }
 }
 
+/// How the attempt ended, as `postpone_decision` was told. Status has no field for that besides the step's message, and
+/// the decision may fall to another leader.
+fn postponed_message(step: &StepStatus) -> String {
+    step.message.as_deref().unwrap_or_default().trim_end_matches(POSTPONED).to_owned()
+}
+
 /// Decides on the failures that came while the spec was invalid.
 pub fn decide_postponed(status: &mut JobStatus, plan: &Plan, now: Moment, infrastructure_retries: u32) {
     for step in &mut status.steps {
@@ -146,7 +152,7 @@ pub fn decide_postponed(status: &mut JobStatus, plan: &Plan, now: Moment, infras
             !task.is_live() && has_no_decision
         };
         let postponed: Vec<TaskRecord> = step.tasks.iter().filter(is_postponed).cloned().collect();
-        let message = step.message.as_deref().unwrap_or_default().trim_end_matches(POSTPONED).to_owned();
+        let message = postponed_message(step);
         for task in postponed {
             let Some(outcome) = retry::postponed_outcome(&task) else { continue };
             let at = task.end_time.as_ref().map_or(now, Moment::from);

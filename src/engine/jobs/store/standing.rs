@@ -2,9 +2,9 @@
 
 use crate::interface::{ReadyStep, Standing};
 use crate::jobs::attempts::usage;
-use crate::jobs::edits;
 use crate::jobs::spec::JobSpec;
 use crate::jobs::steps::{demand, ready};
+use crate::jobs::{edits, summary};
 use gpujob_core::api::{JobStatus, Reason};
 use gpujob_core::model::ids::JobUid;
 use gpujob_core::model::objects::JobObject;
@@ -21,7 +21,7 @@ pub fn standing(object: &JobObject, now: Moment) -> Option<Standing> {
     let mut status = object.status.as_ref().ok().filter(|_| !object.has_ended())?.clone();
     // The controller's policy is not known here, but a job that the policy refuses has said so in its status.
     let spec = JobSpec::new(object, &Policy::unlimited(), Uptime::default());
-    let is_refused = status.conditions.iter().any(|condition| condition.reason == Reason::InvalidSpec.to_string());
+    let is_refused = summary::last_reason(&status) == Some(Reason::InvalidSpec);
     let mut steps = Vec::new();
     if let Some(plan) = spec.plan_to_run(&status).filter(|plan| !plan.suspend && !spec.is_cancelled && !is_refused) {
         edits::apply(&mut status, plan, now);

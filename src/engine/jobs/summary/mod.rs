@@ -39,7 +39,7 @@ pub fn update(
         !status.holds_something() && stored.gpus == 0
     } else {
         // The steps do not show a failure by an invalid spec, so a new summary would undo that failure.
-        has_ended && final_reason(status) == Some(Reason::InvalidSpec)
+        has_ended && last_reason(status) == Some(Reason::InvalidSpec)
     };
     if is_frozen {
         return None;
@@ -59,7 +59,7 @@ pub fn update(
     // Deleting a job does not change how it has ended.
     if spec.deleted.is_some() && status.is_finished() {
         summary.phase = status.phase.unwrap_or(summary.phase);
-        summary.reason = final_reason(status).unwrap_or(summary.reason);
+        summary.reason = last_reason(status).unwrap_or(summary.reason);
     }
     add_remarks(&mut summary, spec, status, loans, context);
     status.phase = Some(summary.phase);
@@ -93,11 +93,11 @@ fn names_under_way(status: &JobStatus) -> Option<String> {
     Some(names.join(","))
 }
 
-/// Why a finished job has ended. The stored format has no other place for this than the `Ready` condition, and it cannot
-/// be worked out again, since a controller with other flags may find a different spec invalid.
-fn final_reason(status: &JobStatus) -> Option<Reason> {
+/// The job's reason at its last summary. Status has that only in the `Ready` condition. It cannot be worked out again,
+/// since a controller with other flags may find a different spec invalid.
+pub fn last_reason(status: &JobStatus) -> Option<Reason> {
     let ready = status.conditions.iter().find(|condition| condition.type_ == READY)?;
-    status.is_finished().then(|| Reason::from(ready.reason.as_str()))
+    Some(Reason::from(ready.reason.as_str()))
 }
 
 fn summarise_steps(spec: &JobSpec, status: &JobStatus, invalid: Option<&str>) -> Summary {
