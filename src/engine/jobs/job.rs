@@ -12,9 +12,8 @@ use super::spec::JobSpec;
 use super::steps::bindings::Bindings;
 use super::steps::waiting::{self, Halt};
 use super::steps::{ReadySteps, launch, ready};
-use super::store::finalizer::Finalizer;
 use super::store::obstruction;
-use super::store::pacing::{Backlog, Pace, Pacer, WriteSlots};
+use super::store::pacing::{Backlog, Pacer, WriteSlots};
 use super::store::shared_status::SharedStatus;
 use super::store::times::ClockJumps;
 use super::store::writer::{Observation, Source, StatusWriter};
@@ -47,7 +46,6 @@ pub struct Job {
     counters: Counters,
     writer: StatusWriter,
     pacer: Pacer,
-    finalizer: Finalizer,
 
     /// When next to ask about what no watch reports: an unreadable status, or the workspace's agent.
     next_poll: Uptime,
@@ -84,7 +82,6 @@ impl Job {
             counters: Counters::default(),
             writer: StatusWriter::default(),
             pacer: Pacer::default(),
-            finalizer: Finalizer::default(),
 
             next_poll: Uptime::default(),
             next_deletion: Uptime::default(),
@@ -345,15 +342,25 @@ impl Job {
         }
 
         let is_deleted = self.spec.deleted.is_some();
-        let has_finalizer = self.writer.has_finalizer();
+
         let status = self.state.as_ref().map(|state| &*state.status);
-        let wants_finalizer = self.finalizer.is_wanted(status, has_finalizer, is_deleted, alarm);
-        let pace = self.pace(wants_finalizer, reason == Some(Reason::Queued));
-        if !self.pacer.may_write(pace, &self.spec.id.uid, slots, alarm) {
+        let wants_finalizer = self.writer.wants_finalizer(status, is_deleted, alarm);
+        let mut backlog = None;
+        // The writer has its own timers for a write that is on its way or has to be repeated.
+        if let Some(State { status, attempts, .. }) = &mut self.state
+            && self.writer.is_idle()
+        {
+            self.writer.set_counters(status);
+            let (spec, writer) = (&self.spec, &self.writer);
+            let has_unacknowledged = attempts.tasks.has_unacknowledged();
+            let is_queued = reason == Some(Reason::Queued);
+            backlog = Some(Backlog { spec, status, writer, wants_finalizer, has_unacknowledged, is_queued });
+        }
+        if !self.pacer.may_write(backlog, slots, alarm) {
             return;
         }
         // A status that cannot be stored must not keep a deleted job from going.
-        let skips_status = is_deleted && has_finalizer && !wants_finalizer && self.writer.is_failing();
+        let skips_status = is_deleted && self.writer.has_finalizer() && !wants_finalizer && self.writer.is_failing();
         let status = if skips_status { None } else { self.state.as_mut().map(|state| &mut *state.status) };
         if let Some(change) = self.writer.next_write(status, wants_finalizer, alarm) {
             let has_launch = self.status().is_some_and(|status| status.launches != self.writer.stored().launches);
@@ -362,18 +369,6 @@ impl Job {
         } else if let Some(state) = &mut self.state {
             state.status.share_if_ended(self.writer.stored());
         }
-    }
-
-    fn pace(&mut self, wants_finalizer: bool, is_queued: bool) -> Pace {
-        let Some(State { status, attempts, .. }) = &mut self.state else { return Pace::AtOnce };
-        // The writer has its own timers for a write that is on its way or has to be repeated.
-        if !self.writer.is_idle() {
-            return Pace::AtOnce;
-        }
-        self.writer.set_counters(status);
-        let has_unacknowledged = attempts.tasks.has_unacknowledged();
-        Backlog { spec: &self.spec, status, writer: &self.writer, wants_finalizer, has_unacknowledged, is_queued }
-            .pace()
     }
 
     /// Whether it is time to delete the job for its `ttlSecondsAfterFinished`, or to try that again.

@@ -37,6 +37,7 @@ impl JobSpec {
             Ok(spec) => Plan::new(spec, &object.job, policy).map(Arc::new).map_err(|problem| problem.to_string()),
             Err(problem) => Err(problem.clone()),
         };
+        let spec = object.spec.as_ref().ok();
         Self {
             id: object.job.clone(),
             created: object.created,
@@ -45,10 +46,10 @@ impl JobSpec {
             healthy_when_running: object.healthy_when_running,
             generation: object.generation,
             plan,
-            ttl: object.spec.as_ref().ok().and_then(|spec| spec.ttl_seconds_after_finished).map(seconds),
-            is_cancelled: object.spec.as_ref().is_ok_and(|spec| spec.cancel == Some(true)),
-            has_workspace: object.spec.as_ref().map_or(true, |spec| spec.workspace.is_some()),
-            upload: object.spec.as_ref().ok().and_then(|spec| spec.upload.clone()),
+            ttl: spec.and_then(|spec| spec.ttl_seconds_after_finished).map(seconds),
+            is_cancelled: spec.is_some_and(|spec| spec.cancel == Some(true)),
+            has_workspace: spec.is_none_or(|spec| spec.workspace.is_some()),
+            upload: spec.and_then(|spec| spec.upload.clone()),
         }
     }
 

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
+use super::indexes::{self, is_index};
 use super::outcome::{Ending, Outcome, Verdict};
 use super::retry::{self, Spent};
-use super::{helpers, indexes, time_limits};
-use crate::jobs::summary::step::{set_failed, set_pending, set_phase, set_queued, set_succeeded, task_title};
+use super::stops::detach_peers;
+use super::{helpers, time_limits};
+use crate::jobs::summary::step::{set_failed, set_pending, set_phase, set_queued, set_succeeded, task_on_host};
 use crate::jobs::workspace;
 use crate::jobs::workspace::preparation::{self, DOWNLOAD_FAILURES};
-use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus, StopReason, TaskRecord, TaskState};
+use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus, TaskRecord, TaskState};
 use gpujob_core::model::ids::TaskId;
 use gpujob_core::model::time::Moment;
 use gpujob_core::plan::{Plan, StepPlan};
@@ -16,23 +18,36 @@ use gpujob_core::plan::{Plan, StepPlan};
 const PAST_ATTEMPTS_KEPT: usize = 20;
 const POSTPONED: &str = "; whether it is retried is decided when the spec is valid again";
 
-pub struct Ended {
-    /// The task's last record.
-    pub task: TaskRecord,
-    /// The end that its step has gone by, if any. It can be that of a helper which has ended before.
-    pub deciding: Option<(TaskRecord, Outcome)>,
-}
-
-/// An invalid spec has no `plan`.
+/// Ends the task's own record, and adds it to the job's totals. Returns a copy of the record.
 ///
 /// Does nothing unless the task is live, so an update that comes twice counts once.
-pub fn end_task(status: &mut JobStatus, plan: Option<&Plan>, task_id: &TaskId, ending: &Ending) -> Option<Ended> {
-    let task = record_end(status, task_id, ending)?;
-    let deciding = apply_end(status, plan, task.clone(), ending);
-    Some(Ended { task, deciding })
+pub fn record_end(status: &mut JobStatus, task_id: &TaskId, ending: &Ending) -> Option<TaskRecord> {
+    let outcome = &ending.outcome;
+    let task = status.live_tasks_mut().find(|task| task.id == *task_id)?;
+    let launched = task.launch_time.as_ref().map_or(ending.at, Moment::from);
+    task.state = TaskState::Ended;
+    task.end_time = Some(launched.max(ending.at).stamp());
+    task.reason = Some(outcome.reason.clone());
+    task.exit_code = outcome.exit_code;
+    task.has_unread_outputs &= outcome.verdict == Verdict::Succeeded;
+    let task = task.clone();
+
+    if outcome.may_have_run {
+        let gpu_seconds = u64::from(task.gpus).saturating_mul(ending.at.since(launched).as_secs());
+        status.gpu_seconds = status.gpu_seconds.saturating_add(gpu_seconds);
+    }
+    // Of a gang, only the rank that ended the attempt is listed.
+    if !matches!(outcome.verdict, Verdict::Succeeded | Verdict::NeverLaunched) && outcome.reason != Reason::PeerEnded {
+        status.past_attempts.push(task.clone());
+        let excess = status.past_attempts.len().saturating_sub(PAST_ATTEMPTS_KEPT);
+        status.past_attempts.drain(..excess);
+    }
+    Some(task)
 }
 
-fn apply_end(
+/// Takes the `task` that `record_end` gave into its step. Returns the end that the step has gone by, if any, which can
+/// be the earlier end of a helper. An invalid spec has no `plan`.
+pub fn apply_end(
     status: &mut JobStatus,
     plan: Option<&Plan>,
     task: TaskRecord,
@@ -65,17 +80,13 @@ fn apply_end(
     let step = &mut status.steps[position];
     let (task, outcome) = helpers::deciding_end(step, task, outcome.clone(), &mut status.detached_tasks)?;
     let ending = Ending { outcome, ..*ending };
-    let message = format!("{} on {} {}", task_title(&task), task.host, ending.outcome.detail);
+    let message = format!("{} {}", task_on_host(&task), ending.outcome.detail);
     if plan.is_none() && retry::depends_on_spec(&ending.outcome) {
         postpone_decision(step, &task, &message, &ending, &mut status.detached_tasks);
     } else {
         decide(step, task.clone(), &message, step_plan, &ending, &mut status.detached_tasks);
     }
     Some((task, ending.outcome))
-}
-
-fn is_index(step: &StepStatus, task: &TaskRecord) -> bool {
-    step.array_size.is_some() && !task.prepares_workspace()
 }
 
 /// Decides what the end of its task means for the step.
@@ -108,12 +119,8 @@ fn decide(
         return;
     } else if ending.outcome.verdict == Verdict::Succeeded && step.task_to_read().is_some() {
         step.start_time = step.start_time.take().or(task.launch_time);
-        return set_phase(
-            step,
-            StepPhase::Running,
-            Reason::ReadingOutputs,
-            &format!("{message}; its outputs are being read"),
-        );
+        let message = format!("{message}; its outputs are being read");
+        return set_phase(step, StepPhase::Running, Reason::ReadingOutputs, &message);
     } else {
         end_attempt(step, &task, message, plan, ending);
     }
@@ -156,37 +163,12 @@ pub fn decide_postponed(status: &mut JobStatus, plan: &Plan, now: Moment, infras
         for task in postponed {
             let Some(outcome) = retry::postponed_outcome(&task) else { continue };
             let at = task.end_time.as_ref().map_or(now, Moment::from);
-            let outcome = time_limits::continue_in_step(outcome, &task, step, step_plan, at);
+            let outcome = time_limits::continue_if_allowed(outcome, &task, step, step_plan, at);
             let ending = Ending { outcome, at, now, infrastructure_retries };
             step.completion_time = None;
             decide(step, task, &message, Some(step_plan), &ending, &mut status.detached_tasks);
         }
     }
-}
-
-/// Ends the task's own record, and adds it to the job's totals. Returns a copy of it.
-fn record_end(status: &mut JobStatus, task_id: &TaskId, ending: &Ending) -> Option<TaskRecord> {
-    let outcome = &ending.outcome;
-    let task = status.live_tasks_mut().find(|task| task.id == *task_id)?;
-    let launched = task.launch_time.as_ref().map_or(ending.at, Moment::from);
-    task.state = TaskState::Ended;
-    task.end_time = Some(launched.max(ending.at).stamp());
-    task.reason = Some(outcome.reason.clone());
-    task.exit_code = outcome.exit_code;
-    task.has_unread_outputs &= outcome.verdict == Verdict::Succeeded;
-    let task = task.clone();
-
-    if outcome.may_have_run {
-        let gpu_seconds = u64::from(task.gpus).saturating_mul(ending.at.since(launched).as_secs());
-        status.gpu_seconds = status.gpu_seconds.saturating_add(gpu_seconds);
-    }
-    // Of a gang, only the rank that ended the attempt is listed.
-    if !matches!(outcome.verdict, Verdict::Succeeded | Verdict::NeverLaunched) && outcome.reason != Reason::PeerEnded {
-        status.past_attempts.push(task.clone());
-        let excess = status.past_attempts.len().saturating_sub(PAST_ATTEMPTS_KEPT);
-        status.past_attempts.drain(..excess);
-    }
-    Some(task)
 }
 
 /// For a single task, a gang, or a task that prepares the workspace.
@@ -214,14 +196,11 @@ fn end_attempt(step: &mut StepStatus, task: &TaskRecord, message: &str, plan: Op
     }
 
     let spent = Spent {
-        retries: step.retries_used,
-        infrastructure_failures: step.infrastructure_failures,
-        continuations: step.continuations,
+        retries: &mut step.retries_used,
+        infrastructure_failures: &mut step.infrastructure_failures,
+        continuations: &mut step.continuations,
     };
     let decision = retry::decide(spent, plan, ending);
-    step.retries_used = decision.spent.retries;
-    step.infrastructure_failures = decision.spent.infrastructure_failures;
-    step.continuations = decision.spent.continuations;
     let message = format!("{message}{}", decision.remark);
     if decision.next_attempt.is_none() {
         return set_failed(step, outcome.reason.clone(), &message, ending.at);
@@ -231,15 +210,5 @@ fn end_attempt(step: &mut StepStatus, task: &TaskRecord, message: &str, plan: Op
     // Among an array's tasks, an ended one would be taken for an index.
     if step.array_size.is_some() {
         step.tasks.retain(|other| other.id != task.id);
-    }
-}
-
-/// When an attempt is over, only the task that ended it stays with the step. The others are stopped.
-pub fn detach_peers(step: &mut StepStatus, ended: &TaskId, detached: &mut Vec<TaskRecord>) {
-    for mut peer in step.tasks.extract_if(.., |peer| peer.id != *ended) {
-        if peer.is_live() {
-            peer.stop_reason.get_or_insert(StopReason::PeerEnded);
-            detached.push(peer);
-        }
     }
 }

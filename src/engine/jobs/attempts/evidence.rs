@@ -1,5 +1,6 @@
 //! What the end of a task says about its agent, and giving back an attempt that a bad agent has cost.
 
+use super::indexes;
 use super::outcome::{Outcome, Verdict};
 use crate::interface::{Evidence, Finding, Work};
 use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus, TaskRecord};
@@ -24,7 +25,7 @@ const AGENT_MAY_CAUSE: [Reason; 10] = [
 /// `status` has taken in the task's end, and the task was still its step's own until then.
 pub fn of(job: &JobRef, status: &JobStatus, task: &TaskRecord, outcome: &Outcome) -> Option<Evidence> {
     let step = status.steps.iter().find(|step| step.name == task.step)?;
-    let is_index = step.array_size.is_some() && !task.prepares_workspace();
+    let is_index = indexes::is_index(step, task);
     let finding = match outcome.verdict {
         Verdict::Succeeded if !is_index && step.live_task().is_some() => Finding::RankSucceeded,
         Verdict::Succeeded if !task.prepares_workspace() => Finding::WorkSucceeded,

@@ -4,6 +4,7 @@
 //! others, and counts only once one of them turns out not to have succeeded.
 
 use super::outcome::{Outcome, Verdict};
+use super::stops;
 use gpujob_core::api::{HelperEnd, Reason, StepStatus, StopReason, TaskRecord};
 use gpujob_core::model::text;
 
@@ -14,17 +15,18 @@ pub fn deciding_end(
     outcome: Outcome,
     detached: &mut Vec<TaskRecord>,
 ) -> Option<(TaskRecord, Outcome)> {
+    let is_live_helper = |task: &TaskRecord| task.is_live() && task.is_helper();
     let has_worker_left = step.tasks.iter().any(|own| own.is_live() && !own.is_helper());
     if outcome.verdict == Verdict::Succeeded {
         if !has_worker_left && task.member.is_some() {
-            stop_helpers(step, detached);
+            stops::detach(step, detached, is_live_helper);
             take_held_end(step);
         }
         return Some((task, outcome));
     }
     if task.is_helper() && has_worker_left && outcome.verdict != Verdict::NeverLaunched {
         hold_end(step, &task, &outcome);
-        stop_helpers(step, detached);
+        stops::detach(step, detached, is_live_helper);
         for worker in step.tasks.iter_mut().filter(|own| own.is_live()) {
             worker.stop_reason.get_or_insert(StopReason::PeerEnded);
         }
@@ -38,14 +40,6 @@ pub fn deciding_end(
             Some((helper, its_outcome))
         }
         _ => Some((task, outcome)),
-    }
-}
-
-/// Helpers that are detached can no longer fail their step, and what follows the step still waits for them to end.
-fn stop_helpers(step: &mut StepStatus, detached: &mut Vec<TaskRecord>) {
-    for mut helper in step.tasks.extract_if(.., |task| task.is_live() && task.is_helper()) {
-        helper.stop_reason.get_or_insert(StopReason::PeerEnded);
-        detached.push(helper);
     }
 }
 
@@ -76,6 +70,7 @@ pub fn explain_held_end(step: &mut StepStatus, detail: &str) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::jobs::attempts::end;
     use crate::jobs::testing::{ending, live_task, one_step, status_of};
     use gpujob_core::api::{JobStatus, Member, StepPhase};
 
@@ -101,7 +96,9 @@ mod tests {
                 "fails" => Outcome::new(Verdict::OwnFailure, Reason::ExitCode, *what),
                 _ => Outcome::new(Verdict::InfrastructureFailure, Reason::AgentLost, *what).unless_stopped(&task),
             };
-            end_task(&mut status, Some(&plan), &task.id, &ending(outcome));
+            let ending = ending(outcome);
+            let task = end::record_end(&mut status, &task.id, &ending).unwrap();
+            end::apply_end(&mut status, Some(&plan), task, &ending);
             // The leader can change after any of them.
             status = serde_json::from_value::<JobStatus>(serde_json::json!(status)).unwrap();
             assert!(*what == "succeeds" || status.live_tasks().all(|task| task.stop_reason.is_some()), "{ends:?}");

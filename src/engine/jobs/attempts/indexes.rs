@@ -30,15 +30,11 @@ pub fn end_index(step: &mut StepStatus, mut task: TaskRecord, message: &str, pla
         | Verdict::InfrastructureFailure
         | Verdict::OwnFailure => {
             let spent = Spent {
-                retries: task.retries_used,
-                infrastructure_failures: task.infrastructure_failures,
-                continuations: task.continuations,
+                retries: &mut task.retries_used,
+                infrastructure_failures: &mut task.infrastructure_failures,
+                continuations: &mut task.continuations,
             };
-            let decision = retry::decide(spent, plan, ending);
-            task.retries_used = decision.spent.retries;
-            task.infrastructure_failures = decision.spent.infrastructure_failures;
-            task.continuations = decision.spent.continuations;
-            task.retry_time = decision.next_attempt;
+            task.retry_time = retry::decide(spent, plan, ending).next_attempt;
             if outcome.verdict == Verdict::NeverLaunched {
                 task.attempt = task.attempt.saturating_sub(1);
                 step.attempts = step.attempts.saturating_sub(1);
@@ -88,6 +84,11 @@ fn record_success(step: &mut StepStatus, index: u32, task: &TaskRecord) {
             runs[0].indexes.insert(index);
         }
     }
+}
+
+/// Whether the task runs an index of an array. A rank of a gang has an `index` too.
+pub fn is_index(step: &StepStatus, task: &TaskRecord) -> bool {
+    step.array_size.is_some() && !task.prepares_workspace()
 }
 
 #[cfg(test)]

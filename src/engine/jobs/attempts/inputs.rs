@@ -109,10 +109,9 @@ impl StepInputs {
 
     /// Keeps the inputs if they are complete and a launch asked for them.
     pub fn take_answer(&mut self, step: &StepPlan, answer: ReadAnswer) -> ReadResult {
-        let is_for_launch = matches!(self.state(&step.name), Some(ReadState::Requested { is_for_launch: true, .. }));
-        let uploads = match self.state(&step.name) {
-            Some(ReadState::Requested { uploads, .. }) => *uploads,
-            _ => 0,
+        let (is_for_launch, uploads) = match self.state(&step.name) {
+            Some(ReadState::Requested { is_for_launch, uploads, .. }) => (*is_for_launch, *uploads),
+            _ => (false, 0),
         };
         self.forget(&step.name);
         let found = match answer {

@@ -12,7 +12,6 @@ pub mod launch_gate;
 mod log_tail;
 pub mod outcome;
 pub mod outputs;
-mod peaks;
 pub mod retry;
 pub mod stops;
 mod tasks;
@@ -28,12 +27,12 @@ use self::launch_gate::LaunchGate;
 use self::log_tail::LogRequests;
 use self::outcome::{Ending, Outcome, Verdict};
 use self::outputs::OutputReads;
-use self::peaks::Peaks;
 use self::tasks::Tasks;
+use self::usage::Peaks;
 use self::watchdog::Watchdog;
 use super::context::Context;
 use super::spec::JobSpec;
-use super::summary::step::{set_failed, set_pending};
+use super::summary::step::{set_failed, set_waiting};
 use super::workspace::volume;
 use crate::interface::{LaunchState, PendingLaunch, ReadAnswer};
 use gpujob_core::api::{JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState};
@@ -108,8 +107,7 @@ impl Attempts {
             (ReadResult::Missing { what, change }, step) => {
                 self.inputs.ask(&spec.id, plan, change, context.reads);
                 if let Some(step) = step {
-                    set_pending(step, Reason::MissingReference, &format!("{} waits for {what}", plan.name));
-                    step.queued_time = None;
+                    set_waiting(step, Reason::MissingReference, &format!("waits for {what}"));
                 }
             }
             (ReadResult::Invalid(problem), Some(step)) => {
@@ -213,42 +211,31 @@ impl Attempts {
     pub fn task_updated(&mut self, spec: &JobSpec, status: &mut JobStatus, update: &Update, context: &mut Context) {
         // The counter must never hand out a number that a task has. It is behind only after a restore from a backup.
         status.launches = status.launches.max(launch_number(&update.task.task_id));
-        if let Some(EndedTask { task, outcome, at }) = self.read_update(spec, status, update, context) {
-            self.log_requests.task_ends(spec, status, &task, &outcome, context);
-            self.end_task(spec, status, &task.id, outcome, at, context);
-        }
+        self.update_live_task(spec, status, update, context);
         if update.state == MesosState::GoneByOperator {
             volume::agent_gone(status, &update.task.agent_id);
         }
         let Some(uuid) = update.uuid.clone() else { return };
-        let task = update.task.clone();
+        let call = Call::Acknowledge { task: update.task.clone(), uuid };
         if update.state.is_terminal() {
-            self.tasks.acknowledge_later(task, uuid);
+            self.tasks.acknowledge_later(&update.task.task_id, call);
         } else {
             // Nothing is lost if this update is never stored, since Mesos can always tell again that a task is running.
-            context.effects.push(Effect::Call(Call::Acknowledge { task, uuid }));
+            context.effects.push(Effect::Call(call));
         }
     }
 
-    /// Takes in an update for a live task. If it ends the task, returns that ending, which is not recorded yet.
-    fn read_update(
-        &mut self,
-        spec: &JobSpec,
-        status: &mut JobStatus,
-        update: &Update,
-        context: &mut Context,
-    ) -> Option<EndedTask> {
-        let session = context.readiness.session()?;
+    fn update_live_task(&mut self, spec: &JobSpec, status: &mut JobStatus, update: &Update, context: &mut Context) {
+        let Some(session) = context.readiness.session() else { return };
         volume::confirm_creation(status, update);
-        let task = status.live_tasks_mut().find(|task| task.id == update.task.task_id)?;
+        let Some(task) = status.live_tasks_mut().find(|task| task.id == update.task.task_id) else { return };
         self.tasks.updated(&task.id);
         // An impossible time shows that the agent's clock differs. The present never makes a limit strike early.
         let launched = task.launch_time.as_ref().map_or(context.now.wall, Moment::from);
         let at = update.at.filter(|at| (launched..=context.now.wall).contains(at)).unwrap_or(context.now.wall);
         let Some(mut outcome) = outcome::of_update(update, task, &session.framework_id) else {
             tasks::update_task(task, update.state, at, context.now.wall);
-            checks::take_in(task, update.health, context.now.wall);
-            return None;
+            return checks::take_in(task, update.health, context.now.wall);
         };
         let offers = self.tasks.offers_of(&task.id);
         if outcome.verdict == Verdict::NeverLaunched && update.cause == Cause::NotKnown && !offers.is_empty() {
@@ -260,10 +247,9 @@ impl Attempts {
             outcome.detail = fetch_failure::without_cause(&plan.fetch, plan.upload.is_some());
         }
         let task = task.clone();
-        if let Some(plan) = spec.step(&task.step) {
-            outcome = time_limits::continue_if_allowed(outcome, &task, status, plan, at);
-        }
-        Some(EndedTask { task, outcome, at })
+        let outcome = with_continuation(outcome, &task, spec, status, at);
+        self.log_requests.task_ends(spec, status, &task, &outcome, context);
+        self.end_task(spec, status, &task.id, outcome, at, context);
     }
 
     /// An unreachable task may still be running, so it is given up on only if its step allows that or the job is over.
@@ -290,10 +276,7 @@ impl Attempts {
         for task in overdue {
             let detail = "stayed unreachable, and may have run";
             let outcome = Outcome::new(Verdict::InfrastructureFailure, Reason::Unreachable, detail);
-            let mut outcome = outcome.unless_stopped(&task);
-            if let Some(plan) = spec.step(&task.step) {
-                outcome = time_limits::continue_if_allowed(outcome, &task, status, plan, context.now.wall);
-            }
+            let outcome = with_continuation(outcome.unless_stopped(&task), &task, spec, status, context.now.wall);
             self.end_task(spec, status, &task.id, outcome, context.now.wall, context);
         }
     }
@@ -330,11 +313,11 @@ impl Attempts {
         }
         let infrastructure_retries = context.config.infrastructure_retries;
         let ending = Ending { outcome, at, now: context.now.wall, infrastructure_retries };
-        if let Some(ended) = end::end_task(status, spec.valid_plan(), task_id, &ending) {
+        if let Some(task) = end::record_end(status, task_id, &ending) {
             if ending.outcome.may_have_run {
-                context.gpu_times.extend(usage::gpu_time(&spec.id.namespace, &ended.task));
+                context.gpu_times.extend(usage::gpu_time(&spec.id.namespace, &task));
             }
-            if let Some((task, outcome)) = ended.deciding {
+            if let Some((task, outcome)) = end::apply_end(status, spec.valid_plan(), task, &ending) {
                 context.evidence.extend(evidence::of(&spec.id, status, &task, &outcome));
             }
         }
@@ -348,8 +331,9 @@ impl Attempts {
     }
 }
 
-struct EndedTask {
-    task: TaskRecord,
-    outcome: Outcome,
-    at: Moment,
+fn with_continuation(outcome: Outcome, task: &TaskRecord, spec: &JobSpec, status: &JobStatus, at: Moment) -> Outcome {
+    match (status.steps.iter().find(|step| step.name == task.step), spec.step(&task.step)) {
+        (Some(step), Some(plan)) => time_limits::continue_if_allowed(outcome, task, step, plan, at),
+        _ => outcome,
+    }
 }

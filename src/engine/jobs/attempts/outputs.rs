@@ -4,11 +4,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::end::detach_peers;
+use super::stops::detach_peers;
 use crate::jobs::context::Context;
 use crate::jobs::spec::JobSpec;
-use crate::jobs::summary::step::{set_failed, set_phase, set_succeeded, task_title};
-use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus, TaskRecord};
+use crate::jobs::summary::step::{Failure, set_failed, set_phase, set_succeeded, task_on_host};
+use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus};
 use gpujob_core::engine_io::{Effect, Measurement, OutputsFound};
 use gpujob_core::model::ids::{JobRef, TaskId};
 use gpujob_core::model::outputs::{MAX_OUTPUT_BYTES, MAX_OUTPUT_BYTES_OF_JOB, OutputFile, OutputFiles};
@@ -24,45 +24,36 @@ const SHORTEST_PATIENCE: Duration = seconds(30);
 const MAX_SECRET_BYTES: usize = 64 << 10;
 const USE_THE_WORKSPACE: &str = "keep such data in the workspace, and give its path as the output";
 
-/// Why a step fails although its program has succeeded.
-#[derive(Debug)]
-struct Refusal {
-    reason: Reason,
-    /// Continues "STEP on HOST exited with code 0, but".
-    detail: String,
-}
-
 /// The text of each named file, if all of them may be stored. `secrets` are the values that the task was given.
+/// A failure continues "STEP on HOST exited with code 0, but".
 fn check(
     status: &JobStatus,
     names: &[String],
     files: &OutputFiles,
     secrets: &[String],
-) -> Result<BTreeMap<String, String>, Refusal> {
+) -> Result<BTreeMap<String, String>, Failure> {
+    let invalid = |detail| Failure { reason: Reason::OutputInvalid, detail };
     let mut outputs = BTreeMap::new();
     for name in names {
         let Some(file) = files.get(name) else {
             let detail = format!("it wrote no file $GPUJOB_OUTPUTS/{name}; write it, or remove {name} from outputs");
-            return Err(Refusal { reason: Reason::OutputMissing, detail });
+            return Err(Failure { reason: Reason::OutputMissing, detail });
         };
-        let value = text_of(file).map_err(|problem| Refusal {
-            reason: Reason::OutputInvalid,
-            detail: format!("its output {name} {problem}"),
-        })?;
+        let value = text_of(file).map_err(|problem| invalid(format!("its output {name} {problem}")))?;
         outputs.insert(name.clone(), value);
     }
     let all = status.steps.iter().flat_map(|step| step.outputs.values()).chain(outputs.values());
     if all.map(String::len).sum::<usize>() > MAX_OUTPUT_BYTES_OF_JOB {
         let detail =
             format!("its outputs take the job's past {} KiB; {USE_THE_WORKSPACE}", MAX_OUTPUT_BYTES_OF_JOB >> 10);
-        return Err(Refusal { reason: Reason::OutputInvalid, detail });
+        return Err(invalid(detail));
     }
     // This comes after the sizes, since it takes time by the length of the outputs.
     if let Some((name, _)) = outputs.iter().find(|(_, value)| text::holds_secret(value, secrets)) {
         let detail = format!(
             "its output {name} holds a value from a Secret, and status is not secret; give later steps the Secret itself"
         );
-        return Err(Refusal { reason: Reason::OutputInvalid, detail });
+        return Err(invalid(detail));
     }
     Ok(outputs)
 }
@@ -85,7 +76,7 @@ fn text_of(file: &OutputFile) -> Result<String, String> {
 }
 
 /// Ends the wait for the outputs of the step at `position`, one way or the other.
-fn record(status: &mut JobStatus, position: usize, outputs: Result<BTreeMap<String, String>, Refusal>, now: Moment) {
+fn record(status: &mut JobStatus, position: usize, outputs: Result<BTreeMap<String, String>, Failure>, now: Moment) {
     let step = &mut status.steps[position];
     let Some(read) = step.task_to_read().cloned() else { return };
     forget_unread(step);
@@ -95,12 +86,12 @@ fn record(status: &mut JobStatus, position: usize, outputs: Result<BTreeMap<Stri
             // A gang still succeeds with its last rank.
             if step.live_task().is_none() {
                 let last = step.tasks.iter().max_by_key(|task| &task.end_time).cloned().unwrap_or(read);
-                set_succeeded(step, &last, &format!("{} succeeded", subject(&last)));
+                set_succeeded(step, &last, &format!("{} succeeded", task_on_host(&last)));
                 detach_peers(step, &last.id, &mut status.detached_tasks);
             }
         }
-        Err(Refusal { reason, detail }) => {
-            set_failed(step, reason, &format!("{} exited with code 0, but {detail}", subject(&read)), now);
+        Err(Failure { reason, detail }) => {
+            set_failed(step, reason, &format!("{} exited with code 0, but {detail}", task_on_host(&read)), now);
             step.exit_code = Some(0);
             detach_peers(step, &read.id, &mut status.detached_tasks);
         }
@@ -110,7 +101,7 @@ fn record(status: &mut JobStatus, position: usize, outputs: Result<BTreeMap<Stri
 /// Says why the outputs have not been read so far.
 fn explain_delay(step: &mut StepStatus, why: &str) {
     if let (Some(task), None) = (step.task_to_read(), step.live_task()) {
-        let message = format!("{} succeeded; its outputs cannot be read yet: {why}", subject(task));
+        let message = format!("{} succeeded; its outputs cannot be read yet: {why}", task_on_host(task));
         set_phase(step, StepPhase::Running, Reason::ReadingOutputs, &message);
     }
 }
@@ -120,10 +111,6 @@ pub fn forget_unread(step: &mut StepStatus) {
     for task in &mut step.tasks {
         task.has_unread_outputs = false;
     }
-}
-
-fn subject(task: &TaskRecord) -> String {
-    format!("{} on {}", task_title(task), task.host)
 }
 
 #[derive(Default)]
@@ -200,11 +187,11 @@ impl OutputReads {
                     "its outputs could not be read for {}s: {why}; a new spec.retryId runs the step again",
                     patience.as_secs()
                 );
-                Err(Refusal { reason: Reason::OutputUnavailable, detail })
+                Err(Failure { reason: Reason::OutputUnavailable, detail })
             }
         };
-        if let Err(refusal) = &result {
-            context.effects.push(Effect::Measure(Measurement::Failed { reason: refusal.reason.clone() }));
+        if let Err(failure) = &result {
+            context.effects.push(Effect::Measure(Measurement::Failed { reason: failure.reason.clone() }));
         }
         record(status, position, result, now.wall);
     }
@@ -238,7 +225,7 @@ mod tests {
         let secrets = ["0".into(), "hunter2\n".into()];
         check(&status, &["best".into()], &files, &secrets)
             .map(|all| all["best"].clone())
-            .map_err(|refusal| refusal.detail)
+            .map_err(|failure| failure.detail)
     }
 
     #[test]

@@ -15,36 +15,40 @@ const PAUSE_AFTER_LOSS: Duration = seconds(1);
 /// What an agent allows an executor beyond its task's grace period.
 const SHUTDOWN_MARGIN: Duration = seconds(3);
 
-/// What a step, or one index of an array, has used of its budgets.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Spent {
-    pub retries: Option<u32>,
-    pub infrastructure_failures: Option<u32>,
-    pub continuations: Option<u32>,
+/// What a step, or one index of an array, has spent of its budgets.
+pub struct Spent<'a> {
+    pub retries: &'a mut Option<u32>,
+    pub infrastructure_failures: &'a mut Option<u32>,
+    pub continuations: &'a mut Option<u32>,
 }
 
+#[derive(Default)]
 pub struct Decision {
     /// When the next attempt may join the queue. Without one, the step or the index has failed.
     pub next_attempt: Option<Time>,
-    pub spent: Spent,
+
     /// Continues the message on how the attempt ended.
     pub remark: String,
 }
 
+/// Also adds the attempt to the budget that it spends.
 pub fn decide(spent: Spent, plan: Option<&StepPlan>, ending: &Ending) -> Decision {
-    let no_retry = Decision { next_attempt: None, spent, remark: String::new() };
-    match ending.outcome.verdict {
-        Verdict::NeverLaunched | Verdict::Interrupted => {
-            Decision { next_attempt: Some(ending.now.stamp()), ..no_retry }
+    let at_once = Decision { next_attempt: Some(ending.now.stamp()), remark: String::new() };
+    match (ending.outcome.verdict, plan) {
+        (Verdict::NeverLaunched | Verdict::Interrupted, _) => at_once,
+        (Verdict::Continued, _) => {
+            spend(spent.continuations);
+            at_once
         }
-        Verdict::Continued => {
-            let continuations = Some(spent.continuations.unwrap_or(0).saturating_add(1));
-            Decision { next_attempt: Some(ending.now.stamp()), spent: Spent { continuations, ..spent }, ..no_retry }
-        }
-        Verdict::InfrastructureFailure => after_loss(spent, plan, ending),
-        Verdict::OwnFailure => plan.and_then(|plan| after_own_failure(spent, plan, ending)).unwrap_or(no_retry),
-        Verdict::Succeeded | Verdict::PermanentFailure => no_retry,
+        (Verdict::InfrastructureFailure, _) => after_loss(spend(spent.infrastructure_failures), plan, ending),
+        (Verdict::OwnFailure, Some(plan)) => after_own_failure(spent.retries, plan, ending),
+        (Verdict::Succeeded | Verdict::OwnFailure | Verdict::PermanentFailure, _) => Decision::default(),
     }
+}
+
+/// Returns the new count.
+fn spend(count: &mut Option<u32>) -> u32 {
+    *count.insert(count.unwrap_or(0).saturating_add(1))
 }
 
 /// Whether `decide` needs the step's plan for this outcome.
@@ -59,12 +63,10 @@ pub fn postponed_outcome(task: &TaskRecord) -> Option<Outcome> {
     Some(Outcome { exit_code: task.exit_code, ..Outcome::new(verdict, reason, "") })
 }
 
-fn after_loss(mut spent: Spent, plan: Option<&StepPlan>, ending: &Ending) -> Decision {
-    let lost = spent.infrastructure_failures.unwrap_or(0).saturating_add(1);
-    spent.infrastructure_failures = Some(lost);
+fn after_loss(lost: u32, plan: Option<&StepPlan>, ending: &Ending) -> Decision {
     if lost > ending.infrastructure_retries {
         let remark = format!("; {lost} attempts were lost, more than --infrastructure-retries allows");
-        return Decision { next_attempt: None, spent, remark };
+        return Decision { next_attempt: None, remark };
     }
     let pause = match plan {
         // Mesos reports a removed framework's tasks gone while they are still using their grace period.
@@ -72,20 +74,20 @@ fn after_loss(mut spent: Spent, plan: Option<&StepPlan>, ending: &Ending) -> Dec
         _ => PAUSE_AFTER_LOSS,
     };
     let remark = "; it runs again at no cost to its retries".into();
-    Decision { next_attempt: Some(end_of_pause(ending.now, pause)), spent, remark }
+    Decision { next_attempt: Some(end_of_pause(ending.now, pause)), remark }
 }
 
-fn after_own_failure(mut spent: Spent, plan: &StepPlan, ending: &Ending) -> Option<Decision> {
-    let used = spent.retries.unwrap_or(0);
+fn after_own_failure(retries: &mut Option<u32>, plan: &StepPlan, ending: &Ending) -> Decision {
+    let used = retries.unwrap_or(0);
     let limit = plan.retries.limit.unwrap_or(0);
     if used >= limit || !is_retried(&plan.retries, &ending.outcome) {
-        return None;
+        return Decision::default();
     }
     let first_pause = seconds(plan.retries.backoff_seconds.unwrap_or(DEFAULT_BACKOFF_SECONDS));
     let pause = backoff(first_pause, used, MAX_BACKOFF.max(first_pause));
-    spent.retries = Some(used + 1);
-    let remark = format!("; retry {} of {limit} follows after {}s", used + 1, pause.as_secs());
-    Some(Decision { next_attempt: Some(end_of_pause(ending.now, pause)), spent, remark })
+
+    let remark = format!("; retry {} of {limit} follows after {}s", spend(retries), pause.as_secs());
+    Decision { next_attempt: Some(end_of_pause(ending.now, pause)), remark }
 }
 
 /// No attempt of this job is put off for longer. The extra second is for the rounding in `end_of_pause`.
@@ -129,11 +131,12 @@ mod tests {
     /// Gives the pause in seconds, and what is spent afterwards. Every attempt here has exit code 1.
     fn retry(retries: &str, verdict: Verdict, reason: Reason, [own, lost]: [u32; 2]) -> (Option<u64>, [u32; 2]) {
         let plan = one_step(&format!("retries: {{{retries}}}"));
-        let spent = Spent { retries: Some(own), infrastructure_failures: Some(lost), continuations: None };
+        let [mut own, mut lost] = [Some(own), Some(lost)];
+        let spent = Spent { retries: &mut own, infrastructure_failures: &mut lost, continuations: &mut None };
         let outcome = Outcome { exit_code: Some(1), ..Outcome::new(verdict, reason, "") };
         let decision = decide(spent, Some(&plan.steps[0]), &ending(outcome));
         let pause = decision.next_attempt.map(|time| Moment::from(&time).since(NOW).as_secs());
-        (pause, [decision.spent.retries.unwrap(), decision.spent.infrastructure_failures.unwrap()])
+        (pause, [own.unwrap(), lost.unwrap()])
     }
 
     #[test]

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 
 use crate::interface::{Preemption, PreemptionCause};
 use crate::jobs::spec::JobSpec;
-use crate::jobs::summary::step::task_title;
-use gpujob_core::api::{JobStatus, StopReason, TaskRecord};
+use crate::jobs::summary::step::task_on_host;
+use gpujob_core::api::{JobStatus, StepStatus, StopReason, TaskRecord};
 use gpujob_core::model::ids::{TaskId, launch_number};
 use gpujob_core::model::time::{Alarm, Moment, seconds};
 use gpujob_core::plan::Plan;
@@ -49,7 +49,7 @@ pub fn preempt(status: &mut JobStatus, preemption: &Preemption) -> Option<String
         if preemption.launches.contains(&launch_number(&task.id)) {
             task.stop_reason = Some(StopReason::Preempted);
             let is_gang = preemption.launches.len() > 1;
-            subject = Some(if is_gang { task.step.clone() } else { format!("{} on {}", task_title(task), task.host) });
+            subject = Some(if is_gang { task.step.clone() } else { task_on_host(task) });
         }
     }
     // Whoever reads this job's Events may not be allowed to know the jobs of other namespaces.
@@ -72,4 +72,18 @@ fn is_past_timeout(task: &TaskRecord, alarm: &mut Alarm) -> bool {
         (Some(timeout), Some(start)) => alarm.due_by_wall(Moment::after(start) + seconds(timeout)),
         _ => false,
     }
+}
+
+/// Takes the tasks that `is_peer` picks out of the step, and stops the live ones. As detached tasks they can no longer
+/// fail the step, and what follows the step still waits for them to end.
+pub fn detach(step: &mut StepStatus, detached: &mut Vec<TaskRecord>, is_peer: impl Fn(&TaskRecord) -> bool) {
+    for mut peer in step.tasks.extract_if(.., |task| is_peer(task)).filter(TaskRecord::is_live) {
+        peer.stop_reason.get_or_insert(StopReason::PeerEnded);
+        detached.push(peer);
+    }
+}
+
+/// When an attempt is over, only the task that `ended` it stays with the step. The others are stopped.
+pub fn detach_peers(step: &mut StepStatus, ended: &TaskId, detached: &mut Vec<TaskRecord>) {
+    detach(step, detached, |task| task.id != *ended);
 }

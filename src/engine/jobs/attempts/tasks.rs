@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::config::KILL_PERIOD;
 use gpujob_core::api::{TaskRecord, TaskState};
 use gpujob_core::engine_io::{Call, Effect, MesosState};
-use gpujob_core::model::ids::{OfferId, TaskAddress, TaskId};
+use gpujob_core::model::ids::{OfferId, TaskId};
 use gpujob_core::model::time::{Alarm, Moment, Uptime, backoff, seconds};
 
 const FIRST_RECONCILE: Duration = seconds(5);
@@ -19,7 +19,7 @@ pub struct Tasks {
     /// These are about the present connection to Mesos.
     probes: BTreeMap<TaskId, TaskProbe>,
     /// Terminal updates whose result is not stored yet. Their agents repeat them until they are acknowledged.
-    unacknowledged: BTreeMap<TaskId, Unacknowledged>,
+    unacknowledged: BTreeMap<TaskId, Call>,
 }
 
 #[derive(Default)]
@@ -33,11 +33,6 @@ struct TaskProbe {
     next_kill: Uptime,
     /// The offers that the launch used. If the launch was lost on its way, the master still counts them as ours.
     offer_ids: Vec<OfferId>,
-}
-
-struct Unacknowledged {
-    task: TaskAddress,
-    uuid: Vec<u8>,
 }
 
 /// Timers on whole seconds wake a job at most once a second, however many tasks it has.
@@ -109,8 +104,8 @@ impl Tasks {
         alarm.tick(&mut self.probes.entry(task_id.clone()).or_default().next_kill, KILL_PERIOD)
     }
 
-    pub fn acknowledge_later(&mut self, task: TaskAddress, uuid: Vec<u8>) {
-        self.unacknowledged.insert(task.task_id.clone(), Unacknowledged { task, uuid });
+    pub fn acknowledge_later(&mut self, task_id: &TaskId, call: Call) {
+        self.unacknowledged.insert(task_id.clone(), call);
     }
 
     pub fn has_unacknowledged(&self) -> bool {
@@ -118,11 +113,11 @@ impl Tasks {
     }
 
     pub fn acknowledge(&mut self, is_result_stored: impl Fn(&TaskId) -> bool, effects: &mut Vec<Effect>) {
-        for (task_id, update) in std::mem::take(&mut self.unacknowledged) {
+        for (task_id, call) in std::mem::take(&mut self.unacknowledged) {
             if is_result_stored(&task_id) {
-                effects.push(Effect::Call(Call::Acknowledge { task: update.task, uuid: update.uuid }));
+                effects.push(Effect::Call(call));
             } else {
-                self.unacknowledged.insert(task_id, update);
+                self.unacknowledged.insert(task_id, call);
             }
         }
     }

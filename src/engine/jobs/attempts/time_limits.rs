@@ -16,8 +16,7 @@ const WARNING_SLACK: Duration = seconds(1);
 /// shortened only by a new edit, so that an upgrade stops no task. `status` must list the steps of `plan`.
 pub fn follow_plan(status: &mut JobStatus, plan: &Plan, is_new_edit: bool, promises: &dyn Promises, now: Moment) {
     for (step, step_plan) in status.steps.iter_mut().zip(&plan.steps) {
-        let is_outdated = |task: &&mut TaskRecord| has_other_limit(task, step_plan);
-        for task in step.tasks.iter_mut().filter(is_outdated) {
+        for task in step.tasks.iter_mut().filter(|task| has_other_limit(task, step_plan)) {
             let began = task.start_time.as_ref().map_or(now, Moment::after);
             let new_end = step_plan.timeout.map(|timeout| began + timeout + step_plan.grace);
             let applies = if has_shorter_limit(task, step_plan) {
@@ -56,21 +55,9 @@ pub fn is_past_limit_of(task: &TaskRecord, plan: &StepPlan, now: Moment) -> bool
     }
 }
 
-/// Gives the outcome as it is, unless the task has reached its time limit and the step is to go on. `at` is its end.
+/// Turns the outcome into a continuation if the task has reached its time limit and the step has
+/// `retries.onTimeout: Continue`. `at` is when the task ended.
 pub fn continue_if_allowed(
-    outcome: Outcome,
-    task: &TaskRecord,
-    status: &JobStatus,
-    plan: &StepPlan,
-    at: Moment,
-) -> Outcome {
-    match status.steps.iter().find(|step| step.name == task.step) {
-        Some(step) => continue_in_step(outcome, task, step, plan, at),
-        None => outcome,
-    }
-}
-
-pub fn continue_in_step(
     outcome: Outcome,
     task: &TaskRecord,
     step: &StepStatus,

@@ -10,11 +10,13 @@ use gpujob_core::model::ids::{TaskId, launch_number};
 use gpujob_core::model::time::{Moment, seconds};
 use gpujob_core::plan::Plan;
 
+const GROWTH_WORTH_A_WRITE_PERCENT: u64 = 10;
+
 /// An invalid spec has no `plan`.
 pub fn of(status: &JobStatus, plan: Option<&Plan>) -> Usage {
     let mut usage = Usage::default();
     for task in status.live_tasks() {
-        usage.tasks.push(live_task(task, plan));
+        usage.tasks.push(holding_of(task, plan));
         usage.amounts = usage.amounts.plus(Amounts::held_by(task));
         for &index in &task.devices {
             usage.devices.push(Device { agent_id: task.agent_id.clone(), index });
@@ -23,7 +25,7 @@ pub fn of(status: &JobStatus, plan: Option<&Plan>) -> Usage {
     usage
 }
 
-fn live_task(task: &TaskRecord, plan: Option<&Plan>) -> LiveTask {
+fn holding_of(task: &TaskRecord, plan: Option<&Plan>) -> LiveTask {
     let position = plan.and_then(|plan| plan.position(&task.step));
     let step = plan.zip(position).map(|(plan, position)| &plan.steps[position]);
     // A task that was lent room for being preemptible stays so, whatever becomes of its spec.
@@ -65,4 +67,59 @@ pub fn gpu_time(namespace: &str, task: &TaskRecord) -> Option<GpuTime> {
 pub fn recorded_gpu_time(namespace: &str, status: &JobStatus) -> Vec<GpuTime> {
     let by_id: BTreeMap<&TaskId, &TaskRecord> = status.recorded_tasks().map(|task| (&task.id, task)).collect();
     by_id.into_values().filter_map(|task| gpu_time(namespace, task)).collect()
+}
+
+#[derive(Default)]
+pub struct Peaks {
+    mebibytes: BTreeMap<TaskId, u64>,
+}
+
+impl Peaks {
+    /// Returns whether the status has changed.
+    pub fn sampled(&mut self, status: &mut JobStatus, samples: &BTreeMap<TaskId, u64>) -> bool {
+        let mut has_changed = false;
+        for task in status.live_tasks_mut() {
+            let Some(&sample) = samples.get(&task.id) else { continue };
+            let peak = self.mebibytes.entry(task.id.clone()).or_default();
+            *peak = sample.max(*peak);
+            let is_far_above =
+                |recorded: u64| peak.saturating_sub(recorded) > recorded / 100 * GROWTH_WORTH_A_WRITE_PERCENT;
+            if task.peak_memory_mib.is_none_or(is_far_above) {
+                task.peak_memory_mib = Some(*peak);
+                has_changed = true;
+            }
+        }
+        has_changed
+    }
+
+    /// It has to be called while the task is still live in `status`.
+    pub fn task_ends(&mut self, status: &mut JobStatus, task_id: &TaskId) {
+        let Some(peak) = self.mebibytes.remove(task_id) else { return };
+        if let Some(task) = status.live_tasks_mut().find(|task| task.id == *task_id) {
+            task.peak_memory_mib = task.peak_memory_mib.max(Some(peak));
+        }
+        // An emptied map keeps its last node, which over thousands of finished jobs is megabytes.
+        if self.mebibytes.is_empty() {
+            self.mebibytes = BTreeMap::new();
+        }
+    }
+}
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::jobs::testing::{live_task, one_step, status_of};
+
+    #[test]
+    fn status_follows_the_peak_in_large_steps_and_has_it_exactly_at_the_end() {
+        let mut status = status_of(&one_step(""));
+        let task = live_task("a");
+        status.steps[0].tasks.push(task.clone());
+        let mut peaks = Peaks::default();
+        let writes = [1000, 1050, 400, 1200, 1250, 900]
+            .map(|sample| peaks.sampled(&mut status, &[(task.id.clone(), sample)].into()));
+        assert_eq!(writes, [true, false, false, true, false, false]);
+        assert_eq!(status.steps[0].tasks[0].peak_memory_mib, Some(1200));
+        peaks.task_ends(&mut status, &task.id);
+        assert_eq!(status.steps[0].tasks[0].peak_memory_mib, Some(1250));
+    }
 }

@@ -41,16 +41,16 @@ pub fn advance(
     }
     let failed = step.failed_indexes.count();
     let is_out_of_room = step.failed_indexes.range_count() > limits.failed_ranges;
-    let goes_on = array.continues_after_failure && step.unfinished_indexes() > 0 && !is_out_of_room;
-    if failed > array.max_failed && !goes_on {
+    let left = step.unfinished_indexes();
+    let would_go_on = array.continues_after_failure && left > 0;
+    if failed > array.max_failed && (!would_go_on || is_out_of_room) {
         // Indexes that are running are left to end, and no other starts.
         step.tasks.retain(TaskRecord::is_live);
         if step.tasks.is_empty() {
             let cause = last_failure(step, past_attempts).unwrap_or_default();
             let mut message =
                 format!("{failed} indexes of {} failed, and maxFailed is {}", step.name, array.max_failed);
-            if array.continues_after_failure && step.unfinished_indexes() > 0 {
-                let left = step.unfinished_indexes();
+            if would_go_on {
                 message += &format!("; {left} did not run, since status has no room to list more failures");
             }
             message += &cause;
@@ -58,7 +58,7 @@ pub fn advance(
         }
         return 0;
     }
-    if step.unfinished_indexes() == 0 {
+    if left == 0 {
         finish(step, alarm.now.wall);
         return 0;
     }
@@ -68,7 +68,7 @@ pub fn advance(
     let retries_due = retry_times.filter(|time| alarm.due_by_wall(Moment::from(*time))).count() as u32;
     let may_run = match &limits.clearance {
         Some(clearance) => not_ended(step, &clearance.cleared).count(),
-        None => step.unfinished_indexes(),
+        None => left,
     };
     // An index that waits for its retry keeps its place, so that status holds no more tasks than `parallelism`.
     let new = may_run.min(parallelism).saturating_sub(step.tasks.len() as u32);

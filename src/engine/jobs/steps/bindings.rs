@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::jobs::summary::step::set_failed;
+use crate::jobs::summary::step::{Failure, set_failed};
 use gpujob_core::api::{JobStatus, Reason, StepPhase};
 use gpujob_core::model::time::Moment;
 use gpujob_core::plan::binding::{self, MAX_VALUES_OF_JOB};
@@ -25,33 +25,20 @@ impl Bindings {
 
     /// The same for a ready step, which is given its values if need be. If that cannot be done, the step fails.
     pub fn bind(&mut self, status: &mut JobStatus, plan: &Plan, position: usize, now: Moment) -> Option<Arc<StepPlan>> {
-        match self.bind_and_check(status, plan, position) {
+        let bound = match self.get(&plan.steps[position]) {
+            Some(known) => Ok(known.clone()),
+            None => bind_step(status, plan, position).inspect(|bound| self.plans.push(bound.clone())),
+        };
+        match bound.and_then(|bound| check_sources(status, plan, position).map(|()| bound)) {
             Ok(bound) => Some(bound),
             // Whatever is running was launched with good values, and its result counts.
             Err(_) if status.steps[position].live_task().is_some() => None,
-            Err(Failure { reason, problem }) => {
-                let message = format!("{} cannot run: {problem}", plan.steps[position].name);
+            Err(Failure { reason, detail }) => {
+                let message = format!("{} cannot run: {detail}", plan.steps[position].name);
                 set_failed(&mut status.steps[position], reason, &message, now);
                 None
             }
         }
-    }
-
-    fn bind_and_check(
-        &mut self,
-        status: &mut JobStatus,
-        plan: &Plan,
-        position: usize,
-    ) -> Result<Arc<StepPlan>, Failure> {
-        let bound = if let Some(known) = self.get(&plan.steps[position]) {
-            known.clone()
-        } else {
-            let bound = bind_step(status, plan, position)?;
-            self.plans.push(bound.clone());
-            bound
-        };
-        check_sources(status, plan, position)?;
-        Ok(bound)
     }
 
     pub fn forget_finished(&mut self, status: &JobStatus) {
@@ -60,14 +47,9 @@ impl Bindings {
     }
 }
 
-struct Failure {
-    reason: Reason,
-    problem: String,
-}
-
 /// Also records the size of an array whose values have just become known.
 fn bind_step(status: &mut JobStatus, plan: &Plan, position: usize) -> Result<Arc<StepPlan>, Failure> {
-    let failure = |problem| Failure { reason: Reason::ExpressionFailed, problem };
+    let failure = |detail| Failure { reason: Reason::ExpressionFailed, detail };
     let step_plan = &plan.steps[position];
     let bound = binding::bind(step_plan, &status.steps).map_err(|error| failure(error.to_string()))?;
     if let Some(array) = bound.array()
@@ -95,8 +77,8 @@ fn check_sources(status: &JobStatus, plan: &Plan, position: usize) -> Result<(),
             && own != other
             && source.phase != StepPhase::Skipped
         {
-            let problem = size_mismatch(&step.name, own, &source.name, other);
-            return Err(Failure { reason: Reason::ArraySizeMismatch, problem });
+            let detail = size_mismatch(&step.name, own, &source.name, other);
+            return Err(Failure { reason: Reason::ArraySizeMismatch, detail });
         }
     }
     Ok(())

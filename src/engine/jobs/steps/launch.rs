@@ -138,13 +138,11 @@ fn begin_attempt(
         step.log_tail = None;
         return vec![TaskRecord::default()];
     }
+    // An array counts an attempt for every index.
+    step.attempts = step.attempts.saturating_add(if plan.array().is_some() { count as u32 } else { 1 });
     match &plan.kind {
-        StepKind::Single => {
-            step.attempts = step.attempts.saturating_add(1);
-            vec![TaskRecord { attempt: step.attempts, ..TaskRecord::default() }]
-        }
+        StepKind::Single => vec![TaskRecord { attempt: step.attempts, ..TaskRecord::default() }],
         StepKind::Gang(gang) => {
-            step.attempts = step.attempts.saturating_add(1);
             let mut records = Vec::new();
             for (rank, place) in (0..).zip(gang.places()) {
                 let member = place.group.name.clone().map(|group| {
@@ -154,10 +152,7 @@ fn begin_attempt(
             }
             records
         }
-        StepKind::Array(_) => {
-            step.attempts = step.attempts.saturating_add(count as u32);
-            array::claim_indexes(step, count, clearance, now)
-        }
+        StepKind::Array(_) => array::claim_indexes(step, count, clearance, now),
     }
 }
 

@@ -15,11 +15,12 @@ use self::waiting::Halt;
 use super::attempts::Attempts;
 use super::context::Context;
 use super::spec::JobSpec;
+use super::summary::step::set_waiting;
 use super::workspace::borrowing::Loans;
 use super::workspace::{Setup, preparation};
 use crate::interface::StepRequest;
 use crate::tenants::Admission;
-use gpujob_core::api::JobStatus;
+use gpujob_core::api::{JobStatus, Reason};
 use gpujob_core::engine_io::ReadPurpose;
 use gpujob_core::model::time::Alarm;
 use gpujob_core::plan::{Plan, StepPlan};
@@ -122,7 +123,7 @@ impl ReadySteps<'_> {
             // In a line the job's own message says this, and the step's stays about its last attempt.
             if !self.plan.graph.is_line() {
                 let what = format!("an earlier attempt of {} on {} to end", task.step, task.host);
-                waiting::wait_for_task(&mut self.status.steps[position], &what);
+                set_waiting(&mut self.status.steps[position], Reason::WaitingForStep, &format!("waits for {what}"));
             }
             return None;
         }
@@ -130,7 +131,7 @@ impl ReadySteps<'_> {
             Admission::Granted => {}
             Admission::Undecided => return None,
             Admission::Refused(wait) => {
-                waiting::wait_for_administrator(&mut self.status.steps[position], wait);
+                set_waiting(&mut self.status.steps[position], wait.reason, &wait.detail);
                 return None;
             }
         }
@@ -140,7 +141,7 @@ impl ReadySteps<'_> {
         let next = demand::next_task(&self.spec.id.uid, self.status, self.plan, position);
         let setup = next.as_ref().map_or(Setup::None, |next| next.setup);
         if let Some(what) = setup.tasks_in_the_way(&self.spec.id, self.status, plan, self.loans) {
-            waiting::wait_for_task(&mut self.status.steps[position], &what);
+            set_waiting(&mut self.status.steps[position], Reason::WaitingForStep, &format!("waits for {what}"));
             return None;
         }
         waiting::wait_for_offer(&mut self.status.steps[position], plan, context.readiness, alarm);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::array;
 use crate::jobs::attempts::{checks, time_limits};
-use crate::jobs::summary::step::{set_phase, task_title};
+use crate::jobs::summary::step::{set_phase, task_on_host, task_title};
 use gpujob_core::api::{OnUnreachable, Reason, StepPhase, StepStatus, TaskRecord, TaskState};
 use gpujob_core::plan::{GangPlan, StepPlan};
 
@@ -27,7 +27,7 @@ pub fn describe(step: &mut StepStatus, plan: &StepPlan, has_branches: bool, unre
         is_ready: task.is_ready(),
     });
     let Some(task) = most_prominent else { return };
-    let subject = format!("{} on {}", task_title(task), task.host);
+    let subject = task_on_host(task);
     let is_running = task.start_time.is_some() && !task.prepares_workspace();
 
     let (reason, mut message) = if task.state == TaskState::Unreachable {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::ready;
-use crate::interface::{Explained, Explanation, Wait};
-use crate::jobs::summary::step::{set_failed, set_pending, set_queued};
+use crate::interface::{Explained, Explanation};
+use crate::jobs::summary::step::{set_failed, set_pending, set_queued, set_waiting};
 use crate::jobs::workspace;
 use crate::readiness::Readiness;
 use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus};
@@ -54,33 +54,20 @@ impl Halt {
 }
 
 pub fn halt(step: &mut StepStatus, plan: &StepPlan, halt: &Halt, now: Moment) {
-    let name = &step.name;
-
-    match halt {
-        Halt::Cancelled => {
-            let message = format!("{name} was still waiting when the job was cancelled");
-            set_failed(step, Reason::Cancelled, &message, now);
-        }
-        Halt::WorkspaceLost => {
-            let message = format!("{name} cannot run: {}", workspace::why_lost(plan));
-            set_failed(step, Reason::WorkspaceLost, &message, now);
-        }
+    let (reason, detail) = match halt {
+        Halt::Cancelled => (Reason::Cancelled, "was still waiting when the job was cancelled".into()),
+        Halt::WorkspaceLost => (Reason::WorkspaceLost, format!("cannot run: {}", workspace::why_lost(plan))),
         Halt::DeadlineExceeded => {
-            let message = format!("{name} was still waiting at the job's activeDeadlineSeconds");
-            set_failed(step, Reason::DeadlineExceeded, &message, now);
+            (Reason::DeadlineExceeded, "was still waiting at the job's activeDeadlineSeconds".into())
         }
-        Halt::NoWorkspaceYet(what) => {
-            let message = format!("{name} waits for {what}");
-            set_pending(step, Reason::MissingReference, &message);
-            step.queued_time = None;
-        }
+        Halt::NoWorkspaceYet(what) => return set_waiting(step, Reason::MissingReference, &format!("waits for {what}")),
         Halt::Suspended => {
-            let message = format!("{name} waits: the job is suspended");
-            set_pending(step, Reason::Suspended, &message);
             // The wait for an offer starts afresh after a suspension, but a retry's backoff still has to pass.
             step.queued_time.take_if(|queued| Moment::from(&*queued) <= now);
+            return set_pending(step, Reason::Suspended, &format!("{} waits: the job is suspended", step.name));
         }
-    }
+    };
+    set_failed(step, reason, &format!("{} {detail}", step.name), now);
 }
 
 /// Makes the step pending if its turn has just come, or the job has just been resumed.
@@ -97,18 +84,6 @@ pub fn is_backing_off(step: &mut StepStatus, alarm: &mut Alarm) -> bool {
         step.queued_time.take_if(|queued| Moment::from(&*queued) > alarm.now.wall);
     }
     step.queued_time.as_ref().is_some_and(|queued| !alarm.due_by_wall(queued.into()))
-}
-
-/// The time that it waits for another step's task does not count towards its `queueTimeoutSeconds`.
-pub fn wait_for_task(step: &mut StepStatus, what: &str) {
-    set_pending(step, Reason::WaitingForStep, &format!("{} waits for {what}", step.name));
-    step.queued_time = None;
-}
-
-/// The time that it waits does not count towards its `queueTimeoutSeconds`.
-pub fn wait_for_administrator(step: &mut StepStatus, wait: Wait) {
-    set_pending(step, wait.reason, &format!("{} {}", step.name, wait.detail));
-    step.queued_time = None;
 }
 
 /// Notes that the step lacks nothing but an offer, and fails it at its `queueTimeoutSeconds`.

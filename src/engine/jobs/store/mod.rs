@@ -1,6 +1,5 @@
 //! A job's stored status.
 
-pub mod finalizer;
 pub mod obstruction;
 pub mod pacing;
 pub mod shared_status;

@@ -33,30 +33,9 @@ pub struct Backlog<'a> {
     pub is_queued: bool,
 }
 
-#[derive(Debug, PartialEq)]
-pub enum Pace {
-    AtOnce,
-    After(Duration),
-    InSlotAfter(Duration),
-}
-
 impl Backlog<'_> {
-    pub fn pace(&self) -> Pace {
-        let is_status_behind = self.writer.is_behind(self.status);
-        let has_nothing_to_write = !is_status_behind && self.wants_finalizer == self.writer.has_finalizer();
-        if has_nothing_to_write || self.is_urgent() {
-            return Pace::AtOnce;
-        }
-        if self.has_unacknowledged {
-            return Pace::After(DELAY_FOR_RESULTS);
-        }
-        let delay = if self.is_queued { DELAY_WHILE_QUEUED } else { USUAL_DELAY };
-        // That a task has started tells a later leader that it may have run, so it does not queue behind explanations.
-        if is_status_behind && self.status.live_tasks().next().is_none() {
-            Pace::InSlotAfter(delay)
-        } else {
-            Pace::After(delay)
-        }
+    fn is_empty(&self) -> bool {
+        !self.writer.is_behind(self.status) && self.wants_finalizer == self.writer.has_finalizer()
     }
 
     fn is_urgent(&self) -> bool {
@@ -88,18 +67,20 @@ pub struct Pacer {
 }
 
 impl Pacer {
-    pub fn may_write(&mut self, pace: Pace, job: &JobUid, slots: &mut WriteSlots, alarm: &mut Alarm) -> bool {
-        match pace {
-            Pace::AtOnce => {
-                self.behind_since = None;
-                true
-            }
-            Pace::After(delay) => alarm.due(*self.behind_since.get_or_insert(alarm.now.uptime) + delay),
-            Pace::InSlotAfter(delay) => {
-                let since = *self.behind_since.get_or_insert(alarm.now.uptime);
-                alarm.due(since + delay) && slots.take(job, since)
-            }
+    /// Without a `backlog` there is nothing to delay.
+    pub fn may_write(&mut self, backlog: Option<Backlog>, slots: &mut WriteSlots, alarm: &mut Alarm) -> bool {
+        let Some(backlog) = backlog.filter(|backlog| !backlog.is_empty() && !backlog.is_urgent()) else {
+            self.behind_since = None;
+            return true;
+        };
+        let since = *self.behind_since.get_or_insert(alarm.now.uptime);
+        if backlog.has_unacknowledged {
+            return alarm.due(since + DELAY_FOR_RESULTS);
         }
+        let delay = if backlog.is_queued { DELAY_WHILE_QUEUED } else { USUAL_DELAY };
+        // A job with live tasks needs no slot, since a later leader must know which of them have started.
+        let needs_slot = backlog.status.live_tasks().next().is_none() && backlog.writer.is_behind(backlog.status);
+        alarm.due(since + delay) && (!needs_slot || slots.take(&backlog.spec.id.uid, since))
     }
 }
 

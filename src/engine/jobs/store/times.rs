@@ -3,8 +3,6 @@
 //! Limits count from the times in status, so that they survive a restart. Moving those times with the clock keeps every
 //! interval as long as it really was.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-
 use super::shared_status::SharedStatus;
 use crate::jobs::attempts::retry;
 use gpujob_core::api::{JobStatus, TaskRecord};
@@ -45,36 +43,25 @@ fn restate(status: &mut JobStatus, plan: Option<&Plan>, jump: Jump, now: Moment)
     if jump == Jump::default() {
         return;
     }
-    // A time that another leader wrote may have been right already, and would be moved too far into the future.
-    let past = Shift { jump, latest: Some(now) };
-    let end_of_pause = Shift { jump, latest: plan.map(|plan| now + retry::longest_pause(plan)) };
-
-    past.apply([&mut status.start_time, &mut status.completion_time]);
+    let mut past = vec![&mut status.start_time, &mut status.completion_time];
+    let mut ends_of_pauses = Vec::new();
     let mut tasks: Vec<&mut TaskRecord> = status.detached_tasks.iter_mut().chain(&mut status.past_attempts).collect();
     for step in &mut status.steps {
-        past.apply([&mut step.restart_time, &mut step.start_time, &mut step.completion_time]);
-        end_of_pause.apply([&mut step.queued_time]);
+        past.extend([&mut step.restart_time, &mut step.start_time, &mut step.completion_time]);
+        ends_of_pauses.push(&mut step.queued_time);
         tasks.extend(&mut step.tasks);
     }
     for TaskRecord { launch_time, start_time, unreachable_time, end_time, retry_time, readiness, .. } in tasks {
-        if let Some(readiness) = readiness {
-            past.apply([&mut readiness.change_time]);
-        }
-        past.apply([launch_time, start_time, unreachable_time, end_time]);
-        end_of_pause.apply([retry_time]);
+        past.extend([launch_time, start_time, unreachable_time, end_time]);
+        past.extend(readiness.as_mut().map(|readiness| &mut readiness.change_time));
+        ends_of_pauses.push(retry_time);
     }
-}
-
-struct Shift {
-    jump: Jump,
-    latest: Option<Moment>,
-}
-
-impl Shift {
-    fn apply<const COUNT: usize>(&self, times: [&mut Option<Time>; COUNT]) {
+    // No time is moved past the latest that it can be. Another leader may have stored it by a clock that was right.
+    let end_of_longest_pause = plan.map(|plan| now + retry::longest_pause(plan));
+    for (times, latest) in [(past, Some(now)), (ends_of_pauses, end_of_longest_pause)] {
         for time in times.into_iter().flatten() {
-            let moved = Moment::from(&*time).after_jump(self.jump);
-            *time = self.latest.map_or(moved, |latest| moved.min(latest)).stamp();
+            let moved = Moment::from(&*time).after_jump(jump);
+            *time = latest.map_or(moved, |latest| moved.min(latest)).stamp();
         }
     }
 }

@@ -12,6 +12,8 @@ use gpujob_core::model::time::{Alarm, Uptime, backoff, seconds};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const MAX_PAUSE: Duration = seconds(8);
+/// The finalizer stays this long after its last task, which spares two writes between steps that follow closely.
+const FINALIZER_LINGER: Duration = seconds(3);
 
 #[derive(Default)]
 pub struct StatusWriter {
@@ -31,6 +33,7 @@ pub struct StatusWriter {
     retry_at: Uptime,
     /// A refused finalizer has a timer of its own, since it is no reason to hold back a status or a launch.
     finalizer_retry_at: Option<Uptime>,
+    keep_finalizer_until: Uptime,
 }
 
 /// The parts of a job object that the controller writes.
@@ -155,6 +158,19 @@ impl StatusWriter {
 
     pub fn has_finalizer(&self) -> bool {
         self.finalizers.iter().any(|finalizer| finalizer == FINALIZER)
+    }
+
+    /// The finalizer keeps a job visible while it has a task or a volume on Mesos. An unreadable job has no `status`.
+    pub fn wants_finalizer(&mut self, status: Option<&JobStatus>, is_deleted: bool, alarm: &mut Alarm) -> bool {
+        let is_set = self.has_finalizer();
+        // Deleting an unreadable job is the way to be rid of it. Its tasks are then killed as orphans.
+        let Some(status) = status else { return is_set && !is_deleted };
+        if status.holds_something() {
+            self.keep_finalizer_until = alarm.now.uptime + FINALIZER_LINGER;
+            // The API server allows no new finalizer once deletion has begun.
+            return is_set || !is_deleted;
+        }
+        is_set && !is_deleted && !status.is_finished() && !alarm.due(self.keep_finalizer_until)
     }
 
     /// Gives a test of whether the stored status has counted a task and is done with it, and with its outputs.

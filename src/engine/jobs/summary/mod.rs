@@ -3,7 +3,7 @@
 pub mod events;
 pub mod step;
 
-use self::step::task_title;
+use self::step::task_on_host;
 use super::context::Context;
 use super::spec::JobSpec;
 use super::workspace::borrowing::Loans;
@@ -201,16 +201,16 @@ fn success_message(status: &JobStatus) -> String {
 }
 
 fn add_remarks(summary: &mut Summary, spec: &JobSpec, status: &JobStatus, loans: &Loans, context: &Context) {
-    if spec.deleted.is_some()
-        && let Some(borrower) = loans.user_of(&spec.id.uid)
-    {
+    let is_deleted = spec.deleted.is_some();
+    let has_ended = matches!(summary.phase, JobPhase::Succeeded | JobPhase::Failed);
+    if is_deleted && let Some(borrower) = loans.user_of(&spec.id.uid) {
         summary.message = format!("deletion waits for the GpuJob {borrower}, which uses the workspace, to end");
-    } else if spec.deleted.is_some() && status.holds_something() {
+    } else if is_deleted && status.holds_something() {
         summary.message = format!("deletion waits for {}", awaited(status, "for --unreachable-grace-seconds at most"));
-    } else if matches!(summary.phase, JobPhase::Succeeded | JobPhase::Failed) && status.workspace_is_gone() {
+    } else if has_ended && status.workspace_is_gone() {
         summary.message = format!("the workspace is gone, so only a new spec.runId runs anything; {}", summary.message);
     }
-    if spec.deleted.is_none() && matches!(summary.phase, JobPhase::Succeeded | JobPhase::Failed) {
+    if has_ended && !is_deleted {
         let results = uploads::results_of_other_uploads(status, spec.upload.as_deref());
         if !results.is_empty() {
             summary.message += &format!("; {} ran with an earlier upload", uploads::list(&results));
@@ -229,9 +229,9 @@ fn add_remarks(summary: &mut Summary, spec: &JobSpec, status: &JobStatus, loans:
 fn awaited(status: &JobStatus, how_long: &str) -> String {
     match status.live_tasks().next() {
         Some(task) if task.state == TaskState::Unreachable => {
-            format!("{} on {}, whose agent is unreachable, {how_long}", task_title(task), task.host)
+            format!("{}, whose agent is unreachable, {how_long}", task_on_host(task))
         }
-        Some(task) => format!("{} on {} to end", task_title(task), task.host),
+        Some(task) => format!("{} to end", task_on_host(task)),
         None => {
             let host = status.volume().and_then(|volume| volume.host.as_deref()).unwrap_or("its agent");
             format!("the workspace on {host} to be offered and destroyed")

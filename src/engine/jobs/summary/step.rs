@@ -19,6 +19,13 @@ pub fn set_queued(step: &mut StepStatus) {
     set_pending(step, Reason::Queued, &format!("{} waits for an offer", step.name));
 }
 
+/// Takes the step out of the queue, so that this wait does not count towards its `queueTimeoutSeconds`. `detail`
+/// continues the step's name.
+pub fn set_waiting(step: &mut StepStatus, reason: Reason, detail: &str) {
+    set_pending(step, reason, &format!("{} {detail}", step.name));
+    step.queued_time = None;
+}
+
 /// `last` is the step's only task, or the last of its ranks to end.
 pub fn set_succeeded(step: &mut StepStatus, last: &TaskRecord, message: &str) {
     set_phase(step, StepPhase::Succeeded, Reason::Completed, message);
@@ -46,4 +53,15 @@ pub fn task_title(task: &TaskRecord) -> String {
         (None, _) if task.prepares_workspace() => format!("the task that prepares the workspace for {}", task.step),
         (None, _) => task.step.clone(),
     }
+}
+
+pub fn task_on_host(task: &TaskRecord) -> String {
+    format!("{} on {}", task_title(task), task.host)
+}
+
+/// Why a step fails. The function that gives it says which words `detail` continues.
+#[derive(Debug)]
+pub struct Failure {
+    pub reason: Reason,
+    pub detail: String,
 }

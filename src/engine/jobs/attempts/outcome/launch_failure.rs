@@ -1,5 +1,6 @@
 //! Reads why an agent could not start a task. Mesos has one reason for all of these, so the message has to tell.
 
+use crate::jobs::summary::step::Failure;
 use gpujob_core::api::Reason;
 
 const ISOLATOR_SIGNS: [&str; 4] = [
@@ -9,12 +10,6 @@ const ISOLATOR_SIGNS: [&str; 4] = [
     "root filesystems not supported",
 ];
 const IMAGE_SIGNS: [&str; 7] = ["image", "manifest", "blob", "curl", "unexpected http response", "docker", "auth"];
-
-pub struct LaunchFailure {
-    pub reason: Reason,
-    /// Continues "STEP on HOST".
-    pub detail: String,
-}
 
 /// `what` happened, followed by Mesos's own words for it.
 pub fn with_message(what: &str, message: &str) -> String {
@@ -42,23 +37,24 @@ pub fn was_cut_short(message: &str) -> bool {
     message.split(';').any(|part| part.ends_with(": discarded"))
 }
 
-pub fn explain(message: &str) -> LaunchFailure {
+/// The detail continues "STEP on HOST".
+pub fn explain(message: &str) -> Failure {
     if let Some(path) = missing_host_path(message) {
         let detail = format!(
             "could not be started: the agent has no {path}; mend the volume's hostPath, or keep the step to the agents \
              that have it with agentSelector"
         );
-        return LaunchFailure { reason: Reason::LaunchFailed, detail };
+        return Failure { reason: Reason::LaunchFailed, detail };
     }
     let lower_case = message.to_lowercase();
     let own_words = without_quoted_text(&lower_case);
     // The message is left out here, because Mesos quotes the part of the Secret that it could not parse.
     if lower_case.contains("docker config") {
         let detail = "has an imagePullSecret that is not a valid Docker config".into();
-        return LaunchFailure { reason: Reason::ImagePullFailed, detail };
+        return Failure { reason: Reason::ImagePullFailed, detail };
     }
     if let Some(detail) = registry_refusal(&lower_case) {
-        return LaunchFailure { reason: Reason::ImagePullFailed, detail };
+        return Failure { reason: Reason::ImagePullFailed, detail };
     }
     let (reason, what) = if own_words.contains("failed to fetch all uris") {
         (Reason::FetchFailed, "could not download what fetch names")
@@ -67,7 +63,7 @@ pub fn explain(message: &str) -> LaunchFailure {
     } else {
         (Reason::LaunchFailed, "could not be started")
     };
-    LaunchFailure { reason, detail: with_message(what, message) }
+    Failure { reason, detail: with_message(what, message) }
 }
 
 /// Mesos asks for Docker's manifest formats only. A registry that has the image as OCI answers 404, or sends it anyway.
@@ -107,12 +103,7 @@ mod tests {
             ("Failed to perform 'curl': curl: (7) Failed to connect", Reason::ImagePullFailed, "could not pull"),
         ] {
             let failure = explain(&format!("Failed to launch container: {message}"));
-            assert!(
-                failure.reason == reason && failure.detail.contains(says),
-                "{}: {}",
-                failure.reason,
-                failure.detail
-            );
+            assert!(failure.reason == reason && failure.detail.contains(says), "{failure:?}");
         }
     }
 }

@@ -78,12 +78,13 @@ impl Outcome {
                 (Verdict::PermanentFailure, "was stopped at the job's activeDeadlineSeconds")
             }
             StopReason::Cancelled => (Verdict::PermanentFailure, "was stopped because the job was cancelled"),
-            StopReason::Suspended | StopReason::Edited | StopReason::PeerEnded | StopReason::Deleted => {
-                (Verdict::Interrupted, "was stopped")
-            }
+            // `Other` is a stop that a later release asked for, so the job has not failed.
+            StopReason::Suspended
+            | StopReason::Edited
+            | StopReason::PeerEnded
+            | StopReason::Deleted
+            | StopReason::Other(_) => (Verdict::Interrupted, "was stopped"),
             StopReason::Preempted => (Verdict::Interrupted, "was preempted, and runs again at no cost to its retries"),
-            // A later release asked for this stop, so the job has not failed.
-            StopReason::Other(_) => (Verdict::Interrupted, "was stopped"),
         };
         Self { verdict, reason: stop.into(), detail: detail.into(), ..self }
     }
