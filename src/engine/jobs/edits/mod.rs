@@ -158,97 +158,68 @@ fn restart_clock(status: &mut JobStatus, plan: &Plan, now: Moment) {
 
 #[cfg(test)]
 mod tests {
-    use StepPhase::{Failed, Running, Skipped, Succeeded, Waiting};
-
     use super::*;
-    use crate::jobs::testing::{self, NOW, live_task, phases_of, plan, status_of, workflow};
-    use gpujob_core::api::{JobPhase, WorkspaceState};
+    use crate::jobs::testing::{NOW, phases_of, status_in, workflow};
+    use gpujob_core::api::{JobPhase, Reason, WorkspaceState};
 
-    const A: &str = "{name: a, script: x}";
-    const B: &str = "{name: b, script: x}";
-    const C: &str = "{name: c, script: x}";
-    const B_WITH_OTHER_WORK: &str = "{name: b, script: y}";
-    const B_WITH_OTHER_SETTINGS: &str = "{name: b, script: x, timeoutSeconds: 9}";
+    const LINE: [&str; 3] = ["a", "b", "c"];
 
-    fn job(steps: &[&str], fields: &str) -> Plan {
-        plan(&format!("{{steps: [{}], {fields}}}", steps.join(", ")))
+    fn line_with(second_step: &str) -> Plan {
+        workflow(&["a", second_step, "c"], "")
     }
 
-    fn status_in(phases: [StepPhase; 3]) -> JobStatus {
-        let mut status = status_of(&job(&[A, B, C], ""));
-        for (step, phase) in status.steps.iter_mut().zip(phases) {
-            step.phase = phase;
-            if phase == Running {
-                step.tasks.push(live_task(&step.name));
-            }
-        }
+    /// Edits a job of these `steps` from the phases `before`, and checks that a second application changes nothing.
+    fn status_after(steps: &[&str], before: &str, edited: &Plan, case: &str) -> JobStatus {
+        let mut status = status_in(&workflow(steps, ""), before);
+        apply(&mut status, edited, NOW);
+        let once = status.clone();
+        apply(&mut status, edited, NOW);
+        assert_eq!(status, once, "{case}, applied twice");
         status
     }
 
     #[test]
     fn an_edit_runs_again_what_it_has_changed_and_all_after_that() {
-        let done = [Succeeded; 3];
-        let failed = [Succeeded, Failed, Skipped];
-        let from_b = &[Succeeded, Waiting, Waiting][..];
         for (case, before, edited, after) in [
-            ("no change", done, job(&[A, B, C], ""), &done[..]),
-            ("other work", done, job(&[A, B_WITH_OTHER_WORK, C], ""), from_b),
-            ("steps moved", done, job(&[A, C, B], ""), from_b),
-            ("a step removed", done, job(&[A, C], ""), &[Succeeded, Waiting]),
-            ("the last step removed", done, job(&[A, B], ""), &[Succeeded; 2]),
-            (
-                "a step added",
-                done,
-                job(&[A, B, C, "{name: d, script: x}"], ""),
-                &[Succeeded, Succeeded, Succeeded, Waiting],
-            ),
-            ("settings of a success", done, job(&[A, B_WITH_OTHER_SETTINGS, C], ""), &done),
-            ("settings of a failure", failed, job(&[A, B_WITH_OTHER_SETTINGS, C], ""), from_b),
-            ("a field of the job", failed, job(&[A, B, C], "priority: 1"), &failed),
-            ("retryId after a failure", failed, job(&[A, B, C], "retryId: r"), from_b),
-            ("retryId after success", done, job(&[A, B, C], "retryId: r"), &done),
-            ("retryFrom", done, job(&[A, B, C], "retryId: r, retryFrom: b"), from_b),
-            ("retryFrom alone", failed, job(&[A, B, C], "retryFrom: a"), &failed),
-            ("retryFrom before a failure", failed, job(&[A, B, C], "retryId: r, retryFrom: a"), &[Waiting; 3]),
-            (
-                "retryFrom after a failure",
-                failed,
-                job(&[A, B, C], "retryId: r, retryFrom: c"),
-                &[Succeeded, Failed, Waiting],
-            ),
-            ("runId", done, job(&[A, B, C], "runId: r"), &[Waiting; 3]),
+            ("no change", "+++", workflow(&LINE, ""), "+++"),
+            ("other work", "+++", line_with("b, args: [y]"), "+.."),
+            ("steps moved", "+++", workflow(&["a", "c", "b"], ""), "+.."),
+            ("a step removed", "+++", workflow(&["a", "c"], ""), "+."),
+            ("the last step removed", "+++", workflow(&["a", "b"], ""), "++"),
+            ("a step added", "+++", workflow(&["a", "b", "c", "d"], ""), "+++."),
+            ("settings of a success", "+++", line_with("b, timeoutSeconds: 9"), "+++"),
+            ("settings of a failure", "+x-", line_with("b, timeoutSeconds: 9"), "+.."),
+            ("a field of the job", "+x-", workflow(&LINE, "priority: 1"), "+x-"),
+            ("retryId after a failure", "+x-", workflow(&LINE, "retryId: r"), "+.."),
+            ("retryId after success", "+++", workflow(&LINE, "retryId: r"), "+++"),
+            ("retryFrom", "+++", workflow(&LINE, "retryId: r, retryFrom: b"), "+.."),
+            ("retryFrom alone", "+x-", workflow(&LINE, "retryFrom: a"), "+x-"),
+            ("retryFrom before a failure", "+x-", workflow(&LINE, "retryId: r, retryFrom: a"), "..."),
+            ("retryFrom after a failure", "+x-", workflow(&LINE, "retryId: r, retryFrom: c"), "+x."),
+            ("runId", "+++", workflow(&LINE, "runId: r"), "..."),
         ] {
-            let mut status = status_in(before);
-            apply(&mut status, &edited, NOW);
-            assert_eq!(Vec::from_iter(status.steps.iter().map(|step| step.phase)), after, "{case}");
-            let once = status.clone();
-            apply(&mut status, &edited, NOW);
-            assert_eq!(status, once, "{case}, applied twice");
+            assert_eq!(phases_of(&status_after(&LINE, before, &edited, case)), after, "{case}");
         }
     }
 
     #[test]
     fn only_other_work_or_retry_from_stops_a_running_task() {
-        let running = [Succeeded, Running, Waiting];
         for (case, before, edited, detached) in [
-            ("other work", running, job(&[A, B_WITH_OTHER_WORK, C], ""), &[Some(StopReason::Edited)][..]),
-            ("other settings", running, job(&[A, B_WITH_OTHER_SETTINGS, C], ""), &[]),
-            ("retryFrom", running, job(&[A, B, C], "retryId: r, retryFrom: a"), &[Some(StopReason::Edited)]),
-            ("retryFrom a later step", running, job(&[A, B, C], "retryId: r, retryFrom: c"), &[]),
-            ("a later step removed", running, job(&[A, B], ""), &[]),
-            ("an earlier step revived", [Succeeded, Failed, Running], job(&[A, B, C], "retryId: r"), &[None]),
+            ("other work", "+r.", line_with("b, args: [y]"), &[Some(StopReason::Edited)][..]),
+            ("other settings", "+r.", line_with("b, timeoutSeconds: 9"), &[]),
+            ("retryFrom", "+r.", workflow(&LINE, "retryId: r, retryFrom: a"), &[Some(StopReason::Edited)]),
+            ("retryFrom a later step", "+r.", workflow(&LINE, "retryId: r, retryFrom: c"), &[]),
+            ("a later step removed", "+r.", workflow(&["a", "b"], ""), &[]),
+            ("an earlier step revived", "+xr", workflow(&LINE, "retryId: r"), &[None]),
         ] {
-            let mut status = status_in(before);
-            apply(&mut status, &edited, NOW);
-            let stops = Vec::from_iter(status.detached_tasks.iter().map(|task| task.stop_reason.clone()));
-            assert_eq!(stops, detached, "{case}");
+            let tasks = status_after(&LINE, before, &edited, case).detached_tasks;
+            assert_eq!(Vec::from_iter(tasks.into_iter().map(|task| task.stop_reason)), detached, "{case}");
         }
     }
 
     #[test]
     fn an_array_keeps_the_results_that_still_stand() {
-        let array =
-            |values: &str, fields| job(&[&format!("{{name: a, script: x, array: {{values: [{values}]}}}}")], fields);
+        let array = |values: &str, fields| workflow(&[&format!("a, array: {{values: [{values}]}}")], fields);
         for (case, edited, completed, failed) in [
             ("grown", array("p, q, r", ""), "0", "1"),
             ("retryId", array("p, q", "retryId: r"), "0", ""),
@@ -256,25 +227,24 @@ mod tests {
             ("a value changed", array("p, z", ""), "", ""),
             ("shrunk", array("p", ""), "", ""),
         ] {
-            let mut status = status_of(&array("p, q", ""));
-            status.steps[0].phase = Succeeded;
+            let mut status = status_in(&array("p, q", ""), "+");
             status.steps[0].completed_indexes.insert(0);
             status.steps[0].failed_indexes.insert(1);
             apply(&mut status, &edited, NOW);
             let step = status.steps.remove(0);
             let indexes = [step.completed_indexes, step.failed_indexes].map(String::from);
-            assert_eq!((step.phase, indexes), (Waiting, [completed, failed].map(String::from)), "{case}");
+            assert_eq!((step.phase, indexes), (StepPhase::Waiting, [completed, failed].map(String::from)), "{case}");
         }
     }
 
     #[test]
     fn without_its_workspace_a_finished_job_follows_only_a_new_run_id() {
-        for (fields, phase_of_b) in [("retryId: r", Failed), ("runId: r", Waiting)] {
-            let mut status = status_in([Succeeded, Failed, Skipped]);
+        for (fields, after) in [("retryId: r", "+x-"), ("runId: r", "...")] {
+            let mut status = status_in(&workflow(&LINE, ""), "+x-");
             status.phase = Some(JobPhase::Failed);
             status.workspace.get_or_insert_default().state = WorkspaceState::Released;
-            apply(&mut status, &job(&[A, B, C], fields), NOW);
-            assert_eq!(status.steps[1].phase, phase_of_b, "{fields}");
+            apply(&mut status, &workflow(&LINE, fields), NOW);
+            assert_eq!(phases_of(&status), after, "{fields}");
         }
     }
 
@@ -301,12 +271,7 @@ mod tests {
             ("retryFrom", "+++++", workflow(&DIAMOND, "retryId: r, retryFrom: b"), "+.+.+"),
             ("retryFrom two branches", "+r+.r", workflow(&DIAMOND, "retryId: r, retryFrom: 'b,e'"), "+.+.."),
         ] {
-            let mut status = testing::status_in(&workflow(&DIAMOND, ""), before);
-            apply(&mut status, &edited, NOW);
-            assert_eq!(phases_of(&status), after, "{case}");
-            let once = status.clone();
-            apply(&mut status, &edited, NOW);
-            assert_eq!(status, once, "{case}, applied twice");
+            assert_eq!(phases_of(&status_after(&DIAMOND, before, &edited, case)), after, "{case}");
         }
     }
 
@@ -318,7 +283,7 @@ mod tests {
             ("++++r", "retryId: r", 1),
             ("+x+-r", "retryId: r, retryFrom: e", 1),
         ] {
-            let mut status = testing::status_in(&workflow(&DIAMOND, ""), phases);
+            let mut status = status_in(&workflow(&DIAMOND, ""), phases);
             status.live_tasks_mut().next().unwrap().state = TaskState::Unreachable;
             assert_eq!(apply(&mut status, &workflow(&DIAMOND, fields), NOW).len(), given_up, "{phases} {fields}");
         }
@@ -336,7 +301,7 @@ mod tests {
             ("retryFrom", stages(2, "", "retryId: r, retryFrom: a"), ""),
             ("other work", stages(2, "args: [y]", ""), ""),
         ] {
-            let mut status = testing::status_in(&stages(2, "", ""), "+++");
+            let mut status = status_in(&stages(2, "", ""), "+++");
             status.steps[0].completed_indexes.insert(0);
             status.steps[0].failed_indexes.insert(1);
             status.steps[1].completed_indexes.insert(0);
@@ -368,9 +333,9 @@ mod tests {
             ("still false", "1.0", "+++-+", with("1", "2.0", "a"), "+++-+"),
             ("now true", "1.0", "+++-+", with("1", "0.5", "a"), "+++.."),
         ] {
-            let mut status = testing::status_in(&with("1", least_before, "a"), before);
-            if status.steps[3].phase == Skipped {
-                status.steps[3].reason = Some(gpujob_core::api::Reason::ConditionFalse);
+            let mut status = status_in(&with("1", least_before, "a"), before);
+            if status.steps[3].phase == StepPhase::Skipped {
+                status.steps[3].reason = Some(Reason::ConditionFalse);
             }
             apply(&mut status, &edited, NOW);
             assert_eq!(phases_of(&status), after, "{case}");
@@ -386,7 +351,7 @@ mod tests {
             )
         };
         for (rates, completed) in [("1,2,3", "0-1"), ("1,3", "")] {
-            let mut status = testing::status_in(&with("1,2"), "+");
+            let mut status = status_in(&with("1,2"), "+");
             status.steps[0].completed_indexes = Indexes::below(2);
             apply(&mut status, &with(rates), NOW);
             assert_eq!(
