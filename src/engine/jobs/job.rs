@@ -93,7 +93,7 @@ impl Job {
             Some(damage) => obstruction::report_damage(&job.spec.id, &damage, context),
             None => job.load_stored(),
         }
-        // The last leader may not have got these into the history. What it did count is not counted again.
+        // The last leader may not have got these tasks into the history. The accountant skips what is counted already.
         context.gpu_times.extend(usage::recorded_gpu_time(&job.spec.id.namespace, job.writer.stored()));
         job
     }
@@ -383,7 +383,6 @@ impl Job {
 
     // The scheduler's answers, and launches.
 
-    /// Records why a step in the queue has no offer.
     pub fn explain_wait(&mut self, step: &str, explanation: Explanation) -> Explained {
         let (Some(state), Some(plan)) = (&mut self.state, self.spec.valid_plan()) else { return Explained::No };
         waiting::explain(&mut state.status, plan, step, explanation)
@@ -472,7 +471,7 @@ impl Job {
 
     /// Returns whether the volume has turned up under another agent id.
     pub fn volume_seen(&mut self, id: &VolumeId, agent_id: &AgentId) -> bool {
-        self.state.as_mut().is_some_and(|state| volume::follow_volume(&mut state.status, id, agent_id))
+        self.state.as_mut().is_some_and(|state| volume::follow_agent(&mut state.status, id, agent_id))
     }
 
     pub fn volume_destroyed(&mut self) {

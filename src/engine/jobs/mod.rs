@@ -1,4 +1,7 @@
 //! Owns the jobs, and knows which of them need a turn.
+//!
+//! `job` joins the folders. Each may import only those after it: `store`, `edits`, `steps`, `attempts`, `summary`,
+//! `workspace`.
 
 mod attempts;
 mod context;
@@ -68,7 +71,7 @@ impl Jobs {
         self.all.values().map(Box::as_ref)
     }
 
-    /// Gives a job to be changed, and sees to it that the job gets a turn afterwards.
+    /// Gives a job to be changed, and marks it as needing a turn.
     pub fn change(&mut self, uid: &str) -> Option<&mut Job> {
         let job = self.all.get_mut(uid)?;
         self.changed.insert(job.id().uid.clone());
@@ -96,8 +99,8 @@ impl Jobs {
         }
     }
 
-    /// Whether another job may still use the volume of one that is gone. That is a borrower, if the owner's finalizer was
-    /// removed by force, or the same job under a new UID, if it was restored from a backup with its status.
+    /// Whether another job may still use the volume of an `owner` that is gone. That can be a borrower, if the owner's
+    /// finalizer was removed by force. Or it is the same job under a new UID, after a restore from a backup.
     pub fn is_volume_used_by_another(&self, owner: &JobUid) -> bool {
         self.loans.user_of(owner).is_some() || self.iter().filter_map(Job::volume_id).any(|volume| volume.uid == *owner)
     }
@@ -120,7 +123,7 @@ impl Jobs {
         }
     }
 
-    /// A round must know what each job wants and holds by now.
+    /// Gives the gathering jobs their turn at once, since a round must know what each job wants and holds.
     pub fn end_gathering(&mut self) {
         self.changed.extend(std::mem::take(&mut self.gathering));
     }
@@ -203,7 +206,7 @@ impl Jobs {
 
     /// The first part of a job's turn, which says what it wants.
     pub fn progress(&mut self, uid: &JobUid, context: &mut Context) -> Option<Vec<StepRequest>> {
-        // The second part runs this again and sets the timers.
+        // This alarm is dropped, since `progress_and_act` runs `progress` again and sets the timers.
         let mut unused = Alarm::new(context.now);
         let requests = self.all.get_mut(uid)?.progress(&self.loans, context, &mut unused);
         self.publish_loan(uid);
@@ -231,7 +234,8 @@ impl Jobs {
     }
 
     pub fn set_alarm(&self, alarm: &mut Alarm) {
-        // One job's turn can give another a reason for one.
+        // A job that is marked by now needs another turn at once. One job's turn can mark another, such as its
+        // borrower.
         if self.is_listed && (self.write_slots.can_serve_a_waiting_job() || !self.changed.is_empty()) {
             alarm.set_for_now();
         }

@@ -23,9 +23,8 @@ pub struct JobSpec {
     pub generation: i64,
     /// The error says why the spec is invalid.
     pub plan: Result<Arc<Plan>, String>,
-    /// This is not part of the plan, since it applies to an invalid job too.
+    /// `ttl` and `is_cancelled` are not part of the plan, since they apply to an invalid job too.
     pub ttl: Option<Duration>,
-    /// This also stops the task of an invalid job.
     pub is_cancelled: bool,
     pub has_workspace: bool,
     pub upload: Option<String>,
@@ -81,7 +80,7 @@ impl JobSpec {
         if self.deleted.is_some() || self.has_ended_with(status) { None } else { self.valid_plan() }
     }
 
-    /// Finds a step by name, since after an edit the positions in plan and status do not match until it is applied.
+    /// Steps are found by name, since their positions in plan and status differ until an edit is applied.
     pub fn step(&self, name: &str) -> Option<&Arc<StepPlan>> {
         self.valid_plan()?.step(name)
     }

@@ -34,7 +34,7 @@ pub fn apply_thresholds(status: &mut JobStatus, plan: &Plan, alarm: &mut Alarm) 
             let Some(readiness) = &mut task.readiness else { continue };
             let Some(since) = &readiness.change_time else { continue };
             let serving = step_plan.plan_of_task(task.index).serving.as_ref();
-            // An edit may have removed the check that the task was launched with.
+            // There is no delay if an edit has removed the check that the task was launched with.
             let delay = serving.and_then(|serving| serving.checks.readiness.as_ref()).map(|check| {
                 let threshold =
                     if readiness.passes { check.timing.success_threshold } else { check.timing.failure_threshold };
@@ -48,7 +48,6 @@ pub fn apply_thresholds(status: &mut JobStatus, plan: &Plan, alarm: &mut Alarm) 
     }
 }
 
-/// Why a running task is not ready, if it is not.
 pub fn why_unready(task: &TaskRecord) -> Option<String> {
     let readiness = task.readiness.as_ref().filter(|readiness| !readiness.ready)?;
     Some(if readiness.is_being_killed {

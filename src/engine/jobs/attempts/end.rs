@@ -89,7 +89,6 @@ pub fn apply_end(
     Some((task, ending.outcome))
 }
 
-/// Decides what the end of its task means for the step.
 fn decide(
     step: &mut StepStatus,
     task: TaskRecord,
@@ -127,8 +126,8 @@ fn decide(
     detach_peers(step, &task_id, detached);
 }
 
-/// An invalid spec does not say whether to retry. An index then stays among its step's tasks, without a `retryTime`, and
-/// any other step fails for the reason `InvalidSpec`. An earlier release takes neither for a retry.
+/// Puts off the decision on a retry, which an invalid spec cannot give. An index stays among its step's tasks without a
+/// `retryTime`, and any other step fails for the reason `InvalidSpec`. No release takes either for a retry.
 fn postpone_decision(
     step: &mut StepStatus,
     task: &TaskRecord,
@@ -171,7 +170,7 @@ pub fn decide_postponed(status: &mut JobStatus, plan: &Plan, now: Moment, infras
     }
 }
 
-/// For a single task, a gang, or a task that prepares the workspace.
+/// Ends the attempt of a single task, of a gang, or of a task that prepares the workspace.
 fn end_attempt(step: &mut StepStatus, task: &TaskRecord, message: &str, plan: Option<&StepPlan>, ending: &Ending) {
     let outcome = &ending.outcome;
     let is_preparation = task.prepares_workspace();
@@ -207,7 +206,7 @@ fn end_attempt(step: &mut StepStatus, task: &TaskRecord, message: &str, plan: Op
     }
     set_pending(step, outcome.reason.clone(), &message);
     step.queued_time = decision.next_attempt;
-    // Among an array's tasks, an ended one would be taken for an index.
+    // The record of a preparation is dropped from an array, where an ended task would be taken for an index.
     if step.array_size.is_some() {
         step.tasks.retain(|other| other.id != task.id);
     }

@@ -8,7 +8,7 @@ use gpujob_core::model::ids::JobRef;
 use gpujob_core::model::task::EXIT_TRY_AGAIN;
 use gpujob_core::model::time::Moment;
 
-/// A broken driver, disk or network shows as one of these. The limits that a job sets itself do not.
+/// The failures that a broken driver, disk or network can cause. Reaching a limit that the job set is not among them.
 const AGENT_MAY_CAUSE: [Reason; 10] = [
     Reason::ExitCode,
     Reason::Signal,
@@ -22,7 +22,7 @@ const AGENT_MAY_CAUSE: [Reason; 10] = [
     Reason::Dropped,
 ];
 
-/// `status` has taken in the task's end, and the task was still its step's own until then.
+/// `status` must have taken in the task's end, and the task must not have been detached before it ended.
 pub fn of(job: &JobRef, status: &JobStatus, task: &TaskRecord, outcome: &Outcome) -> Option<Evidence> {
     let step = status.steps.iter().find(|step| step.name == task.step)?;
     let is_index = indexes::is_index(step, task);
@@ -49,7 +49,7 @@ fn edition_of(status: &JobStatus, step: &StepStatus) -> String {
     format!("{} {} {}", status.run, step.work_hash, step.settings_hash)
 }
 
-/// Returns whether a retry was given back. Work that has ended for good stays so, since its user allowed no more runs.
+/// Returns whether a retry was given back. Work that has ended gets none, since its user allowed no more runs.
 pub fn give_back_attempt(status: &mut JobStatus, work: &Work) -> bool {
     let is_it = |step: &StepStatus| step.name == work.step && edition_of(status, step) == work.edition;
     let Some(position) = status.steps.iter().position(is_it) else { return false };

@@ -1,7 +1,7 @@
 //! How the helpers of a gang end.
 //!
-//! A helper often fails because the other members have finished, and word of that can come first. So its end stops the
-//! others, and counts only once one of them turns out not to have succeeded.
+//! A helper often fails only because the workers have finished, and its update can come before theirs. So a helper's
+//! end stops the workers, and is deferred: it decides the attempt only if a worker does not succeed.
 
 use super::outcome::{Outcome, Verdict};
 use super::stops;
@@ -20,12 +20,12 @@ pub fn deciding_end(
     if outcome.verdict == Verdict::Succeeded {
         if !has_worker_left && task.member.is_some() {
             stops::detach(step, detached, is_live_helper);
-            take_held_end(step);
+            take_deferred_end(step);
         }
         return Some((task, outcome));
     }
     if task.is_helper() && has_worker_left && outcome.verdict != Verdict::NeverLaunched {
-        hold_end(step, &task, &outcome);
+        defer_end(step, &task, &outcome);
         stops::detach(step, detached, is_live_helper);
         for worker in step.tasks.iter_mut().filter(|own| own.is_live()) {
             worker.stop_reason.get_or_insert(StopReason::PeerEnded);
@@ -34,7 +34,7 @@ pub fn deciding_end(
     }
     // A new retryId has given up on this task, and asks for another attempt whatever became of the helper.
     let is_given_up = outcome.verdict == Verdict::Interrupted && outcome.reason == Reason::Unreachable;
-    match take_held_end(step) {
+    match take_deferred_end(step) {
         Some((helper, its_outcome)) if !is_given_up => {
             step.tasks.push(helper.clone());
             Some((helper, its_outcome))
@@ -43,14 +43,14 @@ pub fn deciding_end(
     }
 }
 
-fn hold_end(step: &mut StepStatus, helper: &TaskRecord, outcome: &Outcome) {
+fn defer_end(step: &mut StepStatus, helper: &TaskRecord, outcome: &Outcome) {
     if let Some(member) = step.tasks.iter_mut().find(|own| own.id == helper.id).and_then(|own| own.member.as_mut()) {
         member.held_end = Some(HelperEnd { verdict: outcome.verdict.to_string(), detail: text::line(&outcome.detail) });
     }
 }
 
-/// Takes the helper out of the step's tasks.
-fn take_held_end(step: &mut StepStatus) -> Option<(TaskRecord, Outcome)> {
+/// Takes the helper whose end was deferred out of the step's tasks.
+fn take_deferred_end(step: &mut StepStatus) -> Option<(TaskRecord, Outcome)> {
     let position =
         step.tasks.iter().position(|own| own.member.as_ref().is_some_and(|member| member.held_end.is_some()))?;
     let mut helper = step.tasks.remove(position);
@@ -60,8 +60,8 @@ fn take_held_end(step: &mut StepStatus) -> Option<(TaskRecord, Outcome)> {
     Some((helper, Outcome { exit_code, ..outcome }))
 }
 
-/// Puts better words in the place of a held end's detail.
-pub fn explain_held_end(step: &mut StepStatus, detail: &str) {
+/// Replaces the detail of a deferred end with the cause that the task's output has shown.
+pub fn explain_deferred_end(step: &mut StepStatus, detail: &str) {
     for end in step.tasks.iter_mut().filter_map(|task| task.member.as_mut()?.held_end.as_mut()) {
         end.detail = text::line(detail);
     }

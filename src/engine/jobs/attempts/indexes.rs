@@ -19,7 +19,7 @@ pub fn end_index(step: &mut StepStatus, mut task: TaskRecord, message: &str, pla
             record_success(step, index, &task);
             step.start_time = step.start_time.take().or(task.launch_time);
         }
-        // What one index can never do, none can.
+        // The whole step fails, since every other index would fail in the same way.
         Verdict::PermanentFailure => {
             step.failed_indexes.insert(index);
             return set_failed(step, outcome.reason.clone(), message, ending.at);
@@ -53,10 +53,11 @@ pub fn end_index(step: &mut StepStatus, mut task: TaskRecord, message: &str, pla
     }
 }
 
-/// Counts an index that was being stopped because its step had failed, and succeeded first. A retry must not repeat it.
+/// Counts an index that succeeded while it was being stopped for its step's failure, so that a retry does not repeat
+/// it.
 pub fn keep_late_success(step: &mut StepStatus, task: &TaskRecord) {
     let was_detached_by_edit = matches!(task.stop_reason, None | Some(StopReason::Edited));
-    // A step in any other phase has been reset, because an earlier one runs again.
+    // In any other phase the step has been reset because an ancestor runs again, so the success is outdated.
     let is_failed_or_retried = matches!(step.phase, StepPhase::Failed | StepPhase::Pending);
     if !was_detached_by_edit
         && is_failed_or_retried
@@ -66,7 +67,7 @@ pub fn keep_late_success(step: &mut StepStatus, task: &TaskRecord) {
     }
 }
 
-/// The record of an index's task goes when the index succeeds, so the step keeps which upload the index ran with.
+/// Also records which upload the index ran with, since the record of its task is dropped.
 fn record_success(step: &mut StepStatus, index: u32, task: &TaskRecord) {
     step.completed_indexes.insert(index);
     if task.upload.is_none() {

@@ -1,6 +1,6 @@
-//! Has each step's Secrets, ConfigMaps and upload read: once before it joins the queue, and again for its launch.
+//! A step's Secrets, ConfigMaps and upload are read twice: before the step joins the queue, and again for its launch.
 //!
-//! The values are kept only from that second read until the launch is sent, so a waiting job holds no copy of them.
+//! The values are kept only from the second read until the launch is sent, so a waiting job has no copy of them.
 
 use std::time::Duration;
 
@@ -12,12 +12,12 @@ use gpujob_core::model::time::{Alarm, Uptime, seconds};
 use gpujob_core::plan::references::{self, Inputs, Missing};
 use gpujob_core::plan::{StepPlan, program};
 
-/// An array does not fail for an object that it cannot use while its indexes run. It reads again this often.
+/// An array with running indexes does not fail for an object that it cannot use. It reads the object again this often.
 const RETRY_PERIOD: Duration = seconds(10);
 
 #[derive(Default)]
 pub struct StepInputs {
-    /// Each request has a number, so that a late answer to an earlier one is not taken for it.
+    /// Requests are numbered, so that a late answer to an earlier request is ignored.
     pub last_request: u64,
     /// A step that is not listed has not been read for. There are few, so a list takes less memory than a map.
     reads: Vec<Read>,
@@ -35,7 +35,6 @@ enum ReadState {
     Ready(Box<Inputs>),
 }
 
-/// What the answer to a request means for its step.
 pub enum ReadResult {
     Complete {
         secret_versions: Option<String>,
@@ -148,7 +147,7 @@ impl StepInputs {
         if let Err(problem) = program::check_size(step, &resolved.inputs) {
             return ReadResult::Invalid(problem);
         }
-        // One answer can reach thousands of waiting jobs at once, and each would hold a copy until its turn.
+        // A mere check keeps no values, since one answer can reach thousands of waiting jobs at once.
         let state = if is_for_launch { ReadState::Ready(Box::new(resolved.inputs)) } else { ReadState::Checked };
         self.set(&step.name, state);
         ReadResult::Complete { secret_versions: references::secret_versions(step, &found) }
@@ -158,7 +157,7 @@ impl StepInputs {
         self.set(step, ReadState::Invalid { retry_at: now + RETRY_PERIOD });
     }
 
-    /// Remembers only that the step's inputs were complete.
+    /// Drops the step's values, and remembers only that they were complete.
     pub fn drop_values(&mut self, step: &str) {
         if self.get(step).is_some() {
             self.set(step, ReadState::Checked);

@@ -1,7 +1,8 @@
 //! Enforces "stored before launched": Mesos hears of a task only after the API server has its record, and only once.
 //!
-//! The gate keeps all that a launch is made of, and `dispatch` is the only way to get it out. The gate is not stored, so a
-//! new leader starts with an empty one. It can ask Mesos about a recorded task, and can never launch that task again.
+//! The gate keeps all that a launch is made of, and `dispatch` is the only way to get it out. The gate is not stored,
+//! so a new leader starts with an empty one. It can ask Mesos about a recorded task, and can never launch that task
+//! again.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +20,7 @@ use gpujob_core::plan::references::Inputs;
 pub struct RecordedLaunch {
     pub step: String,
     pub task: TaskAddress,
-    /// The job's launch counter as this task left it.
+    /// The job's launch counter after it counted this task.
     pub number: u64,
 
     pub attempt: Attempt,

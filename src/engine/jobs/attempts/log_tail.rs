@@ -87,12 +87,13 @@ struct LogRequest {
 
 struct Reading {
     tail: String,
-    /// Better words than the outcome's detail, if the output has any.
+    /// Why the task failed, if its output says. This replaces the outcome's detail in the step's message.
     cause: Option<String>,
 }
 
 impl LogRequest {
-    /// A launch clears what the step's last attempt left, except the first failure among an array's indexes.
+    /// Whether a new launch of `step` makes this read useless. A launch clears the step's log tail, except in an array,
+    /// which keeps that of its first failure.
     fn is_outdated_by_launch_of(&self, step: &str) -> bool {
         let is_cleared = self.plan.array().is_none() || self.task.prepares_workspace();
         self.task.step == step && is_cleared && !has_prepared_workspace(&self.task, &self.outcome)
@@ -115,13 +116,13 @@ impl LogRequest {
         };
         step.log_tail = if tail.is_empty() { None } else { Some(tail) };
         let Some(cause) = cause else { return };
-        helpers::explain_held_end(step, &cause);
+        helpers::explain_deferred_end(step, &cause);
         if let Some(message) = &mut step.message {
             *message = text::line(&message.replacen(&self.outcome.detail, &cause, 1));
         }
     }
 
-    /// An edit may have replaced the step meanwhile.
+    /// Whether the output is this step's. An edit may have replaced the step since the read began.
     fn belongs_to(&self, step: &StepStatus) -> bool {
         let is_same_work = step.work_hash == self.plan.work_hash && step.attempts > 0;
         step.name == self.plan.name && (is_same_work || self.task.prepares_workspace())
@@ -148,7 +149,7 @@ impl LogRequest {
         Reading { tail, cause }
     }
 
-    /// Values are never kept, so masking is safe only while the Secrets are as the task got them.
+    /// The values to mask. Gives `None` if a Secret has changed since the launch, because the old values are not kept.
     fn secret_values(&self, found: Result<References, String>) -> Option<Vec<String>> {
         let found = found.ok()?;
         let is_unchanged = references::secret_versions(&self.plan, &found) == self.task.secret_versions;

@@ -80,7 +80,7 @@ impl Attempts {
         Some(task)
     }
 
-    /// Takes in what was read for the step of `plan`. If anything is amiss, the step's unsent launches are withdrawn.
+    /// If anything that was read for the step of `plan` is amiss, the step's unsent launches are withdrawn.
     pub fn references_read(
         &mut self,
         spec: &JobSpec,
@@ -129,7 +129,7 @@ impl Attempts {
         let mut unwanted: BTreeSet<&TaskId> = self.gate.unsent().collect();
         if can_launch && !unwanted.is_empty() {
             for task in status.steps.iter().flat_map(|step| &step.tasks) {
-                // The task would be given the new upload, and its record names the old one.
+                // A launch from before a new upload is withdrawn, since its record names the old upload.
                 let uses_upload = task.upload.is_some() || !task.prepares_workspace();
                 let has_old_upload = uses_upload && spec.step(&task.step).is_none_or(|step| step.upload != task.upload);
                 if task.stop_reason.is_none() && !has_old_upload {
@@ -150,7 +150,6 @@ impl Attempts {
         }
     }
 
-    /// Applies the thresholds of readiness checks, stops hung tasks, and starts the reads of sandboxes that are due.
     /// `status` must list the steps of `plan`.
     pub fn watch(
         &mut self,
@@ -177,11 +176,11 @@ impl Attempts {
         alarm: &mut Alarm,
     ) {
         let stored_stops = stops::stopping(stored);
-        // A question that overtook the launch would be answered with "gone".
+        // An unsent task is left out. A question could overtake its launch, and would be answered with "gone".
         for task in status.live_tasks_mut().filter(|task| !self.gate.is_unsent(&task.id)) {
             if self.tasks.give_up_on_answer(&task.id, alarm.now.uptime) {
                 tasks::set_unreachable(task, alarm.now.wall);
-                // The job needs another turn to act on that.
+                // The job needs another turn to act on the unreachable task.
                 alarm.set_for_now();
             }
             if self.tasks.should_reconcile(task, context.config.reconcile_period, alarm) {
@@ -190,7 +189,7 @@ impl Attempts {
             if task.stop_reason.is_none() || task.state == TaskState::Unreachable {
                 continue;
             }
-            // A deletion is on record in the object itself.
+            // A kill waits until its reason is stored. A deletion is stored already, in the object itself.
             let is_stop_stored = spec.deleted.is_some() || stored_stops.contains(&task.id);
             if is_stop_stored && self.tasks.should_kill(&task.id, alarm) {
                 context.effects.push(Effect::Call(Call::Kill { task: TaskAddress::of(task) }));
@@ -198,16 +197,16 @@ impl Attempts {
         }
     }
 
-    /// Whether the job has several tasks, and the end of one changes nothing for the others.
+    /// Whether updates may wait to share a turn, because the end of one task changes nothing for the others.
     pub fn can_gather_updates(&self, status: &JobStatus) -> bool {
         let is_wide_array =
             |step: &StepStatus| step.array_size.is_some() && !step.is_finished() && step.tasks.len() > 1;
-        // A launch whose task has just been detached must be withdrawn before its offer is answered.
+        // Updates do not wait while a launch is unsent, since one whose task they detach must be withdrawn in time.
         let has_unsent = self.gate.unsent().next().is_some();
         status.steps.iter().any(is_wide_array) || status.detached_tasks.len() > 1 && !has_unsent
     }
 
-    /// Takes in an update from Mesos. One that ends a task is acknowledged only when that end is stored.
+    /// An update that ends a task is acknowledged only when that end is stored.
     pub fn task_updated(&mut self, spec: &JobSpec, status: &mut JobStatus, update: &Update, context: &mut Context) {
         // The counter must never hand out a number that a task has. It is behind only after a restore from a backup.
         status.launches = status.launches.max(launch_number(&update.task.task_id));
@@ -230,13 +229,15 @@ impl Attempts {
         volume::confirm_creation(status, update);
         let Some(task) = status.live_tasks_mut().find(|task| task.id == update.task.task_id) else { return };
         self.tasks.updated(&task.id);
-        // An impossible time shows that the agent's clock differs. The present never makes a limit strike early.
+        // The agent's time is used only if it lies between the launch and now. Otherwise the agent's clock is off, and
+        // the present is used, by which no limit strikes early.
         let launched = task.launch_time.as_ref().map_or(context.now.wall, Moment::from);
         let at = update.at.filter(|at| (launched..=context.now.wall).contains(at)).unwrap_or(context.now.wall);
         let Some(mut outcome) = outcome::of_update(update, task, &session.framework_id) else {
             tasks::update_task(task, update.state, at, context.now.wall);
             return checks::take_in(task, update.health, context.now.wall);
         };
+        // A launch that was lost on its way has left its offers with this framework, so they are given back.
         let offers = self.tasks.offers_of(&task.id);
         if outcome.verdict == Verdict::NeverLaunched && update.cause == Cause::NotKnown && !offers.is_empty() {
             context.effects.push(Effect::Call(Call::decline(offers.to_vec(), Duration::ZERO)));
@@ -266,7 +267,7 @@ impl Attempts {
             let Some(since) = &task.unreachable_time else { continue };
             let policy = spec.step(&task.step).and_then(|step| step.retries.on_unreachable);
             let may_give_up = is_job_over || policy == Some(OnUnreachable::Relaunch);
-            // The agent may have come back while no master or no leader was there to hear of it.
+            // Mesos must confirm the state first, since the agent may have come back unheard.
             let is_confirmed = self.tasks.is_confirmed(&task.id);
             if may_give_up && is_confirmed && alarm.due_by_wall(Moment::after(since) + context.config.unreachable_grace)
             {
@@ -281,7 +282,6 @@ impl Attempts {
         }
     }
 
-    /// Ends the unreachable tasks that a new `retryId` has given up on.
     pub fn give_up_for_retry(
         &mut self,
         spec: &JobSpec,
@@ -321,8 +321,8 @@ impl Attempts {
                 context.evidence.extend(evidence::of(&spec.id, status, &task, &outcome));
             }
         }
-        // The next attempt reads its Secrets afresh. A step of another branch must keep its read, or a busy array would
-        // keep it out of the queue.
+        // The task's step reads its Secrets afresh for its next attempt. Other steps keep their reads, or each index
+        // that ends in a busy array would take them out of the queue.
         let is_idle =
             |step: &&StepStatus| Some(step.name.as_str()) == step_of_task(task_id) && step.live_task().is_none();
         if let Some(step) = status.steps.iter().find(is_idle) {

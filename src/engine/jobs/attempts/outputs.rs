@@ -1,5 +1,6 @@
-//! Takes a task's outputs into status. A step whose task has succeeded stays `Running` until then, and never runs again
-//! for want of them.
+//! Reads a task's outputs from its sandbox into status, until that works or has failed for too long. Meanwhile the step
+//! stays `Running`, and the task's end is not acknowledged, which keeps its sandbox on the agent. A failed read never
+//! runs the step again. Status says which tasks are unread, so a new leader carries on.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -18,9 +19,9 @@ use gpujob_core::plan::{Plan, StepPlan, references};
 
 const FIRST_PAUSE: Duration = seconds(1);
 const MAX_PAUSE: Duration = seconds(15);
-/// An agent that is only being restarted is back within this, however short `--unreachable-grace-seconds` is.
+/// Reads are repeated for at least this long, which is enough for an agent to restart.
 const SHORTEST_PATIENCE: Duration = seconds(30);
-/// No launch carries more, so the task was not given a value that has grown past this. Searching for it would be slow.
+/// Outputs are searched for at most this much of Secrets, since the search is slow. No launch carries more.
 const MAX_SECRET_BYTES: usize = 64 << 10;
 const USE_THE_WORKSPACE: &str = "keep such data in the workspace, and give its path as the output";
 
@@ -48,7 +49,7 @@ fn check(
             format!("its outputs take the job's past {} KiB; {USE_THE_WORKSPACE}", MAX_OUTPUT_BYTES_OF_JOB >> 10);
         return Err(invalid(detail));
     }
-    // This comes after the sizes, since it takes time by the length of the outputs.
+    // Secrets are searched for only after the sizes are checked, since the search is slow on long outputs.
     if let Some((name, _)) = outputs.iter().find(|(_, value)| text::holds_secret(value, secrets)) {
         let detail = format!(
             "its output {name} holds a value from a Secret, and status is not secret; give later steps the Secret itself"
@@ -69,13 +70,13 @@ fn text_of(file: &OutputFile) -> Result<String, String> {
         return Err(format!("is larger than {} KiB; {USE_THE_WORKSPACE}", MAX_OUTPUT_BYTES >> 10));
     }
     match str::from_utf8(bytes) {
-        // An expression splits text at `\n`, and a carriage return would then stay at the end of each line.
+        // Carriage returns are dropped, or an expression that splits at `\n` would leave one on each line.
         Ok(value) if !value.contains('\0') => Ok(value.replace("\r\n", "\n")),
         _ => Err(format!("is not text in UTF-8; {USE_THE_WORKSPACE}")),
     }
 }
 
-/// Ends the wait for the outputs of the step at `position`, one way or the other.
+/// Stores the outputs of the step at `position`, or fails the step.
 fn record(status: &mut JobStatus, position: usize, outputs: Result<BTreeMap<String, String>, Failure>, now: Moment) {
     let step = &mut status.steps[position];
     let Some(read) = step.task_to_read().cloned() else { return };
@@ -98,7 +99,6 @@ fn record(status: &mut JobStatus, position: usize, outputs: Result<BTreeMap<Stri
     }
 }
 
-/// Says why the outputs have not been read so far.
 fn explain_delay(step: &mut StepStatus, why: &str) {
     if let (Some(task), None) = (step.task_to_read(), step.live_task()) {
         let message = format!("{} succeeded; its outputs cannot be read yet: {why}", task_on_host(task));
@@ -106,7 +106,7 @@ fn explain_delay(step: &mut StepStatus, why: &str) {
     }
 }
 
-/// Lets the end of the step's task be acknowledged.
+/// Stops waiting for the step's outputs, so that its task's end can be acknowledged.
 pub fn forget_unread(step: &mut StepStatus) {
     for task in &mut step.tasks {
         task.has_unread_outputs = false;
@@ -158,7 +158,7 @@ impl OutputReads {
         }
     }
 
-    /// The answer is dropped if the spec is invalid, since the step's Secrets are then unknown, or if the job has ended.
+    /// The answer is dropped if the job has ended, or if its spec is invalid and so does not name the Secrets.
     pub fn answered(&mut self, spec: &JobSpec, status: &mut JobStatus, found: OutputsFound, context: &mut Context) {
         let Some(read) = self.reads.iter_mut().find(|read| read.task_id == found.task_id) else { return };
         let now = context.now;
@@ -170,7 +170,7 @@ impl OutputReads {
         };
         let has_ended = spec.has_ended_with(status);
         let step = &mut status.steps[position];
-        // An edit that has not been applied yet may name other outputs.
+        // The answer is also dropped if an edit that is not applied yet changes the work, which may have other outputs.
         let Some(step_plan) = spec.step(&step.name).filter(|plan| !has_ended && plan.work_hash == step.work_hash)
         else {
             return;
@@ -197,7 +197,8 @@ impl OutputReads {
     }
 }
 
-/// The Secrets are taken as they are now. One that was replaced during a week's run must not cost that run.
+/// Outputs are checked against the Secrets as they are now, so that a Secret replaced during a run does not fail the
+/// run.
 fn files_and_secrets(found: OutputsFound, plan: &StepPlan) -> Result<(OutputFiles, Vec<String>), String> {
     let files = found.files?;
     let resolved = found.secrets.and_then(|secrets| references::resolve(plan, &secrets));

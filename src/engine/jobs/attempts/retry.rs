@@ -46,7 +46,6 @@ pub fn decide(spent: Spent, plan: Option<&StepPlan>, ending: &Ending) -> Decisio
     }
 }
 
-/// Returns the new count.
 fn spend(count: &mut Option<u32>) -> u32 {
     *count.insert(count.unwrap_or(0).saturating_add(1))
 }
@@ -56,7 +55,7 @@ pub fn depends_on_spec(outcome: &Outcome) -> bool {
     outcome.verdict == Verdict::OwnFailure || outcome.reason == Reason::FrameworkRemoved
 }
 
-/// The outcome of an ended task for which `depends_on_spec` held, as far as `decide` reads it.
+/// Rebuilds the outcome of a task whose decision was postponed, as far as `decide` needs it.
 pub fn postponed_outcome(task: &TaskRecord) -> Option<Outcome> {
     let reason = task.reason.clone()?;
     let verdict = if reason == Reason::FrameworkRemoved { Verdict::InfrastructureFailure } else { Verdict::OwnFailure };
@@ -69,7 +68,7 @@ fn after_loss(lost: u32, plan: Option<&StepPlan>, ending: &Ending) -> Decision {
         return Decision { next_attempt: None, remark };
     }
     let pause = match plan {
-        // Mesos reports a removed framework's tasks gone while they are still using their grace period.
+        // The pause covers the grace period, since Mesos reports a removed framework's tasks gone before they end.
         Some(plan) if ending.outcome.reason == Reason::FrameworkRemoved => plan.grace + SHUTDOWN_MARGIN,
         _ => PAUSE_AFTER_LOSS,
     };
@@ -108,7 +107,7 @@ fn is_retried(retries: &Retries, outcome: &Outcome) -> bool {
     if outcome.reason == Reason::OutOfMemory && retries.memory_growth_percent.is_some() {
         return true;
     }
-    // The exit code of a task that was stopped says nothing about why.
+    // Exit codes count only for a command that ended by itself. That of a stopped task says nothing about why.
     let has_ended_by_itself = matches!(outcome.reason, Reason::ExitCode | Reason::Signal);
     let is_among =
         |codes: &Vec<i32>| has_ended_by_itself && outcome.exit_code.is_some_and(|code| codes.contains(&code));

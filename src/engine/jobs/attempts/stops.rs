@@ -62,7 +62,6 @@ pub fn preempt(status: &mut JobStatus, preemption: &Preemption) -> Option<String
     Some(format!("{} has to make room for {cause}", subject?))
 }
 
-/// The live tasks that are being stopped.
 pub fn stopping(status: &JobStatus) -> BTreeSet<&TaskId> {
     status.live_tasks().filter(|task| task.stop_reason.is_some()).map(|task| &task.id).collect()
 }

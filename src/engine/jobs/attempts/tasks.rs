@@ -16,9 +16,9 @@ const LONGEST_SILENCE: Duration = seconds(660);
 
 #[derive(Default)]
 pub struct Tasks {
-    /// These are about the present connection to Mesos.
+    /// What is known of each task on the present connection to Mesos.
     probes: BTreeMap<TaskId, TaskProbe>,
-    /// Terminal updates whose result is not stored yet. Their agents repeat them until they are acknowledged.
+    /// The acknowledgements of results that are not stored yet. Agents repeat those updates meanwhile.
     unacknowledged: BTreeMap<TaskId, Call>,
 }
 
@@ -31,7 +31,7 @@ struct TaskProbe {
     reconciles: u32,
     unanswered_since: Option<Uptime>,
     next_kill: Uptime,
-    /// The offers that the launch used. If the launch was lost on its way, the master still counts them as ours.
+    /// The offers that the launch used.
     offer_ids: Vec<OfferId>,
 }
 
@@ -60,7 +60,7 @@ impl Tasks {
         }
     }
 
-    /// Every task is then reconciled afresh.
+    /// Forgets what the last connection has shown, so that every task is reconciled afresh.
     pub fn connection_changed(&mut self) {
         self.probes.clear();
     }
@@ -84,7 +84,6 @@ impl Tasks {
         true
     }
 
-    /// Whether it is time to ask Mesos about the task.
     pub fn should_reconcile(&mut self, task: &TaskRecord, period: Duration, alarm: &mut Alarm) -> bool {
         let probe = self.probes.entry(task.id.clone()).or_default();
         let is_running = probe.is_confirmed && task.state == TaskState::Running;

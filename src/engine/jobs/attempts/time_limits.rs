@@ -1,4 +1,5 @@
-//! Applies an edit of `timeoutSeconds` to the attempts that are live.
+//! `timeoutSeconds`: what an edit of it does to live tasks, and how `retries.onTimeout: Continue` makes reaching it the
+//! end of one slice of the work and no failure.
 
 use std::time::Duration;
 
@@ -12,8 +13,9 @@ const DEFAULT_MAX_CONTINUATIONS: u32 = 100;
 /// The wrapper starts its clock for the warning a moment before Mesos reports the start.
 const WARNING_SLACK: Duration = seconds(1);
 
-/// A task keeps its limit for as long as a longer one would break the time that a reservation was promised. A limit is
-/// shortened only by a new edit, so that an upgrade stops no task. `status` must list the steps of `plan`.
+/// Gives each live task its step's present limit. A longer limit waits while it would delay a step that has a
+/// reservation. A shorter one needs a new edit, so that an upgrade stops no task. `status` must list the steps of
+/// `plan`.
 pub fn follow_plan(status: &mut JobStatus, plan: &Plan, is_new_edit: bool, promises: &dyn Promises, now: Moment) {
     for (step, step_plan) in status.steps.iter_mut().zip(&plan.steps) {
         for task in step.tasks.iter_mut().filter(|task| has_other_limit(task, step_plan)) {
@@ -37,7 +39,7 @@ fn has_other_limit(task: &TaskRecord, plan: &StepPlan) -> bool {
     task.is_live() && task.stop_reason.is_none() && !task.prepares_workspace() && task.timeout_seconds != limit_of(plan)
 }
 
-/// The same, where the step's limit is the longer one.
+/// Whether the task is to go on running, under a shorter limit than its step has.
 pub fn has_shorter_limit(task: &TaskRecord, plan: &StepPlan) -> bool {
     let is_shorter = task.timeout_seconds.is_some_and(|own| limit_of(plan).is_none_or(|of_step| own < of_step));
     is_shorter && has_other_limit(task, plan)
@@ -47,7 +49,6 @@ fn limit_of(plan: &StepPlan) -> Option<u32> {
     plan.timeout.and_then(|timeout| timeout.as_secs().try_into().ok())
 }
 
-/// Whether the task has run for longer than its step's limit.
 pub fn is_past_limit_of(task: &TaskRecord, plan: &StepPlan, now: Moment) -> bool {
     match (limit_of(plan), &task.start_time) {
         (Some(limit), Some(start)) => has_other_limit(task, plan) && Moment::after(start) + seconds(limit) <= now,
@@ -71,7 +72,7 @@ pub fn continue_if_allowed(
     }
     let used = if step.array_size.is_some() { task.continuations } else { step.continuations }.unwrap_or(0);
     let limit = plan.retries.max_continuations.unwrap_or(DEFAULT_MAX_CONTINUATIONS);
-    // A rank that has been detached decides nothing, and its step has counted this attempt already.
+    // The limit does not apply to a detached rank, whose step has counted this continuation already.
     let is_attached = step.tasks.iter().any(|own| own.id == task.id);
     if used >= limit && is_attached {
         let detail = format!("reached its time limit, and has used all {limit} of its retries.maxContinuations");
@@ -88,7 +89,8 @@ fn was_warned(task: &TaskRecord, plan: &StepPlan, at: Moment) -> bool {
     }
 }
 
-/// A task times its own warning, by the plan that it was launched with. So the task's record wins over the present plan.
+/// How long after its start the task is warned. The record wins over the present plan, since the wrapper times the
+/// warning by the plan that it was launched with.
 pub fn warned_after(task: &TaskRecord, plan: &StepPlan) -> Option<u32> {
     task.warned_after_seconds.or_else(|| Some(task.timeout_seconds?.saturating_sub(plan.warning?.seconds)))
 }

@@ -1,4 +1,4 @@
-//! What a job's live tasks hold, and what its ended ones have held.
+//! What a job's live tasks hold and use, and what its ended ones have held.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -28,7 +28,7 @@ pub fn of(status: &JobStatus, plan: Option<&Plan>) -> Usage {
 fn holding_of(task: &TaskRecord, plan: Option<&Plan>) -> LiveTask {
     let position = plan.and_then(|plan| plan.position(&task.step));
     let step = plan.zip(position).map(|(plan, position)| &plan.steps[position]);
-    // A task that was lent room for being preemptible stays so, whatever becomes of its spec.
+    // A task that was let onto a reserved agent for being preemptible stays preemptible, whatever becomes of its spec.
     let is_allowed = plan.is_some_and(|plan| plan.preemptible) || task.borrows_room;
     // An unreachable task cannot be stopped, and one that prepares the workspace has no way to save its work.
     let is_preemptible = is_allowed && task.state != TaskState::Unreachable && !task.prepares_workspace();
@@ -63,12 +63,14 @@ pub fn gpu_time(namespace: &str, task: &TaskRecord) -> Option<GpuTime> {
     })
 }
 
-/// Of all the ended tasks that are on record, each once.
+/// The GPU time of every ended task that is on record, each once.
 pub fn recorded_gpu_time(namespace: &str, status: &JobStatus) -> Vec<GpuTime> {
     let by_id: BTreeMap<&TaskId, &TaskRecord> = status.recorded_tasks().map(|task| (&task.id, task)).collect();
     by_id.into_values().filter_map(|task| gpu_time(namespace, task)).collect()
 }
 
+/// The most memory that each live task has been seen to use. Until a task ends, status follows its peak only in large
+/// steps, so that memory that creeps up does not cause a write at every sample.
 #[derive(Default)]
 pub struct Peaks {
     mebibytes: BTreeMap<TaskId, u64>,
@@ -92,7 +94,7 @@ impl Peaks {
         has_changed
     }
 
-    /// It has to be called while the task is still live in `status`.
+    /// Records the exact peak. The task must still be live in `status`.
     pub fn task_ends(&mut self, status: &mut JobStatus, task_id: &TaskId) {
         let Some(peak) = self.mebibytes.remove(task_id) else { return };
         if let Some(task) = status.live_tasks_mut().find(|task| task.id == *task_id) {

@@ -1,6 +1,6 @@
 //! Finds attempts that have been silent for their `idleTimeoutSeconds`.
 //!
-//! Silence has to be seen. It counts from this leader's first look, and never while a sandbox cannot be read.
+//! Only silence that was seen counts: from this leader's first look, and not while a sandbox cannot be read.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use gpujob_core::plan::Plan;
 
 const SHORTEST_PERIOD: Duration = seconds(1);
 const LONGEST_PERIOD: Duration = seconds(60);
-/// Between those two limits, a hang is noticed at most two of these parts of the timeout late.
+/// A hang is noticed at most two looks late.
 const LOOKS_PER_TIMEOUT: u32 = 8;
 /// An agent gives the time of a file in whole seconds.
 const HEARTBEAT_PRECISION: Duration = seconds(1);
@@ -33,7 +33,7 @@ struct Sighting {
     activity: Activity,
     /// When the answer came that first had this activity.
     since: Uptime,
-    /// When the latest look began that still had it.
+    /// When the latest look began that still found this activity.
     until: Uptime,
 }
 

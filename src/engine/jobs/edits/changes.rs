@@ -66,10 +66,10 @@ fn same_step_in<'a>(status: &'a JobStatus, plan: &Plan, position: usize) -> Opti
     if is_same_work(step, step_plan) && old_needs == needs { Some(step) } else { None }
 }
 
-/// For an array, this is about the indexes that it had before.
+/// An array does the same work if the indexes that it had before do, so it may have grown.
 fn is_same_work(step: &StepStatus, plan: &StepPlan) -> bool {
     let size = step.array_size.unwrap_or(0);
-    // Values that come from other steps change only when those run again.
+    // Values that come from other steps are not compared, since they change only when those steps run again.
     let has_same_values = plan.awaits_values()
         || plan.array().is_none_or(|array| size <= array.size && step.values_hash == array.values_hash(size));
     step.work_hash == plan.work_hash && has_same_values
@@ -95,7 +95,7 @@ fn own_change(status: &JobStatus, step: &StepStatus, plan: &Plan, position: usiz
     }
 }
 
-/// Whether its `if` now comes out the other way. A new threshold that is met as the old one was repeats nothing.
+/// Whether the step's `if` now comes out the other way. An edited `if` with the same result repeats nothing.
 fn has_other_verdict(status: &JobStatus, step: &StepStatus, plan: &StepPlan) -> bool {
     if step.phase == StepPhase::Waiting
         || step.reason == Some(Reason::ConditionNotMet) && step.skipped_indexes.is_empty()
@@ -109,7 +109,7 @@ fn has_other_verdict(status: &JobStatus, step: &StepStatus, plan: &StepPlan) -> 
 
 fn consequence_of(change: Change, has_grown: bool) -> Consequence {
     let mut consequence = match change {
-        // The indexes that had succeeded still have, so what followed from them stands.
+        // Indexes that had succeeded stay done, so the same indexes of a `perIndex` step stay done too.
         Change::Reopen | Change::Resume => Consequence { for_whole: Change::Reset, per_index: Change::Reopen },
         Change::None | Change::Reset | Change::Repeat | Change::Replace => {
             Consequence { for_whole: change, per_index: change }

@@ -17,7 +17,7 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<TaskId> {
     let is_new_retry = take_new_id(&plan.retry_id, &mut status.retry_id);
     // A job that has failed by an invalid edit still has open steps, and those must match the plan.
     let has_run_to_its_end = status.is_finished() && status.steps.iter().all(StepStatus::is_finished);
-    // Without the earlier steps' files, only a whole new run makes sense.
+    // A finished job whose workspace is gone follows only a new `runId`, since later steps need earlier ones' files.
     if has_run_to_its_end && status.workspace_is_gone() && !is_new_run {
         return Vec::new();
     }
@@ -41,7 +41,7 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<TaskId> {
     given_up
 }
 
-/// Removing an id is no request, and neither is bringing the last one back.
+/// Returns whether the id is new. Removing an id asks for nothing, and neither does setting the last one again.
 fn take_new_id(asked: &Option<String>, seen: &mut Option<String>) -> bool {
     let is_new = asked.is_some() && asked != seen;
     if is_new {
@@ -50,7 +50,8 @@ fn take_new_id(asked: &Option<String>, seen: &mut Option<String>) -> bool {
     is_new
 }
 
-/// Whoever retries one branch has not said that another's task may run twice.
+/// Gives up on an unreachable task only in a branch that is retried, since that task may still be running. A retry that
+/// changes no step is meant for every branch.
 fn unreachable_tasks(status: &JobStatus, plan: &Plan, changes: &[Change]) -> Vec<TaskId> {
     let is_changed = |position: usize| changes[position] != Change::None;
     let is_for_all = plan.graph.is_line() || !(0..changes.len()).any(is_changed);
@@ -59,8 +60,8 @@ fn unreachable_tasks(status: &JobStatus, plan: &Plan, changes: &[Change]) -> Vec
     unreachable.filter(|task| is_meant(task)).map(|task| task.id.clone()).collect()
 }
 
-/// Afterwards status has the plan's steps, in the same positions. Those that were removed or replaced are forgotten,
-/// and their tasks are stopped. Returns whether any of those had had its turn.
+/// Gives status the plan's steps, in the same positions. Steps that were removed or replaced are forgotten, and their
+/// tasks are stopped. Returns whether any of those steps had begun.
 fn keep_steps_of_plan(status: &mut JobStatus, plan: &Plan, changes: &[Change]) -> bool {
     let is_kept = |name: &str| plan.position(name).is_some_and(|position| changes[position] != Change::Replace);
     let mut steps = Vec::with_capacity(plan.steps.len());
@@ -78,14 +79,14 @@ fn keep_steps_of_plan(status: &mut JobStatus, plan: &Plan, changes: &[Change]) -
         }
     }
     status.steps = steps;
-    // Any other reason would let an index's late success count for the step that has taken its step's name.
+    // `Edited` replaces any other reason, so that an index's late success does not count for a new step of that name.
     for task in status.detached_tasks.iter_mut().filter(|task| !is_kept(&task.step)) {
         task.stop_reason = Some(StopReason::Edited);
     }
     had_begun
 }
 
-/// Returns whether the step now has work to do that it had done with.
+/// Returns whether the step now has to do work again.
 fn apply_change(step: &mut StepStatus, change: Change, detached: &mut Vec<TaskRecord>) -> bool {
     match change {
         Change::None | Change::Replace => false,
@@ -108,7 +109,7 @@ fn apply_change(step: &mut StepStatus, change: Change, detached: &mut Vec<TaskRe
             let before = reset(step);
             detached.extend(before.tasks.into_iter().filter(TaskRecord::is_live));
             if change == Change::Repeat {
-                // Any other reason would let an index's late success count, and that index would not run again.
+                // `Edited` replaces any other reason, so that an index runs again even if its task still succeeds.
                 for task in detached.iter_mut().filter(|task| task.step == step.name) {
                     task.stop_reason = Some(StopReason::Edited);
                 }
@@ -124,7 +125,7 @@ fn reset(step: &mut StepStatus) -> StepStatus {
     std::mem::replace(step, blank)
 }
 
-/// Notes in each step what the next edit is compared with.
+/// Records in each step the digests, needs and size that the next edit is compared with.
 fn record_plan(status: &mut JobStatus, plan: &Plan) {
     for (position, (step, step_plan)) in status.steps.iter_mut().zip(&plan.steps).enumerate() {
         if step.settings_hash != step_plan.settings_hash {
@@ -144,7 +145,7 @@ fn record_plan(status: &mut JobStatus, plan: &Plan) {
     }
 }
 
-/// The job's deadline counts from here, if the edit has left it anything to run.
+/// Restarts the job's deadline, if the edit has left any step ready to run.
 fn restart_clock(status: &mut JobStatus, plan: &Plan, now: Moment) {
     for position in ready::positions(status, plan) {
         let step = &mut status.steps[position];

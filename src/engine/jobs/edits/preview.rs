@@ -18,7 +18,6 @@ pub struct Preview {
     pub discarded: Vec<TaskRecord>,
     /// The work that has succeeded, and would run again.
     pub repeated: Vec<RepeatedWork>,
-    /// Whether any step would be unfinished afterwards.
     pub has_work_left: bool,
 }
 
@@ -34,7 +33,7 @@ pub fn of_edit(object: &JobObject, spec: &GpuJobSpec, now: Moment) -> Result<Pre
     let plan_of = |spec| Plan::new(spec, &object.job, &Policy::unlimited());
     let plan = plan_of(spec).map_err(|problem| problem.to_string())?;
     let mut before = object.status.clone()?;
-    // The controller may not have seen the stored spec yet, and what that spec changes is not this edit's doing.
+    // The stored spec is applied first. The controller may not have seen it yet, and its changes are not this edit's.
     if !object.has_ended()
         && let Some(stored_plan) = object.spec.as_ref().ok().and_then(|stored| plan_of(stored).ok())
     {

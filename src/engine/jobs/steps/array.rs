@@ -1,4 +1,4 @@
-//! The indexes of an array step.
+//! Which indexes of an array start next, and when the array has ended.
 //!
 //! An index that has ended for good is in `completedIndexes`, `failedIndexes` or `skippedIndexes`. The step's `tasks`
 //! are the indexes under way: each is live, or has ended and waits for its `retryTime`. All others have not begun.
@@ -11,9 +11,9 @@ use gpujob_core::plan::{ArrayPlan, Plan};
 
 /// What the job's other steps allow an array.
 pub struct Limits {
-    /// Its share of the indexes that the job may have under way.
+    /// The array's part of the indexes that the job may have under way.
     pub parallelism: u32,
-    /// Its share of the ranges of failed indexes that status has room for.
+    /// The array's part of the ranges of failed indexes that status has room for.
     pub failed_ranges: usize,
     pub clearance: Option<Clearance>,
 }
@@ -44,7 +44,7 @@ pub fn advance(
     let left = step.unfinished_indexes();
     let would_go_on = array.continues_after_failure && left > 0;
     if failed > array.max_failed && (!would_go_on || is_out_of_room) {
-        // Indexes that are running are left to end, and no other starts.
+        // The array has failed. Running indexes are left to end, and no other starts.
         step.tasks.retain(TaskRecord::is_live);
         if step.tasks.is_empty() {
             let cause = last_failure(step, past_attempts).unwrap_or_default();
@@ -70,7 +70,7 @@ pub fn advance(
         Some(clearance) => not_ended(step, &clearance.cleared).count(),
         None => left,
     };
-    // An index that waits for its retry keeps its place, so that status holds no more tasks than `parallelism`.
+    // An index that waits for its retry counts towards `parallelism`, which so limits the tasks in status.
     let new = may_run.min(parallelism).saturating_sub(step.tasks.len() as u32);
     let launchable = (retries_due + new).min(parallelism.saturating_sub(live));
     if launchable == 0 && live == 0 && step.reason != Some(Reason::Suspended) {
@@ -114,17 +114,12 @@ pub fn tally(step: &StepStatus) -> String {
 }
 
 /// Blank records for the next `count` indexes to launch: those due for another attempt, then new ones in order.
-pub fn claim_indexes(
-    step: &mut StepStatus,
-    count: usize,
-    clearance: Option<Clearance>,
-    now: Moment,
-) -> Vec<TaskRecord> {
+pub fn next_indexes(step: &mut StepStatus, count: usize, clearance: Option<Clearance>, now: Moment) -> Vec<TaskRecord> {
     let under_way: Indexes = step.tasks.iter().filter_map(|task| task.index).collect();
     let is_due = |task: &mut TaskRecord| task.retry_time.as_ref().is_some_and(|time| Moment::from(time) <= now);
-    let mut claimed = Vec::new();
+    let mut records = Vec::new();
     for last in step.tasks.extract_if(.., is_due).take(count) {
-        claimed.push(TaskRecord {
+        records.push(TaskRecord {
             index: last.index,
             attempt: last.attempt.saturating_add(1),
             retries_used: last.retries_used,
@@ -134,10 +129,10 @@ pub fn claim_indexes(
         });
     }
     let cleared = clearance.map_or_else(|| Indexes::below(step.array_size.unwrap_or(0)), |clearance| clearance.cleared);
-    for index in not_ended(step, &cleared).without(&under_way).iter().take(count - claimed.len()) {
-        claimed.push(TaskRecord { index: Some(index), attempt: 1, ..TaskRecord::default() });
+    for index in not_ended(step, &cleared).without(&under_way).iter().take(count - records.len()) {
+        records.push(TaskRecord { index: Some(index), attempt: 1, ..TaskRecord::default() });
     }
-    claimed
+    records
 }
 
 #[cfg(test)]
@@ -167,7 +162,7 @@ mod tests {
     fn launch(step: &mut StepStatus, clearance: Option<Clearance>) -> Vec<u32> {
         let limits = Limits { parallelism: u32::MAX, failed_ranges: usize::MAX, clearance };
         let count = advance(step, array_plan().steps[0].array().unwrap(), &limits, &[], &mut alarm());
-        claim_indexes(step, count as usize, limits.clearance, NOW).iter().filter_map(|task| task.index).collect()
+        next_indexes(step, count as usize, limits.clearance, NOW).iter().filter_map(|task| task.index).collect()
     }
 
     #[test]

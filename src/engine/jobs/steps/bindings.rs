@@ -8,7 +8,7 @@ use gpujob_core::model::time::Moment;
 use gpujob_core::plan::binding::{self, MAX_VALUES_OF_JOB};
 use gpujob_core::plan::{Plan, StepPlan, size_mismatch};
 
-/// They are worked out once, since an array launches many times. There are few, so this is a list.
+/// Each step's values are worked out once, since an array launches many times. The plans are few, so they are a list.
 #[derive(Default)]
 pub struct Bindings {
     plans: Vec<Arc<StepPlan>>,
@@ -23,7 +23,8 @@ impl Bindings {
         Some(step)
     }
 
-    /// The same for a ready step, which is given its values if need be. If that cannot be done, the step fails.
+    /// Gives the plan to launch a ready step with, and works out its values if need be. If that fails, so does the
+    /// step.
     pub fn bind(&mut self, status: &mut JobStatus, plan: &Plan, position: usize, now: Moment) -> Option<Arc<StepPlan>> {
         let bound = match self.get(&plan.steps[position]) {
             Some(known) => Ok(known.clone()),
@@ -31,7 +32,8 @@ impl Bindings {
         };
         match bound.and_then(|bound| check_sources(status, plan, position).map(|()| bound)) {
             Ok(bound) => Some(bound),
-            // Whatever is running was launched with good values, and its result counts.
+            // A step with a live task does not fail yet. That task was launched with good values, and its result
+            // counts.
             Err(_) if status.steps[position].live_task().is_some() => None,
             Err(Failure { reason, detail }) => {
                 let message = format!("{} cannot run: {detail}", plan.steps[position].name);
@@ -69,7 +71,7 @@ fn bind_step(status: &mut JobStatus, plan: &Plan, position: usize) -> Result<Arc
     Ok(Arc::new(bound))
 }
 
-/// The plan has checked only the sizes that it knows.
+/// Checks that the array is as large as its `perIndex` sources. Planning cannot check a size that comes from outputs.
 fn check_sources(status: &JobStatus, plan: &Plan, position: usize) -> Result<(), Failure> {
     let step = &status.steps[position];
     for source in plan.graph.node(position).index_sources.iter().map(|source| &status.steps[source]) {

@@ -76,7 +76,7 @@ pub fn next_task(job: &JobUid, status: &JobStatus, plan: &Plan, position: usize)
     };
     let preparation = Preparation::needed(step_plan, plan, status);
     if let Some(preparation) = &preparation {
-        // A shared path may be mounted only on the agents that the groups select.
+        // The preparation runs where the gang's workers may, since a shared path may be mounted only on those agents.
         if let Some(group) = step_plan.gang().and_then(|gang| gang.groups.iter().find(|group| !group.is_helper)) {
             demand.shape.rules = group.member.shape.rules.clone();
         }
@@ -108,7 +108,7 @@ fn with_grown_memory(shape: &Shape, grown_mib: Option<u64>) -> Shape {
     Shape { need: shape.need.with(ResourceKind::Memory, memory), ..shape.clone() }
 }
 
-/// An attempt that was stopped for a suspension or an edit says nothing against its agent.
+/// Whether the next attempt should avoid this one's agent. A stop for a suspension or an edit is no cause for that.
 fn has_failed(attempt: &TaskRecord) -> bool {
     matches!(attempt.stop_reason, None | Some(StopReason::Timeout | StopReason::Hung))
         && attempt.reason != Some(Reason::Continued)

@@ -32,7 +32,7 @@ pub fn record(
     let Some(session) = context.readiness.session() else { return Vec::new() };
     let now = context.now.wall;
     let must_pull = context.tenants.must_pull(&job.namespace, step_plan);
-    // An update can name any launch number, and the counter must never wrap round to one that was used.
+    // Nothing is launched if the counter would wrap round to a used number. An update can set it to any value.
     if status.launches.checked_add(grants.len() as u64).is_none() {
         return Vec::new();
     }
@@ -44,7 +44,7 @@ pub fn record(
         begin_attempt(&mut status.steps[position], step_plan, preparation.is_some(), grants.len(), clearance, now);
     let of_gang = step_plan.gang().map(|gang| variables::of_gang(gang, &grants)).unwrap_or_default();
     let writer_of_outputs = step_plan.gang().map(GangPlan::first_worker);
-    // Downloads do not count towards the step's time.
+    // A preparation has no time limit, since downloads do not count towards the step's time.
     let timeout = if preparation.is_some() { None } else { step_plan.timeout };
 
     let mut launches = Vec::new();
@@ -119,8 +119,8 @@ pub fn record(
     launches
 }
 
-/// Counts the attempt and clears what the last one left. Returns records that have only their attempt and their
-/// place in the step set.
+/// Counts the attempt and clears what the last one left. Returns a record for each task, with only its attempt and its
+/// index or rank set.
 fn begin_attempt(
     step: &mut StepStatus,
     plan: &StepPlan,
@@ -152,7 +152,7 @@ fn begin_attempt(
             }
             records
         }
-        StepKind::Array(_) => array::claim_indexes(step, count, clearance, now),
+        StepKind::Array(_) => array::next_indexes(step, count, clearance, now),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Moves on the steps whose turn has come, and works out what they ask of the scheduler.
+//! Moves on the ready steps, which are those whose ancestors have ended, and collects what they ask of the scheduler.
 
 mod array;
 pub mod bindings;
@@ -25,7 +25,6 @@ use gpujob_core::engine_io::ReadPurpose;
 use gpujob_core::model::time::Alarm;
 use gpujob_core::plan::{Plan, StepPlan};
 
-/// The parts of a job that one turn of its steps works with.
 pub struct ReadySteps<'a> {
     pub spec: &'a JobSpec,
     pub plan: &'a Plan,
@@ -107,7 +106,7 @@ impl ReadySteps<'_> {
         alarm: &mut Alarm,
     ) -> Option<StepRequest> {
         let step = &mut self.status.steps[position];
-        // Its work is done, so nothing that halts the job takes the result away.
+        // A step whose outputs are being read has done its work, so no halt fails it.
         if step.task_to_read().is_some() {
             return None;
         }
@@ -120,7 +119,7 @@ impl ReadySteps<'_> {
             return None;
         }
         if let Some(task) = ready::detached_task_in_the_way(self.status, self.plan, position) {
-            // In a line the job's own message says this, and the step's stays about its last attempt.
+            // Without branches, the job's message tells of this wait, and the step's stays about its last attempt.
             if !self.plan.graph.is_line() {
                 let what = format!("an earlier attempt of {} on {} to end", task.step, task.host);
                 set_waiting(&mut self.status.steps[position], Reason::WaitingForStep, &format!("waits for {what}"));

@@ -3,7 +3,8 @@
 use gpujob_core::api::{Indexes, JobStatus, StepPhase, StepStatus};
 use gpujob_core::plan::Plan;
 
-/// Where an array's indexes stand with its sources. An index that is in neither set has to wait.
+/// Which indexes of an array may start, and which never will. Any other index has to wait. The array's sources are the
+/// earlier arrays that it needs with `perIndex`.
 pub struct Clearance {
     pub cleared: Indexes,
     pub skipped: Indexes,
@@ -33,7 +34,7 @@ pub fn clearance(status: &JobStatus, plan: &Plan, position: usize) -> Option<Cle
     Some(Clearance { cleared, skipped: all.without(&possible), awaited_step })
 }
 
-/// A step that its own condition has skipped holds nothing up.
+/// A source that its own `when` or `if` has skipped keeps no index from starting.
 fn is_skipped_whole(source: &StepStatus) -> bool {
     source.phase == StepPhase::Skipped && source.skipped_indexes.is_empty()
 }

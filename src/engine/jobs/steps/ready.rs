@@ -9,7 +9,7 @@ use gpujob_core::plan::{Plan, StepSet};
 /// No descendant runs after a failure for one of these reasons, whatever its `when`.
 const FATAL: [Reason; 3] = [Reason::Cancelled, Reason::DeadlineExceeded, Reason::WorkspaceLost];
 
-/// The positions of the steps whose turn has come and that have not ended, in order.
+/// The positions of the ready steps, in order. A step is ready if it has not ended and all steps that it awaits have.
 pub fn positions(status: &JobStatus, plan: &Plan) -> Vec<usize> {
     let mut finished = StepSet::default();
     let mut ready = Vec::new();
@@ -31,7 +31,7 @@ struct Ended {
     fatally: StepSet,
 }
 
-/// Skips the steps whose turn has come and whose `when` or `if` does not hold.
+/// Skips the ready steps whose `when` or `if` is not met.
 pub fn skip_unmet(status: &mut JobStatus, plan: &Plan, now: Moment) {
     let mut ended = Ended::default();
     for position in 0..status.steps.len().min(plan.steps.len()) {
@@ -57,7 +57,7 @@ pub fn skip_unmet(status: &mut JobStatus, plan: &Plan, now: Moment) {
     }
 }
 
-/// It is judged once, as the step's turn comes. After that only an edit can change the verdict.
+/// A step's `if` is judged once, when the step becomes ready. After that only an edit can change the verdict.
 fn judge_condition(status: &mut JobStatus, plan: &Plan, position: usize, now: Moment) {
     let Some(expressions) = &plan.steps[position].expressions else { return };
     let verdict = expressions.unmet_condition(&status.steps);
@@ -69,7 +69,7 @@ fn judge_condition(status: &mut JobStatus, plan: &Plan, position: usize, now: Mo
     }
 }
 
-/// An array that is needed with `perIndex` is left out of this, since its failure skips only some indexes.
+/// An array that the step needs with `perIndex` is not among the `awaited`, since its failure skips only some indexes.
 fn why_when_is_unmet(plan: &Plan, position: usize, ended: &Ended) -> Option<String> {
     let awaited = plan.graph.node(position).awaited;
     let when = plan.steps[position].when;
@@ -88,7 +88,8 @@ fn why_when_is_unmet(plan: &Plan, position: usize, ended: &Ended) -> Option<Stri
     }
 }
 
-/// A detached task may still be writing what this step reads, or reading what it writes. One of another branch is not.
+/// A step waits for the detached tasks of itself, its ancestors and its descendants, which may be using the same files.
+/// It also waits for those of a step that has been removed.
 pub fn detached_task_in_the_way<'a>(status: &'a JobStatus, plan: &Plan, position: usize) -> Option<&'a TaskRecord> {
     status.detached_tasks.iter().find(|task| match plan.position(&task.step) {
         Some(its_position) => plan.graph.are_related(its_position, position),

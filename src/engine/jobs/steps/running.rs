@@ -8,7 +8,8 @@ use crate::jobs::summary::step::{set_phase, task_on_host, task_title};
 use gpujob_core::api::{OnUnreachable, Reason, StepPhase, StepStatus, TaskRecord, TaskState};
 use gpujob_core::plan::{GangPlan, StepPlan};
 
-/// Lower values matter more to someone who reads the step's message.
+/// Orders tasks for the step's message, which tells of the least. So an unreachable task comes first, then one that is
+/// being stopped.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Prominence {
     is_reachable: bool,
@@ -52,12 +53,12 @@ pub fn describe(step: &mut StepStatus, plan: &StepPlan, has_branches: bool, unre
         let addresses: String = addresses.map(|(name, address)| format!("; {name} is at {address}")).collect();
         (Reason::Running, format!("{subject} is running{addresses}"))
     };
-    if let Some(held) = live_tasks().find(|task| time_limits::has_shorter_limit(task, plan)) {
+    if let Some(limited) = live_tasks().find(|task| time_limits::has_shorter_limit(task, plan)) {
         message += &format!(
             "; {} keeps its limit of {}s, since a longer one would delay the step for which {} is reserved",
-            task_title(held),
-            held.timeout_seconds.unwrap_or(0),
-            held.host
+            task_title(limited),
+            limited.timeout_seconds.unwrap_or(0),
+            limited.host
         );
     }
     if is_running && step.start_time.is_none() {
@@ -82,7 +83,7 @@ fn outlook(task: &TaskRecord, plan: &StepPlan, has_branches: bool, grace: Durati
     if plan.retries.on_unreachable == Some(OnUnreachable::Relaunch) {
         format!("{doubt}; it starts again after {}s", grace.as_secs())
     } else if has_branches {
-        // A retryId would go to another branch's failure, if there is one.
+        // A new retryId is not advised here, since it would retry only another branch's failure, if there is one.
         format!("{doubt}; wait for the agent, or set the step's retries.onUnreachable to Relaunch to start it again")
     } else {
         format!("{doubt}; wait for the agent, or set a new spec.retryId to start the step again")

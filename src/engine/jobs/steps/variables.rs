@@ -16,7 +16,7 @@ fn items_of<'a>(grant: &'a Grant, resource: &'a str) -> impl Iterator<Item = &'a
     pieces.flat_map(|piece| &piece.items).map(String::as_str)
 }
 
-/// `plan` is that of the task.
+/// `plan` is the task's own, which in a gang is that of its group.
 pub fn named_ports<'a>(plan: &'a StepPlan, grant: &Grant) -> BTreeMap<&'a str, u16> {
     let numbers = items_of(grant, PORTS).filter_map(|port| port.parse().ok());
     plan.ports().iter().map(String::as_str).zip(numbers).collect()
@@ -80,7 +80,7 @@ pub fn of_task(step: &StepPlan, index: Option<u32>, grant: &Grant) -> Variables 
     }
     if let Some(devices) = &grant.devices {
         let list = devices.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
-        // HIP applies CUDA's list to what ROCm's has left, so with both it finds no GPU but number 0.
+        // An AMD GPU gets only ROCm's list. HIP applies CUDA's list on top of that, and would find no GPU but number 0.
         if grant.gpu_vendor != Some(GpuVendor::Amd) {
             set("CUDA_VISIBLE_DEVICES", list.clone());
         }

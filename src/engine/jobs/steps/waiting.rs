@@ -1,4 +1,4 @@
-//! The status of a step whose turn has come and that has no task.
+//! The status of a ready step that has no task.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus};
 use gpujob_core::model::time::{Alarm, Moment, seconds};
 use gpujob_core::plan::{Plan, StepPlan};
 
-/// A new leader first lets offers arrive, so that its own absence does not time a step out.
+/// No step reaches its `queueTimeoutSeconds` this soon after a new leader starts, since offers have yet to arrive.
 const SETTLING_TIME: Duration = seconds(5);
 /// A reservation can have hundreds of agents, and status has to stay small.
 const MAX_RESERVED_AGENTS: usize = 64;
@@ -70,7 +70,7 @@ pub fn halt(step: &mut StepStatus, plan: &StepPlan, halt: &Halt, now: Moment) {
     set_failed(step, reason, &format!("{} {detail}", step.name), now);
 }
 
-/// Makes the step pending if its turn has just come, or the job has just been resumed.
+/// Makes the step pending if it has just become ready, or the job has just been resumed.
 pub fn begin(step: &mut StepStatus) {
     if step.phase == StepPhase::Waiting || step.reason == Some(Reason::Suspended) {
         set_queued(step);
@@ -79,7 +79,8 @@ pub fn begin(step: &mut StepStatus) {
 
 /// A retry's backoff is stored as a `queuedTime` that lies in the future.
 pub fn is_backing_off(step: &mut StepStatus, alarm: &mut Alarm) -> bool {
-    // Without a failure, a time in the future is from an earlier leader whose clock was ahead of this one's.
+    // A step that has not failed has no backoff. Its future time is from a leader whose clock was ahead, and is
+    // dropped.
     if step.retries_used.is_none() && step.infrastructure_failures.is_none() {
         step.queued_time.take_if(|queued| Moment::from(&*queued) > alarm.now.wall);
     }
@@ -106,7 +107,6 @@ pub fn wait_for_offer(step: &mut StepStatus, plan: &StepPlan, readiness: &Readin
     }
 }
 
-/// Records why the scheduler has no offer for the named step.
 pub fn explain(status: &mut JobStatus, plan: &Plan, name: &str, explanation: Explanation) -> Explained {
     // The step may have stopped being ready since it joined the queue.
     let is_named = |position: &usize| status.steps[*position].name == name;

@@ -1,4 +1,4 @@
-//! A job's stored status.
+//! What the API server has stored of a job, and when and how the job writes there.
 
 pub mod obstruction;
 pub mod pacing;

@@ -13,11 +13,11 @@ const INCOMPLETE: &str = "status has fewer records than status.records counts, w
 /// Why a stored status cannot be used.
 pub struct Damage {
     problem: String,
-    /// An outdated CRD is hiding fields, and any write under it would erase them.
+    /// An outdated CRD is hiding fields, and any write would erase them.
     has_hidden_fields: bool,
 }
 
-/// A damaged status is left blank in the snapshot.
+/// Gives the snapshot with a blank status if the stored one is damaged.
 pub fn snapshot_of(object: JobObject) -> (Snapshot, Option<Damage>) {
     let mut snapshot =
         Snapshot { version: object.version, finalizers: object.finalizers, status: JobStatus::default() };

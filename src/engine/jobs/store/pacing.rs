@@ -1,8 +1,8 @@
 //! When a job's status is written.
 //!
-//! A write that a launch, a kill or a result waits for goes at once. Any other waits a moment, since a short job will
-//! have more to say by then. One that only explains a wait also needs one of a few slots, so that ten thousand
-//! explanations never stand in a launch's way.
+//! A write that a launch, a kill or a result waits for goes at once. Any other write waits a moment, since a short job
+//! will have more to say by then. A write that only explains a wait also needs one of a few slots, so that ten thousand
+//! explanations never delay a launch.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use gpujob_core::model::ids::JobUid;
 use gpujob_core::model::time::{Alarm, Uptime, seconds};
 
 const USUAL_DELAY: Duration = seconds(1);
-/// Long enough for the offer to come, or else the reason why none does.
+/// A queued job waits longer, since an offer or the reason for the lack of one usually comes in this time.
 const DELAY_WHILE_QUEUED: Duration = seconds(4);
 /// Gathers results while other tasks still run, and lets a success be written together with its outputs.
 const DELAY_FOR_RESULTS: Duration = Duration::from_millis(250);
@@ -29,7 +29,6 @@ pub struct Backlog<'a> {
     pub wants_finalizer: bool,
     /// A task's last update waits for its result to be stored.
     pub has_unacknowledged: bool,
-    /// The job's reason is `Queued`.
     pub is_queued: bool,
 }
 
@@ -59,7 +58,6 @@ impl Backlog<'_> {
     }
 }
 
-/// Times one job's writes.
 #[derive(Default)]
 pub struct Pacer {
     /// Since when the job has had something to write that can wait.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gpujob_core::api::JobStatus;
 
-/// Most jobs have ended, and their status is the one that is stored. This lets them hold it only once.
+/// Saves memory: most jobs have ended, so the status that they should have is the stored one, and one copy serves both.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SharedStatus(Arc<JobStatus>);
 

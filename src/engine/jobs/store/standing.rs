@@ -1,4 +1,4 @@
-//! What a job holds and wants, going only by what is stored.
+//! What a job holds and wants by its stored status alone, for the forecast.
 
 use crate::interface::{ReadyStep, Standing};
 use crate::jobs::attempts::usage;

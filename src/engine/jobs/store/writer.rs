@@ -1,4 +1,4 @@
-//! What the API server is known to hold of one job, and the one write that may be on its way.
+//! What the API server is known to have stored of one job, and the one write that may be on its way.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -20,18 +20,18 @@ pub struct StatusWriter {
     version: u64,
     stored: SharedStatus,
     finalizers: Vec<String>,
-    /// The status that was last sent. It is repeated unchanged until it is stored or refused, so that a write that lands
-    /// late is recognised.
+    /// The status that was last sent. It is repeated unchanged until it is stored or refused, so that a write that
+    /// lands late is recognised.
     unconfirmed: Option<Arc<JobStatus>>,
     /// The last status whose write went unanswered. That write can still land after a repeat of it has been refused.
     unanswered: Option<Arc<JobStatus>>,
-    /// The API server seems to hold something other than `stored`, so the status has to be written again.
+    /// The API server seems to have a status other than `stored`, so the status has to be written again.
     is_overwritten: bool,
     is_in_flight: bool,
     /// How many writes in a row have failed.
     failures: u32,
     retry_at: Uptime,
-    /// A refused finalizer has a timer of its own, since it is no reason to hold back a status or a launch.
+    /// A refused finalizer has a timer of its own, so that it delays no status and no launch.
     finalizer_retry_at: Option<Uptime>,
     keep_finalizer_until: Uptime,
 }
@@ -59,7 +59,7 @@ pub enum Observation {
     OwnWrite {
         replaced: SharedStatus,
     },
-    /// Another leader wrote it, so whatever was decided here since is void.
+    /// Another leader wrote the status, so all that this leader has decided and not stored is void.
     ForeignWrite,
 }
 
@@ -73,7 +73,7 @@ impl StatusWriter {
         &self.stored
     }
 
-    /// Starts from a snapshot of which nothing was known before.
+    /// Takes the snapshot for what is stored, and forgets any write that was sent.
     pub fn adopt(&mut self, snapshot: Snapshot) {
         self.version = snapshot.version;
         self.finalizers = snapshot.finalizers;
@@ -88,7 +88,7 @@ impl StatusWriter {
         let is_own = [&self.unconfirmed, &self.unanswered].iter().any(|sent| sent.as_deref() == Some(&snapshot.status));
         let is_unexpected = !is_own && snapshot.status != *self.stored;
         if is_unexpected && source == Source::Watch {
-            // The write that this causes meets a conflict, whose reply shows the truth.
+            // The watch is not believed. The status is written again, and the reply to that write shows the truth.
             self.is_overwritten = true;
             return Observation::NothingNew;
         }
@@ -99,7 +99,7 @@ impl StatusWriter {
         self.unanswered = None;
         self.is_overwritten = false;
         if is_own {
-            // A copy has no spare capacity, and this is kept for as long as the job.
+            // The status is cloned to drop its spare capacity, since it is kept for as long as the job.
             let replaced = std::mem::replace(&mut self.stored, snapshot.status.clone().into());
             return Observation::OwnWrite { replaced };
         }
@@ -137,7 +137,7 @@ impl StatusWriter {
         self.failures = self.failures.saturating_add(1);
     }
 
-    /// Returns whether this is the first time.
+    /// Returns whether this is the job's first such refusal.
     pub fn finalizer_refused(&mut self, now: Uptime) -> bool {
         self.is_in_flight = false;
         self.finalizer_retry_at.replace(now + MAX_PAUSE).is_none()
@@ -173,7 +173,8 @@ impl StatusWriter {
         is_set && !is_deleted && !status.is_finished() && !alarm.due(self.keep_finalizer_until)
     }
 
-    /// Gives a test of whether the stored status has counted a task and is done with it, and with its outputs.
+    /// Gives a test of whether a task's end and its outputs are stored: the stored status has counted the launch, and
+    /// has the task neither as live nor as still to be read.
     pub fn stored_end_test(&self) -> impl Fn(&TaskId) -> bool {
         let open: BTreeSet<&TaskId> =
             self.stored.live_tasks().chain(self.stored.tasks_to_read()).map(|task| &task.id).collect();
@@ -191,7 +192,8 @@ impl StatusWriter {
         *status != *self.stored || self.is_overwritten
     }
 
-    /// Status goes first, so the finalizer is never in a launch's way, and is removed only after what it guards.
+    /// Status is written before a change of the finalizer. So adding the finalizer never delays a launch, and the
+    /// finalizer is removed only after the last result is stored.
     pub fn next_write(
         &mut self,
         status: Option<&mut JobStatus>,

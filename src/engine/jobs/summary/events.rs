@@ -20,11 +20,11 @@ const HARMLESS: [Reason; 7] = [
 pub fn between(before: &JobStatus, after: &JobStatus) -> Vec<Notice> {
     let mut notices = Vec::new();
     for (position, step) in after.steps.iter().enumerate() {
-        // An edit can move a step that keeps its state.
+        // The step is looked for by name if an edit has moved it.
         let is_it = |old: &&StepStatus| old.name == step.name;
         let old = before.steps.get(position).filter(is_it).or_else(|| before.steps.iter().find(is_it));
         let is_unchanged = old.is_some_and(|old| {
-            // An array counts an attempt for every index.
+            // A new attempt gets an Event, except in an array, which counts an attempt for every index.
             old.reason == step.reason && (old.attempts == step.attempts || step.array_size.is_some())
         });
         let is_told_by_job = step.phase == StepPhase::Succeeded && after.phase == Some(JobPhase::Succeeded);

@@ -1,4 +1,4 @@
-//! Derives the job's phase, message and conditions from its steps.
+//! What users read of a job. This file derives the job's phase, message and conditions from its steps.
 
 pub mod events;
 pub mod step;
@@ -80,7 +80,6 @@ fn has_unready_task(status: &JobStatus) -> bool {
     status.live_tasks().any(|task| task.readiness.as_ref().is_some_and(|readiness| !readiness.ready))
 }
 
-/// Gives `None` unless several steps are under way.
 fn names_under_way(status: &JobStatus) -> Option<String> {
     let count = status.steps_under_way().count();
     if count < 2 {
@@ -111,7 +110,7 @@ fn summarise_steps(spec: &JobSpec, status: &JobStatus, invalid: Option<&str>) ->
         }
         return Summary { phase: JobPhase::Failed, reason: Reason::InvalidSpec, message: problem.into() };
     }
-    // A step of another branch may be running meanwhile, and then has more to say.
+    // The job tells of a detached task only while no step runs, since a running step has more to say.
     if let Some(task) = status.detached_tasks.first()
         && status.steps.iter().all(|step| step.live_task().is_none())
     {
@@ -160,7 +159,7 @@ fn summarise_branches(status: &JobStatus, first_unfinished: &StepStatus, phase: 
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Urgency {
-    /// It may not pass unless somebody acts.
+    /// The step may stay as it is until somebody acts.
     Trouble,
     Running,
     WaitingForRoom,
@@ -257,7 +256,7 @@ fn set_conditions(status: &mut JobStatus, summary: &Summary, is_ready: bool, now
     status.conditions = conditions.build(is_ready, others);
 }
 
-/// Keeps the first, which is why the job failed, and the latest.
+/// Keeps the first log tail, which shows why the job failed, and the latest ones.
 fn drop_old_log_tails(status: &mut JobStatus) {
     let after_first: Vec<_> = status.steps.iter_mut().filter(|step| step.log_tail.is_some()).skip(1).collect();
     for step in after_first.into_iter().rev().skip(LOG_TAILS_KEPT - 1) {

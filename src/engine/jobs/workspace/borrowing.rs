@@ -10,7 +10,6 @@ use gpujob_core::api::{JobStatus, TaskRecord, WorkspaceState, WorkspaceStatus};
 use gpujob_core::model::ids::{JobRef, JobUid, VolumeId};
 use gpujob_core::plan::Plan;
 
-/// What a job has to lend.
 #[derive(Clone, Debug, PartialEq)]
 enum Lendable {
     Ready(Folder),
@@ -24,7 +23,7 @@ struct Folder {
     path: String,
     host: Option<String>,
     volume_id: Option<String>,
-    /// A job that is being deleted keeps its volume for those that use it already, and takes no new borrower.
+    /// The lender is being deleted. It keeps its volume for its present borrowers, and takes no new one.
     is_closing: bool,
 }
 
@@ -33,7 +32,8 @@ fn lendable(status: Option<&JobStatus>, is_deleted: bool) -> Lendable {
     let Some(workspace) = status.and_then(|status| status.workspace.as_ref()) else { return Lendable::NotYet };
     match workspace.state {
         WorkspaceState::Releasing | WorkspaceState::Released | WorkspaceState::Lost => Lendable::Gone,
-        // A shared folder counts as ready only after a success, and a job's first step may run for a week.
+        // A shared folder is lent once a task has started in it. It is Ready only after a success, which may take a
+        // week.
         WorkspaceState::Creating if workspace.volume_id.is_some() || !status.is_some_and(has_started) => {
             Lendable::NotYet
         }
@@ -97,7 +97,7 @@ fn borrow(status: &mut JobStatus, lendable: Option<&Lendable>) {
 /// Moves a borrower that brings files to a folder of its own, beside the lender's. Otherwise its files would replace
 /// those of the lender and of other borrowers. See `borrowing.sh`.
 fn take_own_folder(status: &mut JobStatus, job: &JobUid, is_new_loan: bool) {
-    // What that task unpacks would be recorded for the wrong folder.
+    // The job does not move during a preparation, or what that unpacks would be recorded for the wrong folder.
     let is_being_prepared = !is_new_loan && status.live_tasks().any(TaskRecord::prepares_workspace);
     let Some(workspace) = &mut status.workspace else { return };
     if is_being_prepared || workspace.lender_folder.is_some() || workspace.state != WorkspaceState::Ready {

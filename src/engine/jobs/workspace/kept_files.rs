@@ -24,7 +24,6 @@ pub fn record(workspace: &mut WorkspaceStatus, stderr: &[String]) {
     workspace.kept_file_count = (count > 0).then_some(count);
 }
 
-/// A remark for the job's message.
 pub fn remark(workspace: &WorkspaceStatus) -> Option<String> {
     let count = workspace.kept_file_count? as usize;
     let named = &workspace.kept_files[..NAMES_IN_MESSAGE.min(workspace.kept_files.len())];

@@ -1,8 +1,8 @@
-//! The small task that some steps need first: it creates a shared folder for an image, unpacks the upload, or fetches
-//! what is marked `once`.
+//! A preparation is a small task that runs before some steps. It creates a shared folder for an image, unpacks the
+//! upload, or fetches what is marked `once`.
 //!
-//! Such downloads have a task of their own because only its success shows that they are whole in the workspace. Until
-//! then none of the step has run, so repeating it undoes nothing. It also keeps GPUs free meanwhile.
+//! That work has a task of its own because only a task's success shows that the files are whole. None of the step has
+//! run by then, so a preparation can safely be repeated. It also leaves the step's GPUs free meanwhile.
 
 use std::collections::BTreeSet;
 
@@ -38,7 +38,7 @@ impl Preparation {
         if lacks_folder || !downloads.is_empty() || upload.is_some() { Some(Self { downloads, upload }) } else { None }
     }
 
-    /// What it needs of an agent that also suits the step.
+    /// What the preparation needs, on an agent that also suits the step.
     pub fn shape(&self, step: &Shape) -> Shape {
         let need = if self.downloads.is_empty() && self.upload.is_none() {
             Amounts::default().with(ResourceKind::Cpu, FOLDER_CPU).with(ResourceKind::Memory, FOLDER_MEMORY)
@@ -68,13 +68,14 @@ pub fn uploads_to_fetch(step: &StepPlan, status: &JobStatus) -> Vec<String> {
     step.upload.iter().chain(unrecorded).cloned().collect()
 }
 
-/// The upload that is in the workspace without a record of its files. Commit 188dff8 kept no such record, and without
-/// one the next upload would take all of those files for a step's work.
+/// The upload that an earlier release unpacked without a record of its files. It is fetched again to make that record,
+/// or the next upload would take all of those files for a step's work.
 fn unrecorded_upload(workspace: &WorkspaceStatus) -> Option<&String> {
     if workspace.has_upload_record { None } else { workspace.upload.as_ref().or(workspace.unrecorded_upload.as_ref()) }
 }
 
-/// Notes that a task is about to unpack an upload. Until that upload is whole, the folder holds neither it nor the last.
+/// Records that a task is about to unpack an upload. Until it has, the folder has neither that upload nor the last
+/// whole.
 pub fn begin_unpacking(workspace: &mut WorkspaceStatus) {
     workspace.unrecorded_upload = unrecorded_upload(workspace).cloned();
     workspace.upload = None;
@@ -102,7 +103,7 @@ fn missing_downloads(step: &StepPlan, plan: &Plan, status: &JobStatus) -> Vec<Fe
     if missing.is_empty() {
         return Vec::new();
     }
-    // An ancestor may have fetched it without once.
+    // A download is not missing if an ancestor has fetched it, even without `once`.
     let ancestors = plan.position(&step.name).map(|position| plan.graph.node(position).awaited).unwrap_or_default();
     for ancestor in ancestors.iter() {
         if status.steps[ancestor].start_time.is_some() {
@@ -128,7 +129,7 @@ pub fn record_fetched(status: &mut JobStatus, step: &StepPlan, plan: &Plan) {
     }
 }
 
-/// Forgets what the last folder held, when the job moves to another.
+/// Forgets what was put into the job's folder, when the job moves to another.
 pub fn forget_contents(workspace: &mut WorkspaceStatus) {
     workspace.fetched.clear();
     workspace.upload = None;
@@ -138,7 +139,7 @@ pub fn forget_contents(workspace: &mut WorkspaceStatus) {
     workspace.kept_file_count = None;
 }
 
-/// The edit may have added `once` to what a step has already fetched.
+/// Records the downloads of steps that have begun, in case an edit has just marked them `once`.
 pub fn record_downloads_now_marked_once(status: &mut JobStatus, plan: &Plan) {
     for (position, step_plan) in plan.steps.iter().enumerate() {
         let step = &status.steps[position];

@@ -1,4 +1,4 @@
-//! The states of a job's workspace: Creating, Ready, Releasing and Released, or else Lost.
+//! `workspace.size`: a persistent volume. It is Creating, Ready, Releasing and Released in that order, or else Lost.
 
 use std::time::Duration;
 
@@ -36,8 +36,8 @@ pub fn name_granted(granted: VolumeGrant, job: &JobRef, session: &Session, launc
     }
 }
 
-/// Only an update from the agent itself shows that the launch arrived, and the volume with it. Until then the job is not
-/// tied to that agent, or it could wait for ever for a volume that was never made.
+/// Makes a new volume Ready when an update from its agent shows that the launch, and so the volume, has arrived. Tied
+/// to that agent any earlier, the job could wait for ever for a volume that was never made.
 pub fn confirm_creation(status: &mut JobStatus, update: &Update) {
     // The master reports a task as starting before any agent has heard of it.
     let is_from_agent = update.uuid.is_some() || update.cause == Cause::Echo && update.state != MesosState::Starting;
@@ -59,8 +59,8 @@ pub fn agent_gone(status: &mut JobStatus, agent_id: &AgentId) {
     }
 }
 
-/// An agent can come back under a new id, with its volumes. Returns whether it has.
-pub fn follow_volume(status: &mut JobStatus, id: &VolumeId, agent_id: &AgentId) -> bool {
+/// Records the agent on which the volume was seen, since an agent can come back under a new id. Returns whether it has.
+pub fn follow_agent(status: &mut JobStatus, id: &VolumeId, agent_id: &AgentId) -> bool {
     let has_moved = status
         .volume()
         .is_some_and(|volume| volume.agent_id.as_ref() != Some(agent_id) && volume.volume_id == Some(id.to_string()));
@@ -90,7 +90,6 @@ pub fn probe_agent(
     }
 }
 
-/// Whether the job waits for its volume to be destroyed.
 pub fn is_releasing(status: &JobStatus) -> bool {
     status.workspace_state() == Some(WorkspaceState::Releasing)
 }

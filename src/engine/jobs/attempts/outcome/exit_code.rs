@@ -30,7 +30,6 @@ pub fn parse(message: &str) -> Option<i32> {
     Some(SIGNAL_BASE + 1 + position as i32)
 }
 
-/// The signal that an exit code stands for.
 pub fn signal(code: i32) -> Option<Signal> {
     let (description, name) = SIGNALS.get(usize::try_from(code - SIGNAL_BASE - 1).ok()?)?;
     Some(Signal { name, description })

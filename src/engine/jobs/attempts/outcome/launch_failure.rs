@@ -21,7 +21,7 @@ pub fn lacks_isolator(message: &str) -> bool {
     ISOLATOR_SIGNS.iter().any(|sign| words.contains(sign))
 }
 
-/// Mesos quotes paths and names, and those can hold any word, as `/data/imagenet` holds "image".
+/// Drops the paths and names that Mesos quotes, since they can contain any word: `/data/imagenet` contains "image".
 fn without_quoted_text(message: &str) -> String {
     message.split('\'').step_by(2).collect::<Vec<_>>().join("''")
 }

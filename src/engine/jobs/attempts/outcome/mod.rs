@@ -38,7 +38,7 @@ pub struct Outcome {
     pub may_have_run: bool,
 }
 
-/// An outcome, with what else it takes to decide on a retry.
+/// An outcome, with the rest of what decides on a retry.
 pub struct Ending {
     pub outcome: Outcome,
     /// When the task ended, which is long ago if the controller was down.
@@ -64,8 +64,8 @@ impl Outcome {
         matches!(self.verdict, Verdict::InfrastructureFailure | Verdict::OwnFailure | Verdict::PermanentFailure)
     }
 
-    /// For an ending that a kill can cause: if the task was being stopped, it has ended for that reason. A command's own
-    /// success or failure is not passed through this.
+    /// Puts the ending down to the task's stop reason, if it has one. Use it only for endings that a kill can cause,
+    /// and not for a command's own success or failure.
     pub fn unless_stopped(self, task: &TaskRecord) -> Self {
         let Some(stop) = task.stop_reason.clone() else { return self };
         let (verdict, detail) = match stop {
@@ -96,7 +96,7 @@ pub fn of_update(update: &Update, task: &TaskRecord, framework_id: &str) -> Opti
         let success = Outcome::new(Verdict::Succeeded, Reason::Completed, "succeeded");
         return Some(Outcome { exit_code: Some(0), ..success });
     }
-    // An echo of a failure lacks its cause, and the agent's own update is still to come.
+    // The master's echo of a failure is ignored. It lacks the cause, and the agent's own update is still to come.
     if !update.state.is_terminal() || update.cause == Cause::Echo {
         return None;
     }
@@ -126,8 +126,8 @@ fn of_failure(update: &Update, task: &TaskRecord, framework_id: &str) -> Outcome
             let detail = "was ended when Mesos removed the framework; whether it had finished cannot be known";
             lost(Reason::FrameworkRemoved, detail)
         }
-        // Mesos keeps a result until it is acknowledged, which happens only after it is stored. So a task that its agent
-        // does not know, and that was never seen to start, never did.
+        // A task that Mesos does not know, and that was never seen to start, never ran. Had it run, Mesos would still
+        // have its result, which is acknowledged only after it is stored.
         (MesosState::Gone, Cause::NotKnown) if !was_seen_to_start => Outcome::never_launched(),
         (MesosState::Gone, Cause::NotKnown) => {
             lost(Reason::OutcomeUnknown, "is no longer known to its agent; whether it had finished cannot be known")
