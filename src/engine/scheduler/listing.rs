@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::cluster::Cluster;
-use super::ledger::Ledger;
-use super::queue::{Queue, QueuedStep};
-use super::rights::Holdings;
-use super::shares::Shares;
-use super::turns::Turns;
+use crate::scheduler::state::cluster::Cluster;
+use crate::scheduler::state::ledger::Ledger;
+use crate::scheduler::state::queue::{Queue, QueuedStep};
+use crate::scheduler::preemption::rights::Holdings;
+use crate::scheduler::state::shares::Shares;
+use crate::scheduler::order::Turns;
 use gpujob_core::model::amounts::{Amounts, ResourceKind};
 use gpujob_core::model::forecast::{Expectation, NoBasis};
 

@@ -3,60 +3,38 @@
 //! It never sees a job. It is told what each job's steps want and what its tasks hold, and answers with grants and with
 //! reasons for waiting.
 
-mod by_demand;
-mod claims;
-mod cluster;
-mod devices;
-mod diagnosis;
-mod eviction;
-mod explainer;
-mod fleet;
-mod hold;
-mod layout;
-mod ledger;
+mod explain;
+mod gang_layout;
+mod kept_room;
 mod listing;
-mod occupancy;
-mod offer_keeper;
-mod offer_pool;
-mod outlook;
+mod order;
 mod placement;
-mod precedence;
 mod preemption;
 mod promises;
-mod queue;
-mod queue_index;
-mod reservations;
-mod rights;
-mod room_search;
 mod round;
-mod selection;
-mod shares;
-mod shortfall;
+mod state;
 #[cfg(test)]
 mod testing;
-mod turns;
-mod typical_run;
-mod victims;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 pub use self::round::Decisions;
 
-use self::claims::Claims;
-use self::cluster::Cluster;
-use self::explainer::{Explainer, KeptRoom};
-use self::fleet::Fleet;
-use self::hold::Hold;
-use self::ledger::Ledger;
-use self::occupancy::Occupancy;
-use self::offer_keeper::OfferKeeper;
-use self::offer_pool::OfferPool;
+use self::kept_room::claims::Claims;
+use self::state::cluster::Cluster;
+use self::explain::{Explainer, KeptRoom};
+use self::state::fleet::Fleet;
+use self::state::hold::Hold;
+use self::state::ledger::Ledger;
+use self::state::occupancy::Occupancy;
+use self::placement::offer_keeper::OfferKeeper;
+use self::state::offer_pool::OfferPool;
 use self::preemption::Preemptor;
-use self::queue::Queue;
-use self::reservations::Reservations;
+use self::state::queue::Queue;
+use self::kept_room::reservations::Reservations;
 use self::round::Setting;
-use self::shares::Shares;
+use self::state::shares::Shares;
 use super::config::Scheduling;
 use super::interface::{
     BadAgents, Explanation, GpuTime, ImminentSteps, OfferIndex, Preemption, QueuePosition, StepRequest, Usage,
@@ -247,7 +225,7 @@ impl Scheduler {
         let ledger = &Ledger::default();
         let cluster = Cluster { now: alarm.now, rules: *rules, fleet, occupancy, offers, ledger };
         if std::mem::take(&mut self.may_lack_reservations) {
-            eviction::restore_reservations(reservations, queue, shares, cluster);
+            preemption::eviction::restore_reservations(reservations, queue, shares, cluster);
         }
         self.preemptor.run(&preemption::Setting { cluster, queue, shares, reservations }, &mut self.claims, alarm)
     }

@@ -2,21 +2,21 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::by_demand::ByDemand;
-use super::claims::Claims;
-use super::cluster::Cluster;
-use super::devices::GpuIndexes;
-use super::fleet::Fleet;
-use super::hold::Hold;
-use super::ledger::Ledger;
-use super::occupancy::Occupancy;
-use super::offer_pool::OfferPool;
-use super::placement::{Choice, Placement};
-use super::queue::{Queue, QueuedStep};
-use super::queue_index::QueueIndex;
-use super::reservations::Reservations;
-use super::shares::Shares;
-use super::turns::Turns;
+use crate::scheduler::state::by_demand::ByDemand;
+use crate::scheduler::kept_room::claims::Claims;
+use crate::scheduler::state::cluster::Cluster;
+use crate::scheduler::placement::devices::GpuIndexes;
+use crate::scheduler::state::fleet::Fleet;
+use crate::scheduler::state::hold::Hold;
+use crate::scheduler::state::ledger::Ledger;
+use crate::scheduler::state::occupancy::Occupancy;
+use crate::scheduler::state::offer_pool::OfferPool;
+use crate::scheduler::placement::{Choice, Placement};
+use crate::scheduler::state::queue::{Queue, QueuedStep};
+use crate::scheduler::state::queue_index::QueueIndex;
+use crate::scheduler::kept_room::reservations::Reservations;
+use crate::scheduler::state::shares::Shares;
+use crate::scheduler::order::Turns;
 use crate::config::{DECLINE_FILTER, Scheduling};
 use crate::interface::{Grant, OfferIndex, VolumeGrant};
 use gpujob_core::model::agent::Agent;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::Scheduler;
-use super::hold::Hold;
+use crate::scheduler::state::hold::Hold;
 use crate::config::Scheduling;
 use crate::interface::{LiveTask, QueuePosition, StepRequest, Usage};
 use gpujob_core::model::agent::AgentReport;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::cluster::Cluster;
+use crate::scheduler::state::cluster::Cluster;
 use crate::interface::LiveTask;
 use gpujob_core::model::agent::Agent;
 use gpujob_core::model::amounts::{Amounts, ResourceKind};

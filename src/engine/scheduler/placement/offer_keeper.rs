@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use super::fleet::Fleet;
+use crate::scheduler::state::fleet::Fleet;
 use crate::interface::ImminentSteps;
 use gpujob_core::model::demand::Demand;
 use gpujob_core::model::offer::Offer;

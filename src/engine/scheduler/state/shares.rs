@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::queue::{Queue, QueuedStep};
+use crate::scheduler::state::queue::{Queue, QueuedStep};
 use crate::interface::{QueuePosition, Usage};
 use gpujob_core::api::{GpuQuotaSpec, QuotaStatus, QuotaUsage};
 use gpujob_core::engine_io::Effect;

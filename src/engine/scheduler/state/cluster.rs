@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::fleet::Fleet;
-use super::layout::first_fit;
-use super::ledger::Ledger;
-use super::occupancy::Occupancy;
-use super::offer_pool::OfferPool;
-use super::queue::QueuedStep;
+use crate::scheduler::state::fleet::Fleet;
+use crate::scheduler::gang_layout::first_fit;
+use crate::scheduler::state::ledger::Ledger;
+use crate::scheduler::state::occupancy::Occupancy;
+use crate::scheduler::state::offer_pool::OfferPool;
+use crate::scheduler::state::queue::QueuedStep;
 use crate::config::Scheduling;
 use gpujob_core::model::agent::Agent;
 use gpujob_core::model::amounts::Amounts;

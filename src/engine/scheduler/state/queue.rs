@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::hold::Hold;
-use super::precedence::Precedence;
+use crate::scheduler::state::hold::Hold;
+use crate::scheduler::state::precedence::Precedence;
 use crate::config::Scheduling;
 use crate::interface::{QueuePosition, StepRequest};
 use gpujob_core::model::amounts::ResourceKind;

@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
-use super::queue::{Queue, QueuedStep};
+use crate::scheduler::state::queue::{Queue, QueuedStep};
 use gpujob_core::model::demand::Demand;
 
 /// Each view is built only in the few rounds that ask for it.

@@ -4,15 +4,15 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::time::Duration;
 
-use super::claims::Claims;
-use super::cluster::Cluster;
-use super::layout::{self, Loads, Turn};
-use super::occupancy::Occupant;
-use super::outlook::has_disk_and_custom;
-use super::queue::{Queue, QueuedStep};
-use super::reservations::{Access, Reservations};
-use super::rights::{Holdings, Rights};
-use super::victims::{Picked, Victim, fewest};
+use crate::scheduler::kept_room::claims::Claims;
+use crate::scheduler::state::cluster::Cluster;
+use crate::scheduler::gang_layout::{self, Loads, Turn};
+use crate::scheduler::state::occupancy::Occupant;
+use crate::scheduler::kept_room::outlook::has_disk_and_custom;
+use crate::scheduler::state::queue::{Queue, QueuedStep};
+use crate::scheduler::kept_room::reservations::{Access, Reservations};
+use crate::scheduler::preemption::rights::{Holdings, Rights};
+use crate::scheduler::preemption::victims::{Picked, Victim, fewest};
 use crate::interface::LiveTask;
 use gpujob_core::model::agent::Agent;
 use gpujob_core::model::amounts::Amounts;
@@ -70,9 +70,9 @@ impl Room<'_> {
 impl<'a> RoomSearch<'_, 'a> {
     pub fn run(&self) -> Option<Room<'a>> {
         let demand = &self.rights.step.demand;
-        let orders = layout::orders(demand);
+        let orders = gang_layout::orders(demand);
         let mut rooms = Vec::new();
-        for hosts in layout::domains(demand, self.cluster.fleet.entries()) {
+        for hosts in gang_layout::domains(demand, self.cluster.fleet.entries()) {
             rooms.extend(orders.iter().filter_map(|order| self.room_among(&hosts, order)));
         }
         let cheapest = rooms.into_iter().min_by_key(|room| (room.ripe_at(self.cluster), room.stopped_tasks().count()));

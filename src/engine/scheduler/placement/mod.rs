@@ -1,18 +1,21 @@
 //! Chooses the offers for one step. It changes nothing.
 
+pub mod devices;
+pub mod offer_keeper;
+
 use std::collections::BTreeSet;
 
-use super::claims::{ClaimState, Claims};
-use super::cluster::Cluster;
-use super::devices::GpuIndexes;
-use super::hold::Hold;
-use super::layout::{Loads, first_fit};
-use super::offer_pool::Score;
-use super::precedence::Precedence;
-use super::queue::QueuedStep;
-use super::queue_index::QueueIndex;
-use super::reservations::{Access, Reservations};
-use super::shares::Shares;
+use crate::scheduler::kept_room::claims::{ClaimState, Claims};
+use crate::scheduler::state::cluster::Cluster;
+use crate::scheduler::placement::devices::GpuIndexes;
+use crate::scheduler::state::hold::Hold;
+use crate::scheduler::gang_layout::{Loads, first_fit};
+use crate::scheduler::state::offer_pool::Score;
+use crate::scheduler::state::precedence::Precedence;
+use crate::scheduler::state::queue::QueuedStep;
+use crate::scheduler::state::queue_index::QueueIndex;
+use crate::scheduler::kept_room::reservations::{Access, Reservations};
+use crate::scheduler::state::shares::Shares;
 use crate::config::DECLINE_FILTER;
 use crate::interface::OfferIndex;
 use gpujob_core::model::agent::Agent;

@@ -1,9 +1,9 @@
 //! Works out from the agents why a demand is not being met, with numbers.
 
-use super::fleet::Fleet;
-use super::layout::Shortage;
-use super::queue::OFFER_PATIENCE;
-use super::shortfall::Shortfall;
+use crate::scheduler::state::fleet::Fleet;
+use crate::scheduler::gang_layout::Shortage;
+use crate::scheduler::state::queue::OFFER_PATIENCE;
+use crate::scheduler::explain::shortfall::Shortfall;
 use crate::interface::Wait;
 use gpujob_core::api::Reason;
 use gpujob_core::model::agent::Agent;

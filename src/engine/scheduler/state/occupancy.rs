@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::typical_run::TypicalRun;
+use crate::scheduler::state::typical_run::TypicalRun;
 use crate::interface::{GpuTime, LiveTask, QueuePosition, Usage};
 use gpujob_core::model::agent::ByAgent;
 use gpujob_core::model::amounts::{Amounts, ResourceKind};

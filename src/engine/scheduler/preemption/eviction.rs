@@ -1,13 +1,13 @@
 //! Takes back the room that preemptible tasks have borrowed from a reservation, in time for the reserved step.
 
-use super::cluster::Cluster;
-use super::occupancy::Occupant;
-use super::outlook::Borrowers;
-use super::queue::{Queue, QueuedStep};
-use super::reservations::{Reservations, ReservedStep};
-use super::selection::{Candidates, Part, Preference};
-use super::shares::Shares;
-use super::victims::{Picked, Victim, fewest};
+use crate::scheduler::state::cluster::Cluster;
+use crate::scheduler::state::occupancy::Occupant;
+use crate::scheduler::kept_room::outlook::Borrowers;
+use crate::scheduler::state::queue::{Queue, QueuedStep};
+use crate::scheduler::kept_room::reservations::{Reservations, ReservedStep};
+use crate::scheduler::kept_room::selection::{Candidates, Part, Preference};
+use crate::scheduler::state::shares::Shares;
+use crate::scheduler::preemption::victims::{Picked, Victim, fewest};
 use crate::interface::{LiveTask, Preemption, PreemptionCause};
 use gpujob_core::model::amounts::Amounts;
 use gpujob_core::model::ids::AgentId;

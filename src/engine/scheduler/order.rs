@@ -5,10 +5,10 @@ use std::collections::BinaryHeap;
 use std::ops::Range;
 use std::time::Duration;
 
-use super::cluster::Cluster;
-use super::ledger::Ledger;
-use super::queue::{Queue, QueuedStep};
-use super::shares::{Share, Shares};
+use crate::scheduler::state::cluster::Cluster;
+use crate::scheduler::state::ledger::Ledger;
+use crate::scheduler::state::queue::{Queue, QueuedStep};
+use crate::scheduler::state::shares::{Share, Shares};
 use crate::config::Scheduling;
 use gpujob_core::model::time::Moment;
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::ops::Index;
 
-use super::fleet::Fleet;
-use super::occupancy::Occupancy;
+use crate::scheduler::state::fleet::Fleet;
+use crate::scheduler::state::occupancy::Occupancy;
 use crate::interface::OfferIndex;
 use gpujob_core::model::agent::{Agent, ByAgent};
 use gpujob_core::model::amounts::{Amounts, ResourceKind};

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::occupancy::{Occupancy, Occupant, RunningJob};
+use crate::scheduler::state::occupancy::{Occupancy, Occupant, RunningJob};
 use crate::interface::{LiveTask, Preemption, PreemptionCause};
 use gpujob_core::model::amounts::Amounts;
 use gpujob_core::model::ids::{AgentId, JobUid};

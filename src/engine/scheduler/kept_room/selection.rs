@@ -4,9 +4,9 @@ use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::cluster::Cluster;
-use super::layout::{self, Loads, Turn};
-use super::outlook::{Borrowers, Outlook};
+use crate::scheduler::state::cluster::Cluster;
+use crate::scheduler::gang_layout::{self, Loads, Turn};
+use crate::scheduler::kept_room::outlook::{Borrowers, Outlook};
 use gpujob_core::model::agent::Agent;
 use gpujob_core::model::amounts::Amounts;
 use gpujob_core::model::demand::Demand;
@@ -62,7 +62,7 @@ impl<'a> Candidates<'a> {
         cluster: Cluster<'a>,
     ) -> Self {
         let mut candidates = Self { demand, borrowers, cluster, domains: Vec::new() };
-        for hosts in layout::domains(demand, hosts) {
+        for hosts in gang_layout::domains(demand, hosts) {
             let first_slots = demand.groups().map(|(member, _)| candidates.first_slots(&hosts, member)).collect();
             candidates.domains.push(Domain { first_slots });
         }
@@ -90,7 +90,7 @@ impl<'a> Candidates<'a> {
 
     /// Gives `None` if too few slots pass the test.
     pub fn select(&self, preference: Preference, test: impl Fn(&Slot) -> bool) -> Option<Selection<'a>> {
-        let orders = layout::orders(self.demand);
+        let orders = gang_layout::orders(self.demand);
         let mut selections = Vec::new();
         for domain in &self.domains {
             selections.extend(orders.iter().filter_map(|order| self.select_in_order(domain, order, preference, &test)));

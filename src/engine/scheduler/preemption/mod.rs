@@ -1,17 +1,22 @@
 //! Decides when to preempt, and for which steps to keep room.
 
+pub mod eviction;
+pub mod rights;
+pub mod room_search;
+pub mod victims;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::claims::{Claim, ClaimState, Claims};
-use super::cluster::Cluster;
-use super::queue::{Queue, QueuedStep};
-use super::reservations::Reservations;
-use super::rights::{Holdings, Rights};
-use super::room_search::{Room, RoomSearch};
-use super::shares::Shares;
-use super::victims::{Picked, Victim};
-use super::{eviction, occupancy::RunningJob};
+use crate::scheduler::kept_room::claims::{Claim, ClaimState, Claims};
+use crate::scheduler::state::cluster::Cluster;
+use crate::scheduler::state::queue::{Queue, QueuedStep};
+use crate::scheduler::kept_room::reservations::Reservations;
+use crate::scheduler::preemption::rights::{Holdings, Rights};
+use crate::scheduler::preemption::room_search::{Room, RoomSearch};
+use crate::scheduler::state::shares::Shares;
+use crate::scheduler::preemption::victims::{Picked, Victim};
+use crate::scheduler::state::occupancy::RunningJob;
 use crate::interface::Preemption;
 use gpujob_core::model::amounts::Amounts;
 use gpujob_core::model::ids::{JobUid, StepKey};

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::occupancy::{Occupancy, RunningJob};
-use super::queue::QueuedStep;
-use super::shares::Shares;
-use super::victims::{Victim, held_by_namespace};
+use crate::scheduler::state::occupancy::{Occupancy, RunningJob};
+use crate::scheduler::state::queue::QueuedStep;
+use crate::scheduler::state::shares::Shares;
+use crate::scheduler::preemption::victims::{Victim, held_by_namespace};
 use crate::interface::PreemptionCause;
 use gpujob_core::model::amounts::{Amounts, ResourceKind};
 

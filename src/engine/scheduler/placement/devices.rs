@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::fleet::Fleet;
+use crate::scheduler::state::fleet::Fleet;
 use gpujob_core::model::amounts::ResourceKind;
 use gpujob_core::model::demand::Demand;
 use gpujob_core::model::ids::AgentId;

@@ -8,10 +8,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::cluster::Cluster;
-use super::outlook::{Borrowers, LAUNCH_TIME};
-use super::queue::{Queue, QueuedStep};
-use super::selection::{Candidates, Preference, Selection, Slot};
+use crate::scheduler::state::cluster::Cluster;
+use crate::scheduler::kept_room::outlook::{Borrowers, LAUNCH_TIME};
+use crate::scheduler::state::queue::{Queue, QueuedStep};
+use crate::scheduler::kept_room::selection::{Candidates, Preference, Selection, Slot};
 use crate::interface::QueuePosition;
 use gpujob_core::model::amounts::ResourceKind;
 use gpujob_core::model::ids::AgentId;

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::hold::Hold;
-use super::layout::{Shortage, first_fit};
-use super::occupancy::Occupancy;
+use crate::scheduler::state::hold::Hold;
+use crate::scheduler::gang_layout::{Shortage, first_fit};
+use crate::scheduler::state::occupancy::Occupancy;
 use crate::interface::BadAgents;
 use gpujob_core::model::agent::{Agent, AgentReport, ByAgent};
 use gpujob_core::model::amounts::{Amounts, ResourceKind};

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::queue::QueuedStep;
-use super::shares::{Claimant, Shares};
+use crate::scheduler::state::queue::QueuedStep;
+use crate::scheduler::state::shares::{Claimant, Shares};
 use crate::interface::Grant;
 use gpujob_core::model::amounts::Amounts;
 use gpujob_core::model::ids::{AgentId, JobUid, StepKey};

@@ -1,13 +1,16 @@
 //! Tells each step in the queue why it is still there, whenever the agents have been listed.
 
-use super::by_demand::ByDemand;
-use super::claims::Claims;
-use super::diagnosis::diagnose;
-use super::fleet::Fleet;
-use super::placement::precedence_of;
-use super::queue::{OFFER_PATIENCE, Queue, QueuedStep};
-use super::reservations::Reservations;
-use super::shares::{Claimant, Shares};
+pub mod diagnosis;
+pub mod shortfall;
+
+use crate::scheduler::state::by_demand::ByDemand;
+use crate::scheduler::kept_room::claims::Claims;
+use crate::scheduler::explain::diagnosis::diagnose;
+use crate::scheduler::state::fleet::Fleet;
+use crate::scheduler::placement::precedence_of;
+use crate::scheduler::state::queue::{OFFER_PATIENCE, Queue, QueuedStep};
+use crate::scheduler::kept_room::reservations::Reservations;
+use crate::scheduler::state::shares::{Claimant, Shares};
 use crate::config::FIRST_EXPLANATION;
 use crate::interface::{Explanation, Wait};
 use gpujob_core::api::Reason;
