@@ -1,9 +1,8 @@
-//! Runs a scheduler ahead of time, as if every task used its whole time limit and no other job arrived.
+//! Runs a scheduler in virtual time, as if every task used its whole time limit and no other job arrived.
 //!
-//! It is no part of a running engine. Like `Engine`, it carries values between the jobs' rules and a scheduler.
+//! The forecast is no part of a running engine. It stands in for both `Engine` and Mesos.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use super::config::Scheduling;
 use super::interface::{BadAgents, Device, Grant, LiveTask, Preemption, Standing};
@@ -16,15 +15,16 @@ use gpujob_core::model::ids::{AgentId, JobUid, StepKey};
 use gpujob_core::model::offer::{CustomPiece, Offer, OfferedVolume, Piece, sum_pieces};
 use gpujob_core::model::time::{Alarm, Moment, Now, Uptime, seconds};
 
-/// A round costs about as much as there are agents and jobs. This keeps a forecast to a few seconds.
+/// Limits the rounds so that a forecast takes a few seconds. A round's cost grows with the agents and jobs.
 const MAX_ROUNDS_TIMES_SIZE: usize = 1_000_000;
 
-struct Future {
+struct VirtualCluster {
     scheduler: Scheduler,
     now: Moment,
     jobs: BTreeMap<JobUid, Standing>,
-    /// One role of each agent, since the roles share its resources.
+    /// Only the largest role of each agent, since the roles share the agent's resources.
     agents: BTreeMap<AgentId, AgentReport>,
+    /// Far above the launch number of any real task.
     next_launch: u64,
     starts: BTreeMap<StepKey, Moment>,
 }
@@ -42,39 +42,36 @@ pub fn forecast(snapshot: Snapshot) -> Vec<Expectation> {
     let is_cluster_seen = agents.is_some();
     let mut reports = agents.unwrap_or_default();
     reports.sort_by_key(|report| report.total.amounts);
-    let mut future = Future {
+    let standings = jobs.into_iter().filter_map(|job| standing(job, now));
+    let mut cluster = VirtualCluster {
         scheduler,
         now,
-        jobs: jobs
-            .into_iter()
-            .filter_map(|job| standing(job, now))
-            .map(|job| (job.position.uid.clone(), job))
-            .collect(),
+        jobs: standings.map(|job| (job.position.uid.clone(), job)).collect(),
         agents: reports.into_iter().map(|report| (report.agent_id.clone(), report)).collect(),
         next_launch: u64::MAX / 2,
         starts: BTreeMap::new(),
     };
-    for uid in future.jobs.keys().cloned().collect::<Vec<_>>() {
-        future.publish(&uid);
+    for uid in cluster.jobs.keys().cloned().collect::<Vec<_>>() {
+        cluster.publish(&uid);
     }
-    future.list_agents();
+    cluster.list_agents();
 
-    let mut expectations = future.scheduler.steps_in_order(future.clocks());
-    let otherwise = if is_cluster_seen { future.run(&expectations) } else { NoBasis::ClusterNotSeen };
+    let mut expectations = cluster.scheduler.steps_in_order(cluster.clocks());
+    let otherwise = if is_cluster_seen { cluster.run(&expectations) } else { NoBasis::ClusterNotSeen };
     for expectation in &mut expectations {
         if !is_cluster_seen || expectation.start.is_ok() {
-            expectation.start = future.starts.get(&expectation.key).copied().ok_or(otherwise);
+            expectation.start = cluster.starts.get(&expectation.key).copied().ok_or(otherwise);
         }
     }
     expectations
 }
 
-impl Future {
+impl VirtualCluster {
     fn clocks(&self) -> Now {
         Now { uptime: Uptime(self.now.0), wall: self.now }
     }
 
-    /// Returns why the steps that have not started by its end have not.
+    /// Runs rounds until every step that can start has started. Returns why any remaining step has no estimate.
     fn run(&mut self, expectations: &[Expectation]) -> NoBasis {
         let mut awaited: Vec<&StepKey> =
             expectations.iter().filter(|step| step.start.is_ok()).map(|step| &step.key).collect();
@@ -92,7 +89,7 @@ impl Future {
             }
             let tasks = self.jobs.values().flat_map(|job| &job.usage.tasks);
             let next_end = tasks.filter_map(|task| task.latest_end(self.now)).min();
-            // A round that has granted something can have moved a reservation off agents that others can use.
+            // Run again after a grant, which can move a reservation off agents that other steps could use.
             let next_round = has_granted.then(|| self.now + seconds(1));
             let next_alarm = alarm.next.map(|time| Moment(time.0));
             let Some(next) = [next_end, next_round, next_alarm].into_iter().flatten().min() else {
@@ -114,7 +111,7 @@ impl Future {
         self.scheduler.agents_listed(Some(self.agents.values().cloned().collect()));
     }
 
-    /// A victim is given a time limit that has just run out. It is not seen again, though it would rejoin the queue.
+    /// Gives the victims a time limit that has just run out. Unlike real victims, they do not rejoin the queue.
     fn stop(&mut self, preemption: &Preemption) {
         let Some(job) = self.jobs.get_mut(&preemption.job) else { return };
         for task in job.usage.tasks.iter_mut().filter(|task| preemption.launches.contains(&task.launch)) {
@@ -154,9 +151,8 @@ impl Future {
                 agent.free.amounts = agent.free.amounts.minus(amounts);
             }
             usage.amounts = usage.amounts.plus(amounts);
-            usage
-                .devices
-                .extend(devices.into_iter().flatten().map(|index| Device { agent_id: agent_id.clone(), index }));
+            let device = |index| Device { agent_id: agent_id.clone(), index };
+            usage.devices.extend(devices.into_iter().flatten().map(device));
             self.next_launch += 1;
             usage.tasks.push(LiveTask {
                 launch: self.next_launch,
@@ -166,12 +162,11 @@ impl Future {
                 amounts,
                 launched: self.now,
                 began: self.now,
-                timeout: demand.time_limit.map(|limit: Duration| limit.saturating_sub(grace)),
+                timeout: demand.time_limit.map(|limit| limit.saturating_sub(grace)),
                 grace,
-                is_stopping: false,
-                is_preempted: false,
                 is_preemptible: demand.grace_if_preempted.is_some(),
                 borrows_room,
+                ..LiveTask::default()
             });
         }
     }
@@ -209,17 +204,14 @@ fn offer_of(agent: &AgentReport) -> Offer {
     let piece = |kind| Piece { kind, amount: agent.free.amounts[kind], reserved: false, origin: origin() };
     let custom_piece =
         |(name, amount): (&String, &u64)| CustomPiece { name: name.clone(), amount: *amount, ..CustomPiece::default() };
+    let volume = |id| OfferedVolume { id, is_volume: true, origin: origin() };
     Offer {
         ids: vec![agent.agent_id.clone()],
         agent_id: agent.agent_id.clone(),
         role: agent.role.clone(),
         pieces: ResourceKind::ALL.map(piece).into(),
         custom_pieces: agent.free.custom.iter().map(custom_piece).collect(),
-        volumes: agent
-            .volumes
-            .iter()
-            .map(|id| OfferedVolume { id: id.clone(), is_volume: true, origin: origin() })
-            .collect(),
+        volumes: agent.volumes.iter().cloned().map(volume).collect(),
         attributes: agent.attributes.clone(),
         ..Offer::default()
     }

@@ -1,4 +1,4 @@
-//! The audit's own reading of which steps wait for which. It shares no code with the plan.
+//! Which steps wait for which, for the audit. This shares no code with the plan, so that it can catch the plan's errors.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,7 +6,7 @@ use gpujob_core::api::GpuJobSpec;
 
 pub type Names = BTreeSet<String>;
 
-/// One generation of a spec, by step.
+/// The place of each step in one generation of a spec.
 #[derive(Debug, Default)]
 pub struct Order(BTreeMap<String, Place>);
 
@@ -17,7 +17,7 @@ pub struct Place {
     pub awaited: Names,
     /// The arrays whose same index must have succeeded.
     pub index_sources: Names,
-    /// Its `if` is false.
+    /// The step's `if` is false.
     pub is_off: bool,
 }
 

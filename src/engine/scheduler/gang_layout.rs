@@ -1,6 +1,6 @@
-//! Spreads a gang's members over agents. One task is the simplest case.
+//! Spreads a gang's members over agents. A single task counts as a gang of one.
 //!
-//! Finding the best layout is bin packing, so this goes group by group and tries only a few orders of the groups.
+//! Finding the best layout is bin packing, so the groups are placed one by one, in only a few orders.
 
 use std::borrow::Cow;
 use std::cmp::Reverse;
@@ -16,27 +16,18 @@ use gpujob_core::model::offer::Offer;
 
 /// A place for members: an agent, or one of its offers.
 pub trait Host<'a>: Copy {
-    fn agent_id(self) -> &'a AgentId;
-    fn attributes(self) -> &'a Attributes;
+    fn identity(self) -> (&'a AgentId, &'a Attributes);
 }
 
 impl<'a> Host<'a> for (&'a AgentId, &'a Agent) {
-    fn agent_id(self) -> &'a AgentId {
-        self.0
-    }
-
-    fn attributes(self) -> &'a Attributes {
-        &self.1.attributes
+    fn identity(self) -> (&'a AgentId, &'a Attributes) {
+        (self.0, &self.1.attributes)
     }
 }
 
 impl<'a> Host<'a> for (OfferIndex, &'a Offer) {
-    fn agent_id(self) -> &'a AgentId {
-        &self.1.agent_id
-    }
-
-    fn attributes(self) -> &'a Attributes {
-        &self.1.attributes
+    fn identity(self) -> (&'a AgentId, &'a Attributes) {
+        (&self.1.agent_id, &self.1.attributes)
     }
 }
 
@@ -51,8 +42,7 @@ impl<'a> Loads<'a> {
         Self { is_spread: demand.gang.as_ref().is_none_or(|gang| gang.is_spread), by_agent: BTreeMap::new() }
     }
 
-    /// All that the agent would have to run if it took this member too, as the demand of one task. Gives `None` if it may
-    /// take no more.
+    /// All that the agent would run if it also took this member, as one demand. `None` if the agent may take no more.
     pub fn with<'d>(&self, agent_id: &AgentId, member: &'d Demand) -> Option<Cow<'d, Demand>> {
         match self.by_agent.get(agent_id) {
             None => Some(Cow::Borrowed(member)),
@@ -76,37 +66,37 @@ impl<'a> Loads<'a> {
     }
 }
 
-/// One group's turn at being placed.
 #[derive(Clone, Copy)]
-pub struct Turn<'d> {
+pub struct GroupToPlace<'d> {
     /// Among the gang's groups.
     pub position: usize,
     pub member: &'d Demand,
     pub count: usize,
 }
 
-/// The orders in which to try the groups. Those that are hardest to place go first, and in later orders each of the
-/// others gets to go ahead of them.
-pub fn orders(demand: &Demand) -> Vec<Vec<Turn<'_>>> {
-    let mut turns: Vec<Turn> =
-        demand.groups().enumerate().map(|(position, (member, count))| Turn { position, member, count }).collect();
-    turns.sort_by_key(|turn| Reverse((turn.member.shape.rules.len(), turn.member.shape.need)));
+/// The orders in which to try the groups. The first order starts with the group that is hardest to place. Each later
+/// order moves one of the other groups to the front.
+pub fn orders(demand: &Demand) -> Vec<Vec<GroupToPlace<'_>>> {
+    let to_place = |(position, (member, count))| GroupToPlace { position, member, count };
+    let mut groups: Vec<_> = demand.groups().enumerate().map(to_place).collect();
+    groups.sort_by_key(|group| Reverse((group.member.shape.rules.len(), group.member.shape.need)));
     let with_first = |first: usize| {
-        let mut order = turns.clone();
+        let mut order = groups.clone();
         order[..=first].rotate_right(1);
         order
     };
-    (0..turns.len()).map(with_first).collect()
+    (0..groups.len()).map(with_first).collect()
 }
 
-/// The sets of hosts within one of which all members have to be. The hosts keep their order, and so do the sets by their
-/// first hosts.
+/// Splits the hosts by their value of the gang's `same_attribute`, keeping their order. The whole gang must be
+/// placed within one such domain.
 pub fn domains<'a, H: Host<'a>>(demand: &Demand, hosts: impl Iterator<Item = H>) -> Vec<Vec<H>> {
     let Some(attribute) = same_attribute(demand) else { return vec![hosts.collect()] };
     let mut domains: Vec<Vec<H>> = Vec::new();
     let mut by_value = BTreeMap::new();
     for host in hosts {
-        let Some(value) = host.attributes().get(attribute) else { continue };
+        let (_, attributes) = host.identity();
+        let Some(value) = attributes.get(attribute) else { continue };
         let position = *by_value.entry(value).or_insert(domains.len());
         match domains.get_mut(position) {
             Some(domain) => domain.push(host),
@@ -120,8 +110,8 @@ fn same_attribute(demand: &Demand) -> Option<&String> {
     demand.gang.as_ref()?.same_attribute.as_ref()
 }
 
-/// How far the best of the failed layouts has got.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+/// How far the best of the failed layouts got.
+#[derive(Clone, Copy, Default)]
 pub struct Shortage {
     /// The position of the group that found too little room.
     pub group: usize,
@@ -130,14 +120,8 @@ pub struct Shortage {
     placed_in_all: usize,
 }
 
-impl Shortage {
-    fn further_of(self, other: Self) -> Self {
-        if other.placed_in_all > self.placed_in_all { other } else { self }
-    }
-}
-
-/// Gives the host of each rank, filling the hosts in their order. `takes` says whether a host can run the given part of
-/// the gang, which is all that its agent would get.
+/// Returns the host of each rank, filling the hosts in their order. `takes` says whether a host can run a part of the
+/// gang. A part is always all that the host's agent would run.
 pub fn first_fit<'a, H: Host<'a>>(
     demand: &Demand,
     mut hosts: impl Iterator<Item = H> + Clone,
@@ -146,47 +130,41 @@ pub fn first_fit<'a, H: Host<'a>>(
     if demand.gang.is_none() {
         return hosts.find(|host| takes(*host, demand)).map(|host| vec![host]).ok_or_else(Shortage::default);
     }
+    let orders = orders(demand);
     if same_attribute(demand).is_none() {
-        return fit_in_some_order(demand, hosts, &mut takes);
+        return first_success(orders.iter().map(|order| fit_in_order(demand, order, hosts.clone(), &mut takes)));
     }
-    let mut shortage = Shortage::default();
-    for domain in domains(demand, hosts) {
-        match fit_in_some_order(demand, domain.iter().copied(), &mut takes) {
-            Ok(layout) => return Ok(layout),
-            Err(own) => shortage = shortage.further_of(own),
-        }
-    }
-    Err(shortage)
+    let domains = domains(demand, hosts);
+    let attempts = domains.iter().flat_map(|domain| orders.iter().map(move |order| (domain, order)));
+    first_success(attempts.map(|(domain, order)| fit_in_order(demand, order, domain.iter().copied(), &mut takes)))
 }
 
-fn fit_in_some_order<'a, H: Host<'a>>(
-    demand: &Demand,
-    hosts: impl Iterator<Item = H> + Clone,
-    takes: &mut impl FnMut(H, &Demand) -> bool,
-) -> Result<Vec<H>, Shortage> {
-    let mut shortage = Shortage::default();
-    for order in orders(demand) {
-        match fit_in_order(demand, &order, hosts.clone(), takes) {
+fn first_success<T>(attempts: impl Iterator<Item = Result<T, Shortage>>) -> Result<T, Shortage> {
+    let mut furthest = Shortage::default();
+    for attempt in attempts {
+        match attempt {
             Ok(layout) => return Ok(layout),
-            Err(own) => shortage = shortage.further_of(own),
+            Err(shortage) if shortage.placed_in_all > furthest.placed_in_all => furthest = shortage,
+            Err(_) => {}
         }
     }
-    Err(shortage)
+    Err(furthest)
 }
 
 fn fit_in_order<'a, H: Host<'a>>(
     demand: &Demand,
-    order: &[Turn],
+    order: &[GroupToPlace],
     hosts: impl Iterator<Item = H> + Clone,
     takes: &mut impl FnMut(H, &Demand) -> bool,
 ) -> Result<Vec<H>, Shortage> {
     let mut loads = Loads::new(demand);
     let mut by_group: Vec<Vec<H>> = vec![Vec::new(); order.len()];
-    for &Turn { position, member, count } in order {
+    for &GroupToPlace { position, member, count } in order {
         let placed = &mut by_group[position];
         for host in hosts.clone() {
-            while placed.len() < count && loads.with(host.agent_id(), member).is_some_and(|part| takes(host, &part)) {
-                loads.add(host.agent_id(), member);
+            let (agent_id, _) = host.identity();
+            while placed.len() < count && loads.with(agent_id, member).is_some_and(|part| takes(host, &part)) {
+                loads.add(agent_id, member);
                 placed.push(host);
             }
             if placed.len() == count {
@@ -195,11 +173,8 @@ fn fit_in_order<'a, H: Host<'a>>(
         }
         if placed.len() < count {
             let placed_of_group = placed.len();
-            return Err(Shortage {
-                group: position,
-                placed_of_group,
-                placed_in_all: by_group.iter().map(Vec::len).sum(),
-            });
+            let placed_in_all = by_group.iter().map(Vec::len).sum();
+            return Err(Shortage { group: position, placed_of_group, placed_in_all });
         }
     }
     Ok(by_group.concat())
@@ -210,7 +185,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::scheduler::testing::{Waiter, groups, job, nodes, offer, round, scheduler};
+    use crate::scheduler::testing::*;
     use gpujob_core::model::matching::Attribute;
 
     fn in_rack(rack: &str, offer: Offer) -> Offer {

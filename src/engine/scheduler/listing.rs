@@ -2,54 +2,43 @@
 
 use std::collections::BTreeSet;
 
-use crate::scheduler::state::cluster::Cluster;
-use crate::scheduler::state::ledger::Ledger;
-use crate::scheduler::state::queue::{Queue, QueuedStep};
-use crate::scheduler::preemption::rights::Holdings;
-use crate::scheduler::state::shares::Shares;
-use crate::scheduler::order::Turns;
+use super::order::{self, ShareOrder};
+use super::preemption::Holdings;
+use super::state::{QueuedStep, Snapshot};
 use gpujob_core::model::amounts::{Amounts, ResourceKind};
 use gpujob_core::model::forecast::{Expectation, NoBasis};
 
-/// The start of a step that could ever start is given as now.
-pub fn steps_in_order(queue: &Queue, shares: &Shares, cluster: Cluster) -> Vec<Expectation> {
-    let mut first = shares.urgent_steps(queue);
-    let mut holdings = Holdings::new(shares, cluster.occupancy);
-    for step in queue.steps() {
+pub fn steps_in_order(mut snapshot: Snapshot) -> Vec<Expectation> {
+    let mut steps = order::urgent_steps(&snapshot);
+    let mut holdings = Holdings::new(&snapshot);
+    for step in snapshot.queue.steps() {
         if holdings.rights_of(step).is_some_and(|rights| rights.is_guaranteed && !rights.is_urgent) {
-            holdings.add(step.namespace(), all_of(step));
-            first.push(step);
+            holdings.add(step.namespace(), step.need_of_all());
+            steps.push(step);
         }
     }
-    let listed: BTreeSet<_> = first.iter().map(|step| &step.key).collect();
-    let mut ledger = Ledger::default();
-    for step in &first {
-        ledger.charge(step, all_of(step));
+    let listed: BTreeSet<_> = steps.iter().map(|step| &step.key).collect();
+    for step in &steps {
+        snapshot.ledger.charge(step, step.need_of_all());
     }
-
-    let mut rest = Vec::new();
-    let mut turns = Turns::new(queue, shares, Cluster { ledger: &ledger, ..cluster });
-    while let Some(step) = turns.next(&ledger) {
+    let mut order = ShareOrder::new(&snapshot);
+    while let Some(step) = order.next(&snapshot) {
         if !listed.contains(&step.key) {
-            ledger.charge(step, all_of(step));
-            rest.push(step);
+            snapshot.ledger.charge(step, step.need_of_all());
+            steps.push(step);
         }
-        turns.pass_over(false);
+        order.finish_step();
     }
 
     let expectation = |step: &QueuedStep| {
-        let fits_quota = shares.refusal_when_holding(step.namespace(), Amounts::default(), step.demand.total_need());
-        let could_start = fits_quota.is_none() && cluster.has_enough_hosts(&step.demand);
+        let fits_quota = snapshot.shares.refusal(step.namespace(), Amounts::default(), step.demand.total_need());
+        let could_start = fits_quota.is_none() && snapshot.has_enough_hosts(&step.demand);
         Expectation {
             key: step.key.clone(),
-            gpus: all_of(step)[ResourceKind::Gpu] / 1000,
-            is_urgent: shares.is_urgent(&step.position),
-            start: if could_start { Ok(cluster.now.wall) } else { Err(NoBasis::CannotStart) },
+            gpus: step.need_of_all()[ResourceKind::Gpu] / 1000,
+            is_urgent: snapshot.shares.is_urgent(&step.position),
+            start: if could_start { Ok(snapshot.now.wall) } else { Err(NoBasis::CannotStart) },
         }
     };
-    first.iter().chain(&rest).map(|step| expectation(step)).collect()
-}
-
-fn all_of(step: &QueuedStep) -> Amounts {
-    step.demand.total_need().times(step.count.into())
+    steps.into_iter().map(expectation).collect()
 }

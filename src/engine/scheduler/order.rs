@@ -1,138 +1,155 @@
-//! The order in which a round gives the steps their turns.
+//! The order in which steps are served: first those of `ahead_of_shares`, and then all by `ShareOrder`.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::scheduler::state::cluster::Cluster;
-use crate::scheduler::state::ledger::Ledger;
-use crate::scheduler::state::queue::{Queue, QueuedStep};
-use crate::scheduler::state::shares::{Share, Shares};
-use crate::config::Scheduling;
+use super::kept_room::KeptRoom;
+use super::state::{QueuedStep, Share, Snapshot};
+use crate::interface::QueuePosition;
+use gpujob_core::model::amounts::ResourceKind;
+use gpujob_core::model::ids::StepKey;
 use gpujob_core::model::time::Moment;
 
-pub struct Turns<'a> {
-    shares: &'a Shares,
-    now: Moment,
-    rules: Scheduling,
-    /// The steps of one namespace after another.
+/// A place ahead of the shares. A claim or a reservation can outlast its step, so those two name no `QueuedStep`.
+pub enum Ahead<'a> {
+    Claims(StepKey),
+    Urgent(&'a QueuedStep),
+    Reservation(Arc<QueuePosition>),
+}
+
+/// Steps with claims go first, then urgent steps, then reserved steps.
+///
+/// Reserved steps go by most GPUs and then by longest wait. A smaller step would break up an agent that has just
+/// fallen free, and is sure to get its own reserved agents anyway.
+pub fn ahead_of_shares<'a>(snapshot: &Snapshot<'a>, kept_room: &KeptRoom) -> Vec<Ahead<'a>> {
+    let mut reserved = kept_room.reservations.positions();
+    let rank = |step: &QueuedStep| (Reverse(step.demand.total_need()[ResourceKind::Gpu]), step.queued);
+    reserved.sort_by_cached_key(|position| kept_room.reservations.step_at(position, snapshot.queue).map(rank));
+    let claims = kept_room.claims.steps().into_iter().map(Ahead::Claims);
+    let urgent = urgent_steps(snapshot).into_iter().map(Ahead::Urgent);
+    claims.chain(urgent).chain(reserved.into_iter().map(Ahead::Reservation)).collect()
+}
+
+/// The steps of urgent jobs, those of the oldest job first.
+pub fn urgent_steps<'a>(snapshot: &Snapshot<'a>) -> Vec<&'a QueuedStep> {
+    let Snapshot { queue, shares, .. } = *snapshot;
+    let candidates = shares.namespaces_with_urgent_jobs().flat_map(|namespace| queue.line_of(namespace));
+    let mut steps: Vec<_> = candidates.filter(|step| shares.is_urgent(&step.position)).collect();
+    steps.sort_by_key(|step| step.position.created);
+    steps
+}
+
+/// Serves the namespace with the smallest share first, and each namespace's steps in the order of its line.
+pub struct ShareOrder<'a> {
+    /// The steps of one line after another.
     steps: Vec<&'a QueuedStep>,
     lines: Vec<Line>,
     /// The first step of each line but the current one.
-    heads: BinaryHeap<Reverse<Turn>>,
-    /// The line whose first step has its turn.
+    heads: BinaryHeap<Reverse<Head>>,
+    /// The line of the step that `next` last returned.
     current: Option<usize>,
-    /// An even share of half the GPUs. It is worked out only while some step is promoted.
+    /// An even share of half the GPUs. It is `None` unless some step is promoted.
     protected_share: Option<Share>,
 }
 
-/// One namespace.
+/// The waiting steps of one namespace.
 struct Line {
-    /// Its steps that have not been passed over.
+    /// The part of `steps` that has not been dealt with.
     left: Range<usize>,
-    has_passed_one: bool,
+    has_left_one_waiting: bool,
     is_shortest_first: bool,
 }
 
-/// Lower goes first, and the fields count in this order.
+/// Ranks a line by its first step. Lower goes first, and the fields count in this order.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Turn {
-    /// Without this, a backlog that is old enough would keep a newcomer waiting until all of it has run.
+struct Head {
+    /// Namespaces below the protected share go first. Otherwise a promoted backlog would shut out a newcomer.
     has_protected_share: bool,
-    /// A promoted step has none.
+    /// `None` for a promoted step, so that the step goes before any share.
     share: Option<Share>,
     since: Moment,
     line: usize,
 }
 
-impl<'a> Turns<'a> {
-    pub fn new(queue: &'a Queue, shares: &'a Shares, cluster: Cluster) -> Self {
-        let mut turns = Self {
-            shares,
-            now: cluster.now.wall,
-            rules: cluster.rules,
-            steps: Vec::new(),
-            lines: Vec::new(),
-            heads: BinaryHeap::new(),
-            current: None,
-            protected_share: None,
-        };
-        let mut steps = Vec::new();
+impl<'a> ShareOrder<'a> {
+    pub fn new(snapshot: &Snapshot<'a>) -> Self {
+        let Snapshot { queue, shares, fleet, .. } = *snapshot;
+        let (mut steps, mut lines, mut protected_share) = (Vec::new(), Vec::new(), None);
         for line in queue.lines() {
             let start = steps.len();
             steps.extend(line);
-            if steps[start..].iter().any(|step| turns.is_promoted(step)) {
-                steps[start..].sort_by_key(|step| turns.place_by_promotion(step));
-                turns.protected_share.get_or_insert_with(|| shares.even_share(queue, cluster.fleet.usable_gpus() / 2));
+            if steps[start..].iter().any(|step| snapshot.is_promoted(step)) {
+                steps[start..].sort_by_key(|step| place_by_promotion(step, snapshot));
+                protected_share.get_or_insert_with(|| shares.even_share(queue, fleet.usable_gpus() / 2));
             }
-            turns.lines.push(Line { left: start..steps.len(), has_passed_one: false, is_shortest_first: false });
+            lines.push(Line { left: start..steps.len(), has_left_one_waiting: false, is_shortest_first: false });
         }
-        turns.steps = steps;
-        for line in 0..turns.lines.len() {
-            turns.add_head(line, cluster.ledger);
+        let mut order = Self { steps, lines, heads: BinaryHeap::new(), current: None, protected_share };
+        for line in 0..order.lines.len() {
+            order.add_head(line, snapshot);
         }
-        turns
+        order
     }
 
-    pub fn is_promoted(&self, step: &QueuedStep) -> bool {
-        step.is_promoted(self.rules, self.now)
-    }
-
-    /// Promoted steps come first, by how long they have waited. All others are equal.
-    fn place_by_promotion(&self, step: &QueuedStep) -> Moment {
-        if self.is_promoted(step) { step.queued } else { Moment(i64::MAX) }
-    }
-
-    /// The step whose turn it is. A step keeps its place in its line until it is passed over, but the namespaces are
-    /// compared anew each time, with what the round has granted them.
-    pub fn next(&mut self, ledger: &Ledger) -> Option<&'a QueuedStep> {
+    /// The step to serve next. A step stays first in its line until it is finished or left waiting, but each call
+    /// compares the namespaces again, with what the round has granted them.
+    pub fn next(&mut self, snapshot: &Snapshot) -> Option<&'a QueuedStep> {
         if let Some(line) = self.current {
-            self.add_head(line, ledger);
+            self.add_head(line, snapshot);
         }
-        self.current = self.heads.pop().map(|Reverse(turn)| turn.line);
+        self.current = self.heads.pop().map(|Reverse(head)| head.line);
         Some(self.steps[self.lines[self.current?].left.start])
     }
 
-    /// Ends the current step's turns in this round.
-    pub fn pass_over(&mut self, is_still_waiting: bool) {
-        let Some(line) = self.current else { return };
-        self.lines[line].left.start += 1;
-        self.lines[line].has_passed_one |= is_still_waiting;
+    /// Moves past the current step, which can take no more.
+    pub fn finish_step(&mut self) {
+        if let Some(line) = self.current {
+            self.lines[line].left.start += 1;
+        }
     }
 
-    /// Behind a step that has to wait, lets steps of equal priority go by their time limits. Short ones fit the gaps
-    /// that reservations leave, and a wait matters most to them.
-    ///
-    /// Returns whether that may have changed whose turn it is.
-    pub fn put_shortest_first(&mut self) -> bool {
-        let Some(current) = self.current else { return false };
-        if self.lines[current].is_shortest_first || !self.lines[current].has_passed_one {
+    /// Moves past the current step, which has found no offer.
+    pub fn leave_step_waiting(&mut self) {
+        if let Some(line) = self.current {
+            self.lines[line].has_left_one_waiting = true;
+        }
+        self.finish_step();
+    }
+
+    /// Behind a step that was left waiting, sorts steps of equal priority by their time limits. Short steps fit the
+    /// gaps that reservations leave, and suffer most from a wait. Returns whether the line was sorted.
+    pub fn put_shortest_first(&mut self, snapshot: &Snapshot) -> bool {
+        let Some(line) = self.current.map(|line| &mut self.lines[line]) else { return false };
+        if line.is_shortest_first || !line.has_left_one_waiting {
             return false;
         }
-        self.lines[current].is_shortest_first = true;
-        let mut steps = std::mem::take(&mut self.steps);
-        steps[self.lines[current].left.clone()].sort_by_key(|step| {
-            (self.place_by_promotion(step), step.position.priority, step.time_limit().unwrap_or(Duration::MAX))
+        line.is_shortest_first = true;
+        self.steps[line.left.clone()].sort_by_key(|step| {
+            (place_by_promotion(step, snapshot), step.position.priority, step.time_limit().unwrap_or(Duration::MAX))
         });
-        self.steps = steps;
         true
     }
 
-    fn add_head(&mut self, line: usize, ledger: &Ledger) {
+    fn add_head(&mut self, line: usize, snapshot: &Snapshot) {
         let Some(step) = self.steps[self.lines[line].left.clone()].first() else { return };
-        let claimant = ledger.claimant(step);
-        let mut share = self.shares.share_of(claimant);
-        let has_protected_share = self.protected_share.is_some_and(|protected| share >= protected);
-        // Otherwise one GPU-hour last week would put a step behind another namespace's endless work without GPUs.
-        if step.needs_gpus() {
-            share = self.shares.share_with_past_use(claimant);
-        }
-        let turn = if self.is_promoted(step) {
-            Turn { has_protected_share, share: None, since: step.queued, line }
+        let held = snapshot.held_by(step.namespace());
+        let share = |counts_past_use| snapshot.shares.share_of(step.namespace(), held, counts_past_use);
+        let has_protected_share = self.protected_share.is_some_and(|protected| share(false) >= protected);
+        let head = if snapshot.is_promoted(step) {
+            Head { has_protected_share, share: None, since: step.queued, line }
         } else {
-            Turn { has_protected_share, share: Some(share), since: step.position.created, line }
+            // Past use counts only for a step with GPUs. Otherwise one GPU-hour last week would put a step without
+            // GPUs behind another namespace's endless work.
+            Head { has_protected_share, share: Some(share(step.needs_gpus())), since: step.position.created, line }
         };
-        self.heads.push(Reverse(turn));
+        self.heads.push(Reverse(head));
     }
+}
+
+/// Promoted steps come first, by how long they have waited. All other steps tie.
+fn place_by_promotion(step: &QueuedStep, snapshot: &Snapshot) -> Moment {
+    if snapshot.is_promoted(step) { step.queued } else { Moment(i64::MAX) }
 }

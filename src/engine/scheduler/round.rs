@@ -1,153 +1,111 @@
-//! One round of scheduling, which spends the offers at hand on the queue. It only decides who gets what.
+//! One round of scheduling: goes through the steps in order, and grants each the offers that placement chooses.
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::scheduler::state::by_demand::ByDemand;
-use crate::scheduler::kept_room::claims::Claims;
-use crate::scheduler::state::cluster::Cluster;
-use crate::scheduler::placement::devices::GpuIndexes;
-use crate::scheduler::state::fleet::Fleet;
-use crate::scheduler::state::hold::Hold;
-use crate::scheduler::state::ledger::Ledger;
-use crate::scheduler::state::occupancy::Occupancy;
-use crate::scheduler::state::offer_pool::OfferPool;
-use crate::scheduler::placement::{Choice, Placement};
-use crate::scheduler::state::queue::{Queue, QueuedStep};
-use crate::scheduler::state::queue_index::QueueIndex;
-use crate::scheduler::kept_room::reservations::Reservations;
-use crate::scheduler::state::shares::Shares;
-use crate::scheduler::order::Turns;
-use crate::config::{DECLINE_FILTER, Scheduling};
-use crate::interface::{Grant, OfferIndex, VolumeGrant};
-use gpujob_core::model::agent::Agent;
+use super::kept_room::{KeptRoom, Obstacle};
+use super::order::{self, Ahead, ShareOrder};
+use super::placement::{Choice, GpuIndexes, Placement};
+use super::state::{ByDemand, OfferPool, QueuedStep, Snapshot};
+use crate::interface::{Grant, OfferIndex, QueuePosition, VolumeGrant};
 use gpujob_core::model::demand::{Demand, Site};
 use gpujob_core::model::ids::{AgentId, StepKey};
-use gpujob_core::model::matching::{gpu_vendor, is_unfenced};
+use gpujob_core::model::matching::gpu_vendor;
 use gpujob_core::model::offer::Offer;
-use gpujob_core::model::time::Now;
 
 pub struct Decisions {
     /// What is left of every offer.
     pub offers: OfferPool,
     pub grants: BTreeMap<StepKey, Vec<Grant>>,
-    pub holds: BTreeMap<StepKey, Hold>,
-    /// Gangs for which enough agents have room, though not all of them have made an offer.
+    /// Why steps did not get an offer that they fit.
+    pub obstacles: BTreeMap<StepKey, Obstacle>,
+    /// Gangs for which enough agents have room, though not all of those agents have made an offer.
     pub gangs_lacking_offers: Vec<Demand>,
-    /// The round ended because it had served as many steps as it was allowed to.
+    /// The round ended because it had served `max_steps` steps.
     pub is_cut_short: bool,
 }
 
-/// What a round reads.
-pub struct Setting<'a> {
-    pub now: Now,
-    pub rules: Scheduling,
-    /// The most steps that may be served.
-    pub max_steps: usize,
-    pub agents_with_orphans: &'a [&'a AgentId],
-    pub fleet: &'a Fleet,
-    pub occupancy: &'a Occupancy,
-    pub shares: &'a Shares,
-    pub queue: &'a Queue,
-}
-
-impl Setting<'_> {
-    fn cluster<'a>(&'a self, offers: &'a OfferPool, ledger: &'a Ledger) -> Cluster<'a> {
-        Cluster { now: self.now, rules: self.rules, fleet: self.fleet, occupancy: self.occupancy, offers, ledger }
-    }
-}
-
 struct Round<'a> {
-    setting: Setting<'a>,
-    /// These two outlast the round.
-    reservations: &'a mut Reservations,
-    claims: &'a mut Claims,
-    /// Steps of urgent jobs for which all room that they could use is kept.
-    urgent: Vec<&'a QueuedStep>,
-    offers: OfferPool,
-    ledger: Ledger,
-    holds: BTreeMap<StepKey, Hold>,
+    snapshot: Snapshot<'a>,
+    kept_room: &'a mut KeptRoom,
     gpu_indexes: GpuIndexes,
-    recently_declined: Vec<(&'a AgentId, &'a Agent)>,
-    queue_index: QueueIndex<'a>,
-    /// Offers only shrink during a round, so a demand that has found nothing need not be tried again.
-    unplaceable: ByDemand<Option<Hold>>,
-    /// Steps that have waited for `drain_after` and found nothing in this round: those that are promoted, and of the
-    /// others the first of each demand.
+    obstacles: BTreeMap<StepKey, Obstacle>,
+    /// The demands that have found no offer. They are not tried again, since offers only shrink during a round.
+    unplaceable: ByDemand<Option<Obstacle>>,
+    /// The overdue steps that have found no offer: every promoted one, and of the others the first of each demand.
     overdue: VecDeque<&'a QueuedStep>,
     overdue_demands: ByDemand<()>,
-    /// No overdue step is waiting for reservations to end.
+    /// False once an overdue step has to wait for other reservations to end. Later steps may not reserve ahead of it.
     can_reserve: bool,
 }
 
 pub fn run<'a>(
-    setting: Setting<'a>,
-    reservations: &'a mut Reservations,
-    claims: &'a mut Claims,
-    mut offers: OfferPool,
+    snapshot: Snapshot<'a>,
+    kept_room: &'a mut KeptRoom,
+    max_steps: usize,
+    agents_with_orphans: &[&AgentId],
 ) -> Decisions {
-    offers.sort(setting.occupancy);
-    let mut gpu_indexes = GpuIndexes::default();
-    if setting.fleet.has_unfenced() {
-        for device in setting.occupancy.jobs().flat_map(|job| &job.usage.devices) {
-            gpu_indexes.mark_in_use(&device.agent_id, device.index);
-        }
-        for agent_id in setting.agents_with_orphans {
-            gpu_indexes.mark_orphan_on(agent_id);
-        }
-    }
+    snapshot.offers.sort(snapshot.occupancy);
+    kept_room.urgent_demands.clear();
     let mut round = Round {
-        recently_declined: setting.fleet.offered_in_earlier_rounds(setting.now.uptime - DECLINE_FILTER * 2),
-        queue_index: QueueIndex::new(setting.queue),
-        setting,
-        reservations,
-        claims,
-        urgent: Vec::new(),
-        offers,
-        ledger: Ledger::default(),
-        holds: BTreeMap::new(),
-        gpu_indexes,
-        unplaceable: ByDemand::new(),
+        gpu_indexes: GpuIndexes::new(&snapshot, agents_with_orphans),
+        snapshot,
+        kept_room,
+        obstacles: BTreeMap::new(),
+        unplaceable: ByDemand::default(),
         overdue: VecDeque::new(),
-        overdue_demands: ByDemand::new(),
+        overdue_demands: ByDemand::default(),
         can_reserve: true,
     };
-    round.serve_claims();
-    round.serve_urgent_jobs();
-    round.serve_reservations();
-    let is_cut_short = round.serve_queue();
+    for ahead in order::ahead_of_shares(&round.snapshot, round.kept_room) {
+        match ahead {
+            Ahead::Claims(key) => round.serve_claims(&key),
+            Ahead::Urgent(step) => round.serve_urgent(step),
+            Ahead::Reservation(position) => round.serve_reservation(&position),
+        }
+    }
+    round.kept_room.reservations.review(&round.snapshot);
+    let is_cut_short = round.serve_by_shares(max_steps);
     Decisions {
         gangs_lacking_offers: round.gangs_lacking_offers(),
-        offers: round.offers,
-        grants: round.ledger.into_grants(),
-        holds: round.holds,
+        offers: std::mem::take(round.snapshot.offers),
+        grants: round.snapshot.ledger.into_grants(),
+        obstacles: round.obstacles,
         is_cut_short,
     }
 }
 
 impl<'a> Round<'a> {
-    fn serve_claims(&mut self) {
-        for key in self.claims.steps() {
-            let Some(step) = self.setting.queue.get(&key) else {
-                self.claims.take(&key);
-                continue;
-            };
-            while !self.claims.of(&key).is_empty() && self.try_grant(step) {}
+    fn serve_claims(&mut self, key: &StepKey) {
+        let Some(step) = self.snapshot.queue.get(key) else {
+            self.kept_room.claims.take(key);
+            return;
+        };
+        while !self.kept_room.claims.of(key).is_empty() && self.try_grant(step) {}
+    }
+
+    fn serve_urgent(&mut self, step: &QueuedStep) {
+        while self.try_grant(step) {}
+        // Keep agents even for a step with a claim, since another agent may have room before the victims have stopped.
+        if self.snapshot.can_take_more(step) && self.snapshot.has_enough_hosts(&step.demand) {
+            self.kept_room.urgent_demands.push(step.demand.clone());
         }
     }
 
-    fn serve_urgent_jobs(&mut self) {
-        for step in self.setting.shares.urgent_steps(self.setting.queue) {
-            while self.try_grant(step) {}
-            // A claim does not end this, since another agent may have room before the claim's victims can be stopped.
-            if self.can_take_more(step) && self.cluster().has_enough_hosts(&step.demand) {
-                self.urgent.push(step);
-            }
+    /// A reservation ends when its step starts, leaves the queue, exceeds a quota, or can no longer use the agents.
+    fn serve_reservation(&mut self, position: &QueuePosition) {
+        if let Some(step) = self.kept_room.reservations.step_at(position, self.snapshot.queue)
+            && self.snapshot.can_take_more(step)
+            && self.kept_room.reservations.is_still_useful(step, &self.snapshot)
+            && !self.try_grant(step)
+        {
+            return;
         }
+        self.kept_room.reservations.remove(position);
     }
 
     /// Returns whether the step's demand was met once.
     fn try_grant(&mut self, step: &QueuedStep) -> bool {
-        if !self.can_take_more(step) {
+        if !self.snapshot.can_take_more(step) {
             return false;
         }
         let Choice::Offers(chosen) = self.placement().choose(step) else { return false };
@@ -155,170 +113,129 @@ impl<'a> Round<'a> {
         true
     }
 
-    /// A step with a reservation goes ahead of the queue. Its reservation ends when it starts or is of no more use.
-    fn serve_reservations(&mut self) {
-        for position in self.reservations.positions(self.setting.queue) {
-            if let Some(step) = self.reservations.step_at(&position, self.setting.queue)
-                && self.can_take_more(step)
-                && self.reservations.is_still_useful(step, self.cluster())
-            {
-                let Choice::Offers(chosen) = self.placement().choose(step) else { continue };
-                self.grant(step, &chosen);
-            }
-            self.reservations.remove(&position);
-        }
-        self.reservations.review(self.setting.queue, self.setting.cluster(&self.offers, &self.ledger));
-    }
-
-    /// Serves the namespaces by their shares, and each namespace's steps in order. Returns whether it was cut short.
-    fn serve_queue(&mut self) -> bool {
-        let queue = self.setting.queue;
-        // A full cluster keeps offering its leftovers, which are not worth going through a deep queue for.
-        let largest = self.offers.largest();
-        if !queue.steps().any(|step| largest.covers(step.demand.shape.need)) {
+    /// Returns whether the round was cut short.
+    fn serve_by_shares(&mut self, max_steps: usize) -> bool {
+        // Stop early if no step fits any offer. A full cluster keeps offering leftovers, and sorting a queue is costly.
+        let largest = self.snapshot.offers.largest();
+        if !self.snapshot.queue.steps().any(|step| largest.covers(step.demand.shape.need)) {
             return false;
         }
-        let mut turns = Turns::new(queue, self.setting.shares, self.cluster());
-        while let Some(step) = turns.next(&self.ledger) {
-            if self.ledger.steps_served() >= self.setting.max_steps && !self.ledger.has_served(step) {
+        let mut order = ShareOrder::new(&self.snapshot);
+        while let Some(step) = order.next(&self.snapshot) {
+            if self.snapshot.ledger.steps_served() >= max_steps && !self.snapshot.ledger.has_served(step) {
                 return true;
             }
-            if !self.can_take_more(step) {
-                turns.pass_over(false);
+            if !self.snapshot.can_take_more(step) {
+                order.finish_step();
                 continue;
             }
             match self.choose(step) {
-                // After either of these the choice has to be made again.
-                Choice::Offers(chosen) if self.reserve_for_overtaken(&chosen) => {}
-                Choice::Offers(_) if self.reservations.has_one_with_time() && turns.put_shortest_first() => {}
-                Choice::Offers(chosen) => self.grant(step, &chosen),
-                Choice::Nothing(hold) => {
-                    self.note_waiting(step, hold, turns.is_promoted(step));
-                    turns.pass_over(true);
+                Choice::Offers(chosen) => {
+                    // A new reservation can close the chosen agents, and a new order can put another step first.
+                    let must_choose_again = self.reserve_for_overtaken(&chosen)
+                        || self.kept_room.reservations.has_one_with_time() && order.put_shortest_first(&self.snapshot);
+                    if !must_choose_again {
+                        self.grant(step, &chosen);
+                    }
+                }
+                Choice::Nothing(obstacle) => {
+                    self.note_waiting(step, obstacle);
+                    order.leave_step_waiting();
                 }
             }
         }
         false
     }
 
-    fn can_take_more(&self, step: &QueuedStep) -> bool {
-        self.ledger.left_to_grant(step) > 0 && self.ledger.is_within_quota(step, self.setting.shares)
-    }
-
     fn choose(&mut self, step: &QueuedStep) -> Choice {
-        // What was found for an equal demand does not apply to a step for which room is kept.
-        if self.placement().has_precedence(step) {
+        // A step for which room is kept may get an offer that other steps with the same demand were refused.
+        if self.kept_room.is_kept_for(step, self.snapshot.shares) {
             return self.placement().choose(step);
         }
-        if let Some(hold) = self.unplaceable.get(&step.demand) {
-            return Choice::Nothing(*hold);
+        if let Some(obstacle) = self.unplaceable.get(&step.demand) {
+            return Choice::Nothing(*obstacle);
         }
         let choice = self.placement().choose(step);
-        if let Choice::Nothing(hold) = choice {
-            self.unplaceable.insert(&step.demand, hold);
+        if let Choice::Nothing(obstacle) = choice {
+            self.unplaceable.insert(&step.demand, obstacle);
         }
         choice
     }
 
-    fn note_waiting(&mut self, step: &'a QueuedStep, hold: Option<Hold>, is_promoted: bool) {
-        if let Some(hold) = hold {
-            self.holds.insert(step.key.clone(), hold);
+    fn note_waiting(&mut self, step: &'a QueuedStep, obstacle: Option<Obstacle>) {
+        if let Some(obstacle) = obstacle {
+            self.obstacles.insert(step.key.clone(), obstacle);
         }
-        let has_room_kept = !self.claims.of(&step.key).is_empty() || self.setting.shares.is_urgent(&step.position);
-        let is_overdue = !has_room_kept
-            && step.has_waited(self.setting.rules.drain_after, self.setting.now.wall)
-            && !self.ledger.has_served(step);
-        if is_overdue && (is_promoted || self.overdue_demands.get(&step.demand).is_none()) {
+        if self.kept_room.may_reserve(step, &self.snapshot)
+            && (self.snapshot.is_promoted(step) || self.overdue_demands.get(&step.demand).is_none())
+        {
             self.overdue_demands.insert(&step.demand, ());
             self.overdue.push_back(step);
         }
     }
 
-    /// Tries to reserve agents for an overdue step that could use one of which a later step is about to take a part.
-    /// Returns whether there was such a step.
+    /// Tries to reserve agents for the first overdue step that could use an agent of `chosen`, which a later step is
+    /// about to take. Returns whether there was such an overdue step.
     fn reserve_for_overtaken(&mut self, chosen: &[OfferIndex]) -> bool {
         if !self.can_reserve {
             return false;
         }
-        let cluster = self.setting.cluster(&self.offers, &self.ledger);
+        let snapshot = &self.snapshot;
         let is_overtaken = |step: &&QueuedStep| {
-            let mut agents = chosen.iter().filter_map(|index| cluster.fleet.agent_of(&cluster.offers[*index]));
-            agents.any(|agent| cluster.could_host(agent, &step.demand))
+            let mut agents = chosen.iter().filter_map(|index| snapshot.fleet.agent_of(&snapshot.offers[*index]));
+            agents.any(|agent| snapshot.could_host(agent, &step.demand))
         };
         let Some(step) = self.overdue.iter().position(is_overtaken).and_then(|place| self.overdue.remove(place)) else {
             return false;
         };
         self.overdue_demands.remove(&step.demand);
-        self.can_reserve = self.reservations.try_start(step, cluster);
+        self.can_reserve = self.kept_room.reservations.try_start(step, snapshot);
         true
     }
 
     fn grant(&mut self, step: &QueuedStep, chosen: &[OfferIndex]) {
         for (member, &index) in step.demand.members().zip(chosen) {
-            let offer = &self.offers[index];
-            let mut devices = None;
-            if is_unfenced(&offer.attributes) {
-                devices = self.gpu_indexes.free_for(member, offer, self.setting.fleet);
-                for &device in devices.iter().flatten() {
-                    self.gpu_indexes.mark_in_use(&offer.agent_id, device);
-                }
-            }
-            let borrows_room = self.placement().would_borrow(step, &offer.agent_id);
-            let grant = self.offers.spend(index, |offer| take_grant(offer, index, member, devices));
-            self.ledger.add(step, Grant { borrows_room, ..grant });
+            let offer = &self.snapshot.offers[index];
+            let devices = self.gpu_indexes.take(member, offer, self.snapshot.fleet);
+            let borrows_room = self.kept_room.would_be_guest(step, &offer.agent_id, &self.snapshot);
+            let grant = self.snapshot.offers.spend(index, |offer| take_grant(offer, index, member));
+            self.snapshot.ledger.add(step, Grant { devices, borrows_room, ..grant });
         }
         if let Some(&first) = chosen.first() {
-            self.claims.granted(&step.key, &self.offers[first].agent_id);
+            self.kept_room.claims.granted(&step.key, &self.snapshot.offers[first].agent_id);
         }
     }
 
     fn gangs_lacking_offers(&self) -> Vec<Demand> {
-        let placement = self.placement();
         let lacks_offers = |step: &&QueuedStep| {
-            step.demand.task_count() > 1 && self.can_take_more(step) && placement.has_enough_agents_with_room(step)
+            step.demand.task_count() > 1
+                && self.snapshot.can_take_more(step)
+                && self.placement().has_enough_agents_with_room(step)
         };
-        self.setting.queue.steps().filter(lacks_offers).map(|step| step.demand.clone()).collect()
-    }
-
-    fn cluster(&self) -> Cluster<'_> {
-        self.setting.cluster(&self.offers, &self.ledger)
+        self.snapshot.queue.steps().filter(lacks_offers).map(|step| step.demand.clone()).collect()
     }
 
     fn placement(&self) -> Placement<'_, 'a> {
-        Placement {
-            cluster: self.cluster(),
-            queue: &self.queue_index,
-            shares: self.setting.shares,
-            reservations: self.reservations,
-            claims: self.claims,
-            urgent: &self.urgent,
-            gpu_indexes: &self.gpu_indexes,
-            recently_declined: &self.recently_declined,
-        }
+        Placement { snapshot: &self.snapshot, kept_room: self.kept_room, gpu_indexes: &self.gpu_indexes }
     }
 }
 
-/// Takes one task's share out of an offer.
-fn take_grant(offer: &mut Offer, index: OfferIndex, demand: &Demand, devices: Option<Vec<u32>>) -> Grant {
+fn take_grant(offer: &mut Offer, index: OfferIndex, demand: &Demand) -> Grant {
     let volume = match (demand.volume_in(offer), &demand.site) {
         (Some(existing), _) => Some(VolumeGrant::Existing(existing.clone())),
         (None, Site::NewVolume { size, .. }) => offer.take_disk(*size).map(VolumeGrant::New),
         (None, _) => None,
     };
-    let mut custom_pieces = Vec::new();
-    for (name, amount) in &demand.shape.custom {
-        custom_pieces.extend(offer.take_custom(name, *amount));
-    }
     Grant {
         offer: index,
         agent_id: offer.agent_id.clone(),
         host: offer.host.clone(),
         agent_address: offer.address.clone(),
         ip: offer.ip,
+        custom_pieces: demand.shape.custom.iter().flat_map(|(name, amount)| offer.take_custom(name, *amount)).collect(),
         pieces: offer.take(demand.shape.need),
-        custom_pieces,
         volume,
-        devices,
+        devices: None,
         gpu_vendor: gpu_vendor(&offer.attributes),
         borrows_room: false,
     }
@@ -326,10 +243,9 @@ fn take_grant(offer: &mut Offer, index: OfferIndex, demand: &Demand, devices: Op
 
 #[cfg(test)]
 mod tests {
-    use crate::interface::{LiveTask, QueuePosition, StepRequest, Usage};
-    use crate::scheduler::testing::{
-        NOW, Waiter, amounts, job, offer, queue_steps, round, scheduler, step, steps_served,
-    };
+    use super::*;
+    use crate::interface::{LiveTask, StepRequest, Usage};
+    use crate::scheduler::testing::*;
     use gpujob_core::api::GpuQuotaSpec;
     use gpujob_core::model::objects::QuotaObject;
     use gpujob_core::model::time::seconds;

@@ -4,13 +4,11 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::Scheduler;
-use crate::scheduler::state::hold::Hold;
 use crate::config::Scheduling;
 use crate::interface::{LiveTask, QueuePosition, StepRequest, Usage};
 use gpujob_core::model::agent::AgentReport;
 use gpujob_core::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
 use gpujob_core::model::demand::{Demand, Gang, Group, Shape};
-use gpujob_core::model::ids::StepKey;
 use gpujob_core::model::offer::{CustomPiece, Offer, Piece};
 use gpujob_core::model::time::{Moment, Now, Uptime, seconds};
 
@@ -123,7 +121,7 @@ pub fn round(scheduler: &mut Scheduler, offers: &[Offer]) -> Vec<String> {
     for (key, grants) in &decisions.grants {
         lines.extend(grants.iter().map(|grant| format!("{} on {}", key.job, grant.agent_id)));
     }
-    lines.extend(decisions.holds.iter().map(|(key, hold): (&StepKey, &Hold)| format!("{}: {hold:?}", key.job)));
+    lines.extend(decisions.obstacles.iter().map(|(key, obstacle)| format!("{}: {obstacle:?}", key.job)));
     lines
 }
 

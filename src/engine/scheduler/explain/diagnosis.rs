@@ -1,16 +1,16 @@
 //! Works out from the agents why a demand is not being met, with numbers.
 
-use crate::scheduler::state::fleet::Fleet;
-use crate::scheduler::gang_layout::Shortage;
-use crate::scheduler::state::queue::OFFER_PATIENCE;
-use crate::scheduler::explain::shortfall::Shortfall;
 use crate::interface::Wait;
+use crate::scheduler::gang_layout::Shortage;
+use crate::scheduler::state::{Fleet, OFFER_PATIENCE};
 use gpujob_core::api::Reason;
+use gpujob_core::api::quantity::format_millis;
 use gpujob_core::model::agent::Agent;
-use gpujob_core::model::demand::{Demand, Gang, Group, Site, StepNeeds};
+use gpujob_core::model::amounts::{Capacity, ResourceKind};
+use gpujob_core::model::demand::{Demand, Gang, Group, Shape, Site, StepNeeds};
 use gpujob_core::model::time::Uptime;
 
-/// Gives `None` when an offer should be on its way. `is_patient` says that it is too soon to miss one.
+/// Returns `None` when an offer should be on its way. `is_patient` says that it is too soon to miss an offer.
 pub fn diagnose(fleet: &Fleet, demand: &Demand, is_patient: bool, now: Uptime) -> Option<Wait> {
     let mut wait = among_active_agents(fleet, demand, is_patient, now)?;
     match fleet.cordoned_hosts_of(demand) {
@@ -25,7 +25,7 @@ fn among_active_agents(fleet: &Fleet, demand: &Demand, is_patient: bool, now: Up
     let is_host = |agent: &Agent, part: &Demand| part.could_run_on(agent);
     let has_room = |agent: &Agent, part: &Demand| part.required_free().fits_in(&agent.free) && is_host(agent, part);
     let makes_offers = |agent: &Agent| is_patient || now.since(agent.last_offer) < OFFER_PATIENCE;
-    // Every step of a deep queue asks these two, so they stop at the first agents that will do.
+    // These two checks come first because they are cheap: they stop at the first agents that will do.
     if let Err(shortage) = fleet.can_take(demand, is_host) {
         return match &demand.gang {
             Some(gang) => why_gang_never(fleet, gang, shortage, is_patient),
@@ -127,7 +127,7 @@ fn why_never(fleet: &Fleet, demand: &Demand, is_patient: bool) -> Option<Wait> {
         Site::NewVolume { .. } => "needs one agent for the workspace and every step, with",
         Site::Anywhere | Site::Volume(_) => "needs",
     };
-    let seen = if fleet.is_listed() { "on" } else { "ever offered by" };
+    let seen = if fleet.is_listed { "on" } else { "ever offered by" };
     let place = name_of_candidates(demand);
     Some(Wait::new(Reason::NoAgentFits, format!("{needs} {asked}; the most {seen} {place}{among} is {best}")))
 }
@@ -135,7 +135,7 @@ fn why_never(fleet: &Fleet, demand: &Demand, is_patient: bool) -> Option<Wait> {
 /// For when no agent is known at all, or none has the job's volume.
 fn why_no_agent(fleet: &Fleet, demand: &Demand, is_patient: bool) -> Option<Wait> {
     if let Site::Volume(volume) = &demand.site {
-        if let Some(agent_id) = fleet.drained_agent_with(volume) {
+        if let Some(agent_id) = fleet.cordoned_volumes.get(volume) {
             let detail = format!(
                 "waits for the agent with its workspace, which is drained; the data is safe, and `gpujob uncordon` or \
                  REACTIVATE_AGENT for {agent_id} brings it back"
@@ -149,7 +149,7 @@ fn why_no_agent(fleet: &Fleet, demand: &Demand, is_patient: bool) -> Option<Wait
                       gone for good, tell Mesos with MARK_AGENT_GONE";
         return Some(Wait::new(Reason::WorkspaceUnavailable, detail));
     }
-    if fleet.is_listed() {
+    if fleet.is_listed {
         return Some(Wait::new(Reason::NoOffers, "gets no offers: Mesos has no active agent"));
     }
     if is_patient {
@@ -158,7 +158,8 @@ fn why_no_agent(fleet: &Fleet, demand: &Demand, is_patient: bool) -> Option<Wait
     Some(Wait::new(Reason::NoOffers, "gets no offers: Mesos has sent none, and does not let its agents be listed"))
 }
 
-/// A volume ties all steps to one agent, so the step that waits need not be the one at fault. This names those that are.
+/// Names the steps that no single agent suits. A volume ties all steps to one agent, so the waiting step need not be
+/// the one at fault.
 fn conflict_among(fleet: &Fleet, steps: &[StepNeeds]) -> Option<Wait> {
     let needs = "needs one agent for the workspace and every step";
     let position = first_step_that_leaves_no_agent(fleet, steps)?;
@@ -187,11 +188,45 @@ fn first_step_that_leaves_no_agent(fleet: &Fleet, steps: &[StepNeeds]) -> Option
     None
 }
 
-/// What a message calls the agents that come into question.
+/// What a message calls the agents that could take the demand.
 fn name_of_candidates(demand: &Demand) -> &'static str {
     match &demand.site {
         Site::Anywhere if !demand.shape.rules.is_empty() => "any matching agent",
         Site::Anywhere | Site::NewVolume { .. } => "any agent",
         Site::Volume(_) => "the workspace's agent",
+    }
+}
+
+/// The parts of a sentence such as "needs 64Gi memory; the most on any agent with 2 gpu is 32Gi".
+struct Shortfall {
+    asked: String,
+    /// The earlier needs that have ruled out some agents, such as " with 2 gpu".
+    among: String,
+    best: String,
+}
+
+impl Shortfall {
+    /// Narrows the agents one resource at a time. The resource that leaves none is the one that is short.
+    fn find(shape: &Shape, mut agents: Vec<&Capacity>) -> Option<Self> {
+        let custom = shape.custom.iter().map(|(name, need)| (name.as_str(), None, *need));
+        let standard = ResourceKind::ALL.map(|kind| (kind.name(), Some(kind), shape.need[kind]));
+        let mut narrowed_by = Vec::new();
+        for (name, kind, need) in custom.chain(standard) {
+            let amount_in = |agent: &Capacity| kind.map_or_else(|| agent.custom(name), |kind| agent.amounts[kind]);
+            let format = |amount| kind.map_or_else(|| format_millis(amount), |kind| kind.format(amount));
+            let asked = format!("{} {name}", format(need));
+            let best = agents.iter().map(|agent| amount_in(agent)).max().unwrap_or(0);
+            if best < need {
+                let among =
+                    if narrowed_by.is_empty() { String::new() } else { format!(" with {}", narrowed_by.join(" and ")) };
+                return Some(Self { asked, among, best: format(best) });
+            }
+            let before = agents.len();
+            agents.retain(|agent| amount_in(agent) >= need);
+            if agents.len() < before {
+                narrowed_by.push(asked);
+            }
+        }
+        None
     }
 }

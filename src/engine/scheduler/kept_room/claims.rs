@@ -1,6 +1,6 @@
-//! Room that is kept for a step which has a right to it, from the decision to preempt until the step starts.
+//! A claim keeps room for one step, from the decision to preempt until the step starts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use gpujob_core::model::amounts::Amounts;
 use gpujob_core::model::ids::{AgentId, JobUid, StepKey};
@@ -8,8 +8,9 @@ use gpujob_core::model::time::{Moment, Uptime};
 
 #[derive(Default)]
 pub struct Claims {
-    /// An array can have several.
+    /// An array can have several claims.
     by_step: BTreeMap<StepKey, Vec<Claim>>,
+    /// The sum of all claims on each agent.
     kept: BTreeMap<AgentId, Amounts>,
 }
 
@@ -21,11 +22,11 @@ pub struct Claim {
 }
 
 pub enum ClaimState {
-    /// Nothing has been stopped, since some of the victims have not run for long enough. Each victim is given by its
-    /// job and the launch number of one of its tasks.
+    /// No victim is stopped before `ripe_at`, when all have had their minimum run time. A victim is named by its job
+    /// and the launch number of one of its tasks.
     Pending { ripe_at: Moment, victims: Vec<(JobUid, u64)> },
-    /// If the step has not started by then, something else has taken the room.
-    MetBy(Uptime),
+    /// The victims are being stopped. If the step has not started by `deadline`, something else has taken the room.
+    Freeing { deadline: Uptime },
 }
 
 impl Claims {
@@ -41,18 +42,15 @@ impl Claims {
         self.by_step.get(step).map_or(&[], Vec::as_slice)
     }
 
-    pub fn agents_of(&self, step: &StepKey) -> BTreeSet<&AgentId> {
-        self.of(step).iter().flat_map(|claim| claim.kept.keys()).collect()
-    }
-
     pub fn is_on(&self, step: &StepKey, agent_id: &AgentId) -> bool {
         self.of(step).iter().any(|claim| claim.kept.contains_key(agent_id))
     }
 
-    /// What the step must leave on an agent. Room that was freed for it is its own at once.
+    /// What the step must leave on an agent for the claims of others. A step whose own victims there are being stopped
+    /// need leave nothing, so that a pending claim cannot take the room that they free.
     pub fn kept_from(&self, step: &StepKey, agent_id: &AgentId) -> Amounts {
         let own = || self.of(step).iter().filter(|claim| claim.kept.contains_key(agent_id));
-        if own().any(|claim| matches!(claim.state, ClaimState::MetBy(_))) {
+        if own().any(|claim| matches!(claim.state, ClaimState::Freeing { .. })) {
             return Amounts::default();
         }
         self.kept_on(agent_id).minus(own().map(|claim| claim.kept[agent_id]).sum())
@@ -70,7 +68,6 @@ impl Claims {
         self.by_step.entry(step.clone()).or_default().push(claim);
     }
 
-    /// Removes and returns all the claims of the step.
     pub fn take(&mut self, step: &StepKey) -> Vec<Claim> {
         let claims = self.by_step.remove(step).unwrap_or_default();
         for claim in &claims {
@@ -79,7 +76,7 @@ impl Claims {
         claims
     }
 
-    /// Ends one of the step's claims, by preference one on the agent that it has been granted.
+    /// Ends one of the step's claims, by preference a claim on the agent that the step was granted.
     pub fn granted(&mut self, step: &StepKey, agent_id: &AgentId) {
         let Some(claims) = self.by_step.get_mut(step) else { return };
         let place = claims.iter().position(|claim| claim.kept.contains_key(agent_id)).unwrap_or(claims.len() - 1);

@@ -1,28 +1,27 @@
-//! Reserves agents for a large step that smaller ones keep overtaking.
+//! Reserves agents for a large step that smaller steps keep overtaking.
 //!
-//! If the tasks in the step's way all have time limits, the reservation has a time, and work that ends before then may
-//! still start on its agents. Otherwise they take no other work until the step has started.
+//! If all tasks in the step's way have time limits, the reservation has a time, and steps that end by then may still
+//! start on its agents. That is backfill. A preemptible step may also start there as a guest, which is evicted when the
+//! reserved step needs the room. `LiveTask::borrows_room` marks a guest.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::scheduler::state::cluster::Cluster;
-use crate::scheduler::kept_room::outlook::{Borrowers, LAUNCH_TIME};
-use crate::scheduler::state::queue::{Queue, QueuedStep};
-use crate::scheduler::kept_room::selection::{Candidates, Preference, Selection, Slot};
-use crate::interface::QueuePosition;
-use gpujob_core::model::amounts::ResourceKind;
-use gpujob_core::model::ids::AgentId;
-use gpujob_core::model::time::{Moment, Uptime, seconds};
+use super::soonest_room::{Candidates, LAUNCH_TIME, Purpose, Slot};
+use crate::interface::{LiveTask, QueuePosition};
+use crate::scheduler::state::{Occupant, Queue, QueuedStep, Snapshot, State};
+use gpujob_core::api::TaskRecord;
+use gpujob_core::model::amounts::Amounts;
+use gpujob_core::model::ids::{AgentId, job_of_task, launch_number};
+use gpujob_core::model::time::{Moment, Now, Uptime, seconds};
 
 /// No further reservation is made once one agent in this many is reserved.
 const RESERVED_SHARE: usize = 4;
-/// Looking for better agents means looking at all of them, so reservations take turns if there are more than this.
+/// A round looks for better agents for at most this many reservations, since each search reads every agent.
 const SEARCHES_PER_ROUND: usize = 8;
-/// Where a reservation has no time, a borrower can delay its step by the minimum run time and the grace period.
-const LONGEST_BORROWERS_GRACE: Duration = seconds(600);
+/// A reservation without a time admits no guest with a longer grace period, since a guest can delay the reserved step.
+const LONGEST_GUEST_GRACE: Duration = seconds(600);
 
 #[derive(Default)]
 pub struct Reservations {
@@ -30,178 +29,197 @@ pub struct Reservations {
     by_job: BTreeMap<Arc<QueuePosition>, Reservation>,
     /// An agent is in at most one reservation.
     by_agent: BTreeMap<AgentId, Arc<QueuePosition>>,
-    /// Counts the changes to the agents and their tasks.
-    changes: u64,
+    /// `Changes::agent_lists` at the last `restore`.
+    restored_at: u64,
 }
 
-#[derive(Clone)]
-struct Reservation {
+pub struct Reservation {
     step: String,
-    /// As many as the step needs. Without a `time` they are never given up on a guess, which bounds the step's wait.
+    /// As many as the step needs. They are never given up for a guess, which bounds the step's wait.
     agents: BTreeSet<AgentId>,
-    /// Other agents that now seem likely to have room much sooner.
+    /// Further reserved agents, which seem likely to have room much sooner.
     spares: BTreeSet<AgentId>,
-    /// By then the step has room. It never moves later.
+    /// The step has room by then. The time never moves later.
     time: Option<Moment>,
-    /// The spares are not replaced before this. Each set stays twice as long as the last, so that one gets to empty.
     spares_stay_until: Uptime,
+    /// Spares are kept twice as long each time they are replaced. Otherwise none might stay long enough to empty.
     spares_stay: Duration,
-    /// The value of `changes` when better agents were last looked for.
+    /// `Changes::to_room` at the last search for agents.
     searched_at: u64,
+    /// The reservation was made for a promoted step, although `RESERVED_SHARE` had been reached.
     is_beyond_limit: bool,
 }
 
-/// What a reservation means to a step that could start on one of its agents.
+/// What the reservation on an agent means to a step.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
     NotReserved,
     Own,
     /// The step ends before the reservation's time.
     Backfill,
-    /// The step is preemptible, and can be got out of the way in time.
-    Borrow,
+    /// The step is preemptible, and can be evicted in time.
+    Guest,
     Closed,
 }
 
-pub struct ReservedStep<'a> {
-    pub step: &'a QueuedStep,
-    pub agents: Vec<&'a AgentId>,
-}
-
-impl Reservation {
-    fn all_agents(&self) -> impl Iterator<Item = &AgentId> {
-        self.agents.iter().chain(&self.spares)
-    }
-}
-
 impl Reservations {
-    pub fn cluster_changed(&mut self) {
-        self.changes += 1;
+    pub fn positions(&self) -> Vec<Arc<QueuePosition>> {
+        self.by_job.keys().cloned().collect()
     }
 
-    /// The step with the most GPUs comes first, and then the one that has waited longest. A smaller step would break
-    /// up an agent that has just fallen free, and is sure of its own agents anyway.
-    pub fn positions(&self, queue: &Queue) -> Vec<Arc<QueuePosition>> {
-        let mut positions: Vec<_> = self.by_job.keys().cloned().collect();
-        let rank = |step: &QueuedStep| (Reverse(step.demand.total_need()[ResourceKind::Gpu]), step.queued);
-        positions.sort_by_cached_key(|position| self.step_at(position, queue).map(rank));
-        positions
-    }
-
-    /// The step for which the job at this position has a reservation, if that is still in the queue.
+    /// The reserved step of the job at this position, if that step is still in the queue.
     pub fn step_at<'q>(&self, position: &QueuePosition, queue: &'q Queue) -> Option<&'q QueuedStep> {
         queue.steps_at(position).find(|step| self.has_one_for(step))
-    }
-
-    pub fn reserved_steps<'a>(&'a self, queue: &'a Queue) -> impl Iterator<Item = ReservedStep<'a>> {
-        self.by_job.iter().filter_map(|(position, reservation)| {
-            Some(ReservedStep { step: self.step_at(position, queue)?, agents: reservation.all_agents().collect() })
-        })
-    }
-
-    pub fn has_one_for(&self, step: &QueuedStep) -> bool {
-        self.by_job.get(&step.position).is_some_and(|reservation| reservation.step == step.key.step)
-    }
-
-    pub fn agents_for(&self, step: &QueuedStep) -> impl Iterator<Item = &AgentId> {
-        let own = self.by_job.get(&step.position).filter(|reservation| reservation.step == step.key.step);
-        own.into_iter().flat_map(Reservation::all_agents)
-    }
-
-    pub fn is_reserved(&self, agent_id: &AgentId) -> bool {
-        self.by_agent.contains_key(agent_id)
     }
 
     pub fn step_on<'q>(&self, agent_id: &AgentId, queue: &'q Queue) -> Option<&'q QueuedStep> {
         self.step_at(self.by_agent.get(agent_id)?, queue)
     }
 
-    pub fn time_on(&self, agent_id: &AgentId) -> Option<Moment> {
-        self.by_job[self.by_agent.get(agent_id)?].time
+    fn of(&self, step: &QueuedStep) -> Option<&Reservation> {
+        self.by_job.get(&step.position).filter(|reservation| reservation.step == step.key.step)
     }
 
-    pub fn has_time_on(&self, agent_id: &AgentId) -> bool {
-        self.time_on(agent_id).is_some()
+    pub fn has_one_for(&self, step: &QueuedStep) -> bool {
+        self.of(step).is_some()
+    }
+
+    pub fn agents_for(&self, step: &QueuedStep) -> impl Iterator<Item = &AgentId> + Clone + use<'_> {
+        self.of(step).into_iter().flat_map(Reservation::all_agents)
+    }
+
+    pub fn is_for_another(&self, step: &QueuedStep, agent_id: &AgentId) -> bool {
+        self.by_agent.get(agent_id).is_some_and(|position| !self.by_job[position].is_for(position, step))
+    }
+
+    pub fn time_on(&self, agent_id: &AgentId) -> Option<Moment> {
+        self.by_job[self.by_agent.get(agent_id)?].time
     }
 
     pub fn has_one_with_time(&self) -> bool {
         self.by_job.values().any(|reservation| reservation.time.is_some())
     }
 
-    pub fn access(&self, step: &QueuedStep, agent_id: &AgentId, cluster: Cluster) -> Access {
+    pub fn access(&self, step: &QueuedStep, agent_id: &AgentId, snapshot: &Snapshot) -> Access {
         match self.by_agent.get(agent_id) {
-            Some(position) => access_to(position, &self.by_job[position], self.changes, step, cluster),
+            Some(position) => self.by_job[position].access(position, step, snapshot),
             None => Access::NotReserved,
         }
     }
 
-    /// The reserved agents to which the step has this kind of access.
-    pub fn agents_with(&self, access: Access, step: &QueuedStep, cluster: Cluster) -> impl Iterator<Item = &AgentId> {
-        let matching = self
-            .by_job
-            .iter()
-            .filter(move |(position, own)| access_to(position, own, self.changes, step, cluster) == access);
-        matching.flat_map(|(_, reservation)| reservation.all_agents())
+    pub fn agents_to_backfill(&self, step: &QueuedStep, snapshot: &Snapshot) -> impl Iterator<Item = &AgentId> {
+        let with_gap =
+            self.by_job.iter().filter(|(position, it)| it.access(position, step, snapshot) == Access::Backfill);
+        with_gap.flat_map(|(_, reservation)| reservation.all_agents())
     }
 
-    /// Reserves the agents that will have room first, unless too many are reserved already.
-    ///
-    /// Returns false if the step has to wait for other reservations to end. Later steps should then get none either.
-    pub fn try_start(&mut self, step: &QueuedStep, cluster: Cluster) -> bool {
+    /// Reserves the agents that will have room first. Returns false if the step must wait for other reservations to end.
+    pub fn try_start(&mut self, step: &QueuedStep, snapshot: &Snapshot) -> bool {
         if self.by_job.contains_key(&step.position) || step.position.is_reader() {
             return true;
         }
-        let is_beyond_limit = self.by_agent.len() >= (cluster.fleet.agent_count() / RESERVED_SHARE).max(1);
-        // Reservations that wait for endless tasks could otherwise use up the limit for good.
-        let may_exceed_limit = cluster.is_promoted(step) && !self.by_job.values().any(|other| other.is_beyond_limit);
+        let is_beyond_limit = self.by_agent.len() >= (snapshot.fleet.agent_count() / RESERVED_SHARE).max(1);
+        // One promoted step may exceed the limit, which reservations behind endless tasks could use up for good.
+        let may_exceed_limit = snapshot.is_promoted(step) && !self.by_job.values().any(|other| other.is_beyond_limit);
         if is_beyond_limit && !may_exceed_limit {
             return false;
         }
-        let demand = &step.demand;
-        let Some(selection) = self.candidates(step, cluster).select(Preference::LatestInTime, |_| true) else {
-            return !cluster.has_enough_hosts(demand);
+        let Some(selection) = self.candidates(step, snapshot).select(|_| true) else {
+            return !snapshot.has_enough_hosts(&step.demand);
         };
-        let spares_stay = cluster.rules.drain_after.max(LAUNCH_TIME);
+        let spares_stay = snapshot.reserve_after().max(LAUNCH_TIME);
         let reservation = Reservation {
             step: step.key.step.clone(),
-            agents: agents_of(&selection),
+            agents: selection.agents(),
             spares: BTreeSet::new(),
-            time: (!selection.outlook.is_guess).then_some(selection.outlook.time),
-            spares_stay_until: cluster.now.uptime + spares_stay,
+            time: (!selection.ready.is_guess).then_some(selection.ready.time),
+            spares_stay_until: snapshot.now.uptime + spares_stay,
             spares_stay,
-            searched_at: self.changes,
+            searched_at: snapshot.changes.to_room(),
             is_beyond_limit,
         };
         self.insert(&step.position, reservation);
         true
     }
 
-    /// Whether the agents of the step's reservation could still run it, and each of them is of use for that.
-    pub fn is_still_useful(&self, step: &QueuedStep, cluster: Cluster) -> bool {
-        let Some(Reservation { agents, .. }) = self.by_job.get(&step.position) else { return false };
+    /// After each list of the agents, reserves again for steps that a guest is overtaking. A guest can outlast its
+    /// reservation, as at a change of leader, and a round would reserve again only if a further step came to overtake.
+    pub fn restore(&mut self, snapshot: &Snapshot) {
+        if self.restored_at == snapshot.changes.agent_lists {
+            return;
+        }
+        self.restored_at = snapshot.changes.agent_lists;
+        let tasks = snapshot.occupancy.all().map(|occupant| occupant.task);
+        let guests: Vec<&LiveTask> = tasks.filter(|task| task.borrows_room && !task.is_stopping).collect();
+        if guests.is_empty() {
+            return;
+        }
+        let mut overdue: Vec<&QueuedStep> = snapshot.queue.steps().filter(|step| snapshot.is_overdue(step)).collect();
+        overdue.sort_by_key(|step| step.queued);
+        for guest in guests {
+            let is_overtaken = |step: &&&QueuedStep| {
+                step.demand.groups().any(|(member, _)| !guest.amounts.covers(member.shape.need))
+                    && snapshot.fleet.roles_of(&guest.agent_id).any(|agent| snapshot.could_host(agent, &step.demand))
+                    && snapshot.is_within_quota(step)
+            };
+            if !self.by_agent.contains_key(&guest.agent_id)
+                && let Some(step) = overdue.iter().take_while(|step| step.queued < guest.launched).find(is_overtaken)
+                && !self.try_start(step, snapshot)
+            {
+                return;
+            }
+        }
+    }
+
+    /// Whether the step's reserved agents could still run it together, and each of them could take a part.
+    pub fn is_still_useful(&self, step: &QueuedStep, snapshot: &Snapshot) -> bool {
+        let Some(Reservation { agents, .. }) = self.of(step) else { return false };
         let is_useful = |agent_id: &AgentId| {
-            cluster.fleet.roles_of(agent_id).any(|agent| cluster.is_worth_waiting_for(agent_id, agent, &step.demand))
+            snapshot.fleet.roles_of(agent_id).any(|agent| snapshot.is_worth_waiting_for(agent_id, agent, &step.demand))
         };
         agents.len() <= step.demand.task_count()
             && agents.iter().all(is_useful)
-            && cluster.could_be_met_by(cluster.fleet.entries_of(agents.iter()), &step.demand)
+            && snapshot.could_be_met_by(snapshot.fleet.entries_of(agents.iter()), &step.demand)
     }
 
-    /// Judges the reservations again that were made or last judged before some task ended.
-    pub fn review(&mut self, queue: &Queue, cluster: Cluster) {
-        let mut outdated: Vec<&QueuedStep> = Vec::new();
-        for (position, reservation) in &self.by_job {
-            if reservation.searched_at < self.changes {
-                outdated.extend(self.step_at(position, queue));
-            }
-        }
-        outdated.sort_by_key(|step| self.by_job[&step.position].searched_at);
-        for step in outdated.into_iter().take(SEARCHES_PER_ROUND) {
-            let Some(mut reservation) = self.end(&step.position) else { continue };
-            reservation.searched_at = self.changes;
-            improve(&mut reservation, &self.candidates(step, cluster), cluster);
+    /// Looks for better agents for the reservations whose last search is out of date, the oldest search first.
+    pub fn review(&mut self, snapshot: &Snapshot) {
+        let changes = snapshot.changes.to_room();
+        let outdated = self.by_job.iter().filter(|(_, reservation)| reservation.searched_at < changes);
+        let mut steps: Vec<_> = outdated.filter_map(|(position, _)| self.step_at(position, snapshot.queue)).collect();
+        steps.sort_by_key(|step| self.by_job[&step.position].searched_at);
+        for step in steps.into_iter().take(SEARCHES_PER_ROUND) {
+            // Removing the reservation makes its own agents candidates.
+            let Some(mut reservation) = self.remove(&step.position) else { continue };
+            reservation.searched_at = changes;
+            reservation.improve(&self.candidates(step, snapshot), snapshot.now);
             self.insert(&step.position, reservation);
         }
+    }
+
+    /// Whether a reserved step would miss its time if the task ran until `end`. `None` stands for no limit.
+    pub fn would_be_delayed_by(&self, task: &TaskRecord, end: Option<Moment>, state: &State, now: Moment) -> bool {
+        let agent_id = &task.agent_id;
+        let (Some(step), Some(time)) = (self.step_on(agent_id, &state.queue), self.time_on(agent_id)) else {
+            return false;
+        };
+        if end.is_some_and(|end| end <= time) {
+            return false;
+        }
+        let mut needed = step.demand.total_need().plus(Amounts::held_by(task));
+        for Occupant { job, task: live } in state.occupancy.on(agent_id) {
+            let is_this_task =
+                Some(job.position.uid.as_str()) == job_of_task(&task.id) && live.launch == launch_number(&task.id);
+            let stays = !live.borrows_room && live.latest_end(now).is_none_or(|end| end > time);
+            // A later end changes nothing for a task that would outlast the time anyway, or for a guest, which is evicted.
+            if is_this_task && (stays || live.borrows_room) {
+                return false;
+            }
+            if stays {
+                needed = needed.plus(live.amounts);
+            }
+        }
+        !state.fleet.roles_of(agent_id).any(|agent| agent.total.amounts.covers(needed))
     }
 
     fn insert(&mut self, position: &Arc<QueuePosition>, reservation: Reservation) {
@@ -211,7 +229,7 @@ impl Reservations {
         self.by_job.insert(position.clone(), reservation);
     }
 
-    fn end(&mut self, position: &QueuePosition) -> Option<Reservation> {
+    pub fn remove(&mut self, position: &QueuePosition) -> Option<Reservation> {
         let reservation = self.by_job.remove(position)?;
         for agent_id in reservation.all_agents() {
             self.by_agent.remove(agent_id);
@@ -219,79 +237,69 @@ impl Reservations {
         Some(reservation)
     }
 
-    pub fn remove(&mut self, position: &QueuePosition) {
-        self.end(position);
-    }
-
-    /// The agents that are not reserved and could run the step.
-    fn candidates<'a>(&self, step: &'a QueuedStep, cluster: Cluster<'a>) -> Candidates<'a> {
-        let hosts = cluster.fleet.entries().filter(|(agent_id, agent)| {
-            !self.is_reserved(agent_id) && cluster.is_worth_waiting_for(agent_id, agent, &step.demand)
+    fn candidates<'s, 'a>(&self, step: &'s QueuedStep, snapshot: &'s Snapshot<'a>) -> Candidates<'s, 'a> {
+        let hosts = snapshot.fleet.entries().filter(|(agent_id, agent)| {
+            !self.by_agent.contains_key(*agent_id) && snapshot.is_worth_waiting_for(agent_id, agent, &step.demand)
         });
-        Candidates::new(hosts, &step.demand, Borrowers::Evicted, cluster)
+        Candidates::new(hosts, &step.demand, Purpose::Reserve, snapshot)
     }
 }
 
-/// `changes` shows whether the reservation has been judged since the last task ended.
-fn access_to(
-    position: &QueuePosition,
-    reservation: &Reservation,
-    changes: u64,
-    step: &QueuedStep,
-    cluster: Cluster,
-) -> Access {
-    if position.uid == step.key.job && reservation.step == step.key.step {
-        return Access::Own;
-    }
-    let ends_in_time =
-        |duration| reservation.time.is_some_and(|time| cluster.now.wall + LAUNCH_TIME + duration <= time);
-    if step.time_limit().is_some_and(ends_in_time) {
-        return Access::Backfill;
-    }
-    let Some(grace) = step.demand.grace_if_preempted.filter(|_| !step.is_exclusive) else { return Access::Closed };
-    // Once only borrowers are left in the step's way the reservation has a time, and so no more are let in.
-    let can_be_evicted = match reservation.time {
-        Some(_) => ends_in_time(cluster.rules.min_run + grace),
-        None => grace <= LONGEST_BORROWERS_GRACE && reservation.searched_at == changes,
-    };
-    if can_be_evicted { Access::Borrow } else { Access::Closed }
-}
-
-fn agents_of(selection: &Selection) -> BTreeSet<AgentId> {
-    selection.parts.keys().copied().cloned().collect()
-}
-
-/// `candidates` include the reservation's own agents.
-fn improve(reservation: &mut Reservation, candidates: &Candidates, cluster: Cluster) {
-    let select_among = |test: &dyn Fn(&Slot) -> bool| candidates.select(Preference::LatestInTime, test);
-    let is_own = |slot: &Slot| reservation.agents.contains(slot.agent_id) || reservation.spares.contains(slot.agent_id);
-    let Some(present) = select_among(&is_own) else { return };
-
-    if let Some(certain) = select_among(&|slot| !slot.outlook.is_guess)
-        && (certain.outlook.time <= present.outlook.time || reservation.time.is_some())
-    {
-        reservation.agents = agents_of(&certain);
-        reservation.spares.clear();
-        reservation.time = Some(reservation.time.map_or(certain.outlook.time, |time| time.min(certain.outlook.time)));
-        return;
+impl Reservation {
+    fn all_agents(&self) -> impl Iterator<Item = &AgentId> + Clone {
+        self.agents.iter().chain(&self.spares)
     }
 
-    let Some(best) = select_among(&|_| true) else { return };
-    let now = cluster.now;
-    let is_much_sooner = best.outlook.time.since(now.wall) * 2 < present.outlook.time.since(now.wall);
-    if is_much_sooner && now.uptime >= reservation.spares_stay_until {
-        reservation.spares = &agents_of(&best) - &reservation.agents;
-        reservation.spares_stay = reservation.spares_stay.saturating_mul(2);
-        reservation.spares_stay_until = now.uptime + reservation.spares_stay;
+    fn is_for(&self, owner: &QueuePosition, step: &QueuedStep) -> bool {
+        owner.uid == step.key.job && self.step == step.key.step
+    }
+
+    fn access(&self, owner: &QueuePosition, step: &QueuedStep, snapshot: &Snapshot) -> Access {
+        if self.is_for(owner, step) {
+            return Access::Own;
+        }
+        let ends_in_time = |duration| self.time.is_some_and(|time| snapshot.now.wall + LAUNCH_TIME + duration <= time);
+        if step.time_limit().is_some_and(ends_in_time) {
+            return Access::Backfill;
+        }
+        let Some(grace) = step.demand.grace_if_preempted.filter(|_| !step.is_exclusive) else { return Access::Closed };
+        let can_be_evicted = match self.time {
+            Some(_) => ends_in_time(snapshot.rules.min_run + grace),
+            // Admit guests only while the last search is current. A new search may find that only guests are left in
+            // the step's way, and then sets a time, so guests cannot follow each other for ever.
+            None => grace <= LONGEST_GUEST_GRACE && self.searched_at == snapshot.changes.to_room(),
+        };
+        if can_be_evicted { Access::Guest } else { Access::Closed }
+    }
+
+    /// Moves to agents that are certain to have room no later. Failing that, adds spares that seem twice as quick.
+    fn improve(&mut self, candidates: &Candidates, now: Now) {
+        let is_own = |slot: &Slot| self.agents.contains(slot.agent_id) || self.spares.contains(slot.agent_id);
+        let Some(present) = candidates.select(is_own) else { return };
+
+        if let Some(certain) = candidates.select(|slot| !slot.ready.is_guess)
+            && (certain.ready.time <= present.ready.time || self.time.is_some())
+        {
+            self.agents = certain.agents();
+            self.spares.clear();
+            self.time = Some(self.time.map_or(certain.ready.time, |time| time.min(certain.ready.time)));
+            return;
+        }
+
+        let Some(best) = candidates.select(|_| true) else { return };
+        let is_much_sooner = best.ready.time.since(now.wall) * 2 < present.ready.time.since(now.wall);
+        if is_much_sooner && now.uptime >= self.spares_stay_until {
+            self.spares = &best.agents() - &self.agents;
+            self.spares_stay = self.spares_stay.saturating_mul(2);
+            self.spares_stay_until = now.uptime + self.spares_stay;
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::interface::QueuePosition;
-    use crate::scheduler::testing::{NOW, Waiter, groups, job, nodes, offer, round, run_task, scheduler};
-    use gpujob_core::model::amounts::Amounts;
-    use gpujob_core::model::time::{Now, seconds};
+    use super::*;
+    use crate::scheduler::testing::*;
 
     fn large(name: &'static str, gpus: u64, waited_seconds: u32) -> Waiter {
         Waiter { waited_seconds, ..job(name, gpus, 1) }
@@ -363,14 +371,14 @@ mod tests {
 
     #[test]
     fn without_a_list_of_agents_a_reservation_leaves_an_agent_that_has_gone_silent() {
-        for (silent_seconds, is_other_agent_drained) in [(29, false), (30, true)] {
+        for (silent_seconds, is_other_agent_reserved) in [(29, false), (30, true)] {
             let mut scheduler = scheduler(&["x", "y"], &[large("big", 8, 20), job("small", 1, 1)]);
             scheduler.agents_listed(None);
             assert_eq!(round(&mut scheduler, &[offer("x", 4, 8)]), ["small: Reservation"]);
             let later = Now { uptime: NOW.uptime + seconds(silent_seconds), ..NOW };
             scheduler.add_offer(offer("y", 2, 8), later.uptime);
             let grants = scheduler.decide(usize::MAX, &[], later).grants;
-            assert_eq!(grants.is_empty(), is_other_agent_drained, "after {silent_seconds} s");
+            assert_eq!(grants.is_empty(), is_other_agent_reserved, "after {silent_seconds} s");
         }
     }
 

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::scheduler::state::fleet::Fleet;
+use crate::scheduler::state::{Fleet, Snapshot};
 use gpujob_core::model::amounts::ResourceKind;
 use gpujob_core::model::demand::Demand;
 use gpujob_core::model::ids::AgentId;
+use gpujob_core::model::matching::is_unfenced;
 use gpujob_core::model::offer::Offer;
 
 #[derive(Default)]
@@ -15,31 +16,43 @@ pub struct GpuIndexes {
 }
 
 impl GpuIndexes {
-    pub fn mark_in_use(&mut self, agent_id: &AgentId, index: u32) {
-        self.in_use.entry(agent_id.clone()).or_default().insert(index);
+    pub fn new(snapshot: &Snapshot, agents_with_orphans: &[&AgentId]) -> Self {
+        let mut indexes = Self::default();
+        if snapshot.fleet.has_unfenced {
+            for device in snapshot.occupancy.jobs().flat_map(|job| &job.usage.devices) {
+                indexes.in_use.entry(device.agent_id.clone()).or_default().insert(device.index);
+            }
+            indexes.agents_with_orphans.extend(agents_with_orphans.iter().copied().cloned());
+        }
+        indexes
     }
 
-    pub fn mark_orphan_on(&mut self, agent_id: &AgentId) {
-        self.agents_with_orphans.insert(agent_id.clone());
+    /// Marks the indexes for one task as used. Returns `None` on an agent that fences its GPUs.
+    pub fn take(&mut self, demand: &Demand, offer: &Offer, fleet: &Fleet) -> Option<Vec<u32>> {
+        if !is_unfenced(&offer.attributes) {
+            return None;
+        }
+        let free = self.free_for(demand, offer, fleet)?;
+        self.in_use.entry(offer.agent_id.clone()).or_default().extend(&free);
+        Some(free)
     }
 
-    /// The indexes for one task, if they can be known to be free.
-    ///
-    /// Mesos offers a GPU again before its task's end is reported, and a task that was given up on holds indexes that no
-    /// status names. So indexes are handed out only while status accounts for every GPU that is not on offer.
+    /// Free indexes for one task, but only while the jobs' statuses account for every GPU that is not on offer. A task
+    /// that was given up on holds indexes that no status names.
     pub fn free_for(&self, demand: &Demand, offer: &Offer, fleet: &Fleet) -> Option<Vec<u32>> {
         let agent = fleet.agent_of(offer)?;
         let wanted = usize::try_from(demand.shape.need[ResourceKind::Gpu] / 1000).ok()?;
         let in_use = self.in_use.get(&offer.agent_id);
         let accounted_for = offer.amounts()[ResourceKind::Gpu] / 1000 + in_use.map_or(0, BTreeSet::len) as u64;
         let usable = agent.total.amounts[ResourceKind::Gpu] / 1000;
-        // A GPU that is on offer and still in status counts twice, which can hide one that an orphan holds.
+        // An agent with an orphan is always in doubt. Mesos offers a GPU again before the end of its task is reported,
+        // so that GPU counts twice and can hide the orphan's.
         let is_in_doubt = accounted_for < usable || self.agents_with_orphans.contains(&offer.agent_id);
         if wanted > 0 && is_in_doubt {
             return None;
         }
         let installed =
-            if fleet.has_ever_been_listed() { agent.installed_gpus / 1000 } else { usable.max(accounted_for) };
+            if fleet.has_ever_been_listed { agent.installed_gpus / 1000 } else { usable.max(accounted_for) };
         let is_free = |index: &u32| in_use.is_none_or(|in_use| !in_use.contains(index));
         let free: Vec<u32> = (0..u32::try_from(installed).ok()?).filter(is_free).take(wanted).collect();
         (free.len() == wanted).then_some(free)

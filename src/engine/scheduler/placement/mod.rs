@@ -1,260 +1,118 @@
-//! Chooses the offers for one step. It changes nothing.
+//! Chooses the offers for one step. Choosing changes nothing: the round takes the grants.
 
-pub mod devices;
-pub mod offer_keeper;
+mod devices;
+mod offer_keeper;
 
-use std::collections::BTreeSet;
+pub use self::devices::GpuIndexes;
+pub use self::offer_keeper::OfferKeeper;
 
-use crate::scheduler::kept_room::claims::{ClaimState, Claims};
-use crate::scheduler::state::cluster::Cluster;
-use crate::scheduler::placement::devices::GpuIndexes;
-use crate::scheduler::state::hold::Hold;
-use crate::scheduler::gang_layout::{Loads, first_fit};
-use crate::scheduler::state::offer_pool::Score;
-use crate::scheduler::state::precedence::Precedence;
-use crate::scheduler::state::queue::QueuedStep;
-use crate::scheduler::state::queue_index::QueueIndex;
-use crate::scheduler::kept_room::reservations::{Access, Reservations};
-use crate::scheduler::state::shares::Shares;
+use super::gang_layout::first_fit;
+use super::kept_room::{KeptRoom, Obstacle, Room};
+use super::state::{QueuedStep, Score, Snapshot};
 use crate::config::DECLINE_FILTER;
 use crate::interface::OfferIndex;
 use gpujob_core::model::agent::Agent;
-use gpujob_core::model::amounts::{Amounts, ResourceKind};
 use gpujob_core::model::demand::Demand;
 use gpujob_core::model::ids::AgentId;
 use gpujob_core::model::matching::is_unfenced;
 use gpujob_core::model::offer::Offer;
 
-#[derive(Debug, PartialEq)]
+#[derive(PartialEq)]
 pub enum Choice {
-    /// One for each of the step's tasks, by rank. Members of a gang can share one.
+    /// An offer for each of the step's tasks, by rank. Members of a gang can share an offer.
     Offers(Vec<OfferIndex>),
-    /// With the rule that kept the step from an offer, if one did fit.
-    Nothing(Option<Hold>),
+    /// With the obstacle that kept the step from an offer, if an offer did fit.
+    Nothing(Option<Obstacle>),
 }
 
-/// A round as it stands at the moment of one choice.
-pub struct Placement<'a, 'q> {
-    pub cluster: Cluster<'a>,
-    pub queue: &'a QueueIndex<'q>,
-    pub shares: &'a Shares,
-    pub reservations: &'a Reservations,
-    pub claims: &'a Claims,
-    /// Steps of urgent jobs that have found nothing in this round.
-    pub urgent: &'a [&'q QueuedStep],
-    pub gpu_indexes: &'a GpuIndexes,
-    /// Agents whose offers were answered a moment ago, and that a revive would bring back.
-    pub recently_declined: &'a [(&'a AgentId, &'a Agent)],
-}
-
-/// Why the step may use room that others with the same demand may not, if it may.
-pub fn precedence_of(
-    step: &QueuedStep,
-    claims: &Claims,
-    reservations: &Reservations,
-    shares: &Shares,
-) -> Option<Precedence> {
-    match claims.of(&step.key).first().map(|claim| &claim.state) {
-        Some(ClaimState::Pending { .. }) => Some(Precedence::VictimsTooYoung),
-        Some(ClaimState::MetBy(_)) => Some(Precedence::RoomBeingFreed),
-        None if shares.is_urgent(&step.position) => Some(Precedence::Urgent),
-        None if reservations.has_one_for(step) => Some(Precedence::Reservation),
-        None => None,
-    }
+pub struct Placement<'s, 'a> {
+    pub snapshot: &'s Snapshot<'a>,
+    pub kept_room: &'s KeptRoom,
+    pub gpu_indexes: &'s GpuIndexes,
 }
 
 impl Placement<'_, '_> {
     pub fn choose(&self, step: &QueuedStep) -> Choice {
-        if !self.cluster.offers.largest().covers(step.demand.shape.need) {
+        if !self.snapshot.offers.largest().covers(step.demand.shape.need) {
             return Choice::Nothing(None);
         }
-        let choice = self.choose_among(step, |offer| !self.would_borrow(step, &offer.agent_id));
-        if step.demand.grace_if_preempted.is_none() || choice == Choice::Nothing(Some(Hold::BetterAgent)) {
-            return choice;
-        }
-        match choice {
-            Choice::Offers(_) => choice,
-            // Borrowed room has to be given back, so it comes last.
-            Choice::Nothing(_) => self.choose_among(step, |_| true),
+        let is_preemptible = step.demand.grace_if_preempted.is_some();
+        // A step becomes a guest only if no other agent has room, since a guest can be evicted.
+        match self.choose_among(step, |offer| !self.kept_room.would_be_guest(step, &offer.agent_id, self.snapshot)) {
+            Choice::Nothing(obstacle) if is_preemptible && obstacle != Some(Obstacle::BetterAgent) => {
+                self.choose_among(step, |_| true)
+            }
+            choice => choice,
         }
     }
 
     fn choose_among(&self, step: &QueuedStep, is_considered: impl Fn(&Offer) -> bool) -> Choice {
-        let Cluster { fleet, offers, .. } = self.cluster;
+        let Snapshot { fleet, offers, shares, .. } = self.snapshot;
         let demand = &step.demand;
-        let preferred = self.preferred_agents(step);
-        let mut last_hold = None;
+        let preferred = self.kept_room.preferred_agents(step, self.snapshot);
+        let mut last_obstacle = None;
         let mut takes = |(_, offer): (OfferIndex, &Offer), part: &Demand| {
             if !fleet.fits(part, offer) || !is_considered(offer) {
                 return false;
             }
-            let hold = self.hold(step, part, offer);
-            last_hold = hold.or(last_hold);
-            hold.is_none()
+            let obstacle = self.obstacle(step, part, offer);
+            last_obstacle = obstacle.or(last_obstacle);
+            obstacle.is_none()
         };
         let candidates = offers.candidates(demand, &preferred).map(|index| (index, &offers[index]));
         let mut layout = first_fit(demand, candidates.clone(), &mut takes);
-        // Whether unlike groups fit can depend on the order of the agents, and the diagnosis goes by that of their ids.
+        // Also try the agents in the order of their ids, as the diagnosis does. Whether unlike groups fit can depend on
+        // the order, and a gang must start if the diagnosis finds room for it.
         if layout.is_err() && demand.groups().count() > 1 {
             let mut by_agent: Vec<_> = candidates.collect();
             by_agent.sort_by_key(|(_, offer)| &offer.agent_id);
             layout = first_fit(demand, by_agent.iter().copied(), &mut takes);
         }
-        let Ok(chosen) = layout else { return Choice::Nothing(last_hold) };
+        let Ok(chosen) = layout else { return Choice::Nothing(last_obstacle) };
         if let [(index, offer)] = chosen[..] {
-            let is_in_a_hurry = self.has_precedence(step) || preferred.contains(&offer.agent_id);
+            let is_in_a_hurry = self.kept_room.is_kept_for(step, shares) || preferred.contains(&offer.agent_id);
             if !is_in_a_hurry && self.should_wait_for_better(step, index) {
-                return Choice::Nothing(Some(Hold::BetterAgent));
+                return Choice::Nothing(Some(Obstacle::BetterAgent));
             }
         }
         Choice::Offers(chosen.into_iter().map(|(index, _)| index).collect())
     }
 
-    pub fn has_precedence(&self, step: &QueuedStep) -> bool {
-        precedence_of(step, self.claims, self.reservations, self.shares).is_some()
-    }
-
-    pub fn would_borrow(&self, step: &QueuedStep, agent_id: &AgentId) -> bool {
-        step.demand.grace_if_preempted.is_some()
-            && self.reservations.access(step, agent_id, self.cluster) == Access::Borrow
-            && !self.claims.is_on(&step.key, agent_id)
-            && !self.shares.is_urgent(&step.position)
-    }
-
-    /// The agents that are kept for the step, or else the gaps that it can fill. Few other steps could use those.
-    fn preferred_agents(&self, step: &QueuedStep) -> BTreeSet<&AgentId> {
-        let demand = &step.demand;
-        let mut own = self.claims.agents_of(&step.key);
-        if self.reservations.has_one_for(step) {
-            own.extend(self.reservations.agents_with(Access::Own, step, self.cluster));
-        }
-        if !own.is_empty() || demand.time_limit.is_none() || !step.needs_gpus() {
-            return own;
-        }
-        let gaps = self.reservations.agents_with(Access::Backfill, step, self.cluster);
-        gaps.filter(|agent_id| demand.avoid.as_ref() != Some(agent_id)).collect()
+    fn obstacle(&self, step: &QueuedStep, part: &Demand, offer: &Offer) -> Option<Obstacle> {
+        let fleet = self.snapshot.fleet;
+        let host = (&offer.agent_id, fleet.agent_of(offer)?);
+        self.kept_room.why_closed(step, part, host, Room::Offered(offer), self.snapshot).or_else(|| {
+            let needs_indexes = step.needs_gpus() && is_unfenced(&offer.attributes);
+            let lacks_indexes = needs_indexes && self.gpu_indexes.free_for(part, offer, fleet).is_none();
+            lacks_indexes.then_some(Obstacle::UnknownDevices)
+        })
     }
 
     /// Whether the step could start now if every agent made an offer.
     pub fn has_enough_agents_with_room(&self, step: &QueuedStep) -> bool {
-        let demand = &step.demand;
-        let is_other_hold = |hold| matches!(hold, Hold::GpuWorkFirst | Hold::UnknownDevices);
-        if step.recent_hold(self.cluster.now.uptime).is_some_and(is_other_hold) {
+        if step.lately_held_back(self.snapshot.now.uptime).is_some_and(|held_back| held_back.shows_only_in_offers) {
             return false;
         }
         let takes = |(agent_id, agent), part: &Demand| self.has_room(step, part, agent_id, agent);
-        first_fit(demand, self.cluster.fleet.entries(), takes).is_ok()
+        first_fit(&step.demand, self.snapshot.fleet.entries(), takes).is_ok()
     }
 
-    /// Goes by what is known of the agent, which need not have made an offer. `part` is what it would get of the step.
+    /// Whether the agent has room for `part` of the step, by what is known of the agent without an offer.
     fn has_room(&self, step: &QueuedStep, part: &Demand, agent_id: &AgentId, agent: &Agent) -> bool {
         if !agent.free.amounts.covers(part.shape.need) {
             return false;
         }
-        let granted = self.cluster.ledger.granted_on(agent_id).iter().map(|task| task.amounts).sum();
-        let free = agent.free.amounts.minus(granted);
+        let free = agent.free.amounts.minus(self.snapshot.ledger.granted_on(agent_id));
         free.covers(part.shape.need)
             && part.required_free().fits_in(&agent.free)
-            && self.cluster.could_host(agent, part)
-            && self.closure(step, part, agent_id, agent, free).is_none()
+            && self.snapshot.could_host(agent, part)
+            && self.kept_room.why_closed(step, part, (agent_id, agent), Room::Free(free), self.snapshot).is_none()
     }
 
-    /// The rule that keeps the step from the agent, whatever that offers, if any does.
-    fn closure(
-        &self,
-        step: &QueuedStep,
-        part: &Demand,
-        agent_id: &AgentId,
-        agent: &Agent,
-        free: Amounts,
-    ) -> Option<Hold> {
-        if let Some(hold) = self.cluster.fleet.shuns(agent_id, &step.demand) {
-            return Some(hold);
-        }
-        if !free.minus(self.claims.kept_from(&step.key, agent_id)).covers(part.shape.need) {
-            return Some(Hold::Claim);
-        }
-        if self.claims.is_on(&step.key, agent_id) {
-            return None;
-        }
-        if self.urgent.iter().any(|urgent| self.cluster.is_worth_waiting_for(agent_id, agent, &urgent.demand))
-            && !self.shares.is_urgent(&step.position)
-        {
-            return Some(Hold::UrgentJob);
-        }
-        match self.reservations.access(step, agent_id, self.cluster) {
-            Access::Closed if self.shares.is_urgent(&step.position) => None,
-            Access::Closed if self.reservations.has_time_on(agent_id) => Some(Hold::TimedReservation),
-            Access::Closed => Some(Hold::Reservation),
-            Access::NotReserved | Access::Own | Access::Backfill | Access::Borrow => None,
-        }
-    }
-
-    /// The rule that keeps the step from an offer that it fits, if any does.
-    fn hold(&self, step: &QueuedStep, part: &Demand, offer: &Offer) -> Option<Hold> {
-        let agent = self.cluster.fleet.agent_of(offer)?;
-        if offer.maintenance.is_some_and(|window| window.overlaps(self.cluster.now.wall, part.time_limit)) {
-            return Some(Hold::Maintenance);
-        }
-        if let Some(hold) = self.closure(step, part, &offer.agent_id, agent, offer.amounts()) {
-            return Some(hold);
-        }
-        if step.needs_gpus() {
-            if is_unfenced(&offer.attributes) && self.gpu_indexes.free_for(part, offer, self.cluster.fleet).is_none() {
-                return Some(Hold::UnknownDevices);
-            }
-        } else if agent.has_gpus() && !self.is_kept_for(step, &offer.agent_id) {
-            let left = offer.amounts().minus(part.shape.need);
-            let kept = self.needed_to_use_idle_gpus(offer, agent);
-            if [ResourceKind::Cpu, ResourceKind::Memory].iter().any(|&kind| left[kind] < kept[kind]) {
-                return Some(Hold::GpuWorkFirst);
-            }
-        }
-        None
-    }
-
-    fn is_kept_for(&self, step: &QueuedStep, agent_id: &AgentId) -> bool {
-        self.reservations.access(step, agent_id, self.cluster) == Access::Own
-            || self.claims.is_on(&step.key, agent_id)
-            || self.shares.is_urgent(&step.position)
-    }
-
-    /// What the waiting steps that could use the offer's GPUs would need in all.
-    fn needed_to_use_idle_gpus(&self, offer: &Offer, agent: &Agent) -> Amounts {
-        let mut idle_gpus = offer.amounts()[ResourceKind::Gpu];
-        let mut needed = Amounts::default();
-        for step in self.queue.steps_with_gpus() {
-            if idle_gpus == 0 {
-                break;
-            }
-            if !self.could_ever_start_on(step, agent) {
-                continue;
-            }
-            for (member, size) in step.demand.groups().filter(|(member, _)| member.could_run_on(agent)) {
-                let gpus = member.shape.need[ResourceKind::Gpu];
-                if gpus > 0 {
-                    let here = Loads::new(&step.demand).most_on_one_agent(size) as u64;
-                    let count = (self.cluster.ledger.left_to_grant(step) * here).min(idle_gpus.div_ceil(gpus));
-                    needed = needed.plus(member.shape.need.times(count));
-                    idle_gpus = idle_gpus.saturating_sub(gpus * count);
-                }
-            }
-        }
-        needed
-    }
-
-    fn could_ever_start_on(&self, step: &QueuedStep, agent: &Agent) -> bool {
-        let demand = &step.demand;
-        self.cluster.could_host(agent, demand)
-            && self.cluster.ledger.is_within_quota(step, self.shares)
-            && (demand.gang.is_none()
-                || self.cluster.fleet.can_take(demand, |agent, part| part.could_run_on(agent)).is_ok())
-    }
-
-    /// Offers come back from their filters at different times, so taking the first would make placement a matter of
-    /// luck. A step that has just arrived therefore waits for a revive, if that would bring an agent that suits it better.
+    /// A step that has just arrived waits for a revive, if the revive would bring a better agent. Declined offers come
+    /// back at different times, so taking the first offer would leave placement to luck.
     fn should_wait_for_better(&self, step: &QueuedStep, best_offer: OfferIndex) -> bool {
-        let Cluster { now, offers, .. } = self.cluster;
+        let Snapshot { now, offers, .. } = self.snapshot;
         let demand = &step.demand;
         let has_just_arrived = now.uptime.since(step.history.since) < DECLINE_FILTER;
         if !has_just_arrived || demand.volume_in(&offers[best_offer]).is_some() {
@@ -262,7 +120,7 @@ impl Placement<'_, '_> {
         }
         let best = offers.score(demand, best_offer);
         let mut room_on_tighter_agents = 0u64;
-        for (agent_id, agent) in self.recently_declined {
+        for (agent_id, agent) in self.snapshot.recently_declined() {
             let score = Score::of_agent(demand, agent_id, agent);
             if score >= best || !self.would_offer_after_revive(step, agent_id, agent) {
                 continue;
@@ -274,25 +132,23 @@ impl Placement<'_, '_> {
             room_on_tighter_agents =
                 room_on_tighter_agents.saturating_add(agent.free.amounts.room_for(demand.shape.need));
         }
-        // If the tighter agents cannot take all steps of this kind, one of them is going to need this offer anyway.
+        // Wait for tighter agents only if they can take all steps with this demand. Otherwise one needs this offer.
         room_on_tighter_agents > 0 && self.has_room_for_all_alike(demand, room_on_tighter_agents)
     }
 
     fn would_offer_after_revive(&self, step: &QueuedStep, agent_id: &AgentId, agent: &Agent) -> bool {
         step.demand.members().all(|member| self.has_room(step, member, agent_id, agent))
-            && !self.would_borrow(step, agent_id)
-            && self.cluster.offers.of_agent(agent_id).next().is_none()
+            && !self.kept_room.would_be_guest(step, agent_id, self.snapshot)
+            && self.snapshot.offers.of_agent(agent_id).next().is_none()
     }
 
-    /// Whether no more than `room` tasks with this same demand are waiting.
+    /// Whether no more than `room` tasks with this demand are waiting.
     fn has_room_for_all_alike(&self, demand: &Demand, room: u64) -> bool {
         let mut waiting = 0;
-        for step in self.queue.steps_with(demand) {
-            if self.cluster.ledger.is_within_quota(step, self.shares) {
-                waiting += self.cluster.ledger.left_to_grant(step);
-                if waiting > room {
-                    return false;
-                }
+        for step in self.snapshot.steps_with(demand).iter().filter(|step| self.snapshot.is_within_quota(step)) {
+            waiting += self.snapshot.ledger.left_to_grant(step);
+            if waiting > room {
+                return false;
             }
         }
         true
@@ -304,7 +160,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::scheduler::testing::{NOW, Waiter, job, nodes, offer, round, scheduler};
+    use crate::scheduler::testing::*;
     use gpujob_core::model::matching::Attribute;
     use gpujob_core::model::offer::Maintenance;
     use gpujob_core::model::time::seconds;

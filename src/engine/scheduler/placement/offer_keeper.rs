@@ -1,23 +1,23 @@
-//! Which unused offers to keep for a moment rather than decline.
+//! Decides which unused offers to keep for a moment rather than decline.
 //!
-//! A kept offer belongs to no step, and any step may take it in the next round. That is why two gangs cannot deadlock.
+//! Two gangs cannot deadlock over kept offers, since any step may take a kept offer in the next round.
 
 use std::time::Duration;
 
-use crate::scheduler::state::fleet::Fleet;
 use crate::interface::ImminentSteps;
+use crate::scheduler::state::Fleet;
 use gpujob_core::model::demand::Demand;
 use gpujob_core::model::offer::Offer;
 use gpujob_core::model::time::{Alarm, Uptime, seconds};
 
-/// Longer than a revive can take to bring a gang's other offers.
+/// Longer than a revive takes to bring a gang's other offers.
 const KEPT_FOR_GANG: Duration = seconds(3);
 const MAX_SPARE_OFFERS: usize = 8;
 
 #[derive(Default)]
 pub struct OfferKeeper {
     /// Gangs for which enough agents have room, so that only their offers are missing.
-    gangs: Vec<Demand>,
+    pub gangs: Vec<Demand>,
     spares: Option<Spares>,
     spares_kept_this_round: usize,
 }
@@ -36,14 +36,10 @@ impl OfferKeeper {
         self.spares_kept_this_round = 0;
     }
 
-    /// Spares are kept for one job at a time, which is the latest to ask.
+    /// Spares are kept only for the job that asked last.
     pub fn keep_spares_for(&mut self, steps: ImminentSteps, now: Uptime) {
         let count = steps.count.min(MAX_SPARE_OFFERS);
         self.spares = Some(Spares { demand: Demand::anywhere(steps.next), count, since: now });
-    }
-
-    pub fn gangs(&self) -> &[Demand] {
-        &self.gangs
     }
 
     pub fn should_keep(&mut self, offer: &Offer, fleet: &Fleet, alarm: &mut Alarm) -> bool {

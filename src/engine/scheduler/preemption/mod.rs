@@ -1,48 +1,48 @@
-//! Decides when to preempt, and for which steps to keep room.
+//! Decides when to preempt, and for which steps to claim room. This runs in passes, separately from the rounds.
 
-pub mod eviction;
-pub mod rights;
-pub mod room_search;
-pub mod victims;
+mod eviction;
+mod rights;
+mod room_search;
+mod victims;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::scheduler::kept_room::claims::{Claim, ClaimState, Claims};
-use crate::scheduler::state::cluster::Cluster;
-use crate::scheduler::state::queue::{Queue, QueuedStep};
-use crate::scheduler::kept_room::reservations::Reservations;
-use crate::scheduler::preemption::rights::{Holdings, Rights};
-use crate::scheduler::preemption::room_search::{Room, RoomSearch};
-use crate::scheduler::state::shares::Shares;
-use crate::scheduler::preemption::victims::{Picked, Victim};
-use crate::scheduler::state::occupancy::RunningJob;
+pub use self::rights::Holdings;
+
+use self::rights::Rights;
+use self::room_search::{Clearance, RoomSearch};
+use self::victims::Victim;
+use super::kept_room::{Claim, ClaimState, KeptRoom};
+use super::order;
+use super::state::{QueuedStep, RunningJob, Snapshot};
 use crate::interface::Preemption;
 use gpujob_core::model::amounts::Amounts;
 use gpujob_core::model::ids::{JobUid, StepKey};
 use gpujob_core::model::time::{Alarm, Uptime, hours, seconds};
 
+/// The least time between two passes.
 const PASS_GAP: Duration = seconds(1);
-/// A step that has just arrived first gives offers, and a fresh list of the agents, the time to come.
+/// A new step preempts nothing for this long, so that offers and a fresh list of the agents can arrive first.
 const PATIENCE: Duration = seconds(3);
-/// Room that has been freed is offered well within this.
+/// Room that has been freed is offered well within this time.
 const OFFER_TIME: Duration = seconds(30);
-/// Another framework can take the room. After this many losses a step preempts nothing for `PAUSE_AFTER_LOSSES`.
+/// A step that has lost its freed room this often, say to another framework, preempts nothing for a while.
 const MAX_LOSSES: u32 = 3;
 const PAUSE_AFTER_LOSSES: Duration = hours(1);
-/// A search looks at every agent, so in a long queue the steps take turns.
+/// A pass ends at either of these limits, since each search reads every agent. The next pass continues.
 const FRUITLESS_SEARCHES_PER_PASS: usize = 50;
 const CLAIMS_PER_PASS: usize = 100;
 
 #[derive(Default)]
 pub struct Preemptor {
-    /// Something has changed since the last pass.
-    is_stale: bool,
+    /// `Changes::in_all` at the last pass, or `None` if that pass ended at a limit.
+    up_to_date_at: Option<u64>,
     last_pass: Uptime,
-    /// The time that the last pass was waiting for.
+    /// The next deadline that the last pass found.
     wake_at: Option<Uptime>,
     losses: BTreeMap<StepKey, Losses>,
-    /// The steps for which no room was found. They are left out until all the others have had a turn.
+    /// The steps for which no room was found. They are skipped until all other steps have had a search.
     fruitless: BTreeSet<StepKey>,
 }
 
@@ -52,69 +52,46 @@ struct Losses {
     paused_until: Uptime,
 }
 
-/// What a pass reads.
-pub struct Setting<'a> {
-    pub cluster: Cluster<'a>,
-    pub queue: &'a Queue,
-    pub shares: &'a Shares,
-    pub reservations: &'a Reservations,
-}
-
 struct Pass<'p, 'a> {
-    setting: &'p Setting<'a>,
-    claims: &'p mut Claims,
+    snapshot: &'p Snapshot<'a>,
+    kept_room: &'p mut KeptRoom,
     holdings: Holdings<'a>,
-    picked: Picked<'a>,
     preemptions: Vec<Preemption>,
     claims_made: usize,
     alarm: Alarm,
 }
 
 impl Preemptor {
-    pub fn cluster_changed(&mut self) {
-        self.is_stale = true;
-    }
-
-    pub fn run(&mut self, setting: &Setting, claims: &mut Claims, alarm: &mut Alarm) -> Vec<Preemption> {
-        if setting.queue.is_empty() && claims.is_empty() {
+    pub fn run(&mut self, snapshot: &Snapshot, kept_room: &mut KeptRoom, alarm: &mut Alarm) -> Vec<Preemption> {
+        if snapshot.queue.is_empty() && kept_room.claims.is_empty() {
             return Vec::new();
         }
-        let is_wanted = self.is_stale || self.wake_at.is_some_and(|time| alarm.due(time));
+        let changes = Some(snapshot.changes.in_all());
+        let is_wanted = self.up_to_date_at != changes || self.wake_at.is_some_and(|time| alarm.due(time));
         if !is_wanted || !alarm.due(self.last_pass + PASS_GAP) {
             return Vec::new();
         }
-        self.is_stale = false;
+        self.up_to_date_at = changes;
         self.wake_at = None;
         self.last_pass = alarm.now.uptime;
-        let has_work = !claims.is_empty()
-            || setting.shares.has_any_guarantee()
-            || setting.cluster.occupancy.jobs().any(RunningJob::is_preemptible);
+        let has_work = !kept_room.claims.is_empty()
+            || snapshot.shares.has_any_guarantee()
+            || snapshot.occupancy.jobs().any(RunningJob::is_preemptible);
         if !has_work {
             return Vec::new();
         }
 
         let mut pass = Pass {
-            setting,
-            claims,
-            holdings: Holdings::new(setting.shares, setting.cluster.occupancy),
-            picked: Picked::default(),
+            snapshot,
+            kept_room,
+            holdings: Holdings::new(snapshot),
             preemptions: Vec::new(),
             claims_made: 0,
             alarm: Alarm::new(alarm.now),
         };
         self.end_old_claims(&mut pass);
         self.make_claims(&mut pass);
-        for reserved in setting.reservations.reserved_steps(setting.queue) {
-            if pass.claims.of(&reserved.step.key).is_empty() {
-                pass.preemptions.extend(eviction::due(
-                    &reserved,
-                    setting.cluster,
-                    setting.shares,
-                    &mut pass.picked,
-                    &mut pass.alarm,
-                ));
-            }
-        }
+        pass.evict_guests();
         self.wake_at = pass.alarm.next;
         if let Some(time) = self.wake_at {
             alarm.set(time);
@@ -122,12 +99,13 @@ impl Preemptor {
         pass.preemptions
     }
 
-    /// Keeps the claims that may still be met. A pending one is made anew when it is ripe, or has lost a victim.
+    /// Keeps only the claims that may still be met. A pending claim also ends when it is ripe or has lost a victim,
+    /// and `make_claims` then makes it anew.
     fn end_old_claims(&mut self, pass: &mut Pass) {
-        let queue = pass.setting.queue;
+        let queue = pass.snapshot.queue;
         self.losses.retain(|key, _| queue.get(key).is_some());
-        for key in pass.claims.steps() {
-            let claims = pass.claims.take(&key);
+        for key in pass.kept_room.claims.steps() {
+            let claims = pass.kept_room.claims.take(&key);
             let Some(step) = queue.get(&key) else { continue };
             let mut has_lost_room = false;
             for claim in claims.into_iter().take(step.count as usize) {
@@ -140,17 +118,16 @@ impl Preemptor {
                             && pass.holdings.rights_of(step).is_some()
                             && pass.pick_again(victims)
                     }
-                    ClaimState::MetBy(time) => {
-                        let is_over = pass.alarm.due(*time);
-                        // Nobody has taken the room from a step that still waits for its quota.
-                        has_lost_room |=
-                            is_over && pass.setting.shares.allows(step.namespace(), step.demand.total_need());
+                    ClaimState::Freeing { deadline } => {
+                        let is_over = pass.alarm.due(*deadline);
+                        // A step that is over its quota has not lost the room, since it could not have used it.
+                        has_lost_room |= is_over && pass.snapshot.is_within_quota(step);
                         !is_over
                     }
                 };
                 if is_kept {
                     pass.holdings.add(step.namespace(), step.demand.total_need());
-                    pass.claims.add(&key, claim);
+                    pass.kept_room.claims.add(&key, claim);
                 }
             }
             if has_lost_room {
@@ -160,10 +137,10 @@ impl Preemptor {
     }
 
     fn make_claims(&mut self, pass: &mut Pass) {
-        let Setting { queue, shares, .. } = *pass.setting;
+        let Snapshot { queue, shares, .. } = *pass.snapshot;
         let others = queue.steps().filter(|step| !shares.is_urgent(&step.position));
         let mut fruitless_searches = 0;
-        for step in shares.urgent_steps(queue).into_iter().chain(others) {
+        for step in order::urgent_steps(pass.snapshot).into_iter().chain(others) {
             if pass.holdings.rights_of(step).is_none() || self.fruitless.contains(&step.key) {
                 continue;
             }
@@ -176,7 +153,7 @@ impl Preemptor {
                 fruitless_searches += 1;
             }
             if fruitless_searches == FRUITLESS_SEARCHES_PER_PASS || pass.claims_made == CLAIMS_PER_PASS {
-                self.is_stale = true;
+                self.up_to_date_at = None;
                 return pass.alarm.set(pass.alarm.now.uptime + PASS_GAP);
             }
         }
@@ -194,67 +171,70 @@ impl Losses {
 }
 
 impl<'a> Pass<'_, 'a> {
-    /// Returns false, and picks none, unless all of a pending claim's victims can still be preempted.
+    /// Picks the victims of a pending claim again. Picks none, and returns false, unless all can still be preempted.
     fn pick_again(&mut self, victims: &[(JobUid, u64)]) -> bool {
-        let occupancy = self.setting.cluster.occupancy;
+        let occupancy = self.snapshot.occupancy;
         let found: Option<Vec<Victim>> =
             victims.iter().map(|(job, launch)| Victim::of(occupancy.find(job, *launch)?)).collect();
         let Some(found) = found else { return false };
         for victim in &found {
-            self.holdings.remove(victim);
-            self.picked.add(victim);
+            self.holdings.pick(victim);
         }
         true
     }
 
     /// Returns false if the step needs room and none could be claimed.
     fn claim_room_for(&mut self, step: &'a QueuedStep) -> bool {
-        while self.claims.of(&step.key).len() < step.count as usize
+        while self.kept_room.claims.of(&step.key).len() < step.count as usize
             && self.claims_made < CLAIMS_PER_PASS
             && let Some(rights) = self.holdings.rights_of(step)
         {
-            let search = RoomSearch {
-                cluster: self.setting.cluster,
-                queue: self.setting.queue,
-                reservations: self.setting.reservations,
-                claims: self.claims,
-                holdings: &self.holdings,
-                picked: &self.picked,
-                rights,
-            };
-            // Who gets room that is free anyway is for the order to say, and there a priority counts already.
-            let is_worth_claiming = |room: &Room| room.grace.is_some() || rights.reach_other_namespaces();
+            let search =
+                RoomSearch { snapshot: self.snapshot, kept_room: self.kept_room, holdings: &self.holdings, rights };
+            // A priority alone claims no room that is already free, since the order of the queue honours priority.
+            let is_worth_claiming = |room: &Clearance| room.grace.is_some() || rights.reach_other_namespaces();
             match search.run().filter(is_worth_claiming) {
                 Some(room) => self.claim(room, rights),
-                None => return !self.claims.of(&step.key).is_empty(),
+                None => return !self.kept_room.claims.of(&step.key).is_empty(),
             }
         }
         true
     }
 
-    fn claim(&mut self, room: Room<'a>, rights: Rights<'a>) {
+    fn claim(&mut self, room: Clearance<'a>, rights: Rights<'a>) {
         let step = rights.step;
-        let ripe_at = room.ripe_at(self.setting.cluster);
+        let ripe_at = room.ripe_at(self.snapshot);
         let is_ripe = self.alarm.due_by_wall(ripe_at);
         for victim in &room.victims {
             let held = self.holdings.of(victim.namespace());
-            if is_ripe && let Some(cause) = rights.cause_against(victim.job, held, self.setting.shares) {
+            if is_ripe && let Some(cause) = rights.cause_against(victim.job, held, self.snapshot.shares) {
                 self.preemptions.push(victim.preemption(cause));
             }
-            self.holdings.remove(victim);
-            self.picked.add(victim);
+            self.holdings.pick(victim);
         }
         let state = if is_ripe {
-            let met_by = self.alarm.now.uptime + room.grace.unwrap_or_default() + OFFER_TIME;
-            self.alarm.set(met_by);
-            ClaimState::MetBy(met_by)
+            let deadline = self.alarm.now.uptime + room.grace.unwrap_or_default() + OFFER_TIME;
+            self.alarm.set(deadline);
+            ClaimState::Freeing { deadline }
         } else {
             let victims = room.victims.iter().map(|victim| (victim.job.position.uid.clone(), victim.tasks[0].launch));
             ClaimState::Pending { ripe_at, victims: victims.collect() }
         };
         self.holdings.add(step.namespace(), step.demand.total_need());
         let kept = room.needs.into_iter().map(|(agent_id, need)| (agent_id.clone(), need)).collect();
-        self.claims.add(&step.key, Claim { kept, task_count: step.demand.task_count(), state });
+        self.kept_room.claims.add(&step.key, Claim { kept, task_count: step.demand.task_count(), state });
         self.claims_made += 1;
+    }
+
+    fn evict_guests(&mut self) {
+        let KeptRoom { claims, reservations, .. } = &*self.kept_room;
+        for position in reservations.positions() {
+            if let Some(step) = reservations.step_at(&position, self.snapshot.queue)
+                && claims.of(&step.key).is_empty()
+            {
+                let due = eviction::due(step, reservations, self.snapshot, &mut self.holdings, &mut self.alarm);
+                self.preemptions.extend(due);
+            }
+        }
     }
 }

@@ -1,19 +1,20 @@
-//! Which tasks a waiting step may have preempted.
+//! Decides whose tasks a waiting step may preempt.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::scheduler::state::occupancy::{Occupancy, RunningJob};
-use crate::scheduler::state::queue::QueuedStep;
-use crate::scheduler::state::shares::Shares;
-use crate::scheduler::preemption::victims::{Victim, held_by_namespace};
+use super::victims::Victim;
 use crate::interface::PreemptionCause;
+use crate::scheduler::state::{Occupant, QueuedStep, RunningJob, Shares, Snapshot};
 use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::ids::JobUid;
 
 /// What the namespaces will hold once the preemptions and claims so far have taken effect.
 pub struct Holdings<'a> {
-    pub shares: &'a Shares,
+    shares: &'a Shares,
     held: BTreeMap<&'a str, Amounts>,
-    /// Of the namespace's preemptible jobs that are running.
+    /// The tasks of the victims so far, by job and launch number, whether or not they are being stopped yet.
+    picked: BTreeSet<(&'a JobUid, u64)>,
+    /// The lowest priority among each namespace's running preemptible jobs.
     lowest_priority: BTreeMap<&'a str, i32>,
 }
 
@@ -21,18 +22,24 @@ pub struct Holdings<'a> {
 pub struct Rights<'a> {
     pub step: &'a QueuedStep,
     pub is_urgent: bool,
-    /// With the step, its namespace is still within its guarantee.
+    /// The step would keep its namespace within `guaranteed.gpu`.
     pub is_guaranteed: bool,
 }
 
 impl<'a> Holdings<'a> {
-    pub fn new(shares: &'a Shares, occupancy: &'a Occupancy) -> Self {
-        let mut lowest_priority = BTreeMap::new();
-        for job in occupancy.jobs().filter(|job| job.is_preemptible()) {
-            let lowest = lowest_priority.entry(job.position.namespace.as_str()).or_insert(i32::MAX);
-            *lowest = job.position.priority.0.min(*lowest);
+    pub fn new(snapshot: &Snapshot<'a>) -> Self {
+        let shares = snapshot.shares;
+        let mut holdings =
+            Self { shares, held: BTreeMap::new(), picked: BTreeSet::new(), lowest_priority: BTreeMap::new() };
+        for job in snapshot.occupancy.jobs() {
+            let staying = job.usage.tasks.iter().filter(|task| !task.is_stopping);
+            holdings.add(&job.position.namespace, staying.map(|task| task.amounts).sum());
+            if job.is_preemptible() {
+                let lowest = holdings.lowest_priority.entry(&job.position.namespace).or_insert(i32::MAX);
+                *lowest = job.position.priority.0.min(*lowest);
+            }
         }
-        Self { shares, held: held_by_namespace(occupancy), lowest_priority }
+        holdings
     }
 
     pub fn of(&self, namespace: &str) -> Amounts {
@@ -43,8 +50,13 @@ impl<'a> Holdings<'a> {
         self.held.insert(namespace, self.of(namespace).plus(amounts));
     }
 
-    pub fn remove(&mut self, victim: &Victim<'a>) {
+    pub fn pick(&mut self, victim: &Victim<'a>) {
         self.held.insert(victim.namespace(), self.of(victim.namespace()).minus(victim.amounts()));
+        self.picked.extend(victim.tasks.iter().map(|task| (&victim.job.position.uid, task.launch)));
+    }
+
+    pub fn is_picked(&self, occupant: Occupant) -> bool {
+        self.picked.contains(&(&occupant.job.position.uid, occupant.task.launch))
     }
 
     /// What the namespace holds once these victims have gone too.
@@ -52,7 +64,7 @@ impl<'a> Holdings<'a> {
         self.of(namespace).minus(victims.filter(|victim| victim.namespace() == namespace).map(Victim::amounts).sum())
     }
 
-    /// Gives `None` if the step has no right to anyone's room.
+    /// Returns `None` if the step may preempt no task at all.
     pub fn rights_of(&self, step: &'a QueuedStep) -> Option<Rights<'a>> {
         if step.position.is_reader() {
             return None;
@@ -73,7 +85,7 @@ impl Rights<'_> {
         self.is_urgent || self.is_guaranteed
     }
 
-    /// Why the step may have tasks of the job preempted, if it may. `held` is what the job's namespace holds.
+    /// Why the step may preempt tasks of the job, if it may. `held` is what the job's namespace holds.
     pub fn cause_against(&self, job: &RunningJob, held: Amounts, shares: &Shares) -> Option<PreemptionCause> {
         let own = &self.step.position;
         let theirs = &job.position;

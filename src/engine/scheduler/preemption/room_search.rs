@@ -1,19 +1,15 @@
-//! Finds where a step with a right to room can have it at the least cost to others. It changes nothing.
+//! Finds the room that a step can get by preemption at the least cost to others. The search changes nothing.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::time::Duration;
 
-use crate::scheduler::kept_room::claims::Claims;
-use crate::scheduler::state::cluster::Cluster;
-use crate::scheduler::gang_layout::{self, Loads, Turn};
-use crate::scheduler::state::occupancy::Occupant;
-use crate::scheduler::kept_room::outlook::has_disk_and_custom;
-use crate::scheduler::state::queue::{Queue, QueuedStep};
-use crate::scheduler::kept_room::reservations::{Access, Reservations};
-use crate::scheduler::preemption::rights::{Holdings, Rights};
-use crate::scheduler::preemption::victims::{Picked, Victim, fewest};
+use super::rights::{Holdings, Rights};
+use super::victims::{Victim, fewest};
 use crate::interface::LiveTask;
+use crate::scheduler::gang_layout::{self, GroupToPlace, Loads};
+use crate::scheduler::kept_room::{KeptRoom, Room, has_disk_and_custom};
+use crate::scheduler::state::{Occupant, Snapshot};
 use gpujob_core::model::agent::Agent;
 use gpujob_core::model::amounts::Amounts;
 use gpujob_core::model::demand::Demand;
@@ -21,22 +17,18 @@ use gpujob_core::model::ids::AgentId;
 use gpujob_core::model::time::{Moment, seconds};
 
 /// A task that is being stopped with a longer grace period than this is not counted on to leave.
-pub const LONGEST_AWAITED_GRACE: Duration = seconds(600);
+const LONGEST_AWAITED_GRACE: Duration = seconds(600);
 
 pub struct RoomSearch<'s, 'a> {
-    pub cluster: Cluster<'a>,
-    pub queue: &'a Queue,
-    pub reservations: &'s Reservations,
-    pub claims: &'s Claims,
+    pub snapshot: &'s Snapshot<'a>,
+    pub kept_room: &'s KeptRoom,
     pub holdings: &'s Holdings<'a>,
-    /// The victims for the claims so far, whether or not they are being stopped yet.
-    pub picked: &'s Picked<'a>,
     pub rights: Rights<'a>,
 }
 
-/// Room for one task, or for one gang.
+/// Room for one task or one gang, and the victims that must leave it.
 #[derive(Default)]
-pub struct Room<'a> {
+pub struct Clearance<'a> {
     pub needs: BTreeMap<&'a AgentId, Amounts>,
     pub victims: Vec<Victim<'a>>,
     /// The longest grace period of the tasks that have to leave. It is `None` if the room is free now.
@@ -47,43 +39,42 @@ pub struct Room<'a> {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Cost {
     is_reserved: bool,
-    /// When all the victims will have had their minimum run time.
     ripe_at: Moment,
     tasks: usize,
-    /// The time for which the victims have run, which is what they can lose.
+    /// How long the victims have run, which is the work that they can lose.
     run_time: Duration,
     has_to_wait: bool,
     /// The tightest fit keeps whole agents free.
     unused: Amounts,
 }
 
-impl Room<'_> {
+impl Clearance<'_> {
     fn stopped_tasks(&self) -> impl Iterator<Item = &LiveTask> {
         self.victims.iter().flat_map(|victim| victim.tasks.iter().copied())
     }
 
-    pub fn ripe_at(&self, cluster: Cluster) -> Moment {
-        self.victims.iter().map(|victim| victim.began() + cluster.rules.min_run).fold(cluster.now.wall, Moment::max)
+    pub fn ripe_at(&self, snapshot: &Snapshot) -> Moment {
+        self.victims.iter().map(|victim| victim.ripe_at(snapshot)).max().unwrap_or(snapshot.now.wall)
     }
 }
 
 impl<'a> RoomSearch<'_, 'a> {
-    pub fn run(&self) -> Option<Room<'a>> {
+    pub fn run(&self) -> Option<Clearance<'a>> {
         let demand = &self.rights.step.demand;
         let orders = gang_layout::orders(demand);
         let mut rooms = Vec::new();
-        for hosts in gang_layout::domains(demand, self.cluster.fleet.entries()) {
+        for hosts in gang_layout::domains(demand, self.snapshot.fleet.entries()) {
             rooms.extend(orders.iter().filter_map(|order| self.room_among(&hosts, order)));
         }
-        let cheapest = rooms.into_iter().min_by_key(|room| (room.ripe_at(self.cluster), room.stopped_tasks().count()));
+        let cheapest = rooms.into_iter().min_by_key(|room| (room.ripe_at(self.snapshot), room.stopped_tasks().count()));
         self.within_quota(cheapest?)
     }
 
     /// Gives each member the cheapest room that is left.
-    fn room_among(&self, hosts: &[(&'a AgentId, &'a Agent)], order: &[Turn]) -> Option<Room<'a>> {
-        let mut whole = Room::default();
+    fn room_among(&self, hosts: &[(&'a AgentId, &'a Agent)], order: &[GroupToPlace]) -> Option<Clearance<'a>> {
+        let mut whole = Clearance::default();
         let mut loads = Loads::new(&self.rights.step.demand);
-        for &Turn { member, count, .. } in order {
+        for &GroupToPlace { member, count, .. } in order {
             let room_for_one_more = |place: usize, loads: &Loads, earlier: &[Victim<'a>]| {
                 let (agent_id, agent) = hosts[place];
                 self.room_on(agent_id, agent, &*loads.with(agent_id, member)?, earlier)
@@ -97,7 +88,7 @@ impl<'a> RoomSearch<'_, 'a> {
             let mut placed = 0;
             while placed < count {
                 let Reverse((_, place)) = options.pop()?;
-                // The victims for earlier members can have freed room here too, or have used up what may be taken.
+                // Search again: the victims for earlier members can have freed room here, or used up what may be preempted.
                 let Some(room) = room_for_one_more(place, &loads, &whole.victims) else { continue };
                 whole.victims.extend(room.victims);
                 whole.grace = whole.grace.max(room.grace);
@@ -106,29 +97,36 @@ impl<'a> RoomSearch<'_, 'a> {
                 options.extend(option_at(place, &loads, &whole.victims));
             }
         }
-        Some(Room { needs: loads.into_amounts(), ..whole })
+        Some(Clearance { needs: loads.into_amounts(), ..whole })
     }
 
-    /// `part` is all that the agent would get of the step, and `earlier` are the victims for its other members.
-    fn room_on(&self, agent_id: &'a AgentId, agent: &Agent, part: &Demand, earlier: &[Victim<'a>]) -> Option<Room<'a>> {
-        let demand = &self.rights.step.demand;
+    /// `part` is all that the agent would run of the step, and `earlier` are the victims for the step's other members.
+    fn room_on(
+        &self,
+        agent_id: &'a AgentId,
+        agent: &Agent,
+        part: &Demand,
+        earlier: &[Victim<'a>],
+    ) -> Option<Clearance<'a>> {
+        let Rights { step, is_guaranteed, .. } = self.rights;
         let required = part.required_free();
-        // Status does not say which tasks hold disk and custom resources, so no preemption could be sure to free them.
+        let to_be_freed = Room::ToBeFreed { is_guaranteed };
+        // Nothing is preempted for disk or custom resources, since status does not say which tasks hold them.
         if !part.could_run_on(agent)
-            || !self.cluster.is_worth_waiting_for(agent_id, agent, demand)
+            || !self.snapshot.is_worth_waiting_for(agent_id, agent, &step.demand)
             || !has_disk_and_custom(&required, agent)
-            || self.is_reserved(agent_id) && !self.may_break_reservation(agent_id)
+            || self.kept_room.why_closed(step, part, (agent_id, agent), to_be_freed, self.snapshot).is_some()
         {
             return None;
         }
-        let wanted = required.need.plus(self.claims.kept_on(agent_id));
-        let mut lack = wanted.minus(self.cluster.unused_on(agent_id, agent));
-        let mut room = Room::default();
+        let wanted = required.need.plus(self.kept_room.claims.kept_on(agent_id));
+        let mut lack = wanted.minus(self.snapshot.unused_on(agent_id, agent));
+        let mut room = Clearance::default();
         if lack == Amounts::default() {
             return Some(room);
         }
         let mut candidates = Vec::new();
-        for occupant in self.cluster.occupancy.on(agent_id) {
+        for occupant in self.snapshot.occupancy.on(agent_id) {
             if self.is_leaving(occupant, earlier) {
                 lack = lack.minus(occupant.task.amounts);
                 room.grace = room.grace.max(Some(occupant.task.grace));
@@ -137,10 +135,10 @@ impl<'a> RoomSearch<'_, 'a> {
             }
         }
         let may_add = |victim: &Victim, others: &[Victim]| self.may_preempt(victim, earlier, others);
-        let is_ripe = |victim: &&Victim| victim.began() + self.cluster.rules.min_run <= self.cluster.now.wall;
+        let is_ripe = |victim: &&Victim| victim.ripe_at(self.snapshot) == self.snapshot.now.wall;
         let ripe = candidates.iter().filter(is_ripe).cloned().collect();
         room.victims = fewest(agent_id, lack, ripe, may_add).or_else(|| {
-            // Of those that have not had their minimum run time, the oldest will have had it first.
+            // The ripe victims are too few, so add unripe ones, the oldest first, since those will be ripe first.
             candidates.sort_by_key(Victim::began);
             (1..=candidates.len()).find_map(|count| fewest(agent_id, lack, candidates[..count].to_vec(), may_add))
         })?;
@@ -150,68 +148,54 @@ impl<'a> RoomSearch<'_, 'a> {
 
     fn is_leaving(&self, occupant: Occupant, earlier: &[Victim]) -> bool {
         let is_among = |victim: &Victim| victim.tasks.iter().any(|task| std::ptr::eq(*task, occupant.task));
-        // A higher priority gives no right to what another namespace gives up.
+        // A step that has only a higher priority may not count on room that another namespace gives up.
         let is_for_the_step =
             self.rights.reach_other_namespaces() || occupant.job.position.namespace == self.rights.step.namespace();
         let is_stopping = occupant.task.is_stopping && occupant.task.grace <= LONGEST_AWAITED_GRACE;
         occupant.task.is_preempted
             || is_stopping && is_for_the_step
-            || self.picked.contains(occupant)
+            || self.holdings.is_picked(occupant)
             || earlier.iter().any(is_among)
     }
 
     fn may_preempt(&self, victim: &Victim, earlier: &[Victim], others: &[Victim]) -> bool {
         let held = self.holdings.without(victim.namespace(), earlier.iter().chain(others));
-        self.rights.cause_against(victim.job, held, self.holdings.shares).is_some()
+        self.rights.cause_against(victim.job, held, self.snapshot.shares).is_some()
     }
 
-    fn is_reserved(&self, agent_id: &AgentId) -> bool {
-        !matches!(self.reservations.access(self.rights.step, agent_id, self.cluster), Access::NotReserved | Access::Own)
-    }
-
-    /// Endless small steps within a guarantee would otherwise starve a large one.
-    fn may_break_reservation(&self, agent_id: &AgentId) -> bool {
-        let is_protected = |reserved: &QueuedStep| {
-            reserved.namespace() == self.rights.step.namespace() || self.cluster.is_promoted(reserved)
-        };
-        self.rights.is_urgent
-            || self.rights.is_guaranteed && !self.reservations.step_on(agent_id, self.queue).is_some_and(is_protected)
-    }
-
-    fn cost(&self, room: &Room, agent_id: &AgentId, agent: &Agent) -> Cost {
+    fn cost(&self, room: &Clearance, agent_id: &AgentId, agent: &Agent) -> Cost {
         Cost {
-            is_reserved: !self.rights.is_urgent && self.is_reserved(agent_id),
-            ripe_at: room.ripe_at(self.cluster),
+            is_reserved: !self.rights.is_urgent
+                && self.kept_room.reservations.is_for_another(self.rights.step, agent_id),
+            ripe_at: room.ripe_at(self.snapshot),
             tasks: room.stopped_tasks().count(),
-            run_time: room.stopped_tasks().map(|task| self.cluster.now.wall.since(task.began)).sum(),
+            run_time: room.stopped_tasks().map(|task| self.snapshot.now.wall.since(task.began)).sum(),
             has_to_wait: room.grace.is_some(),
-            unused: self.cluster.unused_on(agent_id, agent),
+            unused: self.snapshot.unused_on(agent_id, agent),
         }
     }
 
     /// Adds the youngest victims of the step's own namespace, wherever they run, until its quotas allow the step.
-    fn within_quota(&self, mut room: Room<'a>) -> Option<Room<'a>> {
-        let step = self.rights.step;
-        let is_allowed = |victims: &[Victim]| {
-            let held = self.holdings.without(step.namespace(), victims.iter());
-            self.holdings.shares.refusal_when_holding(step.namespace(), held, step.demand.total_need()).is_none()
-        };
-        while !is_allowed(&room.victims) {
-            let own_jobs = self.cluster.occupancy.jobs().filter(|job| job.position.namespace == step.namespace());
-            let occupants = own_jobs.flat_map(|job| job.usage.tasks.iter().map(move |task| Occupant { job, task }));
-            let held = self.holdings.without(step.namespace(), room.victims.iter());
-            let exceeded = self.holdings.shares.exceeded_kind(step.namespace(), held, step.demand.total_need())?;
+    fn within_quota(&self, mut room: Clearance<'a>) -> Option<Clearance<'a>> {
+        let (namespace, need) = (self.rights.step.namespace(), self.rights.step.demand.total_need());
+        loop {
+            let held = self.holdings.without(namespace, room.victims.iter());
+            if self.snapshot.shares.refusal(namespace, held, need).is_none() {
+                return Some(room);
+            }
+            let exceeded = self.snapshot.shares.exceeded_kind(namespace, held, need)?;
+            let occupants =
+                self.snapshot.occupancy.all().filter(|occupant| occupant.job.position.namespace == namespace);
             let victim = occupants
                 .filter(|occupant| occupant.task.amounts[exceeded] > 0 && !self.is_leaving(*occupant, &room.victims))
                 .filter_map(Victim::of)
                 .filter(|victim| self.may_preempt(victim, &room.victims, &[]))
                 .min_by_key(|victim| {
-                    let ripe_at = (victim.began() + self.cluster.rules.min_run).max(self.cluster.now.wall);
+                    let ripe_at = victim.ripe_at(self.snapshot);
                     (!victim.job.position.is_reader(), ripe_at, victim.tasks.len(), Reverse(victim.began()))
                 })?;
             room.grace = room.grace.max(Some(victim.grace()));
             room.victims.push(victim);
         }
-        Some(room)
     }
 }

@@ -1,13 +1,12 @@
 //! Picks the tasks to preempt on one agent: as few as will do, and of those the youngest.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::scheduler::state::occupancy::{Occupancy, Occupant, RunningJob};
 use crate::interface::{LiveTask, Preemption, PreemptionCause};
+use crate::scheduler::state::{Occupant, RunningJob, Snapshot};
 use gpujob_core::model::amounts::Amounts;
-use gpujob_core::model::ids::{AgentId, JobUid};
+use gpujob_core::model::ids::AgentId;
 use gpujob_core::model::time::Moment;
 
 /// One task, or all the ranks of one gang.
@@ -17,22 +16,8 @@ pub struct Victim<'a> {
     pub tasks: Vec<&'a LiveTask>,
 }
 
-/// The tasks that have been picked already, by their jobs and launch numbers.
-#[derive(Default)]
-pub struct Picked<'a>(BTreeSet<(&'a JobUid, u64)>);
-
-impl<'a> Picked<'a> {
-    pub fn add(&mut self, victim: &Victim<'a>) {
-        self.0.extend(victim.tasks.iter().map(|task| (&victim.job.position.uid, task.launch)));
-    }
-
-    pub fn contains(&self, occupant: Occupant) -> bool {
-        self.0.contains(&(&occupant.job.position.uid, occupant.task.launch))
-    }
-}
-
 impl<'a> Victim<'a> {
-    /// Gives `None` unless all of its tasks can be preempted.
+    /// The task, or its whole gang. Returns `None` unless all those tasks can be preempted.
     pub fn of(Occupant { job, task }: Occupant<'a>) -> Option<Self> {
         let mut tasks = vec![task];
         if task.is_rank {
@@ -57,12 +42,17 @@ impl<'a> Victim<'a> {
         self.tasks.iter().filter(|task| task.agent_id == *agent_id).map(|task| task.amounts).sum()
     }
 
-    /// When the last of its tasks began. A reader loses no work, so it counts as having had its minimum run time.
+    /// When the last of the tasks began. A reader loses no work, so it counts as old enough to be preempted at once.
     pub fn began(&self) -> Moment {
         if self.job.position.is_reader() {
             return Moment::default();
         }
         self.tasks.iter().map(|task| task.began).max().unwrap_or_default()
+    }
+
+    /// A victim is ripe once it has had its minimum run time, and is not stopped before. The time is never in the past.
+    pub fn ripe_at(&self, snapshot: &Snapshot) -> Moment {
+        (self.began() + snapshot.rules.min_run).max(snapshot.now.wall)
     }
 
     pub fn grace(&self) -> Duration {
@@ -75,18 +65,8 @@ impl<'a> Victim<'a> {
     }
 }
 
-/// What the namespaces hold, without the tasks that are being stopped.
-pub fn held_by_namespace(occupancy: &Occupancy) -> BTreeMap<&str, Amounts> {
-    let mut held = BTreeMap::<&str, Amounts>::new();
-    for job in occupancy.jobs() {
-        let staying = job.usage.tasks.iter().filter(|task| !task.is_stopping).map(|task| task.amounts).sum();
-        let total = held.entry(&job.position.namespace).or_default();
-        *total = total.plus(staying);
-    }
-    held
-}
-
-/// Gives `None` if the candidates cannot make up for `lack`. `may_add` says whether one more may go, beside others.
+/// Returns `None` if the candidates cannot make up for `lack`. `may_add` says whether a candidate may be preempted
+/// in addition to the victims so far.
 pub fn fewest<'a>(
     agent_id: &AgentId,
     lack: Amounts,
@@ -109,7 +89,7 @@ pub fn fewest<'a>(
         candidates.retain(|other| !other.is_same_as(&victim));
         victims.push(victim);
     }
-    // A later pick can make an earlier one needless.
+    // Spare the victims that later picks have made needless.
     for place in (0..victims.len()).rev() {
         let spared = victims.remove(place);
         if lack_after(&victims) != Amounts::default() {

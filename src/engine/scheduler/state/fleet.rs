@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::scheduler::state::hold::Hold;
-use crate::scheduler::gang_layout::{Shortage, first_fit};
-use crate::scheduler::state::occupancy::Occupancy;
+use super::occupancy::Occupancy;
 use crate::interface::BadAgents;
+use crate::scheduler::gang_layout::{Shortage, first_fit};
 use gpujob_core::model::agent::{Agent, AgentReport, ByAgent};
 use gpujob_core::model::amounts::{Amounts, ResourceKind};
 use gpujob_core::model::demand::{Demand, Site};
@@ -17,32 +16,20 @@ use gpujob_core::model::time::Uptime;
 #[derive(Default)]
 pub struct Fleet {
     agents: ByAgent<Agent>,
-    /// The agent of each volume that is on an agent which an operator has drained.
-    drained_volumes: BTreeMap<VolumeId, AgentId>,
     /// The agents that an operator has cordoned or drained. They are not among `agents`.
     cordoned: ByAgent<Agent>,
+    /// The volumes on those agents.
+    pub cordoned_volumes: BTreeMap<VolumeId, AgentId>,
     /// The last try to list the agents worked. Otherwise a total may be only the most that offers have shown.
-    is_listed: bool,
-    has_ever_been_listed: bool,
+    pub is_listed: bool,
+    pub has_ever_been_listed: bool,
     /// An offer has come from an agent that does not fence its GPUs.
-    has_unfenced: bool,
+    pub has_unfenced: bool,
+    pub bad_agents: BadAgents,
     rounds: u64,
-    bad_agents: BadAgents,
 }
 
 impl Fleet {
-    pub fn is_listed(&self) -> bool {
-        self.is_listed
-    }
-
-    pub fn has_ever_been_listed(&self) -> bool {
-        self.has_ever_been_listed
-    }
-
-    pub fn has_unfenced(&self) -> bool {
-        self.has_unfenced
-    }
-
     pub fn agent_count(&self) -> usize {
         self.agents.len()
     }
@@ -62,7 +49,6 @@ impl Fleet {
         self.agents.get(agent_id).into_iter().flatten()
     }
 
-    /// The entries of some of the agents.
     pub fn entries_of<'a>(
         &'a self,
         agent_ids: impl Iterator<Item = &'a AgentId> + Clone,
@@ -70,7 +56,7 @@ impl Fleet {
         agent_ids.flat_map(|agent_id| self.roles_of(agent_id).map(move |agent| (agent_id, agent)))
     }
 
-    /// Whether all tasks of the demand find a place, if an agent takes the part of them that passes the test.
+    /// Whether all tasks of the demand find an agent. `test` says whether an agent can take a part of the demand.
     pub fn can_take(&self, demand: &Demand, test: impl Fn(&Agent, &Demand) -> bool) -> Result<(), Shortage> {
         first_fit(demand, self.entries(), |(_, agent), part| test(agent, part)).map(drop)
     }
@@ -83,28 +69,15 @@ impl Fleet {
         self.roles_of(&offer.agent_id).find(|agent| agent.role == offer.role)
     }
 
-    pub fn set_bad_agents(&mut self, bad_agents: BadAgents) {
-        self.bad_agents = bad_agents;
-    }
-
-    /// The rule that keeps the demand from a bad agent. None does if too few other agents could ever run it.
-    pub fn shuns(&self, agent_id: &AgentId, demand: &Demand) -> Option<Hold> {
-        let rule_against = |agent_id: &AgentId| {
-            if self.bad_agents.quarantined.contains(agent_id) {
-                Some(Hold::Quarantine)
-            } else if demand.avoid.as_ref() == Some(agent_id) && self.bad_agents.suspect.contains(agent_id) {
-                Some(Hold::SuspectAgent)
-            } else {
-                None
-            }
+    /// Whether the demand must stay off the agent, which is quarantined, or is suspect and is where the step last failed.
+    /// A bad agent is used all the same if the good agents could never meet the demand.
+    pub fn shuns(&self, agent_id: &AgentId, demand: &Demand) -> bool {
+        let is_bad = |agent_id: &AgentId| {
+            self.bad_agents.quarantined.contains(agent_id)
+                || demand.avoid.as_ref() == Some(agent_id) && self.bad_agents.suspect.contains(agent_id)
         };
-        let hold = rule_against(agent_id)?;
-        let others = self.entries().filter(|(other_id, _)| rule_against(other_id).is_none());
-        first_fit(demand, others, |(_, agent), part| part.could_run_on(agent)).is_ok().then_some(hold)
-    }
-
-    pub fn drained_agent_with(&self, volume: &VolumeId) -> Option<&AgentId> {
-        self.drained_volumes.get(volume)
+        let good = self.entries().filter(|(other_id, _)| !is_bad(other_id));
+        is_bad(agent_id) && first_fit(demand, good, |(_, agent), part| part.could_run_on(agent)).is_ok()
     }
 
     pub fn cordoned_hosts_of(&self, demand: &Demand) -> usize {
@@ -112,7 +85,7 @@ impl Fleet {
     }
 
     pub fn fits(&self, demand: &Demand, offer: &Offer) -> bool {
-        // This runs for every candidate, so the agent is looked up only where it matters.
+        // Look the agent up only for a new volume, since this runs for every candidate offer.
         let agent = if matches!(demand.site, Site::NewVolume { .. }) { self.agent_of(offer) } else { None };
         demand.fits(offer, agent)
     }
@@ -150,30 +123,28 @@ impl Fleet {
 
     /// Notes what is left of an offer once a round has spent some of it.
     pub fn spent(&mut self, left: &Offer) {
-        let mut roles = self.agents.get_mut(&left.agent_id).into_iter().flatten();
-        if let Some(agent) = roles.find(|agent| agent.role == left.role) {
+        for agent in self.agents.get_mut(&left.agent_id).into_iter().flatten().filter(|agent| agent.role == left.role) {
             agent.free = left.capacity();
         }
     }
 
-    /// Notes what a task has given back, ahead of the offer that will show it.
+    /// Notes what an ended task has freed, before an offer shows it.
     pub fn freed(&mut self, agent_id: &AgentId, amounts: Amounts) {
         for agent in self.agents.get_mut(agent_id).into_iter().flatten() {
             agent.free.amounts = agent.free.amounts.plus(amounts).least_of(agent.total.amounts);
         }
     }
 
-    /// `reports` is `None` if the agents could not be listed.
     pub fn listed(&mut self, reports: Option<Vec<AgentReport>>, occupancy: &Occupancy) {
         self.is_listed = reports.is_some();
         let Some(reports) = reports else { return };
         self.has_ever_been_listed = true;
         let mut before = std::mem::take(&mut self.agents);
-        self.drained_volumes.clear();
+        self.cordoned_volumes.clear();
         self.cordoned.clear();
         for AgentReport { agent_id, role, is_drained, total, free, installed_gpus, attributes, volumes } in reports {
             if is_drained {
-                self.drained_volumes.extend(volumes.into_iter().map(|volume| (volume, agent_id.clone())));
+                self.cordoned_volumes.extend(volumes.into_iter().map(|volume| (volume, agent_id.clone())));
                 let agent = get_or_add(&mut self.cordoned, &agent_id, &role);
                 agent.total = total;
                 agent.attributes = attributes;

@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::scheduler::state::queue::QueuedStep;
-use crate::scheduler::state::shares::{Claimant, Shares};
+use super::queue::QueuedStep;
 use crate::interface::Grant;
 use gpujob_core::model::amounts::Amounts;
 use gpujob_core::model::ids::{AgentId, JobUid, StepKey};
@@ -16,7 +15,7 @@ pub struct Ledger {
     grants: BTreeMap<StepKey, Vec<Grant>>,
     by_namespace: BTreeMap<String, Amounts>,
     by_agent: BTreeMap<AgentId, Vec<GrantedTask>>,
-    /// The jobs of which an exclusive request has been served.
+    /// The jobs that have had an exclusive request served.
     served_exclusively: BTreeSet<JobUid>,
 }
 
@@ -43,8 +42,16 @@ impl Ledger {
         *granted = granted.plus(amounts);
     }
 
-    pub fn granted_on(&self, agent_id: &AgentId) -> &[GrantedTask] {
+    pub fn tasks_on(&self, agent_id: &AgentId) -> &[GrantedTask] {
         self.by_agent.get(agent_id).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn granted_on(&self, agent_id: &AgentId) -> Amounts {
+        self.tasks_on(agent_id).iter().map(|task| task.amounts).sum()
+    }
+
+    pub fn granted_to(&self, namespace: &str) -> Amounts {
+        self.by_namespace.get(namespace).copied().unwrap_or_default()
     }
 
     pub fn steps_served(&self) -> usize {
@@ -62,16 +69,6 @@ impl Ledger {
         }
         let granted = self.grants.get(&step.key).map_or(0, Vec::len) / step.demand.task_count();
         u64::from(step.count).saturating_sub(granted as u64)
-    }
-
-    pub fn claimant<'a>(&self, step: &'a QueuedStep) -> Claimant<'a> {
-        let namespace = step.namespace();
-        Claimant { namespace, granted: self.by_namespace.get(namespace).copied().unwrap_or_default() }
-    }
-
-    /// Whether the step's quotas let its demand be met once more.
-    pub fn is_within_quota(&self, step: &QueuedStep, shares: &Shares) -> bool {
-        shares.refusal(self.claimant(step), step.demand.total_need()).is_none()
     }
 
     pub fn into_grants(self) -> BTreeMap<StepKey, Vec<Grant>> {

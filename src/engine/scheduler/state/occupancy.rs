@@ -1,22 +1,26 @@
-//! The live tasks, by job and by agent.
+//! The live tasks, by job and by agent, and how long tasks typically run.
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use crate::scheduler::state::typical_run::TypicalRun;
 use crate::interface::{GpuTime, LiveTask, QueuePosition, Usage};
 use gpujob_core::model::agent::ByAgent;
 use gpujob_core::model::amounts::{Amounts, ResourceKind};
 use gpujob_core::model::ids::{AgentId, JobUid};
 use gpujob_core::model::time::Moment;
 
+/// The typical run time follows about this many of the latest tasks.
+const RECENT_TASKS: f64 = 100.0;
+
 #[derive(Default)]
 pub struct Occupancy {
     by_job: BTreeMap<JobUid, Arc<RunningJob>>,
-    /// A busy array changes its tasks all the time, so this is built only when it is asked for.
+    /// Built on first use after a change, since a busy array changes its tasks all the time.
     by_agent: OnceCell<ByAgent<TaskOfJob>>,
-    pub typical_run: TypicalRun,
+    /// A moving mean of the logarithms of run times. A few runs of a week would dominate a plain mean.
+    log_run_seconds: f64,
 }
 
 /// A job that has live tasks.
@@ -61,7 +65,6 @@ impl Occupancy {
         true
     }
 
-    /// Gives `None` for a job without a live task.
     pub fn usage_of(&self, job: &JobUid) -> Option<&Usage> {
         self.by_job.get(job).map(|job| &job.usage)
     }
@@ -75,6 +78,10 @@ impl Occupancy {
         self.by_job.values().map(Arc::as_ref)
     }
 
+    pub fn all(&self) -> impl Iterator<Item = Occupant<'_>> {
+        self.jobs().flat_map(|job| job.usage.tasks.iter().map(move |task| Occupant { job, task }))
+    }
+
     pub fn on(&self, agent_id: &AgentId) -> impl Iterator<Item = Occupant<'_>> {
         let tasks = self.by_agent.get_or_init(|| self.sort_by_agent()).get(agent_id);
         tasks.into_iter().flatten().map(|TaskOfJob { job, index }| Occupant { job, task: &job.usage.tasks[*index] })
@@ -84,21 +91,25 @@ impl Occupancy {
         self.on(agent_id).map(|occupant| occupant.task.amounts).sum()
     }
 
-    /// What the live tasks have held so far.
     pub fn gpu_times(&self, now: Moment) -> Vec<GpuTime> {
-        let mut times = Vec::new();
-        for job in self.jobs() {
-            for task in job.usage.tasks.iter().filter(|task| task.amounts[ResourceKind::Gpu] > 0) {
-                times.push(GpuTime {
-                    namespace: job.position.namespace.clone(),
-                    agent_id: task.agent_id.clone(),
-                    gpus: task.amounts[ResourceKind::Gpu] / 1000,
-                    from: task.launched,
-                    until: now,
-                });
-            }
-        }
-        times
+        let time_so_far = |Occupant { job, task }: Occupant| GpuTime {
+            namespace: job.position.namespace.clone(),
+            agent_id: task.agent_id.clone(),
+            gpus: task.amounts[ResourceKind::Gpu] / 1000,
+            from: task.launched,
+            until: now,
+        };
+        self.all().filter(|occupant| occupant.task.amounts[ResourceKind::Gpu] > 0).map(time_so_far).collect()
+    }
+
+    pub fn note_run_time(&mut self, run_time: Duration) {
+        let log_seconds = run_time.as_secs_f64().max(1.0).ln();
+        self.log_run_seconds += (log_seconds - self.log_run_seconds) / RECENT_TASKS;
+    }
+
+    /// One second until tasks have ended.
+    pub fn typical_run_time(&self) -> Duration {
+        Duration::from_secs(self.log_run_seconds.exp().round() as u64)
     }
 
     fn sort_by_agent(&self) -> ByAgent<TaskOfJob> {
@@ -110,5 +121,22 @@ impl Occupancy {
             }
         }
         by_agent
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use gpujob_core::model::time::{hours, seconds};
+
+    #[test]
+    fn the_typical_run_time_follows_the_recent_tasks_and_not_one_long_run() {
+        let mut occupancy = Occupancy::default();
+        for (count, run_time, expected) in [(1000, seconds(60), 60), (1, hours(168), 66), (1000, Duration::ZERO, 1)] {
+            for _ in 0..count {
+                occupancy.note_run_time(run_time);
+            }
+            assert_eq!(occupancy.typical_run_time(), seconds(expected));
+        }
     }
 }

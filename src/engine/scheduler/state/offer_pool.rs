@@ -1,10 +1,10 @@
-//! The offers at hand. For a round they are sorted, so that the best for a step is found without looking at the others.
+//! The offers at hand. A round sorts them once, and then finds a step's best offer without reading the others.
 
 use std::collections::BTreeSet;
 use std::ops::Index;
 
-use crate::scheduler::state::fleet::Fleet;
-use crate::scheduler::state::occupancy::Occupancy;
+use super::fleet::Fleet;
+use super::occupancy::Occupancy;
 use crate::interface::OfferIndex;
 use gpujob_core::model::agent::{Agent, ByAgent};
 use gpujob_core::model::amounts::{Amounts, ResourceKind};
@@ -18,7 +18,7 @@ const IDLE: Moment = Moment(i64::MAX);
 /// How well an agent suits a task that fits it. Lower is better, and the fields count in this order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Score {
-    /// The step has just failed there.
+    /// The step last failed on this agent.
     pub is_avoided: bool,
     /// Work without GPUs goes to agents without GPUs first.
     pub has_gpus: bool,
@@ -36,28 +36,28 @@ impl Score {
     }
 }
 
-/// The part of an offer's score that is the same for every step, and then its order of arrival.
+/// The part of an offer's score that is the same for every step, and then the tie-breakers.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct SortKey {
     has_gpus: bool,
     free_gpus: u64,
-    /// An agent with an old task is unlikely to empty soon anyway, so it is filled first and the others get to empty.
+    /// The agent with the oldest task is filled first. It is unlikely to empty soon, and the others then can.
     busy_since: Moment,
     index: OfferIndex,
 }
 
 #[derive(Default)]
 pub struct OfferPool {
-    /// In the order of arrival. A rescinded offer leaves an empty one, which nothing fits.
+    /// In the order of arrival. A rescinded offer is replaced by an empty one, so that the indexes stay valid.
     #[expect(clippy::vec_box, reason = "Offers are large, and each is moved several times before it is answered.")]
     offers: Vec<Box<Offer>>,
     /// One for each of `offers`.
     keys: Vec<SortKey>,
-    /// An agent has at most one offer for each role, and they are in the order of their roles.
+    /// An agent has at most one offer for each role. Its offers are sorted by role.
     by_agent: ByAgent<OfferIndex>,
     with_volumes: BTreeSet<OfferIndex>,
     largest: Amounts,
-    /// This is filled by `sort`.
+    /// Filled by `sort`.
     sorted: BTreeSet<SortKey>,
 }
 
@@ -66,7 +66,7 @@ impl OfferPool {
         self.by_agent.is_empty()
     }
 
-    /// Merges the offer with the earlier ones of its agent and role. `agent_has_gpus` is given the result.
+    /// Merges the offer with any earlier one of its agent and role. `agent_has_gpus` is given the merged offer.
     pub fn add(&mut self, offer: Box<Offer>, agent_has_gpus: impl FnOnce(&Offer) -> bool) {
         let index = self.index_for(&offer);
         if !offer.volumes.is_empty() {
@@ -78,12 +78,8 @@ impl OfferPool {
         }
         let merged = &self.offers[index];
         let amounts = merged.amounts();
-        let key = SortKey {
-            has_gpus: agent_has_gpus(merged),
-            free_gpus: amounts[ResourceKind::Gpu],
-            busy_since: IDLE,
-            index,
-        };
+        let free_gpus = amounts[ResourceKind::Gpu];
+        let key = SortKey { has_gpus: agent_has_gpus(merged), free_gpus, busy_since: IDLE, index };
         match self.keys.get_mut(index) {
             Some(earlier) => *earlier = key,
             None => self.keys.push(key),
@@ -91,7 +87,7 @@ impl OfferPool {
         self.largest = self.largest.most_of(amounts);
     }
 
-    /// The index of the offer for the same agent and role. If there is none, the next free index is entered for it.
+    /// The index of the offer for the same agent and role, or else a new index.
     fn index_for(&mut self, offer: &Offer) -> OfferIndex {
         let of_agent = self.by_agent.entry(offer.agent_id.clone()).or_default();
         match of_agent.binary_search_by(|index| self.offers[*index].role.cmp(&offer.role)) {
@@ -103,12 +99,11 @@ impl OfferPool {
         }
     }
 
-    /// Adds an offer that the fleet knows of already.
+    /// Adds an offer that the fleet has already noted.
     pub fn put_back(&mut self, offer: Box<Offer>, fleet: &Fleet) {
         self.add(offer, |offer| fleet.agent_of(offer).is_some_and(Agent::has_gpus));
     }
 
-    /// Removes the offer, with those that it was merged with.
     pub fn remove(&mut self, offer_id: &OfferId) -> Option<Offer> {
         let index = self.offers.iter().position(|offer| offer.ids.contains(offer_id))?;
         let offer = std::mem::take(&mut *self.offers[index]);
@@ -145,8 +140,8 @@ impl OfferPool {
         self.by_agent.get(agent_id).into_iter().flatten().copied()
     }
 
-    /// The offers that may fit, best first: those with the job's own volume, then those of the agents that it
-    /// prefers, then the rest by score. An offer can come twice.
+    /// The offers that may fit, best first: those with the job's volume, then those of `preferred_agents`, then the
+    /// rest by score. An offer can come twice.
     pub fn candidates(
         &self,
         demand: &Demand,
@@ -166,15 +161,11 @@ impl OfferPool {
         preferred.into_iter().chain(others.into_iter().flatten())
     }
 
-    /// Leaves out offers with too few GPUs, without looking at them.
+    /// Skips the offers with too few GPUs without reading them.
     fn by_score(&self, demand: &Demand) -> impl Iterator<Item = OfferIndex> + Clone {
+        let free_gpus = demand.shape.need[ResourceKind::Gpu];
         let with_enough_gpus = move |has_gpus| {
-            let first = SortKey {
-                has_gpus,
-                free_gpus: demand.shape.need[ResourceKind::Gpu],
-                busy_since: Moment(i64::MIN),
-                index: 0,
-            };
+            let first = SortKey { has_gpus, free_gpus, busy_since: Moment(i64::MIN), index: 0 };
             let last = SortKey { has_gpus, free_gpus: u64::MAX, busy_since: IDLE, index: OfferIndex::MAX };
             self.sorted.range(first..=last).map(|key| key.index)
         };
@@ -183,7 +174,6 @@ impl OfferPool {
         sorted.filter(|index| !self.score(demand, *index).is_avoided).chain(avoided)
     }
 
-    /// Lets `take` take something out of an offer, and keeps the pool sorted.
     pub fn spend<T>(&mut self, index: OfferIndex, take: impl FnOnce(&mut Offer) -> T) -> T {
         self.sorted.remove(&self.keys[index]);
         let taken = take(&mut self.offers[index]);

@@ -4,16 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::scheduler::state::hold::Hold;
-use crate::scheduler::state::precedence::Precedence;
-use crate::config::Scheduling;
 use crate::interface::{QueuePosition, StepRequest};
-use gpujob_core::model::amounts::ResourceKind;
-use gpujob_core::model::demand::Demand;
+use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::demand::{Demand, Site};
 use gpujob_core::model::ids::{JobUid, StepKey};
 use gpujob_core::model::time::{Moment, Uptime, seconds};
 
-/// An offer that is on its way arrives within this. It is longer than a decline filter and an allocation round together.
+/// An offer that is on its way arrives within this time, which exceeds a decline filter plus an allocation round.
 pub const OFFER_PATIENCE: Duration = seconds(10);
 
 /// The steps of each job, in the order in which the jobs are served.
@@ -26,6 +23,7 @@ pub struct Queue {
     positions: BTreeMap<JobUid, Arc<QueuePosition>>,
 }
 
+/// A `StepRequest`, with its place in the queue and its history there.
 pub struct QueuedStep {
     pub key: StepKey,
     pub position: Arc<QueuePosition>,
@@ -33,21 +31,28 @@ pub struct QueuedStep {
     pub count: u32,
     pub has_tasks: bool,
     pub is_exclusive: bool,
-    /// Since when the step has waited, by its status.
     pub queued: Moment,
     pub history: History,
 }
 
-/// What has happened to a demand while it was in the queue.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct History {
-    /// Since when this engine has known the demand.
+    /// When this engine first saw the demand.
     pub since: Uptime,
-    /// The last rule that kept it from an offer, and when.
-    pub last_hold: Option<(Hold, Uptime)>,
-    /// The numbers in the step's message are about this demand.
+    pub held_back: Option<HeldBack>,
+    /// The step's message is about the current demand.
     pub is_explained: bool,
-    pub explained_precedence: Option<Precedence>,
+    /// What that message said of room that is kept for the step.
+    pub explained_kept_room: Option<&'static str>,
+}
+
+/// The last obstacle that kept a step from an offer.
+#[derive(Clone, Copy)]
+pub struct HeldBack {
+    pub message: &'static str,
+    /// The list of agents does not show the obstacle, so gathering more offers would not help.
+    pub shows_only_in_offers: bool,
+    pub at: Uptime,
 }
 
 impl QueuedStep {
@@ -59,24 +64,23 @@ impl QueuedStep {
         self.demand.groups().any(|(member, _)| member.shape.need[ResourceKind::Gpu] > 0)
     }
 
-    /// An array of which some indexes are running has not been waiting.
+    /// An array with running indexes does not count as waiting.
     pub fn has_waited(&self, duration: Duration, now: Moment) -> bool {
         !self.has_tasks && now.since(self.queued) >= duration
     }
 
-    pub fn is_promoted(&self, rules: Scheduling, now: Moment) -> bool {
-        rules.promote_after.is_some_and(|duration| self.has_waited(duration, now))
+    /// What all the tasks need that the step could launch now.
+    pub fn need_of_all(&self) -> Amounts {
+        self.demand.total_need().times(self.count.into())
     }
 
-    /// The longest that its next task can hold an agent. Setting up a workspace takes as long as the downloads do.
+    /// The longest that the next task can run. Setting up a workspace has no limit, since downloads have none.
     pub fn time_limit(&self) -> Option<Duration> {
         if self.is_exclusive { None } else { self.demand.time_limit }
     }
 
-    /// The rule that has kept the step from an offer lately.
-    pub fn recent_hold(&self, now: Uptime) -> Option<Hold> {
-        let (hold, at) = self.history.last_hold?;
-        (now.since(at) < OFFER_PATIENCE).then_some(hold)
+    pub fn lately_held_back(&self, now: Uptime) -> Option<HeldBack> {
+        self.history.held_back.filter(|held_back| now.since(held_back.at) < OFFER_PATIENCE)
     }
 }
 
@@ -85,7 +89,7 @@ impl Queue {
         self.lines.is_empty()
     }
 
-    /// Replaces all that a job has in the queue. Returns the demands that it did not have there before.
+    /// Replaces all the steps that a job has in the queue. Returns the demands that the job did not have before.
     pub fn replace(&mut self, position: QueuePosition, requests: Vec<StepRequest>, now: Uptime) -> Vec<Demand> {
         let before = self.remove(&position.uid);
         if requests.is_empty() {
@@ -95,26 +99,18 @@ impl Queue {
         let mut new_demands = Vec::new();
         let mut steps = Vec::with_capacity(requests.len());
         for StepRequest { step, demand, count, has_tasks, is_exclusive, queued } in requests {
-            // A step's own history comes first, but one that takes over another's demand takes over its history too.
+            // A step keeps its own history, or else inherits that of an earlier step of the job with the same demand.
             let own = before.iter().find(|old| old.key.step == step && old.demand == demand);
             let history = match own.or_else(|| before.iter().find(|old| old.demand == demand)) {
                 Some(old) => old.history,
                 None => {
                     new_demands.push(demand.clone());
-                    History { since: now, last_hold: None, is_explained: false, explained_precedence: None }
+                    History { since: now, ..History::default() }
                 }
             };
             let key = StepKey { job: position.uid.clone(), step };
-            steps.push(QueuedStep {
-                key,
-                position: position.clone(),
-                demand,
-                count,
-                has_tasks,
-                is_exclusive,
-                queued,
-                history,
-            });
+            let position = position.clone();
+            steps.push(QueuedStep { key, position, demand, count, has_tasks, is_exclusive, queued, history });
         }
         self.positions.insert(position.uid.clone(), position.clone());
         self.lines.entry(position.namespace.clone()).or_default().insert(position, steps);
@@ -140,7 +136,6 @@ impl Queue {
         self.lines.get_mut(&position.namespace)?.get_mut(position)?.iter_mut().find(|step| step.key == *key)
     }
 
-    /// The steps of the job at this position.
     pub fn steps_at(&self, position: &QueuePosition) -> impl Iterator<Item = &QueuedStep> {
         self.lines.get(&position.namespace).and_then(|line| line.get(position)).into_iter().flatten()
     }
@@ -157,12 +152,40 @@ impl Queue {
         self.lines.keys().map(String::as_str)
     }
 
-    /// The steps of each namespace, in order.
     pub fn lines(&self) -> impl Iterator<Item = impl Iterator<Item = &QueuedStep>> {
         self.lines.values().map(|line| line.values().flatten())
     }
 
     pub fn line_of(&self, namespace: &str) -> impl Iterator<Item = &QueuedStep> {
         self.lines.get(namespace).into_iter().flat_map(Line::values).flatten()
+    }
+}
+
+/// Caches a result for each demand, since many steps of a deep queue ask for the same.
+#[derive(Default)]
+pub struct ByDemand<V>(BTreeMap<Demand, V>);
+
+impl<V: Clone> ByDemand<V> {
+    pub fn get(&self, demand: &Demand) -> Option<&V> {
+        self.0.get(demand)
+    }
+
+    /// A demand that involves a volume is not cached, since only one job has it.
+    pub fn insert(&mut self, demand: &Demand, value: V) {
+        if demand.site == Site::Anywhere {
+            self.0.insert(demand.clone(), value);
+        }
+    }
+
+    pub fn get_or_insert_with(&mut self, demand: &Demand, work_out: impl FnOnce() -> V) -> V {
+        self.get(demand).cloned().unwrap_or_else(|| {
+            let value = work_out();
+            self.insert(demand, value.clone());
+            value
+        })
+    }
+
+    pub fn remove(&mut self, demand: &Demand) {
+        self.0.remove(demand);
     }
 }

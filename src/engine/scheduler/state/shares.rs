@@ -1,10 +1,9 @@
-//! What each namespace holds, what its quotas allow, and which namespace is served next.
+//! What each namespace holds, what its GpuQuotas allow, and the share that follows from both.
 
-use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::scheduler::state::queue::{Queue, QueuedStep};
+use super::queue::Queue;
 use crate::interface::{QueuePosition, Usage};
 use gpujob_core::api::{GpuQuotaSpec, QuotaStatus, QuotaUsage};
 use gpujob_core::engine_io::Effect;
@@ -34,50 +33,21 @@ struct Total {
     amounts: Amounts,
 }
 
-/// A namespace, with what it has been granted in the present round.
-#[derive(Clone, Copy)]
-pub struct Claimant<'a> {
-    pub namespace: &'a str,
-    pub granted: Amounts,
-}
-
-impl<'a> Claimant<'a> {
-    pub fn between_rounds(namespace: &'a str) -> Self {
-        Self { namespace, granted: Amounts::default() }
-    }
-}
-
-/// What a namespace holds for its weight. Shares are ordered by GPUs, and then by CPUs.
-#[derive(Clone, Copy)]
+/// What a namespace holds, divided by its weight. Shares are ordered by GPUs, and then by CPUs.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Share {
-    /// In millionths, so that even a little past use breaks a tie.
-    gpus: u64,
-    cpus: u64,
-    weight: u32,
+    gpus: u128,
+    cpus: u128,
 }
 
-impl Ord for Share {
-    fn cmp(&self, other: &Self) -> Ordering {
-        // Each side is multiplied by the other's weight, which compares the two ratios without dividing.
-        let scaled =
-            |share: &Self, weight: u32| [share.gpus, share.cpus].map(|held| u128::from(held) * u128::from(weight));
-        scaled(self, other.weight).cmp(&scaled(other, self.weight))
+impl Share {
+    /// `gpus` are in millionths, so that even a little past use breaks a tie.
+    fn new(gpus: u64, cpus: u64, weight: u32) -> Self {
+        // With 64 bits of fraction and weights of 32 bits, two different ratios never round to the same number.
+        let ratio = |held: u64| (u128::from(held) << 64) / u128::from(weight.max(1));
+        Self { gpus: ratio(gpus), cpus: ratio(cpus) }
     }
 }
-
-impl PartialOrd for Share {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for Share {
-    fn eq(&self, other: &Self) -> bool {
-        self.cmp(other).is_eq()
-    }
-}
-
-impl Eq for Share {}
 
 impl Shares {
     pub fn set_quotas(&mut self, quotas: Vec<QuotaObject>) {
@@ -100,9 +70,9 @@ impl Shares {
         }
     }
 
-    /// Takes in what one job of the namespace holds, in place of what it held `before`.
+    /// Replaces what one job of the namespace held `before` with what it holds now.
     pub fn replace_usage(&mut self, namespace: &str, before: Option<&Usage>, usage: &Usage) {
-        // What the job has in the queue may have changed too, and that is part of the report.
+        // Report even if the usage is the same, since the job's waiting steps may have changed.
         self.is_report_stale = true;
         let mut total = self.by_namespace.remove(namespace).unwrap_or_default();
         if let Some(before) = before {
@@ -116,16 +86,13 @@ impl Shares {
         }
     }
 
-    fn held(&self, claimant: Claimant) -> Amounts {
-        self.by_namespace.get(claimant.namespace).map(|total| total.amounts).unwrap_or_default().plus(claimant.granted)
+    pub fn held_by(&self, namespace: &str) -> Amounts {
+        self.by_namespace.get(namespace).map(|total| total.amounts).unwrap_or_default()
     }
 
-    /// Why the namespace may not take `more`, continuing the step's name. A quota that cannot be read allows nothing.
-    pub fn refusal(&self, claimant: Claimant, more: Amounts) -> Option<String> {
-        self.refusal_when_holding(claimant.namespace, self.held(claimant), more)
-    }
-
-    pub fn refusal_when_holding(&self, namespace: &str, held: Amounts, more: Amounts) -> Option<String> {
+    /// Why a namespace that holds `held` may not take `more`, as a sentence without the step's name at its start.
+    /// A quota that cannot be read allows nothing.
+    pub fn refusal(&self, namespace: &str, held: Amounts, more: Amounts) -> Option<String> {
         let quotas = self.quotas.get(namespace)?;
         let after = held.plus(more);
         for QuotaObject { name, spec, .. } in quotas.values() {
@@ -149,31 +116,16 @@ impl Shares {
 
     /// The resource of which a namespace that holds `held` may not take `more`.
     pub fn exceeded_kind(&self, namespace: &str, held: Amounts, more: Amounts) -> Option<ResourceKind> {
-        let is_refused = |kind: &ResourceKind| {
-            self.refusal_when_holding(namespace, held, Amounts::default().with(*kind, more[*kind])).is_some()
-        };
+        let is_refused =
+            |kind: &ResourceKind| self.refusal(namespace, held, Amounts::default().with(*kind, more[*kind])).is_some();
         quota::CAPPED.into_iter().find(is_refused)
     }
 
-    /// Whether the namespace may take `more`, between rounds.
-    pub fn allows(&self, namespace: &str, more: Amounts) -> bool {
-        self.refusal(Claimant::between_rounds(namespace), more).is_none()
-    }
-
-    pub fn share_of(&self, claimant: Claimant) -> Share {
-        let held = self.held(claimant);
-        Share {
-            gpus: held[ResourceKind::Gpu].saturating_mul(1000),
-            cpus: held[ResourceKind::Cpu],
-            weight: self.weight(claimant.namespace),
-        }
-    }
-
-    /// The same, with the GPUs that the namespace has held on average added to those that it holds.
-    pub fn share_with_past_use(&self, claimant: Claimant) -> Share {
-        let share = self.share_of(claimant);
-        let past_use = self.past_use.get(claimant.namespace).copied().unwrap_or(0);
-        Share { gpus: share.gpus.saturating_add(past_use), ..share }
+    /// With `counts_past_use`, the GPUs that the namespace has held on average are added to those in `held`.
+    pub fn share_of(&self, namespace: &str, held: Amounts, counts_past_use: bool) -> Share {
+        let past_use = if counts_past_use { self.past_use.get(namespace).copied().unwrap_or(0) } else { 0 };
+        let gpus = held[ResourceKind::Gpu].saturating_mul(1000).saturating_add(past_use);
+        Share::new(gpus, held[ResourceKind::Cpu], self.weight(namespace))
     }
 
     pub fn set_past_use(&mut self, average_gpus: &BTreeMap<String, f64>) {
@@ -184,11 +136,11 @@ impl Shares {
         self.by_namespace.values().any(|total| total.amounts[ResourceKind::Gpu] > 0)
     }
 
-    /// The share that every namespace would have if the GPUs were divided among those that have or want any work.
+    /// The share of each namespace if `gpus` were divided by weight among those with tasks or waiting steps.
     pub fn even_share(&self, queue: &Queue, gpus: u64) -> Share {
         let active: BTreeSet<&str> = self.by_namespace.keys().map(String::as_str).chain(queue.namespaces()).collect();
         let weight = active.into_iter().map(|namespace| self.weight(namespace)).fold(0, u32::saturating_add);
-        Share { gpus: gpus.saturating_mul(1000), cpus: 0, weight }
+        Share::new(gpus.saturating_mul(1000), 0, weight)
     }
 
     fn weight(&self, namespace: &str) -> u32 {
@@ -205,16 +157,9 @@ impl Shares {
         self.specs_of(&job.namespace).flat_map(|spec| &spec.urgent_jobs).any(|names| names.contains(&job.name))
     }
 
-    /// The steps of urgent jobs, those of the oldest job first.
-    pub fn urgent_steps<'q>(&self, queue: &'q Queue) -> Vec<&'q QueuedStep> {
-        let mut steps = Vec::new();
-        for namespace in self.quotas.keys() {
-            if self.specs_of(namespace).any(|spec| spec.urgent_jobs.as_ref().is_some_and(|names| !names.is_empty())) {
-                steps.extend(queue.line_of(namespace).filter(|step| self.is_urgent(&step.position)));
-            }
-        }
-        steps.sort_by_key(|step| step.position.created);
-        steps
+    pub fn namespaces_with_urgent_jobs(&self) -> impl Iterator<Item = &String> {
+        let names_any = |spec: &GpuQuotaSpec| spec.urgent_jobs.as_ref().is_some_and(|names| !names.is_empty());
+        self.quotas.keys().filter(move |namespace| self.specs_of(namespace).any(names_any))
     }
 
     pub fn has_any_guarantee(&self) -> bool {
@@ -226,7 +171,7 @@ impl Shares {
         quotas.filter_map(|quota| quota.spec.as_ref().ok())
     }
 
-    /// Writes the status of each GpuQuota that is out of date, again and again until the watch shows it stored.
+    /// Writes the status of each GpuQuota that is out of date, and repeats the write until the watch shows it stored.
     pub fn report(&mut self, queue: &Queue, effects: &mut Vec<Effect>, alarm: &mut Alarm) {
         if !self.is_report_stale || self.quotas.is_empty() || !alarm.due(self.next_report) {
             return;
@@ -238,17 +183,14 @@ impl Shares {
             let mut waiting = Total::default();
             for step in queue.line_of(namespace) {
                 waiting.tasks += u64::from(step.count) * step.demand.task_count() as u64;
-                waiting.amounts = waiting.amounts.plus(step.demand.total_need().times(step.count.into()));
+                waiting.amounts = waiting.amounts.plus(step.need_of_all());
             }
             for quota in quotas.values() {
                 let message = quota::caps(&quota.spec).err().map(|problem| problem.to_string());
                 let status = QuotaStatus { used: used.for_status(), waiting: waiting.for_status(), message };
                 if Some(&status) != quota.status.as_ref() {
-                    effects.push(Effect::ReportQuota {
-                        namespace: namespace.clone(),
-                        name: quota.name.clone(),
-                        status,
-                    });
+                    let (namespace, name) = (namespace.clone(), quota.name.clone());
+                    effects.push(Effect::ReportQuota { namespace, name, status });
                     self.is_report_stale = true;
                     alarm.set(self.next_report);
                 }

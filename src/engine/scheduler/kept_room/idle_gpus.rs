@@ -1,0 +1,46 @@
+//! GPU work goes first: a step without GPUs must leave the CPUs and memory that an agent's idle GPUs need.
+
+use crate::scheduler::gang_layout::Loads;
+use crate::scheduler::state::Snapshot;
+use gpujob_core::model::agent::Agent;
+use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::demand::Demand;
+use gpujob_core::model::offer::Offer;
+
+/// Whether a task without GPUs would leave too little of the offer for the waiting steps that could use its GPUs.
+pub fn would_be_stranded(task: &Demand, offer: &Offer, agent: &Agent, snapshot: &Snapshot) -> bool {
+    if !agent.has_gpus() {
+        return false;
+    }
+    let left = offer.amounts().minus(task.shape.need);
+    let needed = needed_to_use(offer.amounts()[ResourceKind::Gpu], agent, snapshot);
+    [ResourceKind::Cpu, ResourceKind::Memory].into_iter().any(|kind| left[kind] < needed[kind])
+}
+
+/// What the first waiting steps that could fill the agent's idle GPUs need in all.
+fn needed_to_use(mut idle_gpus: u64, agent: &Agent, snapshot: &Snapshot) -> Amounts {
+    let mut needed = Amounts::default();
+    for step in snapshot.steps_with_gpus() {
+        if idle_gpus == 0 {
+            break;
+        }
+        let demand = &step.demand;
+        let could_start = snapshot.could_host(agent, demand)
+            && snapshot.is_within_quota(step)
+            && (demand.gang.is_none()
+                || snapshot.fleet.can_take(demand, |agent, part| part.could_run_on(agent)).is_ok());
+        if !could_start {
+            continue;
+        }
+        for (member, size) in demand.groups().filter(|(member, _)| member.could_run_on(agent)) {
+            let gpus = member.shape.need[ResourceKind::Gpu];
+            if gpus > 0 {
+                let here = Loads::new(demand).most_on_one_agent(size) as u64;
+                let count = (snapshot.ledger.left_to_grant(step) * here).min(idle_gpus.div_ceil(gpus));
+                needed = needed.plus(member.shape.need.times(count));
+                idle_gpus = idle_gpus.saturating_sub(gpus * count);
+            }
+        }
+    }
+    needed
+}
