@@ -182,44 +182,29 @@ fn fit_in_order<'a, H: Host<'a>>(
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
-    use super::*;
     use crate::scheduler::testing::*;
-    use gpujob_core::model::matching::Attribute;
-
-    fn in_rack(rack: &str, offer: Offer) -> Offer {
-        Offer { attributes: Arc::new([("rack".into(), Attribute::Values(vec![rack.into()]))].into()), ..offer }
-    }
-
-    fn hosts_of(waiter: Waiter, offers: &[Offer]) -> String {
-        round(&mut scheduler(&["cpu", "x", "y", "z"], &[waiter]), offers).join(" ").replace("a on ", "")
-    }
 
     #[test]
-    fn members_share_agents_and_are_given_in_the_order_of_their_groups() {
-        for (case, members, offers, expected) in [
-            ("one agent", &[(1, 0, 1), (2, 4, 1)][..], vec![offer("x", 8, 8)], "x x x"),
-            ("no GPU for the server", &[(1, 0, 1), (2, 4, 1)], vec![offer("x", 8, 8), offer("cpu", 0, 8)], "cpu x x"),
-            ("the tightest first", &[(3, 2, 1)], vec![offer("x", 8, 8), offer("y", 4, 8)], "y y x"),
-            ("one CPU short", &[(1, 0, 7), (2, 4, 1)], vec![offer("x", 8, 8)], ""),
-            ("another order", &[(1, 4, 1), (1, 3, 8)], vec![offer("x", 4, 8), offer("y", 8, 1)], "y x"),
+    fn members_are_laid_out_in_the_order_of_their_groups() {
+        let groups = |sizes: &[_]| job("a", 0, 0).groups(sizes, None);
+        let same = |attribute, size| job("a", 0, 0).groups(&[size], Some(attribute));
+        let in_rack = |rack, agent, gpus| with_attribute("rack", rack, offer(agent, gpus, 8));
+        let racks = || vec![in_rack("1", "x", 2), in_rack("2", "y", 2), in_rack("2", "z", 4)];
+        let x = || offer("x", 8, 8);
+        for (case, gang, offers, expected) in [
+            ("one agent", groups(&[(1, 0, 1), (2, 4, 1)]), vec![x()], "x, x, x"),
+            ("no GPU for the server", groups(&[(1, 0, 1), (2, 4, 1)]), vec![x(), offer("cpu", 0, 8)], "cpu, x, x"),
+            ("the tightest first", groups(&[(3, 2, 1)]), vec![x(), offer("y", 4, 8)], "y, y, x"),
+            ("one CPU short", groups(&[(1, 0, 7), (2, 4, 1)]), vec![x()], ""),
+            ("another order", groups(&[(1, 4, 1), (1, 3, 8)]), vec![offer("x", 4, 8), offer("y", 8, 1)], "y, x"),
+            ("one rack", same("rack", (3, 2, 1)), racks(), "y, z, z"),
+            ("no rack has room", same("rack", (4, 2, 1)), racks(), ""),
+            ("any rack", groups(&[(4, 2, 1)]), racks(), "x, y, z, z"),
+            ("no agent has the attribute", same("row", (1, 1, 1)), racks(), ""),
+            ("nodes", job("a", 1, 1).nodes(2), vec![x(), offer("y", 8, 8)], "x, y"),
+            ("nodes never share an agent", job("a", 1, 1).nodes(2), vec![x()], ""),
         ] {
-            assert_eq!(hosts_of(groups(job("a", 0, 0), members, None), &offers), expected, "{case}");
+            assert_eq!(round(&mut scheduler("cpu x y z", &[gang]), &offers).replace("a on ", ""), expected, "{case}");
         }
-    }
-
-    #[test]
-    fn members_stay_within_one_value_of_the_attribute() {
-        let offers = [in_rack("1", offer("x", 2, 8)), in_rack("2", offer("y", 2, 8)), in_rack("2", offer("z", 4, 8))];
-        assert_eq!(hosts_of(groups(job("a", 0, 0), &[(3, 2, 1)], Some("rack")), &offers), "y z z");
-        assert_eq!(hosts_of(groups(job("a", 0, 0), &[(4, 2, 1)], Some("rack")), &offers), "");
-        assert_eq!(hosts_of(groups(job("a", 0, 0), &[(4, 2, 1)], None), &offers), "x y z z");
-        assert_eq!(hosts_of(groups(job("a", 0, 0), &[(1, 1, 1)], Some("row")), &offers), "");
-    }
-
-    #[test]
-    fn nodes_never_share_an_agent() {
-        assert_eq!(hosts_of(nodes(job("a", 1, 1), 2), &[offer("x", 8, 8)]), "");
     }
 }

@@ -153,3 +153,25 @@ impl<'a> ShareOrder<'a> {
 fn place_by_promotion(step: &QueuedStep, snapshot: &Snapshot) -> Moment {
     if snapshot.is_promoted(step) { step.queued } else { Moment(i64::MAX) }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::scheduler::testing::*;
+
+    #[test]
+    fn a_namespace_is_served_by_urgency_promotion_priority_age_and_name() {
+        let (a, b) = (|| job("a", 1, 1), || job("b", 1, 1));
+        for (case, jobs, served) in [
+            ("name", [b(), a()], "a on x"),
+            ("age", [a(), b().waited(1)], "b on x"),
+            ("priority", [a().waited(1), b().priority(1)], "b on x"),
+            ("promotion", [a().priority(1), b().waited(40 * 3600)], "b on x"),
+            ("urgency", [a().waited(40 * 3600), job("urgent", 1, 1)], "urgent on x"),
+            ("one that does not fit is passed", [job("a", 2, 1), b()], "b on x"),
+        ] {
+            let mut scheduler = scheduler("x", &jobs);
+            set_quota(&mut scheduler, "", "urgentJobs: [urgent]");
+            assert_eq!(round(&mut scheduler, &[offer("x", 1, 8)]), served, "{case}");
+        }
+    }
+}

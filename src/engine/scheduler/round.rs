@@ -243,77 +243,16 @@ fn take_grant(offer: &mut Offer, index: OfferIndex, demand: &Demand) -> Grant {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use crate::interface::{LiveTask, StepRequest, Usage};
     use crate::scheduler::testing::*;
-    use gpujob_core::api::GpuQuotaSpec;
-    use gpujob_core::model::objects::QuotaObject;
-    use gpujob_core::model::time::seconds;
 
     #[test]
-    fn a_namespace_is_served_by_priority_then_age_then_name() {
-        let a = job("a", 1, 1);
-        let b = job("b", 1, 1);
-        for (case, jobs, served) in [
-            ("name", [b.clone(), a.clone()], "a on x"),
-            ("age", [a.clone(), Waiter { waited_seconds: 1, ..b.clone() }], "b on x"),
-            ("priority", [Waiter { waited_seconds: 1, ..a }, Waiter { priority: 1, ..b.clone() }], "b on x"),
-            ("one that does not fit is passed", [job("a", 2, 1), b], "b on x"),
+    fn the_steps_of_a_job_are_served_each_by_itself_but_only_one_exclusive_step() {
+        let exclusive = |name, gpus| job(name, gpus, 1).with(|step| step.is_exclusive = true);
+        for (steps, expected) in [
+            (vec![job(".a", 1, 1), job(".b", 8, 1), job(".c", 2, 1)], ".a on x, .c on x"),
+            (vec![exclusive(".a", 8), exclusive(".b", 1), exclusive(".c", 1), job(".d", 1, 1)], ".b on x, .d on x"),
         ] {
-            assert_eq!(round(&mut scheduler(&["x"], &jobs), &[offer("x", 1, 8)]), [served], "{case}");
+            assert_eq!(round(&mut scheduler("x", &steps), &[offer("x", 4, 8)]), expected);
         }
-    }
-
-    #[test]
-    fn namespaces_get_gpus_by_their_weights_and_within_their_quotas() {
-        let quota = |gpu, weight| GpuQuotaSpec { gpu, weight, ..GpuQuotaSpec::default() };
-        for (case, held_by_first, quota_of_first, granted) in [
-            ("equals", 0, quota(None, None), [3, 3]),
-            ("what is held counts", 4, quota(None, None), [1, 5]),
-            ("a weight", 0, quota(None, Some(2)), [4, 2]),
-            ("a cap", 0, quota(Some(1), None), [1, 5]),
-            ("a cap that is used up", 1, quota(Some(1), None), [0, 6]),
-        ] {
-            let arrays = ["first/a", "second/a"].map(|name| Waiter { count: 10, ..job(name, 1, 1) });
-            let mut scheduler = scheduler(&["x"], &arrays);
-            let running = QueuePosition { namespace: "first".into(), ..QueuePosition::default() };
-            let amounts = amounts(held_by_first, held_by_first);
-            scheduler.set_usage(&running, Usage { tasks: vec![LiveTask::default()], amounts, devices: Vec::new() });
-            let spec = Ok(quota_of_first);
-            scheduler.set_quotas(vec![QuotaObject {
-                namespace: "first".into(),
-                name: "cap".into(),
-                spec,
-                status: None,
-            }]);
-            let lines = round(&mut scheduler, &[offer("x", 6, 8)]);
-            let count = |namespace| lines.iter().filter(|line| line.starts_with(namespace)).count();
-            assert_eq!([count("first"), count("second")], granted, "{case}");
-        }
-    }
-
-    #[test]
-    fn several_steps_of_one_job_are_served_each_by_itself() {
-        let mut scheduler = scheduler(&["x"], &[]);
-        queue_steps(&mut scheduler, vec![step("a", 1), step("b", 8), step("c", 2)]);
-        assert_eq!(steps_served(&mut scheduler, offer("x", 4, 8)), ["a", "c"]);
-    }
-
-    #[test]
-    fn a_reservation_is_for_one_step_and_holds_back_the_others_of_its_job() {
-        let mut scheduler = scheduler(&["x"], &[]);
-        let overdue = StepRequest { queued: NOW.wall - seconds(20), ..step("large", 8) };
-        queue_steps(&mut scheduler, vec![step("never", 9), overdue, step("small", 1)]);
-        for (free_gpus, served) in [(4, &[][..]), (7, &[]), (8, &["large"])] {
-            assert_eq!(steps_served(&mut scheduler, offer("x", free_gpus, 8)), served, "{free_gpus} GPUs");
-        }
-    }
-
-    #[test]
-    fn only_the_first_of_a_jobs_exclusive_steps_that_fits_is_served() {
-        let mut scheduler = scheduler(&["x"], &[]);
-        let exclusive = |name, gpus| StepRequest { is_exclusive: true, ..step(name, gpus) };
-        queue_steps(&mut scheduler, vec![exclusive("a", 8), exclusive("b", 1), exclusive("c", 1), step("d", 1)]);
-        assert_eq!(steps_served(&mut scheduler, offer("x", 4, 8)), ["b", "d"]);
     }
 }

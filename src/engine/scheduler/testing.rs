@@ -9,45 +9,69 @@ use crate::interface::{LiveTask, QueuePosition, StepRequest, Usage};
 use gpujob_core::model::agent::AgentReport;
 use gpujob_core::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
 use gpujob_core::model::demand::{Demand, Gang, Group, Shape};
+use gpujob_core::model::ids::StepKey;
+use gpujob_core::model::matching::Attribute;
+use gpujob_core::model::objects::QuotaObject;
 use gpujob_core::model::offer::{CustomPiece, Offer, Piece};
-use gpujob_core::model::time::{Moment, Now, Uptime, seconds};
+use gpujob_core::model::time::{Alarm, Moment, Now, Uptime, seconds};
 
-pub const NOW: Now = Now { uptime: Uptime(0), wall: Moment(1_800_000_000_000) };
+pub const NOW: Now = Now { uptime: Uptime(1_000_000), wall: Moment(1_800_000_000_000) };
 
 pub fn amounts(gpus: u64, cpus: u64) -> Amounts {
     Amounts::default().with(ResourceKind::Gpu, gpus * 1000).with(ResourceKind::Cpu, cpus * 1000)
 }
 
-/// A job with one step in the queue.
+/// A step in the queue.
 #[derive(Clone)]
 pub struct Waiter {
-    /// `NAMESPACE/NAME`, or a name alone.
-    pub name: &'static str,
-    pub demand: Demand,
-    pub count: u32,
-    pub priority: i32,
-    pub waited_seconds: u32,
+    job: &'static str,
+    priority: i32,
+    pub request: StepRequest,
 }
 
+/// `name` is `[NAMESPACE/]JOB[.STEP]`.
 pub fn job(name: &'static str, gpus: u64, cpus: u64) -> Waiter {
+    let (job, step) = name.split_at(name.find('.').unwrap_or(name.len()));
     let demand = Demand::anywhere(Shape { need: amounts(gpus, cpus), ..Shape::default() });
-    Waiter { name, demand, count: 1, priority: 0, waited_seconds: 0 }
+    let request =
+        StepRequest { step: step.into(), demand, count: 1, has_tasks: false, is_exclusive: false, queued: NOW.wall };
+    Waiter { job, priority: 0, request }
 }
 
-pub fn nodes(waiter: Waiter, count: usize) -> Waiter {
-    let group = Group { name: None, count, member: waiter.demand.clone() };
-    let gang = Gang { groups: vec![group], is_spread: true, same_attribute: None };
-    Waiter { demand: waiter.demand.with_gang(gang), ..waiter }
-}
-
-/// Each group is given by its count, and the GPUs and CPUs of a member. They are named g0, g1 and so on.
-pub fn groups(waiter: Waiter, sizes: &[(usize, u64, u64)], same_attribute: Option<&str>) -> Waiter {
-    let mut groups = Vec::new();
-    for (position, &(count, gpus, cpus)) in sizes.iter().enumerate() {
-        groups.push(Group { name: Some(format!("g{position}")), count, member: job("", gpus, cpus).demand });
+impl Waiter {
+    pub fn with(mut self, change: impl FnOnce(&mut StepRequest)) -> Self {
+        change(&mut self.request);
+        self
     }
-    let gang = Gang { groups, is_spread: false, same_attribute: same_attribute.map(Into::into) };
-    Waiter { demand: waiter.demand.with_gang(gang), ..waiter }
+
+    pub fn priority(self, priority: i32) -> Self {
+        Self { priority, ..self }
+    }
+
+    pub fn waited(self, time: u32) -> Self {
+        self.with(|step| step.queued = NOW.wall - seconds(time))
+    }
+
+    pub fn limit(self, time: u32) -> Self {
+        self.with(|step| step.demand.time_limit = Some(seconds(time)))
+    }
+
+    pub fn nodes(self, count: usize) -> Self {
+        let groups = vec![Group { name: None, count, member: self.request.demand.clone() }];
+        self.gang(Gang { groups, is_spread: true, same_attribute: None })
+    }
+
+    /// Each group is given by its count, and the GPUs and CPUs of a member.
+    pub fn groups(self, sizes: &[(usize, u64, u64)], same_attribute: Option<&str>) -> Self {
+        let group =
+            |&(count, gpus, cpus)| Group { name: Some("g".into()), count, member: job("", gpus, cpus).request.demand };
+        let groups = sizes.iter().map(group).collect();
+        self.gang(Gang { groups, is_spread: false, same_attribute: same_attribute.map(Into::into) })
+    }
+
+    fn gang(self, gang: Gang) -> Self {
+        self.with(|step| step.demand = Demand::default().with_gang(gang))
+    }
 }
 
 pub fn offer(agent: &str, gpus: u64, cpus: u64) -> Offer {
@@ -64,13 +88,17 @@ pub fn offer(agent: &str, gpus: u64, cpus: u64) -> Offer {
     }
 }
 
+pub fn with_attribute(name: &str, value: &str, offer: Offer) -> Offer {
+    Offer { attributes: Arc::new([(name.into(), Attribute::Values(vec![value.into()]))].into()), ..offer }
+}
+
 /// The agents are busy and have 8 GPUs and 8 CPUs each, but one called `cpu` has no GPUs. A step is overdue after 20 s.
-pub fn scheduler(agents: &[&str], jobs: &[Waiter]) -> Scheduler {
+pub fn scheduler(agents: &str, waiters: &[Waiter]) -> Scheduler {
     let mut scheduler = Scheduler::new(Scheduling::default());
-    let report = |agent: &&str| {
-        let total = offer(agent, if *agent == "cpu" { 0 } else { 8 }, 8).capacity();
+    let report = |agent: &str| {
+        let total = offer(agent, if agent == "cpu" { 0 } else { 8 }, 8).capacity();
         AgentReport {
-            agent_id: agent.to_string(),
+            agent_id: agent.into(),
             role: String::new(),
             is_drained: false,
             installed_gpus: total.amounts[ResourceKind::Gpu],
@@ -80,69 +108,56 @@ pub fn scheduler(agents: &[&str], jobs: &[Waiter]) -> Scheduler {
             volumes: Vec::new(),
         }
     };
-    scheduler.agents_listed(Some(agents.iter().map(report).collect()));
-    for job in jobs {
-        let queued = NOW.wall - seconds(job.waited_seconds);
-        let position = QueuePosition {
-            namespace: job.name.split_once('/').map_or("", |(namespace, _)| namespace).into(),
-            priority: Reverse(job.priority),
-            created: queued,
-            name: job.name.into(),
-            uid: job.name.into(),
-        };
-        let request = StepRequest {
-            step: "a".into(),
-            demand: job.demand.clone(),
-            count: job.count,
-            has_tasks: false,
-            is_exclusive: false,
-            queued,
-        };
-        scheduler.set_requests(position, vec![request], NOW.uptime - seconds(job.waited_seconds));
+    scheduler.agents_listed(Some(agents.split(' ').map(report).collect()));
+    for steps in waiters.chunk_by(|one, next| one.job == next.job) {
+        let created = steps[0].request.queued;
+        let position = QueuePosition { priority: Reverse(steps[0].priority), created, ..position(steps[0].job) };
+        let requests = steps.iter().map(|step| step.request.clone()).collect();
+        scheduler.set_requests(position, requests, NOW.uptime - NOW.wall.since(created));
     }
     scheduler
 }
 
-/// Adds a job with one task that has no time limit.
-pub fn run_task(scheduler: &mut Scheduler, name: &str, agent: &str, gpus: u64, run_seconds: u32) {
-    let began = NOW.wall - seconds(run_seconds);
-    let task = LiveTask { agent_id: agent.into(), amounts: amounts(gpus, 1), began, ..LiveTask::default() };
-    let usage = Usage { amounts: task.amounts, tasks: vec![task], ..Usage::default() };
-    scheduler.set_usage(&QueuePosition { uid: name.into(), ..QueuePosition::default() }, usage);
+pub fn position(job: &str) -> QueuePosition {
+    let namespace = job.split_once('/').map_or("", |(namespace, _)| namespace).into();
+    QueuePosition { namespace, name: job.into(), uid: job.into(), ..QueuePosition::default() }
 }
 
-/// Runs a round. Gives `JOB on AGENT` for each grant, and then `JOB: RULE` for each step that a rule has held back.
-pub fn round(scheduler: &mut Scheduler, offers: &[Offer]) -> Vec<String> {
+/// A task without a time limit.
+pub fn task(agent: &str, gpus: u64, run_seconds: u32) -> LiveTask {
+    LiveTask {
+        agent_id: agent.into(),
+        amounts: amounts(gpus, 1),
+        began: NOW.wall - seconds(run_seconds),
+        ..LiveTask::default()
+    }
+}
+
+pub fn start(scheduler: &mut Scheduler, job: &str, task: LiveTask) {
+    scheduler.set_usage(&position(job), Usage { amounts: task.amounts, tasks: vec![task], devices: Vec::new() });
+}
+
+pub fn set_quota(scheduler: &mut Scheduler, namespace: &str, yaml: &str) {
+    let spec = Ok(serde_yaml::from_str(yaml).unwrap());
+    scheduler.set_quota(QuotaObject { namespace: namespace.into(), name: "q".into(), spec, status: None });
+}
+
+/// Runs a pass of preemption with the offer at hand, and names the jobs that must stop a task.
+pub fn preempt(scheduler: &mut Scheduler, offer: Offer) -> String {
+    scheduler.add_offer(offer, NOW.uptime);
+    scheduler.preempt(&mut Alarm::new(NOW)).into_iter().map(|preemption| preemption.job).collect()
+}
+
+/// Runs a round. Says `STEP on AGENT` for each grant, and then `STEP: OBSTACLE` for each step that was held back.
+pub fn round(scheduler: &mut Scheduler, offers: &[Offer]) -> String {
     for offer in offers {
         scheduler.add_offer(offer.clone(), NOW.uptime);
     }
     let decisions = scheduler.decide(usize::MAX, &[], NOW);
     let mut lines = Vec::new();
-    for (key, grants) in &decisions.grants {
-        lines.extend(grants.iter().map(|grant| format!("{} on {}", key.job, grant.agent_id)));
+    for (StepKey { job, step }, grants) in &decisions.grants {
+        lines.extend(grants.iter().map(|grant| format!("{job}{step} on {}", grant.agent_id)));
     }
-    lines.extend(decisions.obstacles.iter().map(|(key, obstacle)| format!("{}: {obstacle:?}", key.job)));
-    lines
-}
-
-pub fn step(name: &str, gpus: u64) -> StepRequest {
-    StepRequest {
-        step: name.into(),
-        demand: job("", gpus, 1).demand,
-        count: 1,
-        has_tasks: false,
-        is_exclusive: false,
-        queued: NOW.wall,
-    }
-}
-
-/// The steps are all of one job.
-pub fn queue_steps(scheduler: &mut Scheduler, steps: Vec<StepRequest>) {
-    scheduler.set_requests(QueuePosition::default(), steps, NOW.uptime);
-}
-
-/// Runs a round, and gives the names of the steps that got something.
-pub fn steps_served(scheduler: &mut Scheduler, offer: Offer) -> Vec<String> {
-    scheduler.add_offer(offer, NOW.uptime);
-    scheduler.decide(usize::MAX, &[], NOW).grants.into_keys().map(|key| key.step).collect()
+    lines.extend(decisions.obstacles.iter().map(|(StepKey { job, step }, why)| format!("{job}{step}: {why:?}")));
+    lines.join(", ")
 }

@@ -77,3 +77,28 @@ fn why_waiting(step: &QueuedStep, diagnosis: Option<Wait>, shares: &Shares, now:
     }
     diagnosis.or(step.lately_held_back(now).map(|held_back| Wait::new(Reason::HeldBack, held_back.message)))
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::scheduler::testing::*;
+
+    #[test]
+    fn a_step_is_told_the_most_lasting_cause_of_its_wait() {
+        for (step, quota, expected) in [
+            (job("a", 9, 1), "gpu: 1", "needs 9 gpu; the most on any agent is 8"),
+            (job("a", 1, 1).nodes(2), "{}", "needs 2 agents; the number that fit it is 1"),
+            (job("a", 2, 1), "gpu: 1", "needs 2 gpu; GpuQuota q allows 1 in all"),
+            (job("a", 2, 1), "{}", "waits for 2 gpu: the cluster is busy; the most free on any agent was 0"),
+            (job("a", 2, 1), "urgentJobs: [a]", "all room that it could use is kept for it"),
+        ] {
+            let mut scheduler = scheduler("x", &[step.waited(2)]);
+            set_quota(&mut scheduler, "", quota);
+            let mut told = String::new();
+            scheduler.explain_waits(NOW.uptime, |_, explanation| {
+                told = explanation.wait.unwrap().detail;
+                true
+            });
+            assert!(told.ends_with(expected), "{told}");
+        }
+    }
+}

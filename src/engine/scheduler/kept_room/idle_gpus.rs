@@ -44,3 +44,20 @@ fn needed_to_use(mut idle_gpus: u64, agent: &Agent, snapshot: &Snapshot) -> Amou
     }
     needed
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::scheduler::testing::*;
+
+    #[test]
+    fn a_step_without_gpus_leaves_the_cpus_that_waiting_gpu_steps_need() {
+        for (case, cpus, gpus, expected) in [
+            ("CPUs for GPUs", 6, 1, "b on x, a: GpuWorkFirst"),
+            ("CPUs for both", 4, 1, "a on x, b on x"),
+            ("the GPU step could never start", 6, 9, "a on x"),
+        ] {
+            let jobs = [job("a", 0, cpus), job("b", gpus, 4)];
+            assert_eq!(round(&mut scheduler("x", &jobs), &[offer("x", 1, 8)]), expected, "{case}");
+        }
+    }
+}

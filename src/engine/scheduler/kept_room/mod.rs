@@ -219,3 +219,25 @@ impl Obstacle {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::interface::LiveTask;
+    use crate::scheduler::testing::*;
+
+    #[test]
+    fn room_is_kept_for_claims_and_urgent_jobs() {
+        for (case, quota, small_gpus, expected) in [
+            ("no right", "{}", 2, "small on x"),
+            ("beside a claim", "guaranteed: {gpu: 6}", 2, "small on x"),
+            ("within a claim", "guaranteed: {gpu: 6}", 3, "small: Claim"),
+            ("an urgent job", "urgentJobs: [team/big]", 2, "small: UrgentJob"),
+        ] {
+            let mut scheduler = scheduler("x", &[job("team/big", 2, 8).waited(5), job("small", small_gpus, 0)]);
+            set_quota(&mut scheduler, "team", quota);
+            start(&mut scheduler, "victim", LiveTask { is_preemptible: true, ..task("x", 4, 0) });
+            preempt(&mut scheduler, offer("x", 4, 7));
+            assert_eq!(round(&mut scheduler, &[]), expected, "{case}");
+        }
+    }
+}

@@ -301,95 +301,114 @@ mod tests {
     use super::*;
     use crate::scheduler::testing::*;
 
-    fn large(name: &'static str, gpus: u64, waited_seconds: u32) -> Waiter {
-        Waiter { waited_seconds, ..job(name, gpus, 1) }
+    fn big(gpus: u64, waited: u32) -> Waiter {
+        job("big", gpus, 1).waited(waited)
+    }
+
+    fn small() -> Waiter {
+        job("small", 1, 1)
+    }
+
+    /// Each round is given by the free GPUs of the agents x, y and z, where 0 is no offer, and by its outcome.
+    #[test]
+    fn a_reservation_lasts_from_when_an_overdue_step_would_be_overtaken_until_it_starts() {
+        const HELD: &str = "small: Reservation";
+        let gang = |name| job(name, 8, 1).nodes(2);
+        for (case, agents, jobs, rounds) in [
+            ("not yet overdue", "x y", vec![big(8, 19), small()], &[([0, 4, 0], "small on y")][..]),
+            ("overdue", "x y", vec![big(8, 20), small()], &[([0, 4, 0], HELD)]),
+            ("too large for any agent", "x y", vec![big(9, 20), small()], &[([0, 4, 0], "small on y")]),
+            ("the agent that lacks the least", "x y", vec![big(8, 20), small()], &[([2, 4, 0], "small on x")]),
+            ("a limit", "x y", vec![big(8, 21), job("huge", 7, 1).waited(20), small()], &[([2, 4, 0], "small on x")]),
+            (
+                "its end",
+                "x",
+                vec![big(8, 20), small()],
+                &[([4, 0, 0], HELD), ([7, 0, 0], HELD), ([8, 0, 0], "big on x")],
+            ),
+            (
+                "a free agent goes to the largest reserved step",
+                "s t u v w x y z",
+                vec![job("older", 4, 1).waited(30), big(8, 20), small()],
+                &[([1, 1, 0], HELD), ([0, 0, 8], "big on z")],
+            ),
+            (
+                "it is for one step of a job",
+                "x",
+                vec![job(".never", 9, 1), job(".big", 8, 1).waited(20), job(".s", 1, 1)],
+                &[([4, 0, 0], ".s: Reservation"), ([7, 0, 0], ".s: Reservation"), ([8, 0, 0], ".big on x")],
+            ),
+            (
+                "a gang is not held back with an equal gang, or no offers would be gathered for it",
+                "x y",
+                vec![gang("gang").waited(20), gang("twin").priority(1), small()],
+                &[([4, 0, 0], HELD), ([8, 0, 0], "small: Reservation, twin: Reservation")],
+            ),
+            (
+                "groups reserve only the agents that they fill",
+                "x y z",
+                vec![
+                    job("g", 0, 1).waited(20).groups(&[(1, 0, 1), (4, 4, 1)], None),
+                    small().with(|step| step.count = 3),
+                ],
+                &[([7, 6, 1], "small on z, small: Reservation"), ([8, 8, 0], "g on x, g on x, g on x, g on y, g on y")],
+            ),
+        ] {
+            let mut scheduler = scheduler(agents, &jobs);
+            for (free_gpus, expected) in rounds {
+                let offering = ["x", "y", "z"].into_iter().zip(*free_gpus).filter(|(_, gpus)| *gpus > 0);
+                let offers: Vec<_> = offering.map(|(agent, gpus)| offer(agent, gpus, 8)).collect();
+                assert_eq!(round(&mut scheduler, &offers), *expected, "{case}");
+            }
+        }
     }
 
     #[test]
-    fn a_reservation_starts_when_an_overdue_step_is_about_to_be_overtaken() {
-        let both = || vec![offer("x", 2, 8), offer("y", 4, 8)];
-        let on_y = || vec![offer("y", 4, 8)];
-        for (case, waiting, offers, expected) in [
-            ("not yet overdue", vec![large("big", 8, 19)], on_y(), &["small on y"][..]),
-            ("overdue", vec![large("big", 8, 20)], on_y(), &["small: Reservation"]),
-            ("too large for any agent", vec![large("big", 9, 20)], on_y(), &["small on y"]),
-            ("the agent that lacks the least", vec![large("big", 8, 20)], both(), &["small on x"]),
-            ("only a share of the agents", vec![large("big", 8, 21), large("huge", 7, 20)], both(), &["small on x"]),
+    fn a_reserved_agent_takes_only_steps_that_will_leave_in_time() {
+        let guest = |grace| small().with(|step| step.demand.grace_if_preempted = Some(seconds(grace)));
+        for (case, blockers_limit, filler, expected) in [
+            ("backfill", Some(700), small().limit(698), "small on x"),
+            ("a second too long", Some(700), small().limit(699), "small: TimedReservation"),
+            ("a gap of unknown length", None, small().limit(1), "small: Reservation"),
+            ("a guest", Some(700), guest(98), "small on x"),
+            ("a guest that stops too slowly", Some(700), guest(99), "small: TimedReservation"),
         ] {
-            let jobs = [waiting, vec![job("small", 1, 1)]].concat();
-            assert_eq!(round(&mut scheduler(&["x", "y"], &jobs), &offers), expected, "{case}");
+            let mut scheduler = scheduler("x", &[big(8, 20), filler]);
+            start(&mut scheduler, "blocker", LiveTask { timeout: blockers_limit.map(seconds), ..task("x", 4, 0) });
+            assert_eq!(round(&mut scheduler, &[offer("x", 4, 7)]), expected, "{case}");
         }
     }
 
     #[test]
     fn a_task_that_has_just_started_is_expected_to_run_as_long_as_others_have() {
         for (usual_seconds, expected) in [(1, "small on old"), (600, "small on new")] {
-            let mut scheduler = scheduler(&["new", "old"], &[large("big", 8, 20), job("small", 1, 1)]);
+            let mut scheduler = scheduler("new old", &[big(8, 20), small()]);
             for _ in 0..1000 {
                 scheduler.task_ended(&"old".into(), Amounts::default(), Some(seconds(usual_seconds)));
             }
-            run_task(&mut scheduler, "one", "old", 4, 100);
-            run_task(&mut scheduler, "two", "new", 2, 1);
-            run_task(&mut scheduler, "three", "new", 2, 1);
-            assert_eq!(round(&mut scheduler, &[offer("new", 4, 4), offer("old", 4, 4)]), [expected]);
+            start(&mut scheduler, "one", task("old", 4, 100));
+            start(&mut scheduler, "two", task("new", 2, 1));
+            start(&mut scheduler, "three", task("new", 2, 1));
+            assert_eq!(round(&mut scheduler, &[offer("new", 4, 4), offer("old", 4, 4)]), expected);
         }
     }
 
     #[test]
-    fn a_reservation_lasts_until_its_step_starts_or_leaves() {
-        for (case, free_gpus, is_removed, expected) in [
-            ("still too little", 7, false, &["small: Reservation"][..]),
-            ("enough at last", 8, false, &["big on x"]),
-            ("the job is gone", 7, true, &["small on x"]),
+    fn a_reservation_ends_when_its_job_is_gone_or_its_unlisted_agent_is_silent() {
+        for (case, is_removed, agent, after, is_small_granted) in [
+            ("the job is gone", true, "x", 0, true),
+            ("x is still reserved, so y is open", false, "y", 29, true),
+            ("x is silent, so y is reserved", false, "y", 30, false),
         ] {
-            let mut scheduler = scheduler(&["x"], &[large("big", 8, 20), job("small", 1, 1)]);
-            assert_eq!(round(&mut scheduler, &[offer("x", 4, 8)]), ["small: Reservation"]);
-            if is_removed {
-                scheduler.remove_job(&QueuePosition { uid: "big".into(), ..QueuePosition::default() });
-            }
-            assert_eq!(round(&mut scheduler, &[offer("x", free_gpus, 8)]), expected, "{case}");
-        }
-    }
-
-    #[test]
-    fn an_agent_that_falls_free_goes_to_the_largest_reserved_step() {
-        let jobs = [large("older", 4, 30), large("larger", 8, 20), job("small", 1, 1)];
-        let mut scheduler = scheduler(&["s", "t", "u", "v", "w", "x", "y", "z"], &jobs);
-        assert_eq!(round(&mut scheduler, &[offer("x", 1, 8), offer("y", 1, 8)]), ["small: Reservation"]);
-        assert_eq!(round(&mut scheduler, &[offer("z", 8, 8)]), ["larger on z"]);
-    }
-
-    #[test]
-    fn a_gang_is_not_held_back_by_its_own_reservation_when_an_equal_gang_is() {
-        let gang = nodes(large("gang", 8, 20), 2);
-        let twin = Waiter { name: "twin", priority: 1, waited_seconds: 0, ..gang.clone() };
-        let mut scheduler = scheduler(&["x", "y"], &[gang, twin, job("small", 1, 1)]);
-        assert_eq!(round(&mut scheduler, &[offer("x", 4, 8)]), ["small: Reservation"]);
-        // No offers are gathered for a gang that is held back, so it would wait for ever.
-        assert_eq!(round(&mut scheduler, &[offer("x", 8, 8)]), ["small: Reservation", "twin: Reservation"]);
-    }
-
-    #[test]
-    fn without_a_list_of_agents_a_reservation_leaves_an_agent_that_has_gone_silent() {
-        for (silent_seconds, is_other_agent_reserved) in [(29, false), (30, true)] {
-            let mut scheduler = scheduler(&["x", "y"], &[large("big", 8, 20), job("small", 1, 1)]);
+            let mut scheduler = scheduler("x y", &[big(8, 20), small()]);
             scheduler.agents_listed(None);
-            assert_eq!(round(&mut scheduler, &[offer("x", 4, 8)]), ["small: Reservation"]);
-            let later = Now { uptime: NOW.uptime + seconds(silent_seconds), ..NOW };
-            scheduler.add_offer(offer("y", 2, 8), later.uptime);
-            let grants = scheduler.decide(usize::MAX, &[], later).grants;
-            assert_eq!(grants.is_empty(), is_other_agent_reserved, "after {silent_seconds} s");
+            assert_eq!(round(&mut scheduler, &[offer("x", 4, 8)]), "small: Reservation");
+            if is_removed {
+                scheduler.remove_job(&position("big"));
+            }
+            let later = Now { uptime: NOW.uptime + seconds(after), ..NOW };
+            scheduler.add_offer(offer(agent, 2, 8), later.uptime);
+            assert_eq!(scheduler.decide(usize::MAX, &[], later).grants.len(), usize::from(is_small_granted), "{case}");
         }
-    }
-
-    #[test]
-    fn only_as_many_agents_are_reserved_for_groups_as_their_members_fill() {
-        let gang = groups(large("gang", 0, 20), &[(1, 0, 1), (4, 4, 1)], None);
-        let small = Waiter { count: 3, ..job("small", 1, 1) };
-        let mut scheduler = scheduler(&["x", "y", "z"], &[gang, small]);
-        let offers = [offer("x", 7, 8), offer("y", 6, 8), offer("z", 1, 8)];
-        assert_eq!(round(&mut scheduler, &offers), ["small on z", "small: Reservation"]);
-        let granted = round(&mut scheduler, &[offer("x", 8, 8), offer("y", 8, 8)]);
-        assert_eq!(granted, ["gang on x", "gang on x", "gang on x", "gang on y", "gang on y"]);
     }
 }

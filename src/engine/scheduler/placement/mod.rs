@@ -157,62 +157,41 @@ impl Placement<'_, '_> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use super::*;
     use crate::scheduler::testing::*;
-    use gpujob_core::model::matching::Attribute;
     use gpujob_core::model::offer::Maintenance;
     use gpujob_core::model::time::seconds;
 
-    fn job_with(change: impl FnOnce(&mut Demand)) -> Waiter {
-        let mut job = job("a", 1, 1);
-        change(&mut job.demand);
-        job
-    }
-
     #[test]
-    fn a_step_gets_the_best_offer_that_no_rule_keeps_it_from() {
-        let avoiding_x = || job_with(|demand| demand.avoid = Some("x".into()));
-        let gang = || nodes(job("a", 1, 1), 2);
-        let limited = |limit| job_with(|demand| demand.time_limit = Some(seconds(limit)));
+    fn a_step_gets_the_best_offer_that_is_open_to_it() {
+        let a = |gpus| job("a", gpus, 1);
+        let avoiding_x = || a(1).with(|step| step.demand.avoid = Some("x".into()));
         let maintenance = Some(Maintenance { start: NOW.wall + seconds(100), end: None });
-        let going_down = || Offer { maintenance, ..offer("x", 8, 8) };
-        let attributes = Arc::new([("gpu_isolation".into(), Attribute::Values(vec!["none".into()]))].into());
-        let unfenced = |gpus| Offer { attributes: Arc::clone(&attributes), ..offer("x", gpus, 8) };
-        for (case, jobs, offers, expected) in [
-            ("the tightest fit", vec![job("a", 2, 1)], vec![offer("x", 8, 8), offer("y", 2, 8)], &["a on y"][..]),
-            ("CPU work", vec![job("a", 0, 1)], vec![offer("x", 0, 8), offer("cpu", 0, 8)], &["a on cpu"]),
-            ("not where it failed", vec![avoiding_x()], vec![offer("x", 1, 8), offer("y", 8, 8)], &["a on y"]),
-            ("unless there is no other", vec![avoiding_x()], vec![offer("x", 1, 8)], &["a on x"]),
-            ("a gang", vec![gang()], vec![offer("x", 8, 8), offer("y", 8, 8)], &["a on x", "a on y"]),
-            ("half a gang", vec![gang()], vec![offer("x", 8, 8)], &[]),
-            ("done before maintenance", vec![limited(100)], vec![going_down()], &["a on x"]),
-            ("into maintenance", vec![limited(101)], vec![going_down()], &["a: Maintenance"]),
-            ("no time limit", vec![job("a", 1, 1)], vec![going_down()], &["a: Maintenance"]),
-            (
-                "CPUs for GPUs",
-                vec![job("a", 0, 6), job("b", 1, 4)],
-                vec![offer("x", 1, 8)],
-                &["b on x", "a: GpuWorkFirst"],
-            ),
-            ("CPUs for both", vec![job("a", 0, 4), job("b", 1, 4)], vec![offer("x", 1, 8)], &["a on x", "b on x"]),
-            ("all GPUs accounted for", vec![job("a", 1, 1)], vec![unfenced(8)], &["a on x"]),
-            ("one GPU in unknown hands", vec![job("a", 1, 1)], vec![unfenced(7)], &["a: UnknownDevices"]),
+        let going_down = || vec![Offer { maintenance, ..offer("x", 8, 8) }];
+        let unfenced = |gpus| vec![with_attribute("gpu_isolation", "none", offer("x", gpus, 8))];
+        for (case, job, offers, expected) in [
+            ("the tightest fit", a(2), vec![offer("x", 8, 8), offer("y", 2, 8)], "a on y"),
+            ("CPU work", a(0), vec![offer("x", 0, 8), offer("cpu", 0, 8)], "a on cpu"),
+            ("not where it failed", avoiding_x(), vec![offer("x", 1, 8), offer("y", 8, 8)], "a on y"),
+            ("unless there is no other", avoiding_x(), vec![offer("x", 1, 8)], "a on x"),
+            ("done before maintenance", a(1).limit(100), going_down(), "a on x"),
+            ("into maintenance", a(1).limit(101), going_down(), "a: Maintenance"),
+            ("no time limit", a(1), going_down(), "a: Maintenance"),
+            ("all GPUs accounted for", a(1), unfenced(8), "a on x"),
+            ("one GPU in unknown hands", a(1), unfenced(7), "a: UnknownDevices"),
         ] {
-            assert_eq!(round(&mut scheduler(&["cpu", "x", "y"], &jobs), &offers), expected, "{case}");
+            assert_eq!(round(&mut scheduler("cpu x y", &[job]), &offers), expected, "{case}");
         }
     }
 
     #[test]
     fn only_a_new_step_waits_for_a_better_agent_that_was_just_declined() {
-        let old = Waiter { waited_seconds: 5, ..job("a", 1, 1) };
         for (case, jobs, expected) in [
-            ("a new step", vec![job("a", 1, 1)], &["a: BetterAgent"][..]),
-            ("an older step", vec![old], &["a on y"]),
-            ("more than the better agent takes", vec![job("a", 1, 1), job("b", 1, 1)], &["a on y", "b: BetterAgent"]),
+            ("a new step", vec![job("a", 1, 1)], "a: BetterAgent"),
+            ("an older step", vec![job("a", 1, 1).waited(5)], "a on y"),
+            ("more than the better agent takes", vec![job("a", 1, 1), job("b", 1, 1)], "a on y, b: BetterAgent"),
         ] {
-            let mut scheduler = scheduler(&["x", "y"], &jobs);
+            let mut scheduler = scheduler("x y", &jobs);
             scheduler.add_offer(offer("x", 1, 8), NOW.uptime);
             scheduler.decide(0, &[], NOW);
             assert_eq!(round(&mut scheduler, &[offer("y", 8, 8)]), expected, "{case}");

@@ -98,3 +98,27 @@ pub fn fewest<'a>(
     }
     Some(victims)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::scheduler::testing::*;
+
+    /// The preemptible jobs a, b and c are given by their GPUs and the seconds for which they have run.
+    #[test]
+    fn the_fewest_and_then_the_youngest_ripe_tasks_are_preempted() {
+        for (case, needed_gpus, running, expected) in [
+            ("the youngest", 2, [(2, 900), (2, 700), (4, 800)], "b"),
+            ("the fewest", 4, [(2, 700), (2, 700), (4, 900)], "c"),
+            ("several", 6, [(2, 700), (2, 800), (4, 900)], "ca"),
+            ("only the ripe", 2, [(2, 599), (2, 600), (4, 900)], "b"),
+            ("none until enough are ripe", 6, [(2, 900), (2, 900), (4, 599)], ""),
+        ] {
+            let mut scheduler = scheduler("x", &[job("high", needed_gpus, 1).priority(1).waited(5)]);
+            for (name, (gpus, run_seconds)) in ["a", "b", "c"].into_iter().zip(running) {
+                start(&mut scheduler, name, LiveTask { is_preemptible: true, ..task("x", gpus, run_seconds) });
+            }
+            assert_eq!(preempt(&mut scheduler, offer("x", 0, 5)), expected, "{case}");
+        }
+    }
+}

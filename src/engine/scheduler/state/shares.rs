@@ -209,3 +209,31 @@ impl Total {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::interface::LiveTask;
+    use crate::scheduler::testing::*;
+
+    #[test]
+    fn namespaces_get_gpus_by_their_shares_and_within_their_quotas() {
+        for (case, held, past_use, quota, granted) in [
+            ("equals", 0, 0.0, "{}", [3, 3]),
+            ("what is held counts", 4, 0.0, "{}", [1, 5]),
+            ("past use counts", 0, 2.0, "{}", [2, 4]),
+            ("a weight", 0, 0.0, "weight: 2", [4, 2]),
+            ("a cap", 0, 0.0, "gpu: 1", [1, 5]),
+            ("a cap that is used up", 1, 0.0, "gpu: 1", [0, 6]),
+            ("a cap on CPUs", 0, 0.0, "cpu: 2", [2, 4]),
+            ("a cap that cannot be read", 0, 0.0, "memory: lots", [0, 6]),
+        ] {
+            let arrays = ["first/a", "second/a"].map(|name| job(name, 1, 1).with(|step| step.count = 10));
+            let mut scheduler = scheduler("x", &arrays);
+            start(&mut scheduler, "first/b", LiveTask { amounts: amounts(held, held), ..LiveTask::default() });
+            scheduler.set_past_use(&[("first".into(), past_use)].into());
+            set_quota(&mut scheduler, "first", quota);
+            let grants = round(&mut scheduler, &[offer("x", 6, 8)]);
+            assert_eq!(["first", "second"].map(|namespace| grants.matches(namespace).count()), granted, "{case}");
+        }
+    }
+}
