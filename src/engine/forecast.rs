@@ -54,10 +54,11 @@ pub fn forecast(snapshot: Snapshot) -> Vec<Expectation> {
     for uid in cluster.jobs.keys().cloned().collect::<Vec<_>>() {
         cluster.publish(&uid);
     }
-    cluster.list_agents();
 
+    // The controller does not store its claims, so make them again before listing the order.
+    let alarm = cluster.preempt();
     let mut expectations = cluster.scheduler.steps_in_order(cluster.clocks());
-    let otherwise = if is_cluster_seen { cluster.run(&expectations) } else { NoBasis::ClusterNotSeen };
+    let otherwise = if is_cluster_seen { cluster.run(&expectations, alarm) } else { NoBasis::ClusterNotSeen };
     for expectation in &mut expectations {
         if !is_cluster_seen || expectation.start.is_ok() {
             expectation.start = cluster.starts.get(&expectation.key).copied().ok_or(otherwise);
@@ -72,16 +73,10 @@ impl VirtualCluster {
     }
 
     /// Runs rounds until every step that can start has started. Returns why any remaining step has no estimate.
-    fn run(&mut self, expectations: &[Expectation]) -> NoBasis {
+    fn run(&mut self, expectations: &[Expectation], mut alarm: Alarm) -> NoBasis {
         let mut awaited: Vec<&StepKey> =
             expectations.iter().filter(|step| step.start.is_ok()).map(|step| &step.key).collect();
         for _ in 0..MAX_ROUNDS_TIMES_SIZE / (self.agents.len() + self.jobs.len()).max(1) {
-            self.list_agents();
-            let mut alarm = Alarm::new(self.clocks());
-            let preemptions = self.scheduler.preempt(&mut alarm);
-            for preemption in &preemptions {
-                self.stop(preemption);
-            }
             let has_granted = self.schedule();
             awaited.retain(|key| !self.starts.contains_key(key));
             if awaited.is_empty() {
@@ -96,8 +91,19 @@ impl VirtualCluster {
                 return NoBasis::NoTimeLimit;
             };
             self.end_tasks_until(next.max(self.now + seconds(1)));
+            alarm = self.preempt();
         }
         NoBasis::TooFarBack
+    }
+
+    /// Runs a pass of preemption. The alarm says when the next pass is due.
+    fn preempt(&mut self) -> Alarm {
+        self.scheduler.agents_listed(Some(self.agents.values().cloned().collect()));
+        let mut alarm = Alarm::new(self.clocks());
+        for preemption in self.scheduler.preempt(&mut alarm) {
+            self.stop(&preemption);
+        }
+        alarm
     }
 
     fn publish(&mut self, uid: &JobUid) {
@@ -105,10 +111,6 @@ impl VirtualCluster {
         self.scheduler.set_usage(&job.position, job.usage.clone());
         let requests = job.steps.iter().map(|step| &step.request).filter(|request| request.count > 0);
         self.scheduler.set_requests(job.position.clone(), requests.cloned().collect(), Uptime::default());
-    }
-
-    fn list_agents(&mut self) {
-        self.scheduler.agents_listed(Some(self.agents.values().cloned().collect()));
     }
 
     /// Gives the victims a time limit that has just run out. Unlike real victims, they do not rejoin the queue.

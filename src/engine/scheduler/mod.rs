@@ -5,7 +5,6 @@
 mod explain;
 mod gang_layout;
 mod kept_room;
-mod listing;
 mod order;
 mod placement;
 mod preemption;
@@ -239,7 +238,7 @@ impl Scheduler {
 
     /// The whole queue in order. A step that could ever start is expected to start now.
     pub fn steps_in_order(&mut self, now: Now) -> Vec<Expectation> {
-        listing::steps_in_order(self.state.snapshot(now))
+        order::whole_queue(self.state.snapshot(now), &self.kept_room)
     }
 
     /// See `Explainer::review`.

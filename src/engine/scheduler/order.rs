@@ -1,7 +1,7 @@
 //! The order in which steps are served: first those of `ahead_of_shares`, and then all by `ShareOrder`.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeSet, BinaryHeap};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +9,8 @@ use std::time::Duration;
 use super::kept_room::KeptRoom;
 use super::state::{QueuedStep, Share, Snapshot};
 use crate::interface::QueuePosition;
-use gpujob_core::model::amounts::ResourceKind;
+use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::forecast::{Expectation, NoBasis};
 use gpujob_core::model::ids::StepKey;
 use gpujob_core::model::time::Moment;
 
@@ -40,6 +41,42 @@ pub fn urgent_steps<'a>(snapshot: &Snapshot<'a>) -> Vec<&'a QueuedStep> {
     let mut steps: Vec<_> = candidates.filter(|step| shares.is_urgent(&step.position)).collect();
     steps.sort_by_key(|step| step.position.created);
     steps
+}
+
+/// Lists the steps in the order in which a round would serve them if there were room for all.
+pub fn whole_queue(mut snapshot: Snapshot, kept_room: &KeptRoom) -> Vec<Expectation> {
+    let mut listed = BTreeSet::new();
+    let mut expectations = Vec::new();
+    let mut list = |step: &QueuedStep, snapshot: &mut Snapshot| {
+        if !listed.insert(step.key.clone()) {
+            return;
+        }
+        snapshot.ledger.charge(step, step.need_of_all());
+        let refusal = snapshot.shares.refusal(step.namespace(), Amounts::default(), step.demand.total_need());
+        let could_start = refusal.is_none() && snapshot.has_enough_hosts(&step.demand);
+        expectations.push(Expectation {
+            key: step.key.clone(),
+            gpus: step.need_of_all()[ResourceKind::Gpu] / 1000,
+            is_urgent: snapshot.shares.is_urgent(&step.position),
+            start: if could_start { Ok(snapshot.now.wall) } else { Err(NoBasis::CannotStart) },
+        });
+    };
+    for ahead in ahead_of_shares(&snapshot, kept_room) {
+        let step = match ahead {
+            Ahead::Claims(key) => snapshot.queue.get(&key),
+            Ahead::Urgent(step) => Some(step),
+            Ahead::Reservation(position) => kept_room.reservations.step_at(&position, snapshot.queue),
+        };
+        if let Some(step) = step {
+            list(step, &mut snapshot);
+        }
+    }
+    let mut order = ShareOrder::new(&snapshot);
+    while let Some(step) = order.next(&snapshot) {
+        list(step, &mut snapshot);
+        order.finish_step();
+    }
+    expectations
 }
 
 /// Serves the namespace with the smallest share first, and each namespace's steps in the order of its line.
@@ -156,6 +193,7 @@ fn place_by_promotion(step: &QueuedStep, snapshot: &Snapshot) -> Moment {
 
 #[cfg(test)]
 mod tests {
+    use crate::interface::LiveTask;
     use crate::scheduler::testing::*;
 
     #[test]
@@ -172,6 +210,24 @@ mod tests {
             let mut scheduler = scheduler("x", &jobs);
             set_quota(&mut scheduler, "", "urgentJobs: [urgent]");
             assert_eq!(round(&mut scheduler, &[offer("x", 1, 8)]), served, "{case}");
+        }
+    }
+
+    #[test]
+    fn the_queue_is_listed_in_the_order_of_a_round() {
+        for (case, is_preemptible, expected) in [
+            ("a claim goes before an urgent job", true, "team/a urgent b"),
+            ("a guarantee without a claim does not go ahead", false, "urgent b team/a"),
+        ] {
+            let jobs = [job("team/a", 2, 1).waited(5), job("b", 1, 1).waited(6), job("urgent", 9, 0)];
+            let mut scheduler = scheduler("x", &jobs);
+            set_quota(&mut scheduler, "", "urgentJobs: [urgent]");
+            set_quota(&mut scheduler, "team", "guaranteed: {gpu: 2}");
+            start(&mut scheduler, "other/c", LiveTask { is_preemptible, ..task("x", 8, 0) });
+            scheduler.set_past_use(&[("team".into(), 10.0)].into());
+            preempt(&mut scheduler, offer("x", 0, 7));
+            let listed: Vec<_> = scheduler.steps_in_order(NOW).into_iter().map(|step| step.key.job).collect();
+            assert_eq!(listed.join(" "), expected, "{case}");
         }
     }
 }

@@ -8,9 +8,7 @@ mod victims;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-pub use self::rights::Holdings;
-
-use self::rights::Rights;
+use self::rights::{Holdings, Rights};
 use self::room_search::{Clearance, RoomSearch};
 use self::victims::Victim;
 use super::kept_room::{Claim, ClaimState, KeptRoom};
