@@ -7,27 +7,20 @@
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
-mod accountant;
-mod agent_health;
-mod agent_poll;
-mod archiver;
+mod accounting;
+mod agents;
+mod cleanup;
 pub mod config;
 mod crons;
 pub mod forecast;
-mod gauges;
 mod interface;
 mod jobs;
-mod launcher;
-mod memory_poll;
-mod offer_flow;
-mod orphans;
-mod reader;
+mod offers;
 mod readiness;
+mod references;
 mod scheduler;
-mod scope;
 mod services;
 mod tenants;
-mod volumes;
 mod wall_clock;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -35,28 +28,27 @@ use std::time::Duration;
 
 pub use self::jobs::preview;
 
-use self::accountant::Accountant;
-use self::agent_health::{AgentHealth, Refund};
-use self::agent_poll::AgentPoll;
-use self::archiver::Archiver;
+use self::accounting::accountant::Accountant;
+use self::accounting::gauges::GaugeCache;
+use self::agents::health::{AgentHealth, Refund};
+use self::agents::polls::{AgentPoll, MemoryPoll};
+use self::cleanup::archiver::Archiver;
+use self::cleanup::orphans::Orphans;
+use self::cleanup::scope::Scope;
+use self::cleanup::volumes::VolumeCollector;
 use self::config::Config;
 use self::crons::Crons;
-use self::gauges::GaugeCache;
 use self::interface::{
     Evidence, GpuTime, Grant, LaunchState, OfferIndex, PendingLaunch, ReadRequest, ReadTicket, StepRequest, TaskClaim,
 };
 use self::jobs::{Context, Job, Jobs, Source};
-use self::launcher::{Launcher, PendingOffer};
-use self::memory_poll::MemoryPoll;
-use self::offer_flow::OfferFlow;
-use self::orphans::Orphans;
-use self::reader::Reader;
+use self::offers::flow::OfferFlow;
+use self::offers::{Launcher, PendingOffer};
 use self::readiness::{Readiness, Session};
+use self::references::ReferenceReads;
 use self::scheduler::{Decisions, Scheduler};
-use self::scope::Scope;
 use self::services::Services;
 use self::tenants::Tenants;
-use self::volumes::VolumeCollector;
 use self::wall_clock::WallClock;
 use gpujob_core::engine_io::{Call, Effect, Gauges, Input, Lineage, Measurement, TaskLaunch, Update};
 use gpujob_core::model::agent::AgentReport;
@@ -74,7 +66,7 @@ pub struct Engine {
     jobs: Jobs,
     scheduler: Scheduler,
     launcher: Launcher,
-    reader: Reader,
+    references: ReferenceReads,
     offer_flow: OfferFlow,
     agent_poll: AgentPoll,
     memory_poll: MemoryPoll,
@@ -87,7 +79,7 @@ pub struct Engine {
     crons: Crons,
     services: Services,
     gauges: GaugeCache,
-    /// What the jobs have asked of the reader since the last turn.
+    /// What the jobs have asked to have read since the last turn.
     reads: Vec<ReadRequest>,
     /// What the jobs have had to tell of ended tasks since the last turn.
     gpu_times: Vec<GpuTime>,
@@ -106,7 +98,7 @@ impl Engine {
             jobs: Jobs::default(),
             scheduler: Scheduler::new(config.scheduling),
             launcher: Launcher::default(),
-            reader: Reader::default(),
+            references: ReferenceReads::default(),
             offer_flow: OfferFlow::new(),
             agent_poll: AgentPoll::default(),
             memory_poll: MemoryPoll::new(config.memory_sample_period),
@@ -151,7 +143,7 @@ impl Engine {
                 jobs.written(&uid, result, &mut context);
             }
             Input::ReferenceRead { read, result } => {
-                for (ticket, answer) in self.reader.read_ended(read, result) {
+                for (ticket, answer) in self.references.read_ended(read, result) {
                     self.change_job(&ticket.job, now, |job, context| {
                         job.references_read(ticket.number, answer, context)
                     });
@@ -531,11 +523,11 @@ impl Engine {
 
     fn read_references(&mut self, alarm: &mut Alarm) {
         for request in std::mem::take(&mut self.reads) {
-            self.reader.request(request, alarm.now.uptime);
+            self.references.request(request, alarm.now.uptime);
         }
         let is_open =
             |ticket: &ReadTicket| self.jobs.get(&ticket.job).is_some_and(|job| job.waits_for_read(ticket.number));
-        self.reader.start_reads(is_open, &mut self.effects, alarm);
+        self.references.start_reads(is_open, &mut self.effects, alarm);
     }
 
     fn keep_history(&mut self, alarm: &mut Alarm) {

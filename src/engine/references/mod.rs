@@ -12,7 +12,7 @@ use gpujob_core::model::references::{Contents, MAX_REFERENCED_BYTES, ReferenceNa
 use gpujob_core::model::time::{Alarm, Uptime};
 
 #[derive(Default)]
-pub struct Reader {
+pub struct ReferenceReads {
     requests: BTreeMap<ReadTicket, Progress>,
     /// Each read with the requests that it will answer.
     in_flight: BTreeMap<ReferenceRead, Vec<ReadTicket>>,
@@ -30,7 +30,7 @@ struct Progress {
     unread: usize,
 }
 
-impl Reader {
+impl ReferenceReads {
     pub fn request(&mut self, request: ReadRequest, now: Uptime) {
         let ReadRequest { ticket, namespace, wanted } = request;
         match wanted {

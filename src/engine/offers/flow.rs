@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::config::DECLINE_FILTER;
+use crate::config::DECLINE_FILTER;
 use gpujob_core::engine_io::Call;
 use gpujob_core::model::agent::ByAgent;
 use gpujob_core::model::offer::Offer;

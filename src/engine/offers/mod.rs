@@ -1,10 +1,12 @@
 //! Holds offers until their launches are stored. An offer can be answered only once, so all its launches go together.
 
+pub mod flow;
+
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::config::DECLINE_FILTER;
-use super::interface::{LaunchState, PendingLaunch};
+use crate::config::DECLINE_FILTER;
+use crate::interface::{LaunchState, PendingLaunch};
 use gpujob_core::model::ids::{JobUid, OfferId};
 use gpujob_core::model::offer::{Offer, OfferedVolume};
 use gpujob_core::model::time::Uptime;

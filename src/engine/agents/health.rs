@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::interface::{BadAgents, Evidence, Finding, Work};
+use crate::interface::{BadAgents, Evidence, Finding, Work};
 use gpujob_core::engine_io::{Effect, Notice};
 use gpujob_core::model::history::{Quarantine, Quarantines};
 use gpujob_core::model::ids::AgentId;

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::readiness::Session;
+use crate::readiness::Session;
 use gpujob_core::engine_io::Effect;
 use gpujob_core::model::history::LeakedVolumes;
 use gpujob_core::model::ids::{JobUid, VolumeId};

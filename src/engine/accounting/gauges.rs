@@ -1,6 +1,6 @@
 //! Counts the jobs for the metrics.
 
-use super::interface::{JobView, Usage};
+use crate::interface::{JobView, Usage};
 use gpujob_core::engine_io::Gauges;
 use gpujob_core::model::amounts::ResourceKind;
 

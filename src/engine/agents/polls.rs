@@ -1,14 +1,15 @@
-//! When to list the agents through Mesos's operator API. Offers show only what is free, and the list shows the rest.
+//! Decides when to list the agents, and when to sample the memory of their tasks.
 
 use std::time::Duration;
 
-use super::config::FIRST_EXPLANATION;
+use crate::config::FIRST_EXPLANATION;
 use gpujob_core::model::time::{Alarm, Uptime, seconds};
 
 const BUSY_PERIOD: Duration = seconds(5);
 /// Finds leaked volumes while offers are suppressed.
 const IDLE_PERIOD: Duration = seconds(300);
 
+/// Lists the agents through Mesos's operator API. Offers show only what is free, and the list also shows what is in use.
 #[derive(Default)]
 pub struct AgentPoll {
     last: Option<Uptime>,
@@ -53,5 +54,49 @@ impl AgentPoll {
         self.wanted_at = None;
         self.is_in_flight = true;
         true
+    }
+}
+
+/// Samples the memory of running tasks, because Mesos does not record a task's peak.
+pub struct MemoryPoll {
+    /// `None` turns sampling off.
+    period: Option<Duration>,
+    state: Sampling,
+}
+
+enum Sampling {
+    /// No task was running at the last look.
+    Idle,
+    DueAt(Uptime),
+    InFlight,
+}
+
+impl MemoryPoll {
+    pub fn new(period: Option<Duration>) -> Self {
+        Self { period, state: Sampling::Idle }
+    }
+
+    /// Some job has a live task.
+    pub fn request(&mut self, now: Uptime) {
+        if let (Sampling::Idle, Some(period)) = (&self.state, self.period) {
+            self.state = Sampling::DueAt(now + period);
+        }
+    }
+
+    pub fn is_due(&self, alarm: &mut Alarm) -> bool {
+        matches!(self.state, Sampling::DueAt(at) if alarm.due(at))
+    }
+
+    pub fn started(&mut self) {
+        self.state = Sampling::InFlight;
+    }
+
+    pub fn stop(&mut self) {
+        self.state = Sampling::Idle;
+    }
+
+    pub fn answered(&mut self, now: Uptime) {
+        self.stop();
+        self.request(now);
     }
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::config::KILL_PERIOD;
-use super::interface::TaskClaim;
+use crate::config::KILL_PERIOD;
+use crate::interface::TaskClaim;
 use gpujob_core::engine_io::{Call, Effect, MesosState};
 use gpujob_core::model::ids::{AgentId, TaskAddress, TaskId};
 use gpujob_core::model::time::{Alarm, Uptime, seconds};

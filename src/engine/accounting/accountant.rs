@@ -4,8 +4,8 @@
 
 use std::time::Duration;
 
-use super::config::Scheduling;
-use super::interface::GpuTime;
+use crate::config::Scheduling;
+use crate::interface::GpuTime;
 use gpujob_core::engine_io::{Effect, StoredHistory};
 use gpujob_core::model::history::{FirstUses, History, LeakedVolumes, Quarantines, Use};
 use gpujob_core::model::ids::AgentId;

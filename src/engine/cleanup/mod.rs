@@ -1,0 +1,6 @@
+//! Deals with what tasks and jobs leave behind: output, tasks that no job wants, and volumes.
+
+pub mod archiver;
+pub mod orphans;
+pub mod scope;
+pub mod volumes;
