@@ -11,15 +11,14 @@ mod accounting;
 mod agents;
 mod cleanup;
 pub mod config;
-mod crons;
 pub mod forecast;
 mod interface;
 mod jobs;
 mod offers;
+mod owned;
 mod readiness;
 mod references;
 mod scheduler;
-mod services;
 mod tenants;
 mod wall_clock;
 
@@ -37,17 +36,16 @@ use self::cleanup::orphans::Orphans;
 use self::cleanup::scope::Scope;
 use self::cleanup::volumes::VolumeCollector;
 use self::config::Config;
-use self::crons::Crons;
 use self::interface::{
     Evidence, GpuTime, Grant, LaunchState, OfferIndex, PendingLaunch, ReadRequest, ReadTicket, StepRequest, TaskClaim,
 };
 use self::jobs::{Context, Job, Jobs, Source};
 use self::offers::flow::OfferFlow;
 use self::offers::{Launcher, PendingOffer};
+use self::owned::Owned;
 use self::readiness::{Readiness, Session};
 use self::references::ReferenceReads;
 use self::scheduler::{Decisions, Scheduler};
-use self::services::Services;
 use self::tenants::Tenants;
 use self::wall_clock::WallClock;
 use gpujob_core::engine_io::{Call, Effect, Gauges, Input, Lineage, Measurement, TaskLaunch, Update};
@@ -76,8 +74,7 @@ pub struct Engine {
     orphans: Orphans,
     scope: Scope,
     volumes: VolumeCollector,
-    crons: Crons,
-    services: Services,
+    owned: Owned,
     gauges: GaugeCache,
     /// What the jobs have asked to have read since the last turn.
     reads: Vec<ReadRequest>,
@@ -108,8 +105,7 @@ impl Engine {
             orphans: Orphans::new(config.reconcile_period),
             scope: Scope::new(config.watched.clone()),
             volumes: VolumeCollector::new(config.keep_leaked_volumes),
-            crons: Crons::default(),
-            services: Services::default(),
+            owned: Owned::new(),
             gauges: GaugeCache::default(),
             reads: Vec::new(),
             gpu_times: Vec::new(),
@@ -169,16 +165,15 @@ impl Engine {
             }
             Input::QuotaSeen(quota) => self.scheduler.set_quota(*quota),
             Input::QuotaRemoved { namespace, name } => self.scheduler.remove_quota(&namespace, &name),
-            Input::CronJobs(all) => self.crons.listed(all, &self.config.policy, now.wall),
-            Input::CronJobSeen(object) => self.crons.seen(*object, &self.config.policy, now.wall),
-            Input::CronJobRemoved { uid } => self.crons.remove(&uid),
-            Input::Services(all) => self.services.listed(all, &self.config.policy),
-            Input::ServiceSeen(object) => self.services.seen(*object, &self.config.policy),
-            Input::ServiceRemoved { uid } => self.services.remove(&uid),
-            Input::Published { service_uid, result } => self.services.published(&service_uid, result, now.uptime),
+            Input::CronJobs(all) => self.owned.crons.listed(all, &self.config.policy, now.wall),
+            Input::CronJobSeen(object) => self.owned.crons.seen(*object, &self.config.policy, now.wall),
+            Input::CronJobRemoved { uid } => self.owned.crons.remove(&uid),
+            Input::Services(all) => self.owned.services.listed(all, &self.config.policy, now.wall),
+            Input::ServiceSeen(object) => self.owned.services.seen(*object, &self.config.policy, now.wall),
+            Input::ServiceRemoved { uid } => self.owned.services.remove(&uid),
+            Input::Published { service_uid, result } => self.owned.published(&service_uid, result, now.uptime),
             Input::CreationRefused { owner_uid, why } => {
-                self.crons.creation_refused(&owner_uid, why.clone());
-                self.services.creation_refused(&owner_uid, why, now.uptime);
+                self.owned.creation_refused(&owner_uid, why, now.uptime);
             }
             Input::CrdChecked { missing_fields } => {
                 if self.readiness.crd_checked(&missing_fields) {
@@ -264,8 +259,7 @@ impl Engine {
             self.read_references(&mut alarm);
             self.tenants.namespaces.start_lookups(&mut self.effects, &mut alarm);
             self.scheduler.report_quotas(&mut self.effects, &mut alarm);
-            self.crons.advance(|uid| self.jobs.get(uid).map(Job::view), &mut self.effects, &mut alarm);
-            self.services.advance(|uid| self.jobs.get(uid).map(Job::view), &mut self.effects, &mut alarm);
+            self.owned.advance(|uid| self.jobs.get(uid).map(Job::view), &mut self.effects, &mut alarm);
             if self.readiness.session().is_some() {
                 self.kill_orphans(&mut alarm);
                 self.scope.list_tasks(&mut self.effects, &mut alarm);
@@ -304,8 +298,7 @@ impl Engine {
         let (now, jump) = self.wall_clock.read(reading);
         if let Some(jump) = jump {
             self.jobs.wall_clock_set(jump, now.wall);
-            self.crons.wall_clock_set();
-            self.services.wall_clock_set();
+            self.owned.wall_clock_set();
             self.accountant.wall_clock_set(jump);
             self.volumes.wall_clock_set(jump);
         }
@@ -483,11 +476,10 @@ impl Engine {
             let (jobs, mut context) = self.jobs_with_context(now);
             let Some(acted) = jobs.progress_and_act(&uid, &mut reconcile, &mut context) else { continue };
             if let Some(job) = self.jobs.get(&uid).map(Job::view) {
-                if acted.is_due_for_deletion && self.crons.allows_deletion(&job) {
+                if acted.is_due_for_deletion && self.owned.allows_deletion(&job) {
                     self.effects.push(job.deletion());
                 }
-                self.crons.job_changed(&job, now.wall);
-                self.services.job_changed(&job);
+                self.owned.job_changed(&job, now.wall);
             }
             self.publish_job(&uid, acted.requests, now);
         }
@@ -591,8 +583,7 @@ impl Engine {
         self.gauges.invalidate();
         self.launcher.job_changed();
         self.scheduler.remove_job(&job.queue_position());
-        self.crons.job_removed(&job.view(), now.wall);
-        self.services.job_removed(&job.view());
+        self.owned.job_removed(&job.view(), now.wall);
         self.volumes.end_release(uid);
         if job.has_given_up_volume() {
             self.volumes.owner_released(uid.clone());

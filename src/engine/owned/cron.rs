@@ -1,24 +1,22 @@
-//! One GpuCronJob.
+//! Creates and deletes the jobs of one GpuCronJob. A job is named after its scheduled time, so no time can get two jobs.
 
 use std::cmp::Reverse;
-use std::time::Duration;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
-use super::health;
-use super::health::Fault;
+use super::registry::{Fault, JobOwner, REPEAT_PERIOD, STALLED};
 use crate::interface::JobView;
 use gpujob_core::api::{ActiveJob, Concurrency, CronStatus, GpuCronJobSpec, JobPhase, Reason};
 use gpujob_core::engine_io::Effect;
+use gpujob_core::model::conditions::Conditions;
 use gpujob_core::model::cron::runs_around;
-use gpujob_core::model::objects::{CronObject, Owner, OwnerKind};
+use gpujob_core::model::ids::{JobRef, JobUid};
+use gpujob_core::model::objects::{CronObject, OwnerKind};
 use gpujob_core::model::text;
 use gpujob_core::model::time::{Alarm, Moment, Uptime, seconds};
 use gpujob_core::plan::Plan;
 use gpujob_core::plan::policy::Policy;
 
-/// Effects are repeated this often until the watch shows that they took.
-const REPEAT_PERIOD: Duration = seconds(2);
 const ACTIVE_JOBS_SHOWN: usize = 100;
 const MINUTE_IN_MILLISECONDS: i64 = 60_000;
 
@@ -49,8 +47,15 @@ fn scheduled_time(job: &JobView) -> Option<Moment> {
     minutes.parse::<i64>().ok()?.checked_mul(MINUTE_IN_MILLISECONDS).map(Moment)
 }
 
-impl Cron {
-    pub fn new(object: CronObject, policy: &Policy, now: Moment) -> Self {
+impl JobOwner for Cron {
+    const KIND: OwnerKind = OwnerKind::GpuCronJob;
+    type Object = CronObject;
+
+    fn uid_of(object: &CronObject) -> &JobUid {
+        &object.id.uid
+    }
+
+    fn new(object: CronObject, policy: &Policy, now: Moment) -> Self {
         let mut cron = Self {
             schedule: object.status.observed_schedule.clone(),
             schedule_changed: object.status.schedule_change_time.as_ref().map(Moment::from),
@@ -68,7 +73,7 @@ impl Cron {
         cron
     }
 
-    pub fn update(&mut self, object: CronObject, policy: &Policy, now: Moment) {
+    fn update(&mut self, object: CronObject, policy: &Policy, now: Moment) {
         let is_edited = object.generation != self.object.generation;
         self.object = object;
         self.is_stale = true;
@@ -77,50 +82,29 @@ impl Cron {
         }
     }
 
-    /// An edit that was made while no controller ran counts from now, since a run too few is better than one too many.
-    fn read_spec(&mut self, policy: &Policy, now: Moment) {
-        let Ok(spec) = &self.object.spec else { return };
-        let fields: Vec<&str> = spec.schedule.split_whitespace().collect();
-        let schedule = format!("{} {}", fields.join(" "), spec.time_zone.as_deref().unwrap_or("UTC"));
-        if self.schedule.as_ref().is_some_and(|before| *before != schedule) {
-            self.schedule_changed = Some(now);
-        }
-        self.schedule = Some(schedule);
-        let plan = Plan::new(&spec.job_template.spec, &self.object.id, policy);
-        self.template_problem = plan.err().map(|problem| format!("spec.jobTemplate.{problem}"));
+    fn id(&self) -> &JobRef {
+        &self.object.id
     }
 
-    fn as_owner(&self) -> Owner {
-        Owner { kind: OwnerKind::GpuCronJob, id: self.object.id.clone() }
-    }
-
-    pub fn owns(&self, job: &JobView) -> bool {
-        job.owner == Some(&self.object.id.uid) && job.id.namespace == self.object.id.namespace
-    }
-
-    pub fn job_changed(&mut self, job: &JobView, now: Moment) {
+    fn own_job_changed(&mut self, job: &JobView, now: Moment) {
         // Anyone can name a job, and a time in the future would keep every run until then from starting.
         self.last_scheduled = self.last_scheduled.max(scheduled_time(job).filter(|time| *time <= now));
         self.is_stale = true;
     }
 
-    pub fn wall_clock_set(&mut self) {
+    fn wall_clock_set(&mut self) {
         self.is_stale = true;
     }
 
-    pub fn creation_refused(&mut self, why: String) {
+    fn creation_refused(&mut self, why: String, _: Uptime) {
         self.refusal = Some(why);
     }
 
-    pub fn has_stored_time_of(&self, job: &JobView) -> bool {
-        scheduled_time(job) <= self.stored_schedule_time()
+    fn earliest_pass(&self) -> Uptime {
+        Uptime::default()
     }
 
-    fn stored_schedule_time(&self) -> Option<Moment> {
-        self.object.status.last_schedule_time.as_ref().map(Moment::from)
-    }
-
-    pub fn needs_turn(&self, alarm: &mut Alarm) -> bool {
+    fn needs_pass(&self, alarm: &mut Alarm) -> bool {
         if self.object.deleted {
             return false;
         }
@@ -128,12 +112,12 @@ impl Cron {
             || self.is_stale && alarm.due(self.last_effect + REPEAT_PERIOD)
     }
 
-    pub fn advance(&mut self, mut jobs: Vec<JobView>, effects: &mut Vec<Effect>, alarm: &mut Alarm) {
+    fn run_pass(&mut self, mut jobs: Vec<JobView>, effects: &mut Vec<Effect>, alarm: &mut Alarm) {
         let now = alarm.now.wall;
         let effects_before = effects.len();
         self.last_scheduled = self.last_scheduled.max(self.stored_schedule_time());
         for job in &jobs {
-            self.job_changed(job, now);
+            self.own_job_changed(job, now);
         }
         jobs.sort_by_key(|job| Reverse((job.status.and_then(|status| status.start_time.clone()), scheduled_time(job))));
         let active: Vec<JobView> = jobs.iter().copied().filter(|job| !job.has_ended).collect();
@@ -151,7 +135,7 @@ impl Cron {
                 Some(fault) => Some(fault.message.clone()),
                 None => message.ok().map(|message| text::line(&message)),
             },
-            conditions: health::conditions(&self.object, fault.as_ref(), now),
+            conditions: self.conditions(fault.as_ref(), now),
             observed_schedule: self.schedule.clone(),
             schedule_change_time: self.schedule_changed.map(Moment::stamp),
         };
@@ -167,6 +151,29 @@ impl Cron {
         if let Some(next_run) = self.next_run {
             alarm.due_by_wall(next_run);
         }
+    }
+}
+
+impl Cron {
+    /// An edit that was made while no controller ran counts from now, since a run too few is better than one too many.
+    fn read_spec(&mut self, policy: &Policy, now: Moment) {
+        let Ok(spec) = &self.object.spec else { return };
+        let fields: Vec<&str> = spec.schedule.split_whitespace().collect();
+        let schedule = format!("{} {}", fields.join(" "), spec.time_zone.as_deref().unwrap_or("UTC"));
+        if self.schedule.as_ref().is_some_and(|before| *before != schedule) {
+            self.schedule_changed = Some(now);
+        }
+        self.schedule = Some(schedule);
+        let plan = Plan::new(&spec.job_template.spec, &self.object.id, policy);
+        self.template_problem = plan.err().map(|problem| format!("spec.jobTemplate.{problem}"));
+    }
+
+    pub fn has_stored_time_of(&self, job: &JobView) -> bool {
+        scheduled_time(job) <= self.stored_schedule_time()
+    }
+
+    fn stored_schedule_time(&self) -> Option<Moment> {
+        self.object.status.last_schedule_time.as_ref().map(Moment::from)
     }
 
     /// Returns the message for status. The error says what is wrong with the schedule.
@@ -225,21 +232,36 @@ impl Cron {
     }
 
     fn fault(&self, message: &Result<String, String>) -> Option<Fault> {
-        match (message, &self.template_problem) {
-            (Err(problem), _) | (Ok(_), Some(problem)) => Some(Fault::new(Reason::InvalidSpec, problem)),
-            (Ok(message), None) if self.refusal.is_some() => Some(Fault::new(Reason::CreationRefused, message)),
-            (Ok(_), None) => None,
-        }
+        let (reason, message) = match (message, &self.template_problem) {
+            (Err(problem), _) | (Ok(_), Some(problem)) => (Reason::InvalidSpec, problem),
+            (Ok(message), None) if self.refusal.is_some() => (Reason::CreationRefused, message),
+            (Ok(_), None) => return None,
+        };
+        Some(Fault { reason, message: text::line(message) })
     }
 
+    /// Sends one Event for each new fault. A fault in the stored status is not new: an earlier leader has sent its Event.
     fn announce(&mut self, fault: &Option<Fault>, effects: &mut Vec<Effect>) {
         if *fault != self.announced_fault
-            && let Some(fault) = fault
-            && !fault.is_stored_in(&self.object)
+            && let Some(Fault { reason, message }) = fault
         {
-            effects.push(Effect::NotifyOwner { owner: self.as_owner(), notice: fault.notice() });
+            let is_same = |stored: &Condition| stored.reason == reason.to_string() && stored.message == *message;
+            if !self.object.status.conditions.iter().any(is_same) {
+                effects.push(self.warning(reason, message.clone()));
+            }
         }
         self.announced_fault = fault.clone();
+    }
+
+    fn conditions(&self, fault: Option<&Fault>, now: Moment) -> Vec<Condition> {
+        let conditions = Conditions {
+            before: &self.object.status.conditions,
+            reason: fault.map_or(&Reason::Scheduled, |fault| &fault.reason),
+            message: fault.map_or("", |fault| &fault.message),
+            generation: self.object.generation,
+            now,
+        };
+        if fault.is_some() { conditions.build(false, &[STALLED]) } else { conditions.build(true, &[]) }
     }
 
     /// `jobs` has the newest first.

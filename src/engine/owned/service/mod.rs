@@ -1,19 +1,26 @@
-//! One GpuService.
+//! Keeps the replicas of one GpuService running and published. A replica is a GpuJob, and is never edited.
+
+mod backoff;
+mod publisher;
+mod replica;
+mod report;
+mod rollout;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::backoff::Backoff;
-use super::publisher::Publisher;
-use super::replica::Replica;
-use super::report::{Fault, Report, STALLED, with_verdict};
-use super::rollout::{self, Stage};
+use self::backoff::Backoff;
+use self::publisher::Publisher;
+use self::replica::Replica;
+use self::report::{Report, with_verdict};
+use self::rollout::Stage;
+use super::registry::{Fault, JobOwner, REPEAT_PERIOD, STALLED};
 use crate::interface::JobView;
 use gpujob_core::api::{Reason, ServiceStatus};
-use gpujob_core::engine_io::{Effect, Notice};
-use gpujob_core::model::ids::{JobUid, TaskId};
-use gpujob_core::model::objects::{Owner, OwnerKind, ServiceObject};
+use gpujob_core::engine_io::Effect;
+use gpujob_core::model::ids::{JobRef, JobUid, TaskId};
+use gpujob_core::model::objects::{OwnerKind, ServiceObject};
 use gpujob_core::model::publication::{Publication, Slice};
 use gpujob_core::model::text;
 use gpujob_core::model::time::{Alarm, Moment, Uptime, seconds};
@@ -21,9 +28,7 @@ use gpujob_core::plan::policy::Policy;
 use gpujob_core::plan::service::ServicePlan;
 
 /// A turn looks at every replica, so changes that come close together share one.
-const TURN_GAP: Duration = Duration::from_millis(250);
-/// Effects are repeated this often until the watch shows that they took.
-const REPEAT_PERIOD: Duration = seconds(2);
+const PASS_GAP: Duration = Duration::from_millis(250);
 /// A request to the API server has landed or is lost after this long.
 const LONGEST_REQUEST: Duration = seconds(10);
 const CREATIONS_AT_ONCE: usize = 20;
@@ -34,7 +39,7 @@ pub struct Service {
     object: ServiceObject,
     /// The error says why the spec cannot be read.
     plan: Result<Arc<ServicePlan>, String>,
-    publisher: Publisher,
+    pub(super) publisher: Publisher,
     backoff: Backoff,
     ready_since: BTreeMap<TaskId, Moment>,
     unready_since: BTreeMap<TaskId, Moment>,
@@ -46,7 +51,7 @@ pub struct Service {
     refusal: Option<Refusal>,
     /// The reason of the last fault for which an Event was sent.
     announced: Option<String>,
-    last_turn: Option<Uptime>,
+    last_pass: Option<Uptime>,
 }
 
 struct Retirement {
@@ -79,8 +84,15 @@ fn ports_to_publish(plan: &ServicePlan, replicas: &[Replica]) -> Option<BTreeMap
     if would_cut_off && !has_successor { None } else { Some(ports.clone()) }
 }
 
-impl Service {
-    pub fn new(object: ServiceObject, policy: &Policy) -> Self {
+impl JobOwner for Service {
+    const KIND: OwnerKind = OwnerKind::GpuService;
+    type Object = ServiceObject;
+
+    fn uid_of(object: &ServiceObject) -> &JobUid {
+        &object.id.uid
+    }
+
+    fn new(object: ServiceObject, policy: &Policy, _: Moment) -> Self {
         let endpoints = object.status.endpoints.iter();
         Self {
             plan: plan_of(&object, policy),
@@ -95,12 +107,12 @@ impl Service {
             abandoned: BTreeMap::new(),
             refusal: None,
             announced: stalled_reason(&object.status).cloned(),
-            last_turn: None,
+            last_pass: None,
             object,
         }
     }
 
-    pub fn update(&mut self, object: ServiceObject, policy: &Policy) {
+    fn update(&mut self, object: ServiceObject, policy: &Policy, _: Moment) {
         if object.generation != self.object.generation {
             self.plan = plan_of(&object, policy);
             // The edit may be the cure, and must not be judged by the old template's refusal.
@@ -109,50 +121,48 @@ impl Service {
         self.object = object;
     }
 
-    pub fn earliest_turn(&self) -> Uptime {
-        self.last_turn.map_or(Uptime::default(), |last| last + TURN_GAP)
+    fn earliest_pass(&self) -> Uptime {
+        self.last_pass.map_or(Uptime::default(), |last| last + PASS_GAP)
     }
 
-    fn owns(&self, job: &JobView) -> bool {
-        job.id.namespace == self.object.id.namespace
+    fn id(&self) -> &JobRef {
+        &self.object.id
     }
 
-    pub fn job_seen(&mut self, job: &JobView) {
-        if self.owns(job) && self.creating.remove(&job.id.name) {
+    fn own_job_changed(&mut self, job: &JobView, _: Moment) {
+        if self.creating.remove(&job.id.name) {
             self.refusal = None;
         }
     }
 
-    pub fn creation_refused(&mut self, why: String, now: Uptime) {
+    fn creation_refused(&mut self, why: String, now: Uptime) {
         let since = self.refusal.as_ref().map_or(now, |earlier| earlier.since);
         self.refusal = Some(Refusal { why, since });
     }
 
-    pub fn published(&mut self, result: Result<(), String>, now: Uptime) {
-        self.publisher.answered(result, now);
+    fn needs_pass(&self, _: &mut Alarm) -> bool {
+        !self.object.deleted
     }
 
-    pub fn advance(&mut self, mut jobs: Vec<JobView>, effects: &mut Vec<Effect>, alarm: &mut Alarm) {
-        if self.object.deleted {
-            return;
-        }
+    fn run_pass(&mut self, mut jobs: Vec<JobView>, effects: &mut Vec<Effect>, alarm: &mut Alarm) {
         let effects_before = effects.len();
-        jobs.retain(|job| self.owns(job));
         jobs.sort_by_key(|job| (job.id.name.len(), &job.id.name));
         let status = match self.plan.clone() {
-            Ok(plan) => self.take_turn(&plan, &jobs, effects, alarm),
+            Ok(plan) => self.follow_plan(&plan, &jobs, effects, alarm),
             Err(problem) => {
                 with_verdict(self.object.status.clone(), &self.object, &Reason::InvalidSpec, &problem, alarm.now.wall)
             }
         };
         self.report(status, effects);
-        self.last_turn = Some(alarm.now.uptime);
+        self.last_pass = Some(alarm.now.uptime);
         if effects.len() > effects_before {
             alarm.set(alarm.now.uptime + REPEAT_PERIOD);
         }
     }
+}
 
-    fn take_turn(
+impl Service {
+    fn follow_plan(
         &mut self,
         plan: &ServicePlan,
         jobs: &[JobView],
@@ -205,7 +215,7 @@ impl Service {
     /// Status does not say when a replica lost its readiness, so a new leader counts afresh unless that has stalled it.
     fn time_unready(&mut self, replicas: &mut [Replica], now: Moment) {
         let before = std::mem::take(&mut self.unready_since);
-        let takes_over_stall = self.last_turn.is_none() && self.announced == Some(Reason::ReplicaNotReady.to_string());
+        let takes_over_stall = self.last_pass.is_none() && self.announced == Some(Reason::ReplicaNotReady.to_string());
         for replica in replicas.iter_mut().filter(|replica| replica.stage == Stage::Unready) {
             let Some(task) = replica.serving_task() else { continue };
             let first_seen = task.start_time.as_ref().filter(|_| takes_over_stall).map_or(now, Moment::from);
@@ -228,7 +238,7 @@ impl Service {
                 replica.is_leaving = true;
                 let message =
                     text::line(&format!("{} has ended, and is replaced: {}", replica.name(), replica.message()));
-                effects.push(self.notice("ReplicaEnded", message));
+                effects.push(self.warning("ReplicaEnded", message));
             }
             if replica.is_leaving {
                 let retirement = Retirement { since: alarm.now.uptime, withdrawn: None };
@@ -310,7 +320,7 @@ impl Service {
     fn report(&mut self, status: ServiceStatus, effects: &mut Vec<Effect>) {
         let stalled = stalled_reason(&status);
         if let Some(reason) = stalled.filter(|reason| Some(*reason) != self.announced.as_ref()) {
-            effects.push(self.notice(reason, status.message.clone().unwrap_or_default()));
+            effects.push(self.warning(reason, status.message.clone().unwrap_or_default()));
         }
         self.announced = stalled.cloned();
         if status != self.object.status {
@@ -320,13 +330,5 @@ impl Service {
                 status,
             });
         }
-    }
-
-    fn notice(&self, reason: &str, message: String) -> Effect {
-        Effect::NotifyOwner { owner: self.as_owner(), notice: Notice { warning: true, reason: reason.into(), message } }
-    }
-
-    fn as_owner(&self) -> Owner {
-        Owner { kind: OwnerKind::GpuService, id: self.object.id.clone() }
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::backoff::Backoff;
 use super::replica::Replica;
 use super::rollout::Stage;
+use crate::owned::registry::{Fault, STALLED};
 use gpujob_core::api::{Reason, SERVICE_LABEL, ServiceStatus};
 use gpujob_core::model::conditions::Conditions;
 use gpujob_core::model::objects::ServiceObject;
@@ -12,15 +13,8 @@ use gpujob_core::model::text;
 use gpujob_core::model::time::{Alarm, Moment};
 use gpujob_core::plan::service::ServicePlan;
 
-pub const STALLED: &str = "Stalled";
 /// One end can be bad luck.
 const ENDS_THAT_STALL: u32 = 2;
-
-/// Something that will not pass unless somebody acts.
-pub struct Fault {
-    pub reason: Reason,
-    pub message: String,
-}
 
 pub struct Report<'a> {
     pub object: &'a ServiceObject,
