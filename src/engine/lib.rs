@@ -22,8 +22,7 @@ mod scheduler;
 mod tenants;
 mod wall_clock;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::collections::BTreeMap;
 
 pub use self::jobs::preview;
 
@@ -33,27 +32,24 @@ use self::agents::health::{AgentHealth, Refund};
 use self::agents::polls::{AgentPoll, MemoryPoll};
 use self::cleanup::archiver::Archiver;
 use self::cleanup::orphans::Orphans;
-use self::cleanup::scope::Scope;
 use self::cleanup::volumes::VolumeCollector;
 use self::config::Config;
 use self::interface::{
     Evidence, GpuTime, Grant, LaunchState, OfferIndex, PendingLaunch, ReadRequest, ReadTicket, StepRequest, TaskClaim,
 };
 use self::jobs::{Context, Job, Jobs, Source};
-use self::offers::flow::OfferFlow;
-use self::offers::{Launcher, PendingOffer};
+use self::offers::{Offers, PendingOffer};
 use self::owned::Owned;
 use self::readiness::{Readiness, Session};
 use self::references::ReferenceReads;
 use self::scheduler::{Decisions, Scheduler};
 use self::tenants::Tenants;
 use self::wall_clock::WallClock;
-use gpujob_core::engine_io::{Call, Effect, Gauges, Input, Lineage, Measurement, TaskLaunch, Update};
+use gpujob_core::engine_io::{Call, Effect, Gauges, Input, Lineage, Update};
 use gpujob_core::model::agent::AgentReport;
 use gpujob_core::model::amounts::Amounts;
-use gpujob_core::model::ids::{AgentId, JobUid, OfferId, StepKey, TaskId, VolumeId, job_of_task};
+use gpujob_core::model::ids::{AgentId, JobUid, StepKey, TaskId, VolumeId, job_of_task};
 use gpujob_core::model::offer::{Offer, OfferedVolume};
-use gpujob_core::model::task::LaunchedTask;
 use gpujob_core::model::time::{Alarm, Moment, Now, Uptime};
 
 pub struct Engine {
@@ -63,16 +59,14 @@ pub struct Engine {
     tenants: Tenants,
     jobs: Jobs,
     scheduler: Scheduler,
-    launcher: Launcher,
+    offers: Offers,
     references: ReferenceReads,
-    offer_flow: OfferFlow,
     agent_poll: AgentPoll,
     memory_poll: MemoryPoll,
     archiver: Archiver,
     accountant: Accountant,
     agent_health: AgentHealth,
     orphans: Orphans,
-    scope: Scope,
     volumes: VolumeCollector,
     owned: Owned,
     gauges: GaugeCache,
@@ -94,16 +88,14 @@ impl Engine {
             tenants: Tenants::new(config.policy.clone()),
             jobs: Jobs::default(),
             scheduler: Scheduler::new(config.scheduling),
-            launcher: Launcher::default(),
+            offers: Offers::default(),
             references: ReferenceReads::default(),
-            offer_flow: OfferFlow::new(),
             agent_poll: AgentPoll::default(),
             memory_poll: MemoryPoll::new(config.memory_sample_period),
-            archiver: Archiver::default(),
+            archiver: Archiver::new(config.archives_output),
             accountant: Accountant::default(),
             agent_health: AgentHealth::new(config.quarantine),
-            orphans: Orphans::new(config.reconcile_period),
-            scope: Scope::new(config.watched.clone()),
+            orphans: Orphans::new(&config),
             volumes: VolumeCollector::new(config.keep_leaked_volumes),
             owned: Owned::new(),
             gauges: GaugeCache::default(),
@@ -182,7 +174,7 @@ impl Engine {
             }
             Input::OwnersGone { uids } => {
                 let has_their_volume = |offer: &Offer| offer.volumes.iter().any(|volume| uids.contains(&volume.id.uid));
-                self.offer_flow.revive_if_withheld(has_their_volume, now.uptime);
+                self.offers.flow.revive_if_withheld(has_their_volume, now.uptime);
                 for uid in uids {
                     self.volumes.owner_gone(uid, now);
                 }
@@ -201,7 +193,11 @@ impl Engine {
                     self.offer_received(offer, now);
                 }
             }
-            Input::Rescinded { offer_id } => self.offer_rescinded(&offer_id, now),
+            Input::Rescinded { offer_id } => {
+                let unspent = self.scheduler.remove_offer(&offer_id);
+                let launches = self.offers.rescinded(&offer_id, unspent, &mut self.effects);
+                self.withdraw_launches(&launches, now);
+            }
             Input::Update(update) => self.task_updated(update, now),
             Input::AgentsListed(reports) => self.agents_listed(reports, now),
             Input::MemorySampled(samples) => {
@@ -229,20 +225,17 @@ impl Engine {
                 }
                 self.accountant.stored(result, &mut self.effects, now.uptime);
             }
-            Input::TasksListed { namespaces } => {
-                if self.scope.tasks_listed(namespaces, &mut self.effects) {
-                    self.orphans.reconcile_soon();
-                }
-            }
+            Input::TasksListed { namespaces } => self.orphans.tasks_listed(namespaces, &mut self.effects),
         }
     }
 
-    /// One turn. Jobs first say what they want, then get offers, and only then write, so one write covers both.
+    /// Runs one turn. Stages 2 to 9 wait for the first full list of jobs, since until then any task could seem an orphan.
     pub fn advance(&mut self, reading: Now) -> Vec<Effect> {
         let now = self.read_clock(reading);
-        let mut alarm = Alarm::new(now);
+        let alarm = &mut Alarm::new(now);
+        // 1. Wake the jobs whose timers are due. The later stages look only at jobs that are woken or changed.
         self.jobs.wake(now.uptime);
-        if self.readiness.check_outage(&mut alarm) {
+        if self.readiness.check_outage(alarm) {
             self.jobs.change_all();
         }
         if self.jobs.is_listed() {
@@ -250,28 +243,33 @@ impl Engine {
                 self.tenants.jobs_seen(self.jobs.launched_steps());
                 self.jobs.change_all();
             }
-            self.judge_agents(&mut alarm);
+            // 2. Judge the agents, so that a refunded retry and a new quarantine count in this turn's round.
+            self.judge_agents(alarm);
+            // 3. Ask the jobs what they want, so that the scheduler's queue is current.
             self.collect_requests(now);
-            self.preempt(&mut alarm);
-            let granted = self.schedule(&mut alarm);
+            // 4. Preempt. This stage does not wait for a round, because a full cluster makes no offers.
+            self.preempt(alarm);
+            // 5. Spend the offers at hand. Each job records its granted tasks in its status.
+            let granted = self.schedule(alarm);
+            // 6. Answer the offers whose launches an earlier turn has stored, and the offers that stage 5 left unused.
             self.answer_offers(now);
+            // 7. Let the jobs kill, acknowledge and write. One write then covers all that stages 2 to 6 have changed.
             self.let_jobs_act(granted, now);
-            self.read_references(&mut alarm);
-            self.tenants.namespaces.start_lookups(&mut self.effects, &mut alarm);
-            self.scheduler.report_quotas(&mut self.effects, &mut alarm);
-            self.owned.advance(|uid| self.jobs.get(uid).map(Job::view), &mut self.effects, &mut alarm);
+            // 8. Serve the jobs' requests, and let quotas and owners see the jobs as stage 7 has left them.
+            self.read_references(alarm);
+            self.tenants.namespaces.start_lookups(&mut self.effects, alarm);
+            self.scheduler.report_quotas(&mut self.effects, alarm);
+            self.owned.advance(|uid| self.jobs.get(uid).map(Job::view), &mut self.effects, alarm);
+            // 9. Clean up and poll. Only now is it known whether anything still needs offers.
             if self.readiness.session().is_some() {
-                self.kill_orphans(&mut alarm);
-                self.scope.list_tasks(&mut self.effects, &mut alarm);
-                self.volumes.check_owners(&mut self.effects, &mut alarm);
-                self.poll_agents(&mut alarm);
-                self.poll_memory(&mut alarm);
-                self.control_offer_flow(&mut alarm);
+                self.clean_up_and_poll(alarm);
             }
         }
-        self.keep_history(&mut alarm);
-        self.archiver.advance(&mut self.effects, &mut alarm);
-        self.jobs.set_alarm(&mut alarm);
+        // 10. Keep the history, after every stage that can add to it.
+        self.keep_history(alarm);
+        // 11. Archive. This stage is last, because it withholds acknowledgements that any earlier stage has added.
+        self.archiver.advance(&mut self.effects, alarm);
+        self.jobs.set_alarm(alarm);
         self.next_deadline = alarm.next;
         std::mem::take(&mut self.effects)
     }
@@ -332,7 +330,6 @@ impl Engine {
         }
     }
 
-    /// A full cluster makes no offers, so this does not wait for a round.
     fn preempt(&mut self, alarm: &mut Alarm) {
         if !self.readiness.can_launch() || !self.agent_poll.has_been_answered() {
             return;
@@ -342,7 +339,7 @@ impl Engine {
         }
     }
 
-    /// Runs a round, has each job record what it was granted, and hands the offers to the launcher.
+    /// Runs a round, has each job record what it was granted, and hands the offers to the offers.
     ///
     /// Returns the jobs that were granted something. Those that share an offer come together, so that their writes end
     /// together and the offer can be answered soonest.
@@ -354,38 +351,31 @@ impl Engine {
         }
         let decisions = self.decide(now);
         if self.scheduler.record(&decisions, now.uptime) {
-            self.offer_flow.revive_soon();
+            self.offers.flow.revive_soon();
         }
         for gang in self.scheduler.gathering_gangs() {
-            self.offer_flow.revive_if_withheld(|offer| self.scheduler.fits(gang, offer), now.uptime);
+            self.offers.flow.revive_if_withheld(|offer| self.scheduler.fits(gang, offer), now.uptime);
         }
         let mut launches = self.record_launches(decisions.grants, now);
         let granted = launches.values().flatten().map(|launch| launch.key.job.clone()).collect();
 
         for (index, mut left) in decisions.offers.into_offers() {
             let launches = launches.remove(&index).unwrap_or_default();
-            let volumes_to_destroy = self.take_unwanted_volumes(&mut left, now);
-            if launches.is_empty() && volumes_to_destroy.is_empty() {
-                match self.scheduler.keep_or_return(left, alarm) {
-                    Some(returned) => left = returned,
-                    None => continue,
-                }
-            }
-            let is_wanted_back = decisions.is_cut_short;
-            self.launcher.add(PendingOffer {
+            let offer = PendingOffer {
+                volumes_to_destroy: self.take_unwanted_volumes(&mut left, now),
                 left,
                 launches,
-                volumes_to_destroy,
                 granted_at: now.uptime,
-                is_wanted_back,
-            });
+                is_wanted_back: decisions.is_cut_short,
+            };
+            self.offers.add(offer, |unused| self.scheduler.keep_or_return(unused, alarm));
         }
         granted
     }
 
     /// Public so that the benchmark can time the round alone.
     pub fn decide(&mut self, now: Now) -> Decisions {
-        self.scheduler.decide(self.launcher.room(), &self.orphans.agents(), now)
+        self.scheduler.decide(self.offers.room(), &self.orphans.agents(), now)
     }
 
     fn record_launches(
@@ -408,65 +398,18 @@ impl Engine {
         by_offer
     }
 
-    /// Answers every pending offer whose launches are all stored or withdrawn.
     fn answer_offers(&mut self, now: Now) {
-        let ready = self.launcher.take_ready(|launch| match self.jobs.get(&launch.key.job) {
+        let ready = self.offers.take_ready(|launch| match self.jobs.get(&launch.key.job) {
             Some(job) => job.launch_state(launch),
             None => LaunchState::Withdrawn,
         });
-        if ready.iter().any(|offer| !offer.volumes_to_destroy.is_empty())
-            && let Some(suppress) = self.offer_flow.pause_for_destroy(now.uptime)
-        {
-            self.effects.push(Effect::Call(suppress));
-        }
-        // Unused offers go back after the launches, in one call for each length of filter.
-        let mut declined = BTreeMap::<Duration, Vec<OfferId>>::new();
-        let (mut used, mut unused) = (0, 0);
-        for mut offer in ready {
-            let launches = self.dispatch_launches(&offer, now);
-            if launches.is_empty() {
-                unused += 1;
-            } else {
-                used += 1;
-            }
-            let refuse = offer.filter();
-            let offer_ids = std::mem::take(&mut offer.left.ids);
-            if launches.is_empty() && offer.volumes_to_destroy.is_empty() {
-                declined.entry(refuse).or_default().extend(offer_ids);
-            } else {
-                let releases = offer.volumes_to_destroy;
-                self.effects.push(Effect::Call(Call::Answer { offer_ids, launches, releases, refuse }));
-            }
-            if !refuse.is_zero() {
-                // Steps that joined the queue while the offer was held have not seen it.
-                if offer.granted_at < now.uptime && self.scheduler.fits_step_queued_after(offer.granted_at, &offer.left)
-                {
-                    self.offer_flow.revive_soon();
-                }
-                self.offer_flow.declined(offer.left, now.uptime);
-            }
-        }
-        for (refuse, offer_ids) in declined {
-            self.effects.push(Effect::Call(Call::decline(offer_ids, refuse)));
-        }
-        if used + unused > 0 {
-            self.effects.push(Effect::Measure(Measurement::OffersAnswered { used, unused }));
-        }
-    }
-
-    fn dispatch_launches(&mut self, offer: &PendingOffer, now: Now) -> Vec<TaskLaunch> {
-        let mut tasks = Vec::new();
-        for launch in &offer.launches {
-            if let Some(job) = self.jobs.change(&launch.key.job)
-                && let Some(task) = job.dispatch_launch(launch, &offer.left.ids, now.uptime)
-            {
-                let queued = now.wall.since(launch.queued);
-                let latency = now.uptime.since(offer.left.received);
-                self.effects.push(Effect::Measure(Measurement::Launched { queued, latency }));
-                tasks.push(task);
-            }
-        }
-        tasks
+        self.offers.answer(
+            ready,
+            |launch, offer| self.jobs.change(&launch.key.job)?.dispatch_launch(launch, &offer.ids, now.uptime),
+            |time, offer| self.scheduler.fits_step_queued_after(time, offer),
+            &mut self.effects,
+            now,
+        );
     }
 
     /// Lets each changed job kill, acknowledge and write. The `granted` ones go first, since offers wait for them.
@@ -492,7 +435,7 @@ impl Engine {
     fn publish_job(&mut self, uid: &JobUid, requests: Vec<StepRequest>, now: Now) {
         let Some(job) = self.jobs.get(uid) else { return };
         self.gauges.invalidate();
-        self.launcher.job_changed();
+        self.offers.job_changed();
         let usage = job.usage();
         if !usage.tasks.is_empty() {
             self.memory_poll.request(now.uptime);
@@ -501,14 +444,14 @@ impl Engine {
         self.scheduler.set_usage(&position, usage);
         for demand in self.scheduler.set_requests(position, requests, now.uptime) {
             if self.scheduler.quota_allows(&job.id().namespace, demand.shape.need) {
-                self.offer_flow.revive_if_withheld(|offer| self.scheduler.fits(&demand, offer), now.uptime);
+                self.offers.flow.revive_if_withheld(|offer| self.scheduler.fits(&demand, offer), now.uptime);
             }
             self.agent_poll.request(now.uptime);
         }
         if !job.is_releasing_volume() {
             self.volumes.end_release(uid);
         } else if self.volumes.start_release(uid, &self.config.roles) {
-            self.offer_flow.revive_if_withheld(|offer| offer.has_volume_of(uid), now.uptime);
+            self.offers.flow.revive_if_withheld(|offer| offer.has_volume_of(uid), now.uptime);
             self.agent_poll.request(now.uptime);
         }
     }
@@ -540,39 +483,19 @@ impl Engine {
         self.accountant.load_or_store(&mut self.effects, alarm);
     }
 
-    fn kill_orphans(&mut self, alarm: &mut Alarm) {
-        let claim_on = |task_id: &TaskId| match job_of_task(task_id).and_then(|uid| self.jobs.get(uid)) {
+    fn clean_up_and_poll(&mut self, alarm: &mut Alarm) {
+        let effects = &mut self.effects;
+        let ask_job = |task_id: &TaskId| match job_of_task(task_id).and_then(|uid| self.jobs.get(uid)) {
             Some(job) => job.claim_on(task_id),
             None => TaskClaim::Disowned,
         };
-        self.orphans.kill(claim_on, &mut self.effects, alarm);
-    }
-
-    fn poll_agents(&mut self, alarm: &mut Alarm) {
-        let is_busy = self.scheduler.has_waiting_steps() || self.volumes.has_releases();
-        if self.agent_poll.should_list(is_busy, alarm) {
-            self.effects.push(Effect::ListAgents);
-        }
-    }
-
-    fn poll_memory(&mut self, alarm: &mut Alarm) {
-        if !self.memory_poll.is_due(alarm) {
-            return;
-        }
-        let agent_addresses = self.jobs.agents_with_running_tasks();
-        if agent_addresses.is_empty() {
-            return self.memory_poll.stop();
-        }
-        self.memory_poll.started();
-        self.effects.push(Effect::SampleMemory { agent_addresses });
-    }
-
-    fn control_offer_flow(&mut self, alarm: &mut Alarm) {
-        self.volumes.expire(alarm);
-        let needs_offers = self.scheduler.has_waiting_steps() || self.volumes.needs_offers();
-        if let Some(call) = self.offer_flow.next_call(needs_offers, alarm) {
-            self.effects.push(Effect::Call(call));
-        }
+        self.orphans.advance(ask_job, effects, alarm);
+        self.volumes.advance(effects, alarm);
+        let has_waiting_steps = self.scheduler.has_waiting_steps();
+        self.agent_poll.advance(has_waiting_steps || self.volumes.has_releases(), effects, alarm);
+        self.memory_poll.advance(|| self.jobs.agents_with_running_tasks(), effects, alarm);
+        let needs_offers = has_waiting_steps || self.volumes.needs_offers();
+        effects.extend(self.offers.flow.next_call(needs_offers, alarm).map(Effect::Call));
     }
 
     // Inputs that concern several parts.
@@ -581,7 +504,7 @@ impl Engine {
     fn remove_job(&mut self, uid: &JobUid, now: Now) {
         let Some(mut job) = self.jobs.remove(uid) else { return };
         self.gauges.invalidate();
-        self.launcher.job_changed();
+        self.offers.job_changed();
         self.scheduler.remove_job(&job.queue_position());
         self.owned.job_removed(&job.view(), now.wall);
         self.volumes.end_release(uid);
@@ -589,7 +512,7 @@ impl Engine {
             self.volumes.owner_released(uid.clone());
         }
         if let Some(volume) = job.volume_id() {
-            self.check_volume_owner(&volume, now);
+            self.volumes.check_owner_soon(&volume, self.readiness.session(), now.uptime);
         }
         for task in job.sent_tasks() {
             self.orphans.add(task);
@@ -608,77 +531,35 @@ impl Engine {
         if !self.jobs.is_listed() || job.is_some_and(|job| job.status().is_none()) {
             return;
         }
-        let Some(job) = job else { return self.task_without_job_updated(update) };
+        let Some(job) = job else {
+            if self.orphans.task_without_job_updated(&update, &mut self.effects) {
+                self.archiver.task_updated(&update, None, None);
+            }
+            return;
+        };
         let uid = job.id().uid.clone();
         let record = job.status().and_then(|status| status.live_task(&task.task_id));
         let held = record.map(Amounts::held_by);
         let started = record.and_then(|record| record.start_time.as_ref()).map(Moment::from);
-        if let Some(uuid) = end_to_archive(&self.config, &update) {
-            let known = record.map(|record| LaunchedTask::of(job.id(), record));
-            self.archiver.task_ended(task, Some(&job.id().namespace), uuid, known);
-        }
+        self.archiver.task_updated(&update, Some(job.id()), record);
         let (jobs, mut context) = self.jobs_with_context(now);
         jobs.task_updated(uid, &update, &mut context);
         let Some(held) = held else { return self.orphans.updated(update.task, update.state) };
         if update.state.is_terminal() {
             self.scheduler.task_ended(&task.agent_id, held, started.map(|started| now.wall.since(started)));
-            self.offer_flow.task_ended(self.scheduler.agent_count());
+            self.offers.flow.task_ended(self.scheduler.agent_count());
         }
         self.orphans.remove(&task.task_id);
     }
 
-    fn task_without_job_updated(&mut self, update: Update) {
-        let end_to_archive = end_to_archive(&self.config, &update).cloned();
-        let Update { task, state, uuid, .. } = update;
-        // An answer that the task is over or out of reach needs neither a kill nor an acknowledgement.
-        if uuid.is_none() && !state.is_active() {
-            return self.orphans.remove(&task.task_id);
-        }
-        let is_orphan = self.orphans.contains(&task.task_id)
-            || job_of_task(&task.task_id).is_none_or(|uid| self.scope.covers(uid, &mut self.effects));
-        // The agent keeps an unacknowledged result for the day on which its namespace is watched again.
-        if let Some(uuid) = uuid
-            && (is_orphan || !state.is_terminal())
-        {
-            self.effects.push(Effect::Call(Call::Acknowledge { task: task.clone(), uuid }));
-        }
-        if is_orphan && let Some(uuid) = end_to_archive {
-            self.archiver.task_ended(&task, None, &uuid, None);
-        }
-        if is_orphan {
-            self.orphans.updated(task, state);
-        }
-    }
-
     fn offer_received(&mut self, offer: Offer, now: Now) {
-        self.offer_flow.offered(&offer, now.uptime);
+        self.offers.flow.offered(&offer, now.uptime);
         for volume in &offer.volumes {
             self.volume_seen(&volume.id, &offer.agent_id, now);
         }
-        for uid in self.releasing_on(|agent_id| *agent_id == offer.agent_id) {
-            if self.volumes.is_gone_by(&uid, &offer, now.uptime) {
-                self.volume_destroyed(&uid);
-            }
-        }
+        let gone = self.volumes.take_gone_by_offer(&offer, |uid| self.jobs.get(uid)?.volume_agent(), now.uptime);
+        self.volumes_destroyed(gone);
         self.scheduler.add_offer(offer, now.uptime);
-    }
-
-    fn offer_rescinded(&mut self, offer_id: &OfferId, now: Now) {
-        if let Some(offer) = self.scheduler.remove_offer(offer_id) {
-            self.decline_all_but(offer_id, offer);
-        }
-        for offer in self.launcher.take_rescinded(offer_id) {
-            self.decline_all_but(offer_id, *offer.left);
-            self.withdraw_launches(&offer.launches, now);
-        }
-    }
-
-    /// One stale id would fail a whole answer, so the offers that were merged with a rescinded one go back unused.
-    fn decline_all_but(&mut self, rescinded: &OfferId, mut merged: Offer) {
-        merged.ids.retain(|id| id != rescinded);
-        if !merged.ids.is_empty() {
-            self.effects.push(Effect::Call(Call::decline(merged.ids, Duration::ZERO)));
-        }
     }
 
     fn withdraw_launches(&mut self, launches: &[PendingLaunch], now: Now) {
@@ -690,10 +571,8 @@ impl Engine {
     /// Offers end with their connection, and calls that were on their way may have been lost.
     fn forget_connection(&mut self, now: Now) {
         self.scheduler.remove_all_offers();
-        for offer in self.launcher.take_all() {
-            self.withdraw_launches(&offer.launches, now);
-        }
-        self.offer_flow = OfferFlow::new();
+        let launches = self.offers.connection_changed();
+        self.withdraw_launches(&launches, now);
         self.agent_poll.restart();
         self.orphans.reconcile_soon();
         self.jobs.connection_changed();
@@ -702,19 +581,13 @@ impl Engine {
     fn agents_listed(&mut self, reports: Option<Vec<AgentReport>>, now: Now) {
         self.agent_poll.answered();
         if let Some(reports) = &reports {
-            let mut owners = BTreeSet::new();
             for agent in reports {
                 for volume in &agent.volumes {
                     self.volume_seen(volume, &agent.agent_id, now);
-                    owners.insert(&volume.uid);
                 }
             }
-            let listed: BTreeSet<&AgentId> = reports.iter().map(|agent| &agent.agent_id).collect();
-            for uid in self.releasing_on(|agent_id| listed.contains(agent_id)) {
-                if !owners.contains(&uid) {
-                    self.volume_destroyed(&uid);
-                }
-            }
+            let gone = self.volumes.take_gone_by_list(reports, |uid| self.jobs.get(uid)?.volume_agent());
+            self.volumes_destroyed(gone);
         }
         self.scheduler.agents_listed(reports);
         if self.scheduler.explain_waits(now.uptime, |key, explanation| self.jobs.explain_wait(key, explanation)) {
@@ -728,37 +601,25 @@ impl Engine {
         if self.jobs.get(&id.uid).is_some() {
             self.jobs.volume_seen(id, agent_id);
         } else {
-            self.check_volume_owner(id, now);
-        }
-    }
-
-    fn check_volume_owner(&mut self, id: &VolumeId, now: Now) {
-        if let Some(session) = self.readiness.session() {
-            self.volumes.check_owner_soon(id, session, now.uptime);
+            self.volumes.check_owner_soon(id, self.readiness.session(), now.uptime);
         }
     }
 
     fn take_unwanted_volumes(&mut self, offer: &mut Offer, now: Now) -> Vec<OfferedVolume> {
-        let Some(session) = self.readiness.session() else { return Vec::new() };
         let has_given_up = |uid: &JobUid| match self.jobs.get(uid) {
             Some(job) => Some(job.has_given_up_volume()),
             None if self.jobs.is_volume_used_by_another(uid) => Some(false),
             None => None,
         };
-        self.volumes.take_unwanted(offer, session, has_given_up, now.uptime)
+        self.volumes.take_unwanted(offer, self.readiness.session(), has_given_up, now.uptime)
     }
 
-    /// The jobs that wait for a volume on one of these agents to be destroyed.
-    fn releasing_on(&self, is_agent: impl Fn(&AgentId) -> bool) -> Vec<JobUid> {
-        let is_there = |uid: &&JobUid| self.jobs.get(uid).and_then(Job::volume_agent).is_some_and(&is_agent);
-        self.volumes.releasing().filter(is_there).cloned().collect()
-    }
-
-    fn volume_destroyed(&mut self, uid: &JobUid) {
-        if let Some(job) = self.jobs.change(uid) {
-            job.volume_destroyed();
+    fn volumes_destroyed(&mut self, owners: Vec<JobUid>) {
+        for uid in owners {
+            if let Some(job) = self.jobs.change(&uid) {
+                job.volume_destroyed();
+            }
         }
-        self.volumes.end_release(uid);
     }
 
     // Access to jobs.
@@ -775,9 +636,4 @@ impl Engine {
             change(job, &mut context);
         }
     }
-}
-
-/// The id of the update, if that is an agent's word of a task's end and there is a store.
-fn end_to_archive<'a>(config: &Config, update: &'a Update) -> Option<&'a Vec<u8>> {
-    if config.archives_output && update.state.is_terminal() { update.uuid.as_ref() } else { None }
 }

@@ -1,8 +1,10 @@
 //! Decides when to list the agents, and when to sample the memory of their tasks.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::config::FIRST_EXPLANATION;
+use gpujob_core::engine_io::Effect;
 use gpujob_core::model::time::{Alarm, Uptime, seconds};
 
 const BUSY_PERIOD: Duration = seconds(5);
@@ -39,8 +41,8 @@ impl AgentPoll {
         self.has_been_answered
     }
 
-    /// Whether to list the agents now. `is_busy` says that something waits for an agent.
-    pub fn should_list(&mut self, is_busy: bool, alarm: &mut Alarm) -> bool {
+    /// `is_busy` says that a step or a released volume waits for an agent.
+    pub fn advance(&mut self, is_busy: bool, effects: &mut Vec<Effect>, alarm: &mut Alarm) {
         if !is_busy {
             self.wanted_at = None;
         }
@@ -48,12 +50,12 @@ impl AgentPoll {
         let periodic = self.last.map_or(alarm.now.uptime, |last| last + period);
         let next = self.wanted_at.map_or(periodic, |wanted| wanted.min(periodic));
         if self.is_in_flight || !alarm.due(next) {
-            return false;
+            return;
         }
         self.last = Some(alarm.now.uptime);
         self.wanted_at = None;
         self.is_in_flight = true;
-        true
+        effects.push(Effect::ListAgents);
     }
 }
 
@@ -83,20 +85,27 @@ impl MemoryPoll {
         }
     }
 
-    pub fn is_due(&self, alarm: &mut Alarm) -> bool {
-        matches!(self.state, Sampling::DueAt(at) if alarm.due(at))
-    }
-
-    pub fn started(&mut self) {
-        self.state = Sampling::InFlight;
-    }
-
-    pub fn stop(&mut self) {
-        self.state = Sampling::Idle;
+    /// `busy_agents` returns the addresses of the agents that have running tasks.
+    pub fn advance(
+        &mut self,
+        busy_agents: impl Fn() -> BTreeSet<String>,
+        effects: &mut Vec<Effect>,
+        alarm: &mut Alarm,
+    ) {
+        if !matches!(self.state, Sampling::DueAt(at) if alarm.due(at)) {
+            return;
+        }
+        let agent_addresses = busy_agents();
+        if agent_addresses.is_empty() {
+            self.state = Sampling::Idle;
+        } else {
+            self.state = Sampling::InFlight;
+            effects.push(Effect::SampleMemory { agent_addresses });
+        }
     }
 
     pub fn answered(&mut self, now: Uptime) {
-        self.stop();
+        self.state = Sampling::Idle;
         self.request(now);
     }
 }

@@ -6,8 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use gpujob_core::engine_io::{Call, Effect, Notice};
-use gpujob_core::model::ids::{AgentId, JobUid, TaskAddress, TaskId, job_of_task};
+use gpujob_core::api::TaskRecord;
+use gpujob_core::engine_io::{Call, Effect, Notice, Update};
+use gpujob_core::model::ids::{AgentId, JobRef, JobUid, TaskAddress, TaskId, job_of_task};
 use gpujob_core::model::task::LaunchedTask;
 use gpujob_core::model::text;
 use gpujob_core::model::time::{Alarm, Uptime, backoff, seconds};
@@ -27,10 +28,11 @@ const PATIENCE: Duration = seconds(3600);
 
 #[derive(Default)]
 pub struct Archiver {
+    has_store: bool,
     /// Each is in exactly one of `ready` and `retries`, or else in flight.
     unarchived: BTreeMap<TaskId, Unarchived>,
     /// Namespaces take turns, a namespace's jobs take turns, and so do a job's agents.
-    ready: Turns<Turns<Turns<VecDeque<TaskId>>>>,
+    ready: RoundRobin<RoundRobin<RoundRobin<VecDeque<TaskId>>>>,
     retries: Wakeups<TaskId>,
     slots: Slots,
     /// No ready task has a slot, and nothing has changed since that was found.
@@ -52,14 +54,23 @@ struct Unarchived {
 }
 
 impl Archiver {
+    pub fn new(has_store: bool) -> Self {
+        Self { has_store, ..Self::default() }
+    }
+
+    /// Queues a copy if the update is the agent's own report of the task's end. Only such a report has an id.
+    pub fn task_updated(&mut self, update: &Update, job: Option<&JobRef>, record: Option<&TaskRecord>) {
+        if self.has_store
+            && update.state.is_terminal()
+            && let Some(uuid) = &update.uuid
+        {
+            let known = job.zip(record).map(|(job, record)| LaunchedTask::of(job, record));
+            self.task_ended(&update.task, job.map(|job| job.namespace.as_str()), uuid, known);
+        }
+    }
+
     /// The tasks whose namespace is not known count as one namespace.
-    pub fn task_ended(
-        &mut self,
-        address: &TaskAddress,
-        namespace: Option<&str>,
-        uuid: &[u8],
-        known: Option<LaunchedTask>,
-    ) {
+    fn task_ended(&mut self, address: &TaskAddress, namespace: Option<&str>, uuid: &[u8], known: Option<LaunchedTask>) {
         let task_id = &address.task_id;
         if self.unarchived.contains_key(task_id) {
             return;
@@ -188,11 +199,11 @@ impl Slots {
     }
 
     fn agent_has_room(&self, agent: &str) -> bool {
-        let held = self.count(|source| source.agent == agent);
+        let copies = self.count(|source| source.agent == agent);
         if !self.failing_agents.contains(agent) {
-            return held < PER_AGENT;
+            return copies < PER_AGENT;
         }
-        held == 0 && self.count(|source| self.failing_agents.contains(&source.agent)) < FOR_FAILING_AGENTS
+        copies == 0 && self.count(|source| self.failing_agents.contains(&source.agent)) < FOR_FAILING_AGENTS
     }
 
     fn free(&mut self, task_id: &TaskId, has_succeeded: bool) {
@@ -217,18 +228,18 @@ impl Queue for VecDeque<TaskId> {
 
 /// Named queues that take turns, so that one array's output does not keep all other output waiting.
 #[derive(Default)]
-struct Turns<Q> {
+struct RoundRobin<Q> {
     order: VecDeque<String>,
     queues: BTreeMap<String, Q>,
 }
 
-impl<Q: Queue> Queue for Turns<Q> {
+impl<Q: Queue> Queue for RoundRobin<Q> {
     fn is_empty(&self) -> bool {
         self.order.is_empty()
     }
 }
 
-impl<Q: Queue> Turns<Q> {
+impl<Q: Queue> RoundRobin<Q> {
     /// The caller has to add to the queue that this returns.
     fn of(&mut self, name: &str) -> &mut Q {
         self.queues.entry(name.into()).or_insert_with(|| {

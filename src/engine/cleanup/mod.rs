@@ -2,5 +2,5 @@
 
 pub mod archiver;
 pub mod orphans;
-pub mod scope;
+mod scope;
 pub mod volumes;

@@ -3,17 +3,19 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::config::KILL_PERIOD;
+use super::scope::Scope;
+use crate::config::{Config, KILL_PERIOD};
 use crate::interface::TaskClaim;
-use gpujob_core::engine_io::{Call, Effect, MesosState};
-use gpujob_core::model::ids::{AgentId, TaskAddress, TaskId};
+use gpujob_core::engine_io::{Call, Effect, MesosState, Update};
+use gpujob_core::model::ids::{AgentId, JobUid, TaskAddress, TaskId, job_of_task};
 use gpujob_core::model::time::{Alarm, Uptime, seconds};
 use gpujob_core::model::wakeups::Wakeups;
 
 /// A job that cannot say yet whether it wants a task is asked again this often.
-const CLAIM_PERIOD: Duration = seconds(1);
+const ASK_AGAIN_PERIOD: Duration = seconds(1);
 
 pub struct Orphans {
+    scope: Scope,
     reconcile_period: Duration,
     agents: BTreeMap<TaskId, AgentId>,
     next_kills: Wakeups<TaskId>,
@@ -22,9 +24,10 @@ pub struct Orphans {
 }
 
 impl Orphans {
-    pub fn new(reconcile_period: Duration) -> Self {
+    pub fn new(config: &Config) -> Self {
         Self {
-            reconcile_period,
+            scope: Scope::new(config.watched.clone()),
+            reconcile_period: config.reconcile_period,
             agents: BTreeMap::new(),
             next_kills: Wakeups::default(),
             next_reconcile: Uptime::default(),
@@ -47,8 +50,32 @@ impl Orphans {
         }
     }
 
-    pub fn contains(&self, task_id: &TaskId) -> bool {
-        self.agents.contains_key(task_id)
+    /// Takes in an update for a task whose job is not known here. Returns whether the task is an orphan.
+    pub fn task_without_job_updated(&mut self, update: &Update, effects: &mut Vec<Effect>) -> bool {
+        let Update { task, state, uuid, .. } = update;
+        // An update without an id answers a reconciliation. If the task is over or unreachable, there is nothing to kill.
+        if uuid.is_none() && !state.is_active() {
+            self.remove(&task.task_id);
+            return false;
+        }
+        let is_orphan = self.agents.contains_key(&task.task_id)
+            || job_of_task(&task.task_id).is_none_or(|uid| self.scope.covers(uid, effects));
+        // A result in an unwatched namespace is not acknowledged, so its agent keeps it until the namespace is watched.
+        if let Some(uuid) = uuid
+            && (is_orphan || !state.is_terminal())
+        {
+            effects.push(Effect::Call(Call::Acknowledge { task: task.clone(), uuid: uuid.clone() }));
+        }
+        if is_orphan {
+            self.updated(task.clone(), *state);
+        }
+        is_orphan
+    }
+
+    pub fn tasks_listed(&mut self, namespaces: Result<BTreeMap<JobUid, String>, String>, effects: &mut Vec<Effect>) {
+        if self.scope.tasks_listed(namespaces, effects) {
+            self.reconcile_soon();
+        }
     }
 
     pub fn agents(&self) -> Vec<&AgentId> {
@@ -64,17 +91,16 @@ impl Orphans {
         self.next_reconcile = Uptime::default();
     }
 
-    /// `claim_on` asks the task's job.
-    pub fn kill(&mut self, claim_on: impl Fn(&TaskId) -> TaskClaim, effects: &mut Vec<Effect>, alarm: &mut Alarm) {
+    pub fn advance(&mut self, ask_job: impl Fn(&TaskId) -> TaskClaim, effects: &mut Vec<Effect>, alarm: &mut Alarm) {
         if alarm.tick(&mut self.next_reconcile, self.reconcile_period) {
             effects.push(Effect::Call(Call::Reconcile(Vec::new())));
         }
         let now = alarm.now.uptime;
         for task_id in self.next_kills.take_due(now) {
             let Some(agent_id) = self.agents.get(&task_id).cloned() else { continue };
-            match claim_on(&task_id) {
+            match ask_job(&task_id) {
                 TaskClaim::Live => self.remove(&task_id),
-                TaskClaim::Undecided => self.next_kills.set(&task_id, Some(now + CLAIM_PERIOD)),
+                TaskClaim::Undecided => self.next_kills.set(&task_id, Some(now + ASK_AGAIN_PERIOD)),
                 TaskClaim::Disowned => {
                     self.next_kills.set(&task_id, Some(now + KILL_PERIOD));
                     effects.push(Effect::Call(Call::Kill { task: TaskAddress { task_id, agent_id } }));
@@ -82,5 +108,6 @@ impl Orphans {
             }
         }
         self.next_kills.set_alarm(alarm);
+        self.scope.list_tasks(effects, alarm);
     }
 }

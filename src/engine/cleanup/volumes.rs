@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use crate::readiness::Session;
 use gpujob_core::engine_io::Effect;
+use gpujob_core::model::agent::AgentReport;
 use gpujob_core::model::history::LeakedVolumes;
-use gpujob_core::model::ids::{JobUid, VolumeId};
+use gpujob_core::model::ids::{AgentId, JobUid, VolumeId};
 use gpujob_core::model::offer::{Offer, OfferedVolume};
 use gpujob_core::model::time::{Alarm, Jump, Moment, Now, Uptime, seconds};
 
@@ -53,14 +54,24 @@ struct Release {
     missing_since: Option<Uptime>,
 }
 
+impl Release {
+    /// A volume is in every offer of its agent and role, so such an offer without the volume shows that it is gone. A
+    /// mistake is harmless: the volume is still destroyed when it turns up.
+    fn is_gone_by(&mut self, job: &JobUid, offer: &Offer, now: Uptime) -> bool {
+        if offer.has_volume_of(job) {
+            self.role = Some(offer.role.clone());
+            return false;
+        }
+        match &self.role {
+            Some(role) => *role == offer.role,
+            None => now.since(*self.missing_since.get_or_insert(now)) >= TIME_FOR_ALL_ROLES,
+        }
+    }
+}
+
 impl VolumeCollector {
     pub fn new(keep_leaked_for: Duration) -> Self {
         Self { keep_leaked_for, ..Self::default() }
-    }
-
-    /// The jobs that wait for their volume to be destroyed.
-    pub fn releasing(&self) -> impl Iterator<Item = &JobUid> {
-        self.releasing.keys()
     }
 
     pub fn has_releases(&self) -> bool {
@@ -77,20 +88,30 @@ impl VolumeCollector {
         true
     }
 
-    /// Takes in an offer from the agent of a released volume, and returns whether it shows that the volume is gone.
-    ///
-    /// A volume is in every offer of its agent and role. Should one be taken for gone too soon, it is still destroyed
-    /// when it turns up.
-    pub fn is_gone_by(&mut self, job: &JobUid, offer: &Offer, now: Uptime) -> bool {
-        let Some(release) = self.releasing.get_mut(job) else { return false };
-        if offer.has_volume_of(job) {
-            release.role = Some(offer.role.clone());
-            return false;
-        }
-        match &release.role {
-            Some(role) => *role == offer.role,
-            None => now.since(*release.missing_since.get_or_insert(now)) >= TIME_FOR_ALL_ROLES,
-        }
+    /// Ends the releases whose volume the offer shows to be gone, and returns their jobs. `agent_of` asks a job where its
+    /// volume is.
+    pub fn take_gone_by_offer<'a>(
+        &mut self,
+        offer: &Offer,
+        agent_of: impl Fn(&JobUid) -> Option<&'a AgentId>,
+        now: Uptime,
+    ) -> Vec<JobUid> {
+        let gone = self.releasing.extract_if(.., |job, release| {
+            agent_of(job) == Some(&offer.agent_id) && release.is_gone_by(job, offer, now)
+        });
+        gone.map(|(job, _)| job).collect()
+    }
+
+    /// Ends the releases whose agent is listed without the volume, and returns their jobs.
+    pub fn take_gone_by_list<'a>(
+        &mut self,
+        agents: &[AgentReport],
+        agent_of: impl Fn(&JobUid) -> Option<&'a AgentId>,
+    ) -> Vec<JobUid> {
+        let listed: BTreeSet<&AgentId> = agents.iter().map(|agent| &agent.agent_id).collect();
+        let owners: BTreeSet<&JobUid> = agents.iter().flat_map(|agent| &agent.volumes).map(|id| &id.uid).collect();
+        let is_gone = |job: &JobUid| agent_of(job).is_some_and(|agent| listed.contains(agent)) && !owners.contains(job);
+        self.releasing.extract_if(.., |job, _| is_gone(job)).map(|(job, _)| job).collect()
     }
 
     pub fn end_release(&mut self, job: &JobUid) {
@@ -98,11 +119,11 @@ impl VolumeCollector {
     }
 
     /// For a volume whose job is not known here. The watch may lag, so the job is looked up before anything is destroyed.
-    pub fn check_owner_soon(&mut self, id: &VolumeId, session: &Session, now: Uptime) {
+    pub fn check_owner_soon(&mut self, id: &VolumeId, session: Option<&Session>, now: Uptime) {
         let is_checked = self.gone_owners.contains_key(&id.uid)
             || self.checked_owners.contains_key(&id.uid)
             || self.leaked_since.contains_key(&id.uid);
-        if is_checked || id.installation != session.installation {
+        if is_checked || !is_own(id, session) {
             return;
         }
         self.checked_owners.insert(id.uid.clone(), now + SEARCH_TIME);
@@ -110,12 +131,13 @@ impl VolumeCollector {
         self.next_check.get_or_insert(now + GATHER_TIME);
     }
 
-    pub fn check_owners(&mut self, effects: &mut Vec<Effect>, alarm: &mut Alarm) {
+    pub fn advance(&mut self, effects: &mut Vec<Effect>, alarm: &mut Alarm) {
         if self.next_check.take_if(|at| alarm.due(*at)).is_some() {
             for (namespace, uids) in std::mem::take(&mut self.owners_to_check) {
                 effects.push(Effect::CheckOwners { namespace, uids });
             }
         }
+        self.expire(alarm);
     }
 
     /// For a job that is gone, and whose stored status had let go of its volume.
@@ -154,12 +176,12 @@ impl VolumeCollector {
     pub fn take_unwanted(
         &mut self,
         offer: &mut Offer,
-        session: &Session,
+        session: Option<&Session>,
         has_given_up: impl Fn(&JobUid) -> Option<bool>,
         now: Uptime,
     ) -> Vec<OfferedVolume> {
         let is_unwanted = |OfferedVolume { id, .. }: &mut OfferedVolume| {
-            id.installation == session.installation
+            is_own(id, session)
                 && !self.recently_destroyed.contains_key(id)
                 && !self.leaked_since.contains_key(&id.uid)
                 && has_given_up(&id.uid).unwrap_or(self.gone_owners.contains_key(&id.uid))
@@ -175,7 +197,7 @@ impl VolumeCollector {
         unwanted
     }
 
-    pub fn expire(&mut self, alarm: &mut Alarm) {
+    fn expire(&mut self, alarm: &mut Alarm) {
         let overdue = self.leaked_since.extract_if(.., |_, since| alarm.due_by_wall(*since + self.keep_leaked_for));
         for (job, _) in overdue.collect::<Vec<_>>() {
             self.owner_released(job.clone());
@@ -189,4 +211,9 @@ impl VolumeCollector {
     pub fn needs_offers(&self) -> bool {
         self.has_releases() || !self.gone_owners.is_empty()
     }
+}
+
+/// Several installations can share a Mesos cluster, and none may touch another's volumes.
+fn is_own(id: &VolumeId, session: Option<&Session>) -> bool {
+    session.is_some_and(|session| id.installation == session.installation)
 }

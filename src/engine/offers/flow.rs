@@ -23,13 +23,16 @@ const MAX_REPEAT: Duration = seconds(60);
 const LONGEST_SILENCE: Duration = seconds(20);
 
 /// Lives as long as one connection.
+#[derive(Default)]
 pub struct OfferFlow {
     is_suppressed: bool,
     /// No revive is sent before this.
     paused_until: Uptime,
     /// What was declined on each agent. Mesos's filter withholds it until it expires, or until a revive.
     filters: ByAgent<Filter>,
-    is_revive_wanted: bool,
+    /// Nothing has asked for a revive since the last one. A new connection starts with `false`, because filters outlive
+    /// a connection.
+    is_revive_done: bool,
     last_revive: Option<Uptime>,
     /// Token bucket for REVIVE calls: the time at which it is full again.
     bucket_full_at: Uptime,
@@ -46,22 +49,6 @@ struct Filter {
 }
 
 impl OfferFlow {
-    /// Filters outlive a connection, so the first need for offers revives.
-    pub fn new() -> Self {
-        Self {
-            is_suppressed: false,
-            paused_until: Uptime::default(),
-            filters: ByAgent::default(),
-            is_revive_wanted: true,
-            last_revive: None,
-            bucket_full_at: Uptime::default(),
-            revives_since_offer: 0,
-            last_offer: Uptime::default(),
-            tasks_ended_since_offer: 0,
-            idle_since: None,
-        }
-    }
-
     pub fn offered(&mut self, offer: &Offer, now: Uptime) {
         self.last_offer = now;
         self.revives_since_offer = 0;
@@ -84,19 +71,19 @@ impl OfferFlow {
         self.tasks_ended_since_offer += 1;
         if self.tasks_ended_since_offer >= agent_count {
             self.tasks_ended_since_offer = 0;
-            self.is_revive_wanted = true;
+            self.is_revive_done = false;
         }
     }
 
     pub fn revive_soon(&mut self) {
-        self.is_revive_wanted = true;
+        self.is_revive_done = false;
     }
 
     /// Revives only if a filter is withholding something that is wanted.
     pub fn revive_if_withheld(&mut self, is_wanted: impl Fn(&Offer) -> bool, now: Uptime) {
-        if !self.is_revive_wanted {
-            self.is_revive_wanted =
-                self.filters.values().flatten().any(|filter| filter.until > now && is_wanted(&filter.declined));
+        let withholds_it = |filter: &Filter| filter.until > now && is_wanted(&filter.declined);
+        if self.is_revive_done && self.filters.values().flatten().any(withholds_it) {
+            self.revive_soon();
         }
     }
 
@@ -131,7 +118,7 @@ impl OfferFlow {
     }
 
     fn is_revive_due(&self, alarm: &mut Alarm) -> bool {
-        let gap = if self.is_suppressed || self.is_revive_wanted {
+        let gap = if self.is_suppressed || !self.is_revive_done {
             if self.revives_since_offer == 0 { Duration::ZERO } else { REVIVE_GAP }
         } else if self.revives_since_offer > 0 {
             backoff(FIRST_REPEAT, self.revives_since_offer - 1, MAX_REPEAT)
@@ -148,7 +135,7 @@ impl OfferFlow {
     fn revive(&mut self, alarm: &mut Alarm) -> Call {
         self.revives_since_offer = if self.is_suppressed { 1 } else { self.revives_since_offer.saturating_add(1) };
         self.is_suppressed = false;
-        self.is_revive_wanted = false;
+        self.is_revive_done = true;
         self.filters.clear();
         self.last_revive = Some(alarm.now.uptime);
         self.bucket_full_at = self.bucket_full_at.max(alarm.now.uptime) + REVIVE_GAP;

@@ -1,21 +1,26 @@
-//! Holds offers until their launches are stored. An offer can be answered only once, so all its launches go together.
+//! Keeps each offer that a round has spent until its launches are stored, and then answers the offer.
+//!
+//! Mesos takes only one answer to an offer, so all launches on that offer go out together.
 
-pub mod flow;
+mod flow;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use self::flow::OfferFlow;
 use crate::config::DECLINE_FILTER;
 use crate::interface::{LaunchState, PendingLaunch};
+use gpujob_core::engine_io::{Call, Effect, Measurement, TaskLaunch};
 use gpujob_core::model::ids::{JobUid, OfferId};
 use gpujob_core::model::offer::{Offer, OfferedVolume};
-use gpujob_core::model::time::Uptime;
+use gpujob_core::model::time::{Now, Uptime};
 
 /// No more jobs are given offers than the API server can store in a moment, since the offers are held meanwhile.
 const MAX_JOBS_BEING_STORED: usize = 256;
 
 #[derive(Default)]
-pub struct Launcher {
+pub struct Offers {
+    pub flow: OfferFlow,
     pending: Vec<PendingOffer>,
     /// No offer has been added and no job has changed since all pending offers were found to be waiting.
     is_settled: bool,
@@ -34,13 +39,13 @@ pub struct PendingOffer {
 
 impl PendingOffer {
     /// For how long Mesos is to withhold what is left.
-    pub fn filter(&self) -> Duration {
+    fn filter(&self) -> Duration {
         // After a destroy, the next offer is the proof that it worked.
         if self.is_wanted_back || !self.volumes_to_destroy.is_empty() { Duration::ZERO } else { DECLINE_FILTER }
     }
 }
 
-impl Launcher {
+impl Offers {
     /// How many more jobs may be given offers now.
     pub fn room(&self) -> usize {
         let launches = self.pending.iter().flat_map(|offer| &offer.launches);
@@ -48,7 +53,12 @@ impl Launcher {
         MAX_JOBS_BEING_STORED.saturating_sub(jobs.len())
     }
 
-    pub fn add(&mut self, offer: PendingOffer) {
+    /// An offer that nothing uses is first shown to `keep_or_return`, which may keep it for the next round.
+    pub fn add(&mut self, mut offer: PendingOffer, keep_or_return: impl FnOnce(Box<Offer>) -> Option<Box<Offer>>) {
+        if offer.launches.is_empty() && offer.volumes_to_destroy.is_empty() {
+            let Some(returned) = keep_or_return(offer.left) else { return };
+            offer.left = returned;
+        }
         self.pending.push(offer);
         self.is_settled = false;
     }
@@ -86,13 +96,76 @@ impl Launcher {
         }
     }
 
-    /// Takes the pending offer that contains a rescinded one.
-    pub fn take_rescinded(&mut self, offer_id: &OfferId) -> Vec<PendingOffer> {
-        self.is_settled = false;
-        self.pending.extract_if(.., |offer| offer.left.ids.contains(offer_id)).collect()
+    /// Answers the offers from `take_ready`. `dispatch` takes a launch from its job. `fits_step_queued_after` asks whether a
+    /// step that joined the queue after a given time could use an offer.
+    pub fn answer(
+        &mut self,
+        ready: Vec<PendingOffer>,
+        mut dispatch: impl FnMut(&PendingLaunch, &Offer) -> Option<TaskLaunch>,
+        fits_step_queued_after: impl Fn(Uptime, &Offer) -> bool,
+        effects: &mut Vec<Effect>,
+        now: Now,
+    ) {
+        if ready.iter().any(|offer| !offer.volumes_to_destroy.is_empty()) {
+            effects.extend(self.flow.pause_for_destroy(now.uptime).map(Effect::Call));
+        }
+        // Unused offers go back after the launches, in one call for each length of filter.
+        let mut declined = BTreeMap::<Duration, Vec<OfferId>>::new();
+        let (mut used, mut unused) = (0, 0);
+        for mut offer in ready {
+            let mut launches = Vec::new();
+            for launch in &offer.launches {
+                let Some(task) = dispatch(launch, &offer.left) else { continue };
+                let (queued, latency) = (now.wall.since(launch.queued), now.uptime.since(offer.left.received));
+                effects.push(Effect::Measure(Measurement::Launched { queued, latency }));
+                launches.push(task);
+            }
+            if launches.is_empty() {
+                unused += 1;
+            } else {
+                used += 1;
+            }
+            let refuse = offer.filter();
+            let offer_ids = std::mem::take(&mut offer.left.ids);
+            let releases = offer.volumes_to_destroy;
+            if launches.is_empty() && releases.is_empty() {
+                declined.entry(refuse).or_default().extend(offer_ids);
+            } else {
+                effects.push(Effect::Call(Call::Answer { offer_ids, launches, releases, refuse }));
+            }
+            if !refuse.is_zero() {
+                // The filter must not hide the offer from steps that joined the queue after the round.
+                if offer.granted_at < now.uptime && fits_step_queued_after(offer.granted_at, &offer.left) {
+                    self.flow.revive_soon();
+                }
+                self.flow.declined(offer.left, now.uptime);
+            }
+        }
+        for (refuse, offer_ids) in declined {
+            effects.push(Effect::Call(Call::decline(offer_ids, refuse)));
+        }
+        if used + unused > 0 {
+            effects.push(Effect::Measure(Measurement::OffersAnswered { used, unused }));
+        }
     }
 
-    pub fn take_all(&mut self) -> Vec<PendingOffer> {
-        std::mem::take(&mut self.pending)
+    /// Declines the offers that were merged with a rescinded one, because one stale id would fail a whole answer.
+    /// `unspent` is the merged offer if the scheduler still had it. Returns the launches to withdraw.
+    pub fn rescinded(&mut self, id: &OfferId, unspent: Option<Offer>, effects: &mut Vec<Effect>) -> Vec<PendingLaunch> {
+        self.is_settled = false;
+        let spent: Vec<PendingOffer> = self.pending.extract_if(.., |offer| offer.left.ids.contains(id)).collect();
+        for merged in unspent.iter().chain(spent.iter().map(|offer| &*offer.left)) {
+            let others: Vec<OfferId> = merged.ids.iter().filter(|other| *other != id).cloned().collect();
+            if !others.is_empty() {
+                effects.push(Effect::Call(Call::decline(others, Duration::ZERO)));
+            }
+        }
+        spent.into_iter().flat_map(|offer| offer.launches).collect()
+    }
+
+    /// Offers end with their connection. Returns the launches to withdraw.
+    pub fn connection_changed(&mut self) -> Vec<PendingLaunch> {
+        self.flow = OfferFlow::default();
+        self.pending.drain(..).flat_map(|offer| offer.launches).collect()
     }
 }
