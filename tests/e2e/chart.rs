@@ -115,6 +115,9 @@ pub fn the_chart_installs_upgrades_and_uninstalls_and_its_permissions_suffice() 
     bed.kube.kubectl("-n ops create secret generic mesos --from-literal=username=robot --from-literal=password=pass");
     assert_says(helm(&bed, "install gpujob CHART -n ops").unwrap_err(), &["mesos.master is required"]);
     assert_says(helm(&bed, "template CHART --set mesos.mastr=x").unwrap_err(), &["mastr"]);
+    // `--reuse-values` leaves a newer value unset. Read as 0, this one would destroy volumes at once.
+    let unset = helm(&bed, "template CHART --set mesos.master=x,keepLeakedVolumesHours=null");
+    assert_says(unset.unwrap_err(), &["keepLeakedVolumesHours"]);
     let values = format!(
         "--set mesos.master={},mesos.basicAuthSecret=mesos,metrics.host=127.0.0.1,metrics.port={},metrics.dashboard=true,log.level=debug,log.format=json,trustedNamespaces={{default,team}}",
         bed.master.address(),

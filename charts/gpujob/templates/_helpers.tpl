@@ -25,7 +25,7 @@ labels: {{- include "gpujob.labels" . | nindent 2 }}
 {{- end }}
 
 {{- define "gpujob.accountMetadata" -}}
-{{ dict "annotations" ((.Values.serviceAccount | default dict).annotations | default dict) | toJson }}
+{{ dict "annotations" .Values.serviceAccount.annotations | toJson }}
 {{- end }}
 
 {{/* A role and its binding. Takes root, name, rules, a namespace unless it is for the whole cluster, and an account unless
@@ -52,14 +52,14 @@ subjects: [{kind: ServiceAccount, name: {{ .account | default (include "gpujob.n
 - {apiGroups: [""], resources: [namespaces], resourceNames: {{ .Values.watchNamespaces | default list | toJson }}, verbs: [get]}
 {{- end }}
 
-{{/* The flags that the controller and the server share. With --reuse-values, values that are newer than the release are unset. */}}
+{{/* The flags that the controller and the server share. */}}
 {{- define "gpujob.sharedFlags" }}
 {{- $mesos := .Values.mesos }}
-{{- $store := .Values.store | default dict }}
+{{- $store := .Values.store }}
 {{- if and $mesos.basicAuthSecret $mesos.authorizationSecret }}
 {{- fail "set either mesos.basicAuthSecret or mesos.authorizationSecret, not both" }}
 {{- end }}
-{{- if and (hasPrefix "s3:" ($store.url | default "")) (not $store.credentialsSecret) (not $store.cloudCredentials) }}
+{{- if and (hasPrefix "s3:" $store.url) (not $store.credentialsSecret) (not $store.cloudCredentials) }}
 {{- fail "an s3:// store.url needs store.credentialsSecret, or else store.cloudCredentials" }}
 {{- end }}
 {{- toJson (dict
@@ -84,12 +84,12 @@ perhaps the name of a writable folder. */}}
 {{- define "gpujob.pod" }}
 {{- $values := .root.Values }}
 {{- $mesos := $values.mesos }}
-{{- $store := $values.store | default dict }}
+{{- $store := $values.store }}
 {{- $flags := include "gpujob.sharedFlags" .root | fromJson }}
 {{- range $flag, $value := .flags }}{{ $_ := set $flags $flag $value }}{{ end }}
 {{- $secrets := merge (dict "basic" $mesos.basicAuthSecret "master" $mesos.authorizationSecret "agent" $mesos.agentAuthorizationSecret "ca" $mesos.caSecret "store-ca" $store.caSecret) .secrets }}
 {{- $folder := "" }}
-{{- if hasPrefix "file:" ($store.url | default "") }}
+{{- if hasPrefix "file:" $store.url }}
 {{- $folder = (urlParse $store.url).path }}
 {{- if not $store.volume }}{{ fail "a file:// store.url needs store.volume, as in --set store.volume.persistentVolumeClaim.claimName=NAME" }}{{ end }}
 {{- end -}}

@@ -10,18 +10,18 @@
   "unreachable-grace-seconds" (int .Values.unreachableGraceSeconds)
   "infrastructure-retries" (int .Values.infrastructureRetries)
   "drain-after-seconds" (int .Values.drainAfterSeconds)
-  "promote-after-hours" (ternary (int .Values.promoteAfterHours) "" (hasKey .Values "promoteAfterHours"))
-  "share-half-life-hours" (ternary (int .Values.shareHalfLifeHours) "" (hasKey .Values "shareHalfLifeHours"))
-  "min-run-seconds" (ternary (int .Values.minRunSeconds) "" (hasKey .Values "minRunSeconds"))
-  "quarantine-seconds" (ternary (int .Values.quarantineSeconds) "" (hasKey .Values "quarantineSeconds"))
-  "model-attribute" (default "" .Values.modelAttribute)
+  "promote-after-hours" (int .Values.promoteAfterHours)
+  "share-half-life-hours" (int .Values.shareHalfLifeHours)
+  "min-run-seconds" (int .Values.minRunSeconds)
+  "quarantine-seconds" (int .Values.quarantineSeconds)
+  "model-attribute" .Values.modelAttribute
   "task-user" (join "," .Values.taskUsers)
   "trusted-namespaces" (join "," .Values.trustedNamespaces)
-  "keep-leaked-volumes-hours" (ternary (int .Values.keepLeakedVolumesHours) "" (hasKey .Values "keepLeakedVolumesHours"))
+  "keep-leaked-volumes-hours" (int .Values.keepLeakedVolumesHours)
   "allow-user" (join "," .Values.allowUsers)
   "allow-host-path" (join "," .Values.allowHostPaths)
   "log-tail" .Values.logTail
-  "memory-sample-seconds" (ternary (int .Values.memorySampleSeconds) "" (hasKey .Values "memorySampleSeconds")) }}
+  "memory-sample-seconds" (int .Values.memorySampleSeconds) }}
 {{- $pod := dict
   "root" .
   "command" "controller"

@@ -9,16 +9,16 @@
 - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], resourceNames: [v1.subresources.gpujob.dev], verbs: [get, patch]}
 {{- end }}
 {{- end }}
-{{- $server := .Values.server | default dict }}
+{{- $server := .Values.server }}
 {{- if $server.enabled }}
 {{- $name := printf "%s-server" (include "gpujob.name" .) }}
 {{- $unique := printf "%s:server" (include "gpujob.uniqueName" .) }}
 {{- $selector := dict "app.kubernetes.io/name" "gpujob-server" "app.kubernetes.io/instance" .Release.Name }}
 {{- $labels := merge (dict) $selector (include "gpujob.labels" . | fromYaml) }}
 {{- $metadata := dict "name" $name "namespace" .Release.Namespace "labels" $labels }}
-{{- $port := int ($server.port | default 8443) }}
+{{- $port := int $server.port }}
 {{- $issuedSecret := "" }}
-{{- $caBundle := $server.caBundle | default "" | b64enc }}
+{{- $caBundle := b64enc $server.caBundle }}
 {{- /* Such as cert-manager.io/inject-ca-from, or OpenShift's service.beta.openshift.io/inject-cabundle. */}}
 {{- $isInjected := $server.apiServiceAnnotations | default dict | keys | join " " | regexMatch "/inject-" }}
 {{- if not $server.tlsSecret }}
@@ -59,14 +59,14 @@ spec:
   ports:
     - {name: https, port: {{ $port }}, targetPort: https}
 ---
-{{- $store := .Values.store | default dict }}
+{{- $store := .Values.store }}
 {{- $flags := dict
-  "address" (printf "%s:%d" ($server.host | default "0.0.0.0") $port)
+  "address" (printf "%s:%d" $server.host $port)
   "tls-cert-file" "/etc/gpujob/tls/tls.crt"
   "tls-key-file" "/etc/gpujob/tls/tls.key"
   "tls-secret" $issuedSecret
   "max-upload" $store.maxUpload
-  "retention-days" (int $store.retentionDays | default "") }}
+  "retention-days" (int $store.retentionDays) }}
 {{- $pod := dict
   "root" .
   "command" "server"
@@ -75,14 +75,14 @@ spec:
   "flags" $flags
   "secrets" (dict "tls" $server.tlsSecret)
   "writable" (and $issuedSecret "tls")
-  "resources" ($server.resources | default dict)
+  "resources" $server.resources
   "port" (dict "name" "https" "containerPort" $port)
   "scheme" "HTTPS" }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{ toJson $metadata }}
 spec:
-  replicas: {{ $server.replicas | default 2 }}
+  replicas: {{ $server.replicas }}
   selector:
     matchLabels: {{ toJson $selector }}
   template:
