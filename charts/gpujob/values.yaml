@@ -38,7 +38,7 @@ unreachableGraceSeconds: 300
 infrastructureRetries: 10
 # How long a workspace's volume is kept if its job vanishes without releasing it; 0 to destroy it at once.
 keepLeakedVolumesHours: 168
-# How long a step lets smaller ones pass before an agent is drained for it.
+# How long a step lets smaller ones pass before agents are reserved for it.
 drainAfterSeconds: 20
 # How long a step waits before it goes ahead of higher priorities and lighter users; 0 for never.
 promoteAfterHours: 40
