@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 
-use prometheus_client::encoding::{prometheus_text, text as open_metrics};
+use prometheus_client::encoding::prometheus_text;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -151,54 +151,16 @@ impl Metrics {
         }
     }
 
-    pub fn encode(&self, format: Format) -> String {
+    /// Returns Prometheus's text format.
+    pub fn encode(&self) -> String {
         let mut text = String::new();
         // Writing to a string cannot fail.
-        let _ = match format {
-            Format::OpenMetrics => open_metrics::encode(&mut text, &self.registry),
-            Format::PrometheusText => prometheus_text::encode(&mut text, &self.registry),
-        };
+        let _ = prometheus_text::encode(&mut text, &self.registry);
         text
-    }
-}
-
-/// The two formats spell a whole bucket bound differently, as `1.0` and `1`. Prometheus 2 takes those for different
-/// series, and the series that it has stored are spelt as in OpenMetrics.
-#[derive(Clone, Copy)]
-pub enum Format {
-    OpenMetrics,
-    PrometheusText,
-}
-
-impl Format {
-    /// Prometheus asks for OpenMetrics. Every other scraper and linter reads the older format.
-    pub fn for_accept_header(accept: &str) -> Self {
-        if accept.contains("application/openmetrics-text") { Self::OpenMetrics } else { Self::PrometheusText }
-    }
-
-    pub fn content_type(self) -> &'static str {
-        match self {
-            Self::OpenMetrics => "application/openmetrics-text; version=1.0.0; charset=utf-8",
-            Self::PrometheusText => "text/plain; version=0.0.4",
-        }
     }
 }
 
 fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
     registry.register(name, help, metric.clone());
     metric
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn prometheus_gets_the_series_that_it_has_stored() {
-        let accept = "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5,*/*;q=0.1";
-        let scraped = Metrics::default().encode(Format::for_accept_header(accept));
-        assert!(scraped.contains("gpujob_queue_wait_seconds_bucket{le=\"4.0\"} 0\n"), "{scraped}");
-        assert!(scraped.ends_with("# EOF\n"));
-        assert!(!Metrics::default().encode(Format::for_accept_header("*/*")).contains("# EOF"));
-    }
 }

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use axum::Router;
-use axum::http::HeaderMap;
-use axum::http::header::{ACCEPT, CONTENT_TYPE};
+use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use tokio::net::TcpListener;
 
-use super::metrics::{Format, Metrics};
+use super::metrics::Metrics;
 
 /// The probes are answered on the controller's only thread, so an answer shows that it is not stuck.
 ///
@@ -16,11 +15,7 @@ use super::metrics::{Format, Metrics};
 /// master is healthy too, since a restart would not bring the master back.
 pub async fn serve(listener: TcpListener, metrics: Arc<Metrics>) -> std::io::Result<()> {
     let ok = get(async || "ok\n");
-    let metrics = get(async move |headers: HeaderMap| {
-        let accept = headers.get(ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        let format = Format::for_accept_header(accept);
-        ([(CONTENT_TYPE, format.content_type())], metrics.encode(format))
-    });
+    let metrics = get(async move || ([(CONTENT_TYPE, "text/plain; version=0.0.4")], metrics.encode()));
     let router = Router::new().route("/metrics", metrics).route("/healthz", ok.clone()).route("/readyz", ok);
     axum::serve(listener, router).await
 }
