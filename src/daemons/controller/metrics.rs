@@ -43,48 +43,22 @@ struct Sample {
 impl Default for Metrics {
     fn default() -> Self {
         let mut registry = Registry::with_prefix("gpujob");
+        let histogram = |first, factor, count| Histogram::new(exponential_buckets(first, factor, count));
+        let (queue_wait, launch_latency) = (histogram(1.0, 4.0, 10), histogram(0.005, 2.0, 12));
+        registry.register("queue_wait_seconds", "From joining the queue to the launch", queue_wait.clone());
+        registry.register("launch_latency_seconds", "From an offer to its launch", launch_latency.clone());
         Self {
-            leader: register(&mut registry, "leader", "1 on the replica that leads", Gauge::default()),
-            connected: register(
-                &mut registry,
-                "mesos_connected",
-                "1 while subscribed to a Mesos master",
-                Gauge::default(),
-            ),
-            quarantined: register(&mut registry, "quarantined_agents", "Agents that are quarantined", Gauge::default()),
-            jobs: register(&mut registry, "jobs", "GpuJobs by phase", Family::default()),
-            waiting: register(
-                &mut registry,
-                "waiting_jobs",
-                "Unfinished GpuJobs without a task, by reason",
-                Family::default(),
-            ),
-            gpus: register(&mut registry, "gpus_held", "GPUs that tasks hold", Family::default()),
-            gpu_seconds: register(
-                &mut registry,
-                "gpu_seconds",
-                "GPUs multiplied by the seconds they were held",
-                Family::default(),
-            ),
-            failures: register(
-                &mut registry,
-                "attempt_failures",
-                "Attempts that failed or were lost",
-                Family::default(),
-            ),
-            offers: register(&mut registry, "offers", "Offers answered, as used or declined", Family::default()),
-            queue_wait: register(
-                &mut registry,
-                "queue_wait_seconds",
-                "From joining the queue to the launch",
-                Histogram::new(exponential_buckets(1.0, 4.0, 10)),
-            ),
-            launch_latency: register(
-                &mut registry,
-                "launch_latency_seconds",
-                "From an offer to its launch",
-                Histogram::new(exponential_buckets(0.005, 2.0, 12)),
-            ),
+            leader: register(&mut registry, "leader", "1 on the replica that leads"),
+            connected: register(&mut registry, "mesos_connected", "1 while subscribed to a Mesos master"),
+            quarantined: register(&mut registry, "quarantined_agents", "Agents that are quarantined"),
+            jobs: register(&mut registry, "jobs", "GpuJobs by phase"),
+            waiting: register(&mut registry, "waiting_jobs", "Unfinished GpuJobs without a task, by reason"),
+            gpus: register(&mut registry, "gpus_held", "GPUs that tasks hold"),
+            gpu_seconds: register(&mut registry, "gpu_seconds", "GPUs multiplied by the seconds they were held"),
+            failures: register(&mut registry, "attempt_failures", "Attempts that failed or were lost"),
+            offers: register(&mut registry, "offers", "Offers answered, as used or declined"),
+            queue_wait,
+            launch_latency,
             last_sample: Mutex::default(),
             registry,
         }
@@ -160,7 +134,8 @@ impl Metrics {
     }
 }
 
-fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+fn register<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
     registry.register(name, help, metric.clone());
     metric
 }

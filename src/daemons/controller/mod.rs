@@ -5,12 +5,9 @@ mod context;
 mod crd_check;
 mod effects;
 mod engine_loop;
-mod history;
 mod inbox;
-mod limiter;
 pub mod metrics;
 pub mod probes;
-mod store;
 mod term;
 
 pub use context::Controller;

@@ -6,9 +6,9 @@ use super::connection;
 use super::context::Controller;
 use super::crd_check::CrdCheck;
 use super::effects::EffectRunner;
+use super::effects::limiter::RequestLimiter;
 use super::engine_loop::EngineLoop;
 use super::inbox::{self, Inbox};
-use super::limiter::RequestLimiter;
 use gpujob_core::engine_io::Lineage;
 use gpujob_edges::kubernetes::{events, watch};
 

@@ -1,6 +1,6 @@
 //! Jobs that this program makes up itself, and that are not applied from a manifest.
 
-use kube::api::{DeleteParams, DynamicObject, ListParams, PostParams, Preconditions};
+use kube::api::{DynamicObject, ListParams, PostParams};
 use kube::{Api, Client, CustomResourceExt};
 
 use super::object::RawJob;
@@ -25,10 +25,7 @@ pub async fn create(
 }
 
 pub async fn delete(client: Client, job: &JobRef) -> Result<(), ClusterError> {
-    let preconditions = Preconditions { uid: Some(job.uid.clone()), resource_version: None };
-    let parameters = DeleteParams::background().preconditions(preconditions);
-    with_deadline(Api::<RawJob>::namespaced(client, &job.namespace).delete(&job.name, &parameters)).await?;
-    Ok(())
+    super::writer::delete(client, job, None).await
 }
 
 pub async fn count_with_label(client: Client, namespace: &str, label: &str) -> Result<usize, ClusterError> {

@@ -86,10 +86,11 @@ pub async fn write_message(client: Client, job: &JobRef, message: &str) -> Resul
     Ok(())
 }
 
-/// A job that was edited or run again meanwhile has another version, and is not deleted.
-pub async fn delete(client: Client, job: &JobRef, version: u64) -> Result<(), ClusterError> {
+/// With a `version`, a job that has been edited or run again since that version is not deleted.
+pub async fn delete(client: Client, job: &JobRef, version: Option<u64>) -> Result<(), ClusterError> {
     let api = Api::<RawJob>::namespaced(client, &job.namespace);
-    let preconditions = Preconditions { uid: Some(job.uid.clone()), resource_version: Some(version.to_string()) };
+    let preconditions =
+        Preconditions { uid: Some(job.uid.clone()), resource_version: version.map(|version| version.to_string()) };
     let parameters = DeleteParams::background().preconditions(preconditions);
     with_deadline(api.delete(&job.name, &parameters)).await?;
     Ok(())
@@ -129,36 +130,18 @@ fn job_from_template(owner: &Owner, name: &str, template: &Value) -> Result<Dyna
     Ok(job)
 }
 
-/// Writes a status that is derived from other objects, and so needs no fence. A failure is only logged.
-pub async fn write_derived_status<K: Resource<DynamicType = ()> + Clone + std::fmt::Debug>(
-    client: Client,
+/// Merges fields into the status of a quota, a cron job or a service. With a `version`, the write is fenced by it.
+pub async fn write_status<K: Resource<DynamicType = ()> + Clone + std::fmt::Debug>(
+    client: &Client,
     namespace: &str,
     name: &str,
+    version: Option<u64>,
     status: Value,
-) {
-    merge_into_status::<K>(client, namespace, name, json!({"status": status})).await;
-}
-
-/// Writes a status if the object is still at `version`. A failure is only logged.
-pub async fn write_status_at<K: Resource<DynamicType = ()> + Clone + std::fmt::Debug>(
-    client: Client,
-    object: &JobRef,
-    version: u64,
-    status: Value,
-) {
-    let patch = json!({"metadata": {"resourceVersion": version.to_string()}, "status": status});
-    merge_into_status::<K>(client, &object.namespace, &object.name, patch).await;
-}
-
-async fn merge_into_status<K: Resource<DynamicType = ()> + Clone + std::fmt::Debug>(
-    client: Client,
-    namespace: &str,
-    name: &str,
-    patch: Value,
-) {
-    let api = Api::<Raw<K>>::namespaced(client, namespace);
-    let patch = Patch::Merge(patch);
-    if let Err(error) = with_deadline(api.patch_status(name, &PatchParams::default(), &patch)).await {
-        tracing::debug!(%error, namespace, name, "cannot write the status of a {}", K::kind(&()));
+) -> Result<(), ClusterError> {
+    let mut patch = json!({"status": status});
+    if let Some(version) = version {
+        patch["metadata"] = json!({"resourceVersion": version.to_string()});
     }
+    let api = Api::<Raw<K>>::namespaced(client.clone(), namespace);
+    with_deadline(api.patch_status(name, &PatchParams::default(), &Patch::Merge(patch))).await.map(drop)
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::{StreamExt, TryStreamExt, future, stream};
 use tokio::time::timeout;
 
-use super::context::Controller;
+use crate::controller::context::Controller;
 use gpujob_core::engine_io::{Input, ReferenceRead};
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::{JobRef, TaskId};

@@ -1,0 +1,238 @@
+//! Carries out the engine's effects.
+
+mod kubernetes;
+pub mod limiter;
+mod mesos;
+mod store;
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
+use kube::Resource;
+use serde_json::json;
+use tokio::sync::mpsc::Sender;
+
+use self::limiter::{Lane, RequestLimiter};
+use super::context::Controller;
+use super::inbox::Subscription;
+use gpujob_core::api::{GpuCronJob, GpuJob, GpuQuota, GpuService};
+use gpujob_core::engine_io::{Call, Effect, Input, Notice, ReadPurpose};
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::references::ReferenceKind;
+use gpujob_core::model::task::SandboxAddress;
+use gpujob_edges::kubernetes::events::QueuedEvent;
+use gpujob_edges::kubernetes::{ClusterError, writer};
+use gpujob_edges::mesos::master::Master;
+
+/// An effect that is under way. It may end with an input for the engine.
+pub type InFlight<'a> = LocalBoxFuture<'a, Option<Input>>;
+
+pub struct EffectRunner<'a> {
+    controller: &'a Controller,
+    limiter: &'a RequestLimiter,
+    events: Sender<QueuedEvent>,
+    /// The latest subscription to Mesos, which may have ended since.
+    subscription: Option<Subscription>,
+    /// The subjects of the background requests that have not been answered yet.
+    unanswered: Rc<RefCell<BTreeSet<Subject>>>,
+}
+
+/// What makes one background request a repeat of another.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Subject {
+    action: &'static str,
+    namespace: String,
+    object: String,
+}
+
+impl Subject {
+    fn new(action: &'static str, object: &JobRef) -> Self {
+        Self { action, namespace: object.namespace.clone(), object: object.uid.clone() }
+    }
+}
+
+impl<'a> EffectRunner<'a> {
+    pub fn new(controller: &'a Controller, limiter: &'a RequestLimiter, events: Sender<QueuedEvent>) -> Self {
+        Self { controller, limiter, events, subscription: None, unanswered: Rc::default() }
+    }
+
+    pub fn use_subscription(&mut self, subscription: Subscription) {
+        self.subscription = Some(subscription);
+    }
+
+    /// Returns the work that is still to be done, or `None` if the effect is complete or was dropped.
+    pub fn start(&self, effect: Effect) -> Option<InFlight<'a>> {
+        let controller = self.controller;
+        let client = &controller.client;
+        match effect {
+            Effect::Call(call) => {
+                self.queue_call(call);
+                None
+            }
+            Effect::Notify { job, notice } => {
+                self.queue_event(&GpuJob::kind(&()), job, notice);
+                None
+            }
+            Effect::NotifyOwner { owner, notice } => {
+                self.queue_event(&owner.kind.to_string(), owner.id, notice);
+                None
+            }
+            Effect::Measure(measurement) => {
+                controller.metrics.record(measurement);
+                None
+            }
+            Effect::Warn(warning) => {
+                tracing::warn!("{warning}");
+                None
+            }
+
+            Effect::Write { job, version, change, has_launch } => {
+                let lane = if has_launch { Lane::Launch } else { Lane::Status };
+                self.limited(lane, job.namespace.clone(), kubernetes::write(client, job, version, change))
+            }
+            Effect::ReadReference(read) if read.name.0 == ReferenceKind::Upload => {
+                Some(Box::pin(store::read_upload(controller, read)))
+            }
+            Effect::ReadReference(read) => {
+                let lane = match read.purpose {
+                    ReadPurpose::Launch => Lane::LaunchRead,
+                    ReadPurpose::Check => Lane::Check,
+                    ReadPurpose::Poll => Lane::Background,
+                };
+                self.limited(lane, read.namespace.clone(), kubernetes::read_reference(client, read))
+            }
+            Effect::Explain { job, message } => {
+                self.limited(Lane::Status, job.namespace.clone(), async move {
+                    // The engine expects no answer, whether this write succeeds or not.
+                    let _ = writer::write_message(client.clone(), &job, &message).await;
+                    None
+                })
+            }
+            Effect::ReadNamespace { namespace } => {
+                self.limited(Lane::Check, namespace.clone(), kubernetes::read_namespace(client, namespace))
+            }
+            Effect::CheckOwners { namespace, uids } => {
+                self.limited(Lane::Background, namespace.clone(), kubernetes::check_owners(client, namespace, uids))
+            }
+
+            Effect::Reread { job } => {
+                self.unless_unanswered(Subject::new("read", &job), kubernetes::reread(client, job))
+            }
+            Effect::ReportQuota { namespace, name, status } => {
+                let subject = Subject { action: "quota", namespace: namespace.clone(), object: name.clone() };
+                self.write_unless_unanswered(subject, async move {
+                    writer::write_status::<GpuQuota>(client, &namespace, &name, None, json!(status)).await
+                })
+            }
+            Effect::ReportCron { cron, version, status } => {
+                self.write_unless_unanswered(Subject::new("cron", &cron), async move {
+                    let JobRef { namespace, name, .. } = &cron;
+                    writer::write_status::<GpuCronJob>(client, namespace, name, Some(version), json!(status)).await
+                })
+            }
+            Effect::ReportService { service, version, status } => {
+                self.write_unless_unanswered(Subject::new("service", &service), async move {
+                    let JobRef { namespace, name, .. } = &service;
+                    writer::write_status::<GpuService>(client, namespace, name, Some(version), json!(status)).await
+                })
+            }
+            Effect::Publish { service, publication } => {
+                self.limited(Lane::Status, service.namespace.clone(), kubernetes::publish(client, service, publication))
+            }
+            Effect::CreateJob { owner, name, template } => {
+                let subject = Subject { action: "create", namespace: owner.id.namespace.clone(), object: name.clone() };
+                self.unless_unanswered(subject, kubernetes::create_job(client, owner, name, template))
+            }
+            Effect::Delete { job, version } => self.write_unless_unanswered(Subject::new("delete", &job), async move {
+                writer::delete(client.clone(), &job, Some(version)).await
+            }),
+
+            Effect::ReadLog { job, task_id, framework_id, address, secrets } => {
+                let scheme = self.master()?.endpoint.scheme().to_owned();
+                let sandbox = SandboxAddress { agent_address: address, framework_id, task_id };
+                Some(Box::pin(mesos::read_log(controller, self.limiter, job, scheme, sandbox, secrets)))
+            }
+            Effect::ReadOutputs { job, sandbox, names, secrets } => {
+                Some(Box::pin(mesos::read_outputs(controller, self.limiter, job, sandbox, names, secrets)))
+            }
+            Effect::ReadActivity { uid, sandboxes } => Some(Box::pin(mesos::read_activity(controller, uid, sandboxes))),
+            Effect::Archive { task_id, known } => Some(Box::pin(store::archive(controller, task_id, known))),
+            Effect::LoadHistory => Some(Box::pin(kubernetes::load_history(controller))),
+            Effect::StoreHistory(stored) => Some(Box::pin(kubernetes::store_history(controller, stored))),
+            Effect::ListAgents => {
+                Some(Box::pin(mesos::list_agents(self.master()?.clone(), &controller.identity.roles)))
+            }
+            Effect::SampleMemory { agent_addresses } => {
+                Some(Box::pin(mesos::sample_memory(controller, agent_addresses)))
+            }
+            Effect::ListTasks => Some(Box::pin(mesos::list_tasks(self.master()?.clone()))),
+        }
+    }
+
+    /// Makes a request to the API server wait for the limiter.
+    fn limited(
+        &self,
+        lane: Lane,
+        namespace: String,
+        request: impl Future<Output = Option<Input>> + 'a,
+    ) -> Option<InFlight<'a>> {
+        // Without a box of its own, the request would take its room twice in the limiter's future.
+        let request: InFlight<'a> = Box::pin(request);
+        Some(Box::pin(self.limiter.run(lane, namespace, request)))
+    }
+
+    /// For an effect that the engine repeats until it shows. The repeats would pile up while the API server is slow.
+    fn unless_unanswered(
+        &self,
+        subject: Subject,
+        request: impl Future<Output = Option<Input>> + 'a,
+    ) -> Option<InFlight<'a>> {
+        if !self.unanswered.borrow_mut().insert(subject.clone()) {
+            return None;
+        }
+        let unanswered = self.unanswered.clone();
+        let namespace = subject.namespace.clone();
+        self.limited(
+            Lane::Background,
+            namespace,
+            request.inspect(move |_| drop(unanswered.borrow_mut().take(&subject))),
+        )
+    }
+
+    /// The same for a write whose result the engine learns from the watch. A failure is only logged.
+    fn write_unless_unanswered(
+        &self,
+        subject: Subject,
+        write: impl Future<Output = Result<(), ClusterError>> + 'a,
+    ) -> Option<InFlight<'a>> {
+        self.unless_unanswered(subject.clone(), async move {
+            if let Err(error) = write.await {
+                tracing::debug!(subject.action, subject.namespace, subject.object, %error, "a write failed");
+            }
+            None
+        })
+    }
+
+    fn master(&self) -> Option<&Master> {
+        self.subscription.as_ref().map(|subscription| &subscription.master)
+    }
+
+    fn queue_call(&self, call: Call) {
+        if let Some(subscription) = &self.subscription {
+            // A call for a connection that has ended is dropped. The engine is about to hear of the end, and starts
+            // afresh.
+            let _ = subscription.calls.send(call);
+        }
+    }
+
+    fn queue_event(&self, kind: &str, job: JobRef, notice: Notice) {
+        tracing::info!(job = format!("{}/{}", job.namespace, job.name), reason = notice.reason, "{}", notice.message);
+        let event = QueuedEvent { kind: kind.into(), object: job, notice, time: jiff::Timestamp::now() };
+        if self.events.try_send(event).is_err() {
+            tracing::warn!("an Event was dropped, because too many are waiting");
+        }
+    }
+}
