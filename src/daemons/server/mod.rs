@@ -25,6 +25,7 @@ use self::limiter::Limiter;
 use self::routes::Services;
 use self::uploads::Uploads;
 use gpujob_client::access::Access;
+use gpujob_edges::fair_semaphore::FairSemaphore;
 use gpujob_edges::store::Store;
 
 /// A listing can take tens of megabytes.
@@ -62,7 +63,7 @@ impl Server {
             log_reads: Limiter::new(LOG_READS_AT_ONCE, LOG_READS_PER_NAMESPACE),
             transfers: Limiter::new(TRANSFERS_AT_ONCE, TRANSFERS_PER_NAMESPACE),
             samples: Limiter::new(SAMPLES_AT_ONCE, SAMPLES_PER_NAMESPACE),
-            sessions: Limiter::new(SESSIONS_AT_ONCE, SESSIONS_PER_NAMESPACE),
+            sessions: FairSemaphore::new(SESSIONS_AT_ONCE, SESSIONS_PER_NAMESPACE),
             uploads: self.store.clone().map(|store| Uploads::new(store, self.max_upload_bytes)),
         });
         let expire = async {

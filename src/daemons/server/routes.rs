@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 
 use super::authentication::{Authenticator, Caller};
 use super::authorization::{Action, Authorizer};
-use super::limiter::{Limiter, Permit};
+use super::limiter::{Limiter, keep_until_sent};
 use super::listener::ClientCertificates;
 use super::uploads::Uploads;
 use super::websocket;
@@ -28,6 +28,7 @@ use gpujob_client::access::protocol::{
 };
 use gpujob_client::access::{Access, AccessError, ErrorKind, JobName};
 use gpujob_core::model::ids::{is_dns_label, is_subdomain};
+use gpujob_edges::fair_semaphore::{FairSemaphore, Permits};
 use gpujob_edges::store::uploads::{Arriving, UploadKey};
 
 /// A browser that reaches this through `kubectl proxy` must not take a job's file for a page.
@@ -43,7 +44,7 @@ pub struct Services {
     pub log_reads: Limiter,
     pub transfers: Limiter,
     pub samples: Limiter,
-    pub sessions: Limiter,
+    pub sessions: FairSemaphore,
     /// `None` without a store.
     pub uploads: Option<Uploads>,
 }
@@ -86,11 +87,11 @@ impl Services {
         verb: &'static str,
         path: (String, String),
         subresource: &'static str,
-    ) -> Result<(JobName, Permit), AccessError> {
+    ) -> Result<(JobName, Permits), AccessError> {
         let job = job_name(path)?;
-        let permit = limiter.admit(&job.namespace).await?;
+        let permits = limiter.admit(&job.namespace).await?;
         self.authorize_job(caller, verb, &job, subresource).await?;
-        Ok((job, permit))
+        Ok((job, permits))
     }
 
     async fn authorize_job(
@@ -117,7 +118,7 @@ impl Services {
         headers: &HeaderMap,
         path: (String, String),
         subresource: &'static str,
-    ) -> Result<(JobName, Permit), AccessError> {
+    ) -> Result<(JobName, Permits), AccessError> {
         // Any page in a browser could otherwise open one through `kubectl proxy`.
         if headers.contains_key(ORIGIN) {
             return Err(ErrorKind::Forbidden.error("a web page may not open a session"));
@@ -125,8 +126,8 @@ impl Services {
         let job = job_name(path)?;
         self.authorize_job(caller, "create", &job, subresource).await?;
         let too_many = "the gpujob server has too many sessions open, in this namespace or in all; close some";
-        let permit = self.sessions.try_acquire(&job.namespace).ok_or_else(|| ErrorKind::Failed.error(too_many))?;
-        Ok((job, permit))
+        let permits = self.sessions.try_acquire(&job.namespace).ok_or_else(|| ErrorKind::Failed.error(too_many))?;
+        Ok((job, permits))
     }
 
     async fn authorize_upload(
@@ -160,9 +161,9 @@ fn job_name((namespace, name): (String, String)) -> Result<JobName, AccessError>
     Ok(JobName { namespace, name })
 }
 
-fn json_answer(value: impl Serialize, permit: Permit) -> Answer {
+fn json_answer(value: impl Serialize, permits: Permits) -> Answer {
     let json = serde_json::to_vec(&value).map_err(|error| ErrorKind::Failed.error(error))?;
-    Ok(([(CONTENT_TYPE, "application/json")], permit.until_sent(json.into())).into_response())
+    Ok(([(CONTENT_TYPE, "application/json")], keep_until_sent(permits, json.into())).into_response())
 }
 
 fn upload_key(namespace: String, digest: &str) -> Result<UploadKey, AccessError> {
@@ -193,13 +194,13 @@ async fn log(
     Path(path): Path<(String, String)>,
     Query(query): Query<LogQuery>,
 ) -> Answer {
-    let (job, permit) = services.admit_to_job(&services.log_reads, caller, "get", path, "log").await?;
+    let (job, permits) = services.admit_to_job(&services.log_reads, caller, "get", path, "log").await?;
     if query.launch.is_none() {
-        return json_answer(services.access.tasks(&job, &query).await?, permit);
+        return json_answer(services.access.tasks(&job, &query).await?, permits);
     }
     let piece = services.access.read_log(&job, &query).await?;
     let place = [(START_HEADER, piece.start.to_string()), (SIZE_HEADER, piece.file_size.to_string())];
-    Ok((BYTES, place, permit.until_sent(piece.bytes)).into_response())
+    Ok((BYTES, place, keep_until_sent(permits, piece.bytes)).into_response())
 }
 
 async fn files(
@@ -213,14 +214,14 @@ async fn files(
         FilesAction::Read | FilesAction::Close => &services.transfers,
     };
     // Files hold what a shell in the task would show, and reading a workspace starts a job. So `get` is not enough.
-    let (job, permit) = services.admit_to_job(limiter, caller, "create", path, "files").await?;
+    let (job, permits) = services.admit_to_job(limiter, caller, "create", path, "files").await?;
     let access = &services.access;
     match query.action {
-        FilesAction::List | FilesAction::Open => json_answer(access.list_files(&job, &query).await?, permit),
+        FilesAction::List | FilesAction::Open => json_answer(access.list_files(&job, &query).await?, permits),
         FilesAction::Read => {
             let part = access.read_file(&job, &query).await?;
             let content = part.content.map(move |bytes| {
-                let _held_with_the_stream = &permit;
+                let _kept_with_the_stream = &permits;
                 bytes
             });
             Ok((BYTES, [(SIZE_HEADER, part.file_size.to_string())], Body::from_stream(content)).into_response())
@@ -230,8 +231,8 @@ async fn files(
 }
 
 async fn usage(caller: Caller, services: Shared, Path(path): Path<(String, String)>) -> Answer {
-    let (job, permit) = services.admit_to_job(&services.samples, caller, "get", path, "usage").await?;
-    json_answer(services.access.usage(&job).await?, permit)
+    let (job, permits) = services.admit_to_job(&services.samples, caller, "get", path, "usage").await?;
+    json_answer(services.access.usage(&job).await?, permits)
 }
 
 async fn exec(
@@ -242,10 +243,10 @@ async fn exec(
     Query(query): Query<SessionQuery>,
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Answer {
-    let (job, permit) = services.authorize_session(caller, &headers, path, "exec").await?;
+    let (job, permits) = services.authorize_session(caller, &headers, path, "exec").await?;
     let upgrade = upgrade
         .map_err(|_| ErrorKind::Invalid.error("exec needs a WebSocket; a proxy on the way may not pass those on"))?;
-    Ok(websocket::accept(upgrade, services.access.exec(&job, &query).await?, permit))
+    Ok(websocket::accept(upgrade, services.access.exec(&job, &query).await?, permits))
 }
 
 async fn port_forward(
@@ -256,9 +257,9 @@ async fn port_forward(
     Query(query): Query<SessionQuery>,
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Answer {
-    let (job, permit) = services.authorize_session(caller, &headers, path, "portforward").await?;
+    let (job, permits) = services.authorize_session(caller, &headers, path, "portforward").await?;
     Ok(match upgrade {
-        Ok(upgrade) => websocket::accept(upgrade, services.access.connect(&job, &query).await?, permit),
+        Ok(upgrade) => websocket::accept(upgrade, services.access.connect(&job, &query).await?, permits),
         Err(_) => Json(services.access.port_target(&job, &query).await?).into_response(),
     })
 }

@@ -17,6 +17,7 @@ use gpujob_core::api::quantity::format_mebibytes;
 use gpujob_core::model::retention::Stored;
 use gpujob_core::model::time::Moment;
 use gpujob_core::model::upload::UploadDigest;
+use gpujob_edges::fair_semaphore::FairSemaphore;
 use gpujob_edges::store::uploads::{Arriving, Assembly, UploadKey};
 use gpujob_edges::store::{Store, StoreError};
 
@@ -46,7 +47,7 @@ pub struct Uploads {
 
 struct Assemblies {
     under_way: Mutex<BTreeMap<Arriving, Assembling>>,
-    permits: Limiter,
+    permits: FairSemaphore,
     /// The uploads that the store has lately failed to take. Each keeps no parts until its command starts again.
     failures: Cache<Arriving, (Instant, StoreError)>,
 }
@@ -73,7 +74,7 @@ impl Uploads {
     pub fn new(store: Store, max_bytes: u64) -> Self {
         let assemblies = Assemblies {
             under_way: Mutex::default(),
-            permits: Limiter::new(ASSEMBLIES_AT_ONCE, ASSEMBLIES_PER_NAMESPACE),
+            permits: FairSemaphore::new(ASSEMBLIES_AT_ONCE, ASSEMBLIES_PER_NAMESPACE),
             failures: Cache::builder().time_to_live(FAILURE_LIFETIME).max_capacity(FAILURES_KEPT).build(),
         };
         Self {

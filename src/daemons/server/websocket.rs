@@ -8,9 +8,9 @@ use futures::{SinkExt, StreamExt};
 use tokio::sync::mpsc::{self, Receiver, Sender};
 use tokio::time::{interval, timeout};
 
-use super::limiter::Permit;
 use gpujob_client::access::Session;
 use gpujob_core::model::session::Frame;
+use gpujob_edges::fair_semaphore::Permits;
 
 const MAX_MESSAGE_BYTES: usize = 256 << 10;
 const FRAMES_IN_TRANSIT: usize = 4;
@@ -18,13 +18,13 @@ const FRAMES_IN_TRANSIT: usize = 4;
 const PING_PERIOD: Duration = Duration::from_secs(20);
 const CLOSING_TIME: Duration = Duration::from_secs(30);
 
-pub fn accept(upgrade: WebSocketUpgrade, session: Session, permit: Permit) -> Response {
+pub fn accept(upgrade: WebSocketUpgrade, session: Session, permits: Permits) -> Response {
     let (to_task, from_user) = mpsc::channel(FRAMES_IN_TRANSIT);
     let (to_user, from_task) = mpsc::channel(FRAMES_IN_TRANSIT);
     // The session has begun, and has to be ended properly even if the upgrade fails.
     tokio::spawn(async move {
         session.run(from_user, to_user).await;
-        drop(permit);
+        drop(permits);
     });
     upgrade
         .max_message_size(MAX_MESSAGE_BYTES)

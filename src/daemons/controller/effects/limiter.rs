@@ -1,14 +1,13 @@
 //! Limits how many requests to the API server are under way, and tells Events when there is a lull in them.
 
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::cell::Cell;
 
-use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
+use gpujob_edges::fair_semaphore::FairSemaphore;
+
 /// A request waits only for others in its own lane.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy)]
 pub enum Lane {
     /// A write for which an offer is being held.
     Launch,
@@ -34,22 +33,17 @@ impl Lane {
 }
 
 pub struct RequestLimiter {
-    lanes: RefCell<BTreeMap<Lane, Rc<Semaphore>>>,
-    /// A request passes its namespace's entrance first. So no namespace has more than one width of requests in a lane,
-    /// and the others do not wait behind its whole backlog.
-    entrances: RefCell<BTreeMap<(Lane, String), Rc<Semaphore>>>,
+    /// Indexed by `Lane`.
+    lanes: [FairSemaphore; 5],
     under_way: Cell<usize>,
     last_answer: Cell<Instant>,
 }
 
 impl RequestLimiter {
     pub fn new() -> Self {
-        Self {
-            lanes: RefCell::default(),
-            entrances: RefCell::default(),
-            under_way: Cell::new(0),
-            last_answer: Cell::new(Instant::now()),
-        }
+        let lanes = [Lane::Launch, Lane::LaunchRead, Lane::Status, Lane::Check, Lane::Background];
+        let lanes = lanes.map(|lane| FairSemaphore::new(lane.width(), lane.width()));
+        Self { lanes, under_way: Cell::new(0), last_answer: Cell::new(Instant::now()) }
     }
 
     /// Returns the last time at which a request was under way, which may be now.
@@ -59,28 +53,18 @@ impl RequestLimiter {
 
     /// Waits for a permit, and then makes the request.
     pub async fn run<T>(&self, lane: Lane, namespace: String, request: impl Future<Output = T>) -> T {
-        let new_permits = || Rc::new(Semaphore::new(lane.width()));
-        let key = (lane, namespace);
-        let entrance = self.entrances.borrow_mut().entry(key.clone()).or_insert_with(new_permits).clone();
-        let places = self.lanes.borrow_mut().entry(lane).or_insert_with(new_permits).clone();
-        let _entered = entrance.acquire().await;
-        let _place = places.acquire().await;
-
+        let _permits = self.lanes[lane as usize].acquire(&namespace).await;
         self.under_way.update(|count| count + 1);
         let answer = request.await;
         self.under_way.update(|count| count - 1);
         self.last_answer.set(Instant::now());
-
-        // The two references are the map's and this request's.
-        if Rc::strong_count(&entrance) == 2 {
-            self.entrances.borrow_mut().remove(&key);
-        }
         answer
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::cell::RefCell;
     use std::future::pending;
 
     use futures::FutureExt;
@@ -120,6 +104,5 @@ mod tests {
 
         let position = answered.borrow().iter().position(|namespace| *namespace == "quiet").unwrap();
         assert!(position <= 2 * Lane::Check.width(), "{position}");
-        assert!(limiter.entrances.borrow().is_empty());
     }
 }
