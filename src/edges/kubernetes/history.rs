@@ -2,10 +2,9 @@
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use kube::api::PostParams;
 use kube::{Api, Client};
 
-use super::request::{ClusterError, with_deadline};
+use super::request::{ClusterError, replace_or_create, with_deadline};
 use gpujob_core::engine_io::StoredHistory;
 
 const KEY: &str = "history.json";
@@ -33,7 +32,6 @@ impl HistoryMap {
 
     /// Is refused unless the ConfigMap is still at `stored.version`. Returns its new version.
     pub async fn store(&self, stored: StoredHistory) -> Result<String, ClusterError> {
-        let exists = stored.version.is_some();
         let map = ConfigMap {
             metadata: ObjectMeta {
                 name: Some(self.name.clone()),
@@ -43,11 +41,6 @@ impl HistoryMap {
             data: Some([(KEY.into(), serde_json::to_string(&stored.history).unwrap_or_default())].into()),
             ..ConfigMap::default()
         };
-        let written = if exists {
-            with_deadline(self.api.replace(&self.name, &PostParams::default(), &map)).await?
-        } else {
-            with_deadline(self.api.create(&PostParams::default(), &map)).await?
-        };
-        Ok(written.metadata.resource_version.unwrap_or_default())
+        Ok(replace_or_create(&self.api, &map).await?.metadata.resource_version.unwrap_or_default())
     }
 }

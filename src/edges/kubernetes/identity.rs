@@ -2,10 +2,9 @@
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use kube::api::PostParams;
 use kube::{Api, Client};
 
-use super::request::{ClusterError, with_deadline};
+use super::request::{ClusterError, replace_or_create, with_deadline};
 
 const FRAMEWORK_ID: &str = "frameworkId";
 const INSTALLATION: &str = "installation";
@@ -62,21 +61,9 @@ impl StoredIdentity {
         data.insert(INSTALLATION.into(), installation.clone());
         data.insert(MASTER.into(), master.into());
         if self.map.data != before {
-            self.replace_or_create().await?;
+            replace_or_create(&self.api, &self.map).await?;
         }
         Ok(installation)
-    }
-
-    async fn replace_or_create(&self) -> Result<(), ClusterError> {
-        let metadata = &self.map.metadata;
-        if let Some(name) = &metadata.name
-            && metadata.resource_version.is_some()
-        {
-            with_deadline(self.api.replace(name, &PostParams::default(), &self.map)).await?;
-        } else {
-            with_deadline(self.api.create(&PostParams::default(), &self.map)).await?;
-        }
-        Ok(())
     }
 }
 

@@ -8,7 +8,7 @@ use kube::api::PostParams;
 use kube::{Api, Client};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::request::{ClusterError, with_deadline};
+use super::request::{ClusterError, replace_or_create, with_deadline};
 
 const STANDBY_POLL: Duration = Duration::from_secs(1);
 const RELEASE_DEADLINE: Duration = Duration::from_secs(3);
@@ -136,11 +136,7 @@ impl Election {
         }
         spec.renew_time = now;
         spec.lease_duration_seconds = self.duration.as_secs().try_into().ok();
-        if version.is_some() {
-            with_deadline(self.api.replace(&self.name, &PostParams::default(), &lease)).await?;
-        } else {
-            with_deadline(self.api.create(&PostParams::default(), &lease)).await?;
-        }
+        replace_or_create(&self.api, &lease).await?;
         Ok(true)
     }
 

@@ -7,6 +7,7 @@ use std::marker::PhantomData;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
 use kube::Resource;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -70,6 +71,37 @@ impl<K> Raw<K> {
     pub fn text_in_status(&self, pointer: &str) -> Option<String> {
         text_at(self.status.as_ref()?, pointer)
     }
+
+    pub fn uid(&self) -> String {
+        self.metadata.uid.clone().unwrap_or_default()
+    }
+
+    fn id(&self) -> JobRef {
+        JobRef {
+            uid: self.uid(),
+            namespace: self.metadata.namespace.clone().unwrap_or_default(),
+            name: self.metadata.name.clone().unwrap_or_default(),
+        }
+    }
+
+    /// A custom resource's versions are integers that only grow.
+    fn resource_version(&self) -> u64 {
+        self.metadata.resource_version.as_ref().and_then(|version| version.parse().ok()).unwrap_or(0)
+    }
+
+    fn spec_text(&self) -> Result<&str, String> {
+        let json = json_text(&self.spec);
+        check_spec_size(json)?;
+        Ok(json)
+    }
+
+    fn decoded_spec<S: DeserializeOwned>(&self) -> Result<S, String> {
+        decode_field("spec", self.spec_text()?)
+    }
+
+    fn created(&self) -> Moment {
+        self.metadata.creation_timestamp.as_ref().map(Moment::from).unwrap_or_default()
+    }
 }
 
 fn text_at(json: &RawValue, pointer: &str) -> Option<String> {
@@ -114,35 +146,6 @@ fn json_text(raw: &Option<Box<RawValue>>) -> &str {
     raw.as_ref().map_or("{}", |raw| raw.get())
 }
 
-impl<K> Raw<K> {
-    pub fn uid(&self) -> String {
-        self.metadata.uid.clone().unwrap_or_default()
-    }
-
-    fn id(&self) -> JobRef {
-        JobRef {
-            uid: self.uid(),
-            namespace: self.metadata.namespace.clone().unwrap_or_default(),
-            name: self.metadata.name.clone().unwrap_or_default(),
-        }
-    }
-
-    /// A custom resource's versions are integers that only grow.
-    fn resource_version(&self) -> u64 {
-        self.metadata.resource_version.as_ref().and_then(|version| version.parse().ok()).unwrap_or(0)
-    }
-
-    fn spec_text(&self) -> Result<&str, String> {
-        let json = json_text(&self.spec);
-        check_spec_size(json)?;
-        Ok(json)
-    }
-
-    fn created(&self) -> Moment {
-        self.metadata.creation_timestamp.as_ref().map(Moment::from).unwrap_or_default()
-    }
-}
-
 impl Raw<GpuJob> {
     pub fn decode(self) -> Box<JobObject> {
         let metadata = &self.metadata;
@@ -178,7 +181,7 @@ impl Raw<GpuQuota> {
         QuotaObject {
             namespace,
             name,
-            spec: self.spec_text().and_then(|json| decode_field("spec", json)),
+            spec: self.decoded_spec(),
             status: serde_json::from_str(json_text(&self.status)).ok(),
         }
     }
@@ -191,7 +194,7 @@ impl Raw<GpuService> {
             version: self.resource_version(),
             generation: self.metadata.generation.unwrap_or(0),
             deleted: self.metadata.deletion_timestamp.is_some(),
-            spec: self.spec_text().and_then(|json| decode_field("spec", json)),
+            spec: self.decoded_spec(),
             status: serde_json::from_str(json_text(&self.status)).unwrap_or_default(),
         }
     }
@@ -205,7 +208,7 @@ impl Raw<GpuCronJob> {
             generation: self.metadata.generation.unwrap_or(0),
             created: self.created(),
             deleted: self.metadata.deletion_timestamp.is_some(),
-            spec: self.spec_text().and_then(|json| decode_field("spec", json)),
+            spec: self.decoded_spec(),
             template: self.template_as_written().unwrap_or_default(),
             status: serde_json::from_str(json_text(&self.status)).unwrap_or_default(),
         }

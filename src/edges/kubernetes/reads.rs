@@ -11,7 +11,7 @@ use kube::api::{ApiResource, DynamicObject, ListParams};
 use kube::{Api, Client, Resource};
 
 use super::object::{Raw, RawJob};
-use super::request::{ClusterError, with_deadline};
+use super::request::{ClusterError, api_in, with_deadline};
 use gpujob_core::api::{GpuCronJob, GpuJob, GpuQuota, GpuService, missing_fields};
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::JobUid;
@@ -107,23 +107,15 @@ pub async fn has_service(client: Client, namespace: &str, name: &str) -> Result<
 
 /// Lists the jobs of one namespace, or of all.
 pub async fn jobs(client: Client, namespace: Option<&str>) -> Result<Vec<JobObject>, ClusterError> {
-    let api: Api<RawJob> = match namespace {
-        Some(namespace) => Api::namespaced(client, namespace),
-        None => Api::all(client),
-    };
     let mut jobs = Vec::new();
-    for_each(api, |job| jobs.push(*job.decode())).await?;
+    for_each::<GpuJob>(api_in(client, namespace), |job| jobs.push(*job.decode())).await?;
     Ok(jobs)
 }
 
 /// Lists the GpuQuotas of one namespace, or of all.
 pub async fn quotas(client: Client, namespace: Option<&str>) -> Result<Vec<QuotaObject>, ClusterError> {
-    let api: Api<Raw<GpuQuota>> = match namespace {
-        Some(namespace) => Api::namespaced(client, namespace),
-        None => Api::all(client),
-    };
     let mut quotas = Vec::new();
-    for_each(api, |quota| quotas.push(quota.decode())).await?;
+    for_each::<GpuQuota>(api_in(client, namespace), |quota| quotas.push(quota.decode())).await?;
     Ok(quotas)
 }
 

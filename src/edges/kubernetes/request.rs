@@ -1,6 +1,13 @@
-//! The deadline of a request to the API server, and how a request fails.
+//! What requests to the API server have in common: a deadline, an error type, and two recurring forms.
 
+use std::fmt::Debug;
 use std::time::Duration;
+
+use k8s_openapi::NamespaceResourceScope;
+use kube::api::PostParams;
+use kube::{Api, Client, Resource, ResourceExt};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 /// kube sets no deadline of its own.
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -38,5 +45,29 @@ pub async fn with_deadline<T>(request: impl Future<Output = kube::Result<T>>) ->
     match tokio::time::timeout(DEADLINE, request).await {
         Ok(answer) => Ok(answer?),
         Err(_) => Err(ClusterError::TimedOut),
+    }
+}
+
+/// Without a namespace, the API covers all namespaces.
+pub fn api_in<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(
+    client: Client,
+    namespace: Option<&str>,
+) -> Api<K> {
+    match namespace {
+        Some(namespace) => Api::namespaced(client, namespace),
+        None => Api::all(client),
+    }
+}
+
+/// Replaces the stored object if `object` has a resource version, and otherwise creates it. Either write is refused if
+/// another writer came first.
+pub async fn replace_or_create<K>(api: &Api<K>, object: &K) -> Result<K, ClusterError>
+where
+    K: Resource + Clone + Debug + Serialize + DeserializeOwned,
+{
+    if object.resource_version().is_some() {
+        with_deadline(api.replace(&object.name_any(), &PostParams::default(), object)).await
+    } else {
+        with_deadline(api.create(&PostParams::default(), object)).await
     }
 }

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::stream::{self, Kind};
 use crate::kubernetes::object::Raw;
-use crate::kubernetes::request::with_deadline;
+use crate::kubernetes::request::{api_in, with_deadline};
 
 /// kube puts no time limit on a list, so the watch starts again if a page takes this long.
 const PAGE_DEADLINE: Duration = Duration::from_secs(60);
@@ -78,11 +78,7 @@ impl<K: Kind> ScopeWatch<'_, K> {
     }
 
     async fn watch_until_a_list_stalls(&mut self) {
-        let client = self.kind.client.clone();
-        let api = match self.namespace {
-            Some(namespace) => Api::namespaced(client, namespace),
-            None => Api::all(client),
-        };
+        let api = api_in(self.kind.client.clone(), self.namespace);
         let mut events = pin!(stream::events::<K>(api, watcher::Config::default()));
         self.listing = Some(BTreeSet::new());
         loop {

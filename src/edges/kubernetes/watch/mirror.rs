@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 
 use super::stream::{self, Kind};
 use crate::kubernetes::object::Raw;
-use crate::kubernetes::request::{ClusterError, with_deadline};
+use crate::kubernetes::request::{ClusterError, api_in, with_deadline};
 
 /// kube puts no time limit on a list, and does not tell a quiet watch from a server that hangs.
 const LONGEST_SILENCE: Duration = Duration::from_secs(20);
@@ -36,10 +36,7 @@ pub struct Mirror<T> {
 impl<T: Send + Sync + 'static> Mirror<T> {
     /// Watches one namespace, or all.
     pub fn start<K: Kind + Sync>(client: Client, namespace: Option<&str>, decode: fn(Raw<K>) -> T) -> Self {
-        let api = match namespace {
-            Some(namespace) => Api::namespaced(client, namespace),
-            None => Api::all(client),
-        };
+        let api = api_in(client, namespace);
         let (sender, contents) = watch::channel(Contents::Listing);
         let keep_up = async move {
             loop {
