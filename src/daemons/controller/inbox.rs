@@ -3,7 +3,7 @@
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use gpujob_core::engine_io::{Call, Input};
-use gpujob_edges::mesos::master::Master;
+use gpujob_edges::mesos::session::Master;
 
 pub enum Message {
     Input(Input),

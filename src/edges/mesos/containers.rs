@@ -7,7 +7,7 @@ use reqwest::Url;
 use reqwest::header::CONNECTION;
 
 use super::http::{Http, HttpError};
-use super::wire::{self, agent_call};
+use super::protocol::wire::{self, agent_call};
 use gpujob_core::model::ids::TaskId;
 
 const TIMEOUT: Duration = Duration::from_secs(5);

@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use reqwest::{StatusCode, Url};
 
-use super::agents::{self, gpu_thousandths};
-use super::attributes;
 use super::discovery::Masters;
 use super::http::{Http, HttpError, MAX_MESSAGE_BYTES};
-use super::resources::is_open_to;
-use super::task::ATTEMPT_LABEL;
+use super::protocol::agents::{self, gpu_thousandths};
+use super::protocol::attributes;
+use super::protocol::resources::is_open_to;
+use super::protocol::task::ATTEMPT_LABEL;
+use super::protocol::volumes::decode_volume;
+use super::protocol::wire::{self, agent_call, master_call};
 use super::urls;
-use super::volumes::decode_volume;
-use super::wire::{self, agent_call, master_call};
 use gpujob_core::model::agent::AgentReport;
 use gpujob_core::model::ids::{VolumeId, host_and_port};
 use gpujob_core::model::matching::Attributes;

@@ -11,9 +11,9 @@ use gpujob_core::model::ids::{JobRef, JobUid};
 use gpujob_core::model::references::{ReferenceNames, References};
 use gpujob_core::model::task::SandboxAddress;
 use gpujob_edges::kubernetes::reads;
-use gpujob_edges::mesos::master::Master;
-use gpujob_edges::mesos::sandbox::{Sandbox, agent_api};
-use gpujob_edges::mesos::{activity, containers, outputs};
+use gpujob_edges::mesos::containers;
+use gpujob_edges::mesos::sandbox::{Sandbox, activity, agent_api, outputs};
+use gpujob_edges::mesos::session::Master;
 
 const AGENTS_SAMPLED_AT_ONCE: usize = 16;
 

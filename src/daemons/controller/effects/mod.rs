@@ -25,7 +25,7 @@ use gpujob_core::model::references::ReferenceKind;
 use gpujob_core::model::task::SandboxAddress;
 use gpujob_edges::kubernetes::events::QueuedEvent;
 use gpujob_edges::kubernetes::{ClusterError, writer};
-use gpujob_edges::mesos::master::Master;
+use gpujob_edges::mesos::session::Master;
 
 /// An effect that is under way. It may end with an input for the engine.
 pub type InFlight<'a> = LocalBoxFuture<'a, Option<Input>>;

@@ -3,6 +3,10 @@
 //! An agent opens whatever it is asked to read, and a named pipe then hangs its file service until it is restarted. So
 //! only a `PlainFile` can be read, and only a listing gives one.
 
+pub mod activity;
+mod listing;
+pub mod outputs;
+
 use std::ops::Range;
 use std::time::Duration;
 
@@ -10,10 +14,10 @@ use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use reqwest::Url;
 
+use self::listing::Decoder;
+pub use self::listing::FileInfo;
 use super::http::{Http, HttpError};
-use super::listing::Decoder;
-pub use super::listing::FileInfo;
-use super::wire::{self, agent_call};
+use super::protocol::wire::{self, agent_call};
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::sandbox::{Log, Logs, MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_FOLDER, OWN_STDERR};
 use gpujob_core::model::task::SandboxAddress;

@@ -6,8 +6,9 @@ use std::time::Duration;
 use reqwest::Url;
 use reqwest::header::HeaderValue;
 
-use super::http::{Http, HttpError, MAX_MESSAGE_BYTES};
-use super::{agents, calls, urls, wire};
+use crate::mesos::http::{Http, HttpError, MAX_MESSAGE_BYTES};
+use crate::mesos::protocol::{agents, calls, wire};
+use crate::mesos::urls;
 use gpujob_core::engine_io::Call;
 use gpujob_core::model::agent::AgentReport;
 use gpujob_core::model::ids::{JobUid, job_of_task, namespace_of_task};

@@ -5,8 +5,8 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use bytes::{Buf, BytesMut};
 use prost::Message;
 
-use super::http::HttpError;
-use super::wire;
+use crate::mesos::http::HttpError;
+use crate::mesos::protocol::wire;
 
 /// The first bytes of the three fields that a reply has: its type, the list, and an entry within the list.
 const TYPE_KEY: u8 = 0x08;

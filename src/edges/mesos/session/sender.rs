@@ -9,8 +9,8 @@ use std::iter::from_fn;
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::http::HttpError;
 use super::master::Master;
+use crate::mesos::http::HttpError;
 use gpujob_core::engine_io::Call;
 
 const CALLS_AT_ONCE: usize = 8;

@@ -1,5 +1,8 @@
 //! One subscription to the leading master.
 
+mod master;
+mod sender;
+
 use std::time::Duration;
 
 use prost::Message;
@@ -7,10 +10,12 @@ use reqwest::{Response, StatusCode, Url};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::timeout;
 
+pub use self::master::Master;
+use self::master::{CALL_TIMEOUT, STREAM_ID};
 use super::http::{Credentials, Http, HttpError, MAX_MESSAGE_BYTES};
-use super::master::{CALL_TIMEOUT, Master, STREAM_ID};
-use super::recordio::{Decoder, FramingError};
-use super::{calls, events, sender, urls, wire};
+use super::protocol::recordio::{Decoder, FramingError};
+use super::protocol::{calls, events, wire};
+use super::urls;
 use gpujob_core::engine_io::{Call, Input};
 
 const REMOVED: &str = "Framework has been removed";

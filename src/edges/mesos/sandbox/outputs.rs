@@ -1,7 +1,7 @@
 //! Reads the files that a task has left in `$GPUJOB_OUTPUTS`.
 
-use super::http::HttpError;
-use super::sandbox::{CHUNK_BYTES, Sandbox};
+use super::{CHUNK_BYTES, Sandbox};
+use crate::mesos::http::HttpError;
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::outputs::{MAX_OUTPUT_BYTES, OUTPUTS_FOLDER, OutputFile, OutputFiles};
 

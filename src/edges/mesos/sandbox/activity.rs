@@ -1,7 +1,7 @@
 //! Looks at how much a running task has written.
 
-use super::http::HttpError;
-use super::sandbox::Sandbox;
+use super::Sandbox;
+use crate::mesos::http::HttpError;
 use gpujob_core::model::sandbox::{Activity, MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_FOLDER};
 
 /// A file in the wrapper's own folder.
