@@ -26,7 +26,7 @@ pub type Flags = BTreeMap<String, String>;
 
 /// The leading master's operator API.
 pub struct Operator {
-    http: Http,
+    pub(super) http: Http,
     pub url: Url,
 }
 
@@ -56,6 +56,7 @@ pub struct FrameworkFacts {
     pub name: String,
     pub roles: Vec<String>,
     pub connected: bool,
+    pub(super) principal: Option<String>,
 }
 
 pub struct TaskFacts {
@@ -174,6 +175,7 @@ impl Operator {
             name: framework.info.name,
             roles: framework.info.roles,
             connected: framework.connected,
+            principal: framework.info.principal,
         };
         Ok(frameworks.into_iter().map(facts).collect())
     }
@@ -196,7 +198,7 @@ impl Operator {
 }
 
 pub async fn agent_flags(http: &Http, api: Url) -> Result<Flags, HttpError> {
-    let call = wire::AgentCall { kind: agent_call::Kind::GetFlags.into(), ..wire::AgentCall::default() };
+    let call = agent_call::Kind::GetFlags.call();
     let reply: wire::AgentReply = http.call_operator(api, &call, AGENT_TIMEOUT, MAX_MESSAGE_BYTES).await?;
     Ok(decode_flags(reply.flags))
 }

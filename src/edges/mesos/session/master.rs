@@ -6,8 +6,9 @@ use std::time::Duration;
 use reqwest::Url;
 use reqwest::header::HeaderValue;
 
-use crate::mesos::http::{Http, HttpError, MAX_MESSAGE_BYTES};
-use crate::mesos::protocol::{agents, calls, wire};
+use crate::mesos::http::{Http, HttpError};
+use crate::mesos::operator::Operator;
+use crate::mesos::protocol::calls;
 use crate::mesos::urls;
 use gpujob_core::engine_io::Call;
 use gpujob_core::model::agent::AgentReport;
@@ -27,8 +28,8 @@ pub struct Master {
 }
 
 impl Master {
-    pub(super) async fn send(&self, call: &Call) -> Result<(), HttpError> {
-        let message = calls::encode(call, &self.framework_id, self.principal.as_deref());
+    pub(super) async fn send(&self, call: Call) -> Result<(), HttpError> {
+        let message = calls::encode(&call, &self.framework_id, self.principal.as_deref());
         let request = self.http.post(self.endpoint.clone(), &message)?.header(STREAM_ID, &self.stream_id);
         let response = request.timeout(CALL_TIMEOUT).send().await?;
         self.http.check_status(response).await?;
@@ -36,19 +37,16 @@ impl Master {
     }
 
     pub async fn agents(&self, roles: &[String]) -> Result<Vec<AgentReport>, HttpError> {
-        let reply = self.call_operator(self.operator_api()?, wire::master_call::Kind::GetAgents).await?;
-        Ok(agents::reports(reply, roles))
+        self.operator()?.agent_reports(roles).await
     }
 
     /// The namespace of each job of which the master knows a task.
     pub async fn namespaces_of_jobs(&self) -> Result<BTreeMap<JobUid, String>, HttpError> {
-        let reply = self.call_operator(self.operator_api()?, wire::master_call::Kind::GetTasks).await?;
-        let tasks = reply.tasks.unwrap_or_default();
         let mut namespaces = BTreeMap::new();
-        for task in tasks.live.iter().chain(&tasks.ended) {
-            if task.framework_id.value == self.framework_id
-                && let Some(uid) = job_of_task(&task.id.value)
-                && let Some(namespace) = namespace_of_task(&String::from_utf8_lossy(&task.name))
+        for task in self.operator()?.tasks().await? {
+            if task.framework_id == self.framework_id
+                && let Some(uid) = job_of_task(&task.id)
+                && let Some(namespace) = namespace_of_task(&task.name)
             {
                 namespaces.insert(uid.into(), namespace.into());
             }
@@ -62,25 +60,18 @@ impl Master {
         if let Some((username, _)) = self.http.credentials.login() {
             return Ok(Some(username));
         }
-        let frameworks = match self.call_operator(self.operator_api()?, wire::master_call::Kind::GetFrameworks).await {
-            Ok(reply) => reply.frameworks.unwrap_or_default().frameworks,
+        let frameworks = match self.operator()?.frameworks().await {
             Err(error @ HttpError::Transport(_)) => return Err(error),
-            Err(_) => Vec::new(),
+            listed => listed.unwrap_or_default(),
         };
-        for framework in frameworks {
-            if framework.info.id.is_some_and(|id| id.value == self.framework_id) {
-                return Ok(framework.info.principal);
-            }
+        if let Some(own) = frameworks.into_iter().find(|framework| framework.id == self.framework_id) {
+            return Ok(own.principal);
         }
         tracing::warn!("the master does not show this framework's principal; workspace.size needs --mesos-principal");
         Ok(None)
     }
 
-    fn operator_api(&self) -> Result<Url, HttpError> {
-        urls::operator_api(&self.endpoint).ok_or(HttpError::Malformed)
-    }
-
-    async fn call_operator(&self, api: Url, kind: wire::master_call::Kind) -> Result<wire::MasterReply, HttpError> {
-        self.http.call_operator(api, &wire::MasterCall { kind: kind.into() }, CALL_TIMEOUT, MAX_MESSAGE_BYTES).await
+    fn operator(&self) -> Result<Operator, HttpError> {
+        Ok(Operator { http: self.http.clone(), url: urls::operator_api(&self.endpoint).ok_or(HttpError::Malformed)? })
     }
 }

@@ -82,15 +82,13 @@ impl Session {
     /// fate can no longer arrive.
     pub async fn run(
         mut self,
-        mut calls: UnboundedReceiver<Call>,
+        calls: UnboundedReceiver<Call>,
         silence: Duration,
         deliver: impl Fn(Input),
     ) -> SessionError {
-        let (router, outbox) = sender::queues();
         tokio::select! {
             error = self.events.deliver_all(silence, deliver) => error,
-            () = router.route(&mut calls) => SessionError::Closed,
-            sent = outbox.send_to(&self.master) => match sent {
+            sent = sender::send_all(calls, |call| self.master.send(call)) => match sent {
                 Ok(()) => SessionError::Closed,
                 Err(error) => error.into(),
             },

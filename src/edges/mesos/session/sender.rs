@@ -9,62 +9,33 @@ use std::iter::from_fn;
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::master::Master;
-use crate::mesos::http::HttpError;
 use gpujob_core::engine_io::Call;
 
 const CALLS_AT_ONCE: usize = 8;
 /// At most this many ordered calls are taken from their queue together.
 const BATCH_SIZE: usize = 256;
 
-/// Sorts calls into the two queues of an [`Outbox`].
-pub struct Router {
-    ordered: UnboundedSender<Call>,
-    acknowledgements: UnboundedSender<Call>,
-}
-
-/// The calls that are waiting to be sent.
-pub struct Outbox {
-    ordered: UnboundedReceiver<Call>,
-    acknowledgements: UnboundedReceiver<Call>,
-}
-
-pub fn queues() -> (Router, Outbox) {
+/// Returns at the first call that fails, or when `calls` is closed and all of them have been sent.
+pub async fn send_all<E, F: Future<Output = Result<(), E>>>(
+    mut calls: tokio::sync::mpsc::UnboundedReceiver<Call>,
+    send: impl Fn(Call) -> F,
+) -> Result<(), E> {
     let (ordered, queued_ordered) = unbounded();
+    let (about_tasks, queued_about_tasks) = unbounded();
     let (acknowledgements, queued_acknowledgements) = unbounded();
-    (
-        Router { ordered, acknowledgements },
-        Outbox { ordered: queued_ordered, acknowledgements: queued_acknowledgements },
-    )
-}
-
-impl Router {
-    /// Returns when `calls` is closed.
-    pub async fn route(&self, calls: &mut tokio::sync::mpsc::UnboundedReceiver<Call>) {
+    let sort = async move {
         while let Some(call) = calls.recv().await {
-            let queue = match call {
-                Call::Acknowledge { .. } => &self.acknowledgements,
-                _ => &self.ordered,
-            };
-            // A queue is closed only when the session is ending.
+            let queue = if matches!(call, Call::Acknowledge { .. }) { &acknowledgements } else { &ordered };
+            // The receivers live for as long as this function runs.
             let _ = queue.unbounded_send(call);
         }
-    }
-}
-
-impl Outbox {
-    /// Returns at the first call that fails, or when the router is gone.
-    pub async fn send_to(self, master: &Master) -> Result<(), HttpError> {
-        send_all(self, |call| async move { master.send(&call).await }).await
-    }
-}
-
-async fn send_all<E, F: Future<Output = Result<(), E>>>(outbox: Outbox, send: impl Fn(Call) -> F) -> Result<(), E> {
-    let (about_tasks, queued_about_tasks) = unbounded();
+        Ok(())
+    };
     tokio::try_join!(
-        send_in_order(outbox.ordered, about_tasks, &send),
+        sort,
+        send_in_order(queued_ordered, about_tasks, &send),
         queued_about_tasks.map(Ok).try_for_each_concurrent(CALLS_AT_ONCE, &send),
-        outbox.acknowledgements.map(Ok).try_for_each_concurrent(CALLS_AT_ONCE, &send),
+        queued_acknowledgements.map(Ok).try_for_each_concurrent(CALLS_AT_ONCE, &send),
     )?;
     Ok(())
 }
@@ -114,9 +85,9 @@ mod tests {
 
     /// The calls that are begun while the master leaves those of one kind without a reply.
     fn begun(calls: Vec<Call>, stuck: Call) -> Vec<Call> {
-        let (router, outbox) = queues();
+        let (sender, queued) = tokio::sync::mpsc::unbounded_channel();
         for call in calls {
-            router.ordered.unbounded_send(call).unwrap();
+            sender.send(call).unwrap();
         }
         let begun = RefCell::new(Vec::new());
         let send = |call: Call| {
@@ -124,7 +95,7 @@ mod tests {
             begun.borrow_mut().push(call);
             async move { if is_stuck { pending().await } else { Ok::<(), ()>(()) } }
         };
-        let mut sending = Box::pin(send_all(outbox, send));
+        let mut sending = Box::pin(send_all(queued, send));
         for _ in 0..10_000 {
             assert!((&mut sending).now_or_never().is_none());
         }
