@@ -23,7 +23,7 @@ pub struct Sample {
 }
 
 pub async fn sample(http: &Http, api: Url) -> Result<BTreeMap<TaskId, Sample>, HttpError> {
-    let call = wire::AgentCall { kind: agent_call::Kind::GetContainers.into(), ..wire::AgentCall::default() };
+    let call = agent_call::Kind::GetContainers.call();
     // An idle connection to each of thousands of agents would use up the controller's descriptors.
     let request = http.post(api, &call)?.header(CONNECTION, "close").timeout(TIMEOUT);
     let reply: wire::AgentReply = http.reply_to(request, MAX_REPLY_BYTES).await?;

@@ -13,7 +13,7 @@ use prost::Message;
 use reqwest::{Body, Response, Url};
 
 use super::containers::MAX_REPLY_BYTES;
-use super::http::{Http, HttpError};
+use super::http::{Http, HttpError, in_time};
 use super::protocol::recordio::{self, Decoder};
 use super::protocol::resources::decode_custom_piece;
 use super::protocol::wire::{self, agent_call, process_io};
@@ -67,10 +67,6 @@ pub struct Output {
     early: VecDeque<Frame>,
 }
 
-fn call_of(kind: agent_call::Kind) -> wire::AgentCall {
-    wire::AgentCall { kind: kind.into(), ..Default::default() }
-}
-
 fn encode_size(size: WindowSize) -> wire::Terminal {
     wire::Terminal { size: wire::terminal::Size { rows: size.rows.into(), columns: size.columns.into() } }
 }
@@ -78,8 +74,8 @@ fn encode_size(size: WindowSize) -> wire::Terminal {
 impl RunningTask {
     /// Gives `None` if the agent does not run the task, or does not let it be seen.
     pub async fn find(http: &Http, api: Url, task: &SandboxAddress) -> Result<Option<Self>, HttpError> {
-        let ask = async |kind| {
-            http.call_operator::<wire::AgentReply>(api.clone(), &call_of(kind), TIMEOUT, MAX_REPLY_BYTES).await
+        let ask = async |kind: agent_call::Kind| {
+            http.call_operator::<wire::AgentReply>(api.clone(), &kind.call(), TIMEOUT, MAX_REPLY_BYTES).await
         };
         let (tasks, containers) =
             tokio::try_join!(ask(agent_call::Kind::GetTasks), ask(agent_call::Kind::GetContainers))?;
@@ -135,7 +131,7 @@ impl RunningTask {
                 ..Default::default()
             },
         };
-        let call = wire::AgentCall { launch: Some(launch), ..call_of(agent_call::Kind::LaunchNestedContainerSession) };
+        let call = wire::AgentCall { launch: Some(launch), ..agent_call::Kind::LaunchNestedContainerSession.call() };
         let response = in_time(TIMEOUT, http.post(api.clone(), &call)?.send()).await?;
         let response = http.check_status(response).await?;
         let mut output = Output { response, decoder: Decoder::new(MAX_RECORD_BYTES), early: VecDeque::new() };
@@ -144,11 +140,6 @@ impl RunningTask {
         output.await_mark(mark.as_bytes(), terminal.is_some()).await?;
         Ok((Nested { http, api, id, terminal_size }, output))
     }
-}
-
-async fn in_time<T>(limit: Duration, request: impl Future<Output = reqwest::Result<T>>) -> Result<T, HttpError> {
-    let answer = tokio::time::timeout(limit, request).await;
-    Ok(answer.map_err(|_| HttpError::Transport("it did not answer in time".into()))??)
 }
 
 impl Output {
@@ -223,7 +214,7 @@ impl Nested {
             }))
         });
         let records = stream::iter([first]).chain(rest).map(|input| {
-            let call = wire::AgentCall { input: Some(input), ..call_of(agent_call::Kind::AttachContainerInput) };
+            let call = wire::AgentCall { input: Some(input), ..agent_call::Kind::AttachContainerInput.call() };
             Ok::<_, Infallible>(recordio::encode(&call.encode_to_vec()))
         });
         let response = self.http.post_records(self.api.clone(), Body::wrap_stream(records))?.send().await?;
@@ -232,7 +223,7 @@ impl Nested {
 
     /// Waits for the command to end. It gives `None` if the agent does not know how that happened.
     pub async fn exit_code(&self) -> Result<Option<u8>, HttpError> {
-        let call = wire::AgentCall { wait: Some(self.as_argument()), ..call_of(agent_call::Kind::WaitContainer) };
+        let call = wire::AgentCall { wait: Some(self.as_argument()), ..agent_call::Kind::WaitContainer.call() };
         let reply: wire::AgentReply =
             self.http.call_operator(self.api.clone(), &call, TIMEOUT, MAX_REPLY_BYTES).await?;
         let status = reply.ending.and_then(|ending| ending.wait_status).map(ExitStatus::from_raw);
@@ -242,7 +233,7 @@ impl Nested {
 
     /// Removes what the agent keeps of an ended command, which includes a folder in the task's sandbox.
     pub async fn remove(&self) -> Result<(), HttpError> {
-        let call = wire::AgentCall { remove: Some(self.as_argument()), ..call_of(agent_call::Kind::RemoveContainer) };
+        let call = wire::AgentCall { remove: Some(self.as_argument()), ..agent_call::Kind::RemoveContainer.call() };
         self.http.call_operator(self.api.clone(), &call, TIMEOUT, MAX_REPLY_BYTES).await
     }
 

@@ -39,6 +39,11 @@ impl HttpError {
         matches!(self, Self::Status(StatusCode::NOT_FOUND))
     }
 
+    /// Whether the task has removed a path in its sandbox, or replaced that path with a link that leads outside.
+    pub(crate) fn is_removed_or_replaced(&self) -> bool {
+        self.is_not_found() || self.is_bad_request()
+    }
+
     /// An agent that starts has no API at first, and then refuses every call until it has recovered its tasks.
     pub fn is_starting(&self) -> bool {
         matches!(

@@ -151,6 +151,14 @@ impl Http {
     }
 }
 
+pub(super) async fn in_time<T, E: Into<HttpError>>(
+    limit: Duration,
+    request: impl Future<Output = Result<T, E>>,
+) -> Result<T, HttpError> {
+    let answer = tokio::time::timeout(limit, request).await;
+    answer.map_err(|_| HttpError::Transport("it did not answer in time".into()))?.map_err(Into::into)
+}
+
 fn read_certificates(path: &Path) -> Result<Vec<Certificate>, HttpError> {
     match Certificate::from_pem_bundle(read_file(path)?.as_bytes()) {
         Ok(certificates) if !certificates.is_empty() => Ok(certificates),

@@ -75,64 +75,20 @@ fn task_address(task: &TaskAddress) -> call::TaskAddress {
 fn operations(launches: &[TaskLaunch], releases: &[OfferedVolume], principal: Option<&str>) -> Vec<wire::Operation> {
     let mut operations = Vec::new();
     for volume in releases {
-        release_volume(&mut operations, volume);
+        volumes::destroy(volume, &mut operations);
     }
     let mut tasks = Vec::new();
     for launch in launches {
         let volume = match &launch.volume {
             None => None,
             Some(VolumeUse::Existing(offered)) => Some(decode_origin(&offered.origin)),
-            Some(VolumeUse::New(id, disk)) => {
-                let creation = volumes::creation(id, disk, principal);
-                if let Some(reservation) = creation.reservation {
-                    operations.push(reserve(reservation));
-                }
-                operations.push(create(creation.volume.clone()));
-                Some(creation.volume)
-            }
+            Some(VolumeUse::New(id, disk)) => Some(volumes::create(id, disk, principal, &mut operations)),
         };
         tasks.push(task::encode(launch, volume));
     }
     if !tasks.is_empty() {
-        operations.push(launch(tasks));
+        let launch = Some(operation::Tasks { tasks });
+        operations.push(wire::Operation { launch, ..operation::Kind::Launch.operation() });
     }
     operations
-}
-
-fn release_volume(operations: &mut Vec<wire::Operation>, offered: &OfferedVolume) {
-    let release = volumes::release(offered);
-    if let Some(volume) = release.volume {
-        operations.push(destroy(volume));
-    }
-    if let Some(reservation) = release.reservation {
-        operations.push(unreserve(reservation));
-    }
-}
-
-fn launch(tasks: Vec<wire::Task>) -> wire::Operation {
-    wire::Operation { launch: Some(operation::Tasks { tasks }), ..empty_operation(operation::Kind::Launch) }
-}
-
-fn reserve(resource: wire::Resource) -> wire::Operation {
-    wire::Operation { reserve: Some(list_of(resource)), ..empty_operation(operation::Kind::Reserve) }
-}
-
-fn unreserve(resource: wire::Resource) -> wire::Operation {
-    wire::Operation { unreserve: Some(list_of(resource)), ..empty_operation(operation::Kind::Unreserve) }
-}
-
-fn create(volume: wire::Resource) -> wire::Operation {
-    wire::Operation { create: Some(list_of(volume)), ..empty_operation(operation::Kind::Create) }
-}
-
-fn destroy(volume: wire::Resource) -> wire::Operation {
-    wire::Operation { destroy: Some(list_of(volume)), ..empty_operation(operation::Kind::Destroy) }
-}
-
-fn empty_operation(kind: operation::Kind) -> wire::Operation {
-    wire::Operation { kind: kind.into(), ..Default::default() }
-}
-
-fn list_of(resource: wire::Resource) -> operation::Resources {
-    operation::Resources { resources: vec![resource] }
 }

@@ -3,7 +3,8 @@
 use prost::Message;
 
 use super::resources::{VOLUME_LABEL, decode_origin, encode_piece, volume_label};
-use super::wire::{self, Resource};
+use super::wire::operation::{Kind, Resources};
+use super::wire::{self, Operation, Resource};
 use gpujob_core::model::ids::VolumeId;
 use gpujob_core::model::offer::{OfferedVolume, Piece};
 use gpujob_core::model::sandbox::WORKSPACE_MOUNT;
@@ -27,24 +28,18 @@ pub fn persistence(resource: &Resource) -> Option<&wire::Persistence> {
     resource.disk.as_ref()?.persistence.as_ref()
 }
 
-/// What to reserve and then create for a new volume.
-pub struct Creation {
-    /// `None` if the disk is reserved to the role already.
-    pub reservation: Option<Resource>,
-    pub volume: Resource,
-}
-
-pub fn creation(id: &VolumeId, disk: &Piece, principal: Option<&str>) -> Creation {
+/// Adds the operations that make a new volume, and returns that volume. The disk is first reserved to the role, unless
+/// it is already.
+pub fn create(id: &VolumeId, disk: &Piece, principal: Option<&str>, operations: &mut Vec<Operation>) -> Resource {
     let mut resource = encode_piece(disk);
     let role = resource.allocation.as_ref().and_then(|allocation| allocation.role.clone());
-    let needs_reserving = resource.reservations.last().is_none_or(|reservation| reservation.role != role);
-    let mut reservation = None;
-    if needs_reserving {
+    if resource.reservations.last().is_none_or(|reservation| reservation.role != role) {
         resource.reservations.push(labelled_reservation(id, role, principal));
-        reservation = Some(resource.clone());
+        operations.push(Operation { reserve: list_of(resource.clone()), ..Kind::Reserve.operation() });
     }
     let volume = Resource { disk: Some(persistent_disk(id, principal)), shared: Some(wire::Present {}), ..resource };
-    Creation { reservation, volume }
+    operations.push(Operation { create: list_of(volume.clone()), ..Kind::Create.operation() });
+    volume
 }
 
 fn labelled_reservation(id: &VolumeId, role: Option<String>, principal: Option<&str>) -> wire::Reservation {
@@ -75,23 +70,19 @@ fn persistent_disk(id: &VolumeId, principal: Option<&str>) -> wire::Disk {
     }
 }
 
-/// What to destroy and then unreserve when a volume is released.
-pub struct Release {
-    /// `None` if only the reservation is there.
-    pub volume: Option<Resource>,
-    /// `None` unless the reservation was made for this volume.
-    pub reservation: Option<Resource>,
+/// Adds the operations that destroy a volume, and that unreserve its disk if the reservation was made for this volume.
+pub fn destroy(offered: &OfferedVolume, operations: &mut Vec<Operation>) {
+    let resource = decode_origin(&offered.origin);
+    if offered.is_volume {
+        operations.push(Operation { destroy: list_of(resource.clone()), ..Kind::Destroy.operation() });
+    }
+    let reserved_for = resource.reservations.last().and_then(volume_label).and_then(VolumeId::parse);
+    if reserved_for.as_ref() == Some(&offered.id) {
+        let reservation = Resource { disk: None, shared: None, ..resource };
+        operations.push(Operation { unreserve: list_of(reservation), ..Kind::Unreserve.operation() });
+    }
 }
 
-pub fn release(offered: &OfferedVolume) -> Release {
-    let resource = decode_origin(&offered.origin);
-    let reserved_for = resource.reservations.last().and_then(volume_label).and_then(VolumeId::parse);
-    let mut release = Release { volume: None, reservation: None };
-    if reserved_for.as_ref() == Some(&offered.id) {
-        release.reservation = Some(Resource { disk: None, shared: None, ..resource.clone() });
-    }
-    if offered.is_volume {
-        release.volume = Some(resource);
-    }
-    release
+fn list_of(resource: Resource) -> Option<Resources> {
+    Some(Resources { resources: vec![resource] })
 }

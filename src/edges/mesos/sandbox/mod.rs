@@ -16,7 +16,7 @@ use reqwest::Url;
 
 use self::listing::Decoder;
 pub use self::listing::FileInfo;
-use super::http::{Http, HttpError};
+use super::http::{Http, HttpError, in_time};
 use super::protocol::wire::{self, agent_call};
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::sandbox::{Log, Logs, MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_FOLDER, OWN_STDERR};
@@ -84,10 +84,6 @@ fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or_default()
 }
 
-fn too_slow() -> HttpError {
-    HttpError::Transport("it did not answer in time".into())
-}
-
 impl Sandbox {
     pub fn new(http: &Http, scheme: &str, address: &SandboxAddress) -> Result<Self, HttpError> {
         let SandboxAddress { agent_address, framework_id, task_id } = address;
@@ -125,14 +121,14 @@ impl Sandbox {
     /// The same for a folder within the sandbox that the task may have removed, or replaced with a link.
     pub async fn list_only_if_there(&self, folder: &str, paths: &[impl AsRef<str>]) -> Result<Folder, HttpError> {
         match self.list_only(folder, paths).await {
-            Err(error) if error.is_not_found() || error.is_bad_request() => Ok(Folder::default()),
+            Err(error) if error.is_removed_or_replaced() => Ok(Folder::default()),
             other => other,
         }
     }
 
     async fn list_where(&self, path: &str, is_wanted: impl Fn(&FileInfo) -> bool) -> Result<Folder, HttpError> {
         let list_files = Some(agent_call::ListFiles { path: self.path_on_agent(path) });
-        let call = wire::AgentCall { kind: agent_call::Kind::ListFiles.into(), list_files, ..Default::default() };
+        let call = wire::AgentCall { list_files, ..agent_call::Kind::ListFiles.call() };
         let request = self.http.post(self.api.clone(), &call)?.timeout(LISTING_TIMEOUT);
         let mut response = self.http.send_call(request).await?;
         let mut decoder = Decoder::default();
@@ -163,15 +159,15 @@ impl Sandbox {
     }
 
     async fn tails_in(&self, folder: &str, paths: [&str; 2]) -> Result<[Option<Log>; 2], HttpError> {
-        let read = async {
+        in_time::<_, HttpError>(TAIL_TIMEOUT, async {
             let files = self.plain_files(folder, &paths).await?;
             let tail = async |path: &str| match files.iter().find(|file| file.path == path) {
                 Some(file) => file.tail().await,
                 None => Ok(None),
             };
             Ok(tokio::try_join!(tail(paths[0]), tail(paths[1]))?.into())
-        };
-        tokio::time::timeout(TAIL_TIMEOUT, read).await.map_err(|_| too_slow())?
+        })
+        .await
     }
 
     pub async fn tails(&self) -> Result<Logs, HttpError> {
@@ -195,7 +191,7 @@ impl PlainFile {
         let Sandbox { http, api, .. } = &self.sandbox;
         let path = self.sandbox.path_on_agent(&self.path);
         let read_file = Some(agent_call::ReadFile { path, offset, length: CHUNK_BYTES });
-        let call = wire::AgentCall { kind: agent_call::Kind::ReadFile.into(), read_file, ..Default::default() };
+        let call = wire::AgentCall { read_file, ..agent_call::Kind::ReadFile.call() };
         let reply: wire::AgentReply = http.call_operator(api.clone(), &call, TIMEOUT, 2 * CHUNK_BYTES as usize).await?;
         let file = reply.file.ok_or(HttpError::Malformed)?;
         Ok(Chunk { bytes: file.data.into(), file_size: file.size })
@@ -204,7 +200,7 @@ impl PlainFile {
     /// Gives `None` for a link that leaves the sandbox, and for a file that has gone since it was listed.
     pub async fn first_chunk(&self) -> Result<Option<Chunk>, HttpError> {
         match self.read(0).await {
-            Err(error) if error.is_not_found() || error.is_bad_request() => Ok(None),
+            Err(error) if error.is_removed_or_replaced() => Ok(None),
             other => other.map(Some),
         }
     }
@@ -228,7 +224,7 @@ impl PlainFile {
         let Sandbox { http, api, .. } = &self.sandbox;
         let mut url = api.join("/files/download").map_err(|_| HttpError::Malformed)?;
         url.query_pairs_mut().append_pair("path", &self.sandbox.path_on_agent(&self.path));
-        let response = tokio::time::timeout(TIMEOUT, http.get(url)?.send()).await.map_err(|_| too_slow())??;
+        let response = in_time(TIMEOUT, http.get(url)?.send()).await?;
         let response = match http.check_status(response).await {
             // This endpoint says the same of every file while the agent restarts. The operator API tells the two apart.
             Err(error) if error.is_not_found() => {

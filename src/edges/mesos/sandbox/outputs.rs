@@ -12,7 +12,7 @@ const _: () = assert!(CHUNK_BYTES >= 2 * MAX_OUTPUT_BYTES as u64);
 pub async fn read(sandbox: &Sandbox, names: &[String]) -> Result<OutputFiles, HttpError> {
     let mut files = OutputFiles::new();
     let listing = match sandbox.list_only(OUTPUTS_FOLDER, names).await {
-        Err(error) if is_the_tasks_doing(&error) => {
+        Err(error) if error.is_removed_or_replaced() => {
             // An agent answers the same when the whole sandbox is gone.
             sandbox.list_only("", names).await?;
             return Ok(files);
@@ -32,9 +32,4 @@ pub async fn read(sandbox: &Sandbox, names: &[String]) -> Result<OutputFiles, Ht
         files.insert(name.clone(), file);
     }
     Ok(files)
-}
-
-/// The task has removed the folder, or replaced it with a link.
-fn is_the_tasks_doing(error: &HttpError) -> bool {
-    error.is_not_found() || error.is_bad_request()
 }
