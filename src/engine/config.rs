@@ -13,9 +13,9 @@ pub struct Config {
     pub infrastructure_retries: u32,
     /// Mesos is asked about running tasks this often, since a call or an update can be lost without an error.
     pub reconcile_period: Duration,
-    /// How long an agent is quarantined, if any is.
+    /// How long a quarantine lasts. `None` turns quarantines off.
     pub quarantine: Option<Duration>,
-    /// How long a volume is kept whose job has vanished without releasing it.
+    /// How long to keep a volume whose job has vanished without releasing it.
     pub keep_leaked_volumes: Duration,
     pub log_tail: bool,
     pub archives_output: bool,
@@ -31,7 +31,7 @@ pub struct Config {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Scheduling {
-    /// A step that has waited this long gets a reservation rather than be overtaken.
+    /// Agents are reserved for a step that has waited this long, so that smaller steps stop overtaking it.
     pub drain_after: Duration,
     /// A step that has waited this long goes ahead of younger ones, whatever their priority.
     pub promote_after: Option<Duration>,
@@ -100,7 +100,8 @@ impl Default for Config {
 
 /// For how long Mesos is asked to withhold what is declined.
 pub const DECLINE_FILTER: Duration = seconds(5);
-/// A step is told why it waits only after this long. Most are launched sooner, and cost no look at the agents.
+/// A step is told why it waits only after this long. An explanation needs a list of the agents, and most steps are
+/// launched sooner.
 pub const FIRST_EXPLANATION: Duration = Duration::from_millis(1500);
 /// A kill is repeated this often until its task has ended.
 pub const KILL_PERIOD: Duration = seconds(5);

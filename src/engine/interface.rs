@@ -17,20 +17,22 @@ use gpujob_core::model::time::{Moment, seconds};
 
 // From a job to the scheduler.
 
-/// Orders the jobs of a namespace. It is made from the job alone, so it stays the same across steps and restarts.
+/// Orders the jobs of a namespace. It depends only on the job's own fields, so it is the same across steps and
+/// restarts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct QueuePosition {
     pub namespace: String,
     pub priority: Reverse<i32>,
     pub created: Moment,
-    /// Creation times have whole seconds only, and names are more often in order than UIDs.
+    /// Breaks ties, since creation times have only whole seconds. Names follow the order of submission more often than
+    /// UIDs.
     pub name: String,
     pub uid: JobUid,
 }
 
 impl QueuePosition {
-    /// Reading must never stop work. So nothing is preempted or reserved for a reader, whatever its priority, and
-    /// a reader is preempted before any other task.
+    /// A reader is the job that reads a volume's files. Reading must never stop work, so nothing is preempted or
+    /// reserved for a reader, and a reader is preempted before any other task.
     pub fn is_reader(&self) -> bool {
         self.name.starts_with(READER_PREFIX)
     }
@@ -45,7 +47,7 @@ pub struct StepRequest {
     pub count: u32,
     /// Some of an array's indexes are running already.
     pub has_tasks: bool,
-    /// It sets up the job's workspace, so a round serves at most one such request of the job.
+    /// The step sets up the job's workspace. A round serves at most one such request for each job.
     pub is_exclusive: bool,
     /// Since when the step has waited, by its status.
     pub queued: Moment,
@@ -59,14 +61,14 @@ pub struct Usage {
     pub devices: Vec<Device>,
 }
 
-/// A task that holds resources, as far as that matters to the steps that wait.
+/// What the scheduler needs to know of a task that holds resources.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LiveTask {
-    /// The number at the end of its id.
+    /// The number at the end of the task's id.
     pub launch: u64,
     /// The position of its step, unless the spec has no such step any more.
     pub step: Option<usize>,
-    /// It is one of a gang, which can only be stopped whole.
+    /// The task is one of a gang, which can only be stopped whole.
     pub is_rank: bool,
     pub agent_id: AgentId,
     pub amounts: Amounts,
@@ -76,10 +78,10 @@ pub struct LiveTask {
     pub timeout: Option<Duration>,
     pub grace: Duration,
     pub is_stopping: bool,
-    /// It is stopping in order to make room.
+    /// The task is being stopped to make room for another step.
     pub is_preempted: bool,
     pub is_preemptible: bool,
-    /// It was let onto a reserved agent only because it is preemptible.
+    /// The task was let onto a reserved agent only because it is preemptible.
     pub borrows_room: bool,
 }
 
@@ -108,20 +110,20 @@ pub struct Standing {
 
 pub struct ReadyStep {
     pub position: usize,
-    /// Its count is 0 for an array that has as many indexes under way as it may.
+    /// The request's count is 0 for an array that already runs as many indexes as it may.
     pub request: StepRequest,
-    /// The indexes of an array that follow as others end.
+    /// How many of an array's indexes can start only as others end.
     pub later_indexes: u32,
 }
 
-/// The steps that follow a quick one. Offers are kept for them, since a revive takes longer than such a step.
+/// The steps that follow a quick step. Offers are kept for them, because getting new offers takes longer than the step.
 pub struct ImminentSteps {
     pub next: Shape,
     pub count: usize,
 }
 
 impl ImminentSteps {
-    /// A step is quick if it took less than this, and offers are kept for as long again.
+    /// A step counts as quick if it took less than this. Offers are kept for the same length of time.
     pub const WITHIN: Duration = seconds(1);
 }
 
@@ -159,18 +161,18 @@ pub struct Preemption {
 pub enum PreemptionCause {
     UrgentJob,
     Guarantee,
-    /// With the name of the job that has it, which is in the same namespace.
+    /// Has the name of the job with the higher priority, which is in the same namespace.
     Priority(String),
     Reservation,
 }
 
 pub enum VolumeGrant {
     Existing(OfferedVolume),
-    /// The disk to make it from.
+    /// The disk from which to make the volume.
     New(Piece),
 }
 
-/// The times by which reservations have been promised their room.
+/// The start times that reservations have promised to their steps.
 pub trait Promises {
     /// Whether a reserved step would start later if the task ran until `end`. `None` stands for no limit.
     fn would_break(&self, task: &TaskRecord, end: Option<Moment>, now: Moment) -> bool;
@@ -180,7 +182,7 @@ pub trait Promises {
 #[derive(Clone, Debug)]
 pub struct Wait {
     pub reason: Reason,
-    /// Continues the step's name to a sentence.
+    /// The rest of a sentence that starts with the step's name, such as "waits: ...".
     pub detail: String,
 }
 
@@ -206,27 +208,27 @@ pub enum Explained {
     Anew,
 }
 
-// Between a job and the launcher.
+// Between a job and `offers`.
 
-/// Stands for a launch that its job has recorded and keeps. The launcher holds the offer for it meanwhile.
+/// Refers to a launch that a job has recorded and not yet sent. `Offers` keeps the launch's offer meanwhile.
 pub struct PendingLaunch {
     pub key: StepKey,
     pub task_id: TaskId,
     pub offer: OfferIndex,
-    /// It starts only together with the step's other ranks.
+    /// The launch may be sent only together with those of the step's other ranks.
     pub is_gang: bool,
     pub queued: Moment,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum LaunchState {
-    /// Its record is not stored yet, or its Secrets are still being read.
+    /// The launch is not stored yet, or its Secrets are still being read.
     Waiting,
     Ready,
     Withdrawn,
 }
 
-// Between a job and the reader of Secrets and ConfigMaps.
+// Between a job and `references`.
 
 /// Pairs a job's request with its answer.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -242,9 +244,9 @@ pub struct ReadRequest {
 }
 
 pub enum Wanted {
-    /// The objects as they are after this request was made.
+    /// The objects' contents, from reads that begin after this request.
     Contents { names: ReferenceNames, purpose: ReadPurpose },
-    /// Word of when the object is no longer as it was seen.
+    /// An answer as soon as the object differs from the given sighting.
     Change { name: ReferenceName, from: Sighting },
 }
 
@@ -262,7 +264,7 @@ pub enum ReadAnswer {
         name: ReferenceName,
         why: String,
     },
-    /// The objects hold more than `MAX_REFERENCED_BYTES`.
+    /// The objects together are larger than `MAX_REFERENCED_BYTES`.
     TooLarge,
     Changed,
 }
@@ -306,7 +308,7 @@ pub enum Finding {
     RankSucceeded,
 }
 
-/// A step, or one index of an array. After an edit or a new runId it is other work.
+/// A step, or one index of an array. An edit or a new runId changes `edition`, and so makes it different work.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Work {
     pub job: JobRef,
@@ -319,7 +321,7 @@ pub struct Work {
 #[derive(Default)]
 pub struct BadAgents {
     pub quarantined: BTreeSet<AgentId>,
-    /// They have failed several pieces of work in a row, none of which need have succeeded elsewhere yet.
+    /// Agents that have failed several pieces of work in a row, whether or not that work has succeeded elsewhere.
     pub suspect: BTreeSet<AgentId>,
 }
 
@@ -330,7 +332,7 @@ pub struct JobView<'a> {
     pub owner: Option<&'a JobUid>,
     pub version: u64,
     pub is_deleted: bool,
-    /// It has succeeded or failed under its present spec.
+    /// The job has succeeded or failed under its present spec.
     pub has_ended: bool,
     /// `None` while the job is unreadable.
     pub status: Option<&'a JobStatus>,

@@ -3,7 +3,7 @@
 //! The caller gives any number of inputs to [`Engine::handle`], then carries out what [`Engine::advance`] returns, and
 //! calls that again by [`Engine::next_deadline`] at the latest. All that must outlive a crash is in the jobs' status.
 //!
-//! The engine's parts do not know each other. This file routes each input to them, and carries values between them.
+//! The engine's parts do not import each other. This file only routes inputs to them, and carries values between them.
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
@@ -70,9 +70,9 @@ pub struct Engine {
     volumes: VolumeCollector,
     owned: Owned,
     gauges: GaugeCache,
-    /// What the jobs have asked to have read since the last turn.
+    /// The jobs' requests for Secrets, ConfigMaps and uploads since the last turn.
     reads: Vec<ReadRequest>,
-    /// What the jobs have had to tell of ended tasks since the last turn.
+    /// What the jobs have reported of ended tasks since the last turn.
     gpu_times: Vec<GpuTime>,
     evidence: Vec<Evidence>,
     /// What the next `advance` returns.
@@ -108,7 +108,7 @@ impl Engine {
         }
     }
 
-    /// Takes in one input. Whatever follows from it waits for `advance`, so that a burst is decided together.
+    /// Takes in one input. Decisions wait for `advance`, so that a burst of inputs is decided together.
     pub fn handle(&mut self, reading: Now, input: Input) {
         let now = self.read_clock(reading);
         match input {
@@ -339,10 +339,10 @@ impl Engine {
         }
     }
 
-    /// Runs a round, has each job record what it was granted, and hands the offers to the offers.
+    /// Runs a round, has each job record its grants, and passes the offers on to be answered.
     ///
-    /// Returns the jobs that were granted something. Those that share an offer come together, so that their writes end
-    /// together and the offer can be answered soonest.
+    /// Returns the jobs that were granted something. Jobs that share an offer are adjacent, so that their writes end
+    /// together and the offer is answered sooner.
     fn schedule(&mut self, alarm: &mut Alarm) -> Vec<JobUid> {
         let now = alarm.now;
         // Placement depends on the agents' totals, so the first offers wait for the first list of agents.
@@ -412,7 +412,7 @@ impl Engine {
         );
     }
 
-    /// Lets each changed job kill, acknowledge and write. The `granted` ones go first, since offers wait for them.
+    /// The `granted` jobs go first, since offers wait for their writes.
     fn let_jobs_act(&mut self, granted: Vec<JobUid>, now: Now) {
         let mut reconcile = Vec::new();
         for uid in self.jobs.take_changed(granted) {
@@ -467,7 +467,7 @@ impl Engine {
 
     fn keep_history(&mut self, alarm: &mut Alarm) {
         self.accountant.tasks_ended(std::mem::take(&mut self.gpu_times));
-        // A count covers all tasks up to now, so it waits until those and their agents' models are known.
+        // Count only after the first list of agents. A count is final for all time up to now, and needs the GPU models.
         if self.agent_poll.has_been_answered() && self.accountant.is_count_due(self.scheduler.are_gpus_held(), alarm) {
             let live = self.scheduler.live_gpu_times(alarm.now.wall);
             let model_of = |agent_id: &AgentId| self.scheduler.attribute_of(agent_id, &self.config.model_attribute);
@@ -500,7 +500,8 @@ impl Engine {
 
     // Inputs that concern several parts.
 
-    /// A job can vanish while it holds something: before its finalizer is set, or when that is removed by force.
+    /// A job can vanish with live tasks or a volume: before its finalizer is set, or when the finalizer is removed by
+    /// force.
     fn remove_job(&mut self, uid: &JobUid, now: Now) {
         let Some(mut job) = self.jobs.remove(uid) else { return };
         self.gauges.invalidate();
@@ -527,7 +528,7 @@ impl Engine {
     fn task_updated(&mut self, update: Update, now: Now) {
         let task = &update.task;
         let job = job_of_task(&task.task_id).and_then(|uid| self.jobs.get(uid));
-        // Without the job's status there is no telling what the update means. Its agent will send it again.
+        // Ignore the update until the job's status is known. The agent repeats an update that is not acknowledged.
         if !self.jobs.is_listed() || job.is_some_and(|job| job.status().is_none()) {
             return;
         }

@@ -6,9 +6,9 @@ use super::interface::Wait;
 use gpujob_core::api::Reason;
 use gpujob_core::model::time::{Alarm, Uptime, seconds};
 
-/// A reconnection that is over sooner is not worth a write to every job.
+/// Jobs are told only of an outage that lasts this long, since telling them costs a write to every job.
 const BRIEF_OUTAGE: Duration = seconds(3);
-/// A new leader has to list all jobs before it connects.
+/// The first connection gets this long instead, because a new leader lists all jobs before it connects.
 const FIRST_CONNECTION: Duration = seconds(9);
 
 pub struct Readiness {
@@ -98,7 +98,8 @@ impl Readiness {
         has_changed
     }
 
-    /// Returns whether an outage has just become long enough to tell jobs of, or one that they were told of is over.
+    /// Returns whether the jobs' messages must change: an outage has lasted long enough to show, or a shown one has
+    /// ended.
     pub fn check_outage(&mut self, alarm: &mut Alarm) -> bool {
         let is_shown = match &self.connection {
             Connection::Down { shown_from, .. } => alarm.due(*shown_from),
@@ -109,7 +110,7 @@ impl Readiness {
         has_changed
     }
 
-    /// Why Mesos cannot be reached, once that has lasted long enough to tell.
+    /// Why Mesos cannot be reached. A brief outage gives `None`.
     pub fn outage(&self, now: Uptime) -> Option<&str> {
         match &self.connection {
             Connection::Down { why, shown_from } if *shown_from <= now => Some(why),
@@ -121,7 +122,7 @@ impl Readiness {
         self.crd_problem.as_ref()
     }
 
-    /// What keeps every step waiting.
+    /// Why no step can be launched, if there is a reason to show.
     pub fn obstacle(&self, now: Uptime) -> Option<Wait> {
         if let Some(problem) = &self.crd_problem {
             return Some(Wait::new(Reason::CrdOutdated, format!("waits: {problem}")));

@@ -1,7 +1,7 @@
 //! Notices when the wall clock is set.
 //!
-//! The engine's wall time runs in step with its uptime, and follows the machine's only in jumps of whole seconds, which
-//! is all that a stored time can show. So no change of the machine's clock, however small, passes unnoticed.
+//! The engine's wall time runs in step with its uptime. It follows the machine's clock only in jumps of whole seconds,
+//! the precision of stored times. So small changes add up to a jump and are never lost.
 
 use gpujob_core::model::time::{Jump, Moment, Now};
 

@@ -1,6 +1,7 @@
-//! Keeps the history up to date, and has it stored.
+//! Counts the GPU time of tasks into the history, and decides when to load and store the history.
 //!
-//! If the history cannot be read or written, counting goes on in memory. A job waits only for its first uses.
+//! If the history cannot be read or written, counting goes on in memory. Only a launch that needs a first use stored
+//! (see `tenants`) waits for a write.
 
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use gpujob_core::model::time::{Alarm, Jump, Moment, Uptime, seconds};
 const SHORTEST_GAP: Duration = seconds(10);
 /// Running tasks are counted this often.
 const PERIOD: Duration = seconds(60);
-/// Ended tasks pile up only until Mesos is first reached.
+/// Bounds the ended tasks that wait to be counted, since no count runs until Mesos is first reached.
 const MAX_UNCOUNTED: usize = 100_000;
 
 #[derive(Default)]
@@ -37,11 +38,11 @@ pub struct Accountant {
 
 #[derive(Default)]
 enum Storage {
-    /// It has to be read before it can be written.
+    /// The stored version is not known, so the history must be loaded before the next write.
     #[default]
     Unknown,
     InFlight,
-    /// `None` if nothing is stored.
+    /// The stored resource version, or `None` if nothing is stored.
     At(Option<String>),
 }
 
@@ -50,7 +51,7 @@ impl Accountant {
         &self.history
     }
 
-    /// Returns whether the history has been replaced.
+    /// Returns whether the stored history has replaced the one in memory.
     pub fn loaded(&mut self, result: Result<StoredHistory, String>, effects: &mut Vec<Effect>, now: Uptime) -> bool {
         self.has_tried_loading = true;
         let stored = match result {
@@ -60,7 +61,8 @@ impl Accountant {
                 return false;
             }
         };
-        // Once it has been loaded, this leader knows more than what is stored, unless a later leader has written.
+        // Adopt the stored history only at the first load, or if a later leader has written it. Otherwise the history
+        // in memory is the newer one.
         let is_first = !self.has_loaded && stored.version.is_some();
         let is_adopted = is_first || stored.history.counted_until > self.history.counted_until;
         self.has_loaded = true;

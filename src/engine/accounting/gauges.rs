@@ -6,7 +6,7 @@ use gpujob_core::model::amounts::ResourceKind;
 
 #[derive(Default)]
 pub struct GaugeCache {
-    /// Counting looks at every job, so the result is kept until one changes.
+    /// The counts are kept until a job changes, because counting looks at every job.
     counted: Option<Gauges>,
 }
 
@@ -15,7 +15,7 @@ impl GaugeCache {
         self.counted = None;
     }
 
-    /// Each job comes with what it holds, if anything.
+    /// Each job comes with the usage of its live tasks, if it has any.
     pub fn get<'a>(&mut self, jobs: impl Iterator<Item = (JobView<'a>, Option<&'a Usage>)>) -> Gauges {
         self.counted.get_or_insert_with(|| count(jobs)).clone()
     }

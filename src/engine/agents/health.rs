@@ -1,4 +1,4 @@
-//! Tells a bad agent from bad work. Only work that fails on one agent and then succeeds on another counts against it.
+//! Quarantines bad agents. A failure counts against an agent only if the same work then succeeds on another agent.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -9,21 +9,22 @@ use gpujob_core::model::history::{Quarantine, Quarantines};
 use gpujob_core::model::ids::AgentId;
 use gpujob_core::model::time::{Alarm, Moment, Now, Uptime, hours};
 
-/// It takes this many different pieces of work, with no success in between. Fewer may just be flaky.
+/// An agent is quarantined after this many different pieces of work, with no success between them. Fewer failures may
+/// be chance.
 const STRIKES: usize = 3;
 /// At most one agent in this many is quarantined, but one always may be.
 const QUARANTINED_SHARE: usize = 10;
-/// An agent's failures are forgotten this long after the last.
+/// An agent's failures are forgotten this long after its latest failure.
 const MEMORY: Duration = hours(6);
 const MAX_FAILURES_PER_AGENT: usize = 64;
 
 pub struct AgentHealth {
-    /// `None` turns all of this off.
+    /// How long a quarantine lasts. `None` turns quarantines and suspicion off.
     duration: Option<Duration>,
     /// Only the agents whose last task failed.
     records: BTreeMap<AgentId, Record>,
     quarantines: Quarantines,
-    /// When the bad agents next have to be worked out again.
+    /// When `review` must next work out the bad agents.
     next_review: Option<Uptime>,
 }
 
@@ -60,7 +61,8 @@ impl AgentHealth {
         &self.quarantines
     }
 
-    /// Takes over the quarantines of an earlier leader, whose clock or whose flags may have been different.
+    /// Takes over an earlier leader's quarantines. Each is cut to this leader's duration, since the earlier leader's
+    /// clock or flags may have differed.
     pub fn adopt(&mut self, stored: &Quarantines, now: Now) {
         let Some(duration) = self.duration else { return };
         for (agent_id, quarantine) in stored {
@@ -90,7 +92,8 @@ impl AgentHealth {
         };
         let Evidence { agent_id, host, launched, work, .. } = evidence;
         if let Some(quarantine) = self.quarantines.get(&agent_id) {
-            // Work that could run nowhere else is still launched there, and would otherwise be retried for ever.
+            // Refund only tasks that were launched before the quarantine. Work that fits no other agent is still
+            // launched here, and refunds would retry that work for ever.
             let was_launched_before = launched + duration <= quarantine.until();
             return if has_spent_retry && was_launched_before { vec![Refund { work, host }] } else { Vec::new() };
         }
@@ -140,7 +143,7 @@ impl AgentHealth {
         self.next_review = Some(now.uptime);
     }
 
-    /// Ends what has run out. Returns the bad agents, if they may have changed since the last call.
+    /// Drops expired failures and quarantines. Returns the bad agents if they may have changed since the last call.
     pub fn review(&mut self, alarm: &mut Alarm) -> Option<BadAgents> {
         if !alarm.due(self.next_review?) {
             return None;

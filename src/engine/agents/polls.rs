@@ -8,21 +8,21 @@ use gpujob_core::engine_io::Effect;
 use gpujob_core::model::time::{Alarm, Uptime, seconds};
 
 const BUSY_PERIOD: Duration = seconds(5);
-/// Finds leaked volumes while offers are suppressed.
+/// Agents are also listed while nothing waits, to find leaked volumes without any offers.
 const IDLE_PERIOD: Duration = seconds(300);
 
 /// Lists the agents through Mesos's operator API. Offers show only what is free, and the list also shows what is in use.
 #[derive(Default)]
 pub struct AgentPoll {
     last: Option<Uptime>,
-    /// A list is wanted by then, ahead of the period.
+    /// When an extra list is due, ahead of the periodic one.
     wanted_at: Option<Uptime>,
     is_in_flight: bool,
     has_been_answered: bool,
 }
 
 impl AgentPoll {
-    /// A new connection starts with a list.
+    /// Makes a list due at once, for a new connection.
     pub fn restart(&mut self) {
         self.last = None;
     }
@@ -31,7 +31,7 @@ impl AgentPoll {
         self.wanted_at.get_or_insert(now + FIRST_EXPLANATION);
     }
 
-    /// The answer may be that the agents cannot be listed.
+    /// Called also when the list has failed.
     pub fn answered(&mut self) {
         self.is_in_flight = false;
         self.has_been_answered = true;
@@ -78,7 +78,7 @@ impl MemoryPoll {
         Self { period, state: Sampling::Idle }
     }
 
-    /// Some job has a live task.
+    /// Starts sampling, unless it is under way. Called when a job has a live task.
     pub fn request(&mut self, now: Uptime) {
         if let (Sampling::Idle, Some(period)) = (&self.state, self.period) {
             self.state = Sampling::DueAt(now + period);

@@ -1,7 +1,7 @@
 //! Has the output of each ended task archived, and withholds the acknowledgement of its end until then.
 //!
-//! That is all the memory it needs. An agent keeps a sandbox, and repeats the update, for as long as that is not
-//! acknowledged. So after a crash the next leader hears of the task again. No job waits for any of this.
+//! Nothing needs to be stored for this. Until an end is acknowledged, the agent keeps the sandbox and repeats the
+//! update, so after a crash the next leader hears of the task again. No job waits for an archive.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -14,8 +14,8 @@ use gpujob_core::model::text;
 use gpujob_core::model::time::{Alarm, Uptime, backoff, seconds};
 use gpujob_core::model::wakeups::Wakeups;
 
-/// A copy from an agent that does not answer holds its slot until it times out. So neither an agent nor a namespace may
-/// have every slot.
+/// Neither one agent nor one namespace may take every slot, because a copy from a silent agent keeps its slot until it
+/// times out.
 const AT_ONCE: usize = 16;
 const PER_NAMESPACE: usize = 8;
 const PER_AGENT: usize = 4;
@@ -23,21 +23,22 @@ const PER_AGENT: usize = 4;
 const FOR_FAILING_AGENTS: usize = 4;
 const FIRST_PAUSE: Duration = seconds(2);
 const MAX_PAUSE: Duration = seconds(120);
-/// Draining an agent waits for acknowledgements too, so a store that stays away must not hold them for ever.
+/// A copy is given up this long after its first failure. Otherwise a broken store would withhold acknowledgements for
+/// ever, and an agent's drain waits for those.
 const PATIENCE: Duration = seconds(3600);
 
 #[derive(Default)]
 pub struct Archiver {
     has_store: bool,
-    /// Each is in exactly one of `ready` and `retries`, or else in flight.
+    /// Each of these tasks is in `ready`, in `retries` or in flight, and in only one of them.
     unarchived: BTreeMap<TaskId, Unarchived>,
-    /// Namespaces take turns, a namespace's jobs take turns, and so do a job's agents.
+    /// The tasks to copy, served round robin by namespace, then by job, then by agent.
     ready: RoundRobin<RoundRobin<RoundRobin<VecDeque<TaskId>>>>,
     retries: Wakeups<TaskId>,
     slots: Slots,
-    /// No ready task has a slot, and nothing has changed since that was found.
+    /// The last search found no ready task with a free slot, and nothing has changed since.
     is_stalled: bool,
-    /// The jobs that have had an Event about the present trouble. One is enough for a whole array.
+    /// The jobs that have had an Event about a failed copy. A job gets only one, since an array would send thousands.
     warned: BTreeSet<JobUid>,
 }
 
@@ -46,10 +47,10 @@ struct Unarchived {
     /// The id of the update that ended the task.
     uuid: Vec<u8>,
     known: Option<Box<LaunchedTask>>,
-    /// It is set at the first failure, so every task has at least one try.
+    /// Set at the first failure, so that every task gets at least one try.
     give_up_at: Option<Uptime>,
     failures: u32,
-    /// It is here once the result is stored.
+    /// The withheld acknowledgement. The job sends it once the task's result is stored.
     acknowledgement: Option<Call>,
 }
 
@@ -226,7 +227,7 @@ impl Queue for VecDeque<TaskId> {
     }
 }
 
-/// Named queues that take turns, so that one array's output does not keep all other output waiting.
+/// Named queues that are served in rotation, so that one array's output does not keep all other output waiting.
 #[derive(Default)]
 struct RoundRobin<Q> {
     order: VecDeque<String>,
@@ -240,7 +241,7 @@ impl<Q: Queue> Queue for RoundRobin<Q> {
 }
 
 impl<Q: Queue> RoundRobin<Q> {
-    /// The caller has to add to the queue that this returns.
+    /// Returns the named queue. The caller must add to it, because `order` may list only queues that are not empty.
     fn of(&mut self, name: &str) -> &mut Q {
         self.queues.entry(name.into()).or_insert_with(|| {
             self.order.push_back(name.into());
@@ -248,7 +249,7 @@ impl<Q: Queue> RoundRobin<Q> {
         })
     }
 
-    /// Asks the queues in turn. The first that gives a task goes to the back.
+    /// Asks the queues in order. The first queue that gives a task moves to the back.
     fn take(&mut self, mut take_from: impl FnMut(&str, &mut Q) -> Option<TaskId>) -> Option<TaskId> {
         let (position, task_id) = self
             .order

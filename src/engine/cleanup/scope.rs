@@ -38,7 +38,8 @@ impl Scope {
         }
     }
 
-    /// Whether the watch would show the job if it existed. In doubt the answer is no, and the tasks are listed.
+    /// Whether the job's namespace is watched, so that a missing job is really gone. If the namespace is not known,
+    /// this returns false and has the master's tasks listed.
     pub fn covers(&mut self, uid: &str, effects: &mut Vec<Effect>) -> bool {
         if self.watched.is_empty() {
             return true;
@@ -64,7 +65,7 @@ impl Scope {
         }
     }
 
-    /// Returns whether tasks that were left alone have turned out to be orphans.
+    /// Returns whether the list has shown any task in doubt to be an orphan.
     pub fn tasks_listed(
         &mut self,
         namespaces: Result<BTreeMap<JobUid, String>, String>,
@@ -73,7 +74,8 @@ impl Scope {
         match namespaces {
             Ok(namespaces) => self.namespaces = namespaces,
             Err(why) => {
-                // The next update about such a task asks for the list again. Causes vary, so only the first is told.
+                // The next update for such a task asks for the list again. Warn only once, since the error's text can
+                // vary.
                 self.in_doubt.clear();
                 if self.warnings_given.insert(CANNOT_LIST.into()) {
                     effects.push(Effect::Warn(format!("{CANNOT_LIST}: {why}")));

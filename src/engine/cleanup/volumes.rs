@@ -13,26 +13,25 @@ use gpujob_core::model::ids::{AgentId, JobUid, VolumeId};
 use gpujob_core::model::offer::{Offer, OfferedVolume};
 use gpujob_core::model::time::{Alarm, Jump, Moment, Now, Uptime, seconds};
 
-/// For how long offers are asked for to find a gone job's volume, and how often an unknown owner is looked up.
+/// How long offers are requested to find a gone job's volume. An unknown owner is also looked up at most this often.
 const SEARCH_TIME: Duration = seconds(60);
-/// The search goes on for this long after each try. It is several decline filters long.
+/// After each try to destroy a volume, offers are requested for this long, which spans several decline filters.
 const SEARCH_TIME_AFTER_DESTROY: Duration = seconds(20);
-/// A master that may not destroy a volume ignores the request without a word, so tries are this far apart.
+/// Tries to destroy one volume are this far apart, because a master that refuses does so without an error.
 const DESTROY_GAP: Duration = seconds(3);
 
 /// A lookup lists a whole namespace, so owners are gathered for this long and looked up together.
 const GATHER_TIME: Duration = seconds(2);
-/// Within this time each role has had its turn to be offered an agent.
+/// Within this time the master offers an agent to each of the framework's roles.
 const TIME_FOR_ALL_ROLES: Duration = seconds(30);
-/// Forgetting a release or a leak only keeps a volume for longer.
+/// These two bounds are safe: a forgotten release or leak only means that a volume is kept for longer.
 const MAX_RELEASES_REMEMBERED: usize = 10_000;
 const MAX_LEAKS_STORED: usize = 1000;
 
 #[derive(Default)]
 pub struct VolumeCollector {
     keep_leaked_for: Duration,
-    /// Jobs that were deleted on purpose, or whose leak has had its time. A volume of theirs that turns up later is
-    /// destroyed at once.
+    /// Gone jobs whose volumes may be destroyed at once: they released the volume, or its time as a leak is over.
     released_owners: BTreeSet<JobUid>,
     /// When each job was found to have vanished without releasing its volume, as after a restore from a backup.
     leaked_since: BTreeMap<JobUid, Moment>,
@@ -40,7 +39,8 @@ pub struct VolumeCollector {
     /// By namespace.
     owners_to_check: BTreeMap<String, BTreeSet<JobUid>>,
     next_check: Option<Uptime>,
-    /// Jobs that are gone, and whose volumes are to be destroyed. A UID never comes back. This map and those below give the time of expiry.
+    /// Gone jobs whose volumes are being searched for and destroyed. The values of this map and the next two are expiry
+    /// times.
     gone_owners: BTreeMap<JobUid, Uptime>,
     checked_owners: BTreeMap<JobUid, Uptime>,
     recently_destroyed: BTreeMap<VolumeId, Uptime>,
@@ -49,7 +49,7 @@ pub struct VolumeCollector {
 /// What offers have shown of a volume since its job released it.
 #[derive(Default)]
 struct Release {
-    /// The role that it is reserved to.
+    /// The role to which the volume is reserved, if that is known.
     role: Option<String>,
     missing_since: Option<Uptime>,
 }
@@ -78,7 +78,7 @@ impl VolumeCollector {
         !self.releasing.is_empty()
     }
 
-    /// Returns whether the job has only now begun to wait. `roles` are the framework's.
+    /// Returns whether the release is new. `roles` are the framework's roles.
     pub fn start_release(&mut self, job: &JobUid, roles: &[String]) -> bool {
         if self.releasing.contains_key(job) {
             return false;
@@ -118,7 +118,8 @@ impl VolumeCollector {
         self.releasing.remove(job);
     }
 
-    /// For a volume whose job is not known here. The watch may lag, so the job is looked up before anything is destroyed.
+    /// Queues a lookup of a job that has a volume and is not known here. The watch may lag, so only a live read shows
+    /// that the job is gone.
     pub fn check_owner_soon(&mut self, id: &VolumeId, session: Option<&Session>, now: Uptime) {
         let is_checked = self.gone_owners.contains_key(&id.uid)
             || self.checked_owners.contains_key(&id.uid)
@@ -140,7 +141,7 @@ impl VolumeCollector {
         self.expire(alarm);
     }
 
-    /// For a job that is gone, and whose stored status had let go of its volume.
+    /// Notes that a job is gone, and that its stored status had released its volume.
     pub fn owner_released(&mut self, job: JobUid) {
         if self.released_owners.len() == MAX_RELEASES_REMEMBERED {
             self.released_owners.pop_first();
@@ -148,7 +149,7 @@ impl VolumeCollector {
         self.released_owners.insert(job);
     }
 
-    /// For a job that a live read did not find.
+    /// Notes that a live read did not find the job. Unless the job had released its volume, that volume is now a leak.
     pub fn owner_gone(&mut self, job: JobUid, now: Now) {
         if self.released_owners.contains(&job) || self.keep_leaked_for.is_zero() {
             self.gone_owners.insert(job, now.uptime + SEARCH_TIME);
@@ -157,7 +158,7 @@ impl VolumeCollector {
         }
     }
 
-    /// The leaks, for the history. A new leader would otherwise start their time afresh.
+    /// Returns the leaks to store in the history, so that a new leader does not restart their waiting time.
     pub fn leaks(&self) -> LeakedVolumes {
         self.leaked_since.iter().take(MAX_LEAKS_STORED).map(|(job, since)| (job.clone(), since.0 / 1000)).collect()
     }
@@ -172,7 +173,8 @@ impl VolumeCollector {
         }
     }
 
-    /// Takes out of the offer the volumes to destroy. `has_given_up` asks a job, and gives `None` if it is not known.
+    /// Takes the volumes to destroy out of the offer. `has_given_up` asks a volume's job, and gives `None` if there is
+    /// no such job.
     pub fn take_unwanted(
         &mut self,
         offer: &mut Offer,
@@ -189,7 +191,7 @@ impl VolumeCollector {
         let unwanted: Vec<OfferedVolume> = offer.volumes.extract_if(.., is_unwanted).collect();
         for OfferedVolume { id, .. } in &unwanted {
             self.recently_destroyed.insert(id.clone(), now + DESTROY_GAP);
-            // Mesos ignores the request while an orphaned task still uses the volume, so it may turn up again.
+            // Keep searching, because Mesos ignores a destroy while an orphaned task still uses the volume.
             if let Some(until) = self.gone_owners.get_mut(&id.uid) {
                 *until = now + SEARCH_TIME_AFTER_DESTROY;
             }

@@ -10,11 +10,11 @@ use gpujob_core::model::time::{Alarm, Uptime, backoff, seconds};
 
 /// Revives are this far apart on average.
 const REVIVE_GAP: Duration = seconds(1);
-/// This many can follow each other at once, so that a job's next step need not wait for one.
+/// This many revives may follow each other at once, so that a job's next step need not wait for the gap.
 const REVIVE_BURST: u32 = 3;
 /// Offers keep flowing for this long after the last need. A trickle of jobs would otherwise cost two calls each.
 const LINGER: Duration = seconds(2);
-/// The master answers an ACCEPT before it has applied it, and a revive must not overtake that.
+/// No revive is sent for this long after a DESTROY, because the master replies before it has applied the operation.
 const PAUSE_AFTER_DESTROY: Duration = Duration::from_millis(250);
 /// A revive that brings no offer may have been lost, and is repeated with a backoff.
 const FIRST_REPEAT: Duration = seconds(2);
@@ -30,8 +30,7 @@ pub struct OfferFlow {
     paused_until: Uptime,
     /// What was declined on each agent. Mesos's filter withholds it until it expires, or until a revive.
     filters: ByAgent<Filter>,
-    /// Nothing has asked for a revive since the last one. A new connection starts with `false`, because filters outlive
-    /// a connection.
+    /// No revive has been wanted since the last one. It starts as `false`, because filters outlive a connection.
     is_revive_done: bool,
     last_revive: Option<Uptime>,
     /// Token bucket for REVIVE calls: the time at which it is full again.
@@ -39,7 +38,7 @@ pub struct OfferFlow {
     revives_since_offer: u32,
     last_offer: Uptime,
     tasks_ended_since_offer: usize,
-    /// Since when no offers have been needed.
+    /// When offers stopped being needed.
     idle_since: Option<Uptime>,
 }
 
@@ -65,8 +64,8 @@ impl OfferFlow {
         filters.push(Filter { declined: left, until: now + DECLINE_FILTER });
     }
 
-    /// What a task frees is offered in the master's next allocation round, or at once on a revive. A revive has every
-    /// agent offered again, so it pays only when as many tasks have ended as there are agents.
+    /// Revives once as many tasks have ended without an offer as there are agents. A revive gets freed resources
+    /// offered before the master's next allocation, but it costs an offer from every agent.
     pub fn task_ended(&mut self, agent_count: usize) {
         self.tasks_ended_since_offer += 1;
         if self.tasks_ended_since_offer >= agent_count {
@@ -87,8 +86,8 @@ impl OfferFlow {
         }
     }
 
-    /// The call that must go ahead of a DESTROY. If the allocator offers a shared volume again while the master destroys
-    /// it, its totals go wrong and the master aborts.
+    /// Returns the SUPPRESS that must precede a DESTROY. The master aborts if its allocator offers a shared volume
+    /// again while that volume is being destroyed.
     pub fn pause_for_destroy(&mut self, now: Uptime) -> Option<Call> {
         self.paused_until = now + PAUSE_AFTER_DESTROY;
         self.suppress()
@@ -123,7 +122,8 @@ impl OfferFlow {
         } else if self.revives_since_offer > 0 {
             backoff(FIRST_REPEAT, self.revives_since_offer - 1, MAX_REPEAT)
         } else if alarm.due(self.last_offer + LONGEST_SILENCE) {
-            // The offer that seemed to answer a revive may have been on its way from before the suppress.
+            // Revive again after a long silence. The last revive may have been lost even though an offer followed it,
+            // since that offer may date from before the suppress.
             REVIVE_GAP
         } else {
             return false;

@@ -15,14 +15,15 @@ use gpujob_core::model::ids::{JobUid, OfferId};
 use gpujob_core::model::offer::{Offer, OfferedVolume};
 use gpujob_core::model::time::{Now, Uptime};
 
-/// No more jobs are given offers than the API server can store in a moment, since the offers are held meanwhile.
+/// Offers are granted to at most this many jobs at once. More writes would not be stored promptly, and no other
+/// framework can use the offers meanwhile.
 const MAX_JOBS_BEING_STORED: usize = 256;
 
 #[derive(Default)]
 pub struct Offers {
     pub flow: OfferFlow,
     pending: Vec<PendingOffer>,
-    /// No offer has been added and no job has changed since all pending offers were found to be waiting.
+    /// `take_ready` can skip its search: no offer was added and no job has changed since the last one.
     is_settled: bool,
 }
 
@@ -33,14 +34,14 @@ pub struct PendingOffer {
     pub launches: Vec<PendingLaunch>,
     pub volumes_to_destroy: Vec<OfferedVolume>,
     pub granted_at: Uptime,
-    /// What is left is wanted again at once, so it is declined without a filter.
+    /// What is left of the offer is wanted again at once, so it is declined without a filter.
     pub is_wanted_back: bool,
 }
 
 impl PendingOffer {
     /// For how long Mesos is to withhold what is left.
     fn filter(&self) -> Duration {
-        // After a destroy, the next offer is the proof that it worked.
+        // Set no filter after a destroy, because only the next offer shows whether the volume is gone.
         if self.is_wanted_back || !self.volumes_to_destroy.is_empty() { Duration::ZERO } else { DECLINE_FILTER }
     }
 }
@@ -77,10 +78,11 @@ impl Offers {
         for offer in &mut ready {
             let before = offer.launches.len();
             offer.launches.retain(|launch| state_of(launch) != LaunchState::Withdrawn);
-            // More is free than `left` shows, and a filter would hide it.
+            // A withdrawn launch frees resources that `left` does not show, and a filter would hide them.
             offer.is_wanted_back |= offer.launches.len() < before;
         }
-        // A rank that shares its offer with a waiting launch keeps its peers waiting too, and they their offers.
+        // A gang starts whole, so one waiting offer keeps back all offers of each gang that it has a rank of. Those
+        // offers can keep back further gangs, hence the loop.
         let mut stalled_gangs = BTreeSet::new();
         loop {
             let waits =

@@ -24,7 +24,8 @@ pub struct Cron {
     object: CronObject,
     /// The latest time for which a job was seen. That job may have been deleted since.
     last_scheduled: Option<Moment>,
-    /// The run for which the earlier job is being deleted. It was due in time, so its deadline no longer applies.
+    /// The run for which `Replace` is deleting the earlier job. That run's starting deadline no longer applies, because
+    /// the run was on time when the deletion began.
     replacing_for: Option<Moment>,
     /// Why the API server would not create the last job.
     refusal: Option<String>,
@@ -35,7 +36,7 @@ pub struct Cron {
     template_problem: Option<String>,
     /// The last fault for which an Event was sent.
     announced_fault: Option<Fault>,
-    /// Something has changed, or an effect has not shown yet.
+    /// Another pass is needed: something has changed, or the watch has not yet shown the result of an effect.
     is_stale: bool,
     last_effect: Uptime,
     next_run: Option<Moment>,
@@ -87,7 +88,8 @@ impl JobOwner for Cron {
     }
 
     fn own_job_changed(&mut self, job: &JobView, now: Moment) {
-        // Anyone can name a job, and a time in the future would keep every run until then from starting.
+        // Ignore a time in the future. Anyone can choose a job's name, and such a time would block every run until
+        // then.
         self.last_scheduled = self.last_scheduled.max(scheduled_time(job).filter(|time| *time <= now));
         self.is_stale = true;
     }
@@ -155,7 +157,8 @@ impl JobOwner for Cron {
 }
 
 impl Cron {
-    /// An edit that was made while no controller ran counts from now, since a run too few is better than one too many.
+    /// A changed schedule counts from now, even if it was edited while no controller ran. Missing a run is safer than
+    /// starting an extra one.
     fn read_spec(&mut self, policy: &Policy, now: Moment) {
         let Ok(spec) = &self.object.spec else { return };
         let fields: Vec<&str> = spec.schedule.split_whitespace().collect();
@@ -176,7 +179,8 @@ impl Cron {
         self.object.status.last_schedule_time.as_ref().map(Moment::from)
     }
 
-    /// Returns the message for status. The error says what is wrong with the schedule.
+    /// Creates the job of the latest run, if that is due. Returns the message for status, or what is wrong with the
+    /// schedule.
     fn start_due_run(
         &mut self,
         spec: &GpuCronJobSpec,
@@ -274,7 +278,7 @@ impl Cron {
         for (phase, limit, default_limit) in limits {
             let ended = jobs.iter().filter(|job| job.has_ended && !job.is_deleted && job.stored_phase == Some(phase));
             for job in ended.skip(limit.unwrap_or(default_limit) as usize) {
-                // Deleting a job destroys its volume, so only a limit that somebody has set may do that.
+                // A default limit spares a job that has a volume, because deleting the job destroys the volume.
                 let has_volume = job.status.is_some_and(|status| status.volume().is_some());
                 if self.has_stored_time_of(job) && (limit.is_some() || !has_volume) {
                     effects.push(job.deletion());

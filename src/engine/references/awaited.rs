@@ -1,4 +1,4 @@
-//! The Secrets and ConfigMaps that steps wait for. Watching them would need the right to list them all, so they are polled.
+//! Polls the Secrets and ConfigMaps that steps wait for. A watch would need the right to list all of them.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -23,7 +23,7 @@ pub struct Awaited {
 #[derive(Default)]
 struct Waiters {
     by_sighting: BTreeMap<Sighting, Vec<ReadTicket>>,
-    /// How often the object has been read since the last of them began to wait.
+    /// How many polls there have been since the newest waiter was added.
     polls: u32,
 }
 
@@ -35,7 +35,7 @@ impl Awaited {
         waiters.polls = 0;
     }
 
-    /// The objects to read now. One for which no job waits any more is forgotten.
+    /// Returns the objects to read now, and forgets those for which no job waits any more.
     pub fn take_due(&mut self, is_open: impl Fn(&ReadTicket) -> bool, alarm: &mut Alarm) -> Vec<Object> {
         let now = alarm.now.uptime;
         let mut due = Vec::new();
@@ -56,7 +56,7 @@ impl Awaited {
         due
     }
 
-    /// Takes the requests of those who saw something else.
+    /// Takes the requests whose own sighting of the object differs from this one.
     pub fn take_changed(&mut self, object: &Object, sighting: &Sighting) -> Vec<ReadTicket> {
         let Some(waiters) = self.objects.get_mut(object) else { return Vec::new() };
         waiters.by_sighting.extract_if(.., |seen, _| seen != sighting).flat_map(|(_, tickets)| tickets).collect()

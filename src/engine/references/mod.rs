@@ -16,7 +16,8 @@ pub struct ReferenceReads {
     requests: BTreeMap<ReadTicket, Progress>,
     /// Each read with the requests that it will answer.
     in_flight: BTreeMap<ReferenceRead, Vec<ReadTicket>>,
-    /// A read that is in flight may be older than a request, so the request waits here for the next one.
+    /// Requests that came while their read was in flight. They wait for the next read, since that one may be out of
+    /// date.
     following: BTreeMap<ReferenceRead, Vec<ReadTicket>>,
     /// The reads that the next turn starts.
     ready: BTreeMap<ReferenceRead, Vec<ReadTicket>>,

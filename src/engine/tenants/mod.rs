@@ -1,9 +1,9 @@
 //! Keeps namespaces that do not trust each other apart on the agents.
 //!
-//! Tasks of one Unix user can read and kill each other, so a user serves only the first namespace that used it. An agent
-//! gives its copy of an image to any task, so an image that one namespace has pulled with a login is pulled again for the
-//! others. Both facts are in the history, and are stored before the first task that depends on them is launched.
-//! A namespace whose name is used again is another tenant.
+//! A Unix user serves only the first namespace that used it, because tasks of one user can read and kill each other. An
+//! image that one namespace pulled with a login is pulled again for other namespaces, because an agent gives its copy
+//! to any task. These first uses are stored in the history before the first task that depends on them is launched. A
+//! namespace that is deleted and created again is a new tenant.
 
 mod namespaces;
 
@@ -17,9 +17,9 @@ use gpujob_core::plan::policy::Policy;
 use gpujob_core::plan::{StepPlan, program};
 
 const SEVERAL: &str = "*";
-/// Follows the name of a namespace that has been deleted, once another has that name.
+/// Appended to a deleted namespace's name in the first uses, once a new namespace has taken that name.
 const DELETED: &str = " (deleted)";
-/// The history has to fit in a ConfigMap. Past this many private images, every image counts as private.
+/// Past this many private images, every image counts as private, because the history must fit in a ConfigMap.
 const MAX_PRIVATE_IMAGES: usize = 500;
 /// Of a longer name only the end is kept, which can only make more images count as private.
 const MAX_IMAGE_NAME_BYTES: usize = 100;
@@ -27,9 +27,9 @@ const MAX_IMAGE_NAME_BYTES: usize = 100;
 pub struct Tenants {
     policy: Policy,
     pub namespaces: Namespaces,
-    /// What the API server is known to hold.
+    /// The first uses that are known to be stored.
     stored: FirstUses,
-    /// The same, with what is still to be stored.
+    /// The stored first uses, and those that are still to be stored.
     wanted: FirstUses,
     has_new_uses: bool,
     progress: Progress,
@@ -64,7 +64,8 @@ impl Tenants {
         }
     }
 
-    /// Takes in what the history holds after a read or a write. Returns whether a waiting step may get another answer.
+    /// Takes in the stored first uses after a read or a write. Returns whether a waiting step may now get another
+    /// answer.
     pub fn history_seen(&mut self, seen: Result<&FirstUses, &String>) -> bool {
         if self.policy.trusts_all() {
             return false;
@@ -78,7 +79,8 @@ impl Tenants {
         }
         has_changed |= self.stored != *seen;
         self.stored = seen.clone();
-        // What is stored wins, since another leader may have written it. What it lacks is written again.
+        // Stored first uses win, since another leader may have written them. Those missing from the history are written
+        // again.
         self.wanted.users.extend(seen.users.clone());
         self.wanted.namespaces_created.extend(seen.namespaces_created.clone());
         for (image, namespace) in &seen.private_images {
@@ -92,8 +94,8 @@ impl Tenants {
         self.progress == Progress::JobsAwaited
     }
 
-    /// Takes in the steps of the jobs that have launched tasks, the first use first. The history lacks those tasks after an
-    /// upgrade, after a loss of the ConfigMap, and after a time in which all namespaces were trusted.
+    /// Records the first uses of jobs that have already launched tasks; earlier steps win. The history lacks those uses
+    /// after an upgrade, a loss of the ConfigMap, or a time when all namespaces were trusted.
     pub fn jobs_seen<'a>(&mut self, steps: impl Iterator<Item = (&'a str, &'a StepPlan)>) {
         for (namespace, step) in steps {
             self.add_uses(namespace, step);
@@ -101,7 +103,8 @@ impl Tenants {
         self.progress = Progress::Complete;
     }
 
-    /// Says whether the step may be launched, and claims its user and its private images if nobody has.
+    /// Says whether the step may be launched. If its user or a private image is new, records the namespace as the first
+    /// to use it.
     pub fn admit(&mut self, job: &JobRef, job_created: Moment, step: &StepPlan) -> Admission {
         if self.policy.trusts_all() {
             return Admission::Granted;
@@ -134,7 +137,8 @@ impl Tenants {
         if is_stored { Admission::Granted } else { undecided(self.problem.as_ref()) }
     }
 
-    /// `first` is a namespace as the history names it. A name alone shows no trust between two namespaces that both had it.
+    /// `first` is a namespace as the history names it. A deleted namespace's successor is trusted only if their shared
+    /// name is listed as trusted.
     fn is_trusted_with(&self, namespace: &str, first: &str) -> bool {
         match first.strip_suffix(DELETED) {
             Some(name) if name == namespace => self.policy.lists_as_trusted(name),
@@ -143,7 +147,7 @@ impl Tenants {
         }
     }
 
-    /// What an earlier namespace of this name has used stays that namespace's.
+    /// If the creation time has changed, marks the first uses under this name as those of a deleted namespace.
     fn note_creation_time(&mut self, namespace: &str, created: Moment) {
         let created = created.0 / 1000;
         let before = self.wanted.namespaces_created.get(namespace).copied();
@@ -166,7 +170,7 @@ impl Tenants {
         step.task_plans().filter_map(image_key).any(|image| is_anothers(&image) || is_anothers(SEVERAL))
     }
 
-    /// What the history should hold, if that has changed since this was last asked.
+    /// Returns the first uses to store, if they have changed since the last call.
     pub fn take_new_uses(&mut self) -> Option<&FirstUses> {
         std::mem::take(&mut self.has_new_uses).then_some(&self.wanted)
     }
@@ -194,7 +198,8 @@ impl Tenants {
     }
 }
 
-/// `problem` says why the API server has not given or taken what the answer depends on.
+/// `problem` says why the history or the namespace cannot be read or written. With a problem, the step is told why it
+/// waits.
 fn undecided(problem: Option<&String>) -> Admission {
     let Some(problem) = problem else { return Admission::Undecided };
     let detail = format!(
@@ -296,7 +301,8 @@ mod tests {
         assert!(must_pull(&tenants, "b", "registry-1.docker.io/lab/x:2") && !must_pull(&tenants, "b", "lab/public:1"));
         assert!(!must_pull(&tenants, "a", "docker.io/lab/x:1") && !must_pull(&tenants, "friend", "docker.io/lab/x:1"));
 
-        // Whoever names the image first, with any Secret, must not get the copy that its real owner pulls later.
+        // Once two namespaces name the image, both must pull it. The first may have named it with a Secret that does
+        // not work, to get the copy that the second pulls.
         answer(&mut tenants, "b", &private("b"));
         assert!(must_pull(&tenants, "a", "docker.io/lab/x:1") && must_pull(&tenants, "b", "docker.io/lab/x:1"));
     }

@@ -1,7 +1,7 @@
-//! When each namespace was created, which tells it from an earlier one of the same name.
+//! Looks up when each namespace was created, to distinguish it from a deleted namespace of the same name.
 //!
-//! A namespace outlasts its jobs. So a lookup holds for every job that existed when the lookup began, and only a newer job
-//! needs another.
+//! An answer is valid for every job that existed when the lookup began, because a namespace outlasts its jobs. Only a
+//! newer job needs another lookup.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -20,7 +20,7 @@ pub struct Namespaces {
 
 struct Answer {
     created: Moment,
-    /// The creation time of the newest job that the answer holds for.
+    /// The creation time of the newest job for which the answer is valid.
     newest_job: Moment,
 }
 
@@ -35,7 +35,7 @@ struct Lookup {
 }
 
 impl Namespaces {
-    /// Starts a lookup if one is needed. The error says why the last one has failed, if it has.
+    /// Returns the known time, or else queues a lookup. The error then has the last lookup's failure, if there was one.
     pub fn creation_time(&mut self, job: &JobRef, job_created: Moment) -> Result<Moment, Option<String>> {
         if let Some(answer) = self.answers.get(&job.namespace)
             && job_created <= answer.newest_job
@@ -57,7 +57,7 @@ impl Namespaces {
         }
     }
 
-    /// Returns the jobs that have waited for the answer. Those that it does not hold for ask again.
+    /// Returns the jobs that waited for the answer. Those that are newer than the lookup will ask again.
     pub fn answered(&mut self, namespace: String, created: Result<Moment, String>, now: Uptime) -> BTreeSet<JobUid> {
         let Some(Lookup { askers, sent_for: Some(newest_job), .. }) = self.lookups.remove(&namespace) else {
             return BTreeSet::new();

@@ -12,11 +12,11 @@ const FIRST_PAUSE: Duration = seconds(2);
 const LONGEST_PAUSE: Duration = seconds(300);
 /// A replica that has been ready for this long counts as healthy, and its next pause is the first again.
 const HEALTHY_AFTER: Duration = seconds(60);
-/// A thousand of these have to fit in one status.
+/// Messages are cut to this length, so that those of a thousand replicas fit in one status.
 const MESSAGE_CHARACTERS: usize = 300;
 
 pub struct Backoff {
-    /// A replacement takes the name of the job that it replaces.
+    /// Keyed by job name, because a replacement takes the name of the job that it replaces.
     by_name: BTreeMap<String, Restarts>,
     /// The ended jobs that have been counted, and are not gone yet.
     replaced: BTreeSet<JobUid>,
@@ -36,7 +36,7 @@ impl Backoff {
         self.by_name.get(name)
     }
 
-    /// How often it has ended without having been healthy in between.
+    /// How often replicas of this name have ended without being healthy in between.
     pub fn ends_in_a_row(&self, replica: &Replica) -> u32 {
         let has_uncounted_end = replica.ended().is_some() && !self.replaced.contains(&replica.job.id.uid);
         self.restarts_of(replica.name()).map_or(0, |restarts| restarts.count).saturating_add(has_uncounted_end.into())

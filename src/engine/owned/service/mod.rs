@@ -27,12 +27,12 @@ use gpujob_core::model::time::{Alarm, Moment, Uptime, seconds};
 use gpujob_core::plan::policy::Policy;
 use gpujob_core::plan::service::ServicePlan;
 
-/// A turn looks at every replica, so changes that come close together share one.
+/// Passes are at least this far apart, because a pass looks at every replica.
 const PASS_GAP: Duration = Duration::from_millis(250);
 /// A request to the API server has landed or is lost after this long.
 const LONGEST_REQUEST: Duration = seconds(10);
 const CREATIONS_AT_ONCE: usize = 20;
-/// A replica that cannot be withdrawn is stopped all the same after this long, since it holds GPUs.
+/// A replica is stopped after this long even if its withdrawal keeps failing, since it holds GPUs.
 const LONGEST_WITHDRAWAL: Duration = seconds(60);
 
 pub struct Service {
@@ -46,7 +46,7 @@ pub struct Service {
     retired: BTreeMap<JobUid, Retirement>,
     /// The names of the jobs that have been asked for and not seen yet. Asking again for the same name is harmless.
     creating: BTreeSet<String>,
-    /// Those of an earlier template that may still turn up, and until when.
+    /// Jobs of an earlier template that were asked for and may still appear, each with the end of the wait for it.
     abandoned: BTreeMap<String, Uptime>,
     refusal: Option<Refusal>,
     /// The reason of the last fault for which an Event was sent.
@@ -56,7 +56,7 @@ pub struct Service {
 
 struct Retirement {
     since: Uptime,
-    /// When it was first known to be in neither the slices nor the stored status.
+    /// When the replica was first known to be in neither the slices nor the stored status.
     withdrawn: Option<Uptime>,
 }
 
@@ -74,8 +74,8 @@ fn stalled_reason(status: &ServiceStatus) -> Option<&String> {
     status.conditions.iter().find(|condition| condition.type_ == STALLED).map(|condition| &condition.reason)
 }
 
-/// Gives `None` to leave the Service as it is. It finds a replica's port by name, so new names would cut off the old
-/// replicas, and have to wait until a new one is available.
+/// Gives `None` to leave the Service's ports as they are. New port names wait until a new replica is available, because
+/// a Service finds ports by name and would lose the old replicas.
 fn ports_to_publish(plan: &ServicePlan, replicas: &[Replica]) -> Option<BTreeMap<String, u16>> {
     let ports = &plan.template.as_ref().ok()?.service_ports;
     let has_other_names = |slice: Slice| !slice.ports.keys().eq(ports.keys());
@@ -115,7 +115,7 @@ impl JobOwner for Service {
     fn update(&mut self, object: ServiceObject, policy: &Policy, _: Moment) {
         if object.generation != self.object.generation {
             self.plan = plan_of(&object, policy);
-            // The edit may be the cure, and must not be judged by the old template's refusal.
+            // Forget the refusal, since it was of the old template.
             self.refusal = None;
         }
         self.object = object;
@@ -199,7 +199,7 @@ impl Service {
                 let since = ready_before.get(&task.id).copied().unwrap_or(alarm.now.wall).min(alarm.now.wall);
                 self.ready_since.insert(task.id.clone(), since);
                 replica.ready_since = Some(since);
-                // A new leader goes by the stored status until it has published for itself.
+                // A new leader relies on the stored status until its own first publication.
                 replica.is_published = replica.slice().is_some_and(|slice| {
                     self.publisher.has_published(replica.name(), &slice).unwrap_or(published.contains(&task.id))
                 });
@@ -212,7 +212,8 @@ impl Service {
         replicas
     }
 
-    /// Status does not say when a replica lost its readiness, so a new leader counts afresh unless that has stalled it.
+    /// Notes since when each replica has been unready. Status lacks that time, so a new leader counts from now. If the
+    /// service is already stalled by unreadiness, it counts from the task's start, so that the stall stays.
     fn time_unready(&mut self, replicas: &mut [Replica], now: Moment) {
         let before = std::mem::take(&mut self.unready_since);
         let takes_over_stall = self.last_pass.is_none() && self.announced == Some(Reason::ReplicaNotReady.to_string());
@@ -225,7 +226,7 @@ impl Service {
         }
     }
 
-    /// Takes the replicas that have to go out of the endpoints.
+    /// Marks surplus, outdated and ended replicas as leaving, which takes them out of the endpoints.
     fn retire(&mut self, plan: &ServicePlan, replicas: &mut [Replica], effects: &mut Vec<Effect>, alarm: &mut Alarm) {
         let mut staying: Vec<&mut Replica> = replicas.iter_mut().filter(|replica| !replica.is_leaving).collect();
         let standings: Vec<_> = staying.iter().map(|replica| replica.standing()).collect();
@@ -258,7 +259,7 @@ impl Service {
             if is_withdrawn || alarm.due(retirement.since + LONGEST_WITHDRAWAL) {
                 retirement.withdrawn.get_or_insert(alarm.now.uptime);
             } else if listed.contains(replica.name()) {
-                // A write that was under way has listed it again.
+                // A status write that was already under way has listed the replica again.
                 retirement.withdrawn = None;
             }
             let may_have_clients = replica.stage > Stage::NotRunning;
@@ -308,7 +309,7 @@ impl Service {
         if let Err(problem) = &plan.template {
             return Some(Fault { reason: Reason::InvalidSpec, message: problem.to_string() });
         }
-        // A repeat is refused because the job exists, and the watch then soon shows it.
+        // Report only a refusal that lasts. A repeated creation is also refused when the job exists and the watch lags.
         if let Some(refusal) = self.refusal.as_ref().filter(|refusal| alarm.due(refusal.since + REPEAT_PERIOD * 2)) {
             let message = format!("a replica cannot be created: {}", refusal.why);
             return Some(Fault { reason: Reason::CreationRefused, message });

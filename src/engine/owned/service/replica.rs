@@ -1,4 +1,4 @@
-//! One replica, as it stands in one turn.
+//! One replica, as it stands in one pass of its service.
 
 use super::rollout::{Stage, Standing};
 use crate::interface::JobView;
@@ -10,7 +10,7 @@ pub struct Replica<'a> {
     pub job: JobView<'a>,
     pub is_current: bool,
     pub stage: Stage,
-    /// It is out of the endpoints for good, or is being deleted.
+    /// The replica is retired, or its job is being deleted.
     pub is_leaving: bool,
     pub is_published: bool,
     pub ready_since: Option<Moment>,
@@ -18,7 +18,7 @@ pub struct Replica<'a> {
 }
 
 impl<'a> Replica<'a> {
-    /// Its stage is at most `Ready`.
+    /// The stage is at most `Ready` here, since only the service knows whether a replica is `Available`.
     pub fn new(job: JobView<'a>, is_current: bool, is_retired: bool) -> Self {
         let tasks = || job.status.into_iter().flat_map(|status| &status.steps).flat_map(|step| &step.tasks);
         let live = || tasks().filter(|task| task.is_live());
@@ -54,7 +54,7 @@ impl<'a> Replica<'a> {
         self.stage >= Stage::Ready && !self.is_leaving
     }
 
-    /// Of a gang, it is the first task that has ports.
+    /// The first live task that has ports, or else the first live task.
     pub fn serving_task(&self) -> Option<&'a TaskRecord> {
         let live = || self.job.status.into_iter().flat_map(JobStatus::live_tasks);
         live().find(|task| task.addresses.is_some()).or(live().next())
@@ -71,7 +71,7 @@ impl<'a> Replica<'a> {
         })
     }
 
-    /// Gives `None` unless it is serving, has ports, and is on an agent whose address Kubernetes takes.
+    /// Gives `None` unless the replica is serving, has ports, and has an address that an EndpointSlice accepts.
     pub fn slice(&self) -> Option<Slice> {
         let task = self.serving_task().filter(|_| self.is_serving())?;
         Some(Slice {

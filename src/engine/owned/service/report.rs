@@ -1,4 +1,4 @@
-//! Says how a service is doing.
+//! Builds a service's status: its counts, its message and its conditions.
 
 use std::collections::BTreeSet;
 
@@ -13,7 +13,7 @@ use gpujob_core::model::text;
 use gpujob_core::model::time::{Alarm, Moment};
 use gpujob_core::plan::service::ServicePlan;
 
-/// One end can be bad luck.
+/// A service is stalled once a replica has ended this often in a row. A single end can be chance.
 const ENDS_THAT_STALL: u32 = 2;
 
 pub struct Report<'a> {
@@ -24,7 +24,7 @@ pub struct Report<'a> {
 }
 
 impl Report<'_> {
-    /// `fault` is one of the service itself, which comes before any of a replica.
+    /// `fault` is the service's own fault. It is reported in preference to a replica's.
     pub fn status(&self, fault: Option<Fault>, alarm: &mut Alarm) -> ServiceStatus {
         let fault = fault.or_else(|| self.staying().find_map(|replica| self.fault_of(replica, alarm)));
         let fault = fault.or_else(|| self.fault_of_one_being_replaced());
@@ -65,7 +65,7 @@ impl Report<'_> {
     }
 
     fn fault_of(&self, replica: &Replica, alarm: &mut Alarm) -> Option<Fault> {
-        // An old replica's faults are what the edit is there to mend.
+        // Ignore the faults of a replica with an old template, since the rollout is replacing that replica.
         if !replica.is_current || replica.stage == Stage::Available {
             return None;
         }
@@ -82,7 +82,7 @@ impl Report<'_> {
         alarm.due_by_wall(since + deadline).then_some(Fault { reason: Reason::ReplicaNotReady, message })
     }
 
-    /// Without this the stall would lift for a moment between each end and the next job.
+    /// The fault of a failing replica whose replacement does not exist yet. The service stays stalled during that gap.
     fn fault_of_one_being_replaced(&self) -> Option<Fault> {
         let prefix = &self.plan.template.as_ref().ok()?.name_prefix;
         let unended: BTreeSet<&str> =

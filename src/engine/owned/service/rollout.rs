@@ -2,14 +2,14 @@
 
 use gpujob_core::plan::service::Bounds;
 
-/// The least useful come first.
+/// Ordered from the least useful replica to the most useful.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     Ended,
     NotRunning,
     Unready,
     Ready,
-    /// It is published, and has been ready for `minReadySeconds`.
+    /// The replica is published, and has been ready for `minReadySeconds`.
     Available,
 }
 
@@ -20,7 +20,8 @@ pub struct Standing {
     pub stage: Stage,
 }
 
-/// Returns positions in `staying`. Of equal replicas, the last goes first.
+/// Returns the positions in `staying` of the replicas to retire. Among equally useful replicas, the last is retired
+/// first.
 pub fn to_retire(staying: &[Standing], bounds: Bounds) -> Vec<usize> {
     let mut by_use: Vec<usize> = (0..staying.len()).rev().collect();
     by_use.sort_by_key(|position| staying[*position].stage);
@@ -29,8 +30,8 @@ pub fn to_retire(staying: &[Standing], bounds: Bounds) -> Vec<usize> {
     let excess = current.len().saturating_sub(bounds.replicas);
     let mut retired: Vec<usize> = current.drain(..excess).collect();
 
-    // An old replica that is not available goes on holding its place. Otherwise a bad edit would take over every place
-    // whose replica happens to be unready for a moment.
+    // Old replicas count towards the minimum whether or not they are available. Otherwise a bad edit would replace
+    // every old replica that is unready for a moment.
     let is_available = |position: &&usize| staying[**position].stage == Stage::Available;
     let least_available = bounds.replicas.saturating_sub(bounds.max_unavailable);
     let old_needed = least_available.saturating_sub(current.iter().filter(is_available).count());
@@ -38,7 +39,8 @@ pub fn to_retire(staying: &[Standing], bounds: Bounds) -> Vec<usize> {
     retired
 }
 
-/// `current` are staying or on their way. `existing` also counts those that are being stopped, since they hold GPUs.
+/// `current` counts the up-to-date replicas that stay. `existing` also counts those being stopped, which still hold
+/// GPUs.
 pub fn to_create(current: usize, existing: usize, bounds: Bounds) -> usize {
     bounds.replicas.saturating_sub(current).min((bounds.replicas + bounds.max_surge).saturating_sub(existing))
 }
