@@ -7,8 +7,8 @@ use reqwest::StatusCode;
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 use tokio::time::{Instant, sleep_until};
 
-/// With no pause at all, retries would add to the server's load. A 429 that names no time in seconds also gets this
-/// one.
+/// The pause is at least this long, so that retries do not add to the server's load. A 429 without a time in seconds
+/// gets this pause.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 /// A wrong header must not stop the controller for hours.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);

@@ -473,7 +473,7 @@ impl Engine {
             let model_of = |agent_id: &AgentId| self.scheduler.attribute_of(agent_id, &self.config.model_attribute);
             self.accountant.count(live, model_of, self.config.scheduling, alarm);
             self.scheduler.set_past_use(&self.accountant.history().average_gpus);
-            // This sets the alarm for the next count.
+            // Asking again sets the alarm for the next count.
             self.accountant.is_count_due(self.scheduler.are_gpus_held(), alarm);
         }
         self.accountant.set_leaked_volumes(self.volumes.leaks());
@@ -630,7 +630,6 @@ impl Engine {
         (jobs, Context { now, config, readiness, promises: scheduler, tenants, effects, reads, gpu_times, evidence })
     }
 
-    /// Does nothing if the job is gone.
     fn change_job(&mut self, uid: &JobUid, now: Now, change: impl FnOnce(&mut Job, &mut Context)) {
         let (jobs, mut context) = self.jobs_with_context(now);
         if let Some(job) = jobs.change(uid) {

@@ -82,8 +82,8 @@ struct Connector<'a> {
 }
 
 impl Connector<'_> {
-    /// Tries each master in turn. The framework id is stored before this returns, so nothing is launched under an id
-    /// that is not stored.
+    /// Tries the masters in order. The framework id is stored before this returns, so nothing is launched under an
+    /// unstored id.
     async fn connect(&mut self) -> Result<Connection, String> {
         let Controller { client, namespace, identity, masters, master_http, .. } = self.controller;
         let loaded = StoredIdentity::load(client.clone(), namespace, &identity.name).await;
@@ -105,7 +105,8 @@ impl Connector<'_> {
         Err(problems.join("; "))
     }
 
-    /// Prefers the stored id to the lineage's. Returns `None` if a new framework must be registered.
+    /// Prefers the id in the ConfigMap to the id in the jobs' status. Returns `None` if a new framework must be
+    /// registered.
     fn framework_id_to_use(&self, stored: &StoredIdentity) -> Option<String> {
         let is_usable = |id: &String| Some(id) != self.removed_framework_id.as_ref();
         let from_lineage = self.lineage.framework_id.clone().filter(is_usable);

@@ -15,9 +15,9 @@ use gpujob_engine::config::Config;
 
 pub struct Controller {
     pub client: Client,
-    /// This namespace holds the Lease and the framework id.
+    /// The namespace of the Lease and of the controller's ConfigMaps.
     pub namespace: String,
-    /// This name tells this replica from the others.
+    /// This replica's unique name.
     pub instance: String,
     pub lease_duration: Duration,
     pub config: Config,

@@ -31,7 +31,8 @@ impl<'a> CrdCheck<'a> {
     }
 
     pub async fn check(&mut self) {
-        // Without permission to read the CRD, strict writes still keep an outdated one from dropping anything.
+        // A failed check is harmless, because strict validation makes an outdated CRD refuse a write with unknown
+        // fields.
         if let Err(error) = self.check_if_changed().await {
             tracing::debug!(%error, "cannot read the CRD");
         }

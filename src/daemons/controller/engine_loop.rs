@@ -77,7 +77,8 @@ impl<'a> EngineLoop<'a> {
         }
     }
 
-    /// The engine knows the lineage after the first full list of jobs.
+    /// The lineage is the framework id and the installation that the jobs' status names. It is known after the first
+    /// full list.
     fn send_lineage_once_known(&mut self) {
         if self.lineage_sender.is_some()
             && let Some(lineage) = self.engine.lineage()

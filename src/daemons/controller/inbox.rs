@@ -7,7 +7,8 @@ use gpujob_edges::mesos::session::Master;
 
 pub enum Message {
     Input(Input),
-    /// Later calls go to this subscription. It shares the queue with the inputs, so it arrives before `Connected`.
+    /// Later calls go to this subscription. This message shares the inputs' queue so that it arrives before
+    /// `Connected`.
     Subscribed(Box<Subscription>),
 }
 

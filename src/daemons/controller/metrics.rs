@@ -82,7 +82,7 @@ impl Metrics {
         }
     }
 
-    /// A standby passes `None`, so that it reports no gauge that a sum over the replicas would count twice.
+    /// A standby passes `None` and reports no jobs, so that a sum over the replicas counts each job once.
     pub fn set_gauges(&self, gauges: Option<Gauges>) {
         let Ok(mut last_sample) = self.last_sample.lock() else { return };
         if let Some(sample) = last_sample.take() {

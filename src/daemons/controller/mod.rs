@@ -15,7 +15,7 @@ pub use context::Controller;
 use gpujob_edges::kubernetes::lease::Election;
 
 impl Controller {
-    /// Leads whenever it can, until `shutdown`. Tasks keep running after that.
+    /// Leads whenever elected, until `shutdown`. Tasks keep running after the controller has stopped.
     pub async fn run(&self, shutdown: impl Future<Output = ()>) {
         let mut election = Election::new(
             self.client.clone(),

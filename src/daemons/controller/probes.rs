@@ -11,8 +11,8 @@ use super::metrics::Metrics;
 
 /// The probes are answered on the controller's only thread, so an answer shows that it is not stuck.
 ///
-/// They check nothing else. A standby is ready too, or a rolling update would wait for ever. A controller without a
-/// master is healthy too, since a restart would not bring the master back.
+/// The probes check nothing else. A standby is ready, because a rolling update would otherwise wait for ever. A
+/// controller without a master is healthy, because a restart would not bring the master back.
 pub async fn serve(listener: TcpListener, metrics: Arc<Metrics>) -> std::io::Result<()> {
     let ok = get(async || "ok\n");
     let metrics = get(async move || ([(CONTENT_TYPE, "text/plain; version=0.0.4")], metrics.encode()));

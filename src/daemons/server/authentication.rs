@@ -1,4 +1,4 @@
-//! Who is asking. The API server says so in headers, which are believed only together with its client certificate.
+//! Finds out who is asking. The API server names the caller in headers, which count only with its client certificate.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, PoisonError, RwLock};
@@ -29,7 +29,7 @@ pub struct Caller {
     pub extra: BTreeMap<String, Vec<String>>,
 }
 
-/// It believes nobody until it has read the API server's settings.
+/// Refuses every request until it has read the API server's settings.
 #[derive(Default)]
 pub struct Authenticator {
     trust: RwLock<Option<Arc<Trust>>>,
@@ -97,7 +97,7 @@ impl Trust {
             authorities.add_cert(certificate)?;
         }
         authorities.set_purpose(X509PurposeId::SSL_CLIENT)?;
-        // Kubernetes trusts what the file lists, whether that is a root or not.
+        // Accept any listed authority, even one that is not a root, as Kubernetes does.
         authorities.set_flags(X509VerifyFlags::PARTIAL_CHAIN)?;
         let list = |key: &str| match settings.get(key).filter(|json| !json.is_empty()) {
             Some(json) => {

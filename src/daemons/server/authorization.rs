@@ -1,4 +1,5 @@
-//! What a caller may do. The API server has checked the path already, and this asks again about what will really be done.
+//! Checks what a caller may do. The API server checks only the verb of the HTTP method, and some requests need a
+//! stronger verb.
 
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use gpujob_client::access::protocol::GROUP;
 use gpujob_client::access::{AccessError, ErrorKind};
 use gpujob_edges::kubernetes::delegation;
 
-/// Kubernetes' own aggregated servers remember a permission for as long.
+/// A granted permission is cached for this long, as in Kubernetes' own aggregated servers.
 const PERMISSION_LIFETIME: Duration = Duration::from_secs(10);
 const PERMISSIONS_KEPT: u64 = 1000;
 

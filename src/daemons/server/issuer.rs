@@ -1,6 +1,6 @@
 //! Issues the server's own certificate, and has the API server trust it.
 //!
-//! A chart cannot do that: without a cluster to look at, it would render a new certificate each time.
+//! The chart cannot issue it, because `helm template` sees no cluster and would render a new certificate each time.
 
 use std::collections::BTreeMap;
 use std::fs::OpenOptions;
@@ -33,7 +33,7 @@ use gpujob_client::access::protocol::GROUP;
 const CERTIFICATE: &str = "tls.crt";
 const KEY: &str = "tls.key";
 const LIFETIME_DAYS: u32 = 3650;
-/// The API server's clock may be behind.
+/// The certificate is valid from this long ago, since the API server's clock may be behind.
 const BACKDATING: SignedDuration = SignedDuration::from_hours(24);
 const CHECK_PERIOD: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
@@ -48,7 +48,7 @@ pub struct Issuer {
 }
 
 impl Issuer {
-    /// Returns once the files hold a certificate that the API server trusts.
+    /// Returns once the files have a certificate that the API server trusts.
     pub async fn install(&self) {
         while let Err(error) = timeout(TIMEOUT, self.try_install()).await.unwrap_or_else(|late| Err(late.into())) {
             tracing::warn!("--tls-secret: {error:#}");
@@ -56,7 +56,7 @@ impl Issuer {
         }
     }
 
-    /// Never returns. A tool that applies the APIService again can take its `caBundle` away.
+    /// Never returns. Installs again and again, because a tool that reapplies the APIService can remove its `caBundle`.
     pub async fn keep_installed(&self) {
         loop {
             sleep(CHECK_PERIOD).await;

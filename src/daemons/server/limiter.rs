@@ -8,14 +8,14 @@ use tokio::time::timeout;
 use gpujob_client::access::{AccessError, ErrorKind};
 use gpujob_edges::fair_semaphore::{FairSemaphore, Permits};
 
-/// This many requests may wait for each that is at work. A waiting request takes only its connection's memory.
+/// This many requests may wait for each request that is at work. A waiting request costs only its connection's memory.
 const WAITING_PER_PLACE: usize = 15;
-/// The API server ends a request after 60 s, and the work needs most of that.
+/// A request waits at most this long, because the API server ends it after 60 s and the work can need most of that.
 const LONGEST_WAIT: Duration = Duration::from_secs(15);
 
 pub struct Limiter {
     at_work: FairSemaphore,
-    /// This counts the requests that wait, and those at work.
+    /// Counts both the requests that wait and those at work.
     admitted: FairSemaphore,
 }
 

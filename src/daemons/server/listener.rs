@@ -18,13 +18,13 @@ use tokio_openssl::SslStream;
 use tower::Layer;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// It is longer than the API server keeps an idle connection, so that is never closed under a request.
+/// Longer than the API server keeps an idle connection, so that this server never closes one as a request arrives.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const RELOAD_PERIOD: Duration = Duration::from_secs(60);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
-/// The client's own certificate and then the rest of its chain. It has proved that it has the key to the first, and
-/// nothing more has been checked.
+/// The client's certificate, and then the rest of its chain. The handshake proves only that the client has the key to
+/// the first; `authentication` checks the chain.
 #[derive(Clone)]
 pub struct ClientCertificates(pub Arc<[X509]>);
 
@@ -43,9 +43,10 @@ impl Certificate {
         chain.with_context(|| format!("cannot use --tls-cert-file {}", chain_file.display()))?;
         let key = builder.set_private_key_file(&key_file, SslFiletype::PEM).and_then(|()| builder.check_private_key());
         key.with_context(|| format!("cannot use --tls-key-file {}", key_file.display()))?;
-        // Probes have no certificate, and the trusted authorities can change. So each request is judged by itself.
+        // Accept any client here, and check each request instead: probes have no certificate, and the authorities can
+        // change.
         builder.set_verify_callback(SslVerifyMode::PEER, |_, _| true);
-        // A resumed session would not have the client's chain.
+        // Resume no sessions, because a resumed session lacks the client's chain.
         builder.set_session_cache_mode(SslSessionCacheMode::OFF);
         builder.set_options(SslOptions::NO_TICKET);
         builder.set_num_tickets(0)?;
@@ -93,7 +94,8 @@ async fn serve_connection(connection: TcpStream, acceptor: SslAcceptor, router: 
     let service = TowerToHyperService::new(Extension(certificates).layer(router));
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
-    // Otherwise each answer is copied into a buffer that its connection keeps, and its permit ends before it is sent.
+    // Use vectored writes. Otherwise hyper copies each answer into a buffer, which frees the answer's permits before it
+    // is sent.
     http.writev(true);
     Ok(http.serve_connection(TokioIo::new(tls), service).with_upgrades().await?)
 }

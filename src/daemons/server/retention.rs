@@ -25,7 +25,7 @@ pub async fn run(store: &Store, client: &Client, retention: Duration) {
 
 async fn expire(store: &Store, client: &Client, retention: Duration) -> Result<usize, StoreError> {
     let now = gpujob_edges::clock::wall();
-    // The store is listed before the jobs, so whatever it has belongs to a job that had been created by then.
+    // List the store before the jobs. Then every listed object's job was created in time to appear in the list of jobs.
     let mut inventory = Vec::from_iter(store.inventory().await?);
     inventory.sort_by(|(one, _), (other, _)| one.namespace().cmp(other.namespace()));
     let mut deleted = 0;

@@ -31,7 +31,7 @@ use gpujob_core::model::ids::{is_dns_label, is_subdomain};
 use gpujob_edges::fair_semaphore::{FairSemaphore, Permits};
 use gpujob_edges::store::uploads::{Arriving, UploadKey};
 
-/// A browser that reaches this through `kubectl proxy` must not take a job's file for a page.
+/// The headers for a job's raw bytes. They keep a browser behind `kubectl proxy` from rendering a file as a page.
 const BYTES: [(http::HeaderName, &str); 2] =
     [(CONTENT_TYPE, "application/octet-stream"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
 const MAX_REQUEST_BYTES: usize = 4096;
@@ -55,7 +55,7 @@ type Answer = Result<Response, AccessError>;
 pub fn router(services: Arc<Services>) -> Router {
     let namespaced = |rest: &str| format!("{API_PATH}/namespaces/{{namespace}}/{rest}");
     Router::new()
-        // Readiness says nothing of Mesos or the store. While this API is down, no namespace finishes deleting.
+        // Readiness ignores Mesos and the store, because no namespace finishes deleting while this API is unavailable.
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(async |services: Shared| services.authenticator.check_ready().map(|()| "ok\n")))
         .route(API_PATH, get(discovery))
@@ -79,7 +79,7 @@ impl FromRequestParts<Arc<Services>> for Caller {
 }
 
 impl Services {
-    /// The turn comes first, so that the limiter also bounds the reviews that the API server is asked for.
+    /// Waits for the limiter before it authorizes, so that the limiter also bounds the reviews asked of the API server.
     async fn admit_to_job(
         &self,
         limiter: &Limiter,
@@ -111,7 +111,8 @@ impl Services {
         self.authorizer.check(caller, action).await
     }
 
-    /// A WebSocket opens with a GET, so the API server has checked only `get`, which many roles have for everything.
+    /// A session needs `create`. A WebSocket opens with a GET, so the API server has checked only `get`, which many
+    /// roles have.
     async fn authorize_session(
         &self,
         caller: Caller,
@@ -119,7 +120,7 @@ impl Services {
         path: (String, String),
         subresource: &'static str,
     ) -> Result<(JobName, Permits), AccessError> {
-        // Any page in a browser could otherwise open one through `kubectl proxy`.
+        // Refuse browsers, since any web page could otherwise open a session through `kubectl proxy`.
         if headers.contains_key(ORIGIN) {
             return Err(ErrorKind::Forbidden.error("a web page may not open a session"));
         }
@@ -213,7 +214,8 @@ async fn files(
         FilesAction::List | FilesAction::Open => &services.listings,
         FilesAction::Read | FilesAction::Close => &services.transfers,
     };
-    // Files hold what a shell in the task would show, and reading a workspace starts a job. So `get` is not enough.
+    // Files need `create` and not only `get`: they show what a shell in the task would, and reading a workspace starts
+    // a job.
     let (job, permits) = services.admit_to_job(limiter, caller, "create", path, "files").await?;
     let access = &services.access;
     match query.action {

@@ -21,7 +21,7 @@ use gpujob_edges::fair_semaphore::FairSemaphore;
 use gpujob_edges::store::uploads::{Arriving, Assembly, UploadKey};
 use gpujob_edges::store::{Store, StoreError};
 
-/// These bound the server's memory.
+/// These four limits bound the server's memory.
 const PARTS_AT_ONCE: usize = 8;
 const PARTS_PER_NAMESPACE: usize = 3;
 const ASSEMBLIES_AT_ONCE: usize = 2;
@@ -29,10 +29,10 @@ const ASSEMBLIES_PER_NAMESPACE: usize = 1;
 /// An assembly that has begun before all parts are there gives up when one takes longer than this.
 const WAIT_FOR_PART: Duration = Duration::from_secs(3);
 const WAIT_FOR_ASSEMBLY: Duration = Duration::from_secs(20);
-/// The other parts that were on their way when one failed have arrived by then.
+/// A failure is remembered until the upload's other parts, which were already on their way, have arrived.
 const FAILURE_LIFETIME: Duration = Duration::from_secs(60);
-/// The command hears of a failure within this, and sends no further part. A later part belongs to a new try, which may have
-/// begun at another replica.
+/// A client stops sending parts within this time of a failure. A later part is accepted, since it belongs to a new try,
+/// which may have begun at another replica.
 const TIME_TO_HEAR_OF_FAILURE: Duration = Duration::from_secs(2);
 const FAILURES_KEPT: u64 = 1000;
 
@@ -48,19 +48,21 @@ pub struct Uploads {
 struct Assemblies {
     under_way: Mutex<BTreeMap<Arriving, Assembling>>,
     permits: FairSemaphore,
-    /// The uploads that the store has lately failed to take. Each keeps no parts until its command starts again.
+    /// The uploads that the store has lately failed to take. Their late parts are deleted until the client starts
+    /// again.
     failures: Cache<Arriving, (Instant, StoreError)>,
 }
 
 impl Assemblies {
-    /// The parts of an upload that does not fit would keep every other upload and archive out of the store.
+    /// Deletes a failed upload's parts. If the store is full, those parts would keep out every other upload and
+    /// archive.
     async fn give_up(&self, store: &Store, upload: &Arriving, error: &StoreError) {
         self.failures.insert(upload.clone(), (Instant::now(), error.clone()));
         self.free_room(store, upload).await;
     }
 
     async fn free_room(&self, store: &Store, upload: &Arriving) {
-        // A store that is away cannot delete them either, and the upload can then go on later.
+        // Ignore a failure. If the store is unreachable, the parts stay and the upload can be resumed later.
         store.delete_parts(upload).await.ok();
         store.make_room(gpujob_edges::clock::wall()).await;
     }
@@ -112,19 +114,21 @@ impl Uploads {
         }
         let Some(digest) = request.digest else { return Ok(self.state(false, Vec::new())) };
         let key = UploadKey { namespace, digest };
-        // A job is about to name it, so it must not expire now.
+        // A job is about to name this upload, so the upload must not expire now.
         self.store.mark_used(&Stored::Upload { namespace: key.namespace.clone(), digest: key.digest.clone() }).await?;
         let upload = Arriving { key, size: request.size };
         self.assemblies.failures.invalidate(&upload);
         self.store.delete_inherited_parts(&upload, namespace_created).await?;
-        // The parts are listed first, since they are gone right after the whole is stored.
+        // List the parts before looking for the whole upload, because the parts are deleted right after the whole is
+        // stored.
         let arrived = self.store.parts_of(&upload).await?;
         if self.store.has_upload(&upload.key, namespace_created).await? {
             return Ok(self.state(true, Vec::new()));
         }
         let missing: Vec<u64> = (0..upload.part_count()).filter(|number| !arrived.contains(number)).collect();
         if !missing.is_empty() {
-            // An idle server keeps pace with a fast client, which then has hardly any wait at the end.
+            // An idle server starts to assemble while parts arrive, so that a fast client hardly waits after its last
+            // part.
             if self.assemblies.under_way().is_empty() {
                 drop(self.assemble(&upload, WAIT_FOR_PART));
             }
@@ -146,7 +150,7 @@ impl Uploads {
             .error(format!("the bytes that were sent have the digest {actual}, and not {}", upload.key.digest))
     }
 
-    /// Starts the assembly unless this replica has begun it. It goes on whether or not anybody waits for it.
+    /// Starts the assembly unless this replica has already begun it. The assembly goes on even if nobody waits for it.
     fn assemble(&self, upload: &Arriving, patience: Duration) -> Assembling {
         let start = || {
             let (store, assemblies, upload) = (self.store.clone(), self.assemblies.clone(), upload.clone());
@@ -190,7 +194,7 @@ impl Uploads {
             return Err(wrong_size());
         }
         let stored = self.store.put_part(upload, number, part).await;
-        // Another part may have failed meanwhile, and this one has then taken some of the room that was freed.
+        // If another part has failed meanwhile, delete this part too: it took some of the room that the failure freed.
         if let Some((failed, error)) = self.assemblies.failures.get(upload)
             && began < failed + TIME_TO_HEAR_OF_FAILURE
         {

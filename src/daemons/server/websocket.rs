@@ -14,14 +14,14 @@ use gpujob_edges::fair_semaphore::Permits;
 
 const MAX_MESSAGE_BYTES: usize = 256 << 10;
 const FRAMES_IN_TRANSIT: usize = 4;
-/// Load balancers cut an idle connection, and a user who has vanished shows only when something is sent.
+/// Pings keep load balancers from cutting an idle connection, and reveal a user who has vanished.
 const PING_PERIOD: Duration = Duration::from_secs(20);
 const CLOSING_TIME: Duration = Duration::from_secs(30);
 
 pub fn accept(upgrade: WebSocketUpgrade, session: Session, permits: Permits) -> Response {
     let (to_task, from_user) = mpsc::channel(FRAMES_IN_TRANSIT);
     let (to_user, from_task) = mpsc::channel(FRAMES_IN_TRANSIT);
-    // The session has begun, and has to be ended properly even if the upgrade fails.
+    // Run the session in its own task: it has already begun, and must be ended properly even if the upgrade fails.
     tokio::spawn(async move {
         session.run(from_user, to_user).await;
         drop(permits);
@@ -59,7 +59,8 @@ async fn relay(socket: WebSocket, to_task: Sender<Frame>, mut from_task: Receive
         () = &mut receive => false,
         sent = send => sent.is_ok(),
     };
-    // Closing a socket with unread input would reset it, and the user could lose the last frames.
+    // Read until the user closes. Closing with unread input would reset the socket, and the user could lose the last
+    // frames.
     if has_closed {
         timeout(CLOSING_TIME, receive).await.ok();
     }

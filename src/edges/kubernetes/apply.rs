@@ -1,4 +1,4 @@
-//! What the command line writes. The controller itself never changes a spec.
+//! Applies manifests and edits specs, for the command line. The controller itself never changes a spec.
 
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, TypeMeta};
 use kube::core::GroupVersion;
@@ -15,7 +15,8 @@ use gpujob_core::model::objects::JobObject;
 const FIELD_MANAGER: &str = "kubectl";
 /// No object has this resource version, so an apply that names it can only create.
 const VERSION_OF_NO_OBJECT: &str = "1";
-/// An apply is fenced by the resource version, which each write of the job's status changes too.
+/// An apply needs several tries, because it is fenced by the resource version and each status write changes that
+/// version.
 const TRIES_BETWEEN_STATUS_WRITES: usize = 5;
 
 pub async fn amend_spec(client: Client, job: &JobRef, spec: Value) -> Result<(), ClusterError> {
@@ -91,8 +92,8 @@ impl Target {
 
     /// Applies the job only if nobody has created, edited or deleted it since `stored` was read, and else gives `None`.
     ///
-    /// An apply keeps what another tool has set, so a step that was taken out of the file could go on running. In that
-    /// case the spec is first replaced whole.
+    /// If an apply would not give exactly the written spec, the spec is first replaced whole. An apply keeps fields
+    /// that another tool has set, so a step that was taken out of the file could go on running.
     pub async fn apply_job(&self, stored: Option<&DynamicObject>) -> Result<Option<DynamicObject>, ClusterError> {
         let Some(stored) = stored else {
             return match self.apply_as(&self.name, json!({"resourceVersion": VERSION_OF_NO_OBJECT}), false).await {
@@ -141,12 +142,12 @@ impl Target {
         Ok(self.stored().await?.filter(|latest| generation(latest) == generation(earlier)))
     }
 
-    /// This is a dry run, and changes nothing.
+    /// Finds out by a dry run.
     async fn apply_gives_the_written_spec(&self) -> bool {
         self.apply(true).await.is_ok_and(|merged| merged.data["spec"] == self.object["spec"])
     }
 
-    /// `operations` are those of a JSON patch, and come first.
+    /// `operations` are JSON patch operations, such as tests, that run before the replacement.
     async fn replace_spec(&self, mut operations: Vec<Value>, dry_run: bool) -> Result<DynamicObject, ClusterError> {
         operations.push(json!({"op": "add", "path": "/spec", "value": self.object["spec"]}));
         let patch = Patch::<()>::Json(serde_json::from_value(operations.into()).map_err(bad_request)?);

@@ -18,8 +18,8 @@ const LEASE_GROUP: &str = "coordination.k8s.io";
 /// Makes a client that repeats no request: the engine paces its own retries, and must hear of a failure while the offer
 /// is still good.
 ///
-/// After a 429, requests of the same kind wait out its `Retry-After`. Requests for the Lease never wait. They use the
-/// capacity that the others leave, so a leader does not lose the Lease through its own writes.
+/// After a 429, requests of the same kind wait out its `Retry-After`. Requests for the Lease never wait, so that a
+/// leader does not lose the Lease because of its own writes.
 pub fn connect(config: Config) -> kube::Result<Client> {
     let namespace = config.default_namespace.clone();
     let unthrottled = connect_unthrottled(config)?;
@@ -58,7 +58,7 @@ impl RequestKind {
     }
 }
 
-/// Turns Nagle's algorithm off. kube's own client leaves it on, which holds up the end of a large status for 40 ms.
+/// Builds the client by hand to turn Nagle's algorithm off. kube leaves it on, which delays a large status by 40 ms.
 fn connect_unthrottled(mut config: Config) -> kube::Result<Client> {
     if config.proxy_url.is_some() {
         config.default_retry = false;

@@ -1,4 +1,4 @@
-//! What an aggregated server asks the API server: whom to believe, and who may do what.
+//! What an aggregated server asks the API server: how to authenticate requests, and who may do what.
 
 use std::collections::BTreeMap;
 

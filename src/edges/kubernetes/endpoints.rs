@@ -1,4 +1,4 @@
-//! Writes the Service and the EndpointSlices of a GpuService. It never touches one that it has not made.
+//! Writes the Service and the EndpointSlices of a GpuService, and never touches those that something else has made.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -24,8 +24,8 @@ fn api_of<K: Resource<DynamicType = ()> + Debug>(client: &Client, namespace: &st
     Api::namespaced_with(client.clone(), namespace, &ApiResource::erase::<K>(&()))
 }
 
-/// New slices come before old ones go, so that the Service is never without one by accident. Old ones go whatever else
-/// has failed.
+/// Adds new slices before it deletes old ones, so that the Service always has an endpoint. Old slices are deleted even
+/// if adding has failed.
 pub async fn publish(client: &Client, service: &JobRef, publication: &Publication) -> Result<(), ClusterError> {
     let slices = api_of::<EndpointSlice>(client, &service.namespace);
     let own = ListParams::default().labels(&format!("{SERVICE_UID_LABEL}={}", service.uid));
@@ -34,7 +34,8 @@ pub async fn publish(client: &Client, service: &JobRef, publication: &Publicatio
     let services = api_of::<Service>(client, &service.namespace);
     let named = with_deadline(services.get_opt(&service.name)).await;
     let is_own = |named: &DynamicObject| named.owner_references().iter().any(|owner| owner.uid == service.uid);
-    // Slices would take a share of the requests to somebody else's Service.
+    // Publish no slices if the name is another Service's, since the replicas would get a share of that Service's
+    // requests.
     let is_foreign = matches!(&named, Ok(Some(named)) if !is_own(named));
     let add = async {
         if is_foreign {
@@ -95,7 +96,7 @@ fn port_list(ports: &BTreeMap<String, u16>) -> Value {
     ports.iter().map(|(name, port)| json!({"name": name, "port": port})).collect()
 }
 
-/// Without the fields that the API server has filled in.
+/// Returns an object's ports in the form of `port_list`, without the fields that the API server fills in.
 fn ports_in(object: &Value) -> Value {
     object["ports"]
         .as_array()
@@ -136,7 +137,7 @@ async fn write_slice(
         if is_right {
             return Ok(());
         }
-        // What it says is wrong, and its address type cannot be changed.
+        // Delete a wrong slice and do not patch it, because its address type cannot be changed.
         delete(api, &existing.name_any()).await?;
     }
     create(api, wanted).await

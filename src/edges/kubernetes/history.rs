@@ -1,4 +1,4 @@
-//! The ConfigMap that holds the history.
+//! The ConfigMap that stores the history: past use, quarantines, leaked volumes and first uses.
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -30,7 +30,7 @@ impl HistoryMap {
         Ok(StoredHistory { version: map.metadata.resource_version, history })
     }
 
-    /// Is refused unless the ConfigMap is still at `stored.version`. Returns its new version.
+    /// The write is refused unless the ConfigMap is still at `stored.version`. Returns the new version.
     pub async fn store(&self, stored: StoredHistory) -> Result<String, ClusterError> {
         let map = ConfigMap {
             metadata: ObjectMeta {

@@ -1,4 +1,4 @@
-//! The ConfigMap that says who this installation is to Mesos.
+//! The ConfigMap that stores the framework's id, the installation's id and the master's address.
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -46,8 +46,8 @@ impl StoredIdentity {
 
     /// Returns the installation's id, which labels its volumes and outlives any one framework.
     ///
-    /// If none is stored yet, it is `known_installation`, or else random. It is not made from the name, since names
-    /// repeat across Kubernetes clusters that share one Mesos.
+    /// If no id is stored yet, `known_installation` is used, or else a random id. The id is not made from the
+    /// framework's name, since names repeat across Kubernetes clusters that share one Mesos.
     pub async fn store(
         mut self,
         framework_id: &str,

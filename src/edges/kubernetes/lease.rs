@@ -77,7 +77,7 @@ impl Election {
         }
     }
 
-    /// The last third of the Lease is the margin before anyone else may lead.
+    /// A leader stops after two thirds of the Lease. The last third is a margin before another replica may lead.
     fn renew_deadline(&self) -> Duration {
         self.duration * 2 / 3
     }
@@ -158,7 +158,7 @@ impl Election {
         first_read.elapsed()
     }
 
-    /// The holder's own duration counts, since it may be configured differently from this replica.
+    /// Returns the duration in the Lease, since the leader may be configured differently from this replica.
     fn duration_of(&self, spec: &LeaseSpec) -> Duration {
         match spec.lease_duration_seconds.map(u64::try_from) {
             Some(Ok(seconds)) => Duration::from_secs(seconds),
@@ -174,7 +174,7 @@ pub enum Leader {
 
 /// Finds out whether a replica leads. Returns `None` if there is no Lease.
 ///
-/// It waits to see a renewal, since this machine's clock may disagree with the leader's.
+/// Waits to see a renewal and does not compare times, since this machine's clock may disagree with the leader's.
 pub async fn observe(client: Client, namespace: &str, name: &str) -> Result<Option<Leader>, ClusterError> {
     let api = Api::<Lease>::namespaced(client, namespace);
     let Some(first) = read_spec(&api, name).await? else { return Ok(None) };

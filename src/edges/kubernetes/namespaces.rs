@@ -1,4 +1,4 @@
-//! Tells a namespace from earlier ones of the same name.
+//! Reads a namespace's creation time, which distinguishes it from deleted namespaces of the same name.
 
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client};

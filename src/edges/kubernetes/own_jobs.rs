@@ -1,4 +1,4 @@
-//! Jobs that this program makes up itself, and that are not applied from a manifest.
+//! Creates, counts and deletes the jobs that gpujob generates itself, such as readers.
 
 use kube::api::{DynamicObject, ListParams, PostParams};
 use kube::{Api, Client, CustomResourceExt};
@@ -8,7 +8,7 @@ use super::request::{ClusterError, with_deadline};
 use gpujob_core::api::GpuJob;
 use gpujob_core::model::ids::JobRef;
 
-/// It is refused if a job of that name exists.
+/// The creation is refused if a job of that name exists.
 pub async fn create(
     client: Client,
     namespace: &str,

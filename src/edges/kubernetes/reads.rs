@@ -139,7 +139,8 @@ pub async fn named_in(client: Client, namespace: &str) -> Result<Named, ClusterE
     let mut named = Named::default();
     for_each::<GpuJob>(Api::namespaced(client.clone(), namespace), |job| {
         named.uploads.extend(job.text_in_spec("/upload"));
-        // The next upload may need this one, to tell its files from the work of steps.
+        // Keep the upload that the workspace has now. The next upload needs it to tell uploaded files from those that
+        // steps wrote.
         named.uploads.extend(job.text_in_status("/workspace/upload"));
         named.jobs.extend(job.meta().uid.clone());
     })

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use super::request::{ClusterError, with_deadline};
 use gpujob_core::api::GpuQuota;
 
-/// It caps nothing, and is apart from the namespace's other quotas so that a GitOps tool does not undo it.
+/// The quota to which `expedite` adds jobs. It sets no limit, and is a separate object so that a GitOps tool does not
+/// undo it.
 const OWN_QUOTA: &str = "urgent-jobs";
 const FIELD: &str = "urgentJobs";
 
@@ -48,7 +49,7 @@ impl UrgentJobs {
         Ok(was_named)
     }
 
-    /// Is refused if the quota has changed since it was read.
+    /// The write is refused if the quota has changed since it was read.
     async fn replace(&self, mut quota: DynamicObject, names: Vec<Value>) -> Result<DynamicObject, ClusterError> {
         if let Some(Value::Object(spec)) = quota.data.get_mut("spec") {
             spec.insert(FIELD.into(), names.into());
@@ -58,7 +59,7 @@ impl UrgentJobs {
     }
 }
 
-/// An outdated CRD drops the field without an error.
+/// Checks that the write has kept `urgentJobs`, since an outdated CRD drops the field without an error.
 fn check_kept(stored: &DynamicObject) -> Result<(), ClusterError> {
     if names_in(stored).is_empty() {
         let message = "the installed CRD has no spec.urgentJobs; apply the output of `gpujob crd`".into();

@@ -43,14 +43,14 @@ pub async fn write(client: Client, job: &JobRef, version: u64, change: Change) -
     };
     let current = match answer {
         Ok(current) => current.decode(),
-        // This includes a 404, because only the watch may say that a job is gone.
+        // Even a 404 counts as unknown, because only the watch may say that a job is gone.
         Err(error) => {
             tracing::debug!(job.namespace, job.name, %error, "a write failed");
             return Err(WriteError::Unknown);
         }
     };
-    // An unchanged version means that nothing was stored. Told of a success, the engine would write again at once, and
-    // spin.
+    // An unchanged version means that nothing was stored. Reporting success would make the engine write again at once,
+    // without end.
     if current.job.uid != job.uid || current.version <= version {
         return Err(WriteError::Unknown);
     }
@@ -70,7 +70,7 @@ fn fenced_patch(job: &JobRef, version: u64, path: &str, value: Value) -> Result<
     Ok(Patch::Json(patch))
 }
 
-/// A refusal by strict validation quotes the whole object before it says what is wrong.
+/// Cuts off the start of a refusal by strict validation, which quotes the whole object.
 fn without_quoted_object(message: &str) -> &str {
     match message.rfind("strict decoding error") {
         Some(start) => &message[start..],
@@ -104,7 +104,7 @@ pub async fn create_job(client: Client, owner: &Owner, name: &str, template: &Va
     Ok(())
 }
 
-/// Makes an object go when its owner does.
+/// Kubernetes deletes an object that has this reference when the owner is deleted.
 pub(super) fn owner_reference(kind: &str, name: &str, uid: &str) -> OwnerReference {
     OwnerReference {
         api_version: GpuJob::api_version(&()).into(),

@@ -24,7 +24,7 @@ pub struct Sample {
 
 pub async fn sample(http: &Http, api: Url) -> Result<BTreeMap<TaskId, Sample>, HttpError> {
     let call = agent_call::Kind::GetContainers.call();
-    // An idle connection to each of thousands of agents would use up the controller's descriptors.
+    // Close the connection, since idle connections to thousands of agents would use up the controller's descriptors.
     let request = http.post(api, &call)?.header(CONNECTION, "close").timeout(TIMEOUT);
     let reply: wire::AgentReply = http.reply_to(request, MAX_REPLY_BYTES).await?;
     let mut samples = BTreeMap::new();

@@ -31,7 +31,7 @@ pub struct AgentPlace {
 /// A task that the master remembers.
 pub struct KnownTask {
     pub task: LaunchedTask,
-    /// Without its agent, the task's host and its agent's address are empty.
+    /// The task's agent is still in the cluster. If not, the task's host and agent address are empty.
     pub has_agent: bool,
 }
 
@@ -100,7 +100,7 @@ fn describe(facts: &TaskFacts, agent: Option<&AgentPlace>) -> Option<KnownTask> 
 type List<T> = Arc<BTreeMap<String, T>>;
 
 struct SharedList<T> {
-    /// What an id stands for never changes, so an old list will do for an id that it has.
+    /// The last list that arrived. It answers for any id that it has, because what an id stands for never changes.
     last_good: Mutex<List<T>>,
     last_request: tokio::sync::Mutex<Option<Request<T>>>,
 }

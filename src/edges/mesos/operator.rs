@@ -1,4 +1,4 @@
-//! What the command line asks masters and agents. None of it needs a subscription.
+//! The operator APIs of masters and agents, which need no subscription.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -44,9 +44,9 @@ pub struct AgentFacts {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum AgentControl {
-    /// It gets no new tasks.
+    /// The agent gets no new tasks.
     Deactivate,
-    /// Its tasks are also stopped, with their grace periods.
+    /// The agent gets no new tasks, and its running tasks are stopped with their grace periods.
     Drain,
     Reactivate,
 }
@@ -205,8 +205,8 @@ pub async fn agent_flags(http: &Http, api: Url) -> Result<Flags, HttpError> {
 
 /// Returns those of a master's or an agent's `paths` that answer without credentials.
 ///
-/// Mesos guards each of its three kinds of endpoint by a flag of its own. It asks for credentials before it looks at a
-/// request, so a plain GET shows whether one is guarded, and changes nothing.
+/// Mesos guards each of its three kinds of endpoint by a separate flag. A plain GET shows whether a path is guarded and
+/// changes nothing, because Mesos asks for credentials before it looks at a request.
 pub async fn open_endpoints(http: &Http, api: &Url, paths: &[&'static str]) -> Vec<&'static str> {
     let mut open = Vec::new();
     for path in paths {

@@ -19,13 +19,13 @@ use super::error::{StoreError, blocking};
 use super::tickets::{self, Tickets};
 use gpujob_core::model::time::Moment;
 
-/// An agent may pull an image for hours before it fetches.
+/// Signed URLs and tickets last this long, because an agent may pull an image for hours before it fetches.
 const SIGNATURE_LIFETIME: Duration = Duration::from_secs(6 * 3600);
-/// Tasks' users can open a ticket whose name they have been given. They can list nothing, and read nothing else.
+/// With these modes a task's user can open a ticket whose name it knows, and can list or read nothing else.
 const FOLDER_MODES: [(&str, u32); 5] =
     [("uploads", 0o700), ("parts", 0o700), ("logs", 0o700), ("unused", 0o700), (tickets::FOLDER, tickets::FOLDER_MODE)];
 const FOLDER_TIMEOUT: Duration = Duration::from_secs(5);
-/// A call to a file server that hangs keeps its thread, so only this many may wait for one.
+/// Bounds the calls that open the folder, because each call to a hung file server keeps a thread.
 static FOLDER_CALLS: Semaphore = Semaphore::const_new(16);
 
 #[derive(Clone)]
@@ -46,7 +46,7 @@ pub struct BucketSettings {
 }
 
 impl Store {
-    /// It makes no request, so a store that is away does not keep a program from starting. No error quotes the URL.
+    /// Makes no request, so that an unreachable store does not keep a program from starting. No error quotes the URL.
     pub fn new(url: &str, settings: BucketSettings) -> Result<Self, String> {
         let wrong_form = "must be s3://BUCKET/PREFIX or file:///PATH";
         let url = Url::parse(url).map_err(|_| wrong_form)?;
@@ -106,7 +106,8 @@ impl Store {
         }
     }
 
-    /// A ticket keeps its upload's bytes on the disk, so tickets must also expire when no launch follows.
+    /// Deletes old tickets. Launches do so too, but without launches a ticket would keep its upload's bytes on the disk
+    /// for ever.
     pub async fn expire_tickets(&self, now: Moment) -> Result<(), StoreError> {
         let Some(folder) = self.folder().map(PathBuf::from) else { return Ok(()) };
         blocking(move || tickets::expire(&folder, now - SIGNATURE_LIFETIME)).await
@@ -134,7 +135,7 @@ fn open_folder(folder: &std::path::Path) -> std::io::Result<LocalFileSystem> {
 }
 
 fn connect(bucket: &str, settings: BucketSettings) -> Result<AmazonS3, String> {
-    // Every caller tries again by itself, and somebody may be waiting to hear what is wrong.
+    // Retry only briefly. Every caller retries by itself, and a user may be waiting for the error.
     let retry = RetryConfig { max_retries: 2, retry_timeout: Duration::from_secs(10), ..RetryConfig::default() };
     let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry);
     if builder.get_config_value(&AmazonS3ConfigKey::AccessKeyId).is_none() && !settings.allows_cloud_credentials {

@@ -2,7 +2,7 @@
 
 use std::error::Error;
 
-/// It holds no credential and no signature, so it can be shown.
+/// The text has no credential and no signature, so it can be shown.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("the store cannot be used: {0}")]
 pub struct StoreError(pub(super) String);
@@ -20,7 +20,8 @@ impl From<std::io::Error> for StoreError {
 }
 
 impl StoreError {
-    /// The outer messages count retries and milliseconds. They would change a waiting job's status at every try.
+    /// Keeps only the root cause. The outer messages count retries and milliseconds, and would change a job's status at
+    /// every try.
     fn from_root_cause(error: &dyn Error) -> Self {
         let mut root = error;
         while let Some(source) = root.source() {

@@ -26,7 +26,7 @@ pub struct ArchivedFile {
     pub name: String,
     /// How many bytes the archive has.
     pub size: u64,
-    /// How many came before those, and were left out.
+    /// How many bytes at the start of the file were left out.
     pub skipped: u64,
 }
 
@@ -122,8 +122,8 @@ impl Store {
         Ok(objects.err_into().try_filter_map(|object| std::future::ready(Ok(Archive::of(object)))))
     }
 
-    /// Returns up to `length` bytes from `offset`, or from the first that the archive has. It gives `None` if the task had
-    /// no such file.
+    /// Returns up to `length` bytes from `offset`, or from the first archived byte if that is later. Gives `None` if
+    /// the task had no such file.
     pub async fn read_archive(
         &self,
         archive: &Archive,

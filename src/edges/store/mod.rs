@@ -1,4 +1,4 @@
-//! The store, which holds uploads and archived output: a folder or an S3 bucket.
+//! The store of uploads and archived output: a folder or an S3 bucket.
 //!
 //! | Key | Holds |
 //! |---|---|

@@ -13,7 +13,8 @@ use super::uploads::UploadKey;
 use gpujob_core::model::retention::Stored;
 use gpujob_core::model::time::Moment;
 
-/// A command gives up on an upload that has been cut off for two minutes.
+/// Parts count as abandoned after this long, because a client gives up on an upload after two minutes without a
+/// connection.
 const ABANDONED_AFTER: Duration = Duration::from_secs(180);
 
 fn key(stored: &Stored) -> Path {
@@ -29,7 +30,7 @@ fn marker(stored: &Stored) -> Path {
     Path::from_iter(Path::from("unused").parts().chain(key(stored).parts()))
 }
 
-/// Whatever else somebody has put into the store gives `None`, and is left alone.
+/// Gives `None` for a key that gpujob did not write, so that such objects are left alone.
 fn parse(key: &str) -> Option<Stored> {
     match key.split('/').collect::<Vec<_>>()[..] {
         ["uploads", name] => {
@@ -72,11 +73,11 @@ impl Store {
         Ok(())
     }
 
-    /// It does nothing if somebody has marked it as used since the inventory was taken.
+    /// Does nothing if the object has been marked as used since the inventory was taken.
     pub async fn delete_unused(&self, stored: &Stored, marked: Moment) -> Result<(), StoreError> {
         let objects = self.objects().await?;
         let marker_now = optional(objects.head(&marker(stored)).await)?;
-        // A list gives times more exactly than a read of one object does.
+        // Allow a second's difference, because a list gives times more exactly than a read of one object does.
         if marker_now.is_none_or(|marker| written(&marker).since(marked).as_secs() > 1) {
             return Ok(());
         }
@@ -114,7 +115,7 @@ impl Store {
         Ok(())
     }
 
-    /// For a write that has failed, perhaps for lack of room. What has been abandoned must not keep out what is wanted.
+    /// Deletes the parts of abandoned uploads. Call this after a failed write, since the store may be full.
     pub async fn make_room(&self, now: Moment) {
         // The write's own error is the one to report.
         self.delete_parts_idle_since(now - ABANDONED_AFTER).await.ok();

@@ -1,4 +1,4 @@
-//! What stands in a folder for a bucket's signed URL: a hard link to an upload, under a name that nobody can guess.
+//! Tickets are a folder's equivalent of signed URLs: hard links to uploads, under names that nobody can guess.
 //!
 //! An agent fetches as the task's user, and that user must not be able to open an upload by its digest.
 
@@ -20,7 +20,8 @@ const HOUR_MILLISECONDS: i64 = 3_600_000;
 
 #[derive(Clone)]
 pub struct Tickets {
-    /// It lives only in this process. With it, all launches of one hour share one link, since a file can have only so many.
+    /// Never leaves this process. Names are derived from it and not drawn at random, so that all launches in one hour
+    /// share a link: a file can have only so many hard links.
     secret: [u8; 32],
 }
 
@@ -36,7 +37,7 @@ impl Tickets {
         let hour = (now.0 / HOUR_MILLISECONDS).to_string();
         let folder = store.join(FOLDER).join(&hour);
         match fs::create_dir(&folder) {
-            // Links that are left behind are tried again in the next hour.
+            // The first ticket of each hour deletes old ones. After a failure, the next hour tries again.
             Ok(()) => drop(expire(store, now - lifetime)),
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
             Err(error) => return Err(error),

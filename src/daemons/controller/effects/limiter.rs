@@ -1,4 +1,4 @@
-//! Limits how many requests to the API server are under way, and tells Events when there is a lull in them.
+//! Limits how many requests to the API server are under way, and notes when the last one ended.
 
 use std::cell::Cell;
 
@@ -9,15 +9,15 @@ use gpujob_edges::fair_semaphore::FairSemaphore;
 /// A request waits only for others in its own lane.
 #[derive(Clone, Copy)]
 pub enum Lane {
-    /// A write for which an offer is being held.
+    /// A write that stores a launch. An offer waits for it.
     Launch,
-    /// A read for which an offer is being held. One step can need many, and each can be large.
+    /// A read that a launch needs. These have their own lane, because one step can need many large ones.
     LaunchRead,
     /// Any other write to a job, and the reads that such a write waits for.
     Status,
-    /// A step joins the queue after it.
+    /// A read that a step needs before it joins the queue.
     Check,
-    /// It is repeated if need be, and no running job waits for it.
+    /// A request that the engine repeats if need be, and that no running job waits for.
     Background,
 }
 
@@ -25,7 +25,7 @@ impl Lane {
     /// How many requests may be under way.
     fn width(self) -> usize {
         match self {
-            // The engine lets explanations take six of the places for status at most.
+            // The engine uses at most six places of `Status` to explain waits, which leaves four for results.
             Self::Launch | Self::LaunchRead | Self::Status => 10,
             Self::Check | Self::Background => 4,
         }

@@ -96,7 +96,7 @@ pub async fn sample_memory(controller: &Controller, agent_addresses: BTreeSet<St
     let mut answers = stream::iter(agent_addresses).map(sample).buffer_unordered(AGENTS_SAMPLED_AT_ONCE);
     let mut mebibytes = BTreeMap::new();
     while let Some(answer) = answers.next().await {
-        // An agent that cannot be read leaves its tasks without a peak, and that is all.
+        // Skip an agent that cannot be read. Its tasks only miss a sample.
         for (task_id, sample) in answer.unwrap_or_default() {
             if let Some(resident) = sample.resident_mib {
                 mebibytes.insert(task_id, resident);

@@ -27,7 +27,7 @@ use gpujob_edges::kubernetes::events::QueuedEvent;
 use gpujob_edges::kubernetes::{ClusterError, writer};
 use gpujob_edges::mesos::session::Master;
 
-/// An effect that is under way. It may end with an input for the engine.
+/// An effect that is under way, which may end with an input for the engine.
 pub type InFlight<'a> = LocalBoxFuture<'a, Option<Input>>;
 
 pub struct EffectRunner<'a> {
@@ -179,12 +179,13 @@ impl<'a> EffectRunner<'a> {
         namespace: String,
         request: impl Future<Output = Option<Input>> + 'a,
     ) -> Option<InFlight<'a>> {
-        // Without a box of its own, the request would take its room twice in the limiter's future.
+        // Box the request, since the limiter's future would otherwise have room for two copies of it.
         let request: InFlight<'a> = Box::pin(request);
         Some(Box::pin(self.limiter.run(lane, namespace, request)))
     }
 
-    /// For an effect that the engine repeats until it shows. The repeats would pile up while the API server is slow.
+    /// Drops the request if an earlier one with the same subject is unanswered. The engine repeats such effects until
+    /// the watch shows their result, and the repeats would pile up at a slow API server.
     fn unless_unanswered(
         &self,
         subject: Subject,
@@ -202,7 +203,7 @@ impl<'a> EffectRunner<'a> {
         )
     }
 
-    /// The same for a write whose result the engine learns from the watch. A failure is only logged.
+    /// Like `unless_unanswered`, for a write that gives the engine no input. A failure is only logged.
     fn write_unless_unanswered(
         &self,
         subject: Subject,
@@ -222,8 +223,8 @@ impl<'a> EffectRunner<'a> {
 
     fn queue_call(&self, call: Call) {
         if let Some(subscription) = &self.subscription {
-            // A call for a connection that has ended is dropped. The engine is about to hear of the end, and starts
-            // afresh.
+            // A call for an ended connection is dropped. The engine will hear of the end, and then reconciles its
+            // tasks.
             let _ = subscription.calls.send(call);
         }
     }

@@ -21,12 +21,13 @@ use gpujob_edges::store::logs::ArchivedFile;
 use gpujob_edges::store::uploads::UploadKey;
 use gpujob_edges::store::{Store, StoreError};
 
-/// An offer may be held for the answer.
+/// This is short because an offer may be waiting for the answer.
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(8);
 const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 /// Of a longer file only the end is archived, so that one task cannot fill the store.
 const MAX_ARCHIVED_BYTES: u64 = 1 << 30;
-/// Deleting a namespace and creating it again takes longer than this.
+/// Output that is newer than this needs no check of its namespace, since no namespace is deleted and created again so
+/// fast.
 const LATE_AFTER: Duration = Duration::from_secs(4);
 const NO_STORE: &str = "the controller has no --store";
 
@@ -69,7 +70,8 @@ async fn find_and_archive(
     let store = controller.store.as_ref().ok_or(NO_STORE)?;
     let task = match known {
         Some(task) => *task,
-        // The master keeps a task until its end is acknowledged. So one that it lacks has been archived before.
+        // A task that the master lacks has been archived already, because the master keeps a task until its end is
+        // acknowledged.
         None => match controller.directory.task(task_id).await? {
             Some(known) if known.has_agent => known.task,
             Some(_) | None => return Ok(()),
@@ -100,15 +102,16 @@ async fn copy_output(controller: &Controller, store: &Store, task: &LaunchedTask
         }
     }
     let last_written = Moment(sources.iter().map(|source| source.modified).max().unwrap_or(0).saturating_mul(1000));
-    // Without files, the task never had a sandbox or that is gone. An archive from an earlier try then has to stay.
+    // Write nothing if there are no files. The sandbox may be gone, and an empty archive would replace an earlier
+    // try's.
     if files.is_empty() || is_of_earlier_namespace(controller, &task.job, last_written).await? {
         return Ok(());
     }
     store.archive_output(&task.job, &task.label, &files, stream::iter(contents).flatten().err_into()).await
 }
 
-/// A namespace owns the archives that are written after its creation. So output is not archived once its namespace's
-/// name has passed to another.
+/// Whether the job's namespace has been deleted and its name reused. Such output must not be archived, because the new
+/// namespace may read every archive that is written after its creation.
 async fn is_of_earlier_namespace(
     controller: &Controller,
     job: &JobRef,
@@ -122,7 +125,8 @@ async fn is_of_earlier_namespace(
     if created.is_none_or(|created| created <= last_written) {
         return Ok(false);
     }
-    // The agent's clock may be behind, and a job that exists is of the present namespace whatever the times say.
+    // If the job still exists, its namespace is the present one. The times can mislead when the agent's clock is
+    // behind.
     let present = reads::job_if_any(client.clone(), &job.namespace, &job.name).await?;
     Ok(present.is_none_or(|present| present.job.uid != job.uid))
 }

@@ -48,7 +48,7 @@ enum News<T> {
     Removed(T),
 }
 
-/// Tells of all objects together when a list ends, and from the first list on also of each change.
+/// Delivers all objects together when a list ends. After the first list, also delivers each change.
 async fn watch_decoded<K: Kind, T: Clone>(
     client: &Client,
     namespaces: &[String],

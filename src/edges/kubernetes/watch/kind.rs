@@ -130,7 +130,8 @@ impl<K: Kind> ScopeWatch<'_, K> {
             return;
         }
         if self.is_namespace_deleted().await {
-            // A deleted namespace takes its Role with it, and must not hold up the others for ever.
+            // Count a deleted namespace as empty. Its Role is gone, so its list would fail and block the others for
+            // ever.
             self.finish_list(BTreeSet::new());
         } else if let watcher::Error::InitialListFailed(kube::Error::Api(status)) = error {
             self.emit(KindEvent::FirstListRefused { reason: status.reason });
@@ -143,7 +144,7 @@ impl<K: Kind> ScopeWatch<'_, K> {
         matches!(with_deadline(api.get_opt(name)).await, Ok(None))
     }
 
-    /// Records what this scope holds. Once every scope has been listed, reports what they hold together.
+    /// Records this scope's UIDs. Once every scope has been listed, reports the UIDs of all scopes.
     fn finish_list(&self, uids: BTreeSet<String>) {
         self.kind.uids_by_scope.borrow_mut().insert(self.index, uids);
         let uids_by_scope = self.kind.uids_by_scope.borrow();

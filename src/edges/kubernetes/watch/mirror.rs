@@ -16,7 +16,8 @@ use super::stream::{self, Kind};
 use crate::kubernetes::object::Raw;
 use crate::kubernetes::request::{ClusterError, api_in, with_deadline};
 
-/// kube puts no time limit on a list, and does not tell a quiet watch from a server that hangs.
+/// After this long without an event, a list has failed and a watch is checked. kube cannot tell a quiet server from a
+/// hung one.
 const LONGEST_SILENCE: Duration = Duration::from_secs(20);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 
@@ -63,7 +64,8 @@ impl<T> Drop for Mirror<T> {
     }
 }
 
-/// Ends at the first error. A watch that has recovered says nothing, so only a new list shows whether the copy is current.
+/// Ends at the first error, and the caller lists again. kube reports no recovery, so only a new list shows that the
+/// copy is current.
 async fn list_and_watch<K: Kind, T>(
     api: Api<Raw<K>>,
     decode: fn(Raw<K>) -> T,

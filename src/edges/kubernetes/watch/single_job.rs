@@ -20,7 +20,7 @@ pub enum JobEvent {
     Interrupted(ClusterError),
 }
 
-/// The first event tells how the job stands.
+/// The first event gives the job's present state.
 pub fn watch_job(client: Client, job: &JobRef) -> impl Stream<Item = JobEvent> {
     let api = Api::<RawJob>::namespaced(client, &job.namespace);
     let config = watcher::Config::default().fields(&format!("metadata.name={}", job.name));

@@ -14,8 +14,7 @@ use crate::kubernetes::object::Raw;
 /// The server ends each watch after this long, and kube reopens one that stays silent 5 seconds longer.
 const WATCH_SECONDS: u32 = 15;
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
-/// Jitter lengthens a pause to at most twice this. kube's default of 30 seconds would delay every job after an outage,
-/// and a few watches are no load.
+/// kube's default of 30 seconds would delay every job after an outage. Jitter can double this pause.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// Names the bounds that kube's watcher needs.

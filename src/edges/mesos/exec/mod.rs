@@ -26,17 +26,18 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 /// An agent sends a heartbeat every 30 seconds.
 const LONGEST_SILENCE: Duration = Duration::from_secs(100);
 const MAX_RECORD_BYTES: usize = 16 << 20;
-/// The launcher writes a few lines at most.
+/// Bounds the stderr before the mark that `open_session.sh` prints. Mesos's launcher writes only a few lines.
 const MAX_EARLY_BYTES: usize = 64 << 10;
-/// Stdout has a pipe of its own, so a little of it can overtake the mark.
+/// Bounds the stdout before the mark. Stdout has its own pipe, so some of it can overtake the mark on stderr.
 const MAX_EARLY_FRAMES: usize = 256;
-/// A session inherits the executor's variables. This token would let the step start a container as root.
+/// A session inherits the executor's variables. This one is blanked, since it would let the step start a container as
+/// root.
 const EXECUTOR_TOKEN: &str = "MESOS_EXECUTOR_AUTHENTICATION_TOKEN";
 const SIGNAL_BASE: i32 = 128;
 /// Ctrl-D. A terminal does not echo it.
 const END_OF_FILE: Bytes = Bytes::from_static(b"\x04");
 
-/// A running task, as its agent tells of it.
+/// A running task, as its agent reports it.
 pub struct RunningTask {
     http: Http,
     api: Url,
@@ -120,7 +121,8 @@ impl RunningTask {
             command: wire::Command {
                 environment: wire::Environment { variables },
                 program: argv.first().cloned(),
-                // Without this it would run as the executor does, and with an image that is root.
+                // Name the user. Otherwise the command runs as the executor's user, which is root if the task has an
+                // image.
                 user: Some(user),
                 argv,
                 ..Default::default()
@@ -143,7 +145,8 @@ impl RunningTask {
 }
 
 impl Output {
-    /// It also returns if the command ends without the mark. The output and the exit code then say why.
+    /// Waits for the mark that `open_session.sh` prints. Also returns if the command ends first; its output then says
+    /// why.
     async fn await_mark(&mut self, mark: &[u8], has_terminal: bool) -> Result<(), HttpError> {
         let mut stderr = Vec::new();
         let mut mark_position = None;
@@ -161,7 +164,8 @@ impl Output {
             }
         }
         if let Some(position) = mark_position {
-            // A launcher that got this far has only told which variables it has overwritten.
+            // Drop what came before the mark. A launcher that succeeds only lists the variables that it has
+            // overwritten.
             stderr.drain(..position + mark.len());
         }
         if !stderr.is_empty() {
@@ -204,7 +208,8 @@ impl Nested {
     pub async fn send_input(&self, frames: impl Stream<Item = Frame> + Send + 'static) -> Result<(), HttpError> {
         use agent_call::input::Kind;
         let first = agent_call::Input { kind: Kind::ContainerId.into(), id: Some(self.id.clone()), io: None };
-        // The agent ignores the size that a launch names. The end of file lets `open_session.sh` start the command.
+        // Send the size first, because the agent ignores the size in a launch. The end of file then lets
+        // `open_session.sh` go on.
         let opening = self.terminal_size.into_iter().flat_map(|size| [Frame::Resize(size), Frame::Input(END_OF_FILE)]);
         let rest = stream::iter(opening).chain(frames).filter_map(|frame| {
             future::ready(encode_input(frame).map(|io| agent_call::Input {
@@ -221,7 +226,7 @@ impl Nested {
         self.http.check_status(response).await.map(drop)
     }
 
-    /// Waits for the command to end. It gives `None` if the agent does not know how that happened.
+    /// Waits for the command to end. Gives `None` if the agent does not know its exit status.
     pub async fn exit_code(&self) -> Result<Option<u8>, HttpError> {
         let call = wire::AgentCall { wait: Some(self.as_argument()), ..agent_call::Kind::WaitContainer.call() };
         let reply: wire::AgentReply =

@@ -16,7 +16,7 @@ pub enum Credentials {
         username: PathBuf,
         password: PathBuf,
     },
-    /// The file holds the whole value of the `Authorization` header.
+    /// The file has the whole value of the `Authorization` header.
     Authorization(PathBuf),
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use reqwest::StatusCode;
 
-/// No variant ever holds a credential, so each can be logged and shown.
+/// No variant ever contains a credential, so each can be logged and shown.
 #[derive(Debug, thiserror::Error)]
 pub enum HttpError {
     #[error("cannot read {0}: {1}")]
@@ -34,7 +34,7 @@ impl HttpError {
         matches!(self, Self::Status(StatusCode::BAD_REQUEST) | Self::Explained(StatusCode::BAD_REQUEST, _))
     }
 
-    /// Whether an agent that is at work lacks the file or the sandbox.
+    /// Whether the file or the sandbox is missing. The 404 of an agent that is starting is `NoApi` instead.
     pub fn is_not_found(&self) -> bool {
         matches!(self, Self::Status(StatusCode::NOT_FOUND))
     }
@@ -44,7 +44,7 @@ impl HttpError {
         self.is_not_found() || self.is_bad_request()
     }
 
-    /// An agent that starts has no API at first, and then refuses every call until it has recovered its tasks.
+    /// Whether the agent is starting. It has no API at first, and then answers 503 until it has recovered its tasks.
     pub fn is_starting(&self) -> bool {
         matches!(
             self,

@@ -28,7 +28,8 @@ const MAX_EXPLANATION_BYTES: u64 = 4096;
 pub struct Http {
     client: Client,
     pub credentials: Credentials,
-    /// This client never delays a request itself, so a caller that retries one must wait for the throttle first.
+    /// The master's `Retry-After`. This client never delays a request itself, so a caller must wait for this before it
+    /// retries.
     pub throttle: Throttle,
 }
 
@@ -46,7 +47,8 @@ impl Http {
         Ok(Self { client: builder.build()?, credentials, throttle: Throttle::default() })
     }
 
-    /// Shares the trusted authorities, which take most of a megabyte, but not the throttle.
+    /// Returns a client with its own credentials and throttle. It shares the trusted authorities, which take most of a
+    /// megabyte.
     pub fn with_credentials(&self, credentials: Credentials) -> Result<Self, HttpError> {
         credentials.header()?;
         Ok(Self { client: self.client.clone(), credentials, throttle: Throttle::default() })
@@ -116,7 +118,7 @@ impl Http {
         self.check_status(response).await
     }
 
-    /// Turns a response that is no success into an error, and notes its `Retry-After`.
+    /// Turns an unsuccessful response into an error, and notes its `Retry-After`.
     pub(super) async fn check_status(&self, response: Response) -> Result<Response, HttpError> {
         let status = response.status();
         self.throttle.observe(status, response.headers());

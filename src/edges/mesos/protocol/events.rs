@@ -10,7 +10,8 @@ use gpujob_core::model::ids::{TaskAddress, host_and_port};
 use gpujob_core::model::offer::{Maintenance, Offer};
 use gpujob_core::model::time::{Moment, Uptime};
 
-/// An answer to reconciliation has the same reason whether the master knows the task or not. Only this message differs.
+/// Marks an answer to reconciliation for a task that the master knows. The answer for an unknown task has the same
+/// reason.
 const KNOWN_TASK: &str = "Latest task state";
 
 /// Returns `None` for an event that the engine has no use for, such as a heartbeat.
@@ -77,7 +78,7 @@ fn decode_state(state: i32) -> MesosState {
         Ok(State::Lost) => MesosState::Lost,
         Ok(State::Gone) => MesosState::Gone,
         Ok(State::GoneByOperator) => MesosState::GoneByOperator,
-        // A state from a later Mesos is not taken for an ending.
+        // An unknown state counts as unreachable, because the task may still be running.
         Ok(State::Unreachable | State::Unknown) | Err(_) => MesosState::Unreachable,
     }
 }

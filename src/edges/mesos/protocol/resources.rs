@@ -97,7 +97,7 @@ fn standard_kind(resource: &Resource) -> Option<ResourceKind> {
     }
 }
 
-/// Volumes, their reservations, special disks and revocable resources are not for just any task to take.
+/// False for volumes and their reservations, special disks, revocable resources and those of a resource provider.
 fn is_for_any_task(resource: &Resource) -> bool {
     let is_special = resource.disk.is_some() || resource.revocable.is_some() || resource.provider.is_some();
     !is_special && resource.reservations.iter().all(|reservation| volume_label(reservation).is_none())

@@ -6,8 +6,8 @@ use gpujob_core::api::Volume;
 use gpujob_core::engine_io::TaskLaunch;
 use gpujob_core::model::program::{DEFAULT_USER, Program};
 
-/// Mesos prints the size of /dev/shm in bytes as a signed 32-bit number. For more than that it is given no size, and
-/// mounts the agent's default, or else half of its RAM. The wrapper checks that this is enough.
+/// The largest /dev/shm that Mesos can be asked for, since it prints the bytes as a signed 32-bit number. A larger
+/// request names no size and gets the agent's default, or else half of its RAM. The wrapper checks that this is enough.
 const MAX_SHARED_MEMORY_MIB: u32 = 2047;
 /// This label lets `gpujob logs` find an attempt that status no longer names.
 pub const ATTEMPT_LABEL: &str = "gpujob.dev/attempt";
@@ -43,7 +43,8 @@ fn command(program: &Program) -> wire::Command {
     let variables = program.environment.iter().cloned().map(|(name, value)| wire::Variable { name, value });
     // Mesos runs the image's entrypoint when no program is named.
     let executable = if program.entrypoint { None } else { program.argv.first().cloned() };
-    // The fetcher switches to a user named here even on an agent that does not, and then cannot write to the sandbox.
+    // Do not name the default user. Mesos's fetcher switches to a named user even on an agent that does not switch
+    // users, and then cannot write to the sandbox.
     let user = if program.user == DEFAULT_USER { None } else { Some(program.user.clone()) };
     wire::Command {
         downloads: downloads.collect(),

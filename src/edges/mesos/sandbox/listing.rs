@@ -18,7 +18,7 @@ const MAX_ENTRY_BYTES: usize = 64 << 10;
 const FILE_TYPE_BITS: u32 = 0o170_000;
 const PLAIN_FILE: u32 = 0o100_000;
 
-/// What `stat` says of one name in a folder. Of a link, it tells what the link leads to.
+/// What `stat` says of one entry in a folder. For a link, it describes the link's target.
 #[derive(Clone, Hash)]
 pub struct FileInfo {
     pub name: Box<[u8]>,

@@ -1,7 +1,7 @@
 //! Reads a task's files from its agent.
 //!
-//! An agent opens whatever it is asked to read, and a named pipe then hangs its file service until it is restarted. So
-//! only a `PlainFile` can be read, and only a listing gives one.
+//! Only a `PlainFile` can be read, and only a listing gives one. An agent opens whatever it is asked to read, and a
+//! named pipe would hang its file service until the agent restarts.
 
 pub mod activity;
 mod listing;
@@ -26,7 +26,7 @@ use gpujob_core::model::upload_address;
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// A busy agent takes longer than `TIMEOUT` to list 100,000 files.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
-/// A result waits for its log, so an agent that does not answer must not hold it up for long.
+/// This is short because a task's result is stored only after its log has been read.
 const TAIL_TIMEOUT: Duration = Duration::from_secs(4);
 /// An agent returns at most this much in one read.
 pub const CHUNK_BYTES: u64 = 64 * 1024;
@@ -118,7 +118,7 @@ impl Sandbox {
         self.list_where(folder, |file| names.contains(&&*file.name)).await
     }
 
-    /// The same for a folder within the sandbox that the task may have removed, or replaced with a link.
+    /// Like `list_only`, but a folder that the task has removed or replaced with a link lists as empty.
     pub async fn list_only_if_there(&self, folder: &str, paths: &[impl AsRef<str>]) -> Result<Folder, HttpError> {
         match self.list_only(folder, paths).await {
             Err(error) if error.is_removed_or_replaced() => Ok(Folder::default()),
@@ -173,7 +173,8 @@ impl Sandbox {
     pub async fn tails(&self) -> Result<Logs, HttpError> {
         let [own_stderr, own_both] = self.tails_in(OWN_FOLDER, [OWN_STDERR, OWN_BOTH]).await?;
         let [mesos_stdout, mesos_stderr] = match self.tails_in("", [MESOS_STDOUT, MESOS_STDERR]).await {
-            // A step can leave too many files in its sandbox to list in time. The wrapper's copies have the same words.
+            // A sandbox can have too many files to list in time. The wrapper's copies have the same output, so use
+            // those alone.
             Err(_) if own_stderr.is_some() => [None, None],
             other => other?,
         };
@@ -219,14 +220,15 @@ impl PlainFile {
         stream::iter(range.step_by(CHUNK_BYTES as usize)).map(read).buffered(READS_AT_ONCE)
     }
 
-    /// Returns the file's size and its bytes. This is faster than `read_range`, but an agent serves only whole files so.
+    /// Returns the file's size and its bytes. This is faster than `read_range`, but works only for a whole file.
     pub async fn download(&self) -> Result<(u64, impl Stream<Item = Result<Bytes, HttpError>> + use<>), HttpError> {
         let Sandbox { http, api, .. } = &self.sandbox;
         let mut url = api.join("/files/download").map_err(|_| HttpError::Malformed)?;
         url.query_pairs_mut().append_pair("path", &self.sandbox.path_on_agent(&self.path));
         let response = in_time(TIMEOUT, http.get(url)?.send()).await?;
         let response = match http.check_status(response).await {
-            // This endpoint says the same of every file while the agent restarts. The operator API tells the two apart.
+            // A restarting agent answers 404 for every file here. Ask the operator API, whose error says which case
+            // this is.
             Err(error) if error.is_not_found() => {
                 self.sandbox.list(&self.path).await?;
                 return Err(HttpError::Transport("it has only just found that file".into()));

@@ -5,15 +5,15 @@ use crate::mesos::http::HttpError;
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::outputs::{MAX_OUTPUT_BYTES, OUTPUTS_FOLDER, OutputFile, OutputFiles};
 
-// One read then shows whether a file is too large.
+// One chunk must be larger than an output may be, so that a single read shows whether a file is too large.
 const _: () = assert!(CHUNK_BYTES >= 2 * MAX_OUTPUT_BYTES as u64);
 
-/// An error means that the sandbox itself cannot be read, which may pass. Whatever the task did is no error.
+/// An error means that the sandbox cannot be read, and a later try may work. A missing or wrong file is not an error.
 pub async fn read(sandbox: &Sandbox, names: &[String]) -> Result<OutputFiles, HttpError> {
     let mut files = OutputFiles::new();
     let listing = match sandbox.list_only(OUTPUTS_FOLDER, names).await {
         Err(error) if error.is_removed_or_replaced() => {
-            // An agent answers the same when the whole sandbox is gone.
+            // List the sandbox too, because an agent gives the same answer when the whole sandbox is gone.
             sandbox.list_only("", names).await?;
             return Ok(files);
         }

@@ -54,8 +54,8 @@ impl Master {
         Ok(namespaces)
     }
 
-    /// Given credentials and no principal, the master fills one in, and then silently drops each reservation that does
-    /// not name it. That principal is the user name, or for a token whatever the master shows.
+    /// Returns the principal that the master has assigned from the credentials: the user name, or for a token the one
+    /// that the master lists. The master silently drops each reservation of disk that does not name this principal.
     pub(super) async fn assigned_principal(&self) -> Result<Option<String>, HttpError> {
         if let Some((username, _)) = self.http.credentials.login() {
             return Ok(Some(username));

@@ -78,8 +78,8 @@ impl Session {
 
     /// Delivers events and sends `calls` until the stream ends, or says nothing for as long as `silence`.
     ///
-    /// It also ends at the first call that fails, because only a new subscription makes sure that a call of unknown
-    /// fate can no longer arrive.
+    /// The session also ends at the first failed call. That call may still arrive, and only a new subscription makes
+    /// Mesos refuse it.
     pub async fn run(
         mut self,
         calls: UnboundedReceiver<Call>,
@@ -99,7 +99,7 @@ impl Session {
 /// Follows redirects, and returns the endpoint that took the call, with its response.
 async fn post_to_leader(http: &Http, mut endpoint: Url, call: &wire::Call) -> Result<(Url, Response), SessionError> {
     for _ in 0..urls::MAX_REDIRECTS {
-        // A timeout on the request itself would also cut off the stream of events in its body.
+        // Time only the wait for the headers. reqwest's own timeout would also cut off the stream of events.
         let sent = timeout(CALL_TIMEOUT, http.post(endpoint.clone(), call)?.send()).await;
         let response = sent.map_err(|_| SessionError::Silent)?.map_err(HttpError::from)?;
         if response.status() != StatusCode::TEMPORARY_REDIRECT {

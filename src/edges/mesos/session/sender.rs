@@ -1,6 +1,6 @@
 //! Sends the engine's calls, as many at once as their order allows.
 //!
-//! - No kill or reconciliation may overtake a launch, and no filter a revive.
+//! - No kill or reconciliation may overtake a launch. No answer may overtake a revive, which clears filters.
 //! - Answers to offers may overtake each other, and also kills and reconciliations, so no launch waits for those.
 //! - Acknowledgements are most of the calls and need no order, so they go alongside the rest.
 
@@ -54,7 +54,7 @@ async fn send_in_order<E, F: Future<Output = Result<(), E>>>(
             let answers = from_fn(|| calls.next_if(|call| matches!(call, Call::Answer { .. })));
             stream::iter(answers).map(Ok).try_for_each_concurrent(CALLS_AT_ONCE, send).await?;
             match calls.next() {
-                // The receiver lives for as long as this function runs.
+                // The receiver outlives this function.
                 Some(call @ (Call::Kill { .. } | Call::Reconcile(_))) => drop(about_tasks.unbounded_send(call)),
                 Some(call) => send(call).await?,
                 None => {}

@@ -41,7 +41,7 @@ impl Arriving {
         self.size.div_ceil(PART_BYTES)
     }
 
-    /// It is 0 for a number past the last part.
+    /// Returns 0 for a number past the last part.
     pub fn part_size(&self, number: u64) -> u64 {
         self.size.saturating_sub(number.saturating_mul(PART_BYTES)).min(PART_BYTES)
     }

@@ -51,7 +51,7 @@ pub async fn assemble(
     copied
 }
 
-/// The digest is of the very bytes that are written, so replacing a part meanwhile cannot get other bytes in.
+/// Hashes the same bytes that it writes, so that replacing a part meanwhile cannot get unchecked bytes into the upload.
 async fn copy_parts(
     objects: &dyn ObjectStore,
     upload: &Arriving,

@@ -1,7 +1,8 @@
 //! In a folder the parts go straight to their places in one file, which is then renamed. So an upload is written once.
 //!
-//! Behind the upload's own bytes, the file has one more for each part, which is set when that has arrived. Every change is
-//! made under the file's lock, and a part that has arrived is never written again. So what was hashed is what is stored.
+//! After the upload's own bytes, the file has one mark byte for each part, which is set when that part has arrived.
+//! Every change is made under the file's lock, and a marked part is never written again. So what was hashed is what is
+//! stored.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -33,7 +34,8 @@ impl PartFile {
         File::options().read(true).write(true).create(true).truncate(false).open(&self.path)
     }
 
-    /// Another replica may have stored or deleted the file since it was opened. The caller has to hold its lock.
+    /// Whether the open file is still the one at `path`, since another replica may have renamed or deleted it. The
+    /// caller must have locked the file.
     fn is_current(&self, file: &File) -> io::Result<bool> {
         let inode = file.metadata()?.ino();
         Ok(fs::metadata(&self.path).is_ok_and(|named| named.ino() == inode))
@@ -97,14 +99,14 @@ impl PartFile {
     fn await_part(&self, file: &File, number: u64, patience: Duration) -> io::Result<bool> {
         let deadline = Instant::now() + patience;
         loop {
-            // On NFS it takes a lock to see what another machine has written.
+            // Lock even to read, because on NFS only a lock makes another machine's writes visible.
             file.lock_shared()?;
             let (has_part, is_current) = (self.has_part(file, number), self.is_current(file));
             file.unlock()?;
             if has_part? {
                 return Ok(true);
             }
-            // A file that has been deleted keeps its room on the disk for as long as it is open.
+            // Give up on a deleted file at once, since it keeps its room on the disk while it is open.
             if !is_current? || Instant::now() >= deadline {
                 return Ok(false);
             }

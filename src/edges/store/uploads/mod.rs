@@ -25,7 +25,8 @@ impl Store {
         Ok(upload.is_some_and(|upload| written(&upload) >= namespace_created))
     }
 
-    /// Where an agent can fetch the upload. Whoever knows that address can read it, so it must not be shown or logged.
+    /// Returns where an agent can fetch the upload. The address must not be shown or logged, since it gives access to
+    /// the upload.
     pub async fn upload_uri(
         &self,
         key: &UploadKey,
@@ -69,8 +70,8 @@ impl Store {
         }
     }
 
-    /// Checks the parts, and stores them as the upload. It waits up to `patience` for each, so that it can begin while they
-    /// are still arriving.
+    /// Checks the parts and stores them as the upload. Waits up to `patience` for each part, so it can begin before all
+    /// have arrived.
     pub async fn assemble(&self, upload: &Arriving, patience: Duration) -> Result<Assembly, StoreError> {
         let objects = self.objects().await?;
         match self.part_file(upload) {
