@@ -79,6 +79,30 @@ subjects: [{kind: ServiceAccount, name: {{ .account | default (include "gpujob.n
   "log-format" .Values.log.format) }}
 {{- end }}
 
+{{/* The Deployment of either program, and its PodDisruptionBudget. Takes metadata, replicas, and what gpujob.pod takes. */}}
+{{- define "gpujob.deployment" -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{ toJson .metadata }}
+spec:
+  replicas: {{ .replicas }}
+  selector:
+    matchLabels: {{ toJson .selector }}
+  template:
+    metadata:
+      labels: {{ toJson .metadata.labels }}
+      annotations: {{ toJson .root.Values.podAnnotations }}
+    spec: {{- include "gpujob.pod" . | nindent 6 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{ toJson .metadata }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {{ toJson .selector }}
+{{- end }}
+
 {{/* A pod of either program. Takes root, command, account, selector, flags, secrets, resources, port, the probes' scheme, and
 perhaps the name of a writable folder. */}}
 {{- define "gpujob.pod" }}

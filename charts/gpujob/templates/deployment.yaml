@@ -22,8 +22,10 @@
   "allow-host-path" (join "," .Values.allowHostPaths)
   "log-tail" .Values.logTail
   "memory-sample-seconds" (int .Values.memorySampleSeconds) }}
-{{- $pod := dict
+{{ include "gpujob.deployment" (dict
   "root" .
+  "metadata" (include "gpujob.metadata" . | fromYaml)
+  "replicas" .Values.replicas
   "command" "controller"
   "account" (include "gpujob.name" .)
   "selector" (include "gpujob.selector" . | fromYaml)
@@ -31,24 +33,4 @@
   "secrets" dict
   "resources" .Values.resources
   "port" (dict "name" "metrics" "containerPort" (int .Values.metrics.port))
-  "scheme" "HTTP" }}
-apiVersion: apps/v1
-kind: Deployment
-metadata: {{- include "gpujob.metadata" . | nindent 2 }}
-spec:
-  replicas: {{ .Values.replicas }}
-  selector:
-    matchLabels: {{- include "gpujob.selector" . | nindent 6 }}
-  template:
-    metadata:
-      labels: {{- include "gpujob.labels" . | nindent 8 }}
-      annotations: {{ toJson .Values.podAnnotations }}
-    spec: {{- include "gpujob.pod" $pod | nindent 6 }}
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata: {{- include "gpujob.metadata" . | nindent 2 }}
-spec:
-  maxUnavailable: 1
-  selector:
-    matchLabels: {{- include "gpujob.selector" . | nindent 6 }}
+  "scheme" "HTTP") }}

@@ -67,8 +67,10 @@ spec:
   "tls-secret" $issuedSecret
   "max-upload" $store.maxUpload
   "retention-days" (int $store.retentionDays) }}
-{{- $pod := dict
+{{ include "gpujob.deployment" (dict
   "root" .
+  "metadata" $metadata
+  "replicas" $server.replicas
   "command" "server"
   "account" $name
   "selector" $selector
@@ -77,27 +79,7 @@ spec:
   "writable" (and $issuedSecret "tls")
   "resources" $server.resources
   "port" (dict "name" "https" "containerPort" $port)
-  "scheme" "HTTPS" }}
-apiVersion: apps/v1
-kind: Deployment
-metadata: {{ toJson $metadata }}
-spec:
-  replicas: {{ $server.replicas }}
-  selector:
-    matchLabels: {{ toJson $selector }}
-  template:
-    metadata:
-      labels: {{ toJson $labels }}
-      annotations: {{ toJson .Values.podAnnotations }}
-    spec: {{- include "gpujob.pod" $pod | nindent 6 }}
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata: {{ toJson $metadata }}
-spec:
-  maxUnavailable: 1
-  selector:
-    matchLabels: {{ toJson $selector }}
+  "scheme" "HTTPS") }}
 ---
 apiVersion: v1
 kind: ServiceAccount
