@@ -1,45 +1,33 @@
-//! The command line: one module for each subcommand, `shared` for their flags and I/O, and `view` for what they draw.
+//! The command line and the dashboard: flags and drawing only. What a command does is in `gpujob_client`.
+//!
+//! Each command is a module in the folder of its subject, and has a line in `Command` and in `dispatch` below.
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
-mod agent_control;
-mod awaited;
-mod capacity;
-mod controller;
-mod crd;
+mod cluster;
+mod daemons;
 mod doctor;
-mod expedite;
-mod files;
-mod import;
+mod jobs;
 mod logs;
-mod queue;
-mod retry;
-mod run;
-mod schema;
-mod server;
-mod session;
+mod manifests;
 mod shared;
-mod spec_patch;
-mod status;
-#[cfg(test)]
-mod testing;
-mod top;
+mod tasks;
 mod ui;
-mod upload;
-mod usage;
-mod validate;
-mod verdict;
 mod view;
-mod watch;
 
 use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use shared::kubernetes::KubeFlags;
-use shared::output::{self, PipeClosed};
-use spec_patch::Action;
-use verdict::Verdict;
 
+use self::cluster::{agent_control, capacity, queue, usage};
+use self::daemons::{controller, server};
+use self::jobs::{edit, expedite, run, status, watch};
+use self::manifests::{crd, import, validate};
+use self::shared::flags::KubeFlags;
+use self::shared::output::{self, Format, PipeClosed};
+use self::shared::verdict::Verdict;
+use self::tasks::{exec, files, port_forward, top};
+use gpujob_client::edit::Action;
 use gpujob_edges::mesos::operator::AgentControl;
 
 const KUBECTL_PLUGIN_NAME: &str = "kubectl-gpujob";
@@ -75,23 +63,23 @@ enum Command {
     /// Print what a job's steps wrote
     Logs(logs::Flags),
     /// List the files of a job's workspace, or of a step's sandbox
-    Ls(files::ls::Flags),
+    Ls(files::LsFlags),
     /// Copy a file or a folder out of a job's workspace, or out of a step's sandbox
-    Cp(files::cp::Flags),
+    Cp(files::CpFlags),
     /// Run a command in a running task, as its user, in its directory and with its variables
-    Exec(session::exec::Flags),
+    Exec(exec::Flags),
     /// Reach a named port of a running task from this machine
-    PortForward(session::port_forward::Flags),
+    PortForward(port_forward::Flags),
     /// Show the CPU and memory that running tasks use, beside what they asked for
     Top(top::Flags),
     /// Stop a job's running tasks, with their grace period, and launch no more
-    Suspend(spec_patch::Flags),
+    Suspend(edit::Flags),
     /// Let a suspended job go on
-    Resume(spec_patch::Flags),
+    Resume(edit::Flags),
     /// Stop a job's running tasks, with their grace period, and fail it. Its record and its workspace stay
-    Cancel(spec_patch::Flags),
+    Cancel(edit::Flags),
     /// Resume a job at the step that failed, or give up on an unreachable attempt
-    Retry(retry::Flags),
+    Retry(edit::RetryFlags),
     /// Put a job before all others, and keep freed room for it. It takes the right to write GpuQuotas
     Expedite(expedite::Flags),
     /// Show which GPUs are free, who holds the others, and what waits
@@ -161,18 +149,18 @@ async fn dispatch(Arguments { command, kube }: Arguments) -> anyhow::Result<Verd
         Command::Watch(flags) => return watch::run(flags, &kube).await,
         Command::Doctor(flags) => return doctor::run(flags, &kube).await,
         Command::Validate(flags) => return validate::run(flags, &kube),
-        Command::Exec(flags) => return session::exec::run(flags, &kube).await,
-        Command::PortForward(flags) => session::port_forward::run(flags, &kube).await?,
+        Command::Exec(flags) => return exec::run(flags, &kube).await,
+        Command::PortForward(flags) => port_forward::run(flags, &kube).await?,
         Command::Status(flags) => status::run(flags, &kube).await?,
         Command::Ui(flags) => ui::run(*flags, &kube).await?,
         Command::Logs(flags) => logs::run(flags, &kube).await?,
-        Command::Ls(flags) => files::ls::run(flags, &kube).await?,
-        Command::Cp(flags) => files::cp::run(flags, &kube).await?,
+        Command::Ls(flags) => files::ls(flags, &kube).await?,
+        Command::Cp(flags) => files::cp(flags, &kube).await?,
         Command::Top(flags) => top::run(flags, &kube).await?,
-        Command::Suspend(flags) => spec_patch::run(Action::Suspend, flags, &kube).await?,
-        Command::Resume(flags) => spec_patch::run(Action::Resume, flags, &kube).await?,
-        Command::Cancel(flags) => spec_patch::run(Action::Cancel, flags, &kube).await?,
-        Command::Retry(flags) => retry::run(flags, &kube).await?,
+        Command::Suspend(flags) => edit::run(Action::Suspend, flags, &kube).await?,
+        Command::Resume(flags) => edit::run(Action::Resume, flags, &kube).await?,
+        Command::Cancel(flags) => edit::run(Action::Cancel, flags, &kube).await?,
+        Command::Retry(flags) => edit::retry(flags, &kube).await?,
         Command::Expedite(flags) => expedite::run(flags, &kube).await?,
         Command::Capacity(flags) => capacity::run(flags, &kube).await?,
         Command::Queue(flags) => queue::run(flags, &kube).await?,
@@ -184,7 +172,7 @@ async fn dispatch(Arguments { command, kube }: Arguments) -> anyhow::Result<Verd
         Command::Server(flags) => server::run(*flags, &kube).await?,
         Command::Import(flags) => import::run(*flags)?,
         Command::Crd => crd::run()?,
-        Command::Schema => schema::run()?,
+        Command::Schema => Format::Json.print(&gpujob_core::api::editor_schema())?,
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "gpujob", &mut script);

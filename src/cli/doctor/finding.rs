@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_with::skip_serializing_none;
 
 use crate::view::text::Canvas;
-use gpujob_core::inspect::sanitize::sanitize;
+use gpujob_core::inspect::text::sanitize;
 
 const MAX_AGENTS_NAMED: usize = 5;
 /// This is as wide as a level and the gap after it.

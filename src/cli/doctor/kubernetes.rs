@@ -3,10 +3,8 @@
 use kube::CustomResourceExt;
 
 use super::finding::Finding;
-use crate::shared::kubernetes::Kubernetes;
-use crate::shared::mesos::Installation;
-use crate::shared::server_client::ServerClient;
 use gpujob_client::access::protocol::GROUP;
+use gpujob_client::connect::{Installation, Kubernetes, ServerClient};
 use gpujob_core::api::{GpuCronJob, GpuJob, GpuQuota, GpuService};
 use gpujob_edges::kubernetes::lease::{self, Leader};
 use gpujob_edges::kubernetes::{ClusterError, reads};
@@ -35,12 +33,12 @@ pub async fn check_crds(cluster: &Kubernetes) -> Result<Finding, ClusterError> {
     Ok(Finding::ok("crds", "all are installed and up to date"))
 }
 
-pub async fn check_leader(cluster: &Kubernetes, installation: &Installation) -> Finding {
+pub async fn check_leader(installation: &Installation) -> Finding {
     let name = &installation.mesos.framework_name;
-    let namespaces = installation.candidate_namespaces(cluster);
+    let namespaces = installation.candidate_namespaces();
     let mut read_error = None;
     for namespace in &namespaces {
-        match lease::observe(cluster.client.clone(), namespace, name).await {
+        match lease::observe(installation.kubernetes.client.clone(), namespace, name).await {
             Ok(None) => {}
             Ok(Some(Leader::Alive(holder))) => {
                 return Finding::ok("leader", format!("{holder} renews the Lease {namespace}/{name}"));

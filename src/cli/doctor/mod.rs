@@ -9,13 +9,14 @@ mod tenants;
 mod volumes;
 
 use clap::Args;
-use finding::{Finding, Level};
 
-use super::shared::kubernetes::{KubeFlags, Kubernetes};
-use super::shared::mesos::Installation;
+use self::finding::{Finding, Level};
+use super::shared::flags::{InstallationFlags, KubeFlags};
 use super::shared::output::OutputFlag;
-use super::verdict::Verdict;
-use super::view::text::{Canvas, counted};
+use super::shared::verdict::Verdict;
+use super::view::text::Canvas;
+use gpujob_client::connect::Installation;
+use gpujob_core::inspect::text::counted;
 use gpujob_edges::kubernetes::identity::StoredIdentity;
 
 #[derive(Args)]
@@ -23,26 +24,27 @@ pub struct Flags {
     #[command(flatten)]
     output: OutputFlag,
     #[command(flatten)]
-    installation: Installation,
+    installation: InstallationFlags,
 }
 
 pub async fn run(Flags { output, installation }: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
-    let cluster = kube.connect().await?;
-    let mut findings = vec![kubernetes::check_crds(&cluster).await?];
-    findings.push(kubernetes::check_leader(&cluster, &installation).await);
-    findings.push(kubernetes::check_server(&cluster).await);
-    findings.extend(check_mesos(&cluster, &installation).await?);
+    let installation = installation.connect(kube).await?;
+    let cluster = &installation.kubernetes;
+    let mut findings = vec![kubernetes::check_crds(cluster).await?];
+    findings.push(kubernetes::check_leader(&installation).await);
+    findings.push(kubernetes::check_server(cluster).await);
+    findings.extend(check_mesos(&installation).await?);
     output.print(&findings, || lines(&findings, Canvas::of_stdout()))?;
     Ok(Verdict::passed_if(count(&findings, Level::Error) == 0))
 }
 
-async fn check_mesos(cluster: &Kubernetes, installation: &Installation) -> anyhow::Result<Vec<Finding>> {
-    let operator = match installation.operator(cluster).await {
+async fn check_mesos(installation: &Installation) -> anyhow::Result<Vec<Finding>> {
+    let operator = match installation.operator().await {
         Ok(operator) => operator,
         Err(error) => return Ok(vec![master::connection_failure(&error)]),
     };
     let mesos = &installation.mesos;
-    let identity = installation.stored_identity(cluster).await;
+    let identity = installation.stored_identity().await;
     let framework_id = identity.as_ref().and_then(StoredIdentity::framework_id);
     let mut findings = vec![Finding::ok("master", format!("{} leads", operator.url.authority()))];
     findings.extend(master::check_authentication(&operator, &mesos.master_http()?).await);
@@ -56,8 +58,8 @@ async fn check_mesos(cluster: &Kubernetes, installation: &Installation) -> anyho
         }
     };
     findings.extend(agents::check(&agents, operator.url.scheme(), &mesos.agent_http()?, &framework.roles).await);
-    if let Some(installation) = identity.as_ref().and_then(StoredIdentity::installation) {
-        findings.extend(volumes::check(cluster, &agents, &installation).await);
+    if let Some(installation_id) = identity.as_ref().and_then(StoredIdentity::installation) {
+        findings.extend(volumes::check(&installation.kubernetes, &agents, &installation_id).await);
     }
     Ok(findings)
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::finding::Finding;
-use crate::shared::kubernetes::Kubernetes;
-use gpujob_core::inspect::sanitize::sanitize;
+use gpujob_client::connect::Kubernetes;
+use gpujob_core::inspect::text::sanitize;
 use gpujob_core::model::ids::VolumeId;
 use gpujob_edges::kubernetes::reads;
 use gpujob_edges::mesos::operator::AgentFacts;

@@ -3,8 +3,7 @@
 use clap::Args;
 
 use super::text::Streams;
-use crate::shared::gateway::GatewayFlags;
-use crate::shared::kubernetes::parse_job_name;
+use crate::shared::flags::{GatewayFlags, parse_job_name};
 
 #[derive(Args)]
 pub struct Flags {

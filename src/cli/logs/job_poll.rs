@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use anyhow::bail;
 
-use crate::shared::kubernetes::{Kubernetes, status_of};
 use crate::shared::output::note;
+use gpujob_client::access::status_of;
+use gpujob_client::connect::Kubernetes;
 use gpujob_core::api::JobStatus;
 use gpujob_core::model::objects::JobObject;
 use gpujob_edges::kubernetes::{ClusterError, reads};
@@ -25,7 +26,7 @@ impl PolledJob {
     }
 
     pub fn status(&self) -> anyhow::Result<&JobStatus> {
-        status_of(&self.object)
+        Ok(status_of(&self.object)?)
     }
 
     /// Whether status describes the present spec.

@@ -10,9 +10,9 @@ use super::follower::Follower;
 use super::job_poll::{POLL_PERIOD, PolledJob};
 use super::reader::JobOutput;
 use super::task_output::{Form, Outcome, TaskOutput, records_by_launch};
-use crate::shared::gateway::Gateway;
 use crate::shared::output::{self, note};
 use gpujob_client::access::protocol::{FoundTask, LogQuery};
+use gpujob_client::connect::Gateway;
 use gpujob_core::api::JobStatus;
 
 /// Following a wide array makes about 50 requests a second, however wide it is.

@@ -13,21 +13,22 @@ mod text;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
+
+use self::job_poll::PolledJob;
+use self::printer::Printer;
+use super::shared::flags::KubeFlags;
+use gpujob_core::api::{GpuJobSpec, MAX_INDEXES, Step};
+
 pub use flags::Flags;
 pub use follower::Follower;
-use job_poll::PolledJob;
-use printer::Printer;
 pub use reader::JobOutput;
 pub use task_output::Form;
 pub use text::Streams;
 
-use super::shared::kubernetes::KubeFlags;
-use gpujob_core::api::{GpuJobSpec, MAX_INDEXES, Step};
-
 pub async fn run(mut flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
-    let kubernetes = kube.connect().await?;
+    let mut gateway = flags.gateway.clone().connect(kube).await?;
+    let kubernetes = gateway.kubernetes.clone();
     let job = kubernetes.job_if_any(&flags.job).await?;
-    let mut gateway = flags.gateway.connect(&kubernetes).await?;
     if flags.follow {
         gateway = gateway.with_patience(Duration::MAX);
     }

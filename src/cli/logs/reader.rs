@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use crate::shared::gateway::Gateway;
 use gpujob_client::access::AccessError;
 use gpujob_client::access::protocol::{FoundTask, LogPiece, LogQuery, MAX_LOG_READ_BYTES};
+use gpujob_client::connect::Gateway;
 
 /// A look at the beginning or the end of a file reads this much at a time.
 const GLANCE_BYTES: u64 = 64 << 10;

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use super::reader::{CopyError, JobOutput, Reader};
 use super::text::{Print, Streams, TextOutput};
-use crate::shared::gateway::Gateway;
 use crate::shared::output::{self, note};
 use gpujob_client::access::ErrorKind;
 use gpujob_client::access::protocol::FoundTask;
+use gpujob_client::connect::Gateway;
 use gpujob_core::api::{JobStatus, TaskRecord};
-use gpujob_core::inspect::sanitize::sanitize;
+use gpujob_core::inspect::text::sanitize;
 use gpujob_core::model::ids::launch_number;
 use gpujob_core::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_STDERR};
 use gpujob_core::model::task::TaskLabel;

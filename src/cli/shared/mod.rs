@@ -1,16 +1,7 @@
-//! What several subcommands need.
+//! What commands of several groups need.
 
-pub mod daemon;
-pub mod gateway;
-pub mod git;
-pub mod input;
-mod kubeconfig;
-pub mod kubernetes;
-pub mod mesos;
+mod events;
+pub mod flags;
 pub mod output;
-pub mod policy;
-pub mod server_client;
-pub mod store;
-
-/// `cp` writes into a folder whose name starts like this, and `--upload` leaves such a folder out.
-pub const UNFINISHED_COPY_PREFIX: &str = ".gpujob-cp-";
+pub mod signals;
+pub mod verdict;

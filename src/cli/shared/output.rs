@@ -1,11 +1,12 @@
 //! Writing to a terminal or a pipe, either of which may close.
 
+use std::fmt::Debug;
 use std::io::{ErrorKind, Write};
 
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
-use gpujob_core::inspect::sanitize::sanitize;
+use gpujob_core::inspect::text::sanitize;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the reader has closed the pipe")]

@@ -11,8 +11,7 @@ use tokio::sync::Mutex;
 
 use super::dashboard::{Dashboard, Visible};
 use super::problem::Problem;
-use crate::capacity::gpu_agents;
-use crate::queue::Surroundings;
+use gpujob_client::reports::{Surroundings, gpu_agents};
 use gpujob_core::inspect::capacity::Agent;
 use gpujob_core::inspect::holders::{self, Holders};
 use gpujob_core::inspect::queue::Queue;
@@ -75,11 +74,11 @@ pub async fn show(State((dashboard, recent)): Shared, Query(scope): Query<Scope>
 }
 
 async fn read(dashboard: &Dashboard, namespace: String) -> Result<Recent, Problem> {
-    let Dashboard { kubernetes, flags, .. } = dashboard;
+    let kubernetes = &dashboard.installation.kubernetes;
     let unfinished = |jobs: Vec<&JobObject>| Vec::from_iter(jobs.into_iter().filter(|job| !job.has_ended()).cloned());
     let Visible { result: jobs, only_namespace } = dashboard.jobs.read(kubernetes, &namespace, unfinished).await?;
-    let kubernetes = &kubernetes.in_namespace(only_namespace.as_ref().unwrap_or(&kubernetes.namespace));
-    let surroundings = Surroundings::read(&flags.installation, kubernetes, only_namespace.is_none()).await;
+    let installation = dashboard.installation.in_namespace(only_namespace.as_ref().unwrap_or(&kubernetes.namespace));
+    let surroundings = Surroundings::read(&installation, only_namespace.is_none()).await;
     let mut problems = surroundings.problems.clone();
     let agents = match agent_cards(dashboard, &jobs, surroundings.history.quarantines.clone()).await {
         Ok(agents) => Some(agents),
@@ -117,7 +116,7 @@ async fn agent_cards(
     jobs: &[JobObject],
     quarantines: Quarantines,
 ) -> anyhow::Result<Vec<AgentCard>> {
-    let operator = dashboard.flags.installation.operator(&dashboard.kubernetes).await?;
+    let operator = dashboard.installation.operator().await?;
     let mut agents = gpu_agents(&operator.agents().await?, quarantines, &dashboard.model_attribute);
     agents.sort_by(|one, other| one.address.cmp(&other.address));
     let mut holders = holders::by_agent(jobs);

@@ -9,11 +9,12 @@ use kube::Client;
 use moka::sync::Cache;
 
 use super::problem::{Problem, ProblemKind};
-use crate::shared::gateway::{Gateway, GatewayFlags};
-use crate::shared::kubernetes::{Kubernetes, parse_dns_label};
+use crate::shared::flags::parse_dns_label;
 use gpujob_client::access::protocol::FilesQuery;
 use gpujob_client::access::{AccessError, ErrorKind, JobName};
+use gpujob_client::connect::{Gateway, Installation, Kubernetes};
 use gpujob_core::api::{GpuJob, GpuService};
+use gpujob_core::inspect::files::Entry;
 use gpujob_core::model::ids::{is_dns_label, is_subdomain};
 use gpujob_core::model::objects::{JobObject, ServiceObject};
 use gpujob_edges::kubernetes::object::Raw;
@@ -29,21 +30,22 @@ const GATEWAY_LIFETIME: Duration = Duration::from_secs(60);
 const TICKET_LIFETIME: Duration = Duration::from_secs(60);
 
 pub struct Dashboard {
-    pub kubernetes: Kubernetes,
-    pub flags: GatewayFlags,
+    pub installation: Installation,
+    direct: bool,
     pub model_attribute: String,
     pub jobs: Mirrors<JobObject>,
     pub services: Mirrors<ServiceObject>,
     /// Downloads that are ready, by their tickets.
-    pub downloads: Cache<String, Download>,
+    pub downloads: Cache<String, ReadyFile>,
     gateways: Cache<String, Arc<Gateway>>,
 }
 
 #[derive(Clone)]
-pub struct Download {
+pub struct ReadyFile {
     pub job: JobName,
     pub file_name: String,
-    pub query: FilesQuery,
+    pub file: Entry,
+    pub source: FilesQuery,
 }
 
 /// The mirrors of one kind, by namespace. `None` is that of the whole cluster.
@@ -59,10 +61,10 @@ pub struct Visible<R> {
 }
 
 impl Dashboard {
-    pub fn new(kubernetes: Kubernetes, flags: GatewayFlags, model_attribute: String) -> Self {
+    pub fn new(installation: Installation, direct: bool, model_attribute: String) -> Self {
         Self {
-            kubernetes,
-            flags,
+            installation,
+            direct,
             model_attribute,
             jobs: Mirrors::new(|client, namespace| Mirror::start(client, namespace, |job: Raw<GpuJob>| *job.decode())),
             services: Mirrors::new(|client, namespace| Mirror::start(client, namespace, Raw::<GpuService>::decode)),
@@ -81,7 +83,7 @@ impl Dashboard {
     }
 
     pub async fn job(&self, name: &JobName) -> Result<Box<JobObject>, Problem> {
-        Ok(reads::job(self.kubernetes.client.clone(), &name.namespace, &name.name).await?)
+        Ok(reads::job(self.installation.kubernetes.client.clone(), &name.namespace, &name.name).await?)
     }
 
     /// It repeats no request, so that the page can show an outage at once.
@@ -89,7 +91,7 @@ impl Dashboard {
         if let Some(gateway) = self.gateways.get(namespace) {
             return Ok(gateway);
         }
-        let gateway = self.flags.connect(&self.kubernetes.in_namespace(namespace)).await;
+        let gateway = Gateway::connect(&self.installation.in_namespace(namespace), self.direct).await;
         let gateway = gateway.map_err(|error| ErrorKind::Failed.error(format!("{error:#}")))?;
         let gateway = Arc::new(gateway.with_patience(Duration::ZERO));
         self.gateways.insert(namespace.into(), gateway.clone());

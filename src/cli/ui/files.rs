@@ -4,31 +4,28 @@
 //! ticket that is good once, so the token never enters the browser's record of where a file came from.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use axum::Json;
 use axum::body::Body;
 use axum::extract::{Path, Query, State};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use http::header::{CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_TYPE};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
-use tokio::time::{sleep, timeout};
 
-use super::dashboard::{Dashboard, Download, JobPath};
+use super::dashboard::{Dashboard, JobPath, ReadyFile};
 use super::guard::new_secret;
 use super::problem::{Problem, ProblemKind};
-use crate::shared::gateway::Gateway;
-use crate::shared::server_client::TRANSFER_PATIENCE;
+use gpujob_client::access::AccessError;
 use gpujob_client::access::protocol::{FilesAction, FilesQuery};
-use gpujob_client::access::{AccessError, Content, ErrorKind};
+use gpujob_client::connect::Gateway;
+use gpujob_client::events::Outage;
+use gpujob_client::files::Download;
 use gpujob_core::inspect::files::{Entry, Kind, split};
 
 const MAX_ROWS: usize = 1000;
-const STALL_TIMEOUT: Duration = Duration::from_secs(30);
-const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -81,25 +78,25 @@ pub async fn prepare_download(
         return Err(ProblemKind::Failed.because("only a file can be downloaded; `gpujob cp` copies a folder"));
     };
     let file_name = split(&query.path).1.into();
-    let query =
-        FilesQuery { action: FilesAction::Read, size: file.size, modified: file.modified, offset: 0, ..listing.source };
     let ticket = new_secret()?;
-    dashboard.downloads.insert(ticket.clone(), Download { job, file_name, query });
+    dashboard
+        .downloads
+        .insert(ticket.clone(), ReadyFile { job, file_name, file: file.clone(), source: listing.source });
     Ok(Json(Answer { ticket: Some(ticket), ..Answer::default() }))
 }
 
 pub async fn download(dashboard: State<Arc<Dashboard>>, Path(ticket): Path<String>) -> Result<Response, Problem> {
     let download = dashboard.downloads.get(&ticket);
     dashboard.downloads.invalidate(&ticket);
-    let Download { job, file_name, query } =
+    let ReadyFile { job, file_name, file, source } =
         download.ok_or_else(|| ProblemKind::NotFound.because("that download has been used; start it again"))?;
     let gateway = dashboard.gateway(&job.namespace).await?;
-    let mut transfer = Transfer { gateway, job: job.name, query, part: None };
+    let mut transfer = Transfer { gateway, download: Download::new(&job.name, &source, &file, 0) };
     let first = transfer.next_bytes().await?;
     // With the length, a browser knows a download that was cut short from a whole one.
     let headers = [
         (CONTENT_TYPE, "application/octet-stream".into()),
-        (CONTENT_LENGTH, transfer.query.size.to_string()),
+        (CONTENT_LENGTH, transfer.download.query.size.to_string()),
         (
             CONTENT_DISPOSITION,
             format!("attachment; filename*=UTF-8''{}", utf8_percent_encode(&file_name, NON_ALPHANUMERIC)),
@@ -118,52 +115,20 @@ fn close(gateway: Arc<Gateway>, job: String, source: FilesQuery) {
     tokio::spawn(async move { gateway.close_files(&job, &query).await.ok() });
 }
 
+/// Ends the reader job when it is dropped, even if the browser has left halfway.
 struct Transfer {
     gateway: Arc<Gateway>,
-    job: String,
-    /// Its offset is the next byte to send.
-    query: FilesQuery,
-    part: Option<Content>,
+    download: Download,
 }
 
 impl Transfer {
-    /// The server ends each answer after a while, so a long file takes several requests even if nothing goes wrong.
     async fn next_bytes(&mut self) -> Result<Option<Bytes>, AccessError> {
-        let start = Instant::now();
-        while self.query.offset < self.query.size {
-            let error = match self.read_from_part().await {
-                Ok(Some(bytes)) => {
-                    self.query.offset += bytes.len() as u64;
-                    return Ok(Some(bytes));
-                }
-                Ok(None) => ErrorKind::Outage.error("nothing arrives any more"),
-                Err(error) => error,
-            };
-            self.part = None;
-            if !error.is_passing() || start.elapsed() > TRANSFER_PATIENCE {
-                return Err(error);
-            }
-            sleep(RETRY_PAUSE).await;
-        }
-        Ok(None)
-    }
-
-    async fn read_from_part(&mut self) -> Result<Option<Bytes>, AccessError> {
-        let part = match &mut self.part {
-            Some(part) => part,
-            none => {
-                let part = self.gateway.read_file(&self.job, &self.query).await?;
-                // A running step may have replaced the file since it was listed, and the copy is then of the new one.
-                self.query.size = part.file_size;
-                none.insert(part.content)
-            }
-        };
-        timeout(STALL_TIMEOUT, part.try_next()).await.unwrap_or(Ok(None))
+        self.download.next_bytes(&self.gateway, &Outage::default()).await
     }
 }
 
 impl Drop for Transfer {
     fn drop(&mut self) {
-        close(self.gateway.clone(), self.job.clone(), self.query.clone());
+        close(self.gateway.clone(), self.download.job.clone(), self.download.query.clone());
     }
 }

@@ -8,14 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use super::dashboard::{Dashboard, JobPath};
 use super::problem::{Problem, ProblemKind};
-use crate::retry::LostWork;
-use crate::spec_patch::{Action, patch_for};
-use crate::status::report_with_values;
+use gpujob_client::edit::{Action, LostWork, patch_for};
+use gpujob_client::reports::report_with_values;
 use gpujob_core::api::{StepPhase, TaskState};
 use gpujob_core::inspect::report::{Report, Step, current_phase};
 use gpujob_core::inspect::timing::{RunningPeriod, Span};
 use gpujob_core::model::objects::JobObject;
-use gpujob_edges::kubernetes::apply;
 
 const MAX_VALUES: usize = 100;
 
@@ -148,6 +146,5 @@ pub async fn act(
     if !Version::of(&job).allows(&click) {
         return Err(ProblemKind::Failed.because("the job has been changed meanwhile; look at it again first"));
     }
-    let patch = patch_for(&click.action.action(), &job)?;
-    Ok(Json(apply::amend_spec(dashboard.kubernetes.client.clone(), &job.job, patch.fields).await?))
+    Ok(Json(patch_for(&click.action.action(), &job)?.send(&dashboard.installation.kubernetes).await?))
 }

@@ -33,6 +33,7 @@ async fn list<T: Listed + Send + Sync + 'static>(
     filter: &Filter,
 ) -> Result<Response, Problem> {
     let read = |objects: Vec<&T>| page(objects.into_iter(), filter, gpujob_edges::clock::wall());
-    let Visible { result, only_namespace } = mirrors.read(&dashboard.kubernetes, &filter.namespace, read).await?;
+    let Visible { result, only_namespace } =
+        mirrors.read(&dashboard.installation.kubernetes, &filter.namespace, read).await?;
     Ok(Json(List { page: result, only_namespace }).into_response())
 }

@@ -11,20 +11,21 @@ mod job;
 mod lists;
 mod logs;
 mod problem;
-mod routes;
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use anyhow::Context;
+use axum::routing::get;
+use axum::{Router, middleware};
 use clap::Args;
 use tokio::net::TcpListener;
 
 use self::dashboard::Dashboard;
-use super::shared::daemon::stop_signal;
-use super::shared::gateway::GatewayFlags;
-use super::shared::kubernetes::KubeFlags;
+use super::shared::flags::{GatewayFlags, KubeFlags};
 use super::shared::output::{self, note};
+use super::shared::signals::stop_signal;
+use gpujob_client::events::Events;
 
 #[derive(Args)]
 pub struct Flags {
@@ -41,7 +42,9 @@ pub struct Flags {
 }
 
 pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
-    let kubernetes = kube.connect().await?;
+    let mut installation = flags.gateway.installation.connect(kube).await?;
+    // The page shows its own problems, so the terminal gets no notes.
+    installation.kubernetes.events = Events::default();
     let port = flags.port.unwrap_or(0);
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await;
     let listener = listener.with_context(|| format!("cannot listen on port {port}; choose another --port"))?;
@@ -52,10 +55,32 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     output::print([format!("http://{}/?token={token}{first_filter}", listener.local_addr()?)])?;
     note("Open that address in a browser. Whoever has it can act as you until you press Ctrl-C.");
 
-    let dashboard = Arc::new(Dashboard::new(kubernetes, flags.gateway, flags.model_attribute));
+    let dashboard = Arc::new(Dashboard::new(installation, flags.gateway.direct, flags.model_attribute));
     tokio::select! {
-        result = axum::serve(listener, routes::router(dashboard.clone(), token)) => Ok(result?),
+        result = axum::serve(listener, router(dashboard.clone(), token)) => Ok(result?),
         () = dashboard.end_idle_watches() => Ok(()),
         () = stopped => Ok(()),
     }
+}
+
+/// Only the dashboard's own page uses these paths, so they may change with any release.
+fn router(dashboard: Arc<Dashboard>, token: String) -> Router {
+    let with_token = Router::new()
+        .route("/api/jobs", get(lists::jobs))
+        .route("/api/services", get(lists::services))
+        .route("/api/cluster", get(cluster::show).with_state((dashboard.clone(), Arc::default())))
+        .route("/api/jobs/{namespace}/{name}", get(job::show).post(job::act))
+        .route("/api/jobs/{namespace}/{name}/log", get(logs::follow))
+        .route("/api/jobs/{namespace}/{name}/files", get(files::list).post(files::prepare_download))
+        .route_layer(middleware::from_fn_with_state(Arc::<str>::from(token), guard::check_token));
+    Router::new()
+        .merge(with_token)
+        .route("/download/{ticket}", get(files::download))
+        .route("/page/{file}", get(assets::file))
+        .route("/", get(assets::index))
+        .route("/jobs/{namespace}/{name}", get(assets::index))
+        .route("/services", get(assets::index))
+        .route("/cluster", get(assets::index))
+        .layer(middleware::from_fn(guard::check_site))
+        .with_state(dashboard)
 }

@@ -1,13 +1,8 @@
-//! Turns reports into lines of text. Only `screen` writes them.
+//! Draws for a terminal or a pipe. Only `screen` writes, and the other modules return lines.
 
-pub mod capacity;
-pub mod graph;
 pub mod progress;
-pub mod queue;
 pub mod screen;
 pub mod status;
 pub mod summary;
 pub mod text;
 pub mod timeline;
-pub mod transfer;
-pub mod usage;

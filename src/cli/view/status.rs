@@ -3,11 +3,11 @@
 use console::truncate_str;
 
 use super::summary::{earlier_results, failures, headline, kept_files};
-use super::text::{Canvas, counted, duration, phase, table};
+use super::text::{Canvas, duration, phase, table};
 use super::timeline;
 use gpujob_core::api::{Reason, StepPhase};
 use gpujob_core::inspect::report::{Array, ArrayValue, Attempt, Report};
-use gpujob_core::inspect::sanitize::sanitize;
+use gpujob_core::inspect::text::{counted, sanitize};
 
 const MAX_VALUE_ROWS: usize = 20;
 const MAX_EXCERPT_WIDTH: usize = 100;

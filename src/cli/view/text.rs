@@ -97,8 +97,3 @@ pub fn duration(seconds: u64) -> String {
         _ => format!("{}d{:02}h", seconds / 86_400, seconds / 3600 % 24),
     }
 }
-
-/// Puts the noun in the plural where needed: `1 error`, `2 errors`.
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}

@@ -112,7 +112,8 @@ impl Access {
     }
 }
 
-pub(super) fn status_of(job: &JobObject) -> Result<&JobStatus, AccessError> {
+/// Fails if the status could not be decoded.
+pub fn status_of(job: &JobObject) -> Result<&JobStatus, AccessError> {
     job.status.as_ref().map_err(|problem| ErrorKind::Failed.error(format!("{}: {problem}", job.job.name)))
 }
 

@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
-use reqwest::StatusCode;
+use http::StatusCode;
 use serde_json::json;
 
 use gpujob_core::inspect::files::MAX_ENTRIES;

@@ -14,7 +14,7 @@ mod sandbox_files;
 mod sessions;
 mod usage;
 
-pub use context::{Access, JobName, Settings};
+pub use context::{Access, JobName, Settings, status_of};
 pub use error::{AccessError, ErrorKind};
 pub use reader_job::new_id as new_reader_id;
 pub use sandbox_files::{Content, FilePart};

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::Serialize;
 
-use super::sanitize::sanitize;
+use super::text::sanitize;
 use crate::api::{GpuJobSpec, Group, Indexes, JobStatus, Reason, Resources, Step, StepPhase, StepStatus};
 use crate::model::matching::{Attribute, Attributes};
 use crate::model::objects::JobObject;

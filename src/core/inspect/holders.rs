@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::sanitize::sanitize;
+use super::text::sanitize;
 use crate::model::ids::AgentId;
 use crate::model::objects::JobObject;
 

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::report::{Report, current_phase};
-use super::sanitize::sanitize;
+use super::text::sanitize;
 use crate::api::{Endpoint, JobPhase};
 use crate::model::ids::JobRef;
 use crate::model::objects::{JobObject, ServiceObject};

@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::Serialize;
 
 use super::capacity::{WaitingStep, waiting_steps};
-use super::sanitize::sanitize;
+use super::text::sanitize;
 use crate::api::{JobStatus, Reason, TaskRecord};
 use crate::model::forecast::{Expectation, NoBasis};
 use crate::model::ids::StepKey;

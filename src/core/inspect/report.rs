@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 
-use super::sanitize::sanitize;
+use super::text::sanitize;
 use super::timing::{RunningPeriod, Span, epoch_seconds, running_periods};
 use super::uploads::{self, results_of_other_uploads};
 use crate::api::{JobPhase, JobStatus, StepPhase, StepStatus, TaskRecord};

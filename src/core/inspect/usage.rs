@@ -6,7 +6,7 @@ use jiff::civil::Date;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::Serialize;
 
-use super::sanitize::sanitize;
+use super::text::sanitize;
 use crate::model::history::History;
 
 #[derive(Default, Serialize)]

@@ -1,0 +1,6 @@
+//! The commands about the whole cluster: its agents, its queue and its past use.
+
+pub mod agent_control;
+pub mod capacity;
+pub mod queue;
+pub mod usage;

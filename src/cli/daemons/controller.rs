@@ -1,0 +1,173 @@
+//! `gpujob controller`
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::{ArgAction, Args, value_parser};
+use tokio::net::TcpListener;
+
+use super::flags::{LogFlags, StoreFlags};
+use crate::shared::flags::{KubeFlags, MesosFlags, PolicyFlags, parse_dns_label};
+use crate::shared::signals::stop_signal;
+use gpujob_core::model::history::StoredRules;
+use gpujob_core::model::time::{hours, seconds};
+use gpujob_core::plan::policy::{Policy, TrustedNamespace};
+use gpujob_daemons::controller::metrics::Metrics;
+use gpujob_daemons::controller::{Controller, probes};
+use gpujob_edges::mesos::directory::Directory;
+use gpujob_edges::mesos::session::Identity;
+use gpujob_engine::config::{Config, Scheduling};
+
+#[derive(Args)]
+#[command(mut_arg("mesos_master", |flag| flag.required(true)))]
+pub struct Flags {
+    /// A role to take offers under (repeatable)
+    #[arg(long, env = "GPUJOB_MESOS_ROLE", value_delimiter = ',', default_value = "gpujob", value_parser = parse_role, value_name = "ROLE")]
+    mesos_role: Vec<String>,
+    /// The framework's principal [default: the one that the credentials stand for]
+    #[arg(long, env = "GPUJOB_MESOS_PRINCIPAL", value_name = "NAME")]
+    mesos_principal: Option<String>,
+    /// Reconnect after this long without a word from the master, which sends one every 15 seconds
+    #[arg(long, env = "GPUJOB_MESOS_SILENCE_SECONDS", default_value_t = 50, value_parser = value_parser!(u32).range(16..), value_name = "N")]
+    mesos_silence_seconds: u32,
+    /// Holds the Lease and the framework id [default: the pod's, else the context's]
+    #[arg(short, long, env = "GPUJOB_NAMESPACE", value_parser = parse_dns_label)]
+    namespace: Option<String>,
+    /// A namespace whose jobs to run (repeatable) [default: all]
+    #[arg(long, env = "GPUJOB_WATCH_NAMESPACE", value_delimiter = ',', value_parser = parse_dns_label, value_name = "NAMESPACE")]
+    watch_namespace: Vec<String>,
+    /// Serves /metrics, /healthz and /readyz
+    #[arg(long, env = "GPUJOB_METRICS_ADDRESS", default_value = "127.0.0.1:8080", value_name = "IP:PORT")]
+    metrics_address: SocketAddr,
+    /// How long a standby waits for a leader that has died
+    #[arg(long, env = "GPUJOB_LEASE_DURATION_SECONDS", default_value_t = 15, value_parser = value_parser!(u32).range(1..=3600), value_name = "N")]
+    lease_duration_seconds: u32,
+    /// How long an unreachable task is waited for under onUnreachable: Relaunch, and by a deletion
+    #[arg(long, env = "GPUJOB_UNREACHABLE_GRACE_SECONDS", default_value_t = 300, value_name = "N")]
+    unreachable_grace_seconds: u32,
+    /// How long a step lets smaller ones pass before an agent is drained for it
+    #[arg(long, env = "GPUJOB_DRAIN_AFTER_SECONDS", default_value_t = 20, value_name = "N")]
+    drain_after_seconds: u32,
+    /// How long a step waits before it goes ahead of higher priorities and lighter users; 0 for never
+    #[arg(long, env = "GPUJOB_PROMOTE_AFTER_HOURS", default_value_t = 40, value_name = "N")]
+    promote_after_hours: u32,
+    /// How long a task of a preemptible job runs before it may be preempted
+    #[arg(long, env = "GPUJOB_MIN_RUN_SECONDS", default_value_t = 600, value_name = "N")]
+    min_run_seconds: u32,
+    /// After how long a namespace's past use counts half in the order; 0 to forget it at once
+    #[arg(long, env = "GPUJOB_SHARE_HALF_LIFE_HOURS", default_value_t = 168, value_name = "N")]
+    share_half_life_hours: u32,
+    /// The agent attribute that names the GPU model, for `gpujob usage`
+    #[arg(long, env = "GPUJOB_MODEL_ATTRIBUTE", default_value = "gpu_model", value_name = "NAME")]
+    model_attribute: String,
+    /// How long an agent gets no work after it has failed work that then succeeded elsewhere; 0 for no quarantines
+    #[arg(long, env = "GPUJOB_QUARANTINE_SECONDS", default_value_t = 3600, value_name = "N")]
+    quarantine_seconds: u32,
+    /// How often a step runs again after failures that are not its own
+    #[arg(long, env = "GPUJOB_INFRASTRUCTURE_RETRIES", default_value_t = 10, value_name = "N")]
+    infrastructure_retries: u32,
+    /// How long a workspace's volume is kept if its job vanishes without releasing it, as in a restore from a backup
+    #[arg(long, env = "GPUJOB_KEEP_LEAKED_VOLUMES_HOURS", default_value_t = 168, value_name = "N")]
+    keep_leaked_volumes_hours: u32,
+    #[command(flatten)]
+    policy: PolicyFlags,
+    /// Namespaces that may share a Unix user and private images, or * for all [default: none]
+    #[arg(long, env = "GPUJOB_TRUSTED_NAMESPACES", value_delimiter = ',', value_name = "A,B")]
+    trusted_namespaces: Vec<TrustedNamespace>,
+    /// Whether a failed step's last lines of output are copied into its status
+    #[arg(long, env = "GPUJOB_LOG_TAIL", default_value_t = true, action = ArgAction::Set, value_name = "BOOL")]
+    log_tail: bool,
+    /// How often the memory of running tasks is sampled for peakMemoryMiB; 0 for never
+    #[arg(long, env = "GPUJOB_MEMORY_SAMPLE_SECONDS", default_value_t = 10, value_name = "N")]
+    memory_sample_seconds: u32,
+    #[command(flatten)]
+    log: LogFlags,
+    #[command(flatten)]
+    mesos: MesosFlags,
+    #[command(flatten)]
+    store: StoreFlags,
+}
+
+fn parse_role(text: &str) -> Result<String, &'static str> {
+    if text != "*" && !text.split('/').all(is_role_segment) {
+        return Err("a role is * or names separated by slashes, without spaces or a leading dash");
+    }
+    Ok(text.into())
+}
+
+fn is_role_segment(segment: &str) -> bool {
+    !matches!(segment, "" | "." | ".." | "*")
+        && !segment.starts_with('-')
+        && !segment.contains(|character: char| character.is_whitespace() || character.is_control())
+}
+
+pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
+    flags.log.start_logging();
+    let shutdown = stop_signal()?;
+    let address = flags.metrics_address;
+    let controller = build_controller(flags, kube).await?;
+    let listener =
+        TcpListener::bind(address).await.with_context(|| format!("cannot listen on --metrics-address {address}"))?;
+    tracing::info!(address = %listener.local_addr()?, "serving probes");
+    tokio::spawn(probes::serve(listener, controller.metrics.clone()));
+    controller.run(shutdown).await;
+    Ok(())
+}
+
+async fn build_controller(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Controller> {
+    let mesos = flags.mesos.settings();
+    let masters = mesos.masters()?.context("--mesos-master is required")?;
+    let master_http = mesos.master_http()?;
+    let agent_http = master_http.with_credentials(mesos.agent_credentials)?;
+    let store = flags.store.store()?;
+    let kubernetes = kube.connect().await?;
+    let roles = sorted_and_deduplicated(flags.mesos_role);
+    let policy =
+        Policy { cannot_reserve: roles == ["*"], trusted_namespaces: flags.trusted_namespaces, ..flags.policy.into() };
+    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or("gpujob".into());
+    Ok(Controller {
+        namespace: flags.namespace.unwrap_or(kubernetes.namespace),
+        client: kubernetes.client,
+        instance: format!("{}_{:08x}", host.trim(), fastrand::u32(..)),
+        lease_duration: seconds(flags.lease_duration_seconds),
+        identity: Identity { name: mesos.framework_name, roles: roles.clone(), principal: flags.mesos_principal },
+        config: Config {
+            unreachable_grace: seconds(flags.unreachable_grace_seconds),
+            scheduling: Scheduling::from(StoredRules {
+                drain_after_seconds: flags.drain_after_seconds,
+                promote_after_hours: flags.promote_after_hours,
+                min_run_seconds: flags.min_run_seconds,
+                share_half_life_hours: flags.share_half_life_hours,
+            }),
+            infrastructure_retries: flags.infrastructure_retries,
+            quarantine: unless_zero(seconds(flags.quarantine_seconds)),
+            keep_leaked_volumes: hours(flags.keep_leaked_volumes_hours),
+            log_tail: flags.log_tail,
+            archives_output: store.is_some(),
+            memory_sample_period: unless_zero(seconds(flags.memory_sample_seconds)),
+            model_attribute: flags.model_attribute,
+            roles,
+            watched: sorted_and_deduplicated(flags.watch_namespace),
+            policy,
+            ..Config::default()
+        },
+        directory: Directory::new(masters.clone(), master_http.clone()),
+        store,
+        masters,
+        metrics: Metrics::default().into(),
+        master_http,
+        agent_http,
+        silence: seconds(flags.mesos_silence_seconds),
+    })
+}
+
+fn unless_zero(duration: Duration) -> Option<Duration> {
+    if duration.is_zero() { None } else { Some(duration) }
+}
+
+fn sorted_and_deduplicated(mut names: Vec<String>) -> Vec<String> {
+    names.sort();
+    names.dedup();
+    names
+}

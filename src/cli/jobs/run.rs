@@ -1,0 +1,167 @@
+//! `gpujob run`
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::{Args, value_parser};
+
+use super::watch::{self, Show};
+use crate::logs::{Follower, Form, JobOutput, Streams};
+use crate::shared::flags::{GatewayFlags, KubeFlags, parse_dns_label, parse_job_name, parse_size};
+use crate::shared::output::{self, OutputFlag, note};
+use crate::shared::verdict::Verdict;
+use gpujob_client::access::protocol::FoundTask;
+use gpujob_client::connect::Gateway;
+use gpujob_client::submit::{self, Options, Parameter, Started};
+use gpujob_core::api::quantity::{Cpu, Size};
+use gpujob_core::api::{GpuJobSpec, MAX_GPUS, Resources, Step, StepSettings};
+
+/// Output is then given up on, and the command fails even if the job succeeds.
+const PATIENCE_FOR_OUTPUT: Duration = Duration::from_secs(60);
+const STEP: &str = "main";
+
+#[derive(Args)]
+#[command(override_usage = "gpujob run [OPTIONS] -f <FILE>\n       gpujob run [OPTIONS] -- <COMMAND>...")]
+pub struct Flags {
+    /// A manifest, a folder of them, or - for standard input (repeatable)
+    #[arg(short, long, value_name = "FILE")]
+    filename: Vec<PathBuf>,
+    /// The job's name [default: the manifest's, or else run- and a random ending]
+    #[arg(long, value_parser = parse_job_name)]
+    name: Option<String>,
+    /// Another value for one of the manifest's spec.parameters (repeatable)
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_assignment, conflicts_with = "command")]
+    set: Vec<Parameter>,
+    /// A folder to unpack into each step's working directory, without what .gitignore and .gpujobignore name
+    #[arg(long, value_name = "DIR")]
+    upload: Option<PathBuf>,
+    /// Show what the steps write beside the progress
+    #[arg(long, conflicts_with = "format")]
+    logs: bool,
+    /// Print each job's name and return, without waiting for its result
+    #[arg(long, conflicts_with_all = ["logs", "format"])]
+    detach: bool,
+    #[command(flatten)]
+    output: OutputFlag,
+    #[command(flatten)]
+    edit: EditFlags,
+    #[command(flatten)]
+    one_step: CommandFlags,
+    #[command(flatten)]
+    gateway: GatewayFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "For a job that exists")]
+struct EditFlags {
+    /// Stop the tasks that are in the way of the change, and run their steps again
+    #[arg(long, conflicts_with = "command")]
+    replace: bool,
+    /// Run this step and all that follow from it again, even those that succeeded
+    #[arg(long, value_parser = parse_dns_label, value_name = "STEP", conflicts_with = "command")]
+    from: Option<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Without a manifest")]
+#[group(id = "one_step", conflicts_with = "filename")]
+struct CommandFlags {
+    /// Whole GPUs [default: 0]
+    #[arg(long, value_parser = value_parser!(u32).range(..=i64::from(MAX_GPUS)), value_name = "N")]
+    gpu: Option<u32>,
+    /// CPUs, such as 2 or 500m [default: 1]
+    #[arg(long, value_parser = parse_cpu)]
+    cpu: Option<Cpu>,
+    /// Memory, such as 16Gi [default: 1Gi]
+    #[arg(long, value_parser = parse_size)]
+    memory: Option<Size>,
+    /// A Docker image to run in
+    #[arg(long)]
+    image: Option<String>,
+    /// The program and its arguments
+    #[arg(last = true, required_unless_present = "filename")]
+    command: Vec<String>,
+}
+
+fn parse_cpu(text: &str) -> Result<Cpu, String> {
+    let cpu = Cpu::from(text);
+    cpu.millis().map(|_| cpu).map_err(|problem| problem.to_string())
+}
+
+impl CommandFlags {
+    fn spec(&self) -> GpuJobSpec {
+        let resources =
+            Resources { cpu: self.cpu.clone(), memory: self.memory.clone(), gpu: self.gpu, ..Resources::default() };
+        let settings =
+            StepSettings { resources: Some(resources), image: self.image.clone(), ..StepSettings::default() };
+        let step = Step { name: STEP.into(), command: Some(self.command.clone()), settings, ..Step::default() };
+        GpuJobSpec { steps: vec![step], ..GpuJobSpec::default() }
+    }
+}
+
+fn parse_assignment(text: &str) -> Result<Parameter, &'static str> {
+    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, such as lr=1e-3")?;
+    Ok(Parameter { name: name.into(), value: value.into() })
+}
+
+pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
+    let options = Options {
+        commit: submit::commit(flags.folder_of_code()),
+        name: flags.name,
+        required_namespace: kube.namespace.clone(),
+        parameters: flags.set,
+        replace: flags.edit.replace,
+        from: flags.edit.from,
+        upload: flags.upload,
+    };
+    let installation = flags.gateway.installation.connect(kube).await?;
+    let kubernetes = &installation.kubernetes;
+    let has_command = !flags.one_step.command.is_empty();
+    let started = if has_command {
+        vec![submit::create(kubernetes, flags.one_step.spec(), &options).await?]
+    } else {
+        submit::apply(kubernetes, &flags.filename, &options).await?
+    };
+    // A GpuCronJob or a GpuService has no end to wait for.
+    let verdict = if flags.detach || started.is_empty() {
+        output::print(started.iter().map(|started| started.awaited.job.name.clone()))?;
+        Verdict::Passed
+    } else {
+        let (show, form) = if has_command && flags.output.format.is_none() {
+            (Show::Trouble, Some(Form::Apart))
+        } else {
+            let prefixed = Form::Prefixed { streams: Streams::Both, has_job_name: started.len() > 1 };
+            (Show::Progress(&flags.output), flags.logs.then_some(prefixed))
+        };
+        let mut gateways = Vec::new();
+        let mut followers = Vec::new();
+        if let Some(form) = form {
+            for Started { awaited, .. } in &started {
+                let gateway =
+                    Gateway::connect(&installation.in_namespace(&awaited.job.namespace), flags.gateway.direct).await?;
+                gateways.push(gateway.with_patience(PATIENCE_FOR_OUTPUT));
+            }
+            for (started, gateway) in started.iter().zip(&gateways) {
+                let job = &started.awaited.job;
+                let output = JobOutput { gateway, name: job.name.clone(), uid: job.uid.clone() };
+                let mut follower = Follower::new(output, form, None, started.earlier_launches);
+                for task in &started.tasks_going_on {
+                    follower.open(&FoundTask::from(task), None);
+                }
+                followers.push(follower);
+            }
+        }
+        let awaited: Vec<_> = started.iter().map(|started| started.awaited.clone()).collect();
+        watch::follow(kubernetes, &awaited, show, followers).await?
+    };
+    started.iter().filter_map(|started| started.why_nothing_runs.as_ref()).for_each(note);
+    Ok(verdict)
+}
+
+impl Flags {
+    /// The folder that is uploaded, or else that of the first manifest, or else the present one.
+    fn folder_of_code(&self) -> &Path {
+        let given = self.upload.as_ref().or(self.filename.first());
+        given.and_then(|path| path.ancestors().find(|folder| folder.is_dir())).unwrap_or(Path::new("."))
+    }
+}

@@ -1,0 +1,142 @@
+//! `gpujob watch`, which is also the second half of `gpujob run`.
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use anyhow::ensure;
+use clap::Args;
+
+use crate::logs::Follower;
+use crate::shared::flags::{KubeFlags, parse_job_name};
+use crate::shared::output::{self, OutputFlag, note};
+use crate::shared::verdict::Verdict;
+use crate::view::screen::Screen;
+use crate::view::summary::{earlier_results, kept_files};
+use gpujob_client::access::status_of;
+use gpujob_client::connect::Kubernetes;
+use gpujob_client::watch::{Awaited, News, Watch};
+use gpujob_core::api::{JobPhase, Reason, StepStatus};
+use gpujob_core::inspect::report::Report;
+use gpujob_core::model::objects::JobObject;
+
+/// The screen is redrawn this often even while nothing changes, so that its times keep running.
+const REDRAW_PERIOD: Duration = Duration::from_millis(500);
+
+#[derive(Args)]
+pub struct Flags {
+    /// The job's name
+    #[arg(value_parser = parse_job_name)]
+    job: String,
+    #[command(flatten)]
+    output: OutputFlag,
+}
+
+pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
+    let kubernetes = kube.connect().await?;
+    let object = kubernetes.job(&flags.job).await?;
+    follow(&kubernetes, &[Awaited::new(&object)], Show::Progress(&flags.output), Vec::new()).await
+}
+
+#[derive(Clone, Copy)]
+pub enum Show<'a> {
+    /// With an output format, only how each job ended is printed.
+    Progress(&'a OutputFlag),
+    /// Why the job waits or has failed, on stderr.
+    Trouble,
+}
+
+/// Goes on until every job has ended under its current spec, or an edit has replaced the work of one.
+///
+/// If there are `followers`, there is one for each job.
+pub async fn follow(
+    kubernetes: &Kubernetes,
+    awaited: &[Awaited],
+    show: Show<'_>,
+    mut followers: Vec<Follower<'_>>,
+) -> anyhow::Result<Verdict> {
+    let screen = RefCell::new(Screen::new(awaited.len()));
+    let mut told_kept_files = vec![None; awaited.len()];
+    let mut watch = Watch::new(kubernetes, awaited);
+    let print_above_progress = |lines: Vec<String>| {
+        screen.borrow_mut().erase()?;
+        output::print(lines)
+    };
+    let mut trouble = Trouble::default();
+    // Reading output takes longer than an array takes to change, so a watch with followers skips to the latest status.
+    let catches_up = !followers.is_empty();
+    loop {
+        match watch.wait(REDRAW_PERIOD, catches_up).await? {
+            Some(News::Replaced { job, why }) => {
+                note(format!(
+                    "another edit has replaced the work of {job} that this command was waiting for: {why}; to follow the \
+                     new work: gpujob watch {job}"
+                ));
+                return Ok(Verdict::Failed);
+            }
+            Some(News::Disconnected(error)) => {
+                screen.borrow_mut().erase()?;
+                note(format!("{error}; the job goes on, and so does trying"));
+            }
+            None => {}
+        }
+        let Some(jobs) = watch.jobs() else { continue };
+        let reports = Vec::from_iter(jobs.iter().map(|job| Report::new(job, gpujob_edges::clock::wall())));
+        let all_ended = jobs.iter().all(|job| job.has_ended());
+        for (follower, job) in followers.iter_mut().zip(&jobs) {
+            follower.poll(status_of(job)?, job.has_ended(), &print_above_progress).await?;
+        }
+        for (report, told) in reports.iter().zip(&mut told_kept_files) {
+            if let Some(text) = kept_files(report).filter(|text| report.phase.is_some() && told.as_ref() != Some(text))
+            {
+                screen.borrow_mut().erase()?;
+                note(format!("gpujob/{}: {text}", report.name));
+                *told = Some(text);
+            }
+        }
+        match show {
+            Show::Progress(OutputFlag { format: None }) => screen.borrow_mut().show(&reports, all_ended)?,
+            Show::Progress(OutputFlag { format: Some(format) }) if all_ended => {
+                reports.iter().try_for_each(|report| format.print(report))?;
+            }
+            Show::Progress(_) => {}
+            Show::Trouble => jobs.iter().for_each(|job| trouble.show(job)),
+        }
+        if all_ended {
+            return conclude(&reports, &followers);
+        }
+    }
+}
+
+fn conclude(reports: &[Report], followers: &[Follower]) -> anyhow::Result<Verdict> {
+    reports.iter().filter_map(earlier_results).for_each(note);
+    if reports.iter().any(|report| report.phase != Some(JobPhase::Succeeded)) {
+        return Ok(Verdict::Failed);
+    }
+    for (Report { name, .. }, follower) in reports.iter().zip(followers) {
+        ensure!(
+            !follower.has_unreadable_output,
+            "{name} has succeeded, but some of its output could not be read; gpujob logs {name} may still have it"
+        );
+    }
+    Ok(Verdict::Passed)
+}
+
+/// Tells each message once, unless all is going well.
+#[derive(Default)]
+struct Trouble {
+    told: Option<String>,
+}
+
+impl Trouble {
+    fn show(&mut self, job: &JobObject) {
+        let Ok(status) = &job.status else { return };
+        let is_well = |step: &StepStatus| step.has_reason(&[Reason::Starting, Reason::Running, Reason::Completed]);
+        if let Some(message) = &status.message
+            && (status.steps.is_empty() || !status.steps.iter().all(is_well))
+            && self.told.as_ref() != Some(message)
+        {
+            note(format!("gpujob/{}: {message}", job.job.name));
+            self.told = Some(message.clone());
+        }
+    }
+}

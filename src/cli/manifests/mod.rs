@@ -1,0 +1,6 @@
+//! The commands that need no cluster.
+
+pub mod crd;
+mod graph;
+pub mod import;
+pub mod validate;

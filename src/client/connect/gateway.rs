@@ -1,0 +1,137 @@
+//! How a command gets at a job's output, files and usage: through the server if there is one, and else from the agents.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use http::Response;
+
+use super::installation::Installation;
+use super::kubernetes::Kubernetes;
+use super::server::{ServerClient, TRANSFER_PATIENCE, unexpected_answer};
+use crate::access::protocol::{
+    FilesQuery, FoundTask, Listing, LogPiece, LogQuery, SIZE_HEADER, START_HEADER, TaskList, TaskUsage,
+};
+use crate::access::{Access, AccessError, FilePart, JobName, Settings};
+
+pub struct Gateway {
+    pub kubernetes: Kubernetes,
+    route: Route,
+    agent_patience: Duration,
+    /// Since when each host's reads have failed. All tasks of a dead agent share one wait.
+    agents_away: Mutex<BTreeMap<String, Instant>>,
+}
+
+enum Route {
+    Server(Box<ServerClient>),
+    Direct(Box<Access>),
+}
+
+impl Gateway {
+    /// With `direct`, the agents are reached from this machine even if the cluster has a gpujob server.
+    pub async fn connect(installation: &Installation, direct: bool) -> anyhow::Result<Self> {
+        let kubernetes = installation.kubernetes.clone();
+        let server = if direct { None } else { ServerClient::find(&kubernetes).await };
+        let route = match server {
+            Some(server) => Route::Server(Box::new(server)),
+            None => Route::Direct(Box::new(Access::new(Settings {
+                client: kubernetes.client.clone(),
+                agent_http: installation.mesos.agent_http()?,
+                agent_scheme: installation.agent_scheme().await,
+                directory: installation.directory().await.map_err(|error| error.to_string()),
+                checks_agents: false,
+                store: None,
+            }))),
+        };
+        Ok(Self { kubernetes, route, agent_patience: Duration::ZERO, agents_away: Mutex::default() })
+    }
+
+    pub fn has_server(&self) -> bool {
+        matches!(self.route, Route::Server(_))
+    }
+
+    /// For how long to wait for a server that is away, and for an agent that has an ended task's output.
+    pub fn with_patience(mut self, patience: Duration) -> Self {
+        // An agent may never return, and later tasks' output waits meanwhile.
+        self.agent_patience = patience.min(TRANSFER_PATIENCE);
+        if let Route::Server(server) = &mut self.route {
+            server.patience = patience;
+        }
+        self
+    }
+
+    fn agents_away(&self) -> MutexGuard<'_, BTreeMap<String, Instant>> {
+        self.agents_away.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Notes that a read from the host has failed in a way that may pass. Returns whether it is still waited for.
+    pub fn agent_is_away(&self, host: &str) -> bool {
+        self.agents_away().entry(host.into()).or_insert_with(Instant::now).elapsed() < self.agent_patience
+    }
+
+    pub fn agent_has_answered(&self, host: &str) {
+        self.agents_away().remove(host);
+    }
+
+    fn name(&self, job: &str) -> JobName {
+        JobName { namespace: self.kubernetes.namespace.clone(), name: job.into() }
+    }
+
+    pub async fn tasks(&self, job: &str, query: &LogQuery) -> Result<TaskList, AccessError> {
+        match &self.route {
+            Route::Direct(access) => access.tasks(&self.name(job), query).await,
+            Route::Server(server) => server.get_json(&server.job_uri(job, "log", query)).await,
+        }
+    }
+
+    /// The query says which file and which part of it.
+    pub async fn read_log(&self, job: &str, task: &FoundTask, query: LogQuery) -> Result<LogPiece, AccessError> {
+        let server = match &self.route {
+            Route::Direct(access) => return access.read_log_of(task, &query).await,
+            Route::Server(server) => server,
+        };
+        let label = &task.label;
+        let query =
+            LogQuery { step: Some(label.step.clone()), index: label.index, launch: Some(label.launch), ..query };
+        let response = server.get(&server.job_uri(job, "log", &query)).await?;
+        let start = number_in(&response, START_HEADER)?;
+        let file_size = number_in(&response, SIZE_HEADER)?;
+        Ok(LogPiece { start, file_size, bytes: response.into_body() })
+    }
+
+    pub async fn list_files(&self, job: &str, query: &FilesQuery) -> Result<Listing, AccessError> {
+        match &self.route {
+            Route::Direct(access) => access.list_files(&self.name(job), query).await,
+            Route::Server(server) => server.get_json(&server.job_uri(job, "files", query)).await,
+        }
+    }
+
+    pub async fn read_file(&self, job: &str, query: &FilesQuery) -> Result<FilePart, AccessError> {
+        match &self.route {
+            Route::Direct(access) => access.read_file(&self.name(job), query).await,
+            Route::Server(server) => {
+                let response = server.stream(&server.job_uri(job, "files", query)).await?;
+                Ok(FilePart { file_size: number_in(&response, SIZE_HEADER)?, content: response.into_body() })
+            }
+        }
+    }
+
+    pub async fn close_files(&self, job: &str, query: &FilesQuery) -> Result<(), AccessError> {
+        match &self.route {
+            Route::Direct(access) => access.close_files(&self.name(job), query).await,
+            Route::Server(server) => server.get(&server.job_uri(job, "files", query)).await.map(drop),
+        }
+    }
+
+    pub async fn usage(&self, job: &str) -> Result<Vec<TaskUsage>, AccessError> {
+        match &self.route {
+            Route::Direct(access) => access.usage(&self.name(job)).await,
+            Route::Server(server) => server.get_json(&server.job_uri(job, "usage", &())).await,
+        }
+    }
+}
+
+fn number_in<T>(response: &Response<T>, header: &str) -> Result<u64, AccessError> {
+    let number = response.headers().get(header).and_then(|value| value.to_str().ok()?.parse().ok());
+    number.ok_or_else(unexpected_answer)
+}

@@ -1,0 +1,160 @@
+//! Calls `gpujob server` through the API server.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use http::header::{CONNECTION, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE};
+use http::{Method, Request, Response, StatusCode};
+use http_body_util::BodyExt;
+use hyper::upgrade::Upgraded;
+use hyper_util::rt::TokioIo;
+use kube::client::Body;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::time::{sleep, timeout};
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::handshake::client::generate_key;
+use tokio_tungstenite::tungstenite::protocol::Role;
+
+use super::kubernetes::Kubernetes;
+use crate::access::protocol::API_PATH;
+use crate::access::{AccessError, Content, ErrorKind};
+use crate::events::Outage;
+use gpujob_core::model::text;
+
+/// The API server ends a request sooner than this, so only a dead connection takes as long.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(10);
+pub const RETRY_PAUSE: Duration = Duration::from_millis(500);
+const USUAL_PATIENCE: Duration = Duration::from_secs(20);
+/// A transfer outlasts a laptop that changes networks.
+pub const TRANSFER_PATIENCE: Duration = Duration::from_secs(120);
+
+pub type WebSocket = WebSocketStream<TokioIo<Upgraded>>;
+
+pub struct ServerClient {
+    kubernetes: Kubernetes,
+    /// For how long a request is repeated while the server or the API server is away or busy.
+    pub patience: Duration,
+    outage: Outage,
+}
+
+fn outage(cause: impl std::fmt::Display) -> AccessError {
+    ErrorKind::Outage.error(format!("the gpujob server cannot be reached: {cause}"))
+}
+
+impl ServerClient {
+    /// Gives `None` if the server is not installed. One that is installed may still be away.
+    pub async fn find(kubernetes: &Kubernetes) -> Option<Self> {
+        let server = Self { kubernetes: kubernetes.clone(), patience: USUAL_PATIENCE, outage: Outage::default() };
+        match server.probe().await {
+            Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::Forbidden) => None,
+            Ok(()) | Err(_) => Some(server),
+        }
+    }
+
+    pub async fn probe(&self) -> Result<(), AccessError> {
+        let discovery = timeout(DISCOVERY_TIMEOUT, self.send_once(Method::GET, API_PATH, Bytes::new())).await;
+        discovery.map_err(|_| outage("it does not answer"))?.map(drop)
+    }
+
+    /// `path` is within the namespace.
+    pub fn uri(&self, path: &str, query: &impl Serialize) -> String {
+        let query = serde_urlencoded::to_string(query).unwrap_or_default();
+        format!("{API_PATH}/namespaces/{}/{path}?{query}", self.kubernetes.namespace)
+    }
+
+    pub fn job_uri(&self, job: &str, subresource: &str, query: &impl Serialize) -> String {
+        self.uri(&format!("gpujobs/{job}/{subresource}"), query)
+    }
+
+    pub async fn get(&self, uri: &str) -> Result<Response<Bytes>, AccessError> {
+        self.call(Method::GET, uri, Bytes::new()).await
+    }
+
+    pub async fn get_json<T: DeserializeOwned>(&self, uri: &str) -> Result<T, AccessError> {
+        self.json(Method::GET, uri, Bytes::new()).await
+    }
+
+    pub async fn json<T: DeserializeOwned>(&self, method: Method, uri: &str, body: Bytes) -> Result<T, AccessError> {
+        serde_json::from_slice(self.call(method, uri, body).await?.body()).map_err(|_| unexpected_answer())
+    }
+
+    /// Every request can be repeated without harm.
+    pub async fn call(&self, method: Method, uri: &str, body: Bytes) -> Result<Response<Bytes>, AccessError> {
+        let start = Instant::now();
+        loop {
+            match self.call_once(method.clone(), uri, body.clone()).await {
+                Err(error)
+                    if matches!(error.kind, ErrorKind::Outage | ErrorKind::Busy) && start.elapsed() < self.patience =>
+                {
+                    self.outage.report(&self.kubernetes.events, error);
+                    sleep(RETRY_PAUSE).await;
+                }
+                answer => {
+                    self.outage.end();
+                    return answer;
+                }
+            }
+        }
+    }
+
+    async fn call_once(&self, method: Method, uri: &str, body: Bytes) -> Result<Response<Bytes>, AccessError> {
+        let call = async {
+            let (head, body) = self.send_once(method, uri, body).await?.into_parts();
+            Ok(Response::from_parts(head, body.collect_bytes().await.map_err(outage)?))
+        };
+        timeout(REQUEST_TIMEOUT, call).await.map_err(|_| outage("it does not answer"))?
+    }
+
+    /// It is not repeated, since only the caller knows how much has arrived.
+    pub async fn stream(&self, uri: &str) -> Result<Response<Content>, AccessError> {
+        let sent = timeout(REQUEST_TIMEOUT, self.send_once(Method::GET, uri, Bytes::new())).await;
+        let response = sent.map_err(|_| outage("it does not answer"))??;
+        Ok(response.map(|body| body.into_data_stream().map_err(outage).boxed()))
+    }
+
+    async fn send_once(&self, method: Method, uri: &str, body: Bytes) -> Result<Response<Body>, AccessError> {
+        self.send(Request::builder().method(method).uri(uri).body(Body::from(body))).await
+    }
+
+    /// It is not repeated, since a command must not run twice.
+    pub async fn open_websocket(&self, uri: &str) -> Result<WebSocket, AccessError> {
+        let request = Request::get(uri)
+            .header(CONNECTION, "Upgrade")
+            .header(UPGRADE, "websocket")
+            .header(SEC_WEBSOCKET_VERSION, "13")
+            .header(SEC_WEBSOCKET_KEY, generate_key());
+        let response = timeout(REQUEST_TIMEOUT, self.send(request.body(Body::empty()))).await;
+        let response = response.map_err(|_| outage("it does not answer"))??;
+        let upgraded = hyper::upgrade::on(response).await;
+        let upgraded = upgraded.map_err(|_| outage("a proxy on the way does not pass WebSockets on"))?;
+        Ok(WebSocketStream::from_raw_socket(TokioIo::new(upgraded), Role::Client, None).await)
+    }
+
+    async fn send(&self, request: http::Result<Request<Body>>) -> Result<Response<Body>, AccessError> {
+        let request = request.map_err(|error| ErrorKind::Invalid.error(error))?;
+        let response = self.kubernetes.client.send(request).await.map_err(outage)?;
+        let code = response.status();
+        if code.is_success() || code == StatusCode::SWITCHING_PROTOCOLS {
+            return Ok(response);
+        }
+        let body = response.into_body().collect_bytes().await.map_err(outage)?;
+        let status: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let message = text::line(status["message"].as_str().unwrap_or(&String::from_utf8_lossy(&body)));
+        Err(match ErrorKind::of_status(code) {
+            ErrorKind::Outage => outage(message),
+            // This is a proxy in front of the API server, since the gpujob server always answers with a Status.
+            ErrorKind::Unreachable if status.is_null() => outage(code),
+            ErrorKind::Forbidden => ErrorKind::Forbidden.error(format!("Forbidden: {message}")),
+            kind if message.is_empty() => kind.error(format!("the gpujob server answered {code}")),
+            kind => kind.error(message),
+        })
+    }
+}
+
+pub fn unexpected_answer() -> AccessError {
+    ErrorKind::Failed.error("the answer is not what a gpujob server would send")
+}

@@ -1,0 +1,347 @@
+//! Where `cp` writes. A listing comes from a job's own files, so nothing in it is trusted to stay inside.
+//!
+//! Files are first written to a hidden folder, and moved into place when all are whole. After a cut that folder is where
+//! the next try goes on from, and no half file ever has its real name.
+
+use std::collections::BTreeSet;
+use std::fmt::Debug;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, bail, ensure};
+use sha2::{Digest, Sha256};
+
+use super::placement::{Placed, Placer};
+use gpujob_core::inspect::files::{Entry, Kind, normalise, split};
+
+/// `cp` writes into a folder whose name starts like this, and `--upload` leaves such a folder out.
+pub const UNFINISHED_COPY_PREFIX: &str = ".gpujob-cp-";
+
+pub struct Destination {
+    /// What the path that was listed becomes. It is absolute, and has no link before its last part.
+    top: PathBuf,
+    unfinished: PathBuf,
+    /// Keeps a second command from appending to the same unfinished files.
+    lock: File,
+}
+
+#[derive(Debug, Default)]
+pub struct Copied {
+    /// The files that are here now as the job has them, and their size.
+    pub files: usize,
+    pub bytes: u64,
+    /// What is here, differs from what the job has, and was left as it is.
+    pub refused: BTreeSet<PathBuf>,
+    /// Why some of the job's files could not be listed.
+    pub problems: Vec<String>,
+}
+
+fn short_hash(text: &str) -> String {
+    Sha256::digest(text)[..12].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+impl Destination {
+    /// As with cp, something is copied into a folder that exists, and otherwise gets the `given` name. `name` is its own,
+    /// and `origin` tells this copy from any other.
+    pub fn prepare(given: &Path, name: &str, origin: &str, entries: &[Entry]) -> anyhow::Result<Self> {
+        for entry in entries {
+            ensure!(
+                normalise(&entry.path).is_ok_and(|path| path == entry.path),
+                "the listing has the path {:?}",
+                entry.path
+            );
+        }
+        let is_folder = entries.first().is_some_and(|top| top.kind == Kind::Folder);
+        if !is_folder && !given.is_dir() && given.as_os_str().as_encoded_bytes().ends_with(b"/") {
+            fs::create_dir_all(given).with_context(|| format!("cannot create {}", given.display()))?;
+        }
+        let top = if given.is_dir() { within(&given.canonicalize()?, name) } else { in_real_folder(given)? };
+        if is_folder && top.symlink_metadata().is_err() {
+            fs::create_dir(&top).with_context(|| format!("cannot create {}", top.display()))?;
+        }
+        let beside = if is_folder && is_real_folder(&top) {
+            &top
+        } else {
+            top.parent().context("the destination has no folder")?
+        };
+        let copy_id = short_hash(&format!("{origin} {}", top.display()));
+        let unfinished = beside.join(format!("{UNFINISHED_COPY_PREFIX}{copy_id}"));
+        if !is_real_folder(&unfinished) {
+            fs::create_dir(&unfinished).with_context(|| format!("cannot create {}", unfinished.display()))?;
+        }
+        let lock = File::options().create(true).append(true).open(unfinished.join("lock"))?;
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            bail!("another gpujob cp is making the same copy in {}; wait for it to end", beside.display());
+        }
+        Ok(Self { top, unfinished, lock })
+    }
+
+    /// A file that has changed since the last try has another name here, and so starts afresh.
+    fn unfinished_file(&self, entry: &Entry) -> PathBuf {
+        self.unfinished.join(short_hash(&format!("{} {} {}", entry.size, entry.modified, entry.path)))
+    }
+
+    /// Returns the file, open at its end, and how much it has already.
+    pub fn open(&self, entry: &Entry) -> io::Result<(File, u64)> {
+        let path = self.unfinished_file(entry);
+        if path.is_symlink() {
+            fs::remove_file(&path)?;
+        }
+        let mode = if entry.executable { 0o777 } else { 0o666 };
+        let file = File::options().create(true).append(true).mode(mode).open(path)?;
+        // A longer one is the beginning of a file that has replaced the listed one.
+        if file.metadata()?.len() > entry.size {
+            file.set_len(0)?;
+        }
+        let size = file.metadata()?.len();
+        Ok((file, size))
+    }
+
+    /// Moves the entries into place. Nothing is written through a link, and nothing below a folder that was refused.
+    pub fn finish(self, entries: &[&Entry], placer: &mut Placer) -> anyhow::Result<Copied> {
+        let mut outcome = Copied::default();
+        // The placer leaves a replaced file under this name for a moment. No download has the name, so none resumes from it.
+        let new = self.unfinished.join(format!("placing-{:016x}", fastrand::u64(..)));
+        for entry in entries {
+            let place = within(&self.top, &entry.path);
+            let placed = self.place(entry, &new, placer, &mut outcome.refused);
+            if placed.with_context(|| format!("cannot write {}", place.display()))? && entry.kind == Kind::File {
+                outcome.files += 1;
+                outcome.bytes = outcome.bytes.saturating_add(entry.size);
+            }
+        }
+        // NFS cannot remove a folder in which a file is open.
+        drop(self.lock);
+        fs::remove_dir_all(&self.unfinished)?;
+        Ok(outcome)
+    }
+
+    /// Returns whether the entry is now here as the job has it.
+    fn place(
+        &self,
+        entry: &Entry,
+        new: &Path,
+        placer: &mut Placer,
+        refused: &mut BTreeSet<PathBuf>,
+    ) -> io::Result<bool> {
+        if entry.kind == Kind::Folder {
+            return self.place_folders(&entry.path, new, placer, refused);
+        }
+        if !entry.path.is_empty() && !self.place_folders(split(&entry.path).0, new, placer, refused)? {
+            return Ok(false);
+        }
+        match (entry.kind, &entry.target) {
+            (Kind::File, _) => {
+                fs::rename(self.unfinished_file(entry), new)?;
+                let modified =
+                    SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(entry.modified.max(0).unsigned_abs()));
+                File::open(new)?.set_modified(modified.unwrap_or(SystemTime::UNIX_EPOCH))?;
+            }
+            (Kind::Link, Some(target)) if entry.is_link_within() => symlink(target, new)?,
+            _ => return Ok(false),
+        }
+        let place = within(&self.top, &entry.path);
+        if placer.place(new, &place)? == Placed::Refused {
+            refused.insert(place);
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    /// Makes a real folder of the top and of each part of `path`. Returns false if something else stays in the way.
+    fn place_folders(
+        &self,
+        path: &str,
+        new: &Path,
+        placer: &mut Placer,
+        refused: &mut BTreeSet<PathBuf>,
+    ) -> io::Result<bool> {
+        let mut folder = self.top.clone();
+        for name in [""].into_iter().chain(path.split_terminator('/')) {
+            folder = within(&folder, name);
+            if refused.contains(&folder) {
+                return Ok(false);
+            }
+            if !is_real_folder(&folder) {
+                fs::create_dir(new)?;
+                if placer.place(new, &folder)? == Placed::Refused {
+                    refused.insert(folder);
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// Unlike `Path::join`, it adds no slash for an empty path. A slash at the end would make the system follow a link.
+fn within(folder: &Path, path: &str) -> PathBuf {
+    if path.is_empty() { folder.into() } else { folder.join(path) }
+}
+
+/// The same file, named without links in the folders above it.
+fn in_real_folder(path: &Path) -> anyhow::Result<PathBuf> {
+    let absolute = std::path::absolute(path)?;
+    let (Some(folder), Some(name)) = (absolute.parent(), absolute.file_name()) else {
+        bail!("there is no folder {}", path.display());
+    };
+    let real = folder.canonicalize().ok().filter(|real| real.is_dir());
+    Ok(real.with_context(|| format!("there is no folder {}", folder.display()))?.join(name))
+}
+
+fn is_real_folder(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use testbed::Workdir;
+
+    use super::*;
+    use crate::files::record::Record;
+
+    /// `PATH=TEXT` is a file, `PATH>TARGET` a link, and anything else a folder.
+    fn parse(item: &str) -> (Entry, &str) {
+        let entry = |path: &str, mode, text: &str| Entry::new(path.into(), mode, text.len() as u64, 0);
+        match (item.split_once('='), item.split_once('>')) {
+            (Some((path, text)), _) => (entry(path, 0o100_644, text), text),
+            (_, Some((path, target))) => (Entry { target: Some(target.into()), ..entry(path, 0o120_777, "") }, ""),
+            _ => (entry(item, 0o040_755, ""), ""),
+        }
+    }
+
+    fn copy(dir: &Workdir, given: &str, items: &[&str], force: bool) -> anyhow::Result<Copied> {
+        let (entries, texts): (Vec<Entry>, Vec<&str>) = items.iter().map(|item| parse(item)).unzip();
+        let destination = Destination::prepare(&dir.path.join(given), "", "job", &entries)?;
+        for (file, text) in entries.iter().zip(texts).filter(|(entry, _)| entry.kind == Kind::File) {
+            destination.open(file)?.0.write_all(text.as_bytes())?;
+        }
+        let mut placer = Placer { record: Record::new(Some(dir.path.join("state"))), force };
+        let outcome = destination.finish(&Vec::from_iter(&entries), &mut placer)?;
+        placer.record.save().map(|()| outcome)
+    }
+
+    fn write_by_hand(top: &Path, item: &str) {
+        let (entry, text) = parse(item);
+        let path = top.join(&entry.path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::remove_file(&path).ok();
+        match entry.target {
+            Some(target) => symlink(target, path).unwrap(),
+            None => {
+                fs::write(&path, text).unwrap();
+                // An edit counts even if its time is the job's own.
+                File::open(path).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+            }
+        }
+    }
+
+    fn describe(top: &Path, path: &str) -> String {
+        let full = top.join(path);
+        if let Ok(target) = fs::read_link(&full) {
+            return format!("{path}>{}", target.display());
+        }
+        let Ok(entries) = fs::read_dir(&full) else { return format!("{path}={}", fs::read_to_string(full).unwrap()) };
+        let names = BTreeSet::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()));
+        Vec::from_iter(names.iter().map(|name| describe(top, &gpujob_core::inspect::files::join(path, name)))).join(" ")
+    }
+
+    #[test]
+    fn only_an_unchanged_earlier_copy_is_replaced_without_force() {
+        // Each row has what happens in turn, and what the last copy leaves.
+        for (history, left, is_refused) in [
+            (&["edit a=1", "cp a=2"][..], "a=1", true),
+            (&["edit a=1", "cp a=1"], "a=1", false),
+            (&["edit a=1", "force a=2"], "a=2", false),
+            (&["cp a=1", "cp a=2", "cp a=3"], "a=3", false),
+            (&["cp a=1", "cp b=1", "cp a=2"], "a=2 b=1", false),
+            (&["cp a=1", "edit a=2", "cp a=1"], "a=2", true),
+            (&["cp a=1", "cp a=2", "edit a=1", "cp a=3"], "a=1", true),
+            (&["edit a=1", "cp a=1", "cp a=2"], "a=1", true),
+            (&["edit a=1", "force a=1", "cp a=2"], "a=1", true),
+            (&["edit a=1", "cp a>b"], "a=1", true),
+            (&["edit a>b", "cp a=b"], "a>b", true),
+            (&["edit a>b", "cp a>c"], "a>b", true),
+            (&["edit a>b", "cp a>b"], "a>b", false),
+            (&["cp a>b", "cp a>c", "cp a=1"], "a=1", false),
+            (&["edit a=1", "cp a/b=2"], "a=1", true),
+            (&["edit a=1", "force a/b=2"], "a/b=2", false),
+            (&["cp a=1", "cp a/b=2"], "a/b=2", false),
+            (&["cp a/b/c=1", "cp a=2"], "a=2", false),
+            (&["cp a/b=1", "edit a/c=1", "cp a=2"], "a/b=1 a/c=1", true),
+            (&["edit a/b=1", "force a=2"], "a=2", false),
+        ] {
+            let dir = Workdir::default();
+            let top = PathBuf::from(dir.open_folder("project"));
+            let mut outcome = Copied::default();
+            for event in history {
+                match event.split_once(' ').unwrap() {
+                    ("edit", item) => write_by_hand(&top, item),
+                    (verb, item) => outcome = copy(&dir, "project", &["", item], verb == "force").unwrap(),
+                }
+            }
+            assert_eq!((describe(&top, "").as_str(), !outcome.refused.is_empty()), (left, is_refused), "{history:?}");
+        }
+    }
+
+    #[test]
+    fn the_rule_holds_for_a_single_file_and_for_the_top_of_a_folder() {
+        let dir = Workdir::default();
+        let top = PathBuf::from(dir.open_folder("project"));
+        dir.write("project/a", "mine");
+        for (given, items, force, left) in [
+            ("project/a", &["=1"][..], false, "a=mine"),
+            ("project/a", &["", "b=1"], false, "a=mine"),
+            ("project/a", &["=1"], true, "a=1"),
+            ("project/../project/a", &["=2"], false, "a=2"),
+            ("project/a", &["", "b=3"], false, "a/b=3"),
+        ] {
+            let outcome = copy(&dir, given, items, force).unwrap();
+            assert_eq!(describe(&top, ""), left);
+            assert_eq!((outcome.files, outcome.refused.len()), if left == "a=mine" { (0, 1) } else { (1, 0) });
+        }
+    }
+
+    #[test]
+    fn two_commands_cannot_make_the_same_copy_at_once() {
+        let dir = Workdir::default();
+        let prepare = || Destination::prepare(&dir.path, "a", "job", &[parse("=1").0]);
+        let _first = prepare().unwrap();
+        assert!(prepare().is_err_and(|error| error.to_string().contains("another gpujob cp")));
+    }
+
+    #[test]
+    fn no_listing_and_no_link_that_is_there_already_gets_anything_written_outside() {
+        let dir = Workdir::default();
+        let victim = dir.write("outside/victim", "mine");
+        for force in [false, true] {
+            for (number, (items, succeeds)) in [
+                (&["../outside/victim=x"][..], false),
+                (&[&format!("{victim}=x")], false),
+                (&["old-link/victim=x"], true),
+                (&["old-link/victim>x"], true),
+                (&["old-file-link=x"], true),
+                (&["new>../outside", "new/victim=x"], true),
+                (&["here", "here>.", "here/up>../outside"], true),
+            ]
+            .into_iter()
+            .enumerate()
+            {
+                let name = format!("{number}-{force}");
+                let given = PathBuf::from(dir.open_folder(&name));
+                symlink("../outside", given.join("old-link")).unwrap();
+                symlink(&victim, given.join("old-file-link")).unwrap();
+                let result = copy(&dir, &name, &[&[""], items].concat(), force);
+                assert_eq!(result.is_ok(), succeeds, "case {name}: {result:?}");
+                assert_eq!(fs::read_to_string(&victim).unwrap(), "mine");
+                assert_eq!(fs::read_dir(dir.path.join("outside")).unwrap().count(), 1);
+                assert!(!given.join("new").is_symlink() && !given.join("up").is_symlink());
+            }
+        }
+    }
+}

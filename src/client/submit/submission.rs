@@ -1,0 +1,117 @@
+//! Applies one GpuJob, if the decision about the job that it finds allows that.
+
+use std::collections::BTreeSet;
+
+use anyhow::{anyhow, bail};
+use kube::ResourceExt;
+use kube::api::DynamicObject;
+use serde_json::{Value, json};
+
+use super::decision::{Decision, Request, decide};
+use super::git::COMMIT_ANNOTATION;
+use super::options::Options;
+use crate::edit::new_retry_id;
+use crate::events::Events;
+use crate::watch::Awaited;
+use gpujob_core::api::{TaskRecord, decode_spec};
+use gpujob_edges::kubernetes::apply::{Target, decode_job};
+
+/// Each further try means that yet another edit of the job has come first.
+const MAX_TRIES: usize = 10;
+
+/// A job that has just been applied.
+pub struct Started {
+    pub awaited: Awaited,
+    /// The job's count of launches before the command changed it.
+    pub earlier_launches: u64,
+    /// The tasks of those launches that go on running.
+    pub tasks_going_on: Vec<TaskRecord>,
+    /// Set if the job had ended, and the command has given it nothing to do.
+    pub why_nothing_runs: Option<String>,
+}
+
+pub struct Submission<'a> {
+    pub target: &'a Target,
+    pub options: &'a Options,
+    pub changed_config_maps: BTreeSet<&'a str>,
+}
+
+/// The job as it is stored, and what is to be done to it.
+struct Finding {
+    stored: Option<DynamicObject>,
+    decision: Decision,
+    retry_id: String,
+}
+
+impl Submission<'_> {
+    /// Fails if the job would be refused as things stand, and changes nothing.
+    pub async fn check(&self) -> anyhow::Result<()> {
+        self.find().await.map(drop)
+    }
+
+    /// Decides again whenever another edit has come between the decision and the write.
+    pub async fn apply(&self, events: &Events) -> anyhow::Result<Started> {
+        for _ in 0..MAX_TRIES {
+            let finding = self.find().await?;
+            let Some(applied) = self.target_for(&finding).apply_job(finding.stored.as_ref()).await? else { continue };
+            let name = applied.name_any();
+            events.note(format!("gpujob/{name} applied"));
+            let Finding { stored, decision, .. } = finding;
+            if !decision.stopped_steps.is_empty() {
+                events.note(format!("stopping the tasks of {}", Vec::from_iter(decision.stopped_steps).join(", ")));
+            }
+            if !decision.results_of_earlier_config_maps.is_empty() {
+                events.note(format!(
+                    "the results of {} are from the ConfigMap's earlier contents; to run some again: gpujob retry {name} \
+                     --from STEP",
+                    decision.results_of_earlier_config_maps.join(", ")
+                ));
+            }
+            let stored = stored.map(|stored| stored.data).unwrap_or_default();
+            return Ok(Started {
+                awaited: Awaited::new(&*decode_job(&applied)?),
+                earlier_launches: stored["status"]["launches"].as_u64().unwrap_or(0),
+                tasks_going_on: decision.tasks_going_on,
+                why_nothing_runs: decision.why_nothing_runs,
+            });
+        }
+        bail!("something else keeps editing the job; stop that, or choose another --name")
+    }
+
+    async fn find(&self) -> anyhow::Result<Finding> {
+        let retry_id = new_retry_id();
+        let Some(stored) = self.target.stored().await? else {
+            return Ok(Finding { stored: None, decision: Decision::default(), retry_id });
+        };
+        let request = Request {
+            spec: decode_spec(&self.target.object["spec"].to_string()),
+            replace: self.options.replace,
+            from: self.options.from.as_deref(),
+            changed_config_maps: self.changed_config_maps.clone(),
+            retry_id: retry_id.clone(),
+        };
+        let decision =
+            decide(&*decode_job(&stored)?, &request, gpujob_edges::clock::wall()).map_err(|why| anyhow!(why))?;
+        Ok(Finding { stored: Some(stored), decision, retry_id })
+    }
+
+    fn target_for(&self, Finding { stored, decision, retry_id }: &Finding) -> Target {
+        let mut target = self.target.clone();
+        if let (Some(from), Some(Value::Object(spec))) = (&decision.retry_from, target.object.get_mut("spec")) {
+            spec.insert("retryId".into(), retry_id.as_str().into());
+            spec.insert("retryFrom".into(), from.as_str().into());
+        }
+        // A result keeps the commit that it was started from.
+        let commit = match stored {
+            Some(stored) if decision.keeps_code => stored.annotations().get(COMMIT_ANNOTATION).map(String::as_str),
+            _ => self.options.commit.as_deref(),
+        };
+        if let (Some(commit), Some(Value::Object(metadata))) = (commit, target.object.get_mut("metadata")) {
+            let annotations = metadata.entry("annotations").or_insert(Value::Null);
+            if annotations.is_null() || annotations.is_object() {
+                annotations[COMMIT_ANNOTATION] = json!(commit);
+            }
+        }
+        target
+    }
+}
