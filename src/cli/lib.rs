@@ -7,7 +7,6 @@ mod cluster;
 mod daemons;
 mod doctor;
 mod jobs;
-mod logs;
 mod manifests;
 mod shared;
 mod tasks;
@@ -26,7 +25,7 @@ use self::manifests::{crd, import, validate};
 use self::shared::flags::KubeFlags;
 use self::shared::output::{self, Format, PipeClosed};
 use self::shared::verdict::Verdict;
-use self::tasks::{exec, files, port_forward, top};
+use self::tasks::{exec, files, logs, port_forward, top};
 use gpujob_client::edit::Action;
 use gpujob_edges::mesos::operator::AgentControl;
 

@@ -9,6 +9,7 @@ pub mod connect;
 pub mod edit;
 pub mod events;
 pub mod files;
+pub mod logs;
 pub mod reports;
 pub mod sessions;
 pub mod submit;

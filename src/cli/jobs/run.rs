@@ -6,15 +6,15 @@ use std::time::Duration;
 use clap::{Args, value_parser};
 
 use super::watch::{self, Show};
-use crate::logs::{Follower, Form, JobOutput, Streams};
 use crate::shared::flags::{GatewayFlags, KubeFlags, parse_dns_label, parse_job_name, parse_size};
 use crate::shared::output::{self, OutputFlag, note};
 use crate::shared::verdict::Verdict;
-use gpujob_client::access::protocol::FoundTask;
-use gpujob_client::connect::Gateway;
+use gpujob_client::connect::{Gateway, Installation};
+use gpujob_client::logs::{Follower, Form, JobOutput, Selection, Streams};
 use gpujob_client::submit::{self, Options, Parameter, Started};
 use gpujob_core::api::quantity::{Cpu, Size};
 use gpujob_core::api::{GpuJobSpec, MAX_GPUS, Resources, Step, StepSettings};
+use gpujob_core::model::ids::JobRef;
 
 /// Output is then given up on, and the command fails even if the job succeeds.
 const PATIENCE_FOR_OUTPUT: Duration = Duration::from_secs(60);
@@ -130,25 +130,12 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
         let (show, form) = if has_command && flags.output.format.is_none() {
             (Show::Trouble, Some(Form::Apart))
         } else {
-            let prefixed = Form::Prefixed { streams: Streams::Both, has_job_name: started.len() > 1 };
-            (Show::Progress(&flags.output), flags.logs.then_some(prefixed))
+            (Show::Progress(&flags.output), flags.logs.then_some(Form::Text(Streams::Both)))
         };
-        let mut gateways = Vec::new();
         let mut followers = Vec::new();
         if let Some(form) = form {
-            for Started { awaited, .. } in &started {
-                let gateway =
-                    Gateway::connect(&installation.in_namespace(&awaited.job.namespace), flags.gateway.direct).await?;
-                gateways.push(gateway.with_patience(PATIENCE_FOR_OUTPUT));
-            }
-            for (started, gateway) in started.iter().zip(&gateways) {
-                let job = &started.awaited.job;
-                let output = JobOutput { gateway, name: job.name.clone(), uid: job.uid.clone() };
-                let mut follower = Follower::new(output, form, None, started.earlier_launches);
-                for task in &started.tasks_going_on {
-                    follower.open(&FoundTask::from(task), None);
-                }
-                followers.push(follower);
+            for started in &started {
+                followers.push(follower_of(started, form, &installation, flags.gateway.direct).await?);
             }
         }
         let awaited: Vec<_> = started.iter().map(|started| started.awaited.clone()).collect();
@@ -164,4 +151,18 @@ impl Flags {
         let given = self.upload.as_ref().or(self.filename.first());
         given.and_then(|path| path.ancestors().find(|folder| folder.is_dir())).unwrap_or(Path::new("."))
     }
+}
+
+async fn follower_of(
+    started: &Started,
+    form: Form,
+    installation: &Installation,
+    direct: bool,
+) -> anyhow::Result<Follower> {
+    let JobRef { namespace, name, uid } = started.awaited.job.clone();
+    let gateway = Gateway::connect(&installation.in_namespace(&namespace), direct).await?;
+    let job = JobOutput { gateway: gateway.with_patience(PATIENCE_FOR_OUTPUT).into(), name, uid };
+    let mut follower = Follower::new(job, Selection::default(), form, started.earlier_launches);
+    started.tasks_going_on.iter().for_each(|task| follower.open(task.into(), None));
+    Ok(follower)
 }

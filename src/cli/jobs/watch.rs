@@ -1,23 +1,26 @@
 //! `gpujob watch`, which is also the second half of `gpujob run`.
 
 use std::cell::RefCell;
+use std::io::Write;
 use std::time::Duration;
 
 use anyhow::ensure;
 use clap::Args;
 
-use crate::logs::Follower;
 use crate::shared::flags::{KubeFlags, parse_job_name};
 use crate::shared::output::{self, OutputFlag, note};
 use crate::shared::verdict::Verdict;
 use crate::view::screen::Screen;
 use crate::view::summary::{earlier_results, kept_files};
+use crate::view::text::prefixed;
 use gpujob_client::access::status_of;
 use gpujob_client::connect::Kubernetes;
+use gpujob_client::logs::{Follower, Output};
 use gpujob_client::watch::{Awaited, News, Watch};
 use gpujob_core::api::{JobPhase, Reason, StepStatus};
 use gpujob_core::inspect::report::Report;
 use gpujob_core::model::objects::JobObject;
+use gpujob_core::model::task::TaskLabel;
 
 /// The screen is redrawn this often even while nothing changes, so that its times keep running.
 const REDRAW_PERIOD: Duration = Duration::from_millis(500);
@@ -52,15 +55,11 @@ pub async fn follow(
     kubernetes: &Kubernetes,
     awaited: &[Awaited],
     show: Show<'_>,
-    mut followers: Vec<Follower<'_>>,
+    mut followers: Vec<Follower>,
 ) -> anyhow::Result<Verdict> {
     let screen = RefCell::new(Screen::new(awaited.len()));
     let mut told_kept_files = vec![None; awaited.len()];
     let mut watch = Watch::new(kubernetes, awaited);
-    let print_above_progress = |lines: Vec<String>| {
-        screen.borrow_mut().erase()?;
-        output::print(lines)
-    };
     let mut trouble = Trouble::default();
     // Reading output takes longer than an array takes to change, so a watch with followers skips to the latest status.
     let catches_up = !followers.is_empty();
@@ -83,7 +82,17 @@ pub async fn follow(
         let reports = Vec::from_iter(jobs.iter().map(|job| Report::new(job, gpujob_edges::clock::wall())));
         let all_ended = jobs.iter().all(|job| job.has_ended());
         for (follower, job) in followers.iter_mut().zip(&jobs) {
-            follower.poll(status_of(job)?, job.has_ended(), &print_above_progress).await?;
+            let job_name = if jobs.len() > 1 { format!("{}/", job.job.name) } else { String::new() };
+            let print = |task: &TaskLabel, piece: Output| match piece {
+                Output::Bytes(bytes) => output::write(bytes),
+                Output::StderrBytes(bytes) => Ok(std::io::stderr().write_all(bytes)?),
+                Output::Lines(lines) => {
+                    screen.borrow_mut().erase()?;
+                    output::print(prefixed(&format!("{job_name}{}", task.title()), lines))
+                }
+                Output::Begins | Output::Gap | Output::UnfinishedLine(_) => Ok(()),
+            };
+            follower.poll(status_of(job)?, job.has_ended(), &print).await?;
         }
         for (report, told) in reports.iter().zip(&mut told_kept_files) {
             if let Some(text) = kept_files(report).filter(|text| report.phase.is_some() && told.as_ref() != Some(text))
@@ -114,7 +123,7 @@ fn conclude(reports: &[Report], followers: &[Follower]) -> anyhow::Result<Verdic
     }
     for (Report { name, .. }, follower) in reports.iter().zip(followers) {
         ensure!(
-            !follower.has_unreadable_output,
+            !follower.has_unreadable_output(),
             "{name} has succeeded, but some of its output could not be read; gpujob logs {name} may still have it"
         );
     }

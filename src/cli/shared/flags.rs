@@ -61,7 +61,7 @@ impl KubeFlags {
 }
 
 // Credentials require --mesos-master, so that a ConfigMap never decides where they are sent, or whether TLS is used.
-#[derive(Args, Clone)]
+#[derive(Args)]
 #[command(next_help_heading = "Mesos")]
 pub struct MesosFlags {
     /// The masters: host:port or URLs, separated by commas, or zk://host:port,.../path
@@ -109,7 +109,7 @@ impl MesosFlags {
     }
 }
 
-#[derive(Args, Clone)]
+#[derive(Args)]
 pub struct InstallationFlags {
     #[command(flatten)]
     mesos: MesosFlags,
@@ -125,7 +125,7 @@ impl InstallationFlags {
     }
 }
 
-#[derive(Args, Clone)]
+#[derive(Args)]
 pub struct GatewayFlags {
     /// Reach the agents from here, even if the cluster has a gpujob server
     #[arg(long, env = "GPUJOB_DIRECT")]

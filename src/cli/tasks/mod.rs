@@ -2,6 +2,7 @@
 
 pub mod exec;
 pub mod files;
+pub mod logs;
 pub mod port_forward;
 pub mod top;
 

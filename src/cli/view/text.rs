@@ -5,6 +5,8 @@ use std::io::IsTerminal;
 
 use console::{Alignment, Term, measure_text_width, pad_str, style, truncate_str};
 
+use gpujob_core::inspect::text::sanitize;
+
 const DEFAULT_WIDTH: usize = 80;
 const DEFAULT_HEIGHT: usize = 24;
 const COLUMN_GAP: &str = "  ";
@@ -96,4 +98,10 @@ pub fn duration(seconds: u64) -> String {
         3600..86_400 => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
         _ => format!("{}d{:02}h", seconds / 86_400, seconds / 3600 % 24),
     }
+}
+
+/// Puts a task's name before each of its lines.
+pub fn prefixed(name: &str, lines: Vec<String>) -> Vec<String> {
+    let name = sanitize(name);
+    lines.iter().map(|line| format!("[{name}] {line}")).collect()
 }

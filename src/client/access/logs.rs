@@ -36,7 +36,7 @@ struct ArchivedPiece {
 }
 
 impl LogQuery {
-    fn selects(&self, task: &TaskLabel) -> bool {
+    pub(crate) fn selects(&self, task: &TaskLabel) -> bool {
         self.step.as_ref().is_none_or(|step| *step == task.step)
             && (self.index.is_none() || task.index.is_none() || task.index == self.index)
     }

@@ -1,0 +1,94 @@
+//! `gpujob logs`
+
+use std::cell::Cell;
+
+use clap::Args;
+
+use crate::shared::flags::{GatewayFlags, KubeFlags, parse_job_name};
+use crate::shared::output::{self, note};
+use crate::view::text::{Canvas, prefixed};
+use gpujob_client::logs::{self, Form, Output, Request, Selection, Streams};
+use gpujob_core::model::task::TaskLabel;
+
+#[derive(Args)]
+pub struct Flags {
+    /// The job's name
+    #[arg(value_parser = parse_job_name)]
+    job: String,
+    /// The step [default: each in turn; with --follow and a job that has needs, as --all]
+    step: Option<String>,
+    /// Go on printing, through retries and later steps, until the end
+    #[arg(short, long)]
+    follow: bool,
+    /// Start this many lines before the end of each step that has begun; -1 for all
+    #[arg(long, default_value_t = -1, allow_negative_numbers = true, value_name = "LINES")]
+    tail: i64,
+    /// The index of an array, or the rank among nodes
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    index: u32,
+    /// Every index or rank, as plain text, each line with its task's name before it
+    #[arg(long, conflicts_with_all = ["index", "launch"])]
+    all: bool,
+    /// An earlier attempt of STEP [default: the latest]
+    #[arg(long, requires = "step", value_name = "N")]
+    attempt: Option<u32>,
+    /// One task by its launch number, which `status` shows where an edit has made attempts look alike
+    #[arg(long, conflicts_with_all = ["step", "index", "attempt"], value_name = "N")]
+    launch: Option<u64>,
+    /// Print stderr, which Mesos's own notes are in too, in place of stdout
+    #[arg(long)]
+    stderr: bool,
+    /// Print stdout and stderr together as plain text: no notes of Mesos's, no colours, and progress bars as they ended
+    #[arg(long, conflicts_with = "stderr")]
+    both: bool,
+    #[command(flatten)]
+    gateway: GatewayFlags,
+}
+
+/// These escape sequences return to the start of the line, and erase it.
+const ERASE_LINE: &str = "\r\x1b[K";
+
+pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
+    let Flags { job: name, step, follow, index, attempt, launch, .. } = flags;
+    let gateway = flags.gateway.connect(kube).await?;
+    let job = gateway.kubernetes.job_if_any(&name).await?;
+    let spec = job.as_ref().and_then(|job| job.spec.as_ref().ok());
+    let has_branches = spec.is_some_and(|spec| spec.steps.iter().any(|step| step.needs.is_some()));
+    // Following one task at a time would hide a whole branch until another has ended.
+    let all = flags.all || has_branches && follow && step.is_none() && launch.is_none() && index == 0;
+    let form = match (flags.both, flags.stderr, all) {
+        (true, _, _) => Form::Text(Streams::Both),
+        (_, true, true) => Form::Text(Streams::Stderr),
+        (_, true, false) => Form::Bytes(Streams::Mesos),
+        (_, false, true) => Form::Text(Streams::Stdout),
+        (_, false, false) => Form::Bytes(Streams::Stdout),
+    };
+    let may_be_several = step.is_none() || follow || job.is_none();
+    let (canvas, shows_unfinished_line) = (Canvas::of_stdout(), Cell::new(false));
+    let print = |task: &TaskLabel, piece: Output| {
+        if shows_unfinished_line.take() {
+            output::write(ERASE_LINE)?;
+        }
+        match piece {
+            Output::Begins if !all && (may_be_several || task.index.is_some()) => note(format!("==> {task} <==")),
+            Output::Bytes(bytes) => output::write(bytes)?,
+            Output::Lines(lines) if all => output::print(prefixed(&task.title(), lines))?,
+            Output::Lines(lines) => output::print(lines)?,
+            // A terminal shows a progress bar as it stands, unless other tasks' lines may come in between.
+            Output::UnfinishedLine(line) if canvas.is_terminal && !all => {
+                output::write(canvas.fit(&line.replace('\t', " ")))?;
+                shows_unfinished_line.set(true);
+            }
+            _ => {}
+        }
+        Ok(())
+    };
+    let request = Request {
+        job: name,
+        selection: Selection { step, index: (!all).then_some(index), attempt, launch },
+        form,
+        tail: usize::try_from(flags.tail).ok(),
+        follows: follow && !(all && attempt.is_some()),
+    };
+    logs::read(gateway, job, &request, &print).await
+}
