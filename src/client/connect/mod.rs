@@ -7,7 +7,6 @@
 
 mod gateway;
 mod installation;
-mod kubeconfig;
 mod kubernetes;
 mod server;
 
