@@ -28,8 +28,9 @@ const SHORTEST_REUSE: Duration = Duration::from_secs(3);
 const REUSE_FOR_EACH_SECOND_OF_WORK: u32 = 4;
 
 #[derive(Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
-struct ClusterPage {
+pub struct ClusterPage {
     /// `None` if the master cannot be asked.
     agents: Option<Vec<AgentCard>>,
     queue: Queue,
@@ -42,6 +43,7 @@ struct ClusterPage {
 }
 
 #[derive(Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 struct AgentCard {
     #[serde(flatten)]
     agent: Agent,

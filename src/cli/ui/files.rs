@@ -28,8 +28,9 @@ use gpujob_core::inspect::files::{Entry, Kind, split};
 const MAX_ROWS: usize = 1000;
 
 #[derive(Default, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
-pub struct Answer {
+pub struct FilesAnswer {
     /// Why there is nothing yet. The page then asks again, with the same `reader` in its query.
     waiting: Option<String>,
     /// What is in the folder, or else the file itself with an empty path.
@@ -43,12 +44,12 @@ pub async fn list(
     dashboard: State<Arc<Dashboard>>,
     JobPath(job): JobPath,
     Query(query): Query<FilesQuery>,
-) -> Result<Json<Answer>, Problem> {
+) -> Result<Json<FilesAnswer>, Problem> {
     let gateway = dashboard.gateway(&job.namespace).await?;
     // The page sends this when its user has left while the listing was still waiting.
     if matches!(query.action, FilesAction::Close) {
         close(gateway, job.name, query);
-        return Ok(Json(Answer::default()));
+        return Ok(Json(FilesAnswer::default()));
     }
     let query = FilesQuery { action: FilesAction::List, ..query };
     // It goes on if the browser leaves, since the reader is ended only once it has answered.
@@ -59,19 +60,19 @@ pub async fn list(
     entries.sort_by(|one, other| (one.kind != Kind::Folder, &one.path).cmp(&(other.kind != Kind::Folder, &other.path)));
     let left_out = entries.len().saturating_sub(MAX_ROWS);
     entries.truncate(MAX_ROWS);
-    Ok(Json(Answer { waiting: listing.waiting, entries, left_out, problems: listing.problems, ticket: None }))
+    Ok(Json(FilesAnswer { waiting: listing.waiting, entries, left_out, problems: listing.problems, ticket: None }))
 }
 
 pub async fn prepare_download(
     dashboard: State<Arc<Dashboard>>,
     JobPath(job): JobPath,
     Json(query): Json<FilesQuery>,
-) -> Result<Json<Answer>, Problem> {
+) -> Result<Json<FilesAnswer>, Problem> {
     let query = FilesQuery { action: FilesAction::Open, ..query };
     let gateway = dashboard.gateway(&job.namespace).await?;
     let listing = gateway.list_files(&job.name, &query).await?;
     if listing.waiting.is_some() {
-        return Ok(Json(Answer { waiting: listing.waiting, ..Answer::default() }));
+        return Ok(Json(FilesAnswer { waiting: listing.waiting, ..FilesAnswer::default() }));
     }
     let Some(file) = listing.entries.first().filter(|entry| entry.kind == Kind::File) else {
         close(gateway, job.name, listing.source);
@@ -82,7 +83,7 @@ pub async fn prepare_download(
     dashboard
         .downloads
         .insert(ticket.clone(), ReadyFile { job, file_name, file: file.clone(), source: listing.source });
-    Ok(Json(Answer { ticket: Some(ticket), ..Answer::default() }))
+    Ok(Json(FilesAnswer { ticket: Some(ticket), ..FilesAnswer::default() }))
 }
 
 pub async fn download(dashboard: State<Arc<Dashboard>>, Path(ticket): Path<String>) -> Result<Response, Problem> {

@@ -18,6 +18,7 @@ use gpujob_core::model::objects::JobObject;
 const MAX_VALUES: usize = 100;
 
 #[derive(Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct JobPage {
     version: Version,
@@ -31,6 +32,7 @@ pub struct JobPage {
 
 /// An action is meant for the job as the page has shown it.
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 struct Version {
     uid: String,
@@ -42,6 +44,7 @@ struct Version {
 }
 
 #[derive(Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 struct StepTimes {
     span: Span,
@@ -52,6 +55,7 @@ struct StepTimes {
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 enum Button {
     Suspend,
     Resume,

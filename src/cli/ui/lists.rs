@@ -12,8 +12,9 @@ use super::problem::Problem;
 use gpujob_core::inspect::listing::{Filter, Listed, Page, page};
 
 #[derive(Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
-struct List<Row> {
+pub struct ListPage<Row> {
     #[serde(flatten)]
     page: Page<Row>,
     only_namespace: Option<String>,
@@ -35,5 +36,5 @@ async fn list<T: Listed + Send + Sync + 'static>(
     let read = |objects: Vec<&T>| page(objects.into_iter(), filter, gpujob_edges::clock::wall());
     let Visible { result, only_namespace } =
         mirrors.read(&dashboard.installation.kubernetes, &filter.namespace, read).await?;
-    Ok(Json(List { page: result, only_namespace }).into_response())
+    Ok(Json(ListPage { page: result, only_namespace }).into_response())
 }

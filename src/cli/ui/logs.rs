@@ -16,7 +16,7 @@ use super::problem::{Problem, ProblemKind};
 use gpujob_client::access::JobName;
 use gpujob_client::access::protocol::{LogQuery, TaskList};
 use gpujob_client::logs::{Form, JobOutput, Outcome, Output, Selection, Streams, TaskOutput};
-use gpujob_core::inspect::screen::{Screen, Update};
+use gpujob_core::inspect::screen::{LogLines, Screen};
 use gpujob_core::model::ids::task_id;
 use gpujob_core::model::task::TaskLabel;
 
@@ -35,10 +35,11 @@ pub struct Wanted {
 }
 
 #[derive(Default, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct LogReport {
     task: Option<ShownTask>,
-    lines: Option<Update>,
+    lines: Option<LogLines>,
     problem: Option<Problem>,
     /// Another report will follow.
     is_live: bool,
@@ -47,6 +48,7 @@ pub struct LogReport {
 }
 
 #[derive(Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 struct ShownTask {
     attempt: u32,
     launch: u64,

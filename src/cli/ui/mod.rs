@@ -11,6 +11,8 @@ mod job;
 mod lists;
 mod logs;
 mod problem;
+#[cfg(test)]
+mod typescript;
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;

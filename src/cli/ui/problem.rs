@@ -9,12 +9,14 @@ use gpujob_client::access::{AccessError, ErrorKind};
 use gpujob_edges::kubernetes::ClusterError;
 
 #[derive(Clone, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Problem {
     pub kind: ProblemKind,
     message: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub enum ProblemKind {
     WrongToken,
     /// The API server does not accept the kubeconfig's credentials.

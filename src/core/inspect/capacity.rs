@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::text::sanitize;
@@ -22,7 +23,7 @@ pub struct Capacity {
 }
 
 /// A GPU that is neither held nor free is on an agent that takes no work.
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Default, Serialize, JsonSchema)]
 pub struct Gpus {
     pub total: u64,
     /// This counts the GPUs of every framework, not only this controller's.
@@ -30,7 +31,7 @@ pub struct Gpus {
     pub free: u64,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Agent {
     #[serde(skip)]
@@ -55,7 +56,7 @@ pub struct NamespaceUsage {
     pub waiting_jobs: u64,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct WaitingStep {
     pub namespace: String,
     pub job: String,

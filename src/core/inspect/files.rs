@@ -1,5 +1,6 @@
 //! The files of a workspace or a sandbox, as data, and the rules that keep paths and links inside.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
@@ -9,7 +10,8 @@ const MAX_PATH_BYTES: usize = 4096;
 const KIND_BITS: u32 = 0o170_000;
 
 #[skip_serializing_none]
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "FileEntry")]
 pub struct Entry {
     /// It is relative to the path that was listed, and empty for that itself.
     pub path: String,
@@ -22,8 +24,9 @@ pub struct Entry {
     pub target: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
+#[schemars(rename = "FileKind")]
 pub enum Kind {
     File,
     Folder,

@@ -2,27 +2,28 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::text::sanitize;
 use crate::model::ids::AgentId;
 use crate::model::objects::JobObject;
 
-#[derive(PartialEq, Serialize)]
+#[derive(PartialEq, Serialize, JsonSchema)]
 pub struct StepName {
     namespace: String,
     job: String,
     step: String,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Holder {
     #[serde(flatten)]
     name: StepName,
     gpus: u64,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Holders {
     holders: Vec<Holder>,

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::report::{Report, current_phase};
@@ -27,7 +28,7 @@ pub struct Filter {
     pub page: usize,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Page<Row> {
     pub rows: Vec<Row>,
@@ -81,7 +82,7 @@ pub fn page<'a, T: Listed + 'a>(objects: impl Iterator<Item = &'a T>, filter: &F
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct JobRow {
     namespace: String,
@@ -128,7 +129,7 @@ impl Listed for JobObject {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ServiceRow {
     namespace: String,

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::capacity::{WaitingStep, waiting_steps};
@@ -13,7 +14,7 @@ use crate::model::ids::StepKey;
 use crate::model::objects::JobObject;
 use crate::model::time::{Moment, seconds};
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
 pub struct Queue {
     /// The step that has to end first comes first.
     pub running: Vec<RunningStep>,
@@ -21,7 +22,7 @@ pub struct Queue {
     pub waiting: Vec<QueuedStep>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RunningStep {
     pub namespace: String,
@@ -37,7 +38,7 @@ pub struct RunningStep {
     pub stopping: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct QueuedStep {
     /// It counts from 1, and is `None` for a step that waits for something other than room.
@@ -46,6 +47,7 @@ pub struct QueuedStep {
     pub step: WaitingStep,
     pub urgent: bool,
     pub expected_start: Option<Time>,
+    #[schemars(with = "Option<String>")]
     pub no_estimate: Option<NoBasis>,
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 
@@ -18,8 +19,9 @@ const UNSEEN_MESSAGE: &str = "no controller has seen this spec yet; if that last
 /// All text in a report is safe to print on a terminal, but for parameters, outputs and an array's values. Programs
 /// read those, so they are as they were written.
 #[skip_serializing_none]
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(rename = "JobReport")]
 pub struct Report {
     pub namespace: String,
     pub name: String,
@@ -49,14 +51,14 @@ pub struct Report {
     pub span: Span,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct RemovedStep {
     pub name: String,
     pub attempts: Vec<Attempt>,
 }
 
 #[skip_serializing_none]
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Step {
     pub name: String,
@@ -79,8 +81,9 @@ pub struct Step {
     pub running_periods: Vec<RunningPeriod>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(rename = "StepArray")]
 pub struct Array {
     pub size: u32,
     pub succeeded: u32,
@@ -95,7 +98,7 @@ pub struct Array {
     pub values: Vec<ArrayValue>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct ArrayValue {
     pub index: u32,
     pub value: String,
@@ -103,7 +106,7 @@ pub struct ArrayValue {
 }
 
 #[skip_serializing_none]
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Attempt {
     pub task_id: String,

@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 
@@ -16,7 +17,7 @@ const TAB_COLUMNS: usize = 8;
 /// Of the lines that are finished between two updates, only the last ones are kept.
 const MAX_FINISHED_LINES: usize = 5000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(untagged)]
 pub enum Colour {
     /// One of the sixteen that a theme chooses.
@@ -25,7 +26,7 @@ pub enum Colour {
 }
 
 #[skip_serializing_none]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, JsonSchema)]
 pub struct Style {
     pub colour: Option<Colour>,
     pub background: Option<Colour>,
@@ -41,17 +42,17 @@ pub struct Style {
     pub inverse: bool,
 }
 
-#[derive(Debug, Serialize)]
-pub struct Span {
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct TextSpan {
     pub text: String,
     #[serde(flatten)]
     pub style: Style,
 }
 
-pub type Line = Vec<Span>;
+pub type Line = Vec<TextSpan>;
 
-#[derive(Serialize)]
-pub struct Update {
+#[derive(Serialize, JsonSchema)]
+pub struct LogLines {
     /// These follow those of the last update, and will not change.
     pub finished: VecDeque<Line>,
     /// Some lines before these were dropped.
@@ -97,9 +98,9 @@ impl Screen {
         self.grid.skipped = true;
     }
 
-    pub fn take_update(&mut self) -> Update {
+    pub fn take_update(&mut self) -> LogLines {
         let used_rows = self.grid.rows.iter().rposition(|row| !row.is_empty()).map_or(0, |last| last + 1);
-        Update {
+        LogLines {
             finished: std::mem::take(&mut self.grid.finished),
             skipped: std::mem::take(&mut self.grid.skipped),
             open: self.grid.rows.iter().take(used_rows).map(|row| spans(row)).collect(),
@@ -108,7 +109,7 @@ impl Screen {
 }
 
 fn spans(cells: &[Cell]) -> Line {
-    let span = |run: &[Cell]| Span { text: run.iter().map(|cell| cell.character).collect(), style: run[0].style };
+    let span = |run: &[Cell]| TextSpan { text: run.iter().map(|cell| cell.character).collect(), style: run[0].style };
     cells.chunk_by(|one, next| one.style == next.style).map(span).collect()
 }
 
@@ -266,7 +267,7 @@ mod tests {
         lines.into_iter().map(|line| line.into_iter().map(|span| span.text).collect()).collect()
     }
 
-    fn drawn(output: &str) -> Update {
+    fn drawn(output: &str) -> LogLines {
         let mut screen = Screen::default();
         screen.push(output.as_bytes());
         screen.take_update()

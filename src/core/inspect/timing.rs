@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::api::{JobStatus, Reason, StepPhase, StepStatus, TaskRecord};
 
 /// A stretch of time. Its ends are whole seconds since the epoch, because status keeps nothing finer.
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Default, Serialize, JsonSchema)]
 pub struct Span {
     pub from: i64,
     pub to: i64,
@@ -43,7 +44,7 @@ impl Span {
 }
 
 /// The time during which one attempt ran, on all of its nodes. An array has one period for all of its indexes.
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RunningPeriod {
     pub span: Span,

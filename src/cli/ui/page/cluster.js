@@ -9,6 +9,7 @@ import { namespaceColours, usageCard } from "./usage.js";
 
 const FIRST_AGENTS = 24;
 const MAX_SQUARES = 64;
+/** @type {Record<string, string>} */
 const NO_ESTIMATE = {
   CannotStart: "never, with these agents and quotas",
   NoTimeLimit: "unknown: a task in its way has no time limit",
@@ -151,7 +152,7 @@ function agentTile({ address, model, total, held, free, holders, reservedFor, ta
   );
 }
 
-/** @param {WaitingStep} step */
+/** @param {QueuedStep} step */
 function expectedStart({ expectedStart, noEstimate }) {
   if (!expectedStart) return noEstimate ? NO_ESTIMATE[noEstimate] : "it waits for something other than room";
   const seconds = (Date.parse(expectedStart) - Date.now()) / 1000;
@@ -167,7 +168,7 @@ function rest(shown, all) {
 }
 
 /**
- * @param {WaitingStep[]} steps
+ * @param {QueuedStep[]} steps
  * @param {number} all
  */
 function waiting(steps, all) {

@@ -85,7 +85,7 @@ function shownStep(steps) {
 /**
  * What to ask before an action that can lose or repeat work.
  * @param {JobPage} job
- * @param {Action} action
+ * @param {Button} action
  */
 function warningBefore(job, action) {
   const stop = "Its running tasks are stopped, and lose what they have not saved.";
@@ -105,7 +105,7 @@ function warningBefore(job, action) {
 
 /**
  * @param {JobPage} job
- * @param {Action} action
+ * @param {Button} action
  */
 async function act(job, action) {
   if (isActing) return;

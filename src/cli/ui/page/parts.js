@@ -3,7 +3,7 @@
 import { fieldValue, h } from "./dom.js";
 import { go, hereWith } from "./place.js";
 
-/** @type {Record<ProblemKind, {title: string, advice: string}>} */
+/** @type {Record<ProblemData["kind"], {title: string, advice: string}>} */
 const PROBLEMS = {
   WrongToken: { title: "This page has no valid token", advice: "Open the whole address that gpujob ui has printed." },
   SignedOut: {

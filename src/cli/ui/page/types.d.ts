@@ -1,224 +1,40 @@
-// What the Rust code in the folder above sends. This file is for the type checker, and is not served.
+// Generated from the Rust types by `GPUJOB_REGENERATE=1 cargo test --workspace --lib typescript`.
 
-type ProblemKind =
-  | "WrongToken"
-  | "SignedOut"
-  | "Forbidden"
-  | "NotFound"
-  | "NotInstalled"
-  | "Disconnected"
-  | "Unreachable"
-  | "StillListing"
-  | "Failed"
-  | "Stopped";
-
-interface ProblemData {
-  kind: ProblemKind;
-  message: string;
-}
-
-interface List<Row> {
-  rows: Row[];
-  page: number;
-  pages: number;
-  matching: number;
-  phases: Record<string, number>;
-  namespaces: string[];
-  onlyNamespace: string | null;
-}
-
-interface JobRow {
-  namespace: string;
-  name: string;
-  phase: string;
-  message: string;
-  progress: string;
-  gpus: number;
-  gpuHours: number;
-  ageSeconds: number;
-}
-
-interface ServiceRow {
-  namespace: string;
-  name: string;
-  phase: string;
-  message: string;
-  wantedReplicas: number;
-  readyReplicas: number;
-  endpoints: { job: string; addresses: Record<string, string> }[];
-}
-
-interface Span {
-  from: number;
-  to: number;
-}
-
-interface Attempt {
-  launch: number;
-  attempt: number;
-  index?: number;
-  group?: string;
-  host: string;
-  addresses?: Record<string, string>;
-  gpus: number;
-  peakMemoryMiB?: number;
-  seconds: number;
-  reason: string;
-  exitCode?: number;
-}
-
-interface StepArray {
-  size: number;
-  succeeded: number;
-  failed: number;
-  failedIndexes: string;
-  skippedIndexes?: string;
-  values?: { index: number; value: string; phase: string }[];
-}
-
-interface Step {
-  name: string;
-  phase: string;
-  reason?: string;
-  message?: string;
-  waitingSeconds: number;
-  runningSeconds: number;
-  needs?: string[];
-  array?: StepArray;
-  outputs?: Record<string, string>;
-  attempts: Attempt[];
-  logTail?: string;
-}
-
-interface StepTimes {
-  span: Span;
-  runningPeriods: { span: Span; isWasted: boolean }[];
-  liveTasks: number;
-  size: number | null;
-}
-
-type Action = "Suspend" | "Resume" | "Retry" | "Cancel";
-
-interface JobPage {
-  version: { uid: string; generation: number; hasUnreachableTask: boolean; lostByRetry: string | null };
-  report: {
-    namespace: string;
-    name: string;
-    phase?: string;
-    message: string;
-    seconds: number;
-    gpuHours: number;
-    parameters?: Record<string, string>;
-    steps: Step[];
-  };
-  span: Span;
-  timeline: StepTimes[];
-  actions: Action[];
-  hasWorkspace: boolean;
-}
-
-type Colour = number | [number, number, number];
-
-interface TextSpan {
-  text: string;
-  colour?: Colour;
-  background?: Colour;
-  bold?: true;
-  dim?: true;
-  italic?: true;
-  underline?: true;
-  inverse?: true;
-}
-
-interface LogLines {
-  finished: TextSpan[][];
-  skipped: boolean;
-  open: TextSpan[][];
-}
-
-interface LogReport {
-  task: { step: string; index: number | null; attempt: number; launch: number; host: string } | null;
-  lines: LogLines | null;
-  problem: ProblemData | null;
-  isLive: boolean;
-  lacksStderr: boolean;
-}
-
-interface FileEntry {
-  path: string;
-  kind: "file" | "folder" | "link" | "other";
-  size: number;
-  modified: number;
-}
-
-interface FilesAnswer {
-  waiting: string | null;
-  entries: FileEntry[];
-  leftOut: number;
-  problems: string[];
-  ticket: string | null;
-}
-
-interface StepName {
-  namespace: string;
-  job: string;
-  step: string;
-}
-
-interface AgentCard {
-  address: string;
-  model: string;
-  takesWork: boolean;
-  quarantinedUntil?: string;
-  total: number;
-  held: number;
-  free: number;
-  holders: (StepName & { gpus: number })[];
-  reservedFor: StepName | null;
-}
-
-interface RunningStep extends StepName {
-  hosts: string[];
-  gpus: number;
-  seconds: number;
-  secondsLeft: number | null;
-  preemptible: boolean;
-  stopping: boolean;
-}
-
-interface WaitingStep extends StepName {
-  place: number | null;
-  gpus: number;
-  seconds: number;
-  reason: string;
-  urgent: boolean;
-  expectedStart: string | null;
-  noEstimate: "NoTimeLimit" | "CannotStart" | "TooFarBack" | "ClusterNotSeen" | null;
-}
-
-interface Usage {
-  since: string;
-  gpuHours: number;
-  namespaces: Record<string, number>;
-  days: Record<string, number>;
-  rows: { day: string; namespace: string; gpuSeconds: number }[];
-}
-
-interface ClusterPage {
-  agents: AgentCard[] | null;
-  queue: { running: RunningStep[]; waiting: WaitingStep[] };
-  runningSteps: number;
-  waitingSteps: number;
-  usage: Usage;
-  usageDays: number;
-  onlyNamespace: string | null;
-  problems: string[];
-}
-
-type Child = Node | string | number | false | null | undefined | Child[];
-
-/** One screen of the page. `load` fetches its data, and gives a function that draws that for the present URL. */
-interface View {
-  title: string;
-  load(): Promise<() => Child>;
-}
+type AgentCard = { address: string; free: number; held: number; holders: Array<Holder>; model: string; quarantinedUntil?: Time; reservedFor: StepName | null; takesWork: boolean; total: number };
+type ArrayValue = { index: number; phase: StepPhase; value: string };
+type Attempt = { addresses?: Record<string, string>; attempt: number; exitCode?: number; gpuHours: number; gpus: number; group?: string; host: string; index?: number; launch: number; peakMemoryMiB?: number; ready?: boolean; reason: string; seconds: number; taskId: string; upload?: string };
+type Button = "Suspend" | "Resume" | "Retry" | "Cancel";
+type ClusterPage = { agents: Array<AgentCard> | null; onlyNamespace: string | null; problems: Array<string>; queue: Queue; runningSteps: number; usage: Usage; usageDays: number; waitingSteps: number };
+type Colour = number | Array<number>;
+type Endpoint = { addresses: Record<string, string>; job: string; published: boolean; readyTime: Time | null; task: string };
+type FileEntry = { executable: boolean; kind: FileKind; modified: number; path: string; size: number; target?: string };
+type FileKind = "file" | "folder" | "link" | "other";
+type FilesAnswer = { entries: Array<FileEntry>; leftOut: number; problems: Array<string>; ticket: string | null; waiting: string | null };
+type Holder = { gpus: number; job: string; namespace: string; step: string };
+type JobPage = { actions: Array<Button>; hasWorkspace: boolean; report: JobReport; span: Span; timeline: Array<StepTimes>; version: Version };
+type JobPhase = "Pending" | "Running" | "Suspended" | "Succeeded" | "Failed";
+type JobReport = { gpuHours: number; keptFileCount?: number; keptFiles?: Array<string>; message: string; name: string; namespace: string; parameters?: Record<string, string>; phase?: JobPhase; removedSteps?: Array<RemovedStep>; resultsOfEarlierUploads?: string; seconds: number; steps: Array<Step>; upload?: string };
+type JobRow = { ageSeconds: number; gpuHours: number; gpus: number; message: string; name: string; namespace: string; phase: string; progress: string };
+type ListPage = { matching: number; namespaces: Array<string>; onlyNamespace: string | null; page: number; pages: number; phases: Record<string, number>; rows: Array<unknown> };
+type LogLines = { finished: Array<Array<TextSpan>>; open: Array<Array<TextSpan>>; skipped: boolean };
+type LogReport = { isLive: boolean; lacksStderr: boolean; lines: LogLines | null; problem: Problem | null; task: ShownTask | null };
+type Problem = { kind: ProblemKind; message: string };
+type ProblemKind = "WrongToken" | "Forbidden" | "NotFound" | "NotInstalled" | "StillListing" | "Failed" | "SignedOut" | "Disconnected" | "Unreachable";
+type Queue = { running: Array<RunningStep>; waiting: Array<QueuedStep> };
+type QueuedStep = { expectedStart: Time | null; gpus: number; job: string; namespace: string; noEstimate: string | null; place: number | null; reason: string; seconds: number; step: string; urgent: boolean };
+type RemovedStep = { attempts: Array<Attempt>; name: string };
+type RunningPeriod = { isWasted: boolean; span: Span };
+type RunningStep = { gpus: number; hosts: Array<string>; job: string; namespace: string; preemptible: boolean; seconds: number; secondsLeft: number | null; step: string; stopping: boolean };
+type ServiceRow = { endpoints: Array<Endpoint>; message: string; name: string; namespace: string; phase: string; readyReplicas: number; wantedReplicas: number };
+type ShownTask = { attempt: number; host: string; launch: number };
+type Span = { from: number; to: number };
+type Step = { array?: StepArray; attempts: Array<Attempt>; logTail?: string; message?: string; name: string; needs?: Array<string>; outputs?: Record<string, string>; phase: StepPhase; reason?: string; runningSeconds: number; waitingSeconds: number };
+type StepArray = { failed: number; failedIndexes: string; size: number; skippedIndexes?: string; succeeded: number; values?: Array<ArrayValue> };
+type StepName = { job: string; namespace: string; step: string };
+type StepPhase = "Waiting" | "Pending" | "Running" | "Succeeded" | "Failed" | "Skipped";
+type StepTimes = { liveTasks: number; runningPeriods: Array<RunningPeriod>; size: number | null; span: Span };
+type TextSpan = { background?: Colour; bold?: boolean; colour?: Colour; dim?: boolean; inverse?: boolean; italic?: boolean; text: string; underline?: boolean };
+type Usage = { countedUntil: Time | null; days: Record<string, number>; gpuHours: number; models: Record<string, number>; namespaces: Record<string, number>; rows: Array<UsageRow>; since: string };
+type UsageRow = { day: string; gpuSeconds: number; model: string; namespace: string };
+type Version = { generation: number; hasUnreachableTask: boolean; lostByRetry: string | null; uid: string };
+type Time = string;
