@@ -144,3 +144,21 @@ impl From<StoreError> for AccessError {
         ErrorKind::Failed.error(error)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_agents_failure_keeps_its_kind_through_the_server_and_only_an_outage_passes() {
+        for (error, kind, is_passing) in [
+            (HttpError::Status(StatusCode::NOT_FOUND), ErrorKind::NotFound, false),
+            (HttpError::TooManyEntries, ErrorKind::TooLarge, false),
+            (HttpError::Unauthorized, ErrorKind::Failed, false),
+            (HttpError::Transport("connection refused".into()), ErrorKind::Unreachable, true),
+        ] {
+            let error = AccessError::of_agent("gpu-1:5051", &error);
+            assert_eq!((ErrorKind::of_status(error.kind.status()), error.is_passing()), (kind, is_passing), "{error}");
+        }
+    }
+}

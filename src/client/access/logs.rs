@@ -261,3 +261,25 @@ async fn read_archive(
     let piece = query.piece(start.max(file.skipped), bytes.into(), file_size);
     Ok(Some(ArchivedPiece { piece, lacks_beginning: file.skipped > 0 }))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_piece_has_exactly_the_bytes_that_were_asked_for() {
+        for (offset, length, expected) in [(0, None, "abcdef"), (2, Some(3), "cde"), (4, Some(9), "ef"), (9, None, "")]
+        {
+            let piece = LogQuery { offset, length, ..LogQuery::default() }.piece(0, b"abcdef".into(), 6);
+            assert_eq!((piece.start, &piece.bytes[..]), (offset, expected.as_bytes()));
+        }
+    }
+
+    #[test]
+    fn a_query_can_name_no_path_but_an_output_file() {
+        for (step, file, is_valid) in [("a", "stderr", true), ("a", "../stderr", false), ("a/..", "stderr", false)] {
+            let query = LogQuery { step: Some(step.into()), file: Some(file.into()), ..LogQuery::default() };
+            assert_eq!(query.check().is_ok(), is_valid, "{step} {file}");
+        }
+    }
+}
