@@ -137,7 +137,7 @@ fn parse_arguments() -> Arguments {
 fn run_on_new_runtime(arguments: Arguments) -> anyhow::Result<Verdict> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(dispatch(arguments));
-    // A DNS lookup that hangs must not hold up the exit.
+    // The runtime's threads are not waited for, so that a DNS lookup that hangs cannot delay the exit.
     runtime.shutdown_background();
     result
 }

@@ -111,7 +111,7 @@ impl LostWork {
         let (retry_id, retry_from) = (Some(new_retry_id()), from.map(String::from));
         let spec = GpuJobSpec { retry_id, retry_from, cancel: None, ..job.spec.clone().ok()? };
         let preview = preview::of_edit(job, &spec, gpujob_edges::clock::wall()).ok()?;
-        // Giving up on an unreachable task is what a retry is for.
+        // An unreachable task does not count as lost work, since giving up on such a task is the purpose of a retry.
         let tasks = preview.stopped.into_iter().chain(preview.discarded);
         let running: BTreeSet<String> =
             tasks.filter(|task| task.state != TaskState::Unreachable).map(|task| task.step).collect();
@@ -125,7 +125,7 @@ impl LostWork {
     }
 }
 
-/// Continues "a retry".
+/// The text is worded to follow "a retry".
 impl fmt::Display for LostWork {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut parts = Vec::new();

@@ -29,13 +29,13 @@ pub fn report_with_values(job: &JobObject) -> Report {
     report
 }
 
-/// Works out each array's values as the controller has. The digest in status shows that they are the same.
+/// Works out each array's values as the controller did, and adds them only if they match the digest in status.
 fn add_values(report: &mut Report, plan: &Plan, status: &JobStatus) {
     for (position, (step_plan, step)) in plan.steps.iter().zip(&status.steps).enumerate() {
         if step.values_hash.is_none() {
             continue;
         }
-        // A step whose inputs cannot be had yet may still have its values written out.
+        // If the step's inputs are not known yet, the values that its spec lists are used.
         let bound = binding::bind(step_plan, &status.steps).ok();
         if let Some(array) = bound.as_ref().unwrap_or(step_plan).array()
             && array.values_hash(array.size) == step.values_hash
@@ -58,12 +58,12 @@ pub fn gpu_agents(agents: &[AgentFacts], mut quarantines: Quarantines, model_att
     agents.iter().filter(|agent| agent.gpus > 0 || quarantines.contains_key(&agent.id)).map(describe).collect()
 }
 
-/// What the order and the starts depend on, besides the jobs.
+/// What the queue's order and its expected starts depend on, besides the jobs.
 pub struct Surroundings {
     quotas: Vec<QuotaObject>,
     agents: Option<Vec<AgentReport>>,
     pub history: History,
-    /// What could not be read.
+    /// A message for each part that could not be read.
     pub problems: Vec<String>,
 }
 
@@ -91,7 +91,7 @@ impl Surroundings {
         surroundings
     }
 
-    /// With a deep queue this takes seconds.
+    /// Forecasts the queue, which takes seconds if the queue is deep.
     pub fn queue(self, jobs: &[JobObject], now: Moment) -> Queue {
         let Self { quotas, agents, history, .. } = self;
         let expectations = forecast(Snapshot { now, jobs: jobs.iter().collect(), quotas, agents, history: &history });

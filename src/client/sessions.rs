@@ -16,7 +16,7 @@ use gpujob_core::model::session::Frame;
 const NO_SERVER: &str =
     "this needs the gpujob server; whoever runs the cluster has to install it (in Helm, server.enabled)";
 const START_POLL_PERIOD: Duration = Duration::from_millis(250);
-/// Status is a moment behind a task's first output, and so short a wait is not worth a note.
+/// The user is told of the wait only after this many polls, since status is often a moment behind the task.
 const POLLS_BEFORE_NOTE: u32 = 4;
 
 /// One job, in whose running tasks sessions can be opened.

@@ -27,7 +27,7 @@ pub struct Flags {
 pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let installation = flags.installation.connect(kube).await?;
     let kubernetes = &installation.kubernetes;
-    // Even one namespace's places and starts depend on all the others.
+    // All jobs are read even with -n, since one namespace's places in the queue depend on the other namespaces.
     let visible = kubernetes.all_jobs_if_allowed().await?;
     let surroundings = Surroundings::read(&installation, visible.are_all).await;
     surroundings.problems.iter().for_each(note);

@@ -17,7 +17,7 @@ use gpujob_core::api::quantity::Size;
 use gpujob_daemons::server::{Certificate, Issuer, Server};
 use gpujob_edges::mesos::directory::Directory;
 
-/// S3 takes 10,000 pieces for one object.
+/// S3 allows only 10,000 parts for one object, which bounds an upload's size.
 const LARGEST_UPLOAD_MIB: u64 = 64 << 10;
 
 #[derive(Args)]
@@ -91,7 +91,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let address = flags.address;
     let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on --address {address}"))?;
     tracing::info!(address = %listener.local_addr()?, "serving");
-    // Every command repeats a request that is cut off, so there is nothing to finish first.
+    // The server stops without finishing its requests, since every command repeats a request that is cut off.
     tokio::select! {
         () = server.run(listener) => {}
         () = shutdown => {}

@@ -3,7 +3,7 @@
 use super::finding::Finding;
 use gpujob_edges::mesos::operator::Flags;
 
-/// This is Mesos's default, and too short to pull any CUDA image.
+/// Mesos's default, which is too short to pull any CUDA image.
 const DEFAULT_REGISTRATION_TIMEOUT: &str = "1mins";
 
 /// `is_unfenced` says that the agent has the attribute `gpu_isolation:none`.

@@ -8,7 +8,7 @@ use crate::view::text::Canvas;
 use gpujob_core::inspect::text::sanitize;
 
 const MAX_AGENTS_NAMED: usize = 5;
-/// This is as wide as a level and the gap after it.
+/// As wide as the word "warning" and the gap after it, so that a finding's lines align.
 const INDENT: &str = "         ";
 
 #[derive(Clone, Copy, PartialEq, Serialize)]

@@ -34,7 +34,7 @@ pub async fn check_authentication(operator: &Operator, http: &Http) -> Vec<Findi
     let mut findings = Vec::new();
     let open = open_endpoints(http, &operator.url, &ENDPOINTS.map(|endpoint| endpoint.path)).await;
     let has_credentials = !matches!(http.credentials, Credentials::None);
-    // The master has already answered on `/api/v1`. That proves the credentials only if the endpoint asks for them.
+    // The master's earlier answer on `/api/v1` proves the credentials only if that endpoint asks for credentials.
     if has_credentials && !open.contains(&"/api/v1") {
         findings.push(Finding::ok("credentials", "the master accepts them"));
     }
@@ -76,7 +76,7 @@ pub async fn check_framework(operator: &Operator, name: &str, framework_id: Opti
     };
     let is_ours = |framework: &FrameworkFacts| match framework_id {
         Some(id) => framework.id == id,
-        // Not every user may read the ConfigMap that holds the id.
+        // Without the id, the framework is found by its name. Not every user may read the ConfigMap that has the id.
         None => framework.name == name,
     };
     let framework = frameworks.into_iter().filter(is_ours).max_by_key(|framework| framework.connected);

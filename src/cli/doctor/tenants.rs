@@ -1,4 +1,4 @@
-//! The checks on flags without which one namespace's steps can read another's. Each such flag is an error.
+//! The checks on the flags that keep one namespace's steps from reading another's. A missing flag is an error.
 
 use super::agent_flags::{has_isolator, value};
 use super::finding::Finding;

@@ -59,7 +59,8 @@ pub async fn retry(flags: RetryFlags, kube: &KubeFlags) -> anyhow::Result<()> {
         patches.push(patch_for(&action, &job)?);
         let Some(lost) = LostWork::of_retry(&job, from) else { continue };
         note(format!("a retry of {name} {lost}"));
-        // --from names the work to repeat. A person is still asked about a running task, which may have been overlooked.
+        // --from counts as consent to repeat finished work. On a terminal the user is still asked about a running task,
+        // which is easy to overlook.
         if flags.yes || from.is_some() && (lost.running.is_empty() || !has_terminal) {
             continue;
         }

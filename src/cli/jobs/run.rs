@@ -16,7 +16,7 @@ use gpujob_core::api::quantity::{Cpu, Size};
 use gpujob_core::api::{GpuJobSpec, MAX_GPUS, Resources, Step, StepSettings};
 use gpujob_core::model::ids::JobRef;
 
-/// Output is then given up on, and the command fails even if the job succeeds.
+/// After an outage of this length the output is given up on, and the command fails even if the job succeeds.
 const PATIENCE_FOR_OUTPUT: Duration = Duration::from_secs(60);
 const STEP: &str = "main";
 

@@ -42,7 +42,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
 
 #[derive(Clone, Copy)]
 pub enum Show<'a> {
-    /// With an output format, only how each job ended is printed.
+    /// The jobs' progress on stdout. With an output format, only each job's last report is printed.
     Progress(&'a OutputFlag),
     /// Why the job waits or has failed, on stderr.
     Trouble,
@@ -130,7 +130,7 @@ fn conclude(reports: &[Report], followers: &[Follower]) -> anyhow::Result<Verdic
     Ok(Verdict::Passed)
 }
 
-/// Tells each message once, unless all is going well.
+/// Prints each message of a job once, and none while all steps are going well.
 #[derive(Default)]
 struct Trouble {
     told: Option<String>,

@@ -75,7 +75,7 @@ impl Workflow<'_> {
                 .chain(self.remarks(position))
                 .map(|line| escape_for_mermaid(&line))
                 .collect();
-            // A name such as `end` is a keyword there, so the ids are numbers.
+            // The ids are numbers, because a step's name such as `end` would be a keyword in Mermaid.
             lines.push(format!("  step{position}[\"{}\"]", label.join("<br>")));
             let node = self.plan.graph.node(position);
             for needed in node.needs.iter() {

@@ -44,7 +44,7 @@ enum GraphForm {
 #[derive(Default, Serialize)]
 struct Report {
     checked: usize,
-    /// This counts objects of kinds that are not this project's.
+    /// The number of objects whose kinds are not this project's.
     skipped: usize,
     errors: Vec<Finding>,
     warnings: Vec<Finding>,
@@ -67,7 +67,7 @@ pub fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
             graphs.extend(valid.iter().filter_map(|document| draw(document, form)));
         }
     }
-    // An empty pipe usually means that the command which was to fill it has failed.
+    // Empty input is an error, since it usually means that the command which was to fill the pipe has failed.
     anyhow::ensure!(report.checked + report.skipped + report.errors.len() > 0, "the input holds no object");
     if flags.graph.is_some() {
         // Only the graphs go to stdout, so that it can be saved as it is.

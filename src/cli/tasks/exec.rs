@@ -19,7 +19,7 @@ use gpujob_client::access::protocol::SessionQuery;
 use gpujob_client::sessions::{FromTask, Sessions, ToTask};
 use gpujob_core::model::session::{Frame, WindowSize};
 
-/// A shell reports this code for a program that was interrupted.
+/// The exit code that a shell reports for a program that SIGINT ended.
 const EXIT_INTERRUPTED: u8 = 130;
 
 #[derive(Args)]
@@ -50,7 +50,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
         note("warning: the command gets no terminal, since standard input is none");
     }
     let (to_task, from_task) = sessions.exec(&query).await?;
-    // The terminal has to be restored even if this program is told to stop.
+    // Signals are caught before raw mode begins, so that the terminal is restored even if this program is told to stop.
     let stopped = stop_signal()?;
     let _raw_mode = size.map(|_| RawMode::enter()).transpose()?;
     let code = tokio::select! {
@@ -110,7 +110,7 @@ async fn send_input(mut to_task: ToTask, has_input: bool, mut resized: Option<Si
     future::pending().await
 }
 
-/// The last piece is empty.
+/// Sends standard input piece by piece. An empty piece marks the end.
 fn read_stdin(sender: &Sender<Bytes>) {
     let mut buffer = vec![0; READ_BYTES];
     loop {

@@ -86,7 +86,7 @@ async fn forward(mut connection: TcpStream, sessions: &Sessions, query: &Session
                     writer.shutdown().await.ok();
                     return Ok(());
                 }
-                // A browser drops connections all the time, and that is no failure.
+                // A failed write to the local side is no error, since browsers drop connections all the time.
                 Frame::Output(bytes) if writer.write_all(&bytes).await.is_err() => return Ok(()),
                 _ => {}
             }

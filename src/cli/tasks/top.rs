@@ -42,7 +42,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let mut tasks = Vec::new();
     while let Some(answer) = answers.next().await {
         match answer {
-            // It was deleted after the list was made.
+            // A job that was deleted after the list was made is left out.
             Err(error) if error.kind == ErrorKind::NotFound && flags.job.is_none() => {}
             answer => tasks.extend(answer?),
         }

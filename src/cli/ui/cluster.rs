@@ -22,9 +22,9 @@ use gpujob_core::model::time::hours;
 
 const USAGE_DAYS: u32 = 30;
 const MAX_QUEUE_ROWS: usize = 50;
-/// However many pages are open, the master is asked no more often than this.
+/// An answer is reused for at least this long, so that many open pages do not load the master.
 const SHORTEST_REUSE: Duration = Duration::from_secs(3);
-/// A forecast of a deep queue takes seconds, and should not keep a core busy.
+/// A slow answer is reused for longer, so that the forecast of a deep queue does not keep a core busy.
 const REUSE_FOR_EACH_SECOND_OF_WORK: u32 = 4;
 
 #[derive(Serialize)]
@@ -53,7 +53,7 @@ struct AgentCard {
 
 #[derive(Deserialize)]
 pub struct Scope {
-    /// It counts only for a user who may not list the whole cluster.
+    /// Used only for a user who may not list the whole cluster.
     #[serde(default)]
     namespace: String,
 }

@@ -23,9 +23,9 @@ use gpujob_edges::kubernetes::watch::{Contents, Mirror};
 
 /// A watch that no page has asked about for this long is ended.
 const MIRROR_IDLE_TIME: Duration = Duration::from_secs(600);
-/// A request waits this long for a first list, so that the page has it the moment that it arrives.
+/// A request waits this long for a watch's first list, so that the page gets the list as soon as it arrives.
 const LIST_PATIENCE: Duration = Duration::from_secs(10);
-/// After this a server that has been installed or removed meanwhile is noticed.
+/// A gateway is made anew after this long, so that a gpujob server that was installed or removed is noticed.
 const GATEWAY_LIFETIME: Duration = Duration::from_secs(60);
 const TICKET_LIFETIME: Duration = Duration::from_secs(60);
 
@@ -56,7 +56,7 @@ pub struct Mirrors<T> {
 
 pub struct Visible<R> {
     pub result: R,
-    /// It is set if the user may not list the whole cluster.
+    /// The namespace that was read, if the user may not list the whole cluster.
     pub only_namespace: Option<String>,
 }
 
@@ -73,7 +73,7 @@ impl Dashboard {
         }
     }
 
-    /// A cache drops what has expired only when it is used. Never returns.
+    /// Sweeps the caches of watches for ever, because a cache drops what has expired only when it is used.
     pub async fn end_idle_watches(&self) {
         loop {
             tokio::time::sleep(MIRROR_IDLE_TIME).await;
@@ -86,7 +86,7 @@ impl Dashboard {
         Ok(reads::job(self.installation.kubernetes.client.clone(), &name.namespace, &name.name).await?)
     }
 
-    /// It repeats no request, so that the page can show an outage at once.
+    /// The gateway repeats no request, so that the page can show an outage at once.
     pub async fn gateway(&self, namespace: &str) -> Result<Arc<Gateway>, AccessError> {
         if let Some(gateway) = self.gateways.get(namespace) {
             return Ok(gateway);
@@ -104,7 +104,8 @@ impl<T: Send + Sync + 'static> Mirrors<T> {
         Self { start, running: Cache::builder().time_to_idle(MIRROR_IDLE_TIME).build() }
     }
 
-    /// Reads the objects of the whole cluster if the user may. Else it reads those of `namespace`, or of their own.
+    /// Reads the objects of the whole cluster if the user may. Otherwise it reads those of `namespace`, or of the
+    /// user's own namespace if `namespace` is empty.
     pub async fn read<R>(
         &self,
         kubernetes: &Kubernetes,
@@ -142,7 +143,7 @@ impl<T: Send + Sync + 'static> Mirrors<T> {
     }
 }
 
-/// The job that a path names. Its parts go into requests to the API server, so they are checked first.
+/// The job that a URL's path names. Both names are checked, since they go into requests to the API server.
 pub struct JobPath(pub JobName);
 
 impl<S: Send + Sync> FromRequestParts<S> for JobPath {

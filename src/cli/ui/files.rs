@@ -52,7 +52,7 @@ pub async fn list(
         return Ok(Json(FilesAnswer::default()));
     }
     let query = FilesQuery { action: FilesAction::List, ..query };
-    // It goes on if the browser leaves, since the reader is ended only once it has answered.
+    // The listing runs in its own task, because only a listing that finishes ends its reader job.
     let listing = tokio::spawn(async move { gateway.list_files(&job.name, &query).await });
     let listing = listing.await.map_err(anyhow::Error::from)??;
     let mut entries = listing.entries;
@@ -94,7 +94,7 @@ pub async fn download(dashboard: State<Arc<Dashboard>>, Path(ticket): Path<Strin
     let gateway = dashboard.gateway(&job.namespace).await?;
     let mut transfer = Transfer { gateway, download: Download::new(&job.name, &source, &file, 0) };
     let first = transfer.next_bytes().await?;
-    // With the length, a browser knows a download that was cut short from a whole one.
+    // The length is sent so that a browser can tell a download that was cut short from a whole one.
     let headers = [
         (CONTENT_TYPE, "application/octet-stream".into()),
         (CONTENT_LENGTH, transfer.download.query.size.to_string()),
@@ -110,7 +110,7 @@ pub async fn download(dashboard: State<Arc<Dashboard>>, Path(ticket): Path<Strin
     Ok((headers, Body::from_stream(content)).into_response())
 }
 
-/// A failure is not reported, since the reader ends by itself in a few minutes.
+/// Ends the reader job. A failure is not reported, since that job ends by itself in a few minutes.
 fn close(gateway: Arc<Gateway>, job: String, source: FilesQuery) {
     let query = FilesQuery { action: FilesAction::Close, ..source };
     tokio::spawn(async move { gateway.close_files(&job, &query).await.ok() });

@@ -38,7 +38,8 @@ fn header_text(request: &Request, name: HeaderName) -> Option<&str> {
     request.headers().get(name).map(|value| value.to_str().unwrap_or_default())
 }
 
-/// Another site can make its own name lead to 127.0.0.1, but cannot send one of these. Any port passes, for `ssh -L`.
+/// Accepts only loopback names as the host. Another site can point its own name at 127.0.0.1, but the browser then
+/// sends that name. Any port is accepted, for `ssh -L`.
 pub async fn check_site(request: Request, next: Next) -> Result<Response, Problem> {
     let host = header_text(&request, HOST).unwrap_or_default();
     let name = host.parse::<http::uri::Authority>().map(|authority| authority.host().to_owned());
@@ -51,7 +52,8 @@ pub async fn check_site(request: Request, next: Next) -> Result<Response, Proble
     Ok((HEADERS, next.run(request).await).into_response())
 }
 
-/// It is no cookie, since a browser would send that to every port of this machine. A WebSocket has it in its query.
+/// Takes the token from a header, or for a WebSocket from the query. A cookie would not do, since a browser sends a
+/// cookie to every port of this machine.
 pub async fn check_token(State(token): State<Arc<str>>, request: Request, next: Next) -> Result<Response, Problem> {
     let in_query = Query::<TokenQuery>::try_from_uri(request.uri()).ok().map(|query| query.0.token);
     let in_header = header_text(&request, AUTHORIZATION).and_then(|value| value.strip_prefix("Bearer "));

@@ -30,14 +30,14 @@ pub struct JobPage {
     has_workspace: bool,
 }
 
-/// An action is meant for the job as the page has shown it.
+/// The state of the job that the page has shown. A click is refused if the job is no longer in that state.
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 struct Version {
     uid: String,
     generation: i64,
-    /// A retry would then start a second copy beside one that may still be running, so the page asks first.
+    /// If set, the page asks before a retry, which would start a second copy beside one that may still be running.
     has_unreachable_task: bool,
     /// What a retry would throw away, as words that follow "A retry". The page asks first about that too.
     lost_by_retry: Option<String>,
@@ -50,7 +50,7 @@ struct StepTimes {
     span: Span,
     running_periods: Vec<RunningPeriod>,
     live_tasks: usize,
-    /// How many indexes or members it has, if it has any.
+    /// The number of the step's indexes or members, if the step has any.
     size: Option<u32>,
 }
 
@@ -104,7 +104,8 @@ impl Button {
         let would_change_something = match self {
             Self::Suspend => !is_suspended && !is_cancelled,
             Self::Resume => is_suspended,
-            // Until the controller has answered one retry, status still shows the failure.
+            // Retry is hidden until the controller has seen the last edit, since status shows the old failure until
+            // then.
             Self::Retry => current_phase(job).is_some(),
             Self::Cancel => !is_cancelled,
         };

@@ -1,6 +1,6 @@
 //! `gpujob ui`: a web page on loopback, which acts with the user's own kubeconfig.
 //!
-//! The page in `page/` only draws. What it draws is worked out here, by the same code as for the other commands.
+//! The page in `page/` only draws. Its data is worked out here, by the same code as for the other commands.
 
 mod assets;
 mod cluster;

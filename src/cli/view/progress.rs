@@ -48,7 +48,7 @@ impl Progress {
     pub fn changes(&mut self, job: &Report, canvas: Canvas) -> Vec<String> {
         let mut lines = Vec::new();
         let time = duration(job.seconds);
-        // Without a phase, the steps in the report belong to an earlier spec.
+        // Steps are shown only once the job has a phase. Until then they belong to an earlier spec.
         if job.phase.is_some() {
             for step in job.steps.iter().filter(|step| step.phase != StepPhase::Waiting) {
                 if let Some(text) = self.step_change(step, canvas) {

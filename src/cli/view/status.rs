@@ -101,7 +101,7 @@ fn excerpt(text: &str) -> String {
     excerpt
 }
 
-/// The job's message has room for one step, so this says why the others wait, and which condition was false.
+/// Says why each waiting step waits, and which conditions were false. The job's own message has room for only one step.
 fn other_messages(job: &Report, canvas: Canvas) -> Vec<String> {
     let has_branches = job.steps.iter().any(|step| step.needs.is_some());
     let mut lines = Vec::new();

@@ -19,7 +19,8 @@ use gpujob_edges::mesos::http::Http;
 use gpujob_edges::mesos::sandbox::Sandbox;
 use gpujob_edges::store::Store;
 
-/// Following an array, or copying a folder, makes hundreds of requests a second about one job.
+/// A job is cached for this long, since following an array or copying a folder asks about it hundreds of times a
+/// second.
 const JOB_LIFETIME: Duration = Duration::from_secs(1);
 const JOBS_KEPT: u64 = 32;
 
@@ -29,7 +30,7 @@ pub struct Settings {
     pub agent_scheme: &'static str,
     /// The error says why no master is known.
     pub directory: Result<Directory, String>,
-    /// The address of an agent is then taken from the master, so that a forged status cannot aim a request elsewhere.
+    /// Takes each agent's address from the master, so that a forged status cannot aim a request elsewhere.
     pub checks_agents: bool,
     pub store: Option<Store>,
 }
@@ -66,7 +67,7 @@ impl Access {
         Ok(job)
     }
 
-    /// What the store got earlier than this belongs to an earlier namespace of the same name.
+    /// When the namespace was created. Anything older in the store belongs to an earlier namespace of the same name.
     pub async fn namespace_created(&self, namespace: &str) -> Result<Moment, AccessError> {
         let created = namespaces::creation_time(self.settings.client.clone(), namespace).await?;
         created.ok_or_else(|| ErrorKind::NotFound.error(format!("there is no namespace {namespace}")))
@@ -125,7 +126,7 @@ pub(super) fn master_problem(problem: String) -> AccessError {
     ErrorKind::Unreachable.error(problem)
 }
 
-/// After a failover the master lacks an agent for a while, so this may pass.
+/// This error counts as passing, since a master lacks its agents for a while after a failover.
 pub(super) fn agent_has_left() -> AccessError {
     ErrorKind::Unreachable.error("its agent has left the cluster")
 }

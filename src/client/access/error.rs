@@ -1,4 +1,4 @@
-//! Why logs, files or an upload cannot be had. It is the same for a command whether or not it goes through the server.
+//! Why logs, files or an upload cannot be had. A command gets the same error with or without the server.
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
@@ -33,7 +33,7 @@ pub enum ErrorKind {
     Unreachable,
     /// The API server or gpujob's own server cannot be reached.
     Outage,
-    /// The server has as many requests of that kind as it takes.
+    /// The server is at its limit for requests of that kind.
     Busy,
     Failed,
 }

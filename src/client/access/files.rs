@@ -16,7 +16,7 @@ use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::sandbox::WORKSPACE_MOUNT;
 use gpujob_core::model::task::TaskLabel;
 
-/// A request waits this long for the reader, and then says what that waits for.
+/// A request waits this long for the reader job, and then answers with the reason for the wait.
 const WAIT_FOR_READER: Duration = Duration::from_secs(3);
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const NO_ROOM: [Reason; 3] = [Reason::ClusterBusy, Reason::QuotaExceeded, Reason::HeldBack];
@@ -52,7 +52,7 @@ impl Access {
             let reader = self.reader(name, id, true).await?.ok_or_else(gone)?;
             let sandbox = match self.sandbox_of_reader(&reader).await? {
                 Some(sandbox) => sandbox,
-                // The other replica has seen the reader start, and this one's copy is from before.
+                // This passes: another replica of the server saw the reader start, and this one's cache is older.
                 None => return Err(ErrorKind::Unreachable.error("the job that reads the workspace has no task")),
             };
             return self.read_sandbox_file(&sandbox, &join(COPY, &entry), query).await;
@@ -157,7 +157,8 @@ impl Access {
         if !status_of(reader)?.steps.iter().any(|step| step.has_reason(&NO_ROOM)) {
             return Ok(None);
         }
-        // The job's own task may fill the agent for a week. If the agent mounts volumes, it shows this one in that sandbox.
+        // The reader has no room, and the job's own task may fill the agent for a week. So the workspace is read
+        // through that task's sandbox, where an agent that mounts volumes shows it.
         let status = status_of(job)?;
         let (Some(task), Some(workspace)) = (status.live_tasks().next(), &status.workspace) else { return Ok(None) };
         let folder = join(WORKSPACE_MOUNT, &workspace.path);

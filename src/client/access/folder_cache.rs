@@ -15,8 +15,7 @@ use gpujob_core::inspect::files::{Entry, split};
 use gpujob_core::model::sandbox::OUTPUT_FILES;
 use gpujob_edges::mesos::sandbox::{FileInfo, Folder, PlainFile, Sandbox};
 
-/// A listing is used again for this long for each entry. So listing takes a small part of an agent's time, whatever the
-/// folder's size.
+/// A listing is reused for this long per entry, so that listing takes a small part of an agent's time for any folder.
 const LIFETIME_PER_ENTRY: Duration = Duration::from_millis(2);
 const SHORTEST_LIFETIME: Duration = Duration::from_secs(10);
 /// Up to this size a folder is listed again for every read of a log, so that a step's late `mkfifo stdout` is seen.
@@ -44,13 +43,13 @@ struct Answer {
     folder: Result<Arc<Folder>, AccessError>,
 }
 
-/// Whoever lists the folder holds the lock. Those who have waited for it find the answer there.
-type Turn = tokio::sync::Mutex<Option<Answer>>;
+/// One folder's lock, with the latest answer. A caller that has waited for the lock may use that answer.
+type FolderLock = tokio::sync::Mutex<Option<Answer>>;
 
 #[derive(Clone)]
 pub struct FolderCache {
     listings: Cache<Key, (Instant, Arc<Folder>)>,
-    turns: Arc<Mutex<HashMap<Key, Weak<Turn>>>>,
+    locks: Arc<Mutex<HashMap<Key, Weak<FolderLock>>>>,
 }
 
 impl FolderCache {
@@ -60,7 +59,7 @@ impl FolderCache {
         };
         // The default policy would refuse a new listing in favour of those that earlier copies have used often.
         let listings = Cache::builder().eviction_policy(EvictionPolicy::lru()).time_to_idle(FORGOTTEN_AFTER);
-        Self { listings: listings.weigher(weight).max_capacity(CACHE_BYTES).build(), turns: Arc::default() }
+        Self { listings: listings.weigher(weight).max_capacity(CACHE_BYTES).build(), locks: Arc::default() }
     }
 
     /// Returns a listing that was asked for after this call began.
@@ -81,7 +80,7 @@ impl FolderCache {
         match self.list(sandbox, folder).await {
             Ok(listed) => listed.find(path).cloned().ok_or_else(missing),
             Err(error) if error.kind == ErrorKind::NotFound => {
-                // The agent answers the same when the whole sandbox is gone.
+                // The top folder is checked too, since the agent gives the same answer when the whole sandbox is gone.
                 self.list_since(Instant::now(), sandbox, "", Entries::OutputFiles).await?;
                 Err(missing())
             }
@@ -110,7 +109,7 @@ impl FolderCache {
         {
             return Ok(listed);
         }
-        // A listing that is under way will do too.
+        // A listing that began a little before this call is recent enough.
         self.list_since(now.checked_sub(SHORTEST_LIFETIME).unwrap_or(now), sandbox, folder, entries).await
     }
 
@@ -122,12 +121,12 @@ impl FolderCache {
         entries: Entries,
     ) -> Result<Arc<Folder>, AccessError> {
         let key = Key { path_on_agent: sandbox.path_on_agent(folder), entries };
-        let mut turn = self.turn(&key).lock_owned().await;
-        if let Some(answer) = turn.as_ref().filter(|answer| answer.asked >= earliest) {
+        let mut lock = self.lock_of(&key).lock_owned().await;
+        if let Some(answer) = lock.as_ref().filter(|answer| answer.asked >= earliest) {
             return answer.folder.clone();
         }
         let (listings, sandbox, folder) = (self.listings.clone(), sandbox.clone(), folder.to_owned());
-        // The listing keeps its turn if its caller leaves, since the agent goes on with it all the same.
+        // The lock stays taken even if the caller leaves, since the agent goes on with the listing all the same.
         let listing = tokio::spawn(async move {
             let asked = Instant::now();
             let listed = match entries {
@@ -138,19 +137,19 @@ impl FolderCache {
             if let Ok(folder) = &folder {
                 listings.insert(key, (asked, folder.clone()));
             }
-            *turn = Some(Answer { asked, folder: folder.clone() });
+            *lock = Some(Answer { asked, folder: folder.clone() });
             folder
         });
         listing.await.map_err(|error| ErrorKind::Failed.error(error))?
     }
 
-    fn turn(&self, key: &Key) -> Arc<Turn> {
-        let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
-        turns.retain(|_, turn| turn.strong_count() > 0);
-        turns.get(key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let turn = Arc::default();
-            turns.insert(key.clone(), Arc::downgrade(&turn));
-            turn
+    fn lock_of(&self, key: &Key) -> Arc<FolderLock> {
+        let mut locks = self.locks.lock().unwrap_or_else(PoisonError::into_inner);
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        locks.get(key).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let lock = Arc::default();
+            locks.insert(key.clone(), Arc::downgrade(&lock));
+            lock
         })
     }
 }

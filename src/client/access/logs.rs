@@ -20,7 +20,7 @@ use gpujob_edges::mesos::sandbox::Sandbox;
 use gpujob_edges::store::Store;
 use gpujob_edges::store::logs::{Archive, Scope};
 
-/// A store that hangs must not keep anyone from a sandbox that is still there.
+/// The archive is given up on after this long, so that a store that hangs does not block reading from the sandbox.
 const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What the archive has of the jobs with one UID.
@@ -69,7 +69,7 @@ impl LogQuery {
         self.offset.saturating_add(self.length())
     }
 
-    /// `bytes` are from `start` on. Returns those that the query asks for, masked.
+    /// Cuts `bytes`, which begin at `start`, to the query's range, and masks any upload's address in them.
     fn piece(&self, start: u64, mut bytes: Vec<u8>, file_size: u64) -> LogPiece {
         bytes.truncate(self.end().saturating_sub(start) as usize);
         upload_address::mask(&mut bytes);
@@ -123,8 +123,8 @@ impl Access {
         Ok(TaskList { uid, tasks: tasks.into_values().filter(|task| query.selects(&task.label)).collect(), problems })
     }
 
-    /// A job that exists owns all the archives under its UID. One that is gone may have been in an earlier namespace of
-    /// the same name, and its archives are then older than the present namespace.
+    /// The time from which archives count. A job that exists owns all archives under its UID. For a job that is gone,
+    /// archives older than the namespace are left out, since they are from an earlier namespace of the same name.
     async fn archives_count_since(&self, name: &JobName, job_exists: bool) -> Result<Moment, AccessError> {
         if job_exists { Ok(Moment(i64::MIN)) } else { self.namespace_created(&name.namespace).await }
     }
@@ -193,7 +193,8 @@ impl Access {
         let mut bytes = Vec::with_capacity(end.saturating_sub(start) as usize);
         bytes.extend_from_slice(&first.bytes);
         let mut chunks = std::pin::pin!(file.read_range(start.saturating_add(bytes.len() as u64)..end));
-        // The caller asks for the remainder anyway, and then hears of an error that lasts.
+        // An error after the first chunk only shortens the piece. The caller asks for the rest, and meets the error
+        // again if it lasts.
         while let Ok(Some(chunk)) = chunks.try_next().await {
             bytes.extend_from_slice(&chunk);
         }
@@ -201,7 +202,7 @@ impl Access {
     }
 }
 
-/// Without a UID, it is about the job of this name that wrote last.
+/// Lists a job's archived tasks. Without a UID, the job is the one of this name that was archived last.
 async fn list_archive(
     store: &Store,
     name: &JobName,
@@ -254,7 +255,8 @@ async fn read_archive(
     let Some((file, bytes)) = store.read_archive(archive, query.file(), start, query.end() - start).await? else {
         return Ok(None);
     };
-    // Mesos adds a few lines to stderr after the end. Whoever has read those must not take this for a rotated file.
+    // The size is at least the offset. Mesos adds a few lines to stderr after it is archived, and a caller who has read
+    // those would take a smaller size for a rotation.
     let file_size = file.skipped.saturating_add(file.size).max(query.offset);
     // The answer starts at the first byte that the archive has, if the offset is before that.
     let query = LogQuery { offset: query.offset.max(file.skipped), ..query.clone() };

@@ -18,7 +18,7 @@ pub const SIZE_HEADER: &str = "gpujob-size";
 const MAX_PROBLEMS: usize = 20;
 pub const MAX_LOG_READ_BYTES: u64 = 1 << 20;
 
-/// With `launch` it asks for a piece of one task's output, and without that for a `TaskList`.
+/// With `launch`, this asks for a piece of one task's output. Without `launch`, it asks for a `TaskList`.
 #[skip_serializing_none]
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -40,7 +40,7 @@ pub struct TaskList {
     pub uid: String,
     /// In the order of their launches.
     pub tasks: Vec<FoundTask>,
-    /// Why the list may lack some.
+    /// Why the list may lack some tasks.
     pub problems: Vec<String>,
 }
 
@@ -48,7 +48,7 @@ pub struct TaskList {
 pub struct FoundTask {
     #[serde(flatten)]
     pub label: TaskLabel,
-    /// Only a command that reads the agents by itself has this. The server neither tells it nor takes it.
+    /// Set only in a command that reads the agents itself. The address is never sent to or from the server.
     #[serde(skip)]
     pub sandbox: Option<SandboxAddress>,
 }
@@ -60,7 +60,7 @@ impl From<&TaskRecord> for FoundTask {
 }
 
 pub struct LogPiece {
-    /// It is past the offset that was asked for if the archive lacks the beginning of the file.
+    /// Where the bytes begin. That is past the requested offset if the archive lacks the beginning of the file.
     pub start: u64,
     pub bytes: Bytes,
     pub file_size: u64,
@@ -72,7 +72,7 @@ pub enum FilesAction {
     /// Lists what is directly in a folder.
     #[default]
     List,
-    /// Lists all that is under it, and keeps that ready for `Read` until `Close`.
+    /// Lists everything under a folder, and keeps the files ready for `Read` until `Close`.
     Open,
     Read,
     Close,
@@ -143,7 +143,7 @@ pub struct TaskUsage {
     pub problem: Option<String>,
 }
 
-/// It is sent until the answer says that the upload is stored. Without a digest it only asks for the limit.
+/// A client repeats this request until the upload is stored. Without a digest, it only asks for the size limit.
 #[skip_serializing_none]
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -164,11 +164,11 @@ pub struct UploadState {
 #[derive(Serialize, Deserialize)]
 pub struct PartQuery {
     pub part: u64,
-    /// That of the whole upload.
+    /// The size of the whole upload.
     pub size: u64,
 }
 
-/// Names one running task. Of several that match, it is the one with the lowest index.
+/// Names one running task. If several match, the one with the lowest index is taken.
 #[skip_serializing_none]
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]

@@ -24,7 +24,7 @@ free_kibibytes() {
   df -Pk "$sandbox" | { read -r _ && read -r _ _ _ size _ && echo "$size"; }
 }
 
-# It does not return, since the job ends only when whoever reads it is done.
+# Writes the answer and never returns, since the job has to keep running while its files are read.
 answer() {
   { echo "$1"; cat "$sandbox/entries" 2>/dev/null; } >"$sandbox/answer.new"
   mv "$sandbox/answer.new" "$sandbox/answer"
@@ -34,14 +34,14 @@ answer() {
   done
 }
 
-# A step can have replaced the workspace itself with a link, and this has then been started wherever that leads.
+# A workspace that a step has replaced with a link is refused, since this script then runs wherever the link leads.
 case $3 in
 /*) if [ -L "$3" ] || [ -L "${3%/*}" ]; then answer outside; fi ;;
 *) if [ -L "$sandbox/gpujob-workspace/$3" ]; then answer outside; fi ;;
 esac
 root=$(pwd -P)
 [ -e "./$2" ] || answer missing
-# The dot keeps a line break at the end of a name.
+# The dot is appended so that the shell keeps a line break at the end of a name.
 real=$(readlink -f "./$2" && echo .) || answer failed
 real=${real%?.}
 case $real/ in
@@ -62,7 +62,7 @@ if [ "$1" = open ]; then
       [ "$needed" -le $((free / 2)) ] || answer full
       cp -a "$real" "$sandbox/copy.own" &
       copier=$!
-      # Other readers may have counted on the same room. A full disk would fail the steps that run here.
+      # The copy is given up if other readers fill the disk meanwhile, since a full disk would fail the steps here.
       while kill -0 "$copier" 2>/dev/null; do
         if [ "$(free_kibibytes)" -lt $((free / 3)) ]; then
           kill "$copier"

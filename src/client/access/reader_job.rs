@@ -1,7 +1,7 @@
-//! The small job that reads a workspace. `reader.sh` says what it leaves in its sandbox.
+//! The small job that reads a workspace. `reader.sh` says what the job leaves in its sandbox.
 //!
-//! It has a deadline, which is moved on only while somebody asks about it, and a TTL. So the controller removes it even
-//! if the command and the server both die.
+//! A reader has a TTL, and a deadline that is extended only while somebody asks about the reader. So the controller
+//! removes the reader even if the command and the server both die.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -30,7 +30,8 @@ const STEP: &str = "read";
 pub const COPY: &str = "copy";
 /// A reader lasts between this and twice this after the last request about it.
 const IDLE_TIME: Duration = Duration::from_secs(150);
-/// Readers pass their namespace's queue, so a namespace must not be able to fill the cluster with them.
+/// The limit for one namespace. Readers go ahead of the queue, so a namespace could otherwise fill the cluster with
+/// them.
 const MAX_READERS: usize = 10;
 const MAX_ANSWER_BYTES: u64 = 12 << 20;
 
@@ -45,14 +46,15 @@ fn reader_name(job: &JobName, id: &str) -> Result<JobName, AccessError> {
     Ok(JobName { namespace: job.namespace.clone(), name: format!("{READER_PREFIX}{id}") })
 }
 
-/// It runs as the user of the job's first step, who owns the folder, and only where that step may run.
+/// The reader runs as the user of the job's first step, who owns the folder, and only where that step may run.
 fn manifest(name: &str, job_name: &str, spec: &GpuJobSpec, arguments: [&str; 3]) -> DynamicObject {
     let defaults = spec.defaults.clone().unwrap_or_default();
     let first = spec.steps.first().map(|step| step.settings.clone()).unwrap_or_default();
     let spec = json!({
         "workspace": {"from": job_name},
         "priority": 1_000_000_000,
-        // Otherwise it would wait for as long as its agent is reserved for a larger step, which can be days.
+        // A preemptible job may use a reserved agent. Any other would wait until the reservation ends, perhaps for
+        // days.
         "preemptible": true,
         "activeDeadlineSeconds": 2 * IDLE_TIME.as_secs(),
         "ttlSecondsAfterFinished": 10,
@@ -116,7 +118,7 @@ impl Access {
         Ok(())
     }
 
-    /// Returns false if the namespace has too many already.
+    /// Returns false if the namespace has too many readers already.
     pub(super) async fn start_reader(
         &self,
         job: &JobName,

@@ -20,13 +20,14 @@ use gpujob_edges::mesos::sandbox::{FileInfo, PlainFile, Sandbox};
 /// The API server ends a request after 60 s, so a listing or a part of a file ends before that.
 pub const REQUEST_TIME: Duration = Duration::from_secs(40);
 
-/// Two real folders can list alike. It is a loop only if the same way down can be taken this many times more.
-const LOOP_TURNS: usize = 16;
+/// Two real folders can have the same listing. They count as a loop only if the path between them can be repeated this
+/// many more times.
+const LOOP_REPEATS: usize = 16;
 /// This bounds the memory that one listing takes.
 const MAX_PATH_BYTES: usize = 8 << 20;
 
 pub struct FilePart {
-    /// At offset 0 it may be another than was listed.
+    /// In a read from offset 0, this may differ from the listed size, if the file has been replaced.
     pub file_size: u64,
     pub content: Content,
 }
@@ -83,13 +84,14 @@ impl Access {
             check_unchanged(&listed, query)?;
             FilePart { file_size: query.size, content: self.read_unchanged(sandbox, &file, query) }
         };
-        // An error after the first bytes can only cut the answer short, so one that lasts has to show before them.
+        // The first chunk is read before answering. A later error could only cut the answer short, without its message.
         let first = content.try_next().await?;
         let rest = content.take_until(tokio::time::sleep(REQUEST_TIME));
         Ok(FilePart { file_size, content: stream::iter(first.map(Ok)).chain(rest).boxed() })
     }
 
-    /// Each chunk is read by the file's name. So the last is held back until the file is seen to be the same still.
+    /// Yields the last chunk only if the file is still unchanged. Each chunk is read by name, so a file that is
+    /// replaced meanwhile would give a mix of two versions.
     fn read_unchanged(&self, sandbox: &Sandbox, file: &PlainFile, query: &FilesQuery) -> Content {
         let mut left = query.size.saturating_sub(query.offset);
         let chunks = file.read_range(query.offset..query.size).map_err(explain(sandbox));
@@ -109,8 +111,8 @@ impl Access {
     }
 }
 
-/// A listing describes what a link leads to, even outside the sandbox. The agent checks where a path leads only when it
-/// is asked about that path itself.
+/// Fails if the path leads outside the sandbox. A folder's listing describes a link's target wherever that is, and the
+/// agent checks a path only when it is asked about that very path.
 async fn check_within_sandbox(sandbox: &Sandbox, path: &str) -> Result<(), AccessError> {
     sandbox.list_only(path, &[""]).await.map(drop).map_err(explain(sandbox))
 }
@@ -130,7 +132,7 @@ fn link_that_leaves(path: String) -> Entry {
 struct Unlisted {
     /// Its position among the entries.
     position: usize,
-    /// Siblings share this.
+    /// The folders above it, from the top down.
     ancestors: Arc<[Ancestor]>,
 }
 
@@ -166,7 +168,7 @@ async fn walk(
         let listing_hash = hasher.hash_one(&listed.files);
         if let Some(alike) = ancestors.iter().rfind(|ancestor| ancestor.listing_hash == listing_hash) {
             let way_down = folder[listing.entries[alike.position].path.len()..].trim_start_matches('/');
-            let far_below = join(&join(top, &folder), &[way_down; LOOP_TURNS].join("/"));
+            let far_below = join(&join(top, &folder), &[way_down; LOOP_REPEATS].join("/"));
             match check_within_sandbox(sandbox, &far_below).await {
                 Ok(()) => {
                     listing.entries[position].kind = Kind::Link;
@@ -186,8 +188,8 @@ async fn walk(
             if str::from_utf8(&file.name).is_err() {
                 listing.add_problem(format!("{} has a name that is not UTF-8", entry.path));
             } else if join(top, &entry.path) != OWN_FOLDER {
-                // The size and the time of another user's file are not the caller's to see. A step cannot make a file
-                // that another user owns, so one check for each owner finds the links to those.
+                // A link must not reveal the size and time of a file outside the sandbox. A step cannot make a file
+                // that another user owns, so checking one file for each owner finds the links to other users' files.
                 if !owners_within.contains(&file.owner) {
                     match check_within_sandbox(sandbox, &join(top, &entry.path)).await {
                         Ok(()) => drop(owners_within.insert(file.owner)),

@@ -131,7 +131,7 @@ fn is_starting(status: &JobStatus, query: &SessionQuery) -> bool {
     let is_wanted_step = |step: &&StepStatus| query.step.as_ref().is_none_or(|name| *name == step.name);
     let mut is_starting = false;
     for step in status.steps.iter().filter(is_wanted_step) {
-        // The step's own task follows the one that prepares the workspace, after a moment in the queue.
+        // Queued counts, since a step is queued for a moment between the task that prepares the workspace and its own.
         is_starting |= step.has_reason(&[Reason::Queued]);
         for task in &step.tasks {
             let is_wanted = query.index.is_none() || task.index == query.index;
@@ -146,7 +146,7 @@ fn is_starting(status: &JobStatus, query: &SessionQuery) -> bool {
     is_starting
 }
 
-/// The error continues the job's name.
+/// The error is worded to follow the job's name.
 fn choose_task<'a>(status: &'a JobStatus, query: &SessionQuery) -> Result<&'a TaskRecord, String> {
     let attached = status.steps.iter().flat_map(|step| &step.tasks);
     let mut tasks: Vec<&TaskRecord> =
@@ -221,7 +221,7 @@ async fn relay_command(
 ) -> Result<Frame, HttpError> {
     let feed = async {
         let sent = nested.send_input(stream::poll_fn(move |context| from_user.poll_recv(context))).await;
-        // A command may end without reading all of its input. One that goes on would wait for the rest in vain.
+        // A failure to send input matters only if the command goes on, since it would wait for the rest in vain.
         if let Err(error) = sent
             && timeout(END_AFTER_INPUT, nested.exit_code()).await.is_err()
         {
@@ -229,14 +229,14 @@ async fn relay_command(
         }
         future::pending().await
     };
-    let drain = async {
+    let pass_output = async {
         while let Some(frame) = output.next().await? {
             to_user.send(frame).await.ok();
         }
         Ok(nested.exit_code().await?.map_or(Frame::Failed("the command was ended with its task".into()), Frame::Exit))
     };
     tokio::select! {
-        last = drain => last,
+        last = pass_output => last,
         last = feed => last,
         () = to_user.closed() => Ok(Frame::Failed("the user has left".into())),
     }
@@ -266,7 +266,7 @@ async fn relay_connection(
         }
         writer.shutdown().await
     };
-    let drain = async {
+    let pass_output = async {
         loop {
             let mut buffer = BytesMut::with_capacity(READ_BYTES);
             let count = reader.read_buf(&mut buffer).await?;
@@ -275,10 +275,10 @@ async fn relay_connection(
             }
         }
     };
-    // An answer that was sent before the task stopped reading still has to arrive.
+    // A failure to send is ignored, so that what the task has answered still arrives.
     let feed = feed.map(|_: std::io::Result<()>| Ok(()));
     tokio::select! {
-        ended = async { tokio::try_join!(feed, drain) } => ended.map(drop),
+        ended = async { tokio::try_join!(feed, pass_output) } => ended.map(drop),
         () = to_user.closed() => Ok(()),
     }
 }

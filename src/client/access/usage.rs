@@ -33,7 +33,7 @@ impl Access {
         Ok(usage)
     }
 
-    /// There is at least one task, and all are on one agent.
+    /// `tasks` must not be empty, and all must be on one agent.
     async fn usage_on_agent(&self, job: &JobObject, tasks: &[&TaskRecord]) -> Vec<TaskUsage> {
         let samples = self.sample_twice(job, tasks[0]).await;
         let describe = |task: &&TaskRecord| {
@@ -74,7 +74,7 @@ impl Access {
     }
 }
 
-/// Without cgroups, the time of a process that has ended is no longer counted. The cast makes that 0.
+/// The rate can be negative, since without cgroups an ended process's time is no longer counted. The cast makes that 0.
 fn cpu_millis(earlier: &Sample, later: &Sample) -> Option<u64> {
     let rate = (later.cpu_seconds? - earlier.cpu_seconds?) / (later.time - earlier.time);
     rate.is_finite().then_some((rate * 1000.0) as u64)

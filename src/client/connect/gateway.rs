@@ -1,4 +1,4 @@
-//! How a command gets at a job's output, files and usage: through the server if there is one, and else from the agents.
+//! Reads a job's output, files and usage: through the gpujob server if there is one, and else from the agents.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -52,7 +52,7 @@ impl Gateway {
 
     /// For how long to wait for a server that is away, and for an agent that has an ended task's output.
     pub fn with_patience(mut self, patience: Duration) -> Self {
-        // An agent may never return, and later tasks' output waits meanwhile.
+        // The wait for an agent is always bounded. The agent may never return, and later tasks' output waits meanwhile.
         self.agent_patience = patience.min(TRANSFER_PATIENCE);
         if let Route::Server(server) = &mut self.route {
             server.patience = patience;
@@ -64,7 +64,7 @@ impl Gateway {
         self.agents_away.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Notes that a read from the host has failed in a way that may pass. Returns whether it is still waited for.
+    /// Records that the host's agent is away. Returns whether the agent is still worth waiting for.
     pub fn agent_is_away(&self, host: &str) -> bool {
         self.agents_away().entry(host.into()).or_insert_with(Instant::now).elapsed() < self.agent_patience
     }
@@ -84,7 +84,7 @@ impl Gateway {
         }
     }
 
-    /// The query says which file and which part of it.
+    /// Reads one piece of one of the task's files. The query names the file and the range.
     pub async fn read_log(&self, job: &str, task: &FoundTask, query: LogQuery) -> Result<LogPiece, AccessError> {
         let server = match &self.route {
             Route::Direct(access) => return access.read_log_of(task, &query).await,

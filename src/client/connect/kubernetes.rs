@@ -55,7 +55,8 @@ impl Kubernetes {
         Err(self.no_such_job(name))
     }
 
-    /// Fails if the name is that of a GpuService and of no job. What cannot be read is left to the caller to meet.
+    /// Fails if the name is that of a GpuService and of no job. A failed read is ignored, since the caller's own
+    /// request will report the same problem.
     pub async fn refuse_service(&self, name: &str) -> anyhow::Result<()> {
         let is_service = matches!(reads::has_service(self.client.clone(), &self.namespace, name).await, Ok(true));
         if is_service && matches!(self.job_if_any(name).await, Ok(None)) {

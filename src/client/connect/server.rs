@@ -24,12 +24,12 @@ use crate::access::{AccessError, Content, ErrorKind};
 use crate::events::Outage;
 use gpujob_core::model::text;
 
-/// The API server ends a request sooner than this, so only a dead connection takes as long.
+/// Longer than the API server's own limit of 60 s, so that only a dead connection times out here.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(10);
 pub const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const USUAL_PATIENCE: Duration = Duration::from_secs(20);
-/// A transfer outlasts a laptop that changes networks.
+/// How long a transfer waits out an outage. That is long enough for a laptop to change networks.
 pub const TRANSFER_PATIENCE: Duration = Duration::from_secs(120);
 
 pub type WebSocket = WebSocketStream<TokioIo<Upgraded>>;
@@ -60,7 +60,7 @@ impl ServerClient {
         discovery.map_err(|_| outage("it does not answer"))?.map(drop)
     }
 
-    /// `path` is within the namespace.
+    /// The URI of `path` within the namespace.
     pub fn uri(&self, path: &str, query: &impl Serialize) -> String {
         let query = serde_urlencoded::to_string(query).unwrap_or_default();
         format!("{API_PATH}/namespaces/{}/{path}?{query}", self.kubernetes.namespace)
@@ -82,7 +82,7 @@ impl ServerClient {
         serde_json::from_slice(self.call(method, uri, body).await?.body()).map_err(|_| unexpected_answer())
     }
 
-    /// Every request can be repeated without harm.
+    /// Repeats the request through an outage. That is safe, since every request of this API is idempotent.
     pub async fn call(&self, method: Method, uri: &str, body: Bytes) -> Result<Response<Bytes>, AccessError> {
         let start = Instant::now();
         loop {
@@ -109,7 +109,7 @@ impl ServerClient {
         timeout(REQUEST_TIMEOUT, call).await.map_err(|_| outage("it does not answer"))?
     }
 
-    /// It is not repeated, since only the caller knows how much has arrived.
+    /// Streams an answer. The request is not repeated, since only the caller knows how much has arrived.
     pub async fn stream(&self, uri: &str) -> Result<Response<Content>, AccessError> {
         let sent = timeout(REQUEST_TIMEOUT, self.send_once(Method::GET, uri, Bytes::new())).await;
         let response = sent.map_err(|_| outage("it does not answer"))??;
@@ -120,7 +120,7 @@ impl ServerClient {
         self.send(Request::builder().method(method).uri(uri).body(Body::from(body))).await
     }
 
-    /// It is not repeated, since a command must not run twice.
+    /// The request is not repeated, since a command must not run twice.
     pub async fn open_websocket(&self, uri: &str) -> Result<WebSocket, AccessError> {
         let request = Request::get(uri)
             .header(CONNECTION, "Upgrade")
@@ -146,7 +146,8 @@ impl ServerClient {
         let message = text::line(status["message"].as_str().unwrap_or(&String::from_utf8_lossy(&body)));
         Err(match ErrorKind::of_status(code) {
             ErrorKind::Outage => outage(message),
-            // This is a proxy in front of the API server, since the gpujob server always answers with a Status.
+            // An answer without a Status is from a proxy in front of the API server, since the gpujob server always
+            // sends one.
             ErrorKind::Unreachable if status.is_null() => outage(code),
             ErrorKind::Forbidden => ErrorKind::Forbidden.error(format!("Forbidden: {message}")),
             kind if message.is_empty() => kind.error(format!("the gpujob server answered {code}")),

@@ -1,7 +1,7 @@
-//! Where `cp` writes. A listing comes from a job's own files, so nothing in it is trusted to stay inside.
+//! Where `cp` writes. A job controls its own listing, so no path or link in a listing is trusted to stay inside.
 //!
-//! Files are first written to a hidden folder, and moved into place when all are whole. After a cut that folder is where
-//! the next try goes on from, and no half file ever has its real name.
+//! Files are first written to a hidden folder, and moved into place when all are whole. So no partial file ever has its
+//! real name, and an interrupted copy goes on from the hidden folder.
 
 use std::collections::BTreeSet;
 use std::fmt::Debug;
@@ -21,7 +21,7 @@ use gpujob_core::inspect::files::{Entry, Kind, normalise, split};
 pub const UNFINISHED_COPY_PREFIX: &str = ".gpujob-cp-";
 
 pub struct Destination {
-    /// What the path that was listed becomes. It is absolute, and has no link before its last part.
+    /// The local path that the listed path is copied to. It is absolute, and has no link before its last part.
     top: PathBuf,
     unfinished: PathBuf,
     /// Keeps a second command from appending to the same unfinished files.
@@ -30,10 +30,10 @@ pub struct Destination {
 
 #[derive(Debug, Default)]
 pub struct Copied {
-    /// The files that are here now as the job has them, and their size.
+    /// The number of local files that now equal the job's, and their total size.
     pub files: usize,
     pub bytes: u64,
-    /// What is here, differs from what the job has, and was left as it is.
+    /// The local paths that differ from the job's, and were left as they are.
     pub refused: BTreeSet<PathBuf>,
     /// Why some of the job's files could not be listed.
     pub problems: Vec<String>,
@@ -44,8 +44,8 @@ fn short_hash(text: &str) -> String {
 }
 
 impl Destination {
-    /// As with cp, something is copied into a folder that exists, and otherwise gets the `given` name. `name` is its own,
-    /// and `origin` tells this copy from any other.
+    /// As with Unix cp, the copy goes into `given` under its own `name` if `given` is a folder, and is else called
+    /// `given`. `origin` identifies the source, so that only the same copy resumes from the hidden folder.
     pub fn prepare(given: &Path, name: &str, origin: &str, entries: &[Entry]) -> anyhow::Result<Self> {
         for entry in entries {
             ensure!(
@@ -79,12 +79,12 @@ impl Destination {
         Ok(Self { top, unfinished, lock })
     }
 
-    /// A file that has changed since the last try has another name here, and so starts afresh.
+    /// The name depends on the file's size and time, so a file that has changed since the last try starts afresh.
     fn unfinished_file(&self, entry: &Entry) -> PathBuf {
         self.unfinished.join(short_hash(&format!("{} {} {}", entry.size, entry.modified, entry.path)))
     }
 
-    /// Returns the file, open at its end, and how much it has already.
+    /// Opens the unfinished file for appending. Also returns how many bytes that file has already.
     pub fn open(&self, entry: &Entry) -> io::Result<(File, u64)> {
         let path = self.unfinished_file(entry);
         if path.is_symlink() {
@@ -92,7 +92,7 @@ impl Destination {
         }
         let mode = if entry.executable { 0o777 } else { 0o666 };
         let file = File::options().create(true).append(true).mode(mode).open(path)?;
-        // A longer one is the beginning of a file that has replaced the listed one.
+        // An unfinished file that is longer than the listed one is from another version, so the download starts again.
         if file.metadata()?.len() > entry.size {
             file.set_len(0)?;
         }
@@ -103,7 +103,8 @@ impl Destination {
     /// Moves the entries into place. Nothing is written through a link, and nothing below a folder that was refused.
     pub fn finish(self, entries: &[&Entry], placer: &mut Placer) -> anyhow::Result<Copied> {
         let mut outcome = Copied::default();
-        // The placer leaves a replaced file under this name for a moment. No download has the name, so none resumes from it.
+        // Each entry passes through this random name, and so does the file that the entry replaces. No download has the
+        // name, so a user's replaced file is never taken for an unfinished one.
         let new = self.unfinished.join(format!("placing-{:016x}", fastrand::u64(..)));
         for entry in entries {
             let place = within(&self.top, &entry.path);
@@ -113,13 +114,13 @@ impl Destination {
                 outcome.bytes = outcome.bytes.saturating_add(entry.size);
             }
         }
-        // NFS cannot remove a folder in which a file is open.
+        // The lock is closed first, because NFS cannot remove a folder in which a file is open.
         drop(self.lock);
         fs::remove_dir_all(&self.unfinished)?;
         Ok(outcome)
     }
 
-    /// Returns whether the entry is now here as the job has it.
+    /// Returns whether the local path now equals the job's entry.
     fn place(
         &self,
         entry: &Entry,
@@ -177,7 +178,7 @@ impl Destination {
     }
 }
 
-/// Unlike `Path::join`, it adds no slash for an empty path. A slash at the end would make the system follow a link.
+/// Joins without adding a slash for an empty path, because a slash at the end makes the system follow a link.
 fn within(folder: &Path, path: &str) -> PathBuf {
     if path.is_empty() { folder.into() } else { folder.join(path) }
 }
@@ -253,7 +254,7 @@ mod tests {
 
     #[test]
     fn only_an_unchanged_earlier_copy_is_replaced_without_force() {
-        // Each row has what happens in turn, and what the last copy leaves.
+        // Each row has the edits and copies in order, and then the files that the last copy leaves.
         for (history, left, is_refused) in [
             (&["edit a=1", "cp a=2"][..], "a=1", true),
             (&["edit a=1", "cp a=1"], "a=1", false),

@@ -1,5 +1,5 @@
-//! Gives a finished copy its real name. What has that name already is replaced only if an earlier `cp` wrote it and it is
-//! unchanged, or by force.
+//! Gives a finished copy its real name. An existing file of that name is replaced only by force, or if an earlier `cp`
+//! wrote the file and nobody has changed it.
 
 use std::fmt::Debug;
 use std::fs;
@@ -17,14 +17,15 @@ pub struct Placer {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Placed {
     Written,
-    /// The same bytes were there already. They are not recorded, since a person may have written them.
+    /// The same bytes were there already. The file is not recorded as a copy, since a person may have written it.
     Same,
     /// Something else is there, and stays.
     Refused,
 }
 
 impl Placer {
-    /// `new` is a file, a link or an empty folder, in a folder that nobody else writes to. Afterwards that name is free.
+    /// Moves `new` to `place`, or else deletes `new`. `new` is a file, a link or an empty folder, in a folder that
+    /// nobody else writes to.
     pub fn place(&mut self, new: &Path, place: &Path) -> io::Result<Placed> {
         let fingerprint = Fingerprint::of(new)?;
         let placed = match rename::to_free_name(new, place) {
@@ -46,7 +47,7 @@ impl Placer {
         Ok(placed)
     }
 
-    /// Leaves under the name `new` whichever of the two is to be deleted.
+    /// Decides between `new` and the existing `place`. The one that loses ends up at `new`, for the caller to delete.
     fn place_over(&mut self, new: &Path, fingerprint: Option<&Fingerprint>, place: &Path) -> io::Result<Placed> {
         if self.is_earlier_copy(place, place) {
             self.replace_earlier_copy(new, place)
@@ -68,7 +69,7 @@ impl Placer {
         rename::exchange(new, place).map(|()| Placed::Refused)
     }
 
-    /// Whether all that is at `path` is what `cp` last wrote at `recorded_path`. What cannot be read is not.
+    /// Whether everything at `path` is what `cp` last wrote at `recorded_path`. An unreadable file counts as changed.
     fn is_earlier_copy(&mut self, path: &Path, recorded_path: &Path) -> bool {
         if path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
             let Ok(mut entries) = fs::read_dir(path) else { return false };

@@ -45,7 +45,7 @@ fn hash_of_path(path: &Path) -> String {
 
 type ByName = BTreeMap<String, Fingerprint>;
 
-/// All paths that it is given are absolute, and have no link before their last part.
+/// Every path that a `Record` is given must be absolute, and have no link before its last part.
 pub struct Record {
     /// `None` if the user has no home.
     state_folder: Option<PathBuf>,

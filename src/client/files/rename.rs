@@ -18,7 +18,7 @@ pub fn to_free_name(from: &Path, to: &Path) -> io::Result<()> {
     }
 }
 
-/// Gives each of the two the other's name. `own` is in a folder that nobody else writes to.
+/// Swaps the two names. `own` must be in a folder that nobody else writes to.
 pub fn exchange(own: &Path, other: &Path) -> io::Result<()> {
     match renameat_with(CWD, own, CWD, other, RenameFlags::EXCHANGE) {
         Err(error) if UNSUPPORTED.contains(&error) => exchange_without_flags(own, other),
@@ -30,7 +30,7 @@ fn to_free_name_without_flags(from: &Path, to: &Path) -> io::Result<()> {
     if fs::hard_link(from, to).is_ok() {
         return fs::remove_file(from);
     }
-    // A folder has no hard links, and neither has a file on some file systems.
+    // The fallback is a check and a rename, since a folder cannot be hard-linked, nor can a file on some file systems.
     if to.symlink_metadata().is_ok() { Err(ErrorKind::AlreadyExists.into()) } else { fs::rename(from, to) }
 }
 

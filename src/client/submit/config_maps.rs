@@ -1,4 +1,5 @@
-//! Which work a change to a ConfigMap touches. A step reads its ConfigMaps at each launch, and no digest covers them.
+//! Finds the steps that a change to a ConfigMap would reach. A step reads its ConfigMaps at each launch, and no digest
+//! covers them, so the controller would not notice the change.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,5 @@
-//! What `run -f` may do to a job that exists. It stops no task unasked, and never passes an old result off as that of new code.
+//! Decides what applying a manifest may do to a job that exists. No task is stopped unless the user asks for that, and
+//! an old result is never passed off as the result of new code.
 
 use std::collections::BTreeSet;
 use std::fmt::Debug;
@@ -20,7 +21,7 @@ pub struct Request<'a> {
     pub from: Option<&'a str>,
     /// The ConfigMaps of the job's namespace to which this command gives other contents.
     pub changed_config_maps: BTreeSet<&'a str>,
-    /// An id that the job has never had.
+    /// A `spec.retryId` that the job has never had.
     pub retry_id: String,
 }
 
@@ -36,11 +37,11 @@ pub struct Decision {
     pub results_of_earlier_config_maps: Vec<String>,
     /// Set if the job has ended, and the edit gives it nothing to do.
     pub why_nothing_runs: Option<String>,
-    /// No result will come from other code or other steps than the job had already.
+    /// The edit makes the job run no other code or steps than it had already, so the job keeps its commit annotation.
     pub keeps_code: bool,
 }
 
-/// The error is the refusal, and names the ways on.
+/// The error is a refusal for the user, which names the flags that would allow the change.
 pub fn decide(stored: &JobObject, request: &Request, now: Moment) -> Result<Decision, String> {
     let name = &stored.job.name;
     let status = stored.status.as_ref().map_err(|problem| format!("{name}: {problem}"))?;
@@ -115,12 +116,12 @@ pub fn decide(stored: &JobObject, request: &Request, now: Moment) -> Result<Deci
     })
 }
 
-/// Steps would go on with whatever their workspace has, or with no code at all.
+/// The refusal to remove an upload. Steps would otherwise run with the old files in their workspace, or with no code.
 pub fn forgotten_upload(name: &str) -> String {
     format!("this removes the upload of {name}; add --upload DIR to send the folder, or --replace to go on without one")
 }
 
-/// The API server may accept a spec that this program cannot plan, since the cluster may be of a later release.
+/// Allows a spec that this program cannot plan, unless work could be lost. A cluster of a later release may accept it.
 fn decide_without_plan(name: &str, status: &JobStatus, request: &Request, problem: &str) -> Result<Decision, String> {
     let running = steps_of(running_tasks(status));
     if request.from.is_some() || !running.is_empty() {
@@ -196,8 +197,9 @@ fn running_tasks(status: &JobStatus) -> impl Iterator<Item = &TaskRecord> {
     status.live_tasks().filter(|task| task.stop_reason.is_none())
 }
 
-/// An array is at work between two of its indexes too, unless the user has suspended the job. For a ConfigMap a pending
-/// step counts too, since that change is no edit of the job, and whoever watches the job would not be told of it.
+/// The steps whose results new code would mix with old. Unless the job is suspended, an array counts even between two
+/// of its indexes. For a changed ConfigMap a pending step counts too: that change is no edit of the job, so a user who
+/// watches the job would not be told of it.
 fn steps_at_work<'a>(stored: &JobObject, status: &'a JobStatus, is_config_map: bool) -> BTreeSet<&'a str> {
     let mut steps = steps_of(running_tasks(status).chain(status.tasks_to_read()));
     if !stored.spec.as_ref().is_ok_and(|spec| spec.suspend == Some(true)) {

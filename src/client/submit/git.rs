@@ -7,9 +7,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
 
-/// `run` gives a job this annotation, with the answer of `commit`.
+/// A submitted job has this annotation, with the answer of `commit`.
 pub const COMMIT_ANNOTATION: &str = "gpujob.dev/commit";
-/// A hook has these variables, and they would make Git answer for the hook's repository in every folder.
+/// These variables are removed. A Git hook sets them, and Git would then answer for the hook's repository everywhere.
 const REPOSITORY_VARIABLES: [&str; 4] = ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR"];
 
 fn ask(folder: &Path, arguments: &[&str]) -> anyhow::Result<Vec<u8>> {

@@ -87,13 +87,13 @@ pub async fn apply(kubernetes: &Kubernetes, files: &[PathBuf], options: &Options
         submissions.push(Submission { target, options, changed_config_maps });
     }
     check_all(&submissions).await?;
-    // The store takes an upload only for a namespace that exists.
+    // Namespaces are applied before the upload, because the store takes an upload only for a namespace that exists.
     let (namespaces, others): (Vec<&Object>, Vec<&Object>) =
         others.into_iter().partition(|object| object.manifest.kind() == "Namespace");
     apply_all(&namespaces, &judge, events).await?;
     if let Some(upload) = upload {
         upload.send().await?;
-        // Sending can take minutes, in which a job may have started or ended.
+        // The jobs are checked again, since one may have started or ended in the minutes that sending can take.
         check_all(&submissions).await?;
     }
     apply_all(&others, &judge, events).await?;
@@ -121,7 +121,7 @@ fn check_from(step: &str, manifests: &[Manifest]) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A job that is submitted is judged by its own decision.
+/// Refuses a change to a ConfigMap that a job outside the input still needs. `decide` judges the input's own jobs.
 async fn check_other_jobs(
     changed: &[ChangedConfigMap],
     submitted: &[&Object],
@@ -184,7 +184,7 @@ async fn dry_run_all(objects: &[Object], judge: &Judge, events: &Events) -> anyh
 }
 
 impl Object {
-    /// For a GpuCronJob or a GpuService. A GpuJob's upload is part of the decision about that job.
+    /// Refuses to remove the upload of a GpuCronJob or a GpuService. For a GpuJob, `decide` does that.
     async fn check_upload_is_kept(&self) -> anyhow::Result<()> {
         let Some(holder) = self.manifest.document.upload_holder_pointer() else { return Ok(()) };
         let has_upload = |object: &Value| object.pointer(holder).is_some_and(|spec| spec["upload"].is_string());

@@ -16,7 +16,7 @@ use crate::watch::Awaited;
 use gpujob_core::api::{TaskRecord, decode_spec};
 use gpujob_edges::kubernetes::apply::{Target, decode_job};
 
-/// Each further try means that yet another edit of the job has come first.
+/// How often the decision is made, if other edits of the job keep coming between the decision and the write.
 const MAX_TRIES: usize = 10;
 
 /// A job that has just been applied.
@@ -101,7 +101,7 @@ impl Submission<'_> {
             spec.insert("retryId".into(), retry_id.as_str().into());
             spec.insert("retryFrom".into(), from.as_str().into());
         }
-        // A result keeps the commit that it was started from.
+        // The annotation keeps the earlier commit if no new code runs, so that it names the code that made the results.
         let commit = match stored {
             Some(stored) if decision.keeps_code => stored.annotations().get(COMMIT_ANNOTATION).map(String::as_str),
             _ => self.options.commit.as_deref(),

@@ -1,4 +1,4 @@
-//! The work that a watcher waits for. A later edit can replace that work, and the job's result is then of something else.
+//! The work that a watcher waits for. A later edit can replace that work, and the job's result then says nothing of it.
 
 use gpujob_core::api::GpuJobSpec;
 use gpujob_core::model::ids::JobRef;
@@ -36,7 +36,8 @@ impl Awaited {
             self.generation = latest.generation;
         }
         let (awaited, edited, status) = (self.spec.as_ref()?, latest.spec.as_ref().ok()?, latest.status.as_ref().ok()?);
-        // An id that is removed before the controller has seen it runs nothing, and the job keeps its earlier result.
+        // A runId or retryId that is removed before the controller has seen it runs nothing. The job then keeps its
+        // earlier result, which is not the awaited one.
         let is_withdrawn = |asked: &Option<String>, now: &Option<String>, seen: &Option<String>| {
             asked.is_some() && now.is_none() && seen != asked
         };
@@ -62,14 +63,14 @@ fn difference_in_work(awaited: &GpuJobSpec, edited: &GpuJobSpec, job: &JobRef) -
     {
         return Some(format!("it was started again from {from}"));
     }
-    // An invalid edit makes the job fail, so its result misleads nobody.
+    // An invalid edit does not count as other work. The job then fails, and a failure misleads nobody.
     let edited = Plan::new(edited, job, &Policy::unlimited()).ok()?;
     let Ok(awaited) = Plan::new(awaited, job, &Policy::unlimited()) else { return Some("it has other steps".into()) };
     let changed = (0..awaited.steps.len()).find(|position| !has_same_step(&awaited, *position, &edited))?;
     Some(format!("its step {} was changed or removed", awaited.steps[changed].name))
 }
 
-/// An array that has only grown at its end still does all that it did.
+/// An array that has only grown at its end counts as the same step, since all awaited indexes still run.
 fn has_same_step(awaited: &Plan, position: usize, edited: &Plan) -> bool {
     let step = &awaited.steps[position];
     let Some(edited_position) = edited.position(&step.name) else { return false };

@@ -26,7 +26,7 @@ pub struct Capacity {
 #[derive(Clone, Copy, Default, Serialize, JsonSchema)]
 pub struct Gpus {
     pub total: u64,
-    /// This counts the GPUs of every framework, not only this controller's.
+    /// The GPUs that the tasks of any framework hold, not only this controller's.
     pub held: u64,
     pub free: u64,
 }

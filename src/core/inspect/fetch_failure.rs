@@ -1,4 +1,4 @@
-//! Says which download failed and why. Mesos's update has neither, so it is read from what the fetcher logged.
+//! Says which download failed and why. Mesos's status update says neither, so both are read from the fetcher's log.
 
 use std::sync::Arc;
 
@@ -65,7 +65,7 @@ fn cause(error: &str, earlier_log: &str) -> String {
     } else if error.contains("'gunzip") {
         last_line_of("gzip: ").unwrap_or("gunzip failed")
     } else if error.starts_with("Failed to extract archive") {
-        // The two paths that come first are of no use to the reader.
+        // The two paths that come first are dropped, since they mean nothing to the user.
         error.split_once("': ").map_or(error, |(_, cause)| cause)
     } else {
         error.strip_prefix("Error downloading resource").unwrap_or(error).trim_start_matches([',', ':', ' '])

@@ -13,14 +13,14 @@ const KIND_BITS: u32 = 0o170_000;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "FileEntry")]
 pub struct Entry {
-    /// It is relative to the path that was listed, and empty for that itself.
+    /// Relative to the path that was listed, and empty for that path itself.
     pub path: String,
     pub kind: Kind,
     pub size: u64,
     /// In Unix time.
     pub modified: i64,
     pub executable: bool,
-    /// What a link holds. Of a link in a sandbox, Mesos does not tell.
+    /// A link's target. Mesos does not tell the target of a link in a sandbox.
     pub target: Option<String>,
 }
 
@@ -74,7 +74,7 @@ pub fn normalise(path: &str) -> Result<String, String> {
     Ok(parts.join("/"))
 }
 
-/// Either may be empty.
+/// Joins two paths, of which either may be empty.
 pub fn join(folder: &str, path: &str) -> String {
     if folder.is_empty() || path.is_empty() { format!("{folder}{path}") } else { format!("{folder}/{path}") }
 }

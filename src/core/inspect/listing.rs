@@ -24,7 +24,7 @@ pub struct Filter {
     pub phase: String,
     /// Each word has to be in the name, the namespace or the message.
     pub search: String,
-    /// It counts from 0.
+    /// The page's number, from 0.
     pub page: usize,
 }
 
@@ -35,7 +35,7 @@ pub struct Page<Row> {
     pub page: usize,
     pub pages: usize,
     pub matching: usize,
-    /// How many would match with each phase chosen.
+    /// For each phase, how many objects would match if the filter had that phase.
     pub phases: BTreeMap<&'static str, usize>,
     pub namespaces: BTreeSet<String>,
 }
@@ -46,7 +46,7 @@ pub trait Listed {
     fn id(&self) -> &JobRef;
     fn phase(&self) -> &'static str;
     fn message(&self) -> &str;
-    /// Later comes first, and then the order of names.
+    /// Objects with a later time come first. Those with the same time are in the order of their names.
     fn sort_time(&self) -> Moment;
     fn row(&self, now: Moment) -> Self::Row;
 }
@@ -149,9 +149,9 @@ impl Listed for ServiceObject {
     }
 
     fn phase(&self) -> &'static str {
-        let holds = |name: &&str| self.status.conditions.iter().any(|it| it.type_ == *name && it.status == "True");
+        let is_true = |name: &&str| self.status.conditions.iter().any(|it| it.type_ == *name && it.status == "True");
         let is_current = self.status.observed_generation == self.generation;
-        ["Stalled", "Ready"].into_iter().find(holds).filter(|_| is_current).unwrap_or("Reconciling")
+        ["Stalled", "Ready"].into_iter().find(is_true).filter(|_| is_current).unwrap_or("Reconciling")
     }
 
     fn message(&self) -> &str {

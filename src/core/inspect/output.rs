@@ -1,4 +1,7 @@
-//! Tells a step's own output from what Mesos writes beside it, and makes it readable as text.
+//! Tells a step's own output from what Mesos writes beside it, and makes that output plain text.
+//!
+//! Unlike `screen`, this keeps tabs and never overwrites part of a line, so that a secret is still recognised and
+//! masked.
 
 use std::sync::LazyLock;
 
@@ -135,9 +138,9 @@ pub fn own_lines(name: &str, log: &Log) -> Vec<String> {
         let Some(line_break) = bytes.iter().position(|byte| matches!(byte, b'\n' | b'\r')) else { return Vec::new() };
         bytes = &bytes[line_break + 1..];
     }
-    let mut reader = Lines::of_file(name);
-    let mut lines = reader.push(bytes);
-    lines.extend(reader.unfinished());
+    let mut splitter = Lines::of_file(name);
+    let mut lines = splitter.push(bytes);
+    lines.extend(splitter.unfinished());
     lines
 }
 
@@ -193,9 +196,9 @@ mod tests {
         #[test]
         fn it_does_not_matter_where_the_reads_end(size in 1..200usize) {
             let text = stopped_task();
-            let mut reader = Lines::of_file(MESOS_STDERR);
-            let mut lines: Vec<String> = text.as_bytes().chunks(size).flat_map(|chunk| reader.push(chunk)).collect();
-            lines.extend(reader.unfinished());
+            let mut splitter = Lines::of_file(MESOS_STDERR);
+            let mut lines: Vec<String> = text.as_bytes().chunks(size).flat_map(|chunk| splitter.push(chunk)).collect();
+            lines.extend(splitter.unfinished());
             prop_assert_eq!(lines, stderr_lines(&text));
         }
 

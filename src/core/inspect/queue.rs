@@ -41,7 +41,7 @@ pub struct RunningStep {
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct QueuedStep {
-    /// It counts from 1, and is `None` for a step that waits for something other than room.
+    /// The place in the queue, from 1. It is `None` for a step that waits for something other than room.
     pub place: Option<usize>,
     #[serde(flatten)]
     pub step: WaitingStep,
@@ -61,7 +61,7 @@ impl Queue {
             let Ok(status) = &job.status else { continue };
             queue.running.extend(running_steps(job, status, now));
             let mut waiting = waiting_steps(job, status, now);
-            // A new job has no status for its first seconds.
+            // A new job has no status for its first seconds, so its steps are taken from the forecast.
             if status.steps.is_empty() {
                 let first = StepKey { job: job.job.uid.clone(), step: String::new() };
                 let own = by_key.range::<&StepKey, _>(&first..).take_while(|(key, _)| key.job == job.job.uid);
@@ -83,7 +83,7 @@ impl Queue {
         queue
     }
 
-    /// The places stay those in the whole queue.
+    /// Drops the steps of other namespaces. The remaining steps keep their places in the whole queue.
     pub fn keep_only(&mut self, namespace: &str) {
         self.running.retain(|step| step.namespace == namespace);
         self.waiting.retain(|queued| queued.step.namespace == namespace);

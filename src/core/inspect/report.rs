@@ -93,7 +93,7 @@ pub struct Array {
     pub skipped_indexes: String,
     #[serde(skip)]
     pub skipped: u32,
-    /// Status does not have them, so they are here only after `Report::add_values`.
+    /// Empty until `Report::add_values`, since status does not have the values.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub values: Vec<ArrayValue>,
 }
@@ -116,7 +116,7 @@ pub struct Attempt {
     pub index: Option<u32>,
     pub group: Option<String>,
     pub host: String,
-    /// Of its named ports, while it is live.
+    /// The addresses of the task's named ports, while the task is live.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub addresses: BTreeMap<String, String>,
     /// Whether it is ready for requests, while it is live and has ports or a readiness check.
@@ -156,7 +156,8 @@ impl Report {
         };
         let upload = job.spec.as_ref().ok().and_then(|spec| spec.upload.as_deref());
         let earlier_results = if is_current { results_of_other_uploads(&status, upload) } else { Vec::new() };
-        // Until the present upload is unpacked, status names what an earlier one kept.
+        // Kept files are shown only once the present upload is unpacked. Until then, status names those of an earlier
+        // upload.
         let workspace = status.workspace.as_ref().filter(|own| upload.is_none() || own.upload.as_deref() == upload);
         let kept_files = workspace.map_or(&[][..], |workspace| &workspace.kept_files);
         Self {

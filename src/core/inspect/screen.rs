@@ -11,7 +11,7 @@ use serde_with::skip_serializing_none;
 /// The cursor reaches this many of the last lines.
 const ROWS: usize = 50;
 const MAX_COLUMNS: usize = 4000;
-/// A few bytes could otherwise ask for thousands of spaces.
+/// The cursor cannot jump past this column, since a few bytes could otherwise ask for thousands of spaces.
 const MAX_JUMP_COLUMN: usize = 300;
 const TAB_COLUMNS: usize = 8;
 /// Of the lines that are finished between two updates, only the last ones are kept.
@@ -20,7 +20,7 @@ const MAX_FINISHED_LINES: usize = 5000;
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(untagged)]
 pub enum Colour {
-    /// One of the sixteen that a theme chooses.
+    /// One of the sixteen colours that the page's theme defines.
     Named(u8),
     Rgb([u8; 3]),
 }
@@ -53,11 +53,11 @@ pub type Line = Vec<TextSpan>;
 
 #[derive(Serialize, JsonSchema)]
 pub struct LogLines {
-    /// These follow those of the last update, and will not change.
+    /// Lines to append to the finished lines so far. They will not change.
     pub finished: VecDeque<Line>,
     /// Some lines before these were dropped.
     pub skipped: bool,
-    /// These replace those of the last update.
+    /// The lines that the cursor can still reach. They replace the open lines that were sent before.
     pub open: Vec<Line>,
 }
 
@@ -86,7 +86,8 @@ struct Grid {
 impl Screen {
     /// The bytes may end anywhere, even within a character.
     pub fn push(&mut self, bytes: &[u8]) {
-        // Given more at once, vte 0.15 can drop what follows a character that was split between two calls.
+        // Bytes are fed one by one. Given more at once, vte 0.15 can drop what follows a character that two calls
+        // split.
         for byte in bytes.chunks(1) {
             self.parser.advance(&mut self.grid, byte);
         }

@@ -34,7 +34,7 @@ pub struct Row {
 }
 
 impl Usage {
-    /// Without `only_namespace` it counts all.
+    /// Counts every namespace, unless `only_namespace` is given.
     pub fn new(history: &History, since: Date, only_namespace: Option<&str>) -> Self {
         let counted_until = (history.counted_until > 0).then(|| history.counted_until().stamp());
         let mut usage = Self { since: since.to_string(), counted_until, ..Self::default() };

@@ -10,7 +10,7 @@ export class Problem extends Error {
   }
 }
 
-/** Moves the token out of the URL, which people copy and show. The browser keeps it for this port alone. */
+/** Moves the token out of the URL, which people copy and show. Local storage keeps the token for this port alone. */
 export function rememberToken() {
   if (chosen("token")) {
     localStorage.setItem("token", chosen("token"));
@@ -23,7 +23,7 @@ function token() {
 }
 
 /**
- * With a body it is a POST. It fails only with a `Problem`.
+ * Sends a GET, or a POST if there is a body. Every failure is thrown as a `Problem`.
  * @template Answer
  * @param {string} path
  * @param {object} [body]

@@ -32,7 +32,7 @@ function currentView() {
   return jobsView;
 }
 
-/** The namespace goes along, since a user may be allowed no other. */
+/** The links keep the chosen namespace, since a user may be allowed no other. */
 function drawSections() {
   const isSection = location.pathname in SECTIONS;
   const namespace = isSection ? chosen("namespace") : lastNamespace;
@@ -89,7 +89,7 @@ async function load() {
   }
 }
 
-/** What is at hand is drawn first, so that a click shows at once. */
+/** Draws the data that is loaded already before it loads more, so that a click shows at once. */
 function refresh() {
   if (draw && shownPath === location.pathname) update(main, draw());
   void load();

@@ -42,7 +42,7 @@ function fill(element, attributes, children) {
 }
 
 /**
- * The page's content policy refuses a style attribute, but allows the same through the style object.
+ * Sets a style through the style object, because the page's content policy refuses a style attribute.
  * @param {HTMLElement | SVGElement} element
  * @param {string} name
  * @param {string} value
@@ -111,7 +111,7 @@ function updateNode(old, fresh) {
   for (const attribute of fresh.attributes) {
     if (old.getAttribute(attribute.name) !== attribute.value) setAttribute(old, attribute.name, attribute.value);
   }
-  // A custom element draws itself.
+  // A custom element's children are left alone, since the element draws them itself.
   if (old.localName.includes("-")) return;
   for (const name of HANDLERS) Reflect.set(old, name, Reflect.get(fresh, name));
   update(old, [...fresh.childNodes]);

@@ -51,7 +51,7 @@ class FileList extends HTMLElement {
   connectedCallback() {
     const again = h("button.button", { onclick: () => void this.#list() }, "Refresh");
     this.append(this.#listing, h("div.pager", {}, this.#status, again));
-    // The link to this folder has just gone, and the keyboard would lose its place.
+    // The focus is moved here, since the link that had the focus has just been removed.
     if (document.activeElement === document.body) this.focus({ preventScroll: true });
     void this.#list();
   }
@@ -62,7 +62,7 @@ class FileList extends HTMLElement {
   }
 
   /**
-   * Asks until the workspace is being read.
+   * Repeats the request until the reader job has answered, or the user has left.
    * @param {() => Promise<FilesAnswer>} ask
    * @param {() => boolean} isStillWanted
    */
@@ -83,7 +83,7 @@ class FileList extends HTMLElement {
         () => request(path),
         () => this.isConnected,
       );
-      // A namespace has room for only a few readers.
+      // An unwanted reader job is ended, since a namespace may have only a few.
       if (waiting !== null) await request(`${path}&action=close`);
       const nothing = emptyState("This folder is empty", h("p", {}, "Refresh once the step has written something."));
       update(this.#listing, entries.length > 0 ? this.#table(entries) : nothing);

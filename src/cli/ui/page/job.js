@@ -14,7 +14,7 @@ const TABS = [
   { name: "logs", title: "Logs", draw: logsTab },
   { name: "files", title: "Files", draw: filesTab },
 ];
-/** The step that is shown unless another is chosen is the first in the first of these phases, and else the last. */
+/** By default, the page shows the first step in the earliest of these phases that has one, or else the last step. */
 const NEEDING_ATTENTION = ["Failed", "Running", "Pending"];
 
 let isActing = false;
@@ -44,7 +44,7 @@ function draw(job) {
     return h("a", { href, "aria-current": other === tab && "page" }, other.title);
   });
   const buttons = job.actions.map((action) => {
-    /** @type {(event: Event) => void} The second half of a double click would hit the button that has taken this one's place. */
+    /** @type {(event: Event) => void} Ignores a double click's second click, which would hit the next button shown. */
     const onclick = (event) => {
       if (!(event instanceof MouseEvent) || event.detail < 2) void act(job, action);
     };
@@ -122,7 +122,7 @@ async function act(job, action) {
     await ask(title, [problem.message, h("br"), advice]);
   }
   isActing = false;
-  // The button is about to go, and the keyboard would lose its place.
+  // The focus is moved, since the button that has the focus is about to be removed.
   document.querySelector("h1")?.focus();
   refresh();
 }

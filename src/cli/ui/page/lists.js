@@ -106,7 +106,7 @@ function searchField() {
 
 /** @param {List<unknown>} list */
 function namespaceField(list) {
-  // Someone who may not list the whole cluster cannot be told which namespaces there are.
+  // A user who may not list the whole cluster types the namespace, since the namespaces cannot be listed either.
   if (list.onlyNamespace) return namespaceEntry(list.onlyNamespace);
   const names = [...new Set(["", ...list.namespaces, chosen("namespace")])];
   /** @type {[string, string][]} */

@@ -60,7 +60,7 @@ export function logsTab({ report, timeline, version }, step) {
 }
 
 /**
- * That of a failure, if there is one, since that is what people come to read.
+ * The index to show by default: one that has failed if there is any, since people come to read failures.
  * @param {Step} step
  */
 function firstIndex({ array, attempts, phase }) {

@@ -15,7 +15,7 @@ function byUse({ namespaces }) {
 }
 
 /**
- * The heaviest users get a colour each. Those are given out by name, so that they stay when the ranking changes.
+ * The heaviest users get a colour each. Colours go by name, so that they stay when the ranking changes.
  * @param {Usage} usage
  * @param {string[]} present Namespaces that hold GPUs now, and may not have been counted yet.
  * @returns {(namespace: string) => string}

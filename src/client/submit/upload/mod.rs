@@ -32,7 +32,7 @@ use gpujob_core::model::upload::{PART_BYTES, UploadDigest};
 /// Only a fast connection gets several parts at once. On a slow one they would all miss the API server's time limit.
 const PARTS_AT_ONCE: usize = 3;
 const FAST_PART: Duration = Duration::from_secs(2);
-/// The store should have what it was sent, so more rounds than this mean that it loses parts.
+/// The missing parts are sent at most this many times. A store that needs more rounds is losing parts.
 const MAX_ROUNDS: u32 = 3;
 const NO_SERVER: &str = "this cluster has no gpujob server; whoever runs it has to set server.enabled and store.url";
 
@@ -40,7 +40,7 @@ pub struct Upload {
     pub digest: UploadDigest,
     size: u64,
     project: Arc<Project>,
-    /// There is one for each namespace that gets it.
+    /// One for each namespace that gets the upload.
     servers: Vec<ServerClient>,
     events: Events,
 }
@@ -51,7 +51,7 @@ struct Part {
 }
 
 impl Upload {
-    /// Nothing is sent yet, but it fails already if nothing could be.
+    /// Computes the digest and sends nothing. It fails early if there is no server, or the folder is too large.
     pub async fn pack(folder: &Path, kubernetes: &Kubernetes, namespaces: BTreeSet<String>) -> anyhow::Result<Self> {
         Self::try_pack(folder, kubernetes, namespaces).await.context("--upload")
     }
@@ -181,7 +181,7 @@ impl Write for Measure<'_> {
     }
 }
 
-/// Cuts the archive into parts. It is to be flushed only at the end.
+/// Cuts the archive into parts. A flush ends a part, so the writer may flush only at the archive's end.
 struct Splitter {
     sender: mpsc::Sender<Part>,
     number: u64,

@@ -13,7 +13,8 @@ use super::selection::{self, IGNORE_FILE};
 use crate::events::Events;
 
 const CHANGED: &str = "it was changed while it was being read; run the command again";
-/// Every entry has the same time, so that the same files always have the same digest. ZIP cannot hold an earlier one.
+/// Every entry has this time, so that the same files always have the same digest. The time is not 0, because a step
+/// could then not put the files into a ZIP.
 const SECOND_OF_JANUARY_1980: u64 = 315_619_200;
 const HEADER_BYTES: u64 = 512;
 const READ_BYTES: usize = 256 << 10;
@@ -37,7 +38,7 @@ enum MemberKind {
 }
 
 impl Project {
-    /// It reads no file's content, and stops as soon as the archive is sure to have over `max_bytes`.
+    /// Lists the files without reading them. Fails as soon as the archive is sure to have over `max_bytes`.
     pub fn scan(folder: &Path, max_bytes: u64, events: &Events) -> anyhow::Result<Self> {
         let folder = folder.canonicalize().with_context(|| format!("cannot read {}", folder.display()))?;
         ensure!(folder.is_dir(), "{} is no folder; name the folder that it is in", folder.display());
@@ -90,7 +91,7 @@ impl Project {
         Ok(Some(Member { path, kind }))
     }
 
-    /// Writes the archive with one whole version of each file: the one that the file has when its turn comes.
+    /// Writes the archive with one whole version of each file: the version at the moment that the file is packed.
     pub fn write_first_archive(&mut self, writer: impl Write) -> anyhow::Result<()> {
         let mut archive = tar::Builder::new(writer);
         for member in &mut self.members {
@@ -133,7 +134,8 @@ impl Member {
         let before = file.metadata()?;
         self.kind = MemberKind::file(&before);
         self.append(Some(&file), archive)?;
-        // The time only adds a reason to refuse. A change that it misses shows in the digest when the archive is sent.
+        // A change of size or time during the read is an error. A change that keeps both shows in the digest on
+        // sending.
         let version = |metadata: &Metadata| (metadata.len(), metadata.mtime(), metadata.mtime_nsec());
         if version(&file.metadata()?) == version(&before) { Ok(()) } else { Err(io::Error::other(CHANGED)) }
     }
@@ -205,7 +207,7 @@ mod tests {
     }
 
     #[test]
-    fn a_file_that_is_saved_before_its_turn_is_packed_whole() {
+    fn a_file_that_is_saved_before_it_is_read_is_packed_whole() {
         let dir = Workdir::default();
         for saved in ["lr = 1e-3; steps = 9", "lr"] {
             let (project, first) = pack_while_saving(&dir, "train.py", saved.as_bytes()).unwrap();

@@ -22,7 +22,7 @@ pub const IGNORE_FILE: &str = ".gpujobignore";
 /// The wrapper's files in a working directory have names that start like this.
 const SCRIPT_PREFIX: &str = ".gpujob-";
 
-/// What holds within one folder.
+/// The ignore rules that apply within one folder.
 #[derive(Clone, Default)]
 struct Rules {
     /// Each list has the patterns of the folders from the outermost to this one.
@@ -41,7 +41,8 @@ struct Rules {
 struct GitAnswer {
     /// For each folder, the files that Git lists in it and the folders that have any.
     names: BTreeMap<PathBuf, BTreeSet<OsString>>,
-    /// It is false if Git ignores the very folder that is uploaded. Git then lists only tracked files, and the user wants more.
+    /// False if Git ignores the very folder that is uploaded. Git then lists only tracked files, and the patterns
+    /// decide about the others.
     is_complete: bool,
 }
 
@@ -107,7 +108,8 @@ fn is_repository(folder: &Path) -> bool {
     folder.join(".git").exists()
 }
 
-/// A copy of a sandbox has Mesos's logs and the step's script, which would overwrite those of the next task.
+/// Whether a sandbox uses this name itself. An uploaded copy of a sandbox would overwrite the next task's logs and
+/// script.
 fn is_reserved(name: &OsStr) -> bool {
     SANDBOX_NAMES.iter().any(|reserved| name == *reserved)
         || name.as_encoded_bytes().starts_with(SCRIPT_PREFIX.as_bytes())
