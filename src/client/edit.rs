@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt::{self, Debug};
 
-use anyhow::{bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::access::status_of;
@@ -35,7 +35,7 @@ impl SpecPatch {
 }
 
 /// Fails if the action makes no sense for the job as it is.
-pub fn patch_for(action: &Action, object: &JobObject) -> anyhow::Result<SpecPatch> {
+pub fn patch_for(action: &Action, object: &JobObject) -> Result<SpecPatch> {
     let job = object.job.clone();
     match action {
         Action::Suspend => {
@@ -54,7 +54,7 @@ pub fn patch_for(action: &Action, object: &JobObject) -> anyhow::Result<SpecPatc
     }
 }
 
-fn retry_patch(object: &JobObject, from: Option<&str>) -> anyhow::Result<SpecPatch> {
+fn retry_patch(object: &JobObject, from: Option<&str>) -> Result<SpecPatch> {
     let status = status_of(object)?;
     let name = &object.job.name;
     let has_unreachable_task = status.live_tasks().any(|task| task.state == TaskState::Unreachable);
@@ -83,7 +83,7 @@ fn has_failure(status: &JobStatus) -> bool {
     status.phase == Some(JobPhase::Failed) || status.steps.iter().any(step_has_failure)
 }
 
-fn check_step_would_run(object: &JobObject, status: &JobStatus, step: &str) -> anyhow::Result<()> {
+fn check_step_would_run(object: &JobObject, status: &JobStatus, step: &str) -> Result<()> {
     let name = &object.job.name;
     let steps = object.spec.as_ref().map_or(&[][..], |spec| &spec.steps);
     let Some(position) = steps.iter().position(|own| own.name == step) else {

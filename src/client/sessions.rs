@@ -8,7 +8,7 @@ use futures::{SinkExt, StreamExt};
 use tokio_tungstenite::tungstenite::Message;
 
 use super::access::protocol::{PortTarget, SessionQuery};
-use super::access::{AccessError, ErrorKind};
+use super::access::{AccessResult, ErrorKind};
 use super::connect::{Kubernetes, ServerClient, WebSocket};
 use super::events::Events;
 use gpujob_core::model::session::Frame;
@@ -36,27 +36,27 @@ impl Sessions {
         Ok(Self { server, job: job.into(), events: kubernetes.events.clone() })
     }
 
-    pub async fn exec(&self, query: &SessionQuery) -> Result<(ToTask, FromTask), AccessError> {
+    pub async fn exec(&self, query: &SessionQuery) -> AccessResult<(ToTask, FromTask)> {
         self.open(&self.server.job_uri(&self.job, "exec", query)).await
     }
 
-    pub async fn connect(&self, query: &SessionQuery) -> Result<(ToTask, FromTask), AccessError> {
+    pub async fn connect(&self, query: &SessionQuery) -> AccessResult<(ToTask, FromTask)> {
         self.open(&self.server.job_uri(&self.job, "portforward", query)).await
     }
 
     /// Says where `connect` would lead now.
-    pub async fn port_target(&self, query: &SessionQuery) -> Result<PortTarget, AccessError> {
+    pub async fn port_target(&self, query: &SessionQuery) -> AccessResult<PortTarget> {
         let uri = self.server.job_uri(&self.job, "portforward", query);
         self.when_started(async || self.server.get_json(&uri).await).await
     }
 
-    async fn open(&self, uri: &str) -> Result<(ToTask, FromTask), AccessError> {
+    async fn open(&self, uri: &str) -> AccessResult<(ToTask, FromTask)> {
         let (sender, receiver) = self.when_started(async || self.server.open_websocket(uri).await).await?.split();
         Ok((ToTask(sender), FromTask(receiver)))
     }
 
     /// Repeats the request while its task is starting. That is safe, since the server answers `Starting` before it acts.
-    async fn when_started<T>(&self, request: impl AsyncFn() -> Result<T, AccessError>) -> Result<T, AccessError> {
+    async fn when_started<T>(&self, request: impl AsyncFn() -> AccessResult<T>) -> AccessResult<T> {
         let mut polls = 0;
         loop {
             match request().await {

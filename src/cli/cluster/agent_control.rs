@@ -81,11 +81,8 @@ async fn consequences(control: AgentControl, agent: &AgentFacts, kubernetes: &Ku
     let has_task_there = |job: &&JobObject| {
         job.status.as_ref().is_ok_and(|status| status.live_tasks().any(|task| task.agent_id == agent.id))
     };
-    let fate = if control == AgentControl::Drain {
-        "stopped, to run again at no cost to its retries"
-    } else {
-        "still running"
-    };
+    let is_drain = control == AgentControl::Drain;
+    let fate = if is_drain { "stopped, to run again at no cost to its retries" } else { "still running" };
     for job in jobs.iter().filter(has_task_there) {
         lines.push(format!("{fate}: {}/{}", job.job.namespace, job.job.name));
     }

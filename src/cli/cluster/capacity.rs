@@ -4,10 +4,9 @@ use clap::Args;
 
 use crate::shared::flags::{InstallationFlags, KubeFlags};
 use crate::shared::output::OutputFlag;
-use crate::view::text::{Canvas, duration, table};
+use crate::view::text::{Canvas, duration, rows_left_out, table};
 use gpujob_client::reports::gpu_agents;
 use gpujob_core::inspect::capacity::{Agent, Capacity, Gpus};
-use gpujob_edges::kubernetes::reads;
 
 #[derive(Args)]
 pub struct Flags {
@@ -31,9 +30,9 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let quarantines = installation.history().await.unwrap_or_default().quarantines;
     let agents = gpu_agents(&operator.agents().await?, quarantines, &flags.model_attribute);
     let jobs = if flags.all_namespaces {
-        reads::jobs(kubernetes.client.clone(), None).await?
+        kubernetes.jobs(None).await?
     } else if kube.namespace.is_some() {
-        reads::jobs(kubernetes.client.clone(), Some(&kubernetes.namespace)).await?
+        kubernetes.jobs(Some(&kubernetes.namespace)).await?
     } else {
         kubernetes.all_jobs_if_allowed().await?.jobs
     };
@@ -106,9 +105,7 @@ fn waiting_table(capacity: &Capacity) -> Vec<String> {
         ]
     });
     let mut lines = table(["WAITING", "STEP", "GPUS", "FOR", "REASON"], rows);
-    if capacity.waiting.len() > MAX_WAITING_ROWS {
-        lines.push(format!("and {} more, which -o json lists", capacity.waiting.len() - MAX_WAITING_ROWS));
-    }
+    lines.extend(rows_left_out(capacity.waiting.len(), MAX_WAITING_ROWS));
     lines
 }
 

@@ -7,7 +7,7 @@ use console::style;
 
 use crate::shared::flags::{InstallationFlags, KubeFlags};
 use crate::shared::output::{OutputFlag, note};
-use crate::view::text::{Canvas, duration, table};
+use crate::view::text::{Canvas, duration, rows_left_out, table};
 use gpujob_client::reports::Surroundings;
 use gpujob_core::inspect::queue::{Queue, QueuedStep, RunningStep};
 use gpujob_core::model::forecast::NoBasis;
@@ -68,7 +68,7 @@ fn running_table(queue: &Queue, canvas: Canvas) -> Vec<String> {
     };
     let rows = queue.running.iter().take(MAX_ROWS).map(row).collect();
     let mut lines = fitted(["RUNNING", "STEP", "GPUS", "ON", "FOR", "TIME LEFT"], rows, &[0, 1, 3], canvas);
-    lines.extend(rest(queue.running.len()));
+    lines.extend(rows_left_out(queue.running.len(), MAX_ROWS));
     if queue.running.iter().take(MAX_ROWS).any(|step| step.preemptible) {
         lines.push(style("* preemptible").dim().to_string());
     }
@@ -97,7 +97,7 @@ fn waiting_table(queue: &Queue, now: Moment, canvas: Canvas) -> Vec<String> {
     };
     let rows = queue.waiting.iter().take(MAX_ROWS).map(row).collect();
     let mut lines = fitted(["#", "WAITING", "STEP", "GPUS", "FOR", "REASON", "STARTS"], rows, &[1, 2], canvas);
-    lines.extend(rest(queue.waiting.len()));
+    lines.extend(rows_left_out(queue.waiting.len(), MAX_ROWS));
     lines
 }
 
@@ -126,10 +126,6 @@ fn fitted<const N: usize>(
             }
         }
     }
-}
-
-fn rest(count: usize) -> Option<String> {
-    (count > MAX_ROWS).then(|| format!("and {} more, which -o json lists", count - MAX_ROWS))
 }
 
 fn notes(queue: &Queue) -> Vec<&'static str> {

@@ -163,7 +163,7 @@ async fn build_controller(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Cont
 }
 
 fn unless_zero(duration: Duration) -> Option<Duration> {
-    if duration.is_zero() { None } else { Some(duration) }
+    Some(duration).filter(|duration| !duration.is_zero())
 }
 
 fn sorted_and_deduplicated(mut names: Vec<String>) -> Vec<String> {

@@ -108,14 +108,47 @@ fn lists(flags: &Flags, flag: &str, item: &str) -> bool {
     value(flags, flag).split(',').any(|listed| listed.trim().eq_ignore_ascii_case(item))
 }
 
-pub fn has_isolator(flags: &Flags, isolator: &str) -> bool {
+fn has_isolator(flags: &Flags, isolator: &str) -> bool {
     lists(flags, "isolation", isolator)
         || (isolator.starts_with("cgroups/") && lists(flags, "isolation", "cgroups/all"))
+}
+
+/// Without these flags, one namespace's steps can read another's, so each missing flag is an error.
+pub fn check_tenant_isolation(flags: &Flags) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if value(flags, "switch_user") == "false" {
+        let message = "every step runs as the agent's own user, and so can read every namespace's secrets and files";
+        findings.push(Finding::error("users", message, "run the agent as root, with --switch_user"));
+    }
+    for (isolator, consequence) in [
+        ("namespaces/pid", "a step can read other tasks' commands and secrets in /proc"),
+        ("linux/nnp", "a setuid program in a step's image makes the step root"),
+    ] {
+        if !has_isolator(flags, isolator) {
+            let message = format!("without {isolator}, {consequence}");
+            findings.push(Finding::error("isolators", message, format!("add {isolator} to --isolation")));
+        }
+    }
+    if value(flags, "authenticate_http_executors") != "true" {
+        findings.push(Finding::error(
+            "authentication",
+            "a step can pose as another task's executor, and is then sent that task's secrets",
+            "start the agent with --http_command_executor, --authenticate_http_executors, --jwt_secret_key and --acls",
+        ));
+    } else if !flags.contains_key("acls") {
+        findings.push(Finding::error(
+            "authentication",
+            "without ACLs, the token of any task's executor opens the agent's whole API",
+            "start the agent with --acls='{}'",
+        ));
+    }
+    findings
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::doctor::finding::Level;
 
     /// This is a unit test because no real agent starts with `gpu/nvidia` on a machine without NVIDIA's driver.
     #[test]
@@ -129,5 +162,30 @@ mod tests {
         let flags = flags.map(|(name, value)| (name.into(), value.into())).into();
         assert!(check_flags(&flags, true, false).is_empty());
         assert!(matches!(&check_flags(&flags, true, true)[..], [one] if one.message.contains("wrong ones")));
+    }
+
+    #[test]
+    fn each_flag_that_keeps_namespaces_apart_is_an_error_when_it_is_missing() {
+        let safe = [
+            ("switch_user", "true"),
+            ("isolation", "namespaces/pid,linux/nnp"),
+            ("authenticate_http_executors", "true"),
+            ("acls", ""),
+        ];
+        let safe: Flags = safe.map(|(name, value)| (name.into(), value.into())).into();
+        assert!(check_tenant_isolation(&safe).is_empty());
+        for (flag, changed, fix) in [
+            ("switch_user", Some("false"), "agent's own user"),
+            ("isolation", Some("linux/nnp"), "namespaces/pid"),
+            ("isolation", Some("namespaces/pid"), "linux/nnp"),
+            ("authenticate_http_executors", Some("false"), "pose as"),
+            ("acls", None, "without ACLs"),
+        ] {
+            let mut flags = safe.clone();
+            flags.remove(flag);
+            flags.extend(changed.map(|value| (flag.into(), value.into())));
+            let findings = check_tenant_isolation(&flags);
+            assert!(matches!(&findings[..], [one] if one.level == Level::Error && one.message.contains(fix)), "{flag}");
+        }
     }
 }

@@ -1,12 +1,16 @@
 //! The checks on each agent. A finding that applies to several agents is reported once.
 
+use std::collections::BTreeMap;
+
 use futures::StreamExt;
 
-use super::agent_flags::check_flags;
+use super::agent_flags::{check_flags, check_tenant_isolation};
 use super::finding::Finding;
-use super::tenants;
+use gpujob_client::connect::Kubernetes;
 use gpujob_core::inspect::text::{counted, sanitize};
+use gpujob_core::model::ids::VolumeId;
 use gpujob_core::model::matching::{gpu_vendor, is_unfenced};
+use gpujob_edges::kubernetes::reads;
 use gpujob_edges::mesos::http::{Http, HttpError};
 use gpujob_edges::mesos::operator::{AgentFacts, agent_flags, open_endpoints};
 use gpujob_edges::mesos::sandbox::agent_api;
@@ -71,7 +75,7 @@ async fn check_agent(agent: &AgentFacts, scheme: &str, http: &Http, roles: &[Str
     }
     match agent_flags(http, api).await {
         Ok(flags) => {
-            findings.extend(tenants::check_agent_flags(&flags));
+            findings.extend(check_tenant_isolation(&flags));
             findings.extend(check_flags(&flags, agent.gpus > 0, is_unfenced(&agent.attributes)));
         }
         Err(error) => findings.push(unreadable_flags(&error)),
@@ -102,4 +106,42 @@ fn unreadable_flags(error: &HttpError) -> Finding {
         _ => "run this where the agents' ports can be reached, as `gpujob logs` needs too",
     };
     Finding::warning("agents", format!("the flags cannot be read, so they were not checked: {error}"), fix)
+}
+
+/// Finds the volumes whose job has vanished.
+///
+/// The agents must have been listed before this reads the jobs. Otherwise a new job's volume could seem to have no job.
+pub async fn check_volumes(cluster: &Kubernetes, agents: &[AgentFacts], installation: &str) -> Vec<Finding> {
+    let mut by_namespace: BTreeMap<String, Vec<(VolumeId, &AgentFacts)>> = BTreeMap::new();
+    for agent in agents {
+        for volume in agent.volumes().into_iter().filter(|volume| volume.installation == installation) {
+            by_namespace.entry(volume.namespace.clone()).or_default().push((volume, agent));
+        }
+    }
+    let mut findings = Vec::new();
+    for (namespace, volumes) in by_namespace {
+        match reads::job_uids(cluster.client.clone(), &namespace).await {
+            Ok(uids) => {
+                let leaked = volumes.iter().filter(|(volume, _)| !uids.contains(&volume.uid));
+                findings.extend(leaked.map(|(volume, agent)| leaked_volume(volume, agent)));
+            }
+            Err(error) => {
+                let message = format!("those of namespace {namespace} were not checked: {error}");
+                findings.push(Finding::warning("volumes", message, "run this as an administrator"));
+            }
+        }
+    }
+    findings
+}
+
+fn leaked_volume(volume: &VolumeId, agent: &AgentFacts) -> Finding {
+    let message = format!(
+        "a job of namespace {} has vanished and left its workspace, which the controller destroys after \
+         --keep-leaked-volumes-hours",
+        volume.namespace
+    );
+    let fix = format!("to keep the files, copy them from volumes/roles/*/{volume} in the agent's --work_dir");
+    let mut finding = Finding::warning("volumes", message, fix);
+    finding.agents.push(sanitize(&agent.address));
+    finding
 }

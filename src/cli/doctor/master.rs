@@ -1,9 +1,9 @@
 //! The checks on the leading master.
 
+use super::agent_flags::value;
 use super::finding::Finding;
-use super::tenants;
 use gpujob_edges::mesos::http::{Credentials, Http, HttpError};
-use gpujob_edges::mesos::operator::{FrameworkFacts, Operator, open_endpoints};
+use gpujob_edges::mesos::operator::{Flags, FrameworkFacts, Operator, open_endpoints};
 
 struct Endpoint {
     path: &'static str,
@@ -49,7 +49,7 @@ pub async fn check_authentication(operator: &Operator, http: &Http) -> Vec<Findi
         findings.push(Finding::error("authentication", message, fix));
     }
     match operator.flags().await {
-        Ok(flags) => findings.extend(tenants::check_master_flags(&flags)),
+        Ok(flags) => findings.extend(check_master_flags(&flags)),
         Err(error) => {
             let message = format!("its flags cannot be read, so they were not checked: {error}");
             findings.push(Finding::warning("master", message, "allow view_flags in the master's ACLs"));
@@ -102,4 +102,23 @@ async fn subscription_fix(operator: &Operator) -> String {
         fix += &format!(". Its --mesos-role must be one of the master's --roles: {roles}");
     }
     fix
+}
+
+/// Without these flags, one namespace's steps can read another's, so each missing flag is an error.
+fn check_master_flags(flags: &Flags) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for (flag, consequence) in [
+        ("authenticate_frameworks", "register a framework, and run tasks as any user"),
+        ("authenticate_agents", "register an agent, and is then sent tasks with their secrets"),
+    ] {
+        if value(flags, flag) != "true" {
+            let message = format!("anyone who can reach the master may {consequence}");
+            findings.push(Finding::error(
+                "authentication",
+                message,
+                format!("start it with --credentials and --{flag}"),
+            ));
+        }
+    }
+    findings
 }

@@ -5,15 +5,12 @@ mod agents;
 mod finding;
 mod kubernetes;
 mod master;
-mod tenants;
-mod volumes;
 
 use clap::Args;
 
 use self::finding::{Finding, Level};
 use super::shared::flags::{InstallationFlags, KubeFlags};
-use super::shared::output::OutputFlag;
-use super::shared::verdict::Verdict;
+use super::shared::output::{OutputFlag, Verdict};
 use super::view::text::Canvas;
 use gpujob_client::connect::Installation;
 use gpujob_core::inspect::text::counted;
@@ -59,7 +56,7 @@ async fn check_mesos(installation: &Installation) -> anyhow::Result<Vec<Finding>
     };
     findings.extend(agents::check(&agents, operator.url.scheme(), &mesos.agent_http()?, &framework.roles).await);
     if let Some(installation_id) = identity.as_ref().and_then(StoredIdentity::installation) {
-        findings.extend(volumes::check(&installation.kubernetes, &agents, &installation_id).await);
+        findings.extend(agents::check_volumes(&installation.kubernetes, &agents, &installation_id).await);
     }
     Ok(findings)
 }

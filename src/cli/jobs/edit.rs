@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use anyhow::ensure;
+use anyhow::{Result, ensure};
 use clap::Args;
 
 use crate::shared::flags::{KubeFlags, parse_dns_label, parse_job_name};
@@ -30,7 +30,7 @@ pub struct RetryFlags {
 }
 
 /// Checks every job first, so that no job is changed unless the action makes sense for all of them.
-pub async fn run(action: Action, flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
+pub async fn run(action: Action, flags: Flags, kube: &KubeFlags) -> Result<()> {
     let kubernetes = kube.connect().await?;
     let mut patches = Vec::new();
     for name in &flags.jobs {
@@ -40,7 +40,7 @@ pub async fn run(action: Action, flags: Flags, kube: &KubeFlags) -> anyhow::Resu
     send(&kubernetes, patches).await
 }
 
-async fn send(kubernetes: &Kubernetes, patches: Vec<SpecPatch>) -> anyhow::Result<()> {
+async fn send(kubernetes: &Kubernetes, patches: Vec<SpecPatch>) -> Result<()> {
     for patch in patches {
         patch.send(kubernetes).await?;
         output::print([format!("gpujob/{} {}", patch.job.name, patch.confirmation)])?;
@@ -49,7 +49,7 @@ async fn send(kubernetes: &Kubernetes, patches: Vec<SpecPatch>) -> anyhow::Resul
 }
 
 /// Asks before it throws away work. No job is changed unless the retry makes sense, and is agreed to, for all of them.
-pub async fn retry(flags: RetryFlags, kube: &KubeFlags) -> anyhow::Result<()> {
+pub async fn retry(flags: RetryFlags, kube: &KubeFlags) -> Result<()> {
     let kubernetes = kube.connect().await?;
     let (action, from) = (Action::Retry { from: flags.from.clone() }, flags.from.as_deref());
     let has_terminal = io::stdin().is_terminal() && io::stderr().is_terminal();

@@ -7,8 +7,7 @@ use clap::{Args, value_parser};
 
 use super::watch::{self, Show};
 use crate::shared::flags::{GatewayFlags, KubeFlags, parse_dns_label, parse_job_name, parse_size};
-use crate::shared::output::{self, OutputFlag, note};
-use crate::shared::verdict::Verdict;
+use crate::shared::output::{self, OutputFlag, Verdict, note};
 use gpujob_client::connect::{Gateway, Installation};
 use gpujob_client::logs::{Follower, Form, JobOutput, Selection, Streams};
 use gpujob_client::submit::{self, Options, Parameter, Started};

@@ -1,5 +1,6 @@
 //! `gpujob status`
 
+use anyhow::Result;
 use clap::Args;
 
 use crate::shared::flags::{KubeFlags, parse_job_name};
@@ -10,7 +11,6 @@ use gpujob_client::access::status_of;
 use gpujob_client::connect::Kubernetes;
 use gpujob_client::reports::report_with_values;
 use gpujob_core::inspect::report::Report;
-use gpujob_edges::kubernetes::reads;
 
 #[derive(Args)]
 pub struct Flags {
@@ -24,7 +24,7 @@ pub struct Flags {
     output: OutputFlag,
 }
 
-pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
+pub async fn run(flags: Flags, kube: &KubeFlags) -> Result<()> {
     let kubernetes = kube.connect().await?;
     match &flags.job {
         Some(name) => show_job(&kubernetes, name, &flags.output).await,
@@ -32,7 +32,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     }
 }
 
-async fn show_job(kubernetes: &Kubernetes, name: &str, output: &OutputFlag) -> anyhow::Result<()> {
+async fn show_job(kubernetes: &Kubernetes, name: &str, output: &OutputFlag) -> Result<()> {
     let job = kubernetes.job(name).await?;
     // A status that cannot be decoded is an error here, whereas the list shows it as the job's message.
     status_of(&job)?;
@@ -40,9 +40,9 @@ async fn show_job(kubernetes: &Kubernetes, name: &str, output: &OutputFlag) -> a
     output.print(&report, || job_details(&report, Canvas::of_stdout()))
 }
 
-async fn list_jobs(kubernetes: &Kubernetes, all_namespaces: bool, output: &OutputFlag) -> anyhow::Result<()> {
+async fn list_jobs(kubernetes: &Kubernetes, all_namespaces: bool, output: &OutputFlag) -> Result<()> {
     let namespace = if all_namespaces { None } else { Some(kubernetes.namespace.as_str()) };
-    let jobs = reads::jobs(kubernetes.client.clone(), namespace).await?;
+    let jobs = kubernetes.jobs(namespace).await?;
     let reports: Vec<Report> = jobs.iter().map(|job| Report::new(job, gpujob_edges::clock::wall())).collect();
     if reports.is_empty() {
         match namespace {

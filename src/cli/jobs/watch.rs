@@ -4,14 +4,13 @@ use std::cell::RefCell;
 use std::io::Write;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Result, ensure};
 use clap::Args;
 
 use crate::shared::flags::{KubeFlags, parse_job_name};
-use crate::shared::output::{self, OutputFlag, note};
-use crate::shared::verdict::Verdict;
+use crate::shared::output::{self, OutputFlag, Verdict, note};
 use crate::view::screen::Screen;
-use crate::view::summary::{earlier_results, kept_files};
+use crate::view::status::{earlier_results, kept_files};
 use crate::view::text::prefixed;
 use gpujob_client::access::status_of;
 use gpujob_client::connect::Kubernetes;
@@ -34,7 +33,7 @@ pub struct Flags {
     output: OutputFlag,
 }
 
-pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
+pub async fn run(flags: Flags, kube: &KubeFlags) -> Result<Verdict> {
     let kubernetes = kube.connect().await?;
     let object = kubernetes.job(&flags.job).await?;
     follow(&kubernetes, &[Awaited::new(&object)], Show::Progress(&flags.output), Vec::new()).await
@@ -56,7 +55,7 @@ pub async fn follow(
     awaited: &[Awaited],
     show: Show<'_>,
     mut followers: Vec<Follower>,
-) -> anyhow::Result<Verdict> {
+) -> Result<Verdict> {
     let screen = RefCell::new(Screen::new(awaited.len()));
     let mut told_kept_files = vec![None; awaited.len()];
     let mut watch = Watch::new(kubernetes, awaited);
@@ -116,7 +115,7 @@ pub async fn follow(
     }
 }
 
-fn conclude(reports: &[Report], followers: &[Follower]) -> anyhow::Result<Verdict> {
+fn conclude(reports: &[Report], followers: &[Follower]) -> Result<Verdict> {
     reports.iter().filter_map(earlier_results).for_each(note);
     if reports.iter().any(|report| report.phase != Some(JobPhase::Succeeded)) {
         return Ok(Verdict::Failed);

@@ -7,8 +7,7 @@ use serde::Serialize;
 
 use super::graph::Workflow;
 use crate::shared::flags::{KubeFlags, PolicyFlags};
-use crate::shared::output::{self, OutputFlag};
-use crate::shared::verdict::Verdict;
+use crate::shared::output::{self, OutputFlag, Verdict};
 use crate::view::text::Canvas;
 use gpujob_client::submit::input::{self, Input};
 use gpujob_core::api::decode_spec;

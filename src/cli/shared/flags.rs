@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use anyhow::Result;
 use clap::Args;
 
 use super::events;
@@ -50,7 +51,7 @@ pub fn parse_size(text: &str) -> Result<Size, String> {
 }
 
 impl KubeFlags {
-    pub async fn connect(&self) -> anyhow::Result<Kubernetes> {
+    pub async fn connect(&self) -> Result<Kubernetes> {
         let settings = KubeSettings {
             kubeconfig: self.kubeconfig.as_deref().filter(|file| !file.is_empty()).map(Path::new),
             context: self.context.as_deref().filter(|name| !name.is_empty()),
@@ -119,7 +120,7 @@ pub struct InstallationFlags {
 }
 
 impl InstallationFlags {
-    pub async fn connect(self, kube: &KubeFlags) -> anyhow::Result<Installation> {
+    pub async fn connect(self, kube: &KubeFlags) -> Result<Installation> {
         let (mesos, controller_namespace) = (self.mesos.settings(), self.controller_namespace);
         Ok(Installation { kubernetes: kube.connect().await?, mesos, controller_namespace })
     }
@@ -135,7 +136,7 @@ pub struct GatewayFlags {
 }
 
 impl GatewayFlags {
-    pub async fn connect(self, kube: &KubeFlags) -> anyhow::Result<Gateway> {
+    pub async fn connect(self, kube: &KubeFlags) -> Result<Gateway> {
         Gateway::connect(&self.installation.connect(kube).await?, self.direct).await
     }
 }

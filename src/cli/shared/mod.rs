@@ -4,4 +4,3 @@ mod events;
 pub mod flags;
 pub mod output;
 pub mod signals;
-pub mod verdict;

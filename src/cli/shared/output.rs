@@ -1,8 +1,9 @@
-//! Writing to a terminal or a pipe, either of which may close.
+//! What a command gives back: its exit code, and text for a terminal or a pipe, either of which may close.
 
 use std::fmt::Debug;
 use std::io::{ErrorKind, Write};
 
+use anyhow::Result;
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
@@ -26,7 +27,7 @@ pub struct OutputFlag {
 }
 
 impl Format {
-    pub fn print(self, data: &impl Serialize) -> anyhow::Result<()> {
+    pub fn print(self, data: &impl Serialize) -> Result<()> {
         let text = match self {
             Self::Json => escape_controls(&serde_json::to_string_pretty(data)?) + "\n",
             Self::Yaml => format!("---\n{}", gpujob_import::manifest::to_yaml(&serde_json::to_value(data)?)?),
@@ -49,7 +50,7 @@ fn escape_controls(json: &str) -> String {
 
 impl OutputFlag {
     /// Prints `data` if a format was asked for, and otherwise `lines`.
-    pub fn print(&self, data: &impl Serialize, lines: impl FnOnce() -> Vec<String>) -> anyhow::Result<()> {
+    pub fn print(&self, data: &impl Serialize, lines: impl FnOnce() -> Vec<String>) -> Result<()> {
         match self.format {
             Some(format) => format.print(data),
             None => print(lines()),
@@ -57,7 +58,7 @@ impl OutputFlag {
     }
 }
 
-pub fn write(bytes: impl AsRef<[u8]>) -> anyhow::Result<()> {
+pub fn write(bytes: impl AsRef<[u8]>) -> Result<()> {
     let mut stdout = std::io::stdout().lock();
     match stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(PipeClosed.into()),
@@ -65,11 +66,27 @@ pub fn write(bytes: impl AsRef<[u8]>) -> anyhow::Result<()> {
     }
 }
 
-pub fn print(lines: impl IntoIterator<Item = String>) -> anyhow::Result<()> {
+pub fn print(lines: impl IntoIterator<Item = String>) -> Result<()> {
     write(lines.into_iter().map(|line| line + "\n").collect::<String>())
 }
 
 /// Prints one line on stderr. A failure is ignored, since stderr may be closed too.
 pub fn note(text: impl AsRef<str>) {
     writeln!(std::io::stderr(), "{}", sanitize(text.as_ref())).ok();
+}
+
+/// Decides the exit code. A command that cannot be carried out returns an error instead.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Verdict {
+    Passed,
+    /// A job or a check failed.
+    Failed,
+    /// The exit code is that of a command which ran in a task.
+    Exited(u8),
+}
+
+impl Verdict {
+    pub fn passed_if(condition: bool) -> Self {
+        if condition { Self::Passed } else { Self::Failed }
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write, stderr, stdin};
 
+use anyhow::Result;
 use bytes::Bytes;
 use clap::Args;
 use futures::future;
@@ -12,9 +13,8 @@ use tokio::sync::oneshot;
 
 use super::{READ_BYTES, TaskFlags};
 use crate::shared::flags::KubeFlags;
-use crate::shared::output::{self, note};
+use crate::shared::output::{self, Verdict, note};
 use crate::shared::signals::stop_signal;
-use crate::shared::verdict::Verdict;
 use gpujob_client::access::protocol::SessionQuery;
 use gpujob_client::sessions::{FromTask, Sessions, ToTask};
 use gpujob_core::model::session::{Frame, WindowSize};
@@ -37,7 +37,7 @@ pub struct Flags {
     command: Vec<String>,
 }
 
-pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
+pub async fn run(flags: Flags, kube: &KubeFlags) -> Result<Verdict> {
     let sessions = Sessions::of_job(&kube.connect().await?, &flags.task.job).await?;
     let resized = signal(SignalKind::window_change())?;
     let size = if flags.tty { terminal_size() } else { None };
@@ -62,7 +62,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
 }
 
 /// Returns the command's exit code. A thread does the writing, so that a full pipe holds up neither input nor a signal.
-async fn print_output(mut from_task: FromTask) -> anyhow::Result<u8> {
+async fn print_output(mut from_task: FromTask) -> Result<u8> {
     let (sender, frames) = mpsc::channel(1);
     let (code_sender, code) = oneshot::channel();
     std::thread::spawn(move || code_sender.send(write_frames(frames)));
@@ -76,7 +76,7 @@ async fn print_output(mut from_task: FromTask) -> anyhow::Result<u8> {
     }
 }
 
-fn write_frames(mut frames: Receiver<anyhow::Result<Frame>>) -> anyhow::Result<u8> {
+fn write_frames(mut frames: Receiver<Result<Frame>>) -> Result<u8> {
     while let Some(frame) = frames.blocking_recv() {
         match frame? {
             Frame::Output(bytes) => output::write(bytes)?,

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::ensure;
+use anyhow::{Result, ensure};
 use clap::Args;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use indicatif::BinaryBytes;
@@ -59,7 +59,7 @@ pub struct LsFlags {
     gateway: GatewayFlags,
 }
 
-pub async fn ls(flags: LsFlags, kube: &KubeFlags) -> anyhow::Result<()> {
+pub async fn ls(flags: LsFlags, kube: &KubeFlags) -> Result<()> {
     let (gateway, source) = (flags.gateway.connect(kube).await?, Source::from(flags.source));
     let Listing { mut entries, problems, .. } = source.list(&gateway, stop_signal()?).await?;
     if entries[0].kind == Kind::Folder {
@@ -105,7 +105,7 @@ fn check_destination(path: PathBuf) -> Result<PathBuf, String> {
     Ok(path)
 }
 
-pub async fn cp(flags: CpFlags, kube: &KubeFlags) -> anyhow::Result<()> {
+pub async fn cp(flags: CpFlags, kube: &KubeFlags) -> Result<()> {
     let gateway = flags.gateway.connect(kube).await?;
     let copied = copy(&gateway, &flags.source.into(), &flags.destination, flags.force, stop_signal()?).await?;
     note(format!("copied {} ({})", counted(copied.files, "file"), BinaryBytes(copied.bytes)));
@@ -121,7 +121,7 @@ pub async fn cp(flags: CpFlags, kube: &KubeFlags) -> anyhow::Result<()> {
 }
 
 /// Call this last, so that the files which could be read are still printed or copied.
-fn fail_on_problems(problems: &[String]) -> anyhow::Result<()> {
+fn fail_on_problems(problems: &[String]) -> Result<()> {
     problems.iter().for_each(note);
     anyhow::ensure!(problems.is_empty(), "some files could not be read");
     Ok(())

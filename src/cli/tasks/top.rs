@@ -12,7 +12,6 @@ use gpujob_client::access::ErrorKind;
 use gpujob_client::access::protocol::TaskUsage;
 use gpujob_core::api::quantity::{format_mebibytes, format_millis};
 use gpujob_core::inspect::text::sanitize;
-use gpujob_edges::kubernetes::reads;
 
 const JOBS_AT_ONCE: usize = 32;
 
@@ -32,7 +31,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let kubernetes = &gateway.kubernetes;
     let mut names = Vec::from_iter(flags.job.clone());
     if names.is_empty() {
-        for job in reads::jobs(kubernetes.client.clone(), Some(&kubernetes.namespace)).await? {
+        for job in kubernetes.jobs(Some(&kubernetes.namespace)).await? {
             if job.status.is_ok_and(|status| status.live_tasks().next().is_some()) {
                 names.push(job.job.name);
             }

@@ -5,46 +5,27 @@ use axum::response::{Html, IntoResponse, Response};
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
 
-const SCRIPT: &str = "text/javascript; charset=utf-8";
-
-struct Asset {
-    name: &'static str,
-    media_type: &'static str,
-    content: &'static str,
+macro_rules! by_name {
+    ($($name:literal)*) => { [$(($name, include_str!(concat!("page/", $name)))),*] };
 }
 
-macro_rules! asset {
-    ($name:literal, $media_type:expr) => {
-        Asset { name: $name, media_type: $media_type, content: include_str!(concat!("page/", $name)) }
-    };
-}
-
-const ASSETS: &[Asset] = &[
-    asset!("api.js", SCRIPT),
-    asset!("app.js", SCRIPT),
-    asset!("cluster.js", SCRIPT),
-    asset!("dom.js", SCRIPT),
-    asset!("files.js", SCRIPT),
-    asset!("format.js", SCRIPT),
-    asset!("graph.js", SCRIPT),
-    asset!("icon.svg", "image/svg+xml"),
-    asset!("job.js", SCRIPT),
-    asset!("lists.js", SCRIPT),
-    asset!("logs.js", SCRIPT),
-    asset!("overview.js", SCRIPT),
-    asset!("parts.js", SCRIPT),
-    asset!("place.js", SCRIPT),
-    asset!("style.css", "text/css; charset=utf-8"),
-    asset!("usage.js", SCRIPT),
-];
+const FILES: &[(&str, &str)] = &by_name!(
+    "api.js" "app.js" "cluster.js" "dom.js" "files.js" "format.js" "graph.js" "icon.svg" "job.js" "lists.js" "logs.js"
+    "overview.js" "parts.js" "place.js" "style.css" "usage.js"
+);
 
 pub async fn index() -> Html<&'static str> {
     Html(include_str!("page/index.html"))
 }
 
 pub async fn file(Path(name): Path<String>) -> Response {
-    match ASSETS.iter().find(|asset| asset.name == name) {
-        Some(asset) => ([(CONTENT_TYPE, asset.media_type)], asset.content).into_response(),
-        None => StatusCode::NOT_FOUND.into_response(),
-    }
+    let Some((_, content)) = FILES.iter().find(|(own, _)| *own == name) else {
+        return StatusCode::NOT_FOUND.into_response();
+    };
+    let media_type = match name.rsplit('.').next() {
+        Some("svg") => "image/svg+xml",
+        Some("css") => "text/css; charset=utf-8",
+        _ => "text/javascript; charset=utf-8",
+    };
+    ([(CONTENT_TYPE, media_type)], *content).into_response()
 }

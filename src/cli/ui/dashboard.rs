@@ -11,7 +11,7 @@ use moka::sync::Cache;
 use super::problem::{Problem, ProblemKind};
 use crate::shared::flags::parse_dns_label;
 use gpujob_client::access::protocol::FilesQuery;
-use gpujob_client::access::{AccessError, ErrorKind, JobName};
+use gpujob_client::access::{AccessResult, ErrorKind, JobName};
 use gpujob_client::connect::{Gateway, Installation, Kubernetes};
 use gpujob_core::api::{GpuJob, GpuService};
 use gpujob_core::inspect::files::Entry;
@@ -87,7 +87,7 @@ impl Dashboard {
     }
 
     /// The gateway repeats no request, so that the page can show an outage at once.
-    pub async fn gateway(&self, namespace: &str) -> Result<Arc<Gateway>, AccessError> {
+    pub async fn gateway(&self, namespace: &str) -> AccessResult<Arc<Gateway>> {
         if let Some(gateway) = self.gateways.get(namespace) {
             return Ok(gateway);
         }

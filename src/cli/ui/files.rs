@@ -18,8 +18,8 @@ use serde::Serialize;
 use super::dashboard::{Dashboard, JobPath, ReadyFile};
 use super::guard::new_secret;
 use super::problem::{Problem, ProblemKind};
-use gpujob_client::access::AccessError;
 use gpujob_client::access::protocol::{FilesAction, FilesQuery};
+use gpujob_client::access::{AccessError, AccessResult};
 use gpujob_client::connect::Gateway;
 use gpujob_client::events::Outage;
 use gpujob_client::files::Download;
@@ -123,7 +123,7 @@ struct Transfer {
 }
 
 impl Transfer {
-    async fn next_bytes(&mut self) -> Result<Option<Bytes>, AccessError> {
+    async fn next_bytes(&mut self) -> AccessResult<Option<Bytes>> {
         self.download.next_bytes(&self.gateway, &Outage::default()).await
     }
 }

@@ -1,10 +1,14 @@
 //! Generates `page/types.d.ts` from the types that the dashboard sends. A new answer is added to the list in the test.
 
-use gpujob_core::inspect::listing::{JobRow, ServiceRow};
 use schemars::generate::SchemaSettings;
 use serde_json::Value;
 
-use super::{cluster::ClusterPage, files::FilesAnswer, job::JobPage, lists::ListPage, logs::LogReport};
+use super::cluster::ClusterPage;
+use super::files::FilesAnswer;
+use super::job::JobPage;
+use super::lists::ListPage;
+use super::logs::LogReport;
+use gpujob_core::inspect::listing::{JobRow, ServiceRow};
 
 const HEADER: &str =
     "// Generated from the Rust types by `GPUJOB_REGENERATE=1 cargo test --workspace --lib typescript`.\n\n";

@@ -1,8 +1,6 @@
 //! Draws for a terminal or a pipe. Only `screen` writes, and the other modules return lines.
 
-pub mod progress;
 pub mod screen;
 pub mod status;
-pub mod summary;
 pub mod text;
 pub mod timeline;

@@ -105,3 +105,7 @@ pub fn prefixed(name: &str, lines: Vec<String>) -> Vec<String> {
     let name = sanitize(name);
     lines.iter().map(|line| format!("[{name}] {line}")).collect()
 }
+
+pub fn rows_left_out(count: usize, shown: usize) -> Option<String> {
+    (count > shown).then(|| format!("and {} more, which -o json lists", count - shown))
+}

@@ -6,7 +6,7 @@ use std::time::Duration;
 use kube::Client;
 use moka::sync::Cache;
 
-use super::error::{AccessError, ErrorKind};
+use super::error::{AccessError, AccessResult, ErrorKind};
 use super::folder_cache::FolderCache;
 use gpujob_core::api::{JobStatus, TaskRecord};
 use gpujob_core::model::ids::{job_of_task, task_id};
@@ -54,35 +54,39 @@ impl Access {
         Self { settings, jobs, folders: FolderCache::new() }
     }
 
-    pub(super) async fn recent_job(&self, name: &JobName) -> Result<Option<Arc<JobObject>>, AccessError> {
+    pub(super) async fn recent_job(&self, name: &JobName) -> AccessResult<Option<Arc<JobObject>>> {
         match self.jobs.get(name) {
             Some(job) => Ok(job),
             None => self.current_job(name).await,
         }
     }
 
-    pub(super) async fn current_job(&self, name: &JobName) -> Result<Option<Arc<JobObject>>, AccessError> {
+    pub(super) async fn current_job(&self, name: &JobName) -> AccessResult<Option<Arc<JobObject>>> {
         let job = reads::job_if_any(self.settings.client.clone(), &name.namespace, &name.name).await?.map(Arc::from);
         self.jobs.insert(name.clone(), job.clone());
         Ok(job)
     }
 
+    pub(super) async fn existing_job(&self, name: &JobName) -> AccessResult<Arc<JobObject>> {
+        self.current_job(name).await?.ok_or_else(|| no_such_job(name))
+    }
+
     /// When the namespace was created. Anything older in the store belongs to an earlier namespace of the same name.
-    pub async fn namespace_created(&self, namespace: &str) -> Result<Moment, AccessError> {
+    pub async fn namespace_created(&self, namespace: &str) -> AccessResult<Moment> {
         let created = namespaces::creation_time(self.settings.client.clone(), namespace).await?;
         created.ok_or_else(|| ErrorKind::NotFound.error(format!("there is no namespace {namespace}")))
     }
 
-    pub(super) fn directory(&self) -> Result<&Directory, AccessError> {
+    pub(super) fn directory(&self) -> AccessResult<&Directory> {
         self.settings.directory.as_ref().map_err(|problem| ErrorKind::Failed.error(problem))
     }
 
-    pub(super) fn sandbox_at(&self, address: &SandboxAddress) -> Result<Sandbox, AccessError> {
+    pub(super) fn sandbox_at(&self, address: &SandboxAddress) -> AccessResult<Sandbox> {
         Sandbox::new(&self.settings.agent_http, self.settings.agent_scheme, address)
             .map_err(|error| AccessError::of_agent(&address.agent_address, &error))
     }
 
-    pub(super) async fn sandbox_of(&self, job: &JobObject, task: &TaskRecord) -> Result<Sandbox, AccessError> {
+    pub(super) async fn sandbox_of(&self, job: &JobObject, task: &TaskRecord) -> AccessResult<Sandbox> {
         if job_of_task(&task.id) != Some(&job.job.uid) {
             return Err(ErrorKind::Refused.error("the job's status names a task of another job"));
         }
@@ -95,12 +99,7 @@ impl Access {
     }
 
     /// Status names neither an index that has succeeded, nor an old attempt. Those are looked up on the master.
-    pub(super) async fn sandbox_of_launch(
-        &self,
-        job: &JobObject,
-        step: &str,
-        launch: u64,
-    ) -> Result<Sandbox, AccessError> {
+    pub(super) async fn sandbox_of_launch(&self, job: &JobObject, step: &str, launch: u64) -> AccessResult<Sandbox> {
         let id = task_id(&job.job.uid, step, launch);
         if let Some(task) = status_of(job)?.recorded_tasks().find(|task| task.id == id) {
             return self.sandbox_of(job, task).await;
@@ -114,7 +113,7 @@ impl Access {
 }
 
 /// Fails if the status could not be decoded.
-pub fn status_of(job: &JobObject) -> Result<&JobStatus, AccessError> {
+pub fn status_of(job: &JobObject) -> AccessResult<&JobStatus> {
     job.status.as_ref().map_err(|problem| ErrorKind::Failed.error(format!("{}: {problem}", job.job.name)))
 }
 

@@ -4,12 +4,15 @@ use axum::Json;
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use serde_json::json;
+use strum::{EnumIter, IntoEnumIterator};
 
 use gpujob_core::inspect::files::MAX_ENTRIES;
 use gpujob_edges::kubernetes::ClusterError;
 use gpujob_edges::mesos::http::HttpError;
 use gpujob_edges::mesos::sandbox::Sandbox;
 use gpujob_edges::store::StoreError;
+
+pub type AccessResult<T> = Result<T, AccessError>;
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
@@ -18,7 +21,7 @@ pub struct AccessError {
     pub message: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, EnumIter)]
 pub enum ErrorKind {
     Invalid,
     Unauthenticated,
@@ -60,19 +63,10 @@ impl ErrorKind {
     }
 
     pub fn of_status(status: StatusCode) -> Self {
-        match status {
-            StatusCode::BAD_REQUEST => Self::Invalid,
-            StatusCode::UNAUTHORIZED => Self::Unauthenticated,
-            StatusCode::FORBIDDEN => Self::Forbidden,
-            StatusCode::NOT_FOUND => Self::NotFound,
-            StatusCode::PAYLOAD_TOO_LARGE => Self::TooLarge,
-            StatusCode::UNPROCESSABLE_ENTITY => Self::Refused,
-            StatusCode::CONFLICT => Self::Starting,
-            StatusCode::BAD_GATEWAY => Self::Unreachable,
-            StatusCode::SERVICE_UNAVAILABLE | StatusCode::GATEWAY_TIMEOUT => Self::Outage,
-            StatusCode::TOO_MANY_REQUESTS => Self::Busy,
-            _ => Self::Failed,
+        if status == StatusCode::GATEWAY_TIMEOUT {
+            return Self::Outage;
         }
+        Self::iter().find(|kind| kind.status() == status).unwrap_or(Self::Failed)
     }
 }
 

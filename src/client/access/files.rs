@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::context::{Access, JobName, no_such_job, status_of};
-use super::error::{AccessError, ErrorKind};
+use super::error::{AccessResult, ErrorKind};
 use super::protocol::{FilesQuery, Listing};
 use super::reader_job::{self, COPY};
 use super::sandbox_files::FilePart;
@@ -21,14 +21,14 @@ const WAIT_FOR_READER: Duration = Duration::from_secs(3);
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const NO_ROOM: [Reason; 3] = [Reason::ClusterBusy, Reason::QuotaExceeded, Reason::HeldBack];
 
-fn checked(path: &str) -> Result<String, AccessError> {
+fn checked(path: &str) -> AccessResult<String> {
     normalise(path).map_err(|problem| ErrorKind::Invalid.error(problem))
 }
 
 impl Access {
-    pub async fn list_files(&self, name: &JobName, query: &FilesQuery) -> Result<Listing, AccessError> {
+    pub async fn list_files(&self, name: &JobName, query: &FilesQuery) -> AccessResult<Listing> {
         let query = FilesQuery { path: checked(&query.path)?, ..query.clone() };
-        let job = self.current_job(name).await?.ok_or_else(|| no_such_job(name))?;
+        let job = self.existing_job(name).await?;
         match &job.spec {
             Ok(spec) if spec.workspace.is_some() && query.step.is_none() => {
                 if query.index.is_some() {
@@ -45,15 +45,14 @@ impl Access {
         }
     }
 
-    pub async fn read_file(&self, name: &JobName, query: &FilesQuery) -> Result<FilePart, AccessError> {
+    pub async fn read_file(&self, name: &JobName, query: &FilesQuery) -> AccessResult<FilePart> {
         let entry = checked(&query.entry)?;
         if let Some(id) = &query.reader {
             let gone = || ErrorKind::Failed.error("the job that read the workspace is gone; run the command again");
             let reader = self.reader(name, id, true).await?.ok_or_else(gone)?;
-            let sandbox = match self.sandbox_of_reader(&reader).await? {
-                Some(sandbox) => sandbox,
+            let Some(sandbox) = self.sandbox_of_reader(&reader).await? else {
                 // This passes: another replica of the server saw the reader start, and this one's cache is older.
-                None => return Err(ErrorKind::Unreachable.error("the job that reads the workspace has no task")),
+                return Err(ErrorKind::Unreachable.error("the job that reads the workspace has no task"));
             };
             return self.read_sandbox_file(&sandbox, &join(COPY, &entry), query).await;
         }
@@ -65,7 +64,7 @@ impl Access {
         self.read_sandbox_file(&sandbox, &join(&checked(&query.path)?, &entry), query).await
     }
 
-    pub async fn close_files(&self, name: &JobName, query: &FilesQuery) -> Result<(), AccessError> {
+    pub async fn close_files(&self, name: &JobName, query: &FilesQuery) -> AccessResult<()> {
         if let Some(id) = &query.reader
             && let Some(reader) = self.reader(name, id, false).await?
         {
@@ -75,7 +74,7 @@ impl Access {
     }
 
     /// The latest task of the step that the query names, or else of the last step that has run.
-    async fn last_task(&self, job: &JobObject, query: &FilesQuery) -> Result<TaskLabel, AccessError> {
+    async fn last_task(&self, job: &JobObject, query: &FilesQuery) -> AccessResult<TaskLabel> {
         let status = status_of(job)?;
         let is_wanted =
             |step: &&StepStatus| step.attempts > 0 && query.step.as_ref().is_none_or(|name| *name == step.name);
@@ -95,7 +94,7 @@ impl Access {
         })
     }
 
-    async fn list_task(&self, job: &JobObject, task: &TaskLabel, query: FilesQuery) -> Result<Listing, AccessError> {
+    async fn list_task(&self, job: &JobObject, task: &TaskLabel, query: FilesQuery) -> AccessResult<Listing> {
         let sandbox = self.sandbox_of_launch(job, &task.step, task.launch).await?;
         let listing = self.list_sandbox(&sandbox, &query.path, query.is_open()).await?;
         let source = FilesQuery { step: Some(task.step.clone()), launch: Some(task.launch), reader: None, ..query };
@@ -108,7 +107,7 @@ impl Access {
         job: &JobObject,
         spec: &GpuJobSpec,
         mut query: FilesQuery,
-    ) -> Result<Listing, AccessError> {
+    ) -> AccessResult<Listing> {
         let id = query.reader.get_or_insert_with(reader_job::new_id).clone();
         let waiting =
             |why: &str| Ok(Listing { waiting: Some(why.into()), source: query.clone(), ..Listing::default() });
@@ -149,7 +148,7 @@ impl Access {
         job: &JobObject,
         reader: &JobObject,
         query: &FilesQuery,
-    ) -> Result<Option<Listing>, AccessError> {
+    ) -> AccessResult<Option<Listing>> {
         if let Some(sandbox) = self.sandbox_of_reader(reader).await? {
             let listing = reader_job::read_answer(&sandbox).await?;
             return Ok(listing.map(|listing| Listing { source: query.clone(), ..listing }));
@@ -173,7 +172,7 @@ impl Access {
 }
 
 /// Returns the path of the present run's folder.
-fn readable_workspace(job: &JobObject) -> Result<&str, AccessError> {
+fn readable_workspace(job: &JobObject) -> AccessResult<&str> {
     let status = status_of(job)?;
     let problem = match &status.workspace {
         _ if job.deleted.is_some() => "the job is being deleted",

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
 
-use super::error::{AccessError, ErrorKind, explain};
+use super::error::{AccessResult, ErrorKind, explain};
 use gpujob_core::inspect::files::{Entry, split};
 use gpujob_core::model::sandbox::OUTPUT_FILES;
 use gpujob_edges::mesos::sandbox::{FileInfo, Folder, PlainFile, Sandbox};
@@ -40,7 +40,7 @@ struct Key {
 #[derive(Clone)]
 struct Answer {
     asked: Instant,
-    folder: Result<Arc<Folder>, AccessError>,
+    folder: AccessResult<Arc<Folder>>,
 }
 
 /// One folder's lock, with the latest answer. A caller that has waited for the lock may use that answer.
@@ -63,11 +63,11 @@ impl FolderCache {
     }
 
     /// Returns a listing that was asked for after this call began.
-    pub async fn list(&self, sandbox: &Sandbox, folder: &str) -> Result<Arc<Folder>, AccessError> {
+    pub async fn list(&self, sandbox: &Sandbox, folder: &str) -> AccessResult<Arc<Folder>> {
         self.list_since(Instant::now(), sandbox, folder, Entries::All).await
     }
 
-    pub async fn stat(&self, sandbox: &Sandbox, path: &str, may_be_old: bool) -> Result<FileInfo, AccessError> {
+    pub async fn stat(&self, sandbox: &Sandbox, path: &str, may_be_old: bool) -> AccessResult<FileInfo> {
         let folder = split(path).0;
         if may_be_old {
             match self.list_if_old(sandbox, folder, Entries::All).await {
@@ -89,7 +89,7 @@ impl FolderCache {
     }
 
     /// `path` is one of `OUTPUT_FILES`.
-    pub async fn output_file(&self, sandbox: &Sandbox, path: &str) -> Result<PlainFile, AccessError> {
+    pub async fn output_file(&self, sandbox: &Sandbox, path: &str) -> AccessResult<PlainFile> {
         let folder = split(path).0;
         let key = Key { path_on_agent: sandbox.path_on_agent(folder), entries: Entries::OutputFiles };
         let listed = if self.listings.get(&key).is_some_and(|(_, old)| old.entry_count > SMALL_FOLDER_ENTRIES) {
@@ -102,7 +102,7 @@ impl FolderCache {
         file.ok_or_else(|| ErrorKind::Refused.error(format!("the step has replaced {path} with what is no plain file")))
     }
 
-    async fn list_if_old(&self, sandbox: &Sandbox, folder: &str, entries: Entries) -> Result<Arc<Folder>, AccessError> {
+    async fn list_if_old(&self, sandbox: &Sandbox, folder: &str, entries: Entries) -> AccessResult<Arc<Folder>> {
         let now = Instant::now();
         if let Some((asked, listed)) = self.listings.get(&Key { path_on_agent: sandbox.path_on_agent(folder), entries })
             && asked.elapsed() < lifetime(listed.entry_count)
@@ -119,7 +119,7 @@ impl FolderCache {
         sandbox: &Sandbox,
         folder: &str,
         entries: Entries,
-    ) -> Result<Arc<Folder>, AccessError> {
+    ) -> AccessResult<Arc<Folder>> {
         let key = Key { path_on_agent: sandbox.path_on_agent(folder), entries };
         let mut lock = self.lock_of(&key).lock_owned().await;
         if let Some(answer) = lock.as_ref().filter(|answer| answer.asked >= earliest) {

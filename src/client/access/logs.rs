@@ -8,7 +8,7 @@ use futures::TryStreamExt;
 use tokio::time::timeout;
 
 use super::context::{Access, JobName, agent_has_left, master_problem, no_such_job, status_of};
-use super::error::{AccessError, ErrorKind, explain};
+use super::error::{AccessResult, ErrorKind, explain};
 use super::protocol::{FoundTask, LogPiece, LogQuery, MAX_LOG_READ_BYTES, TaskList};
 use gpujob_core::model::ids::{JobUid, is_dns_label, task_id};
 use gpujob_core::model::objects::JobObject;
@@ -41,7 +41,7 @@ impl LogQuery {
             && (self.index.is_none() || task.index.is_none() || task.index == self.index)
     }
 
-    fn check(&self) -> Result<(), AccessError> {
+    fn check(&self) -> AccessResult<()> {
         if !self.uid.iter().chain(&self.step).all(|name| is_dns_label(name)) {
             return Err(ErrorKind::Invalid.error("step and uid have only lower-case letters, digits and dashes"));
         }
@@ -84,7 +84,7 @@ impl LogQuery {
 
 impl Access {
     /// Lists the tasks that status, the master or the archive knows of.
-    pub async fn tasks(&self, name: &JobName, query: &LogQuery) -> Result<TaskList, AccessError> {
+    pub async fn tasks(&self, name: &JobName, query: &LogQuery) -> AccessResult<TaskList> {
         query.check()?;
         let job = self.current_job(name).await?.filter(|job| query.is_about(job));
         let mut uid = query.uid.clone().or(job.as_ref().map(|job| job.job.uid.clone()));
@@ -125,11 +125,11 @@ impl Access {
 
     /// The time from which archives count. A job that exists owns all archives under its UID. For a job that is gone,
     /// archives older than the namespace are left out, since they are from an earlier namespace of the same name.
-    async fn archives_count_since(&self, name: &JobName, job_exists: bool) -> Result<Moment, AccessError> {
+    async fn archives_count_since(&self, name: &JobName, job_exists: bool) -> AccessResult<Moment> {
         if job_exists { Ok(Moment(i64::MIN)) } else { self.namespace_created(&name.namespace).await }
     }
 
-    pub(super) async fn tasks_on_master(&self, job: &JobObject) -> Result<Vec<FoundTask>, AccessError> {
+    pub(super) async fn tasks_on_master(&self, job: &JobObject) -> AccessResult<Vec<FoundTask>> {
         let known = self.directory()?.tasks_of_job(&job.job.uid).await.map_err(master_problem)?;
         let found = known.into_iter().map(|known| FoundTask {
             label: known.task.label,
@@ -138,7 +138,7 @@ impl Access {
         Ok(found.collect())
     }
 
-    pub async fn read_log(&self, name: &JobName, query: &LogQuery) -> Result<LogPiece, AccessError> {
+    pub async fn read_log(&self, name: &JobName, query: &LogQuery) -> AccessResult<LogPiece> {
         query.check()?;
         let (Some(step), Some(launch)) = (&query.step, query.launch) else {
             return Err(ErrorKind::Invalid.error("launch needs step, and index if the task has one"));
@@ -180,12 +180,12 @@ impl Access {
     }
 
     /// For a command without a server, which has the sandbox's address from the job's status.
-    pub async fn read_log_of(&self, task: &FoundTask, query: &LogQuery) -> Result<LogPiece, AccessError> {
+    pub async fn read_log_of(&self, task: &FoundTask, query: &LogQuery) -> AccessResult<LogPiece> {
         let address = task.sandbox.as_ref().ok_or_else(agent_has_left)?;
         self.read_sandbox_log(&self.sandbox_at(address)?, query).await
     }
 
-    async fn read_sandbox_log(&self, sandbox: &Sandbox, query: &LogQuery) -> Result<LogPiece, AccessError> {
+    async fn read_sandbox_log(&self, sandbox: &Sandbox, query: &LogQuery) -> AccessResult<LogPiece> {
         let file = self.folders.output_file(sandbox, query.file()).await?;
         let start = query.context_start();
         let first = file.read(start).await.map_err(explain(sandbox))?;
@@ -209,7 +209,7 @@ async fn list_archive(
     job_uid: Option<&str>,
     query: &LogQuery,
     since: Moment,
-) -> Result<Option<(JobUid, Archived)>, AccessError> {
+) -> AccessResult<Option<(JobUid, Archived)>> {
     let step = query.step.as_deref();
     let indexes = match (job_uid, step, query.index) {
         (Some(_), Some(_), Some(index)) => vec![Some(Some(index)), Some(None)],
@@ -240,7 +240,7 @@ async fn read_archive(
     uid: &str,
     query: &LogQuery,
     since: Moment,
-) -> Result<Option<ArchivedPiece>, AccessError> {
+) -> AccessResult<Option<ArchivedPiece>> {
     let scope = Scope {
         namespace: &name.namespace,
         job_name: &name.name,

@@ -15,7 +15,7 @@ mod sessions;
 mod usage;
 
 pub use context::{Access, JobName, Settings, status_of};
-pub use error::{AccessError, ErrorKind};
+pub use error::{AccessError, AccessResult, ErrorKind};
 pub use reader_job::new_id as new_reader_id;
 pub use sandbox_files::{Content, FilePart};
 pub use sessions::Session;

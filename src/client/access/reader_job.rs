@@ -13,7 +13,7 @@ use kube::api::DynamicObject;
 use serde_json::json;
 
 use super::context::{Access, JobName, status_of};
-use super::error::{AccessError, ErrorKind, explain, too_many_entries};
+use super::error::{AccessResult, ErrorKind, explain, too_many_entries};
 use super::protocol::{FilesQuery, Listing};
 use gpujob_core::api::{GpuJob, GpuJobSpec};
 use gpujob_core::inspect::files::{Entry, MAX_ENTRIES};
@@ -39,7 +39,7 @@ pub fn new_id() -> String {
     format!("{:012x}", fastrand::u64(..) >> 16)
 }
 
-fn reader_name(job: &JobName, id: &str) -> Result<JobName, AccessError> {
+fn reader_name(job: &JobName, id: &str) -> AccessResult<JobName> {
     if id.len() != 12 || !id.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
         return Err(ErrorKind::Invalid.error("reader must be 12 lower-case hexadecimal digits"));
     }
@@ -93,7 +93,7 @@ impl Access {
         job: &JobName,
         id: &str,
         may_be_old: bool,
-    ) -> Result<Option<Arc<JobObject>>, AccessError> {
+    ) -> AccessResult<Option<Arc<JobObject>>> {
         let name = reader_name(job, id)?;
         let reader = if may_be_old { self.recent_job(&name).await? } else { self.current_job(&name).await? };
         let Some(reader) = reader else { return Ok(None) };
@@ -105,7 +105,7 @@ impl Access {
     }
 
     /// A reader that never gets a task is left to fail at its deadline.
-    async fn extend_deadline(&self, reader: &JobObject) -> Result<(), AccessError> {
+    async fn extend_deadline(&self, reader: &JobObject) -> AccessResult<()> {
         let status = status_of(reader)?;
         let (Ok(spec), Some(start), Some(_)) = (&reader.spec, &status.start_time, status.live_tasks().next()) else {
             return Ok(());
@@ -126,7 +126,7 @@ impl Access {
         run_path: &str,
         id: &str,
         query: &FilesQuery,
-    ) -> Result<bool, AccessError> {
+    ) -> AccessResult<bool> {
         let client = &self.settings.client;
         if own_jobs::count_with_label(client.clone(), &job.namespace, LABEL).await? >= MAX_READERS {
             return Ok(false);
@@ -145,7 +145,7 @@ impl Access {
     }
 
     /// Gives `None` while the reader has no task.
-    pub(super) async fn sandbox_of_reader(&self, reader: &JobObject) -> Result<Option<Sandbox>, AccessError> {
+    pub(super) async fn sandbox_of_reader(&self, reader: &JobObject) -> AccessResult<Option<Sandbox>> {
         let status = status_of(reader)?;
         if reader.has_ended() || reader.deleted.is_some() {
             let why = status.message.as_deref().unwrap_or_default();
@@ -159,7 +159,7 @@ impl Access {
 }
 
 /// Gives `None` until the reader has answered.
-pub async fn read_answer(sandbox: &Sandbox) -> Result<Option<Listing>, AccessError> {
+pub async fn read_answer(sandbox: &Sandbox) -> AccessResult<Option<Listing>> {
     let names = ["answer", "links", "problems"];
     // The reader writes its answer last, and a listing is no snapshot. So the others are looked for after the answer.
     if sandbox.plain_files("", &names[..1]).await.map_err(explain(sandbox))?.is_empty() {
@@ -174,7 +174,7 @@ pub async fn read_answer(sandbox: &Sandbox) -> Result<Option<Listing>, AccessErr
     parse(&answer, &links, &problems).map(Some)
 }
 
-async fn read_whole(sandbox: &Sandbox, file: &PlainFile) -> Result<Vec<u8>, AccessError> {
+async fn read_whole(sandbox: &Sandbox, file: &PlainFile) -> AccessResult<Vec<u8>> {
     let first = file.read(0).await.map_err(explain(sandbox))?;
     if first.file_size == first.bytes.len() as u64 {
         return Ok(first.bytes.into());
@@ -185,7 +185,7 @@ async fn read_whole(sandbox: &Sandbox, file: &PlainFile) -> Result<Vec<u8>, Acce
     file.read_range(0..first.file_size).map_ok(Vec::from).try_concat().await.map_err(explain(sandbox))
 }
 
-fn parse(answer: &[u8], links: &[u8], problems: &[u8]) -> Result<Listing, AccessError> {
+fn parse(answer: &[u8], links: &[u8], problems: &[u8]) -> AccessResult<Listing> {
     let mut listing = Listing::default();
     String::from_utf8_lossy(problems).lines().for_each(|line| listing.add_problem(line.into()));
     let answer = String::from_utf8_lossy(answer);

@@ -10,7 +10,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::context::Access;
-use super::error::{AccessError, ErrorKind, explain, too_many_entries};
+use super::error::{AccessResult, ErrorKind, explain, too_many_entries};
 use super::folder_cache::{FolderCache, entry_of};
 use super::protocol::{FilesQuery, Listing};
 use gpujob_core::inspect::files::{Entry, Kind, MAX_ENTRIES, join};
@@ -32,7 +32,7 @@ pub struct FilePart {
     pub content: Content,
 }
 
-pub type Content = BoxStream<'static, Result<Bytes, AccessError>>;
+pub type Content = BoxStream<'static, AccessResult<Bytes>>;
 
 impl Access {
     pub(super) async fn list_sandbox(
@@ -40,7 +40,7 @@ impl Access {
         sandbox: &Sandbox,
         path: &str,
         is_recursive: bool,
-    ) -> Result<Listing, AccessError> {
+    ) -> AccessResult<Listing> {
         let top = if path.is_empty() {
             Entry::new(String::new(), 0o040_755, 0, 0)
         } else {
@@ -67,7 +67,7 @@ impl Access {
         sandbox: &Sandbox,
         path: &str,
         query: &FilesQuery,
-    ) -> Result<FilePart, AccessError> {
+    ) -> AccessResult<FilePart> {
         // A download has the file's name in a header, where a control character would garble the answer.
         let is_download = query.offset == 0 && !path.contains(char::is_control);
         let listed = self.folders.stat(sandbox, path, is_download).await?;
@@ -113,11 +113,11 @@ impl Access {
 
 /// Fails if the path leads outside the sandbox. A folder's listing describes a link's target wherever that is, and the
 /// agent checks a path only when it is asked about that very path.
-async fn check_within_sandbox(sandbox: &Sandbox, path: &str) -> Result<(), AccessError> {
+async fn check_within_sandbox(sandbox: &Sandbox, path: &str) -> AccessResult<()> {
     sandbox.list_only(path, &[""]).await.map(drop).map_err(explain(sandbox))
 }
 
-fn check_unchanged(file: &FileInfo, listed: &FilesQuery) -> Result<(), AccessError> {
+fn check_unchanged(file: &FileInfo, listed: &FilesQuery) -> AccessResult<()> {
     if (file.size, file.modified) != (listed.size, listed.modified) {
         return Err(ErrorKind::Failed.error("it has changed while it was being copied; copy it again"));
     }
@@ -148,7 +148,7 @@ async fn walk(
     top: &str,
     is_recursive: bool,
     listing: &mut Listing,
-) -> Result<(), AccessError> {
+) -> AccessResult<()> {
     let hasher = RandomState::new();
     let mut path_bytes = 0;
     let mut owners_within = BTreeSet::new();

@@ -12,8 +12,8 @@ use tokio::net::TcpStream;
 use tokio::sync::mpsc::{Receiver, Sender};
 use tokio::time::timeout;
 
-use super::context::{Access, JobName, agent_has_left, master_problem, no_such_job, status_of};
-use super::error::{AccessError, ErrorKind};
+use super::context::{Access, JobName, agent_has_left, master_problem, status_of};
+use super::error::{AccessError, AccessResult, ErrorKind};
 use super::protocol::{PortTarget, SessionQuery};
 use gpujob_core::api::{JobStatus, Reason, StepStatus, TaskRecord, TaskState};
 use gpujob_core::model::ids::host_and_port;
@@ -34,13 +34,13 @@ pub enum Session {
 }
 
 impl Access {
-    pub async fn exec(&self, job: &JobName, query: &SessionQuery) -> Result<Session, AccessError> {
+    pub async fn exec(&self, job: &JobName, query: &SessionQuery) -> AccessResult<Session> {
         let command: Vec<String> =
             query.command.as_deref().and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
         if command.is_empty() || command.iter().chain(&query.term).any(|word| word.contains('\0')) {
             return Err(ErrorKind::Invalid.error("command must be a JSON list of a program and its arguments"));
         }
-        let job = self.current_job(job).await?.ok_or_else(|| no_such_job(job))?;
+        let job = self.existing_job(job).await?;
         let (record, task) = self.running_task(&job, query).await?;
         let mut argv = beside_task(&command);
         if has_wrapper(&job, &record) {
@@ -58,10 +58,10 @@ impl Access {
         Ok(Session::Command(Box::new(started?)))
     }
 
-    pub async fn port_target(&self, job: &JobName, query: &SessionQuery) -> Result<PortTarget, AccessError> {
+    pub async fn port_target(&self, job: &JobName, query: &SessionQuery) -> AccessResult<PortTarget> {
         let name =
             query.port.as_deref().ok_or_else(|| ErrorKind::Invalid.error("port must name one of the step's ports"))?;
-        let job = self.current_job(job).await?.ok_or_else(|| no_such_job(job))?;
+        let job = self.existing_job(job).await?;
         let (record, task) = self.running_task(&job, query).await?;
         let port = record.ports().find(|(own, port)| *own == name && task.has_port(*port)).map(|(_, port)| port);
         let port =
@@ -70,7 +70,7 @@ impl Access {
         Ok(PortTarget { task: (&record).into(), host: agent.ok_or_else(agent_has_left)?.host, port })
     }
 
-    pub async fn connect(&self, job: &JobName, query: &SessionQuery) -> Result<Session, AccessError> {
+    pub async fn connect(&self, job: &JobName, query: &SessionQuery) -> AccessResult<Session> {
         let PortTarget { task, host, port } = self.port_target(job, query).await?;
         let connected = timeout(CONNECT_TIMEOUT, TcpStream::connect((host.as_str(), port))).await;
         let connection = connected.map_err(std::io::Error::from).flatten().map_err(|error| {
@@ -84,11 +84,7 @@ impl Access {
         Ok(Session::Connection(connection))
     }
 
-    async fn running_task(
-        &self,
-        job: &JobObject,
-        query: &SessionQuery,
-    ) -> Result<(TaskRecord, RunningTask), AccessError> {
+    async fn running_task(&self, job: &JobObject, query: &SessionQuery) -> AccessResult<(TaskRecord, RunningTask)> {
         let (name, status) = (&job.job.name, status_of(job)?);
         let record = choose_task(status, query).map_err(|problem| {
             if is_starting(status, query) {

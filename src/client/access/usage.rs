@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 
-use super::context::{Access, JobName, no_such_job, status_of};
-use super::error::AccessError;
+use super::context::{Access, JobName, status_of};
+use super::error::{AccessError, AccessResult};
 use super::protocol::TaskUsage;
 use gpujob_core::api::TaskRecord;
 use gpujob_core::model::ids::{AgentId, TaskId};
@@ -21,8 +21,8 @@ const AGENTS_AT_ONCE: usize = 64;
 type Samples = BTreeMap<TaskId, Sample>;
 
 impl Access {
-    pub async fn usage(&self, name: &JobName) -> Result<Vec<TaskUsage>, AccessError> {
-        let job = self.current_job(name).await?.ok_or_else(|| no_such_job(name))?;
+    pub async fn usage(&self, name: &JobName) -> AccessResult<Vec<TaskUsage>> {
+        let job = self.existing_job(name).await?;
         let mut by_agent = BTreeMap::<&AgentId, Vec<&TaskRecord>>::new();
         for task in status_of(&job)?.live_tasks() {
             by_agent.entry(&task.agent_id).or_default().push(task);
@@ -62,7 +62,7 @@ impl Access {
         tasks.iter().map(describe).collect()
     }
 
-    async fn sample_twice(&self, job: &JobObject, task: &TaskRecord) -> Result<[Samples; 2], AccessError> {
+    async fn sample_twice(&self, job: &JobObject, task: &TaskRecord) -> AccessResult<[Samples; 2]> {
         let address = self.sandbox_of(job, task).await?.agent_address;
         let sample = async {
             let api = agent_api(self.settings.agent_scheme, &address)?;

@@ -12,7 +12,7 @@ use super::server::{ServerClient, TRANSFER_PATIENCE, unexpected_answer};
 use crate::access::protocol::{
     FilesQuery, FoundTask, Listing, LogPiece, LogQuery, SIZE_HEADER, START_HEADER, TaskList, TaskUsage,
 };
-use crate::access::{Access, AccessError, FilePart, JobName, Settings};
+use crate::access::{Access, AccessResult, FilePart, JobName, Settings};
 
 pub struct Gateway {
     pub kubernetes: Kubernetes,
@@ -77,7 +77,7 @@ impl Gateway {
         JobName { namespace: self.kubernetes.namespace.clone(), name: job.into() }
     }
 
-    pub async fn tasks(&self, job: &str, query: &LogQuery) -> Result<TaskList, AccessError> {
+    pub async fn tasks(&self, job: &str, query: &LogQuery) -> AccessResult<TaskList> {
         match &self.route {
             Route::Direct(access) => access.tasks(&self.name(job), query).await,
             Route::Server(server) => server.get_json(&server.job_uri(job, "log", query)).await,
@@ -85,7 +85,7 @@ impl Gateway {
     }
 
     /// Reads one piece of one of the task's files. The query names the file and the range.
-    pub async fn read_log(&self, job: &str, task: &FoundTask, query: LogQuery) -> Result<LogPiece, AccessError> {
+    pub async fn read_log(&self, job: &str, task: &FoundTask, query: LogQuery) -> AccessResult<LogPiece> {
         let server = match &self.route {
             Route::Direct(access) => return access.read_log_of(task, &query).await,
             Route::Server(server) => server,
@@ -99,14 +99,14 @@ impl Gateway {
         Ok(LogPiece { start, file_size, bytes: response.into_body() })
     }
 
-    pub async fn list_files(&self, job: &str, query: &FilesQuery) -> Result<Listing, AccessError> {
+    pub async fn list_files(&self, job: &str, query: &FilesQuery) -> AccessResult<Listing> {
         match &self.route {
             Route::Direct(access) => access.list_files(&self.name(job), query).await,
             Route::Server(server) => server.get_json(&server.job_uri(job, "files", query)).await,
         }
     }
 
-    pub async fn read_file(&self, job: &str, query: &FilesQuery) -> Result<FilePart, AccessError> {
+    pub async fn read_file(&self, job: &str, query: &FilesQuery) -> AccessResult<FilePart> {
         match &self.route {
             Route::Direct(access) => access.read_file(&self.name(job), query).await,
             Route::Server(server) => {
@@ -116,14 +116,14 @@ impl Gateway {
         }
     }
 
-    pub async fn close_files(&self, job: &str, query: &FilesQuery) -> Result<(), AccessError> {
+    pub async fn close_files(&self, job: &str, query: &FilesQuery) -> AccessResult<()> {
         match &self.route {
             Route::Direct(access) => access.close_files(&self.name(job), query).await,
             Route::Server(server) => server.get(&server.job_uri(job, "files", query)).await.map(drop),
         }
     }
 
-    pub async fn usage(&self, job: &str) -> Result<Vec<TaskUsage>, AccessError> {
+    pub async fn usage(&self, job: &str) -> AccessResult<Vec<TaskUsage>> {
         match &self.route {
             Route::Direct(access) => access.usage(&self.name(job)).await,
             Route::Server(server) => server.get_json(&server.job_uri(job, "usage", &())).await,
@@ -131,7 +131,7 @@ impl Gateway {
     }
 }
 
-fn number_in<T>(response: &Response<T>, header: &str) -> Result<u64, AccessError> {
+fn number_in<T>(response: &Response<T>, header: &str) -> AccessResult<u64> {
     let number = response.headers().get(header).and_then(|value| value.to_str().ok()?.parse().ok());
     number.ok_or_else(unexpected_answer)
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 
 use super::kubernetes::Kubernetes;
 use gpujob_core::model::history::History;
@@ -27,7 +27,7 @@ pub struct MesosSettings {
 }
 
 impl MesosSettings {
-    pub fn masters(&self) -> anyhow::Result<Option<Masters>> {
+    pub fn masters(&self) -> Result<Option<Masters>> {
         let Some(addresses) = &self.masters else { return Ok(None) };
         let use_tls = self.ca_file.is_some();
         let masters = Masters::parse(addresses, use_tls).map_err(|problem| anyhow!("--mesos-master: {problem}"))?;
@@ -84,7 +84,7 @@ impl Installation {
     }
 
     /// Gives an empty history if the controller has not stored one yet.
-    pub async fn history(&self) -> anyhow::Result<History> {
+    pub async fn history(&self) -> Result<History> {
         let name = &self.mesos.framework_name;
         let mut refusal = None;
         for namespace in self.candidate_namespaces() {
@@ -104,7 +104,7 @@ impl Installation {
         Ok(History::default())
     }
 
-    async fn masters(&self) -> anyhow::Result<Masters> {
+    async fn masters(&self) -> Result<Masters> {
         if let Some(given) = self.mesos.masters()? {
             return Ok(given);
         }
@@ -121,12 +121,12 @@ impl Installation {
         )
     }
 
-    pub async fn operator(&self) -> anyhow::Result<Operator> {
+    pub async fn operator(&self) -> Result<Operator> {
         let found = Operator::find(&self.masters().await?, self.mesos.master_http()?).await;
         found.map_err(|problem| anyhow!("no Mesos master can be used: {problem}"))
     }
 
-    pub async fn directory(&self) -> anyhow::Result<Directory> {
+    pub async fn directory(&self) -> Result<Directory> {
         Ok(Directory::new(self.masters().await?, self.mesos.master_http()?))
     }
 

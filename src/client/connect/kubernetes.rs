@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
@@ -33,7 +33,7 @@ pub struct VisibleJobs {
 }
 
 impl Kubernetes {
-    pub async fn connect(settings: KubeSettings<'_>, events: Events) -> anyhow::Result<Self> {
+    pub async fn connect(settings: KubeSettings<'_>, events: Events) -> Result<Self> {
         let mut config = load_config(&settings).await?;
         if config.default_namespace.is_empty() {
             config.default_namespace = "default".into();
@@ -47,7 +47,7 @@ impl Kubernetes {
         Self { namespace: namespace.into(), ..self.clone() }
     }
 
-    pub async fn job(&self, name: &str) -> anyhow::Result<Box<JobObject>> {
+    pub async fn job(&self, name: &str) -> Result<Box<JobObject>> {
         if let Some(job) = self.job_if_any(name).await? {
             return Ok(job);
         }
@@ -57,7 +57,7 @@ impl Kubernetes {
 
     /// Fails if the name is that of a GpuService and of no job. A failed read is ignored, since the caller's own
     /// request will report the same problem.
-    pub async fn refuse_service(&self, name: &str) -> anyhow::Result<()> {
+    pub async fn refuse_service(&self, name: &str) -> Result<()> {
         let is_service = matches!(reads::has_service(self.client.clone(), &self.namespace, name).await, Ok(true));
         if is_service && matches!(self.job_if_any(name).await, Ok(None)) {
             let list = format!("kubectl get gj -n {} -l {SERVICE_LABEL}={name}", self.namespace);
@@ -66,17 +66,22 @@ impl Kubernetes {
         Ok(())
     }
 
-    pub async fn job_if_any(&self, name: &str) -> anyhow::Result<Option<Box<JobObject>>> {
+    pub async fn job_if_any(&self, name: &str) -> Result<Option<Box<JobObject>>> {
         Ok(reads::job_if_any(self.client.clone(), &self.namespace, name).await?)
+    }
+
+    /// Without a namespace, lists the jobs of the whole cluster.
+    pub async fn jobs(&self, namespace: Option<&str>) -> Result<Vec<JobObject>, ClusterError> {
+        reads::jobs(self.client.clone(), namespace).await
     }
 
     /// Falls back to the current namespace if the user may not list the jobs of the whole cluster.
     pub async fn all_jobs_if_allowed(&self) -> Result<VisibleJobs, ClusterError> {
-        let Self { client, namespace, .. } = self;
-        match reads::jobs(client.clone(), None).await {
+        let namespace = &self.namespace;
+        match self.jobs(None).await {
             Err(ClusterError::Refused { code: 403, .. }) => {
                 self.events.note(format!("Only the jobs of namespace {namespace} may be listed."));
-                Ok(VisibleJobs { jobs: reads::jobs(client.clone(), Some(namespace)).await?, are_all: false })
+                Ok(VisibleJobs { jobs: self.jobs(Some(namespace)).await?, are_all: false })
             }
             other => Ok(VisibleJobs { jobs: other?, are_all: true }),
         }
@@ -89,7 +94,7 @@ impl Kubernetes {
 
 /// Uses the pod's account only if no kubeconfig is named and the default one does not exist. kube's own `Config::infer`
 /// would do so after any error, and a mistyped path would then reach the cluster in whose pod the command runs.
-async fn load_config(settings: &KubeSettings<'_>) -> anyhow::Result<Config> {
+async fn load_config(settings: &KubeSettings<'_>) -> Result<Config> {
     let listed = std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty());
     let named = settings.kubeconfig.or(listed.as_deref().map(Path::new));
     let has_default = std::env::home_dir().is_some_and(|home| home.join(".kube/config").exists());

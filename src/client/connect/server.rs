@@ -20,7 +20,7 @@ use tokio_tungstenite::tungstenite::protocol::Role;
 
 use super::kubernetes::Kubernetes;
 use crate::access::protocol::API_PATH;
-use crate::access::{AccessError, Content, ErrorKind};
+use crate::access::{AccessError, AccessResult, Content, ErrorKind};
 use crate::events::Outage;
 use gpujob_core::model::text;
 
@@ -45,6 +45,10 @@ fn outage(cause: impl std::fmt::Display) -> AccessError {
     ErrorKind::Outage.error(format!("the gpujob server cannot be reached: {cause}"))
 }
 
+async fn within<T>(limit: Duration, request: impl Future<Output = AccessResult<T>>) -> AccessResult<T> {
+    timeout(limit, request).await.map_err(|_| outage("it does not answer"))?
+}
+
 impl ServerClient {
     /// Gives `None` if the server is not installed. One that is installed may still be away.
     pub async fn find(kubernetes: &Kubernetes) -> Option<Self> {
@@ -55,9 +59,8 @@ impl ServerClient {
         }
     }
 
-    pub async fn probe(&self) -> Result<(), AccessError> {
-        let discovery = timeout(DISCOVERY_TIMEOUT, self.send_once(Method::GET, API_PATH, Bytes::new())).await;
-        discovery.map_err(|_| outage("it does not answer"))?.map(drop)
+    pub async fn probe(&self) -> AccessResult<()> {
+        within(DISCOVERY_TIMEOUT, self.send_once(Method::GET, API_PATH, Bytes::new())).await.map(drop)
     }
 
     /// The URI of `path` within the namespace.
@@ -70,20 +73,20 @@ impl ServerClient {
         self.uri(&format!("gpujobs/{job}/{subresource}"), query)
     }
 
-    pub async fn get(&self, uri: &str) -> Result<Response<Bytes>, AccessError> {
+    pub async fn get(&self, uri: &str) -> AccessResult<Response<Bytes>> {
         self.call(Method::GET, uri, Bytes::new()).await
     }
 
-    pub async fn get_json<T: DeserializeOwned>(&self, uri: &str) -> Result<T, AccessError> {
+    pub async fn get_json<T: DeserializeOwned>(&self, uri: &str) -> AccessResult<T> {
         self.json(Method::GET, uri, Bytes::new()).await
     }
 
-    pub async fn json<T: DeserializeOwned>(&self, method: Method, uri: &str, body: Bytes) -> Result<T, AccessError> {
+    pub async fn json<T: DeserializeOwned>(&self, method: Method, uri: &str, body: Bytes) -> AccessResult<T> {
         serde_json::from_slice(self.call(method, uri, body).await?.body()).map_err(|_| unexpected_answer())
     }
 
     /// Repeats the request through an outage. That is safe, since every request of this API is idempotent.
-    pub async fn call(&self, method: Method, uri: &str, body: Bytes) -> Result<Response<Bytes>, AccessError> {
+    pub async fn call(&self, method: Method, uri: &str, body: Bytes) -> AccessResult<Response<Bytes>> {
         let start = Instant::now();
         loop {
             match self.call_once(method.clone(), uri, body.clone()).await {
@@ -101,40 +104,38 @@ impl ServerClient {
         }
     }
 
-    async fn call_once(&self, method: Method, uri: &str, body: Bytes) -> Result<Response<Bytes>, AccessError> {
+    async fn call_once(&self, method: Method, uri: &str, body: Bytes) -> AccessResult<Response<Bytes>> {
         let call = async {
             let (head, body) = self.send_once(method, uri, body).await?.into_parts();
             Ok(Response::from_parts(head, body.collect_bytes().await.map_err(outage)?))
         };
-        timeout(REQUEST_TIMEOUT, call).await.map_err(|_| outage("it does not answer"))?
+        within(REQUEST_TIMEOUT, call).await
     }
 
     /// Streams an answer. The request is not repeated, since only the caller knows how much has arrived.
-    pub async fn stream(&self, uri: &str) -> Result<Response<Content>, AccessError> {
-        let sent = timeout(REQUEST_TIMEOUT, self.send_once(Method::GET, uri, Bytes::new())).await;
-        let response = sent.map_err(|_| outage("it does not answer"))??;
+    pub async fn stream(&self, uri: &str) -> AccessResult<Response<Content>> {
+        let response = within(REQUEST_TIMEOUT, self.send_once(Method::GET, uri, Bytes::new())).await?;
         Ok(response.map(|body| body.into_data_stream().map_err(outage).boxed()))
     }
 
-    async fn send_once(&self, method: Method, uri: &str, body: Bytes) -> Result<Response<Body>, AccessError> {
+    async fn send_once(&self, method: Method, uri: &str, body: Bytes) -> AccessResult<Response<Body>> {
         self.send(Request::builder().method(method).uri(uri).body(Body::from(body))).await
     }
 
     /// The request is not repeated, since a command must not run twice.
-    pub async fn open_websocket(&self, uri: &str) -> Result<WebSocket, AccessError> {
+    pub async fn open_websocket(&self, uri: &str) -> AccessResult<WebSocket> {
         let request = Request::get(uri)
             .header(CONNECTION, "Upgrade")
             .header(UPGRADE, "websocket")
             .header(SEC_WEBSOCKET_VERSION, "13")
             .header(SEC_WEBSOCKET_KEY, generate_key());
-        let response = timeout(REQUEST_TIMEOUT, self.send(request.body(Body::empty()))).await;
-        let response = response.map_err(|_| outage("it does not answer"))??;
+        let response = within(REQUEST_TIMEOUT, self.send(request.body(Body::empty()))).await?;
         let upgraded = hyper::upgrade::on(response).await;
         let upgraded = upgraded.map_err(|_| outage("a proxy on the way does not pass WebSockets on"))?;
         Ok(WebSocketStream::from_raw_socket(TokioIo::new(upgraded), Role::Client, None).await)
     }
 
-    async fn send(&self, request: http::Result<Request<Body>>) -> Result<Response<Body>, AccessError> {
+    async fn send(&self, request: http::Result<Request<Body>>) -> AccessResult<Response<Body>> {
         let request = request.map_err(|error| ErrorKind::Invalid.error(error))?;
         let response = self.kubernetes.client.send(request).await.map_err(outage)?;
         let code = response.status();

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::io::Write;
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::destination::{Copied, Destination};
@@ -27,7 +27,7 @@ pub async fn copy(
     target: &Path,
     force: bool,
     interrupt: impl Future<Output = ()>,
-) -> anyhow::Result<Copied> {
+) -> Result<Copied> {
     let events = &gateway.kubernetes.events;
     let job = gateway.kubernetes.job(&source.job).await?;
     let copy_all = async |Listing { entries, source: query, problems, .. }: Listing| {
@@ -63,7 +63,7 @@ struct Fetcher<'a> {
 
 impl Fetcher<'_> {
     /// Returns the entries that belong in the destination.
-    async fn fetch_all<'e>(&self, entries: &'e [Entry]) -> anyhow::Result<Vec<&'e Entry>> {
+    async fn fetch_all<'e>(&self, entries: &'e [Entry]) -> Result<Vec<&'e Entry>> {
         let events = &self.gateway.kubernetes.events;
         let sizes = entries.iter().filter(|entry| entry.kind == Kind::File).map(|file| file.size);
         let _transfer = events.begin_transfer("copying", sizes.fold(0, u64::saturating_add));
@@ -78,7 +78,7 @@ impl Fetcher<'_> {
     }
 
     /// If the entry has to be left out, returns what the entry is.
-    async fn fetch(&self, entry: &Entry) -> anyhow::Result<Option<&'static str>> {
+    async fn fetch(&self, entry: &Entry) -> Result<Option<&'static str>> {
         let outside = Some("a link that leaves what is copied");
         let is_refused = |error: &AccessError| error.kind == ErrorKind::Refused;
         match entry.kind {
@@ -93,7 +93,7 @@ impl Fetcher<'_> {
         }
     }
 
-    async fn download(&self, entry: &Entry) -> anyhow::Result<()> {
+    async fn download(&self, entry: &Entry) -> Result<()> {
         let events = &self.gateway.kubernetes.events;
         let (mut file, offset) = self.destination.open(entry)?;
         if offset > 0 {

@@ -11,7 +11,7 @@ use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
 use super::placement::{Placed, Placer};
@@ -46,7 +46,7 @@ fn short_hash(text: &str) -> String {
 impl Destination {
     /// As with Unix cp, the copy goes into `given` under its own `name` if `given` is a folder, and is else called
     /// `given`. `origin` identifies the source, so that only the same copy resumes from the hidden folder.
-    pub fn prepare(given: &Path, name: &str, origin: &str, entries: &[Entry]) -> anyhow::Result<Self> {
+    pub fn prepare(given: &Path, name: &str, origin: &str, entries: &[Entry]) -> Result<Self> {
         for entry in entries {
             ensure!(
                 normalise(&entry.path).is_ok_and(|path| path == entry.path),
@@ -101,7 +101,7 @@ impl Destination {
     }
 
     /// Moves the entries into place. Nothing is written through a link, and nothing below a folder that was refused.
-    pub fn finish(self, entries: &[&Entry], placer: &mut Placer) -> anyhow::Result<Copied> {
+    pub fn finish(self, entries: &[&Entry], placer: &mut Placer) -> Result<Copied> {
         let mut outcome = Copied::default();
         // Each entry passes through this random name, and so does the file that the entry replaces. No download has the
         // name, so a user's replaced file is never taken for an unfinished one.
@@ -184,7 +184,7 @@ fn within(folder: &Path, path: &str) -> PathBuf {
 }
 
 /// The same file, named without links in the folders above it.
-fn in_real_folder(path: &Path) -> anyhow::Result<PathBuf> {
+fn in_real_folder(path: &Path) -> Result<PathBuf> {
     let absolute = std::path::absolute(path)?;
     let (Some(folder), Some(name)) = (absolute.parent(), absolute.file_name()) else {
         bail!("there is no folder {}", path.display());
@@ -216,7 +216,7 @@ mod tests {
         }
     }
 
-    fn copy(dir: &Workdir, given: &str, items: &[&str], force: bool) -> anyhow::Result<Copied> {
+    fn copy(dir: &Workdir, given: &str, items: &[&str], force: bool) -> Result<Copied> {
         let (entries, texts): (Vec<Entry>, Vec<&str>) = items.iter().map(|item| parse(item)).unzip();
         let destination = Destination::prepare(&dir.path.join(given), "", "job", &entries)?;
         for (file, text) in entries.iter().zip(texts).filter(|(entry, _)| entry.kind == Kind::File) {

@@ -7,7 +7,7 @@ use futures::TryStreamExt;
 use tokio::time::{sleep, timeout};
 
 use crate::access::protocol::{FilesAction, FilesQuery};
-use crate::access::{AccessError, Content, ErrorKind};
+use crate::access::{AccessResult, Content, ErrorKind};
 use crate::connect::{Gateway, RETRY_PAUSE, TRANSFER_PATIENCE};
 use crate::events::Outage;
 use gpujob_core::inspect::files::Entry;
@@ -31,7 +31,7 @@ impl Download {
     }
 
     /// Returns `None` at the end of the file.
-    pub async fn next_bytes(&mut self, gateway: &Gateway, outage: &Outage) -> Result<Option<Bytes>, AccessError> {
+    pub async fn next_bytes(&mut self, gateway: &Gateway, outage: &Outage) -> AccessResult<Option<Bytes>> {
         let start = Instant::now();
         while self.query.offset < self.query.size {
             match self.read_answer(gateway).await {
@@ -56,7 +56,7 @@ impl Download {
     }
 
     /// Asks for a new answer if there is none. Returns `None` at the end of the answer.
-    async fn read_answer(&mut self, gateway: &Gateway) -> Result<Option<Bytes>, AccessError> {
+    async fn read_answer(&mut self, gateway: &Gateway) -> AccessResult<Option<Bytes>> {
         let is_new = self.answer.is_none();
         let answer = match &mut self.answer {
             Some(answer) => answer,

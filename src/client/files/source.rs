@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::access::protocol::{FilesAction, FilesQuery, Listing};
 use crate::connect::{Gateway, RETRY_PAUSE, TRANSFER_PATIENCE};
@@ -22,7 +22,7 @@ pub struct Source {
 
 impl Source {
     /// Lists the path itself, and then what is directly in it. Fails as soon as `interrupt` is ready.
-    pub async fn list(&self, gateway: &Gateway, interrupt: impl Future<Output = ()>) -> anyhow::Result<Listing> {
+    pub async fn list(&self, gateway: &Gateway, interrupt: impl Future<Output = ()>) -> Result<Listing> {
         self.with_listing(gateway, FilesAction::List, interrupt, async |listing| Ok(listing)).await
     }
 
@@ -32,8 +32,8 @@ impl Source {
         gateway: &Gateway,
         action: FilesAction,
         interrupt: impl Future<Output = ()>,
-        work: impl AsyncFnOnce(Listing) -> anyhow::Result<T>,
-    ) -> anyhow::Result<T> {
+        work: impl AsyncFnOnce(Listing) -> Result<T>,
+    ) -> Result<T> {
         let Self { job, path, step, index } = self;
         let reader = Some(crate::access::new_reader_id());
         let query = FilesQuery {
@@ -57,7 +57,7 @@ impl Source {
 }
 
 /// Waits for the reader job to start, and for an agent or a server that is restarting.
-async fn await_listing(gateway: &Gateway, job: &str, query: &FilesQuery) -> anyhow::Result<Listing> {
+async fn await_listing(gateway: &Gateway, job: &str, query: &FilesQuery) -> Result<Listing> {
     let events = &gateway.kubernetes.events;
     let (outage, mut last_answer) = (Outage::default(), Instant::now());
     let mut told = None;

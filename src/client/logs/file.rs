@@ -1,11 +1,12 @@
-//! Reads one file of a task's output, byte for byte, as it grows.
+//! Reaches the files of a job's tasks, and reads one of them byte for byte as it grows.
 
 use std::fmt::Debug;
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::job::Files;
-use crate::access::AccessError;
-use crate::access::protocol::{LogPiece, MAX_LOG_READ_BYTES};
+use crate::access::protocol::{FoundTask, LogPiece, LogQuery, MAX_LOG_READ_BYTES, TaskList};
+use crate::access::{AccessError, AccessResult};
+use crate::connect::Gateway;
 
 /// A look at the beginning or the end of a file reads this much at a time.
 pub const GLANCE_BYTES: u64 = 64 << 10;
@@ -70,7 +71,7 @@ impl Cursor {
     }
 
     /// Starts again at 0 if the file has shrunk, which it does when the agent rotates it.
-    async fn piece_at(&mut self, files: &impl Files, mut start: u64, length: u64) -> Result<LogPiece, AccessError> {
+    async fn piece_at(&mut self, files: &impl Files, mut start: u64, length: u64) -> AccessResult<LogPiece> {
         let mut piece = files.read(self.file, start, length).await?;
         if piece.file_size < start {
             start = 0;
@@ -84,7 +85,7 @@ impl Cursor {
     }
 
     /// Reads backwards, so the cost does not depend on the file's size.
-    async fn range_of_last_lines(&self, files: &impl Files, count: usize) -> Result<Range<u64>, AccessError> {
+    async fn range_of_last_lines(&self, files: &impl Files, count: usize) -> AccessResult<Range<u64>> {
         let LogPiece { start: first, file_size, .. } = files.read(self.file, 0, GLANCE_BYTES).await?;
         if count == 0 {
             return Ok(file_size..file_size);
@@ -109,6 +110,38 @@ impl Cursor {
     }
 }
 
+#[derive(Clone)]
+pub struct JobOutput {
+    pub gateway: Arc<Gateway>,
+    pub name: String,
+    pub uid: String,
+}
+
+impl JobOutput {
+    /// Lists the tasks that status, the master or the archive knows of. This is slow for a wide array.
+    pub async fn search(&self, query: LogQuery) -> AccessResult<TaskList> {
+        self.gateway.tasks(&self.name, &LogQuery { uid: Some(self.uid.clone()), ..query }).await
+    }
+}
+
+/// The output files of one task.
+pub trait Files {
+    fn read(&self, name: &str, offset: u64, length: u64) -> impl Future<Output = AccessResult<LogPiece>> + Send;
+}
+
+pub struct TaskFiles {
+    pub job: JobOutput,
+    pub task: FoundTask,
+}
+
+impl Files for TaskFiles {
+    async fn read(&self, name: &str, offset: u64, length: u64) -> AccessResult<LogPiece> {
+        let (uid, file) = (Some(self.job.uid.clone()), Some(name.into()));
+        let query = LogQuery { uid, file, offset, length: Some(length), ..LogQuery::default() };
+        self.job.gateway.read_log(&self.job.name, &self.task, query).await
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use futures::FutureExt;
@@ -117,7 +150,7 @@ mod tests {
 
     /// A file's text. Dots at its start stand for bytes that the archive lacks.
     impl Files for &str {
-        async fn read(&self, _: &str, offset: u64, length: u64) -> Result<LogPiece, AccessError> {
+        async fn read(&self, _: &str, offset: u64, length: u64) -> AccessResult<LogPiece> {
             let start = offset.max((self.len() - self.trim_start_matches('.').len()) as u64);
             let bytes = self.bytes().skip(start as usize).take(length as usize).collect();
             Ok(LogPiece { start, bytes, file_size: self.len() as u64 })

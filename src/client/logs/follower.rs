@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Instant;
 
+use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::job::JobOutput;
+use super::file::JobOutput;
 use super::selection::Selection;
 use super::task::{Form, Outcome, Output, TaskOutput};
 use crate::access::AccessError;
@@ -21,7 +22,7 @@ const INDEXES_READ_AT_ONCE: usize = 8;
 const PAUSE_PER_SEARCH_TIME: u32 = 4;
 
 /// Takes each piece of output, with the task that it is from.
-pub type Sink<'a> = &'a dyn Fn(&TaskLabel, Output) -> anyhow::Result<()>;
+pub type Sink<'a> = &'a dyn Fn(&TaskLabel, Output) -> Result<()>;
 
 pub struct Follower {
     job: JobOutput,
@@ -84,7 +85,7 @@ impl Follower {
     }
 
     /// Passes on what has come since the last call. `is_last` says that there will be no other call.
-    pub async fn poll(&mut self, status: &JobStatus, is_last: bool, sink: Sink<'_>) -> anyhow::Result<()> {
+    pub async fn poll(&mut self, status: &JobStatus, is_last: bool, sink: Sink<'_>) -> Result<()> {
         self.open_new_tasks(status, is_last).await;
         // A live record comes last, and so replaces any other record of the same launch.
         let records = status.recorded_tasks().chain(status.live_tasks()).map(|task| (launch_number(&task.id), task));
@@ -188,7 +189,7 @@ impl OpenTask {
         record: Option<&TaskRecord>,
         follows: bool,
         sink: Sink<'_>,
-    ) -> anyhow::Result<Outcome> {
+    ) -> Result<Outcome> {
         let label = self.output.label().clone();
         if !std::mem::replace(&mut self.has_begun, true) {
             sink(&label, Output::Begins)?;

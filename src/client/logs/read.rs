@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
+use anyhow::{Result, bail, ensure};
 
+use super::file::JobOutput;
 use super::follower::{Follower, Sink};
-use super::job::JobOutput;
 use super::selection::Selection;
 use super::task::Form;
 use crate::access::protocol::{FoundTask, TaskList};
@@ -33,12 +33,7 @@ pub struct Request {
 }
 
 /// `job` is `None` if the job is gone. If some output cannot be read, the rest is still passed on, and then this fails.
-pub async fn read(
-    gateway: Gateway,
-    job: Option<Box<JobObject>>,
-    request: &Request,
-    sink: Sink<'_>,
-) -> anyhow::Result<()> {
+pub async fn read(gateway: Gateway, job: Option<Box<JobObject>>, request: &Request, sink: Sink<'_>) -> Result<()> {
     let gateway = Arc::new(if request.follows { gateway.with_patience(Duration::MAX) } else { gateway });
     let Some(mut job) = job else { return read_archived(gateway, request, sink).await };
     if let Ok(spec) = &job.spec {
@@ -63,7 +58,7 @@ pub async fn read(
     Ok(())
 }
 
-async fn read_archived(gateway: Arc<Gateway>, request: &Request, sink: Sink<'_>) -> anyhow::Result<()> {
+async fn read_archived(gateway: Arc<Gateway>, request: &Request, sink: Sink<'_>) -> Result<()> {
     let Request { job: name, selection, .. } = request;
     gateway.kubernetes.refuse_service(name).await?;
     ensure!(gateway.has_server(), gateway.kubernetes.no_such_job(name));
@@ -82,7 +77,7 @@ async fn read_archived(gateway: Arc<Gateway>, request: &Request, sink: Sink<'_>)
 }
 
 /// Searches only if status is not enough, so that one task can be read even where the master cannot be reached.
-async fn open_launched_tasks(job: JobOutput, request: &Request, status: &JobStatus) -> anyhow::Result<Follower> {
+async fn open_launched_tasks(job: JobOutput, request: &Request, status: &JobStatus) -> Result<Follower> {
     let selection = &request.selection;
     let missing = |tasks: &[FoundTask], problems: &[String]| {
         selection.missing(&Vec::from_iter(tasks.iter().map(|task| &task.label)), status, problems)
@@ -108,7 +103,7 @@ async fn open_launched_tasks(job: JobOutput, request: &Request, status: &JobStat
 }
 
 /// Whether no selected task can write any more.
-fn is_over(job: &JobObject, selection: &Selection, follower: &Follower) -> anyhow::Result<bool> {
+fn is_over(job: &JobObject, selection: &Selection, follower: &Follower) -> Result<bool> {
     let status = status_of(job)?;
     let has_ended = |step: &StepStatus| {
         let has_ended_index = |index| step.has_ended_index(index) || step.skipped_indexes.contains(index);
@@ -123,7 +118,7 @@ fn is_over(job: &JobObject, selection: &Selection, follower: &Follower) -> anyho
 }
 
 /// Reads the job again. An outage of the API server leaves the job as it was, so that following outlasts the outage.
-async fn refresh(job: &mut Box<JobObject>, kubernetes: &Kubernetes, outage: &Outage) -> anyhow::Result<()> {
+async fn refresh(job: &mut Box<JobObject>, kubernetes: &Kubernetes, outage: &Outage) -> Result<()> {
     match reads::job_if_any(kubernetes.client.clone(), &job.job.namespace, &job.job.name).await {
         Ok(Some(latest)) if latest.job.uid == job.job.uid => {
             *job = latest;
@@ -150,7 +145,7 @@ fn why_nothing_has_run(status: &JobStatus, selection: &Selection) -> String {
     message.unwrap_or("no controller has seen the job yet").into()
 }
 
-fn check_step_and_index(Request { job, selection, .. }: &Request, spec: &GpuJobSpec) -> anyhow::Result<()> {
+fn check_step_and_index(Request { job, selection, .. }: &Request, spec: &GpuJobSpec) -> Result<()> {
     let Some(limit) = spec.steps.iter().filter(|step| selection.has_step(&step.name)).map(task_count).max() else {
         let names: Vec<&str> = spec.steps.iter().map(|step| step.name.as_str()).collect();
         bail!("{job} has no such step; it has {}", names.join(", "));

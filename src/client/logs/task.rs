@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 
+use anyhow::Result;
 use serde::Deserialize;
 
-use super::file::{CopyError, Cursor, GLANCE_BYTES};
-use super::job::{Files, JobOutput, TaskFiles};
+use super::file::{CopyError, Cursor, Files, GLANCE_BYTES, JobOutput, TaskFiles};
 use crate::access::protocol::{FoundTask, LogPiece};
-use crate::access::{AccessError, ErrorKind};
+use crate::access::{AccessError, AccessResult, ErrorKind};
 use gpujob_core::api::TaskRecord;
 use gpujob_core::inspect::output::Lines;
 use gpujob_core::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_STDERR};
@@ -113,8 +113,8 @@ impl TaskOutput {
         &mut self,
         record: Option<&TaskRecord>,
         follows: bool,
-        mut write: impl FnMut(Output) -> anyhow::Result<()>,
-    ) -> anyhow::Result<Outcome> {
+        mut write: impl FnMut(Output) -> Result<()>,
+    ) -> Result<Outcome> {
         if let Some(task) = record.filter(|task| task.is_live() || task.start_time.is_some()) {
             self.has_started = task.start_time.is_some();
         }
@@ -134,7 +134,7 @@ impl TaskOutput {
     async fn copy(
         &mut self,
         will_read_again: bool,
-        write: &mut impl FnMut(Output) -> anyhow::Result<()>,
+        write: &mut impl FnMut(Output) -> Result<()>,
     ) -> Result<(), CopyError> {
         if self.cursors.is_empty() {
             let files = self.choose_files(will_read_again).await?;
@@ -170,7 +170,7 @@ impl TaskOutput {
     async fn copy_lines(
         &mut self,
         will_read_again: bool,
-        write: &mut impl FnMut(Output) -> anyhow::Result<()>,
+        write: &mut impl FnMut(Output) -> Result<()>,
     ) -> Result<(), CopyError> {
         let (unsent, tail) = (&mut self.unsent_lines, self.tail);
         let mut add = |lines: Vec<String>, is_tail_complete: bool| {
@@ -202,7 +202,7 @@ impl TaskOutput {
     ///
     /// The wrapper creates its file before it passes on any output. So that file is looked for last, and output without
     /// that file means that there is no wrapper.
-    async fn choose_files(&self, will_read_again: bool) -> Result<&'static [&'static str], AccessError> {
+    async fn choose_files(&self, will_read_again: bool) -> AccessResult<&'static [&'static str]> {
         let (with_wrapper, without_wrapper) = (self.form.files(true), self.form.files(false));
         if with_wrapper == without_wrapper {
             return Ok(with_wrapper);

@@ -4,12 +4,12 @@
 use std::collections::BTreeSet;
 use std::fmt::Debug;
 
-use super::config_maps;
 use gpujob_core::api::{GpuJobSpec, JobPhase, JobStatus, StepPhase, StepStatus, TaskRecord};
 use gpujob_core::model::objects::JobObject;
+use gpujob_core::model::references::ReferenceKind;
 use gpujob_core::model::time::Moment;
-use gpujob_core::plan::Plan;
 use gpujob_core::plan::policy::Policy;
+use gpujob_core::plan::{Plan, StepPlan, references};
 use gpujob_engine::preview::{self, Preview};
 
 const BESIDE_OR_REPLACE: &str = "add --name NAME for another job beside it, or --replace to stop what runs";
@@ -102,7 +102,7 @@ pub fn decide(stored: &JobObject, request: &Request, now: Moment) -> Result<Deci
             && preview.repeated.iter().all(|work| work.step != name)
     };
     let results_of_earlier_config_maps = (plan.steps.iter())
-        .filter(|step| keeps_result(&step.name) && config_maps::used_by(step, &request.changed_config_maps).is_some())
+        .filter(|step| keeps_result(&step.name) && changed_config_map(step, &request.changed_config_maps).is_some())
         .map(|step| step.name.clone())
         .collect();
     let is_stopped = |task: &TaskRecord| preview.stopped.iter().any(|stopped| stopped.id == task.id);
@@ -140,8 +140,7 @@ struct NewCode {
 
 impl NewCode {
     fn of(stored: &JobObject, spec: &GpuJobSpec, plan: &Plan, request: &Request) -> Option<Self> {
-        if let Some(changed) =
-            plan.steps.iter().find_map(|step| config_maps::used_by(step, &request.changed_config_maps))
+        if let Some(changed) = plan.steps.iter().find_map(|step| changed_config_map(step, &request.changed_config_maps))
         {
             return Some(Self { description: format!("the change to the ConfigMap {changed}"), is_config_map: true });
         }
@@ -215,6 +214,32 @@ fn steps_of<'a>(tasks: impl IntoIterator<Item = &'a TaskRecord>) -> BTreeSet<&'a
 
 fn joined(steps: &BTreeSet<&str>, separator: &str) -> String {
     Vec::from_iter(steps.iter().copied()).join(separator)
+}
+
+/// The first of the `changed` ConfigMaps that the step uses. A step reads its ConfigMaps at each launch, and no digest
+/// covers them, so the controller would not notice the change.
+fn changed_config_map(step: &StepPlan, changed: &BTreeSet<&str>) -> Option<String> {
+    let config_maps = references::wanted(step).into_iter().filter(|(kind, _)| *kind == ReferenceKind::ConfigMap);
+    config_maps.map(|(_, name)| name).find(|name| changed.contains(name.as_str()))
+}
+
+/// Refuses the change if it would reach a step of a job that this command does not submit. The jobs of a GpuCronJob or a
+/// GpuService are meant to follow their ConfigMaps.
+pub fn check_other_job(other: &JobObject, changed: &BTreeSet<&str>) -> Result<(), String> {
+    let (Ok(spec), Ok(status)) = (&other.spec, &other.status) else { return Ok(()) };
+    if other.has_ended() || other.deleted.is_some() || other.owner.is_some() {
+        return Ok(());
+    }
+    let Ok(plan) = Plan::new(spec, &other.job, &Policy::unlimited()) else { return Ok(()) };
+    let is_finished = |step: &StepPlan| status.steps.iter().any(|own| own.name == step.name && own.is_finished());
+    match plan.steps.iter().filter(|step| !is_finished(step)).find_map(|step| changed_config_map(step, changed)) {
+        Some(config_map) => Err(format!(
+            "this changes the ConfigMap {config_map}, which {0} still has to run with; give the ConfigMap another name, or \
+             wait for {0} to end",
+            other.job.name
+        )),
+        None => Ok(()),
+    }
 }
 
 #[cfg(test)]
@@ -321,6 +346,20 @@ mod tests {
             let request = Request { spec, replace: false, from, changed_config_maps, retry_id: "new".into() };
             let decision = decide(&stored_job(&with_last_step("x"), "+++"), &request, Moment::default()).unwrap();
             assert_eq!(decision.results_of_earlier_config_maps, expected);
+        }
+    }
+
+    #[test]
+    fn only_a_step_that_may_still_be_launched_is_in_the_way() {
+        let steps = "steps: [{name: a, script: x, files: [{configMap: code}]}, {name: b, script: x}]";
+        for (phases, changed, is_refused) in [
+            ("p.", "code", true),
+            ("r.", "code", true),
+            ("r.", "other", false),
+            ("+r", "code", false),
+            ("x+", "code", false),
+        ] {
+            assert_eq!(check_other_job(&stored_job(steps, phases), &[changed].into()).is_err(), is_refused, "{phases}");
         }
     }
 }

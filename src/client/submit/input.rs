@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 
 use gpujob_import::manifest::MAX_FILE_BYTES;
 
@@ -14,7 +14,7 @@ pub struct Input {
 }
 
 impl Input {
-    pub fn read(path: &Path) -> anyhow::Result<Self> {
+    pub fn read(path: &Path) -> Result<Self> {
         let name = path.display().to_string();
         if name == "-" {
             let bytes = read_limited(std::io::stdin()).context("cannot read -")?;
@@ -33,7 +33,7 @@ fn read_limited(source: impl Read) -> std::io::Result<Vec<u8>> {
 }
 
 /// Replaces each folder with the manifests directly in it, as kubectl does.
-pub fn expand_folders(paths: &[PathBuf]) -> anyhow::Result<Vec<PathBuf>> {
+pub fn expand_folders(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for path in paths {
         if path.is_dir() {
@@ -45,7 +45,7 @@ pub fn expand_folders(paths: &[PathBuf]) -> anyhow::Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn manifests_in(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
+fn manifests_in(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = folder.read_dir().with_context(|| format!("cannot read {}", folder.display()))?;
     let mut files: Vec<PathBuf> =
         entries.flatten().map(|entry| entry.path()).filter(|file| is_manifest(file)).collect();

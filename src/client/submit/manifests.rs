@@ -3,12 +3,11 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use anyhow::{anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use kube::ResourceExt;
 use serde_json::Value;
 
-use super::config_maps;
-use super::decision::forgotten_upload;
+use super::decision::{check_other_job, forgotten_upload};
 use super::input::{self, Input};
 use super::options::Options;
 use super::submission::{Started, Submission};
@@ -16,8 +15,8 @@ use super::upload::Upload;
 use crate::connect::Kubernetes;
 use crate::events::Events;
 use gpujob_core::plan::policy::Policy;
+use gpujob_edges::kubernetes::ClusterError;
 use gpujob_edges::kubernetes::apply::Target;
-use gpujob_edges::kubernetes::{ClusterError, reads};
 use gpujob_import::manifest::{Document, File, Judge};
 
 struct Manifest {
@@ -38,7 +37,7 @@ struct ChangedConfigMap {
 }
 
 /// Returns the GpuJobs of the input. Every refusal is looked for before anything is sent or applied.
-pub async fn apply(kubernetes: &Kubernetes, files: &[PathBuf], options: &Options) -> anyhow::Result<Vec<Started>> {
+pub async fn apply(kubernetes: &Kubernetes, files: &[PathBuf], options: &Options) -> Result<Vec<Started>> {
     let events = &kubernetes.events;
     let mut manifests = read_manifests(files, events)?;
     let jobs = manifests.iter_mut().filter(|manifest| manifest.is_job());
@@ -104,7 +103,7 @@ pub async fn apply(kubernetes: &Kubernetes, files: &[PathBuf], options: &Options
     Ok(started)
 }
 
-async fn apply_all(objects: &[&Object], judge: &Judge, events: &Events) -> anyhow::Result<()> {
+async fn apply_all(objects: &[&Object], judge: &Judge, events: &Events) -> Result<()> {
     for Object { manifest, target } in objects {
         let applied = target.apply(false).await.map_err(|error| manifest.explain(error, judge, events))?;
         events.note(format!("{}/{} applied", manifest.kind().to_lowercase(), applied.name_any()));
@@ -112,7 +111,7 @@ async fn apply_all(objects: &[&Object], judge: &Judge, events: &Events) -> anyho
     Ok(())
 }
 
-fn check_from(step: &str, manifests: &[Manifest]) -> anyhow::Result<()> {
+fn check_from(step: &str, manifests: &[Manifest]) -> Result<()> {
     let jobs: Vec<&Manifest> = manifests.iter().filter(|manifest| manifest.is_job()).collect();
     ensure!(jobs.len() == 1, "--from is for one GpuJob, and the input has {}", jobs.len());
     let steps = jobs[0].document.value["spec"]["steps"].as_array().into_iter().flatten();
@@ -122,11 +121,7 @@ fn check_from(step: &str, manifests: &[Manifest]) -> anyhow::Result<()> {
 }
 
 /// Refuses a change to a ConfigMap that a job outside the input still needs. `decide` judges the input's own jobs.
-async fn check_other_jobs(
-    changed: &[ChangedConfigMap],
-    submitted: &[&Object],
-    kubernetes: &Kubernetes,
-) -> anyhow::Result<()> {
+async fn check_other_jobs(changed: &[ChangedConfigMap], submitted: &[&Object], kubernetes: &Kubernetes) -> Result<()> {
     for namespace in BTreeSet::from_iter(changed.iter().map(|changed| changed.namespace.as_str())) {
         let is_submitted = |name: &str| {
             submitted.iter().any(|Object { manifest, target }| {
@@ -134,9 +129,9 @@ async fn check_other_jobs(
                     && target.object["metadata"]["name"] == name
             })
         };
-        for job in reads::jobs(kubernetes.client.clone(), Some(namespace)).await? {
+        for job in kubernetes.jobs(Some(namespace)).await? {
             if !is_submitted(&job.job.name) {
-                config_maps::check_other_job(&job, &names_in(namespace, changed)).map_err(|why| anyhow!(why))?;
+                check_other_job(&job, &names_in(namespace, changed)).map_err(|why| anyhow!(why))?;
             }
         }
     }
@@ -147,14 +142,14 @@ fn names_in<'a>(namespace: &str, changed: &'a [ChangedConfigMap]) -> BTreeSet<&'
     changed.iter().filter(|changed| changed.namespace == namespace).map(|changed| changed.name.as_str()).collect()
 }
 
-async fn check_all(submissions: &[Submission<'_>]) -> anyhow::Result<()> {
+async fn check_all(submissions: &[Submission<'_>]) -> Result<()> {
     for submission in submissions {
         submission.check().await?;
     }
     Ok(())
 }
 
-fn read_manifests(paths: &[PathBuf], events: &Events) -> anyhow::Result<Vec<Manifest>> {
+fn read_manifests(paths: &[PathBuf], events: &Events) -> Result<Vec<Manifest>> {
     let mut manifests = Vec::new();
     for path in input::expand_folders(paths)? {
         let Input { name, bytes } = Input::read(&path)?;
@@ -170,7 +165,7 @@ fn read_manifests(paths: &[PathBuf], events: &Events) -> anyhow::Result<Vec<Mani
 }
 
 /// Tries every object first, so that nothing is changed if anything would be refused.
-async fn dry_run_all(objects: &[Object], judge: &Judge, events: &Events) -> anyhow::Result<Vec<ChangedConfigMap>> {
+async fn dry_run_all(objects: &[Object], judge: &Judge, events: &Events) -> Result<Vec<ChangedConfigMap>> {
     let mut changed_config_maps = Vec::new();
     for object in objects {
         match object.dry_run().await {
@@ -185,7 +180,7 @@ async fn dry_run_all(objects: &[Object], judge: &Judge, events: &Events) -> anyh
 
 impl Object {
     /// Refuses to remove the upload of a GpuCronJob or a GpuService. For a GpuJob, `decide` does that.
-    async fn check_upload_is_kept(&self) -> anyhow::Result<()> {
+    async fn check_upload_is_kept(&self) -> Result<()> {
         let Some(holder) = self.manifest.document.upload_holder_pointer() else { return Ok(()) };
         let has_upload = |object: &Value| object.pointer(holder).is_some_and(|spec| spec["upload"].is_string());
         if !has_upload(&self.target.object)
@@ -235,7 +230,7 @@ impl Manifest {
         }
     }
 
-    fn check_namespace(&self, namespace_flag: Option<&str>) -> anyhow::Result<()> {
+    fn check_namespace(&self, namespace_flag: Option<&str>) -> Result<()> {
         let Self { file, document } = self;
         if let Some(given) = namespace_flag
             && let Some(written) = self.namespace()

@@ -3,8 +3,6 @@
 //! `manifests` tries every object before it changes any. For a job that exists, `decision` says what the change may do,
 //! and `submission` writes it. `upload` sends the user's folder.
 
-mod config_maps;
-mod create;
 mod decision;
 mod git;
 pub mod input;
@@ -13,8 +11,7 @@ mod options;
 mod submission;
 mod upload;
 
-pub use create::create;
 pub use git::commit;
 pub use manifests::apply;
 pub use options::{Options, Parameter};
-pub use submission::Started;
+pub use submission::{Started, create};

@@ -1,20 +1,26 @@
-//! Applies one GpuJob, if the decision about the job that it finds allows that.
+//! Writes one GpuJob: a new one from a spec, or one from a manifest if the decision about the stored job allows that.
 
 use std::collections::BTreeSet;
 
-use anyhow::{anyhow, bail};
-use kube::ResourceExt;
+use anyhow::{Result, anyhow, bail};
 use kube::api::DynamicObject;
+use kube::{CustomResourceExt, ResourceExt};
 use serde_json::{Value, json};
 
 use super::decision::{Decision, Request, decide};
 use super::git::COMMIT_ANNOTATION;
 use super::options::Options;
+use super::upload::Upload;
+use crate::connect::Kubernetes;
 use crate::edit::new_retry_id;
 use crate::events::Events;
 use crate::watch::Awaited;
-use gpujob_core::api::{TaskRecord, decode_spec};
+use gpujob_core::api::{GpuJob, GpuJobSpec, TaskRecord, decode_spec};
+use gpujob_core::model::ids::JobRef;
+use gpujob_core::plan::Plan;
+use gpujob_core::plan::policy::Policy;
 use gpujob_edges::kubernetes::apply::{Target, decode_job};
+use gpujob_edges::kubernetes::{ClusterError, own_jobs};
 
 /// How often the decision is made, if other edits of the job keep coming between the decision and the write.
 const MAX_TRIES: usize = 10;
@@ -45,12 +51,12 @@ struct Finding {
 
 impl Submission<'_> {
     /// Fails if the job would be refused as things stand, and changes nothing.
-    pub async fn check(&self) -> anyhow::Result<()> {
+    pub async fn check(&self) -> Result<()> {
         self.find().await.map(drop)
     }
 
     /// Decides again whenever another edit has come between the decision and the write.
-    pub async fn apply(&self, events: &Events) -> anyhow::Result<Started> {
+    pub async fn apply(&self, events: &Events) -> Result<Started> {
         for _ in 0..MAX_TRIES {
             let finding = self.find().await?;
             let Some(applied) = self.target_for(&finding).apply_job(finding.stored.as_ref()).await? else { continue };
@@ -78,7 +84,7 @@ impl Submission<'_> {
         bail!("something else keeps editing the job; stop that, or choose another --name")
     }
 
-    async fn find(&self) -> anyhow::Result<Finding> {
+    async fn find(&self) -> Result<Finding> {
         let retry_id = new_retry_id();
         let Some(stored) = self.target.stored().await? else {
             return Ok(Finding { stored: None, decision: Decision::default(), retry_id });
@@ -113,5 +119,39 @@ impl Submission<'_> {
             }
         }
         target
+    }
+}
+
+/// Fails if the name is taken, since a change to that job could stop a week's work.
+pub async fn create(kubernetes: &Kubernetes, mut spec: GpuJobSpec, options: &Options) -> Result<Started> {
+    Plan::new(&spec, &JobRef::default(), &Policy::unlimited()).map_err(|problem| anyhow!("{problem}"))?;
+    let name = options.name.clone().unwrap_or_else(|| format!("run-{:08x}", fastrand::u32(..)));
+    let commit = options.commit.as_deref();
+    if let Some(folder) = &options.upload {
+        create_job(kubernetes, &name, &spec, commit, true).await?;
+        let upload = Upload::pack(folder, kubernetes, [kubernetes.namespace.clone()].into()).await?;
+        spec.upload = Some(upload.digest.to_string());
+        upload.send().await?;
+    }
+    let job = create_job(kubernetes, &name, &spec, commit, false).await?;
+    kubernetes.events.note(format!("gpujob/{name} created"));
+    let awaited = Awaited::created(job, spec);
+    Ok(Started { awaited, earlier_launches: 0, tasks_going_on: Vec::new(), why_nothing_runs: None })
+}
+
+async fn create_job(
+    kubernetes: &Kubernetes,
+    name: &str,
+    spec: &GpuJobSpec,
+    commit: Option<&str>,
+    dry_run: bool,
+) -> Result<JobRef> {
+    let mut object = DynamicObject::new(name, &GpuJob::api_resource()).data(json!({"spec": spec}));
+    object.metadata.annotations = commit.map(|commit| [(COMMIT_ANNOTATION.into(), commit.into())].into());
+    match own_jobs::create(kubernetes.client.clone(), &kubernetes.namespace, &object, dry_run).await {
+        Err(ClusterError::Refused { code: 409, .. }) => {
+            bail!("there is a GpuJob {name} already; choose another --name, or leave that flag out")
+        }
+        created => Ok(created?),
     }
 }

@@ -95,14 +95,10 @@ function agentsCard(agents, colourOf) {
   if (!agents) {
     const advice =
       "Agents are listed by the Mesos master. Start gpujob ui with --mesos-master, where that can be reached.";
-    return card("Agents", "", emptyState("The agents cannot be seen", h("p", {}, advice)));
+    return card("Agents", "", emptyState("The agents cannot be seen", advice));
   }
   if (agents.length === 0) {
-    return card(
-      "Agents",
-      "",
-      emptyState("No agent has a GPU", h("p", {}, "The command gpujob doctor checks the agents.")),
-    );
+    return card("Agents", "", emptyState("No agent has a GPU", "The command gpujob doctor checks the agents."));
   }
   const shown = chosen("agents") === "all" ? agents : agents.slice(0, FIRST_AGENTS);
   const all =

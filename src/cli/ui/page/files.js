@@ -85,7 +85,7 @@ class FileList extends HTMLElement {
       );
       // An unwanted reader job is ended, since a namespace may have only a few.
       if (waiting !== null) await request(`${path}&action=close`);
-      const nothing = emptyState("This folder is empty", h("p", {}, "Refresh once the step has written something."));
+      const nothing = emptyState("This folder is empty", "Refresh once the step has written something.");
       update(this.#listing, entries.length > 0 ? this.#table(entries) : nothing);
       const more = leftOut > 0 ? `${counted(leftOut, "more name")} can be seen with gpujob ls.` : "";
       update(this.#status, [more, ...problems].join(" "));

@@ -152,8 +152,8 @@ function rows(kind, { rows, page, pages, matching }) {
 function nothing({ noun, firstCommand }, list) {
   if (list.namespaces.length > 0) {
     const href = address(location.pathname, { namespace: list.onlyNamespace ?? "" });
-    return emptyState(`No ${noun} matches`, h("p", {}, h("a", { href }, "Clear the search and the filters")));
+    return emptyState(`No ${noun} matches`, h("a", { href }, "Clear the search and the filters"));
   }
   const where = list.onlyNamespace ? ` in ${list.onlyNamespace}` : "";
-  return emptyState(`No ${noun}s${where} yet`, h("p", {}, "Start one, and it shows here:"), h("pre", {}, firstCommand));
+  return emptyState(`No ${noun}s${where} yet`, "Start one, and it shows here:", h("pre", {}, firstCommand));
 }

@@ -20,7 +20,7 @@ const STREAMS = [
  * @param {Step | undefined} step
  */
 export function logsTab({ report, timeline, version }, step) {
-  if (!step) return h("section.card", {}, emptyState("No output yet", h("p", {}, "It shows here once a step starts.")));
+  if (!step) return h("section.card", {}, emptyState("No output yet", "It shows here once a step starts."));
   const size = timeline[report.steps.indexOf(step)]?.size;
   const wantedIndex = chosen("index") ? chosenNumber("index") : firstIndex(step);
   const index = size ? wantedIndex : undefined;
@@ -51,10 +51,10 @@ export function logsTab({ report, timeline, version }, step) {
   };
   // Status forgets most indexes and ranks once they have ended, so any of them may have output.
   const hasBegun = step.attempts.length > 0 || step.runningSeconds > 0 || step.phase === "Succeeded";
-  const nothing = emptyState("No output yet", h("p", {}, step.message ?? "This step waits for those before it."));
+  const nothing = emptyState("No output yet", step.message ?? "This step waits for those before it.");
   if (size && wantedIndex >= size) {
     const advice = `Indexes go from 0 to ${size - 1}. The overview shows the value of each, if they have values.`;
-    return card("Output", h("div.controls", {}, controls), emptyState("There is no such index", h("p", {}, advice)));
+    return card("Output", h("div.controls", {}, controls), emptyState("There is no such index", advice));
   }
   return card("Output", h("div.controls", {}, controls), hasBegun ? h("task-log", attributes) : nothing);
 }

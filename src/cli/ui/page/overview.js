@@ -14,7 +14,7 @@ const MAX_ATTEMPTS = 50;
  */
 export function overviewTab(job, step) {
   const { steps, parameters } = job.report;
-  if (!step) return h("section.card", {}, emptyState("No steps to show yet", h("p", {}, "The line above says why.")));
+  if (!step) return h("section.card", {}, emptyState("No steps to show yet", "The line above says why."));
   const key = legend([
     ["Waiting", "waiting"],
     ["Running", "running"],

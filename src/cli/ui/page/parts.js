@@ -49,10 +49,11 @@ export function describe({ kind }) {
 /**
  * Fills a place where there is nothing to show.
  * @param {string} title
- * @param {Child[]} advice
+ * @param {Child} [advice]
+ * @param {Child[]} more
  */
-export function emptyState(title, ...advice) {
-  return h("div.empty", {}, h("h2", {}, title), advice);
+export function emptyState(title, advice, ...more) {
+  return h("div.empty", {}, h("h2", {}, title), advice !== undefined && h("p", {}, advice), more);
 }
 
 /**
@@ -61,7 +62,7 @@ export function emptyState(title, ...advice) {
  */
 export function problemState(problem, ...more) {
   const { title, advice } = describe(problem);
-  return emptyState(title, h("p", {}, advice), problem.message && h("p.detail", {}, problem.message), more);
+  return emptyState(title, advice, problem.message && h("p.detail", {}, problem.message), more);
 }
 
 /**

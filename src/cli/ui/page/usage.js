@@ -33,11 +33,7 @@ export function namespaceColours(usage, present) {
 export function usageCard(usage, dayCount, colourOf) {
   const title = "GPU-hours by namespace";
   if (usage.rows.length === 0) {
-    return card(
-      title,
-      "",
-      emptyState("No use has been counted", h("p", {}, "It shows within a minute of a task with GPUs.")),
-    );
+    return card(title, "", emptyState("No use has been counted", "It shows within a minute of a task with GPUs."));
   }
   const totals = byUse(usage).slice(0, COLOURS);
   const named = totals.map(([name]) => name);

@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -23,7 +23,7 @@ use tokio::task::{JoinHandle, spawn_blocking};
 
 use self::project::Project;
 use crate::access::protocol::{PartQuery, UploadRequest, UploadState};
-use crate::access::{AccessError, ErrorKind};
+use crate::access::{AccessError, AccessResult, ErrorKind};
 use crate::connect::{Kubernetes, ServerClient, TRANSFER_PATIENCE};
 use crate::events::{Event, Events};
 use gpujob_core::inspect::text::counted;
@@ -52,11 +52,11 @@ struct Part {
 
 impl Upload {
     /// Computes the digest and sends nothing. It fails early if there is no server, or the folder is too large.
-    pub async fn pack(folder: &Path, kubernetes: &Kubernetes, namespaces: BTreeSet<String>) -> anyhow::Result<Self> {
+    pub async fn pack(folder: &Path, kubernetes: &Kubernetes, namespaces: BTreeSet<String>) -> Result<Self> {
         Self::try_pack(folder, kubernetes, namespaces).await.context("--upload")
     }
 
-    async fn try_pack(folder: &Path, kubernetes: &Kubernetes, namespaces: BTreeSet<String>) -> anyhow::Result<Self> {
+    async fn try_pack(folder: &Path, kubernetes: &Kubernetes, namespaces: BTreeSet<String>) -> Result<Self> {
         let mut servers = Vec::new();
         let mut max_bytes = u64::MAX;
         for namespace in namespaces {
@@ -83,7 +83,7 @@ impl Upload {
         })
     }
 
-    pub async fn send(&self) -> anyhow::Result<()> {
+    pub async fn send(&self) -> Result<()> {
         let what = format!("{} ({})", counted(self.project.file_count(), "file"), BinaryBytes(self.size));
         for server in &self.servers {
             let was_sent = self.send_to(server).await.context("--upload")?;
@@ -95,7 +95,7 @@ impl Upload {
     }
 
     /// Returns whether any part had to be sent.
-    async fn send_to(&self, server: &ServerClient) -> anyhow::Result<bool> {
+    async fn send_to(&self, server: &ServerClient) -> Result<bool> {
         let request = UploadRequest { digest: Some(self.digest.clone()), size: self.size };
         let mut rounds = 0;
         loop {
@@ -117,7 +117,7 @@ impl Upload {
         }
     }
 
-    async fn send_parts(&self, server: &ServerClient, wanted: BTreeSet<u64>) -> anyhow::Result<()> {
+    async fn send_parts(&self, server: &ServerClient, wanted: BTreeSet<u64>) -> Result<()> {
         let _transfer = self.events.begin_transfer("uploading", self.size);
         let sent_before = self.size.div_ceil(PART_BYTES).saturating_sub(wanted.len() as u64) * PART_BYTES;
         if sent_before > 0 {
@@ -150,12 +150,12 @@ impl Upload {
     }
 }
 
-async fn ask(server: &ServerClient, request: &UploadRequest) -> Result<UploadState, AccessError> {
+async fn ask(server: &ServerClient, request: &UploadRequest) -> AccessResult<UploadState> {
     server.json(Method::POST, &server.uri("uploads", &()), serde_json::json!(request).to_string().into()).await
 }
 
 /// Packs on another thread, which stops when the parts are no longer taken.
-fn pack_in_parts(project: &Arc<Project>) -> (mpsc::Receiver<Part>, JoinHandle<anyhow::Result<()>>) {
+fn pack_in_parts(project: &Arc<Project>) -> (mpsc::Receiver<Part>, JoinHandle<Result<()>>) {
     let (sender, parts) = mpsc::channel(1);
     let project = project.clone();
     (parts, spawn_blocking(move || project.write_archive_again(Splitter { sender, number: 0, part: Vec::new() })))

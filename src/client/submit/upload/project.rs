@@ -5,7 +5,7 @@ use std::io::{self, BufReader, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use indicatif::BinaryBytes;
 use tar::{EntryType, Header};
 
@@ -39,7 +39,7 @@ enum MemberKind {
 
 impl Project {
     /// Lists the files without reading them. Fails as soon as the archive is sure to have over `max_bytes`.
-    pub fn scan(folder: &Path, max_bytes: u64, events: &Events) -> anyhow::Result<Self> {
+    pub fn scan(folder: &Path, max_bytes: u64, events: &Events) -> Result<Self> {
         let folder = folder.canonicalize().with_context(|| format!("cannot read {}", folder.display()))?;
         ensure!(folder.is_dir(), "{} is no folder; name the folder that it is in", folder.display());
         let mut project = Self { folder: folder.clone(), members: Vec::new() };
@@ -74,7 +74,7 @@ impl Project {
     }
 
     /// Gives `None` for sockets and the like.
-    fn member(&self, full_path: &Path, metadata: &Metadata, events: &Events) -> anyhow::Result<Option<Member>> {
+    fn member(&self, full_path: &Path, metadata: &Metadata, events: &Events) -> Result<Option<Member>> {
         let path = full_path.strip_prefix(&self.folder)?.to_owned();
         let kind = if metadata.is_dir() {
             MemberKind::Folder
@@ -92,7 +92,7 @@ impl Project {
     }
 
     /// Writes the archive with one whole version of each file: the version at the moment that the file is packed.
-    pub fn write_first_archive(&mut self, writer: impl Write) -> anyhow::Result<()> {
+    pub fn write_first_archive(&mut self, writer: impl Write) -> Result<()> {
         let mut archive = tar::Builder::new(writer);
         for member in &mut self.members {
             let appended = member.append_present_version(&self.folder, &mut archive);
@@ -103,7 +103,7 @@ impl Project {
 
     /// Writes the first archive again. A file that has only grown since, such as a log, gives the same bytes. Any other change
     /// gives another digest, which the server refuses.
-    pub fn write_archive_again(&self, writer: impl Write) -> anyhow::Result<()> {
+    pub fn write_archive_again(&self, writer: impl Write) -> Result<()> {
         let mut archive = tar::Builder::new(writer);
         for member in &self.members {
             let appended = member.open(&self.folder).and_then(|file| member.append(file.as_ref(), &mut archive));
@@ -195,7 +195,7 @@ mod tests {
         }
     }
 
-    fn pack_while_saving(dir: &Workdir, name: &str, content: &[u8]) -> anyhow::Result<(Project, Vec<u8>)> {
+    fn pack_while_saving(dir: &Workdir, name: &str, content: &[u8]) -> Result<(Project, Vec<u8>)> {
         let large = dir.write("project/large", vec![1; LARGE]);
         File::open(large)?.set_modified(std::time::UNIX_EPOCH)?;
         dir.write("project/train.py", "lr = 1");

@@ -10,7 +10,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use crate::events::Events;
@@ -47,11 +47,7 @@ struct GitAnswer {
 }
 
 /// Calls `visit` for each path that is uploaded, in the order of the names. `top` is absolute and has no links.
-pub fn walk(
-    top: &Path,
-    events: &Events,
-    visit: &mut impl FnMut(&Path, &Metadata) -> anyhow::Result<()>,
-) -> anyhow::Result<()> {
+pub fn walk(top: &Path, events: &Events, visit: &mut impl FnMut(&Path, &Metadata) -> Result<()>) -> Result<()> {
     let mut rules = Rules { events: events.clone(), ..Rules::default() };
     rules.git_patterns.push(Rc::new(GitignoreBuilder::new(top).build_global().0));
     // The ignore files above the folder count only within a repository, and only up to its top.
@@ -71,8 +67,8 @@ fn walk_folder(
     folder: &Path,
     is_top: bool,
     mut rules: Rules,
-    visit: &mut impl FnMut(&Path, &Metadata) -> anyhow::Result<()>,
-) -> anyhow::Result<()> {
+    visit: &mut impl FnMut(&Path, &Metadata) -> Result<()>,
+) -> Result<()> {
     if is_repository(folder) && !rules.is_brought_back {
         rules.git_answer = GitAnswer::ask(folder, true, &rules.events);
     }
@@ -146,7 +142,7 @@ impl Rules {
         }
     }
 
-    fn read_patterns(&mut self, folder: &Path) -> anyhow::Result<()> {
+    fn read_patterns(&mut self, folder: &Path) -> Result<()> {
         for name in [".git/info/exclude", ".gitignore"] {
             if let Some(text) = read_ignore_file(&folder.join(name))? {
                 self.git_patterns.push(patterns(folder, &text, &self.events)?);
@@ -168,7 +164,7 @@ fn is_ignored_by(files: &[Rc<Gitignore>], path: &Path, is_folder: bool) -> Optio
 }
 
 /// A file that cannot be decoded is an error, because the upload would have what the file was to keep back.
-fn read_ignore_file(file: &Path) -> anyhow::Result<Option<String>> {
+fn read_ignore_file(file: &Path) -> Result<Option<String>> {
     if !file.is_file() {
         return Ok(None);
     }
@@ -177,7 +173,7 @@ fn read_ignore_file(file: &Path) -> anyhow::Result<Option<String>> {
     Ok(Some(text.trim_start_matches('\u{feff}').into()))
 }
 
-fn patterns(folder: &Path, text: &str, events: &Events) -> anyhow::Result<Rc<Gitignore>> {
+fn patterns(folder: &Path, text: &str, events: &Events) -> Result<Rc<Gitignore>> {
     let mut builder = GitignoreBuilder::new(folder);
     for line in text.lines() {
         if let Err(problem) = builder.add_line(None, line) {
