@@ -1,4 +1,4 @@
-//! Which steps wait for which, for the audit. This shares no code with the plan, so that it can catch the plan's errors.
+//! Which steps wait for which, for the audit. This shares no code with the plan, so it can catch the plan's errors.
 
 use std::collections::{BTreeMap, BTreeSet};
 

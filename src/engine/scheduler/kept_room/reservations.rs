@@ -113,7 +113,7 @@ impl Reservations {
         with_gap.flat_map(|(_, reservation)| reservation.all_agents())
     }
 
-    /// Reserves the agents that will have room first. Returns false if the step must wait for other reservations to end.
+    /// Reserves the agents that will have room first. Returns false if other reservations have to end first.
     pub fn try_start(&mut self, step: &QueuedStep, snapshot: &Snapshot) -> bool {
         if self.by_job.contains_key(&step.position) || step.position.is_reader() {
             return true;
@@ -211,7 +211,7 @@ impl Reservations {
             let is_this_task =
                 Some(job.position.uid.as_str()) == job_of_task(&task.id) && live.launch == launch_number(&task.id);
             let stays = !live.borrows_room && live.latest_end(now).is_none_or(|end| end > time);
-            // A later end changes nothing for a task that would outlast the time anyway, or for a guest, which is evicted.
+            // A later end changes nothing for a task that outlasts the time anyway, or for a guest, which is evicted.
             if is_this_task && (stays || live.borrows_room) {
                 return false;
             }

@@ -88,7 +88,7 @@ impl<'a> RoomSearch<'_, 'a> {
             let mut placed = 0;
             while placed < count {
                 let Reverse((_, place)) = options.pop()?;
-                // Search again: the victims for earlier members can have freed room here, or used up what may be preempted.
+                // Search again: earlier members' victims can have freed room here, or used up what may be preempted.
                 let Some(room) = room_for_one_more(place, &loads, &whole.victims) else { continue };
                 whole.victims.extend(room.victims);
                 whole.grace = whole.grace.max(room.grace);

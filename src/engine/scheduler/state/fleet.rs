@@ -69,7 +69,7 @@ impl Fleet {
         self.roles_of(&offer.agent_id).find(|agent| agent.role == offer.role)
     }
 
-    /// Whether the demand must stay off the agent, which is quarantined, or is suspect and is where the step last failed.
+    /// Whether the demand must stay off the agent, which is quarantined, or is a suspect agent where it last failed.
     /// A bad agent is used all the same if the good agents could never meet the demand.
     pub fn shuns(&self, agent_id: &AgentId, demand: &Demand) -> bool {
         let is_bad = |agent_id: &AgentId| {
