@@ -8,7 +8,7 @@ use testbed::{built, free_port, run, tool};
 use crate::harness::*;
 
 #[test]
-fn a_kubeconfig_that_kubectl_takes_works_or_the_error_names_the_fix() {
+fn whatever_kubeconfig_kubectl_takes_works() {
     let bed = Testbed::start(&[]);
     bed.submit("job", "steps: [{name: a, script: x}]");
     let real = &bed.kube.kubeconfig;
@@ -25,13 +25,13 @@ fn a_kubeconfig_that_kubectl_takes_works_or_the_error_names_the_fix() {
     let credential = json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": config["users"][0]["user"]});
     let plugin = json!({"exec": {"apiVersion": credential["apiVersion"], "interactiveMode": "Never", "command": "echo", "args": [credential.to_string()]}});
     let blank = "apiVersion: v1\nclusters: null\ncontexts: null\ncurrent-context: \"\"\nkind: Config\npreferences: {}\nusers: null\n";
-    let blank = bed.dir.write("blank", blank);
     let utf16: Vec<u8> = format!("\u{feff}{yaml}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let lists = [
+        format!("{}/missing:{real}", bed.dir.path.display()),
         format!(":{real}::{real}:"),
         format!("{}:{real}", bed.dir.write("empty", "")),
         format!("{}:{real}", bed.dir.write("comment", "# nothing yet\n")),
-        format!("{real}:{blank}"),
+        format!("{}:{real}", bed.dir.write("blank", blank)),
         format!("{}:{}", part("where", &["clusters", "contexts"]), part("who", &["users", "current-context"])),
         bed.dir.write("windows", format!("\u{feff}{}", yaml.replace('\n', "\r\n"))),
         bed.dir.write("powershell", utf16),
@@ -51,13 +51,10 @@ fn a_kubeconfig_that_kubectl_takes_works_or_the_error_names_the_fix() {
             &["default/job"],
         );
     }
-    for (list, words) in [
-        ("/no/such/file".into(), ["/no/such/file", "No such file"]),
-        (format!("/no/such/file:{real}"), ["/no/such/file", "No such file"]),
-        (format!("{blank}:{real}"), [&blank, "kubectl config use-context"]),
-    ] {
-        assert_says(ask(built("gpujob"), &["status"], &list).unwrap_err(), &words);
-    }
+    assert_says(
+        ask(built("gpujob"), &["status"], "/no/such/file").unwrap_err(),
+        &["/no/such/file", "no such file exists"],
+    );
 }
 
 #[test]

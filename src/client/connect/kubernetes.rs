@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use anyhow::{Context, Result, anyhow, bail};
+use kube::config::KubeConfigOptions;
 use kube::{Client, Config};
 
+use super::kubeconfig;
 use crate::events::Events;
 use gpujob_core::api::SERVICE_LABEL;
 use gpujob_core::model::objects::JobObject;
@@ -34,10 +35,12 @@ pub struct VisibleJobs {
 
 impl Kubernetes {
     pub async fn connect(settings: KubeSettings<'_>, events: Events) -> Result<Self> {
-        let mut config = load_config(&settings).await?;
-        if config.default_namespace.is_empty() {
-            config.default_namespace = "default".into();
-        }
+        let options = KubeConfigOptions { context: settings.context.map(String::from), ..KubeConfigOptions::default() };
+        let config = match kubeconfig::load(settings.kubeconfig)? {
+            Some(kubeconfig) => Config::from_custom_kubeconfig(kubeconfig, &options).await?,
+            None if options.context.is_some() => bail!("--context needs a kubeconfig; set KUBECONFIG"),
+            None => Config::incluster().context("cannot find Kubernetes; set KUBECONFIG, or run in a pod")?,
+        };
         let context_namespace = config.default_namespace.clone();
         let namespace = settings.namespace.unwrap_or(&context_namespace).into();
         Ok(Self { namespace, context_namespace, client: client::connect(config)?, events })
@@ -90,24 +93,4 @@ impl Kubernetes {
     pub fn no_such_job(&self, name: &str) -> anyhow::Error {
         anyhow!("there is no GpuJob {name} in namespace {}", self.namespace)
     }
-}
-
-/// Uses the pod's account only if no kubeconfig is named and the default one does not exist. kube's own `Config::infer`
-/// would do so after any error, and a mistyped path would then reach the cluster in whose pod the command runs.
-async fn load_config(settings: &KubeSettings<'_>) -> Result<Config> {
-    let listed = std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty());
-    let named = settings.kubeconfig.or(listed.as_deref().map(Path::new));
-    let has_default = std::env::home_dir().is_some_and(|home| home.join(".kube/config").exists());
-    if named.is_none() && !has_default {
-        ensure!(settings.context.is_none(), "--context needs a kubeconfig; set KUBECONFIG");
-        return Config::incluster().context("cannot find Kubernetes; set KUBECONFIG, or run in a pod");
-    }
-    let failure = || format!("cannot use the kubeconfig {}", named.unwrap_or(Path::new("~/.kube/config")).display());
-    let kubeconfig = settings.kubeconfig.map_or_else(Kubeconfig::read, Kubeconfig::read_from).with_context(failure)?;
-    let context = settings.context.map(String::from).or(kubeconfig.current_context.clone());
-    if context.as_deref().is_none_or(str::is_empty) {
-        bail!("{}: no context is chosen; give --context, or run `kubectl config use-context NAME`", failure());
-    }
-    let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
-    Config::from_custom_kubeconfig(kubeconfig, &options).await.with_context(failure)
 }

@@ -7,6 +7,7 @@
 
 mod gateway;
 mod installation;
+mod kubeconfig;
 mod kubernetes;
 mod server;
 
