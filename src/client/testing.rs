@@ -31,8 +31,12 @@ pub fn stored_job(fields: &str, phases: &str) -> JobObject {
             _ => StepPhase::Waiting,
         };
         let name = step.name.clone();
-        let task =
-            TaskRecord { id: name.clone(), step: name.clone(), state: TaskState::Running, ..TaskRecord::default() };
+        let task = TaskRecord {
+            id: name.as_str().into(),
+            step: name.clone(),
+            state: TaskState::Running,
+            ..TaskRecord::default()
+        };
         let needs = plan.graph.node(position).needs.iter().map(|needed| needed as u32).collect();
         status.steps.push(StepStatus {
             name,

@@ -208,7 +208,7 @@ fn offer_of(agent: &AgentReport) -> Offer {
         |(name, amount): (&String, &u64)| CustomPiece { name: name.clone(), amount: *amount, ..CustomPiece::default() };
     let volume = |id| OfferedVolume { id, is_volume: true, origin: origin() };
     Offer {
-        ids: vec![agent.agent_id.clone()],
+        ids: vec![agent.agent_id.as_str().into()],
         agent_id: agent.agent_id.clone(),
         role: agent.role.clone(),
         pieces: ResourceKind::ALL.map(piece).into(),

@@ -48,7 +48,7 @@ use self::wall_clock::WallClock;
 use gpujob_core::engine_io::{Call, Effect, Gauges, Input, Lineage, Update};
 use gpujob_core::model::agent::AgentReport;
 use gpujob_core::model::amounts::Amounts;
-use gpujob_core::model::ids::{AgentId, JobUid, StepKey, TaskId, VolumeId, job_of_task};
+use gpujob_core::model::ids::{AgentId, JobUid, StepKey, TaskId, VolumeId};
 use gpujob_core::model::offer::{Offer, OfferedVolume};
 use gpujob_core::model::time::{Alarm, Moment, Now, Uptime};
 
@@ -485,7 +485,7 @@ impl Engine {
 
     fn clean_up_and_poll(&mut self, alarm: &mut Alarm) {
         let effects = &mut self.effects;
-        let ask_job = |task_id: &TaskId| match job_of_task(task_id).and_then(|uid| self.jobs.get(uid)) {
+        let ask_job = |task_id: &TaskId| match task_id.job().and_then(|uid| self.jobs.get(uid)) {
             Some(job) => job.claim_on(task_id),
             None => TaskClaim::Disowned,
         };
@@ -527,7 +527,7 @@ impl Engine {
 
     fn task_updated(&mut self, update: Update, now: Now) {
         let task = &update.task;
-        let job = job_of_task(&task.task_id).and_then(|uid| self.jobs.get(uid));
+        let job = task.task_id.job().and_then(|uid| self.jobs.get(uid));
         // Ignore the update until the job's status is known. The agent repeats an update that is not acknowledged.
         if !self.jobs.is_listed() || job.is_some_and(|job| job.status().is_none()) {
             return;

@@ -8,20 +8,20 @@ use super::paths::{Path, Paths};
 use gpujob_core::api::{JobPhase, JobStatus};
 use gpujob_core::engine_io::TaskLaunch;
 use gpujob_core::model::amounts::ResourceKind;
-use gpujob_core::model::ids::{VolumeId, parse_task_id};
+use gpujob_core::model::ids::{JobUid, TaskId, VolumeId};
 use gpujob_core::model::offer::sum_pieces;
 use gpujob_core::model::time::Moment;
 
 #[derive(Default)]
 pub struct Audit {
-    pub jobs: BTreeMap<String, Job>,
+    pub jobs: BTreeMap<JobUid, Job>,
     /// By namespace.
     pub gpu_quotas: BTreeMap<String, u64>,
     pub paths: Paths,
     /// Whether a time limit is excused for striking too soon.
     pub may_strike_early: bool,
     /// For each task that the engine has sent to Mesos, the generation of the spec that it knew by then.
-    sent: BTreeMap<String, i64>,
+    sent: BTreeMap<TaskId, i64>,
     destroyed: BTreeSet<VolumeId>,
 }
 
@@ -54,7 +54,7 @@ impl Audit {
     pub fn sent(&mut self, launches: &[&TaskLaunch]) {
         for launch in launches {
             let name = TaskName::of(launch);
-            let task_id = launch.task.task_id.to_string();
+            let task_id = launch.task.task_id.clone();
             let earlier = self.sent.insert(task_id.clone(), self.jobs[name.job].generation_delivered);
             assert!(earlier.is_none(), "the task id {task_id} was used twice");
             let step = self.jobs[name.job].step(name.step);
@@ -79,7 +79,7 @@ impl Audit {
     /// Returns how the task will end if it is left alone, or `None` if it will not.
     pub fn started(&mut self, launch: &TaskLaunch, now: Moment) -> Option<Fate> {
         let name = TaskName::of(launch);
-        let task_id = launch.task.task_id.to_string();
+        let task_id = launch.task.task_id.clone();
         let devices = variable(launch, "CUDA_VISIBLE_DEVICES");
         let execution = Execution {
             task_id: task_id.clone(),
@@ -87,7 +87,7 @@ impl Audit {
             fate: None,
             cut_off: false,
             volume: launch.volume.as_ref().map(|volume| volume.id().clone()),
-            agent_id: launch.task.agent_id.to_string(),
+            agent_id: launch.task.agent_id.clone(),
             gpus: sum_pieces(&launch.pieces)[ResourceKind::Gpu] / 1000,
             devices: devices.unwrap_or_default().split_terminator(',').map(Into::into).collect(),
         };
@@ -101,7 +101,7 @@ impl Audit {
         let (lane, rank) = if is_gang { (0, name.index) } else { (name.index, 0) };
         let attempt = Attempt {
             // Ranks are numbered in a row.
-            number: parse_task_id(&task_id).unwrap().1 - rank as u64,
+            number: task_id.launch() - rank as u64,
             edition: input(launch, "EDITION").unwrap_or(launch.program.0.argv.last().unwrap()).parse().unwrap(),
             seen: input(launch, "SEEN").filter(|seen| !seen.is_empty()).map(Into::into),
             ranks: if is_gang { 2 + usize::from(has_helper) } else { 1 },
@@ -166,11 +166,11 @@ impl Audit {
     }
 
     /// A kill has reached a running task.
-    pub fn killed(&mut self, task_id: &str, now: Moment) {
-        let job = &self.jobs[parse_task_id(task_id).unwrap().0];
-        let step = job.steps.iter().find(|step| step.executions().any(|own| own.task_id == task_id)).unwrap();
+    pub fn killed(&mut self, task_id: &TaskId, now: Moment) {
+        let job = &self.jobs[task_id.job().unwrap()];
+        let step = job.steps.iter().find(|step| step.executions().any(|own| own.task_id == *task_id)).unwrap();
         let mut attempts = step.lanes.iter().flat_map(|lane| &lane.attempts);
-        let attempt = attempts.find(|attempt| attempt.executions.iter().any(|own| own.task_id == task_id)).unwrap();
+        let attempt = attempts.find(|attempt| attempt.executions.iter().any(|own| own.task_id == *task_id)).unwrap();
         let now = self.as_late_as_excused(now);
         let is_late =
             |execution: &Execution| step.timeout.is_some_and(|timeout| now.since(execution.started) >= timeout);
@@ -201,17 +201,17 @@ impl Audit {
         if self.may_strike_early { Moment(i64::MAX) } else { now }
     }
 
-    fn execution(&mut self, task_id: &str) -> &mut Execution {
-        let job = self.jobs.get_mut(parse_task_id(task_id).unwrap().0).unwrap();
+    fn execution(&mut self, task_id: &TaskId) -> &mut Execution {
+        let job = self.jobs.get_mut(task_id.job().unwrap()).unwrap();
         let attempts = job.steps.iter_mut().flat_map(|step| &mut step.lanes).flat_map(|lane| &mut lane.attempts);
-        attempts.flat_map(|attempt| &mut attempt.executions).find(|execution| execution.task_id == task_id).unwrap()
+        attempts.flat_map(|attempt| &mut attempt.executions).find(|execution| execution.task_id == *task_id).unwrap()
     }
 
-    pub fn ended(&mut self, task_id: &str, fate: Fate) {
+    pub fn ended(&mut self, task_id: &TaskId, fate: Fate) {
         self.execution(task_id).fate = Some(fate);
     }
 
-    pub fn cut_off(&mut self, task_id: &str) {
+    pub fn cut_off(&mut self, task_id: &TaskId) {
         self.execution(task_id).cut_off = true;
     }
 
@@ -278,7 +278,7 @@ fn check_input(job: &Job, order: &Order, step: &str, attempt: &Attempt) {
 
 /// Nothing of the job may be running but the attempt's own ranks, the array's other indexes, other branches, and what
 /// was given up on.
-fn check_alone(job: &Job, order: &Order, position: usize, lane: usize, new: &Attempt, task_id: &str) {
+fn check_alone(job: &Job, order: &Order, position: usize, lane: usize, new: &Attempt, task_id: &TaskId) {
     let own = &job.steps[position].name;
     for (other_position, step) in job.steps.iter().enumerate() {
         // An edit can make a running step a descendant, so only one that always was counts.
@@ -304,7 +304,7 @@ fn check_alone(job: &Job, order: &Order, position: usize, lane: usize, new: &Att
     }
 }
 
-fn check_order(job: &Job, order: &Order, name: &TaskName, task_id: &str) {
+fn check_order(job: &Job, order: &Order, name: &TaskName, task_id: &TaskId) {
     let place = order.place(name.step);
     assert!(place.is_some_and(|place| !place.is_off), "{task_id} ran although its step was removed or off: {job:#?}");
     let has_succeeded = |needed: &&Lane| needed.attempts.last().is_some_and(Attempt::has_succeeded);

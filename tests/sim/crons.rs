@@ -6,7 +6,7 @@ use super::kube::Kube;
 use super::machine::{clocks, true_clocks};
 use super::world::engine;
 use gpujob_core::engine_io::{Effect, Input};
-use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::ids::{JobRef, JobUid};
 use gpujob_core::model::objects::CronObject;
 use gpujob_core::model::time::{Jump, Moment, Now, seconds};
 use gpujob_engine::Engine;
@@ -85,7 +85,7 @@ impl Schedule {
                     let result = self.kube.write(&job.uid, version, &change);
                     self.kube.watch.push_back(Input::Written { uid: job.uid, result });
                 }
-                Effect::CreateJob { name, template, .. } if !self.kube.jobs.contains_key(&name) => {
+                Effect::CreateJob { name, template, .. } if !self.kube.jobs.contains_key(name.as_str()) => {
                     self.kube.create(&name, serde_json::from_value(template["spec"].clone()).unwrap(), self.now);
                     self.kube.watch.pop_back();
                     self.kube.change(&name, |job| job.owner = Some("cron".into()));
@@ -126,7 +126,7 @@ fn five_hundred_missed_runs_give_one_and_the_history_keeps_the_latest() {
     schedule.wait(30);
     assert_eq!(schedule.created.len(), 1);
     schedule.wait(180);
-    assert_eq!(schedule.kube.jobs.keys().cloned().collect::<Vec<_>>(), schedule.created[2..]);
+    assert_eq!(schedule.kube.jobs.keys().map(JobUid::as_str).collect::<Vec<_>>(), schedule.created[2..]);
 }
 
 #[test]

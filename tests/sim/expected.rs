@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::order::{Names, Order};
-use gpujob_core::model::ids::VolumeId;
+use gpujob_core::model::ids::{AgentId, TaskId, VolumeId};
 use gpujob_core::model::time::Moment;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,13 +18,13 @@ pub enum Fate {
 /// One task that an agent has started.
 #[derive(Debug)]
 pub struct Execution {
-    pub task_id: String,
+    pub task_id: TaskId,
     pub started: Moment,
     pub fate: Option<Fate>,
     /// Its agent was partitioned before its result was acknowledged.
     pub cut_off: bool,
     pub volume: Option<VolumeId>,
-    pub agent_id: String,
+    pub agent_id: AgentId,
     pub gpus: u64,
     pub devices: Vec<String>,
 }

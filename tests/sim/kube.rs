@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use super::paths::{Path, Paths};
 use gpujob_core::api::{GpuJobSpec, JobStatus, decode_status, pack};
 use gpujob_core::engine_io::{Change, Input, WriteError};
-use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::ids::{JobRef, JobUid};
 use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::time::Moment;
 
 #[derive(Default)]
 pub struct Kube {
-    pub jobs: BTreeMap<String, JobObject>,
+    pub jobs: BTreeMap<JobUid, JobObject>,
     pub watch: VecDeque<Input>,
     pub paths: Paths,
     version: u64,
@@ -103,7 +103,7 @@ impl Kube {
         stored
     }
 
-    pub fn check_owners(&self, mut uids: BTreeSet<String>) -> Input {
+    pub fn check_owners(&self, mut uids: BTreeSet<JobUid>) -> Input {
         uids.retain(|uid| !self.jobs.contains_key(uid));
         Input::OwnersGone { uids }
     }

@@ -11,7 +11,7 @@ use gpujob_core::engine_io::{Call, Cause, Input, MesosState as State, TaskLaunch
 use gpujob_core::model::agent::AgentReport;
 use gpujob_core::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
 use gpujob_core::model::hidden::Hidden;
-use gpujob_core::model::ids::{TaskAddress, VolumeId};
+use gpujob_core::model::ids::{AgentId, OfferId, TaskAddress, TaskId, VolumeId};
 use gpujob_core::model::matching::Attributes;
 use gpujob_core::model::offer::{Offer, OfferedVolume, Piece, sum_pieces};
 use gpujob_core::model::time::{Moment, seconds};
@@ -38,7 +38,7 @@ struct Filter {
 }
 
 struct OpenOffer {
-    agent_id: String,
+    agent_id: AgentId,
     role: String,
     amounts: Amounts,
     made: Moment,
@@ -56,10 +56,10 @@ pub struct Task {
 
 #[derive(Default)]
 pub struct Mesos {
-    pub agents: BTreeMap<String, Agent>,
-    pub tasks: BTreeMap<String, Task>,
+    pub agents: BTreeMap<AgentId, Agent>,
+    pub tasks: BTreeMap<TaskId, Task>,
     pub roles: Vec<String>,
-    offers: BTreeMap<String, OpenOffer>,
+    offers: BTreeMap<OfferId, OpenOffer>,
     pub connected: bool,
     pub calls: VecDeque<Call>,
     pub events: VecDeque<Input>,
@@ -122,7 +122,9 @@ impl Mesos {
             .with(ResourceKind::Gpu, 2000)
             .with(ResourceKind::Disk, 200_000);
         Self {
-            agents: (0..agents).map(|index| (format!("agent-{index}"), Agent { total, ..Agent::default() })).collect(),
+            agents: (0..agents)
+                .map(|index| (format!("agent-{index}").into(), Agent { total, ..Agent::default() }))
+                .collect(),
             roles,
             ..Self::default()
         }
@@ -132,11 +134,11 @@ impl Mesos {
         self.events.extend(self.connected.then_some(event));
     }
 
-    fn capacity(&self, agent_id: &str) -> (Amounts, Amounts) {
+    fn capacity(&self, agent_id: &AgentId) -> (Amounts, Amounts) {
         let agent = &self.agents[agent_id];
         let total =
             agent.total.minus(Amounts::default().with(ResourceKind::Disk, VOLUME_SIZE * agent.volumes.len() as u64));
-        let running = self.tasks.values().filter(|task| task.ends.is_some() && task.address.agent_id == agent_id);
+        let running = self.tasks.values().filter(|task| task.ends.is_some() && task.address.agent_id == *agent_id);
         (total, running.fold(total, |free, task| free.minus(task.amounts)))
     }
 
@@ -161,7 +163,7 @@ impl Mesos {
         reports
     }
 
-    pub fn can_read_sandbox(&self, task_id: &str) -> bool {
+    pub fn can_read_sandbox(&self, task_id: &TaskId) -> bool {
         self.tasks.get(task_id).is_some_and(|task| !self.agents[&task.address.agent_id].partitioned)
     }
 
@@ -201,9 +203,9 @@ impl Mesos {
     }
 
     /// What a task frees is offered even while an earlier offer of its agent is open.
-    fn allocate(&mut self, agent_id: &str, withheld: Amounts, now: Moment) {
+    fn allocate(&mut self, agent_id: &AgentId, withheld: Amounts, now: Moment) {
         let (_, unused) = self.capacity(agent_id);
-        let open: Vec<&OpenOffer> = self.offers.values().filter(|offer| offer.agent_id == agent_id).collect();
+        let open: Vec<&OpenOffer> = self.offers.values().filter(|offer| offer.agent_id == *agent_id).collect();
         let free = open.iter().fold(unused.minus(withheld), |free, offer| free.minus(offer.amounts));
         let agent = self.agents.get_mut(agent_id).unwrap();
         if !self.connected || self.suppressed || agent.partitioned || !open.is_empty() && free[ResourceKind::Cpu] == 0 {
@@ -217,8 +219,10 @@ impl Mesos {
         agent.offers_made += 1;
         self.serial += 1;
         let id = format!("offer-{}", self.serial);
-        self.offers
-            .insert(id.clone(), OpenOffer { agent_id: agent_id.into(), role: role.clone(), amounts: free, made: now });
+        self.offers.insert(
+            id.as_str().into(),
+            OpenOffer { agent_id: agent_id.clone(), role: role.clone(), amounts: free, made: now },
+        );
         let piece =
             |kind: ResourceKind| Piece { kind, amount: free[kind], reserved: false, origin: kind.name().into() };
         let volumes = agent
@@ -227,8 +231,8 @@ impl Mesos {
             .collect();
         let (agent_id, pieces) = (agent_id.to_owned(), ResourceKind::ALL.map(piece).into());
         self.emit(Input::Offers(vec![Offer {
-            ids: vec![id],
-            host: agent_id.clone(),
+            ids: vec![id.into()],
+            host: agent_id.to_string(),
             agent_id,
             role,
             address: String::new(),
@@ -242,8 +246,8 @@ impl Mesos {
         }]));
     }
 
-    pub fn rescind(&mut self, agent_id: &str) {
-        self.rescind_if(|offer| offer.agent_id == agent_id);
+    pub fn rescind(&mut self, agent_id: &AgentId) {
+        self.rescind_if(|offer| offer.agent_id == *agent_id);
     }
 
     fn rescind_if(&mut self, is_rescinded: impl Fn(&OpenOffer) -> bool) {
@@ -253,12 +257,12 @@ impl Mesos {
         }
     }
 
-    pub fn partition(&mut self, agent_id: &str, partitioned: bool, audit: &mut Audit) {
+    pub fn partition(&mut self, agent_id: &AgentId, partitioned: bool, audit: &mut Audit) {
         if std::mem::replace(&mut self.agents.get_mut(agent_id).unwrap().partitioned, partitioned) == partitioned {
             return;
         }
         self.rescind(agent_id);
-        for task in self.tasks.values_mut().filter(|task| task.address.agent_id == agent_id) {
+        for task in self.tasks.values_mut().filter(|task| task.address.agent_id == *agent_id) {
             audit.cut_off(&task.address.task_id);
             let latest = task.unacknowledged.back().map_or(task.forwarded, |update| update.state);
             let (state, cause) = if partitioned { (State::Unreachable, Cause::Other) } else { (latest, Cause::Echo) };
@@ -267,8 +271,8 @@ impl Mesos {
         }
     }
 
-    pub fn reboot(&mut self, agent_id: &str, now: Moment, audit: &mut Audit) {
-        let running = self.tasks.values_mut().filter(|task| task.address.agent_id == agent_id && task.ends.is_some());
+    pub fn reboot(&mut self, agent_id: &AgentId, now: Moment, audit: &mut Audit) {
+        let running = self.tasks.values_mut().filter(|task| task.address.agent_id == *agent_id && task.ends.is_some());
         running.for_each(|task| task.end(Fate::Lost, now, audit));
     }
 
@@ -344,7 +348,7 @@ impl Mesos {
     }
 
     /// Mesos ignores the request while a task uses the volume.
-    fn destroy(&mut self, agent_id: &str, id: &VolumeId, audit: &mut Audit) {
+    fn destroy(&mut self, agent_id: &AgentId, id: &VolumeId, audit: &mut Audit) {
         if !self.tasks.iter().any(|(task_id, task)| task.ends.is_some() && task_id.starts_with(id.uid.as_str())) {
             audit.destroyed(id);
             self.agents.get_mut(agent_id).unwrap().volumes.remove(id);

@@ -14,7 +14,7 @@ use gpujob_core::api::{
 };
 use gpujob_core::engine_io::{Call, Cause, Effect, Input, MesosState, StoredHistory, Update};
 use gpujob_core::model::hidden::Hidden;
-use gpujob_core::model::ids::{TaskAddress, VolumeId, parse_task_id};
+use gpujob_core::model::ids::{TaskAddress, TaskId, VolumeId};
 use gpujob_core::model::matching::Attribute;
 use gpujob_core::model::time::{Moment, seconds};
 use gpujob_core::plan::policy::Policy;
@@ -172,7 +172,7 @@ fn assert_statuses_round_trip(release: Release) {
         let status = decode_status(&object["status"].to_string()).unwrap();
         assert_eq!(status.records, status.count_records());
         for task in status.live_tasks() {
-            assert_eq!(parse_task_id(&task.id).unwrap().0, object["metadata"]["uid"]);
+            assert_eq!(task.id.job().unwrap(), object["metadata"]["uid"]);
         }
         if let Some(id) = status.volume().and_then(|volume| volume.volume_id.as_ref()) {
             let parsed = VolumeId::parse(id).unwrap();
@@ -198,7 +198,7 @@ fn assert_nothing_changes(release: Release) {
 
     let today = upgrade.statuses();
     let essence = |step: &StepStatus| {
-        let tasks: Vec<String> = step.tasks.iter().map(|task| task.id.clone()).collect();
+        let tasks: Vec<TaskId> = step.tasks.iter().map(|task| task.id.clone()).collect();
         let digests = (step.work_hash.clone(), step.settings_hash.clone(), step.values_hash.clone());
         let results = (step.completed_indexes.clone(), step.failed_indexes.clone(), step.outputs.clone());
         (step.phase, step.attempts, tasks, digests, results)

@@ -15,7 +15,7 @@ use super::world::engine;
 use gpujob_core::api::{GpuServiceSpec, ServiceStatus};
 use gpujob_core::engine_io::{Call, Effect, Input, MesosState, TaskLaunch};
 use gpujob_core::model::check::CheckResult;
-use gpujob_core::model::ids::{JobRef, TaskAddress, job_of_task};
+use gpujob_core::model::ids::{JobRef, TaskAddress};
 use gpujob_core::model::objects::ServiceObject;
 use gpujob_core::model::publication::{Publication, Slice};
 use gpujob_core::model::time::{Moment, seconds};
@@ -305,7 +305,7 @@ impl World {
         let programs = [Program::Good, Program::NeverReady, Program::Crashing];
         let program = programs.into_iter().find(|program| format!("{program:?}") == *name).unwrap();
         self.runs.push(Run {
-            job_name: self.kube.jobs[job_of_task(&launch.task.task_id).unwrap()].job.name.clone(),
+            job_name: self.kube.jobs[launch.task.task_id.job().unwrap()].job.name.clone(),
             task: launch.task.clone(),
             program,
             edition: edition.parse().unwrap(),
@@ -344,7 +344,7 @@ impl World {
         let listed: BTreeMap<&str, &str> =
             self.service.status.endpoints.iter().map(|own| (own.task.as_str(), own.job.as_str())).collect();
         for run in self.runs.iter_mut().filter(|run| !run.is_over) {
-            let uid = job_of_task(&run.task.task_id).unwrap();
+            let uid = run.task.task_id.job().unwrap();
             let has_slice = self.published.slices.values().any(|slice| slice.job_uid == uid);
             if has_slice || listed.contains_key(run.task.task_id.as_str()) {
                 assert!(run.is_ready || run.last_published.is_some(), "{run:?} is published and has never been ready");

@@ -39,8 +39,8 @@ pub fn large_offer(index: usize) -> Offer {
     let pieces =
         ResourceKind::ALL.map(|kind| Piece { kind, amount: 1 << 30, reserved: false, origin: kind.name().into() });
     Offer {
-        ids: vec![format!("offer-{index}")],
-        agent_id: format!("agent-{index}"),
+        ids: vec![format!("offer-{index}").into()],
+        agent_id: format!("agent-{index}").into(),
         pieces: pieces.to_vec(),
         ..Offer::default()
     }

@@ -50,7 +50,7 @@ impl World {
         }
         job.orders.insert(1, Order::of(&spec));
         self.kube.create_in(namespace, &uid, spec, self.now);
-        self.audit.jobs.insert(uid, job);
+        self.audit.jobs.insert(uid.into(), job);
     }
 
     pub fn invent_step(&mut self, number: usize, has_workspace: bool, generation: i64) -> (Step, api::Step) {

@@ -17,9 +17,19 @@ fn volume(id: VolumeId) -> OfferedVolume {
 fn the_owners_of_many_volumes_are_looked_up_with_one_list() {
     let mut script = Script::start(json!({"steps": [{"name": "a", "script": "x"}]}));
     for index in 0..80 {
-        let id = VolumeId { installation: "own".into(), namespace: "team".into(), uid: format!("{index}"), launch: 1 };
+        let id = VolumeId {
+            installation: "own".into(),
+            namespace: "team".into(),
+            uid: format!("{index}").into(),
+            launch: 1,
+        };
         let agent_id = format!("agent-{index}");
-        let offer = Offer { ids: vec![agent_id.clone()], agent_id, volumes: vec![volume(id)], ..Offer::default() };
+        let offer = Offer {
+            ids: vec![agent_id.as_str().into()],
+            agent_id: agent_id.into(),
+            volumes: vec![volume(id)],
+            ..Offer::default()
+        };
         script.give(Input::Offers(vec![offer]));
         script.pass(10);
     }

@@ -10,7 +10,7 @@ use super::world::World;
 use gpujob_core::api::{self, GpuJobSpec, JobStatus, Need, StepPhase};
 use gpujob_core::engine_io::{Input, OutputsFound};
 use gpujob_core::model::hidden::Hidden;
-use gpujob_core::model::ids::parse_task_id;
+use gpujob_core::model::ids::{JobUid, TaskId};
 use gpujob_core::model::outputs::OutputFile;
 use gpujob_core::model::references::References;
 
@@ -132,28 +132,28 @@ impl World {
     }
 
     /// An agent may remove a sandbox as soon as the task's end is acknowledged, and this one does.
-    pub fn read_outputs(&self, uid: String, task_id: String, fails: bool) -> Input {
+    pub fn read_outputs(&self, uid: JobUid, task_id: TaskId, fails: bool) -> Input {
         let rows: Vec<String> = (0..ROWS).map(|row| format!("{row}{task_id}")).collect();
         let file = |text: String| OutputFile::Bytes(Hidden(format!("{text}\n").into()));
         let files = if fails || !self.mesos.can_read_sandbox(&task_id) {
             Err("no answer".into())
         } else {
-            Ok([("id".into(), file(task_id.clone())), ("rows".into(), file(rows.join("\n")))].into())
+            Ok([("id".into(), file(task_id.to_string())), ("rows".into(), file(rows.join("\n")))].into())
         };
         Input::OutputsRead { uid, found: OutputsFound { task_id, files, secrets: Ok(References::new()) } }
     }
 
     /// A success whose outputs are still wanted may be acknowledged only once they are stored.
-    pub fn check_acknowledgement_of_success(&self, task_id: &str) {
-        let uid = parse_task_id(task_id).unwrap().0;
+    pub fn check_acknowledgement_of_success(&self, task_id: &TaskId) {
+        let uid = task_id.job().unwrap();
         let Some(object) = self.kube.jobs.get(uid).filter(|object| object.deleted.is_none()) else { return };
         let status: &JobStatus = object.status.as_ref().unwrap();
         for step in status.steps.iter().filter(|step| self.audit.jobs[uid].step(&step.name).has_outputs) {
-            let gives_outputs = step.tasks.iter().any(|task| task.id == task_id && task.index.unwrap_or(0) == 0);
+            let gives_outputs = step.tasks.iter().any(|task| task.id == *task_id && task.index.unwrap_or(0) == 0);
             if gives_outputs && step.phase == StepPhase::Running {
                 assert_eq!(
                     json!(step.outputs)["id"],
-                    Value::from(task_id),
+                    Value::from(task_id.as_str()),
                     "acknowledged before its outputs are stored"
                 );
             }

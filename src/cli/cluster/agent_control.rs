@@ -49,7 +49,7 @@ pub async fn run(control: AgentControl, flags: Flags, kube: &KubeFlags) -> anyho
 }
 
 fn find_agent<'a>(agents: &'a [AgentFacts], name: &str) -> anyhow::Result<&'a AgentFacts> {
-    let is_named = |agent: &&AgentFacts| [&agent.host, &agent.address, &agent.id].iter().any(|own| *own == name);
+    let is_named = |agent: &&AgentFacts| [&agent.host, &agent.address, agent.id.as_str()].contains(&name);
     match agents.iter().filter(is_named).collect::<Vec<_>>()[..] {
         [agent] => Ok(agent),
         [] => match spelling::similar_name(name, &Vec::from_iter(agents.iter().map(|agent| agent.host.as_str()))) {

@@ -13,6 +13,7 @@ use gpujob_client::reports::report_with_values;
 use gpujob_core::api::{StepPhase, TaskState};
 use gpujob_core::inspect::report::{Report, Step, current_phase};
 use gpujob_core::inspect::timing::{RunningPeriod, Span};
+use gpujob_core::model::ids::JobUid;
 use gpujob_core::model::objects::JobObject;
 
 const MAX_VALUES: usize = 100;
@@ -35,7 +36,7 @@ pub struct JobPage {
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 struct Version {
-    uid: String,
+    uid: JobUid,
     generation: i64,
     /// If set, the page asks before a retry, which would start a second copy beside one that may still be running.
     has_unreachable_task: bool,

@@ -17,7 +17,7 @@ use gpujob_client::access::JobName;
 use gpujob_client::access::protocol::{LogQuery, TaskList};
 use gpujob_client::logs::{Form, JobOutput, Outcome, Output, Selection, Streams, TaskOutput};
 use gpujob_core::inspect::screen::{LogLines, Screen};
-use gpujob_core::model::ids::task_id;
+use gpujob_core::model::ids::{JobUid, TaskId};
 use gpujob_core::model::task::TaskLabel;
 
 const POLL_PERIOD: Duration = Duration::from_millis(500);
@@ -25,7 +25,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Deserialize)]
 pub struct Wanted {
-    uid: String,
+    uid: JobUid,
     step: String,
     index: Option<u32>,
     /// Without a launch, the latest task of the step and the index is shown.
@@ -102,7 +102,7 @@ impl LogView {
         let TaskLabel { step, attempt, launch, host, .. } = output.label().clone();
         report.task = Some(ShownTask { attempt, launch, host });
         let job = self.dashboard.job(&self.job).await?;
-        let id = task_id(&self.wanted.uid, &step, launch);
+        let id = TaskId::new(&self.wanted.uid, &step, launch);
         let record = job.status.as_ref().ok().and_then(|status| status.live_task(&id));
         let mut has_drawn = false;
         let draw = |piece: Output| {

@@ -9,7 +9,7 @@ use moka::sync::Cache;
 use super::error::{AccessError, AccessResult, ErrorKind};
 use super::folder_cache::FolderCache;
 use gpujob_core::api::{JobStatus, TaskRecord};
-use gpujob_core::model::ids::{job_of_task, task_id};
+use gpujob_core::model::ids::TaskId;
 use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::task::SandboxAddress;
 use gpujob_core::model::time::Moment;
@@ -87,7 +87,7 @@ impl Access {
     }
 
     pub(super) async fn sandbox_of(&self, job: &JobObject, task: &TaskRecord) -> AccessResult<Sandbox> {
-        if job_of_task(&task.id) != Some(&job.job.uid) {
+        if task.id.job() != Some(&job.job.uid) {
             return Err(ErrorKind::Refused.error("the job's status names a task of another job"));
         }
         let mut address = SandboxAddress::from(task);
@@ -100,7 +100,7 @@ impl Access {
 
     /// Status names neither an index that has succeeded, nor an old attempt. Those are looked up on the master.
     pub(super) async fn sandbox_of_launch(&self, job: &JobObject, step: &str, launch: u64) -> AccessResult<Sandbox> {
-        let id = task_id(&job.job.uid, step, launch);
+        let id = TaskId::new(&job.job.uid, step, launch);
         if let Some(task) = status_of(job)?.recorded_tasks().find(|task| task.id == id) {
             return self.sandbox_of(job, task).await;
         }

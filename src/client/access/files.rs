@@ -11,7 +11,7 @@ use super::reader_job::{self, COPY};
 use super::sandbox_files::FilePart;
 use gpujob_core::api::{GpuJobSpec, Reason, StepStatus};
 use gpujob_core::inspect::files::{join, normalise};
-use gpujob_core::model::ids::{is_dns_label, launch_number};
+use gpujob_core::model::ids::is_dns_label;
 use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::sandbox::WORKSPACE_MOUNT;
 use gpujob_core::model::task::TaskLabel;
@@ -83,7 +83,7 @@ impl Access {
         let index = query.index.unwrap_or(0);
         let is_match =
             |task: &TaskLabel| task.step == step.name && task.attempt > 0 && task.index.unwrap_or(0) == index;
-        let is_current = |task: &TaskLabel| step.tasks.iter().any(|own| launch_number(&own.id) == task.launch);
+        let is_current = |task: &TaskLabel| step.tasks.iter().any(|own| own.id.launch() == task.launch);
         let mut tasks: Vec<TaskLabel> = status.recorded_tasks().map(TaskLabel::from).filter(is_match).collect();
         if !tasks.iter().any(is_current) {
             tasks.extend(self.tasks_on_master(job).await?.into_iter().map(|task| task.label).filter(is_match));

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::context::{Access, JobName, agent_has_left, master_problem, no_such_job, status_of};
 use super::error::{AccessResult, ErrorKind, explain};
 use super::protocol::{FoundTask, LogPiece, LogQuery, MAX_LOG_READ_BYTES, TaskList};
-use gpujob_core::model::ids::{JobUid, is_dns_label, task_id};
+use gpujob_core::model::ids::{JobUid, TaskId, is_dns_label};
 use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::sandbox::{MESOS_STDOUT, OUTPUT_FILES};
 use gpujob_core::model::task::TaskLabel;
@@ -42,7 +42,7 @@ impl LogQuery {
     }
 
     fn check(&self) -> AccessResult<()> {
-        if !self.uid.iter().chain(&self.step).all(|name| is_dns_label(name)) {
+        if !self.uid.as_deref().into_iter().chain(self.step.as_deref()).all(is_dns_label) {
             return Err(ErrorKind::Invalid.error("step and uid have only lower-case letters, digits and dashes"));
         }
         if !OUTPUT_FILES.contains(&self.file()) {
@@ -107,7 +107,7 @@ impl Access {
         }
         if let Some(store) = &self.settings.store {
             let since = self.archives_count_since(name, job.is_some()).await?;
-            match list_archive(store, name, uid.as_deref(), query, since).await {
+            match list_archive(store, name, uid.as_ref(), query, since).await {
                 Ok(Some((archived_uid, archived))) => {
                     uid = Some(archived_uid);
                     for label in archived.tasks {
@@ -151,7 +151,7 @@ impl Access {
         }
         let uid = query.uid.as_ref().or(job.as_ref().map(|job| &job.job.uid)).ok_or_else(|| no_such_job(name))?;
         let status = job.as_deref().and_then(|job| job.status.as_ref().ok());
-        let is_live = status.is_some_and(|status| status.live_task(&task_id(uid, step, launch)).is_some());
+        let is_live = status.is_some_and(|status| status.live_task(&TaskId::new(uid, step, launch)).is_some());
 
         // The archive comes first, since an agent that has died takes seconds to say so.
         let archived = match &self.settings.store {
@@ -206,7 +206,7 @@ impl Access {
 async fn list_archive(
     store: &Store,
     name: &JobName,
-    job_uid: Option<&str>,
+    job_uid: Option<&JobUid>,
     query: &LogQuery,
     since: Moment,
 ) -> AccessResult<Option<(JobUid, Archived)>> {
@@ -237,7 +237,7 @@ async fn list_archive(
 async fn read_archive(
     store: &Store,
     name: &JobName,
-    uid: &str,
+    uid: &JobUid,
     query: &LogQuery,
     since: Moment,
 ) -> AccessResult<Option<ArchivedPiece>> {

@@ -6,6 +6,7 @@ use serde_with::skip_serializing_none;
 
 use gpujob_core::api::TaskRecord;
 use gpujob_core::inspect::files::Entry;
+use gpujob_core::model::ids::JobUid;
 use gpujob_core::model::task::{SandboxAddress, TaskLabel};
 use gpujob_core::model::text;
 use gpujob_core::model::upload::UploadDigest;
@@ -24,7 +25,7 @@ pub const MAX_LOG_READ_BYTES: u64 = 1 << 20;
 #[serde(default)]
 pub struct LogQuery {
     /// Tells apart jobs that have had the same name. It defaults to the present one, else the last in the archive.
-    pub uid: Option<String>,
+    pub uid: Option<JobUid>,
     pub step: Option<String>,
     pub index: Option<u32>,
     pub launch: Option<u64>,
@@ -37,7 +38,7 @@ pub struct LogQuery {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TaskList {
-    pub uid: String,
+    pub uid: JobUid,
     /// In the order of their launches.
     pub tasks: Vec<FoundTask>,
     /// Why the list may lack some tasks.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use crate::access::protocol::{FoundTask, LogPiece, LogQuery, MAX_LOG_READ_BYTES, TaskList};
 use crate::access::{AccessError, AccessResult};
 use crate::connect::Gateway;
+use gpujob_core::model::ids::JobUid;
 
 /// A look at the beginning or the end of a file reads this much at a time.
 pub const GLANCE_BYTES: u64 = 64 << 10;
@@ -114,7 +115,7 @@ impl Cursor {
 pub struct JobOutput {
     pub gateway: Arc<Gateway>,
     pub name: String,
-    pub uid: String,
+    pub uid: JobUid,
 }
 
 impl JobOutput {

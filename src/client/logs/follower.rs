@@ -14,7 +14,6 @@ use crate::access::protocol::{FoundTask, TaskList};
 use crate::connect::{Gateway, RETRY_PAUSE};
 use crate::events::Outage;
 use gpujob_core::api::{JobStatus, TaskRecord};
-use gpujob_core::model::ids::launch_number;
 use gpujob_core::model::task::TaskLabel;
 
 const INDEXES_READ_AT_ONCE: usize = 8;
@@ -88,7 +87,7 @@ impl Follower {
     pub async fn poll(&mut self, status: &JobStatus, is_last: bool, sink: Sink<'_>) -> Result<()> {
         self.open_new_tasks(status, is_last).await;
         // A live record comes last, and so replaces any other record of the same launch.
-        let records = status.recorded_tasks().chain(status.live_tasks()).map(|task| (launch_number(&task.id), task));
+        let records = status.recorded_tasks().chain(status.live_tasks()).map(|task| (task.id.launch(), task));
         let records = BTreeMap::from_iter(records);
         let gateway = self.job.gateway.clone();
         let read = async |mut task: OpenTask| {

@@ -14,7 +14,6 @@ use crate::access::status_of;
 use crate::connect::{Gateway, Kubernetes};
 use crate::events::Outage;
 use gpujob_core::api::{GpuJobSpec, JobStatus, MAX_INDEXES, Step, StepStatus};
-use gpujob_core::model::ids::launch_number;
 use gpujob_core::model::objects::JobObject;
 use gpujob_edges::kubernetes::{ClusterError, reads};
 
@@ -113,7 +112,7 @@ fn is_over(job: &JobObject, selection: &Selection, follower: &Follower) -> Resul
         status.observed_generation == job.generation && named_step(status, selection).is_some_and(has_ended);
     let has_named_task = (selection.attempt.is_some() || selection.launch.is_some()) && follower.opened_count > 0;
     let is_open = |launch| follower.open.iter().any(|task| task.output.label().launch == launch);
-    let has_live_task = || status.live_tasks().any(|task| is_open(launch_number(&task.id)));
+    let has_live_task = || status.live_tasks().any(|task| is_open(task.id.launch()));
     Ok(job.has_ended() || (step_has_ended || has_named_task) && !has_live_task())
 }
 

@@ -7,7 +7,6 @@ use std::collections::BTreeMap;
 
 use crate::access::protocol::{FoundTask, LogQuery};
 use gpujob_core::api::{JobStatus, StepStatus, TaskRecord};
-use gpujob_core::model::ids::launch_number;
 use gpujob_core::model::task::TaskLabel;
 
 const FORGOTTEN: &str =
@@ -129,7 +128,7 @@ impl Selection {
 
 fn is_superseded(task: &TaskLabel, step: &StepStatus, status: &JobStatus) -> bool {
     let mut earlier_tasks = status.past_attempts.iter().chain(&status.detached_tasks);
-    let earlier = earlier_tasks.find(|record| launch_number(&record.id) == task.launch);
+    let earlier = earlier_tasks.find(|record| record.id.launch() == task.launch);
     if step.array_size.is_some() {
         return earlier.is_some() && task.index.is_some_and(|index| step.completed_indexes.contains(index));
     }

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{MAX_PORTS, MAX_SECONDS, Step};
+use super::{MAX_PORTS, MAX_SECONDS, Step, TaskId};
 
 pub const MAX_REPLICAS: u32 = 1000;
 /// Leaves room for the suffix in a replica's name.
@@ -112,7 +112,7 @@ pub struct Endpoint {
     /// The name of its GpuJob.
     pub job: String,
     /// The id of the task that serves.
-    pub task: String,
+    pub task: TaskId,
     /// The host and port for each name in the template's ports.
     pub addresses: BTreeMap<String, String>,
     /// Since when it is ready.

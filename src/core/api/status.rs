@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{Indexes, Reason, StopReason};
+use super::{AgentId, Indexes, Reason, StopReason, TaskId};
 
 /// In a job's message, this separates one step's message from the counts of the other steps.
 pub const OTHER_STEPS: &str = "; other steps: ";
@@ -99,7 +99,7 @@ pub struct StepStatus {
     pub message: Option<String>,
     /// The Mesos ids of up to 64 agents that are reserved for it, while it waits with the reason ClusterBusy.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub reserved_agents: Vec<String>,
+    pub reserved_agents: Vec<AgentId>,
     /// The exit code of the last attempt. Death by signal N shows as 128+N.
     pub exit_code: Option<i32>,
     /// How many attempts were launched.
@@ -186,7 +186,7 @@ pub enum StepPhase {
 #[serde(rename_all = "camelCase", default)]
 pub struct TaskRecord {
     /// The Mesos task id.
-    pub id: String,
+    pub id: TaskId,
     /// The step it belongs to.
     pub step: String,
     /// The attempt's number, from 1. A task that prepares the workspace ahead of the step has 0.
@@ -208,7 +208,7 @@ pub struct TaskRecord {
     /// The agent's host name.
     pub host: String,
     /// The agent's Mesos id.
-    pub agent_id: String,
+    pub agent_id: AgentId,
     /// The host and port at which the agent serves the task's sandbox, with its stdout and stderr.
     pub agent_address: String,
     /// The host and port for each name in the step's ports.
@@ -329,7 +329,7 @@ pub struct WorkspaceStatus {
     /// The host name of the agent that has the volume.
     pub host: Option<String>,
     /// The Mesos id under which that agent was last seen.
-    pub agent_id: Option<String>,
+    pub agent_id: Option<AgentId>,
     /// Digests of the downloads marked once that are in this run's folder.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub fetched: Vec<String>,
@@ -423,8 +423,8 @@ impl JobStatus {
         self.steps.iter().filter_map(StepStatus::task_to_read)
     }
 
-    pub fn live_task(&self, id: &str) -> Option<&TaskRecord> {
-        self.live_tasks().find(|task| task.id == id)
+    pub fn live_task(&self, id: &TaskId) -> Option<&TaskRecord> {
+        self.live_tasks().find(|task| task.id == *id)
     }
 
     /// Every task that status records. A task that has just failed appears twice: in its step and in `past_attempts`.

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::text::sanitize;
 use crate::api::{GpuJobSpec, Group, Indexes, JobStatus, Reason, Resources, Step, StepPhase, StepStatus};
+use crate::model::ids::AgentId;
 use crate::model::matching::{Attribute, Attributes};
 use crate::model::objects::JobObject;
 use crate::model::time::Moment;
@@ -35,7 +36,7 @@ pub struct Gpus {
 #[serde(rename_all = "camelCase")]
 pub struct Agent {
     #[serde(skip)]
-    pub id: String,
+    pub id: AgentId,
     pub address: String,
     pub model: String,
     pub takes_work: bool,

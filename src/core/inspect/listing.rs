@@ -188,7 +188,7 @@ mod tests {
         let status =
             JobStatus { phase: Some(phase), message: Some(format!("train is {phase:?}")), ..JobStatus::default() };
         JobObject {
-            job: JobRef { uid: number.to_string(), namespace: namespace.into(), name: format!("job-{number}") },
+            job: JobRef { uid: number.to_string().into(), namespace: namespace.into(), name: format!("job-{number}") },
             version: 1,
             generation: 0,
             created: Moment(number * 1000),

@@ -10,7 +10,6 @@ use super::text::sanitize;
 use super::timing::{RunningPeriod, Span, epoch_seconds, running_periods};
 use super::uploads::{self, results_of_other_uploads};
 use crate::api::{JobPhase, JobStatus, StepPhase, StepStatus, TaskRecord};
-use crate::model::ids::launch_number;
 use crate::model::objects::JobObject;
 use crate::model::time::Moment;
 
@@ -343,7 +342,7 @@ impl Attempt {
         let addresses = task.addresses.iter().filter(|_| is_serving).flat_map(|addresses| addresses.iter());
         Self {
             task_id: sanitize(&task.id),
-            launch: launch_number(&task.id),
+            launch: task.id.launch(),
             attempt: task.attempt,
             index: task.index,
             group: task.member.as_ref().map(|member| sanitize(&member.group)),

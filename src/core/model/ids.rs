@@ -3,14 +3,10 @@
 use std::fmt;
 
 use crate::api::TaskRecord;
+pub use crate::api::{AgentId, JobUid, OfferId, TaskId};
 
 /// Starts the name of each reader: a job that reads a volume's files for `ls` and `cp`.
 pub const READER_PREFIX: &str = "gpujob-reader-";
-
-pub type JobUid = String;
-pub type TaskId = String;
-pub type AgentId = String;
-pub type OfferId = String;
 
 /// One step of one job.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,11 +35,6 @@ impl TaskAddress {
     }
 }
 
-/// `UID.STEP.NUMBER`, where the number is the job's launch counter.
-pub fn task_id(uid: &str, step: &str, number: u64) -> TaskId {
-    format!("{uid}.{step}.{number}")
-}
-
 /// `NAMESPACE/JOB/STEP`, with `/INDEX` for an array's index or a rank.
 pub fn task_name(job: &JobRef, step: &str, index: Option<u32>) -> String {
     let index = index.map(|index| format!("/{index}")).unwrap_or_default();
@@ -51,44 +42,19 @@ pub fn task_name(job: &JobRef, step: &str, index: Option<u32>) -> String {
 }
 
 /// The reverse of `task_name`. The job's UID comes from `task_id`.
-pub fn parse_task_name(name: &str, task_id: &str) -> Option<(JobRef, String, Option<u32>)> {
+pub fn parse_task_name(name: &str, task_id: &TaskId) -> Option<(JobRef, String, Option<u32>)> {
     let (namespace, job, step, index) = match name.split('/').collect::<Vec<_>>()[..] {
         [namespace, job, step] => (namespace, job, step, None),
         [namespace, job, step, index] => (namespace, job, step, Some(index.parse().ok()?)),
         _ => return None,
     };
-    let job = JobRef { uid: job_of_task(task_id)?.into(), namespace: namespace.into(), name: job.into() };
+    let job = JobRef { uid: task_id.job()?.into(), namespace: namespace.into(), name: job.into() };
     Some((job, step.into(), index))
 }
 
 pub fn namespace_of_task(task_name: &str) -> Option<&str> {
     let (namespace, _) = task_name.split_once('/')?;
     is_dns_label(namespace).then_some(namespace)
-}
-
-/// The job's UID and the launch number.
-pub fn parse_task_id(id: &str) -> Option<(&str, u64)> {
-    let (uid, _) = id.split_once('.')?;
-    let (_, number) = id.rsplit_once('.')?;
-    Some((uid, number.parse().ok()?))
-}
-
-pub fn job_of_task(task_id: &str) -> Option<&str> {
-    parse_task_id(task_id).map(|(uid, _)| uid)
-}
-
-pub fn step_of_task(task_id: &str) -> Option<&str> {
-    task_id.split('.').nth(1)
-}
-
-/// Gives 0 for an id of another format.
-pub fn launch_number(task_id: &str) -> u64 {
-    parse_task_id(task_id).map_or(0, |(_, number)| number)
-}
-
-/// The id of a task that never exists, as launches count from 1. Reconciling it on an agent shows that agent's state.
-pub fn agent_probe_id(uid: &str) -> TaskId {
-    task_id(uid, "workspace", 0)
 }
 
 /// A volume's persistence id. It names the owning job, and the launch that created the volume so that it is unique.
@@ -121,7 +87,7 @@ impl fmt::Display for VolumeId {
 }
 
 /// A job's own folder under `workspace.sharedPath`.
-pub fn shared_folder(namespace: &str, name: &str, uid: &str) -> String {
+pub fn shared_folder(namespace: &str, name: &str, uid: &JobUid) -> String {
     format!("gpujob_{namespace}_{name:.63}_{uid}")
 }
 

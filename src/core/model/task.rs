@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::ids::{JobRef, TaskId, launch_number};
+use super::ids::{JobRef, TaskId};
 use crate::api::TaskRecord;
 
 /// `EX_TEMPFAIL`, by which a program asks to be run again, as after a checkpoint. It does not count against the agent.
@@ -46,7 +46,7 @@ impl From<&TaskRecord> for TaskLabel {
             step: task.step.clone(),
             index: task.index,
             attempt: task.attempt,
-            launch: launch_number(&task.id),
+            launch: task.id.launch(),
             host: task.host.clone(),
         }
     }

@@ -33,7 +33,7 @@ pub async fn publish(client: &Client, service: &JobRef, publication: &Publicatio
     let existing: BTreeMap<String, &DynamicObject> = existing.iter().map(|slice| (slice.name_any(), slice)).collect();
     let services = api_of::<Service>(client, &service.namespace);
     let named = with_deadline(services.get_opt(&service.name)).await;
-    let is_own = |named: &DynamicObject| named.owner_references().iter().any(|owner| owner.uid == service.uid);
+    let is_own = |named: &DynamicObject| named.owner_references().iter().any(|owner| service.uid == *owner.uid);
     // Publish no slices if the name is another Service's, since the replicas would get a share of that Service's
     // requests.
     let is_foreign = matches!(&named, Ok(Some(named)) if !is_own(named));

@@ -72,7 +72,7 @@ fn to_event(queued: QueuedEvent, instance: &str) -> Event {
             kind: Some(kind),
             namespace: Some(object.namespace),
             name: Some(object.name),
-            uid: Some(object.uid),
+            uid: Some(object.uid.into()),
             ..ObjectReference::default()
         }),
         ..Event::default()

@@ -15,7 +15,7 @@ use serde_json::value::RawValue;
 use gpujob_core::api::{
     GpuCronJob, GpuJob, GpuQuota, GpuService, HEALTHY_WHEN, check_spec_size, decode_field, decode_spec, decode_status,
 };
-use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::ids::{JobRef, JobUid};
 use gpujob_core::model::objects::{CronObject, JobObject, QuotaObject, ServiceObject};
 use gpujob_core::model::time::Moment;
 
@@ -72,8 +72,8 @@ impl<K> Raw<K> {
         text_at(self.status.as_ref()?, pointer)
     }
 
-    pub fn uid(&self) -> String {
-        self.metadata.uid.clone().unwrap_or_default()
+    pub fn uid(&self) -> JobUid {
+        self.metadata.uid.clone().unwrap_or_default().into()
     }
 
     fn id(&self) -> JobRef {
@@ -163,11 +163,11 @@ impl Raw<GpuJob> {
         })
     }
 
-    fn owner_uid(&self) -> Option<String> {
+    fn owner_uid(&self) -> Option<JobUid> {
         let owners = self.metadata.owner_references.as_ref()?;
         let owner =
             owners.iter().find(|owner| owner.kind == GpuCronJob::kind(&()) || owner.kind == GpuService::kind(&()))?;
-        Some(owner.uid.clone())
+        Some(owner.uid.as_str().into())
     }
 
     fn annotation(&self, key: &str) -> Option<&str> {

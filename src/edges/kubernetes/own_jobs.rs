@@ -18,7 +18,7 @@ pub async fn create(
     let api = Api::<DynamicObject>::namespaced_with(client, namespace, &GpuJob::api_resource());
     let created = with_deadline(api.create(&PostParams { dry_run, field_manager: None }, job)).await?.metadata;
     Ok(JobRef {
-        uid: created.uid.unwrap_or_default(),
+        uid: created.uid.unwrap_or_default().into(),
         namespace: namespace.into(),
         name: created.name.unwrap_or_default(),
     })

@@ -126,7 +126,7 @@ pub async fn job_uids(client: Client, namespace: &str) -> Result<BTreeSet<JobUid
     let mut parameters = ListParams::default().limit(PAGE_SIZE);
     loop {
         let page = with_deadline(api.list_metadata(&parameters)).await?;
-        uids.extend(page.items.into_iter().filter_map(|job| job.metadata.uid));
+        uids.extend(page.items.into_iter().filter_map(|job| job.metadata.uid).map(JobUid::from));
         parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if parameters.continue_token.is_none() {
             return Ok(uids);
@@ -142,7 +142,7 @@ pub async fn named_in(client: Client, namespace: &str) -> Result<Named, ClusterE
         // Keep the upload that the workspace has now. The next upload needs it to tell uploaded files from those that
         // steps wrote.
         named.uploads.extend(job.text_in_status("/workspace/upload"));
-        named.jobs.extend(job.meta().uid.clone());
+        named.jobs.extend(job.meta().uid.as_deref().map(JobUid::from));
     })
     .await?;
     for_each::<GpuService>(Api::namespaced(client.clone(), namespace), |service| {

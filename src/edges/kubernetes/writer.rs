@@ -9,7 +9,7 @@ use super::object::{Raw, RawJob};
 use super::request::{ClusterError, with_deadline};
 use gpujob_core::api::{GpuJob, JobStatus, pack};
 use gpujob_core::engine_io::{Change, WriteError};
-use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::ids::{JobRef, JobUid};
 use gpujob_core::model::objects::{JobObject, Owner};
 
 pub(super) const FIELD_MANAGER: &str = "gpujob";
@@ -90,7 +90,7 @@ pub async fn write_message(client: Client, job: &JobRef, message: &str) -> Resul
 pub async fn delete(client: Client, job: &JobRef, version: Option<u64>) -> Result<(), ClusterError> {
     let api = Api::<RawJob>::namespaced(client, &job.namespace);
     let preconditions =
-        Preconditions { uid: Some(job.uid.clone()), resource_version: version.map(|version| version.to_string()) };
+        Preconditions { uid: Some(job.uid.to_string()), resource_version: version.map(|version| version.to_string()) };
     let parameters = DeleteParams::background().preconditions(preconditions);
     with_deadline(api.delete(&job.name, &parameters)).await?;
     Ok(())
@@ -105,12 +105,12 @@ pub async fn create_job(client: Client, owner: &Owner, name: &str, template: &Va
 }
 
 /// Kubernetes deletes an object that has this reference when the owner is deleted.
-pub(super) fn owner_reference(kind: &str, name: &str, uid: &str) -> OwnerReference {
+pub(super) fn owner_reference(kind: &str, name: &str, uid: &JobUid) -> OwnerReference {
     OwnerReference {
         api_version: GpuJob::api_version(&()).into(),
         kind: kind.into(),
         name: name.into(),
-        uid: uid.into(),
+        uid: uid.to_string(),
         controller: Some(true),
         block_owner_deletion: None,
     }

@@ -35,7 +35,7 @@ pub async fn sample(http: &Http, api: Url) -> Result<BTreeMap<TaskId, Sample>, H
             cpu_seconds: statistics.user_seconds.map(|user| user + statistics.system_seconds()),
             resident_mib: statistics.resident_bytes.map(|bytes| bytes.div_ceil(1 << 20)),
         };
-        samples.insert(task.value, sample);
+        samples.insert(task.value.into(), sample);
     }
     Ok(samples)
 }

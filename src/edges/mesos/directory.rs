@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until};
 use super::discovery::Masters;
 use super::http::Http;
 use super::operator::{Operator, TaskFacts};
-use gpujob_core::model::ids::{AgentId, TaskId, launch_number, parse_task_name};
+use gpujob_core::model::ids::{AgentId, JobUid, TaskId, parse_task_name};
 use gpujob_core::model::task::{LaunchedTask, SandboxAddress, TaskLabel};
 
 /// However many lookups miss, the master is asked for one list no more often than this.
@@ -18,8 +18,8 @@ const SHORTEST_GAP: Duration = Duration::from_millis(500);
 pub struct Directory {
     masters: Masters,
     http: Http,
-    agents: SharedList<AgentPlace>,
-    tasks: SharedList<Arc<TaskFacts>>,
+    agents: SharedList<AgentId, AgentPlace>,
+    tasks: SharedList<TaskId, Arc<TaskFacts>>,
 }
 
 #[derive(Clone)]
@@ -50,11 +50,11 @@ impl Directory {
         Ok(describe(&facts, self.agent(&facts.agent_id).await?.as_ref()))
     }
 
-    pub async fn tasks_of_job(&self, uid: &str) -> Result<Vec<KnownTask>, String> {
+    pub async fn tasks_of_job(&self, uid: &JobUid) -> Result<Vec<KnownTask>, String> {
         let (tasks, agents) =
             tokio::try_join!(self.tasks.fresh(self.list_tasks()), self.agents.fresh(self.list_agents()))?;
         let prefix = format!("{uid}.");
-        let own = tasks.range(prefix.clone()..).take_while(|(id, _)| id.starts_with(&prefix));
+        let own = tasks.range(TaskId::from(prefix.as_str())..).take_while(|(id, _)| id.starts_with(&prefix));
         Ok(own.filter_map(|(_, facts)| describe(facts, agents.get(&facts.agent_id))).collect())
     }
 
@@ -86,7 +86,7 @@ fn describe(facts: &TaskFacts, agent: Option<&AgentPlace>) -> Option<KnownTask> 
         step,
         index,
         attempt: facts.attempt.unwrap_or(1),
-        launch: launch_number(&facts.id),
+        launch: facts.id.launch(),
         host: agent.map(|agent| agent.host.clone()).unwrap_or_default(),
     };
     let sandbox = SandboxAddress {
@@ -97,30 +97,30 @@ fn describe(facts: &TaskFacts, agent: Option<&AgentPlace>) -> Option<KnownTask> 
     Some(KnownTask { task: LaunchedTask { job, label, sandbox }, has_agent: agent.is_some() })
 }
 
-type List<T> = Arc<BTreeMap<String, T>>;
+type List<Id, T> = Arc<BTreeMap<Id, T>>;
 
-struct SharedList<T> {
+struct SharedList<Id, T> {
     /// The last list that arrived. It answers for any id that it has, because what an id stands for never changes.
-    last_good: Mutex<List<T>>,
-    last_request: tokio::sync::Mutex<Option<Request<T>>>,
+    last_good: Mutex<List<Id, T>>,
+    last_request: tokio::sync::Mutex<Option<Request<Id, T>>>,
 }
 
-struct Request<T> {
+struct Request<Id, T> {
     sent: Instant,
-    answer: Result<List<T>, String>,
+    answer: Result<List<Id, T>, String>,
 }
 
-impl<T> Default for SharedList<T> {
+impl<Id, T> Default for SharedList<Id, T> {
     fn default() -> Self {
         Self { last_good: Mutex::default(), last_request: tokio::sync::Mutex::default() }
     }
 }
 
-impl<T: Clone> SharedList<T> {
+impl<Id: Ord, T: Clone> SharedList<Id, T> {
     async fn find(
         &self,
-        id: &str,
-        list: impl Future<Output = Result<BTreeMap<String, T>, String>>,
+        id: &Id,
+        list: impl Future<Output = Result<BTreeMap<Id, T>, String>>,
     ) -> Result<Option<T>, String> {
         let known = self.last_good.lock().unwrap_or_else(PoisonError::into_inner).get(id).cloned();
         if known.is_some() {
@@ -130,7 +130,7 @@ impl<T: Clone> SharedList<T> {
     }
 
     /// Returns a list that was asked for after this call began.
-    async fn fresh(&self, list: impl Future<Output = Result<BTreeMap<String, T>, String>>) -> Result<List<T>, String> {
+    async fn fresh(&self, list: impl Future<Output = Result<BTreeMap<Id, T>, String>>) -> Result<List<Id, T>, String> {
         let wanted = Instant::now();
         let mut last_request = self.last_request.lock().await;
         if let Some(last) = &*last_request {

@@ -16,7 +16,7 @@ use super::protocol::volumes::decode_volume;
 use super::protocol::wire::{self, agent_call, master_call};
 use super::urls;
 use gpujob_core::model::agent::AgentReport;
-use gpujob_core::model::ids::{VolumeId, host_and_port};
+use gpujob_core::model::ids::{AgentId, TaskId, VolumeId, host_and_port};
 use gpujob_core::model::matching::Attributes;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -31,7 +31,7 @@ pub struct Operator {
 }
 
 pub struct AgentFacts {
-    pub id: String,
+    pub id: AgentId,
     pub host: String,
     pub address: String,
     pub takes_work: bool,
@@ -60,11 +60,11 @@ pub struct FrameworkFacts {
 }
 
 pub struct TaskFacts {
-    pub id: String,
+    pub id: TaskId,
     pub name: String,
     pub attempt: Option<u32>,
     pub framework_id: String,
-    pub agent_id: String,
+    pub agent_id: AgentId,
 }
 
 fn whole_gpus<'a>(resources: impl IntoIterator<Item = &'a wire::Resource>) -> u64 {
@@ -138,7 +138,7 @@ impl Operator {
             attributes: attributes::decode(&agent.info.attributes, &agent.info.hostname),
             gpus: whole_gpus(&agent.total),
             gpus_held: whole_gpus(&agent.allocated),
-            id: agent.info.id.unwrap_or_default().value,
+            id: agent.info.id.unwrap_or_default().value.into(),
             host: agent.info.hostname,
             resources: agent.total,
         };
@@ -152,9 +152,9 @@ impl Operator {
         Ok(agents::reports(self.call(master_call::Kind::GetAgents).await?, roles))
     }
 
-    pub async fn control_agent(&self, agent_id: &str, control: AgentControl) -> Result<(), HttpError> {
+    pub async fn control_agent(&self, agent_id: &AgentId, control: AgentControl) -> Result<(), HttpError> {
         use wire::agent_control_call::{Agent, Kind};
-        let agent = Some(Agent { id: wire::Id { value: agent_id.into() } });
+        let agent = Some(Agent { id: wire::Id { value: agent_id.to_string() } });
         let blank = wire::AgentControlCall::default();
         let call = match control {
             AgentControl::Deactivate => {
@@ -186,11 +186,11 @@ impl Operator {
         let facts = |task: wire::master_reply::KnownTask| {
             let label = task.labels.unwrap_or_default().labels.into_iter().find(|label| label.key == ATTEMPT_LABEL);
             TaskFacts {
-                id: task.id.value,
+                id: task.id.value.into(),
                 name: String::from_utf8_lossy(&task.name).into(),
                 attempt: label.and_then(|label| label.value?.parse().ok()),
                 framework_id: task.framework_id.value,
-                agent_id: task.agent_id.value,
+                agent_id: task.agent_id.value.into(),
             }
         };
         Ok(tasks.live.into_iter().chain(tasks.ended).map(facts).collect())

@@ -40,7 +40,7 @@ pub struct Archive {
 pub struct Scope<'a> {
     pub namespace: &'a str,
     pub job_name: &'a str,
-    pub job_uid: Option<&'a str>,
+    pub job_uid: Option<&'a JobUid>,
     pub step: Option<&'a str>,
     /// `Some(None)` is for the tasks that have no index.
     pub index: Option<Option<u32>>,
@@ -49,7 +49,8 @@ pub struct Scope<'a> {
 impl Scope<'_> {
     fn prefix(&self) -> Path {
         let index = self.index.map(|index| index.map_or(NO_INDEX.into(), |index| index.to_string()));
-        let narrower = [self.job_uid, self.step, index.as_deref()].into_iter().map_while(|part| part);
+        let narrower =
+            [self.job_uid.map(JobUid::as_str), self.step, index.as_deref()].into_iter().map_while(|part| part);
         Path::from_iter(["logs", self.namespace, self.job_name].into_iter().chain(narrower))
     }
 }

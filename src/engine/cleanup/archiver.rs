@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use gpujob_core::api::TaskRecord;
 use gpujob_core::engine_io::{Call, Effect, Notice, Update};
-use gpujob_core::model::ids::{AgentId, JobRef, JobUid, TaskAddress, TaskId, job_of_task};
+use gpujob_core::model::ids::{AgentId, JobRef, JobUid, TaskAddress, TaskId};
 use gpujob_core::model::task::LaunchedTask;
 use gpujob_core::model::text;
 use gpujob_core::model::time::{Alarm, Uptime, backoff, seconds};
@@ -90,7 +90,7 @@ impl Archiver {
 
     fn make_ready(&mut self, task_id: TaskId) {
         let Some(Unarchived { source, .. }) = self.unarchived.get(&task_id) else { return };
-        let job = job_of_task(&task_id).unwrap_or_default();
+        let job = task_id.job().unwrap_or_default();
         self.ready.of(&source.namespace).of(job).of(&source.agent).push_back(task_id);
         self.is_stalled = false;
     }
@@ -274,7 +274,7 @@ mod tests {
     /// Each task's id is `JOB.AGENT.NUMBER`, and a job's namespace is its first letter.
     fn end_tasks(archiver: &mut Archiver, job: &str, agent: &str, count: usize) {
         for number in 0..count {
-            let address = TaskAddress { task_id: format!("{job}.{agent}.{number}"), agent_id: agent.into() };
+            let address = TaskAddress { task_id: format!("{job}.{agent}.{number}").into(), agent_id: agent.into() };
             archiver.task_ended(&address, Some(&job[..1]), &[], None);
         }
     }

@@ -7,7 +7,7 @@ use super::scope::Scope;
 use crate::config::{Config, KILL_PERIOD};
 use crate::interface::TaskClaim;
 use gpujob_core::engine_io::{Call, Effect, MesosState, Update};
-use gpujob_core::model::ids::{AgentId, JobUid, TaskAddress, TaskId, job_of_task};
+use gpujob_core::model::ids::{AgentId, JobUid, TaskAddress, TaskId};
 use gpujob_core::model::time::{Alarm, Uptime, seconds};
 use gpujob_core::model::wakeups::Wakeups;
 
@@ -59,7 +59,7 @@ impl Orphans {
             return false;
         }
         let is_orphan = self.agents.contains_key(&task.task_id)
-            || job_of_task(&task.task_id).is_none_or(|uid| self.scope.covers(uid, effects));
+            || task.task_id.job().is_none_or(|uid| self.scope.covers(uid, effects));
         // A result in an unwatched namespace is not acknowledged, so its agent keeps it until the namespace is watched.
         if let Some(uuid) = uuid
             && (is_orphan || !state.is_terminal())

@@ -29,7 +29,7 @@ use self::workspace::borrowing::Loans;
 use crate::interface::{Explained, Explanation, StepRequest};
 use gpujob_core::api::{JobStatus, TaskState};
 use gpujob_core::engine_io::{Lineage, Update, WriteError};
-use gpujob_core::model::ids::{AgentId, JobUid, StepKey, TaskAddress, TaskId, VolumeId, job_of_task};
+use gpujob_core::model::ids::{AgentId, JobUid, StepKey, TaskAddress, TaskId, VolumeId};
 use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::time::{Alarm, Jump, Moment, Uptime};
 use gpujob_core::model::wakeups::Wakeups;
@@ -179,7 +179,7 @@ impl Jobs {
     }
 
     pub fn memory_sampled(&mut self, samples: &BTreeMap<TaskId, u64>) {
-        let owners: BTreeSet<&str> = samples.keys().filter_map(|task_id| job_of_task(task_id)).collect();
+        let owners: BTreeSet<&str> = samples.keys().filter_map(TaskId::job).collect();
         for uid in owners {
             if self.all.get_mut(uid).is_some_and(|job| job.memory_sampled(samples)) {
                 self.changed.insert(uid.into());

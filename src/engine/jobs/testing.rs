@@ -61,7 +61,7 @@ pub fn phases_of(status: &JobStatus) -> String {
 }
 
 pub fn live_task(step: &str) -> TaskRecord {
-    TaskRecord { id: format!("uid.{step}.1"), step: step.into(), attempt: 1, ..TaskRecord::default() }
+    TaskRecord { id: format!("uid.{step}.1").into(), step: step.into(), attempt: 1, ..TaskRecord::default() }
 }
 
 /// Two attempts may be lost.
@@ -79,7 +79,8 @@ pub fn array_step(picture: &str) -> StepStatus {
     let mut step = status_of(&array_plan()).steps.remove(0);
     step.phase = StepPhase::Pending;
     for (index, state) in (0..).zip(picture.chars()) {
-        let task = TaskRecord { id: format!("uid.a.{index}"), index: Some(index), attempt: 1, ..TaskRecord::default() };
+        let task =
+            TaskRecord { id: format!("uid.a.{index}").into(), index: Some(index), attempt: 1, ..TaskRecord::default() };
         let retried_at =
             |at: Moment| TaskRecord { state: TaskState::Ended, retry_time: Some(at.stamp()), ..task.clone() };
         match state {

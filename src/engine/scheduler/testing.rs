@@ -145,7 +145,7 @@ pub fn set_quota(scheduler: &mut Scheduler, namespace: &str, yaml: &str) {
 /// Runs a pass of preemption with the offer at hand, and names the jobs that must stop a task.
 pub fn preempt(scheduler: &mut Scheduler, offer: Offer) -> String {
     scheduler.add_offer(offer, NOW.uptime);
-    scheduler.preempt(&mut Alarm::new(NOW)).into_iter().map(|preemption| preemption.job).collect()
+    scheduler.preempt(&mut Alarm::new(NOW)).into_iter().map(|preemption| preemption.job.to_string()).collect()
 }
 
 /// Runs a round. Says `STEP on AGENT` for each grant, and then `STEP: OBSTACLE` for each step that was held back.

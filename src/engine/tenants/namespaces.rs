@@ -93,7 +93,7 @@ mod tests {
         assert_eq!(namespaces.creation_time(&job, Moment(20)), Err(None));
         assert_eq!([(); 2].map(|()| lookups_at(&mut namespaces, now)), [1, 0]);
         assert_eq!(namespaces.creation_time(&job, Moment(30)), Err(None));
-        assert_eq!(namespaces.answered(String::new(), Ok(Moment(5)), now), ["job".to_owned()].into());
+        assert_eq!(namespaces.answered(String::new(), Ok(Moment(5)), now), ["job".into()].into());
         assert_eq!(
             [10, 20, 30].map(|created| namespaces.creation_time(&job, Moment(created)).is_ok()),
             [true, true, false]

@@ -7,7 +7,7 @@ use divan::Bencher;
 use gpujob_core::api;
 use gpujob_core::engine_io::{Effect, Input};
 use gpujob_core::model::amounts::ResourceKind;
-use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::ids::{JobRef, JobUid};
 use gpujob_core::model::matching::Attribute;
 use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::offer::{Offer, Piece};
@@ -36,8 +36,8 @@ fn offers(agents: usize) -> Input {
         let amounts = ResourceKind::ALL.into_iter().zip([gpus, gpus * 65_536, gpus * 8, 1_000_000]);
         let model = Attribute::Values(vec![MODELS[random.usize(..4)].into()]);
         Offer {
-            ids: vec![format!("5f0c1e0a-7d52-4a0c-9d1e-3b1f6c2a9e47-O{index}")],
-            agent_id: format!("5f0c1e0a-7d52-4a0c-9d1e-3b1f6c2a9e47-S{index}"),
+            ids: vec![format!("5f0c1e0a-7d52-4a0c-9d1e-3b1f6c2a9e47-O{index}").into()],
+            agent_id: format!("5f0c1e0a-7d52-4a0c-9d1e-3b1f6c2a9e47-S{index}").into(),
             role: "gpujob".into(),
             pieces: amounts
                 .map(|(kind, count)| Piece { kind, amount: count * 1000, reserved: false, origin: kind.name().into() })
@@ -60,7 +60,7 @@ fn engine() -> Engine {
         let selector = (index % 2 == 0).then(|| json!({"gpu_model": MODELS[index / 2 % 4]}));
         let spec = json!({"steps": [{"name": "main", "command": ["true"], "resources": resources, "agentSelector": selector}]});
         let job = JobObject {
-            job: JobRef { name: uid.clone(), uid, namespace: format!("team-{}", index % 10) },
+            job: JobRef { name: uid.clone(), uid: uid.into(), namespace: format!("team-{}", index % 10) },
             version: 1,
             generation: 1,
             created: NOW.wall,
@@ -75,7 +75,7 @@ fn engine() -> Engine {
     }
     let connected = Input::Connected { framework_id: "framework".into(), installation: "own".into() };
     let inputs = [
-        Input::JobsListed { uids: uids().collect() },
+        Input::JobsListed { uids: uids().map(JobUid::from).collect() },
         Input::Quotas(Ok(Vec::new())),
         connected,
         Input::AgentsListed(None),

@@ -138,7 +138,7 @@ fn expected(cluster: &Cluster) -> Vec<(String, Result<u32, NoBasis>)> {
         history: &cluster.stored.history,
     });
     let second_of = |start: gpujob_core::model::time::Moment| start.since(START).as_secs() as u32;
-    expectations.into_iter().map(|step| (step.key.job, step.start.map(second_of))).collect()
+    expectations.into_iter().map(|step| (step.key.job.into(), step.start.map(second_of))).collect()
 }
 
 #[test]

@@ -76,7 +76,7 @@ fn only_preemptible_jobs_are_preempted_and_preemptions_stop_once_arrivals_do() {
             let Some(killed) = run.killed else { continue };
             assert!(preemptible.contains(&run.job), "{run:?} is not preemptible");
             assert!(killed >= run.started + MIN_RUN, "{run:?} was preempted too soon");
-            let is_gang = cluster.kube.jobs[&run.job].spec.as_ref().unwrap().steps[0].gang_size().is_some();
+            let is_gang = cluster.kube.jobs[run.job.as_str()].spec.as_ref().unwrap().steps[0].gang_size().is_some();
             let mut ranks = cluster.runs.iter().filter(|rank| rank.job == run.job && rank.started == run.started);
             assert!(!is_gang || ranks.all(|rank| rank.killed == run.killed), "{run:?} was preempted without its gang");
         }

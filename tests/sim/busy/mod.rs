@@ -16,7 +16,7 @@ use super::script::update;
 use gpujob_core::api::JobStatus;
 use gpujob_core::engine_io::{Call, Effect, Input, MesosState, Notice, StoredHistory, TaskLaunch};
 use gpujob_core::model::amounts::ResourceKind;
-use gpujob_core::model::ids::{TaskAddress, job_of_task};
+use gpujob_core::model::ids::TaskAddress;
 use gpujob_core::model::objects::QuotaObject;
 use gpujob_core::model::offer::sum_pieces;
 use gpujob_core::model::time::{Moment, Now, seconds};
@@ -227,7 +227,7 @@ impl Cluster {
         let Run { task, state, killed, .. } = self.runs[place].clone();
         self.allocator.end_task(&task.task_id);
         if self.has_rival && killed.is_some() {
-            self.allocator.give_away(&task.agent_id, format!("rival-{place}"));
+            self.allocator.give_away(&task.agent_id, format!("rival-{place}").into());
         }
         self.give(update(task, state));
     }
@@ -292,7 +292,7 @@ impl Cluster {
     }
 
     fn launch(&mut self, launch: TaskLaunch) {
-        let job = job_of_task(&launch.task.task_id).unwrap().to_owned();
+        let job = launch.task.task_id.job().unwrap().to_owned();
         let agent = launch.task.agent_id.parse().unwrap();
         let is_broken = self.broken_agents.contains(&agent);
         self.runs.push(Run {
@@ -310,7 +310,7 @@ impl Cluster {
     }
 
     fn kill(&mut self, task: &TaskAddress) {
-        let stored = self.status(job_of_task(&task.task_id).unwrap()).live_task(&task.task_id);
+        let stored = self.status(task.task_id.job().unwrap()).live_task(&task.task_id);
         assert!(
             stored.is_some_and(|task| task.stop_reason.is_some()),
             "{} was killed before that was stored",

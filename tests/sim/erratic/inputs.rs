@@ -11,7 +11,7 @@ use gpujob_core::engine_io::{Cause, MesosState, Update};
 use gpujob_core::model::agent::AgentReport;
 use gpujob_core::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
 use gpujob_core::model::hidden::Hidden;
-use gpujob_core::model::ids::{TaskAddress, VolumeId};
+use gpujob_core::model::ids::{AgentId, TaskAddress, VolumeId};
 use gpujob_core::model::matching::{Attribute, Attributes};
 use gpujob_core::model::offer::{CustomPiece, Maintenance, Offer, OfferedVolume, Piece, sum_custom};
 use gpujob_core::model::references::{Contents, ReferenceNames, References, UPLOAD_URI};
@@ -153,8 +153,8 @@ fn custom_pieces(agent: usize) -> Vec<CustomPiece> {
     if agent == 1 { vec![extra(PORTS, "31000"), extra("fpga", "card0")] } else { vec![extra(PORTS, "31000")] }
 }
 
-pub fn agent_id(agent: usize) -> String {
-    format!("agent-{agent}")
+pub fn agent_id(agent: usize) -> AgentId {
+    format!("agent-{agent}").into()
 }
 
 pub fn offer(random: &mut Rng, agent: usize, role: &str, volumes: Vec<VolumeId>, now: Moment) -> Offer {
@@ -163,7 +163,7 @@ pub fn offer(random: &mut Rng, agent: usize, role: &str, volumes: Vec<VolumeId>,
     let volume = |id| OfferedVolume { id, is_volume: true, origin: Default::default() };
     Offer {
         ip: None,
-        ids: vec![format!("offer-{}", random.u32(..))],
+        ids: vec![format!("offer-{}", random.u32(..)).into()],
         agent_id: agent_id(agent),
         role: role.into(),
         host: format!("host-{agent}"),

@@ -17,7 +17,7 @@ use super::transcript::Transcript;
 use super::world::{NAMESPACES, config};
 use gpujob_core::engine_io::{Call, Effect, Input, OutputsFound, VolumeUse, WriteError};
 use gpujob_core::model::hidden::Hidden;
-use gpujob_core::model::ids::{JobRef, TaskAddress, VolumeId};
+use gpujob_core::model::ids::{AgentId, JobRef, JobUid, OfferId, TaskAddress, TaskId, VolumeId};
 use gpujob_core::model::objects::{CronObject, JobObject, Owner, QuotaObject};
 use gpujob_core::model::outputs::OutputFile;
 use gpujob_core::model::time::{Jump, Moment, Now};
@@ -28,7 +28,7 @@ use gpujob_engine::config::Config;
 const STEPS: usize = 500;
 
 struct Volume {
-    agent_id: String,
+    agent_id: AgentId,
     role: String,
 }
 
@@ -42,16 +42,16 @@ pub struct Erratic {
     kube: Kube,
     jobs_created: usize,
     /// Jobs whose status reaches the engine damaged.
-    damaged: BTreeSet<String>,
+    damaged: BTreeSet<JobUid>,
     quotas: Vec<QuotaObject>,
     cron: Option<CronObject>,
     /// A name serves as the UID, which must never come back.
     cron_jobs: BTreeSet<String>,
     requests: Vec<Effect>,
     /// The role of each offer that has not been answered.
-    offers: BTreeMap<String, String>,
+    offers: BTreeMap<OfferId, String>,
     volumes: BTreeMap<VolumeId, Volume>,
-    stored_tasks: BTreeSet<String>,
+    stored_tasks: BTreeSet<TaskId>,
     launched: Vec<TaskAddress>,
 }
 
@@ -158,7 +158,7 @@ impl Erratic {
                     assert!(self.stored_tasks.contains(task.task_id.as_str()), "{task:?} was launched unrecorded");
                     assert!(!self.launched.contains(&task), "{task:?} was launched twice");
                     if let Some(VolumeUse::New(id, _)) = launch.volume {
-                        self.volumes.insert(id, Volume { agent_id: task.agent_id.to_string(), role: roles[0].clone() });
+                        self.volumes.insert(id, Volume { agent_id: task.agent_id.clone(), role: roles[0].clone() });
                     }
                     self.launched.push(task);
                 }
@@ -192,7 +192,7 @@ impl Erratic {
             Effect::Write { job, version, change, .. } => {
                 let result = self.kube.write(&job.uid, version, &change);
                 if let Ok(JobObject { status: Ok(status), .. }) = result.as_deref() {
-                    self.stored_tasks.extend(status.live_tasks().map(|task| task.id.to_string()));
+                    self.stored_tasks.extend(status.live_tasks().map(|task| task.id.clone()));
                 }
                 Some(Input::Written { uid: job.uid, result: if fails { Err(WriteError::Unknown) } else { result } })
             }
@@ -270,7 +270,7 @@ impl Erratic {
             let role = self.random.choice(&self.config.roles).unwrap().clone();
             let volumes = self.volumes_on(agent, &role);
             let offer = inputs::offer(&mut self.random, agent, &role, volumes, self.now);
-            self.offers.insert(offer.ids[0].to_string(), role);
+            self.offers.insert(offer.ids[0].clone(), role);
             offers.push(offer);
         }
         self.deliver(Input::Offers(offers));
@@ -332,7 +332,7 @@ impl Erratic {
             5 => self.deliver(Input::Quotas(Err("Forbidden".into()))),
             6 => {
                 let Some(uid) = self.random.choice(self.kube.jobs.keys()) else { return };
-                self.damaged.insert(uid.to_string());
+                self.damaged.insert(uid.clone());
             }
             7 => {
                 let Some(offer_id) = self.random.choice(self.offers.keys()).cloned() else { return };

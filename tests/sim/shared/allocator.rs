@@ -38,8 +38,12 @@ impl Allocator {
             .with(ResourceKind::Cpu, CPUS_PER_GPU * 1000)
             .with(ResourceKind::Memory, MEBIBYTES_PER_GPU * 1000)
             .times(gpus_per_agent);
-        let agent =
-            |index| Agent { id: format!("{index:05}"), free: total, is_offered: false, filtered_until: Moment(0) };
+        let agent = |index| Agent {
+            id: format!("{index:05}").into(),
+            free: total,
+            is_offered: false,
+            filtered_until: Moment(0),
+        };
         Self { total, agents: (0..agents).map(agent).collect(), tasks: BTreeMap::new(), is_suppressed: false }
     }
 
@@ -122,7 +126,7 @@ fn offer_of(agent: &Agent) -> Offer {
     let piece =
         |kind: ResourceKind| Piece { kind, amount: agent.free[kind], reserved: false, origin: kind.name().into() };
     Offer {
-        ids: vec![agent.id.clone()],
+        ids: vec![agent.id.as_str().into()],
         agent_id: agent.id.clone(),
         role: ROLE.into(),
         pieces: [ResourceKind::Gpu, ResourceKind::Cpu, ResourceKind::Memory].map(piece).into(),

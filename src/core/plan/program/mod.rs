@@ -88,7 +88,7 @@ fn gpujob_variables(step: &StepPlan, attempt: &Attempt) -> [(String, String); 8]
     [
         ("GPUJOB_NAME", attempt.job.name.clone()),
         ("GPUJOB_NAMESPACE", attempt.job.namespace.clone()),
-        ("GPUJOB_UID", attempt.job.uid.clone()),
+        ("GPUJOB_UID", attempt.job.uid.to_string()),
         ("GPUJOB_STEP", step.name.clone()),
         ("GPUJOB_ATTEMPT", attempt.number.to_string()),
         ("GPUJOB_CPUS", ResourceKind::Cpu.format(attempt.given[ResourceKind::Cpu])),

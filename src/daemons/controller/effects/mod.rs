@@ -50,7 +50,7 @@ struct Subject {
 
 impl Subject {
     fn new(action: &'static str, object: &JobRef) -> Self {
-        Self { action, namespace: object.namespace.clone(), object: object.uid.clone() }
+        Self { action, namespace: object.namespace.clone(), object: object.uid.to_string() }
     }
 }
 

@@ -17,6 +17,7 @@ use tokio::time::timeout;
 use super::stream::{self, Kind};
 use crate::kubernetes::object::Raw;
 use crate::kubernetes::request::{api_in, with_deadline};
+use gpujob_core::model::ids::JobUid;
 
 /// kube puts no time limit on a list, so the watch starts again if a page takes this long.
 const PAGE_DEADLINE: Duration = Duration::from_secs(60);
@@ -25,11 +26,11 @@ pub enum KindEvent<K> {
     /// The object was listed, created or changed.
     Applied(Box<Raw<K>>),
     Deleted {
-        uid: String,
+        uid: JobUid,
     },
     /// Every scope has been listed, and these UIDs are all there is.
     Listed {
-        uids: BTreeSet<String>,
+        uids: BTreeSet<JobUid>,
     },
     /// The API server refused to list a scope that has not been listed yet.
     FirstListRefused {
@@ -56,7 +57,7 @@ struct KindWatch<'a, K> {
     on_event: &'a dyn Fn(KindEvent<K>),
     scope_count: usize,
     /// A scope has an entry, under its index, once it has been listed.
-    uids_by_scope: RefCell<BTreeMap<usize, BTreeSet<String>>>,
+    uids_by_scope: RefCell<BTreeMap<usize, BTreeSet<JobUid>>>,
 }
 
 struct ScopeWatch<'a, K> {
@@ -65,7 +66,7 @@ struct ScopeWatch<'a, K> {
     /// `None` for the whole cluster.
     namespace: Option<&'a str>,
     /// The UIDs that the list in progress has given so far, or `None` between lists.
-    listing: Option<BTreeSet<String>>,
+    listing: Option<BTreeSet<JobUid>>,
     /// An error that repeats is logged only once.
     last_error: String,
 }
@@ -145,7 +146,7 @@ impl<K: Kind> ScopeWatch<'_, K> {
     }
 
     /// Records this scope's UIDs. Once every scope has been listed, reports the UIDs of all scopes.
-    fn finish_list(&self, uids: BTreeSet<String>) {
+    fn finish_list(&self, uids: BTreeSet<JobUid>) {
         self.kind.uids_by_scope.borrow_mut().insert(self.index, uids);
         let uids_by_scope = self.kind.uids_by_scope.borrow();
         if uids_by_scope.len() == self.kind.scope_count {

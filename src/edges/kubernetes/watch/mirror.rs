@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout};
 use super::stream::{self, Kind};
 use crate::kubernetes::object::Raw;
 use crate::kubernetes::request::{ClusterError, api_in, with_deadline};
+use gpujob_core::model::ids::JobUid;
 
 /// After this long without an event, a list has failed and a watch is checked. kube cannot tell a quiet server from a
 /// hung one.
@@ -23,8 +24,7 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 
 pub enum Contents<T> {
     Listing,
-    /// By UID.
-    Current(BTreeMap<String, T>),
+    Current(BTreeMap<JobUid, T>),
     Failed(ClusterError),
 }
 
@@ -74,7 +74,7 @@ async fn list_and_watch<K: Kind, T>(
     let mut events = pin!(stream::events(api.clone(), watcher::Config::default()));
     let mut listed = BTreeMap::new();
     let mut is_listed = false;
-    let change = |uid: String, object: Option<T>| {
+    let change = |uid: JobUid, object: Option<T>| {
         sender.send_modify(|contents| match (contents, object) {
             (Contents::Current(objects), Some(object)) => drop(objects.insert(uid, object)),
             (Contents::Current(objects), None) => drop(objects.remove(&uid)),

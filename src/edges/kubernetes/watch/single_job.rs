@@ -9,7 +9,7 @@ use kube::{Api, Client};
 use super::stream;
 use crate::kubernetes::object::RawJob;
 use crate::kubernetes::request::ClusterError;
-use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::ids::{JobRef, JobUid};
 use gpujob_core::model::objects::JobObject;
 
 pub enum JobEvent {
@@ -29,7 +29,7 @@ pub fn watch_job(client: Client, job: &JobRef) -> impl Stream<Item = JobEvent> {
 }
 
 struct JobWatch<'a> {
-    uid: &'a str,
+    uid: &'a JobUid,
     /// Whether the job has been seen since the latest list began.
     is_listed: bool,
     /// Whether any list has shown the job.
@@ -45,7 +45,7 @@ impl JobWatch<'_> {
             }
             Ok(Event::InitApply(object) | Event::Apply(object)) => {
                 // Another UID means that a new job has taken the name.
-                if object.uid() != self.uid {
+                if object.uid() != *self.uid {
                     return Some(JobEvent::Gone);
                 }
                 self.is_listed = true;
@@ -86,7 +86,8 @@ mod tests {
 
     #[test]
     fn a_refusal_is_final_only_until_the_job_has_been_seen() {
-        let mut watch = JobWatch { uid: "own", is_listed: false, was_allowed: false };
+        let uid = "own".into();
+        let mut watch = JobWatch { uid: &uid, is_listed: false, was_allowed: false };
         watch.interpret(Ok(Event::Init));
         assert!(matches!(watch.interpret(forbidden()), Some(JobEvent::Denied(_))));
 

@@ -81,7 +81,7 @@ impl RunningTask {
         let (tasks, containers) =
             tokio::try_join!(ask(agent_call::Kind::GetTasks), ask(agent_call::Kind::GetContainers))?;
         let is_it =
-            |framework: &wire::Id, id: &wire::Id| framework.value == task.framework_id && id.value == task.task_id;
+            |framework: &wire::Id, id: &wire::Id| framework.value == task.framework_id && task.task_id == *id.value;
         let launched =
             tasks.tasks.unwrap_or_default().launched.into_iter().find(|own| is_it(&own.framework_id, &own.id));
         let container =

@@ -25,7 +25,7 @@ fn report(agent: &Agent, role: &str) -> AgentReport {
     let allocated = capacity(&agent.allocated, role);
     let volumes = open_to(&agent.total, role).filter_map(decode_volume);
     AgentReport {
-        agent_id: agent.info.id.clone().unwrap_or_default().value,
+        agent_id: agent.info.id.clone().unwrap_or_default().value.into(),
         role: role.to_owned(),
         is_drained: agent.deactivated(),
         free: remaining(&total, &allocated),

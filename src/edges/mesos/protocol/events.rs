@@ -20,7 +20,7 @@ pub fn decode(event: wire::Event) -> Option<Input> {
         return Some(Input::Offers(offers.offers.into_iter().map(decode_offer).collect()));
     }
     if let Some(rescind) = event.rescind {
-        return Some(Input::Rescinded { offer_id: rescind.offer_id.value });
+        return Some(Input::Rescinded { offer_id: rescind.offer_id.value.into() });
     }
     event.update.map(|update| Input::Update(decode_update(update.status)))
 }
@@ -34,8 +34,8 @@ fn decode_offer(offer: wire::Offer) -> Offer {
         end: window.duration.map(|length| from_nanoseconds(window.start.count.saturating_add(length.count))),
     });
     Offer {
-        ids: vec![offer.id.value],
-        agent_id: offer.agent_id.value,
+        ids: vec![offer.id.value.into()],
+        agent_id: offer.agent_id.value.into(),
         role: offer.allocation.and_then(|allocation| allocation.role).unwrap_or_default(),
         address: host_and_port(&host_or_ip, address.port),
         ip,
@@ -59,7 +59,10 @@ fn decode_update(status: wire::Status) -> Update {
         state: decode_state(status.state),
         cause: decode_cause(&status, &message),
         health: checks::decode_health(&status),
-        task: TaskAddress { task_id: status.task_id.value, agent_id: status.agent_id.unwrap_or_default().value },
+        task: TaskAddress {
+            task_id: status.task_id.value.into(),
+            agent_id: status.agent_id.unwrap_or_default().value.into(),
+        },
         message: Hidden(message),
         at: status.timestamp.map(|seconds| Moment((seconds * 1000.0) as i64)),
         uuid: status.uuid,

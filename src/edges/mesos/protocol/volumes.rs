@@ -48,7 +48,7 @@ fn labelled_reservation(id: &VolumeId, role: Option<String>, principal: Option<&
         label(VOLUME_LABEL, id.to_string()),
         label("gpujob.dev/installation", id.installation.clone()),
         label("gpujob.dev/namespace", id.namespace.clone()),
-        label("gpujob.dev/uid", id.uid.clone()),
+        label("gpujob.dev/uid", id.uid.to_string()),
     ];
     wire::Reservation {
         kind: Some(wire::reservation::Kind::Dynamic.into()),

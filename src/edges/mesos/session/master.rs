@@ -12,7 +12,7 @@ use crate::mesos::protocol::calls;
 use crate::mesos::urls;
 use gpujob_core::engine_io::Call;
 use gpujob_core::model::agent::AgentReport;
-use gpujob_core::model::ids::{JobUid, job_of_task, namespace_of_task};
+use gpujob_core::model::ids::{JobUid, namespace_of_task};
 
 /// This header ties a call to its subscription.
 pub(super) const STREAM_ID: &str = "Mesos-Stream-Id";
@@ -45,7 +45,7 @@ impl Master {
         let mut namespaces = BTreeMap::new();
         for task in self.operator()?.tasks().await? {
             if task.framework_id == self.framework_id
-                && let Some(uid) = job_of_task(&task.id)
+                && let Some(uid) = task.id.job()
                 && let Some(namespace) = namespace_of_task(&task.name)
             {
                 namespaces.insert(uid.into(), namespace.into());

@@ -81,7 +81,7 @@ mod tests {
         status.steps[0].phase = StepPhase::Running;
         for rank in 0..4 {
             let member = Member { group: "g".into(), rank, helper: rank > 1, held_end: None };
-            let id = format!("uid.a.{rank}");
+            let id = format!("uid.a.{rank}").into();
             status.steps[0].tasks.push(TaskRecord {
                 id,
                 index: Some(rank),

@@ -38,7 +38,7 @@ use crate::interface::{LaunchState, PendingLaunch, ReadAnswer};
 use gpujob_core::api::{JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState};
 use gpujob_core::engine_io::{Call, Cause, Effect, Measurement, MesosState, TaskLaunch, Update};
 use gpujob_core::inspect::fetch_failure;
-use gpujob_core::model::ids::{JobRef, OfferId, TaskAddress, TaskId, launch_number, step_of_task};
+use gpujob_core::model::ids::{JobRef, OfferId, TaskAddress, TaskId};
 use gpujob_core::model::time::{Alarm, Moment, Uptime};
 use gpujob_core::plan::{Plan, StepPlan};
 
@@ -209,7 +209,7 @@ impl Attempts {
     /// An update that ends a task is acknowledged only when that end is stored.
     pub fn task_updated(&mut self, spec: &JobSpec, status: &mut JobStatus, update: &Update, context: &mut Context) {
         // The counter must never hand out a number that a task has. It is behind only after a restore from a backup.
-        status.launches = status.launches.max(launch_number(&update.task.task_id));
+        status.launches = status.launches.max(update.task.task_id.launch());
         self.update_live_task(spec, status, update, context);
         if update.state == MesosState::GoneByOperator {
             volume::agent_gone(status, &update.task.agent_id);
@@ -323,8 +323,7 @@ impl Attempts {
         }
         // The task's step reads its Secrets afresh for its next attempt. Other steps keep their reads, or each index
         // that ends in a busy array would take them out of the queue.
-        let is_idle =
-            |step: &&StepStatus| Some(step.name.as_str()) == step_of_task(task_id) && step.live_task().is_none();
+        let is_idle = |step: &&StepStatus| Some(step.name.as_str()) == task_id.step() && step.live_task().is_none();
         if let Some(step) = status.steps.iter().find(is_idle) {
             self.inputs.forget(&step.name);
         }

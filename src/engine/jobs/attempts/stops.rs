@@ -7,7 +7,7 @@ use crate::interface::{Preemption, PreemptionCause};
 use crate::jobs::spec::JobSpec;
 use crate::jobs::summary::step::task_on_host;
 use gpujob_core::api::{JobStatus, StepStatus, StopReason, TaskRecord};
-use gpujob_core::model::ids::{TaskId, launch_number};
+use gpujob_core::model::ids::TaskId;
 use gpujob_core::model::time::{Alarm, Moment, seconds};
 use gpujob_core::plan::Plan;
 
@@ -46,7 +46,7 @@ pub fn record(spec: &JobSpec, status: &mut JobStatus, is_past_deadline: bool, al
 pub fn preempt(status: &mut JobStatus, preemption: &Preemption) -> Option<String> {
     let mut subject = None;
     for task in status.live_tasks_mut().filter(|task| task.stop_reason.is_none()) {
-        if preemption.launches.contains(&launch_number(&task.id)) {
+        if preemption.launches.contains(&task.id.launch()) {
             task.stop_reason = Some(StopReason::Preempted);
             let is_gang = preemption.launches.len() > 1;
             subject = Some(if is_gang { task.step.clone() } else { task_on_host(task) });

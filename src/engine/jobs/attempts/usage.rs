@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::interface::{Device, GpuTime, LiveTask, Usage};
 use gpujob_core::api::{JobStatus, StopReason, TaskRecord, TaskState};
 use gpujob_core::model::amounts::Amounts;
-use gpujob_core::model::ids::{TaskId, launch_number};
+use gpujob_core::model::ids::TaskId;
 use gpujob_core::model::time::{Moment, seconds};
 use gpujob_core::plan::Plan;
 
@@ -33,7 +33,7 @@ fn holding_of(task: &TaskRecord, plan: Option<&Plan>) -> LiveTask {
     // An unreachable task cannot be stopped, and one that prepares the workspace has no way to save its work.
     let is_preemptible = is_allowed && task.state != TaskState::Unreachable && !task.prepares_workspace();
     LiveTask {
-        launch: launch_number(&task.id),
+        launch: task.id.launch(),
         step: position,
         is_rank: step.is_some_and(|step| step.gang().is_some()),
         is_preemptible,

@@ -13,7 +13,7 @@ use crate::jobs::workspace::preparation::Preparation;
 use crate::jobs::workspace::{self, volume};
 use gpujob_core::api::{JobStatus, Member, StepStatus, TaskRecord};
 use gpujob_core::model::amounts::ResourceKind;
-use gpujob_core::model::ids::{JobRef, StepKey, TaskAddress, host_and_port, task_id};
+use gpujob_core::model::ids::{JobRef, StepKey, TaskAddress, TaskId, host_and_port};
 use gpujob_core::model::offer::sum_pieces;
 use gpujob_core::model::time::Moment;
 use gpujob_core::plan::program::Attempt;
@@ -61,7 +61,7 @@ pub fn record(
             variables.push(("GPUJOB_DEADLINE".into(), (now + timeout).stamp().0.as_second().to_string()));
         }
         let mut task = TaskRecord {
-            id: task_id(&job.uid, &step_plan.name, number),
+            id: TaskId::new(&job.uid, &step_plan.name, number),
             step: step_plan.name.clone(),
             addresses: addresses(&grant.host, &ports),
             host_ip: if ports.is_empty() { None } else { grant.ip },

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::shared_status::SharedStatus;
 use gpujob_core::api::{FINALIZER, JobStatus};
 use gpujob_core::engine_io::Change;
-use gpujob_core::model::ids::{TaskId, launch_number};
+use gpujob_core::model::ids::TaskId;
 use gpujob_core::model::time::{Alarm, Uptime, backoff, seconds};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -178,7 +178,7 @@ impl StatusWriter {
     pub fn stored_end_test(&self) -> impl Fn(&TaskId) -> bool {
         let open: BTreeSet<&TaskId> =
             self.stored.live_tasks().chain(self.stored.tasks_to_read()).map(|task| &task.id).collect();
-        move |task_id| launch_number(task_id) <= self.stored.launches && !open.contains(task_id)
+        move |task_id| task_id.launch() <= self.stored.launches && !open.contains(task_id)
     }
 
     /// Sets the two counters in `status` that only the writer uses, so that it can be compared with what is stored.

@@ -215,7 +215,7 @@ impl Loans {
     }
 
     fn borrowers_with(&self, dependence: Dependence) -> impl Iterator<Item = &JobUid> {
-        let pairs = self.borrowers.range((dependence.clone(), JobUid::new())..);
+        let pairs = self.borrowers.range((dependence.clone(), JobUid::default())..);
         pairs.take_while(move |(own, _)| *own == dependence).map(|(_, borrower)| borrower)
     }
 

@@ -8,7 +8,7 @@ use crate::jobs::spec::JobSpec;
 use crate::readiness::Session;
 use gpujob_core::api::{JobStatus, WorkspaceState};
 use gpujob_core::engine_io::{Call, Cause, Effect, MesosState, Update, VolumeUse};
-use gpujob_core::model::ids::{AgentId, JobRef, TaskAddress, VolumeId, agent_probe_id};
+use gpujob_core::model::ids::{AgentId, JobRef, TaskAddress, TaskId, VolumeId};
 use gpujob_core::model::time::{Alarm, Uptime, seconds};
 
 const AGENT_PROBE_PERIOD: Duration = seconds(10);
@@ -85,7 +85,7 @@ pub fn probe_agent(
     let can_ask = context.readiness.session().is_some();
     if is_needed && can_ask && status.live_tasks().next().is_none() && alarm.tick(next_probe, AGENT_PROBE_PERIOD) {
         let agent_id = volume.agent_id.clone().unwrap_or_default();
-        let probe = TaskAddress { task_id: agent_probe_id(&spec.id.uid), agent_id };
+        let probe = TaskAddress { task_id: TaskId::agent_probe(&spec.id.uid), agent_id };
         context.effects.push(Effect::Call(Call::Reconcile(vec![probe])));
     }
 }

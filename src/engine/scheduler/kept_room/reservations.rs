@@ -13,7 +13,7 @@ use crate::interface::{LiveTask, QueuePosition};
 use crate::scheduler::state::{Occupant, Queue, QueuedStep, Snapshot, State};
 use gpujob_core::api::TaskRecord;
 use gpujob_core::model::amounts::Amounts;
-use gpujob_core::model::ids::{AgentId, job_of_task, launch_number};
+use gpujob_core::model::ids::AgentId;
 use gpujob_core::model::time::{Moment, Now, Uptime, seconds};
 
 /// No further reservation is made once one agent in this many is reserved.
@@ -208,8 +208,7 @@ impl Reservations {
         }
         let mut needed = step.demand.total_need().plus(Amounts::held_by(task));
         for Occupant { job, task: live } in state.occupancy.on(agent_id) {
-            let is_this_task =
-                Some(job.position.uid.as_str()) == job_of_task(&task.id) && live.launch == launch_number(&task.id);
+            let is_this_task = Some(job.position.uid.as_str()) == task.id.job() && live.launch == task.id.launch();
             let stays = !live.borrows_room && live.latest_end(now).is_none_or(|end| end > time);
             // A later end changes nothing for a task that outlasts the time anyway, or for a guest, which is evicted.
             if is_this_task && (stays || live.borrows_room) {

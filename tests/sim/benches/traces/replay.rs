@@ -12,7 +12,7 @@ use gpujob_core::engine_io::{Call, Cause, Change, Effect, Input, MesosState, Tas
 use gpujob_core::model::forecast::{NoBasis, Snapshot};
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::history::History;
-use gpujob_core::model::ids::{JobRef, TaskAddress, TaskId, job_of_task};
+use gpujob_core::model::ids::{JobRef, TaskAddress, TaskId};
 use gpujob_core::model::objects::{JobObject, QuotaObject};
 use gpujob_core::model::time::{Moment, Now, Uptime, seconds};
 use gpujob_core::plan::policy::{Policy, TrustedNamespace};
@@ -218,7 +218,7 @@ impl<'a> Replay<'a> {
         let name = format!("{number:09}");
         self.version += 1;
         let object = JobObject {
-            job: JobRef { uid: name.clone(), namespace: namespace_of(job.tenant), name },
+            job: JobRef { uid: name.as_str().into(), namespace: namespace_of(job.tenant), name },
             version: self.version,
             generation: 1,
             created: clocks(self.second).wall,
@@ -315,7 +315,7 @@ impl<'a> Replay<'a> {
             return;
         }
         let number = number_of(&task);
-        let is_first_rank = !self.killed.iter().any(|other| job_of_task(other) == job_of_task(&task.task_id));
+        let is_first_rank = !self.killed.iter().any(|other| other.job() == task.task_id.job());
         if is_first_rank {
             let record = &mut self.records[number];
             record.preemptions += 1;
@@ -343,7 +343,7 @@ impl<'a> Replay<'a> {
 }
 
 fn number_of(task: &TaskAddress) -> usize {
-    job_of_task(&task.task_id).unwrap().parse().unwrap()
+    task.task_id.job().unwrap().parse().unwrap()
 }
 
 fn is_waiting(job: &JobObject) -> bool {
