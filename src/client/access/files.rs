@@ -81,8 +81,7 @@ impl Access {
         let step =
             status.steps.iter().rfind(is_wanted).ok_or_else(|| ErrorKind::NotFound.error("no such step has run"))?;
         let index = query.index.unwrap_or(0);
-        let is_match =
-            |task: &TaskLabel| task.step == step.name && task.attempt > 0 && task.index.unwrap_or(0) == index;
+        let is_match = |task: &TaskLabel| task.step == step.name && task.is_work() && task.index.unwrap_or(0) == index;
         let is_current = |task: &TaskLabel| step.tasks.iter().any(|own| own.id.launch() == task.launch);
         let mut tasks: Vec<TaskLabel> = status.recorded_tasks().map(TaskLabel::from).filter(is_match).collect();
         if !tasks.iter().any(is_current) {

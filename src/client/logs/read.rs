@@ -63,7 +63,7 @@ async fn read_archived(gateway: Arc<Gateway>, request: &Request, sink: Sink<'_>)
     ensure!(gateway.has_server(), gateway.kubernetes.no_such_job(name));
     let TaskList { uid, mut tasks, .. } = gateway.tasks(name, &selection.query()).await?;
     // The task that prepared the workspace is shown only if the user has named it.
-    tasks.retain(|task| task.label.attempt > 0 || selection.attempt.is_some() || selection.launch.is_some());
+    tasks.retain(|task| task.label.is_work() || selection.attempt.is_some() || selection.launch.is_some());
     let tasks = selection.pick(tasks, None);
     ensure!(!tasks.is_empty(), "{name} is gone, and the archive has none of that output");
     let mut follower =

@@ -44,9 +44,9 @@ impl Selection {
     pub fn pick(&self, mut tasks: Vec<FoundTask>, status: Option<&JobStatus>) -> Vec<FoundTask> {
         tasks.retain(|task| self.matches(&task.label));
         if self.launch.is_none() {
-            // The task that prepares the workspace is attempt 0. A list of every index leaves that task out.
+            // A list of every index leaves out the task that prepares the workspace.
             let lists_every_index = self.index.is_none() && self.attempt.is_none() && status.is_some();
-            tasks.retain(|task| task.label.attempt > 0 || !lists_every_index);
+            tasks.retain(|task| task.label.is_work() || !lists_every_index);
             tasks.retain(|task| status.is_none_or(|status| self.is_current(&task.label, status)));
         }
         tasks.sort_by_key(|task| task.label.launch);
@@ -56,7 +56,7 @@ impl Selection {
         }
         let mut steps = Vec::from_iter(by_step);
         for (_, tasks) in steps.iter_mut().filter(|(_, tasks)| tasks.len() > 1) {
-            tasks.retain(|_, task| task.label.attempt > 0);
+            tasks.retain(|_, task| task.label.is_work());
         }
         // For one index, steps come in the order of the spec. Otherwise they come in the order in which they last began.
         let spec_order = status.filter(|_| self.index.is_some()).map_or(&[][..], |status| &status.steps);
@@ -69,7 +69,7 @@ impl Selection {
     /// Whether the task is of the present spec and, unless an attempt was named, no later attempt has followed it.
     fn is_current(&self, task: &TaskLabel, status: &JobStatus) -> bool {
         let Some(step) = status.steps.iter().find(|step| step.name == task.step) else { return false };
-        if task.attempt == 0 {
+        if !task.is_work() {
             let is_under_way = step.attempts == 0 || step.tasks.iter().any(TaskRecord::prepares_workspace);
             return is_under_way || self.attempt.is_some();
         }
@@ -98,7 +98,7 @@ impl Selection {
             Vec::from_iter(found.iter().copied().filter(is_of_step))
         };
         if let Some(index) = self.index {
-            let is_own = |task: &&TaskLabel| task.attempt > 0 || self.attempt.is_some();
+            let is_own = |task: &&TaskLabel| task.is_work() || self.attempt.is_some();
             let lacking = steps.filter(|step| self.has_run(step, index) && !found_of(step).iter().any(is_own));
             return lacking
                 .map(|step| format!("{}: status does not name that task, and {}", step.name, cause(FORGOTTEN)))

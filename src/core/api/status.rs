@@ -516,7 +516,32 @@ impl TaskRecord {
         })
     }
 
+    pub fn role(&self) -> TaskRole {
+        TaskRole::of(self.attempt, self.index)
+    }
+
     pub fn prepares_workspace(&self) -> bool {
-        self.attempt == 0 && self.index.is_none()
+        self.role() == TaskRole::Preparation
+    }
+}
+
+/// What a task is for. The role is not stored, but follows from the task's attempt and index.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum TaskRole {
+    /// The task runs the step's command.
+    Work,
+    /// The task prepares the workspace ahead of the step.
+    Preparation,
+    /// The record keeps the place of an array's index whose first attempt was never launched.
+    Placeholder,
+}
+
+impl TaskRole {
+    pub fn of(attempt: u32, index: Option<u32>) -> Self {
+        match (attempt, index) {
+            (1.., _) => Self::Work,
+            (0, None) => Self::Preparation,
+            (0, Some(_)) => Self::Placeholder,
+        }
     }
 }

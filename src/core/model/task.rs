@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::ids::{JobRef, TaskId};
-use crate::api::TaskRecord;
+use crate::api::{TaskRecord, TaskRole};
 
 /// `EX_TEMPFAIL`, by which a program asks to be run again, as after a checkpoint. It does not count against the agent.
 pub const EXIT_TRY_AGAIN: i32 = 75;
@@ -63,6 +63,10 @@ impl From<&TaskRecord> for SandboxAddress {
 }
 
 impl TaskLabel {
+    pub fn is_work(&self) -> bool {
+        TaskRole::of(self.attempt, self.index) == TaskRole::Work
+    }
+
     /// The step, with the index or rank if there is one.
     pub fn title(&self) -> String {
         match self.index {
