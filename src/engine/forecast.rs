@@ -183,7 +183,7 @@ impl VirtualCluster {
                     agent.free.amounts = agent.free.amounts.plus(task.amounts).least_of(agent.total.amounts);
                 }
                 usage.amounts = usage.amounts.minus(task.amounts);
-                let gpus = (task.amounts[ResourceKind::Gpu] / 1000) as usize;
+                let gpus = task.amounts.gpus().whole() as usize;
                 usage.devices.extract_if(.., |device| device.agent_id == task.agent_id).take(gpus).for_each(drop);
                 if let Some(step) =
                     steps.iter_mut().find(|step| Some(step.position) == task.step && step.later_indexes > 0)

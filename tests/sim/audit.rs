@@ -7,7 +7,6 @@ use super::order::Order;
 use super::paths::{Path, Paths};
 use gpujob_core::api::{JobPhase, JobStatus};
 use gpujob_core::engine_io::TaskLaunch;
-use gpujob_core::model::amounts::ResourceKind;
 use gpujob_core::model::ids::{JobUid, TaskId, VolumeId};
 use gpujob_core::model::offer::sum_pieces;
 use gpujob_core::model::time::Moment;
@@ -88,7 +87,7 @@ impl Audit {
             cut_off: false,
             volume: launch.volume.as_ref().map(|volume| volume.id().clone()),
             agent_id: launch.task.agent_id.clone(),
-            gpus: sum_pieces(&launch.pieces)[ResourceKind::Gpu] / 1000,
+            gpus: sum_pieces(&launch.pieces).gpus().whole(),
             devices: devices.unwrap_or_default().split_terminator(',').map(Into::into).collect(),
         };
         assert!(devices.is_none() || execution.devices.len() as u64 == execution.gpus);

@@ -154,7 +154,7 @@ impl Mesos {
                     is_drained: false,
                     total: Capacity { amounts: total, custom: ports.clone() },
                     free: Capacity { amounts: free, custom: ports.clone() },
-                    installed_gpus: total[ResourceKind::Gpu],
+                    installed_gpus: total.gpus(),
                     attributes: self.attributes.clone(),
                     volumes: agent.volumes_of(role).cloned().collect(),
                 });

@@ -5,7 +5,6 @@ use renderdag::{Ancestor, GraphRowRenderer, Renderer};
 use crate::view::text::Canvas;
 use gpujob_core::api::{Step, When};
 use gpujob_core::inspect::text::{counted, sanitize};
-use gpujob_core::model::amounts::ResourceKind;
 use gpujob_core::plan::{Plan, StepSet};
 
 /// More steps than this that stand side by side, with the same needs and the same followers, share one row.
@@ -102,12 +101,9 @@ impl Workflow<'_> {
             remarks.push(format!("per index of {}", self.steps[source].name));
         }
         let groups = plan.gang().map_or(&[][..], |gang| &gang.groups);
-        let mut gpus = plan.shape.need[ResourceKind::Gpu] / 1000;
+        let mut gpus = plan.shape.need.gpus().whole();
         if step.groups.is_some() {
-            gpus = groups
-                .iter()
-                .map(|group| group.member.shape.need[ResourceKind::Gpu] / 1000 * u64::from(group.count))
-                .sum();
+            gpus = groups.iter().map(|group| group.member.shape.need.gpus().whole() * u64::from(group.count)).sum();
         }
         for group in groups {
             remarks.push(match &group.name {

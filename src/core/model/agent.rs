@@ -5,7 +5,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use smallvec::SmallVec;
 
-use super::amounts::{Amounts, Capacity, ResourceKind};
+use super::amounts::{Amounts, Capacity, Gpus};
 use super::ids::{AgentId, VolumeId};
 use super::matching::Attributes;
 use super::offer::Maintenance;
@@ -26,7 +26,7 @@ pub struct AgentReport {
     pub is_drained: bool,
     pub total: Capacity,
     pub free: Capacity,
-    pub installed_gpus: u64,
+    pub installed_gpus: Gpus,
     pub attributes: Arc<Attributes>,
     pub volumes: Vec<VolumeId>,
 }
@@ -39,8 +39,8 @@ pub struct Agent {
     pub free: Capacity,
     /// The resources in use that were not this controller's, in each of the last two lists of agents.
     pub unaccounted: [Option<Amounts>; 2],
-    /// All of the agent's GPUs, whichever role may use them, in thousandths.
-    pub installed_gpus: u64,
+    /// All of the agent's GPUs, whichever role may use them.
+    pub installed_gpus: Gpus,
     pub attributes: Arc<Attributes>,
     pub volumes: Vec<VolumeId>,
     pub maintenance: Option<Maintenance>,
@@ -60,6 +60,6 @@ impl Agent {
     }
 
     pub fn has_gpus(&self) -> bool {
-        self.total.amounts[ResourceKind::Gpu] > 0
+        self.total.amounts.has_gpus()
     }
 }

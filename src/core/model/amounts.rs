@@ -1,6 +1,7 @@
 //! Amounts of resources, in integers.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::iter::Sum;
 use std::ops::{Index, IndexMut};
 
@@ -37,6 +38,51 @@ impl ResourceKind {
     }
 }
 
+/// An amount of GPUs in thousandths, as in `Amounts`. Counts of whole devices are plain integers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Gpus(u64);
+
+impl Gpus {
+    pub const NONE: Self = Self(0);
+    pub const MAX: Self = Self(u64::MAX);
+
+    pub fn from_whole(count: impl Into<u64>) -> Self {
+        Self(count.into().saturating_mul(1000))
+    }
+
+    /// Rounds down.
+    pub fn whole(self) -> u64 {
+        self.0 / 1000
+    }
+
+    pub fn millionths(self) -> u64 {
+        self.0.saturating_mul(1000)
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self(self.0.saturating_add(other.0))
+    }
+
+    pub fn minus(self, other: Self) -> Self {
+        Self(self.0.saturating_sub(other.0))
+    }
+
+    /// How many tasks of this need, which must not be `NONE`, it takes to use all of these GPUs.
+    pub fn div_ceil(self, need: Self) -> u64 {
+        self.0.div_ceil(need.0)
+    }
+
+    pub fn half(self) -> Self {
+        Self(self.0 / 2)
+    }
+}
+
+impl fmt::Display for Gpus {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&format_millis(self.0))
+    }
+}
+
 /// Thousandths of a GPU, a CPU or a MiB, which is Mesos's own precision. `Ord` compares the scarcest kind first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Amounts([u64; 4]);
@@ -45,7 +91,7 @@ impl Amounts {
     /// What a task was given. Status does not record its disk.
     pub fn held_by(task: &TaskRecord) -> Self {
         Self::default()
-            .with(ResourceKind::Gpu, u64::from(task.gpus) * 1000)
+            .with_gpus(Gpus::from_whole(task.gpus))
             .with(ResourceKind::Cpu, task.cpu_millis)
             .with(ResourceKind::Memory, task.memory_mib.saturating_mul(1000))
     }
@@ -53,6 +99,18 @@ impl Amounts {
     pub fn with(mut self, kind: ResourceKind, thousandths: u64) -> Self {
         self[kind] = thousandths;
         self
+    }
+
+    pub fn with_gpus(self, gpus: Gpus) -> Self {
+        self.with(ResourceKind::Gpu, gpus.0)
+    }
+
+    pub fn gpus(self) -> Gpus {
+        Gpus(self[ResourceKind::Gpu])
+    }
+
+    pub fn has_gpus(self) -> bool {
+        self.gpus() > Gpus::NONE
     }
 
     pub fn covers(self, need: Self) -> bool {

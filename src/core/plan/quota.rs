@@ -3,7 +3,7 @@
 use super::settings::mebibytes;
 use crate::api::quantity::Cpu;
 use crate::api::{FieldError, GpuQuotaSpec, InField};
-use crate::model::amounts::{Amounts, ResourceKind};
+use crate::model::amounts::{Amounts, Gpus, ResourceKind};
 
 /// The resources that a quota can cap.
 pub const CAPPED: [ResourceKind; 3] = [ResourceKind::Gpu, ResourceKind::Cpu, ResourceKind::Memory];
@@ -12,8 +12,8 @@ const NO_CAP: u64 = u64::MAX;
 /// `spec` is as a `QuotaObject` keeps it. An error in decoding is passed on, so callers have one error to report.
 pub fn caps(spec: &Result<GpuQuotaSpec, String>) -> Result<Amounts, FieldError> {
     let spec = spec.as_ref().map_err(FieldError::without_path)?;
-    let gpu = spec.gpu.map_or(NO_CAP, |gpus| u64::from(gpus) * 1000);
+    let gpu = spec.gpu.map_or(Gpus::MAX, Gpus::from_whole);
     let cpu = spec.cpu.as_ref().map_or(Ok(NO_CAP), Cpu::millis).in_field("spec.cpu")?;
     let memory = mebibytes("spec.memory", &spec.memory)?.map_or(NO_CAP, |mib| mib * 1000);
-    Ok(Amounts::default().with(ResourceKind::Gpu, gpu).with(ResourceKind::Cpu, cpu).with(ResourceKind::Memory, memory))
+    Ok(Amounts::default().with_gpus(gpu).with(ResourceKind::Cpu, cpu).with(ResourceKind::Memory, memory))
 }

@@ -11,7 +11,7 @@ use crate::api::{
     Constraint, EnvFrom, EnvVar, Fetch, FieldError, File, InField, MAX_GPUS, Operator, PullPolicy, Resources, Retries,
     StepSettings, Volume, Warning,
 };
-use crate::model::amounts::{Amounts, CustomAmounts, ResourceKind};
+use crate::model::amounts::{Amounts, CustomAmounts, Gpus, ResourceKind};
 use crate::model::matching::Rule;
 use crate::model::patterns::Patterns;
 
@@ -204,7 +204,7 @@ impl StepResources {
         let shared_memory_mib = mebibytes("resources.sharedMemory", &resources.shared_memory)?;
         let need = Amounts::default()
             .with(ResourceKind::Cpu, cpu_millis)
-            .with(ResourceKind::Gpu, u64::from(gpus) * 1000)
+            .with_gpus(Gpus::from_whole(gpus))
             .with(ResourceKind::Memory, memory_mib * 1000)
             .with(ResourceKind::Disk, disk_mib * 1000);
         Ok(Self { need, custom: parse_custom(resources)?, shared_memory_mib })

@@ -8,7 +8,7 @@ use reqwest::{StatusCode, Url};
 
 use super::discovery::Masters;
 use super::http::{Http, HttpError, MAX_MESSAGE_BYTES};
-use super::protocol::agents::{self, gpu_thousandths};
+use super::protocol::agents::{self, gpus_in};
 use super::protocol::attributes;
 use super::protocol::resources::is_open_to;
 use super::protocol::task::ATTEMPT_LABEL;
@@ -67,10 +67,6 @@ pub struct TaskFacts {
     pub agent_id: AgentId,
 }
 
-fn whole_gpus<'a>(resources: impl IntoIterator<Item = &'a wire::Resource>) -> u64 {
-    gpu_thousandths(resources) / 1000
-}
-
 impl AgentFacts {
     /// The workspaces on the agent, whichever installation they belong to.
     pub fn volumes(&self) -> Vec<VolumeId> {
@@ -84,7 +80,7 @@ impl AgentFacts {
 
     /// Counts the GPUs that are not reserved to another role.
     pub fn gpus_open_to(&self, roles: &[String]) -> u64 {
-        whole_gpus(self.resources.iter().filter(|resource| roles.iter().any(|role| is_open_to(resource, role))))
+        gpus_in(self.resources.iter().filter(|resource| roles.iter().any(|role| is_open_to(resource, role)))).whole()
     }
 }
 
@@ -136,8 +132,8 @@ impl Operator {
             is_deactivated: agent.deactivated(),
             address: host_and_port(&agent.info.hostname, agent.info.port()),
             attributes: attributes::decode(&agent.info.attributes, &agent.info.hostname),
-            gpus: whole_gpus(&agent.total),
-            gpus_held: whole_gpus(&agent.allocated),
+            gpus: gpus_in(&agent.total).whole(),
+            gpus_held: gpus_in(&agent.allocated).whole(),
             id: agent.info.id.unwrap_or_default().value.into(),
             host: agent.info.hostname,
             resources: agent.total,

@@ -2,7 +2,6 @@
 
 use crate::interface::{JobView, Usage};
 use gpujob_core::engine_io::Gauges;
-use gpujob_core::model::amounts::ResourceKind;
 
 #[derive(Default)]
 pub struct GaugeCache {
@@ -24,7 +23,7 @@ impl GaugeCache {
 fn count<'a>(jobs: impl Iterator<Item = (JobView<'a>, Option<&'a Usage>)>) -> Gauges {
     let mut gauges = Gauges::default();
     for (job, usage) in jobs {
-        let gpus = usage.map_or(0, |usage| usage.amounts[ResourceKind::Gpu] / 1000);
+        let gpus = usage.map_or(0, |usage| usage.amounts.gpus().whole());
         *gauges.gpus_by_namespace.entry(job.id.namespace.clone()).or_default() += gpus;
         let Some(status) = job.status else { continue };
         if let Some(phase) = status.phase {

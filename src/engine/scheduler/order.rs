@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::kept_room::KeptRoom;
 use super::state::{QueuedStep, Share, Snapshot};
 use crate::interface::QueuePosition;
-use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::amounts::Amounts;
 use gpujob_core::model::forecast::{Expectation, NoBasis};
 use gpujob_core::model::ids::StepKey;
 use gpujob_core::model::time::Moment;
@@ -27,7 +27,7 @@ pub enum Ahead<'a> {
 /// fallen free, and is sure to get its own reserved agents anyway.
 pub fn ahead_of_shares<'a>(snapshot: &Snapshot<'a>, kept_room: &KeptRoom) -> Vec<Ahead<'a>> {
     let mut reserved = kept_room.reservations.positions();
-    let rank = |step: &QueuedStep| (Reverse(step.demand.total_need()[ResourceKind::Gpu]), step.queued);
+    let rank = |step: &QueuedStep| (Reverse(step.demand.total_need().gpus()), step.queued);
     reserved.sort_by_cached_key(|position| kept_room.reservations.step_at(position, snapshot.queue).map(rank));
     let claims = kept_room.claims.steps().into_iter().map(Ahead::Claims);
     let urgent = urgent_steps(snapshot).into_iter().map(Ahead::Urgent);
@@ -56,7 +56,7 @@ pub fn whole_queue(mut snapshot: Snapshot, kept_room: &KeptRoom) -> Vec<Expectat
         let could_start = refusal.is_none() && snapshot.has_enough_hosts(&step.demand);
         expectations.push(Expectation {
             key: step.key.clone(),
-            gpus: step.need_of_all()[ResourceKind::Gpu] / 1000,
+            gpus: step.need_of_all().gpus().whole(),
             is_urgent: snapshot.shares.is_urgent(&step.position),
             start: if could_start { Ok(snapshot.now.wall) } else { Err(NoBasis::CannotStart) },
         });
@@ -120,7 +120,7 @@ impl<'a> ShareOrder<'a> {
             steps.extend(line);
             if steps[start..].iter().any(|step| snapshot.is_promoted(step)) {
                 steps[start..].sort_by_key(|step| place_by_promotion(step, snapshot));
-                protected_share.get_or_insert_with(|| shares.even_share(queue, fleet.usable_gpus() / 2));
+                protected_share.get_or_insert_with(|| shares.even_share(queue, fleet.usable_gpus().half()));
             }
             lines.push(Line { left: start..steps.len(), has_left_one_waiting: false, is_shortest_first: false });
         }

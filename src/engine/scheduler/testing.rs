@@ -7,7 +7,7 @@ use super::Scheduler;
 use crate::config::Scheduling;
 use crate::interface::{LiveTask, QueuePosition, StepRequest, Usage};
 use gpujob_core::model::agent::AgentReport;
-use gpujob_core::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
+use gpujob_core::model::amounts::{Amounts, Capacity, Gpus, PORTS, ResourceKind};
 use gpujob_core::model::demand::{Demand, Gang, Group, Shape};
 use gpujob_core::model::ids::StepKey;
 use gpujob_core::model::matching::Attribute;
@@ -18,7 +18,7 @@ use gpujob_core::model::time::{Alarm, Moment, Now, Uptime, seconds};
 pub const NOW: Now = Now { uptime: Uptime(1_000_000), wall: Moment(1_800_000_000_000) };
 
 pub fn amounts(gpus: u64, cpus: u64) -> Amounts {
-    Amounts::default().with(ResourceKind::Gpu, gpus * 1000).with(ResourceKind::Cpu, cpus * 1000)
+    Amounts::default().with_gpus(Gpus::from_whole(gpus)).with(ResourceKind::Cpu, cpus * 1000)
 }
 
 /// A step in the queue.
@@ -101,7 +101,7 @@ pub fn scheduler(agents: &str, waiters: &[Waiter]) -> Scheduler {
             agent_id: agent.into(),
             role: String::new(),
             is_drained: false,
-            installed_gpus: total.amounts[ResourceKind::Gpu],
+            installed_gpus: total.amounts.gpus(),
             total,
             free: Capacity::default(),
             attributes: Arc::default(),

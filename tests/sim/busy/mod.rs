@@ -15,7 +15,6 @@ use super::machine::true_clocks;
 use super::script::update;
 use gpujob_core::api::JobStatus;
 use gpujob_core::engine_io::{Call, Effect, Input, MesosState, Notice, StoredHistory, TaskLaunch};
-use gpujob_core::model::amounts::ResourceKind;
 use gpujob_core::model::ids::TaskAddress;
 use gpujob_core::model::objects::QuotaObject;
 use gpujob_core::model::offer::sum_pieces;
@@ -298,7 +297,7 @@ impl Cluster {
         self.runs.push(Run {
             task: launch.task.clone(),
             agent,
-            gpus: sum_pieces(&launch.pieces)[ResourceKind::Gpu] / 1000,
+            gpus: sum_pieces(&launch.pieces).gpus().whole(),
             started: self.second,
             ends: self.second + if is_broken { 1 } else { self.run_times[&job] },
             state: if is_broken { MesosState::Failed } else { MesosState::Finished },

@@ -9,7 +9,7 @@ use gpujob_core::api::GpuJobSpec;
 use gpujob_core::api::decode_spec;
 use gpujob_core::engine_io::{Cause, MesosState, Update};
 use gpujob_core::model::agent::AgentReport;
-use gpujob_core::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
+use gpujob_core::model::amounts::{Amounts, Capacity, Gpus, PORTS, ResourceKind};
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::{AgentId, TaskAddress, VolumeId};
 use gpujob_core::model::matching::{Attribute, Attributes};
@@ -127,7 +127,7 @@ fn attributes(agent: usize) -> Arc<Attributes> {
 /// The first agent has no GPUs, and each of the others has one more.
 fn total(agent: usize) -> Amounts {
     Amounts::default()
-        .with(ResourceKind::Gpu, agent as u64 * 1000)
+        .with_gpus(Gpus::from_whole(agent as u64))
         .with(ResourceKind::Cpu, 8000)
         .with(ResourceKind::Memory, 8_192_000)
         .with(ResourceKind::Disk, 4_096_000)
@@ -185,7 +185,7 @@ pub fn report(random: &mut Rng, agent: usize, role: &str, volumes: Vec<VolumeId>
         is_drained: random.u8(..15) == 0,
         total: Capacity { amounts: total(agent), custom: custom.clone() },
         free: Capacity { amounts: free(random, agent), custom },
-        installed_gpus: total(agent)[ResourceKind::Gpu],
+        installed_gpus: total(agent).gpus(),
         attributes: attributes(agent),
         volumes,
     }

@@ -114,7 +114,7 @@ impl Allocator {
             is_drained: false,
             total: capacity(self.total),
             free: capacity(agent.free),
-            installed_gpus: self.total[ResourceKind::Gpu],
+            installed_gpus: self.total.gpus(),
             attributes: Default::default(),
             volumes: Vec::new(),
         };

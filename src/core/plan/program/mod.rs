@@ -33,7 +33,7 @@ pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
 }
 
 fn build_for_task(step: &StepPlan, mut inputs: Inputs, attempt: &Attempt) -> Program {
-    if step.image.is_some() && attempt.given[ResourceKind::Gpu] > 0 {
+    if step.image.is_some() && attempt.given.has_gpus() {
         for (name, value) in &mut inputs.environment {
             *value = image::with_driver(name, value);
         }
@@ -93,7 +93,7 @@ fn gpujob_variables(step: &StepPlan, attempt: &Attempt) -> [(String, String); 8]
         ("GPUJOB_ATTEMPT", attempt.number.to_string()),
         ("GPUJOB_CPUS", ResourceKind::Cpu.format(attempt.given[ResourceKind::Cpu])),
         ("GPUJOB_MEMORY_MIB", (attempt.given[ResourceKind::Memory] / 1000).to_string()),
-        ("GPUJOB_GPUS", ResourceKind::Gpu.format(attempt.given[ResourceKind::Gpu])),
+        ("GPUJOB_GPUS", attempt.given.gpus().to_string()),
     ]
     .map(|(name, value)| (name.into(), value))
 }

@@ -6,7 +6,7 @@ use super::volumes::decode_volume;
 use super::wire::master_reply::Agent;
 use super::wire::{MasterReply, Resource};
 use gpujob_core::model::agent::AgentReport;
-use gpujob_core::model::amounts::{Capacity, ResourceKind};
+use gpujob_core::model::amounts::{Capacity, Gpus};
 use gpujob_core::model::offer::{sum_custom, sum_pieces};
 
 /// Returns one report for each role, on each agent that is connected or has been drained.
@@ -30,7 +30,7 @@ fn report(agent: &Agent, role: &str) -> AgentReport {
         is_drained: agent.deactivated(),
         free: remaining(&total, &allocated),
         total,
-        installed_gpus: gpu_thousandths(&agent.total),
+        installed_gpus: gpus_in(&agent.total),
         attributes: attributes::decode(&agent.info.attributes, &agent.info.hostname),
         volumes: volumes.map(|volume| volume.id).collect(),
     }
@@ -55,7 +55,7 @@ fn remaining(total: &Capacity, allocated: &Capacity) -> Capacity {
     Capacity { amounts: total.amounts.minus(allocated.amounts), custom }
 }
 
-pub fn gpu_thousandths<'a>(resources: impl IntoIterator<Item = &'a Resource>) -> u64 {
+pub fn gpus_in<'a>(resources: impl IntoIterator<Item = &'a Resource>) -> Gpus {
     let pieces: Vec<_> = resources.into_iter().filter_map(decode_piece).collect();
-    sum_pieces(&pieces)[ResourceKind::Gpu]
+    sum_pieces(&pieces).gpus()
 }

@@ -72,7 +72,7 @@ pub fn record(
             framework_id: session.framework_id.clone(),
             cpu_millis: given[ResourceKind::Cpu],
             memory_mib: given[ResourceKind::Memory] / 1000,
-            gpus: (given[ResourceKind::Gpu] / 1000).try_into().unwrap_or(u32::MAX),
+            gpus: given.gpus().whole().try_into().unwrap_or(u32::MAX),
             devices: grant.devices.unwrap_or_default(),
             timeout_seconds: timeout.and_then(|timeout| timeout.as_secs().try_into().ok()),
             launch_time: Some(now.stamp()),

@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 
 use gpujob_core::api::{Fetch, JobStatus, Reason, TaskRecord, WorkspaceState, WorkspaceStatus};
-use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::amounts::{Amounts, Gpus, ResourceKind};
 use gpujob_core::model::demand::Shape;
 use gpujob_core::plan::downloads::{self, Essentials};
 use gpujob_core::plan::{Plan, StepPlan, WorkspacePlan};
@@ -43,7 +43,7 @@ impl Preparation {
         let need = if self.downloads.is_empty() && self.upload.is_none() {
             Amounts::default().with(ResourceKind::Cpu, FOLDER_CPU).with(ResourceKind::Memory, FOLDER_MEMORY)
         } else {
-            step.need.with(ResourceKind::Gpu, 0)
+            step.need.with_gpus(Gpus::NONE)
         };
         Shape { need, rules: step.rules.clone(), ..Shape::default() }
     }

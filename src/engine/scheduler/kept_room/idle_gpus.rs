@@ -3,7 +3,7 @@
 use crate::scheduler::gang_layout::Loads;
 use crate::scheduler::state::Snapshot;
 use gpujob_core::model::agent::Agent;
-use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::amounts::{Amounts, Gpus, ResourceKind};
 use gpujob_core::model::demand::Demand;
 use gpujob_core::model::offer::Offer;
 
@@ -13,15 +13,15 @@ pub fn would_be_stranded(task: &Demand, offer: &Offer, agent: &Agent, snapshot: 
         return false;
     }
     let left = offer.amounts().minus(task.shape.need);
-    let needed = needed_to_use(offer.amounts()[ResourceKind::Gpu], agent, snapshot);
+    let needed = needed_to_use(offer.amounts().gpus(), agent, snapshot);
     [ResourceKind::Cpu, ResourceKind::Memory].into_iter().any(|kind| left[kind] < needed[kind])
 }
 
 /// What the first waiting steps that could fill the agent's idle GPUs need in all.
-fn needed_to_use(mut idle_gpus: u64, agent: &Agent, snapshot: &Snapshot) -> Amounts {
+fn needed_to_use(idle_gpus: Gpus, agent: &Agent, snapshot: &Snapshot) -> Amounts {
     let mut needed = Amounts::default();
     for step in snapshot.steps_with_gpus() {
-        if idle_gpus == 0 {
+        if needed.gpus() >= idle_gpus {
             break;
         }
         let demand = &step.demand;
@@ -33,12 +33,12 @@ fn needed_to_use(mut idle_gpus: u64, agent: &Agent, snapshot: &Snapshot) -> Amou
             continue;
         }
         for (member, size) in demand.groups().filter(|(member, _)| member.could_run_on(agent)) {
-            let gpus = member.shape.need[ResourceKind::Gpu];
-            if gpus > 0 {
+            let need = member.shape.need;
+            if need.has_gpus() {
                 let here = Loads::new(demand).most_on_one_agent(size) as u64;
-                let count = (snapshot.ledger.left_to_grant(step) * here).min(idle_gpus.div_ceil(gpus));
-                needed = needed.plus(member.shape.need.times(count));
-                idle_gpus = idle_gpus.saturating_sub(gpus * count);
+                let to_fill = idle_gpus.minus(needed.gpus()).div_ceil(need.gpus());
+                let count = (snapshot.ledger.left_to_grant(step) * here).min(to_fill);
+                needed = needed.plus(need.times(count));
             }
         }
     }

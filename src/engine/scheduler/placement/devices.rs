@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::scheduler::state::{Fleet, Snapshot};
-use gpujob_core::model::amounts::ResourceKind;
 use gpujob_core::model::demand::Demand;
 use gpujob_core::model::ids::AgentId;
 use gpujob_core::model::matching::is_unfenced;
@@ -41,10 +40,10 @@ impl GpuIndexes {
     /// that was given up on holds indexes that no status names.
     pub fn free_for(&self, demand: &Demand, offer: &Offer, fleet: &Fleet) -> Option<Vec<u32>> {
         let agent = fleet.agent_of(offer)?;
-        let wanted = usize::try_from(demand.shape.need[ResourceKind::Gpu] / 1000).ok()?;
+        let wanted = usize::try_from(demand.shape.need.gpus().whole()).ok()?;
         let in_use = self.in_use.get(&offer.agent_id);
-        let accounted_for = offer.amounts()[ResourceKind::Gpu] / 1000 + in_use.map_or(0, BTreeSet::len) as u64;
-        let usable = agent.total.amounts[ResourceKind::Gpu] / 1000;
+        let accounted_for = offer.amounts().gpus().whole() + in_use.map_or(0, BTreeSet::len) as u64;
+        let usable = agent.total.amounts.gpus().whole();
         // An agent with an orphan is always in doubt. Mesos offers a GPU again before the end of its task is reported,
         // so that GPU counts twice and can hide the orphan's.
         let is_in_doubt = accounted_for < usable || self.agents_with_orphans.contains(&offer.agent_id);
@@ -52,7 +51,7 @@ impl GpuIndexes {
             return None;
         }
         let installed =
-            if fleet.has_ever_been_listed { agent.installed_gpus / 1000 } else { usable.max(accounted_for) };
+            if fleet.has_ever_been_listed { agent.installed_gpus.whole() } else { usable.max(accounted_for) };
         let is_free = |index: &u32| in_use.is_none_or(|in_use| !in_use.contains(index));
         let free: Vec<u32> = (0..u32::try_from(installed).ok()?).filter(is_free).take(wanted).collect();
         (free.len() == wanted).then_some(free)

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::victims::Victim;
 use crate::interface::PreemptionCause;
 use crate::scheduler::state::{Occupant, QueuedStep, RunningJob, Shares, Snapshot};
-use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::amounts::{Amounts, Gpus};
 use gpujob_core::model::ids::JobUid;
 
 /// What the namespaces will hold once the preemptions and claims so far have taken effect.
@@ -70,10 +70,10 @@ impl<'a> Holdings<'a> {
             return None;
         }
         let namespace = step.namespace();
-        let gpus = step.demand.total_need()[ResourceKind::Gpu];
-        let held = self.of(namespace)[ResourceKind::Gpu];
+        let gpus = step.demand.total_need().gpus();
+        let held = self.of(namespace).gpus();
         let is_urgent = self.shares.is_urgent(&step.position);
-        let is_guaranteed = gpus > 0 && held.saturating_add(gpus) <= self.shares.guaranteed_gpus(namespace);
+        let is_guaranteed = gpus > Gpus::NONE && held.plus(gpus) <= self.shares.guaranteed_gpus(namespace);
         let outranks_one = self.lowest_priority.get(namespace).is_some_and(|lowest| *lowest < step.position.priority.0);
         (is_urgent || is_guaranteed || outranks_one).then_some(Rights { step, is_urgent, is_guaranteed })
     }
@@ -97,7 +97,7 @@ impl Rights<'_> {
             (theirs.priority.0 < own.priority.0 || theirs.is_reader())
                 .then(|| PreemptionCause::Priority(own.name.clone()))
         } else {
-            let is_above_guarantee = held[ResourceKind::Gpu] > shares.guaranteed_gpus(&theirs.namespace);
+            let is_above_guarantee = held.gpus() > shares.guaranteed_gpus(&theirs.namespace);
             (self.is_guaranteed && (is_above_guarantee || theirs.is_reader())).then_some(PreemptionCause::Guarantee)
         }
     }

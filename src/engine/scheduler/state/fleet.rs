@@ -6,7 +6,7 @@ use super::occupancy::Occupancy;
 use crate::interface::BadAgents;
 use crate::scheduler::gang_layout::{Shortage, first_fit};
 use gpujob_core::model::agent::{Agent, AgentReport, ByAgent};
-use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::amounts::{Amounts, Gpus};
 use gpujob_core::model::demand::{Demand, Site};
 use gpujob_core::model::ids::{AgentId, VolumeId};
 use gpujob_core::model::matching::is_unfenced;
@@ -34,10 +34,9 @@ impl Fleet {
         self.agents.len()
     }
 
-    /// In thousandths.
-    pub fn usable_gpus(&self) -> u64 {
-        let of_agent = |roles: &[Agent]| roles.iter().map(|agent| agent.total.amounts[ResourceKind::Gpu]).max();
-        self.agents.values().filter_map(|roles| of_agent(roles)).fold(0, u64::saturating_add)
+    pub fn usable_gpus(&self) -> Gpus {
+        let of_agent = |roles: &[Agent]| roles.iter().map(|agent| agent.total.amounts.gpus()).max();
+        self.agents.values().filter_map(|roles| of_agent(roles)).fold(Gpus::NONE, Gpus::plus)
     }
 
     /// An agent appears once for each role.
@@ -177,10 +176,10 @@ mod tests {
     #[test]
     fn an_agent_counts_once_however_many_of_its_roles_do() {
         let mut fleet = Fleet::default();
-        for (id, role, installed_gpus) in [("a", "x", 1), ("a", "y", 0), ("a", "z", 1), ("b", "x", 0), ("c", "y", 1)] {
-            get_or_add(&mut fleet.agents, &id.into(), role).installed_gpus = installed_gpus;
+        for (id, role, gpus) in [("a", "x", 1_u32), ("a", "y", 0), ("a", "z", 1), ("b", "x", 0), ("c", "y", 1)] {
+            get_or_add(&mut fleet.agents, &id.into(), role).installed_gpus = Gpus::from_whole(gpus);
         }
-        let has_gpus = |agent: &Agent| agent.installed_gpus > 0;
+        let has_gpus = |agent: &Agent| agent.installed_gpus > Gpus::NONE;
         assert_eq!(fleet.count(has_gpus), 2);
     }
 }

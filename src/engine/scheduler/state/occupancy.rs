@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::interface::{GpuTime, LiveTask, QueuePosition, Usage};
 use gpujob_core::model::agent::ByAgent;
-use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::amounts::Amounts;
 use gpujob_core::model::ids::{AgentId, JobUid};
 use gpujob_core::model::time::Moment;
 
@@ -95,11 +95,11 @@ impl Occupancy {
         let time_so_far = |Occupant { job, task }: Occupant| GpuTime {
             namespace: job.position.namespace.clone(),
             agent_id: task.agent_id.clone(),
-            gpus: task.amounts[ResourceKind::Gpu] / 1000,
+            gpus: task.amounts.gpus().whole(),
             from: task.launched,
             until: now,
         };
-        self.all().filter(|occupant| occupant.task.amounts[ResourceKind::Gpu] > 0).map(time_so_far).collect()
+        self.all().filter(|occupant| occupant.task.amounts.has_gpus()).map(time_so_far).collect()
     }
 
     pub fn note_run_time(&mut self, run_time: Duration) {

@@ -7,7 +7,7 @@ use super::fleet::Fleet;
 use super::occupancy::Occupancy;
 use crate::interface::OfferIndex;
 use gpujob_core::model::agent::{Agent, ByAgent};
-use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::amounts::{Amounts, Gpus};
 use gpujob_core::model::demand::{Demand, Site};
 use gpujob_core::model::ids::{AgentId, OfferId};
 use gpujob_core::model::offer::Offer;
@@ -23,7 +23,7 @@ pub struct Score {
     /// Work without GPUs goes to agents without GPUs first.
     pub has_gpus: bool,
     /// The tightest fit keeps whole agents free.
-    pub free_gpus: u64,
+    pub free_gpus: Gpus,
 }
 
 impl Score {
@@ -31,7 +31,7 @@ impl Score {
         Self {
             is_avoided: demand.avoid.as_ref() == Some(agent_id),
             has_gpus: agent.has_gpus(),
-            free_gpus: agent.free.amounts[ResourceKind::Gpu],
+            free_gpus: agent.free.amounts.gpus(),
         }
     }
 }
@@ -40,7 +40,7 @@ impl Score {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct SortKey {
     has_gpus: bool,
-    free_gpus: u64,
+    free_gpus: Gpus,
     /// The agent with the oldest task is filled first. It is unlikely to empty soon, and the others then can.
     busy_since: Moment,
     index: OfferIndex,
@@ -78,7 +78,7 @@ impl OfferPool {
         }
         let merged = &self.offers[index];
         let amounts = merged.amounts();
-        let free_gpus = amounts[ResourceKind::Gpu];
+        let free_gpus = amounts.gpus();
         let key = SortKey { has_gpus: agent_has_gpus(merged), free_gpus, busy_since: IDLE, index };
         match self.keys.get_mut(index) {
             Some(earlier) => *earlier = key,
@@ -163,10 +163,10 @@ impl OfferPool {
 
     /// Skips the offers with too few GPUs without reading them.
     fn by_score(&self, demand: &Demand) -> impl Iterator<Item = OfferIndex> + Clone {
-        let free_gpus = demand.shape.need[ResourceKind::Gpu];
+        let free_gpus = demand.shape.need.gpus();
         let with_enough_gpus = move |has_gpus| {
             let first = SortKey { has_gpus, free_gpus, busy_since: Moment(i64::MIN), index: 0 };
-            let last = SortKey { has_gpus, free_gpus: u64::MAX, busy_since: IDLE, index: OfferIndex::MAX };
+            let last = SortKey { has_gpus, free_gpus: Gpus::MAX, busy_since: IDLE, index: OfferIndex::MAX };
             self.sorted.range(first..=last).map(|key| key.index)
         };
         let sorted = with_enough_gpus(false).chain(with_enough_gpus(true));
@@ -177,7 +177,7 @@ impl OfferPool {
     pub fn spend<T>(&mut self, index: OfferIndex, take: impl FnOnce(&mut Offer) -> T) -> T {
         self.sorted.remove(&self.keys[index]);
         let taken = take(&mut self.offers[index]);
-        self.keys[index].free_gpus = self.offers[index].amounts()[ResourceKind::Gpu];
+        self.keys[index].free_gpus = self.offers[index].amounts().gpus();
         self.sorted.insert(self.keys[index]);
         taken
     }

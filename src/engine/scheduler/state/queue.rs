@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::interface::{QueuePosition, StepRequest};
-use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::amounts::Amounts;
 use gpujob_core::model::demand::{Demand, Site};
 use gpujob_core::model::ids::{JobUid, StepKey};
 use gpujob_core::model::time::{Moment, Uptime, seconds};
@@ -61,7 +61,7 @@ impl QueuedStep {
     }
 
     pub fn needs_gpus(&self) -> bool {
-        self.demand.groups().any(|(member, _)| member.shape.need[ResourceKind::Gpu] > 0)
+        self.demand.groups().any(|(member, _)| member.shape.need.has_gpus())
     }
 
     /// An array with running indexes does not count as waiting.

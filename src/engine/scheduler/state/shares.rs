@@ -7,7 +7,7 @@ use super::queue::Queue;
 use crate::interface::{QueuePosition, Usage};
 use gpujob_core::api::{GpuQuotaSpec, QuotaStatus, QuotaUsage};
 use gpujob_core::engine_io::Effect;
-use gpujob_core::model::amounts::{Amounts, ResourceKind};
+use gpujob_core::model::amounts::{Amounts, Gpus, ResourceKind};
 use gpujob_core::model::objects::QuotaObject;
 use gpujob_core::model::time::{Alarm, Uptime, seconds};
 use gpujob_core::plan::quota;
@@ -124,7 +124,7 @@ impl Shares {
     /// With `counts_past_use`, the GPUs that the namespace has held on average are added to those in `held`.
     pub fn share_of(&self, namespace: &str, held: Amounts, counts_past_use: bool) -> Share {
         let past_use = if counts_past_use { self.past_use.get(namespace).copied().unwrap_or(0) } else { 0 };
-        let gpus = held[ResourceKind::Gpu].saturating_mul(1000).saturating_add(past_use);
+        let gpus = held.gpus().millionths().saturating_add(past_use);
         Share::new(gpus, held[ResourceKind::Cpu], self.weight(namespace))
     }
 
@@ -133,24 +133,23 @@ impl Shares {
     }
 
     pub fn are_gpus_held(&self) -> bool {
-        self.by_namespace.values().any(|total| total.amounts[ResourceKind::Gpu] > 0)
+        self.by_namespace.values().any(|total| total.amounts.has_gpus())
     }
 
     /// The share of each namespace if `gpus` were divided by weight among those with tasks or waiting steps.
-    pub fn even_share(&self, queue: &Queue, gpus: u64) -> Share {
+    pub fn even_share(&self, queue: &Queue, gpus: Gpus) -> Share {
         let active: BTreeSet<&str> = self.by_namespace.keys().map(String::as_str).chain(queue.namespaces()).collect();
         let weight = active.into_iter().map(|namespace| self.weight(namespace)).fold(0, u32::saturating_add);
-        Share::new(gpus.saturating_mul(1000), 0, weight)
+        Share::new(gpus.millionths(), 0, weight)
     }
 
     fn weight(&self, namespace: &str) -> u32 {
         self.specs_of(namespace).filter_map(|spec| spec.weight).min().unwrap_or(1).max(1)
     }
 
-    /// In thousandths.
-    pub fn guaranteed_gpus(&self, namespace: &str) -> u64 {
+    pub fn guaranteed_gpus(&self, namespace: &str) -> Gpus {
         let lowest = self.specs_of(namespace).filter_map(|spec| spec.guaranteed.as_ref()?.gpu).min();
-        u64::from(lowest.unwrap_or(0)) * 1000
+        lowest.map_or(Gpus::NONE, Gpus::from_whole)
     }
 
     pub fn is_urgent(&self, job: &QueuePosition) -> bool {
@@ -163,7 +162,7 @@ impl Shares {
     }
 
     pub fn has_any_guarantee(&self) -> bool {
-        self.quotas.keys().any(|namespace| self.guaranteed_gpus(namespace) > 0)
+        self.quotas.keys().any(|namespace| self.guaranteed_gpus(namespace) > Gpus::NONE)
     }
 
     fn specs_of(&self, namespace: &str) -> impl Iterator<Item = &GpuQuotaSpec> {
@@ -203,7 +202,7 @@ impl Total {
     fn for_status(self) -> QuotaUsage {
         QuotaUsage {
             tasks: self.tasks,
-            gpu: self.amounts[ResourceKind::Gpu] / 1000,
+            gpu: self.amounts.gpus().whole(),
             cpu: ResourceKind::Cpu.format(self.amounts[ResourceKind::Cpu]),
             memory: ResourceKind::Memory.format(self.amounts[ResourceKind::Memory]),
         }
