@@ -133,15 +133,18 @@ impl Follower {
         found.retain(|task| self.is_new(task));
         // An index that is launched and succeeds between two polls is in neither status, and takes a search.
         let unseen = status.launches.saturating_sub(self.accounted_for).saturating_sub(self.seen.len() as u64);
-        if unseen == 0 || self.selection.index.is_some() && self.missing(&found, status, &[]).is_empty() {
+        if unseen == 0 || self.selection.index.is_some() && self.missing(found.iter(), status, &[]).is_empty() {
             self.account_for(status.launches);
         } else if is_last || Instant::now() >= self.next_search {
-            let TaskList { tasks: mut missed, problems, .. } = self.search().await;
-            missed.retain(|task| task.label.launch <= status.launches && self.is_new(task));
+            let TaskList { tasks: listed, problems, .. } = self.search().await;
+            let (missed, mut known): (Vec<_>, Vec<_>) =
+                listed.into_iter().partition(|task| task.label.launch <= status.launches && self.is_new(task));
+            // An open task counts as found if the search lists it, since it may have started and ended between two polls.
+            known.retain(|task| self.open.iter().any(|open| open.output.label().launch == task.label.launch));
             let has_every_launch = missed.len() as u64 >= unseen;
             found.extend(missed);
             let complaints = match self.selection.index {
-                Some(_) => self.missing(&found, status, &problems),
+                Some(_) => self.missing(found.iter().chain(&known), status, &problems),
                 None if problems.is_empty() || has_every_launch => Vec::new(),
                 None => vec![format!("the output of short tasks may be missing: {}", problems.join("; "))],
             };
@@ -157,9 +160,14 @@ impl Follower {
     }
 
     /// For a selection with one index: which tasks have run, and are neither among `new` nor opened before.
-    fn missing(&self, new: &[FoundTask], status: &JobStatus, problems: &[String]) -> Vec<String> {
+    fn missing<'a>(
+        &'a self,
+        new: impl Iterator<Item = &'a FoundTask>,
+        status: &JobStatus,
+        problems: &[String],
+    ) -> Vec<String> {
         let open = self.open.iter().filter(|task| task.output.has_started).map(|task| task.output.label());
-        let new = new.iter().map(|task| &task.label).filter(|label| self.selection.matches(label));
+        let new = new.map(|task| &task.label).filter(|label| self.selection.matches(label));
         self.selection.missing(&Vec::from_iter(open.chain(&self.finished).chain(new)), status, problems)
     }
 
