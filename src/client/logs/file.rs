@@ -36,6 +36,8 @@ pub struct Cursor {
     pub skips_ahead: bool,
     /// Why bytes that were wanted are missing, if any are.
     pub gap: Option<String>,
+    /// Skipping ahead has found the file rotated, and nothing of the new file has been passed on yet.
+    pub(super) is_rotated: bool,
 }
 
 impl Cursor {
@@ -54,8 +56,10 @@ impl Cursor {
             (start, end) = (last_lines.start, Some(last_lines.end));
         } else if self.skips_ahead {
             let size = files.read(self.file, start, 0).await?.file_size;
-            let first_unread = if size < start { 0 } else { start };
-            (start, end) = (first_unread.max(size.saturating_sub(MAX_LOG_READ_BYTES)), Some(size));
+            if size < start {
+                (self.offset, self.is_rotated) = (0, true);
+            }
+            (start, end) = (self.offset.max(size.saturating_sub(MAX_LOG_READ_BYTES)), Some(size));
         }
         while end.is_none_or(|end| start < end) {
             let piece = self.piece_at(files, start, end.map_or(MAX_LOG_READ_BYTES, |end| end - start)).await?;
@@ -65,7 +69,7 @@ impl Cursor {
             if piece.bytes.is_empty() {
                 break;
             }
-            write(&piece.bytes, follows_gap).map_err(CopyError::Write)?;
+            write(&piece.bytes, std::mem::take(&mut self.is_rotated) || follows_gap).map_err(CopyError::Write)?;
             end.get_or_insert(piece.file_size);
         }
         Ok(())
@@ -172,6 +176,7 @@ mod tests {
             (Some(1), false, &["..a\nb\n"], "b\n", false),
             (Some(2), false, &["..a\nb\n"], "|a\nb\n", true),
             (None, true, &["abc", "d"], "abc|d", false),
+            (None, true, &["abc", "", "defg"], "abc|defg", false),
             (None, true, &["a", &format!("aa{last_mebibyte}")], &format!("a|{last_mebibyte}"), false),
         ] {
             let (mut cursor, mut text) = (Cursor { tail, skips_ahead, ..Cursor::default() }, String::new());
