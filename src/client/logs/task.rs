@@ -119,9 +119,11 @@ impl TaskOutput {
             self.has_started = task.start_time.is_some();
         }
         let will_read_again = follows && record.is_some_and(TaskRecord::is_live);
+        // The dashboard shows only this task, so it has to say why a task that never started has no output.
+        let may_lack_sandbox = !self.has_started && (will_read_again || !matches!(self.form, Form::Latest(_)));
         match self.copy(will_read_again, &mut write).await {
             Ok(()) => self.has_started = true,
-            Err(CopyError::Read(error)) if error.kind == ErrorKind::NotFound && !self.has_started => {}
+            Err(CopyError::Read(error)) if error.kind == ErrorKind::NotFound && may_lack_sandbox => {}
             Err(CopyError::Read(error)) => return Ok(Outcome::Failed(error)),
             Err(CopyError::Write(error)) => return Err(error),
         }
