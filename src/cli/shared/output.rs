@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 use std::io::{ErrorKind, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
@@ -70,8 +71,21 @@ pub fn print(lines: impl IntoIterator<Item = String>) -> Result<()> {
     write(lines.into_iter().map(|line| line + "\n").collect::<String>())
 }
 
+static SHOWS_UNFINISHED_LINE: AtomicBool = AtomicBool::new(false);
+
+/// Shows a line, such as a progress bar, until the next note or the next `erase_unfinished_line`.
+pub fn write_unfinished_line(line: &str) -> Result<()> {
+    SHOWS_UNFINISHED_LINE.store(true, Ordering::Relaxed);
+    write(line)
+}
+
+pub fn erase_unfinished_line() -> Result<()> {
+    if SHOWS_UNFINISHED_LINE.swap(false, Ordering::Relaxed) { write("\r\x1b[K") } else { Ok(()) }
+}
+
 /// Prints one line on stderr. A failure is ignored, since stderr may be closed too.
 pub fn note(text: impl AsRef<str>) {
+    erase_unfinished_line().ok();
     writeln!(std::io::stderr(), "{}", sanitize(text.as_ref())).ok();
 }
 

@@ -1,7 +1,5 @@
 //! `gpujob logs`
 
-use std::cell::Cell;
-
 use clap::Args;
 
 use crate::shared::flags::{GatewayFlags, KubeFlags, parse_job_name};
@@ -45,9 +43,6 @@ pub struct Flags {
     gateway: GatewayFlags,
 }
 
-/// These escape sequences return to the start of the line, and erase it.
-const ERASE_LINE: &str = "\r\x1b[K";
-
 pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let Flags { job: name, step, follow, index, attempt, launch, .. } = flags;
     let gateway = flags.gateway.connect(kube).await?;
@@ -64,11 +59,9 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
         (_, false, false) => Form::Bytes(Streams::Stdout),
     };
     let may_be_several = step.is_none() || follow || job.is_none();
-    let (canvas, shows_unfinished_line) = (Canvas::of_stdout(), Cell::new(false));
+    let canvas = Canvas::of_stdout();
     let print = |task: &TaskLabel, piece: Output| {
-        if shows_unfinished_line.take() {
-            output::write(ERASE_LINE)?;
-        }
+        output::erase_unfinished_line()?;
         match piece {
             Output::Begins if !all && (may_be_several || task.index.is_some()) => note(format!("==> {task} <==")),
             Output::Bytes(bytes) => output::write(bytes)?,
@@ -76,8 +69,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
             Output::Lines(lines) => output::print(lines)?,
             // A terminal shows a progress bar as it stands, unless other tasks' lines may come in between.
             Output::UnfinishedLine(line) if canvas.is_terminal && !all => {
-                output::write(canvas.fit(&line.replace('\t', " ")))?;
-                shows_unfinished_line.set(true);
+                output::write_unfinished_line(&canvas.fit(&line.replace('\t', " ")))?;
             }
             _ => {}
         }
