@@ -32,7 +32,7 @@ pub struct Config {
 #[derive(Clone, Copy, Debug)]
 pub struct Scheduling {
     /// Agents are reserved for a step that has waited this long, so that smaller steps stop overtaking it.
-    pub drain_after: Duration,
+    pub reserve_after: Duration,
     /// A step that has waited this long goes ahead of younger ones, whatever their priority.
     pub promote_after: Option<Duration>,
     /// No task is preempted before it has run this long.
@@ -44,7 +44,7 @@ pub struct Scheduling {
 impl Default for Scheduling {
     fn default() -> Self {
         Self {
-            drain_after: seconds(20),
+            reserve_after: seconds(20),
             promote_after: Some(hours(40)),
             min_run: seconds(600),
             share_half_life: Some(hours(168)),
@@ -56,7 +56,7 @@ impl From<StoredRules> for Scheduling {
     fn from(rules: StoredRules) -> Self {
         let unless_zero = |count| (count > 0).then(|| hours(count));
         Self {
-            drain_after: seconds(rules.drain_after_seconds),
+            reserve_after: seconds(rules.drain_after_seconds),
             promote_after: unless_zero(rules.promote_after_hours),
             min_run: seconds(rules.min_run_seconds),
             share_half_life: unless_zero(rules.share_half_life_hours),
@@ -69,7 +69,7 @@ impl From<Scheduling> for StoredRules {
         let count =
             |duration: Duration, unit: Duration| (duration.as_secs() / unit.as_secs()).try_into().unwrap_or(u32::MAX);
         Self {
-            drain_after_seconds: count(rules.drain_after, seconds(1)),
+            drain_after_seconds: count(rules.reserve_after, seconds(1)),
             promote_after_hours: count(rules.promote_after.unwrap_or_default(), hours(1)),
             min_run_seconds: count(rules.min_run, seconds(1)),
             share_half_life_hours: count(rules.share_half_life.unwrap_or_default(), hours(1)),

@@ -173,7 +173,7 @@ pub enum VolumeGrant {
 }
 
 /// The start times that reservations have promised to their steps.
-pub trait Promises {
+pub trait ReservationTimes {
     /// Whether a reserved step would start later if the task ran until `end`. `None` stands for no limit.
     fn would_break(&self, task: &TaskRecord, end: Option<Moment>, now: Moment) -> bool;
 }
@@ -272,7 +272,7 @@ pub enum ReadAnswer {
 // From a job to the other parts.
 
 /// What a job says of a task that Mesos reports as running.
-pub enum TaskClaim {
+pub enum Ownership {
     Live,
     /// The job is done with the task, and that is stored.
     Disowned,

@@ -35,7 +35,7 @@ use self::cleanup::orphans::Orphans;
 use self::cleanup::volumes::VolumeCollector;
 use self::config::Config;
 use self::interface::{
-    Evidence, GpuTime, Grant, LaunchState, OfferIndex, PendingLaunch, ReadRequest, ReadTicket, StepRequest, TaskClaim,
+    Evidence, GpuTime, Grant, LaunchState, OfferIndex, Ownership, PendingLaunch, ReadRequest, ReadTicket, StepRequest,
 };
 use self::jobs::{Context, Job, Jobs, Source};
 use self::offers::{Offers, PendingOffer};
@@ -486,8 +486,8 @@ impl Engine {
     fn clean_up_and_poll(&mut self, alarm: &mut Alarm) {
         let effects = &mut self.effects;
         let ask_job = |task_id: &TaskId| match task_id.job().and_then(|uid| self.jobs.get(uid)) {
-            Some(job) => job.claim_on(task_id),
-            None => TaskClaim::Disowned,
+            Some(job) => job.ownership_of(task_id),
+            None => Ownership::Disowned,
         };
         self.orphans.advance(ask_job, effects, alarm);
         self.volumes.advance(effects, alarm);

@@ -72,7 +72,7 @@ pub struct Run {
 pub fn config() -> Config {
     Config {
         unreachable_grace: seconds(4),
-        scheduling: Scheduling { drain_after: seconds(5), ..Scheduling::default() },
+        scheduling: Scheduling { reserve_after: seconds(5), ..Scheduling::default() },
         infrastructure_retries: 1000,
         memory_sample_period: None,
         keep_leaked_volumes: seconds(20),

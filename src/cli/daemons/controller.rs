@@ -46,7 +46,7 @@ pub struct Flags {
     /// How long an unreachable task is waited for under onUnreachable: Relaunch, and by a deletion
     #[arg(long, env = "GPUJOB_UNREACHABLE_GRACE_SECONDS", default_value_t = 300, value_name = "N")]
     unreachable_grace_seconds: u32,
-    /// How long a step lets smaller ones pass before an agent is drained for it
+    /// How long a step lets smaller ones pass before agents are reserved for it
     #[arg(long, env = "GPUJOB_DRAIN_AFTER_SECONDS", default_value_t = 20, value_name = "N")]
     drain_after_seconds: u32,
     /// How long a step waits before it goes ahead of higher priorities and lighter users; 0 for never

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::scope::Scope;
 use crate::config::{Config, KILL_PERIOD};
-use crate::interface::TaskClaim;
+use crate::interface::Ownership;
 use gpujob_core::engine_io::{Call, Effect, MesosState, Update};
 use gpujob_core::model::ids::{AgentId, JobUid, TaskAddress, TaskId};
 use gpujob_core::model::time::{Alarm, Uptime, seconds};
@@ -91,7 +91,7 @@ impl Orphans {
         self.next_reconcile = Uptime::default();
     }
 
-    pub fn advance(&mut self, ask_job: impl Fn(&TaskId) -> TaskClaim, effects: &mut Vec<Effect>, alarm: &mut Alarm) {
+    pub fn advance(&mut self, ask_job: impl Fn(&TaskId) -> Ownership, effects: &mut Vec<Effect>, alarm: &mut Alarm) {
         if alarm.tick(&mut self.next_reconcile, self.reconcile_period) {
             effects.push(Effect::Call(Call::Reconcile(Vec::new())));
         }
@@ -99,9 +99,9 @@ impl Orphans {
         for task_id in self.next_kills.take_due(now) {
             let Some(agent_id) = self.agents.get(&task_id).cloned() else { continue };
             match ask_job(&task_id) {
-                TaskClaim::Live => self.remove(&task_id),
-                TaskClaim::Undecided => self.next_kills.set(&task_id, Some(now + ASK_AGAIN_PERIOD)),
-                TaskClaim::Disowned => {
+                Ownership::Live => self.remove(&task_id),
+                Ownership::Undecided => self.next_kills.set(&task_id, Some(now + ASK_AGAIN_PERIOD)),
+                Ownership::Disowned => {
                     self.next_kills.set(&task_id, Some(now + KILL_PERIOD));
                     effects.push(Effect::Call(Call::Kill { task: TaskAddress { task_id, agent_id } }));
                 }

@@ -1,7 +1,7 @@
 //! What a job may read of the engine, and where it puts what it wants done.
 
 use crate::config::Config;
-use crate::interface::{Evidence, GpuTime, Promises, ReadRequest};
+use crate::interface::{Evidence, GpuTime, ReadRequest, ReservationTimes};
 use crate::readiness::Readiness;
 use crate::tenants::Tenants;
 use gpujob_core::engine_io::{Effect, Notice};
@@ -12,7 +12,7 @@ pub struct Context<'a> {
     pub now: Now,
     pub config: &'a Config,
     pub readiness: &'a Readiness,
-    pub promises: &'a dyn Promises,
+    pub promises: &'a dyn ReservationTimes,
     pub tenants: &'a mut Tenants,
     pub effects: &'a mut Vec<Effect>,
     pub reads: &'a mut Vec<ReadRequest>,

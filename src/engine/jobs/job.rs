@@ -22,8 +22,8 @@ use super::workspace::borrowing::{self, LoanRecord, Loans};
 use super::workspace::release::Release;
 use super::workspace::volume;
 use crate::interface::{
-    Explained, Explanation, Grant, ImminentSteps, JobView, LaunchState, PendingLaunch, Preemption, QueuePosition,
-    ReadAnswer, StepRequest, TaskClaim, Usage, Work,
+    Explained, Explanation, Grant, ImminentSteps, JobView, LaunchState, Ownership, PendingLaunch, Preemption,
+    QueuePosition, ReadAnswer, StepRequest, Usage, Work,
 };
 use gpujob_core::api::{JobPhase, JobStatus, Reason};
 use gpujob_core::engine_io::{Effect, OutputsFound, TaskLaunch, Update, WriteError};
@@ -139,11 +139,11 @@ impl Job {
     }
 
     /// Whether a task that Mesos reports as running is still the job's concern.
-    pub fn claim_on(&self, task_id: &TaskId) -> TaskClaim {
+    pub fn ownership_of(&self, task_id: &TaskId) -> Ownership {
         match self.status() {
-            Some(status) if status.live_task(task_id).is_some() => TaskClaim::Live,
-            Some(_) if self.writer.stored_end_test()(task_id) => TaskClaim::Disowned,
-            _ => TaskClaim::Undecided,
+            Some(status) if status.live_task(task_id).is_some() => Ownership::Live,
+            Some(_) if self.writer.stored_end_test()(task_id) => Ownership::Disowned,
+            _ => Ownership::Undecided,
         }
     }
 

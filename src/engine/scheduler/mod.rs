@@ -25,7 +25,8 @@ use self::preemption::Preemptor;
 use self::state::{OfferPool, State};
 use crate::config::Scheduling;
 use crate::interface::{
-    BadAgents, Explanation, GpuTime, ImminentSteps, OfferIndex, Preemption, Promises, QueuePosition, StepRequest, Usage,
+    BadAgents, Explanation, GpuTime, ImminentSteps, OfferIndex, Preemption, QueuePosition, ReservationTimes,
+    StepRequest, Usage,
 };
 use gpujob_core::api::TaskRecord;
 use gpujob_core::engine_io::Effect;
@@ -247,7 +248,7 @@ impl Scheduler {
     }
 }
 
-impl Promises for Scheduler {
+impl ReservationTimes for Scheduler {
     fn would_break(&self, task: &TaskRecord, end: Option<Moment>, now: Moment) -> bool {
         self.kept_room.reservations.would_be_delayed_by(task, end, &self.state, now)
     }

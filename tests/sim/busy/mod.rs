@@ -90,7 +90,7 @@ impl Cluster {
 
     fn with(agents: usize, change: impl FnOnce(&mut Config)) -> Self {
         let scheduling = Scheduling {
-            drain_after: seconds(DRAIN_AFTER),
+            reserve_after: seconds(DRAIN_AFTER),
             min_run: seconds(MIN_RUN),
             promote_after: Some(seconds(PROMOTE_AFTER)),
             ..Scheduling::default()

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use super::outcome::{Outcome, Verdict};
-use crate::interface::Promises;
+use crate::interface::ReservationTimes;
 use gpujob_core::api::{JobStatus, OnTimeout, Reason, StepStatus, TaskRecord};
 use gpujob_core::model::time::{Moment, seconds};
 use gpujob_core::plan::{Plan, StepPlan};
@@ -16,7 +16,13 @@ const WARNING_SLACK: Duration = seconds(1);
 /// Gives each live task its step's present limit. A longer limit waits while it would delay a step that has a
 /// reservation. A shorter one needs a new edit, so that an upgrade stops no task. `status` must list the steps of
 /// `plan`.
-pub fn follow_plan(status: &mut JobStatus, plan: &Plan, is_new_edit: bool, promises: &dyn Promises, now: Moment) {
+pub fn follow_plan(
+    status: &mut JobStatus,
+    plan: &Plan,
+    is_new_edit: bool,
+    promises: &dyn ReservationTimes,
+    now: Moment,
+) {
     for (step, step_plan) in status.steps.iter_mut().zip(&plan.steps) {
         for task in step.tasks.iter_mut().filter(|task| has_other_limit(task, step_plan)) {
             let began = task.start_time.as_ref().map_or(now, Moment::after);
@@ -102,7 +108,7 @@ mod tests {
 
     struct AreBroken(bool);
 
-    impl Promises for AreBroken {
+    impl ReservationTimes for AreBroken {
         fn would_break(&self, _: &TaskRecord, _: Option<Moment>, _: Moment) -> bool {
             self.0
         }

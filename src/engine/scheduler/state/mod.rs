@@ -122,7 +122,7 @@ impl<'a> Snapshot<'a> {
 
     /// A step that has waited this long is overdue: it may reserve agents.
     pub fn reserve_after(&self) -> Duration {
-        self.rules.drain_after
+        self.rules.reserve_after
     }
 
     pub fn is_overdue(&self, step: &QueuedStep) -> bool {
