@@ -8,6 +8,8 @@
 //!
 //! `gpujob logs` calls `read`. `gpujob run` has its own watch, and so drives a `Follower`. The dashboard shows one task,
 //! and so drives a `TaskOutput`. A new way to pick tasks is a field of `Selection`, and a new way to show them a `Form`.
+//!
+//! The bytes come from `access::logs`, through the server or directly. Only a new source of bytes changes that file.
 
 mod file;
 mod follower;

@@ -16,8 +16,8 @@ const ARGUMENT_LIMIT: usize = 128 * 1024;
 const HOST_MARGIN: usize = 8 * 1024;
 /// With an image, the margin must also cover the image's variables and mounts.
 const IMAGE_MARGIN: usize = 20 * 1024;
-/// This much of the wrapper's source counts against the step, and the margin covers the rest. The number must never
-/// grow, or a job that fits today would be refused.
+/// A step is charged this many bytes for the wrapper's source, and the two margins above cover the rest of that source.
+/// Never raise this number, or a job that fits today would be refused.
 const WRAPPER_SHARE: usize = 940;
 /// The bytes of JSON around one argument, one variable and one download.
 const ARGUMENT_OVERHEAD: usize = 3;

@@ -8,8 +8,9 @@
 //!
 //! `preparation` puts uploads and downloads into a workspace of any kind.
 //!
-//! A new kind is a field of `api::Workspace` and a variant of `plan::WorkspacePlan`, and `plan::program` says how its
-//! tasks reach the folder. Here, `site` says where its tasks may run, and `record_launch` what status keeps of it. Only
+//! A new kind is a field of `api::Workspace`, named in that type's CEL rules, and a variant of `plan::WorkspacePlan`.
+//! `plan::program` says how its tasks reach the folder.
+//! Here, `site` says where its tasks may run, and `record_launch` what status keeps of it. Only
 //! a kind that uses resources of an agent also needs a new `Site`, which the scheduler places.
 
 pub mod borrowing;
