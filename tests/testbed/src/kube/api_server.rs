@@ -115,18 +115,18 @@ impl ApiServer {
     }
 
     pub fn read(&self, path: &str) -> Result<Value, String> {
-        json_of(self.get(path)?)
+        let mut response = self.get(path)?;
+        let body: Value = serde_json::from_reader(BufReader::new(response.body_mut().as_reader()))
+            .map_err(|error| error.to_string())?;
+        if response.status().is_success() { Ok(body) } else { Err(body.to_string()) }
     }
 
-    pub fn patch(&self, path: &str, content_type: &str, patch: &str) -> Result<Value, String> {
+    pub fn patch(&self, path: &str, content_type: &str, patch: &str) -> Result<(), String> {
         let request = self.client.patch(self.url(path)).content_type(content_type);
         let response = request.header("Authorization", format!("Bearer {}", self.token)).send(patch);
-        json_of(response.map_err(|error| error.to_string())?)
+        let mut response = response.map_err(|error| error.to_string())?;
+        // The answer is not parsed, since a test may send a spec that is nested too deeply for serde_json.
+        let answer = response.body_mut().read_to_string().map_err(|error| error.to_string())?;
+        if response.status().is_success() { Ok(()) } else { Err(answer) }
     }
-}
-
-fn json_of(mut response: Response<Body>) -> Result<Value, String> {
-    let body: Value =
-        serde_json::from_reader(BufReader::new(response.body_mut().as_reader())).map_err(|error| error.to_string())?;
-    if response.status().is_success() { Ok(body) } else { Err(body.to_string()) }
 }
