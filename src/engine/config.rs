@@ -1,4 +1,4 @@
-//! What the operator of the controller has decided, and the times that several parts have to agree on.
+//! The operator's settings, and the durations that several parts of the engine share.
 
 use std::time::Duration;
 
@@ -37,7 +37,7 @@ pub struct Scheduling {
     pub promote_after: Option<Duration>,
     /// No task is preempted before it has run this long.
     pub min_run: Duration,
-    /// `None` if past use does not count in the order.
+    /// `None` if past use does not affect the order of the queue.
     pub share_half_life: Option<Duration>,
 }
 
@@ -98,7 +98,7 @@ impl Default for Config {
     }
 }
 
-/// For how long Mesos is asked to withhold what is declined.
+/// How long Mesos is asked to withhold declined resources.
 pub const DECLINE_FILTER: Duration = seconds(5);
 /// A step is told why it waits only after this long. An explanation needs a list of the agents, and most steps are
 /// launched sooner.

@@ -24,7 +24,7 @@ struct VirtualCluster {
     jobs: BTreeMap<JobUid, Standing>,
     /// Only the largest role of each agent, since the roles share the agent's resources.
     agents: BTreeMap<AgentId, AgentReport>,
-    /// Far above the launch number of any real task.
+    /// Starts far above the launch number of any real task.
     next_launch: u64,
     starts: BTreeMap<StepKey, Moment>,
 }
@@ -55,7 +55,7 @@ pub fn forecast(snapshot: Snapshot) -> Vec<Expectation> {
         cluster.publish(&uid);
     }
 
-    // The controller does not store its claims, so make them again before listing the order.
+    // Claims on room are not stored, so preempt again to rebuild them before listing the order.
     let alarm = cluster.preempt();
     let mut expectations = cluster.scheduler.steps_in_order(cluster.clocks());
     let otherwise = if is_cluster_seen { cluster.run(&expectations, alarm) } else { NoBasis::ClusterNotSeen };

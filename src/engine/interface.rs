@@ -31,8 +31,8 @@ pub struct QueuePosition {
 }
 
 impl QueuePosition {
-    /// A reader is the job that reads a volume's files. Reading must never stop work, so nothing is preempted or
-    /// reserved for a reader, and a reader is preempted before any other task.
+    /// Whether this job only reads a volume's files. Reading must never stop work, so nothing is preempted or reserved
+    /// for such a reader, and it is preempted before any other task.
     pub fn is_reader(&self) -> bool {
         self.name.starts_with(READER_PREFIX)
     }
@@ -49,11 +49,10 @@ pub struct StepRequest {
     pub has_tasks: bool,
     /// The step sets up the job's workspace. A round serves at most one such request for each job.
     pub is_exclusive: bool,
-    /// Since when the step has waited, by its status.
+    /// When the step joined the queue, according to status.
     pub queued: Moment,
 }
 
-/// What a job's live tasks hold.
 #[derive(Clone, Default)]
 pub struct Usage {
     pub tasks: Vec<LiveTask>,
@@ -61,12 +60,11 @@ pub struct Usage {
     pub devices: Vec<Device>,
 }
 
-/// What the scheduler needs to know of a task that holds resources.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LiveTask {
     /// The number at the end of the task's id.
     pub launch: u64,
-    /// The position of its step, unless the spec has no such step any more.
+    /// The position of the task's step, or `None` if an edit has removed that step.
     pub step: Option<usize>,
     /// The task is one of a gang, which can only be stopped whole.
     pub is_rank: bool,
@@ -142,7 +140,7 @@ pub struct Grant {
     pub pieces: Vec<Piece>,
     pub custom_pieces: Vec<CustomPiece>,
     pub volume: Option<VolumeGrant>,
-    /// The indexes of its GPUs, on an agent that lets every task open all of them.
+    /// The task's GPU indexes, on an agent that lets every task open all GPUs.
     pub devices: Option<Vec<u32>>,
     pub gpu_vendor: Option<GpuVendor>,
     /// The agent is reserved for another step, for which the task may be preempted.
@@ -161,7 +159,7 @@ pub struct Preemption {
 pub enum PreemptionCause {
     UrgentJob,
     Guarantee,
-    /// Has the name of the job with the higher priority, which is in the same namespace.
+    /// Names the job with the higher priority, which is in the same namespace.
     Priority(String),
     Reservation,
 }
@@ -246,7 +244,7 @@ pub struct ReadRequest {
 pub enum Wanted {
     /// The objects' contents, from reads that begin after this request.
     Contents { names: ReferenceNames, purpose: ReadPurpose },
-    /// An answer as soon as the object differs from the given sighting.
+    /// An answer as soon as the object differs from `from`.
     Change { name: ReferenceName, from: Sighting },
 }
 
@@ -274,9 +272,9 @@ pub enum ReadAnswer {
 /// What a job says of a task that Mesos reports as running.
 pub enum Ownership {
     Live,
-    /// The job is done with the task, and that is stored.
+    /// The stored status shows that the job is done with the task.
     Disowned,
-    /// The job's stored status does not settle it yet, or cannot be read.
+    /// The stored status cannot be read, or does not yet show the task's end.
     Undecided,
 }
 

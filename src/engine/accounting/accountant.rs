@@ -1,7 +1,7 @@
-//! Counts the GPU time of tasks into the history, and decides when to load and store the history.
+//! Counts the GPU time of tasks into the history, a ConfigMap, and decides when to load and store it.
 //!
-//! If the history cannot be read or written, counting goes on in memory. Only a launch that needs a first use stored
-//! (see `tenants`) waits for a write.
+//! If the history cannot be read or written, counting goes on in memory. A launch waits for a write only if it is a
+//! namespace's first use of a Unix user or an image (see `tenants`).
 
 use std::time::Duration;
 
@@ -115,7 +115,7 @@ impl Accountant {
         self.is_write_awaited = true;
     }
 
-    /// The first uses in the latest write.
+    /// Which namespace first used each Unix user and image, as of the latest write.
     pub fn first_uses_sent(&self) -> &FirstUses {
         &self.first_uses_sent
     }

@@ -1,4 +1,3 @@
-//! Counts the jobs for the metrics.
 
 use crate::interface::{JobView, Usage};
 use gpujob_core::engine_io::Gauges;

@@ -108,7 +108,7 @@ impl AgentHealth {
         Vec::new()
     }
 
-    /// Notes that the work has succeeded, and returns the agents that now have enough strikes.
+    /// Notes a success, and returns the agents that have now failed `STRIKES` pieces of work that succeeded elsewhere.
     fn convicted_by(&mut self, work: &Work) -> Vec<AgentId> {
         let mut convicted = Vec::new();
         for (agent_id, record) in &mut self.records {

@@ -1,4 +1,4 @@
-//! Learns about the agents what offers do not show.
+//! Learns what offers do not show about the agents.
 
 pub mod health;
 pub mod polls;

@@ -1,4 +1,4 @@
-//! Has the output of each ended task archived, and withholds the acknowledgement of its end until then.
+//! Archives each ended task's output, and until then withholds the acknowledgement of the task's end.
 //!
 //! Nothing needs to be stored for this. Until an end is acknowledged, the agent keeps the sandbox and repeats the
 //! update, so after a crash the next leader hears of the task again. No job waits for an archive.
@@ -14,8 +14,8 @@ use gpujob_core::model::text;
 use gpujob_core::model::time::{Alarm, Uptime, backoff, seconds};
 use gpujob_core::model::wakeups::Wakeups;
 
-/// Neither one agent nor one namespace may take every slot, because a copy from a silent agent keeps its slot until it
-/// times out.
+/// Limits on copies in flight. No agent or namespace may take every slot, since a copy from a silent agent keeps its
+/// slot until it times out.
 const AT_ONCE: usize = 16;
 const PER_NAMESPACE: usize = 8;
 const PER_AGENT: usize = 4;

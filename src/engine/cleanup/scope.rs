@@ -65,7 +65,7 @@ impl Scope {
         }
     }
 
-    /// Returns whether the list has shown any task in doubt to be an orphan.
+    /// Returns whether the list shows any job in `in_doubt` to be gone, so that its tasks are orphans.
     pub fn tasks_listed(
         &mut self,
         namespaces: Result<BTreeMap<JobUid, String>, String>,

@@ -24,14 +24,14 @@ const DESTROY_GAP: Duration = seconds(3);
 const GATHER_TIME: Duration = seconds(2);
 /// Within this time the master offers an agent to each of the framework's roles.
 const TIME_FOR_ALL_ROLES: Duration = seconds(30);
-/// These two bounds are safe: a forgotten release or leak only means that a volume is kept for longer.
+/// Both limits are safe: a forgotten release or leak only keeps a volume for longer.
 const MAX_RELEASES_REMEMBERED: usize = 10_000;
 const MAX_LEAKS_STORED: usize = 1000;
 
 #[derive(Default)]
 pub struct VolumeCollector {
     keep_leaked_for: Duration,
-    /// Gone jobs whose volumes may be destroyed at once: they released the volume, or its time as a leak is over.
+    /// Gone jobs whose volumes may be destroyed at once: the job released the volume, or `keep_leaked_for` has passed.
     released_owners: BTreeSet<JobUid>,
     /// When each job was found to have vanished without releasing its volume, as after a restore from a backup.
     leaked_since: BTreeMap<JobUid, Moment>,

@@ -1,4 +1,4 @@
-//! What a job may read of the engine, and where it puts what it wants done.
+//! The engine's state that a job may read, and the lists that collect the job's requests.
 
 use crate::config::Config;
 use crate::interface::{Evidence, GpuTime, ReadRequest, ReservationTimes};
@@ -21,7 +21,6 @@ pub struct Context<'a> {
 }
 
 impl Context<'_> {
-    /// Records a Kubernetes Event of the type `Normal` for the job.
     pub fn inform(&mut self, job: &JobRef, reason: &str, message: String) {
         let notice = Notice { warning: false, reason: reason.into(), message };
         self.effects.push(Effect::Notify { job: job.clone(), notice });

@@ -1,6 +1,6 @@
-//! One job: what its user asks for, the status that it should have, and the storing of that status.
+//! One job: its spec, the status that it should have, and the writing of that status.
 //!
-//! `Job` gives each input to the folder whose subject it is, and runs the stages of the job's turn in order.
+//! `Job` routes each input to the module that handles it, and runs the stages of the job's turn in order.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -40,8 +40,8 @@ const DELETION_PERIOD: Duration = seconds(3);
 
 pub struct Job {
     spec: JobSpec,
-    /// `None` while the stored status is unreadable, so that there is no knowing what has run. Every launch, kill and
-    /// acknowledgement comes out of `State::attempts`, so an unreadable job can make none.
+    /// `None` while the stored status is unreadable. Every launch, kill and acknowledgement comes from
+    /// `State::attempts`, so a job that cannot know what has run makes none.
     state: Option<State>,
     counters: Counters,
     writer: StatusWriter,
@@ -53,7 +53,7 @@ pub struct Job {
     last_launch: Option<Uptime>,
 }
 
-/// All that the job has decided on top of one stored status. It is dropped whole when that status no longer stands.
+/// What the job has decided since one stored status. It is dropped whole if another leader replaces that status.
 #[derive(Default)]
 struct State {
     /// This is ahead of the stored status until it has been written.
@@ -66,8 +66,8 @@ struct State {
     clock_jumps: ClockJumps,
 }
 
-/// The last numbers that a dropped `State` handed out. The next `State` counts on from them, since the engine may still
-/// have a task id or a read that was made from them.
+/// The last numbers that a dropped `State` handed out. The next `State` continues from them, since the engine may still
+/// hold task ids or reads with those numbers.
 #[derive(Default)]
 struct Counters {
     launches: u64,
@@ -93,7 +93,8 @@ impl Job {
             Some(damage) => obstruction::report_damage(&job.spec.id, &damage, context),
             None => job.load_stored(),
         }
-        // The last leader may not have got these tasks into the history. The accountant skips what is counted already.
+        // The last leader may not have counted these tasks' GPU time. The accountant skips time that is already
+        // counted.
         context.gpu_times.extend(usage::recorded_gpu_time(&job.spec.id.namespace, job.writer.stored()));
         job
     }
@@ -274,7 +275,7 @@ impl Job {
         };
         let spec = &self.spec;
         let is_deleted = spec.deleted.is_some();
-        // A job without a plan to run starts nothing, but its tasks and its volume are still seen to.
+        // A job without a plan to run starts nothing, but still manages its tasks and its volume.
         let plan = spec.plan_to_run(status);
         let is_past_deadline = plan.is_some_and(|plan| stops::is_past_deadline(status, plan, alarm));
         stops::record(spec, status, is_past_deadline, alarm);
@@ -297,7 +298,6 @@ impl Job {
         if can_launch { requests } else { Vec::new() }
     }
 
-    /// Brings status in line with the plan, if the job has one to run.
     fn apply_plan(&mut self, loans: &Loans, context: &mut Context) {
         let Some(State { status, is_plan_applied, attempts, clock_jumps, .. }) = &mut self.state else { return };
         let Some(plan) = self.spec.plan_to_run(status) else { return };
@@ -359,7 +359,7 @@ impl Job {
         if !self.pacer.may_write(backlog, slots, alarm) {
             return;
         }
-        // A status that cannot be stored must not keep a deleted job from going.
+        // A failing status write must not block the job's deletion.
         let skips_status = is_deleted && self.writer.has_finalizer() && !wants_finalizer && self.writer.is_failing();
         let status = if skips_status { None } else { self.state.as_mut().map(|state| &mut *state.status) };
         if let Some(change) = self.writer.next_write(status, wants_finalizer, alarm) {
@@ -455,12 +455,11 @@ impl Job {
         self.status()?.volume()?.agent_id.as_ref()
     }
 
-    /// Whether the job waits for its volume to be destroyed, both by what is stored and by what is to be.
+    /// Whether both the stored and the pending status have the job waiting for its volume's destruction.
     pub fn is_releasing_volume(&self) -> bool {
         self.status().is_some_and(volume::is_releasing) && volume::is_releasing(self.writer.stored())
     }
 
-    /// Whether the job's volume may be destroyed wherever it turns up.
     pub fn has_given_up_volume(&self) -> bool {
         self.status().is_some_and(volume::is_given_up) && volume::is_given_up(self.writer.stored())
     }
@@ -487,7 +486,7 @@ impl Job {
         status.live_tasks().filter(|task| !attempts.gate.is_unsent(&task.id)).map(TaskAddress::of).collect()
     }
 
-    /// Acknowledges every result at once, since a job that is gone has no status in which to store them.
+    /// Acknowledges every result at once, since a job that is gone has no status to store results in.
     pub fn acknowledge_all(&mut self, effects: &mut Vec<Effect>) {
         let Some(State { attempts, .. }) = &mut self.state else { return };
         attempts.tasks.acknowledge(|_| true, effects);

@@ -57,7 +57,7 @@ impl Jobs {
         self.is_listed
     }
 
-    /// Takes in the end of a full list. Returns the jobs that it lacked, which are gone.
+    /// Ends a full list of jobs. Returns the known jobs that the list lacked, which are gone.
     pub fn list_ended(&mut self, listed: &BTreeSet<JobUid>) -> Vec<JobUid> {
         self.is_listed = true;
         self.all.keys().filter(|uid| !listed.contains(*uid)).cloned().collect()
@@ -123,7 +123,7 @@ impl Jobs {
         }
     }
 
-    /// Gives the gathering jobs their turn at once, since a round must know what each job wants and holds.
+    /// Gives the jobs with gathered updates their turn now, since a round must know what each job wants and holds.
     pub fn end_gathering(&mut self) {
         self.changed.extend(std::mem::take(&mut self.gathering));
     }
@@ -204,7 +204,7 @@ impl Jobs {
         first
     }
 
-    /// The first part of a job's turn, which says what it wants.
+    /// The first part of a job's turn. Returns what the job's steps ask of the scheduler.
     pub fn progress(&mut self, uid: &JobUid, context: &mut Context) -> Option<Vec<StepRequest>> {
         // This alarm is dropped, since `progress_and_act` runs `progress` again and sets the timers.
         let mut unused = Alarm::new(context.now);

@@ -1,4 +1,4 @@
-//! All that users have said of a job: its metadata, and its spec as a plan.
+//! A job's metadata, and its spec as a plan.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ pub struct JobSpec {
     pub created: Moment,
     /// When this engine learnt of the deletion.
     pub deleted: Option<Uptime>,
-    /// The GpuCronJob or GpuService that made it.
+    /// The GpuCronJob or GpuService that created the job.
     pub owner: Option<JobUid>,
     pub healthy_when_running: bool,
     pub generation: i64,
@@ -85,8 +85,8 @@ impl JobSpec {
         self.valid_plan()?.step(name)
     }
 
-    /// Whether the job has ended under this spec. It then stays as it is until the next edit, whatever a newer
-    /// controller or other flags would make of it.
+    /// Whether the job has ended under this spec. Such a job stays unchanged until the next edit, even under a newer
+    /// controller or other flags.
     pub fn has_ended_with(&self, status: &JobStatus) -> bool {
         status.is_finished() && status.observed_generation == self.generation
     }

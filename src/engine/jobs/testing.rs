@@ -23,7 +23,6 @@ pub fn one_step(fields: &str) -> Plan {
     plan(&format!("steps: [{{name: a, script: x, {fields}}}]"))
 }
 
-/// The status of a job that has not begun.
 pub fn status_of(plan: &Plan) -> JobStatus {
     let mut status = JobStatus::default();
     edits::apply(&mut status, plan, NOW);

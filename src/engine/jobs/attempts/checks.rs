@@ -1,7 +1,7 @@
-//! Follows whether each task is ready for requests.
+//! Tracks whether each task is ready for requests.
 //!
-//! Mesos reports a readiness check only when its result changes. So a threshold of N checks in a row is taken to be
-//! reached when a result has lasted for N - 1 periods.
+//! Mesos reports a readiness check only when its result changes. So a threshold of N checks in a row counts as reached
+//! when a result has lasted for N - 1 periods.
 
 use gpujob_core::api::{JobStatus, TaskReadiness, TaskRecord};
 use gpujob_core::model::check::Health;

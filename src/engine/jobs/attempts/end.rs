@@ -45,8 +45,8 @@ pub fn record_end(status: &mut JobStatus, task_id: &TaskId, ending: &Ending) -> 
     Some(task)
 }
 
-/// Takes the `task` that `record_end` gave into its step. Returns the end that the step has gone by, if any, which can
-/// be the earlier end of a helper. An invalid spec has no `plan`.
+/// Applies the `task` from `record_end` to its step. Returns the task and outcome that decided the attempt, if any,
+/// which can be a helper that ended earlier. `plan` is `None` for an invalid spec.
 pub fn apply_end(
     status: &mut JobStatus,
     plan: Option<&Plan>,
@@ -126,8 +126,8 @@ fn decide(
     detach_peers(step, &task_id, detached);
 }
 
-/// Puts off the decision on a retry, which an invalid spec cannot give. An index stays among its step's tasks without a
-/// `retryTime`, and any other step fails for the reason `InvalidSpec`. No release takes either for a retry.
+/// Postpones the decision on a retry until the spec is valid. An index stays in its step's tasks without a `retryTime`,
+/// and any other step fails with `InvalidSpec`. No gpujob release mistakes either state for a retry.
 fn postpone_decision(
     step: &mut StepStatus,
     task: &TaskRecord,
@@ -142,8 +142,8 @@ fn postpone_decision(
     }
 }
 
-/// How the attempt ended, as `postpone_decision` was told. Status has no field for that besides the step's message, and
-/// the decision may fall to another leader.
+/// Recovers the message given to `postpone_decision`. Only the step's message stores it, and another leader may make
+/// the decision.
 fn postponed_message(step: &StepStatus) -> String {
     step.message.as_deref().unwrap_or_default().trim_end_matches(POSTPONED).to_owned()
 }
@@ -206,7 +206,7 @@ fn end_attempt(step: &mut StepStatus, task: &TaskRecord, message: &str, plan: Op
     }
     set_pending(step, outcome.reason.clone(), &message);
     step.queued_time = decision.next_attempt;
-    // The record of a preparation is dropped from an array, where an ended task would be taken for an index.
+    // Drop a preparation's record from an array, where an ended task would be mistaken for an index.
     if step.array_size.is_some() {
         step.tasks.retain(|other| other.id != task.id);
     }

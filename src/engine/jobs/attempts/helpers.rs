@@ -8,7 +8,7 @@ use super::stops;
 use gpujob_core::api::{HelperEnd, Reason, StepStatus, StopReason, TaskRecord};
 use gpujob_core::model::text;
 
-/// Returns the task whose end the step has to go by, with its outcome, or `None` if that is not known yet.
+/// Returns the task whose end decides the attempt, with its outcome, or `None` if that is not known yet.
 pub fn deciding_end(
     step: &mut StepStatus,
     task: TaskRecord,
@@ -74,7 +74,7 @@ mod tests {
     use crate::jobs::testing::{ending, live_task, one_step, status_of};
     use gpujob_core::api::{JobStatus, Member, StepPhase};
 
-    /// Each end is the rank and what became of it. Ranks 0 and 1 do the work, and 2 and 3 help.
+    /// Each end is a rank and its fate. Ranks 0 and 1 are workers, and 2 and 3 are helpers.
     fn step_after(ends: &[(u32, &str)]) -> StepStatus {
         let plan = one_step("retries: {limit: 1}, groups: [{name: w, count: 2}, {name: h, count: 2, helper: true}]");
         let mut status = status_of(&plan);
@@ -99,7 +99,7 @@ mod tests {
             let ending = ending(outcome);
             let task = end::record_end(&mut status, &task.id, &ending).unwrap();
             end::apply_end(&mut status, Some(&plan), task, &ending);
-            // The leader can change after any of them.
+            // The leader can change after any end.
             status = serde_json::from_value::<JobStatus>(serde_json::json!(status)).unwrap();
             assert!(*what == "succeeds" || status.live_tasks().all(|task| task.stop_reason.is_some()), "{ends:?}");
         }

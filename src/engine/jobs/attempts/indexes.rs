@@ -6,10 +6,9 @@ use crate::jobs::summary::step::{set_failed, set_queued};
 use gpujob_core::api::{IndexesOfUpload, StepPhase, StepStatus, StopReason, TaskRecord};
 use gpujob_core::plan::StepPlan;
 
-/// Status has to stay small, so the indexes of all uploads before the last few share one entry.
+/// Only this many recent uploads list their own indexes. Older uploads share one entry, to keep status small.
 const UPLOADS_NAMED: usize = 4;
 
-/// Takes in the end of one index's task. `message` says how it ended.
 pub fn end_index(step: &mut StepStatus, mut task: TaskRecord, message: &str, plan: Option<&StepPlan>, ending: &Ending) {
     let outcome = &ending.outcome;
     let Some(index) = task.index else { return };

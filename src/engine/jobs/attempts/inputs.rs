@@ -19,7 +19,7 @@ const RETRY_PERIOD: Duration = seconds(10);
 pub struct StepInputs {
     /// Requests are numbered, so that a late answer to an earlier request is ignored.
     pub last_request: u64,
-    /// A step that is not listed has not been read for. There are few, so a list takes less memory than a map.
+    /// The steps whose inputs have been requested. They are few, so a list takes less memory than a map.
     reads: Vec<Read>,
 }
 
@@ -44,9 +44,9 @@ pub enum ReadResult {
         what: String,
         change: Wanted,
     },
-    /// The step cannot use what it refers to. The text continues its name.
+    /// The step cannot use an object that it refers to. The text follows the step's name.
     Invalid(String),
-    /// What the step waited for has changed, and it will read again.
+    /// The awaited object has changed, so the step will read it again.
     Changed,
 }
 
@@ -58,7 +58,7 @@ impl StepInputs {
         }
     }
 
-    /// Starts a read if one is needed. Returns whether all that the step refers to is there.
+    /// Starts a read if one is needed. Returns whether every object that the step refers to exists.
     pub fn request(
         &mut self,
         job: &JobRef,

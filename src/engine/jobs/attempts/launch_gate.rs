@@ -1,8 +1,7 @@
-//! Enforces "stored before launched": Mesos hears of a task only after the API server has its record, and only once.
+//! Enforces "stored before launched": Mesos hears of a task only once, after the API server has stored its record.
 //!
-//! The gate keeps all that a launch is made of, and `dispatch` is the only way to get it out. The gate is not stored,
-//! so a new leader starts with an empty one. It can ask Mesos about a recorded task, and can never launch that task
-//! again.
+//! The gate holds each launch's data, and only `dispatch` gives that data out. The gate is not stored, so a new leader
+//! can ask Mesos about a recorded task, but can never launch that task again.
 
 use std::collections::BTreeMap;
 
@@ -16,11 +15,11 @@ use gpujob_core::plan::StepPlan;
 use gpujob_core::plan::program::{self, Attempt};
 use gpujob_core::plan::references::Inputs;
 
-/// All that it takes to launch a task whose record has been made.
+/// The data needed to launch a task that is recorded in status.
 pub struct RecordedLaunch {
     pub step: String,
     pub task: TaskAddress,
-    /// The job's launch counter after it counted this task.
+    /// The job's launch counter, including this task.
     pub number: u64,
 
     pub attempt: Attempt,
@@ -59,7 +58,7 @@ impl LaunchGate {
         self.unsent.get(task_id).is_some_and(|launch| launch.number <= stored.launches)
     }
 
-    /// Gives the task for Mesos, if its record is stored. It gives each at most once.
+    /// Returns the task to send to Mesos, at most once, and only if its record is stored.
     pub fn dispatch(
         &mut self,
         task_id: &TaskId,
@@ -90,14 +89,13 @@ impl LaunchGate {
         })
     }
 
-    /// Makes sure that the task is never launched.
     pub fn withdraw(&mut self, task_id: &TaskId) {
         self.remove(task_id);
     }
 
     fn remove(&mut self, task_id: &TaskId) -> Option<Box<RecordedLaunch>> {
         let launch = self.unsent.remove(task_id);
-        // An emptied map keeps its last node, which over thousands of finished jobs is megabytes.
+        // Replace an emptied map: it keeps its last node, which adds up to megabytes over thousands of jobs.
         if self.unsent.is_empty() {
             self.unsent = BTreeMap::new();
         }

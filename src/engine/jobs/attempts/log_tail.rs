@@ -19,7 +19,7 @@ use gpujob_core::plan::{StepPlan, references};
 /// The wrapper begins its line with this when it cannot start the command.
 const WRAPPER_REFUSAL: &str = "gpujob: cannot start: ";
 
-/// Status keeps only a few tails, so a hundred steps that fail together are not all read.
+/// Limits a job's unanswered reads, since status keeps only a few log tails even if a hundred steps fail.
 const MAX_REQUESTS: usize = 8;
 
 /// One job's reads that have not been answered yet. A step has at most one.
@@ -33,7 +33,7 @@ impl LogRequests {
         self.unanswered.is_empty()
     }
 
-    /// Starts a read if the task's output is worth one. The task must still be live in `status`.
+    /// Starts a read if the task's output is needed. The task must still be live in `status`.
     pub fn task_ends(
         &mut self,
         spec: &JobSpec,
@@ -92,8 +92,8 @@ struct Reading {
 }
 
 impl LogRequest {
-    /// Whether a new launch of `step` makes this read useless. A launch clears the step's log tail, except in an array,
-    /// which keeps that of its first failure.
+    /// Whether a new launch of `step` makes this read useless. A launch clears the step's log tail, unless the step is
+    /// an array, which keeps its first failure's tail.
     fn is_outdated_by_launch_of(&self, step: &str) -> bool {
         let is_cleared = self.plan.array().is_none() || self.task.prepares_workspace();
         self.task.step == step && is_cleared && !has_prepared_workspace(&self.task, &self.outcome)

@@ -42,14 +42,14 @@ use gpujob_core::model::ids::{JobRef, OfferId, TaskAddress, TaskId};
 use gpujob_core::model::time::{Alarm, Moment, Uptime};
 use gpujob_core::plan::{Plan, StepPlan};
 
-/// What is under way for one job's tasks and is not in its status. A new leader starts without any of it.
+/// The state of one job's tasks that is not in status. A new leader starts without it.
 #[derive(Default)]
 pub struct Attempts {
     pub gate: LaunchGate,
     pub tasks: Tasks,
     pub inputs: StepInputs,
     pub output_reads: OutputReads,
-    /// Writes wait for these, so that whoever sees a failure sees its cause too.
+    /// Status writes wait for these reads, so that a failure is never shown without its cause.
     pub log_requests: LogRequests,
     pub peaks: Peaks,
     pub watchdog: Watchdog,
@@ -80,7 +80,7 @@ impl Attempts {
         Some(task)
     }
 
-    /// If anything that was read for the step of `plan` is amiss, the step's unsent launches are withdrawn.
+    /// Withdraws the step's unsent launches if an object that was read is missing or unusable.
     pub fn references_read(
         &mut self,
         spec: &JobSpec,
@@ -118,7 +118,7 @@ impl Attempts {
         }
     }
 
-    /// Withdraws each launch that is no longer wanted, or all of them, so that their offers are not kept waiting.
+    /// Withdraws the unwanted launches, or all launches unless `can_launch`, so that their offers can be answered.
     pub fn withdraw_unwanted_launches(
         &mut self,
         spec: &JobSpec,
@@ -165,7 +165,7 @@ impl Attempts {
         self.output_reads.start(job, plan, status, context.effects, alarm);
     }
 
-    /// Asks about tasks and kills them, as their timers say. The tasks to ask about are added to `reconcile`.
+    /// Sends the kills that are due, and adds the tasks that Mesos should be asked about to `reconcile`.
     pub fn supervise(
         &mut self,
         spec: &JobSpec,
@@ -176,7 +176,7 @@ impl Attempts {
         alarm: &mut Alarm,
     ) {
         let stored_stops = stops::stopping(stored);
-        // An unsent task is left out. A question could overtake its launch, and would be answered with "gone".
+        // Skip unsent tasks: a reconciliation could overtake the launch, and Mesos would answer "gone".
         for task in status.live_tasks_mut().filter(|task| !self.gate.is_unsent(&task.id)) {
             if self.tasks.give_up_on_answer(&task.id, alarm.now.uptime) {
                 tasks::set_unreachable(task, alarm.now.wall);
@@ -201,7 +201,7 @@ impl Attempts {
     pub fn can_gather_updates(&self, status: &JobStatus) -> bool {
         let is_wide_array =
             |step: &StepStatus| step.array_size.is_some() && !step.is_finished() && step.tasks.len() > 1;
-        // Updates do not wait while a launch is unsent, since one whose task they detach must be withdrawn in time.
+        // Do not delay updates while a launch is unsent: an update may detach its task, and must withdraw it in time.
         let has_unsent = self.gate.unsent().next().is_some();
         status.steps.iter().any(is_wide_array) || status.detached_tasks.len() > 1 && !has_unsent
     }
@@ -229,15 +229,15 @@ impl Attempts {
         volume::confirm_creation(status, update);
         let Some(task) = status.live_tasks_mut().find(|task| task.id == update.task.task_id) else { return };
         self.tasks.updated(&task.id);
-        // The agent's time is used only if it lies between the launch and now. Otherwise the agent's clock is off, and
-        // the present is used, by which no limit strikes early.
+        // Use the agent's time only if it lies between the launch and now. Otherwise the agent's clock is off, so use
+        // the present, which makes no time limit expire early.
         let launched = task.launch_time.as_ref().map_or(context.now.wall, Moment::from);
         let at = update.at.filter(|at| (launched..=context.now.wall).contains(at)).unwrap_or(context.now.wall);
         let Some(mut outcome) = outcome::of_update(update, task, &session.framework_id) else {
             tasks::update_task(task, update.state, at, context.now.wall);
             return checks::take_in(task, update.health, context.now.wall);
         };
-        // A launch that was lost on its way has left its offers with this framework, so they are given back.
+        // Decline the offers of a launch that never reached Mesos, since this framework still holds them.
         let offers = self.tasks.offers_of(&task.id);
         if outcome.verdict == Verdict::NeverLaunched && update.cause == Cause::NotKnown && !offers.is_empty() {
             context.effects.push(Effect::Call(Call::decline(offers.to_vec(), Duration::ZERO)));
@@ -321,8 +321,8 @@ impl Attempts {
                 context.evidence.extend(evidence::of(&spec.id, status, &task, &outcome));
             }
         }
-        // The task's step reads its Secrets afresh for its next attempt. Other steps keep their reads, or each index
-        // that ends in a busy array would take them out of the queue.
+        // Only the task's own step rereads its Secrets, for its next attempt. If other steps did too, each index that
+        // ends in a busy array would take them out of the queue.
         let is_idle = |step: &&StepStatus| Some(step.name.as_str()) == task_id.step() && step.live_task().is_none();
         if let Some(step) = status.steps.iter().find(is_idle) {
             self.inputs.forget(&step.name);

@@ -21,12 +21,12 @@ const FIRST_PAUSE: Duration = seconds(1);
 const MAX_PAUSE: Duration = seconds(15);
 /// Reads are repeated for at least this long, which is enough for an agent to restart.
 const SHORTEST_PATIENCE: Duration = seconds(30);
-/// Outputs are searched for at most this much of Secrets, since the search is slow. No launch carries more.
+/// Outputs are searched for at most this many bytes of Secrets, since the search is slow. No launch has more.
 const MAX_SECRET_BYTES: usize = 64 << 10;
 const USE_THE_WORKSPACE: &str = "keep such data in the workspace, and give its path as the output";
 
-/// The text of each named file, if all of them may be stored. `secrets` are the values that the task was given.
-/// A failure continues "STEP on HOST exited with code 0, but".
+/// Returns the text of each named file, if all may be stored. `secrets` are the values that the task was given. A
+/// failure's detail follows "STEP on HOST exited with code 0, but".
 fn check(
     status: &JobStatus,
     names: &[String],
@@ -59,7 +59,7 @@ fn check(
     Ok(outputs)
 }
 
-/// The error continues the output's name, and never quotes the file.
+/// The error follows the output's name in a message, and never quotes the file.
 fn text_of(file: &OutputFile) -> Result<String, String> {
     let OutputFile::Bytes(bytes) = file else {
         return Err("is not a plain file; write or copy the text there, and make no link".into());
@@ -84,7 +84,7 @@ fn record(status: &mut JobStatus, position: usize, outputs: Result<BTreeMap<Stri
     match outputs {
         Ok(outputs) => {
             step.outputs = outputs;
-            // A gang still succeeds with its last rank.
+            // A gang succeeds only when its last rank has ended.
             if step.live_task().is_none() {
                 let last = step.tasks.iter().max_by_key(|task| &task.end_time).cloned().unwrap_or(read);
                 set_succeeded(step, &last, &format!("{} succeeded", task_on_host(&last)));

@@ -12,7 +12,7 @@ use gpujob_core::plan::{Plan, StepPlan};
 const DEFAULT_BACKOFF_SECONDS: u32 = 10;
 const MAX_BACKOFF: Duration = seconds(360);
 const PAUSE_AFTER_LOSS: Duration = seconds(1);
-/// What an agent allows an executor beyond its task's grace period.
+/// The time that an agent gives an executor beyond the task's grace period.
 const SHUTDOWN_MARGIN: Duration = seconds(3);
 
 /// What a step, or one index of an array, has spent of its budgets.
@@ -27,7 +27,7 @@ pub struct Decision {
     /// When the next attempt may join the queue. Without one, the step or the index has failed.
     pub next_attempt: Option<Time>,
 
-    /// Continues the message on how the attempt ended.
+    /// Appended to the message about how the attempt ended.
     pub remark: String,
 }
 
@@ -50,7 +50,6 @@ fn spend(count: &mut Option<u32>) -> u32 {
     *count.insert(count.unwrap_or(0).saturating_add(1))
 }
 
-/// Whether `decide` needs the step's plan for this outcome.
 pub fn depends_on_spec(outcome: &Outcome) -> bool {
     outcome.verdict == Verdict::OwnFailure || outcome.reason == Reason::FrameworkRemoved
 }
@@ -107,7 +106,7 @@ fn is_retried(retries: &Retries, outcome: &Outcome) -> bool {
     if outcome.reason == Reason::OutOfMemory && retries.memory_growth_percent.is_some() {
         return true;
     }
-    // Exit codes count only for a command that ended by itself. That of a stopped task says nothing about why.
+    // Exit codes count only if the command ended by itself. A stopped task's code does not show the cause.
     let has_ended_by_itself = matches!(outcome.reason, Reason::ExitCode | Reason::Signal);
     let is_among =
         |codes: &Vec<i32>| has_ended_by_itself && outcome.exit_code.is_some_and(|code| codes.contains(&code));

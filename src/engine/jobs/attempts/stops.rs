@@ -11,7 +11,6 @@ use gpujob_core::model::ids::TaskId;
 use gpujob_core::model::time::{Alarm, Moment, seconds};
 use gpujob_core::plan::Plan;
 
-/// Whether the job has reached its `activeDeadlineSeconds`.
 pub fn is_past_deadline(status: &JobStatus, plan: &Plan, alarm: &mut Alarm) -> bool {
     match (plan.deadline, &status.start_time) {
         (Some(deadline), Some(start)) if !plan.suspend => alarm.due_by_wall(Moment::after(start) + deadline),

@@ -1,4 +1,4 @@
-//! What passes between one job and Mesos about its launched tasks: reconciliation, kills and acknowledgements.
+//! Reconciles, kills and acknowledges one job's launched tasks.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,8 +10,8 @@ use gpujob_core::model::ids::{OfferId, TaskId};
 use gpujob_core::model::time::{Alarm, Moment, Uptime, backoff, seconds};
 
 const FIRST_RECONCILE: Duration = seconds(5);
-/// A task is taken for unreachable when Mesos has not answered for this long. A new master says nothing of an agent
-/// that has not come back for 10 minutes, and nothing ever of one that is marked gone.
+/// A task counts as unreachable when Mesos has not answered for this long. A new master is silent about a missing agent
+/// for 10 minutes, and for ever about an agent that is marked gone.
 const LONGEST_SILENCE: Duration = seconds(660);
 
 #[derive(Default)]
@@ -24,7 +24,7 @@ pub struct Tasks {
 
 #[derive(Default)]
 struct TaskProbe {
-    /// The task's state is what Mesos says now, and not only what was stored.
+    /// Mesos has confirmed the task's stored state.
     is_confirmed: bool,
     next_reconcile: Uptime,
     /// How often Mesos has been asked since the task was last known to be running.
@@ -54,7 +54,7 @@ impl Tasks {
 
     pub fn ended(&mut self, task_id: &TaskId) {
         self.probes.remove(task_id);
-        // An emptied map keeps its last node, which over thousands of finished jobs is megabytes.
+        // Replace an emptied map: it keeps its last node, which adds up to megabytes over thousands of jobs.
         if self.probes.is_empty() {
             self.probes = BTreeMap::new();
         }

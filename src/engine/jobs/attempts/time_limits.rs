@@ -1,5 +1,5 @@
-//! `timeoutSeconds`: what an edit of it does to live tasks, and how `retries.onTimeout: Continue` makes reaching it the
-//! end of one slice of the work and no failure.
+//! Applies edits of `timeoutSeconds` to live tasks. With `retries.onTimeout: Continue`, a task that reaches the limit
+//! is continued and has not failed.
 
 use std::time::Duration;
 
@@ -13,9 +13,8 @@ const DEFAULT_MAX_CONTINUATIONS: u32 = 100;
 /// The wrapper starts its clock for the warning a moment before Mesos reports the start.
 const WARNING_SLACK: Duration = seconds(1);
 
-/// Gives each live task its step's present limit. A longer limit waits while it would delay a step that has a
-/// reservation. A shorter one needs a new edit, so that an upgrade stops no task. `status` must list the steps of
-/// `plan`.
+/// Gives each live task its step's current time limit. A longer limit waits while it would delay a reserved step. A
+/// shorter limit needs a new edit, so that an upgrade stops no task. `status` must list the steps of `plan`.
 pub fn follow_plan(
     status: &mut JobStatus,
     plan: &Plan,
@@ -40,12 +39,12 @@ pub fn follow_plan(
     }
 }
 
-/// Whether the task is to go on running, under another limit than its step has.
+/// Whether the task is live, is not being stopped, and has a time limit other than its step's.
 fn has_other_limit(task: &TaskRecord, plan: &StepPlan) -> bool {
     task.is_live() && task.stop_reason.is_none() && !task.prepares_workspace() && task.timeout_seconds != limit_of(plan)
 }
 
-/// Whether the task is to go on running, under a shorter limit than its step has.
+/// Whether the task is live, is not being stopped, and has a shorter time limit than its step.
 pub fn has_shorter_limit(task: &TaskRecord, plan: &StepPlan) -> bool {
     let is_shorter = task.timeout_seconds.is_some_and(|own| limit_of(plan).is_none_or(|of_step| own < of_step));
     is_shorter && has_other_limit(task, plan)

@@ -12,7 +12,7 @@ use gpujob_core::plan::Plan;
 
 const GROWTH_WORTH_A_WRITE_PERCENT: u64 = 10;
 
-/// An invalid spec has no `plan`.
+/// `plan` is `None` for an invalid spec.
 pub fn of(status: &JobStatus, plan: Option<&Plan>) -> Usage {
     let mut usage = Usage::default();
     for task in status.live_tasks() {
@@ -100,7 +100,7 @@ impl Peaks {
         if let Some(task) = status.live_tasks_mut().find(|task| task.id == *task_id) {
             task.peak_memory_mib = task.peak_memory_mib.max(Some(peak));
         }
-        // An emptied map keeps its last node, which over thousands of finished jobs is megabytes.
+        // Replace an emptied map: it keeps its last node, which adds up to megabytes over thousands of jobs.
         if self.mebibytes.is_empty() {
             self.mebibytes = BTreeMap::new();
         }

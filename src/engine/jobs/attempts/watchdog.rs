@@ -1,6 +1,6 @@
 //! Finds attempts that have been silent for their `idleTimeoutSeconds`.
 //!
-//! Only silence that was seen counts: from this leader's first look, and not while a sandbox cannot be read.
+//! Only observed silence counts: none from before this leader's first poll, or while a sandbox is unreadable.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use gpujob_core::plan::Plan;
 
 const SHORTEST_PERIOD: Duration = seconds(1);
 const LONGEST_PERIOD: Duration = seconds(60);
-/// A hang is noticed at most two looks late.
+/// Sandboxes are polled this often per timeout. A hang is noticed at most two polls late.
 const LOOKS_PER_TIMEOUT: u32 = 8;
 /// An agent gives the time of a file in whole seconds.
 const HEARTBEAT_PRECISION: Duration = seconds(1);
@@ -24,16 +24,16 @@ const HEARTBEAT_PRECISION: Duration = seconds(1);
 pub struct Watchdog {
     sightings: BTreeMap<TaskId, Sighting>,
     last_look: Uptime,
-    /// The tasks of the look that has not been answered yet.
+    /// The tasks in the unanswered poll.
     asked: Vec<TaskId>,
     has_warned: bool,
 }
 
 struct Sighting {
     activity: Activity,
-    /// When the answer came that first had this activity.
+    /// When a poll's answer first showed this activity.
     since: Uptime,
-    /// When the latest look began that still found this activity.
+    /// The start of the latest poll that still found this activity.
     until: Uptime,
 }
 

@@ -9,13 +9,13 @@ use gpujob_core::plan::{Plan, StepPlan};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Change {
     None,
-    /// An array may have more indexes to run. Those that have ended stay so.
+    /// An array may have more indexes to run. Ended indexes do not run again.
     Reopen,
     /// What has failed runs again with fresh retries. Indexes that have succeeded stay done.
     Resume,
-    /// It was run or skipped on a result that no longer stands. A running task is left to end.
+    /// The step was run or skipped because of an outdated result. A running task is left to end.
     Reset,
-    /// It runs again, and its tasks are stopped.
+    /// The step runs again, and its tasks are stopped.
     Repeat,
     /// The step is new or does other work, so its attempts count from 1 again too.
     Replace,
@@ -29,7 +29,7 @@ pub struct Request<'a> {
     pub resumes_failures: bool,
 }
 
-/// What a step passes on to those that need it.
+/// The change that a step passes on to the steps that need it.
 struct Consequence {
     for_whole: Change,
     per_index: Change,
@@ -54,7 +54,7 @@ pub fn of_steps(status: &JobStatus, plan: &Plan, request: Request) -> Vec<Change
     changes
 }
 
-/// The step's status, if that is about the same work after the same steps.
+/// The step's status, if the step's work and the steps that it needs are unchanged.
 fn same_step_in<'a>(status: &'a JobStatus, plan: &Plan, position: usize) -> Option<&'a StepStatus> {
     let step_plan = &plan.steps[position];
     let old_position = status.steps.iter().position(|step| step.name == step_plan.name)?;
@@ -66,7 +66,7 @@ fn same_step_in<'a>(status: &'a JobStatus, plan: &Plan, position: usize) -> Opti
     if is_same_work(step, step_plan) && old_needs == needs { Some(step) } else { None }
 }
 
-/// An array does the same work if the indexes that it had before do, so it may have grown.
+/// An array that has grown still does the same work, if its earlier indexes are unchanged.
 fn is_same_work(step: &StepStatus, plan: &StepPlan) -> bool {
     let size = step.array_size.unwrap_or(0);
     // Values that come from other steps are not compared, since they change only when those steps run again.

@@ -41,7 +41,7 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<TaskId> {
     given_up
 }
 
-/// Returns whether the id is new. Removing an id asks for nothing, and neither does setting the last one again.
+/// Returns whether the id is new. A removed id is not new, nor is the last id set again.
 fn take_new_id(asked: &Option<String>, seen: &mut Option<String>) -> bool {
     let is_new = asked.is_some() && asked != seen;
     if is_new {
@@ -68,7 +68,7 @@ fn keep_steps_of_plan(status: &mut JobStatus, plan: &Plan, changes: &[Change]) -
     steps.extend(plan.steps.iter().map(|step| StepStatus { name: step.name.clone(), ..StepStatus::default() }));
     let mut had_begun = false;
     for step in std::mem::take(&mut status.steps) {
-        // A damaged status can name a step twice, and the tasks of neither may be forgotten.
+        // A damaged status can list a step twice. Keep the live tasks of both entries.
         let place = plan.position(&step.name).filter(|position| steps[*position].work_hash.is_empty());
         match place {
             Some(position) if is_kept(&step.name) => steps[position] = step,

@@ -11,9 +11,9 @@ use gpujob_core::plan::{ArrayPlan, Plan};
 
 /// What the job's other steps allow an array.
 pub struct Limits {
-    /// The array's part of the indexes that the job may have under way.
+    /// This array's portion of the job's limit on indexes under way.
     pub parallelism: u32,
-    /// The array's part of the ranges of failed indexes that status has room for.
+    /// This array's portion of the ranges of failed indexes that fit in status.
     pub failed_ranges: usize,
     pub clearance: Option<Clearance>,
 }
@@ -70,7 +70,7 @@ pub fn advance(
         Some(clearance) => not_ended(step, &clearance.cleared).count(),
         None => left,
     };
-    // An index that waits for its retry counts towards `parallelism`, which so limits the tasks in status.
+    // An index that awaits a retry counts towards `parallelism`, so `parallelism` bounds the tasks in status.
     let new = may_run.min(parallelism).saturating_sub(step.tasks.len() as u32);
     let launchable = (retries_due + new).min(parallelism.saturating_sub(live));
     if launchable == 0 && live == 0 && step.reason != Some(Reason::Suspended) {

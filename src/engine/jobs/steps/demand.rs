@@ -108,7 +108,7 @@ fn with_grown_memory(shape: &Shape, grown_mib: Option<u64>) -> Shape {
     Shape { need: shape.need.with(ResourceKind::Memory, memory), ..shape.clone() }
 }
 
-/// Whether the next attempt should avoid this one's agent. A stop for a suspension or an edit is no cause for that.
+/// Whether the next attempt should avoid this attempt's agent. A stop for a suspension or an edit does not count.
 fn has_failed(attempt: &TaskRecord) -> bool {
     matches!(attempt.stop_reason, None | Some(StopReason::Timeout | StopReason::Hung))
         && attempt.reason != Some(Reason::Continued)

@@ -106,7 +106,7 @@ impl ReadySteps<'_> {
         alarm: &mut Alarm,
     ) -> Option<StepRequest> {
         let step = &mut self.status.steps[position];
-        // A step whose outputs are being read has done its work, so no halt fails it.
+        // Do not halt a step whose outputs are being read, since its work is done.
         if step.task_to_read().is_some() {
             return None;
         }
@@ -119,7 +119,7 @@ impl ReadySteps<'_> {
             return None;
         }
         if let Some(task) = ready::detached_task_in_the_way(self.status, self.plan, position) {
-            // Without branches, the job's message tells of this wait, and the step's stays about its last attempt.
+            // In a job without branches, the job's message reports this wait, and the step keeps its last message.
             if !self.plan.graph.is_line() {
                 let what = format!("an earlier attempt of {} on {} to end", task.step, task.host);
                 set_waiting(&mut self.status.steps[position], Reason::WaitingForStep, &format!("waits for {what}"));
@@ -147,7 +147,7 @@ impl ReadySteps<'_> {
         Some(next?.request(&self.status.steps[position], count, context.now.wall))
     }
 
-    /// Returns whether all that the step refers to is there.
+    /// Returns whether every object that the step refers to exists.
     fn request_inputs(
         &mut self,
         plan: &StepPlan,

@@ -88,8 +88,8 @@ fn why_when_is_unmet(plan: &Plan, position: usize, ended: &Ended) -> Option<Stri
     }
 }
 
-/// A step waits for the detached tasks of itself, its ancestors and its descendants, which may be using the same files.
-/// It also waits for those of a step that has been removed.
+/// A step waits for its own, its ancestors' and its descendants' detached tasks, which may be using the same files. It
+/// also waits for the detached tasks of removed steps.
 pub fn detached_task_in_the_way<'a>(status: &'a JobStatus, plan: &Plan, position: usize) -> Option<&'a TaskRecord> {
     status.detached_tasks.iter().find(|task| match plan.position(&task.step) {
         Some(its_position) => plan.graph.are_related(its_position, position),

@@ -8,8 +8,7 @@ use crate::jobs::summary::step::{set_phase, task_on_host, task_title};
 use gpujob_core::api::{OnUnreachable, Reason, StepPhase, StepStatus, TaskRecord, TaskState};
 use gpujob_core::plan::{GangPlan, StepPlan};
 
-/// Orders tasks for the step's message, which tells of the least. So an unreachable task comes first, then one that is
-/// being stopped.
+/// The step's message is about the task that sorts first: an unreachable task, or else one that is being stopped.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Prominence {
     is_reachable: bool,

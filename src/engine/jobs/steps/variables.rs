@@ -1,4 +1,4 @@
-//! The environment variables that tell a task from the others of its step.
+//! The environment variables that differ between the tasks of one step.
 
 use std::collections::BTreeMap;
 
@@ -22,12 +22,12 @@ pub fn named_ports<'a>(plan: &'a StepPlan, grant: &Grant) -> BTreeMap<&'a str, u
     plan.ports().iter().map(String::as_str).zip(numbers).collect()
 }
 
-/// A member of a gang has one port after its named ones.
+/// The port at which a gang's other members reach this member. It comes after the named ports.
 fn member_port(grant: &Grant) -> &str {
     items_of(grant, PORTS).last().unwrap_or_default()
 }
 
-/// What every member is told of the others. `grants` are in the order of the ranks.
+/// The variables that tell every member about the others. `grants` are in rank order.
 pub fn of_gang(gang: &GangPlan, grants: &[Grant]) -> Variables {
     let mut variables = Vec::new();
     if let (true, Some(first)) = (gang.is_of_nodes(), grants.first()) {

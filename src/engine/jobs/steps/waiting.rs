@@ -15,9 +15,9 @@ use gpujob_core::plan::{Plan, StepPlan};
 const SETTLING_TIME: Duration = seconds(5);
 /// A reservation can have hundreds of agents, and status has to stay small.
 const MAX_RESERVED_AGENTS: usize = 64;
-/// Reasons that `Readiness` gives, and takes back.
+/// Reasons for waiting that `Readiness` sets and clears.
 const OBSTACLES: [Reason; 3] = [Reason::NoMaster, Reason::CrdOutdated, Reason::QuotasUnknown];
-/// Reasons that the scheduler gives, and takes back when it expects an offer.
+/// Reasons for waiting that the scheduler sets, and clears when it expects an offer.
 const DIAGNOSES: [Reason; 6] = [
     Reason::NoAgentFits,
     Reason::NoAgentMatches,

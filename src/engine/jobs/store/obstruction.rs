@@ -17,7 +17,7 @@ pub struct Damage {
     has_hidden_fields: bool,
 }
 
-/// Gives the snapshot with a blank status if the stored one is damaged.
+/// If the stored status is damaged, the snapshot has a blank status.
 pub fn snapshot_of(object: JobObject) -> (Snapshot, Option<Damage>) {
     let mut snapshot =
         Snapshot { version: object.version, finalizers: object.finalizers, status: JobStatus::default() };

@@ -17,7 +17,7 @@ use gpujob_core::model::time::{Alarm, Uptime, seconds};
 const USUAL_DELAY: Duration = seconds(1);
 /// A queued job waits longer, since an offer or the reason for the lack of one usually comes in this time.
 const DELAY_WHILE_QUEUED: Duration = seconds(4);
-/// Gathers results while other tasks still run, and lets a success be written together with its outputs.
+/// Lets the results of several tasks share a write, and a success be written with its outputs.
 const DELAY_FOR_RESULTS: Duration = Duration::from_millis(250);
 const SLOTS: usize = 6;
 
@@ -82,11 +82,11 @@ impl Pacer {
     }
 }
 
-/// Limits how many writes that nothing waits for are in flight, over all jobs.
+/// Limits the writes in flight that nothing waits for, across all jobs.
 #[derive(Default)]
 pub struct WriteSlots {
     taken: BTreeSet<JobUid>,
-    /// Each job with the time since which it has been behind.
+    /// The jobs that wait for a slot, each with the time since which it has needed a write.
     waiting: BTreeSet<(Uptime, JobUid)>,
 }
 

@@ -1,4 +1,3 @@
-//! A status that is copied only when it is changed.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;

@@ -22,7 +22,7 @@ impl ClockJumps {
             return restate(status, plan, jump, now);
         }
         self.since_end.seconds = self.since_end.seconds.saturating_add(jump.seconds);
-        // The end is never moved into the future. Another leader may have stored it by a clock that was right.
+        // Never move the job's end into the future: a leader with a correct clock may have stored it.
         if let Some(ended) = self.end_of_job(status) {
             self.since_end.seconds -= ended.since(now).as_secs().cast_signed();
         }
@@ -56,7 +56,7 @@ fn restate(status: &mut JobStatus, plan: Option<&Plan>, jump: Jump, now: Moment)
         past.extend(readiness.as_mut().map(|readiness| &mut readiness.change_time));
         ends_of_pauses.push(retry_time);
     }
-    // No time is moved past the latest that it can be. Another leader may have stored it by a clock that was right.
+    // Never move a time past its latest possible value: a leader with a correct clock may have stored it.
     let end_of_longest_pause = plan.map(|plan| now + retry::longest_pause(plan));
     for (times, latest) in [(past, Some(now)), (ends_of_pauses, end_of_longest_pause)] {
         for time in times.into_iter().flatten() {

@@ -68,12 +68,12 @@ impl StatusWriter {
         self.version
     }
 
-    /// Launches, kills and acknowledgements go by this, and never by the status that is still to be written.
+    /// Launches, kills and acknowledgements depend on this status, never on an unwritten one.
     pub fn stored(&self) -> &SharedStatus {
         &self.stored
     }
 
-    /// Takes the snapshot for what is stored, and forgets any write that was sent.
+    /// Accepts the snapshot as what is stored, and forgets any write that was sent.
     pub fn adopt(&mut self, snapshot: Snapshot) {
         self.version = snapshot.version;
         self.finalizers = snapshot.finalizers;
@@ -261,7 +261,7 @@ mod tests {
         Snapshot { version, finalizers: vec!["theirs".into()], status }
     }
 
-    /// It has revision 5 with one launch stored, and a second launch on its way.
+    /// A writer that has stored revision 5 with one launch, and is writing a second launch.
     fn writing() -> StatusWriter {
         let mut writer = StatusWriter::default();
         writer.adopt(snapshot(1, status(5, 1)));

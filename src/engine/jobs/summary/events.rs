@@ -3,7 +3,7 @@
 use gpujob_core::api::{JobPhase, JobStatus, Reason, StepPhase, StepStatus};
 use gpujob_core::engine_io::Notice;
 
-/// These pass too quickly, or too often, to be worth an Event.
+/// These reasons are too brief or too frequent to get an Event.
 const UNREMARKABLE: [Reason; 5] =
     [Reason::Queued, Reason::Running, Reason::ReadingOutputs, Reason::WaitingForStep, Reason::ConditionNotMet];
 /// An Event for any other reason is a warning.

@@ -35,7 +35,7 @@ pub fn update(
 ) -> Option<Reason> {
     let has_ended = spec.has_ended_with(status);
     let is_frozen = if spec.deleted.is_some() {
-        // A deletion is no result, so a deleted job is described afresh only to say what the deletion waits for.
+        // A deletion is not a result, so update a deleted job's summary only to say what the deletion waits for.
         !status.holds_something() && stored.gpus == 0
     } else {
         // The steps do not show a failure by an invalid spec, so a new summary would undo that failure.
@@ -110,7 +110,7 @@ fn summarise_steps(spec: &JobSpec, status: &JobStatus, invalid: Option<&str>) ->
         }
         return Summary { phase: JobPhase::Failed, reason: Reason::InvalidSpec, message: problem.into() };
     }
-    // The job tells of a detached task only while no step runs, since a running step has more to say.
+    // Mention a detached task only while no step runs, since a running step matters more.
     if let Some(task) = status.detached_tasks.first()
         && status.steps.iter().all(|step| step.live_task().is_none())
     {

@@ -20,7 +20,7 @@ pub fn set_queued(step: &mut StepStatus) {
 }
 
 /// Takes the step out of the queue, so that this wait does not count towards its `queueTimeoutSeconds`. `detail`
-/// continues the step's name.
+/// follows the step's name.
 pub fn set_waiting(step: &mut StepStatus, reason: Reason, detail: &str) {
     set_pending(step, reason, &format!("{} {detail}", step.name));
     step.queued_time = None;
@@ -45,7 +45,6 @@ pub fn set_failed(step: &mut StepStatus, reason: Reason, message: &str, now: Mom
     step.tasks.retain(|task| task.retry_time.is_none());
 }
 
-/// What messages call a task.
 pub fn task_title(task: &TaskRecord) -> String {
     match (task.index, &task.member) {
         (Some(index), Some(member)) => format!("{}/{index} ({} {})", task.step, member.group, member.rank),
@@ -59,7 +58,7 @@ pub fn task_on_host(task: &TaskRecord) -> String {
     format!("{} on {}", task_title(task), task.host)
 }
 
-/// Why a step fails. The function that gives it says which words `detail` continues.
+/// Why a step fails. Each function that returns one says which words precede `detail`.
 #[derive(Debug)]
 pub struct Failure {
     pub reason: Reason,

@@ -1,6 +1,6 @@
-//! `workspace.from`: a job, the borrower, works in the folder of another, the lender.
+//! `workspace.from`: one job, the borrower, works in the folder of another, the lender.
 //!
-//! The borrower's status has no `volumeId`, so nothing can take the volume for its own and destroy it.
+//! The borrower's status has no `volumeId`, so the volume is never destroyed as the borrower's own.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +13,7 @@ use gpujob_core::plan::Plan;
 #[derive(Clone, Debug, PartialEq)]
 enum Lendable {
     Ready(Folder),
-    /// No task has created it yet, or the job is unreadable.
+    /// No task has created the workspace yet, or the job is unreadable.
     NotYet,
     Gone,
 }
@@ -27,7 +27,7 @@ struct Folder {
     is_closing: bool,
 }
 
-/// What a job with a workspace has to lend. One that borrows passes on what it has borrowed.
+/// What a job with a workspace has to lend. A borrower lends what it has borrowed.
 fn lendable(status: Option<&JobStatus>, is_deleted: bool) -> Lendable {
     let Some(workspace) = status.and_then(|status| status.workspace.as_ref()) else { return Lendable::NotYet };
     match workspace.state {
@@ -74,8 +74,7 @@ pub fn follow_lender(spec: &JobSpec, status: &mut JobStatus, plan: &Plan, loans:
     }
 }
 
-/// Takes the folder of the job that `workspace.from` names, if that is to be had. `None` means that no such job has a
-/// workspace.
+/// Borrows the lender's folder, if it is available. `lendable` is `None` if no job of that name has a workspace.
 fn borrow(status: &mut JobStatus, lendable: Option<&Lendable>) {
     match lendable {
         Some(Lendable::Ready(folder)) if !folder.is_closing => {
@@ -97,7 +96,7 @@ fn borrow(status: &mut JobStatus, lendable: Option<&Lendable>) {
 /// Moves a borrower that brings files to a folder of its own, beside the lender's. Otherwise its files would replace
 /// those of the lender and of other borrowers. See `borrowing.sh`.
 fn take_own_folder(status: &mut JobStatus, job: &JobUid, is_new_loan: bool) {
-    // The job does not move during a preparation, or what that unpacks would be recorded for the wrong folder.
+    // Do not move during a preparation, or the unpacked files would be recorded for the wrong folder.
     let is_being_prepared = !is_new_loan && status.live_tasks().any(TaskRecord::prepares_workspace);
     let Some(workspace) = &mut status.workspace else { return };
     if is_being_prepared || workspace.lender_folder.is_some() || workspace.state != WorkspaceState::Ready {
@@ -112,7 +111,8 @@ fn take_own_folder(status: &mut JobStatus, job: &JobUid, is_new_loan: bool) {
     workspace.unrecorded_upload = unrecorded_upload;
 }
 
-/// Notices that the borrowed volume is gone. `of_owner` is what the job that owns it has now, if that job exists.
+/// Marks the workspace lost if the borrowed volume is gone. `of_owner` is what the volume's owner has to lend, if the
+/// owner exists.
 fn check_volume(status: &mut JobStatus, of_owner: Option<&Lendable>) {
     let borrowed = status.workspace.as_ref().and_then(|workspace| workspace.borrowed_volume_id.as_ref());
     let is_gone = match of_owner {
@@ -140,11 +140,11 @@ impl JobName {
 /// How a borrower depends on another job.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Dependence {
-    /// It has not borrowed from this lender yet.
+    /// The borrower has not borrowed from this lender yet.
     WaitsFor(JobName),
-    /// It has a live task in this lender's workspace.
+    /// The borrower has a live task in this lender's workspace.
     RunsAt(JobName),
-    /// It may still use the volume that this job owns.
+    /// The borrower may still use this job's volume.
     UsesVolumeOf(JobUid),
 }
 
@@ -171,7 +171,7 @@ impl LoanRecord {
                 if may_launch && status.workspace.is_none() {
                     dependences.push(Dependence::WaitsFor(lender.clone()));
                 }
-                // A reader must not delay the lender's next upload.
+                // A job that only reads the files must not delay the lender's next upload.
                 if has_tasks && !spec.queue_position().is_reader() {
                     dependences.push(Dependence::RunsAt(lender));
                 }

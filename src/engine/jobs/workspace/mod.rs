@@ -95,7 +95,7 @@ pub fn is_lost(status: &JobStatus) -> bool {
     status.workspace_state() == Some(WorkspaceState::Lost)
 }
 
-/// How the step's workspace has been lost. It continues "STEP cannot run:".
+/// Why the step's workspace is lost, as the words after "STEP cannot run:".
 pub fn why_lost(step: &StepPlan) -> String {
     match &step.workspace {
         Some(WorkspacePlan::Borrowed(lender)) => format!("the workspace of {lender} is gone"),
@@ -103,7 +103,7 @@ pub fn why_lost(step: &StepPlan) -> String {
     }
 }
 
-/// What has to happen outside the job before it can have a workspace. It continues "STEP waits for".
+/// What the job needs from outside before it can have a workspace, as the words after "STEP waits for".
 pub fn prerequisite(status: &JobStatus, plan: &Plan) -> Option<String> {
     let lender = plan.lender().filter(|_| status.workspace.is_none())?;
     Some(format!("a GpuJob {lender} in this namespace to have a workspace"))
@@ -113,10 +113,10 @@ pub fn prerequisite(status: &JobStatus, plan: &Plan) -> Option<String> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Setup {
     None,
-    /// It creates a shared folder or fetches downloads, which other steps can run beside.
+    /// The task creates a shared folder or fetches downloads. Other steps can run meanwhile.
     BesideSteps,
-    /// It waits for every live task. Until the volume is known to exist, any live task is the one that creates it. And
-    /// an upload replaces the code that live tasks run.
+    /// The task waits for every live task, since a live task may be creating the volume, or running code that an upload
+    /// would replace.
     Alone,
 }
 
@@ -129,7 +129,7 @@ impl Setup {
         }
     }
 
-    /// The tasks, of this job or of a borrower, that have to end first. It continues "STEP waits for".
+    /// The tasks of this job or of a borrower that must end first, as the words after "STEP waits for".
     pub fn tasks_in_the_way(self, job: &JobRef, status: &JobStatus, step: &StepPlan, loans: &Loans) -> Option<String> {
         let is_in_the_way =
             |task: &&TaskRecord| self == Self::Alone || self == Self::BesideSteps && task.prepares_workspace();

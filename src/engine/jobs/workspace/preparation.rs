@@ -68,14 +68,13 @@ pub fn uploads_to_fetch(step: &StepPlan, status: &JobStatus) -> Vec<String> {
     step.upload.iter().chain(unrecorded).cloned().collect()
 }
 
-/// The upload that an earlier release unpacked without a record of its files. It is fetched again to make that record,
-/// or the next upload would take all of those files for a step's work.
+/// The upload that an earlier gpujob release unpacked without recording its files. It is fetched again to record them,
+/// or the next upload would mistake those files for a step's work.
 fn unrecorded_upload(workspace: &WorkspaceStatus) -> Option<&String> {
     if workspace.has_upload_record { None } else { workspace.upload.as_ref().or(workspace.unrecorded_upload.as_ref()) }
 }
 
-/// Records that a task is about to unpack an upload. Until it has, the folder has neither that upload nor the last
-/// whole.
+/// Records that a task is about to unpack an upload. Until the task ends, neither the old nor the new upload is whole.
 pub fn begin_unpacking(workspace: &mut WorkspaceStatus) {
     workspace.unrecorded_upload = unrecorded_upload(workspace).cloned();
     workspace.upload = None;
@@ -115,7 +114,6 @@ fn missing_downloads(step: &StepPlan, plan: &Plan, status: &JobStatus) -> Vec<Fe
     downloads::for_mesos(&step.fetch, |fetch| step.fetches_once(fetch) && missing.contains(&Essentials::of(fetch)))
 }
 
-/// Notes that the step's downloads are in the workspace.
 pub fn record_fetched(status: &mut JobStatus, step: &StepPlan, plan: &Plan) {
     let Some(workspace) = &mut status.workspace else { return };
     for identity in step.downloads_once() {
@@ -129,7 +127,6 @@ pub fn record_fetched(status: &mut JobStatus, step: &StepPlan, plan: &Plan) {
     }
 }
 
-/// Forgets what was put into the job's folder, when the job moves to another.
 pub fn forget_contents(workspace: &mut WorkspaceStatus) {
     workspace.fetched.clear();
     workspace.upload = None;

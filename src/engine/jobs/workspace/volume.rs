@@ -36,8 +36,8 @@ pub fn name_granted(granted: VolumeGrant, job: &JobRef, session: &Session, launc
     }
 }
 
-/// Makes a new volume Ready when an update from its agent shows that the launch, and so the volume, has arrived. Tied
-/// to that agent any earlier, the job could wait for ever for a volume that was never made.
+/// Makes a new volume Ready once an update shows that the launch, and so the volume, has reached the agent. If tied to
+/// the agent earlier, the job could wait for ever for a volume that was never made.
 pub fn confirm_creation(status: &mut JobStatus, update: &Update) {
     // The master reports a task as starting before any agent has heard of it.
     let is_from_agent = update.uuid.is_some() || update.cause == Cause::Echo && update.state != MesosState::Starting;
@@ -59,7 +59,7 @@ pub fn agent_gone(status: &mut JobStatus, agent_id: &AgentId) {
     }
 }
 
-/// Records the agent on which the volume was seen, since an agent can come back under a new id. Returns whether it has.
+/// Records the volume's agent, since an agent can come back under a new id. Returns whether the id has changed.
 pub fn follow_agent(status: &mut JobStatus, id: &VolumeId, agent_id: &AgentId) -> bool {
     let has_moved = status
         .volume()
@@ -94,7 +94,6 @@ pub fn is_releasing(status: &JobStatus) -> bool {
     status.workspace_state() == Some(WorkspaceState::Releasing)
 }
 
-/// Whether the job's volume may be destroyed wherever it turns up.
 pub fn is_given_up(status: &JobStatus) -> bool {
     is_releasing(status) || status.workspace_state() == Some(WorkspaceState::Released)
 }

@@ -1,4 +1,4 @@
-//! Reads how a command ended from the message of Mesos's executor, which has no field for it.
+//! Parses a command's exit code from the Mesos executor's message, since updates have no field for the code.
 
 /// Signals from number 1 on, each with glibc's description, which is all that Mesos reports, and its name.
 #[rustfmt::skip]

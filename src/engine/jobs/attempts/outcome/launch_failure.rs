@@ -1,4 +1,4 @@
-//! Reads why an agent could not start a task. Mesos has one reason for all of these, so the message has to tell.
+//! Parses why an agent could not start a task. Mesos gives one reason for all causes, so only the message tells.
 
 use crate::jobs::summary::step::Failure;
 use gpujob_core::api::Reason;
@@ -37,7 +37,7 @@ pub fn was_cut_short(message: &str) -> bool {
     message.split(';').any(|part| part.ends_with(": discarded"))
 }
 
-/// The detail continues "STEP on HOST".
+/// The detail follows "STEP on HOST" in a message.
 pub fn explain(message: &str) -> Failure {
     if let Some(path) = missing_host_path(message) {
         let detail = format!(

@@ -31,7 +31,7 @@ pub enum Verdict {
 pub struct Outcome {
     pub verdict: Verdict,
     pub reason: Reason,
-    /// Continues "STEP on HOST".
+    /// Follows "STEP on HOST" in a message.
     pub detail: String,
     pub exit_code: Option<i32>,
     /// False only when it is certain that the command never began.
@@ -64,8 +64,8 @@ impl Outcome {
         matches!(self.verdict, Verdict::InfrastructureFailure | Verdict::OwnFailure | Verdict::PermanentFailure)
     }
 
-    /// Puts the ending down to the task's stop reason, if it has one. Use it only for endings that a kill can cause,
-    /// and not for a command's own success or failure.
+    /// Attributes the outcome to the task's stop reason, if it has one. Use this only for outcomes that a kill can
+    /// cause, not for a command's own success or failure.
     pub fn unless_stopped(self, task: &TaskRecord) -> Self {
         let Some(stop) = task.stop_reason.clone() else { return self };
         let (verdict, detail) = match stop {
@@ -90,7 +90,7 @@ impl Outcome {
     }
 }
 
-/// Gives `None` while there is more to wait for. `framework_id` is the present one.
+/// Returns `None` if the update does not settle the task's end. `framework_id` is the current framework's.
 pub fn of_update(update: &Update, task: &TaskRecord, framework_id: &str) -> Option<Outcome> {
     if update.state == MesosState::Finished {
         let success = Outcome::new(Verdict::Succeeded, Reason::Completed, "succeeded");
