@@ -38,7 +38,6 @@ impl QueuePosition {
     }
 }
 
-/// A step's wish for an offer.
 #[derive(Clone)]
 pub struct StepRequest {
     pub step: String,
@@ -228,7 +227,6 @@ pub enum LaunchState {
 
 // Between a job and `references`.
 
-/// Pairs a job's request with its answer.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ReadTicket {
     pub job: JobUid,
@@ -323,7 +321,6 @@ pub struct BadAgents {
     pub suspect: BTreeSet<AgentId>,
 }
 
-/// What cron jobs, services and gauges need to know of a job.
 #[derive(Clone, Copy)]
 pub struct JobView<'a> {
     pub id: &'a JobRef,

@@ -467,7 +467,7 @@ impl Engine {
 
     fn keep_history(&mut self, alarm: &mut Alarm) {
         self.accountant.tasks_ended(std::mem::take(&mut self.gpu_times));
-        // Count only after the first list of agents. A count is final for all time up to now, and needs the GPU models.
+        // Wait for the first list of agents: a count needs their GPU models, and is never redone.
         if self.agent_poll.has_been_answered() && self.accountant.is_count_due(self.scheduler.are_gpus_held(), alarm) {
             let live = self.scheduler.live_gpu_times(alarm.now.wall);
             let model_of = |agent_id: &AgentId| self.scheduler.attribute_of(agent_id, &self.config.model_attribute);

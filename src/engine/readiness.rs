@@ -8,7 +8,7 @@ use gpujob_core::model::time::{Alarm, Uptime, seconds};
 
 /// Jobs are told only of an outage that lasts this long, since telling them costs a write to every job.
 const BRIEF_OUTAGE: Duration = seconds(3);
-/// The first connection gets this long instead, because a new leader lists all jobs before it connects.
+/// Replaces `BRIEF_OUTAGE` for the first connection, because a new leader lists all jobs before it connects.
 const FIRST_CONNECTION: Duration = seconds(9);
 
 pub struct Readiness {
@@ -50,7 +50,6 @@ impl Readiness {
         }
     }
 
-    /// When this engine took over.
     pub fn started(&self) -> Uptime {
         self.started
     }

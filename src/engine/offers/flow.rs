@@ -8,9 +8,9 @@ use gpujob_core::model::agent::ByAgent;
 use gpujob_core::model::offer::Offer;
 use gpujob_core::model::time::{Alarm, Uptime, backoff, seconds};
 
-/// Revives are this far apart on average.
+/// The least average time between two REVIVE calls.
 const REVIVE_GAP: Duration = seconds(1);
-/// This many revives may follow each other at once, so that a job's next step need not wait for the gap.
+/// This many revives may be sent at once, so that a job's next step need not wait for `REVIVE_GAP`.
 const REVIVE_BURST: u32 = 3;
 /// Offers keep flowing for this long after the last need. A trickle of jobs would otherwise cost two calls each.
 const LINGER: Duration = seconds(2);
@@ -22,15 +22,14 @@ const MAX_REPEAT: Duration = seconds(60);
 /// The flow is revived again if no offer has come for this long.
 const LONGEST_SILENCE: Duration = seconds(20);
 
-/// Lives as long as one connection.
+/// Replaced at each new connection to Mesos.
 #[derive(Default)]
 pub struct OfferFlow {
     is_suppressed: bool,
-    /// No revive is sent before this.
     paused_until: Uptime,
-    /// What was declined on each agent. Mesos's filter withholds it until it expires, or until a revive.
+    /// The resources declined on each agent. Mesos withholds them until the filter expires, or until a revive.
     filters: ByAgent<Filter>,
-    /// No revive has been wanted since the last one. It starts as `false`, because filters outlive a connection.
+    /// No further revive is wanted. This starts as `false`, because filters outlive a connection.
     is_revive_done: bool,
     last_revive: Option<Uptime>,
     /// Token bucket for REVIVE calls: the time at which it is full again.
@@ -38,7 +37,6 @@ pub struct OfferFlow {
     revives_since_offer: u32,
     last_offer: Uptime,
     tasks_ended_since_offer: usize,
-    /// When offers stopped being needed.
     idle_since: Option<Uptime>,
 }
 
@@ -57,7 +55,7 @@ impl OfferFlow {
         }
     }
 
-    /// Notes what was left of an offer that was answered with the usual filter.
+    /// Notes the rest of an offer that was answered with `DECLINE_FILTER`.
     pub fn declined(&mut self, left: Box<Offer>, now: Uptime) {
         let filters = self.filters.entry(left.agent_id.clone()).or_default();
         filters.retain(|filter| filter.declined.role != left.role);

@@ -23,7 +23,7 @@ const MAX_JOBS_BEING_STORED: usize = 256;
 pub struct Offers {
     pub flow: OfferFlow,
     pending: Vec<PendingOffer>,
-    /// `take_ready` can skip its search: no offer was added and no job has changed since the last one.
+    /// No offer was added and no job has changed since `take_ready` last searched.
     is_settled: bool,
 }
 
@@ -39,7 +39,6 @@ pub struct PendingOffer {
 }
 
 impl PendingOffer {
-    /// For how long Mesos is to withhold what is left.
     fn filter(&self) -> Duration {
         // Set no filter after a destroy, because only the next offer shows whether the volume is gone.
         if self.is_wanted_back || !self.volumes_to_destroy.is_empty() { Duration::ZERO } else { DECLINE_FILTER }
@@ -81,8 +80,8 @@ impl Offers {
             // A withdrawn launch frees resources that `left` does not show, and a filter would hide them.
             offer.is_wanted_back |= offer.launches.len() < before;
         }
-        // A gang starts whole, so one waiting offer keeps back all offers of each gang that it has a rank of. Those
-        // offers can keep back further gangs, hence the loop.
+        // A gang starts whole, so an offer that waits holds back all offers of each gang with a rank on it. Those
+        // offers can hold back further gangs, hence the loop.
         let mut stalled_gangs = BTreeSet::new();
         loop {
             let waits =

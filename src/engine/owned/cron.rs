@@ -31,7 +31,7 @@ pub struct Cron {
     refusal: Option<String>,
     /// The schedule with its time zone.
     schedule: Option<String>,
-    /// When the schedule last changed, if it ever did.
+    /// When the schedule last changed, if ever.
     schedule_changed: Option<Moment>,
     template_problem: Option<String>,
     /// The last fault for which an Event was sent.
@@ -42,7 +42,7 @@ pub struct Cron {
     next_run: Option<Moment>,
 }
 
-/// A job's name ends in the minute for which it was created.
+/// Parses the scheduled minute from the end of the job's name.
 fn scheduled_time(job: &JobView) -> Option<Moment> {
     let (_, minutes) = job.id.name.rsplit_once('-')?;
     minutes.parse::<i64>().ok()?.checked_mul(MINUTE_IN_MILLISECONDS).map(Moment)
@@ -268,7 +268,7 @@ impl Cron {
         if fault.is_some() { conditions.build(false, &[STALLED]) } else { conditions.build(true, &[]) }
     }
 
-    /// `jobs` has the newest first.
+    /// `jobs` must be sorted newest first.
     fn delete_old_jobs(&self, jobs: &[JobView], effects: &mut Vec<Effect>) {
         let Ok(spec) = &self.object.spec else { return };
         let limits = [

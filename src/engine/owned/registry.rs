@@ -14,7 +14,7 @@ use gpujob_core::plan::policy::Policy;
 
 /// An owner repeats its effects this often, until the watch shows their result.
 pub const REPEAT_PERIOD: Duration = seconds(2);
-/// The condition of an owner that has a `Fault`.
+/// The condition type of an owner that has a `Fault`.
 pub const STALLED: &str = "Stalled";
 
 /// A problem that lasts until a person acts.
@@ -68,7 +68,6 @@ impl<O: JobOwner> Registry<O> {
         Self { all: BTreeMap::new(), is_listed: false, wakeups: Wakeups::default() }
     }
 
-    /// Takes in a full list, and forgets the owners that the list lacks.
     pub fn listed(&mut self, objects: Vec<O::Object>, policy: &Policy, now: Moment) {
         self.is_listed = true;
         let uids: BTreeSet<&JobUid> = objects.iter().map(O::uid_of).collect();

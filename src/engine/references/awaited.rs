@@ -56,7 +56,7 @@ impl Awaited {
         due
     }
 
-    /// Takes the requests whose own sighting of the object differs from this one.
+    /// Takes the requests that last saw the object in a state other than `sighting`.
     pub fn take_changed(&mut self, object: &Object, sighting: &Sighting) -> Vec<ReadTicket> {
         let Some(waiters) = self.objects.get_mut(object) else { return Vec::new() };
         waiters.by_sighting.extract_if(.., |seen, _| seen != sighting).flat_map(|(_, tickets)| tickets).collect()

@@ -16,15 +16,13 @@ pub struct ReferenceReads {
     requests: BTreeMap<ReadTicket, Progress>,
     /// Each read with the requests that it will answer.
     in_flight: BTreeMap<ReferenceRead, Vec<ReadTicket>>,
-    /// Requests that came while their read was in flight. They wait for the next read, since that one may be out of
-    /// date.
+    /// Requests that came while their read was in flight. That read may be out of date, so they wait for the next.
     following: BTreeMap<ReferenceRead, Vec<ReadTicket>>,
     /// The reads that the next turn starts.
     ready: BTreeMap<ReferenceRead, Vec<ReadTicket>>,
     awaited: Awaited,
 }
 
-/// How far a request for contents has come.
 struct Progress {
     found: References,
     bytes: usize,

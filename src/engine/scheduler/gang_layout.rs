@@ -42,7 +42,7 @@ impl<'a> Loads<'a> {
         Self { is_spread: demand.gang.as_ref().is_none_or(|gang| gang.is_spread), by_agent: BTreeMap::new() }
     }
 
-    /// All that the agent would run if it also took this member, as one demand. `None` if the agent may take no more.
+    /// The agent's load plus this member, as one demand. `None` if the agent may take no more members.
     pub fn with<'d>(&self, agent_id: &AgentId, member: &'d Demand) -> Option<Cow<'d, Demand>> {
         match self.by_agent.get(agent_id) {
             None => Some(Cow::Borrowed(member)),
@@ -68,7 +68,7 @@ impl<'a> Loads<'a> {
 
 #[derive(Clone, Copy)]
 pub struct GroupToPlace<'d> {
-    /// Among the gang's groups.
+    /// The group's position in the gang.
     pub position: usize,
     pub member: &'d Demand,
     pub count: usize,
@@ -115,7 +115,7 @@ fn same_attribute(demand: &Demand) -> Option<&String> {
 pub struct Shortage {
     /// The position of the group that found too little room.
     pub group: usize,
-    /// How many of its members did find room.
+    /// How many members of that group did find room.
     pub placed_of_group: usize,
     placed_in_all: usize,
 }

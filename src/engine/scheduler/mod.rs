@@ -54,7 +54,6 @@ impl Scheduler {
         Self { state: State { rules, ..State::default() }, ..Self::default() }
     }
 
-    // What jobs want and hold.
 
     /// Replaces the job's earlier requests. Returns the demands that are new.
     pub fn set_requests(&mut self, position: QueuePosition, requests: Vec<StepRequest>, now: Uptime) -> Vec<Demand> {
@@ -84,7 +83,6 @@ impl Scheduler {
         !self.state.queue.is_empty()
     }
 
-    // Past use.
 
     pub fn are_gpus_held(&self) -> bool {
         self.state.shares.are_gpus_held()
@@ -108,7 +106,6 @@ impl Scheduler {
         }
     }
 
-    // Quotas.
 
     pub fn set_quotas(&mut self, quotas: Vec<QuotaObject>) {
         self.state.shares.set_quotas(quotas);
@@ -131,7 +128,6 @@ impl Scheduler {
         self.state.shares.report(&self.state.queue, effects, alarm);
     }
 
-    // What Mesos has.
 
     pub fn add_offer(&mut self, offer: Offer, now: Uptime) {
         let offer = Box::new(Offer { received: now, ..offer });
@@ -187,7 +183,6 @@ impl Scheduler {
         self.state.queue.steps().any(|step| step.history.since > time && self.fits(&step.demand, offer))
     }
 
-    // Decisions.
 
     /// Decides which tasks must stop to make room, and claims that room for the steps that need it.
     pub fn preempt(&mut self, alarm: &mut Alarm) -> Vec<Preemption> {

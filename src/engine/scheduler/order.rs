@@ -14,7 +14,8 @@ use gpujob_core::model::forecast::{Expectation, NoBasis};
 use gpujob_core::model::ids::StepKey;
 use gpujob_core::model::time::Moment;
 
-/// A place ahead of the shares. A claim or a reservation can outlast its step, so those two name no `QueuedStep`.
+/// A step that is served before `ShareOrder`. Claims and reservations can outlast their step, so they hold no
+/// `QueuedStep`.
 pub enum Ahead<'a> {
     Claims(StepKey),
     Urgent(&'a QueuedStep),
@@ -81,20 +82,20 @@ pub fn whole_queue(mut snapshot: Snapshot, kept_room: &KeptRoom) -> Vec<Expectat
 
 /// Serves the namespace with the smallest share first, and each namespace's steps in the order of its line.
 pub struct ShareOrder<'a> {
-    /// The steps of one line after another.
+    /// The steps of all `lines`, one line after another.
     steps: Vec<&'a QueuedStep>,
     lines: Vec<Line>,
     /// The first step of each line but the current one.
     heads: BinaryHeap<Reverse<Head>>,
     /// The line of the step that `next` last returned.
     current: Option<usize>,
-    /// An even share of half the GPUs. It is `None` unless some step is promoted.
+    /// Each namespace's share if half the GPUs were divided by weight. `None` unless some step is promoted.
     protected_share: Option<Share>,
 }
 
 /// The waiting steps of one namespace.
 struct Line {
-    /// The part of `steps` that has not been dealt with.
+    /// The range of `ShareOrder::steps` that is still to be served.
     left: Range<usize>,
     has_left_one_waiting: bool,
     is_shortest_first: bool,
@@ -103,7 +104,7 @@ struct Line {
 /// Ranks a line by its first step. Lower goes first, and the fields count in this order.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Head {
-    /// Namespaces below the protected share go first. Otherwise a promoted backlog would shut out a newcomer.
+    /// Namespaces below `protected_share` go first, or a backlog of promoted steps would shut out a new namespace.
     has_protected_share: bool,
     /// `None` for a promoted step, so that the step goes before any share.
     share: Option<Share>,
@@ -156,8 +157,8 @@ impl<'a> ShareOrder<'a> {
         self.finish_step();
     }
 
-    /// Behind a step that was left waiting, sorts steps of equal priority by their time limits. Short steps fit the
-    /// gaps that reservations leave, and suffer most from a wait. Returns whether the line was sorted.
+    /// Once a step in the current line is left waiting, sorts the later steps of equal priority by time limit. Short
+    /// steps fit the gaps that reservations leave, and suffer most from a wait. Returns whether it sorted.
     pub fn put_shortest_first(&mut self, snapshot: &Snapshot) -> bool {
         let Some(line) = self.current.map(|line| &mut self.lines[line]) else { return false };
         if line.is_shortest_first || !line.has_left_one_waiting {

@@ -31,7 +31,8 @@ struct Round<'a> {
     obstacles: BTreeMap<StepKey, Obstacle>,
     /// The demands that have found no offer. They are not tried again, since offers only shrink during a round.
     unplaceable: ByDemand<Option<Obstacle>>,
-    /// The overdue steps that have found no offer: every promoted one, and of the others the first of each demand.
+    /// The steps that have waited `reserve_after` and found no offer: all promoted ones, and the first other of each
+    /// demand.
     overdue: VecDeque<&'a QueuedStep>,
     overdue_demands: ByDemand<()>,
     /// False once an overdue step has to wait for other reservations to end. Later steps may not reserve ahead of it.
@@ -85,7 +86,7 @@ impl<'a> Round<'a> {
 
     fn serve_urgent(&mut self, step: &QueuedStep) {
         while self.try_grant(step) {}
-        // Keep agents even for a step with a claim, since another agent may have room before the victims have stopped.
+        // Keep agents for an urgent step even if it has a claim: another agent may have room before its victims stop.
         if self.snapshot.can_take_more(step) && self.snapshot.has_enough_hosts(&step.demand) {
             self.kept_room.urgent_demands.push(step.demand.clone());
         }

@@ -21,7 +21,6 @@ pub fn amounts(gpus: u64, cpus: u64) -> Amounts {
     Amounts::default().with_gpus(Gpus::from_whole(gpus)).with(ResourceKind::Cpu, cpus * 1000)
 }
 
-/// A step in the queue.
 #[derive(Clone)]
 pub struct Waiter {
     job: &'static str,

@@ -19,15 +19,15 @@ use gpujob_core::plan::{StepPlan, program};
 const SEVERAL: &str = "*";
 /// Appended to a deleted namespace's name in the first uses, once a new namespace has taken that name.
 const DELETED: &str = " (deleted)";
-/// Past this many private images, every image counts as private, because the history must fit in a ConfigMap.
+/// Past this many images pulled with a login, every image counts as such, since the history must fit in a ConfigMap.
 const MAX_PRIVATE_IMAGES: usize = 500;
-/// Of a longer name only the end is kept, which can only make more images count as private.
+/// A longer image name is cut to its end. That can only cause extra pulls.
 const MAX_IMAGE_NAME_BYTES: usize = 100;
 
 pub struct Tenants {
     policy: Policy,
     pub namespaces: Namespaces,
-    /// The first uses that are known to be stored.
+    /// Which namespace first used each Unix user and each image pulled with a login, as far as is known to be stored.
     stored: FirstUses,
     /// The stored first uses, and those that are still to be stored.
     wanted: FirstUses,
@@ -79,8 +79,7 @@ impl Tenants {
         }
         has_changed |= self.stored != *seen;
         self.stored = seen.clone();
-        // Stored first uses win, since another leader may have written them. Those missing from the history are written
-        // again.
+        // Stored first uses win, since another leader may have written them. Any that are not stored are written again.
         self.wanted.users.extend(seen.users.clone());
         self.wanted.namespaces_created.extend(seen.namespaces_created.clone());
         for (image, namespace) in &seen.private_images {
@@ -103,8 +102,8 @@ impl Tenants {
         self.progress = Progress::Complete;
     }
 
-    /// Says whether the step may be launched. If its user or a private image is new, records the namespace as the first
-    /// to use it.
+    /// Says whether the step may be launched. Records the namespace as the first to use the step's Unix user, or an
+    /// image pulled with a login, if that is new.
     pub fn admit(&mut self, job: &JobRef, job_created: Moment, step: &StepPlan) -> Admission {
         if self.policy.trusts_all() {
             return Admission::Granted;
@@ -137,8 +136,8 @@ impl Tenants {
         if is_stored { Admission::Granted } else { undecided(self.problem.as_ref()) }
     }
 
-    /// `first` is a namespace as the history names it. A deleted namespace's successor is trusted only if their shared
-    /// name is listed as trusted.
+    /// `first` is the namespace that first used a user or an image. A recreated namespace is trusted with its deleted
+    /// namesake only if the name is listed as trusted.
     fn is_trusted_with(&self, namespace: &str, first: &str) -> bool {
         match first.strip_suffix(DELETED) {
             Some(name) if name == namespace => self.policy.lists_as_trusted(name),
@@ -198,8 +197,7 @@ impl Tenants {
     }
 }
 
-/// `problem` says why the history or the namespace cannot be read or written. With a problem, the step is told why it
-/// waits.
+/// `problem` says why the history or the namespace cannot be read or written, and becomes the step's message.
 fn undecided(problem: Option<&String>) -> Admission {
     let Some(problem) = problem else { return Admission::Undecided };
     let detail = format!(
@@ -301,8 +299,8 @@ mod tests {
         assert!(must_pull(&tenants, "b", "registry-1.docker.io/lab/x:2") && !must_pull(&tenants, "b", "lab/public:1"));
         assert!(!must_pull(&tenants, "a", "docker.io/lab/x:1") && !must_pull(&tenants, "friend", "docker.io/lab/x:1"));
 
-        // Once two namespaces name the image, both must pull it. The first may have named it with a Secret that does
-        // not work, to get the copy that the second pulls.
+        // Once two namespaces name the image, both must pull it. Otherwise `a` could name it with a broken Secret, to
+        // get the copy that `b` pulls.
         answer(&mut tenants, "b", &private("b"));
         assert!(must_pull(&tenants, "a", "docker.io/lab/x:1") && must_pull(&tenants, "b", "docker.io/lab/x:1"));
     }

@@ -10,7 +10,7 @@ use gpujob_core::model::time::{Alarm, backoff, seconds};
 
 const FIRST_PAUSE: Duration = seconds(2);
 const LONGEST_PAUSE: Duration = seconds(300);
-/// A replica that has been ready for this long counts as healthy, and its next pause is the first again.
+/// A replica that has been ready for this long counts as healthy, and its pause is reset to `FIRST_PAUSE`.
 const HEALTHY_AFTER: Duration = seconds(60);
 /// Messages are cut to this length, so that those of a thousand replicas fit in one status.
 const MESSAGE_CHARACTERS: usize = 300;

@@ -32,7 +32,7 @@ const PASS_GAP: Duration = Duration::from_millis(250);
 /// A request to the API server has landed or is lost after this long.
 const LONGEST_REQUEST: Duration = seconds(10);
 const CREATIONS_AT_ONCE: usize = 20;
-/// A replica is stopped after this long even if its withdrawal keeps failing, since it holds GPUs.
+/// A replica is stopped after this long even if its endpoints cannot be withdrawn, since it holds GPUs.
 const LONGEST_WITHDRAWAL: Duration = seconds(60);
 
 pub struct Service {
@@ -46,7 +46,7 @@ pub struct Service {
     retired: BTreeMap<JobUid, Retirement>,
     /// The names of the jobs that have been asked for and not seen yet. Asking again for the same name is harmless.
     creating: BTreeSet<String>,
-    /// Jobs of an earlier template that were asked for and may still appear, each with the end of the wait for it.
+    /// The requested jobs of an earlier template that may still appear, and until when to wait for each.
     abandoned: BTreeMap<String, Uptime>,
     refusal: Option<Refusal>,
     /// The reason of the last fault for which an Event was sent.
@@ -56,11 +56,10 @@ pub struct Service {
 
 struct Retirement {
     since: Uptime,
-    /// When the replica was first known to be in neither the slices nor the stored status.
+    /// When the replica was first known to be in neither the EndpointSlices nor the stored status.
     withdrawn: Option<Uptime>,
 }
 
-/// Why the API server would not create a job.
 struct Refusal {
     why: String,
     since: Uptime,
@@ -115,7 +114,7 @@ impl JobOwner for Service {
     fn update(&mut self, object: ServiceObject, policy: &Policy, _: Moment) {
         if object.generation != self.object.generation {
             self.plan = plan_of(&object, policy);
-            // Forget the refusal, since it was of the old template.
+            // Forget the refusal, which was about the old template.
             self.refusal = None;
         }
         self.object = object;
@@ -212,8 +211,8 @@ impl Service {
         replicas
     }
 
-    /// Notes since when each replica has been unready. Status lacks that time, so a new leader counts from now. If the
-    /// service is already stalled by unreadiness, it counts from the task's start, so that the stall stays.
+    /// Notes since when each replica has been unready. Status lacks that time, so a new leader counts from now. If an
+    /// unready replica has already stalled the service, the leader counts from the task's start, to keep the stall.
     fn time_unready(&mut self, replicas: &mut [Replica], now: Moment) {
         let before = std::mem::take(&mut self.unready_since);
         let takes_over_stall = self.last_pass.is_none() && self.announced == Some(Reason::ReplicaNotReady.to_string());
@@ -283,7 +282,7 @@ impl Service {
         while self.creating.len() > wanted {
             self.creating.pop_last();
         }
-        // A replica that is being replaced has to be gone first, so that its replacement gets its name and its back-off.
+        // Wait until a replaced replica is gone, so that the new replica gets the same name and back-off.
         let being_replaced = replicas.iter().filter(|replica| replica.is_current && replica.is_leaving).count();
         let names = (0..).map(|number: usize| format!("{}{number}", template.name_prefix));
         for name in names.filter(|name| !taken.contains(name.as_str())) {

@@ -7,8 +7,8 @@ use gpujob_core::model::ids::JobRef;
 use gpujob_core::model::publication::{Publication, Slice};
 use gpujob_core::model::time::{Alarm, Uptime, seconds};
 
-/// An unchanged publication is repeated this often. Nothing watches the Service and its slices, so only this undoes a
-/// change by someone else.
+/// An unchanged publication is repeated this often, to undo changes by others: nothing watches the Service and its
+/// EndpointSlices.
 const RESYNC_PERIOD: Duration = seconds(60);
 const RETRY_PERIOD: Duration = seconds(2);
 /// A failure is reported only if it lasts for this long.
@@ -64,8 +64,7 @@ impl Publisher {
         Some(self.confirmed.as_ref()?.slices.get(name) == Some(slice))
     }
 
-    /// Whether the replica is known to have no slice. After a failed request that is not known: the request may have
-    /// made one.
+    /// Whether the replica is known to have no EndpointSlice. A failed request may have created one.
     pub fn has_withdrawn(&self, name: &str) -> bool {
         let lacks_it = |publication: &Publication| !publication.slices.contains_key(name);
         self.failure.is_none() && self.confirmed.as_ref().is_some_and(lacks_it) && self.in_flight.iter().all(lacks_it)

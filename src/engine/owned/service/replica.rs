@@ -1,4 +1,3 @@
-//! One replica, as it stands in one pass of its service.
 
 use super::rollout::{Stage, Standing};
 use crate::interface::JobView;

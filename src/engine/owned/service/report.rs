@@ -1,4 +1,3 @@
-//! Builds a service's status: its counts, its message and its conditions.
 
 use std::collections::BTreeSet;
 
@@ -24,7 +23,7 @@ pub struct Report<'a> {
 }
 
 impl Report<'_> {
-    /// `fault` is the service's own fault. It is reported in preference to a replica's.
+    /// `fault` is the service's own fault, which takes precedence over a replica's.
     pub fn status(&self, fault: Option<Fault>, alarm: &mut Alarm) -> ServiceStatus {
         let fault = fault.or_else(|| self.staying().find_map(|replica| self.fault_of(replica, alarm)));
         let fault = fault.or_else(|| self.fault_of_one_being_replaced());

@@ -10,7 +10,8 @@ use gpujob_core::model::amounts::{Capacity, ResourceKind};
 use gpujob_core::model::demand::{Demand, Gang, Group, Shape, Site, StepNeeds};
 use gpujob_core::model::time::Uptime;
 
-/// Returns `None` when an offer should be on its way. `is_patient` says that it is too soon to miss an offer.
+/// Returns `None` when an offer should be on its way. `is_patient` means that it is too soon to report a lack of
+/// offers.
 pub fn diagnose(fleet: &Fleet, demand: &Demand, is_patient: bool, now: Uptime) -> Option<Wait> {
     let mut wait = among_active_agents(fleet, demand, is_patient, now)?;
     match fleet.cordoned_hosts_of(demand) {
@@ -188,7 +189,6 @@ fn first_step_that_leaves_no_agent(fleet: &Fleet, steps: &[StepNeeds]) -> Option
     None
 }
 
-/// What a message calls the agents that could take the demand.
 fn name_of_candidates(demand: &Demand) -> &'static str {
     match &demand.site {
         Site::Anywhere if !demand.shape.rules.is_empty() => "any matching agent",

@@ -66,7 +66,7 @@ impl Explainer {
     }
 }
 
-/// A cause that waiting cannot cure is told first, then a quota, then a busy cluster, and last an obstacle.
+/// Reports the first that applies: a cause that waiting cannot cure, a quota, a busy cluster, an `Obstacle`.
 fn why_waiting(step: &QueuedStep, diagnosis: Option<Wait>, shares: &Shares, now: Uptime) -> Option<Wait> {
     if diagnosis.as_ref().is_some_and(|wait| wait.reason != Reason::ClusterBusy) {
         return diagnosis;

@@ -46,8 +46,8 @@ impl Claims {
         self.of(step).iter().any(|claim| claim.kept.contains_key(agent_id))
     }
 
-    /// What the step must leave on an agent for the claims of others. A step whose own victims there are being stopped
-    /// need leave nothing, so that a pending claim cannot take the room that they free.
+    /// The room on an agent that the step must leave for other steps' claims. It is zero while the step's own victims
+    /// there are being stopped, so that a pending claim cannot take the room that they free.
     pub fn kept_from(&self, step: &StepKey, agent_id: &AgentId) -> Amounts {
         let own = || self.of(step).iter().filter(|claim| claim.kept.contains_key(agent_id));
         if own().any(|claim| matches!(claim.state, ClaimState::Freeing { .. })) {

@@ -17,7 +17,7 @@ pub fn would_be_stranded(task: &Demand, offer: &Offer, agent: &Agent, snapshot: 
     [ResourceKind::Cpu, ResourceKind::Memory].into_iter().any(|kind| left[kind] < needed[kind])
 }
 
-/// What the first waiting steps that could fill the agent's idle GPUs need in all.
+/// The total need of the first waiting steps that could fill the agent's idle GPUs.
 fn needed_to_use(idle_gpus: Gpus, agent: &Agent, snapshot: &Snapshot) -> Amounts {
     let mut needed = Amounts::default();
     for step in snapshot.steps_with_gpus() {

@@ -37,7 +37,7 @@ pub struct KeptRoom {
 #[derive(Clone, Copy)]
 pub enum Room<'a> {
     Offered(&'a Offer),
-    /// These amounts are known to be free, but are not on offer.
+    /// Amounts that are known to be free, but are not on offer.
     Free(Amounts),
     /// The step would preempt tasks. `is_guaranteed` says that it is within its namespace's guarantee.
     ToBeFreed {
@@ -56,7 +56,7 @@ pub enum Obstacle {
     Reservation,
     TimedReservation,
     GpuWorkFirst,
-    // Placement finds these two, in room that `why_closed` has left open.
+    // Placement, not `why_closed`, finds this obstacle and the next.
     UnknownDevices,
     BetterAgent,
 }
@@ -134,7 +134,7 @@ impl KeptRoom {
             || is_guaranteed && !self.reservations.step_on(agent_id, snapshot.queue).is_some_and(is_protected)
     }
 
-    /// Whether the agent is open to the step only as a guest of a reservation.
+    /// Whether the step could use this reserved agent only as a guest, which is evicted for the reserved step.
     pub fn would_be_guest(&self, step: &QueuedStep, agent_id: &AgentId, snapshot: &Snapshot) -> bool {
         step.demand.grace_if_preempted.is_some()
             && self.reservations.access(step, agent_id, snapshot) == Access::Guest
@@ -153,7 +153,7 @@ impl KeptRoom {
         gaps.filter(|agent_id| step.demand.avoid.as_ref() != Some(agent_id)).collect()
     }
 
-    /// An overdue step may reserve agents, unless it has been served, or a claim or its urgency keeps room for it.
+    /// A step that has waited `reserve_after` may reserve agents, unless it has been served, has a claim or is urgent.
     pub fn may_reserve(&self, step: &QueuedStep, snapshot: &Snapshot) -> bool {
         snapshot.is_overdue(step)
             && !snapshot.ledger.has_served(step)
@@ -182,13 +182,12 @@ impl KeptRoom {
 }
 
 impl Obstacle {
-    /// What the queue remembers of the obstacle.
     pub fn met_at(self, at: Uptime) -> HeldBack {
         let shows_only_in_offers = matches!(self, Self::GpuWorkFirst | Self::UnknownDevices);
         HeldBack { message: self.describe(), shows_only_in_offers, at }
     }
 
-    /// A sentence about the step, without the step's name at its start.
+    /// The words that follow the step's name in its message.
     fn describe(self) -> &'static str {
         match self {
             Self::Reservation => {

@@ -20,7 +20,7 @@ use gpujob_core::model::time::{Moment, Now, Uptime, seconds};
 const RESERVED_SHARE: usize = 4;
 /// A round looks for better agents for at most this many reservations, since each search reads every agent.
 const SEARCHES_PER_ROUND: usize = 8;
-/// A reservation without a time admits no guest with a longer grace period, since a guest can delay the reserved step.
+/// A reservation without a promised time admits no guest with a longer grace period, since guests can delay its step.
 const LONGEST_GUEST_GRACE: Duration = seconds(600);
 
 #[derive(Default)]
@@ -35,14 +35,15 @@ pub struct Reservations {
 
 pub struct Reservation {
     step: String,
-    /// As many as the step needs. They are never given up for a guess, which bounds the step's wait.
+    /// As many agents as the step needs. To bound the step's wait, they are never swapped for agents that only seem
+    /// sooner.
     agents: BTreeSet<AgentId>,
     /// Further reserved agents, which seem likely to have room much sooner.
     spares: BTreeSet<AgentId>,
-    /// The step has room by then. The time never moves later.
+    /// The time by which the step is promised room. It never moves later.
     time: Option<Moment>,
     spares_stay_until: Uptime,
-    /// Spares are kept twice as long each time they are replaced. Otherwise none might stay long enough to empty.
+    /// How long spares are kept. It doubles each time they are replaced, or none might stay long enough to empty.
     spares_stay: Duration,
     /// `Changes::to_room` at the last search for agents.
     searched_at: u64,
@@ -119,7 +120,8 @@ impl Reservations {
             return true;
         }
         let is_beyond_limit = self.by_agent.len() >= (snapshot.fleet.agent_count() / RESERVED_SHARE).max(1);
-        // One promoted step may exceed the limit, which reservations behind endless tasks could use up for good.
+        // One promoted step may exceed the limit, since reservations that wait for endless tasks could fill it for
+        // good.
         let may_exceed_limit = snapshot.is_promoted(step) && !self.by_job.values().any(|other| other.is_beyond_limit);
         if is_beyond_limit && !may_exceed_limit {
             return false;
@@ -142,8 +144,8 @@ impl Reservations {
         true
     }
 
-    /// After each list of the agents, reserves again for steps that a guest is overtaking. A guest can outlast its
-    /// reservation, as at a change of leader, and a round would reserve again only if a further step came to overtake.
+    /// After each list of the agents, reserves again for the steps that a guest task is overtaking. A guest can outlast
+    /// its reservation, as at a change of leader, and a round reserves only when a further step is about to overtake.
     pub fn restore(&mut self, snapshot: &Snapshot) {
         if self.restored_at == snapshot.changes.agent_lists {
             return;
@@ -210,7 +212,7 @@ impl Reservations {
         for Occupant { job, task: live } in state.occupancy.on(agent_id) {
             let is_this_task = Some(job.position.uid.as_str()) == task.id.job() && live.launch == task.id.launch();
             let stays = !live.borrows_room && live.latest_end(now).is_none_or(|end| end > time);
-            // A later end changes nothing for a task that outlasts the time anyway, or for a guest, which is evicted.
+            // A later end changes nothing if the task outlasts the reservation's time anyway, or is an evictable guest.
             if is_this_task && (stays || live.borrows_room) {
                 return false;
             }
@@ -271,7 +273,8 @@ impl Reservation {
         if can_be_evicted { Access::Guest } else { Access::Closed }
     }
 
-    /// Moves to agents that are certain to have room no later. Failing that, adds spares that seem twice as quick.
+    /// Moves to agents that are certain to have room no later. Failing that, adds spare agents that seem twice as
+    /// quick.
     fn improve(&mut self, candidates: &Candidates, now: Now) {
         let is_own = |slot: &Slot| self.agents.contains(slot.agent_id) || self.spares.contains(slot.agent_id);
         let Some(present) = candidates.select(is_own) else { return };

@@ -14,7 +14,7 @@ use gpujob_core::model::demand::{Demand, Shape};
 use gpujob_core::model::ids::AgentId;
 use gpujob_core::model::time::{Moment, seconds};
 
-/// The most time from a grant until the task's time limit starts to count, unless there is something to download.
+/// The longest time from a grant until the task's time limit starts to count, not counting downloads.
 pub const LAUNCH_TIME: Duration = seconds(2);
 const NEVER: Moment = Moment(i64::MAX);
 
@@ -52,15 +52,15 @@ pub struct Part<'a> {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
-    /// Guests leave after their minimum run time and grace period. Of the agents that have room in time, the latest are
-    /// selected, which leaves idle agents open to other work.
+    /// Guest tasks leave after their minimum run time and grace period. Of the agents that have room in time, the
+    /// latest are selected, which leaves idle agents open to other work.
     Reserve,
     /// Guests count as gone, which shows when the other tasks leave room. The soonest agents are selected.
     Evict,
 }
 
 impl<'a, 's> Candidates<'a, 's> {
-    /// The roles of one agent must come together in `hosts`.
+    /// The roles of one agent must be adjacent in `hosts`.
     pub fn new(
         hosts: impl Iterator<Item = (&'a AgentId, &'a Agent)>,
         demand: &'a Demand,
@@ -176,7 +176,6 @@ pub struct RoomEstimate {
     lack: Amounts,
 }
 
-/// The end of one task.
 struct Departure {
     amounts: Amounts,
     after: Duration,
@@ -190,7 +189,7 @@ impl RoomEstimate {
         let lack = required.need.minus(snapshot.unused_on(agent_id, agent));
         let mut departures = departures_from(agent_id, purpose, snapshot);
         departures.sort_by_key(|departure| departure.after);
-        // If disk or a custom resource lacks, all tasks may have to end, since status does not say which hold those.
+        // If disk or a custom resource is short, all tasks may have to end: status does not say which tasks hold them.
         let needs_all = !departures.is_empty() && !has_disk_and_custom(&required, agent);
         let mut still_lacking = if needs_all { lack.with(ResourceKind::Disk, 0) } else { lack };
 
@@ -247,8 +246,8 @@ fn departure_of(task: &LiveTask, purpose: Purpose, snapshot: &Snapshot) -> Depar
     Departure { amounts: task.amounts, after, is_guess: end.is_none() }
 }
 
-/// A task without a limit is expected to run as long again, as job logs show. The typical run time is added, since
-/// a task that has just started is not about to end.
+/// A task without a time limit is expected to run as long again as it has, as job logs show. The typical run time is
+/// added, since a task that has just started is not about to end.
 fn guess_time_left(run_so_far: Duration, snapshot: &Snapshot) -> Duration {
     run_so_far + snapshot.occupancy.typical_run_time() + LAUNCH_TIME
 }

@@ -44,8 +44,8 @@ impl GpuIndexes {
         let in_use = self.in_use.get(&offer.agent_id);
         let accounted_for = offer.amounts().gpus().whole() + in_use.map_or(0, BTreeSet::len) as u64;
         let usable = agent.total.amounts.gpus().whole();
-        // An agent with an orphan is always in doubt. Mesos offers a GPU again before the end of its task is reported,
-        // so that GPU counts twice and can hide the orphan's.
+        // On an agent with an orphaned task, the free indexes are unknown. Mesos offers a GPU again before reporting
+        // its task's end, so that GPU counts twice and can hide the orphan's GPU.
         let is_in_doubt = accounted_for < usable || self.agents_with_orphans.contains(&offer.agent_id);
         if wanted > 0 && is_in_doubt {
             return None;

@@ -21,7 +21,7 @@ use gpujob_core::model::offer::Offer;
 pub enum Choice {
     /// An offer for each of the step's tasks, by rank. Members of a gang can share an offer.
     Offers(Vec<OfferIndex>),
-    /// With the obstacle that kept the step from an offer, if an offer did fit.
+    /// No offer was chosen. Holds the obstacle, if an offer did fit.
     Nothing(Option<Obstacle>),
 }
 
@@ -37,7 +37,7 @@ impl Placement<'_, '_> {
             return Choice::Nothing(None);
         }
         let is_preemptible = step.demand.grace_if_preempted.is_some();
-        // A step becomes a guest only if no other agent has room, since a guest can be evicted.
+        // Use another step's reserved agent as a guest only if no other agent has room, since a guest can be evicted.
         match self.choose_among(step, |offer| !self.kept_room.would_be_guest(step, &offer.agent_id, self.snapshot)) {
             Choice::Nothing(obstacle) if is_preemptible && obstacle != Some(Obstacle::BetterAgent) => {
                 self.choose_among(step, |_| true)
@@ -132,7 +132,8 @@ impl Placement<'_, '_> {
             room_on_tighter_agents =
                 room_on_tighter_agents.saturating_add(agent.free.amounts.room_for(demand.shape.need));
         }
-        // Wait for tighter agents only if they can take all steps with this demand. Otherwise one needs this offer.
+        // Wait for tighter-fitting agents only if they can take all steps with this demand, or some step needs this
+        // offer.
         room_on_tighter_agents > 0 && self.has_room_for_all_alike(demand, room_on_tighter_agents)
     }
 

@@ -10,7 +10,7 @@ use gpujob_core::model::demand::Demand;
 use gpujob_core::model::offer::Offer;
 use gpujob_core::model::time::{Alarm, Uptime, seconds};
 
-/// Longer than a revive takes to bring a gang's other offers.
+/// How long an offer is kept for a gang: longer than a revive takes to bring the gang's other offers.
 const KEPT_FOR_GANG: Duration = seconds(3);
 const MAX_SPARE_OFFERS: usize = 8;
 
@@ -36,7 +36,7 @@ impl OfferKeeper {
         self.spares_kept_this_round = 0;
     }
 
-    /// Spares are kept only for the job that asked last.
+    /// Spare offers are kept only for the job that asked last.
     pub fn keep_spares_for(&mut self, steps: ImminentSteps, now: Uptime) {
         let count = steps.count.min(MAX_SPARE_OFFERS);
         self.spares = Some(Spares { demand: Demand::anywhere(steps.next), count, since: now });

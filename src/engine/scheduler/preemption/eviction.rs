@@ -1,4 +1,4 @@
-//! Evicts the guests of a reservation, in time for the reserved step.
+//! Evicts the preemptible tasks that were let onto reserved agents (guests), in time for the reserved step.
 
 use super::rights::Holdings;
 use super::victims::{Victim, fewest};
@@ -57,6 +57,6 @@ fn guests_in_the_way<'a>(
             guests.extend(victim);
         }
     }
-    // Evict all guests if their amounts cannot cover the lack. The rest is disk, which any guest may hold.
+    // Evict all guests if their amounts cannot cover `lack`: the rest is disk, which any guest may hold.
     fewest(agent_id, lack, guests.clone(), |_, _| true).unwrap_or(guests)
 }

@@ -97,8 +97,8 @@ impl Preemptor {
         pass.preemptions
     }
 
-    /// Keeps only the claims that may still be met. A pending claim also ends when it is ripe or has lost a victim,
-    /// and `make_claims` then makes it anew.
+    /// Keeps only the claims that may still be met. A pending claim also ends at its `ripe_at` or when it loses a
+    /// victim, and `make_claims` then makes it anew.
     fn end_old_claims(&mut self, pass: &mut Pass) {
         let queue = pass.snapshot.queue;
         self.losses.retain(|key, _| queue.get(key).is_some());
@@ -189,7 +189,8 @@ impl<'a> Pass<'_, 'a> {
         {
             let search =
                 RoomSearch { snapshot: self.snapshot, kept_room: self.kept_room, holdings: &self.holdings, rights };
-            // A priority alone claims no room that is already free, since the order of the queue honours priority.
+            // A step with only a higher priority claims no room that is already free, since the queue's order favours
+            // it.
             let is_worth_claiming = |room: &Clearance| room.grace.is_some() || rights.reach_other_namespaces();
             match search.run().filter(is_worth_claiming) {
                 Some(room) => self.claim(room, rights),

@@ -138,7 +138,7 @@ impl<'a> RoomSearch<'_, 'a> {
         let is_ripe = |victim: &&Victim| victim.ripe_at(self.snapshot) == self.snapshot.now.wall;
         let ripe = candidates.iter().filter(is_ripe).cloned().collect();
         room.victims = fewest(agent_id, lack, ripe, may_add).or_else(|| {
-            // The ripe victims are too few, so add unripe ones, the oldest first, since those will be ripe first.
+            // Too few victims have had their minimum run time, so add others, the oldest first.
             candidates.sort_by_key(Victim::began);
             (1..=candidates.len()).find_map(|count| fewest(agent_id, lack, candidates[..count].to_vec(), may_add))
         })?;

@@ -18,12 +18,12 @@ pub struct Fleet {
     agents: ByAgent<Agent>,
     /// The agents that an operator has cordoned or drained. They are not among `agents`.
     cordoned: ByAgent<Agent>,
-    /// The volumes on those agents.
+    /// The volumes on the `cordoned` agents.
     pub cordoned_volumes: BTreeMap<VolumeId, AgentId>,
-    /// The last try to list the agents worked. Otherwise a total may be only the most that offers have shown.
+    /// The last listing of the agents worked. Otherwise an agent's total may be only the most that offers have shown.
     pub is_listed: bool,
     pub has_ever_been_listed: bool,
-    /// An offer has come from an agent that does not fence its GPUs.
+    /// An offer has come from an agent that lets every task open all of its GPUs.
     pub has_unfenced: bool,
     pub bad_agents: BadAgents,
     rounds: u64,
@@ -68,8 +68,8 @@ impl Fleet {
         self.roles_of(&offer.agent_id).find(|agent| agent.role == offer.role)
     }
 
-    /// Whether the demand must stay off the agent, which is quarantined, or is a suspect agent where it last failed.
-    /// A bad agent is used all the same if the good agents could never meet the demand.
+    /// Whether the demand must avoid the agent: the agent is quarantined, or is suspect and the step last failed there.
+    /// A bad agent is still used if the good agents could never meet the demand.
     pub fn shuns(&self, agent_id: &AgentId, demand: &Demand) -> bool {
         let is_bad = |agent_id: &AgentId| {
             self.bad_agents.quarantined.contains(agent_id)

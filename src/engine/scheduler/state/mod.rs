@@ -73,7 +73,7 @@ pub struct Snapshot<'a> {
     pub occupancy: &'a Occupancy,
     pub offers: &'a mut OfferPool,
     pub ledger: Ledger,
-    // These are built on first use. They spare a round from reading the whole queue or fleet for each step.
+    // Built on first use, so that a round need not read the whole queue or fleet for each step.
     steps_with_gpus: OnceCell<Vec<&'a QueuedStep>>,
     steps_by_demand: OnceCell<BTreeMap<&'a Demand, Vec<&'a QueuedStep>>>,
     recently_declined: OnceCell<Vec<(&'a AgentId, &'a Agent)>>,

@@ -23,7 +23,6 @@ pub struct Occupancy {
     log_run_seconds: f64,
 }
 
-/// A job that has live tasks.
 pub struct RunningJob {
     pub position: QueuePosition,
     pub usage: Usage,
@@ -107,7 +106,7 @@ impl Occupancy {
         self.log_run_seconds += (log_seconds - self.log_run_seconds) / RECENT_TASKS;
     }
 
-    /// One second until tasks have ended.
+    /// One second until any task has ended.
     pub fn typical_run_time(&self) -> Duration {
         Duration::from_secs(self.log_run_seconds.exp().round() as u64)
     }

@@ -41,7 +41,7 @@ impl Score {
 struct SortKey {
     has_gpus: bool,
     free_gpus: Gpus,
-    /// The agent with the oldest task is filled first. It is unlikely to empty soon, and the others then can.
+    /// The agent with the oldest task is filled first, since it is unlikely to empty soon and the others then can.
     busy_since: Moment,
     index: OfferIndex,
 }

@@ -23,7 +23,6 @@ pub struct Queue {
     positions: BTreeMap<JobUid, Arc<QueuePosition>>,
 }
 
-/// A `StepRequest`, with its place in the queue and its history there.
 pub struct QueuedStep {
     pub key: StepKey,
     pub position: Arc<QueuePosition>,
@@ -42,7 +41,7 @@ pub struct History {
     pub held_back: Option<HeldBack>,
     /// The step's message is about the current demand.
     pub is_explained: bool,
-    /// What that message said of room that is kept for the step.
+    /// What the step's message said about room that is kept for the step.
     pub explained_kept_room: Option<&'static str>,
 }
 
@@ -69,7 +68,7 @@ impl QueuedStep {
         !self.has_tasks && now.since(self.queued) >= duration
     }
 
-    /// What all the tasks need that the step could launch now.
+    /// The total need of all tasks that the step could launch now.
     pub fn need_of_all(&self) -> Amounts {
         self.demand.total_need().times(self.count.into())
     }

@@ -90,8 +90,8 @@ impl Shares {
         self.by_namespace.get(namespace).map(|total| total.amounts).unwrap_or_default()
     }
 
-    /// Why a namespace that holds `held` may not take `more`, as a sentence without the step's name at its start.
-    /// A quota that cannot be read allows nothing.
+    /// Why a namespace that holds `held` may not take `more`, as the words after the step's name. An unreadable quota
+    /// allows nothing.
     pub fn refusal(&self, namespace: &str, held: Amounts, more: Amounts) -> Option<String> {
         let quotas = self.quotas.get(namespace)?;
         let after = held.plus(more);

@@ -38,7 +38,6 @@ pub struct Outcome {
     pub may_have_run: bool,
 }
 
-/// An outcome, with the rest of what decides on a retry.
 pub struct Ending {
     pub outcome: Outcome,
     /// When the task ended, which is long ago if the controller was down.
