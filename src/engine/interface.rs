@@ -65,12 +65,12 @@ pub struct LiveTask {
     pub launch: u64,
     /// The position of the task's step, or `None` if an edit has removed that step.
     pub step: Option<usize>,
-    /// The task is one of a gang, which can only be stopped whole.
+    /// The task is a member of a gang, which can only be stopped whole.
     pub is_rank: bool,
     pub agent_id: AgentId,
     pub amounts: Amounts,
     pub launched: Moment,
-    /// When its command started, or until then when it was launched.
+    /// When the task's command started, or until then when the task was launched.
     pub began: Moment,
     pub timeout: Option<Duration>,
     pub grace: Duration,
@@ -212,7 +212,7 @@ pub struct PendingLaunch {
     pub key: StepKey,
     pub task_id: TaskId,
     pub offer: OfferIndex,
-    /// The launch may be sent only together with those of the step's other ranks.
+    /// The launch may be sent only together with the gang's other launches.
     pub is_gang: bool,
     pub queued: Moment,
 }

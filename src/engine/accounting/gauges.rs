@@ -13,7 +13,7 @@ impl GaugeCache {
         self.counted = None;
     }
 
-    /// Each job comes with the usage of its live tasks, if it has any.
+    /// `jobs` pairs each job with the usage of its live tasks, if it has any.
     pub fn get<'a>(&mut self, jobs: impl Iterator<Item = (JobView<'a>, Option<&'a Usage>)>) -> Gauges {
         self.counted.get_or_insert_with(|| count(jobs)).clone()
     }

@@ -9,8 +9,7 @@ use gpujob_core::model::history::{Quarantine, Quarantines};
 use gpujob_core::model::ids::AgentId;
 use gpujob_core::model::time::{Alarm, Moment, Now, Uptime, hours};
 
-/// An agent is quarantined after this many different pieces of work, with no success between them. Fewer failures may
-/// be chance.
+/// An agent is quarantined after failing this many different steps or indexes in a row. Fewer may be chance.
 const STRIKES: usize = 3;
 /// At most one agent in this many is quarantined, but one always may be.
 const QUARANTINED_SHARE: usize = 10;

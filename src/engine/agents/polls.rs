@@ -31,7 +31,7 @@ impl AgentPoll {
         self.wanted_at.get_or_insert(now + FIRST_EXPLANATION);
     }
 
-    /// Called also when the list has failed.
+    /// Also called when the listing has failed.
     pub fn answered(&mut self) {
         self.is_in_flight = false;
         self.has_been_answered = true;
@@ -67,7 +67,7 @@ pub struct MemoryPoll {
 }
 
 enum Sampling {
-    /// No task was running at the last look.
+    /// No task was running when a sample was last due.
     Idle,
     DueAt(Uptime),
     InFlight,

@@ -22,7 +22,7 @@ const DESTROY_GAP: Duration = seconds(3);
 
 /// A lookup lists a whole namespace, so owners are gathered for this long and looked up together.
 const GATHER_TIME: Duration = seconds(2);
-/// Within this time the master offers an agent to each of the framework's roles.
+/// The master offers an agent to each of the framework's roles within this time.
 const TIME_FOR_ALL_ROLES: Duration = seconds(30);
 /// Both limits are safe: a forgotten release or leak only keeps a volume for longer.
 const MAX_RELEASES_REMEMBERED: usize = 10_000;
@@ -36,7 +36,7 @@ pub struct VolumeCollector {
     /// When each job was found to have vanished without releasing its volume, as after a restore from a backup.
     leaked_since: BTreeMap<JobUid, Moment>,
     releasing: BTreeMap<JobUid, Release>,
-    /// By namespace.
+    /// The jobs to look up, by namespace.
     owners_to_check: BTreeMap<String, BTreeSet<JobUid>>,
     next_check: Option<Uptime>,
     /// Gone jobs whose volumes are being searched for and destroyed. The values of this map and the next two are expiry
@@ -173,8 +173,8 @@ impl VolumeCollector {
         }
     }
 
-    /// Takes the volumes to destroy out of the offer. `has_given_up` asks a volume's job, and gives `None` if there is
-    /// no such job.
+    /// Takes the volumes to destroy out of the offer. `has_given_up` asks a volume's job, and returns `None` if the job
+    /// is gone.
     pub fn take_unwanted(
         &mut self,
         offer: &mut Offer,

@@ -47,13 +47,14 @@ pub struct Job {
     writer: StatusWriter,
     pacer: Pacer,
 
-    /// When next to ask about what no watch reports: an unreadable status, or the workspace's agent.
+    /// When next to poll what no watch reports: an unreadable status, or the workspace's agent.
     next_poll: Uptime,
     next_deletion: Uptime,
     last_launch: Option<Uptime>,
 }
 
-/// What the job has decided since one stored status. It is dropped whole if another leader replaces that status.
+/// What the job has decided since one stored status. It is dropped whole if that status is replaced or becomes
+/// unreadable.
 #[derive(Default)]
 struct State {
     /// This is ahead of the stored status until it has been written.
@@ -405,7 +406,7 @@ impl Job {
         }
     }
 
-    /// The steps after this one, if the job's last launch was only a moment ago. They will then soon need offers too.
+    /// The steps after this one, if the job's last launch was a moment ago, since they will soon need offers too.
     pub fn imminent_steps(&self, step: &str, now: Uptime) -> Option<ImminentSteps> {
         let plan = self.spec.valid_plan()?;
         let is_quick = now.since(self.last_launch?) < ImminentSteps::WITHIN;

@@ -45,7 +45,7 @@ pub struct Jobs {
     is_listed: bool,
     /// The jobs that need a turn in the next `advance`.
     changed: BTreeSet<JobUid>,
-    /// The jobs that have had updates, and whose turn waits for more.
+    /// The jobs whose turn is delayed by `GATHERING_TIME`, to collect more updates.
     gathering: BTreeSet<JobUid>,
     wakeups: Wakeups<JobUid>,
     write_slots: WriteSlots,
@@ -234,8 +234,7 @@ impl Jobs {
     }
 
     pub fn set_alarm(&self, alarm: &mut Alarm) {
-        // A job that is marked by now needs another turn at once. One job's turn can mark another, such as its
-        // borrower.
+        // A job that is still in `changed` needs a turn at once. One job's turn can add another, such as its borrower.
         if self.is_listed && (self.write_slots.can_serve_a_waiting_job() || !self.changed.is_empty()) {
             alarm.set_for_now();
         }

@@ -63,7 +63,7 @@ pub fn live_task(step: &str) -> TaskRecord {
     TaskRecord { id: format!("uid.{step}.1").into(), step: step.into(), attempt: 1, ..TaskRecord::default() }
 }
 
-/// Two attempts may be lost.
+/// The ending allows two infrastructure retries.
 pub fn ending(outcome: Outcome) -> Ending {
     Ending { outcome, at: NOW, now: NOW, infrastructure_retries: 2 }
 }

@@ -14,7 +14,7 @@ const REVIVE_GAP: Duration = seconds(1);
 const REVIVE_BURST: u32 = 3;
 /// Offers keep flowing for this long after the last need. A trickle of jobs would otherwise cost two calls each.
 const LINGER: Duration = seconds(2);
-/// No revive is sent for this long after a DESTROY, because the master replies before it has applied the operation.
+/// No revive is sent for this long after a DESTROY, because the master replies before it has destroyed the volume.
 const PAUSE_AFTER_DESTROY: Duration = Duration::from_millis(250);
 /// A revive that brings no offer may have been lost, and is repeated with a backoff.
 const FIRST_REPEAT: Duration = seconds(2);

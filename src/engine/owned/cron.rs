@@ -22,7 +22,7 @@ const MINUTE_IN_MILLISECONDS: i64 = 60_000;
 
 pub struct Cron {
     object: CronObject,
-    /// The latest time for which a job was seen. That job may have been deleted since.
+    /// The latest scheduled time among the jobs seen. That job may have been deleted since.
     last_scheduled: Option<Moment>,
     /// The run for which `Replace` is deleting the earlier job. That run's starting deadline no longer applies, because
     /// the run was on time when the deletion began.
@@ -191,7 +191,7 @@ impl Cron {
         let (latest, next) = runs_around(spec, now)?;
         self.next_run = Some(next);
         let upcoming = format!("the next run is due at {}", next.stamp().0);
-        // A refusal is kept only for as long as the job is still being asked for.
+        // Keep a refusal only while the refused job is still being requested.
         let refusal = self.refusal.take();
         if spec.suspend == Some(true) {
             return Ok("suspended".into());

@@ -85,7 +85,7 @@ pub struct ShareOrder<'a> {
     /// The steps of all `lines`, one line after another.
     steps: Vec<&'a QueuedStep>,
     lines: Vec<Line>,
-    /// The first step of each line but the current one.
+    /// The first step of each line except `current`.
     heads: BinaryHeap<Reverse<Head>>,
     /// The line of the step that `next` last returned.
     current: Option<usize>,

@@ -36,7 +36,7 @@ pub fn record_end(status: &mut JobStatus, task_id: &TaskId, ending: &Ending) -> 
         let gpu_seconds = u64::from(task.gpus).saturating_mul(ending.at.since(launched).as_secs());
         status.gpu_seconds = status.gpu_seconds.saturating_add(gpu_seconds);
     }
-    // Of a gang, only the rank that ended the attempt is listed.
+    // For a gang, list only the rank that ended the attempt.
     if !matches!(outcome.verdict, Verdict::Succeeded | Verdict::NeverLaunched) && outcome.reason != Reason::PeerEnded {
         status.past_attempts.push(task.clone());
         let excess = status.past_attempts.len().saturating_sub(PAST_ATTEMPTS_KEPT);

@@ -49,7 +49,7 @@ fn edition_of(status: &JobStatus, step: &StepStatus) -> String {
     format!("{} {} {}", status.run, step.work_hash, step.settings_hash)
 }
 
-/// Returns whether a retry was given back. Work that has ended gets none, since its user allowed no more runs.
+/// Returns whether a retry was refunded. A step or index that has ended gets none: its user allowed no more runs.
 pub fn give_back_attempt(status: &mut JobStatus, work: &Work) -> bool {
     let is_it = |step: &StepStatus| step.name == work.step && edition_of(status, step) == work.edition;
     let Some(position) = status.steps.iter().position(is_it) else { return false };

@@ -48,7 +48,7 @@ impl LogRequests {
             self.unanswered.len() < MAX_REQUESTS && self.unanswered.iter().all(|other| other.task.step != task.step);
         let is_attached = step.tasks.iter().any(|own| own.id == task.id);
         let has_failed_by_itself = outcome.verdict == Verdict::OwnFailure || outcome.reason == Reason::DeadlineExceeded;
-        // Of an array's many failures, only the first is shown.
+        // Only an array's first failure gets a log tail.
         let wants_tail = context.config.log_tail && has_failed_by_itself && step.log_tail.is_none();
         if spec.deleted.is_none() && has_room && is_attached && (wants_tail || has_prepared_workspace(task, outcome)) {
             context.effects.push(Effect::ReadLog {
@@ -122,7 +122,7 @@ impl LogRequest {
         }
     }
 
-    /// Whether the output is this step's. An edit may have replaced the step since the read began.
+    /// Whether the output belongs to this step. An edit may have replaced the step since the read began.
     fn belongs_to(&self, step: &StepStatus) -> bool {
         let is_same_work = step.work_hash == self.plan.work_hash && step.attempts > 0;
         step.name == self.plan.name && (is_same_work || self.task.prepares_workspace())

@@ -24,7 +24,7 @@ pub struct Spent<'a> {
 
 #[derive(Default)]
 pub struct Decision {
-    /// When the next attempt may join the queue. Without one, the step or the index has failed.
+    /// When the next attempt may join the queue. `None` means that the step or index has failed.
     pub next_attempt: Option<Time>,
 
     /// Appended to the message about how the attempt ended.
@@ -126,7 +126,7 @@ mod tests {
     use super::*;
     use crate::jobs::testing::{NOW, ending, one_step};
 
-    /// Gives the pause in seconds, and what is spent afterwards. Every attempt here has exit code 1.
+    /// Returns the pause in seconds, and the retries spent afterwards. Every attempt has exit code 1.
     fn retry(retries: &str, verdict: Verdict, reason: Reason, [own, lost]: [u32; 2]) -> (Option<u64>, [u32; 2]) {
         let plan = one_step(&format!("retries: {{{retries}}}"));
         let [mut own, mut lost] = [Some(own), Some(lost)];

@@ -1,5 +1,5 @@
-//! Decides which tasks to stop. It only records why: the kill follows once that is stored, so that a later leader does
-//! not take the task's end for a failure.
+//! Records why tasks must stop. A kill is sent only once its reason is stored, so that a later leader does not mistake
+//! the task's end for a failure.
 
 use std::collections::BTreeSet;
 
@@ -51,7 +51,7 @@ pub fn preempt(status: &mut JobStatus, preemption: &Preemption) -> Option<String
             subject = Some(if is_gang { task.step.clone() } else { task_on_host(task) });
         }
     }
-    // Whoever reads this job's Events may not be allowed to know the jobs of other namespaces.
+    // Name no job of another namespace, since readers of this job's Events may not be allowed to know it.
     let cause = match &preemption.cause {
         PreemptionCause::UrgentJob => "an urgent job".into(),
         PreemptionCause::Guarantee => "the guaranteed GPUs of another namespace".into(),
@@ -81,7 +81,7 @@ pub fn detach(step: &mut StepStatus, detached: &mut Vec<TaskRecord>, is_peer: im
     }
 }
 
-/// When an attempt is over, only the task that `ended` it stays with the step. The others are stopped.
+/// Detaches and stops all of the step's tasks but the one that `ended` the attempt.
 pub fn detach_peers(step: &mut StepStatus, ended: &TaskId, detached: &mut Vec<TaskRecord>) {
     detach(step, detached, |task| task.id != *ended);
 }

@@ -94,8 +94,8 @@ fn was_warned(task: &TaskRecord, plan: &StepPlan, at: Moment) -> bool {
     }
 }
 
-/// How long after its start the task is warned. The record wins over the present plan, since the wrapper times the
-/// warning by the plan that it was launched with.
+/// How long after its start the task is warned of its time limit. The record overrides the current plan, since the
+/// wrapper uses the plan that it was launched with.
 pub fn warned_after(task: &TaskRecord, plan: &StepPlan) -> Option<u32> {
     task.warned_after_seconds.or_else(|| Some(task.timeout_seconds?.saturating_sub(plan.warning?.seconds)))
 }

@@ -109,7 +109,7 @@ fn has_other_verdict(status: &JobStatus, step: &StepStatus, plan: &StepPlan) -> 
 
 fn consequence_of(change: Change, has_grown: bool) -> Consequence {
     let mut consequence = match change {
-        // Indexes that had succeeded stay done, so the same indexes of a `perIndex` step stay done too.
+        // Succeeded indexes stay done, so the same indexes of a `perIndex` step do too.
         Change::Reopen | Change::Resume => Consequence { for_whole: Change::Reset, per_index: Change::Reopen },
         Change::None | Change::Reset | Change::Repeat | Change::Replace => {
             Consequence { for_whole: change, per_index: change }

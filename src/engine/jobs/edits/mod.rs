@@ -17,7 +17,7 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<TaskId> {
     let is_new_retry = take_new_id(&plan.retry_id, &mut status.retry_id);
     // A job that has failed by an invalid edit still has open steps, and those must match the plan.
     let has_run_to_its_end = status.is_finished() && status.steps.iter().all(StepStatus::is_finished);
-    // A finished job whose workspace is gone follows only a new `runId`, since later steps need earlier ones' files.
+    // Only a new `runId` reopens a finished job whose workspace is gone, since later steps need earlier steps' files.
     if has_run_to_its_end && status.workspace_is_gone() && !is_new_run {
         return Vec::new();
     }
@@ -119,7 +119,7 @@ fn apply_change(step: &mut StepStatus, change: Change, detached: &mut Vec<TaskRe
     }
 }
 
-/// Keeps only the step's name and its count of attempts. Returns the step as it was.
+/// Resets all but the step's name and count of attempts. Returns the old status.
 fn reset(step: &mut StepStatus) -> StepStatus {
     let blank = StepStatus { name: step.name.clone(), attempts: step.attempts, ..StepStatus::default() };
     std::mem::replace(step, blank)
@@ -169,7 +169,7 @@ mod tests {
         workflow(&["a", second_step, "c"], "")
     }
 
-    /// Edits a job of these `steps` from the phases `before`, and checks that a second application changes nothing.
+    /// Applies `edited` to a job of these `steps` in the phases `before`, and checks that a repeat changes nothing.
     fn status_after(steps: &[&str], before: &str, edited: &Plan, case: &str) -> JobStatus {
         let mut status = status_in(&workflow(steps, ""), before);
         apply(&mut status, edited, NOW);

@@ -23,8 +23,7 @@ impl Bindings {
         Some(step)
     }
 
-    /// Gives the plan to launch a ready step with, and works out its values if need be. If that fails, so does the
-    /// step.
+    /// Returns the plan to launch a ready step with, and works out its values if needed. If that fails, the step fails.
     pub fn bind(&mut self, status: &mut JobStatus, plan: &Plan, position: usize, now: Moment) -> Option<Arc<StepPlan>> {
         let bound = match self.get(&plan.steps[position]) {
             Some(known) => Ok(known.clone()),

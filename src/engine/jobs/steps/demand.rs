@@ -19,7 +19,7 @@ pub struct NextTask {
 }
 
 impl NextTask {
-    /// `count` is what `count_launches` gave. A task that sets up the workspace is launched alone.
+    /// `count` comes from `count_launches`. A task that sets up the workspace is launched alone.
     pub fn request(self, step: &StepStatus, count: u32, now: Moment) -> StepRequest {
         let has_tasks = step.live_task().is_some();
         let is_exclusive = self.setup != Setup::None;
@@ -88,7 +88,7 @@ pub fn next_task(job: &JobUid, status: &JobStatus, plan: &Plan, position: usize)
     Some(NextTask { setup: Setup::of(&demand.site, preparation.as_ref()), demand })
 }
 
-/// `common` has all that is the same for every member.
+/// `common` is the part of the demand that all members share.
 fn gang_demand(gang: &GangPlan, step: &StepStatus, common: &Demand) -> Gang {
     let mut groups = Vec::new();
     for group in &gang.groups {

@@ -79,8 +79,7 @@ pub fn begin(step: &mut StepStatus) {
 
 /// A retry's backoff is stored as a `queuedTime` that lies in the future.
 pub fn is_backing_off(step: &mut StepStatus, alarm: &mut Alarm) -> bool {
-    // A step that has not failed has no backoff. Its future time is from a leader whose clock was ahead, and is
-    // dropped.
+    // A step that has not failed has no backoff, so drop a future time: it is from a leader whose clock was ahead.
     if step.retries_used.is_none() && step.infrastructure_failures.is_none() {
         step.queued_time.take_if(|queued| Moment::from(&*queued) > alarm.now.wall);
     }
@@ -114,8 +113,8 @@ pub fn explain(status: &mut JobStatus, plan: &Plan, name: &str, explanation: Exp
     let step = &mut status.steps[position];
     let (old_message, old_agents) = (step.message.clone(), step.reserved_agents.clone());
     if let Some(wait) = explanation.wait {
-        // A message that the cluster is busy is not renewed. What is free changes all the time, and each change would
-        // cost a write to every waiting job.
+        // Do not renew a `ClusterBusy` message: free room changes all the time, and each change would cost a write to
+        // every waiting job.
         let is_busy = wait.reason == Reason::ClusterBusy;
         if !(explanation.is_repeat && is_busy && step.reason == Some(Reason::ClusterBusy)) {
             set_pending(step, wait.reason, &format!("{name} {}", wait.detail));

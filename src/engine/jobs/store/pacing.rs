@@ -15,7 +15,7 @@ use gpujob_core::model::ids::JobUid;
 use gpujob_core::model::time::{Alarm, Uptime, seconds};
 
 const USUAL_DELAY: Duration = seconds(1);
-/// A queued job waits longer, since an offer or the reason for the lack of one usually comes in this time.
+/// A queued job delays its write longer, since an offer or an explanation usually comes in this time.
 const DELAY_WHILE_QUEUED: Duration = seconds(4);
 /// Lets the results of several tasks share a write, and a success be written with its outputs.
 const DELAY_FOR_RESULTS: Duration = Duration::from_millis(250);
@@ -27,7 +27,7 @@ pub struct Backlog<'a> {
     pub status: &'a JobStatus,
     pub writer: &'a StatusWriter,
     pub wants_finalizer: bool,
-    /// A task's last update waits for its result to be stored.
+    /// An acknowledgement waits for a task's result to be stored.
     pub has_unacknowledged: bool,
     pub is_queued: bool,
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use gpujob_core::api::JobStatus;
 
-/// Saves memory: most jobs have ended, so the status that they should have is the stored one, and one copy serves both.
+/// Saves memory: most jobs have ended, so one copy serves as both their wanted and their stored status.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SharedStatus(Arc<JobStatus>);
 

@@ -12,7 +12,7 @@ use gpujob_core::model::time::{Alarm, Uptime, backoff, seconds};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const MAX_PAUSE: Duration = seconds(8);
-/// The finalizer stays this long after its last task, which spares two writes between steps that follow closely.
+/// The finalizer stays this long after the job's last task, which saves two writes between close steps.
 const FINALIZER_LINGER: Duration = seconds(3);
 
 #[derive(Default)]
@@ -88,7 +88,7 @@ impl StatusWriter {
         let is_own = [&self.unconfirmed, &self.unanswered].iter().any(|sent| sent.as_deref() == Some(&snapshot.status));
         let is_unexpected = !is_own && snapshot.status != *self.stored;
         if is_unexpected && source == Source::Watch {
-            // The watch is not believed. The status is written again, and the reply to that write shows the truth.
+            // Distrust the watch and write the status again. The reply to that write shows the truth.
             self.is_overwritten = true;
             return Observation::NothingNew;
         }
@@ -107,7 +107,7 @@ impl StatusWriter {
             self.stored = snapshot.status.into();
             return Observation::ForeignWrite;
         }
-        // A status that was wiped or rolled back is written again rather than believed.
+        // Write a wiped or rolled-back status again rather than believe it.
         self.is_overwritten = is_unexpected;
         Observation::NothingNew
     }

@@ -20,7 +20,7 @@ const HARMLESS: [Reason; 7] = [
 pub fn between(before: &JobStatus, after: &JobStatus) -> Vec<Notice> {
     let mut notices = Vec::new();
     for (position, step) in after.steps.iter().enumerate() {
-        // The step is looked for by name if an edit has moved it.
+        // Find the step by name if an edit has moved it.
         let is_it = |old: &&StepStatus| old.name == step.name;
         let old = before.steps.get(position).filter(is_it).or_else(|| before.steps.iter().find(is_it));
         let is_unchanged = old.is_some_and(|old| {

@@ -224,7 +224,7 @@ fn add_remarks(summary: &mut Summary, spec: &JobSpec, status: &JobStatus, loans:
     }
 }
 
-/// The task or volume that the job waits for. `how_long` is added for a task that is unreachable.
+/// Names the task or volume that the job waits for. `how_long` is appended for an unreachable task.
 fn awaited(status: &JobStatus, how_long: &str) -> String {
     match status.live_tasks().next() {
         Some(task) if task.state == TaskState::Unreachable => {

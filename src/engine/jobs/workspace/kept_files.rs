@@ -7,7 +7,7 @@ use gpujob_core::model::text;
 const NAME_PREFIX: &str = "gpujob: not replaced, since a step has written it: ";
 const COUNT_PREFIX: &str = "gpujob: files not replaced in all: ";
 const NAMES_KEPT: usize = 20;
-/// The job's message is one line, so it names only a few.
+/// The job's message is one line, so it names only this many files.
 const NAMES_IN_MESSAGE: usize = 3;
 
 pub fn record(workspace: &mut WorkspaceStatus, stderr: &[String]) {

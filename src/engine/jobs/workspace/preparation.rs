@@ -14,7 +14,7 @@ use gpujob_core::plan::{Plan, StepPlan, WorkspacePlan};
 
 const FOLDER_CPU: u64 = 100;
 const FOLDER_MEMORY: u64 = 32_000;
-/// Past this many, status forgets the downloads that edits have removed from the job.
+/// Past this many recorded downloads, status forgets those that edits have removed from the job.
 const FETCHED_KEPT: usize = 256;
 /// A preparation that fails for one of these reasons is retried. Any other failure of its own fails the step at once.
 pub const DOWNLOAD_FAILURES: [Reason; 3] = [Reason::FetchFailed, Reason::StartTimeout, Reason::OutOfDisk];

@@ -15,7 +15,7 @@ const SHORTEST_WAIT_FOR_DESTRUCTION: Duration = seconds(30);
 
 #[derive(Default)]
 pub struct Release {
-    /// A borrower was using the volume at the last turn.
+    /// Another job was using the volume at the last turn.
     is_lent: bool,
     /// When the last borrower stopped using the volume.
     returned: Option<Uptime>,
@@ -43,7 +43,7 @@ impl Release {
             self.returned = Some(alarm.now.uptime);
         }
         if let Some(deleted) = spec.deleted {
-            // A deleted job stops waiting in the end, so that an agent that never returns cannot block a namespace's
+            // A deleted job waits only so long, so that an agent that never returns cannot block a namespace's
             // deletion. If the agent does return, its volume is found to have no owner, and is destroyed then.
             let patience = context.config.unreachable_grace.max(SHORTEST_WAIT_FOR_DESTRUCTION);
             let has_waited = alarm.due(deleted.max(self.returned.unwrap_or(deleted)) + patience);

@@ -258,7 +258,7 @@ impl Service {
             if is_withdrawn || alarm.due(retirement.since + LONGEST_WITHDRAWAL) {
                 retirement.withdrawn.get_or_insert(alarm.now.uptime);
             } else if listed.contains(replica.name()) {
-                // A status write that was already under way has listed the replica again.
+                // A status write that was under way has listed the replica again.
                 retirement.withdrawn = None;
             }
             let may_have_clients = replica.stage > Stage::NotRunning;

@@ -16,7 +16,7 @@ const PATIENCE: Duration = seconds(3);
 
 #[derive(Default)]
 pub struct Publisher {
-    /// The last publication that has worked.
+    /// The last successful publication.
     confirmed: Option<Publication>,
     in_flight: Option<Publication>,
     failure: Option<Failure>,

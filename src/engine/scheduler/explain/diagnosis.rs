@@ -133,7 +133,7 @@ fn why_never(fleet: &Fleet, demand: &Demand, is_patient: bool) -> Option<Wait> {
     Some(Wait::new(Reason::NoAgentFits, format!("{needs} {asked}; the most {seen} {place}{among} is {best}")))
 }
 
-/// For when no agent is known at all, or none has the job's volume.
+/// Why the demand waits when no agent is known, or none has the job's volume.
 fn why_no_agent(fleet: &Fleet, demand: &Demand, is_patient: bool) -> Option<Wait> {
     if let Site::Volume(volume) = &demand.site {
         if let Some(agent_id) = fleet.cordoned_volumes.get(volume) {

@@ -1,8 +1,8 @@
 //! Decides who may use an agent: room is kept for claims, urgent jobs, reservations and idle GPUs.
 //!
-//! To add a reason to keep an agent free, add an `Obstacle` with its message, and a rule to `KeptRoom::why_closed`.
-//! The first rule there that applies decides, so a rule for every step goes before the `match` on `Room`. An agent that
-//! no waiting can open must also be left out in `Snapshot::is_worth_waiting_for`, or a step could reserve that agent.
+//! To add a reason to keep an agent free, add an `Obstacle` with its message, and a rule to `KeptRoom::why_closed`. The
+//! first rule that applies decides, so put a rule for every step before the `match` on `Room`. If waiting can never
+//! open the agent, also exclude it in `Snapshot::is_worth_waiting_for`, or a step could reserve it.
 
 mod claims;
 mod idle_gpus;

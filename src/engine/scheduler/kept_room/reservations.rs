@@ -311,7 +311,7 @@ mod tests {
         job("small", 1, 1)
     }
 
-    /// Each round is given by the free GPUs of the agents x, y and z, where 0 is no offer, and by its outcome.
+    /// Each round lists the free GPUs of the agents x, y and z (0 is no offer), and its outcome.
     #[test]
     fn a_reservation_lasts_from_when_an_overdue_step_would_be_overtaken_until_it_starts() {
         const HELD: &str = "small: Reservation";

@@ -135,7 +135,7 @@ impl<'a, 's> Candidates<'a, 's> {
         Some(Selection { parts, ready: so_far? })
     }
 
-    /// An agent has a slot for each member of the group that it could take beside its load.
+    /// An agent gets one slot for each further member of the group that it could take.
     fn slots_for(&self, group: &GroupToPlace, first_slots: &[Slot<'a>], loads: &Loads) -> Vec<Slot<'a>> {
         let mut slots = Vec::new();
         for first in first_slots {

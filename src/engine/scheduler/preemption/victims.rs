@@ -42,7 +42,8 @@ impl<'a> Victim<'a> {
         self.tasks.iter().filter(|task| task.agent_id == *agent_id).map(|task| task.amounts).sum()
     }
 
-    /// When the last of the tasks began. A reader loses no work, so it counts as old enough to be preempted at once.
+    /// When the last of the tasks began. A job that only reads files loses no work, so it counts as old enough to
+    /// preempt.
     pub fn began(&self) -> Moment {
         if self.job.position.is_reader() {
             return Moment::default();
@@ -79,7 +80,8 @@ pub fn fewest<'a>(
         let still_lacking = lack_after(&victims);
         let left_by = |victim: &Victim| still_lacking.minus(victim.amounts_on(agent_id));
         candidates.retain(|victim| left_by(victim) != still_lacking && may_add(victim, &victims));
-        // A reader comes first, since it loses no work. A gang comes last, since it has to stop on other agents too.
+        // Prefer a job that only reads files, since it loses no work. Pick a gang last, since it stops on other agents
+        // too.
         let best = (0..candidates.len()).min_by_key(|place| {
             let victim = &candidates[*place];
             (!victim.job.position.is_reader(), victim.tasks.len(), left_by(victim), Reverse(victim.began()))

@@ -36,7 +36,7 @@ impl Score {
     }
 }
 
-/// The part of an offer's score that is the same for every step, and then the tie-breakers.
+/// The part of `Score` that is the same for every step, followed by the tie-breakers.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct SortKey {
     has_gpus: bool,
@@ -51,7 +51,7 @@ pub struct OfferPool {
     /// In the order of arrival. A rescinded offer is replaced by an empty one, so that the indexes stay valid.
     #[expect(clippy::vec_box, reason = "Offers are large, and each is moved several times before it is answered.")]
     offers: Vec<Box<Offer>>,
-    /// One for each of `offers`.
+    /// One key for each of `offers`.
     keys: Vec<SortKey>,
     /// An agent has at most one offer for each role. Its offers are sorted by role.
     by_agent: ByAgent<OfferIndex>,

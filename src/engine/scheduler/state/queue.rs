@@ -36,7 +36,7 @@ pub struct QueuedStep {
 
 #[derive(Clone, Copy, Default)]
 pub struct History {
-    /// When this engine first saw the demand.
+    /// When this engine first saw the step's demand.
     pub since: Uptime,
     pub held_back: Option<HeldBack>,
     /// The step's message is about the current demand.

@@ -11,7 +11,7 @@ const ISOLATOR_SIGNS: [&str; 4] = [
 ];
 const IMAGE_SIGNS: [&str; 7] = ["image", "manifest", "blob", "curl", "unexpected http response", "docker", "auth"];
 
-/// `what` happened, followed by Mesos's own words for it.
+/// Returns `what`, followed by the first line of Mesos's message.
 pub fn with_message(what: &str, message: &str) -> String {
     format!("{what}: {}", message.lines().next().unwrap_or("Mesos gave no reason"))
 }

@@ -13,15 +13,15 @@ use gpujob_core::model::time::Moment;
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumString)]
 pub enum Verdict {
     Succeeded,
-    /// The task never reached an agent. It counts as no attempt.
+    /// The task never reached an agent, so it is not counted as an attempt.
     NeverLaunched,
     /// The controller stopped the task for a reason that is no failure. It runs again at no cost.
     Interrupted,
     /// The task has reached its time limit, and the step goes on. It spends one of `retries.maxContinuations`.
     Continued,
-    /// The job is not at fault. It spends one of `--infrastructure-retries`.
+    /// The job is not at fault. Spends one of `--infrastructure-retries`.
     InfrastructureFailure,
-    /// It spends one of the step's retries.
+    /// Spends one of the step's retries.
     OwnFailure,
     /// No retry can mend it.
     PermanentFailure,
@@ -40,7 +40,7 @@ pub struct Outcome {
 
 pub struct Ending {
     pub outcome: Outcome,
-    /// When the task ended, which is long ago if the controller was down.
+    /// When the task ended, which can be long ago if the controller was down.
     pub at: Moment,
     pub now: Moment,
     pub infrastructure_retries: u32,
