@@ -1,4 +1,4 @@
-//! Everything that enters and leaves the engine. An effect that "needs" an input must get that input even if the
+//! Everything that enters and leaves the engine. Where an effect "needs" an input, that input must be sent even if the
 //! request fails, since the engine waits for it.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -154,7 +154,6 @@ pub enum Effect {
     Reread {
         job: JobRef,
     },
-    /// Publishes a Kubernetes Event.
     Notify {
         job: JobRef,
         notice: Notice,
@@ -169,7 +168,7 @@ pub enum Effect {
         address: String,
         secrets: ReferenceNames,
     },
-    /// Reads an ended task's outputs, and the Secrets whose values must not be in those. Needs `OutputsRead`.
+    /// Reads an ended task's outputs, and the Secrets whose values no output may contain. Needs `OutputsRead`.
     ReadOutputs {
         job: JobRef,
         sandbox: SandboxAddress,
@@ -197,7 +196,7 @@ pub enum Effect {
     },
     /// Needs `HistoryLoaded`.
     LoadHistory,
-    /// Stores the history only if the stored one is still at the given version. Needs `HistoryStored`.
+    /// Stores `History` only if its ConfigMap is still at the given version. Needs `HistoryStored`.
     StoreHistory(StoredHistory),
     ListAgents,
     ListTasks,
@@ -240,7 +239,6 @@ pub enum Effect {
     Measure(Measurement),
     /// Tells the operator of a problem that no job's status can show.
     Warn(String),
-    /// Writes a GpuQuota's status.
     ReportQuota {
         namespace: String,
         name: String,
@@ -295,7 +293,7 @@ pub enum Change {
 pub enum WriteError {
     /// The API server refused the write.
     Refused(String),
-    /// The write may have been stored, or may still be.
+    /// The write may have been stored already, or may be stored later.
     Unknown,
 }
 
@@ -350,7 +348,7 @@ impl MesosState {
 pub enum Cause {
     /// No reason given: the command itself ended.
     Command,
-    /// The master only repeats a task's state. The agent's own update, with the details, has not been acknowledged yet.
+    /// The master is only repeating a task's state. The agent's own, detailed update is not acknowledged yet.
     Echo,
     /// The task is not known to its agent.
     NotKnown,
@@ -367,8 +365,8 @@ pub enum Cause {
 
 #[derive(Clone, Debug)]
 pub enum Call {
-    /// Accepts offers, or declines them if there is nothing to launch or destroy. Mesos does not offer the unused
-    /// resources again for the time `refuse`.
+    /// Accepts offers, or declines them if there is nothing to launch or destroy. Mesos withholds the unused resources
+    /// for as long as `refuse`.
     Answer {
         offer_ids: Vec<OfferId>,
         launches: Vec<TaskLaunch>,
@@ -436,7 +434,6 @@ pub enum Measurement {
     },
 }
 
-/// The present values of the metrics' gauges.
 #[derive(Clone, Default)]
 pub struct Gauges {
     pub jobs_by_phase: BTreeMap<String, i64>,
@@ -446,7 +443,7 @@ pub struct Gauges {
     pub connected: bool,
 }
 
-/// The ids under which the jobs' tasks and volumes were made. They restore the ConfigMap of ids if that is lost.
+/// The ids under which the jobs' tasks and volumes were made, for restoring a lost ConfigMap of ids.
 pub struct Lineage {
     pub framework_id: Option<String>,
     pub installation: Option<String>,

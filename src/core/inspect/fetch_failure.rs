@@ -10,7 +10,7 @@ use crate::model::text;
 const NON_ASCII_NAME: &str =
     "Mesos cannot unpack a file name that is not ASCII; set extract: false and unpack it in the step";
 
-/// The URLs are cut to this length, so that the message has room for the step, the host and what follows.
+/// URLs are cut to this length, so that the message has room for the step, the host and the cause.
 const MAX_URL_CHARS: usize = 200;
 
 /// Describes the failure when the fetcher's log cannot be read. The text is worded to follow "STEP on HOST".
@@ -44,7 +44,7 @@ fn find_failure(log: &str) -> Option<Failure<'_>> {
         let verb = if error.starts_with("Failed to extract") { "unpack" } else { "download" };
         return Some(Failure { verb, uri, cause: cause(error, earlier_log) });
     }
-    // A crash names no URI, so the last one that the fetcher began is blamed.
+    // A crash names no URI, so the last download that the fetcher began is blamed.
     if log.contains("*** Aborted at") {
         let (_, rest) = log.rsplit_once("Fetching URI '")?;
         let uri = rest.split('\'').next()?;
@@ -65,7 +65,7 @@ fn cause(error: &str, earlier_log: &str) -> String {
     } else if error.contains("'gunzip") {
         last_line_of("gzip: ").unwrap_or("gunzip failed")
     } else if error.starts_with("Failed to extract archive") {
-        // The two paths that come first are dropped, since they mean nothing to the user.
+        // The error starts with two paths, which are dropped since they mean nothing to the user.
         error.split_once("': ").map_or(error, |(_, cause)| cause)
     } else {
         error.strip_prefix("Error downloading resource").unwrap_or(error).trim_start_matches([',', ':', ' '])
@@ -87,7 +87,7 @@ pub fn secrets_in(uri: &str) -> Vec<String> {
     secrets
 }
 
-/// Returns the query of each signed URL in the lines. A step can print its upload's, which the fetcher has logged.
+/// Returns the query of each signed URL in the lines, since a step can print the fetcher's log of its upload's URL.
 pub fn signatures_in(lines: &[String]) -> Vec<String> {
     let words = lines.iter().flat_map(|line| line.split([' ', '\t', '\'', '"', '?']));
     words.filter(|word| word.contains("X-Amz-Signature=")).map(Into::into).collect()

@@ -1,4 +1,4 @@
-//! The files of a workspace or a sandbox, as data, and the rules that keep paths and links inside.
+//! The files of a workspace or a sandbox, and the rules that keep paths and links from leading outside it.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -51,9 +51,9 @@ impl Entry {
         Self { path, kind: Kind::of_mode(mode), size, modified, executable: mode & 0o100 != 0, target: None }
     }
 
-    /// Whether a link stays within what was listed.
+    /// Whether a link's target is within the listed folder.
     ///
-    /// `..` is allowed only at the start. After a name it would go up from wherever that name leads, if that is a link too.
+    /// `..` is allowed only at the target's start, since `name/..` could lead anywhere if `name` is a link too.
     pub fn is_link_within(&self) -> bool {
         let Some(target) = &self.target else { return false };
         let parts: Vec<&str> = target.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
@@ -62,7 +62,7 @@ impl Entry {
     }
 }
 
-/// Accepts a path within the top folder, and returns it without empty parts and dots. The top itself is empty.
+/// Normalises a relative path, and refuses one with `..`. The top folder itself becomes the empty string.
 pub fn normalise(path: &str) -> Result<String, String> {
     if path.len() > MAX_PATH_BYTES || path.contains('\0') {
         return Err(format!("a path has at most {MAX_PATH_BYTES} bytes, and no NUL"));
@@ -74,12 +74,11 @@ pub fn normalise(path: &str) -> Result<String, String> {
     Ok(parts.join("/"))
 }
 
-/// Joins two paths, of which either may be empty.
+/// Either path may be empty.
 pub fn join(folder: &str, path: &str) -> String {
     if folder.is_empty() || path.is_empty() { format!("{folder}{path}") } else { format!("{folder}/{path}") }
 }
 
-/// The folder and the name.
 pub fn split(path: &str) -> (&str, &str) {
     path.rsplit_once('/').unwrap_or(("", path))
 }

@@ -1,4 +1,4 @@
-//! Which steps hold each agent's GPUs, and for which step it is reserved.
+//! Which steps hold each agent's GPUs, and which step each agent is reserved for.
 
 use std::collections::BTreeMap;
 

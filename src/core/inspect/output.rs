@@ -32,24 +32,23 @@ const MAX_LINE_BYTES: usize = 1 << 20;
 /// Turns a file's bytes, as they arrive, into the lines that a terminal would show.
 #[derive(Default)]
 pub struct Lines {
-    /// The file is Mesos's `stderr`.
+    /// The file is the sandbox's `stderr`, to which Mesos also logs.
     has_mesos_lines: bool,
-    /// These bytes have come since the last line break.
+    /// The bytes since the last line break.
     unfinished: Vec<u8>,
-    /// If a log entry of Mesos's has interrupted one of the step's lines, this is the start of that line.
+    /// The start of a line of the step's that a Mesos log entry has interrupted.
     interrupted: String,
-    /// This is set while the lines of a process tree are being skipped.
     process_tree: Option<ProcessTree>,
 }
 
-/// On every stop the executor lists the task's processes with their command lines, which may have many lines each.
+/// The list of a task's processes that the executor logs on every stop. One command line may span many lines.
 struct ProcessTree {
     bytes: usize,
     after_a_command_line: bool,
 }
 
 impl ProcessTree {
-    /// Counts a line as part of the tree, and says whether it was the last. `byte_count` includes the line break.
+    /// Counts a line of the tree, and returns whether the tree ends there. `byte_count` includes the line break.
     fn ends_with_line(&mut self, line: &str, byte_count: usize) -> bool {
         self.bytes += byte_count;
         let is_closing_bracket = line == "]" && self.after_a_command_line;
@@ -87,8 +86,8 @@ impl Lines {
         if line.is_empty() { None } else { Some(line) }
     }
 
-    /// A progress bar can redraw one line for days, so older drawings are discarded. The last drawing may be
-    /// incomplete, so the two before it are kept.
+    /// Keeps only a progress bar's last three drawings, since a bar can redraw one line for days. Three are needed
+    /// because the last may be incomplete.
     fn discard_overwritten(&mut self) {
         if self.process_tree.is_some() {
             return;
@@ -116,7 +115,7 @@ impl Lines {
                 let bytes = with_line_break.len() - header.start();
                 self.process_tree = Some(ProcessTree { bytes, after_a_command_line: false });
             } else if message.starts_with("Starting task ") {
-                // Whatever came before the command is the fetcher's, the loader's or the executor's.
+                // Earlier lines are dropped, since the fetcher, the loader or the executor wrote them.
                 lines.clear();
             }
         } else if let Some(tree) = &mut self.process_tree {

@@ -155,8 +155,8 @@ impl Report {
         };
         let upload = job.spec.as_ref().ok().and_then(|spec| spec.upload.as_deref());
         let earlier_results = if is_current { results_of_other_uploads(&status, upload) } else { Vec::new() };
-        // Kept files are shown only once the present upload is unpacked. Until then, status names those of an earlier
-        // upload.
+        // Kept files (those that an upload did not replace) are shown only once the present upload is unpacked. Until
+        // then, status lists those of an earlier upload.
         let workspace = status.workspace.as_ref().filter(|own| upload.is_none() || own.upload.as_deref() == upload);
         let kept_files = workspace.map_or(&[][..], |workspace| &workspace.kept_files);
         Self {
@@ -216,7 +216,7 @@ fn steps(status: &JobStatus, job_start: i64, now: i64) -> Vec<Step> {
     for (position, step) in status.steps.iter().enumerate() {
         let needs = status.needs_of(position);
         let mut previous_end = needs.iter().map(|needed| steps[*needed].span.to).fold(job_start, i64::max);
-        // With perIndex, an array starts before the one that it needs has ended.
+        // With `perIndex`, an array can start before the array that it needs has ended.
         if step.needed_steps.is_some()
             && let Some(start) = epoch_seconds(&step.start_time)
         {
@@ -264,7 +264,7 @@ fn removed_steps(status: &JobStatus, now: i64) -> Vec<RemovedStep> {
 }
 
 impl Step {
-    /// `previous_end` is when the steps that this one needs had ended.
+    /// `previous_end` is when the last of the step's needs ended.
     fn new(step: &StepStatus, status: &JobStatus, previous_end: i64, now: i64) -> Self {
         let periods = running_periods(step, status, previous_end, now);
         let span = span_of_step(step, &periods, previous_end, now);
@@ -306,7 +306,6 @@ fn span_of_step(step: &StepStatus, periods: &[RunningPeriod], previous_end: i64,
 }
 
 impl Array {
-    /// Counts the indexes that have succeeded, failed or been skipped.
     pub fn ended(&self) -> u32 {
         self.succeeded
             .saturating_add(self.failed)

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 
-/// The cursor reaches this many of the last lines.
+/// The cursor can move only within this many last lines.
 const ROWS: usize = 50;
 const MAX_COLUMNS: usize = 4000;
 /// The cursor cannot jump past this column, since a few bytes could otherwise ask for thousands of spaces.
@@ -86,14 +86,13 @@ struct Grid {
 impl Screen {
     /// The bytes may end anywhere, even within a character.
     pub fn push(&mut self, bytes: &[u8]) {
-        // Bytes are fed one by one. Given more at once, vte 0.15 can drop what follows a character that two calls
-        // split.
+        // Bytes are fed one by one, or vte 0.15 can drop the text after a character that is split across two calls.
         for byte in bytes.chunks(1) {
             self.parser.advance(&mut self.grid, byte);
         }
     }
 
-    /// Goes on afresh after a gap in the output.
+    /// Resets the screen after a gap in the output.
     pub fn skip(&mut self) {
         *self = Self::default();
         self.grid.skipped = true;
@@ -178,7 +177,7 @@ impl Grid {
     }
 }
 
-/// The numbers of a colour are joined to its code by colons, or else follow it as further parameters.
+/// Parses a colour whose numbers are joined to the code by colons (`38:5:1`), or follow it (`38;5;1`).
 fn extended_colour(joined: &[u16], following: &mut vte::ParamsIter) -> Option<Colour> {
     let mut numbers = joined.to_vec();
     if numbers.is_empty() {
@@ -193,7 +192,7 @@ fn extended_colour(joined: &[u16], following: &mut vte::ParamsIter) -> Option<Co
     }
 }
 
-/// After the sixteen named colours come a cube of six levels a side, and 24 greys.
+/// Indexes 0-15 are the named colours, 16-231 a 6x6x6 colour cube, and the last 24 are greys.
 fn indexed_colour(index: u16) -> Option<Colour> {
     let index = u8::try_from(index).ok()?;
     let level = |step: u8| if step == 0 { 0 } else { 55 + 40 * step };

@@ -52,7 +52,7 @@ pub struct RunningPeriod {
     pub is_wasted: bool,
 }
 
-/// `previous_end` is when the steps that this one needs had ended.
+/// `previous_end` is when the last of the step's needs ended.
 pub fn running_periods(step: &StepStatus, status: &JobStatus, previous_end: i64, now: i64) -> Vec<RunningPeriod> {
     if step.array_size.is_some() {
         // Status keeps no record of an index that has succeeded, so only the step's own times can be used.

@@ -1,4 +1,4 @@
-//! Which results of a job come from other code than the job has now.
+//! Which of a job's results were made with an earlier upload.
 
 use crate::api::{Indexes, JobStatus, StepPhase};
 
@@ -10,7 +10,7 @@ pub struct EarlierResult {
     pub indexes: Indexes,
 }
 
-/// The results that were made with another upload than `upload`. Those with no upload on record are left out.
+/// The results made with an upload other than `upload`. Results with no upload on record are left out.
 pub fn results_of_other_uploads(status: &JobStatus, upload: Option<&str>) -> Vec<EarlierResult> {
     let mut results = Vec::new();
     for step in &status.steps {

@@ -11,8 +11,8 @@ use super::matching::Attributes;
 use super::offer::Maintenance;
 use super::time::Uptime;
 
-/// One value for each role of each agent. It is a hash map with one inline value, since every offer is looked up in
-/// several of these and most agents have one role.
+/// One value for each role of each agent. A hash map with one inline value is used for speed: every offer is looked up
+/// in several such maps, and most agents have one role.
 ///
 /// Iteration is in the order of insertion, so the hasher's random seed affects no decision.
 pub type ByAgent<Value> = IndexMap<AgentId, SmallVec<[Value; 1]>, foldhash::fast::RandomState>;
@@ -22,7 +22,7 @@ pub type ByAgent<Value> = IndexMap<AgentId, SmallVec<[Value; 1]>, foldhash::fast
 pub struct AgentReport {
     pub agent_id: AgentId,
     pub role: String,
-    /// An operator has drained or deactivated it, so it takes no work.
+    /// An operator has drained or deactivated the agent, so it takes no work.
     pub is_drained: bool,
     pub total: Capacity,
     pub free: Capacity,
@@ -37,7 +37,7 @@ pub struct Agent {
     pub role: String,
     pub total: Capacity,
     pub free: Capacity,
-    /// The resources in use that were not this controller's, in each of the last two lists of agents.
+    /// The resources that other frameworks used, by each of the master's last two lists of agents.
     pub unaccounted: [Option<Amounts>; 2],
     /// All of the agent's GPUs, whichever role may use them.
     pub installed_gpus: Gpus,

@@ -67,7 +67,7 @@ impl Gpus {
         Self(self.0.saturating_sub(other.0))
     }
 
-    /// How many tasks of this need, which must not be `NONE`, it takes to use all of these GPUs.
+    /// How many tasks of size `need` would use up these GPUs. `need` must not be `NONE`.
     pub fn div_ceil(self, need: Self) -> u64 {
         self.0.div_ceil(need.0)
     }
@@ -117,7 +117,7 @@ impl Amounts {
         ResourceKind::ALL.iter().all(|&kind| self[kind] >= need[kind])
     }
 
-    /// How many tasks of this need fit.
+    /// How many tasks of size `need` fit.
     pub fn room_for(self, need: Self) -> u64 {
         ResourceKind::ALL.into_iter().filter_map(|kind| self[kind].checked_div(need[kind])).min().unwrap_or(u64::MAX)
     }
@@ -134,12 +134,10 @@ impl Amounts {
         Self(self.0.map(|amount| amount.saturating_mul(count)))
     }
 
-    /// The smaller amount of each kind.
     pub fn least_of(self, other: Self) -> Self {
         Self(ResourceKind::ALL.map(|kind| self[kind].min(other[kind])))
     }
 
-    /// The larger amount of each kind.
     pub fn most_of(self, other: Self) -> Self {
         Self(ResourceKind::ALL.map(|kind| self[kind].max(other[kind])))
     }
@@ -165,7 +163,7 @@ impl IndexMut<ResourceKind> for Amounts {
     }
 }
 
-/// Thousandths of any other resources, by name. An item of a set counts as 1000.
+/// Thousandths of each resource that is not a `ResourceKind`, by name. An item of a set counts as 1000.
 pub type CustomAmounts = BTreeMap<String, u64>;
 
 /// Ports are counted as a custom resource of this name.
@@ -177,7 +175,6 @@ pub fn in_whole_items(amount: u64) -> u64 {
     amount.div_ceil(1000).saturating_mul(1000)
 }
 
-/// All that an agent or an offer has.
 #[derive(Clone, Debug, Default)]
 pub struct Capacity {
     pub amounts: Amounts,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// `Port` is a name in a plan, and a number in a launch.
+/// `Port` is the port's name in a plan, and its number in a launch.
 #[derive(Clone, Debug)]
 pub struct Check<Port> {
     pub probe: Probe<Port>,
@@ -44,7 +44,7 @@ impl<Port> Default for Checks<Port> {
 pub struct Health {
     /// `None` if the update does not say.
     pub readiness: Option<CheckResult>,
-    /// The task's latest liveness check failed. In a final update, this means that Mesos killed the task for that.
+    /// The task's latest liveness check failed. In a final update, that failure is why Mesos killed the task.
     pub is_unhealthy: bool,
     pub is_being_killed: bool,
 }

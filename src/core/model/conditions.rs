@@ -7,7 +7,6 @@ use crate::api::Reason;
 
 pub const READY: &str = "Ready";
 
-/// What all conditions of one object have in common.
 pub struct Conditions<'a> {
     pub before: &'a [Condition],
     pub reason: &'a Reason,
@@ -17,7 +16,7 @@ pub struct Conditions<'a> {
 }
 
 impl Conditions<'_> {
-    /// `Ready` always exists, and the others only while they are true.
+    /// Builds `Ready`, whether true or false, and a true condition for each of `others`.
     pub fn build(&self, is_ready: bool, others: &[&str]) -> Vec<Condition> {
         let mut conditions = vec![self.condition(READY, is_ready)];
         conditions.extend(others.iter().map(|kind| self.condition(kind, true)));

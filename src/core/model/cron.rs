@@ -17,7 +17,7 @@ const WEEKDAY_FIELD: usize = 4;
 pub struct CronSchedule {
     cron: Cron,
     zone: TimeZone,
-    /// The schedule names no particular hour, and so follows real time through a clock change.
+    /// The schedule runs in every hour, so it follows elapsed time when the clocks change.
     every_hour: bool,
 }
 
@@ -66,8 +66,8 @@ impl CronSchedule {
         Ok(Self { cron, zone, every_hour: text == "@hourly" || fields.get(1) == Some(&"*") })
     }
 
-    /// The moments at which a local time runs. If a clock change skips a fixed time, the run is late by the size of the
-    /// change. If it repeats one, only the first counts. Hourly schedules follow real time.
+    /// The moments at which a run set for the local `time` starts. If a clock change skips `time`, the run is late by
+    /// the size of the change. If `time` occurs twice, only the first counts. Hourly schedules follow elapsed time.
     fn moments(&self, time: DateTime) -> impl Iterator<Item = Moment> + use<> {
         let candidates = self.zone.to_ambiguous_timestamp(time);
         let moments = match candidates.offset() {
@@ -78,7 +78,7 @@ impl CronSchedule {
         moments.into_iter().flatten().map(|moment| Moment(moment.as_millisecond()))
     }
 
-    /// The latest moment up to `now`, and the first after it. The cost does not depend on how many were missed.
+    /// The latest run up to `now`, and the first run after `now`. The cost does not grow with the runs missed.
     pub fn around(&self, now: Moment) -> Option<(Option<Moment>, Moment)> {
         let timestamp = Timestamp::from_millisecond(now.0).ok()?;
         let local = self.zone.to_datetime(timestamp).with().subsec_nanosecond(0).build().ok()?;

@@ -62,7 +62,7 @@ fn disk(size: u64) -> Amounts {
 /// Everything that decides where a step's next task, or next gang of tasks, can go.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Demand {
-    /// For a gang, this has only the smallest amounts among the members. `gang` has each member's shape.
+    /// For a gang, only the smallest amounts among the members. `gang` has each member's shape.
     pub shape: Shape,
     pub site: Site,
     pub gang: Option<Arc<Gang>>,
@@ -81,7 +81,7 @@ pub struct Gang {
     pub groups: Vec<Group>,
     /// No two members may share an agent.
     pub is_spread: bool,
-    /// All members must be on agents that have one value for this attribute.
+    /// The members' agents must all have the same value for this attribute.
     pub same_attribute: Option<String>,
 }
 
@@ -104,7 +104,7 @@ pub enum Site {
     NewVolume {
         uid: JobUid,
         size: u64,
-        /// The most that any of the steps needs.
+        /// The most of each resource that any step of the job needs.
         envelope: Shape,
         /// Each step's own needs, for telling the user which step no agent suits.
         steps: Vec<StepNeeds>,
@@ -136,12 +136,10 @@ impl StepNeeds {
 }
 
 impl Demand {
-    /// One task that can go to any agent which suits it.
     pub fn anywhere(shape: Shape) -> Self {
         Self { shape, ..Self::default() }
     }
 
-    /// The same demand for one task of another shape.
     pub fn with_shape(&self, shape: Shape) -> Self {
         Self { shape, gang: None, site: self.site.clone(), avoid: self.avoid.clone(), ..*self }
     }
@@ -212,7 +210,7 @@ impl Demand {
         })
     }
 
-    /// Whether one of the tasks fits the offer. `agent` matters only for a new volume.
+    /// Whether one of the tasks fits the offer. `agent` matters only for `Site::NewVolume`.
     pub fn fits(&self, offer: &Offer, agent: Option<&Agent>) -> bool {
         if let Some(gang) = &self.gang {
             return gang.groups.iter().any(|group| group.member.fits(offer, agent));

@@ -18,7 +18,6 @@ pub struct Snapshot<'a> {
     pub history: &'a History,
 }
 
-/// One step in the queue.
 pub struct Expectation {
     pub key: StepKey,
     /// The GPUs of all the tasks that the step could launch now.

@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-/// A value that `Debug` does not show.
 #[derive(Clone, Default, PartialEq)]
 pub struct Hidden<T>(pub T);
 

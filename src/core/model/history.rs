@@ -11,7 +11,7 @@ use super::ids::{AgentId, JobUid};
 use super::time::{Moment, hours};
 
 const DAYS_KEPT: u32 = 400;
-/// A row is one GPU model of one namespace on one day. With these limits the history stays below 800 KiB.
+/// These limits keep `History` below 800 KiB. A row is one GPU model of one namespace on one day.
 const MAX_ROWS: usize = 5000;
 const MAX_AVERAGES: usize = 1000;
 const MAX_MODEL_LENGTH: usize = 32;
@@ -24,14 +24,14 @@ type ByModel = BTreeMap<String, u64>;
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct History {
-    /// In Unix time. All use before this has been counted, and none after it.
+    /// The Unix time up to which GPU use has been counted.
     pub counted_until: i64,
     /// The average number of GPUs that each namespace has held, with exponentially less weight on older use.
     pub average_gpus: BTreeMap<String, f64>,
     /// By the day in UTC, then by namespace, then by GPU model.
     pub gpu_seconds: BTreeMap<String, BTreeMap<String, ByModel>>,
     pub quarantines: Quarantines,
-    /// By the UID of a job that has vanished and left its volume: the Unix time at which that was noticed.
+    /// The Unix time at which each leaked volume was noticed, by the UID of its vanished job.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub leaked_volumes: LeakedVolumes,
     #[serde(flatten)]
@@ -51,14 +51,14 @@ pub struct StoredRules {
     pub share_half_life_hours: u32,
 }
 
-/// The namespace that each Unix user and each private image belongs to.
+/// The namespace that first used, and so owns, each Unix user and each image pulled with credentials.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct FirstUses {
-    /// By the user's name.
+    /// The owning namespace, by the user's name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub users: BTreeMap<String, String>,
-    /// By the image's name without its tag. The name `*` stands for every image, and the namespace `*` for several.
+    /// The owning namespace, by image name without tag. The name `*` means every image, and the owner `*` several.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub private_images: BTreeMap<String, String>,
     /// When each namespace was created, in Unix time. A different time shows that a new namespace has taken the name.
@@ -101,8 +101,7 @@ impl History {
         Moment(self.counted_until.saturating_mul(1000))
     }
 
-    /// Counts the part of each use that lies between the last count and `now`. Without a `half_life` there are no
-    /// averages.
+    /// Adds the GPU use between `counted_until` and `now`. Without a `half_life`, no averages are kept.
     pub fn count<'a>(&mut self, uses: impl Iterator<Item = Use<'a>>, now: Moment, half_life: Option<Duration>) {
         let now = Moment::from(&now.stamp());
         let start = self.counted_until().max(now - hours(24 * DAYS_KEPT));

@@ -8,7 +8,6 @@ pub use crate::api::{AgentId, JobUid, OfferId, TaskId};
 /// Starts the name of each reader: a job that reads a volume's files for `ls` and `cp`.
 pub const READER_PREFIX: &str = "gpujob-reader-";
 
-/// One step of one job.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct StepKey {
     pub job: JobUid,
@@ -57,7 +56,7 @@ pub fn namespace_of_task(task_name: &str) -> Option<&str> {
     is_dns_label(namespace).then_some(namespace)
 }
 
-/// A volume's persistence id. It names the owning job, and the launch that created the volume so that it is unique.
+/// A volume's persistence id. It names the owning job and, to be unique, the launch that created the volume.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct VolumeId {
     pub installation: String,
@@ -108,7 +107,7 @@ pub fn is_dns_label(text: &str) -> bool {
     text.len() <= 63 && is_name_part(text)
 }
 
-/// The form of most objects' names.
+/// Whether the text is a DNS subdomain, as most Kubernetes names must be.
 pub fn is_subdomain(text: &str) -> bool {
     text.len() <= 253 && text.split('.').all(is_name_part)
 }

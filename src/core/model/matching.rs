@@ -76,7 +76,7 @@ impl ValueIndex {
         index
     }
 
-    /// Whether the attribute has one of `values`, from which the index was made.
+    /// Whether the attribute has one of `values`, which must be the list that this index was built from.
     fn overlaps(&self, values: &[String], attribute: &Attribute) -> bool {
         if let Attribute::Ranges(ranges) = attribute
             && ranges.iter().any(|(low, high)| has_one_between(&self.integers, *low, *high))
@@ -121,7 +121,7 @@ fn version(text: &str) -> Option<Vec<u64>> {
 }
 
 impl Attribute {
-    /// Of a range, only the two ends are tested.
+    /// Whether any value passes `test`. Only the two ends of a range are tested.
     fn any(&self, test: impl Fn(&str) -> bool) -> bool {
         match self {
             Self::Values(values) => values.iter().any(|value| test(value)),
@@ -131,7 +131,7 @@ impl Attribute {
 }
 
 impl Rule {
-    /// An error is the rest of a sentence about the field `values`.
+    /// An error's text is worded to follow the field name `values`, as in "must be left out for Exists".
     pub fn new(constraint: &Constraint, known_patterns: &mut Patterns) -> Result<Self, String> {
         let operator = constraint.operator;
         let values = constraint.values.clone().unwrap_or_default();

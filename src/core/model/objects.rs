@@ -11,7 +11,7 @@ use crate::api::{
 #[derive(Clone, Debug)]
 pub struct JobObject {
     pub job: JobRef,
-    /// The resource version, which fences writes.
+    /// The `resourceVersion`. A write is refused if the object has changed since this version.
     pub version: u64,
     pub generation: i64,
     pub created: Moment,
@@ -42,13 +42,13 @@ pub struct QuotaObject {
 #[derive(Clone, Debug)]
 pub struct CronObject {
     pub id: JobRef,
-    /// The resource version, which fences writes.
+    /// The `resourceVersion`, as in `JobObject`.
     pub version: u64,
     pub generation: i64,
     pub created: Moment,
     pub deleted: bool,
     pub spec: Result<GpuCronJobSpec, String>,
-    /// The raw template. Jobs are made from it, so that an unknown field fails the job instead of being dropped.
+    /// Jobs are made from this undecoded template, so that an unknown field fails the job instead of being dropped.
     pub template: serde_json::Value,
     pub status: CronStatus,
 }
@@ -56,7 +56,7 @@ pub struct CronObject {
 #[derive(Clone, Debug)]
 pub struct ServiceObject {
     pub id: JobRef,
-    /// The resource version, which fences writes.
+    /// The `resourceVersion`, as in `JobObject`.
     pub version: u64,
     pub generation: i64,
     pub deleted: bool,
@@ -64,7 +64,6 @@ pub struct ServiceObject {
     pub status: ServiceStatus,
 }
 
-/// The object that makes a job.
 #[derive(Clone, Debug)]
 pub struct Owner {
     pub kind: OwnerKind,

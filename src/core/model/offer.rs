@@ -1,4 +1,4 @@
-//! An offer from Mesos, and how a task's share is taken out of it.
+//! An offer from Mesos, and how a task's resources are taken out of it.
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
@@ -31,7 +31,7 @@ pub fn sum_pieces<'a>(pieces: impl IntoIterator<Item = &'a Piece>) -> Amounts {
     sum
 }
 
-/// An entry of a resource that is no `ResourceKind`.
+/// An offer's entry for a resource that is not a `ResourceKind`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CustomPiece {
     pub name: String,
@@ -137,8 +137,7 @@ impl Offer {
         }
     }
 
-    /// Takes the pieces that Mesos reserves for this role first, as no other role can use them. The offer must cover
-    /// `need`.
+    /// Takes `need`, which the offer must cover. Reserved pieces go first, since no other role can use them.
     pub fn take(&mut self, mut need: Amounts) -> Vec<Piece> {
         self.pieces.sort_by_key(|piece| !piece.reserved);
         let mut taken = Vec::new();

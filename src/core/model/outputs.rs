@@ -14,7 +14,7 @@ pub type OutputFiles = BTreeMap<String, OutputFile>;
 
 #[derive(Clone, Debug)]
 pub enum OutputFile {
-    /// The file's first bytes. More than `MAX_OUTPUT_BYTES` of them means that the file is too large.
+    /// The file's first bytes. The file is too large if there are more than `MAX_OUTPUT_BYTES`.
     Bytes(Hidden<Vec<u8>>),
     /// A folder, a pipe, or a link that leads out of the sandbox.
     NotAFile,

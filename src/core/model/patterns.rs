@@ -18,7 +18,7 @@ pub struct Patterns {
 }
 
 impl Patterns {
-    /// The result matches only a whole text. An error is the rest of a sentence about the field `values`.
+    /// The regex matches only a whole text. An error's text is worded to follow the field name `values`.
     pub fn compile(&mut self, pattern: &str) -> Result<Arc<Regex>, String> {
         if let Some(regex) = self.compiled.get(pattern) {
             return Ok(regex.clone());
@@ -40,7 +40,7 @@ impl Patterns {
     }
 }
 
-/// Also returns the compiled size, rounded up. regex-lite does not report it, so it is found by doubling the limit.
+/// Also returns the compiled size, rounded up. regex-lite hides that size, so the limit is doubled until it fits.
 fn compile_anchored(pattern: &str) -> Result<(Regex, usize), regex_lite::Error> {
     // The pattern is first compiled by itself, or one such as `a)|(b` could escape the anchors.
     RegexBuilder::new(pattern).size_limit(LARGEST_BYTES).build()?;

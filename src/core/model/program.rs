@@ -8,10 +8,9 @@ use crate::api::{Fetch, Volume};
 /// The default user of tasks. The framework always registers as this user, since Mesos ignores a later change.
 pub const DEFAULT_USER: &str = "nobody";
 
-/// What runs in a task, and around it.
 #[derive(Clone, Debug, Default)]
 pub struct Program {
-    /// With `entrypoint`, only the arguments for the image's own program.
+    /// If `entrypoint` is set, only the arguments for the image's own program.
     pub argv: Vec<String>,
     pub entrypoint: bool,
     pub environment: Vec<(String, String)>,

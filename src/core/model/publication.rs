@@ -9,7 +9,8 @@ use super::ids::JobUid;
 pub struct Publication {
     /// The Service's ports. An empty map means no Service, and `None` leaves the Service as it is.
     pub ports: Option<BTreeMap<String, u16>>,
-    /// One slice for each replica, by its job's name. Replicas have different ports, and a slice has one set of ports.
+    /// One EndpointSlice for each replica, by the replica's job name. Replicas cannot share an EndpointSlice, since it
+    /// has one set of ports and theirs differ.
     pub slices: BTreeMap<String, Slice>,
 }
 
@@ -20,7 +21,7 @@ pub struct Slice {
     pub ports: BTreeMap<String, u16>,
 }
 
-/// Whether the API server takes the address in an EndpointSlice.
+/// Whether the API server accepts this address in an EndpointSlice.
 pub fn can_be_published(ip: IpAddr) -> bool {
     let is_link_local = match ip {
         IpAddr::V4(ip) => ip.is_link_local(),

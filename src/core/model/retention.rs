@@ -1,4 +1,4 @@
-//! How long the store keeps what no job names any more.
+//! How long the store keeps uploads and logs that no job refers to any more.
 
 use std::collections::BTreeSet;
 use std::time::Duration;

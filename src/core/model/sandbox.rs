@@ -2,13 +2,13 @@
 
 use super::hidden::Hidden;
 
-/// Output files in a sandbox. The wrapper writes the `OWN_` files, so an entrypoint step has only the `MESOS_` ones.
+/// Output files in a sandbox. `wrapper.sh` writes the `OWN_` files, so a step that runs its image's entrypoint has only
+/// the `MESOS_` files.
 pub const MESOS_STDOUT: &str = "stdout";
 pub const MESOS_STDERR: &str = "stderr";
 pub const OWN_STDERR: &str = ".gpujob.task/stderr";
 pub const OWN_BOTH: &str = ".gpujob.task/both";
 pub const OUTPUT_FILES: [&str; 4] = [MESOS_STDOUT, MESOS_STDERR, OWN_STDERR, OWN_BOTH];
-/// The wrapper's own folder.
 pub const OWN_FOLDER: &str = ".gpujob.task";
 
 /// Where the fetcher puts an upload, and the wrapper finds it.
@@ -28,18 +28,17 @@ pub fn under_script(script: &str, arguments: &[String]) -> Vec<String> {
     [&["/bin/sh".into(), "-c".into(), code.join("\n"), "gpujob".into()], arguments].concat()
 }
 
-/// The ends of a task's output files. One that does not exist is `None`.
+/// The last bytes of each of a task's output files, or `None` for a file that does not exist.
 #[derive(Clone, Debug, Default)]
 pub struct Logs {
     /// The wrapper's copy of what the step wrote to stderr.
     pub own_stderr: Option<Log>,
-    /// The wrapper's copy of both streams. Lines written at nearly the same time can swap places between them.
+    /// The wrapper's copy of stdout and stderr together. Lines written at nearly the same time can be out of order.
     pub own_both: Option<Log>,
     pub mesos_stdout: Option<Log>,
     pub mesos_stderr: Option<Log>,
 }
 
-/// The end of one file.
 #[derive(Clone, Debug)]
 pub struct Log {
     pub bytes: Hidden<Vec<u8>>,

@@ -37,7 +37,7 @@ impl Frame {
         }
     }
 
-    /// Gives `None` for a message that is malformed, or of a later release.
+    /// Gives `None` for a malformed message, or a kind of frame that a later release added.
     pub fn decode(message: Bytes) -> Option<Self> {
         let kind = *message.first()?;
         let rest = message.slice(1..);

@@ -1,6 +1,6 @@
 //! Finds what a misspelt name was meant to be.
 
-/// The known name with the smallest edit distance, if that is at most a quarter of its length.
+/// The known name nearest to `written`, if the edit distance is at most a quarter of that name's length.
 pub fn similar_name<'a>(written: &str, known: &[&'a str]) -> Option<&'a str> {
     let written = format!("{written:.64}").to_lowercase();
     let (distance, name) =

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::ids::{JobRef, TaskId};
 use crate::api::{TaskRecord, TaskRole};
 
-/// `EX_TEMPFAIL`, by which a program asks to be run again, as after a checkpoint. It does not count against the agent.
+/// `EX_TEMPFAIL`: the program asks to be run again, as after a checkpoint. The agent is not blamed for this exit.
 pub const EXIT_TRY_AGAIN: i32 = 75;
 
 /// Tells a task from the others of its job.

@@ -1,4 +1,4 @@
-//! Makes outside text fit for status: bounded, free of terminal controls and free of secrets.
+//! Makes untrusted text safe for status: bounded, without terminal controls and without secrets.
 
 const MESSAGE_BYTES: usize = 600;
 const TAIL_BYTES: usize = 4096;

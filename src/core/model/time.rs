@@ -14,7 +14,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 pub struct Moment(pub i64);
 
 impl Moment {
-    /// The time for status. It has whole seconds only, since that is what comes back from the API server.
+    /// The timestamp for status, in whole seconds since the API server keeps nothing finer.
     pub fn stamp(self) -> Time {
         Time(Timestamp::from_second(self.0.div_euclid(1000)).unwrap_or_default())
     }
@@ -91,7 +91,6 @@ impl Sub<Duration> for Uptime {
     }
 }
 
-/// A reading of both clocks.
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
     pub uptime: Uptime,
@@ -116,13 +115,12 @@ pub const fn hours(count: u32) -> Duration {
     Duration::from_secs(count as u64 * 3600)
 }
 
-/// `first`, doubled `times` over but no further than `cap`.
+/// `first`, doubled `times` times, but at most `cap`.
 pub fn backoff(first: Duration, times: u32, cap: Duration) -> Duration {
     first.saturating_mul(1 << times.min(20)).min(cap)
 }
 
-/// Checks deadlines, and remembers the earliest one that has not come yet. So no code can check a deadline and forget
-/// to set its timer.
+/// Checks deadlines and remembers the earliest future one, so that no caller can forget to set a timer.
 pub struct Alarm {
     pub now: Now,
     pub next: Option<Uptime>,
@@ -160,7 +158,7 @@ impl Alarm {
         self.next = Some(self.next.map_or(at, |next| next.min(at)));
     }
 
-    /// Asks for another turn at once.
+    /// Asks for another call of `Engine::advance` at once.
     pub fn set_for_now(&mut self) {
         self.set(self.now.uptime);
     }

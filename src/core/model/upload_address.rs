@@ -3,7 +3,7 @@
 
 /// With a folder as the store, the address is a link that is named with this prefix and a secret.
 pub const TICKET_PREFIX: &str = "gpujob-ticket-";
-/// With a bucket as the store, the address has the upload's digest in hexadecimal, followed by this.
+/// With a bucket as the store, this text follows the upload's hexadecimal digest in the address.
 const SIGNED_QUERY_START: &[u8] = b".tar?X-Amz-";
 const DIGEST_DIGITS: usize = 64;
 /// A query with a cloud's session token takes a few kilobytes.
@@ -12,8 +12,8 @@ const MAX_SECRET_BYTES: usize = 8000;
 pub const CONTEXT_BYTES: u64 = (DIGEST_DIGITS + SIGNED_QUERY_START.len() + MAX_SECRET_BYTES) as u64;
 const MASK: u8 = b'*';
 
-/// Masks in place, so that a log's offsets stay valid. Other signed URLs are kept, since a step may print one as its
-/// result.
+/// Masks upload addresses in place, so that a log's offsets stay valid. Other signed URLs may be a step's result, so
+/// they are kept.
 pub fn mask(bytes: &mut [u8]) {
     let mut position = 0;
     // Only dashes need a closer look, since `TICKET_PREFIX` and `SIGNED_QUERY_START` both end with one.

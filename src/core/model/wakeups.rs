@@ -1,4 +1,4 @@
-//! One timer for each of many things, so that a turn looks only at those that are due.
+//! One timer for each key, so that the engine visits only the keys that are due.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -38,7 +38,6 @@ impl<K: Ord + Clone> Wakeups<K> {
         }
     }
 
-    /// Removes the timers that are due, and returns their keys.
     pub fn take_due(&mut self, now: Uptime) -> Vec<K> {
         let mut due = Vec::new();
         while self.by_time.first().is_some_and(|(at, _)| *at <= now)

@@ -1,4 +1,4 @@
-//! The checks of steps that can run at the same time.
+//! Validates the steps of a job that can run at the same time.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use super::step::{GangPlan, StepPlan};
 use super::workspace;
 use crate::api::FieldError;
 
-/// The most members in all of a job's gangs, since branches can run them at once and each takes room in status.
+/// Limits the members of all of a job's gangs together, since the gangs can run at once and members fill status.
 const MAX_NODES_IN_ALL: u32 = 1024;
 /// The most indexes that all `perIndex` steps together may skip, since each takes room in status.
 const MAX_SKIPPED_IN_ALL: u32 = 10_000;

@@ -1,7 +1,6 @@
 //! The two digests of a step, which are stored in status and tell what an edit of the spec has changed.
 //!
-//! The keys and the form of every value here are a stored format. If a release changed them, it would take steps that
-//! nobody has touched for edited ones.
+//! Never change a key or the form of a value here, or an upgrade would treat untouched steps as edited.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +12,7 @@ use crate::api::{EnvVar, Fetch, Group, Need, Operator, Step};
 use crate::model::amounts::ResourceKind;
 use crate::model::matching::Rule;
 
-/// The digest of what the step does. When it changes, the step and its descendants run again.
+/// The digest of what the step does. When the digest changes, the step and its descendants run again.
 ///
 /// `run_as_user` is the user that the spec names, if any. The controller's default user is not part of the digest.
 pub fn work_hash(step: &Step, plan: &StepPlan, run_as_user: Option<&str>) -> String {
@@ -75,7 +74,7 @@ fn settings_of_group(group: &Group, member: &StepPlan) -> String {
     }))
 }
 
-/// The digest of how the step is run. When it changes, a failed step is tried again.
+/// The digest of how the step is run. When the digest changes, a failed step is tried again.
 pub fn settings_hash(step: &Step, plan: &StepPlan) -> String {
     let groups = step.groups.iter().flatten().zip(plan.task_plans());
     let need = plan.shape.need;
@@ -109,7 +108,7 @@ pub fn settings_hash(step: &Step, plan: &StepPlan) -> String {
     }))
 }
 
-/// A rule as it enters the digest, such as `rack In r1, r2`. Messages have their own wording, which may change.
+/// A rule's text in the digest, such as `rack In r1, r2`. `Rule::describe` is not used, since its wording may change.
 fn stored_form(rule: &Rule) -> String {
     let operator = match rule.operator() {
         Operator::In => "In",

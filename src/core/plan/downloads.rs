@@ -23,7 +23,7 @@ pub fn name_from_url(uri: &str) -> Result<String, String> {
     }
 }
 
-/// The wanted ones among a step's downloads, in the form in which Mesos is asked for them.
+/// The downloads that pass `is_wanted`, in the form that is sent to Mesos.
 pub fn for_mesos(fetches: &[Arc<Fetch>], is_wanted: impl Fn(&Fetch) -> bool) -> Vec<Fetch> {
     fetches
         .iter()
@@ -37,7 +37,7 @@ pub fn of_upload(uri: &str, has_wrapper: bool) -> Fetch {
     Fetch { uri: uri.into(), extract: Some(!has_wrapper), output_file: Some(UPLOAD_FILE.into()), ..Fetch::default() }
 }
 
-/// The download of a workspace's previous upload, from which the wrapper makes the missing record of uploaded files.
+/// The download of a workspace's previous upload, so that the wrapper can rebuild the list of uploaded files.
 pub fn of_unrecorded_upload(uri: &str) -> Fetch {
     let has_wrapper = true;
     Fetch { output_file: Some(format!("{OWN_FOLDER}/earlier.tar")), ..of_upload(uri, has_wrapper) }
@@ -63,7 +63,7 @@ impl<'a> Essentials<'a> {
     }
 }
 
-/// The digest of a download's essentials. It is stored in status.
+/// The digest of a download's `Essentials`, which is stored in status.
 pub fn identity(fetch: &Fetch) -> String {
     let Essentials { uri, output_file, extract, executable } = Essentials::of(fetch);
     json_hash(json!({"uri": uri, "outputFile": output_file, "extract": extract, "executable": executable}))
@@ -91,7 +91,7 @@ fn name_without_query(mut fetch: Fetch, all_fetches: &[Arc<Fetch>]) -> Fetch {
     fetch
 }
 
-/// The name that a download gets unless another one wants it too.
+/// The file name that a download gets unless another download wants the same name.
 fn preferred_name(fetch: &Fetch) -> String {
     if let Some(output_file) = &fetch.output_file {
         return output_file.clone();
@@ -110,8 +110,8 @@ fn name_before_query(uri: &str) -> Option<String> {
     paths::relative(name).ok()
 }
 
-/// Appends the name as a fragment, which is never sent to the server. Mesos's cache names its copy after the end of the
-/// URL, whatever the output file is.
+/// Appends the name as a URL fragment, since Mesos's cache names its copy after the URL's end and ignores the output
+/// file. The server never sees a fragment.
 fn with_name_in_fragment(uri: &str, name: &str) -> String {
     let without_fragment = uri.split('#').next().unwrap_or_default();
     let safe_name = name.replace(|c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c), "_");

@@ -13,13 +13,11 @@ pub struct Graph {
     nodes: Vec<Node>,
 }
 
-/// One step's place in the graph.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Node {
     pub needs: StepSet,
     /// The needs that have `perIndex`.
     pub per_index: StepSet,
-    /// The steps that this step needs, directly or not.
     pub ancestors: StepSet,
     /// The ancestors that must have ended before the step begins.
     pub awaited: StepSet,
@@ -79,7 +77,7 @@ impl Graph {
         self.nodes.is_empty()
     }
 
-    /// Whether the step's needs differ from the default, which is the whole step before it.
+    /// Whether the step's needs differ from the default, which is only the previous step, without `perIndex`.
     pub fn is_out_of_line(&self, position: usize) -> bool {
         let node = self.node(position);
         node.needs != Node::in_line(position).needs || !node.per_index.is_empty()
@@ -121,7 +119,7 @@ fn find_needed(steps: &[Step], position: usize, need: &Need) -> Result<usize, St
     Ok(needed)
 }
 
-/// A set of steps by position. It is one bit a step, so that many needs cost no more than few.
+/// A set of steps, with one bit for each position, so that many needs cost no more than few.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct StepSet(u128);
 
@@ -148,7 +146,6 @@ impl StepSet {
         self.within(other) == other
     }
 
-    /// The steps that are in both sets.
     pub fn within(self, other: Self) -> Self {
         Self(self.0 & other.0)
     }

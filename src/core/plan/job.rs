@@ -19,7 +19,7 @@ use crate::model::upload::UploadDigest;
 
 /// Bounds the work of planning, since the defaults are checked and digested again for each step.
 const MAX_DEFAULTS_TIMES_STEPS: usize = 12 << 20;
-/// Downloads with `once` are limited because each takes room in status.
+/// Limits the downloads with `once`, since each takes room in status.
 const MAX_DOWNLOADS_ONCE: usize = 128;
 
 #[derive(Debug)]
@@ -95,7 +95,7 @@ impl Plan {
         })
     }
 
-    /// The identities of the downloads that are fetched once.
+    /// The `downloads::identity` of each download with `once`.
     pub fn downloads_once(&self) -> BTreeSet<String> {
         self.steps.iter().flat_map(|step| step.downloads_once()).collect()
     }
@@ -142,7 +142,7 @@ fn check_size_of_defaults(spec: &GpuJobSpec) -> Result<(), FieldError> {
     Ok(())
 }
 
-/// The largest amount of each resource, and all the rules.
+/// The most of each resource that any step needs, with the placement rules of all steps.
 fn envelope(steps: &[Arc<StepPlan>]) -> Shape {
     let mut need = Amounts::default();
     let mut custom = CustomAmounts::new();

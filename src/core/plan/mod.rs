@@ -1,8 +1,7 @@
 //! Turns a spec into a plan: defaults are merged, amounts are parsed, and whatever the schema cannot check is checked.
 //!
-//! This happens once for each version of a spec. Start reading at [`Plan::new`]. Where a check here returns a `String`
-//! as its error, that is usually the rest of a sentence about a field, such as `must be an absolute path`, and the
-//! caller adds the field's path.
+//! This happens once for each version of a spec. Start reading at [`Plan::new`]. A `String` error here is usually
+//! worded to follow a field's path, which the caller adds: `must be an absolute path`.
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
 mod action;

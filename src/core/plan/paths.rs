@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::model::sandbox::{OWN_FOLDER, WORKSPACE_MOUNT};
 
-/// The folder of the sandbox with the mounts to which a workspace has links.
+/// The sandbox folder that holds the mounts which a workspace links to.
 pub const LINKED_MOUNTS: &str = "gpujob-mounts";
 /// The sandbox already uses these names, for Mesos's own logs, the wrapper's folder and the mounts.
 pub const SANDBOX_NAMES: [&str; 5] = ["stdout", "stderr", OWN_FOLDER, WORKSPACE_MOUNT, LINKED_MOUNTS];
@@ -45,7 +45,6 @@ impl HostPath {
         &self.components
     }
 
-    /// Whether `other` is this path or lies below it.
     pub fn contains(&self, other: &Self) -> bool {
         other.components.starts_with(&self.components)
     }
@@ -68,7 +67,7 @@ impl fmt::Display for HostPath {
     }
 }
 
-/// `..` is refused rather than resolved, because what it means depends on the agent's symbolic links.
+/// `..` is refused rather than resolved, since its meaning depends on the agent's symbolic links.
 fn split_components(path: &str) -> Result<Vec<&str>, String> {
     let components: Vec<&str> = path.split('/').filter(|component| !matches!(*component, "" | ".")).collect();
     if components.contains(&"..") {

@@ -135,8 +135,8 @@ impl<T: FromStr<Err = String>> FromStr for Scoped<T> {
 pub struct UserName(String);
 
 impl UserName {
-    /// Never gives `root` by substitution, or creating a namespace named root would grant that user. The namespace gets
-    /// a user that no agent has instead.
+    /// Fills in `{namespace}`. A substitution that gives `root` yields a nonexistent user instead, or creating a
+    /// namespace named root would grant that user.
     fn in_namespace(&self, namespace: &str) -> String {
         let name = self.0.replace(NAMESPACE_PLACEHOLDER, namespace);
         if name == "root" && self.0 != "root" { "namespace-root".into() } else { name }

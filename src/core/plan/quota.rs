@@ -5,11 +5,10 @@ use crate::api::quantity::Cpu;
 use crate::api::{FieldError, GpuQuotaSpec, InField};
 use crate::model::amounts::{Amounts, Gpus, ResourceKind};
 
-/// The resources that a quota can cap.
 pub const CAPPED: [ResourceKind; 3] = [ResourceKind::Gpu, ResourceKind::Cpu, ResourceKind::Memory];
 const NO_CAP: u64 = u64::MAX;
 
-/// `spec` is as a `QuotaObject` keeps it. An error in decoding is passed on, so callers have one error to report.
+/// Takes `QuotaObject::spec` and passes on its decoding error, so that callers have one error to report.
 pub fn caps(spec: &Result<GpuQuotaSpec, String>) -> Result<Amounts, FieldError> {
     let spec = spec.as_ref().map_err(FieldError::without_path)?;
     let gpu = spec.gpu.map_or(Gpus::MAX, Gpus::from_whole);

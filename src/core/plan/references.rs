@@ -11,9 +11,9 @@ use crate::api::{EnvFrom, EnvVar, KeyRef, ObjectRef};
 use crate::model::references::{ReferenceKind, ReferenceName, ReferenceNames, References, UPLOAD_URI};
 
 const DOCKER_CONFIG_KEY: &str = ".dockerconfigjson";
-/// Stops resolving early when a large object is used many times. A launch can carry far less anyway.
+/// Resolving stops at this total, in case a large object is used many times. A launch can carry far less anyway.
 const MAX_TAKEN_BYTES: usize = 1 << 20;
-/// What a variable or file counts for besides its name and value.
+/// Bytes that each variable or file adds towards `MAX_TAKEN_BYTES`, besides its name and value.
 const ENTRY_OVERHEAD: usize = 32;
 
 /// The values that a launch needs, whether they are written in the spec or come from a Secret or ConfigMap.
@@ -27,7 +27,6 @@ pub struct Inputs {
     pub of_groups: Vec<Inputs>,
 }
 
-/// Where an agent fetches uploads from.
 #[derive(Clone)]
 pub struct UploadUris {
     pub present: String,
@@ -37,11 +36,11 @@ pub struct UploadUris {
 /// How to tell the files of a workspace's previous upload from files that steps wrote.
 #[derive(Clone, PartialEq)]
 pub enum EarlierUpload {
-    /// The workspace has a record of those files, or has had no upload.
+    /// The workspace has a list of the uploaded files, or has had no upload.
     OnRecord,
-    /// The workspace has no record, and one can be made from the upload at this address.
+    /// The workspace has no such list, but the upload at this address can supply one.
     At(String),
-    /// The workspace has no record, and the store no longer has the upload.
+    /// The workspace has no such list, and the store no longer has the upload.
     Gone,
 }
 
@@ -55,7 +54,6 @@ pub struct Resolved {
 }
 
 pub struct Missing {
-    /// The object that does not exist, or that lacks the key.
     pub name: ReferenceName,
     pub description: String,
 }
@@ -108,7 +106,7 @@ pub fn exposed_secrets(step: &StepPlan) -> ReferenceNames {
     environment_sources(step).into_iter().filter(|(kind, _)| *kind == ReferenceKind::Secret).collect()
 }
 
-/// A digest of the exposed Secrets' versions, which later shows whether they have changed since the launch.
+/// A digest of the versions of `exposed_secrets`, which later shows whether one has changed since the launch.
 pub fn secret_versions(step: &StepPlan, found: &References) -> Option<String> {
     let secrets = exposed_secrets(step);
     if secrets.is_empty() {
@@ -178,7 +176,6 @@ fn pull_secret(step: &StepPlan) -> Option<&str> {
     if step.image.is_some() { step.image_pull_secret.as_deref() } else { None }
 }
 
-/// The keys and values of a Secret or ConfigMap.
 type Data = BTreeMap<String, Vec<u8>>;
 
 struct Resolver<'a> {
@@ -213,7 +210,7 @@ impl<'a> Resolver<'a> {
         for variable in &self.step.env {
             let name = &variable.name;
             let Some((kind, reference)) = key_ref(variable) else {
-                // The longest port number stands in for the size check, since the real one is known only at the launch.
+                // The size check uses the longest port number, since the real port is known only at launch.
                 let value = if variable.port().is_some() { Some(u16::MAX.to_string()) } else { variable.value.clone() };
                 self.resolved.inputs.environment.insert(name.clone(), value.unwrap_or_default());
                 continue;

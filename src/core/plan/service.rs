@@ -79,8 +79,8 @@ impl Template {
     }
 }
 
-/// The prefix must never change between releases, or an upgrade would replace every replica. So the template is
-/// digested as written. The UID keeps the names distinct from those of a deleted service's jobs.
+/// The prefix must never change between releases, or an upgrade would replace every replica, so the template is
+/// digested as written. The UID avoids clashes with the jobs of a deleted service of the same name.
 fn name_prefix(spec: &GpuServiceSpec, service: &JobRef) -> String {
     let mut digested = vec![json!(service.uid), json!(spec.template)];
     digested.extend(spec.upload.as_deref().map(Value::from));
@@ -91,7 +91,7 @@ fn name_prefix(spec: &GpuServiceSpec, service: &JobRef) -> String {
 fn step_of(spec: &GpuServiceSpec) -> Value {
     let mut step = spec.template.clone();
     step.insert("name".into(), STEP_NAME.into());
-    // Replicas are relaunched when unreachable by default. A second server does no harm, but a missing one does.
+    // By default an unreachable replica is relaunched: a duplicate server does no harm, but a missing one does.
     if let Value::Object(retries) = step.entry("retries").or_insert(json!({})) {
         retries.entry("onUnreachable").or_insert("Relaunch".into());
     }
@@ -131,7 +131,7 @@ mod tests {
         plan.template.map_err(|error| error.to_string())
     }
 
-    /// A different answer here would make an upgrade replace every replica.
+    /// A changed prefix would make an upgrade replace every replica.
     #[test]
     fn names_are_the_same_in_every_release_and_follow_only_the_template() {
         let prefix = |yaml| template(yaml).unwrap().name_prefix;

@@ -16,7 +16,6 @@ pub struct Serving {
     pub checks: Checks<String>,
 }
 
-/// The fields of a step or of a group.
 #[derive(Clone, Copy)]
 pub struct ServingFields<'a> {
     pub path: &'a str,
@@ -26,7 +25,7 @@ pub struct ServingFields<'a> {
 }
 
 impl Serving {
-    /// `levels` are a step's fields, then those of one group if any. Their ports add up, and a group's check wins.
+    /// `levels` has the step's fields, then a group's if any. Ports are joined, and a group's check wins.
     pub fn new(levels: &[ServingFields], has_image: bool) -> Result<Option<Self>, FieldError> {
         let mut serving = Self::default();
         for level in levels {
@@ -140,8 +139,8 @@ fn plan_command(field: &str, command: &[String], has_image: bool) -> Result<Prob
     Ok(Probe::Command(command.into()))
 }
 
-/// Makes the check fail unless its user owns the sandbox. An agent can give tasks a default image, and the executor
-/// that runs the check is then root.
+/// Makes the check fail unless its user owns the sandbox. Otherwise the check would run as root on an agent that gives
+/// tasks a default image.
 fn unless_root(command: &[String]) -> Vec<String> {
     let guard = ["/bin/sh", "-c", r#"[ -O "$MESOS_SANDBOX" ] && exec "$@""#, "gpujob"].map(String::from);
     [&guard[..], &beside_task(command)].concat()

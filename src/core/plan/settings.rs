@@ -45,7 +45,6 @@ pub struct Settings {
     pub retries: Option<Retries>,
 }
 
-/// Checks blocks of settings for one job.
 pub struct SettingsChecker<'a> {
     pub namespace: &'a str,
     pub policy: &'a Policy,
@@ -67,7 +66,7 @@ impl SettingsChecker<'_> {
         if let Some(user) = &settings.run_as_user {
             policy.check_user(namespace, user).in_field("runAsUser")?;
         }
-        // An image's name must not lead out of a folder, since an agent's registry may be one.
+        // An image's name must not work as a path out of a folder, since an agent's registry may be a folder.
         if settings.image.as_ref().is_some_and(|image| image.contains("..") || image.starts_with('/')) {
             return Err(FieldError::new("image", "must be an image's name, such as pytorch/pytorch:2.5.1"));
         }
@@ -128,7 +127,7 @@ impl SettingsChecker<'_> {
     }
 }
 
-/// Stops at the first error, and puts the item's path, such as `env[2]`, before that error's own.
+/// Stops at the first error, and prefixes the error's path with the item's, such as `env[2]`.
 fn for_each_item<T>(
     field: &str,
     items: &mut Option<Vec<T>>,
@@ -184,7 +183,6 @@ fn merge_resources(defaults: Resources, own: Resources) -> Resources {
 }
 
 pub struct StepResources {
-    /// The standard resources that the step needs from an offer.
     pub need: Amounts,
     pub custom: CustomAmounts,
     pub shared_memory_mib: Option<u64>,

@@ -61,9 +61,7 @@ pub struct StepPlan {
 #[derive(Clone, Debug)]
 pub enum StepKind {
     Single,
-    /// One task for each index, each retried by itself.
     Array(ArrayPlan),
-    /// Tasks that start together and are retried together.
     Gang(Box<GangPlan>),
 }
 
@@ -134,7 +132,7 @@ impl StepPlan {
         of_groups.chain(self.gang().is_none().then_some(self))
     }
 
-    /// Gives `None` unless the step is a gang with that rank.
+    /// The place of rank `index`. `None` unless the step is a gang with that rank.
     pub fn place_of(&self, index: Option<u32>) -> Option<Place<'_>> {
         self.gang()?.places().nth(index? as usize)
     }
@@ -147,7 +145,7 @@ impl StepPlan {
         self.serving.as_ref().map_or(&[], |serving| &serving.ports)
     }
 
-    /// The identities of the downloads that are fetched once.
+    /// The `downloads::identity` of each download with `once`.
     pub fn downloads_once(&self) -> Vec<String> {
         self.fetch.iter().filter(|fetch| self.fetches_once(fetch)).map(|fetch| downloads::identity(fetch)).collect()
     }
@@ -224,7 +222,7 @@ impl GangPlan {
         })
     }
 
-    /// The first rank that is no helper. Its outputs are the step's.
+    /// The first rank that is not a helper. That rank writes the step's outputs.
     pub fn first_worker(&self) -> u32 {
         self.groups.iter().take_while(|group| group.is_helper).map(|group| group.count).sum()
     }

@@ -54,7 +54,6 @@ pub fn plan_steps(
     Ok(steps)
 }
 
-/// What all the steps of a job have in common.
 struct StepPlanner<'a> {
     workspace: Option<&'a WorkspacePlan>,
     upload: Option<&'a str>,
@@ -222,7 +221,7 @@ fn plan_gang(step: &Step, plan: &StepPlan, members: Vec<TaskPlan>) -> Option<Gan
     Some(GangPlan { groups, same_attribute: step.same_attribute.clone() })
 }
 
-/// The last variable of a name wins, so the step's own replace those of the defaults.
+/// If a name repeats, the last variable wins, so a step's variables replace the defaults'.
 fn sorted_by_name(variables: &[Arc<EnvVar>]) -> Vec<Arc<EnvVar>> {
     let by_name: BTreeMap<&str, &Arc<EnvVar>> =
         variables.iter().map(|variable| (variable.name.as_str(), variable)).collect();

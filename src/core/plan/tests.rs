@@ -30,7 +30,7 @@ fn defaults_merge_by_key_or_add_up() {
     assert_eq!((step.files.len(), step.timeout, step.user.as_str()), (2, Some(seconds(5)), "nobody"));
 }
 
-/// A different answer here would make the next edit of every stored job run it from the start.
+/// A changed digest would make the next edit of any stored job run that job from the start.
 #[test]
 fn digests_are_the_same_in_every_release() {
     let step = step(
@@ -150,7 +150,7 @@ fn a_warning_or_a_continuation_needs_a_time_limit_that_it_fits() {
     assert!(too_long.is_err_and(|error| error.starts_with("spec.defaults.warning.seconds is 60")));
 }
 
-/// Placement rules enter the settings digest as text, in a form that must not follow the wording of messages.
+/// The text of a placement rule in the settings digest must not change when messages are reworded.
 #[test]
 fn the_digest_of_placement_rules_is_the_same_in_every_release() {
     let step = step(

@@ -73,7 +73,6 @@ fn check_time_limit(path: &str, step: &Step, plan: &StepPlan) -> Result<(), Fiel
     Ok(())
 }
 
-/// Checks `nodes`, `groups` and `sameAttribute`.
 pub fn check_gang(path: &str, step: &Step, workspace: Option<&WorkspacePlan>) -> Result<(), FieldError> {
     let name = match (step.nodes, &step.groups) {
         (None, None) if step.same_attribute.is_some() => {

@@ -45,7 +45,7 @@ pub fn check_value_name(name: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// Checks a variable of a step that runs under the wrapper. The executor sees such variables only under other names.
+/// Checks a variable of a step that runs under the wrapper, which hides the real name from the Mesos executor.
 pub fn check(name: &str) -> Result<(), String> {
     if !is_name(name) {
         return Err(format!("{name:?} is not a variable's name; use letters, digits and underscores"));
@@ -83,7 +83,6 @@ pub fn suffix(name: &str) -> String {
     name.to_uppercase().replace(|character: char| !character.is_ascii_alphanumeric(), "_")
 }
 
-/// The variable with the number of a named port.
 pub fn of_port(name: &str) -> String {
     format!("GPUJOB_PORT_{}", suffix(name))
 }

@@ -41,8 +41,8 @@ impl WorkspacePlan {
         }
     }
 
-    /// The path of a run's folder: absolute on a shared file system, and else within the volume. A borrowed workspace
-    /// has no path until its lender is known.
+    /// The path of a run's folder: absolute on a shared file system, or else relative to the volume. `None` for another
+    /// job's workspace, whose path is not known yet.
     pub fn path_of_run(&self, run: u32) -> Option<String> {
         match self {
             Self::Volume { .. } => Some(format!("run-{run}")),
@@ -144,7 +144,7 @@ impl<'a> Contribution<'a> {
 /// What the wrapper puts at a path of the workspace before a step's program starts.
 enum Placed<'a> {
     File(&'a Option<String>),
-    /// A link to a mount. Without an image it leads into one task's sandbox. With one, all sandboxes have the same
+    /// A link to a mount. Without an image, the target is in one task's sandbox. With an image, all tasks share the
     /// path.
     Link {
         target: String,

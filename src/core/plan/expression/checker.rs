@@ -17,7 +17,7 @@ use crate::model::spelling;
 const VALUE_BYTES: u64 = 32;
 /// The longest that a phase or a reason can be.
 const REASON_BYTES: usize = 32;
-/// Every index of the largest array, each on a line.
+/// Room for every index of the largest array, one on each line.
 const INDEXES_BYTES: usize = MAX_INDEXES as usize * 6;
 /// The longest decimal number, written out.
 const NUMBER_TEXT_BYTES: u64 = 330;
@@ -212,8 +212,7 @@ impl<'a> Checker<'a> {
             return Err(format!("loops over {}, which is no list; make one with split(...)", list.kind));
         };
         let start = self.check(&mut comprehension.accu_init)?;
-        // The loop is costed with an item of average size. That is a bound, since no cost grows faster than its
-        // operands.
+        // The loop is costed with an item of average size. That gives an upper bound, since costs are at most linear.
         let item = Estimate { kind: *item, bytes: list.bytes.div_ceil(list.items.max(1)), items: 0 };
         self.loop_variables.insert(comprehension.iter_var.clone(), item);
         self.loop_variables.insert(comprehension.accu_var.clone(), start);

@@ -14,7 +14,7 @@ use crate::plan::json_hash::json_hash;
 use crate::plan::variables;
 
 const MAX_PARAMETER_BYTES: usize = 64 << 10;
-/// Limits a job's distinct expressions, since parsing is slow and runs on the thread that serves every job.
+/// Limits the total text of a job's distinct expressions, since parsing is slow and blocks every other job.
 const MAX_TEXT_BYTES: usize = 16 << 10;
 /// Enough for two loops over the lines of an output, and for plain uses of outputs in every step.
 const MAX_COST: u64 = 250_000_000;
@@ -56,7 +56,6 @@ impl<'a> Compiler<'a> {
         })
     }
 
-    /// Compiles an expression of the step at `position`.
     pub fn compile(&mut self, text: &'a str, position: usize) -> Result<Arc<Expression>, String> {
         let expression = self.compile_once(text)?;
         for reference in &expression.references {
@@ -76,7 +75,7 @@ impl<'a> Compiler<'a> {
         Ok(expression)
     }
 
-    /// A digest of the text and of the parameters in it. The form is stored, so it must never change.
+    /// A digest of the expression's text and the parameters that it uses. Its form is stored, and must never change.
     pub fn digest(&self, expression: &Expression) -> String {
         let mut parameters = BTreeMap::new();
         for reference in &expression.references {

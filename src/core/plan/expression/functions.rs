@@ -22,7 +22,7 @@ const COMPARISONS: [&str; 6] = [
 
 static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut environment = Env::stdlib();
-    // The error is ignored. It comes only if a name is taken, and the tests, which call each function, would show that.
+    // This fails only if a name is taken, which the tests would show since they call each function.
     environment.add_extension(extensions::strings).ok();
     Arc::new(environment)
 });
@@ -34,7 +34,7 @@ pub enum Type {
     Double,
     Text,
     List(Box<Type>),
-    /// The items of an empty list, which go with any type.
+    /// The item type of an empty list, which is compatible with every type.
     Nothing,
 }
 
@@ -47,7 +47,7 @@ impl Type {
         matches!(self, Self::Int | Self::Double)
     }
 
-    /// The one type that values of both have.
+    /// The type that fits values of both types, if there is one.
     pub fn common(&self, other: &Self) -> Option<Self> {
         match (self, other) {
             (Self::Nothing, any) | (any, Self::Nothing) => Some(any.clone()),

@@ -1,7 +1,7 @@
 //! Expressions in CEL, over a job's parameters and what its steps have left in status.
 //!
 //! The `cel` crate parses and evaluates them, but checks no types and bounds no cost, so `checker.rs` does both. Each
-//! `String` error here is the rest of a sentence about the expression's field.
+//! `String` error here is worded to follow the path of the expression's field.
 
 mod checker;
 mod compiled;

@@ -24,7 +24,7 @@ pub enum Fact {
 }
 
 impl Reference {
-    /// `path` is the names in a path such as `steps.a.outputs.b`.
+    /// `path` is a dotted name such as `steps.a.outputs.b`, split at the dots.
     pub fn parse(path: &[&str]) -> Result<Self, String> {
         let of_step = |step: &str, fact| Ok(Self::Step { step: step.into(), fact });
         let fix = match *path {
@@ -46,7 +46,7 @@ impl Reference {
         Err(format!("uses {}, which is no value; {fix}", path.join(".")))
     }
 
-    /// The evaluator's variable for the value. It contains a dot or a bracket, so it cannot clash with a user's name.
+    /// The evaluator's variable for the value. Its name has a dot or a bracket, so it cannot clash with a user's.
     pub fn variable(&self) -> String {
         self.to_string()
     }

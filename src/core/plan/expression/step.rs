@@ -9,7 +9,7 @@ use super::functions::Type;
 use crate::api::{FieldError, InField, MAX_VALUES, Step, StepStatus, When};
 use crate::plan::variables;
 
-/// Stops the evaluation early. A launch cannot carry this much in variables anyway.
+/// Evaluation stops once a step's inputs exceed this size, which no launch could carry anyway.
 const MAX_INPUT_BYTES: usize = 64 << 10;
 
 #[derive(Debug, Default)]
@@ -81,8 +81,8 @@ impl StepExpressions {
         self.inputs.keys()
     }
 
-    /// Evaluates the expressions that use only parameters, so that their errors show at once. If `valuesFrom` is one of
-    /// them, its values are returned and from then on count as if written in `array.values`.
+    /// Evaluates the expressions that use only parameters, so that their errors show at once. If `valuesFrom` is such
+    /// an expression, its values are returned and then count as if written in `array.values`.
     pub fn evaluate_constants(&mut self) -> Result<Option<Vec<String>>, FieldError> {
         let is_known_to_run = match &self.condition {
             Some(condition) if condition.is_constant() => self.unmet_condition(&[])?.is_none(),

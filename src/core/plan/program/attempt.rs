@@ -18,16 +18,15 @@ pub struct Attempt {
     pub must_pull: bool,
 }
 
-/// Which of a step's tasks is launched.
 #[derive(Clone, Debug, Default)]
 pub struct Task {
-    /// The run's folder in the workspace, as `status.workspace.path` has it.
+    /// The run's folder in the workspace, from `status.workspace.path`.
     pub run_path: Option<String>,
-    /// The borrowed folder that the run's folder has links to, as `status.workspace.lenderFolder` has it.
+    /// The other job's folder that this run's folder links to, from `status.workspace.lenderFolder`.
     pub lender_folder: Option<String>,
     /// The borrowed folder may contain this job's own results, which an upload or a download must not hide.
     pub began_in_lender_folder: bool,
-    /// The job's UID, if the workspace is borrowed. It keeps the script's file name distinct from other jobs'.
+    /// The job's UID, if it uses another job's workspace. The UID keeps the two jobs' script files apart.
     pub borrower: Option<JobUid>,
     /// The task's index in an array, or its rank in a gang.
     pub index: Option<u32>,

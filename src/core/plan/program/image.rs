@@ -38,7 +38,7 @@ fn registry_name(name: &str) -> String {
     }
 }
 
-/// The default is the same as in Kubernetes.
+/// The pull policy that Kubernetes would default to.
 fn default_policy(name: &str) -> PullPolicy {
     let has_digest = name.contains('@');
     match tag(name) {

@@ -25,7 +25,6 @@ use crate::api::{Warning, WarningSignal};
 use crate::model::amounts::ResourceKind;
 use crate::model::program::Program;
 
-/// The program of one of the step's own tasks.
 pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
     let Some(place) = step.place_of(attempt.task.index) else { return build_for_task(step, inputs.clone(), attempt) };
     let own = Inputs { upload: inputs.upload.clone(), ..inputs.of_groups[place.position].clone() };
@@ -57,7 +56,7 @@ fn build_for_task(step: &StepPlan, mut inputs: Inputs, attempt: &Attempt) -> Pro
     let mut environment = payload.environment;
     environment.extend(gpujob_variables(step, attempt));
     for (name, value) in &attempt.variables {
-        // The job's own value wins. CUDA_DEVICE_ORDER is the only one of these names that a job may set.
+        // A variable that the job sets wins over the controller's. Only CUDA_DEVICE_ORDER can be set by both.
         if !inputs.environment.contains_key(name) {
             environment.push((name.clone(), value.clone()));
         }
@@ -110,8 +109,8 @@ fn standard_setup(step: &StepPlan, attempt: &Attempt) -> Wrapper {
         );
         wrapper.add("shm", &[&size.to_string(), &complaint]);
     }
-    // The wrapper is told the user's name only with an image, which may not know that user. Otherwise the wrapper looks
-    // the name up, since the agent may not have switched to the step's user.
+    // The user's name is passed only with an image, which may not know that user. Without one, the wrapper looks the
+    // name up, since the agent may not have switched to the step's user.
     let user = if step.image.is_some() { step.user.as_str() } else { "" };
     // The default size of thread pools is the CPUs per GPU, since most programs start one process for each GPU.
     let cpus_per_gpu = attempt.given[ResourceKind::Cpu] / attempt.given[ResourceKind::Gpu].max(1000);

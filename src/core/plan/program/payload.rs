@@ -62,7 +62,7 @@ fn set_up_working_directory(wrapper: &mut Wrapper, step: &StepPlan, inputs: &Inp
 /// Has the wrapper write the script to a file, and returns the command that runs that file.
 fn add_script(wrapper: &mut Wrapper, step_name: &str, task: &Task, script: &str) -> Vec<String> {
     // The file is in the working directory so that Python can import the modules beside it. Each index has its own
-    // file, since a task removes it from the workspace when it ends.
+    // file, since a task deletes the file on exit.
     let mut file_name = format!(".gpujob-{step_name}");
     if let Some(index) = task.index {
         file_name += &format!("_{index}");
@@ -83,8 +83,8 @@ fn add_script(wrapper: &mut Wrapper, step_name: &str, task: &Task, script: &str)
     argv
 }
 
-/// Returns the task's environment, in which each variable has a numbered name. The wrapper exports the real names. This
-/// keeps the job's variables from the Mesos executor, which inherits the environment and may be root.
+/// Returns the task's environment under numbered names (`GPUJOB_0`), which the wrapper exports as the real names. This
+/// hides the job's variables from the Mesos executor, which inherits the environment and may be root.
 fn export_variables(wrapper: &mut Wrapper, inputs: &Inputs) -> Vec<(String, String)> {
     let mut environment = Vec::new();
     for (number, (name, value)) in inputs.environment.iter().enumerate() {

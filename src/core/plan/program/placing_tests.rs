@@ -73,7 +73,7 @@ impl Agent {
         self.dir.path.join("nfs/job").join(name)
     }
 
-    /// Any folder but `run-1` is that of a job which borrows `run-1`.
+    /// Every folder except `run-1` belongs to a job that uses `run-1` as its workspace.
     fn task(&self, folder: &str) -> Task {
         let lender_folder = (folder != "run-1").then(|| "run-1".to_owned());
         let run_path = Some(self.folder(folder).display().to_string());
@@ -92,7 +92,7 @@ impl Agent {
         stderr.lines().map(|line| line.rsplit(": ").next().unwrap().to_owned()).collect()
     }
 
-    /// Either way, gives what was written to stderr.
+    /// Returns stderr, on success and on failure.
     fn try_run(&self, sandbox: &Path, program: &Program) -> Result<String, String> {
         let mut command = Command::new(self.shell);
         command.args((self.shell == "busybox").then_some("sh")).args(&program.argv[1..]).current_dir(sandbox);

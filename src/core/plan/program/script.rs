@@ -1,4 +1,4 @@
-//! Makes scripts run although they were saved on Windows, start with a blank line, or have options on the `#!` line.
+//! Makes a script run even if it has Windows line endings, a leading blank line, or options on its `#!` line.
 
 use std::borrow::Cow;
 
@@ -27,7 +27,7 @@ pub fn interpreter(script: &str) -> Option<Vec<String>> {
     if words.is_empty() { None } else { Some(words) }
 }
 
-/// A file that is a script is cleaned in the same way. Any other file stays as it is, byte for byte.
+/// Applies `clean` to a file that is a script. Any other file is unchanged.
 pub fn clean_file<'a>(name: &str, content: &'a [u8]) -> Cow<'a, [u8]> {
     let Ok(text) = str::from_utf8(content) else { return content.into() };
     let has_interpreter = text.trim_start_matches(BYTE_ORDER_MARK).trim_start().starts_with("#!");

@@ -12,12 +12,12 @@ use crate::plan::step::{Membership, StepPlan};
 
 /// Linux's limit on the size of one argument.
 const ARGUMENT_LIMIT: usize = 128 * 1024;
-/// This much is kept free for the variables that Mesos and the controller add.
+/// Bytes of `ARGUMENT_LIMIT` kept free for the variables that Mesos and the controller add.
 const HOST_MARGIN: usize = 8 * 1024;
-/// With an image, the margin must also cover the image's variables and mounts.
+/// Replaces `HOST_MARGIN` for a step with an image, to also cover the image's variables and mounts.
 const IMAGE_MARGIN: usize = 20 * 1024;
-/// A step is charged this many bytes for the wrapper's source, and the two margins above cover the rest of that source.
-/// Never raise this number, or a job that fits today would be refused.
+/// A step is charged this many bytes for the wrapper's source. `HOST_MARGIN` or `IMAGE_MARGIN` covers the rest. Never
+/// raise this number, or a job that fits today would be refused.
 const WRAPPER_SHARE: usize = 940;
 /// The bytes of JSON around one argument, one variable and one download.
 const ARGUMENT_OVERHEAD: usize = 3;
@@ -43,7 +43,7 @@ const PORT_BYTES: usize = 7;
 const NAMED_VARIABLE_BYTES: usize = 128;
 const ENVIRONMENT_COPIES: usize = 2;
 
-/// An error is the rest of a sentence about the step.
+/// An error's text is worded to follow the step's name or path.
 pub fn check_size(step: &StepPlan, inputs: &Inputs) -> Result<(), String> {
     if step.gang().is_none() {
         return check_size_of_task(step, inputs);

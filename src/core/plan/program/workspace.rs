@@ -9,7 +9,7 @@ use crate::plan::downloads;
 use crate::plan::references::{EarlierUpload, UploadUris};
 use crate::plan::step::StepPlan;
 
-/// The job's own folder on a shared file system, if that is where the run's folder is.
+/// The job's folder on a shared file system. `None` if `run_path` is within a volume.
 fn shared_folder(run_path: &str) -> Option<&str> {
     run_path.rsplit_once('/').map(|(folder, _)| folder)
 }
@@ -72,8 +72,8 @@ pub fn place_downloads(wrapper: &mut Wrapper, task: &Task) {
     place(wrapper, task);
 }
 
-/// Links to the lender's files are made before the previous upload's files are deleted. Otherwise links to the lender's
-/// older versions would take the deleted files' places.
+/// Links to the lending job's files are made before the previous upload's files are deleted. Otherwise links to that
+/// job's older versions would replace the deleted files.
 fn begin_placing(wrapper: &mut Wrapper, task: &Task, kind: &str) {
     wrapper.add("record", &[kind]);
     if task.began_in_lender_folder {
@@ -88,7 +88,7 @@ fn place(wrapper: &mut Wrapper, task: &Task) {
     wrapper.add("place", &[]);
 }
 
-/// Adds the instructions that keep a file at `path` from being written through a link to the lender's folder.
+/// Adds the instructions that keep a write to `path` from following a link into the lending job's folder.
 pub fn unlink_parents(wrapper: &mut Wrapper, task: &Task, path: &str) {
     if task.lender_folder.is_some() {
         for (end, _) in path.match_indices('/') {
@@ -97,7 +97,6 @@ pub fn unlink_parents(wrapper: &mut Wrapper, task: &Task, path: &str) {
     }
 }
 
-/// The host paths that Mesos is asked to mount.
 pub fn mounts(step: &StepPlan, task: &Task) -> Vec<Volume> {
     let mut mounts: Vec<Volume> = step.volumes.iter().map(|volume| Volume::clone(volume)).collect();
     for linked in step.workspace_contribution().linked_mounts() {

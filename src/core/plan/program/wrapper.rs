@@ -5,10 +5,9 @@ use std::collections::BTreeSet;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 
 const SOURCE: &str = include_str!("wrapper.sh");
-/// Each instruction here needs a file of shell functions, which is put before `SOURCE` when the instruction is used.
+/// Files of shell functions, by the instruction that needs each. A file is put before `SOURCE` only if needed.
 const LIBRARIES: [(&str, &str); 2] = [("place", include_str!("placing.sh")), ("lender", include_str!("borrowing.sh"))];
-/// In the source, each instruction is a branch of a `case`. It starts with the instruction's name at this indentation,
-/// and ends with the line `BRANCH_END`.
+/// Each instruction is a `case` branch in `SOURCE`, from its name at this indentation to the line `BRANCH_END`.
 const BRANCH_INDENT: &str = "    ";
 const BRANCH_END: &str = "      ;;";
 
@@ -77,7 +76,7 @@ pub fn json_size(text: &str) -> usize {
 
 fn is_no_larger_than_base64(text: &str) -> bool {
     let size = json_size(text);
-    // Base64 takes at least a third more than the bytes, so usual text need not be encoded to find out.
+    // Base64 is at least a third larger than its input, so most text passes without being encoded.
     size <= text.len() / 3 * 4 || size <= json_size(&BASE64_STANDARD.encode(text))
 }
 
@@ -127,7 +126,7 @@ mod tests {
         }
     }
 
-    /// A larger wrapper would use up the margin for the variables that Mesos and the agent add.
+    /// A larger wrapper would use up `HOST_MARGIN`, the room for the variables that Mesos and the agent add.
     #[test]
     fn the_wrapper_stays_small() {
         let size = |used: BTreeSet<&str>| json_size(&compact_source(&used));
