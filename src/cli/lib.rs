@@ -110,7 +110,6 @@ enum Command {
     Completion { shell: clap_complete::Shell },
 }
 
-/// Runs the `gpujob` command with the arguments of this process.
 pub fn run() -> ExitCode {
     match run_on_new_runtime(parse_arguments()) {
         Ok(Verdict::Passed) => ExitCode::SUCCESS,
@@ -136,7 +135,7 @@ fn parse_arguments() -> Arguments {
 fn run_on_new_runtime(arguments: Arguments) -> anyhow::Result<Verdict> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(dispatch(arguments));
-    // The runtime's threads are not waited for, so that a DNS lookup that hangs cannot delay the exit.
+    // Do not wait for the runtime's threads, since a DNS lookup that hangs would delay the exit.
     runtime.shutdown_background();
     result
 }

@@ -34,7 +34,6 @@ impl SpecPatch {
     }
 }
 
-/// Fails if the action makes no sense for the job as it is.
 pub fn patch_for(action: &Action, object: &JobObject) -> Result<SpecPatch> {
     let job = object.job.clone();
     match action {
@@ -98,7 +97,6 @@ fn check_step_would_run(object: &JobObject, status: &JobStatus, step: &str) -> R
     Ok(())
 }
 
-/// The steps whose work a retry throws away.
 #[derive(Debug, PartialEq)]
 pub struct LostWork {
     pub running: BTreeSet<String>,

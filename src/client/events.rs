@@ -13,12 +13,12 @@ pub enum Event {
         total_bytes: u64,
     },
     BytesMoved(u64),
-    /// An earlier try has moved these bytes, so they say nothing of the speed.
+    /// Bytes that an earlier try has moved. They do not count towards the speed.
     BytesSkipped(u64),
     TransferEnded,
 }
 
-/// Hands each event to the caller's function. The default drops the events.
+/// The default drops all events.
 #[derive(Clone, Default)]
 pub struct Events(Option<Arc<dyn Fn(Event) + Send + Sync>>);
 

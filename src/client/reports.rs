@@ -29,7 +29,7 @@ pub fn report_with_values(job: &JobObject) -> Report {
     report
 }
 
-/// Works out each array's values as the controller did, and adds them only if they match the digest in status.
+/// Recomputes each array's values, and adds them only if they match the digest in status.
 fn add_values(report: &mut Report, plan: &Plan, status: &JobStatus) {
     for (position, (step_plan, step)) in plan.steps.iter().zip(&status.steps).enumerate() {
         if step.values_hash.is_none() {
@@ -91,7 +91,7 @@ impl Surroundings {
         surroundings
     }
 
-    /// Forecasts the queue, which takes seconds if the queue is deep.
+    /// Takes seconds if the queue is deep.
     pub fn queue(self, jobs: &[JobObject], now: Moment) -> Queue {
         let Self { quotas, agents, history, .. } = self;
         let expectations = forecast(Snapshot { now, jobs: jobs.iter().collect(), quotas, agents, history: &history });

@@ -19,7 +19,6 @@ const START_POLL_PERIOD: Duration = Duration::from_millis(250);
 /// The user is told of the wait only after this many polls, since status is often a moment behind the task.
 const POLLS_BEFORE_NOTE: u32 = 4;
 
-/// One job, in whose running tasks sessions can be opened.
 pub struct Sessions {
     server: ServerClient,
     job: String,
@@ -44,7 +43,6 @@ impl Sessions {
         self.open(&self.server.job_uri(&self.job, "portforward", query)).await
     }
 
-    /// Says where `connect` would lead now.
     pub async fn port_target(&self, query: &SessionQuery) -> AccessResult<PortTarget> {
         let uri = self.server.job_uri(&self.job, "portforward", query);
         self.when_started(async || self.server.get_json(&uri).await).await

@@ -26,7 +26,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let installation = flags.installation.connect(kube).await?;
     let kubernetes = &installation.kubernetes;
     let operator = installation.operator().await?;
-    // Quarantines are left out if the history cannot be read, so that such a user still gets the other figures.
+    // A user who may not read the history ConfigMap gets all figures but the quarantines.
     let quarantines = installation.history().await.unwrap_or_default().quarantines;
     let agents = gpu_agents(&operator.agents().await?, quarantines, &flags.model_attribute);
     let jobs = if flags.all_namespaces {

@@ -22,7 +22,7 @@ pub struct LogFlags {
 
 impl LogFlags {
     pub fn start_logging(&self) {
-        // Only this program logs, because libraries' logs can quote whole responses, Secrets included.
+        // Libraries' logs are dropped, because they can quote whole responses, Secrets included.
         let filter = Targets::new().with_target("gpujob", self.log_level);
         let layer = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
         let layer = if self.log_format == "json" { layer.json().flatten_event(true).boxed() } else { layer.boxed() };

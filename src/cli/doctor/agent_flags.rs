@@ -113,7 +113,7 @@ fn has_isolator(flags: &Flags, isolator: &str) -> bool {
         || (isolator.starts_with("cgroups/") && lists(flags, "isolation", "cgroups/all"))
 }
 
-/// Without these flags, one namespace's steps can read another's, so each missing flag is an error.
+/// A missing flag is an error, since one namespace's steps could then read another's data.
 pub fn check_tenant_isolation(flags: &Flags) -> Vec<Finding> {
     let mut findings = Vec::new();
     if value(flags, "switch_user") == "false" {

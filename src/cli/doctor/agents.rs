@@ -35,7 +35,6 @@ pub async fn check(agents: &[AgentFacts], scheme: &str, http: &Http, roles: &[St
     findings
 }
 
-/// Adds the agent to an earlier finding with the same message, if there is one.
 fn merge(findings: &mut Vec<Finding>, mut finding: Finding, agent_address: String) {
     if let Some(earlier) = findings.iter_mut().find(|earlier| earlier.message == finding.message) {
         earlier.agents.push(agent_address);
@@ -110,7 +109,7 @@ fn unreadable_flags(error: &HttpError) -> Finding {
 
 /// Finds the volumes whose job has vanished.
 ///
-/// The agents must have been listed before this reads the jobs. Otherwise a new job's volume could seem to have no job.
+/// List `agents` before this call reads the jobs, or a new job's volume could seem to have no job.
 pub async fn check_volumes(cluster: &Kubernetes, agents: &[AgentFacts], installation: &str) -> Vec<Finding> {
     let mut by_namespace: BTreeMap<String, Vec<(VolumeId, &AgentFacts)>> = BTreeMap::new();
     for agent in agents {

@@ -25,7 +25,6 @@ pub struct Finding {
     pub level: Level,
     check: &'static str,
     pub message: String,
-    /// The addresses of the agents that the finding applies to.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub agents: Vec<String>,
     fix: Option<String>,

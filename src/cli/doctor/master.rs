@@ -7,7 +7,7 @@ use gpujob_edges::mesos::operator::{Flags, FrameworkFacts, Operator, open_endpoi
 
 struct Endpoint {
     path: &'static str,
-    /// These flags of the master make the endpoint ask for credentials.
+    /// The master's flags that make the endpoint ask for credentials.
     authentication_flags: &'static str,
 }
 
@@ -60,7 +60,7 @@ pub async fn check_authentication(operator: &Operator, http: &Http) -> Vec<Findi
 
 pub struct FrameworkCheck {
     pub finding: Finding,
-    /// The controller's roles. The list is empty if the master does not show its framework.
+    /// Empty if the master does not show the controller's framework.
     pub roles: Vec<String>,
 }
 
@@ -76,7 +76,7 @@ pub async fn check_framework(operator: &Operator, name: &str, framework_id: Opti
     };
     let is_ours = |framework: &FrameworkFacts| match framework_id {
         Some(id) => framework.id == id,
-        // Without the id, the framework is found by its name. Not every user may read the ConfigMap that has the id.
+        // Fall back to the name, since not every user may read the ConfigMap that has the id.
         None => framework.name == name,
     };
     let framework = frameworks.into_iter().filter(is_ours).max_by_key(|framework| framework.connected);
@@ -104,7 +104,7 @@ async fn subscription_fix(operator: &Operator) -> String {
     fix
 }
 
-/// Without these flags, one namespace's steps can read another's, so each missing flag is an error.
+/// A missing flag is an error, since one namespace's steps could then read another's data.
 fn check_master_flags(flags: &Flags) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (flag, consequence) in [

@@ -48,7 +48,7 @@ async fn send(kubernetes: &Kubernetes, patches: Vec<SpecPatch>) -> Result<()> {
     Ok(())
 }
 
-/// Asks before it throws away work. No job is changed unless the retry makes sense, and is agreed to, for all of them.
+/// Asks before throwing away work. No job is changed unless every job's retry is valid and agreed to.
 pub async fn retry(flags: RetryFlags, kube: &KubeFlags) -> Result<()> {
     let kubernetes = kube.connect().await?;
     let (action, from) = (Action::Retry { from: flags.from.clone() }, flags.from.as_deref());

@@ -15,7 +15,7 @@ use gpujob_core::api::quantity::{Cpu, Size};
 use gpujob_core::api::{GpuJobSpec, MAX_GPUS, Resources, Step, StepSettings};
 use gpujob_core::model::ids::JobRef;
 
-/// After an outage of this length the output is given up on, and the command fails even if the job succeeds.
+/// After an outage this long, the command gives up on the output and fails even if the job succeeds.
 const PATIENCE_FOR_OUTPUT: Duration = Duration::from_secs(60);
 const STEP: &str = "main";
 
@@ -145,7 +145,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
 }
 
 impl Flags {
-    /// The folder that is uploaded, or else that of the first manifest, or else the present one.
+    /// The uploaded folder, else the first manifest's folder, else the working directory.
     fn folder_of_code(&self) -> &Path {
         let given = self.upload.as_ref().or(self.filename.first());
         given.and_then(|path| path.ancestors().find(|folder| folder.is_dir())).unwrap_or(Path::new("."))

@@ -21,7 +21,7 @@ use gpujob_core::inspect::report::Report;
 use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::task::TaskLabel;
 
-/// The screen is redrawn this often even while nothing changes, so that its times keep running.
+/// Redraw this often even if nothing changes, so that elapsed times keep counting.
 const REDRAW_PERIOD: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
@@ -49,7 +49,7 @@ pub enum Show<'a> {
 
 /// Goes on until every job has ended under its current spec, or an edit has replaced the work of one.
 ///
-/// If there are `followers`, there is one for each job.
+/// `followers` is empty, or has one for each job.
 pub async fn follow(
     kubernetes: &Kubernetes,
     awaited: &[Awaited],
@@ -60,7 +60,7 @@ pub async fn follow(
     let mut told_kept_files = vec![None; awaited.len()];
     let mut watch = Watch::new(kubernetes, awaited);
     let mut trouble = Trouble::default();
-    // Reading output takes longer than an array takes to change, so a watch with followers skips to the latest status.
+    // With followers, skip to the latest status, since an array changes faster than output can be read.
     let catches_up = !followers.is_empty();
     loop {
         match watch.wait(REDRAW_PERIOD, catches_up).await? {

@@ -7,10 +7,9 @@ use gpujob_core::api::{Step, When};
 use gpujob_core::inspect::text::{counted, sanitize};
 use gpujob_core::plan::{Plan, StepSet};
 
-/// More steps than this that stand side by side, with the same needs and the same followers, share one row.
+/// Parallel steps with the same needs and followers share one row if there are more than this.
 const WIDEST_FAN: usize = 4;
 
-/// A job as it is written, and as it is planned.
 pub struct Workflow<'a> {
     pub steps: &'a [Step],
     pub plan: &'a Plan,
@@ -55,7 +54,7 @@ impl Workflow<'_> {
         rows
     }
 
-    /// The steps that need this one.
+    /// The steps that directly need the step at `position`.
     fn followers(&self, position: usize) -> StepSet {
         let mut followers = StepSet::default();
         for later in position + 1..self.steps.len() {

@@ -43,7 +43,7 @@ enum GraphForm {
 #[derive(Default, Serialize)]
 struct Report {
     checked: usize,
-    /// The number of objects whose kinds are not this project's.
+    /// The number of objects of kinds other than gpujob's.
     skipped: usize,
     errors: Vec<Finding>,
     warnings: Vec<Finding>,
@@ -66,10 +66,10 @@ pub fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
             graphs.extend(valid.iter().filter_map(|document| draw(document, form)));
         }
     }
-    // Empty input is an error, since it usually means that the command which was to fill the pipe has failed.
+    // Empty input is an error, since it usually means that an earlier command in the pipe has failed.
     anyhow::ensure!(report.checked + report.skipped + report.errors.len() > 0, "the input holds no object");
     if flags.graph.is_some() {
-        // Only the graphs go to stdout, so that it can be saved as it is.
+        // Only the graphs go to stdout, so that the output can be saved as a file.
         output::print(graphs.join(&String::new()))?;
         report.lines().iter().for_each(output::note);
     } else {

@@ -1,4 +1,4 @@
-//! Shows the client's events on stderr. A transfer is a bar on a terminal, and elsewhere a line now and then.
+//! Shows the client's events on stderr. A transfer gets a bar on a terminal, and otherwise an occasional line.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};

@@ -50,7 +50,6 @@ fn escape_controls(json: &str) -> String {
 }
 
 impl OutputFlag {
-    /// Prints `data` if a format was asked for, and otherwise `lines`.
     pub fn print(&self, data: &impl Serialize, lines: impl FnOnce() -> Vec<String>) -> Result<()> {
         match self.format {
             Some(format) => format.print(data),
@@ -95,7 +94,7 @@ pub enum Verdict {
     Passed,
     /// A job or a check failed.
     Failed,
-    /// The exit code is that of a command which ran in a task.
+    /// The exit code of a command that ran in a task.
     Exited(u8),
 }
 

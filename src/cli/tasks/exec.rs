@@ -50,7 +50,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> Result<Verdict> {
         note("warning: the command gets no terminal, since standard input is none");
     }
     let (to_task, from_task) = sessions.exec(&query).await?;
-    // Signals are caught before raw mode begins, so that the terminal is restored even if this program is told to stop.
+    // Catch signals before raw mode begins, so that the terminal is restored after a signal too.
     let stopped = stop_signal()?;
     let _raw_mode = size.map(|_| RawMode::enter()).transpose()?;
     let code = tokio::select! {

@@ -49,7 +49,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let job = gateway.kubernetes.job_if_any(&name).await?;
     let spec = job.as_ref().and_then(|job| job.spec.as_ref().ok());
     let has_branches = spec.is_some_and(|spec| spec.steps.iter().any(|step| step.needs.is_some()));
-    // Following one task at a time would hide a whole branch until another has ended.
+    // Follow parallel branches together, or one branch would be hidden until another has ended.
     let all = flags.all || has_branches && follow && step.is_none() && launch.is_none() && index == 0;
     let form = match (flags.both, flags.stderr, all) {
         (true, _, _) => Form::Text(Streams::Both),
@@ -67,7 +67,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
             Output::Bytes(bytes) => output::write(bytes)?,
             Output::Lines(lines) if all => output::print(prefixed(&task.title(), lines))?,
             Output::Lines(lines) => output::print(lines)?,
-            // A terminal shows a progress bar as it stands, unless other tasks' lines may come in between.
+            // Show a progress bar only for a single task, since other tasks' lines would break it up.
             Output::UnfinishedLine(line) if canvas.is_terminal && !all => {
                 output::write_unfinished_line(&canvas.fit(&line.replace('\t', " ")))?;
             }

@@ -43,7 +43,7 @@ fn parse_mapping(text: &str) -> Result<Mapping, &'static str> {
     Ok(Mapping { local, name: name.into() })
 }
 
-/// Runs until it is interrupted. Each connection goes to the task that is running then.
+/// Runs until interrupted. Each new connection goes to the task that is running at that moment.
 pub async fn run(Flags { task, port }: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let sessions = Sessions::of_job(&kube.connect().await?, &task.job).await?;
     let query = SessionQuery { port: Some(port.name.clone()), ..task.query() };

@@ -22,9 +22,9 @@ use gpujob_core::model::time::hours;
 
 const USAGE_DAYS: u32 = 30;
 const MAX_QUEUE_ROWS: usize = 50;
-/// An answer is reused for at least this long, so that many open pages do not load the master.
+/// The cluster's data is cached at least this long, so that many open pages do not load the master.
 const SHORTEST_REUSE: Duration = Duration::from_secs(3);
-/// A slow answer is reused for longer, so that the forecast of a deep queue does not keep a core busy.
+/// A slow forecast is cached for longer, so that a deep queue does not keep a core busy.
 const REUSE_FOR_EACH_SECOND_OF_WORK: u32 = 4;
 
 #[derive(Serialize)]

@@ -23,9 +23,9 @@ use gpujob_edges::kubernetes::watch::{Contents, Mirror};
 
 /// A watch that no page has asked about for this long is ended.
 const MIRROR_IDLE_TIME: Duration = Duration::from_secs(600);
-/// A request waits this long for a watch's first list, so that the page gets the list as soon as it arrives.
+/// How long a request waits for a new watch to list its objects.
 const LIST_PATIENCE: Duration = Duration::from_secs(10);
-/// A gateway is made anew after this long, so that a gpujob server that was installed or removed is noticed.
+/// Gateways expire, so that a newly installed or removed gpujob server is noticed.
 const GATEWAY_LIFETIME: Duration = Duration::from_secs(60);
 const TICKET_LIFETIME: Duration = Duration::from_secs(60);
 
@@ -35,7 +35,7 @@ pub struct Dashboard {
     pub model_attribute: String,
     pub jobs: Mirrors<JobObject>,
     pub services: Mirrors<ServiceObject>,
-    /// Downloads that are ready, by their tickets.
+    /// Keyed by ticket.
     pub downloads: Cache<String, ReadyFile>,
     gateways: Cache<String, Arc<Gateway>>,
 }
@@ -48,7 +48,7 @@ pub struct ReadyFile {
     pub source: FilesQuery,
 }
 
-/// The mirrors of one kind, by namespace. `None` is that of the whole cluster.
+/// Watched copies of the objects of one kind, by namespace. The key `None` is the whole cluster.
 pub struct Mirrors<T> {
     start: fn(Client, Option<&str>) -> Mirror<T>,
     running: Cache<Option<String>, Arc<Mirror<T>>>,
@@ -104,8 +104,7 @@ impl<T: Send + Sync + 'static> Mirrors<T> {
         Self { start, running: Cache::builder().time_to_idle(MIRROR_IDLE_TIME).build() }
     }
 
-    /// Reads the objects of the whole cluster if the user may. Otherwise it reads those of `namespace`, or of the
-    /// user's own namespace if `namespace` is empty.
+    /// Reads the whole cluster if the user may, else `namespace`, or the user's own namespace if that is empty.
     pub async fn read<R>(
         &self,
         kubernetes: &Kubernetes,

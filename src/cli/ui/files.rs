@@ -1,7 +1,7 @@
 //! Lists a job's files, and downloads one.
 //!
-//! A download takes two requests. The first has the token, waits for the file and can fail within the page. It gives a
-//! ticket that is good once, so the token never enters the browser's record of where a file came from.
+//! A download takes two requests, so that the token stays out of the browser's download history. The first request has
+//! the token, waits for the file, and returns an error or a one-time ticket for the second.
 
 use std::sync::Arc;
 
@@ -46,13 +46,13 @@ pub async fn list(
     Query(query): Query<FilesQuery>,
 ) -> Result<Json<FilesAnswer>, Problem> {
     let gateway = dashboard.gateway(&job.namespace).await?;
-    // The page sends this when its user has left while the listing was still waiting.
+    // The page sends `Close` if the user leaves while a listing is still waiting.
     if matches!(query.action, FilesAction::Close) {
         close(gateway, job.name, query);
         return Ok(Json(FilesAnswer::default()));
     }
     let query = FilesQuery { action: FilesAction::List, ..query };
-    // The listing runs in its own task, because only a listing that finishes ends its reader job.
+    // Spawned to outlive the request, because only a listing that finishes ends its reader job.
     let listing = tokio::spawn(async move { gateway.list_files(&job.name, &query).await });
     let listing = listing.await.map_err(anyhow::Error::from)??;
     let mut entries = listing.entries;
@@ -110,13 +110,13 @@ pub async fn download(dashboard: State<Arc<Dashboard>>, Path(ticket): Path<Strin
     Ok((headers, Body::from_stream(content)).into_response())
 }
 
-/// Ends the reader job. A failure is not reported, since that job ends by itself in a few minutes.
+/// Ends the reader job. A failure is ignored, since that job ends by itself in a few minutes.
 fn close(gateway: Arc<Gateway>, job: String, source: FilesQuery) {
     let query = FilesQuery { action: FilesAction::Close, ..source };
     tokio::spawn(async move { gateway.close_files(&job, &query).await.ok() });
 }
 
-/// Ends the reader job when it is dropped, even if the browser has left halfway.
+/// Dropping this ends the reader job, even if the browser has left halfway.
 struct Transfer {
     gateway: Arc<Gateway>,
     download: Download,

@@ -79,7 +79,7 @@ impl Version {
         Self { uid: job.job.uid.clone(), generation: job.generation, has_unreachable_task, lost_by_retry }
     }
 
-    /// Steps start and end all the time, so only a retry is refused because the work that it costs has changed.
+    /// A change in the work that a retry would lose refuses only a retry, since steps start and end all the time.
     fn allows(&self, click: &Click) -> bool {
         let shown = &click.version;
         (&self.uid, self.generation, self.has_unreachable_task)
@@ -105,8 +105,7 @@ impl Button {
         let would_change_something = match self {
             Self::Suspend => !is_suspended && !is_cancelled,
             Self::Resume => is_suspended,
-            // Retry is hidden until the controller has seen the last edit, since status shows the old failure until
-            // then.
+            // Hide Retry until the controller has seen the last edit, since status still shows the old failure.
             Self::Retry => current_phase(job).is_some(),
             Self::Cancel => !is_cancelled,
         };

@@ -135,7 +135,7 @@ async fn find_task(dashboard: &Dashboard, job: &JobName, wanted: &Wanted) -> Res
     let Wanted { index, launch, .. } = *wanted;
     let selection = Selection { step: Some(wanted.step.clone()), index, attempt: None, launch };
     let TaskList { mut tasks, problems, .. } = job.search(LogQuery { index, ..selection.query() }).await?;
-    // The task that prepares the workspace has no index, and must not be shown in place of an index that is yet to start.
+    // Do not show the task that prepares the workspace in place of an index that has not started.
     tasks.retain(|task| launch.is_some() || task.label.index == index);
     let task = selection.pick(tasks, None).pop().ok_or_else(|| {
         let why = problems.first().map_or("it has not started, or nothing remembers it", String::as_str);

@@ -1,4 +1,4 @@
-//! Why the page cannot have what it has asked for. The page says what to do about each kind.
+//! The errors that the page is sent. The page says what to do about each kind.
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};

@@ -1,4 +1,4 @@
-//! Generates `page/types.d.ts` from the types that the dashboard sends. A new answer is added to the list in the test.
+//! Generates `page/types.d.ts` from the types that the dashboard sends. Add a new type to the list in the test.
 
 use schemars::generate::SchemaSettings;
 use serde_json::Value;
@@ -13,7 +13,6 @@ use gpujob_core::inspect::listing::{JobRow, ServiceRow};
 const HEADER: &str =
     "// Generated from the Rust types by `GPUJOB_REGENERATE=1 cargo test --workspace --lib typescript`.\n\n";
 
-/// The TypeScript type of a JSON Schema.
 fn type_of(schema: &Value) -> String {
     let union = |parts: Vec<String>| parts.join(" | ");
     if let Some(reference) = schema["$ref"].as_str() {
@@ -41,7 +40,7 @@ fn type_of(schema: &Value) -> String {
     union(kinds.iter().map(of_kind).collect())
 }
 
-/// A field that may be left out is never null, since serde leaves it out in place of `None`.
+/// An optional field is never null, since serde omits a field that is `None`.
 fn field(object: &Value, name: &str) -> String {
     let of_type = type_of(&object["properties"][name]);
     if object["required"].as_array().is_some_and(|required| required.contains(&name.into())) {

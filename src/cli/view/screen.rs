@@ -12,12 +12,12 @@ use crate::shared::output;
 use gpujob_core::api::{OTHER_STEPS, StepPhase};
 use gpujob_core::inspect::report::{Array, Report, Step};
 
-/// A controller takes a moment to see a new spec, so a job that it has not seen is not shown for this long.
+/// A job whose spec the controller has not seen yet is hidden for this long, since a short delay is normal.
 const UNSEEN_GRACE: Duration = Duration::from_secs(8);
 
 pub struct Screen {
     opened: Instant,
-    /// There is one for each job, in the order in which `show` is given the jobs.
+    /// One for each job, in the order given to `show`.
     progress: Vec<Progress>,
     /// The lines on the terminal that the next frame draws over.
     shown: Vec<String>,
@@ -84,7 +84,7 @@ impl Screen {
         }
         let mut text = String::new();
         if !self.shown.is_empty() {
-            // These escape sequences move the cursor up, and erase from there to the end of the screen.
+            // Move the cursor up, and erase to the end of the screen.
             text += &format!("\r\x1b[{}A\x1b[J", self.shown.len());
         }
         for line in &lines {
@@ -100,7 +100,6 @@ const BAR_WIDTH: usize = 20;
 /// In a pipe, an array gets a line for each tenth of its indexes.
 const LINES_PER_ARRAY: u32 = 10;
 
-/// Remembers what has been seen and printed of one job.
 #[derive(Default)]
 struct Progress {
     /// The state of each step when its last line was printed, by step name.
@@ -110,7 +109,6 @@ struct Progress {
     first_seen: BTreeMap<String, Pace>,
 }
 
-/// So many indexes of an array ended in so many seconds.
 #[derive(Clone, Copy)]
 struct Pace {
     indexes: u32,
@@ -135,7 +133,7 @@ impl Progress {
     fn changes(&mut self, job: &Report, canvas: Canvas) -> Vec<String> {
         let mut lines = Vec::new();
         let time = duration(job.seconds);
-        // Steps are shown only once the job has a phase. Until then they belong to an earlier spec.
+        // Until the job has a phase, its steps are those of an earlier spec and are not shown.
         if job.phase.is_some() {
             for step in job.steps.iter().filter(|step| step.phase != StepPhase::Waiting) {
                 if let Some(text) = self.step_change(step, canvas) {
@@ -202,8 +200,8 @@ impl Progress {
         text
     }
 
-    /// Estimates from the pace that this command has seen, once that covers more than a tenth of the ended indexes.
-    /// Until then it uses the pace since the step began.
+    /// Uses the pace since this command first saw the array, once over a tenth of the ended indexes have ended since
+    /// then. Before that, uses the pace since the step began.
     fn seconds_left(&mut self, step: &Step, array: &Array) -> Option<u64> {
         let overall = Pace { indexes: array.ended(), seconds: step.running_seconds };
         let first = self.first_seen.entry(step.name.clone()).or_insert(overall);

@@ -60,7 +60,7 @@ fn array_summary(step: &str, array: &Array) -> String {
     text
 }
 
-/// Of a long array, the values that have failed or are running come first.
+/// If not all values fit, prefers those that have failed or are running.
 fn value_table(job: &Report, array: &Array, canvas: Canvas) -> Vec<String> {
     let mut shown: Vec<&ArrayValue> = array.values.iter().collect();
     shown.sort_by_key(|value| (value.phase != StepPhase::Failed, value.phase != StepPhase::Running));
@@ -89,7 +89,6 @@ fn section(lines: Vec<String>, canvas: Canvas) -> Vec<String> {
     blank.into_iter().chain(lines.iter().map(|line| canvas.fit(line))).collect()
 }
 
-/// The start of a text, on one line.
 fn excerpt(text: &str) -> String {
     let first_line = sanitize(text.lines().next().unwrap_or_default());
     let mut excerpt = truncate_str(&first_line, MAX_EXCERPT_WIDTH, "...").into_owned();
@@ -169,7 +168,7 @@ fn task_title(step: &str, attempt: &Attempt) -> String {
     }
 }
 
-/// The first digits of the digest, and whether the job has another upload by now.
+/// The first digits of the attempt's upload digest, marked if the job now has another upload.
 fn upload_cell(job: &Report, attempt: &Attempt) -> String {
     let Some(upload) = &attempt.upload else { return String::new() };
     let digits: String = upload.trim_start_matches("sha256:").chars().take(UPLOAD_DIGITS).collect();
@@ -214,7 +213,7 @@ pub fn kept_files(job: &Report) -> Option<String> {
     Some(format!("not replaced in the workspace, which has what a step wrote: {}{more}", job.kept_files.join(", ")))
 }
 
-/// Shows why each failed step failed, unless the job's own message says so, and the end of its output.
+/// For each failed step: the reason, unless the job's message has it, and the end of the step's output.
 pub fn failures(job: &Report, canvas: Canvas) -> Vec<String> {
     let mut lines = Vec::new();
     for step in job.steps.iter().filter(|step| step.phase == StepPhase::Failed) {

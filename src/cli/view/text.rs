@@ -66,7 +66,6 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     if all_rows.len() > 1 { align(&all_rows) } else { Vec::new() }
 }
 
-/// Pads each cell to the width of the widest cell in its column.
 pub fn align<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| measure_text_width(&row[column])).max().unwrap_or(0));
@@ -77,7 +76,6 @@ pub fn align<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
     rows.iter().map(line).collect()
 }
 
-/// Names and colours the phase of a job or of a step.
 pub fn phase(phase: Option<impl Debug>) -> String {
     let name = phase.map_or("Unseen".into(), |phase| format!("{phase:?}"));
     let styled = match name.as_str() {
@@ -100,7 +98,6 @@ pub fn duration(seconds: u64) -> String {
     }
 }
 
-/// Puts a task's name before each of its lines.
 pub fn prefixed(name: &str, lines: Vec<String>) -> Vec<String> {
     let name = sanitize(name);
     lines.iter().map(|line| format!("[{name}] {line}")).collect()

@@ -65,7 +65,7 @@ fn legend(bar_column: usize, canvas: Canvas) -> String {
     " ".repeat(indent) + &legend
 }
 
-/// Draws equal neighbours together, so that they share one colour code.
+/// Draws each run of equal cells with one colour code.
 fn bar(cells: &[Cell], canvas: Canvas) -> String {
     cells.chunk_by(PartialEq::eq).map(|equal| equal[0].draw(equal.len(), canvas)).collect()
 }
@@ -82,7 +82,7 @@ fn cells(step: &Step, job_span: Span, width: usize) -> Vec<Cell> {
     cells
 }
 
-/// Fills the cells that `span` covers, where all of `cells` stands for `job_span`. Even the shortest span gets a cell.
+/// `cells` covers `job_span`. Fills the part that `span` covers, and at least one cell.
 fn paint(cells: &mut [Cell], job_span: Span, span: Span, cell: Cell) {
     let width = cells.len();
     let column_of = |second: i64| {

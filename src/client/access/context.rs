@@ -1,4 +1,4 @@
-//! What all reads share: the clients, the job, and the way from one of its tasks to that task's sandbox.
+//! What all reads share: the clients, a cache of jobs, and finding a task's sandbox.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,8 +19,7 @@ use gpujob_edges::mesos::http::Http;
 use gpujob_edges::mesos::sandbox::Sandbox;
 use gpujob_edges::store::Store;
 
-/// A job is cached for this long, since following an array or copying a folder asks about it hundreds of times a
-/// second.
+/// Jobs are cached, since following an array or copying a folder needs the job hundreds of times a second.
 const JOB_LIFETIME: Duration = Duration::from_secs(1);
 const JOBS_KEPT: u64 = 32;
 
@@ -35,7 +34,6 @@ pub struct Settings {
     pub store: Option<Store>,
 }
 
-/// A job as a request names it.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct JobName {
     pub namespace: String,
@@ -98,7 +96,7 @@ impl Access {
         self.sandbox_at(&address)
     }
 
-    /// Status names neither an index that has succeeded, nor an old attempt. Those are looked up on the master.
+    /// Asks the master if status lacks the task, as it does for a succeeded index or an old attempt.
     pub(super) async fn sandbox_of_launch(&self, job: &JobObject, step: &str, launch: u64) -> AccessResult<Sandbox> {
         let id = TaskId::new(&job.job.uid, step, launch);
         if let Some(task) = status_of(job)?.recorded_tasks().find(|task| task.id == id) {
@@ -112,7 +110,6 @@ impl Access {
     }
 }
 
-/// Fails if the status could not be decoded.
 pub fn status_of(job: &JobObject) -> AccessResult<&JobStatus> {
     job.status.as_ref().map_err(|problem| ErrorKind::Failed.error(format!("{}: {problem}", job.job.name)))
 }
@@ -125,7 +122,7 @@ pub(super) fn master_problem(problem: String) -> AccessError {
     ErrorKind::Unreachable.error(problem)
 }
 
-/// This error counts as passing, since a master lacks its agents for a while after a failover.
+/// The error is temporary, since a master lacks its agents for a while after a failover.
 pub(super) fn agent_has_left() -> AccessError {
     ErrorKind::Unreachable.error("its agent has left the cluster")
 }

@@ -28,7 +28,7 @@ pub enum ErrorKind {
     Forbidden,
     NotFound,
     TooLarge,
-    /// A guard has refused it: a link that leads outside, or bytes that do not match their digest.
+    /// A safety check failed, as for a link that leads outside or bytes that do not match their digest.
     Refused,
     /// The task that a session is for is about to run.
     Starting,

@@ -16,7 +16,7 @@ use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::sandbox::WORKSPACE_MOUNT;
 use gpujob_core::model::task::TaskLabel;
 
-/// A request waits this long for the reader job, and then answers with the reason for the wait.
+/// After this long, a request stops waiting for the reader job and answers with the reason for the delay.
 const WAIT_FOR_READER: Duration = Duration::from_secs(3);
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const NO_ROOM: [Reason; 3] = [Reason::ClusterBusy, Reason::QuotaExceeded, Reason::HeldBack];
@@ -51,7 +51,7 @@ impl Access {
             let gone = || ErrorKind::Failed.error("the job that read the workspace is gone; run the command again");
             let reader = self.reader(name, id, true).await?.ok_or_else(gone)?;
             let Some(sandbox) = self.sandbox_of_reader(&reader).await? else {
-                // This passes: another replica of the server saw the reader start, and this one's cache is older.
+                // Temporary: another server replica saw the reader start, and this replica's cache is behind.
                 return Err(ErrorKind::Unreachable.error("the job that reads the workspace has no task"));
             };
             return self.read_sandbox_file(&sandbox, &join(COPY, &entry), query).await;
@@ -123,7 +123,7 @@ impl Access {
             let reader =
                 reader.ok_or_else(|| ErrorKind::Failed.error("the job that reads the workspace was deleted"))?;
             let answer = self.answer_of(job, &reader, &query).await;
-            // The reader stays only while there is more to wait for, or to read from it.
+            // Keep the reader job only while its answer is awaited or its files are to be read.
             let is_needed = match &answer {
                 Ok(Some(listing)) => query.is_open() && listing.source.reader.is_some(),
                 Ok(None) => true,
@@ -155,8 +155,8 @@ impl Access {
         if !status_of(reader)?.steps.iter().any(|step| step.has_reason(&NO_ROOM)) {
             return Ok(None);
         }
-        // The reader has no room, and the job's own task may fill the agent for a week. So the workspace is read
-        // through that task's sandbox, where an agent that mounts volumes shows it.
+        // The reader job has no room, and the job's task may fill the agent for a week. So read the workspace through
+        // that task's sandbox, which works if the agent mounts volumes.
         let status = status_of(job)?;
         let (Some(task), Some(workspace)) = (status.live_tasks().next(), &status.workspace) else { return Ok(None) };
         let folder = join(WORKSPACE_MOUNT, &workspace.path);
@@ -170,7 +170,6 @@ impl Access {
     }
 }
 
-/// Returns the path of the present run's folder.
 fn readable_workspace(job: &JobObject) -> AccessResult<&str> {
     let status = status_of(job)?;
     let problem = match &status.workspace {

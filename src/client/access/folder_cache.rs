@@ -1,6 +1,6 @@
 //! Shares listings of the folders in sandboxes.
 //!
-//! An agent cannot tell of one file alone, and takes seconds and over 100 MB to list 100,000. So a folder is never listed
+//! An agent cannot stat a single file, and takes seconds and over 100 MB to list 100,000. So a folder is never listed
 //! twice at once, and one listing serves the reads of all its files.
 
 use std::collections::HashMap;
@@ -15,7 +15,7 @@ use gpujob_core::inspect::files::{Entry, split};
 use gpujob_core::model::sandbox::OUTPUT_FILES;
 use gpujob_edges::mesos::sandbox::{FileInfo, Folder, PlainFile, Sandbox};
 
-/// A listing is reused for this long per entry, so that listing takes a small part of an agent's time for any folder.
+/// Larger listings are reused for longer, so that an agent spends little of its time listing any folder.
 const LIFETIME_PER_ENTRY: Duration = Duration::from_millis(2);
 const SHORTEST_LIFETIME: Duration = Duration::from_secs(10);
 /// Up to this size a folder is listed again for every read of a log, so that a step's late `mkfifo stdout` is seen.
@@ -24,7 +24,6 @@ const CACHE_BYTES: u64 = 48 << 20;
 const BYTES_BESIDE_THE_ENTRIES: usize = 512;
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(300);
 
-/// Which entries of a folder are kept.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Entries {
     All,
@@ -43,7 +42,7 @@ struct Answer {
     folder: AccessResult<Arc<Folder>>,
 }
 
-/// One folder's lock, with the latest answer. A caller that has waited for the lock may use that answer.
+/// A caller that has waited for a folder's lock may reuse the answer inside.
 type FolderLock = tokio::sync::Mutex<Option<Answer>>;
 
 #[derive(Clone)]
@@ -57,12 +56,12 @@ impl FolderCache {
         let weight = |_: &Key, (_, folder): &(Instant, Arc<Folder>)| {
             u32::try_from(folder.bytes + BYTES_BESIDE_THE_ENTRIES).unwrap_or(u32::MAX)
         };
-        // The default policy would refuse a new listing in favour of those that earlier copies have used often.
+        // LRU, since the default policy would refuse a new listing in favour of old ones that were used often.
         let listings = Cache::builder().eviction_policy(EvictionPolicy::lru()).time_to_idle(FORGOTTEN_AFTER);
         Self { listings: listings.weigher(weight).max_capacity(CACHE_BYTES).build(), locks: Arc::default() }
     }
 
-    /// Returns a listing that was asked for after this call began.
+    /// Returns a listing that began no earlier than this call.
     pub async fn list(&self, sandbox: &Sandbox, folder: &str) -> AccessResult<Arc<Folder>> {
         self.list_since(Instant::now(), sandbox, folder, Entries::All).await
     }
@@ -80,7 +79,7 @@ impl FolderCache {
         match self.list(sandbox, folder).await {
             Ok(listed) => listed.find(path).cloned().ok_or_else(missing),
             Err(error) if error.kind == ErrorKind::NotFound => {
-                // The top folder is checked too, since the agent gives the same answer when the whole sandbox is gone.
+                // List the top folder too, since the agent also says "not found" if the whole sandbox is gone.
                 self.list_since(Instant::now(), sandbox, "", Entries::OutputFiles).await?;
                 Err(missing())
             }
@@ -109,7 +108,6 @@ impl FolderCache {
         {
             return Ok(listed);
         }
-        // A listing that began a little before this call is recent enough.
         self.list_since(now.checked_sub(SHORTEST_LIFETIME).unwrap_or(now), sandbox, folder, entries).await
     }
 
@@ -126,7 +124,7 @@ impl FolderCache {
             return answer.folder.clone();
         }
         let (listings, sandbox, folder) = (self.listings.clone(), sandbox.clone(), folder.to_owned());
-        // The lock stays taken even if the caller leaves, since the agent goes on with the listing all the same.
+        // The spawned task keeps the lock if the caller leaves, since the agent goes on listing anyway.
         let listing = tokio::spawn(async move {
             let asked = Instant::now();
             let listed = match entries {

@@ -20,10 +20,9 @@ use gpujob_edges::mesos::sandbox::Sandbox;
 use gpujob_edges::store::Store;
 use gpujob_edges::store::logs::{Archive, Scope};
 
-/// The archive is given up on after this long, so that a store that hangs does not block reading from the sandbox.
+/// Keeps a store that hangs from blocking the read from the sandbox.
 const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What the archive has of the jobs with one UID.
 #[derive(Default)]
 struct Archived {
     tasks: Vec<TaskLabel>,
@@ -59,12 +58,11 @@ impl LogQuery {
         self.length.unwrap_or(u64::MAX).min(MAX_LOG_READ_BYTES)
     }
 
-    /// Where to start reading. The bytes before the offset show whether the piece begins within an upload's address.
+    /// Reading starts before the offset, so that an upload's address that straddles the offset is still masked.
     fn context_start(&self) -> u64 {
         if self.length() == 0 { self.offset } else { self.offset.saturating_sub(upload_address::CONTEXT_BYTES) }
     }
 
-    /// The offset after the last byte that is wanted.
     fn end(&self) -> u64 {
         self.offset.saturating_add(self.length())
     }
@@ -90,7 +88,7 @@ impl Access {
         let mut uid = query.uid.clone().or(job.as_ref().map(|job| job.job.uid.clone()));
         let mut problems = Vec::new();
         let mut tasks = BTreeMap::new();
-        // A task moves from status to the master's memory to the archive. Asking in that order misses none on its way.
+        // A task moves from status to the master's memory to the archive. Asking in that order misses no task.
         if let Some(job) = &job {
             for task in status_of(job)?.recorded_tasks() {
                 let found = FoundTask::from(task);
@@ -123,8 +121,8 @@ impl Access {
         Ok(TaskList { uid, tasks: tasks.into_values().filter(|task| query.selects(&task.label)).collect(), problems })
     }
 
-    /// The time from which archives count. A job that exists owns all archives under its UID. For a job that is gone,
-    /// archives older than the namespace are left out, since they are from an earlier namespace of the same name.
+    /// A job that exists owns all archives under its UID. For a deleted job, archives older than the namespace are left
+    /// out, since they are from an earlier namespace of the same name.
     async fn archives_count_since(&self, name: &JobName, job_exists: bool) -> AccessResult<Moment> {
         if job_exists { Ok(Moment(i64::MIN)) } else { self.namespace_created(&name.namespace).await }
     }
@@ -153,7 +151,7 @@ impl Access {
         let status = job.as_deref().and_then(|job| job.status.as_ref().ok());
         let is_live = status.is_some_and(|status| status.live_task(&TaskId::new(uid, step, launch)).is_some());
 
-        // The archive comes first, since an agent that has died takes seconds to say so.
+        // Try the archive first, since a read from a dead agent takes seconds to fail.
         let archived = match &self.settings.store {
             Some(store) if !is_live => {
                 let since = self.archives_count_since(name, job.is_some()).await?;
@@ -233,7 +231,7 @@ async fn list_archive(
     Ok(by_uid.into_iter().max_by_key(|(_, archived)| archived.last_written))
 }
 
-/// Gives `None` if the task has no archive, or that has no such file.
+/// `None` if the task has no archive, or the archive lacks the file.
 async fn read_archive(
     store: &Store,
     name: &JobName,
@@ -255,10 +253,10 @@ async fn read_archive(
     let Some((file, bytes)) = store.read_archive(archive, query.file(), start, query.end() - start).await? else {
         return Ok(None);
     };
-    // The size is at least the offset. Mesos adds a few lines to stderr after it is archived, and a caller who has read
-    // those would take a smaller size for a rotation.
+    // Report a size of at least the offset. Mesos adds lines to stderr after archiving, and a caller who has read those
+    // lines would take a smaller size for a rotation.
     let file_size = file.skipped.saturating_add(file.size).max(query.offset);
-    // The answer starts at the first byte that the archive has, if the offset is before that.
+    // Skip the bytes that the archive lacks.
     let query = LogQuery { offset: query.offset.max(file.skipped), ..query.clone() };
     let piece = query.piece(start.max(file.skipped), bytes.into(), file_size);
     Ok(Some(ArchivedPiece { piece, lacks_beginning: file.skipped > 0 }))

@@ -1,7 +1,7 @@
 //! Reads a job's output, files and usage from the agents and the store, and opens sessions in its tasks.
 //!
-//! The server does this for its callers, and a command does it itself where there is no server. A caller names only a
-//! job and its steps. The task and the agent always come from that job's status or from the master.
+//! The server runs this code for its callers. Without a server, the command runs it. A caller names only a job and its
+//! steps. The task and the agent always come from that job's status or from the master.
 
 mod context;
 mod error;

@@ -1,4 +1,4 @@
-//! The queries and the answers of the API `subresources.gpujob.dev/v1`. They only gain optional fields.
+//! The queries and answers of the API `subresources.gpujob.dev/v1`. A change may only add optional fields.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,7 @@ use gpujob_core::model::upload::UploadDigest;
 
 pub const GROUP: &str = "subresources.gpujob.dev";
 pub const API_PATH: &str = "/apis/subresources.gpujob.dev/v1";
-/// These headers come with a piece of a log or a file: where it starts, and how long the whole is.
+/// Sent with a piece of a log or a file: the piece's offset, and the whole file's size.
 pub const START_HEADER: &str = "gpujob-start";
 pub const SIZE_HEADER: &str = "gpujob-size";
 const MAX_PROBLEMS: usize = 20;
@@ -24,7 +24,7 @@ pub const MAX_LOG_READ_BYTES: u64 = 1 << 20;
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LogQuery {
-    /// Tells apart jobs that have had the same name. It defaults to the present one, else the last in the archive.
+    /// Tells apart jobs of the same name. The default is the existing job, else the one archived last.
     pub uid: Option<JobUid>,
     pub step: Option<String>,
     pub index: Option<u32>,
@@ -61,7 +61,7 @@ impl From<&TaskRecord> for FoundTask {
 }
 
 pub struct LogPiece {
-    /// Where the bytes begin. That is past the requested offset if the archive lacks the beginning of the file.
+    /// The offset of `bytes`. Exceeds the requested offset if the archive lacks the file's beginning.
     pub start: u64,
     pub bytes: Bytes,
     pub file_size: u64,
@@ -85,13 +85,13 @@ pub enum FilesAction {
 pub struct FilesQuery {
     pub action: FilesAction,
     pub path: String,
-    /// With this, the files are those of the step's sandbox even if the job has a workspace.
+    /// Selects this step's sandbox, even if the job has a workspace.
     pub step: Option<String>,
     pub index: Option<u32>,
     pub launch: Option<u64>,
-    /// Names the job that reads the workspace. The caller may choose it, so that a repeated request starts no second one.
+    /// The id of the job that reads the workspace. A caller may choose the id, so that a retry starts no second job.
     pub reader: Option<String>,
-    /// The rest is for `Read`: an entry of the listing as it was listed, and the first byte that is wanted.
+    /// This and the fields below are for `Read`: an entry as it was listed, and the first byte wanted.
     pub entry: String,
     pub size: u64,
     pub modified: i64,
@@ -111,7 +111,7 @@ pub struct Listing {
     pub waiting: Option<String>,
     /// The query that the entries are read with.
     pub source: FilesQuery,
-    /// The first is the path itself.
+    /// The first entry is the listed path itself.
     pub entries: Vec<Entry>,
     /// What could not be listed.
     pub problems: Vec<String>,
@@ -125,7 +125,7 @@ impl Listing {
     }
 }
 
-/// What a live task has asked for, and what it uses. A figure is missing if its agent does not tell it.
+/// What a live task has asked for and uses. A figure is `None` if the agent does not report it.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TaskUsage {
@@ -158,7 +158,7 @@ pub struct UploadRequest {
 pub struct UploadState {
     pub max_bytes: u64,
     pub stored: bool,
-    /// The numbers of the parts to send. If there are none and it is not stored, the parts are still being joined.
+    /// The parts to send. If this is empty and `stored` is false, the parts are still being joined.
     pub missing_parts: Vec<u64>,
 }
 
@@ -178,7 +178,7 @@ pub struct SessionQuery {
     pub index: Option<u32>,
     /// For `exec`: the program and its arguments, as a JSON list.
     pub command: Option<String>,
-    /// With these three, the command gets a terminal.
+    /// With `term`, `rows` and `columns`, the command gets a terminal.
     pub term: Option<String>,
     pub rows: u16,
     pub columns: u16,
@@ -186,7 +186,7 @@ pub struct SessionQuery {
     pub port: Option<String>,
 }
 
-/// Where `portforward` leads. It is the answer to a request that opens no WebSocket.
+/// The answer to a `portforward` request that opens no WebSocket.
 #[derive(Serialize, Deserialize)]
 pub struct PortTarget {
     pub task: TaskLabel,

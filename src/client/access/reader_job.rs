@@ -26,12 +26,11 @@ use gpujob_edges::mesos::sandbox::{PlainFile, Sandbox};
 const SCRIPT: &str = include_str!("reader.sh");
 const LABEL: &str = "gpujob.dev/reader";
 const STEP: &str = "read";
-/// Where an opened path is, in the reader's sandbox.
+/// The copy of the opened path, within the reader's sandbox.
 pub const COPY: &str = "copy";
-/// A reader lasts between this and twice this after the last request about it.
+/// A reader ends one to two times this long after the last request about it.
 const IDLE_TIME: Duration = Duration::from_secs(150);
-/// The limit for one namespace. Readers go ahead of the queue, so a namespace could otherwise fill the cluster with
-/// them.
+/// Per namespace. Readers jump the queue, so without a limit one namespace could fill the cluster.
 const MAX_READERS: usize = 10;
 const MAX_ANSWER_BYTES: u64 = 12 << 20;
 
@@ -46,15 +45,14 @@ fn reader_name(job: &JobName, id: &str) -> AccessResult<JobName> {
     Ok(JobName { namespace: job.namespace.clone(), name: format!("{READER_PREFIX}{id}") })
 }
 
-/// The reader runs as the user of the job's first step, who owns the folder, and only where that step may run.
+/// The reader has the user and placement rules of the job's first step, since that user owns the workspace.
 fn manifest(name: &str, job_name: &str, spec: &GpuJobSpec, arguments: [&str; 3]) -> DynamicObject {
     let defaults = spec.defaults.clone().unwrap_or_default();
     let first = spec.steps.first().map(|step| step.settings.clone()).unwrap_or_default();
     let spec = json!({
         "workspace": {"from": job_name},
         "priority": 1_000_000_000,
-        // A preemptible job may use a reserved agent. Any other would wait until the reservation ends, perhaps for
-        // days.
+        // Only a preemptible job may use a reserved agent without waiting, perhaps for days.
         "preemptible": true,
         "activeDeadlineSeconds": 2 * IDLE_TIME.as_secs(),
         "ttlSecondsAfterFinished": 10,
@@ -87,7 +85,7 @@ fn is_reader_of(reader: &JobObject, job: &JobName) -> bool {
 }
 
 impl Access {
-    /// Gives `None` if there is no such reader. Asking about one keeps it alive.
+    /// Also extends the reader's deadline.
     pub(super) async fn reader(
         &self,
         job: &JobName,
@@ -139,7 +137,7 @@ impl Access {
         }
     }
 
-    /// A failure is not reported, since the reader's deadline ends it anyway.
+    /// A failure is ignored, since the reader ends at its deadline anyway.
     pub(super) async fn stop_reader(&self, reader: &JobObject) {
         own_jobs::delete(self.settings.client.clone(), &reader.job).await.ok();
     }
@@ -161,7 +159,7 @@ impl Access {
 /// Gives `None` until the reader has answered.
 pub async fn read_answer(sandbox: &Sandbox) -> AccessResult<Option<Listing>> {
     let names = ["answer", "links", "problems"];
-    // The reader writes its answer last, and a listing is no snapshot. So the others are looked for after the answer.
+    // Look for `answer` before the other files, since the reader writes it last and a listing is not atomic.
     if sandbox.plain_files("", &names[..1]).await.map_err(explain(sandbox))?.is_empty() {
         return Ok(None);
     }

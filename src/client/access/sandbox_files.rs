@@ -17,17 +17,17 @@ use gpujob_core::inspect::files::{Entry, Kind, MAX_ENTRIES, join};
 use gpujob_core::model::sandbox::OWN_FOLDER;
 use gpujob_edges::mesos::sandbox::{FileInfo, PlainFile, Sandbox};
 
-/// The API server ends a request after 60 s, so a listing or a part of a file ends before that.
+/// A listing or a part of a file must end before the API server cuts the request off at 60 s.
 pub const REQUEST_TIME: Duration = Duration::from_secs(40);
 
-/// Two real folders can have the same listing. They count as a loop only if the path between them can be repeated this
-/// many more times.
+/// Two folders with equal listings count as a link loop only if the path between them can be repeated this many more
+/// times, since real folders can have equal listings too.
 const LOOP_REPEATS: usize = 16;
-/// This bounds the memory that one listing takes.
+/// Bounds the memory of one listing.
 const MAX_PATH_BYTES: usize = 8 << 20;
 
 pub struct FilePart {
-    /// In a read from offset 0, this may differ from the listed size, if the file has been replaced.
+    /// In a read from offset 0, this may differ from the listed size if the file was replaced.
     pub file_size: u64,
     pub content: Content,
 }
@@ -77,14 +77,14 @@ impl Access {
         let file =
             sandbox.plain_file(path, &listed).ok_or_else(|| ErrorKind::Invalid.error("it is not a plain file"))?;
         let FilePart { file_size, mut content } = if is_download {
-            // A download is of one open file. So it is whole even if that has been replaced since it was listed.
+            // A download reads one open file, so it is whole even if the file was replaced after the listing.
             let (file_size, content) = file.download().await.map_err(explain(sandbox))?;
             FilePart { file_size, content: content.map_err(explain(sandbox)).boxed() }
         } else {
             check_unchanged(&listed, query)?;
             FilePart { file_size: query.size, content: self.read_unchanged(sandbox, &file, query) }
         };
-        // The first chunk is read before answering. A later error could only cut the answer short, without its message.
+        // Read the first chunk before answering, since a later error cuts the answer short and loses its message.
         let first = content.try_next().await?;
         let rest = content.take_until(tokio::time::sleep(REQUEST_TIME));
         Ok(FilePart { file_size, content: stream::iter(first.map(Ok)).chain(rest).boxed() })
@@ -111,8 +111,8 @@ impl Access {
     }
 }
 
-/// Fails if the path leads outside the sandbox. A folder's listing describes a link's target wherever that is, and the
-/// agent checks a path only when it is asked about that very path.
+/// Listing the parent folder is no such check: it describes a link's target even outside the sandbox. The agent checks
+/// only the very path that it is asked about.
 async fn check_within_sandbox(sandbox: &Sandbox, path: &str) -> AccessResult<()> {
     sandbox.list_only(path, &[""]).await.map(drop).map_err(explain(sandbox))
 }
@@ -128,11 +128,10 @@ fn link_that_leaves(path: String) -> Entry {
     Entry::new(path, 0o120_000, 0, 0)
 }
 
-/// A folder that is still to be listed.
 struct Unlisted {
-    /// Its position among the entries.
+    /// The folder's position in the listing's entries.
     position: usize,
-    /// The folders above it, from the top down.
+    /// From the top down.
     ancestors: Arc<[Ancestor]>,
 }
 
@@ -164,7 +163,7 @@ async fn walk(
             Err(error) if position > 0 && error.kind == ErrorKind::NotFound => continue,
             Err(error) => return Err(error),
         };
-        // The agent shows a link as what it leads to, so a link to a folder above it would be walked for ever.
+        // Detect loops: the agent shows a link as its target, so a link to a parent would be walked for ever.
         let listing_hash = hasher.hash_one(&listed.files);
         if let Some(alike) = ancestors.iter().rfind(|ancestor| ancestor.listing_hash == listing_hash) {
             let way_down = folder[listing.entries[alike.position].path.len()..].trim_start_matches('/');

@@ -1,6 +1,6 @@
 //! Opens a command in a running task, or a connection to one of its ports.
 //!
-//! Status only names the task. Its container, its user and its ports are as its agent has them.
+//! Status only names the task. The agent has the last word on the task's container, user and ports.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -122,12 +122,12 @@ fn has_wrapper(job: &JobObject, task: &TaskRecord) -> bool {
     }
 }
 
-/// Whether a task that the query asks for is about to run, and none that it asks for runs yet.
+/// Whether a task that matches the query is about to run, and no such task runs yet.
 fn is_starting(status: &JobStatus, query: &SessionQuery) -> bool {
     let is_wanted_step = |step: &&StepStatus| query.step.as_ref().is_none_or(|name| *name == step.name);
     let mut is_starting = false;
     for step in status.steps.iter().filter(is_wanted_step) {
-        // Queued counts, since a step is queued for a moment between the task that prepares the workspace and its own.
+        // Queued counts, since a step is briefly queued after its workspace has been prepared.
         is_starting |= step.has_reason(&[Reason::Queued]);
         for task in &step.tasks {
             let is_wanted = query.index.is_none() || task.index == query.index;
@@ -195,7 +195,7 @@ impl Session {
                     .await
                     .ok();
                 drop(to_user);
-                // Only a command that has ended can be removed. What stays behind goes with the task's sandbox.
+                // Only an ended command's container can be removed. Leftovers go with the task's sandbox.
                 nested.exit_code().await.ok();
                 nested.remove().await.ok();
             }
@@ -217,7 +217,7 @@ async fn relay_command(
 ) -> Result<Frame, HttpError> {
     let feed = async {
         let sent = nested.send_input(stream::poll_fn(move |context| from_user.poll_recv(context))).await;
-        // A failure to send input matters only if the command goes on, since it would wait for the rest in vain.
+        // Failed input is an error only if the command keeps running, since it would wait for more in vain.
         if let Err(error) = sent
             && timeout(END_AFTER_INPUT, nested.exit_code()).await.is_err()
         {

@@ -14,7 +14,7 @@ use gpujob_core::model::objects::JobObject;
 use gpujob_edges::mesos::containers::{self, Sample};
 use gpujob_edges::mesos::sandbox::agent_api;
 
-/// An agent tells only CPU time so far, so the rate takes two samples.
+/// An agent reports only total CPU time, so a rate takes two samples.
 const TIME_BETWEEN_SAMPLES: Duration = Duration::from_secs(1);
 const AGENTS_AT_ONCE: usize = 64;
 
@@ -74,7 +74,7 @@ impl Access {
     }
 }
 
-/// The rate can be negative, since without cgroups an ended process's time is no longer counted. The cast makes that 0.
+/// The cast turns a negative rate into 0. Without cgroups, total CPU time falls when a process ends.
 fn cpu_millis(earlier: &Sample, later: &Sample) -> Option<u64> {
     let rate = (later.cpu_seconds? - earlier.cpu_seconds?) / (later.time - earlier.time);
     rate.is_finite().then_some((rate * 1000.0) as u64)

@@ -18,7 +18,7 @@ pub struct Gateway {
     pub kubernetes: Kubernetes,
     route: Route,
     agent_patience: Duration,
-    /// Since when each host's reads have failed. All tasks of a dead agent share one wait.
+    /// When each host's reads began to fail. All tasks of a dead agent share one wait.
     agents_away: Mutex<BTreeMap<String, Instant>>,
 }
 
@@ -50,9 +50,9 @@ impl Gateway {
         matches!(self.route, Route::Server(_))
     }
 
-    /// For how long to wait for a server that is away, and for an agent that has an ended task's output.
+    /// Sets how long to wait for an unreachable server, or for an agent that has an ended task's output.
     pub fn with_patience(mut self, patience: Duration) -> Self {
-        // The wait for an agent is always bounded. The agent may never return, and later tasks' output waits meanwhile.
+        // Always bound the wait for an agent, which may never return and holds up later tasks' output.
         self.agent_patience = patience.min(TRANSFER_PATIENCE);
         if let Route::Server(server) = &mut self.route {
             server.patience = patience;
@@ -84,7 +84,6 @@ impl Gateway {
         }
     }
 
-    /// Reads one piece of one of the task's files. The query names the file and the range.
     pub async fn read_log(&self, job: &str, task: &FoundTask, query: LogQuery) -> AccessResult<LogPiece> {
         let server = match &self.route {
             Route::Direct(access) => return access.read_log_of(task, &query).await,

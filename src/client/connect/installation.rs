@@ -55,7 +55,7 @@ impl Installation {
         Self { kubernetes: self.kubernetes.in_namespace(namespace), ..self.clone() }
     }
 
-    /// Returns the namespaces in which the controller may run, in the order in which to try them.
+    /// Where the controller may run, in the order to try.
     pub fn candidate_namespaces(&self) -> Vec<&str> {
         if let Some(given) = &self.controller_namespace {
             return vec![given];
@@ -130,7 +130,7 @@ impl Installation {
         Ok(Directory::new(self.masters().await?, self.mesos.master_http()?))
     }
 
-    /// Agents are taken to use TLS if the master does.
+    /// Assumes that agents use TLS if the master does.
     pub async fn agent_scheme(&self) -> &'static str {
         let has_only_ca_file = self.mesos.ca_file.is_some() && self.mesos.masters.is_none();
         let uses_tls = has_only_ca_file || self.masters().await.is_ok_and(|masters| masters.use_tls());

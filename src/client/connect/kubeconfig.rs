@@ -1,4 +1,4 @@
-//! Finds and merges kubeconfig files by kubectl's rules, which are more lenient than kube's.
+//! Finds and merges kubeconfig files by kubectl's rules, which are more lenient than the kube crate's.
 
 use std::path::{Path, PathBuf};
 
@@ -33,7 +33,7 @@ fn files(flag: Option<&Path>) -> anyhow::Result<Vec<PathBuf>> {
         };
     }
     let files: Vec<PathBuf> = std::env::split_paths(&listed).filter(|file| file.exists()).collect();
-    // A mistyped path must not fall back to the cluster in whose pod the command happens to run.
+    // Fail, or a mistyped path in a pod would fall back to that pod's cluster.
     ensure!(!files.is_empty(), "KUBECONFIG is {}, and no such file exists", listed.display());
     Ok(files)
 }

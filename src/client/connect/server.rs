@@ -29,7 +29,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(10);
 pub const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const USUAL_PATIENCE: Duration = Duration::from_secs(20);
-/// How long a transfer waits out an outage. That is long enough for a laptop to change networks.
+/// Long enough for a laptop to change networks during a transfer.
 pub const TRANSFER_PATIENCE: Duration = Duration::from_secs(120);
 
 pub type WebSocket = WebSocketStream<TokioIo<Upgraded>>;
@@ -50,7 +50,7 @@ async fn within<T>(limit: Duration, request: impl Future<Output = AccessResult<T
 }
 
 impl ServerClient {
-    /// Gives `None` if the server is not installed. One that is installed may still be away.
+    /// `None` if the server is not installed. An installed server may still be unreachable.
     pub async fn find(kubernetes: &Kubernetes) -> Option<Self> {
         let server = Self { kubernetes: kubernetes.clone(), patience: USUAL_PATIENCE, outage: Outage::default() };
         match server.probe().await {
@@ -63,7 +63,6 @@ impl ServerClient {
         within(DISCOVERY_TIMEOUT, self.send_once(Method::GET, API_PATH, Bytes::new())).await.map(drop)
     }
 
-    /// The URI of `path` within the namespace.
     pub fn uri(&self, path: &str, query: &impl Serialize) -> String {
         let query = serde_urlencoded::to_string(query).unwrap_or_default();
         format!("{API_PATH}/namespaces/{}/{path}?{query}", self.kubernetes.namespace)
@@ -147,8 +146,7 @@ impl ServerClient {
         let message = text::line(status["message"].as_str().unwrap_or(&String::from_utf8_lossy(&body)));
         Err(match ErrorKind::of_status(code) {
             ErrorKind::Outage => outage(message),
-            // An answer without a Status is from a proxy in front of the API server, since the gpujob server always
-            // sends one.
+            // The gpujob server always sends a Status, so this answer is from a proxy before the API server.
             ErrorKind::Unreachable if status.is_null() => outage(code),
             ErrorKind::Forbidden => ErrorKind::Forbidden.error(format!("Forbidden: {message}")),
             kind if message.is_empty() => kind.error(format!("the gpujob server answered {code}")),

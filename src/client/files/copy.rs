@@ -20,7 +20,7 @@ use gpujob_core::inspect::files::{Entry, Kind, join, split};
 
 const FILES_AT_ONCE: usize = 8;
 
-/// With `force`, it also replaces what a person has written at `target`. Fails as soon as `interrupt` is ready.
+/// `force` also replaces the user's own files at `target`. Fails as soon as `interrupt` is ready.
 pub async fn copy(
     gateway: &Gateway,
     source: &Source,
@@ -54,7 +54,6 @@ pub async fn copy(
 struct Fetcher<'a> {
     gateway: &'a Gateway,
     source: &'a Source,
-    /// The listing's own query, with which its entries are read.
     query: FilesQuery,
     destination: Destination,
     outage: Outage,
@@ -77,7 +76,7 @@ impl Fetcher<'_> {
         Ok(fetched.into_iter().flatten().collect())
     }
 
-    /// If the entry has to be left out, returns what the entry is.
+    /// Returns why the entry is left out, or `None` if it is kept.
     async fn fetch(&self, entry: &Entry) -> Result<Option<&'static str>> {
         let outside = Some("a link that leaves what is copied");
         let is_refused = |error: &AccessError| error.kind == ErrorKind::Refused;

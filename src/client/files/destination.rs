@@ -21,7 +21,7 @@ use gpujob_core::inspect::files::{Entry, Kind, normalise, split};
 pub const UNFINISHED_COPY_PREFIX: &str = ".gpujob-cp-";
 
 pub struct Destination {
-    /// The local path that the listed path is copied to. It is absolute, and has no link before its last part.
+    /// Where the listed path is copied to. Absolute, with no link before its last part.
     top: PathBuf,
     unfinished: PathBuf,
     /// Keeps a second command from appending to the same unfinished files.
@@ -44,8 +44,8 @@ fn short_hash(text: &str) -> String {
 }
 
 impl Destination {
-    /// As with Unix cp, the copy goes into `given` under its own `name` if `given` is a folder, and is else called
-    /// `given`. `origin` identifies the source, so that only the same copy resumes from the hidden folder.
+    /// As with Unix cp, the copy is `given/name` if `given` is a folder, and otherwise `given`. `origin` identifies the
+    /// source, so that only the same copy resumes from the hidden folder.
     pub fn prepare(given: &Path, name: &str, origin: &str, entries: &[Entry]) -> Result<Self> {
         for entry in entries {
             ensure!(
@@ -84,7 +84,7 @@ impl Destination {
         self.unfinished.join(short_hash(&format!("{} {} {}", entry.size, entry.modified, entry.path)))
     }
 
-    /// Opens the unfinished file for appending. Also returns how many bytes that file has already.
+    /// Also returns how many bytes the unfinished file already has.
     pub fn open(&self, entry: &Entry) -> io::Result<(File, u64)> {
         let path = self.unfinished_file(entry);
         if path.is_symlink() {
@@ -103,8 +103,8 @@ impl Destination {
     /// Moves the entries into place. Nothing is written through a link, and nothing below a folder that was refused.
     pub fn finish(self, entries: &[&Entry], placer: &mut Placer) -> Result<Copied> {
         let mut outcome = Copied::default();
-        // Each entry passes through this random name, and so does the file that the entry replaces. No download has the
-        // name, so a user's replaced file is never taken for an unfinished one.
+        // Each entry, and the file that it replaces, passes through this name. The name is random, so that a user's
+        // replaced file is never taken for an unfinished download.
         let new = self.unfinished.join(format!("placing-{:016x}", fastrand::u64(..)));
         for entry in entries {
             let place = within(&self.top, &entry.path);
@@ -152,7 +152,7 @@ impl Destination {
         Ok(true)
     }
 
-    /// Makes a real folder of the top and of each part of `path`. Returns false if something else stays in the way.
+    /// Makes `self.top` and each part of `path` a real folder. Returns false if something stays in the way.
     fn place_folders(
         &self,
         path: &str,
@@ -183,7 +183,7 @@ fn within(folder: &Path, path: &str) -> PathBuf {
     if path.is_empty() { folder.into() } else { folder.join(path) }
 }
 
-/// The same file, named without links in the folders above it.
+/// Resolves the links in all but the last part of `path`.
 fn in_real_folder(path: &Path) -> Result<PathBuf> {
     let absolute = std::path::absolute(path)?;
     let (Some(folder), Some(name)) = (absolute.parent(), absolute.file_name()) else {
@@ -236,7 +236,7 @@ mod tests {
             Some(target) => symlink(target, path).unwrap(),
             None => {
                 fs::write(&path, text).unwrap();
-                // An edit counts even if its time is the job's own.
+                // An edit must be noticed even with the same time as the job's file.
                 File::open(path).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
             }
         }

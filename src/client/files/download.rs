@@ -16,21 +16,20 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Download {
     pub job: String,
-    /// Its offset is the next byte to read.
+    /// `query.offset` is the next byte to read.
     pub query: FilesQuery,
-    /// The answer that is being read. The server ends each answer after a while, so a long file always takes several.
+    /// The response being read. The server ends each response after a while, so a long file takes several.
     answer: Option<Content>,
 }
 
 impl Download {
-    /// `source` is the query in the listing that has the file.
+    /// `source` is the `Listing::source` of the listing that has the file.
     pub fn new(job: &str, source: &FilesQuery, file: &Entry, offset: u64) -> Self {
         let (entry, size, modified) = (file.path.clone(), file.size, file.modified);
         let query = FilesQuery { action: FilesAction::Read, entry, size, modified, offset, ..source.clone() };
         Self { job: job.into(), query, answer: None }
     }
 
-    /// Returns `None` at the end of the file.
     pub async fn next_bytes(&mut self, gateway: &Gateway, outage: &Outage) -> AccessResult<Option<Bytes>> {
         let start = Instant::now();
         while self.query.offset < self.query.size {

@@ -47,7 +47,7 @@ impl Placer {
         Ok(placed)
     }
 
-    /// Decides between `new` and the existing `place`. The one that loses ends up at `new`, for the caller to delete.
+    /// Leaves the file that is kept at `place`, and the other at `new` for the caller to delete.
     fn place_over(&mut self, new: &Path, fingerprint: Option<&Fingerprint>, place: &Path) -> io::Result<Placed> {
         if self.is_earlier_copy(place, place) {
             self.replace_earlier_copy(new, place)
@@ -60,7 +60,7 @@ impl Placer {
         }
     }
 
-    /// The earlier copy is checked again once it has lost its name, because an editor may have saved since the first check.
+    /// Checks the old file again after the swap, because an editor may have saved it since the first check.
     fn replace_earlier_copy(&mut self, new: &Path, place: &Path) -> io::Result<Placed> {
         rename::exchange(new, place)?;
         if self.force || self.is_earlier_copy(new, place) {

@@ -1,4 +1,4 @@
-//! What `cp` has written on this machine, by which a later `cp` tells its own files from a person's.
+//! Records what `cp` has written on this machine, so that a later `cp` can tell copies from the user's files.
 //!
 //! The record is in the user's state folder, with one file for each folder that was copied into. A record that is missing
 //! or damaged makes `cp` replace less, and never more.
@@ -49,9 +49,9 @@ type ByName = BTreeMap<String, Fingerprint>;
 pub struct Record {
     /// `None` if the user has no home.
     state_folder: Option<PathBuf>,
-    /// What earlier copies wrote, for each folder that has been asked about.
+    /// What earlier copies wrote, by folder. Loaded on demand.
     earlier: BTreeMap<PathBuf, ByName>,
-    /// What this copy has written, for each folder.
+    /// What this copy has written, by folder.
     written: BTreeMap<PathBuf, ByName>,
 }
 

@@ -8,7 +8,7 @@ use crate::access::protocol::{FilesAction, FilesQuery, Listing};
 use crate::connect::{Gateway, RETRY_PAUSE, TRANSFER_PATIENCE};
 use crate::events::Outage;
 
-/// Closing is given up after this long, since a reader job also ends by itself.
+/// Giving up on closing is safe, since a reader job also ends by itself.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A path in a job's workspace, or in the sandbox of one of its tasks.

@@ -9,7 +9,7 @@ use crate::access::{AccessError, AccessResult};
 use crate::connect::Gateway;
 use gpujob_core::model::ids::JobUid;
 
-/// A look at the beginning or the end of a file reads this much at a time.
+/// The size of one read when probing a file's beginning or end.
 pub const GLANCE_BYTES: u64 = 64 << 10;
 
 /// A failed read can be retried or skipped, whereas a failed write ends the command.
@@ -25,14 +25,13 @@ impl From<AccessError> for CopyError {
     }
 }
 
-/// How far a file has been read.
 #[derive(Default)]
 pub struct Cursor {
     pub file: &'static str,
     pub offset: u64,
     /// Reading starts this many lines before the end. It becomes `None` once `offset` points there.
     pub tail: Option<usize>,
-    /// If more is unread than one request gives, only the end is read.
+    /// Skip to the file's end if more is unread than one request returns.
     pub skips_ahead: bool,
     /// Why bytes that were wanted are missing, if any are.
     pub gap: Option<String>,
@@ -41,13 +40,13 @@ pub struct Cursor {
 }
 
 impl Cursor {
-    /// Passes to `write` what the file has gained since the last call, and whether bytes are missing just before that.
+    /// Passes the file's new bytes to `write`, with a flag that says whether bytes are missing just before them.
     pub async fn read_to_end(
         &mut self,
         files: &impl Files,
         mut write: impl FnMut(&[u8], bool) -> anyhow::Result<()>,
     ) -> Result<(), CopyError> {
-        // The end is fixed by the first answer. Otherwise a task that writes fast could keep the loop going for ever.
+        // Stop at the size in the first answer, or a task that writes fast could keep the loop going for ever.
         let mut end = None;
         let mut start = self.offset;
         if let Some(lines) = self.tail {
@@ -129,7 +128,6 @@ impl JobOutput {
     }
 }
 
-/// The output files of one task.
 pub trait Files {
     fn read(&self, name: &str, offset: u64, length: u64) -> impl Future<Output = AccessResult<LogPiece>> + Send;
 }

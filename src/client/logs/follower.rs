@@ -17,10 +17,9 @@ use gpujob_core::api::{JobStatus, TaskRecord};
 use gpujob_core::model::task::TaskLabel;
 
 const INDEXES_READ_AT_ONCE: usize = 8;
-/// A search lists all of the job's tasks, so searches take at most a fifth of the time.
+/// Keeps searches to a fifth of the time, since each lists all of the job's tasks.
 const PAUSE_PER_SEARCH_TIME: u32 = 4;
 
-/// Takes each piece of output, with the task that it is from.
 pub type Sink<'a> = &'a dyn Fn(&TaskLabel, Output) -> Result<()>;
 
 pub struct Follower {
@@ -30,7 +29,7 @@ pub struct Follower {
     /// Each task is read to its end before the next begins. Otherwise the lines of several tasks are mixed.
     pub(super) one_at_a_time: bool,
     pub(super) open: VecDeque<OpenTask>,
-    /// The tasks that have been read to their end. They are kept only if the selection has one index.
+    /// The tasks that were read to their end. Filled only if the selection has one index.
     finished: Vec<TaskLabel>,
     pub(super) opened_count: usize,
     /// Every launch up to this one has been opened, or is not wanted.
@@ -38,7 +37,7 @@ pub struct Follower {
     /// The launches after `accounted_for` that status or a search has shown.
     seen: BTreeSet<u64>,
     next_search: Instant,
-    /// The notes that have said why output is missing.
+    /// The messages already shown about missing output.
     unreadable: BTreeSet<String>,
 }
 
@@ -49,7 +48,7 @@ pub struct OpenTask {
 }
 
 impl Follower {
-    /// Finds by itself the tasks that are launched after `last_launch`. Earlier tasks have to be given to `open`.
+    /// The follower finds the tasks launched after `last_launch`. Pass earlier tasks to `open`.
     pub fn new(job: JobOutput, selection: Selection, form: Form, last_launch: u64) -> Self {
         Self {
             job,
@@ -83,7 +82,7 @@ impl Follower {
         }
     }
 
-    /// Passes on what has come since the last call. `is_last` says that there will be no other call.
+    /// Passes new output to `sink`. `is_last` means that no other call will follow.
     pub async fn poll(&mut self, status: &JobStatus, is_last: bool, sink: Sink<'_>) -> Result<()> {
         self.open_new_tasks(status, is_last).await;
         // A live record comes last, and so replaces any other record of the same launch.
@@ -131,7 +130,7 @@ impl Follower {
     async fn open_new_tasks(&mut self, status: &JobStatus, is_last: bool) {
         let mut found: Vec<FoundTask> = status.recorded_tasks().map(FoundTask::from).collect();
         found.retain(|task| self.is_new(task));
-        // An index that is launched and succeeds between two polls is in neither status, and takes a search.
+        // Only a search finds an index that is launched and succeeds between two polls, since status drops it.
         let unseen = status.launches.saturating_sub(self.accounted_for).saturating_sub(self.seen.len() as u64);
         if unseen == 0 || self.selection.index.is_some() && self.missing(found.iter(), status, &[]).is_empty() {
             self.account_for(status.launches);
@@ -148,7 +147,7 @@ impl Follower {
                 None if problems.is_empty() || has_every_launch => Vec::new(),
                 None => vec![format!("the output of short tasks may be missing: {}", problems.join("; "))],
             };
-            // If a source could not be asked and tasks are lacking, the next poll searches again.
+            // If the search had problems and tasks are missing, the next poll searches again.
             if is_last || problems.is_empty() || complaints.is_empty() {
                 self.account_for(status.launches);
                 complaints.into_iter().for_each(|why| self.report_unreadable(why));
@@ -159,7 +158,7 @@ impl Follower {
         found.into_iter().for_each(|task| self.open(task, None));
     }
 
-    /// For a selection with one index: which tasks have run, and are neither among `new` nor opened before.
+    /// For a selection with one index: a message for each task that has run but is neither in `new` nor opened.
     fn missing<'a>(
         &'a self,
         new: impl Iterator<Item = &'a FoundTask>,
@@ -216,7 +215,7 @@ impl OpenTask {
             if will_read_again {
                 return Ok(Outcome::More);
             }
-            // No later poll would read the rest of an ended task, so this one waits.
+            // Wait here, since no later poll would read the rest of an ended task.
             tokio::time::sleep(RETRY_PAUSE).await;
         }
     }

@@ -1,4 +1,4 @@
-//! Reads and follows the output of a job's tasks. Each part uses only those above it.
+//! Reads and follows the output of a job's tasks. Each module uses only those listed before it.
 //!
 //! - `selection` picks the tasks that a user means.
 //! - `file` reaches a task's files, reads one as it grows, and notices gaps.

@@ -18,7 +18,7 @@ use gpujob_core::model::objects::JobObject;
 use gpujob_edges::kubernetes::{ClusterError, reads};
 
 const POLL_PERIOD: Duration = Duration::from_millis(500);
-/// With this pause for each open task, following a wide array makes about 50 requests a second, however wide it is.
+/// Holds following to about 50 requests a second, however wide the array is.
 const PAUSE_PER_TASK: Duration = Duration::from_millis(20);
 
 pub struct Request {
@@ -31,7 +31,7 @@ pub struct Request {
     pub follows: bool,
 }
 
-/// `job` is `None` if the job is gone. If some output cannot be read, the rest is still passed on, and then this fails.
+/// `job` is `None` if the job was deleted. If some output is unreadable, passes on the rest and then fails.
 pub async fn read(gateway: Gateway, job: Option<Box<JobObject>>, request: &Request, sink: Sink<'_>) -> Result<()> {
     let gateway = Arc::new(if request.follows { gateway.with_patience(Duration::MAX) } else { gateway });
     let Some(mut job) = job else { return read_archived(gateway, request, sink).await };
@@ -116,7 +116,7 @@ fn is_over(job: &JobObject, selection: &Selection, follower: &Follower) -> Resul
     Ok(job.has_ended() || (step_has_ended || has_named_task) && !has_live_task())
 }
 
-/// Reads the job again. An outage of the API server leaves the job as it was, so that following outlasts the outage.
+/// Keeps the old `job` during an outage of the API server, so that following outlasts the outage.
 async fn refresh(job: &mut Box<JobObject>, kubernetes: &Kubernetes, outage: &Outage) -> Result<()> {
     match reads::job_if_any(kubernetes.client.clone(), &job.job.namespace, &job.job.name).await {
         Ok(Some(latest)) if latest.job.uid == job.job.uid => {

@@ -1,7 +1,7 @@
 //! Picks the tasks that a user means.
 //!
-//! Status names only some tasks: not the attempt with which an index succeeded, and not every rank that has ended. The
-//! others take a search. Meanwhile an earlier attempt that status does name must not pass for the latest.
+//! Status omits an index's successful attempt and some ended ranks, which only a search finds. An earlier attempt that
+//! status does name must not be mistaken for the latest.
 
 use std::collections::BTreeMap;
 
@@ -35,7 +35,7 @@ impl Selection {
         self.query().selects(task) && self.attempt.is_none_or(|attempt| attempt == task.attempt)
     }
 
-    /// The search that lists all selected tasks, among others.
+    /// A search whose results include all selected tasks.
     pub fn query(&self) -> LogQuery {
         LogQuery { step: self.step.clone(), index: self.index.filter(|_| self.launch.is_none()), ..LogQuery::default() }
     }
@@ -58,7 +58,7 @@ impl Selection {
         for (_, tasks) in steps.iter_mut().filter(|(_, tasks)| tasks.len() > 1) {
             tasks.retain(|_, task| task.label.is_work());
         }
-        // For one index, steps come in the order of the spec. Otherwise they come in the order in which they last began.
+        // With one index, steps come in the spec's order. Otherwise they are ordered by when they last began.
         let spec_order = status.filter(|_| self.index.is_some()).map_or(&[][..], |status| &status.steps);
         steps.sort_by_key(|(name, tasks)| {
             (spec_order.iter().position(|step| step.name == *name), tasks.values().map(|task| task.label.launch).min())

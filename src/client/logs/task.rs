@@ -13,7 +13,7 @@ use gpujob_core::inspect::output::Lines;
 use gpujob_core::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_STDERR};
 use gpujob_core::model::task::TaskLabel;
 
-/// With a tail, Mesos's stderr is read from this many lines earlier, since that many may be Mesos's own.
+/// With a tail, this many extra lines of Mesos's stderr are read, since Mesos's own lines are dropped.
 const EXTRA_STDERR_LINES: usize = 10_000;
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
@@ -34,7 +34,7 @@ pub enum Form {
     Apart,
     /// Lines without Mesos's notes, colours or the earlier states of progress bars.
     Text(Streams),
-    /// The bytes of one file, for a viewer that wants the end. Whatever the viewer has fallen far behind on is skipped.
+    /// The bytes of one file, skipping ahead if the viewer falls far behind.
     Latest(Streams),
 }
 
@@ -51,19 +51,18 @@ pub enum Output<'a> {
     UnfinishedLine(String),
 }
 
-/// Where things stand after a read.
 pub enum Outcome {
     /// The task may still write more.
     More,
     Done,
     /// The task has ended and was read to its end, but some of its output is missing, for this reason.
     Incomplete(String),
-    /// Another read goes on from where this one failed.
+    /// The next read resumes where this one failed.
     Failed(AccessError),
 }
 
 impl Form {
-    /// The wrapper script keeps stderr in a file of its own, and both streams in another, in the order of their writes.
+    /// The wrapper script writes one file with stderr, and another with both streams interleaved.
     fn files(self, has_wrapper: bool) -> &'static [&'static str] {
         let (Self::Bytes(streams) | Self::Text(streams) | Self::Latest(streams)) = self else {
             return &[MESOS_STDOUT, OWN_STDERR];
@@ -87,7 +86,7 @@ pub struct TaskOutput {
     tail: Option<usize>,
     /// Lines wait here until the tail is complete, so that a read which fails halfway loses none.
     unsent_lines: VecDeque<String>,
-    /// Kept from the last record, since a launch that never happened disappears from status and has no sandbox.
+    /// Remembered here, since a withdrawn launch disappears from status and has no sandbox.
     pub(super) has_started: bool,
 }
 
@@ -101,12 +100,12 @@ impl TaskOutput {
         &self.files.task.label
     }
 
-    /// Both streams are wanted in one file, but the task has no wrapper that would write that file.
+    /// Whether both streams are wanted in one file, but the task has no wrapper script to write that file.
     pub fn lacks_stderr(&self) -> bool {
         self.form == Form::Latest(Streams::Both) && self.cursors.iter().any(|(cursor, _)| cursor.file == MESOS_STDOUT)
     }
 
-    /// Passes to `write` what has come since the last call. Only an error of `write` is an `Err`.
+    /// Passes new output to `write`. Only an error of `write` is an `Err`.
     ///
     /// `record` has to be from before this call, so that the last read comes after the task's last write.
     pub async fn read(
@@ -189,7 +188,7 @@ impl TaskOutput {
             if will_read_again {
                 unfinished = lines.unfinished().or(unfinished);
             } else {
-                // The line is taken out, because this read is repeated if the next file fails.
+                // Take the line out, so that it is not sent twice if the next file fails and this read repeats.
                 add(Vec::from_iter(std::mem::take(lines).unfinished()), false).map_err(CopyError::Write)?;
             }
         }
@@ -200,17 +199,17 @@ impl TaskOutput {
         unfinished.map_or(Ok(()), |line| write(Output::UnfinishedLine(line))).map_err(CopyError::Write)
     }
 
-    /// Returns no files while the task has written nothing that shows whether it has the wrapper.
+    /// Returns no files until the task's output shows whether the task has the wrapper script.
     ///
-    /// The wrapper creates its file before it passes on any output. So that file is looked for last, and output without
-    /// that file means that there is no wrapper.
+    /// The wrapper's file is looked for last. The wrapper creates that file before any output, so output without the
+    /// file means that there is no wrapper.
     async fn choose_files(&self, will_read_again: bool) -> AccessResult<&'static [&'static str]> {
         let (with_wrapper, without_wrapper) = (self.form.files(true), self.form.files(false));
         if with_wrapper == without_wrapper {
             return Ok(with_wrapper);
         }
         let stderr = self.files.read(MESOS_STDERR, 0, GLANCE_BYTES).await?;
-        // Until the command starts, all that is in stderr is the fetcher's and the executor's.
+        // Until the command starts, stderr has only the lines of Mesos's fetcher and executor.
         if will_read_again && !self.has_started {
             return Ok(&[]);
         }
@@ -223,7 +222,7 @@ impl TaskOutput {
     }
 }
 
-/// A file that is longer than its first piece is taken to have more than Mesos's own lines.
+/// Assumes that a file longer than this first piece has more than Mesos's own lines.
 fn has_step_output(stderr: &LogPiece) -> bool {
     let mut lines = Lines::of_file(MESOS_STDERR);
     stderr.file_size > stderr.bytes.len() as u64

@@ -19,7 +19,7 @@ pub struct Request<'a> {
     pub spec: Result<GpuJobSpec, String>,
     pub replace: bool,
     pub from: Option<&'a str>,
-    /// The ConfigMaps of the job's namespace to which this command gives other contents.
+    /// The ConfigMaps in the job's namespace that this command changes.
     pub changed_config_maps: BTreeSet<&'a str>,
     /// A `spec.retryId` that the job has never had.
     pub retry_id: String,
@@ -33,11 +33,11 @@ pub struct Decision {
     pub tasks_going_on: Vec<TaskRecord>,
     /// The steps whose tasks the edit stops.
     pub stopped_steps: BTreeSet<String>,
-    /// The steps that keep results which they made with other contents of a ConfigMap.
+    /// The steps that keep results made with a ConfigMap's earlier contents.
     pub results_of_earlier_config_maps: Vec<String>,
     /// Set if the job has ended, and the edit gives it nothing to do.
     pub why_nothing_runs: Option<String>,
-    /// The edit makes the job run no other code or steps than it had already, so the job keeps its commit annotation.
+    /// The edit runs no new code or steps, so the job keeps its commit annotation.
     pub keeps_code: bool,
 }
 
@@ -132,7 +132,7 @@ fn decide_without_plan(name: &str, status: &JobStatus, request: &Request, proble
     Ok(Decision::default())
 }
 
-/// Code that the command brings, and that no digest of a step covers.
+/// A changed upload or ConfigMap. No step's digest covers either.
 struct NewCode {
     description: String,
     is_config_map: bool,
@@ -153,7 +153,7 @@ impl NewCode {
     }
 }
 
-/// Gives the note for a job that has ended and would run nothing, or the refusal if its result would mislead.
+/// For an ended job that would run nothing: a note, or a refusal if the old result would mislead.
 fn explain_idle_job(
     name: &str,
     status: &JobStatus,
@@ -182,7 +182,7 @@ fn explain_idle_job(
     if request.from.is_some() || has_succeeded && has_other_work { Err(text) } else { Ok(text) }
 }
 
-/// Whether the job is under way, and goes on with the steps that it has.
+/// Whether the job is unfinished, and the edit stops, repeats and changes no step.
 fn only_goes_on(status: &JobStatus, plan: &Plan, preview: &Preview) -> bool {
     !status.is_finished() && preview.stopped.is_empty() && preview.repeated.is_empty() && has_same_steps(status, plan)
 }
@@ -196,9 +196,8 @@ fn running_tasks(status: &JobStatus) -> impl Iterator<Item = &TaskRecord> {
     status.live_tasks().filter(|task| task.stop_reason.is_none())
 }
 
-/// The steps whose results new code would mix with old. Unless the job is suspended, an array counts even between two
-/// of its indexes. For a changed ConfigMap a pending step counts too: that change is no edit of the job, so a user who
-/// watches the job would not be told of it.
+/// The steps whose results would mix old and new code. Unless the job is suspended, an array counts even between two
+/// indexes. If a ConfigMap changes, pending steps count too, since a user who watches the job is told only of edits.
 fn steps_at_work<'a>(stored: &JobObject, status: &'a JobStatus, is_config_map: bool) -> BTreeSet<&'a str> {
     let mut steps = steps_of(running_tasks(status).chain(status.tasks_to_read()));
     if !stored.spec.as_ref().is_ok_and(|spec| spec.suspend == Some(true)) {
@@ -223,8 +222,8 @@ fn changed_config_map(step: &StepPlan, changed: &BTreeSet<&str>) -> Option<Strin
     config_maps.map(|(_, name)| name).find(|name| changed.contains(name.as_str()))
 }
 
-/// Refuses the change if it would reach a step of a job that this command does not submit. The jobs of a GpuCronJob or a
-/// GpuService are meant to follow their ConfigMaps.
+/// Refuses a ConfigMap change that would reach a job which this command does not submit. The jobs of a GpuCronJob or a
+/// GpuService are exempt, since they are meant to follow their ConfigMaps.
 pub fn check_other_job(other: &JobObject, changed: &BTreeSet<&str>) -> Result<(), String> {
     let (Ok(spec), Ok(status)) = (&other.spec, &other.status) else { return Ok(()) };
     if other.has_ended() || other.deleted.is_some() || other.owner.is_some() {

@@ -7,9 +7,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
 
-/// A submitted job has this annotation, with the answer of `commit`.
+/// A submitted job's annotation that holds the result of `commit`.
 pub const COMMIT_ANNOTATION: &str = "gpujob.dev/commit";
-/// These variables are removed. A Git hook sets them, and Git would then answer for the hook's repository everywhere.
+/// Removed from Git's environment. A Git hook sets them, and Git would then use the hook's repository everywhere.
 const REPOSITORY_VARIABLES: [&str; 4] = ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR"];
 
 fn ask(folder: &Path, arguments: &[&str]) -> anyhow::Result<Vec<u8>> {
@@ -24,7 +24,7 @@ fn ask(folder: &Path, arguments: &[&str]) -> anyhow::Result<Vec<u8>> {
     Ok(output.stdout)
 }
 
-/// The files under the folder that are tracked or not ignored, relative to it. Another repository counts as one file.
+/// The relative paths of the files that are tracked or not ignored. A nested repository counts as one file.
 pub fn files(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
     let listing = ask(folder, &["ls-files", "-z", "--cached", "--others", "--exclude-standard"])?;
     let names = listing.split(|byte| *byte == 0).filter(|name| !name.is_empty());

@@ -24,7 +24,6 @@ struct Manifest {
     document: Document,
 }
 
-/// A manifest, and the place in the API that it is applied to.
 struct Object {
     manifest: Manifest,
     target: Target,
@@ -36,7 +35,7 @@ struct ChangedConfigMap {
     name: String,
 }
 
-/// Returns the GpuJobs of the input. Every refusal is looked for before anything is sent or applied.
+/// Returns the GpuJobs of the input. All checks run before anything is uploaded or applied.
 pub async fn apply(kubernetes: &Kubernetes, files: &[PathBuf], options: &Options) -> Result<Vec<Started>> {
     let events = &kubernetes.events;
     let mut manifests = read_manifests(files, events)?;
@@ -69,7 +68,7 @@ pub async fn apply(kubernetes: &Kubernetes, files: &[PathBuf], options: &Options
         objects.push(Object { manifest, target });
     }
     ensure!(has_work, "the input holds no GpuJob, GpuCronJob or GpuService; use kubectl apply");
-    // What runs steps is applied last, so that no step starts with the previous version of its scripts and Secrets.
+    // Apply jobs, cron jobs and services last, so that no step starts with old scripts or Secrets.
     objects.sort_by_key(|object| object.manifest.document.upload_holder_pointer().is_some());
     let changed_config_maps = dry_run_all(&objects, &judge, events).await?;
     let (jobs, others): (Vec<&Object>, Vec<&Object>) = objects.iter().partition(|object| object.manifest.is_job());
@@ -240,8 +239,8 @@ impl Manifest {
         Ok(())
     }
 
-    /// The API server decides what is valid, since its CRD may be newer than this program. When it refuses, this
-    /// program's own messages are shown if it has any, because they come with a line number and a hint.
+    /// If the API server refuses the object as invalid, prefers this program's messages, which have a line number and a
+    /// hint. The API server still decides what is valid, since its CRD may be newer than this program.
     fn explain(&self, error: ClusterError, judge: &Judge, events: &Events) -> anyhow::Error {
         let Self { file, document } = self;
         let problems = judge.problems(document);

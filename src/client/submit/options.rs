@@ -9,19 +9,15 @@ use serde_json::Value;
 use gpujob_core::model::spelling;
 
 pub struct Options {
-    /// The job's name, in place of the manifest's.
     pub name: Option<String>,
     /// A manifest that names a namespace must name this one.
     pub required_namespace: Option<String>,
-    /// Other values for some of `spec.parameters`.
     pub parameters: Vec<Parameter>,
     /// Allows the change to stop running tasks.
     pub replace: bool,
     /// The step to run again, with all that follow from it.
     pub from: Option<String>,
-    /// The folder to upload.
     pub upload: Option<PathBuf>,
-    /// The Git commit that the job is annotated with.
     pub commit: Option<String>,
 }
 

@@ -1,4 +1,4 @@
-//! Writes one GpuJob: a new one from a spec, or one from a manifest if the decision about the stored job allows that.
+//! Creates one GpuJob from a spec, or applies one from a manifest if `decide` allows that.
 
 use std::collections::BTreeSet;
 
@@ -22,15 +22,14 @@ use gpujob_core::plan::policy::Policy;
 use gpujob_edges::kubernetes::apply::{Target, decode_job};
 use gpujob_edges::kubernetes::{ClusterError, own_jobs};
 
-/// How often the decision is made, if other edits of the job keep coming between the decision and the write.
+/// How often to try when other edits come between the decision and the write.
 const MAX_TRIES: usize = 10;
 
-/// A job that has just been applied.
 pub struct Started {
     pub awaited: Awaited,
     /// The job's count of launches before the command changed it.
     pub earlier_launches: u64,
-    /// The tasks of those launches that go on running.
+    /// The tasks launched before the command that keep running.
     pub tasks_going_on: Vec<TaskRecord>,
     /// Set if the job had ended, and the command has given it nothing to do.
     pub why_nothing_runs: Option<String>,
@@ -42,7 +41,6 @@ pub struct Submission<'a> {
     pub changed_config_maps: BTreeSet<&'a str>,
 }
 
-/// The job as it is stored, and what is to be done to it.
 struct Finding {
     stored: Option<DynamicObject>,
     decision: Decision,

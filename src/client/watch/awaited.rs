@@ -1,4 +1,4 @@
-//! The work that a watcher waits for. A later edit can replace that work, and the job's result then says nothing of it.
+//! The work that a watcher waits for. If an edit replaces that work, the job's result is no longer the awaited one.
 
 use gpujob_core::api::GpuJobSpec;
 use gpujob_core::model::ids::JobRef;

@@ -54,7 +54,6 @@ impl<'a> Watch<'a> {
         Ok(None)
     }
 
-    /// Returns `None` until every job has been seen.
     pub fn jobs(&self) -> Option<Vec<&JobObject>> {
         self.latest.iter().map(Option::as_deref).collect()
     }

@@ -29,7 +29,7 @@ use crate::events::{Event, Events};
 use gpujob_core::inspect::text::counted;
 use gpujob_core::model::upload::{PART_BYTES, UploadDigest};
 
-/// Only a fast connection gets several parts at once. On a slow one they would all miss the API server's time limit.
+/// Used only on a fast connection. On a slow one, parallel parts would all miss the API server's time limit.
 const PARTS_AT_ONCE: usize = 3;
 const FAST_PART: Duration = Duration::from_secs(2);
 /// The missing parts are sent at most this many times. A store that needs more rounds is losing parts.
@@ -161,7 +161,7 @@ fn pack_in_parts(project: &Arc<Project>) -> (mpsc::Receiver<Part>, JoinHandle<Re
     (parts, spawn_blocking(move || project.write_archive_again(Splitter { sender, number: 0, part: Vec::new() })))
 }
 
-/// Takes an archive only for its digest and its size.
+/// Hashes and counts an archive's bytes, and discards them.
 struct Measure<'a> {
     hasher: Sha256,
     size: u64,

@@ -13,20 +13,19 @@ use super::selection::{self, IGNORE_FILE};
 use crate::events::Events;
 
 const CHANGED: &str = "it was changed while it was being read; run the command again";
-/// Every entry has this time, so that the same files always have the same digest. The time is not 0, because a step
-/// could then not put the files into a ZIP.
+/// Every entry has this time, so that the same files have the same digest. With 0, a step could not ZIP the files.
 const SECOND_OF_JANUARY_1980: u64 = 315_619_200;
 const HEADER_BYTES: u64 = 512;
 const READ_BYTES: usize = 256 << 10;
 
 pub struct Project {
     folder: PathBuf,
-    /// In the order of their names.
+    /// Sorted by name.
     members: Vec<Member>,
 }
 
 struct Member {
-    /// Within the folder.
+    /// Relative to the project's folder.
     path: PathBuf,
     kind: MemberKind,
 }
@@ -91,7 +90,7 @@ impl Project {
         Ok(Some(Member { path, kind }))
     }
 
-    /// Writes the archive with one whole version of each file: the version at the moment that the file is packed.
+    /// Packs one whole version of each file, as the file is when its turn comes.
     pub fn write_first_archive(&mut self, writer: impl Write) -> Result<()> {
         let mut archive = tar::Builder::new(writer);
         for member in &mut self.members {
@@ -101,8 +100,8 @@ impl Project {
         Ok(archive.into_inner()?.flush()?)
     }
 
-    /// Writes the first archive again. A file that has only grown since, such as a log, gives the same bytes. Any other change
-    /// gives another digest, which the server refuses.
+    /// Repeats `write_first_archive`. A file that has only grown since, such as a log, gives the same bytes. Any other
+    /// change gives another digest, which the server refuses.
     pub fn write_archive_again(&self, writer: impl Write) -> Result<()> {
         let mut archive = tar::Builder::new(writer);
         for member in &self.members {
@@ -134,8 +133,7 @@ impl Member {
         let before = file.metadata()?;
         self.kind = MemberKind::file(&before);
         self.append(Some(&file), archive)?;
-        // A change of size or time during the read is an error. A change that keeps both shows in the digest on
-        // sending.
+        // Fail if the size or time changed during the read. Other changes show in the digest on sending.
         let version = |metadata: &Metadata| (metadata.len(), metadata.mtime(), metadata.mtime_nsec());
         if version(&file.metadata()?) == version(&before) { Ok(()) } else { Err(io::Error::other(CHANGED)) }
     }

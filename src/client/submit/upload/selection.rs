@@ -1,7 +1,7 @@
 //! Which files of a folder are uploaded. `.gpujobignore` decides first, and then Git.
 //!
-//! In a repository the `git` program says which files count. The patterns of `.gitignore` are read here for what that leaves
-//! open: folders without such files, and everything where Git gives no answer.
+//! In a repository, `git` lists the files. The `.gitignore` patterns are read here only for folders without listed
+//! files, and wherever Git gives no answer.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
@@ -22,18 +22,17 @@ pub const IGNORE_FILE: &str = ".gpujobignore";
 /// The wrapper's files in a working directory have names that start like this.
 const SCRIPT_PREFIX: &str = ".gpujob-";
 
-/// The ignore rules that apply within one folder.
 #[derive(Clone, Default)]
 struct Rules {
-    /// Each list has the patterns of the folders from the outermost to this one.
+    /// Both lists run from the outermost folder's patterns to this folder's.
     own_patterns: Vec<Rc<Gitignore>>,
     git_patterns: Vec<Rc<Gitignore>>,
-    /// The paths that `!` lines of `.gpujobignore` name. The folders above them are entered even if Git ignores those.
+    /// The paths in `!` lines of `.gpujobignore`. Their parent folders are entered even if Git ignores them.
     wanted_paths: Vec<PathBuf>,
     git_answer: Option<Rc<GitAnswer>>,
     /// A pattern of `.gitignore` names this folder or one above it.
     is_ignored_by_git: bool,
-    /// `.gpujobignore` has brought back this folder or one above it, so Git has no say.
+    /// A `!` line of `.gpujobignore` matches this folder or one above it, which overrules Git.
     is_brought_back: bool,
     events: Events,
 }
@@ -163,7 +162,7 @@ fn is_ignored_by(files: &[Rc<Gitignore>], path: &Path, is_folder: bool) -> Optio
     matches.find(|found| !found.is_none()).map(|found| found.is_ignore())
 }
 
-/// A file that cannot be decoded is an error, because the upload would have what the file was to keep back.
+/// An undecodable file is an error, since skipping it would upload what it excludes.
 fn read_ignore_file(file: &Path) -> Result<Option<String>> {
     if !file.is_file() {
         return Ok(None);
