@@ -53,7 +53,7 @@ impl Sessions {
         Ok((ToTask(sender), FromTask(receiver)))
     }
 
-    /// Repeats the request while its task is starting. That is safe, since the server answers `Starting` before it acts.
+    /// Retries while the task is starting. That is safe, since the server answers `Starting` before it acts.
     async fn when_started<T>(&self, request: impl AsyncFn() -> AccessResult<T>) -> AccessResult<T> {
         let mut polls = 0;
         loop {

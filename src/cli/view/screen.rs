@@ -1,4 +1,4 @@
-//! Keeps jobs' progress on standard output: as a frame that a terminal redraws, or as one line for each change in a pipe.
+//! Shows jobs' progress on stdout: as a redrawn frame on a terminal, or as one line for each change in a pipe.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};

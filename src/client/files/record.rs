@@ -1,7 +1,7 @@
 //! Records what `cp` has written on this machine, so that a later `cp` can tell copies from the user's files.
 //!
-//! The record is in the user's state folder, with one file for each folder that was copied into. A record that is missing
-//! or damaged makes `cp` replace less, and never more.
+//! The record is in the user's state folder, with one file for each folder that was copied into. A missing or damaged
+//! record makes `cp` replace less, never more.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;

@@ -138,7 +138,7 @@ impl Follower {
             let TaskList { tasks: listed, problems, .. } = self.search().await;
             let (missed, mut known): (Vec<_>, Vec<_>) =
                 listed.into_iter().partition(|task| task.label.launch <= status.launches && self.is_new(task));
-            // An open task counts as found if the search lists it, since it may have started and ended between two polls.
+            // An open task that the search lists counts as found, since it may have run entirely between two polls.
             known.retain(|task| self.open.iter().any(|open| open.output.label().launch == task.label.launch));
             let has_every_launch = missed.len() as u64 >= unseen;
             found.extend(missed);

@@ -6,8 +6,9 @@
 //! - `follower` reads many tasks, takes up new ones as they are launched, and waits out an agent's outage.
 //! - `read` polls the job's status and drives a follower to the end.
 //!
-//! `gpujob logs` calls `read`. `gpujob run` has its own watch, and so drives a `Follower`. The dashboard shows one task,
-//! and so drives a `TaskOutput`. A new way to pick tasks is a field of `Selection`, and a new way to show them a `Form`.
+//! `gpujob logs` calls `read`. `gpujob run` has its own watch, and so drives a `Follower`. The dashboard shows one
+//! task, and so drives a `TaskOutput`. To pick tasks in a new way, extend `Selection`. To show them in a new way, add a
+//! `Form`.
 //!
 //! The bytes come from `access::logs`, through the server or directly. Only a new source of bytes changes that file.
 

@@ -89,7 +89,7 @@ impl Selection {
         is_of_present_spec && (self.attempt.is_some() || !is_superseded(task, step, status))
     }
 
-    /// Returns a message for each selected task that has run and is not among `found`. `problems` are those of a search.
+    /// A message for each selected task that has run and is not among `found`. `problems` come from a search.
     pub fn missing(&self, found: &[&TaskLabel], status: &JobStatus, problems: &[String]) -> Vec<String> {
         let cause = |usual: &str| if problems.is_empty() { usual.into() } else { problems.join("; ") };
         let steps = status.steps.iter().filter(|step| self.launch.is_none() && self.has_step(&step.name));

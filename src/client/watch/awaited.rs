@@ -24,7 +24,7 @@ impl Awaited {
         Self { job, generation: 1, spec: Some(spec) }
     }
 
-    /// Says what has replaced the work, if anything has. Suspending, resuming, adding steps and the like replace nothing.
+    /// Suspending, resuming, adding steps and the like do not count as replacing the work.
     pub fn why_replaced(&mut self, latest: &JobObject) -> Option<String> {
         if latest.generation > self.generation {
             let (Some(awaited), Ok(edited)) = (&self.spec, &latest.spec) else {

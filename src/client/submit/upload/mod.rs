@@ -1,6 +1,6 @@
 //! `--upload`: packs a folder, and sends the parts of it that the store lacks.
 //!
-//! The folder is packed once for its digest and again to be sent, so that neither memory nor disk has to hold the archive.
+//! The folder is packed twice, for its digest and for sending, so that the archive need not be kept anywhere.
 
 mod project;
 mod selection;
