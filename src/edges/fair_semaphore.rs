@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// The work may go on until these are dropped.
+/// Work may continue until these permits are dropped.
 pub type Permits = Vec<OwnedSemaphorePermit>;
 
-/// Work takes a permit of its namespace before it waits for a shared one. So at most `per_namespace` of one namespace's
-/// requests are ahead of another namespace, however long its backlog is.
+/// Work takes a permit of its namespace before it waits for a shared permit. So a namespace with a long backlog has at
+/// most `per_namespace` requests queued ahead of another namespace.
 pub struct FairSemaphore {
     shared: Arc<Semaphore>,
     per_namespace: usize,

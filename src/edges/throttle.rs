@@ -7,10 +7,9 @@ use reqwest::StatusCode;
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 use tokio::time::{Instant, sleep_until};
 
-/// The pause is at least this long, so that retries do not add to the server's load. A 429 without a time in seconds
-/// gets this pause.
+/// Keeps retries from adding to the server's load. Also the pause after a 429 that names no seconds.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
-/// A wrong header must not stop the controller for hours.
+/// Caps the pause, so that a wrong header cannot stop the controller for hours.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 /// Clones share one pause.
@@ -33,7 +32,6 @@ impl Throttle {
         *until = (*until).max(Some(Instant::now() + pause));
     }
 
-    /// Returns at once unless a pause is under way.
     pub async fn wait(&self) {
         let until = *self.lock();
         if let Some(until) = until

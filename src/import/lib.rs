@@ -1,7 +1,7 @@
 //! Turns sbatch scripts, and the job definitions of other Mesos frameworks, into manifests.
 //!
-//! A JSON definition is read only through [`Fields`], which writes a note on every field that was not taken. So nothing
-//! is left out without a warning.
+//! A JSON definition is read only through [`Fields`], which writes a note (a warning to the user) on every field that
+//! was not read. So nothing is left out silently.
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 mod aurora;
@@ -21,7 +21,6 @@ use self::shared::names::ObjectNames;
 pub use self::slurm::{Folder, Submission};
 use gpujob_core::api::FieldError;
 
-/// A system whose jobs are written in JSON.
 #[derive(Clone, Copy, Debug)]
 pub enum System {
     Aurora,

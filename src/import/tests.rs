@@ -1,4 +1,4 @@
-//! Tests that cover all three systems, and functions that each system's own tests share.
+//! Tests that cover Aurora, Marathon and Metronome together, and helpers for each system's own tests.
 
 use serde_json::{Value, json};
 

@@ -73,11 +73,10 @@ impl Connection {
     }
 }
 
-/// Opens sessions, and remembers the framework id between them.
 struct Connector<'a> {
     controller: &'a Controller,
     lineage: Lineage,
-    /// A framework id is given up only when Mesos says that it has removed the framework.
+    /// The framework id that Mesos has reported as removed. No other error makes the controller give up an id.
     removed_framework_id: Option<String>,
 }
 
@@ -115,7 +114,7 @@ impl Connector<'_> {
 
     async fn store_identity(&mut self, session: Session, stored: StoredIdentity) -> Result<Connection, String> {
         let master = &session.master;
-        // The id is remembered first, so that a failure to store it does not register yet another framework.
+        // Remember the id before storing it, so that a failed write does not lead to registering another framework.
         self.lineage.framework_id = Some(master.framework_id.clone());
         let known_installation = self.lineage.installation.clone();
         let written = stored.store(&master.framework_id, address_of(&master.endpoint), known_installation).await;

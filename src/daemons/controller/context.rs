@@ -27,7 +27,7 @@ pub struct Controller {
     pub agent_http: Http,
     pub directory: Directory,
     pub store: Option<Store>,
-    /// A master that says nothing for this long is given up, and the controller subscribes again.
+    /// The controller subscribes again if the master sends nothing for this long.
     pub silence: Duration,
     pub metrics: Arc<Metrics>,
 }

@@ -1,4 +1,4 @@
-//! Feeds the engine its inputs, gives it turns, and starts the effects that it asks for.
+//! Feeds the engine its inputs, calls `Engine::advance`, and starts the resulting effects.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use gpujob_engine::Engine;
 
 /// Up to this many inputs are taken in before the engine acts, so that a burst is decided together.
 const BATCH_SIZE: usize = 512;
-/// The gauges are updated this often. It also bounds how late the engine notices that the wall clock has been set.
+/// How often the gauges are updated. Also bounds how late the engine notices a jump of the wall clock.
 const GAUGE_PERIOD: Duration = Duration::from_secs(2);
 
 pub struct EngineLoop<'a> {
@@ -26,7 +26,6 @@ pub struct EngineLoop<'a> {
     effects: EffectRunner<'a>,
     metrics: &'a Metrics,
     in_flight: FuturesUnordered<InFlight<'a>>,
-    /// `None` once the lineage has been sent.
     lineage_sender: Option<oneshot::Sender<Lineage>>,
 }
 
@@ -77,19 +76,18 @@ impl<'a> EngineLoop<'a> {
         }
     }
 
-    /// The lineage is the framework id and the installation that the jobs' status names. It is known after the first
-    /// full list.
+    /// The lineage is the framework id and installation id in the jobs' status, known once all jobs are listed.
     fn send_lineage_once_known(&mut self) {
         if self.lineage_sender.is_some()
             && let Some(lineage) = self.engine.lineage()
             && let Some(sender) = self.lineage_sender.take()
         {
-            // The receiver is gone only when the term is ending.
+            // The receiver is gone only when this replica stops leading.
             let _ = sender.send(lineage);
         }
     }
 
-    /// Returns how long to wait for the next turn if nothing arrives.
+    /// Returns how long to wait before the next call if no input arrives.
     fn take_turn(&mut self) -> Duration {
         for effect in self.engine.advance(now()) {
             if let Some(work) = self.effects.start(effect) {

@@ -30,7 +30,7 @@ impl Inbox {
     }
 
     pub fn send(&self, message: Message) {
-        // The receiver is gone only when the term is ending.
+        // The receiver is gone only when this replica stops leading.
         let _ = self.0.send(message);
     }
 }

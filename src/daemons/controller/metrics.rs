@@ -125,7 +125,6 @@ impl Metrics {
         }
     }
 
-    /// Returns Prometheus's text format.
     pub fn encode(&self) -> String {
         let mut text = String::new();
         // Writing to a string cannot fail.

@@ -38,8 +38,8 @@ impl Controller {
             self.metrics.set_gauges(None);
             let acquired_at = election.acquire().await;
             tracing::info!("leading");
-            // A term spawns nothing, so dropping it stops all of it. `biased` checks the Lease's deadline before each
-            // poll of the term, so the term does not act late even after the process was paused.
+            // Dropping the `term::run` future stops all of the leader's work, since it spawns nothing. `biased` checks
+            // the Lease's deadline before each poll, so that no work is done late even after the process was paused.
             tokio::select! {
                 biased;
                 () = election.renew_until_lost(acquired_at) => tracing::warn!("the lease could not be renewed"),

@@ -9,7 +9,7 @@ use tokio::net::TcpListener;
 
 use super::metrics::Metrics;
 
-/// The probes are answered on the controller's only thread, so an answer shows that it is not stuck.
+/// The probes are answered on the controller's only thread, so an answer shows that the thread is not stuck.
 ///
 /// The probes check nothing else. A standby is ready, because a rolling update would otherwise wait for ever. A
 /// controller without a master is healthy, because a restart would not bring the master back.

@@ -14,7 +14,7 @@ use gpujob_edges::kubernetes::{events, watch};
 
 const MAX_QUEUED_EVENTS: usize = 10_000;
 
-/// Runs until it is dropped. Every part of the term is a branch of this one future, so all of them stop with it.
+/// Runs until dropped. All of the leader's work is in this one future, so dropping it stops everything.
 pub async fn run(controller: &Controller) {
     let client = &controller.client;
     let (inbox, messages) = inbox::channel();
@@ -36,7 +36,7 @@ pub async fn run(controller: &Controller) {
     }
 }
 
-/// Mesos is contacted only after the first full list of jobs, when it is known which tasks have a job.
+/// Connects to Mesos only after all jobs are listed, so that the engine knows which tasks have a job.
 async fn connect_once_listed(controller: &Controller, lineage: oneshot::Receiver<Lineage>, inbox: &Inbox) {
     if let Ok(lineage) = lineage.await {
         connection::run(controller, lineage, inbox).await;

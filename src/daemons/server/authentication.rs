@@ -1,4 +1,4 @@
-//! Finds out who is asking. The API server names the caller in headers, which count only with its client certificate.
+//! Identifies the caller from headers, which are trusted only with the API server's client certificate.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, PoisonError, RwLock};

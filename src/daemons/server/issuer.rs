@@ -48,7 +48,7 @@ pub struct Issuer {
 }
 
 impl Issuer {
-    /// Returns once the files have a certificate that the API server trusts.
+    /// Returns once the files hold a certificate that the API server trusts.
     pub async fn install(&self) {
         while let Err(error) = timeout(TIMEOUT, self.try_install()).await.unwrap_or_else(|late| Err(late.into())) {
             tracing::warn!("--tls-secret: {error:#}");
@@ -56,7 +56,7 @@ impl Issuer {
         }
     }
 
-    /// Never returns. Installs again and again, because a tool that reapplies the APIService can remove its `caBundle`.
+    /// Never returns. Repeats `install`, because a tool that reapplies the APIService can remove its `caBundle`.
     pub async fn keep_installed(&self) {
         loop {
             sleep(CHECK_PERIOD).await;
@@ -85,7 +85,7 @@ impl Issuer {
         Ok(())
     }
 
-    /// The write is refused if another replica has written first, and the next try then reads that certificate.
+    /// If another replica stores a certificate first, this fails, and the next try reads that replica's certificate.
     async fn read_or_issue(&self, namespace: &str, host: &str) -> anyhow::Result<BTreeMap<String, ByteString>> {
         let name = &self.secret_name;
         let secrets = Api::<Secret>::namespaced(self.client.clone(), namespace);
@@ -99,7 +99,7 @@ impl Issuer {
     }
 }
 
-/// Returns a self-signed certificate and its key, as the data of a Secret.
+/// Returns a self-signed certificate and its key.
 fn issue(host: &str) -> Result<BTreeMap<String, ByteString>, ErrorStack> {
     let curve = EcGroup::from_curve_name(Nid::X9_62_PRIME256V1)?;
     let key = PKey::from_ec_key(EcKey::generate(&curve)?)?;

@@ -8,14 +8,14 @@ use tokio::time::timeout;
 use gpujob_client::access::{AccessError, ErrorKind};
 use gpujob_edges::fair_semaphore::{FairSemaphore, Permits};
 
-/// This many requests may wait for each request that is at work. A waiting request costs only its connection's memory.
+/// How many requests may wait for each running request. A waiting request costs only its connection's memory.
 const WAITING_PER_PLACE: usize = 15;
-/// A request waits at most this long, because the API server ends it after 60 s and the work can need most of that.
+/// A request waits at most this long, because the API server ends it after 60 s and the work can take most of those.
 const LONGEST_WAIT: Duration = Duration::from_secs(15);
 
 pub struct Limiter {
     at_work: FairSemaphore,
-    /// Counts both the requests that wait and those at work.
+    /// Counts both waiting and running requests.
     admitted: FairSemaphore,
 }
 
@@ -37,7 +37,7 @@ impl Limiter {
     }
 }
 
-/// Keeps the permits until the last of the bytes has been sent, so that answers to slow clients count too.
+/// Holds the permits until all the bytes are sent, so that answers to slow clients count towards the limit.
 pub fn keep_until_sent(permits: Permits, bytes: Bytes) -> Bytes {
     Bytes::from_owner(Answer { bytes, _permits: permits })
 }

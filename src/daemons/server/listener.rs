@@ -23,8 +23,8 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const RELOAD_PERIOD: Duration = Duration::from_secs(60);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
-/// The client's certificate, and then the rest of its chain. The handshake proves only that the client has the key to
-/// the first; `authentication` checks the chain.
+/// The client's certificate, followed by the rest of its chain. The handshake proves only that the client has the key
+/// to its own certificate; `authentication` checks the chain.
 #[derive(Clone)]
 pub struct ClientCertificates(pub Arc<[X509]>);
 

@@ -1,5 +1,5 @@
 //! The aggregated API `subresources.gpujob.dev/v1`. The API server passes requests on to it, so Kubernetes' own
-//! permissions and audit log cover logs, files, uploads and sessions. It keeps nothing that another replica would need.
+//! permissions and audit log cover logs, files, uploads and sessions. Replicas share no state in memory.
 
 mod authentication;
 mod authorization;
@@ -36,7 +36,7 @@ const LOG_READS_AT_ONCE: usize = 32;
 const LOG_READS_PER_NAMESPACE: usize = 8;
 const TRANSFERS_AT_ONCE: usize = 96;
 const TRANSFERS_PER_NAMESPACE: usize = 32;
-/// A sample asks up to 64 agents, twice.
+/// One sample of a job's usage asks up to 64 agents, twice each.
 const SAMPLES_AT_ONCE: usize = 48;
 const SAMPLES_PER_NAMESPACE: usize = 16;
 /// A session takes up to three descriptors, and a server may have only 1,024.

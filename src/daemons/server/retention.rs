@@ -1,4 +1,4 @@
-//! Deletes from the store what no job has named for `--retention-days`. Every replica does it, which does no harm.
+//! Deletes from the store what no job has named for `--retention-days`. All replicas may safely do so at once.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ pub async fn run(store: &Store, client: &Client, retention: Duration) {
 
 async fn expire(store: &Store, client: &Client, retention: Duration) -> Result<usize, StoreError> {
     let now = gpujob_edges::clock::wall();
-    // List the store before the jobs. Then every listed object's job was created in time to appear in the list of jobs.
+    // List the store before the jobs, so that the job of every listed object is old enough to be listed too.
     let mut inventory = Vec::from_iter(store.inventory().await?);
     inventory.sort_by(|(one, _), (other, _)| one.namespace().cmp(other.namespace()));
     let mut deleted = 0;

@@ -45,7 +45,6 @@ pub struct Services {
     pub transfers: Limiter,
     pub samples: Limiter,
     pub sessions: FairSemaphore,
-    /// `None` without a store.
     pub uploads: Option<Uploads>,
 }
 
@@ -79,7 +78,7 @@ impl FromRequestParts<Arc<Services>> for Caller {
 }
 
 impl Services {
-    /// Waits for the limiter before it authorizes, so that the limiter also bounds the reviews asked of the API server.
+    /// Waits for the limiter before authorizing, so that the limiter also bounds access reviews at the API server.
     async fn admit_to_job(
         &self,
         limiter: &Limiter,
@@ -111,8 +110,8 @@ impl Services {
         self.authorizer.check(caller, action).await
     }
 
-    /// A session needs `create`. A WebSocket opens with a GET, so the API server has checked only `get`, which many
-    /// roles have.
+    /// A session needs the verb `create`. The API server has checked only `get`, since a WebSocket opens with a GET,
+    /// and many roles have `get`.
     async fn authorize_session(
         &self,
         caller: Caller,
@@ -214,8 +213,7 @@ async fn files(
         FilesAction::List | FilesAction::Open => &services.listings,
         FilesAction::Read | FilesAction::Close => &services.transfers,
     };
-    // Files need `create` and not only `get`: they show what a shell in the task would, and reading a workspace starts
-    // a job.
+    // Require the verb `create`: files show what a shell in the task would, and reading a workspace starts a job.
     let (job, permits) = services.admit_to_job(limiter, caller, "create", path, "files").await?;
     let access = &services.access;
     match query.action {
@@ -270,7 +268,7 @@ async fn create_upload(caller: Caller, services: Shared, Path(namespace): Path<S
     let uploads = services.authorize_upload(caller, "create", &namespace, None).await?;
     let body = axum::body::to_bytes(body, MAX_REQUEST_BYTES).await.map_err(|error| ErrorKind::Invalid.error(error))?;
     let request: UploadRequest = serde_json::from_slice(&body).map_err(|error| ErrorKind::Invalid.error(error))?;
-    // Without a digest, the request only asks for the limit. `run` does that before it creates the namespace.
+    // A request without a digest only asks for the size limit, and `gpujob run` may not have made the namespace yet.
     let created = match request.digest {
         Some(_) => services.access.namespace_created(&namespace).await?,
         None => gpujob_edges::clock::wall(),

@@ -1,4 +1,4 @@
-//! Takes the parts of uploads, and joins them in the background, since that can take longer than a request may.
+//! Receives the parts of uploads. Assembles them in the background, since that can outlast a request's time limit.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -26,10 +26,10 @@ const PARTS_AT_ONCE: usize = 8;
 const PARTS_PER_NAMESPACE: usize = 3;
 const ASSEMBLIES_AT_ONCE: usize = 2;
 const ASSEMBLIES_PER_NAMESPACE: usize = 1;
-/// An assembly that has begun before all parts are there gives up when one takes longer than this.
+/// How long an assembly that began early waits for each missing part.
 const WAIT_FOR_PART: Duration = Duration::from_secs(3);
 const WAIT_FOR_ASSEMBLY: Duration = Duration::from_secs(20);
-/// A failure is remembered until the upload's other parts, which were already on their way, have arrived.
+/// A failure is remembered long enough for the upload's parts in flight to arrive.
 const FAILURE_LIFETIME: Duration = Duration::from_secs(60);
 /// A client stops sending parts within this time of a failure. A later part is accepted, since it belongs to a new try,
 /// which may have begun at another replica.
@@ -48,8 +48,7 @@ pub struct Uploads {
 struct Assemblies {
     under_way: Mutex<BTreeMap<Arriving, Assembling>>,
     permits: FairSemaphore,
-    /// The uploads that the store has lately failed to take. Their late parts are deleted until the client starts
-    /// again.
+    /// The uploads that recently failed in the store. Their late parts are deleted until the client starts again.
     failures: Cache<Arriving, (Instant, StoreError)>,
 }
 
@@ -163,7 +162,7 @@ impl Uploads {
                 }
                 assemblies.under_way().remove(&upload);
                 if matches!(result, Ok(Assembly::Stored)) {
-                    // Parts that this fails to delete expire with the abandoned ones.
+                    // If this deletion fails, the parts expire later as abandoned.
                     tokio::spawn(async move { store.delete_parts(&upload).await });
                 }
                 result
@@ -194,7 +193,7 @@ impl Uploads {
             return Err(wrong_size());
         }
         let stored = self.store.put_part(upload, number, part).await;
-        // If another part has failed meanwhile, delete this part too: it took some of the room that the failure freed.
+        // Delete this part if another part has failed meanwhile, so that the failed upload takes no space.
         if let Some((failed, error)) = self.assemblies.failures.get(upload)
             && began < failed + TIME_TO_HEAR_OF_FAILURE
         {

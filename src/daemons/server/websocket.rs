@@ -59,8 +59,7 @@ async fn relay(socket: WebSocket, to_task: Sender<Frame>, mut from_task: Receive
         () = &mut receive => false,
         sent = send => sent.is_ok(),
     };
-    // Read until the user closes. Closing with unread input would reset the socket, and the user could lose the last
-    // frames.
+    // Read until the client closes. Closing with unread input resets the socket, which can lose the last frames.
     if has_closed {
         timeout(CLOSING_TIME, receive).await.ok();
     }

@@ -15,8 +15,7 @@ use gpujob_core::model::objects::JobObject;
 const FIELD_MANAGER: &str = "kubectl";
 /// No object has this resource version, so an apply that names it can only create.
 const VERSION_OF_NO_OBJECT: &str = "1";
-/// An apply needs several tries, because it is fenced by the resource version and each status write changes that
-/// version.
+/// An apply needs several tries, because each status write changes the resource version that the apply must match.
 const TRIES_BETWEEN_STATUS_WRITES: usize = 5;
 
 pub async fn amend_spec(client: Client, job: &JobRef, spec: Value) -> Result<(), ClusterError> {
@@ -27,12 +26,11 @@ pub async fn amend_spec(client: Client, job: &JobRef, spec: Value) -> Result<(),
     Ok(())
 }
 
-/// An object of any kind, and the API that it is applied to.
 #[derive(Clone)]
 pub struct Target {
     api: Api<DynamicObject>,
     name: String,
-    /// The object stays as it was written, so that the server sees a misspelt field.
+    /// Kept as it was written, so that the API server can report a misspelt field.
     pub object: Value,
 }
 
@@ -51,7 +49,7 @@ pub fn decode_job(object: &DynamicObject) -> Result<Box<JobObject>, ClusterError
 }
 
 impl Target {
-    /// `namespace` is for an object that names none.
+    /// `namespace` is used if the manifest names no namespace.
     pub async fn find(client: &Client, namespace: &str, manifest: &Value) -> Result<Self, ClusterError> {
         let DynamicObject { types, metadata, .. } = serde_json::from_value(manifest.clone()).map_err(bad_request)?;
         let types = types.ok_or(bad_request("it needs apiVersion and kind"))?;
@@ -83,14 +81,15 @@ impl Target {
         let Some(stored) = self.stored().await? else { return self.apply(true).await.map(drop) };
         refuse_deleted(&stored)?;
         if !self.apply_gives_the_written_spec().await {
-            // An apply over the stored spec says nothing of this manifest, so the manifest is tried as a new job.
+            // Try the manifest as a new job, since an apply over the stored spec would test a mix of both specs.
             self.apply_as(&format!("dry-run-{:016x}", fastrand::u64(..)), json!({}), true).await?;
             self.replace_spec(Vec::new(), true).await?;
         }
         Ok(())
     }
 
-    /// Applies the job only if nobody has created, edited or deleted it since `stored` was read, and else gives `None`.
+    /// Applies the job only if nobody has created, edited or deleted it since `stored` was read, and otherwise returns
+    /// `None`.
     ///
     /// If an apply would not give exactly the written spec, the spec is first replaced whole. An apply keeps fields
     /// that another tool has set, so a step that was taken out of the file could go on running.
@@ -142,7 +141,7 @@ impl Target {
         Ok(self.stored().await?.filter(|latest| generation(latest) == generation(earlier)))
     }
 
-    /// Finds out by a dry run.
+    /// Tests this with a dry run.
     async fn apply_gives_the_written_spec(&self) -> bool {
         self.apply(true).await.is_ok_and(|merged| merged.data["spec"] == self.object["spec"])
     }
@@ -187,7 +186,6 @@ fn refuse_deleted(job: &DynamicObject) -> Result<(), ClusterError> {
     Ok(())
 }
 
-/// Asks the API server where it serves a kind, and whether that kind has namespaces.
 async fn discover(client: &Client, types: TypeMeta) -> Result<(ApiResource, ApiCapabilities), ClusterError> {
     let GroupVersion { group, version } = types.api_version.parse().map_err(bad_request)?;
     let kind = GroupVersionKind { group, version, kind: types.kind };
@@ -199,7 +197,7 @@ async fn discover(client: &Client, types: TypeMeta) -> Result<(ApiResource, ApiC
     }
 }
 
-/// A manifest that was saved from a cluster has fields that only that cluster may set.
+/// Removes the fields that only the API server may set, which a manifest saved from a cluster still has.
 fn without_server_fields(manifest: &Value) -> Value {
     let mut object = manifest.clone();
     if let Some(fields) = object.as_object_mut() {

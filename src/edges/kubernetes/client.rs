@@ -11,12 +11,12 @@ use tower::{BoxError, ServiceBuilder, service_fn};
 
 use crate::throttle::Throttle;
 
-/// The buffer is capped because each connection keeps the largest one that it has needed.
+/// Caps each connection's buffer, because a connection never shrinks its buffer.
 const BUFFER_BYTES: usize = 32 << 10;
 const LEASE_GROUP: &str = "coordination.k8s.io";
 
-/// Makes a client that repeats no request: the engine paces its own retries, and must hear of a failure while the offer
-/// is still good.
+/// Makes a client that repeats no request: the engine paces its own retries, and must hear of a failure before the
+/// Mesos offer for a launch expires.
 ///
 /// After a 429, requests of the same kind wait out its `Retry-After`. Requests for the Lease never wait, so that a
 /// leader does not lose the Lease because of its own writes.

@@ -1,4 +1,4 @@
-//! Writes the Service and the EndpointSlices of a GpuService, and never touches those that something else has made.
+//! Writes a GpuService's Service and EndpointSlices. Objects that belong to anything else are left alone.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -19,13 +19,13 @@ use gpujob_core::model::publication::{Publication, Slice};
 const SERVICE_UID_LABEL: &str = "gpujob.dev/service-uid";
 const WRITES_AT_ONCE: usize = 4;
 
-/// Untyped objects keep the large generated types of these two kinds out of the controller's memory.
+/// Uses untyped objects, to keep the large generated Service and EndpointSlice types out of the controller's memory.
 fn api_of<K: Resource<DynamicType = ()> + Debug>(client: &Client, namespace: &str) -> Api<DynamicObject> {
     Api::namespaced_with(client.clone(), namespace, &ApiResource::erase::<K>(&()))
 }
 
-/// Adds new slices before it deletes old ones, so that the Service always has an endpoint. Old slices are deleted even
-/// if adding has failed.
+/// Adds new EndpointSlices before it deletes old ones, so that the Service always has an endpoint. The old ones are
+/// deleted even if adding has failed.
 pub async fn publish(client: &Client, service: &JobRef, publication: &Publication) -> Result<(), ClusterError> {
     let slices = api_of::<EndpointSlice>(client, &service.namespace);
     let own = ListParams::default().labels(&format!("{SERVICE_UID_LABEL}={}", service.uid));
@@ -34,8 +34,7 @@ pub async fn publish(client: &Client, service: &JobRef, publication: &Publicatio
     let services = api_of::<Service>(client, &service.namespace);
     let named = with_deadline(services.get_opt(&service.name)).await;
     let is_own = |named: &DynamicObject| named.owner_references().iter().any(|owner| service.uid == *owner.uid);
-    // Publish no slices if the name is another Service's, since the replicas would get a share of that Service's
-    // requests.
+    // Publish no EndpointSlices for a Service that something else owns, or the replicas would get its requests.
     let is_foreign = matches!(&named, Ok(Some(named)) if !is_own(named));
     let add = async {
         if is_foreign {
@@ -53,7 +52,7 @@ pub async fn publish(client: &Client, service: &JobRef, publication: &Publicatio
     added.and(removed)
 }
 
-/// A GpuService without ports needs no Service, so it may share its name with one.
+/// Fails only if the GpuService has ports. Without ports it needs no Service, so the names may clash.
 fn refuse_foreign(service: &JobRef, publication: &Publication) -> Result<(), ClusterError> {
     if publication.ports.as_ref().is_none_or(BTreeMap::is_empty) {
         return Ok(());
@@ -62,7 +61,7 @@ fn refuse_foreign(service: &JobRef, publication: &Publication) -> Result<(), Clu
     Err(ClusterError::Refused { code: 409, message })
 }
 
-/// Gives the first error, once all have ended.
+/// Waits for all requests, and returns the first error.
 async fn all_of(
     requests: impl Iterator<Item = impl Future<Output = Result<(), ClusterError>>>,
 ) -> Result<(), ClusterError> {
@@ -137,7 +136,7 @@ async fn write_slice(
         if is_right {
             return Ok(());
         }
-        // Delete a wrong slice and do not patch it, because its address type cannot be changed.
+        // Recreate a wrong EndpointSlice, since a patch cannot change its address type.
         delete(api, &existing.name_any()).await?;
     }
     create(api, wanted).await

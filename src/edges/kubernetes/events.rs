@@ -1,4 +1,4 @@
-//! Publishes Kubernetes Events. They are a courtesy: status is the record, and nothing waits for them.
+//! Publishes Kubernetes Events, as a best effort. Nothing waits for an Event, since status is the record.
 
 use std::time::Duration;
 

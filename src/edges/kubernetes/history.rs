@@ -1,4 +1,4 @@
-//! The ConfigMap that stores the history: past use, quarantines, leaked volumes and first uses.
+//! The ConfigMap for what outlives jobs: past use, quarantines, leaked volumes and first uses.
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;

@@ -8,7 +8,7 @@ use super::request::{ClusterError, replace_or_create, with_deadline};
 
 const FRAMEWORK_ID: &str = "frameworkId";
 const INSTALLATION: &str = "installation";
-/// Only the command line reads this, so that its users need not know the master's address.
+/// Only the command line reads this key, so that users need not know the master's address.
 const MASTER: &str = "master";
 
 pub struct StoredIdentity {

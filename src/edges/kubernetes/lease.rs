@@ -47,7 +47,7 @@ impl Election {
         loop {
             let sent = Instant::now();
             match self.try_acquire_or_renew().await {
-                // A slow answer leaves too little of the Lease, so it is renewed before this replica leads.
+                // After a slow answer too little of the Lease is left, so renew the Lease before leading.
                 Ok(true) if sent.elapsed() < self.duration / 2 => return sent,
                 Ok(_) => {}
                 Err(error) => {
@@ -77,7 +77,7 @@ impl Election {
         }
     }
 
-    /// A leader stops after two thirds of the Lease. The last third is a margin before another replica may lead.
+    /// A leader that cannot renew stops after two thirds of the Lease's duration, well before another may lead.
     fn renew_deadline(&self) -> Duration {
         self.duration * 2 / 3
     }
@@ -100,7 +100,7 @@ impl Election {
 
     /// Lets a standby take over at once. Call it only when this replica has stopped acting.
     pub async fn release(&self) {
-        // A renewal that was still on its way can make the first try conflict.
+        // Try twice, since a renewal that is still in flight can make the first try conflict.
         let try_twice = async { self.try_release().await.is_ok() || self.try_release().await.is_ok() };
         let is_released = timeout(RELEASE_DEADLINE, try_twice).await.unwrap_or(false);
         if !is_released {

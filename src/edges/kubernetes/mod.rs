@@ -1,4 +1,4 @@
-//! The Kubernetes side: moves objects to the engine, and its writes back.
+//! The Kubernetes client: brings objects to the engine, and carries out the engine's writes.
 
 pub mod apply;
 pub mod client;

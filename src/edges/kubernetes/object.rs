@@ -1,4 +1,4 @@
-//! Objects as they arrive. Spec and status stay raw at first, so that no object can make a whole list undecodable.
+//! Kubernetes objects whose spec and status are still JSON text, so that one bad object cannot fail a whole list.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -21,7 +21,6 @@ use gpujob_core::model::time::Moment;
 
 pub type RawJob = Raw<GpuJob>;
 
-/// An object of kind `K`, with spec and status still as JSON text.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(bound = "")]
 pub struct Raw<K> {

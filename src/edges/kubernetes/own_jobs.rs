@@ -1,4 +1,4 @@
-//! Creates, counts and deletes the jobs that gpujob generates itself, such as readers.
+//! Creates, counts and deletes the jobs that gpujob generates itself, such as those that read a workspace.
 
 use kube::api::{DynamicObject, ListParams, PostParams};
 use kube::{Api, Client, CustomResourceExt};

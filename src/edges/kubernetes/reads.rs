@@ -1,4 +1,4 @@
-//! Live reads: of the objects that a step names, of the installed CRD, and of jobs.
+//! Uncached reads of jobs, of the installed CRD, and of the objects that a step names.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
@@ -23,7 +23,7 @@ use gpujob_core::model::retention::Named;
 
 const PAGE_SIZE: u32 = 500;
 
-/// Returns the wanted objects that exist, as far as they are within `MAX_REFERENCED_BYTES`.
+/// Returns the wanted objects that exist, up to `MAX_REFERENCED_BYTES` in all.
 pub async fn references(client: &Client, namespace: &str, wanted: ReferenceNames) -> Result<References, ClusterError> {
     let mut found = References::new();
     let mut bytes = 0;
@@ -55,7 +55,7 @@ pub async fn reference(
             let map = with_deadline(api.get_opt(name)).await?;
             Ok(map.map(|map| contents(map.metadata, map.data, map.binary_data)))
         }
-        // The API server has no uploads.
+        // Uploads are in the store, not in the API server.
         ReferenceKind::Upload => Ok(None),
     }
 }
@@ -79,7 +79,7 @@ fn crds(client: &Client) -> Api<DynamicObject> {
     Api::all_with(client.clone(), &ApiResource::erase::<CustomResourceDefinition>(&()))
 }
 
-/// The version is much cheaper to read than the CRD, and is enough to tell that it has not changed.
+/// The resource version shows whether the CRD has changed, and is much cheaper to read than the CRD.
 pub async fn crd_version(client: &Client, name: &str) -> Result<Option<String>, ClusterError> {
     Ok(with_deadline(crds(client).get_metadata(name)).await?.metadata.resource_version)
 }
@@ -105,14 +105,14 @@ pub async fn has_service(client: Client, namespace: &str, name: &str) -> Result<
     Ok(with_deadline(api.get_opt(name)).await?.is_some())
 }
 
-/// Lists the jobs of one namespace, or of all.
+/// `None` means all namespaces.
 pub async fn jobs(client: Client, namespace: Option<&str>) -> Result<Vec<JobObject>, ClusterError> {
     let mut jobs = Vec::new();
     for_each::<GpuJob>(api_in(client, namespace), |job| jobs.push(*job.decode())).await?;
     Ok(jobs)
 }
 
-/// Lists the GpuQuotas of one namespace, or of all.
+/// `None` means all namespaces.
 pub async fn quotas(client: Client, namespace: Option<&str>) -> Result<Vec<QuotaObject>, ClusterError> {
     let mut quotas = Vec::new();
     for_each::<GpuQuota>(api_in(client, namespace), |quota| quotas.push(quota.decode())).await?;
@@ -134,13 +134,12 @@ pub async fn job_uids(client: Client, namespace: &str) -> Result<BTreeSet<JobUid
     }
 }
 
-/// The jobs of a namespace, and the uploads that they and its GpuCronJobs name. An invalid spec still names its upload.
+/// Returns a namespace's jobs, and the uploads named by its jobs, services and cron jobs, even in invalid specs.
 pub async fn named_in(client: Client, namespace: &str) -> Result<Named, ClusterError> {
     let mut named = Named::default();
     for_each::<GpuJob>(Api::namespaced(client.clone(), namespace), |job| {
         named.uploads.extend(job.text_in_spec("/upload"));
-        // Keep the upload that the workspace has now. The next upload needs it to tell uploaded files from those that
-        // steps wrote.
+        // Keep the workspace's current upload, which the next upload needs to tell uploaded files from steps' files.
         named.uploads.extend(job.text_in_status("/workspace/upload"));
         named.jobs.extend(job.meta().uid.as_deref().map(JobUid::from));
     })

@@ -1,4 +1,4 @@
-//! What requests to the API server have in common: a deadline, an error type, and two recurring forms.
+//! The deadline, error type and helpers that requests to the API server share.
 
 use std::fmt::Debug;
 use std::time::Duration;
@@ -32,7 +32,6 @@ impl From<kube::Error> for ClusterError {
 }
 
 impl ClusterError {
-    /// Returns the HTTP status, if the API server answered.
     pub(super) fn code(&self) -> Option<u16> {
         match self {
             Self::Refused { code, .. } => Some(*code),
@@ -48,7 +47,7 @@ pub async fn with_deadline<T>(request: impl Future<Output = kube::Result<T>>) ->
     }
 }
 
-/// Without a namespace, the API covers all namespaces.
+/// `None` means all namespaces.
 pub fn api_in<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(
     client: Client,
     namespace: Option<&str>,

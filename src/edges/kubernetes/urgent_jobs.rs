@@ -7,8 +7,7 @@ use serde_json::{Value, json};
 use super::request::{ClusterError, with_deadline};
 use gpujob_core::api::GpuQuota;
 
-/// The quota to which `expedite` adds jobs. It sets no limit, and is a separate object so that a GitOps tool does not
-/// undo it.
+/// The GpuQuota to which `expedite` adds jobs. It sets no limit, and is separate so that GitOps tools leave it alone.
 const OWN_QUOTA: &str = "urgent-jobs";
 const FIELD: &str = "urgentJobs";
 

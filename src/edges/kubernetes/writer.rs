@@ -1,4 +1,4 @@
-//! The controller's writes. A write to a job is fenced by its UID and resource version.
+//! The controller's writes. A write to a job is refused if the job's UID or resource version has changed.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions};
@@ -70,7 +70,7 @@ fn fenced_patch(job: &JobRef, version: u64, path: &str, value: Value) -> Result<
     Ok(Patch::Json(patch))
 }
 
-/// Cuts off the start of a refusal by strict validation, which quotes the whole object.
+/// Removes the quoted object with which a strict validation error starts.
 fn without_quoted_object(message: &str) -> &str {
     match message.rfind("strict decoding error") {
         Some(start) => &message[start..],
@@ -104,7 +104,7 @@ pub async fn create_job(client: Client, owner: &Owner, name: &str, template: &Va
     Ok(())
 }
 
-/// Kubernetes deletes an object that has this reference when the owner is deleted.
+/// Kubernetes deletes an object with this reference when its owner is deleted.
 pub(super) fn owner_reference(kind: &str, name: &str, uid: &JobUid) -> OwnerReference {
     OwnerReference {
         api_version: GpuJob::api_version(&()).into(),
@@ -130,7 +130,8 @@ fn job_from_template(owner: &Owner, name: &str, template: &Value) -> Result<Dyna
     Ok(job)
 }
 
-/// Merges fields into the status of a quota, a cron job or a service. With a `version`, the write is fenced by it.
+/// Merges fields into the status of a quota, a cron job or a service. With a `version`, the write is refused if the
+/// object has changed.
 pub async fn write_status<K: Resource<DynamicType = ()> + Clone + std::fmt::Debug>(
     client: &Client,
     namespace: &str,

@@ -12,7 +12,7 @@ use super::operator::{Operator, TaskFacts};
 use gpujob_core::model::ids::{AgentId, JobUid, TaskId, parse_task_name};
 use gpujob_core::model::task::{LaunchedTask, SandboxAddress, TaskLabel};
 
-/// However many lookups miss, the master is asked for one list no more often than this.
+/// The shortest time between two requests for the same list, however many lookups miss.
 const SHORTEST_GAP: Duration = Duration::from_millis(500);
 
 pub struct Directory {
@@ -100,7 +100,7 @@ fn describe(facts: &TaskFacts, agent: Option<&AgentPlace>) -> Option<KnownTask> 
 type List<Id, T> = Arc<BTreeMap<Id, T>>;
 
 struct SharedList<Id, T> {
-    /// The last list that arrived. It answers for any id that it has, because what an id stands for never changes.
+    /// The last list that arrived. Its entries never go stale, because what an id stands for never changes.
     last_good: Mutex<List<Id, T>>,
     last_request: tokio::sync::Mutex<Option<Request<Id, T>>>,
 }

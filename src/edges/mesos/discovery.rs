@@ -57,7 +57,7 @@ impl Masters {
         }
     }
 
-    /// Agents are taken to use TLS if the masters do.
+    /// Returns the scheme for agents, which are assumed to use TLS if the masters do.
     pub fn scheme(&self) -> &'static str {
         if self.use_tls() { "https" } else { "http" }
     }

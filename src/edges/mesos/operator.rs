@@ -24,7 +24,6 @@ const AGENT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub type Flags = BTreeMap<String, String>;
 
-/// The leading master's operator API.
 pub struct Operator {
     pub(super) http: Http,
     pub url: Url,
@@ -143,7 +142,6 @@ impl Operator {
         Ok(agents)
     }
 
-    /// What these roles can use of each agent.
     pub async fn agent_reports(&self, roles: &[String]) -> Result<Vec<AgentReport>, HttpError> {
         Ok(agents::reports(self.call(master_call::Kind::GetAgents).await?, roles))
     }

@@ -27,7 +27,6 @@ pub fn address_of(endpoint: &Url) -> &str {
     endpoint.as_str().trim_end_matches(SCHEDULER_PATH)
 }
 
-/// Returns the operator API of the master that has this scheduler endpoint.
 pub(super) fn operator_api(endpoint: &Url) -> Option<Url> {
     endpoint.join("../v1").ok()
 }
@@ -40,7 +39,7 @@ pub(super) fn redirect_target(from: &Url, response: &Response) -> Option<Url> {
 
 fn resolve_redirect(from: &Url, location: &str) -> Option<Url> {
     let to = from.join(location).ok()?;
-    // Mesos redirects without a scheme. A redirect that changes it could send credentials in the clear.
+    // Refuse a change of scheme, which could send credentials in the clear. Mesos's own redirects name no scheme.
     if to.scheme() != from.scheme() || has_credentials(&to) {
         return None;
     }

@@ -19,7 +19,7 @@ use super::error::{StoreError, blocking};
 use super::tickets::{self, Tickets};
 use gpujob_core::model::time::Moment;
 
-/// Signed URLs and tickets last this long, because an agent may pull an image for hours before it fetches.
+/// Signed URLs and `tickets` last this long, because an agent may pull an image for hours before it fetches.
 const SIGNATURE_LIFETIME: Duration = Duration::from_secs(6 * 3600);
 /// With these modes a task's user can open a ticket whose name it knows, and can list or read nothing else.
 const FOLDER_MODES: [(&str, u32); 5] =
@@ -41,7 +41,7 @@ pub struct BucketSettings {
     pub endpoint: Option<String>,
     pub region: Option<String>,
     pub ca_file: Option<PathBuf>,
-    /// Without keys, credentials may be asked of the cloud's metadata service.
+    /// Whether to ask the cloud's metadata service for credentials if no access key is set.
     pub allows_cloud_credentials: bool,
 }
 
@@ -91,7 +91,7 @@ impl Store {
         }
     }
 
-    /// What Mesos's fetcher has to be given for an object: a ticket's path, or a signed URL.
+    /// Returns the URI from which Mesos's fetcher can get an object: a ticket's path, or a signed URL.
     pub(super) async fn uri_for_agents(&self, key: &Path, now: Moment) -> Result<String, StoreError> {
         match &self.0 {
             Backend::Folder { folder, tickets } => {
@@ -106,8 +106,7 @@ impl Store {
         }
     }
 
-    /// Deletes old tickets. Launches do so too, but without launches a ticket would keep its upload's bytes on the disk
-    /// for ever.
+    /// Deletes old tickets, whose hard links keep uploads on the disk. Launches do so too, but there may be none.
     pub async fn expire_tickets(&self, now: Moment) -> Result<(), StoreError> {
         let Some(folder) = self.folder().map(PathBuf::from) else { return Ok(()) };
         blocking(move || tickets::expire(&folder, now - SIGNATURE_LIFETIME)).await
@@ -118,7 +117,7 @@ pub(super) fn written(object: &ObjectMeta) -> Moment {
     Moment(object.last_modified.timestamp_millis())
 }
 
-/// The folder itself is never created, so that nothing is written to the local disk while its mount is missing.
+/// Never creates `folder` itself, so that nothing is written to the local disk while the mount is missing.
 fn open_folder(folder: &std::path::Path) -> std::io::Result<LocalFileSystem> {
     for (name, mode) in FOLDER_MODES {
         let path = folder.join(name);
@@ -158,7 +157,7 @@ fn connect(bucket: &str, settings: BucketSettings) -> Result<AmazonS3, String> {
     builder.build().map_err(|error| format!("cannot be used: {error}"))
 }
 
-/// These options replace those that the builder has taken from `AWS_*` variables, so the variables are read again.
+/// Reads the `AWS_*` variables again, because the result replaces the options that the builder took from them.
 fn options_trusting(ca_file: &std::path::Path) -> Option<ClientOptions> {
     let authorities = Certificate::from_pem_bundle(&fs::read(ca_file).ok()?).ok().filter(|all| !all.is_empty())?;
     let mut options = authorities.into_iter().fold(ClientOptions::new(), ClientOptions::with_root_certificate);

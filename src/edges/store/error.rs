@@ -31,7 +31,6 @@ impl StoreError {
     }
 }
 
-/// Turns the error for a missing object into `None`.
 pub fn optional<T>(result: object_store::Result<T>) -> Result<Option<T>, StoreError> {
     match result {
         Ok(value) => Ok(Some(value)),

@@ -14,17 +14,17 @@ use gpujob_core::model::ids::{JobRef, JobUid};
 use gpujob_core::model::task::TaskLabel;
 use gpujob_core::model::time::Moment;
 
-/// The list of files is well within this.
+/// An upper bound on the line of JSON that lists the files.
 const HEADER_BYTES: u64 = 1024;
-/// S3 wants the pieces of an object to have at least this much.
+/// S3's minimum size for one part of a multipart upload.
 const WRITE_BYTES: usize = 5 << 20;
-/// Stands in the key for the index of a task that has none.
+/// Takes the place of the index in the key of a task that has no index.
 const NO_INDEX: &str = "-";
 
 #[derive(Serialize, Deserialize)]
 pub struct ArchivedFile {
     pub name: String,
-    /// How many bytes the archive has.
+    /// How many bytes of the file were archived.
     pub size: u64,
     /// How many bytes at the start of the file were left out.
     pub skipped: u64,
@@ -36,7 +36,7 @@ pub struct Archive {
     object: ObjectMeta,
 }
 
-/// Which archives to list. Each field narrows down the one before it, and has no effect without that.
+/// Which archives to list. An optional field counts only if all the fields before it are set.
 pub struct Scope<'a> {
     pub namespace: &'a str,
     pub job_name: &'a str,
@@ -89,7 +89,7 @@ impl Archive {
 }
 
 impl Store {
-    /// `content` yields the bytes of all the `files`. Nothing is stored unless it does so without an error.
+    /// `content` yields the bytes of all the `files`. Nothing is stored if `content` fails.
     pub async fn archive_output<E: From<StoreError>>(
         &self,
         job: &JobRef,
@@ -108,7 +108,7 @@ impl Store {
             Ok(())
         };
         if let Err(error) = copy.await {
-            // The first error is the one to report.
+            // Ignore a failed abort, and report the original error.
             writer.abort().await.ok();
             return Err(error);
         }

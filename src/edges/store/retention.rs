@@ -1,4 +1,4 @@
-//! Lists what the store keeps for jobs, notes since when nothing has named it, and deletes it.
+//! Lists, marks and deletes the stored uploads and logs that no job names any more.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,8 +13,7 @@ use super::uploads::UploadKey;
 use gpujob_core::model::retention::Stored;
 use gpujob_core::model::time::Moment;
 
-/// Parts count as abandoned after this long, because a client gives up on an upload after two minutes without a
-/// connection.
+/// Parts that are idle for this long are abandoned, since a client gives up after two minutes without a connection.
 const ABANDONED_AFTER: Duration = Duration::from_secs(180);
 
 fn key(stored: &Stored) -> Path {
@@ -45,7 +44,7 @@ fn parse(key: &str) -> Option<Stored> {
 }
 
 impl Store {
-    /// Everything that is kept, with the time since which it has been marked as unused.
+    /// Returns everything in the store, each with the time at which it was marked as unused, if it was.
     pub async fn inventory(&self) -> Result<BTreeMap<Stored, Option<Moment>>, StoreError> {
         let objects = self.objects().await?;
         let mut inventory = BTreeMap::new();
@@ -77,7 +76,7 @@ impl Store {
     pub async fn delete_unused(&self, stored: &Stored, marked: Moment) -> Result<(), StoreError> {
         let objects = self.objects().await?;
         let marker_now = optional(objects.head(&marker(stored)).await)?;
-        // Allow a second's difference, because a list gives times more exactly than a read of one object does.
+        // Allow a second's difference, because a listing has more precise times than a read of one object.
         if marker_now.is_none_or(|marker| written(&marker).since(marked).as_secs() > 1) {
             return Ok(());
         }
@@ -92,13 +91,13 @@ impl Store {
         let objects = self.objects().await?;
         let mut deletions = objects.delete_stream(objects.list(Some(prefix)).map_ok(|object| object.location).boxed());
         while let Some(deleted) = deletions.next().await {
-            // The other replica may have been faster.
+            // Another replica may have deleted the object first.
             optional(deleted)?;
         }
         Ok(())
     }
 
-    /// Deletes the parts of each upload that has got none since `limit`.
+    /// Deletes the parts of each upload that has received no part since `limit`.
     pub async fn delete_parts_idle_since(&self, limit: Moment) -> Result<(), StoreError> {
         let objects = self.objects().await?;
         let mut uploads = BTreeMap::<String, Vec<_>>::new();
@@ -117,7 +116,7 @@ impl Store {
 
     /// Deletes the parts of abandoned uploads. Call this after a failed write, since the store may be full.
     pub async fn make_room(&self, now: Moment) {
-        // The write's own error is the one to report.
+        // Ignore a failure, since the caller reports the failed write.
         self.delete_parts_idle_since(now - ABANDONED_AFTER).await.ok();
     }
 }

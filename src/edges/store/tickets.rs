@@ -14,14 +14,14 @@ use gpujob_core::model::time::Moment;
 use gpujob_core::model::upload_address::TICKET_PREFIX;
 
 pub const FOLDER: &str = "tickets";
-/// Anybody can pass through such a folder, and only its owner can list it.
+/// Anybody can open a known path under a folder of this mode, but only the owner can list the folder.
 pub const FOLDER_MODE: u32 = 0o711;
 const HOUR_MILLISECONDS: i64 = 3_600_000;
 
 #[derive(Clone)]
 pub struct Tickets {
-    /// Never leaves this process. Names are derived from it and not drawn at random, so that all launches in one hour
-    /// share a link: a file can have only so many hard links.
+    /// Never leaves this process. Ticket names are derived from this secret, so that all launches in one hour share a
+    /// link. Random names could exceed the limit on a file's hard links.
     secret: [u8; 32],
 }
 
@@ -32,7 +32,7 @@ impl Tickets {
         Ok(Self { secret })
     }
 
-    /// Returns the link's path. It lasts for at least `lifetime`.
+    /// Returns the path of a link that lasts for at least `lifetime`.
     pub fn issue(&self, store: &Path, key: &str, now: Moment, lifetime: Duration) -> io::Result<PathBuf> {
         let hour = (now.0 / HOUR_MILLISECONDS).to_string();
         let folder = store.join(FOLDER).join(&hour);

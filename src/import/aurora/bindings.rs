@@ -10,7 +10,7 @@ pub fn find(text: &str) -> BTreeSet<&str> {
     pattern.find_iter(text).map(|found| found.as_str()).collect()
 }
 
-/// A binding whose value is in the input.
+/// A binding whose value is known at import time.
 pub struct Binding {
     name: &'static str,
     value: String,

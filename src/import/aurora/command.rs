@@ -14,7 +14,7 @@ pub const SET_HOME: &str = r#"export HOME="$PWD""#;
 struct RuntimeBinding {
     placeholder: &'static str,
     bash_value: &'static str,
-    /// For a note: what the binding becomes, if that differs from its value in Aurora.
+    /// What the binding becomes, for the note to the user. `None` if the value is the same as in Aurora.
     becomes: Option<&'static str>,
 }
 
@@ -38,14 +38,13 @@ const RUNTIME_BINDINGS: [RuntimeBinding; 3] = [
     },
 ];
 
-/// The facts about a job that the command of each of its processes depends on.
 pub struct CommandContext<'a> {
     pub bindings: &'a [Binding],
     pub ports: &'a Ports,
     pub is_service: bool,
     pub is_array: bool,
     pub has_workspace: bool,
-    /// Some process mentions [`THERMOS_PROFILE`].
+    /// Whether any process mentions [`THERMOS_PROFILE`].
     pub has_profile: bool,
 }
 

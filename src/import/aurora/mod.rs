@@ -27,7 +27,7 @@ use gpujob_core::api::{
 
 const BYTES_PER_MEBIBYTE: f64 = 1024.0 * 1024.0;
 const FALLBACK_WORKSPACE_MEBIBYTES: f64 = 1024.0;
-/// Imitates `CANCEL_NEW`, which skips a run that would have to wait. It is just long enough to create a job.
+/// A starting deadline just long enough to create a job. It imitates `CANCEL_NEW`, which skips a run that would wait.
 const CANCEL_NEW_DEADLINE_SECONDS: u32 = 60;
 const UNLIMITED_RUNS: u32 = u32::MAX;
 
@@ -109,7 +109,6 @@ pub fn convert(mut job: Fields, options: Options, names: &mut ObjectNames) -> Re
     manifest.map_err(|why| job.error("name", format!("{} {why}", key.to_path())))
 }
 
-/// What each replica of a service runs.
 fn template(
     job: &mut Fields,
     mut task: Fields,
@@ -150,7 +149,6 @@ fn task_name(task: &mut Fields, processes: &[Process]) -> Result<String, FieldEr
     Ok(bindings::fill(&name, &[Binding::new("processes[0].name", &first.name)]))
 }
 
-/// What identifies a job in Aurora.
 struct JobKey {
     cluster: Option<String>,
     role: String,
@@ -315,7 +313,7 @@ fn note_unfilled_bindings(job: &Fields, key: &str, converted: &Value) {
     }
 }
 
-/// The JSON does not name the kind of container, so the kind is told from the fields. A Mesos container has an object
+/// Infers the kind of container from its fields, since the JSON does not name the kind. A Mesos container has an object
 /// under `image`. A Docker container has text there, and may be wrapped in a field `docker`.
 fn image(container: &mut Fields) -> Result<Option<String>, FieldError> {
     if container.has_object("image") {
@@ -354,7 +352,7 @@ fn workspace(task_resources: &Fields, disk_mebibytes: f64, instances: u32) -> Wo
     Workspace { size: settings::size(per_instance * f64::from(instances.max(1))), ..Workspace::default() }
 }
 
-/// How often Aurora would run the whole task before it gives up.
+/// How many times Aurora would run the whole task before giving up.
 fn task_runs(job: &mut Fields) -> Result<u32, FieldError> {
     let max_failures: i32 = job.take("max_task_failures")?.unwrap_or(1);
     if job.flag("service")? {

@@ -1,4 +1,4 @@
-//! Puts the processes of an Aurora task into one sequence, since a step can need only earlier ones.
+//! Sorts the processes of an Aurora task, since a step can need only earlier steps.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -23,7 +23,7 @@ impl Pending {
 
 pub struct Order {
     pub sequence: Vec<Process>,
-    /// For each process, the positions of those that must end first.
+    /// For each process, the positions of the processes that must end first.
     pub all_needs: Vec<BTreeSet<usize>>,
     some_could_overlap: bool,
 }
@@ -67,7 +67,7 @@ pub fn order(processes: Vec<Process>, task: &mut Fields) -> Result<Order, FieldE
 /// Puts the processes in the order of their steps.
 pub fn sort(processes: Vec<Process>, task: &mut Fields, is_parallel: bool) -> Result<Vec<Process>, FieldError> {
     let Order { mut sequence, all_needs, some_could_overlap } = order(processes, task)?;
-    // Zero asks for no limit.
+    // Zero means no limit.
     let max_concurrency = task.take::<u32>("max_concurrency")?.unwrap_or(0);
     if !some_could_overlap || max_concurrency == 1 {
         return Ok(sequence);
@@ -93,7 +93,7 @@ pub fn sort(processes: Vec<Process>, task: &mut Fields, is_parallel: bool) -> Re
     Ok(sequence)
 }
 
-/// Gives each process its needs. A final process without any needs every ordinary process that nothing else needs.
+/// Sets each process's `needs`. A final process that has none gets every ordinary process that no other needs.
 fn set_needs(sequence: &mut [Process], all_needs: Vec<BTreeSet<usize>>) {
     let needed: BTreeSet<usize> = all_needs.iter().flatten().copied().collect();
     let is_last_ordinary = |position: &usize| !sequence[*position].is_final && !needed.contains(position);
@@ -103,8 +103,8 @@ fn set_needs(sequence: &mut [Process], all_needs: Vec<BTreeSet<usize>>) {
     }
 }
 
-/// Chooses the next ready process. Final ones go last. Ephemeral ones go first, so that the processes behind them
-/// become ready. Otherwise the written order decides.
+/// Chooses the next ready process: ephemeral processes first, so that those waiting for them become ready, and final
+/// processes last. Ties go by the written order.
 fn next_position(pending: &[Pending]) -> Option<usize> {
     let ready = pending.iter().enumerate().filter(|(_, entry)| entry.is_ready());
     let (position, _) = ready.min_by_key(|(_, entry)| (entry.process.is_final, !entry.process.is_ephemeral))?;

@@ -30,7 +30,6 @@ pub struct Process {
     pub fields: Fields,
 }
 
-/// Returns the processes in the order in which they are written.
 pub fn read(task: &mut Fields) -> Result<Vec<Process>, FieldError> {
     let mut processes = Vec::new();
     for mut fields in task.objects("processes")? {
@@ -46,7 +45,7 @@ pub fn read(task: &mut Fields) -> Result<Vec<Process>, FieldError> {
     Ok(processes)
 }
 
-/// `task_runs` is how often Aurora would run the whole task before giving up.
+/// `task_runs` is how many times Aurora would run the whole task before giving up.
 pub fn steps(
     processes: Vec<Process>,
     task: &mut Fields,
@@ -84,7 +83,8 @@ pub fn default_logger() -> Value {
     json!({"destination": "file", "mode": "standard"})
 }
 
-/// How long a final process may run. Without final processes, `finalization_wait` stays unread, and so gets a note.
+/// How long a final process may run. Without final processes, `finalization_wait` is left unread, so that it is
+/// reported as not carried over.
 fn finalization_seconds(task: &mut Fields, processes: &[Process]) -> Result<u32, FieldError> {
     task.skip_defaults(&json!({"finalization_wait": DEFAULT_FINALIZATION_SECONDS}));
     if !processes.iter().any(|process| process.is_final) {
@@ -101,14 +101,13 @@ pub fn entrypoint_step(task_runs: u32) -> Step {
     step
 }
 
-/// Every run after the first is a retry.
 fn retry_limit(runs: u32) -> Option<u32> {
     if runs > 1 { Some(MAX_RETRIES.min(runs - 1)) } else { None }
 }
 
 fn retries(process: &mut Fields, task_runs: u32) -> Result<Option<Retries>, FieldError> {
     let process_runs = match process.take("max_failures")?.unwrap_or(1) {
-        // Zero asks for no limit.
+        // Zero means no limit.
         0 => MAX_PROCESS_RUNS,
         runs => MAX_PROCESS_RUNS.min(runs),
     };

@@ -38,7 +38,7 @@ pub fn command(
             "daemon": false, "max_failures": 1, "min_duration": DEFAULT_PAUSE_SECONDS, "logger": process::default_logger(),
         });
         process.fields.skip_defaults(&defaults);
-        // A lone process's restart settings need no note, since a replica is replaced when that process ends.
+        // Do not report a lone process's restart settings, since the replica is replaced when that process ends.
         if is_alone {
             process.fields.skip_defaults(&json!({"daemon": true, "max_failures": 0}));
         }

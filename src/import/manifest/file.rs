@@ -13,7 +13,7 @@ const OWN_KINDS: [&str; 4] = ["GpuJob", "GpuCronJob", "GpuService", "GpuQuota"];
 #[derive(Default)]
 pub struct File {
     pub documents: Vec<Document>,
-    /// Things that kubectl accepts, but that the author is unlikely to have meant.
+    /// What kubectl accepts, but the author probably did not mean.
     pub warnings: Vec<Problem>,
 }
 
@@ -63,7 +63,6 @@ impl Document {
         Problem::at(self.root.line_of(&error.path), error.to_string())
     }
 
-    /// The line on which the object starts.
     pub fn line(&self) -> usize {
         self.root.line
     }
@@ -82,7 +81,7 @@ impl Document {
         if self.own_kind()? == "GpuService" { Some("/spec") } else { self.job_spec_pointer() }
     }
 
-    /// The object's kind, if that is one of this project's.
+    /// Returns `None` unless the kind is one of gpujob's.
     pub fn own_kind(&self) -> Option<&str> {
         self.value["kind"].as_str().filter(|kind| OWN_KINDS.contains(kind))
     }

@@ -1,6 +1,7 @@
 //! Validates an object without a cluster: whether the API server would store it, and the controller would then run it.
 //!
-//! The checks are the CRDs' own schemas and CEL rules and the controller's own code, so there is no copy to drift.
+//! The checks are the CRDs' own schemas and CEL rules and the controller's own code, so they cannot diverge from a
+//! cluster's.
 
 use std::collections::BTreeMap;
 
@@ -32,7 +33,6 @@ pub struct Judge {
     default_namespace: String,
 }
 
-/// What the API server checks an object of one kind against.
 struct Crd {
     schema: Value,
     cel_rules: CompiledSchema,
@@ -42,7 +42,7 @@ impl Crd {
     fn new(definition: &Value) -> Option<Self> {
         let mut schema = definition.pointer(SCHEMA)?.clone();
         let cel_rules = compile_schema(&schema);
-        // The fields that every Kubernetes object has are added, since a CRD leaves them out.
+        // Add the fields that every Kubernetes object has, since a CRD leaves them out.
         let properties = schema["properties"].as_object_mut()?;
         properties.insert("apiVersion".into(), json!({}));
         properties.insert("kind".into(), json!({}));
@@ -71,7 +71,7 @@ impl Judge {
         problems
     }
 
-    /// An object of another project is not checked, and so has no errors.
+    /// Returns no errors for an object whose kind is not gpujob's.
     pub fn errors(&self, object: &Value) -> Vec<FieldError> {
         let (Some(version), Some(kind)) = (object["apiVersion"].as_str(), object["kind"].as_str()) else {
             return vec![FieldError::without_path("this is not a Kubernetes object: it needs apiVersion and kind")];

@@ -54,7 +54,7 @@ pub fn text_field<'a>(metadata: &'a Value, field: &str) -> Option<&'a str> {
     metadata[field].as_str().filter(|text| !text.is_empty())
 }
 
-/// Checks the values. Their types are checked against [`schema`].
+/// Checks only values. [`schema`] covers the types.
 pub fn check(metadata: &Value) -> Vec<FieldError> {
     let mut errors = Vec::from_iter(check_name(metadata).err());
     if text_field(metadata, "namespace").is_some_and(|namespace| !is_dns_label(namespace)) {

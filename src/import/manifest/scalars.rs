@@ -43,7 +43,7 @@ fn whole_number(text: &str) -> Option<Value> {
         let number = if text.starts_with('-') { -magnitude } else { magnitude };
         return Some(number.into());
     }
-    // A number that is too large for an i64 stays whole only if it has no sign.
+    // A number that is too large for an i64 is an integer only if it has no sign.
     if text.starts_with(['+', '-']) {
         return None;
     }

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use gpujob_core::api::FieldError;
 use gpujob_core::model::spelling;
 
-/// A field's name in Mesos, Aurora, Argo or a Pod, and the name of that field here.
+/// Pairs a field's name in Mesos, Aurora, Argo or a Pod with its name in gpujob.
 const FOREIGN_NAMES: [(&str, &str); 11] = [
     ("dependencies", "needs"),
     ("depends", "needs"),
@@ -50,7 +50,7 @@ pub fn check(schema: &Value, object: &mut Value) -> Vec<FieldError> {
 #[derive(Default)]
 struct Checker {
     errors: Vec<FieldError>,
-    /// Each pattern is compiled only once. One that does not compile matches nothing.
+    /// Caches compiled patterns. A pattern that does not compile matches nothing.
     patterns: BTreeMap<String, Option<Regex>>,
 }
 

@@ -3,7 +3,7 @@
 use super::problem::Problem;
 use super::tree::Node;
 
-/// The starts of names that Argo Workflows fills in as `{{NAME}}`. A step that was ported from Argo may expect that.
+/// Prefixes of the names that Argo Workflows fills in as `{{NAME}}`. A step ported from Argo may still use them.
 const PLACEHOLDER_STARTS: [&str; 6] = ["inputs.", "item}}", "parameters.", "steps.", "tasks.", "workflow."];
 
 pub fn warnings(root: &Node) -> Vec<Problem> {
@@ -24,7 +24,6 @@ pub fn warnings(root: &Node) -> Vec<Problem> {
     warnings
 }
 
-/// Every step and group, with its path.
 fn steps_and_groups(root: &Node) -> Vec<(String, &Node)> {
     let steps = match root.field("kind").and_then(Node::as_text) {
         Some("GpuJob") => items_at(root, "", "spec.steps"),
@@ -80,8 +79,8 @@ fn warning(script: &Node) -> Option<&'static str> {
     }
 }
 
-/// Whether a comment may have swallowed a line. Folding joins lines with a space, so a comment of one word, such as a
-/// `#!` line that is alone in its paragraph, has not.
+/// Whether YAML's folding may have joined a command onto a comment. Folding joins lines with a space, so a comment of
+/// one word, such as a lone `#!` line, is safe.
 fn has_comment_of_several_words(line: &str) -> bool {
     (line.starts_with('#') && line.contains(' ')) || line.contains(" # ")
 }

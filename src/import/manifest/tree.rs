@@ -89,15 +89,14 @@ impl Node {
     }
 }
 
-/// The item that the path starts with, as in `[0].name`, and the rest of the path.
+/// Splits a leading index off a path such as `[0].name`. Returns that item and the rest of the path.
 fn follow_index<'a>(items: &'a [Node], path: &'a str) -> Option<(&'a Node, &'a str)> {
     let (index, rest) = path.strip_prefix('[')?.split_once(']')?;
     let index: usize = index.parse().ok()?;
     Some((items.get(index)?, rest))
 }
 
-/// The field that the path starts with, and the rest of the path. A name may contain dots itself, so the longest name
-/// that the map has is taken.
+/// Splits a leading field name off the path. The longest name in `fields` wins, since names may contain dots.
 fn follow_name<'a>(fields: &'a BTreeMap<String, Node>, path: &'a str) -> Option<(&'a Node, &'a str)> {
     let boundaries = path.char_indices().map(|(offset, _)| offset).chain([path.len()]);
     let mut longest = None;

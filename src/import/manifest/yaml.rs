@@ -12,7 +12,7 @@ use super::scalars;
 use super::tree::{Content, Node};
 
 const MAX_DEPTH: usize = 64;
-/// This limit stops a small file from filling the memory through aliases of aliases.
+/// Stops a small file from filling the memory through aliases of aliases.
 const MAX_EXPANDED_BYTES: usize = 64 << 20;
 const MERGE_KEY: &str = "<<";
 /// The parser numbers anchors from 1.
@@ -64,7 +64,6 @@ fn scalar(text: &str, style: ScalarStyle, tag: Option<&Tag>, line: usize) -> Res
     Ok(Node { is_folded: style == ScalarStyle::Folded, ..Node::new(line, Content::Scalar(value)) })
 }
 
-/// Assembles the parser's events into trees, within the limits on depth and size.
 #[derive(Default)]
 struct TreeBuilder {
     roots: Vec<Node>,
@@ -75,7 +74,6 @@ struct TreeBuilder {
     expanded_bytes: usize,
 }
 
-/// A list or a map whose end has not been reached.
 struct OpenCollection {
     line: usize,
     anchor: usize,
@@ -84,7 +82,7 @@ struct OpenCollection {
 }
 
 impl TreeBuilder {
-    /// `lines_before` is the number of lines that the file has before `text`.
+    /// `lines_before` counts the file's lines before `text`.
     fn read(&mut self, text: &str, lines_before: usize, warnings: &mut Vec<Problem>) -> Result<(), Problem> {
         for event in Parser::new_from_str(text) {
             let (event, span) = event.map_err(|error| syntax_problem(&error, lines_before))?;
@@ -146,7 +144,7 @@ impl TreeBuilder {
 /// As in kubectl, the later of two values wins, even if it comes from a merge.
 fn map_fields(keys_and_values: &[Node], warnings: &mut Vec<Problem>) -> Result<BTreeMap<String, Node>, Problem> {
     let mut fields = BTreeMap::new();
-    // The lines of this map's own keys, for warnings. Merged keys are not listed, since they are meant to be replaced.
+    // The line of each key, to warn of duplicates. Keys from a `<<` merge are left out, since they may be overridden.
     let mut key_lines = BTreeMap::new();
     let (pairs, _) = keys_and_values.as_chunks();
     for [key, value] in pairs {

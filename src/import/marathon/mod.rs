@@ -75,7 +75,7 @@ fn convert_group(
     Ok(manifests)
 }
 
-/// An id without a leading slash is relative to its group's.
+/// An id without a leading slash is relative to `parent_id`.
 fn full_id(parent_id: &str, id: &str) -> String {
     if parent_id.is_empty() || id.starts_with('/') {
         return id.into();
@@ -111,7 +111,7 @@ fn convert_app(
 
     let mut secrets = Secrets::new(app.object("secrets")?, &mut names.secrets);
     let mut container = app.object("container")?;
-    // Both types run the same way here, so the field is only checked.
+    // Only validate the type, since gpujob runs both types the same way.
     container.choice("type", &[("DOCKER", ()), ("MESOS", ())])?;
     let mut docker = container.object("docker")?;
     let ports = if options.service { Some(Ports::read(&mut app, &mut container, &mut docker)?) } else { None };

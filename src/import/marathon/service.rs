@@ -94,7 +94,7 @@ impl Port {
     fn read(mut entry: Fields, index: usize, is_mapped: bool, names: &mut Names) -> Result<Self, FieldError> {
         let written_name = entry.text("name")?;
         let name = names.assign(written_name.as_ref().unwrap_or(&format!("port{index}")), &entry, "name");
-        // Zero asks Marathon to choose.
+        // Zero lets Marathon choose the port.
         let mut number = |key| Ok::<_, FieldError>(entry.take::<u16>(key)?.filter(|number| *number > 0));
         let known_number = number(if is_mapped { "containerPort" } else { "port" })?;
         let service_port = number("servicePort")?.or(known_number);
@@ -140,7 +140,7 @@ pub fn spec(app: &mut Fields, ports: &Ports, step: &mut Step) -> Result<GpuServi
     let max_unavailable = (count - healthy).max(0.0) as u32;
     let mut max_surge = (count * strategy.amount("maximumOverCapacity")?.unwrap_or(1.0)).floor() as u32;
     if max_unavailable == 0 {
-        // At least one extra replica is allowed, as in Marathon, or no edit could be rolled out.
+        // Allow at least one extra replica, as Marathon does. Otherwise no edit could be rolled out.
         max_surge = max_surge.max(1);
         if step.settings.resources.as_ref().is_some_and(|resources| resources.gpu.is_some()) {
             let note = "becomes maxUnavailable 0, so an edit waits until the GPUs for one more replica are free";
@@ -156,7 +156,7 @@ pub fn spec(app: &mut Fields, ports: &Ports, step: &mut Step) -> Result<GpuServi
     })
 }
 
-/// Leaves out the variables that an entrypoint may not have with an HTTP check. See `variables::check_for_curl`.
+/// Removes the variables that `variables::check_for_curl` refuses for an image's entrypoint with an HTTP check.
 fn drop_curl_variables(app: &Fields, step: &mut Step) {
     let has_http_check = step.readiness.iter().chain(&step.liveness).any(|check| check.http.is_some());
     let Some(env) = step.settings.env.as_mut().filter(|_| has_http_check && step.command.is_none()) else { return };
@@ -223,7 +223,7 @@ fn set_health_check(mut written: Fields, probe: Check, step: &mut Step) -> Resul
         ..probe
     };
     let startup_seconds = Some(written.take("gracePeriodSeconds")?.unwrap_or(300));
-    // Zero asks that the task is never killed.
+    // Zero means that the task is never killed.
     let failures = written.take("maxConsecutiveFailures")?.unwrap_or(3);
     if failures > 0 {
         step.liveness = Some(Check { failure_threshold: Some(failures), startup_seconds, ..check.clone() });

@@ -1,4 +1,4 @@
-//! Builds the step of a Marathon app or a Metronome job. They share this, since Metronome launches its tasks with
+//! Builds the step of a Marathon app or a Metronome job. The code is shared, since Metronome launches its tasks with
 //! Marathon's code.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -28,9 +28,9 @@ pub struct Image {
     pub path: String,
 }
 
-/// The job's `secrets`, each of which gives a name to a path in a secret store.
+/// The job's `secrets`, which map names to paths in a secret store.
 pub struct Secrets<'a> {
-    /// The entries that nothing has used yet. Those that remain get a note.
+    /// The entries not used so far. Each that is never used gets a note.
     unused: Fields,
     /// The path in the secret store of each entry that has been used.
     store_paths: BTreeMap<String, String>,
@@ -60,12 +60,12 @@ impl<'a> Secrets<'a> {
     }
 }
 
-/// What Marathon would have set for a task.
+/// The variables that Marathon would have set for a task.
 #[derive(Default)]
 pub struct GivenVariables {
     /// A variable of the same name in the app's `env` wins.
     pub env: Vec<EnvVar>,
-    /// Names with shell text as values. They can be set only in a `cmd`, whose shell expands the text.
+    /// Variables whose values are shell text. They can be set only for a `cmd`, whose shell expands the text.
     pub in_shell: Vec<(&'static str, String)>,
 }
 
@@ -141,7 +141,7 @@ fn environment(mut source: Fields, is_entrypoint: bool, secrets: &mut Secrets) -
     for name in source.keys() {
         let checked = if is_entrypoint { variables::check_for_entrypoint(&name) } else { variables::check(&name) };
         if let Err(why) = checked {
-            // The field is taken out so that it gets no second note.
+            // Remove the field, so that it is not reported twice.
             source.take::<serde_json::Value>(&name)?;
             source.note(&name, format!("not carried over: {why}"));
         } else if source.has_object(&name) {
@@ -183,7 +183,7 @@ pub fn downloads(parent: &mut Fields, key: &str) -> Result<Vec<Fetch>, FieldErro
     Ok(downloads)
 }
 
-/// Returns the download if a step can have it. Notes go to `path`, which is its place in the input.
+/// Returns the download if a step supports it. Notes are written at `path`, the download's place in the input.
 pub fn usable_download(fetch: Fetch, source: &Fields, path: &str) -> Option<Fetch> {
     let file_name = match &fetch.output_file {
         Some(output_file) => paths::relative(output_file),

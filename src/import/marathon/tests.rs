@@ -102,7 +102,6 @@ fn app(mut fields: Value) -> Imported {
     convert(Marathon, AS_SERVICES, fields).unwrap()
 }
 
-/// Each variable that is a port, as `NAME=port`.
 fn port_variables(imported: &Imported) -> Vec<String> {
     let describe =
         |variable: &Value| Some(format!("{}={}", variable["name"].as_str()?, variable["valueFrom"]["port"].as_str()?));

@@ -7,7 +7,7 @@ use gpujob_core::model::time::Moment;
 
 pub struct Cron {
     pub schedule: String,
-    /// The original was limited to certain years, and `schedule` would run in the others too.
+    /// The original schedule was limited to certain years, but `schedule` runs every year.
     pub lost_years: bool,
 }
 
@@ -21,8 +21,8 @@ pub fn read(source: &mut Fields, key: &str) -> Result<Cron, FieldError> {
     let [minute, hour, day, month, weekday, year] = words[..] else {
         return Err(source.error(key, "must be five cron fields, as in \"30 2 * * *\""));
     };
-    // The weekday gets a plus if both day fields are limited. Aurora and Metronome then run on days that match both,
-    // whereas without the plus a GpuCronJob runs on days that match either.
+    // Prefix the weekday with `+` if both day fields are limited, so that a day must match both, as in Aurora and
+    // Metronome. Without the `+`, a GpuCronJob runs on days that match either field.
     let limits_both_day_fields = !is_wildcard(day) && !is_wildcard(weekday);
     let plus = if limits_both_day_fields { "+" } else { "" };
     let schedule = format!("{minute} {hour} {day} {month} {plus}{weekday}");

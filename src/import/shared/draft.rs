@@ -10,7 +10,7 @@ use crate::manifest::{Judge, is_label_key, is_label_value};
 use gpujob_core::api::{API_VERSION, Concurrency, FieldError, GpuJobSpec, GpuServiceSpec, Step};
 use gpujob_core::plan::policy::Policy;
 
-// The policy is unlimited, since only the operator knows which users and paths are allowed. Those get notes instead.
+// Allow all users and paths, since only the operator knows the real policy. The importers write notes on them instead.
 thread_local!(static JUDGE: Judge = Judge::new(Policy::unlimited(), PLACEHOLDER_NAMESPACE));
 
 #[derive(Default)]
@@ -20,7 +20,6 @@ pub struct Draft {
     annotations: BTreeMap<String, String>,
 }
 
-/// When a GpuCronJob runs.
 pub struct Timing {
     pub schedule: String,
     pub time_zone: Option<String>,
@@ -68,7 +67,7 @@ impl Draft {
     }
 
     /// Builds a GpuCronJob if there is a timing, and otherwise a GpuJob. An error says why a cluster would refuse the
-    /// manifest, as the rest of a sentence about the job.
+    /// manifest, worded to follow the job as its subject.
     pub fn manifest(&self, name: &str, timing: Option<Timing>) -> Result<Value, String> {
         let (kind, spec) = match timing {
             None => ("GpuJob", json!(self.spec)),

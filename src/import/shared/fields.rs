@@ -1,7 +1,7 @@
 //! Reads a JSON object by taking its fields out one by one.
 //!
-//! When a [`Fields`] is dropped, it writes a note on each field that is left. The order of the notes therefore depends
-//! on where each one goes out of scope.
+//! When a [`Fields`] is dropped, it writes a note (a warning) on each field that is left. So the order of the notes
+//! depends on where each `Fields` goes out of scope.
 
 use std::cell::RefCell;
 use std::fmt::Display;
@@ -46,7 +46,6 @@ impl Fields {
         }
     }
 
-    /// The path of one item of the list under `key`.
     pub fn path_of_item(&self, key: &str, index: usize) -> String {
         format!("{}[{index}]", self.path_of(key))
     }
@@ -63,7 +62,7 @@ impl Fields {
         self.remaining.keys().cloned().collect()
     }
 
-    /// `T` must not be a struct, whose unknown fields would be lost without a note. Use [`Self::object`] for those.
+    /// `T` must not be a struct, whose unknown fields would be lost without a note. Use [`Self::object`] instead.
     pub fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, FieldError> {
         let value = self.remaining.remove(key).unwrap_or_default();
         serde_json::from_value(without_zero_fraction(value)).map_err(|error| self.error(key, error))
@@ -73,7 +72,7 @@ impl Fields {
         self.take(key)?.ok_or_else(|| self.error(key, "is missing"))
     }
 
-    /// An empty string counts as absent, since that is how these systems write a string that is not set.
+    /// An empty string counts as absent, since the source systems write unset strings that way.
     pub fn text(&mut self, key: &str) -> Result<Option<String>, FieldError> {
         Ok(self.take::<String>(key)?.filter(|text| !text.is_empty()))
     }

@@ -1,4 +1,4 @@
-//! What more than one importer uses.
+//! Code that several importers share.
 
 pub mod cron;
 pub mod draft;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::fields::Fields;
 use gpujob_core::api::MAX_SERVICE_NAME;
 
-/// The checks need a namespace, but the real one is chosen only when the manifest is applied.
+/// Validation needs a namespace, but the real one is chosen only when the manifest is applied.
 pub const PLACEHOLDER_NAMESPACE: &str = "default";
 const MAX_LABEL: usize = 63;
 
@@ -24,7 +24,7 @@ pub struct Names {
 }
 
 impl Names {
-    /// Returns a label that nothing else has. If that differs from `wanted`, the field `key` of `source` gets a note.
+    /// Returns an unused DNS label. If the label differs from `wanted`, the field `key` of `source` gets a note.
     pub fn assign(&mut self, wanted: &str, source: &Fields, key: &str) -> String {
         self.assign_as(wanted, &label(wanted, MAX_LABEL), MAX_LABEL, source, key)
     }
@@ -70,7 +70,7 @@ impl Names {
     }
 }
 
-/// The DNS label for a job that is alone in its input, and so cannot clash.
+/// The DNS label for the only job of an input, whose name cannot clash.
 pub fn job_name(wanted: &str) -> String {
     label(wanted, MAX_LABEL)
 }

@@ -1,4 +1,4 @@
-//! The step settings that the three systems write in much the same way.
+//! The step settings that Aurora, Marathon and Metronome write in much the same way.
 
 use super::fields::Fields;
 use super::names::PLACEHOLDER_NAMESPACE;
@@ -9,13 +9,12 @@ use gpujob_core::api::{
 use gpujob_core::plan::paths;
 use gpujob_core::plan::policy::Policy;
 
-/// The highest `retries.limit`, which is the nearest that a step comes to being retried for ever.
+/// The highest `retries.limit`, which stands in for unlimited retries.
 pub const MAX_RETRIES: u32 = 10_000;
 pub const NO_SPREADING: &str = "tasks are not spread or grouped by attribute";
-/// Marathon and Metronome give this much to a task that names no memory.
+/// Marathon's and Metronome's default.
 const DEFAULT_MEMORY_MEBIBYTES: f64 = 128.0;
 
-/// How a system writes a task's resources.
 pub struct ResourceKeys {
     pub cpu: &'static str,
     pub memory: &'static str,
@@ -23,7 +22,6 @@ pub struct ResourceKeys {
     pub memory_units_per_mebibyte: f64,
 }
 
-/// How a system names the two paths of a volume.
 #[derive(Clone, Copy)]
 pub struct VolumeKeys {
     pub host_path: &'static str,

@@ -7,7 +7,7 @@ use super::variables::Variables;
 use gpujob_core::api::Resources;
 use gpujob_core::api::quantity::{Size, format_mebibytes};
 
-/// Each site of Slurm chooses its own default, and this is a usual one.
+/// A common default. Each Slurm site chooses its own.
 const DEFAULT_MIB_PER_CPU: u64 = 2048;
 const A_COUNT: &str = "a whole number from 1";
 const A_SIZE: &str = "a whole number of MiB, or one with K, M, G or T";
@@ -40,7 +40,7 @@ impl Layout {
     }
 }
 
-/// Slurm's notation for one value on several nodes: `2(x3)` is 2 on each of three.
+/// Slurm's notation for one value on several nodes: `2(x3)` is 2 on each of three nodes.
 fn repeated(value: u32, nodes: u32) -> String {
     if nodes == 1 { value.to_string() } else { format!("{value}(x{nodes})") }
 }
@@ -176,7 +176,7 @@ fn read_cpus(directives: &mut Directives, layout: Layout, gpus: u32, variables: 
     cpus = cpus.max(directives.take_parsed("mincpus", positive, A_COUNT)?.unwrap_or(0));
     variables.set("SLURM_CPUS_ON_NODE", cpus);
     variables.set("SLURM_JOB_CPUS_PER_NODE", repeated(cpus, layout.nodes));
-    // Each task gets its part of the CPUs. A step's default for this variable assumes one process for each GPU.
+    // Divide the CPUs among Slurm's tasks, since a step's default for this variable assumes one process per GPU.
     if tasks > 1 {
         variables.set("OMP_NUM_THREADS", cpus / tasks);
     }

@@ -1,4 +1,4 @@
-//! `--array`, whose task ids may have gaps, as a step's array, whose indexes count from 0.
+//! Converts `--array`, whose task ids may have gaps, to a step's array, whose indexes count from 0.
 
 use std::collections::BTreeSet;
 
@@ -7,8 +7,7 @@ use super::values::{number, positive};
 use super::variables::Variables;
 use gpujob_core::api::{Array, MAX_INDEXES, MAX_PARALLELISM, MAX_VALUES, OnFailure};
 
-/// Ids are listed as values, which `gpujob status` shows. Past this many, evenly spaced ids are computed from the
-/// index.
+/// Up to this many evenly spaced ids are listed as values, for `gpujob status`. More are computed from the index.
 const MAX_EVEN_VALUES: usize = 1000;
 
 struct Request {
@@ -48,7 +47,7 @@ pub fn read(directives: &mut Directives, directive: &Directive, variables: &mut 
     Ok(array)
 }
 
-/// Gives sorted ids, and at least one.
+/// The ids are sorted, and there is at least one.
 fn parse(text: &str) -> Option<Request> {
     let (ranges, cap) = match text.split_once('%') {
         Some((ranges, cap)) => (ranges, Some(number(cap)?)),

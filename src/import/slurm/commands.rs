@@ -1,5 +1,4 @@
-//! Notes the commands and variables in a script that will not work as under Slurm. It matches words, and parses no
-//! shell.
+//! Warns of a script's commands and variables that will not work as under Slurm. Matches words, and parses no shell.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;

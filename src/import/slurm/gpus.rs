@@ -1,4 +1,4 @@
-//! The ways in which sbatch is asked for GPUs.
+//! Reads sbatch's options that ask for GPUs.
 
 use super::directives::{Directive, Directives, excerpt};
 use super::values::number;
@@ -17,7 +17,7 @@ pub struct GpuRequest {
     pub directive: Directive,
 }
 
-/// Returns the requests for GPUs per node first.
+/// Requests for GPUs per node come first in the result.
 pub fn read(directives: &mut Directives) -> Result<Vec<GpuRequest>, String> {
     let mut requests = Vec::new();
     if let Some(directive) = directives.take("gres") {

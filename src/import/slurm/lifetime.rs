@@ -26,7 +26,8 @@ pub fn read_limit(directives: &mut Directives) -> Result<Option<u32>, String> {
     Ok(directives.take_parsed("time", limit_in_seconds, expected)?.filter(|seconds| *seconds > 0))
 }
 
-/// Leaves `--signal` to the runtime. A step's `warning` has only two signals, and reaches other processes than Slurm's.
+/// Leaves `--signal` to the scripts in `runtime/`. A step's `warning` cannot replace it: that field has only two
+/// signals, and does not signal the same processes as Slurm.
 pub fn read_signal(
     directives: &mut Directives,
     limit: Option<u32>,

@@ -40,7 +40,7 @@ const COMMANDS: [(&str, &str); 4] = [
     ("slurm-tasks", include_str!("runtime/slurm-tasks.sh")),
     ("srun", include_str!("runtime/srun.sh")),
 ];
-/// A longer script would not fit in a launch together with the runtime.
+/// A longer script would not fit in a launch together with the scripts in `runtime/`.
 const MAX_SCRIPT_BYTES: usize = 64 << 10;
 
 /// What a call of sbatch would be given.
@@ -55,7 +55,6 @@ pub struct Submission {
     pub folder: Folder,
 }
 
-/// Returns the manifest and the notes.
 pub fn convert(submission: &Submission) -> Result<(Value, Vec<String>), String> {
     let mut script = checked_script(&submission.script)?;
     let mut directives = Directives::read(&script, &submission.options)?;
@@ -91,7 +90,7 @@ pub fn convert(submission: &Submission) -> Result<(Value, Vec<String>), String> 
     if !script.starts_with("#!") {
         script.insert_str(0, "#!/usr/bin/env bash\n");
     }
-    // The script's path has its digest, so that jobs which share a folder by `--chdir` never run each other's script.
+    // Put the script's digest in its path, so that jobs which share a `--chdir` folder never run each other's script.
     let script_path = format!(".slurm/{:.16x}/script", Sha256::digest(&script));
     let batch = BATCH.replace(SCRIPT_PATH, &script_path);
     let settings = StepSettings {
@@ -137,7 +136,7 @@ fn read_name(directives: &mut Directives, submission: &Submission, variables: &m
     name
 }
 
-/// Reads the options on when the job starts. A job that should wait for something is suspended, lest it start early.
+/// Reads the options on when the job starts. A job that should wait is suspended, so that it cannot start early.
 fn read_start(directives: &mut Directives, draft: &mut Draft) -> Result<(), String> {
     if directives.take("hold").is_some() {
         draft.spec.suspend = Some(true);

@@ -51,8 +51,7 @@ pub fn find_short(letter: char) -> Option<&'static str> {
     SHORT_NAMES.iter().find(|(short, _)| *short == letter).map(|(_, name)| *name)
 }
 
-/// Accepts any prefix that only one option has. Gives `None` for a name unlike any option, which a site's plugin may
-/// add.
+/// Accepts any unambiguous prefix. Returns `None` for an unknown name, which may belong to a site's plugin.
 pub fn find_long(written: &str) -> Result<Option<&'static str>, String> {
     let mut matches: Vec<&str> = all_names().filter(|name| name.starts_with(written)).collect();
     if matches.contains(&written) {

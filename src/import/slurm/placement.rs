@@ -46,7 +46,7 @@ fn clauses(expression: &str) -> Option<Vec<Vec<String>>> {
     let mut clauses = Vec::new();
     for part in &parts {
         let enclosed = part.strip_prefix('(').and_then(|rest| rest.strip_suffix(')'));
-        // A mix of `&` and `|` without parentheses is refused. Slurm reads it from left to right, which gives no such
+        // Refuse a mix of `&` and `|` without parentheses. Slurm reads it left to right, which does not fit these
         // lists.
         if enclosed.is_none() && part.contains('|') && parts.len() > 1 {
             return None;

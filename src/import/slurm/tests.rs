@@ -8,12 +8,10 @@ fn submission(script: &str) -> Submission {
     Submission { script: script.into(), folder: Folder::Shared("/shared".into()), ..Submission::default() }
 }
 
-/// `options` are the text of one `#SBATCH` line.
 fn import(options: &str) -> Result<Imported, String> {
     convert_script(&submission(&format!("#!/bin/bash\n#SBATCH {options}\nsrun ./train\n")))
 }
 
-/// The step, with its variables as a map.
 fn step_of(imported: &Imported) -> Value {
     let mut step = imported.manifests[0]["spec"]["steps"][0].clone();
     let entry = |variable: &Value| (variable["name"].as_str().unwrap().to_owned(), variable["value"].clone());

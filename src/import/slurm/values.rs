@@ -11,7 +11,7 @@ pub fn positive(text: &str) -> Option<u32> {
     number(text).filter(|number| *number > 0)
 }
 
-/// Slurm keeps a limit in whole minutes, rounded up. 0 means that there is none.
+/// Rounds up to whole minutes, as Slurm does. 0 means no limit.
 pub fn limit_in_seconds(text: &str) -> Option<u32> {
     if ["-1", "infinite", "unlimited"].contains(&text.to_ascii_lowercase().as_str()) {
         return Some(0);

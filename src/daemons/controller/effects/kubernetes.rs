@@ -14,7 +14,7 @@ use gpujob_edges::kubernetes::history::HistoryMap;
 use gpujob_edges::kubernetes::{ClusterError, endpoints, namespaces, reads, writer};
 
 pub async fn write(client: &Client, job: JobRef, version: u64, change: Change) -> Option<Input> {
-    // The write's large future is allocated only once it has a permit, since hundreds of writes may be waiting for one.
+    // Allocate the write's large future only once it has a permit, since hundreds of writes may be waiting.
     let result = Box::pin(writer::write(client.clone(), &job, version, change)).await;
     Some(Input::Written { uid: job.uid, result })
 }

@@ -9,9 +9,9 @@ use gpujob_edges::fair_semaphore::FairSemaphore;
 /// A request waits only for others in its own lane.
 #[derive(Clone, Copy)]
 pub enum Lane {
-    /// A write that stores a launch. An offer waits for it.
+    /// A write that records a launch, while a Mesos offer is held for that launch.
     Launch,
-    /// A read that a launch needs. These have their own lane, because one step can need many large ones.
+    /// A read that a launch needs. These reads have their own lane, because one step can need many large objects.
     LaunchRead,
     /// Any other write to a job, and the reads that such a write waits for.
     Status,
@@ -22,10 +22,10 @@ pub enum Lane {
 }
 
 impl Lane {
-    /// How many requests may be under way.
+    /// How many of the lane's requests may be under way at once.
     fn width(self) -> usize {
         match self {
-            // The engine uses at most six places of `Status` to explain waits, which leaves four for results.
+            // The engine uses at most six `Status` requests to say why jobs wait, which leaves four for results.
             Self::Launch | Self::LaunchRead | Self::Status => 10,
             Self::Check | Self::Background => 4,
         }
@@ -51,7 +51,6 @@ impl RequestLimiter {
         if self.under_way.get() > 0 { Instant::now() } else { self.last_answer.get() }
     }
 
-    /// Waits for a permit, and then makes the request.
     pub async fn run<T>(&self, lane: Lane, namespace: String, request: impl Future<Output = T>) -> T {
         let _permits = self.lanes[lane as usize].acquire(&namespace).await;
         self.under_way.update(|count| count + 1);

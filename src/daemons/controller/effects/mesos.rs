@@ -1,4 +1,4 @@
-//! Carries out the effects that ask masters and agents a question. Calls on the subscription go through the session.
+//! Carries out the effects that query masters and agents. Scheduler calls go through the session instead.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -46,7 +46,7 @@ pub async fn read_log(
     })
 }
 
-/// Also reads the Secrets that the engine must not find in the outputs.
+/// Also reads the Secrets, so that the engine can check that no output contains one.
 pub async fn read_outputs(
     controller: &Controller,
     limiter: &RequestLimiter,

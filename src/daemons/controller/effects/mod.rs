@@ -40,7 +40,7 @@ pub struct EffectRunner<'a> {
     unanswered: Rc<RefCell<BTreeSet<Subject>>>,
 }
 
-/// What makes one background request a repeat of another.
+/// Two background requests with the same subject are duplicates.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct Subject {
     action: &'static str,
@@ -172,7 +172,7 @@ impl<'a> EffectRunner<'a> {
         }
     }
 
-    /// Makes a request to the API server wait for the limiter.
+    /// Runs a request to the API server once the limiter allows it.
     fn limited(
         &self,
         lane: Lane,

@@ -21,13 +21,12 @@ use gpujob_edges::store::logs::ArchivedFile;
 use gpujob_edges::store::uploads::UploadKey;
 use gpujob_edges::store::{Store, StoreError};
 
-/// This is short because an offer may be waiting for the answer.
+/// Short, because a Mesos offer may be held until the answer comes.
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(8);
 const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
-/// Of a longer file only the end is archived, so that one task cannot fill the store.
+/// Only the end of a longer file is archived, so that one task cannot fill the store.
 const MAX_ARCHIVED_BYTES: u64 = 1 << 30;
-/// Output that is newer than this needs no check of its namespace, since no namespace is deleted and created again so
-/// fast.
+/// For output newer than this, skip the check for a reused namespace name: no namespace is recreated so fast.
 const LATE_AFTER: Duration = Duration::from_secs(4);
 const NO_STORE: &str = "the controller has no --store";
 
@@ -70,8 +69,8 @@ async fn find_and_archive(
     let store = controller.store.as_ref().ok_or(NO_STORE)?;
     let task = match known {
         Some(task) => *task,
-        // A task that the master lacks has been archived already, because the master keeps a task until its end is
-        // acknowledged.
+        // If the master has forgotten the task, its output is archived already: the master keeps a task until its end
+        // is acknowledged.
         None => match controller.directory.task(task_id).await? {
             Some(known) if known.has_agent => known.task,
             Some(_) | None => return Ok(()),
@@ -102,8 +101,7 @@ async fn copy_output(controller: &Controller, store: &Store, task: &LaunchedTask
         }
     }
     let last_written = Moment(sources.iter().map(|source| source.modified).max().unwrap_or(0).saturating_mul(1000));
-    // Write nothing if there are no files. The sandbox may be gone, and an empty archive would replace an earlier
-    // try's.
+    // Write no empty archive. The sandbox may be gone, and the archive of an earlier try would be overwritten.
     if files.is_empty() || is_of_earlier_namespace(controller, &task.job, last_written).await? {
         return Ok(());
     }
@@ -125,8 +123,7 @@ async fn is_of_earlier_namespace(
     if created.is_none_or(|created| created <= last_written) {
         return Ok(false);
     }
-    // If the job still exists, its namespace is the present one. The times can mislead when the agent's clock is
-    // behind.
+    // A job that still exists is in the current namespace. Times alone can mislead if the agent's clock is behind.
     let present = reads::job_if_any(client.clone(), &job.namespace, &job.name).await?;
     Ok(present.is_none_or(|present| present.job.uid != job.uid))
 }

@@ -42,7 +42,7 @@ pub async fn run(client: &Client, namespaces: &[String], deliver: impl Fn(Input)
 
 enum News<T> {
     Listed(Vec<T>),
-    /// The first list has failed, for this reason.
+    /// The first list has failed.
     Refused(String),
     Seen(T),
     Removed(T),

@@ -23,12 +23,11 @@ use gpujob_core::model::ids::JobUid;
 const PAGE_DEADLINE: Duration = Duration::from_secs(60);
 
 pub enum KindEvent<K> {
-    /// The object was listed, created or changed.
     Applied(Box<Raw<K>>),
     Deleted {
         uid: JobUid,
     },
-    /// Every scope has been listed, and these UIDs are all there is.
+    /// Every scope has been listed. `uids` has every object that exists.
     Listed {
         uids: BTreeSet<JobUid>,
     },
@@ -51,7 +50,6 @@ pub async fn watch_kind<K: Kind>(client: &Client, namespaces: &[String], on_even
     join_all(watches).await;
 }
 
-/// What the watches of all scopes share.
 struct KindWatch<'a, K> {
     client: &'a Client,
     on_event: &'a dyn Fn(KindEvent<K>),
@@ -131,8 +129,8 @@ impl<K: Kind> ScopeWatch<'_, K> {
             return;
         }
         if self.is_namespace_deleted().await {
-            // Count a deleted namespace as empty. Its Role is gone, so its list would fail and block the others for
-            // ever.
+            // Count a deleted namespace as empty. Its Role is gone, so listing it would never succeed and `Listed`
+            // would never be sent.
             self.finish_list(BTreeSet::new());
         } else if let watcher::Error::InitialListFailed(kube::Error::Api(status)) = error {
             self.emit(KindEvent::FirstListRefused { reason: status.reason });

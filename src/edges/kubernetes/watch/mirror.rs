@@ -17,8 +17,8 @@ use crate::kubernetes::object::Raw;
 use crate::kubernetes::request::{ClusterError, api_in, with_deadline};
 use gpujob_core::model::ids::JobUid;
 
-/// After this long without an event, a list has failed and a watch is checked. kube cannot tell a quiet server from a
-/// hung one.
+/// After this long without an event, a list counts as failed and a watch is checked, because kube cannot tell a quiet
+/// server from a hung one.
 const LONGEST_SILENCE: Duration = Duration::from_secs(20);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 
@@ -28,14 +28,14 @@ pub enum Contents<T> {
     Failed(ClusterError),
 }
 
-/// The watch ends when this is dropped.
+/// Dropping the mirror ends the watch.
 pub struct Mirror<T> {
     contents: watch::Receiver<Contents<T>>,
     task: AbortHandle,
 }
 
 impl<T: Send + Sync + 'static> Mirror<T> {
-    /// Watches one namespace, or all.
+    /// `None` means all namespaces.
     pub fn start<K: Kind + Sync>(client: Client, namespace: Option<&str>, decode: fn(Raw<K>) -> T) -> Self {
         let api = api_in(client, namespace);
         let (sender, contents) = watch::channel(Contents::Listing);

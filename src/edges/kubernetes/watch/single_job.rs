@@ -32,7 +32,7 @@ struct JobWatch<'a> {
     uid: &'a JobUid,
     /// Whether the job has been seen since the latest list began.
     is_listed: bool,
-    /// Whether any list has shown the job.
+    /// Whether any list has shown the job, which proves that the user may read it.
     was_allowed: bool,
 }
 
@@ -64,8 +64,8 @@ impl JobWatch<'_> {
     fn interpret_failure(&self, error: ClusterError) -> JobEvent {
         match error.code() {
             Some(401) => JobEvent::Denied(error),
-            // After a successful list a 403 is retried, because an API server that has just started refuses for a
-            // moment what it will allow.
+            // Retry a 403 once a list has succeeded, because an API server briefly refuses valid requests after it
+            // starts.
             Some(403) if !self.was_allowed => JobEvent::Denied(error),
             _ => JobEvent::Interrupted(error),
         }

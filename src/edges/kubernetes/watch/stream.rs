@@ -11,13 +11,13 @@ use kube::{Api, Resource};
 
 use crate::kubernetes::object::Raw;
 
-/// The server ends each watch after this long, and kube reopens one that stays silent 5 seconds longer.
+/// The server ends each watch after this long. kube reopens a watch that stays silent 5 seconds longer.
 const WATCH_SECONDS: u32 = 15;
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
-/// kube's default of 30 seconds would delay every job after an outage. Jitter can double this pause.
+/// The longest pause between tries, before jitter, which can double it. kube's default of 30 seconds would delay every
+/// job after an outage.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-/// Names the bounds that kube's watcher needs.
 pub trait Kind: Resource<DynamicType = ()> + Clone + Debug + Send + 'static {}
 impl<K: Resource<DynamicType = ()> + Clone + Debug + Send + 'static> Kind for K {}
 

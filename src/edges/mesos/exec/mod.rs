@@ -26,18 +26,16 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 /// An agent sends a heartbeat every 30 seconds.
 const LONGEST_SILENCE: Duration = Duration::from_secs(100);
 const MAX_RECORD_BYTES: usize = 16 << 20;
-/// Bounds the stderr before the mark that `open_session.sh` prints. Mesos's launcher writes only a few lines.
+/// Limits the stderr that precedes the start mark of `open_session.sh`. Mesos's launcher writes only a few lines.
 const MAX_EARLY_BYTES: usize = 64 << 10;
-/// Bounds the stdout before the mark. Stdout has its own pipe, so some of it can overtake the mark on stderr.
+/// Limits the stdout that precedes the start mark. Stdout has its own pipe, so it can overtake the mark on stderr.
 const MAX_EARLY_FRAMES: usize = 256;
-/// A session inherits the executor's variables. This one is blanked, since it would let the step start a container as
-/// root.
+/// Blanked in a session, which inherits the executor's variables. The token would let a step start a container as root.
 const EXECUTOR_TOKEN: &str = "MESOS_EXECUTOR_AUTHENTICATION_TOKEN";
 const SIGNAL_BASE: i32 = 128;
 /// Ctrl-D. A terminal does not echo it.
 const END_OF_FILE: Bytes = Bytes::from_static(b"\x04");
 
-/// A running task, as its agent reports it.
 pub struct RunningTask {
     http: Http,
     api: Url,
@@ -60,11 +58,11 @@ pub struct Nested {
     terminal_size: Option<WindowSize>,
 }
 
-/// What the command writes. The agent ends the command when this is dropped.
+/// The command's output. Dropping this makes the agent end the command.
 pub struct Output {
     response: Response,
     decoder: Decoder,
-    /// What came before the mark, and has not been passed on yet.
+    /// Output that was read while waiting for the start mark, and has not been passed on yet.
     early: VecDeque<Frame>,
 }
 
@@ -73,7 +71,7 @@ fn encode_size(size: WindowSize) -> wire::Terminal {
 }
 
 impl RunningTask {
-    /// Gives `None` if the agent does not run the task, or does not let it be seen.
+    /// Returns `None` if the agent does not run the task, or hides it from this caller.
     pub async fn find(http: &Http, api: Url, task: &SandboxAddress) -> Result<Option<Self>, HttpError> {
         let ask = async |kind: agent_call::Kind| {
             http.call_operator::<wire::AgentReply>(api.clone(), &kind.call(), TIMEOUT, MAX_REPLY_BYTES).await
@@ -137,8 +135,8 @@ impl RunningTask {
         let response = in_time(TIMEOUT, http.post(api.clone(), &call)?.send()).await?;
         let response = http.check_status(response).await?;
         let mut output = Output { response, decoder: Decoder::new(MAX_RECORD_BYTES), early: VecDeque::new() };
-        // No size may be sent before the mark. A new size raises SIGWINCH, and Mesos's launcher exits on any signal that
-        // comes before it has started its child.
+        // Send no terminal size before the start mark. A new size raises SIGWINCH, and Mesos's launcher exits on any
+        // signal that comes before it has started its child.
         output.await_mark(mark.as_bytes(), terminal.is_some()).await?;
         Ok((Nested { http, api, id, terminal_size }, output))
     }
@@ -164,8 +162,7 @@ impl Output {
             }
         }
         if let Some(position) = mark_position {
-            // Drop what came before the mark. A launcher that succeeds only lists the variables that it has
-            // overwritten.
+            // Drop the stderr before the mark, which only lists the variables that Mesos's launcher overwrote.
             stderr.drain(..position + mark.len());
         }
         if !stderr.is_empty() {
@@ -175,7 +172,6 @@ impl Output {
         Ok(())
     }
 
-    /// Gives `None` when the command has closed its output.
     pub async fn next(&mut self) -> Result<Option<Frame>, HttpError> {
         match self.early.pop_front() {
             Some(frame) => Ok(Some(frame)),
@@ -204,7 +200,7 @@ impl Output {
 }
 
 impl Nested {
-    /// Passes input and changes of size on, until `frames` or the command ends.
+    /// Sends input and terminal sizes to the command, until `frames` or the command ends.
     pub async fn send_input(&self, frames: impl Stream<Item = Frame> + Send + 'static) -> Result<(), HttpError> {
         use agent_call::input::Kind;
         let first = agent_call::Input { kind: Kind::ContainerId.into(), id: Some(self.id.clone()), io: None };

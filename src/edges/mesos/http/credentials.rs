@@ -21,7 +21,6 @@ pub enum Credentials {
 }
 
 impl Credentials {
-    /// Returns the value of the `Authorization` header.
     pub fn header(&self) -> Result<Option<HeaderValue>, HttpError> {
         match self {
             Self::None => Ok(None),
@@ -33,7 +32,7 @@ impl Credentials {
         }
     }
 
-    /// Returns the user name only if it has a file of its own.
+    /// Returns `None` unless the user name has its own file.
     pub fn username(&self) -> Result<Option<String>, HttpError> {
         match self {
             Self::Basic { username, .. } => read_file(username).map(Some),
@@ -53,7 +52,7 @@ impl Credentials {
         Some((username.into(), password.into()))
     }
 
-    /// Returns what must be masked, since a gateway might echo it: the header's last word, and the password.
+    /// Returns the header's last word and the password. Errors must mask both, since a gateway might echo them.
     pub(super) fn secrets(&self) -> Vec<String> {
         let mut secrets = Vec::new();
         if let Ok(Some(header)) = self.header()
@@ -78,7 +77,7 @@ fn sensitive_header(text: String, source: &Path) -> Result<HeaderValue, HttpErro
     Ok(value)
 }
 
-/// Leaves out the line ends at the end of the file.
+/// Strips trailing newlines.
 pub(super) fn read_file(path: &Path) -> Result<String, HttpError> {
     let text = std::fs::read_to_string(path).map_err(|error| HttpError::File(path.into(), error.to_string()))?;
     Ok(text.trim_end_matches(['\r', '\n']).into())

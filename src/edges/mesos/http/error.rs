@@ -29,7 +29,7 @@ pub enum HttpError {
 }
 
 impl HttpError {
-    /// An agent refuses a path that a link leads out of the sandbox, and a read of a folder.
+    /// An agent answers 400 to a read of a folder, and to a path whose link leads out of the sandbox.
     pub fn is_bad_request(&self) -> bool {
         matches!(self, Self::Status(StatusCode::BAD_REQUEST) | Self::Explained(StatusCode::BAD_REQUEST, _))
     }

@@ -19,7 +19,7 @@ use gpujob_core::model::text;
 const PROTOBUF: &str = "application/x-protobuf";
 const RECORDIO: &str = "application/recordio";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// This is far above the size of one event with offers from 50,000 agents.
+/// Far above the size of one event with offers from 50,000 agents.
 pub(super) const MAX_MESSAGE_BYTES: usize = 256 << 20;
 /// Mesos explains a refusal in one line of text.
 const MAX_EXPLANATION_BYTES: u64 = 4096;
@@ -28,13 +28,12 @@ const MAX_EXPLANATION_BYTES: u64 = 4096;
 pub struct Http {
     client: Client,
     pub credentials: Credentials,
-    /// The master's `Retry-After`. This client never delays a request itself, so a caller must wait for this before it
-    /// retries.
+    /// The master's `Retry-After`. Callers must wait for the throttle before they retry, since this client never waits.
     pub throttle: Throttle,
 }
 
 impl Http {
-    /// With `ca_file`, only those authorities are trusted.
+    /// With `ca_file`, only the authorities in that file are trusted.
     pub fn new(ca_file: Option<&Path>, credentials: Credentials) -> Result<Self, HttpError> {
         // Callers follow redirects themselves, and check first where the credentials would go.
         let mut builder =
@@ -110,7 +109,7 @@ impl Http {
     /// Sends a call of the operator API, and returns the reply unread.
     pub(super) async fn send_call(&self, request: RequestBuilder) -> Result<Response, HttpError> {
         let response = request.send().await?;
-        // The API's own 404, for a missing file, has no body. One with a body comes from Mesos's HTTP library, which
+        // The API's own 404, for a missing file, has no body. A 404 with a body comes from Mesos's HTTP library, which
         // listens before the API exists.
         if response.status() == StatusCode::NOT_FOUND && response.content_length() != Some(0) {
             return Err(HttpError::NoApi);
@@ -138,8 +137,8 @@ impl Http {
         }
     }
 
-    /// Returns the body as one line, with credentials masked. A body that is long, of unknown length or an HTML page is
-    /// left out, since it does not come from Mesos.
+    /// Returns the body as one line, with credentials masked. Returns `None` for a body that is long, of unknown length
+    /// or HTML, since Mesos sends no such body.
     async fn explanation(&self, response: Response) -> Option<String> {
         if response.content_length()? > MAX_EXPLANATION_BYTES {
             return None;

@@ -40,7 +40,6 @@ fn open_to<'a>(resources: &'a [Resource], role: &str) -> impl Iterator<Item = &'
     resources.iter().filter(move |resource| is_open_to(resource, role))
 }
 
-/// Sums the resources that `role` can use.
 fn capacity(resources: &[Resource], role: &str) -> Capacity {
     let pieces: Vec<_> = open_to(resources, role).filter_map(decode_piece).collect();
     let custom_pieces: Vec<_> = open_to(resources, role).filter_map(decode_custom_piece).collect();

@@ -13,7 +13,7 @@ pub fn decode(all: &[wire::Attribute], hostname: &str) -> Arc<Attributes> {
         if let Some(ranges) = &attribute.ranges {
             *entry = Attribute::Ranges(ranges.ranges.iter().map(|range| (range.first, range.last)).collect());
         } else if let Attribute::Values(values) = entry {
-            // An agent's flags cannot give a set, so the values of a repeated name are collected into one.
+            // Collect the values of a repeated name into one set, since an agent's flags cannot declare a set.
             append_values(values, attribute);
         }
     }

@@ -10,8 +10,7 @@ use gpujob_core::model::ids::{TaskAddress, host_and_port};
 use gpujob_core::model::offer::{Maintenance, Offer};
 use gpujob_core::model::time::{Moment, Uptime};
 
-/// Marks an answer to reconciliation for a task that the master knows. The answer for an unknown task has the same
-/// reason.
+/// The message in a reconciliation answer if the master knows the task. The reason code is the same for unknown tasks.
 const KNOWN_TASK: &str = "Latest task state";
 
 /// Returns `None` for an event that the engine has no use for, such as a heartbeat.

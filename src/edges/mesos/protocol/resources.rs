@@ -1,6 +1,6 @@
-//! Converts between Mesos's resource entries and the engine's pieces.
+//! Converts between Mesos's resource entries and the engine's `Piece`s.
 //!
-//! A piece keeps the entry that it came from as opaque bytes, its `origin`, so that it goes back with its reservations.
+//! A piece's `origin` is its Mesos entry as opaque bytes, so that a launch can repeat the entry's reservations.
 
 use std::ops::RangeInclusive;
 
@@ -11,7 +11,7 @@ use super::wire::{self, Resource};
 use gpujob_core::model::amounts::{PORTS, ResourceKind};
 use gpujob_core::model::offer::{CustomPiece, Piece};
 
-/// Marks a reservation that was made for a volume. Its value is the volume's id.
+/// Labels a reservation that was made for a volume. The label's value is the volume's id.
 pub const VOLUME_LABEL: &str = "gpujob.dev/volume";
 
 /// Returns `None` unless the resource is GPUs, memory, CPUs or disk that any task may take.
@@ -32,7 +32,7 @@ pub fn encode_piece(piece: &Piece) -> Resource {
     Resource { scalar: Some(from_thousandths(piece.amount)), ..decode_origin(&piece.origin) }
 }
 
-/// Returns `None` unless the resource is of another kind than the standard four, and any task may take it.
+/// Returns `None` for GPUs, memory, CPUs and disk, and for a resource that not every task may take.
 pub fn decode_custom_piece(resource: &Resource) -> Option<CustomPiece> {
     if standard_kind(resource).is_some() || !is_for_any_task(resource) {
         return None;
@@ -47,7 +47,7 @@ pub fn decode_custom_piece(resource: &Resource) -> Option<CustomPiece> {
     Some(CustomPiece { name: resource.name.clone(), amount, items, port_ranges, origin })
 }
 
-/// Mesos takes any numbers for ports, so those that no socket can have are left out.
+/// Leaves out numbers that are not valid ports, since Mesos accepts any number.
 fn port_ranges_of(resource: &Resource) -> Vec<RangeInclusive<u16>> {
     let Some(ranges) = resource.ranges.as_ref().filter(|_| resource.name == PORTS) else { return Vec::new() };
     let usable = |range: &wire::ranges::Range| {

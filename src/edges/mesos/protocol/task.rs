@@ -6,8 +6,9 @@ use gpujob_core::api::Volume;
 use gpujob_core::engine_io::TaskLaunch;
 use gpujob_core::model::program::{DEFAULT_USER, Program};
 
-/// The largest /dev/shm that Mesos can be asked for, since it prints the bytes as a signed 32-bit number. A larger
-/// request names no size and gets the agent's default, or else half of its RAM. The wrapper checks that this is enough.
+/// The largest /dev/shm that Mesos can be asked for, since Mesos prints the bytes as a signed 32-bit number. A task
+/// that needs more names no size, and gets the agent's default or else half of the agent's RAM. The task's wrapper
+/// script checks that this is enough.
 const MAX_SHARED_MEMORY_MIB: u32 = 2047;
 /// This label lets `gpujob logs` find an attempt that status no longer names.
 pub const ATTEMPT_LABEL: &str = "gpujob.dev/attempt";
@@ -63,7 +64,7 @@ fn container(program: &Program) -> Option<wire::Container> {
     if root.is_none() && linux.is_none() && mounts.is_empty() {
         return None;
     }
-    // The containerizer is always Mesos's own, since the Docker one books GPUs without delivering them.
+    // Always use Mesos's own containerizer, since the Docker containerizer allocates GPUs but does not expose them.
     Some(wire::Container { kind: wire::container::Kind::Mesos.into(), mounts, root, linux, terminal: None })
 }
 

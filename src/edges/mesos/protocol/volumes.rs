@@ -23,13 +23,12 @@ pub fn decode_volume(resource: &Resource) -> Option<OfferedVolume> {
     })
 }
 
-/// Returns `None` unless the resource is a persistent volume.
 pub fn persistence(resource: &Resource) -> Option<&wire::Persistence> {
     resource.disk.as_ref()?.persistence.as_ref()
 }
 
-/// Adds the operations that make a new volume, and returns that volume. The disk is first reserved to the role, unless
-/// it is already.
+/// Adds the operations that make a new volume, and returns that volume. The disk is first reserved to the role, if it
+/// is not yet.
 pub fn create(id: &VolumeId, disk: &Piece, principal: Option<&str>, operations: &mut Vec<Operation>) -> Resource {
     let mut resource = encode_piece(disk);
     let role = resource.allocation.as_ref().and_then(|allocation| allocation.role.clone());

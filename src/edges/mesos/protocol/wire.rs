@@ -10,14 +10,12 @@ impl From<&str> for Id {
 }
 
 impl agent_call::Kind {
-    /// Returns a call of this kind that has no arguments.
     pub fn call(self) -> AgentCall {
         AgentCall { kind: self.into(), ..Default::default() }
     }
 }
 
 impl operation::Kind {
-    /// Returns an operation of this kind that has no arguments.
     pub fn operation(self) -> Operation {
         Operation { kind: self.into(), ..Default::default() }
     }

@@ -1,10 +1,10 @@
-//! Looks at how much a running task has written.
+//! Measures how much a running task has written.
 
 use super::Sandbox;
 use crate::mesos::http::HttpError;
 use gpujob_core::model::sandbox::{Activity, MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_FOLDER};
 
-/// A file in the wrapper's own folder.
+/// A file in `OWN_FOLDER`.
 const HEARTBEAT: &str = "heartbeat";
 
 pub async fn read(sandbox: &Sandbox) -> Result<Activity, HttpError> {

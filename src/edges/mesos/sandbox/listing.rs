@@ -1,4 +1,4 @@
-//! Decodes an agent's listing of a folder as it arrives, since the whole of a large one takes tens of megabytes.
+//! Decodes an agent's listing of a folder as it arrives, since a whole listing can take tens of megabytes.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
@@ -8,7 +8,7 @@ use prost::Message;
 use crate::mesos::http::HttpError;
 use crate::mesos::protocol::wire;
 
-/// The first bytes of the three fields that a reply has: its type, the list, and an entry within the list.
+/// The protobuf keys of a reply's three fields: its type, the list, and an entry within the list.
 const TYPE_KEY: u8 = 0x08;
 const LIST_KEY: u8 = 0x3a;
 const ENTRY_KEY: u8 = 0x0a;
@@ -57,7 +57,7 @@ impl Decoder {
         self.unread.extend_from_slice(bytes);
     }
 
-    /// Gives `None` when it needs more bytes.
+    /// Returns `None` until a whole entry has arrived.
     pub fn pop(&mut self) -> Result<Option<FileInfo>, HttpError> {
         loop {
             if self.unread.len() > MAX_ENTRY_BYTES && self.next_field().is_none() {
@@ -81,7 +81,7 @@ impl Decoder {
         if self.unread.is_empty() { Ok(()) } else { Err(HttpError::Malformed) }
     }
 
-    /// Each field starts with a key and a number. Returns both, and how many bytes they take.
+    /// Returns the next field's key, the number that follows the key, and how many bytes the two take.
     fn next_field(&self) -> Option<(u8, usize, usize)> {
         let (key, mut rest) = self.unread.split_first()?;
         let number = prost::decode_length_delimiter(&mut rest).ok()?;

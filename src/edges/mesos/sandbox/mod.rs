@@ -26,12 +26,12 @@ use gpujob_core::model::upload_address;
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// A busy agent takes longer than `TIMEOUT` to list 100,000 files.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
-/// This is short because a task's result is stored only after its log has been read.
+/// Short, because a task's result is stored only after its log has been read.
 const TAIL_TIMEOUT: Duration = Duration::from_secs(4);
 /// An agent returns at most this much in one read.
 pub const CHUNK_BYTES: u64 = 64 * 1024;
 const READS_AT_ONCE: usize = 8;
-/// This is room for 100,000 names of 100 bytes.
+/// Room for 100,000 names of 100 bytes.
 const MAX_LISTING_BYTES: usize = 16 << 20;
 
 /// `scheme` must be the master's, because offers say `http` even under TLS.
@@ -39,7 +39,7 @@ pub fn agent_api(scheme: &str, address: &str) -> Result<Url, HttpError> {
     Url::parse(&format!("{scheme}://{address}/api/v1")).map_err(|_| HttpError::Malformed)
 }
 
-/// Paths are relative to the sandbox. The agent follows links, and refuses those that lead out of it.
+/// Paths are relative to the sandbox. The agent follows links, except out of the sandbox.
 #[derive(Clone)]
 pub struct Sandbox {
     http: Http,
@@ -58,7 +58,7 @@ pub struct Chunk {
 pub struct PlainFile {
     sandbox: Sandbox,
     path: String,
-    /// In Unix time, when it was listed.
+    /// In Unix time, as of the listing.
     pub modified: i64,
 }
 
@@ -66,7 +66,7 @@ pub struct PlainFile {
 #[derive(Default)]
 pub struct Folder {
     pub files: Vec<FileInfo>,
-    /// This includes the entries that were not asked for.
+    /// Counts all entries, including those that were not asked for.
     pub entry_count: usize,
     /// About how much memory `files` takes.
     pub bytes: usize,
@@ -152,7 +152,7 @@ impl Sandbox {
         Ok(folder)
     }
 
-    /// Returns the plain files among `paths`, which are all in `folder`. It gives none if the sandbox is gone.
+    /// Returns the plain files among `paths`, which are all in `folder`. Returns none if the sandbox is gone.
     pub async fn plain_files(&self, folder: &str, paths: &[&str]) -> Result<Vec<PlainFile>, HttpError> {
         let listed = self.list_only_if_there(folder, paths).await?;
         Ok(paths.iter().filter_map(|path| self.plain_file(path, listed.find(path)?)).collect())
@@ -173,8 +173,7 @@ impl Sandbox {
     pub async fn tails(&self) -> Result<Logs, HttpError> {
         let [own_stderr, own_both] = self.tails_in(OWN_FOLDER, [OWN_STDERR, OWN_BOTH]).await?;
         let [mesos_stdout, mesos_stderr] = match self.tails_in("", [MESOS_STDOUT, MESOS_STDERR]).await {
-            // A sandbox can have too many files to list in time. The wrapper's copies have the same output, so use
-            // those alone.
+            // Fall back on the wrapper's copies of the output, since a sandbox can have too many files to list in time.
             Err(_) if own_stderr.is_some() => [None, None],
             other => other?,
         };
@@ -227,8 +226,8 @@ impl PlainFile {
         url.query_pairs_mut().append_pair("path", &self.sandbox.path_on_agent(&self.path));
         let response = in_time(TIMEOUT, http.get(url)?.send()).await?;
         let response = match http.check_status(response).await {
-            // A restarting agent answers 404 for every file here. Ask the operator API, whose error says which case
-            // this is.
+            // Ask the operator API whether the file is missing, since a restarting agent answers every download with
+            // 404.
             Err(error) if error.is_not_found() => {
                 self.sandbox.list(&self.path).await?;
                 return Err(HttpError::Transport("it has only just found that file".into()));

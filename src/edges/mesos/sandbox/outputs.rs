@@ -8,7 +8,7 @@ use gpujob_core::model::outputs::{MAX_OUTPUT_BYTES, OUTPUTS_FOLDER, OutputFile, 
 // One chunk must be larger than an output may be, so that a single read shows whether a file is too large.
 const _: () = assert!(CHUNK_BYTES >= 2 * MAX_OUTPUT_BYTES as u64);
 
-/// An error means that the sandbox cannot be read, and a later try may work. A missing or wrong file is not an error.
+/// Fails only if the sandbox cannot be read, and a later try may then work. A missing or invalid file is no error.
 pub async fn read(sandbox: &Sandbox, names: &[String]) -> Result<OutputFiles, HttpError> {
     let mut files = OutputFiles::new();
     let listing = match sandbox.list_only(OUTPUTS_FOLDER, names).await {

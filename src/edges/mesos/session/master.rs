@@ -40,7 +40,7 @@ impl Master {
         self.operator()?.agent_reports(roles).await
     }
 
-    /// The namespace of each job of which the master knows a task.
+    /// Maps each job that has a task on the master to the job's namespace.
     pub async fn namespaces_of_jobs(&self) -> Result<BTreeMap<JobUid, String>, HttpError> {
         let mut namespaces = BTreeMap::new();
         for task in self.operator()?.tasks().await? {

@@ -26,7 +26,7 @@ pub enum SessionError {
     Http(#[from] HttpError),
     #[error(transparent)]
     Framing(#[from] FramingError),
-    /// This is the only error after which the framework id is of no use.
+    /// The only error that invalidates the framework id.
     #[error("Mesos has removed the framework")]
     Removed,
     #[error("Mesos says: {0}")]
@@ -39,7 +39,6 @@ pub enum SessionError {
     Closed,
 }
 
-/// What the framework tells Mesos about itself.
 pub struct Identity {
     pub name: String,
     pub roles: Vec<String>,
@@ -76,10 +75,10 @@ impl Session {
         Ok(Self { master, events })
     }
 
-    /// Delivers events and sends `calls` until the stream ends, or says nothing for as long as `silence`.
+    /// Delivers events and sends `calls` until the stream ends, or is idle for `silence`.
     ///
-    /// The session also ends at the first failed call. That call may still arrive, and only a new subscription makes
-    /// Mesos refuse it.
+    /// The session also ends at the first failed call. That call might still reach Mesos late, and only a new
+    /// subscription makes Mesos refuse it.
     pub async fn run(
         mut self,
         calls: UnboundedReceiver<Call>,
@@ -117,7 +116,6 @@ struct EventStream {
 }
 
 impl EventStream {
-    /// Returns the error that ended the stream.
     async fn deliver_all(&mut self, silence: Duration, deliver: impl Fn(Input)) -> SessionError {
         loop {
             let event = match self.next(silence).await {

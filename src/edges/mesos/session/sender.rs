@@ -40,8 +40,8 @@ pub async fn send_all<E, F: Future<Output = Result<(), E>>>(
     Ok(())
 }
 
-/// Sends consecutive answers concurrently. A kill or reconciliation is passed on to `about_tasks` when all that came
-/// before it has been sent.
+/// Sends consecutive answers to offers concurrently. Passes a kill or reconciliation on to `about_tasks` once all
+/// earlier calls have been sent.
 async fn send_in_order<E, F: Future<Output = Result<(), E>>>(
     calls: UnboundedReceiver<Call>,
     about_tasks: UnboundedSender<Call>,
@@ -83,7 +83,7 @@ mod tests {
         Call::Kill { task: TaskAddress { task_id: "task".into(), agent_id: "agent".into() } }
     }
 
-    /// The calls that are begun while the master leaves those of one kind without a reply.
+    /// Returns the calls that are started while the master never replies to calls of the same kind as `stuck`.
     fn begun(calls: Vec<Call>, stuck: Call) -> Vec<Call> {
         let (sender, queued) = tokio::sync::mpsc::unbounded_channel();
         for call in calls {

@@ -1,4 +1,4 @@
-//! What names an upload and its parts in the store.
+//! The keys of an upload and its parts in the store.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ pub struct UploadKey {
     pub digest: UploadDigest,
 }
 
-/// An upload that is on its way.
+/// An upload whose parts are still arriving.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Arriving {
     pub key: UploadKey,
@@ -25,12 +25,12 @@ pub struct Arriving {
 pub enum Assembly {
     Stored,
     PartMissing,
-    /// The parts have this other digest.
+    /// The parts' actual digest, which is not the declared one.
     Mismatch(UploadDigest),
 }
 
 impl UploadKey {
-    /// All uploads are in one folder, so that one mode keeps tasks from opening any.
+    /// All uploads are in one folder, whose mode keeps tasks from opening them.
     pub(in crate::store) fn object(&self) -> Path {
         Path::from_iter(["uploads", &format!("{}.{}.tar", self.namespace, self.digest.hex())])
     }

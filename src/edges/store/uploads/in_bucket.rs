@@ -1,4 +1,4 @@
-//! In a bucket each part is an object, and the upload is a copy of them all.
+//! Uploads to a bucket. Each part is an object, and the parts are then copied into one object.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use super::arriving::{Arriving, Assembly, PART_POLL_PERIOD};
 use crate::store::error::{StoreError, blocking, optional};
 use gpujob_core::model::upload::{PART_BYTES, UploadDigest};
 
-/// S3 wants the pieces of an object to have at least 5 MiB.
+/// Above 5 MiB, S3's minimum size for one part of a multipart upload.
 const WRITE_BYTES: usize = 2 * PART_BYTES as usize;
 
 fn part_key(upload: &Arriving, number: u64) -> Path {
@@ -45,7 +45,7 @@ pub async fn assemble(
     if matches!(copied, Ok(Assembly::Stored)) {
         writer.shutdown().await?;
     } else {
-        // The first error is the one to report.
+        // Ignore a failed abort, and report the original error.
         writer.abort().await.ok();
     }
     copied

@@ -1,4 +1,4 @@
-//! In a folder the parts go straight to their places in one file, which is then renamed. So an upload is written once.
+//! Uploads to a folder. Each part is written once, at its offset in one file, and that file is then renamed.
 //!
 //! After the upload's own bytes, the file has one mark byte for each part, which is set when that part has arrived.
 //! Every change is made under the file's lock, and a marked part is never written again. So what was hashed is what is
@@ -106,7 +106,7 @@ impl PartFile {
             if has_part? {
                 return Ok(true);
             }
-            // Give up on a deleted file at once, since it keeps its room on the disk while it is open.
+            // Give up on a deleted file at once, since its disk space is not freed while it is open.
             if !is_current? || Instant::now() >= deadline {
                 return Ok(false);
             }

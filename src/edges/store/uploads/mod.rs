@@ -1,6 +1,6 @@
-//! Uploads. They arrive in parts, and get their name only when the whole has been checked against its digest.
+//! Uploads, which arrive in parts. An upload is stored under its key only once its digest has been checked.
 //!
-//! The parts are in the store too, so any replica of the server can take the next one, and a transfer survives a restart.
+//! The parts are in the store too, so any replica of the server can take the next part, even after a restart.
 
 mod arriving;
 mod in_bucket;
@@ -25,8 +25,7 @@ impl Store {
         Ok(upload.is_some_and(|upload| written(&upload) >= namespace_created))
     }
 
-    /// Returns where an agent can fetch the upload. The address must not be shown or logged, since it gives access to
-    /// the upload.
+    /// Returns a URI from which an agent can fetch the upload. Never show or log the URI, since it grants access.
     pub async fn upload_uri(
         &self,
         key: &UploadKey,
@@ -52,7 +51,7 @@ impl Store {
         Ok(())
     }
 
-    /// The numbers of the parts that have arrived.
+    /// Returns the numbers of the parts that have arrived.
     pub async fn parts_of(&self, upload: &Arriving) -> Result<BTreeSet<u64>, StoreError> {
         let objects = self.objects().await?;
         match self.part_file(upload) {
@@ -61,7 +60,7 @@ impl Store {
         }
     }
 
-    /// The part must have its `part_size`.
+    /// `part` must be `upload.part_size(number)` bytes long.
     pub async fn put_part(&self, upload: &Arriving, number: u64, part: Vec<u8>) -> Result<(), StoreError> {
         let objects = self.objects().await?;
         match self.part_file(upload) {
