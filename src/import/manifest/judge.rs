@@ -71,7 +71,7 @@ impl Judge {
         problems
     }
 
-    /// Returns no errors for an object whose kind is not gpujob's.
+    /// An object that belongs to another project is not checked, and so has no errors.
     pub fn errors(&self, object: &Value) -> Vec<FieldError> {
         let (Some(version), Some(kind)) = (object["apiVersion"].as_str(), object["kind"].as_str()) else {
             return vec![FieldError::without_path("this is not a Kubernetes object: it needs apiVersion and kind")];

@@ -67,7 +67,7 @@ impl Draft {
     }
 
     /// Builds a GpuCronJob if there is a timing, and otherwise a GpuJob. An error says why a cluster would refuse the
-    /// manifest, worded to follow the job as its subject.
+    /// manifest, worded to follow the job's name.
     pub fn manifest(&self, name: &str, timing: Option<Timing>) -> Result<Value, String> {
         let (kind, spec) = match timing {
             None => ("GpuJob", json!(self.spec)),

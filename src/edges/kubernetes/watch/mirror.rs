@@ -17,8 +17,8 @@ use crate::kubernetes::object::Raw;
 use crate::kubernetes::request::{ClusterError, api_in, with_deadline};
 use gpujob_core::model::ids::JobUid;
 
-/// After this long without an event, a list counts as failed and a watch is checked, because kube cannot tell a quiet
-/// server from a hung one.
+/// After this long without an event, an unfinished list fails, or a watch tests the server with a small request. kube
+/// cannot tell a quiet server from a hung one.
 const LONGEST_SILENCE: Duration = Duration::from_secs(20);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 
