@@ -1,4 +1,3 @@
-
 use crate::interface::{JobView, Usage};
 use gpujob_core::engine_io::Gauges;
 

@@ -54,7 +54,6 @@ impl Scheduler {
         Self { state: State { rules, ..State::default() }, ..Self::default() }
     }
 
-
     /// Replaces the job's earlier requests. Returns the demands that are new.
     pub fn set_requests(&mut self, position: QueuePosition, requests: Vec<StepRequest>, now: Uptime) -> Vec<Demand> {
         self.state.changes.requests += 1;
@@ -83,7 +82,6 @@ impl Scheduler {
         !self.state.queue.is_empty()
     }
 
-
     pub fn are_gpus_held(&self) -> bool {
         self.state.shares.are_gpus_held()
     }
@@ -106,7 +104,6 @@ impl Scheduler {
         }
     }
 
-
     pub fn set_quotas(&mut self, quotas: Vec<QuotaObject>) {
         self.state.shares.set_quotas(quotas);
     }
@@ -127,7 +124,6 @@ impl Scheduler {
     pub fn report_quotas(&mut self, effects: &mut Vec<Effect>, alarm: &mut Alarm) {
         self.state.shares.report(&self.state.queue, effects, alarm);
     }
-
 
     pub fn add_offer(&mut self, offer: Offer, now: Uptime) {
         let offer = Box::new(Offer { received: now, ..offer });
@@ -182,7 +178,6 @@ impl Scheduler {
     pub fn fits_step_queued_after(&self, time: Uptime, offer: &Offer) -> bool {
         self.state.queue.steps().any(|step| step.history.since > time && self.fits(&step.demand, offer))
     }
-
 
     /// Decides which tasks must stop to make room, and claims that room for the steps that need it.
     pub fn preempt(&mut self, alarm: &mut Alarm) -> Vec<Preemption> {

@@ -1,4 +1,3 @@
-
 use super::rollout::{Stage, Standing};
 use crate::interface::JobView;
 use gpujob_core::api::{Endpoint, JobStatus, TaskRecord};
