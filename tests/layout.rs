@@ -133,6 +133,8 @@ fn defines(item: &Item, name: &str) -> bool {
         Item::Const(item) => item.ident == name,
         Item::Enum(item) => item.ident == name,
         Item::Fn(item) => item.sig.ident == name,
+        // The types of ids are defined by a macro.
+        Item::Macro(item) => item.mac.tokens.clone().into_iter().any(|token| token.to_string() == name),
         Item::Struct(item) => item.ident == name,
         Item::Trait(item) => item.ident == name,
         Item::Type(item) => item.ident == name,
