@@ -73,7 +73,7 @@ impl Paths {
             if !step.skipped_indexes.is_empty() {
                 self.reach(Path::IndexSkipped);
             }
-            if step.message.as_ref().is_some_and(|message| message.contains("being drained")) {
+            if step.message.as_ref().is_some_and(|message| message.contains("are reserved for a larger")) {
                 self.reach(Path::Drain);
             }
             let Some(old) = before.steps.get(index) else { continue };

@@ -190,11 +190,9 @@ impl Obstacle {
     /// The words that follow the step's name in its message.
     fn describe(self) -> &'static str {
         match self {
-            Self::Reservation => {
-                "waits: the agents with room are being drained for a larger step that has waited longer"
-            }
+            Self::Reservation => "waits: the agents with room are reserved for a larger step that has waited longer",
             Self::TimedReservation => {
-                "waits: the agents with room are being drained for a larger step that has waited longer; it could go \
+                "waits: the agents with room are reserved for a larger step that has waited longer; it could go \
                  first if its timeoutSeconds and grace period ended before that step is due"
             }
             Self::UrgentJob => "waits: the agents with room are being kept for an urgent job",
