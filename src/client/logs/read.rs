@@ -91,7 +91,9 @@ async fn open_launched_tasks(job: JobOutput, request: &Request, status: &JobStat
             Err(error) => return Err(error.into()),
         }
     }
-    if let Some(launch) = selection.launch.filter(|_| tasks.is_empty()) {
+    if tasks.is_empty()
+        && let Some(launch) = selection.launch
+    {
         bail!("{0} has no launch {launch} on record; `gpujob status {0} -o yaml` lists those that it has", job.name);
     }
     let mut follower = Follower::new(job, selection.clone(), request.form, status.launches);

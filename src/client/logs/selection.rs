@@ -37,7 +37,8 @@ impl Selection {
 
     /// A search whose results include all selected tasks.
     pub fn query(&self) -> LogQuery {
-        LogQuery { step: self.step.clone(), index: self.index.filter(|_| self.launch.is_none()), ..LogQuery::default() }
+        let index = if self.launch.is_some() { None } else { self.index };
+        LogQuery { step: self.step.clone(), index, ..LogQuery::default() }
     }
 
     /// Keeps the last selected attempt of each step and index. With a status, that attempt must be of the present spec.
@@ -59,7 +60,10 @@ impl Selection {
             tasks.retain(|_, task| task.label.is_work());
         }
         // With one index, steps come in the spec's order. Otherwise they are ordered by when they last began.
-        let spec_order = status.filter(|_| self.index.is_some()).map_or(&[][..], |status| &status.steps);
+        let spec_order = match status {
+            Some(status) if self.index.is_some() => status.steps.as_slice(),
+            _ => &[],
+        };
         steps.sort_by_key(|(name, tasks)| {
             (spec_order.iter().position(|step| step.name == *name), tasks.values().map(|task| task.label.launch).min())
         });
@@ -104,8 +108,11 @@ impl Selection {
                 .map(|step| format!("{}: status does not name that task, and {}", step.name, cause(FORGOTTEN)))
                 .collect();
         }
+        if self.attempt.is_some() {
+            return Vec::new();
+        }
         let mut count = 0;
-        for step in steps.filter(|_| self.attempt.is_none()) {
+        for step in steps {
             let indexes = found_of(step).into_iter().filter_map(|task| task.index);
             let ended = (step.completed_indexes.count() + step.failed_indexes.count()) as usize;
             count += ended.saturating_sub(indexes.filter(|index| step.has_ended_index(*index)).count());
