@@ -274,3 +274,25 @@ fn the_crates_that_decide_cannot_import_a_client_and_the_edges_cannot_import_the
     assert!(CLIENTS.iter().all(|client| edges.contains(*client)));
     assert!(!edges.contains("gpujob-engine"));
 }
+
+/// Cargo allows or refuses a whole crate, so this test limits the parts of a crate that another crate may use.
+#[test]
+fn a_crate_uses_only_the_listed_parts_of_another() {
+    let source = Source::of_workspace();
+    for (user, used, allowed) in [
+        ("edges", "gpujob_core", ["api", "model", "engine_io"]),
+        ("client", "gpujob_engine", ["config", "forecast", "preview"]),
+        ("cli", "gpujob_engine", ["config", "forecast", "preview"]),
+    ] {
+        let mut paths = Paths::default();
+        for (_, items) in source.0.iter().filter(|(module, _)| module[0] == user) {
+            items.iter().for_each(|item| paths.visit_item(item));
+        }
+        paths.0.retain(|path| path[0] == used);
+        assert!(!paths.0.is_empty(), "{user} does not use {used}");
+        for path in paths.0 {
+            let is_allowed = path.get(1).is_some_and(|part| allowed.contains(&part.as_str()));
+            assert!(is_allowed, "{user} must not import {}", path.join("::"));
+        }
+    }
+}
