@@ -60,6 +60,26 @@ impl Assemblies {
         self.free_room(store, upload).await;
     }
 
+    /// Deletes the upload's parts if this write has failed, or if another one has since the part `began` to arrive.
+    async fn part_written(
+        &self,
+        store: &Store,
+        upload: &Arriving,
+        began: Instant,
+        stored: Result<(), StoreError>,
+    ) -> Result<(), StoreError> {
+        if let Some((failed, error)) = self.failures.get(upload)
+            && began < failed + TIME_TO_HEAR_OF_FAILURE
+        {
+            self.free_room(store, upload).await;
+            return Err(error);
+        }
+        if let Err(error) = &stored {
+            self.give_up(store, upload, error).await;
+        }
+        stored
+    }
+
     async fn free_room(&self, store: &Store, upload: &Arriving) {
         // Ignore a failure. If the store is unreachable, the parts stay and the upload can be resumed later.
         store.delete_parts(upload).await.ok();
@@ -180,7 +200,7 @@ impl Uploads {
         let size = upload.part_size(number) as usize;
         let wrong_size =
             || ErrorKind::Invalid.error(format!("part {number} of {} bytes has {size} of them", upload.size));
-        let _permit = self.parts.admit(&upload.key.namespace).await?;
+        let permit = self.parts.admit(&upload.key.namespace).await?;
         let mut part = Vec::with_capacity(size);
         let mut pieces = body.into_data_stream();
         while let Some(piece) = pieces.try_next().await.map_err(|error| ErrorKind::Outage.error(error))? {
@@ -192,17 +212,42 @@ impl Uploads {
         if part.is_empty() || part.len() < size {
             return Err(wrong_size());
         }
-        let stored = self.store.put_part(upload, number, part).await;
-        // Delete this part if another part has failed meanwhile, so that the failed upload takes no space.
-        if let Some((failed, error)) = self.assemblies.failures.get(upload)
-            && began < failed + TIME_TO_HEAR_OF_FAILURE
-        {
-            self.assemblies.free_room(&self.store, upload).await;
-            return Err(error.into());
-        }
-        if let Err(error) = &stored {
-            self.assemblies.give_up(&self.store, upload, error).await;
-        }
-        Ok(stored?)
+        // The write and its clean-up outlive the request. A client hangs up when one part fails, and its other parts
+        // would otherwise be written and never deleted.
+        let (store, assemblies, upload) = (self.store.clone(), self.assemblies.clone(), upload.clone());
+        let write = tokio::spawn(async move {
+            let stored = store.put_part(&upload, number, part).await;
+            drop(permit);
+            assemblies.part_written(&store, &upload, began, stored).await
+        });
+        Ok(write.await.map_err(|error| StoreError::from(std::io::Error::from(error)))??)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gpujob_edges::store::BucketSettings;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_part_of_a_failed_upload_is_deleted_even_if_its_client_hangs_up_at_once() {
+        let dir = testbed::Workdir::default();
+        let settings = BucketSettings { endpoint: None, region: None, ca_file: None, allows_cloud_credentials: false };
+        let store = Store::new(&format!("file://{}", dir.open_folder("store")), settings).unwrap();
+        let uploads = Uploads::new(store.clone(), 1 << 30);
+        let key = UploadKey { namespace: "a".into(), digest: UploadDigest::from_hash(&[0; 32]) };
+        let upload = Arriving { key, size: 4 };
+        store.put_part(&upload, 0, b"part".into()).await.unwrap();
+        let error = StoreError::from(std::io::Error::other("full"));
+        uploads.assemblies.failures.insert(upload.clone(), (Instant::now() + FAILURE_LIFETIME, error));
+
+        assert!(uploads.put_part(&upload, 0, Body::from("part")).now_or_never().is_none());
+        let is_deleted = async {
+            while !store.parts_of(&upload).await.unwrap().is_empty() {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        };
+        timeout(Duration::from_secs(30), is_deleted).await.unwrap();
     }
 }
