@@ -8,7 +8,7 @@ use std::process::Command;
 use syn::visit::{self, Visit};
 use syn::{Item, UseTree};
 
-const CRATES: [&str; 7] = ["core", "engine", "edges", "client", "daemons", "import", "cli"];
+const CRATES: [&str; 8] = ["contract", "core", "engine", "edges", "client", "daemons", "import", "cli"];
 
 /// The modules of its own crate that a module may import. A module that is not listed may import any of them.
 const ARROWS: [(&str, &str, &[&str]); 11] = [

@@ -56,6 +56,7 @@ pub enum Reason {
     MissingIsolator,
     IndexesFailed,
     LaunchFailed,
+    LeftoverProcess,
 
     // Failures that no retry can fix.
     InvalidSpec,
@@ -87,6 +88,9 @@ pub enum Reason {
     Dropped,
     OutcomeUnknown,
     FrameworkRemoved,
+    ExecutorUnavailable,
+    ExecutorLost,
+    UploadExpired,
 
     /// A reason from a later release. It is kept, so that the job stays readable after a rollback.
     #[strum(default)]

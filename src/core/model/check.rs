@@ -1,43 +1,6 @@
-//! The checks that Mesos's executor runs on a task, and what it reports of them.
+//! The checks that an executor runs on a task, and what it reports of them.
 
-use std::time::Duration;
-
-/// `Port` is the port's name in a plan, and its number in a launch.
-#[derive(Clone, Debug)]
-pub struct Check<Port> {
-    pub probe: Probe<Port>,
-    pub timing: Timing,
-}
-
-#[derive(Clone, Debug)]
-pub enum Probe<Port> {
-    Http { port: Port, path: String },
-    Tcp { port: Port },
-    Command(Vec<String>),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Timing {
-    pub initial_delay: Duration,
-    pub period: Duration,
-    pub timeout: Duration,
-    pub failure_threshold: u32,
-    pub success_threshold: u32,
-    /// Failures do not count for this long, or until the first success.
-    pub startup: Duration,
-}
-
-#[derive(Clone, Debug)]
-pub struct Checks<Port> {
-    pub readiness: Option<Check<Port>>,
-    pub liveness: Option<Check<Port>>,
-}
-
-impl<Port> Default for Checks<Port> {
-    fn default() -> Self {
-        Self { readiness: None, liveness: None }
-    }
-}
+pub use gpujob_contract::instructions::{Check, Checks, Probe, Timing};
 
 /// What an update says of a task's checks.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

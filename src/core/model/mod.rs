@@ -25,8 +25,10 @@ pub mod sandbox;
 pub mod session;
 pub mod spelling;
 pub mod task;
-pub mod text;
+
 pub mod time;
 pub mod upload;
 pub mod upload_address;
 pub mod wakeups;
+
+pub use gpujob_contract::text;

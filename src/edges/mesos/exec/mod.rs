@@ -14,9 +14,9 @@ use reqwest::{Body, Response, Url};
 
 use super::containers::MAX_REPLY_BYTES;
 use super::http::{Http, HttpError, in_time};
-use super::protocol::recordio::{self, Decoder};
 use super::protocol::resources::decode_custom_piece;
 use super::protocol::wire::{self, agent_call, process_io};
+use gpujob_contract::recordio::{self, Decoder};
 use gpujob_core::model::program::DEFAULT_USER;
 use gpujob_core::model::sandbox::under_script;
 use gpujob_core::model::session::{Frame, WindowSize};

@@ -5,7 +5,6 @@ pub mod attributes;
 pub mod calls;
 mod checks;
 pub mod events;
-pub mod recordio;
 pub mod resources;
 pub mod task;
 pub mod volumes;

@@ -13,9 +13,9 @@ use tokio::time::timeout;
 pub use self::master::Master;
 use self::master::{CALL_TIMEOUT, STREAM_ID};
 use super::http::{Credentials, Http, HttpError, MAX_MESSAGE_BYTES};
-use super::protocol::recordio::{Decoder, FramingError};
 use super::protocol::{calls, events, wire};
 use super::urls;
+use gpujob_contract::recordio::{Decoder, FramingError};
 use gpujob_core::engine_io::{Call, Input};
 
 const REMOVED: &str = "Framework has been removed";

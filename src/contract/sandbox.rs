@@ -1,0 +1,30 @@
+//! The names that the executor uses in a task's sandbox. Commands of later releases read these, so they never change.
+
+/// The executor's own files are all in this folder.
+pub const OWN_FOLDER: &str = ".gpujob.task";
+/// The step's stdout and stderr, in the format of `log.rs`.
+pub const LOG_FILE: &str = ".gpujob.task/log";
+/// `$GPUJOB_OUTPUTS`
+pub const OUTPUTS_FOLDER: &str = ".gpujob.task/outputs";
+/// Mesos saves a download here if the sandbox uses the download's name for something else.
+pub const DOWNLOADS_FOLDER: &str = ".gpujob.task/downloads";
+/// While the step runs, this is a link to the executor's program.
+pub const EXECUTOR_LINK: &str = ".gpujob.task/executor";
+
+/// The task's own folder, which has only what the job put there. It is the working directory of a step without a
+/// workspace, and every step's `$MESOS_SANDBOX`.
+pub const WORK_FOLDER: &str = "gpujob-work";
+/// Where a workspace is mounted.
+pub const WORKSPACE_MOUNT: &str = "gpujob-workspace";
+/// Holds the mounts that a workspace links to.
+pub const LINKED_MOUNTS: &str = "gpujob-mounts";
+
+/// Where the executor's program is fetched to, or mounted if the task has an image.
+pub const EXECUTOR_FILE: &str = ".gpujob.executor";
+/// Where an upload in a folder is mounted if the task has an image.
+pub const UPLOAD_MOUNT: &str = ".gpujob.upload";
+/// Where Mesos mounts the sandbox in an image, unless the agent has another `--sandbox_directory`.
+pub const SANDBOX_IN_IMAGE: &str = "/mnt/mesos/sandbox";
+
+/// As the first word of a step's command, this stands for the executor's own program.
+pub const EXECUTOR_COMMAND: &str = "gpujob-executor";

@@ -1,0 +1,5 @@
+//! The executor.
+
+mod http;
+
+fn main() {}
