@@ -19,7 +19,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::cluster::{agent_control, capacity, queue, usage};
-use self::daemons::{controller, server};
+use self::daemons::{controller, executor, server};
 use self::jobs::{edit, expedite, run, status, watch};
 use self::manifests::{crd, import, validate};
 use self::shared::flags::KubeFlags;
@@ -102,6 +102,8 @@ enum Command {
     Controller(Box<controller::Flags>),
     /// Serve logs, files, uploads and sessions through the Kubernetes API server
     Server(Box<server::Flags>),
+    /// Write out the executor, to install it on agents for the controller's --executor-path
+    Executor(executor::Flags),
     /// Print the CustomResourceDefinitions, for `kubectl apply -f -`
     Crd,
     /// Print a JSON Schema of the manifests, for completion and checking in editors
@@ -110,8 +112,9 @@ enum Command {
     Completion { shell: clap_complete::Shell },
 }
 
-pub fn run() -> ExitCode {
-    match run_on_new_runtime(parse_arguments()) {
+/// `executor` is the `gpujob-executor` program, which only a build for Linux carries.
+pub fn run(executor: Option<&'static [u8]>) -> ExitCode {
+    match run_on_new_runtime(parse_arguments(), executor) {
         Ok(Verdict::Passed) => ExitCode::SUCCESS,
         Ok(Verdict::Failed) => ExitCode::FAILURE,
         Ok(Verdict::Exited(code)) => code.into(),
@@ -132,15 +135,15 @@ fn parse_arguments() -> Arguments {
     Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
 }
 
-fn run_on_new_runtime(arguments: Arguments) -> anyhow::Result<Verdict> {
+fn run_on_new_runtime(arguments: Arguments, executor: Option<&'static [u8]>) -> anyhow::Result<Verdict> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(dispatch(arguments));
+    let result = runtime.block_on(dispatch(arguments, executor));
     // Do not wait for the runtime's threads, since a DNS lookup that hangs would delay the exit.
     runtime.shutdown_background();
     result
 }
 
-async fn dispatch(Arguments { command, kube }: Arguments) -> anyhow::Result<Verdict> {
+async fn dispatch(Arguments { command, kube }: Arguments, executor: Option<&'static [u8]>) -> anyhow::Result<Verdict> {
     match command {
         Command::Run(flags) => return run::run(*flags, &kube).await,
         Command::Watch(flags) => return watch::run(flags, &kube).await,
@@ -167,6 +170,7 @@ async fn dispatch(Arguments { command, kube }: Arguments) -> anyhow::Result<Verd
         Command::Drain(flags) => agent_control::run(AgentControl::Drain, flags, &kube).await?,
         Command::Controller(flags) => controller::run(*flags, &kube).await?,
         Command::Server(flags) => server::run(*flags, &kube).await?,
+        Command::Executor(flags) => executor::run(flags, executor)?,
         Command::Import(flags) => import::run(*flags)?,
         Command::Crd => crd::run()?,
         Command::Schema => Format::Json.print(&gpujob_core::api::editor_schema())?,

@@ -1,5 +1,7 @@
-//! The commands that run until they are stopped. Each turns its flags into the settings of a `gpujob_daemons` program.
+//! The commands of a site's own programs. `controller` and `server` turn their flags into the settings of a
+//! `gpujob_daemons` program, and `executor` writes out the program that agents run.
 
 pub mod controller;
+pub mod executor;
 mod flags;
 pub mod server;
