@@ -168,7 +168,7 @@ async fn dispatch(Arguments { command, kube }: Arguments, executor: Option<&'sta
         Command::Cordon(flags) => agent_control::run(AgentControl::Deactivate, flags, &kube).await?,
         Command::Uncordon(flags) => agent_control::run(AgentControl::Reactivate, flags, &kube).await?,
         Command::Drain(flags) => agent_control::run(AgentControl::Drain, flags, &kube).await?,
-        Command::Controller(flags) => controller::run(*flags, &kube).await?,
+        Command::Controller(flags) => controller::run(*flags, &kube, executor).await?,
         Command::Server(flags) => server::run(*flags, &kube).await?,
         Command::Executor(flags) => executor::run(flags, executor)?,
         Command::Import(flags) => import::run(*flags)?,

@@ -7,6 +7,7 @@ use anyhow::Context;
 use clap::{ArgAction, Args, value_parser};
 use tokio::net::TcpListener;
 
+use super::executor_flags::ExecutorFlags;
 use super::flags::{LogFlags, StoreFlags};
 use crate::shared::flags::{KubeFlags, MesosFlags, PolicyFlags, parse_dns_label};
 use crate::shared::signals::stop_signal;
@@ -78,7 +79,7 @@ pub struct Flags {
     /// Whether a failed step's last lines of output are copied into its status
     #[arg(long, env = "GPUJOB_LOG_TAIL", default_value_t = true, action = ArgAction::Set, value_name = "BOOL")]
     log_tail: bool,
-    /// How often the memory of running tasks is sampled for peakMemoryMiB; 0 for never
+    /// How often the executor measures a running step's memory for peakMemoryMiB; 0 for never
     #[arg(long, env = "GPUJOB_MEMORY_SAMPLE_SECONDS", default_value_t = 10, value_name = "N")]
     memory_sample_seconds: u32,
     #[command(flatten)]
@@ -87,6 +88,8 @@ pub struct Flags {
     mesos: MesosFlags,
     #[command(flatten)]
     store: StoreFlags,
+    #[command(flatten)]
+    executor: ExecutorFlags,
 }
 
 fn parse_role(text: &str) -> Result<String, &'static str> {
@@ -102,11 +105,11 @@ fn is_role_segment(segment: &str) -> bool {
         && !segment.contains(|character: char| character.is_whitespace() || character.is_control())
 }
 
-pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
+pub async fn run(flags: Flags, kube: &KubeFlags, executor: Option<&'static [u8]>) -> anyhow::Result<()> {
     flags.log.start_logging();
     let shutdown = stop_signal()?;
     let address = flags.metrics_address;
-    let controller = build_controller(flags, kube).await?;
+    let controller = build_controller(flags, kube, executor).await?;
     let listener =
         TcpListener::bind(address).await.with_context(|| format!("cannot listen on --metrics-address {address}"))?;
     tracing::info!(address = %listener.local_addr()?, "serving probes");
@@ -115,19 +118,26 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn build_controller(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Controller> {
+async fn build_controller(
+    flags: Flags,
+    kube: &KubeFlags,
+    executor: Option<&'static [u8]>,
+) -> anyhow::Result<Controller> {
     let mesos = flags.mesos.settings();
     let masters = mesos.masters()?.context("--mesos-master is required")?;
     let master_http = mesos.master_http()?;
     let agent_http = master_http.with_credentials(mesos.agent_credentials)?;
     let store = flags.store.store()?;
+    let store_authorities = flags.store.authorities()?;
     let kubernetes = kube.connect().await?;
+    let namespace = flags.namespace.unwrap_or(kubernetes.namespace);
+    let executor = flags.executor.into_source(executor, &kubernetes.client, &namespace)?;
     let roles = sorted_and_deduplicated(flags.mesos_role);
     let policy =
         Policy { cannot_reserve: roles == ["*"], trusted_namespaces: flags.trusted_namespaces, ..flags.policy.into() };
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or("gpujob".into());
     Ok(Controller {
-        namespace: flags.namespace.unwrap_or(kubernetes.namespace),
+        namespace,
         client: kubernetes.client,
         instance: format!("{}_{:08x}", host.trim(), fastrand::u32(..)),
         lease_duration: seconds(flags.lease_duration_seconds),
@@ -154,6 +164,8 @@ async fn build_controller(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Cont
         },
         directory: Directory::new(masters.clone(), master_http.clone()),
         store,
+        store_authorities,
+        executor,
         masters,
         metrics: Metrics::default().into(),
         master_http,

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
 use clap::Args;
+use openssl::x509::X509;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -60,5 +61,17 @@ impl StoreFlags {
             allows_cloud_credentials: self.store_cloud_credentials,
         };
         Store::new(url, settings).map(Some).map_err(|problem| anyhow!("--store {problem}"))
+    }
+
+    /// The certificates in `--store-ca-file`, in PEM. The rest of the file is left out, since it may hold a key and
+    /// the result is sent to agents.
+    pub fn authorities(&self) -> anyhow::Result<Option<String>> {
+        let Some(file) = &self.store_ca_file else { return Ok(None) };
+        let text = std::fs::read(file).with_context(|| format!("cannot read --store-ca-file {}", file.display()))?;
+        let mut authorities = String::new();
+        for certificate in X509::stack_from_pem(&text).context("--store-ca-file has a damaged certificate")? {
+            authorities += &String::from_utf8(certificate.to_pem()?)?;
+        }
+        Ok(Some(authorities))
     }
 }

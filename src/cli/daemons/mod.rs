@@ -3,5 +3,6 @@
 
 pub mod controller;
 pub mod executor;
+mod executor_flags;
 mod flags;
 pub mod server;

@@ -11,7 +11,7 @@ use gpujob_core::engine_io::{Input, Lineage};
 use gpujob_core::model::time::backoff;
 use gpujob_edges::kubernetes::ClusterError;
 use gpujob_edges::kubernetes::identity::StoredIdentity;
-use gpujob_edges::mesos::session::{Session, SessionError};
+use gpujob_edges::mesos::session::{Delivery, ExecutorLocation, Session, SessionError};
 use gpujob_edges::mesos::urls::address_of;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
@@ -26,7 +26,7 @@ pub async fn run(controller: &Controller, lineage: Lineage, inbox: &Inbox) {
         let why = match connector.connect().await {
             Ok(connection) => {
                 let opened = Instant::now();
-                let why = connection.serve(controller.silence, inbox).await;
+                let why = connection.serve(controller, inbox).await;
                 // A session that ends at once counts as one more failure, so that the pauses keep growing.
                 if opened.elapsed() > MAX_PAUSE {
                     failures = 0;
@@ -56,20 +56,27 @@ fn pause_with_jitter(failures: u32) -> Duration {
 struct Connection {
     session: Session,
     installation: String,
+    executor: ExecutorLocation,
 }
 
 impl Connection {
     /// Connects the engine to the session, and returns why the session ended.
-    async fn serve(self, silence: Duration, inbox: &Inbox) -> String {
+    async fn serve(self, controller: &Controller, inbox: &Inbox) -> String {
         let master = self.session.master.clone();
         let address = master.endpoint.authority().to_owned();
         let framework_id = master.framework_id.clone();
-        tracing::info!(master = address, framework_id, "subscribed to Mesos");
+        tracing::info!(master = address, framework_id, executor = self.executor.as_str(), "subscribed to Mesos");
         let (calls, queued_calls) = unbounded_channel();
         inbox.send(Message::Subscribed(Box::new(Subscription { master, calls })));
         inbox.deliver(Input::Connected { framework_id, installation: self.installation });
-        let error = self.session.run(queued_calls, silence, |input| inbox.deliver(input)).await;
-        format!("{address}: {error}")
+        let delivery = Delivery { executor: self.executor, store_authorities: controller.store_authorities.clone() };
+        let session = self.session.run(queued_calls, &delivery, controller.silence, |input| inbox.deliver(input));
+        tokio::select! {
+            error = session => format!("{address}: {error}"),
+            () = controller.executor.moves_from(&delivery.executor, &controller.masters) => {
+                "the executor's address has changed, so the controller subscribes again".into()
+            }
+        }
     }
 }
 
@@ -88,11 +95,12 @@ impl Connector<'_> {
         let loaded = StoredIdentity::load(client.clone(), namespace, &identity.name).await;
         let stored = loaded.map_err(|error| self.describe_storage_error(error))?;
         let framework_id = self.framework_id_to_use(&stored);
+        let executor = self.controller.executor.locate(masters).await?;
         let mut problems = Vec::new();
         for endpoint in masters.candidates().await? {
             let address = endpoint.authority().to_owned();
             match Session::open(master_http, endpoint, identity, framework_id.as_deref()).await {
-                Ok(session) => return self.store_identity(session, stored).await,
+                Ok(session) => return self.store_identity(session, stored, executor).await,
                 Err(error @ SessionError::Removed) => {
                     self.removed_framework_id = framework_id;
                     self.lineage.framework_id = None;
@@ -112,15 +120,21 @@ impl Connector<'_> {
         stored.framework_id().filter(is_usable).or(from_lineage)
     }
 
-    async fn store_identity(&mut self, session: Session, stored: StoredIdentity) -> Result<Connection, String> {
+    async fn store_identity(
+        &mut self,
+        session: Session,
+        stored: StoredIdentity,
+        executor: ExecutorLocation,
+    ) -> Result<Connection, String> {
         let master = &session.master;
         // Remember the id before storing it, so that a failed write does not lead to registering another framework.
         self.lineage.framework_id = Some(master.framework_id.clone());
         let known_installation = self.lineage.installation.clone();
-        let written = stored.store(&master.framework_id, address_of(&master.endpoint), known_installation).await;
+        let address = address_of(&master.endpoint);
+        let written = stored.store(&master.framework_id, address, executor.as_str(), known_installation).await;
         let installation = written.map_err(|error| self.describe_storage_error(error))?;
         self.lineage.installation = Some(installation.clone());
-        Ok(Connection { session, installation })
+        Ok(Connection { session, installation, executor })
     }
 
     fn describe_storage_error(&self, error: ClusterError) -> String {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use kube::Client;
 
+use super::executor::ExecutorSource;
 use super::metrics::Metrics;
 use gpujob_edges::mesos::directory::Directory;
 use gpujob_edges::mesos::discovery::Masters;
@@ -27,6 +28,9 @@ pub struct Controller {
     pub agent_http: Http,
     pub directory: Directory,
     pub store: Option<Store>,
+    /// The certificates in `--store-ca-file`, in PEM.
+    pub store_authorities: Option<String>,
+    pub executor: ExecutorSource,
     /// The controller subscribes again if the master sends nothing for this long.
     pub silence: Duration,
     pub metrics: Arc<Metrics>,

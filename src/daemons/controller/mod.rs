@@ -5,6 +5,7 @@ mod context;
 mod crd_check;
 mod effects;
 mod engine_loop;
+pub mod executor;
 mod inbox;
 pub mod metrics;
 pub mod probes;
@@ -28,6 +29,7 @@ impl Controller {
             biased;
             () = shutdown => {}
             () = self.lead_whenever_elected(&mut election) => {}
+            () = self.executor.serve(&self.masters) => {}
         }
         election.release().await;
     }

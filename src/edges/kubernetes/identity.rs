@@ -1,4 +1,5 @@
-//! The ConfigMap that stores the framework's id, the installation's id and the master's address.
+//! The ConfigMap that stores the framework's id, the installation's id, the master's address and where agents get the
+//! executor.
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -10,6 +11,8 @@ const FRAMEWORK_ID: &str = "frameworkId";
 const INSTALLATION: &str = "installation";
 /// Only the command line reads this key, so that users need not know the master's address.
 const MASTER: &str = "master";
+/// The executor's URL or path. Only `gpujob doctor` reads this key.
+const EXECUTOR: &str = "executor";
 
 pub struct StoredIdentity {
     api: Api<ConfigMap>,
@@ -44,6 +47,10 @@ impl StoredIdentity {
         self.get(MASTER)
     }
 
+    pub fn executor(&self) -> Option<String> {
+        self.get(EXECUTOR)
+    }
+
     /// Returns the installation's id, which labels its volumes and outlives any one framework.
     ///
     /// If no id is stored yet, `known_installation` is used, or else a random id. The id is not made from the
@@ -52,6 +59,7 @@ impl StoredIdentity {
         mut self,
         framework_id: &str,
         master: &str,
+        executor: &str,
         known_installation: Option<String>,
     ) -> Result<String, ClusterError> {
         let installation = self.get(INSTALLATION).or(known_installation).unwrap_or_else(random_installation);
@@ -60,6 +68,7 @@ impl StoredIdentity {
         data.insert(FRAMEWORK_ID.into(), framework_id.into());
         data.insert(INSTALLATION.into(), installation.clone());
         data.insert(MASTER.into(), master.into());
+        data.insert(EXECUTOR.into(), executor.into());
         if self.map.data != before {
             replace_or_create(&self.api, &self.map).await?;
         }

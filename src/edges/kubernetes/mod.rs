@@ -9,6 +9,7 @@ pub mod history;
 pub mod identity;
 pub mod lease;
 pub mod namespaces;
+pub mod node_port;
 pub mod object;
 pub mod own_jobs;
 pub mod reads;

@@ -4,6 +4,7 @@ pub mod containers;
 pub mod directory;
 pub mod discovery;
 pub mod exec;
+pub mod executor_url;
 pub mod http;
 pub mod operator;
 mod protocol;

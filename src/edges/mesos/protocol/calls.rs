@@ -1,5 +1,6 @@
 //! Encodes the engine's calls as protobuf.
 
+use super::delivery::Delivery;
 use super::resources::decode_origin;
 use super::wire::{self, call, operation};
 use super::{task, volumes};
@@ -30,13 +31,13 @@ pub fn subscribe(name: &str, roles: &[String], framework_id: Option<&str>, princ
     wire::Call { subscribe: Some(call::Subscribe { framework }), ..empty_call(call::Kind::Subscribe, framework_id) }
 }
 
-pub fn encode(call: &Call, framework_id: &str, principal: Option<&str>) -> wire::Call {
+pub fn encode(call: &Call, framework_id: &str, principal: Option<&str>, delivery: &Delivery) -> wire::Call {
     let base = |kind| empty_call(kind, Some(framework_id));
     match call {
         Call::Answer { offer_ids, launches, releases, refuse } => {
             let offer_ids = offer_ids.iter().map(|id| id.as_str().into()).collect();
             let filter = call::Filter { refuse_seconds: refuse.as_secs_f64() };
-            let operations = operations(launches, releases, principal);
+            let operations = operations(launches, releases, principal, delivery);
             if operations.is_empty() {
                 wire::Call { decline: Some(call::Decline { offer_ids, filter }), ..base(call::Kind::Decline) }
             } else {
@@ -72,7 +73,12 @@ fn task_address(task: &TaskAddress) -> call::TaskAddress {
 
 /// Mesos applies operations in order, so old volumes are released first, then new ones are made, and the launch is
 /// last.
-fn operations(launches: &[TaskLaunch], releases: &[OfferedVolume], principal: Option<&str>) -> Vec<wire::Operation> {
+fn operations(
+    launches: &[TaskLaunch],
+    releases: &[OfferedVolume],
+    principal: Option<&str>,
+    delivery: &Delivery,
+) -> Vec<wire::Operation> {
     let mut operations = Vec::new();
     for volume in releases {
         volumes::destroy(volume, &mut operations);
@@ -84,7 +90,7 @@ fn operations(launches: &[TaskLaunch], releases: &[OfferedVolume], principal: Op
             Some(VolumeUse::Existing(offered)) => Some(decode_origin(&offered.origin)),
             Some(VolumeUse::New(id, disk)) => Some(volumes::create(id, disk, principal, &mut operations)),
         };
-        tasks.push(task::encode(launch, volume));
+        tasks.push(task::encode(launch, volume, delivery));
     }
     if !tasks.is_empty() {
         let launch = Some(operation::Tasks { tasks });

@@ -4,6 +4,7 @@ pub mod agents;
 pub mod attributes;
 pub mod calls;
 mod checks;
+pub mod delivery;
 pub mod events;
 pub mod resources;
 pub mod task;

@@ -1,5 +1,6 @@
 //! Encodes one launch as the protobuf of a task: its resources, command and container.
 
+use super::delivery::Delivery;
 use super::resources::{encode_custom_piece, encode_piece};
 use super::{checks, wire};
 use gpujob_core::api::Volume;
@@ -13,7 +14,7 @@ const MAX_SHARED_MEMORY_MIB: u32 = 2047;
 /// This label lets `gpujob logs` find an attempt that status no longer names.
 pub const ATTEMPT_LABEL: &str = "gpujob.dev/attempt";
 
-pub fn encode(launch: &TaskLaunch, volume: Option<wire::Resource>) -> wire::Task {
+pub fn encode(launch: &TaskLaunch, volume: Option<wire::Resource>, _delivery: &Delivery) -> wire::Task {
     let program = &launch.program.0;
     let pieces = launch.pieces.iter().map(encode_piece);
     let custom_pieces = launch.custom_pieces.iter().map(encode_custom_piece);

@@ -9,6 +9,7 @@ use reqwest::header::HeaderValue;
 use crate::mesos::http::{Http, HttpError};
 use crate::mesos::operator::Operator;
 use crate::mesos::protocol::calls;
+use crate::mesos::protocol::delivery::Delivery;
 use crate::mesos::urls;
 use gpujob_core::engine_io::Call;
 use gpujob_core::model::agent::AgentReport;
@@ -28,8 +29,8 @@ pub struct Master {
 }
 
 impl Master {
-    pub(super) async fn send(&self, call: Call) -> Result<(), HttpError> {
-        let message = calls::encode(&call, &self.framework_id, self.principal.as_deref());
+    pub(super) async fn send(&self, call: Call, delivery: &Delivery) -> Result<(), HttpError> {
+        let message = calls::encode(&call, &self.framework_id, self.principal.as_deref(), delivery);
         let request = self.http.post(self.endpoint.clone(), &message)?.header(STREAM_ID, &self.stream_id);
         let response = request.timeout(CALL_TIMEOUT).send().await?;
         self.http.check_status(response).await?;

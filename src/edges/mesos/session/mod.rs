@@ -13,6 +13,7 @@ use tokio::time::timeout;
 pub use self::master::Master;
 use self::master::{CALL_TIMEOUT, STREAM_ID};
 use super::http::{Credentials, Http, HttpError, MAX_MESSAGE_BYTES};
+pub use super::protocol::delivery::{Delivery, ExecutorLocation};
 use super::protocol::{calls, events, wire};
 use super::urls;
 use gpujob_contract::recordio::{Decoder, FramingError};
@@ -82,12 +83,13 @@ impl Session {
     pub async fn run(
         mut self,
         calls: UnboundedReceiver<Call>,
+        delivery: &Delivery,
         silence: Duration,
         deliver: impl Fn(Input),
     ) -> SessionError {
         tokio::select! {
             error = self.events.deliver_all(silence, deliver) => error,
-            sent = sender::send_all(calls, |call| self.master.send(call)) => match sent {
+            sent = sender::send_all(calls, |call| self.master.send(call, delivery)) => match sent {
                 Ok(()) => SessionError::Closed,
                 Err(error) => error.into(),
             },
