@@ -33,6 +33,7 @@ fn doctor_names_each_fault_and_its_fix() {
     let unguarded = ["--authenticate_frameworks", "--authenticate_agents", "--authenticate_http_executors"];
     assert_says(found("authentication", "error"), &unguarded);
     assert_says(found("isolators", "error"), &["add namespaces/pid", "add linux/nnp"]);
+    assert_says(found("executor", "warning"), &["a step's fetch", "--executor_registration_timeout"]);
     assert_says(found("users", "error"), &["--switch_user"]);
     misled.daemon.kill();
     assert_says(examine(&bed, &master, 1)("leader", "error"), &["no controller renews"]);

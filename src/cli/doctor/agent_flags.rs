@@ -1,9 +1,12 @@
 //! The checks on the flags that an agent was started with.
 
+use std::path::Path;
+
 use super::finding::Finding;
+use gpujob_contract::sandbox::SANDBOX_IN_IMAGE;
 use gpujob_edges::mesos::operator::Flags;
 
-/// Mesos's default, which is too short to pull any CUDA image.
+/// Mesos's default, which is too short to pull any CUDA image, or to fetch a data set.
 const DEFAULT_REGISTRATION_TIMEOUT: &str = "1mins";
 
 /// `is_unfenced` says that the agent has the attribute `gpu_isolation:none`.
@@ -24,7 +27,11 @@ pub fn check_flags(flags: &Flags, has_gpus: bool, is_unfenced: bool) -> Vec<Find
         ));
     }
     findings.extend(check_isolators(flags));
-    findings.extend(check_image_pulls(flags));
+    findings.extend(check_images(flags));
+    if value(flags, "executor_registration_timeout") == DEFAULT_REGISTRATION_TIMEOUT {
+        let message = "a step's fetch and the pull of its image may together take only a minute";
+        findings.push(Finding::warning("executor", message, "set --executor_registration_timeout=30mins"));
+    }
     findings
 }
 
@@ -85,18 +92,33 @@ fn check_isolators(flags: &Flags) -> Vec<Finding> {
     findings
 }
 
-fn check_image_pulls(flags: &Flags) -> Option<Finding> {
+fn check_images(flags: &Flags) -> Option<Finding> {
     if !has_isolator(flags, "docker/runtime") {
         return None;
     }
     if !lists(flags, "image_providers", "docker") {
         return Some(Finding::warning("isolators", "no Docker image can be pulled", "set --image_providers=docker"));
     }
-    if value(flags, "executor_registration_timeout") == DEFAULT_REGISTRATION_TIMEOUT {
-        let fix = "set --executor_registration_timeout=30mins";
-        return Some(Finding::warning("isolators", "an image's pull may take only a minute", fix));
+    let sandbox = flags.get("sandbox_directory")?;
+    if Path::new(sandbox) != Path::new(SANDBOX_IN_IMAGE) {
+        let message =
+            format!("the sandbox is at {sandbox} in an image, so steps with an image cannot start the executor");
+        return Some(Finding::error("executor", message, format!("set --sandbox_directory={SANDBOX_IN_IMAGE}")));
     }
     None
+}
+
+/// A fetched executor refuses an agent's token, since the task's user can replace the cached file.
+pub fn check_fetched_executor(flags: &Flags) -> Option<Finding> {
+    if value(flags, "authenticate_http_executors") != "true" {
+        return None;
+    }
+    Some(Finding::error(
+        "executor",
+        "a fetched executor runs no step on an agent that authenticates executors, and the controller has no --executor-path",
+        "as root on every agent, run `gpujob executor --write /usr/local/bin/gpujob-executor`, and give that path to the \
+         controller's --executor-path (executorPath in the chart)",
+    ))
 }
 
 /// A flag that is not set reads as empty.
@@ -121,7 +143,7 @@ pub fn check_tenant_isolation(flags: &Flags) -> Vec<Finding> {
         findings.push(Finding::error("users", message, "run the agent as root, with --switch_user"));
     }
     for (isolator, consequence) in [
-        ("namespaces/pid", "a step can read other tasks' commands and secrets in /proc"),
+        ("namespaces/pid", "a step can read other tasks' commands, and the secrets of entrypoint steps, in /proc"),
         ("linux/nnp", "a setuid program in a step's image makes the step root"),
     ] {
         if !has_isolator(flags, isolator) {
@@ -162,6 +184,17 @@ mod tests {
         let flags = flags.map(|(name, value)| (name.into(), value.into())).into();
         assert!(check_flags(&flags, true, false).is_empty());
         assert!(matches!(&check_flags(&flags, true, true)[..], [one] if one.message.contains("wrong ones")));
+    }
+
+    #[test]
+    fn another_sandbox_directory_is_an_error_only_where_images_run() {
+        let check = |isolation: &str, sandbox: &str| {
+            let flags = [("isolation", isolation), ("image_providers", "docker"), ("sandbox_directory", sandbox)];
+            check_images(&flags.map(|(name, value)| (name.into(), value.into())).into()).map(|finding| finding.level)
+        };
+        assert!(check("docker/runtime", "/sandbox") == Some(Level::Error));
+        assert!(check("docker/runtime", "/mnt/mesos/sandbox/").is_none());
+        assert!(check("posix/cpu", "/sandbox").is_none());
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use futures::StreamExt;
 
-use super::agent_flags::{check_flags, check_tenant_isolation};
+use super::agent_flags::{check_fetched_executor, check_flags, check_tenant_isolation};
 use super::finding::Finding;
 use gpujob_client::connect::Kubernetes;
 use gpujob_core::inspect::text::{counted, sanitize};
@@ -17,12 +17,19 @@ use gpujob_edges::mesos::sandbox::agent_api;
 
 const CONCURRENT_CHECKS: usize = 32;
 
+pub struct ControllerFacts<'a> {
+    /// Empty if the roles are not known.
+    pub roles: &'a [String],
+    /// The controller is known to have no `--executor-path`.
+    pub serves_executor: bool,
+}
+
 pub fn listing_failure(error: &HttpError) -> Finding {
     Finding::warning("agents", format!("they cannot be listed: {error}"), "allow GET_AGENTS on the master")
 }
 
-pub async fn check(agents: &[AgentFacts], scheme: &str, http: &Http, roles: &[String]) -> Vec<Finding> {
-    let checks = agents.iter().map(|agent| check_agent(agent, scheme, http, roles));
+pub async fn check(agents: &[AgentFacts], scheme: &str, http: &Http, controller: &ControllerFacts<'_>) -> Vec<Finding> {
+    let checks = agents.iter().map(|agent| check_agent(agent, scheme, http, controller));
     let findings_by_agent: Vec<Vec<Finding>> =
         futures::stream::iter(checks).buffered(CONCURRENT_CHECKS).collect().await;
 
@@ -54,8 +61,8 @@ fn check_some_take_work(agents: &[AgentFacts]) -> Finding {
     Finding::ok("agents", message)
 }
 
-async fn check_agent(agent: &AgentFacts, scheme: &str, http: &Http, roles: &[String]) -> Vec<Finding> {
-    let mut findings = check_resources(agent, roles);
+async fn check_agent(agent: &AgentFacts, scheme: &str, http: &Http, controller: &ControllerFacts<'_>) -> Vec<Finding> {
+    let mut findings = check_resources(agent, controller.roles);
     let api = match agent_api(scheme, &agent.address) {
         Ok(api) => api,
         Err(error) => {
@@ -76,6 +83,9 @@ async fn check_agent(agent: &AgentFacts, scheme: &str, http: &Http, roles: &[Str
         Ok(flags) => {
             findings.extend(check_tenant_isolation(&flags));
             findings.extend(check_flags(&flags, agent.gpus > 0, is_unfenced(&agent.attributes)));
+            if controller.serves_executor {
+                findings.extend(check_fetched_executor(&flags));
+            }
         }
         Err(error) => findings.push(unreadable_flags(&error)),
     }

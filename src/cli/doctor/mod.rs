@@ -2,6 +2,7 @@
 
 mod agent_flags;
 mod agents;
+mod executor;
 mod finding;
 mod kubernetes;
 mod master;
@@ -15,6 +16,7 @@ use super::view::text::Canvas;
 use gpujob_client::connect::Installation;
 use gpujob_core::inspect::text::counted;
 use gpujob_edges::kubernetes::identity::StoredIdentity;
+use gpujob_edges::mesos::session::ExecutorLocation;
 
 #[derive(Args)]
 pub struct Flags {
@@ -31,6 +33,7 @@ pub async fn run(Flags { output, installation }: Flags, kube: &KubeFlags) -> any
     findings.push(kubernetes::check_leader(&installation).await);
     findings.push(kubernetes::check_server(cluster).await);
     findings.extend(check_mesos(&installation).await?);
+    findings.extend(executor::check_attempts(cluster).await);
     output.print(&findings, || lines(&findings, Canvas::of_stdout()))?;
     Ok(Verdict::passed_if(count(&findings, Level::Error) == 0))
 }
@@ -54,7 +57,14 @@ async fn check_mesos(installation: &Installation) -> anyhow::Result<Vec<Finding>
             return Ok(findings);
         }
     };
-    findings.extend(agents::check(&agents, operator.url.scheme(), &mesos.agent_http()?, &framework.roles).await);
+    let http = mesos.agent_http()?;
+    let location = identity.as_ref().and_then(StoredIdentity::executor).map(ExecutorLocation::from_stored);
+    let controller = agents::ControllerFacts {
+        roles: &framework.roles,
+        serves_executor: matches!(location, Some(ExecutorLocation::Fetched { .. })),
+    };
+    findings.extend(agents::check(&agents, operator.url.scheme(), &http, &controller).await);
+    findings.extend(executor::check_location(location.as_ref(), &agents, &http).await);
     if let Some(installation_id) = identity.as_ref().and_then(StoredIdentity::installation) {
         findings.extend(agents::check_volumes(&installation.kubernetes, &agents, &installation_id).await);
     }
