@@ -52,8 +52,21 @@ quarantineSeconds: 3600
 modelAttribute: gpu_model
 # Copy the end of a failed step's output into its status.
 logTail: true
-# How often the memory of running tasks is sampled; 0 for never.
+# How often the executor measures a running step's memory; 0 for never.
 memorySampleSeconds: 10
+
+# Where `gpujob executor --write` has installed the executor on every agent. Agents that authenticate executors need this.
+# Without it, agents fetch the executor from the controller, through a NodePort Service.
+executorPath: ""
+# The HOST:PORT at which agents reach that Service. Defaults to the IP of the leader's node, with the node port.
+advertiseAddress: ""
+executorService:
+  # The address to listen on; [::] on an IPv6 cluster.
+  host: "0.0.0.0"
+  # The port to listen on, and that of the Service. A NetworkPolicy must let agents reach it.
+  port: 5057
+  # The port on the nodes; 0 lets Kubernetes choose.
+  nodePort: 0
 
 server:
   # Run the server for logs, files, usage and uploads. Only one release in a cluster can.

@@ -1,5 +1,6 @@
 //! The Helm chart, installed for real. There is no kubelet, so the test starts what the Deployment describes.
 
+mod executor;
 mod server;
 
 use std::process::Command;
@@ -19,16 +20,16 @@ pub fn helm(bed: &Testbed, arguments: &str) -> Result<String, String> {
     run(helm.env("HOME", bed.dir.open_folder("home")), "")
 }
 
-/// `deployment` is in the namespace ops.
+/// `deployment` is in the namespace ops. The pod and its node share a loopback address that no other pod has.
 pub fn start_pod(bed: &Testbed, deployment: &str) -> Daemon {
     let path = format!("/apis/apps/v1/namespaces/ops/deployments/{deployment}");
-    let pod = bed.kube.read(&path).unwrap()["spec"]["template"]["spec"].clone();
+    let template = bed.kube.read(&path).unwrap()["spec"]["template"].clone();
+    let pod = &template["spec"];
     let admitted =
         json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod", "namespace": "ops"}, "spec": pod});
     bed.kube.try_kubectl(&["create", "--dry-run=server", "-f", "-"], &admitted.to_string()).unwrap();
     let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
     let (container, root) = (&pod["containers"][0], bed.dir.open_folder("pod"));
-    assert_eq!(container["env"], json!(null), "the test would have to pass these on");
     for mount in list(&container["volumeMounts"]) {
         let volume = list(&pod["volumes"]).into_iter().find(|volume| volume["name"] == mount["name"]).unwrap();
         bed.dir.open_folder(&format!("pod{}", mount["mountPath"].as_str().unwrap()));
@@ -40,16 +41,36 @@ pub fn start_pod(bed: &Testbed, deployment: &str) -> Daemon {
     }
     let token = bed.kube.kubectl(&format!("-n ops create token {}", pod["serviceAccountName"].as_str().unwrap()));
     let mut command = Command::new(built("gpujob"));
-    command.args(
-        list(&container["args"])
-            .iter()
-            .map(|argument| argument.as_str().unwrap().replace("=/etc/gpujob", &format!("={root}/etc/gpujob"))),
-    );
+    let ip = format!("127.{}.{}.{}", fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255));
+    for argument in list(&container["args"]) {
+        let mut argument = argument.as_str().unwrap().replace("=/etc/gpujob", &format!("={root}/etc/gpujob"));
+        // There is no kube-proxy to forward the node port, so the pod listens on that port itself.
+        if let Some(port) = argument.strip_prefix("--executor-address=0.0.0.0:") {
+            argument = format!("--executor-address={ip}:{}", node_port_for(bed, &template, port.parse().unwrap()));
+        }
+        command.arg(argument.replace("=0.0.0.0:", &format!("={ip}:")));
+    }
+    for variable in list(&container["env"]) {
+        assert_eq!(variable["valueFrom"]["fieldRef"]["fieldPath"], "status.hostIP");
+        command.env(variable["name"].as_str().unwrap(), &ip);
+    }
     for source in list(&container["envFrom"]) {
         command.envs(secret_values(bed, source["secretRef"]["name"].as_str().unwrap()));
     }
     command.env("KUBECONFIG", bed.kube.kubeconfig_for(bed.kube.port, Some(token.trim())));
     bed.dir.daemon(deployment, command)
+}
+
+/// Insists that the executor's Service leads to this port of a pod from `template`.
+fn node_port_for(bed: &Testbed, template: &Value, port: u16) -> u64 {
+    let service = bed.kube.read("/api/v1/namespaces/ops/services/gpujob-executor").unwrap()["spec"].clone();
+    for (label, value) in service["selector"].as_object().unwrap() {
+        assert_eq!(template["metadata"]["labels"][label], *value);
+    }
+    let ports = template["spec"]["containers"][0]["ports"].as_array().unwrap();
+    let target = ports.iter().find(|named| named["name"] == service["ports"][0]["targetPort"]).unwrap();
+    assert_eq!(target["containerPort"], port);
+    service["ports"][0]["nodePort"].as_u64().unwrap()
 }
 
 fn secret_values(bed: &Testbed, name: &str) -> Vec<(String, String)> {

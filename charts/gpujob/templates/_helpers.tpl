@@ -24,6 +24,15 @@ namespace: {{ .Release.Namespace | quote }}
 labels: {{- include "gpujob.labels" . | nindent 2 }}
 {{- end }}
 
+{{- define "gpujob.executorService" -}}
+{{ include "gpujob.name" . }}-executor
+{{- end }}
+
+{{/* Not empty if the controller finds the address for agents by itself, from its node and its Service. */}}
+{{- define "gpujob.advertisesNodePort" -}}
+{{ if not (or .Values.executorPath .Values.advertiseAddress) }}true{{ end }}
+{{- end }}
+
 {{- define "gpujob.accountMetadata" -}}
 {{ dict "annotations" .Values.serviceAccount.annotations | toJson }}
 {{- end }}
@@ -104,7 +113,7 @@ spec:
 {{- end }}
 
 {{/* A pod of either program. Takes root, command, account, selector, flags, secrets, resources, port, the probes' scheme, and
-perhaps the name of a writable folder. */}}
+perhaps otherPorts, env and the name of a writable folder. */}}
 {{- define "gpujob.pod" }}
 {{- $values := .root.Values }}
 {{- $mesos := $values.mesos }}
@@ -133,12 +142,18 @@ containers:
       - {{ printf "--%s=%v" $flag $value | replace "$" "$$" | quote }}
       {{- end }}
       {{- end }}
+    {{- with .env }}
+    env: {{ toJson . }}
+    {{- end }}
     {{- with $store.credentialsSecret }}
     envFrom:
       - secretRef: {name: {{ quote . }}}
     {{- end }}
     ports:
       - {{ toJson .port }}
+      {{- range .otherPorts }}
+      - {{ toJson . }}
+      {{- end }}
     livenessProbe:
       httpGet: {path: /healthz, port: {{ .port.name }}, scheme: {{ .scheme }}}
       timeoutSeconds: 5

@@ -21,7 +21,23 @@
   "allow-user" (join "," .Values.allowUsers)
   "allow-host-path" (join "," .Values.allowHostPaths)
   "log-tail" .Values.logTail
-  "memory-sample-seconds" (int .Values.memorySampleSeconds) }}
+  "memory-sample-seconds" (int .Values.memorySampleSeconds)
+  "executor-path" .Values.executorPath
+  "advertise-address" .Values.advertiseAddress }}
+{{- $otherPorts := list }}
+{{- if not .Values.executorPath }}
+{{- $port := int .Values.executorService.port }}
+{{- $_ := set $flags "executor-address" (printf "%s:%d" .Values.executorService.host $port) }}
+{{- $otherPorts = list (dict "name" "executor" "containerPort" $port) }}
+{{- else if .Values.advertiseAddress }}
+{{- fail "set either executorPath or advertiseAddress, not both" }}
+{{- end }}
+{{- $env := list }}
+{{- if include "gpujob.advertisesNodePort" . }}
+{{- $_ := set $flags "executor-service" (include "gpujob.executorService" .) }}
+{{- /* This variable is the flag "node-ip". */}}
+{{- $env = list (dict "name" "GPUJOB_NODE_IP" "valueFrom" (dict "fieldRef" (dict "fieldPath" "status.hostIP"))) }}
+{{- end }}
 {{ include "gpujob.deployment" (dict
   "root" .
   "metadata" (include "gpujob.metadata" . | fromYaml)
@@ -33,4 +49,6 @@
   "secrets" dict
   "resources" .Values.resources
   "port" (dict "name" "metrics" "containerPort" (int .Values.metrics.port))
+  "otherPorts" $otherPorts
+  "env" $env
   "scheme" "HTTP") }}

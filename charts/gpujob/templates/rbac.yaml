@@ -8,10 +8,14 @@
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
 {{- end }}
 {{- define "gpujob.ownRules" -}}
+{{- $name := .Values.mesos.frameworkName -}}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
-- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ quote . }}], verbs: [get, update]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ quote $name }}], verbs: [get, update]}
 - {apiGroups: [""], resources: [configmaps], verbs: [create]}
-- {apiGroups: [""], resources: [configmaps], resourceNames: [{{ printf "%s-framework" . | quote }}, {{ printf "%s-history" . | quote }}], verbs: [get, update]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [{{ printf "%s-framework" $name | quote }}, {{ printf "%s-history" $name | quote }}], verbs: [get, update]}
+{{- if include "gpujob.advertisesNodePort" . }}
+- {apiGroups: [""], resources: [services], resourceNames: [{{ include "gpujob.executorService" . | quote }}], verbs: [get]}
+{{- end }}
 {{- end }}
 {{- $unique := include "gpujob.uniqueName" . }}
 {{- $clusterRules := "- {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], resourceNames: [gpujobs.gpujob.dev], verbs: [get]}" }}
@@ -19,7 +23,7 @@
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{ merge (include "gpujob.accountMetadata" . | fromJson) (include "gpujob.metadata" . | fromYaml) | toJson }}
-{{ include "gpujob.grant" (dict "root" . "name" (include "gpujob.name" .) "namespace" .Release.Namespace "rules" (include "gpujob.ownRules" .Values.mesos.frameworkName)) }}
+{{ include "gpujob.grant" (dict "root" . "name" (include "gpujob.name" .) "namespace" .Release.Namespace "rules" (include "gpujob.ownRules" .)) }}
 {{ include "gpujob.grant" (dict "root" . "name" (printf "%s:cluster" $unique) "rules" $clusterRules) }}
 {{- range .Values.watchNamespaces | uniq | default (list "") }}
 {{ include "gpujob.grant" (dict "root" $ "name" (printf "%s:jobs" $unique) "namespace" . "rules" (include "gpujob.jobRules" $)) }}
