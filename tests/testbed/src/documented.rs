@@ -3,10 +3,12 @@
 use std::process::Command;
 
 use crate::mesos::launcher_folder;
-use crate::{Agent, Kube, Master, Testbed, Workdir, run};
+use crate::{Agent, Kube, Master, Testbed, Workdir, built, run};
 
 const PAGE: &str = include_str!("../../../docs/mesos.md");
 const ACLS: &str = include_str!("../../../examples/mesos/acls.json");
+
+const EXECUTOR_PATH: &str = "/usr/local/bin/gpujob-executor";
 
 /// Each stands in for a daemon, and prints the variables that mean the same as its flags.
 const DAEMONS: &str = r#"
@@ -32,7 +34,10 @@ fn block_after(introduction: &str) -> &'static str {
 /// Returns the settings of the daemon that the commands start.
 fn run_commands(dir: &Workdir, commands: &str) -> Vec<(String, String)> {
     let root = dir.path.display();
+    std::fs::create_dir_all(dir.path.join("usr/local/bin")).unwrap();
     let commands = commands
+        .replace("gpujob executor", &format!("'{}' executor", built("gpujob").display()))
+        .replace(EXECUTOR_PATH, &format!("{root}{EXECUTOR_PATH}"))
         .replace("/etc/mesos", &format!("{root}/etc/mesos"))
         .replace("/var/lib/mesos", &format!("{root}/var/lib/mesos"))
         .replace("/usr/libexec/mesos", &launcher_folder(dir).display().to_string());
@@ -72,6 +77,11 @@ impl Testbed {
     /// The file of this name that the page's commands have made.
     pub fn documented_secret(&self, name: &str) -> String {
         format!("{}/etc/mesos/private/{name}", self.dir.path.display())
+    }
+
+    /// The controller's flag for the executor that the page's commands have installed.
+    pub fn documented_executor(&self) -> String {
+        format!("--executor-path={}{EXECUTOR_PATH}", self.dir.path.display())
     }
 
     /// The flags with which a program of ours reaches the page's master and agents.
