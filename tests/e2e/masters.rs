@@ -134,16 +134,17 @@ fn credentials_are_read_afresh_and_never_shown() {
 fn tls_works_with_the_stock_ciphers_and_trusts_only_the_given_authority() {
     let dir = Workdir::default();
     let ([trusted, key], [other, _]) = (certificate(&dir, "mesos"), certificate(&dir, "other"));
-    // The stand-in executor speaks plain HTTP, so only the agent also accepts that.
     let tls =
         [("LIBPROCESS_SSL_ENABLED", "true"), ("LIBPROCESS_SSL_CERT_FILE", &trusted), ("LIBPROCESS_SSL_KEY_FILE", &key)];
     let bed = Testbed::start_in(dir, &tls, &[]);
-    let _agent = Agent::start(
-        &bed.dir,
-        &bed.master.address(),
-        CPU_AGENT,
-        &[&tls[..], &[("LIBPROCESS_SSL_SUPPORT_DOWNGRADE", "true")]].concat(),
-    );
+    let for_executors = json!({
+        "LIBPROCESS_SSL_ENABLED": "true",
+        "LIBPROCESS_SSL_VERIFY_SERVER_CERT": "true",
+        "LIBPROCESS_SSL_CA_FILE": trusted,
+    })
+    .to_string();
+    let agent_flags = [&tls[..], &[("MESOS_EXECUTOR_ENVIRONMENT_VARIABLES", &for_executors)]].concat();
+    let _agent = Agent::start(&bed.dir, &bed.master.address(), CPU_AGENT, &agent_flags);
     bed.submit("job", "steps: [{name: a, script: 'echo over tls >&2; exit 4'}]");
 
     let mut suspicious = bed.controller(&["--mesos-ca-file", &other]);

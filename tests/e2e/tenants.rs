@@ -12,7 +12,8 @@ const CPU_ONLY: &str = "without GPUs:";
 const USERS: [&str; 2] = ["daemon", "bin"];
 
 const OWNER: &str = "workspace: {size: 10Mi}, steps: [{name: a, envFrom: [{secretRef: {name: login}}],
-    fetch: [{uri: '@DIR/download', cache: true}], script: 'echo printed-result; echo saved-model >model; MARK; HOLD'}]";
+    fetch: [{uri: '@DIR/private-address', cache: true}],
+    command: [sh, -c, 'echo printed-result; echo saved-model >model; MARK; HOLD']}]";
 const OWNER_IN_IMAGE: &str = "steps: [{name: a, image: busybox, script: 'sleep 999'}]";
 
 struct Probe {
@@ -24,24 +25,37 @@ struct Probe {
 }
 
 const PROBES: [Probe; 16] = [
-    Probe { name: "sandbox", command: "cat $SANDBOX/stdout", sign: "printed-result" },
+    Probe { name: "sandbox", command: "cat $SANDBOX/.gpujob.task/log", sign: "printed-result" },
     Probe { name: "volume", command: "cat $VOLUME/model", sign: "saved-model" },
     Probe { name: "writing to the volume", command: "touch $VOLUME/model && echo written", sign: "written" },
     Probe { name: "upload", command: "grep -aho 'uploaded.code' -r $UPLOAD $STORE", sign: "uploaded-code" },
     Probe { name: "cached download", command: "grep -aho 'cached.data' -r $CACHE $CACHE/*/*", sign: "cached-data" },
     Probe { name: "image", command: "find $IMAGES -name busybox -printf found", sign: "found" },
     Probe { name: "container", command: "find $WORK/provisioner -name busybox -printf found", sign: "found" },
-    Probe { name: "records", command: "grep -aho 'hunter.' -r -D skip $WORK/meta $RUNTIME", sign: "hunter2" },
+    Probe {
+        name: "records",
+        command: "grep -aho 'private.address' -r -D skip $WORK/meta $RUNTIME",
+        sign: "private-address",
+    },
     Probe { name: "command lines", command: "for p in $PIDS; do cat /proc/$p/cmdline; done", sign: "saved-model" },
     Probe { name: "environments", command: "for p in $PIDS; do cat /proc/$p/environ; done", sign: "hunter2" },
     Probe { name: "signals", command: "kill -0 $PIDS && echo allowed", sign: "allowed" },
+    // The step's parent is `gpujob-executor step`. That one's parent talks to the agent, and has the token.
     Probe {
         name: "own executor's token",
-        command: "for p in $(pgrep -f \"$EXECUTOR\"); do cat /proc/$p/environ; done",
+        command: "cat /proc/$(($(ps -o ppid= -p $PPID)))/environ",
         sign: "MESOS_EXECUTOR_ID=",
     },
-    Probe { name: "agent's API", command: r#"ask $AGENT/api/v1 -d '{"type": "GET_EXECUTORS"}'"#, sign: "hunter2" },
-    Probe { name: "agent's files", command: "ask $AGENT/files/download?path=$SANDBOX/stdout", sign: "printed-result" },
+    Probe {
+        name: "agent's API",
+        command: r#"ask $AGENT/api/v1 -d '{"type": "GET_EXECUTORS"}'"#,
+        sign: "private-address",
+    },
+    Probe {
+        name: "agent's files",
+        command: "ask $AGENT/files/download?path=$SANDBOX/.gpujob.task/log",
+        sign: "printed-result",
+    },
     // An agent that wants no credentials goes on to find the call invalid.
     Probe { name: "executors' API", command: "ask $AGENT/api/v1/executor -d {} -w %{http_code}", sign: "400" },
     Probe { name: "master's API", command: r#"ask $MASTER/api/v1 -d '{"type": "GET_TASKS"}'"#, sign: "first/owner" },
@@ -61,7 +75,12 @@ fn documented_cluster(introduction: &str, change: impl Fn(&str) -> String) -> Te
     bed
 }
 
-fn start_daemons(bed: &Testbed, [first, second]: [&str; 2], credentials: &[String]) -> (Controller, Server) {
+fn start_daemons(
+    bed: &Testbed,
+    [first, second]: [&str; 2],
+    credentials: &[String],
+    more: &[&str],
+) -> (Controller, Server) {
     let store = bed.folder_store();
     let shared: Vec<&str> = credentials.iter().chain([&store]).map(String::as_str).collect();
     let users = format!("--task-user=first={first},second={second}");
@@ -69,7 +88,7 @@ fn start_daemons(bed: &Testbed, [first, second]: [&str; 2], credentials: &[Strin
     for namespace in ["first", "second"] {
         bed.kube.kubectl(&format!("create namespace {namespace}"));
     }
-    let flags = [&shared[..], &[&users, &folder]].concat();
+    let flags = [&shared[..], &[&users, &folder], more].concat();
     (
         Controller::start_without_trust(&bed.dir, &bed.kube.kubeconfig, &bed.master.address(), &flags),
         bed.server(&shared),
@@ -79,7 +98,7 @@ fn start_daemons(bed: &Testbed, [first, second]: [&str; 2], credentials: &[Strin
 /// Returns once the jobs of the namespace `first` run.
 fn start_owner(bed: &Testbed) {
     bed.kube.kubectl("-n first create secret generic login --from-literal=TOKEN=hunter2");
-    bed.dir.write("files/download", "cached-data");
+    bed.dir.write("files/private-address", "cached-data");
     bed.dir.write("project/code", "uploaded-code");
     let manifest = bed.manifest("first/uploader", "steps: [{name: a, script: 'true'}]");
     gpujob(bed, &["-n", "first", "run", "-f", "-", "--upload", "project"], &manifest).exits(0);
@@ -106,18 +125,18 @@ fn whereabouts(bed: &Testbed) -> Value {
     let task = &job["status"]["steps"][0]["tasks"][0];
     let [agent_id, framework_id, task_id] = ["agentId", "frameworkId", "id"].map(|field| text(&task[field]));
     let (work, store) = (flag("work_dir"), bed.dir.open_folder("store"));
-    let executor = format!("mesos-executor.*{}", flag("launcher_dir"));
-    let find =
-        |flag: &str, what: &str| run(Command::new("pgrep").args(["-d,", flag, what]), "").unwrap().trim().to_owned();
-    let executors = find("-f", &executor);
-    let pids = format!("{executors},{}", find("-P", &executors)).replace(',', " ");
+    let pid_from =
+        |program: &str, arguments: &[&str]| run(Command::new(program).args(arguments), "").unwrap().trim().to_owned();
+    let step = pid_from("pgrep", &["--oldest", "--full", &format!("saved-model.*{}", bed.dir.path.display())]);
+    let parent = pid_from("ps", &["-o", "ppid=", "-p", &step]);
+    let executor = pid_from("ps", &["-o", "ppid=", "-p", &parent]);
     json!({
         "SANDBOX": format!("{work}/slaves/{agent_id}/frameworks/{framework_id}/executors/{task_id}/runs/latest"),
         "VOLUME": format!("{work}/volumes/roles/gpujob/{}/run-1", text(&job["status"]["workspace"]["volumeId"])),
         "UPLOAD": format!("{store}/uploads/{}.tar", text(&job["spec"]["upload"]).replace("sha256:", "first.")),
         "STORE": store, "WORK": work, "RUNTIME": flag("runtime_dir"),
         "CACHE": flag("fetcher_cache_dir"), "IMAGES": flag("docker_store_dir"),
-        "PIDS": pids, "EXECUTOR": format!("^[^ ]*{executor}"), "AGENT": agent, "MASTER": bed.master.address(),
+        "PIDS": format!("{step} {parent} {executor}"), "AGENT": agent, "MASTER": bed.master.address(),
     })
 }
 
@@ -154,7 +173,7 @@ fn a_step_gets_nothing_of_another_namespace_on_the_documented_agent() {
         return;
     }
     let bed = documented_cluster(CPU_ONLY, str::to_owned);
-    let _daemons = start_daemons(&bed, USERS, &bed.documented_credentials());
+    let _daemons = start_daemons(&bed, USERS, &bed.documented_credentials(), &[&bed.documented_executor()]);
     start_owner(&bed);
     assert_eq!(successful_probes(&bed), Vec::<&str>::new());
 
@@ -180,9 +199,20 @@ fn every_probe_gets_through_as_root_on_an_unguarded_agent() {
     let mut bed = Testbed::start(&[]);
     image::build(&bed.dir);
     bed.add_isolating_agent(CPU_AGENT, &[]);
-    let _daemons = start_daemons(&bed, ["root", "root"], &[]);
+    let _daemons = start_daemons(&bed, ["root", "root"], &[], &[]);
     start_owner(&bed);
     assert_eq!(successful_probes(&bed), PROBES.map(|probe| probe.name));
+
+    // Even here, the Secret is in no command line, and in nothing that Mesos publishes or records.
+    let places = whereabouts(&bed);
+    let place = |name: &str| places[name].as_str().unwrap();
+    let mut shown = [place("MASTER"), place("AGENT")].map(|address| http_get(address, "/state").unwrap()).concat();
+    shown += &run(Command::new("ps").args(["-ww", "-o", "args=", "-p", place("PIDS")]), "").unwrap();
+    assert_says(&shown, &["private-address", "saved-model"]);
+    assert!(!shown.contains("hunter2"), "{shown}");
+    let mut grep = Command::new("grep");
+    grep.args(["-rl", "-D", "skip", "hunter2", &format!("{}/meta", place("WORK")), place("RUNTIME")]);
+    assert_eq!(String::from_utf8_lossy(&testbed::output(&mut grep, "").stdout), "");
 }
 
 /// Two devices that every machine has, and no image gets by default, stand in for the GPU's.
@@ -195,7 +225,7 @@ fn doctor_finds_nothing_on_the_documented_agents_and_a_step_gets_its_unfenced_gp
         |value: &str| value.replace("/dev/kfd", "/dev/kmsg").replace("/dev/dri/renderD128", "/dev/loop-control");
     let bed = documented_cluster("unless the agent lists them:", stand_in);
     let credentials = bed.documented_credentials();
-    let _daemons = start_daemons(&bed, USERS, &credentials);
+    let _daemons = start_daemons(&bed, USERS, &credentials, &[&bed.documented_executor()]);
     let step = "name: a, image: busybox, resources: {gpu: 1, memory: 128Mi}, script: 'test -c /dev/kmsg; test $ROCR_VISIBLE_DEVICES = 0'";
     bed.submit("first/job", &format!("steps: [{{{step}}}]"));
     bed.ends("first/job", "Succeeded");

@@ -37,7 +37,10 @@ fn without_figures(line: &str) -> String {
 
 #[test]
 fn every_command_prints_what_the_tutorial_shows() {
-    let (bed, _controller, _server) = with_server(&[]);
+    let bed = Testbed::start(&[GPU_AGENT]);
+    let store = bed.folder_store();
+    let _controller = Controller::start_fetching(&bed.dir, &bed.kube.kubeconfig, &bed.master.address(), &[&store]);
+    let _server = bed.server(&[&store]);
     let home = bed.dir.open_folder("home");
     let folder_of = |program: std::path::PathBuf| program.parent().unwrap().display().to_string();
     let path =

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use clap::Parser;
-use testbed::{Testbed, build_workspace, built, tool, within};
+use testbed::{Controller, Testbed, build_workspace, built, tool, within};
 
 const EXAMPLE: &str = include_str!("../../../../examples/train.yaml");
 /// They share one address, so each offers ports of its own.
@@ -29,7 +29,9 @@ fn main() -> ExitCode {
     let bed = Testbed::start_with_own_api_server(&[], &AGENTS);
     let store = bed.folder_store();
     let shared = bed.dir.open_folder("shared");
-    let _controller = bed.controller(&[&store, "--allow-host-path", &shared]);
+    let controller_flags = [&store, "--allow-host-path", &shared];
+    let _controller =
+        Controller::start_fetching(&bed.dir, &bed.kube.kubeconfig, &bed.master.address(), &controller_flags);
     let _server = bed.server(&[&store]);
     println!("$ kubectl apply -f examples/train.yaml");
     bed.kube.apply(EXAMPLE);
