@@ -1,4 +1,4 @@
-//! `cargo bench-cluster`: gpujob, Kubernetes' Job controller and the limits of the machine, in one run.
+//! `cargo bench-cluster`: gpujob, Slurm, Kubernetes' Job controller and the limits of the machine, in one run.
 
 mod api;
 mod branches;
@@ -9,6 +9,7 @@ mod limits;
 mod ours;
 mod peer;
 mod plain_http;
+mod real;
 mod scale;
 mod soak;
 mod table;
@@ -34,6 +35,9 @@ const TIME_LIMIT: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
+    Real,
+    /// A shorter form of `real`
+    Quick,
     Ours,
     Peer,
     Limits,
@@ -49,7 +53,7 @@ enum Part {
 /// Measures gpujob on the testbed, and fails if a target is missed
 #[derive(Parser)]
 struct Flags {
-    /// [default: all but soak]
+    /// [default: all but quick and soak]
     parts: Vec<Part>,
     /// Cargo passes this
     #[arg(long, hide = true)]
@@ -75,11 +79,26 @@ fn milliseconds(duration: Duration) -> f64 {
     duration.as_secs_f64() * 1000.0
 }
 
+/// A real agent needs the stand-in executor and fetcher, and `cargo bench` builds only this package's programs. In the
+/// dev profile they come from `cargo build`.
+fn build_stand_ins() {
+    if cfg!(debug_assertions) {
+        return;
+    }
+    let mut cargo = testbed::cargo();
+    cargo.args(["build", "--release", "--package", "testbed", "--bin", "mesos-executor", "--bin", "mesos-fetcher"]);
+    assert!(cargo.status().unwrap().success(), "the stand-ins do not build");
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let flags = Flags::parse();
     let wants = |part: Part| flags.parts.is_empty() || flags.parts.contains(&part);
     let mut table = Table::default();
+    let is_quick = flags.parts.contains(&Part::Quick);
+    if wants(Part::Real) || is_quick {
+        real::measure(&mut table, is_quick);
+    }
     comparison::measure(&mut table, wants).await;
     if wants(Part::Queue) {
         measuring("a deep queue", scale::deep_queue(&mut table)).await;

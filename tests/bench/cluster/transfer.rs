@@ -26,15 +26,8 @@ struct Round {
     megabytes: f64,
 }
 
-/// A real agent needs the stand-in executor and fetcher, and `cargo bench` builds only this package's programs.
-fn build_stand_ins() {
-    let mut cargo = testbed::cargo();
-    cargo.args(["build", "--release", "--package", "testbed", "--bin", "mesos-executor", "--bin", "mesos-fetcher"]);
-    assert!(cargo.status().unwrap().success(), "the stand-ins do not build");
-}
-
 pub fn measure(table: &mut Table) {
-    build_stand_ins();
+    crate::build_stand_ins();
     let bed = Testbed::start_with_own_api_server(&[], &["cpus:4;mem:4096;disk:100000"]);
     let store = bed.folder_store();
     let _controller = bed.controller(&[&store]);

@@ -21,6 +21,7 @@ pub mod recordio;
 pub mod registry;
 mod s3;
 mod server;
+pub mod slurm;
 mod wait;
 
 pub use bed::Testbed;
