@@ -235,7 +235,7 @@ fn running_tasks_bring_back_a_deleted_framework_id() {
 #[test]
 fn a_short_run_of_chaos_loses_and_repeats_nothing() {
     if testbed::ZooKeeper::is_installed() {
-        testbed::chaos::run(&testbed::chaos::Settings { jobs: 21, faults: 7, seed: 1 });
+        testbed::chaos::run(&testbed::chaos::Settings { jobs: 21, faults: 7, outages: 0, seed: 1 });
     }
 }
 

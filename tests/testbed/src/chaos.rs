@@ -1,5 +1,8 @@
 //! Runs many jobs while killing and cutting off every part of the cluster, then checks what ran.
 
+mod ledger;
+mod outage;
+
 use std::collections::BTreeMap;
 use std::process::Command;
 use std::thread::sleep;
@@ -7,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
+use self::ledger::{Ledger, Run};
 use crate::proxy::Proxy;
 use crate::{Agent, Controller, Kube, Master, Testbed, Workdir, ZooKeeper, eventually, free_port, within};
 
@@ -25,6 +29,9 @@ pub struct Settings {
     pub jobs: usize,
     #[arg(long, default_value_t = 56)]
     pub faults: usize,
+    /// How often an agent stays down for two minutes, besides those faults
+    #[arg(long, default_value_t = 2)]
+    pub outages: usize,
     /// Decides the order of the faults and their victims
     #[arg(long, default_value_t = fastrand::u64(..1_000_000), hide_default_value = true)]
     pub seed: u64,
@@ -46,6 +53,8 @@ struct Cluster {
     kube_proxy: Proxy,
     mesos_proxies: Vec<Proxy>,
     agents: Vec<Agent>,
+    /// The position of the agent that is to stay down.
+    absent_agent: Option<usize>,
     masters: Vec<Master>,
     kube: Kube,
     _zookeeper: ZooKeeper,
@@ -76,7 +85,17 @@ impl Cluster {
         let addresses = mesos_proxies.iter().map(Proxy::address).collect::<Vec<_>>().join(",");
         let kubeconfig = kube.kubeconfig_for(kube_proxy.port, None);
         let controllers = (0..2).map(|_| Controller::start(&dir, &kubeconfig, &addresses, &[])).collect();
-        Self { controllers, kube_proxy, mesos_proxies, agents, masters, kube, _zookeeper: zookeeper, dir }
+        Self {
+            controllers,
+            kube_proxy,
+            mesos_proxies,
+            agents,
+            absent_agent: None,
+            masters,
+            kube,
+            _zookeeper: zookeeper,
+            dir,
+        }
     }
 
     fn leading_master(&mut self) -> usize {
@@ -89,8 +108,17 @@ impl Cluster {
     /// As a service manager would. A master exits by itself when it loses its ZooKeeper session.
     fn restart_the_dead(&mut self) {
         self.masters.iter_mut().for_each(|master| master.daemon.start());
-        self.agents.iter_mut().for_each(|agent| agent.daemon.start());
+        for (position, agent) in self.agents.iter_mut().enumerate() {
+            if self.absent_agent != Some(position) {
+                agent.daemon.start();
+            }
+        }
         self.kube.apiserver().start();
+    }
+
+    fn submit(&self, jobs: &[Value]) {
+        let manifests = Vec::from_iter(jobs.iter().map(Value::to_string)).join("\n");
+        eventually("jobs to be accepted", || self.kube.try_kubectl(&["apply", "--server-side", "-f", "-"], &manifests));
     }
 
     /// The service's replicas answer with the number of their edition.
@@ -159,29 +187,35 @@ impl Cluster {
 
 pub fn run(settings: &Settings) {
     use Fault::*;
-    println!("chaos: {} jobs, {} faults, seed {}", settings.jobs, settings.faults, settings.seed);
+    println!(
+        "chaos: {} jobs, {} faults, {} outages, seed {}",
+        settings.jobs, settings.faults, settings.outages, settings.seed
+    );
     let (mut random, mut cluster, start) = (fastrand::Rng::with_seed(settings.seed), Cluster::start(), Instant::now());
-    let ledger = cluster.dir.write("ledger", "");
+    let ledger = Ledger::new(&cluster.dir);
+    let (mut outages, mut finished_in_outages) = (0, 0);
     let (mut deck, mut submitted, mut edition) = (Vec::new(), 0, 0);
     for number in 1..=settings.faults.max(1) {
         // Jobs arrive throughout, and each fault waits for work to be under way, so that all of them hit some.
         let due = settings.jobs * number / settings.faults.max(1);
-        let batch: Vec<String> =
-            (submitted..due).map(|index| manifest(index, &ledger, &mut random).to_string()).collect();
+        let job = |index| manifest(&format!("job-{index}"), index, "true", &ledger, &mut random);
+        let batch = Vec::from_iter((submitted..due).map(job));
         if !batch.is_empty() {
-            eventually("jobs to be accepted", || {
-                cluster.kube.try_kubectl(&["apply", "--server-side", "-f", "-"], &batch.join("\n"))
-            });
-            let size = || std::fs::metadata(&ledger).unwrap().len();
-            let before = size();
+            let before = ledger.starts().len();
+            cluster.submit(&batch);
             crate::until("a step to start", || {
                 cluster.restart_the_dead();
-                size() > before
+                ledger.starts().len() > before
             });
         }
         submitted = due;
         edition = number / FAULTS_BETWEEN_EDITS;
         cluster.apply_service(REPLICAS, edition);
+        while outages < settings.outages * number / settings.faults.max(1) {
+            outages += 1;
+            println!("{:4}s  outage {outages}: an agent stays down for two minutes", start.elapsed().as_secs());
+            finished_in_outages += outage::suffer(&mut cluster, outages, &ledger, &mut random);
+        }
         sleep(Duration::from_millis(random.u64(0..2000)));
         if deck.is_empty() {
             deck = vec![KillLeader, KillMaster, KillAgent, PowerOffAgent, KillApiServer, CutApiServer, CutMesos];
@@ -199,8 +233,8 @@ pub fn run(settings: &Settings) {
         let open = jobs.iter().find(|job| !job["status"]["completionTime"].is_string());
         open.map(|job| job.to_string()).map_or(Ok(jobs), Err)
     });
-    assert_eq!(jobs.len(), settings.jobs);
-    let repeats = audit(&jobs, &std::fs::read_to_string(&ledger).unwrap());
+    assert_eq!(jobs.len(), settings.jobs + settings.outages * outage::JOBS);
+    let repeats = audit(&jobs, &ledger.starts());
     cluster.await_service(edition);
     cluster.apply_service(0, edition);
     let leader = cluster.leading_master();
@@ -210,7 +244,7 @@ pub fn run(settings: &Settings) {
         Some(master.tasks()).filter(|left| !left.is_empty() || master.gpus_held() > 0.0).map_or(Ok(()), Err)
     });
     println!(
-        "chaos: all {} jobs succeeded in {}s; {repeats} attempts ran again, each shown in status as lost with its agent; the service answers with its last of {edition} edits; no task or GPU is left",
+        "chaos: all {} jobs succeeded in {}s; {repeats} attempts ran again, each shown in status as lost with its agent; {finished_in_outages} steps finished in an outage, and none of them ran again; the service answers with its last of {edition} edits; no task or GPU is left",
         jobs.len(),
         start.elapsed().as_secs()
     );
@@ -220,27 +254,27 @@ fn is_replica(job: &Value) -> bool {
     job["metadata"]["labels"]["gpujob.dev/service"].is_string()
 }
 
-fn manifest(index: usize, ledger: &str, random: &mut fastrand::Rng) -> Value {
+/// Every step runs the command `first`, and then sleeps. `index` decides the shape.
+fn manifest(name: &str, index: usize, first: &str, ledger: &Ledger, random: &mut fastrand::Rng) -> Value {
     let mut steps = Vec::new();
     let is_branching = index.is_multiple_of(3);
     for (name, needs) in if is_branching { DIAMOND } else { LINE } {
         let seconds = random.f64() * 2.0;
-        let script = format!("echo $GPUJOB_NAME $GPUJOB_STEP $GPUJOB_ATTEMPT >>{ledger}; sleep {seconds:.1}");
+        let script = ledger.script(&format!("{first}; sleep {seconds:.1}"));
         let mut step = json!({"name": name, "script": script, "resources": {"gpu": random.u8(0..=2)}});
         if is_branching {
             step["needs"] = json!(needs);
         }
         steps.push(step);
     }
-    json!({"apiVersion": "gpujob.dev/v1", "kind": "GpuJob", "metadata": {"name": format!("job-{index}")}, "spec": {"steps": steps}})
+    json!({"apiVersion": "gpujob.dev/v1", "kind": "GpuJob", "metadata": {"name": name}, "spec": {"steps": steps}})
 }
 
 /// Checks the steps' own record against status, and returns how many attempts were repeats.
-fn audit(jobs: &[Value], ledger: &str) -> usize {
+fn audit(jobs: &[Value], starts: &[Run]) -> usize {
     let mut runs = BTreeMap::<&str, Vec<(&str, u64)>>::new();
-    for line in ledger.lines() {
-        let [job, step, attempt] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("a garbled line: {line}") };
-        runs.entry(job).or_default().push((step, attempt.parse().unwrap()));
+    for run in starts {
+        runs.entry(&run.job).or_default().push((&run.step, run.attempt));
     }
     let mut repeats = 0;
     for job in jobs {
