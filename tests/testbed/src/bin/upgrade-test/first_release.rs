@@ -5,7 +5,8 @@ use testbed::until;
 use crate::cluster::Cluster;
 
 /// The jobs whose tasks run through the upgrade, and how many they have.
-const UNDER_WAY: [(&str, usize); 5] = [("running", 1), ("array", 30), ("nodes", 2), ("volume", 1), ("shared", 1)];
+const UNDER_WAY: [(&str, usize); 6] =
+    [("running", 1), ("printing", 1), ("array", 30), ("nodes", 2), ("volume", 1), ("shared", 1)];
 
 /// No controller may run yet, since its first write of the cron job's status could undo the patch.
 pub fn submit(cluster: &Cluster) {
@@ -62,6 +63,7 @@ pub fn finish(cluster: &Cluster) -> Vec<String> {
         pending/first//1
         suspended/first//1 suspended/second//1 suspended/second//2
         running/first//1 running/second//1
+        printing/first//1
         nodes/first/0/1 nodes/first/1/1
         volume/first//1 volume/second//1 volume/third//1
         shared/first//1 shared/second//1 shared/third//1";

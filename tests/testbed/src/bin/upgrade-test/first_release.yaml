@@ -91,6 +91,13 @@ spec:
     - {name: first, script: MARK}
     - {name: second, script: "MARK; HOLD; echo gave up with $TOKEN >&2; exit 3", resources: {gpu: 2}, envFrom: [{secretRef: {name: login}}]}
 ---
+# Its task is started by the release, and writes to both streams before and after the upgrade.
+apiVersion: gpujob.dev/v1
+kind: GpuJob
+metadata: {name: printing}
+spec:
+  steps: [{name: first, script: "MARK; echo out 1; echo err 1 >&2; HOLD; echo out 2; echo err 2 >&2"}]
+---
 apiVersion: gpujob.dev/v1
 kind: GpuJob
 metadata: {name: array}

@@ -3,6 +3,7 @@
 mod cluster;
 mod first_release;
 mod fixtures;
+mod output;
 mod release;
 mod second_release;
 
@@ -54,7 +55,9 @@ fn start_jobs(release: Release) -> Cluster {
 fn upgrade_and_finish(mut cluster: Cluster, release: Release) {
     println!("Upgrading the CRDs and the programs");
     cluster.upgrade();
+    output::check_while_running(&cluster, release);
     cluster.let_tasks_end();
+    output::check_after_end(&cluster, release);
     let mut expected_marks = first_release::finish(&cluster);
     if release >= Release::Second {
         expected_marks.extend(second_release::finish(&mut cluster));

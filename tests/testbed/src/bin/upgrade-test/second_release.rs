@@ -76,6 +76,8 @@ pub fn finish(cluster: &mut Cluster) -> Vec<String> {
         cluster.await_phase(name, "Succeeded");
     }
     assert_eq!(printed(cluster, "logs deleted"), "archived\n");
+    assert!(printed(cluster, "logs deleted --stderr").lines().any(|line| line == "warned"));
+    assert!(["archived\nwarned\n", "warned\narchived\n"].contains(&printed(cluster, "logs deleted --both").as_str()));
     assert_eq!(printed(cluster, "logs mended second"), "faulty code\n");
     mend_with_a_new_upload(cluster);
     kube.kubectl("wait gs model --for=condition=Ready --timeout=300s");
