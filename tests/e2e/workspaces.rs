@@ -120,6 +120,22 @@ fn a_volume_is_found_again_under_a_new_agent_id() {
 }
 
 #[test]
+fn a_mounted_volume_has_one_absolute_path_for_steps_without_an_image_and_one_for_steps_with() {
+    let Some(bed) = crate::containers::isolating(&[]) else { return };
+    let _controller = bed.controller(&["--allow-user=daemon"]);
+    let steps = json!([
+        {"name": "a", "script": "echo 900 >ckpt; ln -s $PWD/ckpt last"},
+        {"name": "b", "image": "busybox", "script": "ln -s $PWD/ckpt last-in-image"},
+        {"name": "c", "script": "grep 900 last"},
+        {"name": "d", "image": "busybox", "script": "grep 900 last-in-image"},
+    ]);
+    bed.submit("job", &format!("workspace: {{size: 10Mi}}, defaults: {{runAsUser: daemon}}, steps: {steps}"));
+    bed.ends("job", "Succeeded");
+    command(&bed, "cp job:last .").exits(0);
+    assert_eq!(std::fs::read_to_string(bed.dir.path.join("last")).unwrap(), "900\n");
+}
+
+#[test]
 fn a_shared_path_spans_agents_and_outlives_the_job() {
     let bed = Testbed::start(&["cpus:16;mem:4096", "cpus:2;mem:4096;gpus:1"]);
     let shared = bed.dir.open_folder("nfs");

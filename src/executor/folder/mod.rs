@@ -1,0 +1,226 @@
+//! Sets up a task's working directory.
+//!
+//! Several tasks can work in one workspace at once, and any of them can be killed at any moment.
+
+pub mod copy;
+mod downloads;
+mod lender;
+mod location;
+mod placing;
+mod record;
+mod staging;
+mod store;
+pub mod tree;
+mod unpack;
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use gpujob_contract::instructions::{Contents, EarlierUpload, Lender, Upload};
+use gpujob_contract::report::{Ending, KeptFiles, MAX_KEPT_NAMES};
+use gpujob_contract::sandbox::{OWN_FOLDER, WORK_FOLDER};
+use gpujob_contract::text;
+
+use copy::Copier;
+use downloads::MesosLogs;
+use lender::Borrower;
+use record::{Checksums, Record, Transfer};
+pub use staging::write_file;
+use store::NoUpload;
+use tree::At;
+
+pub struct Prepared {
+    /// The working directory's canonical path.
+    pub directory: PathBuf,
+    pub kept: KeptFiles,
+}
+
+/// Blocks until the working directory has its contents. Descriptors 1 and 2 must be Mesos's stdout and stderr.
+pub fn prepare(sandbox: &Path, task_id: &str, contents: &Contents) -> Result<Prepared, Ending> {
+    fill(sandbox, task_id, contents, &MesosLogs::of_this_process()).map_err(ending_for)
+}
+
+/// Removes the unfinished files of a `prepare` that the process is not going to wait for. Call this before exiting, or
+/// they would take room in the workspace until the job's next upload.
+pub fn abandon(sandbox: &Path, task_id: &str, contents: &Contents) {
+    const TRIES: usize = 10;
+    if let Some(workspace) = &contents.workspace {
+        let staging = staging::path_in(&location::run_folder(sandbox, workspace), task_id);
+        // A removal fails if `prepare` adds a file meanwhile. Once the folder is gone, `prepare` fails instead.
+        for _ in 0..TRIES {
+            if tree::remove(&staging).is_ok() {
+                return;
+            }
+        }
+    }
+}
+
+fn fill(sandbox: &Path, task_id: &str, contents: &Contents, logs: &MesosLogs) -> io::Result<Prepared> {
+    let downloads = downloads::gather(sandbox, contents, logs)?;
+    let work_folder = sandbox.join(WORK_FOLDER);
+    let directory = match &contents.workspace {
+        Some(workspace) => location::create_run_folder(sandbox, workspace)?,
+        None => work_folder.canonicalize().at("enter", &work_folder)?,
+    };
+    let lender = contents.workspace.as_ref().and_then(|workspace| workspace.lender.as_ref());
+    let mut task = Task { sandbox, task_id, directory: &directory, lender, kept: BTreeSet::new() };
+
+    if contents.workspace.is_some() {
+        if let Some(upload) = &contents.upload {
+            task.place_upload(upload)?;
+        }
+        if contents.has_downloads {
+            task.place_downloads(&work_folder, &downloads)?;
+        }
+    } else if let Some(upload) = &contents.upload {
+        unpack::unpack(store::open(sandbox, &upload.archive, upload.authorities.as_deref())?, &directory)?;
+    }
+    for link in &contents.links {
+        task.unlink_parents(&link.path)?;
+        staging::link_to_mount(&directory.join(&link.path), task_id, &sandbox.join(&link.target))?;
+    }
+    for file in &contents.files {
+        task.unlink_parents(&file.path)?;
+        write_file(&directory, task_id, &file.path, &file.content)?;
+    }
+    // The task that brings an upload runs no step, so it leaves the links to the step that follows.
+    if let Some(borrower) = task.borrower()
+        && contents.upload.is_none()
+    {
+        borrower.link_all()?;
+    }
+    let kept = task.kept_files();
+    Ok(Prepared { directory, kept })
+}
+
+struct Task<'a> {
+    sandbox: &'a Path,
+    task_id: &'a str,
+    directory: &'a Path,
+    lender: Option<&'a Lender>,
+    /// The paths that an upload or a download has not replaced.
+    kept: BTreeSet<PathBuf>,
+}
+
+impl<'a> Task<'a> {
+    fn borrower(&self) -> Option<Borrower<'a>> {
+        self.lender.map(|lender| Borrower { workspace: self.directory, lender: &lender.folder })
+    }
+
+    fn unlink_parents(&self, path: &str) -> io::Result<()> {
+        self.borrower().map_or(Ok(()), |borrower| borrower.unlink_parents(Path::new(path)))
+    }
+
+    /// Replaces the previous upload's files with the new upload's. No other task works in the workspace meanwhile.
+    fn place_upload(&mut self, upload: &Upload) -> io::Result<()> {
+        let open = |source| store::open(self.sandbox, source, upload.authorities.as_deref());
+        let mut record = self.begin_transfer(Transfer::Upload)?;
+        let mut adopted = Checksums::default();
+        if let EarlierUpload::At(source) = &upload.earlier {
+            let earlier = self.sandbox.join(OWN_FOLDER).join("earlier");
+            adopted = with_temporary_folder(&earlier, || {
+                unpack::unpack(open(source)?, &earlier)?;
+                Checksums::of_folder(&earlier)
+            })?;
+            record.add(&adopted)?;
+        }
+        // The old files go only once the store has answered, but before the new files need the room.
+        let archive = open(&upload.archive)?;
+        staging::remove_leftovers(self.directory, self.task_id)?;
+        placing::clear(self.directory, &mut record)?;
+        self.transfer(&mut record, &adopted, |staging| unpack::unpack(archive, staging))?;
+
+        if upload.earlier == EarlierUpload::Gone && !self.kept.is_empty() {
+            let KeptFiles { first_names, count } = self.kept_files();
+            return Err(io::Error::other(format!(
+                "{count} of the workspace's files may be old code, since the store no longer has the last upload; \
+                 start over with a new runId. These differ from the new upload: {}",
+                first_names.join(", ")
+            )));
+        }
+        Ok(())
+    }
+
+    fn place_downloads(&mut self, work_folder: &Path, names: &[OsString]) -> io::Result<()> {
+        let mut record = self.begin_transfer(Transfer::Downloads)?;
+        self.transfer(&mut record, &Checksums::default(), |staging| {
+            let mut copier = Copier::default();
+            names.iter().try_for_each(|name| copier.copy(&work_folder.join(name), &staging.join(name)))
+        })
+    }
+
+    /// Links to the lender's files are made before the previous upload's files are deleted. Otherwise links to the
+    /// lender's older versions would replace the deleted files.
+    fn begin_transfer(&self, transfer: Transfer) -> io::Result<Record> {
+        if let Some(borrower) = self.borrower()
+            && self.lender.is_some_and(|lender| lender.has_own_results)
+        {
+            borrower.link_all()?;
+        }
+        Ok(Record::open(self.directory, transfer))
+    }
+
+    /// Has `stage` fill a staging folder, and moves that folder's files into the workspace.
+    fn transfer(
+        &mut self,
+        record: &mut Record,
+        adopted: &Checksums,
+        stage: impl FnOnce(&Path) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let staging = staging::path_in(self.directory, self.task_id);
+        let kept = with_temporary_folder(&staging, || {
+            stage(&staging)?;
+            tree::unlock_folders(&staging);
+            let incoming = Checksums::of_folder(&staging)?;
+            if let Some(borrower) = self.borrower() {
+                borrower.make_way(&staging, &incoming, adopted)?;
+            }
+            placing::place(&staging, &incoming, self.directory, record)
+        })?;
+        self.kept.extend(kept);
+        Ok(())
+    }
+
+    fn kept_files(&self) -> KeptFiles {
+        let name_of = |path: &PathBuf| text::line(&format!("{:.200}", path.to_string_lossy()));
+        KeptFiles {
+            first_names: self.kept.iter().take(MAX_KEPT_NAMES).map(name_of).collect(),
+            count: self.kept.len().try_into().unwrap_or(u32::MAX),
+        }
+    }
+}
+
+fn with_temporary_folder<T>(folder: &Path, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    fs::create_dir(folder).at("create", folder)?;
+    let result = work();
+    let removed = tree::remove(folder);
+    result.and_then(|value| removed.map(|()| value))
+}
+
+fn ending_for(error: io::Error) -> Ending {
+    if let Some(NoUpload { why, has_expired }) = NoUpload::within(&error).cloned() {
+        return Ending::NoUpload { why, has_expired };
+    }
+    let fix = match error.kind() {
+        // Only this module makes such errors, and they name their fix.
+        ErrorKind::Other => return Ending::NotStarted { why: error.to_string() },
+        ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => {
+            "let the step's user write there, or set runAsUser to the folder's owner"
+        }
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
+            "free some room there, or ask for a larger workspace.size or resources.disk"
+        }
+        ErrorKind::AlreadyExists | ErrorKind::IsADirectory | ErrorKind::NotADirectory => {
+            "something else has that name, so rename one of the two"
+        }
+        ErrorKind::InvalidFilename => "choose a shorter name",
+        _ => "have an administrator check that file system on the agent",
+    };
+    Ending::NotStarted { why: format!("{error}; {fix}") }
+}
