@@ -5,6 +5,7 @@
 pub mod instructions;
 pub mod log;
 pub mod outputs;
+pub mod reader;
 pub mod recordio;
 pub mod report;
 pub mod sandbox;

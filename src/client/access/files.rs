@@ -7,8 +7,9 @@ use tokio::time::{Instant, sleep};
 use super::context::{Access, JobName, no_such_job, status_of};
 use super::error::{AccessResult, ErrorKind};
 use super::protocol::{FilesQuery, Listing};
-use super::reader_job::{self, COPY};
+use super::reader_job;
 use super::sandbox_files::FilePart;
+use gpujob_contract::reader::COPY_LINK;
 use gpujob_core::api::{GpuJobSpec, Reason, StepStatus};
 use gpujob_core::inspect::files::{join, normalise};
 use gpujob_core::model::ids::is_dns_label;
@@ -54,7 +55,7 @@ impl Access {
                 // Temporary: another server replica saw the reader start, and this replica's cache is behind.
                 return Err(ErrorKind::Unreachable.error("the job that reads the workspace has no task"));
             };
-            return self.read_sandbox_file(&sandbox, &join(COPY, &entry), query).await;
+            return self.read_sandbox_file(&sandbox, &join(COPY_LINK, &entry), query).await;
         }
         let (Some(step), Some(launch)) = (query.step.as_deref().filter(|step| is_dns_label(step)), query.launch) else {
             return Err(ErrorKind::Invalid.error("a read needs the source of a listing: reader, or step and launch"));

@@ -1,9 +1,8 @@
-//! The small job that reads a workspace. `reader.sh` says what the job leaves in its sandbox.
+//! The small job that reads a workspace. `gpujob_contract::reader` says what the job leaves in its sandbox.
 //!
 //! A reader has a TTL, and a deadline that is extended only while somebody asks about the reader. So the controller
 //! removes the reader even if the command and the server both die.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,24 +14,23 @@ use serde_json::json;
 use super::context::{Access, JobName, status_of};
 use super::error::{AccessResult, ErrorKind, explain, too_many_entries};
 use super::protocol::{FilesQuery, Listing};
+use gpujob_contract::reader::{ANSWER_FILE, Answer, COMMAND, LIST_MODE, MAX_ANSWER_BYTES, OPEN_MODE};
+use gpujob_contract::sandbox::EXECUTOR_COMMAND;
 use gpujob_core::api::{GpuJob, GpuJobSpec};
 use gpujob_core::inspect::files::{Entry, MAX_ENTRIES};
 use gpujob_core::model::ids::READER_PREFIX;
 use gpujob_core::model::objects::JobObject;
+use gpujob_core::model::text;
 use gpujob_core::model::time::Moment;
 use gpujob_edges::kubernetes::{ClusterError, apply, own_jobs};
 use gpujob_edges::mesos::sandbox::{PlainFile, Sandbox};
 
-const SCRIPT: &str = include_str!("reader.sh");
 const LABEL: &str = "gpujob.dev/reader";
 const STEP: &str = "read";
-/// The copy of the opened path, within the reader's sandbox.
-pub const COPY: &str = "copy";
 /// A reader ends one to two times this long after the last request about it.
 const IDLE_TIME: Duration = Duration::from_secs(150);
 /// Per namespace. Readers jump the queue, so without a limit one namespace could fill the cluster.
 const MAX_READERS: usize = 10;
-const MAX_ANSWER_BYTES: u64 = 12 << 20;
 
 pub fn new_id() -> String {
     format!("{:012x}", fastrand::u64(..) >> 16)
@@ -63,7 +61,7 @@ fn manifest(name: &str, job_name: &str, spec: &GpuJobSpec, arguments: [&str; 3])
         },
         "steps": [{
             "name": STEP,
-            "command": ["/bin/sh", "-c", SCRIPT, "gpujob"],
+            "command": [EXECUTOR_COMMAND, COMMAND],
             "args": arguments,
             "resources": {"cpu": "100m", "memory": "128Mi"},
             "terminationGracePeriodSeconds": 120,
@@ -129,7 +127,7 @@ impl Access {
         if own_jobs::count_with_label(client.clone(), &job.namespace, LABEL).await? >= MAX_READERS {
             return Ok(false);
         }
-        let mode = if query.is_open() { "open" } else { "list" };
+        let mode = if query.is_open() { OPEN_MODE } else { LIST_MODE };
         let manifest = manifest(&reader_name(job, id)?.name, &job.name, spec, [mode, &query.path, run_path]);
         match own_jobs::create(client.clone(), &job.namespace, &manifest, false).await {
             Ok(_) | Err(ClusterError::Refused { code: 409, .. }) => Ok(true),
@@ -158,18 +156,11 @@ impl Access {
 
 /// Gives `None` until the reader has answered.
 pub async fn read_answer(sandbox: &Sandbox) -> AccessResult<Option<Listing>> {
-    let names = ["answer", "links", "problems"];
-    // Look for `answer` before the other files, since the reader writes it last and a listing is not atomic.
-    if sandbox.plain_files("", &names[..1]).await.map_err(explain(sandbox))?.is_empty() {
-        return Ok(None);
+    let files = sandbox.plain_files("", &[ANSWER_FILE]).await.map_err(explain(sandbox))?;
+    match files.first() {
+        Some(file) => parse(&read_whole(sandbox, file).await?).map(Some),
+        None => Ok(None),
     }
-    let files = sandbox.plain_files("", &names).await.map_err(explain(sandbox))?;
-    let read = async |name: &str| match files.iter().find(|file| file.path() == name) {
-        Some(file) => read_whole(sandbox, file).await,
-        None => Ok(Vec::new()),
-    };
-    let (answer, links, problems) = tokio::try_join!(read(names[0]), read(names[1]), read(names[2]))?;
-    parse(&answer, &links, &problems).map(Some)
 }
 
 async fn read_whole(sandbox: &Sandbox, file: &PlainFile) -> AccessResult<Vec<u8>> {
@@ -177,81 +168,56 @@ async fn read_whole(sandbox: &Sandbox, file: &PlainFile) -> AccessResult<Vec<u8>
     if first.file_size == first.bytes.len() as u64 {
         return Ok(first.bytes.into());
     }
-    if first.file_size > MAX_ANSWER_BYTES {
+    if first.file_size > MAX_ANSWER_BYTES as u64 {
         return Err(too_many_entries());
     }
     file.read_range(0..first.file_size).map_ok(Vec::from).try_concat().await.map_err(explain(sandbox))
 }
 
-fn parse(answer: &[u8], links: &[u8], problems: &[u8]) -> AccessResult<Listing> {
-    let mut listing = Listing::default();
-    String::from_utf8_lossy(problems).lines().for_each(|line| listing.add_problem(line.into()));
-    let answer = String::from_utf8_lossy(answer);
-    let (verdict, records) = answer.split_once('\n').unwrap_or_default();
-    match verdict {
-        "ok" => {}
-        "missing" => return Err(ErrorKind::NotFound.error("there is no such file or folder")),
-        "outside" => return Err(ErrorKind::Refused.error("it is, or is behind, a link that leaves the workspace")),
-        "full" => {
-            let message =
-                "the agent has to make a copy first, which would take over half of its free disk; copy less at once";
-            return Err(ErrorKind::TooLarge.error(message));
+fn parse(answer: &[u8]) -> AccessResult<Listing> {
+    let answer = serde_json::from_slice(answer).map_err(|_| {
+        ErrorKind::Failed.error("the reader's answer has another format; use the gpujob of the controller's version")
+    })?;
+    match answer {
+        Answer::Listed { entries, problems } if entries.len() <= MAX_ENTRIES => {
+            let mut listing = Listing::default();
+            for entry in entries {
+                let described = Entry::new(entry.path, entry.mode, entry.size, entry.modified);
+                listing.entries.push(Entry { target: entry.target, ..described });
+            }
+            problems.into_iter().for_each(|problem| listing.add_problem(problem));
+            Ok(listing)
         }
-        _ => return Err(ErrorKind::Failed.error(format!("it cannot be read: {}", listing.problems.join("; ")))),
+        Answer::Listed { .. } | Answer::TooManyEntries => Err(too_many_entries()),
+        Answer::Missing => Err(ErrorKind::NotFound.error("there is no such file or folder")),
+        Answer::Outside => Err(ErrorKind::Refused.error("it is, or is behind, a link that leaves the workspace")),
+        Answer::NoRoom => Err(ErrorKind::TooLarge.error(
+            "the agent has to make a copy first, which would take over half of its free disk; copy less at once",
+        )),
+        Answer::Failed { why } => Err(ErrorKind::Failed.error(format!("it cannot be read: {}", text::line(&why)))),
     }
-    let links = String::from_utf8_lossy(links);
-    let links: Vec<&str> = links.split('\0').collect();
-    let targets: HashMap<&str, &str> = links.chunks_exact(2).map(|pair| (pair[0], pair[1])).collect();
-    for record in records.split_terminator("//\n") {
-        let entry = parse_entry(record, &targets)
-            .ok_or_else(|| ErrorKind::Failed.error("the agent's stat gives another format"))?;
-        if listing.entries.len() >= MAX_ENTRIES {
-            return Err(too_many_entries());
-        }
-        if entry.path.contains(char::REPLACEMENT_CHARACTER) {
-            listing.add_problem(format!("{} has a name that is not UTF-8", entry.path));
-        } else {
-            listing.entries.push(entry);
-        }
-    }
-    Ok(listing)
-}
-
-fn parse_entry(record: &str, targets: &HashMap<&str, &str>) -> Option<Entry> {
-    let [mode, size, modified, path] = record.splitn(4, ' ').collect::<Vec<_>>()[..] else { return None };
-    let relative = if path == "." { "" } else { path.strip_prefix("./")? };
-    let mut entry =
-        Entry::new(relative.into(), u32::from_str_radix(mode, 16).ok()?, size.parse().ok()?, modified.parse().ok()?);
-    entry.target = targets.get(path).and_then(|target| target.strip_suffix('\n')).map(Into::into);
-    Some(entry)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::fs::{self, Permissions};
-    use std::os::unix::fs::PermissionsExt;
-    use std::process::Command;
-
     use super::*;
 
     #[test]
-    fn a_copy_is_given_up_when_others_fill_the_disk_meanwhile() {
-        let dir = testbed::Workdir::default();
-        let (sandbox, workspace) = (dir.open_folder("sandbox"), dir.open_folder("workspace"));
-        // This cp makes no hard links and never ends, and the disk loses its room once a copy has begun.
-        for (name, script) in [
-            ("cp", r#"test "$1" = -a && mkdir "$3" && exec sleep 999"#),
-            ("df", r#"echo; if test -e "$2/copy.own"; then echo disk 0 0 100 0; else echo disk 0 0 9000 0; fi"#),
+    fn an_answer_becomes_a_listing_or_an_error_of_its_kind() {
+        let link = json!({"path": "last", "mode": 0o120_777, "size": 1, "modified": 2, "target": "a"});
+        let answer = json!({"Listed": {"entries": [link], "problems": ["no\nway"]}});
+        let listing = parse(answer.to_string().as_bytes()).ok().unwrap();
+        assert!(listing.entries[0].is_link_within());
+        assert_eq!(listing.problems, ["no way"]);
+
+        for (answer, kind) in [
+            (r#""Missing""#, ErrorKind::NotFound),
+            (r#""Outside""#, ErrorKind::Refused),
+            (r#""NoRoom""#, ErrorKind::TooLarge),
+            (r#""TooManyEntries""#, ErrorKind::TooLarge),
+            ("ok\n", ErrorKind::Failed),
         ] {
-            let tool = dir.write(&format!("tools/{name}"), format!("#!/bin/sh\n{script}\n"));
-            fs::set_permissions(tool, Permissions::from_mode(0o755)).unwrap();
+            assert_eq!(parse(answer.as_bytes()).err().map(|error| error.kind), Some(kind));
         }
-        let mut reader = Command::new("/bin/sh");
-        reader.args(["-c", SCRIPT, "gpujob", "open", "", &workspace]).current_dir(&workspace);
-        reader.env("MESOS_SANDBOX", &sandbox).env("PATH", format!("{}/tools:/usr/bin:/bin", dir.path.display()));
-        let _reader = dir.daemon("reader", reader);
-        let answer = testbed::eventually("the answer", || fs::read(format!("{sandbox}/answer")));
-        assert_eq!(parse(&answer, &[], &[]).err().map(|error| error.kind), Some(ErrorKind::TooLarge));
-        assert!(!fs::exists(format!("{sandbox}/copy.own")).unwrap());
     }
 }
