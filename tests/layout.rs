@@ -8,7 +8,7 @@ use std::process::Command;
 use syn::visit::{self, Visit};
 use syn::{Item, UseTree};
 
-const CRATES: [&str; 8] = ["contract", "core", "engine", "edges", "client", "daemons", "import", "cli"];
+const CRATES: [&str; 9] = ["contract", "executor", "core", "engine", "edges", "client", "daemons", "import", "cli"];
 
 /// The modules of its own crate that a module may import. A module that is not listed may import any of them.
 const ARROWS: [(&str, &str, &[&str]); 11] = [
@@ -39,7 +39,8 @@ impl Source {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
         Self::parse(&|module| {
             let path = folder.join(module.join("/"));
-            let path = if module.len() == 1 { path.join("lib") } else { path };
+            let root = if module[0] == "executor" { "main" } else { "lib" };
+            let path = if module.len() == 1 { path.join(root) } else { path };
             std::fs::read_to_string(path.with_extension("rs")).or(std::fs::read_to_string(path.join("mod.rs"))).unwrap()
         })
     }

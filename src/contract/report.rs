@@ -103,3 +103,34 @@ pub struct Sample {
     pub silent_millis: u64,
     pub peak_memory_mib: Option<u64>,
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum CheckResult {
+    /// The check has not run yet, has timed out, or could not connect for HTTP.
+    NoAnswer,
+    HttpStatus(u32),
+    Connected(bool),
+    ExitCode(i32),
+}
+
+impl CheckResult {
+    /// Uses the same rules as Mesos does for a liveness check.
+    pub fn passes(self) -> bool {
+        match self {
+            Self::NoAnswer => false,
+            Self::HttpStatus(status) => (200..400).contains(&status),
+            Self::Connected(is_connected) => is_connected,
+            Self::ExitCode(code) => code == 0,
+        }
+    }
+
+    pub fn describe(self) -> String {
+        match self {
+            Self::NoAnswer => "no answer".into(),
+            Self::HttpStatus(status) => format!("HTTP {status}"),
+            Self::Connected(true) => "a connection".into(),
+            Self::Connected(false) => "no connection".into(),
+            Self::ExitCode(code) => format!("exit code {code}"),
+        }
+    }
+}

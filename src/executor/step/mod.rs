@@ -1,0 +1,277 @@
+//! The process that sets a step up and is the parent of its processes. It knows nothing of Mesos's protocol: its stdin
+//! is a socket on which it gets `Order`s and sends `Event`s.
+
+mod checks;
+mod leftovers;
+mod output;
+mod outputs;
+mod setup;
+mod vitals;
+mod warning;
+
+use std::future::pending;
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+use std::{env, fs, io};
+
+use anyhow::{Context, Result, bail};
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use self::checks::Checker;
+use self::output::Output;
+use self::setup::{HEARTBEAT_FILE, Launch};
+use self::vitals::PeakMemory;
+use crate::channel::{self, Event, Order, Receiver, Sender, StopCause};
+use crate::folder;
+use crate::processes::{Child, Children, failure_to_start};
+use gpujob_contract::instructions::{Instructions, Program, Warning, WarningSignal};
+use gpujob_contract::report::{Ending, KeptFiles, Report};
+use gpujob_contract::sandbox::{LOG_FILE, OWN_FOLDER};
+use gpujob_contract::text;
+
+/// For whoever opens the task's `stdout` on Mesos's own pages, or with an earlier release's commands.
+const NOTE_IN_MESOS_STDOUT: &str = "gpujob: read this task's output with `gpujob logs`, of the controller's release";
+
+struct Step {
+    sandbox: PathBuf,
+    task_id: String,
+    instructions: Instructions,
+    events: Sender,
+    output: Output,
+    children: Children,
+    memory: PeakMemory,
+}
+
+struct End {
+    ending: Ending,
+    stop: Option<StopCause>,
+}
+
+impl From<Ending> for End {
+    fn from(ending: Ending) -> Self {
+        Self { ending, stop: None }
+    }
+}
+
+pub async fn run() -> Result<()> {
+    let (events, mut orders) = channel::open(io::stdin().as_fd().try_clone_to_owned()?.into())?;
+    let Some(Order::Run(instructions)) = orders.receive().await else { bail!("no instructions have come") };
+    let sandbox = PathBuf::from(env::var_os("MESOS_SANDBOX").context("MESOS_SANDBOX is not set")?);
+    let task_id = env::var("MESOS_EXECUTOR_ID").context("MESOS_EXECUTOR_ID")?;
+    let output =
+        match fs::create_dir_all(sandbox.join(OWN_FOLDER)).and_then(|()| Output::start(&sandbox.join(LOG_FILE))) {
+            Ok(output) => output,
+            Err(error) => {
+                let why = format!("it cannot write to the sandbox: {error}; check the agent's disk");
+                events.send(&Event::Ended { report: Ending::Unusable { why }.into(), stop: None }).await;
+                return Ok(());
+            }
+        };
+    writeln!(io::stdout(), "{NOTE_IN_MESOS_STDOUT}").ok();
+    let (children, memory) = Default::default();
+    let step = Step { sandbox, task_id, instructions: *instructions, events, output, children, memory };
+    let (end, kept_files) = step.prepare_and_run(&mut orders).await;
+    step.report(end, kept_files).await;
+    Ok(())
+}
+
+/// Waits for an order to stop, and returns the longest grace that it allows. There is none if the executor's other
+/// process has been killed, since Mesos then gives the task's GPUs away.
+async fn next_stop(orders: &mut Receiver) -> Duration {
+    match orders.receive().await {
+        Some(Order::Stop { grace }) => grace.unwrap_or(Duration::MAX),
+        Some(Order::Run(_)) | None => Duration::ZERO,
+    }
+}
+
+impl Step {
+    async fn prepare_and_run(&self, orders: &mut Receiver) -> (End, KeptFiles) {
+        let (sandbox, task_id) = (self.sandbox.clone(), self.task_id.clone());
+        let Instructions { contents, program, .. } = self.instructions.clone();
+        let preparation = spawn_blocking(move || {
+            let prepared = folder::prepare(&sandbox, &task_id, &contents)?;
+            let launch = program.map(|program| setup::set_up(&sandbox, &task_id, prepared.directory, &program));
+            let launch = launch.transpose().map_err(|error| Ending::NotStarted { why: format!("{error:#}") })?;
+            Ok((launch, prepared.kept))
+        });
+        let prepared = tokio::select! {
+            biased;
+            _ = next_stop(orders) => {
+                folder::abandon(&self.sandbox, &self.task_id, &self.instructions.contents);
+                return (End { ending: Ending::StoppedEarly, stop: Some(StopCause::Ordered) }, KeptFiles::default());
+            }
+            prepared = preparation => prepared.unwrap_or(Err(Ending::ExecutorKilled)),
+        };
+        let (launch, kept) = match prepared {
+            Ok(prepared) => prepared,
+            Err(ending) => {
+                if let Ending::NotStarted { why } | Ending::NoUpload { why, .. } = &ending {
+                    self.output.note(&format!("gpujob: cannot start: {why}"));
+                }
+                return (ending.into(), KeptFiles::default());
+            }
+        };
+        self.name_kept_files(&kept);
+        let (Some(launch), Some(program)) = (launch, &self.instructions.program) else {
+            return (Ending::Exited { code: 0 }.into(), kept);
+        };
+        let end = self.run_program(program, &launch, orders).await;
+        if let Some(file) = launch.temporary_file {
+            fs::remove_file(file).ok();
+        }
+        (end, kept)
+    }
+
+    fn name_kept_files(&self, kept: &KeptFiles) {
+        for name in &kept.first_names {
+            self.output.note(&format!("gpujob: not replaced, since a step has written it: {}", text::line(name)));
+        }
+        if kept.count as usize > kept.first_names.len() {
+            self.output.note(&format!("gpujob: files not replaced in all: {}", kept.count));
+        }
+    }
+
+    async fn run_program(&self, program: &Program, launch: &Launch, orders: &mut Receiver) -> End {
+        // A step can run without an entrance, and `gpujob exec` then says what is missing.
+        let _entrance = launch.surroundings.open_entrance(&self.sandbox);
+        let spawned = self.spawn(launch);
+        self.events.send(&Event::Started).await;
+        let child = match spawned {
+            Ok(child) => child,
+            Err(error) => {
+                let (code, words) = failure_to_start(launch.argv.first().map_or("", String::as_str), &error);
+                self.output.note(&words);
+                return Ending::Exited { code }.into();
+            }
+        };
+        let end = tokio::select! {
+            end = self.supervise(program, launch, child, orders) => end,
+            _ = self.children.keep_reaping() => Ending::ExecutorKilled.into(),
+        };
+        self.children.kill_all().await;
+        end
+    }
+
+    fn spawn(&self, launch: &Launch) -> io::Result<Child> {
+        let mut command = launch.surroundings.command(&launch.argv);
+        command.stdin(Stdio::null()).stdout(self.output.stdout.try_clone()?).stderr(self.output.stderr.try_clone()?);
+        self.children.spawn(&mut command)
+    }
+
+    /// Follows the program until the step has ended by itself, or has been stopped.
+    async fn supervise(&self, program: &Program, launch: &Launch, mut child: Child, orders: &mut Receiver) -> End {
+        let checker = Checker { children: &self.children, surroundings: &launch.surroundings };
+        let heartbeat = self.sandbox.join(HEARTBEAT_FILE);
+        let mut exit = None;
+        let natural_end = async {
+            let status = tokio::select! {
+                biased;
+                status = &mut child.end => status.ok(),
+                result = checker.until_unhealthy(program.checks.liveness.as_ref()) => return Err(result),
+                () = checker.report_readiness(program.checks.readiness.as_ref(), &self.events) => None,
+            };
+            exit = status;
+            let settled = leftovers::settle(&self.children, self.instructions.grace, &self.output).await;
+            match (ending_of(status), settled) {
+                (Ending::Exited { code: 0 }, Err(process)) => Ok(Ending::LeftUnfinished { process }),
+                (ending, _) => Ok(ending),
+            }
+        };
+        let observation = async {
+            tokio::join!(
+                self.memory.follow(program.memory_sample_period, &self.events),
+                vitals::follow_silence(program.idle_timeout, &heartbeat, &self.output, &self.events),
+                self.warn(program.warning, child.pid),
+            )
+        };
+        let (cause, grace) = tokio::select! {
+            biased;
+            end = natural_end => match end {
+                Ok(ending) => return ending.into(),
+                Err(result) => {
+                    self.output.note(&format!("gpujob: stopping, since the liveness check gets {}", result.describe()));
+                    (StopCause::Unhealthy, Duration::MAX)
+                }
+            },
+            grace = next_stop(orders) => (StopCause::Ordered, grace),
+            _ = observation => return Ending::ExecutorKilled.into(),
+        };
+        // A step that has ended by itself just before the stop keeps its result.
+        let is_running = self.children.reap();
+        if is_running {
+            self.stop(child.pid, grace, orders).await;
+        }
+        End { ending: ending_of(exit.or(child.end.try_recv().ok())), stop: is_running.then_some(cause) }
+    }
+
+    async fn warn(&self, warning: Option<Warning>, program: Pid) {
+        let Some(Warning { signal, after }) = warning else { return pending().await };
+        let signal = match signal {
+            WarningSignal::Usr1 => Signal::SIGUSR1,
+            WarningSignal::Usr2 => Signal::SIGUSR2,
+        };
+        sleep(after).await;
+        let mut checks = self.children.started();
+        checks.remove(&program);
+        if !warning::send(signal, &checks) {
+            self.output.note(&format!("gpujob: no process has a handler for {signal}, so the warning was not sent"));
+        }
+    }
+
+    /// Sends SIGTERM to every process once, and kills those that outlast the grace. A later order can shorten the grace.
+    async fn stop(&self, program: Pid, longest_grace: Duration, orders: &mut Receiver) {
+        let deadline_after = |longest: Duration| Instant::now() + self.instructions.grace.min(longest);
+        let mut deadline = deadline_after(longest_grace);
+        self.events.send(&Event::Stopping).await;
+        // The program's group gets the signal at one stroke, so that no child that is being forked misses it. A paused
+        // process has to go on before it can act on the signal.
+        let others = Vec::from_iter(self.children.live().into_iter().filter(|process| process.group != program));
+        for signal in [Signal::SIGTERM, Signal::SIGCONT] {
+            killpg(program, signal).ok();
+            others.iter().for_each(|process| process.signal(signal));
+        }
+        loop {
+            tokio::select! {
+                biased;
+                () = sleep_until(deadline) => break,
+                () = self.children.until_all_have_ended() => break,
+                longest = next_stop(orders) => deadline = deadline.min(deadline_after(longest)),
+            }
+            if deadline <= Instant::now() {
+                break;
+            }
+        }
+        self.children.kill_all().await;
+    }
+
+    async fn report(self, End { ending, stop }: End, kept_files: KeptFiles) {
+        let Instructions { program, secrets, .. } = &self.instructions;
+        let last_lines = self.output.finish();
+        let mut report = Report { kept_files, ..ending.into() };
+        if report.ending != (Ending::Exited { code: 0 }) || stop.is_some() {
+            report.log_tail = text::log_tail(&last_lines, secrets);
+        } else if let Some(program) = program {
+            report.outputs = outputs::read(&self.sandbox, &program.outputs, secrets);
+        }
+        if program.as_ref().is_some_and(|program| program.memory_sample_period.is_some()) {
+            report.peak_memory_mib = Some(self.memory.at_end_mib()).filter(|peak| *peak > 0);
+        }
+        self.events.send(&Event::Ended { report, stop }).await;
+    }
+}
+
+/// The status is unknown only for a program that has made itself another user's, and so has outlived its stop.
+fn ending_of(status: Option<ExitStatus>) -> Ending {
+    match status.map(|status| (status.code(), status.signal())) {
+        Some((Some(code), _)) => Ending::Exited { code: code as u8 },
+        Some((_, Some(signal))) => Ending::Signalled { signal: signal as u8 },
+        _ => Ending::Signalled { signal: Signal::SIGKILL as u8 },
+    }
+}
