@@ -11,6 +11,7 @@ mod containers;
 mod dashboard;
 mod doctor;
 mod edits;
+mod executor;
 mod executor_delivery;
 mod failures;
 mod files;

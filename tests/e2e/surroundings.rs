@@ -68,7 +68,6 @@ fn thread_pools_are_told_their_size_and_python_prints_at_once() {
     until("the line, while the step runs", || gpujob(&bed, &["logs", "python", "a"], "").text() == "epoch 1\n");
 }
 
-/// The wrapper's shell is the image's /bin/sh, so each shell gets an image.
 #[test]
 fn output_and_pipes_are_whole_and_leftovers_delay_nothing_under_every_shell() {
     let Some(bed) = isolating(&[]) else { return };
@@ -97,41 +96,28 @@ seq 300000 > >(sort -n | cat >sorted)";
     for shell in ["busybox", "dash", "bash"] {
         assert_eq!(stdout_after_success(&bed, shell), format!("{numbers}note\n"), "{shell}");
         let stderr = gpujob(&bed, &["logs", shell, "a", "--stderr"], "").exits(0).text();
-        assert!(
-            stderr.contains("Starting task") && stderr.contains("aside\n") && !stderr.contains("giving up"),
-            "{stderr}"
-        );
-        assert_eq!(gpujob(&bed, &["logs", shell, "b"], "").text(), ".gpujob-b\nit's $(a) file\nlate\nsorted\nstaged\n");
+        assert_eq!(stderr, "aside\n");
+        assert_eq!(gpujob(&bed, &["logs", shell, "b"], "").text(), "it's $(a) file\nlate\nsorted\nstaged\n");
     }
 }
 
 #[test]
-fn a_process_substitution_is_waited_for_and_an_idle_daemon_on_a_pipe_is_not() {
+fn a_process_substitution_is_waited_for_and_an_idle_daemon_on_a_pipe_fails_the_step() {
     let bed = Testbed::start(&[CPU_AGENT]);
     let _controller = bed.controller(&[]);
+    let grace = "terminationGracePeriodSeconds: 8";
     script_job(&bed, "sort", "", "seq 3000000 > >(sort -n >@DIR/sorted.txt)");
-    // Like an upload, it outlasts the first 30 seconds on next to no CPU time.
-    let slow = "for i in $(seq 40); do head -c 500000 >>@DIR/uploaded; sleep 1; done";
-    script_job(&bed, "upload", "", &format!("head -c 20000000 /dev/zero > >(cat >all; {{ {slow}; }} <all)"));
-    script_job(&bed, "daemon", "", "echo settings | sleep 9999 &");
+    // Like an upload, it outlasts the grace period on next to no CPU time.
+    let slow = "for i in $(seq 10); do head -c 2000000 >>@DIR/uploaded; sleep 1; done";
+    script_job(&bed, "upload", grace, &format!("head -c 20000000 /dev/zero > >(cat >all; {{ {slow}; }} <all)"));
+    script_job(&bed, "daemon", grace, "echo settings | sleep 9999 &");
     bed.ends("sort", "Succeeded");
     assert_eq!(bed.file("sorted.txt").lines().count(), 3_000_000);
     bed.ends("upload", "Succeeded");
     assert_eq!(bed.file("uploaded").len(), 20_000_000);
-    bed.ends("daemon", "Succeeded");
-    assert_says(gpujob(&bed, &["logs", "daemon", "--stderr"], "").text(), &["gpujob: giving up on a process"]);
-}
-
-#[test]
-fn a_command_needs_nothing_of_its_image_but_a_shell() {
-    let Some(bed) = isolating(&[]) else { return };
-    let _controller = bed.controller(&[]);
-    image::build_bare(&bed.dir, "bare");
-    bed.submit(
-        "job",
-        "steps: [{name: a, image: bare, command: [/bin/sh, -c, 'echo $A'], env: [{name: A, value: ran}]}]",
-    );
-    assert_eq!(stdout_after_success(&bed, "job"), "ran\n");
+    let step = &bed.ends("daemon", "Failed")["steps"][0];
+    assert_eq!(step["reason"], "LeftoverProcess");
+    assert_says(&step["message"], &["sleep", "</dev/null"]);
 }
 
 #[test]

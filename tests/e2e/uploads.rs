@@ -34,8 +34,7 @@ fn a_folder_arrives_as_git_would_see_it_and_is_sent_only_once() {
         gpujob(&bed, &["run", "--upload", "project", "--", "find", ".", "-type", "f", "-printf", "%P\\n"], "").exits(0);
     assert_says(&listing.stderr, &["outside is sent as a link", "uploaded 8 files"]);
     let text = listing.text();
-    let mut arrived: Vec<&str> =
-        text.lines().filter(|name| !name.starts_with(".gpujob.task") && !name.starts_with("std")).collect();
+    let mut arrived: Vec<&str> = text.lines().collect();
     arrived.sort();
     assert_eq!(arrived, kept);
 
@@ -84,7 +83,6 @@ fn a_new_upload_revives_the_failed_step_and_repeats_no_other() {
 #[test]
 fn an_upload_reaches_images_and_entrypoints_and_their_user_can_list_nothing_in_the_store() {
     let Some(bed) = isolating(&[]) else { return };
-    image::build_bare(&bed.dir, "bare");
     let store = bed.folder_store();
     let (_controller, _server) = (bed.controller(&[&store]), bed.server(&[&store]));
     bed.dir.write("project/sub/input", "42");
@@ -95,9 +93,6 @@ fn an_upload_reaches_images_and_entrypoints_and_their_user_can_list_nothing_in_t
                  {{name: c, script: 'for name in uploads logs; do ls {folder}/$name && exit 1; done; true'}}]"
     );
     assert_says(run_manifest(&bed, "job", &steps).exits(0).text(), &["[a] 42", "[b] 42", "Permission denied"]);
-    let bare = "steps: [{name: a, image: bare, command: [/bin/sh, -c, 'test -f sub/input']}]";
-    assert_says(run_manifest(&bed, "bare", bare).exits(1).text(), &["upload needs tar"]);
-    run_manifest(&bed, "bare-with-workspace", &format!("workspace: {{size: 10Mi}}, {bare}")).exits(0);
 }
 
 #[test]
@@ -142,9 +137,9 @@ fn s3_holds_uploads_and_output_and_its_signatures_stay_with_the_agent() {
     let printed =
         run_manifest(&bed, "job", &format!("steps: [{{name: a, script: 'cmp data {data} && cat data'}}]")).exits(0);
     assert_says(printed.stderr, &["uploaded 1 file"]);
-    let nosy = "steps: [{name: a, script: 'grep -a \"Fetching URI\" stderr | cut -d] -f2 >&2; exit 1'}]";
-    assert_says(run_manifest(&bed, "nosy", nosy).exits(1).text(), &["X-Amz-Signature="]);
-    assert_says(&bed.status("nosy")["steps"][0]["logTail"], &["/bucket/site/uploads/default."]);
+    let nosy = "steps: [{name: a, script: 'cat ../stderr /proc/$PPID/{cmdline,environ} >&2; env >&2; exit 1'}]";
+    let seen = run_manifest(&bed, "nosy", nosy).exits(1).text();
+    assert!(seen.contains("GPUJOB_NAME=nosy") && !seen.contains("X-Amz-"), "{seen}");
 
     let wrong = format!("{}/namespaces/default/uploads", testbed::SERVER_API);
     let digest = format!("sha256:{:064}", 0);
@@ -168,12 +163,12 @@ fn s3_holds_uploads_and_output_and_its_signatures_stay_with_the_agent() {
     let refusing =
         Proxy::http(s3.port, |request| request.head.contains("X-Amz-Signature").then(|| "403 Forbidden".into()));
     let [_, refusing_endpoint] = S3::flags(refusing.port);
-    let controller = bed.controller(&[&store, &refusing_endpoint]);
+    let controller = bed.controller(&[&store, &refusing_endpoint, "--infrastructure-retries=0"]);
     bed.submit("refused", &format!("upload: {upload}, steps: [{{name: a, script: 'true'}}]"));
-    assert_says(&bed.ends("refused", "Failed")["message"], &["could not download http://127.0.0.1", "403"]);
+    assert_says(&bed.ends("refused", "Failed")["message"], &["upload", "403"]);
     let events = eventually("the Event", || {
         let events = bed.kube.kubectl("get events -o json");
-        if events.contains("could not download") { Ok(events) } else { Err(events) }
+        if events.contains("UploadExpired") { Ok(events) } else { Err(events) }
     });
     for told in
         [events, json!(bed.kube.jobs().unwrap()).to_string(), first_log, controller.daemon.log(), server.daemon.log()]

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::expected::{Attempt, Execution, Fate, Form, Job, Lane, Permission};
+use super::launches::{arguments, variable};
 use super::order::Order;
 use super::paths::{Path, Paths};
 use gpujob_core::api::{JobPhase, JobStatus};
@@ -36,16 +37,6 @@ impl<'a> TaskName<'a> {
         let parts: Vec<&str> = launch.name.split('/').collect();
         Self { job: parts[1], step: parts[2], index: parts.get(3).map_or(0, |index| index.parse().unwrap()) }
     }
-}
-
-fn variable<'a>(launch: &'a TaskLaunch, name: &str) -> Option<&'a str> {
-    launch.program.0.environment.iter().find(|(own, _)| own == name).map(|(_, value)| value.as_str())
-}
-
-/// A variable of the job's own, which the wrapper gets under a number.
-fn input<'a>(launch: &'a TaskLaunch, name: &str) -> Option<&'a str> {
-    let instruction = launch.program.0.argv.windows(3).find(|words| words[0] == "export" && words[1] == name)?;
-    variable(launch, &format!("GPUJOB_{}", instruction[2]))
 }
 
 impl Audit {
@@ -101,8 +92,8 @@ impl Audit {
         let attempt = Attempt {
             // Ranks are numbered in a row.
             number: task_id.launch() - rank as u64,
-            edition: input(launch, "EDITION").unwrap_or(launch.program.0.argv.last().unwrap()).parse().unwrap(),
-            seen: input(launch, "SEEN").filter(|seen| !seen.is_empty()).map(Into::into),
+            edition: variable(launch, "EDITION").unwrap_or(arguments(launch).last().unwrap()).parse().unwrap(),
+            seen: variable(launch, "SEEN").filter(|seen| !seen.is_empty()).map(Into::into),
             ranks: if is_gang { 2 + usize::from(has_helper) } else { 1 },
             has_helper,
             executions: Vec::new(),

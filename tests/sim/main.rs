@@ -14,6 +14,7 @@ mod erratic;
 mod expected;
 mod invalid_edits;
 mod kube;
+mod launches;
 mod log_tails;
 mod machine;
 mod mesos;

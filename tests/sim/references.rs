@@ -91,7 +91,7 @@ fn a_launch_has_a_read_of_its_own_and_does_not_wait_for_another() {
     script.offer();
     assert_eq!(script.reads[0].purpose, ReadPurpose::Launch);
     script.answer_reads(&secret("TOKEN", "new"));
-    assert!(script.launches()[0].program.0.environment.iter().any(|(_, value)| value == "new"));
+    assert_eq!(super::launches::instructions(script.launches()[0]).unwrap().secrets, ["new"]);
 }
 
 #[test]

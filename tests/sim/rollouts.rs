@@ -301,7 +301,7 @@ impl World {
     }
 
     fn launch(&mut self, launch: TaskLaunch) {
-        let [.., name, edition] = &launch.program.0.argv[..] else { unreachable!() };
+        let [.., name, edition] = super::launches::arguments(&launch) else { unreachable!() };
         let programs = [Program::Good, Program::NeverReady, Program::Crashing];
         let program = programs.into_iter().find(|program| format!("{program:?}") == *name).unwrap();
         self.runs.push(Run {

@@ -34,8 +34,8 @@ fn a_step_gets_its_own_variables_after_another_leader_has_ended_the_step_before_
     write_as_another_leader(&mut script, |status| status.steps[0].phase = StepPhase::Succeeded);
     script.offer();
     let launch = script.launches()[0];
-    let values: Vec<&str> = launch.program.0.environment.iter().map(|(_, value)| value.as_str()).collect();
-    assert!(launch.name.ends_with("second") && !values.contains(&"first"), "{values:?}");
+    let values = String::from_utf8(super::launches::instructions(launch).unwrap().encode()).unwrap();
+    assert!(launch.name.ends_with("second") && !values.contains("\"first\""), "{values:?}");
 }
 
 #[test]

@@ -6,6 +6,7 @@ use sha2::{Digest, Sha256};
 use gpujob_core::engine_io::{Call, Change, Effect, Measurement, Notice, TaskLaunch, VolumeUse};
 use gpujob_core::model::ids::{JobRef, TaskAddress};
 use gpujob_core::model::offer::Piece;
+use gpujob_core::model::program::Work;
 use gpujob_core::model::references::ReferenceNames;
 use gpujob_core::model::time::Now;
 use gpujob_engine::Engine;
@@ -145,11 +146,13 @@ fn task(launch: &TaskLaunch) -> Value {
     };
     let program = &launch.program.0;
     let image = program.image.as_ref().map(|image| json!([image.name, image.always_pull, image.docker_config]));
-    // The wrapper's source is long, and its comments may change.
-    let argv: Vec<&String> = program.argv.iter().filter(|argument| argument.len() < 1000).collect();
+    let work = match &program.work {
+        Work::Step(instructions) => json!(instructions),
+        Work::Entrypoint(entrypoint) => json!([entrypoint.arguments, entrypoint.variables, entrypoint.checks]),
+    };
     json!([
         [address(&launch.task), launch.name, launch.attempt, pieces, custom_pieces, volume],
-        [argv, program.entrypoint, program.environment, program.user, program.grace],
+        [work, program.user, program.grace],
         [image, program.fetch, program.mounts, program.shared_memory_mib],
     ])
 }

@@ -2,6 +2,9 @@
 
 use serde_json::json;
 
+use gpujob_contract::instructions::Source;
+
+use super::launches::instructions;
 use super::script::Script;
 use gpujob_core::engine_io::{Input, MesosState};
 use gpujob_core::model::hidden::Hidden;
@@ -24,7 +27,9 @@ fn launch(script: &mut Script) -> Option<String> {
     answer_reads(script);
     script.offer();
     answer_reads(script);
-    script.launches().last().unwrap().program.0.fetch.first().map(|fetch| fetch.uri.clone())
+    let upload = instructions(script.launches().last().unwrap())?.contents.upload.clone()?;
+    let (Source::Path(address) | Source::Url(address)) = upload.archive;
+    Some(address)
 }
 
 #[test]

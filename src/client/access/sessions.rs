@@ -18,7 +18,6 @@ use super::protocol::{PortTarget, SessionQuery};
 use gpujob_core::api::{JobStatus, Reason, StepStatus, TaskRecord, TaskState};
 use gpujob_core::model::ids::host_and_port;
 use gpujob_core::model::objects::JobObject;
-use gpujob_core::model::sandbox::{beside_task, under_script};
 use gpujob_core::model::session::{Frame, WindowSize};
 use gpujob_edges::mesos::exec::{Nested, Output, RunningTask, Terminal};
 use gpujob_edges::mesos::http::HttpError;
@@ -42,13 +41,9 @@ impl Access {
         }
         let job = self.existing_job(job).await?;
         let (record, task) = self.running_task(&job, query).await?;
-        let mut argv = beside_task(&command);
-        if has_wrapper(&job, &record) {
-            argv = under_script(include_str!("await_program.sh"), &argv);
-        }
         let size = WindowSize { rows: query.rows, columns: query.columns };
         let terminal = query.term.clone().map(|kind| Terminal { size, kind });
-        let started = task.start(argv, terminal).await.map_err(|error| match error {
+        let started = task.start(command, terminal).await.map_err(|error| match error {
             _ if error.is_forbidden() => ErrorKind::Failed.error(format!(
                 "the agent on {} does not let the server start commands; see its ACLs for nested container sessions",
                 record.host
@@ -107,18 +102,6 @@ impl Access {
                 .error(format!("the agent at {address} does not run that task any more, or its ACLs hide it"))
         })?;
         Ok((record.clone(), task))
-    }
-}
-
-/// Only a step that runs its image's entrypoint has no wrapper.
-fn has_wrapper(job: &JobObject, task: &TaskRecord) -> bool {
-    let Ok(spec) = &job.spec else { return false };
-    let Some(step) = spec.steps.iter().find(|step| step.name == task.step) else { return false };
-    let group =
-        step.groups.iter().flatten().find(|group| task.member.as_ref().is_some_and(|own| own.group == group.name));
-    match group {
-        Some(group) => group.script.is_some() || group.command.is_some(),
-        None => step.script.is_some() || step.command.is_some(),
     }
 }
 

@@ -11,22 +11,8 @@ pub const OWN_BOTH: &str = ".gpujob.task/both";
 pub const OUTPUT_FILES: [&str; 4] = [MESOS_STDOUT, MESOS_STDERR, OWN_STDERR, OWN_BOTH];
 pub const OWN_FOLDER: &str = ".gpujob.task";
 
-/// Where the fetcher puts an upload, and the wrapper finds it.
-pub const UPLOAD_FILE: &str = ".gpujob.task/upload.tar";
-
 /// Where a workspace is mounted within the sandbox.
 pub const WORKSPACE_MOUNT: &str = "gpujob-workspace";
-
-/// The command line that runs `command` in a task's directory and with its variables, from within its container.
-pub fn beside_task(command: &[String]) -> Vec<String> {
-    under_script(include_str!("enter.sh"), command)
-}
-
-/// The command line that gives `arguments` to a shell script, which is sent without its comments.
-pub fn under_script(script: &str, arguments: &[String]) -> Vec<String> {
-    let code: Vec<&str> = script.lines().filter(|line| !line.trim().starts_with('#')).collect();
-    [&["/bin/sh".into(), "-c".into(), code.join("\n"), "gpujob".into()], arguments].concat()
-}
 
 /// The last bytes of each of a task's output files, or `None` for a file that does not exist.
 #[derive(Clone, Debug, Default)]

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::json_hash::json_hash;
 use super::paths;
 use crate::api::Fetch;
-use crate::model::sandbox::{OWN_FOLDER, UPLOAD_FILE};
+use gpujob_contract::sandbox::{DOWNLOADS_FOLDER, OWN_FOLDER, WORK_FOLDER};
 
 /// Only these schemes have queries. In Hadoop's schemes and in local paths, a question mark is part of the name.
 const WEB_SCHEMES: [&str; 4] = ["http", "https", "ftp", "ftps"];
@@ -32,15 +32,21 @@ pub fn for_mesos(fetches: &[Arc<Fetch>], is_wanted: impl Fn(&Fetch) -> bool) -> 
         .collect()
 }
 
-/// The download of an upload. A task with a wrapper unpacks the archive itself, since Mesos fails on non-ASCII names.
-pub fn of_upload(uri: &str, has_wrapper: bool) -> Fetch {
-    Fetch { uri: uri.into(), extract: Some(!has_wrapper), output_file: Some(UPLOAD_FILE.into()), ..Fetch::default() }
+/// The download of an upload for a step that runs an entrypoint, and so has no executor of ours to unpack it.
+pub fn of_upload(uri: &str) -> Fetch {
+    Fetch { uri: uri.into(), output_file: Some(format!("{OWN_FOLDER}/upload.tar")), ..Fetch::default() }
 }
 
-/// The download of a workspace's previous upload, so that the wrapper can rebuild the list of uploaded files.
-pub fn of_unrecorded_upload(uri: &str) -> Fetch {
-    let has_wrapper = true;
-    Fetch { output_file: Some(format!("{OWN_FOLDER}/earlier.tar")), ..of_upload(uri, has_wrapper) }
+/// Has Mesos save a download aside if the sandbox uses its name. The executor moves all downloads into its own folder.
+pub fn clear_of_sandbox_names(mut fetches: Vec<Fetch>) -> Vec<Fetch> {
+    for fetch in &mut fetches {
+        let name = fetch.output_file.as_deref().unwrap_or(after_last_slash(&fetch.uri));
+        let top = name.split('/').next().unwrap_or_default();
+        if paths::SANDBOX_NAMES.contains(&top) || top == WORK_FOLDER || top.starts_with(".gpujob.") {
+            fetch.output_file = Some(format!("{DOWNLOADS_FOLDER}/{name}"));
+        }
+    }
+    fetches
 }
 
 /// The fields that decide which files a download leaves.
@@ -107,7 +113,7 @@ fn name_before_query(uri: &str) -> Option<String> {
     }
     let (host_and_path, _) = rest.split_once(['?', '#'])?;
     let (_, name) = host_and_path.rsplit_once('/')?;
-    paths::relative(name).ok()
+    paths::relative(name).ok().filter(|name| paths::check_free_in_sandbox(name).is_ok())
 }
 
 /// Appends the name as a URL fragment, since Mesos's cache names its copy after the URL's end and ignores the output

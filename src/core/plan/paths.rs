@@ -3,11 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::model::sandbox::{OWN_FOLDER, WORKSPACE_MOUNT};
+use gpujob_contract::sandbox::{LINKED_MOUNTS, OWN_FOLDER, WORKSPACE_MOUNT};
 
-/// The sandbox folder that holds the mounts which a workspace links to.
-pub const LINKED_MOUNTS: &str = "gpujob-mounts";
-/// The sandbox already uses these names, for Mesos's own logs, the wrapper's folder and the mounts.
+/// The sandbox uses these names, for Mesos's own logs, the executor's folder and the mounts.
 pub const SANDBOX_NAMES: [&str; 5] = ["stdout", "stderr", OWN_FOLDER, WORKSPACE_MOUNT, LINKED_MOUNTS];
 
 /// Accepts a path within the working directory.
@@ -16,10 +14,17 @@ pub fn relative(path: &str) -> Result<String, String> {
     if components.is_empty() || path.starts_with('/') {
         return Err("must be a path within the working directory".into());
     }
-    if SANDBOX_NAMES.contains(&components[0]) {
-        return Err(format!("uses the reserved name {}; choose another", components[0]));
-    }
     Ok(components.join("/"))
+}
+
+/// Checks a normalised path of a step that runs an entrypoint, whose downloads and mounts are in the sandbox itself.
+pub fn check_free_in_sandbox(path: &str) -> Result<(), String> {
+    match path.split('/').next().filter(|top| SANDBOX_NAMES.contains(top)) {
+        Some(top) => {
+            Err(format!("uses the name {top}, which is reserved with an entrypoint; choose another, or set command"))
+        }
+        None => Ok(()),
+    }
 }
 
 /// Accepts a path within the working directory, or any absolute path but the root.

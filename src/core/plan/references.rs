@@ -11,7 +11,7 @@ use crate::api::{EnvFrom, EnvVar, KeyRef, ObjectRef};
 use crate::model::references::{ReferenceKind, ReferenceName, ReferenceNames, References, UPLOAD_URI};
 
 const DOCKER_CONFIG_KEY: &str = ".dockerconfigjson";
-/// Resolving stops at this total, in case a large object is used many times. A launch can carry far less anyway.
+/// Resolving stops at this total, in case a large object is used many times. A launch can carry no more anyway.
 const MAX_TAKEN_BYTES: usize = 1 << 20;
 /// Bytes that each variable or file adds towards `MAX_TAKEN_BYTES`, besides its name and value.
 const ENTRY_OVERHEAD: usize = 32;
@@ -21,6 +21,8 @@ const ENTRY_OVERHEAD: usize = 32;
 pub struct Inputs {
     pub environment: BTreeMap<String, String>,
     pub files: BTreeMap<String, Vec<u8>>,
+    /// The value of every variable that came from a Secret, for the executor to mask.
+    pub secrets: Vec<String>,
     pub docker_config: Option<Vec<u8>>,
     pub upload: Option<UploadUris>,
     /// For a gang, the variables, files and Docker config of each group, in the order of the groups.
@@ -140,6 +142,7 @@ fn resolve_for_task(step: &StepPlan, found: &References) -> Result<Resolved, Str
     resolver.resolve_env()?;
     resolver.resolve_files()?;
     resolver.resolve_pull_secret();
+    resolver.resolved.inputs.secrets = resolver.resolved.secrets.clone();
     Ok(resolver.resolved)
 }
 
@@ -277,8 +280,8 @@ impl<'a> Resolver<'a> {
         self.taken_bytes += name.len() + value.len() + ENTRY_OVERHEAD;
         if self.taken_bytes > MAX_TAKEN_BYTES {
             return Err(format!(
-                "is too large for Mesos to launch: it takes over {} KiB from Secrets and ConfigMaps; download large \
-                 content with fetch",
+                "is too large to launch: it takes over {} KiB from Secrets and ConfigMaps; use fetch or an upload for \
+                 large content",
                 MAX_TAKEN_BYTES / 1024
             ));
         }

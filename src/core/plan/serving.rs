@@ -6,7 +6,6 @@ use super::action::{check_no_nul, check_program_name};
 use crate::api::{self, FieldError, MAX_CHECK_SECONDS, MAX_PORTS, MAX_THRESHOLD};
 use crate::model::check::{Check, Checks, Probe, Timing};
 use crate::model::ids::is_dns_label;
-use crate::model::sandbox::beside_task;
 use crate::model::time::seconds;
 
 #[derive(Clone, Debug, Default)]
@@ -26,7 +25,7 @@ pub struct ServingFields<'a> {
 
 impl Serving {
     /// `levels` has the step's fields, then a group's if any. Ports are joined, and a group's check wins.
-    pub fn new(levels: &[ServingFields], has_image: bool) -> Result<Option<Self>, FieldError> {
+    pub fn new(levels: &[ServingFields], is_entrypoint: bool) -> Result<Option<Self>, FieldError> {
         let mut serving = Self::default();
         for level in levels {
             serving.add_ports(level)?;
@@ -39,14 +38,14 @@ impl Serving {
             if check.startup_seconds.is_some() {
                 return Err(FieldError::new(format!("{path}.startupSeconds"), "is only for liveness; remove it"));
             }
-            serving.checks.readiness = Some(serving.plan_check(&path, check, has_image)?);
+            serving.checks.readiness = Some(serving.plan_check(&path, check, is_entrypoint)?);
         }
         if let Some((path, check)) = last(|level| level.liveness) {
             let path = format!("{path}.liveness");
             if check.success_threshold.is_some_and(|threshold| threshold != 1) {
                 return Err(FieldError::new(format!("{path}.successThreshold"), "is only for readiness; remove it"));
             }
-            serving.checks.liveness = Some(serving.plan_check(&path, check, has_image)?);
+            serving.checks.liveness = Some(serving.plan_check(&path, check, is_entrypoint)?);
         }
         let is_empty = serving.ports.is_empty() && serving.all_checks().next().is_none();
         Ok(if is_empty { None } else { Some(serving) })
@@ -69,7 +68,7 @@ impl Serving {
         Ok(())
     }
 
-    fn plan_check(&self, path: &str, check: &api::Check, has_image: bool) -> Result<Check<String>, FieldError> {
+    fn plan_check(&self, path: &str, check: &api::Check, is_entrypoint: bool) -> Result<Check<String>, FieldError> {
         let probe = match (&check.http, &check.tcp, &check.command) {
             (Some(http), None, None) => {
                 let url_path = http.path.clone().unwrap_or("/".into());
@@ -80,7 +79,7 @@ impl Serving {
                 Probe::Http { port: self.declared_port(&format!("{path}.http.port"), &http.port)?, path: url_path }
             }
             (None, Some(tcp), None) => Probe::Tcp { port: self.declared_port(&format!("{path}.tcp.port"), &tcp.port)? },
-            (None, None, Some(command)) => plan_command(&format!("{path}.command"), command, has_image)?,
+            (None, None, Some(command)) => plan_command(&format!("{path}.command"), command, is_entrypoint)?,
             _ => return Err(FieldError::with_colon(path, "set exactly one of http, tcp and command")),
         };
         let duration = |written: Option<u32>, default| seconds(written.unwrap_or(default).min(MAX_CHECK_SECONDS));
@@ -122,7 +121,7 @@ impl Serving {
             let probe = match probe {
                 Probe::Http { port, path } => Probe::Http { port: *ports.get(port.as_str())?, path: path.clone() },
                 Probe::Tcp { port } => Probe::Tcp { port: *ports.get(port.as_str())? },
-                Probe::Command(command) => Probe::Command(unless_root(command)),
+                Probe::Command(command) => Probe::Command(command.clone()),
             };
             Some(Check { probe, timing: *timing })
         };
@@ -130,18 +129,14 @@ impl Serving {
     }
 }
 
-fn plan_command(field: &str, command: &[String], has_image: bool) -> Result<Probe<String>, FieldError> {
-    if has_image {
-        return Err(FieldError::new(field, "would run as root, since the task has an image; use http or tcp"));
+fn plan_command(field: &str, command: &[String], is_entrypoint: bool) -> Result<Probe<String>, FieldError> {
+    if is_entrypoint {
+        return Err(FieldError::new(
+            field,
+            "would run as root, since the step runs an entrypoint; set its command, or use http or tcp",
+        ));
     }
     check_no_nul(field, command)?;
     check_program_name(field, command)?;
     Ok(Probe::Command(command.into()))
-}
-
-/// Makes the check fail unless its user owns the sandbox. Otherwise the check would run as root on an agent that gives
-/// tasks a default image.
-fn unless_root(command: &[String]) -> Vec<String> {
-    let guard = ["/bin/sh", "-c", r#"[ -O "$MESOS_SANDBOX" ] && exec "$@""#, "gpujob"].map(String::from);
-    [&guard[..], &beside_task(command)].concat()
 }

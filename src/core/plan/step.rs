@@ -89,11 +89,6 @@ impl ArrayPlan {
 }
 
 impl StepPlan {
-    /// Whether each of the step's own tasks puts downloads into a workspace.
-    pub fn downloads_into_workspace(&self) -> bool {
-        self.workspace.is_some() && self.fetch.iter().any(|fetch| !self.fetches_once(fetch))
-    }
-
     pub(super) fn workspace_contribution(&self) -> Contribution<'_> {
         if self.workspace.is_none() {
             return Contribution::default();

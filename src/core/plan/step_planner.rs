@@ -81,7 +81,7 @@ impl<'a> StepPlanner<'a> {
             None => {
                 let has_image = settings.image.is_some();
                 let action = plan_action(path, ActionFields::of_step(step), has_image)?;
-                let serving = Serving::new(&[serving_of_step(path, step)], has_image)?;
+                let serving = Serving::new(&[serving_of_step(path, step)], matches!(action, Action::Entrypoint(_)))?;
                 TaskPlan::new(path, action, serving, &settings)?.with_known_ports(path)?
             }
         };
@@ -153,7 +153,7 @@ impl<'a> StepPlanner<'a> {
         let has_image = settings.image.is_some();
         let action = plan_action(path, ActionFields::of_group(group, step), has_image)?;
         let own = ServingFields { path, ports: &group.ports, readiness: &group.readiness, liveness: &group.liveness };
-        let serving = Serving::new(&[serving_of_step(step_path, step), own], has_image)?;
+        let serving = Serving::new(&[serving_of_step(step_path, step), own], matches!(action, Action::Entrypoint(_)))?;
         TaskPlan::new(path, action, serving, &settings)?.with_known_ports(path)
     }
 }

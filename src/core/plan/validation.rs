@@ -2,7 +2,7 @@
 
 use super::step::{GangPlan, StepPlan};
 use super::workspace::WorkspacePlan;
-use super::{program, references};
+use super::{downloads, paths, program, references};
 use crate::api::{FieldError, Group, InField, MAX_GROUPS, MAX_NODES, OnTimeout, Step};
 use crate::model::ids::is_dns_label;
 use crate::model::references::References;
@@ -37,6 +37,15 @@ fn check_task(path: &str, plan: &StepPlan) -> Result<(), FieldError> {
     }
     if plan.is_entrypoint() && plan.warning.is_some() {
         return Err(FieldError::new(path, "runs its image's entrypoint, which cannot be sent a warning; set command"));
+    }
+    if plan.is_entrypoint() {
+        for fetch in &plan.fetch {
+            let name = fetch.output_file.clone().or(downloads::name_from_url(&fetch.uri).ok()).unwrap_or_default();
+            paths::check_free_in_sandbox(&name).in_field(&format!("{path}.fetch"))?;
+        }
+        for volume in &plan.volumes {
+            paths::check_free_in_sandbox(&volume.mount_path).in_field(&format!("{path}.volumes"))?;
+        }
     }
     for variable in &plan.env {
         plan.check_variable(&variable.name)

@@ -45,7 +45,7 @@ pub fn check_value_name(name: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// Checks a variable of a step that runs under the wrapper, which hides the real name from the Mesos executor.
+/// Checks a variable of a step that runs under our executor, which gives it to the step's program alone.
 pub fn check(name: &str) -> Result<(), String> {
     if !is_name(name) {
         return Err(format!("{name:?} is not a variable's name; use letters, digits and underscores"));

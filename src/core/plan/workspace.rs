@@ -1,18 +1,19 @@
 //! The folder that a job's steps share, and the limits that sharing it puts on them.
 //!
-//! `program/workspace.rs` has what a task does to enter and fill that folder.
+//! `program/contents.rs` has what a task does to enter and fill that folder.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::graph::Graph;
-use super::paths::{HostPath, LINKED_MOUNTS};
+use super::paths::HostPath;
 use super::policy::Policy;
 use crate::api::quantity::Size;
 use crate::api::{FieldError, File, InField, Volume, Workspace};
 use crate::model::ids::{JobRef, shared_folder};
 use crate::model::time::seconds;
+use gpujob_contract::sandbox::LINKED_MOUNTS;
 
 /// Append this to any advice to change a workspace, since the API server refuses that edit.
 const WORKSPACE_IS_FIXED: &str =
@@ -141,7 +142,7 @@ impl<'a> Contribution<'a> {
     }
 }
 
-/// What the wrapper puts at a path of the workspace before a step's program starts.
+/// What the executor puts at a path of the workspace before a step's program starts.
 enum Placed<'a> {
     File(&'a Option<String>),
     /// A link to a mount. Without an image, the target is in one task's sandbox. With an image, all tasks share the

@@ -37,10 +37,9 @@ pub fn build_with_shell(dir: &Workdir, shell: &str) {
     save(dir, &format!("with-{shell}"), json!({"Env": ["PATH=/bin"]}), &changes);
 }
 
-/// An image whose only program is /bin/sh. It is dash, since BusyBox's shell has the other tools built in.
-pub fn build_bare(dir: &Workdir, name: &str) {
-    let changes = "rm bin/*; cp -L /bin/dash bin/sh; cp -L --parents $(ldd /bin/dash | grep -o '/[^ ]*') .";
-    save(dir, name, json!({"Env": ["PATH=/bin"]}), changes);
+/// An image that has the file `/busybox` and nothing else.
+pub fn build_with_one_program(dir: &Workdir, name: &str) {
+    save(dir, name, json!({}), "mv bin/busybox .; rm -r bin etc home tmp");
 }
 
 /// Makes BusyBox's file system, runs the shell commands `changes` in it, and returns the path of its archive.

@@ -1,5 +1,7 @@
 //! What differs from one launch of a step to the next.
 
+use std::time::Duration;
+
 use crate::model::amounts::Amounts;
 use crate::model::check::Checks;
 use crate::model::ids::{JobRef, JobUid};
@@ -16,6 +18,8 @@ pub struct Attempt {
     pub checks: Checks<u16>,
     /// The agent's copy of the image must not be used, whatever the step's pull policy is.
     pub must_pull: bool,
+    /// `None` if the task's memory is not measured.
+    pub memory_sample_period: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -1,29 +1,26 @@
-//! Builds what a task runs. The job's text reaches the wrapper only as arguments and variables.
+//! Builds what a task runs: the executor's instructions, or else the arguments of an image's entrypoint.
 
 mod attempt;
+mod contents;
 mod image;
-mod payload;
-#[cfg(test)]
-mod placing_tests;
 pub mod script;
 mod size;
-mod workspace;
-mod wrapper;
+
+use std::collections::BTreeMap;
 
 pub use attempt::{Attempt, Task};
 pub use image::repository;
-use payload::Payload;
 pub use size::check_size;
-pub use workspace::prepare_workspace;
-use wrapper::Wrapper;
 
-use super::references::Inputs;
+use super::action::Action;
+use super::references::{Inputs, UploadUris};
 use super::step::StepPlan;
 use super::{downloads, variables};
-use crate::api::quantity::format_mebibytes;
-use crate::api::{Warning, WarningSignal};
+use crate::api::{self, Fetch};
 use crate::model::amounts::ResourceKind;
-use crate::model::program::Program;
+use crate::model::program::{Entrypoint, Program, Work};
+use crate::model::time::seconds;
+use gpujob_contract::instructions::{self, Instructions, Warning, WarningSignal};
 
 pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
     let Some(place) = step.place_of(attempt.task.index) else { return build_for_task(step, inputs.clone(), attempt) };
@@ -31,56 +28,71 @@ pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
     build_for_task(&place.group.member, own, attempt)
 }
 
-fn build_for_task(step: &StepPlan, mut inputs: Inputs, attempt: &Attempt) -> Program {
-    if step.image.is_some() && attempt.given.has_gpus() {
-        for (name, value) in &mut inputs.environment {
-            *value = image::with_driver(name, value);
-        }
-    }
-    for variable in &step.env {
-        let Some(source) = variable.port().map(|port| variables::of_port(port)) else { continue };
-        if let Some((_, number)) = attempt.variables.iter().find(|(name, _)| *name == source) {
-            inputs.environment.insert(variable.name.clone(), number.clone());
-        }
-    }
-    let payload = Payload::new(step, &inputs, &attempt.task);
-    let argv = if step.is_entrypoint() {
-        payload.argv
-    } else {
-        let mut wrapper = standard_setup(step, attempt);
-        wrapper.append(payload.wrapper);
-        wrapper.add("run", &[]);
-        [wrapper.into_argv(), payload.argv].concat()
-    };
-
-    let mut environment = payload.environment;
-    environment.extend(gpujob_variables(step, attempt));
-    for (name, value) in &attempt.variables {
-        // A variable that the job sets wins over the controller's. Only CUDA_DEVICE_ORDER can be set by both.
-        if !inputs.environment.contains_key(name) {
-            environment.push((name.clone(), value.clone()));
-        }
-    }
-
-    let mut fetch = downloads::for_mesos(&step.fetch, |fetch| !step.fetches_once(fetch));
-    if let Some(upload) = &inputs.upload
-        && step.workspace.is_none()
-    {
-        fetch.push(downloads::of_upload(&upload.present, !step.is_entrypoint()));
-    }
-
+/// The task that prepares the workspace for a step has no program, and runs outside the step's image.
+pub fn prepare_workspace(step: &StepPlan, fetch: &[Fetch], upload: Option<&UploadUris>, task: &Task) -> Program {
+    let contents = contents::of_preparation(fetch, upload, task);
     Program {
-        argv,
-        entrypoint: step.is_entrypoint(),
-        environment,
+        work: Work::Step(Box::new(Instructions { contents, ..Instructions::default() })),
+        user: step.user.clone(),
+        fetch: downloads::clear_of_sandbox_names(fetch.to_vec()),
+        ..Program::default()
+    }
+}
+
+fn build_for_task(step: &StepPlan, inputs: Inputs, attempt: &Attempt) -> Program {
+    let variables = variables_of(step, &inputs, attempt);
+    let mut fetch = downloads::for_mesos(&step.fetch, |fetch| !step.fetches_once(fetch));
+    let common = Program {
         user: step.user.clone(),
         grace: step.grace,
         image: image::of_step(step, &inputs, attempt.must_pull),
-        fetch,
-        mounts: workspace::mounts(step, &attempt.task),
         shared_memory_mib: step.shared_memory_mib,
+        ..Program::default()
+    };
+    let action = match &step.action {
+        Action::Command(argv) => instructions::Action::Command(argv.clone()),
+        Action::Script(text) => instructions::Action::Script(script::for_task(text, &step.name, &attempt.task)),
+        Action::Entrypoint(arguments) => {
+            fetch.extend(inputs.upload.iter().map(|upload| downloads::of_upload(&upload.present)));
+            let entrypoint = Entrypoint { arguments: arguments.clone(), variables, checks: attempt.checks.clone() };
+            let mounts = step.volumes.iter().map(|volume| api::Volume::clone(volume)).collect();
+            return Program { work: Work::Entrypoint(Box::new(entrypoint)), fetch, mounts, ..common };
+        }
+    };
+    let program = instructions::Program {
+        action,
+        variables,
+        default_variables: default_variables(attempt),
+        user_in_image: step.image.as_ref().map(|_| step.user.clone()),
+        shared_memory_mib: step.shared_memory_mib,
+        outputs: step.outputs.clone(),
+        time_limit: step.timeout,
+        warning: warning(step),
+        idle_timeout: step.idle_timeout,
+        memory_sample_period: attempt.memory_sample_period,
         checks: attempt.checks.clone(),
+    };
+    let (contents, mounts) = contents::of_step(step, &inputs, &attempt.task, !fetch.is_empty());
+    let instructions = Instructions { contents, program: Some(program), secrets: inputs.secrets, grace: step.grace };
+    let fetch = downloads::clear_of_sandbox_names(fetch);
+    Program { work: Work::Step(Box::new(instructions)), fetch, mounts, ..common }
+}
+
+fn variables_of(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> BTreeMap<String, String> {
+    // A variable that the job sets wins over the controller's. Only CUDA_DEVICE_ORDER can be set by both.
+    let mut all = BTreeMap::from_iter(attempt.variables.iter().cloned());
+    let has_driver = step.image.is_some() && attempt.given.has_gpus();
+    for (name, value) in &inputs.environment {
+        all.insert(name.clone(), if has_driver { image::with_driver(name, value) } else { value.clone() });
     }
+    for variable in &step.env {
+        let Some(source) = variable.port().map(|port| variables::of_port(port)) else { continue };
+        if let Some(number) = all.get(&source).cloned() {
+            all.insert(variable.name.clone(), number);
+        }
+    }
+    all.extend(gpujob_variables(step, attempt));
+    all
 }
 
 fn gpujob_variables(step: &StepPlan, attempt: &Attempt) -> [(String, String); 8] {
@@ -97,40 +109,17 @@ fn gpujob_variables(step: &StepPlan, attempt: &Attempt) -> [(String, String); 8]
     .map(|(name, value)| (name.into(), value))
 }
 
-/// The instructions that provide what a program would find in a container or a login shell: enough shared memory, and
-/// variables such as `USER` and `HOME`.
-fn standard_setup(step: &StepPlan, attempt: &Attempt) -> Wrapper {
-    let mut wrapper = Wrapper::default();
-    if let Some(size) = step.shared_memory_mib {
-        let complaint = format!(
-            "and resources.sharedMemory asks for {}; ask for less, or use an agent with namespaces/ipc, at least twice \
-             that much RAM and no --default_container_shm_size",
-            format_mebibytes(size)
-        );
-        wrapper.add("shm", &[&size.to_string(), &complaint]);
-    }
-    // The user's name is passed only with an image, which may not know that user. Without one, the wrapper looks the
-    // name up, since the agent may not have switched to the step's user.
-    let user = if step.image.is_some() { step.user.as_str() } else { "" };
+fn default_variables(attempt: &Attempt) -> BTreeMap<String, String> {
     // The default size of thread pools is the CPUs per GPU, since most programs start one process for each GPU.
     let cpus_per_gpu = attempt.given[ResourceKind::Cpu] / attempt.given[ResourceKind::Gpu].max(1000);
-    let threads = cpus_per_gpu.max(1);
-    wrapper.add("defaults", &[user, &threads.to_string()]);
-    if !step.outputs.is_empty() {
-        wrapper.add("outputs", &[]);
-    }
-    if step.idle_timeout.is_some() {
-        wrapper.add("heartbeat", &[]);
-    }
-    if let Some(timeout) = step.timeout {
-        wrapper.add("deadline", &[&timeout.as_secs().to_string()]);
-        if let Some(Warning { signal, seconds }) = step.warning {
-            let name = match signal {
-                WarningSignal::Usr1 => "USR1",
-                WarningSignal::Usr2 => "USR2",
-            };
-            wrapper.add("warning", &[name, &timeout.as_secs().saturating_sub(seconds.into()).to_string()]);
-        }
-    }
-    wrapper
+    [("PYTHONUNBUFFERED".into(), "1".into()), ("OMP_NUM_THREADS".into(), cpus_per_gpu.max(1).to_string())].into()
+}
+
+fn warning(step: &StepPlan) -> Option<Warning> {
+    let (timeout, warning) = (step.timeout?, step.warning?);
+    let signal = match warning.signal {
+        api::WarningSignal::Usr1 => WarningSignal::Usr1,
+        api::WarningSignal::Usr2 => WarningSignal::Usr2,
+    };
+    Some(Warning { signal, after: timeout.saturating_sub(seconds(warning.seconds)) })
 }

@@ -2,7 +2,46 @@
 
 use std::borrow::Cow;
 
+use super::attempt::Task;
+use gpujob_contract::instructions::{Script, ScriptPlace};
+
 const BYTE_ORDER_MARK: char = '\u{feff}';
+const SHELLS: [&str; 7] = ["sh", "bash", "dash", "ash", "ksh", "zsh", "busybox"];
+/// The words with which a script in a shell or in Python asks where it is.
+const OWN_PATH_IN_SHELL: [&str; 4] = ["$0", "${0", "BASH_SOURCE", "BASH_ARGV0"];
+const OWN_PATH_IN_PYTHON: [&str; 4] = ["__file__", "argv[0]", "sys.path[0]", "inspect"];
+
+pub(super) fn for_task(written: &str, step_name: &str, task: &Task) -> Script {
+    let mut file_name = format!(".gpujob-{step_name}");
+    if let Some(index) = task.index {
+        file_name += &format!("_{index}");
+    }
+    if let Some(uid) = &task.borrower {
+        file_name += &format!("_{uid}");
+    }
+    let text = clean(written);
+    let interpreter = interpreter(&text).unwrap_or_default();
+    Script { place: place(&text, &interpreter), text, interpreter, file_name }
+}
+
+/// A script is kept out of the working directory, where `git clone URL .` or a loop over all files would meet it. The
+/// exception is a script that may look for files beside itself, as after `cd "$(dirname "$0")"`. In other languages
+/// than the shell and Python, every import may do that.
+fn place(text: &str, interpreter: &[String]) -> ScriptPlace {
+    let mut words = interpreter.iter().flat_map(|argument| argument.split_whitespace());
+    let program = words.find(|word| !is_env(word) && !word.starts_with('-')).unwrap_or("sh");
+    let name = program.rsplit('/').next().unwrap_or_default();
+    let mentions = |words: [&str; 4]| words.iter().any(|word| text.contains(word));
+    // With -E, Python ignores PYTHONPATH.
+    let ignores_variables = words.any(|word| word.starts_with('-') && word.contains('E'));
+    if SHELLS.contains(&name) && !mentions(OWN_PATH_IN_SHELL) {
+        ScriptPlace::Aside
+    } else if name.starts_with("python") && !mentions(OWN_PATH_IN_PYTHON) && !ignores_variables {
+        ScriptPlace::AsideWithPythonPath
+    } else {
+        ScriptPlace::WorkingDirectory
+    }
+}
 
 /// The script with Unix line endings, and with any `#!` line at its very start. Bash would otherwise read `set -e\r` as
 /// a bad option, and carry on past failures.
@@ -87,6 +126,22 @@ mod tests {
         }
         for script in ["#!\nls", "#! \n", "#! # nothing\n", "ls"] {
             assert_eq!(interpreter(script), None);
+        }
+    }
+
+    #[test]
+    fn a_script_is_in_the_working_directory_only_if_it_may_look_beside_itself() {
+        use ScriptPlace::{Aside, AsideWithPythonPath, WorkingDirectory};
+        for (script, place) in [
+            ("git clone URL .", Aside),
+            ("#!/usr/bin/env -S bash -l\nls", Aside),
+            ("cd \"$(dirname \"$0\")\"", WorkingDirectory),
+            ("#!/usr/bin/env python3 -u\nimport model", AsideWithPythonPath),
+            ("#!/opt/ml/bin/python3.12\nprint(__file__)", WorkingDirectory),
+            ("#!/usr/bin/python3 -Es\nimport model", WorkingDirectory),
+            ("#!/usr/bin/env julia\ninclude(\"model.jl\")", WorkingDirectory),
+        ] {
+            assert_eq!(for_task(script, "a", &Task::default()).place, place, "{script}");
         }
     }
 

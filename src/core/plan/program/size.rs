@@ -1,47 +1,29 @@
-//! Checks that a step is small enough for Mesos to launch.
-//!
-//! Mesos's executor passes the command and two copies of the environment on as JSON, all in a single argument.
+//! Checks that a step is small enough to launch.
 
-use super::attempt::Task;
-use super::payload::Payload;
-use super::wrapper::json_size;
 use crate::api::MAX_GROUPS;
-use crate::plan::WorkspacePlan;
+use crate::plan::action::Action;
 use crate::plan::references::Inputs;
 use crate::plan::step::{Membership, StepPlan};
 
-/// Linux's limit on the size of one argument.
+/// The most that a step's text may take. The master and the agent each hold a launch in memory.
+const MAX_STEP_BYTES: usize = 1 << 20;
+/// Linux's limit on one argument or variable.
 const ARGUMENT_LIMIT: usize = 128 * 1024;
-/// Bytes of `ARGUMENT_LIMIT` kept free for the variables that Mesos and the controller add.
-const HOST_MARGIN: usize = 8 * 1024;
-/// Replaces `HOST_MARGIN` for a step with an image, to also cover the image's variables and mounts.
-const IMAGE_MARGIN: usize = 20 * 1024;
-/// A step is charged this many bytes for the wrapper's source. `HOST_MARGIN` or `IMAGE_MARGIN` covers the rest. Never
-/// raise this number, or a job that fits today would be refused.
-const WRAPPER_SHARE: usize = 940;
+/// Bytes of `ARGUMENT_LIMIT` kept free for the image's variables and mounts, and the variables that Mesos and the
+/// controller add.
+const MESOS_MARGIN: usize = 20 * 1024;
 /// The bytes of JSON around one argument, one variable and one download.
 const ARGUMENT_OVERHEAD: usize = 3;
 const VARIABLE_OVERHEAD: usize = 38;
 const DOWNLOAD_OVERHEAD: usize = 80;
-/// An upload's signed URL, which can include a session token, and the wrapper's code for unpacking.
+/// Mesos passes all downloads to its fetcher in one variable. This leaves room there for the executor's own download.
+const MAX_DOWNLOADS_BYTES: usize = 120 * 1024;
+/// An upload's signed URL, which can include a session token.
 const UPLOAD_BYTES: usize = 4096;
-/// The wrapper's code for the folder of outputs.
-const OUTPUTS_BYTES: usize = 128;
-/// The wrapper's code for the heartbeat file.
-const HEARTBEAT_BYTES: usize = 128;
-/// The wrapper's code for sending a warning.
-const WARNING_BYTES: usize = 1024;
-/// The wrapper's code for putting downloads into a workspace.
-pub(super) const PLACING_BYTES: usize = 3328;
-/// The wrapper's code for the links to another job's workspace.
-pub(super) const BORROWING_BYTES: usize = 2048;
-/// Room for a borrowed workspace's path, which is not known yet and may be under the longest `sharedPath`.
-const BORROWED_PATH_BYTES: usize = 1200;
 const HOST_NAME_BYTES: usize = 64;
 const PORT_BYTES: usize = 7;
 /// A variable that is named after a port or a group, without its list of hosts.
 const NAMED_VARIABLE_BYTES: usize = 128;
-const ENVIRONMENT_COPIES: usize = 2;
 
 /// An error's text is worded to follow the step's name or path.
 pub fn check_size(step: &StepPlan, inputs: &Inputs) -> Result<(), String> {
@@ -52,45 +34,64 @@ pub fn check_size(step: &StepPlan, inputs: &Inputs) -> Result<(), String> {
 }
 
 fn check_size_of_task(step: &StepPlan, inputs: &Inputs) -> Result<(), String> {
-    // The highest run number gives the longest paths.
-    let longest_borrowed = || format!("/{}/run", "x".repeat(BORROWED_PATH_BYTES));
-    let run_path =
-        step.workspace.as_ref().map(|workspace| workspace.path_of_run(u32::MAX).unwrap_or_else(longest_borrowed));
-    let payload = Payload::new(step, inputs, &Task { run_path, ..Task::default() });
-    let size = command_size(step, &payload) + ENVIRONMENT_COPIES * environment_size(step, &payload) + fetch_size(step);
-    let margin = if step.image.is_some() { IMAGE_MARGIN } else { HOST_MARGIN };
-    let limit = ARGUMENT_LIMIT - margin;
-    if size <= limit {
-        return Ok(());
+    let (script, argv) = match &step.action {
+        Action::Entrypoint(arguments) => return check_entrypoint(step, inputs, arguments),
+        Action::Script(script) => (script.as_str(), &[][..]),
+        Action::Command(argv) => ("", &argv[..]),
+    };
+    let too_long = |what: &str| {
+        Err(format!("is too large to launch: {what} is over Linux's 128 KiB for one; put that text in files"))
+    };
+    if argv.iter().any(|argument| argument.len() >= ARGUMENT_LIMIT) {
+        return too_long("an argument");
     }
-    Err(format!(
-        "is too large for Mesos to launch: its script or command, files and env (which counts twice) take {} KiB of at \
-         most {} KiB; download large content with fetch",
-        size.div_ceil(1024),
-        limit / 1024
-    ))
+    if step.array().is_some_and(|array| array.values.iter().any(|value| is_too_long("GPUJOB_VALUE", value))) {
+        return too_long("a value of its array");
+    }
+    if let Some((name, _)) = inputs.environment.iter().find(|(name, value)| is_too_long(name, value)) {
+        return too_long(&format!("the variable {name:.70}"));
+    }
+    check_limit("its fetch takes", fetch_size(step), MAX_DOWNLOADS_BYTES, "download one archive instead")?;
+    let arguments: usize = argv.iter().map(|argument| argument.len() + ARGUMENT_OVERHEAD).sum();
+    let variables: usize = inputs.environment.iter().map(|(name, value)| name.len() + value.len()).sum();
+    let files: usize = inputs.files.iter().map(|(name, content)| name.len() + content.len()).sum();
+    let size = script.len() + arguments + variables + files;
+    check_limit(
+        "its script or command, files and env take",
+        size,
+        MAX_STEP_BYTES,
+        "use fetch or an upload for large content",
+    )
 }
 
-fn command_size(step: &StepPlan, payload: &Payload) -> usize {
-    let wrapper_parts = [
-        (!step.is_entrypoint(), WRAPPER_SHARE),
-        (!step.outputs.is_empty(), OUTPUTS_BYTES),
-        (step.idle_timeout.is_some(), HEARTBEAT_BYTES),
-        (step.warning.is_some(), WARNING_BYTES),
-        (step.downloads_into_workspace(), PLACING_BYTES),
-        (matches!(step.workspace, Some(WorkspacePlan::Borrowed(_))), BORROWING_BYTES),
-    ];
-    let mut size: usize = wrapper_parts.iter().filter(|(is_used, _)| *is_used).map(|(_, bytes)| bytes).sum();
-    for argument in payload.wrapper.instructions().iter().chain(&payload.argv) {
-        size += json_size(argument) + ARGUMENT_OVERHEAD;
+fn is_too_long(name: &str, value: &str) -> bool {
+    name.len() + "=".len() + value.len() >= ARGUMENT_LIMIT
+}
+
+/// Mesos's command executor passes the arguments and two copies of the variables on as JSON, all in one argument.
+fn check_entrypoint(step: &StepPlan, inputs: &Inputs, arguments: &[String]) -> Result<(), String> {
+    let arguments: usize = arguments.iter().map(|argument| json_size(argument) + ARGUMENT_OVERHEAD).sum();
+    let upload = if step.upload.is_some() { UPLOAD_BYTES } else { 0 };
+    let size = arguments + 2 * variables_size(step, inputs) + fetch_size(step) + upload;
+    let what = "as an entrypoint, its args and env (which counts twice) take";
+    check_limit(what, size, ARGUMENT_LIMIT - MESOS_MARGIN, "set command, which may take more")
+}
+
+fn check_limit(what: &str, size: usize, limit: usize, fix: &str) -> Result<(), String> {
+    if size > limit {
+        return Err(format!(
+            "is too large to launch: {what} {} KiB of at most {} KiB; {fix}",
+            size.div_ceil(1024),
+            limit / 1024
+        ));
     }
-    size
+    Ok(())
 }
 
 /// Besides the job's variables, a task of an array is given its value, and a task of a gang the names of all hosts.
-fn environment_size(step: &StepPlan, payload: &Payload) -> usize {
+fn variables_size(step: &StepPlan, inputs: &Inputs) -> usize {
     let mut size = 0;
-    for (name, value) in &payload.environment {
+    for (name, value) in &inputs.environment {
         size += name.len() + json_size(value) + VARIABLE_OVERHEAD;
     }
     if let Some(array) = step.array() {
@@ -103,14 +104,24 @@ fn environment_size(step: &StepPlan, payload: &Payload) -> usize {
         }
         None => {}
     }
-    size += step.ports().len() * NAMED_VARIABLE_BYTES;
-    size
+    size + step.ports().len() * NAMED_VARIABLE_BYTES
 }
 
 fn fetch_size(step: &StepPlan) -> usize {
-    let mut size = if step.upload.is_some() && step.workspace.is_none() { UPLOAD_BYTES } else { 0 };
+    let mut size = 0;
     for fetch in &step.fetch {
         size += json_size(&fetch.uri) + fetch.output_file.as_deref().map_or(0, json_size) + DOWNLOAD_OVERHEAD;
     }
     size
+}
+
+/// The size of the text in the JSON that Mesos writes, after escaping and without the quotes.
+fn json_size(text: &str) -> usize {
+    let escaped_size = |byte| match byte {
+        b'"' | b'\\' | b'/' | b'\n' | b'\r' | b'\t' => 2,
+        // Other control characters are written as \u00XX.
+        ..b' ' | 0x7f => 6,
+        _ => 1,
+    };
+    text.bytes().map(escaped_size).sum()
 }

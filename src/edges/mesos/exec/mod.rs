@@ -15,10 +15,10 @@ use reqwest::{Body, Response, Url};
 use super::containers::MAX_REPLY_BYTES;
 use super::http::{Http, HttpError, in_time};
 use super::protocol::resources::decode_custom_piece;
+use super::protocol::task::ENTRANCE_LABEL;
 use super::protocol::wire::{self, agent_call, process_io};
 use gpujob_contract::recordio::{self, Decoder};
 use gpujob_core::model::program::DEFAULT_USER;
-use gpujob_core::model::sandbox::under_script;
 use gpujob_core::model::session::{Frame, WindowSize};
 use gpujob_core::model::task::SandboxAddress;
 
@@ -26,7 +26,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 /// An agent sends a heartbeat every 30 seconds.
 const LONGEST_SILENCE: Duration = Duration::from_secs(100);
 const MAX_RECORD_BYTES: usize = 16 << 20;
-/// Limits the stderr that precedes the start mark of `open_session.sh`. Mesos's launcher writes only a few lines.
+/// Limits the stderr that precedes the start mark. Mesos's launcher writes only a few lines.
 const MAX_EARLY_BYTES: usize = 64 << 10;
 /// Limits the stdout that precedes the start mark. Stdout has its own pipe, so it can overtake the mark on stderr.
 const MAX_EARLY_FRAMES: usize = 256;
@@ -41,6 +41,8 @@ pub struct RunningTask {
     api: Url,
     container: wire::ContainerId,
     user: String,
+    /// The path of the executor in the container. A task under Mesos's command executor has none.
+    entrance: Option<String>,
     ports: Vec<RangeInclusive<u16>>,
 }
 
@@ -87,7 +89,9 @@ impl RunningTask {
                 if is_it(own.framework_id.as_ref()?, own.executor_id.as_ref()?) { own.id } else { None }
             });
         let (Some(launched), Some(container)) = (launched, container) else { return Ok(None) };
+        let mut labels = launched.labels.unwrap_or_default().labels.into_iter();
         Ok(Some(Self {
+            entrance: labels.find(|label| label.key == ENTRANCE_LABEL).and_then(|label| label.value),
             http: http.clone(),
             api,
             container,
@@ -106,21 +110,25 @@ impl RunningTask {
     }
 
     pub async fn start(self, argv: Vec<String>, terminal: Option<Terminal>) -> Result<(Nested, Output), HttpError> {
-        let Self { http, api, container, user, .. } = self;
+        let Self { http, api, container, user, entrance, .. } = self;
         let id =
             wire::ContainerId { value: format!("exec-{:032x}", fastrand::u128(..)), parent: Some(Box::new(container)) };
         let mut variables = vec![wire::Variable { name: EXECUTOR_TOKEN.into(), value: String::new() }];
         variables.extend(terminal.iter().map(|own| wire::Variable { name: "TERM".into(), value: own.kind.clone() }));
         let terminal_size = terminal.as_ref().map(|terminal| terminal.size);
         let mark = id.value.clone();
-        let argv = under_script(include_str!("open_session.sh"), &[vec![mark.clone()], argv].concat());
+        let opener = match entrance {
+            Some(executor) => vec![executor, "enter".into()],
+            None => ["/bin/sh", "-c", include_str!("open_session.sh"), "gpujob"].map(String::from).into(),
+        };
+        let argv = [opener, vec![mark.clone()], argv].concat();
         let launch = agent_call::Launch {
             id: id.clone(),
             command: wire::Command {
                 environment: wire::Environment { variables },
                 program: argv.first().cloned(),
-                // Name the user. Otherwise the command runs as the executor's user, which is root if the task has an
-                // image.
+                // Name the user. Otherwise the command runs as the executor's user, which is root if the task runs an
+                // entrypoint.
                 user: Some(user),
                 argv,
                 ..Default::default()
@@ -143,7 +151,7 @@ impl RunningTask {
 }
 
 impl Output {
-    /// Waits for the mark that `open_session.sh` prints. Also returns if the command ends first; its output then says
+    /// Waits for the mark that the session's first program prints. Also returns if the command ends first; its output then says
     /// why.
     async fn await_mark(&mut self, mark: &[u8], has_terminal: bool) -> Result<(), HttpError> {
         let mut stderr = Vec::new();
@@ -205,7 +213,7 @@ impl Nested {
         use agent_call::input::Kind;
         let first = agent_call::Input { kind: Kind::ContainerId.into(), id: Some(self.id.clone()), io: None };
         // Send the size first, because the agent ignores the size in a launch. The end of file then lets
-        // `open_session.sh` go on.
+        // the session's first program go on.
         let opening = self.terminal_size.into_iter().flat_map(|size| [Frame::Resize(size), Frame::Input(END_OF_FILE)]);
         let rest = stream::iter(opening).chain(frames).filter_map(|frame| {
             future::ready(encode_input(frame).map(|io| agent_call::Input {

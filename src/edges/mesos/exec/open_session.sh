@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# The first program of a session: sh -c THIS_FILE gpujob MARK PROGRAM ARGUMENT...
+# The first program of a session in a task that runs an entrypoint: sh -c THIS_FILE gpujob MARK PROGRAM ARGUMENT...
 #
 # MARK tells the server that Mesos's launcher, the parent of this shell, has done its work. With a terminal, the server
 # then sets the size and types an end of file. The launcher survives the signal of a new size only once it has gone to
@@ -12,4 +12,5 @@ else
   printf %s "$1" >&2
 fi
 shift
+cd "$MESOS_SANDBOX" || exit
 exec "$@"

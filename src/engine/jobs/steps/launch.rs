@@ -108,6 +108,7 @@ pub fn record(
                 variables,
                 checks,
                 must_pull,
+                memory_sample_period: context.config.memory_sample_period,
             },
             preparation: preparation.clone(),
             pieces: grant.pieces,

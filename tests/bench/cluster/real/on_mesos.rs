@@ -31,7 +31,7 @@ pub struct Cluster {
 
 fn start_controller(bed: &Testbed, executor: Executor) -> Controller {
     let start = match executor {
-        Executor::Fetched => Controller::start,
+        Executor::Fetched => Controller::start_fetching,
         Executor::Installed => Controller::start,
     };
     start(&bed.dir, &bed.kube.kubeconfig, &bed.master.address(), &["--log-level=info", "--lease-duration-seconds=15"])

@@ -19,7 +19,7 @@ const LINE: &str = "epoch 12 step 3456 loss 0.123456 accuracy 0.987654 learning 
 const PRINT_PEAKS: &str = r#"
 pid=$PPID
 while [ "$pid" -gt 1 ]; do
-  case $(readlink /proc/$pid/exe) in */gpujob-executor | */.gpujob.executor)
+  case $(cat /proc/$pid/comm) in gpujob-executor)
     echo $(awk '/^VmHWM:/ {print $2}' /proc/$pid/status) $(tr '\0' '\n' </proc/$pid/cmdline | sed -n 2p)
   esac
   pid=$(awk '/^PPid:/ {print $2}' /proc/$pid/status)

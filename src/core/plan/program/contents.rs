@@ -1,0 +1,84 @@
+//! What a task's working directory is and holds, and what Mesos has to mount for that.
+
+use super::attempt::Task;
+use super::script;
+use crate::api::{Fetch, Volume};
+use crate::plan::references::{self, Inputs, UploadUris};
+use crate::plan::step::StepPlan;
+use gpujob_contract::instructions::{Contents, EarlierUpload, File, Lender, Link, Location, Source, Upload, Workspace};
+use gpujob_contract::sandbox::{UPLOAD_MOUNT, WORK_FOLDER, WORKSPACE_MOUNT};
+
+pub fn of_preparation(fetch: &[Fetch], upload: Option<&UploadUris>, task: &Task) -> Contents {
+    Contents {
+        workspace: workspace_of(task),
+        upload: upload.map(upload_at),
+        has_downloads: !fetch.is_empty(),
+        ..Contents::default()
+    }
+}
+
+pub fn of_step(step: &StepPlan, inputs: &Inputs, task: &Task, has_downloads: bool) -> (Contents, Vec<Volume>) {
+    let file = |(path, content): (&String, &Vec<u8>)| File {
+        path: path.clone(),
+        content: script::clean_file(path, content).into(),
+    };
+    let mut contents = Contents {
+        workspace: workspace_of(task),
+        // A workspace has been given the upload by the task that prepared it.
+        upload: inputs.upload.as_ref().filter(|_| step.workspace.is_none()).map(upload_at),
+        has_downloads,
+        files: inputs.files.iter().map(file).collect(),
+        ..Contents::default()
+    };
+    let mut mounts: Vec<Volume> = step.volumes.iter().map(|volume| Volume::clone(volume)).collect();
+    if step.workspace.is_some() {
+        for linked in step.workspace_contribution().linked_mounts() {
+            mounts[linked.index].mount_path = linked.target();
+            contents.links.push(Link { path: linked.link.into(), target: linked.target() });
+        }
+    } else {
+        for mount in mounts.iter_mut().filter(|mount| !mount.mount_path.starts_with('/')) {
+            mount.mount_path = format!("{WORK_FOLDER}/{}", mount.mount_path);
+            contents.has_mounts = true;
+        }
+    }
+    if step.image.is_some() {
+        mount_into_image(&mut contents, &mut mounts);
+    }
+    (contents, mounts)
+}
+
+/// The executor runs inside the image, so it reaches the agent's files only through mounts.
+fn mount_into_image(contents: &mut Contents, mounts: &mut Vec<Volume>) {
+    if let Some(workspace) = &mut contents.workspace
+        && let Location::Shared(host_path) = std::mem::replace(&mut workspace.location, Location::Mounted)
+    {
+        mounts.push(Volume { host_path, mount_path: WORKSPACE_MOUNT.into(), read_only: None });
+    }
+    if let Some(Upload { archive: Source::Path(path), .. }) = &mut contents.upload {
+        let host_path = std::mem::replace(path, UPLOAD_MOUNT.into());
+        mounts.push(Volume { host_path, mount_path: UPLOAD_MOUNT.into(), read_only: Some(true) });
+    }
+}
+
+/// A run's path is absolute on a shared file system, and only the folder's name within a volume.
+fn workspace_of(task: &Task) -> Option<Workspace> {
+    let run_path = task.run_path.as_deref()?;
+    let (location, run_folder) = match run_path.rsplit_once('/') {
+        Some((job_folder, run_folder)) => (Location::Shared(job_folder.into()), run_folder),
+        None => (Location::Mounted, run_path),
+    };
+    let lender =
+        task.lender_folder.clone().map(|folder| Lender { folder, has_own_results: task.began_in_lender_folder });
+    Some(Workspace { location, run_folder: run_folder.into(), lender })
+}
+
+fn upload_at(uris: &UploadUris) -> Upload {
+    let source = |uri: &str| if uri.starts_with('/') { Source::Path(uri.into()) } else { Source::Url(uri.into()) };
+    let earlier = match &uris.earlier {
+        references::EarlierUpload::OnRecord => EarlierUpload::OnRecord,
+        references::EarlierUpload::At(uri) => EarlierUpload::At(source(uri)),
+        references::EarlierUpload::Gone => EarlierUpload::Gone,
+    };
+    Upload { archive: source(&uris.present), earlier, authorities: None }
+}
