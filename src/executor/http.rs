@@ -26,6 +26,8 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 pub fn tls_settings() -> Result<Builder> {
     let mut settings = Config::builder();
     settings.with_system_certs(false)?.set_security_policy(&Policy::from_version(CIPHERS)?)?;
+    // By default s2n-tls reports an error only after up to 30 seconds, and a restarted agent does not wait that long.
+    settings.set_max_blinding_delay(0)?;
     Ok(settings)
 }
 

@@ -22,9 +22,6 @@ use crate::http::{send, tls_settings};
 /// A download is given up after this many failures with no progress between them.
 const MAX_FAILURES: u32 = 5;
 const MAX_REFUSAL_BYTES: usize = 64 << 10;
-/// s2n-tls hides the timing of a TLS error behind a random delay. Its default of up to 30 seconds for each try would
-/// keep a step waiting for minutes on an untrusted certificate.
-const MAX_BLINDING_SECONDS: u32 = 1;
 
 /// The cause of an `io::Error` that is the upload's or the store's fault, and not the working directory's.
 #[derive(Clone, Debug)]
@@ -237,7 +234,6 @@ fn refusal(status: StatusCode, code: &str) -> Failure {
 fn trust(authorities: Option<&str>) -> io::Result<Config> {
     let build = || -> anyhow::Result<Config> {
         let mut settings = tls_settings()?;
-        settings.set_max_blinding_delay(MAX_BLINDING_SECONDS)?;
         // This comes first, since a bundle that cannot be loaded empties the trust store.
         if let Some(bundle) = openssl_probe::probe().cert_file {
             settings.trust_location(Some(&bundle), None).ok();
@@ -258,5 +254,4 @@ fn trust(authorities: Option<&str>) -> io::Result<Config> {
 }
 
 #[cfg(test)]
-#[path = "store_tests.rs"]
 mod tests;
