@@ -1,34 +1,24 @@
-//! Archived output. A task has one object: a line of JSON that lists its files, and then their bytes in that order.
+//! Archived output. A task has one object, in the format of `log_archive`.
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
+use object_store::ObjectMeta;
 use object_store::buffered::BufWriter;
 use object_store::path::Path;
-use object_store::{ObjectMeta, ObjectStoreExt};
-use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 
 use super::backend::{Store, written};
 use super::error::StoreError;
+pub use super::log_archive::ArchivedFile;
+use super::log_archive::{self, Reader};
 use gpujob_core::model::ids::{JobRef, JobUid};
 use gpujob_core::model::task::TaskLabel;
 use gpujob_core::model::time::Moment;
 
-/// An upper bound on the line of JSON that lists the files.
-const HEADER_BYTES: u64 = 1024;
 /// S3's minimum size for one part of a multipart upload.
 const WRITE_BYTES: usize = 5 << 20;
 /// Takes the place of the index in the key of a task that has no index.
 const NO_INDEX: &str = "-";
-
-#[derive(Serialize, Deserialize)]
-pub struct ArchivedFile {
-    pub name: String,
-    /// How many bytes of the file were archived.
-    pub size: u64,
-    /// How many bytes at the start of the file were left out.
-    pub skipped: u64,
-}
 
 pub struct Archive {
     pub job_uid: JobUid,
@@ -95,19 +85,11 @@ impl Store {
         job: &JobRef,
         task: &TaskLabel,
         files: &[ArchivedFile],
-        mut content: impl Stream<Item = Result<Bytes, E>> + Unpin,
+        content: impl Stream<Item = Result<Bytes, E>> + Unpin,
     ) -> Result<(), E> {
         let objects = self.objects().await?;
         let mut writer = BufWriter::with_capacity(objects, key(job, task), WRITE_BYTES).with_max_concurrency(1);
-        let header = format!("{}\n", serde_json::json!(files));
-        let copy = async {
-            writer.put(header.into()).await.map_err(StoreError::from)?;
-            while let Some(bytes) = content.try_next().await? {
-                writer.put(bytes).await.map_err(StoreError::from)?;
-            }
-            Ok(())
-        };
-        if let Err(error) = copy.await {
+        if let Err(error) = log_archive::write(&mut writer, files, content).await {
             // Ignore a failed abort, and report the original error.
             writer.abort().await.ok();
             return Err(error);
@@ -133,22 +115,6 @@ impl Store {
         length: u64,
     ) -> Result<Option<(ArchivedFile, Bytes)>, StoreError> {
         let objects = self.objects().await?;
-        let ObjectMeta { location, size, .. } = &archive.object;
-        let beginning = objects.get_range(location, 0..HEADER_BYTES.min(*size)).await?;
-        let header = beginning.split(|byte| *byte == b'\n').next().unwrap_or_default();
-        let files: Vec<ArchivedFile> =
-            serde_json::from_slice(header).map_err(|_| StoreError(format!("{location} is damaged")))?;
-        let mut start = header.len() as u64 + 1;
-        for file in files {
-            let end = start.saturating_add(file.size);
-            if file.name == file_name {
-                let first = start.saturating_add(offset.saturating_sub(file.skipped));
-                let range = first..first.saturating_add(length).min(end);
-                let bytes = if range.is_empty() { Bytes::new() } else { objects.get_range(location, range).await? };
-                return Ok(Some((file, bytes)));
-            }
-            start = end;
-        }
-        Ok(None)
+        Reader::open(&*objects, &archive.object).await?.read(file_name, offset, length).await
     }
 }

@@ -12,6 +12,7 @@
 
 mod backend;
 mod error;
+mod log_archive;
 pub mod logs;
 pub mod retention;
 mod tickets;

@@ -6,6 +6,8 @@ use futures::{StreamExt, TryStreamExt, future, stream};
 use tokio::time::timeout;
 
 use crate::controller::context::Controller;
+use gpujob_contract::log::first_kept;
+use gpujob_contract::sandbox::LOG_FILE;
 use gpujob_core::engine_io::{Input, ReferenceRead};
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::{JobRef, TaskId};
@@ -24,7 +26,7 @@ use gpujob_edges::store::{Store, StoreError};
 /// Short, because a Mesos offer may be held until the answer comes.
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(8);
 const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
-/// Only the end of a longer file is archived, so that one task cannot fill the store.
+/// Only the end of a longer plain file is archived, so that one task cannot fill the store. A log bounds itself.
 const MAX_ARCHIVED_BYTES: u64 = 1 << 30;
 /// For output newer than this, skip the check for a reused namespace name: no namespace is recreated so fast.
 const LATE_AFTER: Duration = Duration::from_secs(4);
@@ -86,13 +88,17 @@ async fn find_and_archive(
 async fn copy_output(controller: &Controller, store: &Store, task: &LaunchedTask) -> Result<(), ArchiveError> {
     let sandbox = Sandbox::new(&controller.agent_http, controller.masters.scheme(), &task.sandbox)?;
     let mut sources = sandbox.plain_files("", &[MESOS_STDOUT, MESOS_STDERR]).await?;
-    sources.extend(sandbox.plain_files(OWN_FOLDER, &[OWN_STDERR, OWN_BOTH]).await?);
+    sources.extend(sandbox.plain_files(OWN_FOLDER, &[LOG_FILE, OWN_STDERR, OWN_BOTH]).await?);
     let first_chunks = future::try_join_all(sources.iter().map(PlainFile::first_chunk)).await?;
     let mut files = Vec::new();
     let mut contents = Vec::new();
     for (source, chunk) in sources.iter().zip(first_chunks) {
         let Some(Chunk { bytes, file_size }) = chunk else { continue };
-        let skipped = file_size.saturating_sub(MAX_ARCHIVED_BYTES);
+        let skipped = if source.path() == LOG_FILE {
+            first_kept(file_size)
+        } else {
+            file_size.saturating_sub(MAX_ARCHIVED_BYTES)
+        };
         files.push(ArchivedFile { name: source.path().into(), size: file_size - skipped, skipped });
         if bytes.len() as u64 == file_size {
             contents.push(stream::iter([Ok(bytes)]).boxed());
