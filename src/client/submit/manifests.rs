@@ -56,7 +56,8 @@ pub async fn apply(kubernetes: &Kubernetes, files: &[PathBuf], options: &Options
     if let Some(folder) = &options.upload
         && has_work
     {
-        let packed = Upload::pack(folder, kubernetes, namespaces).await?;
+        let specs = Vec::from_iter(manifests.iter().filter_map(Manifest::upload_holder));
+        let packed = Upload::pack(folder, &specs, kubernetes, namespaces).await?;
         manifests.iter_mut().for_each(|manifest| manifest.set_upload(&packed));
         upload = Some(packed);
     }
@@ -217,6 +218,10 @@ impl Manifest {
 
     fn namespace(&self) -> Option<&str> {
         self.document.value["metadata"]["namespace"].as_str()
+    }
+
+    fn upload_holder(&self) -> Option<&Value> {
+        self.document.value.pointer(self.document.upload_holder_pointer()?)
     }
 
     fn set_upload(&mut self, upload: &Upload) {

@@ -127,7 +127,7 @@ pub async fn create(kubernetes: &Kubernetes, mut spec: GpuJobSpec, options: &Opt
     let commit = options.commit.as_deref();
     if let Some(folder) = &options.upload {
         create_job(kubernetes, &name, &spec, commit, true).await?;
-        let upload = Upload::pack(folder, kubernetes, [kubernetes.namespace.clone()].into()).await?;
+        let upload = Upload::pack(folder, &[&json!(spec)], kubernetes, [kubernetes.namespace.clone()].into()).await?;
         spec.upload = Some(upload.digest.to_string());
         upload.send().await?;
     }

@@ -17,6 +17,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use http::Method;
 use indicatif::BinaryBytes;
+use serde_json::Value;
 use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, spawn_blocking};
@@ -52,11 +53,24 @@ struct Part {
 
 impl Upload {
     /// Computes the digest and sends nothing. It fails early if there is no server, or the folder is too large.
-    pub async fn pack(folder: &Path, kubernetes: &Kubernetes, namespaces: BTreeSet<String>) -> Result<Self> {
-        Self::try_pack(folder, kubernetes, namespaces).await.context("--upload")
+    ///
+    /// `specs` are those of the jobs and services that get the upload.
+    pub async fn pack(
+        folder: &Path,
+        specs: &[&Value],
+        kubernetes: &Kubernetes,
+        namespaces: BTreeSet<String>,
+    ) -> Result<Self> {
+        let has_entrypoint = specs.iter().any(|spec| runs_entrypoint(spec));
+        Self::try_pack(folder, has_entrypoint, kubernetes, namespaces).await.context("--upload")
     }
 
-    async fn try_pack(folder: &Path, kubernetes: &Kubernetes, namespaces: BTreeSet<String>) -> Result<Self> {
+    async fn try_pack(
+        folder: &Path,
+        has_entrypoint: bool,
+        kubernetes: &Kubernetes,
+        namespaces: BTreeSet<String>,
+    ) -> Result<Self> {
         let mut servers = Vec::new();
         let mut max_bytes = u64::MAX;
         for namespace in namespaces {
@@ -66,7 +80,7 @@ impl Upload {
             servers.push(server);
         }
         let events = &kubernetes.events;
-        let mut project = Project::scan(folder, max_bytes, events)?;
+        let mut project = Project::scan(folder, has_entrypoint, max_bytes, events)?;
         let _transfer = events.begin_transfer("packing", project.content_size());
         let mut measure = Measure { hasher: Sha256::new(), size: 0, events };
         project.write_first_archive(&mut measure)?;
@@ -150,6 +164,15 @@ impl Upload {
     }
 }
 
+/// Whether a task of a GpuJob's or a GpuService's spec has neither a script nor a command.
+fn runs_entrypoint(spec: &Value) -> bool {
+    let lacks_program = |fields: &Value| fields["script"].is_null() && fields["command"].is_null();
+    let mut steps = spec["steps"].as_array().into_iter().flatten().chain(spec.get("template"));
+    steps.any(|step| {
+        lacks_program(step) && step["groups"].as_array().is_none_or(|groups| groups.iter().any(lacks_program))
+    })
+}
+
 async fn ask(server: &ServerClient, request: &UploadRequest) -> AccessResult<UploadState> {
     server.json(Method::POST, &server.uri("uploads", &()), serde_json::json!(request).to_string().into()).await
 }
@@ -207,5 +230,24 @@ impl Write for Splitter {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entrypoint_is_found_in_a_step_a_group_or_a_services_template() {
+        for (spec, expected) in [
+            ("steps: [{script: x}, {image: i, command: [x]}]", false),
+            ("steps: [{script: x}, {image: i, args: [x]}]", true),
+            ("steps: [{groups: [{script: x}, {command: [x]}]}, {script: x, groups: [{}]}]", false),
+            ("steps: [{image: i, groups: [{script: x}, {args: [x]}]}]", true),
+            ("template: {script: x}", false),
+            ("template: {image: i}", true),
+        ] {
+            assert_eq!(runs_entrypoint(&serde_yaml::from_str(spec).unwrap()), expected, "{spec}");
+        }
     }
 }

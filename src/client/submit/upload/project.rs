@@ -38,12 +38,12 @@ enum MemberKind {
 
 impl Project {
     /// Lists the files without reading them. Fails as soon as the archive is sure to have over `max_bytes`.
-    pub fn scan(folder: &Path, max_bytes: u64, events: &Events) -> Result<Self> {
+    pub fn scan(folder: &Path, has_entrypoint: bool, max_bytes: u64, events: &Events) -> Result<Self> {
         let folder = folder.canonicalize().with_context(|| format!("cannot read {}", folder.display()))?;
         ensure!(folder.is_dir(), "{} is no folder; name the folder that it is in", folder.display());
         let mut project = Self { folder: folder.clone(), members: Vec::new() };
         let mut least_size = 0;
-        selection::walk(&folder, events, &mut |path, metadata| {
+        selection::walk(&folder, has_entrypoint, events, &mut |path, metadata| {
             if let Some(member) = project.member(path, metadata, events)? {
                 least_size += HEADER_BYTES + member.size();
                 project.members.push(member);
@@ -197,7 +197,7 @@ mod tests {
         let large = dir.write("project/large", vec![1; LARGE]);
         File::open(large)?.set_modified(std::time::UNIX_EPOCH)?;
         dir.write("project/train.py", "lr = 1");
-        let mut project = Project::scan(&dir.path.join("project"), u64::MAX, &Events::default())?;
+        let mut project = Project::scan(&dir.path.join("project"), false, u64::MAX, &Events::default())?;
         let save = || drop(dir.write(&format!("project/{name}"), content));
         let mut archive = Interrupted { bytes: Vec::new(), save: Some(save) };
         project.write_first_archive(&mut archive)?;

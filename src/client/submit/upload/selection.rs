@@ -19,7 +19,7 @@ use crate::submit::git;
 use gpujob_core::plan::paths::SANDBOX_NAMES;
 
 pub const IGNORE_FILE: &str = ".gpujobignore";
-/// The wrapper's files in a working directory have names that start like this.
+/// The scripts that gpujob puts in a working directory have names that start like this.
 const SCRIPT_PREFIX: &str = ".gpujob-";
 
 #[derive(Clone, Default)]
@@ -34,6 +34,7 @@ struct Rules {
     is_ignored_by_git: bool,
     /// A `!` line of `.gpujobignore` matches this folder or one above it, which overrules Git.
     is_brought_back: bool,
+    has_entrypoint: bool,
     events: Events,
 }
 
@@ -46,8 +47,13 @@ struct GitAnswer {
 }
 
 /// Calls `visit` for each path that is uploaded, in the order of the names. `top` is absolute and has no links.
-pub fn walk(top: &Path, events: &Events, visit: &mut impl FnMut(&Path, &Metadata) -> Result<()>) -> Result<()> {
-    let mut rules = Rules { events: events.clone(), ..Rules::default() };
+pub fn walk(
+    top: &Path,
+    has_entrypoint: bool,
+    events: &Events,
+    visit: &mut impl FnMut(&Path, &Metadata) -> Result<()>,
+) -> Result<()> {
+    let mut rules = Rules { has_entrypoint, events: events.clone(), ..Rules::default() };
     rules.git_patterns.push(Rc::new(GitignoreBuilder::new(top).build_global().0));
     // The ignore files above the folder count only within a repository, and only up to its top.
     if let Some(repository) = top.ancestors().find(|above| is_repository(above))
@@ -86,7 +92,7 @@ fn walk_folder(
         if !rules.selects(&path, metadata.is_dir()) {
             continue;
         }
-        if is_top && is_reserved(name) {
+        if is_top && is_reserved(name, rules.has_entrypoint) {
             let name = name.display();
             rules.events.note(format!("warning: {name} is left out, since a step's working directory uses that name"));
             continue;
@@ -103,11 +109,11 @@ fn is_repository(folder: &Path) -> bool {
     folder.join(".git").exists()
 }
 
-/// Whether a sandbox uses this name itself. An uploaded copy of a sandbox would overwrite the next task's logs and
-/// script.
-fn is_reserved(name: &OsStr) -> bool {
-    SANDBOX_NAMES.iter().any(|reserved| name == *reserved)
-        || name.as_encoded_bytes().starts_with(SCRIPT_PREFIX.as_bytes())
+/// Whether an uploaded file of this name would overwrite a task's own. For a step that runs its image's entrypoint,
+/// Mesos unpacks the upload into the sandbox itself, beside the task's output.
+fn is_reserved(name: &OsStr, has_entrypoint: bool) -> bool {
+    name.as_encoded_bytes().starts_with(SCRIPT_PREFIX.as_bytes())
+        || has_entrypoint && SANDBOX_NAMES.iter().any(|reserved| name == *reserved)
 }
 
 fn is_never_uploaded(name: &OsStr) -> bool {
@@ -217,13 +223,17 @@ mod tests {
 
     /// Runs the script in a new folder, and lists what an upload of `top` has, but for the ignore files.
     fn selected(script: &str, top: &str) -> String {
+        selected_for(script, top, false)
+    }
+
+    fn selected_for(script: &str, top: &str, has_entrypoint: bool) -> String {
         let dir = testbed::Workdir::default();
         let project = PathBuf::from(dir.open_folder("project")).canonicalize().unwrap();
         let new = r#"new() { for file; do mkdir -p "$(dirname "$file")"; touch "$file"; done; }"#;
         testbed::run(Command::new("sh").args(["-ec", &format!("{new}\n{script}")]).current_dir(&project), "").unwrap();
         let top = project.join(top).canonicalize().unwrap();
         let mut paths = Vec::new();
-        walk(&top, &Events::default(), &mut |path, metadata| {
+        walk(&top, has_entrypoint, &Events::default(), &mut |path, metadata| {
             paths.push(format!("{}{}", path.strip_prefix(&top)?.display(), if metadata.is_dir() { "/" } else { "" }));
             Ok(())
         })
@@ -273,7 +283,9 @@ mod tests {
     }
 
     #[test]
-    fn what_a_copy_of_a_sandbox_or_an_unfinished_copy_leaves_is_not_uploaded() {
-        assert_eq!(selected("new stdout stderr .gpujob-train a/stdout a/.gpujob-cp-12/lock", "."), "a/ a/stdout");
+    fn scripts_and_unfinished_copies_are_left_out_and_mesoss_names_only_for_an_entrypoint() {
+        let script = "new stdout stderr .gpujob-train a/stdout a/.gpujob-cp-12/lock";
+        assert_eq!(selected_for(script, ".", false), "a/ a/stdout stderr stdout");
+        assert_eq!(selected_for(script, ".", true), "a/ a/stdout");
     }
 }
