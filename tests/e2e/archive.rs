@@ -48,6 +48,31 @@ fn following_outlasts_the_api_servers_request_timeout_and_restarts_of_the_server
 }
 
 #[test]
+fn stderr_is_stored_once_in_the_sandbox_and_compressed_in_the_store() {
+    const BYTES: usize = 50_000_000;
+    let (mut bed, _controller, _server) = with_server(&[]);
+    let script = format!(
+        "seq -f \"step %.0f of the run: the loss is finite\" 2000000 >@DIR/text; head -c {BYTES} @DIR/text >&2"
+    );
+    bed.submit("job", &format!("steps: [{{name: a, script: '{script}; echo done'}}]"));
+    bed.ends("job", "Succeeded");
+    assert_nothing_left(&bed.master);
+    until("the archive", || files_under(&bed, "store/logs").iter().any(|name| !name.contains('#')));
+    let bytes_under = |folder: &str| -> usize {
+        // A sandbox also has the executor's program.
+        let own = files_under(&bed, folder).into_iter().filter(|name| !name.ends_with("executor"));
+        own.map(|name| bed.dir.path.join(folder).join(name).symlink_metadata().unwrap().len() as usize).sum()
+    };
+    let in_sandbox = bytes_under(bed.agents[0].folder.join("work/slaves").to_str().unwrap());
+    let in_store = bytes_under("store/logs");
+    assert!((BYTES..BYTES + BYTES / 20).contains(&in_sandbox) && in_store < BYTES / 5, "{in_sandbox} {in_store}");
+
+    bed.agents[0].power_off();
+    assert!(command(&bed, "logs job --stderr").exits(0).stdout == bed.file("text").as_bytes()[..BYTES]);
+    assert_eq!(command(&bed, "logs job").exits(0).text(), "done\n");
+}
+
+#[test]
 fn an_index_is_readable_after_a_crash_and_after_its_agent_and_its_job_are_gone() {
     assert_index_7_outlives_everything(60);
 }

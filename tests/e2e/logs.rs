@@ -39,7 +39,7 @@ fn output_arrives_byte_for_byte_from_any_step_attempt_or_index() {
     ] {
         assert!(logs(&bed, line).exits(0).text() == expected, "{line}");
     }
-    assert_says(logs(&bed, "flaky --stderr").exits(0).text(), &["oh\n"]);
+    assert_eq!(logs(&bed, "flaky --stderr").exits(0).text(), "oh\n");
     let all = logs(&bed, "--tail 1").exits(0);
     assert!(all.text().ends_with("50000\n:2\n0:2\n"));
     assert_says(all.stderr, &["==> lines, attempt 1, on 127.0.0.1 <==", "==> sweep/0, attempt 2"]);
@@ -159,7 +159,7 @@ fn numbers(text: &str) -> Vec<u32> {
     text.lines().filter_map(|line| line.parse().ok()).collect()
 }
 
-/// Follows the first step's stdout as the dashboard's page does. Returns the lines and the problems that it is sent.
+/// Follows a step's output as the dashboard's page does. Returns the lines and the problems that it is sent.
 fn read_dashboard_log(url: &str, has_begun: &AtomicBool) -> (Vec<u32>, Vec<String>) {
     let connection = std::net::TcpStream::connect(url.split('/').nth(2).unwrap()).unwrap();
     connection.set_read_timeout(Some(std::time::Duration::from_secs(240))).unwrap();
@@ -179,6 +179,54 @@ fn read_dashboard_log(url: &str, has_begun: &AtomicBool) -> (Vec<u32>, Vec<Strin
         }
     }
     ([finished, open].concat(), problems)
+}
+
+/// It writes what tqdm does with `leave=False`, and prints a line for each epoch while the bar is drawn.
+const EPOCHS: &str = r#"
+import sys
+for epoch in range(1, 301):
+    for percent in (0, 50, 100):
+        sys.stderr.write(f"\r{percent:3}%|{'#' * (percent // 10):10}| {percent}/100")
+        sys.stderr.flush()
+    print(epoch, flush=True)
+    sys.stderr.write("\r" + " " * 30 + "\r")
+    sys.stderr.flush()
+"#;
+
+#[test]
+fn no_line_is_lost_under_a_progress_bar() {
+    let (bed, _controller, _server) = with_server(&[]);
+    let ran = gpujob(&bed, &["run", "--name", "job", "--", "python3", "-c", EPOCHS], "").exits(0);
+    let epochs = String::from_iter((1..=300).map(|epoch| format!("{epoch}\n")));
+    assert_eq!((ran.text(), ran.stderr.matches("100/100").count()), (epochs.clone(), 300));
+    assert_eq!(command(&bed, "logs job --both").exits(0).text(), epochs);
+    assert_eq!(command(&bed, "logs job --both --all --tail 1").exits(0).text(), "[main] 300\n");
+
+    let dashboard = bed.dashboard(&bed.kube.kubeconfig, &[]);
+    let uid = bed.kube.job("job").unwrap()["metadata"]["uid"].as_str().unwrap().to_owned();
+    let path = format!("/api/jobs/default/job/log?uid={uid}&step=main&token={}", dashboard.token());
+    let (lines, problems) = read_dashboard_log(&dashboard.url(&path).replace("http:", "ws:"), &AtomicBool::new(false));
+    assert_eq!((lines, problems), (Vec::from_iter(1..=300), Vec::new()));
+}
+
+#[test]
+fn a_timestamp_says_when_its_line_began() {
+    let bed = Testbed::start(&[CPU_AGENT]);
+    let _controller = bed.controller(&[]);
+    let before = jiff::Timestamp::now();
+    bed.submit("job", "steps: [{name: a, script: 'printf early; HOLD; echo ly; echo late >&2'}]");
+    until("the first bytes", || command(&bed, "logs job").text() == "early");
+    let between = jiff::Timestamp::now();
+    bed.release("job");
+    bed.ends("job", "Succeeded");
+    let time_of = |flags: &str, line: &str| -> i64 {
+        let text = command(&bed, &format!("logs job --timestamps{flags}")).exits(0).text();
+        let time = text.lines().find_map(|shown| shown.strip_suffix(&format!("Z {line}"))).expect(&text);
+        format!("{time}Z").parse::<jiff::Timestamp>().unwrap().as_millisecond()
+    };
+    let (first, second) = (time_of("", "earlyly"), time_of(" --stderr", "late"));
+    assert!([before.as_millisecond(), first, between.as_millisecond(), second].is_sorted());
+    assert_eq!([time_of(" --both", "earlyly"), time_of(" --both", "late")], [first, second]);
 }
 
 #[test]
@@ -242,13 +290,13 @@ fn every_follower_waits_through_an_agents_restart_and_gets_every_line() {
 fn an_agent_without_its_api_is_restarting_and_output_with_a_gap_is_no_success() {
     let bed = Testbed::start(&[CPU_AGENT]);
     let mut controller = bed.controller(&[]);
-    let script = "echo first line; HOLD; : >$MESOS_SANDBOX/stdout";
+    let script = "echo first line; HOLD; : >$MESOS_SANDBOX/../.gpujob.task/log";
     bed.submit("job", &format!("steps: [{{name: a, script: '{script}'}}]"));
     let mut follower = gpujob_daemon(&bed, "follower", &["logs", "job", "-f"]);
     until("the first line", || follower.log().contains("first line"));
     bed.release("job");
     assert_eq!(follower.wait().code(), Some(3));
-    assert_says(follower.log(), &["stdout was rotated or emptied while it was read"]);
+    assert_says(follower.log(), &["its log was emptied while it was read"]);
 
     // Mesos's HTTP library gives this answer in the moment before the agent's API exists.
     controller.daemon.kill();

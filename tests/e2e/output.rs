@@ -38,7 +38,8 @@ fn a_log_tail_and_both_streams_are_the_steps_own_words_as_text() {
     assert_eq!(logs("colours a --both"), "99%\nno break\n");
     assert_eq!(logs("colours a --both --tail 1"), "no break\n");
     assert_eq!(logs("tee a --both"), format!("{tail}\n"));
-    assert_says(logs("timeout a --stderr"), &["slow\n", "Sent SIGTERM to the following process trees"]);
+    assert_eq!(logs("timeout a --stderr"), "slow\n");
+    assert!(!logs("timeout a --mesos-stderr").contains("slow"));
 }
 
 #[test]
@@ -59,7 +60,7 @@ fn following_both_streams_keeps_their_order() {
 }
 
 #[test]
-fn an_entrypoint_has_no_wrapper_and_is_still_told_from_mesos() {
+fn an_entrypoint_has_no_log_and_is_still_told_from_mesos() {
     let Some(bed) = isolating(&[]) else { return };
     let _controller = bed.controller(&[]);
     let submit = |name: &str, script: &str| {
@@ -71,6 +72,10 @@ fn an_entrypoint_has_no_wrapper_and_is_still_told_from_mesos() {
     assert_eq!(bed.ends("stdout", "Failed")["steps"][0]["logTail"], "only out");
     assert_eq!(gpujob(&bed, &["logs", "stderr", "a", "--both"], "").exits(0).text(), "out\nerr\n");
     assert_eq!(gpujob(&bed, &["logs", "stderr", "a", "--both", "--tail", "1"], "").exits(0).text(), "err\n");
+    let without_times = command(&bed, "logs stdout a --timestamps").exits(0);
+    assert_eq!(without_times.text(), "only out\n");
+    assert_says(without_times.stderr, &["has no timestamps"]);
+    assert_says(command(&bed, "ls stdout").exits(0).text(), &["stderr", "stdout"]);
 }
 
 #[test]
@@ -101,6 +106,7 @@ fn a_failed_download_is_named_with_its_cause_and_without_its_secrets() {
         assert_says(&status["message"], &["a on 127.0.0.1 could not", expected]);
         assert!(!status.to_string().contains("hunter"), "{status}");
     }
+    assert_says(command(&bed, "logs job-0 --stderr").exits(0).text(), &["404"]);
 
     controller.daemon.terminate();
     let _without_logs = bed.controller(&["--allow-host-path", &store, "--log-tail=false"]);

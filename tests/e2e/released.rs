@@ -73,6 +73,8 @@ fn a_released_store_still_gives_its_upload_and_its_archived_output() {
 
     assert_eq!(command(&bed, "logs deleted").exits(0).text(), "archived\n");
     assert_says(command(&bed, "logs deleted --both").exits(0).text(), &["archived\n", "warned\n"]);
+    assert_says(command(&bed, "logs deleted --stderr").exits(0).text(), &["warned\n"]);
+    assert_says(command(&bed, "logs deleted --timestamps").exits(0).stderr, &["has no timestamps"]);
     assert_eq!(command(&bed, "logs mended second").exits(0).text(), "faulty code\n");
 
     let upload = &fixture("188dff8", "gpujob-mended.json")["spec"]["upload"];

@@ -129,7 +129,7 @@ fn a_user_who_reaches_only_the_api_server_gets_code_in_and_results_out_within_th
         }
         open_a_shell_and_a_page(bed, &editor, &viewer);
         let raw = format!("{SERVER_API}/namespaces/other/gpujobs/secret/log?step=a&launch=1");
-        assert_eq!(bed.kube.kubectl(&format!("get --raw {raw}")), "secret\n");
+        assert_says(bed.kube.kubectl(&format!("get --raw {raw}")), &["`gpujob logs`"]);
         assert_says(
             bed.kube.try_kubectl(&["--kubeconfig", &editor, "get", "--raw", &raw], "").unwrap_err(),
             &["Forbidden"],
@@ -186,7 +186,8 @@ fn identity_headers_count_only_from_the_api_server_and_the_caller_is_still_autho
         run(Command::new(tool("openssl")).args(line.split(' ')).current_dir(&bed.kube.folder), "").unwrap();
     }
     let log = "default/gpujobs/job/log?step=main&launch=1";
-    assert_eq!(call_directly(&bed, &server, Some("proxy"), &AS_ADMINISTRATOR, log), (200, "secret\n".into()));
+    let record = format!("{log}&file=.gpujob.task/log&offset=9");
+    assert_eq!(call_directly(&bed, &server, Some("proxy"), &AS_ADMINISTRATOR, &record), (200, "secret\n".into()));
     let upload = format!("default/uploads/sha256:{:064}", 0);
     for (method, path) in [
         ("GET", log),
@@ -232,6 +233,7 @@ fn a_request_reaches_only_its_own_jobs_tasks_files_and_uploads() {
         (format!("{read}&path=../../../../{uid}.main.1/runs/latest/file"), 400),
         (format!("{read}&entry=..%2F..%2Fstdout"), 400),
         (format!("{read}&path=/etc/passwd"), 400),
+        (format!("{read}&path=/gpujob-workspace/../stderr"), 400),
         (format!("{read}&path=link"), 422),
         (format!("{read}&path=pipe"), 400),
         ("files?action=read&reader=../job".into(), 400),
@@ -240,6 +242,7 @@ fn a_request_reaches_only_its_own_jobs_tasks_files_and_uploads() {
         (format!("log?step=main&launch=1&uid={uid}"), 404),
         ("log?step=main&launch=18446744073709551615&offset=18446744073709551615".into(), 404),
         ("log?step=main&launch=1&offset=18446744073709551615".into(), 200),
+        ("log?step=main&launch=1&file=.gpujob.task/log&offset=18446744073709551615".into(), 200),
     ] {
         let answer = call(&[], &format!("default/gpujobs/job/{query}"));
         assert!(answer.0 == code && !answer.1.contains("secret"), "{query}: {answer:?}");

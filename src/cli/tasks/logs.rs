@@ -1,5 +1,7 @@
 //! `gpujob logs`
 
+use std::cell::Cell;
+
 use clap::Args;
 
 use crate::shared::flags::{GatewayFlags, KubeFlags, parse_job_name};
@@ -33,12 +35,18 @@ pub struct Flags {
     /// One task by its launch number, which `status` shows where an edit has made attempts look alike
     #[arg(long, conflicts_with_all = ["step", "index", "attempt"], value_name = "N")]
     launch: Option<u64>,
-    /// Print stderr, which Mesos's own notes are in too, in place of stdout
+    /// Print stderr in place of stdout
     #[arg(long)]
     stderr: bool,
-    /// Print stdout and stderr together as plain text: no notes of Mesos's, no colours, and progress bars as they ended
+    /// Print stdout and stderr together as plain text: no colours, and progress bars as they ended
     #[arg(long, conflicts_with = "stderr")]
     both: bool,
+    /// Print Mesos's own stderr, which has its notes on downloads and on the task's start
+    #[arg(long, conflicts_with_all = ["stderr", "both", "all", "timestamps"])]
+    mesos_stderr: bool,
+    /// Start each line with the time of its first byte, in UTC
+    #[arg(long)]
+    timestamps: bool,
     #[command(flatten)]
     gateway: GatewayFlags,
 }
@@ -50,20 +58,29 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let spec = job.as_ref().and_then(|job| job.spec.as_ref().ok());
     let has_branches = spec.is_some_and(|spec| spec.steps.iter().any(|step| step.needs.is_some()));
     // Follow parallel branches together, or one branch would be hidden until another has ended.
-    let all = flags.all || has_branches && follow && step.is_none() && launch.is_none() && index == 0;
-    let form = match (flags.both, flags.stderr, all) {
-        (true, _, _) => Form::Text(Streams::Both),
-        (_, true, true) => Form::Text(Streams::Stderr),
-        (_, true, false) => Form::Bytes(Streams::Mesos),
-        (_, false, true) => Form::Text(Streams::Stdout),
-        (_, false, false) => Form::Bytes(Streams::Stdout),
+    let follows_branches = has_branches && follow && step.is_none() && launch.is_none() && index == 0;
+    let all = flags.all || follows_branches && !flags.mesos_stderr;
+    let stream = if flags.stderr { Streams::Stderr } else { Streams::Stdout };
+    let form = if flags.mesos_stderr {
+        Form::Bytes(Streams::Mesos)
+    } else if flags.both {
+        Form::Text(Streams::Both)
+    } else if all {
+        Form::Text(stream)
+    } else {
+        Form::Bytes(stream)
     };
+    let has_told_of_times = Cell::new(false);
     let may_be_several = step.is_none() || follow || job.is_none();
     let canvas = Canvas::of_stdout();
     let print = |task: &TaskLabel, piece: Output| {
         output::erase_unfinished_line()?;
         match piece {
             Output::Begins if !all && (may_be_several || task.index.is_some()) => note(format!("==> {task} <==")),
+            Output::LacksTimes if !has_told_of_times.replace(true) => note(format!(
+                "{task} has no timestamps: a task records no times if it runs an image's entrypoint, never started, \
+                 or was started by an earlier release"
+            )),
             Output::Bytes(bytes) => output::write(bytes)?,
             Output::Lines(lines) if all => output::print(prefixed(&task.title(), lines))?,
             Output::Lines(lines) => output::print(lines)?,
@@ -79,6 +96,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
         job: name,
         selection: Selection { step, index: (!all).then_some(index), attempt, launch },
         form,
+        has_timestamps: flags.timestamps,
         tail: usize::try_from(flags.tail).ok(),
         follows: follow && !(all && attempt.is_some()),
     };

@@ -16,6 +16,7 @@ use super::problem::{Problem, ProblemKind};
 use gpujob_client::access::JobName;
 use gpujob_client::access::protocol::{LogQuery, TaskList};
 use gpujob_client::logs::{Form, JobOutput, Outcome, Output, Selection, Streams, TaskOutput};
+use gpujob_contract::log::Stream;
 use gpujob_core::inspect::screen::{LogLines, Screen};
 use gpujob_core::model::ids::{JobUid, TaskId};
 use gpujob_core::model::task::TaskLabel;
@@ -43,7 +44,7 @@ pub struct LogReport {
     problem: Option<Problem>,
     /// Another report will follow.
     is_live: bool,
-    /// Both streams are wanted, but the task has no wrapper that would put them in one file.
+    /// Both streams are wanted, but the task runs its image's entrypoint, and so has no file with both.
     lacks_stderr: bool,
 }
 
@@ -107,7 +108,8 @@ impl LogView {
         let mut has_drawn = false;
         let draw = |piece: Output| {
             match piece {
-                Output::Bytes(bytes) => self.screen.push(bytes),
+                Output::Bytes(bytes) => self.screen.push(Stream::Stdout, bytes),
+                Output::StderrBytes(bytes) => self.screen.push(Stream::Stderr, bytes),
                 Output::Gap => self.screen.skip(),
                 _ => {}
             }
@@ -141,5 +143,5 @@ async fn find_task(dashboard: &Dashboard, job: &JobName, wanted: &Wanted) -> Res
         let why = problems.first().map_or("it has not started, or nothing remembers it", String::as_str);
         ProblemKind::Failed.because(format!("there is no output of that task: {why}"))
     })?;
-    Ok(TaskOutput::new(&job, task, Form::Latest(wanted.stream), None))
+    Ok(TaskOutput::new(&job, task, Form::Latest(wanted.stream), false, None))
 }

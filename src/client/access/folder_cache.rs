@@ -11,6 +11,7 @@ use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
 
 use super::error::{AccessResult, ErrorKind, explain};
+use gpujob_contract::sandbox::{LOG_FILE, OWN_FOLDER};
 use gpujob_core::inspect::files::{Entry, split};
 use gpujob_core::model::sandbox::OUTPUT_FILES;
 use gpujob_edges::mesos::sandbox::{FileInfo, Folder, PlainFile, Sandbox};
@@ -87,8 +88,22 @@ impl FolderCache {
         }
     }
 
-    /// `path` is one of `OUTPUT_FILES`.
-    pub async fn output_file(&self, sandbox: &Sandbox, path: &str) -> AccessResult<PlainFile> {
+    /// Whether gpujob's executor runs or ran in the sandbox.
+    pub async fn has_log(&self, sandbox: &Sandbox) -> AccessResult<bool> {
+        // Only a listing with the log is reused, since the task may have started after a listing without the log.
+        let key = Key { path_on_agent: sandbox.path_on_agent(OWN_FOLDER), entries: Entries::OutputFiles };
+        if self.listings.get(&key).is_some_and(|(_, listed)| listed.find(LOG_FILE).is_some()) {
+            return Ok(true);
+        }
+        match self.list_since(Instant::now(), sandbox, OWN_FOLDER, Entries::OutputFiles).await {
+            Ok(listed) => Ok(listed.find(LOG_FILE).is_some()),
+            Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::Refused) => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Returns the file and its size. `path` is one of `OUTPUT_FILES`.
+    pub async fn output_file(&self, sandbox: &Sandbox, path: &str) -> AccessResult<(PlainFile, u64)> {
         let folder = split(path).0;
         let key = Key { path_on_agent: sandbox.path_on_agent(folder), entries: Entries::OutputFiles };
         let listed = if self.listings.get(&key).is_some_and(|(_, old)| old.entry_count > SMALL_FOLDER_ENTRIES) {
@@ -97,7 +112,8 @@ impl FolderCache {
             self.list_since(Instant::now(), sandbox, folder, Entries::OutputFiles).await?
         };
         let missing = || ErrorKind::NotFound.error(format!("its sandbox is gone, or has no {path}"));
-        let file = sandbox.plain_file(path, listed.find(path).ok_or_else(missing)?);
+        let found = listed.find(path).ok_or_else(missing)?;
+        let file = sandbox.plain_file(path, found).map(|file| (file, found.size));
         file.ok_or_else(|| ErrorKind::Refused.error(format!("the step has replaced {path} with what is no plain file")))
     }
 

@@ -10,6 +10,8 @@ use tokio::time::timeout;
 use super::context::{Access, JobName, agent_has_left, master_problem, no_such_job, status_of};
 use super::error::{AccessResult, ErrorKind, explain};
 use super::protocol::{FoundTask, LogPiece, LogQuery, MAX_LOG_READ_BYTES, TaskList};
+use gpujob_contract::log::first_kept;
+use gpujob_contract::sandbox::LOG_FILE;
 use gpujob_core::model::ids::{JobUid, TaskId, is_dns_label};
 use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::sandbox::{MESOS_STDOUT, OUTPUT_FILES};
@@ -29,9 +31,13 @@ struct Archived {
     last_written: i64,
 }
 
-struct ArchivedPiece {
-    piece: LogPiece,
-    lacks_beginning: bool,
+enum InArchive {
+    NoArchive,
+    /// The task had no such file.
+    NoFile,
+    Piece(LogPiece),
+    /// The archive lacks the file's beginning, which the sandbox may still have.
+    PieceOfEnd(LogPiece),
 }
 
 impl LogQuery {
@@ -54,13 +60,26 @@ impl LogQuery {
         self.file.as_deref().unwrap_or(MESOS_STDOUT)
     }
 
+    /// The log is never masked. Mesos's fetcher does not write there, and a mask could change a record's header.
+    fn is_for_log(&self) -> bool {
+        self.file() == LOG_FILE
+    }
+
+    fn starting_no_earlier_than(&self, offset: u64) -> Self {
+        Self { offset: self.offset.max(offset), ..self.clone() }
+    }
+
     fn length(&self) -> u64 {
         self.length.unwrap_or(u64::MAX).min(MAX_LOG_READ_BYTES)
     }
 
     /// Reading starts before the offset, so that an upload's address that straddles the offset is still masked.
     fn context_start(&self) -> u64 {
-        if self.length() == 0 { self.offset } else { self.offset.saturating_sub(upload_address::CONTEXT_BYTES) }
+        if self.length() == 0 || self.is_for_log() {
+            self.offset
+        } else {
+            self.offset.saturating_sub(upload_address::CONTEXT_BYTES)
+        }
     }
 
     fn end(&self) -> u64 {
@@ -70,7 +89,9 @@ impl LogQuery {
     /// Cuts `bytes`, which begin at `start`, to the query's range, and masks any upload's address in them.
     fn piece(&self, start: u64, mut bytes: Vec<u8>, file_size: u64) -> LogPiece {
         bytes.truncate(self.end().saturating_sub(start) as usize);
-        upload_address::mask(&mut bytes);
+        if !self.is_for_log() {
+            upload_address::mask(&mut bytes);
+        }
         let context = self.offset.saturating_sub(start).min(bytes.len() as u64) as usize;
         LogPiece { start: start.max(self.offset), bytes: Bytes::from(bytes).slice(context..), file_size }
     }
@@ -158,10 +179,15 @@ impl Access {
                 let read = timeout(ARCHIVE_TIMEOUT, read_archive(store, name, uid, query, since)).await;
                 read.unwrap_or_else(|_| Err(ErrorKind::Failed.error("the store does not answer")))
             }
-            Some(_) | None => Ok(None),
+            Some(_) | None => Ok(InArchive::NoArchive),
         };
         let archived = match archived {
-            Ok(Some(archived)) if !archived.lacks_beginning => return Ok(archived.piece),
+            Ok(InArchive::Piece(piece)) => return Ok(piece),
+            Ok(InArchive::NoFile) => {
+                return Err(
+                    ErrorKind::NotFound.error(format!("its sandbox had no {} when it was archived", query.file()))
+                );
+            }
             other => other,
         };
         let from_sandbox = match &job {
@@ -171,8 +197,8 @@ impl Access {
             None => Err(ErrorKind::NotFound.error("the job is gone, and that output was not archived")),
         };
         match (from_sandbox, archived) {
-            (Ok(piece), _) | (Err(_), Ok(Some(ArchivedPiece { piece, .. }))) => Ok(piece),
-            (Err(error), Ok(None)) => Err(error),
+            (Ok(piece), _) | (Err(_), Ok(InArchive::PieceOfEnd(piece))) => Ok(piece),
+            (Err(error), Ok(_)) => Err(error),
             (Err(error), Err(of_store)) => Err(error.kind.error(format!("{error}; and {of_store}"))),
         }
     }
@@ -184,7 +210,8 @@ impl Access {
     }
 
     async fn read_sandbox_log(&self, sandbox: &Sandbox, query: &LogQuery) -> AccessResult<LogPiece> {
-        let file = self.folders.output_file(sandbox, query.file()).await?;
+        let (file, listed_size) = self.folders.output_file(sandbox, query.file()).await?;
+        let query = query.starting_no_earlier_than(if query.is_for_log() { first_kept(listed_size) } else { 0 });
         let start = query.context_start();
         let first = file.read(start).await.map_err(explain(sandbox))?;
         let end = first.file_size.min(query.end());
@@ -231,14 +258,13 @@ async fn list_archive(
     Ok(by_uid.into_iter().max_by_key(|(_, archived)| archived.last_written))
 }
 
-/// `None` if the task has no archive, or the archive lacks the file.
 async fn read_archive(
     store: &Store,
     name: &JobName,
     uid: &JobUid,
     query: &LogQuery,
     since: Moment,
-) -> AccessResult<Option<ArchivedPiece>> {
+) -> AccessResult<InArchive> {
     let scope = Scope {
         namespace: &name.namespace,
         job_name: &name.name,
@@ -248,18 +274,17 @@ async fn read_archive(
     };
     let archives: Vec<_> = store.archives(&scope).await?.try_collect().await?;
     let is_it = |archive: &&Archive| Some(archive.task.launch) == query.launch && archive.written() >= since;
-    let Some(archive) = archives.iter().find(is_it) else { return Ok(None) };
+    let Some(archive) = archives.iter().find(is_it) else { return Ok(InArchive::NoArchive) };
     let start = query.context_start();
     let Some((file, bytes)) = store.read_archive(archive, query.file(), start, query.end() - start).await? else {
-        return Ok(None);
+        return Ok(InArchive::NoFile);
     };
     // Report a size of at least the offset. Mesos adds lines to stderr after archiving, and a caller who has read those
     // lines would take a smaller size for a rotation.
     let file_size = file.skipped.saturating_add(file.size).max(query.offset);
-    // Skip the bytes that the archive lacks.
-    let query = LogQuery { offset: query.offset.max(file.skipped), ..query.clone() };
-    let piece = query.piece(start.max(file.skipped), bytes.into(), file_size);
-    Ok(Some(ArchivedPiece { piece, lacks_beginning: file.skipped > 0 }))
+    let piece = query.starting_no_earlier_than(file.skipped).piece(start.max(file.skipped), bytes.into(), file_size);
+    // The archive has as much of a log as the sandbox.
+    Ok(if file.skipped == 0 || query.is_for_log() { InArchive::Piece(piece) } else { InArchive::PieceOfEnd(piece) })
 }
 
 #[cfg(test)]
@@ -272,6 +297,14 @@ mod tests {
         {
             let piece = LogQuery { offset, length, ..LogQuery::default() }.piece(0, b"abcdef".into(), 6);
             assert_eq!((piece.start, &piece.bytes[..]), (offset, expected.as_bytes()));
+        }
+    }
+
+    #[test]
+    fn mesoss_files_are_masked_and_the_log_is_not() {
+        for (file, expected) in [("stderr", "gpujob-ticket-****"), (LOG_FILE, "gpujob-ticket-09af")] {
+            let query = LogQuery { file: Some(file.into()), ..LogQuery::default() };
+            assert_eq!(query.piece(0, b"gpujob-ticket-09af".into(), 18).bytes, expected);
         }
     }
 

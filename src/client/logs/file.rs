@@ -25,6 +25,12 @@ impl From<AccessError> for CopyError {
     }
 }
 
+impl From<anyhow::Error> for CopyError {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Write(error)
+    }
+}
+
 #[derive(Default)]
 pub struct Cursor {
     pub file: &'static str,
@@ -68,7 +74,7 @@ impl Cursor {
             if piece.bytes.is_empty() {
                 break;
             }
-            write(&piece.bytes, std::mem::take(&mut self.is_rotated) || follows_gap).map_err(CopyError::Write)?;
+            write(&piece.bytes, std::mem::take(&mut self.is_rotated) || follows_gap)?;
             end.get_or_insert(piece.file_size);
         }
         Ok(())

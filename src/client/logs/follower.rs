@@ -7,8 +7,9 @@ use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::file::JobOutput;
+use super::form::{Form, Output};
 use super::selection::Selection;
-use super::task::{Form, Outcome, Output, TaskOutput};
+use super::task::{Outcome, TaskOutput};
 use crate::access::AccessError;
 use crate::access::protocol::{FoundTask, TaskList};
 use crate::connect::{Gateway, RETRY_PAUSE};
@@ -26,6 +27,7 @@ pub struct Follower {
     job: JobOutput,
     selection: Selection,
     form: Form,
+    pub(super) has_timestamps: bool,
     /// Each task is read to its end before the next begins. Otherwise the lines of several tasks are mixed.
     pub(super) one_at_a_time: bool,
     pub(super) open: VecDeque<OpenTask>,
@@ -54,6 +56,7 @@ impl Follower {
             job,
             selection,
             form,
+            has_timestamps: false,
             one_at_a_time: false,
             open: VecDeque::new(),
             finished: Vec::new(),
@@ -66,7 +69,7 @@ impl Follower {
     }
 
     pub fn open(&mut self, task: FoundTask, tail: Option<usize>) {
-        let output = TaskOutput::new(&self.job, task, self.form, tail);
+        let output = TaskOutput::new(&self.job, task, self.form, self.has_timestamps, tail);
         self.open.push_back(OpenTask { output, has_begun: false, outage: Outage::default() });
         self.opened_count += 1;
     }

@@ -1,8 +1,12 @@
 //! Reads and follows the output of a job's tasks. Each module uses only those listed before it.
 //!
 //! - `selection` picks the tasks that a user means.
-//! - `file` reaches a task's files, reads one as it grows, and notices gaps.
-//! - `task` chooses a task's files for a `Form`, and hands what is new in them to the caller as `Output`.
+//! - `form` names the ways to show output, and the `Output` that a caller gets.
+//! - `file` reaches a task's files, and reads a plain one as it grows.
+//! - `backwards` finds where a log's tail begins.
+//! - `printer` turns a log's records into `Output`.
+//! - `log` reads a task's log as it grows, and `plain` reads a task that has no log.
+//! - `task` chooses between those two.
 //! - `follower` reads many tasks, takes up new ones as they are launched, and waits out an agent's outage.
 //! - `read` polls the job's status and drives a follower to the end.
 //!
@@ -12,14 +16,22 @@
 //!
 //! The bytes come from `access::logs`, through the server or directly. Only a new source of bytes changes that file.
 
+mod backwards;
 mod file;
 mod follower;
+mod form;
+mod log;
+mod plain;
+mod printer;
 mod read;
 mod selection;
 mod task;
+#[cfg(test)]
+mod tests;
 
 pub use file::JobOutput;
 pub use follower::Follower;
+pub use form::{Form, Output, Streams};
 pub use read::{Request, read};
 pub use selection::Selection;
-pub use task::{Form, Outcome, Output, Streams, TaskOutput};
+pub use task::{Outcome, TaskOutput};

@@ -7,8 +7,8 @@ use anyhow::{Result, bail, ensure};
 
 use super::file::JobOutput;
 use super::follower::{Follower, Sink};
+use super::form::Form;
 use super::selection::Selection;
-use super::task::Form;
 use crate::access::protocol::{FoundTask, TaskList};
 use crate::access::status_of;
 use crate::connect::{Gateway, Kubernetes};
@@ -25,6 +25,8 @@ pub struct Request {
     pub job: String,
     pub selection: Selection,
     pub form: Form,
+    /// Each line starts with the time of its first byte.
+    pub has_timestamps: bool,
     /// Each task that has been launched already is read from this many lines before its end.
     pub tail: Option<usize>,
     /// Goes on through retries and later steps, until no selected task can come.
@@ -68,6 +70,7 @@ async fn read_archived(gateway: Arc<Gateway>, request: &Request, sink: Sink<'_>)
     ensure!(!tasks.is_empty(), "{name} is gone, and the archive has none of that output");
     let mut follower =
         Follower::new(JobOutput { gateway, name: name.clone(), uid }, selection.clone(), request.form, 0);
+    follower.has_timestamps = request.has_timestamps;
     follower.one_at_a_time = true;
     tasks.into_iter().for_each(|task| follower.open(task, request.tail));
     follower.poll(&JobStatus::default(), true, sink).await?;
@@ -97,6 +100,7 @@ async fn open_launched_tasks(job: JobOutput, request: &Request, status: &JobStat
         bail!("{0} has no launch {launch} on record; `gpujob status {0} -o yaml` lists those that it has", job.name);
     }
     let mut follower = Follower::new(job, selection.clone(), request.form, status.launches);
+    follower.has_timestamps = request.has_timestamps;
     follower.one_at_a_time = selection.index.is_some() || !request.follows;
     missing(&tasks, &problems).into_iter().for_each(|why| follower.report_unreadable(why));
     tasks.into_iter().for_each(|task| follower.open(task, request.tail));

@@ -73,7 +73,10 @@ impl Lines {
                 self.handle_line(&line, &mut lines);
             }
         }
-        self.discard_overwritten();
+        // Without this check, a long line that arrives in small pieces would be searched once for each piece.
+        if bytes.contains(&b'\r') {
+            self.discard_overwritten();
+        }
         lines
     }
 

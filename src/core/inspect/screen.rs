@@ -1,6 +1,8 @@
 //! Draws a task's output as a terminal would, with its colours and its progress bars.
 //!
-//! Unlike a terminal, it never erases lines above the cursor, since they may be what someone is looking for.
+//! Unlike a terminal, it never erases lines above the cursor, since they may be what someone is looking for. Each
+//! stream also has its own cursor and lines, so that a progress bar on one stream overwrites nothing of the other. Lines
+//! are in the order in which they ended, and a line that is still being written comes last.
 
 use std::collections::VecDeque;
 
@@ -8,7 +10,9 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 
-/// The cursor can move only within this many last lines.
+use gpujob_contract::log::Stream;
+
+/// The cursor can move only within this many last lines of its stream.
 const ROWS: usize = 50;
 const MAX_COLUMNS: usize = 4000;
 /// The cursor cannot jump past this column, since a few bytes could otherwise ask for thousands of spaces.
@@ -63,6 +67,16 @@ pub struct LogLines {
 
 #[derive(Default)]
 pub struct Screen {
+    stdout: Terminal,
+    stderr: Terminal,
+    /// Counts the calls of `push`, and so orders the rows of the two streams.
+    clock: u64,
+    finished: VecDeque<Line>,
+    skipped: bool,
+}
+
+#[derive(Default)]
+struct Terminal {
     parser: vte::Parser,
     grid: Grid,
 }
@@ -73,39 +87,81 @@ struct Cell {
     style: Style,
 }
 
+#[derive(Clone, Default)]
+struct Row {
+    cells: Vec<Cell>,
+    /// The screen's clock when a line break last left this row.
+    ended: u64,
+}
+
 #[derive(Default)]
 struct Grid {
-    rows: VecDeque<Vec<Cell>>,
+    rows: VecDeque<Row>,
     row: usize,
     column: usize,
     style: Style,
-    finished: VecDeque<Line>,
-    skipped: bool,
+    /// The screen's clock when this stream was last written.
+    written: u64,
 }
 
 impl Screen {
     /// The bytes may end anywhere, even within a character.
-    pub fn push(&mut self, bytes: &[u8]) {
+    pub fn push(&mut self, stream: Stream, bytes: &[u8]) {
+        let (own, other) = match stream {
+            Stream::Stdout => (&mut self.stdout, &mut self.stderr.grid),
+            Stream::Stderr => (&mut self.stderr, &mut self.stdout.grid),
+        };
+        self.clock += 1;
+        own.grid.written = self.clock;
         // Bytes are fed one by one, or vte 0.15 can drop the text after a character that is split across two calls.
         for byte in bytes.chunks(1) {
-            self.parser.advance(&mut self.grid, byte);
+            own.parser.advance(&mut own.grid, byte);
+            while own.grid.row >= ROWS {
+                let is_other_first = other.row > 0 && other.place_of(0) < own.grid.place_of(0);
+                self.finished.push_back(if is_other_first { other.take_top_row() } else { own.grid.take_top_row() });
+                if self.finished.len() > MAX_FINISHED_LINES {
+                    self.finished.pop_front();
+                    self.skipped = true;
+                }
+            }
         }
     }
 
     /// Resets the screen after a gap in the output.
     pub fn skip(&mut self) {
-        *self = Self::default();
-        self.grid.skipped = true;
+        *self = Self { skipped: true, ..Self::default() };
     }
 
     pub fn take_update(&mut self) -> LogLines {
-        let used_rows = self.grid.rows.iter().rposition(|row| !row.is_empty()).map_or(0, |last| last + 1);
         LogLines {
-            finished: std::mem::take(&mut self.grid.finished),
-            skipped: std::mem::take(&mut self.grid.skipped),
-            open: self.grid.rows.iter().take(used_rows).map(|row| spans(row)).collect(),
+            finished: std::mem::take(&mut self.finished),
+            skipped: std::mem::take(&mut self.skipped),
+            open: self.open_lines(),
         }
     }
+
+    fn open_lines(&self) -> Vec<Line> {
+        let (mut stdout, mut stderr) = (self.stdout.grid.used_rows(), self.stderr.grid.used_rows());
+        let mut lines = Vec::new();
+        while let Some((place, row)) = stdout.pop_front() {
+            while let Some((_, earlier)) = stderr.pop_front_if(|(other_place, _)| *other_place < place) {
+                lines.push(spans(&earlier.cells));
+            }
+            lines.push(spans(&row.cells));
+        }
+        lines.extend(stderr.into_iter().map(|(_, row)| spans(&row.cells)));
+        lines.truncate(lines.iter().rposition(|line| !line.is_empty()).map_or(0, |last| last + 1));
+        lines
+    }
+}
+
+/// Where a row goes among the other stream's rows.
+#[derive(PartialEq, PartialOrd)]
+enum Place {
+    /// The row is above its cursor, and ended at this time.
+    Ended(u64),
+    /// The row is still being drawn, and its stream was last written at this time.
+    Open(u64),
 }
 
 fn spans(cells: &[Cell]) -> Line {
@@ -120,30 +176,41 @@ impl Cell {
 }
 
 impl Grid {
-    fn current_row(&mut self) -> &mut Vec<Cell> {
+    fn place_of(&self, position: usize) -> Place {
+        if position < self.row {
+            Place::Ended(self.rows.get(position).map_or(0, |row| row.ended))
+        } else {
+            Place::Open(self.written)
+        }
+    }
+
+    /// Leaves out the empty rows at the end that the cursor has not passed.
+    fn used_rows(&self) -> VecDeque<(Place, &Row)> {
+        let count = self.rows.iter().rposition(|row| !row.cells.is_empty()).map_or(0, |last| last + 1).max(self.row);
+        self.rows.iter().take(count).enumerate().map(|(position, row)| (self.place_of(position), row)).collect()
+    }
+
+    fn take_top_row(&mut self) -> Line {
+        self.row = self.row.saturating_sub(1);
+        spans(&self.rows.pop_front().unwrap_or_default().cells)
+    }
+
+    fn current_row(&mut self) -> &mut Row {
         if self.rows.len() <= self.row {
-            self.rows.resize(self.row + 1, Vec::new());
+            self.rows.resize(self.row + 1, Row::default());
         }
         &mut self.rows[self.row]
     }
 
     fn new_line(&mut self) {
-        self.current_row();
+        self.current_row().ended = self.written;
         self.column = 0;
-        if self.row + 1 < ROWS {
-            self.row += 1;
-        } else if let Some(top) = self.rows.pop_front() {
-            self.finished.push_back(spans(&top));
-            if self.finished.len() > MAX_FINISHED_LINES {
-                self.finished.pop_front();
-                self.skipped = true;
-            }
-        }
+        self.row += 1;
     }
 
     fn erase_in_line(&mut self, part: u16) {
         let column = self.column;
-        let row = self.current_row();
+        let row = &mut self.current_row().cells;
         match part {
             0 => row.truncate(column),
             1 => row.iter_mut().take(column + 1).for_each(|cell| *cell = Cell::blank()),
@@ -212,7 +279,7 @@ impl vte::Perform for Grid {
             self.new_line();
         }
         let (column, style) = (self.column, self.style);
-        let row = self.current_row();
+        let row = &mut self.current_row().cells;
         if row.len() <= column {
             row.resize(column + 1, Cell::blank());
         }
@@ -269,7 +336,7 @@ mod tests {
 
     fn drawn(output: &str) -> LogLines {
         let mut screen = Screen::default();
-        screen.push(output.as_bytes());
+        screen.push(Stream::Stdout, output.as_bytes());
         screen.take_update()
     }
 
@@ -290,11 +357,42 @@ mod tests {
     }
 
     #[test]
+    fn a_progress_bar_overwrites_no_line_of_the_other_stream() {
+        let bars = [("\r 50%|##  |", &["50%|##  |"][..]), ("\router\n\rinner\x1b[A", &["outer", "inner"])];
+        for (drawing, last_lines) in bars {
+            let (mut screen, mut lines) = (Screen::default(), Vec::new());
+            screen.push(Stream::Stderr, b"warning\n");
+            for epoch in 0..300 {
+                screen.push(Stream::Stdout, format!("{epoch}").as_bytes());
+                screen.push(Stream::Stderr, drawing.as_bytes());
+                screen.push(Stream::Stdout, b"\n");
+                lines.extend(text_of(screen.take_update().finished));
+            }
+            lines.extend(text_of(screen.take_update().open));
+            let lines = Vec::from_iter(lines.iter().map(|line| line.trim()));
+            assert_eq!(lines[1..=300], Vec::from_iter((0..300).map(|epoch| epoch.to_string())));
+            assert_eq!((lines[0], &lines[301..]), ("warning", last_lines));
+        }
+    }
+
+    #[test]
+    fn the_lines_of_two_streams_keep_their_order() {
+        let mut screen = Screen::default();
+        for number in 0..500 {
+            let stream = if number % 7 == 0 || number > 420 { Stream::Stderr } else { Stream::Stdout };
+            screen.push(stream, format!("{number}\n").as_bytes());
+        }
+        let LogLines { finished, open, .. } = screen.take_update();
+        let expected = Vec::from_iter((0..500).map(|number| number.to_string()));
+        assert_eq!(text_of(finished.into_iter().chain(open)), expected);
+    }
+
+    #[test]
     fn a_character_may_be_split_between_two_reads() {
         let (before, after) = "éaé".as_bytes().split_at(1);
         let mut screen = Screen::default();
-        screen.push(before);
-        screen.push(after);
+        screen.push(Stream::Stdout, before);
+        screen.push(Stream::Stdout, after);
         assert_eq!(text_of(screen.take_update().open), ["éaé"]);
     }
 
@@ -316,7 +414,7 @@ mod tests {
         let mut screen = Screen::default();
         let mut lines = Vec::new();
         for number in 0..200 {
-            screen.push(format!("{number}\n").as_bytes());
+            screen.push(Stream::Stdout, format!("{number}\n").as_bytes());
             lines.extend(text_of(screen.take_update().finished));
         }
         lines.extend(text_of(screen.take_update().open));
@@ -334,8 +432,8 @@ mod tests {
         ) {
             let (before, after) = output.as_bytes().split_at(cut.index(output.len() + 1));
             let mut screen = Screen::default();
-            screen.push(before);
-            screen.push(after);
+            screen.push(Stream::Stdout, before);
+            screen.push(Stream::Stdout, after);
             let lines = text_of(screen.take_update().open);
             prop_assert!(lines.iter().all(|line| !line.contains(char::is_control)));
             prop_assert_eq!(lines, text_of(drawn(&output).open));

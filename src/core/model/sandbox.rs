@@ -1,14 +1,15 @@
 //! The folder that Mesos gives a task on its agent.
 
 use super::hidden::Hidden;
+use gpujob_contract::sandbox::LOG_FILE;
 
-/// Output files in a sandbox. `wrapper.sh` writes the `OWN_` files, so a step that runs its image's entrypoint has only
-/// the `MESOS_` files.
+/// Output files in a sandbox. A task under gpujob's executor has its output in `LOG_FILE`, and a step that runs its
+/// image's entrypoint in the `MESOS_` files. The wrapper script of earlier releases wrote the `OWN_` files besides.
 pub const MESOS_STDOUT: &str = "stdout";
 pub const MESOS_STDERR: &str = "stderr";
 pub const OWN_STDERR: &str = ".gpujob.task/stderr";
 pub const OWN_BOTH: &str = ".gpujob.task/both";
-pub const OUTPUT_FILES: [&str; 4] = [MESOS_STDOUT, MESOS_STDERR, OWN_STDERR, OWN_BOTH];
+pub const OUTPUT_FILES: [&str; 5] = [LOG_FILE, MESOS_STDOUT, MESOS_STDERR, OWN_STDERR, OWN_BOTH];
 pub const OWN_FOLDER: &str = ".gpujob.task";
 
 /// Where a workspace is mounted within the sandbox.

@@ -37,8 +37,8 @@ fn five_hundred_reads_of_a_log_take_little_memory_and_those_past_the_bound_are_r
     // No answer is read until all have been asked for, and the agent gives none until another namespace has been served.
     bed.agents[0].daemon.pause();
     let request = format!(
-        "GET {SERVER_API}/namespaces/default/gpujobs/job/log?step=a&launch=1 HTTP/1.1\r\nHost: localhost\r\n\
-         X-Remote-User: admin\r\nX-Remote-Group: system:masters\r\nConnection: close\r\n\r\n"
+        "GET {SERVER_API}/namespaces/default/gpujobs/job/log?step=a&launch=1&file=.gpujob.task/log HTTP/1.1\r\n\
+         Host: localhost\r\nX-Remote-User: admin\r\nX-Remote-Group: system:masters\r\nConnection: close\r\n\r\n"
     );
     connections.iter_mut().for_each(|connection| connection.write_all(request.as_bytes()).unwrap());
     assert_eq!(command(&bed, "-n other logs job").exits(0).text(), "served\n");
@@ -137,7 +137,8 @@ fn an_upload_that_does_not_fit_leaves_its_room_to_others_and_so_does_an_abandone
 
     let abandoned = bed.dir.write("store/parts/other.abc.1", noise(11 << 20));
     fs::File::open(abandoned).unwrap().set_modified(SystemTime::now() - Duration::from_secs(600)).unwrap();
-    command(&bed, "run --name loud -- head -c 2000000 /dev/zero").exits(0);
+    // Random bytes, since the archive has to be too large for the disk even when it is compressed.
+    command(&bed, "run --name loud -- head -c 2000000 /dev/urandom").exits(0);
     assert_nothing_left(&bed.master);
     bed.kube.kubectl("delete gj loud");
     assert_eq!(command(&bed, "logs loud").exits(0).stdout.len(), 2_000_000);

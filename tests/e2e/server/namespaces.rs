@@ -42,38 +42,37 @@ fn a_namespace_inherits_neither_logs_nor_uploads_with_its_name() {
     assert_eq!(command(&bed, "-n team logs own").exits(0).text(), "own\n");
 }
 
-/// Runs a step that prints the fetcher's lines too, and looks for the secret that follows `lead` in every way to read them.
-fn assert_address_is_masked(bed: &Testbed, lead: &str) {
+/// Runs a step with an upload, and looks for a secret after `lead` in every way to read the output.
+///
+/// Mesos's fetcher logs an upload's address only for an entrypoint, so this step logs an `address` in the same place.
+fn assert_address_is_masked(bed: &Testbed, address: &str, lead: &str) {
     bed.dir.write("project/file", "code");
-    let manifest = bed
-        .manifest("job", "steps: [{name: a, script: 'grep -a \"Fetching URI\" $MESOS_SANDBOX/stderr; HOLD; exit 1'}]");
+    let secret = &"5e".repeat(32);
+    let line = bed.dir.write("files/line", format!("Fetching URI '{address}{lead}{secret}'\n"));
+    let script = format!("cat {line} >>$MESOS_SANDBOX/../stderr; cat file; env; HOLD; exit 1");
+    let manifest = bed.manifest("job", &format!("steps: [{{name: a, script: '{script}'}}]"));
     let _runner =
         gpujob_daemon(bed, "runner", &["run", "--upload", "project", "-f", &bed.dir.write("job.yaml", manifest)]);
-    until("the step's output", || command(bed, "logs job").text().contains(lead));
-    let files = files_under(bed, bed.agents[0].folder.to_str().unwrap());
-    let stdout = files.iter().find(|path| path.ends_with("/stdout")).unwrap();
-    let unmasked = fs::read_to_string(bed.agents[0].folder.join(stdout)).unwrap();
-    let position = unmasked.find(lead).unwrap() + lead.len();
-    let secret = &unmasked[position..position + 64];
-    assert!(secret.bytes().all(|byte| byte.is_ascii_hexdigit()), "{unmasked}");
+    until("the step's output", || command(bed, "logs job").text().starts_with("code"));
 
     let assert_masked = |job_exists: bool| {
-        let mut ways = vec!["", " --stderr", " --both", " --tail 1"];
-        ways.extend(job_exists.then_some(" --stderr --direct"));
-        for flags in ways {
-            let text = command(bed, &format!("logs job{flags}")).exits(0).text();
-            assert!(text.contains(&format!("{lead}****")) && !text.contains(secret), "{flags}: {text}");
+        let mut ways = vec![" --mesos-stderr", "", " --stderr", " --both"];
+        ways.extend(job_exists.then_some(" --mesos-stderr --direct"));
+        let texts = Vec::from_iter(ways.iter().map(|flags| command(bed, &format!("logs job{flags}")).exits(0).text()));
+        for text in &texts {
+            assert_eq!(text.matches(lead).count(), text.matches(&format!("{lead}****")).count(), "{text}");
         }
-        let piece =
-            format!("{SERVER_API}/namespaces/default/gpujobs/job/log?step=a&launch=1&offset={}&length=9", position + 1);
-        let uid = bed.kube.read(&format!("{SERVER_API}/namespaces/default/gpujobs/job/log")).unwrap()["uid"].clone();
-        assert_eq!(bed.kube.kubectl(&format!("get --raw {piece}&uid={}", uid.as_str().unwrap())), "*********");
+        let offset = texts[0].find(lead).unwrap() + lead.len() + 1;
+        let log = format!("{SERVER_API}/namespaces/default/gpujobs/job/log");
+        let uid = bed.kube.read(&log).unwrap()["uid"].as_str().unwrap().to_owned();
+        let piece = format!("{log}?step=a&launch=1&file=stderr&offset={offset}&length=9&uid={uid}");
+        assert_eq!(bed.kube.kubectl(&format!("get --raw {piece}")), "*********");
     };
     assert_masked(true);
     bed.release("job");
     bed.ends("job", "Failed");
     let status = bed.await_status("job", |status| status["steps"][0]["logTail"].is_string());
-    assert!(!status.to_string().contains(secret), "{status}");
+    assert!(!status.to_string().contains(lead), "{status}");
     assert_nothing_left(&bed.master);
     bed.kube.kubectl("delete gj job");
     assert_masked(false);
@@ -85,7 +84,7 @@ fn no_log_and_no_archive_shows_a_signed_url() {
     let s3 = S3::start(&bed.dir);
     let [store, endpoint] = S3::flags(s3.port);
     let (_controller, _server) = (bed.controller(&[&store, &endpoint]), bed.server(&[&store, &endpoint]));
-    assert_address_is_masked(&bed, "X-Amz-Signature=");
+    assert_address_is_masked(&bed, &format!("https://s3/uploads/default.{:064}.tar?", 0), "X-Amz-Signature=");
 }
 
 #[test]
@@ -93,7 +92,7 @@ fn a_task_fetches_from_a_folder_by_a_secret_name_and_cannot_open_an_upload_by_it
     let Some(bed) = crate::containers::isolating(&[]) else { return };
     let store = bed.folder_store();
     let (_controller, _server) = (bed.controller(&[&store]), bed.server(&[&store]));
-    assert_address_is_masked(&bed, "gpujob-ticket-");
+    assert_address_is_masked(&bed, "/store/tickets/1/", "gpujob-ticket-");
     let folder = bed.dir.path.join("store").display().to_string();
     let script = format!("cat {folder}/uploads/{}; ls {folder}/tickets", files_under(&bed, "store/uploads")[0]);
     let ran = gpujob(&bed, &["run", "--", "sh", "-c", &script], "").exits(1);

@@ -5,8 +5,8 @@ use crate::harness::*;
 #[test]
 fn a_pipe_in_the_place_of_a_log_or_an_output_is_never_opened() {
     let (bed, _controller, _server) = with_server(&[]);
-    let swap = "cd $MESOS_SANDBOX; mkfifo pipe; rm stdout stderr .gpujob.task/both .gpujob.task/stderr;
-                mkfifo stdout .gpujob.task/both; ln -s pipe stderr; ln -s /dev/zero .gpujob.task/stderr";
+    let swap = "cd $MESOS_SANDBOX; mkfifo pipe; ln -s pipe link; rm ../stdout ../stderr ../.gpujob.task/log;
+                mkfifo ../stdout ../.gpujob.task/log; ln -s $PWD/pipe ../stderr; ln -s /dev/zero ../.gpujob.task/both";
     bed.submit("live", &format!("steps: [{{name: a, script: 'echo begin; HOLD; {swap}; MARK; sleep 999'}}]"));
     let mut follower = gpujob_daemon(&bed, "follower", &["logs", "live", "-f"]);
     until("the first line", || follower.log().contains("begin"));
@@ -16,16 +16,20 @@ fn a_pipe_in_the_place_of_a_log_or_an_output_is_never_opened() {
     bed.release("live");
     bed.await_marks("live", 1);
     follower.resume();
-    until("the follower to refuse it", || follower.log().contains("replaced stdout with what is no plain file"));
-    for line in ["logs live", "logs live --stderr", "logs live --both", "logs live --direct"] {
+    until("the follower to refuse it", || {
+        follower.log().contains("replaced .gpujob.task/log with what is no plain file")
+    });
+    for line in
+        ["logs live", "logs live --stderr", "logs live --mesos-stderr", "logs live --both", "logs live --direct"]
+    {
         assert_says(command(&bed, line).exits(3).stderr, &["no plain file"]);
     }
-    for name in ["stdout", "stderr"] {
+    for name in ["pipe", "link"] {
         assert_says(command(&bed, &format!("cp live:{name} .")).exits(3).stderr, &["no file or folder"]);
     }
     bed.kube.kubectl("delete gj live");
 
-    // The controller reads a failed task's tail, a finished task's outputs, and both tasks' logs for the archive.
+    // The executor reads a finished task's outputs, and the controller both tasks' files for the archive.
     bed.submit("failed", &format!("steps: [{{name: a, script: '{swap}; exit 1'}}]"));
     bed.submit(
         "output",

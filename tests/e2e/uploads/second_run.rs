@@ -270,7 +270,7 @@ fn retry_names_the_work_that_it_would_repeat_and_asks_first() {
 fn output_that_cannot_be_read_never_gives_exit_code_0() {
     let bed = Testbed::start(&[CPU_AGENT]);
     let _controller = bed.controller(&[]);
-    let script = "echo lost; rm $MESOS_SANDBOX/stdout $MESOS_SANDBOX/.gpujob.task/both";
+    let script = "echo lost; rm $MESOS_SANDBOX/../.gpujob.task/log";
     let told = ["has succeeded, but some of its output could not be read"];
     assert_says(gpujob(&bed, &["run", "--", "sh", "-c", script], "").exits(3).stderr, &told);
     let manifest = bed.manifest("job", &format!("steps: [{{name: a, script: '{script}'}}]"));

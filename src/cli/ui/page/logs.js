@@ -12,7 +12,7 @@ const STREAMS = [
   ["", "stdout and stderr"],
   ["stdout", "stdout"],
   ["stderr", "stderr"],
-  ["mesos", "stderr with Mesos's notes"],
+  ["mesos", "Mesos's own stderr"],
 ];
 
 /**
@@ -148,7 +148,7 @@ class TaskLog extends HTMLElement {
     if (lines) this.#draw(lines);
     const isEmpty = !this.#finished.hasChildNodes() && !this.#open.hasChildNodes();
     const state = isLive ? "following" : "ended";
-    const hint = isEmpty && (isLive ? " · no output yet" : " · no output here; try the stream with Mesos's notes");
+    const hint = isEmpty && (isLive ? " · no output yet" : " · no output here; try Mesos's own stderr");
     const usual = task && [
       `Attempt ${task.attempt} on ${task.host} · ${state}`,
       hint,
