@@ -74,7 +74,7 @@ fn files_come_out_of_a_volume_a_shared_folder_and_a_sandbox_while_the_job_runs_a
     assert_copies(&bed, "", "volume", true);
     assert_copies(&bed, "", "shared", true);
     assert_copies(&bed, "", "sandbox", false);
-    assert_says(command(&bed, "ls volume --step a").exits(0).text(), &["stdout"]);
+    assert!(!command(&bed, "ls volume --step a").exits(0).text().contains("stdout"));
     bed.release("volume");
     bed.ends("volume", "Succeeded");
     assert_copies(&bed, "--direct ", "volume", true);
@@ -109,7 +109,8 @@ fn a_copy_keeps_what_was_edited_while_the_job_waited_and_can_be_uploaded_again()
     let (bed, _controller, _server) = with_server(&[]);
     let read = |name: &str| fs::read_to_string(bed.dir.path.join("project").join(name)).unwrap();
     bed.dir.write("project/train.py", "old code");
-    let manifest = bed.manifest("job", "suspend: true, steps: [{name: a, script: 'echo 1 >model; echo trained'}]");
+    let manifest = bed
+        .manifest("job", "suspend: true, steps: [{name: a, script: 'echo 1 >model; echo mine >stdout; echo trained'}]");
     gpujob(&bed, &["run", "-f", "-", "--upload", "project", "--detach"], &manifest).exits(0);
     bed.dir.write("project/train.py", "new code");
     command(&bed, "resume job").exits(0);
@@ -118,14 +119,30 @@ fn a_copy_keeps_what_was_edited_while_the_job_waited_and_can_be_uploaded_again()
         assert_says(command(&bed, line).exits(3).stderr, &["project/train.py differs here", "--force"]);
         assert_eq!([read("train.py"), read("model")], ["new code", "1\n"]);
     }
-    assert_eq!(files_under(&bed, "project"), [".gpujob-a", "model", "stderr", "stdout", "train.py"]);
+    assert_eq!(files_under(&bed, "project"), ["model", "stdout", "train.py"]);
 
-    let line = ["run", "--name", "next", "--upload", "project", "--", "sh", "-c", "cat train.py; echo 2 >model"];
+    let line = ["run", "--name", "next", "--upload", "project", "--", "sh", "-c", "cat stdout train.py; echo 2 >model"];
     let next = gpujob(&bed, &line, "").exits(0);
-    assert_eq!(next.text(), "new code");
-    assert_says(next.stderr, &["stdout is left out"]);
+    assert_eq!(next.text(), "mine\nnew code");
     command(&bed, "cp next project").exits(0);
     assert_eq!(read("model"), "2\n");
+}
+
+#[test]
+fn a_step_may_use_the_names_of_mesoss_and_gpujobs_own_files() {
+    let (bed, _controller, _server) = with_server(&[]);
+    let names = [".gpujob.task/log", "gpujob-work/file", "gpujob-workspace/file", "stderr", "stdout"];
+    for name in names {
+        bed.dir.write(&format!("project/{name}"), name);
+    }
+    let ran = command(&bed, "run --name job --upload project -- cat .gpujob.task/log").exits(0);
+    assert_eq!(ran.text(), names[0]);
+    command(&bed, "cp job copy").exits(0);
+    assert_eq!(files_under(&bed, "copy"), names);
+    for name in names {
+        command(&bed, &format!("cp --force job:{name} one")).exits(0);
+        assert_eq!(fs::read_to_string(bed.dir.path.join("one")).unwrap(), name);
+    }
 }
 
 #[test]

@@ -10,12 +10,14 @@ use super::protocol::{FilesQuery, Listing};
 use super::reader_job;
 use super::sandbox_files::FilePart;
 use gpujob_contract::reader::COPY_LINK;
+use gpujob_contract::sandbox::WORK_FOLDER;
 use gpujob_core::api::{GpuJobSpec, Reason, StepStatus};
 use gpujob_core::inspect::files::{join, normalise};
 use gpujob_core::model::ids::is_dns_label;
 use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::sandbox::WORKSPACE_MOUNT;
 use gpujob_core::model::task::TaskLabel;
+use gpujob_edges::mesos::sandbox::Sandbox;
 
 /// After this long, a request stops waiting for the reader job and answers with the reason for the delay.
 const WAIT_FOR_READER: Duration = Duration::from_secs(3);
@@ -62,7 +64,17 @@ impl Access {
         };
         let job = self.recent_job(name).await?.ok_or_else(|| no_such_job(name))?;
         let sandbox = self.sandbox_of_launch(&job, step, launch).await?;
-        self.read_sandbox_file(&sandbox, &join(&checked(&query.path)?, &entry), query).await
+        let path = self.path_in_sandbox(&sandbox, &query.path).await?;
+        self.read_sandbox_file(&sandbox, &join(&path, &entry), query).await
+    }
+
+    /// Turns a query's path into one that is relative to the sandbox itself.
+    async fn path_in_sandbox(&self, sandbox: &Sandbox, path: &str) -> AccessResult<String> {
+        if let Some(mounted) = path.strip_prefix('/').filter(|rest| rest.split('/').next() == Some(WORKSPACE_MOUNT)) {
+            return checked(mounted);
+        }
+        let path = checked(path)?;
+        Ok(if self.folders.has_log(sandbox).await? { join(WORK_FOLDER, &path) } else { path })
     }
 
     pub async fn close_files(&self, name: &JobName, query: &FilesQuery) -> AccessResult<()> {
@@ -96,7 +108,8 @@ impl Access {
 
     async fn list_task(&self, job: &JobObject, task: &TaskLabel, query: FilesQuery) -> AccessResult<Listing> {
         let sandbox = self.sandbox_of_launch(job, &task.step, task.launch).await?;
-        let listing = self.list_sandbox(&sandbox, &query.path, query.is_open()).await?;
+        let path = self.path_in_sandbox(&sandbox, &query.path).await?;
+        let listing = self.list_sandbox(&sandbox, &path, query.is_open()).await?;
         let source = FilesQuery { step: Some(task.step.clone()), launch: Some(task.launch), reader: None, ..query };
         Ok(Listing { source, ..listing })
     }
@@ -165,9 +178,8 @@ impl Access {
         if workspace.path.starts_with('/') || self.folders.list(&sandbox, &folder).await.is_err() {
             return Ok(None);
         }
-        self.list_task(job, &task.into(), FilesQuery { path: join(&folder, &query.path), ..query.clone() })
-            .await
-            .map(Some)
+        let path = format!("/{}", join(&folder, &query.path));
+        self.list_task(job, &task.into(), FilesQuery { path, ..query.clone() }).await.map(Some)
     }
 }
 

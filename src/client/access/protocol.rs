@@ -29,7 +29,7 @@ pub struct LogQuery {
     pub step: Option<String>,
     pub index: Option<u32>,
     pub launch: Option<u64>,
-    /// One of `OUTPUT_FILES`. It defaults to stdout.
+    /// One of `OUTPUT_FILES`. It defaults to Mesos's `stdout`, which has only a note if the task has a log.
     pub file: Option<String>,
     pub offset: u64,
     pub length: Option<u64>,
@@ -61,7 +61,7 @@ impl From<&TaskRecord> for FoundTask {
 }
 
 pub struct LogPiece {
-    /// The offset of `bytes`. Exceeds the requested offset if the archive lacks the file's beginning.
+    /// The offset of `bytes`. Exceeds the requested offset if the file's beginning was not kept.
     pub start: u64,
     pub bytes: Bytes,
     pub file_size: u64,
@@ -84,6 +84,8 @@ pub enum FilesAction {
 #[serde(default)]
 pub struct FilesQuery {
     pub action: FilesAction,
+    /// Relative to the workspace, or else to the step's own folder. Only a listing's `source` may have an absolute
+    /// path, which leads to the workspace through a running task's sandbox.
     pub path: String,
     /// Selects this step's sandbox, even if the job has a workspace.
     pub step: Option<String>,
