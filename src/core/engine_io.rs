@@ -13,10 +13,11 @@ use crate::model::history::History;
 use crate::model::ids::{JobRef, JobUid, OfferId, TaskAddress, TaskId, VolumeId};
 use crate::model::objects::{CronObject, JobObject, Owner, QuotaObject, ServiceObject};
 use crate::model::offer::{CustomPiece, Offer, OfferedVolume, Piece};
-use crate::model::outputs::OutputFiles;
+use crate::model::outputs::Output;
 use crate::model::program::Program;
 use crate::model::publication::Publication;
 use crate::model::references::{Contents, ReferenceName, ReferenceNames, References};
+use crate::model::report::{Report, Sample};
 use crate::model::sandbox::{Activity, Logs};
 use crate::model::task::{LaunchedTask, SandboxAddress};
 use crate::model::time::Moment;
@@ -117,10 +118,13 @@ pub enum Input {
         offer_id: OfferId,
     },
     Update(Update),
+    /// A running task's executor has sent a sample. The step can forge samples, at any rate.
+    Sampled {
+        task: TaskAddress,
+        sample: Sample,
+    },
     /// `None` when the operator API cannot be read.
     AgentsListed(Option<Vec<AgentReport>>),
-    /// The answer to `SampleMemory`: each task's resident memory in MiB, from the agents that answered.
-    MemorySampled(BTreeMap<TaskId, u64>),
     /// The answer to `ReadNamespace`.
     NamespaceRead {
         namespace: String,
@@ -160,7 +164,7 @@ pub enum Effect {
     },
     /// Needs `ReferenceRead`.
     ReadReference(ReferenceRead),
-    /// Reads the end of a task's output, and the Secrets whose values have to be masked in it.
+    /// Reads the end of a task's output, and the Secrets whose values have to be masked in it. Needs `LogRead`.
     ReadLog {
         job: JobRef,
         task_id: TaskId,
@@ -175,7 +179,7 @@ pub enum Effect {
         names: Vec<String>,
         secrets: ReferenceNames,
     },
-    /// Reads how much output some running tasks have written. Needs `ActivityRead`.
+    /// Reads how much output the running entrypoints of a job have written. Needs `ActivityRead`.
     ReadActivity {
         uid: JobUid,
         sandboxes: Vec<SandboxAddress>,
@@ -200,10 +204,6 @@ pub enum Effect {
     StoreHistory(StoredHistory),
     ListAgents,
     ListTasks,
-    /// Needs `MemorySampled`.
-    SampleMemory {
-        agent_addresses: BTreeSet<String>,
-    },
     /// Deletes the job only if it is still at `version`.
     Delete {
         job: JobRef,
@@ -260,8 +260,8 @@ pub struct StoredHistory {
 #[derive(Clone, Debug)]
 pub struct OutputsFound {
     pub task_id: TaskId,
-    /// The error says why the sandbox cannot be read.
-    pub files: Result<OutputFiles, String>,
+    /// The declared outputs that exist, by name. The error says why the sandbox cannot be read.
+    pub files: Result<Hidden<BTreeMap<String, Output>>, String>,
     pub secrets: Result<References, String>,
 }
 
@@ -313,6 +313,9 @@ pub struct Update {
     pub message: Hidden<String>,
     pub at: Option<Moment>,
     pub health: Health,
+    /// The executor's account of the task's end, which the step can forge. An end has none if Mesos reports the end, or
+    /// if the task ran under Mesos's command executor.
+    pub report: Option<Hidden<Box<Report>>>,
     /// Present when the agent repeats the update until it is acknowledged.
     pub uuid: Option<Vec<u8>>,
 }
@@ -358,6 +361,8 @@ pub enum Cause {
     WorkspaceDisk,
     LaunchFailed,
     RegistrationTimeout,
+    /// The executor has ended without reporting the task's end. A reboot of the host gives this cause too.
+    ExecutorTerminated,
     Draining,
     Unauthorized,
     Other,

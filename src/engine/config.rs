@@ -19,7 +19,7 @@ pub struct Config {
     pub keep_leaked_volumes: Duration,
     pub log_tail: bool,
     pub archives_output: bool,
-    /// `None` if the memory of tasks is not sampled.
+    /// How often executors measure memory, and how often at most a job's status follows. `None` turns both off.
     pub memory_sample_period: Option<Duration>,
     /// The agent attribute by which the history tells GPUs apart.
     pub model_attribute: String,

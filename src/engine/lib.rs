@@ -29,7 +29,7 @@ pub use self::jobs::preview;
 use self::accounting::accountant::Accountant;
 use self::accounting::gauges::GaugeCache;
 use self::agents::health::{AgentHealth, Refund};
-use self::agents::polls::{AgentPoll, MemoryPoll};
+use self::agents::polls::AgentPoll;
 use self::cleanup::archiver::Archiver;
 use self::cleanup::orphans::Orphans;
 use self::cleanup::volumes::VolumeCollector;
@@ -62,7 +62,6 @@ pub struct Engine {
     offers: Offers,
     references: ReferenceReads,
     agent_poll: AgentPoll,
-    memory_poll: MemoryPoll,
     archiver: Archiver,
     accountant: Accountant,
     agent_health: AgentHealth,
@@ -91,7 +90,6 @@ impl Engine {
             offers: Offers::default(),
             references: ReferenceReads::default(),
             agent_poll: AgentPoll::default(),
-            memory_poll: MemoryPoll::new(config.memory_sample_period),
             archiver: Archiver::new(config.archives_output),
             accountant: Accountant::default(),
             agent_health: AgentHealth::new(config.quarantine),
@@ -138,7 +136,7 @@ impl Engine {
                 }
             }
             Input::LogRead { uid, task_id, logs, secrets } => {
-                self.change_job(&uid, now, |job, _| job.log_read(&task_id, logs, secrets));
+                self.change_job(&uid, now, |job, context| job.log_read(&task_id, logs, secrets, context));
             }
             Input::OutputsRead { uid, found } => {
                 self.change_job(&uid, now, |job, context| job.outputs_read(found, context))
@@ -199,11 +197,8 @@ impl Engine {
                 self.withdraw_launches(&launches, now);
             }
             Input::Update(update) => self.task_updated(update, now),
+            Input::Sampled { task, sample } => self.jobs.sampled(&task, sample, now.uptime),
             Input::AgentsListed(reports) => self.agents_listed(reports, now),
-            Input::MemorySampled(samples) => {
-                self.memory_poll.answered(now.uptime);
-                self.jobs.memory_sampled(&samples);
-            }
             Input::NamespaceRead { namespace, created } => {
                 for uid in self.tenants.namespaces.answered(namespace, created, now.uptime) {
                     self.jobs.change(&uid);
@@ -436,12 +431,8 @@ impl Engine {
         let Some(job) = self.jobs.get(uid) else { return };
         self.gauges.invalidate();
         self.offers.job_changed();
-        let usage = job.usage();
-        if !usage.tasks.is_empty() {
-            self.memory_poll.request(now.uptime);
-        }
         let position = job.queue_position();
-        self.scheduler.set_usage(&position, usage);
+        self.scheduler.set_usage(&position, job.usage());
         for demand in self.scheduler.set_requests(position, requests, now.uptime) {
             if self.scheduler.quota_allows(&job.id().namespace, demand.shape.need) {
                 self.offers.flow.revive_if_withheld(|offer| self.scheduler.fits(&demand, offer), now.uptime);
@@ -493,7 +484,6 @@ impl Engine {
         self.volumes.advance(effects, alarm);
         let has_waiting_steps = self.scheduler.has_waiting_steps();
         self.agent_poll.advance(has_waiting_steps || self.volumes.has_releases(), effects, alarm);
-        self.memory_poll.advance(|| self.jobs.agents_with_running_tasks(), effects, alarm);
         let needs_offers = has_waiting_steps || self.volumes.needs_offers();
         effects.extend(self.offers.flow.next_call(needs_offers, alarm).map(Effect::Call));
     }

@@ -24,6 +24,7 @@ mod pace;
 mod paths;
 mod references;
 mod released;
+mod reports;
 mod rollouts;
 mod scope;
 mod script;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::audit::Audit;
 use super::expected::Fate;
 use super::paths::Path;
+use super::workflows::outputs_of;
 use gpujob_core::engine_io::{Call, Cause, Input, MesosState as State, TaskLaunch, Update, VolumeUse};
 use gpujob_core::model::agent::AgentReport;
 use gpujob_core::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
@@ -14,6 +15,7 @@ use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::{AgentId, OfferId, TaskAddress, TaskId, VolumeId};
 use gpujob_core::model::matching::Attributes;
 use gpujob_core::model::offer::{Offer, OfferedVolume, Piece, sum_pieces};
+use gpujob_core::model::report::{Ending, Report, Sample};
 use gpujob_core::model::time::{Moment, seconds};
 use simulation::allocator::ports;
 
@@ -52,6 +54,9 @@ pub struct Task {
     unacknowledged: VecDeque<Update>,
     resend_at: Moment,
     forwarded: State,
+    /// False for a task under Mesos's command executor, which sends neither a report nor samples.
+    sends_reports: bool,
+    next_sample: Option<Moment>,
 }
 
 #[derive(Default)]
@@ -77,6 +82,7 @@ fn from_master(task: &TaskAddress, state: State, cause: Cause) -> Input {
         at: None,
         uuid: None,
         health: Default::default(),
+        report: None,
     })
 }
 
@@ -97,19 +103,30 @@ impl Task {
             at: Some(now),
             uuid,
             health: Default::default(),
+            report: None,
         });
     }
 
     fn end(&mut self, fate: Fate, now: Moment, audit: &mut Audit) {
         self.ends = None;
         audit.ended(&self.address.task_id, fate);
-        match fate {
-            Fate::Succeeded => self.report(State::Finished, Cause::Command, "Command exited with status 0", now),
-            Fate::Failed => self.report(State::Failed, Cause::Command, "Command exited with status 1", now),
+        let (state, message, ending) = match fate {
+            Fate::Succeeded => (State::Finished, "Command exited with status 0", Ending::Exited { code: 0 }),
+            Fate::Failed => (State::Failed, "Command exited with status 1", Ending::Exited { code: 1 }),
             Fate::Killed => {
-                self.report(State::Killed, Cause::Command, "Command terminated with signal Terminated", now)
+                (State::Killed, "Command terminated with signal Terminated", Ending::Signalled { signal: 15 })
             }
-            Fate::Lost => self.report(State::Failed, Cause::Other, "Executor terminated", now),
+            Fate::Lost => return self.report(State::Failed, Cause::ExecutorTerminated, "Executor terminated", now),
+        };
+        self.report(state, Cause::Command, message, now);
+        if self.sends_reports {
+            let mut report = Report { peak_memory_mib: Some(200), ..ending.into() };
+            if fate == Fate::Succeeded {
+                report.outputs = outputs_of(&self.address.task_id);
+            } else {
+                report.log_tail = "it went wrong".into();
+            }
+            self.unacknowledged.back_mut().unwrap().report = Some(Hidden(Box::new(report)));
         }
     }
 }
@@ -184,6 +201,15 @@ impl Mesos {
         for task in self.tasks.values_mut() {
             if let Some((_, fate)) = task.ends.filter(|(at, _)| *at <= now) {
                 task.end(fate, now, audit);
+            }
+            // Nothing repeats a sample that is lost.
+            if task.next_sample.take_if(|at| *at <= now).is_some()
+                && task.ends.is_some()
+                && self.connected
+                && !self.agents[&task.address.agent_id].partitioned
+            {
+                let sample = Sample { silent_millis: 0, peak_memory_mib: Some(100) };
+                self.events.push_back(Input::Sampled { task: task.address.clone(), sample });
             }
             let sends = task.resend_at <= now && !self.agents[&task.address.agent_id].partitioned;
             if let Some(update) = task.unacknowledged.front().filter(|_| sends) {
@@ -410,6 +436,7 @@ fn start(launch: &TaskLaunch, now: Moment, audit: &mut Audit, random: &mut fastr
         Some(fate) => (now + Duration::from_millis(lasts), fate),
         None => (Moment(i64::MAX), Fate::Lost),
     };
+    let sends_reports = random.bool();
     let mut task = Task {
         address: launch.task.clone(),
         amounts: sum_pieces(&launch.pieces),
@@ -417,8 +444,16 @@ fn start(launch: &TaskLaunch, now: Moment, audit: &mut Audit, random: &mut fastr
         unacknowledged: VecDeque::new(),
         resend_at: now,
         forwarded: State::Starting,
+        sends_reports,
+        next_sample: sends_reports.then(|| now + seconds(2)),
     };
-    task.report(State::Starting, Cause::Command, "", now);
+    if !sends_reports {
+        task.report(State::Starting, Cause::Command, "", now);
+    } else if random.u8(..20) == 0 {
+        // The agent cannot run the executor.
+        task.end(Fate::Lost, now, audit);
+        return task;
+    }
     task.report(State::Running, Cause::Command, "", now);
     task
 }

@@ -9,7 +9,7 @@ use gpujob_core::model::amounts::PORTS;
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::TaskAddress;
 use gpujob_core::model::offer::{CustomPiece, Offer};
-use gpujob_core::model::outputs::OutputFile;
+use gpujob_core::model::outputs::Output;
 use gpujob_core::model::references::References;
 
 /// A job whose first step has the output `best`, and has just succeeded.
@@ -25,7 +25,7 @@ fn after_success() -> Script {
 fn answer(script: &mut Script, text: Result<&str, &str>) {
     let is_read = |effect: &mut Effect| matches!(effect, Effect::ReadOutputs { .. });
     let Some(Effect::ReadOutputs { sandbox, .. }) = script.unanswered.extract_if(.., is_read).last() else { return };
-    let files = text.map(|text| [("best".into(), OutputFile::Bytes(Hidden(text.into())))].into()).map_err(Into::into);
+    let files = text.map(|text| Hidden([("best".into(), Output::of_file(text.as_bytes()))].into())).map_err(Into::into);
     let found = OutputsFound { task_id: sandbox.task_id, files, secrets: Ok(References::new()) };
     script.give(Input::OutputsRead { uid: "job".into(), found });
 }

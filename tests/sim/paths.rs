@@ -15,6 +15,8 @@ pub enum Path {
     ClockSetForward,
     Deadline,
     Drain,
+    ExecutorLost,
+    ExecutorUnavailable,
     GangRetry,
     FailureWhileInvalid,
     HelperStopped,
@@ -26,6 +28,7 @@ pub enum Path {
     MembersShareAgent,
     OutputUnavailable,
     PackedTasks,
+    PeakSampled,
     QueueTimeout,
     QuotaExceeded,
     RelaunchOfUnreachable,
@@ -62,6 +65,8 @@ impl Paths {
         for (index, step) in after.steps.iter().enumerate() {
             match step.reason {
                 Some(Reason::DeadlineExceeded) => self.reach(Path::Deadline),
+                Some(Reason::ExecutorLost) => self.reach(Path::ExecutorLost),
+                Some(Reason::ExecutorUnavailable) => self.reach(Path::ExecutorUnavailable),
                 Some(Reason::InvalidSpec) => self.reach(Path::FailureWhileInvalid),
                 Some(Reason::QueueTimeout) => self.reach(Path::QueueTimeout),
                 Some(Reason::QuotaExceeded) => self.reach(Path::QuotaExceeded),
@@ -69,6 +74,9 @@ impl Paths {
                 Some(Reason::OutputUnavailable) => self.reach(Path::OutputUnavailable),
                 Some(Reason::ReadingOutputs) => self.reach(Path::SuccessStoredBeforeOutputs),
                 _ => {}
+            }
+            if step.live_task().is_some_and(|task| task.peak_memory_mib.is_some()) {
+                self.reach(Path::PeakSampled);
             }
             if !step.skipped_indexes.is_empty() {
                 self.reach(Path::IndexSkipped);

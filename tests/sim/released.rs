@@ -140,6 +140,7 @@ impl Upgrade {
                     at: None,
                     uuid: Some(vec![1]),
                     health: Default::default(),
+                    report: None,
                 };
                 self.give(Input::Update(update));
             }

@@ -26,6 +26,8 @@ pub struct Script {
     /// The engine has asked for the job to be deleted.
     pub is_deleted: bool,
     pub writes: usize,
+    /// Whether `ReadLog` fails at once, and is not left among `unanswered`.
+    pub answers_log_reads: bool,
     pub calls: Vec<Call>,
     /// Nothing answers these.
     pub reads: Vec<ReferenceRead>,
@@ -60,6 +62,7 @@ pub fn update(task: TaskAddress, state: MesosState) -> Input {
         at: None,
         uuid: Some(vec![1]),
         health: Default::default(),
+        report: None,
     })
 }
 
@@ -75,6 +78,7 @@ impl Script {
             killed: false,
             is_deleted: false,
             writes: 0,
+            answers_log_reads: true,
             calls: Vec::new(),
             reads: Vec::new(),
             unanswered: Vec::new(),
@@ -106,7 +110,7 @@ impl Script {
                         Input::Written { result: self.kube.write(&job.uid, version, &change), uid: job.uid }
                     }
                     Effect::ListAgents => Input::AgentsListed(None),
-                    Effect::ReadLog { job, task_id, .. } => {
+                    Effect::ReadLog { job, task_id, .. } if self.answers_log_reads => {
                         Input::LogRead { uid: job.uid, task_id, logs: Err("no".into()), secrets: Err("no".into()) }
                     }
                     Effect::Call(call) => {

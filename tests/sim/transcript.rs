@@ -87,7 +87,6 @@ fn describe(effect: &Effect) -> String {
         Effect::StoreHistory(stored) => json!(["store history", stored.version, stored.history.gpu_seconds]),
         Effect::ReadActivity { uid, sandboxes } => json!(["read activity", uid, sandboxes.len()]),
         Effect::ListAgents => json!("list agents"),
-        Effect::SampleMemory { agent_addresses } => json!(["sample memory", agent_addresses]),
         Effect::Archive { task_id, known } => json!(["archive", task_id, known.as_ref().map(|task| &task.label)]),
         Effect::ListTasks => json!("list tasks"),
         Effect::Warn(message) => json!(["warn", message]),

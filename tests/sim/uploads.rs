@@ -5,10 +5,13 @@ use serde_json::json;
 use gpujob_contract::instructions::Source;
 
 use super::launches::instructions;
+use super::reports::end_with;
 use super::script::Script;
+use gpujob_core::api::Reason;
 use gpujob_core::engine_io::{Input, MesosState};
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::references::{Contents, UPLOAD_URI};
+use gpujob_core::model::report::Ending;
 
 fn digest(number: u8) -> Option<String> {
     Some(format!("sha256:{number:064}"))
@@ -62,4 +65,23 @@ fn a_workspace_gets_the_present_upload_once_whenever_the_edit_comes() {
         script.report(MesosState::Finished);
     }
     assert_eq!((script.status().is_finished(), script.launches().len()), (true, 5));
+}
+
+#[test]
+fn an_index_whose_address_has_expired_gets_a_fresh_one_at_no_cost() {
+    let step = json!({"name": "a", "script": "x", "array": {"count": 2}});
+    let mut script = Script::start(json!({"steps": [step], "suspend": true}));
+    script.config.policy.unlimited = true;
+    script.restart();
+    script.edit(|spec| (spec.upload, spec.suspend) = (digest(1), None));
+    answer_reads(&mut script);
+    script.offer();
+    answer_reads(&mut script);
+    end_with(&mut script, MesosState::Failed, Ending::NoUpload { why: "403".into(), has_expired: true }.into());
+    script.pass(3000);
+    answer_reads(&mut script);
+    script.offer();
+    assert_eq!((script.launches().len(), script.reads.len()), (2, 1), "the launch waits for a new address");
+    answer_reads(&mut script);
+    assert_eq!((script.launches().len(), &script.status().past_attempts[0].reason), (3, &Some(Reason::UploadExpired)));
 }

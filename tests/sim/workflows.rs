@@ -2,6 +2,8 @@
 //!
 //! The output of a task is its own id, so the audit can tell which attempt a value came from.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
 use super::expected::{Form, Job, Step};
@@ -11,13 +13,19 @@ use gpujob_core::api::{self, GpuJobSpec, JobStatus, Need, StepPhase};
 use gpujob_core::engine_io::{Input, OutputsFound};
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::{JobUid, TaskId};
-use gpujob_core::model::outputs::OutputFile;
+use gpujob_core::model::outputs::Output;
 use gpujob_core::model::references::References;
 
 const ROWS: usize = 3;
 
 fn has_rows(step: &Step) -> bool {
     step.form == Form::Array && step.lanes.len() == ROWS
+}
+
+pub fn outputs_of(task_id: &TaskId) -> BTreeMap<String, Output> {
+    let rows: Vec<String> = (0..ROWS).map(|row| format!("{row}{task_id}")).collect();
+    let file = |text: String| Output::of_file(format!("{text}\n").as_bytes());
+    [("id".into(), file(task_id.to_string())), ("rows".into(), file(rows.join("\n")))].into()
 }
 
 fn output_or(step: &str, output: &str, otherwise: &str) -> String {
@@ -133,12 +141,10 @@ impl World {
 
     /// An agent may remove a sandbox as soon as the task's end is acknowledged, and this one does.
     pub fn read_outputs(&self, uid: JobUid, task_id: TaskId, fails: bool) -> Input {
-        let rows: Vec<String> = (0..ROWS).map(|row| format!("{row}{task_id}")).collect();
-        let file = |text: String| OutputFile::Bytes(Hidden(format!("{text}\n").into()));
         let files = if fails || !self.mesos.can_read_sandbox(&task_id) {
             Err("no answer".into())
         } else {
-            Ok([("id".into(), file(task_id.to_string())), ("rows".into(), file(rows.join("\n")))].into())
+            Ok(Hidden(outputs_of(&task_id)))
         };
         Input::OutputsRead { uid, found: OutputsFound { task_id, files, secrets: Ok(References::new()) } }
     }

@@ -84,7 +84,7 @@ pub fn config() -> Config {
 /// Each namespace has a Unix user of its own, so its first launch waits for the history.
 fn config_of_world(roles: Vec<String>, archives_output: bool) -> Config {
     let policy = Policy { task_users: vec!["{namespace}".parse().unwrap()], ..Policy::default() };
-    Config { roles, archives_output, policy, ..config() }
+    Config { roles, archives_output, policy, memory_sample_period: Some(seconds(10)), ..config() }
 }
 
 pub fn engine(now: Now) -> Engine {

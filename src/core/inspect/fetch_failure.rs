@@ -37,6 +37,17 @@ pub fn explain(stderr: &Log, fetches: &[Arc<Fetch>]) -> Option<String> {
     Some(format!("could not {verb} {}: {}", without_secrets(uri), text::mask(&cause, &secrets)))
 }
 
+/// The URL at which the fetcher has failed, or which it was still fetching when its log ended.
+pub fn unfinished_url(stderr: &Log) -> Option<String> {
+    let log = String::from_utf8_lossy(&stderr.bytes.0);
+    if let Some(failure) = find_failure(&log) {
+        return Some(failure.uri.into());
+    }
+    let (_, rest) = log.rsplit_once("Fetching URI '")?;
+    let (uri, later_log) = rest.split_once('\'')?;
+    if later_log.contains("] Fetched '") { None } else { Some(uri.into()) }
+}
+
 fn find_failure(log: &str) -> Option<Failure<'_>> {
     // The fetcher logs a failure as: Failed to fetch 'URI': ERROR
     if let Some((earlier_log, rest)) = log.rsplit_once("Failed to fetch '") {
@@ -93,7 +104,7 @@ pub fn signatures_in(lines: &[String]) -> Vec<String> {
     words.filter(|word| word.contains("X-Amz-Signature=")).map(Into::into).collect()
 }
 
-fn without_secrets(uri: &str) -> String {
+pub fn without_secrets(uri: &str) -> String {
     let Some((scheme, rest)) = uri.split_once("://") else { return uri.into() };
     let rest = rest.split(['?', '#']).next().unwrap_or_default();
     let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
@@ -112,5 +123,18 @@ mod tests {
                    *** Aborted at 1798259107 (unix time)\n";
         let said = explain(&Log { bytes: Hidden(log.into()), from_start: true }, &[]).unwrap();
         assert!(said.starts_with("could not unpack https://files.example/a.tgz: the fetcher crashed"), "{said}");
+    }
+
+    #[test]
+    fn the_unfinished_download_is_the_one_that_failed_or_was_begun_last() {
+        let first = "] Fetching URI 'http://a'\n] Fetched 'http://a' to '/s/a'\n";
+        for (rest, expected) in [
+            ("", None),
+            ("] Fetching URI 'http://b'\n] Fetching URI 'http://b' from cache\n", Some("http://b")),
+            ("] Fetching URI 'http://b'\n] Failed to fetch 'http://b': 404\n", Some("http://b")),
+        ] {
+            let log = Log { bytes: Hidden(format!("{first}{rest}").into()), from_start: true };
+            assert_eq!(unfinished_url(&log).as_deref(), expected, "{rest}");
+        }
     }
 }

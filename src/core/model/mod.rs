@@ -14,7 +14,6 @@ pub mod ids;
 pub mod matching;
 pub mod objects;
 pub mod offer;
-pub mod outputs;
 pub mod owners;
 pub mod patterns;
 pub mod program;
@@ -31,4 +30,4 @@ pub mod upload;
 pub mod upload_address;
 pub mod wakeups;
 
-pub use gpujob_contract::text;
+pub use gpujob_contract::{outputs, report, text};

@@ -18,10 +18,10 @@ pub const WORKSPACE_MOUNT: &str = "gpujob-workspace";
 /// The last bytes of each of a task's output files, or `None` for a file that does not exist.
 #[derive(Clone, Debug, Default)]
 pub struct Logs {
-    /// The wrapper's copy of what the step wrote to stderr.
+    /// What the step wrote to stderr, from the executor's log or from the copy that an earlier release kept.
     pub own_stderr: Option<Log>,
-    /// The wrapper's copy of stdout and stderr together. Lines written at nearly the same time can be out of order.
-    pub own_both: Option<Log>,
+    /// The same for stdout. An earlier release's copy has the lines of stderr too.
+    pub own_stdout: Option<Log>,
     pub mesos_stdout: Option<Log>,
     pub mesos_stderr: Option<Log>,
 }
@@ -33,10 +33,8 @@ pub struct Log {
     pub from_start: bool,
 }
 
-/// Signs of a task's activity. A task counts as hung when neither field has changed for its idle timeout.
+/// How much a task that runs its image's entrypoint has written. The task is silent while this does not change.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Activity {
     pub output_bytes: u64,
-    /// In Unix time, by the agent's clock.
-    pub last_heartbeat: i64,
 }

@@ -32,6 +32,13 @@ pub fn mask(bytes: &mut [u8]) {
     }
 }
 
+/// The bytes as text, with upload addresses masked.
+pub fn masked_text(bytes: &[u8]) -> String {
+    let mut bytes = bytes.to_vec();
+    mask(&mut bytes);
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
 fn ends_with_digest(bytes: &[u8]) -> bool {
     bytes.last_chunk::<DIGEST_DIGITS>().is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit))
 }

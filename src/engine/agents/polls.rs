@@ -1,6 +1,5 @@
-//! Decides when to list the agents, and when to sample the memory of their tasks.
+//! Decides when to list the agents.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::config::FIRST_EXPLANATION;
@@ -56,56 +55,5 @@ impl AgentPoll {
         self.wanted_at = None;
         self.is_in_flight = true;
         effects.push(Effect::ListAgents);
-    }
-}
-
-/// Samples the memory of running tasks, because Mesos does not record a task's peak.
-pub struct MemoryPoll {
-    /// `None` turns sampling off.
-    period: Option<Duration>,
-    state: Sampling,
-}
-
-enum Sampling {
-    /// No task was running when a sample was last due.
-    Idle,
-    DueAt(Uptime),
-    InFlight,
-}
-
-impl MemoryPoll {
-    pub fn new(period: Option<Duration>) -> Self {
-        Self { period, state: Sampling::Idle }
-    }
-
-    /// Starts sampling, unless it is under way. Called when a job has a live task.
-    pub fn request(&mut self, now: Uptime) {
-        if let (Sampling::Idle, Some(period)) = (&self.state, self.period) {
-            self.state = Sampling::DueAt(now + period);
-        }
-    }
-
-    /// `busy_agents` returns the addresses of the agents that have running tasks.
-    pub fn advance(
-        &mut self,
-        busy_agents: impl Fn() -> BTreeSet<String>,
-        effects: &mut Vec<Effect>,
-        alarm: &mut Alarm,
-    ) {
-        if !matches!(self.state, Sampling::DueAt(at) if alarm.due(at)) {
-            return;
-        }
-        let agent_addresses = busy_agents();
-        if agent_addresses.is_empty() {
-            self.state = Sampling::Idle;
-        } else {
-            self.state = Sampling::InFlight;
-            effects.push(Effect::SampleMemory { agent_addresses });
-        }
-    }
-
-    pub fn answered(&mut self, now: Uptime) {
-        self.state = Sampling::Idle;
-        self.request(now);
     }
 }

@@ -30,6 +30,7 @@ use gpujob_core::engine_io::{Effect, OutputsFound, TaskLaunch, Update, WriteErro
 use gpujob_core::model::ids::{AgentId, JobRef, OfferId, TaskAddress, TaskId, VolumeId};
 use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::references::References;
+use gpujob_core::model::report::Sample;
 use gpujob_core::model::sandbox::{Activity, Logs};
 use gpujob_core::model::time::{Alarm, Jump, Moment, Uptime, seconds};
 use gpujob_core::plan::{Plan, references};
@@ -161,6 +162,7 @@ impl Job {
         if is_edited && let Some(state) = &mut self.state {
             state.is_plan_applied = false;
             state.attempts.inputs.keep_only(|_| false);
+            state.attempts.watchdog.spec_edited();
             state.bindings = Bindings::default();
         }
         let (snapshot, damage) = obstruction::snapshot_of(object);
@@ -236,9 +238,15 @@ impl Job {
         self.state.as_ref().is_some_and(|state| state.attempts.can_gather_updates(&state.status))
     }
 
-    pub fn log_read(&mut self, task_id: &TaskId, logs: Result<Logs, String>, secrets: Result<References, String>) {
+    pub fn log_read(
+        &mut self,
+        task_id: &TaskId,
+        logs: Result<Logs, String>,
+        secrets: Result<References, String>,
+        context: &mut Context,
+    ) {
         let Some(State { status, attempts, .. }) = &mut self.state else { return };
-        attempts.log_requests.answered(status, task_id, logs, secrets);
+        attempts.log_read(&self.spec, status, task_id, logs, secrets, context);
     }
 
     pub fn outputs_read(&mut self, found: OutputsFound, context: &mut Context) {
@@ -251,9 +259,9 @@ impl Job {
         attempts.watchdog.answered(&self.spec.id, found, context.effects, context.now.uptime);
     }
 
-    /// Returns whether the status has changed.
-    pub fn memory_sampled(&mut self, samples: &BTreeMap<TaskId, u64>) -> bool {
-        self.state.as_mut().is_some_and(|state| state.attempts.peaks.sampled(&mut state.status, samples))
+    /// Returns whether the job needs a turn.
+    pub fn sampled(&mut self, task: &TaskAddress, sample: Sample, now: Uptime) -> bool {
+        self.state.as_mut().is_some_and(|state| state.attempts.sampled(&self.spec, &state.status, task, sample, now))
     }
 
     pub fn connection_changed(&mut self) {
@@ -283,6 +291,9 @@ impl Job {
         if is_deleted && !spec.has_ended_with(status) {
             status.steps.iter_mut().for_each(outputs::forget_unread);
         }
+
+        attempts.peaks.update_status(status, context.config.memory_sample_period, alarm);
+        attempts.held_ends.start_reads(&spec.id, status, context.effects);
 
         let can_launch = !self.writer.is_failing() && spec.plan.is_ok() && context.readiness.can_launch();
         attempts.withdraw_unwanted_launches(spec, status, can_launch, context);

@@ -27,16 +27,18 @@ use std::time::Duration;
 use self::store::pacing::WriteSlots;
 use self::workspace::borrowing::Loans;
 use crate::interface::{Explained, Explanation, StepRequest};
-use gpujob_core::api::{JobStatus, TaskState};
+use gpujob_core::api::JobStatus;
 use gpujob_core::engine_io::{Lineage, Update, WriteError};
-use gpujob_core::model::ids::{AgentId, JobUid, StepKey, TaskAddress, TaskId, VolumeId};
+use gpujob_core::model::ids::{AgentId, JobUid, StepKey, TaskAddress, VolumeId};
 use gpujob_core::model::objects::JobObject;
+use gpujob_core::model::report::Sample;
 use gpujob_core::model::time::{Alarm, Jump, Moment, Uptime};
 use gpujob_core::model::wakeups::Wakeups;
 use gpujob_core::plan::{Plan, StepPlan};
 
 /// A job's turn looks at all of its tasks, so an array's updates are gathered for this long and share one turn.
 const GATHERING_TIME: Duration = Duration::from_millis(20);
+const SAMPLE_GATHERING_TIME: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct Jobs {
@@ -173,17 +175,11 @@ impl Jobs {
         jobs.into_iter().flat_map(|(job, plan)| plan.steps.iter().map(|step| (job.id().namespace.as_str(), &**step)))
     }
 
-    pub fn agents_with_running_tasks(&self) -> BTreeSet<String> {
-        let tasks = self.iter().filter_map(Job::status).flat_map(JobStatus::live_tasks);
-        tasks.filter(|task| task.state == TaskState::Running).map(|task| task.agent_address.clone()).collect()
-    }
-
-    pub fn memory_sampled(&mut self, samples: &BTreeMap<TaskId, u64>) {
-        let owners: BTreeSet<&str> = samples.keys().filter_map(TaskId::job).collect();
-        for uid in owners {
-            if self.all.get_mut(uid).is_some_and(|job| job.memory_sampled(samples)) {
-                self.changed.insert(uid.into());
-            }
+    /// A sample never gives its job a turn at once, so that a flood of samples costs only a few turns a second.
+    pub fn sampled(&mut self, task: &TaskAddress, sample: Sample, now: Uptime) {
+        let Some(job) = task.task_id.job().and_then(|uid| self.all.get_mut(uid)) else { return };
+        if job.sampled(task, sample, now) {
+            self.wakeups.set_at_latest(&job.id().uid, now + SAMPLE_GATHERING_TIME);
         }
     }
 

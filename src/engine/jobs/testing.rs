@@ -3,7 +3,9 @@
 use super::attempts::outcome::{Ending, Outcome};
 use super::edits;
 use gpujob_core::api::{JobStatus, StepPhase, StepStatus, TaskRecord, TaskState};
-use gpujob_core::model::ids::JobRef;
+use gpujob_core::engine_io::{Cause, MesosState, Update};
+use gpujob_core::model::hidden::Hidden;
+use gpujob_core::model::ids::{JobRef, TaskAddress};
 use gpujob_core::model::time::{Alarm, Moment, Now, Uptime, seconds};
 use gpujob_core::plan::Plan;
 use gpujob_core::plan::policy::Policy;
@@ -61,6 +63,19 @@ pub fn phases_of(status: &JobStatus) -> String {
 
 pub fn live_task(step: &str) -> TaskRecord {
     TaskRecord { id: format!("uid.{step}.1").into(), step: step.into(), attempt: 1, ..TaskRecord::default() }
+}
+
+pub fn update(task: &TaskRecord, state: MesosState, cause: Cause, message: &str) -> Update {
+    Update {
+        task: TaskAddress::of(task),
+        state,
+        cause,
+        message: Hidden(message.into()),
+        at: None,
+        uuid: None,
+        health: Default::default(),
+        report: None,
+    }
 }
 
 /// The ending allows two infrastructure retries.

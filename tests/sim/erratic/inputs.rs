@@ -5,8 +5,8 @@ use std::sync::Arc;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use gpujob_core::api::GpuJobSpec;
 use gpujob_core::api::decode_spec;
+use gpujob_core::api::{GpuJobSpec, JobStatus};
 use gpujob_core::engine_io::{Cause, MesosState, Update};
 use gpujob_core::model::agent::AgentReport;
 use gpujob_core::model::amounts::{Amounts, Capacity, Gpus, PORTS, ResourceKind};
@@ -14,7 +14,9 @@ use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::{AgentId, TaskAddress, VolumeId};
 use gpujob_core::model::matching::{Attribute, Attributes};
 use gpujob_core::model::offer::{CustomPiece, Maintenance, Offer, OfferedVolume, Piece, sum_custom};
+use gpujob_core::model::outputs::{MAX_OUTPUT_BYTES, Output};
 use gpujob_core::model::references::{Contents, ReferenceNames, References, UPLOAD_URI};
+use gpujob_core::model::report::{Ending, KeptFiles, MAX_KEPT_NAMES, Report, Sample};
 use gpujob_core::model::sandbox::{Log, Logs};
 use gpujob_core::model::time::{Moment, seconds};
 
@@ -191,7 +193,7 @@ pub fn report(random: &mut Rng, agent: usize, role: &str, volumes: Vec<VolumeId>
     }
 }
 
-const RARE_UPDATES: [(MesosState, Cause, &str); 24] = [
+const RARE_UPDATES: [(MesosState, Cause, &str); 26] = [
     (MesosState::Starting, Cause::Command, ""),
     (MesosState::Running, Cause::Echo, ""),
     (MesosState::Failed, Cause::Echo, ""),
@@ -206,6 +208,8 @@ const RARE_UPDATES: [(MesosState, Cause, &str); 24] = [
     (MesosState::Failed, Cause::LaunchFailed, "no manifest"),
     (MesosState::Failed, Cause::LaunchFailed, "No such user"),
     (MesosState::Failed, Cause::RegistrationTimeout, ""),
+    (MesosState::Failed, Cause::ExecutorTerminated, "Executor terminated"),
+    (MesosState::Failed, Cause::LaunchFailed, "Path '/opt/executor' in HOST_PATH volume does not exist"),
     (MesosState::Failed, Cause::Other, "Unsupported container image type"),
     (MesosState::Killed, Cause::Command, "Command terminated with signal Terminated"),
     (MesosState::Killed, Cause::Draining, ""),
@@ -235,6 +239,59 @@ pub fn update(random: &mut Rng, task: TaskAddress, now: Moment) -> Update {
         at: Some(Moment(now.0 + random.i64(-3000..500))),
         uuid,
         health: Default::default(),
+        report: random.bool().then(|| Hidden(Box::new(forged_report(random)))),
+    }
+}
+
+fn any_number(random: &mut Rng) -> u64 {
+    random.u64(..) >> random.u8(..64)
+}
+
+fn any_text(random: &mut Rng) -> String {
+    match random.u8(..12) {
+        0 => "é\x1b[2J\n".repeat(6000),
+        1 => "\0".into(),
+        _ => random.choice(["", "a", "a\nb\nc"]).unwrap().into(),
+    }
+}
+
+fn forged_report(random: &mut Rng) -> Report {
+    let ending = match random.u8(..12) {
+        0 => Ending::Signalled { signal: random.u8(..) },
+        1 => Ending::LeftUnfinished { process: any_text(random) },
+        2 => Ending::StoppedEarly,
+        3 => Ending::NotStarted { why: any_text(random) },
+        4 => Ending::NoUpload { why: any_text(random), has_expired: random.bool() },
+        5 => Ending::Unusable { why: any_text(random) },
+        6 => Ending::ExecutorKilled,
+        _ => Ending::Exited { code: random.u8(..3) },
+    };
+    let best = if random.u8(..10) == 0 { Output::HoldsSecret } else { Output::Text(any_text(random)) };
+    Report {
+        ending,
+        log_tail: any_text(random),
+        outputs: [("best".into(), best), ("undeclared".into(), Output::Text("a".into()))].into(),
+        peak_memory_mib: Some(any_number(random)),
+        kept_files: KeptFiles { first_names: vec![any_text(random); random.usize(..30)], count: random.u32(..) },
+    }
+}
+
+pub fn sample(random: &mut Rng) -> Sample {
+    Sample { silent_millis: any_number(random), peak_memory_mib: random.bool().then(|| any_number(random)) }
+}
+
+/// No report may make a status large, unprintable or unfit for the API server.
+pub fn check_bounds(status: &JobStatus) {
+    let is_fit = |text: &String, limit| text.len() <= limit && !text.contains(['\x1b', '\0']);
+    for step in &status.steps {
+        assert!(step.log_tail.iter().all(|tail| is_fit(tail, 4096)));
+        assert!(step.message.iter().all(|message| is_fit(message, 600)));
+        assert!(step.outputs.iter().all(|(name, value)| name == "best" && value.len() <= MAX_OUTPUT_BYTES));
+    }
+    assert!(status.recorded_tasks().all(|task| task.peak_memory_mib <= Some(i64::MAX as u64)));
+    if let Some(workspace) = &status.workspace {
+        assert!(workspace.kept_files.len() <= MAX_KEPT_NAMES);
+        assert!(workspace.kept_files.iter().all(|name| is_fit(name, 600)));
     }
 }
 
@@ -257,11 +314,12 @@ pub fn references(random: &mut Rng, wanted: ReferenceNames) -> Result<References
 
 pub fn logs(random: &mut Rng) -> Result<Logs, String> {
     let log = |text: &str| Some(Log { bytes: Hidden(text.into()), from_start: true });
-    match random.u8(..5) {
+    match random.u8(..6) {
         0 => Err("no route".into()),
         1 => Ok(Logs::default()),
         2 => Ok(Logs { mesos_stderr: log("Failed to fetch 'https://files/a': 404\n"), ..Logs::default() }),
         3 => Ok(Logs { own_stderr: log("gpujob: cannot start: no folder\n"), ..Logs::default() }),
+        4 => Ok(Logs { mesos_stderr: log("Fetching URI 'http://c/gpujob-executor'\n"), ..Logs::default() }),
         _ => Ok(Logs { own_stderr: log("the token hunter2 was refused\n"), ..Logs::default() }),
     }
 }

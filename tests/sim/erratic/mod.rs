@@ -1,7 +1,7 @@
 //! A world that makes no sense: any spec, any edit, and any word from Mesos at any time.
 //!
 //! No result can be checked here. It reaches the branches that the orderly world does not, and checks that the engine
-//! never panics, and launches a task only once and only after its record was stored.
+//! never panics, launches a task only once and only after its record was stored, and bounds what it keeps of a report.
 
 mod inputs;
 
@@ -19,7 +19,7 @@ use gpujob_core::engine_io::{Call, Effect, Input, OutputsFound, VolumeUse, Write
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::{AgentId, JobRef, JobUid, OfferId, TaskAddress, TaskId, VolumeId};
 use gpujob_core::model::objects::{CronObject, JobObject, Owner, QuotaObject};
-use gpujob_core::model::outputs::OutputFile;
+use gpujob_core::model::outputs::Output;
 use gpujob_core::model::time::{Jump, Moment, Now};
 use gpujob_core::plan::policy::Policy;
 use gpujob_engine::Engine;
@@ -192,6 +192,7 @@ impl Erratic {
             Effect::Write { job, version, change, .. } => {
                 let result = self.kube.write(&job.uid, version, &change);
                 if let Ok(JobObject { status: Ok(status), .. }) = result.as_deref() {
+                    inputs::check_bounds(status);
                     self.stored_tasks.extend(status.live_tasks().map(|task| task.id.clone()));
                 }
                 Some(Input::Written { uid: job.uid, result: if fails { Err(WriteError::Unknown) } else { result } })
@@ -207,19 +208,12 @@ impl Erratic {
             }
             Effect::ReadOutputs { job, sandbox, names, .. } => {
                 let text = self.random.choice(["", "a", "a\nb\nc", "\0"]).unwrap();
-                let file = |name| (name, OutputFile::Bytes(Hidden(text.into())));
-                let files = if fails { Err("no".into()) } else { Ok(names.into_iter().map(file).collect()) };
+                let file = |name| (name, Output::of_file(text.as_bytes()));
+                let files = if fails { Err("no".into()) } else { Ok(Hidden(names.into_iter().map(file).collect())) };
                 let found = OutputsFound { task_id: sandbox.task_id, files, secrets: Ok(Default::default()) };
                 Some(Input::OutputsRead { uid: job.uid, found })
             }
             Effect::CheckOwners { uids, .. } => Some(self.kube.check_owners(uids)),
-            Effect::SampleMemory { .. } => {
-                let samples = self
-                    .launched
-                    .iter()
-                    .map(|task| (task.task_id.clone(), self.random.u64(..) >> self.random.u8(..64)));
-                Some(Input::MemorySampled(samples.collect()))
-            }
             Effect::ListAgents if fails => Some(Input::AgentsListed(None)),
             Effect::ListAgents => {
                 let mut reports = Vec::new();
@@ -283,6 +277,10 @@ impl Erratic {
             live.map(|task| TaskAddress { task_id: task.id.clone(), agent_id: task.agent_id.clone() }).collect();
         tasks.extend(self.random.choice(&self.launched).cloned());
         if let Some(task) = self.random.choice(tasks) {
+            if self.random.u8(..4) == 0 {
+                let sample = inputs::sample(&mut self.random);
+                self.deliver(Input::Sampled { task: task.clone(), sample });
+            }
             let update = inputs::update(&mut self.random, task, self.now);
             self.deliver(Input::Update(update));
         }

@@ -1,21 +1,19 @@
 //! Carries out the effects that query masters and agents. Scheduler calls go through the session instead.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use futures::{StreamExt, stream};
 
 use super::limiter::{Lane, RequestLimiter};
 use crate::controller::context::Controller;
 use gpujob_core::engine_io::{Input, OutputsFound};
+use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::{JobRef, JobUid};
 use gpujob_core::model::references::{ReferenceNames, References};
 use gpujob_core::model::task::SandboxAddress;
 use gpujob_edges::kubernetes::reads;
-use gpujob_edges::mesos::containers;
-use gpujob_edges::mesos::sandbox::{Sandbox, activity, agent_api, outputs};
+use gpujob_edges::mesos::sandbox::{Sandbox, activity, outputs, tails};
 use gpujob_edges::mesos::session::Master;
 
-const AGENTS_SAMPLED_AT_ONCE: usize = 16;
+const SANDBOXES_READ_AT_ONCE: usize = 16;
 
 async fn read_secrets(
     controller: &Controller,
@@ -36,7 +34,7 @@ pub async fn read_log(
     sandbox: SandboxAddress,
     secrets: ReferenceNames,
 ) -> Option<Input> {
-    let read_tails = async { Sandbox::new(&controller.agent_http, &scheme, &sandbox)?.tails().await };
+    let read_tails = async { tails::read(&Sandbox::new(&controller.agent_http, &scheme, &sandbox)?).await };
     let (logs, secrets) = tokio::join!(read_tails, read_secrets(controller, limiter, &job.namespace, secrets));
     Some(Input::LogRead {
         uid: job.uid,
@@ -57,7 +55,7 @@ pub async fn read_outputs(
 ) -> Option<Input> {
     let read_files = async {
         let sandbox = Sandbox::new(&controller.agent_http, controller.masters.scheme(), &address)?;
-        outputs::read(&sandbox, &names).await
+        outputs::read(&sandbox, &names).await.map(Hidden)
     };
     let (files, secrets) = tokio::join!(read_files, read_secrets(controller, limiter, &job.namespace, secrets));
     let found = OutputsFound {
@@ -73,7 +71,7 @@ pub async fn read_activity(controller: &Controller, uid: JobUid, sandboxes: Vec<
         let sandbox = Sandbox::new(&controller.agent_http, controller.masters.scheme(), &address).ok()?;
         Some((address.task_id, activity::read(&sandbox).await.ok()?))
     };
-    let answers: Vec<_> = stream::iter(sandboxes).map(read).buffer_unordered(AGENTS_SAMPLED_AT_ONCE).collect().await;
+    let answers: Vec<_> = stream::iter(sandboxes).map(read).buffer_unordered(SANDBOXES_READ_AT_ONCE).collect().await;
     Some(Input::ActivityRead { uid, found: answers.into_iter().flatten().collect() })
 }
 
@@ -88,20 +86,4 @@ pub async fn list_agents(master: Master, roles: &[String]) -> Option<Input> {
 pub async fn list_tasks(master: Master) -> Option<Input> {
     let namespaces = master.namespaces_of_jobs().await.map_err(|error| error.to_string());
     Some(Input::TasksListed { namespaces })
-}
-
-pub async fn sample_memory(controller: &Controller, agent_addresses: BTreeSet<String>) -> Option<Input> {
-    let scheme = controller.masters.scheme();
-    let sample = async |address: String| containers::sample(&controller.agent_http, agent_api(scheme, &address)?).await;
-    let mut answers = stream::iter(agent_addresses).map(sample).buffer_unordered(AGENTS_SAMPLED_AT_ONCE);
-    let mut mebibytes = BTreeMap::new();
-    while let Some(answer) = answers.next().await {
-        // Skip an agent that cannot be read. Its tasks only miss a sample.
-        for (task_id, sample) in answer.unwrap_or_default() {
-            if let Some(resident) = sample.resident_mib {
-                mebibytes.insert(task_id, resident);
-            }
-        }
-    }
-    Some(Input::MemorySampled(mebibytes))
 }

@@ -165,9 +165,6 @@ impl<'a> EffectRunner<'a> {
             Effect::ListAgents => {
                 Some(Box::pin(mesos::list_agents(self.master()?.clone(), &controller.identity.roles)))
             }
-            Effect::SampleMemory { agent_addresses } => {
-                Some(Box::pin(mesos::sample_memory(controller, agent_addresses)))
-            }
             Effect::ListTasks => Some(Box::pin(mesos::list_tasks(self.master()?.clone()))),
         }
     }

@@ -6,6 +6,7 @@
 pub mod activity;
 mod listing;
 pub mod outputs;
+pub mod tails;
 
 use std::ops::Range;
 use std::time::Duration;
@@ -18,16 +19,11 @@ use self::listing::Decoder;
 pub use self::listing::FileInfo;
 use super::http::{Http, HttpError, in_time};
 use super::protocol::wire::{self, agent_call};
-use gpujob_core::model::hidden::Hidden;
-use gpujob_core::model::sandbox::{Log, Logs, MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_FOLDER, OWN_STDERR};
 use gpujob_core::model::task::SandboxAddress;
-use gpujob_core::model::upload_address;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// A busy agent takes longer than `TIMEOUT` to list 100,000 files.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
-/// Short, because a task's result is stored only after its log has been read.
-const TAIL_TIMEOUT: Duration = Duration::from_secs(4);
 /// An agent returns at most this much in one read.
 pub const CHUNK_BYTES: u64 = 64 * 1024;
 const READS_AT_ONCE: usize = 8;
@@ -157,28 +153,6 @@ impl Sandbox {
         let listed = self.list_only_if_there(folder, paths).await?;
         Ok(paths.iter().filter_map(|path| self.plain_file(path, listed.find(path)?)).collect())
     }
-
-    async fn tails_in(&self, folder: &str, paths: [&str; 2]) -> Result<[Option<Log>; 2], HttpError> {
-        in_time::<_, HttpError>(TAIL_TIMEOUT, async {
-            let files = self.plain_files(folder, &paths).await?;
-            let tail = async |path: &str| match files.iter().find(|file| file.path == path) {
-                Some(file) => file.tail().await,
-                None => Ok(None),
-            };
-            Ok(tokio::try_join!(tail(paths[0]), tail(paths[1]))?.into())
-        })
-        .await
-    }
-
-    pub async fn tails(&self) -> Result<Logs, HttpError> {
-        let [own_stderr, own_both] = self.tails_in(OWN_FOLDER, [OWN_STDERR, OWN_BOTH]).await?;
-        let [mesos_stdout, mesos_stderr] = match self.tails_in("", [MESOS_STDOUT, MESOS_STDERR]).await {
-            // Fall back on the wrapper's copies of the output, since a sandbox can have too many files to list in time.
-            Err(_) if own_stderr.is_some() => [None, None],
-            other => other?,
-        };
-        Ok(Logs { own_stderr, own_both, mesos_stdout, mesos_stderr })
-    }
 }
 
 impl PlainFile {
@@ -235,13 +209,5 @@ impl PlainFile {
             other => other?,
         };
         Ok((response.content_length().ok_or(HttpError::Malformed)?, response.bytes_stream().err_into()))
-    }
-
-    async fn tail(&self) -> Result<Option<Log>, HttpError> {
-        let Some(head) = self.first_chunk().await? else { return Ok(None) };
-        let offset = head.file_size.saturating_sub(CHUNK_BYTES);
-        let mut bytes = Vec::from(if offset == 0 { head } else { self.read(offset).await? }.bytes);
-        upload_address::mask(&mut bytes);
-        Ok(Some(Log { bytes: Hidden(bytes), from_start: offset == 0 }))
     }
 }

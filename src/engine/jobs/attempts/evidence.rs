@@ -9,7 +9,7 @@ use gpujob_core::model::task::EXIT_TRY_AGAIN;
 use gpujob_core::model::time::Moment;
 
 /// The failures that a broken driver, disk or network can cause. Reaching a limit that the job set is not among them.
-const AGENT_MAY_CAUSE: [Reason; 10] = [
+const AGENT_MAY_CAUSE: [Reason; 11] = [
     Reason::ExitCode,
     Reason::Signal,
     Reason::Hung,
@@ -20,6 +20,7 @@ const AGENT_MAY_CAUSE: [Reason; 10] = [
     Reason::MissingIsolator,
     Reason::LaunchFailed,
     Reason::Dropped,
+    Reason::ExecutorUnavailable,
 ];
 
 /// `status` must have taken in the task's end, and the task must not have been detached before it ended.

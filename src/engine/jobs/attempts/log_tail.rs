@@ -1,23 +1,25 @@
-//! Reads the end of a task's output into status: why an attempt has failed, or which files an upload has not replaced.
+//! Takes the end of a task's output into status: why an attempt has failed, or which files an upload has not replaced.
+//! The task's sandbox is read only if the task has ended without a report.
 
 use std::sync::Arc;
 
 use super::helpers;
 use super::outcome::{Outcome, Verdict};
-use crate::jobs::context::Context;
+use crate::config::Config;
 use crate::jobs::spec::JobSpec;
 use crate::jobs::workspace::kept_files;
 use gpujob_core::api::{JobStatus, Reason, StepStatus, TaskRecord};
 use gpujob_core::engine_io::Effect;
 use gpujob_core::inspect::{fetch_failure, output};
-use gpujob_core::model::ids::TaskId;
-use gpujob_core::model::references::References;
+use gpujob_core::model::ids::{JobRef, TaskId};
+use gpujob_core::model::references::{ReferenceNames, References};
+use gpujob_core::model::report::{Ending, Report};
 use gpujob_core::model::sandbox::{Logs, MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_STDERR};
-use gpujob_core::model::text;
+use gpujob_core::model::{text, upload_address};
 use gpujob_core::plan::{StepPlan, references};
 
-/// The wrapper begins its line with this when it cannot start the command.
-const WRAPPER_REFUSAL: &str = "gpujob: cannot start: ";
+/// A task's last line begins with this if its program could not be started.
+const REFUSAL: &str = "gpujob: cannot start: ";
 
 /// Limits a job's unanswered reads, since status keeps only a few log tails even if a hundred steps fail.
 const MAX_REQUESTS: usize = 8;
@@ -33,33 +35,39 @@ impl LogRequests {
         self.unanswered.is_empty()
     }
 
-    /// Starts a read if the task's output is needed. The task must still be live in `status`.
-    pub fn task_ends(
+    /// Records the end of the task's output if `known` has it, and else starts a read. The task's end must be in `status`.
+    pub fn serve(
         &mut self,
-        spec: &JobSpec,
-        status: &JobStatus,
-        task: &TaskRecord,
-        outcome: &Outcome,
-        context: &mut Context,
+        job: &JobRef,
+        status: &mut JobStatus,
+        request: LogRequest,
+        known: Option<Known>,
+        effects: &mut Vec<Effect>,
     ) {
-        let Some(plan) = spec.step(&task.step) else { return };
-        let Some(step) = status.steps.iter().find(|step| step.name == task.step) else { return };
-        let has_room =
-            self.unanswered.len() < MAX_REQUESTS && self.unanswered.iter().all(|other| other.task.step != task.step);
-        let is_attached = step.tasks.iter().any(|own| own.id == task.id);
-        let has_failed_by_itself = outcome.verdict == Verdict::OwnFailure || outcome.reason == Reason::DeadlineExceeded;
-        // Only an array's first failure gets a log tail.
-        let wants_tail = context.config.log_tail && has_failed_by_itself && step.log_tail.is_none();
-        if spec.deleted.is_none() && has_room && is_attached && (wants_tail || has_prepared_workspace(task, outcome)) {
-            context.effects.push(Effect::ReadLog {
-                job: spec.id.clone(),
-                task_id: task.id.clone(),
-                framework_id: task.framework_id.clone(),
-                address: task.agent_address.clone(),
-                secrets: references::exposed_secrets(plan),
-            });
-            self.unanswered.push(LogRequest { task: task.clone(), plan: plan.clone(), outcome: outcome.clone() });
+        let task = &request.task;
+        let is_first_of_step = self.unanswered.iter().all(|other| other.task.step != task.step);
+        match known {
+            Some(known) if is_first_of_step || task.prepares_workspace() => request.record_known(status, known),
+            None if is_first_of_step && self.unanswered.len() < MAX_REQUESTS => {
+                effects.push(read_effect(job, task, references::exposed_secrets(&request.plan)));
+                self.unanswered.push(request);
+            }
+            _ => {}
         }
+    }
+
+    /// Lets a report stand in for the read that the master's echo of the task's end has started.
+    pub fn reported_late(&mut self, status: &mut JobStatus, task_id: &TaskId, report: &Report) {
+        if let Some(request) = self.take(task_id) {
+            request.record_known(status, Known::Report(report));
+        }
+    }
+
+    fn take(&mut self, task_id: &TaskId) -> Option<LogRequest> {
+        let position = self.unanswered.iter().position(|request| request.task.id == *task_id)?;
+        let request = self.unanswered.remove(position);
+        self.unanswered.shrink_to_fit();
+        Some(request)
     }
 
     pub fn answered(
@@ -69,9 +77,9 @@ impl LogRequests {
         logs: Result<Logs, String>,
         secrets: Result<References, String>,
     ) {
-        let Some(position) = self.unanswered.iter().position(|request| request.task.id == *task_id) else { return };
-        self.unanswered.remove(position).record(status, logs, secrets);
-        self.unanswered.shrink_to_fit();
+        if let Some(request) = self.take(task_id) {
+            request.record(status, logs, secrets);
+        }
     }
 
     pub fn step_launched(&mut self, step: &str) {
@@ -79,7 +87,24 @@ impl LogRequests {
     }
 }
 
-struct LogRequest {
+pub fn read_effect(job: &JobRef, task: &TaskRecord, secrets: ReferenceNames) -> Effect {
+    Effect::ReadLog {
+        job: job.clone(),
+        task_id: task.id.clone(),
+        framework_id: task.framework_id.clone(),
+        address: task.agent_address.clone(),
+        secrets,
+    }
+}
+
+/// What makes a read unnecessary.
+pub enum Known<'a> {
+    Report(&'a Report),
+    /// Mesos's stderr has been read, and the outcome's detail has all that it says.
+    Detail,
+}
+
+pub struct LogRequest {
     task: TaskRecord,
     plan: Arc<StepPlan>,
     outcome: Outcome,
@@ -92,6 +117,41 @@ struct Reading {
 }
 
 impl LogRequest {
+    /// Gives `None` unless status needs the task's output. The task must still be live in `status`.
+    pub fn of(
+        spec: &JobSpec,
+        status: &JobStatus,
+        task: &TaskRecord,
+        outcome: &Outcome,
+        config: &Config,
+    ) -> Option<Self> {
+        let plan = spec.step(&task.step)?;
+        let step = status.steps.iter().find(|step| step.name == task.step)?;
+        let is_attached = step.tasks.iter().any(|own| own.id == task.id);
+        let has_failed_by_itself = outcome.verdict == Verdict::OwnFailure || outcome.reason == Reason::DeadlineExceeded;
+        // Only an array's first failure gets a log tail.
+        let wants_tail = config.log_tail && has_failed_by_itself && step.log_tail.is_none();
+        if spec.deleted.is_none() && is_attached && (wants_tail || has_prepared_workspace(task, outcome)) {
+            return Some(Self { task: task.clone(), plan: plan.clone(), outcome: outcome.clone() });
+        }
+        None
+    }
+
+    fn record_known(self, status: &mut JobStatus, known: Known) {
+        if has_prepared_workspace(&self.task, &self.outcome) {
+            if let (Some(workspace), Known::Report(report)) = (&mut status.workspace, known) {
+                kept_files::record(workspace, &report.kept_files);
+            }
+            return;
+        }
+        let Some(step) = status.steps.iter_mut().find(|step| self.belongs_to(step)) else { return };
+        let tail = match known {
+            Known::Report(report) => reported_tail(report, &self.plan),
+            Known::Detail => text::line(&self.outcome.detail),
+        };
+        step.log_tail = if tail.is_empty() { None } else { Some(tail) };
+    }
+
     /// Whether a new launch of `step` makes this read useless. A launch clears the step's log tail, unless the step is
     /// an array, which keeps its first failure's tail.
     fn is_outdated_by_launch_of(&self, step: &str) -> bool {
@@ -102,7 +162,7 @@ impl LogRequest {
     fn record(self, status: &mut JobStatus, logs: Result<Logs, String>, secrets: Result<References, String>) {
         if has_prepared_workspace(&self.task, &self.outcome) {
             if let (Some(workspace), Ok(logs)) = (&mut status.workspace, logs) {
-                kept_files::record(workspace, &last_words(&logs));
+                kept_files::record(workspace, &kept_files::named_in(&last_words(&logs)));
             }
             return;
         }
@@ -145,7 +205,7 @@ impl LogRequest {
             secrets.extend(fetch_failure::signatures_in(&lines));
         }
         let tail = text::log_tail(&lines, &secrets);
-        let cause = tail.strip_prefix(WRAPPER_REFUSAL).map(|why| format!("could not start: {why}"));
+        let cause = tail.strip_prefix(REFUSAL).map(|why| format!("could not start: {why}"));
         Reading { tail, cause }
     }
 
@@ -162,6 +222,25 @@ impl LogRequest {
     }
 }
 
+/// The executor has masked the step's Secrets. The addresses of downloads are masked here.
+fn reported_tail(report: &Report, plan: &StepPlan) -> String {
+    let written = match &report.ending {
+        Ending::NotStarted { why } | Ending::NoUpload { why, .. } if report.log_tail.is_empty() => {
+            &format!("{REFUSAL}{why}")
+        }
+        _ => &report.log_tail,
+    };
+    let lines: Vec<String> = written.split('\n').map(text::readable).collect();
+    // The tail is bounded before it is masked, since masking is slow on a long text with many signatures.
+    let tail = upload_address::masked_text(text::log_tail(&lines, &[]).as_bytes());
+    let lines: Vec<String> = tail.split('\n').map(Into::into).collect();
+    let mut secrets: Vec<String> = plan.fetch.iter().flat_map(|fetch| fetch_failure::secrets_in(&fetch.uri)).collect();
+    if plan.upload.is_some() {
+        secrets.extend(fetch_failure::signatures_in(&lines));
+    }
+    text::log_tail(&lines, &secrets)
+}
+
 fn has_prepared_workspace(task: &TaskRecord, outcome: &Outcome) -> bool {
     task.prepares_workspace() && outcome.verdict == Verdict::Succeeded
 }
@@ -169,7 +248,7 @@ fn has_prepared_workspace(task: &TaskRecord, outcome: &Outcome) -> bool {
 /// What the step wrote to stderr, or else to stdout.
 fn last_words(logs: &Logs) -> Vec<String> {
     let files = if logs.own_stderr.is_some() {
-        [(OWN_STDERR, &logs.own_stderr), (OWN_BOTH, &logs.own_both)]
+        [(OWN_STDERR, &logs.own_stderr), (OWN_BOTH, &logs.own_stdout)]
     } else {
         [(MESOS_STDERR, &logs.mesos_stderr), (MESOS_STDOUT, &logs.mesos_stdout)]
     };
@@ -180,4 +259,24 @@ fn last_words(logs: &Logs) -> Vec<String> {
         }
     }
     Vec::new()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::jobs::testing::one_step;
+
+    #[test]
+    fn a_reported_tail_is_made_plain_bounded_and_masked_again() {
+        let plan = one_step("fetch: [{uri: 'https://me:hunter2@files/a'}]");
+        for (written, expected) in [
+            ("\x1b[31mbad\x07\n1%\r9%\n\n".into(), "bad\n9%".to_owned()),
+            ("line\n".repeat(99_999), ["line"; 20].join("\n")),
+            ("x".repeat(400_000), "x".repeat(4096)),
+            ("me:hunter2 /s/gpujob-ticket-09af".into(), "*** /s/gpujob-ticket-****".into()),
+        ] {
+            let report = Report { log_tail: written, ..Ending::Exited { code: 1 }.into() };
+            assert_eq!(reported_tail(&report, &plan.steps[0]), expected);
+        }
+    }
 }

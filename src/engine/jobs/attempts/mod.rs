@@ -5,6 +5,7 @@
 pub mod checks;
 pub mod end;
 pub mod evidence;
+mod held_ends;
 mod helpers;
 mod indexes;
 mod inputs;
@@ -22,9 +23,11 @@ mod watchdog;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use self::held_ends::HeldEnds;
 use self::inputs::{ReadResult, StepInputs};
 use self::launch_gate::LaunchGate;
-use self::log_tail::LogRequests;
+use self::log_tail::{Known, LogRequest, LogRequests};
+use self::outcome::start_failure::{self, StartFailure};
 use self::outcome::{Ending, Outcome, Verdict};
 use self::outputs::OutputReads;
 use self::tasks::Tasks;
@@ -32,13 +35,17 @@ use self::usage::Peaks;
 use self::watchdog::Watchdog;
 use super::context::Context;
 use super::spec::JobSpec;
-use super::summary::step::{set_failed, set_waiting};
+use super::summary::step::{set_failed, set_waiting, task_on_host};
 use super::workspace::volume;
 use crate::interface::{LaunchState, PendingLaunch, ReadAnswer};
 use gpujob_core::api::{JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState};
-use gpujob_core::engine_io::{Call, Cause, Effect, Measurement, MesosState, TaskLaunch, Update};
+use gpujob_core::engine_io::{Call, Cause, Effect, Measurement, MesosState, Notice, TaskLaunch, Update};
 use gpujob_core::inspect::fetch_failure;
 use gpujob_core::model::ids::{JobRef, OfferId, TaskAddress, TaskId};
+use gpujob_core::model::references::References;
+use gpujob_core::model::report::{Report, Sample};
+use gpujob_core::model::sandbox::Logs;
+use gpujob_core::model::text;
 use gpujob_core::model::time::{Alarm, Moment, Uptime};
 use gpujob_core::plan::{Plan, StepPlan};
 
@@ -51,8 +58,10 @@ pub struct Attempts {
     pub output_reads: OutputReads,
     /// Status writes wait for these reads, so that a failure is never shown without its cause.
     pub log_requests: LogRequests,
+    pub held_ends: HeldEnds,
     pub peaks: Peaks,
     pub watchdog: Watchdog,
+    has_warned_of_executor: bool,
 }
 
 impl Attempts {
@@ -210,7 +219,10 @@ impl Attempts {
     pub fn task_updated(&mut self, spec: &JobSpec, status: &mut JobStatus, update: &Update, context: &mut Context) {
         // The counter must never hand out a number that a task has. It is behind only after a restore from a backup.
         status.launches = status.launches.max(update.task.task_id.launch());
-        self.update_live_task(spec, status, update, context);
+        self.update_live_task(spec, status, update, None, context);
+        if let (MesosState::Finished, Some(report)) = (update.state, outcome::report_of(update)) {
+            self.success_reported(spec, status, &update.task.task_id, report, context);
+        }
         if update.state == MesosState::GoneByOperator {
             volume::agent_gone(status, &update.task.agent_id);
         }
@@ -224,7 +236,67 @@ impl Attempts {
         }
     }
 
-    fn update_live_task(&mut self, spec: &JobSpec, status: &mut JobStatus, update: &Update, context: &mut Context) {
+    /// Takes what status still lacks from the report. The master's echo of the success may have ended the task earlier.
+    fn success_reported(
+        &mut self,
+        spec: &JobSpec,
+        status: &mut JobStatus,
+        task_id: &TaskId,
+        report: &Report,
+        context: &mut Context,
+    ) {
+        if spec.has_ended_with(status) {
+            return;
+        }
+        if let Some(task) = status.steps.iter_mut().flat_map(|step| &mut step.tasks).find(|task| task.id == *task_id) {
+            usage::raise_peak(task, report.peak_memory_mib);
+        }
+        self.log_requests.reported_late(status, task_id, report);
+        outputs::reported(spec, status, task_id, report, context);
+    }
+
+    /// Returns whether the job needs a turn.
+    pub fn sampled(
+        &mut self,
+        spec: &JobSpec,
+        status: &JobStatus,
+        from: &TaskAddress,
+        sample: Sample,
+        now: Uptime,
+    ) -> bool {
+        let Some(task) = status.live_task(&from.task_id).filter(|task| task.agent_id == from.agent_id) else {
+            return false;
+        };
+        let silent = Duration::from_millis(sample.silent_millis);
+        let may_have_hung = spec.step(&task.step).is_some_and(|plan| self.watchdog.sampled(task, plan, silent, now));
+        let has_new_peak = sample.peak_memory_mib.is_some_and(|peak| self.peaks.sampled(task, peak));
+        may_have_hung || has_new_peak
+    }
+
+    pub fn log_read(
+        &mut self,
+        spec: &JobSpec,
+        status: &mut JobStatus,
+        task_id: &TaskId,
+        logs: Result<Logs, String>,
+        secrets: Result<References, String>,
+        context: &mut Context,
+    ) {
+        match self.held_ends.answered(task_id) {
+            Some(update) => self.update_live_task(spec, status, &update, Some(&logs.unwrap_or_default()), context),
+            None => self.log_requests.answered(status, task_id, logs, secrets),
+        }
+    }
+
+    /// `logs` is what was read for an update that has been held.
+    fn update_live_task(
+        &mut self,
+        spec: &JobSpec,
+        status: &mut JobStatus,
+        update: &Update,
+        logs: Option<&Logs>,
+        context: &mut Context,
+    ) {
         let Some(session) = context.readiness.session() else { return };
         volume::confirm_creation(status, update);
         let Some(task) = status.live_tasks_mut().find(|task| task.id == update.task.task_id) else { return };
@@ -242,15 +314,45 @@ impl Attempts {
         if outcome.verdict == Verdict::NeverLaunched && update.cause == Cause::NotKnown && !offers.is_empty() {
             context.effects.push(Effect::Call(Call::decline(offers.to_vec(), Duration::ZERO)));
         }
-        if outcome.reason == Reason::FetchFailed
-            && let Some(plan) = spec.step(&task.step)
-        {
-            outcome.detail = fetch_failure::without_cause(&plan.fetch, plan.upload.is_some());
-        }
+        let report = outcome::report_of(update);
+        usage::raise_peak(task, report.and_then(|report| report.peak_memory_mib));
         let task = task.clone();
+        let mut known = report.map(Known::Report);
+        if let Some(plan) = spec.step(&task.step) {
+            outcome = start_failure::blame_missing_mount(outcome, update, &task, plan);
+            if let Some(failure) = StartFailure::of(update, &outcome, &task, plan) {
+                let Some(logs) = logs else { return self.held_ends.hold(update) };
+                outcome = failure.blame_executor(logs).unwrap_or(outcome);
+            }
+            if outcome.reason == Reason::FetchFailed && start_failure::is_failed_download(update) {
+                let stderr = logs.and_then(|logs| logs.mesos_stderr.as_ref());
+                if let Some(cause) = stderr.and_then(|stderr| fetch_failure::explain(stderr, &plan.fetch)) {
+                    outcome.detail = cause;
+                    known = Some(Known::Detail);
+                } else {
+                    let has_fetched_upload = plan.upload.is_some() && plan.plan_of_task(task.index).is_entrypoint();
+                    outcome.detail = fetch_failure::without_cause(&plan.fetch, has_fetched_upload);
+                }
+            }
+            if outcome.reason == Reason::ExecutorUnavailable && plan.array().is_some() {
+                self.warn_of_executor(&spec.id, &task, &outcome, context);
+            }
+        }
         let outcome = with_continuation(outcome, &task, spec, status, at);
-        self.log_requests.task_ends(spec, status, &task, &outcome, context);
+        let request = LogRequest::of(spec, status, &task, &outcome, context.config);
         self.end_task(spec, status, &task.id, outcome, at, context);
+        if let Some(request) = request {
+            self.log_requests.serve(&spec.id, status, request, known, context.effects);
+        }
+    }
+
+    /// An array's message only counts its indexes, so one Event names the fix.
+    fn warn_of_executor(&mut self, job: &JobRef, task: &TaskRecord, outcome: &Outcome, context: &mut Context) {
+        if !std::mem::replace(&mut self.has_warned_of_executor, true) {
+            let message = text::line(&format!("{} {}", task_on_host(task), outcome.detail));
+            let notice = Notice { warning: true, reason: outcome.reason.to_string(), message };
+            context.effects.push(Effect::Notify { job: job.clone(), notice });
+        }
     }
 
     /// An unreachable task may still be running, so it is given up on only if its step allows that or the job is over.
@@ -307,6 +409,8 @@ impl Attempts {
     ) {
         self.gate.withdraw(task_id);
         self.tasks.ended(task_id);
+        let is_rank = task_id.step().and_then(|step| spec.step(step)).is_some_and(|plan| plan.gang().is_some());
+        self.watchdog.task_ended(task_id, is_rank);
         self.peaks.task_ends(status, task_id);
         if outcome.is_failure() {
             context.effects.push(Effect::Measure(Measurement::Failed { reason: outcome.reason.clone() }));

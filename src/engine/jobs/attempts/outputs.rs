@@ -1,6 +1,8 @@
-//! Reads a task's outputs from its sandbox into status, until that works or has failed for too long. Meanwhile the step
-//! stays `Running`, and the task's end is not acknowledged, which keeps its sandbox on the agent. A failed read never
-//! runs the step again. Status says which tasks are unread, so a new leader carries on.
+//! Takes a task's outputs into status, from its executor's report or else from its sandbox.
+//!
+//! A sandbox is read until that works or has failed for too long. Meanwhile the step stays `Running`, and the task's end
+//! is not acknowledged, which keeps its sandbox on the agent. A failed read never runs the step again. Status says which
+//! tasks are unread, so a new leader carries on.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,9 +14,10 @@ use crate::jobs::summary::step::{Failure, set_failed, set_phase, set_succeeded, 
 use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus};
 use gpujob_core::engine_io::{Effect, Measurement, OutputsFound};
 use gpujob_core::model::ids::{JobRef, TaskId};
-use gpujob_core::model::outputs::{MAX_OUTPUT_BYTES, MAX_OUTPUT_BYTES_OF_JOB, OutputFile, OutputFiles};
+use gpujob_core::model::outputs::{MAX_OUTPUT_BYTES, MAX_OUTPUT_BYTES_OF_JOB, Output};
+use gpujob_core::model::report::Report;
 use gpujob_core::model::text;
-use gpujob_core::model::time::{Alarm, Moment, Uptime, backoff, seconds};
+use gpujob_core::model::time::{Alarm, Uptime, backoff, seconds};
 use gpujob_core::plan::{Plan, StepPlan, references};
 
 const FIRST_PAUSE: Duration = seconds(1);
@@ -24,13 +27,14 @@ const SHORTEST_PATIENCE: Duration = seconds(30);
 /// Outputs are searched for at most this many bytes of Secrets, since the search is slow. No launch has more.
 const MAX_SECRET_BYTES: usize = 64 << 10;
 const USE_THE_WORKSPACE: &str = "keep such data in the workspace, and give its path as the output";
+const HOLDS_SECRET: &str = "holds a value from a Secret, and status is not secret; give later steps the Secret itself";
 
 /// Returns the text of each named file, if all may be stored. `secrets` are the values that the task was given. A
 /// failure's detail follows "STEP on HOST exited with code 0, but".
 fn check(
     status: &JobStatus,
     names: &[String],
-    files: &OutputFiles,
+    files: &BTreeMap<String, Output>,
     secrets: &[String],
 ) -> Result<BTreeMap<String, String>, Failure> {
     let invalid = |detail| Failure { reason: Reason::OutputInvalid, detail };
@@ -40,44 +44,62 @@ fn check(
             let detail = format!("it wrote no file $GPUJOB_OUTPUTS/{name}; write it, or remove {name} from outputs");
             return Err(Failure { reason: Reason::OutputMissing, detail });
         };
-        let value = text_of(file).map_err(|problem| invalid(format!("its output {name} {problem}")))?;
-        outputs.insert(name.clone(), value);
+        outputs.insert(name.clone(), text_of(name, file).map_err(invalid)?.to_owned());
     }
     let all = status.steps.iter().flat_map(|step| step.outputs.values()).chain(outputs.values());
     if all.map(String::len).sum::<usize>() > MAX_OUTPUT_BYTES_OF_JOB {
-        let detail =
-            format!("its outputs take the job's past {} KiB; {USE_THE_WORKSPACE}", MAX_OUTPUT_BYTES_OF_JOB >> 10);
-        return Err(invalid(detail));
+        return Err(invalid(too_large_together()));
     }
     // Secrets are searched for only after the sizes are checked, since the search is slow on long outputs.
     if let Some((name, _)) = outputs.iter().find(|(_, value)| text::holds_secret(value, secrets)) {
-        let detail = format!(
-            "its output {name} holds a value from a Secret, and status is not secret; give later steps the Secret itself"
-        );
-        return Err(invalid(detail));
+        return Err(invalid(format!("its output {name} {HOLDS_SECRET}")));
     }
     Ok(outputs)
 }
 
-/// The error follows the output's name in a message, and never quotes the file.
-fn text_of(file: &OutputFile) -> Result<String, String> {
-    let OutputFile::Bytes(bytes) = file else {
-        return Err("is not a plain file; write or copy the text there, and make no link".into());
+/// The error follows "but" in a message, and never quotes the output. A text is checked too, since a report can be forged.
+fn text_of<'a>(name: &str, output: &'a Output) -> Result<&'a str, String> {
+    let problem = match output {
+        Output::Text(text) if text.len() > MAX_OUTPUT_BYTES => return text_of(name, &Output::TooLarge),
+        Output::Text(text) if text.contains('\0') => return text_of(name, &Output::NotText),
+        Output::Text(text) => return Ok(text),
+        Output::TooLargeTogether => return Err(too_large_together()),
+        Output::NotAFile => "is not a plain file; write or copy the text there, and make no link".into(),
+        Output::NotText => format!("is not text in UTF-8; {USE_THE_WORKSPACE}"),
+        Output::TooLarge => format!("is larger than {} KiB; {USE_THE_WORKSPACE}", MAX_OUTPUT_BYTES >> 10),
+        Output::HoldsSecret => HOLDS_SECRET.into(),
     };
-    let bytes = bytes.0.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes.0);
-    let bytes = bytes.strip_suffix(b"\r\n").or(bytes.strip_suffix(b"\n")).unwrap_or(bytes);
-    if bytes.len() > MAX_OUTPUT_BYTES {
-        return Err(format!("is larger than {} KiB; {USE_THE_WORKSPACE}", MAX_OUTPUT_BYTES >> 10));
-    }
-    match str::from_utf8(bytes) {
-        // Carriage returns are dropped, or an expression that splits at `\n` would leave one on each line.
-        Ok(value) if !value.contains('\0') => Ok(value.replace("\r\n", "\n")),
-        _ => Err(format!("is not text in UTF-8; {USE_THE_WORKSPACE}")),
-    }
+    Err(format!("its output {name} {problem}"))
+}
+
+fn too_large_together() -> String {
+    format!("its outputs take the job's past {} KiB; {USE_THE_WORKSPACE}", MAX_OUTPUT_BYTES_OF_JOB >> 10)
+}
+
+/// The position and plan of the step that waits for this task's outputs. Gives `None` if the job has ended, if its spec
+/// is invalid, or if an edit that is not applied yet changes the work, which may have other outputs.
+fn waiting_step<'a>(spec: &'a JobSpec, status: &JobStatus, task_id: &TaskId) -> Option<(usize, &'a StepPlan)> {
+    let position = status.steps.iter().position(|step| step.task_to_read().is_some_and(|task| task.id == *task_id))?;
+    let step = &status.steps[position];
+    let plan = spec.step(&step.name).filter(|plan| !spec.has_ended_with(status) && plan.work_hash == step.work_hash)?;
+    Some((position, plan))
+}
+
+/// Takes in the outputs that a task has reported, if its step waits for them. The task's end must be in `status`.
+pub fn reported(spec: &JobSpec, status: &mut JobStatus, task_id: &TaskId, report: &Report, context: &mut Context) {
+    let Some((position, plan)) = waiting_step(spec, status, task_id) else { return };
+    // The executor has searched the outputs for the Secrets that the task was given.
+    let result = check(status, &plan.outputs, &report.outputs, &[]);
+    record(status, position, result, context);
 }
 
 /// Stores the outputs of the step at `position`, or fails the step.
-fn record(status: &mut JobStatus, position: usize, outputs: Result<BTreeMap<String, String>, Failure>, now: Moment) {
+fn record(
+    status: &mut JobStatus,
+    position: usize,
+    outputs: Result<BTreeMap<String, String>, Failure>,
+    context: &mut Context,
+) {
     let step = &mut status.steps[position];
     let Some(read) = step.task_to_read().cloned() else { return };
     forget_unread(step);
@@ -92,7 +114,13 @@ fn record(status: &mut JobStatus, position: usize, outputs: Result<BTreeMap<Stri
             }
         }
         Err(Failure { reason, detail }) => {
-            set_failed(step, reason, &format!("{} exited with code 0, but {detail}", task_on_host(&read)), now);
+            context.effects.push(Effect::Measure(Measurement::Failed { reason: reason.clone() }));
+            set_failed(
+                step,
+                reason,
+                &format!("{} exited with code 0, but {detail}", task_on_host(&read)),
+                context.now.wall,
+            );
             step.exit_code = Some(0);
             detach_peers(step, &read.id, &mut status.detached_tasks);
         }
@@ -158,30 +186,18 @@ impl OutputReads {
         }
     }
 
-    /// The answer is dropped if the job has ended, or if its spec is invalid and so does not name the Secrets.
     pub fn answered(&mut self, spec: &JobSpec, status: &mut JobStatus, found: OutputsFound, context: &mut Context) {
         let Some(read) = self.reads.iter_mut().find(|read| read.task_id == found.task_id) else { return };
         let now = context.now;
         read.retry_at = Some(now.uptime + backoff(FIRST_PAUSE, read.failures, MAX_PAUSE));
-        let Some(position) =
-            status.steps.iter().position(|step| step.task_to_read().is_some_and(|task| task.id == read.task_id))
-        else {
-            return;
-        };
-        let has_ended = spec.has_ended_with(status);
-        let step = &mut status.steps[position];
-        // The answer is also dropped if an edit that is not applied yet changes the work, which may have other outputs.
-        let Some(step_plan) = spec.step(&step.name).filter(|plan| !has_ended && plan.work_hash == step.work_hash)
-        else {
-            return;
-        };
+        let Some((position, step_plan)) = waiting_step(spec, status, &read.task_id) else { return };
         let result = match files_and_secrets(found, step_plan) {
             Ok((files, secrets)) => check(status, &step_plan.outputs, &files, &secrets),
             Err(why) => {
                 read.failures = read.failures.saturating_add(1);
                 let patience = context.config.unreachable_grace.max(SHORTEST_PATIENCE);
                 if now.uptime.since(*read.first_failure.get_or_insert(now.uptime)) < patience {
-                    return explain_delay(step, &why);
+                    return explain_delay(&mut status.steps[position], &why);
                 }
                 let detail = format!(
                     "its outputs could not be read for {}s: {why}; a new spec.retryId runs the step again",
@@ -190,17 +206,14 @@ impl OutputReads {
                 Err(Failure { reason: Reason::OutputUnavailable, detail })
             }
         };
-        if let Err(failure) = &result {
-            context.effects.push(Effect::Measure(Measurement::Failed { reason: failure.reason.clone() }));
-        }
-        record(status, position, result, now.wall);
+        record(status, position, result, context);
     }
 }
 
 /// Outputs are checked against the Secrets as they are now, so that a Secret replaced during a run does not fail the
 /// run.
-fn files_and_secrets(found: OutputsFound, plan: &StepPlan) -> Result<(OutputFiles, Vec<String>), String> {
-    let files = found.files?;
+fn files_and_secrets(found: OutputsFound, plan: &StepPlan) -> Result<(BTreeMap<String, Output>, Vec<String>), String> {
+    let files = found.files?.0;
     let resolved = found.secrets.and_then(|secrets| references::resolve(plan, &secrets));
     let resolved = resolved.map_err(|why| format!("they cannot be checked for the step's Secrets: {why}"))?;
     let mut secrets = resolved.secrets;
@@ -217,12 +230,11 @@ fn files_and_secrets(found: OutputsFound, plan: &StepPlan) -> Result<(OutputFile
 mod tests {
     use super::*;
     use crate::jobs::testing::{status_of, workflow};
-    use gpujob_core::model::hidden::Hidden;
 
     fn checked(bytes: &[u8], stored_bytes: usize) -> Result<String, String> {
         let mut status = status_of(&workflow(&["a", "b"], ""));
         status.steps[0].outputs.insert("earlier".into(), "x".repeat(stored_bytes));
-        let files = [("best".into(), OutputFile::Bytes(Hidden(bytes.into())))].into();
+        let files = [("best".into(), Output::of_file(bytes))].into();
         let secrets = ["0".into(), "hunter2\n".into()];
         check(&status, &["best".into()], &files, &secrets)
             .map(|all| all["best"].clone())
@@ -255,6 +267,26 @@ mod tests {
         ] {
             let detail = checked(written, stored_bytes).unwrap_err();
             assert!(detail.contains(problem) && !detail.contains("hunter"), "{detail}");
+        }
+    }
+
+    #[test]
+    fn a_reported_output_is_checked_again_and_an_undeclared_one_is_ignored() {
+        let status = status_of(&workflow(&["a"], ""));
+        for (output, expected) in [
+            (Output::Text("a\n".into()), Ok("a\n")),
+            (Output::Text("x".repeat(MAX_OUTPUT_BYTES + 1)), Err("best is larger than")),
+            (Output::Text("\0".into()), Err("best is not text")),
+            (Output::NotAFile, Err("best is not a plain file")),
+            (Output::HoldsSecret, Err("best holds a value from a Secret")),
+            (Output::TooLargeTogether, Err("past 64 KiB")),
+        ] {
+            let files = [("best".into(), output), ("other".into(), Output::Text("x".into()))].into();
+            match (check(&status, &["best".into()], &files, &[]), expected) {
+                (Ok(stored), Ok(text)) => assert_eq!(stored, [("best".into(), text.into())].into()),
+                (Err(failure), Err(problem)) => assert!(failure.detail.contains(problem), "{failure:?}"),
+                (result, _) => panic!("{result:?} is not {expected:?}"),
+            }
         }
     }
 }

@@ -12,6 +12,10 @@ use gpujob_core::plan::{Plan, StepPlan};
 const DEFAULT_BACKOFF_SECONDS: u32 = 10;
 const MAX_BACKOFF: Duration = seconds(360);
 const PAUSE_AFTER_LOSS: Duration = seconds(1);
+/// Agents fetch the executor from the controller. These pauses grow, so that a short outage of the controller does not
+/// use up `--infrastructure-retries`.
+const FIRST_PAUSE_FOR_EXECUTOR: Duration = seconds(5);
+const MAX_PAUSE_FOR_EXECUTOR: Duration = seconds(120);
 /// The time that an agent gives an executor beyond the task's grace period.
 const SHUTDOWN_MARGIN: Duration = seconds(3);
 
@@ -69,6 +73,9 @@ fn after_loss(lost: u32, plan: Option<&StepPlan>, ending: &Ending) -> Decision {
     let pause = match plan {
         // The pause covers the grace period, since Mesos reports a removed framework's tasks gone before they end.
         Some(plan) if ending.outcome.reason == Reason::FrameworkRemoved => plan.grace + SHUTDOWN_MARGIN,
+        _ if ending.outcome.reason == Reason::ExecutorUnavailable => {
+            backoff(FIRST_PAUSE_FOR_EXECUTOR, lost.saturating_sub(1), MAX_PAUSE_FOR_EXECUTOR)
+        }
         _ => PAUSE_AFTER_LOSS,
     };
     let remark = "; it runs again at no cost to its retries".into();
@@ -150,6 +157,8 @@ mod tests {
             ("", InfrastructureFailure, Reason::AgentLost, [0, 1], Some(1), [0, 2]),
             ("limit: 9", InfrastructureFailure, Reason::AgentLost, [0, 2], None, [0, 3]),
             ("", InfrastructureFailure, Reason::FrameworkRemoved, [0, 0], Some(33), [0, 1]),
+            ("", InfrastructureFailure, Reason::ExecutorUnavailable, [0, 0], Some(5), [0, 1]),
+            ("", InfrastructureFailure, Reason::ExecutorUnavailable, [0, 1], Some(10), [0, 2]),
             ("", Interrupted, Reason::Suspended, [0, 2], Some(0), [0, 2]),
             ("", NeverLaunched, Reason::Queued, [0, 2], Some(0), [0, 2]),
         ] {

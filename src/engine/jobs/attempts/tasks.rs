@@ -128,7 +128,8 @@ pub fn update_task(task: &mut TaskRecord, state: MesosState, at: Moment, now: Mo
         return set_unreachable(task, now);
     }
     task.unreachable_time = None;
-    if !matches!(state, MesosState::Starting | MesosState::Dropped) {
+    // The master's echo of a failure shows no start, since the launch itself may have failed.
+    if !matches!(state, MesosState::Starting | MesosState::Dropped | MesosState::Failed) {
         task.start_time.get_or_insert(at.stamp());
     }
     task.state = if task.start_time.is_some() { TaskState::Running } else { TaskState::Launching };

@@ -7,10 +7,12 @@ use crate::interface::{Device, GpuTime, LiveTask, Usage};
 use gpujob_core::api::{JobStatus, StopReason, TaskRecord, TaskState};
 use gpujob_core::model::amounts::Amounts;
 use gpujob_core::model::ids::TaskId;
-use gpujob_core::model::time::{Moment, seconds};
+use gpujob_core::model::time::{Alarm, Moment, Uptime, seconds};
 use gpujob_core::plan::Plan;
 
 const GROWTH_WORTH_A_WRITE_PERCENT: u64 = 10;
+/// A step can claim any peak, and the API server refuses a status with a number that is too large.
+const MAX_PEAK_MIB: u64 = 1 << 30;
 
 /// `plan` is `None` for an invalid spec.
 pub fn of(status: &JobStatus, plan: Option<&Plan>) -> Usage {
@@ -70,35 +72,52 @@ pub fn recorded_gpu_time(namespace: &str, status: &JobStatus) -> Vec<GpuTime> {
 }
 
 /// The most memory that each live task has been seen to use. Until a task ends, status follows its peak only in large
-/// steps, so that memory that creeps up does not cause a write at every sample.
+/// steps and only once in a period, so that neither creeping memory nor a wide array causes a write at every sample.
 #[derive(Default)]
 pub struct Peaks {
     mebibytes: BTreeMap<TaskId, u64>,
+    /// Some peak is far above the one in status.
+    is_status_behind: bool,
+    next_update: Uptime,
+}
+
+fn is_worth_a_write(peak: u64, task: &TaskRecord) -> bool {
+    task.peak_memory_mib
+        .is_none_or(|recorded| peak.saturating_sub(recorded) > recorded / 100 * GROWTH_WORTH_A_WRITE_PERCENT)
+}
+
+pub fn raise_peak(task: &mut TaskRecord, mebibytes: Option<u64>) {
+    task.peak_memory_mib = task.peak_memory_mib.max(mebibytes.map(|peak| peak.min(MAX_PEAK_MIB)));
 }
 
 impl Peaks {
-    /// Returns whether the status has changed.
-    pub fn sampled(&mut self, status: &mut JobStatus, samples: &BTreeMap<TaskId, u64>) -> bool {
-        let mut has_changed = false;
+    /// Returns whether status has fallen behind with this sample.
+    pub fn sampled(&mut self, task: &TaskRecord, mebibytes: u64) -> bool {
+        let peak = self.mebibytes.entry(task.id.clone()).or_default();
+        *peak = mebibytes.min(MAX_PEAK_MIB).max(*peak);
+        is_worth_a_write(*peak, task) && !std::mem::replace(&mut self.is_status_behind, true)
+    }
+
+    pub fn update_status(&mut self, status: &mut JobStatus, period: Option<Duration>, alarm: &mut Alarm) {
+        let Some(period) = period else { return };
+        if !self.is_status_behind || !alarm.due(self.next_update) {
+            return;
+        }
+        self.is_status_behind = false;
+        self.next_update = alarm.now.uptime + period;
         for task in status.live_tasks_mut() {
-            let Some(&sample) = samples.get(&task.id) else { continue };
-            let peak = self.mebibytes.entry(task.id.clone()).or_default();
-            *peak = sample.max(*peak);
-            let is_far_above =
-                |recorded: u64| peak.saturating_sub(recorded) > recorded / 100 * GROWTH_WORTH_A_WRITE_PERCENT;
-            if task.peak_memory_mib.is_none_or(is_far_above) {
-                task.peak_memory_mib = Some(*peak);
-                has_changed = true;
+            let peak = self.mebibytes.get(&task.id).copied();
+            if peak.is_some_and(|peak| is_worth_a_write(peak, task)) {
+                raise_peak(task, peak);
             }
         }
-        has_changed
     }
 
     /// Records the exact peak. The task must still be live in `status`.
     pub fn task_ends(&mut self, status: &mut JobStatus, task_id: &TaskId) {
         let Some(peak) = self.mebibytes.remove(task_id) else { return };
         if let Some(task) = status.live_tasks_mut().find(|task| task.id == *task_id) {
-            task.peak_memory_mib = task.peak_memory_mib.max(Some(peak));
+            raise_peak(task, Some(peak));
         }
         // Replace an emptied map: it keeps its last node, which adds up to megabytes over thousands of jobs.
         if self.mebibytes.is_empty() {
@@ -106,22 +125,35 @@ impl Peaks {
         }
     }
 }
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::jobs::testing::{live_task, one_step, status_of};
+    use crate::jobs::testing::{NOW, live_task, one_step, status_of};
+    use gpujob_core::model::time::Now;
 
     #[test]
-    fn status_follows_the_peak_in_large_steps_and_has_it_exactly_at_the_end() {
+    fn status_follows_the_peak_in_large_steps_once_in_a_period_and_has_it_exactly_at_the_end() {
         let mut status = status_of(&one_step(""));
-        let task = live_task("a");
-        status.steps[0].tasks.push(task.clone());
+        status.steps[0].tasks.push(live_task("a"));
         let mut peaks = Peaks::default();
-        let writes = [1000, 1050, 400, 1200, 1250, 900]
-            .map(|sample| peaks.sampled(&mut status, &[(task.id.clone(), sample)].into()));
-        assert_eq!(writes, [true, false, false, true, false, false]);
-        assert_eq!(status.steps[0].tasks[0].peak_memory_mib, Some(1200));
-        peaks.task_ends(&mut status, &task.id);
-        assert_eq!(status.steps[0].tasks[0].peak_memory_mib, Some(1250));
+        for (second, sample, recorded) in [
+            (0, 1000, 1000),
+            (10, 1050, 1000),
+            (20, 400, 1000),
+            (30, 1200, 1200),
+            (31, 2000, 1200),
+            (40, 0, 2000),
+            (50, 2050, 2000),
+        ] {
+            peaks.sampled(&status.steps[0].tasks[0], sample);
+            let mut alarm = Alarm::new(Now { uptime: Uptime(second * 1000), wall: NOW });
+            peaks.update_status(&mut status, Some(seconds(10)), &mut alarm);
+            assert_eq!(status.steps[0].tasks[0].peak_memory_mib, Some(recorded), "second {second}");
+        }
+        peaks.task_ends(&mut status, &live_task("a").id);
+        assert_eq!(status.steps[0].tasks[0].peak_memory_mib, Some(2050));
+        raise_peak(&mut status.steps[0].tasks[0], Some(u64::MAX));
+        assert_eq!(status.steps[0].tasks[0].peak_memory_mib, Some(MAX_PEAK_MIB));
     }
 }

@@ -1,27 +1,35 @@
-//! The files that an upload or a download has left as they were. The task that prepares the workspace names them on its
-//! stderr, in the words of `placing.sh`.
+//! The files that an upload or a download has left as they were, as the task that prepares the workspace names them.
 
 use gpujob_core::api::WorkspaceStatus;
+use gpujob_core::model::report::{KeptFiles, MAX_KEPT_NAMES};
 use gpujob_core::model::text;
 
 const NAME_PREFIX: &str = "gpujob: not replaced, since a step has written it: ";
 const COUNT_PREFIX: &str = "gpujob: files not replaced in all: ";
-const NAMES_KEPT: usize = 20;
 /// The job's message is one line, so it names only this many files.
 const NAMES_IN_MESSAGE: usize = 3;
 
-pub fn record(workspace: &mut WorkspaceStatus, stderr: &[String]) {
-    let mut count = workspace.kept_file_count.unwrap_or(0);
+pub fn record(workspace: &mut WorkspaceStatus, kept: &KeptFiles) {
+    let names = &kept.first_names[..MAX_KEPT_NAMES.min(kept.first_names.len())];
+    workspace.kept_files.extend(names.iter().map(|name| text::line(name)));
+    workspace.kept_files.truncate(MAX_KEPT_NAMES);
+    let count = workspace.kept_file_count.unwrap_or(0).saturating_add(kept.count.max(names.len() as u32));
+    // Kubernetes may check the field as a signed number of 32 bits.
+    workspace.kept_file_count = (count > 0).then_some(count.min(i32::MAX as u32));
+}
+
+/// Finds the files in the stderr of a task that has ended without a report.
+pub fn named_in(stderr: &[String]) -> KeptFiles {
+    let mut kept = KeptFiles::default();
     for line in stderr {
         if let Some(name) = line.strip_prefix(NAME_PREFIX) {
-            count = count.saturating_add(1);
-            workspace.kept_files.push(text::line(name));
+            kept.count = kept.count.saturating_add(1);
+            kept.first_names.push(name.into());
         } else if let Some(total) = line.strip_prefix(COUNT_PREFIX).and_then(|total| total.parse::<u32>().ok()) {
-            count = count.saturating_add(total.saturating_sub(NAMES_KEPT as u32));
+            kept.count = kept.count.saturating_add(total.saturating_sub(MAX_KEPT_NAMES as u32));
         }
     }
-    workspace.kept_files.truncate(NAMES_KEPT);
-    workspace.kept_file_count = (count > 0).then_some(count);
+    kept
 }
 
 pub fn remark(workspace: &WorkspaceStatus) -> Option<String> {
@@ -44,8 +52,20 @@ mod tests {
         stderr.extend([format!("{COUNT_PREFIX}500"), "tar: a warning".into(), format!("{NAME_PREFIX}download")]);
         let mut workspace = WorkspaceStatus::default();
         assert_eq!(remark(&workspace), None);
-        record(&mut workspace, &stderr);
+        record(&mut workspace, &named_in(&stderr));
         assert_eq!((workspace.kept_files.len(), workspace.kept_file_count), (20, Some(501)));
         assert!(remark(&workspace).unwrap().contains("f0, f1, f2 and 498 more"));
+    }
+
+    #[test]
+    fn a_forged_list_is_bounded() {
+        for (names, count, expected) in
+            [(0, 0, (0, None)), (99, 0, (20, Some(20))), (1, u32::MAX, (1, Some(2_147_483_647)))]
+        {
+            let mut workspace = WorkspaceStatus::default();
+            record(&mut workspace, &KeptFiles { first_names: vec!["\x1b[2Jx".repeat(999); names], count });
+            assert_eq!((workspace.kept_files.len(), workspace.kept_file_count), expected);
+            assert!(workspace.kept_files.iter().all(|name| name.len() <= 600 && !name.contains('\x1b')));
+        }
     }
 }

@@ -337,6 +337,7 @@ impl<'a> Replay<'a> {
             at: None,
             uuid: Some(Vec::new()),
             health: Default::default(),
+            report: None,
         };
         self.inbox.push_back(Input::Update(update));
     }

@@ -2,6 +2,7 @@
 
 use crate::jobs::summary::step::Failure;
 use gpujob_core::api::Reason;
+use gpujob_core::model::upload_address::TICKET_PREFIX;
 
 const ISOLATOR_SIGNS: [&str; 4] = [
     "Unsupported container image type",
@@ -27,9 +28,13 @@ fn without_quoted_text(message: &str) -> String {
 }
 
 /// The volume's `hostPath`, if the message says that the agent lacks it.
-fn missing_host_path(message: &str) -> Option<&str> {
+pub fn missing_host_path(message: &str) -> Option<&str> {
     let (before, _) = message.split_once("' in HOST_PATH volume does not exist")?;
     Some(before.split_once("Path '")?.1)
+}
+
+pub fn is_failed_download(message: &str) -> bool {
+    without_quoted_text(message).to_lowercase().contains("failed to fetch all uris")
 }
 
 /// A pull that the agent's timeout cuts short is reported as a discarded launch, sometimes with more after it.
@@ -40,6 +45,12 @@ pub fn was_cut_short(message: &str) -> bool {
 /// The detail follows "STEP on HOST" in a message.
 pub fn explain(message: &str) -> Failure {
     if let Some(path) = missing_host_path(message) {
+        // The path is left out here, because it grants access to the upload.
+        if path.rsplit('/').next().is_some_and(|name| name.starts_with(TICKET_PREFIX)) {
+            let detail = "could not read the upload: the agent lacks the store's folder; mount that folder on the \
+                          agents at the path that --store names";
+            return Failure { reason: Reason::FetchFailed, detail: detail.into() };
+        }
         let detail = format!(
             "could not be started: the agent has no {path}; mend the volume's hostPath, or keep the step to the agents \
              that have it with agentSelector"
@@ -56,7 +67,7 @@ pub fn explain(message: &str) -> Failure {
     if let Some(detail) = registry_refusal(&lower_case) {
         return Failure { reason: Reason::ImagePullFailed, detail };
     }
-    let (reason, what) = if own_words.contains("failed to fetch all uris") {
+    let (reason, what) = if is_failed_download(message) {
         (Reason::FetchFailed, "could not download what fetch names")
     } else if IMAGE_SIGNS.iter().any(|sign| own_words.contains(sign)) {
         (Reason::ImagePullFailed, "could not pull its image")

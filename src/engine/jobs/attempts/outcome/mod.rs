@@ -2,12 +2,18 @@
 
 mod exit_code;
 mod launch_failure;
+pub mod start_failure;
 
 use self::exit_code::Signal;
 use gpujob_core::api::quantity::format_mebibytes;
 use gpujob_core::api::{Reason, StopReason, TaskRecord};
 use gpujob_core::engine_io::{Cause, MesosState, Update};
+use gpujob_core::model::report::{self, Report};
 use gpujob_core::model::time::Moment;
+use gpujob_core::model::{text, upload_address};
+
+/// A process's name is cut to this length, so that the message has room for the fix.
+const MAX_PROCESS_CHARS: usize = 100;
 
 /// Status stores these names, in a helper's `heldEnd`.
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumString)]
@@ -100,11 +106,23 @@ pub fn of_update(update: &Update, task: &TaskRecord, framework_id: &str) -> Opti
         return None;
     }
     let mut outcome = of_failure(update, task, framework_id);
-    outcome.exit_code = exit_code::parse(&update.message.0);
+    outcome.exit_code = exit_code_of(update);
     if outcome.verdict == Verdict::InfrastructureFailure {
         return Some(outcome.unless_stopped(task));
     }
     Some(outcome)
+}
+
+pub fn report_of(update: &Update) -> Option<&Report> {
+    update.report.as_ref().map(|report| &*report.0)
+}
+
+fn exit_code_of(update: &Update) -> Option<i32> {
+    match report_of(update).map(|report| &report.ending) {
+        None | Some(report::Ending::NotStarted { .. }) => exit_code::parse(&update.message.0),
+        Some(report::Ending::LeftUnfinished { .. }) => Some(0),
+        Some(ending) => ending.exit_code().map(i32::from),
+    }
 }
 
 fn of_failure(update: &Update, task: &TaskRecord, framework_id: &str) -> Outcome {
@@ -161,7 +179,11 @@ fn of_failure(update: &Update, task: &TaskRecord, framework_id: &str) -> Outcome
                           --executor_registration_timeout";
             own(Reason::StartTimeout, detail).unless_stopped(task)
         }
-        (MesosState::Failed, Cause::Command) => of_command(message),
+        (MesosState::Failed, Cause::Command) => {
+            let reported = report_of(update).and_then(|report| of_ending(&report.ending, was_seen_to_start));
+            reported.unwrap_or_else(|| of_command(exit_code_of(update), message))
+        }
+        (MesosState::Failed, Cause::ExecutorTerminated) if was_seen_to_start => executor_lost(),
         (MesosState::Killed, _) if update.health.is_unhealthy => {
             let detail = "was stopped, since it kept failing its liveness check; if it only starts slowly, raise \
                           liveness.startupSeconds";
@@ -172,8 +194,62 @@ fn of_failure(update: &Update, task: &TaskRecord, framework_id: &str) -> Outcome
     }
 }
 
-fn of_command(message: &str) -> Outcome {
-    let Some(code) = exit_code::parse(message) else {
+fn executor_lost() -> Outcome {
+    let detail = "lost its executor, which was killed or ended with a reboot of the host; the step may have run, even to \
+                  its end";
+    Outcome::new(Verdict::InfrastructureFailure, Reason::ExecutorLost, detail)
+}
+
+fn executor_unavailable(detail: &str) -> Outcome {
+    Outcome::new(Verdict::InfrastructureFailure, Reason::ExecutorUnavailable, detail)
+}
+
+/// Gives `None` if the exit code says all, or if the ending cannot be true: a task that has started had a working
+/// executor and its upload.
+fn of_ending(ending: &report::Ending, was_seen_to_start: bool) -> Option<Outcome> {
+    use report::Ending::{ExecutorKilled, LeftUnfinished, NoUpload, NotStarted, Signalled, Unusable};
+
+    let plain = |words: &str| upload_address::masked_text(text::line(words).as_bytes());
+    let own = |reason, detail: String| Outcome::new(Verdict::OwnFailure, reason, detail);
+    let outcome = match ending {
+        Signalled { signal } => {
+            let code = i32::from(ending.exit_code()?);
+            if exit_code::signal(code).is_some() {
+                return None;
+            }
+            own(Reason::Signal, format!("was ended by signal {signal}, exit code {code}"))
+        }
+        LeftUnfinished { process } => {
+            let detail = format!(
+                "exited with code 0, but {:.MAX_PROCESS_CHARS$} was still reading its output, and did next to nothing \
+                 for terminationGracePeriodSeconds; `wait` for that process or write a plain pipeline, or if it is a \
+                 daemon, stop it or give it </dev/null",
+                plain(process)
+            );
+            own(Reason::LeftoverProcess, detail)
+        }
+        NotStarted { why } => own(Reason::ExitCode, format!("could not start: {}", plain(why))),
+        NoUpload { has_expired: true, .. } if !was_seen_to_start => {
+            let detail = "could not download the upload, since its signed address had expired";
+            Outcome::new(Verdict::InfrastructureFailure, Reason::UploadExpired, detail)
+        }
+        NoUpload { why, .. } if !was_seen_to_start => {
+            own(Reason::FetchFailed, format!("could not download or unpack the upload: {}", plain(why)))
+        }
+        Unusable { why } if !was_seen_to_start => {
+            executor_unavailable(&format!("could not use gpujob's executor: {}", plain(why)))
+        }
+        ExecutorKilled => {
+            let detail = "was ended because its executor was killed; the step may have run, even to its end";
+            Outcome::new(Verdict::InfrastructureFailure, Reason::ExecutorLost, detail)
+        }
+        _ => return None,
+    };
+    Some(outcome)
+}
+
+fn of_command(code: Option<i32>, message: &str) -> Outcome {
+    let Some(code) = code else {
         let reason = if message.contains("signal") { Reason::Signal } else { Reason::ExitCode };
         return Outcome::new(Verdict::OwnFailure, reason, launch_failure::with_message("failed", message));
     };
@@ -191,21 +267,11 @@ mod tests {
     use Verdict::{InfrastructureFailure, Interrupted, NeverLaunched, OwnFailure, PermanentFailure, Succeeded};
 
     use super::*;
-    use crate::jobs::testing::{NOW, live_task};
+    use crate::jobs::testing::{NOW, live_task, update};
     use gpujob_core::model::hidden::Hidden;
-    use gpujob_core::model::ids::TaskAddress;
 
     fn outcome(task: &TaskRecord, state: MesosState, cause: Cause, message: &str) -> Option<(Verdict, Reason)> {
-        let update = Update {
-            task: TaskAddress::of(task),
-            state,
-            cause,
-            message: Hidden(message.into()),
-            at: None,
-            uuid: None,
-            health: Default::default(),
-        };
-        of_update(&update, task, "").map(|outcome| (outcome.verdict, outcome.reason))
+        of_update(&update(task, state, cause, message), task, "").map(|outcome| (outcome.verdict, outcome.reason))
     }
 
     #[test]
@@ -261,5 +327,49 @@ mod tests {
             let task = TaskRecord { stop_reason: Some(stop.clone()), ..live_task("a") };
             assert_eq!(outcome(&task, state, Cause::Command, ""), Some(expected), "{stop} {state:?}");
         }
+    }
+
+    #[test]
+    fn a_report_explains_a_failure_as_far_as_it_can_be_true() {
+        use report::Ending::{ExecutorKilled, Exited, LeftUnfinished, NoUpload, NotStarted, Signalled, Unusable};
+
+        let why = || "no\x1b room at gpujob-ticket-09af".to_owned();
+        let expired = || NoUpload { why: why(), has_expired: true };
+        let forbidden = NoUpload { why: why(), has_expired: false };
+        let leftover = LeftUnfinished { process: "x".repeat(9999) };
+        for (ending, has_started, verdict, reason, code, says) in [
+            (Exited { code: 3 }, true, OwnFailure, Reason::ExitCode, Some(3), "code 3"),
+            (Exited { code: 0 }, true, OwnFailure, Reason::ExitCode, Some(0), "code 0"),
+            (Signalled { signal: 11 }, true, OwnFailure, Reason::Signal, Some(139), "SIGSEGV"),
+            (Signalled { signal: 40 }, true, OwnFailure, Reason::Signal, Some(168), "signal 40"),
+            (Signalled { signal: 200 }, true, OwnFailure, Reason::ExitCode, None, "failed"),
+            (leftover, true, OwnFailure, Reason::LeftoverProcess, Some(0), "</dev/null"),
+            (NotStarted { why: why() }, false, OwnFailure, Reason::ExitCode, Some(1), "could not start: no  room"),
+            (forbidden, false, OwnFailure, Reason::FetchFailed, None, "ticket-****"),
+            (expired(), false, InfrastructureFailure, Reason::UploadExpired, None, "expired"),
+            (expired(), true, OwnFailure, Reason::ExitCode, None, "failed"),
+            (Unusable { why: why() }, false, InfrastructureFailure, Reason::ExecutorUnavailable, None, "no  room"),
+            (Unusable { why: why() }, true, OwnFailure, Reason::ExitCode, None, "failed"),
+            (ExecutorKilled, true, InfrastructureFailure, Reason::ExecutorLost, None, "killed"),
+        ] {
+            let task = TaskRecord { start_time: has_started.then(|| NOW.stamp()), ..live_task("a") };
+            let mut update = update(&task, Failed, Cause::Command, "Command exited with status 1");
+            update.report = Some(Hidden(Box::new(ending.into())));
+            let outcome = of_update(&update, &task, "").unwrap();
+            assert_eq!((outcome.verdict, &outcome.reason, outcome.exit_code), (verdict, &reason, code), "{outcome:?}");
+            assert!(text::line(&outcome.detail).contains(says) && outcome.may_have_run, "{outcome:?}");
+
+            update.state = Finished;
+            assert_eq!(of_update(&update, &task, "").unwrap().verdict, Succeeded);
+        }
+    }
+
+    #[test]
+    fn an_executor_that_ends_under_a_running_step_is_lost() {
+        let task = TaskRecord { start_time: Some(NOW.stamp()), ..live_task("a") };
+        assert_eq!(
+            outcome(&task, Failed, Cause::ExecutorTerminated, ""),
+            Some((InfrastructureFailure, Reason::ExecutorLost))
+        );
     }
 }
