@@ -76,7 +76,7 @@ fn drains_and_reboots_spend_a_budget_of_their_own() {
 
     let status = bed.ends("job", "Failed");
     let reasons: Value = status["pastAttempts"].as_array().unwrap().iter().map(|task| task["reason"].clone()).collect();
-    assert_eq!(reasons, json!(["AgentDrained", "AgentLost", "AgentLost"]));
+    assert_eq!(reasons, json!(["AgentDrained", "ExecutorLost", "AgentLost"]));
     assert_says(&status["message"], &["3 attempts were lost", "--infrastructure-retries"]);
     assert_eq!(status["steps"][0]["retriesUsed"], json!(null));
 }

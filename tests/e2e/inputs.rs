@@ -31,7 +31,7 @@ fn a_step_waits_for_what_it_names_and_its_secrets_stay_out_of_sight() {
 }
 
 #[test]
-fn a_secret_is_read_at_launch_and_a_log_is_withheld_once_it_has_changed() {
+fn a_secret_is_read_at_launch_and_stays_masked_once_it_has_changed() {
     let bed = Testbed::start(&["cpus:1;mem:4096"]);
     let _controller = bed.controller(&[]);
     let set = |value: &str| {
@@ -50,7 +50,7 @@ fn a_secret_is_read_at_launch_and_a_log_is_withheld_once_it_has_changed() {
     assert_eq!(bed.file("seen"), "second-value\n");
     set("third-value");
     bed.release("job");
-    assert_says(&bed.ends("job", "Failed")["steps"][0]["logTail"], &["withheld"]);
+    assert_eq!(bed.ends("job", "Failed")["steps"][0]["logTail"], "***");
 }
 
 #[test]

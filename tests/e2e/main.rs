@@ -35,6 +35,7 @@ mod output;
 mod preemption;
 mod queue;
 mod released;
+mod reports;
 mod restarts;
 mod scripts;
 mod server;

@@ -20,7 +20,7 @@ const LINE: Shape = &[("first", &[]), ("second", &["first"]), ("third", &["secon
 const DIAMOND: Shape = &[("first", &[]), ("left", &["first"]), ("right", &["first"]), ("last", &["left", "right"])];
 const REPLICAS: usize = 2;
 const FAULTS_BETWEEN_EDITS: usize = 5;
-const LOST_WITH_AGENT: [&str; 2] = ["AgentLost", "OutcomeUnknown"];
+const LOST_WITH_AGENT: [&str; 3] = ["AgentLost", "ExecutorLost", "OutcomeUnknown"];
 
 /// Runs jobs and a service under random faults, and fails if any step's work is lost or repeated
 #[derive(clap::Parser)]
