@@ -6,7 +6,7 @@ mod second_run;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 
-use testbed::{S3, image};
+use testbed::S3;
 
 use crate::containers::isolating;
 use crate::harness::*;
