@@ -75,8 +75,6 @@ fn the_distributed_examples_run_with_real_pytorch_and_spark() {
             bed.status(name)["completionTime"].is_string().then_some(()).ok_or("")
         });
         bed.ends(name, "Succeeded");
-        let output =
-            format!("cat {}/agent-*/work/slaves/*/frameworks/*/executors/*/runs/latest/stdout", bed.dir.path.display());
-        assert_says(testbed::run(std::process::Command::new("sh").args(["-c", &output]), "").unwrap(), &[expected]);
+        assert_says(command(&bed, &format!("logs {name} --all")).exits(0).text(), &[expected]);
     }
 }

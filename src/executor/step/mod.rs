@@ -33,11 +33,8 @@ use crate::folder;
 use crate::processes::{Child, Children, failure_to_start};
 use gpujob_contract::instructions::{Instructions, Program, Warning, WarningSignal};
 use gpujob_contract::report::{Ending, KeptFiles, Report};
-use gpujob_contract::sandbox::{LOG_FILE, OWN_FOLDER};
+use gpujob_contract::sandbox::{LOG_FILE, NOTE_IN_MESOS_STDOUT, OWN_FOLDER};
 use gpujob_contract::text;
-
-/// For whoever opens the task's `stdout` on Mesos's own pages, or with an earlier release's commands.
-const NOTE_IN_MESOS_STDOUT: &str = "gpujob: read this task's output with `gpujob logs`, of the controller's release";
 
 struct Step {
     sandbox: PathBuf,
