@@ -5,7 +5,8 @@ pub const OWN_FOLDER: &str = ".gpujob.task";
 /// The step's stdout and stderr, in the format of `log.rs`.
 pub const LOG_FILE: &str = ".gpujob.task/log";
 /// The only line in Mesos's `stdout`, for whoever opens that on Mesos's own pages or with an earlier release's commands.
-pub const NOTE_IN_MESOS_STDOUT: &str = "gpujob: read this task's output with `gpujob logs`, of the controller's release";
+pub const NOTE_IN_MESOS_STDOUT: &str =
+    "gpujob: read this task's output with `gpujob logs`, of the controller's release";
 /// `$GPUJOB_OUTPUTS`
 pub const OUTPUTS_FOLDER: &str = ".gpujob.task/outputs";
 /// Mesos saves a download here if the sandbox uses the download's name for something else.

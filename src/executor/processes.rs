@@ -43,6 +43,7 @@ pub struct Process {
     pub pid: Pid,
     pub parent: Pid,
     pub group: Pid,
+    pub session: Pid,
     pub name: String,
     /// The process is on a CPU, or waits for one or for a disk.
     pub is_running: bool,
@@ -56,7 +57,7 @@ impl Process {
         let (pid, rest) = stat.split_once(" (")?;
         let (name, rest) = rest.rsplit_once(") ")?;
         let fields: Vec<&str> = rest.split(' ').collect();
-        let [state, parent, group, ..] = fields[..] else { return None };
+        let [state, parent, group, session, ..] = fields[..] else { return None };
         // A process whose first thread has ended shows as a zombie while its other threads run on.
         let thread_count = *fields.get(17)?;
         if state == "Z" && thread_count == "1" {
@@ -66,6 +67,7 @@ impl Process {
             pid: Pid::from_raw(pid.parse().ok()?),
             parent: Pid::from_raw(parent.parse().ok()?),
             group: Pid::from_raw(group.parse().ok()?),
+            session: Pid::from_raw(session.parse().ok()?),
             name: name.into(),
             is_running: matches!(state, "R" | "D"),
             cpu_ticks: fields[11..15].iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum(),

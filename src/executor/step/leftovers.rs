@@ -8,7 +8,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use nix::unistd::getpid;
+use nix::unistd::{getpid, getsid};
 use tokio::time::Instant;
 
 use super::output::Output;
@@ -58,7 +58,18 @@ pub async fn settle(children: &Children, patience: Duration, output: &Output) ->
 }
 
 fn has_input(process: &Process) -> bool {
-    fs::metadata(format!("/proc/{}/fd/0", process.pid)).is_ok_and(|input| !input.file_type().is_char_device())
+    match fs::metadata(format!("/proc/{}/fd/0", process.pid)).map(|input| input.file_type()) {
+        Ok(input) if input.is_char_device() => false,
+        Ok(input) if input.is_fifo() || input.is_file() => true,
+        // The process has closed or hidden its input. It may have read all of it and be at work on it, unless it has
+        // left the session, as a daemon does.
+        _ => getsid(None) == Ok(process.session),
+    }
+}
+
+/// Whether any process is left that `settle` would wait for.
+pub fn is_any_awaited(children: &Children) -> bool {
+    children.live().iter().any(|process| process.parent == getpid() && has_input(process))
 }
 
 /// In hundredths of a second of CPU time.

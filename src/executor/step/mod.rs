@@ -201,11 +201,13 @@ impl Step {
             _ = observation => return Ending::ExecutorKilled.into(),
         };
         // A step that has ended by itself just before the stop keeps its result.
-        let is_running = self.children.reap();
-        if is_running {
-            self.stop(child.pid, grace, orders).await;
+        self.children.reap();
+        let exit = exit.or(child.end.try_recv().ok());
+        if exit.is_some() && !leftovers::is_any_awaited(&self.children) {
+            return ending_of(exit).into();
         }
-        End { ending: ending_of(exit.or(child.end.try_recv().ok())), stop: is_running.then_some(cause) }
+        self.stop(child.group, grace, orders).await;
+        End { ending: ending_of(exit.or(child.end.try_recv().ok())), stop: Some(cause) }
     }
 
     async fn warn(&self, warning: Option<Warning>, program: Pid) {

@@ -97,7 +97,7 @@ mod tests {
         ] {
             let process = |number| {
                 let (pid, parent) = (Pid::from_raw(number), Pid::from_raw(number - 1));
-                Process { pid, parent, group: pid, name: String::new(), is_running: false, cpu_ticks: 0 }
+                Process { pid, parent, group: pid, session: pid, name: String::new(), is_running: false, cpu_ticks: 0 }
             };
             let processes = Vec::from_iter(chain.iter().copied().zip((1..).map(process)));
             assert_eq!(Vec::from_iter(recipients(&processes).iter().map(|own| own.pid.as_raw())), expected);

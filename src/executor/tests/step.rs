@@ -55,7 +55,8 @@ impl Step {
     }
 
     fn order(&mut self, order: Value) {
-        writeln!(self.socket.get_ref(), "{order}").unwrap();
+        // The step may have ended already.
+        writeln!(self.socket.get_ref(), "{order}").ok();
     }
 
     /// The content of the next event of this kind.
@@ -168,10 +169,12 @@ fn a_reader_of_a_pipe_is_waited_for_and_other_leftovers_are_killed() {
          setsid env -i sleep 999 & echo $! >>pids
          (while :; do :; done) & echo $! >>pids
          tail -f /dev/null | cat & echo $! >>pids
-         echo data > >(cat >part; sleep 2 </dev/null; mv part uploaded)",
+         setsid sleep 999 <&- & echo $! >>pids
+         echo data > >(cat >part; sleep 2 </dev/null; mv part uploaded)
+         echo data > >(cat >read; exec <&-; sleep 2; mv read closed)",
     ));
     assert_eq!(step.end().0.ending, SUCCESS);
-    assert_eq!(step.file("uploaded"), "data\n");
+    assert_eq!([step.file("uploaded"), step.file("closed")], ["data\n"; 2]);
     assert!(!step.has_left_a_process());
 }
 
@@ -197,6 +200,16 @@ fn a_stop_reaches_every_process_and_waits_for_a_checkpoint() {
     assert_eq!((report.ending, stop), (Ending::Signalled { signal: 15 }, json!("Ordered")));
     assert_eq!(["daemon", "child", "next"].map(|name| step.file(name)), ["saved\n", "saved\n", ""]);
     assert!(!step.has_left_a_process());
+}
+
+#[test]
+fn a_step_that_has_finished_keeps_its_result_if_a_stop_comes_while_its_leftovers_are_killed() {
+    let mut step = Step::start(script("(while :; do :; done) & echo $$ >pids"));
+    step.await_file("pids");
+    until("the program to exit", || !step.has_left_a_process());
+    step.order(json!({"Stop": {"grace": null}}));
+    let (report, stop) = step.end();
+    assert_eq!((report.ending, stop), (SUCCESS, Value::Null));
 }
 
 #[test]
