@@ -27,6 +27,7 @@ fn main() -> ExitCode {
     let result = match arguments.split_first() {
         None => run_async(task::run()),
         Some((role, [])) if role == "step" => run_async(step::run()),
+        Some((role, [])) if role == processes::FOUND_GROUP => Ok(()),
         Some((role, [mark, command @ ..])) if role == "enter" => return enter::run(mark, command),
         Some((role, rest)) if role == gpujob_contract::reader::COMMAND => return reader::run(rest),
         Some(_) => Err(anyhow!("this program is for Mesos to start, and takes no arguments")),

@@ -18,6 +18,8 @@ use gpujob_contract::sandbox::EXECUTOR_COMMAND;
 
 /// A link to this program, which works even after its file has been deleted.
 pub const OWN_PROGRAM: &str = "/proc/self/exe";
+/// With this argument, the program ends at once. See `Children::spawn`.
+pub const FOUND_GROUP: &str = "found-group";
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
@@ -132,27 +134,30 @@ impl Pauses {
 /// Starts this process's children and collects their ends, and those of the orphans that it inherits.
 #[derive(Default)]
 pub struct Children {
-    awaited: RefCell<BTreeMap<Pid, oneshot::Sender<ExitStatus>>>,
+    /// Each child's group, and who waits for its end.
+    awaited: RefCell<BTreeMap<Pid, (Pid, oneshot::Sender<ExitStatus>)>>,
 }
 
 pub struct Child {
-    /// Also the id of the child's process group.
-    pub pid: Pid,
+    pub group: Pid,
     pub end: oneshot::Receiver<ExitStatus>,
 }
 
 impl Children {
-    /// The child gets a process group of its own, so that its `kill 0` does not reach the executor.
+    /// The child gets a new process group, so that its `kill 0` does not reach the executor. The child must not lead that
+    /// group: `setsid` would then fork and report success at once. So a process that ends at once founds the group.
     pub fn spawn(&self, command: &mut Command) -> io::Result<Child> {
-        let pid = Pid::from_raw(command.process_group(0).spawn()?.id().cast_signed());
+        // The group lasts while its founder has not been reaped, and nothing is reaped during this call.
+        let group = Command::new(OWN_PROGRAM).arg(FOUND_GROUP).process_group(0).spawn()?.id().cast_signed();
+        let pid = Pid::from_raw(command.process_group(group).spawn()?.id().cast_signed());
         let (sender, end) = oneshot::channel();
-        self.awaited.borrow_mut().insert(pid, sender);
-        Ok(Child { pid, end })
+        self.awaited.borrow_mut().insert(pid, (Pid::from_raw(group), sender));
+        Ok(Child { group: Pid::from_raw(group), end })
     }
 
-    /// The children that `spawn` has started and that have not ended.
-    pub fn started(&self) -> BTreeSet<Pid> {
-        self.awaited.borrow().keys().copied().collect()
+    /// The groups of the children that `spawn` has started and that have not ended.
+    pub fn groups(&self) -> BTreeSet<Pid> {
+        self.awaited.borrow().values().map(|(group, _)| *group).collect()
     }
 
     /// Collects the children that have ended. Returns whether any child is left.
@@ -161,7 +166,7 @@ impl Children {
             match wait(WaitOptions::NOHANG) {
                 Ok(Some((pid, status))) => {
                     let awaited = self.awaited.borrow_mut().remove(&Pid::from_raw(pid.as_raw_nonzero().get()));
-                    if let Some(sender) = awaited {
+                    if let Some((_, sender)) = awaited {
                         sender.send(ExitStatus::from_raw(status.as_raw())).ok();
                     }
                 }
@@ -196,9 +201,10 @@ impl Children {
         Vec::new()
     }
 
+    /// This also waits for the processes of other users, which may be saving their work.
     pub async fn until_all_have_ended(&self) {
         let mut pauses = Pauses::default();
-        while !self.live().is_empty() {
+        while self.reap() {
             pauses.pause().await;
         }
     }

@@ -70,7 +70,7 @@ impl Checker<'_> {
             Err(error) => return Some(CheckResult::ExitCode(failure_to_start("", &error).0.into())),
         };
         let Ok(status) = timeout(limit, child.end).await else {
-            killpg(child.pid, Signal::SIGKILL).ok();
+            killpg(child.group, Signal::SIGKILL).ok();
             return None;
         };
         Some(CheckResult::ExitCode(status.ok()?.code()?))

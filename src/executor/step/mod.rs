@@ -185,7 +185,7 @@ impl Step {
             tokio::join!(
                 self.memory.follow(program.memory_sample_period, &self.events),
                 vitals::follow_silence(program.idle_timeout, &heartbeat, &self.output, &self.events),
-                self.warn(program.warning, child.pid),
+                self.warn(program.warning, child.group),
             )
         };
         let (cause, grace) = tokio::select! {
@@ -210,30 +210,30 @@ impl Step {
         End { ending: ending_of(exit.or(child.end.try_recv().ok())), stop: Some(cause) }
     }
 
-    async fn warn(&self, warning: Option<Warning>, program: Pid) {
+    async fn warn(&self, warning: Option<Warning>, group: Pid) {
         let Some(Warning { signal, after }) = warning else { return pending().await };
         let signal = match signal {
             WarningSignal::Usr1 => Signal::SIGUSR1,
             WarningSignal::Usr2 => Signal::SIGUSR2,
         };
         sleep(after).await;
-        let mut checks = self.children.started();
-        checks.remove(&program);
+        let mut checks = self.children.groups();
+        checks.remove(&group);
         if !warning::send(signal, &checks) {
             self.output.note(&format!("gpujob: no process has a handler for {signal}, so the warning was not sent"));
         }
     }
 
     /// Sends SIGTERM to every process once, and kills those that outlast the grace. A later order can shorten the grace.
-    async fn stop(&self, program: Pid, longest_grace: Duration, orders: &mut Receiver) {
+    async fn stop(&self, group: Pid, longest_grace: Duration, orders: &mut Receiver) {
         let deadline_after = |longest: Duration| Instant::now() + self.instructions.grace.min(longest);
         let mut deadline = deadline_after(longest_grace);
         self.events.send(&Event::Stopping).await;
         // The program's group gets the signal at one stroke, so that no child that is being forked misses it. A paused
         // process has to go on before it can act on the signal.
-        let others = Vec::from_iter(self.children.live().into_iter().filter(|process| process.group != program));
+        let others = Vec::from_iter(self.children.live().into_iter().filter(|process| process.group != group));
         for signal in [Signal::SIGTERM, Signal::SIGCONT] {
-            killpg(program, signal).ok();
+            killpg(group, signal).ok();
             others.iter().for_each(|process| process.signal(signal));
         }
         loop {

@@ -191,7 +191,7 @@ impl Task {
         let start = || {
             let (own, steps) = UnixStream::pair()?;
             let mut command = processes::command(&[EXECUTOR_COMMAND.into(), "step".into()]);
-            self.children.spawn(command.env_remove(TOKEN_VARIABLE).stdin(OwnedFd::from(steps)))?;
+            command.env_remove(TOKEN_VARIABLE).stdin(OwnedFd::from(steps)).spawn()?;
             channel::open(own)
         };
         let (orders, events) = start().map_err(|error| format!("it cannot start a process: {error}"))?;

@@ -113,6 +113,7 @@ fn the_ending_is_typed_and_a_failure_has_its_last_words_without_secrets() {
         (script("printf '1%%\\r9%%\\nlast'; kill -SEGV $$"), Ending::Signalled { signal: 11 }, "9%\nlast"),
         (script("kill -40 $$"), Ending::Signalled { signal: 40 }, ""),
         (script("trap '' TERM; kill 0; exit 4"), Ending::Exited { code: 4 }, ""),
+        (command(&["setsid", "sh", "-c", "sleep 0.2; exit 5"]), Ending::Exited { code: 5 }, ""),
         (command(&["pythn"]), Ending::Exited { code: 127 }, "gpujob: pythn: not found"),
     ] {
         let (report, stop) = Step::start(program).end();
