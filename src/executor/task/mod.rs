@@ -31,6 +31,9 @@ use gpujob_contract::sandbox::{EXECUTOR_COMMAND, EXECUTOR_FILE};
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 /// An update is sent again if the agent has not acknowledged it in this time.
 const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(10);
+/// An agent acknowledges nothing of a task whose end it has already passed on. So an end counts as delivered once the
+/// agent has accepted it this many times in a row without an answer.
+const MAX_UNANSWERED_REPEATS: u32 = 3;
 const REPLACEABLE: &str = "the agent authenticates executors, so one that the task's user could replace would give \
                            that user root; have root install it with `gpujob executor --write`, and set --executor-path";
 
@@ -45,6 +48,7 @@ struct Task {
     step: Option<Step>,
     children: Children,
     updates: Updates,
+    unanswered_repeats: u32,
     /// The agent will not acknowledge anything more.
     is_abandoned: bool,
 }
@@ -73,6 +77,7 @@ pub async fn run() -> Result<()> {
         step: None,
         children: Children::default(),
         updates,
+        unanswered_repeats: 0,
         is_abandoned: false,
     };
     while !task.is_over() {
@@ -133,11 +138,16 @@ impl Task {
     }
 
     async fn subscribe_again(&mut self) {
+        let is_repeat = self.events.is_some() && self.updates.has_ended();
+        self.unanswered_repeats = if is_repeat { self.unanswered_repeats + 1 } else { 0 };
         self.lose_connection();
         let result = self.agent.subscribe(self.updates.subscription()).await;
         self.last_call = Instant::now();
         match result {
-            Ok(events) => self.events = Some(events),
+            Ok(events) => {
+                self.events = Some(events);
+                self.is_abandoned |= self.unanswered_repeats > MAX_UNANSWERED_REPEATS;
+            }
             Err(error) => {
                 let is_forgotten = error.downcast_ref::<Refusal>().is_some_and(Refusal::is_final);
                 let is_overdue = self.last_heard.elapsed() > self.agent.recovery_timeout;
