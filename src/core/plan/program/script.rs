@@ -10,6 +10,8 @@ const SHELLS: [&str; 7] = ["sh", "bash", "dash", "ash", "ksh", "zsh", "busybox"]
 /// The words with which a script in a shell or in Python asks where it is.
 const OWN_PATH_IN_SHELL: [&str; 4] = ["$0", "${0", "BASH_SOURCE", "BASH_ARGV0"];
 const OWN_PATH_IN_PYTHON: [&str; 4] = ["__file__", "argv[0]", "sys.path[0]", "inspect"];
+/// These libraries look beside the script that calls them.
+const PYTHON_LIBRARIES: [&str; 4] = ["hydra", "dotenv", "flask", "decouple"];
 
 pub(super) fn for_task(written: &str, step_name: &str, task: &Task) -> Script {
     let mut file_name = format!(".gpujob-{step_name}");
@@ -36,7 +38,11 @@ fn place(text: &str, interpreter: &[String]) -> ScriptPlace {
     let ignores_variables = words.any(|word| word.starts_with('-') && word.contains('E'));
     if SHELLS.contains(&name) && !mentions(OWN_PATH_IN_SHELL) {
         ScriptPlace::Aside
-    } else if name.starts_with("python") && !mentions(OWN_PATH_IN_PYTHON) && !ignores_variables {
+    } else if name.starts_with("python")
+        && !mentions(OWN_PATH_IN_PYTHON)
+        && !mentions(PYTHON_LIBRARIES)
+        && !ignores_variables
+    {
         ScriptPlace::AsideWithPythonPath
     } else {
         ScriptPlace::WorkingDirectory
@@ -138,6 +144,7 @@ mod tests {
             ("cd \"$(dirname \"$0\")\"", WorkingDirectory),
             ("#!/usr/bin/env python3 -u\nimport model", AsideWithPythonPath),
             ("#!/opt/ml/bin/python3.12\nprint(__file__)", WorkingDirectory),
+            ("#!/usr/bin/python3\nfrom dotenv import load_dotenv", WorkingDirectory),
             ("#!/usr/bin/python3 -Es\nimport model", WorkingDirectory),
             ("#!/usr/bin/env julia\ninclude(\"model.jl\")", WorkingDirectory),
         ] {
