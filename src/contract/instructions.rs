@@ -29,8 +29,8 @@ pub struct Contents {
     pub upload: Option<Upload>,
     /// Mesos has made downloads for this task.
     pub has_downloads: bool,
-    /// Mesos has created `sandbox::WORK_FOLDER`, and mounted volumes in it.
-    pub has_mounts: bool,
+    /// The paths in `sandbox::WORK_FOLDER` at which volumes are mounted. With any, Mesos has created that folder.
+    pub mounts: Vec<String>,
     pub links: Vec<Link>,
     pub files: Vec<File>,
 }

@@ -65,7 +65,7 @@ pub fn gather(sandbox: &Path, contents: &Contents, logs: &MesosLogs) -> io::Resu
         }
     }
 
-    let target = if contents.has_mounts { work_folder.clone() } else { sandbox.join(GATHERING_FOLDER) };
+    let target = if contents.mounts.is_empty() { sandbox.join(GATHERING_FOLDER) } else { work_folder.clone() };
     create_folder(&target)?;
     for name in &set_aside_names {
         merge(set_aside.join(name), target.join(name))?;
@@ -79,7 +79,7 @@ pub fn gather(sandbox: &Path, contents: &Contents, logs: &MesosLogs) -> io::Resu
             File::create_new(&path).at("create", &path)?;
         }
     }
-    if !contents.has_mounts {
+    if contents.mounts.is_empty() {
         tree::remove(&work_folder)?;
         fs::rename(&target, &work_folder).at("create", &work_folder)?;
     }
@@ -95,7 +95,7 @@ fn is_sandboxs_own(name: &OsStr, contents: &Contents) -> bool {
     name == OWN_FOLDER
         || [EXECUTOR_FILE, UPLOAD_MOUNT].iter().any(|prefix| name.as_bytes().starts_with(prefix.as_bytes()))
         || LOGROTATE_FILES.iter().any(|file| name == *file)
-        || (name == WORK_FOLDER && contents.has_mounts)
+        || (name == WORK_FOLDER && !contents.mounts.is_empty())
         || (name == WORKSPACE_MOUNT && has_mounted_workspace)
         || (name == LINKED_MOUNTS && !contents.links.is_empty())
 }

@@ -79,7 +79,11 @@ fn fill(sandbox: &Path, task_id: &str, contents: &Contents, logs: &MesosLogs) ->
             task.place_downloads(&work_folder, &downloads)?;
         }
     } else if let Some(upload) = &contents.upload {
-        unpack::unpack(store::open(sandbox, &upload.archive, upload.authorities.as_deref())?, &directory)?;
+        unpack::unpack(
+            store::open(sandbox, &upload.archive, upload.authorities.as_deref())?,
+            &directory,
+            &contents.mounts,
+        )?;
     }
     for link in &contents.links {
         task.unlink_parents(&link.path)?;
@@ -125,7 +129,7 @@ impl<'a> Task<'a> {
         if let EarlierUpload::At(source) = &upload.earlier {
             let earlier = self.sandbox.join(OWN_FOLDER).join("earlier");
             adopted = with_temporary_folder(&earlier, || {
-                unpack::unpack(open(source)?, &earlier)?;
+                unpack::unpack(open(source)?, &earlier, &[])?;
                 Checksums::of_folder(&earlier)
             })?;
             record.add(&adopted)?;
@@ -134,7 +138,7 @@ impl<'a> Task<'a> {
         let archive = open(&upload.archive)?;
         staging::remove_leftovers(self.directory, self.task_id)?;
         placing::clear(self.directory, &mut record)?;
-        self.transfer(&mut record, &adopted, |staging| unpack::unpack(archive, staging))?;
+        self.transfer(&mut record, &adopted, |staging| unpack::unpack(archive, staging, &[]))?;
 
         if upload.earlier == EarlierUpload::Gone && !self.kept.is_empty() {
             let KeptFiles { first_names, count } = self.kept_files();

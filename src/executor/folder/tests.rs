@@ -382,15 +382,17 @@ fn a_log_that_mesos_writes_through_a_pipe_is_no_download() {
 }
 
 #[test]
-fn downloads_go_around_a_mount_and_never_into_it() {
+fn downloads_and_an_upload_go_around_a_mount_and_never_into_it() {
     let agent = Agent::default();
     let sandbox = agent.sandbox_with(&[("data/beside", "1"), ("data/host/hidden", "1")]);
     let mount =
         "mkdir -p gpujob-work/data/host ../host; printf 0 >../host/own; mount --bind ../host gpujob-work/data/host";
     with_mounts(&sandbox, mount, || {
-        let contents = Contents { has_downloads: true, has_mounts: true, ..Contents::default() };
+        let upload = upload_of(agent.pack(&[("data/host/own", "2"), ("data/hosts", "2")]));
+        let contents =
+            Contents { has_downloads: true, upload, mounts: vec!["data/host".into()], ..Contents::default() };
         let directory = agent.prepare_in(&sandbox, &contents).unwrap().directory;
-        assert_has(&directory, &[("data/beside", "1"), ("data/host/own", "0")]);
+        assert_has(&directory, &[("data/beside", "1"), ("data/host/own", "0"), ("data/hosts", "2")]);
     });
 }
 

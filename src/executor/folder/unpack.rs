@@ -16,9 +16,11 @@ use super::tree::{self, At};
 const BUFFER_BYTES: usize = 256 << 10;
 
 /// An entry replaces a file or a link of its name. Nothing is written through a link, or outside `folder`.
-pub fn unpack(archive: impl Read, folder: &Path) -> io::Result<()> {
+///
+/// Entries under `mounts` are left out, since they would replace the files of a volume.
+pub fn unpack(archive: impl Read, folder: &Path, mounts: &[String]) -> io::Result<()> {
     let mut archive = Archive::new(BufReader::with_capacity(BUFFER_BYTES, Unending(archive)));
-    let mut unpacker = Unpacker { folder, checked_parent: PathBuf::new(), buffer: vec![0; BUFFER_BYTES] };
+    let mut unpacker = Unpacker { folder, mounts, checked_parent: PathBuf::new(), buffer: vec![0; BUFFER_BYTES] };
     for entry in archive.entries().map_err(read_failure)? {
         unpacker.add(entry.map_err(read_failure)?)?;
     }
@@ -45,6 +47,7 @@ fn read_failure(error: io::Error) -> io::Error {
 
 struct Unpacker<'a> {
     folder: &'a Path,
+    mounts: &'a [String],
     /// A relative path that is known to lead through folders only. No entry can replace a folder.
     checked_parent: PathBuf,
     buffer: Vec<u8>,
@@ -57,6 +60,9 @@ impl Unpacker<'_> {
             return Ok(());
         }
         let name = entry.path().map_err(read_failure)?.into_owned();
+        if tree::within(&name).is_some_and(|path| self.mounts.iter().any(|mount| path.starts_with(mount))) {
+            return Ok(());
+        }
         let path = self.make_way_to(&name)?;
         let mode = entry.header().mode().map_err(read_failure)? & 0o777;
         if let Ok(existing) = path.symlink_metadata() {

@@ -38,8 +38,8 @@ pub fn of_step(step: &StepPlan, inputs: &Inputs, task: &Task, has_downloads: boo
         }
     } else {
         for mount in mounts.iter_mut().filter(|mount| !mount.mount_path.starts_with('/')) {
+            contents.mounts.push(mount.mount_path.clone());
             mount.mount_path = format!("{WORK_FOLDER}/{}", mount.mount_path);
-            contents.has_mounts = true;
         }
     }
     if step.image.is_some() {

@@ -61,7 +61,7 @@ fn add_entrypoint(task: &mut wire::Task, program: &Program, entrypoint: &Entrypo
 
 fn add_executor(task: &mut wire::Task, program: &Program, instructions: &Instructions, delivery: &Delivery) {
     let mut command = command(program);
-    let mut mounts = Vec::from_iter(instructions.contents.has_mounts.then(own_work_folder));
+    let mut mounts = if instructions.contents.mounts.is_empty() { Vec::new() } else { vec![own_work_folder()] };
     mounts.extend(program.mounts.iter().map(mount));
     // A container starts in its sandbox, unless it has an image, which may name another folder.
     let sandbox = if program.image.is_some() { SANDBOX_IN_IMAGE } else { "." };

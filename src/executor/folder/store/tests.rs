@@ -91,7 +91,7 @@ async fn answer(mut connection: impl AsyncRead + AsyncWrite + Unpin, archive: &[
 
 fn download(url: &str, authorities: Option<&str>) -> Result<(), NoUpload> {
     let dir = Workdir::default();
-    let unpacked = Download::start(url, authorities, HASTY).and_then(|download| unpack(download, &dir.path));
+    let unpacked = Download::start(url, authorities, HASTY).and_then(|download| unpack(download, &dir.path, &[]));
     if let Err(error) = unpacked {
         let failure = NoUpload::within(&error).unwrap().clone();
         assert!(["hunter2", "ticket", "127.0.0.1"].iter().all(|secret| !failure.why.contains(secret)), "{failure}");
