@@ -24,7 +24,7 @@ const FIRST_PAUSE: Duration = seconds(1);
 const MAX_PAUSE: Duration = seconds(15);
 /// Reads are repeated for at least this long, which is enough for an agent to restart.
 const SHORTEST_PATIENCE: Duration = seconds(30);
-/// Outputs are searched for at most this many bytes of Secrets, since the search is slow. No launch has more.
+/// Outputs are searched for at most this many bytes of Secrets, since the search is slow.
 const MAX_SECRET_BYTES: usize = 64 << 10;
 const USE_THE_WORKSPACE: &str = "keep such data in the workspace, and give its path as the output";
 const HOLDS_SECRET: &str = "holds a value from a Secret, and status is not secret; give later steps the Secret itself";
@@ -216,14 +216,10 @@ fn files_and_secrets(found: OutputsFound, plan: &StepPlan) -> Result<(BTreeMap<S
     let files = found.files?.0;
     let resolved = found.secrets.and_then(|secrets| references::resolve(plan, &secrets));
     let resolved = resolved.map_err(|why| format!("they cannot be checked for the step's Secrets: {why}"))?;
-    let mut secrets = resolved.secrets;
-    secrets.sort_by_key(String::len);
-    let mut bytes = 0;
-    secrets.retain(|secret| {
-        bytes += secret.len();
-        bytes <= MAX_SECRET_BYTES
-    });
-    Ok((files, secrets))
+    if resolved.secrets.iter().map(String::len).sum::<usize>() > MAX_SECRET_BYTES {
+        return Err("the step has so much text in Secrets that only its executor's report can be checked".into());
+    }
+    Ok((files, resolved.secrets))
 }
 
 #[cfg(test)]
