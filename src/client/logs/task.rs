@@ -8,13 +8,10 @@ use super::log::LogOutput;
 use super::plain::{PlainOutput, choose_files};
 use crate::access::protocol::{FoundTask, LogPiece};
 use crate::access::{AccessError, ErrorKind};
+use gpujob_contract::sandbox::NOTE_IN_MESOS_STDOUT;
 use gpujob_core::api::TaskRecord;
 use gpujob_core::model::sandbox::MESOS_STDOUT;
 use gpujob_core::model::task::TaskLabel;
-
-/// The executor's note in Mesos's `stdout` is one short line that starts like this.
-const START_OF_NOTE: &[u8] = b"gpujob: read this task's output with `gpujob logs`";
-const MAX_NOTE_BYTES: u64 = 512;
 
 pub enum Outcome {
     /// The task may still write more.
@@ -109,7 +106,7 @@ impl<F: Files> TaskOutput<F> {
                 self.log = LogOutput::new(self.form, self.has_timestamps, None);
                 return Err(ErrorKind::NotFound.error("it has not started").into());
             }
-            match self.files.read(MESOS_STDOUT, 0, MAX_NOTE_BYTES).await {
+            match self.files.read(MESOS_STDOUT, 0, NOTE_IN_MESOS_STDOUT.len() as u64 + 1).await {
                 // The log has been created just now, or else the step has removed it, which the next read reports.
                 Ok(stdout) if is_executors_note(&stdout) => {
                     self.log.exists = true;
@@ -142,5 +139,6 @@ fn means_no_log(error: &AccessError) -> bool {
 }
 
 fn is_executors_note(stdout: &LogPiece) -> bool {
-    stdout.file_size <= MAX_NOTE_BYTES && stdout.bytes.starts_with(START_OF_NOTE)
+    stdout.file_size == stdout.bytes.len() as u64
+        && stdout.bytes.strip_suffix(b"\n") == Some(NOTE_IN_MESOS_STDOUT.as_bytes())
 }

@@ -4,8 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-/// A listing has at most this many entries.
-pub const MAX_ENTRIES: usize = 100_000;
+pub use gpujob_contract::reader::MAX_ENTRIES;
+
 const MAX_PATH_BYTES: usize = 4096;
 const KIND_BITS: u32 = 0o170_000;
 

@@ -2,6 +2,7 @@
 
 use super::hidden::Hidden;
 use gpujob_contract::sandbox::LOG_FILE;
+pub use gpujob_contract::sandbox::{OWN_FOLDER, WORKSPACE_MOUNT};
 
 /// Output files in a sandbox. A task under gpujob's executor has its output in `LOG_FILE`, and a step that runs its
 /// image's entrypoint in the `MESOS_` files. The wrapper script of earlier releases wrote the `OWN_` files besides.
@@ -10,10 +11,6 @@ pub const MESOS_STDERR: &str = "stderr";
 pub const OWN_STDERR: &str = ".gpujob.task/stderr";
 pub const OWN_BOTH: &str = ".gpujob.task/both";
 pub const OUTPUT_FILES: [&str; 5] = [LOG_FILE, MESOS_STDOUT, MESOS_STDERR, OWN_STDERR, OWN_BOTH];
-pub const OWN_FOLDER: &str = ".gpujob.task";
-
-/// Where a workspace is mounted within the sandbox.
-pub const WORKSPACE_MOUNT: &str = "gpujob-workspace";
 
 /// The last bytes of each of a task's output files, or `None` for a file that does not exist.
 #[derive(Clone, Debug, Default)]

@@ -117,7 +117,7 @@ fn no_name_or_url_leads_out_of_the_working_directory_or_onto_the_host() {
 }
 
 #[test]
-fn an_entrypoint_is_refused_what_needs_a_wrapper() {
+fn an_entrypoint_is_refused_what_needs_our_executor() {
     assert!(step("image: i, args: [a], env: [{name: EPOCHS, value: '3'}]").is_ok());
     for name in ["LD_PRELOAD", "PATH", "GLOG_log_dir", "GLIBC_TUNABLES", "OPENSSL_CONF"] {
         assert!(step(&format!("image: i, env: [{{name: {name}}}]")).is_err_and(|error| error.contains(name)));

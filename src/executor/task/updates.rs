@@ -85,8 +85,7 @@ impl Updates {
         };
         // The message is for Mesos's own pages, and is worded as its executor would. The master publishes it, so the
         // step's words are only in the data.
-        let code = if matches!(report.ending, Ending::NotStarted { .. }) { Some(1) } else { report.ending.exit_code() };
-        let message = match code {
+        let message = match report.ending.exit_code() {
             Some(code) => format!("Command exited with status {code}"),
             None => "The step did not run to its end; see gpujob status".into(),
         };

@@ -10,7 +10,7 @@ use gpujob_core::model::time::{Moment, seconds};
 use gpujob_core::plan::{Plan, StepPlan};
 
 const DEFAULT_MAX_CONTINUATIONS: u32 = 100;
-/// The wrapper starts its clock for the warning a moment before Mesos reports the start.
+/// The executor starts its clock for the warning a moment before Mesos reports the start.
 const WARNING_SLACK: Duration = seconds(1);
 
 /// Gives each live task its step's current time limit. A longer limit waits while it would delay a reserved step. A
@@ -95,7 +95,7 @@ fn was_warned(task: &TaskRecord, plan: &StepPlan, at: Moment) -> bool {
 }
 
 /// How long after its start the task is warned of its time limit. The record overrides the current plan, since the
-/// wrapper uses the plan that it was launched with.
+/// executor uses the plan that it was launched with.
 pub fn warned_after(task: &TaskRecord, plan: &StepPlan) -> Option<u32> {
     task.warned_after_seconds.or_else(|| Some(task.timeout_seconds?.saturating_sub(plan.warning?.seconds)))
 }

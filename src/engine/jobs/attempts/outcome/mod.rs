@@ -119,7 +119,8 @@ pub fn report_of(update: &Update) -> Option<&Report> {
 
 fn exit_code_of(update: &Update) -> Option<i32> {
     match report_of(update).map(|report| &report.ending) {
-        None | Some(report::Ending::NotStarted { .. }) => exit_code::parse(&update.message.0),
+        None => exit_code::parse(&update.message.0),
+        Some(report::Ending::NotStarted { .. }) => Some(1),
         Some(report::Ending::LeftUnfinished { .. }) => Some(0),
         Some(ending) => ending.exit_code().map(i32::from),
     }
@@ -229,10 +230,11 @@ fn of_ending(ending: &report::Ending, was_seen_to_start: bool) -> Option<Outcome
             own(Reason::LeftoverProcess, detail)
         }
         NotStarted { why } => own(Reason::ExitCode, format!("could not start: {}", plain(why))),
-        NoUpload { has_expired: true, .. } if !was_seen_to_start => {
-            let detail = "could not download the upload, since its signed address had expired";
-            Outcome::new(Verdict::InfrastructureFailure, Reason::UploadExpired, detail)
-        }
+        NoUpload { why, has_expired: true } if !was_seen_to_start => Outcome::new(
+            Verdict::InfrastructureFailure,
+            Reason::UploadExpired,
+            format!("could not start: {}", plain(why)),
+        ),
         NoUpload { why, .. } if !was_seen_to_start => {
             own(Reason::FetchFailed, format!("could not download or unpack the upload: {}", plain(why)))
         }
@@ -346,7 +348,7 @@ mod tests {
             (leftover, true, OwnFailure, Reason::LeftoverProcess, Some(0), "</dev/null"),
             (NotStarted { why: why() }, false, OwnFailure, Reason::ExitCode, Some(1), "could not start: no  room"),
             (forbidden, false, OwnFailure, Reason::FetchFailed, None, "ticket-****"),
-            (expired(), false, InfrastructureFailure, Reason::UploadExpired, None, "expired"),
+            (expired(), false, InfrastructureFailure, Reason::UploadExpired, None, "could not start"),
             (expired(), true, OwnFailure, Reason::ExitCode, None, "failed"),
             (Unusable { why: why() }, false, InfrastructureFailure, Reason::ExecutorUnavailable, None, "no  room"),
             (Unusable { why: why() }, true, OwnFailure, Reason::ExitCode, None, "failed"),
