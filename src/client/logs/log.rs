@@ -40,15 +40,16 @@ impl LogOutput {
         progress: Progress,
         write: &mut impl FnMut(Output) -> Result<()>,
     ) -> Result<(), CopyError> {
+        let mut limit = u64::MAX;
         if let Some(count) = self.tail {
-            self.go_to_tail(files, count).await?;
+            limit = self.go_to_tail(files, count).await?;
         } else if let Form::Latest(streams) = self.form {
             let latest = Backwards::open(files).await?.latest(streams, self.offset).await?;
             if std::mem::replace(&mut self.offset, latest) != latest {
                 self.printer.print_gap(write)?;
             }
         }
-        let mut first = read_piece(files, self.offset, u64::MAX).await?;
+        let mut first = read_piece(files, self.offset, limit).await?;
         self.exists = true;
         if first.file_size < self.offset {
             self.report_gap("its log was emptied while it was read".into(), write)?;
@@ -56,7 +57,7 @@ impl LogOutput {
             first = read_piece(files, 0, u64::MAX).await?;
         }
         // Stop at the size in the first answer, or a task that writes fast could keep the loop going for ever.
-        let end = first.file_size;
+        let end = first.file_size.min(limit);
         self.print(&first, write)?;
         while self.offset < end {
             let before = self.offset;
@@ -72,8 +73,10 @@ impl LogOutput {
         Ok(self.printer.finish_read(progress.will_read_again, write)?)
     }
 
-    async fn go_to_tail(&mut self, files: &impl Files, count: usize) -> AccessResult<()> {
+    /// Returns the size of the log whose lines were counted. Reading on to a later size would give more lines.
+    async fn go_to_tail(&mut self, files: &impl Files, count: usize) -> AccessResult<u64> {
         let log = Backwards::open(files).await?;
+        let size = log.file_size;
         let start = match self.form {
             _ if count == 0 => log.end().await?,
             Form::Text(streams) => log.last_lines_of_text(streams, count).await?,
@@ -82,7 +85,7 @@ impl LogOutput {
         self.offset = start.offset;
         self.printer.unwanted_bytes = start.unwanted_bytes;
         self.tail = None;
-        Ok(())
+        Ok(size)
     }
 
     async fn copy_some(
