@@ -71,7 +71,10 @@ fn the_rest_fails_the_job_and_names_the_field() {
         ("steps: [{name: a, script: MARK}, {name: b}]".into(), "spec.steps[1] has nothing to run"),
         (r#"steps: [{name: a, command: ["a\0b"]}]"#.into(), "spec.steps[0].command contains a NUL"),
         (format!("steps: [{{name: a, command: [echo, {}]}}]", text(140_000)), "spec.steps[0] is too large"),
-        (format!("steps: [{{name: a, script: x, env: [{{name: A, value: {}}}]}}]", text(100_000)), "with fetch"),
+        (
+            format!("steps: [{{name: a, script: x, env: [{{name: A, value: {}}}]}}]", text(140_000)),
+            "the variable A is over",
+        ),
         (format!("steps: [{{name: a, script: x, resources: {{cpu: {nested}}}}}]"), "spec cannot be read"),
     ];
     for (index, (spec, expected)) in cases.iter().enumerate() {

@@ -41,8 +41,14 @@ fn a_workflow_runs_once_inside_an_image_with_a_host_mount_and_shared_memory() {
     };
     apply_until(&|name| bed.marks(name).len() == 2);
     assert_eq!(bed.master.gpus_held(), 2.0, "{:#}", json!(bed.kube.jobs().unwrap()));
-    assert!(bed.master.tasks().iter().all(|task| task["container"]["type"] == "MESOS"
-        && task["container"]["mesos"]["image"]["docker"]["name"] == image::NAME));
+    let executors = bed.master.call(&json!({"type": "GET_EXECUTORS"}))["get_executors"]["executors"].clone();
+    assert!(executors.as_array().unwrap().len() >= 2, "{executors:#}");
+    for task in bed.master.tasks() {
+        let own =
+            executors.as_array().unwrap().iter().find(|own| own["executor_info"]["executor_id"] == task["task_id"]);
+        let container = &own.unwrap()["executor_info"]["container"];
+        assert!(container["type"] == "MESOS" && container["mesos"]["image"]["docker"]["name"] == image::NAME);
+    }
     restart(&mut controller);
     jobs.iter().for_each(|(name, _)| bed.release(name));
     apply_until(&|name| bed.status(name)["phase"] == "Succeeded");
@@ -69,14 +75,8 @@ fn entrypoints_pulls_and_loader_variables() {
     );
     submit("refused", "image: busybox, env: [{name: LD_PRELOAD, value: /x.so}]");
     submit("missing", "image: no-such-image, script: 'true'");
-    // Through the real launcher, close to the limit that the controller allows.
-    submit(
-        "full",
-        &format!(
-            "image: busybox, command: [test, -s, big], files: [{{name: big, content: {}}}]",
-            "x".repeat(106 * 1024)
-        ),
-    );
+    // Through the real launcher, close to the limit that the controller allows an entrypoint.
+    submit("full", &format!("image: busybox, args: ['true', {}]", "x".repeat(107 * 1024)));
     submit(
         "loader",
         "image: busybox, script: 'echo $LD_LIBRARY_PATH >@DIR/loader; MARK; HOLD', env: [{name: LD_LIBRARY_PATH, value: /mine}]",
@@ -88,7 +88,7 @@ fn entrypoints_pulls_and_loader_variables() {
     let read =
         |process: &std::fs::DirEntry, name| std::fs::read_to_string(process.path().join(name)).unwrap_or_default();
     let mut executors =
-        std::fs::read_dir("/proc").unwrap().flatten().filter(|process| read(process, "comm") == "mesos-executor\n");
+        std::fs::read_dir("/proc").unwrap().flatten().filter(|process| read(process, "comm") == "gpujob-executor\n");
     let environment =
         executors.find_map(|process| Some(read(&process, "environ")).filter(|all| all.contains(&task))).unwrap();
     assert!(!environment.contains("LD_LIBRARY_PATH"));

@@ -129,14 +129,16 @@ fn the_working_directory_holds_only_what_the_job_put_there_under_any_name() {
     bed.submit("sandbox", &format!("steps: [{{name: a, script: '{empty}'}}]"));
     bed.submit("workspace", &format!("workspace: {{size: 10Mi}}, steps: [{{name: a, script: '{empty}'}}]"));
     for (name, image) in [("names", None), ("names-in-image", Some("busybox"))] {
-        let step = json!({
+        let mut step = json!({
             "name": "a",
-            "image": image,
             "files": [{"name": ".gpujob.task", "content": "given"}],
             "fetch": [{"uri": format!("{data}/stderr")}, {"uri": format!("{data}/all.tar")}],
             "volumes": [{"hostPath": data, "mountPath": "gpujob-mounts"}],
             "script": "touch new; cat .gpujob.task stderr $MESOS_SANDBOX/stdout; find . -type f | LC_ALL=C sort | xargs",
         });
+        if let Some(image) = image {
+            step["image"] = image.into();
+        }
         bed.submit(name, &format!("steps: [{step}]"));
     }
     let python = json!(
@@ -200,7 +202,7 @@ fn a_step_can_have_a_mebibyte_of_text() {
         json!({"name": "a", "script": script, "env": variables, "files": [{"name": "data", "content": "y".repeat(bytes)}]})
     };
     let manifest = |bytes| bed.manifest("job", &format!("steps: [{}]", step(bytes)));
-    assert_says(gpujob(&bed, &["validate", "-f", "-"], &manifest(700_000)).exits(1).stderr, &["at most 1024 KiB"]);
+    assert_says(gpujob(&bed, &["validate", "-f", "-"], &manifest(700_000)).exits(1).text(), &["at most 1024 KiB"]);
     gpujob(&bed, &["run", "-f", "-"], &manifest(600_000)).exits(0);
     assert_eq!(command(&bed, "logs job").exits(0).text(), "600000\n100000\n");
 }

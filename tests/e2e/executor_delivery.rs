@@ -182,9 +182,15 @@ fn a_missing_installed_executor_is_named_for_a_step_with_an_image_too() {
 
 #[test]
 fn an_agent_that_authenticates_executors_runs_only_an_installed_one() {
-    let mut bed = Testbed::start(&[]);
-    let key = bed.dir.write("executor-key", "a key that signs tokens");
-    bed.add_agent_with(CPU_AGENT, &[("MESOS_AUTHENTICATE_HTTP_EXECUTORS", "true"), ("MESOS_JWT_SECRET_KEY", &key)]);
+    let dir = Workdir::default();
+    let key = dir.write("executor-key", "a key that signs tokens");
+    let accounts = dir.write("accounts", r#"{"credentials": [{"principal": "unused", "secret": "unused"}]}"#);
+    let flags = [
+        ("MESOS_AUTHENTICATE_HTTP_EXECUTORS", "true"),
+        ("MESOS_JWT_SECRET_KEY", &key),
+        ("MESOS_HTTP_CREDENTIALS", &accounts),
+    ];
+    let Some(bed) = crate::containers::isolating(&flags) else { return };
     let mut fetching = start_fetching(&bed, &[]);
     assert_says(findings(&bed, "error"), &["authenticates executors", "gpujob executor --write", "--executor-path"]);
     bed.submit("job", "steps: [{name: a, script: MARK}]");

@@ -60,8 +60,8 @@ fn files_arrive_byte_for_byte_under_any_name() {
     let mut random = fastrand::Rng::with_seed(1);
     let binary = bed.dir.write("binary", (0..48 * 1024).map(|_| random.u8(..)).collect::<Vec<_>>());
     let quotes = bed.dir.write("quotes", "'\"\\\n".repeat(12 * 1024));
-    let huge = bed.dir.write("huge", "x".repeat(200 * 1024));
-    for (name, path) in [("binary", &binary), ("quotes", &quotes), ("huge", &huge)] {
+    let large = bed.dir.write("large", "x".repeat(600 * 1024));
+    for (name, path) in [("binary", &binary), ("quotes", &quotes), ("large", &large)] {
         bed.kube.kubectl(&format!("create configmap {name} --from-file={path}"));
         bed.submit(
             name,
@@ -74,7 +74,9 @@ fn files_arrive_byte_for_byte_under_any_name() {
           files: [{name: pkg/helper.py, content: ""}, {name: run, content: "#!/bin/sh\nMARK"},
                   {name: "-n '; touch pwned; '$(touch pwned) `x`", content: "%s \\n $(touch pwned)'"}]}]"##,
     );
-    ["binary", "quotes", "names"].iter().for_each(|name| drop(bed.ends(name, "Succeeded")));
+    bed.kube.kubectl(&format!("create configmap more --from-file=more={large}"));
+    bed.submit("huge", "steps: [{name: a, files: [{configMap: large}, {configMap: more}], script: 'true'}]");
+    ["binary", "quotes", "large", "names"].iter().for_each(|name| drop(bed.ends(name, "Succeeded")));
     assert_eq!((bed.file("odd"), bed.marks("names").len()), (r"%s \n $(touch pwned)'".into(), 1));
     assert_eq!(
         testbed::run(

@@ -111,6 +111,8 @@ fn a_failed_download_is_named_with_its_cause_and_without_its_secrets() {
     controller.daemon.terminate();
     let _without_logs = bed.controller(&["--allow-host-path", &store, "--log-tail=false"]);
     submit("unread", &signed);
-    let expected = format!("a on 127.0.0.1 could not download or unpack {store}/fine or http://{host}/data.tgz");
-    assert_eq!(bed.ends("unread", "Failed")["message"], expected);
+    // Mesos's stderr is read all the same, since it tells the job's downloads from the executor's.
+    let status = bed.ends("unread", "Failed");
+    let expected = format!("a on 127.0.0.1 could not download http://{host}/data.tgz: received HTTP return code 404");
+    assert_eq!((&status["message"], &status["steps"][0]["logTail"]), (&json!(expected), &json!(null)));
 }

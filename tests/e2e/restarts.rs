@@ -83,9 +83,7 @@ fn a_result_that_is_delivered_again_advances_one_step_only() {
         "MARK; test $GPUJOB_ATTEMPT = 2 && HOLD && exit; until test -e @DIR/fail.released; do sleep 0.1; done; exit 1";
     bed.submit("job", &format!("steps: [{{name: a, retries: {{limit: 3, backoffSeconds: 0}}, script: '{first_attempt_fails}'}}, {{name: b, script: MARK}}]"));
     bed.shows("job", "Running");
-    until("both updates to be acknowledged", || {
-        bed.master.metric("master/valid_status_update_acknowledgements") == 2.0
-    });
+    until("the update to be acknowledged", || bed.master.metric("master/valid_status_update_acknowledgements") == 1.0);
     on.store(true, SeqCst);
     bed.release("fail");
     bed.await_marks("job", 2);

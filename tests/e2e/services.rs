@@ -120,9 +120,9 @@ fn serve_through_edits_and_faults(bed: &Testbed, manifest: &str, path: &str, is_
     // A replica that freezes is taken out of the endpoints, killed, and replaced under the same name.
     let frozen = &status["endpoints"][0];
     let task = frozen["task"].as_str().unwrap();
-    let freeze = format!(
-        "for p in $(grep -lsF 'GPUJOB_MARK={task};' /proc/[0-9]*/environ | cut -d/ -f3); do kill -STOP $p; done"
-    );
+    // Only the step's own processes have GPUJOB_STEP, so the executor is not frozen.
+    let of_task = format!("grep -lszxF MESOS_EXECUTOR_ID={task} /proc/[0-9]*/environ | xargs grep -lsz ^GPUJOB_STEP=");
+    let freeze = format!("for p in $({of_task} | cut -d/ -f3); do kill -STOP $p; done");
     run(Command::new("sh").args(["-c", &freeze]), "").ok();
     let replaced = eventually("its replacement", || {
         let status = service(bed, name)["status"].clone();

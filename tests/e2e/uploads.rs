@@ -231,7 +231,7 @@ fn a_full_store_is_named_and_stops_no_other_job() {
         command(&bed, "run --upload project -- true").exits(3).stderr,
         &["the store cannot be used", "No space left"],
     );
-    assert_eq!(command(&bed, "run -- head -c 2000000 /dev/zero").exits(0).stdout.len(), 2_000_000);
+    assert_eq!(command(&bed, "run -- head -c 2000000 /dev/urandom").exits(0).stdout.len(), 2_000_000);
     until("the Event", || bed.kube.kubectl("get events").contains("No space left"));
 }
 

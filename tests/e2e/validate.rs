@@ -87,7 +87,7 @@ fn refused_by_the_controller() -> Vec<String> {
         "volumes: [{hostPath: /etc, mountPath: etc}]",
         "files: [{name: ../a, content: x}]",
         "constraints: [{attribute: a, operator: Matches, values: ['(']}]",
-        &format!("env: [{{name: A, value: {}}}]", "x".repeat(100_000)),
+        &format!("env: [{{name: A, value: {}}}]", "x".repeat(140_000)),
     ];
     steps.map(step).into_iter().chain([job("steps: [{name: a}]")]).collect()
 }
