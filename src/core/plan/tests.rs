@@ -98,9 +98,7 @@ fn no_name_or_url_leads_out_of_the_working_directory_or_onto_the_host() {
     for (fields, field) in [
         ("files: [{name: ../x, content: x}]", "files[0].name"),
         ("files: [{name: /etc/x, content: x}]", "files[0].name"),
-        ("files: [{name: stderr, content: x}]", "files[0].name"),
         ("fetch: [{uri: 'http://h/f', outputFile: a/../../x}]", "fetch[0].outputFile"),
-        ("fetch: [{uri: 'http://h/gpujob-workspace'}]", "fetch[0].uri"),
         ("fetch: [{uri: 'http://h/'}]", "fetch[0].uri"),
         ("fetch: [{uri: etc/shadow}]", "fetch[0].uri"),
         ("fetch: [{uri: 'file:/etc/shadow'}]", "fetch[0].uri"),
@@ -122,6 +120,15 @@ fn an_entrypoint_is_refused_what_needs_our_executor() {
     for name in ["LD_PRELOAD", "PATH", "GLOG_log_dir", "GLIBC_TUNABLES", "OPENSSL_CONF"] {
         assert!(step(&format!("image: i, env: [{{name: {name}}}]")).is_err_and(|error| error.contains(name)));
         assert!(step(&format!("image: i, command: [a], env: [{{name: {name}}}]")).is_ok());
+    }
+    for fields in [
+        "fetch: [{uri: 'http://h/gpujob-workspace'}]",
+        "fetch: [{uri: 'http://h/f', outputFile: stderr}]",
+        "volumes: [{hostPath: /data/sets, mountPath: stdout/x}]",
+        "liveness: {command: [x]}",
+    ] {
+        assert!(step(&format!("image: i, {fields}")).is_err_and(|error| error.contains("command")), "{fields}");
+        assert!(step(&format!("image: i, command: [a], {fields}")).is_ok(), "{fields}");
     }
     assert!(step("image: i, files: [{configMap: c}]").is_err_and(|error| error.contains("set command")));
     assert!(
@@ -235,7 +242,7 @@ fn faults_in_groups_ports_and_checks_name_their_field() {
             "liveness.http.path must start with a slash",
         ),
         ("script: x, readiness: {command: [x], startupSeconds: 1}", "readiness.startupSeconds is only for liveness"),
-        ("script: x, image: i, liveness: {command: [x]}", "liveness.command would run as root"),
+        ("image: i, liveness: {command: [x]}", "liveness.command would run as root"),
         (
             "image: i, ports: [a], readiness: {http: {port: a}}, env: [{name: HOME}]",
             "env: HOME would steer the http check",
