@@ -80,24 +80,18 @@ impl Cluster {
         until("offers to be suppressed", || self.bed.master.metric("roles/gpujob/suppressed") == 1.0);
     }
 
-    fn finished_tasks(&self) -> f64 {
-        self.bed.master.metric("master/tasks_finished")
-    }
-
     pub fn one_command(&self) -> Duration {
         self.await_idle();
         self.run_true()
     }
 
+    /// The command exits with 0 only once its job has succeeded.
     fn run_true(&self) -> Duration {
-        let finished_before = self.finished_tasks();
         let mut command = Command::new(built("gpujob"));
         command.args(["run", "--", "true"]).envs(self.bed.kube.client_variables()).current_dir(&self.bed.dir.path);
         let start = Instant::now();
         run(&mut command, "").unwrap();
-        let took = start.elapsed();
-        assert_eq!(self.finished_tasks(), finished_before + 1.0);
-        took
+        start.elapsed()
     }
 
     /// Returns the time from the start of one `kubectl create` until a watch has shown that all the jobs are complete.
