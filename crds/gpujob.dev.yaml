@@ -924,7 +924,7 @@ spec:
                             description: In place of the step's liveness.
                             properties:
                               command:
-                                description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                                description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an entrypoint.
                                 items:
                                   maxLength: 4096
                                   type: string
@@ -1011,7 +1011,7 @@ spec:
                             description: In place of the step's readiness.
                             properties:
                               command:
-                                description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                                description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an entrypoint.
                                 items:
                                   maxLength: 4096
                                   type: string
@@ -1189,7 +1189,7 @@ spec:
                       description: Stops a task that keeps failing it. The attempt then fails with the reason Unhealthy, and spends a retry.
                       properties:
                         command:
-                          description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                          description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an entrypoint.
                           items:
                             maxLength: 4096
                             type: string
@@ -1313,7 +1313,7 @@ spec:
                       description: Says whether a task is ready for requests. It stops nothing.
                       properties:
                         command:
-                          description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                          description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an entrypoint.
                           items:
                             maxLength: 4096
                             type: string
@@ -3563,7 +3563,7 @@ spec:
                                     description: In place of the step's liveness.
                                     properties:
                                       command:
-                                        description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                                        description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an entrypoint.
                                         items:
                                           maxLength: 4096
                                           type: string
@@ -3650,7 +3650,7 @@ spec:
                                     description: In place of the step's readiness.
                                     properties:
                                       command:
-                                        description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                                        description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an entrypoint.
                                         items:
                                           maxLength: 4096
                                           type: string
@@ -3828,7 +3828,7 @@ spec:
                               description: Stops a task that keeps failing it. The attempt then fails with the reason Unhealthy, and spends a retry.
                               properties:
                                 command:
-                                  description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                                  description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an entrypoint.
                                   items:
                                     maxLength: 4096
                                     type: string
@@ -3952,7 +3952,7 @@ spec:
                               description: Says whether a task is ready for requests. It stops nothing.
                               properties:
                                 command:
-                                  description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                                  description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an entrypoint.
                                   items:
                                     maxLength: 4096
                                     type: string
@@ -4849,7 +4849,7 @@ spec:
                           description: In place of the step's liveness.
                           properties:
                             command:
-                              description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                              description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an entrypoint.
                               items:
                                 maxLength: 4096
                                 type: string
@@ -4936,7 +4936,7 @@ spec:
                           description: In place of the step's readiness.
                           properties:
                             command:
-                              description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                              description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an entrypoint.
                               items:
                                 maxLength: 4096
                                 type: string
@@ -5101,7 +5101,7 @@ spec:
                     description: Stops a task that keeps failing it. The attempt then fails with the reason Unhealthy, and spends a retry.
                     properties:
                       command:
-                        description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                        description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an entrypoint.
                         items:
                           maxLength: 4096
                           type: string
@@ -5192,7 +5192,7 @@ spec:
                     description: Says whether a task is ready for requests. It stops nothing.
                     properties:
                       command:
-                        description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+                        description: Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an entrypoint.
                         items:
                           maxLength: 4096
                           type: string

@@ -19,7 +19,7 @@ pub struct Check {
     pub http: Option<HttpCheck>,
     /// Passes if 127.0.0.1 accepts a connection.
     pub tcp: Option<TcpCheck>,
-    /// Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an image.
+    /// Passes if this program exits with 0. It runs in the task's directory, with the task's variables. Not with an entrypoint.
     #[schemars(length(min = 1, max = 64), inner(length(max = 4096)))]
     pub command: Option<Vec<String>>,
     /// The time from the task's start to the first check. Defaults to 0.
