@@ -94,18 +94,21 @@ fn quick_steps_keep_a_few_offers_for_a_second_and_slow_ones_keep_none() {
 }
 
 #[test]
-fn revives_come_three_at_once_at_most_and_then_one_a_second() {
-    let mut script = Script::start(steps(100));
-    let mut answered = 0;
-    for _ in 0..1000 {
-        if script.revives() > answered {
-            answered += 1;
-            script.offer();
-            script.report(MesosState::Finished);
+fn revives_come_three_at_once_at_most_and_then_one_a_second_or_more_often_on_a_small_cluster() {
+    for (agents, milliseconds, expected) in [(100, 10_000, 10..=13), (10, 4000, 16..=24), (1, 2000, 20..=44)] {
+        let mut script = Script::start(steps(100));
+        let mut answered = 0;
+        for _ in 0..milliseconds / 10 {
+            if script.revives() > answered {
+                answered += 1;
+                // The first offers tell the engine how many agents there are.
+                script.give(offers(if answered == 1 { agents } else { 1 }));
+                script.report(MesosState::Finished);
+            }
+            script.pass(10);
         }
-        script.pass(10);
+        assert!(expected.contains(&script.revives()), "{} with {agents} agents", script.revives());
     }
-    assert!((10..=13).contains(&script.revives()), "{} in ten seconds", script.revives());
 }
 
 #[test]

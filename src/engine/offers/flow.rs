@@ -8,8 +8,11 @@ use gpujob_core::model::agent::ByAgent;
 use gpujob_core::model::offer::Offer;
 use gpujob_core::model::time::{Alarm, Uptime, backoff, seconds};
 
-/// The least average time between two REVIVE calls.
+/// The least average time between two REVIVE calls, on all but a small cluster.
 const REVIVE_GAP: Duration = seconds(1);
+/// A revive costs the master an offer from every agent, so a small cluster can afford one after this time for each agent.
+const REVIVE_GAP_PER_AGENT: Duration = Duration::from_millis(20);
+const SHORTEST_REVIVE_GAP: Duration = Duration::from_millis(50);
 /// This many revives may be sent at once, so that a job's next step need not wait for `REVIVE_GAP`.
 const REVIVE_BURST: u32 = 3;
 /// Offers keep flowing for this long after the last need. A trickle of jobs would otherwise cost two calls each.
@@ -34,6 +37,8 @@ pub struct OfferFlow {
     last_revive: Option<Uptime>,
     /// Token bucket for REVIVE calls: the time at which it is full again.
     bucket_full_at: Uptime,
+    /// The time in which the bucket gains a token. It is `REVIVE_GAP` until a task has ended.
+    token_period: Option<Duration>,
     revives_since_offer: u32,
     last_offer: Uptime,
     tasks_ended_since_offer: usize,
@@ -65,6 +70,8 @@ impl OfferFlow {
     /// Revives once as many tasks have ended without an offer as there are agents. A revive gets freed resources
     /// offered before the master's next allocation, but it costs an offer from every agent.
     pub fn task_ended(&mut self, agent_count: usize) {
+        let for_all_agents = REVIVE_GAP_PER_AGENT.saturating_mul(agent_count.try_into().unwrap_or(u32::MAX));
+        self.token_period = Some(for_all_agents.clamp(SHORTEST_REVIVE_GAP, REVIVE_GAP));
         self.tasks_ended_since_offer += 1;
         if self.tasks_ended_since_offer >= agent_count {
             self.tasks_ended_since_offer = 0;
@@ -126,7 +133,7 @@ impl OfferFlow {
         } else {
             return false;
         };
-        let next_token = self.bucket_full_at - REVIVE_GAP * (REVIVE_BURST - 1);
+        let next_token = self.bucket_full_at - self.token_period.unwrap_or(REVIVE_GAP) * (REVIVE_BURST - 1);
         self.last_revive.is_none_or(|last| alarm.due((last + gap).max(next_token)))
     }
 
@@ -136,7 +143,7 @@ impl OfferFlow {
         self.is_revive_done = true;
         self.filters.clear();
         self.last_revive = Some(alarm.now.uptime);
-        self.bucket_full_at = self.bucket_full_at.max(alarm.now.uptime) + REVIVE_GAP;
+        self.bucket_full_at = self.bucket_full_at.max(alarm.now.uptime) + self.token_period.unwrap_or(REVIVE_GAP);
         alarm.set(alarm.now.uptime + FIRST_REPEAT);
         Call::Revive
     }
