@@ -86,8 +86,7 @@ pub fn set_checks(job: &mut Fields, context: &CommandContext, step: &mut Step) -
     http.skip_defaults(&json!({"expected_response": "ok", "expected_response_code": 0}));
     let mut shell = checker.object("shell")?;
     let probe = if let Some(line) = shell.text("shell_command")? {
-        let probe = settings::command_check(command::build(&line, &shell, context), step.settings.image.is_some());
-        probe.inspect_err(|why| shell.note("shell_command", format!("not carried over: {why}"))).ok()
+        Some(settings::command_check(command::build(&line, &shell, context)))
     } else {
         context.ports.label_of(HEALTH_PORT).map(|port| {
             job.note("health_check_config", "any status from 200 to 399 passes, whatever the answer's text");

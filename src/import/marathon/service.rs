@@ -193,7 +193,10 @@ fn probe(written: &mut Fields, ports: &Ports, step: &Step) -> Result<Result<Chec
         let mut known = step.settings.env.iter().flatten().map(|variable| variable.name.clone()).collect();
         let line = task::exports(&ports.shell_variables(), &mut known) + &line;
         task::note_lost_variables(written, "command", &line, &known);
-        return Ok(settings::command_check(vec!["/bin/sh".into(), "-c".into(), line], step.settings.image.is_some()));
+        if step.command.is_none() {
+            return Ok(Err("an image's entrypoint cannot be checked by a command; give it an http or tcp check"));
+        }
+        return Ok(Ok(settings::command_check(vec!["/bin/sh".into(), "-c".into(), line])));
     }
     let port = match written.take::<u16>("port")? {
         Some(number) => ports.0.iter().find(|port| port.known_number == Some(number)),

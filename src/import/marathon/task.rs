@@ -121,7 +121,7 @@ fn command_line(source: &mut Fields, image: Option<&Image>) -> Result<CommandLin
     let args = source.take("args")?.and_then(non_empty);
     if let Some(image) = image {
         let difference = match (&cmd, &args) {
-            (Some(_), _) => ", and the command starts in the sandbox rather than the image's WORKDIR",
+            (Some(_), _) => ", and the command starts in the step's working directory rather than the image's WORKDIR",
             (None, Some(_)) => ", and args go to its entrypoint; if it has none, move them to command",
             (None, None) => "",
         };

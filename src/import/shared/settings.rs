@@ -74,12 +74,9 @@ pub fn array(source: &Fields, key: &str, instances: u32) -> Option<Array> {
     Some(Array { count: Some(instances), parallelism: Some(parallelism), ..Array::default() })
 }
 
-/// Returns a check without its timing, or why there can be none.
-pub fn command_check(command: Vec<String>, has_image: bool) -> Result<Check, &'static str> {
-    if has_image {
-        return Err("a task with an image cannot be checked by a command; give it an http or tcp check");
-    }
-    Ok(Check { command: Some(command), ..Check::default() })
+/// Returns a check without its timing.
+pub fn command_check(command: Vec<String>) -> Check {
+    Check { command: Some(command), ..Check::default() }
 }
 
 pub fn constraint(attribute: &str, operator: Operator, values: Vec<String>) -> Constraint {

@@ -40,7 +40,7 @@ const COMMANDS: [(&str, &str); 4] = [
     ("slurm-tasks", include_str!("runtime/slurm-tasks.sh")),
     ("srun", include_str!("runtime/srun.sh")),
 ];
-/// A longer script would not fit in a launch together with the scripts in `runtime/`.
+/// The script goes into a manifest, and `kubectl apply` keeps a copy of that in an annotation of at most 256 KiB.
 const MAX_SCRIPT_BYTES: usize = 64 << 10;
 
 /// What a call of sbatch would be given.
