@@ -133,7 +133,13 @@ fn tls() -> Result<Config> {
         settings.set_client_auth_type(ClientAuthType::Optional)?.load_pem(&certificate, &key)?;
     }
     let verifies = is_set("LIBPROCESS_SSL_VERIFY_SERVER_CERT") || is_set("LIBPROCESS_SSL_VERIFY_CERT");
-    match file("LIBPROCESS_SSL_CA_FILE") {
+    let authorities = file("LIBPROCESS_SSL_CA_FILE");
+    if verifies && authorities.is_none() {
+        eprintln!(
+            "gpujob: the agent's certificate is not verified, since this task cannot read LIBPROCESS_SSL_CA_FILE"
+        );
+    }
+    match authorities {
         Some(authorities) if verifies => settings.trust_pem(&authorities)?.set_verify_host_callback(AnyName)?,
         // SAFETY: This has no effect on memory. It is Mesos's default, and the connection does not leave the machine.
         #[expect(unsafe_code)]
