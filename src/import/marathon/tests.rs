@@ -157,7 +157,10 @@ fn the_first_usable_health_check_is_taken_and_the_rest_named() {
     assert_noted(&imported, "healthChecks[2]", "an earlier one was taken");
 
     let check = json!({"protocol": "COMMAND", "command": {"value": "ask"}});
-    let in_image = |cmd| app(json!({"cmd": cmd, "container": {"docker": {"image": "i"}}, "healthChecks": [check]}));
+    let in_image = |cmd: Option<&str>| {
+        let app = json!({"id": "a", "cmd": cmd, "container": {"docker": {"image": "i"}}, "healthChecks": [check]});
+        convert(Marathon, AS_SERVICES, app).unwrap()
+    };
     assert!(template(&in_image(Some("serve")))["readiness"]["command"].is_array());
     assert_noted(&in_image(None), "healthChecks[0]", "entrypoint cannot be checked by a command");
 
