@@ -184,6 +184,11 @@ impl State {
         if updates.len() == 1 {
             self.send_oldest(&task.id);
         }
+        // The master remembers a task's executor until the agent says that it has exited.
+        if state != RUNNING {
+            let exit = [bytes(1, agent_id), bytes(2, &task.framework_id), bytes(3, &task.id), number(4, 0)];
+            self.send(task.agent, "master", "ExitedExecutorMessage", &exit.concat());
+        }
     }
 
     fn send_oldest(&mut self, task_id: &[u8]) {
