@@ -24,7 +24,6 @@ pub mod sandbox;
 pub mod session;
 pub mod spelling;
 pub mod task;
-
 pub mod time;
 pub mod upload;
 pub mod upload_address;

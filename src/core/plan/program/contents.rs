@@ -25,7 +25,7 @@ pub fn of_step(step: &StepPlan, inputs: &Inputs, task: &Task, has_downloads: boo
     let mut contents = Contents {
         workspace: workspace_of(task),
         // A workspace has been given the upload by the task that prepared it.
-        upload: inputs.upload.as_ref().filter(|_| step.workspace.is_none()).map(upload_at),
+        upload: if step.workspace.is_some() { None } else { inputs.upload.as_ref().map(upload_at) },
         has_downloads,
         files: inputs.files.iter().map(file).collect(),
         ..Contents::default()

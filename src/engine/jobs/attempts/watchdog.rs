@@ -51,7 +51,10 @@ fn is_watched(task: &TaskRecord) -> bool {
 impl Watchdog {
     /// Returns whether the task has been silent for so long that its attempt may have hung.
     pub fn sampled(&mut self, task: &TaskRecord, plan: &StepPlan, silent: Duration, now: Uptime) -> bool {
-        let Some(timeout) = plan.idle_timeout.filter(|_| is_watched(task)) else { return false };
+        let Some(timeout) = plan.idle_timeout else { return false };
+        if !is_watched(task) {
+            return false;
+        }
         self.sampled.insert(task.id.clone(), Silence { since: now - silent, until: now });
         silent >= timeout
     }
@@ -155,8 +158,11 @@ impl Watchdog {
         let mut since = Uptime::default();
         let mut until = Uptime(i64::MAX);
         for task in tasks {
+            if !is_watched(task) {
+                return None;
+            }
             let polled = self.sightings.get(&task.id).map(|sighting| &sighting.silence);
-            let silence = polled.or(self.sampled.get(&task.id)).filter(|_| is_watched(task))?;
+            let silence = polled.or(self.sampled.get(&task.id))?;
             since = since.max(silence.since);
             until = until.min(silence.until);
         }
