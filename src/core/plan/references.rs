@@ -21,7 +21,7 @@ const ENTRY_OVERHEAD: usize = 32;
 pub struct Inputs {
     pub environment: BTreeMap<String, String>,
     pub files: BTreeMap<String, Vec<u8>>,
-    /// The value of every variable that came from a Secret, for the executor to mask.
+    /// The value of every variable that came from a Secret. A gang has those of all its groups here.
     pub secrets: Vec<String>,
     pub docker_config: Option<Vec<u8>>,
     pub upload: Option<UploadUris>,
@@ -51,8 +51,6 @@ pub struct Resolved {
     pub inputs: Inputs,
     /// The first object or key that does not exist, which the step has to wait for.
     pub missing: Option<Missing>,
-    /// The value of every variable that came from a Secret.
-    pub secrets: Vec<String>,
 }
 
 pub struct Missing {
@@ -126,12 +124,12 @@ pub fn resolve(step: &StepPlan, found: &References) -> Result<Resolved, String> 
     let mut whole = Resolved::default();
     for member in step.task_plans() {
         let own = resolve_for_task(member, found)?;
+        whole.inputs.secrets.extend_from_slice(&own.inputs.secrets);
         whole.inputs.of_groups.push(own.inputs);
         whole.missing = whole.missing.or(own.missing);
-        whole.secrets.extend(own.secrets);
     }
-    whole.secrets.sort();
-    whole.secrets.dedup();
+    whole.inputs.secrets.sort();
+    whole.inputs.secrets.dedup();
     Ok(whole)
 }
 
@@ -142,7 +140,6 @@ fn resolve_for_task(step: &StepPlan, found: &References) -> Result<Resolved, Str
     resolver.resolve_env()?;
     resolver.resolve_files()?;
     resolver.resolve_pull_secret();
-    resolver.resolved.inputs.secrets = resolver.resolved.secrets.clone();
     Ok(resolver.resolved)
 }
 
@@ -301,7 +298,7 @@ impl<'a> Resolver<'a> {
             _ => return Err(format!("cannot set {name}: the {kind:?}'s value is not text; store it in base64")),
         };
         if kind == ReferenceKind::Secret {
-            self.resolved.secrets.push(text.into());
+            self.resolved.inputs.secrets.push(text.into());
         }
         self.resolved.inputs.environment.insert(name, text.into());
         Ok(())

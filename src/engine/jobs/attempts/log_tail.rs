@@ -216,7 +216,7 @@ impl LogRequest {
         if !is_unchanged && !self.task.prepares_workspace() {
             return None;
         }
-        let mut secrets = references::resolve(&self.plan, &found).ok()?.secrets;
+        let mut secrets = references::resolve(&self.plan, &found).ok()?.inputs.secrets;
         secrets.extend(self.plan.fetch.iter().flat_map(|fetch| fetch_failure::secrets_in(&fetch.uri)));
         Some(secrets)
     }

@@ -216,10 +216,10 @@ fn files_and_secrets(found: OutputsFound, plan: &StepPlan) -> Result<(BTreeMap<S
     let files = found.files?.0;
     let resolved = found.secrets.and_then(|secrets| references::resolve(plan, &secrets));
     let resolved = resolved.map_err(|why| format!("they cannot be checked for the step's Secrets: {why}"))?;
-    if resolved.secrets.iter().map(String::len).sum::<usize>() > MAX_SECRET_BYTES {
+    if resolved.inputs.secrets.iter().map(String::len).sum::<usize>() > MAX_SECRET_BYTES {
         return Err("the step has so much text in Secrets that only its executor's report can be checked".into());
     }
-    Ok((files, resolved.secrets))
+    Ok((files, resolved.inputs.secrets))
 }
 
 #[cfg(test)]
