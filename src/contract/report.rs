@@ -15,6 +15,11 @@ pub const MAX_KEPT_NAMES: usize = 20;
 /// A death by signal N has the exit code 128+N, as in a shell.
 pub const SIGNAL_BASE: u8 = 128;
 
+/// The executor's lines in a task's log begin with these. The controller looks for them if a report has not come.
+pub const REFUSAL_PREFIX: &str = "gpujob: cannot start: ";
+pub const KEPT_NAME_PREFIX: &str = "gpujob: not replaced, since a step has written it: ";
+pub const KEPT_COUNT_PREFIX: &str = "gpujob: files not replaced in all: ";
+
 /// The data of a task's last update, in JSON.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Report {

@@ -32,7 +32,7 @@ use crate::channel::{self, Event, Order, Receiver, Sender, StopCause};
 use crate::folder;
 use crate::processes::{Child, Children, failure_to_start};
 use gpujob_contract::instructions::{Instructions, Program, Warning, WarningSignal};
-use gpujob_contract::report::{Ending, KeptFiles, Report};
+use gpujob_contract::report::{Ending, KEPT_COUNT_PREFIX, KEPT_NAME_PREFIX, KeptFiles, REFUSAL_PREFIX, Report};
 use gpujob_contract::sandbox::{LOG_FILE, NOTE_IN_MESOS_STDOUT, OWN_FOLDER};
 use gpujob_contract::text;
 
@@ -110,7 +110,7 @@ impl Step {
             Ok(prepared) => prepared,
             Err(ending) => {
                 if let Ending::NotStarted { why } | Ending::NoUpload { why, .. } = &ending {
-                    self.output.note(&format!("gpujob: cannot start: {why}"));
+                    self.output.note(&format!("{REFUSAL_PREFIX}{why}"));
                 }
                 return (ending.into(), KeptFiles::default());
             }
@@ -128,10 +128,10 @@ impl Step {
 
     fn name_kept_files(&self, kept: &KeptFiles) {
         for name in &kept.first_names {
-            self.output.note(&format!("gpujob: not replaced, since a step has written it: {}", text::line(name)));
+            self.output.note(&format!("{KEPT_NAME_PREFIX}{}", text::line(name)));
         }
         if kept.count as usize > kept.first_names.len() {
-            self.output.note(&format!("gpujob: files not replaced in all: {}", kept.count));
+            self.output.note(&format!("{KEPT_COUNT_PREFIX}{}", kept.count));
         }
     }
 

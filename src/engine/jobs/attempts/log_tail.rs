@@ -13,13 +13,10 @@ use gpujob_core::engine_io::Effect;
 use gpujob_core::inspect::{fetch_failure, output};
 use gpujob_core::model::ids::{JobRef, TaskId};
 use gpujob_core::model::references::{ReferenceNames, References};
-use gpujob_core::model::report::{Ending, Report};
+use gpujob_core::model::report::{Ending, REFUSAL_PREFIX, Report};
 use gpujob_core::model::sandbox::{Logs, MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_STDERR};
 use gpujob_core::model::{text, upload_address};
 use gpujob_core::plan::{StepPlan, references};
-
-/// A task's last line begins with this if its program could not be started.
-const REFUSAL: &str = "gpujob: cannot start: ";
 
 /// Limits a job's unanswered reads, since status keeps only a few log tails even if a hundred steps fail.
 const MAX_REQUESTS: usize = 8;
@@ -205,7 +202,7 @@ impl LogRequest {
             secrets.extend(fetch_failure::signatures_in(&lines));
         }
         let tail = text::log_tail(&lines, &secrets);
-        let cause = tail.strip_prefix(REFUSAL).map(|why| format!("could not start: {why}"));
+        let cause = tail.strip_prefix(REFUSAL_PREFIX).map(|why| format!("could not start: {why}"));
         Reading { tail, cause }
     }
 
@@ -226,7 +223,7 @@ impl LogRequest {
 fn reported_tail(report: &Report, plan: &StepPlan) -> String {
     let written = match &report.ending {
         Ending::NotStarted { why } | Ending::NoUpload { why, .. } if report.log_tail.is_empty() => {
-            &format!("{REFUSAL}{why}")
+            &format!("{REFUSAL_PREFIX}{why}")
         }
         _ => &report.log_tail,
     };

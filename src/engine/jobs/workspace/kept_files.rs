@@ -1,11 +1,9 @@
 //! The files that an upload or a download has left as they were, as the task that prepares the workspace names them.
 
 use gpujob_core::api::WorkspaceStatus;
-use gpujob_core::model::report::{KeptFiles, MAX_KEPT_NAMES};
+use gpujob_core::model::report::{KEPT_COUNT_PREFIX, KEPT_NAME_PREFIX, KeptFiles, MAX_KEPT_NAMES};
 use gpujob_core::model::text;
 
-const NAME_PREFIX: &str = "gpujob: not replaced, since a step has written it: ";
-const COUNT_PREFIX: &str = "gpujob: files not replaced in all: ";
 /// The job's message is one line, so it names only this many files.
 const NAMES_IN_MESSAGE: usize = 3;
 
@@ -22,10 +20,10 @@ pub fn record(workspace: &mut WorkspaceStatus, kept: &KeptFiles) {
 pub fn named_in(stderr: &[String]) -> KeptFiles {
     let mut kept = KeptFiles::default();
     for line in stderr {
-        if let Some(name) = line.strip_prefix(NAME_PREFIX) {
+        if let Some(name) = line.strip_prefix(KEPT_NAME_PREFIX) {
             kept.count = kept.count.saturating_add(1);
             kept.first_names.push(name.into());
-        } else if let Some(total) = line.strip_prefix(COUNT_PREFIX).and_then(|total| total.parse::<u32>().ok()) {
+        } else if let Some(total) = line.strip_prefix(KEPT_COUNT_PREFIX).and_then(|total| total.parse::<u32>().ok()) {
             kept.count = kept.count.saturating_add(total.saturating_sub(MAX_KEPT_NAMES as u32));
         }
     }
@@ -48,8 +46,12 @@ mod tests {
 
     #[test]
     fn the_first_names_and_the_count_are_kept() {
-        let mut stderr: Vec<String> = (0..20).map(|number| format!("{NAME_PREFIX}f{number}")).collect();
-        stderr.extend([format!("{COUNT_PREFIX}500"), "tar: a warning".into(), format!("{NAME_PREFIX}download")]);
+        let mut stderr: Vec<String> = (0..20).map(|number| format!("{KEPT_NAME_PREFIX}f{number}")).collect();
+        stderr.extend([
+            format!("{KEPT_COUNT_PREFIX}500"),
+            "tar: a warning".into(),
+            format!("{KEPT_NAME_PREFIX}download"),
+        ]);
         let mut workspace = WorkspaceStatus::default();
         assert_eq!(remark(&workspace), None);
         record(&mut workspace, &named_in(&stderr));
