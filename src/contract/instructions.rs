@@ -6,9 +6,11 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::gpu::GpuVendor;
+
 /// Raise this with every change to the types in this file or to their meaning. An installed executor refuses the
 /// instructions of another version.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Instructions {
@@ -123,6 +125,16 @@ pub struct Program {
     /// `None` if memory is not measured.
     pub memory_sample_period: Option<Duration>,
     pub checks: Checks<u16>,
+    pub gpus: Gpus,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Gpus {
+    pub count: u32,
+    /// The task's own GPUs, on an agent that does not fence them.
+    pub indexes: Option<Vec<u32>>,
+    /// `None` if the agent does not name it.
+    pub vendor: Option<GpuVendor>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

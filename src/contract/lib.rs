@@ -2,6 +2,7 @@
 //!
 //! This crate has no I/O and few dependencies, since the executor has to stay small.
 
+pub mod gpu;
 pub mod instructions;
 pub mod log;
 pub mod outputs;

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::gpu::{GpuFault, GpuSample, GpuTotals};
 use crate::outputs::Output;
 
 /// Larger data is ignored. Outputs take most of this, if JSON has to escape every character.
@@ -34,6 +35,13 @@ pub struct Report {
     pub peak_memory_mib: Option<u64>,
     #[serde(default)]
     pub kept_files: KeptFiles,
+    /// `None` if no utilization was measured.
+    #[serde(default)]
+    pub gpu: Option<GpuTotals>,
+    /// With `Ending::NotStarted`, this has kept the program from starting. Otherwise it was found after the program had
+    /// failed by itself. The GPUs are not checked after a success, or after a stop that the controller has ordered.
+    #[serde(default)]
+    pub bad_gpu: Option<GpuFault>,
 }
 
 /// Each `why` is a clause that names the fix, and has no Secret and no upload's address.
@@ -61,6 +69,10 @@ pub enum Ending {
         why: String,
         has_expired: bool,
     },
+    /// The agent has a GPU driver, and the step's image cannot load it.
+    NoDriver {
+        why: String,
+    },
     /// This executor cannot run any step on this agent.
     Unusable {
         why: String,
@@ -87,6 +99,8 @@ impl From<Ending> for Report {
             outputs: BTreeMap::new(),
             peak_memory_mib: None,
             kept_files: KeptFiles::default(),
+            gpu: None,
+            bad_gpu: None,
         }
     }
 }
@@ -104,9 +118,11 @@ pub struct KeptFiles {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Sample {
-    /// For how long the step has written no output and no heartbeat.
+    /// For how long the step has written no output and no heartbeat. It is 0 in a sample about something else.
     pub silent_millis: u64,
     pub peak_memory_mib: Option<u64>,
+    /// `None` in a sample about something else.
+    pub gpu: Option<GpuSample>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

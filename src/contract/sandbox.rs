@@ -11,6 +11,8 @@ pub const NOTE_IN_MESOS_STDOUT: &str =
 pub const OUTPUTS_FOLDER: &str = ".gpujob.task/outputs";
 /// Mesos saves a download here if the sandbox uses the download's name for something else.
 pub const DOWNLOADS_FOLDER: &str = ".gpujob.task/downloads";
+/// What the task's GPUs are doing, as `gpu::LiveGpus`.
+pub const GPUS_FILE: &str = ".gpujob.task/gpus";
 /// While the step runs, this is a link to the executor's program.
 pub const EXECUTOR_LINK: &str = ".gpujob.task/executor";
 

@@ -208,7 +208,7 @@ impl Mesos {
                 && self.connected
                 && !self.agents[&task.address.agent_id].partitioned
             {
-                let sample = Sample { silent_millis: 0, peak_memory_mib: Some(100) };
+                let sample = Sample { silent_millis: 0, peak_memory_mib: Some(100), gpu: None };
                 self.events.push_back(Input::Sampled { task: task.address.clone(), sample });
             }
             let sends = task.resend_at <= now && !self.agents[&task.address.agent_id].partitioned;

@@ -58,7 +58,7 @@ fn acknowledgements(script: &Script) -> usize {
 }
 
 fn send_sample(script: &mut Script, task: &TaskAddress, silent_seconds: u64, peak_memory_mib: Option<u64>) {
-    let sample = Sample { silent_millis: silent_seconds * 1000, peak_memory_mib };
+    let sample = Sample { silent_millis: silent_seconds * 1000, peak_memory_mib, gpu: None };
     script.give(Input::Sampled { task: task.clone(), sample });
 }
 

@@ -1741,6 +1741,34 @@ spec:
                     frameworkId:
                       description: The Mesos framework that launched it.
                       type: string
+                    gpu:
+                      description: How well it has used them. Unset means unknown. Until the task ends, this is as of the status's last write.
+                      properties:
+                        idleSeconds:
+                          description: GPUs multiplied by the seconds for which they were measured and idle.
+                          minimum: 0.0
+                          type: integer
+                        meanUtilizationPercent:
+                          description: The mean utilization of the GPUs over the measured time.
+                          minimum: 0.0
+                          type: integer
+                        measuredSeconds:
+                          description: GPUs multiplied by the seconds for which they were measured.
+                          minimum: 0.0
+                          type: integer
+                        neverUsed:
+                          description: How many of the GPUs were never used.
+                          minimum: 0.0
+                          type: integer
+                        peakMemoryMiB:
+                          description: The most memory that any one GPU has had in use.
+                          minimum: 0.0
+                          type: integer
+                        totalMemoryMiB:
+                          description: The size of that GPU's memory.
+                          minimum: 0.0
+                          type: integer
+                      type: object
                     gpus:
                       description: The GPUs it was given.
                       minimum: 0.0
@@ -1938,6 +1966,34 @@ spec:
                     frameworkId:
                       description: The Mesos framework that launched it.
                       type: string
+                    gpu:
+                      description: How well it has used them. Unset means unknown. Until the task ends, this is as of the status's last write.
+                      properties:
+                        idleSeconds:
+                          description: GPUs multiplied by the seconds for which they were measured and idle.
+                          minimum: 0.0
+                          type: integer
+                        meanUtilizationPercent:
+                          description: The mean utilization of the GPUs over the measured time.
+                          minimum: 0.0
+                          type: integer
+                        measuredSeconds:
+                          description: GPUs multiplied by the seconds for which they were measured.
+                          minimum: 0.0
+                          type: integer
+                        neverUsed:
+                          description: How many of the GPUs were never used.
+                          minimum: 0.0
+                          type: integer
+                        peakMemoryMiB:
+                          description: The most memory that any one GPU has had in use.
+                          minimum: 0.0
+                          type: integer
+                        totalMemoryMiB:
+                          description: The size of that GPU's memory.
+                          minimum: 0.0
+                          type: integer
+                      type: object
                     gpus:
                       description: The GPUs it was given.
                       minimum: 0.0
@@ -2131,6 +2187,50 @@ spec:
                     failedIndexes:
                       description: The indexes that have failed and have no retry left.
                       type: string
+                    gpu:
+                      description: How well its ended tasks have used their GPUs.
+                      properties:
+                        gpus:
+                          description: Their GPUs, added up.
+                          minimum: 0.0
+                          type: integer
+                        heldSeconds:
+                          description: GPUs multiplied by the seconds for which their programs ran.
+                          minimum: 0.0
+                          type: integer
+                        measured:
+                          description: Unset if none was measured. Its neverUsed is added up over the tasks.
+                          properties:
+                            idleSeconds:
+                              description: GPUs multiplied by the seconds for which they were measured and idle.
+                              minimum: 0.0
+                              type: integer
+                            meanUtilizationPercent:
+                              description: The mean utilization of the GPUs over the measured time.
+                              minimum: 0.0
+                              type: integer
+                            measuredSeconds:
+                              description: GPUs multiplied by the seconds for which they were measured.
+                              minimum: 0.0
+                              type: integer
+                            neverUsed:
+                              description: How many of the GPUs were never used.
+                              minimum: 0.0
+                              type: integer
+                            peakMemoryMiB:
+                              description: The most memory that any one GPU has had in use.
+                              minimum: 0.0
+                              type: integer
+                            totalMemoryMiB:
+                              description: The size of that GPU's memory.
+                              minimum: 0.0
+                              type: integer
+                          type: object
+                        tasks:
+                          description: How many such tasks have run their program.
+                          minimum: 0.0
+                          type: integer
+                      type: object
                     grownMemoryMiB:
                       description: The memory of the next attempt, once retries.memoryGrowthPercent has raised it.
                       minimum: 0.0
@@ -2262,6 +2362,34 @@ spec:
                           frameworkId:
                             description: The Mesos framework that launched it.
                             type: string
+                          gpu:
+                            description: How well it has used them. Unset means unknown. Until the task ends, this is as of the status's last write.
+                            properties:
+                              idleSeconds:
+                                description: GPUs multiplied by the seconds for which they were measured and idle.
+                                minimum: 0.0
+                                type: integer
+                              meanUtilizationPercent:
+                                description: The mean utilization of the GPUs over the measured time.
+                                minimum: 0.0
+                                type: integer
+                              measuredSeconds:
+                                description: GPUs multiplied by the seconds for which they were measured.
+                                minimum: 0.0
+                                type: integer
+                              neverUsed:
+                                description: How many of the GPUs were never used.
+                                minimum: 0.0
+                                type: integer
+                              peakMemoryMiB:
+                                description: The most memory that any one GPU has had in use.
+                                minimum: 0.0
+                                type: integer
+                              totalMemoryMiB:
+                                description: The size of that GPU's memory.
+                                minimum: 0.0
+                                type: integer
+                            type: object
                           gpus:
                             description: The GPUs it was given.
                             minimum: 0.0

@@ -64,6 +64,7 @@ pub enum Reason {
     UnknownUser,
     TaskInvalid,
     Unauthorized,
+    NoDriver,
     WorkspaceFailed,
     WorkspaceLost,
     ExpressionFailed,
@@ -91,6 +92,7 @@ pub enum Reason {
     ExecutorUnavailable,
     ExecutorLost,
     UploadExpired,
+    BadGpu,
 
     /// A reason from a later release. It is kept, so that the job stays readable after a rollback.
     #[strum(default)]

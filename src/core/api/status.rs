@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{AgentId, Indexes, Reason, StopReason, TaskId};
+use super::{AgentId, GpuUse, Indexes, Reason, StepGpuUse, StopReason, TaskId};
 
 /// In a job's message, this separates one step's message from the counts of the other steps.
 pub const OTHER_STEPS: &str = "; other steps: ";
@@ -146,6 +146,8 @@ pub struct StepStatus {
     /// The tasks of the current or last attempt. For an array, those of the indexes under way.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tasks: Vec<TaskRecord>,
+    /// How well its ended tasks have used their GPUs.
+    pub gpu: Option<Box<StepGpuUse>>,
     /// The text of each of its outputs, with Unix line endings and without one last newline.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub outputs: BTreeMap<String, String>,
@@ -234,6 +236,8 @@ pub struct TaskRecord {
     /// The indexes of those GPUs, on an agent that does not fence them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub devices: Vec<u32>,
+    /// How well it has used them. Unset means unknown. Until the task ends, this is as of the status's last write.
+    pub gpu: Option<Box<GpuUse>>,
     /// The limit on its run time that holds.
     pub timeout_seconds: Option<u32>,
     /// How long after its start it gets its warning. An edit does not change that.

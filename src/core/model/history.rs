@@ -30,6 +30,9 @@ pub struct History {
     pub average_gpus: BTreeMap<String, f64>,
     /// By the day in UTC, then by namespace, then by GPU model.
     pub gpu_seconds: BTreeMap<String, BTreeMap<String, ByModel>>,
+    /// The part of `gpu_seconds` in which the GPUs were measured and idle.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub idle_gpu_seconds: BTreeMap<String, BTreeMap<String, ByModel>>,
     pub quarantines: Quarantines,
     /// The Unix time at which each leaked volume was noticed, by the UID of its vanished job.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]

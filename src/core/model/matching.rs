@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use regex_lite::Regex;
 
+use super::gpu::GpuVendor;
 use super::patterns::Patterns;
 use crate::api::{Constraint, Operator};
 
@@ -191,12 +192,6 @@ impl Rule {
 /// Whether Mesos counts the agent's GPUs but lets every task open all of them.
 pub fn is_unfenced(attributes: &Attributes) -> bool {
     matches!(attributes.get("gpu_isolation"), Some(Attribute::Values(values)) if values == &["none"])
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum GpuVendor {
-    Nvidia,
-    Amd,
 }
 
 pub fn gpu_vendor(attributes: &Attributes) -> Option<GpuVendor> {

@@ -29,4 +29,4 @@ pub mod upload;
 pub mod upload_address;
 pub mod wakeups;
 
-pub use gpujob_contract::{outputs, report, text};
+pub use gpujob_contract::{gpu, outputs, report, text};

@@ -52,7 +52,7 @@ impl PeakMemory {
             let peak = self.0.get().allocated_kib.div_ceil(1024);
             if peak > reported + reported * GROWTH_WORTH_A_SAMPLE_PERCENT / 100 {
                 reported = peak;
-                events.send(&Event::Sample(Sample { silent_millis: 0, peak_memory_mib: Some(peak) })).await;
+                events.send(&Event::Sample(Sample { peak_memory_mib: Some(peak), ..Sample::default() })).await;
             }
         }
     }
@@ -93,7 +93,7 @@ pub async fn follow_silence(idle_timeout: Option<Duration>, heartbeat: &Path, ou
         silence = output.last_written().max(last_beat_seen).elapsed();
         if silence >= silence_period(idle_timeout, Duration::ZERO) {
             let silent_millis = silence.as_millis().try_into().unwrap_or(u64::MAX);
-            events.send(&Event::Sample(Sample { silent_millis, peak_memory_mib: None })).await;
+            events.send(&Event::Sample(Sample { silent_millis, ..Sample::default() })).await;
         }
     }
 }

@@ -273,11 +273,13 @@ fn forged_report(random: &mut Rng) -> Report {
         outputs: [("best".into(), best), ("undeclared".into(), Output::Text("a".into()))].into(),
         peak_memory_mib: Some(any_number(random)),
         kept_files: KeptFiles { first_names: vec![any_text(random); random.usize(..30)], count: random.u32(..) },
+        gpu: None,
+        bad_gpu: None,
     }
 }
 
 pub fn sample(random: &mut Rng) -> Sample {
-    Sample { silent_millis: any_number(random), peak_memory_mib: random.bool().then(|| any_number(random)) }
+    Sample { silent_millis: any_number(random), peak_memory_mib: random.bool().then(|| any_number(random)), gpu: None }
 }
 
 /// No report may make a status large, unprintable or unfit for the API server.

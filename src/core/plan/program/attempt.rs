@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::model::amounts::Amounts;
 use crate::model::check::Checks;
 use crate::model::ids::{JobRef, JobUid};
+use gpujob_contract::instructions::Gpus;
 
 #[derive(Clone, Debug, Default)]
 pub struct Attempt {
@@ -13,6 +14,7 @@ pub struct Attempt {
     pub task: Task,
     /// The resources that the task gets.
     pub given: Amounts,
+    pub gpus: Gpus,
     /// The variables that the controller sets for this launch.
     pub variables: Vec<(String, String)>,
     pub checks: Checks<u16>,

@@ -11,6 +11,7 @@ use crate::jobs::attempts::{Attempts, time_limits};
 use crate::jobs::context::Context;
 use crate::jobs::workspace::preparation::Preparation;
 use crate::jobs::workspace::{self, volume};
+use gpujob_contract::instructions::Gpus;
 use gpujob_core::api::{JobStatus, Member, StepStatus, TaskRecord};
 use gpujob_core::model::amounts::ResourceKind;
 use gpujob_core::model::ids::{JobRef, StepKey, TaskAddress, TaskId, host_and_port};
@@ -73,7 +74,7 @@ pub fn record(
             cpu_millis: given[ResourceKind::Cpu],
             memory_mib: given[ResourceKind::Memory] / 1000,
             gpus: given.gpus().whole().try_into().unwrap_or(u32::MAX),
-            devices: grant.devices.unwrap_or_default(),
+            devices: grant.devices.clone().unwrap_or_default(),
             timeout_seconds: timeout.and_then(|timeout| timeout.as_secs().try_into().ok()),
             launch_time: Some(now.stamp()),
             upload: match &preparation {
@@ -105,6 +106,7 @@ pub fn record(
                 number: task.attempt,
                 task: place,
                 given,
+                gpus: Gpus { count: task.gpus, indexes: grant.devices, vendor: grant.gpu_vendor },
                 variables,
                 checks,
                 must_pull,

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::interface::Grant;
 use gpujob_core::model::amounts::PORTS;
+use gpujob_core::model::gpu::GpuVendor;
 use gpujob_core::model::ids::host_and_port;
-use gpujob_core::model::matching::GpuVendor;
 use gpujob_core::plan::variables::{of_port, suffix};
 use gpujob_core::plan::{GangPlan, StepPlan};
 
