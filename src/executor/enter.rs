@@ -19,6 +19,7 @@ use crate::processes;
 use gpujob_contract::sandbox::EXECUTOR_LINK;
 
 const SURROUNDINGS_LINK: &str = ".gpujob.task/surroundings";
+const ENTERED_MARK: &str = ".gpujob.task/entered";
 
 /// What every command of a step starts with.
 pub struct Surroundings {
@@ -52,6 +53,7 @@ impl Surroundings {
 
     fn of_running_step() -> io::Result<Self> {
         let sandbox = PathBuf::from(std::env::var_os("MESOS_SANDBOX").unwrap_or_default());
+        fs::write(sandbox.join(ENTERED_MARK), "").ok();
         let (directory, variables): Encoded = serde_json::from_slice(&fs::read(sandbox.join(SURROUNDINGS_LINK))?)?;
         Ok(Self { directory: directory.into(), variables: variables.into_iter().collect() })
     }
@@ -63,6 +65,11 @@ impl Drop for Entrance {
             fs::remove_file(self.sandbox.join(link)).ok();
         }
     }
+}
+
+/// Whether a command has ever joined the step. Its processes are not the step's, and can outlive those.
+pub fn was_used(sandbox: &Path) -> bool {
+    sandbox.join(ENTERED_MARK).exists()
 }
 
 pub fn run(mark: &str, argv: &[String]) -> ExitCode {

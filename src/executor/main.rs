@@ -6,12 +6,14 @@
 //! |---|---|---|
 //! | None | `task` | Mesos starts this process. It talks to the agent, and alone has the agent's token |
 //! | `step` | `step` | Its child. It sets the step up, and is the parent of the step's processes |
+//! | `gpus` | `gpus` | A third process for a task with GPUs, which checks and measures them |
 //! | `enter` | `enter` | Becomes the command of a `gpujob exec` |
 //! | `read` | `reader` | The program of the job that reads a workspace for `gpujob ls` and `cp` |
 
 mod channel;
 mod enter;
 mod folder;
+mod gpus;
 mod http;
 mod processes;
 mod reader;
@@ -27,6 +29,8 @@ fn main() -> ExitCode {
     let result = match arguments.split_first() {
         None => run_async(task::run()),
         Some((role, [])) if role == "step" => run_async(step::run()),
+        Some((role, [])) if role == gpus::ROLE => run_async(gpus::run()),
+        Some((role, [other_role])) if role == processes::DETACH => processes::detach(other_role),
         Some((role, [])) if role == processes::FOUND_GROUP => Ok(()),
         Some((role, [mark, command @ ..])) if role == "enter" => return enter::run(mark, command),
         Some((role, rest)) if role == gpujob_contract::reader::COMMAND => return reader::run(rest),

@@ -20,6 +20,8 @@ use gpujob_contract::sandbox::EXECUTOR_COMMAND;
 pub const OWN_PROGRAM: &str = "/proc/self/exe";
 /// With this argument, the program ends at once. See `Children::spawn`.
 pub const FOUND_GROUP: &str = "found-group";
+/// With this argument, the program starts itself in the role that follows, and ends at once.
+pub const DETACH: &str = "detach";
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
@@ -29,6 +31,11 @@ pub fn command(argv: &[String]) -> Command {
     let mut command = Command::new(if program == EXECUTOR_COMMAND { OWN_PROGRAM } else { program });
     command.arg0(program).args(argv.iter().skip(1));
     command
+}
+
+pub fn detach(role: &str) -> anyhow::Result<()> {
+    command(&[EXECUTOR_COMMAND.into(), role.into()]).spawn()?;
+    Ok(())
 }
 
 /// The exit code and the words with which a shell would say that a program could not be started.
@@ -54,6 +61,10 @@ pub struct Process {
 }
 
 impl Process {
+    pub fn with_pid(pid: u32) -> Option<Self> {
+        Self::parse(&String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?))
+    }
+
     /// Gives `None` for a process that has ended and only waits to be reaped.
     fn parse(stat: &str) -> Option<Self> {
         let (pid, rest) = stat.split_once(" (")?;
@@ -98,9 +109,8 @@ pub fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
 pub fn descendants() -> Vec<Process> {
     let mut by_parent = BTreeMap::<Pid, Vec<Process>>::new();
     for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
-        if entry.file_name().as_encoded_bytes()[0].is_ascii_digit()
-            && let Ok(stat) = fs::read(entry.path().join("stat"))
-            && let Some(process) = Process::parse(&String::from_utf8_lossy(&stat))
+        if let Some(pid) = entry.file_name().to_str().and_then(|name| name.parse().ok())
+            && let Some(process) = Process::with_pid(pid)
         {
             by_parent.entry(process.parent).or_default().push(process);
         }

@@ -2,6 +2,8 @@
 //! is a socket on which it gets `Order`s and sends `Event`s.
 
 mod checks;
+mod driver;
+mod gpu_watch;
 mod leftovers;
 mod output;
 mod outputs;
@@ -25,12 +27,14 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use self::checks::Checker;
+use self::gpu_watch::GpuWatch;
 use self::output::Output;
 use self::setup::{HEARTBEAT_FILE, Launch};
 use self::vitals::PeakMemory;
 use crate::channel::{self, Event, Order, Receiver, Sender, StopCause};
-use crate::folder;
 use crate::processes::{Child, Children, failure_to_start};
+use crate::{enter, folder};
+use gpujob_contract::gpu::GpuFault;
 use gpujob_contract::instructions::{Instructions, Program, Warning, WarningSignal};
 use gpujob_contract::report::{Ending, KEPT_COUNT_PREFIX, KEPT_NAME_PREFIX, KeptFiles, REFUSAL_PREFIX, Report};
 use gpujob_contract::sandbox::{LOG_FILE, NOTE_IN_MESOS_STDOUT, OWN_FOLDER};
@@ -44,16 +48,23 @@ struct Step {
     output: Output,
     children: Children,
     memory: PeakMemory,
+    gpus: Option<GpuWatch>,
 }
 
 struct End {
     ending: Ending,
     stop: Option<StopCause>,
+    /// What has kept the program from starting.
+    bad_gpu: Option<GpuFault>,
+}
+
+impl End {
+    const STOPPED_EARLY: Self = Self { ending: Ending::StoppedEarly, stop: Some(StopCause::Ordered), bad_gpu: None };
 }
 
 impl From<Ending> for End {
     fn from(ending: Ending) -> Self {
-        Self { ending, stop: None }
+        Self { ending, stop: None, bad_gpu: None }
     }
 }
 
@@ -73,9 +84,13 @@ pub async fn run() -> Result<()> {
         };
     writeln!(io::stdout(), "{NOTE_IN_MESOS_STDOUT}").ok();
     let (children, memory) = Default::default();
-    let step = Step { sandbox, task_id, instructions: *instructions, events, output, children, memory };
+    let gpus = match &instructions.program {
+        Some(program) => GpuWatch::start(&sandbox, program).await,
+        None => None,
+    };
+    let step = Step { sandbox, task_id, instructions: *instructions, events, output, children, memory, gpus };
     let (end, kept_files) = step.prepare_and_run(&mut orders).await;
-    step.report(end, kept_files).await;
+    step.report(end, kept_files, &mut orders).await;
     Ok(())
 }
 
@@ -94,19 +109,20 @@ impl Step {
         let Instructions { contents, program, .. } = self.instructions.clone();
         let preparation = spawn_blocking(move || {
             let prepared = folder::prepare(&sandbox, &task_id, &contents)?;
-            let launch = program.map(|program| setup::set_up(&sandbox, &task_id, prepared.directory, &program));
-            let launch = launch.transpose().map_err(|error| Ending::NotStarted { why: format!("{error:#}") })?;
-            Ok((launch, prepared.kept))
+            let Some(program) = program else { return Ok((None, prepared.kept)) };
+            let launch = setup::set_up(&sandbox, &task_id, prepared.directory, &program)
+                .map_err(|error| Ending::NotStarted { why: format!("{error:#}") })?;
+            Ok((Some(launch), prepared.kept))
         });
-        let prepared = tokio::select! {
+        let (prepared, bad_gpu) = tokio::select! {
             biased;
             _ = next_stop(orders) => {
                 folder::abandon(&self.sandbox, &self.task_id, &self.instructions.contents);
-                return (End { ending: Ending::StoppedEarly, stop: Some(StopCause::Ordered) }, KeptFiles::default());
+                return (End::STOPPED_EARLY, KeptFiles::default());
             }
-            prepared = preparation => prepared.unwrap_or(Err(Ending::ExecutorKilled)),
+            both = async { tokio::join!(preparation, self.check_gpus(true)) } => both,
         };
-        let (launch, kept) = match prepared {
+        let (launch, kept) = match prepared.unwrap_or(Err(Ending::ExecutorKilled)) {
             Ok(prepared) => prepared,
             Err(ending) => {
                 if let Ending::NotStarted { why } | Ending::NoUpload { why, .. } = &ending {
@@ -119,11 +135,51 @@ impl Step {
         let (Some(launch), Some(program)) = (launch, &self.instructions.program) else {
             return (Ending::Exited { code: 0 }.into(), kept);
         };
-        let end = self.run_program(program, &launch, orders).await;
+        let end = match self.refusal(&launch, bad_gpu) {
+            Some(end) => end,
+            None => self.run_program(program, &launch, orders).await,
+        };
         if let Some(file) = launch.temporary_file {
             fs::remove_file(file).ok();
         }
         (end, kept)
+    }
+
+    async fn check_gpus(&self, must_be_empty: bool) -> Option<GpuFault> {
+        self.gpus.as_ref()?.check(must_be_empty).await
+    }
+
+    /// The end of a step whose program could not use its GPUs.
+    fn refusal(&self, launch: &Launch, bad_gpu: Option<GpuFault>) -> Option<End> {
+        let why = launch.driver_problem.clone().or(bad_gpu.as_ref().map(GpuFault::describe))?;
+        self.output.note(&format!("{REFUSAL_PREFIX}{why}"));
+        if launch.driver_problem.is_some() {
+            return Some(Ending::NoDriver { why }.into());
+        }
+        Some(End { ending: Ending::NotStarted { why }, stop: None, bad_gpu })
+    }
+
+    /// Looks for a bad GPU if the program has failed by itself. An order to stop cuts that short.
+    async fn check_gpus_after(&self, end: &End, orders: &mut Receiver) -> Option<GpuFault> {
+        let has_failed = end.ending.exit_code().is_some_and(|code| code != 0);
+        if !has_failed || end.stop == Some(StopCause::Ordered) {
+            return None;
+        }
+        // Memory in use may be that of the user's own `gpujob exec`.
+        let must_be_empty = !enter::was_used(&self.sandbox);
+        let fault = tokio::select! {
+            fault = self.check_gpus(must_be_empty) => fault?,
+            _ = next_stop(orders) => return None,
+        };
+        self.output.note(&format!("gpujob: {}", fault.describe()));
+        Some(fault)
+    }
+
+    async fn measure_gpus(&self) {
+        match &self.gpus {
+            Some(gpus) => gpus.measure(&self.events).await,
+            None => pending().await,
+        }
     }
 
     fn name_kept_files(&self, kept: &KeptFiles) {
@@ -151,6 +207,7 @@ impl Step {
         let end = tokio::select! {
             end = self.supervise(program, launch, child, orders) => end,
             _ = self.children.keep_reaping() => Ending::ExecutorKilled.into(),
+            () = self.measure_gpus() => Ending::ExecutorKilled.into(),
         };
         self.children.kill_all().await;
         end
@@ -207,7 +264,7 @@ impl Step {
             return ending_of(exit).into();
         }
         self.stop(child.group, grace, orders).await;
-        End { ending: ending_of(exit.or(child.end.try_recv().ok())), stop: Some(cause) }
+        End { ending: ending_of(exit.or(child.end.try_recv().ok())), stop: Some(cause), bad_gpu: None }
     }
 
     async fn warn(&self, warning: Option<Warning>, group: Pid) {
@@ -250,10 +307,16 @@ impl Step {
         self.children.kill_all().await;
     }
 
-    async fn report(self, End { ending, stop }: End, kept_files: KeptFiles) {
+    async fn report(self, end: End, kept_files: KeptFiles, orders: &mut Receiver) {
+        let gpu = match &self.gpus {
+            Some(gpus) => gpus.finish().await,
+            None => None,
+        };
+        let later_fault = self.check_gpus_after(&end, orders).await;
+        let End { ending, stop, bad_gpu } = end;
         let Instructions { program, secrets, .. } = &self.instructions;
         let last_lines = self.output.finish();
-        let mut report = Report { kept_files, ..ending.into() };
+        let mut report = Report { kept_files, gpu, bad_gpu: bad_gpu.or(later_fault), ..ending.into() };
         if report.ending != (Ending::Exited { code: 0 }) || stop.is_some() {
             report.log_tail = text::log_tail(&last_lines, secrets);
         } else if let Some(program) = program {

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::{AccessFlags, access, geteuid};
 
+use super::driver;
 use crate::enter::Surroundings;
 use crate::folder;
 use gpujob_contract::instructions::{Action, Program, Script, ScriptPlace};
@@ -27,6 +28,8 @@ pub struct Launch {
     pub surroundings: Surroundings,
     /// A script in the working directory, which is deleted when the step ends.
     pub temporary_file: Option<PathBuf>,
+    /// Why the program could not use its GPUs.
+    pub driver_problem: Option<String>,
 }
 
 pub fn set_up(sandbox: &Path, task_id: &str, directory: PathBuf, program: &Program) -> Result<Launch> {
@@ -35,8 +38,9 @@ pub fn set_up(sandbox: &Path, task_id: &str, directory: PathBuf, program: &Progr
     }
     raise_limits();
     let variables = variables(sandbox, &directory, program).context("its sandbox cannot be written to")?;
-    let mut launch =
-        Launch { argv: Vec::new(), surroundings: Surroundings { directory, variables }, temporary_file: None };
+    let driver_problem = driver::check(&variables, program).err();
+    let surroundings = Surroundings { directory, variables };
+    let mut launch = Launch { argv: Vec::new(), surroundings, temporary_file: None, driver_problem };
     match &program.action {
         Action::Command(argv) => launch.argv.clone_from(argv),
         Action::Script(script) => launch.add_script(sandbox, task_id, script).context("its script cannot be saved")?,
@@ -81,6 +85,8 @@ fn variables(sandbox: &Path, directory: &Path, program: &Program) -> Result<BTre
     variables.extend(env::vars_os());
     variables.insert("PWD".into(), directory.into());
     variables.extend(program.variables.iter().map(pair));
+    driver::put_first(&mut variables, program);
+    driver::keep_own_vendors_variables(&mut variables, &program.gpus);
 
     variables.insert("MESOS_SANDBOX".into(), sandbox.join(WORK_FOLDER).into());
     variables.insert("GPUJOB_WORKSPACE".into(), directory.into());

@@ -11,9 +11,6 @@ use crate::plan::step::StepPlan;
 /// These names are replaced by Docker Hub's real address, since Mesos would take them for the registry's host.
 const DOCKER_HUB_NAMES: [&str; 2] = ["docker.io", "index.docker.io"];
 const DOCKER_HUB_REGISTRY: &str = "registry-1.docker.io";
-/// Where the `gpu/nvidia` isolator mounts the agent's driver.
-const DRIVER_PROGRAMS: &str = "/usr/local/nvidia/bin";
-const DRIVER_LIBRARIES: [&str; 2] = ["/usr/local/nvidia/lib", "/usr/local/nvidia/lib64"];
 
 pub fn of_step(step: &StepPlan, inputs: &Inputs, must_pull: bool) -> Option<Image> {
     let name = step.image.as_deref()?;
@@ -74,19 +71,6 @@ fn with_auth(config: &[u8]) -> Vec<u8> {
     parsed.to_string().into_bytes()
 }
 
-/// Adds the GPU driver's folders to a job's own `PATH` or `LD_LIBRARY_PATH`, since programs in an image find the driver
-/// only through those. The driver's libraries go first, ahead of the image's `compat` folder.
-pub fn with_driver(name: &str, value: &str) -> String {
-    let lists_driver_programs = || value.split(':').any(|folder| folder.trim_end_matches('/') == DRIVER_PROGRAMS);
-    let mut parts = match name {
-        "PATH" if !lists_driver_programs() => vec![value, DRIVER_PROGRAMS],
-        "LD_LIBRARY_PATH" => vec![DRIVER_LIBRARIES[0], DRIVER_LIBRARIES[1], value],
-        _ => vec![value],
-    };
-    parts.retain(|part| !part.is_empty());
-    parts.join(":")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -111,15 +95,5 @@ mod tests {
         {
             assert_eq!(with_auth(config.as_bytes()), config.as_bytes());
         }
-    }
-
-    #[test]
-    fn the_drivers_libraries_come_first_and_its_programs_are_added_once() {
-        for (name, value) in [("PATH", "/usr/local/nvidia/bin/:/bin"), ("A", "")] {
-            assert_eq!(with_driver(name, value), value);
-        }
-        let listed_late = with_driver("LD_LIBRARY_PATH", "/usr/local/cuda/compat:/usr/local/nvidia/lib64");
-        assert!(listed_late.starts_with("/usr/local/nvidia/lib:/usr/local/nvidia/lib64:/usr/local/cuda/compat:"));
-        assert_eq!(with_driver("LD_LIBRARY_PATH", ""), "/usr/local/nvidia/lib:/usr/local/nvidia/lib64");
     }
 }

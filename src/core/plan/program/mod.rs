@@ -20,7 +20,7 @@ use crate::api::{self, Fetch};
 use crate::model::amounts::ResourceKind;
 use crate::model::program::{Entrypoint, Program, Work};
 use crate::model::time::seconds;
-use gpujob_contract::instructions::{self, Instructions, Warning, WarningSignal};
+use gpujob_contract::instructions::{self, Gpus, Instructions, Warning, WarningSignal};
 
 pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
     let Some(place) = step.place_of(attempt.task.index) else { return build_for_task(step, inputs.clone(), attempt) };
@@ -40,7 +40,7 @@ pub fn prepare_workspace(step: &StepPlan, fetch: &[Fetch], upload: Option<&Uploa
 }
 
 fn build_for_task(step: &StepPlan, inputs: Inputs, attempt: &Attempt) -> Program {
-    let variables = variables_of(step, &inputs, attempt);
+    let mut variables = variables_of(step, &inputs, attempt);
     let mut fetch = downloads::for_mesos(&step.fetch, |fetch| !step.fetches_once(fetch));
     let common = Program {
         user: step.user.clone(),
@@ -54,6 +54,7 @@ fn build_for_task(step: &StepPlan, inputs: Inputs, attempt: &Attempt) -> Program
         Action::Script(text) => instructions::Action::Script(script::for_task(text, &step.name, &attempt.task)),
         Action::Entrypoint(arguments) => {
             fetch.extend(inputs.upload.iter().map(|upload| downloads::of_upload(&upload.present)));
+            keep_hip_from_cudas_list(&mut variables, &attempt.gpus);
             let entrypoint = Entrypoint { arguments: arguments.clone(), variables, checks: attempt.checks.clone() };
             let mounts = step.volumes.iter().map(|volume| api::Volume::clone(volume)).collect();
             return Program { work: Work::Entrypoint(Box::new(entrypoint)), fetch, mounts, ..common };
@@ -82,10 +83,7 @@ fn build_for_task(step: &StepPlan, inputs: Inputs, attempt: &Attempt) -> Program
 fn variables_of(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> BTreeMap<String, String> {
     // A variable that the job sets wins over the controller's. Only CUDA_DEVICE_ORDER can be set by both.
     let mut all = BTreeMap::from_iter(attempt.variables.iter().cloned());
-    let has_driver = step.image.is_some() && attempt.given.has_gpus();
-    for (name, value) in &inputs.environment {
-        all.insert(name.clone(), if has_driver { image::with_driver(name, value) } else { value.clone() });
-    }
+    all.extend(inputs.environment.iter().map(|(name, value)| (name.clone(), value.clone())));
     for variable in &step.env {
         let Some(source) = variable.port().map(|port| variables::of_port(port)) else { continue };
         if let Some(number) = all.get(&source).cloned() {
@@ -94,6 +92,15 @@ fn variables_of(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> BTreeMap
     }
     all.extend(gpujob_variables(step, attempt));
     all
+}
+
+/// On an agent that names no vendor, both vendors' lists of GPUs are set, and only the executor can drop the wrong one.
+/// HIP would apply CUDA's list to the GPUs that ROCm's has left, unless it has a list of its own.
+fn keep_hip_from_cudas_list(variables: &mut BTreeMap<String, String>, gpus: &Gpus) {
+    if gpus.count > 0 && gpus.indexes.is_some() && gpus.vendor.is_none() {
+        let all = Vec::from_iter((0..gpus.count).map(|index| index.to_string()));
+        variables.entry("HIP_VISIBLE_DEVICES".into()).or_insert(all.join(","));
+    }
 }
 
 fn gpujob_variables(step: &StepPlan, attempt: &Attempt) -> [(String, String); 8] {

@@ -81,12 +81,13 @@ pub fn of_task(step: &StepPlan, index: Option<u32>, grant: &Grant) -> Variables 
     if let Some(devices) = &grant.devices {
         let list = devices.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
         // An AMD GPU gets only ROCm's list. HIP applies CUDA's list on top of that, and would find no GPU but number 0.
+        // If the agent names no vendor, the executor drops the wrong list.
         if grant.gpu_vendor != Some(GpuVendor::Amd) {
             set("CUDA_VISIBLE_DEVICES", list.clone());
-        }
-        if grant.gpu_vendor == Some(GpuVendor::Nvidia) {
+            // `nvidia-smi` counts in this order, and must measure the GPUs that the task uses.
             set("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into());
-        } else {
+        }
+        if grant.gpu_vendor != Some(GpuVendor::Nvidia) {
             set("ROCR_VISIBLE_DEVICES", list);
         }
     }
