@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use crate::mesos::launcher_folder;
+use crate::nvidia::Gpus;
 use crate::{Agent, Kube, Master, Testbed, Workdir, built, run};
 
 const PAGE: &str = include_str!("../../../docs/mesos.md");
@@ -72,6 +73,11 @@ impl Testbed {
     /// Returns before the agent has registered. A cluster can have only one, since the page names its folders.
     pub fn add_documented_agent(&mut self, resources: &str, settings: &[(String, String)]) {
         self.agents.push(Agent::start_isolating(&self.dir, &self.master.address(), resources, &borrowed(settings)));
+    }
+
+    /// The same, on a machine with pretend NVIDIA GPUs.
+    pub fn add_documented_nvidia_agent(&mut self, gpu_count: usize, settings: &[(String, String)]) -> Gpus {
+        self.start_fenced_agent(gpu_count, &borrowed(settings))
     }
 
     /// The file of this name that the page's commands have made.

@@ -55,8 +55,8 @@ pub(crate) fn layer(dir: &Workdir, changes: &str) -> PathBuf {
     folder.join("layer.tar")
 }
 
-/// In the format of `docker save`.
-fn save(dir: &Workdir, name: &str, config: Value, changes: &str) {
+/// BusyBox after the shell commands `changes`, in the format of `docker save`.
+pub fn save(dir: &Workdir, name: &str, config: Value, changes: &str) {
     let id = format!("{:064x}", fastrand::u128(..));
     dir.write(&format!("image-{id}/{id}/json"), json!({"id": id, "config": config}).to_string());
     dir.write(&format!("image-{id}/{id}/VERSION"), "1.0");

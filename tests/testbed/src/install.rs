@@ -15,17 +15,56 @@ static HOME: LazyLock<PathBuf> = LazyLock::new(|| {
     let base = env::var_os("GPUJOB_TESTBED_HOME").map_or_else(cache, PathBuf::from);
     fs::create_dir_all(&base).unwrap();
     let home = base.canonicalize().unwrap();
-    let lock = File::create(home.join("lock")).unwrap();
-    lock.lock().unwrap();
     let recipe = concat!(include_str!("../support/install.sh"), include_str!("../support/mesos-node.cpp"));
-    if fs::read_to_string(home.join("installed-from")).ok().as_deref() != Some(recipe) {
-        eprintln!("Installing Kubernetes and Mesos into {} (about 2 GB, once)", home.display());
-        let installed = Command::new("bash").arg(support("install.sh")).arg(&home).stdout(io::stderr()).status();
-        assert!(installed.unwrap().success(), "the testbed could not be installed");
-        fs::write(home.join("installed-from"), recipe).unwrap();
-    }
+    install_once(
+        &home,
+        &Part { what: "Kubernetes and Mesos (about 2 GB)", script: "install.sh", record: "installed-from", recipe },
+    );
     home
 });
+
+static NVIDIA_DRIVER: LazyLock<PathBuf> = LazyLock::new(|| {
+    let mut sources: Vec<_> = fs::read_dir(support("nvidia")).unwrap().map(|entry| entry.unwrap().path()).collect();
+    sources.sort();
+    let recipe: String = sources.iter().map(|source| fs::read_to_string(source).unwrap()).collect();
+    install_once(
+        &HOME,
+        &Part {
+            what: "a stand-in for NVIDIA's driver",
+            script: "nvidia/build.sh",
+            record: "nvidia-built-from",
+            recipe: &recipe,
+        },
+    );
+    HOME.join("nvidia")
+});
+
+struct Part<'a> {
+    what: &'a str,
+    /// Gets the testbed's home as its argument.
+    script: &'a str,
+    /// The file that keeps the recipe of what is installed.
+    record: &'a str,
+    /// The part's sources. The part is installed again when they change.
+    recipe: &'a str,
+}
+
+fn install_once(home: &Path, part: &Part) {
+    let lock = File::create(home.join("lock")).unwrap();
+    lock.lock().unwrap();
+    let record = home.join(part.record);
+    if fs::read_to_string(&record).ok().as_deref() != Some(part.recipe) {
+        eprintln!("Installing {} into {}, once", part.what, home.display());
+        let installed = Command::new("bash").arg(support(part.script)).arg(home).stdout(io::stderr()).status();
+        assert!(installed.unwrap().success(), "{} could not be installed", part.what);
+        fs::write(record, part.recipe).unwrap();
+    }
+}
+
+/// The folder that `support/nvidia/build.sh` fills.
+pub(crate) fn nvidia_driver() -> &'static Path {
+    &NVIDIA_DRIVER
+}
 
 /// An installed program, such as `kubectl`.
 pub fn tool(name: &str) -> PathBuf {

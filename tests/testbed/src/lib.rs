@@ -13,6 +13,7 @@ mod install;
 pub mod isolation;
 mod kube;
 mod mesos;
+pub mod nvidia;
 mod port;
 mod process;
 pub mod protobuf;

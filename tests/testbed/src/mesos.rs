@@ -139,6 +139,8 @@ pub struct Agent {
     pub port: u16,
     pub daemon: Daemon,
     pub folder: PathBuf,
+    /// Keeps the agent's mount namespace while the agent restarts.
+    _machine: Option<Daemon>,
 }
 
 impl Agent {
@@ -151,6 +153,29 @@ impl Agent {
     pub fn start_isolating(dir: &Workdir, master: &str, resources: &str, flags: &[(&str, &str)]) -> Self {
         let mut command = Command::new("unshare");
         command.arg("--mount").arg(tool("mesos-node"));
+        Self::launch_isolating(dir, command, master, resources, flags)
+    }
+
+    /// An isolating agent in the mount namespace of `machine`.
+    pub(crate) fn start_on(
+        machine: Daemon,
+        dir: &Workdir,
+        master: &str,
+        resources: &str,
+        flags: &[(&str, &str)],
+    ) -> Self {
+        let mut command = Command::new("nsenter");
+        command.arg(format!("--mount=/proc/{}/ns/mnt", machine.pid())).arg(tool("mesos-node"));
+        Self { _machine: Some(machine), ..Self::launch_isolating(dir, command, master, resources, flags) }
+    }
+
+    fn launch_isolating(
+        dir: &Workdir,
+        command: Command,
+        master: &str,
+        resources: &str,
+        flags: &[(&str, &str)],
+    ) -> Self {
         let name = format!("{}-{:x}", dir.path.file_name().unwrap().display(), fastrand::u32(..));
         let (registry, store) = (dir.open_folder("registry"), dir.open_folder(&name));
         let isolating = [
@@ -186,7 +211,7 @@ impl Agent {
                 .map(|(k, v)| (k, folder.join(v))),
         );
         command.env("MESOS_LAUNCHER_DIR", launcher_folder(dir)).envs(flags.iter().copied());
-        Self { port, daemon: dir.daemon(&format!("agent-{port}"), command), folder }
+        Self { port, daemon: dir.daemon(&format!("agent-{port}"), command), folder, _machine: None }
     }
 
     pub fn address(&self) -> String {
