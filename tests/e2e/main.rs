@@ -17,6 +17,7 @@ mod failures;
 mod files;
 mod finetune;
 mod gitops;
+mod gpu_fence;
 mod groups;
 mod guards;
 mod harness;

@@ -3,8 +3,9 @@
 use std::process::Command;
 
 use serde_json::Value;
-use testbed::{image, run};
+use testbed::{image, nvidia, run};
 
+use crate::gpu_fence::{PROBE, reached};
 use crate::harness::*;
 
 const CPU_ONLY: &str = "without GPUs:";
@@ -217,7 +218,7 @@ fn every_probe_gets_through_as_root_on_an_unguarded_agent() {
 
 /// Two devices that every machine has, and no image gets by default, stand in for the GPU's.
 #[test]
-fn doctor_finds_nothing_on_the_documented_agents_and_a_step_gets_its_unfenced_gpu() {
+fn doctor_finds_nothing_on_the_documented_unfenced_agent_and_a_step_gets_its_gpu() {
     if !can_isolate() {
         return;
     }
@@ -231,10 +232,48 @@ fn doctor_finds_nothing_on_the_documented_agents_and_a_step_gets_its_unfenced_gp
     bed.ends("first/job", "Succeeded");
     let doctor = format!("doctor --mesos-master {} {}", bed.master.address(), credentials.join(" "));
     assert_says(command(&bed, &doctor).exits(0).text(), &["0 errors, 0 warnings"]);
+}
 
-    // No agent starts with gpu/nvidia on a machine without NVIDIA's driver, so that line is only compared.
-    let mut expected = bed.documented_agent_settings(CPU_ONLY);
-    expected.last_mut().unwrap().1 += ",gpu/nvidia";
-    expected.push(("MESOS_ATTRIBUTES".into(), "gpu_model:a100".into()));
-    assert_eq!(bed.documented_agent_settings("An NVIDIA agent:"), expected);
+#[test]
+fn doctor_finds_nothing_on_the_documented_nvidia_agent_and_two_namespaces_get_a_gpu_each() {
+    if !can_isolate() {
+        return;
+    }
+    let mut bed = Testbed::start_as_documented(&USERS);
+    nvidia::build_image(&bed.dir);
+    let settings = bed.documented_agent_settings("An NVIDIA agent:");
+    bed.add_documented_nvidia_agent(2, &settings);
+    let credentials = bed.documented_credentials();
+    let _daemons = start_daemons(&bed, USERS, &credentials, &[&bed.documented_executor()]);
+    let step = format!(
+        "name: a, resources: {{gpu: 1, memory: 128Mi}}, agentSelector: {{gpu_model: a100}}, script: 'load-cuda; {PROBE}; sleep 999'"
+    );
+    let start = |namespace: &str, name: &str, image: &str| {
+        bed.submit(&format!("{namespace}/{name}"), &format!("steps: [{{{image} {step}}}]"));
+    };
+    let own_gpus = |namespace: &str, name: &str| {
+        bed.shows(&format!("{namespace}/{name}"), "Running");
+        let printed = eventually("the step to probe", || {
+            let printed = command(&bed, &format!("-n {namespace} logs {name} a")).text();
+            if printed.lines().count() == 3 { Ok(printed) } else { Err(printed) }
+        });
+        let own = reached(printed.strip_prefix("host driver\n").expect(&printed), 2);
+        let session = gpujob(&bed, &["-n", namespace, "exec", name, "--", "sh", "-c", PROBE], "").exits(0);
+        assert_eq!(reached(&session.text(), 2), own);
+        Vec::from_iter(own)
+    };
+    start("first", "job", "");
+    assert_eq!(own_gpus("first", "job"), [0]);
+    start("second", "job", &format!("image: {},", nvidia::IMAGE));
+    assert_eq!(own_gpus("second", "job"), [1]);
+
+    // This agent's other isolators refuse the update with which Mesos takes back an ended task's GPUs.
+    start("second", "next", "");
+    bed.patch("first/job", json!({"suspend": true}));
+    assert_eq!(own_gpus("second", "next"), [0]);
+    assert_eq!(bed.status("second/next")["steps"][0]["attempts"], 1);
+    assert_says(bed.agents[0].daemon.log(), &["Failed to update resources"]);
+
+    let doctor = format!("doctor --mesos-master {} {}", bed.master.address(), credentials.join(" "));
+    assert_says(command(&bed, &doctor).exits(0).text(), &["0 errors, 0 warnings"]);
 }
