@@ -159,7 +159,7 @@ impl Step {
         Some(End { ending: Ending::NotStarted { why }, stop: None, bad_gpu })
     }
 
-    /// Looks for a bad GPU if the program has failed by itself. An order to stop cuts that short.
+    /// Looks for a bad GPU if the program has failed by itself. After an order to stop, this goes on for the grace.
     async fn check_gpus_after(&self, end: &End, orders: &mut Receiver) -> Option<GpuFault> {
         let has_failed = end.ending.exit_code().is_some_and(|code| code != 0);
         if !has_failed || end.stop == Some(StopCause::Ordered) {
@@ -167,9 +167,10 @@ impl Step {
         }
         // Memory in use may be that of the user's own `gpujob exec`.
         let must_be_empty = !enter::was_used(&self.sandbox);
+        let grace_is_over = async { sleep(next_stop(orders).await.min(self.instructions.grace)).await };
         let fault = tokio::select! {
             fault = self.check_gpus(must_be_empty) => fault?,
-            _ = next_stop(orders) => return None,
+            () = grace_is_over => return None,
         };
         self.output.note(&format!("gpujob: {}", fault.describe()));
         Some(fault)

@@ -1,5 +1,7 @@
 //! Runs real programs under `gpujob-executor step`, with this test in the place of the process that talks to Mesos.
 
+mod gpus;
+
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
@@ -42,11 +44,15 @@ impl Step {
     }
 
     fn start_with(program: Program, grace: Duration) -> Self {
+        Self::start_on_path(program, grace, "/usr/bin:/bin")
+    }
+
+    fn start_on_path(program: Program, grace: Duration, path: &str) -> Self {
         let dir = Workdir::default();
         let (socket, steps) = UnixStream::pair().unwrap();
         socket.set_read_timeout(Some(120 * SECOND)).unwrap();
         let mut executor = Command::new(env!("CARGO_BIN_EXE_gpujob-executor"));
-        executor.arg("step").env_clear().env("PATH", "/usr/bin:/bin").env("MESOS_EXECUTOR_ID", "uid.a.1");
+        executor.arg("step").env_clear().env("PATH", path).env("MESOS_EXECUTOR_ID", "uid.a.1");
         executor.env("MESOS_SANDBOX", &dir.path).stdin(OwnedFd::from(steps)).stdout(Stdio::null());
         let mut step = Self { process: executor.spawn().unwrap(), socket: BufReader::new(socket), dir };
         let secrets = vec!["hunter2".into()];
