@@ -13,7 +13,7 @@ pub struct Config {
     pub infrastructure_retries: u32,
     /// Mesos is asked about running tasks this often, since a call or an update can be lost without an error.
     pub reconcile_period: Duration,
-    /// How long a quarantine lasts. `None` turns quarantines off.
+    /// How long a quarantine lasts. `None` turns quarantines off, but for a short pause after a bad GPU.
     pub quarantine: Option<Duration>,
     /// How long to keep a volume whose job has vanished without releasing it.
     pub keep_leaked_volumes: Duration,

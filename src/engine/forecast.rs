@@ -11,6 +11,7 @@ use super::scheduler::Scheduler;
 use gpujob_core::model::agent::AgentReport;
 use gpujob_core::model::amounts::ResourceKind;
 use gpujob_core::model::forecast::{Expectation, NoBasis, Snapshot};
+use gpujob_core::model::history::GpuQuarantine;
 use gpujob_core::model::ids::{AgentId, JobUid, StepKey};
 use gpujob_core::model::offer::{CustomPiece, Offer, OfferedVolume, Piece, sum_pieces};
 use gpujob_core::model::time::{Alarm, Moment, Now, Uptime, seconds};
@@ -27,6 +28,8 @@ struct VirtualCluster {
     /// Starts far above the launch number of any real task.
     next_launch: u64,
     starts: BTreeMap<StepKey, Moment>,
+    /// Each is taken to be its agent's last.
+    gpu_quarantines: Vec<GpuQuarantine>,
 }
 
 /// Puts the waiting steps in order, and says when each will start.
@@ -50,6 +53,7 @@ pub fn forecast(snapshot: Snapshot) -> Vec<Expectation> {
         agents: reports.into_iter().map(|report| (report.agent_id.clone(), report)).collect(),
         next_launch: u64::MAX / 2,
         starts: BTreeMap::new(),
+        gpu_quarantines: history.gpu_quarantines.clone(),
     };
     for uid in cluster.jobs.keys().cloned().collect::<Vec<_>>() {
         cluster.publish(&uid);
@@ -77,6 +81,7 @@ impl VirtualCluster {
         let mut awaited: Vec<&StepKey> =
             expectations.iter().filter(|step| step.start.is_ok()).map(|step| &step.key).collect();
         for _ in 0..MAX_ROUNDS_TIMES_SIZE / (self.agents.len() + self.jobs.len()).max(1) {
+            let next_reopening = self.apply_gpu_quarantines();
             let has_granted = self.schedule();
             awaited.retain(|key| !self.starts.contains_key(key));
             if awaited.is_empty() {
@@ -87,13 +92,22 @@ impl VirtualCluster {
             // Run again after a grant, which can move a reservation off agents that other steps could use.
             let next_round = has_granted.then(|| self.now + seconds(1));
             let next_alarm = alarm.next.map(|time| Moment(time.0));
-            let Some(next) = [next_end, next_round, next_alarm].into_iter().flatten().min() else {
+            let Some(next) = [next_end, next_round, next_alarm, next_reopening].into_iter().flatten().min() else {
                 return NoBasis::NoTimeLimit;
             };
             self.end_tasks_until(next.max(self.now + seconds(1)));
             alarm = self.preempt();
         }
         NoBasis::TooFarBack
+    }
+
+    /// Tells the scheduler of the quarantines that are still in force. Returns when the first of them ends.
+    fn apply_gpu_quarantines(&mut self) -> Option<Moment> {
+        if !self.gpu_quarantines.is_empty() {
+            self.gpu_quarantines.retain(|quarantine| quarantine.until() > self.now);
+            self.scheduler.set_gpu_quarantines(&self.gpu_quarantines);
+        }
+        self.gpu_quarantines.iter().map(GpuQuarantine::until).min()
     }
 
     /// Runs a pass of preemption. The alarm says when the next pass is due.

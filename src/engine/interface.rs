@@ -9,7 +9,7 @@ use gpujob_core::api::{JobPhase, JobStatus, Reason, TaskRecord};
 use gpujob_core::engine_io::{Effect, ReadPurpose};
 use gpujob_core::model::amounts::Amounts;
 use gpujob_core::model::demand::{Demand, Shape};
-use gpujob_core::model::gpu::GpuVendor;
+use gpujob_core::model::gpu::{GpuFault, GpuVendor};
 use gpujob_core::model::ids::{AgentId, JobRef, JobUid, READER_PREFIX, StepKey, TaskId};
 use gpujob_core::model::offer::{CustomPiece, OfferedVolume, Piece};
 use gpujob_core::model::references::{ReferenceName, ReferenceNames, References};
@@ -302,6 +302,14 @@ pub enum Finding {
     WorkSucceeded,
     /// The task has succeeded, and its gang has other ranks still running.
     RankSucceeded,
+}
+
+/// A task has blamed its failure on a GPU of its agent.
+pub struct BadGpuReport {
+    pub job: JobRef,
+    pub agent_id: AgentId,
+    pub host: String,
+    pub fault: GpuFault,
 }
 
 /// A step, or one index of an array. An edit or a new runId changes `edition`, and so makes it different work.

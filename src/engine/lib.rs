@@ -22,12 +22,13 @@ mod scheduler;
 mod tenants;
 mod wall_clock;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::jobs::preview;
 
 use self::accounting::accountant::Accountant;
 use self::accounting::gauges::GaugeCache;
+use self::agents::gpu_health::GpuHealth;
 use self::agents::health::{AgentHealth, Refund};
 use self::agents::polls::AgentPoll;
 use self::cleanup::archiver::Archiver;
@@ -35,7 +36,8 @@ use self::cleanup::orphans::Orphans;
 use self::cleanup::volumes::VolumeCollector;
 use self::config::Config;
 use self::interface::{
-    Evidence, GpuTime, Grant, LaunchState, OfferIndex, Ownership, PendingLaunch, ReadRequest, ReadTicket, StepRequest,
+    BadGpuReport, Evidence, GpuTime, Grant, LaunchState, OfferIndex, Ownership, PendingLaunch, ReadRequest, ReadTicket,
+    StepRequest,
 };
 use self::jobs::{Context, Job, Jobs, Source};
 use self::offers::{Offers, PendingOffer};
@@ -65,6 +67,7 @@ pub struct Engine {
     archiver: Archiver,
     accountant: Accountant,
     agent_health: AgentHealth,
+    gpu_health: GpuHealth,
     orphans: Orphans,
     volumes: VolumeCollector,
     owned: Owned,
@@ -74,6 +77,7 @@ pub struct Engine {
     /// What the jobs have reported of ended tasks since the last turn.
     gpu_times: Vec<GpuTime>,
     evidence: Vec<Evidence>,
+    bad_gpus: Vec<BadGpuReport>,
     /// What the next `advance` returns.
     effects: Vec<Effect>,
     next_deadline: Option<Uptime>,
@@ -93,6 +97,7 @@ impl Engine {
             archiver: Archiver::new(config.archives_output),
             accountant: Accountant::default(),
             agent_health: AgentHealth::new(config.quarantine),
+            gpu_health: GpuHealth::new(config.quarantine),
             orphans: Orphans::new(&config),
             volumes: VolumeCollector::new(config.keep_leaked_volumes),
             owned: Owned::new(),
@@ -100,6 +105,7 @@ impl Engine {
             reads: Vec::new(),
             gpu_times: Vec::new(),
             evidence: Vec::new(),
+            bad_gpus: Vec::new(),
             effects: Vec::new(),
             next_deadline: None,
             config,
@@ -212,6 +218,7 @@ impl Engine {
                     self.scheduler.set_past_use(&self.accountant.history().average_gpus);
                     self.volumes.adopt_leaks(&self.accountant.history().leaked_volumes);
                     self.agent_health.adopt(&self.accountant.history().quarantines, now);
+                    self.gpu_health.adopt(&self.accountant.history().gpu_quarantines, now);
                 }
             }
             Input::HistoryStored(result) => {
@@ -240,6 +247,7 @@ impl Engine {
             }
             // 2. Judge the agents, so that a refunded retry and a new quarantine count in this turn's round.
             self.judge_agents(alarm);
+            self.judge_gpus(alarm);
             // 3. Ask the jobs what they want, so that the scheduler's queue is current.
             self.collect_requests(now);
             // 4. Preempt. This stage does not wait for a round, because a full cluster makes no offers.
@@ -280,9 +288,11 @@ impl Engine {
 
     pub fn gauges(&mut self) -> Gauges {
         let jobs = self.jobs.iter().map(|job| (job.view(), self.scheduler.usage_of(&job.id().uid)));
+        let mut quarantined: BTreeSet<&AgentId> = self.agent_health.quarantines().keys().collect();
+        quarantined.extend(self.gpu_health.in_force().iter().map(|quarantine| &quarantine.agent_id));
         Gauges {
             connected: self.readiness.session().is_some(),
-            quarantined_agents: self.agent_health.quarantines().len(),
+            quarantined_agents: quarantined.len(),
             ..self.gauges.get(jobs)
         }
     }
@@ -310,6 +320,16 @@ impl Engine {
         if let Some(bad_agents) = self.agent_health.review(alarm) {
             self.scheduler.set_bad_agents(bad_agents);
             self.accountant.set_quarantines(self.agent_health.quarantines());
+        }
+    }
+
+    fn judge_gpus(&mut self, alarm: &mut Alarm) {
+        for report in std::mem::take(&mut self.bad_gpus) {
+            self.gpu_health.take_in(report, self.scheduler.gpu_agent_count(), &mut self.effects, alarm.now);
+        }
+        if self.gpu_health.review(alarm) {
+            self.scheduler.set_gpu_quarantines(self.gpu_health.in_force());
+            self.accountant.set_gpu_quarantines(self.gpu_health.to_store());
         }
     }
 
@@ -483,7 +503,9 @@ impl Engine {
         self.orphans.advance(ask_job, effects, alarm);
         self.volumes.advance(effects, alarm);
         let has_waiting_steps = self.scheduler.has_waiting_steps();
-        self.agent_poll.advance(has_waiting_steps || self.volumes.has_releases(), effects, alarm);
+        // A cordon ends a quarantine of GPUs, and only the list of agents shows a cordon.
+        let awaits_cordon = !self.gpu_health.in_force().is_empty();
+        self.agent_poll.advance(has_waiting_steps || self.volumes.has_releases() || awaits_cordon, effects, alarm);
         let needs_offers = has_waiting_steps || self.volumes.needs_offers();
         effects.extend(self.offers.flow.next_call(needs_offers, alarm).map(Effect::Call));
     }
@@ -577,6 +599,7 @@ impl Engine {
                     self.volume_seen(volume, &agent.agent_id, now);
                 }
             }
+            self.gpu_health.agents_listed(reports, now);
             let gone = self.volumes.take_gone_by_list(reports, |uid| self.jobs.get(uid)?.volume_agent());
             self.volumes_destroyed(gone);
         }
@@ -616,8 +639,10 @@ impl Engine {
     // Access to jobs.
 
     fn jobs_with_context(&mut self, now: Now) -> (&mut Jobs, Context<'_>) {
-        let Self { jobs, config, readiness, scheduler, tenants, effects, reads, gpu_times, evidence, .. } = self;
-        (jobs, Context { now, config, readiness, promises: scheduler, tenants, effects, reads, gpu_times, evidence })
+        let Self { jobs, config, readiness, scheduler, tenants, effects, reads, gpu_times, evidence, bad_gpus, .. } =
+            self;
+        let promises = scheduler;
+        (jobs, Context { now, config, readiness, promises, tenants, effects, reads, gpu_times, evidence, bad_gpus })
     }
 
     fn change_job(&mut self, uid: &JobUid, now: Now, change: impl FnOnce(&mut Job, &mut Context)) {

@@ -72,6 +72,9 @@ pub struct Demand {
     pub grace_if_preempted: Option<Duration>,
     /// The agent on which the step last failed.
     pub avoid: Option<AgentId>,
+    /// The step's namespace, while a bad GPU that the namespace has reported is quarantined. The scheduler sets this.
+    /// It is otherwise unset, so that the demands of different namespaces can be equal.
+    pub reporter: Option<String>,
 }
 
 /// Tasks that start together or not at all.
@@ -141,7 +144,14 @@ impl Demand {
     }
 
     pub fn with_shape(&self, shape: Shape) -> Self {
-        Self { shape, gang: None, site: self.site.clone(), avoid: self.avoid.clone(), ..*self }
+        Self {
+            shape,
+            gang: None,
+            site: self.site.clone(),
+            avoid: self.avoid.clone(),
+            reporter: self.reporter.clone(),
+            ..*self
+        }
     }
 
     pub fn with_gang(self, gang: Gang) -> Self {
@@ -166,6 +176,10 @@ impl Demand {
 
     pub fn task_count(&self) -> usize {
         self.groups().map(|(_, count)| count).sum()
+    }
+
+    pub fn needs_gpus(&self) -> bool {
+        self.groups().any(|(member, _)| member.shape.need.has_gpus())
     }
 
     pub fn total_need(&self) -> Amounts {

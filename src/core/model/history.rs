@@ -34,6 +34,9 @@ pub struct History {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub idle_gpu_seconds: BTreeMap<String, BTreeMap<String, ByModel>>,
     pub quarantines: Quarantines,
+    /// This includes those that have lately ended.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gpu_quarantines: Vec<GpuQuarantine>,
     /// The Unix time at which each leaked volume was noticed, by the UID of its vanished job.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub leaked_volumes: LeakedVolumes,
@@ -81,6 +84,30 @@ pub struct Quarantine {
 }
 
 impl Quarantine {
+    pub fn until(&self) -> Moment {
+        Moment(self.until.saturating_mul(1000))
+    }
+}
+
+/// Keeps steps with GPUs off an agent on which a task has reported a bad GPU.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct GpuQuarantine {
+    pub agent_id: AgentId,
+    pub host: String,
+    /// The task's namespace, whose steps wait rather than use the agent's GPUs.
+    pub namespace: String,
+    /// Other namespaces avoid the agent's GPUs too, with the steps that can run elsewhere.
+    pub is_for_all: bool,
+    /// A clause, such as "the GPU at 00000000:3B:00.0 is missing".
+    pub cause: String,
+    /// In Unix time.
+    pub until: i64,
+    /// How many quarantines for this agent and namespace came shortly before this one.
+    pub repeats: u32,
+}
+
+impl GpuQuarantine {
     pub fn until(&self) -> Moment {
         Moment(self.until.saturating_mul(1000))
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::config::Scheduling;
 use crate::interface::GpuTime;
 use gpujob_core::engine_io::{Effect, StoredHistory};
-use gpujob_core::model::history::{FirstUses, History, LeakedVolumes, Quarantines, Use};
+use gpujob_core::model::history::{FirstUses, GpuQuarantine, History, LeakedVolumes, Quarantines, Use};
 use gpujob_core::model::ids::AgentId;
 use gpujob_core::model::time::{Alarm, Jump, Moment, Uptime, seconds};
 
@@ -105,6 +105,13 @@ impl Accountant {
     pub fn set_quarantines(&mut self, quarantines: &Quarantines) {
         if self.history.quarantines != *quarantines {
             self.history.quarantines = quarantines.clone();
+            self.is_stored_behind = true;
+        }
+    }
+
+    pub fn set_gpu_quarantines(&mut self, quarantines: Vec<GpuQuarantine>) {
+        if self.history.gpu_quarantines != quarantines {
+            self.history.gpu_quarantines = quarantines;
             self.is_stored_behind = true;
         }
     }

@@ -1,4 +1,5 @@
 //! Learns what offers do not show about the agents.
 
+pub mod gpu_health;
 pub mod health;
 pub mod polls;

@@ -40,7 +40,7 @@ impl AgentPoll {
         self.has_been_answered
     }
 
-    /// `is_busy` says that a step or a released volume waits for an agent.
+    /// `is_busy` says that something, such as a step or a released volume, waits for news of an agent.
     pub fn advance(&mut self, is_busy: bool, effects: &mut Vec<Effect>, alarm: &mut Alarm) {
         if !is_busy {
             self.wanted_at = None;

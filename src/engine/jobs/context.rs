@@ -1,7 +1,7 @@
 //! The engine's state that a job may read, and the lists that collect the job's requests.
 
 use crate::config::Config;
-use crate::interface::{Evidence, GpuTime, ReadRequest, ReservationTimes};
+use crate::interface::{BadGpuReport, Evidence, GpuTime, ReadRequest, ReservationTimes};
 use crate::readiness::Readiness;
 use crate::tenants::Tenants;
 use gpujob_core::engine_io::{Effect, Notice};
@@ -18,6 +18,7 @@ pub struct Context<'a> {
     pub reads: &'a mut Vec<ReadRequest>,
     pub gpu_times: &'a mut Vec<GpuTime>,
     pub evidence: &'a mut Vec<Evidence>,
+    pub bad_gpus: &'a mut Vec<BadGpuReport>,
 }
 
 impl Context<'_> {

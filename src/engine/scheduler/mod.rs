@@ -22,7 +22,7 @@ use self::explain::Explainer;
 use self::kept_room::{KeptRoom, Obstacle};
 use self::placement::OfferKeeper;
 use self::preemption::Preemptor;
-use self::state::{OfferPool, State};
+use self::state::{BadGpus, OfferPool, State};
 use crate::config::Scheduling;
 use crate::interface::{
     BadAgents, Explanation, GpuTime, ImminentSteps, OfferIndex, Preemption, QueuePosition, ReservationTimes,
@@ -30,10 +30,11 @@ use crate::interface::{
 };
 use gpujob_core::api::TaskRecord;
 use gpujob_core::engine_io::Effect;
-use gpujob_core::model::agent::AgentReport;
+use gpujob_core::model::agent::{Agent, AgentReport};
 use gpujob_core::model::amounts::Amounts;
 use gpujob_core::model::demand::Demand;
 use gpujob_core::model::forecast::Expectation;
+use gpujob_core::model::history::GpuQuarantine;
 use gpujob_core::model::ids::{AgentId, JobUid, OfferId, StepKey};
 use gpujob_core::model::matching::Attribute;
 use gpujob_core::model::objects::QuotaObject;
@@ -55,7 +56,15 @@ impl Scheduler {
     }
 
     /// Replaces the job's earlier requests. Returns the demands that are new.
-    pub fn set_requests(&mut self, position: QueuePosition, requests: Vec<StepRequest>, now: Uptime) -> Vec<Demand> {
+    pub fn set_requests(
+        &mut self,
+        position: QueuePosition,
+        mut requests: Vec<StepRequest>,
+        now: Uptime,
+    ) -> Vec<Demand> {
+        for request in &mut requests {
+            request.demand.reporter = self.state.fleet.bad_gpus.reporter(&position.namespace);
+        }
         self.state.changes.requests += 1;
         self.state.queue.replace(position, requests, now)
     }
@@ -147,6 +156,10 @@ impl Scheduler {
         self.state.fleet.agent_count()
     }
 
+    pub fn gpu_agent_count(&self) -> usize {
+        self.state.fleet.count(Agent::has_gpus)
+    }
+
     /// `run_time` is `None` for a task that never started.
     pub fn task_ended(&mut self, agent_id: &AgentId, freed: Amounts, run_time: Option<Duration>) {
         self.state.fleet.freed(agent_id, freed);
@@ -168,6 +181,14 @@ impl Scheduler {
 
     pub fn set_bad_agents(&mut self, bad_agents: BadAgents) {
         self.state.fleet.bad_agents = bad_agents;
+    }
+
+    pub fn set_gpu_quarantines(&mut self, in_force: &[GpuQuarantine]) {
+        let State { fleet, queue, .. } = &mut self.state;
+        fleet.bad_gpus = BadGpus::new(in_force);
+        for step in queue.steps_mut() {
+            step.demand.reporter = fleet.bad_gpus.reporter(step.namespace());
+        }
     }
 
     pub fn fits(&self, demand: &Demand, offer: &Offer) -> bool {

@@ -129,7 +129,7 @@ fn a_newcomer_does_not_wait_for_a_backlog_that_has_been_promoted() {
 }
 
 /// Each waiting job in order, with the second of its expected start.
-fn expected(cluster: &Cluster) -> Vec<(String, Result<u32, NoBasis>)> {
+pub fn expected(cluster: &Cluster) -> Vec<(String, Result<u32, NoBasis>)> {
     let expectations = forecast(Snapshot {
         now: cluster.clocks().wall,
         jobs: cluster.kube.jobs.values().collect(),

@@ -1,6 +1,7 @@
 //! A busy cluster without faults, second by second, for the rules of scheduling. It is judged only by what ran when.
 
 mod backfill;
+mod bad_gpus;
 mod history;
 mod invariants;
 mod preemption;
@@ -15,9 +16,11 @@ use super::machine::true_clocks;
 use super::script::update;
 use gpujob_core::api::JobStatus;
 use gpujob_core::engine_io::{Call, Effect, Input, MesosState, Notice, StoredHistory, TaskLaunch};
+use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::TaskAddress;
 use gpujob_core::model::objects::QuotaObject;
 use gpujob_core::model::offer::sum_pieces;
+use gpujob_core::model::report::Report;
 use gpujob_core::model::time::{Moment, Now, seconds};
 use gpujob_engine::Engine;
 use gpujob_engine::config::{Config, Scheduling};
@@ -42,6 +45,7 @@ struct Run {
     started: u32,
     ends: u32,
     state: MesosState,
+    report: Option<Report>,
     killed: Option<u32>,
     is_over: bool,
 }
@@ -60,6 +64,10 @@ struct Cluster {
     run_times: BTreeMap<String, u32>,
     /// Every task fails there within a second.
     broken_agents: Vec<usize>,
+    /// The executor starts no program with GPUs there.
+    lost_gpus: Vec<usize>,
+    /// Only the list of agents shows these.
+    cordoned: Vec<usize>,
     /// Another framework takes all that a killed task leaves.
     has_rival: bool,
     runs: Vec<Run>,
@@ -110,6 +118,8 @@ impl Cluster {
             refuses_history: false,
             run_times: BTreeMap::new(),
             broken_agents: Vec::new(),
+            lost_gpus: Vec::new(),
+            cordoned: Vec::new(),
             has_rival: false,
             runs: Vec::new(),
             notices: Vec::new(),
@@ -223,12 +233,14 @@ impl Cluster {
 
     fn end(&mut self, place: usize) {
         self.runs[place].is_over = true;
-        let Run { task, state, killed, .. } = self.runs[place].clone();
+        let Run { task, state, report, killed, .. } = self.runs[place].clone();
         self.allocator.end_task(&task.task_id);
         if self.has_rival && killed.is_some() {
             self.allocator.give_away(&task.agent_id, format!("rival-{place}").into());
         }
-        self.give(update(task, state));
+        let Input::Update(mut last) = update(task, state) else { unreachable!() };
+        last.report = report.map(|report| Hidden(Box::new(report)));
+        self.give(Input::Update(last));
     }
 
     fn run_engine(&mut self) {
@@ -250,7 +262,13 @@ impl Cluster {
                 self.give(Input::Written { uid: job.uid, result });
             }
             Effect::Notify { notice, .. } => self.notices.push(notice),
-            Effect::ListAgents => self.give(Input::AgentsListed(Some(self.allocator.agents()))),
+            Effect::ListAgents => {
+                let mut agents = self.allocator.agents();
+                for agent in &self.cordoned {
+                    agents[*agent].is_drained = true;
+                }
+                self.give(Input::AgentsListed(Some(agents)));
+            }
             Effect::LoadHistory if self.refuses_history => self.give(Input::HistoryLoaded(Err("forbidden".into()))),
             Effect::LoadHistory => self.give(Input::HistoryLoaded(Ok(self.stored.clone()))),
             Effect::StoreHistory(new) if self.refuses_history || new.version != self.stored.version => {
@@ -293,19 +311,24 @@ impl Cluster {
     fn launch(&mut self, launch: TaskLaunch) {
         let job = launch.task.task_id.job().unwrap().to_owned();
         let agent = launch.task.agent_id.parse().unwrap();
-        let is_broken = self.broken_agents.contains(&agent);
+        let gpus = sum_pieces(&launch.pieces).gpus().whole();
+        let is_refused = gpus > 0 && self.lost_gpus.contains(&agent);
+        let is_broken = is_refused || self.broken_agents.contains(&agent);
         self.runs.push(Run {
             task: launch.task.clone(),
             agent,
-            gpus: sum_pieces(&launch.pieces).gpus().whole(),
+            gpus,
             started: self.second,
             ends: self.second + if is_broken { 1 } else { self.run_times[&job] },
             state: if is_broken { MesosState::Failed } else { MesosState::Finished },
+            report: is_refused.then(bad_gpus::refusal),
             killed: None,
             is_over: false,
             job,
         });
-        self.give(update(launch.task, MesosState::Running));
+        if !is_refused {
+            self.give(update(launch.task, MesosState::Running));
+        }
     }
 
     fn kill(&mut self, task: &TaskAddress) {

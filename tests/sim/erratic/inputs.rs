@@ -10,6 +10,7 @@ use gpujob_core::api::{GpuJobSpec, JobStatus};
 use gpujob_core::engine_io::{Cause, MesosState, Update};
 use gpujob_core::model::agent::AgentReport;
 use gpujob_core::model::amounts::{Amounts, Capacity, Gpus, PORTS, ResourceKind};
+use gpujob_core::model::gpu::GpuFault;
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::{AgentId, TaskAddress, VolumeId};
 use gpujob_core::model::matching::{Attribute, Attributes};
@@ -264,6 +265,7 @@ fn forged_report(random: &mut Rng) -> Report {
         4 => Ending::NoUpload { why: any_text(random), has_expired: random.bool() },
         5 => Ending::Unusable { why: any_text(random) },
         6 => Ending::ExecutorKilled,
+        7 => Ending::NoDriver { why: any_text(random) },
         _ => Ending::Exited { code: random.u8(..3) },
     };
     let best = if random.u8(..10) == 0 { Output::HoldsSecret } else { Output::Text(any_text(random)) };
@@ -274,7 +276,16 @@ fn forged_report(random: &mut Rng) -> Report {
         peak_memory_mib: Some(any_number(random)),
         kept_files: KeptFiles { first_names: vec![any_text(random); random.usize(..30)], count: random.u32(..) },
         gpu: None,
-        bad_gpu: None,
+        bad_gpu: random.bool().then(|| forged_fault(random)),
+    }
+}
+
+fn forged_fault(random: &mut Rng) -> GpuFault {
+    let address = any_text(random);
+    match random.u8(..3) {
+        0 => GpuFault::Missing { address },
+        1 => GpuFault::UncorrectedErrors { address, count: any_number(random) },
+        _ => GpuFault::ForeignMemory { address, mebibytes: any_number(random) },
     }
 }
 

@@ -6,7 +6,7 @@ use super::indexes::{self, is_index};
 use super::outcome::{Ending, Outcome, Verdict};
 use super::retry::{self, Spent};
 use super::stops::detach_peers;
-use super::{helpers, time_limits};
+use super::{bad_rank, helpers, time_limits};
 use crate::jobs::summary::step::{set_failed, set_pending, set_phase, set_queued, set_succeeded, task_on_host};
 use crate::jobs::workspace;
 use crate::jobs::workspace::preparation::{self, DOWNLOAD_FAILURES};
@@ -59,6 +59,9 @@ pub fn apply_end(
         workspace::task_succeeded(status);
     }
     status.detached_tasks.retain(TaskRecord::is_live);
+    if let (Some(plan), Reason::BadGpu) = (plan, &outcome.reason) {
+        bad_rank::overturn_crash(status, plan, &task);
+    }
     let Some(position) = status.steps.iter().position(|step| step.tasks.iter().any(|own| own.id == task.id)) else {
         // The task was detached, so its end neither fails a step nor spends a retry.
         if has_succeeded

@@ -2,7 +2,7 @@
 
 use super::indexes;
 use super::outcome::{Outcome, Verdict};
-use crate::interface::{Evidence, Finding, Work};
+use crate::interface::{BadGpuReport, Evidence, Finding, Work};
 use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus, TaskRecord};
 use gpujob_core::model::ids::JobRef;
 use gpujob_core::model::task::EXIT_TRY_AGAIN;
@@ -44,6 +44,12 @@ pub fn of(job: &JobRef, status: &JobStatus, task: &TaskRecord, outcome: &Outcome
     };
     let launched = task.launch_time.as_ref().map(Moment::from).unwrap_or_default();
     Some(Evidence { agent_id: task.agent_id.clone(), host: task.host.clone(), launched, work, finding })
+}
+
+/// A detached task's report counts too.
+pub fn of_bad_gpu(job: &JobRef, task: &TaskRecord, outcome: &Outcome) -> Option<BadGpuReport> {
+    let fault = outcome.bad_gpu.clone()?;
+    Some(BadGpuReport { job: job.clone(), agent_id: task.agent_id.clone(), host: task.host.clone(), fault })
 }
 
 fn edition_of(status: &JobStatus, step: &StepStatus) -> String {

@@ -34,8 +34,10 @@ pub fn deciding_end(
     }
     // A new retryId has given up on this task, and asks for another attempt whatever became of the helper.
     let is_given_up = outcome.verdict == Verdict::Interrupted && outcome.reason == Reason::Unreachable;
+    // A worker's bad GPU may be what ended the helper.
+    let is_the_cause = outcome.reason == Reason::BadGpu;
     match take_deferred_end(step) {
-        Some((helper, its_outcome)) if !is_given_up => {
+        Some((helper, its_outcome)) if !is_given_up && !is_the_cause => {
             step.tasks.push(helper.clone());
             Some((helper, its_outcome))
         }
@@ -94,6 +96,7 @@ mod tests {
             let outcome = match *what {
                 "succeeds" => Outcome::new(Verdict::Succeeded, Reason::Completed, *what),
                 "fails" => Outcome::new(Verdict::OwnFailure, Reason::ExitCode, *what),
+                "has a bad GPU" => Outcome::new(Verdict::InfrastructureFailure, Reason::BadGpu, *what),
                 _ => Outcome::new(Verdict::InfrastructureFailure, Reason::AgentLost, *what).unless_stopped(&task),
             };
             let ending = ending(outcome);
@@ -123,6 +126,7 @@ mod tests {
         for (ends, message, retries, losses) in [
             (&[(2, "fails"), (0, "is killed")][..], "a/2 (g 2) on  fails; retry 1 of 1", Some(1), None),
             (&[(2, "fails"), (3, "fails"), (0, "succeeds"), (1, "fails")], "a/2 (g 2) on  fails", Some(1), None),
+            (&[(2, "fails"), (1, "has a bad GPU")], "a/1 (g 1) on  has a bad GPU; it runs again", None, Some(1)),
             (&[(3, "is lost"), (1, "fails"), (0, "fails")], "a/3 (g 3) on  is lost; it runs again", None, Some(1)),
         ] {
             let step = step_after(ends);

@@ -2,6 +2,7 @@
 //!
 //! Every decision changes the job's status first. Only a stored change leads to a launch, a kill or an acknowledgement.
 
+pub mod bad_rank;
 pub mod checks;
 pub mod end;
 pub mod evidence;
@@ -28,7 +29,7 @@ use self::inputs::{ReadResult, StepInputs};
 use self::launch_gate::LaunchGate;
 use self::log_tail::{Known, LogRequest, LogRequests};
 use self::outcome::start_failure::{self, StartFailure};
-use self::outcome::{Ending, Outcome, Verdict};
+use self::outcome::{Ending, Outcome, Verdict, bad_gpu};
 use self::outputs::OutputReads;
 use self::tasks::Tasks;
 use self::usage::Peaks;
@@ -317,6 +318,7 @@ impl Attempts {
         let report = outcome::report_of(update);
         usage::raise_peak(task, report.and_then(|report| report.peak_memory_mib));
         let task = task.clone();
+        outcome = bad_gpu::blame_gpu(update, &task).unwrap_or(outcome);
         let mut known = report.map(Known::Report);
         if let Some(plan) = spec.step(&task.step) {
             outcome = start_failure::blame_missing_mount(outcome, update, &task, plan);
@@ -421,6 +423,7 @@ impl Attempts {
             if ending.outcome.may_have_run {
                 context.gpu_times.extend(usage::gpu_time(&spec.id.namespace, &task));
             }
+            context.bad_gpus.extend(evidence::of_bad_gpu(&spec.id, &task, &ending.outcome));
             if let Some((task, outcome)) = end::apply_end(status, spec.valid_plan(), task, &ending) {
                 context.evidence.extend(evidence::of(&spec.id, status, &task, &outcome));
             }

@@ -73,6 +73,7 @@ pub fn next_task(job: &JobUid, status: &JobStatus, plan: &Plan, position: usize)
         time_limit: step_plan.timeout.map(|timeout| timeout + step_plan.grace),
         grace_if_preempted: plan.preemptible.then_some(step_plan.grace),
         avoid: last_failure.map(|task| task.agent_id.clone()),
+        reporter: None,
     };
     let preparation = Preparation::needed(step_plan, plan, status);
     if let Some(preparation) = &preparation {

@@ -1,6 +1,7 @@
 //! Which steps may run now. The order of steps is decided only here, and the order of indexes in `per_index`.
 
 use crate::interface::ImminentSteps;
+use crate::jobs::attempts::bad_rank;
 use crate::jobs::summary::step::{set_failed, set_skipped};
 use gpujob_core::api::{JobStatus, Reason, StepPhase, TaskRecord, When};
 use gpujob_core::model::time::Moment;
@@ -14,6 +15,9 @@ pub fn positions(status: &JobStatus, plan: &Plan) -> Vec<usize> {
     let mut finished = StepSet::default();
     let mut ready = Vec::new();
     for (position, step) in status.steps.iter().enumerate().take(plan.steps.len()) {
+        if bad_rank::may_overturn_failure(status, step) {
+            continue;
+        }
         if step.is_finished() {
             finished.insert(position);
         } else if finished.contains_all(plan.graph.node(position).awaited) {
@@ -45,7 +49,7 @@ pub fn skip_unmet(status: &mut JobStatus, plan: &Plan, now: Moment) {
             }
         }
         let step = &status.steps[position];
-        if step.is_finished() {
+        if step.is_finished() && !bad_rank::may_overturn_failure(status, step) {
             ended.all.insert(position);
         }
         if step.phase == StepPhase::Failed {

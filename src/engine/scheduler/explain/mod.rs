@@ -1,5 +1,6 @@
 //! Tells each step in the queue why it still waits, each time the agents have been listed.
 
+mod bad_gpus;
 mod diagnosis;
 
 use self::diagnosis::diagnose;
@@ -47,7 +48,9 @@ impl Explainer {
             }
             let is_patient = waited < OFFER_PATIENCE;
             let known = if is_patient { &mut patient_diagnoses } else { &mut later_diagnoses };
-            let diagnosis = known.get_or_insert_with(&step.demand, || diagnose(fleet, &step.demand, is_patient, now));
+            let diagnosis = known.get_or_insert_with(&step.demand, || {
+                bad_gpus::diagnose(fleet, &step.demand).or_else(|| diagnose(fleet, &step.demand, is_patient, now))
+            });
             let mut wait = why_waiting(step, diagnosis, shares, now);
             let kept = kept_room.describe_for(step, shares);
             if let (Some(wait), Some(kept)) = (&mut wait, kept)
@@ -66,9 +69,9 @@ impl Explainer {
     }
 }
 
-/// Reports the first that applies: a cause that waiting cannot cure, a quota, a busy cluster, an `Obstacle`.
+/// Reports the first that applies: a cause that waiting cannot cure, a quota, a bad GPU or a busy cluster, an `Obstacle`.
 fn why_waiting(step: &QueuedStep, diagnosis: Option<Wait>, shares: &Shares, now: Uptime) -> Option<Wait> {
-    if diagnosis.as_ref().is_some_and(|wait| wait.reason != Reason::ClusterBusy) {
+    if diagnosis.as_ref().is_some_and(|wait| !matches!(wait.reason, Reason::ClusterBusy | Reason::HeldBack)) {
         return diagnosis;
     }
     if let Some(refusal) = shares.refusal(step.namespace(), shares.held_by(step.namespace()), step.demand.total_need())

@@ -5,6 +5,7 @@ use crate::scheduler::state::Snapshot;
 use gpujob_core::model::agent::Agent;
 use gpujob_core::model::amounts::{Amounts, Gpus, ResourceKind};
 use gpujob_core::model::demand::Demand;
+use gpujob_core::model::ids::AgentId;
 use gpujob_core::model::offer::Offer;
 
 /// Whether a task without GPUs would leave too little of the offer for the waiting steps that could use its GPUs.
@@ -13,12 +14,12 @@ pub fn would_be_stranded(task: &Demand, offer: &Offer, agent: &Agent, snapshot: 
         return false;
     }
     let left = offer.amounts().minus(task.shape.need);
-    let needed = needed_to_use(offer.amounts().gpus(), agent, snapshot);
+    let needed = needed_to_use(offer.amounts().gpus(), &offer.agent_id, agent, snapshot);
     [ResourceKind::Cpu, ResourceKind::Memory].into_iter().any(|kind| left[kind] < needed[kind])
 }
 
 /// The total need of the first waiting steps that could fill the agent's idle GPUs.
-fn needed_to_use(idle_gpus: Gpus, agent: &Agent, snapshot: &Snapshot) -> Amounts {
+fn needed_to_use(idle_gpus: Gpus, agent_id: &AgentId, agent: &Agent, snapshot: &Snapshot) -> Amounts {
     let mut needed = Amounts::default();
     for step in snapshot.steps_with_gpus() {
         if needed.gpus() >= idle_gpus {
@@ -26,6 +27,7 @@ fn needed_to_use(idle_gpus: Gpus, agent: &Agent, snapshot: &Snapshot) -> Amounts
         }
         let demand = &step.demand;
         let could_start = snapshot.could_host(agent, demand)
+            && !snapshot.fleet.shuns(agent_id, demand)
             && snapshot.is_within_quota(step)
             && (demand.gang.is_none()
                 || snapshot.fleet.can_take(demand, |agent, part| part.could_run_on(agent)).is_ok());

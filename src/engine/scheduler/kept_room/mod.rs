@@ -50,6 +50,7 @@ pub enum Room<'a> {
 pub enum Obstacle {
     Maintenance,
     Quarantine,
+    BadGpu,
     SuspectAgent,
     Claim,
     UrgentJob,
@@ -77,6 +78,9 @@ impl KeptRoom {
             return Some(Obstacle::Maintenance);
         }
         if snapshot.fleet.shuns(agent_id, &step.demand) {
+            if snapshot.fleet.bad_gpus.concerning(agent_id, &step.demand).is_some() {
+                return Some(Obstacle::BadGpu);
+            }
             let is_quarantined = snapshot.fleet.bad_agents.quarantined.contains(agent_id);
             return Some(if is_quarantined { Obstacle::Quarantine } else { Obstacle::SuspectAgent });
         }
@@ -202,6 +206,7 @@ impl Obstacle {
             Self::Quarantine => {
                 "waits: the agents with room are quarantined, since they fail work that succeeds elsewhere"
             }
+            Self::BadGpu => "waits: the agents with room are quarantined, since each has a bad GPU",
             Self::SuspectAgent => {
                 "waits for another agent: the one on which it failed has lately failed all that it ran"
             }
@@ -223,6 +228,8 @@ impl Obstacle {
 mod tests {
     use crate::interface::LiveTask;
     use crate::scheduler::testing::*;
+    use gpujob_core::model::demand::{Shape, Site};
+    use gpujob_core::model::history::GpuQuarantine;
 
     #[test]
     fn room_is_kept_for_claims_and_urgent_jobs() {
@@ -237,6 +244,28 @@ mod tests {
             start(&mut scheduler, "victim", LiveTask { is_preemptible: true, ..task("x", 4, 0) });
             preempt(&mut scheduler, offer("x", 4, 7));
             assert_eq!(round(&mut scheduler, &[]), expected, "{case}");
+        }
+    }
+
+    #[test]
+    fn a_bad_gpu_closes_its_agent_to_the_reporter_and_locks_no_other_namespace_out() {
+        let envelope = Shape { need: amounts(1, 1), ..Shape::default() };
+        let site = Site::NewVolume { uid: "uid".into(), size: 0, envelope, steps: Vec::new() };
+        let creating_volume = job("own/a", 0, 1).with(|step| step.demand.site = site);
+        for (agents, is_for_all, steps, expected) in [
+            ("x", false, vec![job("own/a", 1, 1)], "own/a: BadGpu"),
+            ("x", false, vec![job("own/a", 1, 1), job("own/b", 0, 8)], "own/b on x, own/a: BadGpu"),
+            ("x y", false, vec![job("own/a", 1, 1), job("rest/a", 1, 1)], "rest/a on x, own/a: BadGpu"),
+            ("x y", true, vec![job("rest/a", 1, 1)], "rest/a: BadGpu"),
+            ("x cpu", true, vec![job("rest/a", 1, 1)], "rest/a on x"),
+            ("x", true, vec![creating_volume.clone()], "own/a on x"),
+            ("x y", true, vec![creating_volume], "own/a: BadGpu"),
+        ] {
+            let mut scheduler = scheduler(agents, &steps);
+            let quarantine =
+                GpuQuarantine { agent_id: "x".into(), namespace: "own".into(), is_for_all, ..GpuQuarantine::default() };
+            scheduler.set_gpu_quarantines(&[quarantine]);
+            assert_eq!(round(&mut scheduler, &[offer("x", 8, 8)]), expected);
         }
     }
 }

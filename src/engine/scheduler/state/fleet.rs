@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::bad_gpus::BadGpus;
 use super::occupancy::Occupancy;
 use crate::interface::BadAgents;
 use crate::scheduler::gang_layout::{Shortage, first_fit};
@@ -26,6 +27,7 @@ pub struct Fleet {
     /// An offer has come from an agent that lets every task open all of its GPUs.
     pub has_unfenced: bool,
     pub bad_agents: BadAgents,
+    pub bad_gpus: BadGpus,
     rounds: u64,
 }
 
@@ -69,10 +71,15 @@ impl Fleet {
     }
 
     /// Whether the demand must avoid the agent: the agent is quarantined, or is suspect and the step last failed there.
-    /// A bad agent is still used if the good agents could never meet the demand.
+    /// A bad agent is still used if the good agents could never meet the demand, unless the step's own namespace has
+    /// reported a bad GPU there.
     pub fn shuns(&self, agent_id: &AgentId, demand: &Demand) -> bool {
+        if self.bad_gpus.bars(agent_id, demand) {
+            return true;
+        }
         let is_bad = |agent_id: &AgentId| {
             self.bad_agents.quarantined.contains(agent_id)
+                || self.bad_gpus.concerning(agent_id, demand).is_some()
                 || demand.avoid.as_ref() == Some(agent_id) && self.bad_agents.suspect.contains(agent_id)
         };
         let good = self.entries().filter(|(other_id, _)| !is_bad(other_id));

@@ -1,5 +1,6 @@
 //! What the scheduler knows, and the snapshot of that knowledge from which every decision is made.
 
+mod bad_gpus;
 mod fleet;
 mod ledger;
 mod occupancy;
@@ -11,6 +12,7 @@ use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+pub use self::bad_gpus::BadGpus;
 pub use self::fleet::Fleet;
 pub use self::ledger::Ledger;
 pub use self::occupancy::{Occupancy, Occupant, RunningJob};

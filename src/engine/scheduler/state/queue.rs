@@ -60,7 +60,7 @@ impl QueuedStep {
     }
 
     pub fn needs_gpus(&self) -> bool {
-        self.demand.groups().any(|(member, _)| member.shape.need.has_gpus())
+        self.demand.needs_gpus()
     }
 
     /// An array with running indexes does not count as waiting.

@@ -1,5 +1,6 @@
 //! Reads a terminal update: what ended the task, and what that costs its step.
 
+pub mod bad_gpu;
 mod exit_code;
 mod launch_failure;
 pub mod start_failure;
@@ -8,6 +9,7 @@ use self::exit_code::Signal;
 use gpujob_core::api::quantity::format_mebibytes;
 use gpujob_core::api::{Reason, StopReason, TaskRecord};
 use gpujob_core::engine_io::{Cause, MesosState, Update};
+use gpujob_core::model::gpu::GpuFault;
 use gpujob_core::model::report::{self, Report};
 use gpujob_core::model::time::Moment;
 use gpujob_core::model::{text, upload_address};
@@ -21,7 +23,8 @@ pub enum Verdict {
     Succeeded,
     /// The task never reached an agent, so it is not counted as an attempt.
     NeverLaunched,
-    /// The controller stopped the task for a reason that is no failure. It runs again at no cost.
+    /// The controller stopped the task for a reason that is no failure, or a bad GPU kept its program from starting. It
+    /// runs again at no cost.
     Interrupted,
     /// The task has reached its time limit, and the step goes on. It spends one of `retries.maxContinuations`.
     Continued,
@@ -42,6 +45,8 @@ pub struct Outcome {
     pub exit_code: Option<i32>,
     /// False only when it is certain that the command never began.
     pub may_have_run: bool,
+    /// The cause of the reason `BadGpu`, as the task has reported it.
+    pub bad_gpu: Option<GpuFault>,
 }
 
 pub struct Ending {
@@ -54,7 +59,7 @@ pub struct Ending {
 
 impl Outcome {
     pub fn new(verdict: Verdict, reason: Reason, detail: impl Into<String>) -> Self {
-        Self { verdict, reason, detail: detail.into(), exit_code: None, may_have_run: true }
+        Self { verdict, reason, detail: detail.into(), exit_code: None, may_have_run: true, bad_gpu: None }
     }
 
     pub fn never_launched() -> Self {
@@ -67,6 +72,7 @@ impl Outcome {
 
     pub fn is_failure(&self) -> bool {
         matches!(self.verdict, Verdict::InfrastructureFailure | Verdict::OwnFailure | Verdict::PermanentFailure)
+            || self.reason == Reason::BadGpu
     }
 
     /// Attributes the outcome to the task's stop reason, if it has one. Use this only for outcomes that a kill can
@@ -208,7 +214,7 @@ fn executor_unavailable(detail: &str) -> Outcome {
 /// Gives `None` if the exit code says all, or if the ending cannot be true: a task that has started had a working
 /// executor and its upload.
 fn of_ending(ending: &report::Ending, was_seen_to_start: bool) -> Option<Outcome> {
-    use report::Ending::{ExecutorKilled, LeftUnfinished, NoUpload, NotStarted, Signalled, Unusable};
+    use report::Ending::{ExecutorKilled, LeftUnfinished, NoDriver, NoUpload, NotStarted, Signalled, Unusable};
 
     let plain = |words: &str| upload_address::masked_text(text::line(words).as_bytes());
     let own = |reason, detail: String| Outcome::new(Verdict::OwnFailure, reason, detail);
@@ -230,6 +236,9 @@ fn of_ending(ending: &report::Ending, was_seen_to_start: bool) -> Option<Outcome
             own(Reason::LeftoverProcess, detail)
         }
         NotStarted { why } => own(Reason::ExitCode, format!("could not start: {}", plain(why))),
+        NoDriver { why } => {
+            Outcome::new(Verdict::PermanentFailure, Reason::NoDriver, format!("could not start: {}", plain(why)))
+        }
         NoUpload { why, has_expired: true } if !was_seen_to_start => Outcome::new(
             Verdict::InfrastructureFailure,
             Reason::UploadExpired,
@@ -333,7 +342,9 @@ mod tests {
 
     #[test]
     fn a_report_explains_a_failure_as_far_as_it_can_be_true() {
-        use report::Ending::{ExecutorKilled, Exited, LeftUnfinished, NoUpload, NotStarted, Signalled, Unusable};
+        use report::Ending::{
+            ExecutorKilled, Exited, LeftUnfinished, NoDriver, NoUpload, NotStarted, Signalled, Unusable,
+        };
 
         let why = || "no\x1b room at gpujob-ticket-09af".to_owned();
         let expired = || NoUpload { why: why(), has_expired: true };
@@ -347,6 +358,7 @@ mod tests {
             (Signalled { signal: 200 }, true, OwnFailure, Reason::ExitCode, None, "failed"),
             (leftover, true, OwnFailure, Reason::LeftoverProcess, Some(0), "</dev/null"),
             (NotStarted { why: why() }, false, OwnFailure, Reason::ExitCode, Some(1), "could not start: no  room"),
+            (NoDriver { why: why() }, false, PermanentFailure, Reason::NoDriver, None, "could not start: no  room"),
             (forbidden, false, OwnFailure, Reason::FetchFailed, None, "ticket-****"),
             (expired(), false, InfrastructureFailure, Reason::UploadExpired, None, "could not start"),
             (expired(), true, OwnFailure, Reason::ExitCode, None, "failed"),
