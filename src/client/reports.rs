@@ -2,13 +2,13 @@
 
 use super::connect::Installation;
 use gpujob_core::api::JobStatus;
-use gpujob_core::inspect::capacity::{Agent, Gpus, gpu_model};
+use gpujob_core::inspect::capacity::{Agent, Gpus, QuarantineSummary, gpu_model};
 use gpujob_core::inspect::queue::Queue;
 use gpujob_core::inspect::report::Report;
 use gpujob_core::inspect::text::sanitize;
 use gpujob_core::model::agent::AgentReport;
 use gpujob_core::model::forecast::Snapshot;
-use gpujob_core::model::history::{History, Quarantines};
+use gpujob_core::model::history::History;
 use gpujob_core::model::objects::{JobObject, QuotaObject};
 use gpujob_core::model::time::Moment;
 use gpujob_core::plan::policy::Policy;
@@ -45,17 +45,20 @@ fn add_values(report: &mut Report, plan: &Plan, status: &JobStatus) {
     }
 }
 
-pub fn gpu_agents(agents: &[AgentFacts], mut quarantines: Quarantines, model_attribute: &str) -> Vec<Agent> {
-    quarantines.retain(|_, quarantine| quarantine.until() > gpujob_edges::clock::wall());
-    let describe = |agent: &AgentFacts| Agent {
-        id: agent.id.clone(),
-        address: sanitize(&agent.address),
-        model: gpu_model(&agent.attributes, model_attribute),
-        takes_work: agent.takes_work,
-        quarantined_until: quarantines.get(&agent.id).map(|quarantine| quarantine.until().stamp()),
-        gpus: Gpus::of_agent(agent.gpus, agent.gpus_held, agent.takes_work && !quarantines.contains_key(&agent.id)),
+pub fn gpu_agents(agents: &[AgentFacts], history: &History, model_attribute: &str) -> Vec<Agent> {
+    let now = gpujob_edges::clock::wall();
+    let describe = |agent: &AgentFacts| {
+        let quarantine = QuarantineSummary::new(&agent.id, history, now);
+        Agent {
+            id: agent.id.clone(),
+            address: sanitize(&agent.address),
+            model: gpu_model(&agent.attributes, model_attribute),
+            takes_work: agent.takes_work,
+            gpus: Gpus::of_agent(agent.gpus, agent.gpus_held, agent.takes_work && !quarantine.is_for_all()),
+            quarantine,
+        }
     };
-    agents.iter().filter(|agent| agent.gpus > 0 || quarantines.contains_key(&agent.id)).map(describe).collect()
+    agents.iter().map(describe).filter(|agent| agent.gpus.total > 0 || agent.quarantine.is_for_all()).collect()
 }
 
 /// What the queue's order and its expected starts depend on, besides the jobs.

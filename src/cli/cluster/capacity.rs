@@ -6,7 +6,7 @@ use crate::shared::flags::{InstallationFlags, KubeFlags};
 use crate::shared::output::OutputFlag;
 use crate::view::text::{Canvas, duration, rows_left_out, table};
 use gpujob_client::reports::gpu_agents;
-use gpujob_core::inspect::capacity::{Agent, Capacity, Gpus};
+use gpujob_core::inspect::capacity::{Agent, Capacity, Gpus, QuarantineSummary};
 
 #[derive(Args)]
 pub struct Flags {
@@ -27,8 +27,8 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let kubernetes = &installation.kubernetes;
     let operator = installation.operator().await?;
     // A user who may not read the history ConfigMap gets all figures but the quarantines.
-    let quarantines = installation.history().await.unwrap_or_default().quarantines;
-    let agents = gpu_agents(&operator.agents().await?, quarantines, &flags.model_attribute);
+    let history = installation.history().await.unwrap_or_default();
+    let agents = gpu_agents(&operator.agents().await?, &history, &flags.model_attribute);
     let jobs = if flags.all_namespaces {
         kubernetes.jobs(None).await?
     } else if kube.namespace.is_some() {
@@ -67,15 +67,21 @@ fn model_table(capacity: &Capacity, canvas: Canvas) -> Vec<String> {
 }
 
 fn agent_table(capacity: &Capacity, canvas: Canvas) -> Vec<String> {
-    let rows = capacity.agents.iter().map(|Agent { address, model, takes_work, quarantined_until, gpus, .. }| {
-        let state = match quarantined_until {
+    let rows = capacity.agents.iter().map(|Agent { address, model, takes_work, quarantine, gpus, .. }| {
+        let state = match describe_quarantine(quarantine) {
             _ if !takes_work => "takes no work".into(),
-            Some(until) => format!("quarantined until {}", until.0.strftime("%H:%M UTC")),
+            Some(words) => words,
             None => usage_bar(*gpus, canvas),
         };
         [address.clone(), model.clone(), gpus.total.to_string(), gpus.held.to_string(), gpus.free.to_string(), state]
     });
     table(["AGENT", "MODEL", "GPUS", "HELD", "FREE", ""], rows)
+}
+
+fn describe_quarantine(quarantine: &QuarantineSummary) -> Option<String> {
+    let until = quarantine.quarantined_until.as_ref()?.0.strftime("%H:%M UTC");
+    let whom = quarantine.quarantined_for.as_ref().map(|names| format!(" for {}", names.join(", ")));
+    Some(format!("quarantined until {until}{}: {}", whom.unwrap_or_default(), quarantine.quarantine_cause.as_ref()?))
 }
 
 fn namespace_table(capacity: &Capacity) -> Vec<String> {
@@ -114,4 +120,35 @@ fn usage_bar(gpus: Gpus, canvas: Canvas) -> String {
     let width = gpus.total.min(MAX_BAR_WIDTH);
     let filled = (gpus.held * width).div_ceil(gpus.total.max(1)).min(width);
     canvas.glyph("█", "#").repeat(filled as usize) + &canvas.glyph("·", ".").repeat((width - filled) as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use gpujob_core::model::history::History;
+    use gpujob_core::model::time::Moment;
+    use serde_json::json;
+
+    #[test]
+    fn a_quarantine_is_shown_with_its_cause_and_with_whom_it_binds() {
+        let of_gpus = |agent: &str, namespace: &str, is_for_all: bool, until: i64| json!({"agentId": agent, "namespace": namespace, "isForAll": is_for_all, "until": until, "cause": "lost"});
+        let gpu_quarantines = [
+            of_gpus("some", "a", false, 120),
+            of_gpus("some", "b", false, 180),
+            of_gpus("all", "a", true, 120),
+            of_gpus("all", "b", false, 180),
+            of_gpus("over", "a", true, 60),
+        ];
+        let history = json!({"quarantines": {"failing": {"until": 120}}, "gpuQuarantines": gpu_quarantines});
+        let history: History = serde_json::from_value(history).unwrap();
+        for (agent, expected) in [
+            ("some", Some("quarantined until 00:03 UTC for a, b: lost")),
+            ("all", Some("quarantined until 00:02 UTC: lost")),
+            ("failing", Some("quarantined until 00:02 UTC: it failed work that succeeds elsewhere")),
+            ("over", None),
+        ] {
+            let quarantine = QuarantineSummary::new(&agent.into(), &history, Moment(60_000));
+            assert_eq!(describe_quarantine(&quarantine).as_deref(), expected);
+        }
+    }
 }

@@ -16,7 +16,7 @@ use gpujob_core::inspect::capacity::Agent;
 use gpujob_core::inspect::holders::{self, Holders};
 use gpujob_core::inspect::queue::Queue;
 use gpujob_core::inspect::usage::Usage;
-use gpujob_core::model::history::{Quarantines, day_of};
+use gpujob_core::model::history::{History, day_of};
 use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::time::hours;
 
@@ -82,7 +82,7 @@ async fn read(dashboard: &Dashboard, namespace: String) -> Result<Recent, Proble
     let installation = dashboard.installation.in_namespace(only_namespace.as_ref().unwrap_or(&kubernetes.namespace));
     let surroundings = Surroundings::read(&installation, only_namespace.is_none()).await;
     let mut problems = surroundings.problems.clone();
-    let agents = match agent_cards(dashboard, &jobs, surroundings.history.quarantines.clone()).await {
+    let agents = match agent_cards(dashboard, &jobs, &surroundings.history).await {
         Ok(agents) => Some(agents),
         Err(error) => {
             problems.push(format!("The agents are not known: {error:#}"));
@@ -113,13 +113,9 @@ async fn read(dashboard: &Dashboard, namespace: String) -> Result<Recent, Proble
     Ok(Recent { page, namespace, good_until: Instant::now() + reuse })
 }
 
-async fn agent_cards(
-    dashboard: &Dashboard,
-    jobs: &[JobObject],
-    quarantines: Quarantines,
-) -> anyhow::Result<Vec<AgentCard>> {
+async fn agent_cards(dashboard: &Dashboard, jobs: &[JobObject], history: &History) -> anyhow::Result<Vec<AgentCard>> {
     let operator = dashboard.installation.operator().await?;
-    let mut agents = gpu_agents(&operator.agents().await?, quarantines, &dashboard.model_attribute);
+    let mut agents = gpu_agents(&operator.agents().await?, history, &dashboard.model_attribute);
     agents.sort_by(|one, other| one.address.cmp(&other.address));
     let mut holders = holders::by_agent(jobs);
     Ok(agents

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::text::sanitize;
 use crate::api::{GpuJobSpec, Group, Indexes, JobStatus, Reason, Resources, Step, StepPhase, StepStatus};
+use crate::model::history::History;
 use crate::model::ids::AgentId;
 use crate::model::matching::{Attribute, Attributes};
 use crate::model::objects::JobObject;
@@ -40,10 +41,23 @@ pub struct Agent {
     pub address: String,
     pub model: String,
     pub takes_work: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub quarantined_until: Option<Time>,
+    #[serde(flatten)]
+    pub quarantine: QuarantineSummary,
     #[serde(flatten)]
     pub gpus: Gpus,
+}
+
+/// It is empty for an agent that is not quarantined.
+#[derive(Default, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct QuarantineSummary {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quarantined_until: Option<Time>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quarantine_cause: Option<String>,
+    /// The namespaces that are kept off the agent, unless all are.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quarantined_for: Option<Vec<String>>,
 }
 
 #[derive(Default, Serialize)]
@@ -71,6 +85,34 @@ impl Gpus {
     pub fn of_agent(total: u64, held: u64, takes_work: bool) -> Self {
         let free = if takes_work { total.saturating_sub(held) } else { 0 };
         Self { total, held, free }
+    }
+}
+
+impl QuarantineSummary {
+    /// Of several quarantines, those for all namespaces come first, and then the one that ends last.
+    pub fn new(agent_id: &AgentId, history: &History, now: Moment) -> Self {
+        let of_gpus = || history.gpu_quarantines.iter().filter(|one| one.agent_id == *agent_id && one.until() > now);
+        let foremost = of_gpus().max_by_key(|one| (one.is_for_all, one.until));
+        let of_agent = history.quarantines.get(agent_id).filter(|one| one.until() > now);
+        let for_all = |until: Moment, cause: &str| Self {
+            quarantined_until: Some(until.stamp()),
+            quarantine_cause: Some(sanitize(cause)),
+            quarantined_for: None,
+        };
+        match (foremost, of_agent) {
+            (None, None) => Self::default(),
+            (None, Some(of_agent)) => for_all(of_agent.until(), "it failed work that succeeds elsewhere"),
+            (Some(foremost), Some(of_agent)) => for_all(foremost.until().max(of_agent.until()), &foremost.cause),
+            (Some(foremost), None) if foremost.is_for_all => for_all(foremost.until(), &foremost.cause),
+            (Some(foremost), None) => Self {
+                quarantined_for: Some(of_gpus().map(|one| sanitize(&one.namespace)).collect()),
+                ..for_all(foremost.until(), &foremost.cause)
+            },
+        }
+    }
+
+    pub fn is_for_all(&self) -> bool {
+        self.quarantined_until.is_some() && self.quarantined_for.is_none()
     }
 }
 

@@ -118,7 +118,8 @@ function agentsCard(agents, colourOf) {
  * @param {AgentCard} agent
  * @param {ColourOf} colourOf
  */
-function agentTile({ address, model, total, held, free, holders, reservedFor, takesWork, quarantinedUntil }, colourOf) {
+function agentTile(agent, colourOf) {
+  const { address, model, total, held, free, holders, reservedFor, takesWork } = agent;
   const heldByOthers = held - holders.reduce((sum, holder) => sum + holder.gpus, 0);
   const users = holders.map((holder) => ({
     gpus: holder.gpus,
@@ -143,9 +144,17 @@ function agentTile({ address, model, total, held, free, holders, reservedFor, ta
     ),
     users.length === 0 && free > 0 && h("p.muted", {}, `${counted(free, "GPU")} free`),
     reservedFor && h("p.flag", { "data-phase": "Pending" }, "Reserved for ", stepLink(reservedFor)),
-    quarantinedUntil && h("p.flag", { "data-phase": "Failed" }, `Quarantined until ${moment(quarantinedUntil)}`),
+    quarantineFlag(agent),
     !takesWork && h("p.flag", { "data-phase": "Suspended" }, "Takes no work: cordoned, drained or away"),
   );
+}
+
+/** @param {AgentCard} agent */
+function quarantineFlag({ quarantinedUntil, quarantinedFor, quarantineCause }) {
+  if (!quarantinedUntil) return null;
+  const whom = quarantinedFor ? ` for ${quarantinedFor.join(", ")}` : "";
+  const text = `Quarantined until ${moment(quarantinedUntil)}${whom}: ${quarantineCause}`;
+  return h("p.flag", { "data-phase": "Failed" }, text);
 }
 
 /** @param {QueuedStep} step */

@@ -1,6 +1,6 @@
 // Generated from the Rust types by `GPUJOB_REGENERATE=1 cargo test --workspace --lib typescript`.
 
-type AgentCard = { address: string; free: number; held: number; holders: Array<Holder>; model: string; quarantinedUntil?: Time; reservedFor: StepName | null; takesWork: boolean; total: number };
+type AgentCard = { address: string; free: number; held: number; holders: Array<Holder>; model: string; quarantineCause?: string; quarantinedFor?: Array<string>; quarantinedUntil?: Time; reservedFor: StepName | null; takesWork: boolean; total: number };
 type ArrayValue = { index: number; phase: StepPhase; value: string };
 type Attempt = { addresses?: Record<string, string>; attempt: number; exitCode?: number; gpuHours: number; gpus: number; group?: string; host: string; index?: number; launch: number; peakMemoryMiB?: number; ready?: boolean; reason: string; seconds: number; taskId: string; upload?: string };
 type Button = "Suspend" | "Resume" | "Retry" | "Cancel";
