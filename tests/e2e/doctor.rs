@@ -86,10 +86,7 @@ fn doctor_finds_unfenced_gpus_that_are_out_of_reach_and_the_documented_flags_men
     until("a subscription", || controller.subscriptions() > 0);
     let findings = gpujob(&bed, &["doctor", "-o", "json"], "").exits(1).json();
     let on_gpus: Vec<_> = findings.as_array().unwrap().iter().filter(|finding| finding["check"] == "gpus").collect();
-    assert_says(
-        json!(on_gpus),
-        &["cgroups/devices denies", "has no device files", "linux/devices", "add gpu_vendor:nvidia"],
-    );
+    assert_says(json!(on_gpus), &["cgroups/devices denies", "has no device files", "linux/devices"]);
     assert!(on_gpus.iter().all(|finding| finding["agents"] == json!([bed.agents[0].address()])), "{on_gpus:?}");
 
     for (job, operator, phase) in [("plain", "DoesNotExist", "Failed"), ("mended", "Exists", "Succeeded")] {

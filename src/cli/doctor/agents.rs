@@ -9,7 +9,7 @@ use super::finding::Finding;
 use gpujob_client::connect::Kubernetes;
 use gpujob_core::inspect::text::{counted, sanitize};
 use gpujob_core::model::ids::VolumeId;
-use gpujob_core::model::matching::{gpu_vendor, is_unfenced};
+use gpujob_core::model::matching::is_unfenced;
 use gpujob_edges::kubernetes::reads;
 use gpujob_edges::mesos::http::{Http, HttpError};
 use gpujob_edges::mesos::operator::{AgentFacts, agent_flags, open_endpoints};
@@ -62,7 +62,7 @@ fn check_some_take_work(agents: &[AgentFacts]) -> Finding {
 }
 
 async fn check_agent(agent: &AgentFacts, scheme: &str, http: &Http, controller: &ControllerFacts<'_>) -> Vec<Finding> {
-    let mut findings = check_resources(agent, controller.roles);
+    let mut findings = Vec::from_iter(check_roles(agent, controller.roles));
     let api = match agent_api(scheme, &agent.address) {
         Ok(api) => api,
         Err(error) => {
@@ -92,21 +92,12 @@ async fn check_agent(agent: &AgentFacts, scheme: &str, http: &Http, controller: 
     findings
 }
 
-/// These checks need only what the master knows of the agent.
-fn check_resources(agent: &AgentFacts, roles: &[String]) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    if !roles.is_empty() && agent.gpus_open_to(roles) < agent.gpus {
-        let fix = "unreserve them, or add their role to the controller's --mesos-role";
-        findings.push(Finding::warning("role", "GPUs are reserved to a role that the controller does not have", fix));
+fn check_roles(agent: &AgentFacts, roles: &[String]) -> Option<Finding> {
+    if roles.is_empty() || agent.gpus_open_to(roles) >= agent.gpus {
+        return None;
     }
-    if agent.gpus > 0 && is_unfenced(&agent.attributes) && gpu_vendor(&agent.attributes).is_none() {
-        findings.push(Finding::warning(
-            "gpus",
-            "without gpu_vendor a task gets both CUDA_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES, which hides AMD GPUs",
-            "add gpu_vendor:nvidia or gpu_vendor:amd to --attributes",
-        ));
-    }
-    findings
+    let fix = "unreserve them, or add their role to the controller's --mesos-role";
+    Some(Finding::warning("role", "GPUs are reserved to a role that the controller does not have", fix))
 }
 
 fn unreadable_flags(error: &HttpError) -> Finding {
