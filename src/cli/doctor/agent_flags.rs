@@ -130,7 +130,7 @@ fn lists(flags: &Flags, flag: &str, item: &str) -> bool {
     value(flags, flag).split(',').any(|listed| listed.trim().eq_ignore_ascii_case(item))
 }
 
-fn has_isolator(flags: &Flags, isolator: &str) -> bool {
+pub fn has_isolator(flags: &Flags, isolator: &str) -> bool {
     lists(flags, "isolation", isolator)
         || (isolator.starts_with("cgroups/") && lists(flags, "isolation", "cgroups/all"))
 }

@@ -6,6 +6,7 @@ use futures::StreamExt;
 
 use super::agent_flags::{check_fetched_executor, check_flags, check_tenant_isolation};
 use super::finding::Finding;
+use super::infiniband;
 use gpujob_client::connect::Kubernetes;
 use gpujob_core::inspect::text::{counted, sanitize};
 use gpujob_core::model::ids::VolumeId;
@@ -83,6 +84,9 @@ async fn check_agent(agent: &AgentFacts, scheme: &str, http: &Http, controller: 
         Ok(flags) => {
             findings.extend(check_tenant_isolation(&flags));
             findings.extend(check_flags(&flags, agent.gpus > 0, is_unfenced(&agent.attributes)));
+            if agent.gpus > 0 {
+                findings.extend(infiniband::check(&flags));
+            }
             if controller.serves_executor {
                 findings.extend(check_fetched_executor(&flags));
             }

@@ -4,6 +4,7 @@ mod agent_flags;
 mod agents;
 mod executor;
 mod finding;
+mod infiniband;
 mod kubernetes;
 mod master;
 
