@@ -68,7 +68,7 @@ enum Command {
     Exec(exec::Flags),
     /// Reach a named port of a running task from this machine
     PortForward(port_forward::Flags),
-    /// Show the CPU and memory that running tasks use, beside what they asked for
+    /// Show the CPU, memory and GPUs that running tasks use, beside what they asked for
     Top(top::Flags),
     /// Stop a job's running tasks, with their grace period, and launch no more
     Suspend(edit::Flags),

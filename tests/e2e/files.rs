@@ -255,6 +255,52 @@ fn top_shows_what_a_task_uses_and_its_attempt_keeps_the_peak() {
     assert_says(command(&bed, "run --upload . -- true").exits(3).stderr, &["no gpujob server", "server.enabled"]);
 }
 
+/// The agent has no `nvidia-smi`, so the executor has no readings of its own to write.
+#[test]
+fn top_shows_the_readings_in_a_sandbox_and_survives_whatever_a_step_puts_in_their_place() {
+    let (bed, _controller, _server) = with_server(&[]);
+    let reading = json!({"utilization_percent": 0, "used_memory_mib": 9216, "total_memory_mib": 81920});
+    let idle = json!({"readings": [reading], "sample": {"all_idle_millis": 3_900_000}});
+    bed.dir.write("files/idle", idle.to_string());
+    bed.dir.write("files/escapes", json!({"problem": "gone\x1b[2J"}).to_string());
+    let script = "cd ../.gpujob.task; until test -e @DIR/job.released; do
+        case $GPUJOB_INDEX in
+            0) cp @DIR/idle new;;
+            1) if test -e @DIR/later; then truncate -s 1G new; else cp @DIR/escapes new; fi;;
+            2) mkfifo new;;
+            3) ln -s @DIR/idle new;;
+        esac
+        mv new gpus; sleep 0.25; done";
+    bed.submit(
+        "job",
+        &format!("steps: [{{name: a, array: {{count: 4}}, resources: {{gpu: 1}}, script: {}}}]", json!(script)),
+    );
+    let await_notes = |line: &str, notes: &[&str]| {
+        eventually(line, || {
+            let top = command(&bed, line).exits(0);
+            let is_complete = top.text().contains("1h05m") && notes.iter().all(|note| top.stderr.contains(note));
+            if is_complete { Ok(top) } else { Err(top.stderr) }
+        })
+    };
+    for line in ["top job", "top job --direct"] {
+        let top = await_notes(
+            line,
+            &["job/a/1 is not known: gone [2J", "job/a/2 and 1 more task is not known: the task has left no"],
+        );
+        let text = top.text();
+        let gpu_cells = text.lines().map(|row| row.split_whitespace().skip(9).collect::<Vec<_>>().join(" "));
+        assert_eq!(
+            Vec::from_iter(gpu_cells),
+            ["GPU-BUSY GPU-MEMORY OF IDLE", "0% 9Gi 80Gi 1h05m", "- - - -", "- - - -", "- - - -"]
+        );
+    }
+    bed.dir.write("files/later", "");
+    await_notes("top job", &["job/a/1 is not known: the step has overwritten"]);
+    let tasks = command(&bed, "top job -o json").exits(0).json();
+    let reading = json!({"utilizationPercent": 0, "usedMemoryMiB": 9216, "totalMemoryMiB": 81920});
+    assert_eq!((&tasks[0]["gpu"]["readings"], &tasks[0]["gpu"]["idleSeconds"]), (&json!([reading]), &json!(3900)));
+}
+
 #[test]
 fn a_file_that_is_being_replaced_comes_whole_and_folders_that_look_alike_are_no_links() {
     let (bed, _controller, _server) = with_server(&[]);

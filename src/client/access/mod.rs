@@ -7,6 +7,7 @@ mod context;
 mod error;
 mod files;
 mod folder_cache;
+mod live_gpus;
 mod logs;
 pub mod protocol;
 mod reader_job;

@@ -144,6 +144,37 @@ pub struct TaskUsage {
     #[serde(rename = "peakMemoryMiB")]
     pub peak_memory_mib: Option<u64>,
     pub problem: Option<String>,
+    /// `None` for a task without GPUs.
+    pub gpu: Option<GpuUsage>,
+}
+
+/// What a task's GPUs are doing. A figure is `None` if it is not known.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct GpuUsage {
+    /// The mean over the GPUs.
+    pub utilization_percent: Option<u32>,
+    /// This and `total_memory_mib` are of the GPU that has the most memory in use.
+    #[serde(rename = "usedMemoryMiB")]
+    pub used_memory_mib: Option<u64>,
+    #[serde(rename = "totalMemoryMiB")]
+    pub total_memory_mib: Option<u64>,
+    /// For how long all the GPUs have been idle.
+    pub idle_seconds: Option<u64>,
+    /// One for each GPU, or none at all.
+    pub readings: Vec<OneGpu>,
+    /// Why figures are missing, as a clause.
+    pub problem: Option<String>,
+}
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct OneGpu {
+    pub utilization_percent: Option<u32>,
+    #[serde(rename = "usedMemoryMiB")]
+    pub used_memory_mib: Option<u64>,
+    #[serde(rename = "totalMemoryMiB")]
+    pub total_memory_mib: Option<u64>,
 }
 
 /// A client repeats this request until the upload is stored. Without a digest, it only asks for the size limit.

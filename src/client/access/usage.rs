@@ -4,19 +4,25 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
+use tokio::time::{Instant, timeout_at};
 
 use super::context::{Access, JobName, status_of};
-use super::error::{AccessError, AccessResult};
+use super::error::{AccessError, AccessResult, ErrorKind, explain};
+use super::live_gpus;
 use super::protocol::TaskUsage;
-use gpujob_core::api::TaskRecord;
+use gpujob_core::api::{TaskRecord, TaskState};
 use gpujob_core::model::ids::{AgentId, TaskId};
 use gpujob_core::model::objects::JobObject;
 use gpujob_edges::mesos::containers::{self, Sample};
 use gpujob_edges::mesos::sandbox::agent_api;
+use gpujob_edges::mesos::sandbox::gpus::{self, GpusFile};
 
 /// An agent reports only total CPU time, so a rate takes two samples.
 const TIME_BETWEEN_SAMPLES: Duration = Duration::from_secs(1);
 const AGENTS_AT_ONCE: usize = 64;
+const READS_AT_ONCE_PER_AGENT: usize = 4;
+/// The time for all reads on one agent. A step can slow its read down, by filling the folder that is listed.
+const TIME_FOR_READS: Duration = Duration::from_secs(5);
 
 type Samples = BTreeMap<TaskId, Sample>;
 
@@ -35,8 +41,8 @@ impl Access {
 
     /// `tasks` must not be empty, and all must be on one agent.
     async fn usage_on_agent(&self, job: &JobObject, tasks: &[&TaskRecord]) -> Vec<TaskUsage> {
-        let samples = self.sample_twice(job, tasks[0]).await;
-        let describe = |task: &&TaskRecord| {
+        let (samples, gpus_files) = tokio::join!(self.sample_twice(job, tasks[0]), self.read_gpus_files(job, tasks));
+        let describe = |(task, gpus_file): (&&TaskRecord, Option<AccessResult<GpusFile>>)| {
             let [earlier, later] =
                 samples.as_ref().map_or([None; 2], |both| both.each_ref().map(|all| all.get(&task.id)));
             let used_memory_mib = later.and_then(|sample| sample.resident_mib);
@@ -46,6 +52,12 @@ impl Access {
                     Some("its agent has neither the isolator cgroups/mem nor posix/mem".into())
                 }
                 Ok(_) => None,
+            };
+            let gpu = match gpus_file {
+                Some(Ok(file)) => Some(live_gpus::of_file(file, task.gpus, later.map(|sample| sample.time))),
+                Some(Err(error)) => Some(live_gpus::unknown(&error.message)),
+                None if task.gpus > 0 => Some(live_gpus::unknown("the task has not started yet")),
+                None => None,
             };
             TaskUsage {
                 job: job.job.name.clone(),
@@ -57,9 +69,34 @@ impl Access {
                 used_memory_mib,
                 peak_memory_mib: task.peak_memory_mib.max(used_memory_mib),
                 problem,
+                gpu,
             }
         };
-        tasks.iter().map(describe).collect()
+        tasks.iter().zip(gpus_files).map(describe).collect()
+    }
+
+    /// Gives an entry for each task, which is `None` if the task has no GPUs or has not started.
+    async fn read_gpus_files(&self, job: &JobObject, tasks: &[&TaskRecord]) -> Vec<Option<AccessResult<GpusFile>>> {
+        let deadline = Instant::now() + TIME_FOR_READS;
+        let reads: Vec<_> = tasks.iter().map(|task| self.read_gpus_file(job, task, deadline)).collect();
+        stream::iter(reads).buffered(READS_AT_ONCE_PER_AGENT).collect().await
+    }
+
+    async fn read_gpus_file(
+        &self,
+        job: &JobObject,
+        task: &TaskRecord,
+        deadline: Instant,
+    ) -> Option<AccessResult<GpusFile>> {
+        if task.gpus == 0 || task.state == TaskState::Launching {
+            return None;
+        }
+        let read = async {
+            let sandbox = self.sandbox_of(job, task).await?;
+            gpus::read(&sandbox).await.map_err(explain(&sandbox))
+        };
+        let too_slow = |_| Err(ErrorKind::Unreachable.error("the agent has not answered in time"));
+        Some(timeout_at(deadline, read).await.unwrap_or_else(too_slow))
     }
 
     async fn sample_twice(&self, job: &JobObject, task: &TaskRecord) -> AccessResult<[Samples; 2]> {

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use reqwest::Url;
-use reqwest::header::CONNECTION;
 
 use super::http::{Http, HttpError};
 use super::protocol::wire::{self, agent_call};
@@ -25,7 +24,7 @@ pub struct Sample {
 pub async fn sample(http: &Http, api: Url) -> Result<BTreeMap<TaskId, Sample>, HttpError> {
     let call = agent_call::Kind::GetContainers.call();
     // Close the connection, since idle connections to thousands of agents would use up the controller's descriptors.
-    let request = http.post(api, &call)?.header(CONNECTION, "close").timeout(TIMEOUT);
+    let request = http.without_keep_alive().post(api, &call)?.timeout(TIMEOUT);
     let reply: wire::AgentReply = http.reply_to(request, MAX_REPLY_BYTES).await?;
     let mut samples = BTreeMap::new();
     for container in reply.containers.unwrap_or_default().containers {

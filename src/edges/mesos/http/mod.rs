@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use prost::Message;
-use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap};
+use reqwest::header::{ACCEPT, AUTHORIZATION, CONNECTION, CONTENT_TYPE, HeaderMap};
 use reqwest::{Body, Certificate, Client, RequestBuilder, Response, StatusCode, Url, redirect};
 
 pub use self::credentials::Credentials;
@@ -30,6 +30,7 @@ pub struct Http {
     pub credentials: Credentials,
     /// The master's `Retry-After`. Callers must wait for the throttle before they retry, since this client never waits.
     pub throttle: Throttle,
+    keeps_alive: bool,
 }
 
 impl Http {
@@ -43,18 +44,26 @@ impl Http {
         }
         // Unusable credentials are reported now rather than at the first request.
         credentials.header()?;
-        Ok(Self { client: builder.build()?, credentials, throttle: Throttle::default() })
+        Ok(Self { client: builder.build()?, credentials, throttle: Throttle::default(), keeps_alive: true })
     }
 
     /// Returns a client with its own credentials and throttle. It shares the trusted authorities, which take most of a
     /// megabyte.
     pub fn with_credentials(&self, credentials: Credentials) -> Result<Self, HttpError> {
         credentials.header()?;
-        Ok(Self { client: self.client.clone(), credentials, throttle: Throttle::default() })
+        Ok(Self { credentials, throttle: Throttle::default(), ..self.clone() })
+    }
+
+    /// Returns a client that closes the connection after each call.
+    pub(super) fn without_keep_alive(&self) -> Self {
+        Self { keeps_alive: false, ..self.clone() }
     }
 
     pub(super) fn post(&self, url: Url, message: &impl Message) -> Result<RequestBuilder, HttpError> {
-        let request = self.client.post(url).header(CONTENT_TYPE, PROTOBUF).header(ACCEPT, PROTOBUF);
+        let mut request = self.client.post(url).header(CONTENT_TYPE, PROTOBUF).header(ACCEPT, PROTOBUF);
+        if !self.keeps_alive {
+            request = request.header(CONNECTION, "close");
+        }
         self.authorize(request.body(message.encode_to_vec()))
     }
 

@@ -4,6 +4,7 @@
 //! named pipe would hang its file service until the agent restarts.
 
 pub mod activity;
+pub mod gpus;
 mod listing;
 pub mod outputs;
 pub mod tails;
