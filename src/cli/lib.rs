@@ -84,7 +84,7 @@ enum Command {
     Capacity(capacity::Flags),
     /// Show what runs where, and what waits, in order and with its expected start
     Queue(queue::Flags),
-    /// Show GPU-hours by namespace, GPU model and day
+    /// Show held and idle GPU-hours by namespace, GPU model and day
     Usage(usage::Flags),
     /// Give an agent no new tasks, and name the workspaces that this strands
     Cordon(agent_control::Flags),

@@ -50,6 +50,13 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
 
 const BAR_WIDTH: f64 = 24.0;
 const HOURS_TITLE: &str = "GPU-HOURS";
+const IDLE_TITLE: &str = "IDLE-HOURS";
+
+struct Section<'a> {
+    title: &'a str,
+    held: Vec<(&'a String, &'a f64)>,
+    idle: &'a BTreeMap<String, f64>,
+}
 
 fn draw(usage: &Usage, canvas: Canvas) -> Vec<String> {
     let Some(until) = usage.counted_until.as_ref().filter(|_| !usage.rows.is_empty()) else {
@@ -58,24 +65,34 @@ fn draw(usage: &Usage, canvas: Canvas) -> Vec<String> {
     let until = until.0.strftime("%Y-%m-%d %H:%M");
     let mut lines = vec![format!("{} GPU-hours from {} until {until} UTC", hours(usage.gpu_hours), usage.since)];
     let sections = [
-        ("NAMESPACE", largest_first(&usage.namespaces)),
-        ("MODEL", largest_first(&usage.models)),
-        ("DAY", usage.days.iter().collect()),
+        Section { title: "NAMESPACE", held: largest_first(&usage.namespaces), idle: &usage.idle.namespaces },
+        Section { title: "MODEL", held: largest_first(&usage.models), idle: &usage.idle.models },
+        Section { title: "DAY", held: usage.days.iter().collect(), idle: &usage.idle.days },
     ];
-    for (title, sums) in sections {
-        let largest = sums.iter().map(|(_, sum)| **sum).fold(0.0, f64::max);
+    for Section { title, held, idle } in sections {
+        let largest = held.iter().map(|(_, sum)| **sum).fold(0.0, f64::max);
         let row = |(name, sum): (&String, &f64)| {
             // Rounds up, so that even a little use shows.
             let bar = canvas.glyph("█", "#").repeat((sum / largest * BAR_WIDTH).ceil() as usize);
             let share = format!("{:>4.0}%", sum / usage.gpu_hours * 100.0);
-            [name.clone(), format!("{:>1$}", hours(*sum), HOURS_TITLE.len()), share, bar]
+            let idle_hours = idle.get(name).copied().map_or("-".into(), hours);
+            [name.clone(), right_aligned(&hours(*sum), HOURS_TITLE), share, right_aligned(&idle_hours, IDLE_TITLE), bar]
         };
+        let rows = table([title, HOURS_TITLE, "SHARE", IDLE_TITLE, ""], held.into_iter().map(row));
         lines.push(String::new());
-        lines.extend(
-            table([title, HOURS_TITLE, "SHARE", ""], sums.into_iter().map(row)).iter().map(|line| canvas.fit(line)),
-        );
+        lines.extend(rows.iter().map(|line| canvas.fit(line)));
     }
+    let idle_total = match usage.idle.gpu_hours {
+        Some(idle) => format!("At least {} GPU-hours were idle.", hours(idle)),
+        None => "No idle time was measured.".into(),
+    };
+    lines.push(String::new());
+    lines.extend(canvas.wrap("", &format!("{idle_total} Time that was not measured never counts as idle.")));
     lines
+}
+
+fn right_aligned(cell: &str, title: &str) -> String {
+    format!("{cell:>0$}", title.len())
 }
 
 fn largest_first(sums: &BTreeMap<String, f64>) -> Vec<(&String, &f64)> {
@@ -86,4 +103,43 @@ fn largest_first(sums: &BTreeMap<String, f64>) -> Vec<(&String, &f64)> {
 
 fn hours(hours: f64) -> String {
     if hours < 1.0 { format!("{hours:.3}") } else { format!("{hours:.1}") }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn idle_hours_stand_beside_the_held_ones_and_are_never_zero_for_lack_of_a_measurement() {
+        console::set_colors_enabled(false);
+        let history = serde_json::from_value(json!({"countedUntil": 86_400,
+            "gpuSeconds": {"1970-01-01": {"speech": {"t4": 7200}, "vision": {"a100": 14_400, "t4": 7200}}},
+            "idleGpuSeconds": {"1970-01-01": {"vision": {"a100": 3600, "t4": 9000}}},
+        }))
+        .unwrap();
+        let usage_of = |namespace| Usage::new(&history, Date::ZERO, namespace);
+        let canvas = Canvas { is_terminal: false, width: 80, height: 24 };
+        assert_eq!(
+            draw(&usage_of(None), canvas)[2..],
+            [
+                "NAMESPACE  GPU-HOURS  SHARE  IDLE-HOURS",
+                "vision           6.0    75%         3.0  ########################",
+                "speech           2.0    25%           -  ########",
+                "",
+                "MODEL  GPU-HOURS  SHARE  IDLE-HOURS",
+                "a100         4.0    50%         1.0  ########################",
+                "t4           4.0    50%         2.0  ########################",
+                "",
+                "DAY         GPU-HOURS  SHARE  IDLE-HOURS",
+                "1970-01-01        8.0   100%         3.0  ########################",
+                "",
+                "At least 3.0 GPU-hours were idle. Time that was not measured never counts as idle.",
+            ]
+        );
+        let unmeasured = usage_of(Some("speech"));
+        assert!(draw(&unmeasured, canvas).last().unwrap().starts_with("No idle time was measured."));
+        assert_eq!(json!(unmeasured)["rows"][0]["idleGpuSeconds"], json!(null));
+    }
 }

@@ -20,7 +20,19 @@ pub struct Usage {
     pub namespaces: BTreeMap<String, f64>,
     pub models: BTreeMap<String, f64>,
     pub days: BTreeMap<String, f64>,
+    pub idle: IdleHours,
     pub rows: Vec<Row>,
+}
+
+/// The part of the GPU-hours in which the GPUs were measured and idle. Where no idle time was measured there is no
+/// figure, since the history does not tell GPUs that were busy from those that were not measured.
+#[derive(Default, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct IdleHours {
+    pub gpu_hours: Option<f64>,
+    pub namespaces: BTreeMap<String, f64>,
+    pub models: BTreeMap<String, f64>,
+    pub days: BTreeMap<String, f64>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -31,6 +43,8 @@ pub struct Row {
     pub namespace: String,
     pub model: String,
     pub gpu_seconds: u64,
+    /// `None` if no idle time was measured.
+    pub idle_gpu_seconds: Option<u64>,
 }
 
 impl Usage {
@@ -44,11 +58,13 @@ impl Usage {
                     continue;
                 }
                 for (model, &gpu_seconds) in models {
+                    let idle_seconds = history.idle_gpu_seconds.get(day).and_then(|day| day.get(namespace)?.get(model));
                     usage.add(Row {
                         day: sanitize(day),
                         namespace: sanitize(namespace),
                         model: sanitize(model),
                         gpu_seconds,
+                        idle_gpu_seconds: idle_seconds.map(|idle| gpu_seconds.min(*idle)),
                     });
                 }
             }
@@ -62,6 +78,18 @@ impl Usage {
         *self.namespaces.entry(row.namespace.clone()).or_default() += hours;
         *self.models.entry(row.model.clone()).or_default() += hours;
         *self.days.entry(row.day.clone()).or_default() += hours;
+        self.idle.add(&row);
         self.rows.push(row);
+    }
+}
+
+impl IdleHours {
+    fn add(&mut self, row: &Row) {
+        let Some(seconds) = row.idle_gpu_seconds else { return };
+        let hours = seconds as f64 / 3600.0;
+        *self.gpu_hours.get_or_insert_default() += hours;
+        *self.namespaces.entry(row.namespace.clone()).or_default() += hours;
+        *self.models.entry(row.model.clone()).or_default() += hours;
+        *self.days.entry(row.day.clone()).or_default() += hours;
     }
 }

@@ -1,4 +1,4 @@
-// GPU-hours by namespace: a column for each day, and the totals beside them.
+// GPU-hours by namespace: a column for each day, and the held and idle totals beside them.
 
 import { h } from "./dom.js";
 import { hours } from "./format.js";
@@ -65,12 +65,22 @@ export function usageCard(usage, dayCount, colourOf) {
     h("div.columns", { role: "img", "aria-label": `GPU-hours on each day, up to ${hours(highest)}` }, columns),
     h("figcaption", {}, h("small", {}, days[0]), h("small", {}, `${days.at(-1)} (UTC)`)),
   );
+  const idleByName = Map.groupBy(Object.entries(usage.idle.namespaces), ([name]) =>
+    named.includes(name) ? name : OTHERS,
+  );
   const list = totals.map(([name, used]) => {
-    return h("li", { style: `--colour:${colourOf(name)}` }, h("span", {}, name), h("b", {}, hours(used)));
+    const idle = idleByName.get(name)?.reduce((sum, [, part]) => sum + part, 0);
+    const label = h("span", {}, name, idle !== undefined && h("small", {}, ` ${hours(idle)} idle`));
+    return h("li", { style: `--colour:${colourOf(name)}` }, label, h("b", {}, hours(used)));
   });
+  const idleTotal =
+    usage.idle.gpuHours === null
+      ? "No idle time was measured."
+      : `At least ${hours(usage.idle.gpuHours)} GPU-hours were idle.`;
   return card(
     title,
     `${hours(usage.gpuHours)} in ${dayCount} days`,
     h("div.usage", {}, chart, h("ul.holders", {}, list)),
+    h("p.more", {}, `${idleTotal} Time that was not measured never counts as idle.`),
   );
 }
