@@ -81,6 +81,7 @@ fn a_user_follows_a_log_retries_the_job_and_downloads_its_result() {
     bed.release("fit");
     browser.await_text("#message", "exited with code 3");
     browser.await_text(".tail", MARKUP);
+    assert_says(browser.text("#receipt"), &["train: 3 GPUs for", "use was not measured"]);
     assert_fits_a_phone(&browser);
     browser.click("prepare");
     browser.await_text(".texts", MARKUP);

@@ -299,6 +299,17 @@ fn top_shows_the_readings_in_a_sandbox_and_survives_whatever_a_step_puts_in_thei
     let tasks = command(&bed, "top job -o json").exits(0).json();
     let reading = json!({"utilizationPercent": 0, "usedMemoryMiB": 9216, "totalMemoryMiB": 81920});
     assert_eq!((&tasks[0]["gpu"]["readings"], &tasks[0]["gpu"]["idleSeconds"]), (&json!([reading]), &json!(3900)));
+
+    // The file tells `top` alone. Status knows only what the executor has reported.
+    assert_says(
+        command(&bed, "status job").exits(0).text(),
+        &["4 tasks of 1 GPU", "no measurements are on record yet", "gpujob top job"],
+    );
+    bed.release("job");
+    for line in ["watch job", "status job"] {
+        let text = command(&bed, line).exits(0).text();
+        assert_says(text.lines().last().unwrap(), &["4 tasks of 1 GPU", "; use was not measured"]);
+    }
 }
 
 #[test]

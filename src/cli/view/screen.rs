@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use console::style;
 
-use super::status::{failures, headline};
+use super::status::{failures, gpu_receipt, headline};
 use super::text::{Canvas, align, duration, phase};
 use crate::shared::output;
 use gpujob_core::api::{OTHER_STEPS, StepPhase};
@@ -56,6 +56,7 @@ impl Screen {
         if all_ended {
             lines.extend(jobs.iter().flat_map(|job| failures(job, canvas)));
             lines.extend(jobs.iter().map(headline));
+            lines.extend(gpu_receipts(jobs, canvas));
         }
         output::print(lines)
     }
@@ -73,6 +74,11 @@ impl Screen {
         lines.truncate(max_lines);
         if all_ended {
             lines.extend(jobs.iter().flat_map(|job| failures(job, canvas)));
+            let receipts = gpu_receipts(jobs, canvas);
+            if !receipts.is_empty() {
+                lines.push(String::new());
+                lines.extend(receipts);
+            }
         }
         self.replace(lines)
     }
@@ -94,6 +100,11 @@ impl Screen {
         self.shown = lines;
         output::write(text)
     }
+}
+
+fn gpu_receipts(jobs: &[Report], canvas: Canvas) -> Vec<String> {
+    let prefix = |job: &Report| if jobs.len() > 1 { format!("[{}] ", job.name) } else { String::new() };
+    jobs.iter().flat_map(|job| gpu_receipt(job, &prefix(job), canvas)).collect()
 }
 
 const BAR_WIDTH: usize = 20;

@@ -46,6 +46,19 @@ pub fn job_details(job: &Report, canvas: Canvas) -> Vec<String> {
     }
     lines.extend(other_messages(job, canvas));
     lines.extend(failures(job, canvas));
+    lines.extend(section(gpu_receipt(job, "", canvas), canvas));
+    lines
+}
+
+/// `prefix` goes before each line of the receipt.
+pub fn gpu_receipt(job: &Report, prefix: &str, canvas: Canvas) -> Vec<String> {
+    let mut lines = Vec::new();
+    for line in &job.gpu_receipt {
+        lines.extend(canvas.wrap("", &format!("{prefix}{line}")));
+    }
+    if job.steps.iter().filter_map(|step| step.gpu.as_ref()).any(|gpu| gpu.running_tasks > 0) {
+        lines.extend(canvas.wrap("", &format!("For what the GPUs are doing now: gpujob top {}", job.name)));
+    }
     lines
 }
 

@@ -8,6 +8,7 @@ pub mod holders;
 pub mod listing;
 pub mod output;
 pub mod queue;
+pub mod receipt;
 pub mod report;
 pub mod screen;
 pub mod text;

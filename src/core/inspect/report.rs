@@ -6,10 +6,11 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 
+use super::receipt::{self, GpuStep, Tally};
 use super::text::sanitize;
 use super::timing::{RunningPeriod, Span, epoch_seconds, running_periods};
 use super::uploads::{self, results_of_other_uploads};
-use crate::api::{JobPhase, JobStatus, StepPhase, StepStatus, TaskRecord};
+use crate::api::{GpuJobSpec, GpuUse, JobPhase, JobStatus, StepPhase, StepStatus, TaskRecord};
 use crate::model::objects::JobObject;
 use crate::model::time::Moment;
 
@@ -31,6 +32,9 @@ pub struct Report {
     pub seconds: u64,
     /// This counts all attempts, including running ones and those that status no longer lists.
     pub gpu_hours: f64,
+    /// The lines of the receipt for the job's GPUs. They are for people, and their wording may change.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gpu_receipt: Vec<String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub parameters: BTreeMap<String, String>,
     /// The digest of the job's present upload.
@@ -69,6 +73,10 @@ pub struct Step {
     /// The steps that it needs, unless that is only the one before it.
     pub needs: Option<Vec<String>>,
     pub array: Option<Array>,
+    /// What its tasks have held and used, if any has run with GPUs.
+    pub gpu: Option<Tally>,
+    /// The same in words.
+    pub gpu_receipt: Option<String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub outputs: BTreeMap<String, String>,
     pub attempts: Vec<Attempt>,
@@ -121,6 +129,8 @@ pub struct Attempt {
     /// Whether it is ready for requests, while it is live and has ports or a readiness check.
     pub ready: Option<bool>,
     pub gpus: u32,
+    /// How well it has used its GPUs, if that was measured.
+    pub gpu: Option<GpuUse>,
     #[serde(rename = "peakMemoryMiB", skip_serializing_if = "Option::is_none")]
     pub peak_memory_mib: Option<u64>,
     /// The time for which the task held its resources.
@@ -145,7 +155,7 @@ impl Report {
             Some(start) if status.run > 1 => start,
             _ => whole_seconds(job.created),
         };
-        let steps = steps(&status, start, now);
+        let steps = steps(&status, job.spec.as_ref().ok(), start, now);
         let span = span_of_job(&steps, start);
         let is_current = status.observed_generation == job.generation;
         let message = match (&job.status, &status.message) {
@@ -166,6 +176,7 @@ impl Report {
             message: sanitize(message),
             seconds: span.seconds(),
             gpu_hours: rounded_hours(gpu_seconds(&status, now)),
+            gpu_receipt: gpu_receipt(&steps),
             parameters: job.spec.as_ref().ok().and_then(|spec| spec.parameters.clone()).unwrap_or_default(),
             upload: upload.map(sanitize),
             results_of_earlier_uploads: (!earlier_results.is_empty())
@@ -211,7 +222,7 @@ pub fn current_phase(job: &JobObject) -> Option<JobPhase> {
     job.status.as_ref().ok().filter(|status| status.observed_generation == job.generation)?.phase
 }
 
-fn steps(status: &JobStatus, job_start: i64, now: i64) -> Vec<Step> {
+fn steps(status: &JobStatus, spec: Option<&GpuJobSpec>, job_start: i64, now: i64) -> Vec<Step> {
     let mut steps: Vec<Step> = Vec::new();
     for (position, step) in status.steps.iter().enumerate() {
         let needs = status.needs_of(position);
@@ -222,7 +233,7 @@ fn steps(status: &JobStatus, job_start: i64, now: i64) -> Vec<Step> {
         {
             previous_end = previous_end.min(start.max(job_start));
         }
-        let mut report = Step::new(step, status, previous_end, now);
+        let mut report = Step::new(step, status, spec, previous_end, now);
         if step.needed_steps.is_some() {
             report.needs = Some(needs.iter().map(|needed| steps[*needed].name.clone()).collect());
         }
@@ -253,6 +264,11 @@ fn gpu_seconds(status: &JobStatus, now: i64) -> u64 {
     total
 }
 
+fn gpu_receipt(steps: &[Step]) -> Vec<String> {
+    let gpu_steps = steps.iter().filter_map(|step| Some(GpuStep { name: &step.name, tally: step.gpu.as_ref()? }));
+    receipt::lines(&Vec::from_iter(gpu_steps), steps.len() > 1)
+}
+
 fn removed_steps(status: &JobStatus, now: i64) -> Vec<RemovedStep> {
     let mut names: BTreeSet<&str> = status.recorded_tasks().map(|task| task.step.as_str()).collect();
     for step in &status.steps {
@@ -265,10 +281,12 @@ fn removed_steps(status: &JobStatus, now: i64) -> Vec<RemovedStep> {
 
 impl Step {
     /// `previous_end` is when the last of the step's needs ended.
-    fn new(step: &StepStatus, status: &JobStatus, previous_end: i64, now: i64) -> Self {
+    fn new(step: &StepStatus, status: &JobStatus, spec: Option<&GpuJobSpec>, previous_end: i64, now: i64) -> Self {
         let periods = running_periods(step, status, previous_end, now);
         let span = span_of_step(step, &periods, previous_end, now);
         let seconds_running_in_span = periods.iter().map(|period| period.span.intersection(span).seconds()).sum();
+        let tasks = status.tasks_of(&step.name);
+        let gpu = Tally::of_step(step, &tasks, spec, now);
         Self {
             name: sanitize(&step.name),
             phase: step.phase,
@@ -286,8 +304,10 @@ impl Step {
                 values: Vec::new(),
             }),
             needs: None,
+            gpu_receipt: gpu.as_ref().map(receipt::receipt),
+            gpu,
             outputs: step.outputs.clone(),
-            attempts: attempts(&status.tasks_of(&step.name), step.attempts > 0, now),
+            attempts: attempts(&tasks, step.attempts > 0, now),
             log_tail: step.log_tail.as_deref().map(sanitize_each_line),
             span,
             running_periods: periods,
@@ -349,6 +369,7 @@ impl Attempt {
             addresses: addresses.map(|(name, address)| (sanitize(name), sanitize(address))).collect(),
             ready: is_serving.then(|| task.is_ready()),
             gpus: task.gpus,
+            gpu: task.gpu.as_deref().cloned(),
             peak_memory_mib: task.peak_memory_mib,
             seconds,
             gpu_hours: rounded_hours(seconds.saturating_mul(task.gpus.into())),

@@ -7,13 +7,18 @@ import { card, emptyState, phaseBadge, table } from "./parts.js";
 import { address, hereWith } from "./place.js";
 
 const MAX_ATTEMPTS = 50;
+/** @type {import("./parts.js").Column<Attempt>[]} */
+const GPU_COLUMNS = [
+  { title: "GPU busy", kind: "number", cell: ({ gpu }) => utilization(gpu) },
+  { title: "Peak GPU memory", kind: "number", cell: ({ gpu }) => gpuMemory(gpu) },
+];
 
 /**
  * @param {JobPage} job
  * @param {Step | undefined} step
  */
 export function overviewTab(job, step) {
-  const { steps, parameters } = job.report;
+  const { steps, parameters, gpuReceipt } = job.report;
   if (!step) return h("section.card", {}, emptyState("No steps to show yet", "The line above says why."));
   const key = legend([
     ["Waiting", "waiting"],
@@ -23,9 +28,21 @@ export function overviewTab(job, step) {
   return [
     steps.length > 1 && card("Steps", "", graph(steps, step)),
     card("Timeline", key, timeline(job)),
-    stepCard(step, job.timeline[steps.indexOf(step)]?.liveTasks ?? 0),
+    gpuReceipt && receiptCard(gpuReceipt, job.report),
+    stepCard(step, job.timeline[steps.indexOf(step)]?.liveTasks ?? 0, gpuReceipt ?? []),
     parameters && card("Parameters", "", texts(parameters)),
   ];
+}
+
+/**
+ * @param {string[]} lines
+ * @param {JobReport} report
+ */
+function receiptCard(lines, { name, steps }) {
+  const isRunning = steps.some((step) => step.gpu && step.gpu.runningTasks > 0);
+  const hint = isRunning && ["For what the GPUs are doing now: ", h("code", {}, `gpujob top ${name}`)];
+  const items = lines.map((line) => h("li", {}, line));
+  return card("GPU use", hint, h("ul.body", { id: "receipt" }, items));
 }
 
 /** @param {[string, string][]} entries Each is the phase that gives the colour, and a text. */
@@ -64,8 +81,11 @@ function timeline({ report, span, timeline }) {
 /**
  * @param {Step} step
  * @param {number} liveTasks
+ * @param {string[]} jobReceipt In a job of many steps, this has no line for the smaller ones.
  */
-function stepCard(step, liveTasks) {
+function stepCard(step, liveTasks, jobReceipt) {
+  const isInJobReceipt = jobReceipt.some((line) => line === step.gpuReceipt || line.startsWith(`${step.name}: `));
+  const ownReceipt = !isInJobReceipt && step.gpuReceipt;
   const hasRun = step.attempts.length > 0 || (step.array?.succeeded ?? 0) > 0;
   const logs = hasRun && h("a", { href: address(location.pathname, { tab: "logs", step: step.name }) }, "Show its log");
   return card(
@@ -75,6 +95,7 @@ function stepCard(step, liveTasks) {
       "div.body",
       {},
       h("p", {}, step.reason && h("code.tag", {}, step.reason), step.message ?? "It waits for the steps before it."),
+      ownReceipt && h("p", {}, ownReceipt),
       step.array && arrayBar(step.array, liveTasks),
       step.logTail && [h("h3", {}, "The end of its output"), h("pre.tail", {}, step.logTail)],
     ),
@@ -115,6 +136,26 @@ function texts(byName) {
   return h("dl.texts", {}, rows);
 }
 
+/** @param {number} [mebibytes] */
+function memory(mebibytes) {
+  return mebibytes === undefined ? "–" : bytes(mebibytes * 2 ** 20);
+}
+
+/** @param {GpuUse} [gpu] */
+function utilization(gpu) {
+  if (!gpu?.measuredSeconds) return "–";
+  return [`${gpu.meanUtilizationPercent}%`, gpu.neverUsed > 0 && h("small", {}, `${gpu.neverUsed} not used`)];
+}
+
+/** @param {GpuUse} [gpu] */
+function gpuMemory(gpu) {
+  if (gpu?.peakMemoryMiB === undefined) return "–";
+  return [
+    memory(gpu.peakMemoryMiB),
+    gpu.totalMemoryMiB !== undefined && h("small", {}, `of ${memory(gpu.totalMemoryMiB)}`),
+  ];
+}
+
 /** @param {Step} step */
 function attempts({ name, attempts }) {
   /** @param {Attempt} task */
@@ -133,11 +174,8 @@ function attempts({ name, attempts }) {
       { title: "Attempt", kind: "main", cell: link },
       { title: "Host", cell: place },
       { title: "GPUs", kind: "number", cell: (task) => task.gpus },
-      {
-        title: "Peak memory",
-        kind: "number",
-        cell: (task) => (task.peakMemoryMiB ? bytes(task.peakMemoryMiB * 2 ** 20) : "–"),
-      },
+      ...(shown.some((task) => task.gpus > 0) ? GPU_COLUMNS : []),
+      { title: "Peak memory", kind: "number", cell: (task) => memory(task.peakMemoryMiB) },
       { title: "Held", kind: "number", cell: (task) => duration(task.seconds) },
       { title: "Result", cell: (task) => task.reason + (task.exitCode ? ` (${task.exitCode})` : "") },
     ]),
