@@ -27,7 +27,7 @@ pub fn reached(printed: &str, agent_gpus: usize) -> BTreeSet<usize> {
     reached
 }
 
-fn fenced_cluster(gpu_count: usize) -> Option<(Testbed, nvidia::Gpus)> {
+pub fn fenced_cluster(gpu_count: usize) -> Option<(Testbed, nvidia::Gpus)> {
     (testbed::has_root() && image::can_build()).then(|| {
         let mut bed = Testbed::start(&[]);
         nvidia::build_image(&bed.dir);

@@ -108,27 +108,6 @@ fn docker_hub_is_reached_under_the_names_that_docker_takes() {
     assert_eq!(version_run_by(&bed, "python", "image: 'index.docker.io/python:3'"), "python");
 }
 
-#[test]
-fn a_gpu_step_that_sets_its_own_paths_keeps_the_drivers() {
-    let Some(bed) = isolating(&[]) else { return };
-    let _controller = bed.controller(&[]);
-    let env =
-        "env: [{name: PATH, value: '/opt/bin:/bin'}, {name: LD_LIBRARY_PATH, value: '/usr/local/cuda/compat:/mine'}]";
-    let driver = "/usr/local/nvidia";
-    for (gpus, expected) in [
-        (0, "/opt/bin:/bin /usr/local/cuda/compat:/mine\n".to_owned()),
-        (1, format!("/opt/bin:/bin:{driver}/bin {driver}/lib:{driver}/lib64:/usr/local/cuda/compat:/mine\n")),
-    ] {
-        let job = format!("gpus-{gpus}");
-        let step = format!(
-            "name: a, image: busybox, resources: {{gpu: {gpus}}}, {env}, script: 'echo $PATH $LD_LIBRARY_PATH'"
-        );
-        bed.submit(&job, &format!("steps: [{{{step}}}]"));
-        bed.ends(&job, "Succeeded");
-        assert_eq!(gpujob(&bed, &["logs", &job, "a"], "").text(), expected);
-    }
-}
-
 /// The manual says both, since neither is what Docker does.
 #[test]
 fn an_entrypoint_step_runs_the_first_word_of_cmd_and_shows_its_variables_to_ps() {

@@ -222,8 +222,11 @@ fn doctor_finds_nothing_on_the_documented_unfenced_agent_and_a_step_gets_its_gpu
     if !can_isolate() {
         return;
     }
-    let stand_in =
-        |value: &str| value.replace("/dev/kfd", "/dev/kmsg").replace("/dev/dri/renderD128", "/dev/loop-control");
+    // The agent names no vendor, since the executor would then insist on that vendor's own device file.
+    let stand_in = |value: &str| {
+        let devices = value.replace("/dev/kfd", "/dev/kmsg").replace("/dev/dri/renderD128", "/dev/loop-control");
+        devices.replace(";gpu_vendor:amd", "")
+    };
     let bed = documented_cluster("unless the agent lists them:", stand_in);
     let credentials = bed.documented_credentials();
     let _daemons = start_daemons(&bed, USERS, &credentials, &[&bed.documented_executor()]);

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use gpujob_contract::gpu::{GpuFault, GpuSample, LiveGpus};
+use gpujob_contract::gpu::{GpuFault, GpuSample, GpuVendor, LiveGpus};
 use gpujob_contract::instructions::{Gpus, Program};
 use gpujob_contract::report::{Ending, Report};
 use gpujob_contract::sandbox::GPUS_FILE;
@@ -190,7 +190,7 @@ fn a_stop_during_the_check_after_a_failure_leaves_the_failure_and_its_cause() {
 
 /// The device file and the topology are made in mounts of this test's own.
 #[test]
-fn an_amd_gpu_gets_only_its_own_variable_and_is_measured_by_its_address() {
+fn an_amd_gpu_needs_its_device_file_gets_only_its_own_variable_and_is_measured_by_its_address() {
     if !testbed::has_root() {
         return;
     }
@@ -206,10 +206,18 @@ fn an_amd_gpu_gets_only_its_own_variable_and_is_measured_by_its_address() {
     fs::set_permissions(tool, fs::Permissions::from_mode(0o755)).unwrap();
     isolation::mount_small_disk("/sys/class", "1m");
     isolation::mount_small_disk("/dev", "1m");
-    let devices = "mknod /dev/null c 1 3; mknod /dev/kfd c 1 3; nodes=/sys/class/kfd/kfd/topology/nodes
+    run(Command::new("mknod").args(["/dev/null", "c", "1", "3"]), "").unwrap();
+    let ending_in_image = || {
+        let gpus = Gpus { count: 1, indexes: Some(vec![1]), vendor: Some(GpuVendor::Amd) };
+        Step::start(Program { gpus, user_in_image: Some("root".into()), ..script("true") }).end().0.ending
+    };
+    assert!(matches!(ending_in_image(), Ending::NoDriver { why } if why.contains("/dev/kfd")));
+
+    let devices = "mknod /dev/kfd c 1 3; nodes=/sys/class/kfd/kfd/topology/nodes
         node() { mkdir -p $nodes/$1; printf 'simd_count %s\\nlocation_id %s\\ndomain 0\\n' $2 $3 >$nodes/$1/properties; }
         node 0 0 0; node 1 304 53504; node 2 304 49408";
     run(Command::new("sh").args(["-ec", devices]), "").unwrap();
+    assert_eq!(ending_in_image(), SUCCESS);
     let program = Program {
         gpus: Gpus { count: 1, indexes: Some(vec![1]), vendor: None },
         variables: ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"].map(|name| (name.into(), "1".into())).into(),
