@@ -11,7 +11,7 @@ use syn::{Item, UseTree};
 const CRATES: [&str; 9] = ["contract", "executor", "core", "engine", "edges", "client", "daemons", "import", "cli"];
 
 /// The modules of its own crate that a module may import. A module that is not listed may import any of them.
-const ARROWS: [(&str, &str, &[&str]); 11] = [
+const ARROWS: [(&str, &str, &[&str]); 12] = [
     ("core", "api", &[]),
     ("core", "model", &["api"]),
     ("core", "plan", &["api", "model"]),
@@ -19,6 +19,7 @@ const ARROWS: [(&str, &str, &[&str]); 11] = [
     ("core", "engine_io", &["api", "model"]),
     ("edges", "kubernetes", &["throttle"]),
     ("edges", "mesos", &["throttle"]),
+    ("edges", "registry", &[]),
     ("edges", "store", &[]),
     ("daemons", "controller", &[]),
     ("daemons", "server", &[]),

@@ -1,9 +1,10 @@
-//! The clients of Kubernetes, Mesos and the store, and the clocks. They move data and decide nothing.
+//! The clients of Kubernetes, Mesos, the store and image registries, and the clocks. They move data and decide nothing.
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 pub mod clock;
 pub mod fair_semaphore;
 pub mod kubernetes;
 pub mod mesos;
+pub mod registry;
 pub mod store;
 mod throttle;

@@ -5,4 +5,5 @@ pub mod controller;
 pub mod executor;
 mod executor_flags;
 mod flags;
+mod image_flags;
 pub mod server;

@@ -10,6 +10,7 @@ use clap::{Args, value_parser};
 use tokio::net::TcpListener;
 
 use super::flags::{LogFlags, StoreFlags};
+use super::image_flags::RegistryFlags;
 use crate::shared::flags::{KubeFlags, MesosFlags};
 use crate::shared::signals::stop_signal;
 use gpujob_client::access::{Access, Settings};
@@ -47,6 +48,8 @@ pub struct Flags {
     mesos: MesosFlags,
     #[command(flatten)]
     store: StoreFlags,
+    #[command(flatten)]
+    registry: RegistryFlags,
 }
 
 fn parse_upload_limit(text: &str) -> Result<u64, String> {
@@ -63,6 +66,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let mesos = flags.mesos.settings();
     let masters = mesos.masters()?.context("--mesos-master is required")?;
     let store = flags.store.store()?;
+    let registry = flags.registry.listen().await?;
     let client = kube.connect().await?.client;
     let issuer = flags.tls_secret.map(|secret_name| Issuer {
         client: client.clone(),
@@ -77,7 +81,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
         }
         tokio::spawn(async move { issuer.keep_installed().await });
     }
-    let certificate = Certificate::load(flags.tls_cert_file, flags.tls_key_file)?;
+    let certificate = Certificate::load("--tls", flags.tls_cert_file, flags.tls_key_file)?;
     let access = Access::new(Settings {
         client: client.clone(),
         agent_http: mesos.agent_http()?,
@@ -91,6 +95,9 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let address = flags.address;
     let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on --address {address}"))?;
     tracing::info!(address = %listener.local_addr()?, "serving");
+    if let Some(registry) = registry {
+        tokio::spawn(registry.run());
+    }
     // The server stops without finishing its requests, since every command repeats a request that is cut off.
     tokio::select! {
         () = server.run(listener) => {}

@@ -11,6 +11,7 @@ pub mod forecast;
 pub mod hidden;
 pub mod history;
 pub mod ids;
+pub mod image;
 pub mod matching;
 pub mod objects;
 pub mod offer;

@@ -1,4 +1,4 @@
-//! The Secrets, the ConfigMaps and the upload that a step refers to.
+//! The Secrets, the ConfigMaps, the upload and the images that a step refers to.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,6 +16,8 @@ pub enum ReferenceKind {
     ConfigMap,
     /// An upload is named by its digest, and its contents have the one key `UPLOAD_URI`.
     Upload,
+    /// A question for the image proxy. The name is an `image::Lookup`, and the contents are an `image::Resolution`.
+    Image,
 }
 
 /// The key for an upload's address. The address may be a signed URL, so it is treated like a Secret's value.

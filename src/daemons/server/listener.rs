@@ -30,6 +30,8 @@ pub struct ClientCertificates(pub Arc<[X509]>);
 
 /// The files are read again now and then, so a renewed certificate needs no restart.
 pub struct Certificate {
+    /// What the two files' flags begin with.
+    flag_prefix: &'static str,
     chain_file: PathBuf,
     key_file: PathBuf,
     acceptor: SslAcceptor,
@@ -37,12 +39,12 @@ pub struct Certificate {
 }
 
 impl Certificate {
-    pub fn load(chain_file: PathBuf, key_file: PathBuf) -> anyhow::Result<Self> {
+    pub fn load(flag_prefix: &'static str, chain_file: PathBuf, key_file: PathBuf) -> anyhow::Result<Self> {
         let mut builder = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls_server())?;
         let chain = builder.set_certificate_chain_file(&chain_file);
-        chain.with_context(|| format!("cannot use --tls-cert-file {}", chain_file.display()))?;
+        chain.with_context(|| format!("cannot use {flag_prefix}-cert-file {}", chain_file.display()))?;
         let key = builder.set_private_key_file(&key_file, SslFiletype::PEM).and_then(|()| builder.check_private_key());
-        key.with_context(|| format!("cannot use --tls-key-file {}", key_file.display()))?;
+        key.with_context(|| format!("cannot use {flag_prefix}-key-file {}", key_file.display()))?;
         // Accept any client here, and check each request instead: probes have no certificate, and the authorities can
         // change.
         builder.set_verify_callback(SslVerifyMode::PEER, |_, _| true);
@@ -50,13 +52,13 @@ impl Certificate {
         builder.set_session_cache_mode(SslSessionCacheMode::OFF);
         builder.set_options(SslOptions::NO_TICKET);
         builder.set_num_tickets(0)?;
-        Ok(Self { chain_file, key_file, acceptor: builder.build(), loaded: Instant::now() })
+        Ok(Self { flag_prefix, chain_file, key_file, acceptor: builder.build(), loaded: Instant::now() })
     }
 
-    fn acceptor(&mut self) -> SslAcceptor {
+    pub(super) fn acceptor(&mut self) -> SslAcceptor {
         if self.loaded.elapsed() > RELOAD_PERIOD {
             self.loaded = Instant::now();
-            match Self::load(self.chain_file.clone(), self.key_file.clone()) {
+            match Self::load(self.flag_prefix, self.chain_file.clone(), self.key_file.clone()) {
                 Ok(renewed) => *self = renewed,
                 Err(error) => tracing::warn!("the earlier certificate stays in use: {error:#}"),
             }

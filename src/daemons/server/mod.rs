@@ -6,6 +6,7 @@ mod authorization;
 mod issuer;
 mod limiter;
 mod listener;
+mod registry;
 mod retention;
 mod routes;
 mod uploads;
@@ -17,6 +18,7 @@ use std::time::Duration;
 pub use issuer::Issuer;
 use kube::Client;
 pub use listener::Certificate;
+pub use registry::Registry;
 use tokio::net::TcpListener;
 
 use self::authentication::Authenticator;

@@ -55,8 +55,8 @@ pub async fn reference(
             let map = with_deadline(api.get_opt(name)).await?;
             Ok(map.map(|map| contents(map.metadata, map.data, map.binary_data)))
         }
-        // Uploads are in the store, not in the API server.
-        ReferenceKind::Upload => Ok(None),
+        // Uploads and images are not in the API server.
+        ReferenceKind::Upload | ReferenceKind::Image => Ok(None),
     }
 }
 
