@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use gpujob_core::model::history::StoredRules;
+use gpujob_core::model::image::ImageProxy;
 use gpujob_core::model::time::{hours, seconds};
 use gpujob_core::plan::policy::Policy;
 
@@ -23,6 +24,7 @@ pub struct Config {
     pub memory_sample_period: Option<Duration>,
     /// The agent attribute by which the history tells GPUs apart.
     pub model_attribute: String,
+    pub image_proxy: Option<ImageProxy>,
     pub roles: Vec<String>,
     /// The namespaces whose jobs are run. If it is empty, all are.
     pub watched: Vec<String>,
@@ -91,6 +93,7 @@ impl Default for Config {
             archives_output: false,
             memory_sample_period: Some(seconds(10)),
             model_attribute: "gpu_model".into(),
+            image_proxy: None,
             roles: vec!["gpujob".into()],
             watched: Vec::new(),
             policy: Policy::default(),

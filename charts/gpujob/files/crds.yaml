@@ -2241,6 +2241,11 @@ spec:
                         type: integer
                       description: The same for each group.
                       type: object
+                    imageDigests:
+                      additionalProperties:
+                        type: string
+                      description: With an image proxy, the digest that all its tasks run, for each image that it names.
+                      type: object
                     indexesByUpload:
                       description: The upload with which each of completedIndexes ran, oldest first.
                       items:

@@ -9,6 +9,7 @@ use tokio::net::TcpListener;
 
 use super::executor_flags::ExecutorFlags;
 use super::flags::{LogFlags, StoreFlags};
+use super::image_flags::ImageProxyFlags;
 use crate::shared::flags::{KubeFlags, MesosFlags, PolicyFlags, parse_dns_label};
 use crate::shared::signals::stop_signal;
 use gpujob_core::model::history::StoredRules;
@@ -90,6 +91,8 @@ pub struct Flags {
     store: StoreFlags,
     #[command(flatten)]
     executor: ExecutorFlags,
+    #[command(flatten)]
+    images: ImageProxyFlags,
 }
 
 fn parse_role(text: &str) -> Result<String, &'static str> {
@@ -157,6 +160,7 @@ async fn build_controller(
             archives_output: store.is_some(),
             memory_sample_period: unless_zero(seconds(flags.memory_sample_seconds)),
             model_attribute: flags.model_attribute,
+            image_proxy: flags.images.proxy(),
             roles,
             watched: sorted_and_deduplicated(flags.watch_namespace),
             policy,
@@ -165,6 +169,7 @@ async fn build_controller(
         directory: Directory::new(masters.clone(), master_http.clone()),
         store,
         store_authorities,
+        image_resolver: flags.images.resolver()?,
         executor,
         masters,
         metrics: Metrics::default().into(),

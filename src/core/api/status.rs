@@ -143,6 +143,8 @@ pub struct StepStatus {
     pub array_size: Option<u32>,
     /// A digest of the array's values, which tells an array that has grown from one that has changed.
     pub values_hash: Option<String>,
+    /// With an image proxy, the digest that all its tasks run, for each image that it names.
+    pub image_digests: Option<Arc<BTreeMap<String, String>>>,
     /// The tasks of the current or last attempt. For an array, those of the indexes under way.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tasks: Vec<TaskRecord>,

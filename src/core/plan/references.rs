@@ -8,9 +8,9 @@ use super::json_hash::json_hash;
 use super::step::StepPlan;
 use super::{paths, variables};
 use crate::api::{EnvFrom, EnvVar, KeyRef, ObjectRef};
+use crate::model::image::DOCKER_CONFIG_KEY;
 use crate::model::references::{ReferenceKind, ReferenceName, ReferenceNames, References, UPLOAD_URI};
 
-const DOCKER_CONFIG_KEY: &str = ".dockerconfigjson";
 /// Resolving stops at this total, in case a large object is used many times. A launch can carry no more anyway.
 const MAX_TAKEN_BYTES: usize = 1 << 20;
 /// Bytes that each variable or file adds towards `MAX_TAKEN_BYTES`, besides its name and value.

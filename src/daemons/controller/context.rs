@@ -11,6 +11,7 @@ use gpujob_edges::mesos::directory::Directory;
 use gpujob_edges::mesos::discovery::Masters;
 use gpujob_edges::mesos::http::Http;
 use gpujob_edges::mesos::session::Identity;
+use gpujob_edges::registry::Resolver;
 use gpujob_edges::store::Store;
 use gpujob_engine::config::Config;
 
@@ -30,6 +31,7 @@ pub struct Controller {
     pub store: Option<Store>,
     /// The certificates in `--store-ca-file`, in PEM.
     pub store_authorities: Option<String>,
+    pub image_resolver: Option<Resolver>,
     pub executor: ExecutorSource,
     /// The controller subscribes again if the master sends nothing for this long.
     pub silence: Duration,

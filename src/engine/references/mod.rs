@@ -1,4 +1,5 @@
-//! Reads Secrets and ConfigMaps for the jobs. Requests for the same object share one read, and one copy of its contents.
+//! Reads Secrets, ConfigMaps, uploads and images' digests for the jobs. Requests for the same object share one read,
+//! and one copy of its contents.
 
 mod awaited;
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::model::amounts::Amounts;
 use crate::model::check::Checks;
 use crate::model::ids::{JobRef, JobUid};
+use crate::model::image::PinnedImage;
 use gpujob_contract::instructions::Gpus;
 
 #[derive(Clone, Debug, Default)]
@@ -20,6 +21,8 @@ pub struct Attempt {
     pub checks: Checks<u16>,
     /// The agent's copy of the image must not be used, whatever the step's pull policy is.
     pub must_pull: bool,
+    /// What the agent pulls instead of the image that the step names, if there is an image proxy.
+    pub pinned_image: Option<Box<PinnedImage>>,
     /// `None` if the task's memory is not measured.
     pub memory_sample_period: Option<Duration>,
 }

@@ -1,19 +1,25 @@
 //! Adapts a step's image to Mesos, which treats names and credentials differently from Docker and Kubernetes.
 
-use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde_json::Value;
 
+use super::attempt::Attempt;
 use crate::api::PullPolicy;
+use crate::model::image::{DOCKER_HUB_REGISTRY, login_of};
 use crate::model::program::Image;
 use crate::plan::references::Inputs;
 use crate::plan::step::StepPlan;
 
 /// These names are replaced by Docker Hub's real address, since Mesos would take them for the registry's host.
 const DOCKER_HUB_NAMES: [&str; 2] = ["docker.io", "index.docker.io"];
-const DOCKER_HUB_REGISTRY: &str = "registry-1.docker.io";
 
-pub fn of_step(step: &StepPlan, inputs: &Inputs, must_pull: bool) -> Option<Image> {
+pub fn of_step(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Option<Image> {
     let name = step.image.as_deref()?;
+    let must_pull = attempt.must_pull;
+    if let Some(pinned) = &attempt.pinned_image {
+        // The pull policy does not matter, since the name has the digest.
+        let docker_config = inputs.docker_config.as_deref().and_then(|config| pinned.config_for_agents(config));
+        return Some(Image { name: pinned.name_for_agents(), always_pull: must_pull, docker_config });
+    }
     Some(Image {
         name: registry_name(name),
         always_pull: must_pull || step.image_pull_policy.unwrap_or(default_policy(name)) == PullPolicy::Always,
@@ -59,12 +65,8 @@ fn with_auth(config: &[u8]) -> Vec<u8> {
     let Ok(mut parsed) = serde_json::from_slice::<Value>(config) else { return config.into() };
     if let Some(Value::Object(entries)) = parsed.get_mut("auths") {
         for entry in entries.values_mut() {
-            let has_auth = entry["auth"].as_str().is_some_and(|auth| !auth.is_empty());
-            if !has_auth
-                && let Some(username) = entry["username"].as_str()
-                && let Some(password) = entry["password"].as_str()
-            {
-                entry["auth"] = BASE64_STANDARD.encode(format!("{username}:{password}")).into();
+            if let Some(login) = login_of(entry) {
+                entry["auth"] = login.into();
             }
         }
     }

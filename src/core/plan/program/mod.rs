@@ -45,7 +45,7 @@ fn build_for_task(step: &StepPlan, inputs: Inputs, attempt: &Attempt) -> Program
     let common = Program {
         user: step.user.clone(),
         grace: step.grace,
-        image: image::of_step(step, &inputs, attempt.must_pull),
+        image: image::of_step(step, &inputs, attempt),
         shared_memory_mib: step.shared_memory_mib,
         ..Program::default()
     };

@@ -1,10 +1,13 @@
-//! Limits how many requests to the API server are under way, and notes when the last one ended.
+//! Limits how many requests to the API server and the image proxy are under way, and notes when the API server last answered.
 
 use std::cell::Cell;
 
 use tokio::time::Instant;
 
 use gpujob_edges::fair_semaphore::FairSemaphore;
+
+const IMAGE_LOOKUPS_AT_ONCE: usize = 32;
+const IMAGE_LOOKUPS_PER_NAMESPACE: usize = 8;
 
 /// A request waits only for others in its own lane.
 #[derive(Clone, Copy)]
@@ -35,6 +38,7 @@ impl Lane {
 pub struct RequestLimiter {
     /// Indexed by `Lane`.
     lanes: [FairSemaphore; 5],
+    image_lookups: FairSemaphore,
     under_way: Cell<usize>,
     last_answer: Cell<Instant>,
 }
@@ -43,12 +47,18 @@ impl RequestLimiter {
     pub fn new() -> Self {
         let lanes = [Lane::Launch, Lane::LaunchRead, Lane::Status, Lane::Check, Lane::Background];
         let lanes = lanes.map(|lane| FairSemaphore::new(lane.width(), lane.width()));
-        Self { lanes, under_way: Cell::new(0), last_answer: Cell::new(Instant::now()) }
+        let image_lookups = FairSemaphore::new(IMAGE_LOOKUPS_AT_ONCE, IMAGE_LOOKUPS_PER_NAMESPACE);
+        Self { lanes, image_lookups, under_way: Cell::new(0), last_answer: Cell::new(Instant::now()) }
     }
 
     /// Returns the last time at which a request was under way, which may be now.
     pub fn last_busy(&self) -> Instant {
         if self.under_way.get() > 0 { Instant::now() } else { self.last_answer.get() }
+    }
+
+    pub async fn run_image_lookup<T>(&self, namespace: &str, lookup: impl Future<Output = T>) -> T {
+        let _permits = self.image_lookups.acquire(namespace).await;
+        lookup.await
     }
 
     pub async fn run<T>(&self, lane: Lane, namespace: String, request: impl Future<Output = T>) -> T {

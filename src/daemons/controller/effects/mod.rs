@@ -1,5 +1,6 @@
 //! Carries out the engine's effects.
 
+mod images;
 mod kubernetes;
 pub mod limiter;
 mod mesos;
@@ -95,6 +96,9 @@ impl<'a> EffectRunner<'a> {
             }
             Effect::ReadReference(read) if read.name.0 == ReferenceKind::Upload => {
                 Some(Box::pin(store::read_upload(controller, read)))
+            }
+            Effect::ReadReference(read) if read.name.0 == ReferenceKind::Image => {
+                Some(Box::pin(images::look_up(controller, self.limiter, read)))
             }
             Effect::ReadReference(read) => {
                 let lane = match read.purpose {

@@ -1,12 +1,16 @@
 //! A step's Secrets, ConfigMaps and upload are read twice: before the step joins the queue, and again for its launch.
 //!
-//! The values are kept only from the second read until the launch is sent, so a waiting job has no copy of them.
+//! The values are kept only from the second read until the launch is sent, so a waiting job has no copy of them. The
+//! first read also asks the image proxy, if there is one.
 
 use std::time::Duration;
 
+use super::images::{self, Answers, Digests, Question};
 use crate::interface::{ReadAnswer, ReadRequest, ReadTicket, Sighting, Wanted};
+use gpujob_core::api::{Reason, StepStatus};
 use gpujob_core::engine_io::ReadPurpose;
 use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::image::Lookup;
 use gpujob_core::model::references::{MAX_REFERENCED_BYTES, ReferenceKind, References};
 use gpujob_core::model::time::{Alarm, Uptime, seconds};
 use gpujob_core::plan::references::{self, Inputs, Missing};
@@ -21,6 +25,14 @@ pub struct StepInputs {
     pub last_request: u64,
     /// The steps whose inputs have been requested. They are few, so a list takes less memory than a map.
     reads: Vec<Read>,
+    /// The steps of which a task has failed to pull through the image proxy, until the proxy has been asked why.
+    failed_pulls: Vec<String>,
+}
+
+/// What a step needs besides the Secrets and ConfigMaps that its plan names.
+pub struct Extras {
+    pub uploads: Vec<String>,
+    pub images: Vec<Question>,
 }
 
 struct Read {
@@ -29,7 +41,7 @@ struct Read {
 }
 
 enum ReadState {
-    Requested { number: u64, is_for_launch: bool, uploads: usize },
+    Requested { number: u64, is_for_launch: bool, uploads: usize, images: Vec<Question> },
     Invalid { retry_at: Uptime },
     Checked,
     Ready(Box<Inputs>),
@@ -38,14 +50,18 @@ enum ReadState {
 pub enum ReadResult {
     Complete {
         secret_versions: Option<String>,
+        image_digests: Digests,
     },
     /// The step waits for `what`, and can try again after that `change`.
     Missing {
         what: String,
         change: Wanted,
     },
-    /// The step cannot use an object that it refers to. The text follows the step's name.
-    Invalid(String),
+    /// The step cannot use an object that it refers to. `problem` follows the step's name.
+    Invalid {
+        reason: Reason,
+        problem: String,
+    },
     /// The awaited object has changed, so the step will read it again.
     Changed,
 }
@@ -63,22 +79,23 @@ impl StepInputs {
         &mut self,
         job: &JobRef,
         step: &StepPlan,
-        uploads: Vec<String>,
+        extras: Extras,
         purpose: ReadPurpose,
         reads: &mut Vec<ReadRequest>,
         alarm: &mut Alarm,
     ) -> bool {
         match self.state(&step.name) {
             Some(ReadState::Ready(_)) => return true,
-            Some(ReadState::Checked) if purpose != ReadPurpose::Launch => return true,
+            Some(ReadState::Checked) if purpose != ReadPurpose::Launch && extras.images.is_empty() => return true,
             Some(ReadState::Requested { .. }) => return false,
             Some(ReadState::Invalid { retry_at }) if !alarm.due(*retry_at) => return false,
             Some(ReadState::Checked | ReadState::Invalid { .. }) | None => {}
         }
         let mut names = references::wanted(step);
-        names.extend(uploads.into_iter().map(|digest| (ReferenceKind::Upload, digest)));
+        names.extend(extras.uploads.into_iter().map(|digest| (ReferenceKind::Upload, digest)));
+        names.extend(extras.images.iter().map(|question| question.lookup.reference_name()));
         if !names.is_empty() {
-            self.ask(job, step, Wanted::Contents { names, purpose }, reads);
+            self.ask_with_images(job, step, Wanted::Contents { names, purpose }, extras.images, reads);
             return false;
         }
         if purpose == ReadPurpose::Launch {
@@ -88,14 +105,36 @@ impl StepInputs {
         true
     }
 
+    /// What the image proxy has to be asked before the step may join the queue.
+    pub fn image_questions(&self, plan: &StepPlan, step: &StepStatus) -> Vec<Question> {
+        images::questions(plan, step, self.failed_pulls.contains(&plan.name))
+    }
+
+    pub fn pull_failed(&mut self, step: &str) {
+        if !self.failed_pulls.iter().any(|known| known == step) {
+            self.failed_pulls.push(step.into());
+        }
+    }
+
     pub fn ask(&mut self, job: &JobRef, step: &StepPlan, wanted: Wanted, reads: &mut Vec<ReadRequest>) {
+        self.ask_with_images(job, step, wanted, Vec::new(), reads);
+    }
+
+    fn ask_with_images(
+        &mut self,
+        job: &JobRef,
+        step: &StepPlan,
+        wanted: Wanted,
+        images: Vec<Question>,
+        reads: &mut Vec<ReadRequest>,
+    ) {
         self.last_request += 1;
         let is_for_launch = matches!(wanted, Wanted::Contents { purpose: ReadPurpose::Launch, .. });
         let uploads = match &wanted {
             Wanted::Contents { names, .. } => names.iter().filter(|(kind, _)| *kind == ReferenceKind::Upload).count(),
             Wanted::Change { .. } => 0,
         };
-        self.set(&step.name, ReadState::Requested { number: self.last_request, is_for_launch, uploads });
+        self.set(&step.name, ReadState::Requested { number: self.last_request, is_for_launch, uploads, images });
         let ticket = ReadTicket { job: job.uid.clone(), number: self.last_request };
         reads.push(ReadRequest { ticket, namespace: job.namespace.clone(), wanted });
     }
@@ -108,30 +147,38 @@ impl StepInputs {
 
     /// Keeps the inputs if they are complete and a launch asked for them.
     pub fn take_answer(&mut self, step: &StepPlan, answer: ReadAnswer) -> ReadResult {
-        let (is_for_launch, uploads) = match self.state(&step.name) {
-            Some(ReadState::Requested { is_for_launch, uploads, .. }) => (*is_for_launch, *uploads),
-            _ => (false, 0),
+        let invalid = |problem| ReadResult::Invalid { reason: Reason::InvalidReference, problem };
+        let (is_for_launch, uploads, questions) = match self.state(&step.name) {
+            Some(ReadState::Requested { is_for_launch, uploads, images, .. }) => {
+                (*is_for_launch, *uploads, images.clone())
+            }
+            _ => (false, 0, Vec::new()),
         };
         self.forget(&step.name);
         let found = match answer {
             ReadAnswer::Contents(found) => found,
             ReadAnswer::Changed => return ReadResult::Changed,
             ReadAnswer::TooLarge => {
-                return ReadResult::Invalid(format!(
+                return invalid(format!(
                     "refers to Secrets and ConfigMaps that hold over {} MiB together; put the keys that it uses into \
                      smaller ones",
                     MAX_REFERENCED_BYTES >> 20
                 ));
             }
             ReadAnswer::Unreadable { name, why } => {
-                let subject = if name.0 == ReferenceKind::Upload { "upload" } else { "Secrets and ConfigMaps" };
-                let what = format!("its {subject}, which cannot be read: {why}");
+                let what = match name.0 {
+                    ReferenceKind::Image => format!("the image {}: {why}", Lookup::from_reference_name(&name.1).image),
+                    ReferenceKind::Upload => format!("its upload, which cannot be read: {why}"),
+                    ReferenceKind::Secret | ReferenceKind::ConfigMap => {
+                        format!("its Secrets and ConfigMaps, which cannot be read: {why}")
+                    }
+                };
                 return ReadResult::Missing { what, change: Wanted::Change { name, from: Sighting::Unreadable(why) } };
             }
         };
         let mut resolved = match references::resolve(step, &found) {
             Ok(resolved) => resolved,
-            Err(problem) => return ReadResult::Invalid(problem),
+            Err(problem) => return invalid(problem),
         };
         if uploads > 0
             && let Some(name) = references::upload(step)
@@ -145,12 +192,20 @@ impl StepInputs {
             return ReadResult::Missing { what: description, change: Wanted::Change { name, from } };
         }
         if let Err(problem) = program::check_size(step, &resolved.inputs) {
-            return ReadResult::Invalid(problem);
+            return invalid(problem);
+        }
+        let image_digests = match images::answers(questions, &found) {
+            Answers::Digests(digests) => digests,
+            Answers::Refused(problem) => return ReadResult::Invalid { reason: Reason::ImagePullFailed, problem },
+            Answers::Incomplete => return ReadResult::Changed,
+        };
+        if !image_digests.is_empty() {
+            self.failed_pulls.retain(|other| *other != step.name);
         }
         // A mere check keeps no values, since one answer can reach thousands of waiting jobs at once.
         let state = if is_for_launch { ReadState::Ready(Box::new(resolved.inputs)) } else { ReadState::Checked };
         self.set(&step.name, state);
-        ReadResult::Complete { secret_versions: references::secret_versions(step, &found) }
+        ReadResult::Complete { secret_versions: references::secret_versions(step, &found), image_digests }
     }
 
     pub fn retry_later(&mut self, step: &str, now: Uptime) {

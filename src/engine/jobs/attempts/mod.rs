@@ -8,8 +8,9 @@ pub mod end;
 pub mod evidence;
 mod held_ends;
 mod helpers;
+pub mod images;
 mod indexes;
-mod inputs;
+pub mod inputs;
 pub mod launch_gate;
 mod log_tail;
 pub mod outcome;
@@ -100,7 +101,10 @@ impl Attempts {
         context: &mut Context,
     ) {
         let result = self.inputs.take_answer(plan, answer);
-        if let ReadResult::Complete { secret_versions } = result {
+        if let ReadResult::Complete { secret_versions, image_digests } = result {
+            if let Some(step) = status.steps.iter_mut().find(|step| step.name == plan.name) {
+                images::pin(step, image_digests);
+            }
             for task in status.live_tasks_mut().filter(|task| task.step == plan.name && self.gate.is_unsent(&task.id)) {
                 task.secret_versions = secret_versions.clone();
             }
@@ -120,10 +124,10 @@ impl Attempts {
                     set_waiting(step, Reason::MissingReference, &format!("waits for {what}"));
                 }
             }
-            (ReadResult::Invalid(problem), Some(step)) => {
-                set_failed(step, Reason::InvalidReference, &format!("{} {problem}", plan.name), context.now.wall);
+            (ReadResult::Invalid { reason, problem }, Some(step)) => {
+                set_failed(step, reason, &format!("{} {problem}", plan.name), context.now.wall);
             }
-            (ReadResult::Invalid(_), None) => self.inputs.retry_later(&plan.name, context.now.uptime),
+            (ReadResult::Invalid { .. }, None) => self.inputs.retry_later(&plan.name, context.now.uptime),
             (ReadResult::Complete { .. } | ReadResult::Changed, _) => {}
         }
     }
@@ -335,6 +339,12 @@ impl Attempts {
                     let has_fetched_upload = plan.upload.is_some() && plan.plan_of_task(task.index).is_entrypoint();
                     outcome.detail = fetch_failure::without_cause(&plan.fetch, has_fetched_upload);
                 }
+            }
+            if context.config.image_proxy.is_some()
+                && let Some(blamed) = images::blame_proxy(&outcome, &update.message.0)
+            {
+                outcome = blamed.unless_stopped(&task);
+                self.inputs.pull_failed(&task.step);
             }
             if outcome.reason == Reason::ExecutorUnavailable && plan.array().is_some() {
                 self.warn_of_executor(&spec.id, &task, &outcome, context);

@@ -12,8 +12,8 @@ use gpujob_core::plan::{Plan, StepPlan};
 const DEFAULT_BACKOFF_SECONDS: u32 = 10;
 const MAX_BACKOFF: Duration = seconds(360);
 const PAUSE_AFTER_LOSS: Duration = seconds(1);
-/// Agents fetch the executor from the controller. These pauses grow, so that a short outage of the controller does not
-/// use up `--infrastructure-retries`.
+/// Agents fetch the executor from the controller, and images through the proxy. These pauses grow, so that a short
+/// outage of either does not use up `--infrastructure-retries`.
 const FIRST_PAUSE_FOR_EXECUTOR: Duration = seconds(5);
 const MAX_PAUSE_FOR_EXECUTOR: Duration = seconds(120);
 /// The time that an agent gives an executor beyond the task's grace period.
@@ -73,7 +73,7 @@ fn after_loss(lost: u32, plan: Option<&StepPlan>, ending: &Ending) -> Decision {
     let pause = match plan {
         // The pause covers the grace period, since Mesos reports a removed framework's tasks gone before they end.
         Some(plan) if ending.outcome.reason == Reason::FrameworkRemoved => plan.grace + SHUTDOWN_MARGIN,
-        _ if ending.outcome.reason == Reason::ExecutorUnavailable => {
+        _ if matches!(ending.outcome.reason, Reason::ExecutorUnavailable | Reason::ImagePullFailed) => {
             backoff(FIRST_PAUSE_FOR_EXECUTOR, lost.saturating_sub(1), MAX_PAUSE_FOR_EXECUTOR)
         }
         _ => PAUSE_AFTER_LOSS,

@@ -7,7 +7,7 @@ use super::per_index::{self, Clearance};
 use super::{array, variables};
 use crate::interface::{Grant, PendingLaunch};
 use crate::jobs::attempts::launch_gate::RecordedLaunch;
-use crate::jobs::attempts::{Attempts, time_limits};
+use crate::jobs::attempts::{Attempts, images, time_limits};
 use crate::jobs::context::Context;
 use crate::jobs::workspace::preparation::Preparation;
 use crate::jobs::workspace::{self, volume};
@@ -38,6 +38,15 @@ pub fn record(
         return Vec::new();
     }
     let Some(position) = plan.position(&step_plan.name) else { return Vec::new() };
+    let image_proxy = context.config.image_proxy.as_ref();
+    // With an image proxy, no task may pull past it.
+    if let Some(proxy) = image_proxy
+        && step_plan
+            .task_plans()
+            .any(|task| task.image.is_some() && images::pinned(proxy, &status.steps[position], task).is_none())
+    {
+        return Vec::new();
+    }
     let queued = status.steps[position].queued_time.as_ref().map_or(now, Moment::from);
     let preparation = Preparation::needed(step_plan, plan, status);
     let clearance = per_index::clearance(status, plan, position);
@@ -110,6 +119,9 @@ pub fn record(
                 variables,
                 checks,
                 must_pull,
+                pinned_image: image_proxy
+                    .and_then(|proxy| images::pinned(proxy, &status.steps[position], task_plan))
+                    .map(Box::new),
                 memory_sample_period: context.config.memory_sample_period,
             },
             preparation: preparation.clone(),

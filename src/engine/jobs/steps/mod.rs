@@ -13,6 +13,7 @@ pub mod waiting;
 use self::bindings::Bindings;
 use self::waiting::Halt;
 use super::attempts::Attempts;
+use super::attempts::inputs::Extras;
 use super::context::Context;
 use super::spec::JobSpec;
 use super::summary::step::set_waiting;
@@ -85,7 +86,7 @@ impl ReadySteps<'_> {
             return self.advance_step_without_task(plan, position, count, context, alarm);
         }
         let purpose = if has_unsent { ReadPurpose::Launch } else { ReadPurpose::Check };
-        let has_inputs = (count > 0 || has_unsent) && self.request_inputs(plan, purpose, context, alarm);
+        let has_inputs = (count > 0 || has_unsent) && self.request_inputs(plan, position, purpose, context, alarm);
         let is_blocked = ready::detached_task_in_the_way(self.status, self.plan, position).is_some();
         if count == 0 || !has_inputs || is_blocked || self.halt.is_some() {
             return None;
@@ -134,7 +135,7 @@ impl ReadySteps<'_> {
                 return None;
             }
         }
-        if !self.request_inputs(plan, ReadPurpose::Check, context, alarm) {
+        if !self.request_inputs(plan, position, ReadPurpose::Check, context, alarm) {
             return None;
         }
         let next = demand::next_task(&self.spec.id.uid, self.status, self.plan, position);
@@ -151,11 +152,17 @@ impl ReadySteps<'_> {
     fn request_inputs(
         &mut self,
         plan: &StepPlan,
+        position: usize,
         purpose: ReadPurpose,
         context: &mut Context,
         alarm: &mut Alarm,
     ) -> bool {
         let uploads = preparation::uploads_to_fetch(plan, self.status);
-        self.attempts.inputs.request(&self.spec.id, plan, uploads, purpose, context.reads, alarm)
+        let mut images = Vec::new();
+        // A launch never waits for the image proxy, since an offer is held meanwhile.
+        if context.config.image_proxy.is_some() && purpose == ReadPurpose::Check {
+            images = self.attempts.inputs.image_questions(plan, &self.status.steps[position]);
+        }
+        self.attempts.inputs.request(&self.spec.id, plan, Extras { uploads, images }, purpose, context.reads, alarm)
     }
 }

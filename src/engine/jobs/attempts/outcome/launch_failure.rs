@@ -79,8 +79,8 @@ pub fn explain(message: &str) -> Failure {
 
 /// Mesos asks for Docker's manifest formats only. A registry that has the image as OCI answers 404, or sends it anyway.
 fn registry_refusal(lower_case_message: &str) -> Option<String> {
-    let cure = "copy it to your own registry with `skopeo copy --format v2s2`, or build it with `--provenance=false \
-                --output type=registry,oci-mediatypes=false`";
+    let cure = "ask an administrator for gpujob's --image-proxy, copy it with `skopeo copy --format v2s2`, or build it \
+                with `--provenance=false --output type=registry,oci-mediatypes=false`";
     let has = |text| lower_case_message.contains(text);
     if has("unsupported manifest mime type") {
         Some(format!("could not pull its image, which is in the OCI format that Mesos cannot read; {cure}"))
