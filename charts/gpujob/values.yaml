@@ -86,6 +86,26 @@ server:
   # As on a container.
   resources: {"requests": {"cpu": "100m", "memory": "128Mi"}}
 
+imageProxy:
+  # The HOST:PORT at which the agents and the controller reach the proxy's Service. Turns the proxy on, and needs the server.
+  address: ""
+  # The hosts that it may reach, such as docker.io, HOST:PORT or *.DOMAIN.
+  allowRegistries: []
+  # An existing Secret with tls.crt and tls.key for that HOST. Agents must trust the certificate.
+  tlsSecret: ""
+  # An existing Secret whose key ca.crt holds the private authorities that sign the proxy's and the registries' certificates.
+  caSecret: ""
+  # The registry of an image whose name has none.
+  defaultRegistry: "docker.io"
+  # The agents' platform, such as linux/arm64. Defaults to the server's.
+  platform: ""
+  # The port to listen on, and that of the Service.
+  port: 5443
+  # NodePort, LoadBalancer or ClusterIP.
+  serviceType: "NodePort"
+  # The port on the nodes; 0 lets Kubernetes choose.
+  nodePort: 0
+
 store:
   # Holds uploads and archived output: s3://BUCKET/PREFIX, or file:///PATH for a folder that the agents mount too.
   url: ""

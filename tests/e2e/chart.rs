@@ -139,6 +139,15 @@ pub fn the_chart_installs_upgrades_and_uninstalls_and_its_permissions_suffice() 
     // `--reuse-values` leaves a newer value unset. Read as 0, this one would destroy volumes at once.
     let unset = helm(&bed, "template CHART --set mesos.master=x,keepLeakedVolumesHours=null");
     assert_says(unset.unwrap_err(), &["keepLeakedVolumesHours"]);
+    let proxy = "template CHART --set mesos.master=x,server.enabled=true,imageProxy.address=images.example:30443";
+    assert_says(helm(&bed, proxy).unwrap_err(), &["imageProxy.tlsSecret"]);
+    let rest = "imageProxy.tlsSecret=tls,imageProxy.caSecret=ca,imageProxy.allowRegistries={a.example,b.example}";
+    let rendered = helm(&bed, &format!("{proxy},{rest}")).unwrap();
+    assert_says(
+        &rendered,
+        &["--image-proxy=images.example:30443", "--allow-registry=a.example,b.example", "targetPort: images"],
+    );
+    bed.kube.try_kubectl(&["apply", "--dry-run=server", "-f", "-"], &rendered).unwrap();
     let values = format!(
         "--set mesos.master={},mesos.basicAuthSecret=mesos,metrics.host=127.0.0.1,metrics.port={},metrics.dashboard=true,log.level=debug,log.format=json,trustedNamespaces={{default,team}}",
         bed.master.address(),

@@ -1,4 +1,6 @@
 {{- $mesos := .Values.mesos }}
+{{- $proxy := .Values.imageProxy }}
+{{- $proxyCaSecret := and $proxy.address $proxy.caSecret }}
 {{- $flags := dict
   "mesos-role" (join "," $mesos.roles)
   "mesos-principal" $mesos.principal
@@ -22,6 +24,9 @@
   "allow-host-path" (join "," .Values.allowHostPaths)
   "log-tail" .Values.logTail
   "memory-sample-seconds" (int .Values.memorySampleSeconds)
+  "image-proxy" $proxy.address
+  "image-proxy-ca-file" (and $proxyCaSecret "/etc/gpujob/images-ca/ca.crt")
+  "default-registry" (and $proxy.address $proxy.defaultRegistry)
   "executor-path" .Values.executorPath
   "advertise-address" .Values.advertiseAddress }}
 {{- $otherPorts := list }}
@@ -46,7 +51,7 @@
   "account" (include "gpujob.name" .)
   "selector" (include "gpujob.selector" . | fromYaml)
   "flags" $flags
-  "secrets" dict
+  "secrets" (dict "images-ca" $proxyCaSecret)
   "resources" .Values.resources
   "port" (dict "name" "metrics" "containerPort" (int .Values.metrics.port))
   "otherPorts" $otherPorts

@@ -67,6 +67,20 @@ spec:
   "tls-secret" $issuedSecret
   "max-upload" $store.maxUpload
   "retention-days" (int $store.retentionDays) }}
+{{- $secrets := dict "tls" $server.tlsSecret }}
+{{- $otherPorts := list }}
+{{- $proxy := .Values.imageProxy }}
+{{- if $proxy.address }}
+{{- $flags = merge $flags (dict
+  "registry-address" (printf "%s:%d" $server.host (int $proxy.port))
+  "allow-registry" (join "," $proxy.allowRegistries)
+  "registry-cert-file" "/etc/gpujob/images-tls/tls.crt"
+  "registry-key-file" "/etc/gpujob/images-tls/tls.key"
+  "registry-ca-file" (and $proxy.caSecret "/etc/gpujob/images-ca/ca.crt")
+  "registry-platform" $proxy.platform) }}
+{{- $secrets = merge $secrets (dict "images-tls" $proxy.tlsSecret "images-ca" $proxy.caSecret) }}
+{{- $otherPorts = list (dict "name" "images" "containerPort" (int $proxy.port)) }}
+{{- end }}
 {{ include "gpujob.deployment" (dict
   "root" .
   "metadata" $metadata
@@ -75,7 +89,8 @@ spec:
   "account" $name
   "selector" $selector
   "flags" $flags
-  "secrets" (dict "tls" $server.tlsSecret)
+  "secrets" $secrets
+  "otherPorts" $otherPorts
   "writable" (and $issuedSecret "tls")
   "resources" $server.resources
   "port" (dict "name" "https" "containerPort" $port)
