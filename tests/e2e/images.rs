@@ -51,7 +51,7 @@ fn a_pushed_image_is_run_as_the_pull_policy_says() {
     bed.submit("oci", "steps: [{name: a, image: 'modern:1.0', script: 'true'}]");
     let step = bed.ends("oci", "Failed")["steps"][0].clone();
     assert_eq!((&step["reason"], &step["logTail"]), (&json!("ImagePullFailed"), &json!(null)));
-    assert_says(&step["message"], &["OCI format", "skopeo copy --format v2s2"]);
+    assert_says(&step["message"], &["OCI format", "--image-proxy", "skopeo copy --format v2s2"]);
 }
 
 #[test]

@@ -23,6 +23,7 @@ mod gpu_use;
 mod groups;
 mod guards;
 mod harness;
+mod image_proxy;
 mod images;
 mod imports;
 mod inputs;
