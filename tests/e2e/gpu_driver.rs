@@ -1,5 +1,6 @@
 //! How a step gets the agent's GPU driver, under Mesos's real `gpu/nvidia` isolator. These tests need root.
 
+use testbed::registry::{Image, Registry};
 use testbed::{image, nvidia};
 
 use crate::gpu_fence::fenced_cluster;
@@ -13,7 +14,7 @@ fn submit(bed: &Testbed, job: &str, fields: &str) {
 
 fn printed_by(bed: &Testbed, job: &str) -> String {
     bed.ends(job, "Succeeded");
-    command(bed, &format!("logs {job} a")).text()
+    command(bed, &format!("logs {job} a --direct")).text()
 }
 
 #[test]
@@ -41,5 +42,30 @@ fn the_hosts_driver_comes_before_an_images_own_and_an_image_that_cannot_load_it_
         let step = &bed.ends(job, "Failed")["steps"][0];
         assert_eq!((&step["reason"], &step["attempts"]), (&json!("NoDriver"), &json!(1)), "{step:#}");
         assert_says(&step["message"], &[fix]);
+    }
+}
+
+#[test]
+fn through_the_proxy_an_oci_image_without_marks_gets_the_hosts_driver_also_as_an_entrypoint() {
+    if !testbed::has_root() || !image::can_build() || !Registry::is_installed() {
+        return;
+    }
+    let mut bed = Testbed::start(&[]);
+    let registry = Registry::start(&bed.dir, false, None);
+    let proxy = bed.image_proxy(&[registry.address()]);
+    bed.add_fenced_agent(4, &proxy.agent_flags());
+    let _controller = bed.controller_with_image_proxy(&proxy, &["--default-registry", &registry.address()]);
+    let with_compat = nvidia::add_load_cuda() + &nvidia::add_compat_driver();
+    for (image, variables, changes) in [
+        ("plain", &["PATH=/bin"][..], &nvidia::add_load_cuda()),
+        ("compat", &["PATH=/bin", "LD_LIBRARY_PATH=/usr/local/cuda/compat"], &with_compat),
+    ] {
+        let config = json!({"Env": variables, "Entrypoint": ["/bin/load-cuda"]});
+        registry.push_image(&bed.dir, image, "1", &Image { config, changes, ..Image::default() });
+        submit(&bed, &format!("{image}-command"), &format!("image: '{image}:1', command: [load-cuda]"));
+        submit(&bed, &format!("{image}-entrypoint"), &format!("image: '{image}:1'"));
+    }
+    for job in ["plain-command", "plain-entrypoint", "compat-command", "compat-entrypoint"] {
+        assert_eq!(printed_by(&bed, job), "host driver\n", "{job}");
     }
 }

@@ -172,7 +172,6 @@ mod tests {
     use super::*;
     use crate::doctor::finding::Level;
 
-    /// This is a unit test because no real agent starts with `gpu/nvidia` on a machine without NVIDIA's driver.
     #[test]
     fn the_documented_gpu_agent_is_well_unless_it_also_claims_to_be_unfenced() {
         let flags = [

@@ -10,9 +10,9 @@ echo "$version" >"$out/version"
 
 compile() { "${CC:-cc}" -O1 -Wall -Wextra -s "$@"; }
 
-# As in a real driver, the file has the driver's version, and the name that programs ask for is a link.
+# As in a real driver, the library needs glibc, its file has the version, and the name that programs ask for is a link.
 library() { # FOLDER NAME VERSION ARGUMENT...
-  compile -shared -fPIC -Wl,-soname,"$2.so.1" -o "$out/$1/$2.so.$3" "${@:4}"
+  compile -shared -fPIC -Wl,--no-as-needed -Wl,-soname,"$2.so.1" -o "$out/$1/$2.so.$3" "${@:4}"
   ln -s "$2.so.$3" "$out/$1/$2.so.1"
 }
 
