@@ -52,7 +52,8 @@ impl Watchdog {
     /// Returns whether the task has been silent for so long that its attempt may have hung.
     pub fn sampled(&mut self, task: &TaskRecord, plan: &StepPlan, silent: Duration, now: Uptime) -> bool {
         let Some(timeout) = plan.idle_timeout else { return false };
-        if !is_watched(task) {
+        // A sample about memory or GPUs names no silence, and must not replace the proof of one.
+        if !is_watched(task) || silent.is_zero() {
             return false;
         }
         self.sampled.insert(task.id.clone(), Silence { since: now - silent, until: now });
@@ -207,6 +208,8 @@ mod tests {
             ("nodes: 2", &[(0, 100, 99)], [false, false]),
             ("nodes: 2", &[(0, 100, 70), (1, 200, 120)], [false, false]),
             ("nodes: 2", &[(0, 100, 70), (1, 105, 65)], [true, true]),
+            ("nodes: 2", &[(0, 100, 70), (0, 102, 0), (1, 105, 65)], [true, true]),
+            ("array: {count: 2}", &[(0, 100, 60), (0, 100, 0)], [true, false]),
         ] {
             let plan = one_step(&format!("idleTimeoutSeconds: 60, {kind}"));
             let mut status = with_two_tasks(&plan);
