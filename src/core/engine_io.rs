@@ -437,6 +437,16 @@ pub enum Measurement {
         used: u64,
         unused: u64,
     },
+    /// More of a task's time has been measured. Both numbers are GPUs multiplied by seconds.
+    GpusMeasured {
+        namespace: String,
+        measured_seconds: u64,
+        idle_seconds: u64,
+    },
+    /// A task has been stopped for its idle GPUs.
+    Reclaimed {
+        namespace: String,
+    },
 }
 
 #[derive(Clone, Default)]
@@ -444,6 +454,8 @@ pub struct Gauges {
     pub jobs_by_phase: BTreeMap<String, i64>,
     pub waiting_by_reason: BTreeMap<String, i64>,
     pub gpus_by_namespace: BTreeMap<String, u64>,
+    /// The GPUs of the tasks whose GPUs are all idle. It lists only the namespaces with a task that is being measured.
+    pub idle_gpus_by_namespace: BTreeMap<String, u64>,
     pub quarantined_agents: usize,
     pub connected: bool,
 }

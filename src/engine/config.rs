@@ -11,6 +11,8 @@ use gpujob_core::plan::policy::Policy;
 pub struct Config {
     pub unreachable_grace: Duration,
     pub scheduling: Scheduling,
+    /// A task whose GPUs have all been idle for this long is stopped for any step that waits for them.
+    pub reclaim_idle_after: Option<Duration>,
     pub infrastructure_retries: u32,
     /// Mesos is asked about running tasks this often, since a call or an update can be lost without an error.
     pub reconcile_period: Duration,
@@ -85,6 +87,7 @@ impl Default for Config {
         Self {
             unreachable_grace: seconds(300),
             scheduling: Scheduling::default(),
+            reclaim_idle_after: None,
             infrastructure_retries: 10,
             reconcile_period: seconds(60),
             quarantine: Some(hours(1)),

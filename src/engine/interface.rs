@@ -50,6 +50,8 @@ pub struct StepRequest {
     pub is_exclusive: bool,
     /// When the step joined the queue, according to status.
     pub queued: Moment,
+    /// How long the step's own GPUs had been idle, if it waits because they were reclaimed. Otherwise zero.
+    pub reclaimed_after: Duration,
 }
 
 #[derive(Clone, Default)]
@@ -80,6 +82,16 @@ pub struct LiveTask {
     pub is_preemptible: bool,
     /// The task was let onto a reserved agent only because it is preemptible.
     pub borrows_room: bool,
+    /// Set if the task may be reclaimed for its idle GPUs, or is being reclaimed.
+    pub idle: Option<Box<IdleTask>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct IdleTask {
+    /// The name of the task's step.
+    pub step: String,
+    /// For a member of a gang, this is about all of the gang's GPUs.
+    pub idle_for: Duration,
 }
 
 impl LiveTask {
@@ -161,6 +173,8 @@ pub enum PreemptionCause {
     /// Names the job with the higher priority, which is in the same namespace.
     Priority(String),
     Reservation,
+    /// The task is reclaimed, whether or not it is preemptible.
+    IdleGpus,
 }
 
 pub enum VolumeGrant {
@@ -283,6 +297,29 @@ pub struct GpuTime {
     pub gpus: u64,
     pub from: Moment,
     pub until: Moment,
+}
+
+/// More of one task's time that has been measured. Both numbers are GPUs multiplied by seconds.
+pub struct MeasuredTime {
+    pub agent_id: AgentId,
+    pub measured_seconds: u64,
+    pub idle_seconds: u64,
+}
+
+/// GPUs multiplied by the seconds for which they were idle, for the history.
+pub struct IdleTime {
+    pub namespace: String,
+    pub agent_id: AgentId,
+    pub gpu_seconds: u64,
+}
+
+/// When a job needs its next turn because of a sample.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Turn {
+    NotNeeded,
+    Soon,
+    /// The scheduler must not act on what the job has last told it.
+    AtOnce,
 }
 
 /// What the end of a task says about its agent.

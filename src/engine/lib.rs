@@ -36,8 +36,8 @@ use self::cleanup::orphans::Orphans;
 use self::cleanup::volumes::VolumeCollector;
 use self::config::Config;
 use self::interface::{
-    BadGpuReport, Evidence, GpuTime, Grant, LaunchState, OfferIndex, Ownership, PendingLaunch, ReadRequest, ReadTicket,
-    StepRequest,
+    BadGpuReport, Evidence, GpuTime, Grant, IdleTime, LaunchState, OfferIndex, Ownership, PendingLaunch, ReadRequest,
+    ReadTicket, StepRequest,
 };
 use self::jobs::{Context, Job, Jobs, Source};
 use self::offers::{Offers, PendingOffer};
@@ -78,9 +78,12 @@ pub struct Engine {
     gpu_times: Vec<GpuTime>,
     evidence: Vec<Evidence>,
     bad_gpus: Vec<BadGpuReport>,
+    /// What the samples have shown since the last turn.
+    idle_times: Vec<IdleTime>,
     /// What the next `advance` returns.
     effects: Vec<Effect>,
     next_deadline: Option<Uptime>,
+    last_turn: Uptime,
 }
 
 impl Engine {
@@ -106,8 +109,10 @@ impl Engine {
             gpu_times: Vec::new(),
             evidence: Vec::new(),
             bad_gpus: Vec::new(),
+            idle_times: Vec::new(),
             effects: Vec::new(),
             next_deadline: None,
+            last_turn: now.uptime,
             config,
         }
     }
@@ -203,7 +208,10 @@ impl Engine {
                 self.withdraw_launches(&launches, now);
             }
             Input::Update(update) => self.task_updated(update, now),
-            Input::Sampled { task, sample } => self.jobs.sampled(&task, sample, now.uptime),
+            Input::Sampled { task, sample } => {
+                let (jobs, mut context) = self.jobs_with_context(now);
+                jobs.sampled(&task, sample, &mut context);
+            }
             Input::AgentsListed(reports) => self.agents_listed(reports, now),
             Input::NamespaceRead { namespace, created } => {
                 for uid in self.tenants.namespaces.answered(namespace, created, now.uptime) {
@@ -274,6 +282,7 @@ impl Engine {
         self.archiver.advance(&mut self.effects, alarm);
         self.jobs.set_alarm(alarm);
         self.next_deadline = alarm.next;
+        self.last_turn = now.uptime;
         std::mem::take(&mut self.effects)
     }
 
@@ -291,6 +300,7 @@ impl Engine {
         let mut quarantined: BTreeSet<&AgentId> = self.agent_health.quarantines().keys().collect();
         quarantined.extend(self.gpu_health.in_force().iter().map(|quarantine| &quarantine.agent_id));
         Gauges {
+            idle_gpus_by_namespace: self.jobs.idle_gpus_by_namespace(self.last_turn),
             connected: self.readiness.session().is_some(),
             quarantined_agents: quarantined.len(),
             ..self.gauges.get(jobs)
@@ -478,6 +488,7 @@ impl Engine {
 
     fn keep_history(&mut self, alarm: &mut Alarm) {
         self.accountant.tasks_ended(std::mem::take(&mut self.gpu_times));
+        self.accountant.add_idle_times(std::mem::take(&mut self.idle_times));
         // Wait for the first list of agents: a count needs their GPU models, and is never redone.
         if self.agent_poll.has_been_answered() && self.accountant.is_count_due(self.scheduler.are_gpus_held(), alarm) {
             let live = self.scheduler.live_gpu_times(alarm.now.wall);
@@ -639,10 +650,20 @@ impl Engine {
     // Access to jobs.
 
     fn jobs_with_context(&mut self, now: Now) -> (&mut Jobs, Context<'_>) {
-        let Self { jobs, config, readiness, scheduler, tenants, effects, reads, gpu_times, evidence, bad_gpus, .. } =
-            self;
-        let promises = scheduler;
-        (jobs, Context { now, config, readiness, promises, tenants, effects, reads, gpu_times, evidence, bad_gpus })
+        let context = Context {
+            now,
+            config: &self.config,
+            readiness: &self.readiness,
+            promises: &self.scheduler,
+            tenants: &mut self.tenants,
+            effects: &mut self.effects,
+            reads: &mut self.reads,
+            gpu_times: &mut self.gpu_times,
+            idle_times: &mut self.idle_times,
+            evidence: &mut self.evidence,
+            bad_gpus: &mut self.bad_gpus,
+        };
+        (&mut self.jobs, context)
     }
 
     fn change_job(&mut self, uid: &JobUid, now: Now, change: impl FnOnce(&mut Job, &mut Context)) {

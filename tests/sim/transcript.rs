@@ -53,6 +53,7 @@ impl Transcript {
             gauges.jobs_by_phase,
             gauges.waiting_by_reason,
             gauges.gpus_by_namespace,
+            gauges.idle_gpus_by_namespace,
             lineage
         ]);
         self.record(now, &answers.to_string());
@@ -98,6 +99,10 @@ fn describe(effect: &Effect) -> String {
         Effect::NotifyOwner { owner, notice } => json!(["owner's event", object(&owner.id), event(notice)]),
         Effect::ReportQuota { namespace, name, status } => json!(["quota", namespace, name, status]),
         Effect::Measure(Measurement::Launched { queued, latency }) => json!(["launched", queued, latency]),
+        Effect::Measure(Measurement::GpusMeasured { namespace, measured_seconds, idle_seconds }) => {
+            json!(["measured", namespace, measured_seconds, idle_seconds])
+        }
+        Effect::Measure(Measurement::Reclaimed { namespace }) => json!(["reclaimed", namespace]),
         Effect::Measure(Measurement::Failed { reason }) => json!(["failed", reason]),
         Effect::Measure(Measurement::OffersAnswered { used, unused }) => json!(["answered", used, unused]),
         Effect::Call(Call::Answer { offer_ids, launches, releases, refuse }) => {

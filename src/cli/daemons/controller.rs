@@ -57,6 +57,9 @@ pub struct Flags {
     /// How long a task of a preemptible job runs before it may be preempted
     #[arg(long, env = "GPUJOB_MIN_RUN_SECONDS", default_value_t = 600, value_name = "N")]
     min_run_seconds: u32,
+    /// How long all of a task's GPUs may be idle before it is stopped for any step that waits for them; 0 for never
+    #[arg(long, env = "GPUJOB_RECLAIM_IDLE_MINUTES", default_value = "0", value_parser = parse_minutes, value_name = "N")]
+    reclaim_idle_minutes: Duration,
     /// After how long a namespace's past use counts half in the order; 0 to forget it at once
     #[arg(long, env = "GPUJOB_SHARE_HALF_LIFE_HOURS", default_value_t = 168, value_name = "N")]
     share_half_life_hours: u32,
@@ -153,6 +156,7 @@ async fn build_controller(
                 min_run_seconds: flags.min_run_seconds,
                 share_half_life_hours: flags.share_half_life_hours,
             }),
+            reclaim_idle_after: unless_zero(flags.reclaim_idle_minutes),
             infrastructure_retries: flags.infrastructure_retries,
             quarantine: unless_zero(seconds(flags.quarantine_seconds)),
             keep_leaked_volumes: hours(flags.keep_leaked_volumes_hours),
@@ -179,6 +183,16 @@ async fn build_controller(
     })
 }
 
+/// Rounds to whole seconds, but never down to zero, which would turn the setting off.
+fn parse_minutes(text: &str) -> Result<Duration, String> {
+    const MOST_MINUTES: f64 = 1_000_000.0;
+    match text.parse::<f64>() {
+        Ok(0.0) => Ok(Duration::ZERO),
+        Ok(minutes) if (0.0..=MOST_MINUTES).contains(&minutes) => Ok(seconds(((minutes * 60.0).round() as u32).max(1))),
+        _ => Err(format!("give a number of minutes from 0 to {MOST_MINUTES}, such as 30 or 0.5")),
+    }
+}
+
 fn unless_zero(duration: Duration) -> Option<Duration> {
     Some(duration).filter(|duration| !duration.is_zero())
 }
@@ -187,4 +201,19 @@ fn sorted_and_deduplicated(mut names: Vec<String>) -> Vec<String> {
     names.sort();
     names.dedup();
     names
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn minutes_can_have_a_fraction() {
+        for (text, expected) in [("0", 0), ("30", 1800), ("0.1", 6), ("0.0001", 1)] {
+            assert_eq!(parse_minutes(text), Ok(seconds(expected)), "{text}");
+        }
+        for text in ["-1", "NaN", "inf", "1e9", "30m", ""] {
+            assert!(parse_minutes(text).is_err(), "{text}");
+        }
+    }
 }

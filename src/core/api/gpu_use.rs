@@ -39,4 +39,6 @@ pub struct StepGpuUse {
     pub held_seconds: u64,
     /// Unset if none was measured. Its neverUsed is added up over the tasks.
     pub measured: Option<GpuUse>,
+    /// Each task's measuredSeconds multiplied by its mean utilization, added up. This keeps the step's mean exact.
+    pub utilization_percent_seconds: u64,
 }

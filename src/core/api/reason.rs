@@ -42,6 +42,7 @@ pub enum Reason {
     DeadlineExceeded,
     Cancelled,
     Preempted,
+    Reclaimed,
     Continued,
 
     // The job's own failures.
@@ -112,6 +113,8 @@ pub enum StopReason {
     DeadlineExceeded,
     Cancelled,
     Preempted,
+    /// Its GPUs were idle, and another step was waiting for them.
+    Reclaimed,
     /// A reason from a later release.
     #[strum(default)]
     Other(String),
@@ -130,6 +133,7 @@ impl From<StopReason> for Reason {
             StopReason::DeadlineExceeded => Self::DeadlineExceeded,
             StopReason::Cancelled => Self::Cancelled,
             StopReason::Preempted => Self::Preempted,
+            StopReason::Reclaimed => Self::Reclaimed,
             StopReason::Other(name) => Self::Other(name),
         }
     }

@@ -150,6 +150,9 @@ pub struct StepStatus {
     pub tasks: Vec<TaskRecord>,
     /// How well its ended tasks have used their GPUs.
     pub gpu: Option<Box<StepGpuUse>>,
+    /// It has had its Event IdleGpus, for a task that did not use a GPU for an hour.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub was_warned_of_unused_gpus: bool,
     /// The text of each of its outputs, with Unix line endings and without one last newline.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub outputs: BTreeMap<String, String>,
@@ -240,6 +243,10 @@ pub struct TaskRecord {
     pub devices: Vec<u32>,
     /// How well it has used them. Unset means unknown. Until the task ends, this is as of the status's last write.
     pub gpu: Option<Box<GpuUse>>,
+    /// Set as a warning: once its GPUs have been idle for this long, it is stopped if another step needs them.
+    pub idle_limit_seconds: Option<u32>,
+    /// For how long its GPUs had been idle when it was stopped for that.
+    pub reclaimed_after_seconds: Option<u32>,
     /// The limit on its run time that holds.
     pub timeout_seconds: Option<u32>,
     /// How long after its start it gets its warning. An edit does not change that.

@@ -13,6 +13,10 @@ use super::time::{Moment, hours};
 const DAYS_KEPT: u32 = 400;
 /// These limits keep `History` below 800 KiB. A row is one GPU model of one namespace on one day.
 const MAX_ROWS: usize = 5000;
+/// The rows of held and of idle time together. This limit takes effect only where names are very long.
+const MAX_BYTES_OF_ROWS: usize = 640 << 10;
+/// What a row takes besides its two names: the number, and the JSON around them.
+const BYTES_AROUND_NAMES: usize = 30;
 const MAX_AVERAGES: usize = 1000;
 const MAX_MODEL_LENGTH: usize = 32;
 /// Smaller averages are dropped, since they no longer change the order of the queue.
@@ -122,8 +126,28 @@ pub struct Use<'a> {
     pub until: Moment,
 }
 
+/// GPUs multiplied by the seconds for which they were idle, since the last count.
+pub struct IdleUse<'a> {
+    pub namespace: &'a str,
+    pub model: &'a str,
+    pub gpu_seconds: u64,
+}
+
 pub fn day_of(moment: Moment) -> Date {
     moment.stamp().0.to_zoned(TimeZone::UTC).date()
+}
+
+/// The model's name is cut and filtered to bound the stored size, since an agent's attribute can be any text.
+fn stored_name_of(model: &str) -> String {
+    let is_plain = |character: &char| character.is_ascii_alphanumeric() || " _.,/-".contains(*character);
+    model.chars().filter(is_plain).take(MAX_MODEL_LENGTH).collect()
+}
+
+fn stored_size_of(day: &BTreeMap<String, ByModel>) -> usize {
+    let of_namespace = |(namespace, models): (&String, &ByModel)| -> usize {
+        models.keys().map(|model| namespace.len() + model.len() + BYTES_AROUND_NAMES).sum()
+    };
+    day.iter().map(of_namespace).sum()
 }
 
 impl History {
@@ -155,10 +179,31 @@ impl History {
         self.trim_days(now);
     }
 
+    /// Adds idle time to the held time that `count` has counted up to `now`. No day gets more idle than held time: what
+    /// today has no room for was measured before midnight, and what yesterday has no room for either is dropped.
+    pub fn count_idle<'a>(&mut self, uses: impl Iterator<Item = IdleUse<'a>>, now: Moment) {
+        let days = [now, now - hours(24)].map(|moment| day_of(moment).to_string());
+        for IdleUse { namespace, model, gpu_seconds } in uses {
+            let model = stored_name_of(model);
+            let mut left = gpu_seconds;
+            for day in &days {
+                let held = self.gpu_seconds.get(day).and_then(|namespaces| namespaces.get(namespace)?.get(&model));
+                if let Some(held) = held
+                    && left > 0
+                {
+                    let models = self.idle_gpu_seconds.entry(day.clone()).or_default().entry(namespace.into());
+                    let idle = models.or_default().entry(model.clone()).or_default();
+                    let added = left.min(held.saturating_sub(*idle));
+                    *idle += added;
+                    left -= added;
+                }
+            }
+        }
+        self.trim_days(now);
+    }
+
     fn add_to_days(&mut self, used: &Use) {
-        // The model's name is cut and filtered to bound the stored size, since an agent's attribute can be any text.
-        let is_plain = |character: &char| character.is_ascii_alphanumeric() || " _.,/-".contains(*character);
-        let model: String = used.model.chars().filter(is_plain).take(MAX_MODEL_LENGTH).collect();
+        let model = stored_name_of(used.model);
         let mut from = used.from;
         while from < used.until {
             let next_day = Moment((from.0.div_euclid(DAY_MILLISECONDS) + 1) * DAY_MILLISECONDS);
@@ -180,12 +225,16 @@ impl History {
 
     fn trim_days(&mut self, now: Moment) {
         self.gpu_seconds = self.gpu_seconds.split_off(&day_of(now - hours(24 * DAYS_KEPT)).to_string());
+        self.idle_gpu_seconds.retain(|day, _| self.gpu_seconds.contains_key(day));
         let rows_of = |day: &BTreeMap<String, ByModel>| day.values().map(ByModel::len).sum::<usize>();
         let mut rows: usize = self.gpu_seconds.values().map(rows_of).sum();
-        while rows > MAX_ROWS
-            && let Some((_, oldest)) = self.gpu_seconds.pop_first()
+        let mut bytes: usize =
+            self.gpu_seconds.values().chain(self.idle_gpu_seconds.values()).map(stored_size_of).sum();
+        while (rows > MAX_ROWS || bytes > MAX_BYTES_OF_ROWS)
+            && let Some((day, oldest)) = self.gpu_seconds.pop_first()
         {
             rows -= rows_of(&oldest);
+            bytes -= stored_size_of(&oldest) + self.idle_gpu_seconds.remove(&day).as_ref().map_or(0, stored_size_of);
         }
     }
 }
@@ -215,6 +264,19 @@ mod tests {
     }
 
     #[test]
+    fn idle_time_never_exceeds_the_held_time_of_its_day() {
+        let now = MIDNIGHT + seconds(5);
+        for (gpu_seconds, expected) in [(8, &[8][..]), (24, &[14, 10]), (u64::MAX, &[20, 10])] {
+            let mut history = History::default();
+            history.count([held("team", MIDNIGHT - seconds(10), now)].into_iter(), now, None);
+            let idle = |namespace| IdleUse { namespace, model: "a100", gpu_seconds };
+            history.count_idle([idle("team"), idle("holds-nothing")].into_iter(), now);
+            let rows = history.idle_gpu_seconds.values().flat_map(BTreeMap::values).flat_map(ByModel::values);
+            assert_eq!(Vec::from_iter(rows.copied()), expected);
+        }
+    }
+
+    #[test]
     fn an_average_gets_halfway_in_one_half_life() {
         let half_life = Some(hours(10));
         let mut history = History::default();
@@ -232,6 +294,12 @@ mod tests {
         let mut history = History::default();
         history.count(namespaces.iter().map(String::as_str).map(long), MIDNIGHT, Some(hours(1)));
         assert_eq!(Vec::from_iter(history.gpu_seconds.keys()), ["2027-01-12", "2027-01-13", "2027-01-14"]);
+        assert!(serde_json::to_vec(&history).unwrap().len() < 800 << 10);
+
+        let idle = |namespace| IdleUse { namespace, model: &model, gpu_seconds: u64::MAX };
+        history.count_idle(namespaces.iter().map(String::as_str).map(idle), MIDNIGHT);
+        assert_eq!(Vec::from_iter(history.gpu_seconds.keys()), ["2027-01-13", "2027-01-14"]);
+        assert_eq!(Vec::from_iter(history.idle_gpu_seconds.keys()), ["2027-01-14"]);
         assert!(serde_json::to_vec(&history).unwrap().len() < 800 << 10);
     }
 }

@@ -27,6 +27,10 @@ pub struct Metrics {
     waiting: Labelled<Gauge>,
     gpus: Labelled<Gauge>,
     gpu_seconds: Labelled<Counter<f64, AtomicU64>>,
+    idle_gpus: Labelled<Gauge>,
+    measured_gpu_seconds: Labelled<Counter>,
+    idle_gpu_seconds: Labelled<Counter>,
+    reclaimed_tasks: Labelled<Counter>,
     failures: Labelled<Counter>,
     offers: Labelled<Counter>,
     queue_wait: Histogram,
@@ -55,6 +59,10 @@ impl Default for Metrics {
             waiting: register(&mut registry, "waiting_jobs", "Unfinished GpuJobs without a task, by reason"),
             gpus: register(&mut registry, "gpus_held", "GPUs that tasks hold"),
             gpu_seconds: register(&mut registry, "gpu_seconds", "GPUs multiplied by the seconds they were held"),
+            idle_gpus: register(&mut registry, "gpus_idle", "GPUs of tasks whose GPUs are all idle"),
+            measured_gpu_seconds: register(&mut registry, "gpu_measured_seconds", "GPU seconds that were measured"),
+            idle_gpu_seconds: register(&mut registry, "gpu_idle_seconds", "GPU seconds that were measured and idle"),
+            reclaimed_tasks: register(&mut registry, "reclaimed_tasks", "Tasks that were stopped for their idle GPUs"),
             failures: register(&mut registry, "attempt_failures", "Attempts that failed or were lost"),
             offers: register(&mut registry, "offers", "Offers answered, as used or declined"),
             queue_wait,
@@ -79,6 +87,14 @@ impl Metrics {
                 self.offers.get_or_create(&[("answer", "used".into())]).inc_by(used);
                 self.offers.get_or_create(&[("answer", "declined".into())]).inc_by(unused);
             }
+            Measurement::GpusMeasured { namespace, measured_seconds, idle_seconds } => {
+                let labels = [("job_namespace", namespace)];
+                self.measured_gpu_seconds.get_or_create(&labels).inc_by(measured_seconds);
+                self.idle_gpu_seconds.get_or_create(&labels).inc_by(idle_seconds);
+            }
+            Measurement::Reclaimed { namespace } => {
+                self.reclaimed_tasks.get_or_create(&[("job_namespace", namespace)]).inc();
+            }
         }
     }
 
@@ -91,6 +107,7 @@ impl Metrics {
         self.jobs.clear();
         self.waiting.clear();
         self.gpus.clear();
+        self.idle_gpus.clear();
         let Some(gauges) = gauges else {
             self.leader.set(0);
             self.connected.set(0);
@@ -121,7 +138,16 @@ impl Metrics {
         }
         for (namespace, gpus) in &gauges.gpus_by_namespace {
             let count = i64::try_from(*gpus).unwrap_or(i64::MAX);
-            self.gpus.get_or_create(&[("job_namespace", namespace.clone())]).set(count);
+            let labels = [("job_namespace", namespace.clone())];
+            self.gpus.get_or_create(&labels).set(count);
+            // The counters start at zero, since Prometheus sees no increase in the first value of a series.
+            for counter in [&self.measured_gpu_seconds, &self.idle_gpu_seconds, &self.reclaimed_tasks] {
+                counter.get_or_create(&labels).inc_by(0);
+            }
+        }
+        for (namespace, gpus) in &gauges.idle_gpus_by_namespace {
+            let count = i64::try_from(*gpus).unwrap_or(i64::MAX);
+            self.idle_gpus.get_or_create(&[("job_namespace", namespace.clone())]).set(count);
         }
     }
 
@@ -137,4 +163,36 @@ fn register<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, he
     let metric = M::default();
     registry.register(name, help, metric.clone());
     metric
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unmeasured_namespace_has_no_count_of_idle_gpus() {
+        let metrics = Metrics::default();
+        metrics.set_gauges(Some(Gauges {
+            gpus_by_namespace: [("measured".into(), 4), ("unknown".into(), 2)].into(),
+            idle_gpus_by_namespace: [("measured".into(), 3)].into(),
+            ..Gauges::default()
+        }));
+        metrics.record(Measurement::GpusMeasured {
+            namespace: "measured".into(),
+            measured_seconds: 60,
+            idle_seconds: 45,
+        });
+        metrics.record(Measurement::Reclaimed { namespace: "measured".into() });
+        let text = metrics.encode();
+        for line in [
+            r#"gpujob_gpus_idle{job_namespace="measured"} 3"#,
+            r#"gpujob_gpu_measured_seconds_total{job_namespace="measured"} 60"#,
+            r#"gpujob_gpu_idle_seconds_total{job_namespace="measured"} 45"#,
+            r#"gpujob_reclaimed_tasks_total{job_namespace="measured"} 1"#,
+            r#"gpujob_gpu_measured_seconds_total{job_namespace="unknown"} 0"#,
+        ] {
+            assert!(text.contains(line), "{line} is not in {text}");
+        }
+        assert!(!text.contains(r#"gpujob_gpus_idle{job_namespace="unknown"}"#), "{text}");
+    }
 }

@@ -3,12 +3,13 @@
 //! If the history cannot be read or written, counting goes on in memory. A launch waits for a write only if it is a
 //! namespace's first use of a Unix user or an image (see `tenants`).
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::config::Scheduling;
-use crate::interface::GpuTime;
+use crate::interface::{GpuTime, IdleTime};
 use gpujob_core::engine_io::{Effect, StoredHistory};
-use gpujob_core::model::history::{FirstUses, GpuQuarantine, History, LeakedVolumes, Quarantines, Use};
+use gpujob_core::model::history::{FirstUses, GpuQuarantine, History, IdleUse, LeakedVolumes, Quarantines, Use};
 use gpujob_core::model::ids::AgentId;
 use gpujob_core::model::time::{Alarm, Jump, Moment, Uptime, seconds};
 
@@ -33,6 +34,8 @@ pub struct Accountant {
     first_uses_sent: FirstUses,
     next_request: Uptime,
     uncounted: Vec<GpuTime>,
+    /// The idle GPU seconds since the last count, by namespace and then by agent.
+    uncounted_idle: BTreeMap<String, BTreeMap<AgentId, u64>>,
     last_count: Uptime,
 }
 
@@ -139,6 +142,13 @@ impl Accountant {
         self.uncounted.extend(ended.into_iter().take(room));
     }
 
+    pub fn add_idle_times(&mut self, times: Vec<IdleTime>) {
+        for IdleTime { namespace, agent_id, gpu_seconds } in times {
+            let sum = self.uncounted_idle.entry(namespace).or_default().entry(agent_id).or_default();
+            *sum = sum.saturating_add(gpu_seconds);
+        }
+    }
+
     pub fn is_count_due(&self, are_gpus_held: bool, alarm: &mut Alarm) -> bool {
         if !self.has_tried_loading {
             return false;
@@ -168,6 +178,16 @@ impl Accountant {
             until: time.until,
         });
         self.history.count(uses, alarm.now.wall, rules.share_half_life);
+
+        let idle = std::mem::take(&mut self.uncounted_idle);
+        self.is_stored_behind |= !idle.is_empty();
+        let mut idle_uses = Vec::new();
+        for (namespace, by_agent) in &idle {
+            for (agent_id, &gpu_seconds) in by_agent {
+                idle_uses.push(IdleUse { namespace, model: model_of(agent_id), gpu_seconds });
+            }
+        }
+        self.history.count_idle(idle_uses.into_iter(), alarm.now.wall);
         self.history.rules = Some(rules.into());
         self.last_count = alarm.now.uptime;
     }

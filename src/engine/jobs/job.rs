@@ -23,7 +23,7 @@ use super::workspace::release::Release;
 use super::workspace::volume;
 use crate::interface::{
     Explained, Explanation, Grant, ImminentSteps, JobView, LaunchState, Ownership, PendingLaunch, Preemption,
-    QueuePosition, ReadAnswer, StepRequest, Usage, Work,
+    PreemptionCause, QueuePosition, ReadAnswer, StepRequest, Turn, Usage, Work,
 };
 use gpujob_core::api::{JobPhase, JobStatus, Reason};
 use gpujob_core::engine_io::{Effect, OutputsFound, TaskLaunch, Update, WriteError};
@@ -138,7 +138,13 @@ impl Job {
     }
 
     pub fn usage(&self) -> Usage {
-        self.status().map(|status| usage::of(status, self.spec.valid_plan())).unwrap_or_default()
+        let Some(State { status, attempts, .. }) = &self.state else { return Usage::default() };
+        usage::of(status, self.spec.valid_plan(), &attempts.idleness)
+    }
+
+    /// Gives `None` unless a task of the job is being measured.
+    pub fn idle_gpus(&self, now: Uptime) -> Option<u64> {
+        self.state.as_ref()?.attempts.idleness.idle_gpus(now)
     }
 
     /// Whether a task that Mesos reports as running is still the job's concern.
@@ -259,14 +265,15 @@ impl Job {
         attempts.watchdog.answered(&self.spec.id, found, context.effects, context.now.uptime);
     }
 
-    /// Returns whether the job needs a turn.
-    pub fn sampled(&mut self, task: &TaskAddress, sample: Sample, now: Uptime) -> bool {
-        self.state.as_mut().is_some_and(|state| state.attempts.sampled(&self.spec, &state.status, task, sample, now))
+    pub fn sampled(&mut self, task: &TaskAddress, sample: Sample, context: &mut Context) -> Turn {
+        let Some(State { status, attempts, .. }) = &mut self.state else { return Turn::NotNeeded };
+        attempts.sampled(&self.spec, status, task, sample, context)
     }
 
     pub fn connection_changed(&mut self) {
         let Some(State { attempts, .. }) = &mut self.state else { return };
         attempts.tasks.connection_changed();
+        attempts.idleness.connection_changed();
     }
 
     pub fn wall_clock_set(&mut self, jump: Jump, now: Moment) {
@@ -287,12 +294,15 @@ impl Job {
         // A job without a plan to run starts nothing, but still manages its tasks and its volume.
         let plan = spec.plan_to_run(status);
         let is_past_deadline = plan.is_some_and(|plan| stops::is_past_deadline(status, plan, alarm));
+        // The review comes first, since it can take back a stop of a task that has to stop for another reason too.
+        attempts.idleness.review(status, self.writer.stored(), plan, spec.idle_limit(context.config), alarm);
         stops::record(spec, status, is_past_deadline, alarm);
         if is_deleted && !spec.has_ended_with(status) {
             status.steps.iter_mut().for_each(outputs::forget_unread);
         }
 
         attempts.peaks.update_status(status, context.config.memory_sample_period, alarm);
+        attempts.gpu_meters.note_unused(status);
         attempts.held_ends.start_reads(&spec.id, status, context.effects);
 
         let can_launch = !self.writer.is_failing() && spec.plan.is_ok() && context.readiness.can_launch();
@@ -371,6 +381,13 @@ impl Job {
         if !self.pacer.may_write(backlog, slots, alarm) {
             return;
         }
+        // The use of GPUs changes all the time, so it only joins a write that something else has caused.
+        if let Some(State { status, attempts, .. }) = &mut self.state
+            && self.writer.is_idle()
+            && self.writer.is_behind(status)
+        {
+            attempts.gpu_meters.refresh(status);
+        }
         // A failing status write must not block the job's deletion.
         let skips_status = is_deleted && self.writer.has_finalizer() && !wants_finalizer && self.writer.is_failing();
         let status = if skips_status { None } else { self.state.as_mut().map(|state| &mut *state.status) };
@@ -402,8 +419,12 @@ impl Job {
 
     /// The tasks are killed once the decision is stored.
     pub fn preempt(&mut self, preemption: &Preemption, context: &mut Context) {
-        let Some(State { status, .. }) = &mut self.state else { return };
-        if let Some(message) = stops::preempt(status, preemption) {
+        let Some(State { status, attempts, .. }) = &mut self.state else { return };
+        if preemption.cause == PreemptionCause::IdleGpus {
+            if let Some(message) = attempts.idleness.reclaim(status, &preemption.launches) {
+                context.inform(&self.spec.id, "Reclaiming", message);
+            }
+        } else if let Some(message) = stops::preempt(status, preemption) {
             context.inform(&self.spec.id, "Preempting", message);
         }
     }

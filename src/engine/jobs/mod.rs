@@ -26,7 +26,7 @@ use std::time::Duration;
 
 use self::store::pacing::WriteSlots;
 use self::workspace::borrowing::Loans;
-use crate::interface::{Explained, Explanation, StepRequest};
+use crate::interface::{Explained, Explanation, StepRequest, Turn};
 use gpujob_core::api::JobStatus;
 use gpujob_core::engine_io::{Lineage, Update, WriteError};
 use gpujob_core::model::ids::{AgentId, JobUid, StepKey, TaskAddress, VolumeId};
@@ -175,12 +175,27 @@ impl Jobs {
         jobs.into_iter().flat_map(|(job, plan)| plan.steps.iter().map(|step| (job.id().namespace.as_str(), &**step)))
     }
 
-    /// A sample never gives its job a turn at once, so that a flood of samples costs only a few turns a second.
-    pub fn sampled(&mut self, task: &TaskAddress, sample: Sample, now: Uptime) {
+    /// A sample gives its job a turn at once only to save a task from being reclaimed. So a flood of samples costs only
+    /// a few turns a second.
+    pub fn sampled(&mut self, task: &TaskAddress, sample: Sample, context: &mut Context) {
         let Some(job) = task.task_id.job().and_then(|uid| self.all.get_mut(uid)) else { return };
-        if job.sampled(task, sample, now) {
-            self.wakeups.set_at_latest(&job.id().uid, now + SAMPLE_GATHERING_TIME);
+        match job.sampled(task, sample, context) {
+            Turn::NotNeeded => {}
+            Turn::Soon => self.wakeups.set_at_latest(&job.id().uid, context.now.uptime + SAMPLE_GATHERING_TIME),
+            Turn::AtOnce => {
+                self.changed.insert(job.id().uid.clone());
+            }
         }
+    }
+
+    pub fn idle_gpus_by_namespace(&self, now: Uptime) -> BTreeMap<String, u64> {
+        let mut by_namespace = BTreeMap::new();
+        for job in self.iter() {
+            if let Some(gpus) = job.idle_gpus(now) {
+                *by_namespace.entry(job.id().namespace.clone()).or_default() += gpus;
+            }
+        }
+        by_namespace
     }
 
     /// Marks the jobs whose deadline has come, or for which a write slot has become free.

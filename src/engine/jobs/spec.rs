@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::config::Config;
 use crate::interface::QueuePosition;
 use gpujob_core::api::JobStatus;
 use gpujob_core::model::ids::{JobRef, JobUid};
@@ -69,6 +70,13 @@ impl JobSpec {
         let JobRef { uid, namespace, name } = self.id.clone();
         let priority = Reverse(self.valid_plan().map_or(0, |plan| plan.priority));
         QueuePosition { namespace, priority, created: self.created, name, uid }
+    }
+
+    /// How long the job's tasks may leave their GPUs idle while another step waits, or `None` if there is no limit.
+    /// A GpuService's replica has none: a server is idle between requests, and stopping it could be an outage.
+    pub fn idle_limit(&self, config: &Config) -> Option<Duration> {
+        let is_replica = self.owner.is_some() && self.healthy_when_running;
+        if is_replica { None } else { config.reclaim_idle_after }
     }
 
     pub fn valid_plan(&self) -> Option<&Plan> {

@@ -44,6 +44,17 @@ pub fn urgent_steps<'a>(snapshot: &Snapshot<'a>) -> Vec<&'a QueuedStep> {
     steps
 }
 
+/// All steps in the order of the shares as they stand.
+pub fn by_shares<'a>(snapshot: &Snapshot<'a>) -> Vec<&'a QueuedStep> {
+    let mut steps = Vec::new();
+    let mut order = ShareOrder::new(snapshot);
+    while let Some(step) = order.next(snapshot) {
+        steps.push(step);
+        order.finish_step();
+    }
+    steps
+}
+
 /// Lists the steps in the order in which a round would serve them if there were room for all.
 pub fn whole_queue(mut snapshot: Snapshot, kept_room: &KeptRoom) -> Vec<Expectation> {
     let mut listed = BTreeSet::new();

@@ -32,8 +32,15 @@ pub struct Waiter {
 pub fn job(name: &'static str, gpus: u64, cpus: u64) -> Waiter {
     let (job, step) = name.split_at(name.find('.').unwrap_or(name.len()));
     let demand = Demand::anywhere(Shape { need: amounts(gpus, cpus), ..Shape::default() });
-    let request =
-        StepRequest { step: step.into(), demand, count: 1, has_tasks: false, is_exclusive: false, queued: NOW.wall };
+    let request = StepRequest {
+        step: step.into(),
+        demand,
+        count: 1,
+        has_tasks: false,
+        is_exclusive: false,
+        queued: NOW.wall,
+        reclaimed_after: seconds(0),
+    };
     Waiter { job, priority: 0, request }
 }
 

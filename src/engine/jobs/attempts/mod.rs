@@ -6,8 +6,10 @@ pub mod bad_rank;
 pub mod checks;
 pub mod end;
 pub mod evidence;
+mod gpu_use;
 mod held_ends;
 mod helpers;
+pub mod idleness;
 pub mod images;
 mod indexes;
 pub mod inputs;
@@ -25,7 +27,9 @@ mod watchdog;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use self::gpu_use::GpuMeters;
 use self::held_ends::HeldEnds;
+use self::idleness::Idleness;
 use self::inputs::{ReadResult, StepInputs};
 use self::launch_gate::LaunchGate;
 use self::log_tail::{Known, LogRequest, LogRequests};
@@ -39,11 +43,13 @@ use super::context::Context;
 use super::spec::JobSpec;
 use super::summary::step::{set_failed, set_waiting, task_on_host};
 use super::workspace::volume;
-use crate::interface::{LaunchState, PendingLaunch, ReadAnswer};
+use crate::interface::{LaunchState, PendingLaunch, ReadAnswer, Turn};
 use gpujob_core::api::{JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState};
 use gpujob_core::engine_io::{Call, Cause, Effect, Measurement, MesosState, Notice, TaskLaunch, Update};
 use gpujob_core::inspect::fetch_failure;
+use gpujob_core::model::gpu::{GpuSample, GpuTotals};
 use gpujob_core::model::ids::{JobRef, OfferId, TaskAddress, TaskId};
+use gpujob_core::model::offer::sum_pieces;
 use gpujob_core::model::references::References;
 use gpujob_core::model::report::{Report, Sample};
 use gpujob_core::model::sandbox::Logs;
@@ -62,6 +68,8 @@ pub struct Attempts {
     pub log_requests: LogRequests,
     pub held_ends: HeldEnds,
     pub peaks: Peaks,
+    pub gpu_meters: GpuMeters,
+    pub idleness: Idleness,
     pub watchdog: Watchdog,
     has_warned_of_executor: bool,
 }
@@ -88,6 +96,9 @@ impl Attempts {
         let step = &launch.key.step;
         let task = self.gate.dispatch(&launch.task_id, stored, spec.step(step)?, self.inputs.get(step)?)?;
         self.tasks.launched(launch.task_id.clone(), offer_ids.to_vec(), now);
+        if sum_pieces(&task.pieces).has_gpus() {
+            self.gpu_meters.launched(launch.task_id.clone());
+        }
         Some(task)
     }
 
@@ -256,26 +267,50 @@ impl Attempts {
         if let Some(task) = status.steps.iter_mut().flat_map(|step| &mut step.tasks).find(|task| task.id == *task_id) {
             usage::raise_peak(task, report.peak_memory_mib);
         }
+        if let Some(totals) = &report.gpu {
+            gpu_use::reported_late(status, task_id, totals);
+        }
         self.log_requests.reported_late(status, task_id, report);
         outputs::reported(spec, status, task_id, report, context);
     }
 
-    /// Returns whether the job needs a turn.
     pub fn sampled(
         &mut self,
         spec: &JobSpec,
         status: &JobStatus,
         from: &TaskAddress,
         sample: Sample,
-        now: Uptime,
-    ) -> bool {
+        context: &mut Context,
+    ) -> Turn {
         let Some(task) = status.live_task(&from.task_id).filter(|task| task.agent_id == from.agent_id) else {
-            return false;
+            return Turn::NotNeeded;
         };
+        let now = context.now.uptime;
         let silent = Duration::from_millis(sample.silent_millis);
         let may_have_hung = spec.step(&task.step).is_some_and(|plan| self.watchdog.sampled(task, plan, silent, now));
         let has_new_peak = sample.peak_memory_mib.is_some_and(|peak| self.peaks.sampled(task, peak));
-        may_have_hung || has_new_peak
+        let turn = if may_have_hung || has_new_peak { Turn::Soon } else { Turn::NotNeeded };
+        match &sample.gpu {
+            Some(sample) => turn.max(self.gpus_sampled(spec, task, sample, context)),
+            None => turn,
+        }
+    }
+
+    fn gpus_sampled(&mut self, spec: &JobSpec, task: &TaskRecord, sample: &GpuSample, context: &mut Context) -> Turn {
+        if task.gpus == 0 || task.prepares_workspace() {
+            return Turn::NotNeeded;
+        }
+        let unused_before = self.gpu_meters.unused_gpus(task);
+        self.take_in_gpu_totals(&spec.id, task, &sample.totals, context);
+        let idle_for = Duration::from_millis(sample.all_idle_millis);
+        let turn = self.idleness.sampled(task, idle_for, spec.idle_limit(context.config), context.now);
+        if self.gpu_meters.unused_gpus(task) == unused_before { turn } else { turn.max(Turn::Soon) }
+    }
+
+    fn take_in_gpu_totals(&mut self, job: &JobRef, task: &TaskRecord, totals: &GpuTotals, context: &mut Context) {
+        if let Some(time) = self.gpu_meters.take_in(task, totals, context.now.wall) {
+            context.count_measured(job, time);
+        }
     }
 
     pub fn log_read(
@@ -321,6 +356,9 @@ impl Attempts {
         }
         let report = outcome::report_of(update);
         usage::raise_peak(task, report.and_then(|report| report.peak_memory_mib));
+        if let Some(totals) = report.and_then(|report| report.gpu.as_ref()) {
+            self.take_in_gpu_totals(&spec.id, task, totals, context);
+        }
         let task = task.clone();
         outcome = bad_gpu::blame_gpu(update, &task).unwrap_or(outcome);
         let mut known = report.map(Known::Report);
@@ -424,6 +462,11 @@ impl Attempts {
         let is_rank = task_id.step().and_then(|step| spec.step(step)).is_some_and(|plan| plan.gang().is_some());
         self.watchdog.task_ended(task_id, is_rank);
         self.peaks.task_ends(status, task_id);
+        self.gpu_meters.task_ends(status, task_id, &outcome, at);
+        self.idleness.task_ends(status, task_id);
+        if outcome.reason == Reason::Reclaimed {
+            context.effects.push(Effect::Measure(Measurement::Reclaimed { namespace: spec.id.namespace.clone() }));
+        }
         if outcome.is_failure() {
             context.effects.push(Effect::Measure(Measurement::Failed { reason: outcome.reason.clone() }));
         }

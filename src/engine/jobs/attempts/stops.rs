@@ -43,6 +43,15 @@ pub fn record(spec: &JobSpec, status: &mut JobStatus, is_past_deadline: bool, al
 
 /// Returns the message for an Event, unless all of the tasks have ended or are being stopped already.
 pub fn preempt(status: &mut JobStatus, preemption: &Preemption) -> Option<String> {
+    // Name no job of another namespace, since readers of this job's Events may not be allowed to know it.
+    let cause = match &preemption.cause {
+        PreemptionCause::UrgentJob => "an urgent job".into(),
+        PreemptionCause::Guarantee => "the guaranteed GPUs of another namespace".into(),
+        PreemptionCause::Priority(job) => format!("{job}, which has a higher priority"),
+        PreemptionCause::Reservation => "the step for which its agent is reserved".into(),
+        // `Idleness::reclaim` records such a stop.
+        PreemptionCause::IdleGpus => return None,
+    };
     let mut subject = None;
     for task in status.live_tasks_mut().filter(|task| task.stop_reason.is_none()) {
         if preemption.launches.contains(&task.id.launch()) {
@@ -51,13 +60,6 @@ pub fn preempt(status: &mut JobStatus, preemption: &Preemption) -> Option<String
             subject = Some(if is_gang { task.step.clone() } else { task_on_host(task) });
         }
     }
-    // Name no job of another namespace, since readers of this job's Events may not be allowed to know it.
-    let cause = match &preemption.cause {
-        PreemptionCause::UrgentJob => "an urgent job".into(),
-        PreemptionCause::Guarantee => "the guaranteed GPUs of another namespace".into(),
-        PreemptionCause::Priority(job) => format!("{job}, which has a higher priority"),
-        PreemptionCause::Reservation => "the step for which its agent is reserved".into(),
-    };
     Some(format!("{} has to make room for {cause}", subject?))
 }
 

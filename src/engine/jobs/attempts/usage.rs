@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::interface::{Device, GpuTime, LiveTask, Usage};
+use super::idleness::Idleness;
+use crate::interface::{Device, GpuTime, IdleTask, LiveTask, Usage};
 use gpujob_core::api::{JobStatus, StopReason, TaskRecord, TaskState};
 use gpujob_core::model::amounts::Amounts;
 use gpujob_core::model::ids::TaskId;
@@ -15,10 +16,10 @@ const GROWTH_WORTH_A_WRITE_PERCENT: u64 = 10;
 const MAX_PEAK_MIB: u64 = 1 << 30;
 
 /// `plan` is `None` for an invalid spec.
-pub fn of(status: &JobStatus, plan: Option<&Plan>) -> Usage {
+pub fn of(status: &JobStatus, plan: Option<&Plan>, idleness: &Idleness) -> Usage {
     let mut usage = Usage::default();
     for task in status.live_tasks() {
-        usage.tasks.push(holding_of(task, plan));
+        usage.tasks.push(holding_of(task, plan, idleness));
         usage.amounts = usage.amounts.plus(Amounts::held_by(task));
         for &index in &task.devices {
             usage.devices.push(Device { agent_id: task.agent_id.clone(), index });
@@ -27,7 +28,7 @@ pub fn of(status: &JobStatus, plan: Option<&Plan>) -> Usage {
     usage
 }
 
-fn holding_of(task: &TaskRecord, plan: Option<&Plan>) -> LiveTask {
+fn holding_of(task: &TaskRecord, plan: Option<&Plan>, idleness: &Idleness) -> LiveTask {
     let position = plan.and_then(|plan| plan.position(&task.step));
     let step = plan.zip(position).map(|(plan, position)| &plan.steps[position]);
     // A task that was let onto a reserved agent for being preemptible stays preemptible, whatever becomes of its spec.
@@ -46,8 +47,9 @@ fn holding_of(task: &TaskRecord, plan: Option<&Plan>) -> LiveTask {
         began: task.start_time.as_ref().or(task.launch_time.as_ref()).map(Moment::after).unwrap_or_default(),
         timeout: task.timeout_seconds.map(seconds),
         grace: step.map_or(Duration::ZERO, |step| step.grace),
-        is_preempted: task.stop_reason == Some(StopReason::Preempted),
+        is_preempted: matches!(task.stop_reason, Some(StopReason::Preempted | StopReason::Reclaimed)),
         is_stopping: task.stop_reason.is_some(),
+        idle: idleness.reclaimable_after(task).map(|idle_for| Box::new(IdleTask { step: task.step.clone(), idle_for })),
     }
 }
 

@@ -119,9 +119,10 @@ fn apply_change(step: &mut StepStatus, change: Change, detached: &mut Vec<TaskRe
     }
 }
 
-/// Resets all but the step's name and count of attempts. Returns the old status.
+/// Resets all but the step's name, its count of attempts, and how those have used their GPUs. Returns the old status.
 fn reset(step: &mut StepStatus) -> StepStatus {
-    let blank = StepStatus { name: step.name.clone(), attempts: step.attempts, ..StepStatus::default() };
+    let gpu = step.gpu.take();
+    let blank = StepStatus { name: step.name.clone(), attempts: step.attempts, gpu, ..StepStatus::default() };
     std::mem::replace(step, blank)
 }
 

@@ -10,7 +10,7 @@ use gpujob_core::api::{JobStatus, MAX_PARALLELISM, Reason, StepStatus, StopReaso
 use gpujob_core::model::amounts::ResourceKind;
 use gpujob_core::model::demand::{Demand, Gang, Group, Shape};
 use gpujob_core::model::ids::JobUid;
-use gpujob_core::model::time::{Alarm, Moment};
+use gpujob_core::model::time::{Alarm, Moment, seconds};
 use gpujob_core::plan::{GangPlan, Plan, StepPlan};
 
 pub struct NextTask {
@@ -29,7 +29,9 @@ impl NextTask {
             (true, true) => 0,
         };
         let queued = step.queued_time.as_ref().map_or(now, Moment::from);
+        let reclaimed_after = step.tasks.iter().filter_map(|task| task.reclaimed_after_seconds).max().unwrap_or(0);
         StepRequest {
+            reclaimed_after: seconds(reclaimed_after),
             step: step.name.clone(),
             demand: self.demand,
             count: count.min(most),

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use super::array;
 use crate::jobs::attempts::{checks, time_limits};
+use crate::jobs::summary::idle_gpus;
 use crate::jobs::summary::step::{set_phase, task_on_host, task_title};
-use gpujob_core::api::{OnUnreachable, Reason, StepPhase, StepStatus, TaskRecord, TaskState};
+use gpujob_core::api::{OnUnreachable, Reason, StepPhase, StepStatus, StopReason, TaskRecord, TaskState};
 use gpujob_core::plan::{GangPlan, StepPlan};
 
 /// The step's message is about the task that sorts first: an unreachable task, or else one that is being stopped.
@@ -35,6 +36,8 @@ pub fn describe(step: &mut StepStatus, plan: &StepPlan, has_branches: bool, unre
             Reason::Unreachable,
             format!("{subject} is unreachable and {}", outlook(task, plan, has_branches, unreachable_grace)),
         )
+    } else if task.stop_reason == Some(StopReason::Reclaimed) {
+        (Reason::Stopping, format!("{subject} is being stopped, {}", idle_gpus::why_reclaimed(task)))
     } else if let Some(why) = &task.stop_reason {
         (Reason::Stopping, format!("{subject} is being stopped ({why})"))
     } else if step.array_size.is_some() && task.index.is_some() {
@@ -52,6 +55,7 @@ pub fn describe(step: &mut StepStatus, plan: &StepPlan, has_branches: bool, unre
         let addresses: String = addresses.map(|(name, address)| format!("; {name} is at {address}")).collect();
         (Reason::Running, format!("{subject} is running{addresses}"))
     };
+    message += &idle_gpus::remarks(step);
     if let Some(limited) = live_tasks().find(|task| time_limits::has_shorter_limit(task, plan)) {
         message += &format!(
             "; {} keeps its limit of {}s, since a longer one would delay the step for which {} is reserved",

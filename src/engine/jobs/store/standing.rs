@@ -1,6 +1,7 @@
 //! What a job holds and wants by its stored status alone, for the forecast.
 
 use crate::interface::{ReadyStep, Standing};
+use crate::jobs::attempts::idleness::Idleness;
 use crate::jobs::attempts::usage;
 use crate::jobs::spec::JobSpec;
 use crate::jobs::steps::{demand, ready};
@@ -31,7 +32,9 @@ pub fn standing(object: &JobObject, now: Moment) -> Option<Standing> {
             steps.extend(ready_step(&spec.id.uid, &mut status, plan, position, parallelism, now));
         }
     }
-    Some(Standing { position: spec.queue_position(), usage: usage::of(&status, spec.valid_plan()), steps })
+    // Only the leader has the samples, so the forecast reclaims no further task.
+    let usage = usage::of(&status, spec.valid_plan(), &Idleness::default());
+    Some(Standing { position: spec.queue_position(), usage, steps })
 }
 
 fn ready_step(

@@ -1,5 +1,6 @@
 //! The Kubernetes Events that a stored change of status deserves.
 
+use super::idle_gpus;
 use gpujob_core::api::{JobPhase, JobStatus, Reason, StepPhase, StepStatus};
 use gpujob_core::engine_io::Notice;
 
@@ -23,6 +24,7 @@ pub fn between(before: &JobStatus, after: &JobStatus) -> Vec<Notice> {
         // Find the step by name if an edit has moved it.
         let is_it = |old: &&StepStatus| old.name == step.name;
         let old = before.steps.get(position).filter(is_it).or_else(|| before.steps.iter().find(is_it));
+        notices.extend(idle_gpus::notices(old, step));
         let is_unchanged = old.is_some_and(|old| {
             // A new attempt gets an Event, except in an array, which counts an attempt for every index.
             old.reason == step.reason && (old.attempts == step.attempts || step.array_size.is_some())

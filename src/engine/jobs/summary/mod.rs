@@ -1,6 +1,7 @@
 //! What users read of a job. This file derives the job's phase, message and conditions from its steps.
 
 pub mod events;
+pub mod idle_gpus;
 pub mod step;
 
 use self::step::task_on_host;

@@ -201,7 +201,8 @@ impl Obstacle {
             }
             Self::UrgentJob => "waits: the agents with room are being kept for an urgent job",
             Self::Claim => {
-                "waits: the room that is free is being kept for a step with a guarantee or a higher priority"
+                "waits: the room that is free is being kept for a step with a guarantee or a higher priority, or \
+                 for which idle GPUs were reclaimed"
             }
             Self::Quarantine => {
                 "waits: the agents with room are quarantined, since they fail work that succeeds elsewhere"

@@ -42,6 +42,8 @@ pub struct Preemptor {
     losses: BTreeMap<StepKey, Losses>,
     /// The steps for which no room was found. They are skipped until all other steps have had a search.
     fruitless: BTreeSet<StepKey>,
+    /// How many tasks were idle at the last pass.
+    idle_tasks: usize,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -54,6 +56,10 @@ struct Pass<'p, 'a> {
     snapshot: &'p Snapshot<'a>,
     kept_room: &'p mut KeptRoom,
     holdings: Holdings<'a>,
+    /// The urgent steps that could start if they had room. Found only if some task is idle.
+    urgent_steps: Vec<&'a QueuedStep>,
+    /// More tasks are idle than at the last pass, so earlier searches are outdated.
+    has_new_idle_task: bool,
     preemptions: Vec<Preemption>,
     claims_made: usize,
     alarm: Alarm,
@@ -74,15 +80,23 @@ impl Preemptor {
         self.last_pass = alarm.now.uptime;
         let has_work = !kept_room.claims.is_empty()
             || snapshot.shares.has_any_guarantee()
-            || snapshot.occupancy.jobs().any(RunningJob::is_preemptible);
+            || snapshot.occupancy.jobs().any(RunningJob::is_preemptible)
+            || snapshot.occupancy.all().any(|occupant| occupant.task.idle.is_some());
         if !has_work {
+            self.idle_tasks = 0;
             return Vec::new();
         }
 
+        let holdings = Holdings::new(snapshot);
+        let has_new_idle_task = holdings.idle_tasks() > std::mem::replace(&mut self.idle_tasks, holdings.idle_tasks());
+        let mut urgent_steps = if self.idle_tasks > 0 { order::urgent_steps(snapshot) } else { Vec::new() };
+        urgent_steps.retain(|step| snapshot.is_within_quota(step) && snapshot.has_enough_hosts(&step.demand));
         let mut pass = Pass {
             snapshot,
             kept_room,
-            holdings: Holdings::new(snapshot),
+            holdings,
+            urgent_steps,
+            has_new_idle_task,
             preemptions: Vec::new(),
             claims_made: 0,
             alarm: Alarm::new(alarm.now),
@@ -97,8 +111,8 @@ impl Preemptor {
         pass.preemptions
     }
 
-    /// Keeps only the claims that may still be met. A pending claim also ends at its `ripe_at` or when it loses a
-    /// victim, and `make_claims` then makes it anew.
+    /// Keeps only the claims that may still be met. A pending claim also ends at its `ripe_at`, when it loses a
+    /// victim, or when another task has become idle, and `make_claims` then makes it anew.
     fn end_old_claims(&mut self, pass: &mut Pass) {
         let queue = pass.snapshot.queue;
         self.losses.retain(|key, _| queue.get(key).is_some());
@@ -113,8 +127,8 @@ impl Preemptor {
                     _ if !is_for_this_demand => false,
                     ClaimState::Pending { ripe_at, victims } => {
                         !pass.alarm.due_by_wall(*ripe_at)
-                            && pass.holdings.rights_of(step).is_some()
-                            && pass.pick_again(victims)
+                            && !pass.has_new_idle_task
+                            && pass.holdings.rights_of(step).is_some_and(|rights| pass.pick_again(victims, rights))
                     }
                     ClaimState::Freeing { deadline } => {
                         let is_over = pass.alarm.due(*deadline);
@@ -135,8 +149,11 @@ impl Preemptor {
     }
 
     fn make_claims(&mut self, pass: &mut Pass) {
-        let Snapshot { queue, shares, .. } = *pass.snapshot;
-        let others = queue.steps().filter(|step| !shares.is_urgent(&step.position));
+        let shares = pass.snapshot.shares;
+        if pass.has_new_idle_task {
+            self.fruitless.clear();
+        }
+        let others = pass.steps_in_order().into_iter().filter(|step| !shares.is_urgent(&step.position));
         let mut fruitless_searches = 0;
         for step in order::urgent_steps(pass.snapshot).into_iter().chain(others) {
             if pass.holdings.rights_of(step).is_none() || self.fruitless.contains(&step.key) {
@@ -169,11 +186,21 @@ impl Losses {
 }
 
 impl<'a> Pass<'_, 'a> {
+    /// Any step may have idle GPUs, so they go by the shares. Steps that could otherwise stop a busy task go first.
+    fn steps_in_order(&self) -> Vec<&'a QueuedStep> {
+        if self.holdings.idle_tasks() == 0 {
+            return self.snapshot.queue.steps().collect();
+        }
+        let mut steps = order::by_shares(self.snapshot);
+        steps.sort_by_cached_key(|step| self.holdings.rights_of(step).is_none_or(|rights| rights.only_reclaims));
+        steps
+    }
+
     /// Picks the victims of a pending claim again. Picks none, and returns false, unless all can still be preempted.
-    fn pick_again(&mut self, victims: &[(JobUid, u64)]) -> bool {
+    fn pick_again(&mut self, victims: &[(JobUid, u64)], rights: Rights) -> bool {
         let occupancy = self.snapshot.occupancy;
         let found: Option<Vec<Victim>> =
-            victims.iter().map(|(job, launch)| Victim::of(occupancy.find(job, *launch)?)).collect();
+            victims.iter().map(|(job, launch)| rights.victim(occupancy.find(job, *launch)?, true)).collect();
         let Some(found) = found else { return false };
         for victim in &found {
             self.holdings.pick(victim);
@@ -187,11 +214,22 @@ impl<'a> Pass<'_, 'a> {
             && self.claims_made < CLAIMS_PER_PASS
             && let Some(rights) = self.holdings.rights_of(step)
         {
-            let search =
-                RoomSearch { snapshot: self.snapshot, kept_room: self.kept_room, holdings: &self.holdings, rights };
-            // A step with only a higher priority claims no room that is already free, since the queue's order favours
-            // it.
-            let is_worth_claiming = |room: &Clearance| room.grace.is_some() || rights.reach_other_namespaces();
+            let search = RoomSearch {
+                snapshot: self.snapshot,
+                kept_room: self.kept_room,
+                holdings: &self.holdings,
+                rights,
+                urgent_steps: &self.urgent_steps,
+            };
+            let is_worth_claiming = |room: &Clearance| {
+                // A step that may only reclaim has no right to other room. A step with only a higher priority claims no
+                // room that is already free, since the queue's order favours it.
+                if rights.only_reclaims {
+                    room.takes_idle_gpus()
+                } else {
+                    room.grace.is_some() || rights.reach_other_namespaces()
+                }
+            };
             match search.run().filter(is_worth_claiming) {
                 Some(room) => self.claim(room, rights),
                 None => return !self.kept_room.claims.of(&step.key).is_empty(),
@@ -206,7 +244,7 @@ impl<'a> Pass<'_, 'a> {
         let is_ripe = self.alarm.due_by_wall(ripe_at);
         for victim in &room.victims {
             let held = self.holdings.of(victim.namespace());
-            if is_ripe && let Some(cause) = rights.cause_against(victim.job, held, self.snapshot.shares) {
+            if is_ripe && let Some(cause) = rights.cause_against(victim, held, self.snapshot.shares) {
                 self.preemptions.push(victim.preemption(cause));
             }
             self.holdings.pick(victim);

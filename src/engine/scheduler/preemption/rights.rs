@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::victims::Victim;
 use crate::interface::PreemptionCause;
-use crate::scheduler::state::{Occupant, QueuedStep, RunningJob, Shares, Snapshot};
+use crate::scheduler::state::{Occupant, QueuedStep, Shares, Snapshot};
 use gpujob_core::model::amounts::{Amounts, Gpus};
 use gpujob_core::model::ids::JobUid;
 
@@ -16,6 +16,8 @@ pub struct Holdings<'a> {
     picked: BTreeSet<(&'a JobUid, u64)>,
     /// The lowest priority among each namespace's running preemptible jobs.
     lowest_priority: BTreeMap<&'a str, i32>,
+    /// The tasks that may be reclaimed or are being reclaimed, less the victims so far.
+    idle_tasks: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -24,16 +26,28 @@ pub struct Rights<'a> {
     pub is_urgent: bool,
     /// The step would keep its namespace within `guaranteed.gpu`.
     pub is_guaranteed: bool,
+    /// The step may stop no task but an idle one.
+    pub only_reclaims: bool,
 }
+
+/// A step that was itself reclaimed takes only GPUs that have been idle this many times as long as its own were. Two
+/// steps that begin with long work on the CPU could otherwise stop each other for ever.
+const IDLENESS_FACTOR: u32 = 2;
 
 impl<'a> Holdings<'a> {
     pub fn new(snapshot: &Snapshot<'a>) -> Self {
         let shares = snapshot.shares;
-        let mut holdings =
-            Self { shares, held: BTreeMap::new(), picked: BTreeSet::new(), lowest_priority: BTreeMap::new() };
+        let mut holdings = Self {
+            shares,
+            held: BTreeMap::new(),
+            picked: BTreeSet::new(),
+            lowest_priority: BTreeMap::new(),
+            idle_tasks: 0,
+        };
         for job in snapshot.occupancy.jobs() {
             let staying = job.usage.tasks.iter().filter(|task| !task.is_stopping);
             holdings.add(&job.position.namespace, staying.map(|task| task.amounts).sum());
+            holdings.idle_tasks += job.usage.tasks.iter().filter(|task| task.idle.is_some()).count();
             if job.is_preemptible() {
                 let lowest = holdings.lowest_priority.entry(&job.position.namespace).or_insert(i32::MAX);
                 *lowest = job.position.priority.0.min(*lowest);
@@ -46,6 +60,10 @@ impl<'a> Holdings<'a> {
         self.held.get(namespace).copied().unwrap_or_default()
     }
 
+    pub fn idle_tasks(&self) -> usize {
+        self.idle_tasks
+    }
+
     pub fn add(&mut self, namespace: &'a str, amounts: Amounts) {
         self.held.insert(namespace, self.of(namespace).plus(amounts));
     }
@@ -53,6 +71,9 @@ impl<'a> Holdings<'a> {
     pub fn pick(&mut self, victim: &Victim<'a>) {
         self.held.insert(victim.namespace(), self.of(victim.namespace()).minus(victim.amounts()));
         self.picked.extend(victim.tasks.iter().map(|task| (&victim.job.position.uid, task.launch)));
+        if victim.is_idle {
+            self.idle_tasks = self.idle_tasks.saturating_sub(victim.tasks.len());
+        }
     }
 
     pub fn is_picked(&self, occupant: Occupant) -> bool {
@@ -75,7 +96,9 @@ impl<'a> Holdings<'a> {
         let is_urgent = self.shares.is_urgent(&step.position);
         let is_guaranteed = gpus > Gpus::NONE && held.plus(gpus) <= self.shares.guaranteed_gpus(namespace);
         let outranks_one = self.lowest_priority.get(namespace).is_some_and(|lowest| *lowest < step.position.priority.0);
-        (is_urgent || is_guaranteed || outranks_one).then_some(Rights { step, is_urgent, is_guaranteed })
+        let only_reclaims = !(is_urgent || is_guaranteed || outranks_one);
+        let could_reclaim = gpus > Gpus::NONE && self.idle_tasks > 0;
+        (!only_reclaims || could_reclaim).then_some(Rights { step, is_urgent, is_guaranteed, only_reclaims })
     }
 }
 
@@ -85,11 +108,31 @@ impl Rights<'_> {
         self.is_urgent || self.is_guaranteed
     }
 
-    /// Why the step may preempt tasks of the job, if it may. `held` is what the job's namespace holds.
-    pub fn cause_against(&self, job: &RunningJob, held: Amounts, shares: &Shares) -> Option<PreemptionCause> {
+    /// Whether the task is idle, and the step may have its GPUs. An array gains nothing from its own indexes.
+    pub fn may_reclaim(&self, Occupant { job, task }: Occupant) -> bool {
+        let Some(idle) = &task.idle else { return false };
+        let is_own = job.position.uid == self.step.key.job && idle.step == self.step.key.step;
+        !is_own && task.amounts.has_gpus() && idle.idle_for >= self.step.reclaimed_after * IDLENESS_FACTOR
+    }
+
+    /// The task or its gang as the step's victim. It is taken as idle only if the step `lacks_gpus` where it runs.
+    pub fn victim<'v>(&self, occupant: Occupant<'v>, lacks_gpus: bool) -> Option<Victim<'v>> {
+        if lacks_gpus && self.may_reclaim(occupant) {
+            Victim::idle(occupant)
+        } else if occupant.task.is_preemptible && !self.only_reclaims {
+            Victim::of(occupant)
+        } else {
+            None
+        }
+    }
+
+    /// Why the step may stop the victim, if it may. `held` is what the victim's namespace holds.
+    pub fn cause_against(&self, victim: &Victim, held: Amounts, shares: &Shares) -> Option<PreemptionCause> {
         let own = &self.step.position;
-        let theirs = &job.position;
-        if shares.is_urgent(theirs) {
+        let theirs = &victim.job.position;
+        if victim.is_idle {
+            Some(PreemptionCause::IdleGpus)
+        } else if shares.is_urgent(theirs) {
             None
         } else if self.is_urgent {
             Some(PreemptionCause::UrgentJob)

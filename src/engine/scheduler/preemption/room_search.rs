@@ -9,9 +9,9 @@ use super::victims::{Victim, fewest};
 use crate::interface::LiveTask;
 use crate::scheduler::gang_layout::{self, GroupToPlace, Loads};
 use crate::scheduler::kept_room::{KeptRoom, Room, has_disk_and_custom};
-use crate::scheduler::state::{Occupant, Snapshot};
+use crate::scheduler::state::{Occupant, QueuedStep, Snapshot};
 use gpujob_core::model::agent::Agent;
-use gpujob_core::model::amounts::Amounts;
+use gpujob_core::model::amounts::{Amounts, ResourceKind};
 use gpujob_core::model::demand::Demand;
 use gpujob_core::model::ids::AgentId;
 use gpujob_core::model::time::{Moment, seconds};
@@ -24,6 +24,8 @@ pub struct RoomSearch<'s, 'a> {
     pub kept_room: &'s KeptRoom,
     pub holdings: &'s Holdings<'a>,
     pub rights: Rights<'a>,
+    /// The urgent steps that could start if they had room.
+    pub urgent_steps: &'s [&'a QueuedStep],
 }
 
 /// Room for one task or one gang, and the victims that must leave it.
@@ -33,6 +35,8 @@ pub struct Clearance<'a> {
     pub victims: Vec<Victim<'a>>,
     /// The longest grace period of the tasks that have to leave. It is `None` if the room is free now.
     pub grace: Option<Duration>,
+    /// A task that is being reclaimed already leaves some of the room. A new leader finds such room unclaimed.
+    awaits_idle_task: bool,
 }
 
 /// Lower is better, and the fields count in this order.
@@ -40,6 +44,9 @@ pub struct Clearance<'a> {
 struct Cost {
     is_reserved: bool,
     ripe_at: Moment,
+    busy_tasks: usize,
+    /// The room takes idle tasks and leaves the step over its quota, for which further tasks would have to stop.
+    reclaims_beyond_quota: bool,
     tasks: usize,
     /// How long the victims have run, which is the work that they can lose.
     run_time: Duration,
@@ -51,6 +58,14 @@ struct Cost {
 impl Clearance<'_> {
     fn stopped_tasks(&self) -> impl Iterator<Item = &LiveTask> {
         self.victims.iter().flat_map(|victim| victim.tasks.iter().copied())
+    }
+
+    fn busy_tasks(&self) -> usize {
+        self.victims.iter().filter(|victim| !victim.is_idle).map(|victim| victim.tasks.len()).sum()
+    }
+
+    pub fn takes_idle_gpus(&self) -> bool {
+        self.awaits_idle_task || self.victims.iter().any(|victim| victim.is_idle)
     }
 
     pub fn ripe_at(&self, snapshot: &Snapshot) -> Moment {
@@ -66,7 +81,8 @@ impl<'a> RoomSearch<'_, 'a> {
         for hosts in gang_layout::domains(demand, self.snapshot.fleet.entries()) {
             rooms.extend(orders.iter().filter_map(|order| self.room_among(&hosts, order)));
         }
-        let cheapest = rooms.into_iter().min_by_key(|room| (room.ripe_at(self.snapshot), room.stopped_tasks().count()));
+        let cost = |room: &Clearance| (room.ripe_at(self.snapshot), room.busy_tasks(), room.stopped_tasks().count());
+        let cheapest = rooms.into_iter().min_by_key(cost);
         self.within_quota(cheapest?)
     }
 
@@ -92,6 +108,7 @@ impl<'a> RoomSearch<'_, 'a> {
                 let Some(room) = room_for_one_more(place, &loads, &whole.victims) else { continue };
                 whole.victims.extend(room.victims);
                 whole.grace = whole.grace.max(room.grace);
+                whole.awaits_idle_task |= room.awaits_idle_task;
                 loads.add(hosts[place].0, member);
                 placed += 1;
                 options.extend(option_at(place, &loads, &whole.victims));
@@ -119,27 +136,35 @@ impl<'a> RoomSearch<'_, 'a> {
         {
             return None;
         }
+        let is_wanted_by = |urgent: &&QueuedStep| self.snapshot.is_worth_waiting_for(agent_id, agent, &urgent.demand);
+        if self.rights.only_reclaims && self.urgent_steps.iter().any(is_wanted_by) {
+            return None;
+        }
         let wanted = required.need.plus(self.kept_room.claims.kept_on(agent_id));
         let mut lack = wanted.minus(self.snapshot.unused_on(agent_id, agent));
         let mut room = Clearance::default();
         if lack == Amounts::default() {
             return Some(room);
         }
-        let mut candidates = Vec::new();
+        let mut staying = Vec::new();
         for occupant in self.snapshot.occupancy.on(agent_id) {
             if self.is_leaving(occupant, earlier) {
                 lack = lack.minus(occupant.task.amounts);
                 room.grace = room.grace.max(Some(occupant.task.grace));
-            } else if occupant.task.is_preemptible {
-                candidates.extend(Victim::of(occupant));
+                room.awaits_idle_task |= occupant.task.is_stopping && self.rights.may_reclaim(occupant);
+            } else if occupant.task.is_preemptible || occupant.task.idle.is_some() {
+                staying.push(occupant);
             }
         }
+        let lacks_gpus = required.need.has_gpus() && lack.has_gpus();
+        let mut candidates: Vec<Victim> =
+            staying.into_iter().filter_map(|occupant| self.rights.victim(occupant, lacks_gpus)).collect();
         let may_add = |victim: &Victim, others: &[Victim]| self.may_preempt(victim, earlier, others);
         let is_ripe = |victim: &&Victim| victim.ripe_at(self.snapshot) == self.snapshot.now.wall;
         let ripe = candidates.iter().filter(is_ripe).cloned().collect();
         room.victims = fewest(agent_id, lack, ripe, may_add).or_else(|| {
             // Too few victims have had their minimum run time, so add others, the oldest first.
-            candidates.sort_by_key(Victim::began);
+            candidates.sort_by_key(|victim| (!victim.is_idle, victim.began()));
             (1..=candidates.len()).find_map(|count| fewest(agent_id, lack, candidates[..count].to_vec(), may_add))
         })?;
         room.grace = room.grace.max(room.victims.iter().map(Victim::grace).max());
@@ -160,7 +185,7 @@ impl<'a> RoomSearch<'_, 'a> {
 
     fn may_preempt(&self, victim: &Victim, earlier: &[Victim], others: &[Victim]) -> bool {
         let held = self.holdings.without(victim.namespace(), earlier.iter().chain(others));
-        self.rights.cause_against(victim.job, held, self.snapshot.shares).is_some()
+        self.rights.cause_against(victim, held, self.snapshot.shares).is_some()
     }
 
     fn cost(&self, room: &Clearance, agent_id: &AgentId, agent: &Agent) -> Cost {
@@ -168,6 +193,8 @@ impl<'a> RoomSearch<'_, 'a> {
             is_reserved: !self.rights.is_urgent
                 && self.kept_room.reservations.is_for_another(self.rights.step, agent_id),
             ripe_at: room.ripe_at(self.snapshot),
+            busy_tasks: room.busy_tasks(),
+            reclaims_beyond_quota: room.takes_idle_gpus() && !self.is_within_quota(room),
             tasks: room.stopped_tasks().count(),
             run_time: room.stopped_tasks().map(|task| self.snapshot.now.wall.since(task.began)).sum(),
             has_to_wait: room.grace.is_some(),
@@ -175,27 +202,32 @@ impl<'a> RoomSearch<'_, 'a> {
         }
     }
 
+    fn is_within_quota(&self, room: &Clearance) -> bool {
+        let step = self.rights.step;
+        let held = self.holdings.without(step.namespace(), room.victims.iter());
+        self.snapshot.shares.refusal(step.namespace(), held, step.demand.total_need()).is_none()
+    }
+
     /// Adds the youngest victims of the step's own namespace, wherever they run, until its quotas allow the step.
     fn within_quota(&self, mut room: Clearance<'a>) -> Option<Clearance<'a>> {
         let (namespace, need) = (self.rights.step.namespace(), self.rights.step.demand.total_need());
-        loop {
+        while !self.is_within_quota(&room) {
             let held = self.holdings.without(namespace, room.victims.iter());
-            if self.snapshot.shares.refusal(namespace, held, need).is_none() {
-                return Some(room);
-            }
             let exceeded = self.snapshot.shares.exceeded_kind(namespace, held, need)?;
             let occupants =
                 self.snapshot.occupancy.all().filter(|occupant| occupant.job.position.namespace == namespace);
             let victim = occupants
                 .filter(|occupant| occupant.task.amounts[exceeded] > 0 && !self.is_leaving(*occupant, &room.victims))
-                .filter_map(Victim::of)
+                .filter_map(|occupant| self.rights.victim(occupant, exceeded == ResourceKind::Gpu))
                 .filter(|victim| self.may_preempt(victim, &room.victims, &[]))
                 .min_by_key(|victim| {
                     let ripe_at = victim.ripe_at(self.snapshot);
-                    (!victim.job.position.is_reader(), ripe_at, victim.tasks.len(), Reverse(victim.began()))
+                    let is_reader = victim.job.position.is_reader();
+                    (!is_reader, !victim.is_idle, ripe_at, victim.tasks.len(), Reverse(victim.began()))
                 })?;
             room.grace = room.grace.max(Some(victim.grace()));
             room.victims.push(victim);
         }
+        Some(room)
     }
 }

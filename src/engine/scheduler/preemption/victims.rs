@@ -1,4 +1,4 @@
-//! Picks the tasks to preempt on one agent: as few as will do, and of those the youngest.
+//! Picks the tasks to preempt on one agent: idle ones first, as few as will do, and of those the youngest.
 
 use std::cmp::Reverse;
 use std::time::Duration;
@@ -14,16 +14,27 @@ use gpujob_core::model::time::Moment;
 pub struct Victim<'a> {
     pub job: &'a RunningJob,
     pub tasks: Vec<&'a LiveTask>,
+    /// The victim is reclaimed for its idle GPUs, so it need be neither preemptible nor ripe.
+    pub is_idle: bool,
 }
 
 impl<'a> Victim<'a> {
     /// The task, or its whole gang. Returns `None` unless all those tasks can be preempted.
-    pub fn of(Occupant { job, task }: Occupant<'a>) -> Option<Self> {
+    pub fn of(occupant: Occupant<'a>) -> Option<Self> {
+        Self::whole(occupant, false).filter(|victim| victim.tasks.iter().all(|task| task.is_preemptible))
+    }
+
+    /// The task, or its whole gang. Returns `None` unless all those tasks can be reclaimed.
+    pub fn idle(occupant: Occupant<'a>) -> Option<Self> {
+        Self::whole(occupant, true).filter(|victim| victim.tasks.iter().all(|task| task.idle.is_some()))
+    }
+
+    fn whole(Occupant { job, task }: Occupant<'a>, is_idle: bool) -> Option<Self> {
         let mut tasks = vec![task];
         if task.is_rank {
             tasks = job.usage.tasks.iter().filter(|peer| peer.step == task.step && !peer.is_stopping).collect();
         }
-        (!task.is_stopping && tasks.iter().all(|task| task.is_preemptible)).then_some(Self { job, tasks })
+        (!task.is_stopping).then_some(Self { job, tasks, is_idle })
     }
 
     pub fn is_same_as(&self, other: &Self) -> bool {
@@ -53,6 +64,9 @@ impl<'a> Victim<'a> {
 
     /// A victim is ripe once it has had its minimum run time, and is not stopped before. The time is never in the past.
     pub fn ripe_at(&self, snapshot: &Snapshot) -> Moment {
+        if self.is_idle {
+            return snapshot.now.wall;
+        }
         (self.began() + snapshot.rules.min_run).max(snapshot.now.wall)
     }
 
@@ -80,11 +94,12 @@ pub fn fewest<'a>(
         let still_lacking = lack_after(&victims);
         let left_by = |victim: &Victim| still_lacking.minus(victim.amounts_on(agent_id));
         candidates.retain(|victim| left_by(victim) != still_lacking && may_add(victim, &victims));
-        // Prefer a job that only reads files, since it loses no work. Pick a gang last, since it stops on other agents
-        // too.
+        // Prefer a job that only reads files, since it loses no work, and then idle tasks. Pick a gang last, since it
+        // stops on other agents too.
         let best = (0..candidates.len()).min_by_key(|place| {
             let victim = &candidates[*place];
-            (!victim.job.position.is_reader(), victim.tasks.len(), left_by(victim), Reverse(victim.began()))
+            let is_reader = victim.job.position.is_reader();
+            (!is_reader, !victim.is_idle, victim.tasks.len(), left_by(victim), Reverse(victim.began()))
         })?;
         let victim = candidates.remove(best);
         // A gang is a candidate once for each member that it has on this agent.

@@ -31,6 +31,7 @@ pub struct QueuedStep {
     pub has_tasks: bool,
     pub is_exclusive: bool,
     pub queued: Moment,
+    pub reclaimed_after: Duration,
     pub history: History,
 }
 
@@ -97,7 +98,7 @@ impl Queue {
         let position = Arc::new(position);
         let mut new_demands = Vec::new();
         let mut steps = Vec::with_capacity(requests.len());
-        for StepRequest { step, demand, count, has_tasks, is_exclusive, queued } in requests {
+        for StepRequest { step, demand, count, has_tasks, is_exclusive, queued, reclaimed_after } in requests {
             // A step keeps its own history, or else inherits that of an earlier step of the job with the same demand.
             let own = before.iter().find(|old| old.key.step == step && old.demand == demand);
             let history = match own.or_else(|| before.iter().find(|old| old.demand == demand)) {
@@ -109,7 +110,17 @@ impl Queue {
             };
             let key = StepKey { job: position.uid.clone(), step };
             let position = position.clone();
-            steps.push(QueuedStep { key, position, demand, count, has_tasks, is_exclusive, queued, history });
+            steps.push(QueuedStep {
+                key,
+                position,
+                demand,
+                count,
+                has_tasks,
+                is_exclusive,
+                queued,
+                reclaimed_after,
+                history,
+            });
         }
         self.positions.insert(position.uid.clone(), position.clone());
         self.lines.entry(position.namespace.clone()).or_default().insert(position, steps);

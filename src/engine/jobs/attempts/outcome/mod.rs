@@ -6,6 +6,7 @@ mod launch_failure;
 pub mod start_failure;
 
 use self::exit_code::Signal;
+use crate::jobs::summary::idle_gpus::why_reclaimed;
 use gpujob_core::api::quantity::format_mebibytes;
 use gpujob_core::api::{Reason, StopReason, TaskRecord};
 use gpujob_core::engine_io::{Cause, MesosState, Update};
@@ -96,6 +97,10 @@ impl Outcome {
             | StopReason::Deleted
             | StopReason::Other(_) => (Verdict::Interrupted, "was stopped"),
             StopReason::Preempted => (Verdict::Interrupted, "was preempted, and runs again at no cost to its retries"),
+            StopReason::Reclaimed => (
+                Verdict::Interrupted,
+                &*format!("was stopped, {}; it runs again at no cost to its retries", why_reclaimed(task)),
+            ),
         };
         Self { verdict, reason: stop.into(), detail: detail.into(), ..self }
     }
