@@ -46,6 +46,8 @@ promoteAfterHours: 40
 shareHalfLifeHours: 168
 # How long a task of a preemptible job runs before it may be preempted.
 minRunSeconds: 600
+# How long all of a task's GPUs may be idle before it is stopped for any step that waits for them; 0 for never.
+reclaimIdleMinutes: 0
 # How long an agent gets no work after it has failed work that then succeeded elsewhere; 0 for no quarantines.
 quarantineSeconds: 3600
 # The agent attribute that names the GPU model, for `gpujob usage`.

@@ -259,10 +259,32 @@ fn every_flag_has_a_value_and_promtool_accepts_the_rules_and_the_metrics() {
     rules["groups"][0]["rules"].as_array_mut().unwrap().extend(queries);
     run(Command::new("promtool").args(["check", "rules", &bed.dir.write("rules.json", rules.to_string())]), "")
         .unwrap();
+    check_alert_on_idle_gpus(&bed, &rules);
     let text = rules.to_string();
     text.split(|c: char| !c.is_ascii_lowercase() && c != '_')
         .filter(|word| word.starts_with("gpujob_"))
         .for_each(|name| assert_says(&metrics, &[name]));
+}
+
+/// The alert is for a namespace that leaves most of its GPUs idle, and at least one. `rules.json` must hold `rules`.
+fn check_alert_on_idle_gpus(bed: &Testbed, rules: &Value) {
+    let all = rules["groups"][0]["rules"].as_array().unwrap();
+    let rule = all.iter().find(|rule| rule["alert"] == "GpuJobIdleGpus").unwrap();
+    let own_labels = rule["expr"].as_str().unwrap().split(['{', '}']).nth(1).unwrap();
+    let mut series = Vec::new();
+    for (namespace, measured_gpus, idle_gpus) in [("wasteful", 1.0, 1.0), ("large", 64.0, 8.0), ("small", 1.0, 0.7)] {
+        for (kind, gpus) in [("measured", measured_gpus), ("idle", idle_gpus)] {
+            let name = format!("gpujob_gpu_{kind}_seconds_total{{{own_labels},job_namespace={namespace:?}}}");
+            series.push(json!({"series": name, "values": format!("0+{}x180", gpus * 60.0)}));
+        }
+    }
+    let labels = json!({"job_namespace": "wasteful", "severity": "warning"});
+    let alert = json!({"exp_labels": labels, "exp_annotations": rule["annotations"]});
+    let expect = |time, alerts| json!({"eval_time": time, "alertname": rule["alert"], "exp_alerts": alerts});
+    let expected = [expect("1h", json!([])), expect("3h", json!([alert]))];
+    let test = json!({"interval": "1m", "input_series": series, "alert_rule_test": expected});
+    let file = bed.dir.write("rules-test.json", json!({"rule_files": ["rules.json"], "tests": [test]}).to_string());
+    run(Command::new("promtool").args(["test", "rules", &file]), "").unwrap();
 }
 
 #[test]

@@ -15,6 +15,7 @@
   "promote-after-hours" (int .Values.promoteAfterHours)
   "share-half-life-hours" (int .Values.shareHalfLifeHours)
   "min-run-seconds" (int .Values.minRunSeconds)
+  "reclaim-idle-minutes" .Values.reclaimIdleMinutes
   "quarantine-seconds" (int .Values.quarantineSeconds)
   "model-attribute" .Values.modelAttribute
   "task-user" (join "," .Values.taskUsers)

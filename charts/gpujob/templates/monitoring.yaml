@@ -47,6 +47,14 @@ spec:
           expr: sum(increase(gpujob_attempt_failures_total{ {{- $own -}} ,reason=~"AgentLost|OutcomeUnknown|Unreachable"}[1h])) > 5
           labels: {severity: warning}
           annotations: {summary: "More than five attempts were lost with their agents within an hour."}
+        - alert: GpuJobIdleGpus
+          expr: >-
+            sum by (job_namespace) (rate(gpujob_gpu_idle_seconds_total{ {{- $own -}} }[15m])) > 0.95
+            and sum by (job_namespace) (rate(gpujob_gpu_idle_seconds_total{ {{- $own -}} }[15m]))
+            > 0.5 * sum by (job_namespace) (rate(gpujob_gpu_measured_seconds_total{ {{- $own -}} }[15m]))
+          for: 2h
+          labels: {severity: warning}
+          annotations: {summary: "A namespace has left most of its GPUs idle for two hours. `gpujob top` shows which jobs."}
 {{- end }}
 {{- if .Values.metrics.dashboard }}
 ---
