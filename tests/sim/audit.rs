@@ -218,6 +218,7 @@ impl Audit {
     /// The stored result must be the true one, for the spec as it stands.
     pub fn check_result(&self, uid: &str, status: &JobStatus) {
         let job = &self.jobs[uid];
+        check_gpu_use(job, status);
         // Once a job's workspace is released, edits run nothing.
         let may_ignore_edits = job.releases_workspace;
         if status.phase != Some(JobPhase::Succeeded) {
@@ -243,6 +244,15 @@ impl Audit {
                 }
             }
         }
+    }
+}
+
+/// No task is added twice to its step's use of GPUs, and none that did not run.
+fn check_gpu_use(job: &Job, status: &JobStatus) {
+    for step in &status.steps {
+        let ran = job.step(&step.name).executions().filter(|execution| execution.gpus > 0).count();
+        let counted = step.gpu.as_ref().map_or(0, |sum| sum.tasks as usize);
+        assert!(counted <= ran, "{} counts {counted} tasks with GPUs, and {ran} ran: {job:#?}", step.name);
     }
 }
 

@@ -12,6 +12,7 @@ mod crons;
 mod devices;
 mod erratic;
 mod expected;
+mod gpu_use;
 mod invalid_edits;
 mod kube;
 mod launches;

@@ -30,7 +30,7 @@ fn random_job(random: &mut Rng, has_limit: bool, mut extra: Value) -> (u32, Valu
 }
 
 /// Counts the runs in which what a test is about has happened at all.
-fn run_and_count(seeds: u64, run: impl Fn(&mut Rng) -> bool + Sync) {
+pub fn run_and_count(seeds: u64, run: impl Fn(&mut Rng) -> bool + Sync) {
     let count = AtomicU64::new(0);
     run_seeds(seeds, |seed, _| count.fetch_add(run(&mut Rng::with_seed(seed)).into(), Ordering::Relaxed));
     let count = count.into_inner();

@@ -2,21 +2,23 @@
 
 mod backfill;
 mod bad_gpus;
+mod gpus;
 mod history;
 mod invariants;
 mod preemption;
 mod quarantine;
+mod reclaiming;
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
+use self::gpus::{Habit, Meter, SampleLoss};
 use super::kube::Kube;
 use super::machine::true_clocks;
 use super::script::update;
 use gpujob_core::api::JobStatus;
 use gpujob_core::engine_io::{Call, Effect, Input, MesosState, Notice, StoredHistory, TaskLaunch};
-use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::TaskAddress;
 use gpujob_core::model::objects::QuotaObject;
 use gpujob_core::model::offer::sum_pieces;
@@ -48,6 +50,7 @@ struct Run {
     report: Option<Report>,
     killed: Option<u32>,
     is_over: bool,
+    meter: Meter,
 }
 
 struct Cluster {
@@ -70,6 +73,9 @@ struct Cluster {
     cordoned: Vec<usize>,
     /// Another framework takes all that a killed task leaves.
     has_rival: bool,
+    /// How the tasks of a job use their GPUs. A job that is not listed sends no samples.
+    habits: BTreeMap<String, Habit>,
+    sample_loss: SampleLoss,
     runs: Vec<Run>,
     notices: Vec<Notice>,
 }
@@ -121,6 +127,8 @@ impl Cluster {
             lost_gpus: Vec::new(),
             cordoned: Vec::new(),
             has_rival: false,
+            habits: BTreeMap::new(),
+            sample_loss: SampleLoss { random: fastrand::Rng::with_seed(0), percent: 0 },
             runs: Vec::new(),
             notices: Vec::new(),
         };
@@ -213,6 +221,7 @@ impl Cluster {
     fn pass(&mut self, count: u32) {
         for _ in 0..count {
             self.second += 1;
+            self.measure_gpus();
             self.offer();
             self.run_engine();
             for place in 0..self.runs.len() {
@@ -221,6 +230,7 @@ impl Cluster {
                 }
             }
             self.run_engine();
+            self.note_warnings();
         }
     }
 
@@ -233,14 +243,12 @@ impl Cluster {
 
     fn end(&mut self, place: usize) {
         self.runs[place].is_over = true;
-        let Run { task, state, report, killed, .. } = self.runs[place].clone();
+        let Run { task, killed, .. } = self.runs[place].clone();
         self.allocator.end_task(&task.task_id);
         if self.has_rival && killed.is_some() {
             self.allocator.give_away(&task.agent_id, format!("rival-{place}").into());
         }
-        let Input::Update(mut last) = update(task, state) else { unreachable!() };
-        last.report = report.map(|report| Hidden(Box::new(report)));
-        self.give(Input::Update(last));
+        self.give(self.runs[place].last_update());
     }
 
     fn run_engine(&mut self) {
@@ -300,7 +308,7 @@ impl Cluster {
             Call::Reconcile(tasks) => {
                 for task in tasks {
                     let run = self.runs.iter().find(|run| run.task.task_id == task.task_id).unwrap();
-                    self.give(update(task, if run.is_over { run.state } else { MesosState::Running }));
+                    self.give(if run.is_over { run.last_update() } else { update(task, MesosState::Running) });
                 }
             }
             Call::Kill { task } => self.kill(&task),
@@ -324,6 +332,7 @@ impl Cluster {
             report: is_refused.then(bad_gpus::refusal),
             killed: None,
             is_over: false,
+            meter: Meter::default(),
             job,
         });
         if !is_refused {
@@ -338,8 +347,10 @@ impl Cluster {
             "{} was killed before that was stored",
             task.task_id
         );
-        let run = self.runs.iter_mut().find(|run| run.task.task_id == task.task_id).unwrap();
-        if run.killed.is_none() && !run.is_over {
+        let place = self.runs.iter().position(|run| run.task.task_id == task.task_id).unwrap();
+        if self.runs[place].killed.is_none() && !self.runs[place].is_over {
+            self.audit_reclaiming(&self.runs[place]);
+            let run = &mut self.runs[place];
             run.killed = Some(self.second);
             run.ends = self.second + GRACE;
             run.state = MesosState::Killed;

@@ -6,11 +6,11 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use gpujob_core::api::decode_spec;
-use gpujob_core::api::{GpuJobSpec, JobStatus};
+use gpujob_core::api::{GpuJobSpec, GpuUse, JobStatus};
 use gpujob_core::engine_io::{Cause, MesosState, Update};
 use gpujob_core::model::agent::AgentReport;
 use gpujob_core::model::amounts::{Amounts, Capacity, Gpus, PORTS, ResourceKind};
-use gpujob_core::model::gpu::GpuFault;
+use gpujob_core::model::gpu::{GpuFault, GpuSample, GpuTotals};
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::{AgentId, TaskAddress, VolumeId};
 use gpujob_core::model::matching::{Attribute, Attributes};
@@ -275,7 +275,7 @@ fn forged_report(random: &mut Rng) -> Report {
         outputs: [("best".into(), best), ("undeclared".into(), Output::Text("a".into()))].into(),
         peak_memory_mib: Some(any_number(random)),
         kept_files: KeptFiles { first_names: vec![any_text(random); random.usize(..30)], count: random.u32(..) },
-        gpu: None,
+        gpu: random.bool().then(|| forged_totals(random)),
         bad_gpu: random.bool().then(|| forged_fault(random)),
     }
 }
@@ -289,8 +289,29 @@ fn forged_fault(random: &mut Rng) -> GpuFault {
     }
 }
 
+fn forged_totals(random: &mut Rng) -> GpuTotals {
+    GpuTotals {
+        measured_millis: any_number(random),
+        idle_millis: any_number(random),
+        mean_utilization_percent: any_number(random) as u32,
+        peak_memory_mib: random.bool().then(|| any_number(random)),
+        total_memory_mib: random.bool().then(|| any_number(random)),
+        never_used: any_number(random) as u32,
+    }
+}
+
 pub fn sample(random: &mut Rng) -> Sample {
-    Sample { silent_millis: any_number(random), peak_memory_mib: random.bool().then(|| any_number(random)), gpu: None }
+    let gpu = random.bool().then(|| GpuSample { totals: forged_totals(random), all_idle_millis: any_number(random) });
+    Sample { silent_millis: any_number(random), peak_memory_mib: random.bool().then(|| any_number(random)), gpu }
+}
+
+fn check_gpu_use(used: &GpuUse, gpus: u64, held_seconds: u64) {
+    assert!(
+        used.idle_seconds <= used.measured_seconds && (1..=held_seconds).contains(&used.measured_seconds),
+        "{used:?}"
+    );
+    assert!(used.mean_utilization_percent <= 100 && u64::from(used.never_used) <= gpus, "{used:?}");
+    assert!(used.peak_memory_mib.max(used.total_memory_mib) <= Some(i64::MAX as u64), "{used:?}");
 }
 
 /// No report may make a status large, unprintable or unfit for the API server.
@@ -300,6 +321,16 @@ pub fn check_bounds(status: &JobStatus) {
         assert!(step.log_tail.iter().all(|tail| is_fit(tail, 4096)));
         assert!(step.message.iter().all(|message| is_fit(message, 600)));
         assert!(step.outputs.iter().all(|(name, value)| name == "best" && value.len() <= MAX_OUTPUT_BYTES));
+        if let Some(sum) = &step.gpu
+            && let Some(used) = &sum.measured
+        {
+            check_gpu_use(used, sum.gpus, sum.held_seconds);
+        }
+    }
+    for task in status.recorded_tasks() {
+        // The clock is set at random, so a task's times bound its use only by the length of the simulated world.
+        let held_seconds = u64::from(task.gpus) << 32;
+        task.gpu.iter().for_each(|used| check_gpu_use(used, task.gpus.into(), held_seconds));
     }
     assert!(status.recorded_tasks().all(|task| task.peak_memory_mib <= Some(i64::MAX as u64)));
     if let Some(workspace) = &status.workspace {

@@ -63,6 +63,7 @@ impl Erratic {
         let mut config = Config { infrastructure_retries: 2, policy: Policy::unlimited(), ..config() };
         config.log_tail = random.u8(..8) > 0;
         config.memory_sample_period = random.bool().then_some(Duration::from_secs(10));
+        config.reclaim_idle_after = random.bool().then_some(Duration::from_secs(1));
         if random.u8(..4) == 0 {
             config.roles.push("second".into());
         }
