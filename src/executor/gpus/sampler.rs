@@ -32,6 +32,9 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const FIRST_PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(600);
 const SHORTEST_SAMPLE_PERIOD: Duration = Duration::from_secs(2);
+/// The end of a reported idleness is sent with this many rounds. If the controller missed it, a busy task could be
+/// reclaimed.
+const TIMES_TO_REPORT_WORK: u32 = 3;
 const MAX_LINE_BYTES: u64 = 64 << 10;
 
 pub struct Sampler<'a> {
@@ -42,8 +45,8 @@ pub struct Sampler<'a> {
     period: Duration,
     pause_after_failure: Duration,
     next_sample: Instant,
-    /// The last sample has said that all GPUs are idle.
-    has_reported_idleness: bool,
+    /// How many samples are to be sent at once when the GPUs are no longer all idle.
+    urgent_samples: u32,
 }
 
 /// The rounds of one run of the tool.
@@ -85,7 +88,7 @@ impl<'a> Sampler<'a> {
             period: SHORTEST_PERIOD,
             pause_after_failure: FIRST_PAUSE_AFTER_FAILURE,
             next_sample: Instant::now() + SHORTEST_SAMPLE_PERIOD,
-            has_reported_idleness: false,
+            urgent_samples: 0,
         }
     }
 
@@ -188,8 +191,8 @@ impl<'a> Sampler<'a> {
             .ok();
         let Some(sample) = live.sample else { return };
         let is_idle = sample.all_idle_millis > 0;
-        if Instant::now() >= self.next_sample || self.has_reported_idleness && !is_idle {
-            self.has_reported_idleness = is_idle;
+        if Instant::now() >= self.next_sample || !is_idle && self.urgent_samples > 0 {
+            self.urgent_samples = if is_idle { TIMES_TO_REPORT_WORK } else { self.urgent_samples.saturating_sub(1) };
             // The sample goes with a round, so it is due early enough for the round that comes before the limit.
             let longest = LONGEST_SAMPLE_PERIOD - self.period;
             self.next_sample = Instant::now() + (self.start.elapsed() / 4).clamp(SHORTEST_SAMPLE_PERIOD, longest);
