@@ -1785,6 +1785,10 @@ spec:
                     id:
                       description: The Mesos task id.
                       type: string
+                    idleLimitSeconds:
+                      description: "Set as a warning: once its GPUs have been idle for this long, it is stopped if another step needs them."
+                      minimum: 0.0
+                      type: integer
                     index:
                       description: Its index in an array, or its rank among nodes or among the members of all groups.
                       minimum: 0.0
@@ -1852,6 +1856,10 @@ spec:
                     reason:
                       description: Why it ended.
                       type: string
+                    reclaimedAfterSeconds:
+                      description: For how long its GPUs had been idle when it was stopped for that.
+                      minimum: 0.0
+                      type: integer
                     retriesUsed:
                       description: How much of retries.limit its index has spent.
                       minimum: 0.0
@@ -2010,6 +2018,10 @@ spec:
                     id:
                       description: The Mesos task id.
                       type: string
+                    idleLimitSeconds:
+                      description: "Set as a warning: once its GPUs have been idle for this long, it is stopped if another step needs them."
+                      minimum: 0.0
+                      type: integer
                     index:
                       description: Its index in an array, or its rank among nodes or among the members of all groups.
                       minimum: 0.0
@@ -2077,6 +2089,10 @@ spec:
                     reason:
                       description: Why it ended.
                       type: string
+                    reclaimedAfterSeconds:
+                      description: For how long its GPUs had been idle when it was stopped for that.
+                      minimum: 0.0
+                      type: integer
                     retriesUsed:
                       description: How much of retries.limit its index has spent.
                       minimum: 0.0
@@ -2228,6 +2244,10 @@ spec:
                           type: object
                         tasks:
                           description: How many such tasks have run their program.
+                          minimum: 0.0
+                          type: integer
+                        utilizationPercentSeconds:
+                          description: Each task's measuredSeconds multiplied by its mean utilization, added up. This keeps the step's mean exact.
                           minimum: 0.0
                           type: integer
                       type: object
@@ -2411,6 +2431,10 @@ spec:
                           id:
                             description: The Mesos task id.
                             type: string
+                          idleLimitSeconds:
+                            description: "Set as a warning: once its GPUs have been idle for this long, it is stopped if another step needs them."
+                            minimum: 0.0
+                            type: integer
                           index:
                             description: Its index in an array, or its rank among nodes or among the members of all groups.
                             minimum: 0.0
@@ -2478,6 +2502,10 @@ spec:
                           reason:
                             description: Why it ended.
                             type: string
+                          reclaimedAfterSeconds:
+                            description: For how long its GPUs had been idle when it was stopped for that.
+                            minimum: 0.0
+                            type: integer
                           retriesUsed:
                             description: How much of retries.limit its index has spent.
                             minimum: 0.0
@@ -2527,6 +2555,9 @@ spec:
                     valuesHash:
                       description: A digest of the array's values, which tells an array that has grown from one that has changed.
                       type: string
+                    wasWarnedOfUnusedGpus:
+                      description: It has had its Event IdleGpus, for a task that did not use a GPU for an hour.
+                      type: boolean
                     workHash:
                       description: A digest of what the step does. When it changes, the step and its descendants run again.
                       type: string
