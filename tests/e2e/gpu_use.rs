@@ -53,14 +53,14 @@ fn a_busy_an_idle_and_an_unmeasured_task_get_their_receipts_and_only_the_idle_on
     await_top(&bed, "idle", |gpu| gpu["idleSeconds"].as_u64() >= Some(12));
     let step = bed.shows("idle", "Running");
     assert_eq!((&step["attempts"], &step["tasks"][0]["stopReason"]), (&json!(1), &Value::Null));
-    assert_says(events(&bed, "idle"), &["IdleGpus"]);
+    assert_says(events(&bed, "idle"), &["ReclaimWarning"]);
     assert_eq!(revisions(), before);
 
     start("waiter", 1, "", &nvidia::play(&[BUSY]));
     bed.await_marks("waiter", 1);
     assert_eq!(bed.file("saved"), "saved\n");
     let yielded = bed.status("idle");
-    assert_eq!(yielded["pastAttempts"][0]["reason"], "Preempted", "{yielded:#}");
+    assert_eq!(yielded["pastAttempts"][0]["reason"], "Reclaimed", "{yielded:#}");
     assert_says(receipt(&bed, "idle"), &["1 GPU for", " 0% busy", "never used"]);
 
     // The idle job now waits in its turn, and takes nothing for as long as the others are busy or unmeasured.
