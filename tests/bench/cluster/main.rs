@@ -4,7 +4,9 @@ mod api;
 mod branches;
 mod comparison;
 mod dashboard;
+mod gpus;
 mod growth;
+mod images;
 mod limits;
 mod ours;
 mod peer;
@@ -46,6 +48,8 @@ enum Part {
     Branches,
     Growth,
     Transfer,
+    Gpus,
+    Images,
     Engine,
     Soak,
 }
@@ -115,6 +119,14 @@ async fn main() -> ExitCode {
     if wants(Part::Transfer) {
         eprintln!("Measuring: transfers");
         transfer::measure(&mut table);
+    }
+    if wants(Part::Gpus) {
+        eprintln!("Measuring: the cost of measuring GPUs");
+        gpus::measure(&mut table);
+    }
+    if wants(Part::Images) {
+        eprintln!("Measuring: pulls of images");
+        images::measure(&mut table);
     }
     if wants(Part::Engine) {
         engine(&mut table);
