@@ -9,7 +9,7 @@ use crate::harness::*;
 const MARKED: [&str; 2] = ["PATH=/bin", "NVIDIA_VISIBLE_DEVICES=all"];
 
 fn submit(bed: &Testbed, job: &str, fields: &str) {
-    bed.submit(job, &format!("steps: [{{name: a, resources: {{gpu: 1}}, retries: {{limit: 2}}, {fields}}}]"));
+    bed.submit(job, &format!("steps: [{{name: a, resources: {{gpu: 1}}, {fields}}}]"));
 }
 
 fn printed_by(bed: &Testbed, job: &str) -> String {

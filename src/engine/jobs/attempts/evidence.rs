@@ -9,7 +9,7 @@ use gpujob_core::model::task::EXIT_TRY_AGAIN;
 use gpujob_core::model::time::Moment;
 
 /// The failures that a broken driver, disk or network can cause. Reaching a limit that the job set is not among them.
-const AGENT_MAY_CAUSE: [Reason; 11] = [
+const AGENT_MAY_CAUSE: [Reason; 12] = [
     Reason::ExitCode,
     Reason::Signal,
     Reason::Hung,
@@ -18,6 +18,7 @@ const AGENT_MAY_CAUSE: [Reason; 11] = [
     Reason::ImagePullFailed,
     Reason::StartTimeout,
     Reason::MissingIsolator,
+    Reason::NoDriver,
     Reason::LaunchFailed,
     Reason::Dropped,
     Reason::ExecutorUnavailable,

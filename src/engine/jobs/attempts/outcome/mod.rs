@@ -241,9 +241,7 @@ fn of_ending(ending: &report::Ending, was_seen_to_start: bool) -> Option<Outcome
             own(Reason::LeftoverProcess, detail)
         }
         NotStarted { why } => own(Reason::ExitCode, format!("could not start: {}", plain(why))),
-        NoDriver { why } => {
-            Outcome::new(Verdict::PermanentFailure, Reason::NoDriver, format!("could not start: {}", plain(why)))
-        }
+        NoDriver { why } => own(Reason::NoDriver, format!("could not start: {}", plain(why))),
         NoUpload { why, has_expired: true } if !was_seen_to_start => Outcome::new(
             Verdict::InfrastructureFailure,
             Reason::UploadExpired,
@@ -363,7 +361,7 @@ mod tests {
             (Signalled { signal: 200 }, true, OwnFailure, Reason::ExitCode, None, "failed"),
             (leftover, true, OwnFailure, Reason::LeftoverProcess, Some(0), "</dev/null"),
             (NotStarted { why: why() }, false, OwnFailure, Reason::ExitCode, Some(1), "could not start: no  room"),
-            (NoDriver { why: why() }, false, PermanentFailure, Reason::NoDriver, None, "could not start: no  room"),
+            (NoDriver { why: why() }, false, OwnFailure, Reason::NoDriver, None, "could not start: no  room"),
             (forbidden, false, OwnFailure, Reason::FetchFailed, None, "ticket-****"),
             (expired(), false, InfrastructureFailure, Reason::UploadExpired, None, "could not start"),
             (expired(), true, OwnFailure, Reason::ExitCode, None, "failed"),
