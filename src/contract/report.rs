@@ -39,7 +39,7 @@ pub struct Report {
     #[serde(default)]
     pub gpu: Option<GpuTotals>,
     /// With `Ending::NotStarted`, this has kept the program from starting. Otherwise it was found after the program had
-    /// failed by itself. The GPUs are not checked after a success, or after a stop that the controller has ordered.
+    /// failed or been stopped.
     #[serde(default)]
     pub bad_gpu: Option<GpuFault>,
 }

@@ -115,3 +115,27 @@ fn a_gpu_that_is_lost_in_a_run_costs_no_retry_and_a_jobs_own_failure_blames_no_g
     let status = bed.ends("unlucky", "Succeeded");
     assert_eq!((&status["pastAttempts"][0]["reason"], bed.marks("unlucky").len()), (&json!("BadGpu"), 2));
 }
+
+/// NCCL's usual symptoms: the rank with the lost GPU hangs, and its peer crashes or hangs too.
+#[test]
+fn a_rank_that_hangs_on_a_lost_gpu_costs_its_gang_no_retry() {
+    let Some((mut bed, _gpus)) = fenced_cluster(2) else { return };
+    let _others = [(); 2].map(|()| bed.add_fenced_agent(2, &[]));
+    let _controller = bed.controller(&[]);
+    let lost = nvidia::play(&[Gpu::Lost]);
+    for (namespace, peer, limit) in [("crash", "exit 1", ""), ("hang", "HOLD", "idleTimeoutSeconds: 2,")] {
+        bed.kube.kubectl(&format!("create namespace {namespace}"));
+        let script = format!(
+            "test $GPUJOB_ATTEMPT = 1 || exit 0; if test $NODE_RANK = 1; then {lost}; MARK; HOLD; fi; \
+             until test -s @DIR/$GPUJOB_NAME.marks; do echo waiting; sleep 0.1; done; {peer}"
+        );
+        let job = format!("{namespace}/{namespace}");
+        bed.submit(&job, &format!("steps: [{{name: a, nodes: 2, {limit} resources: {{gpu: 1}}, script: '{script}'}}]"));
+        let status = bed.await_status(&job, |status| status["phase"] == "Succeeded");
+        assert_says(&status["pastAttempts"], &["BadGpu"]);
+        assert_eq!(
+            (&status["steps"][0]["attempts"], &status["steps"][0]["infrastructureFailures"]),
+            (&json!(2), &json!(1))
+        );
+    }
+}

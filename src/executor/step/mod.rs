@@ -24,7 +24,7 @@ use anyhow::{Context, Result, bail};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use self::checks::Checker;
 use self::gpu_watch::GpuWatch;
@@ -39,6 +39,9 @@ use gpujob_contract::instructions::{Instructions, Program, Warning, WarningSigna
 use gpujob_contract::report::{Ending, KEPT_COUNT_PREFIX, KEPT_NAME_PREFIX, KeptFiles, REFUSAL_PREFIX, Report};
 use gpujob_contract::sandbox::{LOG_FILE, NOTE_IN_MESOS_STDOUT, OWN_FOLDER};
 use gpujob_contract::text;
+
+/// Another step may be waiting for the GPUs of one that was stopped.
+const LONGEST_CHECK_AFTER_STOP: Duration = Duration::from_secs(3);
 
 struct Step {
     sandbox: PathBuf,
@@ -159,17 +162,18 @@ impl Step {
         Some(End { ending: Ending::NotStarted { why }, stop: None, bad_gpu })
     }
 
-    /// Looks for a bad GPU if the program has failed by itself. After an order to stop, this goes on for the grace.
+    /// Looks for a bad GPU unless the program has succeeded. A stopped program may have hung on one.
     async fn check_gpus_after(&self, end: &End, orders: &mut Receiver) -> Option<GpuFault> {
-        let has_failed = end.ending.exit_code().is_some_and(|code| code != 0);
-        if !has_failed || end.stop == Some(StopCause::Ordered) {
+        let code = end.ending.exit_code()?;
+        if code == 0 && end.stop.is_none() {
             return None;
         }
-        // Memory in use may be that of the user's own `gpujob exec`.
-        let must_be_empty = !enter::was_used(&self.sandbox);
+        // Memory in use may be the user's own: that of a `gpujob exec`, or of a process that has become another user's.
+        let must_be_empty = end.stop.is_none() && !enter::was_used(&self.sandbox) && !self.children.reap();
+        let limit = if end.stop.is_some() { LONGEST_CHECK_AFTER_STOP } else { Duration::MAX };
         let grace_is_over = async { sleep(next_stop(orders).await.min(self.instructions.grace)).await };
         let fault = tokio::select! {
-            fault = self.check_gpus(must_be_empty) => fault?,
+            fault = timeout(limit, self.check_gpus(must_be_empty)) => fault.ok()??,
             () = grace_is_over => return None,
         };
         self.output.note(&format!("gpujob: {}", fault.describe()));

@@ -5,15 +5,16 @@
 use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus, StopReason, TaskRecord};
 use gpujob_core::plan::Plan;
 
-/// Whether the task is a rank with GPUs that was stopped because a peer's crash ended the step's latest attempt.
+/// Whether the task is a rank with GPUs that was stopped in the step's latest attempt, which a peer's crash or hang
+/// has ended.
 fn follows_crash(task: &TaskRecord, step: &StepStatus) -> bool {
     let is_stopped_rank = task.step == step.name && step.array_size.is_none() && task.gpus > 0;
     let [peer] = &step.tasks[..] else { return false };
-    let has_crashed = matches!(peer.reason, Some(Reason::ExitCode | Reason::Signal));
+    let has_crashed = matches!(peer.reason, Some(Reason::ExitCode | Reason::Signal | Reason::Hung | Reason::Unhealthy));
     let has_crash_decided =
         step.phase == StepPhase::Pending || step.phase == StepPhase::Failed && step.reason == peer.reason;
     is_stopped_rank
-        && task.stop_reason == Some(StopReason::PeerEnded)
+        && matches!(task.stop_reason, Some(StopReason::PeerEnded | StopReason::Hung))
         && task.attempt == peer.attempt
         && has_crashed
         && has_crash_decided

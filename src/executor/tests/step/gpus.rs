@@ -153,7 +153,7 @@ fn a_bad_gpu_keeps_the_program_from_starting_and_its_neighbour_does_not() {
 }
 
 #[test]
-fn a_gpu_is_blamed_only_for_a_failure_and_only_if_it_is_bad() {
+fn a_gpu_is_blamed_only_for_a_failure_or_a_stop_and_only_if_it_is_bad() {
     let machine = Machine::new();
     let [lost, full] = [Gpu::Lost, Gpu::Used { percent: 100, memory_mib: 81900 }].map(|gpu| nvidia::play(&[gpu]));
     for (text, is_blamed) in [
@@ -167,10 +167,12 @@ fn a_gpu_is_blamed_only_for_a_failure_and_only_if_it_is_bad() {
         assert_eq!(matches!(report.bad_gpu, Some(GpuFault::Missing { .. })), is_blamed, "{text}");
         assert_eq!(report.bad_gpu.is_some(), is_blamed, "{text}");
     }
-    let mut stopped = machine.start(&[0], &format!("{lost}; echo 1 >ready; {HOLD}"));
-    stopped.await_file("ready");
-    stopped.order(json!({"Stop": {}}));
-    assert_eq!(stopped.end().0.bad_gpu, None);
+    for (play, is_blamed) in [(&lost, true), (&full, false)] {
+        let mut stopped = machine.start(&[0], &format!("{play}; echo 1 >ready; {HOLD}"));
+        stopped.await_file("ready");
+        stopped.order(json!({"Stop": {}}));
+        assert_eq!(stopped.end().0.bad_gpu.is_some(), is_blamed, "{play}");
+    }
 }
 
 /// In a gang, the peers of the rank with the bad GPU fail too, and the controller then stops that rank.

@@ -9,14 +9,19 @@ use gpujob_core::model::report::Ending;
 pub fn blame_gpu(update: &Update, task: &TaskRecord) -> Option<Outcome> {
     let report = report_of(update)?;
     let fault = report.bad_gpu.as_ref()?;
-    let has_failed_by_itself = update.state == MesosState::Failed && update.cause == Cause::Command;
-    if task.gpus == 0 || !has_failed_by_itself {
+    let has_failed = match update.state {
+        MesosState::Failed => true,
+        // A program can hang on a bad GPU. It is then stopped by its liveness check, as hung, or for a peer's crash.
+        MesosState::Killed => matches!(task.stop_reason, None | Some(StopReason::Hung | StopReason::PeerEnded)),
+        _ => false,
+    };
+    if task.gpus == 0 || !has_failed || update.cause != Cause::Command {
         return None;
     }
     let cause = fault.describe();
     let outcome = match &report.ending {
-        // This costs nothing, so that no job fails by finding out that a GPU is still bad. A program cannot forge it,
-        // since its task is reported as running first.
+        // This costs nothing, so that no job fails by finding out that a GPU is still bad. A program that has run
+        // cannot claim it, since its task is reported as running first.
         Ending::NotStarted { .. } if task.start_time.is_none() => {
             let detail = format!("did not start, since {cause}; it runs again at no cost to its retries");
             Outcome::new(Verdict::Interrupted, Reason::BadGpu, detail)
@@ -24,14 +29,15 @@ pub fn blame_gpu(update: &Update, task: &TaskRecord) -> Option<Outcome> {
         Ending::NotStarted { .. } | Ending::Exited { .. } | Ending::Signalled { .. } => {
             let exit_code = report.ending.exit_code().map(i32::from);
             let how = exit_code.map(|code| format!(" with exit code {code}")).unwrap_or_default();
-            let detail = format!("failed{how}, and {cause}");
+            let what = if update.state == MesosState::Killed { "was stopped".into() } else { format!("failed{how}") };
+            let detail = format!("{what}, and {cause}");
             Outcome { exit_code, ..Outcome::new(Verdict::InfrastructureFailure, Reason::BadGpu, detail) }
         }
         _ => return None,
     };
     Some(match task.stop_reason {
-        // A rank that is stopped for a peer's crash has still failed by itself, and may be the cause of that crash.
-        None | Some(StopReason::PeerEnded) => Outcome { bad_gpu: Some(fault.clone()), ..outcome },
+        // A rank that is stopped for a peer's crash may be the cause of that crash.
+        None | Some(StopReason::Hung | StopReason::PeerEnded) => Outcome { bad_gpu: Some(fault.clone()), ..outcome },
         Some(_) => outcome.unless_stopped(task),
     })
 }
@@ -55,7 +61,7 @@ mod tests {
         let running = TaskRecord { start_time: Some(NOW.stamp()), ..starting.clone() };
         let without_gpus = TaskRecord { gpus: 0, ..running.clone() };
         let stopped = |reason| TaskRecord { stop_reason: Some(reason), ..running.clone() };
-        let (late, peer) = (stopped(StopReason::Timeout), stopped(StopReason::PeerEnded));
+        let [late, peer, hung] = [StopReason::Timeout, StopReason::PeerEnded, StopReason::Hung].map(stopped);
         let (refused, crashed) = (Ending::NotStarted { why: String::new() }, Ending::Exited { code: 3 });
         for (task, state, cause, ending, verdict, reason, says) in [
             (&starting, Failed, Command, &refused, Interrupted, Reason::BadGpu, "not start, since a GPU is missing"),
@@ -66,7 +72,10 @@ mod tests {
             (&running, Finished, Command, &crashed, Succeeded, Reason::Completed, "succeeded"),
             (&running, Failed, Memory, &crashed, OwnFailure, Reason::OutOfMemory, "memory"),
             (&late, Failed, Command, &crashed, OwnFailure, Reason::Timeout, "timeoutSeconds"),
-            (&peer, Killed, Command, &crashed, Interrupted, Reason::PeerEnded, "was stopped"),
+            (&peer, Killed, Command, &crashed, InfrastructureFailure, Reason::BadGpu, "was stopped, and a GPU is"),
+            (&hung, Killed, Command, &crashed, InfrastructureFailure, Reason::BadGpu, "was stopped, and a GPU is"),
+            (&running, Killed, Command, &crashed, InfrastructureFailure, Reason::BadGpu, "was stopped, and a GPU is"),
+            (&late, Killed, Command, &crashed, OwnFailure, Reason::Timeout, "timeoutSeconds"),
         ] {
             let report =
                 Report { bad_gpu: Some(GpuFault::Missing { address: String::new() }), ..ending.clone().into() };
