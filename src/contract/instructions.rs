@@ -135,6 +135,8 @@ pub struct Gpus {
     pub indexes: Option<Vec<u32>>,
     /// `None` if the agent does not name it.
     pub vendor: Option<GpuVendor>,
+    /// The agent's operator wants no GPU to count as bad.
+    pub skips_checks: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -154,6 +154,7 @@ pub struct Grant {
     /// The task's GPU indexes, on an agent that lets every task open all GPUs.
     pub devices: Option<Vec<u32>>,
     pub gpu_vendor: Option<GpuVendor>,
+    pub skips_gpu_checks: bool,
     /// The agent is reserved for another step, for which the task may be preempted.
     pub borrows_room: bool,
 }

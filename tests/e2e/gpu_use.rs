@@ -1,4 +1,4 @@
-//! The use and the health of GPUs, under Mesos's real `gpu/nvidia` isolator. These tests need root.
+//! The use and the health of GPUs, under Mesos's real `gpu/nvidia` isolator. The tests that use it need root.
 
 use serde_json::Value;
 use testbed::nvidia::{self, Gpu};
@@ -138,4 +138,15 @@ fn a_rank_that_hangs_on_a_lost_gpu_costs_its_gang_no_retry() {
             (&json!(2), &json!(1))
         );
     }
+}
+
+#[test]
+fn an_agent_can_turn_the_checks_off_and_its_gpus_are_still_measured() {
+    let mut bed = Testbed::start(&[]);
+    let attributes = ("MESOS_ATTRIBUTES", "gpu_isolation:none;gpu_checks:none");
+    bed.add_unfenced_agent(CPU_AGENT, 1, &[attributes]).set(0, Gpu::UncorrectedErrors(3));
+    let _controller = bed.controller(&[]);
+    let script = "until grep -qs measured_millis ../.gpujob.task/gpus; do sleep 0.2; done";
+    bed.submit("job", &format!("steps: [{{name: a, resources: {{gpu: 1}}, script: '{script}'}}]"));
+    assert_eq!(bed.shows("job", "Completed")["tasks"][0]["gpu"]["neverUsed"], 1);
 }

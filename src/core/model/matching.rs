@@ -194,6 +194,10 @@ pub fn is_unfenced(attributes: &Attributes) -> bool {
     matches!(attributes.get("gpu_isolation"), Some(Attribute::Values(values)) if values == &["none"])
 }
 
+pub fn skips_gpu_checks(attributes: &Attributes) -> bool {
+    matches!(attributes.get("gpu_checks"), Some(Attribute::Values(values)) if values == &["none"])
+}
+
 pub fn gpu_vendor(attributes: &Attributes) -> Option<GpuVendor> {
     let Some(Attribute::Values(values)) = attributes.get("gpu_vendor") else { return None };
     match &values[..] {

@@ -10,12 +10,15 @@ use std::time::Duration;
 use crate::interface::BadGpuReport;
 use gpujob_core::engine_io::{Effect, Notice};
 use gpujob_core::model::agent::AgentReport;
+use gpujob_core::model::gpu::GpuFault;
 use gpujob_core::model::history::GpuQuarantine;
 use gpujob_core::model::ids::AgentId;
 use gpujob_core::model::time::{Alarm, Moment, Now, Uptime, backoff, hours, seconds};
 
 /// With quarantines off, a namespace still pauses this long, since its tasks would otherwise fail there without end.
 const PAUSE_WITHOUT_QUARANTINES: Duration = seconds(300);
+/// Another process's memory can go away by itself, so it is looked for again after at most this long.
+const PAUSE_FOR_FOREIGN_MEMORY: Duration = seconds(300);
 /// Each further report doubles a quarantine's length, up to this many times.
 const MAX_DOUBLINGS: u32 = 3;
 /// A quarantine is remembered this long after its end, so that the next one can be longer.
@@ -77,13 +80,17 @@ impl GpuHealth {
             Some(earlier) => earlier.repeats.saturating_add(1),
             None => 0,
         };
+        let mut length = self.length(repeats);
+        if matches!(fault, GpuFault::ForeignMemory { .. }) {
+            length = self.length(0).min(PAUSE_FOR_FOREIGN_MEMORY);
+        }
         let quarantine = GpuQuarantine {
             is_for_all: self.may_be_for_all(&agent_id, gpu_agents, now.wall),
             agent_id,
             host,
             namespace: job.namespace.clone(),
             cause: fault.describe(),
-            until: unix_time(now.wall + self.length(repeats)),
+            until: unix_time(now.wall + length),
             repeats,
         };
         let whom = if quarantine.is_for_all { String::new() } else { format!(" for namespace {}", job.namespace) };
@@ -162,7 +169,6 @@ impl GpuHealth {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use gpujob_core::model::gpu::GpuFault;
     use gpujob_core::model::ids::JobRef;
 
     fn at(second: i64) -> Now {
@@ -214,6 +220,18 @@ mod tests {
         ] {
             assert_eq!(report(&mut health, "a", 0, 1, second), events, "at {second}");
             assert_eq!(health.in_force()[0].until, until, "at {second}");
+        }
+    }
+
+    #[test]
+    fn a_gpu_with_another_processs_memory_is_tried_every_five_minutes() {
+        let mut health = GpuHealth::new(Some(hours(1)));
+        for second in [0, 300, 600] {
+            let fault = GpuFault::ForeignMemory { address: String::new(), mebibytes: 9000 };
+            let report = BadGpuReport { job: JobRef::default(), agent_id: "a".into(), host: "host".into(), fault };
+            health.take_in(report, 1, &mut Vec::new(), at(second));
+            health.review(&mut Alarm::new(at(second)));
+            assert_eq!(health.in_force()[0].until, second + 300);
         }
     }
 

@@ -9,7 +9,7 @@ use super::state::{ByDemand, OfferPool, QueuedStep, Snapshot};
 use crate::interface::{Grant, OfferIndex, QueuePosition, VolumeGrant};
 use gpujob_core::model::demand::{Demand, Site};
 use gpujob_core::model::ids::{AgentId, StepKey};
-use gpujob_core::model::matching::gpu_vendor;
+use gpujob_core::model::matching::{gpu_vendor, skips_gpu_checks};
 use gpujob_core::model::offer::Offer;
 
 pub struct Decisions {
@@ -238,6 +238,7 @@ fn take_grant(offer: &mut Offer, index: OfferIndex, demand: &Demand) -> Grant {
         volume,
         devices: None,
         gpu_vendor: gpu_vendor(&offer.attributes),
+        skips_gpu_checks: skips_gpu_checks(&offer.attributes),
         borrows_room: false,
     }
 }

@@ -149,6 +149,9 @@ impl Step {
     }
 
     async fn check_gpus(&self, must_be_empty: bool) -> Option<GpuFault> {
+        if self.instructions.program.as_ref()?.gpus.skips_checks {
+            return None;
+        }
         self.gpus.as_ref()?.check(must_be_empty).await
     }
 

@@ -115,7 +115,12 @@ pub fn record(
                 number: task.attempt,
                 task: place,
                 given,
-                gpus: Gpus { count: task.gpus, indexes: grant.devices, vendor: grant.gpu_vendor },
+                gpus: Gpus {
+                    count: task.gpus,
+                    indexes: grant.devices,
+                    vendor: grant.gpu_vendor,
+                    skips_checks: grant.skips_gpu_checks,
+                },
                 variables,
                 checks,
                 must_pull,

@@ -30,7 +30,7 @@ impl Machine {
     }
 
     fn start(&self, indexes: &[u32], text: &str) -> Step {
-        let gpus = Gpus { count: indexes.len() as u32, indexes: Some(indexes.into()), vendor: None };
+        let gpus = Gpus { count: indexes.len() as u32, indexes: Some(indexes.into()), ..Gpus::default() };
         self.start_program(Program { gpus, ..script(text) })
     }
 
@@ -210,7 +210,7 @@ fn an_amd_gpu_needs_its_device_file_gets_only_its_own_variable_and_is_measured_b
     isolation::mount_small_disk("/dev", "1m");
     run(Command::new("mknod").args(["/dev/null", "c", "1", "3"]), "").unwrap();
     let ending_in_image = || {
-        let gpus = Gpus { count: 1, indexes: Some(vec![1]), vendor: Some(GpuVendor::Amd) };
+        let gpus = Gpus { count: 1, indexes: Some(vec![1]), vendor: Some(GpuVendor::Amd), ..Gpus::default() };
         Step::start(Program { gpus, user_in_image: Some("root".into()), ..script("true") }).end().0.ending
     };
     assert!(matches!(ending_in_image(), Ending::NoDriver { why } if why.contains("/dev/kfd")));
@@ -221,7 +221,7 @@ fn an_amd_gpu_needs_its_device_file_gets_only_its_own_variable_and_is_measured_b
     run(Command::new("sh").args(["-ec", devices]), "").unwrap();
     assert_eq!(ending_in_image(), SUCCESS);
     let program = Program {
-        gpus: Gpus { count: 1, indexes: Some(vec![1]), vendor: None },
+        gpus: Gpus { count: 1, indexes: Some(vec![1]), ..Gpus::default() },
         variables: ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"].map(|name| (name.into(), "1".into())).into(),
         ..script(&format!("env | grep _VISIBLE_ >variables; {HOLD}"))
     };
