@@ -1,7 +1,8 @@
 //! What the executor finds out about a task's GPUs. A step can forge all of this, as it can a `Report`.
 //!
 //! A **reading** is one answer of the vendor's tool about one GPU. A GPU is **idle** from one reading to the next if the
-//! later one shows no utilization and no change of its memory. Time without readings is neither idle nor busy.
+//! later one shows no utilization, no memory traffic and no change of the memory in use. Time without readings is
+//! neither idle nor busy.
 
 use std::time::Duration;
 
@@ -62,6 +63,8 @@ pub struct LiveGpus {
 #[serde(default)]
 pub struct GpuReading {
     pub utilization_percent: Option<u32>,
+    /// The share of time in which memory was read or written. Video engines and copies show only here.
+    pub memory_traffic_percent: Option<u32>,
     pub used_memory_mib: Option<u64>,
     pub total_memory_mib: Option<u64>,
 }

@@ -1,4 +1,4 @@
-//! What the executor's two processes tell each other, as lines of JSON on a socket.
+//! A socket between two of the executor's processes, with lines of JSON, and what `task` and `step` say on theirs.
 
 use std::io;
 use std::time::Duration;

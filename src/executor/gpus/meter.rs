@@ -36,7 +36,8 @@ impl Meter {
             let before = last.as_ref().and_then(|last| last.readings.get(position)).unwrap_or(reading);
             self.totals.measured_millis += millis;
             self.utilization_sum += u64::from(utilization) * millis;
-            if utilization == 0 && reading.used_memory_mib == before.used_memory_mib {
+            let has_traffic = reading.memory_traffic_percent.is_some_and(|percent| percent > 0);
+            if utilization == 0 && !has_traffic && reading.used_memory_mib == before.used_memory_mib {
                 self.totals.idle_millis += millis;
             } else {
                 self.was_used[position] = true;
@@ -73,7 +74,12 @@ mod tests {
     use super::*;
 
     fn reading(utilization: u32, memory: u64) -> GpuReading {
-        GpuReading { utilization_percent: Some(utilization), used_memory_mib: Some(memory), total_memory_mib: Some(80) }
+        GpuReading {
+            utilization_percent: Some(utilization),
+            used_memory_mib: Some(memory),
+            total_memory_mib: Some(80),
+            memory_traffic_percent: Some(0),
+        }
     }
 
     #[test]
@@ -95,7 +101,7 @@ mod tests {
     }
 
     #[test]
-    fn a_change_of_memory_or_a_gap_ends_the_idle_time_and_a_gap_is_not_measured() {
+    fn any_use_of_memory_or_a_gap_ends_the_idle_time_and_a_gap_is_not_measured() {
         let unknown = GpuReading { utilization_percent: None, ..reading(0, 2) };
         let mut meter = Meter::default();
         meter.add(Duration::ZERO, &[reading(0, 1)]);
@@ -107,6 +113,7 @@ mod tests {
             (5, unknown, 0, 4),
             (60, reading(0, 2), 0, 4),
             (61, reading(0, 2), 1, 5),
+            (62, GpuReading { memory_traffic_percent: Some(3), ..reading(0, 2) }, 0, 6),
         ] {
             meter.add(Duration::from_secs(second), &[reading]);
             let sample = meter.sample().unwrap();

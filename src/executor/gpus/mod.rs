@@ -20,8 +20,8 @@ use tokio::time::{Instant, sleep};
 use self::health::Finding;
 pub use self::messages::{Answer, Request};
 use self::sampler::Sampler;
-pub use self::tool::AMD_DEVICE;
 use self::tool::Tool;
+pub use self::tool::{AMD_DEVICE, NVIDIA_PROGRAMS};
 use crate::channel;
 use gpujob_contract::gpu::GpuFault;
 

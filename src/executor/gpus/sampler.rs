@@ -120,9 +120,10 @@ impl<'a> Sampler<'a> {
     /// Returns why the readings have stopped.
     async fn follow(&mut self, tool: &Tool, ids: &[u32]) -> String {
         loop {
-            let outcome = match tool.watch(self.period) {
-                Ok(run) => self.follow_run(tool, run, ids).await,
-                Err(problem) => Err(problem),
+            let outcome = match timeout(MAX_LATENESS, tool.watch(self.period)).await {
+                Ok(Ok(run)) => self.follow_run(tool, run, ids).await,
+                Ok(Err(problem)) => Err(problem),
+                Err(_) => Err(tool.silence()),
             };
             if let Err(problem) = outcome {
                 return problem;
@@ -131,7 +132,7 @@ impl<'a> Sampler<'a> {
     }
 
     /// Without an error, the tool is to be started again at once.
-    async fn follow_run(&mut self, tool: &Tool, Run { mut process, output }: Run, ids: &[u32]) -> Result<(), String> {
+    async fn follow_run(&mut self, tool: &Tool, Run { process, output }: Run, ids: &[u32]) -> Result<(), String> {
         let output = BufReader::new(output);
         let mut rounds = Rounds { output, ids, table: Table::default(), line: Vec::new(), readings: Vec::new() };
         let mut last_load_check: Option<CpuTime> = None;
@@ -158,14 +159,6 @@ impl<'a> Sampler<'a> {
             }
             count += 1;
         }
-        if count <= ROUNDS_PER_LOAD_CHECK {
-            self.note_gap(tool.silence()).await;
-        }
-        // No second tool is started beside one that cannot be killed, since such processes would pile up.
-        if timeout(MAX_LATENESS, process.kill()).await.is_err() {
-            self.note_gap(tool.silence()).await;
-            process.wait().await.ok();
-        }
         if count > ROUNDS_PER_LOAD_CHECK { Ok(()) } else { Err(tool.silence()) }
     }
 
@@ -173,7 +166,7 @@ impl<'a> Sampler<'a> {
         self.meter.add(self.start.elapsed(), &readings);
         let mut problem = None;
         if readings.iter().any(|reading| reading.utilization_percent.is_none()) {
-            problem = Some(format!("{} gives no utilization, as for a GPU in MIG mode", tool.name()));
+            problem = Some(format!("{} gives no utilization, as for a GPU in MIG mode or a lost one", tool.name()));
         }
         self.publish(LiveGpus { readings, problem, sample: self.meter.sample() }).await;
     }

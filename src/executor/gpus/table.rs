@@ -5,6 +5,7 @@ use gpujob_contract::gpu::GpuReading;
 const ID: &[&str] = &["index", "gpu"];
 const ADDRESS: &[&str] = &["pci.bus_id"];
 const UTILIZATION: &[&str] = &["utilization.gpu", "gfx_activity"];
+const MEMORY_TRAFFIC: &[&str] = &["utilization.memory", "umc_activity"];
 const USED_MEMORY: &[&str] = &["memory.used", "used_vram"];
 const TOTAL_MEMORY: &[&str] = &["memory.total", "total_vram"];
 const UNCORRECTED_ERRORS: &[&str] = &["ecc.errors.uncorrected.volatile.total", "total_uncorrectable_count"];
@@ -49,12 +50,13 @@ impl Table {
         let cell = |names: &[&str]| cells.get(self.columns.iter().position(|name| names.contains(&name.as_str()))?);
         let number = |names| cell(names)?.parse::<u64>().ok();
         // AMD's firmware gives 65535 for a utilization that it does not know.
-        let utilization_percent = cell(UTILIZATION).and_then(|cell| cell.parse().ok()).filter(|value| *value <= 100);
+        let percent = |names| cell(names)?.parse::<u32>().ok().filter(|value| *value <= 100);
         Some(Row {
             id: cell(ID)?.parse().ok()?,
             address: cell(ADDRESS).unwrap_or_default().into(),
             reading: GpuReading {
-                utilization_percent,
+                utilization_percent: percent(UTILIZATION),
+                memory_traffic_percent: percent(MEMORY_TRAFFIC),
                 used_memory_mib: number(USED_MEMORY),
                 total_memory_mib: number(TOTAL_MEMORY),
             },

@@ -1,23 +1,29 @@
 //! Runs `nvidia-smi` or `amd-smi` on the task's own GPUs.
 
+use std::cell::Cell;
+use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 use std::{env, fs};
 
+use nix::unistd::getpid;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
 use super::health::Listing;
+use crate::processes::{Pauses, Process};
 use gpujob_contract::gpu::GpuVendor;
 use gpujob_contract::instructions::Gpus;
 
-const NVIDIA_USE: &str = "--query-gpu=index,pci.bus_id,utilization.gpu,memory.used,memory.total";
+const NVIDIA_USE: &str = "--query-gpu=index,pci.bus_id,utilization.gpu,utilization.memory,memory.used,memory.total";
 const NVIDIA_HEALTH: &str = ",ecc.errors.uncorrected.volatile.total,mig.mode.current";
 pub const AMD_DEVICE: &str = "/dev/kfd";
+/// Where the `gpu/nvidia` isolator mounts the agent's tool in an image.
+pub const NVIDIA_PROGRAMS: &str = "/usr/local/nvidia/bin";
 const AMD_PROGRAMS: &str = "/opt/rocm/bin";
 const AMD_TOPOLOGY: &str = "/sys/class/kfd/kfd/topology/nodes";
 /// `amd-smi` keeps every round that it has printed in memory, so it is started again after this many.
@@ -30,6 +36,7 @@ pub struct Tool {
     pub count: usize,
     /// The arguments that select those GPUs. Where GPUs are fenced, the tool sees no others.
     selection: Vec<String>,
+    last_pid: Cell<Option<u32>>,
 }
 
 /// The tool is killed when this is dropped.
@@ -57,7 +64,7 @@ impl Tool {
                 [vec!["--gpu".into()], own.ok_or(format!("{AMD_TOPOLOGY} does not list the task's GPUs"))?].concat()
             }
         };
-        Ok(Self { vendor, count: gpus.count as usize, selection })
+        Ok(Self { vendor, count: gpus.count as usize, selection, last_pid: Cell::new(None) })
     }
 
     pub fn name(&self) -> &'static str {
@@ -69,56 +76,62 @@ impl Tool {
 
     /// Asks about health and use. The error says why there is no answer.
     pub async fn ask_once(&self, limit: Duration) -> Result<Listing, String> {
-        let mut run = match self.vendor {
-            GpuVendor::Nvidia => self.start(&[&format!("{NVIDIA_USE}{NVIDIA_HEALTH}"), "--format=csv,nounits"])?,
-            GpuVendor::Amd => self.start(&["metric", "--usage", "--mem-usage", "--ecc", "--csv"])?,
+        let query = format!("{NVIDIA_USE}{NVIDIA_HEALTH}");
+        let arguments = match self.vendor {
+            GpuVendor::Nvidia => vec![&query, "--format=csv,nounits"],
+            GpuVendor::Amd => vec!["metric", "--usage", "--mem-usage", "--ecc", "--csv"],
         };
         let listing = async {
+            let mut run = self.start(&arguments).await?;
             let mut bytes = Vec::new();
             (&mut run.output).take(MAX_LISTING_BYTES).read_to_end(&mut bytes).await.ok();
             let has_succeeded = run.process.wait().await.is_ok_and(|status| status.success());
-            Listing { text: String::from_utf8_lossy(&bytes).into(), has_succeeded }
+            Ok(Listing { text: String::from_utf8_lossy(&bytes).into(), has_succeeded })
         };
-        timeout(limit, listing).await.map_err(|_| self.silence())
+        timeout(limit, listing).await.map_err(|_| self.silence())?
     }
 
     /// Has the tool print a round of readings in each period. One run serves many rounds, since the tool's start can
     /// take a second of CPU time.
-    pub fn watch(&self, period: Duration) -> Result<Run, String> {
+    pub async fn watch(&self, period: Duration) -> Result<Run, String> {
         let seconds = period.as_secs().to_string();
-        match self.vendor {
-            GpuVendor::Nvidia => self.start(&[NVIDIA_USE, "--format=csv,nounits", &format!("--loop={seconds}")]),
-            GpuVendor::Amd => self.start(&[
-                "metric",
-                "--usage",
-                "--mem-usage",
-                "--csv",
-                "--watch",
-                &seconds,
-                "--iterations",
-                AMD_ROUNDS,
-            ]),
-        }
+        let repetition = format!("--loop={seconds}");
+        let arguments = match self.vendor {
+            GpuVendor::Nvidia => vec![NVIDIA_USE, "--format=csv,nounits", &repetition],
+            GpuVendor::Amd => {
+                vec!["metric", "--usage", "--mem-usage", "--csv", "--watch", &seconds, "--iterations", AMD_ROUNDS]
+            }
+        };
+        self.start(&arguments).await
     }
 
     pub fn silence(&self) -> String {
         format!("{} does not answer", self.name())
     }
 
-    fn start(&self, arguments: &[&str]) -> Result<Run, String> {
-        let start = || {
-            let (reader, writer) = io::pipe()?;
-            let mut path = env::var_os("PATH").unwrap_or_default();
-            path.push(format!(":{AMD_PROGRAMS}"));
-            let mut command = Command::new(self.name());
-            command.args(arguments).args(&self.selection).env("PATH", path).env("PYTHONUNBUFFERED", "1");
-            command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).kill_on_drop(true);
-            Ok(Run { process: command.spawn()?, output: pipe::Receiver::from_owned_fd(reader.into())? })
-        };
-        start().map_err(|error: io::Error| match error.kind() {
+    /// Waits until the last run has ended. Runs that cannot be killed would otherwise pile up.
+    async fn start(&self, arguments: &[&str]) -> Result<Run, String> {
+        let mut pauses = Pauses::default();
+        while self.last_pid.get().and_then(Process::with_pid).is_some_and(|last| last.parent == getpid()) {
+            pauses.pause().await;
+        }
+        let run = self.spawn(arguments).map_err(|error| match error.kind() {
             ErrorKind::NotFound => format!("the task has no {} on its agent's or image's PATH", self.name()),
             _ => format!("{} cannot be started: {error}", self.name()),
-        })
+        })?;
+        self.last_pid.set(run.process.id());
+        Ok(run)
+    }
+
+    fn spawn(&self, arguments: &[&str]) -> io::Result<Run> {
+        let (reader, writer) = io::pipe()?;
+        // The agent's tool goes before any that an image has.
+        let path = [NVIDIA_PROGRAMS.into(), env::var_os("PATH").unwrap_or_default(), AMD_PROGRAMS.into()];
+        let mut command = Command::new(self.name());
+        command.args(arguments).args(&self.selection).env("PATH", path.join(OsStr::new(":")));
+        command.env("PYTHONUNBUFFERED", "1").kill_on_drop(true);
+        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+        Ok(Run { process: command.spawn()?, output: pipe::Receiver::from_owned_fd(reader.into())? })
     }
 }
 

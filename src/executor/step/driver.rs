@@ -6,7 +6,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use crate::gpus::AMD_DEVICE;
+use crate::gpus::{AMD_DEVICE, NVIDIA_PROGRAMS};
 use gpujob_contract::gpu::GpuVendor;
 use gpujob_contract::instructions::{Gpus, Program};
 use gpujob_contract::text;
@@ -15,7 +15,6 @@ type Variables = BTreeMap<OsString, OsString>;
 
 const NVIDIA_DEVICE: &str = "/dev/nvidiactl";
 /// Where the `gpu/nvidia` isolator mounts the agent's driver in an image.
-const DRIVER_PROGRAMS: &str = "/usr/local/nvidia/bin";
 const DRIVER_LIBRARIES: &str = "/usr/local/nvidia/lib:/usr/local/nvidia/lib64";
 const DRIVER_LIBRARY: &str = "libcuda.so.1";
 /// A job can mount a driver of its own at one of these.
@@ -70,9 +69,9 @@ pub fn put_first(variables: &mut Variables, program: &Program) {
     let libraries = variables.entry("LD_LIBRARY_PATH".into()).or_default();
     *libraries = joined([DRIVER_LIBRARIES.as_ref(), libraries]);
     if let Some(programs) = variables.get_mut(OsStr::new("PATH"))
-        && !env::split_paths(programs).any(|folder| folder == Path::new(DRIVER_PROGRAMS))
+        && !env::split_paths(programs).any(|folder| folder == Path::new(NVIDIA_PROGRAMS))
     {
-        *programs = joined([programs, DRIVER_PROGRAMS.as_ref()]);
+        *programs = joined([programs, NVIDIA_PROGRAMS.as_ref()]);
     }
 }
 

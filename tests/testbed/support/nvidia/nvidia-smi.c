@@ -30,7 +30,7 @@
 // From the section RETURN VALUE of the tool's manual.
 enum { INVALID_ARGUMENT = 2, NOT_FOUND = 6, FALLEN_OFF_THE_BUS = 15 };
 
-enum Field { INDEX, NAME, UUID, ADDRESS, DRIVER, UTILIZATION, USED, FREE, TOTAL, ERRORS, MIG_MODE, FIELD_COUNT };
+enum Field { INDEX, NAME, UUID, ADDRESS, DRIVER, UTILIZATION, TRAFFIC, USED, FREE, TOTAL, ERRORS, MIG_MODE, FIELD_COUNT };
 
 static const struct {
   const char* name;
@@ -42,6 +42,7 @@ static const struct {
     [ADDRESS] = {"pci.bus_id", NULL},
     [DRIVER] = {"driver_version", NULL},
     [UTILIZATION] = {"utilization.gpu", "%"},
+    [TRAFFIC] = {"utilization.memory", "%"},
     [USED] = {"memory.used", "MiB"},
     [FREE] = {"memory.free", "MiB"},
     [TOTAL] = {"memory.total", "MiB"},
@@ -261,7 +262,8 @@ static void print_value(const struct Gpu* gpu, enum Field field, bool omits_unit
     case UUID: printf("%s", gpu->uuid); break;
     case ADDRESS: printf("%s", gpu->address); break;
     case DRIVER: printf(DRIVER_VERSION); break;
-    case UTILIZATION: print_amount(state->is_mig ? NOT_AVAILABLE : state->utilization_percent, unit); break;
+    case UTILIZATION:
+    case TRAFFIC: print_amount(state->is_mig ? NOT_AVAILABLE : state->utilization_percent, unit); break;
     case USED: print_amount(state->used_memory_mib, unit); break;
     case FREE: print_amount(has_memory ? TOTAL_MEMORY_MIB - state->used_memory_mib : NOT_AVAILABLE, unit); break;
     case TOTAL: print_amount(has_memory ? TOTAL_MEMORY_MIB : NOT_AVAILABLE, unit); break;
