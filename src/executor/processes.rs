@@ -9,6 +9,7 @@ use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::{Pid, getpid};
 use rustix::process::{WaitOptions, wait};
 use tokio::signal::unix::{self as signals, SignalKind};
@@ -158,7 +159,11 @@ impl Children {
     /// group: `setsid` would then fork and report success at once. So a process that ends at once founds the group.
     pub fn spawn(&self, command: &mut Command) -> io::Result<Child> {
         // The group lasts while its founder has not been reaped, and nothing is reaped during this call.
-        let group = Command::new(OWN_PROGRAM).arg(FOUND_GROUP).process_group(0).spawn()?.id().cast_signed();
+        let mut founder = Command::new(OWN_PROGRAM).arg(FOUND_GROUP).process_group(0).spawn()?;
+        let group = founder.id().cast_signed();
+        // The founder must end before the child can, or it would count as a process that the child has left behind.
+        founder.kill()?;
+        waitid(Id::Pid(Pid::from_raw(group)), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT)?;
         let pid = Pid::from_raw(command.process_group(group).spawn()?.id().cast_signed());
         let (sender, end) = oneshot::channel();
         self.awaited.borrow_mut().insert(pid, (Pid::from_raw(group), sender));
