@@ -28,7 +28,9 @@ fn await_top(bed: &Testbed, job: &str, holds: impl Fn(&Value) -> bool) {
 fn a_busy_an_idle_and_an_unmeasured_task_get_their_receipts_and_only_the_idle_one_yields_when_a_step_waits() {
     let Some((bed, gpus)) = fenced_cluster(4) else { return };
     let files = bed.dir.open_folder("files");
-    let _controller = bed.controller(&["--reclaim-idle-minutes=0.1", "--allow-host-path", &files]);
+    // Samples of memory do cause writes.
+    let _controller =
+        bed.controller(&["--reclaim-idle-minutes=0.1", "--memory-sample-seconds=0", "--allow-host-path", &files]);
     let _server = bed.server(&[]);
     let start = |name: &str, count: u32, fields: &str, first: &str| {
         let script = format!("{first}; MARK; HOLD");
