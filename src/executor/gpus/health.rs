@@ -8,7 +8,7 @@ use gpujob_contract::text;
 const OWN_USE_OF_DRIVER_MIB: u64 = 1024;
 const OWN_USE_OF_DRIVER_PERCENT: u64 = 10;
 /// `nvidia-smi` says these of a GPU that has fallen off the bus, and of one that is not there.
-const NO_HANDLE: &str = "Unable to determine the device handle for GPU";
+const NO_HANDLE: &str = "Unable to determine the device handle for ";
 const NO_DEVICES: &str = "No devices were found";
 
 /// What the tool has printed, on both streams.
@@ -77,8 +77,9 @@ fn fault_of(row: &Row, must_be_empty: bool) -> Option<GpuFault> {
     (mebibytes > own_use).then_some(GpuFault::ForeignMemory { address, mebibytes })
 }
 
-/// Drivers go on with ` 0000:3B:00.0: why`, with the same and no space, or with `1: 0000:3B:00.0: why`.
+/// The message goes on with `GPU 0000:3B:00.0: why`, with the same and no space, or with `GPU1: 0000:3B:00.0: why`.
 fn address_in(rest_of_message: &str) -> &str {
+    let rest_of_message = rest_of_message.trim_start_matches("GPU").trim_start_matches("gpu");
     let mut words = rest_of_message.split_whitespace().take(2).map(|word| word.trim_end_matches(':'));
     words.find(|word| word.contains(':')).unwrap_or_default()
 }
@@ -100,6 +101,7 @@ mod tests {
         for (text, has_succeeded, fault) in [
             ("Unable to determine the device handle for GPU 0000:3B:00.0: GPU is lost.  Reboot", false, lost),
             ("Unable to determine the device handle for GPU0000:3B:00.0: Unknown Error", false, lost),
+            ("Unable to determine the device handle for gpu 0000:3B:00.0: Unknown Error", false, lost),
             ("Unable to determine the device handle for GPU1: 0000:3B:00.0: Unknown Error", false, lost),
             ("HEADER\n0, 0000:3B:00.0, [GPU requires reset], 0, 81559, 0, Disabled", true, lost),
             ("No devices were found", false, "a GPU is missing"),
@@ -128,6 +130,7 @@ mod tests {
             ),
             ("HEADER\n0, 3B, 0, 80000, 81559, 7, Disabled\n1, 5E, 0, 0, 81559, 0, Disabled", true, false),
             ("Failed to initialize NVML: Unknown Error", false, false),
+            ("NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.", false, false),
             ("Field \"mig.mode.current\" is not a valid field to query.", false, false),
             ("HEADER\n", false, false),
             ("", true, false),
