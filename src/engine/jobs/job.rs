@@ -294,9 +294,8 @@ impl Job {
         // A job without a plan to run starts nothing, but still manages its tasks and its volume.
         let plan = spec.plan_to_run(status);
         let is_past_deadline = plan.is_some_and(|plan| stops::is_past_deadline(status, plan, alarm));
-        // The review comes first, since it can take back a stop of a task that has to stop for another reason too.
-        attempts.idleness.review(status, self.writer.stored(), plan, spec.idle_limit(context.config), alarm);
         stops::record(spec, status, is_past_deadline, alarm);
+        attempts.idleness.review(status, self.writer.stored(), plan, spec.idle_limit(context.config), alarm);
         if is_deleted && !spec.has_ended_with(status) {
             status.steps.iter_mut().for_each(outputs::forget_unread);
         }
@@ -420,12 +419,9 @@ impl Job {
     /// The tasks are killed once the decision is stored.
     pub fn preempt(&mut self, preemption: &Preemption, context: &mut Context) {
         let Some(State { status, attempts, .. }) = &mut self.state else { return };
-        if preemption.cause == PreemptionCause::IdleGpus {
-            if let Some(message) = attempts.idleness.reclaim(status, &preemption.launches) {
-                context.inform(&self.spec.id, "Reclaiming", message);
-            }
-        } else if let Some(message) = stops::preempt(status, preemption) {
-            context.inform(&self.spec.id, "Preempting", message);
+        if let Some(message) = stops::preempt(status, preemption, &attempts.idleness) {
+            let reason = if preemption.cause == PreemptionCause::IdleGpus { "Reclaiming" } else { "Preempting" };
+            context.inform(&self.spec.id, reason, message);
         }
     }
 

@@ -5,11 +5,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::stops;
 use crate::interface::Turn;
-use crate::jobs::summary::idle_gpus;
-use crate::jobs::summary::step::task_on_host;
-use gpujob_core::api::{JobStatus, StepStatus, StopReason, TaskRecord, TaskState};
+use gpujob_core::api::{JobStatus, TaskRecord, TaskState};
 use gpujob_core::model::gpu::LONGEST_SAMPLE_PERIOD;
 use gpujob_core::model::ids::TaskId;
 use gpujob_core::model::time::{Alarm, Moment, Now, Uptime, seconds};
@@ -26,8 +23,6 @@ pub struct Idleness {
     by_task: BTreeMap<TaskId, Watch>,
     /// The tasks that may be reclaimed as of the last `review`, and how long their attempt has been idle.
     reclaimable: BTreeMap<TaskId, Duration>,
-    /// The tasks that this leader has decided to reclaim, and to which no kill has been sent.
-    revocable: BTreeSet<TaskId>,
 }
 
 #[derive(Default)]
@@ -108,7 +103,6 @@ impl Idleness {
     pub fn task_ends(&mut self, status: &mut JobStatus, task_id: &TaskId) {
         self.by_task.remove(task_id);
         self.reclaimable.remove(task_id);
-        self.revocable.remove(task_id);
         // Replace an emptied map: it keeps its last node, which adds up to megabytes over thousands of jobs.
         if self.by_task.is_empty() {
             *self = Self::default();
@@ -144,30 +138,20 @@ impl Idleness {
     ) {
         self.reclaimable.clear();
         let (Some(plan), Some(limit)) = (plan, limit) else {
-            self.revocable.clear();
             status.live_tasks_mut().for_each(|task| task.idle_limit_seconds = None);
             return;
         };
         let is_warned = |task: &&TaskRecord| task.idle_limit_seconds == Some(whole_seconds(limit));
         let stored_warnings: BTreeSet<&TaskId> = stored.live_tasks().filter(is_warned).map(|task| &task.id).collect();
         for (step, step_plan) in status.steps.iter_mut().zip(&plan.steps) {
-            let has_lost_helper = has_lost_helper(step);
             let mut live: Vec<&mut TaskRecord> = step.tasks.iter_mut().filter(|task| task.is_live()).collect();
             let tasks_per_attempt = if step_plan.gang().is_some() { live.len().max(1) } else { 1 };
             for attempt in live.chunks_mut(tasks_per_attempt) {
-                if !has_lost_helper {
-                    self.revoke_unless_idle(attempt, limit, alarm.now.uptime);
-                }
                 if attempt.iter().all(|task| task.stop_reason.is_none()) {
                     self.review_warning(attempt, &stored_warnings, limit, alarm);
                     self.review_reclaimable(attempt, limit, alarm);
                 }
             }
-        }
-        // The kill is sent in the turn in which its reason is first seen stored.
-        if !self.revocable.is_empty() {
-            let stored_stops = stops::stopping(stored);
-            self.revocable.retain(|task_id| !stored_stops.contains(task_id));
         }
     }
 
@@ -179,19 +163,6 @@ impl Idleness {
         let with_gpus = attempt.iter().filter(|task| task.gpus > 0);
         // `None` sorts first, so one unmeasured member makes the whole attempt unmeasured.
         with_gpus.map(|task| self.by_task.get(&task.id)?.fresh_idleness(now)).min().flatten()
-    }
-
-    /// Takes back a stop whose kill has not been sent. Storing the stop can take long, and the GPUs may get busy.
-    fn revoke_unless_idle(&mut self, attempt: &mut [&mut TaskRecord], limit: Duration, now: Uptime) {
-        let is_revocable = attempt.iter().all(|task| self.revocable.contains(&task.id));
-        if !is_revocable || self.shared_idleness(attempt, now).is_some_and(|idle_for| idle_for >= limit) {
-            return;
-        }
-        for task in attempt {
-            self.revocable.remove(&task.id);
-            task.stop_reason = None;
-            task.reclaimed_after_seconds = None;
-        }
     }
 
     fn review_warning(
@@ -247,31 +218,9 @@ impl Idleness {
             }
         }
     }
-
-    /// Records the stop of one task or one gang. Returns the message for an Event, unless none of them is idle.
-    pub fn reclaim(&mut self, status: &mut JobStatus, launches: &[u64]) -> Option<String> {
-        let mut message = None;
-        for task in status.live_tasks_mut().filter(|task| task.stop_reason.is_none()) {
-            if launches.contains(&task.id.launch())
-                && let Some(idle_for) = self.reclaimable.get(&task.id)
-            {
-                task.stop_reason = Some(StopReason::Reclaimed);
-                task.reclaimed_after_seconds = Some(whole_seconds(*idle_for));
-                self.revocable.insert(task.id.clone());
-                let subject = if launches.len() > 1 { task.step.clone() } else { task_on_host(task) };
-                message = Some(format!("{subject} has to stop, {}", idle_gpus::why_reclaimed(task)));
-            }
-        }
-        message
-    }
 }
 
-/// The other members of a gang have to stop once a helper has ended, whether or not they are idle.
-fn has_lost_helper(step: &StepStatus) -> bool {
-    step.tasks.iter().any(|task| task.is_helper() && !task.is_live())
-}
-
-fn whole_seconds(duration: Duration) -> u32 {
+pub fn whole_seconds(duration: Duration) -> u32 {
     duration.as_secs().try_into().unwrap_or(u32::MAX)
 }
 
@@ -387,18 +336,5 @@ mod tests {
         bench.idleness.connection_changed();
         bench.review(121);
         assert!(!bench.is_reclaimable());
-    }
-
-    #[test]
-    fn a_stop_is_taken_back_if_the_gpus_get_busy_before_the_kill() {
-        for (is_stored, stop_reason) in [(false, None), (true, Some(StopReason::Reclaimed))] {
-            let mut bench = Bench::reclaimable_at_second_120();
-            bench.idleness.reclaim(&mut bench.status, &[1]).unwrap();
-            if is_stored {
-                bench.store(121);
-            }
-            bench.sample(122, Duration::ZERO);
-            assert_eq!(bench.task().stop_reason, stop_reason);
-        }
     }
 }

@@ -1,10 +1,12 @@
 //! Records why tasks must stop. A kill is sent only once its reason is stored, so that a later leader does not mistake
-//! the task's end for a failure.
+//! the task's end for a failure. No stop is taken back, since the write that stores the stop may already have landed.
 
 use std::collections::BTreeSet;
 
+use super::idleness::{Idleness, whole_seconds};
 use crate::interface::{Preemption, PreemptionCause};
 use crate::jobs::spec::JobSpec;
+use crate::jobs::summary::idle_gpus::why_reclaimed;
 use crate::jobs::summary::step::task_on_host;
 use gpujob_core::api::{JobStatus, StepStatus, StopReason, TaskRecord};
 use gpujob_core::model::ids::TaskId;
@@ -42,25 +44,32 @@ pub fn record(spec: &JobSpec, status: &mut JobStatus, is_past_deadline: bool, al
 }
 
 /// Returns the message for an Event, unless all of the tasks have ended or are being stopped already.
-pub fn preempt(status: &mut JobStatus, preemption: &Preemption) -> Option<String> {
+pub fn preempt(status: &mut JobStatus, preemption: &Preemption, idleness: &Idleness) -> Option<String> {
+    let is_victim =
+        |task: &&mut TaskRecord| task.stop_reason.is_none() && preemption.launches.contains(&task.id.launch());
+    let mut stopped = None;
+    for task in status.live_tasks_mut().filter(is_victim) {
+        if preemption.cause == PreemptionCause::IdleGpus {
+            let Some(idle_for) = idleness.reclaimable_after(task) else { continue };
+            task.reclaimed_after_seconds = Some(whole_seconds(idle_for));
+            task.stop_reason = Some(StopReason::Reclaimed);
+        } else {
+            task.stop_reason = Some(StopReason::Preempted);
+        }
+        stopped = Some(task);
+    }
+    let task = stopped?;
+    let is_gang = preemption.launches.len() > 1;
+    let subject = if is_gang { task.step.clone() } else { task_on_host(task) };
     // Name no job of another namespace, since readers of this job's Events may not be allowed to know it.
-    let cause = match &preemption.cause {
+    let beneficiary = match &preemption.cause {
         PreemptionCause::UrgentJob => "an urgent job".into(),
         PreemptionCause::Guarantee => "the guaranteed GPUs of another namespace".into(),
         PreemptionCause::Priority(job) => format!("{job}, which has a higher priority"),
         PreemptionCause::Reservation => "the step for which its agent is reserved".into(),
-        // `Idleness::reclaim` records such a stop.
-        PreemptionCause::IdleGpus => return None,
+        PreemptionCause::IdleGpus => return Some(format!("{subject} has to stop, {}", why_reclaimed(task))),
     };
-    let mut subject = None;
-    for task in status.live_tasks_mut().filter(|task| task.stop_reason.is_none()) {
-        if preemption.launches.contains(&task.id.launch()) {
-            task.stop_reason = Some(StopReason::Preempted);
-            let is_gang = preemption.launches.len() > 1;
-            subject = Some(if is_gang { task.step.clone() } else { task_on_host(task) });
-        }
-    }
-    Some(format!("{} has to make room for {cause}", subject?))
+    Some(format!("{subject} has to make room for {beneficiary}"))
 }
 
 pub fn stopping(status: &JobStatus) -> BTreeSet<&TaskId> {
