@@ -2,12 +2,12 @@
 
 use super::protocol::{GpuUsage, OneGpu};
 use gpujob_contract::gpu::{GpuReading, LiveGpus};
+use gpujob_core::api::MAX_MEMORY_MIB;
 use gpujob_core::model::text;
 use gpujob_edges::mesos::sandbox::gpus::GpusFile;
 
-/// The executor replaces the file every second while it has readings, so older ones are not shown as live.
+/// The executor replaces the file every 1 to 10 seconds while it has readings, so older ones are not shown as live.
 const MAX_AGE_SECONDS: f64 = 60.0;
-const MAX_MEMORY_MIB: u64 = 1 << 30;
 
 const NO_FILE: &str = "the task has left no readings; it has only just started, runs its image's entrypoint, or was \
                        launched by an earlier release";

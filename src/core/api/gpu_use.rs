@@ -42,3 +42,28 @@ pub struct StepGpuUse {
     /// Each task's measuredSeconds multiplied by its mean utilization, added up. This keeps the step's mean exact.
     pub utilization_percent_seconds: u64,
 }
+
+impl StepGpuUse {
+    pub fn add_use(&mut self, used: &GpuUse) {
+        self.replace_use(&GpuUse::default(), used);
+    }
+
+    /// Takes one task's `old` use out of the sum, and puts its `new` use in.
+    pub fn replace_use(&mut self, old: &GpuUse, new: &GpuUse) {
+        let replace =
+            |total: u64, part_of: fn(&GpuUse) -> u64| total.saturating_sub(part_of(old)).saturating_add(part_of(new));
+        self.utilization_percent_seconds = replace(self.utilization_percent_seconds, |used| {
+            used.measured_seconds.saturating_mul(used.mean_utilization_percent.into())
+        });
+        let measured = self.measured.get_or_insert_default();
+        measured.measured_seconds = replace(measured.measured_seconds, |used| used.measured_seconds);
+        measured.idle_seconds = replace(measured.idle_seconds, |used| used.idle_seconds);
+        measured.never_used = measured.never_used.saturating_sub(old.never_used).saturating_add(new.never_used);
+        let mean = self.utilization_percent_seconds as f64 / measured.measured_seconds as f64;
+        measured.mean_utilization_percent = (mean.round() as u32).min(100);
+        if new.peak_memory_mib > measured.peak_memory_mib {
+            measured.peak_memory_mib = new.peak_memory_mib;
+            measured.total_memory_mib = new.total_memory_mib;
+        }
+    }
+}

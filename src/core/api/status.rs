@@ -11,6 +11,10 @@ use serde_with::skip_serializing_none;
 
 use super::{AgentId, GpuUse, Indexes, Reason, StepGpuUse, StopReason, TaskId};
 
+/// The most memory that a task is believed to use, of its host or of a GPU. A step can claim any amount, and the API
+/// server refuses a status with a number that is too large.
+pub const MAX_MEMORY_MIB: u64 = 1 << 30;
+
 /// In a job's message, this separates one step's message from the counts of the other steps.
 pub const OTHER_STEPS: &str = "; other steps: ";
 

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 
-use crate::api::{GpuJobSpec, GpuUse, Reason, StepSettings, StepStatus, TaskRecord};
+use crate::api::{GpuJobSpec, GpuUse, Reason, StepGpuUse, StepSettings, StepStatus, TaskRecord};
 use crate::inspect::timing::{Span, epoch_seconds};
 
 /// The sum over the tasks that have run their program with GPUs, including those that still run.
@@ -162,21 +162,7 @@ fn shape_of(step: &StepStatus, records: &[&TaskRecord]) -> Shape {
 
 /// Returns `None` if no time was measured.
 fn sum_of_uses<'a>(uses: impl Iterator<Item = &'a GpuUse>) -> Option<GpuUse> {
-    let mut sum = GpuUse::default();
-    let mut percent_seconds = 0.0;
-    for part in uses {
-        percent_seconds += f64::from(part.mean_utilization_percent) * part.measured_seconds as f64;
-        sum.measured_seconds = sum.measured_seconds.saturating_add(part.measured_seconds);
-        sum.idle_seconds = sum.idle_seconds.saturating_add(part.idle_seconds);
-        sum.never_used = sum.never_used.saturating_add(part.never_used);
-        if part.peak_memory_mib > sum.peak_memory_mib {
-            sum.peak_memory_mib = part.peak_memory_mib;
-            sum.total_memory_mib = part.total_memory_mib;
-        }
-    }
-    if sum.measured_seconds == 0 {
-        return None;
-    }
-    sum.mean_utilization_percent = (percent_seconds / sum.measured_seconds as f64).round() as u32;
-    Some(sum)
+    let mut sum = StepGpuUse::default();
+    uses.for_each(|used| sum.add_use(used));
+    sum.measured.filter(|measured| measured.measured_seconds > 0)
 }

@@ -5,13 +5,11 @@ use std::collections::BTreeMap;
 use super::outcome::{Outcome, Verdict};
 use crate::interface::MeasuredTime;
 use crate::jobs::summary::idle_gpus;
-use gpujob_core::api::{GpuUse, JobStatus, Reason, StepGpuUse, StepStatus, TaskRecord};
+use gpujob_core::api::{GpuUse, JobStatus, MAX_MEMORY_MIB, Reason, StepStatus, TaskRecord};
 use gpujob_core::model::gpu::GpuTotals;
 use gpujob_core::model::ids::TaskId;
 use gpujob_core::model::time::Moment;
 
-/// A step can claim any amount, and the API server refuses a status with a number that is too large.
-const MAX_MEMORY_MIB: u64 = 1 << 30;
 /// In a status with more tasks than this, an ended task's use is kept only in its step's sum. A job of a hundred wide
 /// gangs would otherwise make its status too large to read.
 const MAX_TASKS_WITH_OWN_USE: usize = 2048;
@@ -120,7 +118,7 @@ impl GpuMeters {
         sum.gpus = sum.gpus.saturating_add(gpus);
         sum.held_seconds = sum.held_seconds.saturating_add(held_seconds);
         if let Some(used) = used {
-            replace_in_sum(sum, &GpuUse::default(), &used);
+            sum.add_use(&used);
         }
     }
 }
@@ -137,7 +135,7 @@ pub fn reported_late(status: &mut JobStatus, task_id: &TaskId, totals: &GpuTotal
         let reported = bounded(totals, task, ended.into());
         let before = task.gpu.as_deref().cloned().unwrap_or_default();
         if reported.measured_seconds > before.measured_seconds {
-            replace_in_sum(sum, &before, &reported);
+            sum.replace_use(&before, &reported);
             task.gpu = Some(Box::new(reported));
         }
     }
@@ -176,29 +174,11 @@ fn within(used: GpuUse, held_seconds: u64) -> GpuUse {
     GpuUse { measured_seconds: held_seconds, idle_seconds: idle.try_into().unwrap_or(held_seconds), ..used }
 }
 
-/// Takes one task's `old` use out of the sum, and puts its `new` use in.
-fn replace_in_sum(sum: &mut StepGpuUse, old: &GpuUse, new: &GpuUse) {
-    let replace =
-        |total: u64, part_of: fn(&GpuUse) -> u64| total.saturating_sub(part_of(old)).saturating_add(part_of(new));
-    sum.utilization_percent_seconds = replace(sum.utilization_percent_seconds, |used| {
-        used.measured_seconds.saturating_mul(used.mean_utilization_percent.into())
-    });
-    let measured = sum.measured.get_or_insert_default();
-    measured.measured_seconds = replace(measured.measured_seconds, |used| used.measured_seconds);
-    measured.idle_seconds = replace(measured.idle_seconds, |used| used.idle_seconds);
-    measured.never_used = measured.never_used.saturating_sub(old.never_used).saturating_add(new.never_used);
-    let mean = sum.utilization_percent_seconds as f64 / measured.measured_seconds as f64;
-    measured.mean_utilization_percent = (mean.round() as u32).min(100);
-    if new.peak_memory_mib > measured.peak_memory_mib {
-        measured.peak_memory_mib = new.peak_memory_mib;
-        measured.total_memory_mib = new.total_memory_mib;
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::jobs::testing::{NOW, live_task};
+    use gpujob_core::api::StepGpuUse;
     use gpujob_core::model::time::{hours, seconds};
 
     fn task_of_two_gpus() -> TaskRecord {
@@ -253,9 +233,9 @@ mod tests {
             ..GpuUse::default()
         };
         let mut sum = StepGpuUse::default();
-        replace_in_sum(&mut sum, &GpuUse::default(), &used(10_000, 90));
+        sum.add_use(&used(10_000, 90));
         for _ in 0..1000 {
-            replace_in_sum(&mut sum, &GpuUse::default(), &used(10, 10));
+            sum.add_use(&used(10, 10));
         }
         assert_eq!(sum.measured, Some(used(20_000, 50)));
     }

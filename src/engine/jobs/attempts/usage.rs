@@ -5,15 +5,13 @@ use std::time::Duration;
 
 use super::idleness::Idleness;
 use crate::interface::{Device, GpuTime, IdleTask, LiveTask, Usage};
-use gpujob_core::api::{JobStatus, StopReason, TaskRecord, TaskState};
+use gpujob_core::api::{JobStatus, MAX_MEMORY_MIB, StopReason, TaskRecord, TaskState};
 use gpujob_core::model::amounts::Amounts;
 use gpujob_core::model::ids::TaskId;
 use gpujob_core::model::time::{Alarm, Moment, Uptime, seconds};
 use gpujob_core::plan::Plan;
 
 const GROWTH_WORTH_A_WRITE_PERCENT: u64 = 10;
-/// A step can claim any peak, and the API server refuses a status with a number that is too large.
-const MAX_PEAK_MIB: u64 = 1 << 30;
 
 /// `plan` is `None` for an invalid spec.
 pub fn of(status: &JobStatus, plan: Option<&Plan>, idleness: &Idleness) -> Usage {
@@ -89,14 +87,14 @@ fn is_worth_a_write(peak: u64, task: &TaskRecord) -> bool {
 }
 
 pub fn raise_peak(task: &mut TaskRecord, mebibytes: Option<u64>) {
-    task.peak_memory_mib = task.peak_memory_mib.max(mebibytes.map(|peak| peak.min(MAX_PEAK_MIB)));
+    task.peak_memory_mib = task.peak_memory_mib.max(mebibytes.map(|peak| peak.min(MAX_MEMORY_MIB)));
 }
 
 impl Peaks {
     /// Returns whether status has fallen behind with this sample.
     pub fn sampled(&mut self, task: &TaskRecord, mebibytes: u64) -> bool {
         let peak = self.mebibytes.entry(task.id.clone()).or_default();
-        *peak = mebibytes.min(MAX_PEAK_MIB).max(*peak);
+        *peak = mebibytes.min(MAX_MEMORY_MIB).max(*peak);
         is_worth_a_write(*peak, task) && !std::mem::replace(&mut self.is_status_behind, true)
     }
 
@@ -156,6 +154,6 @@ mod tests {
         peaks.task_ends(&mut status, &live_task("a").id);
         assert_eq!(status.steps[0].tasks[0].peak_memory_mib, Some(2050));
         raise_peak(&mut status.steps[0].tasks[0], Some(u64::MAX));
-        assert_eq!(status.steps[0].tasks[0].peak_memory_mib, Some(MAX_PEAK_MIB));
+        assert_eq!(status.steps[0].tasks[0].peak_memory_mib, Some(MAX_MEMORY_MIB));
     }
 }
