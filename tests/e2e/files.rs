@@ -303,7 +303,7 @@ fn top_shows_the_readings_in_a_sandbox_and_survives_whatever_a_step_puts_in_thei
     // The file tells `top` alone. Status knows only what the executor has reported.
     assert_says(
         command(&bed, "status job").exits(0).text(),
-        &["4 tasks of 1 GPU", "no measurements are on record yet", "gpujob top job"],
+        &["4 tasks of 1 GPU", "use is given when a task ends", "gpujob top job"],
     );
     bed.release("job");
     for line in ["watch job", "status job"] {

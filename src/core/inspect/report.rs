@@ -129,7 +129,7 @@ pub struct Attempt {
     /// Whether it is ready for requests, while it is live and has ports or a readiness check.
     pub ready: Option<bool>,
     pub gpus: u32,
-    /// How well it has used its GPUs, if that was measured.
+    /// How well it has used its GPUs, if it has ended and was measured. Status can be hours behind on a live task's use.
     pub gpu: Option<GpuUse>,
     #[serde(rename = "peakMemoryMiB", skip_serializing_if = "Option::is_none")]
     pub peak_memory_mib: Option<u64>,
@@ -369,7 +369,7 @@ impl Attempt {
             addresses: addresses.map(|(name, address)| (sanitize(name), sanitize(address))).collect(),
             ready: is_serving.then(|| task.is_ready()),
             gpus: task.gpus,
-            gpu: task.gpu.as_deref().cloned(),
+            gpu: if task.is_live() { None } else { task.gpu.as_deref().cloned() },
             peak_memory_mib: task.peak_memory_mib,
             seconds,
             gpu_hours: rounded_hours(seconds.saturating_mul(task.gpus.into())),

@@ -7,9 +7,11 @@ import { card, emptyState, phaseBadge, table } from "./parts.js";
 import { address, hereWith } from "./place.js";
 
 const MAX_ATTEMPTS = 50;
+/** Use that was measured for less of an attempt than this says for how long. */
+const ENOUGH_COVERAGE = 0.9;
 /** @type {import("./parts.js").Column<Attempt>[]} */
 const GPU_COLUMNS = [
-  { title: "GPU busy", kind: "number", cell: ({ gpu }) => utilization(gpu) },
+  { title: "GPU busy", kind: "number", cell: utilization },
   { title: "Peak GPU memory", kind: "number", cell: ({ gpu }) => gpuMemory(gpu) },
 ];
 
@@ -141,10 +143,15 @@ function memory(mebibytes) {
   return mebibytes === undefined ? "–" : bytes(mebibytes * 2 ** 20);
 }
 
-/** @param {GpuUse} [gpu] */
-function utilization(gpu) {
+/** @param {Attempt} task */
+function utilization({ gpu, gpus, seconds }) {
   if (!gpu?.measuredSeconds) return "–";
-  return [`${gpu.meanUtilizationPercent}%`, gpu.neverUsed > 0 && h("small", {}, `${gpu.neverUsed} not used`)];
+  const measured = Math.ceil(gpu.measuredSeconds / Math.max(gpus, 1));
+  return [
+    `${gpu.meanUtilizationPercent}%`,
+    gpu.neverUsed > 0 && h("small", {}, `${gpu.neverUsed} not used`),
+    measured < seconds * ENOUGH_COVERAGE && h("small", {}, `measured for ${duration(measured)}`),
+  ];
 }
 
 /** @param {GpuUse} [gpu] */

@@ -20,12 +20,18 @@ pub struct Tally {
     pub gpus: u64,
     /// GPUs multiplied by the seconds for which their programs ran.
     pub held_seconds: u64,
-    /// `None` if no use was measured.
+    /// The use of the ended tasks, or `None` if none was measured. Status can be hours behind on a live task's use.
     pub measured: Option<GpuUse>,
-    /// How many of the tasks are live. Their use is as of the status's last write.
+    /// How many of the tasks are live.
     pub running_tasks: u64,
     /// How many of the tasks have left no times in status, and so add nothing to `held_seconds`.
     pub untimed_tasks: u64,
+    /// The live tasks' part of `gpus`.
+    #[serde(skip)]
+    running_gpus: u64,
+    /// The live tasks' part of `held_seconds`.
+    #[serde(skip)]
+    running_seconds: u64,
     /// `None` if the tasks differ.
     #[serde(skip)]
     pub(super) gpus_per_task: Option<u64>,
@@ -77,15 +83,28 @@ impl Tally {
         let has_succeeded = task.reason == Some(Reason::Completed);
         let start = if has_succeeded && task.start_time.is_none() { &task.launch_time } else { &task.start_time };
         let seconds = Span::between(start, &task.end_time, now)?.seconds();
-        Some(Self {
-            tasks: 1,
-            gpus: task.gpus.into(),
-            held_seconds: seconds.saturating_mul(task.gpus.into()),
-            measured: task.gpu.as_deref().cloned(),
-            running_tasks: task.is_live().into(),
-            gpus_per_task: Some(task.gpus.into()),
-            ..Self::default()
+        let gpus = u64::from(task.gpus);
+        let held_seconds = seconds.saturating_mul(gpus);
+        let held = Self { tasks: 1, gpus, held_seconds, gpus_per_task: Some(gpus), ..Self::default() };
+        Some(if task.is_live() {
+            Self { running_tasks: 1, running_gpus: gpus, running_seconds: held_seconds, ..held }
+        } else {
+            Self { measured: task.gpu.as_deref().cloned(), ..held }
         })
+    }
+
+    pub(super) fn without_live_tasks(&self) -> Self {
+        Self {
+            tasks: self.tasks.saturating_sub(self.running_tasks),
+            gpus: self.gpus.saturating_sub(self.running_gpus),
+            held_seconds: self.held_seconds.saturating_sub(self.running_seconds),
+            measured: self.measured.clone(),
+            untimed_tasks: self.untimed_tasks,
+            gpus_per_task: self.gpus_per_task,
+            // The ended members of a gang need not make up whole attempts.
+            shape: if self.shape == Shape::Attempts { Shape::Attempts } else { Shape::Independent },
+            ..Self::default()
+        }
     }
 
     /// Status lists neither an index that has succeeded nor the peers of a failed rank. Earlier releases kept no sum
@@ -121,6 +140,8 @@ impl Tally {
             held_seconds: total(|part| part.held_seconds),
             measured: sum_of_uses(parts.iter().filter_map(|part| part.measured.as_ref())),
             running_tasks: total(|part| part.running_tasks),
+            running_gpus: total(|part| part.running_gpus),
+            running_seconds: total(|part| part.running_seconds),
             untimed_tasks: total(|part| part.untimed_tasks),
             gpus_per_task: if are_alike { gpus_per_task } else { None },
             shape: Shape::Independent,

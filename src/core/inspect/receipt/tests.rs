@@ -138,16 +138,23 @@ fn time_that_was_not_measured_is_named_and_never_shown_as_idle() {
 }
 
 #[test]
-fn live_tasks_are_added_to_the_ended_ones_as_far_as_status_knows_them() {
+fn a_live_task_adds_its_time_and_never_the_use_that_status_last_had() {
     let measured = |task: Value, gpu: Value| with(task, json!({"gpu": gpu}));
     let fuller = with(used(NOW, 30, 0), json!({"peakMemoryMiB": 20000, "totalMemoryMiB": 40960}));
     for (step, expected) in [
         (json!({"tasks": [with(running(1, 2), json!({"state": "Launching", "startTime": null}))]}), ""),
         (json!({"tasks": [running(1, 0)]}), ""),
-        (json!({"tasks": [running(1, 2)]}), "2 GPUs for 6 h so far; no measurements are on record yet"),
+        (json!({"tasks": [running(1, 2)]}), "2 GPUs for 6 h so far; use is given when a task ends"),
         (
-            json!({"tasks": [measured(running(1, 8), used(8 * HOUR, 12, 7))]}),
-            "8 GPUs for 6 h so far, 12% busy; 7 had not been used; peak 9 of 80 GiB; these figures cover 16% of the time",
+            json!({"tasks": [measured(running(1, 8), used(16, 0, 8))]}),
+            "8 GPUs for 6 h so far; use is given when a task ends",
+        ),
+        (
+            array(with(
+                summed(9, 9, 9 * HOUR, used(9 * HOUR, 71, 2)),
+                json!({"tasks": [measured(running(10, 1), used(2, 0, 1))]}),
+            )),
+            "10 tasks of 1 GPU, 15 GPU-hours so far; already ended: 9 tasks of 1 GPU, 9 GPU-hours, 71% busy; 2 tasks never used their GPU; peak 9 of 80 GiB",
         ),
         // The sum has the ended task already.
         (
@@ -155,11 +162,18 @@ fn live_tasks_are_added_to_the_ended_ones_as_far_as_status_knows_them() {
                 summed(1, 1, 2 * NOW, used(2 * NOW, 90, 0)),
                 json!({"tasks": [ended(1, 1, 2 * NOW), measured(running(2, 1), fuller)]}),
             ),
-            "1 GPU for 18 h in 2 attempts so far, 70% busy; peak 20 of 40 GiB",
+            "1 GPU for 18 h in 2 attempts so far; already ended: 1 GPU for 12 h, 90% busy; peak 9 of 80 GiB",
         ),
     ] {
         assert_eq!(receipt_of(step), expected);
     }
+}
+
+#[test]
+fn only_an_attempt_that_has_ended_has_its_own_use() {
+    let tasks = [ended(1, 1, 9), running(2, 1)].map(|task| with(task, json!({"gpu": used(9, 5, 0)})));
+    let report = report(json!({"steps": []}), json!({"steps": [{"name": "a", "attempts": 2, "tasks": tasks}]}));
+    assert_eq!(Vec::from_iter(report.steps[0].attempts.iter().map(|attempt| attempt.gpu.is_some())), [true, false]);
 }
 
 #[test]

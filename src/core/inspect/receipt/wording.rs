@@ -12,11 +12,14 @@ const MIB_PER_GIB: u64 = 1024;
 /// Such as `8 GPUs for 6 h, 12% busy; 7 were never used; peak 9 of 80 GiB`.
 pub fn receipt(tally: &Tally) -> String {
     let held = held(tally);
-    let Some(measured) = &tally.measured else {
-        let unknown =
-            if tally.running_tasks > 0 { "no measurements are on record yet" } else { "use was not measured" };
-        return format!("{held}; {unknown}");
-    };
+    if tally.running_tasks > 0 {
+        let ended = tally.without_live_tasks();
+        if ended.tasks == 0 {
+            return format!("{held}; use is given when a task ends");
+        }
+        return format!("{held}; already ended: {}", receipt(&ended));
+    }
+    let Some(measured) = &tally.measured else { return format!("{held}; use was not measured") };
     let mut clauses = vec![format!("{held}, {} busy", utilization(measured))];
     clauses.extend(never_used(tally, measured.never_used.into()));
     clauses.extend(peak(measured));
@@ -62,17 +65,11 @@ fn utilization(measured: &GpuUse) -> String {
     format!("{}%", measured.mean_utilization_percent)
 }
 
-/// A live task may have used a GPU since status was written, so its GPUs are never called "never used".
 fn never_used(tally: &Tally, unused: u64) -> Option<String> {
     if unused == 0 {
         return None;
     }
-    let is_running = tally.running_tasks > 0;
-    let predicate = match unused {
-        _ if is_running => "had not been used",
-        1 => "was never used",
-        _ => "were never used",
-    };
+    let predicate = if unused == 1 { "was never used" } else { "were never used" };
     let held_all_at_once = tally.tasks == 1 || matches!(tally.shape, Shape::Gang { attempts: ..=1 });
     Some(if tally.gpus == 1 {
         format!("it {predicate}")
@@ -80,8 +77,7 @@ fn never_used(tally: &Tally, unused: u64) -> Option<String> {
         format!("{} {predicate}", number(unused))
     } else if tally.gpus_per_task == Some(1) {
         let tasks = counted(unused, if tally.shape == Shape::Attempts { "attempt" } else { "task" });
-        let verb = if is_running { "had not used" } else { "never used" };
-        format!("{tasks} {verb} {} GPU", if unused == 1 { "its" } else { "their" })
+        format!("{tasks} never used {} GPU", if unused == 1 { "its" } else { "their" })
     } else {
         format!("{} of their {} GPUs {predicate}", number(unused), number(tally.gpus))
     })
