@@ -50,7 +50,7 @@ pub struct StepRequest {
     pub is_exclusive: bool,
     /// When the step joined the queue, according to status.
     pub queued: Moment,
-    /// How long the step's own GPUs had been idle, if it waits because they were reclaimed. Otherwise zero.
+    /// How long the step's own GPUs had been idle, if they were reclaimed since its last success. Otherwise zero.
     pub reclaimed_after: Duration,
 }
 

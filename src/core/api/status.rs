@@ -157,6 +157,9 @@ pub struct StepStatus {
     /// It has had its Event IdleGpus, for a task that did not use a GPU for an hour.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub was_warned_of_unused_gpus: bool,
+    /// The longest idleness for which its tasks were reclaimed, since its last success or edit. It takes only GPUs that
+    /// have been idle at least twice as long.
+    pub reclaimed_after_seconds: Option<u32>,
     /// The text of each of its outputs, with Unix line endings and without one last newline.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub outputs: BTreeMap<String, String>,

@@ -111,6 +111,11 @@ fn decide(
             _ => step.grown_memory_mib = step.grown_memory_mib.max(grown),
         }
     }
+    if ending.outcome.verdict == Verdict::Succeeded && !task.prepares_workspace() {
+        step.reclaimed_after_seconds = None;
+    } else {
+        step.reclaimed_after_seconds = step.reclaimed_after_seconds.max(task.reclaimed_after_seconds);
+    }
     if is_index(step, &task) {
         indexes::end_index(step, task, message, plan, ending);
         if !step.is_finished() {

@@ -132,6 +132,7 @@ fn record_plan(status: &mut JobStatus, plan: &Plan) {
         if step.settings_hash != step_plan.settings_hash {
             step.grown_memory_mib = None;
             step.grown_memory_mib_by_group = None;
+            step.reclaimed_after_seconds = None;
         }
         step.needed_steps = None;
         if plan.graph.is_out_of_line(position) {

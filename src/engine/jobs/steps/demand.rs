@@ -29,9 +29,8 @@ impl NextTask {
             (true, true) => 0,
         };
         let queued = step.queued_time.as_ref().map_or(now, Moment::from);
-        let reclaimed_after = step.tasks.iter().filter_map(|task| task.reclaimed_after_seconds).max().unwrap_or(0);
         StepRequest {
-            reclaimed_after: seconds(reclaimed_after),
+            reclaimed_after: seconds(step.reclaimed_after_seconds.unwrap_or(0)),
             step: step.name.clone(),
             demand: self.demand,
             count: count.min(most),
