@@ -90,7 +90,7 @@ pub struct LiveTask {
 pub struct IdleTask {
     /// The name of the task's step.
     pub step: String,
-    /// For a member of a gang, this is about all of the gang's GPUs.
+    /// Rounded down, by less than half. For a member of a gang, this is about all of the gang's GPUs.
     pub idle_for: Duration,
 }
 

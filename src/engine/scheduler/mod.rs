@@ -65,7 +65,9 @@ impl Scheduler {
         for request in &mut requests {
             request.demand.reporter = self.state.fleet.bad_gpus.reporter(&position.namespace);
         }
-        self.state.changes.requests += 1;
+        if !self.state.queue.holds(&position, &requests) {
+            self.state.changes.requests += 1;
+        }
         self.state.queue.replace(position, requests, now)
     }
 

@@ -33,6 +33,7 @@ fn holding_of(task: &TaskRecord, plan: Option<&Plan>, idleness: &Idleness) -> Li
     let is_allowed = plan.is_some_and(|plan| plan.preemptible) || task.borrows_room;
     // An unreachable task cannot be stopped, and one that prepares the workspace has no way to save its work.
     let is_preemptible = is_allowed && task.state != TaskState::Unreachable && !task.prepares_workspace();
+    let idle_task = |idle_for| Box::new(IdleTask { step: task.step.clone(), idle_for: rounded_down(idle_for) });
     LiveTask {
         launch: task.id.launch(),
         step: position,
@@ -47,8 +48,13 @@ fn holding_of(task: &TaskRecord, plan: Option<&Plan>, idleness: &Idleness) -> Li
         grace: step.map_or(Duration::ZERO, |step| step.grace),
         is_preempted: matches!(task.stop_reason, Some(StopReason::Preempted | StopReason::Reclaimed)),
         is_stopping: task.stop_reason.is_some(),
-        idle: idleness.reclaimable_after(task).map(|idle_for| Box::new(IdleTask { step: task.step.clone(), idle_for })),
+        idle: idleness.reclaimable_after(task).map(idle_task),
     }
+}
+
+/// Rounds down to a power of two of seconds. Every change of a `LiveTask` makes the scheduler search again.
+fn rounded_down(time: Duration) -> Duration {
+    time.as_secs().checked_ilog2().map_or(Duration::ZERO, |exponent| Duration::from_secs(1 << exponent))
 }
 
 /// Gives `None` for a task that is live or had no GPUs.

@@ -42,6 +42,8 @@ pub struct Preemptor {
     losses: BTreeMap<StepKey, Losses>,
     /// The steps for which no room was found. They are skipped until all other steps have had a search.
     fruitless: BTreeSet<StepKey>,
+    /// A newly idle task has cleared `fruitless` since all steps last had a search.
+    has_started_over: bool,
     /// How many tasks were idle at the last pass.
     idle_tasks: usize,
 }
@@ -150,7 +152,10 @@ impl Preemptor {
 
     fn make_claims(&mut self, pass: &mut Pass) {
         let shares = pass.snapshot.shares;
-        if pass.has_new_idle_task {
+        // The first steps in the order get the first search for newly idle GPUs. The searches start over only once,
+        // since the last steps would otherwise have none while task after task becomes idle.
+        if pass.has_new_idle_task && !self.has_started_over && !self.fruitless.is_empty() {
+            self.has_started_over = true;
             self.fruitless.clear();
         }
         let others = pass.steps_in_order().into_iter().filter(|step| !shares.is_urgent(&step.position));
@@ -173,6 +178,7 @@ impl Preemptor {
             }
         }
         self.fruitless.clear();
+        self.has_started_over = false;
     }
 }
 

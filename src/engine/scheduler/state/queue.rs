@@ -56,6 +56,17 @@ pub struct HeldBack {
 }
 
 impl QueuedStep {
+    fn is_for(&self, request: &StepRequest) -> bool {
+        let StepRequest { step, demand, count, has_tasks, is_exclusive, queued, reclaimed_after } = request;
+        self.key.step == *step
+            && self.demand == *demand
+            && self.count == *count
+            && self.has_tasks == *has_tasks
+            && self.is_exclusive == *is_exclusive
+            && self.queued == *queued
+            && self.reclaimed_after == *reclaimed_after
+    }
+
     pub fn namespace(&self) -> &str {
         &self.position.namespace
     }
@@ -87,6 +98,14 @@ impl QueuedStep {
 impl Queue {
     pub fn is_empty(&self) -> bool {
         self.lines.is_empty()
+    }
+
+    /// Whether the job has exactly these steps in the queue, at this position.
+    pub fn holds(&self, position: &QueuePosition, requests: &[StepRequest]) -> bool {
+        let Some(known) = self.positions.get(&position.uid) else { return requests.is_empty() };
+        **known == *position
+            && self.steps_at(position).count() == requests.len()
+            && self.steps_at(position).zip(requests).all(|(step, request)| step.is_for(request))
     }
 
     /// Replaces all the steps that a job has in the queue. Returns the demands that the job did not have before.
