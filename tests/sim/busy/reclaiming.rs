@@ -252,6 +252,78 @@ fn two_steps_that_begin_with_long_idleness_both_finish() {
 }
 
 #[test]
+fn two_arrays_whose_indexes_begin_with_long_idleness_both_finish() {
+    for (agents, large, count) in [(1, 3, 2), (2, 4, 9)] {
+        let mut cluster = cluster(agents);
+        for (name, gpus) in [("large", large), ("small", 1)] {
+            cluster.habits.insert(name.into(), Habit::IdleUntil(5 * LIMIT));
+            cluster.submit(&format!("{name}/{name}"), 6 * LIMIT, job(gpus, json!({"array": {"count": count}})));
+        }
+        cluster.pass(150 * LIMIT);
+        let has_ended = cluster.kube.jobs.values().all(|job| job.has_ended());
+        assert!(has_ended, "arrays of {count} were stopped {} times", cluster.killed().len());
+    }
+}
+
+#[test]
+fn a_step_remembers_its_reclaiming_until_a_success_or_an_edit() {
+    for is_edited in [false, true] {
+        let mut cluster = cluster(1);
+        cluster.start_with(Habit::Idle, "a/idle", 3 * LIMIT, plain(4));
+        cluster.submit("b/new", 10, plain(4));
+        cluster.pass(RECLAIMABLE + HANDOVER + 30);
+        let step = &cluster.status("idle").steps[0];
+        assert!(step.attempts == 2 && step.reclaimed_after_seconds >= Some(LIMIT), "{step:?}");
+        if is_edited {
+            cluster.kube.change("idle", |object| {
+                object.spec = Ok(serde_json::from_value(job(4, json!({"timeoutSeconds": 9000}))).unwrap());
+                object.generation += 1;
+            });
+        }
+        cluster.pass(if is_edited { 2 } else { 3 * LIMIT });
+        assert_eq!(cluster.status("idle").steps[0].reclaimed_after_seconds, None);
+    }
+}
+
+#[test]
+fn a_step_deep_in_the_queue_gets_its_search_while_task_after_task_becomes_idle() {
+    let mut cluster = cluster(15);
+    for number in 0..60 {
+        cluster.habits.insert(format!("idle{number}"), Habit::Idle);
+        cluster.submit(&format!("a/idle{number}"), ENDLESS, plain(1));
+        cluster.pass(1);
+    }
+    for number in 0..120 {
+        cluster.submit(&format!("b/large{number}"), ENDLESS, plain(GPUS_PER_AGENT + 1));
+    }
+    cluster.pass(RECLAIMABLE - 60);
+    cluster.submit("b/deep", ENDLESS, plain(1));
+    cluster.await_start("deep", HANDOVER + 6);
+}
+
+#[test]
+fn idle_tasks_that_no_step_can_use_cost_little_more_as_many_jobs_than_as_one() {
+    const TASKS: u32 = 30;
+    let bytes_allocated = |jobs: u32| {
+        let mut cluster = cluster(TASKS as usize);
+        for number in 0..jobs {
+            let array = json!({"array": {"count": TASKS / jobs}});
+            cluster.start_with(Habit::Idle, &format!("a/idle{number}"), ENDLESS, job(4, array));
+        }
+        cluster.pass(1100);
+        for number in 0..10 {
+            cluster.submit(&format!("b/wide{number}"), ENDLESS, job(4, json!({"nodes": TASKS + 1})));
+        }
+        cluster.pass(30);
+        let cost = allocation_counter::measure(|| cluster.pass(120));
+        assert!(cluster.killed().is_empty());
+        cost.bytes_total
+    };
+    let (as_one, as_many) = (bytes_allocated(1), bytes_allocated(TASKS));
+    assert!(as_many < as_one * 3 / 2, "{as_many} bytes against {as_one}");
+}
+
+#[test]
 fn a_busy_an_idle_and_an_unmeasured_task_each_give_their_receipt() {
     let mut cluster = Cluster::new(2);
     let habits = [("busy", Habit::Busy), ("idle", Habit::Idle), ("unmeasured", Habit::Unmeasured)];
