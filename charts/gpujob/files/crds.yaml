@@ -2317,6 +2317,10 @@ spec:
                     reason:
                       description: One word on why the step is in this phase.
                       type: string
+                    reclaimedAfterSeconds:
+                      description: The longest idleness for which its tasks were reclaimed, since its last success or edit. It takes only GPUs that have been idle at least twice as long.
+                      minimum: 0.0
+                      type: integer
                     reservedAgents:
                       description: The Mesos ids of up to 64 agents that are reserved for it, while it waits with the reason ClusterBusy.
                       items:
