@@ -23,7 +23,8 @@ pub fn is_digest(text: &str) -> bool {
     hex.len() == 64 && hex.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
-/// A registry's `HOST` or `HOST:PORT`, in lower case. Docker Hub has the one name `docker.io`.
+/// A registry's `HOST` or `HOST:PORT`, in one spelling: in lower case, and without the port 443 unless only the port
+/// tells the host from a folder. Docker Hub has the one name `docker.io`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Registry(String);
 
@@ -31,14 +32,16 @@ impl FromStr for Registry {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const FORM: &str = "must be a registry's HOST or HOST:PORT, such as registry.example.org:5000";
         let text = text.to_ascii_lowercase();
         let (host, port) = text.split_once(':').unwrap_or((&text, "443"));
         let is_label =
             |label: &str| !label.is_empty() && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-        let is_port = port.bytes().all(|byte| byte.is_ascii_digit()) && port.parse::<u16>().is_ok();
-        if !host.split('.').all(is_label) || !is_port || !is_registry(&text) {
-            return Err("must be a registry's HOST or HOST:PORT, such as registry.example.org:5000");
+        if !host.split('.').all(is_label) || !port.bytes().all(|byte| byte.is_ascii_digit()) || !is_registry(&text) {
+            return Err(FORM);
         }
+        let port: u16 = port.parse().map_err(|_| FORM)?;
+        let text = if port == 443 && is_registry(host) { host.into() } else { format!("{host}:{port}") };
         Ok(Self(if DOCKER_HUB_NAMES.contains(&text.as_str()) { DOCKER_HUB.into() } else { text }))
     }
 }
@@ -67,6 +70,33 @@ impl Registry {
     }
 }
 
+/// The parts of `PATH[:TAG][@DIGEST]`, as they are written. The path includes the registry, if the name has one.
+pub struct WrittenName<'a> {
+    pub path: &'a str,
+    pub tag: Option<&'a str>,
+    pub digest: Option<&'a str>,
+}
+
+impl<'a> WrittenName<'a> {
+    pub fn split(name: &'a str) -> Self {
+        let (tagged, digest) = name.split_once('@').map_or((name, None), |(tagged, digest)| (tagged, Some(digest)));
+        // A colon before the last slash belongs to a registry's port.
+        let last_component = tagged.rfind('/').unwrap_or(0);
+        match tagged[last_component..].find(':').map(|colon| last_component + colon) {
+            Some(colon) => Self { path: &tagged[..colon], tag: Some(&tagged[colon + 1..]), digest },
+            None => Self { path: tagged, tag: None, digest },
+        }
+    }
+}
+
+/// Replaces Docker Hub's other names by its real address, since Mesos would take those names for the registry's host.
+pub fn name_for_mesos(name: &str) -> String {
+    match name.split_once('/') {
+        Some((host, rest)) if DOCKER_HUB_NAMES.contains(&host) => format!("{DOCKER_HUB_REGISTRY}/{rest}"),
+        _ => name.into(),
+    }
+}
+
 /// An image's name, with the parts that Docker would fill in.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ImageName {
@@ -79,15 +109,14 @@ pub struct ImageName {
 impl ImageName {
     /// Only splits the name. The image proxy checks the characters of the repository and the version.
     pub fn parse(name: &str, default_registry: &Registry) -> Result<Self, String> {
-        let (registry, rest) = match name.split_once('/') {
+        let written = WrittenName::split(name);
+        let (registry, repository) = match written.path.split_once('/') {
             Some((first, rest)) if is_registry(first) => {
                 (first.parse().map_err(|problem| format!("its name's first part {problem}"))?, rest)
             }
-            _ => (default_registry.clone(), name),
+            _ => (default_registry.clone(), written.path),
         };
-        let tagged = rest.split('@').next().unwrap_or_default();
-        let (repository, tag) = tagged.split_once(':').unwrap_or((tagged, "latest"));
-        let version = rest.split_once('@').map_or(tag, |(_, digest)| digest);
+        let version = written.digest.or(written.tag).unwrap_or("latest");
         let folder = if registry.as_str() == DOCKER_HUB && !repository.contains('/') { "library/" } else { "" };
         Ok(Self { registry, repository: format!("{folder}{repository}"), version: version.into() })
     }
@@ -217,6 +246,10 @@ mod tests {
             ("python:3.12", ["docker.io", "library/python", "3.12"]),
             ("index.docker.io/python", ["docker.io", "library/python", "latest"]),
             ("pytorch/pytorch:2", ["docker.io", "pytorch/pytorch", "2"]),
+            ("docker.io:443/python", ["docker.io", "library/python", "latest"]),
+            ("a.example:0443/x", ["a.example", "x", "latest"]),
+            ("a.example:05000/x", ["a.example:5000", "x", "latest"]),
+            ("host:0443/x:1", ["host:443", "x", "1"]),
             ("localhost/a_b", ["localhost", "a_b", "latest"]),
             (&format!("Host:5000/a/b:1@{digest}"), ["host:5000", "a/b", &digest]),
         ] {

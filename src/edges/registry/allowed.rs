@@ -45,8 +45,8 @@ impl FromStr for AllowedHost {
             "http" | "https" => scheme,
             _ => return Err(FORM),
         };
-        let origin =
-            Url::parse(&format!("{scheme}://{}", domain.unwrap_or(address_of(&registry)))).map_err(|_| FORM)?;
+        let address = if registry.as_str() == DOCKER_HUB { DOCKER_HUB_REGISTRY } else { pattern };
+        let origin = Url::parse(&format!("{scheme}://{}", domain.unwrap_or(address))).map_err(|_| FORM)?;
         Ok(Self { origin, is_wildcard: domain.is_some() })
     }
 }

@@ -4,13 +4,10 @@ use serde_json::Value;
 
 use super::attempt::Attempt;
 use crate::api::PullPolicy;
-use crate::model::image::{DOCKER_HUB_REGISTRY, login_of};
+use crate::model::image::{WrittenName, login_of, name_for_mesos};
 use crate::model::program::Image;
 use crate::plan::references::Inputs;
 use crate::plan::step::StepPlan;
-
-/// These names are replaced by Docker Hub's real address, since Mesos would take them for the registry's host.
-const DOCKER_HUB_NAMES: [&str; 2] = ["docker.io", "index.docker.io"];
 
 pub fn of_step(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Option<Image> {
     let name = step.image.as_deref()?;
@@ -21,7 +18,7 @@ pub fn of_step(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Option<Im
         return Some(Image { name: pinned.name_for_agents(), always_pull: must_pull, docker_config });
     }
     Some(Image {
-        name: registry_name(name),
+        name: name_for_mesos(name),
         always_pull: must_pull || step.image_pull_policy.unwrap_or(default_policy(name)) == PullPolicy::Always,
         docker_config: inputs.docker_config.as_deref().map(with_auth),
     })
@@ -29,34 +26,17 @@ pub fn of_step(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Option<Im
 
 /// The name under which an agent keeps the image, without its tag or digest.
 pub fn repository(name: &str) -> String {
-    let without_digest = name.split('@').next().unwrap_or_default();
-    let tag_length = tag(name).map_or(0, |tag| tag.len() + 1);
-    registry_name(&without_digest[..without_digest.len() - tag_length])
-}
-
-fn registry_name(name: &str) -> String {
-    match name.split_once('/') {
-        Some((host, repository)) if DOCKER_HUB_NAMES.contains(&host) => format!("{DOCKER_HUB_REGISTRY}/{repository}"),
-        _ => name.into(),
-    }
+    name_for_mesos(WrittenName::split(name).path)
 }
 
 /// The pull policy that Kubernetes would default to.
 fn default_policy(name: &str) -> PullPolicy {
-    let has_digest = name.contains('@');
-    match tag(name) {
+    let written = WrittenName::split(name);
+    match written.tag {
         Some("latest") => PullPolicy::Always,
-        None if !has_digest => PullPolicy::Always,
+        None if written.digest.is_none() => PullPolicy::Always,
         _ => PullPolicy::IfNotPresent,
     }
-}
-
-fn tag(name: &str) -> Option<&str> {
-    let without_digest = name.split('@').next()?;
-    // A colon before the last slash belongs to a registry's port.
-    let last_component = without_digest.rsplit('/').next()?;
-    let (_, tag) = last_component.split_once(':')?;
-    Some(tag)
 }
 
 /// Fills in the `auth` of each entry of a Docker config. Mesos reads only that field, whereas Kubernetes also accepts
