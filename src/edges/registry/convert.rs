@@ -18,6 +18,8 @@ use gpujob_core::model::image::is_digest;
 const DRIVER_LABEL: &str = "com.nvidia.volumes.needed";
 const REFUSALS_OF_DRIVER: [&str; 2] = ["NVIDIA_VISIBLE_DEVICES=", "NVIDIA_VISIBLE_DEVICES=void"];
 const DRIVER_LIBRARIES: [&str; 2] = ["/usr/local/nvidia/lib", "/usr/local/nvidia/lib64"];
+/// Docker's default. Mesos would give a marked image without a `PATH` only the driver's folder.
+const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// The agents' platform. Its system is always Linux.
 #[derive(Clone, Debug)]
@@ -158,6 +160,9 @@ fn mark_for_driver(settings: &mut Map<String, Value>) {
             variables.push(variable.to_owned());
         }
     }
+    if !variables.iter().any(|variable| variable.starts_with("PATH=")) {
+        variables.push(DEFAULT_PATH.into());
+    }
     let others = own_folders.split(':').filter(|folder| !folder.is_empty() && !DRIVER_LIBRARIES.contains(folder));
     variables.push(format!("LD_LIBRARY_PATH={}", Vec::from_iter(DRIVER_LIBRARIES.into_iter().chain(others)).join(":")));
     settings.insert("Env".into(), variables.into());
@@ -195,14 +200,14 @@ mod tests {
     }
 
     #[test]
-    fn an_image_of_any_shape_is_marked_and_has_the_hosts_driver_first() {
+    fn an_image_of_any_shape_is_marked_and_has_a_path_and_the_hosts_driver_first() {
         let layer = json!({"mediaType": ZSTD, "digest": digest("1"), "size": 9, "urls": ["https://other.example"]});
         let driver = "LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64";
-        let variables = ["LD_LIBRARY_PATH=/compat::/usr/local/nvidia/lib", "NVIDIA_VISIBLE_DEVICES=void", "A=1"];
+        let variables = ["LD_LIBRARY_PATH=/compat::/usr/local/nvidia/lib", "NVIDIA_VISIBLE_DEVICES=void", "PATH=/a"];
         for (settings, expected) in [
-            (json!(null), json!([driver])),
-            (json!({"Env": 1, "Labels": []}), json!([driver])),
-            (json!({"Env": variables, "Labels": null}), json!(["A=1", format!("{driver}:/compat")])),
+            (json!(null), json!([DEFAULT_PATH, driver])),
+            (json!({"Env": 1, "Labels": []}), json!([DEFAULT_PATH, driver])),
+            (json!({"Env": variables, "Labels": null}), json!(["PATH=/a", format!("{driver}:/compat")])),
         ] {
             let image =
                 convert(layer.clone(), json!({"config": settings, "rootfs": {"diff_ids": [digest("2")]}})).unwrap();
