@@ -51,6 +51,10 @@ impl Access {
         Ok(Self { name, login })
     }
 
+    pub fn name(&self) -> &ImageName {
+        &self.name
+    }
+
     pub(super) fn at(&self, version: &str) -> Self {
         Self { name: ImageName { version: version.into(), ..self.name.clone() }, login: self.login.clone() }
     }
@@ -61,46 +65,102 @@ impl Access {
     }
 }
 
+/// Whom an `Authorization` header is for. It serves a whole repository, so `access` has an empty version.
+#[derive(PartialEq, Eq, Hash)]
+struct Recipient {
+    access: Access,
+    origin: String,
+}
+
 pub struct Upstream {
     client: Client,
     allowed: AllowList,
-    /// A token is for a whole repository, so these keys have an empty version.
-    tokens: Cache<Access, HeaderValue>,
+    /// What each host has asked for: a token, or the login itself.
+    authorizations: Cache<Recipient, HeaderValue>,
 }
 
 impl Upstream {
     pub fn new(client: Client, allowed: AllowList) -> Self {
-        let tokens = Cache::builder()
-            .weigher(|access: &Access, token: &HeaderValue| access.weight_with(token.len()))
+        let authorizations = Cache::builder()
+            .weigher(|recipient: &Recipient, header: &HeaderValue| recipient.access.weight_with(header.len()))
             .max_capacity(TOKEN_CACHE_BYTES)
             .time_to_live(TOKEN_LIFETIME)
             .build();
-        Self { client, allowed, tokens }
+        Self { client, allowed, authorizations }
+    }
+
+    /// The URL of the image's registry, which is the same for every spelling of the registry's name.
+    pub fn registry_url(&self, access: &Access) -> Result<Url, Failure> {
+        self.allowed.origin_of(&access.name.registry)
     }
 
     /// `path` follows the repository in the URL, as in `manifests/latest`. The response has the status 200.
     pub async fn request(&self, access: &Access, method: Method, path: &str) -> Result<Response, Failure> {
-        let mut url = self.allowed.origin_of(&access.name.registry)?;
-        url.set_path(&format!("/v2/{}/{path}", access.name.repository));
-        let repository = access.at("");
-        let authorization = self.tokens.get(&repository).or(access.login.clone());
-        let mut response = self.follow_redirects(&method, &url, authorization).await?;
-        // Only the registry itself may say where the login goes, and not a host that the registry has redirected to.
-        if response.status() == StatusCode::UNAUTHORIZED
-            && response.url().origin() == url.origin()
-            && let Some(realm) = token_url(&response, &access.name.repository)
-        {
-            let token = self.fetch_token(access, &realm).await?;
-            self.tokens.insert(repository, token.clone());
-            response = self.follow_redirects(&method, &url, Some(token)).await?;
-        }
-        require_success(access, response).await
+        let mut first = self.registry_url(access)?;
+        first.set_path(&format!("/v2/{}/{path}", access.name.repository));
+        let role_of = |url: &Url| match repository_in(url, "manifests") {
+            _ if url.origin() == first.origin() => Role::OwnRegistry,
+            Some(_) => Role::OtherRegistry,
+            None => Role::Storage,
+        };
+        let (method, role_of) = (&method, &role_of);
+        let send = |url: Url| async move { self.send_as_asked(access, method, &url, role_of(&url)).await };
+        let response = self.follow_redirects(&first, send).await?;
+        let role = role_of(response.url());
+        require_success(access, response, role).await
     }
 
-    async fn fetch_token(&self, access: &Access, realm: &Url) -> Result<HeaderValue, Failure> {
+    /// Sends no login until the host has asked for one, since some registries answer an unasked login with 400 or 403
+    /// and no challenge. Only the image's own registry may get the login, or say where the login goes.
+    async fn send_as_asked(
+        &self,
+        access: &Access,
+        method: &Method,
+        url: &Url,
+        role: Role,
+    ) -> Result<Response, Failure> {
+        let recipient = Recipient { access: access.at(""), origin: url.origin().ascii_serialization() };
+        let remembered = self.authorizations.get(&recipient);
+        let login = if role == Role::OwnRegistry { access.login.as_ref() } else { None };
+        let response = self.send(method, url, remembered.as_ref()).await?;
+        // The scope is the proxy's own, so a token can only pull. A redirect may lead to another repository.
+        let repository =
+            repository_in(url, "manifests").or(repository_in(url, "blobs")).unwrap_or(&access.name.repository);
+        let challenge = match response.status() {
+            StatusCode::UNAUTHORIZED => Challenge::of(&response, repository),
+            // A registry may hide a private image from strangers, and ask for a login only at its root.
+            StatusCode::FORBIDDEN | StatusCode::NOT_FOUND if login.is_some() && remembered.is_none() => {
+                let mut root = self.registry_url(access)?;
+                root.set_path("/v2/");
+                Challenge::of(&self.send(&Method::GET, &root, None).await?, repository)
+            }
+            _ => None,
+        };
+        let authorization = match (challenge, login) {
+            (Some(Challenge::Bearer { token_url }), _) => self.fetch_token(access, &token_url, login, role).await?,
+            (Some(Challenge::Basic), Some(login)) if remembered.as_ref() != Some(login) => login.clone(),
+            _ => return Ok(response),
+        };
+        self.authorizations.insert(recipient, authorization.clone());
+        self.send(method, url, Some(&authorization)).await
+    }
+
+    /// `role` is that of the host which has asked for the token.
+    async fn fetch_token(
+        &self,
+        access: &Access,
+        realm: &Url,
+        login: Option<&HeaderValue>,
+        role: Role,
+    ) -> Result<HeaderValue, Failure> {
         self.allowed.check(realm, "its registry gets tokens from")?;
-        let response = self.follow_redirects(&Method::GET, realm, access.login.clone()).await?;
-        let body = read_body(require_success(access, response).await?, MAX_TOKEN_BYTES, "a token").await?;
+        let send = |url: Url| async move {
+            let login = if url.origin() == realm.origin() { login } else { None };
+            self.send(&Method::GET, &url, login).await
+        };
+        let response = self.follow_redirects(realm, send).await?;
+        let role = if response.url().origin() == realm.origin() { role } else { Role::Storage };
+        let body = read_body(require_success(access, response, role).await?, MAX_TOKEN_BYTES, "a token").await?;
         let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
         let token = answer["token"].as_str().or(answer["access_token"].as_str());
         let Some(Ok(mut header)) = token.map(|token| HeaderValue::try_from(format!("Bearer {token}"))) else {
@@ -110,25 +170,13 @@ impl Upstream {
         Ok(header)
     }
 
-    /// `authorization` goes only to the scheme, host and port of `first`.
-    async fn follow_redirects(
-        &self,
-        method: &Method,
-        first: &Url,
-        authorization: Option<HeaderValue>,
-    ) -> Result<Response, Failure> {
+    async fn follow_redirects<Sent>(&self, first: &Url, send: impl Fn(Url) -> Sent) -> Result<Response, Failure>
+    where
+        Sent: Future<Output = Result<Response, Failure>>,
+    {
         let mut url = first.clone();
         for _ in 0..=MAX_REDIRECTS {
-            let mut request = self.client.request(method.clone(), url.clone());
-            if url.path().contains("/manifests/") {
-                request = request.header(ACCEPT, MANIFEST_TYPES.join(", "));
-            }
-            if let Some(authorization) = &authorization
-                && url.origin() == first.origin()
-            {
-                request = request.header(AUTHORIZATION, authorization);
-            }
-            let response = request.send().await.map_err(|error| unreachable(&url, error))?;
+            let response = send(url.clone()).await?;
             let location = response.headers().get(LOCATION).and_then(|location| url.join(location.to_str().ok()?).ok());
             match location {
                 Some(next) if response.status().is_redirection() => url = next,
@@ -138,24 +186,61 @@ impl Upstream {
         }
         Err(Unusable.because(format!("{} redirects more than {MAX_REDIRECTS} times", host_of(first))))
     }
+
+    async fn send(&self, method: &Method, url: &Url, authorization: Option<&HeaderValue>) -> Result<Response, Failure> {
+        let mut request = self.client.request(method.clone(), url.clone());
+        if url.path().contains("/manifests/") {
+            request = request.header(ACCEPT, MANIFEST_TYPES.join(", "));
+        }
+        if let Some(authorization) = authorization {
+            request = request.header(AUTHORIZATION, authorization);
+        }
+        request.send().await.map_err(|error| unreachable(url, error))
+    }
 }
 
-/// Where a `Bearer` challenge says to get a token. The scope is the proxy's own, so a token can only pull.
-fn token_url(response: &Response, repository: &str) -> Option<Url> {
-    let headers = response.headers().get_all(WWW_AUTHENTICATE).iter().filter_map(|header| header.to_str().ok());
-    let mut challenges = headers.filter_map(|header| http_auth::parse_challenges(header).ok()).flatten();
-    let challenge = challenges.find(|challenge| challenge.scheme.eq_ignore_ascii_case("Bearer"))?;
-    let parameter = |name: &str| {
-        challenge.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value.to_unescaped())
-    };
-    let mut url = Url::parse(&parameter("realm")?).ok()?;
-    url.query_pairs_mut()
-        .append_pair("scope", &format!("repository:{repository}:pull"))
-        .extend_pairs(parameter("service").map(|service| ("service", service)));
-    Some(url)
+/// What a host is to an image. A host's token server shares the host's role.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    OwnRegistry,
+    /// The image's registry redirects requests for manifests to this registry.
+    OtherRegistry,
+    /// Any other host at the end of a redirect, such as a CDN. Its refusal says nothing about the name or the login.
+    Storage,
 }
 
-async fn require_success(access: &Access, response: Response) -> Result<Response, Failure> {
+/// The repository in a URL of the form `/v2/REPOSITORY/FOLDER/VERSION`.
+fn repository_in<'a>(url: &'a Url, folder: &str) -> Option<&'a str> {
+    let (rest, _version) = url.path().strip_prefix("/v2/")?.rsplit_once('/')?;
+    rest.strip_suffix(folder)?.strip_suffix('/')
+}
+
+enum Challenge {
+    Basic,
+    Bearer { token_url: Url },
+}
+
+impl Challenge {
+    /// Prefers a token, if the host takes either.
+    fn of(response: &Response, repository: &str) -> Option<Self> {
+        let headers = response.headers().get_all(WWW_AUTHENTICATE).iter().filter_map(|header| header.to_str().ok());
+        let challenges =
+            Vec::from_iter(headers.filter_map(|header| http_auth::parse_challenges(header).ok()).flatten());
+        let with_scheme = |scheme| challenges.iter().find(|challenge| challenge.scheme.eq_ignore_ascii_case(scheme));
+        let Some(bearer) = with_scheme("Bearer") else { return with_scheme("Basic").map(|_| Self::Basic) };
+        let parameter = |name: &str| {
+            bearer.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value.to_unescaped())
+        };
+        let mut token_url = Url::parse(&parameter("realm")?).ok()?;
+        token_url
+            .query_pairs_mut()
+            .append_pair("scope", &format!("repository:{repository}:pull"))
+            .extend_pairs(parameter("service").map(|service| ("service", service)));
+        Some(Self::Bearer { token_url })
+    }
+}
+
+async fn require_success(access: &Access, response: Response, role: Role) -> Result<Response, Failure> {
     let status = response.status();
     if status == StatusCode::OK {
         return Ok(response);
@@ -166,6 +251,11 @@ async fn require_success(access: &Access, response: Response) -> Result<Response
     }
     let registry = access.name.registry.as_str();
     Err(match status.as_u16() {
+        _ if role == Role::Storage => Unavailable.because(answer),
+        401 | 403 if role == Role::OtherRegistry => LoginRefused.because(format!(
+            "{answer}; check the name, or name a private image by the registry to which {registry} redirects, since no \
+             login follows a redirect"
+        )),
         401 | 403 if access.login.is_some() => {
             LoginRefused.because(format!("{answer}; check the name, and the login in its imagePullSecret"))
         }
