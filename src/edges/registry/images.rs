@@ -1,7 +1,8 @@
-//! Finds, converts and remembers images. What it remembers only saves requests, so replicas need not share it.
+//! Finds, converts and remembers images. Replicas share nothing, and any replica can serve any image.
 
 use std::io::{self, Read};
 use std::path::Path;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,12 +20,16 @@ use super::failure::FailureKind::{Missing, Unavailable, Unusable};
 use super::layer::{Layer, digest_of};
 use super::transport;
 use super::upstream::{Access, Upstream, read_body};
+use crate::fair_semaphore::{FairSemaphore, Permits};
 use gpujob_core::model::image::is_digest;
 
 const MAX_MANIFEST_BYTES: usize = 1 << 20;
 const MAX_CONFIG_BYTES: usize = 2 << 20;
 /// An index may lead to another index, which leads to the image.
 const MAX_MANIFESTS_IN_A_ROW: usize = 3;
+/// A lookup holds a manifest and a configuration, of up to 3 MiB together.
+const LOOKUPS_AT_ONCE: usize = 64;
+const LOOKUPS_PER_REGISTRY: usize = 16;
 const IMAGE_CACHE_BYTES: u64 = 32 << 20;
 const FAULT_CACHE_BYTES: u64 = 1 << 20;
 /// Longer than the controller's pause between a failed pull and its next question.
@@ -35,6 +40,7 @@ type Faults = Cache<Access, Failure>;
 pub struct Images {
     upstream: Upstream,
     platform: Platform,
+    lookups: FairSemaphore,
     /// By digest. Agents that ask at the same time share one conversion.
     converted: Cache<Access, Arc<OnceCell<Arc<Image>>>>,
     /// Why a layer of an image has lately failed. Mesos hides the cause of a failed pull, so `resolve` reports it.
@@ -64,6 +70,7 @@ impl Images {
         Ok(Self {
             upstream: Upstream::new(transport::client(ca_file)?, AllowList::new(allowed)),
             platform,
+            lookups: FairSemaphore::new(LOOKUPS_AT_ONCE, LOOKUPS_PER_REGISTRY),
             converted,
             faults,
         })
@@ -73,15 +80,25 @@ impl Images {
     pub async fn resolve(&self, access: &Access) -> Result<String, Failure> {
         let digest = self.current_digest(access).await?;
         let pinned = access.at(&digest);
-        if let Some(fault) = self.faults.get(&pinned) {
-            return Err(fault);
-        }
+        self.recall_fault(&pinned)?;
         self.image(&pinned).await?;
         Ok(digest)
     }
 
+    /// Fails if a layer of the image has lately failed on this replica. `access` must name a digest.
+    pub fn recall_fault(&self, access: &Access) -> Result<(), Failure> {
+        self.faults.get(access).map_or(Ok(()), Err)
+    }
+
+    /// Lookups are bounded for each registry, so that a slow registry does not hold up the others. What the cache
+    /// answers is no lookup.
+    async fn permit_lookup(&self, access: &Access) -> Result<Permits, Failure> {
+        Ok(self.lookups.acquire(self.upstream.registry_url(access)?.as_str()).await)
+    }
+
     /// Tries `HEAD` first, since Docker Hub counts each `GET` of a manifest towards its limit on pulls.
     async fn current_digest(&self, access: &Access) -> Result<String, Failure> {
+        let _permits = self.permit_lookup(access).await?;
         let version = &access.name.version;
         match self.upstream.request(access, Method::HEAD, &format!("manifests/{version}")).await {
             Ok(_) if is_digest(version) => return Ok(version.clone()),
@@ -111,6 +128,7 @@ impl Images {
     }
 
     async fn convert(&self, access: &Access) -> Result<Arc<Image>, Failure> {
+        let _permits = self.permit_lookup(access).await?;
         let mut digest = access.name.version.clone();
         for _ in 0..MAX_MANIFESTS_IN_A_ROW {
             match parse_manifest(&self.fetch(access, "manifests", &digest, MAX_MANIFEST_BYTES).await?)? {
@@ -148,8 +166,13 @@ impl Images {
     pub async fn open(&self, access: &Access, layer: Layer) -> Result<OpenLayer, Failure> {
         let response = self.upstream.request(access, Method::GET, &format!("blobs/{}", layer.digest)).await;
         let response = response.inspect_err(|failure| remember(&self.faults, access, failure))?;
-        let download = Download { response, unread: Bytes::new(), runtime: Handle::current() };
-        Ok(OpenLayer { layer, download, access: access.clone(), faults: self.faults.clone() })
+        Ok(OpenLayer {
+            layer,
+            response,
+            runtime: Handle::current(),
+            access: access.clone(),
+            faults: self.faults.clone(),
+        })
     }
 }
 
@@ -162,31 +185,49 @@ fn remember(faults: &Faults, access: &Access, failure: &Failure) {
 /// A layer that its registry has begun to send.
 pub struct OpenLayer {
     layer: Layer,
-    download: Download,
+    response: Response,
+    runtime: Handle,
     access: Access,
     faults: Faults,
 }
 
 impl OpenLayer {
     /// Blocks, so it needs a thread of its own. The layer is whole and right only if the result is `Ok`.
-    pub fn copy(self, send: impl FnMut(Bytes) -> io::Result<()>) -> Result<(), Failure> {
-        self.layer.copy(self.download, send).inspect_err(|failure| remember(&self.faults, &self.access, failure))
+    ///
+    /// The copy stops as soon as `abandoned` is ready. A failing `send` would not be enough, since a registry that drips
+    /// or sends skippable zstd frames may never complete a piece.
+    pub fn copy(
+        self,
+        abandoned: impl Future<Output = ()>,
+        send: impl FnMut(Bytes) -> io::Result<()>,
+    ) -> Result<(), Failure> {
+        let abandoned = pin!(abandoned);
+        let download = Download { response: self.response, unread: Bytes::new(), runtime: self.runtime, abandoned };
+        self.layer.copy(download, send).inspect_err(|failure| remember(&self.faults, &self.access, failure))
     }
 }
 
-struct Download {
+struct Download<'a> {
     response: Response,
     unread: Bytes,
     runtime: Handle,
+    abandoned: Pin<&'a mut dyn Future<Output = ()>>,
 }
 
-impl Read for Download {
+impl Download<'_> {
+    async fn next_chunk(&mut self) -> io::Result<Option<Bytes>> {
+        tokio::select! {
+            biased;
+            () = &mut self.abandoned => Err(io::Error::other("the agent has gone")),
+            chunk = self.response.chunk() => chunk.map_err(|error| io::Error::other(transport::cause_of(error))),
+        }
+    }
+}
+
+impl Read for Download<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.unread.is_empty() {
-            let chunk = self.runtime.block_on(self.response.chunk());
-            let Some(chunk) = chunk.map_err(|error| io::Error::other(transport::cause_of(error)))? else {
-                return Ok(0);
-            };
+            let Some(chunk) = self.runtime.clone().block_on(self.next_chunk())? else { return Ok(0) };
             self.unread = chunk;
         }
         let piece = self.unread.split_to(buffer.len().min(self.unread.len()));

@@ -17,5 +17,5 @@ pub use convert::Platform;
 pub use failure::{Failure, FailureKind};
 pub use images::{Blob, Images, OpenLayer};
 pub use oci_client::manifest::IMAGE_MANIFEST_MEDIA_TYPE;
-pub use resolver::{RESOLVE_PATH, Resolver};
+pub use resolver::{FAULT_PATH, RESOLVE_PATH, Resolver};
 pub use upstream::Access;

@@ -4,13 +4,19 @@ use std::path::Path;
 use std::time::Duration;
 
 use reqwest::header::{AUTHORIZATION, HeaderValue};
-use reqwest::{Client, StatusCode};
+use reqwest::{Client, RequestBuilder, StatusCode};
 
 use super::transport::{self, cause_of, explanation};
 use gpujob_core::model::image::{ImageName, ImageProxy, Resolution, is_digest};
 
 /// Takes the parameters `registry`, `repository` and `version`, and answers with `Docker-Content-Digest`.
 pub const RESOLVE_PATH: &str = "/resolve";
+/// Takes the same parameters, and refuses an image of which a layer has lately failed. It asks no registry.
+pub const FAULT_PATH: &str = "/fault";
+/// Only the replica that saw a layer fail knows why, and each connection leads to any replica. Of two replicas, this
+/// many questions miss one about once in 500 times.
+const QUESTIONS_FOR_FAULT: usize = 8;
+const FAULT_TIMEOUT: Duration = Duration::from_secs(2);
 /// Longer than the proxy's own limit, so that the proxy can say which registry is slow.
 const TIMEOUT: Duration = Duration::from_secs(55);
 
@@ -31,21 +37,22 @@ impl Resolver {
             Err(problem) => return Ok(Resolution::Refused(problem)),
         };
         let address = self.proxy.address.as_str();
-        let url = format!("{}://{address}{RESOLVE_PATH}", self.proxy.address.scheme_in_mesos());
-        let query =
-            [("registry", name.registry.as_str()), ("repository", &name.repository), ("version", &name.version)];
-        let mut request = self.client.get(url).query(&query).timeout(TIMEOUT);
-        match authorization(&name, docker_config) {
-            Ok(Some(header)) => request = request.header(AUTHORIZATION, header),
-            Ok(None) => {}
+        let login = match authorization(&name, docker_config) {
+            Ok(login) => login,
             Err(problem) => return Ok(Resolution::Refused(problem.into())),
-        }
-        let response = request.send().await;
+        };
+        let response = self.question(RESOLVE_PATH, &name, login.as_ref()).timeout(TIMEOUT).send().await;
         let response =
             response.map_err(|error| format!("the --image-proxy {address} cannot be reached: {}", cause_of(error)))?;
         let status = response.status();
         let digest = response.headers().get("Docker-Content-Digest").and_then(|digest| digest.to_str().ok());
         if let Some(digest) = digest.filter(|digest| status == StatusCode::OK && is_digest(digest)) {
+            // After a failed pull, the controller asks by digest.
+            if is_digest(&name.version)
+                && let Some(why) = self.find_fault(&name, login.as_ref()).await
+            {
+                return Ok(Resolution::Refused(why));
+            }
             return Ok(Resolution::Digest(digest.into()));
         }
         match explanation(response).await {
@@ -54,6 +61,28 @@ impl Resolver {
             None => Err(format!(
                 "the --image-proxy {address} answers {status}; it must lead to the server's --registry-address"
             )),
+        }
+    }
+
+    async fn find_fault(&self, name: &ImageName, login: Option<&HeaderValue>) -> Option<String> {
+        for _ in 0..QUESTIONS_FOR_FAULT {
+            let response = self.question(FAULT_PATH, name, login).timeout(FAULT_TIMEOUT).send().await.ok()?;
+            if response.status().is_client_error() {
+                return explanation(response).await;
+            }
+        }
+        None
+    }
+
+    fn question(&self, path: &str, name: &ImageName, login: Option<&HeaderValue>) -> RequestBuilder {
+        let address = &self.proxy.address;
+        let url = format!("{}://{}{path}", address.scheme_in_mesos(), address.as_str());
+        let query =
+            [("registry", name.registry.as_str()), ("repository", &name.repository), ("version", &name.version)];
+        let request = self.client.get(url).query(&query);
+        match login {
+            Some(login) => request.header(AUTHORIZATION, login),
+            None => request,
         }
     }
 }

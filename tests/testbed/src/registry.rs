@@ -8,8 +8,8 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-pub use self::side_hosts::SideHost;
 use crate::{Daemon, Workdir, eventually, free_port, has, image, run};
+pub use side_hosts::{SideHost, reply};
 
 pub const USERNAME: &str = "robot";
 pub const PASSWORD: &str = "hunter2";

@@ -1,6 +1,5 @@
 //! The part of the registry API that a pull needs, and the controller's question for a digest.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +7,7 @@ use axum::body::Body;
 use axum::extract::{Path, Query, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use axum::{Extension, Json, Router};
+use axum::{Json, Router};
 use http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, Version};
@@ -17,25 +16,23 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use super::transfer;
-use gpujob_core::model::image::{ImageName, Registry};
+use gpujob_core::model::image::ImageName;
 use gpujob_edges::fair_semaphore::FairSemaphore;
 use gpujob_edges::registry::FailureKind::{LoginRefused, Missing, NotAllowed, Unavailable, Unusable};
-use gpujob_edges::registry::{Access, Blob, Failure, IMAGE_MANIFEST_MEDIA_TYPE, Images, RESOLVE_PATH};
+use gpujob_edges::registry::{Access, Blob, FAULT_PATH, Failure, IMAGE_MANIFEST_MEDIA_TYPE, Images, RESOLVE_PATH};
 
-/// A lookup holds a manifest and a configuration, of up to 3 MiB together.
-const LOOKUPS_AT_ONCE: usize = 64;
-const LOOKUPS_PER_REGISTRY: usize = 16;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(45);
-/// A transfer takes a thread and about 1 MiB, and a zstd layer's window besides.
-const TRANSFERS_AT_ONCE: usize = 256;
-const TRANSFERS_PER_ADDRESS: usize = 128;
+/// A transfer takes a thread and about 1 MiB, and a zstd layer's window besides. A gang may have most transfers for its
+/// one image. The rest are kept for other repositories, and not for other addresses, since a Service may give all
+/// agents a node's address.
+pub const TRANSFERS_AT_ONCE: usize = 512;
+pub const TRANSFERS_PER_REPOSITORY: usize = 448;
 const DECODERS_AT_ONCE: usize = 32;
-const DECODERS_PER_ADDRESS: usize = 16;
+const DECODERS_PER_REPOSITORY: usize = 28;
 const DIGEST_HEADER: &str = "Docker-Content-Digest";
 
 pub struct Services {
     images: Images,
-    lookups: FairSemaphore,
     transfers: FairSemaphore,
     decoders: FairSemaphore,
 }
@@ -44,30 +41,22 @@ impl Services {
     pub fn new(images: Images) -> Self {
         Self {
             images,
-            lookups: FairSemaphore::new(LOOKUPS_AT_ONCE, LOOKUPS_PER_REGISTRY),
-            transfers: FairSemaphore::new(TRANSFERS_AT_ONCE, TRANSFERS_PER_ADDRESS),
-            decoders: FairSemaphore::new(DECODERS_AT_ONCE, DECODERS_PER_ADDRESS),
+            transfers: FairSemaphore::new(TRANSFERS_AT_ONCE, TRANSFERS_PER_REPOSITORY),
+            decoders: FairSemaphore::new(DECODERS_AT_ONCE, DECODERS_PER_REPOSITORY),
         }
     }
+}
 
-    /// Lookups are bounded for each registry, so that a slow registry does not hold up the others.
-    async fn look_up<T>(
-        &self,
-        registry: &Registry,
-        work: impl Future<Output = Result<T, Failure>>,
-    ) -> Result<T, Failure> {
-        let bounded = async {
-            let _permits = self.lookups.acquire(registry.as_str()).await;
-            work.await
-        };
-        let late = |_| Unavailable.because(format!("{} does not answer the image proxy in time", registry.as_str()));
-        timeout(LOOKUP_TIMEOUT, bounded).await.map_err(late)?
-    }
+async fn in_time<T>(access: &Access, lookup: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    let registry = access.name().registry.as_str();
+    let late = |_| Unavailable.because(format!("{registry} does not answer the image proxy in time"));
+    timeout(LOOKUP_TIMEOUT, lookup).await.map_err(late)?
 }
 
 pub fn router(services: Arc<Services>) -> Router {
     Router::new()
         .route(RESOLVE_PATH, get(resolve))
+        .route(FAULT_PATH, get(recall_fault))
         .route("/v2/", get(async || Json(json!({}))))
         .route("/v2/{*path}", get(pull))
         .with_state(services)
@@ -80,27 +69,39 @@ struct Question {
     version: String,
 }
 
+impl Question {
+    fn into_access(self, headers: &HeaderMap) -> Result<Access, Failure> {
+        let registry = self.registry.parse().map_err(|why| Unusable.because(format!("its registry {why}")))?;
+        let name = ImageName { registry, repository: self.repository, version: self.version };
+        Access::new(name, headers.get(AUTHORIZATION).cloned())
+    }
+}
+
 async fn resolve(
     State(services): State<Arc<Services>>,
     Query(question): Query<Question>,
     headers: HeaderMap,
 ) -> Result<Response, Refusal> {
-    let registry: Registry =
-        question.registry.parse().map_err(|why| Unusable.because(format!("its registry {why}")))?;
-    let name = ImageName { registry: registry.clone(), repository: question.repository, version: question.version };
-    let access = Access::new(name, headers.get(AUTHORIZATION).cloned())?;
-    let digest = services.look_up(&registry, services.images.resolve(&access)).await?;
+    let access = question.into_access(&headers)?;
+    let digest = in_time(&access, services.images.resolve(&access)).await?;
     Ok([(DIGEST_HEADER, digest)].into_response())
+}
+
+async fn recall_fault(
+    State(services): State<Arc<Services>>,
+    Query(question): Query<Question>,
+    headers: HeaderMap,
+) -> Result<(), Refusal> {
+    Ok(services.images.recall_fault(&question.into_access(&headers)?)?)
 }
 
 async fn pull(
     State(services): State<Arc<Services>>,
     Path(path): Path<String>,
-    Extension(peer): Extension<IpAddr>,
     request: Parts,
 ) -> Result<Response, Refusal> {
     let target = Target::parse(&path).ok_or_else(|| Missing.because("the image proxy has no such path"))?;
-    let served = serve(&services, &target, peer, &request).await;
+    let served = serve(&services, &target, &request).await;
     Ok(served.inspect_err(|failure| tracing::warn!(image = ?target.path, "a pull has failed: {failure}"))?)
 }
 
@@ -120,30 +121,29 @@ impl<'a> Target<'a> {
     }
 }
 
-async fn serve(services: &Services, target: &Target<'_>, peer: IpAddr, request: &Parts) -> Result<Response, Failure> {
-    let Services { images, transfers, decoders, .. } = services;
-    let registry = &target.name.registry;
+async fn serve(services: &Services, target: &Target<'_>, request: &Parts) -> Result<Response, Failure> {
+    let Services { images, transfers, decoders } = services;
     let access = Access::new(target.name.clone(), request.headers.get(AUTHORIZATION).cloned())?;
     if target.is_manifest {
-        let image = services.look_up(registry, images.image(&access)).await?;
+        let image = in_time(&access, images.image(&access)).await?;
         if target.version != "latest" && target.version != image.manifest_digest {
             return Err(Missing.because("the image proxy has each image under the one tag latest"));
         }
         let headers = [(CONTENT_TYPE.as_str(), IMAGE_MANIFEST_MEDIA_TYPE), (DIGEST_HEADER, &image.manifest_digest)];
         return Ok((headers, image.manifest.clone()).into_response());
     }
-    let body = match services.look_up(registry, images.blob(&access, target.version)).await? {
+    let body = match in_time(&access, images.blob(&access, target.version)).await? {
         Blob::Config(config) => Body::from(config),
         Blob::Layer(_) if request.method == Method::HEAD => Body::empty(),
         // HTTP/1.0 has no chunks, so a broken connection would look like the layer's end.
         Blob::Layer(_) if request.version != Version::HTTP_11 => return Err(Unusable.because("layers need HTTP/1.1")),
         Blob::Layer(layer) => {
-            let peer = peer.to_string();
+            let repository = format!("{}/{}", target.name.registry.as_str(), target.name.repository);
             let mut permits = Vec::new();
             if layer.decompressed_digest.is_some() {
-                permits = decoders.acquire(&peer).await;
+                permits = decoders.acquire(&repository).await;
             }
-            permits.extend(transfers.acquire(&peer).await);
+            permits.extend(transfers.acquire(&repository).await);
             transfer::start(images.open(&access, layer).await?, target.path.into(), permits)?
         }
     };

@@ -31,7 +31,7 @@ pub fn start(layer: OpenLayer, image: String, permits: Permits) -> Result<Body, 
             let sent = runtime.block_on(sender.send_timeout(message, STALL_TIMEOUT));
             sent.map_err(|_| io::Error::other("the agent has stopped reading"))
         };
-        match layer.copy(|piece| send(Message::Piece(piece))) {
+        match layer.copy(sender.closed(), |piece| send(Message::Piece(piece))) {
             Ok(()) => drop(send(Message::Verified)),
             Err(failure) => tracing::warn!(image, "a pull has failed: {failure}"),
         }

@@ -1,7 +1,7 @@
 //! The other hosts that a public registry has: one that hands out tokens, and one that serves blobs.
 
 use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
@@ -54,20 +54,35 @@ impl SideHost {
     }
 
     /// `answer` gives the body for a request's head, or `None` for 404.
-    fn start(answer: impl Fn(&str) -> Option<Vec<u8>> + Send + 'static) -> Self {
+    fn start(answer: impl Fn(&str) -> Option<Vec<u8>> + Send + Sync + 'static) -> Self {
+        Self::scripted(move |head, connection| match answer(head) {
+            Some(body) => reply(connection, "200 OK", &body),
+            None => reply(connection, "404 Not Found", b""),
+        })
+    }
+
+    /// `serve` answers a request's head, on a thread for each connection. It can play a registry too.
+    pub fn scripted(serve: impl Fn(&str, &mut TcpStream) + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let host = Self { address: listener.local_addr().unwrap().to_string(), heads: Arc::default() };
-        let heads = host.heads.clone();
+        let (heads, serve) = (host.heads.clone(), Arc::new(serve));
         std::thread::spawn(move || {
             for mut connection in listener.incoming().flatten() {
-                let lines = BufReader::new(&connection).lines().map_while(Result::ok);
-                let head = Vec::from_iter(lines.take_while(|line| !line.is_empty())).join("\n");
-                let (status, body) = answer(&head).map_or(("404 Not Found", Vec::new()), |body| ("200 OK", body));
-                heads.lock().unwrap().push(head);
-                let reply = format!("HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len());
-                connection.write_all(&[reply.as_bytes(), &body].concat()).ok();
+                let (heads, serve) = (heads.clone(), serve.clone());
+                std::thread::spawn(move || {
+                    let lines = BufReader::new(&connection).lines().map_while(Result::ok);
+                    let head = Vec::from_iter(lines.take_while(|line| !line.is_empty())).join("\n");
+                    heads.lock().unwrap().push(head.clone());
+                    serve(&head, &mut connection);
+                });
             }
         });
         host
     }
+}
+
+/// `status` may be followed by lines with headers.
+pub fn reply(connection: &mut TcpStream, status: &str, body: &[u8]) {
+    let head = format!("HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len());
+    connection.write_all(&[head.as_bytes(), body].concat()).ok();
 }
