@@ -14,8 +14,8 @@ const MAX_BACKOFF: Duration = seconds(360);
 const PAUSE_AFTER_LOSS: Duration = seconds(1);
 /// Agents fetch the executor from the controller, and images through the proxy. These pauses grow, so that a short
 /// outage of either does not use up `--infrastructure-retries`.
-const FIRST_PAUSE_FOR_EXECUTOR: Duration = seconds(5);
-const MAX_PAUSE_FOR_EXECUTOR: Duration = seconds(120);
+const FIRST_PAUSE_AFTER_FAILED_FETCH: Duration = seconds(5);
+const MAX_PAUSE_AFTER_FAILED_FETCH: Duration = seconds(120);
 /// The time that an agent gives an executor beyond the task's grace period.
 const SHUTDOWN_MARGIN: Duration = seconds(3);
 
@@ -74,7 +74,7 @@ fn after_loss(lost: u32, plan: Option<&StepPlan>, ending: &Ending) -> Decision {
         // The pause covers the grace period, since Mesos reports a removed framework's tasks gone before they end.
         Some(plan) if ending.outcome.reason == Reason::FrameworkRemoved => plan.grace + SHUTDOWN_MARGIN,
         _ if matches!(ending.outcome.reason, Reason::ExecutorUnavailable | Reason::ImagePullFailed) => {
-            backoff(FIRST_PAUSE_FOR_EXECUTOR, lost.saturating_sub(1), MAX_PAUSE_FOR_EXECUTOR)
+            backoff(FIRST_PAUSE_AFTER_FAILED_FETCH, lost.saturating_sub(1), MAX_PAUSE_AFTER_FAILED_FETCH)
         }
         _ => PAUSE_AFTER_LOSS,
     };
