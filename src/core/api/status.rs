@@ -147,8 +147,11 @@ pub struct StepStatus {
     pub array_size: Option<u32>,
     /// A digest of the array's values, which tells an array that has grown from one that has changed.
     pub values_hash: Option<String>,
-    /// With an image proxy, the digest that all its tasks run, for each image that it names.
+    /// With an image proxy, the digest that its tasks run, for each image that it names.
     pub image_digests: Option<Arc<BTreeMap<String, String>>>,
+    /// The indexes that ran another digest than that of imageDigests before a retry, oldest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub indexes_by_earlier_image: Vec<IndexesOfImage>,
     /// The tasks of the current or last attempt. For an array, those of the indexes under way.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tasks: Vec<TaskRecord>,
@@ -169,6 +172,17 @@ pub struct StepStatus {
     pub work_hash: String,
     /// A digest of how the step is run. When it changes, a failed step is revived.
     pub settings_hash: String,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub struct IndexesOfImage {
+    /// The image's digest. Unset for the entry that stands for all digests before the last four.
+    pub digest: Option<String>,
+    /// As ranges such as 0-41,43.
+    #[schemars(with = "String")]
+    pub indexes: Indexes,
 }
 
 /// The indexes that have succeeded with one upload.

@@ -4,6 +4,7 @@ mod changes;
 pub mod preview;
 
 use self::changes::{Change, Request};
+use super::attempts::images;
 use super::steps::ready;
 use super::workspace::{self, preparation};
 use gpujob_core::api::{Indexes, JobStatus, StepPhase, StepStatus, StopReason, TaskRecord, TaskState};
@@ -34,6 +35,7 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<TaskId> {
     for (position, change) in changes.iter().enumerate() {
         repeats_work |= apply_change(&mut status.steps[position], *change, &mut status.detached_tasks);
     }
+    unpin_retried_images(status, &changes, &given_up);
     record_plan(status, plan);
     if repeats_work || status.is_finished() {
         restart_clock(status, plan, now);
@@ -100,6 +102,8 @@ fn apply_change(step: &mut StepStatus, change: Change, detached: &mut Vec<TaskRe
             let before = reset(step);
             step.completed_indexes = before.completed_indexes;
             step.indexes_by_upload = before.indexes_by_upload;
+            step.image_digests = before.image_digests;
+            step.indexes_by_earlier_image = before.indexes_by_earlier_image;
             if change == Change::Reopen {
                 step.failed_indexes = before.failed_indexes;
             }
@@ -115,6 +119,18 @@ fn apply_change(step: &mut StepStatus, change: Change, detached: &mut Vec<TaskRe
                 }
             }
             before.phase != StepPhase::Waiting
+        }
+    }
+}
+
+/// Every step to which a retry gives work looks up its image again, since the user may have pushed a fix under the same
+/// tag. An array that has only grown keeps its digest.
+fn unpin_retried_images(status: &mut JobStatus, changes: &[Change], given_up: &[TaskId]) {
+    let is_retry = changes.contains(&Change::Resume);
+    for (step, change) in status.steps.iter_mut().zip(changes) {
+        let has_given_up_task = step.tasks.iter().any(|task| given_up.contains(&task.id));
+        if is_retry && *change != Change::None || has_given_up_task {
+            images::unpin(step, &status.detached_tasks);
         }
     }
 }

@@ -52,6 +52,9 @@ pub fn record(
     let clearance = per_index::clearance(status, plan, position);
     let blanks =
         begin_attempt(&mut status.steps[position], step_plan, preparation.is_some(), grants.len(), clearance, now);
+    for index in blanks.iter().filter_map(|blank| blank.index) {
+        images::index_launched(&mut status.steps[position], index);
+    }
     let of_gang = step_plan.gang().map(|gang| variables::of_gang(gang, &grants)).unwrap_or_default();
     let writer_of_outputs = step_plan.gang().map(GangPlan::first_worker);
     // A preparation has no time limit, since downloads do not count towards the step's time.
