@@ -2264,8 +2264,20 @@ spec:
                     imageDigests:
                       additionalProperties:
                         type: string
-                      description: With an image proxy, the digest that all its tasks run, for each image that it names.
+                      description: With an image proxy, the digest that its tasks run, for each image that it names.
                       type: object
+                    indexesByEarlierImage:
+                      description: The indexes that ran another digest than that of imageDigests before a retry, oldest first.
+                      items:
+                        properties:
+                          digest:
+                            description: The image's digest. Unset for the entry that stands for all digests before the last four.
+                            type: string
+                          indexes:
+                            description: As ranges such as 0-41,43.
+                            type: string
+                        type: object
+                      type: array
                     indexesByUpload:
                       description: The upload with which each of completedIndexes ran, oldest first.
                       items:
