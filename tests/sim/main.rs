@@ -13,6 +13,7 @@ mod devices;
 mod erratic;
 mod expected;
 mod gpu_use;
+mod images;
 mod invalid_edits;
 mod kube;
 mod launches;
@@ -100,6 +101,11 @@ fn invariants_hold_under_random_faults() {
     if has_usual_seeds() {
         assert_eq!(paths.never_reached(), []);
     }
+}
+
+#[test]
+fn ranks_and_retries_run_one_digest_while_the_tag_moves() {
+    run_seeds(60, |seed, is_traced| World::with_image_proxy(seed, is_traced).run_with_faults().digest);
 }
 
 #[test]

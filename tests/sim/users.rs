@@ -95,6 +95,7 @@ impl World {
         let spec = json!({
             "name": step.name,
             "command": ["edition", "0"],
+            "image": self.image_proxy.as_ref().map(|_| "trainer"),
             "resources": resources,
             "when": if step.always { "Always" } else { "Succeeded" },
             "array": (form == Form::Array).then(|| json!({"count": tasks, "parallelism": parallelism})),

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::archive::Archive;
 use super::audit::Audit;
+use super::images::{self, MovingTag};
 use super::kube::Kube;
 use super::machine::{clocks, true_clocks};
 use super::mesos::Mesos;
@@ -15,7 +16,7 @@ use gpujob_core::engine_io::{Call, Effect, Input, WriteError};
 use gpujob_core::model::ids::VolumeId;
 use gpujob_core::model::matching::Attribute;
 use gpujob_core::model::objects::{JobObject, QuotaObject};
-use gpujob_core::model::references::References;
+use gpujob_core::model::references::{ReferenceKind, References};
 use gpujob_core::model::time::{Jump, Moment, Now, seconds};
 use gpujob_core::plan::policy::{Policy, TrustedNamespace};
 use gpujob_engine::Engine;
@@ -36,6 +37,8 @@ pub struct World {
     pub mesos: Mesos,
     /// The jobs have branches, and are edited as such.
     pub has_workflows: bool,
+    /// With a proxy, every step has an image.
+    pub image_proxy: Option<MovingTag>,
     engine: Engine,
     /// Served in any order.
     requests: Vec<Effect>,
@@ -82,9 +85,10 @@ pub fn config() -> Config {
 }
 
 /// Each namespace has a Unix user of its own, so its first launch waits for the history.
-fn config_of_world(roles: Vec<String>, archives_output: bool) -> Config {
+fn config_of_world(roles: Vec<String>, archives_output: bool, has_image_proxy: bool) -> Config {
     let policy = Policy { task_users: vec!["{namespace}".parse().unwrap()], ..Policy::default() };
-    Config { roles, archives_output, policy, memory_sample_period: Some(seconds(10)), ..config() }
+    let image_proxy = has_image_proxy.then(images::proxy);
+    Config { roles, archives_output, policy, image_proxy, memory_sample_period: Some(seconds(10)), ..config() }
 }
 
 pub fn engine(now: Now) -> Engine {
@@ -93,6 +97,14 @@ pub fn engine(now: Now) -> Engine {
 
 impl World {
     pub fn new(seed: u64, is_traced: bool) -> Self {
+        Self::start(seed, is_traced, None)
+    }
+
+    pub fn with_image_proxy(seed: u64, is_traced: bool) -> Self {
+        Self::start(seed, is_traced, Some(MovingTag::default()))
+    }
+
+    fn start(seed: u64, is_traced: bool, image_proxy: Option<MovingTag>) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         let now = Moment(1_800_000_000_000);
         let mut roles = config().roles;
@@ -114,7 +126,8 @@ impl World {
             audit: Audit::default(),
             mesos,
             has_workflows: seed % 5 >= 3,
-            engine: Engine::new(config_of_world(roles, archives_output), true_clocks(now)),
+            engine: Engine::new(config_of_world(roles, archives_output, image_proxy.is_some()), true_clocks(now)),
+            image_proxy,
             archive: archives_output.then(Archive::default),
             requests: Vec::new(),
             stragglers: Vec::new(),
@@ -266,7 +279,7 @@ impl World {
         self.stragglers.append(&mut self.requests);
         self.echoes.clear();
         self.now = self.now + Duration::from_millis(self.random.u64(..5000));
-        let config = config_of_world(self.mesos.roles.clone(), self.archive.is_some());
+        let config = config_of_world(self.mesos.roles.clone(), self.archive.is_some(), self.image_proxy.is_some());
         self.engine = Engine::new(config, self.clocks());
         self.list();
     }
@@ -397,6 +410,9 @@ impl World {
                 }
                 Input::Written { result, uid: job.uid }
             }
+            Effect::ReadReference(read) if read.name.0 == ReferenceKind::Image => {
+                self.image_proxy.as_mut().unwrap().answer(read)
+            }
             Effect::ReadReference(read) => Input::ReferenceRead { read, result: Ok(Some(Default::default())) },
             Effect::ReadLog { job, task_id, .. } => {
                 Input::LogRead { uid: job.uid, task_id, logs: Err("no".into()), secrets: Ok(References::new()) }
@@ -451,7 +467,11 @@ impl World {
         let launches = effects.iter().flat_map(|effect| {
             if let Effect::Call(Call::Answer { launches, .. }) = effect { &launches[..] } else { &[] }
         });
-        self.audit.sent(&launches.collect::<Vec<_>>());
+        let launches: Vec<_> = launches.collect();
+        self.audit.sent(&launches);
+        if let Some(proxy) = &mut self.image_proxy {
+            proxy.check(&launches, &self.audit);
+        }
         for effect in effects {
             if let Some(archive) = &self.archive {
                 archive.check(&effect);
