@@ -19,7 +19,7 @@ const ARROWS: [(&str, &str, &[&str]); 12] = [
     ("core", "engine_io", &["api", "model"]),
     ("edges", "kubernetes", &["throttle"]),
     ("edges", "mesos", &["throttle"]),
-    ("edges", "registry", &[]),
+    ("edges", "registry", &["fair_semaphore"]),
     ("edges", "store", &[]),
     ("daemons", "controller", &[]),
     ("daemons", "server", &[]),
