@@ -46,9 +46,10 @@ promoteAfterHours: 40
 shareHalfLifeHours: 168
 # How long a task of a preemptible job runs before it may be preempted.
 minRunSeconds: 600
-# How long all of a task's GPUs may be idle before it is stopped for any step that waits for them; 0 for never.
+# How long all of a task's GPUs may be idle before the task is stopped for any step that waits for them; 0 for never.
 reclaimIdleMinutes: 0
-# How long an agent gets no work after it has failed work that then succeeded elsewhere; 0 for no quarantines.
+# How long an agent is avoided after it has failed work that then succeeded elsewhere, or has had a bad GPU. With 0, only a
+# namespace that has met a bad GPU avoids its agent.
 quarantineSeconds: 3600
 # The agent attribute that names the GPU model, for `gpujob usage`.
 modelAttribute: gpu_model
@@ -89,11 +90,12 @@ server:
   resources: {"requests": {"cpu": "100m", "memory": "128Mi"}}
 
 imageProxy:
-  # The HOST:PORT at which the agents and the controller reach the proxy's Service. Turns the proxy on, and needs the server.
+  # The HOST:PORT at which the agents and the controller reach the proxy's Service. Turns the proxy on, and needs
+  # server.enabled, allowRegistries and tlsSecret.
   address: ""
-  # The hosts that it may reach, such as docker.io, HOST:PORT or *.DOMAIN.
+  # The hosts that the proxy may reach, such as docker.io, HOST:PORT or *.DOMAIN.
   allowRegistries: []
-  # An existing Secret with tls.crt and tls.key for that HOST. Agents must trust the certificate.
+  # An existing Secret with tls.crt and tls.key for the HOST of address. Agents must trust the certificate.
   tlsSecret: ""
   # An existing Secret whose key ca.crt holds the private authorities that sign the proxy's and the registries' certificates.
   caSecret: ""
