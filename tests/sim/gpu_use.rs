@@ -159,7 +159,7 @@ fn the_use_of_a_step_lasts_as_long_as_its_count_of_attempts() {
 #[test]
 fn gpus_that_were_never_used_get_one_event_after_an_hour_and_a_message_until_they_are() {
     let mut script = running(json!({"array": {"count": 3}}));
-    let warning = "has not used 7 of its 8 GPUs in over an hour";
+    let warning = "has run for over an hour and never used 7 of its 8 GPUs";
     let says_so = |script: &Script| script.status().message.as_ref().unwrap().contains(warning);
     let writes = script.writes;
     for minute in 1..=70 {

@@ -96,7 +96,8 @@ impl AllowList {
 
 fn refusal(lead: &str, host: &str) -> Failure {
     FailureKind::NotAllowed.because(format!(
-        "{lead} {host}, which the image proxy may not reach; an administrator can add --allow-registry {host} to the server"
+        "{lead} {host}, which the image proxy may not reach; an administrator can add --allow-registry {host} to the \
+         server, or the host to imageProxy.allowRegistries in the chart"
     ))
 }
 

@@ -116,7 +116,9 @@ impl Tool {
             pauses.pause().await;
         }
         let run = self.spawn(arguments).map_err(|error| match error.kind() {
-            ErrorKind::NotFound => format!("the task has no {} on its agent's or image's PATH", self.name()),
+            ErrorKind::NotFound => {
+                format!("there is no {} on the PATH that the agent or the image gives the task", self.name())
+            }
             _ => format!("{} cannot be started: {error}", self.name()),
         })?;
         self.last_pid.set(run.process.id());

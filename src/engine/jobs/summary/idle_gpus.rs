@@ -93,7 +93,7 @@ fn unused_warning(step: &StepStatus) -> Option<String> {
         gpus => format!("{unused} of its {gpus} GPUs"),
     };
     Some(format!(
-        "{} has not used {which} in over an hour: check the program, or lower resources.gpu",
+        "{} has run for over an hour and never used {which}: check the program, or lower resources.gpu",
         task_on_host(task)
     ))
 }

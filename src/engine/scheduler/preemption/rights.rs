@@ -30,8 +30,8 @@ pub struct Rights<'a> {
     pub only_reclaims: bool,
 }
 
-/// A step that was itself reclaimed takes only GPUs that have been idle this many times as long as its own were. Two
-/// steps that begin with long work on the CPU could otherwise stop each other for ever.
+/// A step that was itself reclaimed takes only GPUs that have been idle at least this many times as long as its own
+/// were. Two steps that begin with long work on the CPU could otherwise stop each other for ever.
 const IDLENESS_FACTOR: u32 = 2;
 
 impl<'a> Holdings<'a> {
