@@ -64,7 +64,10 @@ struct Sweep {
 impl Sweep {
     /// Runs one index at a time, and goes on after failures.
     fn start(count: u32) -> Self {
-        let array = json!({"count": count, "parallelism": 1, "maxFailed": count});
+        Self::start_with(json!({"count": count, "parallelism": 1, "maxFailed": count}))
+    }
+
+    fn start_with(array: Value) -> Self {
         let step = json!({"name": "a", "image": "trainer", "script": "x", "array": array});
         let mut script = Script::start(json!({"steps": [step], "suspend": true}));
         script.config.image_proxy = Some(proxy());
@@ -133,4 +136,18 @@ fn a_retry_of_a_running_array_runs_the_fix_and_status_follows_the_index_under_wa
         }
         assert_eq!(sweep.earlier_images(), json!([{"digest": digest(1), "indexes": earlier}]));
     }
+}
+
+#[test]
+fn an_index_that_succeeds_while_its_failed_array_is_retried_is_listed_with_the_earlier_image() {
+    let mut sweep = Sweep::start_with(json!({"count": 2, "parallelism": 2}));
+    assert_eq!(sweep.launch(), 1);
+    sweep.script.edit(|spec| spec.active_deadline_seconds = Some(100));
+    sweep.script.wait(2, Some(MesosState::Running));
+    sweep.script.report(MesosState::Killed);
+    sweep.script.pass(2000);
+    assert_eq!(sweep.script.status().detached_tasks.len(), 1);
+    sweep.retry();
+    sweep.script.report(MesosState::Finished);
+    assert_eq!(sweep.earlier_images(), json!([{"digest": digest(1), "indexes": "1"}]));
 }

@@ -6,7 +6,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::indexes::is_index;
 use super::outcome::{Outcome, Verdict};
 use gpujob_core::api::{Indexes, IndexesOfImage, Reason, StepStatus, TaskRecord};
 use gpujob_core::model::image::{ImageName, ImageProxy, Lookup, PinnedImage, Resolution, is_digest};
@@ -79,11 +78,14 @@ pub fn pin(step: &mut StepStatus, digests: Digests) {
 
 /// Makes the step look up its images again. The indexes that have succeeded, or may still succeed, are listed under the
 /// digest that they ran. `detached` are the job's detached tasks.
-pub fn unpin(step: &mut StepStatus, detached: &[TaskRecord]) {
+pub fn unpin(step: &mut StepStatus, plan: &StepPlan, detached: &[TaskRecord]) {
     let Some(digests) = step.image_digests.take() else { return };
+    if plan.array().is_none() {
+        return;
+    }
     let mut indexes = step.completed_indexes.clone();
     let own_tasks = step.tasks.iter().chain(detached.iter().filter(|task| task.step == step.name));
-    for task in own_tasks.filter(|task| task.is_live() && is_index(step, task)) {
+    for task in own_tasks.filter(|task| task.is_live()) {
         if let Some(index) = task.index {
             indexes.insert(index);
         }
@@ -172,11 +174,12 @@ mod tests {
 
     #[test]
     fn only_the_last_digests_are_named_and_one_that_comes_back_is_no_longer_an_earlier_one() {
+        let plan = one_step("array: {count: 7}");
         let mut step = StepStatus::default();
         for index in 0..7 {
             pin(&mut step, [("a".into(), digest(index))].into());
             step.completed_indexes.insert(index);
-            unpin(&mut step, &[]);
+            unpin(&mut step, &plan.steps[0], &[]);
         }
         pin(&mut step, [("a".into(), digest(5))].into());
         let listed = step.indexes_by_earlier_image.into_iter().map(|run| (run.digest, String::from(run.indexes)));

@@ -35,7 +35,7 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<TaskId> {
     for (position, change) in changes.iter().enumerate() {
         repeats_work |= apply_change(&mut status.steps[position], *change, &mut status.detached_tasks);
     }
-    unpin_retried_images(status, &changes, &given_up);
+    unpin_retried_images(status, plan, &changes, &given_up);
     record_plan(status, plan);
     if repeats_work || status.is_finished() {
         restart_clock(status, plan, now);
@@ -125,12 +125,12 @@ fn apply_change(step: &mut StepStatus, change: Change, detached: &mut Vec<TaskRe
 
 /// Every step to which a retry gives work looks up its image again, since the user may have pushed a fix under the same
 /// tag. An array that has only grown keeps its digest.
-fn unpin_retried_images(status: &mut JobStatus, changes: &[Change], given_up: &[TaskId]) {
+fn unpin_retried_images(status: &mut JobStatus, plan: &Plan, changes: &[Change], given_up: &[TaskId]) {
     let is_retry = changes.contains(&Change::Resume);
-    for (step, change) in status.steps.iter_mut().zip(changes) {
+    for ((step, step_plan), change) in status.steps.iter_mut().zip(&plan.steps).zip(changes) {
         let has_given_up_task = step.tasks.iter().any(|task| given_up.contains(&task.id));
         if is_retry && *change != Change::None || has_given_up_task {
-            images::unpin(step, &status.detached_tasks);
+            images::unpin(step, step_plan, &status.detached_tasks);
         }
     }
 }
