@@ -19,8 +19,9 @@ const MAX_SHARED_MEMORY_MIB: u32 = 2047;
 pub const ATTEMPT_LABEL: &str = "gpujob.dev/attempt";
 /// This label has the path in the task's container of the program that opens a session there.
 pub const ENTRANCE_LABEL: &str = "gpujob.dev/entrance";
-/// An agent that shuts the executor down gives it this much more than the step's grace, to report the end.
-const SHUTDOWN_MARGIN: Duration = Duration::from_secs(2);
+/// An agent that shuts the executor down gives it this much more than the step's grace, to check the GPUs and
+/// report the end.
+const SHUTDOWN_MARGIN: Duration = Duration::from_secs(5);
 /// A folder that every Linux has and no step needs. See `own_work_folder`.
 const UNUSED_FOLDER: &str = "/proc/tty";
 

@@ -17,7 +17,7 @@ const PAUSE_AFTER_LOSS: Duration = seconds(1);
 const FIRST_PAUSE_AFTER_FAILED_FETCH: Duration = seconds(5);
 const MAX_PAUSE_AFTER_FAILED_FETCH: Duration = seconds(120);
 /// The time that an agent gives an executor beyond the task's grace period.
-const SHUTDOWN_MARGIN: Duration = seconds(3);
+const SHUTDOWN_MARGIN: Duration = seconds(6);
 
 /// What a step, or one index of an array, has spent of its budgets.
 pub struct Spent<'a> {
@@ -156,7 +156,7 @@ mod tests {
             ("limit: 9", PermanentFailure, Reason::UnknownUser, [0, 0], None, [0, 0]),
             ("", InfrastructureFailure, Reason::AgentLost, [0, 1], Some(1), [0, 2]),
             ("limit: 9", InfrastructureFailure, Reason::AgentLost, [0, 2], None, [0, 3]),
-            ("", InfrastructureFailure, Reason::FrameworkRemoved, [0, 0], Some(33), [0, 1]),
+            ("", InfrastructureFailure, Reason::FrameworkRemoved, [0, 0], Some(36), [0, 1]),
             ("", InfrastructureFailure, Reason::ExecutorUnavailable, [0, 0], Some(5), [0, 1]),
             ("", InfrastructureFailure, Reason::ExecutorUnavailable, [0, 1], Some(10), [0, 2]),
             ("", Interrupted, Reason::Suspended, [0, 2], Some(0), [0, 2]),
