@@ -4,7 +4,7 @@
 //! end stops the workers, and is deferred: it decides the attempt only if a worker does not succeed.
 
 use super::outcome::{Outcome, Verdict};
-use super::stops;
+use super::{bad_rank, stops};
 use gpujob_core::api::{HelperEnd, Reason, StepStatus, StopReason, TaskRecord};
 use gpujob_core::model::text;
 
@@ -35,9 +35,9 @@ pub fn deciding_end(
     // A new retryId has given up on this task, and asks for another attempt whatever became of the helper.
     let is_given_up = outcome.verdict == Verdict::Interrupted && outcome.reason == Reason::Unreachable;
     // A worker's bad GPU may be what ended the helper.
-    let is_the_cause = outcome.reason == Reason::BadGpu;
+    let is_the_cause = |helper: &TaskRecord| outcome.reason == Reason::BadGpu && bad_rank::may_be_due_to_a_peer(helper);
     match take_deferred_end(step) {
-        Some((helper, its_outcome)) if !is_given_up && !is_the_cause => {
+        Some((helper, its_outcome)) if !is_given_up && !is_the_cause(&helper) => {
             step.tasks.push(helper.clone());
             Some((helper, its_outcome))
         }
@@ -96,6 +96,7 @@ mod tests {
             let outcome = match *what {
                 "succeeds" => Outcome::new(Verdict::Succeeded, Reason::Completed, *what),
                 "fails" => Outcome::new(Verdict::OwnFailure, Reason::ExitCode, *what),
+                "lacks memory" => Outcome::new(Verdict::OwnFailure, Reason::OutOfMemory, *what),
                 "has a bad GPU" => Outcome::new(Verdict::InfrastructureFailure, Reason::BadGpu, *what),
                 _ => Outcome::new(Verdict::InfrastructureFailure, Reason::AgentLost, *what).unless_stopped(&task),
             };
@@ -127,6 +128,7 @@ mod tests {
             (&[(2, "fails"), (0, "is killed")][..], "a/2 (g 2) on  fails; retry 1 of 1", Some(1), None),
             (&[(2, "fails"), (3, "fails"), (0, "succeeds"), (1, "fails")], "a/2 (g 2) on  fails", Some(1), None),
             (&[(2, "fails"), (1, "has a bad GPU")], "a/1 (g 1) on  has a bad GPU; it runs again", None, Some(1)),
+            (&[(2, "lacks memory"), (1, "has a bad GPU")], "a/2 (g 2) on  lacks memory", Some(1), None),
             (&[(3, "is lost"), (1, "fails"), (0, "fails")], "a/3 (g 3) on  is lost; it runs again", None, Some(1)),
         ] {
             let step = step_after(ends);

@@ -44,7 +44,7 @@ use super::spec::JobSpec;
 use super::summary::step::{set_failed, set_waiting, task_on_host};
 use super::workspace::volume;
 use crate::interface::{LaunchState, PendingLaunch, ReadAnswer, Turn};
-use gpujob_core::api::{JobStatus, OnUnreachable, Reason, StepStatus, TaskRecord, TaskState};
+use gpujob_core::api::{JobStatus, OnUnreachable, Reason, StepPhase, StepStatus, TaskRecord, TaskState};
 use gpujob_core::engine_io::{Call, Cause, Effect, Measurement, MesosState, Notice, TaskLaunch, Update};
 use gpujob_core::inspect::fetch_failure;
 use gpujob_core::model::gpu::{GpuSample, GpuTotals};
@@ -360,7 +360,12 @@ impl Attempts {
             self.take_in_gpu_totals(&spec.id, task, totals, context);
         }
         let task = task.clone();
-        outcome = bad_gpu::blame_gpu(update, &task).unwrap_or(outcome);
+        if let Some(blamed) = bad_gpu::blame_gpu(update, &task) {
+            // A helper that is stopped after its step's success has not failed. Its GPU is quarantined all the same.
+            let has_step_succeeded =
+                status.steps.iter().any(|step| step.name == task.step && step.phase == StepPhase::Succeeded);
+            outcome = if has_step_succeeded { Outcome { bad_gpu: blamed.bad_gpu, ..outcome } } else { blamed };
+        }
         let mut known = report.map(Known::Report);
         if let Some(plan) = spec.step(&task.step) {
             outcome = start_failure::blame_missing_mount(outcome, update, &task, plan);
