@@ -29,7 +29,7 @@ fn a_busy_an_idle_and_an_unmeasured_task_get_their_receipts_and_only_the_idle_on
     let Some((bed, gpus)) = fenced_cluster(4) else { return };
     let files = bed.dir.open_folder("files");
     // Samples of memory do cause writes.
-    let _controller =
+    let controller =
         bed.controller(&["--reclaim-idle-minutes=0.1", "--memory-sample-seconds=0", "--allow-host-path", &files]);
     let _server = bed.server(&[]);
     let start = |name: &str, count: u32, fields: &str, first: &str| {
@@ -41,10 +41,11 @@ fn a_busy_an_idle_and_an_unmeasured_task_get_their_receipts_and_only_the_idle_on
     start("unmeasured", 1, "", "true");
     bed.await_marks("unmeasured", 1);
     let in_image = format!("image: {}, volumes: [{{hostPath: '@DIR', mountPath: '@DIR'}}],", nvidia::IMAGE);
+    gpus.set(1, Gpu::Used { percent: 96, memory_mib: 0 });
     start("busy", 2, &in_image, &nvidia::play(&[BUSY, Gpu::Idle]));
-    start("idle", 1, "", "trap \"echo saved >@DIR/saved; exit 1\" TERM");
     bed.await_marks("busy", 1);
-    await_top(&bed, "busy", |gpu| gpu["readings"][0]["utilizationPercent"] == 96);
+    await_top(&bed, "busy", |gpu| gpu["usedMemoryMiB"] == 9216);
+    start("idle", 1, "", "trap \"echo saved >@DIR/saved; exit 1\" TERM");
     for job in ["busy", "unmeasured"] {
         bed.shows(job, "Running");
     }
@@ -65,8 +66,13 @@ fn a_busy_an_idle_and_an_unmeasured_task_get_their_receipts_and_only_the_idle_on
     assert_eq!(yielded["pastAttempts"][0]["reason"], "Reclaimed", "{yielded:#}");
     assert_says(receipt(&bed, "idle"), &["1 GPU for", " 0% busy", "never used"]);
 
-    // The idle job now waits in its turn, and takes nothing for as long as the others are busy or unmeasured.
-    await_top(&bed, "waiter", |gpu| gpu["readings"][0]["utilizationPercent"] == 96);
+    // Another step waits for longer than any task would need to be idle, and takes none.
+    start("latecomer", 1, "", "true");
+    bed.shows("latecomer", "ClusterBusy");
+    let end = jiff::Timestamp::now() + jiff::SignedDuration::from_secs(8);
+    until("the time for reclaiming to pass", || jiff::Timestamp::now() > end);
+    assert!(bed.marks("latecomer").is_empty());
+    bed.release("latecomer");
     for job in ["busy", "unmeasured", "waiter", "idle"] {
         bed.release(job);
         let status = bed.ends(job, "Succeeded");
@@ -77,6 +83,12 @@ fn a_busy_an_idle_and_an_unmeasured_task_get_their_receipts_and_only_the_idle_on
     let [busy, unmeasured] = ["busy", "unmeasured"].map(|job| bed.status(job)["steps"][0]["tasks"][0]["gpu"].clone());
     assert_eq!((&busy["peakMemoryMiB"], unmeasured), (&json!(9216), Value::Null));
     assert!(busy["idleSeconds"].as_u64() >= Some(10), "{busy}");
+    assert_says(controller.get("/metrics"), &["gpujob_reclaimed_tasks_total{job_namespace=\"default\"} 1"]);
+    eventually("idle hours", || {
+        let usage = command(&bed, "usage -o json").exits(0).json();
+        let [idle, held] = ["idleGpuSeconds", "gpuSeconds"].map(|field| usage["rows"][0][field].as_u64());
+        if idle >= Some(20) && idle < held { Ok(()) } else { Err(usage) }
+    });
 }
 
 #[test]

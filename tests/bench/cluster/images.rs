@@ -40,7 +40,11 @@ pub fn measure(table: &mut Table) {
         let work = format!("A new image of {megabytes} MB through the proxy, s");
         table.compare_rounds(&work, ours, "direct", theirs.clone(), Target::None);
         table.compare_rounds("  with zstd", ours_with_zstd, "direct with gzip", theirs, Target::None);
-        table.state("  the server's peak memory, MB", usage::peak_megabytes(&proxy.server.daemon), Target::None);
+        table.state(
+            "  the server's peak memory, MB",
+            usage::peak_megabytes(&proxy.server.daemon),
+            Target::AtMost(100.0),
+        );
     }
 }
 

@@ -167,12 +167,31 @@ fn a_gpu_is_blamed_only_for_a_failure_or_a_stop_and_only_if_it_is_bad() {
         assert_eq!(matches!(report.bad_gpu, Some(GpuFault::Missing { .. })), is_blamed, "{text}");
         assert_eq!(report.bad_gpu.is_some(), is_blamed, "{text}");
     }
-    for (play, is_blamed) in [(&lost, true), (&full, false)] {
-        let mut stopped = machine.start(&[0], &format!("{play}; echo 1 >ready; {HOLD}"));
-        stopped.await_file("ready");
-        stopped.order(json!({"Stop": {}}));
-        assert_eq!(stopped.end().0.bad_gpu.is_some(), is_blamed, "{play}");
+    let mut stopped = machine.start(&[0], &format!("{lost}; echo 1 >ready; {HOLD}"));
+    stopped.await_file("ready");
+    stopped.order(json!({"Stop": {}}));
+    assert!(stopped.end().0.bad_gpu.is_some());
+}
+
+#[test]
+fn memory_that_outlasts_a_failed_program_is_a_strangers_unless_it_is_freed_or_a_command_has_joined_the_step() {
+    let machine = Machine::new();
+    let [mut stranger, mut freed, mut joined] =
+        [0, 1, 2].map(|index| machine.start(&[index], &format!("echo $$ >pids; {HOLD}; exit 1")));
+    for step in [&stranger, &freed, &joined] {
+        step.await_file("pids");
     }
+    let mut enter = Command::new(env!("CARGO_BIN_EXE_gpujob-executor"));
+    run(enter.args(["enter", "", "true"]).env("MESOS_SANDBOX", &joined.dir.path), "").unwrap();
+    machine.gpus.set_all(Gpu::Used { percent: 0, memory_mib: 30000 });
+    for step in [&stranger, &freed] {
+        step.dir.write("gpujob-work/released", "");
+        until("the program to end", || !step.has_left_a_process());
+    }
+    assert_eq!(joined.release().bad_gpu, None);
+    machine.gpus.set(1, Gpu::Idle);
+    assert_eq!(freed.end().0.bad_gpu, None);
+    assert!(matches!(stranger.end().0.bad_gpu, Some(GpuFault::ForeignMemory { mebibytes: 30000, .. })));
 }
 
 /// In a gang, the peers of the rank with the bad GPU fail too, and the controller then stops that rank.
