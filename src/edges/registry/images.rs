@@ -103,8 +103,7 @@ impl Images {
         match self.upstream.request(access, Method::HEAD, &format!("manifests/{version}")).await {
             Ok(_) if is_digest(version) => return Ok(version.clone()),
             Ok(response) => {
-                let digest = response.headers().get("Docker-Content-Digest").and_then(|digest| digest.to_str().ok());
-                if let Some(digest) = digest.filter(|digest| is_digest(digest)) {
+                if let Some(digest) = transport::stated_digest(&response) {
                     return Ok(digest.into());
                 }
             }

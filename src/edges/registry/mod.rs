@@ -18,4 +18,5 @@ pub use failure::{Failure, FailureKind};
 pub use images::{Blob, Images, OpenLayer};
 pub use oci_client::manifest::IMAGE_MANIFEST_MEDIA_TYPE;
 pub use resolver::{FAULT_PATH, RESOLVE_PATH, Resolver};
+pub use transport::DIGEST_HEADER;
 pub use upstream::Access;

@@ -45,8 +45,9 @@ impl Resolver {
         let response =
             response.map_err(|error| format!("the --image-proxy {address} cannot be reached: {}", cause_of(error)))?;
         let status = response.status();
-        let digest = response.headers().get("Docker-Content-Digest").and_then(|digest| digest.to_str().ok());
-        if let Some(digest) = digest.filter(|digest| status == StatusCode::OK && is_digest(digest)) {
+        if status == StatusCode::OK
+            && let Some(digest) = transport::stated_digest(&response)
+        {
             // After a failed pull, the controller asks by digest.
             if is_digest(&name.version)
                 && let Some(why) = self.find_fault(&name, login.as_ref()).await

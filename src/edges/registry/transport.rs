@@ -8,8 +8,10 @@ use bytes::Bytes;
 use oci_client::errors::OciEnvelope;
 use reqwest::{Certificate, Client, Response, redirect};
 
+use gpujob_core::model::image::is_digest;
 use gpujob_core::model::text;
 
+pub const DIGEST_HEADER: &str = "Docker-Content-Digest";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_ERROR_BYTES: usize = 16 << 10;
@@ -31,6 +33,11 @@ pub fn client(ca_file: Option<&Path>) -> Result<Client, String> {
         }
     }
     builder.build().map_err(cause_of)
+}
+
+/// Gives `None` unless the header has a SHA-256 digest.
+pub fn stated_digest(response: &Response) -> Option<&str> {
+    response.headers().get(DIGEST_HEADER)?.to_str().ok().filter(|digest| is_digest(digest))
 }
 
 /// The innermost cause, without the URL.

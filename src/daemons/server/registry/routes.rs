@@ -19,7 +19,9 @@ use super::transfer;
 use gpujob_core::model::image::ImageName;
 use gpujob_edges::fair_semaphore::FairSemaphore;
 use gpujob_edges::registry::FailureKind::{LoginRefused, Missing, NotAllowed, Unavailable, Unusable};
-use gpujob_edges::registry::{Access, Blob, FAULT_PATH, Failure, IMAGE_MANIFEST_MEDIA_TYPE, Images, RESOLVE_PATH};
+use gpujob_edges::registry::{
+    Access, Blob, DIGEST_HEADER, FAULT_PATH, Failure, IMAGE_MANIFEST_MEDIA_TYPE, Images, RESOLVE_PATH,
+};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(45);
 /// A transfer takes a thread and about 1 MiB, and a zstd layer's window besides. A gang may have most transfers for its
@@ -29,7 +31,6 @@ pub const TRANSFERS_AT_ONCE: usize = 512;
 pub const TRANSFERS_PER_REPOSITORY: usize = 448;
 const DECODERS_AT_ONCE: usize = 32;
 const DECODERS_PER_REPOSITORY: usize = 28;
-const DIGEST_HEADER: &str = "Docker-Content-Digest";
 
 pub struct Services {
     images: Images,
