@@ -191,11 +191,15 @@ impl Rule {
 
 /// Whether Mesos counts the agent's GPUs but lets every task open all of them.
 pub fn is_unfenced(attributes: &Attributes) -> bool {
-    matches!(attributes.get("gpu_isolation"), Some(Attribute::Values(values)) if values == &["none"])
+    is_set_to_none(attributes, "gpu_isolation")
 }
 
 pub fn skips_gpu_checks(attributes: &Attributes) -> bool {
-    matches!(attributes.get("gpu_checks"), Some(Attribute::Values(values)) if values == &["none"])
+    is_set_to_none(attributes, "gpu_checks")
+}
+
+fn is_set_to_none(attributes: &Attributes, name: &str) -> bool {
+    matches!(attributes.get(name), Some(Attribute::Values(values)) if values == &["none"])
 }
 
 pub fn gpu_vendor(attributes: &Attributes) -> Option<GpuVendor> {

@@ -9,12 +9,10 @@ use gpujob_core::model::report::Ending;
 pub fn blame_gpu(update: &Update, task: &TaskRecord) -> Option<Outcome> {
     let report = report_of(update)?;
     let fault = report.bad_gpu.as_ref()?;
-    let has_failed = match update.state {
-        MesosState::Failed => true,
-        // A program can hang on a bad GPU. It is then stopped by its liveness check, as hung, or for a peer's crash.
-        MesosState::Killed => matches!(task.stop_reason, None | Some(StopReason::Hung | StopReason::PeerEnded)),
-        _ => false,
-    };
+    // A program can hang on a bad GPU. It is then stopped by its liveness check, as hung, or for a peer's crash.
+    let is_stopped_for_other_cause = !matches!(task.stop_reason, None | Some(StopReason::Hung | StopReason::PeerEnded));
+    let has_failed =
+        update.state == MesosState::Failed || update.state == MesosState::Killed && !is_stopped_for_other_cause;
     if task.gpus == 0 || !has_failed || update.cause != Cause::Command {
         return None;
     }
@@ -35,11 +33,10 @@ pub fn blame_gpu(update: &Update, task: &TaskRecord) -> Option<Outcome> {
         }
         _ => return None,
     };
-    Some(match task.stop_reason {
-        // A rank that is stopped for a peer's crash may be the cause of that crash.
-        None | Some(StopReason::Hung | StopReason::PeerEnded) => Outcome { bad_gpu: Some(fault.clone()), ..outcome },
-        Some(_) => outcome.unless_stopped(task),
-    })
+    if is_stopped_for_other_cause {
+        return Some(outcome.unless_stopped(task));
+    }
+    Some(Outcome { bad_gpu: Some(fault.clone()), ..outcome })
 }
 
 #[cfg(test)]
