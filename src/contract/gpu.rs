@@ -10,6 +10,10 @@ use serde::{Deserialize, Serialize};
 
 /// While its GPUs are measured, a task sends a `Sample` at least this often.
 pub const LONGEST_SAMPLE_PERIOD: Duration = Duration::from_secs(15);
+/// The executor checks a stopped task's GPUs for no longer than this, since another step may be waiting for them.
+pub const LONGEST_CHECK_AFTER_STOP: Duration = Duration::from_secs(3);
+/// Where the `gpu/nvidia` isolator mounts the agent's driver in an image.
+pub const DRIVER_LIBRARIES: [&str; 2] = ["/usr/local/nvidia/lib", "/usr/local/nvidia/lib64"];
 /// As in `00000000:3B:00.0`.
 const MAX_ADDRESS_LENGTH: usize = 16;
 

@@ -12,12 +12,12 @@ use serde_json::{Map, Value, json};
 use super::failure::Failure;
 use super::failure::FailureKind::{Missing, Unusable};
 use super::layer::{Layer, digest_of};
+use gpujob_core::model::gpu::DRIVER_LIBRARIES;
 use gpujob_core::model::image::is_digest;
 
 /// Mesos mounts the driver into an image with this label, unless the image's `NVIDIA_VISIBLE_DEVICES` says not to.
 const DRIVER_LABEL: &str = "com.nvidia.volumes.needed";
 const REFUSALS_OF_DRIVER: [&str; 2] = ["NVIDIA_VISIBLE_DEVICES=", "NVIDIA_VISIBLE_DEVICES=void"];
-const DRIVER_LIBRARIES: [&str; 2] = ["/usr/local/nvidia/lib", "/usr/local/nvidia/lib64"];
 /// Docker's default. Mesos would give a marked image without a `PATH` only the driver's folder.
 const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 

@@ -7,15 +7,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use crate::gpus::{AMD_DEVICE, NVIDIA_PROGRAMS};
-use gpujob_contract::gpu::GpuVendor;
+use gpujob_contract::gpu::{DRIVER_LIBRARIES, GpuVendor};
 use gpujob_contract::instructions::{Gpus, Program};
 use gpujob_contract::text;
 
 type Variables = BTreeMap<OsString, OsString>;
 
 const NVIDIA_DEVICE: &str = "/dev/nvidiactl";
-/// Where the `gpu/nvidia` isolator mounts the agent's driver in an image.
-const DRIVER_LIBRARIES: &str = "/usr/local/nvidia/lib:/usr/local/nvidia/lib64";
 const DRIVER_LIBRARY: &str = "libcuda.so.1";
 /// A job can mount a driver of its own at one of these.
 const SYSTEM_LIBRARIES: [&str; 4] =
@@ -67,7 +65,7 @@ pub fn put_first(variables: &mut Variables, program: &Program) {
     let joined =
         |parts: [&OsStr; 2]| Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(OsStr::new(":"));
     let libraries = variables.entry("LD_LIBRARY_PATH".into()).or_default();
-    *libraries = joined([DRIVER_LIBRARIES.as_ref(), libraries]);
+    *libraries = joined([DRIVER_LIBRARIES.join(":").as_ref(), libraries]);
     if let Some(programs) = variables.get_mut(OsStr::new("PATH"))
         && !env::split_paths(programs).any(|folder| folder == Path::new(NVIDIA_PROGRAMS))
     {

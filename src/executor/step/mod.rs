@@ -34,14 +34,11 @@ use self::vitals::PeakMemory;
 use crate::channel::{self, Event, Order, Receiver, Sender, StopCause};
 use crate::processes::{Child, Children, failure_to_start};
 use crate::{enter, folder};
-use gpujob_contract::gpu::GpuFault;
+use gpujob_contract::gpu::{GpuFault, LONGEST_CHECK_AFTER_STOP};
 use gpujob_contract::instructions::{Instructions, Program, Warning, WarningSignal};
 use gpujob_contract::report::{Ending, KEPT_COUNT_PREFIX, KEPT_NAME_PREFIX, KeptFiles, REFUSAL_PREFIX, Report};
 use gpujob_contract::sandbox::{LOG_FILE, NOTE_IN_MESOS_STDOUT, OWN_FOLDER};
 use gpujob_contract::text;
-
-/// Another step may be waiting for the GPUs of one that was stopped.
-const LONGEST_CHECK_AFTER_STOP: Duration = Duration::from_secs(3);
 
 struct Step {
     sandbox: PathBuf,

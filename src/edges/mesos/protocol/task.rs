@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::delivery::{Delivery, ExecutorLocation};
 use super::resources::{encode_custom_piece, encode_piece};
 use super::{checks, wire};
+use gpujob_contract::gpu::LONGEST_CHECK_AFTER_STOP;
 use gpujob_contract::instructions::Instructions;
 use gpujob_contract::sandbox::{EXECUTOR_COMMAND, EXECUTOR_FILE, EXECUTOR_LINK, SANDBOX_IN_IMAGE, WORK_FOLDER};
 use gpujob_core::api::Volume;
@@ -21,7 +22,7 @@ pub const ATTEMPT_LABEL: &str = "gpujob.dev/attempt";
 pub const ENTRANCE_LABEL: &str = "gpujob.dev/entrance";
 /// An agent that shuts the executor down gives it this much more than the step's grace, to check the GPUs and
 /// report the end.
-const SHUTDOWN_MARGIN: Duration = Duration::from_secs(5);
+const SHUTDOWN_MARGIN: Duration = LONGEST_CHECK_AFTER_STOP.saturating_add(Duration::from_secs(2));
 /// A folder that every Linux has and no step needs. See `own_work_folder`.
 const UNUSED_FOLDER: &str = "/proc/tty";
 

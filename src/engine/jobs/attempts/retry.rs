@@ -6,6 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::outcome::{Ending, Outcome, Verdict};
 use gpujob_core::api::{Reason, Retries, TaskRecord};
+use gpujob_core::model::gpu::LONGEST_CHECK_AFTER_STOP;
 use gpujob_core::model::time::{Moment, backoff, seconds};
 use gpujob_core::plan::{Plan, StepPlan};
 
@@ -17,7 +18,7 @@ const PAUSE_AFTER_LOSS: Duration = seconds(1);
 const FIRST_PAUSE_AFTER_FAILED_FETCH: Duration = seconds(5);
 const MAX_PAUSE_AFTER_FAILED_FETCH: Duration = seconds(120);
 /// The time that an agent gives an executor beyond the task's grace period.
-const SHUTDOWN_MARGIN: Duration = seconds(6);
+const SHUTDOWN_MARGIN: Duration = LONGEST_CHECK_AFTER_STOP.saturating_add(seconds(3));
 
 /// What a step, or one index of an array, has spent of its budgets.
 pub struct Spent<'a> {
