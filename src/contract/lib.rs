@@ -2,6 +2,7 @@
 //!
 //! This crate has no I/O and few dependencies, since the executor has to stay small.
 
+pub mod digest;
 pub mod gpu;
 pub mod instructions;
 pub mod log;
@@ -10,4 +11,6 @@ pub mod reader;
 pub mod recordio;
 pub mod report;
 pub mod sandbox;
+pub mod staging;
 pub mod text;
+pub mod tree;
