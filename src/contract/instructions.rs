@@ -6,11 +6,12 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::digest::ContentDigest;
 use crate::gpu::GpuVendor;
 
 /// Raise this with every change to the types in this file or to their meaning. An installed executor refuses the
 /// instructions of another version.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Instructions {
@@ -34,7 +35,10 @@ pub struct Contents {
     /// The paths in `sandbox::WORK_FOLDER` at which volumes are mounted. With any, Mesos has created that folder.
     pub mounts: Vec<String>,
     pub links: Vec<Link>,
+    pub uses: Vec<Use>,
     pub files: Vec<File>,
+    /// Certificates in PEM that the store's certificate may be signed with, besides the public authorities.
+    pub store_authorities: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -63,13 +67,35 @@ pub struct Lender {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Upload {
-    pub archive: Source,
+    pub present: Given,
     pub earlier: EarlierUpload,
-    /// Certificates in PEM that a store's certificate may be signed with, besides the public authorities.
-    pub authorities: Option<String>,
 }
 
-/// Where a tar archive is. Never show this, since it grants access.
+/// Another step's artifact.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Use {
+    /// Relative to the working directory.
+    pub path: String,
+    pub tree: GivenTree,
+}
+
+/// What a task may read in the store.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub enum Given {
+    /// An upload that is one tar archive.
+    Archive(Source),
+    Tree(GivenTree),
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct GivenTree {
+    pub digest: ContentDigest,
+    /// Leads to the tree's root and blobs, and to those of the trees that it lists. A path names a folder in which each
+    /// is a file, named by its hexadecimal digest. A URL gives lines that each have such a digest, a space and a URL.
+    pub ticket: Source,
+}
+
+/// Never show this, since it grants access.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Source {
     /// Absolute, or else relative to the sandbox.
@@ -82,8 +108,8 @@ pub enum Source {
 pub enum EarlierUpload {
     /// The workspace has a record of the uploaded files, or has had no upload.
     OnRecord,
-    /// The workspace has no such record, but this archive can supply one.
-    At(Source),
+    /// The workspace has no such record, but that upload can supply one.
+    At(Given),
     /// The workspace has no such record, and the store no longer has the upload.
     Gone,
 }
@@ -117,6 +143,8 @@ pub struct Program {
     /// The program does not start if `/dev/shm` is smaller.
     pub shared_memory_mib: Option<u64>,
     pub outputs: Vec<String>,
+    /// `None` if nothing of the task is saved in the store.
+    pub staging: Option<Staging>,
     /// Only for `$GPUJOB_DEADLINE`. The controller stops the task, since an edit can change the limit.
     pub time_limit: Option<Duration>,
     pub warning: Option<Warning>,
@@ -126,6 +154,17 @@ pub struct Program {
     pub memory_sample_period: Option<Duration>,
     pub checks: Checks<u16>,
     pub gpus: Gpus,
+}
+
+/// What to leave in the sandbox for the controller to save, as `staging.rs` describes.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Staging {
+    /// Each artifact's path by its name. A path is relative to the working directory, and may be `.`.
+    pub artifacts: BTreeMap<String, String>,
+    /// Set if the files that the program makes or changes are staged too, however it ends.
+    pub changes: Option<crate::staging::Start>,
+    /// The task is an array's index, so its outputs and its value are staged, and its outputs are not reported.
+    pub is_index: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

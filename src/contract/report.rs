@@ -64,10 +64,14 @@ pub enum Ending {
     NotStarted {
         why: String,
     },
-    /// The upload could not be read. If its address `has_expired`, the job is not at fault.
+    /// The upload or an artifact could not be read. If its address `has_expired`, the job is not at fault.
     NoUpload {
         why: String,
         has_expired: bool,
+    },
+    /// The store has not answered while the upload or an artifact was read, which is not the job's fault.
+    StoreAway {
+        why: String,
     },
     /// The agent has a GPU driver, and the step's image cannot load it.
     NoDriver {

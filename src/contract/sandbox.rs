@@ -28,6 +28,8 @@ pub const LINKED_MOUNTS: &str = "gpujob-mounts";
 pub const EXECUTOR_FILE: &str = ".gpujob.executor";
 /// Where an upload in a folder is mounted if the task has an image.
 pub const UPLOAD_MOUNT: &str = ".gpujob.upload";
+/// The same for the ticket of each used artifact, followed by a dash and a number.
+pub const ARTIFACT_MOUNT: &str = ".gpujob.artifact";
 /// Where Mesos mounts the sandbox in an image, unless the agent has another `--sandbox_directory`.
 pub const SANDBOX_IN_IMAGE: &str = "/mnt/mesos/sandbox";
 

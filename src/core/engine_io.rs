@@ -19,6 +19,7 @@ use crate::model::publication::Publication;
 use crate::model::references::{Contents, ReferenceName, ReferenceNames, References};
 use crate::model::report::{Report, Sample};
 use crate::model::sandbox::{Activity, Logs};
+use crate::model::store_requests::{StoreAnswer, StoreFailure, StoreRequest};
 use crate::model::task::{LaunchedTask, SandboxAddress};
 use crate::model::time::Moment;
 
@@ -99,6 +100,12 @@ pub enum Input {
     Archived {
         task_id: TaskId,
         result: Result<(), String>,
+    },
+    /// The answer to `AskStore`.
+    StoreAnswered {
+        uid: JobUid,
+        number: u64,
+        result: Result<StoreAnswer, StoreFailure>,
     },
     /// The answer to `CheckOwners`: the API server has no job with any of these UIDs.
     OwnersGone {
@@ -188,7 +195,11 @@ pub enum Effect {
     Archive {
         task_id: TaskId,
         known: Option<Box<LaunchedTask>>,
+        /// The task has not succeeded, so no `Save` will come for it, and any changes that it has staged are saved too.
+        has_failed: bool,
     },
+    /// Needs `StoreAnswered`.
+    AskStore(Box<StoreRequest>),
     /// Checks whether the jobs that own some volumes still exist. `OwnersGone` answers, unless the lookup fails.
     CheckOwners {
         namespace: String,

@@ -149,6 +149,7 @@ impl Engine {
             Input::LogRead { uid, task_id, logs, secrets } => {
                 self.change_job(&uid, now, |job, context| job.log_read(&task_id, logs, secrets, context));
             }
+            Input::StoreAnswered { .. } => {}
             Input::OutputsRead { uid, found } => {
                 self.change_job(&uid, now, |job, context| job.outputs_read(found, context))
             }

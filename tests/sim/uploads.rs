@@ -2,15 +2,14 @@
 
 use serde_json::json;
 
-use gpujob_contract::instructions::Source;
+use gpujob_contract::instructions::{Given, Source};
 
 use super::launches::instructions;
 use super::reports::end_with;
 use super::script::Script;
 use gpujob_core::api::Reason;
 use gpujob_core::engine_io::{Input, MesosState};
-use gpujob_core::model::hidden::Hidden;
-use gpujob_core::model::references::{Contents, UPLOAD_URI};
+use gpujob_core::model::references::Contents;
 use gpujob_core::model::report::Ending;
 
 fn digest(number: u8) -> Option<String> {
@@ -20,8 +19,8 @@ fn digest(number: u8) -> Option<String> {
 /// The store has each upload under its digest.
 fn answer_reads(script: &mut Script) {
     while let Some(read) = script.reads.pop() {
-        let data = Hidden([(UPLOAD_URI.into(), read.name.1.clone().into())].into());
-        script.give(Input::ReferenceRead { read, result: Ok(Some(Contents { version: String::new(), data })) });
+        let given = Given::Archive(Source::Url(read.name.1.clone()));
+        script.give(Input::ReferenceRead { read, result: Ok(Some(Contents::of_given(&given))) });
     }
 }
 
@@ -31,7 +30,7 @@ fn launch(script: &mut Script) -> Option<String> {
     script.offer();
     answer_reads(script);
     let upload = instructions(script.launches().last().unwrap())?.contents.upload.clone()?;
-    let (Source::Path(address) | Source::Url(address)) = upload.archive;
+    let Given::Archive(Source::Url(address)) = upload.present else { return None };
     Some(address)
 }
 

@@ -6,10 +6,10 @@ use serde_with::skip_serializing_none;
 
 use gpujob_core::api::TaskRecord;
 use gpujob_core::inspect::files::Entry;
+use gpujob_core::model::digest::ContentDigest;
 use gpujob_core::model::ids::JobUid;
 use gpujob_core::model::task::{SandboxAddress, TaskLabel};
 use gpujob_core::model::text;
-use gpujob_core::model::upload::UploadDigest;
 
 pub const GROUP: &str = "subresources.gpujob.dev";
 pub const API_PATH: &str = "/apis/subresources.gpujob.dev/v1";
@@ -182,7 +182,7 @@ pub struct OneGpu {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct UploadRequest {
-    pub digest: Option<UploadDigest>,
+    pub digest: Option<ContentDigest>,
     pub size: u64,
 }
 

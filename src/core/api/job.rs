@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{JobStatus, MAX_SECONDS, OBJECT_NAME, Step, StepSettings, quantity::Size};
+use super::{After, JobStatus, MAX_SECONDS, OBJECT_NAME, Step, StepSettings, quantity::Size};
 
 /// What to run: steps in order, each as a Mesos task with its own resources.
 #[skip_serializing_none]
@@ -48,10 +48,13 @@ pub struct GpuJobSpec {
     pub defaults: Option<StepSettings>,
     /// A folder that all steps share as their working directory. Without it each attempt starts in an empty sandbox.
     pub workspace: Option<Workspace>,
-    /// The digest of an archive in this namespace's store, as gpujob run --upload sets it. It is unpacked into each
+    /// The digest of a folder in this namespace's store, as gpujob run --upload sets it. It is unpacked into each
     /// step's working directory. A new one revives a failed step, and repeats none that has succeeded.
     #[schemars(length(max = 71), pattern("^sha256:[0-9a-f]{64}$"))]
     pub upload: Option<String>,
+    /// Other jobs of this namespace that have to end before any step of this job starts.
+    #[schemars(length(max = 100))]
+    pub after: Option<Vec<After>>,
     /// When true, the running task is stopped, with its grace period, and nothing is launched. Setting it back starts
     /// the interrupted step again at no cost to its retries.
     pub suspend: Option<bool>,

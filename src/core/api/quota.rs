@@ -36,6 +36,8 @@ pub struct GpuQuotaSpec {
     pub cpu: Option<Cpu>,
     /// The most memory held at once, such as 512Gi.
     pub memory: Option<Size>,
+    /// The most that the namespace keeps in the store, such as 2Ti. Defaults to the server's --store-quota.
+    pub storage: Option<Size>,
     /// While namespaces compete, each gets GPUs in proportion to its weight. Defaults to 1.
     #[schemars(range(min = 1, max = 1_000_000))]
     pub weight: Option<u32>,

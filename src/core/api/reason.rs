@@ -21,6 +21,8 @@ pub enum Reason {
     SharedUser,
     Starting,
     WaitingForStep,
+    WaitingForJob,
+    StoreUnavailable,
     ConditionNotMet,
     ConditionFalse,
 
@@ -29,7 +31,9 @@ pub enum Reason {
     Stopping,
     Unreachable,
     ReadingOutputs,
+    SavingResults,
     Completed,
+    Cached,
 
     // Why the controller stopped a task or a step.
     Suspended,
@@ -73,6 +77,10 @@ pub enum Reason {
     OutputMissing,
     OutputInvalid,
     OutputUnavailable,
+    ArtifactMissing,
+    ArtifactInvalid,
+    ArtifactUnavailable,
+    OtherJobFailed,
 
     // Whether a GpuCronJob works. It also uses InvalidSpec.
     Scheduled,

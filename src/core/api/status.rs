@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{AgentId, GpuUse, Indexes, Reason, StepGpuUse, StopReason, TaskId};
+use super::{AgentId, GpuUse, Indexes, Reason, StepGpuUse, StepResults, StopReason, TaskId};
 
 /// The most memory that a task is believed to use, of its host or of a GPU. A step can claim any amount, and the API
 /// server refuses a status with a number that is too large.
@@ -166,6 +166,8 @@ pub struct StepStatus {
     /// The text of each of its outputs, with Unix line endings and without one last newline.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub outputs: BTreeMap<String, String>,
+    /// What it has put in the store, and taken from there.
+    pub results: Option<Box<StepResults>>,
     /// The last lines that a failed attempt wrote to stderr, or else to stdout, with the step's secret values masked.
     pub log_tail: Option<String>,
     /// A digest of what the step does. When it changes, the step and its descendants run again.
@@ -295,6 +297,9 @@ pub struct TaskRecord {
     /// It writes the step's outputs, and they have not been read from its sandbox yet.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_unread_outputs: bool,
+    /// What it leaves is kept in the store, and is not there yet.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_unsaved_results: bool,
     /// It was started on an agent that is reserved for another step, and is preempted when that step needs the room.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub borrows_room: bool,

@@ -12,6 +12,7 @@ use super::limits::{
     IMAGE_NAME, LABEL, MAX_EXPRESSION_LENGTH, MAX_FAILED, MAX_GROUPS, MAX_INDEXES, MAX_NODES, MAX_PARALLELISM,
     MAX_PORTS, MAX_VALUES, VALUE_NAME,
 };
+use super::results::{SaveChanges, Use, When};
 use super::settings::{Constraint, EnvVar, Resources, StepSettings};
 
 const DEFAULT_PARALLELISM: u32 = 100;
@@ -27,7 +28,6 @@ const DEFAULT_PARALLELISM: u32 = 100;
     {"rule": "!(has(self.array) && has(self.nodes))", "message": "set either array or nodes, not both"},
     {"rule": "!has(self.groups) || !has(self.array) && !has(self.nodes)", "message": "groups go with neither array nor nodes; give each group a count"},
     {"rule": "!has(self.sameAttribute) || has(self.nodes) || has(self.groups)", "message": "sameAttribute needs nodes or groups"},
-    {"rule": "!(has(self.array) && has(self.outputs))", "message": "an array has no outputs; write its results to the workspace, and read them in a later step"},
 ]))]
 pub struct Step {
     /// The step's name: lower-case letters, digits and dashes, unique within the job.
@@ -93,9 +93,25 @@ pub struct Step {
     pub liveness: Option<Check>,
     /// Names of files that the step writes in $GPUJOB_OUTPUTS: letters, digits, _, - and dots. Their text is stored in
     /// status, up to 32Ki each and 64Ki for the job. With nodes they are rank 0's, and with groups those of the
-    /// first member that is no helper.
+    /// first member that is no helper. An array's are kept in the store instead.
     #[schemars(length(max = 32), inner(length(max = 63), pattern(VALUE_NAME)))]
     pub outputs: Option<Vec<String>>,
+    /// Names for files or folders of the working directory, such as {model: model.pt}. They are kept in the store when
+    /// the step succeeds, each index's apart. With nodes or groups they come from the same member as the outputs.
+    #[schemars(extend(
+        "maxProperties" = 32,
+        "additionalProperties" = {"type": "string", "minLength": 1, "maxLength": 1024},
+    ))]
+    pub artifacts: Option<BTreeMap<String, String>>,
+    /// Artifacts of ancestors or of other jobs, to put in the working directory on whichever agent the step gets.
+    #[schemars(length(max = 32))]
+    pub uses: Option<Vec<Use>>,
+    /// When true, and this namespace has run the same work before, the step takes that run's artifacts and outputs and
+    /// does not run. Not together with a workspace, volumes or fetch.
+    pub cache: Option<bool>,
+    /// Keeps in the store the files that the step has made or changed in its working directory, however it ends. gpujob
+    /// run sets this for a command. Not together with a workspace.
+    pub save_changes: Option<SaveChanges>,
     #[serde(flatten)]
     pub settings: StepSettings,
 }
@@ -127,7 +143,7 @@ pub struct Array {
     #[schemars(length(min = 1, max = MAX_VALUES))]
     pub values: Option<Vec<String>>,
     /// Instead: a CEL expression that gives a list, or text with one value a line, such as steps.split.outputs.shards.
-    /// With no values, the step succeeds at once.
+    /// Or else just steps.STEP.artifacts.NAME, for the lines of that file. With no values, the step succeeds at once.
     #[schemars(length(min = 1, max = MAX_EXPRESSION_LENGTH))]
     pub values_from: Option<String>,
     /// The most indexes under way at once. Defaults to 100.
@@ -156,14 +172,6 @@ impl Array {
     pub fn parallelism(&self) -> u32 {
         self.parallelism.unwrap_or(DEFAULT_PARALLELISM).clamp(1, MAX_PARALLELISM)
     }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
-pub enum When {
-    #[default]
-    Succeeded,
-    Failed,
-    Always,
 }
 
 #[skip_serializing_none]

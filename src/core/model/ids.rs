@@ -15,7 +15,7 @@ pub struct StepKey {
 }
 
 /// A GpuJob, a GpuCronJob or a GpuService.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct JobRef {
     pub uid: JobUid,
     pub namespace: String,

@@ -20,14 +20,16 @@ pub mod patterns;
 pub mod program;
 pub mod publication;
 pub mod references;
+pub mod results;
 pub mod retention;
 pub mod sandbox;
 pub mod session;
 pub mod spelling;
+pub mod store_requests;
 pub mod task;
 pub mod time;
 pub mod upload;
 pub mod upload_address;
 pub mod wakeups;
 
-pub use gpujob_contract::{gpu, outputs, report, text};
+pub use gpujob_contract::{digest, gpu, outputs, report, text};

@@ -1,9 +1,10 @@
-//! The Secrets, the ConfigMaps, the upload and the images that a step refers to.
+//! The Secrets, the ConfigMaps, the upload, the artifacts and the images that a step refers to.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::hidden::Hidden;
+use gpujob_contract::instructions::Given;
 
 /// The most that one step's objects may contain together, including keys that the step does not use.
 pub const MAX_REFERENCED_BYTES: usize = 16 << 20;
@@ -14,14 +15,17 @@ const KEY_OVERHEAD: usize = 100;
 pub enum ReferenceKind {
     Secret,
     ConfigMap,
-    /// An upload is named by its digest, and its contents have the one key `UPLOAD_URI`.
+    /// An upload is named by its digest, and its contents are a `Given`.
     Upload,
+    /// The same, but always as an archive, for Mesos's fetcher.
+    UploadArchive,
+    /// The name is a `UsedArtifact`, and the contents are a `Given::Tree`.
+    Artifact,
     /// A question for the image proxy. The name is an `image::Lookup`, and the contents are an `image::Resolution`.
     Image,
 }
 
-/// The key for an upload's address. The address may be a signed URL, so it is treated like a Secret's value.
-pub const UPLOAD_URI: &str = "uri";
+const GIVEN_KEY: &str = "given";
 
 pub type ReferenceName = (ReferenceKind, String);
 pub type ReferenceNames = BTreeSet<ReferenceName>;
@@ -35,6 +39,16 @@ pub struct Contents {
 }
 
 impl Contents {
+    /// A ticket grants access, so it is treated like a Secret's value.
+    pub fn of_given(given: &Given) -> Self {
+        let json = serde_json::to_vec(given).unwrap_or_default();
+        Self { version: String::new(), data: Hidden([(GIVEN_KEY.into(), json)].into()) }
+    }
+
+    pub fn given(&self) -> Option<Given> {
+        serde_json::from_slice(self.data.0.get(GIVEN_KEY)?).ok()
+    }
+
     pub fn bytes(&self) -> usize {
         self.data.0.iter().map(|(key, value)| key.len() + value.len() + KEY_OVERHEAD).sum()
     }

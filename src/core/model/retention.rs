@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::digest::ContentDigest;
 use super::ids::JobUid;
 use super::time::Moment;
-use super::upload::UploadDigest;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stored {
     Upload {
         namespace: String,
-        digest: UploadDigest,
+        digest: ContentDigest,
     },
     /// All the output of one job.
     Logs {

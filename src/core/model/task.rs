@@ -20,7 +20,7 @@ pub struct TaskLabel {
     pub host: String,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct SandboxAddress {
     pub agent_address: String,
     pub framework_id: String,

@@ -41,6 +41,9 @@ pub fn work_hash(step: &Step, plan: &StepPlan, run_as_user: Option<&str>) -> Str
         "array": step.array.is_some().then_some(true),
         "perIndex": per_index,
         "outputs": plan.outputs,
+        "artifacts": plan.results().artifacts,
+        "uses": plan.results().uses,
+        "valuesFromArtifact": plan.results().values_from,
         "inputs": expressions.map(|digests| &digests.inputs),
         "valuesFrom": expressions.map(|digests| &digests.values_from),
     }))
@@ -98,6 +101,8 @@ pub fn settings_hash(step: &Step, plan: &StepPlan) -> String {
         "imagePullPolicy": plan.image_pull_policy,
         "once": plan.downloads_once(),
         "upload": plan.upload,
+        "cache": plan.results().is_cached.then_some(true),
+        "saveChanges": plan.results().max_changed_bytes,
         "rules": rules,
         "groups": groups.map(|(group, member)| settings_of_group(group, member)).collect::<Vec<_>>(),
         "sameAttribute": step.same_attribute,

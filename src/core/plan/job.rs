@@ -13,9 +13,9 @@ use super::workspace::WorkspacePlan;
 use crate::api::{FieldError, GpuJobSpec, InField, MAX_FAILED};
 use crate::model::amounts::{Amounts, CustomAmounts};
 use crate::model::demand::Shape;
+use crate::model::digest::ContentDigest;
 use crate::model::ids::JobRef;
 use crate::model::time::seconds;
-use crate::model::upload::UploadDigest;
 
 /// Bounds the work of planning, since the defaults are checked and digested again for each step.
 const MAX_DEFAULTS_TIMES_STEPS: usize = 12 << 20;
@@ -47,7 +47,7 @@ impl Plan {
         }
         check_size_of_defaults(spec)?;
         if let Some(upload) = &spec.upload {
-            upload.parse::<UploadDigest>().in_field("spec.upload")?;
+            upload.parse::<ContentDigest>().in_field("spec.upload")?;
         }
         let workspace = spec.workspace.as_ref().map(|written| WorkspacePlan::new(written, job, policy)).transpose()?;
         let graph = Graph::new(&spec.steps)?;

@@ -18,6 +18,7 @@ pub mod policy;
 pub mod program;
 pub mod quota;
 pub mod references;
+pub mod results;
 pub mod service;
 mod serving;
 mod settings;

@@ -9,7 +9,8 @@ use super::step::StepPlan;
 use super::{paths, variables};
 use crate::api::{EnvFrom, EnvVar, KeyRef, ObjectRef};
 use crate::model::image::DOCKER_CONFIG_KEY;
-use crate::model::references::{ReferenceKind, ReferenceName, ReferenceNames, References, UPLOAD_URI};
+use crate::model::references::{ReferenceKind, ReferenceName, ReferenceNames, References};
+use gpujob_contract::instructions::{EarlierUpload, Upload};
 
 /// Resolving stops at this total, in case a large object is used many times. A launch can carry no more anyway.
 const MAX_TAKEN_BYTES: usize = 1 << 20;
@@ -24,26 +25,9 @@ pub struct Inputs {
     /// The value of every variable that came from a Secret. A gang has those of all its groups here.
     pub secrets: Vec<String>,
     pub docker_config: Option<Vec<u8>>,
-    pub upload: Option<UploadUris>,
+    pub upload: Option<Upload>,
     /// For a gang, the variables, files and Docker config of each group, in the order of the groups.
     pub of_groups: Vec<Inputs>,
-}
-
-#[derive(Clone)]
-pub struct UploadUris {
-    pub present: String,
-    pub earlier: EarlierUpload,
-}
-
-/// How to tell the files of a workspace's previous upload from files that steps wrote.
-#[derive(Clone, PartialEq)]
-pub enum EarlierUpload {
-    /// The workspace has a list of the uploaded files, or has had no upload.
-    OnRecord,
-    /// The workspace has no such list, but the upload at this address can supply one.
-    At(String),
-    /// The workspace has no such list, and the store no longer has the upload.
-    Gone,
 }
 
 #[derive(Default)]
@@ -79,18 +63,15 @@ pub fn upload(step: &StepPlan) -> Option<ReferenceName> {
 
 impl Resolved {
     pub fn add_upload(&mut self, name: ReferenceName, wants_earlier: bool, found: &References) {
-        let uri_of = |name: &ReferenceName| {
-            let uri = found.get(name)?.data.0.get(UPLOAD_URI)?;
-            Some(String::from_utf8_lossy(uri).into_owned())
-        };
-        if let Some(present) = uri_of(&name) {
+        let given = |name: &ReferenceName| found.get(name)?.given();
+        if let Some(present) = given(&name) {
             let other = found.keys().find(|other| other.0 == ReferenceKind::Upload && **other != name);
-            let earlier = match other.and_then(uri_of) {
-                Some(uri) => EarlierUpload::At(uri),
+            let earlier = match other.and_then(given) {
+                Some(other) => EarlierUpload::At(other),
                 None if wants_earlier => EarlierUpload::Gone,
                 None => EarlierUpload::OnRecord,
             };
-            self.inputs.upload = Some(UploadUris { present, earlier });
+            self.inputs.upload = Some(Upload { present, earlier });
         } else if self.missing.is_none() {
             let description = format!(
                 "the upload {}, which this namespace's store does not have; send it with gpujob run --upload",

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::action::Action;
 use super::expression::StepExpressions;
 use super::json_hash::json_hash;
+use super::results::{NO_RESULTS, ResultsPlan};
 use super::serving::Serving;
 use super::workspace::{Contribution, WorkspacePlan};
 use super::{downloads, variables};
@@ -40,6 +41,8 @@ pub struct StepPlan {
     pub expressions: Option<Arc<StepExpressions>>,
     /// Sorted names.
     pub outputs: Vec<String>,
+    /// `None` stands for the default, to save memory. Read it with `results()`.
+    pub results: Option<Arc<ResultsPlan>>,
     pub workspace: Option<WorkspacePlan>,
     /// The digest of the job's upload.
     pub upload: Option<String>,
@@ -97,6 +100,10 @@ impl StepPlan {
         Contribution { step_name: &self.name, files: &self.files, volumes: &self.volumes, has_image }
     }
 
+    pub fn results(&self) -> &ResultsPlan {
+        self.results.as_deref().unwrap_or(&NO_RESULTS)
+    }
+
     pub fn array(&self) -> Option<&ArrayPlan> {
         match &self.kind {
             StepKind::Array(array) => Some(array),
@@ -111,7 +118,8 @@ impl StepPlan {
 
     /// Whether the array's values are known only when the step's ancestors have ended.
     pub fn awaits_values(&self) -> bool {
-        self.expressions.as_ref().is_some_and(|expressions| expressions.has_values_from())
+        self.results().values_from.is_some()
+            || self.expressions.as_ref().is_some_and(|expressions| expressions.has_values_from())
     }
 
     pub fn gang(&self) -> Option<&GangPlan> {

@@ -8,6 +8,7 @@ use super::binding::MAX_VALUES_OF_JOB;
 use super::expression::{Compiler, StepExpressions};
 use super::graph::Graph;
 use super::policy::Policy;
+use super::results::{NO_RESULTS, ResultsPlan};
 use super::serving::{Serving, ServingFields};
 use super::settings::{self, Settings, SettingsChecker, StepResources};
 use super::step::{ArrayPlan, GangPlan, GroupPlan, Membership, StepKind, StepPlan};
@@ -92,6 +93,7 @@ impl<'a> StepPlanner<'a> {
             Some(array) => StepKind::Array(plan_array(path, array, constant_values)?),
             None => StepKind::Single,
         };
+        let results = ResultsPlan::new(step).map_err(|error| error.within(path))?;
         let retries = settings.retries.unwrap_or_default();
         let max_memory_mib = settings::mebibytes(&format!("{path}.retries.maxMemory"), &retries.max_memory)?;
         let run_as_user = settings.run_as_user.as_deref();
@@ -115,6 +117,7 @@ impl<'a> StepPlanner<'a> {
             volumes: settings.volumes,
             expressions: if expressions.is_empty() { None } else { Some(Arc::new(expressions)) },
             outputs: plan_outputs(path, step)?,
+            results: if results == NO_RESULTS { None } else { Some(Arc::new(results)) },
             workspace: self.workspace.cloned(),
             upload: self.upload.map(Into::into),
             user: run_as_user.map_or_else(|| self.checker.policy.task_user(self.checker.namespace), Into::into),

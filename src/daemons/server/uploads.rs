@@ -14,9 +14,9 @@ use super::limiter::Limiter;
 use gpujob_client::access::protocol::{UploadRequest, UploadState};
 use gpujob_client::access::{AccessError, ErrorKind};
 use gpujob_core::api::quantity::format_mebibytes;
+use gpujob_core::model::digest::ContentDigest;
 use gpujob_core::model::retention::Stored;
 use gpujob_core::model::time::Moment;
-use gpujob_core::model::upload::UploadDigest;
 use gpujob_edges::fair_semaphore::FairSemaphore;
 use gpujob_edges::store::uploads::{Arriving, Assembly, UploadKey};
 use gpujob_edges::store::{Store, StoreError};
@@ -134,7 +134,7 @@ impl Uploads {
         let Some(digest) = request.digest else { return Ok(self.state(false, Vec::new())) };
         let key = UploadKey { namespace, digest };
         // A job is about to name this upload, so the upload must not expire now.
-        self.store.mark_used(&Stored::Upload { namespace: key.namespace.clone(), digest: key.digest.clone() }).await?;
+        self.store.mark_used(&Stored::Upload { namespace: key.namespace.clone(), digest: key.digest }).await?;
         let upload = Arriving { key, size: request.size };
         self.assemblies.failures.invalidate(&upload);
         self.store.delete_inherited_parts(&upload, namespace_created).await?;
@@ -161,7 +161,7 @@ impl Uploads {
         }
     }
 
-    async fn refuse(&self, upload: &Arriving, actual: &UploadDigest) -> AccessError {
+    async fn refuse(&self, upload: &Arriving, actual: &ContentDigest) -> AccessError {
         if let Err(error) = self.store.delete_parts(upload).await {
             return error.into();
         }
@@ -236,7 +236,7 @@ mod tests {
         let settings = BucketSettings { endpoint: None, region: None, ca_file: None, allows_cloud_credentials: false };
         let store = Store::new(&format!("file://{}", dir.open_folder("store")), settings).unwrap();
         let uploads = Uploads::new(store.clone(), 1 << 30);
-        let key = UploadKey { namespace: "a".into(), digest: UploadDigest::from_hash(&[0; 32]) };
+        let key = UploadKey { namespace: "a".into(), digest: ContentDigest([0; 32]) };
         let upload = Arriving { key, size: 4 };
         store.put_part(&upload, 0, b"part".into()).await.unwrap();
         let error = StoreError::from(std::io::Error::other("full"));

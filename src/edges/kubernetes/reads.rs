@@ -56,7 +56,9 @@ pub async fn reference(
             Ok(map.map(|map| contents(map.metadata, map.data, map.binary_data)))
         }
         // Uploads and images are not in the API server.
-        ReferenceKind::Upload | ReferenceKind::Image => Ok(None),
+        ReferenceKind::Upload | ReferenceKind::UploadArchive | ReferenceKind::Artifact | ReferenceKind::Image => {
+            Ok(None)
+        }
     }
 }
 

@@ -15,8 +15,10 @@ mod error;
 mod log_archive;
 pub mod logs;
 pub mod retention;
+mod space;
 mod tickets;
 pub mod uploads;
 
 pub use backend::{BucketSettings, Store};
 pub use error::StoreError;
+pub use space::{ListedRecord, Object, RecordScope, Space};

@@ -18,9 +18,7 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(180);
 
 fn key(stored: &Stored) -> Path {
     match stored {
-        Stored::Upload { namespace, digest } => {
-            UploadKey { namespace: namespace.clone(), digest: digest.clone() }.object()
-        }
+        Stored::Upload { namespace, digest } => UploadKey { namespace: namespace.clone(), digest: *digest }.object(),
         Stored::Logs { namespace, job_name, job_uid } => Path::from_iter(["logs", namespace, job_name, job_uid]),
     }
 }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use gpujob_core::api::TaskRecord;
-use gpujob_core::engine_io::{Call, Effect, Notice, Update};
+use gpujob_core::engine_io::{Call, Effect, MesosState, Notice, Update};
 use gpujob_core::model::ids::{AgentId, JobRef, JobUid, TaskAddress, TaskId};
 use gpujob_core::model::task::LaunchedTask;
 use gpujob_core::model::text;
@@ -47,6 +47,7 @@ struct Unarchived {
     /// The id of the update that ended the task.
     uuid: Vec<u8>,
     known: Option<Box<LaunchedTask>>,
+    has_failed: bool,
     /// Set at the first failure, so that every task gets at least one try.
     give_up_at: Option<Uptime>,
     failures: u32,
@@ -66,12 +67,20 @@ impl Archiver {
             && let Some(uuid) = &update.uuid
         {
             let known = job.zip(record).map(|(job, record)| LaunchedTask::of(job, record));
-            self.task_ended(&update.task, job.map(|job| job.namespace.as_str()), uuid, known);
+            let has_failed = update.state != MesosState::Finished;
+            self.task_ended(&update.task, job.map(|job| job.namespace.as_str()), uuid, known, has_failed);
         }
     }
 
     /// The tasks whose namespace is not known count as one namespace.
-    fn task_ended(&mut self, address: &TaskAddress, namespace: Option<&str>, uuid: &[u8], known: Option<LaunchedTask>) {
+    fn task_ended(
+        &mut self,
+        address: &TaskAddress,
+        namespace: Option<&str>,
+        uuid: &[u8],
+        known: Option<LaunchedTask>,
+        has_failed: bool,
+    ) {
         let task_id = &address.task_id;
         if self.unarchived.contains_key(task_id) {
             return;
@@ -80,6 +89,7 @@ impl Archiver {
             source: Source { namespace: namespace.unwrap_or_default().into(), agent: address.agent_id.clone() },
             uuid: uuid.into(),
             known: known.map(Box::new),
+            has_failed,
             give_up_at: None,
             failures: 0,
             acknowledgement: None,
@@ -150,7 +160,7 @@ impl Archiver {
                 self.release(&task_id, effects);
             } else {
                 self.slots.in_flight.insert(task_id.clone(), task.source.clone());
-                effects.push(Effect::Archive { known: task.known.clone(), task_id });
+                effects.push(Effect::Archive { known: task.known.clone(), has_failed: task.has_failed, task_id });
             }
         }
         self.retries.set_alarm(alarm);
@@ -275,7 +285,7 @@ mod tests {
     fn end_tasks(archiver: &mut Archiver, job: &str, agent: &str, count: usize) {
         for number in 0..count {
             let address = TaskAddress { task_id: format!("{job}.{agent}.{number}").into(), agent_id: agent.into() };
-            archiver.task_ended(&address, Some(&job[..1]), &[], None);
+            archiver.task_ended(&address, Some(&job[..1]), &[], None, false);
         }
     }
 

@@ -73,14 +73,14 @@ fn fill(sandbox: &Path, task_id: &str, contents: &Contents, logs: &MesosLogs) ->
 
     if contents.workspace.is_some() {
         if let Some(upload) = &contents.upload {
-            task.place_upload(upload)?;
+            task.place_upload(upload, contents.store_authorities.as_deref())?;
         }
         if contents.has_downloads {
             task.place_downloads(&work_folder, &downloads)?;
         }
     } else if let Some(upload) = &contents.upload {
         unpack::unpack(
-            store::open(sandbox, &upload.archive, upload.authorities.as_deref())?,
+            store::open(sandbox, &upload.present, contents.store_authorities.as_deref())?,
             &directory,
             &contents.mounts,
         )?;
@@ -122,8 +122,8 @@ impl<'a> Task<'a> {
     }
 
     /// Replaces the previous upload's files with the new upload's. No other task works in the workspace meanwhile.
-    fn place_upload(&mut self, upload: &Upload) -> io::Result<()> {
-        let open = |source| store::open(self.sandbox, source, upload.authorities.as_deref());
+    fn place_upload(&mut self, upload: &Upload, authorities: Option<&str>) -> io::Result<()> {
+        let open = |source| store::open(self.sandbox, source, authorities);
         let mut record = self.begin_transfer(Transfer::Upload)?;
         let mut adopted = Checksums::default();
         if let EarlierUpload::At(source) = &upload.earlier {
@@ -135,7 +135,7 @@ impl<'a> Task<'a> {
             record.add(&adopted)?;
         }
         // The old files go only once the store has answered, but before the new files need the room.
-        let archive = open(&upload.archive)?;
+        let archive = open(&upload.present)?;
         staging::remove_leftovers(self.directory, self.task_id)?;
         placing::clear(self.directory, &mut record)?;
         self.transfer(&mut record, &adopted, |staging| unpack::unpack(archive, staging, &[]))?;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use bytes::{Buf, Bytes};
-use gpujob_contract::instructions::Source;
+use gpujob_contract::instructions::{Given, Source};
 use http::header::{CONTENT_RANGE, RANGE};
 use http::{Request, Response, StatusCode, Uri};
 use http_body_util::{BodyExt, Full, Limited};
@@ -55,7 +55,8 @@ fn no_upload(why: String) -> io::Error {
 }
 
 /// Fails at once if the store cannot be reached or refuses.
-pub fn open(sandbox: &Path, source: &Source, authorities: Option<&str>) -> io::Result<Box<dyn Read>> {
+pub fn open(sandbox: &Path, given: &Given, authorities: Option<&str>) -> io::Result<Box<dyn Read>> {
+    let Given::Archive(source) = given else { return Err(NoUpload::damaged("it is a tree")) };
     match source {
         Source::Path(path) => Ok(Box::new(StoredFile(File::open(sandbox.join(path)).map_err(folder_failure)?))),
         Source::Url(url) => Ok(Box::new(Download::start(url, authorities, Patience::USUAL)?)),

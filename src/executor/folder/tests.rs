@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, SystemTime};
 
-use gpujob_contract::instructions::{File, Link, Location, Source, Workspace};
+use gpujob_contract::instructions::{File, Given, Link, Location, Source, Workspace};
 use gpujob_contract::sandbox::{DOWNLOADS_FOLDER, WORKSPACE_MOUNT};
 use nix::sched::{CloneFlags, unshare};
 use testbed::Workdir;
@@ -69,7 +69,7 @@ fn with_mounts(folder: &Path, script: &str, test: impl FnOnce() + Send) {
 }
 
 fn upload_of(archive: Source) -> Option<Upload> {
-    Some(Upload { archive, earlier: EarlierUpload::OnRecord, authorities: None })
+    Some(Upload { present: Given::Archive(archive), earlier: EarlierUpload::OnRecord })
 }
 
 fn file(path: &str, content: &str) -> File {
@@ -135,7 +135,7 @@ impl Agent {
     }
 
     fn try_upload(&self, earlier: EarlierUpload, folder: &str, files: Files) -> Result<Prepared, Ending> {
-        let upload = Upload { archive: self.pack(files), earlier, authorities: None };
+        let upload = Upload { present: Given::Archive(self.pack(files)), earlier };
         self.prepare(&Contents { upload: Some(upload), ..self.in_workspace(folder) })
     }
 
@@ -145,7 +145,10 @@ impl Agent {
     }
 
     fn upload_after(&self, unrecorded: Files, folder: &str, files: Files) -> Vec<String> {
-        self.try_upload(EarlierUpload::At(self.pack(unrecorded)), folder, files).unwrap().kept.first_names
+        self.try_upload(EarlierUpload::At(Given::Archive(self.pack(unrecorded))), folder, files)
+            .unwrap()
+            .kept
+            .first_names
     }
 
     fn run_step(&self, folder: &str, downloads: Files, script: &str) -> Vec<String> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
+use gpujob_contract::instructions::{Given, Source};
 use gpujob_core::api::decode_spec;
 use gpujob_core::api::{GpuJobSpec, GpuUse, JobStatus};
 use gpujob_core::engine_io::{Cause, MesosState, Update};
@@ -16,7 +17,7 @@ use gpujob_core::model::ids::{AgentId, TaskAddress, VolumeId};
 use gpujob_core::model::matching::{Attribute, Attributes};
 use gpujob_core::model::offer::{CustomPiece, Maintenance, Offer, OfferedVolume, Piece, sum_custom};
 use gpujob_core::model::outputs::{MAX_OUTPUT_BYTES, Output};
-use gpujob_core::model::references::{Contents, ReferenceNames, References, UPLOAD_URI};
+use gpujob_core::model::references::{Contents, ReferenceNames, References};
 use gpujob_core::model::report::{Ending, KeptFiles, MAX_KEPT_NAMES, Report, Sample};
 use gpujob_core::model::sandbox::{Log, Logs};
 use gpujob_core::model::time::{Moment, seconds};
@@ -347,8 +348,9 @@ pub fn reference(random: &mut Rng) -> Result<Option<Contents>, String> {
         3 => ("2", "TOKEN"),
         _ => ("1", "TOKEN"),
     };
-    let data = [(key.into(), b"hunter2".into()), (UPLOAD_URI.into(), b"/store/upload.tar".into())];
-    Ok(Some(Contents { version: version.into(), data: Hidden(data.into()) }))
+    let mut data = Contents::of_given(&Given::Archive(Source::Path("/store/upload.tar".into()))).data.0;
+    data.insert(key.into(), b"hunter2".into());
+    Ok(Some(Contents { version: version.into(), data: Hidden(data) }))
 }
 
 pub fn references(random: &mut Rng, wanted: ReferenceNames) -> Result<References, String> {

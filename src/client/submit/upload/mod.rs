@@ -28,7 +28,8 @@ use crate::access::{AccessError, AccessResult, ErrorKind};
 use crate::connect::{Kubernetes, ServerClient, TRANSFER_PATIENCE};
 use crate::events::{Event, Events};
 use gpujob_core::inspect::text::counted;
-use gpujob_core::model::upload::{PART_BYTES, UploadDigest};
+use gpujob_core::model::digest::ContentDigest;
+use gpujob_core::model::upload::PART_BYTES;
 
 /// Used only on a fast connection. On a slow one, parallel parts would all miss the API server's time limit.
 const PARTS_AT_ONCE: usize = 3;
@@ -38,7 +39,7 @@ const MAX_ROUNDS: u32 = 3;
 const NO_SERVER: &str = "this cluster has no gpujob server; whoever runs it has to set server.enabled and store.url";
 
 pub struct Upload {
-    pub digest: UploadDigest,
+    pub digest: ContentDigest,
     size: u64,
     project: Arc<Project>,
     /// One for each namespace that gets the upload.
@@ -89,7 +90,7 @@ impl Upload {
             return Err(project.too_large(max_bytes));
         }
         Ok(Self {
-            digest: UploadDigest::from_hash(&hasher.finalize()),
+            digest: ContentDigest::from(hasher),
             size,
             project: Arc::new(project),
             servers,
@@ -110,7 +111,7 @@ impl Upload {
 
     /// Returns whether any part had to be sent.
     async fn send_to(&self, server: &ServerClient) -> Result<bool> {
-        let request = UploadRequest { digest: Some(self.digest.clone()), size: self.size };
+        let request = UploadRequest { digest: Some(self.digest), size: self.size };
         let mut rounds = 0;
         loop {
             let state = match ask(server, &request).await {

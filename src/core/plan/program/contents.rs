@@ -3,15 +3,17 @@
 use super::attempt::Task;
 use super::script;
 use crate::api::{Fetch, Volume};
-use crate::plan::references::{self, Inputs, UploadUris};
+use crate::plan::references::Inputs;
 use crate::plan::step::StepPlan;
-use gpujob_contract::instructions::{Contents, EarlierUpload, File, Lender, Link, Location, Source, Upload, Workspace};
+use gpujob_contract::instructions::{
+    Contents, File, Given, GivenTree, Lender, Link, Location, Source, Upload, Workspace,
+};
 use gpujob_contract::sandbox::{UPLOAD_MOUNT, WORK_FOLDER, WORKSPACE_MOUNT};
 
-pub fn of_preparation(fetch: &[Fetch], upload: Option<&UploadUris>, task: &Task) -> Contents {
+pub fn of_preparation(fetch: &[Fetch], upload: Option<&Upload>, task: &Task) -> Contents {
     Contents {
         workspace: workspace_of(task),
-        upload: upload.map(upload_at),
+        upload: upload.cloned(),
         has_downloads: !fetch.is_empty(),
         ..Contents::default()
     }
@@ -25,7 +27,7 @@ pub fn of_step(step: &StepPlan, inputs: &Inputs, task: &Task, has_downloads: boo
     let mut contents = Contents {
         workspace: workspace_of(task),
         // A workspace has been given the upload by the task that prepared it.
-        upload: if step.workspace.is_some() { None } else { inputs.upload.as_ref().map(upload_at) },
+        upload: if step.workspace.is_some() { None } else { inputs.upload.clone() },
         has_downloads,
         files: inputs.files.iter().map(file).collect(),
         ..Contents::default()
@@ -55,7 +57,9 @@ fn mount_into_image(contents: &mut Contents, mounts: &mut Vec<Volume>) {
     {
         mounts.push(Volume { host_path, mount_path: WORKSPACE_MOUNT.into(), read_only: None });
     }
-    if let Some(Upload { archive: Source::Path(path), .. }) = &mut contents.upload {
+    if let Some(Upload { present, .. }) = &mut contents.upload
+        && let Given::Archive(Source::Path(path)) | Given::Tree(GivenTree { ticket: Source::Path(path), .. }) = present
+    {
         let host_path = std::mem::replace(path, UPLOAD_MOUNT.into());
         mounts.push(Volume { host_path, mount_path: UPLOAD_MOUNT.into(), read_only: Some(true) });
     }
@@ -71,14 +75,4 @@ fn workspace_of(task: &Task) -> Option<Workspace> {
     let lender =
         task.lender_folder.clone().map(|folder| Lender { folder, has_own_results: task.began_in_lender_folder });
     Some(Workspace { location, run_folder: run_folder.into(), lender })
-}
-
-fn upload_at(uris: &UploadUris) -> Upload {
-    let source = |uri: &str| if uri.starts_with('/') { Source::Path(uri.into()) } else { Source::Url(uri.into()) };
-    let earlier = match &uris.earlier {
-        references::EarlierUpload::OnRecord => EarlierUpload::OnRecord,
-        references::EarlierUpload::At(uri) => EarlierUpload::At(source(uri)),
-        references::EarlierUpload::Gone => EarlierUpload::Gone,
-    };
-    Upload { archive: source(&uris.present), earlier, authorities: None }
 }

@@ -13,14 +13,14 @@ pub use image::repository;
 pub use size::check_size;
 
 use super::action::Action;
-use super::references::{Inputs, UploadUris};
+use super::references::Inputs;
 use super::step::StepPlan;
 use super::{downloads, variables};
 use crate::api::{self, Fetch};
 use crate::model::amounts::ResourceKind;
 use crate::model::program::{Entrypoint, Program, Work};
 use crate::model::time::seconds;
-use gpujob_contract::instructions::{self, Gpus, Instructions, Warning, WarningSignal};
+use gpujob_contract::instructions::{self, Given, Gpus, Instructions, Source, Upload, Warning, WarningSignal};
 
 pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
     let Some(place) = step.place_of(attempt.task.index) else { return build_for_task(step, inputs.clone(), attempt) };
@@ -29,7 +29,7 @@ pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
 }
 
 /// The task that prepares the workspace for a step has no program, and runs outside the step's image.
-pub fn prepare_workspace(step: &StepPlan, fetch: &[Fetch], upload: Option<&UploadUris>, task: &Task) -> Program {
+pub fn prepare_workspace(step: &StepPlan, fetch: &[Fetch], upload: Option<&Upload>, task: &Task) -> Program {
     let contents = contents::of_preparation(fetch, upload, task);
     Program {
         work: Work::Step(Box::new(Instructions { contents, ..Instructions::default() })),
@@ -53,7 +53,9 @@ fn build_for_task(step: &StepPlan, inputs: Inputs, attempt: &Attempt) -> Program
         Action::Command(argv) => instructions::Action::Command(argv.clone()),
         Action::Script(text) => instructions::Action::Script(script::for_task(text, &step.name, &attempt.task)),
         Action::Entrypoint(arguments) => {
-            fetch.extend(inputs.upload.iter().map(|upload| downloads::of_upload(&upload.present)));
+            if let Some(Upload { present: Given::Archive(Source::Path(uri) | Source::Url(uri)), .. }) = &inputs.upload {
+                fetch.push(downloads::of_upload(uri));
+            }
             keep_hip_from_cudas_list(&mut variables, &attempt.gpus);
             let entrypoint = Entrypoint { arguments: arguments.clone(), variables, checks: attempt.checks.clone() };
             let mounts = step.volumes.iter().map(|volume| api::Volume::clone(volume)).collect();
@@ -67,6 +69,7 @@ fn build_for_task(step: &StepPlan, inputs: Inputs, attempt: &Attempt) -> Program
         user_in_image: step.image.as_ref().map(|_| step.user.clone()),
         shared_memory_mib: step.shared_memory_mib,
         outputs: step.outputs.clone(),
+        staging: None,
         time_limit: step.timeout,
         warning: warning(step),
         idle_timeout: step.idle_timeout,

@@ -163,7 +163,8 @@ impl<'a> EffectRunner<'a> {
                 Some(Box::pin(mesos::read_outputs(controller, self.limiter, job, sandbox, names, secrets)))
             }
             Effect::ReadActivity { uid, sandboxes } => Some(Box::pin(mesos::read_activity(controller, uid, sandboxes))),
-            Effect::Archive { task_id, known } => Some(Box::pin(store::archive(controller, task_id, known))),
+            Effect::AskStore(_) => None,
+            Effect::Archive { task_id, known, .. } => Some(Box::pin(store::archive(controller, task_id, known))),
             Effect::LoadHistory => Some(Box::pin(kubernetes::load_history(controller))),
             Effect::StoreHistory(stored) => Some(Box::pin(kubernetes::store_history(controller, stored))),
             Effect::ListAgents => {

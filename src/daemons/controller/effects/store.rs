@@ -6,12 +6,12 @@ use futures::{StreamExt, TryStreamExt, future, stream};
 use tokio::time::timeout;
 
 use crate::controller::context::Controller;
+use gpujob_contract::instructions::{Given, Source};
 use gpujob_contract::log::first_kept;
 use gpujob_contract::sandbox::LOG_FILE;
 use gpujob_core::engine_io::{Input, ReferenceRead};
-use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::{JobRef, TaskId};
-use gpujob_core::model::references::{Contents, UPLOAD_URI};
+use gpujob_core::model::references::Contents;
 use gpujob_core::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_FOLDER, OWN_STDERR};
 use gpujob_core::model::task::LaunchedTask;
 use gpujob_core::model::time::Moment;
@@ -44,7 +44,8 @@ async fn find_upload(controller: &Controller, read: &ReferenceRead) -> Result<Op
     let created = namespaces::creation_time(controller.client.clone(), &key.namespace).await;
     let Some(created) = created.map_err(|error| error.to_string())? else { return Ok(None) };
     let uri = store.upload_uri(&key, created, clock::wall()).await.map_err(|error| error.to_string())?;
-    Ok(uri.map(|uri| Contents { version: String::new(), data: Hidden([(UPLOAD_URI.into(), uri.into())].into()) }))
+    let source = |uri: String| if uri.starts_with('/') { Source::Path(uri) } else { Source::Url(uri) };
+    Ok(uri.map(|uri| Contents::of_given(&Given::Archive(source(uri)))))
 }
 
 #[derive(Debug, thiserror::Error)]

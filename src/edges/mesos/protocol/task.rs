@@ -94,8 +94,8 @@ fn add_executor(task: &mut wire::Task, program: &Program, instructions: &Instruc
     let entrance = format!("{sandbox}/{EXECUTOR_LINK}");
     task.labels.labels.push(wire::Label { key: ENTRANCE_LABEL.into(), value: Some(entrance) });
     let mut instructions = instructions.clone();
-    if let Some(upload) = &mut instructions.contents.upload {
-        upload.authorities.clone_from(&delivery.store_authorities);
+    if instructions.contents.upload.is_some() || !instructions.contents.uses.is_empty() {
+        instructions.contents.store_authorities.clone_from(&delivery.store_authorities);
     }
     task.data = Some(instructions.encode());
 }

@@ -4,14 +4,15 @@ use std::time::Duration;
 
 use object_store::path::Path;
 
-use gpujob_core::model::upload::{PART_BYTES, UploadDigest};
+use gpujob_core::model::digest::ContentDigest;
+use gpujob_core::model::upload::PART_BYTES;
 
 pub const PART_POLL_PERIOD: Duration = Duration::from_millis(20);
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct UploadKey {
     pub namespace: String,
-    pub digest: UploadDigest,
+    pub digest: ContentDigest,
 }
 
 /// An upload whose parts are still arriving.
@@ -26,7 +27,7 @@ pub enum Assembly {
     Stored,
     PartMissing,
     /// The parts' actual digest, which is not the declared one.
-    Mismatch(UploadDigest),
+    Mismatch(ContentDigest),
 }
 
 impl UploadKey {

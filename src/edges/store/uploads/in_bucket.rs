@@ -15,7 +15,8 @@ use tokio::time::{Instant, sleep};
 
 use super::arriving::{Arriving, Assembly, PART_POLL_PERIOD};
 use crate::store::error::{StoreError, blocking, optional};
-use gpujob_core::model::upload::{PART_BYTES, UploadDigest};
+use gpujob_core::model::digest::ContentDigest;
+use gpujob_core::model::upload::PART_BYTES;
 
 /// Above 5 MiB, S3's minimum size for one part of a multipart upload.
 const WRITE_BYTES: usize = 2 * PART_BYTES as usize;
@@ -66,7 +67,7 @@ async fn copy_parts(
         writer.put(part.clone()).await?;
         hasher = blocking(move || Ok(hasher.chain_update(part))).await?;
     }
-    let digest = UploadDigest::from_hash(&hasher.finalize());
+    let digest = ContentDigest::from(hasher);
     Ok(if digest == upload.key.digest { Assembly::Stored } else { Assembly::Mismatch(digest) })
 }
 

@@ -14,7 +14,8 @@ use std::time::{Duration, Instant};
 use sha2::{Digest, Sha256};
 
 use super::arriving::{Arriving, Assembly, PART_POLL_PERIOD};
-use gpujob_core::model::upload::{PART_BYTES, UploadDigest};
+use gpujob_core::model::digest::ContentDigest;
+use gpujob_core::model::upload::PART_BYTES;
 
 const READ_BYTES: usize = 256 << 10;
 
@@ -83,7 +84,7 @@ impl PartFile {
                 &mut hasher,
             )?;
         }
-        let digest = UploadDigest::from_hash(&hasher.finalize());
+        let digest = ContentDigest::from(hasher);
         if digest != self.upload.key.digest {
             return Ok(Assembly::Mismatch(digest));
         }
@@ -134,7 +135,7 @@ mod tests {
         }
         let data: Vec<u8> = (0..PART_BYTES + 3).map(|position| position as u8).collect();
         let (first, last) = data.split_at(PART_BYTES as usize);
-        let key = UploadKey { namespace: "a".into(), digest: UploadDigest::from_hash(&Sha256::digest(&data)) };
+        let key = UploadKey { namespace: "a".into(), digest: ContentDigest::of(&data) };
         let file = PartFile::new(&dir.path, &Arriving { key, size: data.len() as u64 });
         file.put(1, last).unwrap();
         assert_eq!(file.arrived().unwrap(), [1].into());

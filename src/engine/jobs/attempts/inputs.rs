@@ -168,7 +168,10 @@ impl StepInputs {
             ReadAnswer::Unreadable { name, why } => {
                 let what = match name.0 {
                     ReferenceKind::Image => format!("the image {}: {why}", Lookup::from_reference_name(&name.1).image),
-                    ReferenceKind::Upload => format!("its upload, which cannot be read: {why}"),
+                    ReferenceKind::Upload | ReferenceKind::UploadArchive => {
+                        format!("its upload, which cannot be read: {why}")
+                    }
+                    ReferenceKind::Artifact => format!("an artifact that it uses, which cannot be read: {why}"),
                     ReferenceKind::Secret | ReferenceKind::ConfigMap => {
                         format!("its Secrets and ConfigMaps, which cannot be read: {why}")
                     }

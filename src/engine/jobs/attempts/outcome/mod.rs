@@ -247,6 +247,11 @@ fn of_ending(ending: &report::Ending, was_seen_to_start: bool) -> Option<Outcome
             Reason::UploadExpired,
             format!("could not start: {}", plain(why)),
         ),
+        report::Ending::StoreAway { why } if !was_seen_to_start => Outcome::new(
+            Verdict::InfrastructureFailure,
+            Reason::StoreUnavailable,
+            format!("could not start: {}", plain(why)),
+        ),
         NoUpload { why, .. } if !was_seen_to_start => {
             own(Reason::FetchFailed, format!("could not download or unpack the upload: {}", plain(why)))
         }
