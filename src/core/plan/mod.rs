@@ -7,6 +7,7 @@
 mod action;
 pub mod binding;
 mod branches;
+pub mod cache_key;
 mod digest;
 pub mod downloads;
 mod expression;
