@@ -36,7 +36,7 @@ fn add_values(report: &mut Report, plan: &Plan, status: &JobStatus) {
             continue;
         }
         // If the step's inputs are not known yet, the values that its spec lists are used.
-        let bound = binding::bind(step_plan, &status.steps).ok();
+        let bound = binding::bind(step_plan, &status.steps, None).ok();
         if let Some(array) = bound.as_ref().unwrap_or(step_plan).array()
             && array.values_hash(array.size) == step.values_hash
         {

@@ -39,7 +39,7 @@ use self::interface::{
     BadGpuReport, Evidence, GpuTime, Grant, IdleTime, LaunchState, OfferIndex, Ownership, PendingLaunch, ReadRequest,
     ReadTicket, StepRequest,
 };
-use self::jobs::{Context, Job, Jobs, Source};
+use self::jobs::{Context, EqualWork, Job, Jobs, Source};
 use self::offers::{Offers, PendingOffer};
 use self::owned::Owned;
 use self::readiness::{Readiness, Session};
@@ -60,6 +60,7 @@ pub struct Engine {
     readiness: Readiness,
     tenants: Tenants,
     jobs: Jobs,
+    equal_work: EqualWork,
     scheduler: Scheduler,
     offers: Offers,
     references: ReferenceReads,
@@ -93,6 +94,7 @@ impl Engine {
             readiness: Readiness::new(now.uptime),
             tenants: Tenants::new(config.policy.clone()),
             jobs: Jobs::default(),
+            equal_work: EqualWork::default(),
             scheduler: Scheduler::new(config.scheduling),
             offers: Offers::default(),
             references: ReferenceReads::default(),
@@ -149,7 +151,9 @@ impl Engine {
             Input::LogRead { uid, task_id, logs, secrets } => {
                 self.change_job(&uid, now, |job, context| job.log_read(&task_id, logs, secrets, context));
             }
-            Input::StoreAnswered { .. } => {}
+            Input::StoreAnswered { uid, number, result } => {
+                self.change_job(&uid, now, |job, context| job.store_answered(number, result, context));
+            }
             Input::OutputsRead { uid, found } => {
                 self.change_job(&uid, now, |job, context| job.outputs_read(found, context))
             }
@@ -246,6 +250,7 @@ impl Engine {
         let alarm = &mut Alarm::new(now);
         // 1. Wake the jobs whose timers are due. The later stages look only at jobs that are woken or changed.
         self.jobs.wake(now.uptime);
+        self.wake_equal_work();
         if self.readiness.check_outage(alarm) {
             self.jobs.change_all();
         }
@@ -281,6 +286,7 @@ impl Engine {
         self.keep_history(alarm);
         // 11. Archive. This stage is last, because it withholds acknowledgements that any earlier stage has added.
         self.archiver.advance(&mut self.effects, alarm);
+        self.wake_equal_work();
         self.jobs.set_alarm(alarm);
         self.next_deadline = alarm.next;
         self.last_turn = now.uptime;
@@ -320,6 +326,12 @@ impl Engine {
     }
 
     // The stages of a turn.
+
+    fn wake_equal_work(&mut self) {
+        for uid in self.equal_work.take_woken() {
+            self.jobs.change(&uid);
+        }
+    }
 
     fn judge_agents(&mut self, alarm: &mut Alarm) {
         let agents = self.scheduler.agent_count();
@@ -530,6 +542,7 @@ impl Engine {
         let Some(mut job) = self.jobs.remove(uid) else { return };
         self.gauges.invalidate();
         self.offers.job_changed();
+        self.equal_work.publish(job.id(), None);
         self.scheduler.remove_job(&job.queue_position());
         self.owned.job_removed(&job.view(), now.wall);
         self.volumes.end_release(uid);
@@ -657,6 +670,7 @@ impl Engine {
             readiness: &self.readiness,
             promises: &self.scheduler,
             tenants: &mut self.tenants,
+            equal_work: &mut self.equal_work,
             effects: &mut self.effects,
             reads: &mut self.reads,
             gpu_times: &mut self.gpu_times,

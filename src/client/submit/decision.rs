@@ -199,7 +199,7 @@ fn running_tasks(status: &JobStatus) -> impl Iterator<Item = &TaskRecord> {
 /// The steps whose results would mix old and new code. Unless the job is suspended, an array counts even between two
 /// indexes. If a ConfigMap changes, pending steps count too, since a user who watches the job is told only of edits.
 fn steps_at_work<'a>(stored: &JobObject, status: &'a JobStatus, is_config_map: bool) -> BTreeSet<&'a str> {
-    let mut steps = steps_of(running_tasks(status).chain(status.tasks_to_read()));
+    let mut steps = steps_of(running_tasks(status).chain(status.tasks_to_collect()));
     if !stored.spec.as_ref().is_ok_and(|spec| spec.suspend == Some(true)) {
         let is_at_work = |step: &&StepStatus| is_config_map || !step.completed_indexes.is_empty();
         steps.extend(status.steps_under_way().filter(is_at_work).map(|step| step.name.as_str()));

@@ -78,6 +78,8 @@ pub struct StepResults {
     pub cache_key_parts: BTreeMap<String, String>,
     /// Whose result it has taken from the cache, or else why it ran.
     pub cache_note: Option<String>,
+    /// With the reason Cached, the upload that the result was made with.
+    pub cached_upload: Option<String>,
     /// It was named in retryFrom, so it runs whatever the cache has.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub skips_cache: bool,

@@ -440,7 +440,14 @@ impl JobStatus {
                 + u64::from(step.tasks.iter().any(|task| task.has_unread_outputs));
             let of_cluster = u64::from(step.tasks.iter().any(|task| task.member.is_some()))
                 + u64::from(step.tasks.iter().any(|task| task.addresses.is_some()));
-            u64::from(!step.work_hash.is_empty()) + step.tasks.len() as u64 + indexes + of_workflow + of_cluster
+            let of_store =
+                u64::from(step.results.is_some()) + u64::from(step.tasks.iter().any(|task| task.has_unsaved_results));
+            u64::from(!step.work_hash.is_empty())
+                + step.tasks.len() as u64
+                + indexes
+                + of_workflow
+                + of_cluster
+                + of_store
         };
         self.steps.iter().map(of_step).sum::<u64>()
             + self.detached_tasks.len() as u64
@@ -460,6 +467,16 @@ impl JobStatus {
     /// The tasks that have succeeded, and whose outputs are only in their sandboxes so far.
     pub fn tasks_to_read(&self) -> impl Iterator<Item = &TaskRecord> {
         self.steps.iter().filter_map(StepStatus::task_to_read)
+    }
+
+    /// The tasks that have succeeded, and whose results are not in the store yet.
+    pub fn tasks_to_save(&self) -> impl Iterator<Item = &TaskRecord> {
+        self.steps.iter().flat_map(StepStatus::tasks_to_save)
+    }
+
+    /// The tasks that have succeeded, and whose sandboxes are still needed for their outputs or their results.
+    pub fn tasks_to_collect(&self) -> impl Iterator<Item = &TaskRecord> {
+        self.tasks_to_read().chain(self.tasks_to_save())
     }
 
     pub fn live_task(&self, id: &TaskId) -> Option<&TaskRecord> {
@@ -514,6 +531,29 @@ impl StepStatus {
         self.tasks.iter().find(|task| task.has_unread_outputs && !task.is_live())
     }
 
+    pub fn tasks_to_save(&self) -> impl Iterator<Item = &TaskRecord> {
+        self.tasks.iter().filter(|task| task.awaits_saving())
+    }
+
+    /// Whether a task is live, or has succeeded and does not count yet.
+    pub fn has_tasks_under_way(&self) -> bool {
+        self.tasks.iter().any(|task| task.is_live() || task.has_unread_outputs || task.has_unsaved_results)
+    }
+
+    /// Whether some of the step's result exists or is being made. A failed attempt leaves none.
+    pub fn has_begun_work(&self) -> bool {
+        self.has_tasks_under_way() || !self.completed_indexes.is_empty()
+    }
+
+    /// Whether the step's own `when` or `if` has skipped it, and not the indexes that it needs.
+    pub fn is_skipped_whole(&self) -> bool {
+        self.phase == StepPhase::Skipped && self.skipped_indexes.is_empty()
+    }
+
+    pub fn results_mut(&mut self) -> &mut StepResults {
+        self.results.get_or_insert_default()
+    }
+
     pub fn has_ended_index(&self, index: u32) -> bool {
         self.completed_indexes.contains(index) || self.failed_indexes.contains(index)
     }
@@ -532,6 +572,10 @@ impl StepStatus {
 impl TaskRecord {
     pub fn is_live(&self) -> bool {
         self.state != TaskState::Ended
+    }
+
+    pub fn awaits_saving(&self) -> bool {
+        self.has_unsaved_results && !self.is_live()
     }
 
     pub fn is_helper(&self) -> bool {

@@ -205,9 +205,9 @@ fn tasks_to_launch(step_spec: &Step, step: &StepStatus, status: &JobStatus) -> u
                 open = open.within(&source.completed_indexes);
             }
         }
-        return open.count().min(array.parallelism()).saturating_sub(live_tasks);
+        return open.count().min(array.parallelism()).saturating_sub(live_tasks + step.tasks_to_save().count() as u32);
     }
-    if live_tasks > 0 || step.task_to_read().is_some() { 0 } else { step_spec.gang_size().unwrap_or(1) }
+    if step.has_tasks_under_way() { 0 } else { step_spec.gang_size().unwrap_or(1) }
 }
 
 fn gpus_wanted(spec: &GpuJobSpec, step_spec: &Step, tasks: u32) -> u64 {

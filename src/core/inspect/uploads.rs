@@ -21,8 +21,9 @@ pub fn results_of_other_uploads(status: &JobStatus, upload: Option<&str>) -> Vec
             }
         }
         let indexes = step.completed_indexes.without(&current);
-        let has_other_upload = step.phase == StepPhase::Succeeded
-            && step.tasks.iter().any(|task| task.upload.is_some() && task.upload.as_deref() != upload);
+        let cached_upload = step.results.as_ref().and_then(|results| results.cached_upload.as_deref());
+        let mut used = step.tasks.iter().filter_map(|task| task.upload.as_deref()).chain(cached_upload);
+        let has_other_upload = step.phase == StepPhase::Succeeded && used.any(|used| Some(used) != upload);
         if has_other_upload || !indexes.is_empty() {
             results.push(EarlierResult { step: step.name.clone(), indexes });
         }

@@ -13,9 +13,13 @@ use crate::api::{EnvVar, FieldError, StepStatus};
 /// The most values in all of a job's arrays together, since the values of running arrays are kept in memory.
 pub const MAX_VALUES_OF_JOB: usize = 120_000;
 
-/// An error's path is relative to the step.
-pub fn bind(step: &StepPlan, steps: &[StepStatus]) -> Result<StepPlan, FieldError> {
+/// `lines` are those of the artifact that `array.valuesFrom` names. An error's path is relative to the step.
+pub fn bind(step: &StepPlan, steps: &[StepStatus], lines: Option<Arc<[String]>>) -> Result<StepPlan, FieldError> {
     let mut bound = step.clone();
+    if let (StepKind::Array(array), Some(lines)) = (&mut bound.kind, lines) {
+        array.size = lines.len() as u32;
+        array.values = lines;
+    }
     let Some(expressions) = bound.expressions.take() else { return Ok(bound) };
     let values = expressions.variables(steps)?;
     let inputs: Vec<_> = values.into_iter().map(|(name, value)| Arc::new(EnvVar::literal(name, value))).collect();

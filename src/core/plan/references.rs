@@ -10,7 +10,8 @@ use super::{paths, variables};
 use crate::api::{EnvFrom, EnvVar, KeyRef, ObjectRef};
 use crate::model::image::DOCKER_CONFIG_KEY;
 use crate::model::references::{ReferenceKind, ReferenceName, ReferenceNames, References};
-use gpujob_contract::instructions::{EarlierUpload, Upload};
+use crate::model::results::UsedArtifact;
+use gpujob_contract::instructions::{EarlierUpload, Given, GivenTree, Upload};
 
 /// Resolving stops at this total, in case a large object is used many times. A launch can carry no more anyway.
 const MAX_TAKEN_BYTES: usize = 1 << 20;
@@ -26,8 +27,31 @@ pub struct Inputs {
     pub secrets: Vec<String>,
     pub docker_config: Option<Vec<u8>>,
     pub upload: Option<Upload>,
+    pub uses: Vec<GivenArtifact>,
     /// For a gang, the variables, files and Docker config of each group, in the order of the groups.
     pub of_groups: Vec<Inputs>,
+}
+
+#[derive(Clone)]
+pub struct WantedArtifact {
+    /// The position in `ResultsPlan::uses`.
+    pub position: usize,
+    /// The only index that gets the artifact, with `perIndex`.
+    pub index: Option<u32>,
+    pub artifact: UsedArtifact,
+}
+
+impl WantedArtifact {
+    pub fn reference_name(&self) -> ReferenceName {
+        (ReferenceKind::Artifact, self.artifact.reference_name())
+    }
+}
+
+#[derive(Clone)]
+pub struct GivenArtifact {
+    pub path: String,
+    pub index: Option<u32>,
+    pub tree: GivenTree,
 }
 
 #[derive(Default)]
@@ -58,10 +82,33 @@ pub fn wanted(step: &StepPlan) -> ReferenceNames {
 
 /// The step's upload. `wanted` leaves it out, since the workspace may have the upload already.
 pub fn upload(step: &StepPlan) -> Option<ReferenceName> {
-    Some((ReferenceKind::Upload, step.upload.clone()?))
+    Some((upload_kind(step), step.upload.clone()?))
+}
+
+/// Mesos's fetcher unpacks the upload for an entrypoint, and needs an archive. A workspace gets it from the executor.
+pub fn upload_kind(step: &StepPlan) -> ReferenceKind {
+    let is_fetched = step.workspace.is_none() && step.task_plans().any(StepPlan::is_entrypoint);
+    if is_fetched { ReferenceKind::UploadArchive } else { ReferenceKind::Upload }
 }
 
 impl Resolved {
+    pub fn add_artifact(&mut self, step: &StepPlan, wanted: &WantedArtifact, found: &References) {
+        let name = wanted.reference_name();
+        let Some(used) = step.results().uses.get(wanted.position) else { return };
+        if let Some(Given::Tree(tree)) = found.get(&name).and_then(|contents| contents.given()) {
+            self.inputs.uses.push(GivenArtifact { path: used.path.clone(), index: wanted.index, tree });
+        } else if self.missing.is_none() {
+            let (artifact, source) = (&used.source.artifact, &used.source.step);
+            let fix = match &used.job {
+                Some(job) => format!("gpujob retry {job} --from {source}, and then this job --from {}", step.name),
+                None => format!("gpujob retry --from {source}"),
+            };
+            let description =
+                format!("the artifact {artifact} of {source}, which the store does not have; make it again with {fix}");
+            self.missing = Some(Missing { name, description });
+        }
+    }
+
     pub fn add_upload(&mut self, name: ReferenceName, wants_earlier: bool, found: &References) {
         let given = |name: &ReferenceName| found.get(name)?.given();
         if let Some(present) = given(&name) {

@@ -104,6 +104,21 @@ impl StepPlan {
         self.results.as_deref().unwrap_or(&NO_RESULTS)
     }
 
+    /// Whether the step cannot run without a store. `saveChanges` is ignored if there is none.
+    pub fn needs_store(&self) -> bool {
+        let results = self.results();
+        self.has_stored_results() || results.is_cached || !results.uses.is_empty() || results.values_from.is_some()
+    }
+
+    fn has_stored_results(&self) -> bool {
+        !self.results().artifacts.is_empty() || self.array().is_some() && !self.outputs.is_empty()
+    }
+
+    /// Whether a task leaves files in its sandbox for the store.
+    pub fn stages_files(&self) -> bool {
+        self.has_stored_results() || self.results().max_changed_bytes.is_some()
+    }
+
     pub fn array(&self) -> Option<&ArrayPlan> {
         match &self.kind {
             StepKind::Array(array) => Some(array),

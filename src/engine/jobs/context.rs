@@ -1,5 +1,6 @@
 //! The engine's state that a job may read, and the lists that collect the job's requests.
 
+use super::equal_work::EqualWork;
 use crate::config::Config;
 use crate::interface::{BadGpuReport, Evidence, GpuTime, IdleTime, MeasuredTime, ReadRequest, ReservationTimes};
 use crate::readiness::Readiness;
@@ -14,6 +15,7 @@ pub struct Context<'a> {
     pub readiness: &'a Readiness,
     pub promises: &'a dyn ReservationTimes,
     pub tenants: &'a mut Tenants,
+    pub equal_work: &'a mut EqualWork,
     pub effects: &'a mut Vec<Effect>,
     pub reads: &'a mut Vec<ReadRequest>,
     pub gpu_times: &'a mut Vec<GpuTime>,

@@ -5,11 +5,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::attempts::{Attempts, end, evidence, outputs, stops, time_limits, usage};
+use super::attempts::store_requests::{Subject, cause};
+use super::attempts::{Attempts, end, evidence, outputs, saves, stops, time_limits, usage};
 use super::context::Context;
 use super::edits;
 use super::spec::JobSpec;
 use super::steps::bindings::Bindings;
+use super::steps::cache::Lookups;
 use super::steps::waiting::{self, Halt};
 use super::steps::{ReadySteps, launch, ready};
 use super::store::obstruction;
@@ -26,12 +28,14 @@ use crate::interface::{
     PreemptionCause, QueuePosition, ReadAnswer, StepRequest, Turn, Usage, Work,
 };
 use gpujob_core::api::{JobPhase, JobStatus, Reason};
-use gpujob_core::engine_io::{Effect, OutputsFound, TaskLaunch, Update, WriteError};
+use gpujob_core::engine_io::{Effect, Notice, OutputsFound, TaskLaunch, Update, WriteError};
 use gpujob_core::model::ids::{AgentId, JobRef, OfferId, TaskAddress, TaskId, VolumeId};
 use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::references::References;
 use gpujob_core::model::report::Sample;
 use gpujob_core::model::sandbox::{Activity, Logs};
+use gpujob_core::model::store_requests::{StoreAnswer, StoreFailure};
+use gpujob_core::model::text;
 use gpujob_core::model::time::{Alarm, Jump, Moment, Uptime, seconds};
 use gpujob_core::plan::{Plan, references};
 
@@ -64,6 +68,7 @@ struct State {
     is_plan_applied: bool,
     attempts: Attempts,
     bindings: Bindings,
+    lookups: Lookups,
     release: Release,
     clock_jumps: ClockJumps,
 }
@@ -74,6 +79,7 @@ struct State {
 struct Counters {
     launches: u64,
     reads: u64,
+    store_requests: u64,
 }
 
 impl Job {
@@ -170,6 +176,9 @@ impl Job {
             state.attempts.inputs.keep_only(|_| false);
             state.attempts.watchdog.spec_edited();
             state.bindings = Bindings::default();
+            state.lookups = Lookups::default();
+            // A save goes on, since no edit changes what a task has left.
+            state.attempts.store.keep_only(|subject| matches!(subject, Subject::Save(_)));
         }
         let (snapshot, damage) = obstruction::snapshot_of(object);
         if !is_readable {
@@ -196,7 +205,11 @@ impl Job {
 
     fn drop_state(&mut self) {
         if let Some(State { status, attempts, .. }) = self.state.take() {
-            self.counters = Counters { launches: status.launches, reads: attempts.inputs.last_request };
+            self.counters = Counters {
+                launches: status.launches,
+                reads: attempts.inputs.last_request,
+                store_requests: attempts.store.last_number,
+            };
         }
     }
 
@@ -208,6 +221,7 @@ impl Job {
         status.launches = status.launches.max(self.counters.launches);
         let state = self.state.insert(State { status: status.into(), ..State::default() });
         state.attempts.inputs.last_request = self.counters.reads;
+        state.attempts.store.last_number = self.counters.store_requests;
     }
 
     pub fn written(&mut self, result: Result<Box<JobObject>, WriteError>, context: &mut Context) {
@@ -230,6 +244,22 @@ impl Job {
         let step = attempts.inputs.requester(number).and_then(|step| self.spec.step(step));
         if let Some(step) = step.and_then(|step| bindings.get(step)) {
             attempts.references_read(&self.spec, status, step, answer, context);
+        }
+    }
+
+    pub fn store_answered(&mut self, number: u64, result: Result<StoreAnswer, StoreFailure>, context: &mut Context) {
+        let Some(State { attempts, .. }) = &mut self.state else { return };
+        let why = result.as_ref().err().map(|failure| cause(failure).to_owned());
+        match (attempts.store.answered(number, result, context.now.uptime).cloned(), why) {
+            // The step's references are read again, so that a late hit is still one for their present contents.
+            (Some(Subject::LookUp { step }), _) => attempts.inputs.forget(&step),
+            (Some(Subject::Save(_)), Some(why)) if !std::mem::replace(&mut attempts.has_warned_of_saves, true) => {
+                let message =
+                    text::line(&format!("results wait on their agent, since they cannot be saved yet: {why}"));
+                let notice = Notice { warning: true, reason: "ResultsNotSaved".into(), message };
+                context.effects.push(Effect::Notify { job: self.spec.id.clone(), notice });
+            }
+            _ => {}
         }
     }
 
@@ -286,7 +316,19 @@ impl Job {
     /// Moves the job on, and returns what its steps want. Without a new input or a passed deadline it changes nothing.
     pub fn progress(&mut self, loans: &Loans, context: &mut Context, alarm: &mut Alarm) -> Vec<StepRequest> {
         self.apply_plan(loans, context);
-        let Some(State { status, attempts, bindings, release, clock_jumps, .. }) = &mut self.state else {
+        let requests = self.advance_steps(loans, context, alarm);
+        self.publish_work(context);
+        requests
+    }
+
+    /// A job that starts nothing more keeps no other job's step waiting.
+    fn publish_work(&self, context: &mut Context) {
+        let status = self.status().filter(|status| self.spec.plan_to_run(status).is_some());
+        context.equal_work.publish(&self.spec.id, status);
+    }
+
+    fn advance_steps(&mut self, loans: &Loans, context: &mut Context, alarm: &mut Alarm) -> Vec<StepRequest> {
+        let Some(State { status, attempts, bindings, lookups, release, clock_jumps, .. }) = &mut self.state else {
             return Vec::new();
         };
         let spec = &self.spec;
@@ -299,6 +341,13 @@ impl Job {
         if is_deleted && !spec.has_ended_with(status) {
             status.steps.iter_mut().for_each(outputs::forget_unread);
         }
+        if is_deleted && status.tasks_to_save().next().is_some() {
+            status.steps.iter_mut().for_each(saves::forget_unsaved);
+        }
+        if status.tasks_to_save().next().is_some() {
+            saves::advance(spec, status, &mut attempts.store, context, alarm);
+        }
+        attempts.store.forget_saves_other_than(status);
 
         attempts.peaks.update_status(status, context.config.memory_sample_period, alarm);
         attempts.gpu_meters.note_unused(status);
@@ -315,7 +364,9 @@ impl Job {
         let Some(plan) = plan else { return Vec::new() };
         let halt = Halt::of(status, plan, spec.is_cancelled, is_past_deadline);
         attempts.watch(&spec.id, status, plan, context, alarm);
-        let requests = ReadySteps { spec, plan, halt, loans, status, attempts, bindings }.advance(context, alarm);
+        let stored_launches = self.writer.stored().launches;
+        let steps = ReadySteps { spec, plan, halt, loans, stored_launches, status, attempts, bindings, lookups };
+        let requests = steps.advance(context, alarm);
         if can_launch { requests } else { Vec::new() }
     }
 
@@ -404,7 +455,9 @@ impl Job {
         let ended = self.state.as_ref().and_then(|state| state.clock_jumps.end_of_job(&state.status));
         let (Some(ttl), Some(ended)) = (self.spec.ttl, ended) else { return false };
         // A job is never deleted before its result is stored, where users can see it.
-        let is_result_stored = self.has_ended() && self.spec.has_ended_with(self.writer.stored());
+        let is_result_stored = self.has_ended()
+            && self.spec.has_ended_with(self.writer.stored())
+            && self.writer.stored().tasks_to_save().next().is_none();
         let has_expired = is_result_stored && self.spec.deleted.is_none() && alarm.due_by_wall(ended + ttl);
         has_expired && alarm.tick(&mut self.next_deletion, DELETION_PERIOD)
     }
@@ -442,17 +495,27 @@ impl Job {
     }
 
     /// Records in status what a step was granted. The launches are dispatched when that is stored.
-    pub fn record_launches(&mut self, step: &str, grants: Vec<Grant>, context: &Context) -> Vec<PendingLaunch> {
-        let Some(State { status, attempts, bindings, .. }) = &mut self.state else { return Vec::new() };
+    pub fn record_launches(&mut self, step: &str, grants: Vec<Grant>, context: &mut Context) -> Vec<PendingLaunch> {
+        let Some(State { status, attempts, bindings, lookups, .. }) = &mut self.state else { return Vec::new() };
         let (Some(plan), Some(step_plan)) = (self.spec.valid_plan(), self.spec.step(step)) else { return Vec::new() };
         self.last_launch = Some(context.now.uptime);
         attempts.log_requests.step_launched(step);
         let Some(step_plan) = bindings.get(step_plan) else { return Vec::new() };
+        // Another step with the same work may have been granted an offer in this round.
+        let own = status.steps.iter().find(|own| own.name == step);
+        if own.is_some_and(|own| !lookups.lets_run(&self.spec.id, own, step_plan, context)) {
+            return Vec::new();
+        }
         // A launch reads its inputs afresh, since the step may have waited for days since they were last read.
-        if !references::wanted(step_plan).is_empty() || step_plan.upload.is_some() {
+        if !references::wanted(step_plan).is_empty()
+            || step_plan.upload.is_some()
+            || !step_plan.results().uses.is_empty()
+        {
             attempts.inputs.forget(step);
         }
-        launch::record(&self.spec.id, status, plan, step_plan, grants, attempts, context)
+        let launches = launch::record(&self.spec.id, status, plan, step_plan, grants, attempts, context);
+        self.publish_work(context);
+        launches
     }
 
     pub fn launch_state(&self, launch: &PendingLaunch) -> LaunchState {

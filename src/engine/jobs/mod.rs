@@ -6,6 +6,7 @@
 mod attempts;
 mod context;
 mod edits;
+mod equal_work;
 mod job;
 mod spec;
 mod steps;
@@ -17,6 +18,7 @@ mod workspace;
 
 pub use self::context::Context;
 pub use self::edits::preview;
+pub use self::equal_work::EqualWork;
 pub use self::job::Job;
 pub use self::store::standing::standing;
 pub use self::store::writer::Source;

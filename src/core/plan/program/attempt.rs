@@ -12,6 +12,8 @@ use gpujob_contract::instructions::Gpus;
 pub struct Attempt {
     pub job: JobRef,
     pub number: u32,
+    /// The job's run, if what this task leaves is saved in the store.
+    pub saved_run: Option<u32>,
     pub task: Task,
     /// The resources that the task gets.
     pub given: Amounts,

@@ -6,9 +6,9 @@ use crate::api::{Fetch, Volume};
 use crate::plan::references::Inputs;
 use crate::plan::step::StepPlan;
 use gpujob_contract::instructions::{
-    Contents, File, Given, GivenTree, Lender, Link, Location, Source, Upload, Workspace,
+    Contents, File, Given, GivenTree, Lender, Link, Location, Source, Upload, Use, Workspace,
 };
-use gpujob_contract::sandbox::{UPLOAD_MOUNT, WORK_FOLDER, WORKSPACE_MOUNT};
+use gpujob_contract::sandbox::{ARTIFACT_MOUNT, UPLOAD_MOUNT, WORK_FOLDER, WORKSPACE_MOUNT};
 
 pub fn of_preparation(fetch: &[Fetch], upload: Option<&Upload>, task: &Task) -> Contents {
     Contents {
@@ -24,11 +24,13 @@ pub fn of_step(step: &StepPlan, inputs: &Inputs, task: &Task, has_downloads: boo
         path: path.clone(),
         content: script::clean_file(path, content).into(),
     };
+    let own_uses = inputs.uses.iter().filter(|used| used.index.is_none() || used.index == task.index);
     let mut contents = Contents {
         workspace: workspace_of(task),
         // A workspace has been given the upload by the task that prepared it.
         upload: if step.workspace.is_some() { None } else { inputs.upload.clone() },
         has_downloads,
+        uses: own_uses.map(|used| Use { path: used.path.clone(), tree: used.tree.clone() }).collect(),
         files: inputs.files.iter().map(file).collect(),
         ..Contents::default()
     };
@@ -62,6 +64,13 @@ fn mount_into_image(contents: &mut Contents, mounts: &mut Vec<Volume>) {
     {
         let host_path = std::mem::replace(path, UPLOAD_MOUNT.into());
         mounts.push(Volume { host_path, mount_path: UPLOAD_MOUNT.into(), read_only: Some(true) });
+    }
+    for (number, used) in contents.uses.iter_mut().enumerate() {
+        if let Source::Path(path) = &mut used.tree.ticket {
+            let mount_path = format!("{ARTIFACT_MOUNT}-{number}");
+            let host_path = std::mem::replace(path, mount_path.clone());
+            mounts.push(Volume { host_path, mount_path, read_only: Some(true) });
+        }
     }
 }
 

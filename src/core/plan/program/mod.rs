@@ -20,11 +20,13 @@ use crate::api::{self, Fetch};
 use crate::model::amounts::ResourceKind;
 use crate::model::program::{Entrypoint, Program, Work};
 use crate::model::time::seconds;
-use gpujob_contract::instructions::{self, Given, Gpus, Instructions, Source, Upload, Warning, WarningSignal};
+use gpujob_contract::instructions::{self, Given, Gpus, Instructions, Source, Staging, Upload, Warning, WarningSignal};
+use gpujob_contract::staging::Start;
 
 pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
     let Some(place) = step.place_of(attempt.task.index) else { return build_for_task(step, inputs.clone(), attempt) };
-    let own = Inputs { upload: inputs.upload.clone(), ..inputs.of_groups[place.position].clone() };
+    let own =
+        Inputs { upload: inputs.upload.clone(), uses: inputs.uses.clone(), ..inputs.of_groups[place.position].clone() };
     build_for_task(&place.group.member, own, attempt)
 }
 
@@ -69,7 +71,7 @@ fn build_for_task(step: &StepPlan, inputs: Inputs, attempt: &Attempt) -> Program
         user_in_image: step.image.as_ref().map(|_| step.user.clone()),
         shared_memory_mib: step.shared_memory_mib,
         outputs: step.outputs.clone(),
-        staging: None,
+        staging: staging(step, attempt),
         time_limit: step.timeout,
         warning: warning(step),
         idle_timeout: step.idle_timeout,
@@ -81,6 +83,16 @@ fn build_for_task(step: &StepPlan, inputs: Inputs, attempt: &Attempt) -> Program
     let instructions = Instructions { contents, program: Some(program), secrets: inputs.secrets, grace: step.grace };
     let fetch = downloads::clear_of_sandbox_names(fetch);
     Program { work: Work::Step(Box::new(instructions)), fetch, mounts, ..common }
+}
+
+fn staging(step: &StepPlan, attempt: &Attempt) -> Option<Staging> {
+    let run = attempt.saved_run?;
+    let start = |max_changed_bytes| Start { run, upload: step.upload.clone(), max_changed_bytes };
+    step.stages_files().then(|| Staging {
+        artifacts: step.results().artifacts.clone(),
+        changes: step.results().max_changed_bytes.map(start),
+        is_index: step.array().is_some(),
+    })
 }
 
 fn variables_of(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> BTreeMap<String, String> {

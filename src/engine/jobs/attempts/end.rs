@@ -12,6 +12,7 @@ use crate::jobs::workspace;
 use crate::jobs::workspace::preparation::{self, DOWNLOAD_FAILURES};
 use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus, TaskRecord, TaskState};
 use gpujob_core::model::ids::TaskId;
+use gpujob_core::model::text;
 use gpujob_core::model::time::Moment;
 use gpujob_core::plan::{Plan, StepPlan};
 
@@ -30,6 +31,11 @@ pub fn record_end(status: &mut JobStatus, task_id: &TaskId, ending: &Ending) -> 
     task.reason = Some(outcome.reason.clone());
     task.exit_code = outcome.exit_code;
     task.has_unread_outputs &= outcome.verdict == Verdict::Succeeded;
+    task.has_unsaved_results &= outcome.verdict == Verdict::Succeeded;
+    if task.has_unsaved_results {
+        // From now on this time says since when the agent has not answered a save.
+        task.unreachable_time = None;
+    }
     let task = task.clone();
 
     if outcome.may_have_run {
@@ -38,11 +44,52 @@ pub fn record_end(status: &mut JobStatus, task_id: &TaskId, ending: &Ending) -> 
     }
     // For a gang, list only the rank that ended the attempt.
     if !matches!(outcome.verdict, Verdict::Succeeded | Verdict::NeverLaunched) && outcome.reason != Reason::PeerEnded {
-        status.past_attempts.push(task.clone());
-        let excess = status.past_attempts.len().saturating_sub(PAST_ATTEMPTS_KEPT);
-        status.past_attempts.drain(..excess);
+        add_past_attempt(&mut status.past_attempts, &task);
     }
     Some(task)
+}
+
+fn add_past_attempt(past_attempts: &mut Vec<TaskRecord>, task: &TaskRecord) {
+    past_attempts.push(task.clone());
+    past_attempts.drain(..past_attempts.len().saturating_sub(PAST_ATTEMPTS_KEPT));
+}
+
+/// Ends the attempt of a task whose results have been saved, or never will be. No failure here is retried as the step's
+/// own, since the program has done its work.
+pub fn apply_save(status: &mut JobStatus, task_id: &TaskId, ending: &Ending) {
+    let is_it = |task: &TaskRecord| task.id == *task_id && task.awaits_saving();
+    let Some(step) = status.steps.iter_mut().find(|step| step.tasks.iter().any(is_it)) else { return };
+    let Some(task) = step.tasks.iter_mut().find(|task| is_it(task)) else { return };
+    let outcome = &ending.outcome;
+    task.has_unsaved_results = false;
+    task.unreachable_time = None;
+    task.reason = Some(outcome.reason.clone());
+    let task = task.clone();
+    let message = format!("{} {}", task_on_host(&task), outcome.detail);
+    if outcome.verdict != Verdict::Succeeded {
+        add_past_attempt(&mut status.past_attempts, &task);
+    }
+    if is_index(step, &task) && outcome.verdict == Verdict::OwnFailure {
+        // An array's message only counts its indexes.
+        step.log_tail.get_or_insert_with(|| text::line(&message));
+    }
+    if is_index(step, &task) && step.is_finished() {
+        indexes::end_late_save(step, &task, outcome.verdict);
+    } else if !is_index(step, &task) && outcome.verdict == Verdict::Succeeded {
+        succeed_if_complete(step, &mut status.detached_tasks);
+    } else {
+        decide(step, task, &message, None, ending, &mut status.detached_tasks);
+    }
+}
+
+/// Lets a step that is no array succeed, once its last rank has ended, its outputs are read and its results are saved.
+pub fn succeed_if_complete(step: &mut StepStatus, detached: &mut Vec<TaskRecord>) {
+    if !step.has_tasks_under_way()
+        && let Some(last) = step.tasks.iter().max_by_key(|task| &task.end_time).cloned()
+    {
+        set_succeeded(step, &last, &format!("{} succeeded", task_on_host(&last)));
+        detach_peers(step, &last.id, detached);
+    }
 }
 
 /// Applies the `task` from `record_end` to its step. Returns the task and outcome that decided the attempt, if any,
@@ -128,6 +175,9 @@ fn decide(
         step.start_time = step.start_time.take().or(task.launch_time);
         let message = format!("{message}; its outputs are being read");
         return set_phase(step, StepPhase::Running, Reason::ReadingOutputs, &message);
+    } else if ending.outcome.verdict == Verdict::Succeeded && step.tasks_to_save().next().is_some() {
+        step.start_time = step.start_time.take().or(task.launch_time);
+        return set_phase(step, StepPhase::Running, Reason::SavingResults, message);
     } else {
         end_attempt(step, &task, message, plan, ending);
     }
@@ -163,7 +213,7 @@ pub fn decide_postponed(status: &mut JobStatus, plan: &Plan, now: Moment, infras
         let is_step_postponed = step.phase == StepPhase::Failed && step.reason == Some(Reason::InvalidSpec);
         let is_postponed = |task: &&TaskRecord| {
             let has_no_decision = if is_index(step, task) { task.retry_time.is_none() } else { is_step_postponed };
-            !task.is_live() && has_no_decision
+            !task.is_live() && !task.awaits_saving() && has_no_decision
         };
         let postponed: Vec<TaskRecord> = step.tasks.iter().filter(is_postponed).cloned().collect();
         let message = postponed_message(step);

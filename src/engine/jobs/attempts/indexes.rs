@@ -15,8 +15,8 @@ pub fn end_index(step: &mut StepStatus, mut task: TaskRecord, message: &str, pla
     step.tasks.retain(|other| other.id != task.id);
     match outcome.verdict {
         Verdict::Succeeded => {
+            step.start_time = step.start_time.take().or(task.launch_time.clone());
             record_success(step, index, &task);
-            step.start_time = step.start_time.take().or(task.launch_time);
         }
         // The whole step fails, since every other index would fail in the same way.
         Verdict::PermanentFailure => {
@@ -66,8 +66,20 @@ pub fn keep_late_success(step: &mut StepStatus, task: &TaskRecord) {
     }
 }
 
-/// Also records which upload the index ran with, since the record of its task is dropped.
+/// Ends an index whose array has failed while the index's results were being saved.
+pub fn end_late_save(step: &mut StepStatus, task: &TaskRecord, verdict: Verdict) {
+    step.tasks.retain(|other| other.id != task.id);
+    if let (Verdict::Succeeded, Some(index)) = (verdict, task.index) {
+        record_success(step, index, task);
+    }
+}
+
+/// An index stays under way until its results are saved. Then this also records which upload the index ran with, since
+/// the record of its task is dropped.
 fn record_success(step: &mut StepStatus, index: u32, task: &TaskRecord) {
+    if task.has_unsaved_results {
+        return step.tasks.push(task.clone());
+    }
     step.completed_indexes.insert(index);
     if task.upload.is_none() {
         return;

@@ -1,4 +1,4 @@
-//! A step's Secrets, ConfigMaps and upload are read twice: before the step joins the queue, and again for its launch.
+//! A step's Secrets, ConfigMaps, upload and used artifacts are read twice: before the step joins the queue, and again for its launch.
 //!
 //! The values are kept only from the second read until the launch is sent, so a waiting job has no copy of them. The
 //! first read also asks the image proxy, if there is one.
@@ -13,7 +13,8 @@ use gpujob_core::model::ids::JobRef;
 use gpujob_core::model::image::Lookup;
 use gpujob_core::model::references::{MAX_REFERENCED_BYTES, ReferenceKind, References};
 use gpujob_core::model::time::{Alarm, Uptime, seconds};
-use gpujob_core::plan::references::{self, Inputs, Missing};
+use gpujob_core::plan::cache_key::Parts;
+use gpujob_core::plan::references::{self, Inputs, Missing, WantedArtifact};
 use gpujob_core::plan::{StepPlan, program};
 
 /// An array with running indexes does not fail for an object that it cannot use. It reads the object again this often.
@@ -30,18 +31,22 @@ pub struct StepInputs {
 }
 
 /// What a step needs besides the Secrets and ConfigMaps that its plan names.
+#[derive(Clone, Default)]
 pub struct Extras {
     pub uploads: Vec<String>,
+    pub artifacts: Vec<WantedArtifact>,
     pub images: Vec<Question>,
 }
 
 struct Read {
     step: String,
     state: ReadState,
+    /// For a cached step, the parts of its key that come from what was read.
+    key_parts: Parts,
 }
 
 enum ReadState {
-    Requested { number: u64, is_for_launch: bool, uploads: usize, images: Vec<Question> },
+    Requested { number: u64, is_for_launch: bool, extras: Extras },
     Invalid { retry_at: Uptime },
     Checked,
     Ready(Box<Inputs>),
@@ -92,10 +97,11 @@ impl StepInputs {
             Some(ReadState::Checked | ReadState::Invalid { .. }) | None => {}
         }
         let mut names = references::wanted(step);
-        names.extend(extras.uploads.into_iter().map(|digest| (ReferenceKind::Upload, digest)));
+        names.extend(extras.uploads.iter().map(|digest| (references::upload_kind(step), digest.clone())));
+        names.extend(extras.artifacts.iter().map(WantedArtifact::reference_name));
         names.extend(extras.images.iter().map(|question| question.lookup.reference_name()));
         if !names.is_empty() {
-            self.ask_with_images(job, step, Wanted::Contents { names, purpose }, extras.images, reads);
+            self.ask_with_extras(job, step, Wanted::Contents { names, purpose }, extras, reads);
             return false;
         }
         if purpose == ReadPurpose::Launch {
@@ -117,24 +123,20 @@ impl StepInputs {
     }
 
     pub fn ask(&mut self, job: &JobRef, step: &StepPlan, wanted: Wanted, reads: &mut Vec<ReadRequest>) {
-        self.ask_with_images(job, step, wanted, Vec::new(), reads);
+        self.ask_with_extras(job, step, wanted, Extras::default(), reads);
     }
 
-    fn ask_with_images(
+    fn ask_with_extras(
         &mut self,
         job: &JobRef,
         step: &StepPlan,
         wanted: Wanted,
-        images: Vec<Question>,
+        extras: Extras,
         reads: &mut Vec<ReadRequest>,
     ) {
         self.last_request += 1;
         let is_for_launch = matches!(wanted, Wanted::Contents { purpose: ReadPurpose::Launch, .. });
-        let uploads = match &wanted {
-            Wanted::Contents { names, .. } => names.iter().filter(|(kind, _)| *kind == ReferenceKind::Upload).count(),
-            Wanted::Change { .. } => 0,
-        };
-        self.set(&step.name, ReadState::Requested { number: self.last_request, is_for_launch, uploads, images });
+        self.set(&step.name, ReadState::Requested { number: self.last_request, is_for_launch, extras });
         let ticket = ReadTicket { job: job.uid.clone(), number: self.last_request };
         reads.push(ReadRequest { ticket, namespace: job.namespace.clone(), wanted });
     }
@@ -148,11 +150,9 @@ impl StepInputs {
     /// Keeps the inputs if they are complete and a launch asked for them.
     pub fn take_answer(&mut self, step: &StepPlan, answer: ReadAnswer) -> ReadResult {
         let invalid = |problem| ReadResult::Invalid { reason: Reason::InvalidReference, problem };
-        let (is_for_launch, uploads, questions) = match self.state(&step.name) {
-            Some(ReadState::Requested { is_for_launch, uploads, images, .. }) => {
-                (*is_for_launch, *uploads, images.clone())
-            }
-            _ => (false, 0, Vec::new()),
+        let (is_for_launch, extras) = match self.state(&step.name) {
+            Some(ReadState::Requested { is_for_launch, extras, .. }) => (*is_for_launch, extras.clone()),
+            _ => (false, Extras::default()),
         };
         self.forget(&step.name);
         let found = match answer {
@@ -183,11 +183,14 @@ impl StepInputs {
             Ok(resolved) => resolved,
             Err(problem) => return invalid(problem),
         };
-        if uploads > 0
+        if !extras.uploads.is_empty()
             && let Some(name) = references::upload(step)
         {
-            let wants_earlier = uploads > 1;
+            let wants_earlier = extras.uploads.len() > 1;
             resolved.add_upload(name, wants_earlier, &found);
+        }
+        for wanted in &extras.artifacts {
+            resolved.add_artifact(step, wanted, &found);
         }
         if let Some(Missing { name, description }) = resolved.missing {
             let from =
@@ -197,7 +200,7 @@ impl StepInputs {
         if let Err(problem) = program::check_size(step, &resolved.inputs) {
             return invalid(problem);
         }
-        let image_digests = match images::answers(questions, &found) {
+        let image_digests = match images::answers(extras.images, &found) {
             Answers::Digests(digests) => digests,
             Answers::Refused(problem) => return ReadResult::Invalid { reason: Reason::ImagePullFailed, problem },
             Answers::Incomplete => return ReadResult::Changed,
@@ -208,6 +211,9 @@ impl StepInputs {
         // A mere check keeps no values, since one answer can reach thousands of waiting jobs at once.
         let state = if is_for_launch { ReadState::Ready(Box::new(resolved.inputs)) } else { ReadState::Checked };
         self.set(&step.name, state);
+        if let (true, Some(read)) = (step.results().is_cached, self.reads.last_mut()) {
+            read.key_parts = Parts::of_references(step, &found);
+        }
         ReadResult::Complete { secret_versions: references::secret_versions(step, &found), image_digests }
     }
 
@@ -217,8 +223,18 @@ impl StepInputs {
 
     /// Drops the step's values, and remembers only that they were complete.
     pub fn drop_values(&mut self, step: &str) {
-        if self.get(step).is_some() {
-            self.set(step, ReadState::Checked);
+        if let Some(read) =
+            self.reads.iter_mut().find(|read| read.step == step && matches!(read.state, ReadState::Ready(_)))
+        {
+            read.state = ReadState::Checked;
+        }
+    }
+
+    /// Call this only once `request` has returned true.
+    pub fn key_parts(&self, step: &StepPlan) -> Parts {
+        match self.reads.iter().find(|read| read.step == step.name && read.key_parts != Parts::default()) {
+            Some(read) => read.key_parts.clone(),
+            None => Parts::of_references(step, &References::new()),
         }
     }
 
@@ -238,6 +254,6 @@ impl StepInputs {
     fn set(&mut self, step: &str, state: ReadState) {
         self.reads.retain(|read| read.step != step);
         self.reads.reserve_exact(1);
-        self.reads.push(Read { step: step.into(), state });
+        self.reads.push(Read { step: step.into(), state, key_parts: Parts::default() });
     }
 }

@@ -18,7 +18,9 @@ mod log_tail;
 pub mod outcome;
 pub mod outputs;
 pub mod retry;
+pub mod saves;
 pub mod stops;
+pub mod store_requests;
 mod tasks;
 pub mod time_limits;
 pub mod usage;
@@ -36,6 +38,7 @@ use self::log_tail::{Known, LogRequest, LogRequests};
 use self::outcome::start_failure::{self, StartFailure};
 use self::outcome::{Ending, Outcome, Verdict, bad_gpu};
 use self::outputs::OutputReads;
+use self::store_requests::StoreRequests;
 use self::tasks::Tasks;
 use self::usage::Peaks;
 use self::watchdog::Watchdog;
@@ -64,6 +67,7 @@ pub struct Attempts {
     pub tasks: Tasks,
     pub inputs: StepInputs,
     pub output_reads: OutputReads,
+    pub store: StoreRequests,
     /// Status writes wait for these reads, so that a failure is never shown without its cause.
     pub log_requests: LogRequests,
     pub held_ends: HeldEnds,
@@ -71,6 +75,8 @@ pub struct Attempts {
     pub gpu_meters: GpuMeters,
     pub idleness: Idleness,
     pub watchdog: Watchdog,
+    /// A job gets only one Event about failed saves, since an array would send thousands.
+    pub has_warned_of_saves: bool,
     has_warned_of_executor: bool,
 }
 
@@ -121,11 +127,8 @@ impl Attempts {
             }
             return;
         }
-        let unsent: Vec<TaskId> = self.gate.unsent_of_step(&plan.name).cloned().collect();
-        for task_id in &unsent {
-            self.withdraw_launch(spec, status, task_id, context);
-        }
-        let is_waiting = |step: &&mut StepStatus| step.name == plan.name && step.live_task().is_none();
+        self.withdraw_launches_of(spec, status, &plan.name, context);
+        let is_waiting = |step: &&mut StepStatus| step.name == plan.name && !step.has_tasks_under_way();
         // An array with running indexes keeps its message, and tries again.
         let step = status.steps.iter_mut().find(is_waiting);
         match (result, step) {
@@ -164,6 +167,13 @@ impl Attempts {
         }
         let unwanted: Vec<TaskId> = unwanted.into_iter().cloned().collect();
         for task_id in &unwanted {
+            self.withdraw_launch(spec, status, task_id, context);
+        }
+    }
+
+    pub fn withdraw_launches_of(&mut self, spec: &JobSpec, status: &mut JobStatus, step: &str, context: &mut Context) {
+        let unsent: Vec<TaskId> = self.gate.unsent_of_step(step).cloned().collect();
+        for task_id in &unsent {
             self.withdraw_launch(spec, status, task_id, context);
         }
     }
@@ -449,7 +459,11 @@ impl Attempts {
         for task_id in tasks {
             let detail = "was given up by a new retryId while unreachable, and may have run";
             let outcome = Outcome::new(Verdict::Interrupted, Reason::Unreachable, detail);
-            self.end_task(spec, status, task_id, outcome, context.now.wall, context);
+            if status.live_task(task_id).is_some() {
+                self.end_task(spec, status, task_id, outcome, context.now.wall, context);
+            } else {
+                saves::finish(status, task_id, outcome, context);
+            }
         }
     }
 

@@ -7,10 +7,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::end::succeed_if_complete;
+use super::saves::forget_unsaved;
 use super::stops::detach_peers;
 use crate::jobs::context::Context;
 use crate::jobs::spec::JobSpec;
-use crate::jobs::summary::step::{Failure, set_failed, set_phase, set_succeeded, task_on_host};
+use crate::jobs::summary::step::{Failure, set_failed, set_phase, task_on_host};
 use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus};
 use gpujob_core::engine_io::{Effect, Measurement, OutputsFound};
 use gpujob_core::model::ids::{JobRef, TaskId};
@@ -93,6 +95,16 @@ pub fn reported(spec: &JobSpec, status: &mut JobStatus, task_id: &TaskId, report
     record(status, position, result, context);
 }
 
+/// The outputs of a cached result count towards this job's limit too.
+pub fn check_cached(
+    status: &JobStatus,
+    plan: &StepPlan,
+    texts: BTreeMap<String, String>,
+) -> Result<BTreeMap<String, String>, Failure> {
+    let files = texts.into_iter().map(|(name, text)| (name, Output::Text(text))).collect();
+    check(status, &plan.outputs, &files, &[])
+}
+
 /// Stores the outputs of the step at `position`, or fails the step.
 fn record(
     status: &mut JobStatus,
@@ -106,12 +118,7 @@ fn record(
     match outputs {
         Ok(outputs) => {
             step.outputs = outputs;
-            // A gang succeeds only when its last rank has ended.
-            if step.live_task().is_none() {
-                let last = step.tasks.iter().max_by_key(|task| &task.end_time).cloned().unwrap_or(read);
-                set_succeeded(step, &last, &format!("{} succeeded", task_on_host(&last)));
-                detach_peers(step, &last.id, &mut status.detached_tasks);
-            }
+            succeed_if_complete(step, &mut status.detached_tasks);
         }
         Err(Failure { reason, detail }) => {
             context.effects.push(Effect::Measure(Measurement::Failed { reason: reason.clone() }));
@@ -122,6 +129,7 @@ fn record(
                 context.now.wall,
             );
             step.exit_code = Some(0);
+            forget_unsaved(step);
             detach_peers(step, &read.id, &mut status.detached_tasks);
         }
     }

@@ -74,7 +74,11 @@ fn after_loss(lost: u32, plan: Option<&StepPlan>, ending: &Ending) -> Decision {
     let pause = match plan {
         // The pause covers the grace period, since Mesos reports a removed framework's tasks gone before they end.
         Some(plan) if ending.outcome.reason == Reason::FrameworkRemoved => plan.grace + SHUTDOWN_MARGIN,
-        _ if matches!(ending.outcome.reason, Reason::ExecutorUnavailable | Reason::ImagePullFailed) => {
+        _ if matches!(
+            ending.outcome.reason,
+            Reason::ExecutorUnavailable | Reason::ImagePullFailed | Reason::StoreUnavailable
+        ) =>
+        {
             backoff(FIRST_PAUSE_AFTER_FAILED_FETCH, lost.saturating_sub(1), MAX_PAUSE_AFTER_FAILED_FETCH)
         }
         _ => PAUSE_AFTER_LOSS,

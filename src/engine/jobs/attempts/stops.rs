@@ -92,7 +92,9 @@ pub fn detach(step: &mut StepStatus, detached: &mut Vec<TaskRecord>, is_peer: im
     }
 }
 
-/// Detaches and stops all of the step's tasks but the one that `ended` the attempt.
+/// Detaches and stops all of the step's tasks but the one that `ended` the attempt. An array's indexes that have
+/// succeeded are still saved, so that a retry does not repeat them.
 pub fn detach_peers(step: &mut StepStatus, ended: &TaskId, detached: &mut Vec<TaskRecord>) {
-    detach(step, detached, |task| task.id != *ended);
+    let is_array = step.array_size.is_some();
+    detach(step, detached, |task| task.id != *ended && !(is_array && task.awaits_saving()));
 }

@@ -3,11 +3,13 @@
 mod changes;
 pub mod preview;
 
+use std::collections::BTreeMap;
+
 use self::changes::{Change, Request};
 use super::attempts::images;
 use super::steps::ready;
 use super::workspace::{self, preparation};
-use gpujob_core::api::{Indexes, JobStatus, StepPhase, StepStatus, StopReason, TaskRecord, TaskState};
+use gpujob_core::api::{Indexes, JobStatus, StepPhase, StepResults, StepStatus, StopReason, TaskRecord, TaskState};
 use gpujob_core::model::ids::TaskId;
 use gpujob_core::model::time::Moment;
 use gpujob_core::plan::Plan;
@@ -35,6 +37,11 @@ pub fn apply(status: &mut JobStatus, plan: &Plan, now: Moment) -> Vec<TaskId> {
     for (position, change) in changes.iter().enumerate() {
         repeats_work |= apply_change(&mut status.steps[position], *change, &mut status.detached_tasks);
     }
+    for &position in retry_from.iter().filter(|position| plan.steps[**position].results().is_cached) {
+        let results = status.steps[position].results_mut();
+        results.skips_cache = true;
+        results.cache_note = Some("runs whatever the cache has, since retryFrom has named it".into());
+    }
     unpin_retried_images(status, plan, &changes, &given_up);
     record_plan(status, plan);
     if repeats_work || status.is_finished() {
@@ -59,6 +66,7 @@ fn unreachable_tasks(status: &JobStatus, plan: &Plan, changes: &[Change]) -> Vec
     let is_for_all = plan.graph.is_line() || !(0..changes.len()).any(is_changed);
     let is_meant = |task: &TaskRecord| is_for_all || plan.position(&task.step).is_none_or(is_changed);
     let unreachable = status.live_tasks().filter(|task| task.state == TaskState::Unreachable);
+    let unreachable = unreachable.chain(status.tasks_to_save().filter(|task| task.unreachable_time.is_some()));
     unreachable.filter(|task| is_meant(task)).map(|task| task.id.clone()).collect()
 }
 
@@ -100,6 +108,9 @@ fn apply_change(step: &mut StepStatus, change: Change, detached: &mut Vec<TaskRe
         }
         Change::Reopen | Change::Resume => {
             let before = reset(step);
+            step.results = before.results.and_then(|results| lasting_results(*results, before.array_size.is_some()));
+            step.tasks.extend(before.tasks.into_iter().filter(TaskRecord::awaits_saving));
+            step.array_size = if step.tasks.is_empty() { None } else { before.array_size };
             step.completed_indexes = before.completed_indexes;
             step.indexes_by_upload = before.indexes_by_upload;
             step.image_digests = before.image_digests;
@@ -121,6 +132,18 @@ fn apply_change(step: &mut StepStatus, change: Change, detached: &mut Vec<TaskRe
             before.phase != StepPhase::Waiting
         }
     }
+}
+
+/// What a step keeps when it goes on after an end. An array's remaining indexes use what the others have used.
+fn lasting_results(before: StepResults, is_array: bool) -> Option<Box<StepResults>> {
+    let kept = if is_array {
+        StepResults { artifacts: BTreeMap::new(), cached_upload: None, ..before }
+    } else if before.skips_cache {
+        StepResults { skips_cache: true, cache_note: before.cache_note, ..StepResults::default() }
+    } else {
+        return None;
+    };
+    Some(Box::new(kept))
 }
 
 /// Every step to which a retry gives work looks up its image again, since the user may have pushed a fix under the same
@@ -149,6 +172,10 @@ fn record_plan(status: &mut JobStatus, plan: &Plan) {
             step.grown_memory_mib = None;
             step.grown_memory_mib_by_group = None;
             step.reclaimed_after_seconds = None;
+        }
+        if let (false, Some(results)) = (step_plan.results().is_cached, &mut step.results) {
+            results.cache_key = None;
+            results.cache_key_parts.clear();
         }
         step.needed_steps = None;
         if plan.graph.is_out_of_line(position) {

@@ -4,10 +4,11 @@
 //! are the indexes under way: each is live, or has ended and waits for its `retryTime`. All others have not begun.
 
 use super::per_index::{self, Clearance};
+use crate::jobs::attempts::saves;
 use crate::jobs::summary::step::{set_failed, set_pending, set_phase, set_skipped};
 use gpujob_core::api::{Indexes, JobStatus, MAX_FAILED_RANGES, Reason, StepPhase, StepStatus, TaskRecord};
 use gpujob_core::model::time::{Alarm, Moment};
-use gpujob_core::plan::{ArrayPlan, Plan};
+use gpujob_core::plan::{ArrayPlan, Plan, StepPlan};
 
 /// What the job's other steps allow an array.
 pub struct Limits {
@@ -16,16 +17,25 @@ pub struct Limits {
     /// This array's portion of the ranges of failed indexes that fit in status.
     pub failed_ranges: usize,
     pub clearance: Option<Clearance>,
+    /// The step does not end with its last index, but when `stored_arrays` has gathered their records.
+    pub has_records_to_gather: bool,
 }
 
 impl Limits {
     pub fn new(status: &JobStatus, plan: &Plan, position: usize, parallelism: u32) -> Self {
         // A failed index is listed again, as skipped, by each later stage that needs its array with `perIndex`.
         let arrays = (0..plan.steps.len()).filter(|position| plan.steps[*position].array().is_some());
-        let lists: usize = arrays.map(|position| 1 + plan.graph.node(position).index_sources.iter().count()).sum();
+        let lists: usize = arrays.map(|position| 1 + per_index::sources(plan, position).iter().count()).sum();
         let clearance = per_index::clearance(status, plan, position);
-        Self { parallelism, failed_ranges: MAX_FAILED_RANGES / lists.max(1), clearance }
+        let has_records_to_gather = has_records_to_gather(&status.steps[position], &plan.steps[position]);
+        Self { parallelism, failed_ranges: MAX_FAILED_RANGES / lists.max(1), clearance, has_records_to_gather }
     }
+}
+
+/// Whether every index has a record, and the step succeeds only once those are gathered. `cache` can be set while the
+/// array is under way, and the earlier indexes then have no record, but the step then has no key to publish either.
+fn has_records_to_gather(step: &StepStatus, plan: &StepPlan) -> bool {
+    !plan.results().artifacts.is_empty() || !plan.outputs.is_empty() || saves::key_to_publish(step).is_some()
 }
 
 /// Ends the step if nothing is left to wait for. Returns how many indexes could be launched now.
@@ -45,7 +55,7 @@ pub fn advance(
     let would_go_on = array.continues_after_failure && left > 0;
     if failed > array.max_failed && (!would_go_on || is_out_of_room) {
         // The array has failed. Running indexes are left to end, and no other starts.
-        step.tasks.retain(TaskRecord::is_live);
+        step.tasks.retain(|task| task.is_live() || task.awaits_saving());
         if step.tasks.is_empty() {
             let cause = last_failure(step, past_attempts).unwrap_or_default();
             let mut message =
@@ -59,7 +69,9 @@ pub fn advance(
         return 0;
     }
     if left == 0 {
-        finish(step, alarm.now.wall);
+        if !limits.has_records_to_gather || is_all_skipped(step) {
+            finish(step, alarm.now.wall);
+        }
         return 0;
     }
     let parallelism = array.parallelism.min(limits.parallelism);
@@ -84,8 +96,12 @@ pub fn advance(
     launchable
 }
 
-fn finish(step: &mut StepStatus, now: Moment) {
-    if !step.skipped_indexes.is_empty() && step.completed_indexes.is_empty() && step.failed_indexes.is_empty() {
+fn is_all_skipped(step: &StepStatus) -> bool {
+    !step.skipped_indexes.is_empty() && step.completed_indexes.is_empty() && step.failed_indexes.is_empty()
+}
+
+pub fn finish(step: &mut StepStatus, now: Moment) {
+    if is_all_skipped(step) {
         return set_skipped(step, Reason::ConditionNotMet, "none of the indexes that it needs succeeded");
     }
     set_phase(step, StepPhase::Succeeded, Reason::Completed, &tally(step));
@@ -160,7 +176,8 @@ mod tests {
     }
 
     fn launch(step: &mut StepStatus, clearance: Option<Clearance>) -> Vec<u32> {
-        let limits = Limits { parallelism: u32::MAX, failed_ranges: usize::MAX, clearance };
+        let limits =
+            Limits { parallelism: u32::MAX, failed_ranges: usize::MAX, clearance, has_records_to_gather: false };
         let count = advance(step, array_plan().steps[0].array().unwrap(), &limits, &[], &mut alarm());
         next_indexes(step, count as usize, limits.clearance, NOW).iter().filter_map(|task| task.index).collect()
     }
@@ -193,7 +210,7 @@ mod tests {
             ("x+x..", 1, 0, StepPhase::Failed, "2 did not run, since status has no room"),
         ] {
             let mut step = array_step(picture);
-            let limits = Limits { parallelism: u32::MAX, failed_ranges, clearance: None };
+            let limits = Limits { parallelism: u32::MAX, failed_ranges, clearance: None, has_records_to_gather: false };
             let count = advance(&mut step, plan.steps[0].array().unwrap(), &limits, &[], &mut alarm());
             assert_eq!((count, step.phase), (launchable, phase), "{picture}");
             assert!(step.message.unwrap_or_default().contains(says), "{picture}");

@@ -56,7 +56,8 @@ pub fn record(
         images::index_launched(&mut status.steps[position], index);
     }
     let of_gang = step_plan.gang().map(|gang| variables::of_gang(gang, &grants)).unwrap_or_default();
-    let writer_of_outputs = step_plan.gang().map(GangPlan::first_worker);
+    let first_worker = step_plan.gang().map(GangPlan::first_worker);
+    let is_saved = context.config.archives_output && (step_plan.stages_files() || step_plan.results().is_cached);
     // A preparation has no time limit, since downloads do not count towards the step's time.
     let timeout = if preparation.is_some() { None } else { step_plan.timeout };
 
@@ -73,6 +74,7 @@ pub fn record(
         if let Some(timeout) = timeout {
             variables.push(("GPUJOB_DEADLINE".into(), (now + timeout).stamp().0.as_second().to_string()));
         }
+        let gives_results = preparation.is_none() && (first_worker.is_none() || blank.index == first_worker);
         let mut task = TaskRecord {
             id: TaskId::new(&job.uid, &step_plan.name, number),
             step: step_plan.name.clone(),
@@ -93,9 +95,8 @@ pub fn record(
                 Some(preparation) => preparation.upload.clone(),
                 None => step_plan.upload.clone(),
             },
-            has_unread_outputs: !step_plan.outputs.is_empty()
-                && preparation.is_none()
-                && blank.index == writer_of_outputs,
+            has_unread_outputs: gives_results && !step_plan.outputs.is_empty() && step_plan.array().is_none(),
+            has_unsaved_results: gives_results && is_saved,
             borrows_room: grant.borrows_room,
             ..blank
         };
@@ -116,6 +117,7 @@ pub fn record(
             attempt: Attempt {
                 job: job.clone(),
                 number: task.attempt,
+                saved_run: task.has_unsaved_results.then_some(status.run),
                 task: place,
                 given,
                 gpus: Gpus {

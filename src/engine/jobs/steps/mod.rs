@@ -2,21 +2,28 @@
 
 mod array;
 pub mod bindings;
+pub mod cache;
 pub mod demand;
 pub mod launch;
 mod per_index;
 pub mod ready;
 mod running;
+mod stored_arrays;
+mod uses;
 mod variables;
 pub mod waiting;
 
+use std::sync::Arc;
+
 use self::bindings::Bindings;
+use self::cache::{CachedStep, Found, Lookups};
+use self::stored_arrays::StoredArray;
 use self::waiting::Halt;
-use super::attempts::Attempts;
 use super::attempts::inputs::Extras;
+use super::attempts::{Attempts, saves};
 use super::context::Context;
 use super::spec::JobSpec;
-use super::summary::step::set_waiting;
+use super::summary::step::{Failure, set_failed, set_waiting};
 use super::workspace::borrowing::Loans;
 use super::workspace::{Setup, preparation};
 use crate::interface::StepRequest;
@@ -31,9 +38,12 @@ pub struct ReadySteps<'a> {
     pub plan: &'a Plan,
     pub halt: Option<Halt>,
     pub loans: &'a Loans,
+    /// `status.launches` as it is stored.
+    pub stored_launches: u64,
     pub status: &'a mut JobStatus,
     pub attempts: &'a mut Attempts,
     pub bindings: &'a mut Bindings,
+    pub lookups: &'a mut Lookups,
 }
 
 impl ReadySteps<'_> {
@@ -45,8 +55,10 @@ impl ReadySteps<'_> {
             let positions = ready::positions(self.status, self.plan);
             let parallelism = demand::parallelism_per_array(self.plan, &positions);
             for position in positions {
-                if let Some(bound) = self.bindings.bind(self.status, self.plan, position, context.now.wall) {
-                    requests.extend(self.advance_step(&bound, position, parallelism, context, alarm));
+                let mut count = 0;
+                if let Some(bound) = self.bind(position, context, alarm) {
+                    count = demand::count_launches(self.status, self.plan, &bound, position, parallelism, alarm);
+                    requests.extend(self.advance_step(&bound, position, count, context, alarm));
                 }
                 let step = &mut self.status.steps[position];
                 if step.is_finished() {
@@ -55,27 +67,61 @@ impl ReadySteps<'_> {
                 } else {
                     let has_branches = !self.plan.graph.is_line();
                     running::describe(step, &self.plan.steps[position], has_branches, context.config.unreachable_grace);
+                    let has_other_work =
+                        step.live_task().is_some() || step.task_to_read().is_some() || count > 0 && self.halt.is_none();
+                    saves::describe(step, &self.attempts.store, has_other_work);
                 }
             }
             // A step that ends can make others ready.
             if !has_any_ended {
                 self.bindings.forget_finished(self.status);
+                self.lookups.forget_finished(self.status);
                 return requests;
             }
         }
     }
 
+    /// Gives `None` if the step has failed, or waits for the lines of an artifact.
+    fn bind(&mut self, position: usize, context: &mut Context, alarm: &mut Alarm) -> Option<Arc<StepPlan>> {
+        let plan = &self.plan.steps[position];
+        let mut lines = None;
+        if let (Some(source), None) = (&plan.results().values_from, self.bindings.get(plan)) {
+            // No offer is held while the store is read.
+            self.attempts.withdraw_launches_of(self.spec, self.status, &plan.name, context);
+            let step = &mut self.status.steps[position];
+            let has_work_to_halt =
+                !step.has_tasks_under_way() && (step.array_size.is_none() || step.unfinished_indexes() > 0);
+            if let (Some(halt), true) = (&self.halt, has_work_to_halt) {
+                waiting::halt(step, plan, halt, context.now.wall);
+                return None;
+            }
+            lines = Some(self.stored_array(position, context).read_lines(source, alarm)?);
+        }
+        self.bindings.bind(self.status, self.plan, position, lines, context.now.wall)
+    }
+
+    fn stored_array<'a>(&'a mut self, position: usize, context: &'a mut Context) -> StoredArray<'a> {
+        let requests = &mut self.attempts.store;
+        StoredArray { job: &self.spec.id, status: self.status, position, requests, effects: context.effects }
+    }
+
+    /// `count` is how many launches the step could take.
     fn advance_step(
         &mut self,
         plan: &StepPlan,
         position: usize,
-        parallelism: u32,
+        count: u32,
         context: &mut Context,
         alarm: &mut Alarm,
     ) -> Option<StepRequest> {
-        let count = demand::count_launches(self.status, self.plan, plan, position, parallelism, alarm);
         let step = &self.status.steps[position];
         if step.is_finished() {
+            return None;
+        }
+        // Do not halt an array whose records are being gathered, since its work is done.
+        let has_failed = plan.array().is_some_and(|array| step.failed_indexes.count() > array.max_failed);
+        if plan.array().is_some() && step.unfinished_indexes() == 0 && !has_failed && step.live_task().is_none() {
+            self.stored_array(position, context).gather(plan, alarm);
             return None;
         }
         let has_unsent = self.attempts.gate.unsent_of_step(&plan.name).next().is_some();
@@ -107,8 +153,8 @@ impl ReadySteps<'_> {
         alarm: &mut Alarm,
     ) -> Option<StepRequest> {
         let step = &mut self.status.steps[position];
-        // Do not halt a step whose outputs are being read, since its work is done.
-        if step.task_to_read().is_some() {
+        // Do not halt a step whose outputs are being read or whose results are being saved, since that work is done.
+        if step.has_tasks_under_way() && (plan.array().is_none() || self.halt.is_some()) {
             return None;
         }
         if let Some(halt) = &self.halt {
@@ -135,7 +181,7 @@ impl ReadySteps<'_> {
                 return None;
             }
         }
-        if !self.request_inputs(plan, position, ReadPurpose::Check, context, alarm) {
+        if !self.has_store_and_artifacts(plan, position, context) || !self.must_run(plan, position, context, alarm) {
             return None;
         }
         let next = demand::next_task(&self.spec.id.uid, self.status, self.plan, position);
@@ -148,7 +194,51 @@ impl ReadySteps<'_> {
         Some(next?.request(&self.status.steps[position], count, context.now.wall))
     }
 
-    /// Returns whether every object that the step refers to exists.
+    fn has_store_and_artifacts(&mut self, plan: &StepPlan, position: usize, context: &Context) -> bool {
+        if plan.needs_store() && !context.config.archives_output {
+            let detail =
+                "needs a store for its results, and the controller has no --store; ask whoever runs gpujob for one";
+            set_waiting(&mut self.status.steps[position], Reason::StoreUnavailable, detail);
+            return false;
+        }
+        let Err(Failure { reason, detail }) = uses::whole(self.status, &self.status.steps[position], plan) else {
+            return true;
+        };
+        set_failed(
+            &mut self.status.steps[position],
+            reason,
+            &format!("{} cannot run: {detail}", plan.name),
+            context.now.wall,
+        );
+        false
+    }
+
+    /// Returns whether the step has all that it refers to, and can take no result from the cache.
+    fn must_run(&mut self, plan: &StepPlan, position: usize, context: &mut Context, alarm: &mut Alarm) -> bool {
+        let job = &self.spec.id;
+        // Until there is another worker, this is the only check of the step's references. It gives the step its key.
+        let has_inputs = self.lookups.other_worker(job, &self.status.steps[position], plan, context).is_none()
+            && self.request_inputs(plan, position, ReadPurpose::Check, context, alarm);
+        let step = &mut self.status.steps[position];
+        if let Some(worker) = self.lookups.other_worker(job, step, plan, context) {
+            // The references are read again after the wait, so that a hit is one for their contents at that time.
+            self.attempts.inputs.forget(&plan.name);
+            cache::wait_for(step, job, &worker);
+            return false;
+        }
+        if !has_inputs || self.lookups.lets_run(job, step, plan, context) {
+            return has_inputs;
+        }
+        let (stored_launches, requests) = (self.stored_launches, &mut self.attempts.store);
+        let cached = CachedStep { job, plan, position, status: self.status, stored_launches, requests };
+        if self.lookups.look_up(cached, context, alarm) == Found::NothingToRun {
+            return false;
+        }
+        self.attempts.inputs.forget(&plan.name);
+        self.must_run(plan, position, context, alarm)
+    }
+
+    /// Returns whether every object that the step refers to exists. A cached step then has the key of what was read.
     fn request_inputs(
         &mut self,
         plan: &StepPlan,
@@ -157,12 +247,38 @@ impl ReadySteps<'_> {
         context: &mut Context,
         alarm: &mut Alarm,
     ) -> bool {
-        let uploads = preparation::uploads_to_fetch(plan, self.status);
-        let mut images = Vec::new();
+        let step = &self.status.steps[position];
+        let mut extras = Extras::default();
+        // A hit needs no tickets, and making one for a large artifact takes a while.
+        if self.lookups.lets_run(&self.spec.id, step, plan, context) {
+            extras.uploads = preparation::uploads_to_fetch(plan, self.status);
+            if !plan.results().uses.is_empty() {
+                let unsent = step.tasks.iter().filter(|task| self.attempts.gate.is_unsent(&task.id));
+                let indexes = Vec::from_iter(unsent.filter_map(|task| task.index));
+                extras.artifacts = uses::wanted(&self.spec.id, self.status, step, plan, &indexes);
+            }
+        }
         // A launch never waits for the image proxy, since an offer is held meanwhile.
         if context.config.image_proxy.is_some() && purpose == ReadPurpose::Check {
-            images = self.attempts.inputs.image_questions(plan, &self.status.steps[position]);
+            extras.images = self.attempts.inputs.image_questions(plan, step);
         }
-        self.attempts.inputs.request(&self.spec.id, plan, Extras { uploads, images }, purpose, context.reads, alarm)
+        let has_inputs = self.attempts.inputs.request(&self.spec.id, plan, extras, purpose, context.reads, alarm);
+        if !has_inputs || !plan.results().is_cached {
+            return has_inputs;
+        }
+        let used = || uses::whole(self.status, step, plan).unwrap_or_default();
+        let key = self.lookups.key(step, plan, &self.attempts.inputs.key_parts(plan), used);
+        if saves::key_of(step).as_ref() == Some(&key) {
+            return true;
+        }
+        // A launch that was recorded under the old key is never sent, so the stored key is always that of what runs.
+        let has_unsent = self.attempts.gate.unsent_of_step(&plan.name).next().is_some();
+        self.attempts.withdraw_launches_of(self.spec, self.status, &plan.name, context);
+        self.lookups.change_key(&mut self.status.steps[position], key);
+        if has_unsent {
+            // The step needs another turn, now that it has no launch.
+            alarm.set_for_now();
+        }
+        !has_unsent
     }
 }

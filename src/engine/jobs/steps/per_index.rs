@@ -1,7 +1,7 @@
 //! `needs[].perIndex`: which indexes of an array may start, by how the same indexes of earlier arrays have ended.
 
-use gpujob_core::api::{Indexes, JobStatus, StepPhase, StepStatus};
-use gpujob_core::plan::Plan;
+use gpujob_core::api::{Indexes, JobStatus};
+use gpujob_core::plan::{Plan, StepSet};
 
 /// Which indexes of an array may start, and which never will. Any other index has to wait. The array's sources are the
 /// earlier arrays that it needs with `perIndex`.
@@ -14,7 +14,7 @@ pub struct Clearance {
 
 /// Gives `None` for a step that needs no other with `perIndex`.
 pub fn clearance(status: &JobStatus, plan: &Plan, position: usize) -> Option<Clearance> {
-    let sources = plan.graph.node(position).index_sources;
+    let sources = sources(plan, position);
     if sources.is_empty() {
         return None;
     }
@@ -22,7 +22,8 @@ pub fn clearance(status: &JobStatus, plan: &Plan, position: usize) -> Option<Cle
     let mut cleared = all.clone();
     let mut possible = all.clone();
     let mut awaited_step = None;
-    for source in sources.iter().map(|source| &status.steps[source]).filter(|source| !is_skipped_whole(source)) {
+    // A source that its own `when` or `if` has skipped keeps no index from starting.
+    for source in sources.iter().map(|source| &status.steps[source]).filter(|source| !source.is_skipped_whole()) {
         cleared = cleared.within(&source.completed_indexes);
         if source.is_finished() {
             possible = possible.within(&source.completed_indexes);
@@ -34,9 +35,14 @@ pub fn clearance(status: &JobStatus, plan: &Plan, position: usize) -> Option<Cle
     Some(Clearance { cleared, skipped: all.without(&possible), awaited_step })
 }
 
-/// A source that its own `when` or `if` has skipped keeps no index from starting.
-fn is_skipped_whole(source: &StepStatus) -> bool {
-    source.phase == StepPhase::Skipped && source.skipped_indexes.is_empty()
+/// The earlier arrays that the step needs with `perIndex`, or whose artifacts it uses with `perIndex`.
+pub fn sources(plan: &Plan, position: usize) -> StepSet {
+    let mut sources = plan.graph.node(position).index_sources;
+    let per_index = plan.steps[position].results().uses.iter().filter(|used| used.is_per_index);
+    for source in per_index.filter_map(|used| plan.position(&used.source.step)) {
+        sources.insert(source);
+    }
+    sources
 }
 
 #[cfg(test)]

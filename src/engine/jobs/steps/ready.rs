@@ -40,7 +40,7 @@ pub fn skip_unmet(status: &mut JobStatus, plan: &Plan, now: Moment) {
     let mut ended = Ended::default();
     for position in 0..status.steps.len().min(plan.steps.len()) {
         let step = &mut status.steps[position];
-        let is_at_work = step.live_task().is_some() || step.task_to_read().is_some();
+        let is_at_work = step.has_tasks_under_way();
         if !step.is_finished() && !is_at_work && ended.all.contains_all(plan.graph.node(position).awaited) {
             if let Some(why) = why_when_is_unmet(plan, position, &ended) {
                 set_skipped(step, Reason::ConditionNotMet, &why);

@@ -91,8 +91,13 @@ pub fn wait_for_offer(step: &mut StepStatus, plan: &StepPlan, readiness: &Readin
     let queued = Moment::after(step.queued_time.get_or_insert(alarm.now.wall.stamp()));
     if let Some(obstacle) = readiness.obstacle(alarm.now.uptime) {
         set_pending(step, obstacle.reason, &format!("{} {}", step.name, obstacle.detail));
-    } else if step.has_reason(&[Reason::MissingReference, Reason::WaitingForStep, Reason::SharedUser])
-        || readiness.can_launch() && step.has_reason(&OBSTACLES)
+    } else if step.has_reason(&[
+        Reason::MissingReference,
+        Reason::WaitingForStep,
+        Reason::SharedUser,
+        Reason::StoreUnavailable,
+        Reason::SavingResults,
+    ]) || readiness.can_launch() && step.has_reason(&OBSTACLES)
     {
         set_queued(step);
     }

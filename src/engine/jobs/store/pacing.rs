@@ -42,9 +42,9 @@ impl Backlog<'_> {
         let has_launch = status.launches != stored.launches;
         let has_new_stop = !stopping(status).is_subset(&stopping(stored));
         let has_tasks = status.live_tasks().next().is_some();
-        let awaits_outputs = status.tasks_to_read().next().is_some();
+        let awaits_results = status.tasks_to_collect().next().is_some();
         let has_last_result =
-            !has_tasks && !awaits_outputs && (stored.live_tasks().next().is_some() || self.has_unacknowledged);
+            !has_tasks && !awaits_results && (stored.live_tasks().next().is_some() || self.has_unacknowledged);
         let answers_edit = stored.revision > 0 && stored.observed_generation != self.spec.generation;
         let is_volume_unguarded = status.volume().is_some() && !self.writer.has_finalizer();
         has_launch

@@ -14,8 +14,15 @@ use gpujob_core::plan::Plan;
 use gpujob_core::plan::policy::Policy;
 
 /// A step with one of these reasons waits for something other than room.
-const NOT_IN_THE_QUEUE: [Reason; 5] =
-    [Reason::MissingReference, Reason::SharedUser, Reason::WaitingForStep, Reason::ReadingOutputs, Reason::InvalidSpec];
+const NOT_IN_THE_QUEUE: [Reason; 7] = [
+    Reason::StoreUnavailable,
+    Reason::SavingResults,
+    Reason::MissingReference,
+    Reason::SharedUser,
+    Reason::WaitingForStep,
+    Reason::ReadingOutputs,
+    Reason::InvalidSpec,
+];
 
 /// Gives `None` for a job that has ended, or whose status cannot be read.
 pub fn standing(object: &JobObject, now: Moment) -> Option<Standing> {

@@ -177,7 +177,7 @@ impl StatusWriter {
     /// has the task neither as live nor as still to be read.
     pub fn stored_end_test(&self) -> impl Fn(&TaskId) -> bool {
         let open: BTreeSet<&TaskId> =
-            self.stored.live_tasks().chain(self.stored.tasks_to_read()).map(|task| &task.id).collect();
+            self.stored.live_tasks().chain(self.stored.tasks_to_collect()).map(|task| &task.id).collect();
         move |task_id| task_id.launch() <= self.stored.launches && !open.contains(task_id)
     }
 

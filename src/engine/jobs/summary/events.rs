@@ -5,12 +5,19 @@ use gpujob_core::api::{JobPhase, JobStatus, Reason, StepPhase, StepStatus};
 use gpujob_core::engine_io::Notice;
 
 /// These reasons are too brief or too frequent to get an Event.
-const UNREMARKABLE: [Reason; 5] =
-    [Reason::Queued, Reason::Running, Reason::ReadingOutputs, Reason::WaitingForStep, Reason::ConditionNotMet];
+const UNREMARKABLE: [Reason; 6] = [
+    Reason::SavingResults,
+    Reason::Queued,
+    Reason::Running,
+    Reason::ReadingOutputs,
+    Reason::WaitingForStep,
+    Reason::ConditionNotMet,
+];
 /// An Event for any other reason is a warning.
-const HARMLESS: [Reason; 7] = [
+const HARMLESS: [Reason; 8] = [
     Reason::Starting,
     Reason::Completed,
+    Reason::Cached,
     Reason::ClusterBusy,
     Reason::Stopping,
     Reason::Suspended,

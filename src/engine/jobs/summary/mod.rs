@@ -129,7 +129,10 @@ fn summarise_steps(spec: &JobSpec, status: &JobStatus, invalid: Option<&str>) ->
         return Summary { phase, reason: Reason::Stopping, message };
     }
     if let Some(step) = status.first_unfinished_step() {
-        if spec.valid_plan().is_some_and(|plan| plan.suspend) && !has_tasks && status.tasks_to_read().next().is_none() {
+        if spec.valid_plan().is_some_and(|plan| plan.suspend)
+            && !has_tasks
+            && status.tasks_to_collect().next().is_none()
+        {
             let message = format!("suspended; {} starts when spec.suspend is false", step.name);
             return Summary { phase: JobPhase::Suspended, reason: Reason::Suspended, message };
         }
@@ -169,7 +172,7 @@ enum Urgency {
 
 fn urgency(step: &StepStatus) -> Urgency {
     match step.reason {
-        Some(Reason::Running | Reason::Starting | Reason::ReadingOutputs) => Urgency::Running,
+        Some(Reason::Running | Reason::Starting | Reason::ReadingOutputs | Reason::SavingResults) => Urgency::Running,
         Some(Reason::Queued | Reason::ClusterBusy | Reason::HeldBack | Reason::Suspended) => Urgency::WaitingForRoom,
         Some(Reason::WaitingForStep) => Urgency::WaitingForStep,
         _ => Urgency::Trouble,

@@ -1,0 +1,163 @@
+//! Knows which cached steps of a namespace do the same work, so that only one of them runs at a time.
+//!
+//! Nothing is stored for this, since each step's status has its key. Only a step that has begun keeps others waiting. A
+//! step that is merely queued does not, since it may never get an agent.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpujob_core::api::{JobStatus, Reason, StepStatus};
+use gpujob_core::model::ids::{JobRef, JobUid};
+
+#[derive(Default)]
+pub struct EqualWork {
+    groups: BTreeMap<Work, Group>,
+    /// What each job has last published. A job with no unfinished cached step has no entry.
+    published: BTreeMap<JobUid, BTreeSet<CachedStep>>,
+    /// How often any step has stopped working.
+    ends: u64,
+    woken: BTreeSet<JobUid>,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Work {
+    namespace: String,
+    key: String,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct CachedStep {
+    work: Work,
+    name: Worker,
+    is_at_work: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Worker {
+    pub job: JobRef,
+    pub step: String,
+}
+
+#[derive(Default)]
+struct Group {
+    at_work: BTreeSet<Worker>,
+    waiting: BTreeSet<Worker>,
+    /// The value of `ends` when one of these steps last stopped working.
+    last_end: u64,
+}
+
+/// A point in the order of the steps' ends.
+#[derive(Clone, Copy)]
+pub struct Mark(u64);
+
+impl EqualWork {
+    /// `status` is `None` for a job that is gone.
+    pub fn publish(&mut self, job: &JobRef, status: Option<&JobStatus>) {
+        let steps = status.into_iter().flat_map(|status| &status.steps);
+        let present: BTreeSet<CachedStep> = steps.filter_map(|step| cached_step(job, step)).collect();
+        let before = self.published.remove(&job.uid).unwrap_or_default();
+        for step in present.difference(&before) {
+            let group = self.groups.entry(step.work.clone()).or_default();
+            if step.is_at_work {
+                group.at_work.insert(step.name.clone());
+                self.woken.extend(group.waiting.iter().map(|other| other.job.uid.clone()));
+            } else {
+                group.waiting.insert(step.name.clone());
+            }
+        }
+        for step in before.difference(&present) {
+            let Some(group) = self.groups.get_mut(&step.work) else { continue };
+            if step.is_at_work {
+                group.at_work.remove(&step.name);
+                self.ends += 1;
+                group.last_end = self.ends;
+                self.woken.extend(group.waiting.iter().map(|other| other.job.uid.clone()));
+            } else {
+                group.waiting.remove(&step.name);
+            }
+            if group.at_work.is_empty() && group.waiting.is_empty() {
+                self.groups.remove(&step.work);
+            }
+        }
+        if !present.is_empty() {
+            self.published.insert(job.uid.clone(), present);
+        }
+    }
+
+    /// The jobs that need a turn, since a step that does their work has begun or stopped.
+    pub fn take_woken(&mut self) -> BTreeSet<JobUid> {
+        std::mem::take(&mut self.woken)
+    }
+
+    /// Another step that is doing this step's work now.
+    pub fn other_worker(&self, job: &JobRef, step: &StepStatus) -> Option<&Worker> {
+        let group = self.groups.get(&work_of(job, step)?)?;
+        group.at_work.iter().find(|worker| worker.job.uid != job.uid || worker.step != step.name)
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark(self.ends)
+    }
+
+    /// Whether a step with this work has stopped since `mark`, and so may have added its result to the cache.
+    pub fn has_any_ended_since(&self, job: &JobRef, step: &StepStatus, mark: Mark) -> bool {
+        work_of(job, step).and_then(|work| self.groups.get(&work)).is_some_and(|group| group.last_end > mark.0)
+    }
+}
+
+fn work_of(job: &JobRef, step: &StepStatus) -> Option<Work> {
+    Some(Work { namespace: job.namespace.clone(), key: step.results.as_ref()?.cache_key.clone()? })
+}
+
+fn cached_step(job: &JobRef, step: &StepStatus) -> Option<CachedStep> {
+    if step.is_finished() {
+        return None;
+    }
+    Some(CachedStep {
+        work: work_of(job, step)?,
+        name: Worker { job: job.clone(), step: step.name.clone() },
+        is_at_work: step.has_begun_work()
+            && step.reason != Some(Reason::Suspended)
+            && !step.results.as_ref()?.has_mixed_keys,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::jobs::testing::{status_in, workflow};
+
+    fn job(namespace: &str, name: &str) -> JobRef {
+        JobRef { uid: name.into(), namespace: namespace.into(), name: name.into() }
+    }
+
+    fn status(picture: &str) -> JobStatus {
+        let mut status = status_in(&workflow(&["a"], ""), picture);
+        status.steps[0].results_mut().cache_key = Some("key".into());
+        status
+    }
+
+    #[test]
+    fn only_a_step_of_the_same_namespace_that_has_begun_keeps_another_waiting() {
+        for (namespace, picture, waits) in [("n", "r", true), ("n", ".", false), ("n", "+", false), ("m", "r", false)] {
+            let mut work = EqualWork::default();
+            work.publish(&job(namespace, "first"), Some(&status(picture)));
+            let found = work.other_worker(&job("n", "second"), &status(".").steps[0]);
+            assert_eq!(found.is_some(), waits, "{namespace} {picture}");
+        }
+    }
+
+    #[test]
+    fn a_workers_end_wakes_the_others_and_outdates_their_lookups() {
+        let (first, second, waiting) = (job("n", "first"), job("n", "second"), status("."));
+        let mut work = EqualWork::default();
+        work.publish(&first, Some(&status("r")));
+        work.publish(&second, Some(&waiting));
+        let mark = work.mark();
+        assert!(!work.has_any_ended_since(&second, &waiting.steps[0], mark));
+        work.publish(&first, Some(&status("+")));
+        assert!(work.has_any_ended_since(&second, &waiting.steps[0], mark));
+        assert_eq!(work.take_woken(), [second.uid.clone()].into());
+        work.publish(&second, None);
+        assert!(work.groups.is_empty() && work.published.is_empty());
+    }
+}
