@@ -9,14 +9,29 @@
 
 use std::cmp::Ordering;
 
-use super::Damage;
-use super::root::Shape;
+use serde::{Deserialize, Serialize};
+
 use crate::digest::ContentDigest;
 
 /// These two bound the memory of whoever reads a tree.
 pub const MAX_ENTRIES: usize = 1_000_000;
 pub(super) const MAX_LISTING_BYTES: u64 = 128 << 20;
 const MAX_PATH_BYTES: usize = 4095;
+
+/// Why a root or a listing cannot be read. The text follows "is damaged: ".
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{0}")]
+pub struct Damage(pub String);
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Shape {
+    /// One file. The listing has only that file, under its own name.
+    File,
+    Folder,
+    /// An array's artifact. The listing has a `Kind::Tree` for each index, which is named by the index's number and has
+    /// one of the other shapes. Each is unpacked as a folder.
+    Indexes,
+}
 
 /// Owners, times and modes are not kept, so that the same files always give the same tree.
 #[derive(Clone, Debug, PartialEq)]

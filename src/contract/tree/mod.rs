@@ -16,13 +16,10 @@ mod root;
 use std::io::{self, Read};
 
 pub use self::cuts::{MAX_BLOB_BYTES, content_piece_sizes, listing_pieces};
-pub use self::listing::{Entry, Kind, MAX_ENTRIES, compare_paths, decode_listing, encode_listing, link_stays_inside};
-pub use self::root::{Blob, MAX_ROOT_BYTES, Piece, Root, Shape};
-
-/// Why a root or a listing cannot be read. The text follows "is damaged: ".
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[error("{0}")]
-pub struct Damage(pub String);
+pub use self::listing::{
+    Damage, Entry, Kind, MAX_ENTRIES, Shape, compare_paths, decode_listing, encode_listing, link_stays_inside,
+};
+pub use self::root::{Blob, MAX_ROOT_BYTES, Piece, Root};
 
 impl Root {
     /// `entries` must be sorted by `compare_paths`, and `contents` must yield their files' bytes. Calls `keep` with each

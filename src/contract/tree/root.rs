@@ -5,10 +5,9 @@
 //! bits, and are big-endian.
 
 use bytes::{Buf, BufMut};
-use serde::{Deserialize, Serialize};
 
-use super::Damage;
 use super::cuts::MAX_BLOB_BYTES;
+use super::listing::{Damage, MAX_LISTING_BYTES, Shape};
 use crate::digest::ContentDigest;
 
 /// No tar archive starts like this, since a name in a tar archive ends at the first NUL.
@@ -23,16 +22,6 @@ pub struct Root {
     pub shape: Shape,
     pub listing: Vec<Piece>,
     pub contents: Vec<Piece>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Shape {
-    /// One file. The listing has only that file, under its own name.
-    File,
-    Folder,
-    /// An array's artifact. The listing has a `Kind::Tree` for each index, which is named by the index's number and has
-    /// one of the other shapes. Each is unpacked as a folder.
-    Indexes,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -110,7 +99,7 @@ impl Root {
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Damage> {
         let root = read_root(bytes).ok_or_else(|| Damage("its root cannot be read".into()))?;
-        if bytes.len() > MAX_ROOT_BYTES || root.listing_bytes() > super::listing::MAX_LISTING_BYTES {
+        if bytes.len() > MAX_ROOT_BYTES || root.listing_bytes() > MAX_LISTING_BYTES {
             return Err(Damage("it has too many parts".into()));
         }
         Ok(root)
