@@ -41,6 +41,7 @@ mod queue;
 mod released;
 mod reports;
 mod restarts;
+mod results;
 mod scripts;
 mod server;
 mod services;
