@@ -7,5 +7,5 @@ spec:
   workspace: {size: 1Gi}
   steps:
     - {name: prepare, command: [python3, prepare.py]}
-    - {name: train, command: [python3, train.py], resources: {gpu: 1}}
-    - {name: report, command: [python3, report.py]}
+    - {name: train, command: [python3, train.py], resources: {gpu: 1}, artifacts: {model: model.json}}
+    - {name: report, command: [python3, report.py], artifacts: {results: results}}

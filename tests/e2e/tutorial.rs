@@ -69,5 +69,6 @@ fn every_command_prints_what_the_tutorial_shows() {
         }
     }
     assert_eq!(fs::read_to_string(format!("{home}/fit/results/summary.txt")).unwrap(), "y = 3.0x + 1.0\n");
+    assert_eq!(files_under(&bed, "home/kept"), ["model.json", "summary.txt", "tables/line.csv"]);
     assert_nothing_left(&bed.master);
 }
