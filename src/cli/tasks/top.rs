@@ -12,8 +12,11 @@ use gpujob_client::access::ErrorKind;
 use gpujob_client::access::protocol::TaskUsage;
 use gpujob_core::api::quantity::{format_mebibytes, format_millis};
 use gpujob_core::inspect::text::{counted, sanitize};
+use gpujob_core::model::ids::AgentId;
 
 const JOBS_AT_ONCE: usize = 32;
+/// The server answers this many requests of one namespace at once.
+const AGENTS_AT_ONCE: usize = 16;
 /// Each step can make up a problem of its own.
 const MAX_GPU_NOTES: usize = 10;
 
@@ -33,13 +36,17 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     let kubernetes = &gateway.kubernetes;
     let mut names = Vec::from_iter(flags.job.clone());
     if names.is_empty() {
+        let mut jobs_by_agent = BTreeMap::<AgentId, Vec<String>>::new();
         for job in kubernetes.jobs(Some(&kubernetes.namespace)).await? {
-            if job.status.is_ok_and(|status| status.live_tasks().next().is_some()) {
-                names.push(job.job.name);
+            if let Ok(status) = &job.status
+                && let Some(task) = status.live_tasks().next()
+            {
+                jobs_by_agent.entry(task.agent_id.clone()).or_default().push(job.job.name.clone());
             }
         }
+        names = order_of_requests(&Vec::from_iter(jobs_by_agent.into_values()));
     }
-    let mut answers = stream::iter(&names).map(|name| gateway.usage(name)).buffered(JOBS_AT_ONCE);
+    let mut answers = stream::iter(&names).map(|name| gateway.usage(name)).buffer_unordered(JOBS_AT_ONCE);
     let mut tasks = Vec::new();
     while let Some(answer) = answers.next().await {
         match answer {
@@ -48,6 +55,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
             answer => tasks.extend(answer?),
         }
     }
+    tasks.sort_by(|one, other| one.job.cmp(&other.job));
     if tasks.is_empty() {
         note("No task is running.");
     }
@@ -58,6 +66,19 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
     BTreeSet::from_iter(problems).into_iter().for_each(note);
     gpu_notes(&tasks).into_iter().for_each(note);
     Ok(())
+}
+
+/// Takes a few agents at a time, and their jobs in turns. An agent's first job waits a second for the samples, so those
+/// waits should overlap. The agent's other jobs must follow soon, since the samples are reused only briefly.
+fn order_of_requests(jobs_by_agent: &[Vec<String>]) -> Vec<String> {
+    let mut names = Vec::new();
+    for agents in jobs_by_agent.chunks(AGENTS_AT_ONCE) {
+        let turns = agents.iter().map(Vec::len).max().unwrap_or(0);
+        for turn in 0..turns {
+            names.extend(agents.iter().filter_map(|jobs| jobs.get(turn).cloned()));
+        }
+    }
+    names
 }
 
 /// One note for each problem, however many tasks have that problem.
@@ -112,6 +133,14 @@ mod tests {
         let task = json!({"job": "fit", "step": "a", "index": index, "attempt": 1, "launch": index, "host": "h",
             "gpus": 1, "cpuMillis": 1000, "memoryMiB": 1024, "problem": "it is down", "gpu": {"problem": gpu_problem}});
         serde_json::from_value(task).unwrap()
+    }
+
+    #[test]
+    fn each_agent_of_a_group_is_asked_before_any_is_asked_again_and_before_the_next_group() {
+        let jobs_of = |agent: usize| Vec::from_iter((0..=agent % 2).map(|job| format!("{agent}-{job}")));
+        let order = order_of_requests(&Vec::from_iter((0..18).map(jobs_of)));
+        assert_eq!(order[..16], Vec::from_iter((0..16).map(|agent| format!("{agent}-0"))));
+        assert_eq!(order[16..].join(" "), "1-1 3-1 5-1 7-1 9-1 11-1 13-1 15-1 16-0 17-0 17-1");
     }
 
     #[test]

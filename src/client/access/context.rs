@@ -8,6 +8,7 @@ use moka::sync::Cache;
 
 use super::error::{AccessError, AccessResult, ErrorKind};
 use super::folder_cache::FolderCache;
+use super::sample_cache::SampleCache;
 use gpujob_core::api::{JobStatus, TaskRecord};
 use gpujob_core::model::ids::TaskId;
 use gpujob_core::model::objects::JobObject;
@@ -22,6 +23,8 @@ use gpujob_edges::store::Store;
 /// Jobs are cached, since following an array or copying a folder needs the job hundreds of times a second.
 const JOB_LIFETIME: Duration = Duration::from_secs(1);
 const JOBS_KEPT: u64 = 32;
+/// An agent's samples are cached, since the requests of one `top` arrive a few at a time.
+const SAMPLE_LIFETIME: Duration = Duration::from_secs(2);
 
 pub struct Settings {
     pub client: Client,
@@ -44,12 +47,14 @@ pub struct Access {
     pub(super) settings: Settings,
     jobs: Cache<JobName, Option<Arc<JobObject>>>,
     pub(super) folders: FolderCache,
+    pub(super) samples: SampleCache,
 }
 
 impl Access {
     pub fn new(settings: Settings) -> Self {
         let jobs = Cache::builder().time_to_live(JOB_LIFETIME).max_capacity(JOBS_KEPT).build();
-        Self { settings, jobs, folders: FolderCache::new() }
+        let samples = SampleCache::new(settings.agent_http.clone(), settings.agent_scheme, SAMPLE_LIFETIME);
+        Self { settings, jobs, folders: FolderCache::new(), samples }
     }
 
     pub(super) async fn recent_job(&self, name: &JobName) -> AccessResult<Option<Arc<JobObject>>> {
@@ -85,9 +90,7 @@ impl Access {
     }
 
     pub(super) async fn sandbox_of(&self, job: &JobObject, task: &TaskRecord) -> AccessResult<Sandbox> {
-        if task.id.job() != Some(&job.job.uid) {
-            return Err(ErrorKind::Refused.error("the job's status names a task of another job"));
-        }
+        check_own_task(job, task)?;
         let mut address = SandboxAddress::from(task);
         if self.settings.checks_agents {
             let agent = self.directory()?.agent(&task.agent_id).await.map_err(master_problem)?;
@@ -112,6 +115,14 @@ impl Access {
 
 pub fn status_of(job: &JobObject) -> AccessResult<&JobStatus> {
     job.status.as_ref().map_err(|problem| ErrorKind::Failed.error(format!("{}: {problem}", job.job.name)))
+}
+
+/// Whoever may write a job's status can name any task in that status.
+pub(super) fn check_own_task(job: &JobObject, task: &TaskRecord) -> AccessResult<()> {
+    if task.id.job() != Some(&job.job.uid) {
+        return Err(ErrorKind::Refused.error("the job's status names a task of another job"));
+    }
+    Ok(())
 }
 
 pub(super) fn no_such_job(name: &JobName) -> AccessError {

@@ -11,6 +11,7 @@ mod live_gpus;
 mod logs;
 pub mod protocol;
 mod reader_job;
+mod sample_cache;
 mod sandbox_files;
 mod sessions;
 mod usage;

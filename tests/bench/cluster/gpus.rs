@@ -18,6 +18,8 @@ const GPUS_PER_AGENT: usize = 16;
 const SETTLING_TIME: Duration = Duration::from_secs(60);
 const MEASURED_TIME: Duration = Duration::from_secs(60);
 const ROUNDS: usize = 3;
+/// Longer than the server reuses an agent's samples, so that each timed `top` takes samples of its own.
+const PAUSE_BEFORE_TOP: Duration = Duration::from_secs(3);
 
 pub fn measure(table: &mut Table) {
     crate::build_stand_ins();
@@ -78,6 +80,7 @@ fn top(bed: &Testbed, name: &str) -> Vec<Value> {
 
 /// In milliseconds. `measured` is the number of tasks that must show their GPUs' use.
 fn time_top(bed: &Testbed, name: &str, measured: usize) -> f64 {
+    std::thread::sleep(PAUSE_BEFORE_TOP);
     let start = Instant::now();
     let tasks = top(bed, name);
     let time = start.elapsed();
