@@ -89,7 +89,11 @@ pub async fn follow(
                     screen.borrow_mut().erase()?;
                     output::print(prefixed(&format!("{job_name}{}", task.title()), lines))
                 }
-                Output::Begins | Output::LacksTimes | Output::Gap | Output::UnfinishedLine(_) => Ok(()),
+                Output::Begins
+                | Output::LacksTimes
+                | Output::Shortened(_)
+                | Output::Gap
+                | Output::UnfinishedLine(_) => Ok(()),
             };
             follower.poll(status_of(job)?, job.has_ended(), &print).await?;
         }

@@ -81,6 +81,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<()> {
                 "{task} has no timestamps: a task records no times if it runs an image's entrypoint, never started, \
                  or was started by an earlier release"
             )),
+            Output::Shortened(why) => note(format!("{task}: {why}")),
             Output::Bytes(bytes) => output::write(bytes)?,
             Output::Lines(lines) if all => output::print(prefixed(&task.title(), lines))?,
             Output::Lines(lines) => output::print(lines)?,

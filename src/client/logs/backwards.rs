@@ -1,10 +1,11 @@
 //! Finds where to start in a log of which only the end is wanted. The log is read backwards, so the cost does not
-//! depend on the log's size.
+//! depend on what comes before the wanted lines.
 
 use bytes::Bytes;
 
 use super::file::Files;
 use super::form::Streams;
+use super::skips::{DRAWINGS_LEFT_OUT, ProgressBar, Skip, Skips};
 use crate::access::protocol::MAX_LOG_READ_BYTES;
 use crate::access::{AccessResult, ErrorKind};
 use gpujob_contract::log::{BLOCK_BYTES, Entries, Entry, Record, Stream};
@@ -18,11 +19,17 @@ const MAX_LOOK_BACK_BYTES: u64 = 1 << 20;
 const LATEST_BYTES: u64 = 1 << 20;
 const MAX_SEARCHED_BYTES: u64 = 16 << 20;
 
+const BEGINNING_NOT_FOUND: &str = "--tail looks only 1 MiB back for the beginning of a line, so a line may lack its \
+                                   beginning; without --tail, every line is whole";
+
 #[derive(Default)]
 pub struct Start {
     pub offset: u64,
     /// This many bytes of the wanted stream come after `offset` and before the first wanted line.
     pub unwanted_bytes: usize,
+    pub skips: Skips,
+    /// Why the tail lacks a part of a line, if it may.
+    pub shortened: Option<&'static str>,
 }
 
 struct Block {
@@ -31,16 +38,52 @@ struct Block {
 }
 
 impl Block {
+    fn records(&self) -> impl Iterator<Item = Record<'_>> {
+        Entries::new(&self.bytes, self.offset).filter_map(|entry| match entry {
+            Entry::Record(record) => Some(record),
+            Entry::Gap => None,
+        })
+    }
+
     fn bytes_of(&self, streams: Streams) -> Vec<u8> {
         let mut joined = Vec::new();
-        for entry in Entries::new(&self.bytes, self.offset) {
-            if let Entry::Record(Record { stream, bytes, .. }) = entry
-                && streams.has(stream)
-            {
-                joined.extend_from_slice(bytes);
-            }
+        for record in self.records().filter(|record| streams.has(record.stream)) {
+            joined.extend_from_slice(record.bytes);
         }
         joined
+    }
+
+    /// A block that is still being written is never skipped, and neither is a gap, which has to be reported.
+    fn skip(&self, skips: &mut Skips, bytes_to_next_drawing: Option<usize>) {
+        let has_gap = Entries::new(&self.bytes, self.offset).any(|entry| entry == Entry::Gap);
+        if self.bytes.len() as u64 == BLOCK_BYTES && !has_gap {
+            skips.add(Skip { range: self.offset..self.offset + BLOCK_BYTES, bytes_to_next_drawing });
+        }
+    }
+}
+
+/// What the search for lines of text knows of one stream.
+struct StreamSearch {
+    stream: Stream,
+    bar: ProgressBar,
+    /// The stream has a line whose end has been found, and whose beginning has not.
+    has_open_line: bool,
+    /// That line is among the wanted ones.
+    is_open_line_wanted: bool,
+}
+
+impl StreamSearch {
+    fn new(stream: Stream) -> Self {
+        Self { stream, bar: ProgressBar::default(), has_open_line: false, is_open_line_wanted: false }
+    }
+
+    fn bytes_in(&self, block: &Block) -> Vec<u8> {
+        block.bytes_of(if self.stream == Stream::Stdout { Streams::Stdout } else { Streams::Stderr })
+    }
+
+    /// A progress bar lacks nothing, since text has only the last drawing.
+    fn may_lack_beginning(&self) -> bool {
+        self.has_open_line && self.is_open_line_wanted && !self.bar.has_drawings()
     }
 }
 
@@ -69,7 +112,9 @@ impl<'a, F: Files> Backwards<'a, F> {
         }
         let offset = (self.position - 1) / BLOCK_BYTES * BLOCK_BYTES;
         if self.buffer.is_empty() {
-            let start = offset.saturating_sub(self.next_read_bytes).max(self.first_kept.min(offset));
+            // A read stays within one of an archive's chunks, so that no chunk is unpacked twice for a long search.
+            let earliest = (offset - offset % MAX_LOG_READ_BYTES).max(self.first_kept.min(offset));
+            let start = offset.saturating_sub(self.next_read_bytes).max(earliest);
             let piece = self.files.read(LOG_FILE, start, self.position - start).await?;
             if piece.start > start {
                 // The executor has discarded these blocks meanwhile.
@@ -91,51 +136,100 @@ impl<'a, F: Files> Backwards<'a, F> {
         let Some(block) = self.next().await? else { return Ok(Start::default()) };
         let mut entries = Entries::new(&block.bytes, block.offset);
         entries.by_ref().for_each(drop);
-        Ok(Start { offset: entries.next_offset(), unwanted_bytes: 0 })
+        Ok(Start { offset: entries.next_offset(), ..Start::default() })
     }
 
-    /// Exactly where the last `count` lines begin. `count` is at least 1.
+    /// Exactly where the last `count` lines begin, except for a long progress bar. `count` is at least 1.
     pub async fn last_lines(mut self, streams: Streams, mut count: usize) -> AccessResult<Start> {
+        let (mut start, mut bar) = (Start::default(), ProgressBar::default());
         let mut is_at_end = true;
         while let Some(block) = self.next().await? {
             let mut bytes = block.bytes_of(streams);
+            match bar.overwrites(&bytes) {
+                // The bar is the first wanted line, so nothing before the bar's last drawings is needed.
+                Some(bytes_to_next_drawing) if count == 1 => {
+                    start.offset = block.offset;
+                    start.unwanted_bytes = bytes.len().saturating_add(bytes_to_next_drawing);
+                    start.shortened = Some(DRAWINGS_LEFT_OUT);
+                    break;
+                }
+                Some(bytes_to_next_drawing) => block.skip(&mut start.skips, Some(bytes_to_next_drawing)),
+                None if bytes.is_empty() => block.skip(&mut start.skips, None),
+                None => {}
+            }
             // A line break at the very end starts no line.
             if is_at_end && bytes.pop().is_some() {
                 is_at_end = false;
             }
-            for (position, _) in bytes.iter().enumerate().rev().filter(|(_, byte)| **byte == b'\n') {
-                count -= 1;
-                if count == 0 {
-                    return Ok(Start { offset: block.offset, unwanted_bytes: position + 1 });
-                }
+            let line_breaks = count_line_breaks(&bytes);
+            if line_breaks >= count {
+                start.offset = block.offset;
+                let unwanted_lines = bytes.split_inclusive(|byte| *byte == b'\n').take(line_breaks - count + 1);
+                start.unwanted_bytes = unwanted_lines.map(<[u8]>::len).sum();
+                break;
             }
+            count -= line_breaks;
         }
-        Ok(Start::default())
+        start.skips = start.skips.without_short_ones();
+        if start.skips.has_drawings() {
+            start.shortened = Some(DRAWINGS_LEFT_OUT);
+        }
+        Ok(start)
     }
 
     /// A block from which on the log has at least its last `count` lines of text.
     pub async fn last_lines_of_text(mut self, streams: Streams, count: usize) -> AccessResult<Start> {
-        let wanted = [(Stream::Stdout, Streams::Stdout), (Stream::Stderr, Streams::Stderr)];
-        // The streams that have a line whose end has been found, and whose beginning has not.
-        let mut begun_earlier = Vec::new();
+        let wanted = [Stream::Stdout, Stream::Stderr].into_iter().filter(|stream| streams.has(*stream));
+        let mut searches = Vec::from_iter(wanted.map(StreamSearch::new));
+        let mut skips = Skips::default();
         let mut found = 0;
         while found < count {
-            let Some(block) = self.next().await? else { return Ok(Start::default()) };
-            for (_, stream) in wanted.into_iter().filter(|(stream, _)| streams.has(*stream)) {
-                let bytes = block.bytes_of(stream);
-                found += bytes.iter().filter(|byte| **byte == b'\n').count();
-                if !bytes.is_empty() && !begun_earlier.contains(&stream) {
-                    begun_earlier.push(stream);
-                    found += usize::from(ends_with_unfinished_line(&bytes));
+            let Some(block) = self.next().await? else {
+                return Ok(Start { skips: skips.without_short_ones(), ..Start::default() });
+            };
+            let mut is_needed = false;
+            for search in &mut searches {
+                let bytes = search.bytes_in(&block);
+                if bytes.is_empty() {
+                    continue;
+                }
+                is_needed |= search.bar.overwrites(&bytes).is_none();
+                if !std::mem::replace(&mut search.has_open_line, true) && ends_with_unfinished_line(&bytes) {
+                    search.is_open_line_wanted = true;
+                    found += 1;
+                }
+            }
+            if !is_needed {
+                block.skip(&mut skips, None);
+                continue;
+            }
+            for record in Vec::from_iter(block.records()).iter().rev() {
+                let line_breaks = count_line_breaks(record.bytes);
+                if line_breaks > 0
+                    && let Some(search) = searches.iter_mut().find(|search| search.stream == record.stream)
+                {
+                    found += line_breaks;
+                    search.is_open_line_wanted = found <= count;
                 }
             }
         }
         let limit = self.position.saturating_sub(MAX_LOOK_BACK_BYTES);
-        while !begun_earlier.is_empty() && self.position > limit {
+        while searches.iter().any(|search| search.has_open_line) && self.position > limit {
             let Some(block) = self.next().await? else { break };
-            begun_earlier.retain(|stream| !block.bytes_of(*stream).contains(&b'\n'));
+            for search in searches.iter_mut().filter(|search| search.has_open_line) {
+                let bytes = search.bytes_in(&block);
+                search.bar.overwrites(&bytes);
+                search.has_open_line = !bytes.contains(&b'\n');
+            }
         }
-        Ok(Start { offset: self.position, unwanted_bytes: 0 })
+        let may_lack_beginning =
+            self.position > self.first_kept && searches.iter().any(StreamSearch::may_lack_beginning);
+        Ok(Start {
+            offset: self.position,
+            unwanted_bytes: 0,
+            skips: skips.without_short_ones(),
+            shortened: may_lack_beginning.then_some(BEGINNING_NOT_FOUND),
+        })
     }
 
     /// Where a viewer that has read up to `offset` goes on.
@@ -151,6 +245,10 @@ impl<'a, F: Files> Backwards<'a, F> {
         }
         Ok(self.position.max(offset))
     }
+}
+
+fn count_line_breaks(bytes: &[u8]) -> usize {
+    bytes.iter().filter(|byte| **byte == b'\n').count()
 }
 
 /// A progress bar that has erased itself is no line.

@@ -1,9 +1,9 @@
 //! Reaches the files of a job's tasks, and reads one of them byte for byte as it grows.
 
 use std::fmt::Debug;
-use std::ops::Range;
 use std::sync::Arc;
 
+use super::skips::{ProgressBar, Skip, Skips};
 use crate::access::protocol::{FoundTask, LogPiece, LogQuery, MAX_LOG_READ_BYTES, TaskList};
 use crate::access::{AccessError, AccessResult};
 use crate::connect::Gateway;
@@ -37,6 +37,12 @@ pub struct Cursor {
     pub offset: u64,
     /// Reading starts this many lines before the end. It becomes `None` once `offset` points there.
     pub tail: Option<usize>,
+    /// This many more lines are read before a tail, since the caller drops some lines.
+    pub extra_lines: usize,
+    /// The file's size when the tail's lines were counted. Reading on to a later size would give more lines.
+    pub(super) end_of_tail: Option<u64>,
+    /// The parts of the tail that are not read.
+    pub(super) skips: Skips,
     /// Skip to the file's end if more is unread than one request returns.
     pub skips_ahead: bool,
     /// Why bytes that were wanted are missing, if any are.
@@ -52,14 +58,11 @@ impl Cursor {
         files: &impl Files,
         mut write: impl FnMut(&[u8], bool) -> anyhow::Result<()>,
     ) -> Result<(), CopyError> {
+        self.go_to_tail(files).await?;
         // Stop at the size in the first answer, or a task that writes fast could keep the loop going for ever.
-        let mut end = None;
+        let mut end = self.end_of_tail.take();
         let mut start = self.offset;
-        if let Some(lines) = self.tail {
-            let last_lines = self.range_of_last_lines(files, lines).await?;
-            (self.offset, self.tail) = (last_lines.start, None);
-            (start, end) = (last_lines.start, Some(last_lines.end));
-        } else if self.skips_ahead {
+        if self.skips_ahead && end.is_none() {
             let size = files.read(self.file, start, 0).await?.file_size;
             if size < start {
                 (self.offset, self.is_rotated) = (0, true);
@@ -67,7 +70,17 @@ impl Cursor {
             (start, end) = (self.offset.max(size.saturating_sub(MAX_LOG_READ_BYTES)), Some(size));
         }
         while end.is_none_or(|end| start < end) {
-            let piece = self.piece_at(files, start, end.map_or(MAX_LOG_READ_BYTES, |end| end - start)).await?;
+            let mut length = end.map_or(MAX_LOG_READ_BYTES, |end| end - start);
+            if let Some(Skip { range, bytes_to_next_drawing }) = self.skips.first() {
+                if start >= range.start {
+                    start = start.max(range.end.saturating_add(bytes_to_next_drawing.unwrap_or(0) as u64));
+                    self.offset = start;
+                    self.skips.remove_first();
+                    continue;
+                }
+                length = length.min(range.start - start);
+            }
+            let piece = self.piece_at(files, start, length).await?;
             let follows_gap = piece.start != self.offset;
             start = piece.start.saturating_add(piece.bytes.len() as u64);
             self.offset = start;
@@ -85,6 +98,7 @@ impl Cursor {
         let mut piece = files.read(self.file, start, length).await?;
         if piece.file_size < start {
             start = 0;
+            self.skips = Skips::default();
             piece = files.read(self.file, start, length).await?;
             self.gap = Some(format!("{} was rotated or emptied while it was read", self.file));
         }
@@ -94,29 +108,69 @@ impl Cursor {
         Ok(piece)
     }
 
-    /// Reads backwards, so the cost does not depend on the file's size.
-    async fn range_of_last_lines(&self, files: &impl Files, count: usize) -> AccessResult<Range<u64>> {
+    /// Does nothing unless a tail has yet to be found. Returns whether the tail lacks drawings of a progress bar.
+    pub async fn go_to_tail(&mut self, files: &impl Files) -> AccessResult<bool> {
+        let Some(count) = self.tail else { return Ok(false) };
         let LogPiece { start: first, file_size, .. } = files.read(self.file, 0, GLANCE_BYTES).await?;
-        if count == 0 {
-            return Ok(file_size..file_size);
+        let mut search = TailSearch::new(count, self.extra_lines);
+        if search.line_breaks_to_find == 0 {
+            search.start = Some(file_size);
         }
-        let mut line_breaks = 0;
         // A line break at the very end starts no line.
         let mut end = file_size.saturating_sub(1);
-        while end > first {
-            let start = end.saturating_sub(GLANCE_BYTES).max(first);
-            let bytes = files.read(self.file, start, end - start).await?.bytes;
-            for (position, byte) in bytes.iter().enumerate().rev() {
-                if *byte == b'\n' {
-                    line_breaks += 1;
+        let mut length = GLANCE_BYTES;
+        while end > first && search.start.is_none() {
+            let start = end.saturating_sub(length).max(first);
+            search.add(&files.read(self.file, start, end - start).await?.bytes, start);
+            end = start;
+            length = (2 * length).min(MAX_LOG_READ_BYTES);
+        }
+        self.offset = search.start.unwrap_or(0);
+        self.skips = search.skips.without_short_ones();
+        self.end_of_tail = Some(file_size);
+        self.tail = None;
+        Ok(search.starts_within_bar || self.skips.has_drawings())
+    }
+}
+
+/// Takes a plain file's pieces from the last to the first, until `start` is set.
+#[derive(Default)]
+struct TailSearch {
+    wants_one_line: bool,
+    line_breaks_to_find: usize,
+    bar: ProgressBar,
+    skips: Skips,
+    start: Option<u64>,
+    starts_within_bar: bool,
+}
+
+impl TailSearch {
+    fn new(count: usize, extra_lines: usize) -> Self {
+        Self { wants_one_line: count <= 1, line_breaks_to_find: count.saturating_add(extra_lines), ..Self::default() }
+    }
+
+    fn add(&mut self, bytes: &[u8], offset: u64) {
+        for (number, piece) in bytes.chunks(GLANCE_BYTES as usize).enumerate().rev() {
+            let start = offset + number as u64 * GLANCE_BYTES;
+            let end = start + piece.len() as u64;
+            if let Some(bytes_to_next_drawing) = self.bar.overwrites(piece) {
+                // A progress bar is never one of the lines that the caller drops, so one line needs no extra lines.
+                if self.line_breaks_to_find == 1 || self.wants_one_line {
+                    self.start = Some(end + bytes_to_next_drawing as u64);
+                    self.starts_within_bar = true;
+                    return;
                 }
-                if line_breaks == count {
-                    return Ok(start + position as u64 + 1..file_size);
+                self.skips.add(Skip { range: start..end, bytes_to_next_drawing: Some(bytes_to_next_drawing) });
+                continue;
+            }
+            for (position, _) in piece.iter().enumerate().rev().filter(|(_, byte)| **byte == b'\n') {
+                self.line_breaks_to_find -= 1;
+                if self.line_breaks_to_find == 0 {
+                    self.start = Some(start + position as u64 + 1);
+                    return;
                 }
             }
-            end = start;
         }
-        Ok(0..file_size)
     }
 }
 

@@ -35,6 +35,8 @@ pub enum Output<'a> {
     Begins,
     /// Timestamps were asked for, and the task has recorded no times.
     LacksTimes,
+    /// The tail that follows leaves out a part of a line, or may do so. The text tells the user why.
+    Shortened(&'static str),
     Bytes(&'a [u8]),
     /// Only in `Form::Apart` and `Form::Latest`.
     StderrBytes(&'a [u8]),

@@ -7,6 +7,7 @@ use super::backwards::Backwards;
 use super::file::{CopyError, Files};
 use super::form::{Form, Output, Progress};
 use super::printer::Printer;
+use super::skips::Skips;
 use crate::access::AccessResult;
 use crate::access::protocol::{LogPiece, MAX_LOG_READ_BYTES};
 use gpujob_contract::log::{Entries, Entry};
@@ -22,6 +23,8 @@ pub struct LogOutput {
     offset: u64,
     /// Reading starts this many lines before the end. It becomes `None` once `offset` points there.
     tail: Option<usize>,
+    /// The parts of the tail that are not read.
+    skips: Skips,
     printer: Printer,
     /// The task is known to have had a log.
     pub exists: bool,
@@ -31,7 +34,8 @@ pub struct LogOutput {
 
 impl LogOutput {
     pub fn new(form: Form, has_timestamps: bool, tail: Option<usize>) -> Self {
-        Self { form, offset: 0, tail, printer: Printer::new(form, has_timestamps, tail), exists: false, gap: None }
+        let printer = Printer::new(form, has_timestamps, tail);
+        Self { form, offset: 0, tail, skips: Skips::default(), printer, exists: false, gap: None }
     }
 
     pub async fn copy(
@@ -42,13 +46,14 @@ impl LogOutput {
     ) -> Result<(), CopyError> {
         let mut limit = u64::MAX;
         if let Some(count) = self.tail {
-            limit = self.go_to_tail(files, count).await?;
+            limit = self.go_to_tail(files, count, write).await?;
         } else if let Form::Latest(streams) = self.form {
             let latest = Backwards::open(files).await?.latest(streams, self.offset).await?;
             if std::mem::replace(&mut self.offset, latest) != latest {
                 self.printer.print_gap(write)?;
             }
         }
+        self.copy_past_skips(files, write).await?;
         let mut first = read_piece(files, self.offset, limit).await?;
         self.exists = true;
         if first.file_size < self.offset {
@@ -74,7 +79,12 @@ impl LogOutput {
     }
 
     /// Returns the size of the log whose lines were counted. Reading on to a later size would give more lines.
-    async fn go_to_tail(&mut self, files: &impl Files, count: usize) -> AccessResult<u64> {
+    async fn go_to_tail(
+        &mut self,
+        files: &impl Files,
+        count: usize,
+        write: &mut impl FnMut(Output) -> Result<()>,
+    ) -> Result<u64, CopyError> {
         let log = Backwards::open(files).await?;
         let size = log.file_size;
         let start = match self.form {
@@ -84,8 +94,39 @@ impl LogOutput {
         };
         self.offset = start.offset;
         self.printer.unwanted_bytes = start.unwanted_bytes;
+        self.skips = start.skips;
         self.tail = None;
+        self.exists = true;
+        if let Some(why) = start.shortened {
+            write(Output::Shortened(why))?;
+        }
         Ok(size)
+    }
+
+    async fn copy_past_skips(
+        &mut self,
+        files: &impl Files,
+        write: &mut impl FnMut(Output) -> Result<()>,
+    ) -> Result<(), CopyError> {
+        while let Some(skip) = self.skips.first() {
+            let before = self.offset;
+            if before < skip.range.start {
+                self.copy_some(files, skip.range.start, write).await?;
+                if self.offset == before {
+                    // The log has changed since the search. Reading on without skips reports what is missing.
+                    self.skips = Skips::default();
+                }
+                continue;
+            }
+            if before < skip.range.end {
+                self.offset = skip.range.end;
+                if let Some(count) = skip.bytes_to_next_drawing {
+                    self.printer.unwanted_bytes = count;
+                }
+            }
+            self.skips.remove_first();
+        }
+        Ok(())
     }
 
     async fn copy_some(

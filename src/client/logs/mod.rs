@@ -2,6 +2,7 @@
 //!
 //! - `selection` picks the tasks that a user means.
 //! - `form` names the ways to show output, and the `Output` that a caller gets.
+//! - `skips` notes the parts of a file that a tail does not need.
 //! - `file` reaches a task's files, and reads a plain one as it grows.
 //! - `backwards` finds where a log's tail begins.
 //! - `printer` turns a log's records into `Output`.
@@ -25,6 +26,7 @@ mod plain;
 mod printer;
 mod read;
 mod selection;
+mod skips;
 mod task;
 #[cfg(test)]
 mod tests;

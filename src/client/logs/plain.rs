@@ -5,6 +5,7 @@ use anyhow::Result;
 
 use super::file::{CopyError, Cursor, Files, GLANCE_BYTES};
 use super::form::{Form, LineQueue, Output, Streams};
+use super::skips::DRAWINGS_LEFT_OUT;
 use crate::access::protocol::LogPiece;
 use crate::access::{AccessResult, ErrorKind};
 use gpujob_core::inspect::output::Lines;
@@ -60,8 +61,9 @@ impl PlainOutput {
     pub fn new(form: Form, names: &[&'static str], tail: Option<usize>) -> Self {
         let cursor_in = |file: &&'static str| {
             let drops_lines = matches!(form, Form::Text(_)) && *file == MESOS_STDERR;
-            let tail = tail.map(|lines| lines.saturating_add(if drops_lines { EXTRA_STDERR_LINES } else { 0 }));
-            let cursor = Cursor { file, tail, skips_ahead: matches!(form, Form::Latest(_)), ..Cursor::default() };
+            let extra_lines = if drops_lines { EXTRA_STDERR_LINES } else { 0 };
+            let skips_ahead = matches!(form, Form::Latest(_));
+            let cursor = Cursor { file, tail, extra_lines, skips_ahead, ..Cursor::default() };
             (cursor, Lines::of_file(file))
         };
         Self { form, cursors: names.iter().map(cursor_in).collect(), queue: LineQueue::new(tail) }
@@ -87,13 +89,7 @@ impl PlainOutput {
         }
         for (cursor, _) in &mut self.cursors {
             let is_stderr = self.form == Form::Apart && cursor.file == OWN_STDERR;
-            let pass_on = |bytes: &[u8], follows_gap| {
-                if follows_gap {
-                    write(Output::Gap)?;
-                }
-                write(if is_stderr { Output::StderrBytes(bytes) } else { Output::Bytes(bytes) })
-            };
-            match cursor.read_to_end(files, pass_on).await {
+            match copy_bytes(cursor, files, is_stderr, write).await {
                 // The wrapper has not created its file yet, or the task has no wrapper.
                 Err(CopyError::Read(error)) if is_stderr && error.kind == ErrorKind::NotFound => {}
                 copied => copied?,
@@ -121,4 +117,23 @@ impl PlainOutput {
         self.queue.end_tail(0, write)?;
         Ok(unfinished.map_or(Ok(()), |line| write(Output::UnfinishedLine(line)))?)
     }
+}
+
+async fn copy_bytes(
+    cursor: &mut Cursor,
+    files: &impl Files,
+    is_stderr: bool,
+    write: &mut impl FnMut(Output) -> Result<()>,
+) -> Result<(), CopyError> {
+    let lacks_drawings = cursor.go_to_tail(files).await?;
+    if lacks_drawings {
+        write(Output::Shortened(DRAWINGS_LEFT_OUT))?;
+    }
+    let pass_on = |bytes: &[u8], follows_gap| {
+        if follows_gap {
+            write(Output::Gap)?;
+        }
+        write(if is_stderr { Output::StderrBytes(bytes) } else { Output::Bytes(bytes) })
+    };
+    cursor.read_to_end(files, pass_on).await
 }

@@ -93,7 +93,8 @@ fn live(has_started: bool) -> TaskRecord {
     TaskRecord { state: TaskState::Running, start_time, ..TaskRecord::default() }
 }
 
-/// `<>` surround stderr, `()` an unfinished line, and `[]` a bad outcome. `|` marks a gap.
+/// `<>` surround stderr, `()` an unfinished line, and `[]` a bad outcome. `|` marks a gap, and `~` a shortened
+/// tail.
 fn read(output: &mut TaskOutput<&Sandbox>, record: Option<&TaskRecord>, follows: bool) -> String {
     let mut shown = String::new();
     let reading = output.read(record, follows, |piece| {
@@ -104,6 +105,7 @@ fn read(output: &mut TaskOutput<&Sandbox>, record: Option<&TaskRecord>, follows:
             Output::UnfinishedLine(line) => format!("({line})"),
             Output::Gap => "|".into(),
             Output::LacksTimes => "no times: ".into(),
+            Output::Shortened(_) => "~".into(),
             Output::Begins => unreachable!(),
         };
         Ok(())
@@ -196,12 +198,96 @@ fn the_last_line_of_a_huge_progress_bar_is_cheap() {
     let sandbox = Sandbox::with_log(&[(Stdout, "begin\n")]);
     let drawings = format!("\r{:99}", "50%").repeat(1000);
     (0..1000).for_each(|_| sandbox.write(Stderr, 0, &drawings));
-    for (stream, more, expected) in [(Stderr, "\r99%", "99%\n"), (Stderr, "\n", "99%\n"), (Stdout, "done\n", "done\n")]
+    for (stream, more, expected) in [(Stderr, "\r99%", "99%\n"), (Stderr, "\n", "99%\n"), (Stdout, "done\n", "~done\n")]
     {
         sandbox.write(stream, 0, more);
         sandbox.state().bytes_read = 0;
         assert_eq!(sandbox.show(BOTH, Some(1)), expected);
         assert!(sandbox.state().bytes_read < 4 << 20);
+    }
+}
+
+const BAR_BYTES: usize = 16_000_000;
+
+/// Each drawing has 100 bytes.
+fn long_bar() -> String {
+    format!("\r{:99}", "50%").repeat(BAR_BYTES / 100 - 1) + &format!("\r{:.<99}", "99%")
+}
+
+/// Each sandbox has two lines on stdout, and then `text` on `stream`. Only the first sandbox has a log.
+fn with_and_without_log(stream: Stream, text: &str) -> [Sandbox; 2] {
+    let (stdout, stderr) = if stream == Stdout { (text, "") } else { ("", text) };
+    let plain = Sandbox::with_files(&[(MESOS_STDOUT, &format!("a\nb\n{stdout}")), (MESOS_STDERR, stderr)]);
+    [Sandbox::with_log(&[(Stdout, "a\nb\n"), (stream, text)]), plain]
+}
+
+/// Checks that a tail of the bar alone reads a few MiB, and that any other tail reads the bar only once.
+fn show_cheaply(sandbox: &Sandbox, form: Form, count: usize, passes_bar: bool) -> String {
+    sandbox.state().requests = 0;
+    sandbox.state().bytes_read = 0;
+    let shown = sandbox.show(form, Some(count));
+    let state = sandbox.state();
+    let (max_requests, max_bytes) = if passes_bar { (36, BAR_BYTES + (3 << 20)) } else { (18, 4 << 20) };
+    assert!(state.requests <= max_requests, "{} requests", state.requests);
+    assert!(state.bytes_read <= max_bytes, "{} bytes", state.bytes_read);
+    shown
+}
+
+#[test]
+fn a_tail_of_bytes_has_the_last_whole_drawings_of_a_long_progress_bar_and_says_so() {
+    let bar = long_bar();
+    for sandbox in with_and_without_log(Stdout, &format!("{bar}\n")) {
+        let shown = show_cheaply(&sandbox, STDOUT, 1, false);
+        let drawings = shown.strip_prefix('~').unwrap().strip_suffix('\n').unwrap();
+        assert!(drawings.starts_with('\r') && bar.ends_with(drawings) && drawings.len() > 1_000_000);
+
+        let shown = show_cheaply(&sandbox, STDOUT, 2, true);
+        assert!(shown.starts_with("~b\n\r50%") && shown.ends_with(&format!("{drawings}\n")) && shown.len() < 2 << 20);
+        assert!(shown.trim_end().split('\r').all(|drawing| drawing.len() < 100));
+    }
+}
+
+#[test]
+fn a_tail_of_text_and_a_tail_of_the_other_stream_lose_nothing_to_a_long_progress_bar() {
+    let last_drawing = format!("{:.<99}\n", "99%");
+    for stream in [Stdout, Stderr] {
+        for sandbox in with_and_without_log(stream, &long_bar()) {
+            assert_eq!(show_cheaply(&sandbox, BOTH, 1, false), last_drawing);
+            assert_eq!(show_cheaply(&sandbox, BOTH, 2, true), format!("b\n{last_drawing}"));
+            if stream == Stderr {
+                assert_eq!(show_cheaply(&sandbox, STDOUT, 1, true), "b\n");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_tail_of_bytes_has_all_of_a_long_line_that_is_no_progress_bar() {
+    let line = "x".repeat(3 << 20) + "\r\n";
+    for sandbox in with_and_without_log(Stdout, &line) {
+        assert!(sandbox.show(STDOUT, Some(1)) == line);
+    }
+}
+
+#[test]
+fn a_tail_of_text_says_so_only_if_one_of_its_own_lines_may_lack_its_beginning() {
+    let lines = format!("{:99}\n", "line").repeat(20_000);
+    let sandbox = Sandbox::with_log(&[(Stderr, "cut "), (Stdout, &lines), (Stderr, "off\n"), (Stdout, "end\n")]);
+    assert_eq!([sandbox.show(BOTH, Some(1)), sandbox.show(BOTH, Some(2))], ["end\n", "~off\nend\n"]);
+}
+
+#[test]
+fn a_tail_that_skips_reports_a_hole_and_goes_on_after_a_failed_read() {
+    let sandbox = Sandbox::with_log(&[(Stdout, "a\n"), (Stderr, &"x".repeat(3 << 20)), (Stdout, "b\n")]);
+    sandbox.edit_log(|log| log[24 * BLOCK_BYTES as usize] = 0);
+    assert_eq!(sandbox.show(STDOUT, Some(2)), "a\n|b\n[incomplete]");
+    let requests = sandbox.state().requests;
+    for failing_request in requests - 2..=requests {
+        sandbox.state().requests = 0;
+        sandbox.state().failing_request = failing_request;
+        let mut output = sandbox.open(STDOUT, Some(2));
+        let shown = read(&mut output, None, false) + &read(&mut output, None, false);
+        assert_eq!(shown.split_once("[away]").map(|(one, two)| [one, two].concat()).unwrap(), "a\n|b\n[incomplete]");
     }
 }
 
