@@ -203,7 +203,7 @@ fn mistakes_are_refused_with_their_field(bed: &Testbed) {
         (job("if: true"), "spec.steps[2].if"),
         (job(&format!("if: '{}'", "true && ".repeat(70) + "true")), "spec.steps[2].if"),
         (job("array: {count: 2, valuesFrom: parameters.rate}"), "spec.steps[2].array"),
-        (job("array: {count: 2}, outputs: [x]"), "an array has no outputs"),
+        (job("uses: [{step: split}]"), "spec.steps[2].uses[0].artifact"),
         (job("outputs: [../stdout]"), "spec.steps[2].outputs[0]"),
         (job("needs: [{perIndex: true}]"), "spec.steps[2].needs[0].step"),
     ] {

@@ -150,6 +150,14 @@ fn no_workflow_costs_more_than_the_budget_whether_it_is_valid_or_not() {
 }
 
 #[test]
+fn no_artifacts_or_uses_cost_more_than_the_budget() {
+    for (artifacts_per_step, of_other_job, is_valid) in [(7, false, true), (8, false, false), (1, true, false)] {
+        let json = costly_specs::with_results(artifacts_per_step, of_other_job);
+        assert_eq!(admit_within_budget(&json), is_valid, "{artifacts_per_step} {of_other_job}");
+    }
+}
+
+#[test]
 fn a_job_that_has_ended_holds_its_status_only_once() {
     let steps: Vec<Value> = (0..20).map(|index| json!({"name": format!("s{index}"), "command": ["true"]})).collect();
     let mut script = Script::start(json!({"steps": steps}));

@@ -139,8 +139,12 @@ async fn build_controller(
     let namespace = flags.namespace.unwrap_or(kubernetes.namespace);
     let executor = flags.executor.into_source(executor, &kubernetes.client, &namespace)?;
     let roles = sorted_and_deduplicated(flags.mesos_role);
-    let policy =
-        Policy { cannot_reserve: roles == ["*"], trusted_namespaces: flags.trusted_namespaces, ..flags.policy.into() };
+    let policy = Policy {
+        cannot_reserve: roles == ["*"],
+        lacks_image_proxy: flags.images.proxy().is_none(),
+        trusted_namespaces: flags.trusted_namespaces,
+        ..flags.policy.into()
+    };
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or("gpujob".into());
     Ok(Controller {
         namespace,

@@ -16,7 +16,8 @@ pub const MAX_SERVICE_NAME: usize = 50;
 /// Every replica has this label, with the name of its GpuService.
 pub const SERVICE_LABEL: &str = "gpujob.dev/service";
 /// The fields of a step that have no meaning in a template.
-pub const NOT_IN_TEMPLATE: [&str; 7] = ["name", "needs", "when", "if", "inputs", "array", "outputs"];
+pub const NOT_IN_TEMPLATE: [&str; 11] =
+    ["name", "needs", "when", "if", "inputs", "array", "outputs", "artifacts", "cache", "saveChanges", "after"];
 
 /// How many copies of one step to keep running.
 #[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]

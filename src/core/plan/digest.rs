@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::json_hash::json_hash;
 use super::step::StepPlan;
-use crate::api::{EnvVar, Fetch, Group, Need, Operator, Step};
+use crate::api::{EnvVar, Fetch, GpuJobSpec, Group, Need, Operator, Step, When};
 use crate::model::amounts::ResourceKind;
 use crate::model::matching::Rule;
 
@@ -78,7 +78,7 @@ fn settings_of_group(group: &Group, member: &StepPlan) -> String {
 }
 
 /// The digest of how the step is run. When the digest changes, a failed step is tried again.
-pub fn settings_hash(step: &Step, plan: &StepPlan) -> String {
+pub fn settings_hash(step: &Step, plan: &StepPlan, after_digest: Option<&str>) -> String {
     let groups = step.groups.iter().flatten().zip(plan.task_plans());
     let need = plan.shape.need;
     let rules: Vec<String> = plan.shape.rules.iter().map(stored_form).collect();
@@ -103,6 +103,7 @@ pub fn settings_hash(step: &Step, plan: &StepPlan) -> String {
         "upload": plan.upload,
         "cache": plan.results().is_cached.then_some(true),
         "saveChanges": plan.results().max_changed_bytes,
+        "after": after_digest,
         "rules": rules,
         "groups": groups.map(|(group, member)| settings_of_group(group, member)).collect::<Vec<_>>(),
         "sameAttribute": step.same_attribute,
@@ -111,6 +112,13 @@ pub fn settings_hash(step: &Step, plan: &StepPlan) -> String {
         "array": plan.array().map(|array| [array.parallelism, array.max_failed]),
         "onFailure": plan.array().is_some_and(|array| array.continues_after_failure).then_some("Continue"),
     }))
+}
+
+/// Gives `None` for a job without `after`.
+pub fn of_after(spec: &GpuJobSpec) -> Option<String> {
+    let conditions: BTreeMap<&String, When> =
+        spec.after.iter().flatten().map(|after| (&after.job, after.when.unwrap_or_default())).collect();
+    if conditions.is_empty() { None } else { Some(json_hash(json!(conditions))) }
 }
 
 /// A rule's text in the digest, such as `rack In r1, r2`. `Rule::describe` is not used, since its wording may change.

@@ -7,10 +7,11 @@ use std::time::Duration;
 use super::branches;
 use super::graph::{Graph, MAX_STEPS};
 use super::policy::Policy;
+use super::result_checks;
 use super::step::StepPlan;
 use super::step_planner::plan_steps;
 use super::workspace::WorkspacePlan;
-use crate::api::{FieldError, GpuJobSpec, InField, MAX_FAILED};
+use crate::api::{After, FieldError, GpuJobSpec, InField, MAX_FAILED};
 use crate::model::amounts::{Amounts, CustomAmounts};
 use crate::model::demand::Shape;
 use crate::model::digest::ContentDigest;
@@ -21,6 +22,9 @@ use crate::model::time::seconds;
 const MAX_DEFAULTS_TIMES_STEPS: usize = 12 << 20;
 /// Limits the downloads with `once`, since each takes room in status.
 const MAX_DOWNLOADS_ONCE: usize = 128;
+/// Limits the digests of artifacts, and of the artifacts that steps use, since status has them.
+const MAX_BYTES_OF_DIGESTS: usize = 64 << 10;
+const MAX_AFTER: usize = 100;
 
 #[derive(Debug)]
 pub struct Plan {
@@ -29,6 +33,8 @@ pub struct Plan {
     pub workspace: Option<WorkspacePlan>,
     /// For a job with a volume, what its one agent must have to run every step.
     pub envelope: Option<Shape>,
+    /// Each job only once.
+    pub after: Vec<After>,
     pub priority: i32,
     pub preemptible: bool,
     pub suspend: bool,
@@ -53,12 +59,14 @@ impl Plan {
         let graph = Graph::new(&spec.steps)?;
         let steps = plan_steps(spec, &graph, &job.namespace, policy, workspace.as_ref())?;
         branches::check(&steps, &graph)?;
+        result_checks::check(&spec.steps, &steps, &graph, &job.name, policy)?;
         let has_volume = matches!(workspace, Some(WorkspacePlan::Volume { .. }));
         let plan = Self {
             envelope: has_volume.then(|| envelope(&steps)),
             steps,
             graph,
             workspace,
+            after: plan_after(spec, job)?,
             priority: spec.priority.unwrap_or(0),
             preemptible: spec.preemptible.unwrap_or(false),
             suspend: spec.suspend.unwrap_or(false),
@@ -111,8 +119,36 @@ impl Plan {
             let message = format!("at most {MAX_DOWNLOADS_ONCE} downloads may have once; pack them into archives");
             return Err(FieldError::with_colon("spec.steps", message));
         }
+        if self.steps.iter().map(|step| step.results().status_bytes()).sum::<usize>() > MAX_BYTES_OF_DIGESTS {
+            let message = format!(
+                "the digests of artifacts and uses would take more than {} KiB of status; name whole folders, shorten \
+                 the paths, or split the job",
+                MAX_BYTES_OF_DIGESTS >> 10
+            );
+            return Err(FieldError::with_colon("spec.steps", message));
+        }
         Ok(())
     }
+}
+
+fn plan_after(spec: &GpuJobSpec, job: &JobRef) -> Result<Vec<After>, FieldError> {
+    let written = spec.after.as_deref().unwrap_or_default();
+    if written.len() > MAX_AFTER {
+        return Err(FieldError::new("spec.after", format!("must list {MAX_AFTER} jobs at most")));
+    }
+    for (index, after) in written.iter().enumerate() {
+        let field = format!("spec.after[{index}].job");
+        if after.job == job.name {
+            return Err(FieldError::new(
+                field,
+                format!("is {}, this job itself; name another, or remove it", job.name),
+            ));
+        }
+        if written[..index].iter().any(|earlier| earlier.job == after.job) {
+            return Err(FieldError::new(field, format!("repeats {}; name each job once", after.job)));
+        }
+    }
+    Ok(written.to_vec())
 }
 
 fn retry_from(spec: &GpuJobSpec) -> Result<Vec<usize>, FieldError> {

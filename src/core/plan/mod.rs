@@ -19,6 +19,7 @@ pub mod policy;
 pub mod program;
 pub mod quota;
 pub mod references;
+mod result_checks;
 pub mod results;
 pub mod service;
 mod serving;
@@ -29,6 +30,7 @@ mod step_planner;
 mod tests;
 mod validation;
 pub mod variables;
+pub mod waits;
 mod workspace;
 
 pub use branches::size_mismatch;

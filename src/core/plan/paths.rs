@@ -17,6 +17,11 @@ pub fn relative(path: &str) -> Result<String, String> {
     Ok(components.join("/"))
 }
 
+/// Whether `inner` is `outer`, or is inside it. Both must be normalised.
+pub fn is_within(inner: &str, outer: &str) -> bool {
+    inner.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
 /// Checks a normalised path of a step that runs an entrypoint, whose downloads and mounts are in the sandbox itself.
 pub fn check_free_in_sandbox(path: &str) -> Result<(), String> {
     match path.split('/').next().filter(|top| SANDBOX_NAMES.contains(top)) {

@@ -19,6 +19,8 @@ pub struct Policy {
     pub trusted_namespaces: Vec<TrustedNamespace>,
     /// The controller's only Mesos role is `*`, which cannot make the Mesos reservation that a volume needs.
     pub cannot_reserve: bool,
+    /// The controller is known to have no image proxy, so it cannot tell which image a tag stands for.
+    pub lacks_image_proxy: bool,
     /// Allows every user and path to every namespace, for checking a manifest without the controller's flags.
     pub unlimited: bool,
 }

@@ -62,17 +62,24 @@ impl Template {
         if let Some(field) = NOT_IN_TEMPLATE.iter().find(|field| spec.template.contains_key(**field)) {
             return Err(FieldError::new(format!("spec.template.{field}"), "has no meaning in a service; remove it"));
         }
+        let mut uses = spec.template.get("uses").and_then(Value::as_array).into_iter().flatten();
+        if let Some(index) = uses.position(|used| used["job"].is_null()) {
+            let message = "needs job, since a service has no other step; name the GpuJob that makes the artifact";
+            return Err(FieldError::new(format!("spec.template.uses[{index}]"), message));
+        }
+        // A replica is not called as its service is, so it may use the artifacts of a GpuJob of the service's name.
+        let replica = JobRef { name: name_prefix(spec, service), ..service.clone() };
         let mut job_spec = json!({"steps": [step_of(spec)]});
         if let Some(upload) = &spec.upload {
             job_spec["upload"] = json!(upload);
         }
         let plan = GpuJobSpec::decode(&job_spec.to_string())
-            .and_then(|job_spec| Plan::new(&job_spec, service, policy))
+            .and_then(|job_spec| Plan::new(&job_spec, &replica, policy))
             .map_err(|error| error.moved("spec.steps[0]", "spec.template"))?;
         let with_ports = plan.steps.iter().flat_map(|step| step.task_plans()).find(|task| !task.ports().is_empty());
         let metadata = json!({"labels": {SERVICE_LABEL: service.name}, "annotations": {HEALTHY_WHEN: "Running"}});
         Ok(Self {
-            name_prefix: name_prefix(spec, service),
+            name_prefix: replica.name,
             job: json!({"metadata": metadata, "spec": job_spec}),
             service_ports: service_ports(spec, with_ports.map_or(&[], |task| task.ports()))?,
         })
@@ -151,6 +158,12 @@ mod tests {
     }
 
     #[test]
+    fn a_replica_may_use_the_artifact_of_a_job_that_is_called_as_the_service() {
+        let replica = template("template: {script: x, uses: [{job: web, step: a, artifact: b}]}").unwrap().job;
+        assert_eq!(replica["spec"]["steps"][0]["uses"][0]["job"], "web");
+    }
+
+    #[test]
     fn ports_without_a_number_get_the_free_ones_from_80() {
         let ports = template("{servicePorts: {b: 80}, template: {script: x, ports: [c, b, a]}}").unwrap().service_ports;
         assert_eq!(json!(ports), json!({"a": 82, "b": 80, "c": 81}));
@@ -163,6 +176,11 @@ mod tests {
             ("template: {script: x, readiness: {tcp: {port: a}}}", "spec.template.readiness.tcp.port is \"a\""),
             ("template: {script: x, resources: {gpu: a}}", "spec.template.resources.gpu: "),
             ("template: {script: x, array: {count: 2}}", "spec.template.array has no meaning"),
+            ("template: {script: x, artifacts: {a: a}}", "spec.template.artifacts has no meaning"),
+            ("template: {script: x, cache: true}", "spec.template.cache has no meaning"),
+            ("template: {script: x, saveChanges: {maxSize: 1Gi}}", "spec.template.saveChanges has no meaning"),
+            ("template: {script: x, after: [{job: a}]}", "spec.template.after has no meaning"),
+            ("template: {script: x, uses: [{step: a, artifact: b}]}", "spec.template.uses[0] needs job"),
             ("{servicePorts: {a: 1}, template: {script: x}}", "spec.servicePorts.a is not in spec.template.ports"),
             ("{servicePorts: {a: 1, b: 1}, template: {script: x, ports: [a, b]}}", "spec.servicePorts.b repeats"),
         ] {

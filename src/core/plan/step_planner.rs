@@ -33,7 +33,15 @@ pub fn plan_steps(
     let mut checker = SettingsChecker { namespace, policy, patterns: Patterns::default() };
     let defaults = checker.check("spec.defaults", spec.defaults.clone().unwrap_or_default())?;
     let compiler = Compiler::new(spec, graph)?;
-    let mut planner = StepPlanner { workspace, upload: spec.upload.as_deref(), defaults, checker, compiler };
+    let mut planner = StepPlanner {
+        workspace,
+        graph,
+        after_digest: digest::of_after(spec),
+        upload: spec.upload.as_deref(),
+        defaults,
+        checker,
+        compiler,
+    };
 
     let mut names = BTreeSet::new();
     let mut steps = Vec::new();
@@ -57,6 +65,8 @@ pub fn plan_steps(
 
 struct StepPlanner<'a> {
     workspace: Option<&'a WorkspacePlan>,
+    graph: &'a Graph,
+    after_digest: Option<String>,
     upload: Option<&'a str>,
     defaults: Settings,
     checker: SettingsChecker<'a>,
@@ -86,14 +96,18 @@ impl<'a> StepPlanner<'a> {
                 TaskPlan::new(path, action, serving, &settings)?.with_known_ports(path)?
             }
         };
-        let mut expressions =
-            StepExpressions::new(step, position, &mut self.compiler).map_err(|error| error.within(path))?;
+        let results = ResultsPlan::new(step).map_err(|error| error.within(path))?;
+        let values_expression = match &step.array {
+            Some(array) if results.values_from.is_none() => array.values_from.as_deref(),
+            _ => None,
+        };
+        let mut expressions = StepExpressions::new(step, values_expression, position, &mut self.compiler)
+            .map_err(|error| error.within(path))?;
         let constant_values = expressions.evaluate_constants().map_err(|error| error.within(path))?;
         let kind = match &step.array {
             Some(array) => StepKind::Array(plan_array(path, array, constant_values)?),
             None => StepKind::Single,
         };
-        let results = ResultsPlan::new(step).map_err(|error| error.within(path))?;
         let retries = settings.retries.unwrap_or_default();
         let max_memory_mib = settings::mebibytes(&format!("{path}.retries.maxMemory"), &retries.max_memory)?;
         let run_as_user = settings.run_as_user.as_deref();
@@ -137,7 +151,10 @@ impl<'a> StepPlanner<'a> {
             plan.kind = StepKind::Gang(Box::new(gang));
         }
         plan.work_hash = digest::work_hash(step, &plan, run_as_user);
-        plan.settings_hash = digest::settings_hash(step, &plan);
+        // The first steps are the ones that fail if `after` cannot hold, so an edit of `after` revives those steps.
+        let is_first = self.graph.node(position).awaited.is_empty();
+        let after_digest = if is_first { self.after_digest.as_deref() } else { None };
+        plan.settings_hash = digest::settings_hash(step, &plan, after_digest);
         check_planned_step(path, step, &plan)?;
         Ok(plan)
     }

@@ -252,3 +252,123 @@ fn faults_in_groups_ports_and_checks_name_their_field() {
         assert!(error.starts_with(&format!("spec.steps[0].{expected}")), "{fields}: {error}");
     }
 }
+
+/// The steps `make`, `rows` and `apart`, and then a step with these fields that needs `rows` and so `make`.
+fn after_producers(fields: &str, job_fields: &str) -> Result<Plan, String> {
+    let needs = if fields.contains("needs") { "" } else { "needs: [rows]," };
+    plan(&format!(
+        "{{steps: [{{name: make, script: x, artifacts: {{table: out, long-list: out/list}}}},
+           {{name: rows, script: x, array: {{count: 2}}, artifacts: {{model: .}}, outputs: [loss]}},
+           {{name: apart, script: x, needs: []}}, {{name: last, command: [x], {needs} {fields}}}], {job_fields}}}"
+    ))
+}
+
+const PER_INDEX_OF_ROWS: &str = "array: {count: 2}, needs: [{step: rows, perIndex: true}]";
+
+#[test]
+fn the_paths_of_results_are_normalised_and_values_can_come_from_an_artifact() {
+    let fields = r#"artifacts: {all: ./, part: a//b/}, array: {valuesFrom: 'steps.make.artifacts["long-list"]'},
+        uses: [{step: make, artifact: table}, {step: rows, artifact: model, path: ./tab/, perIndex: true}]"#;
+    let step = after_producers(fields, "").unwrap().steps.remove(3);
+    let results = step.results();
+    assert_eq!(Vec::from_iter(results.artifacts.values()), [".", "a/b"]);
+    assert_eq!(Vec::from_iter(results.uses.iter().map(|used| &used.path)), ["tab", "table"]);
+    assert_eq!(results.values_from.as_ref().unwrap().artifact, "long-list");
+    assert!(step.expressions.is_none() && step.awaits_values());
+    let uses = "uses: [{step: make, artifact: table}, {step: rows, artifact: model, perIndex: true}]";
+    assert!(after_producers(&format!("{PER_INDEX_OF_ROWS}, {uses}"), "").is_ok());
+}
+
+#[test]
+fn faults_in_results_name_their_field_and_a_fix() {
+    let table_at = |path: &str| format!("uses: [{{step: make, artifact: table, path: '{path}'}}]");
+    let per_index = "uses: [{step: rows, artifact: model, perIndex: true}]";
+    let values_from = |text: &str| format!("array: {{valuesFrom: '{text}'}}");
+    let volume = "volumes: [{hostPath: /data/sets, mountPath: ./d}]";
+    for (fields, field, fix) in [
+        ("artifacts: {'a b': x}", "artifacts: ", "use up to 63 letters"),
+        ("artifacts: {a: /x}", "artifacts.a ", "relative to the working directory"),
+        ("artifacts: {a: x/../..}", "artifacts.a ", "write the path in full"),
+        ("artifacts: {a: ./.gpujob.task/log}", "artifacts.a ", "reserved"),
+        (&table_at("./"), "uses[0].path ", "name a file or a folder"),
+        ("uses: [{step: maek, artifact: table}]", "uses[0].step ", "did you mean make?"),
+        ("uses: [{step: make, artifact: tabel}]", "uses[0].artifact ", "did you mean table?"),
+        ("uses: [{step: apart, artifact: a}]", "uses[0].step ", "add apart to needs"),
+        ("needs: [apart], uses: [{step: apart, artifact: a}]", "uses[0].artifact ", "give it artifacts: {a: PATH}"),
+        ("uses: [{step: last, artifact: a}]", "uses[0].step ", "the step itself"),
+        ("uses: [{job: job, step: make, artifact: table}]", "uses[0].job ", "this job itself"),
+        ("uses: [{job: j, step: s, artifact: a, perIndex: true}]", "uses[0].perIndex ", "remove perIndex"),
+        ("uses: [{job: j, step: s, artifact: a, path: b/c}, {job: j, step: s, artifact: b}]", "uses[1].path ", "b/c"),
+        (&format!("files: [{{name: ./d/f, content: x}}], {}", table_at("d")), "uses[0].path ", "d/f of files"),
+        (&format!("{volume}, {}", table_at("d/e")), "uses[0].path ", "d of volumes"),
+        (per_index, "uses[0].perIndex ", "last is no array"),
+        (&format!("array: {{count: 3}}, {per_index}"), "uses[0].perIndex: ", "arrays of one size"),
+        (&format!("{PER_INDEX_OF_ROWS}, uses: [{{step: rows, artifact: model}}]"), "uses[0].step ", "add perIndex"),
+        (&values_from("steps.make.artifacts.tabel"), "array.valuesFrom ", "did you mean table?"),
+        (&values_from("steps.apart.artifacts.a"), "array.valuesFrom ", "add apart to needs"),
+        (&values_from("steps.rows.artifacts.model"), "array.valuesFrom ", "an array"),
+        (&values_from("steps.make.artifacts.long-list"), "array.valuesFrom ", r#"write artifacts["long-list"]"#),
+        (&values_from("steps.make.artifacts.table.split(\",\")"), "array.valuesFrom ", "an artifact is a file"),
+        (&values_from("has(steps.make.artifacts.table)"), "array.valuesFrom ", "an artifact is a file"),
+        ("inputs: {A: steps.make.artifacts.table}", "inputs.A ", "name it in uses"),
+        ("inputs: {A: steps.rows.outputs.loss}", "inputs.A ", "gpujob status --outputs"),
+        (&format!("cache: true, {volume}"), "cache ", "volumes"),
+        ("cache: true, fetch: [{uri: 'http://h/f'}]", "cache ", "fetch it into an artifact"),
+        ("cache: true, saveChanges: {maxSize: 1Gi}", "cache ", "saveChanges"),
+        (&format!("cache: true, {PER_INDEX_OF_ROWS}"), "cache ", "cached as a whole"),
+        (&format!("cache: true, array: {{count: 2}}, {per_index}"), "cache ", "cached as a whole"),
+    ] {
+        let error = after_producers(fields, "").map(drop).expect_err(fields);
+        assert!(error.starts_with(&format!("spec.steps[3].{field}")) && error.contains(fix), "{fields}: {error}");
+    }
+    for fields in ["cache: true", "saveChanges: {maxSize: 1Gi}", &format!("array: {{count: 2}}, {per_index}")] {
+        let error = after_producers(fields, "workspace: {size: 1Gi}").map(drop).expect_err(fields);
+        assert!(error.contains("does not go with a workspace"), "{fields}: {error}");
+    }
+    for fields in ["artifacts: {a: a}", "saveChanges: {maxSize: 1Gi}", "uses: [{job: j, step: s, artifact: a}]"] {
+        assert!(step(&format!("image: i, {fields}")).is_err_and(|error| error.ends_with("set command")), "{fields}");
+    }
+}
+
+#[test]
+fn steps_that_run_at_once_in_a_workspace_share_a_path_only_for_one_artifact() {
+    for (needs, artifact, path, is_valid) in [
+        ("", "x", "d", true),
+        ("", "y", "d", false),
+        ("", "x", "d/e", false),
+        ("", "y", "d-e", true),
+        ("a", "y", "d", true),
+    ] {
+        let planned = plan(&format!(
+            "{{workspace: {{size: 1Gi}}, steps: [{{name: a, script: x, uses: [{{job: j, step: s, artifact: x, path: d}}]}},
+              {{name: b, script: x, needs: [{needs}], uses: [{{job: j, step: s, artifact: {artifact}, path: {path}}}]}}]}}"
+        ));
+        assert_eq!(planned.is_ok(), is_valid, "{needs} {artifact} {path}");
+    }
+}
+
+#[test]
+fn a_cached_step_needs_its_images_digest_or_an_image_proxy() {
+    for (fields, lacks_image_proxy, is_valid) in [
+        ("image: 'i:1'", true, false),
+        ("groups: [{name: g}, {name: h, image: i}]", true, false),
+        ("image: 'i:1'", false, true),
+        ("image: 'i@sha256:0123'", true, true),
+        ("", true, true),
+    ] {
+        let spec = serde_yaml::from_str(&format!("steps: [{{name: a, script: x, cache: true, {fields}}}]")).unwrap();
+        let planned = Plan::new(&spec, &JobRef::default(), &Policy { lacks_image_proxy, ..Policy::default() });
+        assert_eq!(planned.is_ok(), is_valid, "{fields}");
+    }
+}
+
+#[test]
+fn after_names_each_other_job_once() {
+    for (after, expected) in [
+        ("{job: job}", "spec.after[0].job is job, this job itself"),
+        ("{job: a}, {job: a}", "spec.after[1].job repeats a"),
+    ] {
+        let error = after_producers("", &format!("after: [{after}]")).map(drop).unwrap_err();
+        assert!(error.starts_with(expected), "{error}");
+    }
+}

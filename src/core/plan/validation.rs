@@ -12,10 +12,6 @@ pub fn check_planned_step(path: &str, step: &Step, plan: &StepPlan) -> Result<()
     if !plan.outputs.is_empty() && writer.is_entrypoint() {
         return Err(FieldError::new(path, "runs its image's entrypoint, which cannot have outputs; set command"));
     }
-    if !plan.outputs.is_empty() && step.array.is_some() {
-        let message = "an array has no outputs; write its results to the workspace, and read them in a later step";
-        return Err(FieldError::with_colon(path, message));
-    }
     check_time_limit(path, step, plan)?;
     for (index, task) in plan.task_plans().enumerate() {
         let task_path = if step.groups.is_some() { &format!("{path}.groups[{index}]") } else { path };

@@ -93,6 +93,23 @@ pub fn generate(seed: u64) -> String {
     json!({"steps": steps, "defaults": defaults, "workspace": {"size": "1Gi"}}).to_string()
 }
 
+/// A spec whose steps can all run at once in one workspace, each with as many uses as it may have. Uses have to match
+/// artifacts, so `generate` cannot fill them in at random.
+pub fn with_results(artifacts_per_step: usize, are_uses_of_other_job: bool) -> String {
+    let folder = "x/".repeat(150);
+    let artifacts = Value::from_iter((0..artifacts_per_step).map(|index| (format!("a{index}"), folder.clone())));
+    let job = are_uses_of_other_job.then_some("other");
+    let used = |index| json!({"job": job, "step": "s0", "artifact": "a0", "path": format!("{folder}{index}")});
+    let uses: Vec<Value> = (0..32).map(used).collect();
+    let step = |index| json!({"name": format!("s{index}"), "command": ["true"], "artifacts": artifacts});
+    let mut steps: Vec<Value> = (0..100).map(step).collect();
+    for step in &mut steps[1..] {
+        step["needs"] = json!(["s0"]);
+        step["uses"] = json!(uses);
+    }
+    json!({"steps": steps, "workspace": {"size": "1Gi"}}).to_string()
+}
+
 /// Sets the field to as many items as fit in `bytes`, if any do.
 fn fill(owner: &mut Value, field: &Field, texts: impl Iterator<Item = String>, bytes: usize) {
     let mut used = 0;

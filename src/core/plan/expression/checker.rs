@@ -234,7 +234,7 @@ impl<'a> Checker<'a> {
 }
 
 /// The names in `steps["a"].phase`, if the node is nothing but such a path.
-fn path_of(mut node: &Expr) -> Option<Vec<&str>> {
+pub fn path_of(mut node: &Expr) -> Option<Vec<&str>> {
     let mut path = Vec::new();
     loop {
         match node {

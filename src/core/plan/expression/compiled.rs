@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use cel::common::ast::Expr;
 use cel::parser::PrattParser;
 use cel::{ExecutionError, IdedExpr, Value};
 
-use super::checker::Checker;
+use super::checker::{Checker, path_of};
 use super::functions::{self, Type};
 use super::reference::Reference;
-use crate::api::StepStatus;
+use crate::api::{MAX_EXPRESSION_LENGTH, StepStatus};
 
 const MAX_NESTING: u16 = 32;
 const MAX_RESULT_BYTES: usize = 64 << 10;
@@ -115,6 +116,18 @@ impl Expression {
     }
 }
 
+/// The names in `steps["a"].artifacts.b`, if the text is nothing but such a path.
+pub fn as_path(text: &str) -> Option<Vec<String>> {
+    if text.chars().count() > MAX_EXPRESSION_LENGTH {
+        return None;
+    }
+    let tree = parse(text).ok()?;
+    if matches!(&tree.expr, Expr::Select(select) if select.test) {
+        return None;
+    }
+    Some(path_of(&tree.expr)?.into_iter().map(String::from).collect())
+}
+
 fn parse(text: &str) -> Result<IdedExpr, String> {
     if text.contains("{{") || text.trim_start().starts_with('$') {
         return Err("does not parse; write the expression by itself, as in parameters.lr, without {{ }} or $".into());
@@ -132,7 +145,7 @@ fn parse(text: &str) -> Result<IdedExpr, String> {
 fn check_result(texts: &[String]) -> Result<(), String> {
     if texts.iter().map(String::len).sum::<usize>() > MAX_RESULT_BYTES {
         return Err(format!(
-            "gives more than {} KiB of text; pass a path in the workspace instead",
+            "gives more than {} KiB of text; keep it in an artifact, and name that in uses or array.valuesFrom",
             MAX_RESULT_BYTES >> 10
         ));
     }

@@ -111,9 +111,12 @@ impl<'a> Compiler<'a> {
     fn advice_on_brackets(&self, text: &str) -> Option<String> {
         let steps = self.steps.iter().map(|step| ("steps", &step.name));
         let outputs = self.steps.iter().flat_map(|step| step.outputs.iter().flatten()).map(|name| ("outputs", name));
+        let artifacts =
+            self.steps.iter().flat_map(|step| step.artifacts.iter().flatten()).map(|(name, _)| ("artifacts", name));
         let parameters = self.parameters.keys().map(|name| ("parameters", name));
         let (parent, name) = steps
             .chain(outputs)
+            .chain(artifacts)
             .chain(parameters)
             .find(|(parent, name)| !variables::is_name(name) && text.contains(&format!("{parent}.{name}")))?;
         Some(format!("has {parent}.{name}, which CEL does not read as one name; write {parent}{}", selector(name)))
@@ -138,6 +141,12 @@ impl<'a> Compiler<'a> {
             return Err(format!("but {name} is no array; use its phase"));
         }
         let Fact::Output(output) = fact else { return Ok(()) };
+        if self.steps[used].array.is_some() {
+            return Err(format!(
+                "but {name} is an array, whose outputs no expression can read; compare them with gpujob status --outputs, \
+                 or give {name} an artifact and name that in uses"
+            ));
+        }
         let known: Vec<&str> = self.steps[used].outputs.iter().flatten().map(String::as_str).collect();
         if known.is_empty() {
             return Err(format!("but {name} has no outputs; give it outputs: [{output}]"));

@@ -12,5 +12,6 @@ mod step;
 #[cfg(test)]
 mod tests;
 
+pub use compiled::as_path;
 pub use compiler::Compiler;
 pub use step::StepExpressions;

@@ -36,6 +36,9 @@ impl Reference {
             ["steps", step, "completedIndexes"] => return of_step(step, Fact::CompletedIndexes),
             ["parameters", ..] => "write parameters.NAME".into(),
             ["steps", _, "outputs", ..] => "write steps.STEP.outputs.NAME".into(),
+            ["steps", _, fact, ..] if spelling::similar_name(fact, &["artifacts"]).is_some() => {
+                "an artifact is a file, so name it in uses, or let array.valuesFrom be just steps.STEP.artifacts.NAME".into()
+            }
             ["steps", _, fact, ..] => spelling::suggestion(fact, &["outputs", "phase", "reason", "exitCode", "completedIndexes"]),
             ["steps", ..] => "write steps.STEP.outputs.NAME, or steps.STEP.phase".into(),
             _ => match path.first().and_then(|root| spelling::similar_name(root, &["parameters", "steps"])) {

@@ -29,7 +29,13 @@ pub struct ExpressionDigests {
 
 /// Each error's path is relative to the step.
 impl StepExpressions {
-    pub fn new<'a>(step: &'a Step, position: usize, compiler: &mut Compiler<'a>) -> Result<Self, FieldError> {
+    /// `values_from` is the step's `array.valuesFrom`, unless that names an artifact.
+    pub fn new<'a>(
+        step: &'a Step,
+        values_from: Option<&'a str>,
+        position: usize,
+        compiler: &mut Compiler<'a>,
+    ) -> Result<Self, FieldError> {
         let mut expressions = Self::default();
         let mut compile = |field: &str, text: &'a str, check_type: fn(&Type) -> Result<(), String>| {
             let expression = compiler.compile(text, position).in_field(field)?;
@@ -57,7 +63,7 @@ impl StepExpressions {
             expressions.digests.inputs.insert(name.clone(), digest);
             expressions.inputs.insert(name.clone(), expression);
         }
-        if let Some(text) = step.array.as_ref().and_then(|array| array.values_from.as_ref()) {
+        if let Some(text) = values_from {
             let (digest, expression) = compile("array.valuesFrom", text, check_values_type)?;
             expressions.digests.values_from = Some(digest);
             expressions.values_from = Some(expression);
@@ -67,6 +73,10 @@ impl StepExpressions {
 
     pub fn is_empty(&self) -> bool {
         self.condition.is_none() && !self.has_values_to_bind()
+    }
+
+    pub fn has_condition(&self) -> bool {
+        self.condition.is_some()
     }
 
     pub fn has_values_to_bind(&self) -> bool {
@@ -125,7 +135,10 @@ impl StepExpressions {
         let field = "array.valuesFrom";
         let values = expression.array_values(steps).in_field(field)?;
         if values.len() > MAX_VALUES {
-            let message = format!("gives {} values, of at most {MAX_VALUES}; let each index do several", values.len());
+            let message = format!(
+                "gives {} values, of at most {MAX_VALUES}; write them to an artifact, and set steps.STEP.artifacts.NAME here",
+                values.len()
+            );
             return Err(FieldError::new(field, message));
         }
         Ok(Some(values))
@@ -144,7 +157,7 @@ fn evaluate_inputs<'a>(
         bytes += value.len();
         if bytes > MAX_INPUT_BYTES {
             return Err(error(format!(
-                "takes the step's inputs past {} KiB; pass a path in the workspace instead",
+                "takes the step's inputs past {} KiB; keep large values in an artifact, and name that in uses",
                 MAX_INPUT_BYTES >> 10
             )));
         }

@@ -28,7 +28,7 @@ const MAX_PAUSE: Duration = seconds(15);
 const SHORTEST_PATIENCE: Duration = seconds(30);
 /// Outputs are searched for at most this many bytes of Secrets, since the search is slow.
 const MAX_SECRET_BYTES: usize = 64 << 10;
-const USE_THE_WORKSPACE: &str = "keep such data in the workspace, and give its path as the output";
+const USE_THE_WORKSPACE: &str = "keep such data in an artifact, or in the workspace";
 const HOLDS_SECRET: &str = "holds a value from a Secret, and status is not secret; give later steps the Secret itself";
 
 /// Returns the text of each named file, if all may be stored. `secrets` are the values that the task was given. A
