@@ -3,8 +3,9 @@
 use renderdag::{Ancestor, GraphRowRenderer, Renderer};
 
 use crate::view::text::Canvas;
-use gpujob_core::api::{Step, When};
+use gpujob_core::api::{After, Step, When};
 use gpujob_core::inspect::text::{counted, sanitize};
+use gpujob_core::plan::results::{ArtifactName, UsePlan};
 use gpujob_core::plan::{Plan, StepSet};
 
 /// Parallel steps with the same needs and followers share one row if there are more than this.
@@ -36,7 +37,8 @@ impl Workflow<'_> {
             drawing +=
                 &renderer.next_row(row[0], below.map(Ancestor::Parent).collect(), canvas.glyph("●", "o").into(), label);
         }
-        drawing.lines().map(|line| canvas.fit(line.trim_end())).collect()
+        let after = self.plan.after.iter().map(|after| sanitize(&format!("after {}", describe_after(after))));
+        after.chain(drawing.lines().map(String::from)).map(|line| canvas.fit(line.trim_end())).collect()
     }
 
     /// The positions of the steps in each row.
@@ -81,6 +83,13 @@ impl Workflow<'_> {
                 lines.push(format!("  step{needed} {arrow} step{position}"));
             }
         }
+        if !self.plan.after.is_empty() {
+            let jobs: Vec<String> =
+                self.plan.after.iter().map(|after| escape_for_mermaid(&describe_after(after))).collect();
+            lines.push(format!("  after([\"after {}\"])", jobs.join("<br>and ")));
+            let first_steps = (0..self.steps.len()).filter(|position| self.plan.graph.node(*position).needs.is_empty());
+            lines.extend(first_steps.map(|position| format!("  after --> step{position}")));
+        }
         lines
     }
 
@@ -120,8 +129,36 @@ impl Workflow<'_> {
         if !plan.outputs.is_empty() {
             remarks.push(format!("outputs {}", plan.outputs.join(", ")));
         }
+        let results = plan.results();
+        if !results.uses.is_empty() {
+            remarks.push(format!("uses {}", Vec::from_iter(results.uses.iter().map(describe_use)).join(", ")));
+        }
+        if !results.artifacts.is_empty() {
+            remarks.push(format!("artifacts {}", Vec::from_iter(results.artifacts.keys().cloned()).join(", ")));
+        }
+        if results.is_cached {
+            remarks.push("cached".into());
+        }
         remarks.iter().map(|remark| sanitize(remark)).collect()
     }
+}
+
+fn describe_use(used: &UsePlan) -> String {
+    let ArtifactName { step, artifact } = &used.source;
+    match &used.job {
+        Some(job) => format!("{artifact} of {step} in the job {job}"),
+        None if used.is_per_index => format!("{artifact} of {step} per index"),
+        None => format!("{artifact} of {step}"),
+    }
+}
+
+fn describe_after(after: &After) -> String {
+    let end = match after.when.unwrap_or_default() {
+        When::Succeeded => "succeeded",
+        When::Failed => "failed",
+        When::Always => "ended",
+    };
+    format!("the job {} has {end}", after.job)
 }
 
 /// Mermaid reads markup and directives in a label, so any character that could start one is written as its code.
@@ -165,6 +202,20 @@ mod tests {
         let fan: Vec<String> =
             (0..99).map(|index| if index == 0 { "a".into() } else { format!("s{index}, needs: [a]") }).collect();
         assert_eq!(drawn(&fan, in_a_pipe), ["o  a", "o  s1 to s98: 98 steps at once"]);
+    }
+
+    #[test]
+    fn results_and_other_jobs_are_shown() {
+        let yaml = "{after: [{job: j, when: Always}], steps: [{name: a, script: x, artifacts: {t: t}, cache: true},
+            {name: b, script: x, uses: [{step: a, artifact: t}, {job: j, step: s, artifact: u}]}]}";
+        let spec: GpuJobSpec = serde_yaml::from_str(yaml).unwrap();
+        let plan = Plan::new(&spec, &Default::default(), &Policy::unlimited()).unwrap();
+        let workflow = Workflow { steps: &spec.steps, plan: &plan };
+        assert_eq!(
+            in_a_pipe(&workflow),
+            ["after the job j has ended", "o  a  artifacts t; cached", "o  b  uses t of a, u of s in the job j"]
+        );
+        assert_eq!(workflow.as_mermaid()[4..], ["  after([\"after the job j has ended\"])", "  after --> step0"]);
     }
 
     #[test]

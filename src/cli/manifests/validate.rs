@@ -15,7 +15,7 @@ use gpujob_core::inspect::text::{counted, sanitize};
 use gpujob_core::model::ids::JobRef;
 use gpujob_core::plan::Plan;
 use gpujob_core::plan::policy::Policy;
-use gpujob_import::manifest::{Document, File, Judge, Problem};
+use gpujob_import::manifest::{Document, File, Judge, Problem, WaitingJobs};
 
 #[derive(Args)]
 pub struct Flags {
@@ -57,15 +57,23 @@ struct Finding {
 }
 
 pub fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
-    let judge = Judge::new(flags.policy.into(), kube.namespace.as_deref().unwrap_or("default"));
+    let namespace = kube.namespace.as_deref().unwrap_or("default");
+    let judge = Judge::new(flags.policy.into(), namespace);
+    let mut waiting_jobs = WaitingJobs::new(namespace);
     let mut report = Report::default();
     let mut graphs = Vec::new();
     for path in input::expand_folders(&[flags.files, flags.filename].concat())? {
-        let valid = report.check_file(&Input::read(&path)?, &judge);
+        let input = Input::read(&path)?;
+        let valid = report.check_file(&input, &judge);
         if let Some(form) = flags.graph {
             graphs.extend(valid.iter().filter_map(|document| draw(document, form)));
         }
+        for document in valid {
+            waiting_jobs.add(&input.name, document);
+        }
     }
+    let in_cycles = waiting_jobs.cycles().into_iter();
+    report.errors.extend(in_cycles.map(|(file, problem)| Finding { file: file.into(), problem }));
     // Empty input is an error, since it usually means that an earlier command in the pipe has failed.
     anyhow::ensure!(report.checked + report.skipped + report.errors.len() > 0, "the input holds no object");
     if flags.graph.is_some() {

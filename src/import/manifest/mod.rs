@@ -12,10 +12,12 @@ mod scripts;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod waiting_jobs;
 mod yaml;
 
 pub use file::{Document, File, MAX_FILE_BYTES, text};
 pub use judge::Judge;
 pub use metadata::{is_label_key, is_label_value};
 pub use problem::Problem;
+pub use waiting_jobs::WaitingJobs;
 pub use yaml::to_yaml;
