@@ -21,6 +21,7 @@ mod log_tails;
 mod machine;
 mod mesos;
 mod order;
+mod other_jobs;
 mod outputs;
 mod pace;
 mod paths;

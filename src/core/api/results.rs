@@ -58,6 +58,19 @@ pub enum When {
     Always,
 }
 
+/// How far spec.after has come.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct AfterStatus {
+    /// The run that this is about.
+    pub run: u32,
+    /// All its conditions have held, so this run no longer looks at the other jobs.
+    pub has_held: bool,
+    /// Until then, the jobs that have ended as required, each with whether it has succeeded. Such a job may be deleted.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub ended_jobs: BTreeMap<String, bool>,
+}
+
 /// What a step has put in the store, and taken from there.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]

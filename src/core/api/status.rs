@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{AgentId, GpuUse, Indexes, Reason, StepGpuUse, StepResults, StopReason, TaskId};
+use super::{AfterStatus, AgentId, GpuUse, Indexes, Reason, StepGpuUse, StepResults, StopReason, TaskId};
 
 /// The most memory that a task is believed to use, of its host or of a GPU. A step can claim any amount, and the API
 /// server refuses a status with a number that is too large.
@@ -61,6 +61,8 @@ pub struct JobStatus {
     pub past_attempts: Vec<TaskRecord>,
     /// Where the workspace is.
     pub workspace: Option<WorkspaceStatus>,
+    /// How far spec.after has come.
+    pub after: Option<Box<AfterStatus>>,
     /// The number of this run. It starts at 1, and each new runId adds one.
     pub run: u32,
     /// The last spec.runId acted on.

@@ -180,6 +180,7 @@ fn waiting_step(job: &JobObject, status: &JobStatus, step: &StepStatus, now: Mom
         return None;
     }
     let reason = match &step.reason {
+        Some(reason @ Reason::WaitingForJob) => reason,
         Some(reason) if step.phase == StepPhase::Pending && step.live_task().is_none() => reason,
         _ => &Reason::Queued,
     };

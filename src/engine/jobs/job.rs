@@ -9,6 +9,7 @@ use super::attempts::store_requests::{Subject, cause};
 use super::attempts::{Attempts, end, evidence, outputs, saves, stops, time_limits, usage};
 use super::context::Context;
 use super::edits;
+use super::other_jobs::{self, OtherJobs, PublicRecord, after};
 use super::spec::JobSpec;
 use super::steps::bindings::Bindings;
 use super::steps::cache::Lookups;
@@ -141,6 +142,24 @@ impl Job {
     /// Gives `None` unless the job has launched a task, and its spec is valid.
     pub fn launched_plan(&self) -> Option<&Plan> {
         if self.status()?.launches > 0 { self.spec.valid_plan() } else { None }
+    }
+
+    /// What `after` and `uses` of other jobs can see of this job.
+    pub fn public_record(&self) -> PublicRecord {
+        let mut waits = Vec::new();
+        if let Some(State { status, is_plan_applied: true, .. }) = &self.state
+            && let Some(plan) = self.spec.plan_to_run(status)
+        {
+            waits = other_jobs::waits(status, plan);
+        }
+        let stored = self.writer.stored();
+        let is_current = self.state.is_some() && stored.observed_generation == self.spec.generation;
+        PublicRecord {
+            plan: self.spec.plan.as_ref().ok().cloned(),
+            stored: is_current.then(|| stored.to_arc()),
+            is_deleted: self.spec.deleted.is_some(),
+            waits,
+        }
     }
 
     pub fn usage(&self) -> Usage {
@@ -314,9 +333,15 @@ impl Job {
     // The job's turn.
 
     /// Moves the job on, and returns what its steps want. Without a new input or a passed deadline it changes nothing.
-    pub fn progress(&mut self, loans: &Loans, context: &mut Context, alarm: &mut Alarm) -> Vec<StepRequest> {
+    pub fn progress(
+        &mut self,
+        loans: &Loans,
+        other_jobs: &OtherJobs,
+        context: &mut Context,
+        alarm: &mut Alarm,
+    ) -> Vec<StepRequest> {
         self.apply_plan(loans, context);
-        let requests = self.advance_steps(loans, context, alarm);
+        let requests = self.advance_steps(loans, other_jobs, context, alarm);
         self.publish_work(context);
         requests
     }
@@ -327,7 +352,13 @@ impl Job {
         context.equal_work.publish(&self.spec.id, status);
     }
 
-    fn advance_steps(&mut self, loans: &Loans, context: &mut Context, alarm: &mut Alarm) -> Vec<StepRequest> {
+    fn advance_steps(
+        &mut self,
+        loans: &Loans,
+        other_jobs: &OtherJobs,
+        context: &mut Context,
+        alarm: &mut Alarm,
+    ) -> Vec<StepRequest> {
         let Some(State { status, attempts, bindings, lookups, release, clock_jumps, .. }) = &mut self.state else {
             return Vec::new();
         };
@@ -364,8 +395,13 @@ impl Job {
         let Some(plan) = plan else { return Vec::new() };
         let halt = Halt::of(status, plan, spec.is_cancelled, is_past_deadline);
         attempts.watch(&spec.id, status, plan, context, alarm);
+        let is_ending = is_job_over || matches!(halt, Some(Halt::WorkspaceLost));
+        if !is_ending && !after::advance(&spec.id, status, plan, other_jobs, context.now.wall) {
+            return Vec::new();
+        }
         let stored_launches = self.writer.stored().launches;
-        let steps = ReadySteps { spec, plan, halt, loans, stored_launches, status, attempts, bindings, lookups };
+        let steps =
+            ReadySteps { spec, plan, halt, loans, other_jobs, stored_launches, status, attempts, bindings, lookups };
         let requests = steps.advance(context, alarm);
         if can_launch { requests } else { Vec::new() }
     }

@@ -1,13 +1,14 @@
 //! Owns the jobs, and knows which of them need a turn.
 //!
-//! `job` joins the folders. Each may import only those after it: `store`, `edits`, `steps`, `attempts`, `summary`,
-//! `workspace`.
+//! `job` joins the folders. Each may import only those after it: `store`, `edits`, `steps`, `other_jobs`, `attempts`,
+//! `summary`, `workspace`.
 
 mod attempts;
 mod context;
 mod edits;
 mod equal_work;
 mod job;
+mod other_jobs;
 mod spec;
 mod steps;
 mod store;
@@ -26,6 +27,7 @@ pub use self::store::writer::Source;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use self::other_jobs::OtherJobs;
 use self::store::pacing::WriteSlots;
 use self::workspace::borrowing::Loans;
 use crate::interface::{Explained, Explanation, StepRequest, Turn};
@@ -54,6 +56,7 @@ pub struct Jobs {
     wakeups: Wakeups<JobUid>,
     write_slots: WriteSlots,
     loans: Loans,
+    other_jobs: OtherJobs,
 }
 
 impl Jobs {
@@ -94,12 +97,14 @@ impl Jobs {
             self.all.insert(uid.clone(), Box::new(Job::new(object, context)));
             self.changed.insert(uid.clone());
         }
-        self.publish_loan(&uid);
+        self.publish(&uid);
     }
 
-    fn publish_loan(&mut self, uid: &JobUid) {
+    /// Tells the other jobs what they can see of this one, and marks those that then need a turn.
+    fn publish(&mut self, uid: &JobUid) {
         if let Some(job) = self.all.get(uid) {
             self.changed.extend(self.loans.publish(job.id(), job.loan_record()));
+            self.changed.extend(self.other_jobs.publish(job.id(), job.public_record()));
         }
     }
 
@@ -114,6 +119,7 @@ impl Jobs {
         if let Some(job) = self.change(uid) {
             job.written(result, context);
         }
+        self.publish(uid);
     }
 
     pub fn task_updated(&mut self, uid: JobUid, update: &Update, context: &mut Context) {
@@ -137,6 +143,7 @@ impl Jobs {
         self.wakeups.cancel(uid);
         let job = self.all.remove(uid)?;
         self.changed.extend(self.loans.publish(job.id(), None));
+        self.changed.extend(self.other_jobs.remove(job.id()));
         Some(job)
     }
 
@@ -212,6 +219,8 @@ impl Jobs {
 
     /// Takes the changed jobs, each once. Those among `first` come first, in that order.
     pub fn take_changed(&mut self, mut first: Vec<JobUid>) -> Vec<JobUid> {
+        // The first part of the turn has published what the jobs wait for, so the second part can fail a cycle.
+        self.changed.extend(self.other_jobs.find_cycles());
         first.retain(|uid| self.changed.remove(uid));
         first.extend(std::mem::take(&mut self.changed));
         first
@@ -221,8 +230,8 @@ impl Jobs {
     pub fn progress(&mut self, uid: &JobUid, context: &mut Context) -> Option<Vec<StepRequest>> {
         // This alarm is dropped, since `progress_and_act` runs `progress` again and sets the timers.
         let mut unused = Alarm::new(context.now);
-        let requests = self.all.get_mut(uid)?.progress(&self.loans, context, &mut unused);
-        self.publish_loan(uid);
+        let requests = self.all.get_mut(uid)?.progress(&self.loans, &self.other_jobs, context, &mut unused);
+        self.publish(uid);
         Some(requests)
     }
 
@@ -236,19 +245,20 @@ impl Jobs {
     ) -> Option<Acted> {
         let job = self.all.get_mut(uid)?;
         let mut alarm = Alarm::new(context.now);
-        let requests = job.progress(&self.loans, context, &mut alarm);
+        let requests = job.progress(&self.loans, &self.other_jobs, context, &mut alarm);
         job.supervise(reconcile, context, &mut alarm);
         job.store(&self.loans, &mut self.write_slots, context, &mut alarm);
         let is_due_for_deletion = job.is_due_for_deletion(&mut alarm);
         self.gathering.remove(uid);
         self.wakeups.set(uid, alarm.next);
-        self.publish_loan(uid);
+        self.publish(uid);
         Some(Acted { requests, is_due_for_deletion })
     }
 
     pub fn set_alarm(&self, alarm: &mut Alarm) {
         // A job that is still in `changed` needs a turn at once. One job's turn can add another, such as its borrower.
-        if self.is_listed && (self.write_slots.can_serve_a_waiting_job() || !self.changed.is_empty()) {
+        let has_work = !self.changed.is_empty() || self.other_jobs.has_new_waits();
+        if self.is_listed && (self.write_slots.can_serve_a_waiting_job() || has_work) {
             alarm.set_for_now();
         }
         self.wakeups.set_alarm(alarm);

@@ -22,6 +22,7 @@ use self::waiting::Halt;
 use super::attempts::inputs::Extras;
 use super::attempts::{Attempts, saves};
 use super::context::Context;
+use super::other_jobs::{self, OtherJobs};
 use super::spec::JobSpec;
 use super::summary::step::{Failure, set_failed, set_waiting};
 use super::workspace::borrowing::Loans;
@@ -40,6 +41,7 @@ pub struct ReadySteps<'a> {
     pub loans: &'a Loans,
     /// `status.launches` as it is stored.
     pub stored_launches: u64,
+    pub other_jobs: &'a OtherJobs,
     pub status: &'a mut JobStatus,
     pub attempts: &'a mut Attempts,
     pub bindings: &'a mut Bindings,
@@ -162,6 +164,9 @@ impl ReadySteps<'_> {
             return None;
         }
         waiting::begin(step);
+        if !other_jobs::uses::take_digests(&self.spec.id, step, plan, position, self.other_jobs, context.now.wall) {
+            return None;
+        }
         if waiting::is_backing_off(step, alarm) || count == 0 {
             return None;
         }

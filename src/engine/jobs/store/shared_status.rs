@@ -28,6 +28,10 @@ impl DerefMut for SharedStatus {
 }
 
 impl SharedStatus {
+    pub fn to_arc(&self) -> Arc<JobStatus> {
+        self.0.clone()
+    }
+
     /// Drops this copy for the stored one, if they are equal and the job has ended. A job that is still under way keeps
     /// its own copy, since its next change would copy the status again.
     pub fn share_if_ended(&mut self, stored: &Self) {

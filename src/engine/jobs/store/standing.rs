@@ -5,7 +5,7 @@ use crate::jobs::attempts::idleness::Idleness;
 use crate::jobs::attempts::usage;
 use crate::jobs::spec::JobSpec;
 use crate::jobs::steps::{demand, ready};
-use crate::jobs::{edits, summary};
+use crate::jobs::{edits, other_jobs, summary};
 use gpujob_core::api::{JobStatus, Reason};
 use gpujob_core::model::ids::JobUid;
 use gpujob_core::model::objects::JobObject;
@@ -54,7 +54,7 @@ fn ready_step(
 ) -> Option<ReadyStep> {
     let step = &status.steps[position];
     let is_backing_off = step.queued_time.as_ref().is_some_and(|queued| Moment::from(queued) > now);
-    if step.has_reason(&NOT_IN_THE_QUEUE) || is_backing_off {
+    if step.has_reason(&NOT_IN_THE_QUEUE) || is_backing_off || other_jobs::keep_waiting(status, plan, position) {
         return None;
     }
     let next = demand::next_task(job, status, plan, position)?;

@@ -14,7 +14,8 @@ const UNREMARKABLE: [Reason; 6] = [
     Reason::ConditionNotMet,
 ];
 /// An Event for any other reason is a warning.
-const HARMLESS: [Reason; 8] = [
+const HARMLESS: [Reason; 9] = [
+    Reason::WaitingForJob,
     Reason::Starting,
     Reason::Completed,
     Reason::Cached,

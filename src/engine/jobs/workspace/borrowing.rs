@@ -126,13 +126,13 @@ fn check_volume(status: &mut JobStatus, of_owner: Option<&Lendable>) {
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct JobName {
-    namespace: String,
-    name: String,
+pub struct JobName {
+    pub namespace: String,
+    pub name: String,
 }
 
 impl JobName {
-    fn new(namespace: &str, name: &str) -> Self {
+    pub fn new(namespace: &str, name: &str) -> Self {
         Self { namespace: namespace.into(), name: name.into() }
     }
 }
