@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 
 use gpujob_contract::instructions::{Contents, Location};
 use gpujob_contract::sandbox::{
-    DOWNLOADS_FOLDER, EXECUTOR_FILE, LINKED_MOUNTS, OWN_FOLDER, UPLOAD_MOUNT, WORK_FOLDER, WORKSPACE_MOUNT,
+    ARTIFACT_MOUNT, DOWNLOADS_FOLDER, EXECUTOR_FILE, LINKED_MOUNTS, OWN_FOLDER, UPLOAD_MOUNT, WORK_FOLDER,
+    WORKSPACE_MOUNT,
 };
 
 use super::location::create_folder;
@@ -93,7 +94,9 @@ pub fn gather(sandbox: &Path, contents: &Contents, logs: &MesosLogs) -> io::Resu
 fn is_sandboxs_own(name: &OsStr, contents: &Contents) -> bool {
     let has_mounted_workspace = contents.workspace.as_ref().is_some_and(|it| matches!(it.location, Location::Mounted));
     name == OWN_FOLDER
-        || [EXECUTOR_FILE, UPLOAD_MOUNT].iter().any(|prefix| name.as_bytes().starts_with(prefix.as_bytes()))
+        || [EXECUTOR_FILE, UPLOAD_MOUNT, ARTIFACT_MOUNT]
+            .iter()
+            .any(|prefix| name.as_bytes().starts_with(prefix.as_bytes()))
         || LOGROTATE_FILES.iter().any(|file| name == *file)
         || (name == WORK_FOLDER && !contents.mounts.is_empty())
         || (name == WORKSPACE_MOUNT && has_mounted_workspace)

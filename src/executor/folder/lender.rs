@@ -22,7 +22,7 @@ pub struct Borrower<'a> {
 
 impl Borrower<'_> {
     /// The link's target, if `path` is a link into the lender.
-    fn lent_target(&self, path: &Path) -> Option<PathBuf> {
+    pub fn lent_target(&self, path: &Path) -> Option<PathBuf> {
         let target = fs::read_link(path).ok()?;
         target.to_string_lossy().contains(&format!("../{}/", self.lender)).then_some(target)
     }

@@ -12,13 +12,14 @@ mod staging;
 mod store;
 pub mod tree;
 mod unpack;
+mod uses;
+mod writer;
 
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
@@ -31,8 +32,9 @@ use copy::Copier;
 use downloads::MesosLogs;
 use lender::Borrower;
 use record::{Checksums, Record, Transfer};
-pub use staging::write_file;
-use store::NoUpload;
+use staging::with_temporary_folder;
+pub use staging::{is_own_name, write_file};
+use store::{Store, Unreadable};
 use tree::At;
 
 pub struct Prepared {
@@ -49,15 +51,9 @@ pub fn prepare(sandbox: &Path, task_id: &str, contents: &Contents) -> Result<Pre
 /// Removes the unfinished files of a `prepare` that the process is not going to wait for. Call this before exiting, or
 /// they would take room in the workspace until the job's next upload.
 pub fn abandon(sandbox: &Path, task_id: &str, contents: &Contents) {
-    const TRIES: usize = 10;
     if let Some(workspace) = &contents.workspace {
-        let staging = staging::path_in(&location::run_folder(sandbox, workspace), task_id);
-        // A removal fails if `prepare` adds a file meanwhile. Once the folder is gone, `prepare` fails instead.
-        for _ in 0..TRIES {
-            if tree::remove(&staging).is_ok() {
-                return;
-            }
-        }
+        // Once the folder is gone, `prepare` fails.
+        staging::discard(&staging::path_in(&location::run_folder(sandbox, workspace), task_id), task_id).ok();
     }
 }
 
@@ -69,25 +65,31 @@ fn fill(sandbox: &Path, task_id: &str, contents: &Contents, logs: &MesosLogs) ->
         None => work_folder.canonicalize().at("enter", &work_folder)?,
     };
     let lender = contents.workspace.as_ref().and_then(|workspace| workspace.lender.as_ref());
+    let store = Store::new(sandbox, contents.store_authorities.as_deref());
     let mut task = Task { sandbox, task_id, directory: &directory, lender, kept: BTreeSet::new() };
 
     if contents.workspace.is_some() {
         if let Some(upload) = &contents.upload {
-            task.place_upload(upload, contents.store_authorities.as_deref())?;
+            task.place_upload(upload, &store)?;
         }
         if contents.has_downloads {
             task.place_downloads(&work_folder, &downloads)?;
         }
     } else if let Some(upload) = &contents.upload {
-        unpack::unpack(
-            store::open(sandbox, &upload.present, contents.store_authorities.as_deref())?,
-            &directory,
-            &contents.mounts,
-        )?;
+        unpack::upload(store.open(&upload.present)?, &directory, &contents.mounts)?;
     }
     for link in &contents.links {
         task.unlink_parents(&link.path)?;
         staging::link_to_mount(&directory.join(&link.path), task_id, &sandbox.join(&link.target))?;
+    }
+    for used in &contents.uses {
+        task.unlink_parents(&used.path)?;
+        let placed = if contents.workspace.is_some() {
+            uses::link_in_workspace(used, &store, &directory, task_id, task.borrower())
+        } else {
+            uses::unpack_in_place(used, &store, &directory, &contents.mounts)
+        };
+        placed.map_err(|error| Unreadable::name_artifact(error, &used.path))?;
     }
     for file in &contents.files {
         task.unlink_parents(&file.path)?;
@@ -122,23 +124,22 @@ impl<'a> Task<'a> {
     }
 
     /// Replaces the previous upload's files with the new upload's. No other task works in the workspace meanwhile.
-    fn place_upload(&mut self, upload: &Upload, authorities: Option<&str>) -> io::Result<()> {
-        let open = |source| store::open(self.sandbox, source, authorities);
+    fn place_upload(&mut self, upload: &Upload, store: &Store) -> io::Result<()> {
         let mut record = self.begin_transfer(Transfer::Upload)?;
         let mut adopted = Checksums::default();
         if let EarlierUpload::At(source) = &upload.earlier {
             let earlier = self.sandbox.join(OWN_FOLDER).join("earlier");
             adopted = with_temporary_folder(&earlier, || {
-                unpack::unpack(open(source)?, &earlier, &[])?;
+                unpack::upload(store.open(source)?, &earlier, &[])?;
                 Checksums::of_folder(&earlier)
             })?;
             record.add(&adopted)?;
         }
         // The old files go only once the store has answered, but before the new files need the room.
-        let archive = open(&upload.present)?;
+        let present = store.open(&upload.present)?;
         staging::remove_leftovers(self.directory, self.task_id)?;
         placing::clear(self.directory, &mut record)?;
-        self.transfer(&mut record, &adopted, |staging| unpack::unpack(archive, staging, &[]))?;
+        self.transfer(&mut record, &adopted, |staging| unpack::upload(present, staging, &[]))?;
 
         if upload.earlier == EarlierUpload::Gone && !self.kept.is_empty() {
             let KeptFiles { first_names, count } = self.kept_files();
@@ -200,16 +201,9 @@ impl<'a> Task<'a> {
     }
 }
 
-fn with_temporary_folder<T>(folder: &Path, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-    fs::create_dir(folder).at("create", folder)?;
-    let result = work();
-    let removed = tree::remove(folder);
-    result.and_then(|value| removed.map(|()| value))
-}
-
 fn ending_for(error: io::Error) -> Ending {
-    if let Some(NoUpload { why, has_expired }) = NoUpload::within(&error).cloned() {
-        return Ending::NoUpload { why, has_expired };
+    if let Some(unreadable) = Unreadable::within(&error) {
+        return unreadable.ending();
     }
     let fix = match error.kind() {
         // Only this module makes such errors, and they name their fix.

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use super::copy::close;
 use super::tree::{self, At};
 
-const PREFIX: &str = ".gpujob-";
+pub const PREFIX: &str = ".gpujob-";
 
 /// Where a task writes what is to go into `folder`.
 pub fn path_in(folder: &Path, task_id: &str) -> PathBuf {
@@ -29,6 +29,28 @@ pub fn remove_leftovers(folder: &Path, task_id: &str) -> io::Result<()> {
     let mut names = tree::names_in(folder)?;
     names.retain(|name| name.as_bytes().starts_with(prefix.as_bytes()));
     names.iter().try_for_each(|name| tree::remove(&folder.join(name)))
+}
+
+/// Removes a folder that others take for complete as long as it has its name. The folder is renamed first, so that
+/// nobody finds a part of it under that name.
+pub fn discard(folder: &Path, task_id: &str) -> io::Result<()> {
+    const TRIES: usize = 10;
+    let aside = folder.with_file_name(format!("{PREFIX}{task_id}.discarded"));
+    tree::tolerate(&[ErrorKind::NotFound], fs::rename(folder, &aside)).at("remove", folder)?;
+    // A removal fails if another thread was just adding a file.
+    for _ in 1..TRIES {
+        if tree::remove(&aside).is_ok() {
+            return Ok(());
+        }
+    }
+    tree::remove(&aside)
+}
+
+pub fn with_temporary_folder<T>(folder: &Path, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    fs::create_dir(folder).at("create", folder)?;
+    let result = work();
+    let removed = tree::remove(folder);
+    result.and_then(|value| removed.map(|()| value))
 }
 
 /// Writes a file at the relative `path`, and makes it executable if it starts with `#!`.
@@ -63,7 +85,8 @@ pub fn link_to_mount(link: &Path, task_id: &str, mount: &Path) -> io::Result<()>
     replace(link, task_id, |aside| symlink(mount, aside))
 }
 
-fn replace(path: &Path, task_id: &str, create: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+/// Has `create` make a file or a link under the task's own name, and renames that to `path`.
+pub fn replace(path: &Path, task_id: &str, create: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder).at("create", folder)?;
     let aside = path_in(folder, task_id);

@@ -1,6 +1,7 @@
 //! Prepares real folders, as the tasks of one job would.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::os::unix::net::UnixListener;
 use std::process::Command;
@@ -13,6 +14,8 @@ use nix::sched::{CloneFlags, unshare};
 use testbed::Workdir;
 
 use super::*;
+
+mod trees;
 
 type Files<'a> = &'a [(&'a str, &'a str)];
 

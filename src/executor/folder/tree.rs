@@ -40,6 +40,12 @@ pub fn is_real_folder(path: &Path) -> bool {
     path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir())
 }
 
+/// Creates a folder unless its name is taken. Returns false if a file or a link has the name.
+pub fn ensure_folder(path: &Path) -> io::Result<bool> {
+    tolerate(&[ErrorKind::AlreadyExists], fs::create_dir(path)).at("create", path)?;
+    Ok(is_real_folder(path))
+}
+
 pub fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
     (one.dev(), one.ino()) == (other.dev(), other.ino())
 }

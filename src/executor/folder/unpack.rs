@@ -1,28 +1,84 @@
-//! Unpacks an upload's tar archive as it arrives.
-//!
-//! Files get the present time, or Python would keep the bytecode of an earlier version of the same size.
+//! Unpacks an upload or an artifact as it arrives.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, BufReader, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, symlink};
-use std::path::{Path, PathBuf};
+use std::ffi::OsStr;
+use std::io::{self, BufReader, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
-use tar::{Archive, Entry, EntryType};
+use gpujob_contract::tree::{Entry, Kind, Shape, link_stays_inside};
+use tar::{Archive, EntryType};
 
-use super::copy::close;
-use super::store::NoUpload;
-use super::tree::{self, At};
+use super::store::{Opened, StoredTree, Unreadable, damaged};
+use super::writer::{Item, Writer};
 
 const BUFFER_BYTES: usize = 256 << 10;
+const FOLDER_MODE: u32 = 0o755;
+const FILE_MODE: u32 = 0o644;
+const PROGRAM_MODE: u32 = 0o755;
 
-/// An entry replaces a file or a link of its name. Nothing is written through a link, or outside `folder`.
-///
-/// Entries under `mounts` are left out, since they would replace the files of a volume.
-pub fn unpack(archive: impl Read, folder: &Path, mounts: &[String]) -> io::Result<()> {
+/// Adds the upload's entries to `folder`, except those under `mounts`. An upload's links may lead anywhere.
+pub fn upload(upload: Opened, folder: &Path, mounts: &[String]) -> io::Result<()> {
+    let mut writer = Writer::new(folder, mounts);
+    match upload {
+        Opened::Archive(archive) => add_archive(archive, &mut writer),
+        Opened::Tree(tree) => tree.read(&mut |index, entry, content| {
+            writer.add(&path_of(index).join(path_of(&entry.path)), item_of(entry, content))
+        }),
+    }
+}
+
+/// Makes the artifact the file or the folder at `path`, which is relative to `folder` as `mounts` are.
+pub fn artifact(tree: StoredTree, folder: &Path, path: &Path, mounts: &[String]) -> io::Result<()> {
+    let mut writer = Writer::new(folder, mounts);
+    if tree.shape() == Shape::File {
+        return tree.read(&mut |_, entry, content| writer.add(path, item_of(entry, content)));
+    }
+    writer.add(path, Item::Folder { mode: FOLDER_MODE })?;
+    tree.read(&mut |index, entry, content| {
+        let name = path_of(index).join(path_of(&entry.path));
+        if let Kind::Link { target } = &entry.kind
+            && !link_stays_inside(&entry.path, target)
+        {
+            return Err(damaged(&format!("its link {} leads out of it", name.display())));
+        }
+        writer.add(&path.join(name), item_of(entry, content))
+    })
+}
+
+fn path_of(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+fn item_of<'a>(entry: &'a Entry, content: &'a mut dyn Read) -> Item<'a> {
+    match &entry.kind {
+        Kind::Folder | Kind::Tree(_) => Item::Folder { mode: FOLDER_MODE },
+        Kind::File { is_executable: true, .. } => Item::File { mode: PROGRAM_MODE, content },
+        Kind::File { is_executable: false, .. } => Item::File { mode: FILE_MODE, content },
+        Kind::Link { target } => Item::Link { target: path_of(target) },
+    }
+}
+
+fn add_archive(archive: impl Read, writer: &mut Writer) -> io::Result<()> {
     let mut archive = Archive::new(BufReader::with_capacity(BUFFER_BYTES, Unending(archive)));
-    let mut unpacker = Unpacker { folder, mounts, checked_parent: PathBuf::new(), buffer: vec![0; BUFFER_BYTES] };
     for entry in archive.entries().map_err(read_failure)? {
-        unpacker.add(entry.map_err(read_failure)?)?;
+        let mut entry = entry.map_err(read_failure)?;
+        let kind = entry.header().entry_type();
+        if kind == EntryType::XGlobalHeader {
+            continue;
+        }
+        let name = entry.path().map_err(read_failure)?.into_owned();
+        let mode = entry.header().mode().map_err(read_failure)? & 0o777;
+        let target = entry.link_name().map_err(read_failure)?.unwrap_or_default().into_owned();
+        let item = match kind {
+            EntryType::Directory => Item::Folder { mode },
+            EntryType::Symlink => Item::Link { target: &target },
+            EntryType::Link => Item::HardLink { original: &target },
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                Item::File { mode, content: &mut entry }
+            }
+            _ => return Err(damaged(&format!("{} is no file, folder or link", name.display()))),
+        };
+        writer.add(&name, item)?;
     }
     Ok(())
 }
@@ -34,7 +90,7 @@ struct Unending<R>(R);
 impl<R: Read> Read for Unending<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match self.0.read(buffer)? {
-            0 if !buffer.is_empty() => Err(NoUpload::damaged("it ends too early")),
+            0 if !buffer.is_empty() => Err(damaged("it ends too early")),
             count => Ok(count),
         }
     }
@@ -42,71 +98,5 @@ impl<R: Read> Read for Unending<R> {
 
 /// An error that is not the source's comes from the archive's format.
 fn read_failure(error: io::Error) -> io::Error {
-    if NoUpload::within(&error).is_some() { error } else { NoUpload::damaged(&error.to_string()) }
-}
-
-struct Unpacker<'a> {
-    folder: &'a Path,
-    mounts: &'a [String],
-    /// A relative path that is known to lead through folders only. No entry can replace a folder.
-    checked_parent: PathBuf,
-    buffer: Vec<u8>,
-}
-
-impl Unpacker<'_> {
-    fn add(&mut self, mut entry: Entry<impl Read>) -> io::Result<()> {
-        let kind = entry.header().entry_type();
-        if kind == EntryType::XGlobalHeader {
-            return Ok(());
-        }
-        let name = entry.path().map_err(read_failure)?.into_owned();
-        if tree::within(&name).is_some_and(|path| self.mounts.iter().any(|mount| path.starts_with(mount))) {
-            return Ok(());
-        }
-        let path = self.make_way_to(&name)?;
-        let mode = entry.header().mode().map_err(read_failure)? & 0o777;
-        if let Ok(existing) = path.symlink_metadata() {
-            if kind.is_dir() && existing.is_dir() {
-                tree::unlock(&path, &existing);
-                return Ok(());
-            }
-            fs::remove_file(&path).at("replace", &path)?;
-        }
-        let target = entry.link_name().map_err(read_failure)?.unwrap_or_default().into_owned();
-        match kind {
-            EntryType::Directory => DirBuilder::new().mode(mode | 0o700).create(&path).at("create", &path),
-            EntryType::Symlink => symlink(target, &path).at("create", &path),
-            EntryType::Link => fs::hard_link(self.make_way_to(&target)?, &path).at("create", &path),
-            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => self.write(&mut entry, &path, mode),
-            _ => Err(NoUpload::damaged(&format!("{} is no file, folder or link", name.display()))),
-        }
-    }
-
-    /// Creates the folders that lead to an entry, and returns the entry's full path.
-    fn make_way_to(&mut self, name: &Path) -> io::Result<PathBuf> {
-        let leaves = || NoUpload::damaged(&format!("{} leads out of the folder or through a link", name.display()));
-        let path = tree::within(name).ok_or_else(leaves)?;
-        for parent in tree::parents(&path) {
-            if self.checked_parent.starts_with(parent) {
-                continue;
-            }
-            let folder = self.folder.join(parent);
-            tree::tolerate(&[ErrorKind::AlreadyExists], fs::create_dir(&folder)).at("create", &folder)?;
-            if !tree::is_real_folder(&folder) {
-                return Err(leaves());
-            }
-            self.checked_parent = parent.into();
-        }
-        Ok(tree::join(self.folder, &path))
-    }
-
-    fn write(&mut self, content: &mut impl Read, path: &Path, mode: u32) -> io::Result<()> {
-        let mut file = File::options().write(true).create_new(true).mode(mode).open(path).at("create", path)?;
-        loop {
-            match content.read(&mut self.buffer).map_err(read_failure)? {
-                0 => return close(file).at("write", path),
-                count => file.write_all(&self.buffer[..count]).at("write", path)?,
-            }
-        }
-    }
+    if Unreadable::within(&error).is_some() { error } else { damaged(&error.to_string()) }
 }

@@ -2,13 +2,19 @@
 
 use std::net::TcpListener;
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
+use gpujob_contract::report::Ending;
+use s2n_tls::config::Config;
 use s2n_tls_tokio::TlsAcceptor;
 use testbed::Workdir;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::time::timeout;
 
+use super::download::MAX_FAILURES;
 use super::*;
-use crate::folder::unpack::unpack;
+use crate::folder::unpack;
+use crate::http::tls_settings;
 
 const HASTY: Patience = Patience { stall: Duration::from_millis(500), first_pause: Duration::from_millis(1) };
 const SIGNED_PATH: &str = "/bucket/ticket?X-Amz-Signature=hunter2";
@@ -89,13 +95,20 @@ async fn answer(mut connection: impl AsyncRead + AsyncWrite + Unpin, archive: &[
     offset
 }
 
-fn download(url: &str, authorities: Option<&str>) -> Result<(), NoUpload> {
+#[derive(Debug)]
+struct Failure {
+    why: String,
+    ending: Ending,
+}
+
+fn download(url: &str, authorities: Option<&str>) -> Result<(), Failure> {
     let dir = Workdir::default();
-    let unpacked = Download::start(url, authorities, HASTY).and_then(|download| unpack(download, &dir.path, &[]));
-    if let Err(error) = unpacked {
-        let failure = NoUpload::within(&error).unwrap().clone();
-        assert!(["hunter2", "ticket", "127.0.0.1"].iter().all(|secret| !failure.why.contains(secret)), "{failure}");
-        return Err(failure);
+    let store = Store { sandbox: &dir.path, settings: Settings::new(authorities, HASTY) };
+    let opened = store.open(&Given::Archive(Source::Url(url.into())));
+    if let Err(error) = opened.and_then(|archive| unpack::upload(archive, &dir.path, &[])) {
+        let why = error.to_string();
+        assert!(["hunter2", "ticket", "127.0.0.1"].iter().all(|secret| !why.contains(secret)), "{why}");
+        return Err(Failure { why, ending: Unreadable::within(&error).unwrap().ending() });
     }
     assert!(std::fs::read(dir.path.join("data")).unwrap() == content());
     Ok(())
@@ -118,17 +131,20 @@ fn a_store_that_ignores_the_range_gives_no_byte_twice() {
 }
 
 #[test]
-fn a_download_that_makes_no_progress_is_given_up() {
-    let (url, server) = serve(archive(), &[Reply::CutAfter(0); MAX_FAILURES as usize], None);
-    let failure = download(&url, None).unwrap_err();
-    assert!(failure.why.contains("must reach the store") && !failure.has_expired, "{failure}");
-    server.join().unwrap();
+fn a_store_with_which_a_download_makes_no_progress_is_away() {
+    for reply in [Reply::CutAfter(0), Reply::Refuse(503, "SlowDown")] {
+        let (url, server) = serve(archive(), &[reply; MAX_FAILURES as usize], None);
+        let Failure { why, ending } = download(&url, None).unwrap_err();
+        assert!(why.contains("must reach the store"), "{why}");
+        assert_eq!(ending, Ending::StoreAway { why });
+        server.join().unwrap();
+    }
 }
 
 #[test]
 fn an_archive_that_the_store_has_only_a_part_of_is_refused() {
     let without_end_mark = archive()[..archive().len() - 1024].to_vec();
-    let (url, server) = serve(without_end_mark, &[Reply::Rest, Reply::Rest], None);
+    let (url, server) = serve(without_end_mark, &[Reply::Rest], None);
     assert!(download(&url, None).unwrap_err().why.contains("ends too early"));
     server.join().unwrap();
 }
@@ -142,8 +158,9 @@ fn only_an_expired_signature_or_token_counts_as_expired() {
         (&[Reply::Refuse(404, "NoSuchKey")], false, "gpujob run --upload"),
     ] {
         let (url, server) = serve(archive(), replies, None);
-        let failure = download(&url, None).unwrap_err();
-        assert!(failure.has_expired == has_expired && failure.why.contains(words), "{failure:?}");
+        let Failure { why, ending } = download(&url, None).unwrap_err();
+        assert!(why.contains(words), "{why}");
+        assert_eq!(ending, Ending::NoUpload { why, has_expired });
         server.join().unwrap();
     }
 }
