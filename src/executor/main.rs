@@ -17,6 +17,7 @@ mod gpus;
 mod http;
 mod processes;
 mod reader;
+mod results;
 mod step;
 mod task;
 

@@ -11,6 +11,7 @@ mod setup;
 mod vitals;
 mod warning;
 
+use std::collections::BTreeMap;
 use std::future::pending;
 use std::io::Write;
 use std::os::fd::AsFd;
@@ -33,12 +34,17 @@ use self::setup::{HEARTBEAT_FILE, Launch};
 use self::vitals::PeakMemory;
 use crate::channel::{self, Event, Order, Receiver, Sender, StopCause};
 use crate::processes::{Child, Children, failure_to_start};
+use crate::results::Stager;
 use crate::{enter, folder};
 use gpujob_contract::gpu::{GpuFault, LONGEST_CHECK_AFTER_STOP};
 use gpujob_contract::instructions::{Instructions, Program, Warning, WarningSignal};
+use gpujob_contract::outputs::Output as OutputValue;
 use gpujob_contract::report::{Ending, KEPT_COUNT_PREFIX, KEPT_NAME_PREFIX, KeptFiles, REFUSAL_PREFIX, Report};
 use gpujob_contract::sandbox::{LOG_FILE, NOTE_IN_MESOS_STDOUT, OWN_FOLDER};
+use gpujob_contract::staging::Manifest;
 use gpujob_contract::text;
+
+const VALUE_VARIABLE: &str = "GPUJOB_VALUE";
 
 struct Step {
     sandbox: PathBuf,
@@ -58,8 +64,26 @@ struct End {
     bad_gpu: Option<GpuFault>,
 }
 
+/// What there is to report and to save.
+struct Outcome {
+    end: End,
+    kept_files: KeptFiles,
+    /// Set if the program was started, and something of the task is saved.
+    stager: Option<Stager>,
+}
+
+impl Outcome {
+    fn without_program(end: End, kept_files: KeptFiles) -> Self {
+        Self { end, kept_files, stager: None }
+    }
+}
+
 impl End {
     const STOPPED_EARLY: Self = Self { ending: Ending::StoppedEarly, stop: Some(StopCause::Ordered), bad_gpu: None };
+
+    fn is_success(&self) -> bool {
+        self.ending == (Ending::Exited { code: 0 }) && self.stop.is_none()
+    }
 }
 
 impl From<Ending> for End {
@@ -89,8 +113,8 @@ pub async fn run() -> Result<()> {
         None => None,
     };
     let step = Step { sandbox, task_id, instructions: *instructions, events, output, children, memory, gpus };
-    let (end, kept_files) = step.prepare_and_run(&mut orders).await;
-    step.report(end, kept_files, &mut orders).await;
+    let outcome = step.prepare_and_run(&mut orders).await;
+    step.report(outcome, &mut orders).await;
     Ok(())
 }
 
@@ -104,45 +128,52 @@ async fn next_stop(orders: &mut Receiver) -> Duration {
 }
 
 impl Step {
-    async fn prepare_and_run(&self, orders: &mut Receiver) -> (End, KeptFiles) {
+    async fn prepare_and_run(&self, orders: &mut Receiver) -> Outcome {
         let (sandbox, task_id) = (self.sandbox.clone(), self.task_id.clone());
         let Instructions { contents, program, .. } = self.instructions.clone();
         let preparation = spawn_blocking(move || {
             let prepared = folder::prepare(&sandbox, &task_id, &contents)?;
-            let Some(program) = program else { return Ok((None, prepared.kept)) };
+            let Some(program) = program else { return Ok((None, None, prepared.kept)) };
             let launch = setup::set_up(&sandbox, &task_id, prepared.directory, &program)
                 .map_err(|error| Ending::NotStarted { why: format!("{error:#}") })?;
-            Ok((Some(launch), prepared.kept))
+            let directory = &launch.surroundings.directory;
+            let stager = program.staging.map(|staging| Stager::new(&sandbox, directory, &contents, staging));
+            Ok((Some(launch), stager, prepared.kept))
         });
         let (prepared, bad_gpu) = tokio::select! {
             biased;
             _ = next_stop(orders) => {
                 folder::abandon(&self.sandbox, &self.task_id, &self.instructions.contents);
-                return (End::STOPPED_EARLY, KeptFiles::default());
+                return Outcome::without_program(End::STOPPED_EARLY, KeptFiles::default());
             }
             both = async { tokio::join!(preparation, self.check_gpus(true)) } => both,
         };
-        let (launch, kept) = match prepared.unwrap_or(Err(Ending::ExecutorKilled)) {
+        let (launch, stager, kept) = match prepared.unwrap_or(Err(Ending::ExecutorKilled)) {
             Ok(prepared) => prepared,
             Err(ending) => {
-                if let Ending::NotStarted { why } | Ending::NoUpload { why, .. } = &ending {
+                if let Ending::NotStarted { why } | Ending::NoUpload { why, .. } | Ending::StoreAway { why } = &ending {
                     self.output.note(&format!("{REFUSAL_PREFIX}{why}"));
                 }
-                return (ending.into(), KeptFiles::default());
+                return Outcome::without_program(ending.into(), KeptFiles::default());
             }
         };
         self.name_kept_files(&kept);
         let (Some(launch), Some(program)) = (launch, &self.instructions.program) else {
-            return (Ending::Exited { code: 0 }.into(), kept);
+            return Outcome::without_program(Ending::Exited { code: 0 }.into(), kept);
         };
-        let end = match self.refusal(&launch, bad_gpu) {
-            Some(end) => end,
-            None => self.run_program(program, &launch, orders).await,
+        let outcome = match self.refusal(&launch, bad_gpu) {
+            Some(end) => Outcome::without_program(end, kept),
+            None => {
+                if let Some(Err(error)) = stager.as_ref().map(Stager::mark_start) {
+                    self.output.note(&format!("gpujob: {error}"));
+                }
+                Outcome { end: self.run_program(program, &launch, orders).await, kept_files: kept, stager }
+            }
         };
         if let Some(file) = launch.temporary_file {
             fs::remove_file(file).ok();
         }
-        (end, kept)
+        outcome
     }
 
     async fn check_gpus(&self, must_be_empty: bool) -> Option<GpuFault> {
@@ -312,20 +343,39 @@ impl Step {
         self.children.kill_all().await;
     }
 
-    async fn report(self, end: End, kept_files: KeptFiles, orders: &mut Receiver) {
+    /// Leaves the task's results in the sandbox, and takes an index's `outputs` there too. An order to stop does not
+    /// interrupt this, since the work is done and would be lost.
+    async fn stage(&self, stager: Option<Stager>, end: &End, outputs: &mut BTreeMap<String, OutputValue>) {
+        let (Some(stager), Some(program)) = (stager, &self.instructions.program) else { return };
+        let mut manifest = Manifest::default();
+        if stager.is_index() {
+            manifest.outputs = std::mem::take(outputs);
+            manifest.value = program.variables.get(VALUE_VARIABLE).cloned();
+        }
+        let (has_succeeded, secrets) = (end.is_success(), self.instructions.secrets.clone());
+        for note in spawn_blocking(move || stager.stage(manifest, has_succeeded, &secrets)).await.unwrap_or_default() {
+            self.output.note(&format!("gpujob: {note}"));
+        }
+    }
+
+    async fn report(self, Outcome { end, kept_files, stager }: Outcome, orders: &mut Receiver) {
         let gpu = match &self.gpus {
             Some(gpus) => gpus.finish().await,
             None => None,
         };
-        let later_fault = self.check_gpus_after(&end, orders).await;
-        let End { ending, stop, bad_gpu } = end;
         let Instructions { program, secrets, .. } = &self.instructions;
+        let has_succeeded = end.is_success();
+        let mut outputs = match program {
+            Some(program) if has_succeeded => outputs::read(&self.sandbox, &program.outputs, secrets),
+            _ => BTreeMap::new(),
+        };
+        let (later_fault, ()) =
+            tokio::join!(self.check_gpus_after(&end, orders), self.stage(stager, &end, &mut outputs));
+        let End { ending, stop, bad_gpu } = end;
         let last_lines = self.output.finish();
-        let mut report = Report { kept_files, gpu, bad_gpu: bad_gpu.or(later_fault), ..ending.into() };
-        if report.ending != (Ending::Exited { code: 0 }) || stop.is_some() {
+        let mut report = Report { outputs, kept_files, gpu, bad_gpu: bad_gpu.or(later_fault), ..ending.into() };
+        if !has_succeeded {
             report.log_tail = text::log_tail(&last_lines, secrets);
-        } else if let Some(program) = program {
-            report.outputs = outputs::read(&self.sandbox, &program.outputs, secrets);
         }
         if program.as_ref().is_some_and(|program| program.memory_sample_period.is_some()) {
             report.peak_memory_mib = Some(self.memory.at_end_mib()).filter(|peak| *peak > 0);

@@ -1,6 +1,7 @@
 //! Runs real programs under `gpujob-executor step`, with this test in the place of the process that talks to Mesos.
 
 mod gpus;
+mod staging;
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
