@@ -108,7 +108,8 @@ fn apply_change(step: &mut StepStatus, change: Change, detached: &mut Vec<TaskRe
         }
         Change::Reopen | Change::Resume => {
             let before = reset(step);
-            step.results = before.results.and_then(|results| lasting_results(*results, before.array_size.is_some()));
+            let has_indexes = before.array_size.is_some() && before.has_begun_work();
+            step.results = before.results.and_then(|results| lasting_results(*results, has_indexes));
             step.tasks.extend(before.tasks.into_iter().filter(TaskRecord::awaits_saving));
             step.array_size = if step.tasks.is_empty() { None } else { before.array_size };
             step.completed_indexes = before.completed_indexes;
@@ -135,8 +136,8 @@ fn apply_change(step: &mut StepStatus, change: Change, detached: &mut Vec<TaskRe
 }
 
 /// What a step keeps when it goes on after an end. An array's remaining indexes use what the others have used.
-fn lasting_results(before: StepResults, is_array: bool) -> Option<Box<StepResults>> {
-    let kept = if is_array {
+fn lasting_results(before: StepResults, has_indexes: bool) -> Option<Box<StepResults>> {
+    let kept = if has_indexes {
         StepResults { artifacts: BTreeMap::new(), cached_upload: None, ..before }
     } else if before.skips_cache {
         StepResults { skips_cache: true, cache_note: before.cache_note, ..StepResults::default() }
