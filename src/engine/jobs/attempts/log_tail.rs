@@ -223,7 +223,9 @@ impl LogRequest {
 /// The executor has masked the step's Secrets. The addresses of downloads are masked here.
 fn reported_tail(report: &Report, plan: &StepPlan) -> String {
     let written = match &report.ending {
-        Ending::NotStarted { why } | Ending::NoUpload { why, .. } if report.log_tail.is_empty() => {
+        Ending::NotStarted { why } | Ending::NoUpload { why, .. } | Ending::StoreAway { why }
+            if report.log_tail.is_empty() =>
+        {
             &format!("{REFUSAL_PREFIX}{why}")
         }
         _ => &report.log_tail,

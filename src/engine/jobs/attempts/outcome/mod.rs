@@ -253,7 +253,7 @@ fn of_ending(ending: &report::Ending, was_seen_to_start: bool) -> Option<Outcome
             format!("could not start: {}", plain(why)),
         ),
         NoUpload { why, .. } if !was_seen_to_start => {
-            own(Reason::FetchFailed, format!("could not download or unpack the upload: {}", plain(why)))
+            own(Reason::FetchFailed, format!("could not start: {}", plain(why)))
         }
         Unusable { why } if !was_seen_to_start => {
             executor_unavailable(&format!("could not use gpujob's executor: {}", plain(why)))
