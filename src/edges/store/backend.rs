@@ -15,25 +15,41 @@ use object_store::{Certificate, ClientOptions, ObjectMeta, ObjectStore, RetryCon
 use reqwest::{Method, Url};
 use tokio::sync::Semaphore;
 
-use super::error::{StoreError, blocking};
+use super::error::StoreError;
+use super::folder::{Durability, PRIVATE_MODE};
+use super::meter::Meters;
 use super::tickets::{self, Tickets};
 use gpujob_core::model::time::Moment;
 
-/// Signed URLs and `tickets` last this long, because an agent may pull an image for hours before it fetches.
-const SIGNATURE_LIFETIME: Duration = Duration::from_secs(6 * 3600);
 /// With these modes a task's user can open a ticket whose name it knows, and can list or read nothing else.
-const FOLDER_MODES: [(&str, u32); 5] =
-    [("uploads", 0o700), ("parts", 0o700), ("logs", 0o700), ("unused", 0o700), (tickets::FOLDER, tickets::FOLDER_MODE)];
+const FOLDER_MODES: [(&str, u32); 10] = [
+    ("objects", PRIVATE_MODE),
+    ("archives", PRIVATE_MODE),
+    ("held", PRIVATE_MODE),
+    ("records", PRIVATE_MODE),
+    ("cache", PRIVATE_MODE),
+    ("uploads", PRIVATE_MODE),
+    ("parts", PRIVATE_MODE),
+    ("logs", PRIVATE_MODE),
+    ("unused", PRIVATE_MODE),
+    (tickets::FOLDER, tickets::FOLDER_MODE),
+];
+const DEFAULT_QUOTA: u64 = 1 << 40;
 const FOLDER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Bounds the calls that open the folder, because each call to a hung file server keeps a thread.
 static FOLDER_CALLS: Semaphore = Semaphore::const_new(16);
 
 #[derive(Clone)]
-pub struct Store(Backend);
+pub struct Store {
+    backend: Arc<Backend>,
+    pub(super) tickets: Tickets,
+    pub(super) meters: Meters,
+    /// In bytes, for a namespace that has no `GpuQuota.spec.storage`.
+    pub(super) default_quota: u64,
+}
 
-#[derive(Clone)]
 enum Backend {
-    Folder { folder: PathBuf, tickets: Tickets },
+    Folder(PathBuf),
     Bucket { s3: AmazonS3, prefix: Path },
 }
 
@@ -50,23 +66,30 @@ impl Store {
     pub fn new(url: &str, settings: BucketSettings) -> Result<Self, String> {
         let wrong_form = "must be s3://BUCKET/PREFIX or file:///PATH";
         let url = Url::parse(url).map_err(|_| wrong_form)?;
-        match (url.scheme(), url.host_str()) {
-            ("file", _) => {
-                let folder = url.to_file_path().map_err(|()| wrong_form)?;
-                Ok(Self(Backend::Folder { folder, tickets: Tickets::new()? }))
-            }
+        let backend = match (url.scheme(), url.host_str()) {
+            ("file", _) => Backend::Folder(url.to_file_path().map_err(|()| wrong_form)?),
             ("s3", Some(bucket)) if url.username().is_empty() => {
                 let prefix = Path::from_url_path(url.path()).map_err(|_| wrong_form)?;
-                Ok(Self(Backend::Bucket { s3: connect(bucket, settings)?, prefix }))
+                Backend::Bucket { s3: connect(bucket, settings)?, prefix }
             }
-            _ => Err(wrong_form.into()),
-        }
+            _ => return Err(wrong_form.into()),
+        };
+        let tickets = Tickets::new()?;
+        Ok(Self { backend: Arc::new(backend), tickets, meters: Meters::default(), default_quota: DEFAULT_QUOTA })
+    }
+
+    pub fn with_default_quota(self, bytes: u64) -> Self {
+        Self { default_quota: bytes, ..self }
     }
 
     pub(super) async fn objects(&self) -> Result<Arc<dyn ObjectStore>, StoreError> {
-        let folder = match &self.0 {
+        self.open(Durability::Unsynced).await
+    }
+
+    pub(super) async fn open(&self, durability: Durability) -> Result<Arc<dyn ObjectStore>, StoreError> {
+        let folder = match &*self.backend {
             Backend::Bucket { s3, prefix } => return Ok(Arc::new(PrefixStore::new(s3.clone(), prefix.clone()))),
-            Backend::Folder { folder, .. } => folder,
+            Backend::Folder(folder) => folder,
         };
         let open = async {
             let (permit, folder) = (FOLDER_CALLS.acquire().await, folder.clone());
@@ -78,38 +101,28 @@ impl Store {
             tokio::task::spawn_blocking(open_and_release).await?
         };
         match tokio::time::timeout(FOLDER_TIMEOUT, open).await {
-            Ok(Ok(objects)) => Ok(Arc::new(objects)),
-            Ok(Err(error)) => Err(StoreError(format!("{}: {error}", folder.display()))),
-            Err(_) => Err(StoreError(format!("{} does not answer", folder.display()))),
+            Ok(Ok(objects)) => Ok(Arc::new(objects.with_fsync(durability == Durability::Synced))),
+            Ok(Err(error)) => Err(StoreError::Unusable(format!("{}: {error}", folder.display()))),
+            Err(_) => Err(StoreError::Unusable(format!("{} does not answer", folder.display()))),
         }
     }
 
     pub(super) fn folder(&self) -> Option<&std::path::Path> {
-        match &self.0 {
-            Backend::Folder { folder, .. } => Some(folder),
+        match &*self.backend {
+            Backend::Folder(folder) => Some(folder),
             Backend::Bucket { .. } => None,
         }
     }
 
-    /// Returns the URI from which Mesos's fetcher can get an object: a ticket's path, or a signed URL.
-    pub(super) async fn uri_for_agents(&self, key: &Path, now: Moment) -> Result<String, StoreError> {
-        match &self.0 {
-            Backend::Folder { folder, tickets } => {
-                let (folder, tickets, key) = (folder.clone(), tickets.clone(), key.to_string());
-                let ticket = blocking(move || tickets.issue(&folder, &key, now, SIGNATURE_LIFETIME)).await?;
-                Ok(ticket.display().to_string())
-            }
+    /// Returns the address at which an agent can read `key`: a signed URL, or a path, which only works for a ticket.
+    pub(super) async fn address_for_agents(&self, key: &Path) -> Result<String, StoreError> {
+        match &*self.backend {
+            Backend::Folder(folder) => Ok(folder.join(key.as_ref()).display().to_string()),
             Backend::Bucket { s3, prefix } => {
                 let whole_key = Path::from_iter(prefix.parts().chain(key.parts()));
-                Ok(s3.signed_url(Method::GET, &whole_key, SIGNATURE_LIFETIME).await?.into())
+                Ok(s3.signed_url(Method::GET, &whole_key, tickets::SIGNATURE_LIFETIME).await?.into())
             }
         }
-    }
-
-    /// Deletes old tickets, whose hard links keep uploads on the disk. Launches do so too, but there may be none.
-    pub async fn expire_tickets(&self, now: Moment) -> Result<(), StoreError> {
-        let Some(folder) = self.folder().map(PathBuf::from) else { return Ok(()) };
-        blocking(move || tickets::expire(&folder, now - SIGNATURE_LIFETIME)).await
     }
 }
 

@@ -2,10 +2,23 @@
 
 use std::error::Error;
 
+use gpujob_contract::digest::ContentDigest;
+
 /// The text has no credential and no signature, so it can be shown.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("the store cannot be used: {0}")]
-pub struct StoreError(pub(super) String);
+pub enum StoreError {
+    #[error("the store cannot be used: {0}")]
+    Unusable(String),
+    /// The text names the fix.
+    #[error("{0}")]
+    QuotaFull(String),
+    /// The store works, but lacks a blob or an archive that was to be read.
+    #[error("the store no longer has {0}")]
+    Missing(ContentDigest),
+    /// A tree is too large or malformed, so no other try can succeed.
+    #[error("{0}")]
+    BadTree(String),
+}
 
 impl From<object_store::Error> for StoreError {
     fn from(error: object_store::Error) -> Self {
@@ -19,7 +32,17 @@ impl From<std::io::Error> for StoreError {
     }
 }
 
+impl From<tokio::task::JoinError> for StoreError {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::from_root_cause(&error)
+    }
+}
+
 impl StoreError {
+    pub fn is_quota_full(&self) -> bool {
+        matches!(self, Self::QuotaFull(_))
+    }
+
     /// Keeps only the root cause. The outer messages count retries and milliseconds, and would change a job's status at
     /// every try.
     fn from_root_cause(error: &dyn Error) -> Self {
@@ -27,7 +50,7 @@ impl StoreError {
         while let Some(source) = root.source() {
             root = source;
         }
-        Self(gpujob_core::model::text::line(&root.to_string()))
+        Self::Unusable(gpujob_core::model::text::line(&root.to_string()))
     }
 }
 
@@ -42,5 +65,5 @@ pub fn optional<T>(result: object_store::Result<T>) -> Result<Option<T>, StoreEr
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
 ) -> Result<T, StoreError> {
-    Ok(tokio::task::spawn_blocking(work).await.map_err(std::io::Error::from)??)
+    Ok(tokio::task::spawn_blocking(work).await??)
 }

@@ -66,7 +66,7 @@ pub async fn write<E: From<StoreError>>(
             let mut chunk = Vec::with_capacity(length);
             while chunk.len() < length {
                 if unused.is_empty() {
-                    let too_short = || StoreError(format!("{} is shorter than its size", file.name));
+                    let too_short = || StoreError::Unusable(format!("{} is shorter than its size", file.name));
                     unused = content.try_next().await?.ok_or_else(too_short)?;
                 }
                 chunk.extend_from_slice(&unused.split_to(unused.len().min(length - chunk.len())));
@@ -173,7 +173,7 @@ impl<'a> Reader<'a> {
     }
 
     fn damaged(&self) -> StoreError {
-        StoreError(format!("{} is damaged", self.object.location))
+        StoreError::Unusable(format!("{} is damaged", self.object.location))
     }
 }
 
@@ -256,7 +256,7 @@ mod tests {
             for damaged in [&changed[..], &whole[..position]] {
                 match read(damaged, "b", 0, 99).await {
                     Ok(bytes) => assert_eq!(bytes.unwrap(), "the second file"),
-                    Err(error) => assert!(error.0.ends_with("is damaged"), "{error}"),
+                    Err(error) => assert!(error.to_string().ends_with("is damaged"), "{error}"),
                 }
             }
         }

@@ -12,8 +12,13 @@
 
 mod backend;
 mod error;
+mod folder;
+mod keys;
 mod log_archive;
 pub mod logs;
+mod meter;
+mod pins;
+mod requests;
 pub mod retention;
 mod space;
 mod tickets;

@@ -8,8 +8,8 @@ use object_store::path::Path;
 use object_store::{ObjectStoreExt, PutPayload};
 
 use super::backend::{Store, written};
-use super::error::{StoreError, optional};
-use super::uploads::UploadKey;
+use super::error::{StoreError, blocking, optional};
+use super::tickets;
 use gpujob_core::model::retention::Stored;
 use gpujob_core::model::time::Moment;
 
@@ -18,7 +18,7 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(180);
 
 fn key(stored: &Stored) -> Path {
     match stored {
-        Stored::Upload { namespace, digest } => UploadKey { namespace: namespace.clone(), digest: *digest }.object(),
+        Stored::Upload { namespace, digest } => super::keys::earlier_upload(namespace, *digest),
         Stored::Logs { namespace, job_name, job_uid } => Path::from_iter(["logs", namespace, job_name, job_uid]),
     }
 }
@@ -107,6 +107,21 @@ impl Store {
         for parts in uploads.into_values().filter(|parts| parts.iter().all(|part| written(part) < limit)) {
             for part in parts {
                 optional(objects.delete(&part.location).await)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes old tickets. In a folder, their hard links keep objects on the disk.
+    pub async fn expire_tickets(&self, now: Moment) -> Result<(), StoreError> {
+        let objects = self.objects().await?;
+        if let Some(folder) = self.folder().map(std::path::Path::to_owned) {
+            return blocking(move || tickets::expire(&folder, now)).await;
+        }
+        for hour in objects.list_with_delimiter(Some(&tickets::FOLDER.into())).await?.common_prefixes {
+            let number = hour.filename().and_then(|name| name.parse::<i64>().ok());
+            if number.is_some_and(|number| number < tickets::first_valid_hour(now)) {
+                self.delete_under(&hour).await?;
             }
         }
         Ok(())

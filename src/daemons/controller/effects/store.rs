@@ -6,7 +6,6 @@ use futures::{StreamExt, TryStreamExt, future, stream};
 use tokio::time::timeout;
 
 use crate::controller::context::Controller;
-use gpujob_contract::instructions::{Given, Source};
 use gpujob_contract::log::first_kept;
 use gpujob_contract::sandbox::LOG_FILE;
 use gpujob_core::engine_io::{Input, ReferenceRead};
@@ -16,11 +15,10 @@ use gpujob_core::model::sandbox::{MESOS_STDERR, MESOS_STDOUT, OWN_BOTH, OWN_FOLD
 use gpujob_core::model::task::LaunchedTask;
 use gpujob_core::model::time::Moment;
 use gpujob_edges::clock;
-use gpujob_edges::kubernetes::{ClusterError, namespaces, reads};
+use gpujob_edges::kubernetes::{ClusterError, namespaces, reads, spaces};
 use gpujob_edges::mesos::http::HttpError;
 use gpujob_edges::mesos::sandbox::{Chunk, PlainFile, Sandbox};
 use gpujob_edges::store::logs::ArchivedFile;
-use gpujob_edges::store::uploads::UploadKey;
 use gpujob_edges::store::{Store, StoreError};
 
 /// Short, because a Mesos offer may be held until the answer comes.
@@ -40,12 +38,11 @@ pub async fn read_upload(controller: &Controller, read: ReferenceRead) -> Option
 
 async fn find_upload(controller: &Controller, read: &ReferenceRead) -> Result<Option<Contents>, String> {
     let store = controller.store.as_ref().ok_or(NO_STORE)?;
-    let key = UploadKey { namespace: read.namespace.clone(), digest: read.name.1.parse()? };
-    let created = namespaces::creation_time(controller.client.clone(), &key.namespace).await;
-    let Some(created) = created.map_err(|error| error.to_string())? else { return Ok(None) };
-    let uri = store.upload_uri(&key, created, clock::wall()).await.map_err(|error| error.to_string())?;
-    let source = |uri: String| if uri.starts_with('/') { Source::Path(uri) } else { Source::Url(uri) };
-    Ok(uri.map(|uri| Contents::of_given(&Given::Archive(source(uri)))))
+    let digest = read.name.1.parse()?;
+    let space = spaces::space_of(&controller.client, store, &read.namespace).await;
+    let Some(space) = space.map_err(|error| error.to_string())? else { return Ok(None) };
+    let given = space.give(digest, clock::wall()).await.map_err(|error| error.to_string())?;
+    Ok(given.as_ref().map(Contents::of_given))
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use object_store::path::Path;
 
+use crate::store::keys;
 use gpujob_core::model::digest::ContentDigest;
 use gpujob_core::model::upload::PART_BYTES;
 
@@ -31,9 +32,8 @@ pub enum Assembly {
 }
 
 impl UploadKey {
-    /// All uploads are in one folder, whose mode keeps tasks from opening them.
-    pub(in crate::store) fn object(&self) -> Path {
-        Path::from_iter(["uploads", &format!("{}.{}.tar", self.namespace, self.digest.hex())])
+    pub(super) fn object(&self) -> Path {
+        keys::object(&self.namespace, self.digest)
     }
 }
 
@@ -47,7 +47,7 @@ impl Arriving {
         self.size.saturating_sub(number.saturating_mul(PART_BYTES)).min(PART_BYTES)
     }
 
-    pub(super) fn parts(&self) -> Path {
+    pub(in crate::store) fn parts(&self) -> Path {
         Path::from_iter(["parts", &format!("{}.{}.{}", self.key.namespace, self.key.digest.hex(), self.size)])
     }
 }

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use sha2::{Digest, Sha256};
 
 use super::arriving::{Arriving, Assembly, PART_POLL_PERIOD};
+use crate::store::folder::{self, Durability};
 use gpujob_core::model::digest::ContentDigest;
 use gpujob_core::model::upload::PART_BYTES;
 
@@ -22,13 +23,13 @@ const READ_BYTES: usize = 256 << 10;
 pub struct PartFile {
     upload: Arriving,
     path: PathBuf,
-    final_path: PathBuf,
+    store: PathBuf,
 }
 
 impl PartFile {
     pub fn new(folder: &Path, upload: &Arriving) -> Self {
         let path = folder.join(upload.parts().as_ref());
-        Self { upload: upload.clone(), path, final_path: folder.join(upload.key.object().as_ref()) }
+        Self { upload: upload.clone(), path, store: folder.into() }
     }
 
     fn open(&self) -> io::Result<File> {
@@ -93,7 +94,8 @@ impl PartFile {
             return Ok(Assembly::PartMissing);
         }
         file.set_len(self.upload.size)?;
-        fs::rename(&self.path, &self.final_path)?;
+        file.sync_all()?;
+        folder::move_in(&self.store, &self.path, self.upload.key.object().as_ref(), Durability::Synced)?;
         Ok(Assembly::Stored)
     }
 
@@ -130,9 +132,7 @@ mod tests {
     #[test]
     fn parts_come_in_any_order_and_none_can_be_replaced() {
         let dir = testbed::Workdir::default();
-        for name in ["parts", "uploads"] {
-            dir.open_folder(name);
-        }
+        dir.open_folder("parts");
         let data: Vec<u8> = (0..PART_BYTES + 3).map(|position| position as u8).collect();
         let (first, last) = data.split_at(PART_BYTES as usize);
         let key = UploadKey { namespace: "a".into(), digest: ContentDigest::of(&data) };
@@ -144,6 +144,6 @@ mod tests {
         file.put(1, b"bad").unwrap();
         assert!(file.assemble(Duration::ZERO).unwrap() == Assembly::Stored);
         file.put(1, b"bad").unwrap();
-        assert!(fs::read(&file.final_path).unwrap() == data);
+        assert!(fs::read(dir.path.join(file.upload.key.object().as_ref())).unwrap() == data);
     }
 }

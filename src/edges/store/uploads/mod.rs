@@ -16,26 +16,19 @@ pub use self::arriving::{Arriving, Assembly, UploadKey};
 use self::in_folder::PartFile;
 use super::backend::{Store, written};
 use super::error::{StoreError, blocking, optional};
+use super::folder::Durability;
+use super::keys;
 use gpujob_core::model::time::Moment;
 
 impl Store {
     /// An upload that is older than its namespace belongs to an earlier namespace of that name, and does not count.
     pub async fn has_upload(&self, key: &UploadKey, namespace_created: Moment) -> Result<bool, StoreError> {
-        let upload = optional(self.objects().await?.head(&key.object()).await)?;
-        Ok(upload.is_some_and(|upload| written(&upload) >= namespace_created))
-    }
-
-    /// Returns a URI from which an agent can fetch the upload. Never show or log the URI, since it grants access.
-    pub async fn upload_uri(
-        &self,
-        key: &UploadKey,
-        namespace_created: Moment,
-        now: Moment,
-    ) -> Result<Option<String>, StoreError> {
-        if !self.has_upload(key, namespace_created).await? {
-            return Ok(None);
+        for place in keys::places_of_upload(&key.namespace, key.digest) {
+            if self.head(&place).await?.is_some_and(|upload| upload.written >= namespace_created) {
+                return Ok(true);
+            }
         }
-        self.uri_for_agents(&key.object(), now).await.map(Some)
+        Ok(false)
     }
 
     /// Deletes the parts if an earlier namespace of the same name has sent any of them.
@@ -73,10 +66,14 @@ impl Store {
     /// have arrived.
     pub async fn assemble(&self, upload: &Arriving, patience: Duration) -> Result<Assembly, StoreError> {
         let objects = self.objects().await?;
-        match self.part_file(upload) {
-            Some(file) => blocking(move || file.assemble(patience)).await,
-            None => in_bucket::assemble(objects, upload, patience).await,
+        let assembly = match self.part_file(upload) {
+            Some(file) => blocking(move || file.assemble(patience)).await?,
+            None => in_bucket::assemble(objects, upload, patience).await?,
+        };
+        if assembly == Assembly::Stored {
+            self.put(&keys::held(&upload.key.namespace, upload.key.digest), "".into(), Durability::Synced).await?;
         }
+        Ok(assembly)
     }
 
     pub async fn delete_parts(&self, upload: &Arriving) -> Result<(), StoreError> {

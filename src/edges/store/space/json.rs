@@ -1,0 +1,22 @@
+//! Objects that are JSON.
+
+use object_store::path::Path;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::handle::Space;
+use crate::store::error::StoreError;
+use crate::store::folder::Durability;
+
+impl Space {
+    pub(super) async fn put_json(&self, key: &Path, value: &impl Serialize) -> Result<(), StoreError> {
+        let json = serde_json::to_vec(value).map_err(std::io::Error::from)?;
+        self.store.put(key, json.into(), Durability::Synced).await
+    }
+
+    pub(super) async fn get_json<T: DeserializeOwned>(&self, key: &Path) -> Result<Option<T>, StoreError> {
+        let Some(got) = self.store.get(key).await?.filter(|got| self.owns(&got.head)) else { return Ok(None) };
+        let damaged = |_| StoreError::Unusable(format!("{key} is damaged; have it deleted from the store"));
+        serde_json::from_slice(&got.bytes).map_err(damaged)
+    }
+}
