@@ -11,11 +11,12 @@ use syn::{Item, UseTree};
 const CRATES: [&str; 9] = ["contract", "executor", "core", "engine", "edges", "client", "daemons", "import", "cli"];
 
 /// The modules of its own crate that a module may import. A module that is not listed may import any of them.
-const ARROWS: [(&str, &str, &[&str]); 12] = [
+const ARROWS: [(&str, &str, &[&str]); 13] = [
     ("core", "api", &[]),
     ("core", "model", &["api"]),
     ("core", "plan", &["api", "model"]),
     ("core", "inspect", &["api", "model"]),
+    ("core", "saving", &["api", "model"]),
     ("core", "engine_io", &["api", "model"]),
     ("edges", "kubernetes", &["throttle"]),
     ("edges", "mesos", &["throttle"]),

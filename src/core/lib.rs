@@ -6,3 +6,4 @@ pub mod engine_io;
 pub mod inspect;
 pub mod model;
 pub mod plan;
+pub mod saving;

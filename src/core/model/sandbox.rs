@@ -35,3 +35,14 @@ pub struct Log {
 pub struct Activity {
     pub output_bytes: u64,
 }
+
+/// A plain file that an agent has listed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct FoundFile {
+    /// Relative to the folder that was searched.
+    pub path: String,
+    pub size: u64,
+    /// In Unix time.
+    pub modified: i64,
+    pub is_executable: bool,
+}

@@ -16,11 +16,12 @@ use crate::jobs::summary::step::{Failure, set_failed, set_phase, task_on_host};
 use gpujob_core::api::{JobStatus, Reason, StepPhase, StepStatus};
 use gpujob_core::engine_io::{Effect, Measurement, OutputsFound};
 use gpujob_core::model::ids::{JobRef, TaskId};
-use gpujob_core::model::outputs::{MAX_OUTPUT_BYTES, MAX_OUTPUT_BYTES_OF_JOB, Output};
+use gpujob_core::model::outputs::Output;
 use gpujob_core::model::report::Report;
-use gpujob_core::model::text;
 use gpujob_core::model::time::{Alarm, Uptime, backoff, seconds};
 use gpujob_core::plan::{Plan, StepPlan, references};
+use gpujob_core::saving::Refusal;
+use gpujob_core::saving::outputs::{self, Room};
 
 const FIRST_PAUSE: Duration = seconds(1);
 const MAX_PAUSE: Duration = seconds(15);
@@ -28,8 +29,6 @@ const MAX_PAUSE: Duration = seconds(15);
 const SHORTEST_PATIENCE: Duration = seconds(30);
 /// Outputs are searched for at most this many bytes of Secrets, since the search is slow.
 const MAX_SECRET_BYTES: usize = 64 << 10;
-const USE_THE_WORKSPACE: &str = "keep such data in an artifact, or in the workspace";
-const HOLDS_SECRET: &str = "holds a value from a Secret, and status is not secret; give later steps the Secret itself";
 
 /// Returns the text of each named file, if all may be stored. `secrets` are the values that the task was given. A
 /// failure's detail follows "STEP on HOST exited with code 0, but".
@@ -39,43 +38,9 @@ fn check(
     files: &BTreeMap<String, Output>,
     secrets: &[String],
 ) -> Result<BTreeMap<String, String>, Failure> {
-    let invalid = |detail| Failure { reason: Reason::OutputInvalid, detail };
-    let mut outputs = BTreeMap::new();
-    for name in names {
-        let Some(file) = files.get(name) else {
-            let detail = format!("it wrote no file $GPUJOB_OUTPUTS/{name}; write it, or remove {name} from outputs");
-            return Err(Failure { reason: Reason::OutputMissing, detail });
-        };
-        outputs.insert(name.clone(), text_of(name, file).map_err(invalid)?.to_owned());
-    }
-    let all = status.steps.iter().flat_map(|step| step.outputs.values()).chain(outputs.values());
-    if all.map(String::len).sum::<usize>() > MAX_OUTPUT_BYTES_OF_JOB {
-        return Err(invalid(too_large_together()));
-    }
-    // Secrets are searched for only after the sizes are checked, since the search is slow on long outputs.
-    if let Some((name, _)) = outputs.iter().find(|(_, value)| text::holds_secret(value, secrets)) {
-        return Err(invalid(format!("its output {name} {HOLDS_SECRET}")));
-    }
-    Ok(outputs)
-}
-
-/// The error follows "but" in a message, and never quotes the output. A text is checked too, since a report can be forged.
-fn text_of<'a>(name: &str, output: &'a Output) -> Result<&'a str, String> {
-    let problem = match output {
-        Output::Text(text) if text.len() > MAX_OUTPUT_BYTES => return text_of(name, &Output::TooLarge),
-        Output::Text(text) if text.contains('\0') => return text_of(name, &Output::NotText),
-        Output::Text(text) => return Ok(text),
-        Output::TooLargeTogether => return Err(too_large_together()),
-        Output::NotAFile => "is not a plain file; write or copy the text there, and make no link".into(),
-        Output::NotText => format!("is not text in UTF-8; {USE_THE_WORKSPACE}"),
-        Output::TooLarge => format!("is larger than {} KiB; {USE_THE_WORKSPACE}", MAX_OUTPUT_BYTES >> 10),
-        Output::HoldsSecret => HOLDS_SECRET.into(),
-    };
-    Err(format!("its output {name} {problem}"))
-}
-
-fn too_large_together() -> String {
-    format!("its outputs take the job's past {} KiB; {USE_THE_WORKSPACE}", MAX_OUTPUT_BYTES_OF_JOB >> 10)
+    let taken_bytes = status.steps.iter().flat_map(|step| step.outputs.values()).map(String::len).sum();
+    let checked = outputs::check(names, files, Room::InStatus { taken_bytes }, secrets);
+    checked.map_err(|Refusal { reason, detail }| Failure { reason, detail })
 }
 
 /// The position and plan of the step that waits for this task's outputs. Gives `None` if the job has ended, if its spec
@@ -234,6 +199,7 @@ fn files_and_secrets(found: OutputsFound, plan: &StepPlan) -> Result<(BTreeMap<S
 mod tests {
     use super::*;
     use crate::jobs::testing::{status_of, workflow};
+    use gpujob_core::model::outputs::{MAX_OUTPUT_BYTES, MAX_OUTPUT_BYTES_OF_JOB};
 
     fn checked(bytes: &[u8], stored_bytes: usize) -> Result<String, String> {
         let mut status = status_of(&workflow(&["a", "b"], ""));
