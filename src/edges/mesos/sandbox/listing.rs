@@ -17,6 +17,7 @@ const MAX_ENTRY_BYTES: usize = 64 << 10;
 
 const FILE_TYPE_BITS: u32 = 0o170_000;
 const PLAIN_FILE: u32 = 0o100_000;
+const FOLDER: u32 = 0o040_000;
 
 /// What `stat` says of one entry in a folder. For a link, it describes the link's target.
 #[derive(Clone, Hash)]
@@ -33,6 +34,10 @@ pub struct FileInfo {
 impl FileInfo {
     pub fn is_plain(&self) -> bool {
         self.mode & FILE_TYPE_BITS == PLAIN_FILE
+    }
+
+    pub fn is_folder(&self) -> bool {
+        self.mode & FILE_TYPE_BITS == FOLDER
     }
 
     fn decode(bytes: &[u8]) -> Result<Self, HttpError> {

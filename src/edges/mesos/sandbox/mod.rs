@@ -4,9 +4,12 @@
 //! named pipe would hang its file service until the agent restarts.
 
 pub mod activity;
+mod download;
 pub mod gpus;
 mod listing;
 pub mod outputs;
+pub mod search;
+pub mod staged;
 pub mod tails;
 
 use std::ops::Range;
