@@ -16,7 +16,7 @@ use gpujob_core::model::history::StoredRules;
 use gpujob_core::model::time::{hours, seconds};
 use gpujob_core::plan::policy::{Policy, TrustedNamespace};
 use gpujob_daemons::controller::metrics::Metrics;
-use gpujob_daemons::controller::{Controller, probes};
+use gpujob_daemons::controller::{Controller, StoreClients, probes};
 use gpujob_edges::mesos::directory::Directory;
 use gpujob_edges::mesos::session::Identity;
 use gpujob_engine::config::{Config, Scheduling};
@@ -132,8 +132,11 @@ async fn build_controller(
     let mesos = flags.mesos.settings();
     let masters = mesos.masters()?.context("--mesos-master is required")?;
     let master_http = mesos.master_http()?;
+    let store = match flags.store.store()? {
+        Some(store) => Some(StoreClients { store, agent_http: mesos.agent_http()? }),
+        None => None,
+    };
     let agent_http = master_http.with_credentials(mesos.agent_credentials)?;
-    let store = flags.store.store()?;
     let store_authorities = flags.store.authorities()?;
     let kubernetes = kube.connect().await?;
     let namespace = flags.namespace.unwrap_or(kubernetes.namespace);

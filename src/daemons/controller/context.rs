@@ -28,7 +28,7 @@ pub struct Controller {
     pub master_http: Http,
     pub agent_http: Http,
     pub directory: Directory,
-    pub store: Option<Store>,
+    pub store: Option<StoreClients>,
     /// The certificates in `--store-ca-file`, in PEM.
     pub store_authorities: Option<String>,
     pub image_resolver: Option<Resolver>,
@@ -36,4 +36,10 @@ pub struct Controller {
     /// The controller subscribes again if the master sends nothing for this long.
     pub silence: Duration,
     pub metrics: Arc<Metrics>,
+}
+
+/// The clients that only the store's thread uses, so that no connection of a transfer is on the engine's thread.
+pub struct StoreClients {
+    pub store: Store,
+    pub agent_http: Http,
 }

@@ -33,6 +33,8 @@ pub struct Metrics {
     reclaimed_tasks: Labelled<Counter>,
     failures: Labelled<Counter>,
     offers: Labelled<Counter>,
+    saved_bytes: Labelled<Counter>,
+    cache_lookups: Labelled<Counter>,
     queue_wait: Histogram,
     launch_latency: Histogram,
     last_sample: Mutex<Option<Sample>>,
@@ -65,6 +67,8 @@ impl Default for Metrics {
             reclaimed_tasks: register(&mut registry, "reclaimed_tasks", "Tasks that were stopped for their idle GPUs"),
             failures: register(&mut registry, "attempt_failures", "Attempts that failed or were lost"),
             offers: register(&mut registry, "offers", "Offers answered, as used or declined"),
+            saved_bytes: register(&mut registry, "saved_bytes", "Bytes of artifacts and changed files that were saved"),
+            cache_lookups: register(&mut registry, "cache_lookups", "Lookups in the cache, as hit or miss"),
             queue_wait,
             launch_latency,
             last_sample: Mutex::default(),
@@ -96,6 +100,14 @@ impl Metrics {
                 self.reclaimed_tasks.get_or_create(&[("job_namespace", namespace)]).inc();
             }
         }
+    }
+
+    pub fn count_saved_bytes(&self, namespace: &str, bytes: u64) {
+        self.saved_bytes.get_or_create(&[("job_namespace", namespace.into())]).inc_by(bytes);
+    }
+
+    pub fn count_cache_lookup(&self, result: &str) {
+        self.cache_lookups.get_or_create(&[("result", result.into())]).inc();
     }
 
     /// A standby passes `None` and reports no jobs, so that a sum over the replicas counts each job once.

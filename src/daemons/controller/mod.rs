@@ -11,7 +11,7 @@ pub mod metrics;
 pub mod probes;
 mod term;
 
-pub use context::Controller;
+pub use context::{Controller, StoreClients};
 
 use gpujob_edges::kubernetes::lease::Election;
 
@@ -40,8 +40,8 @@ impl Controller {
             self.metrics.set_gauges(None);
             let acquired_at = election.acquire().await;
             tracing::info!("leading");
-            // Dropping the `term::run` future stops all of the leader's work, since it spawns nothing. `biased` checks
-            // the Lease's deadline before each poll, so that no work is done late even after the process was paused.
+            // Dropping the `term::run` future stops all of the leader's work, and ends the store's thread. `biased`
+            // checks the Lease's deadline before each poll, so that the engine never acts late, even after a pause.
             tokio::select! {
                 biased;
                 () = election.renew_until_lost(acquired_at) => tracing::warn!("the lease could not be renewed"),

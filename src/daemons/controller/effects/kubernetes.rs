@@ -4,12 +4,14 @@ use std::collections::BTreeSet;
 
 use kube::Client;
 use serde_json::Value;
+use tokio::sync::mpsc::Sender;
 
 use crate::controller::context::Controller;
-use gpujob_core::engine_io::{Change, Input, ReferenceRead, StoredHistory};
+use gpujob_core::engine_io::{Change, Input, Notice, ReferenceRead, StoredHistory};
 use gpujob_core::model::ids::{JobRef, JobUid};
 use gpujob_core::model::objects::Owner;
 use gpujob_core::model::publication::Publication;
+use gpujob_edges::kubernetes::events::QueuedEvent;
 use gpujob_edges::kubernetes::history::HistoryMap;
 use gpujob_edges::kubernetes::{ClusterError, endpoints, namespaces, reads, writer};
 
@@ -66,6 +68,14 @@ pub async fn store_history(controller: &Controller, stored: StoredHistory) -> Op
     let map = history_map(controller);
     let result = map.store(stored).await.map_err(|error| format!("ConfigMap {} cannot be written: {error}", map.name));
     Some(Input::HistoryStored(result))
+}
+
+pub fn queue_event(events: &Sender<QueuedEvent>, kind: &str, job: JobRef, notice: Notice) {
+    tracing::info!(job = format!("{}/{}", job.namespace, job.name), reason = notice.reason, "{}", notice.message);
+    let event = QueuedEvent { kind: kind.into(), object: job, notice, time: jiff::Timestamp::now() };
+    if events.try_send(event).is_err() {
+        tracing::warn!("an Event was dropped, because too many are waiting");
+    }
 }
 
 fn history_map(controller: &Controller) -> HistoryMap {

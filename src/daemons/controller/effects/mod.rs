@@ -17,10 +17,11 @@ use serde_json::json;
 use tokio::sync::mpsc::Sender;
 
 use self::limiter::{Lane, RequestLimiter};
+use self::store::StoreEffects;
 use super::context::Controller;
 use super::inbox::Subscription;
 use gpujob_core::api::{GpuCronJob, GpuJob, GpuQuota, GpuService};
-use gpujob_core::engine_io::{Call, Effect, Input, Notice, ReadPurpose};
+use gpujob_core::engine_io::{Call, Effect, Input, ReadPurpose};
 use gpujob_core::model::ids::JobRef;
 use gpujob_core::model::references::ReferenceKind;
 use gpujob_core::model::task::SandboxAddress;
@@ -35,6 +36,7 @@ pub struct EffectRunner<'a> {
     controller: &'a Controller,
     limiter: &'a RequestLimiter,
     events: Sender<QueuedEvent>,
+    store: Rc<StoreEffects<'a>>,
     /// The latest subscription to Mesos, which may have ended since.
     subscription: Option<Subscription>,
     /// The subjects of the background requests that have not been answered yet.
@@ -57,7 +59,8 @@ impl Subject {
 
 impl<'a> EffectRunner<'a> {
     pub fn new(controller: &'a Controller, limiter: &'a RequestLimiter, events: Sender<QueuedEvent>) -> Self {
-        Self { controller, limiter, events, subscription: None, unanswered: Rc::default() }
+        let store = Rc::new(StoreEffects::new(controller, limiter, events.clone()));
+        Self { controller, limiter, events, store, subscription: None, unanswered: Rc::default() }
     }
 
     pub fn use_subscription(&mut self, subscription: Subscription) {
@@ -74,11 +77,11 @@ impl<'a> EffectRunner<'a> {
                 None
             }
             Effect::Notify { job, notice } => {
-                self.queue_event(&GpuJob::kind(&()), job, notice);
+                kubernetes::queue_event(&self.events, &GpuJob::kind(&()), job, notice);
                 None
             }
             Effect::NotifyOwner { owner, notice } => {
-                self.queue_event(&owner.kind.to_string(), owner.id, notice);
+                kubernetes::queue_event(&self.events, &owner.kind.to_string(), owner.id, notice);
                 None
             }
             Effect::Measure(measurement) => {
@@ -94,8 +97,13 @@ impl<'a> EffectRunner<'a> {
                 let lane = if has_launch { Lane::Launch } else { Lane::Status };
                 self.limited(lane, job.namespace.clone(), kubernetes::write(client, job, version, change))
             }
-            Effect::ReadReference(read) if read.name.0 == ReferenceKind::Upload => {
-                Some(Box::pin(store::read_upload(controller, read)))
+            Effect::ReadReference(read)
+                if matches!(
+                    read.name.0,
+                    ReferenceKind::Upload | ReferenceKind::UploadArchive | ReferenceKind::Artifact
+                ) =>
+            {
+                Some(Box::pin(self.store.clone().read_reference(read)))
             }
             Effect::ReadReference(read) if read.name.0 == ReferenceKind::Image => {
                 Some(Box::pin(images::look_up(controller, self.limiter, read)))
@@ -163,8 +171,10 @@ impl<'a> EffectRunner<'a> {
                 Some(Box::pin(mesos::read_outputs(controller, self.limiter, job, sandbox, names, secrets)))
             }
             Effect::ReadActivity { uid, sandboxes } => Some(Box::pin(mesos::read_activity(controller, uid, sandboxes))),
-            Effect::AskStore(_) => None,
-            Effect::Archive { task_id, known, .. } => Some(Box::pin(store::archive(controller, task_id, known))),
+            Effect::AskStore(request) => Some(Box::pin(self.store.clone().ask(request))),
+            Effect::Archive { task_id, known, has_failed } => {
+                Some(Box::pin(self.store.clone().archive(task_id, known, has_failed)))
+            }
             Effect::LoadHistory => Some(Box::pin(kubernetes::load_history(controller))),
             Effect::StoreHistory(stored) => Some(Box::pin(kubernetes::store_history(controller, stored))),
             Effect::ListAgents => {
@@ -228,14 +238,6 @@ impl<'a> EffectRunner<'a> {
             // A call for an ended connection is dropped. The engine will hear of the end, and then reconciles its
             // tasks.
             let _ = subscription.calls.send(call);
-        }
-    }
-
-    fn queue_event(&self, kind: &str, job: JobRef, notice: Notice) {
-        tracing::info!(job = format!("{}/{}", job.namespace, job.name), reason = notice.reason, "{}", notice.message);
-        let event = QueuedEvent { kind: kind.into(), object: job, notice, time: jiff::Timestamp::now() };
-        if self.events.try_send(event).is_err() {
-            tracing::warn!("an Event was dropped, because too many are waiting");
         }
     }
 }
