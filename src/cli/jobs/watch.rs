@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::io::Write;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -16,13 +16,15 @@ use gpujob_client::access::status_of;
 use gpujob_client::connect::Kubernetes;
 use gpujob_client::logs::{Follower, Output};
 use gpujob_client::watch::{Awaited, News, Watch};
-use gpujob_core::api::{JobPhase, Reason, StepStatus};
+use gpujob_core::api::{JobPhase, JobStatus, Reason, StepStatus};
 use gpujob_core::inspect::report::Report;
 use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::task::TaskLabel;
 
 /// Redraw this often even if nothing changes, so that elapsed times keep counting.
 const REDRAW_PERIOD: Duration = Duration::from_millis(500);
+/// Saving counts as trouble only after this long, since every command that writes a file saves for a moment.
+const USUAL_SAVING_TIME: Duration = Duration::from_secs(3);
 
 #[derive(Args)]
 pub struct Flags {
@@ -114,7 +116,16 @@ pub async fn follow(
             Show::Trouble => jobs.iter().for_each(|job| trouble.show(job)),
         }
         if all_ended {
+            jobs.iter().for_each(|job| warn_of_unsaved_files(job));
             return conclude(&reports, &followers);
+        }
+    }
+}
+
+fn warn_of_unsaved_files(job: &JobObject) {
+    for step in job.status.iter().flat_map(|status| &status.steps) {
+        if let Some(left_out) = step.results.as_ref().and_then(|results| results.left_out.as_ref()) {
+            note(format!("warning: gpujob/{}, step {}: {left_out}", job.job.name, step.name));
         }
     }
 }
@@ -137,18 +148,53 @@ fn conclude(reports: &[Report], followers: &[Follower]) -> Result<Verdict> {
 #[derive(Default)]
 struct Trouble {
     told: Option<String>,
+    saving_since: Option<Instant>,
 }
 
 impl Trouble {
     fn show(&mut self, job: &JobObject) {
         let Ok(status) = &job.status else { return };
-        let is_well = |step: &StepStatus| step.has_reason(&[Reason::Starting, Reason::Running, Reason::Completed]);
-        if let Some(message) = &status.message
-            && (status.steps.is_empty() || !status.steps.iter().all(is_well))
-            && self.told.as_ref() != Some(message)
-        {
+        if let Some(message) = self.news(status, Instant::now()) {
             note(format!("gpujob/{}: {message}", job.job.name));
-            self.told = Some(message.clone());
         }
+    }
+
+    fn news<'a>(&mut self, status: &'a JobStatus, now: Instant) -> Option<&'a str> {
+        let is_well = |step: &StepStatus| step.has_reason(&[Reason::Starting, Reason::Running, Reason::Completed]);
+        let message = if let Some(step) = status.steps.iter().find(|step| step.has_reason(&[Reason::SavingResults])) {
+            if now < *self.saving_since.get_or_insert(now) + USUAL_SAVING_TIME {
+                return None;
+            }
+            step.message.as_ref()?
+        } else {
+            self.saving_since = None;
+            if !status.steps.is_empty() && status.steps.iter().all(is_well) {
+                return None;
+            }
+            status.message.as_ref()?
+        };
+        if self.told.as_ref() == Some(message) {
+            return None;
+        }
+        self.told = Some(message.clone());
+        Some(message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn saving_is_mentioned_once_and_only_if_it_lasts() {
+        let step = StepStatus {
+            reason: Some(Reason::SavingResults),
+            message: Some("the store is full".into()),
+            ..StepStatus::default()
+        };
+        let status = JobStatus { steps: vec![step], ..JobStatus::default() };
+        let (mut trouble, start) = (Trouble::default(), Instant::now());
+        let news = [0, 1, 4, 5].map(|seconds| trouble.news(&status, start + Duration::from_secs(seconds)));
+        assert_eq!(news, [None, None, Some("the store is full"), None]);
     }
 }
