@@ -131,10 +131,11 @@ fn whereabouts(bed: &Testbed) -> Value {
     let step = pid_from("pgrep", &["--oldest", "--full", &format!("saved-model.*{}", bed.dir.path.display())]);
     let parent = pid_from("ps", &["-o", "ppid=", "-p", &step]);
     let executor = pid_from("ps", &["-o", "ppid=", "-p", &parent]);
+    let upload = text(&job["spec"]["upload"]).replace("sha256:", "");
     json!({
         "SANDBOX": format!("{work}/slaves/{agent_id}/frameworks/{framework_id}/executors/{task_id}/runs/latest"),
         "VOLUME": format!("{work}/volumes/roles/gpujob/{}/run-1", text(&job["status"]["workspace"]["volumeId"])),
-        "UPLOAD": format!("{store}/uploads/{}.tar", text(&job["spec"]["upload"]).replace("sha256:", "first.")),
+        "UPLOAD": format!("{store}/objects/first/{}/{upload}", &upload[..2]),
         "STORE": store, "WORK": work, "RUNTIME": flag("runtime_dir"),
         "CACHE": flag("fetcher_cache_dir"), "IMAGES": flag("docker_store_dir"),
         "PIDS": format!("{step} {parent} {executor}"), "AGENT": agent, "MASTER": bed.master.address(),

@@ -2,6 +2,7 @@
 
 mod lost_work;
 mod second_run;
+mod stored;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -90,7 +91,7 @@ fn an_upload_reaches_images_and_entrypoints_and_their_user_can_list_nothing_in_t
     let steps = format!(
         "steps: [{{name: a, image: busybox, script: 'cat sub/input; touch sub/input'}},
                  {{name: b, image: busybox, args: ['cat $MESOS_SANDBOX/sub/input']}},
-                 {{name: c, script: 'for name in uploads logs; do ls {folder}/$name && exit 1; done; true'}}]"
+                 {{name: c, script: 'for name in objects uploads logs; do ls {folder}/$name && exit 1; done; true'}}]"
     );
     assert_says(run_manifest(&bed, "job", &steps).exits(0).text(), &["[a] 42", "[b] 42", "Permission denied"]);
 }
@@ -122,6 +123,18 @@ fn an_upload_goes_on_after_a_cut_and_after_the_command_and_the_server_were_kille
     let before = proxy.passed_bytes();
     assert_says(command(&bed, &compare).exits(0).stderr, &["going on after the"]);
     assert!(proxy.passed_bytes() - before < 56 * MIB);
+}
+
+#[test]
+fn a_tar_archive_that_is_sent_in_parts_runs() {
+    let (bed, _controller, _server) = with_server(&[]);
+    let data = bed.dir.write("project/data", noise(5 << 20));
+    let archive = bed.dir.write("project.tar", "");
+    let mut tar = std::process::Command::new("tar");
+    testbed::run(tar.args(["-cf", &archive, "-C", "project", "data"]).current_dir(&bed.dir.path), "").unwrap();
+    let upload = stored::send_archive(&bed, &archive);
+    bed.submit("job", &format!("upload: '{upload}', steps: [{{name: a, script: 'cmp data {data}'}}]"));
+    bed.ends("job", "Succeeded");
     until("the parts to be deleted", || files_under(&bed, "store/parts").is_empty());
 }
 

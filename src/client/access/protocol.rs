@@ -1,9 +1,12 @@
 //! The queries and answers of the API `subresources.gpujob.dev/v1`. A change may only add optional fields.
 
-use bytes::Bytes;
+use std::ops::Range;
+
+use bytes::{Buf, BufMut, Bytes};
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
+use gpujob_contract::tree::{Blob, MAX_BLOB_BYTES};
 use gpujob_core::api::TaskRecord;
 use gpujob_core::inspect::files::Entry;
 use gpujob_core::model::digest::ContentDigest;
@@ -180,26 +183,109 @@ pub struct OneGpu {
 /// A client repeats this request until the upload is stored. Without a digest, it only asks for the size limit.
 #[skip_serializing_none]
 #[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(rename_all = "camelCase", default)]
 pub struct UploadRequest {
     pub digest: Option<ContentDigest>,
+    /// The size of an upload that is one tar archive.
     pub size: u64,
+    /// Set if the upload is a tree. The client picks a number, keeps it while the answer is `pending`, and picks another
+    /// after it has sent anything.
+    pub tree_check: Option<u64>,
+    /// Asks only for `equal_tree`.
+    pub find_equal_tree: bool,
 }
 
+#[skip_serializing_none]
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct UploadState {
     pub max_bytes: u64,
     pub stored: bool,
-    /// The parts to send. If this is empty and `stored` is false, the parts are still being joined.
+    /// An archive's parts to send. If this is empty and `stored` is false, the parts are still being joined.
     pub missing_parts: Vec<u64>,
+    /// The server is still working out its answer about a tree, so the client repeats the request.
+    pub pending: bool,
+    /// A tree's root is to be sent. The next answer then has the missing blobs.
+    pub missing_root: bool,
+    /// A tree's blobs to send, as positions in `Root::blobs`. The ranges are in order.
+    pub missing_blobs: Vec<Range<usize>>,
+    /// If the digest names a stored archive, the digest of the tree that has the same files. That tree need not be stored.
+    pub equal_tree: Option<ContentDigest>,
 }
 
-#[derive(Serialize, Deserialize)]
-pub struct PartQuery {
-    pub part: u64,
-    /// The size of the whole upload.
-    pub size: u64,
+/// Has either `part` and `size`, for an archive, or else `tree`.
+#[skip_serializing_none]
+#[derive(Default, Serialize, Deserialize)]
+pub struct PutQuery {
+    pub part: Option<u64>,
+    /// The size of the whole archive.
+    pub size: Option<u64>,
+    pub tree: Option<TreeContent>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TreeContent {
+    Root,
+    /// A `BlobBatch`.
+    Blobs,
+}
+
+/// The blobs of one request. Each is its SHA-256, its size in 32 big-endian bits, and its bytes.
+#[derive(Default)]
+pub struct BlobBatch {
+    encoded: Vec<u8>,
+    count: usize,
+}
+
+pub struct SentBlob {
+    /// As the client has declared it.
+    pub digest: ContentDigest,
+    pub bytes: Bytes,
+}
+
+impl BlobBatch {
+    /// Even a slow bucket stores this many within the API server's time limit.
+    const MAX_BLOBS: usize = 128;
+    const HEADER_BYTES: usize = 36;
+    pub const MAX_ENCODED_BYTES: usize = MAX_BLOB_BYTES + Self::MAX_BLOBS * Self::HEADER_BYTES;
+
+    pub fn blob_bytes(&self) -> usize {
+        self.encoded.len() - self.count * Self::HEADER_BYTES
+    }
+
+    pub fn has_room_for(&self, blob: Blob) -> bool {
+        self.count < Self::MAX_BLOBS && self.blob_bytes() + blob.size as usize <= MAX_BLOB_BYTES
+    }
+
+    /// Returns the place for the blob's bytes, which the caller fills.
+    pub fn add(&mut self, blob: Blob) -> &mut [u8] {
+        self.encoded.reserve_exact(Self::MAX_ENCODED_BYTES.saturating_sub(self.encoded.len()));
+        self.encoded.put_slice(&blob.digest.0);
+        self.encoded.put_u32(blob.size);
+        self.count += 1;
+        let start = self.encoded.len();
+        self.encoded.put_bytes(0, blob.size as usize);
+        &mut self.encoded[start..]
+    }
+
+    pub fn into_bytes(self) -> Bytes {
+        self.encoded.into()
+    }
+
+    pub fn decode(mut rest: Bytes) -> Option<Vec<SentBlob>> {
+        let mut blobs = Vec::new();
+        while !rest.is_empty() {
+            let mut digest = ContentDigest([0; 32]);
+            rest.try_copy_to_slice(&mut digest.0).ok()?;
+            let size = rest.try_get_u32().ok()? as usize;
+            if size == 0 || size > rest.len().min(MAX_BLOB_BYTES) || blobs.len() == Self::MAX_BLOBS {
+                return None;
+            }
+            blobs.push(SentBlob { digest, bytes: rest.split_to(size) });
+        }
+        Some(blobs)
+    }
 }
 
 /// Names one running task. If several match, the one with the lowest index is taken.

@@ -69,6 +69,15 @@ pub async fn apply(kubernetes: &Kubernetes, files: &[PathBuf], options: &Options
         objects.push(Object { manifest, target });
     }
     ensure!(has_work, "the input holds no GpuJob, GpuCronJob or GpuService; use kubectl apply");
+    let mut needing_upload = BTreeSet::new();
+    if let Some(upload) = &upload {
+        for object in objects.iter_mut().filter(|object| object.manifest.upload_holder().is_some()) {
+            let namespace = object.manifest.namespace().unwrap_or(&kubernetes.namespace).to_owned();
+            if !object.keep_equal_archive(upload, &namespace).await? {
+                needing_upload.insert(namespace);
+            }
+        }
+    }
     // Apply jobs, cron jobs and services last, so that no step starts with old scripts or Secrets.
     objects.sort_by_key(|object| object.manifest.document.upload_holder_pointer().is_some());
     let changed_config_maps = dry_run_all(&objects, &judge, events).await?;
@@ -91,7 +100,7 @@ pub async fn apply(kubernetes: &Kubernetes, files: &[PathBuf], options: &Options
         others.into_iter().partition(|object| object.manifest.kind() == "Namespace");
     apply_all(&namespaces, &judge, events).await?;
     if let Some(upload) = upload {
-        upload.send().await?;
+        upload.send(&needing_upload).await?;
         // The jobs are checked again, since one may have started or ended in the minutes that sending can take.
         check_all(&submissions).await?;
     }
@@ -179,6 +188,23 @@ async fn dry_run_all(objects: &[Object], judge: &Judge, events: &Events) -> Resu
 }
 
 impl Object {
+    /// Keeps the stored object's upload if that is an archive of the same files, as earlier releases sent. The tree's
+    /// digest would count as new code, and run a failed step again or replace a service's replicas.
+    async fn keep_equal_archive(&mut self, upload: &Upload, namespace: &str) -> Result<bool> {
+        let Some(holder) = self.manifest.document.upload_holder_pointer() else { return Ok(false) };
+        let Some(stored) = self.target.stored().await? else { return Ok(false) };
+        let pointer = format!("{holder}/upload");
+        let stored_digest = stored.data.pointer(&pointer).and_then(|digest| digest.as_str()?.parse().ok());
+        let Some(stored_digest) = stored_digest else { return Ok(false) };
+        if stored_digest == upload.digest || !upload.equals_archive(namespace, stored_digest).await? {
+            return Ok(false);
+        }
+        if let Some(digest) = self.target.object.pointer_mut(&pointer) {
+            *digest = stored_digest.to_string().into();
+        }
+        Ok(true)
+    }
+
     /// Refuses to remove the upload of a GpuCronJob or a GpuService. For a GpuJob, `decide` does that.
     async fn check_upload_is_kept(&self) -> Result<()> {
         let Some(holder) = self.manifest.document.upload_holder_pointer() else { return Ok(()) };

@@ -10,12 +10,13 @@ use serde_json::{Value, json};
 use super::decision::{Decision, Request, decide};
 use super::git::COMMIT_ANNOTATION;
 use super::options::Options;
-use super::upload::Upload;
+use super::upload::{Upload, store_limit};
 use crate::connect::Kubernetes;
 use crate::edit::new_retry_id;
 use crate::events::Events;
 use crate::watch::Awaited;
-use gpujob_core::api::{GpuJob, GpuJobSpec, TaskRecord, decode_spec};
+use gpujob_core::api::quantity::format_mebibytes;
+use gpujob_core::api::{GpuJob, GpuJobSpec, SaveChanges, TaskRecord, decode_spec};
 use gpujob_core::model::ids::JobRef;
 use gpujob_core::plan::Plan;
 use gpujob_core::plan::policy::Policy;
@@ -121,15 +122,30 @@ impl Submission<'_> {
 }
 
 /// Fails if the name is taken, since a change to that job could stop a week's work.
+///
+/// If the cluster has a store, the steps save the files that they change, up to the size of the largest upload.
 pub async fn create(kubernetes: &Kubernetes, mut spec: GpuJobSpec, options: &Options) -> Result<Started> {
     Plan::new(&spec, &JobRef::default(), &Policy::unlimited()).map_err(|problem| anyhow!("{problem}"))?;
     let name = options.name.clone().unwrap_or_else(|| format!("run-{:08x}", fastrand::u32(..)));
     let commit = options.commit.as_deref();
-    if let Some(folder) = &options.upload {
+    let max_saved_bytes = if let Some(folder) = &options.upload {
         create_job(kubernetes, &name, &spec, commit, true).await?;
-        let upload = Upload::pack(folder, &[&json!(spec)], kubernetes, [kubernetes.namespace.clone()].into()).await?;
+        let namespaces = BTreeSet::from([kubernetes.namespace.clone()]);
+        let upload = Upload::pack(folder, &[&json!(spec)], kubernetes, namespaces.clone()).await?;
         spec.upload = Some(upload.digest.to_string());
-        upload.send().await?;
+        upload.send(&namespaces).await?;
+        Some(upload.max_bytes)
+    } else {
+        store_limit(kubernetes).await.unwrap_or_else(|error| {
+            kubernetes
+                .events
+                .note(format!("warning: the command's files will stay only in its sandbox, since {error}"));
+            None
+        })
+    };
+    for step in &mut spec.steps {
+        step.save_changes =
+            max_saved_bytes.map(|bytes| SaveChanges { max_size: format_mebibytes(bytes >> 20).as_str().into() });
     }
     let job = create_job(kubernetes, &name, &spec, commit, false).await?;
     kubernetes.events.note(format!("gpujob/{name} created"));

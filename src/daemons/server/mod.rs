@@ -66,7 +66,7 @@ impl Server {
             transfers: Limiter::new(TRANSFERS_AT_ONCE, TRANSFERS_PER_NAMESPACE),
             samples: Limiter::new(SAMPLES_AT_ONCE, SAMPLES_PER_NAMESPACE),
             sessions: FairSemaphore::new(SESSIONS_AT_ONCE, SESSIONS_PER_NAMESPACE),
-            uploads: self.store.clone().map(|store| Uploads::new(store, self.max_upload_bytes)),
+            uploads: self.store.clone().map(|store| Uploads::new(self.client.clone(), store, self.max_upload_bytes)),
         });
         let expire = async {
             if let Some(store) = &self.store {

@@ -23,13 +23,13 @@ use super::listener::ClientCertificates;
 use super::uploads::Uploads;
 use super::websocket;
 use gpujob_client::access::protocol::{
-    API_PATH, FilesAction, FilesQuery, GROUP, LogQuery, PartQuery, SIZE_HEADER, START_HEADER, SessionQuery,
+    API_PATH, FilesAction, FilesQuery, GROUP, LogQuery, PutQuery, SIZE_HEADER, START_HEADER, SessionQuery,
     UploadRequest,
 };
 use gpujob_client::access::{Access, AccessError, ErrorKind, JobName};
 use gpujob_core::model::ids::{is_dns_label, is_subdomain};
 use gpujob_edges::fair_semaphore::{FairSemaphore, Permits};
-use gpujob_edges::store::uploads::{Arriving, UploadKey};
+use gpujob_edges::store::uploads::UploadKey;
 
 /// The headers for a job's raw bytes. They keep a browser behind `kubectl proxy` from rendering a file as a page.
 const BYTES: [(http::HeaderName, &str); 2] =
@@ -64,7 +64,7 @@ pub fn router(services: Arc<Services>) -> Router {
         .route(&namespaced("gpujobs/{name}/exec"), get(exec))
         .route(&namespaced("gpujobs/{name}/portforward"), get(port_forward))
         .route(&namespaced("uploads"), post(create_upload))
-        .route(&namespaced("uploads/{digest}"), get(get_upload).put(put_part))
+        .route(&namespaced("uploads/{digest}"), get(get_upload).put(put_upload))
         .with_state(services)
 }
 
@@ -268,28 +268,21 @@ async fn create_upload(caller: Caller, services: Shared, Path(namespace): Path<S
     let uploads = services.authorize_upload(caller, "create", &namespace, None).await?;
     let body = axum::body::to_bytes(body, MAX_REQUEST_BYTES).await.map_err(|error| ErrorKind::Invalid.error(error))?;
     let request: UploadRequest = serde_json::from_slice(&body).map_err(|error| ErrorKind::Invalid.error(error))?;
-    // A request without a digest only asks for the size limit, and `gpujob run` may not have made the namespace yet.
-    let created = match request.digest {
-        Some(_) => services.access.namespace_created(&namespace).await?,
-        None => gpujob_edges::clock::wall(),
-    };
-    Ok(Json(uploads.create(namespace, created, request).await?).into_response())
+    Ok(Json(uploads.create(&namespace, request).await?).into_response())
 }
 
 async fn get_upload(caller: Caller, services: Shared, Path((namespace, digest)): Path<(String, String)>) -> Answer {
     let uploads = services.authorize_upload(caller, "get", &namespace, Some(&digest)).await?;
-    let created = services.access.namespace_created(&namespace).await?;
-    Ok(Json(uploads.get(upload_key(namespace, &digest)?, created).await?).into_response())
+    Ok(Json(uploads.get(upload_key(namespace, &digest)?).await?).into_response())
 }
 
-async fn put_part(
+async fn put_upload(
     caller: Caller,
     services: Shared,
     Path((namespace, digest)): Path<(String, String)>,
-    Query(query): Query<PartQuery>,
+    Query(query): Query<PutQuery>,
     body: Body,
 ) -> Answer {
     let uploads = services.authorize_upload(caller, "update", &namespace, Some(&digest)).await?;
-    let upload = Arriving { key: upload_key(namespace, &digest)?, size: query.size };
-    Ok(uploads.put_part(&upload, query.part, body).await?.into_response())
+    Ok(uploads.put(upload_key(namespace, &digest)?, query, body).await?.into_response())
 }

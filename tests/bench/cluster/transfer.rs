@@ -7,6 +7,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
+use testbed::proxy::Proxy;
 use testbed::{Testbed, built, eventually, run};
 
 use crate::table::{Table, Target};
@@ -62,6 +63,10 @@ pub fn measure(table: &mut Table) {
         half,
     );
 
+    for count in [5_000, 50_000] {
+        measure_small_files_in(&bed, table, count);
+    }
+
     let large = our_round(&bed, &write_noise(&bed, DATA, 10 * GIB));
     table.compare("10 GiB in, MiB/s", speed(10 * GIB, large.into), "1 GiB", crate::median(into), Target::None);
     table.compare("10 GiB out, MiB/s", speed(10 * GIB, large.out), "1 GiB", crate::median(out), Target::None);
@@ -72,6 +77,40 @@ pub fn measure(table: &mut Table) {
         usage::peak_megabytes(&server.daemon),
         Target::AtMost(100.0),
     );
+}
+
+/// Uploads 500 MB in `count` files, and then one more line in one of those files.
+fn measure_small_files_in(bed: &Testbed, table: &mut Table, count: usize) {
+    let mut content = vec![0; 500_000_000 / count];
+    let name = |number: usize| format!("small/package-{}/module-{number}.py", number / 100);
+    for number in 0..count {
+        fastrand::fill(&mut content);
+        bed.dir.write(&name(number), &content);
+    }
+    let mut tar = Command::new("sh");
+    tar.args(["-c", "mkdir untarred && tar -cf - small | tar -xf - -C untarred"]).current_dir(&bed.dir.path);
+    settle(bed);
+    let start = Instant::now();
+    run(&mut tar, "").unwrap();
+    let with_tar = start.elapsed().as_secs_f64();
+    bed.dir.write("job.yaml", MANIFEST);
+    let upload = "run -f job.yaml --detach --upload small";
+    let ours = time_until(bed, upload, "gpujob/job applied").0.as_secs_f64();
+    table.compare(&format!("{count} files in with run --upload, s"), ours, "tar | tar", with_tar, Target::AtMost(3.0));
+
+    bed.dir.write(&name(count - 1), [&content[..], b"lr = 1\n"].concat());
+    let proxy = Proxy::tcp(bed.kube.port);
+    time_until(
+        bed,
+        &format!("--kubeconfig {} {upload}", bed.kube.kubeconfig_for(proxy.port, None)),
+        "gpujob/job applied",
+    );
+    let megabytes = proxy.passed_bytes() as f64 / 1e6;
+    table.state(&format!("Traffic for an edit to one of those {count} files, MB"), megabytes, Target::AtMost(1.0));
+    bed.kube.kubectl("delete gj --all");
+    for folder in ["small", "untarred"] {
+        fs::remove_dir_all(bed.dir.path.join(folder)).unwrap();
+    }
 }
 
 /// Each round has new bytes, so the store never has them already.
@@ -127,7 +166,7 @@ fn our_round(bed: &Testbed, data: &str) -> Round {
         let status = bed.kube.job("job")?["status"].clone();
         if status["phase"] == "Succeeded" { Ok(()) } else { Err(status.to_string()) }
     });
-    fs::remove_dir_all(bed.dir.path.join("store/uploads")).unwrap();
+    fs::remove_dir_all(bed.dir.path.join("store/objects")).unwrap();
     let (out, copying) = time_until(bed, "cp job:data copy", "copied 1 file");
     assert_same_and_remove(data, &bed.dir.path.join("copy"));
     bed.kube.kubectl("delete gj --all");

@@ -94,7 +94,7 @@ fn a_task_fetches_from_a_folder_by_a_secret_name_and_cannot_open_an_upload_by_it
     let (_controller, _server) = (bed.controller(&[&store]), bed.server(&[&store]));
     assert_address_is_masked(&bed, "/store/tickets/1/", "gpujob-ticket-");
     let folder = bed.dir.path.join("store").display().to_string();
-    let script = format!("cat {folder}/uploads/{}; ls {folder}/tickets", files_under(&bed, "store/uploads")[0]);
+    let script = format!("cat {folder}/objects/{}; ls {folder}/tickets", files_under(&bed, "store/objects")[0]);
     let ran = gpujob(&bed, &["run", "--", "sh", "-c", &script], "").exits(1);
     assert_eq!((ran.text().as_str(), ran.stderr.matches("Permission denied").count()), ("", 2), "{}", ran.stderr);
 }

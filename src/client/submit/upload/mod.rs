@@ -1,55 +1,78 @@
-//! `--upload`: packs a folder, and sends the parts of it that the store lacks.
+//! `--upload`: makes a tree of a folder, and sends the blobs of that tree that the store lacks.
 //!
-//! The folder is packed twice, for its digest and for sending, so that the archive need not be kept anywhere.
+//! The files of those blobs are read a second time for sending, so that no copy of the folder need be kept anywhere.
 
+mod batches;
 mod project;
 mod selection;
 
-use std::collections::BTreeSet;
-use std::io::{self, Write};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use http::Method;
 use indicatif::BinaryBytes;
 use serde_json::Value;
-use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
+use self::batches::{MissingBlob, missing_blobs, read_batches};
 use self::project::Project;
-use crate::access::protocol::{PartQuery, UploadRequest, UploadState};
-use crate::access::{AccessError, AccessResult, ErrorKind};
+use self::selection::IGNORE_FILE;
+use crate::access::protocol::{BlobBatch, PutQuery, TreeContent, UploadRequest, UploadState};
+use crate::access::{AccessResult, ErrorKind};
 use crate::connect::{Kubernetes, ServerClient, TRANSFER_PATIENCE};
 use crate::events::{Event, Events};
+use gpujob_contract::tree::Root;
 use gpujob_core::inspect::text::counted;
 use gpujob_core::model::digest::ContentDigest;
-use gpujob_core::model::upload::PART_BYTES;
 
-/// Used only on a fast connection. On a slow one, parallel parts would all miss the API server's time limit.
-const PARTS_AT_ONCE: usize = 3;
-const FAST_PART: Duration = Duration::from_secs(2);
-/// The missing parts are sent at most this many times. A store that needs more rounds is losing parts.
-const MAX_ROUNDS: u32 = 3;
+/// Used only on a fast connection. On a slow one, parallel requests would all miss the API server's time limit.
+const REQUESTS_AT_ONCE: usize = 3;
+const FAST_REQUEST: Duration = Duration::from_secs(2);
+/// One round sends the root, and one the blobs. A store that needs more than this many is losing what it is sent.
+const MAX_ROUNDS: u32 = 4;
+/// A job without an upload needs no server, so it waits only this long for one.
+const WAIT_FOR_LIMIT: Duration = Duration::from_secs(5);
 const NO_SERVER: &str = "this cluster has no gpujob server; whoever runs it has to set server.enabled and store.url";
 
 pub struct Upload {
     pub digest: ContentDigest,
-    size: u64,
+    /// The server's `--max-upload`.
+    pub max_bytes: u64,
+    root: Root,
     project: Arc<Project>,
-    /// One for each namespace that gets the upload.
-    servers: Vec<ServerClient>,
+    /// By the namespaces that the upload was packed for.
+    servers: BTreeMap<String, ServerClient>,
     events: Events,
 }
 
-struct Part {
-    number: u64,
-    bytes: Bytes,
+enum Sent {
+    Nothing,
+    /// The store had some of the blobs, and lacked this many bytes.
+    Only(u64),
+    Everything,
+}
+
+/// The server's `--max-upload`, or `None` if the cluster has no server or no store, or the user may not upload. The
+/// error says why a server that is installed has not answered.
+pub async fn store_limit(kubernetes: &Kubernetes) -> Result<Option<u64>> {
+    let question = async {
+        let Some(mut server) = ServerClient::find(kubernetes).await else { return Ok(None) };
+        server.patience = Duration::ZERO;
+        match ask(&server, &UploadRequest::default()).await {
+            Ok(state) => Ok(Some(state.max_bytes)),
+            Err(error) if error.is_passing() => Err(error.into()),
+            Err(_) => Ok(None),
+        }
+    };
+    timeout(WAIT_FOR_LIMIT, question).await.ok().context("the gpujob server does not answer")?
 }
 
 impl Upload {
@@ -72,96 +95,124 @@ impl Upload {
         kubernetes: &Kubernetes,
         namespaces: BTreeSet<String>,
     ) -> Result<Self> {
-        let mut servers = Vec::new();
+        let mut servers = BTreeMap::new();
         let mut max_bytes = u64::MAX;
         for namespace in namespaces {
             let mut server = ServerClient::find(&kubernetes.in_namespace(&namespace)).await.context(NO_SERVER)?;
             max_bytes = ask(&server, &UploadRequest::default()).await?.max_bytes;
             server.patience = TRANSFER_PATIENCE;
-            servers.push(server);
+            servers.insert(namespace, server);
         }
-        let events = &kubernetes.events;
-        let mut project = Project::scan(folder, has_entrypoint, max_bytes, events)?;
-        let _transfer = events.begin_transfer("packing", project.content_size());
-        let mut measure = Measure { hasher: Sha256::new(), size: 0, events };
-        project.write_first_archive(&mut measure)?;
-        let Measure { hasher, size, .. } = measure;
-        if size > max_bytes {
+        let events = kubernetes.events.clone();
+        let mut project = Project::scan(folder, has_entrypoint, max_bytes, &events)?;
+        let root = project.pack(&events)?;
+        if root.listing_bytes() + root.content_bytes() > max_bytes {
             return Err(project.too_large(max_bytes));
         }
-        Ok(Self {
-            digest: ContentDigest::from(hasher),
-            size,
-            project: Arc::new(project),
-            servers,
-            events: events.clone(),
-        })
+        let encoded = root.encode();
+        ensure!(
+            Root::decode(&encoded).is_ok(),
+            "the folder has too many files, or too long paths; name those that no step needs in {IGNORE_FILE}"
+        );
+        Ok(Self { digest: ContentDigest::of(&encoded), max_bytes, root, project: Arc::new(project), servers, events })
     }
 
-    pub async fn send(&self) -> Result<()> {
-        let what = format!("{} ({})", counted(self.project.file_count(), "file"), BinaryBytes(self.size));
-        for server in &self.servers {
-            let was_sent = self.send_to(server).await.context("--upload")?;
-            let note =
-                if was_sent { format!("uploaded {what}") } else { format!("the store has these {what} already") };
-            self.events.note(note);
+    /// Whether `stored` names an archive in the namespace's store that has exactly this upload's files.
+    pub async fn equals_archive(&self, namespace: &str, stored: ContentDigest) -> Result<bool> {
+        let Some(server) = self.servers.get(namespace) else { return Ok(false) };
+        let request = UploadRequest { digest: Some(stored), find_equal_tree: true, ..UploadRequest::default() };
+        Ok(ask_until_answered(server, &request).await.context("--upload")?.equal_tree == Some(self.digest))
+    }
+
+    /// A namespace that is not in `needing` gets nothing, since all its jobs keep an equal archive.
+    pub async fn send(&self, needing: &BTreeSet<String>) -> Result<()> {
+        let size = self.root.content_bytes();
+        let what = format!("{} ({})", counted(self.project.file_count(), "file"), BinaryBytes(size));
+        for (namespace, server) in &self.servers {
+            let sent = if needing.contains(namespace) {
+                self.send_to(server).await.context("--upload")?
+            } else {
+                Sent::Nothing
+            };
+            self.events.note(match sent {
+                Sent::Nothing => format!("the store has these {what} already"),
+                Sent::Only(new) if new < size => {
+                    format!("uploaded {what}, of which the store lacked {}", BinaryBytes(new))
+                }
+                Sent::Only(_) | Sent::Everything => format!("uploaded {what}"),
+            });
         }
         Ok(())
     }
 
-    /// Returns whether any part had to be sent.
-    async fn send_to(&self, server: &ServerClient) -> Result<bool> {
-        let request = UploadRequest { digest: Some(self.digest), size: self.size };
+    async fn send_to(&self, server: &ServerClient) -> Result<Sent> {
+        let mut sent = Sent::Nothing;
         let mut rounds = 0;
         loop {
-            let state = match ask(server, &request).await {
-                Err(error) if error.kind == ErrorKind::Refused => {
-                    bail!("{error}; if a file was changed meanwhile, run the command again")
-                }
-                state => state?,
-            };
+            let tree_check = Some(fastrand::u32(..).into());
+            let request = UploadRequest { digest: Some(self.digest), tree_check, ..UploadRequest::default() };
+            let state = ask_until_answered(server, &request).await?;
             if state.stored {
-                return Ok(rounds > 0);
-            }
-            if state.missing_parts.is_empty() {
-                continue;
+                return Ok(sent);
             }
             rounds += 1;
-            anyhow::ensure!(rounds <= MAX_ROUNDS, "the store does not keep the parts that it is sent");
-            self.send_parts(server, state.missing_parts.into_iter().collect()).await?;
+            ensure!(rounds <= MAX_ROUNDS, "the store does not keep the blobs that it is sent");
+            if state.missing_root {
+                let root = Bytes::from(self.root.encode());
+                sent =
+                    if self.root.blobs().next().is_some() { Sent::Only(root.len() as u64) } else { Sent::Everything };
+                self.put(server, TreeContent::Root, root).await?;
+                continue;
+            }
+            let missing = missing_blobs(&self.root, &state.missing_blobs);
+            let missing_bytes: u64 = missing.iter().map(|missing| u64::from(missing.blob.size)).sum();
+            let all_bytes: u64 = BTreeSet::from_iter(self.root.blobs()).iter().map(|blob| u64::from(blob.size)).sum();
+            let stored_bytes = all_bytes.saturating_sub(missing_bytes);
+            // The store had the root before this command, so an earlier command has been interrupted.
+            if rounds == 1 && stored_bytes > 0 {
+                self.events.note(format!("going on after the {} that were sent before", BinaryBytes(stored_bytes)));
+            }
+            sent = match sent {
+                Sent::Nothing if stored_bytes > 0 => Sent::Only(missing_bytes),
+                Sent::Only(earlier) if stored_bytes > 0 => Sent::Only(earlier + missing_bytes),
+                _ => Sent::Everything,
+            };
+            let _transfer = self.events.begin_transfer("uploading", missing_bytes);
+            self.send_blobs(server, missing).await?;
         }
     }
 
-    async fn send_parts(&self, server: &ServerClient, wanted: BTreeSet<u64>) -> Result<()> {
-        let _transfer = self.events.begin_transfer("uploading", self.size);
-        let sent_before = self.size.div_ceil(PART_BYTES).saturating_sub(wanted.len() as u64) * PART_BYTES;
-        if sent_before > 0 {
-            self.events
-                .note(format!("going on after the {} that were sent before", BinaryBytes(sent_before.min(self.size))));
-            self.events.send(Event::BytesSkipped(sent_before));
-        }
-        let (mut parts, packing) = pack_in_parts(&self.project);
-        let send = async |part: Part| {
-            let (start, size) = (Instant::now(), part.bytes.len() as u64);
-            let uri =
-                server.uri(&format!("uploads/{}", self.digest), &PartQuery { part: part.number, size: self.size });
-            server.call(Method::PUT, &uri, part.bytes).await?;
+    /// Reads on another thread, which stops when its batches are no longer taken.
+    async fn send_blobs(&self, server: &ServerClient, blobs: Vec<MissingBlob>) -> Result<()> {
+        let (sender, mut batches) = mpsc::channel(1);
+        let project = self.project.clone();
+        let reading =
+            spawn_blocking(move || read_batches(&project, &blobs, |batch| sender.blocking_send(batch).is_ok()));
+        let send = async |batch: BlobBatch| {
+            let (start, size) = (Instant::now(), batch.blob_bytes() as u64);
+            match self.put(server, TreeContent::Blobs, batch.into_bytes()).await {
+                Err(error) if error.kind == ErrorKind::Refused => {
+                    bail!("{error}; if a file was changed meanwhile, run the command again")
+                }
+                answer => answer?,
+            }
             self.events.send(Event::BytesMoved(size));
-            Ok::<_, AccessError>(start.elapsed())
+            Ok(start.elapsed())
         };
         let mut in_flight = FuturesUnordered::new();
         let mut at_once = 1;
         loop {
             tokio::select! {
-                Some(part) = parts.recv(), if in_flight.len() < at_once => {
-                    if wanted.contains(&part.number) {
-                        in_flight.push(send(part));
-                    }
-                }
-                Some(took) = in_flight.next() => at_once = if took? < FAST_PART { PARTS_AT_ONCE } else { 1 },
-                else => return packing.await?,
+                Some(batch) = batches.recv(), if in_flight.len() < at_once => in_flight.push(send(batch)),
+                Some(took) = in_flight.next() => at_once = if took? < FAST_REQUEST { REQUESTS_AT_ONCE } else { 1 },
+                else => return reading.await?,
             }
         }
+    }
+
+    async fn put(&self, server: &ServerClient, content: TreeContent, body: Bytes) -> AccessResult<()> {
+        let query = PutQuery { tree: Some(content), ..PutQuery::default() };
+        server.call(Method::PUT, &server.uri(&format!("uploads/{}", self.digest), &query), body).await.map(drop)
     }
 }
 
@@ -178,59 +229,13 @@ async fn ask(server: &ServerClient, request: &UploadRequest) -> AccessResult<Upl
     server.json(Method::POST, &server.uri("uploads", &()), serde_json::json!(request).to_string().into()).await
 }
 
-/// Packs on another thread, which stops when the parts are no longer taken.
-fn pack_in_parts(project: &Arc<Project>) -> (mpsc::Receiver<Part>, JoinHandle<Result<()>>) {
-    let (sender, parts) = mpsc::channel(1);
-    let project = project.clone();
-    (parts, spawn_blocking(move || project.write_archive_again(Splitter { sender, number: 0, part: Vec::new() })))
-}
-
-/// Hashes and counts an archive's bytes, and discards them.
-struct Measure<'a> {
-    hasher: Sha256,
-    size: u64,
-    events: &'a Events,
-}
-
-impl Write for Measure<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.hasher.update(bytes);
-        self.size += bytes.len() as u64;
-        self.events.send(Event::BytesMoved(bytes.len() as u64));
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// Cuts the archive into parts. A flush ends a part, so the writer may flush only at the archive's end.
-struct Splitter {
-    sender: mpsc::Sender<Part>,
-    number: u64,
-    part: Vec<u8>,
-}
-
-impl Write for Splitter {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let room = PART_BYTES as usize - self.part.len();
-        let taken = bytes.len().min(room);
-        self.part.reserve_exact(room);
-        self.part.extend_from_slice(&bytes[..taken]);
-        if taken == room {
-            self.flush()?;
+/// Needs no pause, since the server waits for its own work before it answers that the work is pending.
+async fn ask_until_answered(server: &ServerClient, request: &UploadRequest) -> AccessResult<UploadState> {
+    loop {
+        let state = ask(server, request).await?;
+        if !state.pending {
+            return Ok(state);
         }
-        Ok(taken)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        let part = Part { number: self.number, bytes: std::mem::take(&mut self.part).into() };
-        self.number += 1;
-        if !part.bytes.is_empty() && self.sender.blocking_send(part).is_err() {
-            return Err(io::ErrorKind::BrokenPipe.into());
-        }
-        Ok(())
     }
 }
 

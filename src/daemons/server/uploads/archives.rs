@@ -1,4 +1,5 @@
-//! Receives the parts of uploads. Assembles them in the background, since that can outlast a request's time limit.
+//! Receives an upload that is one tar archive, in parts. Assembles the parts in the background, since that can outlast a
+//! request's time limit.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -6,24 +7,20 @@ use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use futures::future::{BoxFuture, Shared};
-use futures::{FutureExt, TryStreamExt};
+use futures::{FutureExt, TryFutureExt};
 use moka::sync::Cache;
 use tokio::time::timeout;
 
-use super::limiter::Limiter;
-use gpujob_client::access::protocol::{UploadRequest, UploadState};
+use super::bounds::{Bounds, read_body};
+use gpujob_client::access::protocol::UploadState;
 use gpujob_client::access::{AccessError, ErrorKind};
-use gpujob_core::api::quantity::format_mebibytes;
+use gpujob_contract::tree::Root;
 use gpujob_core::model::digest::ContentDigest;
-use gpujob_core::model::retention::Stored;
-use gpujob_core::model::time::Moment;
 use gpujob_edges::fair_semaphore::FairSemaphore;
 use gpujob_edges::store::uploads::{Arriving, Assembly, UploadKey};
-use gpujob_edges::store::{Store, StoreError};
+use gpujob_edges::store::{Object, Space, Store, StoreError};
 
-/// These four limits bound the server's memory.
-const PARTS_AT_ONCE: usize = 8;
-const PARTS_PER_NAMESPACE: usize = 3;
+/// These two limits bound the server's memory.
 const ASSEMBLIES_AT_ONCE: usize = 2;
 const ASSEMBLIES_PER_NAMESPACE: usize = 1;
 /// How long an assembly that began early waits for each missing part.
@@ -38,10 +35,9 @@ const FAILURES_KEPT: u64 = 1000;
 
 type Assembling = Shared<BoxFuture<'static, Result<Assembly, StoreError>>>;
 
-pub struct Uploads {
+pub struct Archives {
     store: Store,
-    max_bytes: u64,
-    parts: Limiter,
+    bounds: Arc<Bounds>,
     assemblies: Arc<Assemblies>,
 }
 
@@ -91,59 +87,36 @@ impl Assemblies {
     }
 }
 
-impl Uploads {
-    pub fn new(store: Store, max_bytes: u64) -> Self {
+impl Archives {
+    pub fn new(store: Store, bounds: Arc<Bounds>) -> Self {
         let assemblies = Assemblies {
             under_way: Mutex::default(),
             permits: FairSemaphore::new(ASSEMBLIES_AT_ONCE, ASSEMBLIES_PER_NAMESPACE),
             failures: Cache::builder().time_to_live(FAILURE_LIFETIME).max_capacity(FAILURES_KEPT).build(),
         };
-        Self {
-            store,
-            max_bytes,
-            parts: Limiter::new(PARTS_AT_ONCE, PARTS_PER_NAMESPACE),
-            assemblies: Arc::new(assemblies),
-        }
+        Self { store, bounds, assemblies: Arc::new(assemblies) }
     }
 
     fn state(&self, stored: bool, missing_parts: Vec<u64>) -> UploadState {
-        UploadState { max_bytes: self.max_bytes, stored, missing_parts }
+        UploadState { stored, missing_parts, ..self.bounds.state() }
     }
 
-    fn too_large(&self) -> AccessError {
-        let limit = format_mebibytes(self.max_bytes >> 20);
-        ErrorKind::TooLarge.error(format!("an upload may have at most {limit}, by the server's --max-upload"))
-    }
-
-    pub async fn get(&self, key: UploadKey, namespace_created: Moment) -> Result<UploadState, AccessError> {
-        if !self.store.has_upload(&key, namespace_created).await? {
-            return Err(ErrorKind::NotFound.error(format!("namespace {} has no upload {}", key.namespace, key.digest)));
+    pub async fn create(&self, space: &Space, digest: ContentDigest, size: u64) -> Result<UploadState, AccessError> {
+        let key = UploadKey { namespace: space.namespace.clone(), digest };
+        if let Some(Object::Tree(_)) = space.object(digest).await? {
+            return Err(ErrorKind::Invalid.error(format!("{digest} is a tree and no tar archive; ask with treeCheck")));
         }
-        Ok(self.state(true, Vec::new()))
-    }
-
-    pub async fn create(
-        &self,
-        namespace: String,
-        namespace_created: Moment,
-        request: UploadRequest,
-    ) -> Result<UploadState, AccessError> {
-        if request.size > self.max_bytes {
-            return Err(self.too_large());
-        }
-        let Some(digest) = request.digest else { return Ok(self.state(false, Vec::new())) };
-        let key = UploadKey { namespace, digest };
-        // A job is about to name this upload, so the upload must not expire now.
-        self.store.mark_used(&Stored::Upload { namespace: key.namespace.clone(), digest: key.digest }).await?;
-        let upload = Arriving { key, size: request.size };
+        let upload = Arriving { key, size };
         self.assemblies.failures.invalidate(&upload);
-        self.store.delete_inherited_parts(&upload, namespace_created).await?;
+        self.store.delete_inherited_parts(&upload, space.created).await?;
         // List the parts before looking for the whole upload, because the parts are deleted right after the whole is
         // stored.
         let arrived = self.store.parts_of(&upload).await?;
-        if self.store.has_upload(&upload.key, namespace_created).await? {
+        // A job is about to name this upload, so the upload must not expire now.
+        if space.hold_upload(digest).await?.is_some() {
             return Ok(self.state(true, Vec::new()));
         }
+        space.admit_parts(&upload).await?;
         let missing: Vec<u64> = (0..upload.part_count()).filter(|number| !arrived.contains(number)).collect();
         if !missing.is_empty() {
             // An idle server starts to assemble while parts arrive, so that a fast client hardly waits after its last
@@ -192,33 +165,27 @@ impl Uploads {
         self.assemblies.under_way().entry(upload.clone()).or_insert_with(start).clone()
     }
 
-    pub async fn put_part(&self, upload: &Arriving, number: u64, body: Body) -> Result<(), AccessError> {
-        if upload.size > self.max_bytes {
-            return Err(self.too_large());
-        }
+    pub async fn put_part(&self, space: &Space, upload: &Arriving, number: u64, body: Body) -> Result<(), AccessError> {
+        self.bounds.check_size(upload.size)?;
         let began = Instant::now();
         let size = upload.part_size(number) as usize;
         let wrong_size =
             || ErrorKind::Invalid.error(format!("part {number} of {} bytes has {size} of them", upload.size));
-        let permit = self.parts.admit(&upload.key.namespace).await?;
-        let mut part = Vec::with_capacity(size);
-        let mut pieces = body.into_data_stream();
-        while let Some(piece) = pieces.try_next().await.map_err(|error| ErrorKind::Outage.error(error))? {
-            if part.len() + piece.len() > size {
-                return Err(wrong_size());
-            }
-            part.extend_from_slice(&piece);
-        }
+        let permit = self.bounds.parts.admit(&upload.key.namespace).await?;
+        let part = read_body(body, size).await?.ok_or_else(wrong_size)?;
         if part.is_empty() || part.len() < size {
             return Err(wrong_size());
         }
+        if number == 0 && Root::is_root(&part) {
+            return Err(ErrorKind::Invalid.error("that is a tree's root and no tar archive; send it with tree=root"));
+        }
         // The write and its clean-up outlive the request. A client hangs up when one part fails, and its other parts
         // would otherwise be written and never deleted.
-        let (store, assemblies, upload) = (self.store.clone(), self.assemblies.clone(), upload.clone());
+        let (space, assemblies, upload) = (space.clone(), self.assemblies.clone(), upload.clone());
         let write = tokio::spawn(async move {
-            let stored = store.put_part(&upload, number, part).await;
+            let stored = space.admit_parts(&upload).and_then(|()| space.store.put_part(&upload, number, part)).await;
             drop(permit);
-            assemblies.part_written(&store, &upload, began, stored).await
+            assemblies.part_written(&space.store, &upload, began, stored).await
         });
         Ok(write.await.map_err(|error| StoreError::from(std::io::Error::from(error)))??)
     }
@@ -235,14 +202,15 @@ mod tests {
         let dir = testbed::Workdir::default();
         let settings = BucketSettings { endpoint: None, region: None, ca_file: None, allows_cloud_credentials: false };
         let store = Store::new(&format!("file://{}", dir.open_folder("store")), settings).unwrap();
-        let uploads = Uploads::new(store.clone(), 1 << 30);
+        let uploads = Archives::new(store.clone(), Arc::new(Bounds::new(1 << 30)));
         let key = UploadKey { namespace: "a".into(), digest: ContentDigest([0; 32]) };
         let upload = Arriving { key, size: 4 };
         store.put_part(&upload, 0, b"part".into()).await.unwrap();
         let error = StoreError::from(std::io::Error::other("full"));
         uploads.assemblies.failures.insert(upload.clone(), (Instant::now() + FAILURE_LIFETIME, error));
 
-        assert!(uploads.put_part(&upload, 0, Body::from("part")).now_or_never().is_none());
+        let space = Space { store: store.clone(), namespace: "a".into(), created: Default::default(), quota: None };
+        assert!(uploads.put_part(&space, &upload, 0, Body::from("part")).now_or_never().is_none());
         let is_deleted = async {
             while !store.parts_of(&upload).await.unwrap().is_empty() {
                 tokio::time::sleep(Duration::from_millis(5)).await;
