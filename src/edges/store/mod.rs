@@ -11,6 +11,7 @@
 //! Later releases read these keys, so they never change.
 
 mod backend;
+mod disk;
 mod error;
 mod folder;
 mod keys;

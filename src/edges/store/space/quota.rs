@@ -45,6 +45,22 @@ impl Space {
         self.charge(upload.size, Some(upload.parts())).await
     }
 
+    /// Fails as a write would if the quota, or the disk of a store in a folder, has no room for that many more bytes.
+    /// Reserves nothing.
+    pub async fn check_room(&self, bytes: u64) -> Result<(), StoreError> {
+        let has_room = |reading: &Reading| reading.bytes.saturating_add(bytes) <= self.limit();
+        let meter = self.store.meters.of(&self.namespace, self.created);
+        let mut meter = meter.lock().await;
+        if !meter.as_ref().is_some_and(|reading| Instant::now() < reading.expires && has_room(reading)) {
+            let reading = meter.insert(self.measure().await?);
+            if !has_room(reading) {
+                return Err(self.quota_full(reading.bytes));
+            }
+        }
+        drop(meter);
+        self.store.check_disk(bytes).await
+    }
+
     pub(super) async fn charge(&self, bytes: u64, parts: Option<Path>) -> Result<(), StoreError> {
         let asked = Instant::now();
         let meter = self.store.meters.of(&self.namespace, self.created);
