@@ -111,7 +111,7 @@ imageProxy:
   nodePort: 0
 
 store:
-  # Holds uploads and archived output: s3://BUCKET/PREFIX, or file:///PATH for a folder that the agents mount too.
+  # Holds uploads, results and archived output: s3://BUCKET/PREFIX, or file:///PATH for a folder that the agents mount too.
   url: ""
   # The address of an S3 server other than Amazon's.
   endpoint: ""
@@ -127,6 +127,8 @@ store:
   volume: {}
   # How long it keeps what no job names any more.
   retentionDays: 30
+  # The most that a namespace keeps there, unless it has a GpuQuota with spec.storage.
+  quota: "1Ti"
   # The largest upload.
   maxUpload: "5Gi"
 

@@ -193,9 +193,9 @@ fn what_no_job_has_named_for_the_retention_time_is_deleted_and_nothing_else() {
         until("the server to look", || looks(&server) > before);
         eventually("the server", || bed.kube.read(testbed::SERVER_API));
         // What is older than its namespace is not that namespace's.
-        set_age("store/uploads", 0);
+        set_age("store/objects", 0);
         set_age("store/logs", 0);
-        let stored = files_under(&bed, "store/uploads").join(" ");
+        let stored = files_under(&bed, "store/objects").join(" ");
         Vec::from_iter(uploads.iter().map(|digest| stored.contains(digest.trim_start_matches("sha256:"))))
     };
     // However old they are, the time counts from the first look that finds them unused.

@@ -84,6 +84,7 @@ subjects: [{kind: ServiceAccount, name: {{ .account | default (include "gpujob.n
   "store-region" (and $store.url $store.region)
   "store-ca-file" (and $store.url $store.caSecret "/etc/gpujob/store-ca/ca.crt")
   "store-cloud-credentials" (and $store.url $store.cloudCredentials | default "")
+  "store-quota" (and $store.url $store.quota)
   "log-level" .Values.log.level
   "log-format" .Values.log.format) }}
 {{- end }}

@@ -1,6 +1,6 @@
 {{- define "gpujob.serverRules" -}}
 - {apiGroups: [gpujob.dev], resources: [gpujobs], verbs: [get, list, create, patch, delete]}
-- {apiGroups: [gpujob.dev], resources: [gpucronjobs, gpuservices], verbs: [list]}
+- {apiGroups: [gpujob.dev], resources: [gpucronjobs, gpuservices, gpuquotas], verbs: [list]}
 {{- end }}
 {{- define "gpujob.serverClusterRules" -}}
 - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}

@@ -9,6 +9,7 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use gpujob_core::api::quantity::Size;
 use gpujob_edges::store::{BucketSettings, Store};
 
 #[derive(Args)]
@@ -34,7 +35,7 @@ impl LogFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Store")]
 pub struct StoreFlags {
-    /// Holds uploads and archived output: s3://BUCKET/PREFIX, or file:///PATH for a folder that the agents mount too
+    /// Holds uploads, results and archived output: s3://BUCKET/PREFIX, or file:///PATH for a folder that the agents mount too
     #[arg(long, env = "GPUJOB_STORE", value_name = "URL")]
     store: Option<String>,
     /// The address of an S3 server other than Amazon's, which the agents must reach too
@@ -49,6 +50,14 @@ pub struct StoreFlags {
     /// Without AWS_ACCESS_KEY_ID, get credentials from the cloud: a web identity, or its metadata service
     #[arg(long, env = "GPUJOB_STORE_CLOUD_CREDENTIALS", requires = "store", default_value_t = false, num_args = 0..=1, default_missing_value = "true", action = clap::ArgAction::Set, value_name = "BOOL")]
     store_cloud_credentials: bool,
+    /// The most that a namespace keeps in the store, unless it has a GpuQuota with spec.storage
+    #[arg(long, env = "GPUJOB_STORE_QUOTA", default_value = "1Ti", value_parser = parse_bytes, value_name = "SIZE")]
+    store_quota: u64,
+}
+
+fn parse_bytes(text: &str) -> Result<u64, String> {
+    let mebibytes = Size::from(text).mebibytes().map_err(|problem| problem.to_string())?;
+    Ok(mebibytes.saturating_mul(1 << 20))
 }
 
 impl StoreFlags {
@@ -60,7 +69,8 @@ impl StoreFlags {
             ca_file: self.store_ca_file.clone(),
             allows_cloud_credentials: self.store_cloud_credentials,
         };
-        Store::new(url, settings).map(Some).map_err(|problem| anyhow!("--store {problem}"))
+        let store = Store::new(url, settings).map_err(|problem| anyhow!("--store {problem}"))?;
+        Ok(Some(store.with_default_quota(self.store_quota)))
     }
 
     /// The certificates in `--store-ca-file`, in PEM. The rest of the file is left out, since it may hold a key and

@@ -39,7 +39,7 @@ pub struct Flags {
     /// The largest upload
     #[arg(long, env = "GPUJOB_MAX_UPLOAD", default_value = "5Gi", value_parser = parse_upload_limit, value_name = "SIZE")]
     max_upload: u64,
-    /// How long the store keeps uploads and output that no job names any more
+    /// How long the store keeps uploads, results and output that no job names any more
     #[arg(long, env = "GPUJOB_RETENTION_DAYS", default_value_t = 30, value_parser = value_parser!(u64).range(1..=36_500), value_name = "N")]
     retention_days: u64,
     #[command(flatten)]

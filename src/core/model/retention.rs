@@ -1,4 +1,6 @@
-//! How long the store keeps uploads and logs that no job refers to any more.
+//! What the store keeps, and for how long.
+//!
+//! Jobs, uploads and cache entries last by time. An object lasts while one of those leads to it.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -7,13 +9,18 @@ use super::digest::ContentDigest;
 use super::ids::JobUid;
 use super::time::Moment;
 
+/// Nothing names the blobs of a save that is under way, so new objects are spared for this long.
+const NEW_OBJECT_LIFETIME: Duration = Duration::from_secs(24 * 3600);
+/// A job that is being created names its upload within this time of the upload's last use.
+const TIME_TO_CREATE_JOB: Duration = Duration::from_secs(15 * 60);
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stored {
     Upload {
         namespace: String,
         digest: ContentDigest,
     },
-    /// All the output of one job.
+    /// All the output and the records of one job.
     Logs {
         namespace: String,
         job_name: String,
@@ -21,11 +28,37 @@ pub enum Stored {
     },
 }
 
-/// The jobs and uploads that one namespace's GpuJobs and GpuCronJobs still refer to.
-#[derive(Default)]
+/// What one namespace's GpuJobs, GpuCronJobs and GpuServices still refer to.
+#[derive(Clone, Default)]
 pub struct Named {
     pub jobs: BTreeSet<JobUid>,
-    pub uploads: BTreeSet<String>,
+    /// Uploads and artifacts.
+    pub digests: BTreeSet<ContentDigest>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Occasion {
+    /// The server's regular look.
+    Routine,
+    /// A user frees room, so new objects are not spared. A save that is under way may have to start again.
+    Request { drops_unnamed_uploads: bool },
+}
+
+/// The rules of one collection.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    pub retention: Duration,
+    pub occasion: Occasion,
+    pub now: Moment,
+}
+
+/// What a collector has found out about a job's or an upload's times.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Times {
+    /// When a collector first found that nothing names it.
+    pub marked: Option<Moment>,
+    /// When an upload was last sent or held.
+    pub held: Option<Moment>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -33,28 +66,46 @@ pub enum Action {
     Keep,
     MarkUsed,
     MarkUnused,
-    Delete { marked: Moment },
+    Delete,
 }
 
-impl Stored {
-    pub fn namespace(&self) -> &str {
-        let (Self::Upload { namespace, .. } | Self::Logs { namespace, .. }) = self;
-        namespace
+impl Named {
+    /// Takes every digest in the text, so that no field can be forgotten, not even one of a later release. A digest
+    /// that names nothing in the store, such as an image's, does no harm.
+    pub fn add_digests_in(&mut self, text: &str) {
+        let after_prefixes = text.split("sha256:").skip(1);
+        self.digests.extend(after_prefixes.filter_map(|rest| ContentDigest::from_hex(rest.get(..64)?)));
     }
+}
 
-    /// `marked` is when this item was first found to be unused.
-    pub fn action(&self, named: &Named, marked: Option<Moment>, retention: Duration, now: Moment) -> Action {
-        let is_named = match self {
-            Self::Upload { digest, .. } => named.uploads.contains(&digest.to_string()),
-            Self::Logs { job_uid, .. } => named.jobs.contains(job_uid),
+impl Rules {
+    pub fn action(&self, stored: &Stored, times: Times, named: &Named) -> Action {
+        let is_named = match stored {
+            Stored::Upload { digest, .. } => named.digests.contains(digest),
+            Stored::Logs { job_uid, .. } => named.jobs.contains(job_uid),
         };
-        match marked {
+        let is_dropped = self.occasion == Occasion::Request { drops_unnamed_uploads: true }
+            && times.held.is_some_and(|held| self.now.since(held) >= TIME_TO_CREATE_JOB);
+        match times.marked {
             None if is_named => Action::Keep,
-            None => Action::MarkUnused,
             Some(_) if is_named => Action::MarkUsed,
-            Some(marked) if now.since(marked) >= retention => Action::Delete { marked },
+            _ if is_dropped => Action::Delete,
+            None => Action::MarkUnused,
+            Some(marked) if self.now.since(marked) >= self.retention => Action::Delete,
             Some(_) => Action::Keep,
         }
+    }
+
+    /// For a cache entry, or a step's last run.
+    pub fn keeps_cached(&self, last_used: Moment) -> bool {
+        self.now.since(last_used) < self.retention
+    }
+
+    /// `needed` has the objects that writers have pinned, and all the objects of the trees that are named by `Named`, or
+    /// by the records, uploads and cache entries that are kept.
+    pub fn keeps_object(&self, digest: ContentDigest, written: Moment, needed: &BTreeSet<ContentDigest>) -> bool {
+        let is_new = self.occasion == Occasion::Routine && self.now.since(written) < NEW_OBJECT_LIFETIME;
+        is_new || needed.contains(&digest)
     }
 }
 
@@ -62,24 +113,70 @@ impl Stored {
 mod tests {
     use super::*;
 
+    const DAY: i64 = 24 * 3_600_000;
+    const NOW: Moment = Moment(100 * DAY);
+    const FREEING: Occasion = Occasion::Request { drops_unnamed_uploads: false };
+    const DROPPING: Occasion = Occasion::Request { drops_unnamed_uploads: true };
+
+    fn rules(occasion: Occasion) -> Rules {
+        Rules { retention: Duration::from_secs(30 * 24 * 3600), occasion, now: NOW }
+    }
+
+    fn days_ago(days: i64) -> Moment {
+        Moment(NOW.0 - days * DAY)
+    }
+
     #[test]
     fn the_time_counts_from_when_nothing_names_it() {
         let logs = |uid: &str| Stored::Logs { namespace: "a".into(), job_name: "b".into(), job_uid: uid.into() };
         let named = Named { jobs: ["here".into()].into(), ..Named::default() };
-        let (old, recent, future) = (Moment(0), Moment(9001), Moment(99_000));
         for (uid, marked, action) in [
             ("here", None, Action::Keep),
-            ("here", Some(old), Action::MarkUsed),
+            ("here", Some(30), Action::MarkUsed),
             ("gone", None, Action::MarkUnused),
-            ("gone", Some(recent), Action::Keep),
-            ("gone", Some(future), Action::Keep),
-            ("gone", Some(old), Action::Delete { marked: old }),
+            ("gone", Some(29), Action::Keep),
+            ("gone", Some(-90), Action::Keep),
+            ("gone", Some(30), Action::Delete),
         ] {
-            assert_eq!(
-                logs(uid).action(&named, marked, Duration::from_secs(1), Moment(10_000)),
-                action,
-                "{uid} {marked:?}"
-            );
+            let times = Times { marked: marked.map(days_ago), held: None };
+            for occasion in [Occasion::Routine, DROPPING] {
+                assert_eq!(rules(occasion).action(&logs(uid), times, &named), action, "{uid} {marked:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_request_drops_only_uploads_that_no_job_names_or_is_about_to() {
+        let mut named = Named::default();
+        named.add_digests_in(&format!(
+            r#"{{"a": "sha256:é", "upload": "{}", "b": "sha256:0"}}"#,
+            ContentDigest([1; 32])
+        ));
+        for (byte, held, occasion, action) in [
+            (1, 5, DROPPING, Action::Keep),
+            (2, 5, DROPPING, Action::Delete),
+            (2, 0, DROPPING, Action::MarkUnused),
+            (2, 5, FREEING, Action::MarkUnused),
+            (2, 99, Occasion::Routine, Action::MarkUnused),
+        ] {
+            let upload = Stored::Upload { namespace: "a".into(), digest: ContentDigest([byte; 32]) };
+            let times = Times { marked: None, held: Some(days_ago(held)) };
+            assert_eq!(rules(occasion).action(&upload, times, &named), action, "{byte} {held} {occasion:?}");
+        }
+    }
+
+    #[test]
+    fn an_object_is_kept_while_it_is_needed_or_may_belong_to_a_save() {
+        let needed = [ContentDigest([1; 32])].into();
+        for (byte, written, occasion, is_kept) in [
+            (1, 99, Occasion::Routine, true),
+            (1, 99, DROPPING, true),
+            (2, 0, Occasion::Routine, true),
+            (2, 1, Occasion::Routine, false),
+            (2, 0, FREEING, false),
+        ] {
+            let keeps = rules(occasion).keeps_object(ContentDigest([byte; 32]), days_ago(written), &needed);
+            assert_eq!(keeps, is_kept, "{byte} {written} {occasion:?}");
         }
     }
 }

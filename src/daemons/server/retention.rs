@@ -4,19 +4,28 @@ use std::time::Duration;
 
 use kube::Client;
 
-use gpujob_core::model::retention::Action;
-use gpujob_edges::kubernetes::reads;
+use gpujob_core::model::retention::{Occasion, Rules};
+use gpujob_edges::clock;
+use gpujob_edges::kubernetes::{ClusterError, reads};
 use gpujob_edges::store::{Store, StoreError};
 
 const PERIOD: Duration = Duration::from_secs(6 * 3600);
 /// An upload that was cut off can be resumed for this long.
 const PART_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
+#[derive(Debug, thiserror::Error)]
+enum CollectionError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("its jobs cannot be listed: {0}")]
+    Cluster(#[from] ClusterError),
+}
+
 /// Never returns.
 pub async fn run(store: &Store, client: &Client, retention: Duration) {
     loop {
         match expire(store, client, retention).await {
-            Ok(deleted) => tracing::info!(deleted, "looked for expired uploads and output"),
+            Ok(deleted) => tracing::info!(deleted, "looked for expired uploads, results and output"),
             Err(error) => tracing::warn!("nothing more expires until the next look: {error}"),
         }
         tokio::time::sleep(PERIOD).await;
@@ -24,36 +33,18 @@ pub async fn run(store: &Store, client: &Client, retention: Duration) {
 }
 
 async fn expire(store: &Store, client: &Client, retention: Duration) -> Result<usize, StoreError> {
-    let now = gpujob_edges::clock::wall();
-    // List the store before the jobs, so that the job of every listed object is old enough to be listed too.
-    let mut inventory = Vec::from_iter(store.inventory().await?);
-    inventory.sort_by(|(one, _), (other, _)| one.namespace().cmp(other.namespace()));
     let mut deleted = 0;
-    for of_namespace in inventory.chunk_by(|(one, _), (other, _)| one.namespace() == other.namespace()) {
-        let namespace = of_namespace[0].0.namespace();
-        let named = match reads::named_in(client.clone(), namespace).await {
-            Ok(named) => named,
+    for namespace in store.namespaces().await? {
+        let rules = Rules { retention, occasion: Occasion::Routine, now: clock::wall() };
+        let named = async { Ok::<_, CollectionError>(reads::named_in(client.clone(), &namespace).await?) };
+        match store.collect(&namespace, rules, named).await {
+            Ok(collected) => deleted += collected.items,
             Err(error) => {
-                tracing::warn!(
-                    namespace,
-                    "nothing of this namespace expires, since its jobs cannot be listed: {error}"
-                );
-                continue;
-            }
-        };
-        for (stored, marked) in of_namespace {
-            match stored.action(&named, *marked, retention, now) {
-                Action::Keep => {}
-                Action::MarkUsed => store.mark_used(stored).await?,
-                Action::MarkUnused => store.mark_unused(stored).await?,
-                Action::Delete { marked } => {
-                    store.delete_unused(stored, marked).await?;
-                    deleted += 1;
-                }
+                tracing::warn!(namespace, "nothing more of this namespace expires until the next look: {error}")
             }
         }
     }
-    store.delete_parts_idle_since(now - PART_LIFETIME).await?;
-    store.expire_tickets(now).await?;
+    store.delete_parts_idle_since(clock::wall() - PART_LIFETIME).await?;
+    store.expire_tickets(clock::wall()).await?;
     Ok(deleted)
 }

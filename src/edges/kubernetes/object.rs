@@ -71,6 +71,10 @@ impl<K> Raw<K> {
         text_at(self.status.as_ref()?, pointer)
     }
 
+    pub fn status_json(&self) -> &str {
+        self.status.as_ref().map_or("", |status| status.get())
+    }
+
     pub fn uid(&self) -> JobUid {
         self.metadata.uid.clone().unwrap_or_default().into()
     }

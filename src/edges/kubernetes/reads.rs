@@ -136,22 +136,26 @@ pub async fn job_uids(client: Client, namespace: &str) -> Result<BTreeSet<JobUid
     }
 }
 
-/// Returns a namespace's jobs, and the uploads named by its jobs, services and cron jobs, even in invalid specs.
+/// Returns a namespace's jobs, and the digests that its jobs, services and cron jobs name, even in invalid specs.
 pub async fn named_in(client: Client, namespace: &str) -> Result<Named, ClusterError> {
     let mut named = Named::default();
-    for_each::<GpuJob>(Api::namespaced(client.clone(), namespace), |job| {
-        named.uploads.extend(job.text_in_spec("/upload"));
-        // Keep the workspace's current upload, which the next upload needs to tell uploaded files from steps' files.
-        named.uploads.extend(job.text_in_status("/workspace/upload"));
-        named.jobs.extend(job.meta().uid.as_deref().map(JobUid::from));
-    })
-    .await?;
+    // Read what makes jobs before the jobs, so that an upload is seen even if it is handed on and replaced meanwhile.
     for_each::<GpuService>(Api::namespaced(client.clone(), namespace), |service| {
-        named.uploads.extend(service.text_in_spec("/upload"))
+        named.add_digests_in(&service.text_in_spec("/upload").unwrap_or_default())
     })
     .await?;
-    for_each::<GpuCronJob>(Api::namespaced(client, namespace), |cron| {
-        named.uploads.extend(cron.text_in_spec("/jobTemplate/spec/upload"))
+    for_each::<GpuCronJob>(Api::namespaced(client.clone(), namespace), |cron| {
+        named.add_digests_in(&cron.text_in_spec("/jobTemplate/spec/upload").unwrap_or_default())
+    })
+    .await?;
+    for_each::<GpuJob>(Api::namespaced(client, namespace), |job| {
+        named.add_digests_in(&job.text_in_spec("/upload").unwrap_or_default());
+        named.add_digests_in(job.status_json());
+        named.jobs.insert(job.uid());
+        // Only decoding shows the tasks that are packed.
+        if job.text_in_status("/packedTasks").is_some() {
+            named.add_digests_in(&serde_json::to_string(&job.decode().status.ok()).unwrap_or_default());
+        }
     })
     .await?;
     Ok(named)

@@ -1,13 +1,45 @@
 //! Finds what the store has to know of a namespace.
 
+use std::sync::LazyLock;
+use std::time::Duration;
+
 use kube::Client;
+use moka::sync::Cache;
 
-use super::namespaces;
 use super::request::ClusterError;
+use super::{namespaces, reads};
 use crate::store::{Space, Store};
+use gpujob_core::model::time::Moment;
+use gpujob_core::plan::quota::lowest_storage;
 
-/// Gives `None` if the namespace does not exist.
+/// Shorter than the deletion of a namespace takes, so that a new namespace is never taken for its predecessor.
+const REMEMBERED_FOR: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy)]
+struct Facts {
+    created: Moment,
+    quota: Option<u64>,
+}
+
+static RECENT: LazyLock<Cache<String, Facts>> = LazyLock::new(|| Cache::builder().time_to_live(REMEMBERED_FOR).build());
+
+/// Gives `None` if the namespace does not exist. Cheap to call often.
 pub async fn space_of(client: &Client, store: &Store, namespace: &str) -> Result<Option<Space>, ClusterError> {
+    let facts = facts_of(client, namespace).await?;
+    Ok(facts.map(|Facts { created, quota }| Space {
+        store: store.clone(),
+        namespace: namespace.into(),
+        created,
+        quota,
+    }))
+}
+
+async fn facts_of(client: &Client, namespace: &str) -> Result<Option<Facts>, ClusterError> {
+    if let Some(facts) = RECENT.get(namespace) {
+        return Ok(Some(facts));
+    }
     let Some(created) = namespaces::creation_time(client.clone(), namespace).await? else { return Ok(None) };
-    Ok(Some(Space { store: store.clone(), namespace: namespace.into(), created, quota: None }))
+    let facts = Facts { created, quota: lowest_storage(&reads::quotas(client.clone(), Some(namespace)).await?) };
+    RECENT.insert(namespace.into(), facts);
+    Ok(Some(facts))
 }

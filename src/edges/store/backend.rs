@@ -22,7 +22,8 @@ use super::tickets::{self, Tickets};
 use gpujob_core::model::time::Moment;
 
 /// With these modes a task's user can open a ticket whose name it knows, and can list or read nothing else.
-const FOLDER_MODES: [(&str, u32); 10] = [
+const FOLDER_MODES: [(&str, u32); 11] = [
+    ("collection", PRIVATE_MODE),
     ("objects", PRIVATE_MODE),
     ("archives", PRIVATE_MODE),
     ("held", PRIVATE_MODE),
@@ -76,6 +77,13 @@ impl Store {
         };
         let tickets = Tickets::new()?;
         Ok(Self { backend: Arc::new(backend), tickets, meters: Meters::default(), default_quota: DEFAULT_QUOTA })
+    }
+
+    /// `new` takes the keys from the environment, which a test cannot set.
+    #[cfg(test)]
+    pub(super) fn of_bucket(s3: AmazonS3) -> Self {
+        let backend = Arc::new(Backend::Bucket { s3, prefix: "site".into() });
+        Self { backend, tickets: Tickets::new().unwrap(), meters: Meters::default(), default_quota: DEFAULT_QUOTA }
     }
 
     pub fn with_default_quota(self, bytes: u64) -> Self {

@@ -43,6 +43,10 @@ impl StoreError {
         matches!(self, Self::QuotaFull(_))
     }
 
+    pub(super) fn damaged(key: &object_store::path::Path) -> Self {
+        Self::Unusable(format!("{key} is damaged; have it restored or deleted"))
+    }
+
     /// Keeps only the root cause. The outer messages count retries and milliseconds, and would change a job's status at
     /// every try.
     fn from_root_cause(error: &dyn Error) -> Self {

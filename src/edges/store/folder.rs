@@ -7,12 +7,13 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 
 pub const PRIVATE_MODE: u32 = 0o700;
 /// Digits follow this in the name of a file that is being written. `object_store` lists no such file.
-pub const UNFINISHED_MARK: char = '#';
+const UNFINISHED_MARK: char = '#';
 /// Deleting a folder's last object also deletes the folder, so a writer may have to make the folder again.
 const TRIES_TO_MAKE_FOLDERS: usize = 8;
 
@@ -60,6 +61,28 @@ pub fn delete(store: &Path, key: &str) -> io::Result<()> {
     match fs::remove_file(store.join(key)) {
         Err(error) if error.kind() == ErrorKind::NotFound => fs::metadata(store).map(drop),
         deleted => deleted,
+    }
+}
+
+/// Deletes the unfinished files from before `limit`, and then the folders that are empty.
+pub fn tidy(folder: &Path, limit: SystemTime) -> io::Result<()> {
+    let tidied = fs::read_dir(folder).and_then(|entries| {
+        for entry in entries {
+            let entry = entry?;
+            let name = entry.file_name();
+            let number =
+                name.to_str().and_then(|name| name.split_once(UNFINISHED_MARK)).map(|(_, end)| end.parse::<u64>());
+            if entry.file_type()?.is_dir() {
+                tidy(&entry.path(), limit)?;
+            } else if matches!(number, Some(Ok(_))) && entry.metadata()?.modified()? < limit {
+                fs::remove_file(entry.path())?;
+            }
+        }
+        fs::remove_dir(folder)
+    });
+    match tidied {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::DirectoryNotEmpty) => Ok(()),
+        tidied => tidied,
     }
 }
 

@@ -30,3 +30,9 @@ pub fn held(namespace: &str, digest: ContentDigest) -> Path {
 pub fn unused(key: &Path) -> Path {
     Path::from_iter(Path::from("unused").parts().chain(key.parts()))
 }
+
+/// The digest that ends a key, which can be followed by `.tar`.
+pub fn digest_in(key: &Path) -> Option<ContentDigest> {
+    let name = key.filename()?;
+    ContentDigest::from_hex(name.strip_suffix(".tar").unwrap_or(name))
+}

@@ -14,19 +14,23 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
 use object_store::PutPayload;
 use object_store::path::Path;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::backend::Store;
 use super::error::StoreError;
 use super::folder::Durability;
-use super::requests::Listed;
+use super::requests::{Listed, REQUESTS_AT_ONCE};
 use gpujob_contract::digest::ContentDigest;
 
 /// A marker of deletions that is older than this belongs to a collector that has died.
-pub const DELETING_LEASE: Duration = Duration::from_secs(50);
+const DELETING_LEASE: Duration = Duration::from_secs(50);
+/// A collector sends no deletion later than this after it began to write its marker.
+const DELETING_LIMIT: Duration = Duration::from_secs(20);
+/// A round of deletions usually ends after this time, since writers wait meanwhile.
+const ROUND: Duration = Duration::from_secs(1);
 /// Older pins, notes and markers were left by processes that have died.
 pub const LEFTOVER_AGE: Duration = Duration::from_secs(24 * 3600);
 const POLL_PERIOD: Duration = Duration::from_millis(100);
@@ -86,6 +90,7 @@ impl Pin {
         let object = Temporary::write(store, &key, content.clone()).await?;
         let pinned = Instant::now();
         let markers: Vec<Listed> = store.list(folder(namespace, "markers")).try_collect().await?;
+        let listed = Instant::now();
         for marker in markers {
             match marker.key.filename().and_then(|name| name.split_once('.')) {
                 Some((collector, WATCHING)) => {
@@ -96,8 +101,9 @@ impl Pin {
                     // The pin's own time tells the marker's age by the store's clock.
                     let pin = store.head(&key).await?;
                     let age = pin.map_or(Duration::ZERO, |pin| pin.written.since(marker.head.written));
-                    let lease_ends =
-                        if age.is_zero() { Instant::now() } else { pinned } + DELETING_LEASE.saturating_sub(age);
+                    // A marker that is newer than the pin was written before the listing ended.
+                    let aged_at = if age.is_zero() { listed } else { pinned };
+                    let lease_ends = aged_at + DELETING_LEASE.saturating_sub(age);
                     while Instant::now() < lease_ends && store.head(&marker.key).await?.is_some() {
                         sleep(POLL_PERIOD).await;
                     }
@@ -118,5 +124,104 @@ impl Pin {
 
     pub async fn release(self) {
         self.object.delete().await;
+    }
+}
+
+/// An object that a collector would delete, unless a writer pins `digest`.
+pub struct Candidate {
+    pub digest: ContentDigest,
+    pub key: Path,
+    pub size: u64,
+}
+
+/// A collector's side. Begin this before reading anything that names objects.
+pub struct Watch {
+    store: Store,
+    namespace: String,
+    name: String,
+    marker: Temporary,
+    began: Instant,
+    read_keys: BTreeSet<Path>,
+    /// All that writers have pinned since the watch began.
+    pub pinned: BTreeSet<ContentDigest>,
+}
+
+impl Watch {
+    pub async fn begin(store: &Store, namespace: &str) -> Result<Self, StoreError> {
+        let began = Instant::now();
+        let name = unique_name();
+        let key = folder(namespace, "markers").join(format!("{name}.{WATCHING}"));
+        let marker = Temporary::write(store, &key, PutPayload::new()).await?;
+        if let Some(own) = store.head(&key).await? {
+            let mut listed = store.list(Path::from_iter(["collection", namespace]));
+            while let Some(other) = listed.try_next().await? {
+                if own.written.since(other.head.written) > LEFTOVER_AGE {
+                    store.delete(&other.key).await?;
+                }
+            }
+        }
+        let (store, namespace) = (store.clone(), namespace.to_owned());
+        let mut watch =
+            Self { store, namespace, name, marker, began, read_keys: BTreeSet::new(), pinned: BTreeSet::new() };
+        watch.read_pins().await?;
+        Ok(watch)
+    }
+
+    fn notes(&self) -> Path {
+        folder(&self.namespace, "notes").join(self.name.as_str())
+    }
+
+    /// Reads the notes last, since a writer deletes its pin only after writing its note.
+    async fn read_pins(&mut self) -> Result<(), StoreError> {
+        for prefix in [folder(&self.namespace, "pins"), self.notes()] {
+            let mut keys: Vec<Path> = self.store.list(prefix).map_ok(|object| object.key).try_collect().await?;
+            keys.retain(|key| self.read_keys.insert(key.clone()));
+            let store = &self.store;
+            let mut pins =
+                stream::iter(keys).map(|key| async move { store.get(&key).await }).buffer_unordered(REQUESTS_AT_ONCE);
+            while let Some(pin) = pins.try_next().await? {
+                let Some(pin) = pin else { continue };
+                self.pinned.extend(pin.bytes.as_chunks().0.iter().copied().map(ContentDigest));
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes the candidates that no writer has pinned, and returns those. After an error, the watch must not be used.
+    pub async fn delete(&mut self, mut candidates: Vec<Candidate>) -> Result<Vec<Candidate>, StoreError> {
+        let too_slow = || StoreError::Unusable("it is too slow to delete anything safely".into());
+        let mut deleted = Vec::new();
+        while !candidates.is_empty() {
+            // Read most pins before the round, while no writer waits.
+            self.read_pins().await?;
+            if self.began.elapsed() > LEFTOVER_AGE / 2 {
+                return Err(too_slow());
+            }
+            let deadline = Instant::now() + DELETING_LIMIT;
+            // The marker stays if the round fails or is dropped, since deletions may still be on their way.
+            let marker = folder(&self.namespace, "markers").join(format!("{}.{DELETING}", unique_name()));
+            self.store.put(&marker, PutPayload::new(), Durability::Unsynced).await?;
+            self.read_pins().await?;
+            let round_ends = Instant::now() + ROUND;
+            while !candidates.is_empty() && Instant::now() < round_ends {
+                let mut batch = candidates.split_off(candidates.len().saturating_sub(REQUESTS_AT_ONCE));
+                batch.retain(|candidate| !self.pinned.contains(&candidate.digest));
+                if Instant::now() >= deadline {
+                    return Err(too_slow());
+                }
+                let deletions =
+                    futures::future::try_join_all(batch.iter().map(|candidate| self.store.delete(&candidate.key)));
+                timeout_at(deadline, deletions).await.map_err(|_| too_slow())??;
+                deleted.append(&mut batch);
+            }
+            self.store.delete(&marker).await?;
+        }
+        Ok(deleted)
+    }
+
+    pub async fn end(self) -> Result<(), StoreError> {
+        let notes = self.notes();
+        self.marker.delete().await;
+        self.store.delete_under(&notes).await
     }
 }

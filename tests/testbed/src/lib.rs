@@ -35,7 +35,7 @@ pub use kube::{Kube, OLDEST_KUBERNETES, use_newest_kubernetes, use_oldest_kubern
 pub use mesos::{Agent, Master, ZooKeeper, real_programs};
 pub use port::free_port;
 pub use process::{Daemon, Workdir, output, run};
-pub use s3::S3;
+pub use s3::{KEYS as S3_KEYS, S3};
 pub use server::{SERVER_API, Server, service_certificate};
 pub use wait::{eventually, until, within};
 

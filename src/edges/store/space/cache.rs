@@ -14,7 +14,7 @@ use gpujob_core::model::results::{CacheEntry, CacheKey, LastRun, Record};
 pub const ENTRIES: &str = "entries";
 /// A hit writes an empty object here, since an entry can be too large to write again.
 pub const HITS: &str = "hits";
-const LAST_RUNS: &str = "last-runs";
+pub const LAST_RUNS: &str = "last-runs";
 /// No job has this name.
 const ANY_JOB: &str = "_any";
 

@@ -16,7 +16,6 @@ impl Space {
 
     pub(super) async fn get_json<T: DeserializeOwned>(&self, key: &Path) -> Result<Option<T>, StoreError> {
         let Some(got) = self.store.get(key).await?.filter(|got| self.owns(&got.head)) else { return Ok(None) };
-        let damaged = |_| StoreError::Unusable(format!("{key} is damaged; have it deleted from the store"));
-        serde_json::from_slice(&got.bytes).map_err(damaged)
+        serde_json::from_slice(&got.bytes).map(Some).map_err(|_| StoreError::damaged(key))
     }
 }

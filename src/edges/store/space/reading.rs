@@ -141,7 +141,7 @@ impl Space {
         let got = got.filter(|got| self.owns(&got.head) && got.head.size == u64::from(blob.size));
         let bytes = got.ok_or(StoreError::Missing(blob.digest))?.bytes;
         if digest_of(bytes.clone()).await? != blob.digest {
-            return Err(StoreError::Unusable(format!("{key} is damaged; have it deleted from the store")));
+            return Err(StoreError::damaged(&key));
         }
         Ok(bytes)
     }

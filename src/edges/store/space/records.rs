@@ -34,7 +34,7 @@ pub struct RecordScope<'a> {
 }
 
 impl RecordScope<'_> {
-    fn prefix(&self, namespace: &str) -> Path {
+    pub(super) fn prefix(&self, namespace: &str) -> Path {
         let run = self.run.map(|run| run.to_string());
         let index = self.index.map(|index| index.map_or(NO_INDEX.into(), |index| index.to_string()));
         let narrower = [self.job_uid.map(JobUid::as_str), run.as_deref(), self.step, index.as_deref()];
@@ -61,7 +61,7 @@ impl ListedRecord {
 }
 
 impl Space {
-    fn record_key(&self, job: &JobRef, place: &RecordPlace) -> Path {
+    pub(super) fn record_key(&self, job: &JobRef, place: &RecordPlace) -> Path {
         let scope = RecordScope {
             job_name: &job.name,
             job_uid: Some(&job.uid),
