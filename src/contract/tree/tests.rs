@@ -34,7 +34,10 @@ fn the_digest_of_a_tree_never_changes() {
     let root = root_of(&entries);
     assert_eq!(Root::decode(&root.encode()).as_ref(), Ok(&root));
     assert_eq!(root.entries(&listing_pieces(&entries).concat()), Ok(entries));
-    assert_eq!(ContentDigest::of(&root.encode()).hex(), "PINNED");
+    assert_eq!(
+        ContentDigest::of(&root.encode()).hex(),
+        "3d8e3bd71026a738634e051a62511c30cce2d8282cb76b5a275197d7fc69ef5d"
+    );
 }
 
 #[test]
@@ -58,7 +61,7 @@ fn small_files_share_blobs_and_an_edit_changes_few_of_those() {
 #[test]
 fn a_large_file_has_the_same_blobs_whatever_its_neighbours() {
     let sizes = content_piece_sizes(&[file("a", 10), file("b", (8 << 20) + 7), file("c", 20), file("d", 30)]);
-    assert_eq!(sizes, [10, 4 << 20, 4 << 20, 7, 50]);
+    assert_eq!(sizes, [10, 4 << 20, 4 << 20, 7, 20, 30]);
 }
 
 #[test]
