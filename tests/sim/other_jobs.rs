@@ -155,9 +155,11 @@ fn a_step_keeps_the_digest_of_another_jobs_artifact_until_it_is_repeated() {
     // An earlier leader has stored the other job's success.
     let digest = format!("sha256:{}", "1".repeat(64));
     script.kube.change("other", |job| {
-        let step = &mut job.status.as_mut().unwrap().steps[0];
+        let status = job.status.as_mut().unwrap();
+        let step = &mut status.steps[0];
         step.phase = StepPhase::Succeeded;
         step.results.get_or_insert_default().artifacts.insert("table".into(), digest.clone());
+        status.records = status.count_records();
     });
     script.restart();
     settle(&mut script);
@@ -203,6 +205,8 @@ fn jobs_that_wait_for_each_other_fail_with_the_field_and_the_cycle() {
 #[test]
 fn a_job_that_waits_for_another_has_no_place_in_the_queue() {
     let mut script = Script::start(after("other"));
+    script.config.archives_output = true;
+    script.restart();
     create(&mut script, "other", json!({"steps": [{"name": "a", "script": "x", "artifacts": {"table": "out"}}]}));
     create(&mut script, "user", using("other", "a"));
     script.kube.create("without-status", serde_json::from_value(after("other")).unwrap(), script.now);
