@@ -4,12 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::expected::{Attempt, Execution, Fate, Form, Job, Lane, Permission};
 use super::launches::{arguments, variable};
+use super::mesos::Witness;
 use super::order::Order;
 use super::paths::{Path, Paths};
+use super::workflows::outputs_of;
 use gpujob_core::api::{JobPhase, JobStatus};
 use gpujob_core::engine_io::TaskLaunch;
 use gpujob_core::model::ids::{JobUid, TaskId, VolumeId};
 use gpujob_core::model::offer::sum_pieces;
+use gpujob_core::model::outputs::Output;
 use gpujob_core::model::time::Moment;
 
 #[derive(Default)]
@@ -66,8 +69,74 @@ impl Audit {
         }
     }
 
-    /// Returns how the task will end if it is left alone, or `None` if it will not.
-    pub fn started(&mut self, launch: &TaskLaunch, now: Moment) -> Option<Fate> {
+    fn check_sharing(&self, namespace: &str, new: &Execution) {
+        let mut held = new.gpus;
+        for job in self.jobs.values() {
+            for other in job.executions().filter(|other| other.fate.is_none()) {
+                let has_same_device = other.devices.iter().any(|device| new.devices.contains(device));
+                assert!(other.agent_id != new.agent_id || !has_same_device, "{other:?} and {new:?} share a GPU");
+                // What was given up on or deleted by force is in no status, and so in no quota.
+                if job.namespace == namespace && !job.deleted && !other.cut_off {
+                    held += other.gpus;
+                }
+            }
+        }
+        let quota = self.gpu_quotas.get(namespace);
+        assert!(new.gpus == 0 || quota.is_none_or(|quota| held <= *quota), "{new:?} exceeds the quota");
+    }
+
+    /// `message` begins with `STEP` or `STEP/INDEX`.
+    pub fn attempt_given_back(&mut self, uid: &str, message: &str) {
+        let title = message.split(' ').next().unwrap();
+        let (name, index) = title.split_once('/').unwrap_or((title, "0"));
+        let step = self.jobs.get_mut(uid).unwrap().steps.iter_mut().find(|step| step.name == name).unwrap();
+        step.lanes[index.parse::<usize>().unwrap()].retries += 1;
+    }
+
+    fn as_late_as_excused(&self, now: Moment) -> Moment {
+        if self.may_strike_early { Moment(i64::MAX) } else { now }
+    }
+
+    fn execution(&mut self, task_id: &TaskId) -> &mut Execution {
+        let job = self.jobs.get_mut(task_id.job().unwrap()).unwrap();
+        let attempts = job.steps.iter_mut().flat_map(|step| &mut step.lanes).flat_map(|lane| &mut lane.attempts);
+        attempts.flat_map(|attempt| &mut attempt.executions).find(|execution| execution.task_id == *task_id).unwrap()
+    }
+
+    /// The stored result must be the true one, for the spec as it stands.
+    pub fn check_result(&self, uid: &str, status: &JobStatus) {
+        let job = &self.jobs[uid];
+        check_gpu_use(job, status);
+        // Once a job's workspace is released, edits run nothing.
+        let may_ignore_edits = job.releases_workspace;
+        if status.phase != Some(JobPhase::Succeeded) {
+            let mut steps = job.steps.iter().filter(|step| step.removed_in.is_none() || may_ignore_edits);
+            let ended = self.as_late_as_excused(job.last_written);
+            let has_cause = job.is_past_deadline(ended) || steps.any(|step| step.may_have_failed());
+            assert!(has_cause, "{uid} failed with retries left: {job:#?}\n{status:#?}");
+            return;
+        }
+        let has_added_step = job.steps.iter().any(|step| step.added_in > 1);
+        if may_ignore_edits && (job.was_disturbed || has_added_step) {
+            return;
+        }
+        let order = job.order_in(i64::MAX);
+        for step in job.steps.iter().filter(|step| order.place(&step.name).is_some_and(|place| !place.is_off)) {
+            assert!(step.has_succeeded(), "{uid} succeeded without {}: {job:#?}", step.name);
+            for (lane, result) in step.lanes.iter().filter_map(|lane| lane.attempts.last()).enumerate() {
+                assert_eq!(result.edition, step.edition, "{uid} has a result from before an edit: {job:#?}");
+                check_input(job, order, &step.name, result);
+                for needed in needed_lanes(job, order, &step.name, lane) {
+                    let is_later = needed.attempts.last().is_some_and(|last| last.number < result.number);
+                    assert!(is_later, "{uid} has results out of order: {job:#?}");
+                }
+            }
+        }
+    }
+}
+
+impl Witness for Audit {
+    fn started(&mut self, launch: &TaskLaunch, now: Moment) -> Option<Fate> {
         let name = TaskName::of(launch);
         let task_id = launch.task.task_id.clone();
         let devices = variable(launch, "CUDA_VISIBLE_DEVICES");
@@ -139,24 +208,7 @@ impl Audit {
         Some(if attempts.len() <= *step.failures.get(name.index)? { Fate::Failed } else { Fate::Succeeded })
     }
 
-    fn check_sharing(&self, namespace: &str, new: &Execution) {
-        let mut held = new.gpus;
-        for job in self.jobs.values() {
-            for other in job.executions().filter(|other| other.fate.is_none()) {
-                let has_same_device = other.devices.iter().any(|device| new.devices.contains(device));
-                assert!(other.agent_id != new.agent_id || !has_same_device, "{other:?} and {new:?} share a GPU");
-                // What was given up on or deleted by force is in no status, and so in no quota.
-                if job.namespace == namespace && !job.deleted && !other.cut_off {
-                    held += other.gpus;
-                }
-            }
-        }
-        let quota = self.gpu_quotas.get(namespace);
-        assert!(new.gpus == 0 || quota.is_none_or(|quota| held <= *quota), "{new:?} exceeds the quota");
-    }
-
-    /// A kill has reached a running task.
-    pub fn killed(&mut self, task_id: &TaskId, now: Moment) {
+    fn killed(&mut self, task_id: &TaskId, now: Moment) {
         let job = &self.jobs[task_id.job().unwrap()];
         let step = job.steps.iter().find(|step| step.executions().any(|own| own.task_id == *task_id)).unwrap();
         let mut attempts = step.lanes.iter().flat_map(|lane| &lane.attempts);
@@ -179,33 +231,15 @@ impl Audit {
         }
     }
 
-    /// `message` begins with `STEP` or `STEP/INDEX`.
-    pub fn attempt_given_back(&mut self, uid: &str, message: &str) {
-        let title = message.split(' ').next().unwrap();
-        let (name, index) = title.split_once('/').unwrap_or((title, "0"));
-        let step = self.jobs.get_mut(uid).unwrap().steps.iter_mut().find(|step| step.name == name).unwrap();
-        step.lanes[index.parse::<usize>().unwrap()].retries += 1;
-    }
-
-    fn as_late_as_excused(&self, now: Moment) -> Moment {
-        if self.may_strike_early { Moment(i64::MAX) } else { now }
-    }
-
-    fn execution(&mut self, task_id: &TaskId) -> &mut Execution {
-        let job = self.jobs.get_mut(task_id.job().unwrap()).unwrap();
-        let attempts = job.steps.iter_mut().flat_map(|step| &mut step.lanes).flat_map(|lane| &mut lane.attempts);
-        attempts.flat_map(|attempt| &mut attempt.executions).find(|execution| execution.task_id == *task_id).unwrap()
-    }
-
-    pub fn ended(&mut self, task_id: &TaskId, fate: Fate) {
+    fn ended(&mut self, task_id: &TaskId, fate: Fate) {
         self.execution(task_id).fate = Some(fate);
     }
 
-    pub fn cut_off(&mut self, task_id: &TaskId) {
+    fn cut_off(&mut self, task_id: &TaskId) {
         self.execution(task_id).cut_off = true;
     }
 
-    pub fn destroyed(&mut self, id: &VolumeId) {
+    fn destroyed(&mut self, id: &VolumeId) {
         let job = self.jobs.get(id.uid.as_str()).expect("another installation's volume was destroyed");
         assert!(job.deleted || job.releases_workspace, "the workspace of {} was destroyed", id.uid);
         let mut users = job.executions().filter(|execution| execution.volume.as_ref() == Some(id));
@@ -215,35 +249,12 @@ impl Audit {
         self.paths.reach(Path::VolumeDestroyed);
     }
 
-    /// The stored result must be the true one, for the spec as it stands.
-    pub fn check_result(&self, uid: &str, status: &JobStatus) {
-        let job = &self.jobs[uid];
-        check_gpu_use(job, status);
-        // Once a job's workspace is released, edits run nothing.
-        let may_ignore_edits = job.releases_workspace;
-        if status.phase != Some(JobPhase::Succeeded) {
-            let mut steps = job.steps.iter().filter(|step| step.removed_in.is_none() || may_ignore_edits);
-            let ended = self.as_late_as_excused(job.last_written);
-            let has_cause = job.is_past_deadline(ended) || steps.any(|step| step.may_have_failed());
-            assert!(has_cause, "{uid} failed with retries left: {job:#?}\n{status:#?}");
-            return;
-        }
-        let has_added_step = job.steps.iter().any(|step| step.added_in > 1);
-        if may_ignore_edits && (job.was_disturbed || has_added_step) {
-            return;
-        }
-        let order = job.order_in(i64::MAX);
-        for step in job.steps.iter().filter(|step| order.place(&step.name).is_some_and(|place| !place.is_off)) {
-            assert!(step.has_succeeded(), "{uid} succeeded without {}: {job:#?}", step.name);
-            for (lane, result) in step.lanes.iter().filter_map(|lane| lane.attempts.last()).enumerate() {
-                assert_eq!(result.edition, step.edition, "{uid} has a result from before an edit: {job:#?}");
-                check_input(job, order, &step.name, result);
-                for needed in needed_lanes(job, order, &step.name, lane) {
-                    let is_later = needed.attempts.last().is_some_and(|last| last.number < result.number);
-                    assert!(is_later, "{uid} has results out of order: {job:#?}");
-                }
-            }
-        }
+    fn outputs_of(&self, task_id: &TaskId) -> BTreeMap<String, Output> {
+        outputs_of(task_id)
+    }
+
+    fn reach(&mut self, path: Path) {
+        self.paths.reach(path);
     }
 }
 

@@ -4,10 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::audit::Audit;
 use super::expected::Fate;
 use super::paths::Path;
-use super::workflows::outputs_of;
 use gpujob_core::engine_io::{Call, Cause, Input, MesosState as State, TaskLaunch, Update, VolumeUse};
 use gpujob_core::model::agent::AgentReport;
 use gpujob_core::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
@@ -15,11 +13,25 @@ use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::{AgentId, OfferId, TaskAddress, TaskId, VolumeId};
 use gpujob_core::model::matching::Attributes;
 use gpujob_core::model::offer::{Offer, OfferedVolume, Piece, sum_pieces};
+use gpujob_core::model::outputs::Output;
 use gpujob_core::model::report::{Ending, Report, Sample};
 use gpujob_core::model::time::{Moment, seconds};
 use simulation::allocator::ports;
 
 const VOLUME_SIZE: u64 = 10_000;
+
+/// Is told what really happens on the agents, and decides what each task does.
+pub trait Witness {
+    /// Returns how the task will end if it is left alone, or `None` if it will not.
+    fn started(&mut self, launch: &TaskLaunch, now: Moment) -> Option<Fate>;
+    /// A kill has reached a running task.
+    fn killed(&mut self, task_id: &TaskId, now: Moment);
+    fn ended(&mut self, task_id: &TaskId, fate: Fate);
+    fn outputs_of(&self, task_id: &TaskId) -> BTreeMap<String, Output>;
+    fn cut_off(&mut self, task_id: &TaskId);
+    fn destroyed(&mut self, id: &VolumeId);
+    fn reach(&mut self, path: Path);
+}
 
 #[derive(Default)]
 pub struct Agent {
@@ -107,7 +119,7 @@ impl Task {
         });
     }
 
-    fn end(&mut self, fate: Fate, now: Moment, audit: &mut Audit) {
+    fn end(&mut self, fate: Fate, now: Moment, audit: &mut impl Witness) {
         self.ends = None;
         audit.ended(&self.address.task_id, fate);
         let (state, message, ending) = match fate {
@@ -122,7 +134,7 @@ impl Task {
         if self.sends_reports {
             let mut report = Report { peak_memory_mib: Some(200), ..ending.into() };
             if fate == Fate::Succeeded {
-                report.outputs = outputs_of(&self.address.task_id);
+                report.outputs = audit.outputs_of(&self.address.task_id);
             } else {
                 report.log_tail = "it went wrong".into();
             }
@@ -180,6 +192,10 @@ impl Mesos {
         reports
     }
 
+    pub fn tasks_on(&self, agent_id: &AgentId) -> impl Iterator<Item = &TaskId> {
+        self.tasks.iter().filter(move |(_, task)| task.address.agent_id == *agent_id).map(|(task_id, _)| task_id)
+    }
+
     pub fn can_read_sandbox(&self, task_id: &TaskId) -> bool {
         self.tasks.get(task_id).is_some_and(|task| !self.agents[&task.address.agent_id].partitioned)
     }
@@ -197,7 +213,7 @@ impl Mesos {
         self.offers.clear();
     }
 
-    pub fn tick(&mut self, now: Moment, audit: &mut Audit) {
+    pub fn tick(&mut self, now: Moment, audit: &mut impl Witness) {
         for task in self.tasks.values_mut() {
             if let Some((_, fate)) = task.ends.filter(|(at, _)| *at <= now) {
                 task.end(fate, now, audit);
@@ -283,7 +299,7 @@ impl Mesos {
         }
     }
 
-    pub fn partition(&mut self, agent_id: &AgentId, partitioned: bool, audit: &mut Audit) {
+    pub fn partition(&mut self, agent_id: &AgentId, partitioned: bool, audit: &mut impl Witness) {
         if std::mem::replace(&mut self.agents.get_mut(agent_id).unwrap().partitioned, partitioned) == partitioned {
             return;
         }
@@ -297,12 +313,12 @@ impl Mesos {
         }
     }
 
-    pub fn reboot(&mut self, agent_id: &AgentId, now: Moment, audit: &mut Audit) {
+    pub fn reboot(&mut self, agent_id: &AgentId, now: Moment, audit: &mut impl Witness) {
         let running = self.tasks.values_mut().filter(|task| task.address.agent_id == *agent_id && task.ends.is_some());
         running.for_each(|task| task.end(Fate::Lost, now, audit));
     }
 
-    pub fn receive(&mut self, call: Call, now: Moment, audit: &mut Audit, random: &mut fastrand::Rng) {
+    pub fn receive(&mut self, call: Call, now: Moment, audit: &mut impl Witness, random: &mut fastrand::Rng) {
         match call {
             Call::Answer { offer_ids, launches, releases, refuse } => {
                 let offers: Vec<OpenOffer> = offer_ids.iter().filter_map(|id| self.offers.remove(id)).collect();
@@ -374,7 +390,7 @@ impl Mesos {
     }
 
     /// Mesos ignores the request while a task uses the volume.
-    fn destroy(&mut self, agent_id: &AgentId, id: &VolumeId, audit: &mut Audit) {
+    fn destroy(&mut self, agent_id: &AgentId, id: &VolumeId, audit: &mut impl Witness) {
         if !self.tasks.iter().any(|(task_id, task)| task.ends.is_some() && task_id.starts_with(id.uid.as_str())) {
             audit.destroyed(id);
             self.agents.get_mut(agent_id).unwrap().volumes.remove(id);
@@ -387,7 +403,7 @@ impl Mesos {
         offers: &[OpenOffer],
         launches: &[TaskLaunch],
         now: Moment,
-        audit: &mut Audit,
+        audit: &mut impl Witness,
         random: &mut fastrand::Rng,
     ) -> Amounts {
         let OpenOffer { agent_id, role, .. } = &offers[0];
@@ -411,10 +427,10 @@ impl Mesos {
             left = left.minus(spent);
             self.tasks.insert(launch.task.task_id.clone(), start(launch, now, audit, random));
             if offers.len() > 1 {
-                audit.paths.reach(Path::LaunchOnMergedOffers);
+                audit.reach(Path::LaunchOnMergedOffers);
             }
             if *role != self.roles[0] {
-                audit.paths.reach(Path::LaunchInSecondRole);
+                audit.reach(Path::LaunchInSecondRole);
             }
         }
         left
@@ -430,7 +446,7 @@ impl Mesos {
     }
 }
 
-fn start(launch: &TaskLaunch, now: Moment, audit: &mut Audit, random: &mut fastrand::Rng) -> Task {
+fn start(launch: &TaskLaunch, now: Moment, audit: &mut impl Witness, random: &mut fastrand::Rng) -> Task {
     let lasts = if random.bool() { random.u64(..100) } else { random.u64(..15_000) };
     let ends = match audit.started(launch, now) {
         Some(fate) => (now + Duration::from_millis(lasts), fate),
