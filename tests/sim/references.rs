@@ -2,11 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::script::Script;
+use super::script::{Script, large_offer};
 use gpujob_core::api::{Reason, StepPhase};
-use gpujob_core::engine_io::{Input, ReadPurpose};
+use gpujob_core::engine_io::{Input, MesosState, ReadPurpose};
+use gpujob_core::model::amounts::ResourceKind;
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::references::Contents;
+use gpujob_core::model::store_requests::StoreAnswer;
 
 fn spec_with(secrets: &[&str]) -> Value {
     let sources: Vec<Value> = secrets.iter().map(|name| json!({"secretRef": {"name": name}})).collect();
@@ -92,6 +94,29 @@ fn a_launch_has_a_read_of_its_own_and_does_not_wait_for_another() {
     assert_eq!(script.reads[0].purpose, ReadPurpose::Launch);
     script.answer_reads(&secret("TOKEN", "new"));
     assert_eq!(super::launches::instructions(script.launches()[0]).unwrap().secrets, ["new"]);
+}
+
+#[test]
+fn an_array_whose_secret_goes_while_an_index_is_saved_says_so_afterwards() {
+    let mut spec = spec_with(&["login"]);
+    spec["steps"][0]["array"] = json!({"count": 2});
+    spec["steps"][0]["artifacts"] = json!({"model": "out"});
+    let mut script = Script::start(spec);
+    script.config.archives_output = true;
+    script.restart();
+    script.answer_reads(&secret("TOKEN", "1"));
+    let mut offer = large_offer(0);
+    offer.pieces.iter_mut().filter(|piece| piece.kind == ResourceKind::Cpu).for_each(|piece| piece.amount = 1000);
+    script.give(Input::Offers(vec![offer]));
+    script.answer_reads(&secret("TOKEN", "1"));
+    script.report(MesosState::Finished);
+    script.answer_reads(&None);
+
+    let saved = StoreAnswer::Saved { artifacts: Default::default(), left_out: None };
+    script.give(Input::StoreAnswered { uid: "job".into(), number: 1, result: Ok(saved) });
+    script.pass(5000);
+    assert_eq!(script.step().completed_indexes.count(), 1);
+    assert_eq!(script.step().message.as_deref(), Some("a waits for Secret login, which does not exist"));
 }
 
 #[test]

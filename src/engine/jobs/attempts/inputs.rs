@@ -43,6 +43,8 @@ struct Read {
     state: ReadState,
     /// For a cached step, the parts of its key that come from what was read.
     key_parts: Parts,
+    /// What the step waits for, while the request is for a change of that object.
+    missing: Option<String>,
 }
 
 enum ReadState {
@@ -101,7 +103,7 @@ impl StepInputs {
         names.extend(extras.artifacts.iter().map(WantedArtifact::reference_name));
         names.extend(extras.images.iter().map(|question| question.lookup.reference_name()));
         if !names.is_empty() {
-            self.ask_with_extras(job, step, Wanted::Contents { names, purpose }, extras, reads);
+            self.ask(job, step, Wanted::Contents { names, purpose }, extras, reads);
             return false;
         }
         if purpose == ReadPurpose::Launch {
@@ -122,18 +124,27 @@ impl StepInputs {
         }
     }
 
-    pub fn ask(&mut self, job: &JobRef, step: &StepPlan, wanted: Wanted, reads: &mut Vec<ReadRequest>) {
-        self.ask_with_extras(job, step, wanted, Extras::default(), reads);
-    }
-
-    fn ask_with_extras(
+    /// `what` and `change` are those of `ReadResult::Missing`.
+    pub fn await_change(
         &mut self,
         job: &JobRef,
         step: &StepPlan,
-        wanted: Wanted,
-        extras: Extras,
+        what: &str,
+        change: Wanted,
         reads: &mut Vec<ReadRequest>,
     ) {
+        self.ask(job, step, change, Extras::default(), reads);
+        if let Some(read) = self.reads.last_mut() {
+            read.missing = Some(what.into());
+        }
+    }
+
+    /// The object that the step waits for.
+    pub fn missing(&self, step: &str) -> Option<&str> {
+        self.reads.iter().find(|read| read.step == step)?.missing.as_deref()
+    }
+
+    fn ask(&mut self, job: &JobRef, step: &StepPlan, wanted: Wanted, extras: Extras, reads: &mut Vec<ReadRequest>) {
         self.last_request += 1;
         let is_for_launch = matches!(wanted, Wanted::Contents { purpose: ReadPurpose::Launch, .. });
         self.set(&step.name, ReadState::Requested { number: self.last_request, is_for_launch, extras });
@@ -254,6 +265,6 @@ impl StepInputs {
     fn set(&mut self, step: &str, state: ReadState) {
         self.reads.retain(|read| read.step != step);
         self.reads.reserve_exact(1);
-        self.reads.push(Read { step: step.into(), state, key_parts: Parts::default() });
+        self.reads.push(Read { step: step.into(), state, key_parts: Parts::default(), missing: None });
     }
 }

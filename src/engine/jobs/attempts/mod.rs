@@ -133,7 +133,7 @@ impl Attempts {
         let step = status.steps.iter_mut().find(is_waiting);
         match (result, step) {
             (ReadResult::Missing { what, change }, step) => {
-                self.inputs.ask(&spec.id, plan, change, context.reads);
+                self.inputs.await_change(&spec.id, plan, &what, change, context.reads);
                 if let Some(step) = step {
                     set_waiting(step, Reason::MissingReference, &format!("waits for {what}"));
                 }

@@ -231,6 +231,10 @@ impl ReadySteps<'_> {
             cache::wait_for(step, job, &worker);
             return false;
         }
+        // An array that had indexes under way when an object went missing has not said so yet.
+        if let (Some(what), false) = (self.attempts.inputs.missing(&plan.name), step.has_tasks_under_way()) {
+            set_waiting(step, Reason::MissingReference, &format!("waits for {what}"));
+        }
         if !has_inputs || self.lookups.lets_run(job, step, plan, context) {
             return has_inputs;
         }
