@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::paths::{Path, Paths};
-use gpujob_core::api::{GpuJobSpec, JobStatus, decode_status, pack};
+use gpujob_core::api::{GpuJobSpec, JobStatus, StepStatus, decode_status, pack};
 use gpujob_core::engine_io::{Change, Input, WriteError};
 use gpujob_core::model::ids::{JobRef, JobUid};
 use gpujob_core::model::objects::JobObject;
@@ -15,6 +15,19 @@ pub struct Kube {
     pub watch: VecDeque<Input>,
     pub paths: Paths,
     version: u64,
+}
+
+/// The steps of a job that has ended, without what may still change since it had the status `ended`: an array that has
+/// failed counts its last indexes once they are saved.
+fn final_steps(status: &JobStatus, ended: &JobStatus) -> Vec<StepStatus> {
+    let mut steps = status.steps.clone();
+    for (step, before) in steps.iter_mut().zip(&ended.steps) {
+        if before.array_size.is_some() && before.tasks_to_save().next().is_some() {
+            let StepStatus { name, phase, reason, completion_time, .. } = std::mem::take(step);
+            *step = StepStatus { name, phase, reason, completion_time, ..StepStatus::default() };
+        }
+    }
+    steps
 }
 
 impl Kube {
@@ -79,8 +92,8 @@ impl Kube {
                 assert!(new.launches >= old.launches, "the launch counter went back");
                 if job.has_ended() {
                     assert_eq!(
-                        (old.phase, &old.steps, &old.completion_time),
-                        (new.phase, &new.steps, &new.completion_time),
+                        (old.phase, final_steps(old, old), &old.completion_time),
+                        (new.phase, final_steps(new, old), &new.completion_time),
                         "a final state changed by itself"
                     );
                 }

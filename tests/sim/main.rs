@@ -28,6 +28,7 @@ mod paths;
 mod references;
 mod released;
 mod reports;
+mod results;
 mod rollouts;
 mod scope;
 mod script;
