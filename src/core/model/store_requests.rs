@@ -59,6 +59,9 @@ pub struct Gather {
     pub step: String,
     /// The indexes that have succeeded. The record's launch is the highest of their rows', or else 0.
     pub indexes: Indexes,
+    /// A row of a higher launch does not count. The step may have been edited and run again before this request is
+    /// served, and those results must not enter the cache under `cache_key`.
+    pub last_launch: u64,
     pub paths: BTreeMap<String, String>,
     pub cache_key: Option<CacheKey>,
 }

@@ -2,6 +2,7 @@
 
 mod audit;
 mod history;
+mod late_gather;
 mod situations;
 mod store;
 mod users;

@@ -119,7 +119,7 @@ impl Space {
     pub fn gather(&mut self, job: &JobRef, gather: &Gather, now: Moment) -> Result<StoreAnswer, StoreFailure> {
         let all = self.results_of(&job.uid, gather.run, &gather.step).flat_map(|record| record.rows.clone());
         let is_wanted = |row: &Row| row.index.is_some_and(|index| gather.indexes.contains(index));
-        let rows = latest_rows(all.filter(|row| is_wanted(row)));
+        let rows = latest_rows(all.filter(|row| is_wanted(row) && row.launch <= gather.last_launch));
         let is_complete =
             |row: &Row| gather.paths.keys().all(|name| row.artifacts.get(name).is_some_and(|tree| self.is_whole(tree)));
         if rows.len() != gather.indexes.count() as usize || !rows.iter().all(is_complete) {

@@ -52,7 +52,7 @@ impl StoredArray<'_> {
 
     /// Ends the step once its record is stored. All of its indexes must have ended.
     pub fn gather(self, plan: &StepPlan, alarm: &mut Alarm) {
-        let run = self.status.run;
+        let (run, last_launch) = (self.status.run, self.status.launches);
         let step = &mut self.status.steps[self.position];
         let action = || {
             let is_whole = step.array_size == Some(step.completed_indexes.count());
@@ -60,6 +60,7 @@ impl StoredArray<'_> {
                 run,
                 step: step.name.clone(),
                 indexes: step.completed_indexes.clone(),
+                last_launch,
                 paths: plan.results().artifacts.clone(),
                 cache_key: if is_whole { saves::key_to_publish(step) } else { None },
             })
