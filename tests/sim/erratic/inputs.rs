@@ -5,12 +5,13 @@ use std::sync::Arc;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use gpujob_contract::instructions::{Given, Source};
+use gpujob_contract::instructions::{Given, GivenTree, Source};
 use gpujob_core::api::decode_spec;
-use gpujob_core::api::{GpuJobSpec, GpuUse, JobStatus};
+use gpujob_core::api::{GpuJobSpec, GpuUse, JobStatus, Reason};
 use gpujob_core::engine_io::{Cause, MesosState, Update};
 use gpujob_core::model::agent::AgentReport;
 use gpujob_core::model::amounts::{Amounts, Capacity, Gpus, PORTS, ResourceKind};
+use gpujob_core::model::digest::ContentDigest;
 use gpujob_core::model::gpu::{GpuFault, GpuSample, GpuTotals};
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::{AgentId, TaskAddress, VolumeId};
@@ -19,7 +20,9 @@ use gpujob_core::model::offer::{CustomPiece, Maintenance, Offer, OfferedVolume, 
 use gpujob_core::model::outputs::{MAX_OUTPUT_BYTES, Output};
 use gpujob_core::model::references::{Contents, ReferenceNames, References};
 use gpujob_core::model::report::{Ending, KeptFiles, MAX_KEPT_NAMES, Report, Sample};
+use gpujob_core::model::results::{CacheKey, LastRun};
 use gpujob_core::model::sandbox::{Log, Logs};
+use gpujob_core::model::store_requests::{StoreAction, StoreAnswer, StoreFailure};
 use gpujob_core::model::time::{Moment, seconds};
 
 pub const AGENTS: usize = 5;
@@ -34,7 +37,8 @@ fn step_fields() -> Value {
         "script": ["a", "b"],
         "when": ["Always", "Failed"],
         "array": [{"count": 3, "parallelism": 2}, {"count": 4, "maxFailed": 1}, {"values": ["a"]}, {"values": ["a", "b"]},
-            {"valuesFrom": "steps.s0.outputs.best"}, {"valuesFrom": "['a', 'b', 'c']"}, {"valuesFrom": "[]"}],
+            {"valuesFrom": "steps.s0.outputs.best"}, {"valuesFrom": "['a', 'b', 'c']"}, {"valuesFrom": "[]"},
+            {"valuesFrom": "steps.s0.artifacts.model"}],
         "needs": [[], [], ["s0"], [{"step": "s0", "perIndex": true}]],
         "outputs": [["best"]],
         "if": ["true", "false", "steps.s0.exitCode == 0"],
@@ -45,7 +49,12 @@ fn step_fields() -> Value {
         "readiness": [{"command": ["ready"], "periodSeconds": 1}],
         "resources": [{"gpu": 1}, {"gpu": 2, "cpu": 3}, {"gpu": 4}, {"cpu": 6}, {"gpu": 9}, {"custom": {"fpga": 1}}],
         "agentSelector": [{"model": "a100"}, {"model": "h100"}, {"model": "none"}],
-        "image": ["trainer"],
+        "image": ["trainer", format!("trainer@sha256:{:064}", 1)],
+        "artifacts": [{"model": "out"}, {"model": ".", "lines": "lines"}],
+        "uses": [[{"step": "s0", "artifact": "model"}], [{"step": "s0", "artifact": "model", "perIndex": true}],
+            [{"job": "job0", "step": "s0", "artifact": "model"}]],
+        "cache": [true, true, false],
+        "saveChanges": [{"maxSize": "1Gi"}],
         "envFrom": [[{"secretRef": {"name": "login"}}]],
         "fetch": [[{"uri": "https://files/a"}], [{"uri": "https://files/a", "once": true}]],
         "timeoutSeconds": [3, 500],
@@ -72,6 +81,7 @@ fn job_fields() -> Value {
         "retryId": ["a", "b", "c"],
         "upload": [format!("sha256:{:064}", 1), format!("sha256:{:064}", 2)],
         "retryFrom": ["s0", "s1"],
+        "after": [[{"job": "job0"}], [{"job": "job1", "when": "Always"}]],
         "cancel": [true, false, false],
     })
 }
@@ -83,6 +93,10 @@ fn set_a_field(random: &mut Rng, object: &mut Value, fields: &Value) {
 
 fn step(random: &mut Rng, number: usize) -> Value {
     let mut step = json!({"name": format!("s{number}"), "script": "a"});
+    // A step that uses an artifact is valid only if the first step has that artifact.
+    if number == 0 && random.u8(..3) == 0 {
+        step["artifacts"] = json!({"model": "out"});
+    }
     for _ in 0..random.u8(..5) {
         set_a_field(random, &mut step, &step_fields());
     }
@@ -322,6 +336,9 @@ pub fn check_bounds(status: &JobStatus) {
         assert!(step.log_tail.iter().all(|tail| is_fit(tail, 4096)));
         assert!(step.message.iter().all(|message| is_fit(message, 600)));
         assert!(step.outputs.iter().all(|(name, value)| name == "best" && value.len() <= MAX_OUTPUT_BYTES));
+        for results in step.results.iter() {
+            assert!(results.left_out.iter().chain(&results.cache_note).all(|text| is_fit(text, 600)));
+        }
         if let Some(sum) = &step.gpu
             && let Some(used) = &sum.measured
         {
@@ -348,9 +365,50 @@ pub fn reference(random: &mut Rng) -> Result<Option<Contents>, String> {
         3 => ("2", "TOKEN"),
         _ => ("1", "TOKEN"),
     };
-    let mut data = Contents::of_given(&Given::Archive(Source::Path("/store/upload.tar".into()))).data.0;
+    let ticket = Source::Path("/store/ticket".into());
+    let given = match random.u8(..4) {
+        0 => Given::Archive(ticket),
+        _ => Given::Tree(GivenTree { digest: any_digest(random), ticket }),
+    };
+    let mut data = Contents::of_given(&given).data.0;
     data.insert(key.into(), b"hunter2".into());
     Ok(Some(Contents { version: version.into(), data: Hidden(data) }))
+}
+
+fn any_digest(random: &mut Rng) -> ContentDigest {
+    ContentDigest::of(&[random.u8(..2)])
+}
+
+/// Usually of the kind that fits the action.
+pub fn store_answer(random: &mut Rng, action: Option<&StoreAction>) -> Result<StoreAnswer, StoreFailure> {
+    let kind = match action {
+        Some(_) if random.u8(..4) == 0 => random.u8(..8),
+        Some(StoreAction::Save(_) | StoreAction::Gather(_)) => 0,
+        Some(StoreAction::LookUp { .. }) => random.u8(1..=2),
+        Some(StoreAction::ReadLines(_)) => 3,
+        None => random.u8(..8),
+    };
+    let artifacts = (random.u8(..8) > 0).then(|| ("model".into(), any_digest(random))).into_iter().collect();
+    let text = any_text(random);
+    match kind {
+        0 => Ok(StoreAnswer::Saved { artifacts, left_out: random.bool().then_some(text) }),
+        1 => {
+            let outputs = [("best".into(), any_text(random)), ("undeclared".into(), "a".into())].into();
+            Ok(StoreAnswer::Hit { job: text, step: "s0".into(), artifacts, outputs })
+        }
+        2 => {
+            let key = CacheKey { digest: any_digest(random), parts: [("unknown".into(), "a".into())].into() };
+            Ok(StoreAnswer::Miss { last_run: random.bool().then_some(LastRun { job: text, key }) })
+        }
+        3 => Ok(StoreAnswer::Lines(vec!["a".into(); random.usize(..4)].into())),
+        4 => Err(StoreFailure::Store(text)),
+        5 => Err(StoreFailure::Agent(text)),
+        6 => Err(StoreFailure::Gone(text)),
+        _ => {
+            let reason = random.choice([Reason::ArtifactMissing, Reason::ArtifactUnavailable]).unwrap();
+            Err(StoreFailure::Refused { reason, detail: text })
+        }
+    }
 }
 
 pub fn references(random: &mut Rng, wanted: ReferenceNames) -> Result<References, String> {

@@ -61,6 +61,7 @@ impl Erratic {
         let mut random = Rng::with_seed(seed);
         let now = Moment(1_800_000_000_000);
         let mut config = Config { infrastructure_retries: 2, policy: Policy::unlimited(), ..config() };
+        config.archives_output = random.u8(..4) > 0;
         config.log_tail = random.u8(..8) > 0;
         config.memory_sample_period = random.bool().then_some(Duration::from_secs(10));
         config.reclaim_idle_after = random.bool().then_some(Duration::from_secs(1));
@@ -214,6 +215,13 @@ impl Erratic {
                 let found = OutputsFound { task_id: sandbox.task_id, files, secrets: Ok(Default::default()) };
                 Some(Input::OutputsRead { uid: job.uid, found })
             }
+            Effect::AskStore(request) => {
+                let result = inputs::store_answer(&mut self.random, Some(&request.action));
+                Some(Input::StoreAnswered { uid: request.job.uid, number: request.number, result })
+            }
+            Effect::Archive { task_id, .. } => {
+                Some(Input::Archived { task_id, result: if fails { Err("full".into()) } else { Ok(()) } })
+            }
             Effect::CheckOwners { uids, .. } => Some(self.kube.check_owners(uids)),
             Effect::ListAgents if fails => Some(Input::AgentsListed(None)),
             Effect::ListAgents => {
@@ -312,7 +320,7 @@ impl Erratic {
     }
 
     fn strike(&mut self) {
-        match self.random.u8(..12) {
+        match self.random.u8(..14) {
             0 | 1 => {
                 self.engine = Engine::new(self.config.clone(), self.clocks());
                 // A write of the old leader can still land.
@@ -342,6 +350,11 @@ impl Erratic {
                 volume.agent_id = inputs::agent_id(self.random.usize(..inputs::AGENTS));
             }
             9 => self.set_quota(),
+            10 | 11 => {
+                let Some(uid) = self.random.choice(self.kube.jobs.keys()).cloned() else { return };
+                let (number, result) = (self.random.u64(..8), inputs::store_answer(&mut self.random, None));
+                self.deliver(Input::StoreAnswered { uid, number, result });
+            }
             _ => self.set_cron(),
         }
     }
