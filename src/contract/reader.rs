@@ -1,4 +1,4 @@
-//! What `gpujob-executor read MODE PATH RUN_PATH` leaves at the top of its sandbox, where the agent can serve it.
+//! What `gpujob-executor read MODE PATH RUN_PATH [FOLDER]` leaves at the top of its sandbox, where the agent can serve it.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +12,8 @@ pub const OPEN_MODE: &str = "open";
 pub const ANSWER_FILE: &str = "answer";
 /// Leads to the opened path, or to a copy of it, within the sandbox.
 pub const COPY_LINK: &str = "copy";
+/// Has the contents of the opened folder's small files, one after another, so that none costs a request.
+pub const PACK_FILE: &str = "pack";
 
 pub const MAX_ANSWER_BYTES: usize = 16 << 20;
 pub const MAX_ENTRIES: usize = 100_000;
@@ -46,4 +48,7 @@ pub struct Entry {
     /// A link's target, if that is UTF-8.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target: Option<String>,
+    /// Where the file's contents start in `PACK_FILE`, if they are there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pack_offset: Option<u64>,
 }

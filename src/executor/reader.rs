@@ -1,11 +1,12 @@
-//! `gpujob-executor read MODE PATH RUN_PATH` makes a path of a workspace readable through its agent, which serves only
-//! what is within a sandbox.
+//! `gpujob-executor read MODE PATH RUN_PATH [FOLDER]` makes a path of a workspace readable through its agent, which
+//! serves only what is within a sandbox.
 //!
-//! It runs in the workspace as a step's program. RUN_PATH is the workspace's path as status has it.
+//! It runs in the workspace as a step's program. RUN_PATH is the workspace's path as status has it. FOLDER names
+//! an earlier run's folder, which is beside that path and is read in its place.
 
 use std::collections::BTreeSet;
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::io::{self, BufWriter, ErrorKind, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,9 +14,10 @@ use std::{env, fs, thread};
 
 use anyhow::{Context, Result, bail};
 use gpujob_contract::reader::{
-    ANSWER_FILE, Answer, COPY_LINK, Entry, LIST_MODE, MAX_ANSWER_BYTES, MAX_ENTRIES, OPEN_MODE,
+    ANSWER_FILE, Answer, COPY_LINK, Entry, LIST_MODE, MAX_ANSWER_BYTES, MAX_ENTRIES, OPEN_MODE, PACK_FILE,
 };
 use gpujob_contract::sandbox::WORKSPACE_MOUNT;
+use nix::fcntl::OFlag;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::statvfs::statvfs;
 
@@ -25,6 +27,8 @@ use crate::folder::tree::{self, At, Walk};
 /// Where the opened path is copied to, if the agent cannot serve it in place.
 const OWN_COPY: &str = "copy.own";
 const MAX_PROBLEMS: usize = 20;
+const MAX_PACKED_FILE_BYTES: u64 = 256 << 10;
+const MAX_PACK_BYTES: u64 = 1 << 30;
 
 /// Takes the arguments after `read`. Call this before any other thread has started, so that all threads block SIGTERM.
 pub fn run(arguments: &[String]) -> ExitCode {
@@ -41,9 +45,11 @@ pub fn run(arguments: &[String]) -> ExitCode {
 fn answer_and_wait(arguments: &[String]) -> Result<()> {
     static IS_STOPPED: AtomicBool = AtomicBool::new(false);
 
-    let (is_open, path, run_path) = match arguments {
-        [mode, path, run_path] if mode == LIST_MODE || mode == OPEN_MODE => (mode == OPEN_MODE, path, run_path),
-        _ => bail!("the arguments must be {LIST_MODE} or {OPEN_MODE}, PATH and RUN_PATH"),
+    let (is_open, path, run_path, earlier_folder) = match arguments {
+        [mode, path, run_path, rest @ ..] if mode == LIST_MODE || mode == OPEN_MODE => {
+            (mode == OPEN_MODE, path, run_path, rest.first())
+        }
+        _ => bail!("the arguments must be {LIST_MODE} or {OPEN_MODE}, PATH, RUN_PATH and perhaps FOLDER"),
     };
     let work_folder = fs::canonicalize(env::var_os("MESOS_SANDBOX").context("only a step can run this command")?)?;
     let sandbox = work_folder.parent().context("$MESOS_SANDBOX is in no sandbox")?;
@@ -64,12 +70,16 @@ fn answer_and_wait(arguments: &[String]) -> Result<()> {
         stop_signal.wait().ok();
         IS_STOPPED.store(true, Ordering::Relaxed);
     })?;
-    let answer = reader.answer(path, is_open);
+    let answer = match earlier_folder {
+        Some(folder) => reader.answer_from_earlier_run(folder, path, is_open),
+        None => reader.answer(path, is_open),
+    };
     let written = write_answer(sandbox, &answer);
     drop(answer);
     if written.is_ok() {
         waiter.join().ok();
     }
+    tree::remove(&sandbox.join(PACK_FILE))?;
     tree::remove(&sandbox.join(OWN_COPY))?;
     written
 }
@@ -106,6 +116,14 @@ impl Reader<'_> {
         answer
     }
 
+    fn answer_from_earlier_run(&self, folder: &str, path: &str, is_open: bool) -> Answer {
+        if self.workspace_is_link() || Path::new(folder).file_name() != Some(folder.as_ref()) {
+            return Answer::Outside;
+        }
+        let workspace = self.workspace.with_file_name(folder);
+        Reader { workspace: &workspace, run_path: &self.run_path.with_file_name(folder), ..*self }.answer(path, is_open)
+    }
+
     fn try_answer(&self, path: &str, is_open: bool) -> io::Result<Answer> {
         if self.workspace_is_link() {
             return Ok(Answer::Outside);
@@ -124,14 +142,45 @@ impl Reader<'_> {
         let link = self.sandbox.join(COPY_LINK);
         if let Some(mounted) = self.workspace_in_sandbox() {
             symlink(tree::join(&mounted, relative), &link).at("create", &link)?;
-            return Ok(listing);
+            return Ok(self.with_pack(&real, listing));
         }
         drop(listing);
         let copy = self.sandbox.join(OWN_COPY);
         self.copy(&real, &copy)?;
         symlink(&copy, &link).at("create", &link)?;
         // The copy is listed, since a running step may have changed the original meanwhile.
-        list(&copy, is_open)
+        Ok(self.with_pack(&copy, list(&copy, is_open)?))
+    }
+
+    /// A pack only saves time, so the answer goes without one if packing fails.
+    fn with_pack(&self, top: &Path, mut answer: Answer) -> Answer {
+        if let Answer::Listed { entries, .. } = &mut answer
+            && entries.len() > 1
+            && self.pack(top, entries).is_err()
+        {
+            entries.iter_mut().for_each(|entry| entry.pack_offset = None);
+            tree::remove(&self.sandbox.join(PACK_FILE)).ok();
+        }
+        answer
+    }
+
+    /// The pack may take a quarter of the free disk. A file that does not fit, or has changed since it was listed, is
+    /// left for the agent to serve by itself.
+    fn pack(&self, top: &Path, entries: &mut [Entry]) -> io::Result<()> {
+        let room = MAX_PACK_BYTES.min((self.free_bytes)()? / 4);
+        let mut pack = BufWriter::with_capacity(1 << 20, fs::File::create_new(self.sandbox.join(PACK_FILE))?);
+        let mut offset = 0;
+        let mut contents = Vec::new();
+        for entry in entries {
+            self.check_for_stop()?;
+            let is_small_file = is_plain(entry.mode) && (1..=MAX_PACKED_FILE_BYTES).contains(&entry.size);
+            if is_small_file && offset + entry.size <= room && read_as_listed(top, entry, &mut contents).is_ok() {
+                pack.write_all(&contents)?;
+                entry.pack_offset = Some(offset);
+                offset += entry.size;
+            }
+        }
+        pack.flush()
     }
 
     /// A workspace that a step has replaced with a link is refused, since the reader then runs wherever the link leads.
@@ -179,6 +228,22 @@ impl Reader<'_> {
     }
 }
 
+fn is_plain(mode: u32) -> bool {
+    mode & nix::libc::S_IFMT == nix::libc::S_IFREG
+}
+
+/// Follows no link and waits for no pipe, since a running step may have put either in the file's place.
+fn read_as_listed(top: &Path, entry: &Entry, contents: &mut Vec<u8>) -> io::Result<()> {
+    let flags = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
+    let file = fs::File::options().read(true).custom_flags(flags.bits()).open(top.join(&entry.path))?;
+    let metadata = file.metadata()?;
+    if !metadata.is_file() || metadata.len() != entry.size || metadata.mtime() != entry.modified {
+        return Err(io::Error::other("the file has changed"));
+    }
+    contents.resize(entry.size as usize, 0);
+    (&file).read_exact(contents)
+}
+
 /// In bytes. A file with several names counts once.
 fn disk_usage(top: &Path) -> u64 {
     let mut counted = BTreeSet::new();
@@ -218,6 +283,7 @@ fn describe(top: &Path, path: &Path, metadata: &fs::Metadata) -> io::Result<Entr
         size: metadata.len(),
         modified: metadata.mtime(),
         target: target.and_then(|target| target.into_os_string().into_string().ok()),
+        pack_offset: None,
     })
 }
 
@@ -299,6 +365,37 @@ mod tests {
         assert_eq!(paths(answer), ["", "deep", "deep/numbers", "latest->deep/numbers"]);
         assert_eq!(fs::read_link(agent.sandbox.join(COPY_LINK)).unwrap(), agent.sandbox.join(OWN_COPY));
         assert_eq!(agent.inode(Path::new("copy/latest")), agent.inode(&agent.workspace.join("out/deep/numbers")));
+    }
+
+    #[test]
+    fn small_files_are_packed_as_far_as_the_disk_has_room() {
+        for (free_bytes, packed) in [(u64::MAX, &["deep/numbers", "small"][..]), (400, &["small"])] {
+            let agent = Agent::with_workspace_at("nfs/job/run-1");
+            agent.dir.write("nfs/job/run-1/out/small", "abc");
+            agent.dir.write("nfs/job/run-1/out/large", "x".repeat(300_000));
+            let answer = Reader { free_bytes: &|| Ok(free_bytes), ..agent.reader() }.answer("out", true);
+            let Answer::Listed { entries, .. } = answer else { panic!("{answer:?}") };
+            let pack = fs::read(agent.sandbox.join(PACK_FILE)).unwrap();
+            let mut found = BTreeSet::new();
+            for entry in &entries {
+                if let Some(offset) = entry.pack_offset {
+                    let original = fs::read(agent.workspace.join("out").join(&entry.path)).unwrap();
+                    assert!(pack[offset as usize..][..entry.size as usize] == original);
+                    found.insert(entry.path.as_str());
+                }
+            }
+            assert_eq!(Vec::from_iter(found), packed);
+        }
+    }
+
+    #[test]
+    fn an_earlier_runs_folder_is_read_unless_it_is_a_link() {
+        let agent = Agent::with_workspace_at("nfs/job/run-4");
+        agent.dir.write("nfs/job/run-1/old", "");
+        symlink(&agent.sandbox, agent.dir.path.join("nfs/job/run-2")).unwrap();
+        let answer = |folder| agent.reader().answer_from_earlier_run(folder, "", false);
+        assert_eq!(paths(answer("run-1")), ["", "old"]);
+        assert_eq!(["run-2", "..", "run-3"].map(answer), [Answer::Outside, Answer::Outside, Answer::Missing]);
     }
 
     #[test]
