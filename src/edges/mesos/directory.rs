@@ -58,6 +58,16 @@ impl Directory {
         Ok(own.filter_map(|(_, facts)| describe(facts, agents.get(&facts.agent_id))).collect())
     }
 
+    pub async fn all_agents(&self) -> Result<Vec<AgentPlace>, String> {
+        Ok(self.agents.fresh(self.list_agents()).await?.values().cloned().collect())
+    }
+
+    pub async fn framework_ids(&self) -> Result<Vec<String>, String> {
+        let frameworks = self.operator().await?.frameworks().await;
+        let frameworks = frameworks.map_err(|error| format!("the master does not list its frameworks: {error}"))?;
+        Ok(frameworks.into_iter().map(|framework| framework.id).collect())
+    }
+
     async fn operator(&self) -> Result<Operator, String> {
         let found = Operator::find(&self.masters, self.http.clone()).await;
         found.map_err(|problem| format!("no Mesos master can be used: {problem}"))
@@ -80,7 +90,7 @@ impl Directory {
 }
 
 /// Gives `None` for a task of another framework, whose name or id has another form.
-fn describe(facts: &TaskFacts, agent: Option<&AgentPlace>) -> Option<KnownTask> {
+pub fn describe(facts: &TaskFacts, agent: Option<&AgentPlace>) -> Option<KnownTask> {
     let (job, step, index) = parse_task_name(&facts.name, &facts.id)?;
     let label = TaskLabel {
         step,

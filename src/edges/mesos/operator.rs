@@ -177,18 +177,26 @@ impl Operator {
     /// Returns the tasks that run, and as many ended ones as the master remembers.
     pub async fn tasks(&self) -> Result<Vec<TaskFacts>, HttpError> {
         let tasks = self.call(master_call::Kind::GetTasks).await?.tasks.unwrap_or_default();
-        let facts = |task: wire::master_reply::KnownTask| {
-            let label = task.labels.unwrap_or_default().labels.into_iter().find(|label| label.key == ATTEMPT_LABEL);
-            TaskFacts {
-                id: task.id.value.into(),
-                name: String::from_utf8_lossy(&task.name).into(),
-                attempt: label.and_then(|label| label.value?.parse().ok()),
-                framework_id: task.framework_id.value,
-                agent_id: task.agent_id.value.into(),
-            }
-        };
-        Ok(tasks.live.into_iter().chain(tasks.ended).map(facts).collect())
+        Ok(tasks.live.into_iter().chain(tasks.ended).map(task_facts).collect())
     }
+}
+
+fn task_facts(task: wire::master_reply::KnownTask) -> TaskFacts {
+    let label = task.labels.unwrap_or_default().labels.into_iter().find(|label| label.key == ATTEMPT_LABEL);
+    TaskFacts {
+        id: task.id.value.into(),
+        name: String::from_utf8_lossy(&task.name).into(),
+        attempt: label.and_then(|label| label.value?.parse().ok()),
+        framework_id: task.framework_id.value,
+        agent_id: task.agent_id.value.into(),
+    }
+}
+
+/// Returns as many ended tasks as the agent remembers, which is its `--max_completed_executors_per_framework`.
+pub async fn tasks_ended_on_agent(http: &Http, api: Url) -> Result<Vec<TaskFacts>, HttpError> {
+    let call = agent_call::Kind::GetTasks.call();
+    let reply: wire::AgentReply = http.call_operator(api, &call, AGENT_TIMEOUT, MAX_MESSAGE_BYTES).await?;
+    Ok(reply.tasks.unwrap_or_default().ended.into_iter().map(task_facts).collect())
 }
 
 pub async fn agent_flags(http: &Http, api: Url) -> Result<Flags, HttpError> {
