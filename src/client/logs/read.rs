@@ -1,5 +1,6 @@
 //! Reads the selected output of a job to its end, whether the job runs, has ended or is only in the archive.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use crate::access::protocol::{FoundTask, TaskList};
 use crate::access::status_of;
 use crate::connect::{Gateway, Kubernetes};
 use crate::events::Outage;
-use gpujob_core::api::{GpuJobSpec, JobStatus, MAX_INDEXES, Step, StepStatus};
+use gpujob_core::api::{GpuJobSpec, JobStatus, MAX_INDEXES, Reason, Step, StepStatus};
 use gpujob_core::model::objects::JobObject;
 use gpujob_edges::kubernetes::{ClusterError, reads};
 
@@ -43,7 +44,14 @@ pub async fn read(gateway: Gateway, job: Option<Box<JobObject>>, request: &Reque
     let output = JobOutput { gateway: gateway.clone(), name: request.job.clone(), uid: job.job.uid.clone() };
     let mut follower = open_launched_tasks(output, request, status_of(&job)?).await?;
     let outage = Outage::default();
+    let mut cached_steps = BTreeSet::new();
     loop {
+        for step in &status_of(&job)?.steps {
+            let is_selected = request.selection.launch.is_none() && request.selection.has_step(&step.name);
+            if is_selected && step.has_reason(&[Reason::Cached]) && cached_steps.insert(step.name.clone()) {
+                gateway.kubernetes.events.note(cached_step_note(step));
+            }
+        }
         let is_last = !request.follows || is_over(&job, &request.selection, &follower)?;
         follower.poll(status_of(&job)?, is_last, sink).await?;
         if is_last {
@@ -53,10 +61,15 @@ pub async fn read(gateway: Gateway, job: Option<Box<JobObject>>, request: &Reque
         refresh(&mut job, &gateway.kubernetes, &outage).await?;
     }
     ensure!(!follower.has_unreadable_output(), "some of the output could not be read");
-    if follower.opened_count == 0 && follower.one_at_a_time {
+    if follower.opened_count == 0 && follower.one_at_a_time && cached_steps.is_empty() {
         bail!("nothing of that has run: {}", why_nothing_has_run(status_of(&job)?, &request.selection));
     }
     Ok(())
+}
+
+fn cached_step_note(step: &StepStatus) -> String {
+    let note = step.results.as_ref().and_then(|results| results.cache_note.as_deref());
+    format!("{} did not run, so it has no output: {}", step.name, note.unwrap_or("its result is from the cache"))
 }
 
 async fn read_archived(gateway: Arc<Gateway>, request: &Request, sink: Sink<'_>) -> Result<()> {

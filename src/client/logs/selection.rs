@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use crate::access::protocol::{FoundTask, LogQuery};
-use gpujob_core::api::{JobStatus, StepStatus, TaskRecord};
+use gpujob_core::api::{JobStatus, Reason, StepStatus, TaskRecord};
 use gpujob_core::model::task::TaskLabel;
 
 const FORGOTTEN: &str =
@@ -96,7 +96,10 @@ impl Selection {
     /// A message for each selected task that has run and is not among `found`. `problems` come from a search.
     pub fn missing(&self, found: &[&TaskLabel], status: &JobStatus, problems: &[String]) -> Vec<String> {
         let cause = |usual: &str| if problems.is_empty() { usual.into() } else { problems.join("; ") };
-        let steps = status.steps.iter().filter(|step| self.launch.is_none() && self.has_step(&step.name));
+        let steps = status
+            .steps
+            .iter()
+            .filter(|step| self.launch.is_none() && self.has_step(&step.name) && !step.has_reason(&[Reason::Cached]));
         let found_of = |step: &StepStatus| {
             let is_of_step = |task: &&TaskLabel| task.step == step.name && self.is_current(task, status);
             Vec::from_iter(found.iter().copied().filter(is_of_step))
