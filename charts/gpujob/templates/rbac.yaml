@@ -38,7 +38,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - {apiGroups: [gpujob.dev], resources: [gpujobs, gpucronjobs, gpuservices, gpuservices/scale, gpuquotas], verbs: [get, list, watch]}
-  - {apiGroups: [subresources.gpujob.dev], resources: [gpujobs/log, gpujobs/usage], verbs: [get]}
+  - {apiGroups: [subresources.gpujob.dev], resources: [gpujobs/log, gpujobs/results, gpujobs/usage], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

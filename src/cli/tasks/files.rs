@@ -12,24 +12,32 @@ use crate::shared::flags::{GatewayFlags, KubeFlags, parse_dns_label, parse_job_n
 use crate::shared::output::{OutputFlag, note};
 use crate::shared::signals::stop_signal;
 use crate::view::text::table;
-use gpujob_client::access::protocol::Listing;
-use gpujob_client::files::{Source, copy};
-use gpujob_core::inspect::files::{Entry, Kind, normalise, split};
+use gpujob_client::files::{Found, Pick, Source, copy, list};
+use gpujob_core::inspect::files::{Entry, Kind, normalise};
 use gpujob_core::inspect::text::{counted, sanitize};
 
 const ONLY_OUT: &str = "cp copies from JOB:PATH to a file or a folder here, and gpujob run --upload sends files";
 
 #[derive(Args)]
 struct SourceFlags {
-    /// The job, and a path within its workspace or else its last step's sandbox
+    /// The job, and a path or a pattern within its workspace, or else among its last step's files
     #[arg(value_parser = parse_remote, value_name = "JOB[:PATH]")]
     remote: Remote,
-    /// This step's sandbox, even if the job has a workspace
+    /// This step's files, even if the job has a workspace
     #[arg(long, value_parser = parse_dns_label)]
     step: Option<String>,
-    /// The sandbox of this index of an array, or this rank among nodes [default: 0]
+    /// The files of this index of an array, or of this rank among nodes [default: rank 0]
     #[arg(long, value_name = "N")]
     index: Option<u32>,
+    /// The files of every index or rank, each in a folder that is named by its number
+    #[arg(long, conflicts_with_all = ["index", "code"])]
+    all: bool,
+    /// The files of this run; the first is 1, and each runId adds one [default: the latest]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..), value_name = "N")]
+    run: Option<u32>,
+    /// The upload that the step ran with, in place of its results
+    #[arg(long)]
+    code: bool,
 }
 
 #[derive(Clone)]
@@ -44,8 +52,9 @@ fn parse_remote(text: &str) -> Result<Remote, String> {
 }
 
 impl From<SourceFlags> for Source {
-    fn from(SourceFlags { remote: Remote { job, path }, step, index }: SourceFlags) -> Self {
-        Self { job, path, step, index }
+    fn from(SourceFlags { remote: Remote { job, path }, step, index, all, run, code }: SourceFlags) -> Self {
+        let pick = if all { Pick::All } else { index.map_or(Pick::Unnamed, Pick::Index) };
+        Self { job, path, step, pick, run, is_code: code }
     }
 }
 
@@ -61,13 +70,17 @@ pub struct LsFlags {
 
 pub async fn ls(flags: LsFlags, kube: &KubeFlags) -> Result<()> {
     let (gateway, source) = (flags.gateway.connect(kube).await?, Source::from(flags.source));
-    let Listing { mut entries, problems, .. } = source.list(&gateway, stop_signal()?).await?;
+    let Found { name, items, problems, .. } = list(&gateway, &source, stop_signal()?).await?;
+    let mut entries = Vec::from_iter(items.into_iter().map(|item| item.entry));
     if entries[0].kind == Kind::Folder {
         entries.remove(0);
     } else {
-        entries[0].path = split(&source.path).1.into();
+        entries[0].path = name;
     }
-    entries.sort_by(|one, other| one.path.cmp(&other.path));
+    // The folders of indexes are in the order of their numbers.
+    let index =
+        |entry: &Entry| if source.pick == Pick::All { entry.path.split('/').next()?.parse::<u32>().ok() } else { None };
+    entries.sort_by(|one, other| (index(one), &one.path).cmp(&(index(other), &other.path)));
     flags.output.print(&entries, || table(["NAME", "SIZE", "MODIFIED"], entries.iter().map(row)))?;
     fail_on_problems(&problems)
 }

@@ -10,11 +10,10 @@ use moka::sync::Cache;
 
 use super::problem::{Problem, ProblemKind};
 use crate::shared::flags::parse_dns_label;
-use gpujob_client::access::protocol::FilesQuery;
 use gpujob_client::access::{AccessResult, ErrorKind, JobName};
 use gpujob_client::connect::{Gateway, Installation, Kubernetes};
+use gpujob_client::files::Item;
 use gpujob_core::api::{GpuJob, GpuService};
-use gpujob_core::inspect::files::Entry;
 use gpujob_core::model::ids::{is_dns_label, is_subdomain};
 use gpujob_core::model::objects::{JobObject, ServiceObject};
 use gpujob_edges::kubernetes::object::Raw;
@@ -44,8 +43,9 @@ pub struct Dashboard {
 pub struct ReadyFile {
     pub job: JobName,
     pub file_name: String,
-    pub file: Entry,
-    pub source: FilesQuery,
+    pub file: Item,
+    /// The id of the reader job that may have been started for the file.
+    pub reader: String,
 }
 
 /// Watched copies of the objects of one kind, by namespace. The key `None` is the whole cluster.

@@ -19,11 +19,10 @@ use super::dashboard::{Dashboard, JobPath, ReadyFile};
 use super::guard::new_secret;
 use super::problem::{Problem, ProblemKind};
 use gpujob_client::access::protocol::{FilesAction, FilesQuery};
-use gpujob_client::access::{AccessError, AccessResult};
+use gpujob_client::access::{AccessError, AccessResult, ErrorKind, new_reader_id};
 use gpujob_client::connect::Gateway;
-use gpujob_client::events::Outage;
-use gpujob_client::files::Download;
-use gpujob_core::inspect::files::{Entry, Kind, split};
+use gpujob_client::files::{Found, Pick, SingleFile, Source, browse};
+use gpujob_core::inspect::files::{Entry, Kind, normalise};
 
 const MAX_ROWS: usize = 1000;
 
@@ -48,19 +47,34 @@ pub async fn list(
     let gateway = dashboard.gateway(&job.namespace).await?;
     // The page sends `Close` if the user leaves while a listing is still waiting.
     if matches!(query.action, FilesAction::Close) {
-        close(gateway, job.name, query);
+        close(gateway, job.name, query.reader);
         return Ok(Json(FilesAnswer::default()));
     }
-    let query = FilesQuery { action: FilesAction::List, ..query };
     // Spawned to outlive the request, because only a listing that finishes ends its reader job.
-    let listing = tokio::spawn(async move { gateway.list_files(&job.name, &query).await });
-    let listing = listing.await.map_err(anyhow::Error::from)??;
-    let mut entries = listing.entries;
+    let reader = query.reader.clone().unwrap_or_else(new_reader_id);
+    let listing = tokio::spawn(async move { find(&gateway, job.name, query, &reader, false).await });
+    let Found { items, notes, problems, waiting, .. } = listing.await.map_err(anyhow::Error::from)??;
+    let mut entries = Vec::from_iter(items.into_iter().map(|item| item.entry));
     entries.retain(|entry| !entry.path.is_empty() || entry.kind != Kind::Folder);
     entries.sort_by(|one, other| (one.kind != Kind::Folder, &one.path).cmp(&(other.kind != Kind::Folder, &other.path)));
     let left_out = entries.len().saturating_sub(MAX_ROWS);
     entries.truncate(MAX_ROWS);
-    Ok(Json(FilesAnswer { waiting: listing.waiting, entries, left_out, problems: listing.problems, ticket: None }))
+    Ok(Json(FilesAnswer { waiting, entries, left_out, problems: [notes, problems].concat(), ticket: None }))
+}
+
+async fn find(
+    gateway: &Gateway,
+    job: String,
+    query: FilesQuery,
+    reader: &str,
+    is_to_read: bool,
+) -> AccessResult<Found> {
+    let path = normalise(&query.path).map_err(|problem| ErrorKind::Invalid.error(problem))?;
+    // The page shows index 0 of an array until the user names another.
+    let index = if query.step.is_some() { query.index.or(Some(0)) } else { query.index };
+    let source =
+        Source { job, path, step: query.step, pick: index.map_or(Pick::Unnamed, Pick::Index), ..Source::default() };
+    browse(gateway, &source, reader, is_to_read).await
 }
 
 pub async fn prepare_download(
@@ -68,36 +82,33 @@ pub async fn prepare_download(
     JobPath(job): JobPath,
     Json(query): Json<FilesQuery>,
 ) -> Result<Json<FilesAnswer>, Problem> {
-    let query = FilesQuery { action: FilesAction::Open, ..query };
     let gateway = dashboard.gateway(&job.namespace).await?;
-    let listing = gateway.list_files(&job.name, &query).await?;
+    let reader = query.reader.clone().unwrap_or_else(new_reader_id);
+    let listing = find(&gateway, job.name.clone(), query, &reader, true).await?;
     if listing.waiting.is_some() {
         return Ok(Json(FilesAnswer { waiting: listing.waiting, ..FilesAnswer::default() }));
     }
-    let Some(file) = listing.entries.first().filter(|entry| entry.kind == Kind::File) else {
-        close(gateway, job.name, listing.source);
+    let Some(file) = listing.items.first().filter(|item| item.entry.kind == Kind::File) else {
+        close(gateway, job.name, Some(reader));
         return Err(ProblemKind::Failed.because("only a file can be downloaded; `gpujob cp` copies a folder"));
     };
-    let file_name = split(&query.path).1.into();
     let ticket = new_secret()?;
-    dashboard
-        .downloads
-        .insert(ticket.clone(), ReadyFile { job, file_name, file: file.clone(), source: listing.source });
+    dashboard.downloads.insert(ticket.clone(), ReadyFile { job, file_name: listing.name, file: file.clone(), reader });
     Ok(Json(FilesAnswer { ticket: Some(ticket), ..FilesAnswer::default() }))
 }
 
 pub async fn download(dashboard: State<Arc<Dashboard>>, Path(ticket): Path<String>) -> Result<Response, Problem> {
     let download = dashboard.downloads.get(&ticket);
     dashboard.downloads.invalidate(&ticket);
-    let ReadyFile { job, file_name, file, source } =
+    let ReadyFile { job, file_name, file, reader } =
         download.ok_or_else(|| ProblemKind::NotFound.because("that download has been used; start it again"))?;
     let gateway = dashboard.gateway(&job.namespace).await?;
-    let mut transfer = Transfer { gateway, download: Download::new(&job.name, &source, &file, 0) };
+    let mut transfer = Transfer { gateway, file: SingleFile::new(&job.name, &file)?, job: job.name, reader };
     let first = transfer.next_bytes().await?;
     // The length is sent so that a browser can tell a download that was cut short from a whole one.
     let headers = [
         (CONTENT_TYPE, "application/octet-stream".into()),
-        (CONTENT_LENGTH, transfer.download.query.size.to_string()),
+        (CONTENT_LENGTH, transfer.file.size().to_string()),
         (
             CONTENT_DISPOSITION,
             format!("attachment; filename*=UTF-8''{}", utf8_percent_encode(&file_name, NON_ALPHANUMERIC)),
@@ -111,25 +122,27 @@ pub async fn download(dashboard: State<Arc<Dashboard>>, Path(ticket): Path<Strin
 }
 
 /// Ends the reader job. A failure is ignored, since that job ends by itself in a few minutes.
-fn close(gateway: Arc<Gateway>, job: String, source: FilesQuery) {
-    let query = FilesQuery { action: FilesAction::Close, ..source };
+fn close(gateway: Arc<Gateway>, job: String, reader: Option<String>) {
+    let query = FilesQuery { action: FilesAction::Close, reader, ..FilesQuery::default() };
     tokio::spawn(async move { gateway.close_files(&job, &query).await.ok() });
 }
 
 /// Dropping this ends the reader job, even if the browser has left halfway.
 struct Transfer {
     gateway: Arc<Gateway>,
-    download: Download,
+    file: SingleFile,
+    job: String,
+    reader: String,
 }
 
 impl Transfer {
     async fn next_bytes(&mut self) -> AccessResult<Option<Bytes>> {
-        self.download.next_bytes(&self.gateway, &Outage::default()).await
+        self.file.next_bytes(&self.gateway).await
     }
 }
 
 impl Drop for Transfer {
     fn drop(&mut self) {
-        close(self.gateway.clone(), self.download.job.clone(), self.download.query.clone());
+        close(self.gateway.clone(), self.job.clone(), Some(self.reader.clone()));
     }
 }

@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kube::Client;
+use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
 
 use super::error::{AccessError, AccessResult, ErrorKind};
 use super::folder_cache::FolderCache;
 use super::sample_cache::SampleCache;
 use gpujob_core::api::{JobStatus, TaskRecord};
+use gpujob_core::model::digest::ContentDigest;
 use gpujob_core::model::ids::TaskId;
 use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::task::SandboxAddress;
@@ -25,6 +27,10 @@ const JOB_LIFETIME: Duration = Duration::from_secs(1);
 const JOBS_KEPT: u64 = 32;
 /// An agent's samples are cached, since the requests of one `top` arrive a few at a time.
 const SAMPLE_LIFETIME: Duration = Duration::from_secs(2);
+const FOUND_SANDBOXES_KEPT: u64 = 10_000;
+/// Room for the digests of an array of 100,000 indexes, each with a few artifacts.
+const RECORD_DIGESTS_KEPT: u64 = 500_000;
+const FINDINGS_LIFETIME: Duration = Duration::from_secs(300);
 
 pub struct Settings {
     pub client: Client,
@@ -48,13 +54,34 @@ pub struct Access {
     jobs: Cache<JobName, Option<Arc<JobObject>>>,
     pub(super) folders: FolderCache,
     pub(super) samples: SampleCache,
+    /// The sandboxes that a search of the agents has found.
+    pub(super) found_sandboxes: Cache<TaskId, SandboxAddress>,
+    /// The sorted digests in each record that was read lately.
+    pub(super) record_digests: Cache<RecordKey, Arc<[ContentDigest]>>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct RecordKey {
+    pub job: JobName,
+    pub uid: String,
+    pub run: u32,
+    pub step: String,
+    pub index: Option<u32>,
+    pub launch: u64,
 }
 
 impl Access {
     pub fn new(settings: Settings) -> Self {
         let jobs = Cache::builder().time_to_live(JOB_LIFETIME).max_capacity(JOBS_KEPT).build();
         let samples = SampleCache::new(settings.agent_http.clone(), settings.agent_scheme, SAMPLE_LIFETIME);
-        Self { settings, jobs, folders: FolderCache::new(), samples }
+        let found_sandboxes =
+            Cache::builder().time_to_live(FINDINGS_LIFETIME).max_capacity(FOUND_SANDBOXES_KEPT).build();
+        // A record's key takes about as much memory as ten digests.
+        let weight =
+            |_: &RecordKey, digests: &Arc<[ContentDigest]>| (digests.len() + 10).try_into().unwrap_or(u32::MAX);
+        let record_digests = Cache::builder().eviction_policy(EvictionPolicy::lru()).time_to_live(FINDINGS_LIFETIME);
+        let record_digests = record_digests.weigher(weight).max_capacity(RECORD_DIGESTS_KEPT).build();
+        Self { settings, jobs, folders: FolderCache::new(), samples, found_sandboxes, record_digests }
     }
 
     pub(super) async fn recent_job(&self, name: &JobName) -> AccessResult<Option<Arc<JobObject>>> {

@@ -12,6 +12,8 @@ use gpujob_edges::mesos::http::HttpError;
 use gpujob_edges::mesos::sandbox::Sandbox;
 use gpujob_edges::store::StoreError;
 
+const MISSING_FILE: &str = "there is no such file or folder in the task's sandbox";
+
 pub type AccessResult<T> = Result<T, AccessError>;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -76,6 +78,11 @@ impl AccessError {
         matches!(self.kind, ErrorKind::Unreachable | ErrorKind::Outage | ErrorKind::Busy)
     }
 
+    /// Whether the sandbox exists and lacks the file. `NotFound` alone can also mean that the sandbox is gone.
+    pub fn is_missing_file(&self) -> bool {
+        self.kind == ErrorKind::NotFound && self.message == MISSING_FILE
+    }
+
     pub fn of_agent(address: &str, error: &HttpError) -> Self {
         let agent = format!("the agent at {address}");
         match error {
@@ -101,6 +108,10 @@ impl AccessError {
             other => ErrorKind::Failed.error(format!("{agent} cannot be read: {other}")),
         }
     }
+}
+
+pub fn missing_file() -> AccessError {
+    ErrorKind::NotFound.error(MISSING_FILE)
 }
 
 pub fn too_many_entries() -> AccessError {

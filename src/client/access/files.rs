@@ -6,17 +6,16 @@ use tokio::time::{Instant, sleep};
 
 use super::context::{Access, JobName, no_such_job, status_of};
 use super::error::{AccessResult, ErrorKind};
-use super::protocol::{FilesQuery, Listing};
-use super::reader_job;
-use super::sandbox_files::FilePart;
-use gpujob_contract::reader::COPY_LINK;
+use super::protocol::{Batch, FilesQuery, Listing, MAX_BATCH_ITEMS};
+use super::reader_job::{self, RunFolders};
+use super::sandbox_files::{Content, FilePart};
+use gpujob_contract::reader::{COPY_LINK, PACK_FILE};
 use gpujob_contract::sandbox::WORK_FOLDER;
 use gpujob_core::api::{GpuJobSpec, Reason, StepStatus};
-use gpujob_core::inspect::files::{join, normalise};
+use gpujob_core::inspect::files::{join, normalise, split};
 use gpujob_core::model::ids::is_dns_label;
 use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::sandbox::WORKSPACE_MOUNT;
-use gpujob_core::model::task::TaskLabel;
 use gpujob_edges::mesos::sandbox::Sandbox;
 
 /// After this long, a request stops waiting for the reader job and answers with the reason for the delay.
@@ -42,30 +41,69 @@ impl Access {
                 self.list_workspace(name, &job, spec, query).await
             }
             _ => {
-                let task = self.last_task(&job, &query).await?;
-                self.list_task(&job, &task, query).await
+                let step = step_that_has_run(&job, &query)?;
+                let launch = match query.launch {
+                    Some(launch) => launch,
+                    None => self.last_launch(name, &job, step, query.index.unwrap_or(0)).await?,
+                };
+                self.list_task(&job, &step.name, launch, query).await
             }
         }
     }
 
     pub async fn read_file(&self, name: &JobName, query: &FilesQuery) -> AccessResult<FilePart> {
         let entry = checked(&query.entry)?;
-        if let Some(id) = &query.reader {
+        let (sandbox, top) = self.listed_place(name, query).await?;
+        if query.pack && query.reader.is_some() {
+            // No listing has the pack's size and time, and the pack never changes.
+            let pack = self.folders.stat(&sandbox, PACK_FILE, false).await?;
+            let query = FilesQuery { size: pack.size, modified: pack.modified, ..query.clone() };
+            return self.read_sandbox_file(&sandbox, PACK_FILE, &query).await;
+        }
+        self.read_sandbox_file(&sandbox, &join(&top, &entry), query).await
+    }
+
+    pub async fn read_batch(&self, name: &JobName, batch: Batch) -> AccessResult<Content> {
+        let item_count = match &batch {
+            Batch::SmallFiles { files, .. } => files.len(),
+            Batch::Listings(trees) => trees.len(),
+            Batch::Contents(trees) => trees.iter().map(|tree| tree.ranges.len().max(1)).sum(),
+        };
+        if item_count > MAX_BATCH_ITEMS {
+            return Err(ErrorKind::TooLarge.error(format!("one request reads at most {MAX_BATCH_ITEMS} things")));
+        }
+        match batch {
+            Batch::SmallFiles { source, mut files } => {
+                let (sandbox, top) = self.listed_place(name, &source).await?;
+                for file in &mut files {
+                    file.entry = join(&top, &checked(&file.entry)?);
+                }
+                self.read_small_files(&sandbox, &files).await
+            }
+            Batch::Listings(trees) => self.read_listings(name, &trees).await,
+            Batch::Contents(trees) => self.read_contents(name, trees).await,
+        }
+    }
+
+    /// Returns the sandbox that serves the entries of a listing with this source, and the listed path within it.
+    async fn listed_place(&self, name: &JobName, source: &FilesQuery) -> AccessResult<(Sandbox, String)> {
+        if let Some(id) = &source.reader {
             let gone = || ErrorKind::Failed.error("the job that read the workspace is gone; run the command again");
             let reader = self.reader(name, id, true).await?.ok_or_else(gone)?;
             let Some(sandbox) = self.sandbox_of_reader(&reader).await? else {
                 // Temporary: another server replica saw the reader start, and this replica's cache is behind.
                 return Err(ErrorKind::Unreachable.error("the job that reads the workspace has no task"));
             };
-            return self.read_sandbox_file(&sandbox, &join(COPY_LINK, &entry), query).await;
+            return Ok((sandbox, COPY_LINK.into()));
         }
-        let (Some(step), Some(launch)) = (query.step.as_deref().filter(|step| is_dns_label(step)), query.launch) else {
+        let (Some(step), Some(launch)) = (source.step.as_deref().filter(|step| is_dns_label(step)), source.launch)
+        else {
             return Err(ErrorKind::Invalid.error("a read needs the source of a listing: reader, or step and launch"));
         };
         let job = self.recent_job(name).await?.ok_or_else(|| no_such_job(name))?;
-        let sandbox = self.sandbox_of_launch(&job, step, launch).await?;
-        let path = self.path_in_sandbox(&sandbox, &query.path).await?;
-        self.read_sandbox_file(&sandbox, &join(&path, &entry), query).await
+        let sandbox = self.find_sandbox(&job, step, launch).await?;
+        let path = self.path_in_sandbox(&sandbox, &source.path).await?;
+        Ok((sandbox, path))
     }
 
     /// Turns a query's path into one that is relative to the sandbox itself.
@@ -86,31 +124,11 @@ impl Access {
         Ok(())
     }
 
-    /// The latest task of the step that the query names, or else of the last step that has run.
-    async fn last_task(&self, job: &JobObject, query: &FilesQuery) -> AccessResult<TaskLabel> {
-        let status = status_of(job)?;
-        let is_wanted =
-            |step: &&StepStatus| step.attempts > 0 && query.step.as_ref().is_none_or(|name| *name == step.name);
-        let step =
-            status.steps.iter().rfind(is_wanted).ok_or_else(|| ErrorKind::NotFound.error("no such step has run"))?;
-        let index = query.index.unwrap_or(0);
-        let is_match = |task: &TaskLabel| task.step == step.name && task.is_work() && task.index.unwrap_or(0) == index;
-        let is_current = |task: &TaskLabel| step.tasks.iter().any(|own| own.id.launch() == task.launch);
-        let mut tasks: Vec<TaskLabel> = status.recorded_tasks().map(TaskLabel::from).filter(is_match).collect();
-        if !tasks.iter().any(is_current) {
-            tasks.extend(self.tasks_on_master(job).await?.into_iter().map(|task| task.label).filter(is_match));
-        }
-        let last = tasks.into_iter().max_by_key(|task| task.launch);
-        last.ok_or_else(|| {
-            ErrorKind::NotFound.error(format!("neither status nor the master names index {index} of {}", step.name))
-        })
-    }
-
-    async fn list_task(&self, job: &JobObject, task: &TaskLabel, query: FilesQuery) -> AccessResult<Listing> {
-        let sandbox = self.sandbox_of_launch(job, &task.step, task.launch).await?;
+    async fn list_task(&self, job: &JobObject, step: &str, launch: u64, query: FilesQuery) -> AccessResult<Listing> {
+        let sandbox = self.find_sandbox(job, step, launch).await?;
         let path = self.path_in_sandbox(&sandbox, &query.path).await?;
         let listing = self.list_sandbox(&sandbox, &path, query.is_open()).await?;
-        let source = FilesQuery { step: Some(task.step.clone()), launch: Some(task.launch), reader: None, ..query };
+        let source = FilesQuery { step: Some(step.into()), launch: Some(launch), reader: None, ..query };
         Ok(Listing { source, ..listing })
     }
 
@@ -125,8 +143,8 @@ impl Access {
         let waiting =
             |why: &str| Ok(Listing { waiting: Some(why.into()), source: query.clone(), ..Listing::default() });
         if self.reader(name, &id, false).await?.is_none() {
-            let run_path = readable_workspace(job)?;
-            if !self.start_reader(name, spec, run_path, &id, &query).await? {
+            let folders = readable_workspace(job, query.run)?;
+            if !self.start_reader(name, spec, &folders, &id, &query).await? {
                 sleep(WAIT_FOR_READER).await;
                 return waiting("too many others are reading workspaces in this namespace");
             }
@@ -173,23 +191,45 @@ impl Access {
         // that task's sandbox, which works if the agent mounts volumes.
         let status = status_of(job)?;
         let (Some(task), Some(workspace)) = (status.live_tasks().next(), &status.workspace) else { return Ok(None) };
-        let folder = join(WORKSPACE_MOUNT, &workspace.path);
+        let folders = readable_workspace(job, query.run)?;
+        let folder = join(WORKSPACE_MOUNT, folders.earlier.as_deref().unwrap_or(folders.present));
         let sandbox = self.sandbox_of(job, task).await?;
         if workspace.path.starts_with('/') || self.folders.list(&sandbox, &folder).await.is_err() {
             return Ok(None);
         }
         let path = format!("/{}", join(&folder, &query.path));
-        self.list_task(job, &task.into(), FilesQuery { path, ..query.clone() }).await.map(Some)
+        self.list_task(job, &task.step, task.id.launch(), FilesQuery { path, ..query.clone() }).await.map(Some)
     }
 }
 
-fn readable_workspace(job: &JobObject) -> AccessResult<&str> {
+/// The step that the query names, or else the last step that has run.
+fn step_that_has_run<'a>(job: &'a JobObject, query: &FilesQuery) -> AccessResult<&'a StepStatus> {
     let status = status_of(job)?;
-    let problem = match &status.workspace {
-        _ if job.deleted.is_some() => "the job is being deleted",
-        _ if status.workspace_is_gone() => "the workspace is gone",
-        None => "the workspace does not exist yet, since no step has started",
-        Some(workspace) => return Ok(&workspace.path),
+    if query.run.is_some_and(|run| run != status.run) {
+        return Err(ErrorKind::NotFound.error("only the sandboxes of the latest run can be read"));
+    }
+    let is_wanted = |step: &&StepStatus| step.attempts > 0 && query.step.as_ref().is_none_or(|name| *name == step.name);
+    status.steps.iter().rfind(is_wanted).ok_or_else(|| ErrorKind::NotFound.error("no such step has run"))
+}
+
+fn readable_workspace(job: &JobObject, run: Option<u32>) -> AccessResult<RunFolders<'_>> {
+    let status = status_of(job)?;
+    let missing = |problem: &str| Err(ErrorKind::NotFound.error(problem));
+    let workspace = match &status.workspace {
+        _ if job.deleted.is_some() => return missing("the job is being deleted"),
+        _ if status.workspace_is_gone() => return missing("the workspace is gone"),
+        None => return missing("the workspace does not exist yet, since no step has started"),
+        Some(workspace) => workspace,
     };
-    Err(ErrorKind::NotFound.error(problem))
+    let mut folders = RunFolders { present: &workspace.path, earlier: None };
+    if let Some(run) = run.filter(|run| *run != status.run) {
+        let declared = job.spec.as_ref().ok().and_then(|spec| spec.workspace.as_ref());
+        let works_in_lenders_folder =
+            declared.is_some_and(|own| own.from.is_some()) && workspace.lender_folder.is_none();
+        match split(&workspace.path).1.strip_suffix(&format!("run-{}", status.run)) {
+            Some(start) if !works_in_lenders_folder => folders.earlier = Some(format!("{start}run-{run}")),
+            _ => return missing("the job works in another job's folder, so its runs have no folders of their own"),
+        }
+    }
+    Ok(folders)
 }

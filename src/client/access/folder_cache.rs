@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
 
-use super::error::{AccessResult, ErrorKind, explain};
+use super::error::{AccessError, AccessResult, ErrorKind, explain, missing_file};
 use gpujob_contract::sandbox::{LOG_FILE, OWN_FOLDER};
 use gpujob_core::inspect::files::{Entry, split};
 use gpujob_core::model::sandbox::OUTPUT_FILES;
@@ -76,16 +76,18 @@ impl FolderCache {
                 Ok(_) | Err(_) => {}
             }
         }
-        let missing = || ErrorKind::NotFound.error("there is no such file or folder in the task's sandbox");
         match self.list(sandbox, folder).await {
-            Ok(listed) => listed.find(path).cloned().ok_or_else(missing),
-            Err(error) if error.kind == ErrorKind::NotFound => {
-                // List the top folder too, since the agent also says "not found" if the whole sandbox is gone.
-                self.list_since(Instant::now(), sandbox, "", Entries::OutputFiles).await?;
-                Err(missing())
-            }
-            Err(error) => Err(error),
+            Ok(listed) => listed.find(path).cloned().ok_or_else(missing_file),
+            Err(error) => Err(self.clarify(sandbox, error).await),
         }
+    }
+
+    /// Lists the top folder after a "not found", since the agent says that both of a file and of a whole sandbox.
+    pub async fn clarify(&self, sandbox: &Sandbox, error: AccessError) -> AccessError {
+        if error.kind != ErrorKind::NotFound {
+            return error;
+        }
+        self.list_since(Instant::now(), sandbox, "", Entries::OutputFiles).await.err().unwrap_or_else(missing_file)
     }
 
     /// Whether gpujob's executor runs or ran in the sandbox.

@@ -26,9 +26,9 @@ use gpujob_edges::store::logs::{Archive, Scope};
 const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-struct Archived {
-    tasks: Vec<TaskLabel>,
-    last_written: i64,
+pub(super) struct Archived {
+    pub tasks: Vec<TaskLabel>,
+    pub last_written: i64,
 }
 
 enum InArchive {
@@ -228,7 +228,7 @@ impl Access {
 }
 
 /// Lists a job's archived tasks. Without a UID, the job is the one of this name that was archived last.
-async fn list_archive(
+pub(super) async fn list_archive(
     store: &Store,
     name: &JobName,
     job_uid: Option<&JobUid>,

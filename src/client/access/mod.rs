@@ -4,16 +4,21 @@
 //! steps. The task and the agent always come from that job's status or from the master.
 
 mod context;
+mod current;
 mod error;
 mod files;
 mod folder_cache;
+mod forgotten;
+pub mod frames;
 mod live_gpus;
 mod logs;
 pub mod protocol;
 mod reader_job;
+mod results;
 mod sample_cache;
 mod sandbox_files;
 mod sessions;
+mod trees;
 mod usage;
 
 pub use context::{Access, JobName, Settings, status_of};

@@ -1,5 +1,6 @@
 //! The queries and answers of the API `subresources.gpujob.dev/v1`. A change may only add optional fields.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytes::{Buf, BufMut, Bytes};
@@ -11,6 +12,7 @@ use gpujob_core::api::TaskRecord;
 use gpujob_core::inspect::files::Entry;
 use gpujob_core::model::digest::ContentDigest;
 use gpujob_core::model::ids::JobUid;
+use gpujob_core::model::results::{Record, RecordPlace};
 use gpujob_core::model::task::{SandboxAddress, TaskLabel};
 use gpujob_core::model::text;
 
@@ -21,6 +23,10 @@ pub const START_HEADER: &str = "gpujob-start";
 pub const SIZE_HEADER: &str = "gpujob-size";
 const MAX_PROBLEMS: usize = 20;
 pub const MAX_LOG_READ_BYTES: u64 = 1 << 20;
+/// The limits on a `Batch`: how many things it asks for, the size of its JSON, and the size of each of its small files.
+pub const MAX_BATCH_ITEMS: usize = 500;
+pub const MAX_BATCH_BYTES: usize = 3 << 20;
+pub const MAX_SMALL_FILE_BYTES: u64 = 256 << 10;
 
 /// With `launch`, this asks for a piece of one task's output. Without `launch`, it asks for a `TaskList`.
 #[skip_serializing_none]
@@ -93,7 +99,10 @@ pub struct FilesQuery {
     /// Selects this step's sandbox, even if the job has a workspace.
     pub step: Option<String>,
     pub index: Option<u32>,
+    /// Selects one task of the step. The default is the latest.
     pub launch: Option<u64>,
+    /// Selects an earlier run's folder of the workspace.
+    pub run: Option<u32>,
     /// The id of the job that reads the workspace. A caller may choose the id, so that a retry starts no second job.
     pub reader: Option<String>,
     /// This and the fields below are for `Read`: an entry as it was listed, and the first byte wanted.
@@ -101,6 +110,9 @@ pub struct FilesQuery {
     pub size: u64,
     pub modified: i64,
     pub offset: u64,
+    /// Reads the reader's pack in place of an entry.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub pack: bool,
 }
 
 impl FilesQuery {
@@ -120,6 +132,9 @@ pub struct Listing {
     pub entries: Vec<Entry>,
     /// What could not be listed.
     pub problems: Vec<String>,
+    /// Where each file that the reader has packed starts in the pack, by the file's position in `entries`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub pack_offsets: BTreeMap<usize, u64>,
 }
 
 impl Listing {
@@ -128,6 +143,85 @@ impl Listing {
             self.problems.push(text::line(&problem));
         }
     }
+}
+
+/// The body of a POST to `files`, which reads many things at once.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Batch {
+    /// The answer has a frame for each of the first files: `Frame::File`, or else `Frame::NotRead`.
+    SmallFiles { source: FilesQuery, files: Vec<ListedFile> },
+    /// The answer has a frame for each of the first trees: its listing, or else `Frame::Archive`.
+    Listings(Vec<StoredTree>),
+    /// The answer is the ranges' bytes, one range after another, for as long as one request may take.
+    Contents(Vec<TreeRanges>),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ListedFile {
+    pub entry: String,
+    pub size: u64,
+    pub modified: i64,
+}
+
+/// A tree or an archive in the store. The server reads one only if the job names it.
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoredTree {
+    pub uid: JobUid,
+    /// The record that names the digest. `None` for an upload that the job's spec or status names.
+    pub record: Option<RecordPlace>,
+    pub digest: ContentDigest,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TreeRanges {
+    pub tree: StoredTree,
+    /// Of a tree's contents, or of an archive.
+    pub ranges: Vec<Range<u64>>,
+}
+
+/// With `step`, this asks for that step's rows. Without `step`, it asks which steps the store knows.
+#[skip_serializing_none]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ResultsQuery {
+    /// Tells apart jobs of the same name. The default is the existing job, else the one that stored anything last.
+    pub uid: Option<JobUid>,
+    /// The default is the latest.
+    pub run: Option<u32>,
+    pub step: Option<String>,
+    /// Only this index's row. The row of a step that is no array matches any index.
+    pub index: Option<u32>,
+    /// Only the row of the lowest index that has one.
+    pub first_only: bool,
+    /// The `next_index` of the answer before.
+    pub from_index: u32,
+}
+
+#[skip_serializing_none]
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Results {
+    pub uid: JobUid,
+    pub run: u32,
+    /// In the order in which they last ran.
+    pub steps: Vec<String>,
+    /// Together these have at most one row for each index: that of the latest attempt.
+    pub records: Vec<StoredRecord>,
+    /// Set if the rows from this index on need another request.
+    pub next_index: Option<u32>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct StoredRecord {
+    pub place: RecordPlace,
+    /// In Unix time.
+    pub written: i64,
+    pub record: Record,
+    /// The job is deleted, and its archived output shows an attempt after one of these rows, which stored nothing.
+    pub has_later_attempt: bool,
 }
 
 /// What a live task has asked for and uses. A figure is `None` if the agent does not report it.

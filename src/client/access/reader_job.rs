@@ -32,6 +32,13 @@ const IDLE_TIME: Duration = Duration::from_secs(150);
 /// Per namespace. Readers jump the queue, so without a limit one namespace could fill the cluster.
 const MAX_READERS: usize = 10;
 
+pub struct RunFolders<'a> {
+    /// The workspace's path, as status has it.
+    pub present: &'a str,
+    /// The name of the earlier run's folder that is to be read instead.
+    pub earlier: Option<String>,
+}
+
 pub fn new_id() -> String {
     format!("{:012x}", fastrand::u64(..) >> 16)
 }
@@ -44,7 +51,7 @@ fn reader_name(job: &JobName, id: &str) -> AccessResult<JobName> {
 }
 
 /// The reader has the user and placement rules of the job's first step, since that user owns the workspace.
-fn manifest(name: &str, job_name: &str, spec: &GpuJobSpec, arguments: [&str; 3]) -> DynamicObject {
+fn manifest(name: &str, job_name: &str, spec: &GpuJobSpec, arguments: &[&str]) -> DynamicObject {
     let defaults = spec.defaults.clone().unwrap_or_default();
     let first = spec.steps.first().map(|step| step.settings.clone()).unwrap_or_default();
     let spec = json!({
@@ -119,7 +126,7 @@ impl Access {
         &self,
         job: &JobName,
         spec: &GpuJobSpec,
-        run_path: &str,
+        folders: &RunFolders<'_>,
         id: &str,
         query: &FilesQuery,
     ) -> AccessResult<bool> {
@@ -128,7 +135,9 @@ impl Access {
             return Ok(false);
         }
         let mode = if query.is_open() { OPEN_MODE } else { LIST_MODE };
-        let manifest = manifest(&reader_name(job, id)?.name, &job.name, spec, [mode, &query.path, run_path]);
+        let mut arguments = vec![mode, &query.path, folders.present];
+        arguments.extend(folders.earlier.as_deref());
+        let manifest = manifest(&reader_name(job, id)?.name, &job.name, spec, &arguments);
         match own_jobs::create(client.clone(), &job.namespace, &manifest, false).await {
             Ok(_) | Err(ClusterError::Refused { code: 409, .. }) => Ok(true),
             Err(error) => Err(error.into()),
@@ -182,6 +191,9 @@ fn parse(answer: &[u8]) -> AccessResult<Listing> {
         Answer::Listed { entries, problems } if entries.len() <= MAX_ENTRIES => {
             let mut listing = Listing::default();
             for entry in entries {
+                if let Some(offset) = entry.pack_offset {
+                    listing.pack_offsets.insert(listing.entries.len(), offset);
+                }
                 let described = Entry::new(entry.path, entry.mode, entry.size, entry.modified);
                 listing.entries.push(Entry { target: entry.target, ..described });
             }

@@ -5,14 +5,16 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::context::Access;
-use super::error::{AccessResult, ErrorKind, explain, too_many_entries};
+use super::error::{AccessError, AccessResult, ErrorKind, explain, too_many_entries};
 use super::folder_cache::{FolderCache, entry_of};
-use super::protocol::{FilesQuery, Listing};
+use super::frames::{self, Frame};
+use super::protocol::{FilesQuery, ListedFile, Listing, MAX_SMALL_FILE_BYTES};
 use gpujob_core::inspect::files::{Entry, Kind, MAX_ENTRIES, join};
 use gpujob_core::model::sandbox::OWN_FOLDER;
 use gpujob_edges::mesos::sandbox::{FileInfo, PlainFile, Sandbox};
@@ -25,6 +27,13 @@ pub const REQUEST_TIME: Duration = Duration::from_secs(40);
 const LOOP_REPEATS: usize = 16;
 /// Bounds the memory of one listing.
 const MAX_PATH_BYTES: usize = 8 << 20;
+const SMALL_FILES_AT_ONCE: usize = 8;
+/// Reading in chunks costs an agent about this many times as much as a download of the same bytes.
+const COST_OF_CHUNKS: u64 = 5;
+/// A download that has to pass over a file's start is given up if that would take longer than `LONGEST_SKIP`, as judged
+/// after `SKIP_TRIAL`.
+const LONGEST_SKIP: Duration = Duration::from_secs(20);
+const SKIP_TRIAL: Duration = Duration::from_secs(1);
 
 pub struct FilePart {
     /// In a read from offset 0, this may differ from the listed size if the file was replaced.
@@ -53,9 +62,7 @@ impl Access {
         }
         listing.entries.push(top);
         if is_folder {
-            let walked =
-                tokio::time::timeout(REQUEST_TIME, walk(&self.folders, sandbox, path, is_recursive, &mut listing))
-                    .await;
+            let walked = timeout(REQUEST_TIME, walk(&self.folders, sandbox, path, is_recursive, &mut listing)).await;
             walked.map_err(|_| too_many_entries())??;
         }
         Ok(listing)
@@ -68,36 +75,70 @@ impl Access {
         path: &str,
         query: &FilesQuery,
     ) -> AccessResult<FilePart> {
+        let deadline = Instant::now() + REQUEST_TIME;
+        let opened = async {
+            let FilePart { file_size, content } = self.open_sandbox_file(sandbox, path, query).await?;
+            Ok(FilePart { file_size, content: begin_answer(content, deadline).await? })
+        };
+        match opened.await {
+            Err(error) => Err(self.folders.clarify(sandbox, error).await),
+            part => part,
+        }
+    }
+
+    /// Each file's `entry` is its path in the sandbox.
+    pub(super) async fn read_small_files(&self, sandbox: &Sandbox, files: &[ListedFile]) -> AccessResult<Content> {
+        let reads = Vec::from_iter(files.iter().map(|file| self.read_small_file(sandbox, file)));
+        frames::answer(stream::iter(reads).buffered(SMALL_FILES_AT_ONCE)).await
+    }
+
+    /// A lasting error is not reported here. The caller then reads the file by itself, and gets the error's message.
+    async fn read_small_file(&self, sandbox: &Sandbox, file: &ListedFile) -> AccessResult<Frame> {
+        let read = async {
+            let query = FilesQuery { size: file.size, modified: file.modified, ..FilesQuery::default() };
+            let part = self.open_sandbox_file(sandbox, &file.entry, &query).await?;
+            if part.file_size > MAX_SMALL_FILE_BYTES {
+                return Ok(Frame::NotRead);
+            }
+            let bytes: Vec<u8> = part.content.map_ok(Vec::from).try_concat().await?;
+            AccessResult::Ok(Frame::File(bytes.into()))
+        };
+        match timeout(frames::READ_TIME, read).await {
+            Ok(Err(error)) if error.is_passing() => Err(error),
+            Ok(Ok(frame)) => Ok(frame),
+            Ok(Err(_)) | Err(_) => Ok(Frame::NotRead),
+        }
+    }
+
+    async fn open_sandbox_file(&self, sandbox: &Sandbox, path: &str, query: &FilesQuery) -> AccessResult<FilePart> {
         // A download has the file's name in a header, where a control character would garble the answer.
-        let is_download = query.offset == 0 && !path.contains(char::is_control);
+        let can_download = !path.contains(char::is_control);
+        let is_download = can_download && query.offset == 0;
         let listed = self.folders.stat(sandbox, path, is_download).await?;
         if !is_download || !listed.is_plain() {
             check_within_sandbox(sandbox, path).await?;
         }
         let file =
             sandbox.plain_file(path, &listed).ok_or_else(|| ErrorKind::Invalid.error("it is not a plain file"))?;
-        let FilePart { file_size, mut content } = if is_download {
+        if is_download {
             // A download reads one open file, so it is whole even if the file was replaced after the listing.
             let (file_size, content) = file.download().await.map_err(explain(sandbox))?;
-            FilePart { file_size, content: content.map_err(explain(sandbox)).boxed() }
-        } else {
-            check_unchanged(&listed, query)?;
-            FilePart { file_size: query.size, content: self.read_unchanged(sandbox, &file, query) }
-        };
-        // Read the first chunk before answering, since a later error cuts the answer short and loses its message.
-        let first = content.try_next().await?;
-        let rest = content.take_until(tokio::time::sleep(REQUEST_TIME));
-        Ok(FilePart { file_size, content: stream::iter(first.map(Ok)).chain(rest).boxed() })
+            return Ok(FilePart { file_size, content: content.map_err(explain(sandbox)).boxed() });
+        }
+        check_unchanged(&listed, query)?;
+        let downloaded = if can_download { download_rest(sandbox, &file, query).await? } else { None };
+        let chunks =
+            downloaded.unwrap_or_else(|| file.read_range(query.offset..query.size).map_err(explain(sandbox)).boxed());
+        Ok(FilePart { file_size: query.size, content: self.checked_at_end(chunks, sandbox, &file, query) })
     }
 
-    /// Yields the last chunk only if the file is still unchanged. Each chunk is read by name, so a file that is
+    /// Yields the last chunk only if the file is still unchanged. Each read opens the file by name, so a file that is
     /// replaced meanwhile would give a mix of two versions.
-    fn read_unchanged(&self, sandbox: &Sandbox, file: &PlainFile, query: &FilesQuery) -> Content {
+    fn checked_at_end(&self, chunks: Content, sandbox: &Sandbox, file: &PlainFile, query: &FilesQuery) -> Content {
         let mut left = query.size.saturating_sub(query.offset);
-        let chunks = file.read_range(query.offset..query.size).map_err(explain(sandbox));
         let source = Arc::new((self.folders.clone(), sandbox.clone(), file.path().to_owned(), query.clone()));
         let check_at_end = move |bytes: Bytes| {
-            left -= bytes.len() as u64;
+            left = left.saturating_sub(bytes.len() as u64);
             let source = source.clone();
             async move {
                 let (folders, sandbox, path, query) = &*source;
@@ -111,6 +152,44 @@ impl Access {
     }
 }
 
+/// Reads the first chunk before answering, since a later error cuts the answer short and loses its message.
+pub async fn begin_answer(mut content: Content, deadline: Instant) -> AccessResult<Content> {
+    let first = content.try_next().await?;
+    Ok(stream::iter(first.map(Ok)).chain(content.take_until(sleep_until(deadline))).boxed())
+}
+
+/// An agent downloads only whole files, so this drops the bytes before `query.offset`. Gives `None` if reading the rest
+/// in chunks is cheaper, or if dropping takes too long.
+async fn download_rest(sandbox: &Sandbox, file: &PlainFile, query: &FilesQuery) -> AccessResult<Option<Content>> {
+    if query.size.saturating_sub(query.offset).saturating_mul(COST_OF_CHUNKS) <= query.size {
+        return Ok(None);
+    }
+    let (file_size, content) = file.download().await.map_err(explain(sandbox))?;
+    if file_size != query.size {
+        return Err(has_changed());
+    }
+    let mut content = content.map_err(explain(sandbox)).boxed();
+    let start = Instant::now();
+    let mut dropped = 0;
+    while let Ok(next) = timeout(LONGEST_SKIP.saturating_sub(start.elapsed()), content.try_next()).await {
+        let mut bytes = next?.ok_or_else(has_changed)?;
+        if dropped + bytes.len() as u64 > query.offset {
+            bytes.advance((query.offset - dropped) as usize);
+            return Ok(Some(stream::iter([Ok(bytes)]).chain(content).boxed()));
+        }
+        dropped += bytes.len() as u64;
+        let time_allowed = LONGEST_SKIP.mul_f64(dropped as f64 / query.offset.max(1) as f64);
+        if start.elapsed() > SKIP_TRIAL.max(time_allowed) {
+            break;
+        }
+    }
+    Ok(None)
+}
+
+fn has_changed() -> AccessError {
+    ErrorKind::Failed.error("it has changed while it was being copied; copy it again")
+}
+
 /// Listing the parent folder is no such check: it describes a link's target even outside the sandbox. The agent checks
 /// only the very path that it is asked about.
 async fn check_within_sandbox(sandbox: &Sandbox, path: &str) -> AccessResult<()> {
@@ -119,7 +198,7 @@ async fn check_within_sandbox(sandbox: &Sandbox, path: &str) -> AccessResult<()>
 
 fn check_unchanged(file: &FileInfo, listed: &FilesQuery) -> AccessResult<()> {
     if (file.size, file.modified) != (listed.size, listed.modified) {
-        return Err(ErrorKind::Failed.error("it has changed while it was being copied; copy it again"));
+        return Err(has_changed());
     }
     Ok(())
 }

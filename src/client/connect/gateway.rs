@@ -4,15 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use http::Response;
+use http::{Method, Response};
 
 use super::installation::Installation;
 use super::kubernetes::Kubernetes;
 use super::server::{ServerClient, TRANSFER_PATIENCE, unexpected_answer};
 use crate::access::protocol::{
-    FilesQuery, FoundTask, Listing, LogPiece, LogQuery, SIZE_HEADER, START_HEADER, TaskList, TaskUsage,
+    Batch, FilesQuery, FoundTask, Listing, LogPiece, LogQuery, Results, ResultsQuery, SIZE_HEADER, START_HEADER,
+    TaskList, TaskUsage,
 };
-use crate::access::{Access, AccessResult, FilePart, JobName, Settings};
+use crate::access::{Access, AccessResult, Content, ErrorKind, FilePart, JobName, Settings};
+use gpujob_core::model::objects::JobObject;
+use gpujob_edges::kubernetes::reads;
 
 pub struct Gateway {
     pub kubernetes: Kubernetes,
@@ -46,6 +49,17 @@ impl Gateway {
         Ok(Self { kubernetes, route, agent_patience: Duration::ZERO, agents_away: Mutex::default() })
     }
 
+    /// For what only the server has. `None` if the cluster has no server.
+    pub async fn of_server(kubernetes: &Kubernetes) -> Option<Self> {
+        let route = Route::Server(Box::new(ServerClient::find(kubernetes).await?));
+        Some(Self {
+            kubernetes: kubernetes.clone(),
+            route,
+            agent_patience: Duration::ZERO,
+            agents_away: Mutex::default(),
+        })
+    }
+
     pub fn has_server(&self) -> bool {
         matches!(self.route, Route::Server(_))
     }
@@ -77,6 +91,11 @@ impl Gateway {
         JobName { namespace: self.kubernetes.namespace.clone(), name: job.into() }
     }
 
+    /// `None` if the job is deleted, or has never existed.
+    pub async fn job_if_any(&self, job: &str) -> AccessResult<Option<Box<JobObject>>> {
+        Ok(reads::job_if_any(self.kubernetes.client.clone(), &self.kubernetes.namespace, job).await?)
+    }
+
     pub async fn tasks(&self, job: &str, query: &LogQuery) -> AccessResult<TaskList> {
         match &self.route {
             Route::Direct(access) => access.tasks(&self.name(job), query).await,
@@ -100,19 +119,47 @@ impl Gateway {
 
     pub async fn list_files(&self, job: &str, query: &FilesQuery) -> AccessResult<Listing> {
         match &self.route {
-            Route::Direct(access) => access.list_files(&self.name(job), query).await,
+            Route::Direct(access) => Box::pin(access.list_files(&self.name(job), query)).await,
             Route::Server(server) => server.get_json(&server.job_uri(job, "files", query)).await,
         }
     }
 
     pub async fn read_file(&self, job: &str, query: &FilesQuery) -> AccessResult<FilePart> {
         match &self.route {
-            Route::Direct(access) => access.read_file(&self.name(job), query).await,
+            Route::Direct(access) => Box::pin(access.read_file(&self.name(job), query)).await,
             Route::Server(server) => {
-                let response = server.stream(&server.job_uri(job, "files", query)).await?;
+                let response = server.stream(Method::GET, &server.job_uri(job, "files", query), Vec::new()).await?;
                 Ok(FilePart { file_size: number_in(&response, SIZE_HEADER)?, content: response.into_body() })
             }
         }
+    }
+
+    pub async fn read_batch(&self, job: &str, batch: &Batch) -> AccessResult<Content> {
+        match &self.route {
+            Route::Direct(access) => Box::pin(access.read_batch(&self.name(job), batch.clone())).await,
+            Route::Server(server) => {
+                let body = serde_json::to_vec(batch).map_err(|error| ErrorKind::Invalid.error(error))?;
+                Ok(server.stream(Method::POST, &server.job_uri(job, "files", &()), body).await?.into_body())
+            }
+        }
+    }
+
+    /// Asks again until the answer has all the rows.
+    pub async fn results(&self, job: &str, mut query: ResultsQuery) -> AccessResult<Results> {
+        let Route::Server(server) = &self.route else {
+            return Err(ErrorKind::NotFound.error("only the gpujob server reads the store"));
+        };
+        let mut results: Results = server.get_json(&server.job_uri(job, "results", &query)).await?;
+        while let Some(from_index) = results.next_index.take() {
+            query = ResultsQuery { uid: Some(results.uid.clone()), from_index, ..query };
+            let more: Results = server.get_json(&server.job_uri(job, "results", &query)).await?;
+            if more.run != results.run {
+                return Err(ErrorKind::Failed.error("the job has begun another run; run the command again"));
+            }
+            results.records.extend(more.records);
+            results.next_index = more.next_index;
+        }
+        Ok(results)
     }
 
     pub async fn close_files(&self, job: &str, query: &FilesQuery) -> AccessResult<()> {

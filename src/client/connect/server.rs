@@ -112,8 +112,8 @@ impl ServerClient {
     }
 
     /// Streams an answer. The request is not repeated, since only the caller knows how much has arrived.
-    pub async fn stream(&self, uri: &str) -> AccessResult<Response<Content>> {
-        let response = within(REQUEST_TIMEOUT, self.send_once(Method::GET, uri, Bytes::new())).await?;
+    pub async fn stream(&self, method: Method, uri: &str, body: Vec<u8>) -> AccessResult<Response<Content>> {
+        let response = within(REQUEST_TIMEOUT, self.send_once(method, uri, body.into())).await?;
         Ok(response.map(|body| body.into_data_stream().map_err(outage).boxed()))
     }
 

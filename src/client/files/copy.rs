@@ -1,24 +1,26 @@
-//! Copies a file or a folder from a job to this machine.
+//! Lists a path of a job, or copies it to this machine.
 
-use std::cell::Cell;
-use std::io::Write;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use futures::{StreamExt, TryStreamExt, stream};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::destination::{Copied, Destination};
-use super::download::Download;
+use super::fetch::Fetcher;
+use super::found::Found;
+use super::listing::Lister;
+use super::pattern::Pattern;
 use super::placement::Placer;
 use super::record::Record;
+use super::search::{Purpose, Search};
 use super::source::Source;
-use crate::access::protocol::{FilesAction, FilesQuery, Listing};
-use crate::access::{AccessError, ErrorKind};
 use crate::connect::Gateway;
-use crate::events::{Event, Outage};
-use gpujob_core::inspect::files::{Entry, Kind, join, split};
+use gpujob_core::inspect::files::Kind;
+use gpujob_core::model::objects::JobObject;
 
-const FILES_AT_ONCE: usize = 8;
+/// Lists the path itself, and then what is directly in it. Fails as soon as `interrupt` is ready.
+pub async fn list(gateway: &Gateway, source: &Source, interrupt: impl Future<Output = ()>) -> Result<Found> {
+    with_found(gateway, source, Purpose::List, interrupt, async |_, found| Ok(found)).await
+}
 
 /// `force` also replaces the user's own files at `target`. Fails as soon as `interrupt` is ready.
 pub async fn copy(
@@ -28,84 +30,51 @@ pub async fn copy(
     force: bool,
     interrupt: impl Future<Output = ()>,
 ) -> Result<Copied> {
-    let events = &gateway.kubernetes.events;
-    let job = gateway.kubernetes.job(&source.job).await?;
-    let copy_all = async |Listing { entries, source: query, problems, .. }: Listing| {
-        ensure!(matches!(entries[0].kind, Kind::File | Kind::Folder), "{} is no file or folder", source.path);
-        let folder = job.status.as_ref().ok().and_then(|status| Some(&status.workspace.as_ref()?.path));
-        let origin = format!("{} {folder:?} {:?} {}", job.job.uid, query.launch, source.path);
-        let destination = Destination::prepare(target, split(&source.path).1, &origin, &entries)?;
-        let fetcher =
-            Fetcher { gateway, source, query, destination, outage: Outage::default(), has_resumed: Cell::new(false) };
-        let fetched = fetcher.fetch_all(&entries).await?;
+    let copy_all = async |job: Option<&JobObject>, Found { name, items, problems, .. }: Found| {
+        let is_copyable = items.first().is_some_and(|top| matches!(top.entry.kind, Kind::File | Kind::Folder));
+        ensure!(is_copyable, "{} is no file or folder", source.path);
+        let folder = job.and_then(|job| Some(&job.status.as_ref().ok()?.workspace.as_ref()?.path));
+        let Source { step, pick, run, is_code, .. } = source;
+        let uid = job.map(|job| &job.job.uid);
+        let origin = format!("{uid:?} {folder:?} {step:?} {pick:?} {run:?} {is_code} {}", source.title());
+        let destination = Destination::prepare(target, &name, &origin, &items)?;
+        let fetched = Fetcher::new(gateway, source, &destination).fetch_all(&items).await?;
         let mut placer = Placer { record: Record::of_user(), force };
-        let copied = fetcher.destination.finish(&fetched, &mut placer);
+        let copied = destination.finish(&fetched, &mut placer);
         if let Err(error) = placer.record.save() {
-            events.note(format!(
+            gateway.kubernetes.events.note(format!(
                 "warning: {error:#}, so the next cp needs --force to replace these files; set XDG_STATE_HOME"
             ));
         }
         Ok(Copied { problems, ..copied? })
     };
-    source.with_listing(gateway, FilesAction::Open, interrupt, copy_all).await
+    with_found(gateway, source, Purpose::Copy, interrupt, copy_all).await
 }
 
-/// Downloads files into the destination's hidden folder.
-struct Fetcher<'a> {
-    gateway: &'a Gateway,
-    source: &'a Source,
-    query: FilesQuery,
-    destination: Destination,
-    outage: Outage,
-    has_resumed: Cell<bool>,
-}
-
-impl Fetcher<'_> {
-    /// Returns the entries that belong in the destination.
-    async fn fetch_all<'e>(&self, entries: &'e [Entry]) -> Result<Vec<&'e Entry>> {
-        let events = &self.gateway.kubernetes.events;
-        let sizes = entries.iter().filter(|entry| entry.kind == Kind::File).map(|file| file.size);
-        let _transfer = events.begin_transfer("copying", sizes.fold(0, u64::saturating_add));
-        let fetch = async |entry: &'e Entry| {
-            let name = || format!("{}:{}", self.source.job, join(&self.source.path, &entry.path));
-            let Some(what) = self.fetch(entry).await.with_context(name)? else { return anyhow::Ok(Some(entry)) };
-            events.note(format!("warning: left out {}, which is {what}", name()));
-            Ok(None)
-        };
-        let fetched: Vec<_> = stream::iter(entries).map(fetch).buffer_unordered(FILES_AT_ONCE).try_collect().await?;
-        Ok(fetched.into_iter().flatten().collect())
-    }
-
-    /// Returns why the entry is left out, or `None` if it is kept.
-    async fn fetch(&self, entry: &Entry) -> Result<Option<&'static str>> {
-        let outside = Some("a link that leaves what is copied");
-        let is_refused = |error: &AccessError| error.kind == ErrorKind::Refused;
-        match entry.kind {
-            Kind::Folder => Ok(None),
-            Kind::Link if entry.is_link_within() => Ok(None),
-            Kind::Link => Ok(outside),
-            Kind::Other => Ok(Some("neither a file nor a folder")),
-            Kind::File => match self.download(entry).await {
-                Err(error) if error.downcast_ref().is_some_and(is_refused) => Ok(outside),
-                downloaded => downloaded.map(|()| None),
-            },
+/// Calls `work` with what was found. A reader job that was started for that is ended, even after an interrupt.
+async fn with_found<T>(
+    gateway: &Gateway,
+    source: &Source,
+    purpose: Purpose,
+    interrupt: impl Future<Output = ()>,
+    work: impl AsyncFnOnce(Option<&JobObject>, Found) -> Result<T>,
+) -> Result<T> {
+    let lister = Lister::new(gateway, &source.job, None);
+    let find_and_work = async {
+        let job = gateway.kubernetes.job_if_any(&source.job).await?;
+        if job.is_none() {
+            gateway.kubernetes.refuse_service(&source.job).await?;
         }
-    }
-
-    async fn download(&self, entry: &Entry) -> Result<()> {
-        let events = &self.gateway.kubernetes.events;
-        let (mut file, offset) = self.destination.open(entry)?;
-        if offset > 0 {
-            events.send(Event::BytesSkipped(offset));
-            if !self.has_resumed.replace(true) {
-                events.note("going on from what was copied before");
-            }
-        }
-        let mut download = Download::new(&self.source.job, &self.query, entry, offset);
-        while let Some(bytes) = download.next_bytes(self.gateway, &self.outage).await? {
-            file.write_all(&bytes).context("cannot write the copy")?;
-            events.send(Event::BytesMoved(bytes.len() as u64));
-        }
-        Ok(())
-    }
+        let pattern = Pattern::new(&source.path);
+        let search = Search::new(&lister, source, job.as_deref(), pattern.as_ref(), purpose);
+        let found = search.context(source.title())?.find().await.context(source.title())?;
+        found.notes.iter().for_each(|note| gateway.kubernetes.events.note(note));
+        work(job.as_deref(), found).await
+    };
+    let result = tokio::select! {
+        result = find_and_work => result,
+        () = interrupt => Err(anyhow!("interrupted")),
+    };
+    lister.close().await;
+    result
 }

@@ -3,10 +3,11 @@
 //! Files are first written to a hidden folder, and moved into place when all are whole. So no partial file ever has its
 //! real name, and an interrupted copy goes on from the hidden folder.
 
-use std::collections::BTreeSet;
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt::Debug;
 use std::fs::{self, File, TryLockError};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -14,8 +15,11 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
+use super::found::Item;
 use super::placement::{Placed, Placer};
-use gpujob_core::inspect::files::{Entry, Kind, normalise, split};
+use super::record::Fingerprint;
+use gpujob_core::inspect::files::{Kind, normalise, split};
+use gpujob_core::model::digest::ContentDigest;
 
 /// `cp` writes into a folder whose name starts like this, and `--upload` leaves such a folder out.
 pub const UNFINISHED_COPY_PREFIX: &str = ".gpujob-cp-";
@@ -26,6 +30,31 @@ pub struct Destination {
     unfinished: PathBuf,
     /// Keeps a second command from appending to the same unfinished files.
     lock: File,
+    /// The hidden folder is from an earlier try.
+    is_resumed: bool,
+    /// The files that this try has written from their first byte to their last, by their entries' paths.
+    written: RefCell<HashMap<String, Written>>,
+}
+
+struct Written {
+    path: PathBuf,
+    fingerprint: Fingerprint,
+}
+
+pub struct UnfinishedFile {
+    file: File,
+    path: PathBuf,
+    /// `None` if the file has bytes from an earlier try.
+    hasher: Option<Sha256>,
+}
+
+impl UnfinishedFile {
+    pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        if let Some(hasher) = &mut self.hasher {
+            hasher.update(bytes);
+        }
+        self.file.write_all(bytes).context("cannot write the copy")
+    }
 }
 
 #[derive(Debug, Default)]
@@ -39,22 +68,22 @@ pub struct Copied {
     pub problems: Vec<String>,
 }
 
-fn short_hash(text: &str) -> String {
-    Sha256::digest(text)[..12].iter().map(|byte| format!("{byte:02x}")).collect()
+fn short_hash(bytes: impl AsRef<[u8]>) -> String {
+    ContentDigest::of(bytes.as_ref()).hex()[..24].into()
 }
 
 impl Destination {
     /// As with Unix cp, the copy is `given/name` if `given` is a folder, and otherwise `given`. `origin` identifies the
     /// source, so that only the same copy resumes from the hidden folder.
-    pub fn prepare(given: &Path, name: &str, origin: &str, entries: &[Entry]) -> Result<Self> {
-        for entry in entries {
+    pub fn prepare(given: &Path, name: &str, origin: &str, items: &[Item]) -> Result<Self> {
+        for Item { entry, .. } in items {
             ensure!(
                 normalise(&entry.path).is_ok_and(|path| path == entry.path),
                 "the listing has the path {:?}",
                 entry.path
             );
         }
-        let is_folder = entries.first().is_some_and(|top| top.kind == Kind::Folder);
+        let is_folder = items.first().is_some_and(|top| top.entry.kind == Kind::Folder);
         if !is_folder && !given.is_dir() && given.as_os_str().as_encoded_bytes().ends_with(b"/") {
             fs::create_dir_all(given).with_context(|| format!("cannot create {}", given.display()))?;
         }
@@ -67,49 +96,85 @@ impl Destination {
         } else {
             top.parent().context("the destination has no folder")?
         };
-        let copy_id = short_hash(&format!("{origin} {}", top.display()));
+        let copy_id = short_hash(format!("{origin} {}", top.display()));
         let unfinished = beside.join(format!("{UNFINISHED_COPY_PREFIX}{copy_id}"));
-        if !is_real_folder(&unfinished) {
+        let is_resumed = is_real_folder(&unfinished);
+        if !is_resumed {
             fs::create_dir(&unfinished).with_context(|| format!("cannot create {}", unfinished.display()))?;
         }
         let lock = File::options().create(true).append(true).open(unfinished.join("lock"))?;
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             bail!("another gpujob cp is making the same copy in {}; wait for it to end", beside.display());
         }
-        Ok(Self { top, unfinished, lock })
+        Ok(Self { top, unfinished, lock, is_resumed, written: RefCell::default() })
     }
 
-    /// The name depends on the file's size and time, so a file that has changed since the last try starts afresh.
-    fn unfinished_file(&self, entry: &Entry) -> PathBuf {
-        self.unfinished.join(short_hash(&format!("{} {} {}", entry.size, entry.modified, entry.path)))
+    /// The name depends on the file's size, time and version, so a file that has changed since the last try starts afresh.
+    fn unfinished_file(&self, item: &Item) -> PathBuf {
+        let description = format!("{} {} {}\0", item.entry.size, item.entry.modified, item.entry.path);
+        self.unfinished.join(short_hash([description.into_bytes(), item.version()].concat()))
     }
 
-    /// Also returns how many bytes the unfinished file already has.
-    pub fn open(&self, entry: &Entry) -> io::Result<(File, u64)> {
-        let path = self.unfinished_file(entry);
-        if path.is_symlink() {
-            fs::remove_file(&path)?;
+    /// How many of the file's bytes an earlier try has left.
+    pub fn bytes_so_far(&self, item: &Item) -> io::Result<u64> {
+        if !self.is_resumed {
+            return Ok(0);
         }
-        let mode = if entry.executable { 0o777 } else { 0o666 };
-        let file = File::options().create(true).append(true).mode(mode).open(path)?;
-        // An unfinished file that is longer than the listed one is from another version, so the download starts again.
-        if file.metadata()?.len() > entry.size {
-            file.set_len(0)?;
+        let path = self.unfinished_file(item);
+        match path.symlink_metadata() {
+            Ok(metadata) if metadata.is_file() && metadata.len() <= item.entry.size => Ok(metadata.len()),
+            // An unfinished file that is longer than the listed one is from another version, so the download starts again.
+            Ok(_) => fs::remove_file(&path).map(|()| 0),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(0),
+            Err(error) => Err(error),
         }
-        let size = file.metadata()?.len();
-        Ok((file, size))
     }
 
-    /// Moves the entries into place. Nothing is written through a link, and nothing below a folder that was refused.
-    pub fn finish(self, entries: &[&Entry], placer: &mut Placer) -> Result<Copied> {
+    /// `offset` is what `bytes_so_far` has said.
+    pub fn open(&self, item: &Item, offset: u64) -> Result<UnfinishedFile> {
+        let path = self.unfinished_file(item);
+        let mode = if item.entry.executable { 0o777 } else { 0o666 };
+        let file = File::options().create(true).append(true).mode(mode).open(&path).context("cannot write the copy")?;
+        Ok(UnfinishedFile { file, path, hasher: if offset == 0 { Some(Sha256::new()) } else { None } })
+    }
+
+    /// Call this once the file is whole.
+    pub fn close(&self, item: &Item, file: UnfinishedFile) -> Result<()> {
+        let modified =
+            SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(item.entry.modified.max(0).unsigned_abs()));
+        file.file.set_modified(modified.unwrap_or(SystemTime::UNIX_EPOCH)).context("cannot write the copy")?;
+        if let Some(hasher) = file.hasher {
+            let written = Written { path: file.path, fingerprint: Fingerprint::of_contents(hasher) };
+            self.written.borrow_mut().insert(item.entry.path.clone(), written);
+        }
+        Ok(())
+    }
+
+    /// Moves the items into place. Nothing is written through a link, and nothing below a folder that was refused.
+    pub fn finish(self, items: &[&Item], placer: &mut Placer) -> Result<Copied> {
         let mut outcome = Copied::default();
-        // Each entry, and the file that it replaces, passes through this name. The name is random, so that a user's
+        // Each entry that replaces a file, and that file, passes through this name. The name is random, so that a user's
         // replaced file is never taken for an unfinished download.
         let new = self.unfinished.join(format!("placing-{:016x}", fastrand::u64(..)));
-        for entry in entries {
-            let place = within(&self.top, &entry.path);
-            let placed = self.place(entry, &new, placer, &mut outcome.refused);
-            if placed.with_context(|| format!("cannot write {}", place.display()))? && entry.kind == Kind::File {
+        // The folder that the last item was placed in. Only an item outside that folder can replace that folder.
+        let mut real_folder = None;
+        for item in items {
+            let entry = &item.entry;
+            let folder = if entry.kind == Kind::Folder { &entry.path } else { split(&entry.path).0 };
+            let cannot_write = || format!("cannot write {}", within(&self.top, &entry.path).display());
+            if entry.path.is_empty() && entry.kind != Kind::Folder {
+                real_folder = None;
+            } else if real_folder != Some(folder) {
+                let is_real =
+                    self.place_folders(folder, &new, placer, &mut outcome.refused).with_context(cannot_write)?;
+                real_folder = if is_real { Some(folder) } else { None };
+                if !is_real {
+                    continue;
+                }
+            }
+            if self.place(item, &new, placer, &mut outcome.refused).with_context(cannot_write)?
+                && entry.kind == Kind::File
+            {
                 outcome.files += 1;
                 outcome.bytes = outcome.bytes.saturating_add(entry.size);
             }
@@ -120,31 +185,22 @@ impl Destination {
         Ok(outcome)
     }
 
-    /// Returns whether the local path now equals the job's entry.
-    fn place(
-        &self,
-        entry: &Entry,
-        new: &Path,
-        placer: &mut Placer,
-        refused: &mut BTreeSet<PathBuf>,
-    ) -> io::Result<bool> {
-        if entry.kind == Kind::Folder {
-            return self.place_folders(&entry.path, new, placer, refused);
-        }
-        if !entry.path.is_empty() && !self.place_folders(split(&entry.path).0, new, placer, refused)? {
-            return Ok(false);
-        }
+    /// Places a file or a link, whose folder must be real. Returns whether the local path now equals the job's entry.
+    fn place(&self, item: &Item, new: &Path, placer: &mut Placer, refused: &mut BTreeSet<PathBuf>) -> io::Result<bool> {
+        let entry = &item.entry;
+        let place = within(&self.top, &entry.path);
         match (entry.kind, &entry.target) {
             (Kind::File, _) => {
-                fs::rename(self.unfinished_file(entry), new)?;
-                let modified =
-                    SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(entry.modified.max(0).unsigned_abs()));
-                File::open(new)?.set_modified(modified.unwrap_or(SystemTime::UNIX_EPOCH))?;
+                if let Some(written) = self.written.borrow_mut().remove(&entry.path)
+                    && placer.place_if_free(&written.path, &place, written.fingerprint)?
+                {
+                    return Ok(true);
+                }
+                fs::rename(self.unfinished_file(item), new)?;
             }
             (Kind::Link, Some(target)) if entry.is_link_within() => symlink(target, new)?,
             _ => return Ok(false),
         }
-        let place = within(&self.top, &entry.path);
         if placer.place(new, &place)? == Placed::Refused {
             refused.insert(place);
             return Ok(false);
@@ -199,12 +255,16 @@ fn is_real_folder(path: &Path) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
-
     use testbed::Workdir;
 
     use super::*;
+    use crate::files::found::Origin;
     use crate::files::record::Record;
+    use gpujob_core::inspect::files::Entry;
+
+    fn item(entry: Entry) -> Item {
+        Item { entry, origin: Origin::None }
+    }
 
     /// `PATH=TEXT` is a file, `PATH>TARGET` a link, and anything else a folder.
     fn parse(item: &str) -> (Entry, &str) {
@@ -218,9 +278,12 @@ mod tests {
 
     fn copy(dir: &Workdir, given: &str, items: &[&str], force: bool) -> Result<Copied> {
         let (entries, texts): (Vec<Entry>, Vec<&str>) = items.iter().map(|item| parse(item)).unzip();
+        let entries = Vec::from_iter(entries.into_iter().map(item));
         let destination = Destination::prepare(&dir.path.join(given), "", "job", &entries)?;
-        for (file, text) in entries.iter().zip(texts).filter(|(entry, _)| entry.kind == Kind::File) {
-            destination.open(file)?.0.write_all(text.as_bytes())?;
+        for (file, text) in entries.iter().zip(texts).filter(|(item, _)| item.entry.kind == Kind::File) {
+            let mut unfinished = destination.open(file, 0)?;
+            unfinished.append(text.as_bytes())?;
+            destination.close(file, unfinished)?;
         }
         let mut placer = Placer { record: Record::new(Some(dir.path.join("state"))), force };
         let outcome = destination.finish(&Vec::from_iter(&entries), &mut placer)?;
@@ -311,7 +374,7 @@ mod tests {
     #[test]
     fn two_commands_cannot_make_the_same_copy_at_once() {
         let dir = Workdir::default();
-        let prepare = || Destination::prepare(&dir.path, "a", "job", &[parse("=1").0]);
+        let prepare = || Destination::prepare(&dir.path, "a", "job", &[item(parse("=1").0)]);
         let _first = prepare().unwrap();
         assert!(prepare().is_err_and(|error| error.to_string().contains("another gpujob cp")));
     }
@@ -328,6 +391,7 @@ mod tests {
                 (&["old-link/victim>x"], true),
                 (&["old-file-link=x"], true),
                 (&["new>../outside", "new/victim=x"], true),
+                (&["old-link", "old-link/victim=x"], true),
                 (&["here", "here>.", "here/up>../outside"], true),
             ]
             .into_iter()

@@ -47,6 +47,16 @@ impl Placer {
         Ok(placed)
     }
 
+    /// The quick way for a whole download whose fingerprint is known. Returns false, and leaves `new`, if `place` is taken.
+    pub fn place_if_free(&mut self, new: &Path, place: &Path, fingerprint: Fingerprint) -> io::Result<bool> {
+        match rename::to_free_name(new, place) {
+            Ok(()) => self.record.add(place, fingerprint),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(false),
+            Err(error) => return Err(error),
+        }
+        Ok(true)
+    }
+
     /// Leaves the file that is kept at `place`, and the other at `new` for the caller to delete.
     fn place_over(&mut self, new: &Path, fingerprint: Option<&Fingerprint>, place: &Path) -> io::Result<Placed> {
         if self.is_earlier_copy(place, place) {

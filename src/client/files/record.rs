@@ -14,6 +14,8 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use gpujob_core::model::digest::ContentDigest;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Fingerprint {
@@ -35,7 +37,12 @@ impl Fingerprint {
         }
         let mut hasher = Sha256::new();
         io::copy(&mut File::open(path)?, &mut hasher)?;
-        Ok(Some(Self::File(format!("{:x}", hasher.finalize()))))
+        Ok(Some(Self::of_contents(hasher)))
+    }
+
+    /// `hasher` has been given all of a file's bytes.
+    pub fn of_contents(hasher: Sha256) -> Self {
+        Self::File(ContentDigest::from(hasher).hex())
     }
 }
 

@@ -38,6 +38,9 @@ const LOG_READS_AT_ONCE: usize = 32;
 const LOG_READS_PER_NAMESPACE: usize = 8;
 const TRANSFERS_AT_ONCE: usize = 96;
 const TRANSFERS_PER_NAMESPACE: usize = 32;
+/// A batch holds several blobs or many small files in memory.
+const BATCHES_AT_ONCE: usize = 16;
+const BATCHES_PER_NAMESPACE: usize = 8;
 /// One sample of a job's usage asks up to 64 agents, twice each.
 const SAMPLES_AT_ONCE: usize = 48;
 const SAMPLES_PER_NAMESPACE: usize = 16;
@@ -64,6 +67,7 @@ impl Server {
             listings: Limiter::new(LISTINGS_AT_ONCE, LISTINGS_PER_NAMESPACE),
             log_reads: Limiter::new(LOG_READS_AT_ONCE, LOG_READS_PER_NAMESPACE),
             transfers: Limiter::new(TRANSFERS_AT_ONCE, TRANSFERS_PER_NAMESPACE),
+            batches: Limiter::new(BATCHES_AT_ONCE, BATCHES_PER_NAMESPACE),
             samples: Limiter::new(SAMPLES_AT_ONCE, SAMPLES_PER_NAMESPACE),
             sessions: FairSemaphore::new(SESSIONS_AT_ONCE, SESSIONS_PER_NAMESPACE),
             uploads: self.store.clone().map(|store| Uploads::new(self.client.clone(), store, self.max_upload_bytes)),

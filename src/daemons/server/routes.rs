@@ -23,10 +23,10 @@ use super::listener::ClientCertificates;
 use super::uploads::Uploads;
 use super::websocket;
 use gpujob_client::access::protocol::{
-    API_PATH, FilesAction, FilesQuery, GROUP, LogQuery, PutQuery, SIZE_HEADER, START_HEADER, SessionQuery,
-    UploadRequest,
+    API_PATH, Batch, FilesAction, FilesQuery, GROUP, LogQuery, MAX_BATCH_BYTES, PutQuery, ResultsQuery, SIZE_HEADER,
+    START_HEADER, SessionQuery, UploadRequest,
 };
-use gpujob_client::access::{Access, AccessError, ErrorKind, JobName};
+use gpujob_client::access::{Access, AccessError, Content, ErrorKind, JobName};
 use gpujob_core::model::ids::{is_dns_label, is_subdomain};
 use gpujob_edges::fair_semaphore::{FairSemaphore, Permits};
 use gpujob_edges::store::uploads::UploadKey;
@@ -43,6 +43,7 @@ pub struct Services {
     pub listings: Limiter,
     pub log_reads: Limiter,
     pub transfers: Limiter,
+    pub batches: Limiter,
     pub samples: Limiter,
     pub sessions: FairSemaphore,
     pub uploads: Option<Uploads>,
@@ -59,7 +60,8 @@ pub fn router(services: Arc<Services>) -> Router {
         .route("/readyz", get(async |services: Shared| services.authenticator.check_ready().map(|()| "ok\n")))
         .route(API_PATH, get(discovery))
         .route(&namespaced("gpujobs/{name}/log"), get(log))
-        .route(&namespaced("gpujobs/{name}/files"), get(files))
+        .route(&namespaced("gpujobs/{name}/files"), get(files).post(read_batch))
+        .route(&namespaced("gpujobs/{name}/results"), get(results))
         .route(&namespaced("gpujobs/{name}/usage"), get(usage))
         .route(&namespaced("gpujobs/{name}/exec"), get(exec))
         .route(&namespaced("gpujobs/{name}/portforward"), get(port_forward))
@@ -180,6 +182,7 @@ async fn discovery(_: Caller) -> Json<Value> {
         "resources": [
             resource("gpujobs/log", "GpuJobLog", &["get"]),
             resource("gpujobs/files", "GpuJobFiles", &["create", "get"]),
+            resource("gpujobs/results", "GpuJobResults", &["get"]),
             resource("gpujobs/usage", "GpuJobUsage", &["get"]),
             resource("gpujobs/exec", "GpuJobExec", &["create", "get"]),
             resource("gpujobs/portforward", "GpuJobPortForward", &["create", "get"]),
@@ -220,14 +223,34 @@ async fn files(
         FilesAction::List | FilesAction::Open => json_answer(access.list_files(&job, &query).await?, permits),
         FilesAction::Read => {
             let part = access.read_file(&job, &query).await?;
-            let content = part.content.map(move |bytes| {
-                let _kept_with_the_stream = &permits;
-                bytes
-            });
-            Ok((BYTES, [(SIZE_HEADER, part.file_size.to_string())], Body::from_stream(content)).into_response())
+            Ok((BYTES, [(SIZE_HEADER, part.file_size.to_string())], streamed(part.content, permits)).into_response())
         }
         FilesAction::Close => Ok(access.close_files(&job, &query).await?.into_response()),
     }
+}
+
+async fn read_batch(caller: Caller, services: Shared, Path(path): Path<(String, String)>, body: Body) -> Answer {
+    let (job, permits) = services.admit_to_job(&services.batches, caller, "create", path, "files").await?;
+    let body = axum::body::to_bytes(body, MAX_BATCH_BYTES).await.map_err(|error| ErrorKind::Invalid.error(error))?;
+    let batch: Batch = serde_json::from_slice(&body).map_err(|error| ErrorKind::Invalid.error(error))?;
+    Ok((BYTES, streamed(services.access.read_batch(&job, batch).await?, permits)).into_response())
+}
+
+fn streamed(content: Content, permits: Permits) -> Body {
+    Body::from_stream(content.map(move |bytes| {
+        let _kept_with_the_stream = &permits;
+        bytes
+    }))
+}
+
+async fn results(
+    caller: Caller,
+    services: Shared,
+    Path(path): Path<(String, String)>,
+    Query(query): Query<ResultsQuery>,
+) -> Answer {
+    let (job, permits) = services.admit_to_job(&services.listings, caller, "get", path, "results").await?;
+    json_answer(services.access.results(&job, &query).await?, permits)
 }
 
 async fn usage(caller: Caller, services: Shared, Path(path): Path<(String, String)>) -> Answer {

@@ -1,4 +1,4 @@
-// The files of a job's workspace, or of a step's sandbox.
+// The files of a job's workspace, or of a step: those in its sandbox, or else those that it has stored.
 
 import { asProblem, request } from "./api.js";
 import { h, update } from "./dom.js";
