@@ -10,6 +10,7 @@ pub mod edit;
 pub mod events;
 pub mod files;
 pub mod logs;
+pub mod outputs;
 pub mod reports;
 pub mod sessions;
 pub mod submit;

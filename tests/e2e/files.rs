@@ -1,5 +1,7 @@
 //! `gpujob ls`, `cp` and `top`.
 
+mod stored;
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
@@ -92,6 +94,14 @@ fn files_come_out_of_a_volume_a_shared_folder_and_a_sandbox_while_the_job_runs_a
     for index in ["1", "0"] {
         command(&bed, &format!("cp array:result . --index {index}")).exits(0);
         assert_eq!(fs::read_to_string(bed.dir.path.join("result")).unwrap().trim(), index);
+    }
+    assert_says(command(&bed, "cp array:result .").exits(3).stderr, &["a is an array", "--index", "--all"]);
+    command(&bed, "cp array:res* each --all").exits(0);
+    assert_eq!(files_under(&bed, "each"), ["0/result", "1/result"]);
+    assert_eq!(fs::read_to_string(bed.dir.path.join("each/1/result")).unwrap(), "1\n");
+    for job in ["volume", "sandbox"] {
+        command(&bed, &format!("cp {job}:out/**/n* matches-{job}")).exits(0);
+        assert_eq!(files_under(&bed, &format!("matches-{job}")), ["deep/er/numbers", "nothing"]);
     }
     bed.dir.write("out/run", "edited");
     assert_says(command(&bed, "cp volume:out .").exits(3).stderr, &["out/run differs here", "--force"]);
@@ -229,6 +239,65 @@ fn a_copy_goes_on_after_a_cut_and_after_a_kill_and_its_reader_ends_by_itself() {
     assert_eq!(files_under(&bed, "out"), ["data"]);
     assert!(fs::read(bed.dir.path.join("out/data")).unwrap() == data);
     assert_no_reader_is_left(&bed);
+}
+
+#[test]
+fn an_earlier_runs_folder_of_a_workspace_can_be_copied() {
+    let (bed, _controller, _server) = with_server(&[]);
+    bed.submit("job", "workspace: {size: 10Mi}, steps: [{name: a, script: 'basename $PWD >result'}]");
+    bed.ends("job", "Succeeded");
+    bed.patch("job", json!({"runId": "again"}));
+    bed.ends("job", "Succeeded");
+    for (flags, text) in [("", "run-2\n"), (" --run 1", "run-1\n")] {
+        command(&bed, &format!("cp job:result .{flags}")).exits(0);
+        assert_eq!(fs::read_to_string(bed.dir.path.join("result")).unwrap(), text);
+    }
+    assert_says(command(&bed, "ls job --run 3").exits(3).stderr, &["no run 3"]);
+}
+
+#[test]
+fn an_index_that_the_master_has_forgotten_is_found_through_the_archive_or_its_agent() {
+    let bed = Testbed::start_in(Workdir::default(), &[("MESOS_MAX_COMPLETED_TASKS_PER_FRAMEWORK", "1")], &[GPU_AGENT]);
+    let store = bed.folder_store();
+    let _controller = bed.controller(&[&store]);
+    let _server = bed.server(&[&store]);
+    bed.submit("job", "steps: [{name: a, array: {count: 2}, script: 'echo $GPUJOB_INDEX >result'}]");
+    bed.ends("job", "Succeeded");
+    assert_nothing_left(&bed.master);
+    run_another_job(&bed, "other");
+    assert_nothing_left(&bed.master);
+    assert!(bed.master.completed_tasks().iter().all(|task| !task["name"].to_string().contains("/job/")));
+    // Only the server reads the archive.
+    let direct = format!("--direct --mesos-master {}", bed.master.address());
+    for (flags, path, text) in [
+        ("--index 1".into(), "result", "1\n"),
+        (format!("--index 0 {direct}"), "result", "0\n"),
+        ("--all".into(), "1/result", "1\n"),
+    ] {
+        command(&bed, &format!("cp job:result . {flags}")).exits(0);
+        assert_eq!(fs::read_to_string(bed.dir.path.join(path)).unwrap(), text);
+    }
+}
+
+#[test]
+fn a_file_that_vanishes_during_a_copy_is_left_out_and_named() {
+    let (bed, _controller, _server) = with_server(&[]);
+    // The large files take all of the command's downloads, so the last file is not asked for before they have arrived.
+    let fill =
+        "mkdir out; for n in $(seq 9); do truncate -s 8M out/$n; done; truncate -s 1M out/old; echo x >out/small";
+    bed.submit("job", &format!("steps: [{{name: a, script: '{fill}; MARK; HOLD; rm out/old'}}]"));
+    bed.await_marks("job", 1);
+    let proxy = Proxy::tcp(bed.kube.port);
+    let kubeconfig = bed.kube.kubeconfig_for(proxy.port, None);
+    proxy.hold_after(1 << 20);
+    let mut copy = gpujob_daemon(&bed, "cp", &["--kubeconfig", &kubeconfig, "cp", "job:out", "."]);
+    until("a part of it to arrive", || proxy.is_holding());
+    bed.release("job");
+    bed.ends("job", "Succeeded");
+    proxy.cut();
+    proxy.mend();
+    assert!(copy.wait().success(), "{}", copy.log());
+    assert_says(copy.log(), &["left out job:out/old, which has vanished", "copied 10 files"]);
 }
 
 #[test]

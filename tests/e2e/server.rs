@@ -123,6 +123,12 @@ fn a_user_who_reaches_only_the_api_server_gets_code_in_and_results_out_within_th
         assert_eq!(fs::read_to_string(bed.dir.path.join("mine/summary.txt")).unwrap(), "y = 3.0x + 1.0\n");
 
         assert_eq!(run_as(&viewer, "-n team logs fit prepare").exits(0).text(), "wrote 20000 points\n");
+        let results = format!("{SERVER_API}/namespaces/team/gpujobs/fit/results");
+        let mut ask = Command::new(testbed::tool("kubectl"));
+        assert_says(
+            testbed::run(ask.args(["--kubeconfig", &viewer, "get", "--raw", &results]), "").unwrap(),
+            &["\"run\":1"],
+        );
         assert_says(run_as(&viewer, submit).exits(3).stderr, &["Forbidden", "cannot create resource \"uploads\""]);
         for line in ["logs secret", "ls secret", "cp secret:file .", "top secret", "run -f fit/job.yaml --upload fit"] {
             assert_says(run_as(&editor, &format!("-n other {line}")).exits(3).stderr, &["is forbidden"]);

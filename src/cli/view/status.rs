@@ -10,7 +10,7 @@ use gpujob_core::inspect::text::{counted, sanitize};
 
 const MAX_VALUE_ROWS: usize = 20;
 const MAX_EXCERPT_WIDTH: usize = 100;
-const UPLOAD_DIGITS: usize = 8;
+const DIGEST_DIGITS: usize = 8;
 
 pub fn job_table(reports: &[Report], with_namespace: bool, canvas: Canvas) -> Vec<String> {
     let rows = reports.iter().map(|job| {
@@ -36,11 +36,18 @@ pub fn job_details(job: &Report, canvas: Canvas) -> Vec<String> {
             lines.push(String::new());
             lines.extend(canvas.wrap("", &array_summary(&step.name, array)));
             lines.extend(value_table(job, array, canvas));
+            if array.has_outputs && array.succeeded > 0 {
+                lines.extend(
+                    canvas.wrap("  ", &format!("For each index's outputs: gpujob status {} --outputs", job.name)),
+                );
+            }
         }
     }
     let parameters = job.parameters.iter().map(|(name, value)| [sanitize(name), excerpt(value)]);
     lines.extend(section(table(["PARAMETER", "VALUE"], parameters), canvas));
     lines.extend(output_table(job, canvas));
+    lines.extend(artifact_table(job, canvas));
+    lines.extend(result_notes(job, canvas));
     for text in [earlier_results(job), kept_files(job)].into_iter().flatten() {
         lines.extend(section(canvas.wrap("", &text), canvas));
     }
@@ -96,13 +103,34 @@ fn output_table(job: &Report, canvas: Canvas) -> Vec<String> {
     section(table(["STEP", "OUTPUT", "VALUE"], rows), canvas)
 }
 
+fn artifact_table(job: &Report, canvas: Canvas) -> Vec<String> {
+    let mut rows = Vec::new();
+    for step in &job.steps {
+        rows.extend(
+            step.artifacts.iter().map(|(name, digest)| [step.name.clone(), name.clone(), first_digits(digest)]),
+        );
+    }
+    section(table(["STEP", "ARTIFACT", "DIGEST"], rows), canvas)
+}
+
+/// Says whose result each cached step has taken or why it ran, and which changed files were not saved.
+fn result_notes(job: &Report, canvas: Canvas) -> Vec<String> {
+    let mut lines = Vec::new();
+    for step in &job.steps {
+        for note in [&step.cache_note, &step.left_out].into_iter().flatten() {
+            lines.extend(canvas.wrap("", &format!("{}: {note}", step.name)));
+        }
+    }
+    section(lines, canvas)
+}
+
 /// Puts a blank line before the lines, if there are any.
 fn section(lines: Vec<String>, canvas: Canvas) -> Vec<String> {
     let blank = if lines.is_empty() { None } else { Some(String::new()) };
     blank.into_iter().chain(lines.iter().map(|line| canvas.fit(line))).collect()
 }
 
-fn excerpt(text: &str) -> String {
+pub fn excerpt(text: &str) -> String {
     let first_line = sanitize(text.lines().next().unwrap_or_default());
     let mut excerpt = truncate_str(&first_line, MAX_EXCERPT_WIDTH, "...").into_owned();
     let more_lines = text.lines().skip(1).count();
@@ -181,10 +209,14 @@ fn task_title(step: &str, attempt: &Attempt) -> String {
     }
 }
 
+fn first_digits(digest: &str) -> String {
+    digest.trim_start_matches("sha256:").chars().take(DIGEST_DIGITS).collect()
+}
+
 /// The first digits of the attempt's upload digest, marked if the job now has another upload.
 fn upload_cell(job: &Report, attempt: &Attempt) -> String {
     let Some(upload) = &attempt.upload else { return String::new() };
-    let digits: String = upload.trim_start_matches("sha256:").chars().take(UPLOAD_DIGITS).collect();
+    let digits = first_digits(upload);
     if attempt.upload == job.upload { digits } else { format!("{digits} (earlier)") }
 }
 

@@ -9,7 +9,7 @@ use gpujob_core::inspect::text::sanitize;
 
 const DEFAULT_WIDTH: usize = 80;
 const DEFAULT_HEIGHT: usize = 24;
-const COLUMN_GAP: &str = "  ";
+pub const COLUMN_GAP: &str = "  ";
 
 /// Describes the terminal or pipe that output goes to. In a pipe, drawings are ASCII and no line is cut.
 #[derive(Clone, Copy)]

@@ -3,6 +3,7 @@
 use console::{measure_text_width, style};
 
 use super::text::{Canvas, duration, phase, table};
+use gpujob_core::api::Reason;
 use gpujob_core::inspect::report::{Report, Step};
 use gpujob_core::inspect::timing::Span;
 
@@ -42,9 +43,10 @@ pub fn draw(job: &Report, canvas: Canvas) -> Vec<String> {
 
 fn step_table(job: &Report, bar_width: usize, canvas: Canvas) -> Vec<String> {
     let rows = job.steps.iter().map(|step| {
+        let is_cached = step.reason == Some(Reason::Cached.to_string());
         [
             step.name.clone(),
-            phase(Some(step.phase)),
+            if is_cached { format!("{} (cached)", phase(Some(step.phase))) } else { phase(Some(step.phase)) },
             duration(step.waiting_seconds),
             duration(step.running_seconds),
             bar(&cells(step, job.span, bar_width), canvas),

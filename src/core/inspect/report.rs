@@ -79,6 +79,13 @@ pub struct Step {
     pub gpu_receipt: Option<String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub outputs: BTreeMap<String, String>,
+    /// The digest of each of its artifacts, once it has succeeded.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub artifacts: BTreeMap<String, String>,
+    /// Whose result it has taken from the cache, or else why it ran.
+    pub cache_note: Option<String>,
+    /// Which of its changed files were not saved, and why.
+    pub left_out: Option<String>,
     pub attempts: Vec<Attempt>,
     pub log_tail: Option<String>,
     /// The time from when the step could start until its end. Periods from before an edit lie before this span.
@@ -100,6 +107,9 @@ pub struct Array {
     pub skipped_indexes: String,
     #[serde(skip)]
     pub skipped: u32,
+    /// Its indexes write outputs, which only the store has.
+    #[serde(skip)]
+    pub has_outputs: bool,
     /// Empty until `Report::add_values`, since status does not have the values.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub values: Vec<ArrayValue>,
@@ -287,6 +297,9 @@ impl Step {
         let seconds_running_in_span = periods.iter().map(|period| period.span.intersection(span).seconds()).sum();
         let tasks = status.tasks_of(&step.name);
         let gpu = Tally::of_step(step, &tasks, spec, now);
+        let results = step.results.as_deref();
+        let artifacts = results.into_iter().flat_map(|results| &results.artifacts);
+        let declared = spec.and_then(|spec| spec.steps.iter().find(|declared| declared.name == step.name));
         Self {
             name: sanitize(&step.name),
             phase: step.phase,
@@ -301,12 +314,16 @@ impl Step {
                 failed_indexes: step.failed_indexes.clone().into(),
                 skipped_indexes: step.skipped_indexes.clone().into(),
                 skipped: step.skipped_indexes.count(),
+                has_outputs: declared.and_then(|step| step.outputs.as_ref()).is_some_and(|names| !names.is_empty()),
                 values: Vec::new(),
             }),
             needs: None,
             gpu_receipt: gpu.as_ref().map(receipt::receipt),
             gpu,
             outputs: step.outputs.clone(),
+            artifacts: artifacts.map(|(name, digest)| (sanitize(name), sanitize(digest))).collect(),
+            cache_note: results.and_then(|results| results.cache_note.as_deref()).map(sanitize),
+            left_out: results.and_then(|results| results.left_out.as_deref()).map(sanitize),
             attempts: attempts(&tasks, step.attempts > 0, now),
             log_tail: step.log_tail.as_deref().map(sanitize_each_line),
             span,
