@@ -3,7 +3,7 @@
 use std::fs;
 
 use serde_json::Value;
-use testbed::s3::S3;
+use testbed::S3;
 
 use crate::containers::isolating;
 use crate::harness::*;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use testbed::s3::S3;
+use testbed::S3;
 
 use super::copied;
 use crate::harness::*;

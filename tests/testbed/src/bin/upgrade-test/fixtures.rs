@@ -9,7 +9,7 @@ use testbed::run;
 use crate::cluster::Cluster;
 
 /// The archives of the other jobs have the same form.
-const KEPT_OF_THE_STORE: [&str; 3] = ["uploads", "logs/default/deleted", "logs/default/mended"];
+const KEPT_OF_THE_STORE: [&str; 4] = ["uploads", "objects", "logs/default/deleted", "logs/default/mended"];
 
 pub fn save(cluster: &Cluster, folder: &Path) {
     let kube = &cluster.bed.kube;
