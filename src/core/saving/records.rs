@@ -43,13 +43,15 @@ impl Hit {
 /// Collects the row of the highest launch for each wanted index, from a step's records in any order.
 pub struct LatestRows {
     wanted: Indexes,
+    /// As in `Gather`.
+    last_launch: u64,
     rows: BTreeMap<u32, Row>,
     value_bytes: usize,
 }
 
 impl LatestRows {
-    pub fn new(wanted: Indexes) -> Self {
-        Self { wanted, rows: BTreeMap::new(), value_bytes: 0 }
+    pub fn new(wanted: Indexes, last_launch: u64) -> Self {
+        Self { wanted, last_launch, rows: BTreeMap::new(), value_bytes: 0 }
     }
 
     /// Whether the record at `place` has to be read. No row has a higher launch than its record's place.
@@ -61,7 +63,9 @@ impl LatestRows {
     }
 
     fn takes(&self, index: u32, launch: u64) -> bool {
-        self.wanted.contains(index) && self.rows.get(&index).is_none_or(|known| known.launch < launch)
+        launch <= self.last_launch
+            && self.wanted.contains(index)
+            && self.rows.get(&index).is_none_or(|known| known.launch < launch)
     }
 
     pub fn add(&mut self, record: Record) {
@@ -144,10 +148,17 @@ mod tests {
     }
 
     fn whole_of(wanted: Indexes, records: impl IntoIterator<Item = Record>) -> Result<Whole, StoreFailure> {
-        let mut latest = LatestRows::new(wanted.clone());
+        let mut latest = LatestRows::new(wanted.clone(), u64::MAX);
         records.into_iter().for_each(|record| latest.add(record));
         let paths = [("model".into(), "model.pt".into())].into();
-        latest.into_whole(&Gather { run: 1, step: "train".into(), indexes: wanted, paths, cache_key: None })
+        latest.into_whole(&Gather {
+            run: 1,
+            step: "train".into(),
+            indexes: wanted,
+            last_launch: u64::MAX,
+            paths,
+            cache_key: None,
+        })
     }
 
     #[test]
@@ -188,12 +199,18 @@ mod tests {
 
     #[test]
     fn a_record_is_read_only_if_it_could_have_a_later_row() {
-        let mut latest = LatestRows::new(Indexes::below(2));
+        let mut latest = LatestRows::new(Indexes::below(2), 8);
         latest.add(saved(Some(0), 5));
         latest.add(saved(Some(1), 3));
-        for (index, launch, is_read) in
-            [(Some(0), 5, false), (Some(0), 6, true), (Some(2), 9, false), (None, 3, false), (None, 4, true)]
-        {
+        for (index, launch, is_read) in [
+            (Some(0), 5, false),
+            (Some(0), 6, true),
+            (Some(2), 7, false),
+            (Some(0), 9, false),
+            (None, 9, false),
+            (None, 3, false),
+            (None, 4, true),
+        ] {
             assert_eq!(latest.could_change(&place(index, launch)), is_read, "{index:?} {launch}");
         }
     }

@@ -25,7 +25,7 @@ pub async fn gather(worker: &Worker, space: &Space, job: &JobRef, gather: &Gathe
     let mut places = list(space, job, gather.run, &gather.step, None).await?;
     places.sort_by_key(|place| (place.index, Reverse(place.launch)));
     let (of_wholes, of_indexes) = places.split_at(places.partition_point(|place| place.index.is_none()));
-    let latest = RefCell::new(LatestRows::new(gather.indexes.clone()));
+    let latest = RefCell::new(LatestRows::new(gather.indexes.clone(), gather.last_launch));
     // Records of the whole array come first, since each spares the reading of all the indexes that it has.
     read(space, job, of_wholes, &latest).await?;
     let reads = of_indexes.chunk_by(|one, other| one.index == other.index).map(|own| read(space, job, own, &latest));
@@ -53,7 +53,7 @@ pub async fn latest_row(space: &Space, job: &JobRef, run: u32, step: &str, index
         tokio::try_join!(list(space, job, run, step, Some(Some(index))), list(space, job, run, step, Some(None)))?;
     let mut places = [of_index, of_wholes].concat();
     places.sort_by_key(|place| Reverse(place.launch));
-    let latest = RefCell::new(LatestRows::new(Indexes::from_iter([index])));
+    let latest = RefCell::new(LatestRows::new(Indexes::from_iter([index]), u64::MAX));
     read(space, job, &places, &latest).await?;
     Ok(latest.into_inner().row(index).cloned())
 }
