@@ -1,5 +1,7 @@
 //! Stores what a task has left, and then the task's record.
 
+use std::collections::BTreeMap;
+
 use super::failure::{Failure, LONG_CALL, SHORT_CALL, in_time};
 use super::transfer::{StoredChanges, StoredTrees, Transfer};
 use super::worker::Worker;
@@ -63,7 +65,30 @@ pub async fn save(worker: &Worker, space: &Space, job: &JobRef, save: &Save) -> 
         Err(failure) => Err(failure),
     };
 
-    // The agent's failure counts only if no earlier try has stored the record.
+    let is_index = save.place.index.is_some();
+    let left_out_if_empty = match &left {
+        Ok((_, ChangeSource::Staged { changes: Changes { tree: None, left_out, .. }, .. })) => Some(left_out.clone()),
+        _ => None,
+    };
+    match (store(space, job, save, transfer.as_ref(), left).await, left_out_if_empty) {
+        // A command that has changed no file has nothing to lose, so its success does not wait for the store.
+        (Err(Failure(StoreFailure::Store(_))), Some(left_out))
+            if staged::wants_only_changes(save) && !is_index && save.cache_key.is_none() =>
+        {
+            Ok(StoreAnswer::Saved { artifacts: BTreeMap::new(), left_out })
+        }
+        (result, _) => result,
+    }
+}
+
+/// The agent's failure in `left` counts only if no earlier try has stored the record.
+async fn store(
+    space: &Space,
+    job: &JobRef,
+    save: &Save,
+    transfer: Option<&Transfer<'_>>,
+    left: Result<(Declared, ChangeSource), Failure>,
+) -> Result<StoreAnswer, Failure> {
     if let Some(record) = in_time(SHORT_CALL, space.record(job, &save.place)).await?
         && !record.has_failed
         && put_record(space, job, &save.place, &record, save.cache_key.as_ref()).await?
@@ -77,7 +102,7 @@ pub async fn save(worker: &Worker, space: &Space, job: &JobRef, save: &Save) -> 
 
     let (declared, changes) = left?;
     for _ in 0..TRIES {
-        let stored = match &transfer {
+        let stored = match transfer {
             Some(transfer) => store_trees(transfer, &declared, &changes).await?,
             None => StoredTrees::default(),
         };
