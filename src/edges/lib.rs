@@ -6,5 +6,6 @@ pub mod fair_semaphore;
 pub mod kubernetes;
 pub mod mesos;
 pub mod registry;
+pub mod spaces;
 pub mod store;
 mod throttle;

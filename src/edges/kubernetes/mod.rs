@@ -14,7 +14,6 @@ pub mod object;
 pub mod own_jobs;
 pub mod reads;
 mod request;
-pub mod spaces;
 pub mod urgent_jobs;
 pub mod watch;
 pub mod writer;

@@ -18,7 +18,7 @@ use self::bounds::Bounds;
 use self::trees::Trees;
 use gpujob_client::access::protocol::{PutQuery, TreeContent, UploadRequest, UploadState};
 use gpujob_client::access::{AccessResult, ErrorKind};
-use gpujob_edges::kubernetes::spaces::space_of;
+use gpujob_edges::spaces::space_of;
 use gpujob_edges::store::uploads::{Arriving, UploadKey};
 use gpujob_edges::store::{Object, Space, Store};
 

@@ -6,8 +6,7 @@ use std::time::Duration;
 use kube::Client;
 use moka::sync::Cache;
 
-use super::request::ClusterError;
-use super::{namespaces, reads};
+use crate::kubernetes::{ClusterError, namespaces, reads};
 use crate::store::{Space, Store};
 use gpujob_core::model::time::Moment;
 use gpujob_core::plan::quota::lowest_storage;
