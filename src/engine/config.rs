@@ -21,7 +21,7 @@ pub struct Config {
     /// How long to keep a volume whose job has vanished without releasing it.
     pub keep_leaked_volumes: Duration,
     pub log_tail: bool,
-    pub archives_output: bool,
+    pub has_store: bool,
     /// How often executors measure memory, and how often at most a job's status follows. `None` turns both off.
     pub memory_sample_period: Option<Duration>,
     /// The agent attribute by which the history tells GPUs apart.
@@ -93,7 +93,7 @@ impl Default for Config {
             quarantine: Some(hours(1)),
             keep_leaked_volumes: hours(168),
             log_tail: true,
-            archives_output: false,
+            has_store: false,
             memory_sample_period: Some(seconds(10)),
             model_attribute: "gpu_model".into(),
             image_proxy: None,

@@ -99,7 +99,7 @@ impl Engine {
             offers: Offers::default(),
             references: ReferenceReads::default(),
             agent_poll: AgentPoll::default(),
-            archiver: Archiver::new(config.archives_output),
+            archiver: Archiver::new(config.has_store),
             accountant: Accountant::default(),
             agent_health: AgentHealth::new(config.quarantine),
             gpu_health: GpuHealth::new(config.quarantine),

@@ -43,7 +43,7 @@ fn acknowledgements(script: &Script) -> usize {
 #[test]
 fn a_store_that_stays_away_delays_no_step_is_told_of_once_and_holds_an_agent_for_an_hour_at_most() {
     let mut script = Script::start(json!({"steps": [{"name": "a", "script": "x"}, {"name": "b", "script": "x"}]}));
-    script.config.archives_output = true;
+    script.config.has_store = true;
     script.restart();
     for _ in 0..2 {
         script.offer();

@@ -205,7 +205,7 @@ fn jobs_that_wait_for_each_other_fail_with_the_field_and_the_cycle() {
 #[test]
 fn a_job_that_waits_for_another_has_no_place_in_the_queue() {
     let mut script = Script::start(after("other"));
-    script.config.archives_output = true;
+    script.config.has_store = true;
     script.restart();
     create(&mut script, "other", json!({"steps": [{"name": "a", "script": "x", "artifacts": {"table": "out"}}]}));
     create(&mut script, "user", using("other", "a"));

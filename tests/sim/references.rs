@@ -102,7 +102,7 @@ fn an_array_whose_secret_goes_while_an_index_is_saved_says_so_afterwards() {
     spec["steps"][0]["array"] = json!({"count": 2});
     spec["steps"][0]["artifacts"] = json!({"model": "out"});
     let mut script = Script::start(spec);
-    script.config.archives_output = true;
+    script.config.has_store = true;
     script.restart();
     script.answer_reads(&secret("TOKEN", "1"));
     let mut offer = large_offer(0);

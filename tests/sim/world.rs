@@ -85,10 +85,10 @@ pub fn config() -> Config {
 }
 
 /// Each namespace has a Unix user of its own, so its first launch waits for the history.
-fn config_of_world(roles: Vec<String>, archives_output: bool, has_image_proxy: bool) -> Config {
+fn config_of_world(roles: Vec<String>, has_store: bool, has_image_proxy: bool) -> Config {
     let policy = Policy { task_users: vec!["{namespace}".parse().unwrap()], ..Policy::default() };
     let image_proxy = has_image_proxy.then(images::proxy);
-    Config { roles, archives_output, policy, image_proxy, memory_sample_period: Some(seconds(10)), ..config() }
+    Config { roles, has_store, policy, image_proxy, memory_sample_period: Some(seconds(10)), ..config() }
 }
 
 pub fn engine(now: Now) -> Engine {
@@ -115,7 +115,7 @@ impl World {
         let foreign =
             VolumeId { installation: "other".into(), namespace: "default".into(), uid: "theirs".into(), launch: 1 };
         mesos.agents.get_mut("agent-0").unwrap().volumes.insert(foreign, roles[0].clone());
-        let archives_output = seed % 2 == 1;
+        let has_store = seed % 2 == 1;
         let burst_rate = random.choice([0, 30, 80]).unwrap();
         let mut world = Self {
             random,
@@ -126,9 +126,9 @@ impl World {
             audit: Audit::default(),
             mesos,
             has_workflows: seed % 5 >= 3,
-            engine: Engine::new(config_of_world(roles, archives_output, image_proxy.is_some()), true_clocks(now)),
+            engine: Engine::new(config_of_world(roles, has_store, image_proxy.is_some()), true_clocks(now)),
             image_proxy,
-            archive: archives_output.then(Archive::default),
+            archive: has_store.then(Archive::default),
             requests: Vec::new(),
             stragglers: Vec::new(),
             echoes: Vec::new(),

@@ -168,7 +168,7 @@ async fn build_controller(
             quarantine: unless_zero(seconds(flags.quarantine_seconds)),
             keep_leaked_volumes: hours(flags.keep_leaked_volumes_hours),
             log_tail: flags.log_tail,
-            archives_output: store.is_some(),
+            has_store: store.is_some(),
             memory_sample_period: unless_zero(seconds(flags.memory_sample_seconds)),
             model_attribute: flags.model_attribute,
             image_proxy: flags.images.proxy(),

@@ -61,7 +61,7 @@ impl Erratic {
         let mut random = Rng::with_seed(seed);
         let now = Moment(1_800_000_000_000);
         let mut config = Config { infrastructure_retries: 2, policy: Policy::unlimited(), ..config() };
-        config.archives_output = random.u8(..4) > 0;
+        config.has_store = random.u8(..4) > 0;
         config.log_tail = random.u8(..8) > 0;
         config.memory_sample_period = random.bool().then_some(Duration::from_secs(10));
         config.reclaim_idle_after = random.bool().then_some(Duration::from_secs(1));

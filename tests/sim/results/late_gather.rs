@@ -36,7 +36,7 @@ fn the_results_after_an_edit_do_not_enter_the_cache_under_the_key_from_before_it
     let step =
         json!({"name": "a", "script": "x", "array": {"count": 1}, "artifacts": {ARTIFACT: "out"}, "cache": true});
     let (mut script, mut space) = (Script::start(json!({"steps": [step]})), Space::default());
-    script.config.archives_output = true;
+    script.config.has_store = true;
     script.restart();
     let [old, new] = [b"x", b"y"].map(|script| ContentDigest::of(script));
     let late = run(&mut script, &mut space, old);

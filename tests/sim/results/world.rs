@@ -84,7 +84,7 @@ pub struct Run {
 
 fn config() -> Config {
     Config {
-        archives_output: true,
+        has_store: true,
         image_proxy: Some(images::proxy()),
         policy: Policy::unlimited(),
         ..crate::world::config()

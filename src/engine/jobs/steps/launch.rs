@@ -57,7 +57,7 @@ pub fn record(
     }
     let of_gang = step_plan.gang().map(|gang| variables::of_gang(gang, &grants)).unwrap_or_default();
     let first_worker = step_plan.gang().map(GangPlan::first_worker);
-    let is_saved = context.config.archives_output && (step_plan.stages_files() || step_plan.results().is_cached);
+    let is_saved = context.config.has_store && (step_plan.stages_files() || step_plan.results().is_cached);
     // A preparation has no time limit, since downloads do not count towards the step's time.
     let timeout = if preparation.is_some() { None } else { step_plan.timeout };
 

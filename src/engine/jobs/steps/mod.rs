@@ -200,7 +200,7 @@ impl ReadySteps<'_> {
     }
 
     fn has_store_and_artifacts(&mut self, plan: &StepPlan, position: usize, context: &Context) -> bool {
-        if plan.needs_store() && !context.config.archives_output {
+        if plan.needs_store() && !context.config.has_store {
             let detail =
                 "needs a store for its results, and the controller has no --store; ask whoever runs gpujob for one";
             set_waiting(&mut self.status.steps[position], Reason::StoreUnavailable, detail);

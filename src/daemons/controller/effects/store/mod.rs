@@ -43,7 +43,8 @@ use gpujob_core::model::text;
 use gpujob_core::model::time::Moment;
 use gpujob_edges::clock;
 use gpujob_edges::kubernetes::events::QueuedEvent;
-use gpujob_edges::kubernetes::{ClusterError, namespaces, reads, spaces};
+use gpujob_edges::kubernetes::{ClusterError, namespaces, reads};
+use gpujob_edges::spaces;
 use gpujob_edges::store::{Space, Store};
 
 /// Short, because a Mesos offer may be held until the answer comes.

@@ -263,7 +263,14 @@ async fn an_array_is_gathered_and_each_index_is_given_its_latest_part() {
 
     let gather = |size| {
         let indexes = Indexes::below(size);
-        bed.ask(StoreAction::Gather(Gather { run: 1, step: "train".into(), indexes, paths: last_launch: u64::MAX, paths(), cache_key: None }))
+        bed.ask(StoreAction::Gather(Gather {
+            run: 1,
+            step: "train".into(),
+            indexes,
+            last_launch: u64::MAX,
+            paths: paths(),
+            cache_key: None,
+        }))
     };
     assert!(matches!(gather(3).await, Err(StoreFailure::Gone(_))));
     let whole = model_in(gather(2).await);
