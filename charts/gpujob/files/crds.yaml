@@ -47,6 +47,28 @@ spec:
                 maximum: 315360000.0
                 minimum: 1.0
                 type: integer
+              after:
+                description: Other jobs of this namespace that have to end before any step of this job starts.
+                items:
+                  description: Another job that has to end first.
+                  properties:
+                    job:
+                      description: A GpuJob of this namespace.
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                      type: string
+                    when:
+                      description: "How that job must end: Succeeded (the default), Failed, or either way (Always). If it ends otherwise, this job fails."
+                      enum:
+                      - Succeeded
+                      - Failed
+                      - Always
+                      type: string
+                  required:
+                  - job
+                  type: object
+                maxItems: 100
+                type: array
               cancel:
                 description: When true, the running task is stopped, with its grace period, and the job fails with the reason Cancelled. Its status and its workspace stay.
                 type: boolean
@@ -548,7 +570,7 @@ spec:
                           minItems: 1
                           type: array
                         valuesFrom:
-                          description: "Instead: a CEL expression that gives a list, or text with one value a line, such as steps.split.outputs.shards. With no values, the step succeeds at once."
+                          description: "Instead: a CEL expression that gives a list, or text with one value a line, such as steps.split.outputs.shards. Or else just steps.STEP.artifacts.NAME, for the lines of that file. With no values, the step succeeds at once."
                           maxLength: 500
                           minLength: 1
                           type: string
@@ -556,6 +578,17 @@ spec:
                       x-kubernetes-validations:
                       - message: set exactly one of count and values, or else valuesFrom
                         rule: "has(self.valuesFrom) ? !has(self.count) && !has(self.values) : has(self.count) != has(self.values)"
+                    artifacts:
+                      additionalProperties:
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                      description: "Names for files or folders of the working directory, such as {model: model.pt}. They are kept in the store when the step succeeds, each index's apart. With nodes or groups they come from the same member as the outputs."
+                      maxProperties: 32
+                      type: object
+                    cache:
+                      description: When true, and this namespace has run the same work before, the step takes that run's artifacts and outputs and does not run. Not together with a workspace, volumes or fetch.
+                      type: boolean
                     command:
                       description: "The program and its arguments, passed unchanged: neither $VAR nor $(VAR) is expanded. With an image, leave out both this and script to run its entrypoint."
                       items:
@@ -1288,7 +1321,7 @@ spec:
                       minimum: 1.0
                       type: integer
                     outputs:
-                      description: "Names of files that the step writes in $GPUJOB_OUTPUTS: letters, digits, _, - and dots. Their text is stored in status, up to 32Ki each and 64Ki for the job. With nodes they are rank 0's, and with groups those of the first member that is no helper."
+                      description: "Names of files that the step writes in $GPUJOB_OUTPUTS: letters, digits, _, - and dots. Their text is stored in status, up to 32Ki each and 64Ki for the job. With nodes they are rank 0's, and with groups those of the first member that is no helper. An array's are kept in the store instead."
                       items:
                         maxLength: 63
                         pattern: ^[A-Za-z0-9_][A-Za-z0-9_.-]*$
@@ -1510,6 +1543,20 @@ spec:
                       maxLength: 253
                       minLength: 1
                       type: string
+                    saveChanges:
+                      description: Keeps in the store the files that the step has made or changed in its working directory, however it ends. gpujob run sets this for a command. Not together with a workspace.
+                      properties:
+                        maxSize:
+                          description: The most that is saved, such as 5Gi. Past that, the largest files are left out and named.
+                          maxLength: 24
+                          pattern: ^(([1-9][0-9]{0,11}(\.[0-9]+)?)(Ki|k)|([1-9][0-9]{0,8}(\.[0-9]+)?)Mi?|([1-9][0-9]{0,5}(\.[0-9]+)?)Gi?|([1-9][0-9]{0,2}(\.[0-9]+)?)Ti?|0?\.0*[1-9][0-9]*(Ki|k|[MGT]i?))$
+                          x-kubernetes-int-or-string: true
+                          x-kubernetes-validations:
+                          - message: "write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte"
+                            rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
+                      required:
+                      - maxSize
+                      type: object
                     script:
                       description: "A script, run by the interpreter on its #! line, else by bash -eo pipefail, else by sh -e."
                       minLength: 1
@@ -1524,6 +1571,41 @@ spec:
                       maximum: 315360000.0
                       minimum: 1.0
                       type: integer
+                    uses:
+                      description: Artifacts of ancestors or of other jobs, to put in the working directory on whichever agent the step gets.
+                      items:
+                        description: An artifact of another step, which is put in this step's working directory.
+                        properties:
+                          artifact:
+                            description: The artifact's name in that step.
+                            maxLength: 63
+                            pattern: ^[A-Za-z0-9_][A-Za-z0-9_.-]*$
+                            type: string
+                          job:
+                            description: Another GpuJob of this namespace, which has the step. This step then waits until that step has succeeded.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            type: string
+                          path:
+                            description: Where to put it, relative to the working directory. Defaults to the artifact's name. An array's artifact is a folder with a folder for each index that has succeeded.
+                            maxLength: 1024
+                            minLength: 1
+                            type: string
+                          perIndex:
+                            description: "Between arrays of one size: each index gets only the artifact of the same index."
+                            type: boolean
+                          step:
+                            description: The step that has made the artifact. Without job, it must be an ancestor.
+                            maxLength: 63
+                            minLength: 1
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                            type: string
+                        required:
+                        - artifact
+                        - step
+                        type: object
+                      maxItems: 32
+                      type: array
                     volumes:
                       description: Folders of the agent to mount. The controller must allow each with --allow-host-path.
                       items:
@@ -1588,8 +1670,6 @@ spec:
                     rule: "!has(self.groups) || !has(self.array) && !has(self.nodes)"
                   - message: sameAttribute needs nodes or groups
                     rule: "!has(self.sameAttribute) || has(self.nodes) || has(self.groups)"
-                  - message: an array has no outputs; write its results to the workspace, and read them in a later step
-                    rule: "!(has(self.array) && has(self.outputs))"
                 maxItems: 100
                 minItems: 1
                 type: array
@@ -1605,7 +1685,7 @@ spec:
                 minimum: 0.0
                 type: integer
               upload:
-                description: The digest of an archive in this namespace's store, as gpujob run --upload sets it. It is unpacked into each step's working directory. A new one revives a failed step, and repeats none that has succeeded.
+                description: The digest of a folder in this namespace's store, as gpujob run --upload sets it. It is unpacked into each step's working directory. A new one revives a failed step, and repeats none that has succeeded.
                 maxLength: 71
                 pattern: ^sha256:[0-9a-f]{64}$
                 type: string
@@ -1655,6 +1735,22 @@ spec:
               observedGeneration: -1
             description: What has happened so far. Written by the controller.
             properties:
+              after:
+                description: How far spec.after has come.
+                properties:
+                  endedJobs:
+                    additionalProperties:
+                      type: boolean
+                    description: Until then, the jobs that have ended as required, each with whether it has succeeded. Such a job may be deleted.
+                    type: object
+                  hasHeld:
+                    description: All its conditions have held, so this run no longer looks at the other jobs.
+                    type: boolean
+                  run:
+                    description: The run that this is about.
+                    minimum: 0.0
+                    type: integer
+                type: object
               completionTime:
                 description: When the job succeeded or failed.
                 format: date-time
@@ -1775,6 +1871,9 @@ spec:
                       type: integer
                     hasUnreadOutputs:
                       description: It writes the step's outputs, and they have not been read from its sandbox yet.
+                      type: boolean
+                    hasUnsavedResults:
+                      description: What it leaves is kept in the store, and is not there yet.
                       type: boolean
                     host:
                       description: The agent's host name.
@@ -2008,6 +2107,9 @@ spec:
                       type: integer
                     hasUnreadOutputs:
                       description: It writes the step's outputs, and they have not been read from its sandbox yet.
+                      type: boolean
+                    hasUnsavedResults:
+                      description: What it leaves is kept in the store, and is not there yet.
                       type: boolean
                     host:
                       description: The agent's host name.
@@ -2342,6 +2444,43 @@ spec:
                       description: When an edit, a retryId or a runId made the job go on from this step.
                       format: date-time
                       type: string
+                    results:
+                      description: What it has put in the store, and taken from there.
+                      properties:
+                        artifacts:
+                          additionalProperties:
+                            type: string
+                          description: The digest of each of its artifacts, once it has succeeded. An array's digest covers all indexes.
+                          type: object
+                        cacheKey:
+                          description: With cache, the key of its work.
+                          type: string
+                        cacheKeyParts:
+                          additionalProperties:
+                            type: string
+                          description: A short digest of each part of that key, which later tells what has changed.
+                          type: object
+                        cacheNote:
+                          description: Whose result it has taken from the cache, or else why it ran.
+                          type: string
+                        cachedUpload:
+                          description: With the reason Cached, the upload that the result was made with.
+                          type: string
+                        hasMixedKeys:
+                          description: Its indexes have run with different keys, so its result does not enter the cache.
+                          type: boolean
+                        leftOut:
+                          description: With saveChanges, which changed files were not saved, and why.
+                          type: string
+                        skipsCache:
+                          description: It was named in retryFrom, so it runs whatever the cache has.
+                          type: boolean
+                        usedOfOtherJobs:
+                          additionalProperties:
+                            type: string
+                          description: The digest of each artifact that it uses of another job, by its path. It stays, whatever becomes of that job.
+                          type: object
+                      type: object
                     retriesUsed:
                       description: How much of retries.limit is spent.
                       minimum: 0.0
@@ -2437,6 +2576,9 @@ spec:
                             type: integer
                           hasUnreadOutputs:
                             description: It writes the step's outputs, and they have not been read from its sandbox yet.
+                            type: boolean
+                          hasUnsavedResults:
+                            description: What it leaves is kept in the store, and is not there yet.
                             type: boolean
                           host:
                             description: The agent's host name.
@@ -2717,6 +2859,14 @@ spec:
                 x-kubernetes-validations:
                 - message: "write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte"
                   rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
+              storage:
+                description: The most that the namespace keeps in the store, such as 2Ti. Defaults to the server's --store-quota.
+                maxLength: 24
+                pattern: ^(([1-9][0-9]{0,11}(\.[0-9]+)?)(Ki|k)|([1-9][0-9]{0,8}(\.[0-9]+)?)Mi?|([1-9][0-9]{0,5}(\.[0-9]+)?)Gi?|([1-9][0-9]{0,2}(\.[0-9]+)?)Ti?|0?\.0*[1-9][0-9]*(Ki|k|[MGT]i?))$
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: "write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte"
+                  rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
               urgentJobs:
                 description: The names of GpuJobs of this namespace that go before all others. All room that they could use is kept for them while they wait, and preemptible jobs are stopped for them. gpujob expedite sets this.
                 items:
@@ -2866,6 +3016,28 @@ spec:
                         maximum: 315360000.0
                         minimum: 1.0
                         type: integer
+                      after:
+                        description: Other jobs of this namespace that have to end before any step of this job starts.
+                        items:
+                          description: Another job that has to end first.
+                          properties:
+                            job:
+                              description: A GpuJob of this namespace.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              type: string
+                            when:
+                              description: "How that job must end: Succeeded (the default), Failed, or either way (Always). If it ends otherwise, this job fails."
+                              enum:
+                              - Succeeded
+                              - Failed
+                              - Always
+                              type: string
+                          required:
+                          - job
+                          type: object
+                        maxItems: 100
+                        type: array
                       cancel:
                         description: When true, the running task is stopped, with its grace period, and the job fails with the reason Cancelled. Its status and its workspace stay.
                         type: boolean
@@ -3367,7 +3539,7 @@ spec:
                                   minItems: 1
                                   type: array
                                 valuesFrom:
-                                  description: "Instead: a CEL expression that gives a list, or text with one value a line, such as steps.split.outputs.shards. With no values, the step succeeds at once."
+                                  description: "Instead: a CEL expression that gives a list, or text with one value a line, such as steps.split.outputs.shards. Or else just steps.STEP.artifacts.NAME, for the lines of that file. With no values, the step succeeds at once."
                                   maxLength: 500
                                   minLength: 1
                                   type: string
@@ -3375,6 +3547,17 @@ spec:
                               x-kubernetes-validations:
                               - message: set exactly one of count and values, or else valuesFrom
                                 rule: "has(self.valuesFrom) ? !has(self.count) && !has(self.values) : has(self.count) != has(self.values)"
+                            artifacts:
+                              additionalProperties:
+                                maxLength: 1024
+                                minLength: 1
+                                type: string
+                              description: "Names for files or folders of the working directory, such as {model: model.pt}. They are kept in the store when the step succeeds, each index's apart. With nodes or groups they come from the same member as the outputs."
+                              maxProperties: 32
+                              type: object
+                            cache:
+                              description: When true, and this namespace has run the same work before, the step takes that run's artifacts and outputs and does not run. Not together with a workspace, volumes or fetch.
+                              type: boolean
                             command:
                               description: "The program and its arguments, passed unchanged: neither $VAR nor $(VAR) is expanded. With an image, leave out both this and script to run its entrypoint."
                               items:
@@ -4107,7 +4290,7 @@ spec:
                               minimum: 1.0
                               type: integer
                             outputs:
-                              description: "Names of files that the step writes in $GPUJOB_OUTPUTS: letters, digits, _, - and dots. Their text is stored in status, up to 32Ki each and 64Ki for the job. With nodes they are rank 0's, and with groups those of the first member that is no helper."
+                              description: "Names of files that the step writes in $GPUJOB_OUTPUTS: letters, digits, _, - and dots. Their text is stored in status, up to 32Ki each and 64Ki for the job. With nodes they are rank 0's, and with groups those of the first member that is no helper. An array's are kept in the store instead."
                               items:
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9_][A-Za-z0-9_.-]*$
@@ -4329,6 +4512,20 @@ spec:
                               maxLength: 253
                               minLength: 1
                               type: string
+                            saveChanges:
+                              description: Keeps in the store the files that the step has made or changed in its working directory, however it ends. gpujob run sets this for a command. Not together with a workspace.
+                              properties:
+                                maxSize:
+                                  description: The most that is saved, such as 5Gi. Past that, the largest files are left out and named.
+                                  maxLength: 24
+                                  pattern: ^(([1-9][0-9]{0,11}(\.[0-9]+)?)(Ki|k)|([1-9][0-9]{0,8}(\.[0-9]+)?)Mi?|([1-9][0-9]{0,5}(\.[0-9]+)?)Gi?|([1-9][0-9]{0,2}(\.[0-9]+)?)Ti?|0?\.0*[1-9][0-9]*(Ki|k|[MGT]i?))$
+                                  x-kubernetes-int-or-string: true
+                                  x-kubernetes-validations:
+                                  - message: "write a size with a unit, such as 512Mi or 4Gi: Mesos users mean megabytes by 4096 and 512m, but to Kubernetes they are bytes and thousandths of a byte"
+                                    rule: self.endsWith('i') || self.endsWith('k') || self.endsWith('M') || self.endsWith('G') || self.endsWith('T')
+                              required:
+                              - maxSize
+                              type: object
                             script:
                               description: "A script, run by the interpreter on its #! line, else by bash -eo pipefail, else by sh -e."
                               minLength: 1
@@ -4343,6 +4540,41 @@ spec:
                               maximum: 315360000.0
                               minimum: 1.0
                               type: integer
+                            uses:
+                              description: Artifacts of ancestors or of other jobs, to put in the working directory on whichever agent the step gets.
+                              items:
+                                description: An artifact of another step, which is put in this step's working directory.
+                                properties:
+                                  artifact:
+                                    description: The artifact's name in that step.
+                                    maxLength: 63
+                                    pattern: ^[A-Za-z0-9_][A-Za-z0-9_.-]*$
+                                    type: string
+                                  job:
+                                    description: Another GpuJob of this namespace, which has the step. This step then waits until that step has succeeded.
+                                    maxLength: 253
+                                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                    type: string
+                                  path:
+                                    description: Where to put it, relative to the working directory. Defaults to the artifact's name. An array's artifact is a folder with a folder for each index that has succeeded.
+                                    maxLength: 1024
+                                    minLength: 1
+                                    type: string
+                                  perIndex:
+                                    description: "Between arrays of one size: each index gets only the artifact of the same index."
+                                    type: boolean
+                                  step:
+                                    description: The step that has made the artifact. Without job, it must be an ancestor.
+                                    maxLength: 63
+                                    minLength: 1
+                                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                    type: string
+                                required:
+                                - artifact
+                                - step
+                                type: object
+                              maxItems: 32
+                              type: array
                             volumes:
                               description: Folders of the agent to mount. The controller must allow each with --allow-host-path.
                               items:
@@ -4407,8 +4639,6 @@ spec:
                             rule: "!has(self.groups) || !has(self.array) && !has(self.nodes)"
                           - message: sameAttribute needs nodes or groups
                             rule: "!has(self.sameAttribute) || has(self.nodes) || has(self.groups)"
-                          - message: an array has no outputs; write its results to the workspace, and read them in a later step
-                            rule: "!(has(self.array) && has(self.outputs))"
                         maxItems: 100
                         minItems: 1
                         type: array
@@ -4424,7 +4654,7 @@ spec:
                         minimum: 0.0
                         type: integer
                       upload:
-                        description: The digest of an archive in this namespace's store, as gpujob run --upload sets it. It is unpacked into each step's working directory. A new one revives a failed step, and repeats none that has succeeded.
+                        description: The digest of a folder in this namespace's store, as gpujob run --upload sets it. It is unpacked into each step's working directory. A new one revives a failed step, and repeats none that has succeeded.
                         maxLength: 71
                         pattern: ^sha256:[0-9a-f]{64}$
                         type: string
@@ -5583,6 +5813,41 @@ spec:
                     maximum: 315360000.0
                     minimum: 1.0
                     type: integer
+                  uses:
+                    description: Artifacts of ancestors or of other jobs, to put in the working directory on whichever agent the step gets.
+                    items:
+                      description: An artifact of another step, which is put in this step's working directory.
+                      properties:
+                        artifact:
+                          description: The artifact's name in that step.
+                          maxLength: 63
+                          pattern: ^[A-Za-z0-9_][A-Za-z0-9_.-]*$
+                          type: string
+                        job:
+                          description: Another GpuJob of this namespace, which has the step. This step then waits until that step has succeeded.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          type: string
+                        path:
+                          description: Where to put it, relative to the working directory. Defaults to the artifact's name. An array's artifact is a folder with a folder for each index that has succeeded.
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        perIndex:
+                          description: "Between arrays of one size: each index gets only the artifact of the same index."
+                          type: boolean
+                        step:
+                          description: The step that has made the artifact. Without job, it must be an ancestor.
+                          maxLength: 63
+                          minLength: 1
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                      required:
+                      - artifact
+                      - step
+                      type: object
+                    maxItems: 32
+                    type: array
                   volumes:
                     description: Folders of the agent to mount. The controller must allow each with --allow-host-path.
                     items:
