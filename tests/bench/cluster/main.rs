@@ -12,6 +12,7 @@ mod ours;
 mod peer;
 mod plain_http;
 mod real;
+mod results;
 mod scale;
 mod soak;
 mod table;
@@ -48,6 +49,7 @@ enum Part {
     Branches,
     Growth,
     Transfer,
+    Results,
     Gpus,
     Images,
     Engine,
@@ -119,6 +121,9 @@ async fn main() -> ExitCode {
     if wants(Part::Transfer) {
         eprintln!("Measuring: transfers");
         transfer::measure(&mut table);
+    }
+    if wants(Part::Results) {
+        results::measure(&mut table);
     }
     if wants(Part::Gpus) {
         eprintln!("Measuring: the cost of measuring GPUs");

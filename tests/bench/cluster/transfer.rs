@@ -13,7 +13,7 @@ use testbed::{Testbed, built, eventually, run};
 use crate::table::{Table, Target};
 use crate::{plain_http, usage};
 
-const GIB: usize = 1024;
+pub const GIB: usize = 1024;
 const DATA: &str = "project/data";
 const ROUNDS: usize = 5;
 const POLL_PERIOD: Duration = Duration::from_millis(10);
@@ -114,7 +114,7 @@ fn measure_small_files_in(bed: &Testbed, table: &mut Table, count: usize) {
 }
 
 /// Each round has new bytes, so the store never has them already.
-fn write_noise(bed: &Testbed, name: &str, mebibytes: usize) -> String {
+pub fn write_noise(bed: &Testbed, name: &str, mebibytes: usize) -> String {
     let path = bed.dir.write(name, "");
     let mut file = File::create(&path).unwrap();
     let mut piece = vec![0; 1 << 20];
@@ -126,7 +126,7 @@ fn write_noise(bed: &Testbed, name: &str, mebibytes: usize) -> String {
 }
 
 /// Gives every measurement the same start.
-fn settle(bed: &Testbed) {
+pub fn settle(bed: &Testbed) {
     // Otherwise it would pay for writing out what came before it.
     run(&mut Command::new("sync"), "").unwrap();
     // A virtual machine may give free memory back to its host, and writing to a file then takes four times as long. That
@@ -134,24 +134,27 @@ fn settle(bed: &Testbed) {
     fs::remove_file(write_noise(bed, "warm-up", 3 * GIB)).unwrap();
 }
 
-fn assert_same_and_remove(original: &str, copy: &Path) {
+pub fn assert_same_and_remove(original: &str, copy: &Path) {
     run(Command::new("cmp").arg(original).arg(copy), "").unwrap();
     fs::remove_file(copy).unwrap();
 }
 
-fn plain_round(bed: &Testbed, url: &str, data: &str) -> Round {
+/// One request through the API server.
+pub fn time_curl(bed: &Testbed, url: &str, arguments: [&str; 2]) -> Duration {
     let kubeconfig: Value = serde_json::from_slice(&fs::read(&bed.kube.kubeconfig).unwrap()).unwrap();
     let authorization = format!("Authorization: Bearer {}", kubeconfig["users"][0]["user"]["token"].as_str().unwrap());
-    let curl = |arguments: [&str; 2]| {
-        let mut curl = Command::new("curl");
-        curl.args(["-fsS", "--http1.1", "--noproxy", "*", "-H", "Expect:", "-H", &authorization, "--cacert"])
-            .arg(bed.kube.authority());
-        settle(bed);
-        let start = Instant::now();
-        run(curl.args(arguments).arg(url).current_dir(&bed.dir.path), "").unwrap();
-        start.elapsed()
-    };
-    let round = Round { into: curl(["-T", data]), out: curl(["-o", "copy"]), megabytes: 0.0 };
+    let mut curl = Command::new("curl");
+    curl.args(["-fsS", "--http1.1", "--noproxy", "*", "-H", "Expect:", "-H", &authorization, "--cacert"])
+        .arg(bed.kube.authority());
+    settle(bed);
+    let start = Instant::now();
+    run(curl.args(arguments).arg(url).current_dir(&bed.dir.path), "").unwrap();
+    start.elapsed()
+}
+
+fn plain_round(bed: &Testbed, url: &str, data: &str) -> Round {
+    let round =
+        Round { into: time_curl(bed, url, ["-T", data]), out: time_curl(bed, url, ["-o", "copy"]), megabytes: 0.0 };
     assert_same_and_remove(data, &bed.dir.path.join("copy"));
     fs::remove_file(bed.dir.path.join("plain")).unwrap();
     round
@@ -174,7 +177,7 @@ fn our_round(bed: &Testbed, data: &str) -> Round {
 }
 
 /// Returns the time from the command's start until it says `done`, and its peak memory in MB.
-fn time_until(bed: &Testbed, arguments: &str, done: &str) -> (Duration, f64) {
+pub fn time_until(bed: &Testbed, arguments: &str, done: &str) -> (Duration, f64) {
     let mut command = Command::new(built("gpujob"));
     command.args(arguments.split(' ')).envs(bed.kube.client_variables()).current_dir(&bed.dir.path);
     settle(bed);
