@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use super::end;
 use super::outcome::{Ending, Outcome, Verdict};
-use super::store_requests::{Progress, StoreRequests, Subject, cause};
+use super::store_requests::{Progress, StoreRequests, Subject, Try, cause};
 use crate::jobs::context::Context;
 use crate::jobs::spec::JobSpec;
 use crate::jobs::summary::step::{Failure, set_phase, task_on_host};
@@ -43,8 +43,18 @@ pub fn advance(
             let step = &status.steps[position];
             let Some(task) = step.tasks.iter().find(|task| task.id == task_id) else { continue };
             let action = || StoreAction::Save(save_of(task, step, plan, status.run));
-            let progress = requests.ask(&spec.id, &Subject::Save(task_id.clone()), action, context.effects, alarm);
-            if let Some(outcome) = take_in(progress, &mut status.steps[position], &task_id, plan, context, alarm) {
+            let subject = Subject::Save(task_id.clone());
+            let progress = requests.ask(&spec.id, &subject, action, context.effects, alarm);
+            let step = &mut status.steps[position];
+            let outcome = match progress {
+                Progress::Waiting(failure) => {
+                    let task = step.tasks.iter_mut().find(|task| task.id == task_id);
+                    task.and_then(|task| wait(task, failure, requests.try_of(&subject), plan, context, alarm))
+                }
+                Progress::Answered(answer) => saved(step, answer),
+                Progress::Failed(failure) => Some(not_saved(failure)),
+            };
+            if let Some(outcome) = outcome {
                 finish(status, &task_id, outcome, context);
             }
         }
@@ -79,49 +89,50 @@ pub fn key_of(step: &StepStatus) -> Option<CacheKey> {
     Some(CacheKey { digest: results.cache_key.as_ref()?.parse().ok()?, parts: results.cache_key_parts.clone() })
 }
 
-/// Returns how the attempt has ended, once that is known.
-fn take_in(
-    progress: Progress,
-    step: &mut StepStatus,
-    task_id: &TaskId,
+fn saved(step: &mut StepStatus, answer: StoreAnswer) -> Option<Outcome> {
+    let StoreAnswer::Saved { artifacts, left_out } = answer else { return None };
+    if step.array_size.is_none() {
+        record_artifacts(step, &artifacts);
+    }
+    if let Some(left_out) = left_out {
+        step.results_mut().left_out = Some(text::line(&left_out));
+    }
+    Some(Outcome::new(Verdict::Succeeded, Reason::Completed, "succeeded"))
+}
+
+fn not_saved(Failure { reason, detail }: Failure) -> Outcome {
+    let detail = if reason == Reason::ArtifactUnavailable {
+        format!("succeeded, but its results are lost: {detail}; gpujob retry runs it again")
+    } else {
+        format!("exited with code 0, but {detail}")
+    };
+    Outcome::new(Verdict::OwnFailure, reason, detail)
+}
+
+/// Notes since when the agent is silent. Returns an outcome if the step's policy gives up on the agent.
+fn wait(
+    task: &mut TaskRecord,
+    last_failure: Option<StoreFailure>,
+    present_try: Try,
     plan: &StepPlan,
     context: &Context,
     alarm: &mut Alarm,
 ) -> Option<Outcome> {
-    match progress {
-        Progress::Answered(StoreAnswer::Saved { artifacts, left_out }) => {
-            if step.array_size.is_none() {
-                record_artifacts(step, &artifacts);
-            }
-            if let Some(left_out) = left_out {
-                step.results_mut().left_out = Some(text::line(&left_out));
-            }
-            Some(Outcome::new(Verdict::Succeeded, Reason::Completed, "succeeded"))
+    if !matches!(last_failure, Some(StoreFailure::Agent(_))) {
+        // A new leader keeps the time until its own first try has ended.
+        if last_failure.is_some() || present_try == Try::Recovered {
+            task.unreachable_time = None;
         }
-        Progress::Failed(Failure { reason: Reason::ArtifactUnavailable, detail }) => {
-            let detail = format!("succeeded, but its results are lost: {detail}; gpujob retry runs it again");
-            Some(Outcome::new(Verdict::OwnFailure, Reason::ArtifactUnavailable, detail))
-        }
-        Progress::Failed(Failure { reason, detail }) => {
-            Some(Outcome::new(Verdict::OwnFailure, reason, format!("exited with code 0, but {detail}")))
-        }
-        // A new leader keeps `unreachable_time` until its own first try has ended.
-        Progress::Answered(_) | Progress::Waiting(None) => None,
-        Progress::Waiting(Some(failure)) => {
-            let task = step.tasks.iter_mut().find(|task| task.id == *task_id)?;
-            if !matches!(failure, StoreFailure::Agent(_)) {
-                task.unreachable_time = None;
-                return None;
-            }
-            let since = Moment::after(task.unreachable_time.get_or_insert(context.now.wall.stamp()));
-            let may_give_up = plan.retries.on_unreachable == Some(OnUnreachable::Relaunch);
-            if !may_give_up || !alarm.due_by_wall(since + context.config.unreachable_grace) {
-                return None;
-            }
-            let detail = "succeeded, but stayed unreachable before its results were saved";
-            Some(Outcome::new(Verdict::InfrastructureFailure, Reason::Unreachable, detail))
-        }
+        return None;
     }
+    let since = Moment::after(task.unreachable_time.get_or_insert(context.now.wall.stamp()));
+    // A try that is in flight may be saving the results, so only its failure can lead to giving up.
+    let may_give_up = plan.retries.on_unreachable == Some(OnUnreachable::Relaunch) && present_try == Try::None;
+    if !may_give_up || !alarm.due_by_wall(since + context.config.unreachable_grace) {
+        return None;
+    }
+    let detail = "succeeded, but stayed unreachable before its results were saved";
+    Some(Outcome::new(Verdict::InfrastructureFailure, Reason::Unreachable, detail))
 }
 
 pub fn record_artifacts(step: &mut StepStatus, artifacts: &BTreeMap<String, ContentDigest>) {
@@ -152,15 +163,17 @@ pub fn forget_unsaved(step: &mut StepStatus) {
 
 /// Says in the step's message what is being saved, or why that cannot be done yet. `has_other_work` is for an array
 /// with indexes that run or could start, whose message is about those.
-pub fn describe(step: &mut StepStatus, requests: &StoreRequests, has_other_work: bool) {
+pub fn describe(step: &mut StepStatus, requests: &StoreRequests, has_other_work: bool, has_branches: bool) {
     let failure_of = |task: &TaskRecord| requests.last_failure(&Subject::Save(task.id.clone()));
     let Some(task) = step.tasks_to_save().min_by_key(|task| failure_of(task).is_none()) else { return };
+    // With branches, a new retryId would retry only another branch's failure, if there is one.
+    let fix = if has_branches { "set the step's retries.onUnreachable to Relaunch" } else { "set a new spec.retryId" };
     let mut message = format!("{} succeeded; ", task_on_host(task));
     message += &match failure_of(task) {
         None => "its results are being saved".into(),
-        Some(StoreFailure::Agent(why)) => format!(
-            "its results cannot be saved until its agent answers: {why}; wait, or set a new spec.retryId to run it again"
-        ),
+        Some(StoreFailure::Agent(why)) => {
+            format!("its results cannot be saved until its agent answers: {why}; wait, or to run it again {fix}")
+        }
         Some(failure) => format!("its results wait on the agent, and cannot be saved yet: {}", cause(failure)),
     };
     if !has_other_work {

@@ -16,6 +16,8 @@ const FIRST_PAUSE: Duration = seconds(1);
 const MAX_PAUSE: Duration = seconds(15);
 /// Files count as lost only when they have been missing for this long, which is enough for an agent to restart.
 const PATIENCE: Duration = seconds(60);
+/// A try that has lasted this long is moving data, since a silent agent fails sooner. The last failure is then forgotten.
+const HEALTHY_AFTER: Duration = seconds(60);
 /// Limits one job's saves, since a thousand indexes can end at once.
 const SAVES_AT_ONCE: usize = 32;
 
@@ -35,6 +37,14 @@ pub enum Progress {
     Failed(Failure),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Try {
+    None,
+    InFlight,
+    /// In flight after a failure, and for `HEALTHY_AFTER`.
+    Recovered,
+}
+
 #[derive(Default)]
 pub struct StoreRequests {
     /// Requests are numbered, so that a late answer to a forgotten request is ignored.
@@ -46,6 +56,7 @@ pub struct StoreRequests {
 #[derive(Default)]
 struct Request {
     number_in_flight: Option<u64>,
+    sent: Uptime,
     answer: Option<StoreAnswer>,
     failure: Option<StoreFailure>,
     failures: u32,
@@ -74,13 +85,26 @@ impl StoreRequests {
             self.last_number += 1;
             self.saves_in_flight += usize::from(is_save);
             request.number_in_flight = Some(self.last_number);
+            request.sent = alarm.now.uptime;
             let request = StoreRequest { job: job.clone(), number: self.last_number, action: action() };
             effects.push(Effect::AskStore(Box::new(request)));
+        }
+        let has_failed_before = request.number_in_flight.is_some() && request.failure.is_some();
+        if is_save && has_failed_before && alarm.due(request.sent + HEALTHY_AFTER) {
+            request.failure = None;
         }
         Progress::Waiting(request.failure.clone())
     }
 
-    /// Returns the subject, if this is its request's first failure and the request will be repeated.
+    pub fn try_of(&self, subject: &Subject) -> Try {
+        match self.requests.get(subject) {
+            Some(Request { number_in_flight: None, .. }) | None => Try::None,
+            Some(Request { failures: 1.., failure: None, .. }) => Try::Recovered,
+            Some(_) => Try::InFlight,
+        }
+    }
+
+    /// Returns the subject, if the request has failed and will be repeated.
     pub fn answered(
         &mut self,
         number: u64,
@@ -104,11 +128,11 @@ impl StoreRequests {
         } else {
             request.gone_since = None;
         }
-        let is_first_delay = request.failures == 0 && !matches!(failure, StoreFailure::Refused { .. });
+        let is_repeated = !matches!(failure, StoreFailure::Refused { .. });
         request.failure = Some(failure);
         request.retry_at = now + backoff(FIRST_PAUSE, request.failures, MAX_PAUSE);
         request.failures = request.failures.saturating_add(1);
-        is_first_delay.then_some(subject)
+        is_repeated.then_some(subject)
     }
 
     pub fn last_failure(&self, subject: &Subject) -> Option<&StoreFailure> {
@@ -171,6 +195,22 @@ mod tests {
             requests.answered(requests.last_number, Err(failure(effects.len())), now.uptime);
         }
         (effects.len(), false)
+    }
+
+    #[test]
+    fn a_failure_is_forgotten_once_the_next_try_of_a_save_has_lasted() {
+        let (mut requests, subject) = (StoreRequests::default(), Subject::Save("uid.a.1".into()));
+        let ask = |requests: &mut StoreRequests, second: i64| {
+            let mut alarm = Alarm::new(Now { uptime: Uptime(second * 1000), wall: Moment(0) });
+            let action = || StoreAction::ReadLines(ContentDigest::of(b""));
+            requests.ask(&JobRef::default(), &subject, action, &mut Vec::new(), &mut alarm);
+            (requests.try_of(&subject), requests.last_failure(&subject).is_some())
+        };
+        assert!(ask(&mut requests, 0) == (Try::InFlight, false));
+        requests.answered(1, Err(StoreFailure::Agent("silent".into())), Uptime(0));
+        assert!(ask(&mut requests, 0) == (Try::None, true));
+        assert!(ask(&mut requests, 1) == (Try::InFlight, true));
+        assert!(ask(&mut requests, 61) == (Try::Recovered, false));
     }
 
     #[test]

@@ -71,7 +71,7 @@ impl ReadySteps<'_> {
                     running::describe(step, &self.plan.steps[position], has_branches, context.config.unreachable_grace);
                     let has_other_work =
                         step.live_task().is_some() || step.task_to_read().is_some() || count > 0 && self.halt.is_none();
-                    saves::describe(step, &self.attempts.store, has_other_work);
+                    saves::describe(step, &self.attempts.store, has_other_work, has_branches);
                 }
             }
             // A step that ends can make others ready.
