@@ -280,7 +280,8 @@ impl Cron {
             for job in ended.skip(limit.unwrap_or(default_limit) as usize) {
                 // A default limit spares a job that has a volume, because deleting the job destroys the volume.
                 let has_volume = job.status.is_some_and(|status| status.volume().is_some());
-                if self.has_stored_time_of(job) && (limit.is_some() || !has_volume) {
+                let is_saving = job.status.is_some_and(|status| status.tasks_to_save().next().is_some());
+                if self.has_stored_time_of(job) && !is_saving && (limit.is_some() || !has_volume) {
                     effects.push(job.deletion());
                 }
             }

@@ -14,7 +14,8 @@ use gpujob_core::plan::policy::Policy;
 pub struct Preview {
     /// The live tasks that would be killed.
     pub stopped: Vec<TaskRecord>,
-    /// The live tasks that would run to their end, but whose result would not count.
+    /// The live tasks that would run to their end, but whose result would not count, and the ended
+    /// tasks whose results would never be stored.
     pub discarded: Vec<TaskRecord>,
     /// The work that has succeeded, and would run again.
     pub repeated: Vec<RepeatedWork>,
@@ -57,6 +58,8 @@ pub fn of_edit(object: &JobObject, spec: &GpuJobSpec, now: Moment) -> Result<Pre
             preview.discarded.push(task.clone());
         }
     }
+    let is_dropped = |task: &&TaskRecord| after.tasks_to_collect().all(|kept| kept.id != task.id);
+    preview.discarded.extend(before.tasks_to_collect().filter(is_dropped).cloned());
     Ok(preview)
 }
 

@@ -109,7 +109,11 @@ fn summarise_steps(spec: &JobSpec, status: &JobStatus, invalid: Option<&str>) ->
             let message = format!("{problem} (the running task goes on, but nothing follows it)");
             return Summary { phase, reason: Reason::InvalidSpec, message };
         }
-        return Summary { phase: JobPhase::Failed, reason: Reason::InvalidSpec, message: problem.into() };
+        let mut message = problem.to_owned();
+        if let Some(task) = status.tasks_to_save().next() {
+            message += &format!(" (the results of {} are saved only once the spec is valid)", task_on_host(task));
+        }
+        return Summary { phase: JobPhase::Failed, reason: Reason::InvalidSpec, message };
     }
     // Mention a detached task only while no step runs, since a running step matters more.
     if let Some(task) = status.detached_tasks.first()
