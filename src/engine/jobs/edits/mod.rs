@@ -109,7 +109,7 @@ fn apply_change(step: &mut StepStatus, change: Change, detached: &mut Vec<TaskRe
         Change::Reopen | Change::Resume => {
             let before = reset(step);
             let has_indexes = before.array_size.is_some() && before.has_begun_work();
-            step.results = before.results.and_then(|results| lasting_results(*results, has_indexes));
+            step.results = before.results.map(|results| Box::new(lasting_results(*results, has_indexes)));
             step.tasks.extend(before.tasks.into_iter().filter(TaskRecord::awaits_saving));
             step.array_size = if step.tasks.is_empty() { None } else { before.array_size };
             step.completed_indexes = before.completed_indexes;
@@ -135,16 +135,17 @@ fn apply_change(step: &mut StepStatus, change: Change, detached: &mut Vec<TaskRe
     }
 }
 
-/// What a step keeps when it goes on after an end. An array's remaining indexes use what the others have used.
-fn lasting_results(before: StepResults, has_indexes: bool) -> Option<Box<StepResults>> {
-    let kept = if has_indexes {
-        StepResults { artifacts: BTreeMap::new(), cached_upload: None, ..before }
-    } else if before.skips_cache {
-        StepResults { skips_cache: true, cache_note: before.cache_note, ..StepResults::default() }
-    } else {
-        return None;
-    };
-    Some(Box::new(kept))
+/// What a step keeps when it goes on after an end. That includes what it uses of other jobs, which may be gone by now.
+fn lasting_results(before: StepResults, has_indexes: bool) -> StepResults {
+    if has_indexes {
+        return StepResults { artifacts: BTreeMap::new(), cached_upload: None, ..before };
+    }
+    StepResults {
+        used_of_other_jobs: before.used_of_other_jobs,
+        skips_cache: before.skips_cache,
+        cache_note: if before.skips_cache { before.cache_note } else { None },
+        ..StepResults::default()
+    }
 }
 
 /// Every step to which a retry gives work looks up its image again, since the user may have pushed a fix under the same
@@ -281,6 +282,16 @@ mod tests {
             let step = status.steps.remove(0);
             let indexes = [step.completed_indexes, step.failed_indexes].map(String::from);
             assert_eq!((step.phase, indexes), (StepPhase::Waiting, [completed, failed].map(String::from)), "{case}");
+        }
+    }
+
+    #[test]
+    fn a_retry_keeps_what_a_step_uses_of_another_job_and_retry_from_does_not() {
+        for (fields, is_kept) in [("retryId: r", true), ("retryId: r, retryFrom: a", false)] {
+            let mut status = status_in(&workflow(&["a"], ""), "x");
+            status.steps[0].results_mut().used_of_other_jobs.insert("data".into(), "digest".into());
+            apply(&mut status, &workflow(&["a"], fields), NOW);
+            assert_eq!(status.steps[0].results_mut().used_of_other_jobs.contains_key("data"), is_kept, "{fields}");
         }
     }
 
