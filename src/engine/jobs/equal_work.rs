@@ -115,16 +115,24 @@ fn cached_step(job: &JobRef, step: &StepStatus) -> Option<CachedStep> {
     Some(CachedStep {
         work: work_of(job, step)?,
         name: Worker { job: job.clone(), step: step.name.clone() },
-        is_at_work: step.has_begun_work()
-            && step.reason != Some(Reason::Suspended)
-            && !step.results.as_ref()?.has_mixed_keys,
+        is_at_work: is_at_work(step),
     })
+}
+
+/// Whether the step is on its way to a result that will enter the cache. Between two indexes an array counts too, unless
+/// it waits for something that may never come.
+fn is_at_work(step: &StepStatus) -> bool {
+    let will_publish =
+        step.failed_indexes.is_empty() && step.results.as_ref().is_some_and(|results| !results.has_mixed_keys);
+    let goes_on =
+        step.has_reason(&[Reason::Queued, Reason::ClusterBusy, Reason::SavingResults, Reason::WaitingForStep]);
+    will_publish && (step.has_tasks_under_way() || !step.completed_indexes.is_empty() && goes_on)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::jobs::testing::{status_in, workflow};
+    use crate::jobs::testing::{array_step, status_in, workflow};
 
     fn job(namespace: &str, name: &str) -> JobRef {
         JobRef { uid: name.into(), namespace: namespace.into(), name: name.into() }
@@ -143,6 +151,20 @@ mod tests {
             work.publish(&job(namespace, "first"), Some(&status(picture)));
             let found = work.other_worker(&job("n", "second"), &status(".").steps[0]);
             assert_eq!(found.is_some(), waits, "{namespace} {picture}");
+        }
+    }
+
+    #[test]
+    fn an_array_that_is_stuck_or_has_a_failed_index_keeps_nobody_waiting() {
+        for (picture, reason, expected) in [
+            ("+....", Reason::Queued, true),
+            ("+....", Reason::NoAgentFits, false),
+            ("+....", Reason::Suspended, false),
+            ("+r...", Reason::Running, true),
+            ("xr...", Reason::Running, false),
+        ] {
+            let step = StepStatus { reason: Some(reason), results: Some(Box::default()), ..array_step(picture) };
+            assert_eq!(is_at_work(&step), expected, "{picture} {:?}", step.reason);
         }
     }
 
