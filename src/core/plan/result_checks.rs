@@ -54,6 +54,11 @@ impl StepChecker<'_> {
                            keep in artifacts";
             return Err(FieldError::new("saveChanges", message));
         }
+        if !results.artifacts.is_empty() && self.step.array().is_some() && self.step.workspace.is_some() {
+            let message = "do not go with an array in a workspace, where all indexes would write to one path; remove the \
+                           workspace, or let each index write a file of its own and name their folder in a later step";
+            return Err(FieldError::new("artifacts", message));
+        }
         if results.is_cached {
             self.check_cache().map_err(|problem| FieldError::new("cache", format!("does not go with {problem}")))?;
         }
