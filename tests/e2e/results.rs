@@ -111,7 +111,7 @@ fn jobs_wait_for_each_other_and_indexes_get_their_own_files() {
         "user",
         "workspace: {size: 10Mi},
          steps: [{name: a, uses: [{job: maker, step: second, artifact: out, path: in/all}], artifacts: {sum: sum},
-                  script: 'cat in/all/*/out >sum'}]",
+                  script: 'cat in/all/*/out >sum; test $(stat -c %a in/all/0 in/all/0/out | xargs | tr " " -) = 555-444'}]",
     );
     bed.submit("follower", "after: [{job: user}], steps: [{name: a, script: MARK}]");
     assert_says(&bed.shows("user", "WaitingForJob")["message"], &["maker"]);
