@@ -110,6 +110,18 @@ mod tests {
     }
 
     #[test]
+    fn an_edit_that_would_drop_unsaved_results_says_so() {
+        let mut object = stored("+r");
+        let task = &mut object.status.as_mut().unwrap().steps[1].tasks[0];
+        task.state = gpujob_core::api::TaskState::Ended;
+        task.has_unsaved_results = true;
+        for (edited, discarded) in [(job("x", "suspend: true"), 0), (job("y", ""), 1), (job("x", "runId: r"), 1)] {
+            let preview = of_edit(&object, &serde_yaml::from_str(&edited).unwrap(), NOW).unwrap();
+            assert_eq!(preview.discarded.len(), discarded, "{edited}");
+        }
+    }
+
+    #[test]
     fn a_preview_names_the_work_that_an_edit_costs() {
         let upload = format!("upload: 'sha256:{}'", "0".repeat(64));
         for (phases, edited, expected, has_work_left) in [
