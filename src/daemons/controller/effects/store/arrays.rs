@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::failure::{Failure, LONG_CALL, SHORT_CALL, in_time};
+use super::save::TRIES;
 use super::worker::Worker;
 use gpujob_contract::tree::Shape;
 use gpujob_core::api::Indexes;
@@ -33,18 +34,18 @@ pub async fn gather(worker: &Worker, space: &Space, job: &JobRef, gather: &Gathe
     drop(places);
 
     let mut whole = latest.into_inner().into_whole(gather)?;
-    for artifact in gather.paths.keys() {
-        let entries = whole.entries(artifact)?;
-        let no_contents = stream::empty::<Result<Bytes, StoreError>>();
-        let digest = in_time(LONG_CALL, space.put_tree(Shape::Indexes, &entries, no_contents)).await?;
-        whole.record.artifacts.insert(artifact.clone(), digest);
+    for _ in 0..TRIES {
+        for artifact in gather.paths.keys() {
+            let entries = whole.entries(artifact)?;
+            let no_contents = stream::empty::<Result<Bytes, StoreError>>();
+            let digest = in_time(LONG_CALL, space.put_tree(Shape::Indexes, &entries, no_contents)).await?;
+            whole.record.artifacts.insert(artifact.clone(), digest);
+        }
+        if in_time(LONG_CALL, space.put_record(job, &whole.place, &whole.record, gather.cache_key.as_ref())).await? {
+            return Ok(StoreAnswer::Saved { artifacts: whole.record.artifacts, left_out: None });
+        }
     }
-    if !in_time(LONG_CALL, space.put_record(job, &whole.place, &whole.record, gather.cache_key.as_ref())).await? {
-        return Err(
-            StoreFailure::Gone("the store no longer has all the files that its indexes have saved".into()).into()
-        );
-    }
-    Ok(StoreAnswer::Saved { artifacts: whole.record.artifacts, left_out: None })
+    Err(StoreFailure::Gone("the store no longer has all the files that its indexes have saved".into()).into())
 }
 
 /// The row of the index's last success. After a hit in the cache, only a record of the whole array has that row.

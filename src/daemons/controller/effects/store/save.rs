@@ -18,7 +18,7 @@ use gpujob_edges::mesos::sandbox::staged::{StagedFolder, Started, read_start};
 use gpujob_edges::store::Space;
 
 /// A collection can take a blob between the blob's writing and the record's. The next try writes that blob again.
-const TRIES: usize = 2;
+pub const TRIES: usize = 2;
 const LOST_AGAIN: &str = "the store loses files as soon as they are saved; check that nothing else deletes from it";
 
 /// Where a task's changed files are.
