@@ -153,8 +153,12 @@ pub async fn named_in(client: Client, namespace: &str) -> Result<Named, ClusterE
         named.add_digests_in(job.status_json());
         named.jobs.insert(job.uid());
         // Only decoding shows the tasks that are packed.
-        if job.text_in_status("/packedTasks").is_some() {
-            named.add_digests_in(&serde_json::to_string(&job.decode().status.ok()).unwrap_or_default());
+        let is_packed = job.text_in_status("/packedTasks").is_some();
+        if (is_packed || job.status_json().contains("hasUnsavedResults"))
+            && let Ok(status) = job.decode().status
+        {
+            named.add_digests_in(&serde_json::to_string(&status).unwrap_or_default());
+            named.add_saves_in(&status);
         }
     })
     .await?;

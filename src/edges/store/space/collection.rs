@@ -13,7 +13,7 @@ use crate::store::keys;
 use crate::store::pins::{Candidate, LEFTOVER_AGE, Watch};
 use crate::store::requests::Listed;
 use gpujob_contract::digest::ContentDigest;
-use gpujob_core::model::retention::{Action, Named, Rules, Stored, Times};
+use gpujob_core::model::retention::{Action, Findings, Named, Occasion, Rules, Stored, Times};
 use gpujob_core::model::time::Moment;
 
 #[derive(Debug, Default, PartialEq)]
@@ -27,6 +27,7 @@ pub struct Collected {
 struct Collection {
     space: Space,
     rules: Rules,
+    released: BTreeSet<ContentDigest>,
     watch: Watch,
     collected: Collected,
 }
@@ -40,12 +41,23 @@ impl Store {
         rules: Rules,
         named: impl Future<Output = Result<Named, E>>,
     ) -> Result<Collected, E> {
+        self.collect_released(namespace, rules, BTreeSet::new(), named).await
+    }
+
+    /// As `collect`. `released` has the trees that `Space::delete_jobs` and `Space::clear_cache` have let go of.
+    pub async fn collect_released<E: From<StoreError>>(
+        &self,
+        namespace: &str,
+        rules: Rules,
+        released: BTreeSet<ContentDigest>,
+        named: impl Future<Output = Result<Named, E>>,
+    ) -> Result<Collected, E> {
         // What an earlier namespace of this name has stored expires by the same rules.
         let space = Space { store: self.clone(), namespace: namespace.into(), created: Moment(i64::MIN), quota: None };
         let watch = Watch::begin(self, namespace).await?;
         let inventory = self.inventory(namespace).await?;
         let named = named.await?;
-        Ok(Collection { space, rules, watch, collected: Collected::default() }.run(inventory, named).await?)
+        Ok(Collection { space, rules, released, watch, collected: Collected::default() }.run(inventory, named).await?)
     }
 }
 
@@ -79,8 +91,12 @@ impl Collection {
         trees.extend(self.space.named_by_records().await?.into_values().flatten());
         trees.extend(self.space.named_by_cache().await?.into_iter().flat_map(|cached| cached.digests));
         let needed = BTreeSet::from_iter(self.space.objects_of(trees).await?.into_keys());
+        if self.rules.occasion != Occasion::Routine {
+            self.released.extend(expired_uploads.keys());
+        }
+        let released = self.space.objects_of(std::mem::take(&mut self.released)).await?.into_keys().collect();
         self.expire_uploads(expired_uploads, &needed).await?;
-        self.delete_objects(&needed).await?;
+        self.delete_objects(&Findings { needed, released, saving_since: named.saving_since }).await?;
         self.watch.end().await?;
         store.tidy(&self.space.namespace, self.rules.now - LEFTOVER_AGE).await?;
         Ok(self.collected)
@@ -132,13 +148,13 @@ impl Collection {
         Ok(())
     }
 
-    async fn delete_objects(&mut self, needed: &BTreeSet<ContentDigest>) -> Result<(), StoreError> {
+    async fn delete_objects(&mut self, findings: &Findings) -> Result<(), StoreError> {
         let mut candidates = Vec::new();
         for folder in ["objects", "archives"] {
             let mut listed = self.space.store.list(Path::from_iter([folder, &self.space.namespace]));
             while let Some(Listed { key, head }) = listed.try_next().await? {
                 let Some(digest) = keys::digest_in(&key) else { continue };
-                if !self.rules.keeps_object(digest, head.written, needed) {
+                if !self.rules.keeps_object(digest, head.written, findings) {
                     // The quota does not count the archives that are made from trees.
                     candidates.push(Candidate { digest, key, size: if folder == "objects" { head.size } else { 0 } });
                 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::future::ready;
+use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::PutPayload;
@@ -16,10 +17,12 @@ use crate::store::pins::Pin;
 use crate::store::requests::REQUESTS_AT_ONCE;
 use gpujob_contract::digest::ContentDigest;
 use gpujob_contract::tree::{Blob, Damage, Kind, Root, Shape};
+use gpujob_core::model::time::Moment;
 
 /// These two bound the memory that a forged tree of indexes can take. A real one lists 100,000 trees in 8 MB.
 const MAX_BYTES_OF_INDEX_LISTING: u64 = 16 << 20;
 const MAX_BLOBS: usize = 1_000_000;
+const HOLD_RENEWAL_PERIOD: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Reach {
@@ -136,5 +139,15 @@ impl Space {
         pin.check()?;
         pin.release().await;
         Ok(missing)
+    }
+
+    /// Keeps an upload held while its blobs arrive, however long that takes. Does nothing unless the upload is held.
+    pub async fn renew_hold(&self, digest: ContentDigest, now: Moment) -> Result<(), StoreError> {
+        let key = keys::held(&self.namespace, digest);
+        let held = self.store.head(&key).await?;
+        if held.is_some_and(|held| self.owns(&held) && now.since(held.written) >= HOLD_RENEWAL_PERIOD) {
+            self.store.put(&key, PutPayload::new(), Durability::Synced).await?;
+        }
+        Ok(())
     }
 }

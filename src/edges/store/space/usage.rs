@@ -1,6 +1,6 @@
-//! Shows what takes up a namespace's quota, and lets go of results. `Store::collect` then frees their blobs.
+//! Shows what takes up a namespace's quota, and lets go of results. `Store::collect_released` then frees their blobs.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use object_store::path::Path;
 
@@ -10,10 +10,10 @@ use super::records::RecordScope;
 use crate::store::error::StoreError;
 use gpujob_contract::digest::ContentDigest;
 use gpujob_core::model::ids::{JobRef, JobUid};
-use gpujob_core::model::retention::Stored;
+use gpujob_core::model::retention::{Stored, Times};
 
 /// All sizes are in bytes. What several jobs, the cache or uploads share counts for each of those, but once in `bytes`.
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub struct Usage {
     pub bytes: u64,
     pub quota: u64,
@@ -21,8 +21,10 @@ pub struct Usage {
     pub jobs: Vec<JobUsage>,
     pub cache_entries: usize,
     pub cache_bytes: u64,
-    pub uploads: usize,
+    pub uploads: BTreeMap<ContentDigest, Times>,
     pub upload_bytes: u64,
+    /// What none of those names, such as the blobs of a save that is under way or was given up.
+    pub other_bytes: u64,
 }
 
 #[derive(Debug, PartialEq)]
@@ -35,50 +37,71 @@ pub struct JobUsage {
 impl Space {
     /// Reads every record and root of the namespace.
     pub async fn usage(&self) -> Result<Usage, StoreError> {
+        let mut named_objects = BTreeMap::new();
         let mut jobs = Vec::new();
         for (job, digests) in self.named_by_records().await? {
-            jobs.push(JobUsage { job, bytes: self.bytes_of(digests).await? });
+            let objects = self.objects_of(digests).await?;
+            jobs.push(JobUsage { job, bytes: total(&objects) });
+            named_objects.extend(objects);
         }
         let cached = self.named_by_cache().await?;
-        let mut uploads = BTreeSet::new();
+        let cache_entries = cached.len();
+        let of_cache = self.objects_of(cached.into_iter().flat_map(|cached| cached.digests).collect()).await?;
+        let mut uploads = BTreeMap::new();
         for (stored, times) in self.store.inventory(&self.namespace).await? {
             if let Stored::Upload { digest, .. } = stored
                 && times.held.is_some_and(|held| held >= self.created)
             {
-                uploads.insert(digest);
+                uploads.insert(digest, times);
             }
         }
-        Ok(Usage {
-            bytes: self.measure().await?.bytes,
-            quota: self.limit(),
-            jobs,
-            cache_entries: cached.len(),
-            cache_bytes: self.bytes_of(cached.into_iter().flat_map(|cached| cached.digests).collect()).await?,
-            uploads: uploads.len(),
-            upload_bytes: self.bytes_of(uploads).await?,
-        })
+        let of_uploads = self.objects_of(uploads.keys().copied().collect()).await?;
+        let (cache_bytes, upload_bytes) = (total(&of_cache), total(&of_uploads));
+        named_objects.extend(of_cache.into_iter().chain(of_uploads));
+        let bytes = self.used_bytes().await?;
+        let other_bytes = bytes.saturating_sub(total(&named_objects));
+        Ok(Usage { bytes, quota: self.limit(), jobs, cache_entries, cache_bytes, uploads, upload_bytes, other_bytes })
     }
 
-    async fn bytes_of(&self, digests: BTreeSet<ContentDigest>) -> Result<u64, StoreError> {
-        Ok(self.objects_of(digests).await?.into_values().fold(0, u64::saturating_add))
+    pub async fn used_bytes(&self) -> Result<u64, StoreError> {
+        Ok(self.measure().await?.bytes)
     }
 
-    /// Deletes the job's records, and the cache entries that the job has made. Its logs stay.
-    pub async fn delete_job(&self, name: &str, uid: &JobUid) -> Result<(), StoreError> {
-        // An empty part would drop out of the prefix, which would then cover other jobs.
-        if name.is_empty() || uid.as_str().is_empty() {
-            return Ok(());
+    pub async fn bytes_of(&self, trees: BTreeSet<ContentDigest>) -> Result<u64, StoreError> {
+        Ok(total(&self.objects_of(trees).await?))
+    }
+
+    /// Deletes the jobs' records, and the cache entries that the jobs have made. Their logs stay. Returns the trees that
+    /// all those have named.
+    pub async fn delete_jobs(&self, uids: &BTreeSet<JobUid>) -> Result<BTreeSet<ContentDigest>, StoreError> {
+        let mut released = BTreeSet::new();
+        if uids.is_empty() {
+            return Ok(released);
         }
         for cached in self.named_by_cache().await? {
-            if cached.job_uid == uid.as_str() {
+            if uids.contains(cached.job_uid.as_str()) {
                 self.store.delete(&self.cache_key(ENTRIES, cached.key)).await?;
+                released.extend(cached.digests);
             }
         }
-        let scope = RecordScope { job_name: name, job_uid: Some(uid), run: None, step: None, index: None };
-        self.store.delete_under(&scope.prefix(&self.namespace)).await
+        for (JobRef { uid, name, .. }, digests) in self.named_by_records().await? {
+            if uids.contains(&uid) {
+                let scope = RecordScope { job_name: &name, job_uid: Some(&uid), run: None, step: None, index: None };
+                self.store.delete_under(&scope.prefix(&self.namespace)).await?;
+                released.extend(digests);
+            }
+        }
+        Ok(released)
     }
 
-    pub async fn clear_cache(&self) -> Result<(), StoreError> {
-        self.store.delete_under(&Path::from_iter(["cache", &self.namespace])).await
+    /// Returns the trees that the entries have named.
+    pub async fn clear_cache(&self) -> Result<BTreeSet<ContentDigest>, StoreError> {
+        let cached = self.named_by_cache().await?;
+        self.store.delete_under(&Path::from_iter(["cache", &self.namespace])).await?;
+        Ok(cached.into_iter().flat_map(|cached| cached.digests).collect())
     }
+}
+
+fn total(sizes: &BTreeMap<ContentDigest, u64>) -> u64 {
+    sizes.values().copied().fold(0, u64::saturating_add)
 }

@@ -21,7 +21,7 @@ async fn each_thing_lasts_for_the_retention_time_after_its_last_use() {
     }
     space.give_as_archive(upload, now()).await.unwrap();
     let cut_off = dir.write("store/objects/team/00/new#1", "");
-    let named = Named { jobs: [job("live").uid].into(), digests: [in_status].into() };
+    let named = Named { jobs: [job("live").uid].into(), digests: [in_status].into(), saving_since: None };
     let kept_after = async |days: u32| {
         age(&dir.path.join("store"), days * DAY);
         collect(&space, Occasion::Routine, &named).await.unwrap();
@@ -124,7 +124,7 @@ async fn a_record_that_was_accepted_is_whole_whatever_collectors_do_meanwhile() 
             }
             tokio::time::sleep(Duration::from_millis(fastrand::u64(..10))).await;
             assert!(is_whole(&space, digest).await);
-            space.delete_job("one", &job("one").uid).await.unwrap();
+            space.delete_jobs(&[job("one").uid].into()).await.unwrap();
         }
         is_done.set(true);
     };
@@ -145,4 +145,37 @@ async fn no_object_is_deleted_while_a_record_or_a_root_cannot_be_read() {
         fs::write(&path, whole).unwrap();
         assert!(is_whole(&space, digest).await && is_whole(&space, unnamed).await);
     }
+}
+
+#[tokio::test]
+async fn a_request_frees_new_results_at_once_and_spares_saves_and_uploads_under_way() {
+    let dir = Workdir::default();
+    let space = in_folder(&dir);
+    let given_up = put_file(&space, &noise(40_000)).await;
+    age(&dir.path.join("store"), DAY);
+    let mut trees = vec![given_up];
+    for _ in 0..3 {
+        trees.push(put_file(&space, &noise(40_000)).await);
+    }
+    let [_, _being_saved, old_upload, slow_upload] = trees[..] else { panic!() };
+    for digest in [old_upload, slow_upload] {
+        space.hold_upload(digest).await.unwrap();
+    }
+    age(&dir.path.join("store"), DAY);
+    space.renew_hold(slow_upload, now()).await.unwrap();
+    let (result, not_yet_held) = (put_file(&space, &noise(40_000)).await, put_file(&space, &noise(40_000)).await);
+    trees.extend([result, not_yet_held]);
+    assert!(space.put_record(&job("one"), &place(), &record(result), None).await.unwrap());
+    let unnamed_bytes = space.bytes_of([given_up, trees[1], not_yet_held].into()).await.unwrap();
+    assert_eq!(space.usage().await.unwrap().other_bytes, unnamed_bytes);
+
+    let released = space.delete_jobs(&[job("one").uid].into()).await.unwrap();
+    let rules = Rules { now: now(), ..rules(Occasion::Request { drops_unnamed_uploads: true }) };
+    let named = async { Ok::<_, StoreError>(Named { saving_since: Some(now() - DAY), ..Named::default() }) };
+    space.store.collect_released("team", rules, released, named).await.unwrap();
+    let mut kept = String::new();
+    for digest in trees {
+        kept.push(if is_whole(&space, digest).await { '+' } else { '-' });
+    }
+    assert_eq!(kept, "-+-+-+");
 }

@@ -86,8 +86,9 @@ fn cache_key(text: &str) -> CacheKey {
     CacheKey { digest: ContentDigest::of(text.as_bytes()), parts: Default::default() }
 }
 
+/// The time is an hour ahead, so that a request spares no object for being new.
 fn rules(occasion: Occasion) -> Rules {
-    Rules { retention: 30 * DAY, occasion, now: now() }
+    Rules { retention: 30 * DAY, occasion, now: now() + DAY / 24 }
 }
 
 async fn collect(space: &Space, occasion: Occasion, named: &Named) -> Result<Collected, StoreError> {

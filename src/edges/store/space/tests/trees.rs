@@ -98,9 +98,9 @@ async fn store_give_and_collect(space: Space) {
     assert_eq!(collect(&space, AT_ONCE, &Named::default()).await.unwrap().items, 3);
     assert!(is_whole(&space, digest).await && is_whole(&space, other).await);
     let usage = space.usage().await.unwrap();
-    assert_eq!((usage.jobs[0].bytes, usage.cache_entries, usage.uploads), (usage.cache_bytes, 1, 1));
+    assert_eq!((usage.jobs[0].bytes, usage.cache_entries, usage.uploads.len()), (usage.cache_bytes, 1, 1));
     assert_eq!(usage.bytes, usage.cache_bytes + usage.upload_bytes);
-    space.delete_job("one", &job("one").uid).await.unwrap();
+    space.delete_jobs(&[job("one").uid].into()).await.unwrap();
     assert_eq!(collect(&space, AT_ONCE, &Named::default()).await.unwrap().bytes, usage.cache_bytes);
 
     space.store.expire_tickets(now() + Duration::from_secs(5 * 3600)).await.unwrap();
@@ -232,11 +232,11 @@ async fn a_full_quota_refuses_only_new_bytes_until_room_is_freed() {
     assert_eq!(put_file(&space, &first).await, digest);
     assert!(space.put_record(&job("one"), &place(), &record(digest), Some(&cache_key("work"))).await.unwrap());
     assert!(space.put_record(&job("two"), &place(), &record(digest), Some(&cache_key("more"))).await.unwrap());
-    space.delete_job("one", &job("one").uid).await.unwrap();
+    space.delete_jobs(&[job("one").uid].into()).await.unwrap();
     assert_eq!(space.usage().await.unwrap().cache_entries, 1);
     space.clear_cache().await.unwrap();
     assert_eq!(collect(&space, AT_ONCE, &Named::default()).await.unwrap().bytes, 0);
-    space.delete_job("two", &job("two").uid).await.unwrap();
+    space.delete_jobs(&[job("two").uid].into()).await.unwrap();
     collect(&space, AT_ONCE, &Named::default()).await.unwrap();
     put_file(&space, &second).await;
 }
