@@ -18,7 +18,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use self::cluster::{agent_control, capacity, queue, usage};
+use self::cluster::{agent_control, capacity, queue, storage, usage};
 use self::daemons::{controller, executor, server};
 use self::jobs::{edit, expedite, run, status, watch};
 use self::manifests::{crd, import, validate};
@@ -86,6 +86,8 @@ enum Command {
     Queue(queue::Flags),
     /// Show held and idle GPU-hours by namespace, GPU model and day
     Usage(usage::Flags),
+    /// Show what takes up the namespace's storage quota, and free room
+    Storage(storage::Flags),
     /// Give an agent no new tasks, and name the workspaces that this strands
     Cordon(agent_control::Flags),
     /// Let a cordoned or drained agent take tasks again
@@ -165,6 +167,7 @@ async fn dispatch(Arguments { command, kube }: Arguments, executor: Option<&'sta
         Command::Capacity(flags) => capacity::run(flags, &kube).await?,
         Command::Queue(flags) => queue::run(flags, &kube).await?,
         Command::Usage(flags) => usage::run(flags, &kube).await?,
+        Command::Storage(flags) => storage::run(flags, &kube).await?,
         Command::Cordon(flags) => agent_control::run(AgentControl::Deactivate, flags, &kube).await?,
         Command::Uncordon(flags) => agent_control::run(AgentControl::Reactivate, flags, &kube).await?,
         Command::Drain(flags) => agent_control::run(AgentControl::Drain, flags, &kube).await?,

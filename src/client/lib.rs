@@ -13,6 +13,7 @@ pub mod logs;
 pub mod outputs;
 pub mod reports;
 pub mod sessions;
+pub mod storage;
 pub mod submit;
 #[cfg(test)]
 mod testing;

@@ -9,12 +9,10 @@ use tokio_tungstenite::tungstenite::Message;
 
 use super::access::protocol::{PortTarget, SessionQuery};
 use super::access::{AccessResult, ErrorKind};
-use super::connect::{Kubernetes, ServerClient, WebSocket};
+use super::connect::{Kubernetes, NO_SERVER, ServerClient, WebSocket};
 use super::events::Events;
 use gpujob_core::model::session::Frame;
 
-const NO_SERVER: &str =
-    "this needs the gpujob server; whoever runs the cluster has to install it (in Helm, server.enabled)";
 const START_POLL_PERIOD: Duration = Duration::from_millis(250);
 /// The user is told of the wait only after this many polls, since status is often a moment behind the task.
 const POLLS_BEFORE_NOTE: u32 = 4;

@@ -9,6 +9,7 @@ use crate::containers::isolating;
 use crate::harness::*;
 
 mod saving;
+mod storage;
 
 const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/results/sweep.yaml");
 const ONE_GPU: &str = "cpus:4;mem:8192;disk:10000;gpus:1";

@@ -38,7 +38,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - {apiGroups: [gpujob.dev], resources: [gpujobs, gpucronjobs, gpuservices, gpuservices/scale, gpuquotas], verbs: [get, list, watch]}
-  - {apiGroups: [subresources.gpujob.dev], resources: [gpujobs/log, gpujobs/results, gpujobs/usage], verbs: [get]}
+  - {apiGroups: [subresources.gpujob.dev], resources: [gpujobs/log, gpujobs/results, gpujobs/usage, storage], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -50,5 +50,6 @@ metadata:
 rules:
   - {apiGroups: [gpujob.dev], resources: [gpujobs, gpucronjobs, gpuservices], verbs: [create, update, patch, delete, deletecollection]}
   - {apiGroups: [gpujob.dev], resources: [gpuservices/scale], verbs: [update, patch]}
+  - {apiGroups: [subresources.gpujob.dev], resources: [storage], verbs: [create]}
   - {apiGroups: [subresources.gpujob.dev], resources: [uploads], verbs: [create, update, get]}
   - {apiGroups: [subresources.gpujob.dev], resources: [gpujobs/exec, gpujobs/portforward, gpujobs/files], verbs: [create, get]}

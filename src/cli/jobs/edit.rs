@@ -1,12 +1,11 @@
 //! `gpujob suspend`, `resume`, `cancel` and `retry`
 
-use std::io::{self, IsTerminal, Write};
-
 use anyhow::{Result, ensure};
 use clap::Args;
 
 use crate::shared::flags::{KubeFlags, parse_dns_label, parse_job_name};
 use crate::shared::output::{self, note};
+use crate::shared::question::{agrees, has_terminal};
 use gpujob_client::connect::Kubernetes;
 use gpujob_client::edit::{Action, LostWork, SpecPatch, patch_for};
 
@@ -52,7 +51,7 @@ async fn send(kubernetes: &Kubernetes, patches: Vec<SpecPatch>) -> Result<()> {
 pub async fn retry(flags: RetryFlags, kube: &KubeFlags) -> Result<()> {
     let kubernetes = kube.connect().await?;
     let (action, from) = (Action::Retry { from: flags.from.clone() }, flags.from.as_deref());
-    let has_terminal = io::stdin().is_terminal() && io::stderr().is_terminal();
+    let has_terminal = has_terminal();
     let mut patches = Vec::new();
     for name in &flags.jobs.jobs {
         let job = kubernetes.job(name).await?;
@@ -72,11 +71,4 @@ pub async fn retry(flags: RetryFlags, kube: &KubeFlags) -> Result<()> {
         ensure!(is_as_shown, "{name} has changed meanwhile, so nothing was retried; run the command again");
     }
     send(&kubernetes, patches).await
-}
-
-fn agrees() -> io::Result<bool> {
-    write!(io::stderr(), "Go on? [y/N] ")?;
-    let mut answer = String::new();
-    io::stdin().read_line(&mut answer)?;
-    Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
 }

@@ -3,4 +3,5 @@
 mod events;
 pub mod flags;
 pub mod output;
+pub mod question;
 pub mod signals;

@@ -18,6 +18,7 @@ mod results;
 mod sample_cache;
 mod sandbox_files;
 mod sessions;
+pub mod storage;
 mod trees;
 mod usage;
 

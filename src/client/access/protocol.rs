@@ -1,6 +1,6 @@
 //! The queries and answers of the API `subresources.gpujob.dev/v1`. A change may only add optional fields.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use bytes::{Buf, BufMut, Bytes};
@@ -272,6 +272,64 @@ pub struct OneGpu {
     pub used_memory_mib: Option<u64>,
     #[serde(rename = "totalMemoryMiB")]
     pub total_memory_mib: Option<u64>,
+}
+
+/// The answer about `storage`. Without `result`, the server is still at work, so the client repeats the request.
+#[derive(Serialize, Deserialize)]
+pub struct Progress<T> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub result: Option<T>,
+}
+
+/// What a namespace stores. A file that several jobs, the cache or uploads share counts for each, but once in `used_bytes`.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct StorageUsage {
+    pub namespace: String,
+    pub used_bytes: u64,
+    pub quota_bytes: u64,
+    /// The jobs that have stored results, the largest first.
+    pub jobs: Vec<JobStorage>,
+    pub cache: StoredItems,
+    pub uploads: StoredItems,
+    /// Those of `uploads` that no job names or is about to name.
+    pub unused_uploads: StoredItems,
+    /// Mostly of saves and uploads that are under way or were given up.
+    pub other_bytes: u64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct JobStorage {
+    pub name: String,
+    pub uid: JobUid,
+    pub bytes: u64,
+    pub exists: bool,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct StoredItems {
+    pub count: usize,
+    pub bytes: u64,
+}
+
+/// What to delete. Even an empty request frees what has expired or was given up.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct FreeRequest {
+    /// The client picks a number, and keeps it while it repeats the request.
+    pub number: u64,
+    /// Nothing is deleted if one of these jobs exists.
+    pub jobs: BTreeSet<JobUid>,
+    pub cache: bool,
+    pub unused_uploads: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Freed {
+    pub freed_bytes: u64,
+    pub used_bytes: u64,
+    pub quota_bytes: u64,
 }
 
 /// A client repeats this request until the upload is stored. Without a digest, it only asks for the size limit.

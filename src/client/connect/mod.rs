@@ -14,4 +14,4 @@ mod server;
 pub use gateway::Gateway;
 pub use installation::{Installation, MesosSettings};
 pub use kubernetes::{KubeSettings, Kubernetes};
-pub use server::{RETRY_PAUSE, ServerClient, TRANSFER_PATIENCE, WebSocket};
+pub use server::{NO_SERVER, RETRY_PAUSE, ServerClient, TRANSFER_PATIENCE, WebSocket};

@@ -32,6 +32,9 @@ const USUAL_PATIENCE: Duration = Duration::from_secs(20);
 /// Long enough for a laptop to change networks during a transfer.
 pub const TRANSFER_PATIENCE: Duration = Duration::from_secs(120);
 
+pub const NO_SERVER: &str =
+    "this needs the gpujob server; whoever runs the cluster has to install it (in Helm, server.enabled)";
+
 pub type WebSocket = WebSocketStream<TokioIo<Upgraded>>;
 
 pub struct ServerClient {

@@ -3,12 +3,14 @@
 
 mod authentication;
 mod authorization;
+mod background;
 mod issuer;
 mod limiter;
 mod listener;
 mod registry;
 mod retention;
 mod routes;
+mod storage;
 mod uploads;
 mod websocket;
 
@@ -25,6 +27,7 @@ use self::authentication::Authenticator;
 use self::authorization::Authorizer;
 use self::limiter::Limiter;
 use self::routes::Services;
+use self::storage::Storage;
 use self::uploads::Uploads;
 use gpujob_client::access::Access;
 use gpujob_edges::fair_semaphore::FairSemaphore;
@@ -70,6 +73,7 @@ impl Server {
             batches: Limiter::new(BATCHES_AT_ONCE, BATCHES_PER_NAMESPACE),
             samples: Limiter::new(SAMPLES_AT_ONCE, SAMPLES_PER_NAMESPACE),
             sessions: FairSemaphore::new(SESSIONS_AT_ONCE, SESSIONS_PER_NAMESPACE),
+            storage: self.store.clone().map(|store| Storage::new(self.client.clone(), store, self.retention)),
             uploads: self.store.clone().map(|store| Uploads::new(self.client.clone(), store, self.max_upload_bytes)),
         });
         let expire = async {

@@ -20,11 +20,12 @@ use super::authentication::{Authenticator, Caller};
 use super::authorization::{Action, Authorizer};
 use super::limiter::{Limiter, keep_until_sent};
 use super::listener::ClientCertificates;
+use super::storage::Storage;
 use super::uploads::Uploads;
 use super::websocket;
 use gpujob_client::access::protocol::{
-    API_PATH, Batch, FilesAction, FilesQuery, GROUP, LogQuery, MAX_BATCH_BYTES, PutQuery, ResultsQuery, SIZE_HEADER,
-    START_HEADER, SessionQuery, UploadRequest,
+    API_PATH, Batch, FilesAction, FilesQuery, FreeRequest, GROUP, LogQuery, MAX_BATCH_BYTES, PutQuery, ResultsQuery,
+    SIZE_HEADER, START_HEADER, SessionQuery, UploadRequest,
 };
 use gpujob_client::access::{Access, AccessError, Content, ErrorKind, JobName};
 use gpujob_core::model::ids::{is_dns_label, is_subdomain};
@@ -35,6 +36,10 @@ use gpujob_edges::store::uploads::UploadKey;
 const BYTES: [(http::HeaderName, &str); 2] =
     [(CONTENT_TYPE, "application/octet-stream"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
 const MAX_REQUEST_BYTES: usize = 4096;
+/// Room for the UIDs of 100,000 jobs.
+const MAX_FREE_REQUEST_BYTES: usize = 4 << 20;
+const NO_STORE: &str =
+    "the gpujob server has no store; whoever runs the cluster has to set --store (in Helm, store.url)";
 
 pub struct Services {
     pub authenticator: Authenticator,
@@ -46,6 +51,7 @@ pub struct Services {
     pub batches: Limiter,
     pub samples: Limiter,
     pub sessions: FairSemaphore,
+    pub storage: Option<Storage>,
     pub uploads: Option<Uploads>,
 }
 
@@ -65,6 +71,8 @@ pub fn router(services: Arc<Services>) -> Router {
         .route(&namespaced("gpujobs/{name}/usage"), get(usage))
         .route(&namespaced("gpujobs/{name}/exec"), get(exec))
         .route(&namespaced("gpujobs/{name}/portforward"), get(port_forward))
+        .route(&namespaced("storage"), post(free_storage))
+        .route(&namespaced("storage/usage"), get(storage_usage))
         .route(&namespaced("uploads"), post(create_upload))
         .route(&namespaced("uploads/{digest}"), get(get_upload).put(put_upload))
         .with_state(services)
@@ -139,20 +147,35 @@ impl Services {
         namespace: &str,
         digest: Option<&str>,
     ) -> Result<&Uploads, AccessError> {
+        self.authorize_resource(caller, verb, "uploads", namespace, digest).await?;
+        self.uploads.as_ref().ok_or_else(|| ErrorKind::Failed.error(NO_STORE))
+    }
+
+    async fn authorize_storage(
+        &self,
+        caller: Caller,
+        verb: &'static str,
+        namespace: &str,
+        name: Option<&str>,
+    ) -> Result<&Storage, AccessError> {
+        self.authorize_resource(caller, verb, "storage", namespace, name).await?;
+        self.storage.as_ref().ok_or_else(|| ErrorKind::Failed.error(NO_STORE))
+    }
+
+    async fn authorize_resource(
+        &self,
+        caller: Caller,
+        verb: &'static str,
+        resource: &'static str,
+        namespace: &str,
+        name: Option<&str>,
+    ) -> Result<(), AccessError> {
         if !is_dns_label(namespace) {
             return Err(ErrorKind::Invalid.error("that is not the name of a namespace"));
         }
-        let action = Action {
-            verb,
-            resource: "uploads",
-            subresource: None,
-            namespace: namespace.into(),
-            name: digest.map(Into::into),
-        };
-        self.authorizer.check(caller, action).await?;
-        let no_store =
-            "the gpujob server has no store; whoever runs the cluster has to set --store (in Helm, store.url)";
-        self.uploads.as_ref().ok_or_else(|| ErrorKind::Failed.error(no_store))
+        let action =
+            Action { verb, resource, subresource: None, namespace: namespace.into(), name: name.map(Into::into) };
+        self.authorizer.check(caller, action).await
     }
 }
 
@@ -186,6 +209,7 @@ async fn discovery(_: Caller) -> Json<Value> {
             resource("gpujobs/usage", "GpuJobUsage", &["get"]),
             resource("gpujobs/exec", "GpuJobExec", &["create", "get"]),
             resource("gpujobs/portforward", "GpuJobPortForward", &["create", "get"]),
+            resource("storage", "Storage", &["create", "get"]),
             resource("uploads", "Upload", &["create", "get", "update"]),
         ],
     }))
@@ -285,6 +309,29 @@ async fn port_forward(
         Ok(upgrade) => websocket::accept(upgrade, services.access.connect(&job, &query).await?, permits),
         Err(_) => Json(services.access.port_target(&job, &query).await?).into_response(),
     })
+}
+
+async fn storage_usage(caller: Caller, services: Shared, Path(namespace): Path<String>) -> Answer {
+    let storage = services.authorize_storage(caller, "get", &namespace, Some("usage")).await?;
+    Ok(Json(storage.usage(&namespace).await?).into_response())
+}
+
+async fn free_storage(
+    caller: Caller,
+    services: Shared,
+    headers: HeaderMap,
+    Path(namespace): Path<String>,
+    body: Body,
+) -> Answer {
+    // Refuse browsers, since any web page could otherwise delete results through `kubectl proxy`.
+    if headers.contains_key(ORIGIN) {
+        return Err(ErrorKind::Forbidden.error("a web page may not delete from the store"));
+    }
+    let storage = services.authorize_storage(caller, "create", &namespace, None).await?;
+    let body =
+        axum::body::to_bytes(body, MAX_FREE_REQUEST_BYTES).await.map_err(|error| ErrorKind::Invalid.error(error))?;
+    let request: FreeRequest = serde_json::from_slice(&body).map_err(|error| ErrorKind::Invalid.error(error))?;
+    Ok(Json(storage.free(&namespace, request).await?).into_response())
 }
 
 async fn create_upload(caller: Caller, services: Shared, Path(namespace): Path<String>, body: Body) -> Answer {

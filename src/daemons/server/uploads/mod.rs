@@ -2,7 +2,6 @@
 
 mod archive_tree;
 mod archives;
-mod background;
 mod bounds;
 mod trees;
 
@@ -18,6 +17,7 @@ use self::bounds::Bounds;
 use self::trees::Trees;
 use gpujob_client::access::protocol::{PutQuery, TreeContent, UploadRequest, UploadState};
 use gpujob_client::access::{AccessResult, ErrorKind};
+use gpujob_edges::clock;
 use gpujob_edges::spaces::space_of;
 use gpujob_edges::store::uploads::{Arriving, UploadKey};
 use gpujob_edges::store::{Object, Space, Store};
@@ -86,7 +86,10 @@ impl Uploads {
             }
             PutQuery { tree: Some(content), part: None, size: None } => match content {
                 TreeContent::Root => self.trees.put_root(&space, key.digest, body).await,
-                TreeContent::Blobs => self.trees.put_blobs(&space, body).await,
+                TreeContent::Blobs => {
+                    space.renew_hold(key.digest, clock::wall()).await?;
+                    self.trees.put_blobs(&space, body).await
+                }
             },
             _ => Err(ErrorKind::Invalid.error("the query needs either part and size, or else tree")),
         }

@@ -9,8 +9,8 @@ use bytes::Bytes;
 use futures::{TryStreamExt, stream};
 
 use super::archive_tree::tree_of_archive;
-use super::background::Background;
 use super::bounds::{Bounds, read_body};
+use crate::server::background::Background;
 use crate::server::limiter::Limiter;
 use gpujob_client::access::protocol::{BlobBatch, UploadState};
 use gpujob_client::access::{AccessResult, ErrorKind};

@@ -8,7 +8,7 @@ use futures::future::{BoxFuture, Shared};
 use moka::sync::Cache;
 use tokio::time::timeout;
 
-use crate::server::limiter::Limiter;
+use super::limiter::Limiter;
 use gpujob_client::access::{AccessResult, ErrorKind};
 
 /// With the limiter's own wait, an answer comes well within the API server's 60 s.
