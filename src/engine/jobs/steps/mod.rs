@@ -69,8 +69,9 @@ impl ReadySteps<'_> {
                 } else {
                     let has_branches = !self.plan.graph.is_line();
                     running::describe(step, &self.plan.steps[position], has_branches, context.config.unreachable_grace);
-                    let has_other_work =
-                        step.live_task().is_some() || step.task_to_read().is_some() || count > 0 && self.halt.is_none();
+                    let has_other_work = step.live_task().is_some()
+                        || step.task_to_read().is_some()
+                        || step.array_size.is_some() && count > 0 && self.halt.is_none();
                     saves::describe(step, &self.attempts.store, has_other_work, has_branches);
                 }
             }
