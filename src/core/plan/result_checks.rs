@@ -116,11 +116,6 @@ impl StepChecker<'_> {
             let message = format!("is set, but {} is no array; give it one, or remove perIndex", plain.name);
             return Err(FieldError::new("perIndex", message));
         }
-        if self.step.workspace.is_some() {
-            let message = "does not go with a workspace, where all indexes would share the path; remove perIndex, and \
-                           read the folder $GPUJOB_INDEX of the artifact";
-            return Err(FieldError::new("perIndex", message));
-        }
         if let (Some(own), Some(other)) = (self.step.known_size(), source.known_size())
             && own != other
         {

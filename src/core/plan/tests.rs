@@ -321,12 +321,11 @@ fn faults_in_results_name_their_field_and_a_fix() {
         let error = after_producers(fields, "").map(drop).expect_err(fields);
         assert!(error.starts_with(&format!("spec.steps[3].{field}")) && error.contains(fix), "{fields}: {error}");
     }
-    let error =
-        after_producers("array: {count: 2}, artifacts: {a: a}", "workspace: {size: 1Gi}").map(drop).unwrap_err();
-    assert!(error.starts_with("spec.steps[3].artifacts do not go with an array in a workspace"), "{error}");
-    for fields in ["cache: true", "saveChanges: {maxSize: 1Gi}", &format!("array: {{count: 2}}, {per_index}")] {
-        let error = after_producers(fields, "workspace: {size: 1Gi}").map(drop).expect_err(fields);
-        assert!(error.contains("does not go with a workspace"), "{fields}: {error}");
+    for fields in ["cache: true", "saveChanges: {maxSize: 1Gi}", "artifacts: {a: a}, array: {count: 2}"] {
+        let job = format!("{{workspace: {{size: 1Gi}}, steps: [{{name: a, script: x, {fields}}}]}}");
+        let error = plan(&job).map(drop).expect_err(fields);
+        let field = fields.split(':').next().unwrap();
+        assert!(error.starts_with(&format!("spec.steps[0].{field} ")) && error.contains("a workspace"), "{error}");
     }
     for fields in ["artifacts: {a: a}", "saveChanges: {maxSize: 1Gi}", "uses: [{job: j, step: s, artifact: a}]"] {
         assert!(step(&format!("image: i, {fields}")).is_err_and(|error| error.ends_with("set command")), "{fields}");
