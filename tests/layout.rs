@@ -21,7 +21,7 @@ const ARROWS: [(&str, &str, &[&str]); 13] = [
     ("edges", "kubernetes", &["throttle"]),
     ("edges", "mesos", &["throttle"]),
     ("edges", "registry", &["fair_semaphore"]),
-    ("edges", "store", &[]),
+    ("edges", "store", &["clock"]),
     ("daemons", "controller", &[]),
     ("daemons", "server", &[]),
     ("import", "manifest", &[]),

@@ -8,8 +8,8 @@ use moka::sync::Cache;
 
 use crate::kubernetes::{ClusterError, namespaces, reads};
 use crate::store::{Space, Store};
+use gpujob_core::model::objects::QuotaObject;
 use gpujob_core::model::time::Moment;
-use gpujob_core::plan::quota::lowest_storage;
 
 /// Shorter than the deletion of a namespace takes, so that a new namespace is never taken for its predecessor.
 const REMEMBERED_FOR: Duration = Duration::from_secs(2);
@@ -41,4 +41,26 @@ async fn facts_of(client: &Client, namespace: &str) -> Result<Option<Facts>, Clu
     let facts = Facts { created, quota: lowest_storage(&reads::quotas(client.clone(), Some(namespace)).await?) };
     RECENT.insert(namespace.into(), facts);
     Ok(Some(facts))
+}
+
+/// A value that cannot be read sets no limit, since it already keeps all steps from starting.
+fn lowest_storage(quotas: &[QuotaObject]) -> Option<u64> {
+    quotas.iter().filter_map(|quota| quota.spec.as_ref().ok()?.storage_bytes().ok().flatten()).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_storage_holds_and_a_bad_value_names_its_field() {
+        let quotas = ["2Ti", "3Gi", "lots"].map(|storage| QuotaObject {
+            namespace: "a".into(),
+            name: storage.into(),
+            spec: Ok(serde_json::from_value(serde_json::json!({"storage": storage})).unwrap()),
+            status: None,
+        });
+        assert_eq!(lowest_storage(&quotas), Some(3 << 30));
+        assert!(quotas[2].spec.as_ref().unwrap().storage_bytes().unwrap_err().to_string().starts_with("spec.storage"));
+    }
 }

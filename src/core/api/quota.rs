@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::OBJECT_NAME;
+use super::field_error::{FieldError, InField};
 use super::quantity::{Cpu, Size};
 
 /// What the namespace's jobs may hold at once, and its share of a busy cluster. Of several, the lowest values apply.
@@ -47,6 +48,13 @@ pub struct GpuQuotaSpec {
     /// while they wait, and preemptible jobs are stopped for them. gpujob expedite sets this.
     #[schemars(length(max = 100), inner(length(max = 253), pattern(OBJECT_NAME)))]
     pub urgent_jobs: Option<Vec<String>>,
+}
+
+impl GpuQuotaSpec {
+    pub fn storage_bytes(&self) -> Result<Option<u64>, FieldError> {
+        let mebibytes = self.storage.as_ref().map(Size::mebibytes).transpose().in_field("spec.storage")?;
+        Ok(mebibytes.map(|mebibytes| mebibytes.saturating_mul(1 << 20)))
+    }
 }
 
 #[skip_serializing_none]

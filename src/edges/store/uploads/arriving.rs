@@ -47,7 +47,7 @@ impl Arriving {
         self.size.saturating_sub(number.saturating_mul(PART_BYTES)).min(PART_BYTES)
     }
 
-    pub(in crate::store) fn parts(&self) -> Path {
+    pub(crate) fn parts(&self) -> Path {
         Path::from_iter(["parts", &format!("{}.{}.{}", self.key.namespace, self.key.digest.hex(), self.size)])
     }
 }
