@@ -176,10 +176,12 @@ fn a_slow_upload_does_not_count_against_the_agents_timeout_and_an_expired_addres
         if !request.head.contains("X-Amz-Signature=") {
             return None;
         }
-        if counter.fetch_add(1, SeqCst) == 0 {
-            return Some("403 Forbidden".into());
+        // An attempt reads its ticket, and then the tree's root.
+        match counter.fetch_add(1, SeqCst) {
+            0 => return Some("403 Forbidden".into()),
+            1 => {}
+            _ => std::thread::sleep(REGISTRATION_TIMEOUT + Duration::from_secs(1)),
         }
-        std::thread::sleep(REGISTRATION_TIMEOUT + Duration::from_secs(1));
         None
     });
     let [store, endpoint] = S3::flags(proxy.port);
@@ -188,7 +190,7 @@ fn a_slow_upload_does_not_count_against_the_agents_timeout_and_an_expired_addres
     assert_eq!(command(&bed, "run --name job --upload project -- cat data").exits(0).text(), "arrived");
     let status = bed.status("job");
     assert_eq!(status["pastAttempts"][0]["reason"], "UploadExpired");
-    assert_eq!((downloads.load(SeqCst), &status["steps"][0]["retriesUsed"]), (2, &json!(null)));
+    assert_eq!((downloads.load(SeqCst), &status["steps"][0]["retriesUsed"]), (3, &json!(null)));
     assert!(!status.to_string().contains("X-Amz"), "{status}");
 }
 

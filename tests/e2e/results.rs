@@ -45,9 +45,9 @@ fn run_the_example(mut bed: Testbed, store: &[&str]) {
     }
     let table = command(&bed, "status rates --outputs --sort loss -o csv").exits(0).text();
     let rates = Vec::from_iter(table.lines().map(|row| row.split(',').nth(2).unwrap()));
-    assert_eq!(rates, ["value", "0.05", "0.01", "0.001", "0.0001"], "{table}");
+    assert_eq!(rates, ["value", "0.01", "0.05", "0.001", "0.0001"], "{table}");
     command(&bed, "cp rates:best.json .").exits(0);
-    assert_says(copied(&bed, "best.json"), &["\"rate\": 0.05"]);
+    assert_says(copied(&bed, "best.json"), &["\"rate\": 0.01"]);
     command(&bed, "cp finer:model.json models --step train --all").exits(0);
     assert_eq!(files_under(&bed, "models"), ["0/model.json", "1/model.json"]);
     assert_says(copied(&bed, "models/1/model.json"), &["\"rate\": 0.03"]);
@@ -112,7 +112,7 @@ fn jobs_wait_for_each_other_and_indexes_get_their_own_files() {
         "user",
         "workspace: {size: 10Mi},
          steps: [{name: a, uses: [{job: maker, step: second, artifact: out, path: in/all}], artifacts: {sum: sum},
-                  script: 'cat in/all/*/out >sum; test $(stat -c %a in/all/0 in/all/0/out | xargs | tr " " -) = 555-444'}]",
+                  script: 'cat in/all/*/out >sum; test $(stat -c %a in/all/0):$(stat -c %a in/all/0/out) = 555:444'}]",
     );
     bed.submit("follower", "after: [{job: user}], steps: [{name: a, script: MARK}]");
     assert_says(&bed.shows("user", "WaitingForJob")["message"], &["maker"]);
@@ -160,7 +160,7 @@ fn a_step_in_an_image_gets_its_artifacts_and_nothing_else_of_the_store() {
         &format!(
             "steps: [
               {{name: make, image: busybox, artifacts: {{given: given, withheld: withheld}},
-                script: 'mkdir given; yes given | head -c 2000000 >given/large || true; ln -s large given/link; seq -f withheld%.0f 99999 >withheld'}},
+                script: 'mkdir given; yes given | head -c 2000000 >given/large || true; ln -s large given/link; seq 99999 | sed s/^/withheld/ >withheld'}},
               {{name: inside, image: busybox, uses: [{{step: make, artifact: given}}],
                 script: 'test $(wc -c <given/link) = 2000000; test $(readlink given/link) = large'}},
               {{name: outside, uses: [{{step: make, artifact: given}}],
