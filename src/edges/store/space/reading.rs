@@ -89,8 +89,13 @@ impl Space {
         Ok(found)
     }
 
+    /// Yields a tree's listing as it is stored. Whoever decodes the listing has to check its form.
+    pub fn read_listing(&self, root: &Root) -> BoxStream<'static, Result<Bytes, StoreError>> {
+        self.read_pieces(&root.listing, 0..root.listing_bytes())
+    }
+
     pub async fn entries(&self, root: &Root) -> Result<Vec<Entry>, StoreError> {
-        let mut pieces = self.read_pieces(&root.listing, 0..root.listing_bytes());
+        let mut pieces = self.read_listing(root);
         let mut listing = Vec::new();
         while let Some(bytes) = pieces.try_next().await? {
             listing.extend_from_slice(&bytes);

@@ -2,6 +2,7 @@
 
 use std::future::ready;
 
+use bytes::Bytes;
 use futures::TryStreamExt;
 use object_store::path::Path;
 
@@ -116,5 +117,11 @@ impl Space {
 
     pub async fn record(&self, job: &JobRef, place: &RecordPlace) -> Result<Option<Record>, StoreError> {
         self.get_json(&self.record_key(job, place)).await
+    }
+
+    /// For a caller that needs only some of a large record's rows.
+    pub async fn record_json(&self, job: &JobRef, place: &RecordPlace) -> Result<Option<Bytes>, StoreError> {
+        let got = self.store.get(&self.record_key(job, place)).await?;
+        Ok(got.filter(|got| self.owns(&got.head)).map(|got| got.bytes))
     }
 }
