@@ -112,13 +112,14 @@ async fn read_stored_run(kubernetes: &Kubernetes, request: &Request<'_>) -> Resu
             ..ResultsQuery::default()
         };
         let results = gateway.results(request.job, query).await?;
-        let has_later_attempt =
-            results.records.iter().any(|stored| stored.has_later_attempt && !stored.record.has_failed);
+        let succeeded = results.records.iter().filter(|stored| !stored.record.has_failed);
+        let doubt =
+            succeeded.filter_map(|stored| stored.later_attempt.as_ref()).next().map(|later| later.doubt(step, run));
         let of_step = rows_of(step, results);
-        if has_later_attempt && !of_step.is_empty() {
-            kubernetes.events.note(format!(
-                "warning: outputs of {step} are from an earlier attempt; the last one has stored nothing"
-            ));
+        if let Some(doubt) = doubt
+            && !of_step.is_empty()
+        {
+            kubernetes.events.note(format!("warning: outputs of {step} are {doubt}"));
         }
         rows.extend(of_step);
     }

@@ -101,15 +101,20 @@ impl Access {
             }
         }
         let mut answers = stream::iter(questions).buffer_unordered(AGENTS_AT_ONCE);
-        let mut problem = "no agent has its sandbox any more".to_owned();
+        let mut problem = ErrorKind::NotFound.error("no agent has its sandbox any more");
         while let Some(answer) = answers.next().await {
             match answer {
                 Ok(address) => return Ok(address),
                 Err(error) if error.kind == ErrorKind::NotFound => {}
-                Err(error) => problem = format!("no agent that answers has its sandbox, and {error}"),
+                Err(_) if problem.kind == ErrorKind::Unreachable => {}
+                Err(error) => {
+                    // An agent that is away may have the sandbox, so the caller has to be able to wait.
+                    let kind = if error.kind == ErrorKind::Unreachable { error.kind } else { ErrorKind::NotFound };
+                    problem = kind.error(format!("no agent that answers has its sandbox, and {error}"));
+                }
             }
         }
-        Err(ErrorKind::NotFound.error(problem))
+        Err(problem)
     }
 
     async fn check_sandbox(&self, address: SandboxAddress) -> AccessResult<SandboxAddress> {

@@ -11,6 +11,8 @@ use super::error::AccessResult;
 
 /// An answer takes no more frames once it has this size, or has taken this long. The caller asks again for the rest.
 pub const ANSWER_BYTES: usize = 4 << 20;
+/// No frame is longer than its bytes by more than this.
+pub(super) const MAX_OVERHEAD_BYTES: u64 = 13;
 pub(super) const READ_TIME: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -40,6 +42,15 @@ impl Frame {
         answer.push(letter);
         answer.extend_from_slice(&(bytes.len() as u32).to_be_bytes());
         answer.extend_from_slice(bytes);
+    }
+
+    /// The start of a frame of this kind, for a caller that sends `length` bytes after it.
+    pub(super) fn header(&self, length: u32) -> Bytes {
+        let mut header = Vec::new();
+        self.encode(&mut header);
+        header.truncate(1);
+        header.extend_from_slice(&length.to_be_bytes());
+        header.into()
     }
 }
 

@@ -211,6 +211,8 @@ pub struct Results {
     pub records: Vec<StoredRecord>,
     /// Set if the rows from this index on need another request.
     pub next_index: Option<u32>,
+    /// For a deleted job or an earlier run, the highest index or rank that the step is known to have launched.
+    pub last_index: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -220,8 +222,32 @@ pub struct StoredRecord {
     /// In Unix time.
     pub written: i64,
     pub record: Record,
-    /// The job is deleted, and its archived output shows an attempt after one of these rows, which stored nothing.
-    pub has_later_attempt: bool,
+    /// For a deleted job or an earlier run, an attempt that may have outdated one of these rows.
+    pub later_attempt: Option<LaterAttempt>,
+}
+
+/// An attempt of the row's own step, or of a step that had run before that one.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct LaterAttempt {
+    pub step: String,
+    /// `None` if there is no archived output, as after a hit in the cache.
+    pub attempt: Option<u32>,
+}
+
+impl LaterAttempt {
+    /// A clause that follows the name of something that `step` has stored in `run`.
+    pub fn doubt(&self, step: &str, run: u32) -> String {
+        let attempt = self.attempt.map(|attempt| format!(" (attempt {attempt})")).unwrap_or_default();
+        let consequence = if self.step == step {
+            "that has stored nothing in this place".into()
+        } else {
+            format!("{step} has stored nothing since")
+        };
+        format!(
+            "from run {run}, and may be out of date: {} ran again afterwards{attempt}, and {consequence}",
+            self.step
+        )
+    }
 }
 
 /// What a live task has asked for and uses. A figure is `None` if the agent does not report it.

@@ -1,50 +1,26 @@
 //! Finds the rows that a job's steps have stored, whether the job exists or is deleted.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::collections::BTreeSet;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
 use super::context::{Access, JobName, no_such_job, status_of};
-use super::current::row_counts;
 use super::error::{AccessResult, ErrorKind};
+use super::history::{History, StepHistory, Successes};
 use super::logs::list_archive;
-use super::protocol::{LogQuery, Results, ResultsQuery, StoredRecord};
+use super::protocol::{LogQuery, Results, ResultsQuery};
+use super::record_file::RecordFile;
+use super::rows::{Judge, read_rows, read_rows_of_hit};
 use super::sandbox_files::REQUEST_TIME;
-use gpujob_core::api::{JobStatus, StepStatus};
-use gpujob_core::model::ids::{JobUid, is_dns_label};
+use gpujob_core::api::{Indexes, Reason};
+use gpujob_core::model::ids::{JobRef, JobUid, is_dns_label};
 use gpujob_core::model::objects::JobObject;
-use gpujob_core::model::results::Row;
+use gpujob_core::model::results::RecordPlace;
 use gpujob_core::model::task::TaskLabel;
 use gpujob_edges::store::{ListedRecord, RecordScope, Space};
 
-const RECORDS_AT_ONCE: usize = 32;
-/// An answer ends after this many indexes' own records, or after reading them for this long.
-const RECORDS_PER_ANSWER: usize = 10_000;
-const READING_TIME: Duration = Duration::from_secs(15);
-
-/// What decides whether the row with the highest launch is that of the latest attempt.
-enum Judge<'a> {
-    /// The latest run of a job that exists.
-    Status { status: &'a JobStatus, step: &'a StepStatus },
-    /// An earlier run, or a deleted job. This has the highest archived launch of each index, if the run is the last.
-    Archive(BTreeMap<u32, u64>),
-}
-
-impl Judge<'_> {
-    fn accepts(&self, index: Option<u32>, launch: u64, has_failed: bool) -> bool {
-        match self {
-            Self::Status { status, step } => row_counts(status, step, index, launch, has_failed),
-            Self::Archive(_) => true,
-        }
-    }
-
-    fn knows_later_attempt(&self, row: &Row) -> bool {
-        let Self::Archive(launches) = self else { return false };
-        launches.get(&row.index.unwrap_or(0)).is_some_and(|launch| *launch > row.launch)
-    }
-}
+const OWN_RECORDS_AT_ONCE: usize = 16;
 
 impl Access {
     pub(super) async fn space(&self, namespace: &str) -> AccessResult<Space> {
@@ -63,17 +39,26 @@ impl Access {
         let space = self.space(&name.namespace).await?;
         let results = async {
             match &job {
-                Some(job) => results_of_existing_job(&space, job, query).await,
-                None => results_of_deleted_job(&space, name, query).await,
+                Some(job) => results_of_existing_job(&space, name, job, query).await,
+                None => results_without_status(&space, name, query, None).await,
             }
         };
         timeout(REQUEST_TIME, results).await.map_err(|_| ErrorKind::Failed.error("the store does not answer"))?
     }
 }
 
-async fn results_of_existing_job(space: &Space, job: &JobObject, query: &ResultsQuery) -> AccessResult<Results> {
+async fn results_of_existing_job(
+    space: &Space,
+    name: &JobName,
+    job: &JobObject,
+    query: &ResultsQuery,
+) -> AccessResult<Results> {
     let status = status_of(job)?;
     let run = query.run.unwrap_or(status.run);
+    if run != status.run {
+        let query = ResultsQuery { uid: Some(job.job.uid.clone()), ..query.clone() };
+        return results_without_status(space, name, &query, Some(status.run)).await;
+    }
     let results = Results { uid: job.job.uid.clone(), run, ..Results::default() };
     let scope = RecordScope {
         job_name: &job.job.name,
@@ -85,11 +70,14 @@ async fn results_of_existing_job(space: &Space, job: &JobObject, query: &Results
     let Some(step_name) = &query.step else {
         return Ok(Results { steps: steps_by_last_launch(&space.records(&scope).await?, &[]), ..results });
     };
-    let judge = match status.steps.iter().find(|step| step.name == *step_name) {
-        _ if run != status.run => Judge::Archive(BTreeMap::new()),
-        Some(step) if stores_something(job, step_name) => Judge::Status { status, step },
+    let step = match status.steps.iter().find(|step| step.name == *step_name) {
+        Some(step) if stores_something(job, step_name) => step,
         _ => return Ok(results),
     };
+    if step.has_reason(&[Reason::Cached]) {
+        let listed = space.records(&RecordScope { index: Some(None), ..scope }).await?;
+        return read_rows_of_hit(space, &listed, query, step, results).await;
+    }
     let listed = match query.index {
         Some(index) => {
             let own = space.records(&RecordScope { index: Some(Some(index)), ..scope }).await?;
@@ -97,7 +85,7 @@ async fn results_of_existing_job(space: &Space, job: &JobObject, query: &Results
         }
         None => space.records(&scope).await?,
     };
-    read_rows(space, &listed, query, &judge, results).await
+    read_rows(space, &listed, query, &Judge::Status { status, step }, results).await
 }
 
 /// If the step stores nothing, then any record of its name is from before an edit.
@@ -110,11 +98,16 @@ fn stores_something(job: &JobObject, step_name: &str) -> bool {
     })
 }
 
-async fn results_of_deleted_job(space: &Space, name: &JobName, query: &ResultsQuery) -> AccessResult<Results> {
+/// For a deleted job, or else for a run before `latest_run`.
+async fn results_without_status(
+    space: &Space,
+    name: &JobName,
+    query: &ResultsQuery,
+    latest_run: Option<u32>,
+) -> AccessResult<Results> {
     let scope = RecordScope { job_name: &name.name, job_uid: query.uid.as_ref(), run: None, step: None, index: None };
     let mut listed = space.records(&scope).await?;
-    let of_step = LogQuery { step: query.step.clone(), ..LogQuery::default() };
-    let archived = list_archive(&space.store, name, query.uid.as_ref(), &of_step, space.created).await?;
+    let archived = list_archive(&space.store, name, query.uid.as_ref(), &LogQuery::default(), space.created).await?;
     // The last job of this name may have stored only its output, and an earlier job's results must not pass for its own.
     let mut writes: Vec<(i64, &JobUid)> = listed.iter().map(|record| (record.written.0, &record.job.uid)).collect();
     writes.extend(archived.iter().map(|(uid, archived)| (archived.last_written, uid)));
@@ -123,23 +116,50 @@ async fn results_of_deleted_job(space: &Space, name: &JobName, query: &ResultsQu
     listed.retain(|record| record.job.uid == uid);
     let last_run = listed.iter().map(|record| record.place.run).max().unwrap_or(1);
     let run = query.run.unwrap_or(last_run);
-    listed
-        .retain(|record| record.place.run == run && query.step.as_ref().is_none_or(|step| *step == record.place.step));
-    // Archived output does not say which run it is from, so it can be compared only with the last run's records.
     let tasks = match archived {
-        Some((archived_uid, archived)) if archived_uid == uid && run == last_run => archived.tasks,
+        Some((archived_uid, archived)) if archived_uid == uid => archived.tasks,
         _ => Vec::new(),
     };
-    let results = Results { uid, run, ..Results::default() };
-    if query.step.is_none() {
-        return Ok(Results { steps: steps_by_last_launch(&listed, &tasks), ..results });
+    let results = Results { uid: uid.clone(), run, ..Results::default() };
+    let Some(step) = &query.step else {
+        listed.retain(|record| record.place.run == run);
+        // Archived output does not say which run it is from, so it counts only for the last.
+        let tasks = if run == latest_run.unwrap_or(last_run) { &tasks[..] } else { &[] };
+        return Ok(Results { steps: steps_by_last_launch(&listed, tasks), ..results });
+    };
+    let job = JobRef { uid, namespace: name.namespace.clone(), name: name.name.clone() };
+    let history = History::new(listed.iter().map(|record| &record.place), &tasks, run, latest_run);
+    let history = history_of_step(space, &job, history, step).await?;
+    drop(tasks);
+    listed.retain(|ListedRecord { place, .. }| {
+        place.run == run && place.step == *step && place.launch >= history.first_launch_that_counts
+    });
+    let results = Results { last_index: history.last_index, ..results };
+    read_rows(space, &listed, query, &Judge::History(&history), results).await
+}
+
+async fn history_of_step(space: &Space, job: &JobRef, history: History<'_>, step: &str) -> AccessResult<StepHistory> {
+    let mut successes = Successes::new();
+    loop {
+        let unread = match history.of_step(step, &successes) {
+            Ok(of_step) => return Ok(of_step),
+            Err(unread) => unread,
+        };
+        // The record of a whole array can be large.
+        let at_once = if unread.iter().all(|place| place.index.is_some()) { OWN_RECORDS_AT_ONCE } else { 1 };
+        let reads = Vec::from_iter(unread.iter().map(|place| succeeded_indexes(space, job, place)));
+        let indexes: Vec<Indexes> = stream::iter(reads).buffered(at_once).try_collect().await?;
+        successes.extend(unread.into_iter().cloned().zip(indexes));
     }
-    let mut launches = BTreeMap::new();
-    for task in tasks.iter().filter(|task| task.is_work()) {
-        let highest = launches.entry(task.index.unwrap_or(0)).or_default();
-        *highest = task.launch.max(*highest);
+}
+
+async fn succeeded_indexes(space: &Space, job: &JobRef, place: &RecordPlace) -> AccessResult<Indexes> {
+    let Some(json) = space.record_json(job, place).await? else { return Ok(Indexes::default()) };
+    let file = RecordFile::parse(&json)?;
+    if file.has_failed {
+        return Ok(Indexes::default());
     }
-    read_rows(space, &listed, query, &Judge::Archive(launches), results).await
+    file.rows().map(|row| Ok(row?.index.unwrap_or(0))).collect()
 }
 
 fn steps_by_last_launch(records: &[ListedRecord], tasks: &[TaskLabel]) -> Vec<String> {
@@ -151,87 +171,4 @@ fn steps_by_last_launch(records: &[ListedRecord], tasks: &[TaskLabel]) -> Vec<St
         Vec::from_iter(launches.iter().rev().filter(|(_, step)| seen.insert(*step)).map(|(_, step)| step.to_string()));
     steps.reverse();
     steps
-}
-
-/// `listed` are the records of one step in one run.
-async fn read_rows(
-    space: &Space,
-    listed: &[ListedRecord],
-    query: &ResultsQuery,
-    judge: &Judge<'_>,
-    mut results: Results,
-) -> AccessResult<Results> {
-    let is_wanted = |index: Option<u32>| {
-        index.is_none_or(|index| index >= query.from_index && query.index.is_none_or(|wanted| wanted == index))
-    };
-    let mut latest: BTreeMap<Option<u32>, &ListedRecord> = BTreeMap::new();
-    for record in listed.iter().filter(|record| is_wanted(record.place.index)) {
-        if latest.get(&record.place.index).is_none_or(|known| known.place.launch < record.place.launch) {
-            latest.insert(record.place.index, record);
-        }
-    }
-    let mut whole = match latest.remove(&None) {
-        Some(listed) => read_record(space, listed).await?,
-        None => None,
-    };
-    let whole_launch = whole.as_ref().map_or(0, |whole| whole.place.launch);
-    if let Some(whole) = &mut whole {
-        let is_replaced = |row: &Row| match row.index {
-            Some(_) => latest.get(&row.index).is_some_and(|own| own.place.launch > row.launch),
-            // An edit has made the step an array.
-            None => latest.values().any(|own| own.place.launch > row.launch),
-        };
-        let has_failed = whole.record.has_failed;
-        whole.record.rows.retain(|row| is_wanted(row.index) && !is_replaced(row));
-        let covered = BTreeSet::from_iter(whole.record.rows.iter().map(|row| row.index));
-        latest.retain(|index, _| !covered.contains(index) && !covered.contains(&None));
-        whole.record.rows.retain(|row| judge.accepts(row.index, row.launch, has_failed));
-        if query.first_only {
-            whole.record.rows.truncate(1);
-        }
-    }
-    latest.retain(|index, own| [false, true].iter().any(|failed| judge.accepts(*index, own.place.launch, *failed)));
-
-    let start = Instant::now();
-    let reads = Vec::from_iter(latest.values().take(RECORDS_PER_ANSWER).map(|listed| read_record(space, listed)));
-    let mut reads = stream::iter(reads).buffered(if query.first_only { 1 } else { RECORDS_AT_ONCE });
-    let mut unread = latest.keys().flatten();
-    while start.elapsed() < READING_TIME
-        && let Some(own) = reads.try_next().await?
-    {
-        unread.next();
-        let Some(own) = own else { continue };
-        // A success from before the array was gathered, and not gathered with it, is from before an edit.
-        let is_outdated =
-            matches!(judge, Judge::Archive(_)) && own.place.launch < whole_launch && !own.record.has_failed;
-        if !is_outdated && judge.accepts(own.place.index, own.place.launch, own.record.has_failed) {
-            results.records.push(own);
-            if query.first_only {
-                break;
-            }
-        }
-    }
-    let has_first_row = query.first_only && !results.records.is_empty();
-    results.next_index = if has_first_row { None } else { unread.next().copied() };
-    if let Some(mut whole) = whole {
-        let end = if has_first_row { results.records[0].place.index } else { results.next_index };
-        whole.record.rows.retain(|row| end.is_none() || row.index < end);
-        if !whole.record.rows.is_empty() {
-            if query.first_only {
-                results.records.clear();
-                results.next_index = None;
-            }
-            results.records.push(whole);
-        }
-    }
-    for stored in &mut results.records {
-        stored.has_later_attempt = stored.record.rows.iter().any(|row| judge.knows_later_attempt(row));
-    }
-    Ok(results)
-}
-
-async fn read_record(space: &Space, listed: &ListedRecord) -> AccessResult<Option<StoredRecord>> {
-    let record = space.record(&listed.job, &listed.place).await?;
-    let written = listed.written.0.div_euclid(1000);
-    Ok(record.map(|record| StoredRecord { place: listed.place.clone(), written, record, has_later_attempt: false }))
 }

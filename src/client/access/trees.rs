@@ -3,27 +3,40 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::Instant;
 
 use super::context::{Access, JobName, RecordKey, status_of};
 use super::error::{AccessError, AccessResult, ErrorKind};
-use super::frames::{self, Frame};
+use super::frames::{self, ANSWER_BYTES, Frame, MAX_OVERHEAD_BYTES, READ_TIME};
 use super::protocol::{StoredTree, TreeRanges};
+use super::record_file::RecordFile;
 use super::sandbox_files::{Content, REQUEST_TIME, begin_answer};
-use gpujob_contract::tree::{Shape, encode_listing};
+use gpujob_contract::tree::{Root, Shape};
 use gpujob_core::model::digest::ContentDigest;
 use gpujob_core::model::ids::{JobRef, is_dns_label};
-use gpujob_core::model::results::RecordPlace;
+use gpujob_core::model::results::{Record, RecordPlace};
 use gpujob_edges::store::{Object, Space};
 
 const TREES_AT_ONCE: usize = 8;
 
 impl Access {
+    /// A listing is never decoded here. One that is larger than an ordinary answer is sent alone, piece by piece.
     pub(super) async fn read_listings(&self, name: &JobName, trees: &[StoredTree]) -> AccessResult<Content> {
         let space = self.space(&name.namespace).await?;
         self.check_named(&space, name, trees.iter().collect()).await?;
-        let reads = Vec::from_iter(trees.iter().map(|tree| listing_of(&space, tree.digest)));
+        let objects = objects_for_one_answer(&space, trees).await?;
+        if let [Object::Tree(root)] = &objects[..]
+            && root.listing_bytes() > ANSWER_BYTES as u64
+        {
+            let header = listing_frame(root, Bytes::new())?.header(root.listing_bytes() as u32);
+            let mut pieces = space.read_listing(root).map_err(AccessError::from);
+            // An error can be told only before the answer begins.
+            let first = pieces.try_next().await?.unwrap_or_default();
+            return Ok(stream::iter([Ok(header), Ok(first)]).chain(pieces).boxed());
+        }
+        let reads = Vec::from_iter(objects.iter().map(|object| listing_of(&space, object)));
         frames::answer(stream::iter(reads).buffered(TREES_AT_ONCE)).await
     }
 
@@ -71,8 +84,13 @@ impl Access {
         if let Some(digests) = self.record_digests.get(&key) {
             return Ok(digests);
         }
-        let Some(record) = space.record(job, place).await? else { return Ok(Arc::new([])) };
-        let digests = sorted(record.digests());
+        let Some(json) = space.record_json(job, place).await? else { return Ok(Arc::new([])) };
+        let file = RecordFile::parse(&json)?;
+        let mut digests = Vec::from_iter(file.artifacts.values().copied());
+        for row in file.rows() {
+            digests.extend(Record { rows: vec![row?], ..Record::default() }.digests());
+        }
+        let digests = sorted(digests.into_iter());
         self.record_digests.insert(key, digests.clone());
         Ok(digests)
     }
@@ -98,12 +116,45 @@ async fn object(space: &Space, digest: ContentDigest) -> AccessResult<Object> {
     space.object(digest).await?.ok_or_else(|| ErrorKind::NotFound.error(format!("the store no longer has {digest}")))
 }
 
-async fn listing_of(space: &Space, digest: ContentDigest) -> AccessResult<Frame> {
-    let root = match object(space, digest).await? {
-        Object::Archive { size } => return Ok(Frame::Archive { size }),
-        Object::Tree(root) => root,
-    };
-    let listing = encode_listing(&space.entries(&root).await?).into();
+/// The first of the trees, as many as one answer has room for, and at least one.
+async fn objects_for_one_answer(space: &Space, trees: &[StoredTree]) -> AccessResult<Vec<Object>> {
+    let start = Instant::now();
+    let reads = Vec::from_iter(trees.iter().map(|tree| object_without_contents(space, tree.digest)));
+    let mut reads = stream::iter(reads).buffered(TREES_AT_ONCE);
+    let mut objects = Vec::new();
+    let mut answer_bytes = 0;
+    while let Some(object) = reads.try_next().await? {
+        answer_bytes += MAX_OVERHEAD_BYTES + if let Object::Tree(root) = &object { root.listing_bytes() } else { 0 };
+        let is_full = answer_bytes > ANSWER_BYTES as u64;
+        if !is_full || objects.is_empty() {
+            objects.push(object);
+        }
+        if is_full || start.elapsed() > READ_TIME / 2 {
+            break;
+        }
+    }
+    Ok(objects)
+}
+
+/// The list of a tree's contents can take megabytes, and a listing does not need that list.
+async fn object_without_contents(space: &Space, digest: ContentDigest) -> AccessResult<Object> {
+    Ok(match object(space, digest).await? {
+        Object::Tree(root) => Object::Tree(Root { contents: Vec::new(), ..root }),
+        archive => archive,
+    })
+}
+
+async fn listing_of(space: &Space, object: &Object) -> AccessResult<Frame> {
+    match object {
+        Object::Archive { size } => Ok(Frame::Archive { size: *size }),
+        Object::Tree(root) => {
+            let listing: Vec<u8> = space.read_listing(root).map_ok(Vec::from).try_concat().await?;
+            listing_frame(root, listing.into())
+        }
+    }
+}
+
+fn listing_frame(root: &Root, listing: Bytes) -> AccessResult<Frame> {
     match root.shape {
         Shape::File => Ok(Frame::ListingOfFile(listing)),
         Shape::Folder => Ok(Frame::ListingOfFolder(listing)),

@@ -76,6 +76,13 @@ impl Found {
         Self { name: name.into(), items, problems, notes: Vec::new(), waiting }
     }
 
+    /// The task whose sandbox has the files.
+    pub(super) fn launch(&self) -> Option<u64> {
+        self.items
+            .iter()
+            .find_map(|item| if let Origin::Listed { source, .. } = &item.origin { source.launch } else { None })
+    }
+
     pub fn is_folder(&self) -> bool {
         self.items.first().is_some_and(|top| top.entry.kind == Kind::Folder)
     }

@@ -1,14 +1,14 @@
 //! Lists a path in a workspace or a sandbox, and ends the reader jobs that this has started.
 
-use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
 use super::download::Patience;
 use super::found::Found;
 use super::view::Wanted;
 use crate::access::protocol::{FilesAction, FilesQuery, Listing};
 use crate::access::{AccessResult, ErrorKind, new_reader_id};
-use crate::connect::Gateway;
+use crate::connect::{Gateway, TRANSFER_PATIENCE};
 use crate::events::Outage;
 use gpujob_core::inspect::files::{Kind, split};
 
@@ -21,11 +21,13 @@ pub struct Lister<'a> {
     /// Set for a caller that does its own waiting: it asks again with this id, and ends that reader itself.
     pub callers_reader: Option<&'a str>,
     readers: Mutex<Vec<String>>,
+    /// All sandboxes share one wait, since an agent that is gone can have had a thousand indexes.
+    first_wait_for_sandbox: OnceLock<Instant>,
 }
 
 impl<'a> Lister<'a> {
     pub fn new(gateway: &'a Gateway, job: &'a str, callers_reader: Option<&'a str>) -> Self {
-        Self { gateway, job, callers_reader, readers: Mutex::default() }
+        Self { gateway, job, callers_reader, readers: Mutex::default(), first_wait_for_sandbox: OnceLock::new() }
     }
 
     /// `place` names a step's task, or else the workspace. Tries the path as it is, and then as a pattern.
@@ -78,7 +80,9 @@ impl<'a> Lister<'a> {
         loop {
             let listing = match self.gateway.list_files(self.job, query).await {
                 Ok(listing) => listing,
-                Err(error) if error.kind == ErrorKind::Unreachable && !waits_for_agent => return Err(error),
+                Err(error) if error.kind == ErrorKind::Unreachable && !(waits_for_agent && self.may_wait(query)) => {
+                    return Err(error);
+                }
                 Err(error) => {
                     patience.wait_out(error).await?;
                     continue;
@@ -92,6 +96,10 @@ impl<'a> Lister<'a> {
             }
             told = Some(why);
         }
+    }
+
+    fn may_wait(&self, query: &FilesQuery) -> bool {
+        query.step.is_none() || self.first_wait_for_sandbox.get_or_init(Instant::now).elapsed() < TRANSFER_PATIENCE
     }
 
     pub async fn close(&self) {

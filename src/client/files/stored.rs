@@ -19,7 +19,8 @@ use gpujob_core::model::results::Row;
 pub struct StoredFiles {
     pub selected: Selected,
     pub has_failed: bool,
-    pub has_later_attempt: bool,
+    /// Why the files may be out of date, as a clause.
+    pub doubt: Option<String>,
 }
 
 #[derive(Default)]
@@ -27,6 +28,8 @@ pub struct StoredStep {
     pub is_array: bool,
     /// The indexes that have a row. A step that is no array has index 0.
     pub indexes: BTreeSet<u32>,
+    /// As in `Results`.
+    pub last_index: Option<u32>,
     /// Only the indexes that have stored something at the path.
     pub files: BTreeMap<u32, StoredFiles>,
     /// Why an index's stored files cannot be used.
@@ -56,8 +59,11 @@ pub async fn search(gateway: &Gateway, job: &str, results: &Results, wanted: &Wa
             rows.push((stored, row, parts));
         }
     }
-    let listings = read_listings(gateway, job, trees.into_values().collect()).await?;
-    let mut step = StoredStep::default();
+    let mut trees = Vec::from_iter(trees.into_values());
+    // The server reads a record once for each run of its trees.
+    trees.sort_by(|one, other| one.record.cmp(&other.record));
+    let listings = read_listings(gateway, job, trees).await?;
+    let mut step = StoredStep { last_index: results.last_index, ..StoredStep::default() };
     for (stored, row, parts) in rows {
         let index = row.index.unwrap_or(0);
         step.is_array |= row.index.is_some();
@@ -75,8 +81,8 @@ pub async fn search(gateway: &Gateway, job: &str, results: &Results, wanted: &Wa
         }
         match view.select(wanted) {
             Ok(Some(selected)) => {
-                let (has_failed, has_later_attempt) = (stored.record.has_failed, stored.has_later_attempt);
-                step.files.insert(index, StoredFiles { selected, has_failed, has_later_attempt });
+                let doubt = stored.later_attempt.as_ref().map(|later| later.doubt(&stored.place.step, results.run));
+                step.files.insert(index, StoredFiles { selected, has_failed: stored.record.has_failed, doubt });
             }
             Ok(None) => {}
             Err(refusal) => drop(step.refusals.insert(index, refusal)),
