@@ -8,6 +8,7 @@ use testbed::S3;
 use crate::containers::isolating;
 use crate::harness::*;
 
+mod reading;
 mod saving;
 mod storage;
 

@@ -85,7 +85,9 @@ fn a_deleted_jobs_results_are_found_by_path_name_index_and_run() {
     let upload = Some(seeder.tree(Shape::Folder, &[("train.py", "code")]));
     let artifacts = [("table".into(), table)].into();
     seeder.record(2, "prepare", with_rows(vec![Row { launch: 2, artifacts, changes, upload, ..Row::default() }]));
-    seeder.record(2, "train", with_rows(vec![seeder.trained(0, 3, "10"), seeder.trained(1, 4, "outdated")]));
+    let without_files = Row { index: Some(3), launch: 3, ..Row::default() };
+    seeder.record(2, "train", with_rows(vec![seeder.trained(0, 3, "10"), without_files]));
+    seeder.record(2, "train", with_rows(vec![seeder.trained(1, 4, "outdated")]));
     seeder.record(2, "train", with_rows(vec![seeder.trained(1, 6, "9")]));
     let changes = Some(seeder.tree(Shape::Folder, &[("crash", "trace"), ("notes", "failed")]));
     let failed = with_rows(vec![Row { index: Some(2), launch: 5, changes, ..Row::default() }]);
@@ -100,7 +102,7 @@ fn a_deleted_jobs_results_are_found_by_path_name_index_and_run() {
         ("job:out/model.pt . --index 1", "model.pt", "9", "found in the step train"),
         ("job:model . --step train --index 0", "model.pt", "10", ""),
         ("job:model . --run 1 --index 0", "model.pt", "of run 1", ""),
-        ("job:model all --all", "all/1/model.pt", "9", "left out index 2 of train"),
+        ("job:model all --all", "all/1/model.pt", "9", "left out indexes 2-3 of train"),
         ("job:crash . --index 2", "crash", "trace", "an attempt that did not succeed"),
         ("job:data/**/*.csv tables", "tables/more/c.csv", "c", "copied 2 files"),
         ("job code --code", "code/train.py", "code", ""),
@@ -140,6 +142,30 @@ fn a_deleted_jobs_results_are_found_by_path_name_index_and_run() {
 }
 
 #[test]
+fn a_record_and_a_listing_that_are_too_large_for_one_answer_arrive_whole() {
+    const ROWS: u32 = 10_001;
+    const FILES: usize = 22_000;
+    let bed = Testbed::start(&[]);
+    let _server = bed.server(&[&bed.folder_store()]);
+    let seeder = Seeder::new(&bed, "job", "uid-1");
+    let row = seeder.trained(0, 1, "1");
+    seeder.record(1, "wide", with_rows((0..ROWS).map(|index| Row { index: Some(index), ..row.clone() }).collect()));
+    let folder = |index: u32, count: usize| {
+        let files = Vec::from_iter((0..count).map(|number| (format!("{index}{number:0200}"), "")));
+        let artifacts = [("table".into(), seeder.tree(Shape::Folder, &files))].into();
+        Row { index: Some(index), launch: 2, artifacts, ..Row::default() }
+    };
+    seeder.record(1, "deep", with_rows(vec![folder(0, 1), folder(1, FILES), folder(2, 1), folder(3, FILES)]));
+    let listed = command(&bed, "ls job:data/*0 --step deep --all -o json").exits(0).json();
+    assert_eq!(
+        listed.as_array().unwrap().iter().filter(|entry| entry["path"].as_str().unwrap().contains('/')).count(),
+        2 + FILES / 5
+    );
+    let csv = command(&bed, "status job --outputs --step wide -o csv").exits(0).text();
+    assert!(csv.lines().skip(1).map(|line| line.split(',').nth(1).unwrap().parse::<u32>().unwrap()).eq(0..ROWS));
+}
+
+#[test]
 fn a_copy_from_the_store_goes_on_after_a_cut_and_after_a_kill() {
     const MIB: u64 = 1 << 20;
     let bed = Testbed::start(&[]);
@@ -152,6 +178,8 @@ fn a_copy_from_the_store_goes_on_after_a_cut_and_after_a_kill() {
 
     let proxy = Proxy::tcp(bed.kube.port);
     let line = format!("--kubeconfig {} cp job:data .", bed.kube.kubeconfig_for(proxy.port, None));
+    command(&bed, &line.replace("job:data .", "job:data uncut")).exits(0);
+    let uncut_bytes = proxy.passed_bytes();
     proxy.hold_after(MIB);
     let mut first = gpujob_daemon(&bed, "first", &line.split(' ').collect::<Vec<_>>());
     until("a part of it to arrive", || proxy.is_holding());
@@ -164,14 +192,15 @@ fn a_copy_from_the_store_goes_on_after_a_cut_and_after_a_kill() {
     proxy.mend();
     let before = proxy.passed_bytes();
     assert_says(command(&bed, &line).exits(0).stderr, &["going on from what was copied before"]);
-    assert!(proxy.passed_bytes() - before < 25 * MIB);
+    let resumed_bytes = proxy.passed_bytes() - before;
+    assert!(resumed_bytes < 25 * MIB && resumed_bytes < uncut_bytes, "{resumed_bytes} of {uncut_bytes}");
     assert_eq!(files_under(&bed, "data").len(), files.len());
     assert!(files.iter().all(|(name, bytes)| fs::read(bed.dir.path.join("data").join(name)).unwrap() == *bytes));
 }
 
 #[test]
 fn the_store_stands_in_for_a_sandbox_that_is_gone_but_not_with_an_earlier_attempts_files() {
-    let (mut bed, _controller, _server) = with_server(&[]);
+    let (bed, _controller, _server) = with_server(&[]);
     let script = "mkdir out; echo $GPUJOB_ATTEMPT | tee out/model.pt >scratch; test $GPUJOB_ATTEMPT = 2";
     let fields = "artifacts: {model: out/model.pt}, retries: {limit: 1, backoffSeconds: 0}";
     bed.submit("job", &format!("steps: [{{name: a, {fields}, script: '{script}'}}]"));
@@ -184,7 +213,8 @@ fn the_store_stands_in_for_a_sandbox_that_is_gone_but_not_with_an_earlier_attemp
     seeder.record(1, "a", with_rows(vec![Row { index: None, ..seeder.trained(0, 2, "2\n") }]));
     assert!(!command(&bed, "cp job whole").exits(0).stderr.contains("store"));
     assert_eq!(files_under(&bed, "whole"), ["out/model.pt", "scratch"]);
-    bed.agents[0].daemon.kill();
+    assert_nothing_left(&bed.master);
+    fs::remove_dir_all(bed.agents[0].folder.join("work/slaves")).unwrap();
     assert_says(command(&bed, "cp job stored").exits(0).stderr, &["from the store only"]);
     assert_eq!(files_under(&bed, "stored"), ["out/model.pt"]);
     let dashboard = bed.dashboard(&bed.kube.kubeconfig, &[]);
