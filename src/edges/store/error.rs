@@ -39,10 +39,6 @@ impl From<tokio::task::JoinError> for StoreError {
 }
 
 impl StoreError {
-    pub fn is_quota_full(&self) -> bool {
-        matches!(self, Self::QuotaFull(_))
-    }
-
     pub(super) fn damaged(key: &object_store::path::Path) -> Self {
         Self::Unusable(format!("{key} is damaged; have it restored or deleted"))
     }

@@ -21,16 +21,6 @@ use super::keys;
 use gpujob_core::model::time::Moment;
 
 impl Store {
-    /// An upload that is older than its namespace belongs to an earlier namespace of that name, and does not count.
-    pub async fn has_upload(&self, key: &UploadKey, namespace_created: Moment) -> Result<bool, StoreError> {
-        for place in keys::places_of_upload(&key.namespace, key.digest) {
-            if self.head(&place).await?.is_some_and(|upload| upload.written >= namespace_created) {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
     /// Deletes the parts if an earlier namespace of the same name has sent any of them.
     pub async fn delete_inherited_parts(&self, upload: &Arriving, namespace_created: Moment) -> Result<(), StoreError> {
         let objects = self.objects().await?;

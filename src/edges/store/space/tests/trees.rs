@@ -218,16 +218,17 @@ async fn a_full_quota_refuses_only_new_bytes_until_room_is_freed() {
     let (first, second) = (noise(700 << 10), noise(700 << 10));
     let digest = put_file(&space, &first).await;
     let refusal = space.put_object(second.clone().into()).await.unwrap_err();
-    assert!(refusal.is_quota_full());
+    assert!(matches!(refusal, StoreError::QuotaFull(_)));
     assert!(refusal.to_string().contains("team stores 700Ki of the 1Mi"), "{refusal}");
     let key = UploadKey { namespace: "team".into(), digest };
-    assert!(space.admit_parts(&Arriving { key: key.clone(), size: 400 << 10 }).await.unwrap_err().is_quota_full());
+    let too_large = Arriving { key: key.clone(), size: 400 << 10 };
+    assert!(matches!(space.admit_parts(&too_large).await, Err(StoreError::QuotaFull(_))));
     let upload = Arriving { key, size: 300 << 10 };
     for _ in 0..2 {
         space.admit_parts(&upload).await.unwrap();
     }
     space.store.put_part(&upload, 0, noise(300 << 10)).await.unwrap();
-    assert!(space.put_object(noise(100 << 10).into()).await.unwrap_err().is_quota_full());
+    assert!(matches!(space.put_object(noise(100 << 10).into()).await, Err(StoreError::QuotaFull(_))));
 
     assert_eq!(put_file(&space, &first).await, digest);
     assert!(space.put_record(&job("one"), &place(), &record(digest), Some(&cache_key("work"))).await.unwrap());
