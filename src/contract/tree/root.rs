@@ -2,7 +2,7 @@
 //!
 //! The form is `MAGIC`, the shape's letter, and then the listing's pieces and the contents' pieces. Each of the two lists
 //! starts with its length. A piece is `b`, its size and its SHA-256, or else `i`, its size and its bytes. Numbers have 32
-//! bits, and are big-endian.
+//! bits, and are big-endian. Only a list's sole piece may be an `i`, since many tiny pieces would take much memory.
 
 use bytes::{Buf, BufMut};
 
@@ -120,14 +120,17 @@ fn read_root(bytes: &[u8]) -> Option<Root> {
 
 fn read_pieces(rest: &mut &[u8]) -> Option<Vec<Piece>> {
     let mut pieces = Vec::new();
-    for _ in 0..rest.try_get_u32().ok()? {
+    let piece_count = rest.try_get_u32().ok()?;
+    for _ in 0..piece_count {
         let letter = rest.try_get_u8().ok()?;
         let size = rest.try_get_u32().ok()?;
         if !(1..=MAX_BLOB_BYTES).contains(&(size as usize)) {
             return None;
         }
         pieces.push(match letter {
-            b'i' => Piece::Inline(rest.split_off(..size as usize)?.into()),
+            b'i' if piece_count == 1 && size as usize <= MAX_INLINE_BYTES => {
+                Piece::Inline(rest.split_off(..size as usize)?.into())
+            }
             b'b' => Piece::Blob(Blob { digest: ContentDigest(rest.split_off(..32)?.try_into().ok()?), size }),
             _ => return None,
         });

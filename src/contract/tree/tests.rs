@@ -46,6 +46,15 @@ fn a_small_tree_is_its_root_alone() {
 }
 
 #[test]
+fn only_a_small_sole_piece_may_be_inline() {
+    for (sizes, is_valid) in [(vec![32 << 10], true), (vec![(32 << 10) + 1], false), (vec![1, 1], false)] {
+        let contents = Vec::from_iter(sizes.iter().map(|size| Piece::Inline(vec![0; *size])));
+        let root = Root { shape: Shape::Folder, listing: Vec::new(), contents };
+        assert_eq!(Root::decode(&root.encode()).is_ok(), is_valid, "{sizes:?}");
+    }
+}
+
+#[test]
 fn small_files_share_blobs_and_an_edit_changes_few_of_those() {
     let entries = Vec::from_iter((10_000..20_000).map(|number| file(&format!("module-{number}.py"), 2000)));
     let before: BTreeSet<Blob> = root_of(&entries).blobs().collect();
