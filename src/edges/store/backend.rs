@@ -122,6 +122,14 @@ impl Store {
         }
     }
 
+    /// Identifies the credentials that sign URLs now. Temporary credentials get a new identity when they are renewed.
+    pub(super) async fn signer(&self) -> Result<String, StoreError> {
+        match &*self.backend {
+            Backend::Folder(_) => Ok(String::new()),
+            Backend::Bucket { s3, .. } => Ok(s3.credentials().get_credential().await?.key_id.clone()),
+        }
+    }
+
     /// Returns the address at which an agent can read `key`: a signed URL, or a path, which only works for a ticket.
     pub(super) async fn address_for_agents(&self, key: &Path) -> Result<String, StoreError> {
         match &*self.backend {

@@ -20,8 +20,7 @@ impl Space {
     /// Makes the ticket with which a task can read this tree or archive, and nothing else. Gives `None` if the object
     /// or any of its blobs is missing. The first call for a large tree can take minutes, and goes on if it is dropped.
     pub async fn give(&self, digest: ContentDigest, now: Moment) -> Result<Option<Given>, StoreError> {
-        let extension = if self.store.folder().is_some() { "" } else { ".ticket" };
-        let ticket = self.ticket_key(&keys::object(&self.namespace, digest), extension, now);
+        let ticket = self.ticket_key_of_tree(digest, now).await?;
         if !self.has_ticket(&ticket).await? {
             match self.find(digest).await? {
                 Found::Whole { object: Object::Tree(_), .. } => {}
@@ -57,7 +56,7 @@ impl Space {
                 }
             };
             // The hour is part of the name, so that an old outcome that nobody has seen does not count.
-            let work = self.ticket_key(&archive, "", now);
+            let work = self.ticket_key(archive.as_ref(), "", now);
             if !self.store.tickets.make_once(work.as_ref(), make).await? {
                 return Ok(None);
             }
@@ -65,8 +64,15 @@ impl Space {
         self.give_file(&archive, now).await.map(Some)
     }
 
-    fn ticket_key(&self, object: &Path, extension: &str, now: Moment) -> Path {
-        let secret = self.store.tickets.secret_name(&format!("{object} {}", self.created.0), now);
+    /// New credentials get new tickets, since a signed URL ends with the credentials that have signed it.
+    async fn ticket_key_of_tree(&self, digest: ContentDigest, now: Moment) -> Result<Path, StoreError> {
+        let extension = if self.store.folder().is_some() { "" } else { ".ticket" };
+        let subject = format!("{} {}", keys::object(&self.namespace, digest), self.store.signer().await?);
+        Ok(self.ticket_key(&subject, extension, now))
+    }
+
+    fn ticket_key(&self, subject: &str, extension: &str, now: Moment) -> Path {
+        let secret = self.store.tickets.secret_name(&format!("{subject} {}", self.created.0), now);
         // In a bucket the signature is the secret, and not the name.
         let prefix = if self.store.folder().is_some() { TICKET_PREFIX } else { "" };
         Path::from_iter([tickets::FOLDER, &tickets::hour_of(now).to_string(), &format!("{prefix}{secret}{extension}")])
@@ -83,7 +89,7 @@ impl Space {
 
     async fn give_file(&self, key: &Path, now: Moment) -> Result<Given, StoreError> {
         let Some(folder) = self.store.folder() else { return Ok(Given::Archive(self.source(key).await?)) };
-        let ticket = self.ticket_key(key, ".tar", now);
+        let ticket = self.ticket_key(key.as_ref(), ".tar", now);
         if !self.has_ticket(&ticket).await? {
             self.store.objects().await?;
             let (folder, object, name) = (folder.to_owned(), folder.join(key.as_ref()), ticket.to_string());
@@ -128,5 +134,28 @@ impl Space {
         };
         blocking(issue).await?;
         Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use object_store::aws::AmazonS3Builder;
+
+    use super::*;
+    use crate::store::Store;
+
+    #[tokio::test]
+    async fn a_ticket_is_not_shared_beyond_its_credentials() {
+        let tickets = tickets::Tickets::new().unwrap();
+        let ticket_key = async |key_id: &str| {
+            let bucket = AmazonS3Builder::new().with_bucket_name("bucket").with_endpoint("https://127.0.0.1");
+            let bucket = bucket.with_access_key_id(key_id).with_secret_access_key("secret");
+            let mut store = Store::of_bucket(bucket.build().unwrap());
+            store.tickets = tickets.clone();
+            let space = Space { store, namespace: "team".into(), created: Moment(0), quota: None };
+            space.ticket_key_of_tree(ContentDigest([0; 32]), Moment(0)).await.unwrap()
+        };
+        assert_eq!(ticket_key("first").await, ticket_key("first").await);
+        assert_ne!(ticket_key("first").await, ticket_key("renewed").await);
     }
 }
