@@ -36,6 +36,14 @@ async fn room_for(size: usize) -> Option<SemaphorePermit<'static>> {
     BYTES_IN_FLIGHT.acquire_many(size as u32).await.ok()
 }
 
+/// What becomes of an object that the namespace lacks.
+#[derive(Clone)]
+enum IfMissing {
+    Write,
+    /// For a caller that holds permits of the whole process, and so must not wait for a listing of the namespace.
+    WriteWithoutWaiting,
+}
+
 /// Cuts a stream into pieces without copying its large chunks.
 struct Cutter<S> {
     source: S,
@@ -69,17 +77,20 @@ impl Space {
     /// Hashes `bytes`, which are a blob or a root, and stores them unless the namespace has them. Fails with the fix if
     /// the quota is full.
     pub async fn put_object(&self, bytes: Bytes) -> Result<ContentDigest, StoreError> {
-        self.put_chunks(bytes.into()).await
+        self.put_chunks(bytes.into(), &IfMissing::Write).await
     }
 
-    async fn put_chunks(&self, content: PutPayload) -> Result<ContentDigest, StoreError> {
+    async fn put_chunks(&self, content: PutPayload, if_missing: &IfMissing) -> Result<ContentDigest, StoreError> {
         let chunks = content.clone();
         let hash = move || Ok(chunks.iter().fold(Sha256::new(), Sha256::chain_update));
         let digest = ContentDigest::from(blocking(hash).await?);
         let key = keys::object(&self.namespace, digest);
         let size = content.content_length() as u64;
         if !self.has(&key, size).await? {
-            self.charge(size, None).await?;
+            match if_missing {
+                IfMissing::Write => self.charge(&key, size).await?,
+                IfMissing::WriteWithoutWaiting => self.charge_at_once(&key, size)?,
+            }
             self.store.put(&key, content, Durability::Synced).await?;
         }
         Ok(digest)
@@ -102,6 +113,9 @@ impl Space {
             return Err(too_large().into());
         }
         let listing_sizes = Vec::from_iter(listing.iter().map(Vec::len));
+        // A full quota is no refusal yet, since the namespace may have most of the blobs.
+        let listing_bytes = listing_sizes.iter().sum::<usize>() as u64;
+        self.read_meter(None, total + listing_bytes).await?.ok();
         let listing = futures::stream::iter(listing.into_iter().map(Bytes::from).map(Ok::<_, StoreError>));
         let listing = self.put_pieces(listing_sizes, listing).await?;
         let contents = self.put_pieces(content_sizes, contents).await?;
@@ -167,6 +181,6 @@ impl Space {
                 return Ok(inline);
             }
         }
-        Ok(Piece::Blob(Blob { digest: self.put_chunks(content).await?, size }))
+        Ok(Piece::Blob(Blob { digest: self.put_chunks(content, &IfMissing::WriteWithoutWaiting).await?, size }))
     }
 }
