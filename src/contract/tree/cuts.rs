@@ -19,17 +19,28 @@ pub fn content_piece_sizes(entries: &[Entry]) -> Vec<usize> {
     piece_sizes(files.map(|file| Item::new(&file.path, file.size())).collect(), MAX_CONTENT_PACK_BYTES)
 }
 
+/// Encodes each entry twice, so that the listing is in memory only once.
 pub fn listing_pieces(entries: &[Entry]) -> Vec<Vec<u8>> {
-    let mut listing = Vec::new();
+    let mut encoded = Vec::new();
     let mut items = Vec::new();
     for entry in entries {
-        let start = listing.len();
-        entry.encode(&mut listing);
-        items.push(Item::new(&entry.path, (listing.len() - start) as u64));
+        encoded.clear();
+        entry.encode(&mut encoded);
+        items.push(Item::new(&entry.path, encoded.len() as u64));
     }
-    let mut rest = &listing[..];
-    let sizes = piece_sizes(items, MAX_LISTING_PACK_BYTES);
-    sizes.into_iter().filter_map(|size| rest.split_off(..size).map(Vec::from)).collect()
+    let mut rest = entries.iter();
+    let mut pieces = Vec::new();
+    // No entry is as large as a blob, so every cut is between two entries.
+    for size in piece_sizes(items, MAX_LISTING_PACK_BYTES) {
+        let mut piece = Vec::with_capacity(size);
+        while piece.len() < size
+            && let Some(entry) = rest.next()
+        {
+            entry.encode(&mut piece);
+        }
+        pieces.push(piece);
+    }
+    pieces
 }
 
 struct Item {

@@ -1,18 +1,16 @@
 //! The free room on the disk of a store in a folder.
 
-use rustix::io::Errno;
-
 use super::backend::Store;
 use super::error::{StoreError, blocking};
 
 impl Store {
-    /// Fails as a write would if the disk has no room for that many bytes, even without abandoned uploads' parts.
-    pub(super) async fn check_disk(&self, bytes: u64) -> Result<(), StoreError> {
+    /// Whether the disk has room for that many bytes, if necessary after deleting the parts of abandoned uploads.
+    pub(super) async fn finds_room_on_disk(&self, bytes: u64) -> Result<bool, StoreError> {
         if self.disk_has_room(bytes).await? {
-            return Ok(());
+            return Ok(true);
         }
         self.make_room(crate::clock::wall()).await;
-        if self.disk_has_room(bytes).await? { Ok(()) } else { Err(std::io::Error::from(Errno::NOSPC).into()) }
+        self.disk_has_room(bytes).await
     }
 
     async fn disk_has_room(&self, bytes: u64) -> Result<bool, StoreError> {

@@ -25,6 +25,7 @@ mod disk;
 mod error;
 mod folder;
 mod keys;
+mod listing_memory;
 mod log_archive;
 pub mod logs;
 mod meter;
@@ -37,4 +38,7 @@ pub mod uploads;
 
 pub use backend::{BucketSettings, Store};
 pub use error::StoreError;
-pub use space::{Collected, JobUsage, ListedRecord, Object, RecordScope, Space, Usage};
+pub use listing_memory::memory_for_listing;
+pub use space::{
+    Collected, Destination, JobUsage, ListedRecord, ListedTree, MissingObjects, Object, RecordScope, Space, Usage,
+};

@@ -21,3 +21,4 @@ pub use self::handle::Space;
 pub use self::reading::Object;
 pub use self::records::{ListedRecord, RecordScope};
 pub use self::usage::{JobUsage, Usage};
+pub use self::writing::{Destination, ListedTree, MissingObjects};

@@ -38,11 +38,19 @@ impl Space {
         self.charge(&upload.parts(), upload.size).await
     }
 
-    /// Fails as a write would if the quota, or the disk of a store in a folder, has no room for that many more bytes.
-    /// Reserves nothing.
+    /// Whether the quota, and the disk of a store in a folder, have room for that many more bytes. Reserves nothing.
+    pub async fn has_room(&self, bytes: u64) -> Result<bool, StoreError> {
+        Ok(self.read_meter(None, bytes).await?.is_ok() && self.store.finds_room_on_disk(bytes).await?)
+    }
+
+    /// As `has_room`, but fails with the amount and the fix.
     pub async fn check_room(&self, bytes: u64) -> Result<(), StoreError> {
-        self.read_meter(None, bytes).await?.map_err(|full| self.quota_full(full))?;
-        self.store.check_disk(bytes).await
+        let needed = format!("the {} that this needs", rounded(bytes.max(1024)));
+        self.read_meter(None, bytes).await?.map_err(|full| self.quota_full(&needed, full))?;
+        if self.store.finds_room_on_disk(bytes).await? {
+            return Ok(());
+        }
+        Err(StoreError::Unusable(format!("No space left on its disk for {needed}; have room made there")))
     }
 
     /// Can wait for a listing of the namespace, so the caller must hold nothing that other namespaces need.
@@ -52,13 +60,15 @@ impl Space {
 
     /// Counts the bytes of `key`, or fails with the fix. Can wait as `read_meter` does.
     pub(super) async fn charge(&self, key: &Path, bytes: u64) -> Result<(), StoreError> {
-        self.read_meter(Some(key), bytes).await?.map_err(|full| self.quota_full(full))?;
+        self.read_meter(Some(key), bytes).await?.map_err(|full| self.quota_full("this", full))?;
         self.charge_at_once(key, bytes)
     }
 
     /// As `charge`, but goes by what an earlier `read_meter` has found.
     pub(super) fn charge_at_once(&self, key: &Path, bytes: u64) -> Result<(), StoreError> {
-        self.meter().charge(key, bytes, self.limit(), &|| self.measuring()).map_err(|full| self.quota_full(full))
+        self.meter()
+            .charge(key, bytes, self.limit(), &|| self.measuring())
+            .map_err(|full| self.quota_full("this", full))
     }
 
     fn meter(&self) -> Meter {
@@ -95,11 +105,11 @@ impl Space {
         Ok(total)
     }
 
-    fn quota_full(&self, Full { used }: Full) -> StoreError {
+    fn quota_full(&self, what: &str, Full { used }: Full) -> StoreError {
         let source = if self.quota.is_some() { "its GpuQuota" } else { "--store-quota" };
         StoreError::QuotaFull(format!(
-            "the storage quota has no room for this: namespace {} stores {} of the {} that {source} allows; free room \
-             with gpujob storage, or have GpuQuota.spec.storage raised",
+            "the storage quota has no room for {what}: namespace {} stores {} of the {} that {source} allows; free \
+             room with gpujob storage, or have GpuQuota.spec.storage raised",
             self.namespace,
             rounded(used),
             rounded(self.limit()),

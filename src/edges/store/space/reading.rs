@@ -10,6 +10,7 @@ use object_store::path::Path;
 use super::handle::Space;
 use crate::store::error::{StoreError, blocking};
 use crate::store::keys;
+use crate::store::listing_memory::memory_for_listing;
 use gpujob_contract::digest::ContentDigest;
 use gpujob_contract::tree::{Blob, Damage, Entry, MAX_ROOT_BYTES, Piece, Root};
 
@@ -95,13 +96,19 @@ impl Space {
     }
 
     pub async fn entries(&self, root: &Root) -> Result<Vec<Entry>, StoreError> {
+        let memory = memory_for_listing(root.listing_bytes()).await;
         let mut pieces = self.read_listing(root);
-        let mut listing = Vec::new();
+        let mut listing = Vec::with_capacity(root.listing_bytes() as usize);
         while let Some(bytes) = pieces.try_next().await? {
             listing.extend_from_slice(&bytes);
         }
         let root = root.clone();
-        blocking(move || Ok(root.entries(&listing))).await?.map_err(bad_tree)
+        let decode = move || {
+            let entries = root.entries(&listing);
+            drop((listing, memory));
+            Ok(entries)
+        };
+        blocking(decode).await?.map_err(bad_tree)
     }
 
     /// Yields exactly that range of a tree's contents, or else an error. Reads ahead, and checks each blob's digest.

@@ -1,5 +1,7 @@
 //! Hashes and stores blobs and trees.
 
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
@@ -27,6 +29,8 @@ const SLOW_SOURCE: Duration = Duration::from_millis(500);
 const MIN_CHUNK_BYTES: usize = 32 << 10;
 /// A root takes 37 bytes for a blob. The rest of the root fits in what is left over.
 const MAX_PIECES: usize = MAX_ROOT_BYTES / 38;
+/// About what a listing takes for an entry, besides the path.
+const ENTRY_BYTES: u64 = 70;
 
 fn too_large() -> StoreError {
     StoreError::BadTree("the files are too many or too large for one tree; split them among several artifacts".into())
@@ -36,12 +40,40 @@ async fn room_for(size: usize) -> Option<SemaphorePermit<'static>> {
     BYTES_IN_FLIGHT.acquire_many(size as u32).await.ok()
 }
 
-/// What becomes of an object that the namespace lacks.
+/// Where the objects of a tree go that the namespace lacks.
 #[derive(Clone)]
-enum IfMissing {
-    Write,
-    /// For a caller that holds permits of the whole process, and so must not wait for a listing of the namespace.
-    WriteWithoutWaiting,
+pub enum Destination {
+    /// A write goes by the quota's last reading, since it holds permits of the whole process and so must not wait for
+    /// a listing. `Space::check_room` brings that reading up to date.
+    Store,
+    /// Nothing is written.
+    Tally(MissingObjects),
+}
+
+/// The sizes of the objects that some trees would add to a namespace. Clones share one tally.
+#[derive(Clone, Default)]
+pub struct MissingObjects(Arc<Mutex<BTreeMap<ContentDigest, u64>>>);
+
+impl MissingObjects {
+    pub fn bytes(&self) -> u64 {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).values().sum()
+    }
+
+    fn add(&self, digest: ContentDigest, size: u64) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(digest, size);
+    }
+}
+
+/// A tree that lacks only its contents and its root, which need none of its entries in memory.
+pub struct ListedTree {
+    shape: Shape,
+    listing: Vec<Piece>,
+    content_sizes: Vec<usize>,
+    destination: Destination,
+}
+
+async fn digest_of(content: PutPayload) -> Result<ContentDigest, StoreError> {
+    Ok(blocking(move || Ok(content.iter().fold(Sha256::new(), Sha256::chain_update))).await?.into())
 }
 
 /// Cuts a stream into pieces without copying its large chunks.
@@ -77,21 +109,28 @@ impl Space {
     /// Hashes `bytes`, which are a blob or a root, and stores them unless the namespace has them. Fails with the fix if
     /// the quota is full.
     pub async fn put_object(&self, bytes: Bytes) -> Result<ContentDigest, StoreError> {
-        self.put_chunks(bytes.into(), &IfMissing::Write).await
+        let (size, content) = (bytes.len() as u64, PutPayload::from(bytes));
+        let digest = digest_of(content.clone()).await?;
+        let key = keys::object(&self.namespace, digest);
+        if !self.has(&key, size).await? {
+            self.charge(&key, size).await?;
+            self.store.put(&key, content, Durability::Synced).await?;
+        }
+        Ok(digest)
     }
 
-    async fn put_chunks(&self, content: PutPayload, if_missing: &IfMissing) -> Result<ContentDigest, StoreError> {
-        let chunks = content.clone();
-        let hash = move || Ok(chunks.iter().fold(Sha256::new(), Sha256::chain_update));
-        let digest = ContentDigest::from(blocking(hash).await?);
+    async fn put_chunks(&self, content: PutPayload, destination: &Destination) -> Result<ContentDigest, StoreError> {
+        let digest = digest_of(content.clone()).await?;
         let key = keys::object(&self.namespace, digest);
         let size = content.content_length() as u64;
         if !self.has(&key, size).await? {
-            match if_missing {
-                IfMissing::Write => self.charge(&key, size).await?,
-                IfMissing::WriteWithoutWaiting => self.charge_at_once(&key, size)?,
+            match destination {
+                Destination::Store => {
+                    self.charge_at_once(&key, size)?;
+                    self.store.put(&key, content, Durability::Synced).await?;
+                }
+                Destination::Tally(missing) => missing.add(digest, size),
             }
-            self.store.put(&key, content, Durability::Synced).await?;
         }
         Ok(digest)
     }
@@ -103,31 +142,55 @@ impl Space {
         entries: &[Entry],
         contents: impl Stream<Item = Result<Bytes, E>> + Unpin,
     ) -> Result<ContentDigest, E> {
+        let sizes = entries.iter().map(|entry| entry.size().saturating_add(entry.path.len() as u64 + ENTRY_BYTES));
+        // A full quota is no refusal yet, since the namespace may have most of the blobs.
+        self.read_meter(None, sizes.fold(0, u64::saturating_add)).await?.ok();
+        let tree = self.put_listing(shape, entries, Destination::Store).await?;
+        self.put_contents(tree, contents).await
+    }
+
+    /// The first half of `put_tree`.
+    pub async fn put_listing(
+        &self,
+        shape: Shape,
+        entries: &[Entry],
+        destination: Destination,
+    ) -> Result<ListedTree, StoreError> {
         let total = entries.iter().map(Entry::size).fold(0, u64::saturating_add);
         if entries.len() > MAX_ENTRIES || total / MAX_BLOB_BYTES as u64 > MAX_PIECES as u64 {
-            return Err(too_large().into());
+            return Err(too_large());
         }
         let content_sizes = content_piece_sizes(entries);
         let listing = listing_pieces(entries);
         if listing.len() + content_sizes.len() > MAX_PIECES {
-            return Err(too_large().into());
+            return Err(too_large());
         }
         let listing_sizes = Vec::from_iter(listing.iter().map(Vec::len));
-        // A full quota is no refusal yet, since the namespace may have most of the blobs.
-        let listing_bytes = listing_sizes.iter().sum::<usize>() as u64;
-        self.read_meter(None, total + listing_bytes).await?.ok();
         let listing = futures::stream::iter(listing.into_iter().map(Bytes::from).map(Ok::<_, StoreError>));
-        let listing = self.put_pieces(listing_sizes, listing).await?;
-        let contents = self.put_pieces(content_sizes, contents).await?;
+        let listing = self.put_pieces(listing_sizes, listing, &destination).await?;
+        Ok(ListedTree { shape, listing, content_sizes, destination })
+    }
+
+    /// The second half of `put_tree`.
+    pub async fn put_contents<E: From<StoreError>>(
+        &self,
+        ListedTree { shape, listing, content_sizes, destination }: ListedTree,
+        contents: impl Stream<Item = Result<Bytes, E>> + Unpin,
+    ) -> Result<ContentDigest, E> {
+        let contents = self.put_pieces(content_sizes, contents, &destination).await?;
         let root = Root { shape, listing, contents }.encode();
         Root::decode(&root).map_err(|_| too_large())?;
-        Ok(self.put_object(root.into()).await?)
+        Ok(match destination {
+            Destination::Store => self.put_object(root.into()).await?,
+            Destination::Tally(_) => self.put_chunks(root.into(), &destination).await?,
+        })
     }
 
     async fn put_pieces<E: From<StoreError>>(
         &self,
         sizes: Vec<usize>,
         source: impl Stream<Item = Result<Bytes, E>> + Unpin,
+        destination: &Destination,
     ) -> Result<Vec<Piece>, E> {
         let mut cutter = Cutter { source, unused: Bytes::new() };
         let is_only_piece = sizes.len() == 1;
@@ -159,9 +222,9 @@ impl Space {
                     content
                 }
             };
-            let space = self.clone();
+            let (space, destination) = (self.clone(), destination.clone());
             writes.spawn(async move {
-                let piece = space.put_piece(content, is_only_piece).await?;
+                let piece = space.put_piece(content, is_only_piece, &destination).await?;
                 drop(room);
                 Ok((position, piece))
             });
@@ -172,7 +235,12 @@ impl Space {
         Ok(pieces)
     }
 
-    async fn put_piece(&self, mut content: PutPayload, is_only_piece: bool) -> Result<Piece, StoreError> {
+    async fn put_piece(
+        &self,
+        mut content: PutPayload,
+        is_only_piece: bool,
+        destination: &Destination,
+    ) -> Result<Piece, StoreError> {
         let size = content.content_length() as u32;
         if is_only_piece {
             let bytes = Bytes::from(content);
@@ -181,6 +249,6 @@ impl Space {
                 return Ok(inline);
             }
         }
-        Ok(Piece::Blob(Blob { digest: self.put_chunks(content, &IfMissing::WriteWithoutWaiting).await?, size }))
+        Ok(Piece::Blob(Blob { digest: self.put_chunks(content, destination).await?, size }))
     }
 }

@@ -39,7 +39,10 @@ struct Left {
 
 pub async fn save(worker: &Worker, space: &Space, job: &JobRef, save: &Save) -> Result<StoreAnswer, Failure> {
     let sandbox = save.sandbox.as_ref().map(|address| worker.sandbox(address)).transpose()?;
-    let transfer = sandbox.as_ref().map(|sandbox| Transfer { worker, space, sandbox });
+    let transfer = match (&sandbox, &save.sandbox) {
+        (Some(sandbox), Some(address)) => Some(Transfer { worker, space, sandbox, task_id: &address.task_id }),
+        _ => None,
+    };
     // The sandbox is read before the store, so that a missing artifact is told even while the store is away.
     let left = match &transfer {
         Some(transfer) => inspect(transfer, save).await,
@@ -126,7 +129,7 @@ async fn store(
 /// Saves the changed files of a task that has not succeeded. Returns which files were left out, and why.
 pub async fn save_failed_task(worker: &Worker, space: &Space, task: &LaunchedTask) -> Result<Option<String>, Failure> {
     let sandbox = worker.sandbox(&task.sandbox)?;
-    let transfer = Transfer { worker, space, sandbox: &sandbox };
+    let transfer = Transfer { worker, space, sandbox: &sandbox, task_id: &task.sandbox.task_id };
     let Some(started) = read_start(&sandbox).await? else { return Ok(None) };
     let label = &task.label;
     let place =

@@ -37,6 +37,8 @@ struct Agent {
     files: BTreeMap<String, Vec<u8>>,
     /// The answer to every request.
     refusal: Option<(StatusCode, &'static str)>,
+    /// How many bytes have been downloaded.
+    sent_bytes: usize,
 }
 
 type SharedAgent = Arc<Mutex<Agent>>;
@@ -76,7 +78,10 @@ async fn operator_api(State(agent): State<SharedAgent>, call: Bytes) -> Response
 }
 
 async fn download(State(agent): State<SharedAgent>, Query(query): Query<BTreeMap<String, String>>) -> Vec<u8> {
-    agent.lock().unwrap().files[in_sandbox(&query["path"])].clone()
+    let mut agent = agent.lock().unwrap();
+    let file = agent.files[in_sandbox(&query["path"])].clone();
+    agent.sent_bytes += file.len();
+    file
 }
 
 struct Bed {
@@ -242,6 +247,41 @@ async fn while_the_store_is_away_a_missing_artifact_is_told_and_nothing_is_gone(
     assert!(matches!(bed.save(None, 1).await, Err(StoreFailure::Store(_))));
     bed.write(MANIFEST_FILE, "{}");
     assert!(matches!(bed.save(None, 1).await, Err(StoreFailure::Refused { reason: Reason::ArtifactMissing, .. })));
+}
+
+#[tokio::test]
+async fn little_is_pulled_while_the_store_is_away() {
+    let bed = Bed::new().await;
+    bed.stage("File", &[("a", &vec![1; 1 << 20])]);
+    bed.save(None, 1).await.unwrap();
+    std::fs::remove_dir_all(&bed.folder).unwrap();
+    bed.agent.lock().unwrap().sent_bytes = 0;
+    assert!(matches!(bed.save(None, 2).await, Err(StoreFailure::Store(_))));
+    assert!(bed.agent.lock().unwrap().sent_bytes < 1000);
+}
+
+#[tokio::test]
+async fn what_cannot_fit_is_pulled_once_and_not_written_and_only_new_blobs_need_room() {
+    let mut bed = Bed::new().await;
+    let [a, b, c] = [1, 2, 3].map(|byte| vec![byte; 1 << 20]);
+    bed.space.quota = Some(3 << 19);
+    bed.stage("Folder", &[("a", &a), ("b", &b), ("same", &b)]);
+    for _ in 0..3 {
+        let Err(StoreFailure::Store(why)) = bed.save(None, 1).await else { panic!("it is saved") };
+        assert!(why.contains("no room for the 2Mi that this needs: namespace team stores 0Ki"), "{why}");
+    }
+    assert_eq!(bed.agent.lock().unwrap().sent_bytes >> 20, 3);
+
+    bed.space.quota = Some(5 << 19);
+    assert!(bed.contents(model_in(bed.save(None, 1).await)).await == [&a[..], &b, &b].concat());
+    assert_eq!(bed.agent.lock().unwrap().sent_bytes >> 20, 6);
+
+    bed.space.quota = Some(7 << 19);
+    bed.stage("Folder", &[("a", &a), ("b", &b), ("c", &c)]);
+    let model = model_in(bed.save(None, 2).await);
+    assert!(bed.contents(model).await == [a, b, c].concat());
+    bed.space.quota = Some(0);
+    assert_eq!(model_in(bed.save(None, 3).await), model);
 }
 
 #[tokio::test]

@@ -5,19 +5,20 @@ use std::pin::pin;
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
+use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, timeout_at};
 
 use super::failure::{Failure, SHORT_CALL, in_time};
-use super::worker::Worker;
+use super::worker::{LeftFiles, Worker};
 use gpujob_contract::digest::ContentDigest;
 use gpujob_contract::tree::{Entry, Shape};
+use gpujob_core::model::ids::TaskId;
 use gpujob_core::model::text;
-use gpujob_core::saving::staged::{Changes, Tree};
+use gpujob_core::saving::staged::{Changes, Listing, Tree};
 use gpujob_core::saving::unstaged;
-use gpujob_edges::fair_semaphore::Permits;
 use gpujob_edges::mesos::sandbox::staged::{StagedFolder, Started};
 use gpujob_edges::mesos::sandbox::{Sandbox, search};
-use gpujob_edges::store::{Object, Space};
+use gpujob_edges::store::{Destination, MissingObjects, Object, Space, memory_for_listing};
 
 const SKIPPED: &str = "files that are too many, too deep or not named in UTF-8 to be read from a task that was killed";
 
@@ -25,6 +26,7 @@ pub struct Transfer<'a> {
     pub worker: &'a Worker,
     pub space: &'a Space,
     pub sandbox: &'a Sandbox,
+    pub task_id: &'a TaskId,
 }
 
 #[derive(Default)]
@@ -49,25 +51,38 @@ impl Transfer<'_> {
         changes: &Changes,
         staged_bytes: u64,
     ) -> Result<StoredTrees, Failure> {
+        if artifacts.is_empty() && changes.tree.is_none() {
+            let changes = StoredChanges { digest: None, left_out: changes.left_out.clone() };
+            return Ok(StoredTrees { artifacts: Vec::new(), changes });
+        }
+        let copy = async |destination| self.copy_staged(artifacts, changes, destination).await;
+        self.copy_if_it_fits(artifacts.len(), staged_bytes, copy).await
+    }
+
+    async fn copy_staged(
+        &self,
+        artifacts: &[Tree],
+        changes: &Changes,
+        destination: Destination,
+    ) -> Result<StoredTrees, Failure> {
         let mut stored = StoredTrees::default();
         stored.changes.left_out.clone_from(&changes.left_out);
-        if artifacts.is_empty() && changes.tree.is_none() {
-            return Ok(stored);
-        }
-        let _permits = self.wait_for_lane(staged_bytes).await;
         // The folder is listed again, since a listing is too large to be kept by every save that waits for a lane.
         let folder = StagedFolder::list(self.sandbox).await?;
         for tree in artifacts.iter().chain(&changes.tree) {
             tree.check()?;
+            let memory = memory_for_listing(tree.listing_bytes).await;
             let (listing_bytes, pack) = folder.open_pack(tree.position, tree.listing_bytes).await?;
-            let listing = tree.listing(&listing_bytes)?;
+            let Listing { entries, left_out } = tree.listing(&listing_bytes)?;
             drop(listing_bytes);
-            let contents = folder.contents(pack, &listing.entries)?.err_into();
+            let contents = folder.contents(pack, &entries)?.err_into();
             if tree.artifact.is_some() {
-                stored.artifacts.push(self.put(tree.shape, &listing.entries, contents).await?);
-            } else {
-                stored.changes.digest = self.put_changes(&listing.entries, contents).await?;
-                stored.changes.left_out = join_clauses(changes.left_out.clone(), listing.left_out);
+                stored.artifacts.push(self.put(tree.shape, entries, memory, contents, &destination).await?);
+                continue;
+            }
+            stored.changes.left_out = join_clauses(changes.left_out.clone(), left_out);
+            if !entries.is_empty() {
+                stored.changes.digest = Some(self.put(Shape::Folder, entries, memory, contents, &destination).await?);
             }
         }
         Ok(stored)
@@ -85,9 +100,12 @@ impl Transfer<'_> {
         let files = search::keep_readable(self.sandbox, choice.files).await?;
         drop(inspecting);
 
-        let _permits = self.wait_for_lane(files.iter().map(|file| file.size).sum()).await;
-        let entries = unstaged::entries(&files);
-        let digest = self.put_changes(&entries, search::contents(self.sandbox.clone(), files).err_into()).await?;
+        let copy = async |destination| {
+            let contents = search::contents(self.sandbox.clone(), files.clone()).err_into();
+            self.put(Shape::Folder, unstaged::entries(&files), None, contents, &destination).await
+        };
+        let bytes = files.iter().map(|file| file.size + file.path.len() as u64).sum();
+        let digest = if files.is_empty() { None } else { Some(self.copy_if_it_fits(0, bytes, copy).await?) };
         let skipped = if found.has_skipped { Some(SKIPPED.into()) } else { None };
         Ok(StoredChanges { digest, left_out: join_clauses(choice.left_out, skipped) })
     }
@@ -100,35 +118,64 @@ impl Transfer<'_> {
         }
     }
 
-    async fn wait_for_lane(&self, bytes: u64) -> Permits {
-        self.worker.lanes.transfers(bytes).acquire(&self.space.namespace, &self.sandbox.agent_address).await
+    /// Writes nothing unless all fits, since the first blobs of what cannot fit would keep out all other data. If the
+    /// store lacks room for all the `bytes`, a first `copy` only finds out how many of those are new.
+    async fn copy_if_it_fits<T>(
+        &self,
+        artifact_count: usize,
+        bytes: u64,
+        copy: impl AsyncFn(Destination) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let Self { worker, space, sandbox, task_id } = *self;
+        let files = LeftFiles { task_id: task_id.clone(), artifact_count };
+        let remembered = worker.missing_bytes.get(&files);
+        // The quota is read before the lane is taken, since a listing can be slow and other namespaces need the lane.
+        match remembered {
+            Some(missing) => self.check_room(missing).await?,
+            None => drop(in_time(SHORT_CALL, space.has_room(bytes)).await?),
+        }
+        let _permits = worker.lanes.transfers(bytes).acquire(&space.namespace, &sandbox.agent_address).await;
+        if let Some(missing) = remembered {
+            self.check_room(missing).await?;
+        } else if !in_time(SHORT_CALL, space.has_room(bytes)).await? {
+            let missing = MissingObjects::default();
+            let hashed = copy(Destination::Tally(missing.clone())).await?;
+            if missing.bytes() == 0 {
+                return Ok(hashed);
+            }
+            worker.missing_bytes.insert(files.clone(), missing.bytes());
+            self.check_room(missing.bytes()).await?;
+        }
+        worker.missing_bytes.invalidate(&files);
+        copy(Destination::Store).await
     }
 
-    async fn put_changes(
-        &self,
-        entries: &[Entry],
-        contents: impl Stream<Item = Result<Bytes, Failure>>,
-    ) -> Result<Option<ContentDigest>, Failure> {
-        if entries.is_empty() {
-            return Ok(None);
-        }
-        self.put(Shape::Folder, entries, contents).await.map(Some)
+    async fn check_room(&self, bytes: u64) -> Result<(), Failure> {
+        in_time(SHORT_CALL, self.space.check_room(bytes)).await
     }
 
     /// Takes any time, as long as the store keeps taking bytes. A silent agent fails `contents` sooner than that.
+    /// The entries and their `memory` are given up before the contents are copied, which can take hours.
     async fn put(
         &self,
         shape: Shape,
-        entries: &[Entry],
+        entries: Vec<Entry>,
+        memory: Option<SemaphorePermit<'static>>,
         contents: impl Stream<Item = Result<Bytes, Failure>>,
+        destination: &Destination,
     ) -> Result<ContentDigest, Failure> {
+        let bytes = entries.iter().map(Entry::size).sum();
+        let tree = in_time(SHORT_CALL, Box::pin(self.space.put_listing(shape, &entries, destination.clone()))).await?;
+        drop((entries, memory));
         let deadline = Cell::new(Instant::now() + SHORT_CALL);
         let contents = pin!(contents.inspect_ok(|_| deadline.set(Instant::now() + SHORT_CALL)));
-        let mut put = Box::pin(self.space.put_tree(shape, entries, contents));
+        let mut put = Box::pin(self.space.put_contents(tree, contents));
         while deadline.get() > Instant::now() {
             if let Ok(result) = timeout_at(deadline.get(), &mut put).await {
                 let digest = result?;
-                self.worker.metrics.count_saved_bytes(&self.space.namespace, entries.iter().map(Entry::size).sum());
+                if matches!(destination, Destination::Store) {
+                    self.worker.metrics.count_saved_bytes(&self.space.namespace, bytes);
+                }
                 return Ok(digest);
             }
         }
