@@ -7,6 +7,7 @@ use object_store::path::Path;
 
 use super::cache::{ENTRIES, HITS, LAST_RUNS};
 use super::handle::Space;
+use super::tar_archive::ARCHIVE_LIFETIME;
 use crate::store::backend::Store;
 use crate::store::error::StoreError;
 use crate::store::keys;
@@ -154,9 +155,10 @@ impl Collection {
             let mut listed = self.space.store.list(Path::from_iter([folder, &self.space.namespace]));
             while let Some(Listed { key, head }) = listed.try_next().await? {
                 let Some(digest) = keys::digest_in(&key) else { continue };
-                if !self.rules.keeps_object(digest, head.written, findings) {
-                    // The quota does not count the archives that are made from trees.
-                    candidates.push(Candidate { digest, key, size: if folder == "objects" { head.size } else { 0 } });
+                // An archive expires even while its tree is needed, since it can be made again.
+                let has_expired = folder == "archives" && self.rules.now.since(head.written) >= ARCHIVE_LIFETIME;
+                if has_expired || !self.rules.keeps_object(digest, head.written, findings) {
+                    candidates.push(Candidate { digest, key, size: head.size });
                 }
             }
         }

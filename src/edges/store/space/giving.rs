@@ -5,6 +5,7 @@ use object_store::path::Path;
 
 use super::handle::Space;
 use super::reading::{Found, Object};
+use super::tar_archive::ARCHIVE_GIVEN_FOR;
 use crate::store::error::{StoreError, blocking};
 use crate::store::folder::Durability;
 use crate::store::{keys, tickets};
@@ -40,7 +41,8 @@ impl Space {
     /// Like `give`, but always gives an archive, which is made from a tree if necessary. Mesos's fetcher needs that.
     pub async fn give_as_archive(&self, digest: ContentDigest, now: Moment) -> Result<Option<Given>, StoreError> {
         let archive = keys::archive_of_tree(&self.namespace, digest);
-        if !self.store.head(&archive).await?.is_some_and(|head| self.owns(&head)) {
+        let head = self.store.head(&archive).await?;
+        if !head.is_some_and(|head| self.owns(&head) && now.since(head.written) < ARCHIVE_GIVEN_FOR) {
             let root = match self.find(digest).await? {
                 Found::Whole { object: Object::Tree(root), .. } => root,
                 Found::Whole { object: Object::Archive { .. }, place } => {
@@ -48,9 +50,9 @@ impl Space {
                 }
                 Found::Damaged | Found::Nothing => return Ok(None),
             };
-            let (space, key) = (self.clone(), archive.clone());
+            let space = self.clone();
             let make = async move {
-                match space.put_tar_archive(&root, &key).await {
+                match space.put_tar_archive(digest, &root).await {
                     Err(StoreError::Missing(_)) => Ok(false),
                     made => made.map(|()| true),
                 }

@@ -83,14 +83,15 @@ impl Space {
     pub(super) async fn measure(&self) -> Result<Total, StoreError> {
         let mut total = Total::default();
         let own_start = format!("{}.", self.namespace);
-        for prefix in [Path::from_iter(["objects", &self.namespace]), "uploads".into(), "parts".into()] {
+        let own = ["objects", "archives"].map(|folder| Path::from_iter([folder, &self.namespace]));
+        for prefix in own.into_iter().chain(["uploads".into(), "parts".into()]) {
             let mut listed = self.store.list(prefix);
             while let Some(object) = listed.try_next().await? {
                 if !self.owns(&object.head) {
                     continue;
                 }
                 let size = match object.key.as_ref().split('/').collect::<Vec<_>>()[..] {
-                    ["objects", ..] => object.head.size,
+                    ["objects" | "archives", ..] => object.head.size,
                     ["uploads", name] if name.starts_with(&own_start) => object.head.size,
                     ["parts", name, ..] if name.starts_with(&own_start) => {
                         let is_new = total.counted.insert(Path::from_iter(["parts", name]));

@@ -99,7 +99,7 @@ async fn store_give_and_collect(space: Space) {
     assert!(is_whole(&space, digest).await && is_whole(&space, other).await);
     let usage = space.usage().await.unwrap();
     assert_eq!((usage.jobs[0].bytes, usage.cache_entries, usage.uploads.len()), (usage.cache_bytes, 1, 1));
-    assert_eq!(usage.bytes, usage.cache_bytes + usage.upload_bytes);
+    assert_eq!(usage.bytes, usage.cache_bytes + usage.upload_bytes + archive.len() as u64);
     space.delete_jobs(&[job("one").uid].into()).await.unwrap();
     assert_eq!(collect(&space, AT_ONCE, &Named::default()).await.unwrap().bytes, usage.cache_bytes);
 
@@ -138,6 +138,27 @@ async fn a_ticket_is_secret_and_is_shared_within_its_hour() {
     let (first, concurrent) = tokio::join!(give(&space, 1), give(&space, 59));
     assert!(first == concurrent && first == give(&space, 30).await);
     assert!(first != give(&space, 60).await && first != give(&in_folder(&dir), 1).await);
+}
+
+#[tokio::test]
+async fn the_archive_of_a_tree_counts_and_expires_a_day_after_it_was_made() {
+    let dir = Workdir::default();
+    let mut space = Space { quota: Some(1 << 20), ..in_folder(&dir) };
+    let digest = put_file(&space, &noise(700 << 10)).await;
+    space.hold_upload(digest).await.unwrap();
+    assert!(matches!(space.give_as_archive(digest, now()).await, Err(StoreError::QuotaFull(_))));
+    space.quota = Some(3 << 19);
+    let freed_after = async |hours: u32| {
+        age(&dir.path.join("store/archives"), DAY / 24 * hours);
+        collect(&space, Occasion::Routine, &Named::default()).await.unwrap().bytes
+    };
+    for _ in 0..2 {
+        assert!(space.give_as_archive(digest, now()).await.unwrap().is_some());
+        assert_eq!(freed_after(23).await, 0);
+    }
+    assert!(!space.has_room(700 << 10).await.unwrap());
+    assert_eq!(freed_after(2).await, (700 << 10) + 3 * 512);
+    assert!(space.has_room(700 << 10).await.unwrap() && is_whole(&space, digest).await);
 }
 
 #[tokio::test]
