@@ -14,6 +14,7 @@ mod save;
 mod tests;
 mod thread;
 mod transfer;
+mod watched;
 mod worker;
 
 use std::cell::RefCell;
@@ -29,6 +30,7 @@ use tokio::time::{Instant, timeout};
 
 use self::failure::Failure;
 use self::thread::StoreThread;
+use self::watched::unless_gone;
 use self::worker::Worker;
 use super::kubernetes::queue_event;
 use super::limiter::{Lane, RequestLimiter};
@@ -117,8 +119,11 @@ impl<'a> StoreEffects<'a> {
     /// The outer error says why the store could not be asked.
     async fn answer(&self, job: JobRef, action: StoreAction) -> Result<Result<StoreAnswer, StoreFailure>, String> {
         let worker = self.worker()?;
-        let space = self.space_of(&job).await?.ok_or_else(|| format!("there is no namespace {}", job.namespace))?;
-        let answer = self.thread.run(|| async move { requests::answer(&worker, &space, &job, &action).await }).await?;
+        let no_namespace = || format!("there is no namespace {}", job.namespace);
+        let space = self.space_of(&job).await?.ok_or_else(no_namespace)?;
+        let (created, asking) = (space.created, job.clone());
+        let work = self.thread.run(|| async move { requests::answer(&worker, &space, &asking, &action).await });
+        let answer = self.while_namespace_lasts(&job, created, work).await.ok_or_else(no_namespace)??;
         Ok(answer.map_err(|Failure(failure)| failure))
     }
 
@@ -156,7 +161,9 @@ impl<'a> StoreEffects<'a> {
             return Ok(());
         }
         let saves_changes = has_failed && output.saves_changes;
-        let log = self.copy_log(task.clone(), output).await;
+        let is_replaced = async || self.is_of_earlier_namespace(&task.job, last_written).await.unwrap_or(false);
+        let copy = self.copy_log(task.clone(), output);
+        let Some(log) = unless_gone(SPACE_LIFETIME, is_replaced, copy).await else { return Ok(()) };
         if !saves_changes {
             return log;
         }
@@ -178,8 +185,10 @@ impl<'a> StoreEffects<'a> {
         let worker = self.worker()?;
         let Some(space) = self.space_of(&task.job).await? else { return Ok(()) };
         let LaunchedTask { job, label, .. } = task.clone();
-        let saved = self.thread.run(|| async move { save::save_failed_task(&worker, &space, &task).await }).await?;
-        let message = match saved {
+        let created = space.created;
+        let work = self.thread.run(|| async move { save::save_failed_task(&worker, &space, &task).await });
+        let Some(saved) = self.while_namespace_lasts(&job, created, work).await else { return Ok(()) };
+        let message = match saved? {
             Ok(None) => return Ok(()),
             Ok(Some(left_out)) => format!("some changed files of {} are not saved: {left_out}", label.title()),
             Err(Failure(StoreFailure::Store(why) | StoreFailure::Agent(why))) => return Err(why),
@@ -190,6 +199,18 @@ impl<'a> StoreEffects<'a> {
             queue_event(&self.events, &GpuJob::kind(&()), job, notice);
         }
         Ok(())
+    }
+
+    /// Drops `work` once the namespace is gone or has another creation time. A failed read drops nothing.
+    async fn while_namespace_lasts<T>(
+        &self,
+        job: &JobRef,
+        created: Moment,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        let has_gone =
+            async || self.space_of(job).await.is_ok_and(|space| space.is_none_or(|space| space.created != created));
+        unless_gone(SPACE_LIFETIME, has_gone, work).await
     }
 
     /// Whether the job's namespace has been deleted and its name reused. Such a task's files must not be stored, because
