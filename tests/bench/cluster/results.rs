@@ -89,11 +89,41 @@ fn time_job(bed: &Testbed, step: &str) -> (String, f64) {
     (name, start.elapsed().as_secs_f64())
 }
 
-fn time_shell(bed: &Testbed, script: &str) -> f64 {
+fn time_small_job(bed: &Testbed) -> f64 {
+    time_job(bed, "{name: a, script: 'true'}").1
+}
+
+/// Times a small job now and then, during a transfer that is long enough for that.
+struct SmallJobs {
+    is_wanted: bool,
+    last: Option<Instant>,
+    seconds: Vec<f64>,
+}
+
+impl SmallJobs {
+    fn new(gibibytes: usize) -> Self {
+        Self { is_wanted: gibibytes > 1, last: None, seconds: Vec::new() }
+    }
+
+    fn run_if_due(&mut self, bed: &Testbed) {
+        if self.is_wanted && self.last.get_or_insert_with(Instant::now).elapsed() > Duration::from_secs(1) {
+            self.seconds.push(time_small_job(bed));
+            self.last = None;
+        }
+    }
+}
+
+fn time_shell(bed: &Testbed, script: &str, mut meanwhile: impl FnMut()) -> f64 {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", script]).current_dir(&bed.dir.path);
     settle(bed);
     let start = Instant::now();
-    run(Command::new("sh").args(["-c", script]).current_dir(&bed.dir.path), "").unwrap();
-    start.elapsed().as_secs_f64()
+    let timing = std::thread::spawn(move || run(&mut shell, "").map(|_| start.elapsed().as_secs_f64()));
+    poll_until(|| {
+        meanwhile();
+        timing.is_finished()
+    });
+    timing.join().unwrap().unwrap()
 }
 
 fn measure_hit(bed: &Testbed, table: &mut Table, store: &str) {
@@ -179,27 +209,21 @@ fn measure_large(bed: &Testbed, table: &mut Table, plain_url: &str, gibibytes: u
         let work = format!("{store}{gibibytes} GiB {what}, MiB/s");
         table.compare(&work, speed(ours), with, speed(theirs), target_for(store, Target::AtLeast(0.5)));
     };
-    let time_download = |then: &str| {
-        let seconds = time_shell(bed, &format!("curl -fsS --noproxy '*' -o copy {}; {then}", serve_once(&source)));
+    let time_download = |then: &str, meanwhile: &mut dyn FnMut()| {
+        let script = format!("curl -fsS --noproxy '*' -o copy {} && {then}", serve_once(&source));
+        let seconds = time_shell(bed, &script, meanwhile);
         fs::remove_file(&copy).unwrap();
         seconds
     };
 
-    let time_small_job = || time_job(bed, "{name: a, script: 'true'}").1;
-    let alone = median(Vec::from_iter((0..9).map(|_| time_small_job())));
+    let alone = median(Vec::from_iter((0..9).map(|_| time_small_job(bed))));
+    let (mut beside_plain, mut beside_ours) = (SmallJobs::new(gibibytes), SmallJobs::new(gibibytes));
     // A saved artifact has reached the disk, so the plain copy has to as well.
-    let plain = time_download("sync copy");
-    let mut meanwhile = Vec::new();
-    let mut last_job = Instant::now();
-    let saving = time_saving(bed, &format!("ln {source} data"), || {
-        if gibibytes > 1 && last_job.elapsed() > Duration::from_secs(2) {
-            meanwhile.push(time_small_job());
-            last_job = Instant::now();
-        }
-    });
+    let plain = time_download("sync copy", &mut || beside_plain.run_if_due(bed));
+    let saving = time_saving(bed, &format!("ln {source} data"), || beside_ours.run_if_due(bed));
     compare("saved", saving, "plain HTTP", plain);
 
-    let plain = time_download("true");
+    let plain = time_download("true", &mut || {});
     let (using, used, executor_megabytes) = time_use(bed);
     assert_same_and_remove(&source, used.as_ref());
     compare("given to another job", using, "plain HTTP", plain);
@@ -210,9 +234,11 @@ fn measure_large(bed: &Testbed, table: &mut Table, plain_url: &str, gibibytes: u
     assert_same_and_remove(&source, &copy);
     compare("out with cp", copying.as_secs_f64(), "plain HTTP through the API server", plain);
 
-    if !meanwhile.is_empty() {
-        let work = "Another job while that is saved, from creation to success, s";
-        table.compare(work, median(meanwhile), "alone", alone, Target::AtMost(2.0));
+    if gibibytes > 1 {
+        let (work, ours) =
+            ("Another job while that is saved, from creation to success, s", median(beside_ours.seconds));
+        table.compare(work, ours, "alone", alone, Target::AtMost(2.0));
+        table.compare(work, ours, "during the plain copy", median(beside_plain.seconds), Target::None);
     }
     clean_up(bed);
     executor_megabytes.max(command_megabytes)
@@ -229,8 +255,11 @@ fn measure_small(bed: &Testbed, table: &mut Table, count: usize, store: &str) {
         let source = bed.dir.path.join("source/data").display().to_string();
         let assert_same =
             |copy: &str| run(Command::new("diff").args(["-r", &source, copy]).current_dir(&bed.dir.path), "").unwrap();
-        with_tar
-            .push(time_shell(bed, "mkdir source/untarred; tar -cf - -C source data | tar -xf - -C source/untarred"));
+        with_tar.push(time_shell(
+            bed,
+            "mkdir source/untarred; tar -cf - -C source data | tar -xf - -C source/untarred",
+            || {},
+        ));
         saving.push(time_saving(bed, &format!("cp -r {source} data"), || {}));
         let (seconds, used, _) = time_use(bed);
         assert_same(&used);
