@@ -8,11 +8,11 @@ use std::time::Duration;
 use super::digest::ContentDigest;
 use super::ids::JobUid;
 use super::time::Moment;
-use crate::api::JobStatus;
 
 /// Nothing names the blobs of a save that is under way, so new objects are spared for this long.
 const NEW_OBJECT_LIFETIME: Duration = Duration::from_secs(24 * 3600);
-/// The same for a request. This covers the writers that no status shows: an upload, and a failed task's changes.
+/// The same for a request, which has to free what saves have left when the quota stopped them. A longer save that loses
+/// a blob this way notices before its record is stored, and sends the blob again.
 const NEW_OBJECT_LIFETIME_ON_REQUEST: Duration = Duration::from_secs(15 * 60);
 /// A job that is being created names its upload within this time of the upload's last use.
 const TIME_TO_CREATE_JOB: Duration = Duration::from_secs(15 * 60);
@@ -37,8 +37,6 @@ pub struct Named {
     pub jobs: BTreeSet<JobUid>,
     /// Uploads and artifacts.
     pub digests: BTreeSet<ContentDigest>,
-    /// When the first of the tasks ended whose results are still being saved.
-    pub saving_since: Option<Moment>,
 }
 
 /// What a collector has found out about a namespace's objects.
@@ -48,8 +46,6 @@ pub struct Findings {
     pub needed: BTreeSet<ContentDigest>,
     /// The objects of the records, uploads and cache entries that a request has deleted.
     pub released: BTreeSet<ContentDigest>,
-    /// As in `Named`.
-    pub saving_since: Option<Moment>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -92,11 +88,6 @@ impl Named {
         let after_prefixes = text.split("sha256:").skip(1);
         self.digests.extend(after_prefixes.filter_map(|rest| ContentDigest::from_hex(rest.get(..64)?)));
     }
-
-    pub fn add_saves_in(&mut self, status: &JobStatus) {
-        let ends = status.tasks_to_save().map(|task| task.end_time.as_ref().map(Moment::from).unwrap_or_default());
-        self.saving_since = ends.chain(self.saving_since).min();
-    }
 }
 
 impl Rules {
@@ -129,9 +120,7 @@ impl Rules {
         if self.occasion == Occasion::Routine {
             return self.now.since(written) < NEW_OBJECT_LIFETIME;
         }
-        // The time counts back from the start of a save too, since the store's clock is not the controller's.
-        let start = findings.saving_since.unwrap_or(self.now).min(self.now);
-        !findings.released.contains(&digest) && start.since(written) < NEW_OBJECT_LIFETIME_ON_REQUEST
+        !findings.released.contains(&digest) && self.now.since(written) < NEW_OBJECT_LIFETIME_ON_REQUEST
     }
 }
 
@@ -195,24 +184,18 @@ mod tests {
     fn an_object_is_kept_while_it_is_needed_or_may_belong_to_a_save() {
         let [shared, released, unnamed] = [1, 2, 3].map(|byte| ContentDigest([byte; 32]));
         let minutes_ago = |minutes: i64| Moment(NOW.0 - minutes * 60_000);
-        for (digest, age, saving_for, occasion, is_kept) in [
-            (shared, 9999, None, Occasion::Routine, true),
-            (shared, 9999, None, DROPPING, true),
-            (unnamed, 1439, None, Occasion::Routine, true),
-            (unnamed, 1440, None, Occasion::Routine, false),
-            (released, 0, Some(60), FREEING, false),
-            (unnamed, 14, None, FREEING, true),
-            (unnamed, 15, None, FREEING, false),
-            (unnamed, 74, Some(60), FREEING, true),
-            (unnamed, 75, Some(60), FREEING, false),
+        let findings = Findings { needed: [shared].into(), released: [shared, released].into() };
+        for (digest, age, occasion, is_kept) in [
+            (shared, 9999, Occasion::Routine, true),
+            (shared, 9999, DROPPING, true),
+            (unnamed, 1439, Occasion::Routine, true),
+            (unnamed, 1440, Occasion::Routine, false),
+            (released, 0, FREEING, false),
+            (unnamed, 14, FREEING, true),
+            (unnamed, 15, FREEING, false),
         ] {
-            let findings = Findings {
-                needed: [shared].into(),
-                released: [shared, released].into(),
-                saving_since: saving_for.map(minutes_ago),
-            };
             let keeps = rules(occasion).keeps_object(digest, minutes_ago(age), &findings);
-            assert_eq!(keeps, is_kept, "{digest} {age} {saving_for:?} {occasion:?}");
+            assert_eq!(keeps, is_kept, "{digest} {age} {occasion:?}");
         }
     }
 }

@@ -153,12 +153,10 @@ pub async fn named_in(client: Client, namespace: &str) -> Result<Named, ClusterE
         named.add_digests_in(job.status_json());
         named.jobs.insert(job.uid());
         // Only decoding shows the tasks that are packed.
-        let is_packed = job.text_in_status("/packedTasks").is_some();
-        if (is_packed || job.status_json().contains("hasUnsavedResults"))
+        if job.text_in_status("/packedTasks").is_some()
             && let Ok(status) = job.decode().status
         {
             named.add_digests_in(&serde_json::to_string(&status).unwrap_or_default());
-            named.add_saves_in(&status);
         }
     })
     .await?;

@@ -34,7 +34,6 @@ fn deleting_a_deleted_jobs_results_lets_a_step_that_waits_for_the_quota_finish()
     let storage = |user: &str, flags: &str| {
         gpujob_as(user, &bed, &Vec::from_iter(format!("-n team storage {flags}").split_whitespace()), "")
     };
-    // The small artifact fits, so the second job's save is half done when room is freed.
     let spec = "steps: [{name: a, artifacts: {a: small, b: large},
                          script: 'MARK; head -c 100000 /dev/urandom >small; head -c 3000000 /dev/urandom >large'}]";
     bed.submit("team/first", spec);
@@ -47,7 +46,8 @@ fn deleting_a_deleted_jobs_results_lets_a_step_that_waits_for_the_quota_finish()
     let usage = storage(&viewer, "-o json").exits(0).json();
     let first = &usage["jobs"][0];
     assert_eq!(json!([usage["quotaBytes"], first["name"], first["exists"]]), json!([5 << 20, "first", true]));
-    assert!(usage["otherBytes"].as_u64() >= Some(100_000), "{usage}");
+    // The small artifact would fit, but a save writes nothing unless all of it does.
+    assert_eq!(usage["otherBytes"], 0, "{usage}");
     assert_says(storage(&editor, "--delete first --yes").exits(3).stderr, &["delete the job first"]);
     let post = ["create", "--raw", &format!("{SERVER_API}/namespaces/team/storage"), "-f", "-"];
     let refusal = bed.kube.try_kubectl(&post, &json!({"jobs": [first["uid"]]}).to_string()).unwrap_err();

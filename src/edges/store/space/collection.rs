@@ -97,7 +97,7 @@ impl Collection {
         }
         let released = self.space.objects_of(std::mem::take(&mut self.released)).await?.into_keys().collect();
         self.expire_uploads(expired_uploads, &needed).await?;
-        self.delete_objects(&Findings { needed, released, saving_since: named.saving_since }).await?;
+        self.delete_objects(&Findings { needed, released }).await?;
         self.watch.end().await?;
         store.tidy(&self.space.namespace, self.rules.now - LEFTOVER_AGE).await?;
         Ok(self.collected)

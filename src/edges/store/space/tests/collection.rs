@@ -21,7 +21,7 @@ async fn each_thing_lasts_for_the_retention_time_after_its_last_use() {
     }
     space.give_as_archive(upload, now()).await.unwrap();
     let cut_off = dir.write("store/objects/team/00/new#1", "");
-    let named = Named { jobs: [job("live").uid].into(), digests: [in_status].into(), saving_since: None };
+    let named = Named { jobs: [job("live").uid].into(), digests: [in_status].into() };
     let kept_after = async |days: u32| {
         age(&dir.path.join("store"), days * DAY);
         collect(&space, Occasion::Routine, &named).await.unwrap();
@@ -157,7 +157,7 @@ async fn a_request_frees_new_results_at_once_and_spares_saves_and_uploads_under_
     for _ in 0..3 {
         trees.push(put_file(&space, &noise(40_000)).await);
     }
-    let [_, _being_saved, old_upload, slow_upload] = trees[..] else { panic!() };
+    let [_, _stopped_by_the_quota, old_upload, slow_upload] = trees[..] else { panic!() };
     for digest in [old_upload, slow_upload] {
         space.hold_upload(digest).await.unwrap();
     }
@@ -171,11 +171,11 @@ async fn a_request_frees_new_results_at_once_and_spares_saves_and_uploads_under_
 
     let released = space.delete_jobs(&[job("one").uid].into()).await.unwrap();
     let rules = Rules { now: now(), ..rules(Occasion::Request { drops_unnamed_uploads: true }) };
-    let named = async { Ok::<_, StoreError>(Named { saving_since: Some(now() - DAY), ..Named::default() }) };
+    let named = async { Ok::<_, StoreError>(Named::default()) };
     space.store.collect_released("team", rules, released, named).await.unwrap();
     let mut kept = String::new();
     for digest in trees {
         kept.push(if is_whole(&space, digest).await { '+' } else { '-' });
     }
-    assert_eq!(kept, "-+-+-+");
+    assert_eq!(kept, "---+-+");
 }
