@@ -64,10 +64,18 @@ impl RequestLimiter {
     pub async fn run<T>(&self, lane: Lane, namespace: String, request: impl Future<Output = T>) -> T {
         let _permits = self.lanes[lane as usize].acquire(&namespace).await;
         self.under_way.update(|count| count + 1);
-        let answer = request.await;
-        self.under_way.update(|count| count - 1);
-        self.last_answer.set(Instant::now());
-        answer
+        let _under_way = UnderWay(self);
+        request.await
+    }
+}
+
+/// Counts a request as ended even if its future is dropped.
+struct UnderWay<'a>(&'a RequestLimiter);
+
+impl Drop for UnderWay<'_> {
+    fn drop(&mut self) {
+        self.0.under_way.update(|count| count - 1);
+        self.0.last_answer.set(Instant::now());
     }
 }
 
