@@ -2,17 +2,19 @@
 
 use std::cell::Cell;
 use std::pin::pin;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
 use tokio::sync::SemaphorePermit;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::failure::{Failure, SHORT_CALL, in_time};
 use super::worker::{LeftFiles, Worker};
 use gpujob_contract::digest::ContentDigest;
 use gpujob_contract::tree::{Entry, Shape};
 use gpujob_core::model::ids::TaskId;
+use gpujob_core::model::store_requests::StoreFailure;
 use gpujob_core::model::text;
 use gpujob_core::saving::staged::{Changes, Listing, Tree};
 use gpujob_core::saving::unstaged;
@@ -20,6 +22,8 @@ use gpujob_edges::mesos::sandbox::staged::{StagedFolder, Started};
 use gpujob_edges::mesos::sandbox::{Sandbox, search};
 use gpujob_edges::store::{Destination, MissingObjects, Object, Space, memory_for_listing};
 
+/// A large listing takes memory that other namespaces wait for, so a slow agent may not hold that memory for longer.
+const LONGEST_LISTING: Duration = Duration::from_secs(45);
 const SKIPPED: &str = "files that are too many, too deep or not named in UTF-8 to be read from a task that was killed";
 
 pub struct Transfer<'a> {
@@ -72,7 +76,10 @@ impl Transfer<'_> {
         for tree in artifacts.iter().chain(&changes.tree) {
             tree.check()?;
             let memory = memory_for_listing(tree.listing_bytes).await;
-            let (listing_bytes, pack) = folder.open_pack(tree.position, tree.listing_bytes).await?;
+            let (listing_bytes, pack) = {
+                let opened = timeout(LONGEST_LISTING, folder.open_pack(tree.position, tree.listing_bytes)).await;
+                opened.map_err(|_| StoreFailure::Agent("it sends the list of the files too slowly".into()))??
+            };
             let Listing { entries, left_out } = tree.listing(&listing_bytes)?;
             drop(listing_bytes);
             let contents = folder.contents(pack, &entries)?.err_into();
