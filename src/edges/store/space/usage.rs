@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use futures::TryStreamExt;
 use object_store::path::Path;
 
 use super::cache::ENTRIES;
@@ -56,11 +57,24 @@ impl Space {
             }
         }
         let of_uploads = self.objects_of(uploads.keys().copied().collect()).await?;
-        let (cache_bytes, upload_bytes) = (total(&of_cache), total(&of_uploads));
+        let archive_bytes = self.bytes_of_archives().await?;
+        let (cache_bytes, upload_bytes) = (total(&of_cache), total(&of_uploads).saturating_add(archive_bytes));
         named_objects.extend(of_cache.into_iter().chain(of_uploads));
         let bytes = self.used_bytes().await?;
-        let other_bytes = bytes.saturating_sub(total(&named_objects));
+        let other_bytes = bytes.saturating_sub(total(&named_objects)).saturating_sub(archive_bytes);
         Ok(Usage { bytes, quota: self.limit(), jobs, cache_entries, cache_bytes, uploads, upload_bytes, other_bytes })
+    }
+
+    /// The tar archives that were made from uploads, for Mesos's fetcher.
+    async fn bytes_of_archives(&self) -> Result<u64, StoreError> {
+        let mut bytes: u64 = 0;
+        let mut listed = self.store.list(Path::from_iter(["archives", &self.namespace]));
+        while let Some(archive) = listed.try_next().await? {
+            if self.owns(&archive.head) {
+                bytes = bytes.saturating_add(archive.head.size);
+            }
+        }
+        Ok(bytes)
     }
 
     pub async fn used_bytes(&self) -> Result<u64, StoreError> {

@@ -99,7 +99,8 @@ async fn store_give_and_collect(space: Space) {
     assert!(is_whole(&space, digest).await && is_whole(&space, other).await);
     let usage = space.usage().await.unwrap();
     assert_eq!((usage.jobs[0].bytes, usage.cache_entries, usage.uploads.len()), (usage.cache_bytes, 1, 1));
-    assert_eq!(usage.bytes, usage.cache_bytes + usage.upload_bytes + archive.len() as u64);
+    assert_eq!((usage.bytes, usage.other_bytes), (usage.cache_bytes + usage.upload_bytes, 0));
+    assert!(usage.upload_bytes > archive.len() as u64);
     space.delete_jobs(&[job("one").uid].into()).await.unwrap();
     assert_eq!(collect(&space, AT_ONCE, &Named::default()).await.unwrap().bytes, usage.cache_bytes);
 
