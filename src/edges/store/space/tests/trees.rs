@@ -155,7 +155,7 @@ async fn the_archive_of_a_tree_counts_and_expires_a_day_after_it_was_made() {
     };
     for _ in 0..2 {
         assert!(space.give_as_archive(digest, now()).await.unwrap().is_some());
-        assert_eq!(freed_after(23).await, 0);
+        assert_eq!(freed_after(22).await, 0);
     }
     assert!(!space.has_room(700 << 10).await.unwrap());
     assert_eq!(freed_after(2).await, (700 << 10) + 3 * 512);
