@@ -218,7 +218,10 @@ impl World {
                 namespace.claims.clear();
             }
             19 => {
-                namespace.space.lose_an_artifact(&mut self.random);
+                // Several go at once, since a step seldom is about to use any one artifact.
+                for _ in 0..8 {
+                    namespace.space.lose_an_artifact(&mut self.random);
+                }
                 namespace.claims.clear();
             }
             _ => self.collect(),
