@@ -292,7 +292,9 @@ impl Audit {
             "{uid} has dropped a result without a cause: {status:#?}"
         );
         let forced_in = job.steps[position].forced_in.filter(|forced_in| *forced_in <= job.status.observed_generation);
-        if status.reason == Some(Reason::Cached) && results.is_empty() {
+        // An array can grow between its hit and the next write, and then shows the hit only by its indexes.
+        let has_grown_since_hit = is_array && status.attempts == 0 && !indexes.is_empty();
+        if (status.reason == Some(Reason::Cached) || has_grown_since_hit) && results.is_empty() {
             assert_eq!(forced_in, None, "{uid} took {} from the cache despite retryFrom", status.name);
             results = self.results_of_hit(uid, position);
             self.note_hit(uid, position);
@@ -360,7 +362,10 @@ impl Audit {
     fn results_of_hit(&self, uid: &JobUid, position: usize) -> BTreeMap<u32, Counted> {
         let job = &self.jobs[uid];
         let status = &job.status.steps[position];
-        let size = job.values(position).unwrap().len().max(1) as u32;
+        let mut size = job.values(position).unwrap().len().max(1) as u32;
+        if status.reason != Some(Reason::Cached) {
+            size = status.completed_indexes.count();
+        }
         let rows = self.namespaces[&job.namespace].space.rows(uid, job.status.run, &status.name);
         // The hit's rows have one launch, which is the highest.
         let launch = rows.iter().map(|row| row.launch).max();
