@@ -160,7 +160,9 @@ fn an_agent_can_turn_the_checks_off_and_its_gpus_are_still_measured() {
     let attributes = ("MESOS_ATTRIBUTES", "gpu_isolation:none;gpu_checks:none");
     bed.add_unfenced_agent(CPU_AGENT, 1, &[attributes]).set(0, Gpu::UncorrectedErrors(3));
     let _controller = bed.controller(&[]);
-    let script = "until grep -qs measured_millis ../.gpujob.task/gpus; do sleep 0.2; done";
+    // The step waits for two measured seconds, because status records whole seconds and a first sample may be shorter.
+    let script =
+        r#"until grep -Eqs "measured_millis.:([2-9][0-9]{3}|[0-9]{5})" ../.gpujob.task/gpus; do sleep 0.2; done"#;
     bed.submit("job", &format!("steps: [{{name: a, resources: {{gpu: 1}}, script: '{script}'}}]"));
     assert_eq!(bed.shows("job", "Completed")["tasks"][0]["gpu"]["neverUsed"], 1);
 }
