@@ -304,12 +304,14 @@ fn a_file_that_vanishes_during_a_copy_is_left_out_and_named() {
 fn top_shows_what_a_task_uses_and_its_attempt_keeps_the_peak() {
     let bed = Testbed::start(&[GPU_AGENT]);
     let _controller = bed.controller(&["--memory-sample-seconds=1"]);
-    let program = "import os, time\ndata = b'x' * (200 << 20)\nwhile not os.path.exists('@DIR/job.released'): sum(range(10**5)); time.sleep(0.01)";
+    let program = "import os, time\ndata = b'x' * (200 << 20)\nopen('@DIR/allocated', 'w').write('all')\nwhile not os.path.exists('@DIR/job.released'): sum(range(10**5)); time.sleep(0.01)";
     bed.submit(
         "job",
         &format!("steps: [{{name: a, resources: {{cpu: 2, gpu: 1}}, command: [python3, -c, {}]}}]", json!(program)),
     );
-    bed.await_status("job", |status| status["steps"][0]["tasks"][0]["peakMemoryMiB"].as_u64() >= Some(200));
+    until("the step to allocate its memory", || bed.file("allocated") == "all");
+    // A sample can fall within the allocation. The executor and status then each ignore further growth of up to a tenth.
+    bed.await_status("job", |status| status["steps"][0]["tasks"][0]["peakMemoryMiB"].as_u64() >= Some(165));
     let task = &command(&bed, "top -o json").exits(0).json()[0];
     assert!((200..400).contains(&task["usedMemoryMiB"].as_u64().unwrap()), "{task}");
     until("some use of the CPU", || {
