@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use nix::sys::resource::{UsageWho, getrusage};
+use nix::time::{ClockId, clock_gettime};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
@@ -17,7 +18,8 @@ use gpujob_contract::report::Sample;
 
 const GROWTH_WORTH_A_SAMPLE_PERCENT: u64 = 10;
 /// The kernel walks a process's pages to measure them, and stalls the process meanwhile. So the pause after a
-/// measurement is at least this many times as long as the measurement.
+/// measurement is at least this many times the measurement's CPU time. Time spent waiting for a CPU does not count, or a
+/// busy agent would go unmeasured for minutes.
 const PAUSE_PER_MEASUREMENT: u32 = 200;
 const SAMPLES_PER_IDLE_TIMEOUT: u32 = 8;
 const SHORTEST_SILENCE_PERIOD: Duration = Duration::from_secs(1);
@@ -42,9 +44,9 @@ impl PeakMemory {
         let (mut pause, mut reported) = (period, 0);
         loop {
             sleep(pause).await;
-            let start = Instant::now();
-            let (now, before) = (spawn_blocking(measure).await.unwrap_or_default(), self.0.get());
-            pause = period.max(start.elapsed() * PAUSE_PER_MEASUREMENT);
+            let (now, cpu_time) = spawn_blocking(|| with_cpu_time(measure)).await.unwrap_or_default();
+            pause = period.max(cpu_time * PAUSE_PER_MEASUREMENT);
+            let before = self.0.get();
             self.0.set(Memory {
                 allocated_kib: now.allocated_kib.max(before.allocated_kib),
                 mapped_kib: now.mapped_kib.max(before.mapped_kib),
@@ -63,6 +65,13 @@ impl PeakMemory {
         let largest_kib = getrusage(UsageWho::RUSAGE_CHILDREN).map_or(0, |usage| usage.max_rss().unsigned_abs());
         allocated_kib.max(largest_kib.saturating_sub(mapped_kib)).div_ceil(1024)
     }
+}
+
+fn with_cpu_time<T>(work: impl FnOnce() -> T) -> (T, Duration) {
+    let thread_time = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from);
+    let start = thread_time();
+    let result = work();
+    (result, thread_time().saturating_sub(start))
 }
 
 fn measure() -> Memory {
@@ -103,5 +112,20 @@ fn silence_period(idle_timeout: Option<Duration>, silence: Duration) -> Duration
     match idle_timeout {
         Some(timeout) => (timeout / SAMPLES_PER_IDLE_TIMEOUT).clamp(SHORTEST_SILENCE_PERIOD, LONGEST_SILENCE_PERIOD),
         None => LONGEST_SILENCE_PERIOD.max(silence / SAMPLES_PER_IDLE_TIMEOUT),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_measurement_costs_its_work_and_not_its_waiting() {
+        let wait = Duration::from_millis(200);
+        let (_, cpu_time) = with_cpu_time(|| {
+            measure();
+            std::thread::sleep(wait);
+        });
+        assert!(Duration::ZERO < cpu_time && cpu_time < wait, "{cpu_time:?}");
     }
 }
