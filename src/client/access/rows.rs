@@ -69,12 +69,7 @@ impl<'a> Page<'a> {
 }
 
 fn stored(listed: &ListedRecord, record: Record) -> StoredRecord {
-    StoredRecord {
-        place: listed.place.clone(),
-        written: listed.written.0.div_euclid(1000),
-        record,
-        later_attempt: None,
-    }
+    StoredRecord { place: listed.place.clone(), written: listed.written.unix_seconds(), record, later_attempt: None }
 }
 
 /// A cached step has only the rows of its hit, whatever else the step has stored before or since.

@@ -14,9 +14,14 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 pub struct Moment(pub i64);
 
 impl Moment {
+    /// Whole seconds since the epoch, rounded down.
+    pub fn unix_seconds(self) -> i64 {
+        self.0.div_euclid(1000)
+    }
+
     /// The timestamp for status, in whole seconds since the API server keeps nothing finer.
     pub fn stamp(self) -> Time {
-        Time(Timestamp::from_second(self.0.div_euclid(1000)).unwrap_or_default())
+        Time(Timestamp::from_second(self.unix_seconds()).unwrap_or_default())
     }
 
     /// The end of the stamp's second, so that a limit counted from a rounded-down stamp never expires early.

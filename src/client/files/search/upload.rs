@@ -58,7 +58,7 @@ impl Search<'_> {
         let named_by_job = |digest: Option<&String>| {
             let (job, digest) = (self.job?, digest?.parse().ok()?);
             let tree = StoredTree { uid: job.job.uid.clone(), record: None, digest };
-            Some(Upload { tree, modified: job.created.0.div_euclid(1000), notes: Vec::new() })
+            Some(Upload { tree, modified: job.created.unix_seconds(), notes: Vec::new() })
         };
         let (step, others) = match self.steps().await {
             Err(error) if self.status.is_some() && self.source.step.is_none() => {
