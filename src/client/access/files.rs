@@ -12,7 +12,7 @@ use super::sandbox_files::{Content, FilePart};
 use gpujob_contract::reader::{COPY_LINK, PACK_FILE};
 use gpujob_contract::sandbox::WORK_FOLDER;
 use gpujob_core::api::{GpuJobSpec, Reason, StepStatus};
-use gpujob_core::inspect::files::{join, normalise, split};
+use gpujob_core::inspect::files::{file_name, join, normalise};
 use gpujob_core::model::ids::is_dns_label;
 use gpujob_core::model::objects::JobObject;
 use gpujob_core::model::sandbox::WORKSPACE_MOUNT;
@@ -226,7 +226,7 @@ fn readable_workspace(job: &JobObject, run: Option<u32>) -> AccessResult<RunFold
         let declared = job.spec.as_ref().ok().and_then(|spec| spec.workspace.as_ref());
         let works_in_lenders_folder =
             declared.is_some_and(|own| own.from.is_some()) && workspace.lender_folder.is_none();
-        match split(&workspace.path).1.strip_suffix(&format!("run-{}", status.run)) {
+        match file_name(&workspace.path).strip_suffix(&format!("run-{}", status.run)) {
             Some(start) if !works_in_lenders_folder => folders.earlier = Some(format!("{start}run-{run}")),
             _ => return missing("the job works in another job's folder, so its runs have no folders of their own"),
         }

@@ -12,7 +12,7 @@ use moka::sync::Cache;
 
 use super::error::{AccessError, AccessResult, ErrorKind, explain, missing_file};
 use gpujob_contract::sandbox::{LOG_FILE, OWN_FOLDER};
-use gpujob_core::inspect::files::{Entry, split};
+use gpujob_core::inspect::files::{Entry, parent};
 use gpujob_core::model::sandbox::OUTPUT_FILES;
 use gpujob_edges::mesos::sandbox::{FileInfo, Folder, PlainFile, Sandbox};
 
@@ -68,7 +68,7 @@ impl FolderCache {
     }
 
     pub async fn stat(&self, sandbox: &Sandbox, path: &str, may_be_old: bool) -> AccessResult<FileInfo> {
-        let folder = split(path).0;
+        let folder = parent(path);
         if may_be_old {
             match self.list_if_old(sandbox, folder, Entries::All).await {
                 Ok(ref listed) if let Some(file) = listed.find(path) => return Ok(file.clone()),
@@ -106,7 +106,7 @@ impl FolderCache {
 
     /// Returns the file and its size. `path` is one of `OUTPUT_FILES`.
     pub async fn output_file(&self, sandbox: &Sandbox, path: &str) -> AccessResult<(PlainFile, u64)> {
-        let folder = split(path).0;
+        let folder = parent(path);
         let key = Key { path_on_agent: sandbox.path_on_agent(folder), entries: Entries::OutputFiles };
         let listed = if self.listings.get(&key).is_some_and(|(_, old)| old.entry_count > SMALL_FOLDER_ENTRIES) {
             self.list_if_old(sandbox, folder, Entries::OutputFiles).await?

@@ -18,7 +18,7 @@ use sha2::{Digest, Sha256};
 use super::found::Item;
 use super::placement::{Placed, Placer};
 use super::record::Fingerprint;
-use gpujob_core::inspect::files::{Kind, normalise, split};
+use gpujob_core::inspect::files::{Kind, normalise, parent};
 use gpujob_core::model::digest::ContentDigest;
 
 /// `cp` writes into a folder whose name starts like this, and `--upload` leaves such a folder out.
@@ -160,7 +160,7 @@ impl Destination {
         let mut real_folder = None;
         for item in items {
             let entry = &item.entry;
-            let folder = if entry.kind == Kind::Folder { &entry.path } else { split(&entry.path).0 };
+            let folder = if entry.kind == Kind::Folder { &entry.path } else { parent(&entry.path) };
             let cannot_write = || format!("cannot write {}", within(&self.top, &entry.path).display());
             if entry.path.is_empty() && entry.kind != Kind::Folder {
                 real_folder = None;

@@ -10,7 +10,7 @@ use crate::access::protocol::{FilesAction, FilesQuery, Listing};
 use crate::access::{AccessResult, ErrorKind, new_reader_id};
 use crate::connect::{Gateway, TRANSFER_PATIENCE};
 use crate::events::Outage;
-use gpujob_core::inspect::files::{Kind, split};
+use gpujob_core::inspect::files::{Kind, file_name};
 
 /// Giving up on closing is safe, since a reader job also ends by itself.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -69,7 +69,7 @@ impl<'a> Lister<'a> {
         if listing.waiting.is_none() && !listing.entries.first().is_some_and(|top| top.path.is_empty()) {
             return Err(ErrorKind::Failed.error(format!("it cannot be listed: {}", listing.problems.join("; "))));
         }
-        Ok(Found::of_listing(split(path).1, listing))
+        Ok(Found::of_listing(file_name(path), listing))
     }
 
     /// Waits for the reader job to start, and for a server that is restarting.

@@ -3,7 +3,7 @@
 use globset::{GlobBuilder, GlobMatcher};
 
 use super::found::Found;
-use gpujob_core::inspect::files::split;
+use gpujob_core::inspect::files::parent;
 
 pub struct Pattern {
     /// The parts of the path before the first with a wildcard. Matches are copied under their paths within this folder.
@@ -16,7 +16,7 @@ pub struct Pattern {
 impl Pattern {
     /// `None` if the path has no wildcard, or is malformed as a pattern. It can still be a file's name.
     pub fn new(path: &str) -> Option<Self> {
-        let folder = split(&path[..path.find(['*', '?', '['])?]).0;
+        let folder = parent(&path[..path.find(['*', '?', '['])?]);
         let rest = path[folder.len()..].trim_start_matches('/');
         let glob = GlobBuilder::new(rest).literal_separator(true).build().ok()?;
         let is_deep = rest.contains('/') || rest.contains("**");

@@ -8,7 +8,7 @@ use super::pattern::Pattern;
 use crate::access::protocol::StoredTree;
 use crate::access::{AccessResult, ErrorKind};
 use gpujob_contract::tree::{self, Shape};
-use gpujob_core::inspect::files::{Entry, Kind, join, split};
+use gpujob_core::inspect::files::{Entry, Kind, file_name, join, parent};
 
 /// As many as Linux follows in one path.
 const MAX_LINKS: usize = 40;
@@ -93,10 +93,10 @@ impl View {
 
     /// Makes a folder of each part of the item's path but the last.
     pub fn add(&mut self, item: Item) {
-        let mut folder = split(&item.entry.path).0;
+        let mut folder = parent(&item.entry.path);
         while !folder.is_empty() && self.items.get(folder).is_none_or(|known| known.entry.kind != Kind::Folder) {
             self.items.insert(folder.into(), Item::folder(folder.into(), self.modified));
-            folder = split(folder).0;
+            folder = parent(folder);
         }
         self.items.insert(item.entry.path.clone(), item);
     }
@@ -122,7 +122,7 @@ impl View {
             && let Some(mut selected) = self.list(&path, wanted.is_recursive)?
         {
             // An artifact that is the whole working directory has no name but its own.
-            selected.found.name = split(if path.is_empty() { wanted.path } else { &path }).1.into();
+            selected.found.name = file_name(if path.is_empty() { wanted.path } else { &path }).into();
             return Ok(Some(selected));
         }
         if let Some(pattern) = wanted.pattern
@@ -166,7 +166,7 @@ impl View {
             match name {
                 "" | "." => {}
                 ".." if reached.is_empty() => return Err(leaves()),
-                ".." => reached = split(reached).0,
+                ".." => reached = parent(reached),
                 name => {
                     let Some(Item { entry, .. }) = self.items.get(&join(reached, name)) else { return Ok(None) };
                     if entry.kind != Kind::Link {
