@@ -39,24 +39,29 @@ pub fn advance(
         }
         // While the spec is invalid, the files wait on the agent.
         let Some(plan) = spec.step(&step.name).filter(|plan| plan.work_hash == step.work_hash) else { continue };
-        for task_id in Vec::from_iter(step.tasks_to_save().map(|task| task.id.clone())) {
-            let step = &status.steps[position];
-            let Some(task) = step.tasks.iter().find(|task| task.id == task_id) else { continue };
+        let step = &mut status.steps[position];
+        let mut ended = Vec::new();
+        for place in 0..step.tasks.len() {
+            let task = &step.tasks[place];
+            if !task.awaits_saving() {
+                continue;
+            }
             let action = || StoreAction::Save(save_of(task, step, plan, status.run));
-            let subject = Subject::Save(task_id.clone());
-            let progress = requests.ask(&spec.id, &subject, action, context.effects, alarm);
-            let step = &mut status.steps[position];
-            let outcome = match progress {
+            let subject = Subject::Save(task.id.clone());
+            let outcome = match requests.ask(&spec.id, &subject, action, context.effects, alarm) {
                 Progress::Waiting(failure) => {
-                    let task = step.tasks.iter_mut().find(|task| task.id == task_id);
-                    task.and_then(|task| wait(task, failure, requests.try_of(&subject), plan, context, alarm))
+                    wait(&mut step.tasks[place], failure, requests.try_of(&subject), plan, context, alarm)
                 }
                 Progress::Answered(answer) => saved(step, answer),
                 Progress::Failed(failure) => Some(not_saved(failure)),
             };
             if let Some(outcome) = outcome {
-                finish(status, &task_id, outcome, context);
+                ended.push((step.tasks[place].id.clone(), outcome));
             }
+        }
+        // Finishing can take a task out of the step, so finishing waits until all tasks have been visited.
+        for (task_id, outcome) in ended {
+            finish(status, &task_id, outcome, context);
         }
     }
 }
