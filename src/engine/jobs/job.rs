@@ -272,7 +272,8 @@ impl Job {
         match (attempts.store.answered(number, result, context.now.uptime).cloned(), why) {
             // The step's references are read again, so that a late hit is still one for their present contents.
             (Some(Subject::LookUp { step }), _) => attempts.inputs.forget(&step),
-            (Some(Subject::Save(_)), Some(why)) if !std::mem::replace(&mut attempts.has_warned_of_saves, true) => {
+            (Some(Subject::Save(_)), Some(why)) if !attempts.has_warned_of_saves => {
+                attempts.has_warned_of_saves = true;
                 let message =
                     text::line(&format!("results wait on their agent, since they cannot be saved yet: {why}"));
                 let notice = Notice { warning: true, reason: "ResultsNotSaved".into(), message };
