@@ -101,3 +101,12 @@ pub enum StoreFailure {
     /// No other try can succeed. For `Save`, `detail` follows "STEP exited with code 0, but".
     Refused { reason: Reason, detail: String },
 }
+
+impl StoreFailure {
+    pub fn cause(&self) -> &str {
+        match self {
+            Self::Store(why) | Self::Agent(why) | Self::Gone(why) => why,
+            Self::Refused { detail, .. } => detail,
+        }
+    }
+}

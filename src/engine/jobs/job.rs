@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::attempts::store_requests::{Subject, cause};
+use super::attempts::store_requests::Subject;
 use super::attempts::{Attempts, end, evidence, outputs, saves, stops, time_limits, usage};
 use super::context::Context;
 use super::edits;
@@ -268,7 +268,7 @@ impl Job {
 
     pub fn store_answered(&mut self, number: u64, result: Result<StoreAnswer, StoreFailure>, context: &mut Context) {
         let Some(State { attempts, .. }) = &mut self.state else { return };
-        let why = result.as_ref().err().map(|failure| cause(failure).to_owned());
+        let why = result.as_ref().err().map(|failure| failure.cause().to_owned());
         match (attempts.store.answered(number, result, context.now.uptime).cloned(), why) {
             // The step's references are read again, so that a late hit is still one for their present contents.
             (Some(Subject::LookUp { step }), _) => attempts.inputs.forget(&step),

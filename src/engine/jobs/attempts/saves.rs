@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use super::end;
 use super::outcome::{Ending, Outcome, Verdict};
-use super::store_requests::{Progress, StoreRequests, Subject, Try, cause};
+use super::store_requests::{Progress, StoreRequests, Subject, Try};
 use crate::jobs::context::Context;
 use crate::jobs::spec::JobSpec;
 use crate::jobs::summary::step::{Failure, set_phase, task_on_host};
@@ -179,7 +179,7 @@ pub fn describe(step: &mut StepStatus, requests: &StoreRequests, has_other_work:
         Some(StoreFailure::Agent(why)) => {
             format!("its results cannot be saved until its agent answers: {why}; wait, or to run it again {fix}")
         }
-        Some(failure) => format!("its results wait on the agent, and cannot be saved yet: {}", cause(failure)),
+        Some(failure) => format!("its results wait on the agent, and cannot be saved yet: {}", failure.cause()),
     };
     if !has_other_work {
         set_phase(step, StepPhase::Running, Reason::SavingResults, &message);

@@ -167,14 +167,6 @@ impl Request {
     }
 }
 
-/// The text of any failure.
-pub fn cause(failure: &StoreFailure) -> &str {
-    match failure {
-        StoreFailure::Store(why) | StoreFailure::Agent(why) | StoreFailure::Gone(why) => why,
-        StoreFailure::Refused { detail, .. } => detail,
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

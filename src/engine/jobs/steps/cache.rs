@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::jobs::attempts::store_requests::{Progress, StoreRequests, Subject, cause};
+use crate::jobs::attempts::store_requests::{Progress, StoreRequests, Subject};
 use crate::jobs::attempts::{outputs, saves};
 use crate::jobs::context::Context;
 use crate::jobs::equal_work::{Mark, Worker};
@@ -149,7 +149,7 @@ impl Lookups {
             Progress::Answered(_) | Progress::Failed(_) => None,
             Progress::Waiting(failure) => {
                 if let Some(failure) = failure {
-                    let detail = format!("cannot look for its result in the cache: {}", cause(&failure));
+                    let detail = format!("cannot look for its result in the cache: {}", failure.cause());
                     set_waiting(&mut status.steps[position], Reason::StoreUnavailable, &detail);
                 }
                 return Found::NothingToRun;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{array, uses};
 use crate::jobs::attempts::saves;
-use crate::jobs::attempts::store_requests::{Progress, StoreRequests, Subject, cause};
+use crate::jobs::attempts::store_requests::{Progress, StoreRequests, Subject};
 use crate::jobs::summary::step::{Failure, set_failed, set_phase, set_waiting};
 use gpujob_core::api::{JobStatus, Reason, StepPhase};
 use gpujob_core::engine_io::Effect;
@@ -40,7 +40,7 @@ impl StoredArray<'_> {
                 set_failed(step, reason, &format!("{} cannot run: {field}{detail}", step.name), alarm.now.wall);
             }
             Progress::Waiting(Some(failure)) => {
-                let detail = format!("waits for its values, which cannot be read: {}", cause(&failure));
+                let detail = format!("waits for its values, which cannot be read: {}", failure.cause());
                 set_waiting(step, Reason::StoreUnavailable, &detail);
             }
             Progress::Waiting(None) | Progress::Answered(_) => {
@@ -76,7 +76,7 @@ impl StoredArray<'_> {
                 let message = format!("{}, but their results are lost: {detail}; {fix}", array::tally(step));
                 return set_failed(step, reason, &message, alarm.now.wall);
             }
-            Progress::Waiting(Some(failure)) => format!("cannot be gathered yet: {}", cause(&failure)),
+            Progress::Waiting(Some(failure)) => format!("cannot be gathered yet: {}", failure.cause()),
             Progress::Waiting(None) | Progress::Answered(_) => "are being gathered".into(),
         };
         let message = format!("{}; their results {state}", array::tally(step));

@@ -25,12 +25,12 @@ impl Failure {
         Self(StoreFailure::Store("the store does not answer; check what --store names".into()))
     }
 
+    pub fn of_agent(error: HttpError) -> Self {
+        Self(StoreFailure::Agent(format!("its agent cannot be read: {error}")))
+    }
+
     pub fn into_text(self) -> String {
-        let (StoreFailure::Store(text)
-        | StoreFailure::Agent(text)
-        | StoreFailure::Gone(text)
-        | StoreFailure::Refused { detail: text, .. }) = self.0;
-        text
+        self.0.cause().into()
     }
 }
 
@@ -63,11 +63,11 @@ impl From<StoreError> for Failure {
 
 impl From<StagedError> for Failure {
     fn from(error: StagedError) -> Self {
-        Self(match error {
-            StagedError::Agent(error) => StoreFailure::Agent(format!("its agent cannot be read: {error}")),
-            StagedError::Gone => StoreFailure::Gone("its agent no longer has the files that it left".into()),
+        match error {
+            StagedError::Agent(error) => Self::of_agent(error),
+            StagedError::Gone => StoreFailure::Gone("its agent no longer has the files that it left".into()).into(),
             StagedError::Damaged(how) => staged::damaged(&how).into(),
-        })
+        }
     }
 }
 

@@ -28,10 +28,6 @@ pub struct Output {
     pub last_written: Option<Moment>,
 }
 
-pub fn unreadable(error: HttpError) -> Failure {
-    Failure(StoreFailure::Agent(format!("its agent cannot be read: {error}")))
-}
-
 pub async fn find(sandbox: &Sandbox) -> Result<Output, HttpError> {
     let mut sources = sandbox.plain_files("", &[MESOS_STDOUT, MESOS_STDERR]).await?;
     sources.extend(sandbox.plain_files(OWN_FOLDER, &[LOG_FILE, OWN_STDERR, OWN_BOTH, START_FILE]).await?);
@@ -41,7 +37,8 @@ pub async fn find(sandbox: &Sandbox) -> Result<Output, HttpError> {
 }
 
 pub async fn copy(store: &Store, task: &LaunchedTask, Output { sources, .. }: Output) -> Result<(), Failure> {
-    let first_chunks = future::try_join_all(sources.iter().map(PlainFile::first_chunk)).await.map_err(unreadable)?;
+    let first_chunks =
+        future::try_join_all(sources.iter().map(PlainFile::first_chunk)).await.map_err(Failure::of_agent)?;
     let mut files = Vec::new();
     let mut contents = Vec::new();
     for (source, chunk) in sources.iter().zip(first_chunks) {
@@ -62,7 +59,7 @@ pub async fn copy(store: &Store, task: &LaunchedTask, Output { sources, .. }: Ou
     if files.is_empty() {
         return Ok(());
     }
-    let contents = stream::iter(contents).flatten().map_err(unreadable);
+    let contents = stream::iter(contents).flatten().map_err(Failure::of_agent);
     let copied = store.archive_output(&task.job, &task.label, &files, contents).await;
     if matches!(copied, Err(Failure(StoreFailure::Store(_)))) {
         store.make_room(clock::wall()).await;

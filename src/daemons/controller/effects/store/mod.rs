@@ -155,7 +155,7 @@ impl<'a> StoreEffects<'a> {
         };
         let address = task.sandbox.clone();
         let found = self.thread.run(|| async move { logs::find(&worker.sandbox(&address)?).await }).await?;
-        let output = found.map_err(|error| logs::unreadable(error).into_text())?;
+        let output = found.map_err(|error| Failure::of_agent(error).into_text())?;
         let Some(last_written) = output.last_written else { return Ok(()) };
         if self.is_of_earlier_namespace(&task.job, last_written).await.map_err(unreadable_namespace)? {
             return Ok(());
