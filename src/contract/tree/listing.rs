@@ -15,7 +15,7 @@ use crate::digest::ContentDigest;
 
 /// These two bound the memory of whoever reads a tree.
 pub const MAX_ENTRIES: usize = 1_000_000;
-pub(super) const MAX_LISTING_BYTES: u64 = 128 << 20;
+pub const MAX_LISTING_BYTES: u64 = 128 << 20;
 const MAX_PATH_BYTES: usize = 4095;
 
 /// Why a root or a listing cannot be read. The text follows "is damaged: ".
@@ -69,6 +69,11 @@ impl Entry {
             bytes.push(0);
         }
     }
+}
+
+/// How many bytes of contents the entries have together. The sum saturates, since a listing can be forged.
+pub fn total_size(entries: &[Entry]) -> u64 {
+    entries.iter().map(Entry::size).fold(0, u64::saturating_add)
 }
 
 /// The order of a listing: by names, so that all that is in a folder directly follows the folder.

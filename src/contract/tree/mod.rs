@@ -17,7 +17,8 @@ use std::io::{self, Read};
 
 pub use self::cuts::{MAX_BLOB_BYTES, content_piece_sizes, listing_pieces};
 pub use self::listing::{
-    Damage, Entry, Kind, MAX_ENTRIES, Shape, compare_paths, decode_listing, encode_listing, link_stays_inside,
+    Damage, Entry, Kind, MAX_ENTRIES, MAX_LISTING_BYTES, Shape, compare_paths, decode_listing, encode_listing,
+    link_stays_inside, total_size,
 };
 pub use self::root::{Blob, MAX_ROOT_BYTES, Piece, Root};
 
@@ -55,7 +56,7 @@ impl Root {
     /// Reads the whole listing's bytes, and checks that the entries fit this root.
     pub fn entries(&self, listing: &[u8]) -> Result<Vec<Entry>, Damage> {
         let entries = decode_listing(listing, self.shape)?;
-        if entries.iter().map(Entry::size).fold(0, u64::saturating_add) != self.content_bytes() {
+        if total_size(&entries) != self.content_bytes() {
             return Err(Damage("its listing and its contents differ in size".into()));
         }
         Ok(entries)

@@ -11,10 +11,11 @@ use crate::model::store_requests::{Save, SavedOutputs};
 use crate::model::text;
 use gpujob_contract::sandbox::OWN_FOLDER;
 use gpujob_contract::staging::Manifest;
-use gpujob_contract::tree::{Entry, Kind, Shape, content_piece_sizes, decode_listing, link_stays_inside};
+use gpujob_contract::tree::{
+    Entry, Kind, MAX_LISTING_BYTES, Shape, content_piece_sizes, decode_listing, link_stays_inside, total_size,
+};
 
-/// A tree's root has no room for more than these three limits allow.
-const MAX_LISTING_BYTES: u64 = 128 << 20;
+/// A tree's root has no room for more than these two limits allow.
 pub(super) const MAX_TREE_BYTES: u64 = 1 << 40;
 const MAX_PIECES: usize = 400_000;
 /// No launch can carry a longer `$GPUJOB_VALUE`.
@@ -132,7 +133,7 @@ impl Tree {
     pub fn listing(&self, bytes: &[u8]) -> Result<Listing, Refusal> {
         let decoded = decode_listing(bytes, self.shape);
         let mut entries = decoded.map_err(|damage| damaged(&format!("in {}, {damage}", self.title())))?;
-        let total = entries.iter().map(Entry::size).fold(0, u64::saturating_add);
+        let total = total_size(&entries);
         // A piece has at least one file or else is full, so most trees need no count of their pieces.
         let could_have_too_many_pieces = entries.len() as u64 + (total >> 20) > MAX_PIECES as u64;
         if total > MAX_TREE_BYTES || (could_have_too_many_pieces && content_piece_sizes(&entries).len() > MAX_PIECES) {

@@ -19,6 +19,7 @@ use crate::store::requests::REQUESTS_AT_ONCE;
 use gpujob_contract::digest::ContentDigest;
 use gpujob_contract::tree::{
     Blob, Entry, MAX_BLOB_BYTES, MAX_ENTRIES, MAX_ROOT_BYTES, Piece, Root, Shape, content_piece_sizes, listing_pieces,
+    total_size,
 };
 
 /// One permit for each byte of the blobs that all trees of this process are receiving, hashing or writing.
@@ -156,7 +157,7 @@ impl Space {
         entries: &[Entry],
         destination: Destination,
     ) -> Result<ListedTree, StoreError> {
-        let total = entries.iter().map(Entry::size).fold(0, u64::saturating_add);
+        let total = total_size(entries);
         if entries.len() > MAX_ENTRIES || total / MAX_BLOB_BYTES as u64 > MAX_PIECES as u64 {
             return Err(too_large());
         }

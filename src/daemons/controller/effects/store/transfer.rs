@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::failure::{Failure, SHORT_CALL, in_time};
 use super::worker::{LeftFiles, Worker};
 use gpujob_contract::digest::ContentDigest;
-use gpujob_contract::tree::{Entry, Shape};
+use gpujob_contract::tree::{Entry, Shape, total_size};
 use gpujob_core::model::ids::TaskId;
 use gpujob_core::model::store_requests::StoreFailure;
 use gpujob_core::model::text;
@@ -171,7 +171,7 @@ impl Transfer<'_> {
         contents: impl Stream<Item = Result<Bytes, Failure>>,
         destination: &Destination,
     ) -> Result<ContentDigest, Failure> {
-        let bytes = entries.iter().map(Entry::size).sum();
+        let bytes = total_size(&entries);
         let tree = in_time(SHORT_CALL, Box::pin(self.space.put_listing(shape, &entries, destination.clone()))).await?;
         drop((entries, memory));
         let deadline = Cell::new(Instant::now() + SHORT_CALL);
