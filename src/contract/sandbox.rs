@@ -19,6 +19,10 @@ pub const EXECUTOR_LINK: &str = ".gpujob.task/executor";
 /// The task's own folder, which has only what the job put there. It is the working directory of a step without a
 /// workspace, and every step's `$MESOS_SANDBOX`.
 pub const WORK_FOLDER: &str = "gpujob-work";
+/// The files that gpujob itself puts in a working directory have names that start like this.
+pub const OWN_NAME_PREFIX: &str = ".gpujob-";
+/// Python's cache of bytecode, which is never saved or lent.
+pub const BYTECODE_FOLDER: &str = "__pycache__";
 /// Where a workspace is mounted.
 pub const WORKSPACE_MOUNT: &str = "gpujob-workspace";
 /// Holds the mounts that a workspace links to.

@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use super::record::{self, Checksums, Transfer};
 use super::staging;
 use super::tree::{self, At, Walk};
+use gpujob_contract::sandbox::BYTECODE_FOLDER;
 
-const BYTECODE_FOLDER: &str = "__pycache__";
 const PACKAGE_FILE: &str = "__init__.py";
 
 pub struct Borrower<'a> {

@@ -9,23 +9,22 @@ use std::path::{Path, PathBuf};
 
 use super::copy::close;
 use super::tree::{self, At};
-
-pub const PREFIX: &str = ".gpujob-";
+use gpujob_contract::sandbox::OWN_NAME_PREFIX;
 
 /// Where a task writes what is to go into `folder`.
 pub fn path_in(folder: &Path, task_id: &str) -> PathBuf {
-    folder.join(format!("{PREFIX}{task_id}"))
+    folder.join(format!("{OWN_NAME_PREFIX}{task_id}"))
 }
 
 /// Whether this names a task's unfinished files, or a running step's script.
 pub fn is_own_name(name: &OsStr) -> bool {
-    name.as_bytes().starts_with(PREFIX.as_bytes())
+    name.as_bytes().starts_with(OWN_NAME_PREFIX.as_bytes())
 }
 
 /// Removes the unfinished files of the job's killed tasks. No other task of the job may be running.
 pub fn remove_leftovers(folder: &Path, task_id: &str) -> io::Result<()> {
     let job_uid = task_id.split('.').next().unwrap_or_default();
-    let prefix = format!("{PREFIX}{job_uid}.");
+    let prefix = format!("{OWN_NAME_PREFIX}{job_uid}.");
     let mut names = tree::names_in(folder)?;
     names.retain(|name| name.as_bytes().starts_with(prefix.as_bytes()));
     names.iter().try_for_each(|name| tree::remove(&folder.join(name)))
@@ -35,7 +34,7 @@ pub fn remove_leftovers(folder: &Path, task_id: &str) -> io::Result<()> {
 /// nobody finds a part of it under that name.
 pub fn discard(folder: &Path, task_id: &str) -> io::Result<()> {
     const TRIES: usize = 10;
-    let aside = folder.with_file_name(format!("{PREFIX}{task_id}.discarded"));
+    let aside = folder.with_file_name(format!("{OWN_NAME_PREFIX}{task_id}.discarded"));
     tree::tolerate(&[ErrorKind::NotFound], fs::rename(folder, &aside)).at("remove", folder)?;
     // A removal fails if another thread was just adding a file.
     for _ in 1..TRIES {

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use gpujob_contract::digest::ContentDigest;
 use gpujob_contract::instructions::Use;
+use gpujob_contract::sandbox::OWN_NAME_PREFIX;
 
 use super::lender::Borrower;
 use super::store::Store;
@@ -84,7 +85,7 @@ struct Versions<'a> {
 impl Versions<'_> {
     fn folder_name(&self, digest: ContentDigest) -> String {
         let path_hash = ContentDigest::of(self.path.as_os_str().as_bytes());
-        format!("{}use-{:.16}-{}", staging::PREFIX, path_hash.hex(), digest.hex())
+        format!("{OWN_NAME_PREFIX}use-{:.16}-{}", path_hash.hex(), digest.hex())
     }
 
     /// The artifact has this name in its hidden folder too, since programs that resolve links go by a file's extension.

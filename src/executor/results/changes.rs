@@ -9,6 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use gpujob_contract::sandbox::BYTECODE_FOLDER;
 use gpujob_contract::staging::StagedTree;
 use gpujob_contract::tree::{MAX_ENTRIES, Shape, link_stays_inside};
 use nix::unistd::{AccessFlags, access};
@@ -17,7 +18,6 @@ use super::area::{Area, shown_briefly};
 use super::pack::{Failure, Pack, Source};
 use crate::folder::{is_own_name, tree};
 
-const BYTECODE_FOLDER: &str = "__pycache__";
 /// The clock for files' times advances at least this often.
 const LONGEST_CLOCK_TICK: Duration = Duration::from_millis(10);
 /// The tree is packed again without a file that has changed meanwhile, up to this many times.

@@ -16,11 +16,10 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use crate::events::Events;
 use crate::files::UNFINISHED_COPY_PREFIX;
 use crate::submit::git;
+use gpujob_contract::sandbox::OWN_NAME_PREFIX;
 use gpujob_core::plan::paths::SANDBOX_NAMES;
 
 pub const IGNORE_FILE: &str = ".gpujobignore";
-/// The scripts that gpujob puts in a working directory have names that start like this.
-const SCRIPT_PREFIX: &str = ".gpujob-";
 
 #[derive(Clone, Default)]
 struct Rules {
@@ -112,7 +111,7 @@ fn is_repository(folder: &Path) -> bool {
 /// Whether an uploaded file of this name would overwrite a task's own. For a step that runs its image's entrypoint,
 /// Mesos unpacks the upload into the sandbox itself, beside the task's output.
 fn is_reserved(name: &OsStr, has_entrypoint: bool) -> bool {
-    name.as_encoded_bytes().starts_with(SCRIPT_PREFIX.as_bytes())
+    name.as_encoded_bytes().starts_with(OWN_NAME_PREFIX.as_bytes())
         || has_entrypoint && SANDBOX_NAMES.iter().any(|reserved| name == *reserved)
 }
 

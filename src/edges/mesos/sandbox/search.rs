@@ -9,7 +9,7 @@ use futures::{Stream, StreamExt, TryStreamExt, stream};
 use super::download::Download;
 use super::{FileInfo, PlainFile, READS_AT_ONCE, Sandbox};
 use crate::mesos::http::HttpError;
-use gpujob_contract::sandbox::{OWN_FOLDER, WORK_FOLDER};
+use gpujob_contract::sandbox::{BYTECODE_FOLDER, OWN_FOLDER, OWN_NAME_PREFIX, WORK_FOLDER};
 use gpujob_core::model::sandbox::FoundFile;
 
 /// The search goes level by level, so these limits cut off the deepest files.
@@ -18,8 +18,6 @@ const MAX_ENTRIES: usize = 200_000;
 const MAX_FILES: usize = 20_000;
 const MAX_PATH_BYTES: usize = 1024;
 const OWNER_MAY_EXECUTE: u32 = 0o100;
-const BYTECODE_FOLDER: &[u8] = b"__pycache__";
-const EXECUTORS_PREFIX: &[u8] = b".gpujob-";
 
 #[derive(Default)]
 pub struct Search {
@@ -86,7 +84,7 @@ pub async fn modified_since(sandbox: &Sandbox, since: i64) -> Result<Search, Htt
 
 /// Ignores the names that the executor ignores when it stages changes.
 fn is_wanted(file: &FileInfo, since: i64) -> bool {
-    let is_ignored = *file.name == *BYTECODE_FOLDER || file.name.starts_with(EXECUTORS_PREFIX);
+    let is_ignored = *file.name == *BYTECODE_FOLDER.as_bytes() || file.name.starts_with(OWN_NAME_PREFIX.as_bytes());
     !is_ignored && (file.is_folder() || (file.is_plain() && file.modified >= since))
 }
 
