@@ -1,5 +1,6 @@
 //! Objects that are JSON.
 
+use bytes::Bytes;
 use object_store::path::Path;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -14,8 +15,12 @@ impl Space {
         self.store.put(key, json.into(), Durability::Synced).await
     }
 
+    pub(super) async fn get_undecoded(&self, key: &Path) -> Result<Option<Bytes>, StoreError> {
+        Ok(self.store.get(key).await?.filter(|got| self.owns(&got.head)).map(|got| got.bytes))
+    }
+
     pub(super) async fn get_json<T: DeserializeOwned>(&self, key: &Path) -> Result<Option<T>, StoreError> {
-        let Some(got) = self.store.get(key).await?.filter(|got| self.owns(&got.head)) else { return Ok(None) };
-        serde_json::from_slice(&got.bytes).map(Some).map_err(|_| StoreError::damaged(key))
+        let Some(json) = self.get_undecoded(key).await? else { return Ok(None) };
+        serde_json::from_slice(&json).map(Some).map_err(|_| StoreError::damaged(key))
     }
 }

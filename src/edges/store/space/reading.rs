@@ -8,6 +8,7 @@ use futures::{StreamExt, TryStreamExt};
 use object_store::path::Path;
 
 use super::handle::Space;
+use super::writing::digest_of;
 use crate::store::error::{StoreError, blocking};
 use crate::store::keys;
 use crate::store::listing_memory::memory_for_listing;
@@ -50,10 +51,6 @@ pub fn bad_tree(damage: Damage) -> StoreError {
     StoreError::BadTree(format!("the tree is damaged: {damage}"))
 }
 
-async fn digest_of(bytes: Bytes) -> Result<ContentDigest, StoreError> {
-    blocking(move || Ok(ContentDigest::of(&bytes))).await
-}
-
 impl Space {
     pub async fn object(&self, digest: ContentDigest) -> Result<Option<Object>, StoreError> {
         match self.find(digest).await? {
@@ -76,7 +73,7 @@ impl Space {
                 let Some(whole) = self.store.get_range(&key, 0..size).await? else { continue };
                 got = whole;
             }
-            if (is_root || size <= FIRST_READ_BYTES) && digest_of(got.bytes.clone()).await? != digest {
+            if (is_root || size <= FIRST_READ_BYTES) && digest_of(got.bytes.clone().into()).await? != digest {
                 found = Found::Damaged;
                 continue;
             }
@@ -152,7 +149,7 @@ impl Space {
         let got = self.store.get_range(&key, 0..blob.size.into()).await?;
         let got = got.filter(|got| self.owns(&got.head) && got.head.size == u64::from(blob.size));
         let bytes = got.ok_or(StoreError::Missing(blob.digest))?.bytes;
-        if digest_of(bytes.clone()).await? != blob.digest {
+        if digest_of(bytes.clone().into()).await? != blob.digest {
             return Err(StoreError::damaged(&key));
         }
         Ok(bytes)

@@ -121,7 +121,6 @@ impl Space {
 
     /// For a caller that needs only some of a large record's rows.
     pub async fn record_json(&self, job: &JobRef, place: &RecordPlace) -> Result<Option<Bytes>, StoreError> {
-        let got = self.store.get(&self.record_key(job, place)).await?;
-        Ok(got.filter(|got| self.owns(&got.head)).map(|got| got.bytes))
+        self.get_undecoded(&self.record_key(job, place)).await
     }
 }

@@ -73,7 +73,7 @@ pub struct ListedTree {
     destination: Destination,
 }
 
-async fn digest_of(content: PutPayload) -> Result<ContentDigest, StoreError> {
+pub(super) async fn digest_of(content: PutPayload) -> Result<ContentDigest, StoreError> {
     Ok(blocking(move || Ok(content.iter().fold(Sha256::new(), Sha256::chain_update))).await?.into())
 }
 
