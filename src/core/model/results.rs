@@ -65,17 +65,6 @@ impl Record {
     }
 }
 
-/// Keeps the row of the highest launch for each index, in the order of the indexes.
-pub fn latest_rows(rows: impl IntoIterator<Item = Row>) -> Vec<Row> {
-    let mut latest: BTreeMap<Option<u32>, Row> = BTreeMap::new();
-    for row in rows {
-        if latest.get(&row.index).is_none_or(|known| known.launch < row.launch) {
-            latest.insert(row.index, row);
-        }
-    }
-    latest.into_values().collect()
-}
-
 /// Identifies a step's work by all that its result can depend on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CacheKey {

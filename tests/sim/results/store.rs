@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::work::{Made, digest_of_indexes, lines_of};
 use gpujob_core::model::digest::ContentDigest;
 use gpujob_core::model::ids::{JobRef, JobUid};
-use gpujob_core::model::results::{CacheEntry, CacheKey, LastRun, Record, RecordPlace, Row, UsedArtifact, latest_rows};
+use gpujob_core::model::results::{CacheEntry, CacheKey, LastRun, Record, RecordPlace, Row, UsedArtifact};
 use gpujob_core::model::store_requests::{Gather, Save, SavedOutputs, StoreAnswer, StoreFailure};
 use gpujob_core::model::time::{Moment, seconds};
 
@@ -204,4 +204,15 @@ impl Space {
             self.lost.insert(*digest);
         }
     }
+}
+
+/// Keeps the row of the highest launch for each index, in the order of the indexes.
+fn latest_rows(rows: impl IntoIterator<Item = Row>) -> Vec<Row> {
+    let mut latest: BTreeMap<Option<u32>, Row> = BTreeMap::new();
+    for row in rows {
+        if latest.get(&row.index).is_none_or(|known| known.launch < row.launch) {
+            latest.insert(row.index, row);
+        }
+    }
+    latest.into_values().collect()
 }
