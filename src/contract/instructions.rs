@@ -8,10 +8,11 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::digest::ContentDigest;
 use crate::gpu::GpuVendor;
+use crate::python::Platform;
 
 /// Raise this with every change to the types in this file or to their meaning. An installed executor refuses the
 /// instructions of another version.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Instructions {
@@ -154,6 +155,24 @@ pub struct Program {
     pub memory_sample_period: Option<Duration>,
     pub checks: Checks<u16>,
     pub gpus: Gpus,
+    pub python: Option<Python>,
+}
+
+/// The program runs in the first of these environments whose platform has an interpreter on the program's `PATH`.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Python {
+    pub environments: Vec<Environment>,
+    /// The folder in which the agent keeps environments, which all users may write to. The path is absolute, or else
+    /// relative to the sandbox.
+    pub cache_folder: String,
+    /// How much the task's user may keep there.
+    pub cache_bytes: u64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Environment {
+    pub platform: Platform,
+    pub tree: GivenTree,
 }
 
 /// What to leave in the sandbox for the controller to save, as `staging.rs` describes.

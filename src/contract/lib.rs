@@ -7,6 +7,7 @@ pub mod gpu;
 pub mod instructions;
 pub mod log;
 pub mod outputs;
+pub mod python;
 pub mod reader;
 pub mod recordio;
 pub mod report;

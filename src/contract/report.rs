@@ -77,6 +77,8 @@ pub enum Ending {
     NoDriver {
         why: String,
     },
+    /// No interpreter here fits any of the step's Python environments.
+    OtherPlatform,
     /// This executor cannot run any step on this agent.
     Unusable {
         why: String,

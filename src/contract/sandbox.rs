@@ -34,6 +34,10 @@ pub const EXECUTOR_FILE: &str = ".gpujob.executor";
 pub const UPLOAD_MOUNT: &str = ".gpujob.upload";
 /// The same for the ticket of each used artifact, followed by a dash and a number.
 pub const ARTIFACT_MOUNT: &str = ".gpujob.artifact";
+/// The same for the ticket of each Python environment.
+pub const ENVIRONMENT_MOUNT: &str = ".gpujob.environment";
+/// Where the agent's folder for Python environments is mounted if the task has an image.
+pub const PYTHON_CACHE_MOUNT: &str = ".gpujob.python";
 /// Where Mesos mounts the sandbox in an image, unless the agent has another `--sandbox_directory`.
 pub const SANDBOX_IN_IMAGE: &str = "/mnt/mesos/sandbox";
 

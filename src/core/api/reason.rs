@@ -32,6 +32,7 @@ pub enum Reason {
     Unreachable,
     ReadingOutputs,
     SavingResults,
+    BuildingEnvironment,
     Completed,
     Cached,
 
@@ -60,6 +61,8 @@ pub enum Reason {
     StartTimeout,
     MissingIsolator,
     NoDriver,
+    EnvironmentFailed,
+    OtherPlatform,
     IndexesFailed,
     LaunchFailed,
     LeftoverProcess,

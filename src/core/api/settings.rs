@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::limits::{IMAGE_NAME, MAX_GPUS, MAX_SECONDS, OBJECT_NAME, VARIABLE_NAME};
+use super::python::Python;
 use super::quantity::{Amount, Cpu, Size};
 
 /// One condition on the agent.
@@ -63,6 +64,9 @@ pub struct StepSettings {
     /// The name of a kubernetes.io/dockerconfigjson Secret in the job's namespace, for pulling the image.
     #[schemars(length(max = 253), pattern(OBJECT_NAME))]
     pub image_pull_secret: Option<String>,
+    /// The Python packages that the step needs: one of project, requirements, script and packages, or {} for none. They
+    /// are installed once, in a task without GPUs, and their environment is first on PATH.
+    pub python: Option<Python>,
     /// Environment variables. They win over envFrom.
     #[schemars(length(max = 256))]
     pub env: Option<Vec<EnvVar>>,

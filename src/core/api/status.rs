@@ -170,6 +170,8 @@ pub struct StepStatus {
     pub outputs: BTreeMap<String, String>,
     /// What it has put in the store, and taken from there.
     pub results: Option<Box<StepResults>>,
+    /// Its Python environment.
+    pub python: Option<Box<PythonStatus>>,
     /// The last lines that a failed attempt wrote to stderr, or else to stdout, with the step's secret values masked.
     pub log_tail: Option<String>,
     /// A digest of what the step does. When it changes, the step and its descendants run again.
@@ -187,6 +189,25 @@ pub struct IndexesOfImage {
     /// As ranges such as 0-41,43.
     #[schemars(with = "String")]
     pub indexes: Indexes,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct PythonStatus {
+    /// A digest of all that the key was worked out from, the upload included.
+    pub source: String,
+    /// A digest of what decides the packages, such as the lock file. Steps with one key share their environments.
+    pub key: Option<String>,
+    /// The digest of the list of installed versions, which the builds for further platforms keep to.
+    pub versions: Option<String>,
+    /// The digest of the environment for each platform.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub environments: BTreeMap<String, String>,
+    /// The host name of an agent that none of these environments fits, so that one is built there.
+    pub build_on: Option<String>,
+    /// The last task of this step that has built an environment. Unset if the environment was in the store.
+    pub build: Option<Box<TaskRecord>>,
 }
 
 /// The indexes that have succeeded with one upload.
@@ -221,8 +242,11 @@ pub struct TaskRecord {
     pub id: TaskId,
     /// The step it belongs to.
     pub step: String,
-    /// The attempt's number, from 1. A task that prepares the workspace ahead of the step has 0.
+    /// The attempt's number, from 1. A task that prepares the workspace or builds the Python environment has 0.
     pub attempt: u32,
+    /// It builds the step's Python environment.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub builds_environment: bool,
     /// Its index in an array, or its rank among nodes or among the members of all groups.
     pub index: Option<u32>,
     /// Its place in the step's groups.

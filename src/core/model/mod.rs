@@ -19,6 +19,7 @@ pub mod owners;
 pub mod patterns;
 pub mod program;
 pub mod publication;
+pub mod python;
 pub mod references;
 pub mod results;
 pub mod retention;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::digest::ContentDigest;
 use super::ids::JobRef;
+use super::python::{Declaration, Environments};
 use super::results::{CacheKey, LastRun, RecordPlace};
 use super::task::SandboxAddress;
 use crate::api::{Indexes, Reason};
@@ -28,6 +29,34 @@ pub enum StoreAction {
     LookUp { place: RecordPlace, key: CacheKey },
     /// Reads the lines of an artifact that is one file. `Lines` answers.
     ReadLines(ContentDigest),
+    /// Works out the key of a step's Python environment, and looks for that key in the cache. `Environments` answers.
+    /// Before any are answered, all their blobs have been found, and a record at `place` names them.
+    FindEnvironment(FindEnvironment),
+    /// Stores the environment that a task has built. It then enters the cache, and a record at `place`, together with
+    /// the `known` ones. `Environments` answers with all of those.
+    SaveEnvironment(SaveEnvironment),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct FindEnvironment {
+    pub place: RecordPlace,
+    pub declaration: Declaration,
+    /// A digest of what else the key has, such as the image and the index.
+    pub basis: ContentDigest,
+    pub upload: Option<ContentDigest>,
+    /// The step's `files`, which replace the upload's.
+    pub files: BTreeMap<String, Vec<u8>>,
+    /// The step's variables that do not come from a Secret.
+    pub variables: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SaveEnvironment {
+    pub place: RecordPlace,
+    pub sandbox: SandboxAddress,
+    pub key: ContentDigest,
+    /// What the step has for other platforms.
+    pub known: Option<Environments>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -87,6 +116,10 @@ pub enum StoreAnswer {
         last_run: Option<LastRun>,
     },
     Lines(Arc<[String]>),
+    Environments {
+        key: ContentDigest,
+        found: Option<Environments>,
+    },
 }
 
 /// Each text is a clause that can be shown, and is the same at every try.
@@ -98,7 +131,8 @@ pub enum StoreFailure {
     Agent(String),
     /// The agent has answered that it lacks the staged files, or the store that it lacks a record or a blob.
     Gone(String),
-    /// No other try can succeed. For `Save`, `detail` follows "STEP exited with code 0, but".
+    /// No other try can succeed. For `Save` and `SaveEnvironment`, `detail` follows "STEP exited with code 0, but". For
+    /// `FindEnvironment` it follows "STEP cannot run: ".
     Refused { reason: Reason, detail: String },
 }
 

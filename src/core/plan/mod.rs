@@ -17,6 +17,7 @@ mod json_hash;
 pub mod paths;
 pub mod policy;
 pub mod program;
+pub mod python;
 pub mod quota;
 pub mod references;
 mod result_checks;

@@ -1,10 +1,12 @@
 //! Which users and host paths the operator lets a manifest ask for.
 
 use std::str::FromStr;
+use std::sync::Arc;
 
 use super::paths::HostPath;
 use crate::model::ids::{folder_namespace, is_dns_label};
 use crate::model::program::DEFAULT_USER;
+use crate::model::python::Site;
 
 /// In a user's name, this stands for the job's namespace.
 const NAMESPACE_PLACEHOLDER: &str = "{namespace}";
@@ -21,6 +23,7 @@ pub struct Policy {
     pub cannot_reserve: bool,
     /// The controller is known to have no image proxy, so it cannot tell which image a tag stands for.
     pub lacks_image_proxy: bool,
+    pub python: Arc<Site>,
     /// Allows every user and path to every namespace, for checking a manifest without the controller's flags.
     pub unlimited: bool,
 }

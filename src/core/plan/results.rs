@@ -113,7 +113,7 @@ fn plan_use(used: &Use) -> Result<UsePlan, FieldError> {
 }
 
 /// Gives `.` for the working directory itself.
-fn normalise(path: &str) -> Result<String, String> {
+pub(super) fn normalise(path: &str) -> Result<String, String> {
     if path.is_empty() || path.starts_with('/') {
         return Err("must be relative to the working directory, such as out/model.pt".into());
     }

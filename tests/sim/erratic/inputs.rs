@@ -384,6 +384,7 @@ pub fn store_answer(random: &mut Rng, action: Option<&StoreAction>) -> Result<St
     let kind = match action {
         Some(_) if random.u8(..4) == 0 => random.u8(..8),
         Some(StoreAction::Save(_) | StoreAction::Gather(_)) => 0,
+        Some(StoreAction::FindEnvironment(_) | StoreAction::SaveEnvironment(_)) => 4,
         Some(StoreAction::LookUp { .. }) => random.u8(1..=2),
         Some(StoreAction::ReadLines(_)) => 3,
         None => random.u8(..8),

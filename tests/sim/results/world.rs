@@ -455,6 +455,7 @@ impl World {
             StoreAction::Gather(gather) => space.gather(job, gather, self.now),
             StoreAction::LookUp { place, key } => Ok(space.look_up(job, place, key, self.now)),
             StoreAction::ReadLines(artifact) => space.read_lines(*artifact),
+            StoreAction::FindEnvironment(_) | StoreAction::SaveEnvironment(_) => panic!("no step here has python"),
         }
     }
 

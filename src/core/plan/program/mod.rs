@@ -78,6 +78,7 @@ fn build_for_task(step: &StepPlan, inputs: Inputs, attempt: &Attempt) -> Program
         memory_sample_period: attempt.memory_sample_period,
         checks: attempt.checks.clone(),
         gpus: attempt.gpus.clone(),
+        python: None,
     };
     let (contents, mounts) = contents::of_step(step, &inputs, &attempt.task, !fetch.is_empty());
     let instructions = Instructions { contents, program: Some(program), secrets: inputs.secrets, grace: step.grace };

@@ -25,6 +25,9 @@ pub async fn answer(
         StoreAction::Gather(request) => Box::pin(arrays::gather(worker, space, job, request)).await,
         StoreAction::LookUp { place, key } => Box::pin(look_up(worker, space, job, place, key)).await,
         StoreAction::ReadLines(digest) => Box::pin(read_lines(worker, space, *digest)).await,
+        StoreAction::FindEnvironment(_) | StoreAction::SaveEnvironment(_) => {
+            Err(StoreFailure::Store("the store keeps no environments".into()).into())
+        }
     }
 }
 

@@ -1,0 +1,60 @@
+//! A step's Python environment.
+
+use std::sync::Arc;
+
+use super::action::check_no_nul;
+use super::results::normalise;
+use crate::api::{FieldError, InField, Python};
+use crate::model::python::{Declaration, Site};
+
+#[derive(Clone, Debug)]
+pub struct PythonPlan {
+    pub declaration: Declaration,
+    pub site: Arc<Site>,
+}
+
+impl Declaration {
+    /// Gives `None` for `{}`, with which a step does without the defaults' environment. An error's path starts at
+    /// `python`.
+    pub fn new(written: &Python) -> Result<Option<Self>, FieldError> {
+        let declaration = match written {
+            Python { project: None, requirements: None, script: None, packages: None } => return Ok(None),
+            Python { project: Some(path), requirements: None, script: None, packages: None } => {
+                Self::Project(normalise(path).in_field("python.project")?)
+            }
+            Python { project: None, requirements: Some(path), script: None, packages: None } => {
+                Self::Requirements(file_path(path).in_field("python.requirements")?)
+            }
+            Python { project: None, requirements: None, script: Some(path), packages: None } => {
+                Self::Script(file_path(path).in_field("python.script")?)
+            }
+            Python { project: None, requirements: None, script: None, packages: Some(packages) } => {
+                check_packages(packages)?;
+                Self::Packages(packages.clone())
+            }
+            _ => {
+                return Err(FieldError::new(
+                    "python",
+                    "must have only one of project, requirements, script and packages",
+                ));
+            }
+        };
+        Ok(Some(declaration))
+    }
+}
+
+fn file_path(written: &str) -> Result<String, String> {
+    let path = normalise(written)?;
+    if path == "." { Err("is a folder; name a file in it".into()) } else { Ok(path) }
+}
+
+fn check_packages(packages: &[String]) -> Result<(), FieldError> {
+    check_no_nul("python.packages", packages)?;
+    for (index, package) in packages.iter().enumerate() {
+        if package.trim().is_empty() || package.trim_start().starts_with('-') || package.contains(['\n', '\r']) {
+            let message = "must be one requirement, such as numpy>=2; for options, use a requirements file";
+            return Err(FieldError::new(format!("python.packages[{index}]"), message));
+        }
+    }
+    Ok(())
+}
