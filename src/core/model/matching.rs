@@ -155,6 +155,13 @@ impl Rule {
         Ok(Self(Arc::new(CompiledRule { attribute, operator, values, index, patterns })))
     }
 
+    /// Holds only on the agents of that host name.
+    pub fn on_host(host: &str) -> Self {
+        let values = vec![host.to_owned()];
+        let (attribute, index) = ("hostname".into(), ValueIndex::new(&values));
+        Self(Arc::new(CompiledRule { attribute, operator: Operator::In, values, index, patterns: Vec::new() }))
+    }
+
     pub fn attribute(&self) -> &str {
         &self.0.attribute
     }

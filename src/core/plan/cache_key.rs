@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::action::Action;
 use super::references;
 use super::step::StepPlan;
+use crate::api::StepStatus;
 use crate::model::digest::ContentDigest;
 use crate::model::references::{ReferenceKind, References};
 use crate::model::results::CacheKey;
@@ -17,13 +18,14 @@ use crate::model::results::CacheKey;
 const SHORT_DIGITS: usize = 12;
 
 /// Each part's stored name, and what a message calls the part.
-const PARTS: [(&str, &str); 10] = [
+const PARTS: [(&str, &str); 11] = [
     ("command", "its script or command"),
     ("configMaps", "its ConfigMaps"),
     ("env", "its env or inputs"),
     ("files", "its files"),
     ("form", "its user, ports, nodes, groups, outputs or artifacts"),
     ("image", "its image"),
+    ("python", "its Python environment"),
     ("secrets", "its Secrets"),
     ("upload", "the upload"),
     ("uses", "the artifacts that it uses"),
@@ -51,8 +53,9 @@ impl Parts {
             kind: _,
             serving: _,
             results: _,
-            // `of_images` has this, and `expressions` have become variables and values.
+            // `of_software` has the first two, and `expressions` have become variables and values.
             image: _,
+            python: _,
             expressions: _,
             // A step with any of these cannot be cached.
             fetch: _,
@@ -111,14 +114,17 @@ impl Parts {
         ])
     }
 
-    /// `pinned` has the digests from the image proxy. Without a proxy, planning has seen that each name has a digest.
-    pub fn of_images(step: &StepPlan, pinned: Option<&BTreeMap<String, String>>) -> Self {
-        let digest_of = |name: &str| match pinned.and_then(|pinned| pinned.get(name)) {
+    /// The image and the Python environment, as the step's status has pinned them. Without an image proxy, planning has
+    /// seen that each image's name has a digest.
+    pub fn of_software(step: &StepPlan, status: &StepStatus) -> Self {
+        let digest_of = |name: &str| match status.image_digests.as_ref().and_then(|pinned| pinned.get(name)) {
             Some(digest) => digest.clone(),
             None => name.rsplit('@').next().unwrap_or(name).to_owned(),
         };
         let images = step.task_plans().map(|task| task.image.as_deref().map(digest_of));
-        Self::of_values([("image", json!(Vec::from_iter(images)))])
+        // The platforms do not count, since the choice of agent does not.
+        let python = status.python.as_ref().map(|python| ("python", json!([python.key, python.versions])));
+        Self::of_values([("image", json!(Vec::from_iter(images)))].into_iter().chain(python))
     }
 
     fn of_values(values: impl IntoIterator<Item = (&'static str, Value)>) -> Self {
@@ -139,8 +145,8 @@ fn digest_of(mut value: Value) -> ContentDigest {
     ContentDigest::of(value.to_string().as_bytes())
 }
 
-pub fn key(of_plan: &Parts, of_references: &Parts, of_images: &Parts) -> CacheKey {
-    let parts = BTreeMap::from_iter([of_plan, of_references, of_images].into_iter().flat_map(|parts| &parts.0));
+pub fn key(of_plan: &Parts, of_references: &Parts, of_software: &Parts) -> CacheKey {
+    let parts = BTreeMap::from_iter([of_plan, of_references, of_software].into_iter().flat_map(|parts| &parts.0));
     let short =
         |(name, digest): (&&&str, &&ContentDigest)| (name.to_string(), format!("{:.SHORT_DIGITS$}", digest.hex()));
     CacheKey { digest: digest_of(json!(parts)), parts: parts.iter().map(short).collect() }
@@ -157,6 +163,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
+    use crate::api::PythonStatus;
     use crate::model::hidden::Hidden;
     use crate::model::ids::JobRef;
     use crate::model::references::Contents;
@@ -171,10 +178,18 @@ mod tests {
         config: &'static str,
         secret_version: &'static str,
         image_digest: &'static str,
+        versions: Option<&'static str>,
     }
 
-    const USUAL: Work =
-        Work { step: "name: a, script: x", upload: 1, used: "u", config: "c", secret_version: "1", image_digest: "i" };
+    const USUAL: Work = Work {
+        step: "name: a, script: x",
+        upload: 1,
+        used: "u",
+        config: "c",
+        secret_version: "1",
+        image_digest: "i",
+        versions: None,
+    };
 
     fn key_of(work: Work) -> CacheKey {
         let sources = "envFrom: [{configMapRef: {name: c}}, {secretRef: {name: s}}]";
@@ -187,10 +202,16 @@ mod tests {
             ((ReferenceKind::ConfigMap, "c".into()), Arc::new(config)),
             ((ReferenceKind::Secret, "s".into()), Arc::new(secret)),
         ];
+        let python = |versions: &str| PythonStatus { versions: Some(versions.into()), ..PythonStatus::default() };
+        let status = StepStatus {
+            image_digests: Some(Arc::new([("t".into(), work.image_digest.into())].into())),
+            python: work.versions.map(python).map(Box::new),
+            ..StepStatus::default()
+        };
         key(
             &Parts::of_plan(step, &[("data", ContentDigest::of(work.used.as_bytes()))].into()),
             &Parts::of_references(step, &found.into()),
-            &Parts::of_images(step, Some(&[("t".into(), work.image_digest.into())].into())),
+            &Parts::of_software(step, &status),
         )
     }
 
@@ -213,6 +234,7 @@ mod tests {
             (Work { config: "d", ..USUAL }, "ConfigMaps"),
             (Work { secret_version: "2", ..USUAL }, "Secrets"),
             (Work { image_digest: "j", ..USUAL }, "image"),
+            (Work { versions: Some("v"), ..USUAL }, "Python"),
         ] {
             let (usual, changed) = (key_of(USUAL), key_of(work));
             let differences = differences(&usual, &changed);

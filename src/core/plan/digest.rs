@@ -29,6 +29,7 @@ pub fn work_hash(step: &Step, plan: &StepPlan, run_as_user: Option<&str>) -> Str
         "command": step.command,
         "args": step.args,
         "image": plan.image,
+        "python": plan.python.as_ref().map(|python| &python.declaration),
         "env": env,
         "envFrom": plan.env_from,
         "files": plan.files,

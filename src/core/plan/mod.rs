@@ -18,6 +18,7 @@ pub mod paths;
 pub mod policy;
 pub mod program;
 pub mod python;
+pub mod python_sources;
 pub mod quota;
 pub mod references;
 mod result_checks;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::action::check_no_nul;
+use super::policy::Policy;
 use super::results::normalise;
 use crate::api::{FieldError, InField, Python};
 use crate::model::python::{Declaration, Site};
@@ -13,24 +14,24 @@ pub struct PythonPlan {
     pub site: Arc<Site>,
 }
 
-impl Declaration {
+impl PythonPlan {
     /// Gives `None` for `{}`, with which a step does without the defaults' environment. An error's path starts at
     /// `python`.
-    pub fn new(written: &Python) -> Result<Option<Self>, FieldError> {
+    pub fn new(written: &Python, policy: &Policy) -> Result<Option<Arc<Self>>, FieldError> {
         let declaration = match written {
             Python { project: None, requirements: None, script: None, packages: None } => return Ok(None),
             Python { project: Some(path), requirements: None, script: None, packages: None } => {
-                Self::Project(normalise(path).in_field("python.project")?)
+                Declaration::Project(normalise(path).in_field("python.project")?)
             }
             Python { project: None, requirements: Some(path), script: None, packages: None } => {
-                Self::Requirements(file_path(path).in_field("python.requirements")?)
+                Declaration::Requirements(file_path(path).in_field("python.requirements")?)
             }
             Python { project: None, requirements: None, script: Some(path), packages: None } => {
-                Self::Script(file_path(path).in_field("python.script")?)
+                Declaration::Script(file_path(path).in_field("python.script")?)
             }
             Python { project: None, requirements: None, script: None, packages: Some(packages) } => {
                 check_packages(packages)?;
-                Self::Packages(packages.clone())
+                Declaration::Packages(packages.clone())
             }
             _ => {
                 return Err(FieldError::new(
@@ -39,7 +40,7 @@ impl Declaration {
                 ));
             }
         };
-        Ok(Some(declaration))
+        Ok(Some(Arc::new(Self { declaration, site: policy.python.clone() })))
     }
 }
 

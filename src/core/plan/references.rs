@@ -11,7 +11,7 @@ use crate::api::{EnvFrom, EnvVar, KeyRef, ObjectRef};
 use crate::model::image::DOCKER_CONFIG_KEY;
 use crate::model::references::{ReferenceKind, ReferenceName, ReferenceNames, References};
 use crate::model::results::UsedArtifact;
-use gpujob_contract::instructions::{EarlierUpload, Given, GivenTree, Upload};
+use gpujob_contract::instructions::{EarlierUpload, Environment, Given, GivenTree, Upload};
 
 /// Resolving stops at this total, in case a large object is used many times. A launch can carry no more anyway.
 const MAX_TAKEN_BYTES: usize = 1 << 20;
@@ -28,8 +28,28 @@ pub struct Inputs {
     pub docker_config: Option<Vec<u8>>,
     pub upload: Option<Upload>,
     pub uses: Vec<GivenArtifact>,
+    pub python: PythonInputs,
     /// For a gang, the variables, files and Docker config of each group, in the order of the groups.
     pub of_groups: Vec<Inputs>,
+}
+
+impl Inputs {
+    /// What the task of that index or rank gets.
+    pub fn of_task(&self, step: &StepPlan, index: Option<u32>) -> Self {
+        let Some(place) = step.place_of(index) else { return self.clone() };
+        let (upload, uses, python) = (self.upload.clone(), self.uses.clone(), self.python.clone());
+        Self { upload, uses, python, ..self.of_groups[place.position].clone() }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct PythonInputs {
+    /// For the step's own tasks.
+    pub environments: Vec<Environment>,
+    /// For a build: what the build for another platform has installed.
+    pub earlier_versions: Option<GivenTree>,
+    /// For a build: the entries of the Secret for the site's index.
+    pub index_login: BTreeMap<String, String>,
 }
 
 #[derive(Clone)]

@@ -7,7 +7,7 @@ use super::graph::{Graph, Node};
 use super::paths::is_within;
 use super::policy::Policy;
 use super::results::{ArtifactName, UsePlan, uses_as_written};
-use super::step::{GangPlan, StepPlan};
+use super::step::StepPlan;
 use crate::api::{FieldError, InField, Step};
 use crate::model::image::WrittenName;
 use crate::model::spelling;
@@ -68,7 +68,7 @@ impl StepChecker<'_> {
     /// Only our executor moves files to and from the store, and an entrypoint runs without it.
     fn check_executor(&self) -> Result<(), FieldError> {
         let results = self.step.results();
-        let saver = self.step.plan_of_task(self.step.gang().map(GangPlan::first_worker));
+        let saver = self.step.first_worker();
         let field = if !results.artifacts.is_empty() && saver.is_entrypoint() {
             "artifacts"
         } else if results.max_changed_bytes.is_some() && saver.is_entrypoint() {

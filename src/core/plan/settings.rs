@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::action::check_no_nul;
 use super::policy::Policy;
+use super::python::PythonPlan;
 use super::{downloads, paths, variables};
 use crate::api::quantity::{Cpu, Size};
 use crate::api::{
@@ -31,6 +32,8 @@ pub struct Settings {
     pub image: Option<String>,
     pub image_pull_policy: Option<PullPolicy>,
     pub image_pull_secret: Option<String>,
+    /// The inner `None` is for `{}`.
+    pub python: Option<Option<Arc<PythonPlan>>>,
     pub env: Vec<Arc<EnvVar>>,
     pub env_from: Vec<Arc<EnvFrom>>,
     pub files: Vec<Arc<File>>,
@@ -111,6 +114,7 @@ impl SettingsChecker<'_> {
             image: settings.image,
             image_pull_policy: settings.image_pull_policy,
             image_pull_secret: settings.image_pull_secret,
+            python: settings.python.map(|written| PythonPlan::new(&written, policy)).transpose()?,
             env: shared(settings.env),
             env_from: shared(settings.env_from),
             files: shared(settings.files),
@@ -149,6 +153,7 @@ impl Settings {
             image: own.image.or(defaults.image),
             image_pull_policy: own.image_pull_policy.or(defaults.image_pull_policy),
             image_pull_secret: own.image_pull_secret.or(defaults.image_pull_secret),
+            python: own.python.or(defaults.python),
             env: [defaults.env, own.env].concat(),
             env_from: [defaults.env_from, own.env_from].concat(),
             files: [defaults.files, own.files].concat(),

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::action::Action;
 use super::expression::StepExpressions;
 use super::json_hash::json_hash;
+use super::python::PythonPlan;
 use super::results::{NO_RESULTS, ResultsPlan};
 use super::serving::Serving;
 use super::workspace::{Contribution, WorkspacePlan};
@@ -31,6 +32,7 @@ pub struct StepPlan {
     pub image: Option<String>,
     pub image_pull_policy: Option<PullPolicy>,
     pub image_pull_secret: Option<String>,
+    pub python: Option<Arc<PythonPlan>>,
     /// Sorted by name, and each name only once.
     pub env: Vec<Arc<EnvVar>>,
     pub env_from: Vec<Arc<EnvFrom>>,
@@ -107,7 +109,8 @@ impl StepPlan {
     /// Whether the step cannot run without a store. `saveChanges` is ignored if there is none.
     pub fn needs_store(&self) -> bool {
         let results = self.results();
-        self.has_stored_results() || results.is_cached || !results.uses.is_empty() || results.values_from.is_some()
+        let reads_store = !results.uses.is_empty() || results.values_from.is_some();
+        self.has_stored_results() || results.is_cached || reads_store || self.python.is_some()
     }
 
     fn has_stored_results(&self) -> bool {
@@ -157,6 +160,11 @@ impl StepPlan {
 
     pub fn plan_of_task(&self, index: Option<u32>) -> &StepPlan {
         self.place_of(index).map_or(self, |place| &place.group.member)
+    }
+
+    /// The plan of the task that writes the step's outputs and artifacts. The Python environment is built like that task.
+    pub fn first_worker(&self) -> &StepPlan {
+        self.plan_of_task(self.gang().map(GangPlan::first_worker))
     }
 
     pub fn ports(&self) -> &[String] {

@@ -124,6 +124,7 @@ impl<'a> StepPlanner<'a> {
             image: task.image,
             image_pull_policy: settings.image_pull_policy,
             image_pull_secret: settings.image_pull_secret,
+            python: settings.python.flatten(),
             env: task.env,
             env_from: settings.env_from,
             files: settings.files,

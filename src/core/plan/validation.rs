@@ -1,6 +1,6 @@
 //! Checks that the parts of a step go together, once the step has its defaults and its workspace.
 
-use super::step::{GangPlan, StepPlan};
+use super::step::StepPlan;
 use super::workspace::WorkspacePlan;
 use super::{downloads, paths, program, references};
 use crate::api::{FieldError, Group, InField, MAX_GROUPS, MAX_NODES, OnTimeout, Step};
@@ -8,11 +8,11 @@ use crate::model::ids::is_dns_label;
 use crate::model::references::References;
 
 pub fn check_planned_step(path: &str, step: &Step, plan: &StepPlan) -> Result<(), FieldError> {
-    let writer = plan.plan_of_task(plan.gang().map(GangPlan::first_worker));
-    if !plan.outputs.is_empty() && writer.is_entrypoint() {
+    if !plan.outputs.is_empty() && plan.first_worker().is_entrypoint() {
         return Err(FieldError::new(path, "runs its image's entrypoint, which cannot have outputs; set command"));
     }
     check_time_limit(path, step, plan)?;
+    check_python(path, plan)?;
     for (index, task) in plan.task_plans().enumerate() {
         let task_path = if step.groups.is_some() { &format!("{path}.groups[{index}]") } else { path };
         check_task(task_path, task)?;
@@ -24,6 +24,19 @@ pub fn check_planned_step(path: &str, step: &Step, plan: &StepPlan) -> Result<()
         }
     }
     check_launch_size(plan).in_field(path)
+}
+
+fn check_python(path: &str, plan: &StepPlan) -> Result<(), FieldError> {
+    let problem = if plan.python.is_none() {
+        return Ok(());
+    } else if plan.task_plans().any(StepPlan::is_entrypoint) {
+        "runs its image's entrypoint, which cannot be given a Python environment; set command, or python: {}"
+    } else if plan.task_plans().any(|task| task.image != plan.first_worker().image) {
+        "has groups with different images, which cannot share a Python environment; give all one image, or set python: {}"
+    } else {
+        return Ok(());
+    };
+    Err(FieldError::new(path, problem))
 }
 
 fn check_task(path: &str, plan: &StepPlan) -> Result<(), FieldError> {

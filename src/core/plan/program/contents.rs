@@ -6,9 +6,11 @@ use crate::api::{Fetch, Volume};
 use crate::plan::references::Inputs;
 use crate::plan::step::StepPlan;
 use gpujob_contract::instructions::{
-    Contents, File, Given, GivenTree, Lender, Link, Location, Source, Upload, Use, Workspace,
+    Contents, File, Given, GivenTree, Lender, Link, Location, Python, Source, Upload, Use, Workspace,
 };
-use gpujob_contract::sandbox::{ARTIFACT_MOUNT, UPLOAD_MOUNT, WORK_FOLDER, WORKSPACE_MOUNT};
+use gpujob_contract::sandbox::{
+    ARTIFACT_MOUNT, ENVIRONMENT_MOUNT, PYTHON_CACHE_MOUNT, UPLOAD_MOUNT, WORK_FOLDER, WORKSPACE_MOUNT,
+};
 
 pub fn of_preparation(fetch: &[Fetch], upload: Option<&Upload>, task: &Task) -> Contents {
     Contents {
@@ -66,11 +68,22 @@ fn mount_into_image(contents: &mut Contents, mounts: &mut Vec<Volume>) {
         mounts.push(Volume { host_path, mount_path: UPLOAD_MOUNT.into(), read_only: Some(true) });
     }
     for (number, used) in contents.uses.iter_mut().enumerate() {
-        if let Source::Path(path) = &mut used.tree.ticket {
-            let mount_path = format!("{ARTIFACT_MOUNT}-{number}");
-            let host_path = std::mem::replace(path, mount_path.clone());
-            mounts.push(Volume { host_path, mount_path, read_only: Some(true) });
-        }
+        mount_ticket(&mut used.tree, format!("{ARTIFACT_MOUNT}-{number}"), mounts);
+    }
+}
+
+pub fn mount_python_into_image(python: &mut Python, mounts: &mut Vec<Volume>) {
+    let host_path = std::mem::replace(&mut python.cache_folder, PYTHON_CACHE_MOUNT.into());
+    mounts.push(Volume { host_path, mount_path: PYTHON_CACHE_MOUNT.into(), read_only: None });
+    for (number, environment) in python.environments.iter_mut().enumerate() {
+        mount_ticket(&mut environment.tree, format!("{ENVIRONMENT_MOUNT}-{number}"), mounts);
+    }
+}
+
+fn mount_ticket(tree: &mut GivenTree, mount_path: String, mounts: &mut Vec<Volume>) {
+    if let Source::Path(path) = &mut tree.ticket {
+        let host_path = std::mem::replace(path, mount_path.clone());
+        mounts.push(Volume { host_path, mount_path, read_only: Some(true) });
     }
 }
 

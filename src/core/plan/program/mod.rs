@@ -2,6 +2,7 @@
 
 mod attempt;
 mod contents;
+mod environment;
 mod image;
 pub mod script;
 mod size;
@@ -24,10 +25,12 @@ use gpujob_contract::instructions::{self, Given, Gpus, Instructions, Source, Sta
 use gpujob_contract::staging::Start;
 
 pub fn build(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
-    let Some(place) = step.place_of(attempt.task.index) else { return build_for_task(step, inputs.clone(), attempt) };
-    let own =
-        Inputs { upload: inputs.upload.clone(), uses: inputs.uses.clone(), ..inputs.of_groups[place.position].clone() };
-    build_for_task(&place.group.member, own, attempt)
+    build_for_task(step.plan_of_task(attempt.task.index), inputs.of_task(step, attempt.task.index), attempt)
+}
+
+pub fn build_environment(step: &StepPlan, inputs: &Inputs, attempt: &Attempt) -> Program {
+    let (build, inputs) = environment::as_step(step, inputs);
+    build_for_task(&build, inputs, attempt)
 }
 
 /// The task that prepares the workspace for a step has no program, and runs outside the step's image.
@@ -64,7 +67,7 @@ fn build_for_task(step: &StepPlan, inputs: Inputs, attempt: &Attempt) -> Program
             return Program { work: Work::Entrypoint(Box::new(entrypoint)), fetch, mounts, ..common };
         }
     };
-    let program = instructions::Program {
+    let mut program = instructions::Program {
         action,
         variables,
         default_variables: default_variables(attempt),
@@ -78,12 +81,24 @@ fn build_for_task(step: &StepPlan, inputs: Inputs, attempt: &Attempt) -> Program
         memory_sample_period: attempt.memory_sample_period,
         checks: attempt.checks.clone(),
         gpus: attempt.gpus.clone(),
-        python: None,
+        python: python(step, &inputs),
     };
-    let (contents, mounts) = contents::of_step(step, &inputs, &attempt.task, !fetch.is_empty());
+    let (contents, mut mounts) = contents::of_step(step, &inputs, &attempt.task, !fetch.is_empty());
+    if let (Some(python), Some(_)) = (&mut program.python, &step.image) {
+        contents::mount_python_into_image(python, &mut mounts);
+    }
     let instructions = Instructions { contents, program: Some(program), secrets: inputs.secrets, grace: step.grace };
     let fetch = downloads::clear_of_sandbox_names(fetch);
     Program { work: Work::Step(Box::new(instructions)), fetch, mounts, ..common }
+}
+
+fn python(step: &StepPlan, inputs: &Inputs) -> Option<instructions::Python> {
+    let site = &step.python.as_ref()?.site;
+    Some(instructions::Python {
+        environments: inputs.python.environments.clone(),
+        cache_folder: site.cache_folder.clone(),
+        cache_bytes: site.cache_bytes,
+    })
 }
 
 fn staging(step: &StepPlan, attempt: &Attempt) -> Option<Staging> {
