@@ -113,11 +113,11 @@ fn artifact_table(job: &Report, canvas: Canvas) -> Vec<String> {
     section(table(["STEP", "ARTIFACT", "DIGEST"], rows), canvas)
 }
 
-/// Says whose result each cached step has taken or why it ran, and which changed files were not saved.
+/// Says where each Python environment has come from, whose result each cached step has taken or why it ran, and which changed files were not saved.
 fn result_notes(job: &Report, canvas: Canvas) -> Vec<String> {
     let mut lines = Vec::new();
     for step in &job.steps {
-        for note in [&step.cache_note, &step.left_out].into_iter().flatten() {
+        for note in [&step.python_note, &step.cache_note, &step.left_out].into_iter().flatten() {
             lines.extend(canvas.wrap("", &format!("{}: {note}", step.name)));
         }
     }
@@ -205,6 +205,7 @@ fn task_title(step: &str, attempt: &Attempt) -> String {
     match (attempt.index, &attempt.group) {
         (Some(index), Some(group)) => format!("{step}/{index} ({group})"),
         (Some(index), None) => format!("{step}/{index}"),
+        (None, _) if attempt.builds_environment => format!("{step} (environment)"),
         (None, _) => step.into(),
     }
 }

@@ -115,7 +115,7 @@ fn is_starting(status: &JobStatus, query: &SessionQuery) -> bool {
         for task in &step.tasks {
             let is_wanted = query.index.is_none() || task.index == query.index;
             match task.state {
-                TaskState::Launching | TaskState::Running if task.prepares_workspace() => is_starting = true,
+                TaskState::Launching | TaskState::Running if task.is_preparation() => is_starting = true,
                 TaskState::Launching if is_wanted => is_starting = true,
                 TaskState::Running if is_wanted => return false,
                 _ => {}
@@ -129,7 +129,7 @@ fn is_starting(status: &JobStatus, query: &SessionQuery) -> bool {
 fn choose_task<'a>(status: &'a JobStatus, query: &SessionQuery) -> Result<&'a TaskRecord, String> {
     let attached = status.steps.iter().flat_map(|step| &step.tasks);
     let mut tasks: Vec<&TaskRecord> =
-        attached.filter(|task| task.state == TaskState::Running && !task.prepares_workspace()).collect();
+        attached.filter(|task| task.state == TaskState::Running && !task.is_preparation()).collect();
     if tasks.is_empty() {
         return Err(format!("has no running task: {}", status.message.as_deref().unwrap_or("it has not started")));
     }

@@ -74,7 +74,7 @@ impl Selection {
     fn is_current(&self, task: &TaskLabel, status: &JobStatus) -> bool {
         let Some(step) = status.steps.iter().find(|step| step.name == task.step) else { return false };
         if !task.is_work() {
-            let is_under_way = step.attempts == 0 || step.tasks.iter().any(TaskRecord::prepares_workspace);
+            let is_under_way = step.attempts == 0 || step.tasks.iter().any(TaskRecord::is_preparation);
             return is_under_way || self.attempt.is_some();
         }
         let has_present_shape = match (step.array_size, task.index) {
@@ -85,7 +85,7 @@ impl Selection {
             }
             (Some(_), None) => false,
             (None, index) => {
-                step.tasks.iter().all(|own| own.prepares_workspace() || own.index.is_some() == index.is_some())
+                step.tasks.iter().all(|own| own.is_preparation() || own.index.is_some() == index.is_some())
             }
         };
         // An edit that sends a step back to waiting also sets its count of attempts to 0.

@@ -206,7 +206,7 @@ pub struct PythonStatus {
     pub environments: BTreeMap<String, String>,
     /// The host name of an agent that none of these environments fits, so that one is built there.
     pub build_on: Option<String>,
-    /// The last task of this step that has built an environment. Unset if the environment was in the store.
+    /// The last task of this step that has built an environment. Unset if the store had the environment already.
     pub build: Option<Box<TaskRecord>>,
 }
 
@@ -474,6 +474,7 @@ impl JobStatus {
                 + of_workflow
                 + of_cluster
                 + of_store
+                + u64::from(step.python.is_some())
         };
         self.steps.iter().map(of_step).sum::<u64>()
             + self.detached_tasks.len() as u64
@@ -511,7 +512,8 @@ impl JobStatus {
 
     /// Every task that status records. A task that has just failed appears twice: in its step and in `past_attempts`.
     pub fn recorded_tasks(&self) -> impl Iterator<Item = &TaskRecord> {
-        self.steps.iter().flat_map(|step| &step.tasks).chain(&self.detached_tasks).chain(&self.past_attempts)
+        let of_steps = self.steps.iter().flat_map(|step| step.tasks.iter().chain(step.ended_build()));
+        of_steps.chain(&self.detached_tasks).chain(&self.past_attempts)
     }
 
     /// Every task of a step that is still on record, in the order of their launches.
@@ -559,6 +561,21 @@ impl StepStatus {
 
     pub fn tasks_to_save(&self) -> impl Iterator<Item = &TaskRecord> {
         self.tasks.iter().filter(|task| task.awaits_saving())
+    }
+
+    /// The last task that has built the step's Python environment, or has tried to, and is no longer in `tasks`.
+    pub fn ended_build(&self) -> Option<&TaskRecord> {
+        self.python.as_ref()?.build.as_deref()
+    }
+
+    /// The task that has built an environment which is only in its sandbox so far.
+    pub fn build_to_save(&self) -> Option<&TaskRecord> {
+        self.ended_build().filter(|task| task.has_unsaved_results && !self.is_finished())
+    }
+
+    /// Whether an environment is being built or saved.
+    pub fn is_building(&self) -> bool {
+        self.build_to_save().is_some() || self.tasks.iter().any(|task| task.builds_environment && task.is_live())
     }
 
     /// Whether a task is live, or has succeeded and does not count yet.
@@ -612,7 +629,7 @@ impl TaskRecord {
     pub fn is_ready(&self) -> bool {
         self.state == TaskState::Running
             && self.stop_reason.is_none()
-            && !self.prepares_workspace()
+            && !self.is_preparation()
             && self.readiness.as_ref().is_none_or(|readiness| readiness.ready)
     }
 
@@ -629,8 +646,12 @@ impl TaskRecord {
         TaskRole::of(self.attempt, self.index)
     }
 
-    pub fn prepares_workspace(&self) -> bool {
+    pub fn is_preparation(&self) -> bool {
         self.role() == TaskRole::Preparation
+    }
+
+    pub fn prepares_workspace(&self) -> bool {
+        self.is_preparation() && !self.builds_environment
     }
 }
 
@@ -639,7 +660,7 @@ impl TaskRecord {
 pub enum TaskRole {
     /// The task runs the step's command.
     Work,
-    /// The task prepares the workspace ahead of the step.
+    /// The task prepares the workspace, or builds the Python environment, ahead of the step.
     Preparation,
     /// The record keeps the place of an array's index whose first attempt was never launched.
     Placeholder,

@@ -86,6 +86,8 @@ pub struct Step {
     pub cache_note: Option<String>,
     /// Which of its changed files were not saved, and why.
     pub left_out: Option<String>,
+    /// Where its Python environment has come from.
+    pub python_note: Option<String>,
     pub attempts: Vec<Attempt>,
     pub log_tail: Option<String>,
     /// The time from when the step could start until its end. Periods from before an edit lie before this span.
@@ -130,6 +132,9 @@ pub struct Attempt {
     /// Unlike the attempt's number, the launch number never repeats within a job.
     pub launch: u64,
     pub attempt: u32,
+    /// It builds the step's Python environment, and has the number 0.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub builds_environment: bool,
     pub index: Option<u32>,
     pub group: Option<String>,
     pub host: String,
@@ -324,12 +329,25 @@ impl Step {
             artifacts: artifacts.map(|(name, digest)| (sanitize(name), sanitize(digest))).collect(),
             cache_note: results.and_then(|results| results.cache_note.as_deref()).map(sanitize),
             left_out: results.and_then(|results| results.left_out.as_deref()).map(sanitize),
+            python_note: python_note(step),
             attempts: attempts(&tasks, step.attempts > 0, now),
             log_tail: step.log_tail.as_deref().map(sanitize_each_line),
             span,
             running_periods: periods,
         }
     }
+}
+
+fn python_note(step: &StepStatus) -> Option<String> {
+    let platforms = Vec::from_iter(step.python.as_ref()?.environments.keys().map(|platform| sanitize(platform)));
+    if platforms.is_empty() {
+        return None;
+    }
+    let origin = match step.ended_build() {
+        Some(build) => format!("was built on {}, with no GPU", sanitize(&build.host)),
+        None => "was in the store, so nothing was installed".into(),
+    };
+    Some(format!("its Python environment for {} {origin}", platforms.join(" and ")))
 }
 
 fn span_of_step(step: &StepStatus, periods: &[RunningPeriod], previous_end: i64, now: i64) -> Span {
@@ -361,7 +379,7 @@ fn attempts(tasks: &[&TaskRecord], step_has_begun: bool, now: i64) -> Vec<Attemp
     let mut attempts = Vec::new();
     for task in tasks {
         let is_repeated = occurrences[&(task.index, task.attempt)] > 1;
-        let is_of_earlier_spec = !step_has_begun && !task.prepares_workspace();
+        let is_of_earlier_spec = !step_has_begun && !task.is_preparation();
         attempts.push(Attempt::new(task, is_repeated || is_of_earlier_spec, now));
     }
     attempts
@@ -380,6 +398,7 @@ impl Attempt {
             task_id: sanitize(&task.id),
             launch: task.id.launch(),
             attempt: task.attempt,
+            builds_environment: task.builds_environment,
             index: task.index,
             group: task.member.as_ref().map(|member| sanitize(&member.group)),
             host: sanitize(&task.host),

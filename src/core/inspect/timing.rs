@@ -63,7 +63,7 @@ pub fn running_periods(step: &StepStatus, status: &JobStatus, previous_end: i64,
         !step.tasks.contains(task) && epoch_seconds(&task.end_time).is_some_and(|end| end < previous_end)
     };
     let mut tasks = status.tasks_of(&step.name);
-    tasks.retain(|task| !is_of_earlier_run(task) && !task.prepares_workspace());
+    tasks.retain(|task| !is_of_earlier_run(task) && !task.is_preparation());
     periods_by_attempt(&tasks, now)
 }
 

@@ -1,10 +1,12 @@
-//! Knows which cached steps of a namespace do the same work, so that only one of them runs at a time.
+//! Knows which cached steps of a namespace do the same work, and which steps need the same Python environment, so that
+//! only one of them runs or builds at a time.
 //!
 //! Nothing is stored for this, since each step's status has its key. Only a step that has begun keeps others waiting. A
 //! step that is merely queued does not, since it may never get an agent.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::attempts::environment;
 use gpujob_core::api::{JobStatus, Reason, StepStatus};
 use gpujob_core::model::ids::{JobRef, JobUid};
 
@@ -53,7 +55,8 @@ impl EqualWork {
     /// `status` is `None` for a job that is gone.
     pub fn publish(&mut self, job: &JobRef, status: Option<&JobStatus>) {
         let steps = status.into_iter().flat_map(|status| &status.steps);
-        let present: BTreeSet<CachedStep> = steps.filter_map(|step| cached_step(job, step)).collect();
+        let present: BTreeSet<CachedStep> =
+            steps.flat_map(|step| [cached_step(job, step), build(job, step)]).flatten().collect();
         let before = self.published.remove(&job.uid).unwrap_or_default();
         for step in present.difference(&before) {
             let group = self.groups.entry(step.work.clone()).or_default();
@@ -90,8 +93,16 @@ impl EqualWork {
 
     /// Another step that is doing this step's work now.
     pub fn other_worker(&self, job: &JobRef, step: &StepStatus) -> Option<&Worker> {
-        let group = self.groups.get(&work_of(job, step)?)?;
-        group.at_work.iter().find(|worker| worker.job.uid != job.uid || worker.step != step.name)
+        self.other_at(&work_of(job, step)?, job, step)
+    }
+
+    /// Another step that is building this step's environment now.
+    pub fn other_builder(&self, job: &JobRef, step: &StepStatus) -> Option<&Worker> {
+        self.other_at(&environment_of(job, step)?, job, step)
+    }
+
+    fn other_at(&self, work: &Work, job: &JobRef, step: &StepStatus) -> Option<&Worker> {
+        self.groups.get(work)?.at_work.iter().find(|worker| worker.job.uid != job.uid || worker.step != step.name)
     }
 
     pub fn mark(&self) -> Mark {
@@ -100,8 +111,35 @@ impl EqualWork {
 
     /// Whether a step with this work has stopped since `mark`, and so may have added its result to the cache.
     pub fn has_any_ended_since(&self, job: &JobRef, step: &StepStatus, mark: Mark) -> bool {
-        work_of(job, step).and_then(|work| self.groups.get(&work)).is_some_and(|group| group.last_end > mark.0)
+        work_of(job, step).is_some_and(|work| self.has_ended_since(&work, mark))
     }
+
+    /// The same for the builds of the step's environment.
+    pub fn has_any_build_ended_since(&self, job: &JobRef, step: &StepStatus, mark: Mark) -> bool {
+        environment_of(job, step).is_some_and(|work| self.has_ended_since(&work, mark))
+    }
+
+    fn has_ended_since(&self, work: &Work, mark: Mark) -> bool {
+        self.groups.get(work).is_some_and(|group| group.last_end > mark.0)
+    }
+}
+
+impl Worker {
+    pub fn name_as_seen_from(&self, job: &JobRef) -> String {
+        if self.job.uid == job.uid { self.step.clone() } else { format!("{} of the job {}", self.step, self.job.name) }
+    }
+}
+
+fn environment_of(job: &JobRef, step: &StepStatus) -> Option<Work> {
+    Some(Work { namespace: job.namespace.clone(), key: step.python.as_ref()?.key.clone()? })
+}
+
+fn build(job: &JobRef, step: &StepStatus) -> Option<CachedStep> {
+    if step.is_finished() || !environment::lacks_platform(step.python.as_ref()?) {
+        return None;
+    }
+    let name = Worker { job: job.clone(), step: step.name.clone() };
+    Some(CachedStep { work: environment_of(job, step)?, name, is_at_work: step.is_building() })
 }
 
 fn work_of(job: &JobRef, step: &StepStatus) -> Option<Work> {

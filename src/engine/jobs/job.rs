@@ -6,13 +6,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::attempts::store_requests::Subject;
-use super::attempts::{Attempts, end, evidence, outputs, saves, stops, time_limits, usage};
+use super::attempts::{Attempts, end, environment, evidence, outputs, saves, stops, time_limits, usage};
 use super::context::Context;
 use super::edits;
 use super::other_jobs::{self, OtherJobs, PublicRecord, after};
 use super::spec::JobSpec;
 use super::steps::bindings::Bindings;
 use super::steps::cache::Lookups;
+use super::steps::environment::Searches;
 use super::steps::waiting::{self, Halt};
 use super::steps::{ReadySteps, launch, ready};
 use super::store::obstruction;
@@ -28,7 +29,7 @@ use crate::interface::{
     Explained, Explanation, Grant, ImminentSteps, JobView, LaunchState, Ownership, PendingLaunch, Preemption,
     PreemptionCause, QueuePosition, ReadAnswer, StepRequest, Turn, Usage, Work,
 };
-use gpujob_core::api::{JobPhase, JobStatus, Reason};
+use gpujob_core::api::{JobPhase, JobStatus, Reason, StepStatus};
 use gpujob_core::engine_io::{Effect, Notice, OutputsFound, TaskLaunch, Update, WriteError};
 use gpujob_core::model::ids::{AgentId, JobRef, OfferId, TaskAddress, TaskId, VolumeId};
 use gpujob_core::model::objects::JobObject;
@@ -70,6 +71,7 @@ struct State {
     attempts: Attempts,
     bindings: Bindings,
     lookups: Lookups,
+    searches: Searches,
     release: Release,
     clock_jumps: ClockJumps,
 }
@@ -196,8 +198,9 @@ impl Job {
             state.attempts.watchdog.spec_edited();
             state.bindings = Bindings::default();
             state.lookups = Lookups::default();
+            state.searches = Searches::default();
             // A save goes on, since no edit changes what a task has left.
-            state.attempts.store.keep_only(|subject| matches!(subject, Subject::Save(_)));
+            state.attempts.store.keep_only(|subject| matches!(subject, Subject::Save(_) | Subject::SaveEnvironment(_)));
         }
         let (snapshot, damage) = obstruction::snapshot_of(object);
         if !is_readable {
@@ -360,7 +363,8 @@ impl Job {
         context: &mut Context,
         alarm: &mut Alarm,
     ) -> Vec<StepRequest> {
-        let Some(State { status, attempts, bindings, lookups, release, clock_jumps, .. }) = &mut self.state else {
+        let Some(State { status, attempts, bindings, lookups, searches, release, clock_jumps, .. }) = &mut self.state
+        else {
             return Vec::new();
         };
         let spec = &self.spec;
@@ -401,8 +405,19 @@ impl Job {
             return Vec::new();
         }
         let stored_launches = self.writer.stored().launches;
-        let steps =
-            ReadySteps { spec, plan, halt, loans, other_jobs, stored_launches, status, attempts, bindings, lookups };
+        let steps = ReadySteps {
+            spec,
+            plan,
+            halt,
+            loans,
+            other_jobs,
+            stored_launches,
+            status,
+            attempts,
+            bindings,
+            lookups,
+            searches,
+        };
         let requests = steps.advance(context, alarm);
         if can_launch { requests } else { Vec::new() }
     }
@@ -533,19 +548,28 @@ impl Job {
 
     /// Records in status what a step was granted. The launches are dispatched when that is stored.
     pub fn record_launches(&mut self, step: &str, grants: Vec<Grant>, context: &mut Context) -> Vec<PendingLaunch> {
-        let Some(State { status, attempts, bindings, lookups, .. }) = &mut self.state else { return Vec::new() };
+        let Some(State { status, attempts, bindings, lookups, searches, .. }) = &mut self.state else {
+            return Vec::new();
+        };
         let (Some(plan), Some(step_plan)) = (self.spec.valid_plan(), self.spec.step(step)) else { return Vec::new() };
         self.last_launch = Some(context.now.uptime);
         attempts.log_requests.step_launched(step);
         let Some(step_plan) = bindings.get(step_plan) else { return Vec::new() };
-        // Another step with the same work may have been granted an offer in this round.
-        let own = status.steps.iter().find(|own| own.name == step);
-        if own.is_some_and(|own| !lookups.lets_run(&self.spec.id, own, step_plan, context)) {
+        // Another step with the same work or the same environment may have been granted an offer in this round.
+        let may_launch = |own: &StepStatus| {
+            if environment::needs_build(own, step_plan) {
+                !own.is_building() && searches.lets_build(&self.spec.id, own, context)
+            } else {
+                lookups.lets_run(&self.spec.id, own, step_plan, context)
+            }
+        };
+        if status.steps.iter().any(|own| own.name == step && !may_launch(own)) {
             return Vec::new();
         }
         // A launch reads its inputs afresh, since the step may have waited for days since they were last read.
         if !references::wanted(step_plan).is_empty()
             || step_plan.upload.is_some()
+            || step_plan.python.is_some()
             || !step_plan.results().uses.is_empty()
         {
             attempts.inputs.forget(step);

@@ -76,7 +76,7 @@ impl Tally {
     }
 
     fn of_task(task: &TaskRecord, now: i64) -> Option<Self> {
-        if task.gpus == 0 || task.prepares_workspace() {
+        if task.gpus == 0 || task.is_preparation() {
             return None;
         }
         // A task can succeed before its start has been reported.
@@ -159,7 +159,7 @@ fn ended_in_this_run<'a>(step: &StepStatus, records: &[&'a TaskRecord]) -> impl 
 /// How many ranks status no longer lists, of the attempts that have ended after their program started.
 fn unlisted_ranks(step: &StepStatus, records: &[&TaskRecord], nodes: u32) -> u64 {
     let started = ended_in_this_run(step, records).filter(|task| task.start_time.is_some());
-    let attempts: BTreeSet<u32> = started.filter(|task| !task.prepares_workspace()).map(|task| task.attempt).collect();
+    let attempts: BTreeSet<u32> = started.filter(|task| !task.is_preparation()).map(|task| task.attempt).collect();
     let listed = records.iter().filter(|task| attempts.contains(&task.attempt)).count();
     u64::from(nodes).saturating_mul(attempts.len() as u64).saturating_sub(listed as u64)
 }

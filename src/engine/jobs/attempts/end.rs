@@ -6,7 +6,7 @@ use super::indexes::{self, is_index};
 use super::outcome::{Ending, Outcome, Verdict};
 use super::retry::{self, Spent};
 use super::stops::detach_peers;
-use super::{bad_rank, helpers, time_limits};
+use super::{bad_rank, environment, helpers, time_limits};
 use crate::jobs::summary::step::{set_failed, set_pending, set_phase, set_queued, set_succeeded, task_on_host};
 use crate::jobs::workspace;
 use crate::jobs::workspace::preparation::{self, DOWNLOAD_FAILURES};
@@ -102,7 +102,7 @@ pub fn apply_end(
 ) -> Option<(TaskRecord, Outcome)> {
     let outcome = &ending.outcome;
     let has_succeeded = outcome.verdict == Verdict::Succeeded;
-    if has_succeeded {
+    if has_succeeded && !task.builds_environment {
         workspace::task_succeeded(status);
     }
     status.detached_tasks.retain(TaskRecord::is_live);
@@ -128,6 +128,9 @@ pub fn apply_end(
     }
 
     let step = &mut status.steps[position];
+    if environment::take_end(step, &task, outcome) {
+        return None;
+    }
     let (task, outcome) = helpers::deciding_end(step, task, outcome.clone(), &mut status.detached_tasks)?;
     let ending = Ending { outcome, ..*ending };
     let message = format!("{} {}", task_on_host(&task), ending.outcome.detail);
@@ -158,7 +161,7 @@ fn decide(
             _ => step.grown_memory_mib = step.grown_memory_mib.max(grown),
         }
     }
-    if ending.outcome.verdict == Verdict::Succeeded && !task.prepares_workspace() {
+    if ending.outcome.verdict == Verdict::Succeeded && !task.is_preparation() {
         step.reclaimed_after_seconds = None;
     } else {
         step.reclaimed_after_seconds = step.reclaimed_after_seconds.max(task.reclaimed_after_seconds);
@@ -228,10 +231,10 @@ pub fn decide_postponed(status: &mut JobStatus, plan: &Plan, now: Moment, infras
     }
 }
 
-/// Ends the attempt of a single task, of a gang, or of a task that prepares the workspace.
+/// Ends the attempt of a single task, of a gang, or of a preparation.
 fn end_attempt(step: &mut StepStatus, task: &TaskRecord, message: &str, plan: Option<&StepPlan>, ending: &Ending) {
     let outcome = &ending.outcome;
-    let is_preparation = task.prepares_workspace();
+    let is_preparation = task.is_preparation();
     // Rank 0 of a gang may have left outputs before another rank ended the attempt.
     if outcome.verdict != Verdict::Succeeded {
         step.outputs.clear();
@@ -248,7 +251,8 @@ fn end_attempt(step: &mut StepStatus, task: &TaskRecord, message: &str, plan: Op
     }
     step.exit_code = outcome.exit_code;
     let is_own_fault = matches!(outcome.verdict, Verdict::OwnFailure | Verdict::PermanentFailure);
-    if is_preparation && is_own_fault && task.stop_reason.is_none() && !DOWNLOAD_FAILURES.contains(&outcome.reason) {
+    let is_final = is_own_fault && task.stop_reason.is_none() && !DOWNLOAD_FAILURES.contains(&outcome.reason);
+    if task.prepares_workspace() && is_final {
         return set_failed(step, Reason::WorkspaceFailed, message, ending.at);
     }
 

@@ -30,7 +30,7 @@ pub fn of(job: &JobRef, status: &JobStatus, task: &TaskRecord, outcome: &Outcome
     let is_index = indexes::is_index(step, task);
     let finding = match outcome.verdict {
         Verdict::Succeeded if !is_index && step.live_task().is_some() => Finding::RankSucceeded,
-        Verdict::Succeeded if !task.prepares_workspace() => Finding::WorkSucceeded,
+        Verdict::Succeeded if !task.is_preparation() => Finding::WorkSucceeded,
         _ if outcome.exit_code == Some(EXIT_TRY_AGAIN) => return None,
         verdict if AGENT_MAY_CAUSE.contains(&outcome.reason) => {
             Finding::Failed { has_spent_retry: verdict == Verdict::OwnFailure }

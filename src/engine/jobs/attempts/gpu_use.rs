@@ -29,7 +29,7 @@ impl GpuMeters {
     /// Takes in the totals of a live task, and returns the time that is new. The first totals of a task that another
     /// leader has launched give none, since that leader may have counted any part of them.
     pub fn take_in(&mut self, task: &TaskRecord, totals: &GpuTotals, now: Moment) -> Option<MeasuredTime> {
-        if task.gpus == 0 || task.prepares_workspace() {
+        if task.gpus == 0 || task.is_preparation() {
             return None;
         }
         let mut latest = bounded(totals, task, now);
@@ -106,7 +106,7 @@ impl GpuMeters {
         task.gpu = if keeps_own_use { used.clone().map(Box::new) } else { None };
 
         let has_run = task.start_time.is_some() || outcome.verdict == Verdict::Succeeded || used.is_some();
-        if task.gpus == 0 || task.prepares_workspace() || !has_run {
+        if task.gpus == 0 || task.is_preparation() || !has_run {
             return;
         }
         let gpus = u64::from(task.gpus);

@@ -100,7 +100,7 @@ fn record_success(step: &mut StepStatus, index: u32, task: &TaskRecord) {
 
 /// Whether the task runs an index of an array. A rank of a gang has an `index` too.
 pub fn is_index(step: &StepStatus, task: &TaskRecord) -> bool {
-    step.array_size.is_some() && !task.prepares_workspace()
+    step.array_size.is_some() && !task.is_preparation()
 }
 
 #[cfg(test)]

@@ -1,10 +1,12 @@
 //! A step's Secrets, ConfigMaps, upload and used artifacts are read twice: before the step joins the queue, and again for its launch.
 //!
-//! The values are kept only from the second read until the launch is sent, so a waiting job has no copy of them. The
-//! first read also asks the image proxy, if there is one.
+//! The values are kept only from the second read until the launch is sent, so a waiting job has no copy of them, except
+//! for the `Sources` of a Python environment. The first read also asks the image proxy, if there is one.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::environment;
 use super::images::{self, Answers, Digests, Question};
 use crate::interface::{ReadAnswer, ReadRequest, ReadTicket, Sighting, Wanted};
 use gpujob_core::api::{Reason, StepStatus};
@@ -14,6 +16,7 @@ use gpujob_core::model::image::Lookup;
 use gpujob_core::model::references::{MAX_REFERENCED_BYTES, ReferenceKind, References};
 use gpujob_core::model::time::{Alarm, Uptime, seconds};
 use gpujob_core::plan::cache_key::Parts;
+use gpujob_core::plan::python_sources::Sources;
 use gpujob_core::plan::references::{self, Inputs, Missing, WantedArtifact};
 use gpujob_core::plan::{StepPlan, program};
 
@@ -36,6 +39,7 @@ pub struct Extras {
     pub uploads: Vec<String>,
     pub artifacts: Vec<WantedArtifact>,
     pub images: Vec<Question>,
+    pub python: environment::Wanted,
 }
 
 struct Read {
@@ -43,6 +47,8 @@ struct Read {
     state: ReadState,
     /// For a cached step, the parts of its key that come from what was read.
     key_parts: Parts,
+    /// For a step with `python`.
+    sources: Option<Arc<Sources>>,
     /// What the step waits for, while the request is for a change of that object.
     missing: Option<String>,
 }
@@ -71,6 +77,8 @@ pub enum ReadResult {
     },
     /// The awaited object has changed, so the step will read it again.
     Changed,
+    /// The store no longer has the step's Python environment.
+    EnvironmentGone,
 }
 
 impl StepInputs {
@@ -102,6 +110,7 @@ impl StepInputs {
         names.extend(extras.uploads.iter().map(|digest| (references::upload_kind(step), digest.clone())));
         names.extend(extras.artifacts.iter().map(WantedArtifact::reference_name));
         names.extend(extras.images.iter().map(|question| question.lookup.reference_name()));
+        names.extend(extras.python.names());
         if !names.is_empty() {
             self.ask(job, step, Wanted::Contents { names, purpose }, extras, reads);
             return false;
@@ -208,6 +217,8 @@ impl StepInputs {
                 found.get(&name).map_or(Sighting::Absent, |contents| Sighting::Version(contents.version.clone()));
             return ReadResult::Missing { what: description, change: Wanted::Change { name, from } };
         }
+        let Some(python) = extras.python.take_from(&found) else { return ReadResult::EnvironmentGone };
+        resolved.inputs.python = python;
         if let Err(problem) = program::check_size(step, &resolved.inputs) {
             return invalid(problem);
         }
@@ -219,11 +230,15 @@ impl StepInputs {
         if !image_digests.is_empty() {
             self.failed_pulls.retain(|other| *other != step.name);
         }
+        let sources = step.python.as_ref().map(|_| Arc::new(Sources::new(step, &resolved.inputs)));
         // A mere check keeps no values, since one answer can reach thousands of waiting jobs at once.
         let state = if is_for_launch { ReadState::Ready(Box::new(resolved.inputs)) } else { ReadState::Checked };
         self.set(&step.name, state);
-        if let (true, Some(read)) = (step.results().is_cached, self.reads.last_mut()) {
-            read.key_parts = Parts::of_references(step, &found);
+        if let Some(read) = self.reads.last_mut() {
+            read.sources = sources;
+            if step.results().is_cached {
+                read.key_parts = Parts::of_references(step, &found);
+            }
         }
         ReadResult::Complete { secret_versions: references::secret_versions(step, &found), image_digests }
     }
@@ -249,6 +264,15 @@ impl StepInputs {
         }
     }
 
+    /// Call this only once `request` has returned true.
+    pub fn python_sources(&self, step: &StepPlan) -> Arc<Sources> {
+        let read = self.reads.iter().find(|read| read.step == step.name);
+        read.and_then(|read| read.sources.clone()).unwrap_or_else(|| {
+            let literal = references::resolve(step, &References::new()).unwrap_or_default();
+            Arc::new(Sources::new(step, &literal.inputs))
+        })
+    }
+
     pub fn forget(&mut self, step: &str) {
         self.keep_only(|other| other != step);
     }
@@ -265,6 +289,6 @@ impl StepInputs {
     fn set(&mut self, step: &str, state: ReadState) {
         self.reads.retain(|read| read.step != step);
         self.reads.reserve_exact(1);
-        self.reads.push(Read { step: step.into(), state, key_parts: Parts::default(), missing: None });
+        self.reads.push(Read { step: step.into(), state, key_parts: Parts::default(), sources: None, missing: None });
     }
 }

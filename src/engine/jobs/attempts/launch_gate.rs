@@ -5,15 +5,34 @@
 
 use std::collections::BTreeMap;
 
+use super::environment;
 use crate::jobs::workspace::preparation::Preparation;
 use gpujob_core::api::JobStatus;
 use gpujob_core::engine_io::{TaskLaunch, VolumeUse};
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::{TaskAddress, TaskId, task_name};
 use gpujob_core::model::offer::{CustomPiece, Piece};
-use gpujob_core::plan::StepPlan;
 use gpujob_core::plan::program::{self, Attempt};
 use gpujob_core::plan::references::Inputs;
+use gpujob_core::plan::{Plan, StepPlan};
+
+/// What a task is launched for.
+#[derive(Clone)]
+pub enum Purpose {
+    Environment,
+    Workspace(Preparation),
+    Work,
+}
+
+impl Purpose {
+    /// The environment comes first, since a step that cannot have one needs no workspace.
+    pub fn of_next_task(step: &StepPlan, position: usize, plan: &Plan, status: &JobStatus) -> Self {
+        if environment::needs_build(&status.steps[position], step) {
+            return Self::Environment;
+        }
+        Preparation::needed(step, plan, status).map_or(Self::Work, Self::Workspace)
+    }
+}
 
 /// The data needed to launch a task that is recorded in status.
 pub struct RecordedLaunch {
@@ -23,7 +42,7 @@ pub struct RecordedLaunch {
     pub number: u64,
 
     pub attempt: Attempt,
-    pub preparation: Option<Preparation>,
+    pub purpose: Purpose,
     pub pieces: Vec<Piece>,
     pub custom_pieces: Vec<CustomPiece>,
     pub volume: Option<VolumeUse>,
@@ -71,12 +90,13 @@ impl LaunchGate {
         }
         let launch = self.remove(task_id)?;
         let attempt = &launch.attempt;
-        let program = match &launch.preparation {
-            Some(preparation) => {
+        let program = match &launch.purpose {
+            Purpose::Environment => program::build_environment(plan, inputs, attempt),
+            Purpose::Workspace(preparation) => {
                 let upload = if preparation.upload.is_some() { inputs.upload.as_ref() } else { None };
                 program::prepare_workspace(plan, &preparation.downloads, upload, &attempt.task)
             }
-            None => program::build(plan, inputs, attempt),
+            Purpose::Work => program::build(plan, inputs, attempt),
         };
         Some(TaskLaunch {
             name: task_name(&attempt.job, &launch.step, attempt.task.index),
@@ -120,7 +140,7 @@ mod tests {
                 number: 1,
 
                 attempt: Default::default(),
-                preparation: None,
+                purpose: Purpose::Work,
                 pieces: Vec::new(),
                 custom_pieces: Vec::new(),
                 volume: None,

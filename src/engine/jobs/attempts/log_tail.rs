@@ -44,7 +44,7 @@ impl LogRequests {
         let task = &request.task;
         let is_first_of_step = self.unanswered.iter().all(|other| other.task.step != task.step);
         match known {
-            Some(known) if is_first_of_step || task.prepares_workspace() => request.record_known(status, known),
+            Some(known) if is_first_of_step || task.is_preparation() => request.record_known(status, known),
             None if is_first_of_step && self.unanswered.len() < MAX_REQUESTS => {
                 effects.push(read_effect(job, task, references::exposed_secrets(&request.plan)));
                 self.unanswered.push(request);
@@ -153,7 +153,7 @@ impl LogRequest {
     /// Whether a new launch of `step` makes this read useless. A launch clears the step's log tail, unless the step is
     /// an array, which keeps its first failure's tail.
     fn is_outdated_by_launch_of(&self, step: &str) -> bool {
-        let is_cleared = self.plan.array().is_none() || self.task.prepares_workspace();
+        let is_cleared = self.plan.array().is_none() || self.task.is_preparation();
         self.task.step == step && is_cleared && !has_prepared_workspace(&self.task, &self.outcome)
     }
 
@@ -183,7 +183,7 @@ impl LogRequest {
     /// Whether the output belongs to this step. An edit may have replaced the step since the read began.
     fn belongs_to(&self, step: &StepStatus) -> bool {
         let is_same_work = step.work_hash == self.plan.work_hash && step.attempts > 0;
-        step.name == self.plan.name && (is_same_work || self.task.prepares_workspace())
+        step.name == self.plan.name && (is_same_work || self.task.is_preparation())
     }
 
     fn read(&self, logs: &Logs, secrets: Result<References, String>) -> Reading {

@@ -5,6 +5,7 @@
 pub mod bad_rank;
 pub mod checks;
 pub mod end;
+pub mod environment;
 pub mod evidence;
 mod gpu_use;
 mod held_ends;
@@ -128,6 +129,11 @@ impl Attempts {
             return;
         }
         self.withdraw_launches_of(spec, status, &plan.name, context);
+        if let (ReadResult::EnvironmentGone, Some(step)) =
+            (&result, status.steps.iter_mut().find(|step| step.name == plan.name))
+        {
+            environment::forget(step);
+        }
         let is_waiting = |step: &&mut StepStatus| step.name == plan.name && !step.has_tasks_under_way();
         // An array with running indexes keeps its message, and tries again.
         let step = status.steps.iter_mut().find(is_waiting);
@@ -142,7 +148,7 @@ impl Attempts {
                 set_failed(step, reason, &format!("{} {problem}", plan.name), context.now.wall);
             }
             (ReadResult::Invalid { .. }, None) => self.inputs.retry_later(&plan.name, context.now.uptime),
-            (ReadResult::Complete { .. } | ReadResult::Changed, _) => {}
+            (ReadResult::Complete { .. } | ReadResult::Changed | ReadResult::EnvironmentGone, _) => {}
         }
     }
 
@@ -307,7 +313,7 @@ impl Attempts {
     }
 
     fn gpus_sampled(&mut self, spec: &JobSpec, task: &TaskRecord, sample: &GpuSample, context: &mut Context) -> Turn {
-        if task.gpus == 0 || task.prepares_workspace() {
+        if task.gpus == 0 || task.is_preparation() {
             return Turn::NotNeeded;
         }
         let unused_before = self.gpu_meters.unused_gpus(task);
@@ -403,7 +409,7 @@ impl Attempts {
                 self.warn_of_executor(&spec.id, &task, &outcome, context);
             }
         }
-        let outcome = with_continuation(outcome, &task, spec, status, at);
+        let outcome = with_continuation(environment::explain_build(outcome, &task), &task, spec, status, at);
         let request = LogRequest::of(spec, status, &task, &outcome, context.config);
         self.end_task(spec, status, &task.id, outcome, at, context);
         if let Some(request) = request {
@@ -420,7 +426,8 @@ impl Attempts {
         }
     }
 
-    /// An unreachable task may still be running, so it is given up on only if its step allows that or the job is over.
+    /// An unreachable task may still be running, so it is given up on only if its step allows that, the job is over,
+    /// or the task only builds an environment.
     pub fn give_up_on_unreachable(
         &mut self,
         spec: &JobSpec,
@@ -433,7 +440,7 @@ impl Attempts {
         for task in status.live_tasks() {
             let Some(since) = &task.unreachable_time else { continue };
             let policy = spec.step(&task.step).and_then(|step| step.retries.on_unreachable);
-            let may_give_up = is_job_over || policy == Some(OnUnreachable::Relaunch);
+            let may_give_up = is_job_over || task.builds_environment || policy == Some(OnUnreachable::Relaunch);
             // Mesos must confirm the state first, since the agent may have come back unheard.
             let is_confirmed = self.tasks.is_confirmed(&task.id);
             if may_give_up && is_confirmed && alarm.due_by_wall(Moment::after(since) + context.config.unreachable_grace)

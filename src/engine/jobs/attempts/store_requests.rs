@@ -27,6 +27,8 @@ pub enum Subject {
     Gather { step: String },
     LookUp { step: String },
     Lines { step: String },
+    FindEnvironment { step: String, source: String },
+    SaveEnvironment(TaskId),
 }
 
 pub enum Progress {

@@ -41,7 +41,7 @@ pub fn follow_plan(
 
 /// Whether the task is live, is not being stopped, and has a time limit other than its step's.
 fn has_other_limit(task: &TaskRecord, plan: &StepPlan) -> bool {
-    task.is_live() && task.stop_reason.is_none() && !task.prepares_workspace() && task.timeout_seconds != limit_of(plan)
+    task.is_live() && task.stop_reason.is_none() && !task.is_preparation() && task.timeout_seconds != limit_of(plan)
 }
 
 /// Whether the task is live, is not being stopped, and has a shorter time limit than its step.

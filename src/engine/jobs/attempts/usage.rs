@@ -32,7 +32,7 @@ fn holding_of(task: &TaskRecord, plan: Option<&Plan>, idleness: &Idleness) -> Li
     // A task that was let onto a reserved agent for being preemptible stays preemptible, whatever becomes of its spec.
     let is_allowed = plan.is_some_and(|plan| plan.preemptible) || task.borrows_room;
     // An unreachable task cannot be stopped, and one that prepares the workspace has no way to save its work.
-    let is_preemptible = is_allowed && task.state != TaskState::Unreachable && !task.prepares_workspace();
+    let is_preemptible = is_allowed && task.state != TaskState::Unreachable && !task.is_preparation();
     let idle_task = |idle_for| Box::new(IdleTask { step: task.step.clone(), idle_for: rounded_down(idle_for) });
     LiveTask {
         launch: task.id.launch(),

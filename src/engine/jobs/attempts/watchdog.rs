@@ -45,7 +45,7 @@ struct Sighting {
 }
 
 fn is_watched(task: &TaskRecord) -> bool {
-    task.state == TaskState::Running && task.stop_reason.is_none() && !task.prepares_workspace()
+    task.state == TaskState::Running && task.stop_reason.is_none() && !task.is_preparation()
 }
 
 impl Watchdog {

@@ -9,7 +9,9 @@ use self::changes::{Change, Request};
 use super::attempts::images;
 use super::steps::ready;
 use super::workspace::{self, preparation};
-use gpujob_core::api::{Indexes, JobStatus, StepPhase, StepResults, StepStatus, StopReason, TaskRecord, TaskState};
+use gpujob_core::api::{
+    Indexes, JobStatus, PythonStatus, StepPhase, StepResults, StepStatus, StopReason, TaskRecord, TaskState,
+};
 use gpujob_core::model::ids::TaskId;
 use gpujob_core::model::time::Moment;
 use gpujob_core::plan::Plan;
@@ -115,6 +117,8 @@ fn apply_change(step: &mut StepStatus, change: Change, detached: &mut Vec<TaskRe
             step.completed_indexes = before.completed_indexes;
             step.indexes_by_upload = before.indexes_by_upload;
             step.image_digests = before.image_digests;
+            // A retry gets the same versions. The sandbox of an unsaved build may be gone by now.
+            step.python = before.python.map(|python| Box::new(PythonStatus { build_on: None, build: None, ..*python }));
             step.indexes_by_earlier_image = before.indexes_by_earlier_image;
             if change == Change::Reopen {
                 step.failed_indexes = before.failed_indexes;

@@ -82,8 +82,7 @@ impl Lookups {
                 lookup: None,
             });
         }
-        let of_images = Parts::of_images(plan, step.image_digests.as_deref());
-        cache_key::key(&self.steps[position].parts_of_plan, of_references, &of_images)
+        cache_key::key(&self.steps[position].parts_of_plan, of_references, &Parts::of_software(plan, step))
     }
 
     /// Gives the step another key. The step must have no unsent launch, since that was recorded under the old key.
@@ -177,8 +176,8 @@ impl Lookups {
 }
 
 pub fn wait_for(step: &mut StepStatus, job: &JobRef, worker: &Worker) {
-    let of_job = if worker.job.uid == job.uid { String::new() } else { format!(" of the job {}", worker.job.name) };
-    let detail = format!("waits for {}{of_job}, which does the same work, and will take its result", worker.step);
+    let detail =
+        format!("waits for {}, which does the same work, and will take its result", worker.name_as_seen_from(job));
     set_waiting(step, Reason::WaitingForStep, &detail);
 }
 

@@ -4,11 +4,12 @@
 
 use super::array::{self, Limits};
 use crate::interface::StepRequest;
-use crate::jobs::workspace::preparation::Preparation;
+use crate::jobs::attempts::environment;
+use crate::jobs::attempts::launch_gate::Purpose;
 use crate::jobs::workspace::{self, Setup};
 use gpujob_core::api::{JobStatus, MAX_PARALLELISM, Reason, StepStatus, StopReason, TaskRecord};
 use gpujob_core::model::amounts::ResourceKind;
-use gpujob_core::model::demand::{Demand, Gang, Group, Shape};
+use gpujob_core::model::demand::{Demand, Gang, Group, Shape, Site};
 use gpujob_core::model::ids::JobUid;
 use gpujob_core::model::time::{Alarm, Moment, seconds};
 use gpujob_core::plan::{GangPlan, Plan, StepPlan};
@@ -16,6 +17,7 @@ use gpujob_core::plan::{GangPlan, Plan, StepPlan};
 pub struct NextTask {
     pub demand: Demand,
     pub setup: Setup,
+    pub builds_environment: bool,
 }
 
 impl NextTask {
@@ -24,6 +26,8 @@ impl NextTask {
         let has_tasks = step.live_task().is_some();
         let is_exclusive = self.setup != Setup::None;
         let most = match (is_exclusive, has_tasks) {
+            (false, true) if self.builds_environment => u32::from(environment::may_build_beside_work(step)),
+            (false, false) if self.builds_environment => 1,
             (false, _) => count,
             (true, false) => 1,
             (true, true) => 0,
@@ -66,28 +70,42 @@ pub fn count_launches(
 pub fn next_task(job: &JobUid, status: &JobStatus, plan: &Plan, position: usize) -> Option<NextTask> {
     let step_plan = &plan.steps[position];
     let step = &status.steps[position];
+    let purpose = Purpose::of_next_task(step_plan, position, plan, status);
+    let builds_environment = matches!(purpose, Purpose::Environment);
     let last_failure = status.past_attempts.iter().rfind(|task| task.step == step_plan.name && has_failed(task));
     let mut demand = Demand {
         shape: with_grown_memory(&step_plan.shape, step.grown_memory_mib),
-        site: workspace::site(job, status, plan)?,
+        site: if builds_environment { Site::Anywhere } else { workspace::site(job, status, plan)? },
         gang: None,
         time_limit: step_plan.timeout.map(|timeout| timeout + step_plan.grace),
         grace_if_preempted: plan.preemptible.then_some(step_plan.grace),
         avoid: last_failure.map(|task| task.agent_id.clone()),
         reporter: None,
     };
-    let preparation = Preparation::needed(step_plan, plan, status);
-    if let Some(preparation) = &preparation {
-        // The preparation runs where the gang's workers may, since a shared path may be mounted only on those agents.
-        if let Some(group) = step_plan.gang().and_then(|gang| gang.groups.iter().find(|group| !group.is_helper)) {
-            demand.shape.rules = group.member.shape.rules.clone();
+    let mut setup = Setup::of(&demand.site, None);
+    match &purpose {
+        Purpose::Environment => {
+            let of_step = with_grown_memory(&step_plan.first_worker().shape, step.grown_memory_mib);
+            demand.shape = environment::shape_of_build(step, &of_step);
+            // A build has no time limit, is never preempted, and may be meant for the agent of the last failure.
+            demand.avoid = None;
+            demand.time_limit = None;
+            demand.grace_if_preempted = None;
         }
-        demand.shape = preparation.shape(&demand.shape);
-    } else if let Some(gang) = step_plan.gang() {
-        let gang = gang_demand(gang, step, &demand);
-        demand = demand.with_gang(gang);
+        Purpose::Workspace(preparation) => {
+            // The preparation runs where the gang's workers may, since a shared path may be mounted only on those agents.
+            demand.shape.rules = step_plan.first_worker().shape.rules.clone();
+            demand.shape = preparation.shape(&demand.shape);
+            setup = Setup::of(&demand.site, Some(preparation));
+        }
+        Purpose::Work => {
+            if let Some(gang) = step_plan.gang() {
+                let gang = gang_demand(gang, step, &demand);
+                demand = demand.with_gang(gang);
+            }
+        }
     }
-    Some(NextTask { setup: Setup::of(&demand.site, preparation.as_ref()), demand })
+    Some(NextTask { demand, setup, builds_environment })
 }
 
 /// `common` is the part of the demand that all members share.

@@ -6,10 +6,9 @@ use std::sync::Arc;
 use super::per_index::{self, Clearance};
 use super::{array, variables};
 use crate::interface::{Grant, PendingLaunch};
-use crate::jobs::attempts::launch_gate::RecordedLaunch;
+use crate::jobs::attempts::launch_gate::{Purpose, RecordedLaunch};
 use crate::jobs::attempts::{Attempts, images, time_limits};
 use crate::jobs::context::Context;
-use crate::jobs::workspace::preparation::Preparation;
 use crate::jobs::workspace::{self, volume};
 use gpujob_contract::instructions::Gpus;
 use gpujob_core::api::{JobStatus, Member, StepStatus, TaskRecord};
@@ -48,10 +47,11 @@ pub fn record(
         return Vec::new();
     }
     let queued = status.steps[position].queued_time.as_ref().map_or(now, Moment::from);
-    let preparation = Preparation::needed(step_plan, plan, status);
+    let purpose = Purpose::of_next_task(step_plan, position, plan, status);
+    let is_preparation = !matches!(purpose, Purpose::Work);
+    let builds_environment = matches!(purpose, Purpose::Environment);
     let clearance = per_index::clearance(status, plan, position);
-    let blanks =
-        begin_attempt(&mut status.steps[position], step_plan, preparation.is_some(), grants.len(), clearance, now);
+    let blanks = begin_attempt(&mut status.steps[position], step_plan, is_preparation, grants.len(), clearance, now);
     for index in blanks.iter().filter_map(|blank| blank.index) {
         images::index_launched(&mut status.steps[position], index);
     }
@@ -59,7 +59,7 @@ pub fn record(
     let first_worker = step_plan.gang().map(GangPlan::first_worker);
     let is_saved = context.config.has_store && (step_plan.stages_files() || step_plan.results().is_cached);
     // A preparation has no time limit, since downloads do not count towards the step's time.
-    let timeout = if preparation.is_some() { None } else { step_plan.timeout };
+    let timeout = if is_preparation { None } else { step_plan.timeout };
 
     let mut launches = Vec::new();
     for (blank, grant) in blanks.into_iter().zip(grants) {
@@ -67,14 +67,14 @@ pub fn record(
         let number = status.launches;
         let given = sum_pieces(&grant.pieces);
         let mut variables = [variables::of_task(step_plan, blank.index, &grant), of_gang.clone()].concat();
-        let task_plan = step_plan.plan_of_task(blank.index);
+        let task_plan = if builds_environment { step_plan.first_worker() } else { step_plan.plan_of_task(blank.index) };
         let ports = variables::named_ports(task_plan, &grant);
-        let serving = task_plan.serving.as_ref().filter(|_| preparation.is_none());
+        let serving = if is_preparation { None } else { task_plan.serving.as_ref() };
         let checks = serving.map(|serving| serving.checks_for(&ports)).unwrap_or_default();
         if let Some(timeout) = timeout {
             variables.push(("GPUJOB_DEADLINE".into(), (now + timeout).stamp().0.as_second().to_string()));
         }
-        let gives_results = preparation.is_none() && (first_worker.is_none() || blank.index == first_worker);
+        let gives_results = !is_preparation && (first_worker.is_none() || blank.index == first_worker);
         let mut task = TaskRecord {
             id: TaskId::new(&job.uid, &step_plan.name, number),
             step: step_plan.name.clone(),
@@ -91,10 +91,11 @@ pub fn record(
             devices: grant.devices.clone().unwrap_or_default(),
             timeout_seconds: timeout.and_then(|timeout| timeout.as_secs().try_into().ok()),
             launch_time: Some(now.stamp()),
-            upload: match &preparation {
-                Some(preparation) => preparation.upload.clone(),
-                None => step_plan.upload.clone(),
+            upload: match &purpose {
+                Purpose::Workspace(preparation) => preparation.upload.clone(),
+                Purpose::Environment | Purpose::Work => step_plan.upload.clone(),
             },
+            builds_environment,
             has_unread_outputs: gives_results && !step_plan.outputs.is_empty() && step_plan.array().is_none(),
             has_unsaved_results: gives_results && is_saved,
             borrows_room: grant.borrows_room,
@@ -117,7 +118,7 @@ pub fn record(
             attempt: Attempt {
                 job: job.clone(),
                 number: task.attempt,
-                saved_run: task.has_unsaved_results.then_some(status.run),
+                saved_run: (task.has_unsaved_results || builds_environment).then_some(status.run),
                 task: place,
                 given,
                 gpus: Gpus {
@@ -134,7 +135,7 @@ pub fn record(
                     .map(Box::new),
                 memory_sample_period: context.config.memory_sample_period,
             },
-            preparation: preparation.clone(),
+            purpose: purpose.clone(),
             pieces: grant.pieces,
             custom_pieces: grant.custom_pieces,
             volume,
@@ -160,7 +161,9 @@ fn begin_attempt(
         step.tasks = Vec::with_capacity(count);
     }
     if is_preparation {
-        step.log_tail = None;
+        if step.failed_indexes.is_empty() {
+            step.log_tail = None;
+        }
         return vec![TaskRecord::default()];
     }
     // An array counts an attempt for every index.

@@ -4,6 +4,7 @@ mod array;
 pub mod bindings;
 pub mod cache;
 pub mod demand;
+pub mod environment;
 pub mod launch;
 mod per_index;
 pub mod ready;
@@ -17,8 +18,10 @@ use std::sync::Arc;
 
 use self::bindings::Bindings;
 use self::cache::{CachedStep, Found, Lookups};
+use self::environment::{PythonStep, Searches, Standing};
 use self::stored_arrays::StoredArray;
 use self::waiting::Halt;
+use super::attempts::environment::{Wanted, needs_build};
 use super::attempts::inputs::Extras;
 use super::attempts::{Attempts, saves};
 use super::context::Context;
@@ -46,6 +49,7 @@ pub struct ReadySteps<'a> {
     pub attempts: &'a mut Attempts,
     pub bindings: &'a mut Bindings,
     pub lookups: &'a mut Lookups,
+    pub searches: &'a mut Searches,
 }
 
 impl ReadySteps<'_> {
@@ -79,6 +83,7 @@ impl ReadySteps<'_> {
             if !has_any_ended {
                 self.bindings.forget_finished(self.status);
                 self.lookups.forget_finished(self.status);
+                self.searches.forget_finished(self.status);
                 return requests;
             }
         }
@@ -117,6 +122,11 @@ impl ReadySteps<'_> {
         context: &mut Context,
         alarm: &mut Alarm,
     ) -> Option<StepRequest> {
+        // A save goes on in a suspended job too, since other jobs may wait for the environment.
+        let (job, requests) = (&self.spec.id, &mut self.attempts.store);
+        if environment::save(PythonStep { job, plan, position, status: self.status, requests }, context, alarm) {
+            self.attempts.inputs.forget(&plan.name);
+        }
         let step = &self.status.steps[position];
         if step.is_finished() {
             return None;
@@ -141,6 +151,9 @@ impl ReadySteps<'_> {
             return None;
         }
         if !matches!(context.tenants.admit(&self.spec.id, self.spec.created, plan), Admission::Granted) {
+            return None;
+        }
+        if self.environment(plan, position, context, alarm) == Standing::Waiting {
             return None;
         }
         let next = demand::next_task(&self.spec.id.uid, self.status, self.plan, position)?;
@@ -187,7 +200,15 @@ impl ReadySteps<'_> {
                 return None;
             }
         }
-        if !self.has_store_and_artifacts(plan, position, context) || !self.must_run(plan, position, context, alarm) {
+        if !self.has_store_and_artifacts(plan, position, context) {
+            return None;
+        }
+        let wants_task = match self.environment(plan, position, context, alarm) {
+            Standing::Waiting | Standing::Changed => false,
+            Standing::MustBuild => true,
+            Standing::Ready => self.must_run(plan, position, context, alarm),
+        };
+        if !wants_task {
             return None;
         }
         let next = demand::next_task(&self.spec.id.uid, self.status, self.plan, position);
@@ -202,9 +223,11 @@ impl ReadySteps<'_> {
 
     fn has_store_and_artifacts(&mut self, plan: &StepPlan, position: usize, context: &Context) -> bool {
         if plan.needs_store() && !context.config.has_store {
-            let detail =
-                "needs a store for its results, and the controller has no --store; ask whoever runs gpujob for one";
-            set_waiting(&mut self.status.steps[position], Reason::StoreUnavailable, detail);
+            let what = if plan.python.is_some() { "Python environment" } else { "results" };
+            let detail = format!(
+                "needs a store for its {what}, and the controller has no --store; ask whoever runs gpujob for one"
+            );
+            set_waiting(&mut self.status.steps[position], Reason::StoreUnavailable, &detail);
             return false;
         }
         let Err(Failure { reason, detail }) = uses::whole(self.status, &self.status.steps[position], plan) else {
@@ -217,6 +240,37 @@ impl ReadySteps<'_> {
             context.now.wall,
         );
         false
+    }
+
+    /// Never gives `Standing::Changed`.
+    fn environment(&mut self, plan: &StepPlan, position: usize, context: &mut Context, alarm: &mut Alarm) -> Standing {
+        if plan.python.is_none() {
+            return Standing::Ready;
+        }
+        if self.status.steps[position].is_building() {
+            return Standing::Waiting;
+        }
+        if !self.request_inputs(plan, position, ReadPurpose::Check, context, alarm) {
+            self.say_what_is_missing(plan, position);
+            return Standing::Waiting;
+        }
+        let sources = self.attempts.inputs.python_sources(plan);
+        let (job, requests) = (&self.spec.id, &mut self.attempts.store);
+        let step = PythonStep { job, plan, position, status: self.status, requests };
+        let standing = self.searches.advance(step, &sources, context, alarm);
+        if standing != Standing::Changed {
+            return standing;
+        }
+        self.attempts.inputs.forget(&plan.name);
+        self.environment(plan, position, context, alarm)
+    }
+
+    /// An array that had indexes under way when an object went missing has not said so yet.
+    fn say_what_is_missing(&mut self, plan: &StepPlan, position: usize) {
+        let step = &mut self.status.steps[position];
+        if let (Some(what), false) = (self.attempts.inputs.missing(&plan.name), step.has_tasks_under_way()) {
+            set_waiting(step, Reason::MissingReference, &format!("waits for {what}"));
+        }
     }
 
     /// Returns whether the step has all that it refers to, and can take no result from the cache.
@@ -232,10 +286,8 @@ impl ReadySteps<'_> {
             cache::wait_for(step, job, &worker);
             return false;
         }
-        // An array that had indexes under way when an object went missing has not said so yet.
-        if let (Some(what), false) = (self.attempts.inputs.missing(&plan.name), step.has_tasks_under_way()) {
-            set_waiting(step, Reason::MissingReference, &format!("waits for {what}"));
-        }
+        self.say_what_is_missing(plan, position);
+        let step = &self.status.steps[position];
         if !has_inputs || self.lookups.lets_run(job, step, plan, context) {
             return has_inputs;
         }
@@ -257,10 +309,19 @@ impl ReadySteps<'_> {
         context: &mut Context,
         alarm: &mut Alarm,
     ) -> bool {
+        let needs_build = needs_build(&self.status.steps[position], plan);
+        // An index can turn out to need a build while other indexes are about to be launched.
+        if needs_build && !self.status.steps[position].is_building() && self.withdraw_launches(plan, context, alarm) {
+            return false;
+        }
         let step = &self.status.steps[position];
         let mut extras = Extras::default();
-        // A hit needs no tickets, and making one for a large artifact takes a while.
-        if self.lookups.lets_run(&self.spec.id, step, plan, context) {
+        if needs_build {
+            extras.uploads.extend(plan.upload.clone());
+            extras.python = Wanted::new(step, plan);
+        } else if self.lookups.lets_run(&self.spec.id, step, plan, context) {
+            // A hit needs no tickets, and making one for a large artifact takes a while.
+            extras.python = Wanted::new(step, plan);
             extras.uploads = preparation::uploads_to_fetch(plan, self.status);
             if !plan.results().uses.is_empty() {
                 let unsent = step.tasks.iter().filter(|task| self.attempts.gate.is_unsent(&task.id));
@@ -273,8 +334,15 @@ impl ReadySteps<'_> {
             extras.images = self.attempts.inputs.image_questions(plan, step);
         }
         let has_inputs = self.attempts.inputs.request(&self.spec.id, plan, extras, purpose, context.reads, alarm);
-        if !has_inputs || !plan.results().is_cached {
-            return has_inputs;
+        if !has_inputs {
+            return false;
+        }
+        // A launch that was recorded for other sources is never sent, so a task always gets the environment of its own.
+        if plan.python.is_some() && !self.attempts.inputs.python_sources(plan).are_those_of(step, plan) {
+            return !self.withdraw_launches(plan, context, alarm);
+        }
+        if needs_build || !plan.results().is_cached {
+            return true;
         }
         let used = || uses::whole(self.status, step, plan).unwrap_or_default();
         let key = self.lookups.key(step, plan, &self.attempts.inputs.key_parts(plan), used);
@@ -282,13 +350,19 @@ impl ReadySteps<'_> {
             return true;
         }
         // A launch that was recorded under the old key is never sent, so the stored key is always that of what runs.
-        let has_unsent = self.attempts.gate.unsent_of_step(&plan.name).next().is_some();
-        self.attempts.withdraw_launches_of(self.spec, self.status, &plan.name, context);
+        let had_unsent = self.withdraw_launches(plan, context, alarm);
         self.lookups.change_key(&mut self.status.steps[position], key);
+        !had_unsent
+    }
+
+    /// Returns whether the step had an unsent launch.
+    fn withdraw_launches(&mut self, plan: &StepPlan, context: &mut Context, alarm: &mut Alarm) -> bool {
+        let has_unsent = self.attempts.gate.unsent_of_step(&plan.name).next().is_some();
         if has_unsent {
+            self.attempts.withdraw_launches_of(self.spec, self.status, &plan.name, context);
             // The step needs another turn, now that it has no launch.
             alarm.set_for_now();
         }
-        !has_unsent
+        has_unsent
     }
 }

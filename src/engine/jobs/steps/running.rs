@@ -14,6 +14,7 @@ use gpujob_core::plan::{GangPlan, StepPlan};
 struct Prominence {
     is_reachable: bool,
     is_left_to_run: bool,
+    is_build: bool,
     is_starting: bool,
     is_ready: bool,
 }
@@ -24,12 +25,13 @@ pub fn describe(step: &mut StepStatus, plan: &StepPlan, has_branches: bool, unre
     let most_prominent = live_tasks().min_by_key(|task| Prominence {
         is_reachable: task.state != TaskState::Unreachable,
         is_left_to_run: task.stop_reason.is_none(),
+        is_build: task.builds_environment,
         is_starting: task.start_time.is_none(),
         is_ready: task.is_ready(),
     });
     let Some(task) = most_prominent else { return };
     let subject = task_on_host(task);
-    let is_running = task.start_time.is_some() && !task.prepares_workspace();
+    let is_running = task.start_time.is_some() && !task.is_preparation();
 
     let (reason, mut message) = if task.state == TaskState::Unreachable {
         (
@@ -42,6 +44,11 @@ pub fn describe(step: &mut StepStatus, plan: &StepPlan, has_branches: bool, unre
         (Reason::Stopping, format!("{subject} is being stopped ({why})"))
     } else if step.array_size.is_some() && task.index.is_some() {
         (Reason::Running, format!("{}, {} under way", array::tally(step), live_tasks().count()))
+    } else if task.builds_environment && task.start_time.is_some() {
+        (
+            Reason::BuildingEnvironment,
+            format!("{} waits while its Python environment is built on {}", plan.name, task.host),
+        )
     } else if !is_running {
         (Reason::Starting, format!("{subject} is starting"))
     } else if let Some(why) = checks::why_unready(task) {
@@ -83,7 +90,7 @@ fn tally_of_groups<'a>(tasks: impl Iterator<Item = &'a TaskRecord>) -> String {
 fn outlook(task: &TaskRecord, plan: &StepPlan, has_branches: bool, grace: Duration) -> String {
     let doubt =
         if task.start_time.is_some() { "it may still be running" } else { "whether it started cannot be known" };
-    if plan.retries.on_unreachable == Some(OnUnreachable::Relaunch) {
+    if task.builds_environment || plan.retries.on_unreachable == Some(OnUnreachable::Relaunch) {
         format!("{doubt}; it starts again after {}s", grace.as_secs())
     } else if has_branches {
         // A new retryId is not advised here, since it would retry only another branch's failure, if there is one.

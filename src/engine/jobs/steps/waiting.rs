@@ -97,6 +97,7 @@ pub fn wait_for_offer(step: &mut StepStatus, plan: &StepPlan, readiness: &Readin
         Reason::SharedUser,
         Reason::StoreUnavailable,
         Reason::SavingResults,
+        Reason::BuildingEnvironment,
     ]) || readiness.can_launch() && step.has_reason(&OBSTACLES)
     {
         set_queued(step);

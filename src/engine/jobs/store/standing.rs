@@ -14,9 +14,10 @@ use gpujob_core::plan::Plan;
 use gpujob_core::plan::policy::Policy;
 
 /// A step with one of these reasons waits for something other than room.
-const NOT_IN_THE_QUEUE: [Reason; 7] = [
+const NOT_IN_THE_QUEUE: [Reason; 8] = [
     Reason::StoreUnavailable,
     Reason::SavingResults,
+    Reason::BuildingEnvironment,
     Reason::MissingReference,
     Reason::SharedUser,
     Reason::WaitingForStep,
@@ -61,9 +62,10 @@ fn ready_step(
     let mut unused = Alarm::new(Now { uptime: Uptime(0), wall: now });
     let count = demand::count_launches(status, plan, &plan.steps[position], position, parallelism, &mut unused);
     let step = &status.steps[position];
+    let builds_environment = next.builds_environment;
     let request = next.request(step, count, now);
     let live = step.tasks.iter().filter(|task| task.is_live()).count() as u32;
-    let launches_indexes = plan.steps[position].array().is_some() && !request.is_exclusive;
+    let launches_indexes = plan.steps[position].array().is_some() && !request.is_exclusive && !builds_environment;
     let later_indexes = if launches_indexes { step.unfinished_indexes().saturating_sub(live + count) } else { 0 };
     Some(ReadyStep { position, request, later_indexes })
 }

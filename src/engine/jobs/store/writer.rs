@@ -176,8 +176,9 @@ impl StatusWriter {
     /// Gives a test of whether a task's end and its outputs are stored: the stored status has counted the launch, and
     /// has the task neither as live nor as still to be read.
     pub fn stored_end_test(&self) -> impl Fn(&TaskId) -> bool {
-        let open: BTreeSet<&TaskId> =
-            self.stored.live_tasks().chain(self.stored.tasks_to_collect()).map(|task| &task.id).collect();
+        let builds = self.stored.steps.iter().filter_map(|step| step.build_to_save());
+        let open = self.stored.live_tasks().chain(self.stored.tasks_to_collect()).chain(builds);
+        let open: BTreeSet<&TaskId> = open.map(|task| &task.id).collect();
         move |task_id| task_id.launch() <= self.stored.launches && !open.contains(task_id)
     }
 

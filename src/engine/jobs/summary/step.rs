@@ -50,6 +50,9 @@ pub fn task_title(task: &TaskRecord) -> String {
         (Some(index), Some(member)) => format!("{}/{index} ({} {})", task.step, member.group, member.rank),
         (Some(index), None) => format!("{}/{index}", task.step),
         (None, _) if task.prepares_workspace() => format!("the task that prepares the workspace for {}", task.step),
+        (None, _) if task.builds_environment => {
+            format!("the task that builds the Python environment for {}", task.step)
+        }
         (None, _) => task.step.clone(),
     }
 }

@@ -47,7 +47,7 @@ fn lendable(status: Option<&JobStatus>, is_deleted: bool) -> Lendable {
 }
 
 fn has_started(status: &JobStatus) -> bool {
-    status.recorded_tasks().any(|task| task.start_time.is_some())
+    status.recorded_tasks().any(|task| task.start_time.is_some() && !task.builds_environment)
         || status.steps.iter().any(|step| step.start_time.is_some())
 }
 

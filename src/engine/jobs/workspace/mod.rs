@@ -52,7 +52,7 @@ pub fn record_launch(
     task: &TaskRecord,
 ) -> Task {
     let mut place = Task { index: task.index, ..Task::default() };
-    let Some(kind) = &plan.workspace else { return place };
+    let (Some(kind), false) = (&plan.workspace, task.builds_environment) else { return place };
     if let Some(path) = kind.path_of_run(status.run) {
         let ready = status.workspace.take().filter(|before| before.state == WorkspaceState::Ready);
         let workspace = status.workspace.insert(WorkspaceStatus { path, ..ready.unwrap_or_default() });
@@ -131,8 +131,9 @@ impl Setup {
 
     /// The tasks of this job or of a borrower that must end first, as the words after "STEP waits for".
     pub fn tasks_in_the_way(self, job: &JobRef, status: &JobStatus, step: &StepPlan, loans: &Loans) -> Option<String> {
-        let is_in_the_way =
-            |task: &&TaskRecord| self == Self::Alone || self == Self::BesideSteps && task.prepares_workspace();
+        let is_in_the_way = |task: &&TaskRecord| {
+            self == Self::Alone && !task.builds_environment || self == Self::BesideSteps && task.prepares_workspace()
+        };
         if let Some(task) = status.live_tasks().find(is_in_the_way) {
             if task.prepares_workspace() || !preparation::needs_upload(step, status) {
                 return Some(format!("{} to set up the workspace", task.step));

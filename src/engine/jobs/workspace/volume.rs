@@ -44,7 +44,8 @@ pub fn confirm_creation(status: &mut JobStatus, update: &Update) {
     let has_arrived =
         is_from_agent && !matches!(update.state, MesosState::Dropped | MesosState::Error | MesosState::Unreachable);
     let is_creating = status.volume().is_some_and(|volume| volume.state == WorkspaceState::Creating);
-    if has_arrived && is_creating && status.live_task(&update.task.task_id).is_some() {
+    let has_volume = status.live_task(&update.task.task_id).is_some_and(|task| !task.builds_environment);
+    if has_arrived && is_creating && has_volume {
         set_state(status, WorkspaceState::Ready);
     }
 }

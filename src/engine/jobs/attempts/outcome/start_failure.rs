@@ -35,7 +35,7 @@ pub struct StartFailure<'a> {
 }
 
 fn has_failed_before_start(update: &Update, task: &TaskRecord, plan: &StepPlan) -> bool {
-    let has_executor = task.prepares_workspace() || !plan.plan_of_task(task.index).is_entrypoint();
+    let has_executor = task.is_preparation() || !plan.plan_of_task(task.index).is_entrypoint();
     has_executor && update.state == MesosState::Failed && task.start_time.is_none()
 }
 
@@ -46,8 +46,10 @@ pub fn blame_missing_mount(outcome: Outcome, update: &Update, task: &TaskRecord,
     let path = path.trim_end_matches('/');
     let is_volume = own.volumes.iter().any(|volume| volume.host_path.trim_end_matches('/') == path);
     let is_workspace = path.rsplit('/').next().and_then(ids::folder_namespace).is_some();
+    let is_python_cache =
+        plan.python.as_ref().is_some_and(|python| python.site.cache_folder.trim_end_matches('/') == path);
     let has_mounted_executor = own.image.is_some() && has_failed_before_start(update, task, plan);
-    if outcome.reason != Reason::LaunchFailed || !has_mounted_executor || is_volume || is_workspace {
+    if outcome.reason != Reason::LaunchFailed || !has_mounted_executor || is_volume || is_workspace || is_python_cache {
         return outcome;
     }
     let detail = format!(
@@ -110,7 +112,8 @@ impl<'a> StartFailure<'a> {
     fn may_be_own_download(&self) -> bool {
         let is_preparation = self.task.prepares_workspace();
         let own = self.plan.plan_of_task(self.task.index);
-        let has_fetch = own.fetch.iter().any(|fetch| own.fetches_once(fetch) == is_preparation);
+        let has_fetch =
+            !self.task.builds_environment && own.fetch.iter().any(|fetch| own.fetches_once(fetch) == is_preparation);
         let has_pull = own.image.is_some() && !is_preparation;
         has_fetch || has_pull && self.symptom == Symptom::TimedOut
     }
