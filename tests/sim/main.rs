@@ -10,6 +10,7 @@ mod clocks;
 mod cost;
 mod crons;
 mod devices;
+mod environments;
 mod erratic;
 mod expected;
 mod gpu_use;

@@ -11,7 +11,7 @@ use gpujob_core::model::agent::AgentReport;
 use gpujob_core::model::amounts::{Amounts, Capacity, PORTS, ResourceKind};
 use gpujob_core::model::hidden::Hidden;
 use gpujob_core::model::ids::{AgentId, OfferId, TaskAddress, TaskId, VolumeId};
-use gpujob_core::model::matching::Attributes;
+use gpujob_core::model::matching::{Attribute, Attributes};
 use gpujob_core::model::offer::{Offer, OfferedVolume, Piece, sum_pieces};
 use gpujob_core::model::outputs::Output;
 use gpujob_core::model::report::{Ending, Report, Sample};
@@ -24,6 +24,10 @@ const VOLUME_SIZE: u64 = 10_000;
 pub trait Witness {
     /// Returns how the task will end if it is left alone, or `None` if it will not.
     fn started(&mut self, launch: &TaskLaunch, now: Moment) -> Option<Fate>;
+    /// Whether the task ends before its start, since none of its Python environments fits its agent.
+    fn lacks_platform(&mut self, _launch: &TaskLaunch) -> bool {
+        false
+    }
     /// A kill has reached a running task.
     fn killed(&mut self, task_id: &TaskId, now: Moment);
     fn ended(&mut self, task_id: &TaskId, fate: Fate);
@@ -171,6 +175,12 @@ impl Mesos {
         (total, running.fold(total, |free, task| free.minus(task.amounts)))
     }
 
+    fn attributes_of(&self, agent_id: &AgentId) -> Arc<Attributes> {
+        let mut attributes = Attributes::clone(&self.attributes);
+        attributes.insert("hostname".into(), Attribute::Values(vec![agent_id.to_string()]));
+        Arc::new(attributes)
+    }
+
     pub fn report(&self) -> Vec<AgentReport> {
         let mut reports = Vec::new();
         for (id, agent) in self.agents.iter().filter(|(_, agent)| !agent.partitioned) {
@@ -184,7 +194,7 @@ impl Mesos {
                     total: Capacity { amounts: total, custom: ports.clone() },
                     free: Capacity { amounts: free, custom: ports.clone() },
                     installed_gpus: total.gpus(),
-                    attributes: self.attributes.clone(),
+                    attributes: self.attributes_of(id),
                     volumes: agent.volumes_of(role).cloned().collect(),
                 });
             }
@@ -271,6 +281,7 @@ impl Mesos {
             .volumes_of(&role)
             .map(|id| OfferedVolume { id: id.clone(), is_volume: true, origin: Default::default() })
             .collect();
+        let attributes = self.attributes_of(agent_id);
         let (agent_id, pieces) = (agent_id.to_owned(), ResourceKind::ALL.map(piece).into());
         self.emit(Input::Offers(vec![Offer {
             ids: vec![id.into()],
@@ -282,7 +293,7 @@ impl Mesos {
             pieces,
             volumes,
             custom_pieces: vec![ports()],
-            attributes: self.attributes.clone(),
+            attributes,
             maintenance: None,
             received: Default::default(),
         }]));
@@ -448,7 +459,8 @@ impl Mesos {
 
 fn start(launch: &TaskLaunch, now: Moment, audit: &mut impl Witness, random: &mut fastrand::Rng) -> Task {
     let lasts = if random.bool() { random.u64(..100) } else { random.u64(..15_000) };
-    let ends = match audit.started(launch, now) {
+    let lacks_platform = audit.lacks_platform(launch);
+    let ends = match if lacks_platform { None } else { audit.started(launch, now) } {
         Some(fate) => (now + Duration::from_millis(lasts), fate),
         None => (Moment(i64::MAX), Fate::Lost),
     };
@@ -463,6 +475,12 @@ fn start(launch: &TaskLaunch, now: Moment, audit: &mut impl Witness, random: &mu
         sends_reports,
         next_sample: sends_reports.then(|| now + seconds(2)),
     };
+    if lacks_platform {
+        task.ends = None;
+        task.report(State::Failed, Cause::Command, "", now);
+        task.unacknowledged[0].report = Some(Hidden(Box::new(Ending::OtherPlatform.into())));
+        return task;
+    }
     if !sends_reports {
         task.report(State::Starting, Cause::Command, "", now);
     } else if random.u8(..20) == 0 {

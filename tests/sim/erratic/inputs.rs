@@ -18,6 +18,7 @@ use gpujob_core::model::ids::{AgentId, TaskAddress, VolumeId};
 use gpujob_core::model::matching::{Attribute, Attributes};
 use gpujob_core::model::offer::{CustomPiece, Maintenance, Offer, OfferedVolume, Piece, sum_custom};
 use gpujob_core::model::outputs::{MAX_OUTPUT_BYTES, Output};
+use gpujob_core::model::python::Environments;
 use gpujob_core::model::references::{Contents, ReferenceNames, References};
 use gpujob_core::model::report::{Ending, KeptFiles, MAX_KEPT_NAMES, Report, Sample};
 use gpujob_core::model::results::{CacheKey, LastRun};
@@ -53,6 +54,7 @@ fn step_fields() -> Value {
         "artifacts": [{"model": "out"}, {"model": ".", "lines": "lines"}],
         "uses": [[{"step": "s0", "artifact": "model"}], [{"step": "s0", "artifact": "model", "perIndex": true}],
             [{"job": "job0", "step": "s0", "artifact": "model"}]],
+        "python": [{"packages": ["numpy"]}, {"project": "."}, {}],
         "cache": [true, true, false],
         "saveChanges": [{"maxSize": "1Gi"}],
         "envFrom": [[{"secretRef": {"name": "login"}}]],
@@ -382,12 +384,12 @@ fn any_digest(random: &mut Rng) -> ContentDigest {
 /// Usually of the kind that fits the action.
 pub fn store_answer(random: &mut Rng, action: Option<&StoreAction>) -> Result<StoreAnswer, StoreFailure> {
     let kind = match action {
-        Some(_) if random.u8(..4) == 0 => random.u8(..8),
+        Some(_) if random.u8(..4) == 0 => random.u8(..9),
         Some(StoreAction::Save(_) | StoreAction::Gather(_)) => 0,
-        Some(StoreAction::FindEnvironment(_) | StoreAction::SaveEnvironment(_)) => 4,
+        Some(StoreAction::FindEnvironment(_) | StoreAction::SaveEnvironment(_)) => 8,
         Some(StoreAction::LookUp { .. }) => random.u8(1..=2),
         Some(StoreAction::ReadLines(_)) => 3,
-        None => random.u8(..8),
+        None => random.u8(..9),
     };
     let artifacts = (random.u8(..8) > 0).then(|| ("model".into(), any_digest(random))).into_iter().collect();
     let text = any_text(random);
@@ -405,6 +407,12 @@ pub fn store_answer(random: &mut Rng, action: Option<&StoreAction>) -> Result<St
         4 => Err(StoreFailure::Store(text)),
         5 => Err(StoreFailure::Agent(text)),
         6 => Err(StoreFailure::Gone(text)),
+        8 => {
+            let platform = format!("cpython-3.{}-x86_64-musl", random.u8(..2)).try_into().unwrap();
+            let found =
+                Environments { versions: any_digest(random), by_platform: [(platform, any_digest(random))].into() };
+            Ok(StoreAnswer::Environments { key: any_digest(random), found: (random.u8(..3) > 0).then_some(found) })
+        }
         _ => {
             let reason = random.choice([Reason::ArtifactMissing, Reason::ArtifactUnavailable]).unwrap();
             Err(StoreFailure::Refused { reason, detail: text })
