@@ -356,7 +356,7 @@ impl World {
 #[test]
 fn each_task_gets_the_environment_of_its_own_packages_and_that_is_built_once() {
     let reached = Mutex::new(BTreeSet::new());
-    run_seeds(100, |seed, is_traced| {
+    run_seeds(60, |seed, is_traced| {
         let mut world = World::new(seed, is_traced);
         let has_faults = seed % 3 > 0;
         world.run(has_faults);

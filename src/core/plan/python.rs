@@ -8,6 +8,9 @@ use super::results::normalise;
 use crate::api::{FieldError, InField, Python};
 use crate::model::python::{Declaration, Site};
 
+/// The build gets the list in one variable, as JSON, and Linux allows a variable 128 KiB.
+const MAX_BYTES_OF_PACKAGES: usize = 16 << 10;
+
 #[derive(Clone, Debug)]
 pub struct PythonPlan {
     pub declaration: Declaration,
@@ -51,6 +54,10 @@ fn file_path(written: &str) -> Result<String, String> {
 
 fn check_packages(packages: &[String]) -> Result<(), FieldError> {
     check_no_nul("python.packages", packages)?;
+    if packages.iter().map(String::len).sum::<usize>() > MAX_BYTES_OF_PACKAGES {
+        let message = format!("takes over {} KiB; use a requirements file", MAX_BYTES_OF_PACKAGES >> 10);
+        return Err(FieldError::new("python.packages", message));
+    }
     for (index, package) in packages.iter().enumerate() {
         if package.trim().is_empty() || package.trim_start().starts_with('-') || package.contains(['\n', '\r']) {
             let message = "must be one requirement, such as numpy>=2; for options, use a requirements file";

@@ -5,6 +5,7 @@ use super::policy::Policy;
 use super::step::StepPlan;
 use crate::model::amounts::ResourceKind;
 use crate::model::ids::JobRef;
+use crate::model::python::Declaration;
 use crate::model::time::seconds;
 
 fn plan(yaml: &str) -> Result<Plan, String> {
@@ -49,7 +50,7 @@ fn digests_are_the_same_in_every_release() {
 fn only_what_a_step_does_is_its_work() {
     let script_with = |fields: &str| step(&format!("script: x, {fields}")).unwrap();
     let base = script_with("");
-    for same in ["env: []", "resources: {cpu: 1000m, memory: 1024Mi}", "when: Succeeded", "retries: {}"] {
+    for same in ["python: {}", "env: []", "resources: {cpu: 1000m, memory: 1024Mi}", "when: Succeeded", "retries: {}"] {
         let edited = script_with(same);
         assert!(edited.work_hash == base.work_hash && edited.settings_hash == base.settings_hash, "{same}");
     }
@@ -64,10 +65,46 @@ fn only_what_a_step_does_is_its_work() {
         let edited = script_with(how);
         assert!(edited.work_hash == base.work_hash && edited.settings_hash != base.settings_hash, "{how}");
     }
-    for what in
-        ["image: i", "env: [{name: A}]", "files: [{configMap: c}]", "fetch: [{uri: 'http://h/f'}]", "runAsUser: nobody"]
-    {
+    for what in [
+        "python: {project: .}",
+        "image: i",
+        "env: [{name: A}]",
+        "files: [{configMap: c}]",
+        "fetch: [{uri: 'http://h/f'}]",
+        "runAsUser: nobody",
+    ] {
         assert_ne!(script_with(what).work_hash, base.work_hash, "{what}");
+    }
+}
+
+#[test]
+fn a_step_takes_the_python_of_the_defaults_unless_it_has_its_own() {
+    let plan = plan(
+        "{defaults: {python: {project: ./lib/}},
+          steps: [{name: a, script: x}, {name: b, script: x, python: {packages: [numpy]}}, {name: c, image: i, python: {}}]}",
+    );
+    let steps = plan.unwrap().steps;
+    assert_eq!(
+        Vec::from_iter(steps.iter().map(|step| step.python.as_ref().map(|python| python.declaration.clone()))),
+        [Some(Declaration::Project("lib".into())), Some(Declaration::Packages(vec!["numpy".into()])), None]
+    );
+}
+
+#[test]
+fn a_python_that_cannot_be_built_or_given_names_its_field() {
+    let many = format!("script: x, python: {{packages: [{}]}}", vec!["n".repeat(1000); 17].join(","));
+    for (fields, says) in [
+        ("script: x, python: {project: ., script: a.py}", "steps[0].python must have only one"),
+        ("script: x, python: {project: /home/me}", "python.project must be relative"),
+        ("script: x, python: {requirements: ../r.txt}", "python.requirements"),
+        ("script: x, python: {script: .}", "python.script is a folder"),
+        ("script: x, python: {packages: [numpy, --pre]}", "python.packages[1] must be one requirement"),
+        (&many, "python.packages takes over 16 KiB"),
+        ("image: i, python: {project: .}", "set command, or python: {}"),
+        ("script: x, python: {project: .}, groups: [{name: a, image: i}, {name: b}]", "different images"),
+    ] {
+        let problem = step(fields).unwrap_err();
+        assert!(problem.contains(says), "{problem}");
     }
 }
 

@@ -20,7 +20,8 @@ struct Field {
 const LIST: Field =
     Field { path: &[], can_be_default: true, most_items: 1, longest_text: 200, item: Value::String, is_map: false };
 
-const FIELDS: [Field; 17] = [
+const FIELDS: [Field; 18] = [
+    Field { path: &["python", "packages"], most_items: 256, longest_text: 1000, ..LIST },
     Field { path: &["args"], can_be_default: false, most_items: 4096, longest_text: 100_000, ..LIST },
     Field { path: &["array", "values"], can_be_default: false, most_items: 10_000, longest_text: 40_000, ..LIST },
     Field { path: &["agentSelector"], most_items: 32, longest_text: 100_000, is_map: true, ..LIST },

@@ -128,7 +128,7 @@ pub fn apply_end(
     }
 
     let step = &mut status.steps[position];
-    if environment::take_end(step, &task, outcome) {
+    if environment::take_end(step, step_plan, &task, outcome) {
         return None;
     }
     let (task, outcome) = helpers::deciding_end(step, task, outcome.clone(), &mut status.detached_tasks)?;

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::outcome::{COULD_NOT_START, Outcome, Verdict};
-use crate::jobs::summary::step::set_waiting;
+use crate::jobs::summary::step::{set_queued, set_waiting};
 use gpujob_contract::instructions::{Environment, Given, GivenTree};
 use gpujob_contract::python::Platform;
 use gpujob_core::api::{PythonStatus, Reason, StepStatus, TaskRecord};
@@ -131,7 +131,7 @@ pub fn explain_build(outcome: Outcome, task: &TaskRecord) -> Outcome {
 }
 
 /// Takes in a task's end, as far as it concerns the environment. Returns whether the end needs no further decision.
-pub fn take_end(step: &mut StepStatus, task: &TaskRecord, outcome: &Outcome) -> bool {
+pub fn take_end(step: &mut StepStatus, plan: Option<&StepPlan>, task: &TaskRecord, outcome: &Outcome) -> bool {
     // A task that was launched before the last build did not have that build's environment to choose from.
     let has_had_every_environment = step.ended_build().is_none_or(|build| build.id.launch() < task.id.launch());
     if let (Reason::OtherPlatform, true, Some(python)) = (&outcome.reason, has_had_every_environment, &mut step.python)
@@ -141,7 +141,9 @@ pub fn take_end(step: &mut StepStatus, task: &TaskRecord, outcome: &Outcome) -> 
     let has_succeeded = outcome.verdict == Verdict::Succeeded;
     // A failed build must not stop an array's running indexes. The build is repeated when those have ended.
     let is_beside_work = step.has_tasks_under_way() || step.is_finished();
-    if !task.builds_environment || !(has_succeeded || is_beside_work) {
+    // Nor does a build fail its step if the job has a new upload by now, which may have mended the cause.
+    let is_outdated = plan.is_some_and(|plan| plan.upload != task.upload);
+    if !task.builds_environment || !(has_succeeded || is_beside_work || is_outdated) {
         return false;
     }
     step.tasks.retain(|other| other.id != task.id);
@@ -149,9 +151,11 @@ pub fn take_end(step: &mut StepStatus, task: &TaskRecord, outcome: &Outcome) -> 
         let build = TaskRecord { has_unsaved_results: has_succeeded, unreachable_time: None, ..task.clone() };
         python.build = Some(Box::new(build));
     }
-    if !is_beside_work {
+    if has_succeeded && !is_beside_work {
         let detail = format!("waits while its Python environment is saved from {}", task.host);
         set_waiting(step, Reason::BuildingEnvironment, &detail);
+    } else if !is_beside_work {
+        set_queued(step);
     }
     true
 }
