@@ -39,6 +39,15 @@ static NVIDIA_DRIVER: LazyLock<PathBuf> = LazyLock::new(|| {
     HOME.join("nvidia")
 });
 
+static PYTHON_TOOLS: LazyLock<PathBuf> = LazyLock::new(|| {
+    let recipe = include_str!("../support/install-python.sh");
+    install_once(
+        &HOME,
+        &Part { what: "uv and setuptools", script: "install-python.sh", record: "python-from", recipe },
+    );
+    HOME.join("python")
+});
+
 struct Part<'a> {
     what: &'a str,
     /// Gets the testbed's home as its argument.
@@ -64,6 +73,11 @@ fn install_once(home: &Path, part: &Part) {
 /// The folder that `support/nvidia/build.sh` fills.
 pub(crate) fn nvidia_driver() -> &'static Path {
     &NVIDIA_DRIVER
+}
+
+/// The folder that `support/install-python.sh` fills.
+pub(crate) fn python_tools() -> &'static Path {
+    &PYTHON_TOOLS
 }
 
 /// An installed program, such as `kubectl`.

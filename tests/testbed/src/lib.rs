@@ -19,6 +19,7 @@ mod port;
 mod process;
 pub mod protobuf;
 pub mod proxy;
+pub mod python_index;
 pub mod recordio;
 pub mod registry;
 mod s3;
