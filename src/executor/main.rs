@@ -16,6 +16,7 @@ mod folder;
 mod gpus;
 mod http;
 mod processes;
+mod python;
 mod reader;
 mod results;
 mod step;

@@ -9,9 +9,9 @@ mod location;
 mod placing;
 mod record;
 mod staging;
-mod store;
+pub mod store;
 pub mod tree;
-mod unpack;
+pub mod unpack;
 mod uses;
 mod writer;
 
@@ -34,7 +34,7 @@ use lender::Borrower;
 use record::{Checksums, Record, Transfer};
 use staging::with_temporary_folder;
 pub use staging::{is_own_name, write_file};
-use store::{Store, Unreadable};
+use store::{Store, Subject, Unreadable};
 use tree::At;
 
 pub struct Prepared {
@@ -89,7 +89,7 @@ fn fill(sandbox: &Path, task_id: &str, contents: &Contents, logs: &MesosLogs) ->
         } else {
             uses::unpack_in_place(used, &store, &directory, &contents.mounts)
         };
-        placed.map_err(|error| Unreadable::name_artifact(error, &used.path))?;
+        placed.map_err(|error| Unreadable::name(error, Subject::Artifact(used.path.clone())))?;
     }
     for file in &contents.files {
         task.unlink_parents(&file.path)?;
@@ -201,7 +201,8 @@ impl<'a> Task<'a> {
     }
 }
 
-fn ending_for(error: io::Error) -> Ending {
+/// The ending of a task whose files cannot be put in place.
+pub fn ending_for(error: io::Error) -> Ending {
     if let Some(unreadable) = Unreadable::within(&error) {
         return unreadable.ending();
     }

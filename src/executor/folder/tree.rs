@@ -159,6 +159,18 @@ pub fn unlock_folders(top: &Path) {
     }
 }
 
+/// Protects everything below `folder`. The folder itself stays writable, since only then can it move to another parent.
+pub fn make_read_only(folder: &Path) -> io::Result<()> {
+    for found in Walk::new(folder) {
+        let (path, metadata) = found?;
+        if !metadata.is_symlink() && !path.as_os_str().is_empty() {
+            let path = folder.join(path);
+            fs::set_permissions(&path, Permissions::from_mode(metadata.mode() & 0o555)).at("protect", &path)?;
+        }
+    }
+    Ok(())
+}
+
 /// Removes a file, a link or a whole folder, if it exists.
 pub fn remove(path: &Path) -> io::Result<()> {
     let removed = if is_real_folder(path) {

@@ -3,10 +3,10 @@
 //! In a workspace the path is a link, `PATH -> .gpujob-use-PATH_HASH-DIGEST/NAME`. The hidden folder is at the
 //! workspace's top, and gets its name only when it is complete. So tasks share one copy, and any of them can be killed.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use gpujob_contract::digest::ContentDigest;
@@ -123,7 +123,8 @@ impl Versions<'_> {
             let staging = staging::path_in(self.workspace, task_id);
             unpacked = staging::with_temporary_folder(&staging, || {
                 unpack::artifact(store.open_tree(&used.tree)?, &staging, self.name(), &[])?;
-                make_read_only(&staging)?;
+                // Retries and later steps get the same copy, so a step that changed the copy would change their input.
+                tree::make_read_only(&staging)?;
                 tree::move_if_absent(&staging, &folder).map(drop)
             });
         }
@@ -131,19 +132,6 @@ impl Versions<'_> {
         unpacked?;
         if is_complete() { Ok(()) } else { Err(io::Error::from(ErrorKind::AlreadyExists)).at("create", &folder) }
     }
-}
-
-/// Retries and later steps get the same copy, so a step that changed the copy would change their input.
-fn make_read_only(folder: &Path) -> io::Result<()> {
-    for found in tree::Walk::new(folder) {
-        let (path, metadata) = found?;
-        // The folder itself stays writable, since only then can it be renamed.
-        if !metadata.is_symlink() && !path.as_os_str().is_empty() {
-            let path = folder.join(path);
-            fs::set_permissions(&path, Permissions::from_mode(metadata.mode() & 0o555)).at("protect", &path)?;
-        }
-    }
-    Ok(())
 }
 
 fn relative_path(used: &Use) -> io::Result<PathBuf> {

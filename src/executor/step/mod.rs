@@ -33,6 +33,7 @@ use self::output::Output;
 use self::setup::{HEARTBEAT_FILE, Launch};
 use self::vitals::PeakMemory;
 use crate::channel::{self, Event, Order, Receiver, Sender, StopCause};
+use crate::folder::store::Store;
 use crate::processes::{Child, Children, failure_to_start};
 use crate::results::Stager;
 use crate::{enter, folder};
@@ -131,11 +132,12 @@ impl Step {
     async fn prepare_and_run(&self, orders: &mut Receiver) -> Outcome {
         let (sandbox, task_id) = (self.sandbox.clone(), self.task_id.clone());
         let Instructions { contents, program, .. } = self.instructions.clone();
+        let note = self.output.note_from_thread();
         let preparation = spawn_blocking(move || {
             let prepared = folder::prepare(&sandbox, &task_id, &contents)?;
             let Some(program) = program else { return Ok((None, None, prepared.kept)) };
-            let launch = setup::set_up(&sandbox, &task_id, prepared.directory, &program)
-                .map_err(|error| Ending::NotStarted { why: format!("{error:#}") })?;
+            let store = Store::new(&sandbox, contents.store_authorities.as_deref());
+            let launch = setup::set_up(&sandbox, &task_id, prepared.directory, &program, store, &note)?;
             let directory = &launch.surroundings.directory;
             let stager = program.staging.map(|staging| Stager::new(&sandbox, directory, &contents, staging));
             Ok((Some(launch), stager, prepared.kept))

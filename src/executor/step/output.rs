@@ -57,6 +57,16 @@ impl Output {
         (&self.stderr).write_all(format!("{line}\n").as_bytes()).ok();
     }
 
+    /// Returns a function that does what `note` does, for another thread.
+    pub fn note_from_thread(&self) -> impl Fn(&str) + use<> {
+        let stderr = self.stderr.try_clone();
+        move |line| {
+            if let Ok(mut stderr) = stderr.as_ref() {
+                stderr.write_all(format!("{line}\n").as_bytes()).ok();
+            }
+        }
+    }
+
     pub fn last_written(&self) -> Instant {
         *self.last_written.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -13,8 +13,10 @@ use nix::unistd::{AccessFlags, access, geteuid};
 
 use super::driver;
 use crate::enter::Surroundings;
-use crate::folder;
+use crate::folder::{self, store::Store};
+use crate::python::{Installer, Lease};
 use gpujob_contract::instructions::{Action, Program, Script, ScriptPlace};
+use gpujob_contract::report::Ending;
 use gpujob_contract::sandbox::{OUTPUTS_FOLDER, OWN_FOLDER, WORK_FOLDER};
 
 pub const HEARTBEAT_FILE: &str = ".gpujob.task/heartbeat";
@@ -30,20 +32,46 @@ pub struct Launch {
     pub temporary_file: Option<PathBuf>,
     /// Why the program could not use its GPUs.
     pub driver_problem: Option<String>,
+    /// Keeps the program's Python environment in the agent's cache.
+    _python_lease: Option<Lease>,
 }
 
-pub fn set_up(sandbox: &Path, task_id: &str, directory: PathBuf, program: &Program) -> Result<Launch> {
+/// `note` adds a line to the task's log.
+pub fn set_up(
+    sandbox: &Path,
+    task_id: &str,
+    directory: PathBuf,
+    program: &Program,
+    store: Store,
+    note: &dyn Fn(&str),
+) -> Result<Launch, Ending> {
+    let not_started = |error: anyhow::Error| Ending::NotStarted { why: format!("{error:#}") };
     if let Some(wanted) = program.shared_memory_mib {
-        check_shared_memory(wanted)?;
+        check_shared_memory(wanted).map_err(not_started)?;
     }
     raise_limits();
-    let variables = variables(sandbox, &directory, program).context("its sandbox cannot be written to")?;
+    let variables =
+        variables(sandbox, &directory, program).context("its sandbox cannot be written to").map_err(not_started)?;
     let driver_problem = driver::check(&variables, program).err();
-    let surroundings = Surroundings { directory, variables };
-    let mut launch = Launch { argv: Vec::new(), surroundings, temporary_file: None, driver_problem };
+    let mut surroundings = Surroundings { directory, variables };
+    let python_lease = match &program.python {
+        Some(python) if driver_problem.is_none() => {
+            Installer { sandbox, store, own_variables: &program.variables, note }.install(python, &mut surroundings)?
+        }
+        _ => None,
+    };
+    // The time that an environment takes to arrive does not count against the limit.
+    if let Some(limit) = program.time_limit {
+        let deadline = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + limit;
+        surroundings.variables.insert("GPUJOB_DEADLINE".into(), deadline.as_secs().to_string().into());
+    }
+    let mut launch =
+        Launch { argv: Vec::new(), surroundings, temporary_file: None, driver_problem, _python_lease: python_lease };
     match &program.action {
         Action::Command(argv) => launch.argv.clone_from(argv),
-        Action::Script(script) => launch.add_script(sandbox, task_id, script).context("its script cannot be saved")?,
+        Action::Script(script) => {
+            launch.add_script(sandbox, task_id, script).context("its script cannot be saved").map_err(not_started)?;
+        }
     }
     Ok(launch)
 }
@@ -97,10 +125,6 @@ fn variables(sandbox: &Path, directory: &Path, program: &Program) -> Result<BTre
     if program.idle_timeout.is_some() {
         fs::write(sandbox.join(HEARTBEAT_FILE), "")?;
         variables.insert("GPUJOB_HEARTBEAT".into(), sandbox.join(HEARTBEAT_FILE).into());
-    }
-    if let Some(limit) = program.time_limit {
-        let deadline = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + limit;
-        variables.insert("GPUJOB_DEADLINE".into(), deadline.as_secs().to_string().into());
     }
     Ok(variables)
 }

@@ -1,4 +1,4 @@
-//! Why an upload or an artifact cannot be read, in words that name the fix.
+//! Why an upload, an artifact or an environment cannot be read, in words that name the fix.
 
 use std::fmt;
 use std::io::{self, ErrorKind};
@@ -9,8 +9,15 @@ use gpujob_contract::report::Ending;
 #[derive(Debug)]
 pub struct Unreadable {
     cause: Cause,
-    /// Where the artifact was to go. `None` for an upload.
-    artifact: Option<String>,
+    subject: Subject,
+}
+
+#[derive(Debug)]
+pub enum Subject {
+    Upload,
+    /// With the path that the artifact was to go to.
+    Artifact(String),
+    Environment,
 }
 
 #[derive(Debug)]
@@ -27,7 +34,7 @@ pub enum Cause {
 
 impl From<Cause> for io::Error {
     fn from(cause: Cause) -> Self {
-        Self::other(Unreadable { cause, artifact: None })
+        Self::other(Unreadable { cause, subject: Subject::Upload })
     }
 }
 
@@ -56,10 +63,10 @@ impl Unreadable {
         error.get_ref()?.downcast_ref()
     }
 
-    /// Makes a store's error speak of the artifact that was to go to `path`. Any other error stays as it is.
-    pub fn name_artifact(mut error: io::Error, path: &str) -> io::Error {
+    /// Makes a store's error speak of `subject`, and not of the upload. Any other error stays as it is.
+    pub fn name(mut error: io::Error, subject: Subject) -> io::Error {
         if let Some(unreadable) = error.get_mut().and_then(|cause| cause.downcast_mut::<Self>()) {
-            unreadable.artifact = Some(path.into());
+            unreadable.subject = subject;
         }
         error
     }
@@ -76,14 +83,18 @@ impl Unreadable {
 
 impl fmt::Display for Unreadable {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let subject = match &self.artifact {
-            Some(path) => format!("the artifact for {path:.100}"),
-            None => "the upload".into(),
+        let subject = match &self.subject {
+            Subject::Upload => "the upload".into(),
+            Subject::Artifact(path) => format!("the artifact for {path:.100}"),
+            Subject::Environment => "the Python environment".into(),
         };
-        let renewal = match (&self.artifact, &self.cause) {
-            (Some(_), _) => "make it again with `gpujob retry --from` the step that made it",
-            (None, Cause::Damaged(_)) => "change one of its files, and send it again with `gpujob run --upload`",
-            (None, _) => "send it again with `gpujob run --upload`",
+        let renewal = match (&self.subject, &self.cause) {
+            (Subject::Environment, _) => "change the step's packages to have another one built",
+            (Subject::Artifact(_), _) => "make it again with `gpujob retry --from` the step that made it",
+            (Subject::Upload, Cause::Damaged(_)) => {
+                "change one of its files, and send it again with `gpujob run --upload`"
+            }
+            (Subject::Upload, _) => "send it again with `gpujob run --upload`",
         };
         match &self.cause {
             Cause::Damaged(what) => write!(formatter, "{subject} is damaged: {what}; {renewal}"),

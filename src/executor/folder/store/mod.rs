@@ -1,4 +1,4 @@
-//! Reads uploads and artifacts from the store. No error has a ticket's path or URL, since either grants access.
+//! Reads uploads, artifacts and environments from the store. No error has a ticket's path or URL, since either grants access.
 
 mod download;
 mod failure;
@@ -19,7 +19,7 @@ use gpujob_contract::instructions::{Given, GivenTree, Source};
 
 use self::download::{Download, Patience, Settings};
 use self::failure::folder_failure;
-pub use self::failure::{Unreadable, damaged};
+pub use self::failure::{Subject, Unreadable, damaged};
 use self::ticket::Ticket;
 pub use self::trees::StoredTree;
 

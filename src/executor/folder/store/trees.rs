@@ -40,6 +40,11 @@ impl StoredTree {
         self.root.shape
     }
 
+    /// Does not count the trees that this one lists.
+    pub fn content_bytes(&self) -> u64 {
+        self.root.content_bytes()
+    }
+
     /// Succeeds only if every byte of the tree has been read and checked. An index's own entry, a `Kind::Tree`, is
     /// visited before the entries of that index's tree.
     pub fn read(self, visit: Visit) -> io::Result<()> {

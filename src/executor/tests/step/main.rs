@@ -1,6 +1,7 @@
 //! Runs real programs under `gpujob-executor step`, with this test in the place of the process that talks to Mesos.
 
 mod gpus;
+mod python;
 mod staging;
 
 use std::fs;
@@ -11,7 +12,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use gpujob_contract::instructions::{
-    Action, Check, Checks, Instructions, Probe, Program, Script, ScriptPlace, Timing, Warning, WarningSignal,
+    Action, Check, Checks, Contents, Instructions, Probe, Program, Script, ScriptPlace, Timing, Warning, WarningSignal,
 };
 use gpujob_contract::log::{Entries, Entry, Stream};
 use gpujob_contract::outputs::Output;
@@ -49,6 +50,14 @@ impl Step {
     }
 
     fn start_on_path(program: Program, grace: Duration, path: &str) -> Self {
+        Self::launch(Instructions { program: Some(program), grace, ..Instructions::default() }, path)
+    }
+
+    fn start_with_contents(program: Program, contents: Contents) -> Self {
+        Self::launch(Instructions { program: Some(program), contents, ..Instructions::default() }, "/usr/bin:/bin")
+    }
+
+    fn launch(instructions: Instructions, path: &str) -> Self {
         let dir = Workdir::default();
         let (socket, steps) = UnixStream::pair().unwrap();
         socket.set_read_timeout(Some(120 * SECOND)).unwrap();
@@ -57,7 +66,7 @@ impl Step {
         executor.env("MESOS_SANDBOX", &dir.path).stdin(OwnedFd::from(steps)).stdout(Stdio::null());
         let mut step = Self { process: executor.spawn().unwrap(), socket: BufReader::new(socket), dir };
         let secrets = vec!["hunter2".into()];
-        step.order(json!({"Run": Instructions { program: Some(program), secrets, grace, ..Instructions::default() }}));
+        step.order(json!({"Run": Instructions { secrets, ..instructions }}));
         step
     }
 
