@@ -1,0 +1,1 @@
+"""Runs Python functions and commands on the GPUs of a gpujob cluster."""
