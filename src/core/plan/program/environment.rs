@@ -14,7 +14,20 @@ use gpujob_contract::python::{
     DESCRIPTION_FILE, DIRECTORY_PLACEHOLDER, ENVIRONMENT, ENVIRONMENT_PLACEHOLDER, PROBE, VERSIONS,
 };
 
-const SCRIPT: &str = include_str!("build_environment.py");
+const MODULES: [(&str, &str); 11] = [
+    ("__main__.py", include_str!("build_environment/__main__.py")),
+    ("build.py", include_str!("build_environment/build.py")),
+    ("distributions.py", include_str!("build_environment/distributions.py")),
+    ("editable.py", include_str!("build_environment/editable.py")),
+    ("install.py", include_str!("build_environment/install.py")),
+    ("interpreter.py", include_str!("build_environment/interpreter.py")),
+    ("lock.py", include_str!("build_environment/lock.py")),
+    ("package_index.py", include_str!("build_environment/package_index.py")),
+    ("portable.py", include_str!("build_environment/portable.py")),
+    ("uv_download.py", include_str!("build_environment/uv_download.py")),
+    ("uv_program.py", include_str!("build_environment/uv_program.py")),
+];
+const PROGRAM_PATH: &str = ".gpujob-python/program";
 const ENVIRONMENT_PATH: &str = ".gpujob-python/environment";
 const VERSIONS_PATH: &str = ".gpujob-python/versions.txt";
 const EARLIER_VERSIONS_PATH: &str = ".gpujob-python/earlier.txt";
@@ -23,7 +36,7 @@ const EARLIER_VERSIONS_PATH: &str = ".gpujob-python/earlier.txt";
 pub fn as_step(step: &StepPlan, inputs: &Inputs) -> (StepPlan, Inputs) {
     let artifacts = [(ENVIRONMENT.into(), ENVIRONMENT_PATH.into()), (VERSIONS.into(), VERSIONS_PATH.into())].into();
     let build = StepPlan {
-        action: Action::Script(format!("#!python3 -I\n{SCRIPT}")),
+        action: Action::Command(["python3", "-I", PROGRAM_PATH].map(String::from).into()),
         results: Some(Arc::new(ResultsPlan { artifacts, ..ResultsPlan::default() })),
         kind: StepKind::Single,
         python: None,
@@ -50,6 +63,7 @@ pub fn as_step(step: &StepPlan, inputs: &Inputs) -> (StepPlan, Inputs) {
         "earlierVersions": earlier.is_some().then_some(EARLIER_VERSIONS_PATH),
     });
     inputs.environment.insert("GPUJOB_PYTHON_BUILD".into(), order.to_string());
+    inputs.files.extend(MODULES.map(|(name, text)| (format!("{PROGRAM_PATH}/{name}"), text.into())));
     inputs.uses =
         Vec::from_iter(earlier.map(|tree| GivenArtifact { path: EARLIER_VERSIONS_PATH.into(), index: None, tree }));
     for (key, variable) in [("username", "GPUJOB_PYTHON_INDEX_USERNAME"), ("password", "GPUJOB_PYTHON_INDEX_PASSWORD")]

@@ -32,7 +32,8 @@ def build_environment(build: Build) -> None:
 
     versions = portable.finish(build, python)
     build.versions.write_text(versions, encoding="utf-8")
-    print(versions, end="")
+    # The output of `gpujob run -- COMMAND` includes the build's, and its stdout must be the command's alone.
+    print(versions, end="", file=sys.stderr)
 
 
 def main() -> None:

@@ -1,1 +1,0 @@
-raise SystemExit("there is no builder")
