@@ -12,6 +12,8 @@ use gpujob_client::access::protocol::{FreeRequest, Freed, JobStorage, StorageUsa
 use gpujob_client::storage::{Storage, deleted_jobs};
 use gpujob_core::inspect::text::{counted, sanitize};
 
+const CACHE_CONTENTS: &str = "results and Python environments";
+
 #[derive(Args)]
 #[command(group(ArgGroup::new("deletion").multiple(true)))]
 pub struct Flags {
@@ -21,7 +23,7 @@ pub struct Flags {
     /// The same for all deleted jobs
     #[arg(long, group = "deletion")]
     deleted: bool,
-    /// Empty the cache, so that cached steps run again
+    /// Empty the cache, so that cached steps run again and Python environments are built again
     #[arg(long, group = "deletion")]
     cache: bool,
     /// Delete the uploads that no job names, except those of the last 15 minutes
@@ -79,7 +81,8 @@ fn losses(usage: &StorageUsage, jobs: &[&JobStorage], request: &FreeRequest) -> 
         |job: &&JobStorage| Loss { what: format!("the results of the deleted job {}", job.name), bytes: job.bytes };
     let mut losses = Vec::from_iter(jobs.iter().map(of_job));
     if request.cache {
-        losses.push(Loss { what: counted(usage.cache.count, "cached result"), bytes: usage.cache.bytes });
+        let what = format!("the cache of {CACHE_CONTENTS}, with {}", counted(usage.cache.count, "item"));
+        losses.push(Loss { what, bytes: usage.cache.bytes });
     }
     if request.unused_uploads {
         let StoredItems { count, bytes } = usage.unused_uploads;
@@ -104,7 +107,7 @@ fn draw(usage: &StorageUsage, canvas: Canvas) -> Vec<String> {
         [name.into(), items.count.to_string(), size(items.bytes), remark]
     };
     let unused = format!("{} unused ({})", usage.unused_uploads.count, size(usage.unused_uploads.bytes));
-    let mut others = vec![row("cache", usage.cache, String::new()), row("uploads", usage.uploads, unused)];
+    let mut others = vec![row("cache", usage.cache, CACHE_CONTENTS.into()), row("uploads", usage.uploads, unused)];
     if usage.other_bytes > 0 {
         let remark = "saves and uploads, under way or given up";
         others.push(["unfinished".into(), "-".into(), size(usage.other_bytes), remark.into()]);
@@ -165,7 +168,7 @@ mod tests {
                 "c    200 B  exists",
                 "",
                 "ALSO        COUNT  SIZE",
-                "cache       1      200 B",
+                "cache       1      200 B  results and Python environments",
                 "uploads     2      50 B   1 unused (20 B)",
                 "unfinished  -      50 B   saves and uploads, under way or given up",
                 "",

@@ -5,6 +5,7 @@
 
 pub mod lines;
 pub mod outputs;
+pub mod python;
 pub mod records;
 mod refusal;
 pub mod staged;

@@ -68,7 +68,7 @@ pub fn parse_manifest(bytes: &[u8]) -> Result<Manifest, Refusal> {
 }
 
 /// Takes the first tree of that name, so a tree that is repeated or not asked for is ignored.
-fn find_tree(manifest: &Manifest, artifact: Option<&str>) -> Option<Tree> {
+pub(super) fn find_tree(manifest: &Manifest, artifact: Option<&str>) -> Option<Tree> {
     let (position, tree) = manifest.trees.iter().enumerate().find(|(_, tree)| tree.artifact.as_deref() == artifact)?;
     Some(Tree { position, artifact: tree.artifact.clone(), shape: tree.shape, listing_bytes: tree.listing_bytes })
 }

@@ -7,7 +7,7 @@
 //! | `held/NAMESPACE/HEX` | Nothing. It says that the object is an upload, and its time says when that was last sent |
 //! | `parts/NAMESPACE.HEX.SIZE` | The parts of an upload that is on its way |
 //! | `archives/NAMESPACE/HEX.tar` | The tree of that digest as a tar archive, for Mesos's fetcher |
-//! | `records/NAMESPACE/JOB/UID/RUN/STEP/INDEX/LAUNCH` | A `Record`, in JSON |
+//! | `records/NAMESPACE/JOB/UID/RUN/STEP/INDEX/LAUNCH` | A `Record`, in JSON. The step `STEP.python` has the environments of `STEP` |
 //! | `cache/NAMESPACE/entries/HEX` | The `CacheEntry` for that key, with its job's uid |
 //! | `cache/NAMESPACE/hits/HEX` | Nothing. Its time is that of the entry's last hit |
 //! | `cache/NAMESPACE/last-runs/STEP/JOB` | A `LastRun`. The job `_any` stands for all jobs |

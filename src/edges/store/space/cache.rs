@@ -1,4 +1,4 @@
-//! The cache of steps' results, and the keys with which steps have last run.
+//! The cache of steps' results and Python environments, and the keys with which steps have last run.
 
 use object_store::PutPayload;
 use object_store::path::Path;
@@ -9,6 +9,7 @@ use crate::store::error::StoreError;
 use crate::store::folder::Durability;
 use gpujob_contract::digest::ContentDigest;
 use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::python;
 use gpujob_core::model::results::{CacheEntry, CacheKey, LastRun, Record};
 
 pub const ENTRIES: &str = "entries";
@@ -44,6 +45,9 @@ impl Space {
         let entry = CacheEntry { job: job.name.clone(), step: step.into(), record: record.clone() };
         let stored = StoredEntry { job_uid: job.uid.as_str().into(), entry };
         self.put_json(&self.cache_key(ENTRIES, key.digest), &stored).await?;
+        if python::is_record_step(step) {
+            return Ok(());
+        }
         self.put_last_run(job, step, key).await
     }
 
@@ -62,8 +66,13 @@ impl Space {
 
     /// Makes a hit count as the step's last run, and as a use of the entry.
     pub async fn note_hit(&self, job: &JobRef, step: &str, key: &CacheKey) -> Result<(), StoreError> {
-        self.store.put(&self.cache_key(HITS, key.digest), PutPayload::new(), Durability::Unsynced).await?;
+        self.note_use(key.digest).await?;
         self.put_last_run(job, step, key).await
+    }
+
+    /// Keeps the entry for another period of retention.
+    pub async fn note_use(&self, key: ContentDigest) -> Result<(), StoreError> {
+        self.store.put(&self.cache_key(HITS, key), PutPayload::new(), Durability::Unsynced).await
     }
 
     /// The last run of the step in a job of this name, or else in any job.

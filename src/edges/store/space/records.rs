@@ -11,6 +11,7 @@ use crate::store::error::StoreError;
 use crate::store::pins::Pin;
 use crate::store::requests::Listed;
 use gpujob_core::model::ids::{JobRef, JobUid};
+use gpujob_core::model::python;
 use gpujob_core::model::results::{CacheKey, Record, RecordPlace};
 use gpujob_core::model::time::Moment;
 
@@ -109,10 +110,11 @@ impl Space {
         Ok(true)
     }
 
-    /// The records are in no particular order.
+    /// The records are in no particular order. Those of Python environments are left out, since they are no results.
     pub async fn records(&self, scope: &RecordScope<'_>) -> Result<Vec<ListedRecord>, StoreError> {
         let listed = self.store.list(scope.prefix(&self.namespace)).try_filter(|object| ready(self.owns(&object.head)));
-        listed.try_filter_map(|object| ready(Ok(ListedRecord::of(&object)))).try_collect().await
+        let records = listed.try_filter_map(|object| ready(Ok(ListedRecord::of(&object))));
+        records.try_filter(|record| ready(!python::is_record_step(&record.place.step))).try_collect().await
     }
 
     pub async fn record(&self, job: &JobRef, place: &RecordPlace) -> Result<Option<Record>, StoreError> {

@@ -31,7 +31,7 @@ pub struct Usage {
 #[derive(Debug, PartialEq)]
 pub struct JobUsage {
     pub job: JobRef,
-    /// Its artifacts, its changed files, and the uploads that those were made with.
+    /// Its artifacts, its changed files, its Python environments, and the uploads that its results were made with.
     pub bytes: u64,
 }
 

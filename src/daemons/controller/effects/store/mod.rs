@@ -4,9 +4,11 @@
 //! the store's thread.
 
 mod arrays;
+mod environments;
 mod failure;
 mod lanes;
 mod logs;
+mod reading;
 mod references;
 mod requests;
 mod save;

@@ -1,10 +1,9 @@
 //! Answers a job's requests to the store.
 
-use futures::TryStreamExt;
-
 use super::failure::{Failure, LONG_CALL, SHORT_CALL, in_time};
+use super::reading::read_range;
 use super::worker::Worker;
-use super::{arrays, save};
+use super::{arrays, environments, save};
 use gpujob_contract::digest::ContentDigest;
 use gpujob_core::model::ids::JobRef;
 use gpujob_core::model::results::{CacheKey, RecordPlace};
@@ -25,9 +24,8 @@ pub async fn answer(
         StoreAction::Gather(request) => Box::pin(arrays::gather(worker, space, job, request)).await,
         StoreAction::LookUp { place, key } => Box::pin(look_up(worker, space, job, place, key)).await,
         StoreAction::ReadLines(digest) => Box::pin(read_lines(worker, space, *digest)).await,
-        StoreAction::FindEnvironment(_) | StoreAction::SaveEnvironment(_) => {
-            Err(StoreFailure::Store("the store keeps no environments".into()).into())
-        }
+        StoreAction::FindEnvironment(request) => Box::pin(environments::find(worker, space, job, request)).await,
+        StoreAction::SaveEnvironment(request) => Box::pin(environments::save(worker, space, job, request)).await,
     }
 }
 
@@ -61,13 +59,5 @@ async fn read_lines(worker: &Worker, space: &Space, digest: ContentDigest) -> Re
     let size = root.content_bytes();
     lines::check_tree(root.shape, size)?;
     let _permits = worker.lanes.reads(size).acquire(&space.namespace).await;
-    let read = async {
-        let mut file = Vec::with_capacity(size as usize);
-        let mut contents = space.read_contents(&root, 0..size);
-        while let Some(bytes) = contents.try_next().await? {
-            file.extend_from_slice(&bytes);
-        }
-        Ok(file)
-    };
-    Ok(StoreAnswer::Lines(lines::values_of(&in_time(SHORT_CALL, read).await?)?))
+    Ok(StoreAnswer::Lines(lines::values_of(&read_range(space, &root, 0..size).await?)?))
 }

@@ -19,7 +19,7 @@ use gpujob_edges::store::Space;
 
 /// A collection can take a blob between the blob's writing and the record's. The next try writes that blob again.
 pub const TRIES: usize = 2;
-const LOST_AGAIN: &str = "the store loses files as soon as they are saved; check that nothing else deletes from it";
+pub const LOST_AGAIN: &str = "the store loses files as soon as they are saved; check that nothing else deletes from it";
 
 /// Where a task's changed files are.
 enum ChangeSource {
@@ -205,7 +205,7 @@ async fn store_trees(
     }
 }
 
-async fn put_record(
+pub async fn put_record(
     space: &Space,
     job: &JobRef,
     place: &RecordPlace,

@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use bytes::Bytes;
 use futures::TryStreamExt;
-use serde_json::json;
+use serde_json::{Value, json};
 use testbed::Workdir;
 use testbed::protobuf::{bytes, bytes_field, number};
 use tokio::net::TcpListener;
@@ -19,17 +19,21 @@ use super::worker::Worker;
 use super::{references, requests, save};
 use gpujob_contract::digest::ContentDigest;
 use gpujob_contract::instructions::Given;
+use gpujob_contract::python::{DESCRIPTION_FILE, ENVIRONMENT, MAX_DESCRIPTION_BYTES, VERSIONS};
 use gpujob_contract::staging::{LARGE_FILE_BYTES, MANIFEST_FILE, START_FILE, large_file, pack_file};
-use gpujob_contract::tree::{Entry, Kind, encode_listing};
+use gpujob_contract::tree::{Entry, Kind, Root, Shape, encode_listing};
 use gpujob_core::api::{Indexes, Reason};
 use gpujob_core::model::ids::JobRef;
+use gpujob_core::model::python::{Declaration, Environments, record_step};
 use gpujob_core::model::references::ReferenceKind;
 use gpujob_core::model::results::{CacheKey, RecordPlace, UsedArtifact};
-use gpujob_core::model::store_requests::{Gather, Save, SavedOutputs, StoreAction, StoreAnswer, StoreFailure};
+use gpujob_core::model::store_requests::{
+    FindEnvironment, Gather, Save, SaveEnvironment, SavedOutputs, StoreAction, StoreAnswer, StoreFailure,
+};
 use gpujob_core::model::task::{LaunchedTask, SandboxAddress, TaskLabel};
 use gpujob_core::model::time::Moment;
 use gpujob_edges::mesos::http::{Credentials, Http};
-use gpujob_edges::store::{BucketSettings, Object, Space, Store};
+use gpujob_edges::store::{BucketSettings, Object, RecordScope, Space, Store};
 
 #[derive(Default)]
 struct Agent {
@@ -122,23 +126,68 @@ impl Bed {
 
     /// Stages these files as the artifact `model`.
     fn stage(&self, shape: &str, files: &[(&str, &[u8])]) {
-        let entry = |(path, content): &(&str, &[u8])| Entry {
-            path: (*path).into(),
-            kind: Kind::File { size: content.len() as u64, is_executable: false },
-        };
-        let mut pack = encode_listing(&Vec::from_iter(files.iter().map(entry)));
-        let trees = json!([{"artifact": "model", "shape": shape, "listing_bytes": pack.len()}]);
-        self.write(MANIFEST_FILE, json!({"trees": trees}).to_string());
+        self.write(MANIFEST_FILE, json!({"trees": [self.stage_tree(0, "model", shape, files)]}).to_string());
+    }
+
+    /// Returns what the manifest says of the tree.
+    fn stage_tree(&self, position: usize, artifact: &str, shape: &str, files: &[(&str, &[u8])]) -> Value {
+        let mut pack = encode_listing(&entries_of(files));
+        let tree = json!({"artifact": artifact, "shape": shape, "listing_bytes": pack.len()});
         let mut large_count = 0;
         for (_, content) in files {
             if (content.len() as u64) < LARGE_FILE_BYTES {
                 pack.extend(*content);
             } else {
-                self.write(&large_file(0, large_count), *content);
+                self.write(&large_file(position, large_count), *content);
                 large_count += 1;
             }
         }
-        self.write(&pack_file(0), pack);
+        self.write(&pack_file(position), pack);
+        tree
+    }
+
+    fn stage_environment(&self, description: &[u8], versions: &str) {
+        let trees = [
+            self.stage_tree(0, ENVIRONMENT, "Folder", &[("a", b"1"), (DESCRIPTION_FILE, description), ("z", b"2")]),
+            self.stage_tree(1, VERSIONS, "File", &[("versions.txt", versions.as_bytes())]),
+        ];
+        self.write(MANIFEST_FILE, json!({"trees": trees}).to_string());
+    }
+
+    async fn upload(&self, files: &[(&str, &[u8])]) -> ContentDigest {
+        let contents = Vec::from_iter(files.iter().flat_map(|(_, content)| *content).copied());
+        let root = Root::build(Shape::Folder, &entries_of(files), &contents[..], |_, _| Ok(())).unwrap();
+        self.space.put_object(root.encode().into()).await.unwrap()
+    }
+
+    async fn find_environment(&self, upload: ContentDigest) -> Result<StoreAnswer, StoreFailure> {
+        let find = FindEnvironment {
+            place: environment_place(0),
+            declaration: Declaration::Requirements("r.txt".into()),
+            basis: key().digest,
+            upload: Some(upload),
+            files: BTreeMap::new(),
+            variables: BTreeMap::new(),
+        };
+        self.ask(StoreAction::FindEnvironment(find)).await
+    }
+
+    async fn save_environment(
+        &self,
+        launch: u64,
+        key: ContentDigest,
+        known: Option<Environments>,
+    ) -> Result<Environments, StoreFailure> {
+        let save = SaveEnvironment { place: environment_place(launch), sandbox: self.address.clone(), key, known };
+        match self.ask(StoreAction::SaveEnvironment(save)).await? {
+            StoreAnswer::Environments { key: answered, found: Some(found) } if answered == key => Ok(found),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    fn lose(&self, digest: ContentDigest) {
+        let hex = digest.hex();
+        std::fs::remove_file(format!("{}/objects/team/{}/{hex}", self.folder, &hex[..2])).unwrap();
     }
 
     async fn ask(&self, action: StoreAction) -> Result<StoreAnswer, StoreFailure> {
@@ -169,6 +218,24 @@ impl Bed {
         };
         Some(self.contents(tree.digest).await)
     }
+}
+
+fn entries_of(files: &[(&str, &[u8])]) -> Vec<Entry> {
+    let entry = |(path, content): &(&str, &[u8])| Entry {
+        path: (*path).into(),
+        kind: Kind::File { size: content.len() as u64, is_executable: false },
+    };
+    files.iter().map(entry).collect()
+}
+
+fn environment_place(launch: u64) -> RecordPlace {
+    RecordPlace { step: record_step("train"), ..place(None, launch) }
+}
+
+fn description(python: &str) -> Vec<u8> {
+    json!({"platform": format!("cpython-{python}-x86_64-musl"), "templates": [], "site_packages": "lib"})
+        .to_string()
+        .into()
 }
 
 fn place(index: Option<u32>, launch: u64) -> RecordPlace {
@@ -343,4 +410,96 @@ async fn the_changes_of_a_killed_task_are_taken_from_its_working_directory() {
     let record = bed.space.record(&bed.job, &place(None, 1)).await.unwrap().unwrap();
     assert!(record.has_failed);
     assert_eq!(bed.contents(record.rows[0].changes.unwrap()).await, b"first second");
+}
+
+#[tokio::test]
+async fn a_saved_environment_is_found_after_an_edit_of_the_code_and_is_no_result() {
+    let mut bed = Bed::new().await;
+    let upload = bed.upload(&[("base.txt", b"numpy"), ("main.py", b"1"), ("r.txt", b"-r base.txt")]).await;
+    let Ok(StoreAnswer::Environments { key, found: None }) = bed.find_environment(upload).await else {
+        panic!("found")
+    };
+    bed.stage_environment(&description("3.12"), "numpy==2");
+    let saved = bed.save_environment(1, key, None).await.unwrap();
+    assert_eq!(bed.contents(saved.versions).await, b"numpy==2");
+    assert_eq!(Vec::from_iter(saved.by_platform.keys().map(|name| name.as_str())), ["cpython-3.12-x86_64-musl"]);
+    bed.agent.lock().unwrap().files.clear();
+    assert_eq!(bed.save_environment(1, key, None).await, Ok(saved.clone()));
+
+    bed.job.uid = "second".into();
+    let edited = bed.upload(&[("base.txt", b"numpy"), ("main.py", b"22"), ("r.txt", b"-r base.txt")]).await;
+    assert_eq!(bed.find_environment(edited).await, Ok(StoreAnswer::Environments { key, found: Some(saved.clone()) }));
+    assert!(std::fs::exists(format!("{}/cache/team/hits/{}", bed.folder, key.hex())).unwrap());
+    let other = bed.upload(&[("base.txt", b"torch"), ("r.txt", b"-r base.txt")]).await;
+    assert!(matches!(bed.find_environment(other).await, Ok(StoreAnswer::Environments { found: None, .. })));
+
+    let usage = bed.space.usage().await.unwrap();
+    assert!(usage.cache_entries == 1 && usage.cache_bytes > 0, "{usage:?}");
+    assert_eq!(Vec::from_iter(usage.jobs.iter().map(|job| job.bytes)), [usage.cache_bytes; 2]);
+    let scope = RecordScope { job_name: "job", job_uid: None, run: None, step: None, index: None };
+    assert!(bed.space.records(&scope).await.unwrap().is_empty());
+    assert!(!std::fs::exists(format!("{}/cache/team/last-runs", bed.folder)).unwrap());
+    assert_eq!(bed.worker.metrics.encode().matches("cache_lookups_total{").count(), 0);
+
+    bed.lose(saved.versions);
+    assert_eq!(bed.find_environment(edited).await, Ok(StoreAnswer::Environments { key, found: None }));
+}
+
+#[tokio::test]
+async fn a_missing_upload_is_waited_for_and_a_missing_file_is_refused() {
+    let bed = Bed::new().await;
+    assert!(matches!(bed.find_environment(key().digest).await, Err(StoreFailure::Store(_))));
+    let answer = bed.find_environment(bed.upload(&[("main.py", b"1")]).await).await;
+    assert!(matches!(answer, Err(StoreFailure::Refused { reason: Reason::EnvironmentFailed, .. })), "{answer:?}");
+    let archive = bed.space.put_object("an archive".into()).await.unwrap();
+    assert!(matches!(bed.find_environment(archive).await, Ok(StoreAnswer::Environments { found: None, .. })));
+}
+
+#[tokio::test]
+async fn environments_for_other_platforms_join_those_with_the_same_versions() {
+    let bed = Bed::new().await;
+    let build = async |launch, python, versions, known| {
+        bed.stage_environment(&description(python), versions);
+        bed.save_environment(launch, key().digest, known).await
+    };
+    let first = build(1, "3.10", "a==1", None).await.unwrap();
+    assert_eq!(build(2, "3.11", "a==1", None).await.unwrap().by_platform.len(), 2);
+    let third = build(3, "3.12", "a==1 b==1", Some(first.clone())).await.unwrap();
+    assert_eq!((third.versions, third.by_platform.len()), (first.versions, 3));
+
+    bed.lose(*third.by_platform.values().last().unwrap());
+    assert_eq!(build(4, "3.13", "a==1", Some(first)).await.unwrap().by_platform.len(), 2);
+    assert!(matches!(build(5, "3.14", "a==1", Some(third)).await, Err(StoreFailure::Gone(_))));
+    assert_eq!(build(6, "3.14", "a==2", None).await.unwrap().by_platform.len(), 1);
+}
+
+#[tokio::test]
+async fn a_record_of_another_key_at_the_same_place_is_not_taken_for_the_save() {
+    let bed = Bed::new().await;
+    bed.stage_environment(&description("3.12"), "a==1");
+    bed.save_environment(1, key().digest, None).await.unwrap();
+    bed.stage_environment(&description("3.12"), "b==1");
+    let saved = bed.save_environment(1, ContentDigest::of(b"other"), None).await.unwrap();
+    assert_eq!(bed.contents(saved.versions).await, b"b==1");
+}
+
+#[tokio::test]
+async fn a_forged_environment_is_refused_and_stays_out_of_the_cache() {
+    let bed = Bed::new().await;
+    let is_refused = async || {
+        let answer = bed.save_environment(1, key().digest, None).await;
+        matches!(answer, Err(StoreFailure::Refused { reason: Reason::EnvironmentFailed, .. }))
+    };
+    let too_large = [description("3.12"), vec![b' '; MAX_DESCRIPTION_BYTES as usize]].concat();
+    for forged in [b"{".to_vec(), description("3/../x"), too_large] {
+        bed.stage_environment(&forged, "");
+        assert!(is_refused().await);
+    }
+    let versions = bed.stage_tree(1, VERSIONS, "File", &[("versions.txt", b"")]);
+    let undescribed = bed.stage_tree(0, ENVIRONMENT, "Folder", &[("a", b"1")]);
+    for manifest in [json!({"trees": [undescribed, versions]}), json!({}), json!(1)] {
+        bed.write(MANIFEST_FILE, manifest.to_string());
+        assert!(is_refused().await, "{manifest}");
+    }
+    assert_eq!(bed.space.cache_entry(key().digest).await.unwrap(), None);
 }
