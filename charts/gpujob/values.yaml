@@ -57,6 +57,13 @@ modelAttribute: gpu_model
 logTail: true
 # How often the executor measures a running step's memory; 0 for never.
 memorySampleSeconds: 10
+# The package index for Python environments. Defaults to uv's. Its login goes in the Secret gpujob-python-index of each job's
+# namespace, with the keys username and password.
+pythonIndex: ""
+# A folder on every agent, which every user may write to, in which agents keep Python environments.
+pythonCache: "/var/tmp"
+# How much an agent keeps there for each Unix user.
+pythonCacheSize: "20Gi"
 
 # Where `gpujob executor --write` has installed the executor on every agent. Agents that authenticate executors need this.
 # Without it, agents fetch the executor from the controller, through a NodePort Service.

@@ -25,6 +25,9 @@
   "allow-host-path" (join "," .Values.allowHostPaths)
   "log-tail" .Values.logTail
   "memory-sample-seconds" (int .Values.memorySampleSeconds)
+  "python-index" .Values.pythonIndex
+  "python-cache" .Values.pythonCache
+  "python-cache-size" .Values.pythonCacheSize
   "image-proxy" $proxy.address
   "image-proxy-ca-file" (and $proxyCaSecret "/etc/gpujob/images-ca/ca.crt")
   "default-registry" (and $proxy.address $proxy.defaultRegistry)

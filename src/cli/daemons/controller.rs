@@ -1,6 +1,7 @@
 //! `gpujob controller`
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -10,6 +11,7 @@ use tokio::net::TcpListener;
 use super::executor_flags::ExecutorFlags;
 use super::flags::{LogFlags, StoreFlags};
 use super::image_flags::ImageProxyFlags;
+use super::python_flags::PythonFlags;
 use crate::shared::flags::{KubeFlags, MesosFlags, PolicyFlags, parse_dns_label};
 use crate::shared::signals::stop_signal;
 use gpujob_core::model::history::StoredRules;
@@ -96,6 +98,8 @@ pub struct Flags {
     executor: ExecutorFlags,
     #[command(flatten)]
     images: ImageProxyFlags,
+    #[command(flatten)]
+    python: PythonFlags,
 }
 
 fn parse_role(text: &str) -> Result<String, &'static str> {
@@ -146,6 +150,7 @@ async fn build_controller(
         cannot_reserve: roles == ["*"],
         lacks_image_proxy: flags.images.proxy().is_none(),
         trusted_namespaces: flags.trusted_namespaces,
+        python: Arc::new(flags.python.into()),
         ..flags.policy.into()
     };
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or("gpujob".into());

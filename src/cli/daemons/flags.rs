@@ -55,7 +55,7 @@ pub struct StoreFlags {
     store_quota: u64,
 }
 
-fn parse_bytes(text: &str) -> Result<u64, String> {
+pub fn parse_bytes(text: &str) -> Result<u64, String> {
     let mebibytes = Size::from(text).mebibytes().map_err(|problem| problem.to_string())?;
     Ok(mebibytes.saturating_mul(1 << 20))
 }

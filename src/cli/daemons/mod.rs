@@ -6,4 +6,5 @@ pub mod executor;
 mod executor_flags;
 mod flags;
 mod image_flags;
+mod python_flags;
 pub mod server;
