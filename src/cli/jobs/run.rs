@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::{Args, value_parser};
 
 use super::watch::{self, Show};
+use crate::shared::events;
 use crate::shared::flags::{GatewayFlags, KubeFlags, parse_dns_label, parse_job_name, parse_size};
 use crate::shared::output::{self, OutputFlag, Verdict, note};
 use gpujob_client::connect::{Gateway, Installation};
@@ -34,6 +35,9 @@ pub struct Flags {
     /// A folder to unpack into each step's working directory, without what .gitignore and .gpujobignore name
     #[arg(long, value_name = "DIR")]
     upload: Option<PathBuf>,
+    /// Install the Python packages that the uploaded folder lists, before any GPU is taken; implies --upload .
+    #[arg(long)]
+    python: bool,
     /// Show what the steps write beside the progress
     #[arg(long, conflicts_with = "format")]
     logs: bool,
@@ -103,7 +107,12 @@ fn parse_assignment(text: &str) -> Result<Parameter, &'static str> {
     Ok(Parameter { name: name.into(), value: value.into() })
 }
 
-pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
+pub async fn run(mut flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
+    let mut python = None;
+    if flags.python {
+        let folder = flags.upload.get_or_insert(".".into());
+        python = Some(submit::find_python(folder, &flags.one_step.command, &events::on_stderr())?);
+    }
     let options = Options {
         commit: submit::commit(flags.folder_of_code()),
         name: flags.name,
@@ -112,6 +121,7 @@ pub async fn run(flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> {
         replace: flags.edit.replace,
         from: flags.edit.from,
         upload: flags.upload,
+        python,
     };
     let installation = flags.gateway.installation.connect(kube).await?;
     let kubernetes = &installation.kubernetes;

@@ -1,6 +1,6 @@
 //! What commands of several groups need.
 
-mod events;
+pub mod events;
 pub mod flags;
 pub mod output;
 pub mod question;

@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::decision::{check_other_job, forgotten_upload};
 use super::input::{self, Input};
 use super::options::Options;
+use super::python::set_default;
 use super::submission::{Started, Submission};
 use super::upload::Upload;
 use crate::connect::Kubernetes;
@@ -43,6 +44,11 @@ pub async fn apply(kubernetes: &Kubernetes, files: &[PathBuf], options: &Options
     options.override_in(jobs.map(|manifest| &mut manifest.document.value).collect())?;
     if let Some(step) = &options.from {
         check_from(step, &manifests)?;
+    }
+    if let Some(python) = &options.python {
+        for Manifest { file, document } in &mut manifests {
+            set_default(document, python, file, events);
+        }
     }
     let mut namespaces = BTreeSet::new();
     for manifest in &manifests {

@@ -8,10 +8,12 @@ mod git;
 pub mod input;
 mod manifests;
 mod options;
+mod python;
 mod submission;
 mod upload;
 
 pub use git::commit;
 pub use manifests::apply;
 pub use options::{Options, Parameter};
+pub use python::find_python;
 pub use submission::{Started, create};

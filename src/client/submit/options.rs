@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{bail, ensure};
 use serde_json::Value;
 
+use gpujob_core::api::Python;
 use gpujob_core::model::spelling;
 
 pub struct Options {
@@ -18,6 +19,8 @@ pub struct Options {
     /// The step to run again, with all that follow from it.
     pub from: Option<String>,
     pub upload: Option<PathBuf>,
+    /// For the steps that get no `python` from their manifest.
+    pub python: Option<Python>,
     pub commit: Option<String>,
 }
 

@@ -125,6 +125,9 @@ impl Submission<'_> {
 ///
 /// If the cluster has a store, the steps save the files that they change, up to the size of the largest upload.
 pub async fn create(kubernetes: &Kubernetes, mut spec: GpuJobSpec, options: &Options) -> Result<Started> {
+    if let Some(python) = &options.python {
+        spec.defaults.get_or_insert_default().python.get_or_insert(python.clone());
+    }
     Plan::new(&spec, &JobRef::default(), &Policy::unlimited()).map_err(|problem| anyhow!("{problem}"))?;
     let name = options.name.clone().unwrap_or_else(|| format!("run-{:08x}", fastrand::u32(..)));
     let commit = options.commit.as_deref();

@@ -4,7 +4,7 @@
 
 mod batches;
 mod project;
-mod selection;
+pub mod selection;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
