@@ -312,6 +312,34 @@ spec:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
+                  python:
+                    description: "The Python packages that the step needs: one of project, requirements, script and packages, or {} for none. They are installed once, in a task without GPUs, and their environment is first on PATH."
+                    maxProperties: 1
+                    properties:
+                      packages:
+                        description: Requirements, such as numpy or torch==2.5.1.
+                        items:
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        maxItems: 256
+                        type: array
+                      project:
+                        description: A folder with a pyproject.toml, such as ".". Its uv.lock is obeyed if it has one.
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                      requirements:
+                        description: A file in the form of requirements.txt.
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                      script:
+                        description: A script that lists its dependencies in a comment, by PEP 723.
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                    type: object
                   queueTimeoutSeconds:
                     description: Fails the step when an attempt has waited this long for resources.
                     maximum: 315360000.0
@@ -1337,6 +1365,34 @@ spec:
                         type: string
                       maxItems: 16
                       type: array
+                    python:
+                      description: "The Python packages that the step needs: one of project, requirements, script and packages, or {} for none. They are installed once, in a task without GPUs, and their environment is first on PATH."
+                      maxProperties: 1
+                      properties:
+                        packages:
+                          description: Requirements, such as numpy or torch==2.5.1.
+                          items:
+                            maxLength: 1024
+                            minLength: 1
+                            type: string
+                          maxItems: 256
+                          type: array
+                        project:
+                          description: A folder with a pyproject.toml, such as ".". Its uv.lock is obeyed if it has one.
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        requirements:
+                          description: A file in the form of requirements.txt.
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        script:
+                          description: A script that lists its dependencies in a comment, by PEP 723.
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                      type: object
                     queueTimeoutSeconds:
                       description: Fails the step when an attempt has waited this long for resources.
                       maximum: 315360000.0
@@ -1807,11 +1863,14 @@ spec:
                       description: The agent's Mesos id.
                       type: string
                     attempt:
-                      description: The attempt's number, from 1. A task that prepares the workspace ahead of the step has 0.
+                      description: The attempt's number, from 1. A task that prepares the workspace or builds the Python environment has 0.
                       minimum: 0.0
                       type: integer
                     borrowsRoom:
                       description: It was started on an agent that is reserved for another step, and is preempted when that step needs the room.
+                      type: boolean
+                    buildsEnvironment:
+                      description: It builds the step's Python environment.
                       type: boolean
                     continuations:
                       description: How often its index was started again after its time limit.
@@ -2043,11 +2102,14 @@ spec:
                       description: The agent's Mesos id.
                       type: string
                     attempt:
-                      description: The attempt's number, from 1. A task that prepares the workspace ahead of the step has 0.
+                      description: The attempt's number, from 1. A task that prepares the workspace or builds the Python environment has 0.
                       minimum: 0.0
                       type: integer
                     borrowsRoom:
                       description: It was started on an agent that is reserved for another step, and is preempted when that step needs the room.
+                      type: boolean
+                    buildsEnvironment:
+                      description: It builds the step's Python environment.
                       type: boolean
                     continuations:
                       description: How often its index was started again after its time limit.
@@ -2424,6 +2486,242 @@ spec:
                       - Failed
                       - Skipped
                       type: string
+                    python:
+                      description: Its Python environment.
+                      properties:
+                        build:
+                          description: The last task of this step that has built an environment. Unset if the store had the environment already.
+                          properties:
+                            addresses:
+                              additionalProperties:
+                                type: string
+                              description: The host and port for each name in the step's ports.
+                              type: object
+                            agentAddress:
+                              description: The host and port at which the agent serves the task's sandbox, with its stdout and stderr.
+                              type: string
+                            agentId:
+                              description: The agent's Mesos id.
+                              type: string
+                            attempt:
+                              description: The attempt's number, from 1. A task that prepares the workspace or builds the Python environment has 0.
+                              minimum: 0.0
+                              type: integer
+                            borrowsRoom:
+                              description: It was started on an agent that is reserved for another step, and is preempted when that step needs the room.
+                              type: boolean
+                            buildsEnvironment:
+                              description: It builds the step's Python environment.
+                              type: boolean
+                            continuations:
+                              description: How often its index was started again after its time limit.
+                              minimum: 0.0
+                              type: integer
+                            cpuMillis:
+                              description: The CPUs it was given, in thousandths.
+                              minimum: 0.0
+                              type: integer
+                            devices:
+                              description: The indexes of those GPUs, on an agent that does not fence them.
+                              items:
+                                minimum: 0.0
+                                type: integer
+                              type: array
+                            endTime:
+                              description: When it ended.
+                              format: date-time
+                              type: string
+                            exitCode:
+                              description: Its exit code, if its command ran to an end.
+                              type: integer
+                            frameworkId:
+                              description: The Mesos framework that launched it.
+                              type: string
+                            gpu:
+                              description: How well it has used them. Unset means unknown. Until the task ends, this is as of the status's last write.
+                              properties:
+                                idleSeconds:
+                                  description: GPUs multiplied by the seconds for which they were measured and idle.
+                                  minimum: 0.0
+                                  type: integer
+                                meanUtilizationPercent:
+                                  description: The mean utilization of the GPUs over the measured time.
+                                  minimum: 0.0
+                                  type: integer
+                                measuredSeconds:
+                                  description: GPUs multiplied by the seconds for which they were measured.
+                                  minimum: 0.0
+                                  type: integer
+                                neverUsed:
+                                  description: How many of the GPUs were never used.
+                                  minimum: 0.0
+                                  type: integer
+                                peakMemoryMiB:
+                                  description: The most memory that any one GPU has had in use.
+                                  minimum: 0.0
+                                  type: integer
+                                totalMemoryMiB:
+                                  description: The size of that GPU's memory.
+                                  minimum: 0.0
+                                  type: integer
+                              type: object
+                            gpus:
+                              description: The GPUs it was given.
+                              minimum: 0.0
+                              type: integer
+                            hasUnreadOutputs:
+                              description: It writes the step's outputs, and they have not been read from its sandbox yet.
+                              type: boolean
+                            hasUnsavedResults:
+                              description: What it leaves is kept in the store, and is not there yet.
+                              type: boolean
+                            host:
+                              description: The agent's host name.
+                              type: string
+                            hostIP:
+                              description: The agent's IP address, if the task has ports.
+                              type: string
+                            id:
+                              description: The Mesos task id.
+                              type: string
+                            idleLimitSeconds:
+                              description: "Set as a warning: once its GPUs have been idle for this long, it is stopped if another step needs them."
+                              minimum: 0.0
+                              type: integer
+                            index:
+                              description: Its index in an array, or its rank among nodes or among the members of all groups.
+                              minimum: 0.0
+                              type: integer
+                            infrastructureFailures:
+                              description: How many attempts its index has lost through no fault of the job.
+                              minimum: 0.0
+                              type: integer
+                            launchTime:
+                              description: When it was given its resources.
+                              format: date-time
+                              type: string
+                            member:
+                              description: Its place in the step's groups.
+                              properties:
+                                group:
+                                  description: Its group's name.
+                                  type: string
+                                heldEnd:
+                                  description: How a helper has ended, for as long as the other members may still turn out to have succeeded.
+                                  properties:
+                                    detail:
+                                      description: What the step's message would say of it.
+                                      type: string
+                                    verdict:
+                                      description: What it would cost the step, such as OwnFailure or InfrastructureFailure.
+                                      type: string
+                                  type: object
+                                helper:
+                                  description: It is stopped once all members that are no helpers have succeeded.
+                                  type: boolean
+                                rank:
+                                  description: Its rank within the group, from 0.
+                                  minimum: 0.0
+                                  type: integer
+                              type: object
+                            memoryMiB:
+                              description: The memory it was given.
+                              minimum: 0.0
+                              type: integer
+                            peakMemoryMiB:
+                              description: The most resident memory that a sample has shown. A short peak can fall between samples.
+                              minimum: 0.0
+                              type: integer
+                            readiness:
+                              description: What its readiness check has shown.
+                              properties:
+                                changeTime:
+                                  description: Since when passes has differed from ready.
+                                  format: date-time
+                                  type: string
+                                isBeingKilled:
+                                  description: Mesos has begun to kill it, so it will not be ready again.
+                                  type: boolean
+                                passes:
+                                  description: Whether the latest check has passed.
+                                  type: boolean
+                                ready:
+                                  description: Whether it is ready for requests. This follows passes once the check's threshold is reached.
+                                  type: boolean
+                                result:
+                                  description: What the latest check has found.
+                                  type: string
+                              type: object
+                            reason:
+                              description: Why it ended.
+                              type: string
+                            reclaimedAfterSeconds:
+                              description: For how long its GPUs had been idle when it was stopped for that.
+                              minimum: 0.0
+                              type: integer
+                            retriesUsed:
+                              description: How much of retries.limit its index has spent.
+                              minimum: 0.0
+                              type: integer
+                            retryTime:
+                              description: When its index may run again.
+                              format: date-time
+                              type: string
+                            secretVersions:
+                              description: A digest of the resource versions, not the values, of the Secrets it was given.
+                              type: string
+                            startTime:
+                              description: When its command started.
+                              format: date-time
+                              type: string
+                            state:
+                              description: Launching, Running, Unreachable or Ended.
+                              enum:
+                              - Launching
+                              - Running
+                              - Unreachable
+                              - Ended
+                              type: string
+                            step:
+                              description: The step it belongs to.
+                              type: string
+                            stopReason:
+                              description: Why the controller is stopping it.
+                              type: string
+                            timeoutSeconds:
+                              description: The limit on its run time that holds.
+                              minimum: 0.0
+                              type: integer
+                            unreachableTime:
+                              description: Since when its agent cannot be reached.
+                              format: date-time
+                              type: string
+                            upload:
+                              description: The upload that it runs with, or that it unpacks if it prepares the workspace.
+                              type: string
+                            warnedAfterSeconds:
+                              description: How long after its start it gets its warning. An edit does not change that.
+                              minimum: 0.0
+                              type: integer
+                          type: object
+                        buildOn:
+                          description: The host name of an agent that none of these environments fits, so that one is built there.
+                          type: string
+                        environments:
+                          additionalProperties:
+                            type: string
+                          description: The digest of the environment for each platform.
+                          type: object
+                        key:
+                          description: A digest of what decides the packages, such as the lock file. Steps with one key share their environments.
+                          type: string
+                        source:
+                          description: A digest of all that the key was worked out from, the upload included.
+                          type: string
+                        versions:
+                          description: The digest of the list of installed versions, which the builds for further platforms keep to.
+                          type: string
+                      type: object
                     queuedTime:
                       description: When the latest attempt joined the queue, or will join it after a pause.
                       format: date-time
@@ -2512,11 +2810,14 @@ spec:
                             description: The agent's Mesos id.
                             type: string
                           attempt:
-                            description: The attempt's number, from 1. A task that prepares the workspace ahead of the step has 0.
+                            description: The attempt's number, from 1. A task that prepares the workspace or builds the Python environment has 0.
                             minimum: 0.0
                             type: integer
                           borrowsRoom:
                             description: It was started on an agent that is reserved for another step, and is preempted when that step needs the room.
+                            type: boolean
+                          buildsEnvironment:
+                            description: It builds the step's Python environment.
                             type: boolean
                           continuations:
                             description: How often its index was started again after its time limit.
@@ -3281,6 +3582,34 @@ spec:
                             maxLength: 253
                             pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                             type: string
+                          python:
+                            description: "The Python packages that the step needs: one of project, requirements, script and packages, or {} for none. They are installed once, in a task without GPUs, and their environment is first on PATH."
+                            maxProperties: 1
+                            properties:
+                              packages:
+                                description: Requirements, such as numpy or torch==2.5.1.
+                                items:
+                                  maxLength: 1024
+                                  minLength: 1
+                                  type: string
+                                maxItems: 256
+                                type: array
+                              project:
+                                description: A folder with a pyproject.toml, such as ".". Its uv.lock is obeyed if it has one.
+                                maxLength: 1024
+                                minLength: 1
+                                type: string
+                              requirements:
+                                description: A file in the form of requirements.txt.
+                                maxLength: 1024
+                                minLength: 1
+                                type: string
+                              script:
+                                description: A script that lists its dependencies in a comment, by PEP 723.
+                                maxLength: 1024
+                                minLength: 1
+                                type: string
+                            type: object
                           queueTimeoutSeconds:
                             description: Fails the step when an attempt has waited this long for resources.
                             maximum: 315360000.0
@@ -4306,6 +4635,34 @@ spec:
                                 type: string
                               maxItems: 16
                               type: array
+                            python:
+                              description: "The Python packages that the step needs: one of project, requirements, script and packages, or {} for none. They are installed once, in a task without GPUs, and their environment is first on PATH."
+                              maxProperties: 1
+                              properties:
+                                packages:
+                                  description: Requirements, such as numpy or torch==2.5.1.
+                                  items:
+                                    maxLength: 1024
+                                    minLength: 1
+                                    type: string
+                                  maxItems: 256
+                                  type: array
+                                project:
+                                  description: A folder with a pyproject.toml, such as ".". Its uv.lock is obeyed if it has one.
+                                  maxLength: 1024
+                                  minLength: 1
+                                  type: string
+                                requirements:
+                                  description: A file in the form of requirements.txt.
+                                  maxLength: 1024
+                                  minLength: 1
+                                  type: string
+                                script:
+                                  description: A script that lists its dependencies in a comment, by PEP 723.
+                                  maxLength: 1024
+                                  minLength: 1
+                                  type: string
+                              type: object
                             queueTimeoutSeconds:
                               description: Fails the step when an attempt has waited this long for resources.
                               maximum: 315360000.0
@@ -5593,6 +5950,34 @@ spec:
                       type: string
                     maxItems: 16
                     type: array
+                  python:
+                    description: "The Python packages that the step needs: one of project, requirements, script and packages, or {} for none. They are installed once, in a task without GPUs, and their environment is first on PATH."
+                    maxProperties: 1
+                    properties:
+                      packages:
+                        description: Requirements, such as numpy or torch==2.5.1.
+                        items:
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        maxItems: 256
+                        type: array
+                      project:
+                        description: A folder with a pyproject.toml, such as ".". Its uv.lock is obeyed if it has one.
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                      requirements:
+                        description: A file in the form of requirements.txt.
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                      script:
+                        description: A script that lists its dependencies in a comment, by PEP 723.
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                    type: object
                   queueTimeoutSeconds:
                     description: Fails the step when an attempt has waited this long for resources.
                     maximum: 315360000.0
