@@ -243,8 +243,20 @@ impl<'a> KeyFinder<'a> {
         }
     }
 
-    /// A setup.py is a program, which can read any variable and put together the name of a requirements file.
-    fn follow_setup_script(&mut self, text: &str) {
+    /// A setup.py is a program, which can read any variable, take its requirements from a module of the project, and put
+    /// together the name of a requirements file.
+    fn follow_setup_script(&mut self, folder: &str, text: &str) {
+        for module in texts::imported_modules(text) {
+            for file in [format!("{module}.py"), format!("{module}/__init__.py")] {
+                self.add(join(folder, &file), Part::Bytes);
+                self.add(join(folder, &format!("src/{file}")), Part::Bytes);
+            }
+        }
+        for name in texts::words(text).filter(|word| word.ends_with(".py") && *word != "__init__.py") {
+            for path in self.unincluded.get(name).cloned().unwrap_or_default() {
+                self.add(path, Part::Bytes);
+            }
+        }
         let variables = &self.request.variables;
         let named = texts::words(text).filter_map(|word| variables.get_key_value(word));
         self.variables.extend(named.map(|(name, _)| name.as_str()));
@@ -314,7 +326,7 @@ impl<'a> KeyFinder<'a> {
                     self.follow(&text);
                 }
                 if name_of(&input.path) == "setup.py" {
-                    self.follow_setup_script(&text);
+                    self.follow_setup_script(folder_of(&input.path), &text);
                 }
             }
         }

@@ -129,6 +129,8 @@ fn a_project_counts_with_its_packaging_files_and_without_its_code() {
 fn a_setup_script_counts_with_what_it_could_read() {
     let setup = r#"setup(package_data={"a": ["t.csv"]}, version=read("VERSION"), x=env["WITH_X"], y=f"{n}.txt")"#;
     project(&[("setup.py", setup)]).check("VERSION requirements/gpu.txt $WITH_X", "a/t.csv vocabulary.txt $WITH_Y");
+    let setup = "import os, needs\nfrom a.meta import pins\nexec(open('a/version.py').read())";
+    project(&[("setup.py", setup)]).check("needs.py src/a/meta.py a/meta/pins.py a/version.py", "a/train.py main.py");
 }
 
 #[test]

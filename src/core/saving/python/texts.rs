@@ -117,6 +117,23 @@ pub(super) fn words(text: &str) -> impl DoubleEndedIterator<Item = &str> {
         .filter(|word| !word.is_empty())
 }
 
+/// The path, without its ending, of each module that a program's `import` lines could mean.
+pub(super) fn imported_modules(program: &str) -> Vec<String> {
+    let mut modules = Vec::new();
+    for line in program.lines() {
+        let paths = Vec::from_iter(words(line).map(|word| word.replace('.', "/")));
+        match &paths[..] {
+            [import, names @ ..] if import == "import" => modules.extend_from_slice(names),
+            [from, package, import, names @ ..] if from == "from" && import == "import" => {
+                modules.push(package.clone());
+                modules.extend(names.iter().map(|name| format!("{package}/{name}")));
+            }
+            _ => {}
+        }
+    }
+    modules
+}
+
 /// Removes the braces that follow `package_data =`, with all that is in them.
 fn without_package_data(mut text: &str) -> String {
     let mut kept = String::new();
