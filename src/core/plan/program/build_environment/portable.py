@@ -67,8 +67,6 @@ def clean_origin(distribution: Distribution) -> None:
         url = origin["url"]
         origin["url"] = unquote(url) if url.startswith("file:") else without_login(url)
         path.write_text(json.dumps(origin, ensure_ascii=False), encoding="utf-8")
-    # This file has the time of the build, which would make equal environments differ.
-    (distribution.dist_info / "uv_cache.json").unlink(missing_ok=True)
 
 
 def all_files(build: Build) -> list[Path]:
