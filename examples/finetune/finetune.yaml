@@ -1,11 +1,13 @@
 # Fine-tunes distilgpt2 on Python's own reference manual. Suspend it, or take its agent down, and it goes on from the
-# last checkpoint. It needs a python3 with torch, transformers and matplotlib, on the agents or in defaults.image.
+# last checkpoint. It needs a store, and a python3 on the agents or in defaults.image.
 # yaml-language-server: $schema=../../crds/gpujob.schema
 apiVersion: gpujob.dev/v1
 kind: GpuJob
 metadata: {name: finetune}
 spec:
   workspace: {size: 4Gi}
+  defaults:
+    python: {packages: [torch, transformers, matplotlib]}
   steps:
     - name: download
       resources: {memory: 2Gi}

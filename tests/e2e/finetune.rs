@@ -8,24 +8,30 @@ use testbed::{run, within};
 
 use crate::containers::isolating;
 use crate::harness::*;
+use crate::python::{builds, has_gpus};
 
 const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/finetune/finetune.yaml");
 const PATIENCE: Duration = Duration::from_secs(900);
 
-/// What a site would set on its agents: where Python is, and how the model hub is reached.
+/// What a site would set on its agents: how the package index and the model hub are reached. They have only Python.
 fn agent_environment() -> String {
-    let is_for_hub =
-        |name: &str| name.starts_with("HF_HUB_") || ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"].contains(&name);
-    let mut environment = Value::from_iter(std::env::vars().filter(|(name, _)| is_for_hub(name)));
-    environment["PATH"] = json!(format!("{}/bin:/usr/bin:/bin", std::env::var("GPUJOB_TEST_PYTHON").unwrap()));
+    let is_for_downloads = |name: &str| {
+        name.starts_with("HF_HUB_")
+            || name.starts_with("UV_")
+            || ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"].contains(&name)
+    };
+    let mut environment = Value::from_iter(std::env::vars().filter(|(name, _)| is_for_downloads(name)));
+    environment["PATH"] = json!("/usr/bin:/bin");
     environment.to_string()
 }
 
 #[test]
-#[ignore = "needs root, the Hugging Face hub, and GPUJOB_TEST_PYTHON with torch, transformers and matplotlib"]
+#[ignore = "needs root, a package index and the Hugging Face hub, and downloads gigabytes"]
 fn the_fine_tuning_example_is_stopped_and_goes_on_from_its_checkpoint() {
     let bed = isolating(&[("MESOS_EXECUTOR_ENVIRONMENT_VARIABLES", &agent_environment())]).expect("root");
-    let _controller = bed.controller(&["--lease-duration-seconds=60"]);
+    let (store, cache) = (bed.folder_store(), format!("--python-cache={}", bed.dir.open_folder("cache")));
+    let _controller = bed.controller(&["--lease-duration-seconds=60", &store, &cache]);
+    let _server = bed.server(&[&store]);
     bed.kube.try_kubectl(&["apply", "-f", EXAMPLE], "").unwrap();
     let output = |step| gpujob(&bed, &["logs", "finetune", step, "--both"], "").text();
     let has_ended = || bed.status("finetune")["completionTime"].is_string();
@@ -46,6 +52,12 @@ fn the_fine_tuning_example_is_stopped_and_goes_on_from_its_checkpoint() {
     let after = output("train");
     assert!(after.contains("starting after step") && !after.contains("step 1: "), "{after}");
     assert_says(output("plot"), &["plotted 40 steps"]);
+
+    let builds = builds(&bed);
+    assert!(builds.len() == 1 && !has_gpus(&builds[0]), "{builds:?}");
+    let python = "python: {packages: [torch, transformers, matplotlib]}";
+    bed.submit("second", &format!("steps: [{{name: a, {python}, command: [python, -c, 'import torch']}}]"));
+    assert_eq!(bed.ends("second", "Succeeded")["steps"][0]["python"]["build"], json!(null));
 
     let mut find = Command::new("find");
     find.arg(bed.agents[0].folder.join("work/volumes")).args(["-name", "loss.png", "-user", "nobody"]);

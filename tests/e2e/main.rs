@@ -37,6 +37,7 @@ mod offers;
 mod oldest;
 mod output;
 mod preemption;
+mod python;
 mod python_build;
 mod queue;
 mod released;

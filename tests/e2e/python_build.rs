@@ -12,9 +12,9 @@ use crate::harness::*;
 
 const PROGRAM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/core/plan/program/build_environment");
 const ENVIRONMENT: &str = ".gpujob-python/environment";
-const UV_BUILD: &str = "[build-system]\nrequires = ['uv_build']\nbuild-backend = 'uv_build'\n";
+pub const UV_BUILD: &str = "[build-system]\nrequires = ['uv_build']\nbuild-backend = 'uv_build'\n";
 
-/// A working directory, and a site's index with versions 1 and 2 of `alpha`, and `beta`, which needs `alpha`.
+/// A working directory, and a site's index that needs a login.
 struct Builder {
     dir: Workdir,
     index: PythonIndex,
@@ -107,17 +107,18 @@ impl Builder {
     }
 }
 
-fn add_packages(index: &PythonIndex) {
+/// Versions 1 and 2 of `alpha`, and `beta`, which needs `alpha`.
+pub fn add_packages(index: &PythonIndex) {
     index.add("alpha", "1", &[]);
     index.add("alpha", "2", &[]);
     index.add("beta", "1", &["alpha"]);
 }
 
-fn project(name: &str, dependencies: &str) -> String {
+pub fn project(name: &str, dependencies: &str) -> String {
     format!("[project]\nname = '{name}'\nversion = '1'\nrequires-python = '>=3.8'\ndependencies = [{dependencies}]\n")
 }
 
-fn script(python: &str, dependencies: &str) -> String {
+pub fn script(python: &str, dependencies: &str) -> String {
     format!("# /// script\n# requires-python = '{python}'\n# dependencies = [{dependencies}]\n# ///\n")
 }
 

@@ -37,6 +37,17 @@ pub fn build_with_shell(dir: &Workdir, shell: &str) {
     save(dir, &format!("with-{shell}"), json!({"Env": ["PATH=/bin"]}), &changes);
 }
 
+/// `python`, which is BusyBox with Debian's python3 and the libraries that uv needs. It has no pip and no `realpath`.
+pub fn build_with_python(dir: &Workdir) {
+    let changes = "python=$(readlink -f /usr/bin/python3); library=/usr/lib/${python##*/}
+         tar -c --exclude='config-*' --exclude=test $python $library 2>/dev/null | tar -x
+         ln -s $python bin/python3; rm bin/realpath
+         libraries=$(ldd $python $library/lib-dynload/*.so | grep -o '\\s/[^ ]*' | sort -u)
+         system=$(dirname $(echo \"$libraries\" | grep /libc.so))
+         cp -L --parents $libraries $system/libgcc_s.so.1 $system/libpthread.so.0 $system/librt.so.1 $system/libdl.so.2 .";
+    save(dir, "python", json!({"Env": ["PATH=/bin"]}), changes);
+}
+
 /// An image that has the file `/busybox` and nothing else.
 pub fn build_with_one_program(dir: &Workdir, name: &str) {
     save(dir, name, json!({}), "mv bin/busybox .; rm -r bin etc home tmp");
