@@ -40,12 +40,9 @@ static NVIDIA_DRIVER: LazyLock<PathBuf> = LazyLock::new(|| {
 });
 
 static PYTHON_TOOLS: LazyLock<PathBuf> = LazyLock::new(|| {
-    let recipe = include_str!("../support/install-python.sh");
-    install_once(
-        &HOME,
-        &Part { what: "uv and setuptools", script: "install-python.sh", record: "python-from", recipe },
-    );
-    HOME.join("python")
+    let recipe = include_str!("../support/install-uv.sh");
+    install_once(&HOME, &Part { what: "uv and setuptools", script: "install-uv.sh", record: "uv-from", recipe });
+    HOME.join("uv")
 });
 
 struct Part<'a> {
@@ -75,7 +72,7 @@ pub(crate) fn nvidia_driver() -> &'static Path {
     &NVIDIA_DRIVER
 }
 
-/// The folder that `support/install-python.sh` fills.
+/// The folder that `support/install-uv.sh` fills.
 pub(crate) fn python_tools() -> &'static Path {
     &PYTHON_TOOLS
 }

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Downloads the real wheels that the tests' package index serves into the folder $1/python, and unpacks uv there.
+# Downloads the real wheels that the tests' package index serves into the folder $1/uv, and unpacks uv there.
 set -euo pipefail
-folder=${1:?}/python
+folder=${1:?}/uv
 rm -rf "$folder"
 mkdir -p "$folder"/{bin,wheels}
 # uv's version is the one in build_environment/uv_download.py.
