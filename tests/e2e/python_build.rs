@@ -145,6 +145,7 @@ fn a_lock_from_another_index_is_obeyed_from_the_sites_index_until_it_is_stale() 
     assert_eq!(builder.build(json!({"project": "app"})).unwrap(), "alpha==1\nbeta==1\ngamma==3\n");
     assert_eq!(builder.build(json!({"script": "task.py"})).unwrap(), "alpha==1\n");
     assert_eq!(public.requests().len(), requests);
+    assert!(!own.requests().iter().any(|head| head.contains("authorization")));
 
     builder.write("app/pyproject.toml", project("app", "'gamma', 'alpha'") + &rest);
     assert_says(builder.build(json!({"project": "app"})).unwrap_err(), &["needs to be updated", "`uv lock`"]);
@@ -173,6 +174,21 @@ fn without_a_lock_a_build_is_held_to_earlier_versions_and_a_projects_own_index_w
     for declaration in [json!({"project": "other"}), json!({"requirements": "requirements.txt"})] {
         assert_eq!(builder.build(declaration).unwrap(), "alpha==0.5\n");
     }
+}
+
+#[test]
+fn a_login_in_a_url_is_not_kept_and_the_machines_settings_still_count() {
+    if !has_python() {
+        return;
+    }
+    let mut builder = Builder::new();
+    builder.dir.write("etc/uv/uv.toml", "index-url = 'file:///replaced'\nresolution = 'lowest'\n");
+    builder.variables.push(("XDG_CONFIG_DIRS", builder.dir.open_folder("etc")));
+    let other = PythonIndex::start(&builder.dir);
+    add_packages(&other);
+    let url = other.url.replace("//", "//me:hunter2@").replace("simple", "files/beta-1-py3-none-any.whl");
+    assert_eq!(builder.build(json!({"packages": [format!("beta @ {url}")]})).unwrap(), "alpha==1\nbeta==1\n");
+    assert_eq!(builder.run_elsewhere("beta"), "beta 1\n");
 }
 
 #[test]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from abc import ABC, abstractmethod
 from pathlib import Path
 
@@ -80,6 +81,10 @@ class Project(Form):
         return Search(arguments, arguments)
 
     def install(self, uv: Uv, python: Interpreter) -> None:
+        for name in ("poetry.lock", "pdm.lock"):
+            if (self.folder / name).is_file() and not (self.folder / "uv.lock").is_file():
+                advice = "To keep its versions, export it to a requirements file, and use `requirements`."
+                print(f"warning: uv does not read {name}. {advice}", file=sys.stderr, flush=True)
         if not self.is_for_uv:
             self.pip_install(uv, "--editable", self.folder.absolute())
             return

@@ -66,10 +66,15 @@ class Uv:
 
     def replace_default_index(self, index: Index) -> None:
         """Uses the system's level of uv's settings, since a flag or a variable would override the project's index."""
+        folders = os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg"
+        # uv reads only the first of these files, so the new file takes over the machine's other settings.
+        machine_files = [Path(folder, "uv", "uv.toml") for folder in [*folders.split(":"), "/etc"]]
+        machine_settings = next((read_text(path) for path in machine_files if path.is_file()), "")
+        other_settings = re.sub(r"(?m)^\s*index-url\s*=.*", "", machine_settings)
         folder = self.build.scratch / "settings"
         (folder / "uv").mkdir(parents=True)
-        (folder / "uv" / "uv.toml").write_text(f"index-url = {json.dumps(index.url)}\n")
-        self.variables["XDG_CONFIG_DIRS"] = f"{folder}:{os.environ.get('XDG_CONFIG_DIRS') or '/etc/xdg'}"
+        (folder / "uv" / "uv.toml").write_bytes(f"index-url = {json.dumps(index.url)}\n{other_settings}".encode())
+        self.variables["XDG_CONFIG_DIRS"] = f"{folder}:{folders}"
 
     def share_logins(self, indexes: list[Index]) -> None:
         """Gives uv the logins in a netrc file, which keeps them out of every URL that uv prints or records."""
