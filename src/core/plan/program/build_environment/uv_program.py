@@ -16,6 +16,13 @@ from build import MISSING_FILE_FIX, Build, Failure, read_text
 from package_index import Index, default_indexes, without_login
 
 OLDEST_VERSION = (0, 11)
+# Where Debian, Red Hat, SUSE and Alpine keep the certificate authorities that they trust.
+SYSTEM_AUTHORITIES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+)
 # An image may set these for its own use of uv. Each would undo a choice that the build makes.
 DROPPED_VARIABLES = (
     "CONDA_PREFIX",
@@ -47,7 +54,9 @@ class Uv:
         self.build = build
         self.program = on_path() or uv_download.download(build)
         self.variables = {name: value for name, value in os.environ.items() if name not in DROPPED_VARIABLES}
-        self.variables.setdefault("UV_SYSTEM_CERTS", "1")
+        # uv brings its own authorities, and fails if told to use those of a system that has none.
+        if any(os.path.isfile(path) and os.path.getsize(path) > 0 for path in SYSTEM_AUTHORITIES):
+            self.variables.setdefault("UV_SYSTEM_CERTS", "1")
         self.variables.update(
             NO_COLOR="1",
             UV_CACHE_DIR=str(build.scratch / "cache"),
