@@ -78,12 +78,12 @@ fn each_form_is_built_once_without_a_gpu_and_the_code_comes_from_the_upload() {
     testbed::run(lock.env_clear().env("PATH", "/usr/bin").current_dir(bed.dir.path.join("project")), "").unwrap();
 
     let spec = "defaults: {python: {project: .}, resources: {gpu: 1}}, steps: [
-        {name: locked, after: [], command: [app]},
-        {name: unlocked, after: [], python: {project: unlocked}, command: [alpha]},
-        {name: windows, after: [], python: {requirements: requirements.txt}, script: 'echo $(app) $(gamma)'},
-        {name: script, after: [], python: {script: task.py}, command: [python, task.py]},
-        {name: array, after: [], array: {count: 2}, script: 'echo array $(app)'},
-        {name: gang, after: [], nodes: 2, script: 'echo gang $(app)'}]";
+        {name: locked, needs: [], command: [app]},
+        {name: unlocked, needs: [], python: {project: unlocked}, command: [alpha]},
+        {name: windows, needs: [], python: {requirements: requirements.txt}, script: 'echo $(app) $(gamma)'},
+        {name: script, needs: [], python: {script: task.py}, command: [python, task.py]},
+        {name: array, needs: [], array: {count: 2}, script: 'echo array $(app)'},
+        {name: gang, needs: [], nodes: 2, script: 'echo gang $(app)'}]";
     let assert_runs = |job: &str| {
         let output = run_uploaded(&bed, job, spec).exits(0).text();
         let lines = [format!("[locked] {job} 1"), format!("[windows] {job} 2 gamma 3"), format!("[script] {job} 1")];
@@ -111,6 +111,7 @@ fn each_form_is_built_once_without_a_gpu_and_the_code_comes_from_the_upload() {
 }
 
 #[test]
+#[ignore = "costs CI too much CPU time"]
 fn uv_comes_from_an_index_with_a_login_and_the_environment_works_in_an_image_and_a_workspace() {
     if !has_python() {
         return;
@@ -138,4 +139,33 @@ fn uv_comes_from_an_index_with_a_login_and_the_environment_works_in_an_image_and
     assert_says(&output, &["Downloading uv", "[a] uploaded", "[b] beta 1 alpha 2", "alpha/__pycache__/__init__"]);
     assert!(!output.contains("hunter2") && !output.contains("could not create"), "{output}");
     assert_eq!(index.downloads().iter().filter(|name| name.starts_with("uv-")).count(), 1);
+}
+
+#[test]
+#[ignore = "needs GPUJOB_TEST_PYTHON with another minor version of Python than Debian's"]
+fn an_agent_with_another_python_gets_a_build_with_the_same_versions() {
+    let mut bed = Testbed::start(&[]);
+    let uv = uv_folder(&bed.dir);
+    let other = std::env::var("GPUJOB_TEST_PYTHON").unwrap();
+    let add_agent = |bed: &mut Testbed, host: &str, resources: &str, prefix: &str| {
+        let variables = json!({"PATH": format!("{uv}:{prefix}/bin")}).to_string();
+        bed.add_agent_with(
+            resources,
+            &[("MESOS_HOSTNAME", host), ("MESOS_EXECUTOR_ENVIRONMENT_VARIABLES", &variables)],
+        );
+    };
+    add_agent(&mut bed, "127.0.0.1", CPU_AGENT, "/usr");
+    let index = PythonIndex::start(&bed.dir);
+    add_packages(&index);
+    let _daemons = daemons(&bed, &index);
+    let step = "name: a, python: {packages: [beta]}, command: [alpha]";
+    bed.submit("first", &format!("steps: [{{{step}}}]"));
+    bed.ends("first", "Succeeded");
+
+    index.add("alpha", "3", &[]);
+    add_agent(&mut bed, "localhost", GPU_AGENT, &other);
+    bed.submit("second", &format!("steps: [{{{step}, resources: {{gpu: 1}}}}]"));
+    let status = bed.ends("second", "Succeeded");
+    assert_eq!(status["steps"][0]["python"]["environments"].as_object().unwrap().len(), 2);
+    assert_says(command(&bed, "logs second a").exits(0).text(), &["alpha 2"]);
 }

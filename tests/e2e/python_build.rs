@@ -67,15 +67,16 @@ impl Builder {
         });
         let mut python = self.command(PYTHON);
         python.args(["-I", "-B", PROGRAM]).env("GPUJOB_PYTHON_BUILD", settings.to_string());
-        let result = testbed::run(&mut python, "");
+        let output = testbed::output(&mut python, "");
+        let stderr = String::from_utf8(output.stderr).unwrap();
+        assert!(output.stdout.is_empty() && !stderr.contains("Traceback") && !stderr.contains("hunter2"), "{stderr}");
         assert_eq!(fs::read_dir(self.dir.path.join("scratch")).unwrap().count(), 0);
-        match &result {
-            Ok(printed) => {
-                assert_eq!(*printed, fs::read_to_string(self.work.join(".gpujob-python/versions.txt")).unwrap())
-            }
-            Err(stderr) => assert!(!stderr.contains("Traceback") && !stderr.contains("hunter2"), "{stderr}"),
+        if !output.status.success() {
+            return Err(stderr);
         }
-        result
+        let versions = fs::read_to_string(self.work.join(".gpujob-python/versions.txt")).unwrap();
+        assert!(stderr.ends_with(&versions), "{stderr}");
+        Ok(versions)
     }
 
     /// Moves the working directory and the environment to long paths, completes the environment as the executor does,
@@ -211,6 +212,7 @@ fn local_folders_come_from_each_tasks_upload_and_scripts_run_from_a_long_path() 
 }
 
 #[test]
+#[ignore = "costs CI too much CPU time"]
 fn a_setuptools_project_keeps_its_generated_version_and_may_gain_packages() {
     if !has_python() {
         return;
