@@ -111,7 +111,6 @@ fn each_form_is_built_once_without_a_gpu_and_the_code_comes_from_the_upload() {
 }
 
 #[test]
-#[ignore = "costs CI too much CPU time"]
 fn uv_comes_from_an_index_with_a_login_and_the_environment_works_in_an_image_and_a_workspace() {
     if !has_python() {
         return;

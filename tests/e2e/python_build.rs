@@ -178,6 +178,21 @@ fn without_a_lock_a_build_is_held_to_earlier_versions_and_a_projects_own_index_w
 }
 
 #[test]
+fn the_versions_in_poetrys_lock_are_kept() {
+    if !has_python() {
+        return;
+    }
+    let builder = Builder::new();
+    let entry = |version: &str| format!("[[package]]\r\nname = \"alpha\"\r\nversion = \"{version}\"\r\n");
+    builder.write("pyproject.toml", project("app", "'beta'"));
+    builder.write("poetry.lock", entry("1"));
+    assert_eq!(builder.build(json!({"project": "."})).unwrap(), "alpha==1\nbeta==1\n");
+    fs::remove_file(builder.work.join("uv.lock")).unwrap();
+    builder.write("poetry.lock", entry("1") + &entry("2"));
+    assert_says(builder.build(json!({"project": "."})).unwrap_err(), &["several versions of alpha", "Export"]);
+}
+
+#[test]
 fn a_login_in_a_url_is_not_kept_and_the_machines_settings_still_count() {
     if !has_python() {
         return;

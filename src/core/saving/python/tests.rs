@@ -118,7 +118,7 @@ fn a_project_counts_with_its_packaging_files_and_without_its_code() {
         [tool.ruff.lint]
         exclude = ["config.yaml", "main.py"]"#;
     project(&[("pyproject.toml", pyproject), ("env/pyvenv.cfg", ""), ("deps/base.in", "-c pins")]).check(
-        "pyproject.toml +pyproject.toml uv.lock uv.toml .python-version setup.cfg lib/setup.py lib/pyproject.toml \
+        "pyproject.toml +pyproject.toml uv.lock poetry.lock uv.toml .python-version setup.cfg lib/setup.py lib/pyproject.toml \
          deps/base.in deps/pins w/a-1-py3-none-any.whl w/a-1.0.tar.gz env/src/a/setup.py",
         "main.py +main.py a/__init__.py README.md LICENSE.txt notes.txt a/table.csv config.yaml data.zip \
          requirements.txt env/lib/a/setup.py node_modules/a/setup.py x/site-packages/a-1.whl",

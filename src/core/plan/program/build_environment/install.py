@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from abc import ABC, abstractmethod
 from pathlib import Path
 
@@ -17,6 +16,8 @@ from uv_program import Uv
 class Form(ABC):
     def __init__(self, build: Build) -> None:
         self.build = build
+        # The versions that the build is held to, each as NAME==VERSION.
+        self.pins = read_text(build.earlier_versions).split() if build.earlier_versions else []
 
     def has_own_index(self) -> bool:
         """Whether a requirements file names the default index. uv would let its settings override that."""
@@ -30,8 +31,12 @@ class Form(ABC):
         """Fills the build's virtual environment, which exists and is empty."""
 
     def pip_install(self, uv: Uv, *arguments: str | Path) -> None:
-        earlier = self.build.earlier_versions
-        constraints = [f"--constraints={earlier.relative_to(self.build.directory)}"] if earlier else []
+        constraints = []
+        if self.pins:
+            # The path is relative, since uv splits this option's value at spaces.
+            path = self.build.versions.with_name("constraints.txt").relative_to(self.build.directory)
+            path.write_text("\n".join(self.pins), encoding="utf-8")
+            constraints.append(f"--constraints={path}")
         python = self.build.environment_python
         uv.run("pip", "install", "--python", python, *constraints, *arguments, fix=self.unlocked_fix())
 
@@ -41,14 +46,12 @@ class Form(ABC):
             if uv.default_index:
                 lock.move_to_index(lock_file, settings, uv.default_index)
             return ["--locked"]
-        if self.build.earlier_versions is None:
-            return []
         # `uv sync` takes no file of constraints, but it takes these as constraints. It resolves for all platforms at
         # once, so the marker keeps a version from having to fit the others.
         minor_version = re.sub(r"[a-z]+$", "", python.version)
         marker = f"python_version == '{minor_version}' and sys_platform == 'linux'"
         marker += f" and platform_machine == '{os.uname().machine}'"
-        return [f"--upgrade-package={pin} ; {marker}" for pin in read_text(self.build.earlier_versions).split()]
+        return [f"--upgrade-package={pin} ; {marker}" for pin in self.pins]
 
     def unlocked_fix(self) -> str:
         if self.build.earlier_versions is None:
@@ -81,10 +84,8 @@ class Project(Form):
         return Search(arguments, arguments)
 
     def install(self, uv: Uv, python: Interpreter) -> None:
-        for name in ("poetry.lock", "pdm.lock"):
-            if (self.folder / name).is_file() and not (self.folder / "uv.lock").is_file():
-                advice = "To keep its versions, export it to a requirements file, and use `requirements`."
-                print(f"warning: uv does not read {name}. {advice}", file=sys.stderr, flush=True)
+        if not (self.folder / "uv.lock").is_file():
+            self.pins = self.pins or lock.pins_of_other_tool(self.folder)
         if not self.is_for_uv:
             self.pip_install(uv, "--editable", self.folder.absolute())
             return

@@ -1,4 +1,4 @@
-"""Makes a lock file fit the index that takes the place of uv's default.
+"""Reads other tools' lock files, and makes uv's fit the index that takes the place of uv's default.
 
 A lock names the index that it was made with, and the URL of every file. With another default index, uv would call the
 lock out of date, and the agents may not reach those URLs. So the build's copy of the lock gets the URLs of the same
@@ -13,11 +13,27 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from build import read_text
+from build import Failure, read_text
 from package_index import Index, file_name, without_login
 
 PARALLEL_REQUESTS = 8
 PACKAGE_HEADER = "[[package]]"
+
+
+def pins_of_other_tool(folder: Path) -> list[str]:
+    """The versions in a lock of Poetry's or PDM's, which uv would ignore."""
+    for name in ("poetry.lock", "pdm.lock"):
+        versions: dict[str, str] = {}
+        for entry in read_text(folder / name).split(PACKAGE_HEADER)[1:]:
+            package, version = (re.search(rf'^{key} = "([^"]+)"', entry, re.MULTILINE) for key in ("name", "version"))
+            if package and version and versions.setdefault(package[1], version[1]) != version[1]:
+                raise Failure(
+                    f"{name} has several versions of {package[1]}, and uv cannot choose among those. "
+                    "Export the lock to a requirements file, and name that file in python.requirements."
+                )
+        if versions:
+            return [f"{package}=={version}" for package, version in versions.items()]
+    return []
 
 
 def move_to_index(lock: Path, settings: list[Path], index: Index) -> None:
