@@ -11,6 +11,7 @@ mod limits;
 mod ours;
 mod peer;
 mod plain_http;
+mod python;
 mod real;
 mod results;
 mod scale;
@@ -52,6 +53,7 @@ enum Part {
     Results,
     Gpus,
     Images,
+    Python,
     Engine,
     Soak,
 }
@@ -132,6 +134,9 @@ async fn main() -> ExitCode {
     if wants(Part::Images) {
         eprintln!("Measuring: pulls of images");
         images::measure(&mut table);
+    }
+    if wants(Part::Python) {
+        python::measure(&mut table);
     }
     if wants(Part::Engine) {
         engine(&mut table);

@@ -117,7 +117,8 @@ impl PythonIndex {
 
     pub fn add_file(&self, path: &Path) {
         let file_name = file_name(path);
-        let package = file_name.split('-').next().unwrap().into();
+        // Installers ask for a package by its normalised name.
+        let package = file_name.split('-').next().unwrap().to_lowercase().replace(['_', '.'], "-");
         let sha256 = run(Command::new("sha256sum").arg(path), "").unwrap()[..64].into();
         self.wheels.lock().unwrap().push(Wheel { package, file_name, path: path.into(), sha256 });
     }
