@@ -2,17 +2,26 @@
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Debug};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use kube::api::{DynamicObject, Patch, PatchParams};
+use kube::{Api, CustomResourceExt};
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use super::access::status_of;
 use super::connect::Kubernetes;
-use gpujob_core::api::{GpuJobSpec, JobPhase, JobStatus, StepPhase, StepStatus, TaskState, When};
+use gpujob_core::api::{
+    GpuJob, GpuJobSpec, JobPhase, JobStatus, StepPhase, StepStatus, TaskRecord, TaskRole, TaskState, When,
+};
 use gpujob_core::model::ids::JobRef;
 use gpujob_core::model::objects::JobObject;
 use gpujob_edges::kubernetes::{ClusterError, apply};
 use gpujob_engine::preview;
+
+const MAX_TRIES: usize = 10;
+const PATCH_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub enum Action {
     Suspend,
@@ -51,6 +60,37 @@ pub fn patch_for(action: &Action, object: &JobObject) -> Result<SpecPatch> {
         }
         Action::Retry { from } => retry_patch(object, from.as_deref()),
     }
+}
+
+/// Whether any step's program has been launched. A task that prepares a workspace or an environment does not count.
+pub fn has_started(status: &JobStatus) -> bool {
+    let has_run = |task: &TaskRecord| task.role() == TaskRole::Work && task.start_time.is_some();
+    status.steps.iter().any(|step| step.attempts > 0) || status.recorded_tasks().any(has_run)
+}
+
+/// Returns true only if the job is cancelled, and no step's program has run or will.
+///
+/// The patch is refused if status has changed since it was read. That is enough, since the controller records a task
+/// before it launches the task.
+pub async fn cancel_unless_started(kubernetes: &Kubernetes, job: &JobRef) -> Result<bool> {
+    let api = Api::<DynamicObject>::namespaced_with(kubernetes.client.clone(), &job.namespace, &GpuJob::api_resource());
+    let parameters = PatchParams { field_manager: Some("gpujob-cli".into()), ..PatchParams::default() };
+    for _ in 0..MAX_TRIES {
+        let object = kubernetes.in_namespace(&job.namespace).job_if_any(&job.name).await?;
+        let Some(object) = object.filter(|object| object.job.uid == job.uid) else { return Ok(false) };
+        if object.has_ended() || has_started(status_of(&object)?) {
+            return Ok(false);
+        }
+        let metadata = json!({"uid": job.uid, "resourceVersion": object.version.to_string()});
+        let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"cancel": true}}));
+        let answer = timeout(PATCH_TIMEOUT, api.patch(&job.name, &parameters, &patch)).await;
+        match answer.map_err(|_| ClusterError::TimedOut)?.map_err(ClusterError::from) {
+            Ok(_) => return Ok(true),
+            Err(ClusterError::Refused { code: 404 | 409, .. }) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(false)
 }
 
 fn retry_patch(object: &JobObject, from: Option<&str>) -> Result<SpecPatch> {

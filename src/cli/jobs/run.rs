@@ -122,6 +122,7 @@ pub async fn run(mut flags: Flags, kube: &KubeFlags) -> anyhow::Result<Verdict> 
         from: flags.edit.from,
         upload: flags.upload,
         python,
+        ..Options::default()
     };
     let installation = flags.gateway.installation.connect(kube).await?;
     let kubernetes = &installation.kubernetes;

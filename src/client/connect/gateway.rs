@@ -145,12 +145,17 @@ impl Gateway {
     }
 
     /// Asks again until the answer has all the rows.
-    pub async fn results(&self, job: &str, mut query: ResultsQuery) -> AccessResult<Results> {
+    pub async fn results(&self, job: &str, query: ResultsQuery) -> AccessResult<Results> {
+        self.results_up_to(job, query, u32::MAX).await
+    }
+
+    /// Asks again until the answer has the rows up to `last_index`. It may have later rows too.
+    pub async fn results_up_to(&self, job: &str, mut query: ResultsQuery, last_index: u32) -> AccessResult<Results> {
         let Route::Server(server) = &self.route else {
             return Err(ErrorKind::NotFound.error("only the gpujob server reads the store"));
         };
         let mut results: Results = server.get_json(&server.job_uri(job, "results", &query)).await?;
-        while let Some(from_index) = results.next_index.take() {
+        while let Some(from_index) = results.next_index.take().filter(|next| *next <= last_index) {
             query = ResultsQuery { uid: Some(results.uid.clone()), from_index, ..query };
             let more: Results = server.get_json(&server.job_uri(job, "results", &query)).await?;
             if more.run != results.run {

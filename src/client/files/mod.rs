@@ -4,7 +4,8 @@
 //! `stored` rows of a step, which are each seen as a `view`, or the job's `code`. The outcome is what was `found`.
 //!
 //! `copy` has `fetch` download all that into a `destination`, by `download` and `ranges`, which go on through outages.
-//! There `placement` decides what may be replaced, by the `record` of earlier copies.
+//! There `placement` decides what may be replaced, by the `record` of earlier copies. `gather` copies one file of many
+//! indexes for a program to read.
 
 mod code;
 mod copy;
@@ -12,6 +13,7 @@ mod destination;
 mod download;
 mod fetch;
 mod found;
+mod gather;
 mod listing;
 mod pattern;
 mod placement;
@@ -27,6 +29,7 @@ mod view;
 pub use copy::{copy, list};
 pub use destination::{Copied, UNFINISHED_COPY_PREFIX};
 pub use found::{Found, Item};
+pub use gather::{FileOfIndexes, Gathered};
 pub use search::browse;
 pub use single_file::SingleFile;
 pub use source::{Pick, Source};

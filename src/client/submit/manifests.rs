@@ -12,7 +12,7 @@ use super::input::{self, Input};
 use super::options::Options;
 use super::python::set_default;
 use super::submission::{Started, Submission};
-use super::upload::Upload;
+use super::upload::{Folders, Upload};
 use crate::connect::Kubernetes;
 use crate::events::Events;
 use gpujob_core::plan::policy::Policy;
@@ -63,7 +63,7 @@ pub async fn apply(kubernetes: &Kubernetes, files: &[PathBuf], options: &Options
         && has_work
     {
         let specs = Vec::from_iter(manifests.iter().filter_map(Manifest::upload_holder));
-        let packed = Upload::pack(folder, &specs, kubernetes, namespaces).await?;
+        let packed = Upload::pack(Folders::of_project(folder), &specs, kubernetes, namespaces).await?;
         manifests.iter_mut().for_each(|manifest| manifest.set_upload(&packed));
         upload = Some(packed);
     }

@@ -9,6 +9,7 @@ use serde_json::Value;
 use gpujob_core::api::Python;
 use gpujob_core::model::spelling;
 
+#[derive(Default)]
 pub struct Options {
     pub name: Option<String>,
     /// A manifest that names a namespace must name this one.
@@ -21,6 +22,10 @@ pub struct Options {
     pub upload: Option<PathBuf>,
     /// For the steps that get no `python` from their manifest.
     pub python: Option<Python>,
+    /// A folder with Python functions and their arguments, which `create` adds to the upload as `CALLS_FOLDER`.
+    pub calls: Option<PathBuf>,
+    /// `create` uploads no virtual environment and no bytecode, even if no file says to ignore them.
+    pub leaves_out_installed: bool,
     pub commit: Option<String>,
 }
 

@@ -97,14 +97,19 @@ fn read(file: &Path) -> Result<String> {
 /// Gives no warnings about the folder, since the upload itself does.
 fn left_out_of_upload<'a>(folder: &Path, files: &[&'a str]) -> Result<BTreeSet<&'a str>> {
     let mut left_out = BTreeSet::from_iter(files.iter().copied());
-    selection::walk(folder, false, &Events::default(), &mut |path, metadata| {
-        if !metadata.is_dir() {
-            // The path may be that of a link to a file's folder.
-            let path = path.strip_prefix(folder)?;
-            left_out.retain(|file| !Path::new(file).starts_with(path));
-        }
-        Ok(())
-    })?;
+    selection::walk(
+        folder,
+        selection::Choice { leaves_out_installed: true, ..Default::default() },
+        &Events::default(),
+        &mut |path, metadata| {
+            if !metadata.is_dir() {
+                // The path may be that of a link to a file's folder.
+                let path = path.strip_prefix(folder)?;
+                left_out.retain(|file| !Path::new(file).starts_with(path));
+            }
+            Ok(())
+        },
+    )?;
     Ok(left_out)
 }
 

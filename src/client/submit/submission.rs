@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::decision::{Decision, Request, decide};
 use super::git::COMMIT_ANNOTATION;
 use super::options::Options;
-use super::upload::{Upload, store_limit};
+use super::upload::{Folders, Upload, store_limit};
 use crate::connect::Kubernetes;
 use crate::edit::new_retry_id;
 use crate::events::Events;
@@ -131,10 +131,15 @@ pub async fn create(kubernetes: &Kubernetes, mut spec: GpuJobSpec, options: &Opt
     Plan::new(&spec, &JobRef::default(), &Policy::unlimited()).map_err(|problem| anyhow!("{problem}"))?;
     let name = options.name.clone().unwrap_or_else(|| format!("run-{:08x}", fastrand::u32(..)));
     let commit = options.commit.as_deref();
-    let max_saved_bytes = if let Some(folder) = &options.upload {
+    let max_saved_bytes = if options.upload.is_some() || options.calls.is_some() {
         create_job(kubernetes, &name, &spec, commit, true).await?;
         let namespaces = BTreeSet::from([kubernetes.namespace.clone()]);
-        let upload = Upload::pack(folder, &[&json!(spec)], kubernetes, namespaces.clone()).await?;
+        let folders = Folders {
+            project: options.upload.as_deref(),
+            calls: options.calls.as_deref(),
+            leaves_out_installed: options.leaves_out_installed,
+        };
+        let upload = Upload::pack(folders, &[&json!(spec)], kubernetes, namespaces.clone()).await?;
         spec.upload = Some(upload.digest.to_string());
         upload.send(&namespaces).await?;
         Some(upload.max_bytes)

@@ -65,6 +65,7 @@ mod tests {
 
     use super::*;
     use crate::events::Events;
+    use crate::submit::upload::Folders;
 
     #[test]
     fn just_the_missing_blobs_of_the_listing_and_the_contents_share_a_request() {
@@ -72,7 +73,8 @@ mod tests {
         for number in 0..300 {
             dir.write(&format!("project/{number:0200}"), format!("{number:04}").repeat(2000));
         }
-        let mut project = Project::scan(&dir.path.join("project"), false, u64::MAX, &Events::default()).unwrap();
+        let mut project =
+            Project::scan(Folders::of_project(&dir.path.join("project")), false, u64::MAX, &Events::default()).unwrap();
         let root = project.pack(&Events::default()).unwrap();
         let missing = missing_blobs(&root, &[0..1, 3..usize::MAX]);
         let batches = RefCell::new(Vec::new());

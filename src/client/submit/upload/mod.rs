@@ -7,7 +7,6 @@ mod project;
 pub mod selection;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -23,6 +22,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use self::batches::{MissingBlob, missing_blobs, read_batches};
+pub use self::project::Folders;
 use self::project::Project;
 use self::selection::IGNORE_FILE;
 use crate::access::protocol::{BlobBatch, PutQuery, TreeContent, UploadRequest, UploadState};
@@ -80,17 +80,17 @@ impl Upload {
     ///
     /// `specs` are those of the jobs and services that get the upload.
     pub async fn pack(
-        folder: &Path,
+        folders: Folders<'_>,
         specs: &[&Value],
         kubernetes: &Kubernetes,
         namespaces: BTreeSet<String>,
     ) -> Result<Self> {
         let has_entrypoint = specs.iter().any(|spec| runs_entrypoint(spec));
-        Self::try_pack(folder, has_entrypoint, kubernetes, namespaces).await.context("--upload")
+        Self::try_pack(folders, has_entrypoint, kubernetes, namespaces).await.context("--upload")
     }
 
     async fn try_pack(
-        folder: &Path,
+        folders: Folders<'_>,
         has_entrypoint: bool,
         kubernetes: &Kubernetes,
         namespaces: BTreeSet<String>,
@@ -104,7 +104,7 @@ impl Upload {
             servers.insert(namespace, server);
         }
         let events = kubernetes.events.clone();
-        let mut project = Project::scan(folder, has_entrypoint, max_bytes, &events)?;
+        let mut project = Project::scan(folders, has_entrypoint, max_bytes, &events)?;
         let root = project.pack(&events)?;
         if root.listing_bytes() + root.content_bytes() > max_bytes {
             return Err(project.too_large(max_bytes));

@@ -12,11 +12,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use indicatif::BinaryBytes;
 use sha2::{Digest, Sha256};
 
-use super::selection::{self, IGNORE_FILE};
+use super::selection::{self, Choice, IGNORE_FILE};
 use crate::events::{Event, Events};
 use gpujob_contract::digest::ContentDigest;
-use gpujob_contract::tree::{Entry, Kind, MAX_ENTRIES, Root, Shape};
+use gpujob_contract::tree::{Entry, Kind, MAX_ENTRIES, Root, Shape, compare_paths};
 
+const CALLS_FOLDER: &str = ".gpujob-calls";
 /// The folder is read at most this many times while files keep changing.
 const MAX_TRIES: u32 = 4;
 
@@ -24,8 +25,26 @@ const MAX_TRIES: u32 = 4;
 #[error("it was changed while it was being read; run the command again")]
 struct Changed;
 
+/// What an upload is made of.
+#[derive(Clone, Copy)]
+pub struct Folders<'a> {
+    pub project: Option<&'a Path>,
+    /// These two are as in `Options`.
+    pub calls: Option<&'a Path>,
+    pub leaves_out_installed: bool,
+}
+
+impl<'a> Folders<'a> {
+    pub fn of_project(folder: &'a Path) -> Self {
+        Self { project: Some(folder), calls: None, leaves_out_installed: false }
+    }
+}
+
+#[derive(Default)]
 pub struct Project {
     folder: PathBuf,
+    /// Where the entries under `CALLS_FOLDER` are on this machine.
+    calls: PathBuf,
     /// In the order of a tree's listing.
     entries: Vec<Entry>,
     /// One for each entry.
@@ -53,18 +72,10 @@ impl Version {
 
 impl Project {
     /// Lists the files without reading them. Fails as soon as the tree is sure to have over `max_bytes`.
-    pub fn scan(folder: &Path, has_entrypoint: bool, max_bytes: u64, events: &Events) -> Result<Self> {
-        let folder = folder.canonicalize().with_context(|| format!("cannot read {}", folder.display()))?;
-        ensure!(folder.is_dir(), "{} is no folder; name the folder that it is in", folder.display());
-        let mut project = Self {
-            folder: folder.clone(),
-            entries: Vec::new(),
-            versions: Vec::new(),
-            content_ends: Vec::new(),
-            changed_files: BTreeMap::new(),
-        };
+    pub fn scan(folders: Folders, has_entrypoint: bool, max_bytes: u64, events: &Events) -> Result<Self> {
+        let mut project = Self::default();
         let mut least_size: u64 = 0;
-        selection::walk(&folder, has_entrypoint, events, &mut |path, metadata| {
+        let mut add = |project: &mut Self, path: &Path, metadata: &Metadata| {
             if let Some(entry) = project.entry(path, metadata, events)? {
                 least_size = least_size.saturating_add(entry.path.len() as u64 + entry.size());
                 project.entries.push(entry);
@@ -75,7 +86,28 @@ impl Project {
                 "the folder has over {MAX_ENTRIES} files and folders; name those that no step needs in {IGNORE_FILE}"
             );
             if least_size > max_bytes { Err(project.too_large(max_bytes)) } else { Ok(()) }
-        })?;
+        };
+        if let Some(folder) = folders.project {
+            let folder = folder.canonicalize().with_context(|| format!("cannot read {}", folder.display()))?;
+            ensure!(folder.is_dir(), "{} is no folder; name the folder that it is in", folder.display());
+            project.folder = folder.clone();
+            let choice = Choice { has_entrypoint, leaves_out_installed: folders.leaves_out_installed };
+            selection::walk(&folder, choice, events, &mut |path, metadata| {
+                add(&mut project, path.strip_prefix(&folder)?, metadata)
+            })?;
+        }
+        if let Some(calls) = folders.calls {
+            project.calls = calls.into();
+            let own_count = project.entries.len();
+            let place =
+                project.entries.partition_point(|entry| compare_paths(&entry.path, CALLS_FOLDER.as_bytes()).is_lt());
+            selection::walk_whole(calls, &mut |path, metadata| {
+                let path = PathBuf::from_iter(Path::new(CALLS_FOLDER).iter().chain(path.strip_prefix(calls)?));
+                add(&mut project, &path, metadata)
+            })?;
+            project.entries[place..].rotate_left(own_count - place);
+            project.versions[place..].rotate_left(own_count - place);
+        }
         ensure!(project.file_count() > 0, "{} has no file that is not ignored", project.folder.display());
         Ok(project)
     }
@@ -100,13 +132,13 @@ impl Project {
     }
 
     /// Gives `None` for sockets and the like.
-    fn entry(&self, full_path: &Path, metadata: &Metadata, events: &Events) -> Result<Option<Entry>> {
-        let path = full_path.strip_prefix(&self.folder)?;
+    fn entry(&self, path: &Path, metadata: &Metadata, events: &Events) -> Result<Option<Entry>> {
         let kind = if metadata.is_dir() {
             Kind::Folder
         } else if metadata.is_file() {
             file_kind(metadata)
         } else if metadata.is_symlink() {
+            let full_path = self.full_path(path);
             if !full_path.canonicalize().is_ok_and(|real| real.starts_with(&self.folder)) {
                 events.note(format!("warning: {} is sent as a link, without what it leads to", path.display()));
             }
@@ -180,7 +212,14 @@ impl Project {
     }
 
     fn open(&self, position: usize) -> io::Result<File> {
-        File::open(self.folder.join(path_of(&self.entries[position])))
+        File::open(self.full_path(path_of(&self.entries[position])))
+    }
+
+    fn full_path(&self, path: &Path) -> PathBuf {
+        match path.strip_prefix(CALLS_FOLDER) {
+            Ok(within) => self.calls.join(within),
+            Err(_) => self.folder.join(path),
+        }
     }
 
     fn cannot_pack(&self, position: usize) -> String {
@@ -286,7 +325,27 @@ mod tests {
     const LARGE: usize = MAX_BLOB_BYTES + 100;
 
     fn scan(dir: &Workdir) -> Project {
-        Project::scan(&dir.path.join("project"), false, u64::MAX, &Events::default()).unwrap()
+        Project::scan(Folders::of_project(&dir.path.join("project")), false, u64::MAX, &Events::default()).unwrap()
+    }
+
+    #[test]
+    fn calls_take_their_place_among_the_projects_files_and_what_is_installed_is_left_out() {
+        let dir = Workdir::default();
+        for name in ["project/.a/x", "project/.gpujob-calls/stale", "project/m.py", "calls/b/0", "calls/a"] {
+            dir.write(name, name);
+        }
+        for name in ["venv/pyvenv.cfg", "conda/conda-meta/history", "__pycache__/m.pyc", ".ipynb_checkpoints/n"] {
+            dir.write(&format!("project/{name}"), "x");
+        }
+        let (folder, calls) = (dir.path.join("project"), dir.path.join("calls"));
+        let folders = Folders { project: Some(&folder), calls: Some(&calls), leaves_out_installed: true };
+        let mut project = Project::scan(folders, false, u64::MAX, &Events::default()).unwrap();
+        let paths = Vec::from_iter(project.entries().iter().map(|entry| path_of(entry).to_str().unwrap()));
+        let expected = ".a .a/x .gpujob-calls .gpujob-calls/a .gpujob-calls/b .gpujob-calls/b/0 m.py";
+        assert_eq!(paths.join(" "), expected);
+        let mut contents = vec![0; project.pack(&Events::default()).unwrap().content_bytes() as usize];
+        project.read_again(0, &mut contents).unwrap();
+        assert_eq!(contents, b"project/.a/xcalls/acalls/b/0project/m.py");
     }
 
     /// Calls `save` with the folder and the try's number, each time that the large file at the start is partly read.

@@ -16,10 +16,17 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use crate::events::Events;
 use crate::files::UNFINISHED_COPY_PREFIX;
 use crate::submit::git;
-use gpujob_contract::sandbox::OWN_NAME_PREFIX;
+use gpujob_contract::sandbox::{BYTECODE_FOLDER, OWN_NAME_PREFIX};
 use gpujob_core::plan::paths::SANDBOX_NAMES;
 
 pub const IGNORE_FILE: &str = ".gpujobignore";
+
+/// What is left out beside the ignored files.
+#[derive(Clone, Copy, Default)]
+pub struct Choice {
+    pub has_entrypoint: bool,
+    pub leaves_out_installed: bool,
+}
 
 #[derive(Clone, Default)]
 struct Rules {
@@ -33,7 +40,7 @@ struct Rules {
     is_ignored_by_git: bool,
     /// A `!` line of `.gpujobignore` matches this folder or one above it, which overrules Git.
     is_brought_back: bool,
-    has_entrypoint: bool,
+    choice: Choice,
     events: Events,
 }
 
@@ -48,11 +55,11 @@ struct GitAnswer {
 /// Calls `visit` for each path that is uploaded, in the order of the names. `top` is absolute and has no links.
 pub fn walk(
     top: &Path,
-    has_entrypoint: bool,
+    choice: Choice,
     events: &Events,
     visit: &mut impl FnMut(&Path, &Metadata) -> Result<()>,
 ) -> Result<()> {
-    let mut rules = Rules { has_entrypoint, events: events.clone(), ..Rules::default() };
+    let mut rules = Rules { choice, events: events.clone(), ..Rules::default() };
     rules.git_patterns.push(Rc::new(GitignoreBuilder::new(top).build_global().0));
     // The ignore files above the folder count only within a repository, and only up to its top.
     if let Some(repository) = top.ancestors().find(|above| is_repository(above))
@@ -65,6 +72,21 @@ pub fn walk(
         rules.git_answer = GitAnswer::ask(top, !git::ignores(top), events);
     }
     walk_folder(top, true, rules, visit)
+}
+
+/// As `walk`, but leaves out nothing, and visits `top` too.
+pub fn walk_whole(top: &Path, visit: &mut impl FnMut(&Path, &Metadata) -> Result<()>) -> Result<()> {
+    let cannot_read = || format!("cannot read {}", top.display());
+    let metadata = top.symlink_metadata().with_context(cannot_read)?;
+    visit(top, &metadata)?;
+    if metadata.is_dir() {
+        let mut names = BTreeSet::new();
+        for entry in fs::read_dir(top).with_context(cannot_read)? {
+            names.insert(entry?.file_name());
+        }
+        names.iter().try_for_each(|name| walk_whole(&top.join(name), visit))?;
+    }
+    Ok(())
 }
 
 fn walk_folder(
@@ -91,7 +113,7 @@ fn walk_folder(
         if !rules.selects(&path, metadata.is_dir()) {
             continue;
         }
-        if is_top && is_reserved(name, rules.has_entrypoint) {
+        if is_top && is_reserved(name, rules.choice.has_entrypoint) {
             let name = name.display();
             rules.events.note(format!("warning: {name} is left out, since a step's working directory uses that name"));
             continue;
@@ -115,6 +137,12 @@ fn is_reserved(name: &OsStr, has_entrypoint: bool) -> bool {
         || has_entrypoint && SANDBOX_NAMES.iter().any(|reserved| name == *reserved)
 }
 
+/// Whether the folder is a virtual environment, one of conda's, or a cache of Python's or Jupyter's.
+fn is_installed(folder: &Path) -> bool {
+    [BYTECODE_FOLDER, ".ipynb_checkpoints"].iter().any(|name| folder.ends_with(name))
+        || ["pyvenv.cfg", "conda-meta"].iter().any(|name| folder.join(name).exists())
+}
+
 fn is_never_uploaded(name: &OsStr) -> bool {
     name == ".git" || name.as_encoded_bytes().starts_with(UNFINISHED_COPY_PREFIX.as_bytes())
 }
@@ -123,6 +151,9 @@ impl Rules {
     fn selects(&self, path: &Path, is_folder: bool) -> bool {
         if let Some(is_ignored) = is_ignored_by(&self.own_patterns, path, is_folder) {
             return !is_ignored;
+        }
+        if self.choice.leaves_out_installed && is_folder && is_installed(path) {
+            return false;
         }
         if self.is_brought_back || is_folder && self.wanted_paths.iter().any(|wanted| wanted.starts_with(path)) {
             return true;
@@ -232,7 +263,7 @@ mod tests {
         testbed::run(Command::new("sh").args(["-ec", &format!("{new}\n{script}")]).current_dir(&project), "").unwrap();
         let top = project.join(top).canonicalize().unwrap();
         let mut paths = Vec::new();
-        walk(&top, has_entrypoint, &Events::default(), &mut |path, metadata| {
+        walk(&top, Choice { has_entrypoint, ..Choice::default() }, &Events::default(), &mut |path, metadata| {
             paths.push(format!("{}{}", path.strip_prefix(&top)?.display(), if metadata.is_dir() { "/" } else { "" }));
             Ok(())
         })
