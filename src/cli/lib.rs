@@ -3,6 +3,7 @@
 //! Each command is a module in the folder of its subject, and has a line in `Command` and in `dispatch` below.
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
+mod bridge;
 mod cluster;
 mod daemons;
 mod doctor;
@@ -22,7 +23,7 @@ use self::cluster::{agent_control, capacity, queue, storage, usage};
 use self::daemons::{controller, executor, server};
 use self::jobs::{edit, expedite, run, status, watch};
 use self::manifests::{crd, import, validate};
-use self::shared::flags::KubeFlags;
+use self::shared::flags::{GatewayFlags, KubeFlags};
 use self::shared::output::{self, Format, PipeClosed, Verdict};
 use self::tasks::{exec, files, logs, port_forward, top};
 use gpujob_client::edit::Action;
@@ -112,6 +113,9 @@ enum Command {
     Schema,
     /// Print a completion script, as in `source <(gpujob completion bash)`
     Completion { shell: clap_complete::Shell },
+    /// Serve the Python package, with lines of JSON on stdin and stdout
+    #[command(hide = true)]
+    Bridge(GatewayFlags),
 }
 
 /// `executor` is the `gpujob-executor` program, which only a build for Linux carries.
@@ -175,6 +179,7 @@ async fn dispatch(Arguments { command, kube }: Arguments, executor: Option<&'sta
         Command::Server(flags) => server::run(*flags, &kube).await?,
         Command::Executor(flags) => executor::run(flags, executor)?,
         Command::Import(flags) => import::run(*flags)?,
+        Command::Bridge(flags) => bridge::run(flags, &kube).await?,
         Command::Crd => crd::run()?,
         Command::Schema => Format::Json.print(&gpujob_core::api::editor_schema())?,
         Command::Completion { shell } => {
