@@ -39,6 +39,7 @@ mod output;
 mod preemption;
 mod python;
 mod python_build;
+mod python_package;
 mod queue;
 mod released;
 mod reports;

@@ -45,6 +45,12 @@ static PYTHON_TOOLS: LazyLock<PathBuf> = LazyLock::new(|| {
     HOME.join("uv")
 });
 
+static CLOUDPICKLE: LazyLock<PathBuf> = LazyLock::new(|| {
+    let recipe = include_str!("../support/cloudpickle.sh");
+    install_once(&HOME, &Part { what: "cloudpickle", script: "cloudpickle.sh", record: "cloudpickle-from", recipe });
+    HOME.join("cloudpickle/cloudpickle")
+});
+
 struct Part<'a> {
     what: &'a str,
     /// Gets the testbed's home as its argument.
@@ -75,6 +81,11 @@ pub(crate) fn nvidia_driver() -> &'static Path {
 /// The folder that `support/install-uv.sh` fills.
 pub(crate) fn python_tools() -> &'static Path {
     &PYTHON_TOOLS
+}
+
+/// The folder of the Python package's one dependency.
+pub fn cloudpickle() -> &'static Path {
+    &CLOUDPICKLE
 }
 
 /// An installed program, such as `kubectl`.

@@ -31,7 +31,7 @@ pub use bed::Testbed;
 pub use controller::Controller;
 pub use dashboard::Dashboard;
 pub use image_proxy::ImageProxy;
-pub use install::{build_workspace, built, cargo, tool};
+pub use install::{build_workspace, built, cargo, cloudpickle, tool};
 pub use kube::{Kube, OLDEST_KUBERNETES, use_newest_kubernetes, use_oldest_kubernetes};
 pub use mesos::{Agent, Master, ZooKeeper, real_programs};
 pub use port::free_port;

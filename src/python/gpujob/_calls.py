@@ -1,0 +1,138 @@
+"""Writes a function and its calls into a folder, in the form that `_runner` reads."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import inspect
+import io
+import json
+import marshal
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType
+from typing import IO, Any
+
+import cloudpickle
+
+from . import _project
+from ._runner import python_version, writing_block
+
+# An agent fetches only the file with its own index. A file takes further indexes until it has this size.
+FILE_BYTES = 256 << 10
+# An argument of several calls is sent once if its pickle has this size.
+SHARED_BYTES = 1 << 10
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a job's calls are spread over its indexes. `chunksize` is None for the one call of `submit`."""
+
+    calls: int
+    chunksize: int | None
+
+    @property
+    def indexes(self) -> int:
+        return -(-self.calls // (self.chunksize or 1))
+
+    def calls_of(self, index: int) -> range:
+        size = self.chunksize or 1
+        return range(index * size, min((index + 1) * size, self.calls))
+
+    def parameters(self) -> dict[str, str]:
+        """The job's `spec.parameters`, from which another process learns the layout."""
+        of_map = {"python.chunksize": str(self.chunksize)} if self.chunksize else {}
+        return {"python.calls": str(self.calls), **of_map}
+
+    @classmethod
+    def of_parameters(cls, parameters: Mapping[str, str]) -> Layout | None:
+        if "python.calls" not in parameters:
+            return None
+        chunksize = parameters.get("python.chunksize")
+        return cls(int(parameters["python.calls"]), int(chunksize) if chunksize else None)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the file names of a script's or a notebook's functions, and notes their code for `_sources`."""
+
+    def __init__(self, file: IO[bytes], sent_code: set[CodeType]) -> None:
+        super().__init__(file)
+        self._sent_code = sent_code
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, CodeType):
+            self._sent_code.add(value)
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def _sources(sent_code: set[CodeType]) -> dict[str, dict[int, str]]:
+    """The lines for tracebacks, by file and number. The rest of a script or a cell is not sent, and may be secret."""
+    sources: dict[str, dict[int, str]] = {}
+    for code in sent_code:
+        # Finding the source can fail in many ways, and a traceback can do without it.
+        with contextlib.suppress(Exception):
+            lines, first = inspect.getsourcelines(code)
+            sources.setdefault(code.co_filename, {}).update(enumerate(lines, first))
+    return sources
+
+
+def write(
+    folder: Path,
+    project: Path | None,
+    layout: Layout,
+    function: Callable[..., object],
+    arguments: Sequence[Sequence[object]],
+    keywords: Mapping[str, object],
+) -> None:
+    """`arguments` has those of each call, and every call gets `keywords`."""
+    for package in (Path(__file__).parent, Path(cloudpickle.__file__).parent):
+        (folder / package.name).mkdir()
+        for module in package.glob("*.py"):
+            shutil.copyfile(module, folder / package.name / module.name)
+    settings = {
+        "python": python_version(),
+        "project": str(project) if project else None,
+        "path": _project.import_path(project) if project else [],
+        "directory": (_project.relative(".", project) if project else None) or ".",
+        "calls": layout.calls,
+        "chunksize": layout.chunksize,
+    }
+    sent_code: set[CodeType] = set()
+    with open(folder / "function", "wb") as file:
+        _Pickler(file, sent_code).dump(function)
+    shared = _write_shared(folder / "shared", arguments, sent_code) if layout.indexes > 1 else {}
+
+    def call(values: Sequence[object]) -> object:
+        numbers = {position: shared[id(value)] for position, value in enumerate(values) if id(value) in shared}
+        return [None if id(value) in shared else value for value in values], dict(keywords), numbers
+
+    (folder / "indexes").mkdir()
+    unnamed = folder / "indexes" / "next"
+    index = 0
+    while index < layout.indexes:
+        first = index
+        with open(unnamed, "wb") as file:
+            while index < layout.indexes and file.tell() < FILE_BYTES:
+                with writing_block(file):
+                    _Pickler(file, sent_code).dump([call(arguments[position]) for position in layout.calls_of(index)])
+                index += 1
+        unnamed.rename(unnamed.with_name(f"{first}-{index - 1}"))
+    (folder / "settings.json").write_text(json.dumps({**settings, "sources": _sources(sent_code)}))
+
+
+def _write_shared(folder: Path, arguments: Sequence[Sequence[object]], sent_code: set[CodeType]) -> dict[int, int]:
+    """Returns the number of each shared argument's file, by the argument's `id`."""
+    folder.mkdir()
+    uses = collections.Counter(id(value) for values in arguments for value in values)
+    repeated = {id(value): value for values in arguments for value in values if uses[id(value)] > 1}
+    shared: dict[int, int] = {}
+    for key, value in repeated.items():
+        data = io.BytesIO()
+        _Pickler(data, sent_code).dump(value)
+        if data.tell() >= SHARED_BYTES:
+            (folder / str(len(shared))).write_bytes(data.getbuffer())
+            shared[key] = len(shared)
+    return shared
