@@ -158,6 +158,7 @@ class Shown:
     message: str | None
     is_running: bool = False
     has_ended: bool = False
+    is_cancelled: bool = False
     named_namespace: str | None = None
     since: float = 0.0
 

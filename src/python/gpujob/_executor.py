@@ -32,7 +32,9 @@ MAX_AFTER = 100
 def _cancel_unless_started(tracker: Tracker) -> bool:
     if tracker.has_started or tracker.has_ended:
         return False
-    return bool(tracker.cluster.call({"cancel": {"job": tracker.job, "unlessStarted": True}}))
+    is_cancelled = bool(tracker.cluster.call({"cancel": {"job": tracker.job, "unlessStarted": True}}))
+    tracker.is_cancelled |= is_cancelled
+    return is_cancelled
 
 
 def _after(futures: Iterable[Future[Any]]) -> list[Json]:
@@ -281,7 +283,7 @@ class Executor(concurrent.futures.Executor):
             try:
                 tracker = self._create(fn, arguments, {}, layout, {})
             except GpuJobError as error:
-                if "array.count" not in str(error):
+                if ".array must have" not in str(error):
                     raise
                 raise GpuJobError(f"{error}; pass a larger chunksize") from None
             self._maps = [earlier for earlier in self._maps if not earlier.has_ended] + [tracker]

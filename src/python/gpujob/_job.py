@@ -188,7 +188,10 @@ class Job:
         Returns:
             False if the job had ended or was deleted. A task can still succeed before it is stopped.
         """
-        return bool(self._cluster.call({"cancel": {"job": self._job, "unlessStarted": False}}))
+        is_cancelled = bool(self._cluster.call({"cancel": {"job": self._job, "unlessStarted": False}}))
+        if self._tracker:
+            self._tracker.is_cancelled |= is_cancelled
+        return is_cancelled
 
 
 def run(

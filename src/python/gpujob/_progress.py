@@ -29,6 +29,7 @@ class Shown(Protocol):
     since: float
     is_running: bool
     has_ended: bool
+    is_cancelled: bool
 
     def is_awaited(self) -> bool: ...
 
@@ -222,7 +223,7 @@ def tell_what_goes_on(cause: BaseException | None) -> None:
     with _display.lock:
         if getattr(cause, "_gpujob_has_told", False):
             return
-        jobs = {job.name: job for job in _display.jobs.values() if not job.has_ended}
+        jobs = {job.name: job for job in _display.jobs.values() if not (job.has_ended or job.is_cancelled)}
         if cause is not None:
             cause.__dict__["_gpujob_has_told"] = True
         elif jobs.keys() <= _display.told_of:

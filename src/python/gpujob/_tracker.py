@@ -33,6 +33,8 @@ class Tracker:
         # The job has ended, is deleted, or cannot be followed any further.
         self.has_ended = False
         self.is_deleted = False
+        # This process has cancelled the job, so the user need not be told that it goes on.
+        self.is_cancelled = False
         self.report: Json | None = None
         self.failure: Json | None = None
         self.error: str | None = None
