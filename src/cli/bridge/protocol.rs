@@ -68,8 +68,8 @@ pub struct Create {
     /// Each step's time limit, such as `4h`.
     pub timeout: Option<String>,
     pub folder: Option<PathBuf>,
-    /// Each step gets the Python environment that `folder` declares, if there is any.
-    pub finds_python: bool,
+    /// If set, the job gets the Python environment that `folder` declares for this command, if there is any.
+    pub python_for: Option<Vec<String>>,
     pub calls: Option<PathBuf>,
 }
 

@@ -330,15 +330,19 @@ impl Work {
 }
 
 async fn create(kubernetes: &Kubernetes, request: Create) -> Result<Started> {
-    let Create { name, spec, timeout, folder, finds_python, calls } = request;
+    let Create { name, spec, timeout, folder, python_for, calls } = request;
     let mut spec = decode_spec(&spec.to_string()).map_err(|problem| anyhow!(problem))?;
     for step in &mut spec.steps {
         if let Some(timeout) = &timeout {
             step.settings.timeout_seconds = Some(parse_seconds(timeout)?);
         }
-        let _ = finds_python; // PYTHON
     }
+    let python = match (&folder, &python_for) {
+        (Some(folder), Some(command)) => submit::find_python_if_any(folder, command, &kubernetes.events)?,
+        _ => None,
+    };
     let options = Options {
+        python,
         name: checked_name(name)?,
         commit: folder.as_deref().and_then(submit::commit),
         upload: folder,

@@ -15,5 +15,5 @@ mod upload;
 pub use git::commit;
 pub use manifests::apply;
 pub use options::{Options, Parameter};
-pub use python::find_python;
+pub use python::{find_python, find_python_if_any};
 pub use submission::{Started, create};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Value, json};
 
 use super::upload::selection::{self, IGNORE_FILE};
@@ -30,13 +30,15 @@ struct Choice {
 
 /// The `python` for an upload of `folder`. `command` is empty for manifests. A note says which file was taken.
 pub fn find_python(folder: &Path, command: &[String], events: &Events) -> Result<Python> {
-    try_find(folder, command, events).context("--python")
+    let python = find_python_if_any(folder, command, events).context("--python")?;
+    python.ok_or_else(|| nothing_listed(folder, command).context("--python"))
 }
 
-fn try_find(folder: &Path, command: &[String], events: &Events) -> Result<Python> {
+/// Gives `None` if the folder lists no packages.
+pub fn find_python_if_any(folder: &Path, command: &[String], events: &Events) -> Result<Option<Python>> {
     let folder = folder.canonicalize().with_context(|| format!("cannot read {}", folder.display()))?;
     ensure!(folder.is_dir(), "{} is no folder; give --upload the folder that it is in", folder.display());
-    let Choice { python, file, lock } = choose(&folder, command)?;
+    let Some(Choice { python, file, lock }) = choose(&folder, command)? else { return Ok(None) };
     let settings = SETTINGS.into_iter().filter(|name| folder.join(name).is_file());
     let wanted = Vec::from_iter([file.as_str()].into_iter().chain(lock.as_deref()).chain(settings));
     let left_out = left_out_of_upload(&folder, &wanted)?;
@@ -55,10 +57,10 @@ fn try_find(folder: &Path, command: &[String], events: &Events) -> Result<Python
     for name in left_out {
         events.note(format!("warning: the versions may differ from yours, since {}", remedy(name)));
     }
-    Ok(python)
+    Ok(Some(python))
 }
 
-fn choose(folder: &Path, command: &[String]) -> Result<Choice> {
+fn choose(folder: &Path, command: &[String]) -> Result<Option<Choice>> {
     let has = |name: &str| folder.join(name).is_file();
     let lock_if_any = |name: &str| if has(name) { Some(name.to_owned()) } else { None };
     let project = Python { project: Some(".".into()), ..Python::default() };
@@ -68,21 +70,26 @@ fn choose(folder: &Path, command: &[String]) -> Result<Choice> {
         && !texts::script_block(&read(&folder.join(&script))?).is_empty()
     {
         let python = Python { script: Some(script.clone()), ..Python::default() };
-        return Ok(Choice { python, lock: lock_if_any(&format!("{script}.lock")), file: script });
+        return Ok(Some(Choice { python, lock: lock_if_any(&format!("{script}.lock")), file: script }));
     }
     if has(PYPROJECT) && (has(LOCK) || texts::declares_project(&read(&folder.join(PYPROJECT))?)) {
-        return Ok(Choice { python: project, file: PYPROJECT.into(), lock: lock_if_any(LOCK) });
+        return Ok(Some(Choice { python: project, file: PYPROJECT.into(), lock: lock_if_any(LOCK) }));
     }
     if has(REQUIREMENTS) {
         let python = Python { requirements: Some(REQUIREMENTS.into()), ..Python::default() };
-        return Ok(Choice { python, file: REQUIREMENTS.into(), lock: None });
+        return Ok(Some(Choice { python, file: REQUIREMENTS.into(), lock: None }));
     }
     if has(SETUP) {
-        return Ok(Choice { python: project, file: SETUP.into(), lock: None });
+        return Ok(Some(Choice { python: project, file: SETUP.into(), lock: None }));
     }
+    Ok(None)
+}
+
+fn nothing_listed(folder: &Path, command: &[String]) -> anyhow::Error {
+    let folder = folder.canonicalize().unwrap_or_else(|_| folder.into());
     let of_command =
         if command.is_empty() { "" } else { ", and the command names no script there with a PEP 723 block" };
-    bail!(
+    anyhow!(
         "{} has no {PYPROJECT} with a [project] table or a {LOCK}, no {REQUIREMENTS} and no {SETUP}{of_command}; list \
          the packages in one of those, or name another folder with --upload",
         folder.display()

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, TypeVar
 
-from . import _calls, _progress
+from . import _calls, _progress, _project
 from ._calls import Layout
 from ._errors import GpuJobError
 from ._job import Job
@@ -180,7 +180,7 @@ class Executor(concurrent.futures.Executor):
         env: Environment variables.
         retries: How often a failed task runs again, or a step's whole `retries` field. The default is 0.
         python: A list of packages, or a step's `python` field, such as {"requirements": "gpu.txt"}. The default is
-            what the folder declares. With {}, calls use the agent's or the image's own packages.
+            what the script or the folder declares. With {}, calls use the agent's or the image's own packages.
         folder: The folder to upload, or False for none. The default is the nearest one with a pyproject.toml, a
             requirements.txt or .git, from the script or the notebook upwards, and else the script's own folder.
         step: Further fields of the step, such as {"agentSelector": {"gpu_model": "h100"}}.
@@ -349,9 +349,12 @@ class Executor(concurrent.futures.Executor):
         spec = {**spec, "parameters": layout.parameters(), "steps": [step]}
         words = re.findall("[a-z0-9]+", str(getattr(function, "__name__", "")).lower())
         name = new_name("-".join(words)[:30].strip("-") or "call")
+        folder, script = self._settings.folder, _project.script()
+        uploaded_script = _project.relative(str(script), folder) if folder and script else None
+        command = [uploaded_script] if uploaded_script else []
         with tempfile.TemporaryDirectory(prefix="gpujob-") as temporary:
-            _calls.write(Path(temporary), self._settings.folder, layout, function, arguments, keywords)
-            return Tracker(self._cluster, self._settings.create(self._cluster, name, spec, Path(temporary)))
+            _calls.write(Path(temporary), folder, layout, function, arguments, keywords)
+            return Tracker(self._cluster, self._settings.create(self._cluster, name, spec, command, Path(temporary)))
 
     def _shortest_lane(self) -> list[Future[Any]]:
         if self._max_workers is None:

@@ -238,8 +238,9 @@ def run(
         step=step,
     )
     cluster = Cluster(namespace, context)
-    fields = {**settings.fields({}), "name": "main", "command": [str(word) for word in command]}
-    job = Job(cluster, settings.create(cluster, name or new_name("run"), {"steps": [fields]}, None))
+    words = [str(word) for word in command]
+    fields = {**settings.fields({}), "name": "main", "command": words}
+    job = Job(cluster, settings.create(cluster, name or new_name("run"), {"steps": [fields]}, words, None))
     job._track()
     return job
 

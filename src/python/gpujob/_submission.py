@@ -67,15 +67,15 @@ class Settings:
         }
         return {**step, **_without_none(given)}
 
-    def create(self, cluster: Cluster, name: str, spec: Json, calls: Path | None) -> Json:
-        """Returns the new job."""
+    def create(self, cluster: Cluster, name: str, spec: Json, command: list[str], calls: Path | None) -> Json:
+        """Returns the new job. If `command` names a script that lists its own packages, the job gets those."""
         timeout = self.timeout.total_seconds() if isinstance(self.timeout, datetime.timedelta) else self.timeout
         request = {
             "name": name,
             "spec": spec,
             "timeout": f"{timeout:f}s" if isinstance(timeout, (int, float)) else timeout,
             "folder": str(self.folder) if self.folder else None,
-            "findsPython": self.python is None and "python" not in (self.step or {}),
+            "pythonFor": command if self.python is None and "python" not in (self.step or {}) else None,
             "calls": str(calls) if calls else None,
         }
         (job,) = submit(cluster, {"create": request}, name, tells_all=False)
