@@ -21,6 +21,10 @@ pub const EXECUTOR_LINK: &str = ".gpujob.task/executor";
 pub const WORK_FOLDER: &str = "gpujob-work";
 /// The files that gpujob itself puts in a working directory have names that start like this.
 pub const OWN_NAME_PREFIX: &str = ".gpujob-";
+/// The Python package adds this folder to an upload, with a function and its calls.
+pub const CALLS_FOLDER: &str = ".gpujob-calls";
+/// A file of this folder that is named `FIRST-LAST` is unpacked only for those indexes of an array.
+pub const CALLS_OF_INDEXES_FOLDER: &str = ".gpujob-calls/indexes";
 /// Python's cache of bytecode, which is never saved or lent.
 pub const BYTECODE_FOLDER: &str = "__pycache__";
 /// Where a workspace is mounted.

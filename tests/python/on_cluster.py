@@ -91,6 +91,13 @@ class OnCluster(unittest.TestCase):
 
         until(has_all_in_store)
 
+    def test_a_task_gets_only_its_own_large_arguments(self) -> None:
+        def call(data: bytes) -> object:
+            return data[0], os.listdir("../.gpujob-calls/indexes")
+
+        results = gpujob.Executor(python={}).map(call, [bytes([number]) * 600_000 for number in range(2)])
+        self.assertEqual(list(results), [(0, ["0-0"]), (1, ["1-1"])])
+
     def test_futures_wait_time_out_and_cancel_truthfully(self) -> None:
         with gpujob.Executor(1, python={}) as pool:
             running, waiting = pool.submit(hold, "first"), pool.submit(hold, "never")

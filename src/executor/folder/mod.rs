@@ -44,8 +44,8 @@ pub struct Prepared {
 }
 
 /// Blocks until the working directory has its contents. Descriptors 1 and 2 must be Mesos's stdout and stderr.
-pub fn prepare(sandbox: &Path, task_id: &str, contents: &Contents) -> Result<Prepared, Ending> {
-    fill(sandbox, task_id, contents, &MesosLogs::of_this_process()).map_err(ending_for)
+pub fn prepare(sandbox: &Path, task_id: &str, index: Option<u32>, contents: &Contents) -> Result<Prepared, Ending> {
+    fill(sandbox, task_id, index, contents, &MesosLogs::of_this_process()).map_err(ending_for)
 }
 
 /// Removes the unfinished files of a `prepare` that the process is not going to wait for. Call this before exiting, or
@@ -57,7 +57,13 @@ pub fn abandon(sandbox: &Path, task_id: &str, contents: &Contents) {
     }
 }
 
-fn fill(sandbox: &Path, task_id: &str, contents: &Contents, logs: &MesosLogs) -> io::Result<Prepared> {
+fn fill(
+    sandbox: &Path,
+    task_id: &str,
+    index: Option<u32>,
+    contents: &Contents,
+    logs: &MesosLogs,
+) -> io::Result<Prepared> {
     let downloads = downloads::gather(sandbox, contents, logs)?;
     let work_folder = sandbox.join(WORK_FOLDER);
     let directory = match &contents.workspace {
@@ -76,7 +82,7 @@ fn fill(sandbox: &Path, task_id: &str, contents: &Contents, logs: &MesosLogs) ->
             task.place_downloads(&work_folder, &downloads)?;
         }
     } else if let Some(upload) = &contents.upload {
-        unpack::upload(store.open(&upload.present)?, &directory, &contents.mounts)?;
+        unpack::upload_for(index, store.open(&upload.present)?, &directory, &contents.mounts)?;
     }
     for link in &contents.links {
         task.unlink_parents(&link.path)?;

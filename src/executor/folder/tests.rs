@@ -123,7 +123,7 @@ impl Agent {
     }
 
     fn prepare_in(&self, sandbox: &Path, contents: &Contents) -> Result<Prepared, Ending> {
-        prepare(sandbox, sandbox.file_name().unwrap().to_str().unwrap(), contents)
+        prepare(sandbox, sandbox.file_name().unwrap().to_str().unwrap(), None, contents)
     }
 
     fn prepare(&self, contents: &Contents) -> Result<Prepared, Ending> {
@@ -370,7 +370,8 @@ fn a_download_may_have_any_name_and_the_sandboxs_own_files_stay() {
     write(&sandbox.join(DOWNLOADS_FOLDER), &set_aside);
     let _socket = UnixListener::bind(sandbox.join("s")).unwrap();
 
-    let prepared = fill(&sandbox, "uid.a.1", &Contents { has_downloads: true, ..Contents::default() }, &logs).unwrap();
+    let prepared =
+        fill(&sandbox, "uid.a.1", None, &Contents { has_downloads: true, ..Contents::default() }, &logs).unwrap();
     assert_eq!(prepared.directory, sandbox.canonicalize().unwrap().join(WORK_FOLDER));
     assert_has(&prepared.directory, &[&extracted[..], &set_aside].concat());
     fs::remove_file(sandbox.join("s")).unwrap();
@@ -383,7 +384,7 @@ fn a_log_that_mesos_writes_through_a_pipe_is_no_download() {
     let agent = Agent::default();
     let sandbox = agent.sandbox_with(&[("stdout", "Mesos's"), ("stderr/a", "1")]);
     let contents = Contents { has_downloads: true, ..Contents::default() };
-    let prepared = fill(&sandbox, "uid.a.1", &contents, &MesosLogs { stdout: None, stderr: None }).unwrap();
+    let prepared = fill(&sandbox, "uid.a.1", None, &contents, &MesosLogs { stdout: None, stderr: None }).unwrap();
     assert_has(&prepared.directory, &[("stderr/a", "1")]);
 }
 

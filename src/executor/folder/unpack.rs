@@ -2,9 +2,11 @@
 
 use std::ffi::OsStr;
 use std::io::{self, BufReader, Read};
+use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use gpujob_contract::sandbox::{CALLS_FOLDER, CALLS_OF_INDEXES_FOLDER};
 use gpujob_contract::tree::{Entry, Kind, Shape, link_stays_inside};
 use tar::{Archive, EntryType};
 
@@ -25,6 +27,29 @@ pub fn upload(upload: Opened, folder: &Path, mounts: &[String]) -> io::Result<()
             writer.add(&path_of(index).join(path_of(&entry.path)), item_of(entry, content))
         }),
     }
+}
+
+/// As `upload`, but an array's index fetches no other index's calls. Otherwise a map's cost would grow with the square
+/// of its length.
+pub fn upload_for(index: Option<u32>, opened: Opened, folder: &Path, mounts: &[String]) -> io::Result<()> {
+    match (index, opened) {
+        (Some(index), Opened::Tree(tree)) if tree.shape() == Shape::Folder && tree.has(CALLS_FOLDER.as_bytes())? => {
+            let mut writer = Writer::new(folder, mounts);
+            let is_wanted = |entry: &Entry| indexes_of(entry).is_none_or(|indexes| indexes.contains(&index));
+            tree.read_only(&is_wanted, &mut |_, entry, content| {
+                writer.add(path_of(&entry.path), item_of(entry, content))
+            })
+        }
+        (_, opened) => upload(opened, folder, mounts),
+    }
+}
+
+/// `None` unless the entry is a file with the calls of some indexes.
+fn indexes_of(entry: &Entry) -> Option<RangeInclusive<u32>> {
+    let Kind::File { .. } = entry.kind else { return None };
+    let name = path_of(&entry.path).strip_prefix(CALLS_OF_INDEXES_FOLDER).ok()?;
+    let (first, last) = name.to_str()?.split_once('-')?;
+    Some(first.parse().ok()?..=last.parse().ok()?)
 }
 
 /// Makes the artifact the file or the folder at `path`, which is relative to `folder` as `mounts` are.

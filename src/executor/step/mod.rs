@@ -134,7 +134,8 @@ impl Step {
         let Instructions { contents, program, .. } = self.instructions.clone();
         let note = self.output.note_from_thread();
         let preparation = spawn_blocking(move || {
-            let prepared = folder::prepare(&sandbox, &task_id, &contents)?;
+            let index = program.as_ref().and_then(|program| program.variables.get("GPUJOB_INDEX")?.parse().ok());
+            let prepared = folder::prepare(&sandbox, &task_id, index, &contents)?;
             let Some(program) = program else { return Ok((None, None, prepared.kept)) };
             let store = Store::new(&sandbox, contents.store_authorities.as_deref());
             let launch = setup::set_up(&sandbox, &task_id, prepared.directory, &program, store, &note)?;

@@ -15,9 +15,9 @@ use sha2::{Digest, Sha256};
 use super::selection::{self, Choice, IGNORE_FILE};
 use crate::events::{Event, Events};
 use gpujob_contract::digest::ContentDigest;
+use gpujob_contract::sandbox::CALLS_FOLDER;
 use gpujob_contract::tree::{Entry, Kind, MAX_ENTRIES, Root, Shape, compare_paths};
 
-const CALLS_FOLDER: &str = ".gpujob-calls";
 /// The folder is read at most this many times while files keep changing.
 const MAX_TRIES: u32 = 4;
 

@@ -2,9 +2,10 @@
 
 use std::io::{self, Read};
 use std::mem::take;
+use std::ops::Range;
 
 use gpujob_contract::digest::ContentDigest;
-use gpujob_contract::tree::{Entry, Kind, Root, Shape};
+use gpujob_contract::tree::{Entry, Kind, Root, Shape, compare_paths};
 
 use super::failure::damaged;
 use super::fetcher::{Awaited, Fetcher, Stream};
@@ -43,6 +44,76 @@ impl StoredTree {
     /// Does not count the trees that this one lists.
     pub fn content_bytes(&self) -> u64 {
         self.root.content_bytes()
+    }
+
+    /// Reads the listing only up to where the path would be.
+    pub fn has(&self, path: &[u8]) -> io::Result<bool> {
+        let mut listing = self.listing();
+        while let Some(entries) = listing.next_batch()? {
+            if let Some(entry) = entries.iter().find(|entry| compare_paths(&entry.path, path).is_ge()) {
+                return Ok(entry.path == path);
+            }
+        }
+        Ok(false)
+    }
+
+    fn listing(&self) -> Listing<Stream<'_>> {
+        Listing::new(Stream::new(&self.fetcher, self.root.listing.clone(), LISTING_BYTES_AHEAD), self.root.shape)
+    }
+
+    /// Calls `visit` with each entry, and where its bytes are in the contents. The tree lists no other trees.
+    fn for_each_entry(&self, mut visit: impl FnMut(&Entry, Range<u64>) -> io::Result<()>) -> io::Result<()> {
+        let (mut listing, all_bytes) = (self.listing(), self.root.content_bytes());
+        let mut start: u64 = 0;
+        while let Some(entries) = listing.next_batch()? {
+            for entry in &entries {
+                let end = start.checked_add(entry.size()).filter(|end| *end <= all_bytes).ok_or_else(sizes_differ)?;
+                visit(entry, start..end)?;
+                start = end;
+            }
+        }
+        if start < all_bytes { Err(sizes_differ()) } else { Ok(()) }
+    }
+
+    /// As `read` of a folder, but visits only the wanted entries, and fetches only the pieces that have their bytes.
+    pub fn read_only(self, is_wanted: &dyn Fn(&Entry) -> bool, visit: Visit) -> io::Result<()> {
+        let mut piece_ends = Vec::new();
+        for piece in &self.root.contents {
+            piece_ends.push(piece_ends.last().unwrap_or(&0) + piece.size());
+        }
+        let piece_at = |offset: u64| piece_ends.partition_point(|end| *end <= offset);
+        let mut is_needed = vec![false; piece_ends.len()];
+        self.for_each_entry(|entry, bytes| {
+            if !bytes.is_empty() && is_wanted(entry) {
+                is_needed[piece_at(bytes.start)..=piece_at(bytes.end - 1)].fill(true);
+            }
+            Ok(())
+        })?;
+
+        let (mut needed, mut bytes_left_out_before, mut bytes_left_out) = (Vec::new(), Vec::new(), 0);
+        for (piece, is_needed) in self.root.contents.iter().zip(is_needed) {
+            bytes_left_out_before.push(bytes_left_out);
+            if is_needed {
+                needed.push(piece.clone());
+            } else {
+                bytes_left_out += piece.size();
+            }
+        }
+        let mut contents = Stream::new(&self.fetcher, needed, CONTENT_BYTES_AHEAD);
+        let mut bytes_read = 0;
+        self.for_each_entry(|entry, bytes| {
+            if !is_wanted(entry) {
+                return Ok(());
+            }
+            if !bytes.is_empty() {
+                let start = bytes.start - bytes_left_out_before[piece_at(bytes.start)];
+                io::copy(&mut (&mut contents).take(start - bytes_read), &mut io::sink())?;
+                bytes_read = start + entry.size();
+            }
+            let mut content = (&mut contents).take(entry.size());
+            visit(b"", entry, &mut content)?;
+            io::copy(&mut content, &mut io::sink()).map(drop)
+        })
     }
 
     /// Succeeds only if every byte of the tree has been read and checked. An index's own entry, a `Kind::Tree`, is

@@ -121,6 +121,29 @@ fn hidden_names(folder: &Path) -> usize {
 }
 
 #[test]
+fn an_index_fetches_no_other_indexs_calls() {
+    let agent = Agent::default();
+    let [before, own, after] = ["b", "o", "a"].map(|letter| letter.repeat(5 << 20));
+    let wanted = [(".a", "first"), (".gpujob-calls/indexes/3-4", &own), ("empty", ""), ("train.py", "last")];
+    let others = [
+        (".gpujob-calls/indexes/0-1", &*before),
+        (".gpujob-calls/indexes/2-2", "small"),
+        (".gpujob-calls/indexes/5-9", &*after),
+        (".gpujob-calls/indexes/90-99", "small too"),
+    ];
+    let contents = uploading(agent.tree(Shape::Folder, &[&wanted[..], &others].concat()));
+    for text in [&before, &after] {
+        fs::remove_file(agent.ticket().join(ContentDigest::of(&text.as_bytes()[..4 << 20]).hex())).unwrap();
+    }
+    let for_index = |index| prepare(&agent.sandbox_with(&[]), "uid.a.1", index, &contents);
+    let expected = wanted.iter().map(|(name, text)| (name.to_string(), text.to_string())).collect();
+    assert!(files_in(&for_index(Some(4)).unwrap().directory) == expected);
+    for index in [Some(5), None] {
+        assert!(why_not(for_index(index)).contains("the store lacks its part"));
+    }
+}
+
+#[test]
 fn a_tree_comes_whole_from_a_folder_and_from_a_bucket_that_cuts_connections() {
     let agent = Agent::default();
     let large = String::from_iter((0..1_200_000).map(|number| format!("{number} ")));
