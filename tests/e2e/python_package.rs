@@ -89,7 +89,16 @@ fn a_map_of_1000_calls_makes_one_job() {
 #[ignore = "it needs a wheel in GPUJOB_TEST_WHEEL, and a package index with NumPy and Jupyter"]
 fn the_wheel_alone_runs_the_example_from_a_script_and_from_a_notebook() {
     let wheel = std::env::var("GPUJOB_TEST_WHEEL").expect("GPUJOB_TEST_WHEEL should be the path that .ci/wheel prints");
-    let (bed, _controller, _server) = with_server(&[]);
+    let mut bed = Testbed::start(&[]);
+    let mut variables = json!({"PATH": "/usr/bin:/bin"});
+    if let Ok(authorities) = std::env::var("SSL_CERT_FILE") {
+        variables["SSL_CERT_FILE"] = authorities.into();
+    }
+    bed.add_agent_with(GPU_AGENT, &[("MESOS_EXECUTOR_ENVIRONMENT_VARIABLES", &variables.to_string())]);
+    let cache = bed.dir.open_folder("cache");
+    run(Command::new("chmod").args(["1777", &cache]), "").unwrap();
+    let (store, cache) = (bed.folder_store(), format!("--python-cache={cache}"));
+    let (_controller, _server) = (bed.controller(&[&store, &cache]), bed.server(&[&store]));
     let folder = bed.dir.path.join("venv");
     run(Command::new(PYTHON).args(["-m", "venv"]).arg(&folder), "").unwrap();
     let python = folder.join("bin/python");

@@ -1,6 +1,5 @@
 """Runs `sweep.py` of the working directory in a Jupyter kernel, and then interrupts a cell that waits."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,6 @@ def shown(cell: Any) -> str:
 def main() -> None:
     cells = [nbformat.v4.new_code_cell(code) for code in (Path("sweep.py").read_text(), WAITING, GOING_ON)]
     notebook = nbformat.v4.new_notebook(cells=cells)
-    os.environ["JUPYTER_PLATFORM_DIRS"] = "1"
     nbclient.NotebookClient(notebook, kernel_name="python3", allow_errors=True, timeout=300).execute()
     sweep, waiting, going_on = map(shown, notebook.cells)
     print(sweep, waiting, going_on, sep="\n--\n")
