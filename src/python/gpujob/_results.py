@@ -16,7 +16,7 @@ from ._calls import Layout
 from ._errors import GpuJobError, JobFailed
 from ._outcomes import Outcome
 from ._program import Json, deadline_after
-from ._runner import OUTCOME_FILE
+from ._runner import OUTCOME_FILE, python_version
 from ._tracker import Tracker
 
 STEP = "call"
@@ -185,7 +185,10 @@ class Results:
         was_launched = index in tracker.failed or index <= max(tracker.last_index, self._last_index_in_store)
         if not log_tail and was_launched:
             log_tail = read_log_tail(tracker, STEP, index)
-        return JobFailed(tracker.name, failure["reason"], failure["message"], log_tail or "")
+        message = failure["message"]
+        if failure["reason"] == "EnvironmentFailed" and f"Python {python_version()} " in (log_tail or ""):
+            message += f"; the job asks for Python {python_version()}, since a call needs its caller's minor version"
+        return JobFailed(tracker.name, failure["reason"], message, log_tail or "")
 
 
 def _with_time_to_fetch(deadline: float | None) -> float | None:
