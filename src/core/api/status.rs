@@ -612,6 +612,12 @@ impl StepStatus {
     }
 }
 
+impl PythonStatus {
+    pub fn needs_build(&self) -> bool {
+        self.environments.is_empty() || self.build_on.is_some()
+    }
+}
+
 impl TaskRecord {
     pub fn is_live(&self) -> bool {
         self.state != TaskState::Ended

@@ -7,6 +7,9 @@ use gpujob_contract::sandbox::{LINKED_MOUNTS, OWN_FOLDER, WORKSPACE_MOUNT};
 
 /// The sandbox uses these names, for Mesos's own logs, the executor's folder and the mounts.
 pub const SANDBOX_NAMES: [&str; 5] = ["stdout", "stderr", OWN_FOLDER, WORKSPACE_MOUNT, LINKED_MOUNTS];
+const MAX_PATH_BYTES: usize = 1024;
+/// The executor's own files in a working directory have names that start with this.
+const RESERVED_PREFIX: &str = ".gpujob";
 
 /// Accepts a path within the working directory.
 pub fn relative(path: &str) -> Result<String, String> {
@@ -15,6 +18,23 @@ pub fn relative(path: &str) -> Result<String, String> {
         return Err("must be a path within the working directory".into());
     }
     Ok(components.join("/"))
+}
+
+/// Gives `.` for the working directory itself.
+pub fn in_working_directory(path: &str) -> Result<String, String> {
+    if path.is_empty() || path.starts_with('/') {
+        return Err("must be relative to the working directory, such as out/model.pt".into());
+    }
+    if path.len() > MAX_PATH_BYTES {
+        return Err(format!("is longer than {MAX_PATH_BYTES} bytes; choose a shorter path"));
+    }
+    if path.split('/').all(|name| matches!(name, "" | ".")) {
+        return Ok(".".into());
+    }
+    if path.split('/').any(|name| name.starts_with(RESERVED_PREFIX)) {
+        return Err(format!("has a name that starts with {RESERVED_PREFIX}, which is reserved; choose another"));
+    }
+    relative(path)
 }
 
 /// Whether `inner` is `outer`, or is inside it. Both must be normalised.

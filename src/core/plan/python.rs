@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::action::check_no_nul;
+use super::paths;
 use super::policy::Policy;
-use super::results::normalise;
 use crate::api::{FieldError, InField, Python};
 use crate::model::python::{Declaration, Site};
 
@@ -24,7 +24,7 @@ impl PythonPlan {
         let declaration = match written {
             Python { project: None, requirements: None, script: None, packages: None } => return Ok(None),
             Python { project: Some(path), requirements: None, script: None, packages: None } => {
-                Declaration::Project(normalise(path).in_field("python.project")?)
+                Declaration::Project(paths::in_working_directory(path).in_field("python.project")?)
             }
             Python { project: None, requirements: Some(path), script: None, packages: None } => {
                 Declaration::Requirements(file_path(path).in_field("python.requirements")?)
@@ -48,7 +48,7 @@ impl PythonPlan {
 }
 
 fn file_path(written: &str) -> Result<String, String> {
-    let path = normalise(written)?;
+    let path = paths::in_working_directory(written)?;
     if path == "." { Err("is a folder; name a file in it".into()) } else { Ok(path) }
 }
 

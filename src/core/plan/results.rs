@@ -7,9 +7,6 @@ use crate::api::{FieldError, InField, Step, Use};
 
 /// The most artifacts, and the most uses, of one step.
 const MAX_ENTRIES: usize = 32;
-const MAX_PATH_BYTES: usize = 1024;
-/// The executor's own files in a working directory have names that start with this.
-const RESERVED_PREFIX: &str = ".gpujob";
 /// What an entry in `StepResults` takes besides its key.
 const DIGEST_ENTRY_BYTES: usize = 80;
 
@@ -87,7 +84,7 @@ fn plan_artifacts(step: &Step) -> Result<BTreeMap<String, String>, FieldError> {
         variables::check_key(name)
             .and(variables::check_value_name(name))
             .map_err(|problem| FieldError::with_colon("artifacts", problem))?;
-        artifacts.insert(name.clone(), normalise(path).in_field(&format!("artifacts.{name}"))?);
+        artifacts.insert(name.clone(), paths::in_working_directory(path).in_field(&format!("artifacts.{name}"))?);
     }
     Ok(artifacts)
 }
@@ -104,29 +101,12 @@ pub(super) fn uses_as_written(step: &Step) -> Result<Vec<UsePlan>, FieldError> {
 
 fn plan_use(used: &Use) -> Result<UsePlan, FieldError> {
     variables::check_value_name(&used.artifact).map_err(|problem| FieldError::with_colon("artifact", problem))?;
-    let path = normalise(used.path.as_ref().unwrap_or(&used.artifact)).in_field("path")?;
+    let path = paths::in_working_directory(used.path.as_ref().unwrap_or(&used.artifact)).in_field("path")?;
     if path == "." {
         return Err(FieldError::new("path", "is the working directory itself; name a file or a folder in it"));
     }
     let source = ArtifactName { step: used.step.clone(), artifact: used.artifact.clone() };
     Ok(UsePlan { job: used.job.clone(), source, path, is_per_index: used.per_index == Some(true) })
-}
-
-/// Gives `.` for the working directory itself.
-pub(super) fn normalise(path: &str) -> Result<String, String> {
-    if path.is_empty() || path.starts_with('/') {
-        return Err("must be relative to the working directory, such as out/model.pt".into());
-    }
-    if path.len() > MAX_PATH_BYTES {
-        return Err(format!("is longer than {MAX_PATH_BYTES} bytes; choose a shorter path"));
-    }
-    if path.split('/').all(|name| matches!(name, "" | ".")) {
-        return Ok(".".into());
-    }
-    if path.split('/').any(|name| name.starts_with(RESERVED_PREFIX)) {
-        return Err(format!("has a name that starts with {RESERVED_PREFIX}, which is reserved; choose another"));
-    }
-    paths::relative(path)
 }
 
 /// Gives `None` unless the whole expression is `steps.STEP.artifacts.NAME`.

@@ -6,7 +6,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::attempts::environment;
 use gpujob_core::api::{JobStatus, Reason, StepStatus};
 use gpujob_core::model::ids::{JobRef, JobUid};
 
@@ -135,7 +134,7 @@ fn environment_of(job: &JobRef, step: &StepStatus) -> Option<Work> {
 }
 
 fn build(job: &JobRef, step: &StepStatus) -> Option<CachedStep> {
-    if step.is_finished() || !environment::lacks_platform(step.python.as_ref()?) {
+    if step.is_finished() || !step.python.as_ref()?.needs_build() {
         return None;
     }
     let name = Worker { job: job.clone(), step: step.name.clone() };

@@ -60,7 +60,9 @@ const TUNING: [&str; 13] = [
 /// Whether the file describes a project, or says how to install one.
 pub fn is_of_project(path: &str) -> bool {
     let name = name_of(path);
-    PROJECT_FILES.contains(&name) || SETTINGS_FILES.contains(&name) || matches!(name, "uv.lock" | "poetry.lock" | "pdm.lock" | "setup.cfg")
+    PROJECT_FILES.contains(&name)
+        || SETTINGS_FILES.contains(&name)
+        || matches!(name, "uv.lock" | "poetry.lock" | "pdm.lock" | "setup.cfg")
 }
 
 /// Whether a search of the file's folder would take the file for a package. A source archive is named NAME-VERSION.

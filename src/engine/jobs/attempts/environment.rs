@@ -27,11 +27,7 @@ const MAX_BUILD_CPU: u64 = 8 * 1000;
 
 /// Whether the step's next task is a build.
 pub fn needs_build(step: &StepStatus, plan: &StepPlan) -> bool {
-    plan.python.is_some() && step.python.as_deref().is_none_or(lacks_platform)
-}
-
-pub fn lacks_platform(python: &PythonStatus) -> bool {
-    python.environments.is_empty() || python.build_on.is_some()
+    plan.python.is_some() && step.python.as_deref().is_none_or(PythonStatus::needs_build)
 }
 
 /// Gives `None` if the step has no environment yet.

@@ -130,7 +130,7 @@ impl Searches {
                 let python = step.python.get_or_insert_default();
                 python.source = source;
                 take_found(python, key, found);
-                if !environment::lacks_platform(python) {
+                if !python.needs_build() {
                     self.forget(&plan.name);
                 } else if let Some(search) = self.steps.iter_mut().find(|search| search.step == plan.name) {
                     search.missed = Some(context.now.uptime);
