@@ -46,7 +46,7 @@ pub struct FindEnvironment {
     pub upload: Option<ContentDigest>,
     /// The step's `files`, which replace the upload's.
     pub files: BTreeMap<String, Vec<u8>>,
-    /// The step's variables that do not come from a Secret.
+    /// The step's variables. One from a Secret has the names of that Secret and its key in place of its value.
     pub variables: BTreeMap<String, String>,
 }
 

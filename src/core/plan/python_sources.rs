@@ -14,16 +14,17 @@ use crate::model::digest::ContentDigest;
 /// The part that is not in the plan, since ConfigMaps can supply it.
 pub struct Sources {
     pub files: BTreeMap<String, Vec<u8>>,
-    /// Without those that come from a Secret, since status must not have a digest of a value that could be guessed.
+    /// The name of a Secret and its key stand for its value. Status must not have a digest of a value that could be
+    /// guessed, and a new password must not change the versions.
     pub variables: BTreeMap<String, String>,
     own_digest: String,
 }
 
 impl Sources {
     pub fn new(plan: &StepPlan, inputs: &Inputs) -> Self {
-        let Inputs { files, environment: mut variables, secrets, .. } =
+        let Inputs { files, environment: mut variables, secret_origins, .. } =
             inputs.of_task(plan, plan.gang().map(GangPlan::first_worker));
-        variables.retain(|_, value| !secrets.contains(value));
+        variables.extend(secret_origins.into_iter().map(|(name, origin)| (name, format!("secret:{origin}"))));
         let of_files = BTreeMap::from_iter(files.iter().map(|(path, content)| (path, ContentDigest::of(content))));
         let own_digest = json_hash(json!({"files": of_files, "variables": variables}));
         Self { files, variables, own_digest }

@@ -25,6 +25,8 @@ pub struct Inputs {
     pub files: BTreeMap<String, Vec<u8>>,
     /// The value of every variable that came from a Secret. A gang has those of all its groups here.
     pub secrets: Vec<String>,
+    /// For each of those variables, its Secret and key, as `NAME/KEY`. A gang has none here.
+    pub secret_origins: BTreeMap<String, String>,
     pub docker_config: Option<Vec<u8>>,
     pub upload: Option<Upload>,
     pub uses: Vec<GivenArtifact>,
@@ -248,7 +250,7 @@ impl<'a> Resolver<'a> {
                 if let Err(problem) = self.step.check_variable(&name) {
                     return Err(format!("cannot use envFrom {kind:?} {}: {problem}", reference.name));
                 }
-                self.set_variable(name, kind, value)?;
+                self.set_variable(name, kind, format!("{}/{key}", reference.name), value)?;
             }
         }
         Ok(())
@@ -261,10 +263,11 @@ impl<'a> Resolver<'a> {
                 // The size check uses the longest port number, since the real port is known only at launch.
                 let value = if variable.port().is_some() { Some(u16::MAX.to_string()) } else { variable.value.clone() };
                 self.resolved.inputs.environment.insert(name.clone(), value.unwrap_or_default());
+                self.resolved.inputs.secret_origins.remove(name);
                 continue;
             };
             if let Some(value) = self.look_up_key(kind, &reference.name, &reference.key, reference.optional) {
-                self.set_variable(name.clone(), kind, value)?;
+                self.set_variable(name.clone(), kind, format!("{}/{}", reference.name, reference.key), value)?;
             }
         }
         Ok(())
@@ -339,7 +342,7 @@ impl<'a> Resolver<'a> {
         }
     }
 
-    fn set_variable(&mut self, name: String, kind: ReferenceKind, value: &[u8]) -> Result<(), String> {
+    fn set_variable(&mut self, name: String, kind: ReferenceKind, origin: String, value: &[u8]) -> Result<(), String> {
         self.count_taken(&name, value)?;
         let text = match str::from_utf8(value) {
             Ok(text) if !text.contains('\0') => text,
@@ -347,6 +350,9 @@ impl<'a> Resolver<'a> {
         };
         if kind == ReferenceKind::Secret {
             self.resolved.inputs.secrets.push(text.into());
+            self.resolved.inputs.secret_origins.insert(name.clone(), origin);
+        } else {
+            self.resolved.inputs.secret_origins.remove(&name);
         }
         self.resolved.inputs.environment.insert(name, text.into());
         Ok(())

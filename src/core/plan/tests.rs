@@ -2,10 +2,14 @@ use std::sync::Arc;
 
 use super::job::Plan;
 use super::policy::Policy;
+use super::python_sources::Sources;
+use super::references;
 use super::step::StepPlan;
 use crate::model::amounts::ResourceKind;
+use crate::model::hidden::Hidden;
 use crate::model::ids::JobRef;
 use crate::model::python::Declaration;
+use crate::model::references::{Contents, ReferenceKind};
 use crate::model::time::seconds;
 
 fn plan(yaml: &str) -> Result<Plan, String> {
@@ -106,6 +110,18 @@ fn a_python_that_cannot_be_built_or_given_names_its_field() {
         let problem = step(fields).unwrap_err();
         assert!(problem.contains(says), "{problem}");
     }
+}
+
+#[test]
+fn an_environment_goes_by_which_secret_a_variable_is_from_and_never_by_its_value() {
+    let env =
+        "env: [{name: UV_PYTHON, value: same}, {name: UV_INDEX, valueFrom: {secretKeyRef: {name: s, key: UV_PYTHON}}}]";
+    let step =
+        step(&format!("script: x, python: {{packages: []}}, envFrom: [{{secretRef: {{name: s}}}}], {env}")).unwrap();
+    let secret = Contents { data: Hidden([("UV_PYTHON".into(), "same".into())].into()), ..Contents::default() };
+    let found = [((ReferenceKind::Secret, "s".into()), Arc::new(secret))].into();
+    let variables = Sources::new(&step, &references::resolve(&step, &found).unwrap().inputs).variables;
+    assert_eq!([&variables["UV_INDEX"], &variables["UV_PYTHON"]], ["secret:s/UV_PYTHON", "same"]);
 }
 
 #[test]
