@@ -98,7 +98,7 @@ pub struct Group {
     pub member: Demand,
 }
 
-/// How the job's workspace limits the choice of agent.
+/// What limits the choice of agent, besides the task's own shape.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Site {
     #[default]
@@ -114,6 +114,8 @@ pub enum Site {
     },
     /// The task has to run where this volume is.
     Volume(VolumeId),
+    /// The agent must also suit this larger shape, of the task that this one prepares for.
+    Suiting(Shape),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -190,6 +192,7 @@ impl Demand {
     pub fn required_total(&self) -> Cow<'_, Shape> {
         match &self.site {
             Site::NewVolume { size, envelope, .. } => Cow::Owned(envelope.with_more_disk(*size)),
+            Site::Suiting(shape) => Cow::Borrowed(shape),
             Site::Anywhere | Site::Volume(_) => Cow::Borrowed(&self.shape),
         }
     }
@@ -198,14 +201,14 @@ impl Demand {
     pub fn required_free(&self) -> Cow<'_, Shape> {
         match &self.site {
             Site::NewVolume { size, .. } => Cow::Owned(self.shape.with_more_disk(*size)),
-            Site::Anywhere | Site::Volume(_) => Cow::Borrowed(&self.shape),
+            Site::Anywhere | Site::Volume(_) | Site::Suiting(_) => Cow::Borrowed(&self.shape),
         }
     }
 
     pub fn is_at_site(&self, agent: &Agent) -> bool {
         match &self.site {
             Site::Volume(id) => agent.volumes.contains(id),
-            Site::Anywhere | Site::NewVolume { .. } => true,
+            Site::Anywhere | Site::NewVolume { .. } | Site::Suiting(_) => true,
         }
     }
 
@@ -218,13 +221,13 @@ impl Demand {
     /// again.
     pub fn volume_in<'a>(&self, offer: &'a Offer) -> Option<&'a OfferedVolume> {
         offer.volumes.iter().filter(|volume| volume.is_volume).find(|volume| match &self.site {
-            Site::Anywhere => false,
+            Site::Anywhere | Site::Suiting(_) => false,
             Site::NewVolume { uid, .. } => volume.id.uid == *uid,
             Site::Volume(id) => volume.id == *id,
         })
     }
 
-    /// Whether one of the tasks fits the offer. `agent` matters only for `Site::NewVolume`.
+    /// Whether one of the tasks fits the offer. `agent` matters only for `Site::NewVolume` and `Site::Suiting`.
     pub fn fits(&self, offer: &Offer, agent: Option<&Agent>) -> bool {
         if let Some(gang) = &self.gang {
             return gang.groups.iter().any(|group| group.member.fits(offer, agent));
@@ -238,7 +241,8 @@ impl Demand {
         match (&self.site, agent) {
             (Site::Anywhere, _) => true,
             (Site::Volume(_), _) => self.volume_in(offer).is_some(),
-            (Site::NewVolume { .. }, None) => false,
+            (Site::NewVolume { .. } | Site::Suiting(_), None) => false,
+            (Site::Suiting(shape), Some(agent)) => shape.suits(agent),
             (Site::NewVolume { size, envelope, .. }, Some(agent)) => {
                 let can_create = offer.disk_for_volume(*size).is_some()
                     && offered.covers(self.shape.need.plus(disk(*size)))

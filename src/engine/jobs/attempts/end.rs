@@ -183,6 +183,10 @@ fn decide(
         return set_phase(step, StepPhase::Running, Reason::SavingResults, message);
     } else {
         end_attempt(step, &task, message, plan, ending);
+        // An array's other records are indexes that await a retry, and those must keep what they have spent.
+        if step.array_size.is_some() && !step.is_finished() {
+            return;
+        }
     }
     detach_peers(step, &task_id, detached);
 }
@@ -255,6 +259,9 @@ fn end_attempt(step: &mut StepStatus, task: &TaskRecord, message: &str, plan: Op
     if task.prepares_workspace() && is_final {
         return set_failed(step, Reason::WorkspaceFailed, message, ending.at);
     }
+    if outcome.reason == Reason::EnvironmentFailed {
+        return set_failed(step, Reason::EnvironmentFailed, message, ending.at);
+    }
 
     let spent = Spent {
         retries: &mut step.retries_used,
@@ -271,5 +278,33 @@ fn end_attempt(step: &mut StepStatus, task: &TaskRecord, message: &str, plan: Op
     // Drop a preparation's record from an array, where an ended task would be mistaken for an index.
     if step.array_size.is_some() {
         step.tasks.retain(|other| other.id != task.id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::jobs::testing::{NOW, ending, live_task, one_step, status_of};
+
+    #[test]
+    fn a_build_neither_spends_nor_renews_the_retries_of_an_array() {
+        let plan = one_step("python: {packages: []}, array: {count: 2}, retries: {limit: 3}");
+        for (outcome, phase, spent_by_indexes) in [
+            (Outcome::never_launched(), StepPhase::Pending, &[2][..]),
+            (Outcome::new(Verdict::InfrastructureFailure, Reason::AgentLost, ""), StepPhase::Pending, &[2]),
+            (Outcome::new(Verdict::OwnFailure, Reason::EnvironmentFailed, ""), StepPhase::Failed, &[]),
+        ] {
+            let (state, retry_time) = (TaskState::Ended, Some(NOW.stamp()));
+            let index = TaskRecord { index: Some(0), retries_used: Some(2), state, retry_time, ..live_task("a") };
+            let build = TaskRecord { id: "uid.a.9".into(), attempt: 0, builds_environment: true, ..live_task("a") };
+            let mut status = status_of(&plan);
+            status.steps[0].tasks = vec![index, build];
+            let ending = ending(outcome);
+            let task = record_end(&mut status, &"uid.a.9".into(), &ending).unwrap();
+            apply_end(&mut status, Some(&plan), task, &ending);
+            let step = &status.steps[0];
+            assert_eq!((step.phase, step.retries_used), (phase, None));
+            assert_eq!(Vec::from_iter(step.tasks.iter().filter_map(|task| task.retries_used)), spent_by_indexes);
+        }
     }
 }

@@ -9,7 +9,7 @@ use gpujob_contract::instructions::{Environment, Given, GivenTree};
 use gpujob_contract::python::Platform;
 use gpujob_core::api::{PythonStatus, Reason, StepStatus, TaskRecord};
 use gpujob_core::model::amounts::{Amounts, ResourceKind};
-use gpujob_core::model::demand::Shape;
+use gpujob_core::model::demand::{Demand, Shape, Site};
 use gpujob_core::model::digest::ContentDigest;
 use gpujob_core::model::matching::Rule;
 use gpujob_core::model::python::{Environments, INDEX_SECRET};
@@ -40,14 +40,23 @@ pub fn known(python: &PythonStatus) -> Option<Environments> {
     Some(Environments { versions, by_platform })
 }
 
-/// The CPUs and the memory of the step's own task, on an agent that also suits the step.
-pub fn shape_of_build(step: &StepStatus, of_step: &Shape) -> Shape {
-    let need = Amounts::default()
-        .with(ResourceKind::Cpu, of_step.need[ResourceKind::Cpu].min(MAX_BUILD_CPU))
-        .with(ResourceKind::Memory, of_step.need[ResourceKind::Memory].max(MIN_BUILD_MEMORY));
-    let on_host = step.python.as_ref().and_then(|python| python.build_on.as_deref()).map(Rule::on_host);
-    let rules = Vec::from_iter(of_step.rules.iter().cloned().chain(on_host));
-    Shape { need, rules: rules.into(), ..Shape::default() }
+/// A build has no time limit, and is never preempted. `of_worker` is the shape of the step's first worker.
+pub fn demand_of_build(step: &StepStatus, plan: &StepPlan, of_worker: Shape) -> Demand {
+    let need_like = |need: Amounts| {
+        Amounts::default()
+            .with(ResourceKind::Cpu, need[ResourceKind::Cpu].min(MAX_BUILD_CPU))
+            .with(ResourceKind::Memory, need[ResourceKind::Memory].max(MIN_BUILD_MEMORY))
+    };
+    if let Some(host) = step.python.as_ref().and_then(|python| python.build_on.as_ref()) {
+        // That agent may suit only the smallest of a gang's members.
+        let least = plan.task_plans().map(|task| task.shape.need).fold(of_worker.need, Amounts::least_of);
+        let rules = vec![Rule::on_host(host)].into();
+        return Demand::anywhere(Shape { need: need_like(least), rules, ..Shape::default() });
+    }
+    // The first build runs where the step itself could, since other agents may have another Python, or none.
+    let shape = Shape { need: need_like(of_worker.need), rules: of_worker.rules.clone(), ..Shape::default() };
+    let site = Site::Suiting(Shape { need: of_worker.need.most_of(shape.need), ..of_worker });
+    Demand { site, ..Demand::anywhere(shape) }
 }
 
 /// What the step's next task has to be given for its environment.
@@ -156,7 +165,7 @@ pub fn take_end(step: &mut StepStatus, plan: Option<&StepPlan>, task: &TaskRecor
     true
 }
 
-/// Whether a build may start while other tasks of the step are live.
-pub fn may_build_beside_work(step: &StepStatus) -> bool {
-    step.ended_build().is_none_or(|build| build.reason == Some(Reason::Completed))
+/// After a build has failed, the next waits until the step has no task under way, so that its failure counts.
+pub fn may_build(step: &StepStatus) -> bool {
+    !step.has_tasks_under_way() || step.ended_build().is_none_or(|build| build.reason == Some(Reason::Completed))
 }

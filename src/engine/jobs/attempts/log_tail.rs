@@ -128,7 +128,9 @@ impl LogRequest {
         let has_failed_by_itself = outcome.verdict == Verdict::OwnFailure || outcome.reason == Reason::DeadlineExceeded;
         // Only an array's first failure gets a log tail, and a bad GPU must not take the place of the array's own.
         let has_met_bad_gpu = outcome.reason == Reason::BadGpu && outcome.exit_code.is_some() && plan.array().is_none();
-        let wants_tail = config.log_tail && (has_failed_by_itself || has_met_bad_gpu) && step.log_tail.is_none();
+        // A build's output replaces that of an index, since the build ends the whole array.
+        let has_room = step.log_tail.is_none() || task.builds_environment;
+        let wants_tail = config.log_tail && (has_failed_by_itself || has_met_bad_gpu) && has_room;
         if spec.deleted.is_none() && is_attached && (wants_tail || has_prepared_workspace(task, outcome)) {
             return Some(Self { task: task.clone(), plan: plan.clone(), outcome: outcome.clone() });
         }

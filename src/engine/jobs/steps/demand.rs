@@ -9,7 +9,7 @@ use crate::jobs::attempts::launch_gate::Purpose;
 use crate::jobs::workspace::{self, Setup};
 use gpujob_core::api::{JobStatus, MAX_PARALLELISM, Reason, StepStatus, StopReason, TaskRecord};
 use gpujob_core::model::amounts::ResourceKind;
-use gpujob_core::model::demand::{Demand, Gang, Group, Shape, Site};
+use gpujob_core::model::demand::{Demand, Gang, Group, Shape};
 use gpujob_core::model::ids::JobUid;
 use gpujob_core::model::time::{Alarm, Moment, seconds};
 use gpujob_core::plan::{GangPlan, Plan, StepPlan};
@@ -26,8 +26,7 @@ impl NextTask {
         let has_tasks = step.live_task().is_some();
         let is_exclusive = self.setup != Setup::None;
         let most = match (is_exclusive, has_tasks) {
-            (false, true) if self.builds_environment => u32::from(environment::may_build_beside_work(step)),
-            (false, false) if self.builds_environment => 1,
+            (false, _) if self.builds_environment => u32::from(environment::may_build(step)),
             (false, _) => count,
             (true, false) => 1,
             (true, true) => 0,
@@ -71,41 +70,31 @@ pub fn next_task(job: &JobUid, status: &JobStatus, plan: &Plan, position: usize)
     let step_plan = &plan.steps[position];
     let step = &status.steps[position];
     let purpose = Purpose::of_next_task(step_plan, position, plan, status);
-    let builds_environment = matches!(purpose, Purpose::Environment);
+    if matches!(purpose, Purpose::Environment) {
+        let of_worker = with_grown_memory(&step_plan.first_worker().shape, step.grown_memory_mib);
+        let demand = environment::demand_of_build(step, step_plan, of_worker);
+        return Some(NextTask { demand, setup: Setup::None, builds_environment: true });
+    }
     let last_failure = status.past_attempts.iter().rfind(|task| task.step == step_plan.name && has_failed(task));
     let mut demand = Demand {
         shape: with_grown_memory(&step_plan.shape, step.grown_memory_mib),
-        site: if builds_environment { Site::Anywhere } else { workspace::site(job, status, plan)? },
+        site: workspace::site(job, status, plan)?,
         gang: None,
         time_limit: step_plan.timeout.map(|timeout| timeout + step_plan.grace),
         grace_if_preempted: plan.preemptible.then_some(step_plan.grace),
         avoid: last_failure.map(|task| task.agent_id.clone()),
         reporter: None,
     };
-    let mut setup = Setup::of(&demand.site, None);
-    match &purpose {
-        Purpose::Environment => {
-            let of_step = with_grown_memory(&step_plan.first_worker().shape, step.grown_memory_mib);
-            demand.shape = environment::shape_of_build(step, &of_step);
-            // A build has no time limit, is never preempted, and may be meant for the agent of the last failure.
-            demand.avoid = None;
-            demand.time_limit = None;
-            demand.grace_if_preempted = None;
-        }
-        Purpose::Workspace(preparation) => {
-            // The preparation runs where the gang's workers may, since a shared path may be mounted only on those agents.
-            demand.shape.rules = step_plan.first_worker().shape.rules.clone();
-            demand.shape = preparation.shape(&demand.shape);
-            setup = Setup::of(&demand.site, Some(preparation));
-        }
-        Purpose::Work => {
-            if let Some(gang) = step_plan.gang() {
-                let gang = gang_demand(gang, step, &demand);
-                demand = demand.with_gang(gang);
-            }
-        }
+    let preparation = if let Purpose::Workspace(preparation) = &purpose { Some(preparation) } else { None };
+    if let Some(preparation) = preparation {
+        // The preparation runs where the gang's workers may, since a shared path may be mounted only on those agents.
+        demand.shape.rules = step_plan.first_worker().shape.rules.clone();
+        demand.shape = preparation.shape(&demand.shape);
+    } else if let Some(gang) = step_plan.gang() {
+        let gang = gang_demand(gang, step, &demand);
+        demand = demand.with_gang(gang);
     }
-    Some(NextTask { demand, setup, builds_environment })
+    Some(NextTask { setup: Setup::of(&demand.site, preparation), demand, builds_environment: false })
 }
 
 /// `common` is the part of the demand that all members share.
@@ -145,6 +134,35 @@ mod tests {
         let plan = workflow(&[step], "workspace: {sharedPath: /shared}");
         let demand = next_task(&"uid".into(), &status_of(&plan), &plan, 0).unwrap().demand;
         assert_eq!((demand.task_count(), demand.gang.is_some(), demand.shape.rules.len()), (1, false, 1));
+    }
+
+    #[test]
+    fn a_first_build_runs_where_its_step_could_and_a_further_one_on_its_host_alone() {
+        let groups = "groups: [{name: w, resources: {gpu: 2, memory: 64Gi}, agentSelector: {pool: gpu}}, {name: h, helper: true}]";
+        let plan = one_step(&format!("python: {{packages: []}}, {groups}"));
+        let mut status = status_of(&plan);
+        let first = next_task(&"uid".into(), &status, &plan, 0).unwrap().demand;
+        assert!(!first.needs_gpus() && first.required_total().need.has_gpus() && first.task_count() == 1);
+
+        status.steps[0].python.get_or_insert_default().build_on = Some("small".into());
+        let further = next_task(&"uid".into(), &status, &plan, 0).unwrap().demand;
+        let required = further.required_total();
+        assert_eq!(Vec::from_iter(required.rules.iter().map(|rule| rule.values())), [["small"]]);
+        assert_eq!((required.need.has_gpus(), required.need[ResourceKind::Memory]), (false, 1_024_000));
+    }
+
+    #[test]
+    fn after_a_failed_build_the_next_waits_until_no_index_is_being_saved() {
+        let plan = one_step("python: {packages: []}, array: {count: 2}");
+        let mut status = status_of(&plan);
+        let failed = TaskRecord { reason: Some(Reason::EnvironmentFailed), ..TaskRecord::default() };
+        status.steps[0].python.get_or_insert_default().build = Some(failed.into());
+        for (has_unsaved_results, count) in [(true, 0), (false, 1)] {
+            let state = gpujob_core::api::TaskState::Ended;
+            status.steps[0].tasks = vec![TaskRecord { has_unsaved_results, state, ..live_task("a") }];
+            let next = next_task(&"uid".into(), &status, &plan, 0).unwrap();
+            assert_eq!(next.request(&status.steps[0], 2, Moment(0)).count, count);
+        }
     }
 
     #[test]

@@ -218,7 +218,7 @@ impl ReadySteps<'_> {
             return None;
         }
         waiting::wait_for_offer(&mut self.status.steps[position], plan, context.readiness, alarm);
-        Some(next?.request(&self.status.steps[position], count, context.now.wall))
+        Some(next?.request(&self.status.steps[position], count, context.now.wall)).filter(|request| request.count > 0)
     }
 
     fn has_store_and_artifacts(&mut self, plan: &StepPlan, position: usize, context: &Context) -> bool {

@@ -14,7 +14,9 @@ const UNREMARKABLE: [Reason; 6] = [
     Reason::ConditionNotMet,
 ];
 /// An Event for any other reason is a warning.
-const HARMLESS: [Reason; 9] = [
+const HARMLESS: [Reason; 11] = [
+    Reason::BuildingEnvironment,
+    Reason::OtherPlatform,
     Reason::WaitingForJob,
     Reason::Starting,
     Reason::Completed,

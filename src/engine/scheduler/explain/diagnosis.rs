@@ -126,7 +126,7 @@ fn why_never(fleet: &Fleet, demand: &Demand, is_patient: bool) -> Option<Wait> {
     let Shortfall { asked, among, best } = Shortfall::find(&required, totals)?;
     let needs = match demand.site {
         Site::NewVolume { .. } => "needs one agent for the workspace and every step, with",
-        Site::Anywhere | Site::Volume(_) => "needs",
+        Site::Anywhere | Site::Volume(_) | Site::Suiting(_) => "needs",
     };
     let seen = if fleet.is_listed { "on" } else { "ever offered by" };
     let place = name_of_candidates(demand);
@@ -191,8 +191,8 @@ fn first_step_that_leaves_no_agent(fleet: &Fleet, steps: &[StepNeeds]) -> Option
 
 fn name_of_candidates(demand: &Demand) -> &'static str {
     match &demand.site {
-        Site::Anywhere if !demand.shape.rules.is_empty() => "any matching agent",
-        Site::Anywhere | Site::NewVolume { .. } => "any agent",
+        Site::Anywhere | Site::Suiting(_) if !demand.shape.rules.is_empty() => "any matching agent",
+        Site::Anywhere | Site::NewVolume { .. } | Site::Suiting(_) => "any agent",
         Site::Volume(_) => "the workspace's agent",
     }
 }

@@ -91,8 +91,9 @@ impl Fleet {
     }
 
     pub fn fits(&self, demand: &Demand, offer: &Offer) -> bool {
-        // Look the agent up only for a new volume, since this runs for every candidate offer.
-        let agent = if matches!(demand.site, Site::NewVolume { .. }) { self.agent_of(offer) } else { None };
+        // Look the agent up only if the site asks about it, since this runs for every candidate offer.
+        let agent =
+            if matches!(demand.site, Site::NewVolume { .. } | Site::Suiting(_)) { self.agent_of(offer) } else { None };
         demand.fits(offer, agent)
     }
 

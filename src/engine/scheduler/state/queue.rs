@@ -201,7 +201,7 @@ impl<V: Clone> ByDemand<V> {
 
     /// A demand that involves a volume is not cached, since only one job has it.
     pub fn insert(&mut self, demand: &Demand, value: V) {
-        if demand.site == Site::Anywhere {
+        if matches!(demand.site, Site::Anywhere | Site::Suiting(_)) {
             self.0.insert(demand.clone(), value);
         }
     }
