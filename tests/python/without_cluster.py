@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import io
 import json
+import multiprocessing
 import os
 import pickle
 import subprocess
@@ -47,6 +48,15 @@ class Picky(Exception):
         self.detail = detail
 
 
+@dataclass
+class Point:
+    x: int
+
+
+def mirror(point: Point) -> Point:
+    return Point(-point.x)
+
+
 class Runner(InFolder):
     """Runs the runner as an agent does: in a Python that has neither gpujob nor cloudpickle."""
 
@@ -59,7 +69,7 @@ class Runner(InFolder):
     def run_index(self, index: int = 0) -> list[Outcome]:
         command = [sys.executable, "-S", "-E", str(self.calls / "gpujob/_runner.py")]
         env = {"GPUJOB_INDEX": str(index), "PATH": ""}
-        ran = subprocess.run(command, cwd=self.top, env=env, capture_output=True, check=False)
+        ran = subprocess.run(command, cwd=self.top, env=env, capture_output=True, check=False, timeout=120)
         count = len(self.layout.calls_of(index))
         outcomes = _outcomes.load(self.top / _runner.OUTCOME_FILE, count, "a job", ran.returncode != 0)
         assert outcomes is not None
@@ -125,6 +135,14 @@ class Runner(InFolder):
         (outcome,) = self.run_index()
         self.assertIsInstance(outcome.error, ModuleNotFoundError)
         self.assertIn(f"'ignored', which is neither in the upload of {self.top} nor", str(outcome.error))
+
+    def test_plain_pickle_finds_the_functions_and_classes_of_the_script(self) -> None:
+        def call(method: str, point: Point) -> object:
+            with multiprocessing.get_context(method).Pool(1) as pool:
+                return pool.apply(mirror, [pickle.loads(pickle.dumps(point))])
+
+        self.pack(call, [[method, Point(1)] for method in ("fork", "spawn", "forkserver")], 3)
+        self.assertEqual(self.run_index(), [Outcome(Point(-1))] * 3)
 
     def test_a_module_without_a_guard_does_not_submit_again(self) -> None:
         self.write("src/unguarded.py", "import gpujob\ngpujob.Executor().submit(print)")

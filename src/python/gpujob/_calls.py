@@ -9,10 +9,11 @@ import io
 import json
 import marshal
 import shutil
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import IO, Any
 
 import cloudpickle
@@ -54,16 +55,38 @@ class Layout:
         return cls(int(parameters["python.calls"]), int(chunksize) if chunksize else None)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Keeps the file names of a script's or a notebook's functions, and notes their code for `_sources`."""
+@dataclass
+class _Sent:
+    """What the pickles of one job have of a script or a notebook."""
 
-    def __init__(self, file: IO[bytes], sent_code: set[CodeType]) -> None:
+    code: set[CodeType] = field(default_factory=set)
+    names: set[str] = field(default_factory=set)
+
+
+def _is_defined_by_script(value: Any) -> bool:
+    if getattr(value, "__module__", None) != "__main__":
+        return False
+    return vars(sys.modules["__main__"]).get(value.__qualname__) is value
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the names and the file names of a script's or a notebook's functions."""
+
+    def __init__(self, file: IO[bytes], sent: _Sent) -> None:
         super().__init__(file)
-        self._sent_code = sent_code
+        self._sent = sent
+        self._definitions: dict[str, object] = {}
+
+    def send(self, value: object) -> None:
+        # Pickling the value fills `_definitions`, which therefore comes second.
+        self.dump((value, self._definitions))
+        self._sent.names.update(self._definitions)
 
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, (FunctionType, type)) and _is_defined_by_script(value):
+            self._definitions[value.__qualname__] = value
         if isinstance(value, CodeType):
-            self._sent_code.add(value)
+            self._sent.code.add(value)
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
@@ -100,10 +123,10 @@ def write(
         "calls": layout.calls,
         "chunksize": layout.chunksize,
     }
-    sent_code: set[CodeType] = set()
+    sent = _Sent()
     with open(folder / "function", "wb") as file:
-        _Pickler(file, sent_code).dump(function)
-    shared = _write_shared(folder / "shared", arguments, sent_code) if layout.indexes > 1 else {}
+        _Pickler(file, sent).send(function)
+    shared = _write_shared(folder / "shared", arguments, sent) if layout.indexes > 1 else {}
 
     def call(values: Sequence[object]) -> object:
         numbers = {position: shared[id(value)] for position, value in enumerate(values) if id(value) in shared}
@@ -117,13 +140,15 @@ def write(
         with open(unnamed, "wb") as file:
             while index < layout.indexes and file.tell() < FILE_BYTES:
                 with writing_block(file):
-                    _Pickler(file, sent_code).dump([call(arguments[position]) for position in layout.calls_of(index)])
+                    _Pickler(file, sent).send([call(arguments[position]) for position in layout.calls_of(index)])
                 index += 1
         unnamed.rename(unnamed.with_name(f"{first}-{index - 1}"))
-    (folder / "settings.json").write_text(json.dumps({**settings, "sources": _sources(sent_code)}))
+    (folder / "settings.json").write_text(
+        json.dumps({**settings, "names": sorted(sent.names), "sources": _sources(sent.code)})
+    )
 
 
-def _write_shared(folder: Path, arguments: Sequence[Sequence[object]], sent_code: set[CodeType]) -> dict[int, int]:
+def _write_shared(folder: Path, arguments: Sequence[Sequence[object]], sent: _Sent) -> dict[int, int]:
     """Returns the number of each shared argument's file, by the argument's `id`."""
     folder.mkdir()
     uses = collections.Counter(id(value) for values in arguments for value in values)
@@ -131,7 +156,7 @@ def _write_shared(folder: Path, arguments: Sequence[Sequence[object]], sent_code
     shared: dict[int, int] = {}
     for key, value in repeated.items():
         data = io.BytesIO()
-        _Pickler(data, sent_code).dump(value)
+        _Pickler(data, sent).send(value)
         if data.tell() >= SHARED_BYTES:
             (folder / str(len(shared))).write_bytes(data.getbuffer())
             shared[key] = len(shared)

@@ -3,10 +3,12 @@
 The upload has these in `CALLS_FOLDER`:
 
     gpujob/, cloudpickle/   the caller's own copies, since the environment may have neither
-    settings.json           the caller's version of Python, import path, working directory and source lines
+    settings.json           the caller's version of Python, import path, working directory, names and source lines
     function                a pickle
     shared/N                a pickle of a large argument that several calls have
     indexes/FIRST-LAST      a block for each of these indexes, with a pickle of that index's calls
+
+Each of those pickles is a pair: the value, and by name the functions and classes in it that the caller's script defines.
 
 `OUTCOME_FILE` has a block with a header in JSON. Each call then has a block of JSON, which is null unless the call has
 raised, and a block with a pickle. The results of earlier releases stay in the store, so this file only gains fields.
@@ -129,11 +131,12 @@ def _write_result(file: IO[bytes], result: object) -> None:
 
 
 class _Task:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.settings = json.loads((folder / "settings.json").read_text())
+    def __init__(self) -> None:
+        self.folder = Path(__file__).resolve().parent.parent
+        self.settings = json.loads((self.folder / "settings.json").read_text())
         self.index = int(os.environ.get("GPUJOB_INDEX", "0"))
         self.shared: dict[int, object] = {}
+        self.definitions: dict[str, object] = {}
 
     def switch_python(self) -> None:
         """Without an environment, the agent may have the caller's version beside its default one."""
@@ -169,7 +172,7 @@ class _Task:
 
     def load(self, file: IO[bytes]) -> Any:
         try:
-            return pickle.load(file)
+            value, definitions = pickle.load(file)
         except ModuleNotFoundError as error:
             project = self.settings["project"]
             if project:
@@ -183,6 +186,22 @@ class _Task:
                 f"pyproject.toml or requirements.txt, or {fix}",
                 name=error.name,
             ) from error
+        self.definitions = {**definitions, **self.definitions}
+        return value
+
+    def find(self, name: str) -> object:
+        """Looks up a name of `__main__`. Plain pickle, as in `torch.save` and `multiprocessing`, needs the script's."""
+        if name not in self.definitions:
+            raise AttributeError(f"{name!r} of the caller's script was not sent with the call")
+        return self.definitions[name]
+
+    def find_in_child(self, name: str) -> object:
+        """As `find`, in a process that `multiprocessing` has spawned, which loads the calls only if it needs a name."""
+        if name in self.settings["names"] and not self.definitions:
+            self.load_file("function")
+            for number in {number for _, _, shared in self.load_calls() for number in shared.values()}:
+                self.load_file(f"shared/{number}")
+        return self.find(name)
 
     def load_file(self, name: str) -> Any:
         with open(self.folder / name, "rb") as file:
@@ -241,8 +260,9 @@ class _Task:
 
 
 def main() -> int:
-    task = _Task(Path(__file__).resolve().parent.parent)
+    task = _Task()
     task.switch_python()
+    globals()["__getattr__"] = task.find
     outcome = task.folder.parent / OUTCOME_FILE
     unfinished = task.folder / OUTCOME_FILE
     with contextlib.suppress(FileNotFoundError):
@@ -255,3 +275,5 @@ def main() -> int:
 
 if __name__ == "__main__":
     sys.exit(main())
+elif __name__ == "__mp_main__":
+    globals()["__getattr__"] = _Task().find_in_child
