@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import io
 import json
@@ -55,6 +56,11 @@ class Point:
 
 def mirror(point: Point) -> Point:
     return Point(-point.x)
+
+
+@functools.cache
+def fibonacci(n: int) -> int:
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
 
 
 class Runner(InFolder):
@@ -143,6 +149,10 @@ class Runner(InFolder):
 
         self.pack(call, [[method, Point(1)] for method in ("fork", "spawn", "forkserver")], 3)
         self.assertEqual(self.run_index(), [Outcome(Point(-1))] * 3)
+
+    def test_a_cached_function_of_the_script_is_sent_and_still_caches(self) -> None:
+        self.pack(lambda: (fibonacci(20), fibonacci.cache_info().misses), [[]], 1)
+        self.assertEqual(self.run_index(), [Outcome((6765, 21))])
 
     def test_a_module_without_a_guard_does_not_submit_again(self) -> None:
         self.write("src/unguarded.py", "import gpujob\ngpujob.Executor().submit(print)")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import inspect
 import io
 import json
@@ -25,6 +26,7 @@ from ._runner import python_version, writing_block
 FILE_BYTES = 256 << 10
 # An argument of several calls is sent once if its pickle has this size.
 SHARED_BYTES = 1 << 10
+CACHED_FUNCTION = type(functools.cache(abs))
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,16 @@ def _is_defined_by_script(value: Any) -> bool:
     return vars(sys.modules["__main__"]).get(value.__qualname__) is value
 
 
+def _reduce_cached(cached: Any) -> Any:
+    """cloudpickle would send only the name of a function with `functools.cache`. This sends it with an empty cache."""
+
+    # A nested function is sent by value, so loading it imports nothing of this package.
+    def rebuild(function: Callable[..., object], parameters: dict[str, Any]) -> object:
+        return functools.lru_cache(**parameters)(function)
+
+    return rebuild, (cached.__wrapped__, cached.cache_parameters())
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Keeps the names and the file names of a script's or a notebook's functions."""
 
@@ -82,12 +94,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.dump((value, self._definitions))
         self._sent.names.update(self._definitions)
 
-    def reducer_override(self, value: object) -> Any:
-        if isinstance(value, (FunctionType, type)) and _is_defined_by_script(value):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, (FunctionType, type, CACHED_FUNCTION)) and _is_defined_by_script(value):
             self._definitions[value.__qualname__] = value
         if isinstance(value, CodeType):
             self._sent.code.add(value)
             return marshal.loads, (marshal.dumps(value),)
+        if type(value) is CACHED_FUNCTION and value.__module__ == "__main__":
+            return _reduce_cached(value)
         return super().reducer_override(value)
 
 
