@@ -14,6 +14,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import unittest
 from collections.abc import Callable
@@ -118,6 +119,22 @@ class OnCluster(unittest.TestCase):
         self.assertRaisesRegex(ValueError, "no number", last.result)
         self.assertRaisesRegex(gpujob.JobFailed, "Deleted", running.result)
         self.assertFalse((SHARED / "never.began").exists())
+
+    def test_a_callback_can_shut_its_executor_down(self) -> None:
+        has_returned = threading.Event()
+
+        def shut_down(_: object) -> None:
+            pool.shutdown()
+            has_returned.set()
+
+        pool = gpujob.Executor(python={})
+        pool.submit(abs, 1).add_done_callback(shut_down)
+        self.assertTrue(has_returned.wait(120))
+        has_returned.clear()
+        pool = gpujob.Executor(gpu=64, python={})
+        waiting = pool.submit(abs, 1)
+        waiting.add_done_callback(shut_down)
+        self.assertTrue(waiting.cancel() and has_returned.is_set())
 
     def test_ctrl_c_cancels_nothing_and_another_process_gets_the_result(self) -> None:
         caller = in_new_process(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import concurrent.futures
+import contextlib
+import contextvars
 import re
 import tempfile
 import threading
@@ -27,6 +29,17 @@ T = TypeVar("T")
 
 # The most jobs that `spec.after` can name.
 MAX_AFTER = 100
+
+_is_in_callback = contextvars.ContextVar("is_in_callback", default=False)
+
+
+@contextlib.contextmanager
+def _running_callbacks() -> Iterator[None]:
+    token = _is_in_callback.set(True)
+    try:
+        yield
+    finally:
+        _is_in_callback.reset(token)
 
 
 def _cancel_unless_started(tracker: Tracker) -> bool:
@@ -81,7 +94,8 @@ class Future(concurrent.futures.Future[T]):
             self._was_cancelled |= is_first
         if not self._was_cancelled:
             return False
-        super().cancel()
+        with _running_callbacks():
+            super().cancel()
         if is_first:
             self.set_running_or_notify_cancel()
             self._is_settled.set()
@@ -114,10 +128,11 @@ class Future(concurrent.futures.Future[T]):
             outcome = Outcome(error=error if isinstance(error, Exception) else GpuJobError(repr(error)))
         _progress.erase()
         try:
-            if outcome.error is None:
-                self.set_result(outcome.value)
-            else:
-                self.set_exception(outcome.error)
+            with _running_callbacks():
+                if outcome.error is None:
+                    self.set_result(outcome.value)
+                else:
+                    self.set_exception(outcome.error)
         finally:
             self._is_settled.set()
 
@@ -309,8 +324,12 @@ class Executor(concurrent.futures.Executor):
                     _progress.note(f"{tracker.name} has begun, and goes on; to stop it: gpujob cancel {tracker.name}")
         if wait:
             with _progress.waiting_for(*(future._tracker for future in futures), *maps):
-                for future in futures:
-                    future._is_settled.wait()
+                if _is_in_callback.get():
+                    # A callback that waited for callbacks would wait for itself.
+                    concurrent.futures.wait([future for future in futures if not future.done()])
+                else:
+                    for future in futures:
+                        future._is_settled.wait()
                 for tracker in maps:
                     tracker.wait(None)
 
