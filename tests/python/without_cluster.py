@@ -25,6 +25,7 @@ import gpujob
 from gpujob import _calls, _outcomes, _progress, _project, _runner
 from gpujob._calls import Layout
 from gpujob._outcomes import Outcome
+from gpujob._program import Cluster
 
 
 class InFolder(unittest.TestCase):
@@ -224,6 +225,13 @@ class WithoutKubernetes(unittest.TestCase):
             for _ in range(2):
                 with self.assertRaisesRegex(gpujob.GpuJobError, "^KUBECONFIG is /no/such/file, and no such file"):
                     gpujob.get("a")
+
+    def test_a_future_ends_if_its_job_cannot_be_watched(self) -> None:
+        created = mock.patch.object(Cluster, "call", return_value=[{"name": "a", "namespace": "b"}])
+        ended = mock.patch.object(Cluster, "start", side_effect=gpujob.GpuJobError("the program has ended"))
+        with created, ended:
+            error = gpujob.Executor(folder=False).submit(abs, 1).exception(60)
+        self.assertEqual(str(error), "cannot follow a, which may still be running: the program has ended")
 
     def test_a_map_of_nothing_makes_no_job(self) -> None:
         with gpujob.Executor() as pool:

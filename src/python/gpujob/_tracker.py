@@ -45,7 +45,11 @@ class Tracker:
 
     def start(self) -> None:
         _progress.add(self)
-        self.cluster.start({"watch": {"job": self.job}}, self._handle)
+        try:
+            self.cluster.start({"watch": {"job": self.job}}, self._handle)
+        except GpuJobError as error:
+            # The job exists, so whoever waits for it has to hear of this.
+            self._handle({"error": str(error)})
 
     def is_awaited(self) -> bool:
         return self.has_waiters()
