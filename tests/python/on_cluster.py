@@ -120,6 +120,13 @@ class OnCluster(unittest.TestCase):
         self.assertRaisesRegex(gpujob.JobFailed, "Deleted", running.result)
         self.assertFalse((SHARED / "never.began").exists())
 
+    def test_a_call_that_ends_its_process_is_not_told_to_write_an_artifact(self) -> None:
+        pool = gpujob.Executor(python={})
+        for job in (pool.submit(os._exit, 0).job, pool.map(os._exit, [0]).job):
+            with self.assertRaisesRegex(gpujob.JobFailed, "ended its process without returning") as raised:
+                job.result()
+            self.assertNotIn("artifacts.outcome", str(raised.exception))
+
     def test_a_callback_can_shut_its_executor_down(self) -> None:
         has_returned = threading.Event()
 

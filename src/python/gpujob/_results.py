@@ -186,6 +186,10 @@ class Results:
         if not log_tail and was_launched:
             log_tail = read_log_tail(tracker, STEP, index)
         message = failure["message"]
+        if failure["reason"] == "ArtifactMissing" and f"nothing is at {OUTCOME_FILE};" in f"{message}{log_tail}":
+            # The step's own message asks to correct an artifact that the caller has never heard of.
+            message = "the call has ended its process without returning, as os._exit(0) does"
+            log_tail = "\n".join(line for line in (log_tail or "").splitlines() if OUTCOME_FILE not in line)
         if failure["reason"] == "EnvironmentFailed" and f"Python {python_version()} " in (log_tail or ""):
             message += f"; the job asks for Python {python_version()}, since a call needs its caller's minor version"
         return JobFailed(tracker.name, failure["reason"], message, log_tail or "")
