@@ -155,6 +155,15 @@ class Runner(InFolder):
         self.pack(lambda: (fibonacci(20), fibonacci.cache_info().misses), [[]], 1)
         self.assertEqual(self.run_index(), [Outcome((6765, 21))])
 
+    def test_a_file_that_only_the_caller_has_is_explained(self) -> None:
+        path = self.top / "data.csv"
+        self.pack(Path.read_text, [[path]], 1)
+        self.run_index()
+        path.touch()
+        outcomes = _outcomes.load(self.top / _runner.OUTCOME_FILE, 1, "a job", True)
+        assert outcomes and outcomes[0].error
+        self.assertIn(f"{path} exists here, but not on the agent", str(outcomes[0].error.__cause__))
+
     def test_a_module_without_a_guard_does_not_submit_again(self) -> None:
         self.write("src/unguarded.py", "import gpujob\ngpujob.Executor().submit(print)")
         function = self.module("src/outer.py", "import gpujob\ndef f(): import unguarded").f

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import json
+import os
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,8 +97,19 @@ def _load_error(file: IO[bytes], version: str, record: dict[str, str], origin: s
             loaded.args = arguments
             vars(loaded).update(attributes)
     error = loaded if isinstance(loaded, Exception) else _stand_in(record)
-    error.__cause__ = RemoteTraceback(f"in {origin}:\n{record['traceback'].rstrip()}")
+    error.__cause__ = RemoteTraceback(f"in {origin}:\n{record['traceback'].rstrip()}{_hint(error)}")
     return error
+
+
+def _hint(error: Exception) -> str:
+    path = error.filename if isinstance(error, FileNotFoundError) else None
+    if not isinstance(path, (str, os.PathLike)) or not os.path.exists(path):
+        return ""
+    if os.path.isabs(path):
+        advice = "a call finds the project's files by relative paths, and a script's __file__ is not one"
+    else:
+        advice = "the upload has only the project's folder, without what .gitignore or .gpujobignore names"
+    return f"\ngpujob: {path} exists here, but not on the agent; {advice}"
 
 
 def _stand_in(record: dict[str, str]) -> Exception:
