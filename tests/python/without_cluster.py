@@ -242,6 +242,12 @@ class WithoutKubernetes(unittest.TestCase):
             error = gpujob.Executor(folder=False).submit(abs, 1).exception(60)
         self.assertEqual(str(error), "cannot follow a, which may still be running: the program has ended")
 
+    def test_an_argument_of_the_wrong_type_is_named(self) -> None:
+        wrong: list[tuple[str, Any]] = [("python", True), ("retries", "3"), ("env", ["A=1"]), ("env", {"TOKEN": None})]
+        for name, value in wrong:
+            with self.assertRaisesRegex(TypeError, f"^{name}"):
+                gpujob.Executor(**{name: value})
+
     def test_a_map_of_nothing_makes_no_job(self) -> None:
         with gpujob.Executor() as pool:
             self.assertEqual(list(pool.map(str, iter([]))), [])

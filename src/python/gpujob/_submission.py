@@ -1,4 +1,4 @@
-"""Turns keyword arguments into a job of one step. The program checks all values."""
+"""Turns keyword arguments into a job of one step. Types are checked here, and values by the program."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import datetime
 import os
 import secrets
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -48,6 +48,17 @@ class Settings:
     folder: Path | None
     step: Mapping[str, Any] | None
 
+    def __post_init__(self) -> None:
+        if isinstance(self.python, str) or not isinstance(self.python or [], Iterable):
+            raise TypeError('python takes a list of packages, or a mapping such as {"requirements": "gpu.txt"}')
+        if not isinstance(self.retries or 0, (int, Mapping)):
+            raise TypeError(f"retries takes a whole number or a mapping, not {self.retries!r}")
+        if not isinstance(self.env or {}, Mapping):
+            raise TypeError('env takes a mapping, such as {"SEED": 1}')
+        for name, value in (self.env or {}).items():
+            if value is None:
+                raise TypeError(f"env[{name!r}] is None; give it a value or leave it out")
+
     def fields(self, default_env: Mapping[str, str]) -> Json:
         step = dict(self.step or {})
         resources = {"gpu": self.gpu, "cpu": self.cpu, "memory": self.memory, "disk": self.disk}
@@ -57,8 +68,6 @@ class Settings:
         env = {**defaults, **(self.env or {})}
         step["env"] = listed + [{"name": name, "value": str(value)} for name, value in env.items()]
         retries = {"limit": self.retries} if isinstance(self.retries, int) else self.retries
-        if isinstance(self.python, str):
-            raise TypeError('python takes a list of packages, or a mapping such as {"requirements": "gpu.txt"}')
         python = dict(self.python) if isinstance(self.python, Mapping) else {"packages": list(self.python or [])}
         given = {
             "image": self.image,
