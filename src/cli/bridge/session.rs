@@ -347,7 +347,7 @@ async fn create(kubernetes: &Kubernetes, request: Create) -> Result<Started> {
         commit: folder.as_deref().and_then(submit::commit),
         upload: folder,
         calls,
-        leaves_out_installed: true,
+        is_automatic: true,
         ..Options::default()
     };
     submit::create(kubernetes, spec, &options).await

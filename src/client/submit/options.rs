@@ -24,8 +24,9 @@ pub struct Options {
     pub python: Option<Python>,
     /// A folder with Python functions and their arguments, which `create` adds to the upload as `CALLS_FOLDER`.
     pub calls: Option<PathBuf>,
-    /// `create` uploads no virtual environment and no bytecode, even if no file says to ignore them.
-    pub leaves_out_installed: bool,
+    /// The user has not asked for the upload. So `create` leaves out virtual environments, bytecode and files that usually
+    /// hold secrets, even if no file says to ignore them.
+    pub is_automatic: bool,
     pub commit: Option<String>,
 }
 

@@ -37,7 +37,7 @@ pub fn find_python(folder: &Path, command: &[String], events: &Events) -> Result
 /// Gives `None` if the folder lists no packages.
 pub fn find_python_if_any(folder: &Path, command: &[String], events: &Events) -> Result<Option<Python>> {
     let folder = folder.canonicalize().with_context(|| format!("cannot read {}", folder.display()))?;
-    ensure!(folder.is_dir(), "{} is no folder; give --upload the folder that it is in", folder.display());
+    ensure!(folder.is_dir(), "{} is no folder; upload the folder that it is in", folder.display());
     let Some(Choice { python, file, lock }) = choose(&folder, command)? else { return Ok(None) };
     let settings = SETTINGS.into_iter().filter(|name| folder.join(name).is_file());
     let wanted = Vec::from_iter([file.as_str()].into_iter().chain(lock.as_deref()).chain(settings));
@@ -106,7 +106,7 @@ fn left_out_of_upload<'a>(folder: &Path, files: &[&'a str]) -> Result<BTreeSet<&
     let mut left_out = BTreeSet::from_iter(files.iter().copied());
     selection::walk(
         folder,
-        selection::Choice { leaves_out_installed: true, ..Default::default() },
+        selection::Choice { is_automatic: true, ..Default::default() },
         &Events::default(),
         &mut |path, metadata| {
             if !metadata.is_dir() {

@@ -137,7 +137,7 @@ pub async fn create(kubernetes: &Kubernetes, mut spec: GpuJobSpec, options: &Opt
         let folders = Folders {
             project: options.upload.as_deref(),
             calls: options.calls.as_deref(),
-            leaves_out_installed: options.leaves_out_installed,
+            is_automatic: options.is_automatic,
         };
         let upload = Upload::pack(folders, &[&json!(spec)], kubernetes, namespaces.clone()).await?;
         spec.upload = Some(upload.digest.to_string());
@@ -172,7 +172,12 @@ async fn create_job(
     object.metadata.annotations = commit.map(|commit| [(COMMIT_ANNOTATION.into(), commit.into())].into());
     match own_jobs::create(kubernetes.client.clone(), &kubernetes.namespace, &object, dry_run).await {
         Err(ClusterError::Refused { code: 409, .. }) => {
-            bail!("there is a GpuJob {name} already; choose another --name, or leave that flag out")
+            bail!("there is a GpuJob {name} already; choose another name, or leave the name out")
+        }
+        Err(error @ (ClusterError::Transport(_) | ClusterError::TimedOut)) if !dry_run => {
+            let doubt =
+                format!("the GpuJob {name} may have been created; before you try again, see gpujob status {name}");
+            Err(anyhow::Error::new(error).context(doubt))
         }
         created => Ok(created?),
     }

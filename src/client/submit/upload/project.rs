@@ -31,12 +31,12 @@ pub struct Folders<'a> {
     pub project: Option<&'a Path>,
     /// These two are as in `Options`.
     pub calls: Option<&'a Path>,
-    pub leaves_out_installed: bool,
+    pub is_automatic: bool,
 }
 
 impl<'a> Folders<'a> {
     pub fn of_project(folder: &'a Path) -> Self {
-        Self { project: Some(folder), calls: None, leaves_out_installed: false }
+        Self { project: Some(folder), calls: None, is_automatic: false }
     }
 }
 
@@ -91,7 +91,7 @@ impl Project {
             let folder = folder.canonicalize().with_context(|| format!("cannot read {}", folder.display()))?;
             ensure!(folder.is_dir(), "{} is no folder; name the folder that it is in", folder.display());
             project.folder = folder.clone();
-            let choice = Choice { has_entrypoint, leaves_out_installed: folders.leaves_out_installed };
+            let choice = Choice { has_entrypoint, is_automatic: folders.is_automatic };
             selection::walk(&folder, choice, events, &mut |path, metadata| {
                 add(&mut project, path.strip_prefix(&folder)?, metadata)
             })?;
@@ -329,7 +329,7 @@ mod tests {
     }
 
     #[test]
-    fn calls_take_their_place_among_the_projects_files_and_what_is_installed_is_left_out() {
+    fn calls_take_their_place_among_the_projects_files_and_what_is_installed_or_secret_is_left_out() {
         let dir = Workdir::default();
         for name in ["project/.a/x", "project/.gpujob-calls/stale", "project/m.py", "calls/b/0", "calls/a"] {
             dir.write(name, name);
@@ -337,11 +337,15 @@ mod tests {
         for name in ["venv/pyvenv.cfg", "conda/conda-meta/history", "__pycache__/m.pyc", ".ipynb_checkpoints/n"] {
             dir.write(&format!("project/{name}"), "x");
         }
+        for name in [".env", ".a/.env.local", ".ssh/config", "site.key", "wanted.pem"] {
+            dir.write(&format!("project/{name}"), "");
+        }
+        dir.write("project/.gpujobignore", ".gpujobignore\n!wanted.pem");
         let (folder, calls) = (dir.path.join("project"), dir.path.join("calls"));
-        let folders = Folders { project: Some(&folder), calls: Some(&calls), leaves_out_installed: true };
+        let folders = Folders { project: Some(&folder), calls: Some(&calls), is_automatic: true };
         let mut project = Project::scan(folders, false, u64::MAX, &Events::default()).unwrap();
         let paths = Vec::from_iter(project.entries().iter().map(|entry| path_of(entry).to_str().unwrap()));
-        let expected = ".a .a/x .gpujob-calls .gpujob-calls/a .gpujob-calls/b .gpujob-calls/b/0 m.py";
+        let expected = ".a .a/x .gpujob-calls .gpujob-calls/a .gpujob-calls/b .gpujob-calls/b/0 m.py wanted.pem";
         assert_eq!(paths.join(" "), expected);
         let mut contents = vec![0; project.pack(&Events::default()).unwrap().content_bytes() as usize];
         project.read_again(0, &mut contents).unwrap();

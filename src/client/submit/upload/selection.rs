@@ -20,12 +20,15 @@ use gpujob_contract::sandbox::{BYTECODE_FOLDER, OWN_NAME_PREFIX};
 use gpujob_core::plan::paths::SANDBOX_NAMES;
 
 pub const IGNORE_FILE: &str = ".gpujobignore";
+const SECRET_NAMES: [&str; 8] = [".aws", ".env", ".envrc", ".git-credentials", ".kube", ".netrc", ".pypirc", ".ssh"];
+const SECRET_PREFIXES: [&str; 4] = [".env.", "id_ecdsa", "id_ed25519", "id_rsa"];
+const SECRET_ENDINGS: [&str; 3] = [".key", ".pem", "kubeconfig"];
 
 /// What is left out beside the ignored files.
 #[derive(Clone, Copy, Default)]
 pub struct Choice {
     pub has_entrypoint: bool,
-    pub leaves_out_installed: bool,
+    pub is_automatic: bool,
 }
 
 #[derive(Clone, Default)]
@@ -118,6 +121,13 @@ fn walk_folder(
             rules.events.note(format!("warning: {name} is left out, since a step's working directory uses that name"));
             continue;
         }
+        let is_wanted = || is_ignored_by(&rules.own_patterns, &path, metadata.is_dir()) == Some(false);
+        if rules.choice.is_automatic && may_hold_secrets(name) && !is_wanted() {
+            let name = name.display();
+            let fix = format!("to send it, add the line !{name} to {IGNORE_FILE}, and else the line {name}");
+            rules.events.note(format!("warning: {name} is left out, since it may hold secrets; {fix}"));
+            continue;
+        }
         visit(&path, &metadata)?;
         if metadata.is_dir() {
             walk_folder(&path, false, rules.for_subfolder(&path), visit)?;
@@ -143,6 +153,13 @@ fn is_installed(folder: &Path) -> bool {
         || ["pyvenv.cfg", "conda-meta"].iter().any(|name| folder.join(name).exists())
 }
 
+fn may_hold_secrets(name: &OsStr) -> bool {
+    let name = name.to_string_lossy();
+    SECRET_NAMES.contains(&&*name)
+        || SECRET_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) && !name.ends_with(".py")
+        || SECRET_ENDINGS.iter().any(|ending| name.ends_with(ending))
+}
+
 fn is_never_uploaded(name: &OsStr) -> bool {
     name == ".git" || name.as_encoded_bytes().starts_with(UNFINISHED_COPY_PREFIX.as_bytes())
 }
@@ -152,7 +169,7 @@ impl Rules {
         if let Some(is_ignored) = is_ignored_by(&self.own_patterns, path, is_folder) {
             return !is_ignored;
         }
-        if self.choice.leaves_out_installed && is_folder && is_installed(path) {
+        if self.choice.is_automatic && is_folder && is_installed(path) {
             return false;
         }
         if self.is_brought_back || is_folder && self.wanted_paths.iter().any(|wanted| wanted.starts_with(path)) {
