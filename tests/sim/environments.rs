@@ -71,7 +71,7 @@ fn instructions(launch: &TaskLaunch) -> &Instructions {
 
 /// Gives `None` for a task that finds its upload in a workspace.
 fn packages_of(instructions: &Instructions) -> Option<u8> {
-    let of_file = instructions.contents.files.first().map(|file| file.content[0]);
+    let of_file = instructions.contents.files.iter().find(|file| file.path == LIST).map(|file| file.content[0]);
     of_file.or_else(|| match &instructions.contents.upload.as_ref()?.present {
         Given::Tree(tree) => Some(tree.digest.0[0]),
         Given::Archive(_) => None,

@@ -14,7 +14,7 @@ const MAX_MIB: u128 = 1 << 30;
 pub enum QuantityError {
     #[error("must be a number of CPUs from 0.001 to 9999, such as 2, 0.5 or 500m")]
     Cpu,
-    #[error("has no unit, so Mesos would read megabytes and Kubernetes bytes; write {0}Mi")]
+    #[error("has no unit, so Mesos would read megabytes and Kubernetes bytes; write {0}Mi or {0}Gi")]
     BareNumber(String),
     #[error("ends in m, which to Kubernetes means thousandths of a byte; write {0}Mi")]
     Milli(String),

@@ -2,7 +2,7 @@
 
 type AgentCard = { address: string; free: number; held: number; holders: Array<Holder>; model: string; quarantineCause?: string; quarantinedFor?: Array<string>; quarantinedUntil?: Time; reservedFor: StepName | null; takesWork: boolean; total: number };
 type ArrayValue = { index: number; phase: StepPhase; value: string };
-type Attempt = { addresses?: Record<string, string>; attempt: number; exitCode?: number; gpu?: GpuUse; gpuHours: number; gpus: number; group?: string; host: string; index?: number; launch: number; peakMemoryMiB?: number; ready?: boolean; reason: string; seconds: number; taskId: string; upload?: string };
+type Attempt = { addresses?: Record<string, string>; attempt: number; buildsEnvironment?: boolean; exitCode?: number; gpu?: GpuUse; gpuHours: number; gpus: number; group?: string; host: string; index?: number; launch: number; peakMemoryMiB?: number; ready?: boolean; reason: string; seconds: number; taskId: string; upload?: string };
 type Button = "Suspend" | "Resume" | "Retry" | "Cancel";
 type ClusterPage = { agents: Array<AgentCard> | null; onlyNamespace: string | null; problems: Array<string>; queue: Queue; runningSteps: number; usage: Usage; usageDays: number; waitingSteps: number };
 type Colour = number | Array<number>;
@@ -31,7 +31,7 @@ type RunningStep = { gpus: number; hosts: Array<string>; job: string; namespace:
 type ServiceRow = { endpoints: Array<Endpoint>; message: string; name: string; namespace: string; phase: string; readyReplicas: number; wantedReplicas: number };
 type ShownTask = { attempt: number; host: string; launch: number };
 type Span = { from: number; to: number };
-type Step = { array?: StepArray; artifacts?: Record<string, string>; attempts: Array<Attempt>; cacheNote?: string; gpu?: GpuTally; gpuReceipt?: string; leftOut?: string; logTail?: string; message?: string; name: string; needs?: Array<string>; outputs?: Record<string, string>; phase: StepPhase; reason?: string; runningSeconds: number; waitingSeconds: number };
+type Step = { array?: StepArray; artifacts?: Record<string, string>; attempts: Array<Attempt>; cacheNote?: string; gpu?: GpuTally; gpuReceipt?: string; leftOut?: string; logTail?: string; message?: string; name: string; needs?: Array<string>; outputs?: Record<string, string>; phase: StepPhase; pythonNote?: string; reason?: string; runningSeconds: number; waitingSeconds: number };
 type StepArray = { failed: number; failedIndexes: string; size: number; skippedIndexes?: string; succeeded: number; values?: Array<ArrayValue> };
 type StepName = { job: string; namespace: string; step: string };
 type StepPhase = "Waiting" | "Pending" | "Running" | "Succeeded" | "Failed" | "Skipped";
