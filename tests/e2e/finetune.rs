@@ -29,7 +29,7 @@ fn agent_environment() -> String {
 #[ignore = "needs root, a package index and the Hugging Face hub, and downloads gigabytes"]
 fn the_fine_tuning_example_is_stopped_and_goes_on_from_its_checkpoint() {
     let bed = isolating(&[("MESOS_EXECUTOR_ENVIRONMENT_VARIABLES", &agent_environment())]).expect("root");
-    let (store, cache) = (bed.folder_store(), format!("--python-cache={}", bed.dir.open_folder("cache")));
+    let (store, cache) = (bed.folder_store(), bed.python_cache());
     let _controller = bed.controller(&["--lease-duration-seconds=60", &store, &cache]);
     let _server = bed.server(&[&store]);
     bed.kube.try_kubectl(&["apply", "-f", EXAMPLE], "").unwrap();

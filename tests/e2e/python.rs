@@ -12,7 +12,7 @@ use crate::python_build::{UV_BUILD, add_packages, project, script};
 
 fn daemons(bed: &Testbed, index: &PythonIndex) -> (Controller, Server) {
     let store = bed.folder_store();
-    let cache = format!("--python-cache={}", bed.dir.open_folder("cache"));
+    let cache = bed.python_cache();
     (bed.controller(&[&store, &cache, &format!("--python-index={}", index.url)]), bed.server(&[&store]))
 }
 
@@ -132,11 +132,15 @@ fn uv_comes_from_an_index_with_a_login_and_the_environment_works_in_an_image_and
     bed.dir.write("project/src/app/__init__.py", "WORD = 'uploaded'\n");
     let spec = r#"workspace: {size: 10Mi}, defaults: {image: python, python: {project: .}}, steps: [
         {name: a, script: 'beta >made; env | grep hunter2 && exit 9; python -c "import app; print(app.WORD)"'},
-        {name: b, resources: {gpu: 1}, script: 'echo $(cat made) $(alpha); python -v -c "import alpha" 2>&1 | grep alpha'}]"#;
+        {name: b, resources: {gpu: 1}, script: 'echo $(cat made) $(alpha); python -v -c "import alpha" 2>&1 | grep alpha; python -c "import alpha, os; print(os.path.realpath(alpha.__file__))"'}]"#;
     let ran = run_uploaded(&bed, "job", spec).exits(0);
     let output = ran.text() + &ran.stderr;
     assert_says(&output, &["Downloading uv", "[a] uploaded", "[b] beta 1 alpha 2", "alpha/__pycache__/__init__"]);
-    assert!(!output.contains("hunter2") && !output.contains("could not create"), "{output}");
+    assert_says(&output, &[".gpujob.python/gpujob-python-"]);
+    assert!(
+        !output.contains("hunter2") && !output.contains("for this task alone") && !output.contains("could not create"),
+        "{output}"
+    );
     assert_eq!(index.downloads().iter().filter(|name| name.starts_with("uv-")).count(), 1);
 }
 

@@ -95,9 +95,7 @@ fn the_wheel_alone_runs_the_example_from_a_script_and_from_a_notebook() {
         variables["SSL_CERT_FILE"] = authorities.into();
     }
     bed.add_agent_with(GPU_AGENT, &[("MESOS_EXECUTOR_ENVIRONMENT_VARIABLES", &variables.to_string())]);
-    let cache = bed.dir.open_folder("cache");
-    run(Command::new("chmod").args(["1777", &cache]), "").unwrap();
-    let (store, cache) = (bed.folder_store(), format!("--python-cache={cache}"));
+    let (store, cache) = (bed.folder_store(), bed.python_cache());
     let (_controller, _server) = (bed.controller(&[&store, &cache]), bed.server(&[&store]));
     let folder = bed.dir.path.join("venv");
     run(Command::new(PYTHON).args(["-m", "venv"]).arg(&folder), "").unwrap();

@@ -1,5 +1,7 @@
 //! `gpujob server`, registered with the API server as an aggregated API.
 
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use serde_json::json;
@@ -86,5 +88,12 @@ impl Testbed {
     /// The flag for a store in the folder `store`.
     pub fn folder_store(&self) -> String {
         format!("--store=file://{}", self.dir.open_folder("store"))
+    }
+
+    /// The flag for the agents' cache of Python environments, in the folder `python-cache`.
+    pub fn python_cache(&self) -> String {
+        let folder = self.dir.open_folder("python-cache");
+        fs::set_permissions(&folder, Permissions::from_mode(0o1777)).unwrap();
+        format!("--python-cache={folder}")
     }
 }

@@ -73,7 +73,8 @@ fn main() -> ExitCode {
     }
     let store = bed.folder_store();
     let shared = bed.dir.open_folder("shared");
-    let controller_flags = [&store, "--allow-host-path", &shared];
+    let python_cache = bed.python_cache();
+    let controller_flags = [&store, &python_cache, "--allow-host-path", &shared];
     let _controller =
         Controller::start_fetching(&bed.dir, &bed.kube.kubeconfig, &bed.master.address(), &controller_flags);
     let _server = bed.server(&[&store]);
