@@ -7,6 +7,7 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use kube::client::{Body, ConfigExt};
 use kube::{Client, Config};
+use openssl::x509::X509;
 use tower::{BoxError, ServiceBuilder, service_fn};
 
 use crate::throttle::Throttle;
@@ -60,6 +61,10 @@ impl RequestKind {
 
 /// Builds the client by hand to turn Nagle's algorithm off. kube leaves it on, which delays a large status by 40 ms.
 fn connect_unthrottled(mut config: Config) -> kube::Result<Client> {
+    // An OpenSSL that is compiled in, as in the wheel, does not know where this system keeps its authorities.
+    if cfg!(feature = "vendored-openssl") && config.root_cert.is_none() {
+        config.root_cert = system_authorities();
+    }
     if config.proxy_url.is_some() {
         config.default_retry = false;
         return config.try_into();
@@ -76,4 +81,10 @@ fn connect_unthrottled(mut config: Config) -> kube::Result<Client> {
         .map_err(BoxError::from)
         .service(HttpClient::builder(TokioExecutor::new()).http1_max_buf_size(BUFFER_BYTES).build(tls));
     Ok(Client::new(service, config.default_namespace))
+}
+
+/// Each certificate is in DER.
+fn system_authorities() -> Option<Vec<Vec<u8>>> {
+    let bundle = std::fs::read(openssl_probe::probe().cert_file?).ok()?;
+    X509::stack_from_pem(&bundle).ok()?.iter().map(|certificate| certificate.to_der().ok()).collect()
 }
