@@ -151,6 +151,7 @@ struct World {
     /// The packages that the ConfigMap lists.
     listed: u8,
     saves: usize,
+    faults_end: Moment,
 }
 
 fn config() -> Config {
@@ -189,6 +190,7 @@ impl World {
             lost: BTreeSet::new(),
             listed: 0,
             saves: 0,
+            faults_end: now,
         };
         world.restart();
         world
@@ -313,6 +315,11 @@ impl World {
                 if !self.mesos.tasks.contains_key(task_id) {
                     return Err(StoreFailure::Gone("no sandbox".into()));
                 }
+                // A save takes only a moment, so a fault at a random time would seldom meet one.
+                if self.now < self.faults_end && self.random.u8(..8) == 0 {
+                    let agent = self.mesos.agents.keys().find(|id| self.mesos.tasks_on(id).any(|own| own == task_id));
+                    self.mesos.partition(&agent.unwrap().clone(), true, &mut self.audit);
+                }
                 if !self.mesos.can_read_sandbox(task_id) {
                     self.audit.reached.insert("a save has waited for its agent");
                     return Err(StoreFailure::Agent("no route".into()));
@@ -332,8 +339,8 @@ impl World {
     }
 
     fn run(&mut self, has_faults: bool) {
-        let faults_end = self.now + seconds(if has_faults { 90 } else { 0 });
-        while self.now < faults_end {
+        self.faults_end = self.now + seconds(if has_faults { 90 } else { 0 });
+        while self.now < self.faults_end {
             let next = self.now + Duration::from_millis(self.random.u64(..8000));
             while self.now < next {
                 self.step();
