@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::outcome::{COULD_NOT_START, Outcome, Verdict};
+use super::outcome::{Outcome, Verdict};
 use crate::jobs::summary::step::{set_queued, set_waiting};
 use gpujob_contract::instructions::{Environment, Given, GivenTree};
 use gpujob_contract::python::Platform;
@@ -14,6 +14,7 @@ use gpujob_core::model::digest::ContentDigest;
 use gpujob_core::model::matching::Rule;
 use gpujob_core::model::python::{Environments, INDEX_SECRET};
 use gpujob_core::model::references::{ReferenceKind, ReferenceName, References};
+use gpujob_core::model::report::{Ending, Report};
 use gpujob_core::model::results::UsedArtifact;
 use gpujob_core::plan::StepPlan;
 use gpujob_core::plan::references::PythonInputs;
@@ -123,12 +124,12 @@ pub fn forget(step: &mut StepStatus) {
 }
 
 /// A build's exit code says that uv has refused, which is no fault of the agent's.
-pub fn explain_build(outcome: Outcome, task: &TaskRecord) -> Outcome {
+pub fn explain_build(outcome: Outcome, task: &TaskRecord, report: Option<&Report>) -> Outcome {
     if !task.builds_environment || outcome.reason != Reason::ExitCode {
         return outcome;
     }
     let detail = match outcome.exit_code {
-        _ if outcome.detail.starts_with(COULD_NOT_START) => outcome.detail,
+        _ if report.is_some_and(|report| matches!(report.ending, Ending::NotStarted { .. })) => outcome.detail,
         Some(NOT_FOUND) => "found no python3; install Python on the agent, or choose an image that has it".into(),
         _ => "failed; correct what the end of its output names".into(),
     };

@@ -409,7 +409,7 @@ impl Attempts {
                 self.warn_of_executor(&spec.id, &task, &outcome, context);
             }
         }
-        let outcome = with_continuation(environment::explain_build(outcome, &task), &task, spec, status, at);
+        let outcome = with_continuation(environment::explain_build(outcome, &task, report), &task, spec, status, at);
         let request = LogRequest::of(spec, status, &task, &outcome, context.config);
         self.end_task(spec, status, &task.id, outcome, at, context);
         if let Some(request) = request {

@@ -18,8 +18,6 @@ use gpujob_core::model::{text, upload_address};
 /// A process's name is cut to this length, so that the message has room for the fix.
 const MAX_PROCESS_CHARS: usize = 100;
 
-pub const COULD_NOT_START: &str = "could not start";
-
 /// Status stores these names, in a helper's `heldEnd`.
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumString)]
 pub enum Verdict {
@@ -242,20 +240,20 @@ fn of_ending(ending: &report::Ending, was_seen_to_start: bool) -> Option<Outcome
             );
             own(Reason::LeftoverProcess, detail)
         }
-        NotStarted { why } => own(Reason::ExitCode, format!("{COULD_NOT_START}: {}", plain(why))),
-        NoDriver { why } => own(Reason::NoDriver, format!("{COULD_NOT_START}: {}", plain(why))),
+        NotStarted { why } => own(Reason::ExitCode, format!("could not start: {}", plain(why))),
+        NoDriver { why } => own(Reason::NoDriver, format!("could not start: {}", plain(why))),
         NoUpload { why, has_expired: true } if !was_seen_to_start => Outcome::new(
             Verdict::InfrastructureFailure,
             Reason::UploadExpired,
-            format!("{COULD_NOT_START}: {}", plain(why)),
+            format!("could not start: {}", plain(why)),
         ),
         report::Ending::StoreAway { why } if !was_seen_to_start => Outcome::new(
             Verdict::InfrastructureFailure,
             Reason::StoreUnavailable,
-            format!("{COULD_NOT_START}: {}", plain(why)),
+            format!("could not start: {}", plain(why)),
         ),
         NoUpload { why, .. } if !was_seen_to_start => {
-            own(Reason::FetchFailed, format!("{COULD_NOT_START}: {}", plain(why)))
+            own(Reason::FetchFailed, format!("could not start: {}", plain(why)))
         }
         report::Ending::OtherPlatform if !was_seen_to_start => {
             let detail = "found no Python that its environment is built for, so one is built for that agent";
