@@ -13,6 +13,7 @@ mod entry;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Reverse;
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
@@ -218,9 +219,11 @@ impl Cache {
                  --python-cache-size"
             )));
         };
-        while idle.iter().map(|(entry, _)| entry.bytes).fold(0, u64::saturating_add) > room {
-            let last_use = |position: &usize| idle[*position].1.folder.metadata().and_then(|it| it.modified()).ok();
-            let (entry, lease) = idle.swap_remove((0..idle.len()).min_by_key(last_use).unwrap_or_default());
+        // The least recently used entry comes last.
+        idle.sort_by_cached_key(|(_, lease)| Reverse(lease.folder.metadata().and_then(|it| it.modified()).ok()));
+        while idle.iter().map(|(entry, _)| entry.bytes).fold(0, u64::saturating_add) > room
+            && let Some((entry, lease)) = idle.pop()
+        {
             discard(&entry, lease)?;
         }
         Ok(())
