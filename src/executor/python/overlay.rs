@@ -199,7 +199,7 @@ mod tests {
         let created = Overlay {
             files: &dir.path.join("files"),
             folder: &dir.path.join("overlay"),
-            directory: Path::new("/work/@GPUJOB_ENVIRONMENT@"),
+            directory: Path::new("/project/@GPUJOB_ENVIRONMENT@"),
             interpreter: &Interpreter { platform: PLATFORM.to_owned().try_into().unwrap(), path: "/opt/bin/py".into() },
             links_folders,
         }
@@ -244,7 +244,7 @@ mod tests {
             assert_eq!(listing(&dir), expected);
             let overlay = dir.path.join("overlay");
             let read = |name| fs::read_to_string(overlay.join(name)).unwrap();
-            assert_eq!(read("bin/tool"), format!("@{}/a /work/@GPUJOB_ENVIRONMENT@@GPUJOB_", overlay.display()));
+            assert_eq!(read("bin/tool"), format!("@{}/a /project/@GPUJOB_ENVIRONMENT@@GPUJOB_", overlay.display()));
             assert_eq!(read("pyvenv.cfg"), "home = /opt/bin\ninclude-system-site-packages = false\n");
         }
     }
