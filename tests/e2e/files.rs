@@ -367,7 +367,11 @@ fn top_shows_the_readings_in_a_sandbox_and_survives_whatever_a_step_puts_in_thei
     }
     bed.dir.write("files/later", "");
     await_notes("top job", &["job/a/1 is not known: the step has overwritten"]);
-    let tasks = command(&bed, "top job -o json").exits(0).json();
+    // The step keeps replacing the file, so any one look can miss the readings.
+    let tasks = eventually("the readings in JSON", || {
+        let tasks = command(&bed, "top job -o json").exits(0).json();
+        if tasks[0]["gpu"]["readings"][0].is_object() { Ok(tasks) } else { Err(tasks.to_string()) }
+    });
     let reading = json!({"utilizationPercent": 0, "usedMemoryMiB": 9216, "totalMemoryMiB": 81920});
     assert_eq!((&tasks[0]["gpu"]["readings"], &tasks[0]["gpu"]["idleSeconds"]), (&json!([reading]), &json!(3900)));
 
